@@ -1,0 +1,36 @@
+#include "common/base/clock.h"
+
+#include <errno.h>
+#include <math.h>
+#include <time.h>
+
+rw_time rw_now(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (now.tv_sec * RW_SECOND) + now.tv_nsec;
+}
+
+rw_time rw_span(double seconds) {
+  if (!(seconds > 0)) {
+    return 0;
+  }
+  return seconds > 1e9 ? RW_NEVER : (rw_time)(seconds * (double)RW_SECOND);
+}
+
+double rw_seconds(rw_time span) {
+  return span == RW_NEVER ? (double)INFINITY : (double)span / (double)RW_SECOND;
+}
+
+rw_time rw_after(rw_time span) {
+  rw_time now = rw_now();
+  return span > RW_NEVER - now ? RW_NEVER : now + span;
+}
+
+bool rw_cond_wait_until(pthread_cond_t *condition, pthread_mutex_t *mutex, rw_time deadline) {
+  if (deadline == RW_NEVER) {
+    pthread_cond_wait(condition, mutex);
+    return true;
+  }
+  struct timespec until = {.tv_sec = deadline / RW_SECOND, .tv_nsec = deadline % RW_SECOND};
+  return pthread_cond_clockwait(condition, mutex, CLOCK_MONOTONIC, &until) != ETIMEDOUT;
+}

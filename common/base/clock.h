@@ -1,0 +1,29 @@
+/* Monotonic time, and waiting for it. */
+#ifndef RW_COMMON_BASE_CLOCK_H
+#define RW_COMMON_BASE_CLOCK_H
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+/* Nanoseconds: an instant of the monotonic clock, or a span. */
+typedef int64_t rw_time;
+
+#define RW_MICROSECOND ((rw_time)1000)
+#define RW_MILLISECOND (1000 * RW_MICROSECOND)
+#define RW_SECOND (1000 * RW_MILLISECOND)
+#define RW_NEVER INT64_MAX
+
+rw_time rw_now(void);
+
+/* Negative numbers and NaN give 0; more than a few decades give RW_NEVER. */
+rw_time rw_span(double seconds);
+double rw_seconds(rw_time span);
+
+/* The instant `span` from now, where RW_NEVER stays RW_NEVER. */
+rw_time rw_after(rw_time span);
+
+/* Waits for one signal. Returns false if `deadline` came first. */
+bool rw_cond_wait_until(pthread_cond_t *condition, pthread_mutex_t *mutex, rw_time deadline);
+
+#endif

@@ -1,0 +1,49 @@
+#include "common/base/error.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "common/base/text.h"
+
+const char *rw_status_name(rw_status status) {
+  static const char *const names[] = {
+      "OK",        "CANCELLED",      "UNKNOWN",           "INVALID_ARGUMENT",   "DEADLINE_EXCEEDED",
+      "NOT_FOUND", "ALREADY_EXISTS", "PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION",
+      "ABORTED",   "OUT_OF_RANGE",   "UNIMPLEMENTED",     "INTERNAL",           "UNAVAILABLE",
+      "DATA_LOSS", "UNAUTHENTICATED",
+  };
+  return status == RW_WORKER_LOST ? "WORKER_LOST" : names[rw_status_from_number(status)];
+}
+
+rw_status rw_status_from_number(int64_t number) {
+  bool known = (number >= RW_OK && number <= RW_UNAUTHENTICATED) || number == RW_WORKER_LOST;
+  return known ? (rw_status)number : RW_UNKNOWN;
+}
+
+rw_status rw_fail(rw_error *error, rw_status code, const char *format, ...) {
+  if (error == NULL) {
+    return code;
+  }
+  char raw[RW_ERROR_SIZE];
+  va_list arguments;
+  va_start(arguments, format);
+  (void)vsnprintf(raw, sizeof raw, format, arguments);
+  va_end(arguments);
+  error->code = code;
+  error->rank_count = 0;
+  rw_text_clean(error->message, sizeof error->message, raw);
+  return code;
+}
+
+rw_status rw_fail_with(rw_error *error, const rw_error *cause) {
+  if (error != NULL) {
+    *error = *cause;
+  }
+  return cause->code;
+}
+
+void rw_error_blame(rw_error *error, rw_rank rank) {
+  if (error != NULL && rank != RW_NO_RANK && error->rank_count < RW_ERROR_RANKS) {
+    error->ranks[error->rank_count++] = rank;
+  }
+}

@@ -1,0 +1,74 @@
+#include "common/base/text.h"
+
+#include <rankwire/identity.h>
+#include <stdio.h>
+#include <string.h>
+#include <utf8_range.h>
+
+#include "common/base/error.h"
+
+/* The size of the character at `text`, or 0 if it is a control character or not UTF-8. */
+static size_t printable_size(const char *text, size_t left) {
+  unsigned char first = (unsigned char)text[0];
+  if (first < 0x80) {
+    return first >= 0x20 && first != 0x7f;
+  }
+  size_t size = 2 + (size_t)(first >= 0xe0) + (size_t)(first >= 0xf0);
+  if (size > left || !utf8_range_IsValid(text, size)) {
+    return 0;
+  }
+  bool c1_control = first == 0xc2 && (unsigned char)text[1] < 0xa0;
+  return c1_control ? 0 : size;
+}
+
+void rw_text_clean(char *out, size_t capacity, const char *text) {
+  size_t used = 0;
+  for (size_t left = strlen(text); left > 0;) {
+    char escape[sizeof "\\xNN"];
+    size_t taken = printable_size(text, left);
+    const char *piece = text;
+    size_t size = taken;
+    if (taken == 0) {
+      size = (size_t)snprintf(escape, sizeof escape, "\\x%02x", (unsigned char)*text);
+      piece = escape;
+      taken = 1;
+    }
+    if (used + size >= capacity) {
+      break;
+    }
+    memcpy(out + used, piece, size);
+    used += size;
+    text += taken;
+    left -= taken;
+  }
+  out[used] = '\0';
+}
+
+void rw_text_copy(char *out, size_t capacity, const char *text) {
+  size_t size = text == NULL ? 0 : strnlen(text, capacity - 1);
+  if (size > 0) {
+    memmove(out, text, size);
+  }
+  out[size] = '\0';
+}
+
+rw_status rw_name_check(const char *what, const char *name, size_t size, rw_error *error) {
+  if (size == 0 || size > RW_MAX_NAME) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "a %s name takes 1 to %d bytes, and this one has %zu",
+                   what, RW_MAX_NAME, size);
+  }
+  for (size_t at = 0; at < size;) {
+    size_t step = printable_size(name + at, size - at);
+    if (step == 0) {
+      return rw_fail(error, RW_INVALID_ARGUMENT,
+                     "the %s name \"%.*s\" must be UTF-8 without control characters", what,
+                     (int)size, name);
+    }
+    at += step;
+  }
+  return RW_OK;
+}
+
+rw_status rw_name_check_string(const char *what, const char *name, rw_error *error) {
+  return rw_name_check(what, name, name == NULL ? 0 : strlen(name), error);
+}

@@ -1,0 +1,23 @@
+/* Text that came from a peer or a user. */
+#ifndef RW_COMMON_BASE_TEXT_H
+#define RW_COMMON_BASE_TEXT_H
+
+#include <rankwire/error.h>
+#include <stdbool.h>
+
+/* Copies `text` as one line that is safe in a log or a terminal: the bytes of control characters
+ * and of invalid UTF-8 become \xNN. What does not fit is cut at a character's boundary. */
+void rw_text_clean(char *out, size_t capacity, const char *text);
+
+/* Copies as much of `text` as fits, always terminated. NULL counts as empty. */
+void rw_text_copy(char *out, size_t capacity, const char *text);
+
+/* Checks the name of a `what` ("worker", "function"): 1 to 255 bytes of UTF-8 without control
+ * characters. */
+RW_MUST_USE rw_status rw_name_check(const char *what, const char *name, size_t size,
+                                    rw_error *error);
+
+/* As rw_name_check, for a terminated string or NULL. */
+RW_MUST_USE rw_status rw_name_check_string(const char *what, const char *name, rw_error *error);
+
+#endif

@@ -1,0 +1,74 @@
+/* rw_options, RANKWIRE_ variables, launchers' variables and defaults, merged and checked. */
+#ifndef RW_COMMON_CONFIG_SETTINGS_H
+#define RW_COMMON_CONFIG_SETTINGS_H
+
+#include <limits.h>
+#include <net/if.h>
+#include <rankwire/options.h>
+
+#include "common/base/clock.h"
+#include "common/net/address.h"
+
+/* The loopback port that `rankwire run` takes when it is free. */
+enum { RW_DEFAULT_PORT = 29777, RW_MAX_SECRET = 1024 };
+
+/* Plain data. An empty string or host means "not set". */
+typedef struct rw_settings {
+  char job[RW_MAX_NAME + 1];          /* from the option or RANKWIRE_JOB */
+  char launcher_job[RW_MAX_NAME + 1]; /* the launcher's job and step id, made a valid job name */
+
+  rw_endpoint listen;
+  rw_endpoint advertise;
+  char ifname[IF_NAMESIZE];
+  bool grpc_only;
+
+  /* Of these three, the one given as an option wins over the others' variables. */
+  char secret[RW_MAX_SECRET + 1];
+  char certs[PATH_MAX];
+  bool insecure;
+
+  int threads;
+  int connections;
+  int connect_retries;
+  rw_time join_timeout;
+  rw_time connect_timeout;
+  rw_time call_timeout;
+  rw_time close_wait;
+  rw_time heartbeat_timeout; /* 0.1 s to a day */
+  uint64_t max_payload;
+  uint64_t max_client_payload; /* at most 1 GiB */
+  uint64_t queue_bytes;
+} rw_settings;
+
+typedef enum rw_discovery {
+  RW_DISCOVER_ALONE,       /* a world of one, with no address given */
+  RW_DISCOVER_MASTER,      /* rank 0 hosts the coordinator at `coordinator` */
+  RW_DISCOVER_COORDINATOR, /* `coordinator` already runs */
+  RW_DISCOVER_TABLE,       /* `workers` */
+} rw_discovery;
+
+/* What only an agent needs: where it stands in its job, and how it finds the others. */
+typedef struct rw_placement {
+  char name[RW_MAX_NAME + 1];
+  rw_rank rank;
+  int32_t world_size;
+  rw_rank local_rank; /* RW_NO_RANK if nobody said */
+  rw_discovery discovery;
+  rw_endpoint coordinator;
+  const rw_worker_table *workers; /* borrowed from the options */
+} rw_placement;
+
+/* A copy of `options`, which may be NULL or from an older header, with every field of today's. */
+RW_MUST_USE rw_status rw_options_complete(const rw_options *options, rw_options *complete,
+                                          rw_error *error);
+
+/* Also applies RANKWIRE_LOG. Reads no file and resolves no name. */
+RW_MUST_USE rw_status rw_settings_resolve(const rw_options *options, rw_settings *settings,
+                                          rw_error *error);
+
+/* With `options->workers`, the table gives the world size, and the name or the rank gives the
+ * other. */
+RW_MUST_USE rw_status rw_placement_resolve(const rw_options *options, rw_placement *placement,
+                                           rw_error *error);
+
+#endif

@@ -1,0 +1,26 @@
+/* What a server, a client and a coordinator in one worker share: gRPC, the settings, the
+ * credentials, the threads and the worker table. */
+#ifndef RW_COMMON_RPC_NODE_H
+#define RW_COMMON_RPC_NODE_H
+
+#include "common/config/settings.h"
+#include "common/trust/credentials.h"
+
+typedef struct rw_pool rw_pool;
+typedef struct rw_timers rw_timers;
+
+typedef struct rw_node {
+  rw_settings settings;
+  rw_credentials *credentials;
+  rw_pool *pool;
+  rw_timers *timers;
+  rw_worker_table *workers;
+} rw_node;
+
+/* `role` is that of the certificate made from a secret. The table starts as a copy of
+ * `options->workers`, or empty. Free it with rw_node_destroy, after all that uses it. */
+RW_MUST_USE rw_status rw_node_create(const rw_options *options, rw_role role, rw_node **node,
+                                     rw_error *error);
+void rw_node_destroy(rw_node *node);
+
+#endif

@@ -1,0 +1,40 @@
+/* The coordinator of one job, as a gRPC service around the state machine in job.h. */
+#ifndef RW_SERVER_COORDINATOR_COORDINATOR_H
+#define RW_SERVER_COORDINATOR_COORDINATOR_H
+
+#include "common/rpc/node.h"
+
+typedef struct rw_coordinator rw_coordinator;
+typedef struct rw_listener rw_listener;
+
+typedef struct rw_coordinator_options {
+  int32_t world_size;
+  /* Rank 0 hosts it, so it ends with the job. Otherwise a job that has ended can start again. */
+  bool in_rank_zero;
+  /* The workers, if the job starts from a table; else NULL. */
+  const rw_worker_table *workers;
+} rw_coordinator_options;
+
+/* Serves the job of `node`, which must outlive it. Free it with rw_coordinator_destroy. */
+RW_MUST_USE rw_status rw_coordinator_create(rw_node *node, const rw_coordinator_options *options,
+                                            rw_coordinator **coordinator, rw_error *error);
+
+/* Listens on a port of its own. Port 0 takes any, and `address` then gets it. RW_ALREADY_EXISTS
+ * if the port is taken; another may then be tried. */
+RW_MUST_USE rw_status rw_coordinator_listen(rw_coordinator *coordinator, rw_address *address,
+                                            rw_error *error);
+
+/* Instead shares a worker's listener, which must not have started, and must stop before this
+ * coordinator is destroyed. */
+void rw_coordinator_attach(rw_coordinator *coordinator, rw_listener *listener);
+
+/* The launcher's proof that the process it started as `rank` has ended; `how` is "exited with
+ * status 3" or the like. That worker is LOST, unless it had COMPLETED. */
+void rw_coordinator_exited(rw_coordinator *coordinator, rw_rank rank, const char *how);
+
+/* Waits, for the close wait at most, until the workers have read what they were sent. */
+void rw_coordinator_drain(rw_coordinator *coordinator);
+
+void rw_coordinator_destroy(rw_coordinator *coordinator);
+
+#endif
