@@ -1,0 +1,37 @@
+/* The subcommands of `rankwire`, and the messages and exit statuses that they share. */
+#ifndef RW_CLI_CLI_H
+#define RW_CLI_CLI_H
+
+#include <stdbool.h>
+
+#include "common/base/error.h"
+
+enum { RW_EXIT_DONE = 0, RW_EXIT_FAILED = 1, RW_EXIT_USAGE = 2 };
+
+/* `argv[0]` is the subcommand's name, and getopt_long has not been used yet. Each returns the exit
+ * status; main then reports a failed write to standard output. */
+int rw_cli_run(int argc, char **argv);
+int rw_cli_status(int argc, char **argv);
+int rw_cli_call(int argc, char **argv);
+int rw_cli_certs(int argc, char **argv);
+
+/* Writes "rankwire: ..." to standard error as one line, cleaned by rw_text_clean. */
+RW_PRINTF(1) void rw_cli_say(const char *format, ...);
+
+/* Says the message, and returns RW_EXIT_FAILED. */
+int rw_cli_failed(const rw_error *error);
+
+/* Says what is wrong and where the help of `command` ("certs issue") is. Returns RW_EXIT_USAGE. */
+RW_PRINTF(2) int rw_cli_usage(const char *command, const char *format, ...);
+
+/* As rw_cli_usage, for the '?' or ':' that getopt_long has just returned. Its option string must
+ * start with ':' (or "+:"). */
+int rw_cli_bad_option(const char *command, int option, char **argv);
+
+/* Writes `text` to standard output, and returns RW_EXIT_DONE. */
+int rw_cli_help(const char *text);
+
+/* False unless `text` is a whole decimal number from `min` to `max`. */
+bool rw_cli_parse_integer(const char *text, long min, long max, long *value);
+
+#endif
