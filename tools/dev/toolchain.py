@@ -1,0 +1,72 @@
+"""Installs pinned packages into a cache outside the checkout."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tools.dev import pins
+from tools.dev.process import DevError, output, say
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("RANKWIRE_DEV_CACHE"):
+        return Path(chosen).resolve()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "rankwire"
+
+
+def install_once(name: str, key: Sequence[str], install: Callable[[Path], None]) -> Path:
+    """Returns a folder that `install` has filled, calling it only if none has finished before.
+
+    Packages record their own location, so the folder cannot be filled elsewhere and renamed.
+    A stamp, written last, tells a whole installation from an interrupted one.
+    """
+    digest = hashlib.sha256("\n".join(key).encode()).hexdigest()[:12]
+    folder = cache_folder() / f"{name}-{digest}"
+    stamp = folder / ".complete"
+    if stamp.exists():
+        return folder
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with (folder.parent / f"{folder.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not stamp.exists():
+            say(f"installing {' '.join(key)} in {folder}")
+            if folder.exists():
+                shutil.rmtree(folder)
+            install(folder)
+            stamp.touch()
+    return folder
+
+
+def _installer() -> Path:
+    def install(folder: Path) -> None:
+        pip = [sys.executable, "-m", "pip", "install", "--only-binary=:all:"]
+        output([*pip, "--target", folder, *pins.INSTALLER])
+
+    return install_once("installer", pins.INSTALLER, install)
+
+
+def conda_prefix(name: str, specs: Sequence[str]) -> Path:
+    """Returns the root of an environment that holds these conda-forge packages."""
+
+    def install(prefix: Path) -> None:
+        env = {
+            **os.environ,
+            "PYTHONPATH": str(_installer()),
+            "RATTLER_CACHE_DIR": str(cache_folder() / "downloads"),
+        }
+        try:
+            output([sys.executable, "-m", "tools.dev.conda_install", prefix, *specs], env)
+        except DevError as error:
+            raise DevError(f"{error}\nCheck that conda-forge is reachable, and retry.") from error
+
+    return install_once(name, specs, install)
+
+
+def libraries() -> Path:
+    return conda_prefix("libraries", pins.LIBRARIES)

@@ -1,0 +1,38 @@
+"""Generates upb's C code for .proto files."""
+
+def upb_library(name, srcs, **kwargs):
+    """A library in which "PACKAGE/x.upb.h" declares the messages of x.proto.
+
+    Args:
+      name: the library's name.
+      srcs: .proto files of this package.
+      **kwargs: passed to cc_library.
+    """
+    stems = [src.removesuffix(".proto") for src in srcs]
+    headers = [stem + suffix for stem in stems for suffix in (".upb.h", ".upb_minitable.h")]
+    sources = [stem + ".upb_minitable.c" for stem in stems]
+    protoc = Label("@rankwire_deps//:bin/protoc")
+    upb = Label("@rankwire_deps//:bin/protoc-gen-upb")
+    minitable = Label("@rankwire_deps//:bin/protoc-gen-upb_minitable")
+    root = native.package_relative_label(name).workspace_root or "."
+    native.genrule(
+        name = name + "_generate",
+        srcs = srcs,
+        outs = headers + sources,
+        tools = [protoc, upb, minitable],
+        cmd = " ".join([
+            "$(execpath %s) --proto_path=%s" % (protoc, root),
+            "--plugin=$(execpath %s) --upb_out=$(BINDIR)/%s" % (upb, root),
+            "--plugin=$(execpath %s) --upb_minitable_out=$(BINDIR)/%s" % (minitable, root),
+            "$(SRCS)",
+        ]),
+    )
+    native.cc_library(
+        name = name,
+        srcs = sources,
+        hdrs = headers,
+        copts = ["-std=c17", "-fvisibility=hidden"],
+        linkstatic = True,
+        deps = [Label("//tools/deps:upb")],
+        **kwargs
+    )
