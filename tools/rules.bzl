@@ -38,7 +38,8 @@ def rw_test(name, copts = [], linkopts = [], deps = [], **kwargs):
     native.cc_test(
         name = name,
         copts = _COPTS + copts,
-        linkopts = _LINKOPTS + linkopts,
+        # Nothing refers to the section in which Criterion lists the tests.
+        linkopts = _LINKOPTS + ["-Wl,--no-gc-sections"] + linkopts,
         linkstatic = True,
         deps = deps + [Label("//tools/deps:criterion")],
         **kwargs
