@@ -1,0 +1,125 @@
+#include "common/base/buffer.h"
+
+#include <stdatomic.h>
+#include <string.h>
+
+#include "common/base/block_cache.h"
+#include "common/base/memory.h"
+
+struct rw_buffer {
+  atomic_size_t references;
+  size_t size;
+  size_t count;
+  rw_release_fn release;
+  void *context;
+  rw_bytes segments[];
+};
+
+/* From here on malloc tends to map fresh pages for every request. */
+static const size_t large_size = 128 * RW_KIB;
+
+static size_t align(size_t size) {
+  return (size + RW_SEGMENT_ALIGNMENT - 1) & ~(size_t)(RW_SEGMENT_ALIGNMENT - 1);
+}
+
+static rw_buffer *create(size_t count, size_t extra) {
+  if (count > SIZE_MAX / 4 / sizeof(rw_bytes)) {
+    return NULL;
+  }
+  rw_buffer *buffer = malloc(sizeof(rw_buffer) + (count * sizeof(rw_bytes)) + extra);
+  if (buffer != NULL) {
+    *buffer = (rw_buffer){.references = 1, .count = count};
+  }
+  return buffer;
+}
+
+rw_buffer *rw_buffer_allocate(const size_t *sizes, size_t count) {
+  size_t room = 0;
+  for (size_t i = 0; i < count; i++) {
+    if (sizes[i] > SIZE_MAX / 4) {
+      return NULL;
+    }
+    room += align(sizes[i]);
+  }
+  bool large = room >= large_size;
+  rw_buffer *buffer = create(count, large ? 0 : room + RW_SEGMENT_ALIGNMENT);
+  if (buffer == NULL) {
+    return NULL;
+  }
+  char *data = (char *)&buffer->segments[count];
+  data += align((uintptr_t)data) - (uintptr_t)data;
+  if (large) {
+    data = rw_block_take(room);
+    if (data == NULL) {
+      free(buffer);
+      return NULL;
+    }
+    buffer->release = rw_block_give;
+    buffer->context = data;
+  }
+  for (size_t i = 0; i < count; i++) {
+    buffer->segments[i] = (rw_bytes){data, sizes[i]};
+    buffer->size += sizes[i];
+    data += align(sizes[i]);
+  }
+  return buffer;
+}
+
+uint8_t *rw_buffer_writable(rw_buffer *buffer, size_t index) {
+  return (uint8_t *)buffer->segments[index].data;
+}
+
+rw_buffer *rw_buffer_copy(const void *data, size_t size) {
+  rw_buffer *buffer = rw_buffer_allocate(&size, 1);
+  if (buffer != NULL && size > 0) {
+    memcpy(rw_buffer_writable(buffer, 0), data, size);
+  }
+  return buffer;
+}
+
+rw_buffer *rw_buffer_wrap(const rw_bytes *segments, size_t count, rw_release_fn release,
+                          void *context) {
+  rw_buffer *buffer = create(count, 0);
+  if (buffer == NULL) {
+    return NULL;
+  }
+  buffer->release = release;
+  buffer->context = context;
+  for (size_t i = 0; i < count; i++) {
+    buffer->segments[i] = segments[i].data == NULL ? (rw_bytes){"", 0} : segments[i];
+    buffer->size += buffer->segments[i].size;
+  }
+  return buffer;
+}
+
+rw_buffer *rw_buffer_ref(rw_buffer *buffer) {
+  if (buffer != NULL) {
+    buffer->references++;
+  }
+  return buffer;
+}
+
+void rw_buffer_unref(rw_buffer *buffer) {
+  if (buffer == NULL || --buffer->references > 0) {
+    return;
+  }
+  if (buffer->release != NULL) {
+    buffer->release(buffer->context);
+  }
+  free(buffer);
+}
+
+size_t rw_buffer_size(const rw_buffer *buffer) { return buffer == NULL ? 0 : buffer->size; }
+
+size_t rw_buffer_count(const rw_buffer *buffer) { return buffer == NULL ? 0 : buffer->count; }
+
+rw_bytes rw_buffer_segment(const rw_buffer *buffer, size_t index) {
+  return index < rw_buffer_count(buffer) ? buffer->segments[index] : (rw_bytes){"", 0};
+}
+
+uint8_t *rw_buffer_flatten(const rw_buffer *buffer, uint8_t *out) {
+  for (size_t i = 0; i < rw_buffer_count(buffer); i++) {
+    out = mempcpy(out, buffer->segments[i].data, buffer->segments[i].size);
+  }
+  return out;
+}

@@ -1,0 +1,45 @@
+#include "common/membership/session.h"
+
+#include "common/base/memory.h"
+
+void rw_session_init(rw_session *session) {
+  *session = (rw_session){0};
+  STAILQ_INIT(&session->kept);
+}
+
+static void drop_until(rw_session *session, uint64_t count) {
+  for (; session->confirmed < count; session->confirmed++) {
+    rw_kept_message *first = STAILQ_FIRST(&session->kept);
+    STAILQ_REMOVE_HEAD(&session->kept, next);
+    rw_buffer_unref(first->message);
+    free(first);
+  }
+}
+
+void rw_session_clear(rw_session *session) { drop_until(session, session->sent); }
+
+void rw_session_keep(rw_session *session, rw_buffer *message) {
+  rw_kept_message *kept = RW_NEW(rw_kept_message);
+  kept->message = rw_buffer_ref(message);
+  STAILQ_INSERT_TAIL(&session->kept, kept, next);
+  session->sent++;
+}
+
+bool rw_session_confirm(rw_session *session, uint64_t count) {
+  if (count < session->confirmed || count > session->sent) {
+    return false;
+  }
+  drop_until(session, count);
+  return true;
+}
+
+bool rw_session_receive(rw_session *session, size_t size) {
+  session->received++;
+  session->unreported_bytes += size;
+  return session->unreported_bytes > RW_MIB;
+}
+
+uint64_t rw_session_report(rw_session *session) {
+  session->unreported_bytes = 0;
+  return session->received;
+}

@@ -1,0 +1,64 @@
+#include "common/membership/wire.h"
+
+#include <string.h>
+
+#include "common/base/error.h"
+#include "common/base/message.h"
+#include "common/base/text.h"
+
+void rw_worker_to_wire(const rw_worker_row *row, rankwire_v1_Worker *message, upb_Arena *arena) {
+  rankwire_v1_Worker_set_name(message, rw_view_copy(row->info.name, arena));
+  rankwire_v1_Worker_set_rank(message, row->info.rank);
+  rankwire_v1_Worker_set_ip(message, rw_view_copy(row->info.ip, arena));
+  rankwire_v1_Worker_set_port(message, row->info.port);
+  rankwire_v1_Worker_set_state(message, (int32_t)row->info.state);
+  rankwire_v1_Worker_set_incarnation(message, row->incarnation);
+  rankwire_v1_Worker_set_cause(message, rw_view_copy(row->cause, arena));
+}
+
+rw_status rw_worker_from_wire(const rankwire_v1_Worker *message, rw_worker_row *row,
+                              rw_error *error) {
+  upb_StringView name = rankwire_v1_Worker_name(message);
+  upb_StringView ip = rankwire_v1_Worker_ip(message);
+  uint32_t port = rankwire_v1_Worker_port(message);
+  int32_t state = rankwire_v1_Worker_state(message);
+  RW_TRY(rw_name_check("worker", name.data, name.size, error));
+  rw_address address;
+  if (port == 0 || port > UINT16_MAX ||
+      !rw_address_from_ip(ip.data, ip.size, (uint16_t)port, &address)) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "worker \"%.*s\" has a malformed address",
+                   RW_VIEW(name));
+  }
+  if (state < RW_UNINITED || state > RW_LOST) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "worker \"%.*s\" has the unknown state %d",
+                   RW_VIEW(name), state);
+  }
+  rw_view_to_string(row->info.name, sizeof row->info.name, name);
+  memcpy(row->info.ip, address.ip, sizeof row->info.ip);
+  row->info.port = address.port;
+  row->info.rank = rankwire_v1_Worker_rank(message);
+  row->info.state = (rw_worker_state)state;
+  row->incarnation = rankwire_v1_Worker_incarnation(message);
+  rw_view_to_string(row->cause, sizeof row->cause, rankwire_v1_Worker_cause(message));
+  return RW_OK;
+}
+
+void rw_error_to_wire(const rw_error *error, rankwire_v1_Failure *message, upb_Arena *arena) {
+  rankwire_v1_Failure_set_code(message, error->code);
+  rankwire_v1_Failure_set_message(message, rw_view_copy(error->message, arena));
+  for (uint32_t i = 0; i < error->rank_count; i++) {
+    rankwire_v1_Failure_add_ranks(message, error->ranks[i], arena);
+  }
+}
+
+rw_status rw_error_from_wire(const rankwire_v1_Failure *message, rw_error *error) {
+  rw_status code = rw_status_from_number(rankwire_v1_Failure_code(message));
+  code = rw_fail(error, code == RW_OK ? RW_UNKNOWN : code, "%.*s",
+                 RW_VIEW(rankwire_v1_Failure_message(message)));
+  size_t count = 0;
+  const int32_t *ranks = rankwire_v1_Failure_ranks(message, &count);
+  for (size_t i = 0; i < count; i++) {
+    rw_error_blame(error, ranks[i]);
+  }
+  return code;
+}

@@ -1,0 +1,359 @@
+#include "common/membership/worker_table.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+#include <upb/hash/str_table.h>
+
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
+
+/* A row without the room for the longest name, since a table may hold a million. */
+typedef struct entry {
+  uint64_t incarnation;
+  const char *cause; /* or NULL */
+  rw_address address;
+  rw_rank rank;
+  rw_worker_state state;
+  char name[];
+} entry;
+
+typedef struct rows {
+  upb_Arena *arena; /* holds the entries and `by_name` */
+  upb_strtable by_name;
+  entry **by_rank; /* NULL where a rank has not been added */
+  size_t capacity;
+  size_t count;
+} rows;
+
+struct rw_worker_table {
+  rows rows;
+  rw_worker_self self;
+};
+
+/* One lock for all tables, so that it can be held across a fork: the child may still read them. */
+static pthread_mutex_t tables_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void lock(void) { pthread_mutex_lock(&tables_lock); }
+static void unlock(void) { pthread_mutex_unlock(&tables_lock); }
+static void survive_forks(void) { (void)pthread_atfork(lock, unlock, unlock); }
+
+const char *rw_worker_state_name(rw_worker_state state) {
+  static const char *const names[] = {"UNINITED", "RUNNING", "STALLED", "COMPLETED", "LOST"};
+  return (size_t)state < RW_COUNT(names) ? names[state] : "UNKNOWN";
+}
+
+rw_worker_table *rw_worker_table_create(void) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, survive_forks);
+  rw_worker_table *table = RW_NEW(rw_worker_table);
+  table->rows.arena = upb_Arena_New();
+  upb_strtable_init(&table->rows.by_name, 8, table->rows.arena);
+  return table;
+}
+
+void rw_worker_table_destroy(rw_worker_table *table) {
+  if (table != NULL) {
+    upb_Arena_Free(table->rows.arena);
+    free((void *)table->rows.by_rank);
+    free(table);
+  }
+}
+
+static entry *by_name(const rows *all, const char *name) {
+  upb_value value;
+  return upb_strtable_lookup(&all->by_name, name, &value) ? upb_value_getptr(value) : NULL;
+}
+
+static entry *by_rank(const rows *all, rw_rank rank) {
+  return rank >= 0 && (size_t)rank < all->capacity ? all->by_rank[rank] : NULL;
+}
+
+static void fill_info(const entry *from, rw_worker_info *info) {
+  rw_text_copy(info->name, sizeof info->name, from->name);
+  memcpy(info->ip, from->address.ip, sizeof info->ip);
+  info->port = from->address.port;
+  info->rank = from->rank;
+  info->state = from->state;
+}
+
+static void fill_row(const entry *from, rw_worker_row *row) {
+  fill_info(from, &row->info);
+  row->incarnation = from->incarnation;
+  rw_text_copy(row->cause, sizeof row->cause, from->cause);
+}
+
+static void set_state(rows *all, entry *to, const rw_worker_row *row) {
+  to->state = row->info.state;
+  to->incarnation = row->incarnation;
+  char *cause = row->cause[0] == '\0' ? NULL : upb_Arena_Malloc(all->arena, RW_CAUSE_SIZE);
+  if (cause != NULL) {
+    rw_text_copy(cause, RW_CAUSE_SIZE, row->cause);
+  }
+  to->cause = cause;
+}
+
+static bool make_room(rows *all, rw_rank rank) {
+  if ((size_t)rank < all->capacity) {
+    return true;
+  }
+  size_t capacity = RW_MAX(2 * all->capacity, (size_t)rank + 1);
+  entry **grown = (entry **)reallocarray((void *)all->by_rank, capacity, sizeof(entry *));
+  if (grown == NULL) {
+    return false;
+  }
+  memset((void *)(grown + all->capacity), 0, (capacity - all->capacity) * sizeof(entry *));
+  all->by_rank = grown;
+  all->capacity = capacity;
+  return true;
+}
+
+static rw_status insert(rows *all, const rw_worker_row *row, rw_error *error) {
+  const rw_worker_info *info = &row->info;
+  if (info->rank < 0 || info->rank >= RW_MAX_WORLD) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "worker \"%s\" has rank %d: use 0 to %d", info->name,
+                   info->rank, RW_MAX_WORLD - 1);
+  }
+  const entry *twin = by_name(all, info->name);
+  if (twin != NULL) {
+    return rw_fail(error, RW_ALREADY_EXISTS,
+                   "ranks %d and %d are both named \"%s\": give each worker its own name",
+                   twin->rank, info->rank, info->name);
+  }
+  twin = by_rank(all, info->rank);
+  if (twin != NULL) {
+    return rw_fail(error, RW_ALREADY_EXISTS,
+                   "\"%s\" and \"%s\" both have rank %d: give each worker its own rank", twin->name,
+                   info->name, info->rank);
+  }
+  size_t name_size = strlen(info->name);
+  entry *added = upb_Arena_Malloc(all->arena, sizeof(entry) + name_size + 1);
+  if (added == NULL || !make_room(all, info->rank) ||
+      !upb_strtable_insert(&all->by_name, info->name, name_size, upb_value_ptr(added), all->arena)) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED, "out of memory for the worker table");
+  }
+  memcpy(added->name, info->name, name_size + 1);
+  added->address = rw_worker_address(info);
+  added->rank = info->rank;
+  set_state(all, added, row);
+  all->by_rank[info->rank] = added;
+  all->count++;
+  return RW_OK;
+}
+
+rw_status rw_worker_table_insert(rw_worker_table *table, const rw_worker_row *row,
+                                 rw_error *error) {
+  lock();
+  rw_status status = insert(&table->rows, row, error);
+  unlock();
+  return status;
+}
+
+rw_status rw_worker_table_add(rw_worker_table *table, const char *name, rw_rank rank,
+                              const char *address, rw_error *error) {
+  RW_TRY(rw_name_check_string("worker", name, error));
+  char what[RW_MAX_NAME + 32];
+  (void)snprintf(what, sizeof what, "the address of \"%s\"", name);
+  rw_endpoint endpoint;
+  rw_address resolved;
+  RW_TRY(rw_endpoint_parse(what, address == NULL ? "" : address, RW_PORT_REQUIRED, &endpoint, error));
+  RW_TRY(rw_endpoint_resolve(&endpoint, &resolved, error));
+  rw_worker_row row = {.info = {.rank = rank, .port = resolved.port, .state = RW_UNINITED}};
+  rw_text_copy(row.info.name, sizeof row.info.name, name);
+  rw_text_copy(row.info.ip, sizeof row.info.ip, resolved.ip);
+  return rw_worker_table_insert(table, &row, error);
+}
+
+size_t rw_worker_table_size(const rw_worker_table *table) {
+  lock();
+  size_t count = table->rows.count;
+  unlock();
+  return count;
+}
+
+rw_status rw_worker_table_find(const rw_worker_table *table, const char *name, rw_rank rank,
+                               rw_worker_row *row, rw_error *error) {
+  lock();
+  const entry *found = name != NULL ? by_name(&table->rows, name) : by_rank(&table->rows, rank);
+  if (found != NULL) {
+    fill_row(found, row);
+  }
+  size_t count = table->rows.count;
+  unlock();
+  if (found != NULL) {
+    return RW_OK;
+  }
+  if (count == 0) {
+    return rw_fail(error, RW_FAILED_PRECONDITION, "no worker is known yet: join the job first");
+  }
+  if (name != NULL) {
+    return rw_fail(error, RW_NOT_FOUND,
+                   "none of the %zu workers is named \"%s\": see the worker table for their names",
+                   count, name);
+  }
+  return rw_fail(error, RW_NOT_FOUND, "no worker has rank %d: the table has %zu workers, from rank 0",
+                 rank, count);
+}
+
+static rw_status find_info(const rw_worker_table *table, const char *name, rw_rank rank,
+                           rw_worker_info *info, rw_error *error) {
+  rw_worker_row row;
+  RW_TRY(rw_worker_table_find(table, name, rank, &row, error));
+  *info = row.info;
+  return RW_OK;
+}
+
+rw_status rw_worker_table_by_name(const rw_worker_table *table, const char *name,
+                                  rw_worker_info *info, rw_error *error) {
+  return find_info(table, name == NULL ? "" : name, RW_NO_RANK, info, error);
+}
+
+rw_status rw_worker_table_by_rank(const rw_worker_table *table, rw_rank rank, rw_worker_info *info,
+                                  rw_error *error) {
+  return find_info(table, NULL, rank, info, error);
+}
+
+rw_status rw_worker_table_current(const rw_worker_table *table, rw_worker_info *info,
+                                  rw_error *error) {
+  rw_worker_self self = rw_worker_table_self(table);
+  if (self.name[0] == '\0') {
+    return rw_fail(error, RW_FAILED_PRECONDITION,
+                   "this table has no current worker: use the one from rw_agent_workers");
+  }
+  return find_info(table, self.name, RW_NO_RANK, info, error);
+}
+
+size_t rw_worker_table_all(const rw_worker_table *table, rw_worker_info *infos, size_t capacity) {
+  lock();
+  const rows *all = &table->rows;
+  for (size_t rank = 0, copied = 0; rank < all->capacity && copied < capacity; rank++) {
+    if (all->by_rank[rank] != NULL) {
+      fill_info(all->by_rank[rank], &infos[copied++]);
+    }
+  }
+  size_t count = all->count;
+  unlock();
+  return count;
+}
+
+bool rw_worker_table_update(rw_worker_table *table, const rw_worker_row *row) {
+  lock();
+  entry *found = by_name(&table->rows, row->info.name);
+  bool changed = found != NULL && found->state != row->info.state;
+  if (changed) {
+    set_state(&table->rows, found, row);
+  }
+  unlock();
+  return changed;
+}
+
+void rw_worker_table_swap(rw_worker_table *table, rw_worker_table *other) {
+  lock();
+  rows kept = table->rows;
+  table->rows = other->rows;
+  other->rows = kept;
+  unlock();
+}
+
+rw_status rw_worker_table_copy(rw_worker_table *to, const rw_worker_table *from, rw_error *error) {
+  rw_status status = RW_OK;
+  lock();
+  for (size_t rank = 0; rank < from->rows.capacity && status == RW_OK; rank++) {
+    if (from->rows.by_rank[rank] != NULL) {
+      rw_worker_row row = {0};
+      fill_info(from->rows.by_rank[rank], &row.info);
+      row.info.state = RW_UNINITED;
+      status = insert(&to->rows, &row, error);
+    }
+  }
+  unlock();
+  return status;
+}
+
+/* FNV-1a, terminator included. It guards against accidents only. */
+static uint64_t mix(uint64_t digest, const char *text) {
+  do {
+    digest = (digest ^ (unsigned char)*text) * 0x100000001b3U;
+  } while (*text++ != '\0');
+  return digest;
+}
+
+rw_status rw_worker_table_digest(const rw_worker_table *table, uint64_t *digest, rw_error *error) {
+  size_t count = rw_worker_table_size(table);
+  uint64_t sum = 0xcbf29ce484222325U;
+  for (rw_rank rank = 0; (size_t)rank < count; rank++) {
+    rw_worker_row row;
+    if (rw_worker_table_find(table, NULL, rank, &row, NULL) != RW_OK) {
+      return rw_fail(error, RW_INVALID_ARGUMENT,
+                     "the worker table lacks rank %d: its %zu workers must have the ranks 0 to %zu",
+                     rank, count, count - 1);
+    }
+    /* Not the IP address: hosts may resolve one name differently. */
+    char port[sizeof "65535"];
+    (void)snprintf(port, sizeof port, "%u", row.info.port);
+    sum = mix(mix(sum, row.info.name), port);
+  }
+  *digest = sum | 1U;
+  return RW_OK;
+}
+
+rw_worker_self rw_worker_table_self(const rw_worker_table *table) {
+  lock();
+  rw_worker_self self = table->self;
+  unlock();
+  return self;
+}
+
+void rw_worker_table_set_self(rw_worker_table *table, const rw_worker_self *self) {
+  lock();
+  table->self = *self;
+  unlock();
+}
+
+rw_status rw_worker_table_check_losses(const rw_worker_table *table, rw_error *error) {
+  rw_rank_list lost = {0};
+  rw_worker_row first;
+  lock();
+  for (size_t rank = 0; rank < table->rows.capacity; rank++) {
+    const entry *worker = table->rows.by_rank[rank];
+    if (worker != NULL && worker->state == RW_LOST) {
+      if (lost.count == 0) {
+        fill_row(worker, &first);
+      }
+      rw_rank_list_add(&lost, worker->rank);
+    }
+  }
+  unlock();
+  return lost.count == 0 ? RW_OK : rw_worker_fail_lost(&first, &lost, error);
+}
+
+rw_status rw_worker_fail_gone(const rw_worker_row *row, rw_error *error) {
+  const rw_worker_info *info = &row->info;
+  rw_status code = info->state == RW_LOST ? RW_WORKER_LOST : RW_UNAVAILABLE;
+  if (info->state != RW_LOST) {
+    rw_fail(error, code, "worker \"%s\" (rank %d) has left the job", info->name, info->rank);
+  } else if (info->name[0] == '\0') {
+    rw_fail(error, code, "rank %d is lost: %s", info->rank, row->cause);
+  } else {
+    rw_fail(error, code, "worker \"%s\" (rank %d) is lost: %s", info->name, info->rank, row->cause);
+  }
+  rw_error_blame(error, info->rank);
+  return code;
+}
+
+rw_status rw_worker_fail_lost(const rw_worker_row *first, const rw_rank_list *lost,
+                              rw_error *error) {
+  rw_status code = rw_worker_fail_gone(first, error);
+  if (error != NULL && lost->count > 1) {
+    rw_fail(error, code, "%s are lost; %s", rw_rank_list_format(lost).text, error->message);
+    rw_rank_list_blame(lost, error);
+  }
+  return code;
+}
+
+rw_address rw_worker_address(const rw_worker_info *info) {
+  rw_address address = {.port = info->port};
+  rw_text_copy(address.ip, sizeof address.ip, info->ip);
+  return address;
+}

@@ -1,0 +1,67 @@
+/* The worker table, as the library sees and changes it. */
+#ifndef RW_COMMON_MEMBERSHIP_WORKER_TABLE_H
+#define RW_COMMON_MEMBERSHIP_WORKER_TABLE_H
+
+#include <rankwire/worker_table.h>
+
+#include "common/base/ranks.h"
+#include "common/net/address.h"
+
+enum { RW_CAUSE_SIZE = 128 };
+
+typedef struct rw_worker_row {
+  rw_worker_info info;
+  uint64_t incarnation;      /* 0 if not known */
+  char cause[RW_CAUSE_SIZE]; /* how it was lost: "it was silent for 5 s" */
+} rw_worker_row;
+
+/* The worker whose agent owns the table. All empty if none does. */
+typedef struct rw_worker_self {
+  char name[RW_MAX_NAME + 1];
+  uint64_t incarnation;
+  uint64_t instance; /* of the job; 0 if not known */
+} rw_worker_self;
+
+/* Looks up `name`, or `rank` if that is NULL. */
+RW_MUST_USE rw_status rw_worker_table_find(const rw_worker_table *table, const char *name,
+                                           rw_rank rank, rw_worker_row *row, rw_error *error);
+RW_MUST_USE rw_status rw_worker_table_insert(rw_worker_table *table, const rw_worker_row *row,
+                                             rw_error *error);
+
+/* Takes the state, incarnation and cause for the worker of that name. Returns whether there is
+ * one, and its state has changed. */
+bool rw_worker_table_update(rw_worker_table *table, const rw_worker_row *row);
+
+/* Exchanges the rows of two tables at one instant. */
+void rw_worker_table_swap(rw_worker_table *table, rw_worker_table *other);
+
+RW_MUST_USE rw_status rw_worker_table_copy(rw_worker_table *to, const rw_worker_table *from,
+                                           rw_error *error);
+
+/* Checks that the ranks are 0 to size - 1, and gives a digest, never 0, of names and addresses. */
+RW_MUST_USE rw_status rw_worker_table_digest(const rw_worker_table *table, uint64_t *digest,
+                                             rw_error *error);
+
+rw_worker_self rw_worker_table_self(const rw_worker_table *table);
+void rw_worker_table_set_self(rw_worker_table *table, const rw_worker_self *self);
+
+/* RW_WORKER_LOST, naming them, if any workers are LOST. */
+RW_MUST_USE rw_status rw_worker_table_check_losses(const rw_worker_table *table, rw_error *error);
+
+/* The error for needing a worker that is LOST or COMPLETED. */
+rw_status rw_worker_fail_gone(const rw_worker_row *row, rw_error *error);
+
+/* The same for the first of the lost workers in `lost`, naming the others too. */
+rw_status rw_worker_fail_lost(const rw_worker_row *first, const rw_rank_list *lost, rw_error *error);
+
+rw_address rw_worker_address(const rw_worker_info *info);
+
+static inline bool rw_worker_is_live(rw_worker_state state) {
+  return state == RW_RUNNING || state == RW_STALLED;
+}
+
+static inline bool rw_worker_is_gone(rw_worker_state state) {
+  return state == RW_COMPLETED || state == RW_LOST;
+}
+
+#endif
