@@ -41,6 +41,6 @@ def rw_test(name, copts = [], linkopts = [], deps = [], **kwargs):
         # Nothing refers to the section in which Criterion lists the tests.
         linkopts = _LINKOPTS + ["-Wl,--no-gc-sections"] + linkopts,
         linkstatic = True,
-        deps = deps + [Label("//tools/deps:criterion")],
+        deps = deps + [Label("//tools/testing:main")],
         **kwargs
     )

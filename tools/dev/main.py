@@ -2,11 +2,77 @@
 
 from __future__ import annotations
 
+import argparse
 import os
+import signal
+from typing import NoReturn
 
+from bench import suites
+from tools.dev import lint, test
 from tools.dev.bazel import Bazel
+from tools.dev.process import DevError, say
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="./dev", description="Each command first installs the tools that it needs."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.add_argument("--output_base", metavar="DIR", help="Bazel's output base")
+        return command
+
+    add("demo", "run a job of four workers")
+
+    command = add("test", "run the tests, then again under ASan and UBSan")
+    command.add_argument("pattern", nargs="?", help="a part of a test's name or path")
+    command.add_argument("--all", action="store_true", help="include the tests marked slow")
+    command.add_argument("--quick", action="store_true", help="leave out the sanitizers")
+
+    command = add("lint", "run the formatters, the linters and the type checker")
+    command.add_argument("paths", nargs="*", help="files or folders; by default, all")
+    command.add_argument("--fix", action="store_true", help="reformat, and apply safe fixes")
+
+    command = add("bench", "measure Rankwire beside its peers")
+    command.add_argument("names", nargs="*", help=f"of {', '.join(suites.SUITES)}; by default, all")
+
+    commands.add_parser("bazel", help="run Bazel with the arguments that follow")
+    return parser
+
+
+def _become_bazel(args: list[str]) -> NoReturn:
+    bazel = Bazel()
+    os.execve(bazel.command[0], [*bazel.command, *args], bazel.env)
+
+
+def _become_demo(bazel: Bazel) -> NoReturn:
+    binaries = bazel.build(["//cli:rankwire", "//examples:demo"])
+    launcher = f"{binaries}/cli/rankwire"
+    os.execv(launcher, [launcher, "run", "-n", "4", "--", f"{binaries}/examples/demo"])
+
+
+def _run(argv: list[str]) -> bool:
+    if argv[:1] == ["bazel"]:
+        _become_bazel(argv[1:])
+    args = _parser().parse_args(argv)
+    bazel = Bazel(args.output_base)
+    if args.command == "demo":
+        _become_demo(bazel)
+    if args.command == "test":
+        return test.run(bazel, test.Selection(args.pattern, args.all), quick=args.quick)
+    if args.command == "lint":
+        return lint.run(bazel, args.paths, fix=args.fix)
+    suites.run(bazel, args.names)
+    return True
 
 
 def main(argv: list[str]) -> int:
-    bazel = Bazel()
-    os.execve(bazel.command[0], [*bazel.command, *argv[1:]], bazel.env)
+    try:
+        return 0 if _run(argv) else 1
+    except (DevError, OSError) as error:
+        say(str(error))
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import subprocess
 import sys
@@ -35,3 +36,18 @@ def output(command: Command, env: Mapping[str, str] | None = None) -> str:
     if done.returncode != 0:
         raise DevError(f"{shlex.join(map(str, command))} failed:\n{done.stderr.rstrip()}")
     return done.stdout
+
+
+# The variables by which a user or a launcher places a process in a job.
+_JOB_PREFIXES = ("RANKWIRE_", "PADDLE_", "SLURM_", "OMPI_", "PMI_", "PMIX_", "TORCHELASTIC_")
+_JOB_NAMES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+
+
+def isolated_environment(config_home: Path) -> dict[str, str]:
+    """Returns our environment without any job, gRPC tuning or secret of the user's."""
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith((*_JOB_PREFIXES, "GRPC_")) and name not in _JOB_NAMES
+    }
+    return {**env, "XDG_CONFIG_HOME": str(config_home)}

@@ -6,6 +6,7 @@ import fcntl
 import hashlib
 import os
 import shutil
+import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -43,7 +44,7 @@ def install_once(name: str, key: Sequence[str], install: Callable[[Path], None])
     return folder
 
 
-def _installer() -> Path:
+def installer() -> Path:
     def install(folder: Path) -> None:
         pip = [sys.executable, "-m", "pip", "install", "--only-binary=:all:"]
         output([*pip, "--target", folder, *pins.INSTALLER])
@@ -57,7 +58,7 @@ def conda_prefix(name: str, specs: Sequence[str]) -> Path:
     def install(prefix: Path) -> None:
         env = {
             **os.environ,
-            "PYTHONPATH": str(_installer()),
+            "PYTHONPATH": str(installer()),
             "RATTLER_CACHE_DIR": str(cache_folder() / "downloads"),
         }
         try:
@@ -70,3 +71,24 @@ def conda_prefix(name: str, specs: Sequence[str]) -> Path:
 
 def libraries() -> Path:
     return conda_prefix("libraries", pins.LIBRARIES)
+
+
+def _has_criterion() -> bool:
+    probe = subprocess.run(
+        [os.environ.get("CC", "cc"), "-E", "-"],
+        input=b"#include <criterion/criterion.h>\n",
+        capture_output=True,
+        check=False,
+    )
+    return probe.returncode == 0
+
+
+def require_criterion() -> None:
+    if _has_criterion():
+        return
+    if shutil.which("apt-get") is None or os.geteuid() != 0:
+        raise DevError(f"the tests need Criterion: sudo apt-get install {pins.CRITERION}")
+    say(f"installing {pins.CRITERION}")
+    env = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
+    output(["apt-get", "update"], env)
+    output(["apt-get", "install", "--yes", "--no-install-recommends", pins.CRITERION], env)

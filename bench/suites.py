@@ -1,0 +1,19 @@
+"""`./dev bench`: the list of suites."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tools.dev.bazel import Bazel
+from tools.dev.process import DevError
+
+# Each builds what it needs, measures, and prints its own report.
+SUITES: dict[str, Callable[[Bazel], None]] = {}
+
+
+def run(bazel: Bazel, names: list[str]) -> None:
+    for name in names:
+        if name not in SUITES:
+            raise DevError(f"no benchmark is named {name!r}; choose from {', '.join(SUITES)}")
+    for name in names or SUITES:
+        SUITES[name](bazel)

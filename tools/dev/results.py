@@ -1,0 +1,58 @@
+"""The outcome of each test case, read from JUnit reports."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+from xml.etree import ElementTree
+
+Outcome = Literal["passed", "failed", "skipped"]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    outcome: Outcome
+    reason: str = ""
+
+
+def _case(program: str, element: ElementTree.Element) -> Case:
+    parts = filter(None, (element.get("classname"), element.get("name")))
+    name = f"{program} {'/'.join(parts)}"
+    if element.find("failure") is not None or element.find("error") is not None:
+        return Case(name, "failed")
+    if (skipped := element.find("skipped")) is not None:
+        # For a whole module, pytest gives the reason as the text.
+        return Case(name, "skipped", skipped.text or skipped.get("message") or "")
+    return Case(name, "passed")
+
+
+def read_report(program: str, report: Path | None, failure: str | None) -> list[Case]:
+    """Returns a program's cases. `failure` says how the program itself failed, if it did.
+
+    A crash, a timeout or a leak found at exit is in no case's record, so it counts as one more.
+    """
+    try:
+        elements = list(ElementTree.parse(report or "").iter("testcase"))
+    except (OSError, ElementTree.ParseError):
+        return [Case(program, "failed", failure or "it left no readable report")]
+    cases = [_case(program, element) for element in elements]
+    if failure and all(case.outcome != "failed" for case in cases):
+        cases.append(Case(program, "failed", failure))
+    return cases
+
+
+def summarize(cases: list[Case]) -> str:
+    """Returns a line for each skip and each failure, and then the totals."""
+    lines = [
+        f"{outcome.upper()} {case.name}{': ' if case.reason else ''}{case.reason}"
+        for outcome in ("skipped", "failed")
+        for case in cases
+        if case.outcome == outcome
+    ]
+    totals = (
+        f"{sum(case.outcome == outcome for case in cases)} {outcome}"
+        for outcome in ("passed", "failed", "skipped")
+    )
+    return "\n".join([*lines, ", ".join(totals)])

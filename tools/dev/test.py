@@ -1,0 +1,97 @@
+"""`./dev test`: the Criterion tests through Bazel, then pytest, in each configuration."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from urllib.parse import unquote, urlparse
+
+from tools.dev import pins, process, toolchain
+from tools.dev.bazel import Bazel
+from tools.dev.results import Case, read_report, summarize
+
+_BAZEL_TESTS_FAILED = 3
+_BAZEL_NO_TESTS = 4
+_PYTEST_NO_TESTS = 5
+
+
+@dataclass(frozen=True)
+class Selection:
+    pattern: str | None
+    slow: bool
+
+
+def _read_events(events: Path) -> list[Case]:
+    """Returns the cases of every test binary in a log of Bazel's build events."""
+    cases = []
+    for line in events.read_text(encoding="utf-8").splitlines():
+        event = json.loads(line)
+        if result := event.get("testResult"):
+            outputs = {
+                file["name"]: Path(unquote(urlparse(file["uri"]).path))
+                for file in result.get("testActionOutput", [])
+            }
+            status = result["status"]
+            failure = None if status == "PASSED" else f"{status}; see {outputs.get('test.log')}"
+            label = event["id"]["testResult"]["label"]
+            cases += read_report(label, outputs.get("test.xml"), failure)
+    return cases
+
+
+def _criterion(bazel: Bazel, flags: Sequence[str], select: Selection, scratch: Path) -> list[Case]:
+    events = scratch / "events.json"
+    status = bazel.run(
+        "test",
+        *flags,
+        "--cache_test_results=no",
+        "--show_result=0",
+        "--test_summary=terse",
+        f"--build_event_json_file={events}",
+        *([f"--test_filter={select.pattern}"] if select.pattern else []),
+        *([] if select.slow else ["--test_tag_filters=-slow"]),
+        "//tests/...",
+    )
+    if status not in (0, _BAZEL_TESTS_FAILED, _BAZEL_NO_TESTS):
+        return [Case("bazel test", "failed", f"exit status {status}")]
+    return _read_events(events)
+
+
+def _pytest(binaries: Path, select: Selection, scratch: Path) -> list[Case]:
+    prefix = toolchain.conda_prefix("test-tools", pins.TEST_TOOLS)
+    report = scratch / "pytest.xml"
+    status = process.run(
+        [
+            *(prefix / "bin/python", "-E", "-s", "-m", "pytest", f"--junitxml={report}"),
+            *(["-k", select.pattern] if select.pattern else []),
+            *([] if select.slow else ["-m", "not slow"]),
+        ],
+        {**process.isolated_environment(scratch / "config"), "RANKWIRE_TEST_BIN": str(binaries)},
+    )
+    failure = None if status in (0, _PYTEST_NO_TESTS) else f"exit status {status}"
+    return read_report("pytest", report, failure)
+
+
+def _configuration(bazel: Bazel, flags: Sequence[str], select: Selection) -> list[Case]:
+    try:
+        binaries = bazel.build(["//..."], flags)
+    except process.DevError as error:
+        return [Case("bazel build", "failed", str(error))]
+    with tempfile.TemporaryDirectory(prefix="rankwire-test-") as folder:
+        scratch = Path(folder)
+        return _criterion(bazel, flags, select, scratch) + _pytest(binaries, select, scratch)
+
+
+def run(bazel: Bazel, select: Selection, *, quick: bool) -> bool:
+    toolchain.require_criterion()
+    cases = _configuration(bazel, [], select)
+    if not cases:
+        raise process.DevError(f"no test matches {select.pattern!r}")
+    if not quick:
+        process.say("again, under ASan and UBSan")
+        sanitized = _configuration(bazel, ["--config=asan"], select)
+        cases += [replace(case, name=f"[asan] {case.name}") for case in sanitized]
+    print(summarize(cases))
+    return all(case.outcome != "failed" for case in cases)

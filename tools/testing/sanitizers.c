@@ -1,0 +1,16 @@
+/* The sanitizers' options, linked into every program so that they hold however it is started.
+ *
+ * A finding aborts. Criterion ignores the exit status of a worker whose test has ended, which is
+ * when leaks are found, but does report a signal. Nor can a signal be mistaken for a status that
+ * a test expects of a child. */
+
+// NOLINTBEGIN(bugprone-reserved-identifier,misc-use-internal-linkage): the runtimes' names.
+__attribute__((visibility("default"))) const char *__asan_default_options(void);
+__attribute__((visibility("default"))) const char *__ubsan_default_options(void);
+
+const char *__asan_default_options(void) {
+  return "abort_on_error=1:detect_leaks=1:allocator_may_return_null=1";
+}
+
+const char *__ubsan_default_options(void) { return "abort_on_error=1:print_stacktrace=1"; }
+// NOLINTEND(bugprone-reserved-identifier,misc-use-internal-linkage)
