@@ -10,7 +10,7 @@
 #include "common/net/address.h"
 
 /* The loopback port that `rankwire run` takes when it is free. */
-enum { RW_DEFAULT_PORT = 29777, RW_MAX_SECRET = 1024 };
+enum { RW_DEFAULT_PORT = 29777, RW_MIN_SECRET = 32, RW_MAX_SECRET = 1024 };
 
 /* Plain data. An empty string or host means "not set". */
 typedef struct rw_settings {
@@ -65,6 +65,13 @@ RW_MUST_USE rw_status rw_options_complete(const rw_options *options, rw_options 
 /* Also applies RANKWIRE_LOG. Reads no file and resolves no name. */
 RW_MUST_USE rw_status rw_settings_resolve(const rw_options *options, rw_settings *settings,
                                           rw_error *error);
+
+/* Wipes the secret from a copy of the settings that is no longer needed. */
+void rw_settings_cleanse(rw_settings *settings);
+
+/* Trims, checks and copies a secret from `source`. NULL or blank text gives an empty one. */
+RW_MUST_USE rw_status rw_secret_accept(const char *source, const char *text,
+                                       char secret[RW_MAX_SECRET + 1], rw_error *error);
 
 /* With `options->workers`, the table gives the world size, and the name or the rank gives the
  * other. */

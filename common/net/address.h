@@ -48,5 +48,11 @@ socklen_t rw_address_to_socket(const rw_address *address, struct sockaddr_storag
 rw_address_text rw_address_format(const rw_address *address);
 bool rw_address_is_loopback(const rw_address *address);
 bool rw_address_is_wildcard(const rw_address *address);
+bool rw_address_is_link_local(const rw_address *address);
+bool rw_address_is_ipv6(const rw_address *address);
+
+/* The address of this host from which it would reach `target`. False if there is no route. Sends no
+ * packet. */
+bool rw_address_route(const rw_address *target, rw_address *source);
 
 #endif

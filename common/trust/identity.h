@@ -5,6 +5,8 @@
 #include <rankwire/identity.h>
 #include <stdbool.h>
 
+#include "common/config/scope.h"
+
 typedef struct rw_identity_text {
   char text[(2 * RW_MAX_NAME) + 64];
 } rw_identity_text;
@@ -12,6 +14,12 @@ typedef struct rw_identity_text {
 /* `uri` need not be terminated. RW_UNAUTHENTICATED if it is no Rankwire identity. */
 RW_MUST_USE rw_status rw_identity_parse(const char *uri, size_t size, rw_identity *identity,
                                         rw_error *error);
+
+/* The identity of a certificate with `count` URI names, of which `uri` is any one: as in SPIFFE,
+ * there must be exactly one. */
+RW_MUST_USE rw_status rw_identity_of_certificate(size_t count, const char *uri, size_t size,
+                                                 rw_identity *identity, rw_error *error);
+
 rw_identity_text rw_identity_uri(const rw_identity *identity);
 
 /* For messages: `a worker of job "train" (tenant "vision")`. */
@@ -21,10 +29,9 @@ rw_identity_text rw_identity_describe(const rw_identity *identity);
  * admin roles hold in all. */
 bool rw_identity_covers(const rw_identity *identity, const char *tenant, const char *job);
 
-/* Checks the name of a `what` ("job", "tenant"): 1 to 255 of A-Z a-z 0-9 . _ -, and not "." or
- * "..". */
-RW_MUST_USE rw_status rw_scope_check(const char *what, const char *name, rw_error *error);
-
 RW_MUST_USE rw_status rw_role_parse(const char *name, rw_role *role, rw_error *error);
+
+/* False for the coordinator and admin roles, which belong to no tenant and no job. */
+bool rw_role_has_tenant(rw_role role);
 
 #endif

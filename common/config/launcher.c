@@ -1,0 +1,160 @@
+#include "common/config/launcher.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "common/base/error.h"
+#include "common/config/scope.h"
+
+/* Innermost first: torchrun is often started by mpirun or srun, and mpirun starts its own daemons
+ * with srun, whose variables then count those daemons. */
+typedef enum launcher { PADDLE, TORCHRUN, OPEN_MPI, PMI, SLURM, NO_LAUNCHER } launcher;
+
+static const struct {
+  const char *rank, *world_size, *local_rank, *job;
+} variables[] = {
+    [PADDLE] = {"PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_RANK_IN_NODE", "PADDLE_JOB_ID"},
+    [TORCHRUN] = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "TORCHELASTIC_RUN_ID"},
+    [OPEN_MPI] = {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
+                  "PMIX_NAMESPACE"},
+    [PMI] = {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "PMI_JOBID"},
+    [SLURM] = {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_JOB_ID"},
+    [NO_LAUNCHER] = {NULL, NULL, NULL, NULL},
+};
+
+enum {
+  TORCH_DEFAULT_PORT = 29500,
+  PORT_SHIFT = 1000,
+  /* Below the frameworks' ports, and below those that the kernel hands to connections. */
+  SLURM_FIRST_PORT = 20000,
+  SLURM_PORTS = 9000,
+};
+
+/* The number of the step that srun started, or -1. A batch script has none, and the shell of salloc
+ * has one of the numbers that Slurm reserves. */
+static int64_t slurm_step(void) {
+  const int64_t last_ordinary_step = 0xfffffff0;
+  int64_t step = -1;
+  rw_value value = rw_value_from_variable("SLURM_STEP_ID");
+  return rw_value_integer(value, 0, last_ordinary_step, &step, NULL) == RW_OK ? step : -1;
+}
+
+static rw_launcher_place place_of(launcher which) {
+  if (which == SLURM && slurm_step() < 0) {
+    which = NO_LAUNCHER;
+  }
+  return (rw_launcher_place){
+      .rank = rw_value_from_variable(variables[which].rank),
+      .world_size = rw_value_from_variable(variables[which].world_size),
+      .local_rank = rw_value_from_variable(variables[which].local_rank),
+  };
+}
+
+static bool same(rw_value a, rw_value b) {
+  return a.size == b.size && memcmp(a.text, b.text, a.size) == 0;
+}
+
+static launcher find_launcher(void) {
+  for (launcher which = PADDLE; which < NO_LAUNCHER; which++) {
+    rw_launcher_place place = place_of(which);
+    if (place.rank.size == 0 || place.world_size.size == 0) {
+      continue;
+    }
+    /* With --mpi=pmi2, srun repeats itself in PMI's variables, and its own say more. */
+    rw_launcher_place slurm = place_of(SLURM);
+    bool is_srun = which == PMI && place.local_rank.size == 0 && same(place.rank, slurm.rank) &&
+                   same(place.world_size, slurm.world_size);
+    return is_srun ? SLURM : which;
+  }
+  return NO_LAUNCHER;
+}
+
+rw_launcher_place rw_launcher_find_place(void) {
+  launcher found = find_launcher();
+  for (launcher which = PADDLE; found == NO_LAUNCHER && which < NO_LAUNCHER; which++) {
+    rw_launcher_place place = place_of(which);
+    if (place.rank.size > 0 || place.world_size.size > 0) {
+      found = which;
+    }
+  }
+  return place_of(found);
+}
+
+void rw_launcher_find_job(char job[RW_MAX_NAME + 1]) {
+  launcher which = find_launcher();
+  rw_value id = rw_value_from_variable(variables[which].job);
+  job[0] = '\0';
+  /* "none" is torchrun's word for no id. */
+  if (id.size == 0 || (which == TORCHRUN && rw_value_is(id, "none"))) {
+    return;
+  }
+  rw_scope_from_text(id.text, id.size, job);
+  if (which == SLURM) {
+    size_t used = strlen(job);
+    (void)snprintf(job + used, RW_MAX_NAME + 1 - used, "-%" PRId64, slurm_step());
+  }
+}
+
+rw_status rw_slurm_first_node(rw_value nodes, char host[RW_MAX_NAME + 1], rw_error *error) {
+  const char *end = nodes.text + nodes.size;
+  size_t used = 0;
+  for (const char *at = nodes.text; at < end && *at != ',';) {
+    const char *piece = at;
+    size_t size = 1;
+    if (*at == '[') {
+      size = strspn(++piece, "0123456789");
+      at = piece + strspn(piece, "0123456789,-");
+    }
+    if (size == 0 || (piece != at && *at != ']') || *piece == ']' || used + size > RW_MAX_NAME) {
+      used = 0;
+      break;
+    }
+    memcpy(host + used, piece, size);
+    used += size;
+    at++;
+  }
+  host[used] = '\0';
+  if (used == 0) {
+    return rw_value_refuse(nodes, "expected a list such as node[01-04]; set RANKWIRE_MASTER", error);
+  }
+  return RW_OK;
+}
+
+/* Under another launcher, only some ranks may be inside a step, so the step must not count. */
+static rw_status master_from_slurm(bool in_step, rw_endpoint *master, rw_error *error) {
+  rw_value nodes = rw_value_from_variable(in_step ? "SLURM_STEP_NODELIST" : "SLURM_JOB_NODELIST");
+  if (nodes.size == 0) {
+    return RW_OK;
+  }
+  char host[RW_MAX_NAME + 1];
+  int64_t job = 0;
+  RW_TRY(rw_slurm_first_node(nodes, host, error));
+  RW_TRY(rw_endpoint_parse(nodes.source, host, RW_PORT_OPTIONAL, master, error));
+  RW_TRY(rw_value_integer(rw_value_from_variable("SLURM_JOB_ID"), 0, UINT32_MAX, &job, error));
+  /* Jobs and steps that share a node have numbers close together, and get different ports. */
+  const int64_t ports_per_job = 37;
+  int64_t offset = (job * ports_per_job) + (in_step ? slurm_step() : 0);
+  master->port = (uint16_t)(SLURM_FIRST_PORT + (offset % SLURM_PORTS));
+  return RW_OK;
+}
+
+rw_status rw_launcher_find_master(rw_endpoint *master, rw_error *error) {
+  launcher which = find_launcher();
+  rw_value torch = rw_value_from_variable("MASTER_ADDR");
+  rw_value paddle = rw_value_from_variable("PADDLE_MASTER");
+  int64_t port = 0;
+  if (paddle.size > 0 && (which == PADDLE || torch.size == 0)) {
+    RW_TRY(rw_value_endpoint(paddle, RW_PORT_REQUIRED, master, error));
+    port = master->port;
+  } else if (torch.size > 0) {
+    RW_TRY(rw_value_endpoint(torch, RW_PORT_OPTIONAL, master, error));
+    port = master->port != 0 ? master->port : TORCH_DEFAULT_PORT;
+    RW_TRY(rw_value_integer(rw_value_from_variable("MASTER_PORT"), 1, UINT16_MAX, &port, error));
+  } else {
+    return master_from_slurm(which == SLURM, master, error);
+  }
+  /* The framework holds the port itself, and a second job often the next. */
+  master->port = (uint16_t)(port + PORT_SHIFT <= UINT16_MAX ? port + PORT_SHIFT : port - PORT_SHIFT);
+  return RW_OK;
+}

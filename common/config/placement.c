@@ -1,0 +1,196 @@
+#include <stdio.h>
+#include <string.h>
+
+#include "common/base/error.h"
+#include "common/base/text.h"
+#include "common/config/launcher.h"
+#include "common/config/settings.h"
+
+typedef struct number {
+  int32_t value;
+  const char *source; /* NULL: nobody said */
+} number;
+
+static rw_status number_from_value(rw_value value, int32_t low, number *out, rw_error *error) {
+  if (out->source == NULL && value.size > 0) {
+    int64_t parsed = 0;
+    RW_TRY(rw_value_integer(value, low, RW_MAX_WORLD - 1 + low, &parsed, error));
+    *out = (number){(int32_t)parsed, value.source};
+  }
+  return RW_OK;
+}
+
+/* A rank counts from a `low` of 0 and a world size from 1. An option just below that is not set. */
+static rw_status own_number(const char *source, int32_t option, const char *variable, int32_t low,
+                            number *out, rw_error *error) {
+  char text[16];
+  (void)snprintf(text, sizeof text, "%d", option);
+  *out = (number){.value = low - 1};
+  return number_from_value(
+      option == low - 1 ? rw_value_from_variable(variable) : rw_value_of(source, text), low, out,
+      error);
+}
+
+static rw_status own_rank(const rw_options *options, number *rank, rw_error *error) {
+  return own_number("the option rank", options->rank, "RANKWIRE_RANK", 0, rank, error);
+}
+
+static rw_status check_place(number rank, number size, rw_error *error) {
+  if (rank.source == NULL && size.value > 1) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "%s is %d, but this worker has no rank: set RANKWIRE_RANK or the option rank",
+                   size.source, size.value);
+  }
+  if (size.source == NULL && rank.value > 0) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "%s is %d, but the world size is not known: set RANKWIRE_WORLD_SIZE or the "
+                   "option world_size",
+                   rank.source, rank.value);
+  }
+  if (size.source != NULL && rank.value >= size.value) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "%s is %d, but %s is %d: ranks go from 0 to %d",
+                   rank.source, rank.value, size.source, size.value, size.value - 1);
+  }
+  return RW_OK;
+}
+
+/* Completes `rank` and `size` from the launcher, and checks them against each other. */
+static rw_status settle(number rank, number size, rw_placement *placement, rw_error *error) {
+  rw_launcher_place launcher = rw_launcher_find_place();
+  /* Half of a launcher's pair completes the user's half, but alone it is a leftover. */
+  bool whole = launcher.rank.size > 0 && launcher.world_size.size > 0;
+  if ((whole || rank.source != NULL || size.source != NULL) && size.value != 1) {
+    RW_TRY(number_from_value(launcher.rank, 0, &rank, error));
+    RW_TRY(number_from_value(launcher.world_size, 1, &size, error));
+  }
+  RW_TRY(check_place(rank, size, error));
+  placement->rank = rank.source != NULL ? rank.value : 0;
+  placement->world_size = size.source != NULL ? size.value : 1;
+  return RW_OK;
+}
+
+static rw_status check_table(const rw_options *options, int32_t size, rw_error *error) {
+  if (size == 0) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "the worker table is empty: add every worker to it");
+  }
+  if (options->world_size != 0 && options->world_size != size) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "the option world_size is %d, but the worker table has %d workers",
+                   options->world_size, size);
+  }
+  rw_worker_info row;
+  for (rw_rank rank = 0; rank < size; rank++) {
+    if (rw_worker_table_by_rank(options->workers, rank, &row, NULL) != RW_OK) {
+      return rw_fail(error, RW_INVALID_ARGUMENT,
+                     "the worker table has %d workers but no rank %d: it needs the ranks 0 to %d",
+                     size, rank, size - 1);
+    }
+  }
+  return RW_OK;
+}
+
+static rw_status place_in_table(const rw_options *options, rw_placement *placement,
+                                rw_error *error) {
+  number size = {(int32_t)rw_worker_table_size(options->workers), "the size of the worker table"};
+  RW_TRY(check_table(options, size.value, error));
+  rw_worker_info row;
+  if (placement->name[0] == '\0') {
+    number rank;
+    RW_TRY(own_rank(options, &rank, error));
+    RW_TRY(settle(rank, size, placement, error));
+    RW_TRY(rw_worker_table_by_rank(options->workers, placement->rank, &row, error));
+  } else if (rw_worker_table_by_name(options->workers, placement->name, &row, NULL) != RW_OK) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "the option name is \"%s\", but the worker table has no such worker",
+                   placement->name);
+  } else if (options->rank != RW_NO_RANK && options->rank != row.rank) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "the option rank is %d, but the worker table gives \"%s\" rank %d",
+                   options->rank, row.name, row.rank);
+  }
+  rw_text_copy(placement->name, sizeof placement->name, row.name);
+  placement->rank = row.rank;
+  placement->world_size = size.value;
+  placement->discovery = RW_DISCOVER_TABLE;
+  placement->workers = options->workers;
+  return RW_OK;
+}
+
+static rw_status find_coordinator(rw_value master, rw_value coordinator, rw_placement *placement,
+                                  rw_error *error) {
+  if (master.size == 0) {
+    coordinator = rw_value_or(coordinator, rw_value_from_variable("RANKWIRE_COORDINATOR"));
+  }
+  if (coordinator.size > 0) {
+    if (memchr(coordinator.text, ',', coordinator.size) != NULL) {
+      return rw_value_refuse(coordinator, "standby coordinators are not supported; give one address",
+                             error);
+    }
+    placement->discovery = RW_DISCOVER_COORDINATOR;
+    return rw_value_endpoint(coordinator, RW_PORT_REQUIRED, &placement->coordinator, error);
+  }
+  master = rw_value_or(master, rw_value_from_variable("RANKWIRE_MASTER"));
+  master = rw_value_or(master, rw_value_from_variable("PADDLE_MASTER_ENDPOINT"));
+  placement->discovery = RW_DISCOVER_MASTER;
+  if (master.size > 0) {
+    return rw_value_endpoint(master, RW_PORT_REQUIRED, &placement->coordinator, error);
+  }
+  if (placement->world_size == 1) {
+    placement->discovery = RW_DISCOVER_ALONE;
+    placement->coordinator = (rw_endpoint){.host = "127.0.0.1"};
+    return RW_OK;
+  }
+  RW_TRY(rw_launcher_find_master(&placement->coordinator, error));
+  if (placement->coordinator.host[0] == '\0') {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "a job of %d workers needs an address to meet at: set RANKWIRE_MASTER to a "
+                   "host:port of rank 0's host, or start the job with `rankwire run`",
+                   placement->world_size);
+  }
+  return RW_OK;
+}
+
+static rw_status place_by_number(const rw_options *options, rw_placement *placement,
+                                 rw_error *error) {
+  number rank;
+  number size;
+  RW_TRY(own_rank(options, &rank, error));
+  RW_TRY(own_number("the option world_size", options->world_size, "RANKWIRE_WORLD_SIZE", 1, &size,
+                    error));
+  RW_TRY(settle(rank, size, placement, error));
+  if (placement->name[0] == '\0') {
+    (void)snprintf(placement->name, sizeof placement->name, "worker%d", placement->rank);
+  }
+  return RW_OK;
+}
+
+rw_status rw_placement_resolve(const rw_options *options, rw_placement *placement,
+                               rw_error *error) {
+  rw_options given;
+  RW_TRY(rw_options_complete(options, &given, error));
+  rw_value master = rw_value_of("the option master", given.master);
+  rw_value coordinator = rw_value_of("the option coordinator", given.coordinator);
+  if ((master.size > 0) + (coordinator.size > 0) + (given.workers != NULL) > 1) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "give at most one of the options master, coordinator and workers");
+  }
+  *placement = (rw_placement){0};
+  if (given.name != NULL && given.name[0] != '\0') {
+    RW_TRY(rw_name_check_string("worker", given.name, error));
+    rw_text_copy(placement->name, sizeof placement->name, given.name);
+  }
+  number local;
+  RW_TRY(own_number("the option local_rank", given.local_rank, "RANKWIRE_LOCAL_RANK", 0, &local,
+                    error));
+  rw_value launcher_local = rw_launcher_find_place().local_rank;
+  /* PyTorch scripts write -1 for "none". */
+  if (!rw_value_is(launcher_local, "-1")) {
+    RW_TRY(number_from_value(launcher_local, 0, &local, error));
+  }
+  placement->local_rank = local.value;
+  if (given.workers != NULL) {
+    return place_in_table(&given, placement, error);
+  }
+  RW_TRY(place_by_number(&given, placement, error));
+  return find_coordinator(master, coordinator, placement, error);
+}

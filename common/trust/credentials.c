@@ -1,0 +1,215 @@
+#include "common/trust/credentials.h"
+
+#include <grpc/grpc_security.h>
+#include <stdatomic.h>
+#include <string.h>
+
+#include "common/base/log.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
+#include "common/trust/refusal.h"
+#include "common/trust/secret.h"
+#include "common/trust/verifier.h"
+
+/* How often gRPC looks for a renewed certificate. */
+enum { REFRESH_SECONDS = 2 };
+
+struct rw_credentials {
+  rw_identity self;
+  bool insecure;
+  rw_folder *folder;    /* or NULL */
+  rw_path *secret_file; /* or NULL */
+  grpc_server_credentials *server;
+  grpc_channel_credentials *channels[RW_EXPECT_COORDINATOR + 1];
+};
+
+static grpc_tls_credentials_options *tls_options(grpc_tls_certificate_provider *provider) {
+  grpc_tls_credentials_options *options = grpc_tls_credentials_options_create();
+  grpc_tls_credentials_options_set_min_tls_version(options, TLS1_3);
+  grpc_tls_credentials_options_set_root_certificate_provider(options, provider);
+  grpc_tls_credentials_options_set_identity_certificate_provider(options, provider);
+  return options;
+}
+
+/* Takes over `provider`. gRPC takes over each set of options. */
+static rw_status use_tls(rw_credentials *credentials, grpc_tls_certificate_provider *provider,
+                         rw_error *error) {
+  grpc_tls_credentials_options *options = tls_options(provider);
+  grpc_tls_credentials_options_set_cert_request_type(
+      options, GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  credentials->server = grpc_tls_server_credentials_create(options);
+  bool made = credentials->server != NULL;
+  for (size_t i = 0; i < RW_COUNT(credentials->channels); i++) {
+    grpc_tls_certificate_verifier *verifier =
+        rw_verifier_create(&credentials->self, (rw_expected_server)i);
+    options = tls_options(provider);
+    grpc_tls_credentials_options_set_certificate_verifier(options, verifier);
+    grpc_tls_credentials_options_set_check_call_host(options, false);
+    grpc_tls_certificate_verifier_release(verifier);
+    credentials->channels[i] = grpc_tls_credentials_create(options);
+    made = made && credentials->channels[i] != NULL;
+  }
+  grpc_tls_certificate_provider_release(provider);
+  return made ? RW_OK : rw_fail(error, RW_INTERNAL, "gRPC refused the options for TLS");
+}
+
+static void choose_job(const rw_settings *settings, rw_identity *self) {
+  const char *choices[] = {settings->job, settings->launcher_job, RW_DEFAULT_SCOPE};
+  for (size_t i = 0; self->job[0] == '\0' && i < RW_COUNT(choices); i++) {
+    rw_text_copy(self->job, sizeof self->job, choices[i]);
+  }
+}
+
+static rw_status load_folder(const rw_settings *settings, rw_credentials *credentials,
+                             rw_error *error) {
+  rw_folder *folder = credentials->folder = RW_NEW(rw_folder);
+  rw_identity *self = &credentials->self;
+  RW_TRY(rw_folder_locate(settings->certs, folder, error));
+  RW_TRY(rw_folder_check(folder, self, error));
+  if (settings->job[0] != '\0' && !rw_identity_covers(self, self->tenant, settings->job)) {
+    return rw_fail(error, RW_PERMISSION_DENIED,
+                   "the job is \"%s\", but the certificate in %s is for %s: leave RANKWIRE_JOB "
+                   "unset, or use a certificate for that job",
+                   settings->job, folder->certificate.text, rw_identity_describe(self).text);
+  }
+  choose_job(settings, self);
+  return use_tls(credentials,
+                 grpc_tls_certificate_provider_file_watcher_create(
+                     folder->key.text, folder->certificate.text, folder->authority.text, NULL,
+                     REFRESH_SECONDS),
+                 error);
+}
+
+static rw_status use_bundle(rw_credentials *credentials, const rw_bundle *bundle, rw_error *error) {
+  grpc_tls_certificate_provider *provider = grpc_tls_certificate_provider_in_memory_create();
+  grpc_tls_identity_pairs *pairs = grpc_tls_identity_pairs_create();
+  grpc_tls_identity_pairs_add_pair(pairs, bundle->key, bundle->certificate);
+  if (!grpc_tls_certificate_provider_in_memory_set_identity_certificate(provider, pairs) ||
+      !grpc_tls_certificate_provider_in_memory_set_root_certificate(provider, bundle->authority)) {
+    grpc_tls_certificate_provider_release(provider);
+    return rw_fail(error, RW_INTERNAL, "gRPC refused the certificate made from the secret");
+  }
+  return use_tls(credentials, provider, error);
+}
+
+static rw_status load_secret(const rw_settings *settings, rw_credentials *credentials,
+                             rw_error *error) {
+  if (settings->secret[0] == '\0') {
+    credentials->secret_file = RW_NEW(rw_path);
+    RW_TRY(rw_secret_path(credentials->secret_file, error));
+  }
+  rw_authority *authority = NULL;
+  RW_TRY(rw_authority_from_secret(settings->secret, &authority, error));
+  /* Whoever holds the secret can make another, so a short life would protect nothing. */
+  time_t now = time(NULL);
+  time_t decade = 3653 * RW_DAY_SECONDS;
+  rw_certificate_request request = {
+      .identity = credentials->self, .start = now - decade, .end = now + decade};
+  rw_bundle bundle;
+  rw_status status = rw_authority_issue(authority, &request, &bundle, error);
+  rw_authority_destroy(authority);
+  status = status == RW_OK ? use_bundle(credentials, &bundle, error) : status;
+  rw_bundle_release(&bundle);
+  return status;
+}
+
+static void load_insecure(rw_credentials *credentials) {
+  static atomic_flag warned = ATOMIC_FLAG_INIT;
+  if (!atomic_flag_test_and_set(&warned)) {
+    rw_log(RW_LOG_WARNING,
+           "TLS is off (RANKWIRE_INSECURE): anyone who can connect is trusted as a worker");
+  }
+  credentials->insecure = true;
+  credentials->server = grpc_insecure_server_credentials_create();
+  for (size_t i = 0; i < RW_COUNT(credentials->channels); i++) {
+    credentials->channels[i] = grpc_insecure_credentials_create();
+  }
+}
+
+static rw_status load(const rw_settings *settings, rw_role role, rw_credentials *credentials,
+                      rw_error *error) {
+  if (!settings->insecure && settings->certs[0] != '\0') {
+    return load_folder(settings, credentials, error);
+  }
+  rw_identity *self = &credentials->self;
+  self->role = role;
+  rw_text_copy(self->tenant, sizeof self->tenant, rw_role_has_tenant(role) ? RW_DEFAULT_SCOPE : "");
+  choose_job(settings, self);
+  if (settings->insecure) {
+    load_insecure(credentials);
+    return RW_OK;
+  }
+  return load_secret(settings, credentials, error);
+}
+
+rw_status rw_credentials_load(const rw_settings *settings, rw_role role,
+                              rw_credentials **credentials, rw_error *error) {
+  rw_credentials *loaded = RW_NEW(rw_credentials);
+  rw_status status = load(settings, role, loaded, error);
+  if (status != RW_OK) {
+    rw_credentials_destroy(loaded);
+    return status;
+  }
+  *credentials = loaded;
+  return RW_OK;
+}
+
+void rw_credentials_destroy(rw_credentials *credentials) {
+  if (credentials == NULL) {
+    return;
+  }
+  grpc_server_credentials_release(credentials->server);
+  for (size_t i = 0; i < RW_COUNT(credentials->channels); i++) {
+    grpc_channel_credentials_release(credentials->channels[i]);
+  }
+  free(credentials->folder);
+  free(credentials->secret_file);
+  free(credentials);
+}
+
+const rw_identity *rw_credentials_self(const rw_credentials *credentials) {
+  return &credentials->self;
+}
+
+bool rw_credentials_insecure(const rw_credentials *credentials) { return credentials->insecure; }
+
+grpc_server_credentials *rw_credentials_for_server(const rw_credentials *credentials) {
+  return credentials->server;
+}
+
+grpc_channel_credentials *rw_credentials_for_channel(const rw_credentials *credentials,
+                                                     rw_expected_server expected) {
+  return credentials->channels[expected];
+}
+
+rw_status rw_credentials_peer(const rw_credentials *credentials, grpc_call *call, rw_identity *peer,
+                              rw_error *error) {
+  if (credentials->insecure) {
+    *peer = (rw_identity){.role = RW_ROLE_WORKER, .tenant = RW_DEFAULT_SCOPE};
+    rw_text_copy(peer->job, sizeof peer->job, credentials->self.job);
+    return RW_OK;
+  }
+  grpc_auth_context *context = grpc_call_auth_context(call);
+  grpc_auth_property_iterator uris =
+      grpc_auth_context_find_properties_by_name(context, GRPC_PEER_URI_PROPERTY_NAME);
+  grpc_auth_property uri = {0};
+  size_t count = 0;
+  for (const grpc_auth_property *next; (next = grpc_auth_property_iterator_next(&uris)) != NULL;) {
+    uri = *next;
+    count++;
+  }
+  rw_status status = rw_identity_of_certificate(count, uri.value, uri.value_length, peer, error);
+  grpc_auth_context_release(context);
+  return status;
+}
+
+bool rw_credentials_explain(const rw_credentials *credentials, const char *address,
+                            const char *details, rw_error *error) {
+  rw_dialer dialer = {
+      .self = &credentials->self,
+      .folder = credentials->folder,
+      .secret_file = credentials->secret_file == NULL ? NULL : credentials->secret_file->text,
+  };
+  return !credentials->insecure && details != NULL &&
+         rw_refusal_explain(dialer, address, details, error);
+}

@@ -1,0 +1,24 @@
+/* A folder of certificates, laid out like a Kubernetes TLS secret. */
+#ifndef RW_COMMON_TRUST_FOLDER_H
+#define RW_COMMON_TRUST_FOLDER_H
+
+#include "common/trust/authority.h"
+#include "common/trust/file.h"
+
+typedef struct rw_folder {
+  rw_path authority;   /* ca.crt */
+  rw_path certificate; /* tls.crt */
+  rw_path key;         /* tls.key */
+} rw_folder;
+
+/* The paths are absolute, so that they outlast a change of the working directory. */
+RW_MUST_USE rw_status rw_folder_locate(const char *path, rw_folder *folder, rw_error *error);
+
+/* Finds now whatever would later fail a handshake, and gives the certificate's identity. */
+RW_MUST_USE rw_status rw_folder_check(const rw_folder *folder, rw_identity *identity,
+                                      rw_error *error);
+
+/* Makes the folder, or renews it under running processes. Never an authority's own folder. */
+RW_MUST_USE rw_status rw_folder_write(const char *path, const rw_bundle *bundle, rw_error *error);
+
+#endif

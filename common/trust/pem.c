@@ -1,0 +1,105 @@
+#include "common/trust/pem.h"
+
+#include <openssl/err.h>
+#include <openssl/pem.h>
+#include <stdbool.h>
+#include <string.h>
+
+#include "common/base/error.h"
+#include "common/trust/file.h"
+
+void rw_openssl_init(void) { OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, NULL); }
+
+rw_status rw_openssl_fail(rw_error *error, const char *doing) {
+  char reason[256];
+  ERR_error_string_n(ERR_peek_last_error(), reason, sizeof reason);
+  ERR_clear_error();
+  return rw_fail(error, RW_INTERNAL, "OpenSSL failed to %s: %s", doing, reason);
+}
+
+/* NOLINTNEXTLINE(readability-non-const-parameter): OpenSSL fixes the signature. */
+static int refuse_passphrase(char *buffer, int size, int writing, void *asked) {
+  (void)buffer;
+  (void)size;
+  (void)writing;
+  *(bool *)asked = true;
+  return -1;
+}
+
+rw_status rw_pem_read_chain(const char *path, rw_chain **chain, rw_error *error) {
+  rw_file file;
+  RW_TRY(rw_file_read(path, &file, error));
+  BIO *source = BIO_new_mem_buf(file.text, (int)file.size);
+  rw_chain *found = sk_X509_new_null();
+  bool asked = false;
+  X509 *next = NULL;
+  while ((next = PEM_read_bio_X509(source, NULL, refuse_passphrase, &asked)) != NULL) {
+    sk_X509_push(found, next);
+  }
+  bool reached_end = ERR_GET_REASON(ERR_peek_last_error()) == PEM_R_NO_START_LINE;
+  ERR_clear_error();
+  BIO_free(source);
+  rw_file_release(&file);
+  if (!reached_end || sk_X509_num(found) <= 0) {
+    rw_chain_destroy(found);
+    return rw_fail(error, RW_FAILED_PRECONDITION, "%s %s", path,
+                   reached_end ? "holds no PEM certificate (-----BEGIN CERTIFICATE-----)"
+                               : "holds a PEM certificate that is damaged or cut short");
+  }
+  *chain = found;
+  return RW_OK;
+}
+
+void rw_chain_destroy(rw_chain *chain) { sk_X509_pop_free(chain, X509_free); }
+
+rw_status rw_pem_read_key(const char *path, EVP_PKEY **key, rw_error *error) {
+  rw_file file;
+  RW_TRY(rw_file_read(path, &file, error));
+  BIO *source = BIO_new_mem_buf(file.text, (int)file.size);
+  bool encrypted = false;
+  *key = PEM_read_bio_PrivateKey(source, NULL, refuse_passphrase, &encrypted);
+  ERR_clear_error();
+  BIO_free(source);
+  rw_file_release(&file);
+  if (*key == NULL) {
+    return rw_fail(error, RW_FAILED_PRECONDITION, "%s %s", path,
+                   encrypted ? "is encrypted (`openssl pkey` removes a passphrase)"
+                             : "holds no PEM private key (-----BEGIN PRIVATE KEY-----)");
+  }
+  return RW_OK;
+}
+
+/* Frees `sink`, which wipes its memory. */
+static char *take_text(BIO *sink, bool written) {
+  char *data = NULL;
+  long size = written ? BIO_get_mem_data(sink, &data) : 0;
+  char *text = size > 0 ? strndup(data, (size_t)size) : NULL;
+  BIO_free(sink);
+  return text;
+}
+
+char *rw_pem_from_certificate(const X509 *certificate) {
+  BIO *sink = BIO_new(BIO_s_mem());
+  return take_text(sink, PEM_write_bio_X509(sink, certificate) == 1);
+}
+
+char *rw_pem_from_chain(const rw_chain *chain) {
+  BIO *sink = BIO_new(BIO_s_mem());
+  bool written = true;
+  for (int i = 0; written && i < sk_X509_num(chain); i++) {
+    written = PEM_write_bio_X509(sink, sk_X509_value(chain, i)) == 1;
+  }
+  return take_text(sink, written);
+}
+
+char *rw_pem_from_key(const EVP_PKEY *key) {
+  BIO *sink = BIO_new(BIO_s_mem());
+  return take_text(sink, PEM_write_bio_PrivateKey(sink, key, NULL, NULL, 0, NULL, NULL) == 1);
+}
+
+void rw_pem_destroy(char *pem) {
+  if (pem != NULL) {
+    explicit_bzero(pem, strlen(pem));
+  }
+  free(pem);
+}
