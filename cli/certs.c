@@ -1,0 +1,188 @@
+/* `rankwire certs`: a new authority, and folders of certificates issued from one. */
+#include <getopt.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/cli.h"
+#include "common/base/text.h"
+#include "common/config/settings.h"
+#include "common/trust/folder.h"
+
+enum { DEFAULT_DAYS = 90, MAX_DAYS = 3650, MAX_HOSTS = 64 };
+enum { FLAG_CA = 256, FLAG_ROLE, FLAG_TENANT, FLAG_JOB, FLAG_DAYS, FLAG_OUT, FLAG_HOST };
+
+static const char help[] =
+    "Usage: rankwire certs init DIR\n"
+    "       rankwire certs issue [--ca DIR] --role ROLE [OPTION]... --out DIR\n"
+    "\n"
+    "init makes an authority in DIR (ca.crt, ca.key), and never replaces one.\n"
+    "issue makes or renews a folder (ca.crt, tls.crt, tls.key) for RANKWIRE_CERTS or a stock\n"
+    "gRPC client.\n"
+    "\n"
+    "  --ca DIR       the authority; else the secret signs (RANKWIRE_SECRET, or its file)\n"
+    "  --role ROLE    worker, client, observer, coordinator or admin\n"
+    "  --tenant NAME  the tenant; else \"default\"\n"
+    "  --job NAME     the one job in which the certificate holds; else all of the tenant's\n"
+    "  --host NAME    a further DNS name or IP address; may be repeated\n"
+    "  --days N       how long the certificate holds; else 90\n"
+    "  --out DIR      the folder to write\n"
+    "  -h, --help     show this\n";
+
+typedef struct issue_flags {
+  const char *ca, *role, *tenant, *job, *days, *out;
+  const char *hosts[MAX_HOSTS];
+  size_t host_count;
+} issue_flags;
+
+static int init(int argc, char **argv) {
+  static const struct option options[] = {{"help", no_argument, NULL, 'h'}, {0}};
+  int flag = getopt_long(argc, argv, ":h", options, NULL);
+  if (flag != -1) {
+    return flag == 'h' ? rw_cli_help(help) : rw_cli_bad_option("certs init", flag, argv);
+  }
+  if (argc - optind != 1 || argv[optind][0] == '\0') {
+    return rw_cli_usage("certs init", "give one folder for the authority");
+  }
+  const char *folder = argv[optind];
+  rw_error error;
+  rw_status status = rw_authority_init(folder, &error);
+  if (status == RW_ALREADY_EXISTS) {
+    rw_fail(&error, status, "%s, and an authority is never replaced: choose another folder",
+            error.message);
+  }
+  if (status != RW_OK) {
+    return rw_cli_failed(&error);
+  }
+  rw_cli_say("made an authority in %s; whoever can read its ca.key can issue any certificate",
+             folder);
+  return RW_EXIT_DONE;
+}
+
+static rw_status identity_from_flags(const issue_flags *flags, rw_identity *identity,
+                                     rw_error *error) {
+  RW_TRY(rw_role_parse(flags->role, &identity->role, error));
+  if (!rw_role_has_tenant(identity->role)) {
+    if (flags->tenant != NULL || flags->job != NULL) {
+      return rw_fail(error, RW_INVALID_ARGUMENT,
+                     "the %s role holds in every job: leave out --tenant and --job", flags->role);
+    }
+    return RW_OK;
+  }
+  const char *tenant = flags->tenant != NULL ? flags->tenant : RW_DEFAULT_SCOPE;
+  RW_TRY(rw_scope_check("tenant", tenant, error));
+  if (flags->job != NULL) {
+    RW_TRY(rw_scope_check("job", flags->job, error));
+  }
+  rw_text_copy(identity->tenant, sizeof identity->tenant, tenant);
+  rw_text_copy(identity->job, sizeof identity->job, flags->job);
+  return RW_OK;
+}
+
+static rw_status request_from_flags(const issue_flags *flags, rw_certificate_request *request,
+                                    rw_error *error) {
+  if (flags->role == NULL || flags->out == NULL) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "%s is required",
+                   flags->role == NULL ? "--role" : "--out");
+  }
+  long days = DEFAULT_DAYS;
+  if (flags->days != NULL && !rw_cli_parse_integer(flags->days, 1, MAX_DAYS, &days)) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "--days is \"%s\": use a whole number from 1 to %d",
+                   flags->days, MAX_DAYS);
+  }
+  for (size_t i = 0; i < flags->host_count; i++) {
+    RW_TRY(rw_certificate_host_check(flags->hosts[i], error));
+  }
+  time_t now = time(NULL);
+  *request = (rw_certificate_request){.hosts = flags->hosts,
+                                      .host_count = flags->host_count,
+                                      .start = now,
+                                      .end = now + (days * RW_DAY_SECONDS)};
+  return identity_from_flags(flags, &request->identity, error);
+}
+
+static rw_status find_authority(const char *folder, rw_authority **authority, rw_error *error) {
+  if (folder != NULL) {
+    return rw_authority_open(folder, authority, error);
+  }
+  char secret[RW_MAX_SECRET + 1];
+  RW_TRY(rw_secret_accept("RANKWIRE_SECRET", getenv("RANKWIRE_SECRET"), secret, error));
+  rw_status status = rw_authority_from_secret(secret, authority, error);
+  explicit_bzero(secret, sizeof secret);
+  return status;
+}
+
+static rw_status write_certificate(const issue_flags *flags, const rw_certificate_request *request,
+                                   rw_error *error) {
+  rw_authority *authority = NULL;
+  RW_TRY(find_authority(flags->ca, &authority, error));
+  rw_bundle bundle;
+  rw_status status = rw_authority_issue(authority, request, &bundle, error);
+  rw_authority_destroy(authority);
+  if (status == RW_OK) {
+    status = rw_folder_write(flags->out, &bundle, error);
+  }
+  rw_bundle_release(&bundle);
+  return status;
+}
+
+static int issue(int argc, char **argv) {
+  static const struct option options[] = {
+      {"ca", required_argument, NULL, FLAG_CA},
+      {"role", required_argument, NULL, FLAG_ROLE},
+      {"tenant", required_argument, NULL, FLAG_TENANT},
+      {"job", required_argument, NULL, FLAG_JOB},
+      {"days", required_argument, NULL, FLAG_DAYS},
+      {"out", required_argument, NULL, FLAG_OUT},
+      {"host", required_argument, NULL, FLAG_HOST},
+      {"help", no_argument, NULL, 'h'},
+      {0},
+  };
+  issue_flags flags = {0};
+  const char **values[] = {&flags.ca, &flags.role, &flags.tenant, &flags.job, &flags.days, &flags.out};
+  for (int flag, index = 0; (flag = getopt_long(argc, argv, ":h", options, &index)) != -1;) {
+    if (flag < FLAG_CA) {
+      return flag == 'h' ? rw_cli_help(help) : rw_cli_bad_option("certs issue", flag, argv);
+    }
+    /* An unset shell variable must not widen a certificate, or have the secret sign it. */
+    if (optarg[0] == '\0') {
+      return rw_cli_usage("certs issue", "--%s is empty", options[index].name);
+    }
+    if (flag != FLAG_HOST) {
+      *values[flag - FLAG_CA] = optarg;
+    } else if (flags.host_count < MAX_HOSTS) {
+      flags.hosts[flags.host_count++] = optarg;
+    } else {
+      return rw_cli_usage("certs issue", "give --host at most %d times", MAX_HOSTS);
+    }
+  }
+  if (optind < argc) {
+    return rw_cli_usage("certs issue", "unexpected argument \"%s\"", argv[optind]);
+  }
+  rw_certificate_request request = {0};
+  rw_error error;
+  if (request_from_flags(&flags, &request, &error) != RW_OK) {
+    return rw_cli_usage("certs issue", "%s", error.message);
+  }
+  if (write_certificate(&flags, &request, &error) != RW_OK) {
+    return rw_cli_failed(&error);
+  }
+  rw_cli_say("issued a certificate for %s in %s", rw_identity_describe(&request.identity).text,
+             flags.out);
+  return RW_EXIT_DONE;
+}
+
+int rw_cli_certs(int argc, char **argv) {
+  if (argc < 2) {
+    return rw_cli_usage("certs", "say what to do: init or issue");
+  }
+  if (strcmp(argv[1], "init") == 0) {
+    return init(argc - 1, argv + 1);
+  }
+  if (strcmp(argv[1], "issue") == 0) {
+    return issue(argc - 1, argv + 1);
+  }
+  if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0) {
+    return rw_cli_help(help);
+  }
+  return rw_cli_usage("certs", "there is no command \"certs %s\": use init or issue", argv[1]);
+}
