@@ -8,10 +8,8 @@ LIBRARIES = ("libgrpc==1.83.1", "libprotobuf==7.35.1", "openssl==3.6.5")
 # Bazel needs an older gRPC than ours, so it cannot share an environment with the libraries.
 BAZEL = ("bazel==7.7.1",)
 
-_PYTHON = "python=3.11"
-
 TEST_TOOLS = (
-    _PYTHON,
+    "python=3.12",
     "pytest==9.1.1",
     "pytest-timeout==2.4.0",
     "grpcio==1.78.1",
@@ -19,7 +17,7 @@ TEST_TOOLS = (
 )
 
 LINTERS = (
-    _PYTHON,
+    "python=3.11",
     "clang-tools==22.1.0",
     "clang-22==22.1.0",  # The compiler headers that clang-tidy reads.
     "buildifier==8.5.1",
