@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from bench.calls import suite as calls
 from tools.dev.bazel import Bazel
 from tools.dev.process import DevError
 
 # Each builds what it needs, measures, and prints its own report.
-SUITES: dict[str, Callable[[Bazel], None]] = {}
+SUITES: dict[str, Callable[[Bazel], None]] = {"calls": calls.run}
 
 
 def run(bazel: Bazel, names: list[str]) -> None:

@@ -1,0 +1,22 @@
+/* What the two ends of the bare gRPC echo share. They borrow Rankwire's certificates and TLS
+ * settings, and nothing else of it. */
+#ifndef RW_BENCH_CALLS_BARE_H
+#define RW_BENCH_CALLS_BARE_H
+
+#include <grpc/grpc.h>
+
+#include "common/trust/credentials.h"
+
+#define BARE_UNARY "/bench.Echo/Unary"
+#define BARE_STREAM "/bench.Echo/Stream"
+
+/* Initializes gRPC, and loads credentials that last as long as the process. */
+const rw_credentials *bare_init(void);
+
+/* For channels and servers alike. */
+const grpc_channel_args *bare_arguments(void);
+
+void bare_start(grpc_call *call, const grpc_op *ops, size_t count, void *tag);
+grpc_event bare_next(grpc_completion_queue *queue);
+
+#endif

@@ -1,0 +1,38 @@
+/* The workloads, shared so that every contender is driven and timed by the same code. Each prints
+ * its figures as lines of "name value", in seconds or calls a second. */
+#ifndef RW_BENCH_CALLS_WORKLOAD_H
+#define RW_BENCH_CALLS_WORKLOAD_H
+
+#include <rankwire/buffer.h>
+#include <stdbool.h>
+
+enum { BENCH_SLOTS = 256 };
+
+/* An echo service as its caller sees it. A slot holds one call, and then its reply. Requests stay
+ * valid and unchanged until the process ends. A function that fails ends the process. */
+typedef struct bench_echo {
+  /* Makes a call in slot 0 and waits for its reply. */
+  void (*call)(void *context, rw_bytes request);
+  void (*start)(void *context, size_t slot, rw_bytes request);
+  void (*wait)(void *context, size_t slot);
+  /* Releases the slot's reply, and returns whether it was `expected`. */
+  bool (*take)(void *context, size_t slot, rw_bytes expected);
+  void *context;
+} bench_echo;
+
+/* These two need only `call` and `take`. */
+void bench_round_trip(const bench_echo *echo);
+void bench_bulk(const bench_echo *echo);
+
+void bench_pipelined(const bench_echo *echo);
+
+/* Sleeps, and prints this process's resident bytes and the share of a core that it used. */
+void bench_idle(void);
+
+/* Ends the process with `message` unless `condition` holds. */
+void bench_require(bool condition, const char *message);
+
+/* If `rest` starts with these bytes, moves past them and returns true. */
+bool bench_consume(rw_bytes *rest, const void *data, size_t size);
+
+#endif
