@@ -138,7 +138,8 @@ static int issue(int argc, char **argv) {
       {0},
   };
   issue_flags flags = {0};
-  const char **values[] = {&flags.ca, &flags.role, &flags.tenant, &flags.job, &flags.days, &flags.out};
+  const char **values[] = {&flags.ca,  &flags.role, &flags.tenant,
+                           &flags.job, &flags.days, &flags.out};
   for (int flag, index = 0; (flag = getopt_long(argc, argv, ":h", options, &index)) != -1;) {
     if (flag < FLAG_CA) {
       return flag == 'h' ? rw_cli_help(help) : rw_cli_bad_option("certs issue", flag, argv);

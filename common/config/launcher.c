@@ -116,7 +116,8 @@ rw_status rw_slurm_first_node(rw_value nodes, char host[RW_MAX_NAME + 1], rw_err
   }
   host[used] = '\0';
   if (used == 0) {
-    return rw_value_refuse(nodes, "expected a list such as node[01-04]; set RANKWIRE_MASTER", error);
+    return rw_value_refuse(nodes, "expected a list such as node[01-04]; set RANKWIRE_MASTER",
+                           error);
   }
   return RW_OK;
 }
@@ -155,6 +156,7 @@ rw_status rw_launcher_find_master(rw_endpoint *master, rw_error *error) {
     return master_from_slurm(which == SLURM, master, error);
   }
   /* The framework holds the port itself, and a second job often the next. */
-  master->port = (uint16_t)(port + PORT_SHIFT <= UINT16_MAX ? port + PORT_SHIFT : port - PORT_SHIFT);
+  master->port =
+      (uint16_t)(port + PORT_SHIFT <= UINT16_MAX ? port + PORT_SHIFT : port - PORT_SHIFT);
   return RW_OK;
 }

@@ -123,8 +123,8 @@ static rw_status find_coordinator(rw_value master, rw_value coordinator, rw_plac
   }
   if (coordinator.size > 0) {
     if (memchr(coordinator.text, ',', coordinator.size) != NULL) {
-      return rw_value_refuse(coordinator, "standby coordinators are not supported; give one address",
-                             error);
+      return rw_value_refuse(coordinator,
+                             "standby coordinators are not supported; give one address", error);
     }
     placement->discovery = RW_DISCOVER_COORDINATOR;
     return rw_value_endpoint(coordinator, RW_PORT_REQUIRED, &placement->coordinator, error);

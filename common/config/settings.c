@@ -70,10 +70,11 @@ rw_status rw_secret_accept(const char *source, const char *text, char secret[RW_
                            rw_error *error) {
   rw_value value = rw_value_of(source, text);
   if (value.size > 0 && (value.size < RW_MIN_SECRET || value.size > RW_MAX_SECRET)) {
-    return rw_fail(error, RW_INVALID_ARGUMENT,
-                   "%s has %zu characters, and a secret takes %d to %d: make one with `openssl rand "
-                   "-hex 32`",
-                   source, value.size, RW_MIN_SECRET, RW_MAX_SECRET);
+    return rw_fail(
+        error, RW_INVALID_ARGUMENT,
+        "%s has %zu characters, and a secret takes %d to %d: make one with `openssl rand "
+        "-hex 32`",
+        source, value.size, RW_MIN_SECRET, RW_MAX_SECRET);
   }
   rw_text_copy(secret, value.size + 1, value.text);
   return RW_OK;
@@ -126,7 +127,8 @@ static rw_status resolve_bytes(const char *name, uint64_t option, uint64_t high,
                                uint64_t *bytes, rw_error *error) {
   if (option > high) {
     return rw_fail(error, RW_INVALID_ARGUMENT,
-                   "the option %s is %" PRIu64 ": use at most %" PRIu64 " bytes", name, option, high);
+                   "the option %s is %" PRIu64 ": use at most %" PRIu64 " bytes", name, option,
+                   high);
   }
   *bytes = option == 0 ? fallback : option;
   return RW_OK;
@@ -135,7 +137,8 @@ static rw_status resolve_bytes(const char *name, uint64_t option, uint64_t high,
 static rw_status resolve_sizes(const rw_options *options, rw_settings *settings, rw_error *error) {
   const uint64_t tebibyte = 1024 * RW_GIB;
   RW_TRY(resolve_count("threads", options->threads, 1, 4096, 16, &settings->threads, error));
-  RW_TRY(resolve_count("connections", options->connections, 1, 64, 1, &settings->connections, error));
+  RW_TRY(
+      resolve_count("connections", options->connections, 1, 64, 1, &settings->connections, error));
   RW_TRY(resolve_count("connect_retries", options->connect_retries, 0, 1000000, 5,
                        &settings->connect_retries, error));
   RW_TRY(resolve_bytes("max_payload", options->max_payload, tebibyte, 16 * RW_GIB,
@@ -193,7 +196,7 @@ static rw_status resolve_times(const rw_options *options, rw_settings *settings,
 }
 
 rw_status rw_settings_resolve(const rw_options *options, rw_settings *settings, rw_error *error) {
-  rw_options given;
+  rw_options given = RW_OPTIONS_INIT;
   RW_TRY(rw_options_complete(options, &given, error));
   *settings = (rw_settings){0};
   RW_TRY(resolve_log(error));

@@ -84,7 +84,8 @@ static const char *parse_endpoint(char *text, rw_port_rule rule, rw_endpoint *en
   }
   const char *fault = ipv6 ? check_ipv6(host) : check_name(host);
   rw_text_copy(endpoint->host, sizeof endpoint->host, host);
-  return fault != NULL ? fault : parse_port(colon == NULL ? NULL : colon + 1, rule, &endpoint->port);
+  return fault != NULL ? fault
+                       : parse_port(colon == NULL ? NULL : colon + 1, rule, &endpoint->port);
 }
 
 rw_status rw_endpoint_parse(const char *what, const char *text, rw_port_rule rule,

@@ -73,11 +73,11 @@ static rw_status detect(const rw_host_request *request, bool ipv4_only, rw_host_
   choice->advertise = found ? picked->address : loopback;
   free(interfaces);
   if (wish.name != NULL && !found) {
-    return rw_fail(error, RW_INVALID_ARGUMENT,
-                   "the interface \"%s\" (RANKWIRE_IFNAME) %s; `ip address` lists this host's",
-                   wish.name,
-                   if_nametoindex(wish.name) == 0 ? "does not exist"
-                                                  : "is down, or has no address that peers can use");
+    return rw_fail(
+        error, RW_INVALID_ARGUMENT,
+        "the interface \"%s\" (RANKWIRE_IFNAME) %s; `ip address` lists this host's", wish.name,
+        if_nametoindex(wish.name) == 0 ? "does not exist"
+                                       : "is down, or has no address that peers can use");
   }
   if (wish.name != NULL) {
     choice->reason = "it is the address of the interface that was named";

@@ -5,7 +5,7 @@
 #include "common/net/address.h"
 
 typedef struct rw_host_request {
-  const rw_endpoint *listen;      /* each may have an empty host */
+  const rw_endpoint *listen; /* each may have an empty host */
   const rw_endpoint *advertise;
   const char *ifname;             /* or empty */
   const rw_endpoint *coordinator; /* NULL, or with an empty host, if the job has none */

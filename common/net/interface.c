@@ -37,9 +37,9 @@ rw_status rw_interface_list(rw_interface **interfaces, size_t *count, rw_error *
  * not among them: that is how a host's real address is often held. */
 static bool is_internal(const char *name) {
   static const char *const prefixes[] = {
-      "docker", "br-",    "veth",  "cni",     "virbr",   "podman",       "lxcbr", "lxdbr", "incusbr",
-      "cali",   "cilium", "weave", "flannel", "kube-",   "nodelocaldns", "tunl",  "vmnet", "vboxnet",
-      "lo:",    "dummy",  "cbr",   "nerdctl", "vxlan.calico",
+      "docker",  "br-",     "veth",   "cni",   "virbr",   "podman",  "lxcbr",        "lxdbr",
+      "incusbr", "cali",    "cilium", "weave", "flannel", "kube-",   "nodelocaldns", "tunl",
+      "vmnet",   "vboxnet", "lo:",    "dummy", "cbr",     "nerdctl", "vxlan.calico",
   };
   for (size_t i = 0; i < RW_COUNT(prefixes); i++) {
     if (strncmp(name, prefixes[i], strlen(prefixes[i])) == 0) {

@@ -126,8 +126,8 @@ rw_status rw_authority_open(const char *folder, rw_authority **authority, rw_err
   rw_error cause;
   if (read_folder(folder, opened, &cause) != RW_OK) {
     rw_authority_destroy(opened);
-    return rw_fail(error, RW_FAILED_PRECONDITION, "%s; `rankwire certs init DIR` makes an authority",
-                   cause.message);
+    return rw_fail(error, RW_FAILED_PRECONDITION,
+                   "%s; `rankwire certs init DIR` makes an authority", cause.message);
   }
   *authority = opened;
   return RW_OK;

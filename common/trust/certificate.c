@@ -65,7 +65,8 @@ rw_status rw_certificate_host_check(const char *host, rw_error *error) {
 
 static bool add_names(X509 *certificate, const rw_certificate_request *request) {
   GENERAL_NAMES *names = GENERAL_NAMES_new();
-  bool added = names != NULL && add_name(names, GEN_URI, rw_identity_uri(&request->identity).text) &&
+  bool added = names != NULL &&
+               add_name(names, GEN_URI, rw_identity_uri(&request->identity).text) &&
                add_job_name(names, &request->identity);
   for (size_t i = 0; added && i < request->host_count; i++) {
     added = add_name(names, is_ip(request->hosts[i]) ? GEN_IPADD : GEN_DNS, request->hosts[i]);
@@ -103,7 +104,8 @@ static bool set_subject(X509 *certificate, const char *common_name) {
                                     0) == 1;
 }
 
-/* With RFC 6979's nonces, an authority's certificate is the same in every process that derives it. */
+/* With RFC 6979's nonces, an authority's certificate is the same in every process that derives it.
+ */
 static bool sign(X509 *certificate, EVP_PKEY *key) {
   unsigned int deterministic = 1;
   const OSSL_PARAM parameters[] = {

@@ -34,7 +34,8 @@ static rw_status read_open(int descriptor, const char *path, rw_file *file, rw_e
     return fail_errno(error, "read", path);
   }
   if (!S_ISREG(status.st_mode) || (size_t)status.st_size > RW_MIB) {
-    return rw_fail(error, RW_FAILED_PRECONDITION, "%s is not a regular file of at most 1 MiB", path);
+    return rw_fail(error, RW_FAILED_PRECONDITION, "%s is not a regular file of at most 1 MiB",
+                   path);
   }
   size_t size = (size_t)status.st_size;
   *file = (rw_file){.text = gpr_zalloc(size + 1), .mode = status.st_mode};

@@ -46,8 +46,9 @@ static rw_status fail_on_date(const char *path, const X509 *certificate, bool ex
   ASN1_TIME_to_tm(expired ? X509_get0_notAfter(certificate) : X509_get0_notBefore(certificate),
                   &date);
   (void)strftime(text, sizeof text, "%Y-%m-%d %H:%M:%S UTC", &date);
-  return rw_fail(error, RW_UNAUTHENTICATED, "the certificate in %s %s %s: check this host's clock, or " REISSUE,
-                 path, expired ? "expired on" : "is not valid until", text);
+  return rw_fail(error, RW_UNAUTHENTICATED,
+                 "the certificate in %s %s %s: check this host's clock, or " REISSUE, path,
+                 expired ? "expired on" : "is not valid until", text);
 }
 
 static rw_status explain_verdict(const rw_folder *folder, const X509_STORE_CTX *context,

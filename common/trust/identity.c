@@ -85,10 +85,11 @@ rw_status rw_identity_parse(const char *uri, size_t size, rw_identity *identity,
 rw_status rw_identity_of_certificate(size_t count, const char *uri, size_t size,
                                      rw_identity *identity, rw_error *error) {
   if (count != 1) {
-    return rw_fail(error, RW_UNAUTHENTICATED,
-                   "the certificate has %zu URI names, and a Rankwire identity is exactly one, such "
-                   "as " SCHEME "DOMAIN/tenant/TENANT/job/JOB/worker",
-                   count);
+    return rw_fail(
+        error, RW_UNAUTHENTICATED,
+        "the certificate has %zu URI names, and a Rankwire identity is exactly one, such "
+        "as " SCHEME "DOMAIN/tenant/TENANT/job/JOB/worker",
+        count);
   }
   return rw_identity_parse(uri, size, identity, error);
 }

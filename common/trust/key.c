@@ -17,13 +17,13 @@ static bool derive_seed(const char *secret, unsigned char seed[SEED_BYTES]) {
   static const unsigned char info[] = "authority key 1";
   EVP_PKEY_CTX *context = EVP_PKEY_CTX_new_from_name(NULL, "HKDF", NULL);
   size_t size = SEED_BYTES;
-  bool derived =
-      context != NULL && EVP_PKEY_derive_init(context) == 1 &&
-      EVP_PKEY_CTX_set_hkdf_md(context, EVP_sha256()) == 1 &&
-      EVP_PKEY_CTX_set1_hkdf_key(context, (const unsigned char *)secret, (int)strlen(secret)) == 1 &&
-      EVP_PKEY_CTX_set1_hkdf_salt(context, salt, sizeof salt - 1) == 1 &&
-      EVP_PKEY_CTX_add1_hkdf_info(context, info, sizeof info - 1) == 1 &&
-      EVP_PKEY_derive(context, seed, &size) == 1;
+  bool derived = context != NULL && EVP_PKEY_derive_init(context) == 1 &&
+                 EVP_PKEY_CTX_set_hkdf_md(context, EVP_sha256()) == 1 &&
+                 EVP_PKEY_CTX_set1_hkdf_key(context, (const unsigned char *)secret,
+                                            (int)strlen(secret)) == 1 &&
+                 EVP_PKEY_CTX_set1_hkdf_salt(context, salt, sizeof salt - 1) == 1 &&
+                 EVP_PKEY_CTX_add1_hkdf_info(context, info, sizeof info - 1) == 1 &&
+                 EVP_PKEY_derive(context, seed, &size) == 1;
   EVP_PKEY_CTX_free(context);
   return derived;
 }

@@ -21,8 +21,8 @@ static void explain_identity(const rw_identity *self, const char *address, const
     return;
   }
   bool other_job = server.role == RW_ROLE_WORKER && strcmp(server.tenant, self->tenant) == 0;
-  rw_fail(error, RW_PERMISSION_DENIED, "the server at %s is %s, and this process is %s: %s", address,
-          rw_identity_describe(&server).text, rw_identity_describe(self).text,
+  rw_fail(error, RW_PERMISSION_DENIED, "the server at %s is %s, and this process is %s: %s",
+          address, rw_identity_describe(&server).text, rw_identity_describe(self).text,
           other_job ? "check RANKWIRE_JOB, and give each job an address of its own"
                     : "check the address, and the role and tenant of both certificates");
 }
@@ -52,11 +52,26 @@ static void explain_certificate(rw_dialer dialer, const char *address, const cha
   bool expired = mentions(details, "has expired");
   if (expired || mentions(details, "not yet valid")) {
     rw_fail(error, RW_UNAUTHENTICATED,
-            "the certificate of the server at %s %s: check both hosts' clocks, or renew it", address,
-            expired ? "has expired" : "is not valid yet");
+            "the certificate of the server at %s %s: check both hosts' clocks, or renew it",
+            address, expired ? "has expired" : "is not valid yet");
   } else {
     explain_stranger(dialer, address, error);
   }
+}
+
+/* In TLS 1.3 a server judges our certificate after our side of the handshake has ended, and gRPC
+ * then reports only a closed socket. What we can find out is whether ours has gone bad. */
+static bool explain_own_certificate(rw_dialer dialer, const char *address, const char *details,
+                                    rw_error *error) {
+  rw_identity ignored;
+  rw_error cause;
+  if (dialer.folder == NULL || mentions(details, "Failed to connect to remote host") ||
+      rw_folder_check(dialer.folder, &ignored, &cause) != RW_UNAUTHENTICATED) {
+    return false;
+  }
+  rw_fail(error, RW_UNAUTHENTICATED, "the server at %s closed the connection, and %s", address,
+          cause.message);
+  return true;
 }
 
 bool rw_refusal_explain(rw_dialer dialer, const char *address, const char *details,
@@ -66,13 +81,18 @@ bool rw_refusal_explain(rw_dialer dialer, const char *address, const char *detai
     explain_identity(dialer.self, address, verdict + strlen(RW_VERDICT_START), error);
   } else if (mentions(details, "certificate verify failed")) {
     explain_certificate(dialer, address, details, error);
-  } else if (mentions(details, "wrong version number") || mentions(details, "packet length too long")) {
+  } else if (mentions(details, "wrong version number")) {
     rw_fail(error, RW_UNAUTHENTICATED,
             "the server at %s does not speak TLS: check the address, and set RANKWIRE_INSECURE for "
             "every process of a job or for none",
             address);
+  } else if (mentions(details, "handshake failed (TSI_PROTOCOL_FAILURE)")) {
+    rw_fail(
+        error, RW_UNAUTHENTICATED,
+        "the server at %s refused TLS 1.3, so it may be another program: check the address (%s)",
+        address, details);
   } else {
-    return false;
+    return explain_own_certificate(dialer, address, details, error);
   }
   return true;
 }

@@ -1,0 +1,137 @@
+#include "common/config/settings.h"
+
+#include <stdio.h>
+
+#include "common/base/log.h"
+#include "common/base/memory.h"
+#include "tests/common/config/environment.h"
+
+#define SECRET "0123456789abcdef0123456789abcdef"
+
+static rw_settings resolve(const char *environment, const rw_options *options) {
+  set_environment(environment);
+  rw_settings settings;
+  rw_error error;
+  cr_assert_eq(rw_settings_resolve(options, &settings, &error), RW_OK, "%s", error.message);
+  return settings;
+}
+
+static const char *refusal(const char *environment, const rw_options *options) {
+  static rw_error error;
+  set_environment(environment);
+  rw_settings settings;
+  cr_assert_eq(rw_settings_resolve(options, &settings, &error), RW_INVALID_ARGUMENT, "%s",
+               environment);
+  return error.message;
+}
+
+Test(settings, the_defaults_are_those_documented) {
+  rw_settings s = resolve("RANKWIRE_JOB=;RANKWIRE_SECRET= ;RANKWIRE_LOG=;RANKWIRE_LISTEN=", NULL);
+  cr_expect(s.threads == 16 && s.connections == 1 && s.connect_retries == 5);
+  cr_expect(s.join_timeout == 900 * RW_SECOND && s.connect_timeout == 10 * RW_SECOND);
+  cr_expect(s.call_timeout == 500 * RW_SECOND && s.close_wait == RW_SECOND);
+  cr_expect(s.heartbeat_timeout == 5 * RW_SECOND && s.queue_bytes == 32 * RW_MIB);
+  cr_expect(s.max_payload == 16 * RW_GIB && s.max_client_payload == 64 * RW_MIB);
+  cr_expect(!s.insecure && !s.grpc_only && !s.job[0] && !s.secret[0] && !s.listen.host[0]);
+}
+
+Test(settings, variables_are_trimmed) {
+  rw_settings s =
+      resolve("RANKWIRE_JOB= train\r;RANKWIRE_SECRET=\xef\xbb\xbf" SECRET
+              "\r\n;RANKWIRE_TRANSPORT=GRPC ;"
+              "RANKWIRE_HEARTBEAT_TIMEOUT= 0.5\r;RANKWIRE_LOG=debug\r;RANKWIRE_IFNAME=ib0 ;"
+              "RANKWIRE_ADVERTISE= a:1\n",
+              NULL);
+  cr_expect_str_eq(s.job, "train");
+  cr_expect_str_eq(s.secret, SECRET);
+  cr_expect_str_eq(s.ifname, "ib0");
+  cr_expect_str_eq(s.advertise.host, "a");
+  cr_expect(s.grpc_only && s.heartbeat_timeout == RW_SECOND / 2 && rw_log_enabled(RW_LOG_DEBUG));
+}
+
+Test(settings, an_option_wins_over_a_variable_which_wins_over_the_launcher) {
+  rw_options options = RW_OPTIONS_INIT;
+  cr_expect_eq(resolve("PADDLE_WORKER_ENDPOINT=a:1", &options).listen.port, 1);
+  cr_expect_eq(resolve("PADDLE_WORKER_ENDPOINT=a:1;RANKWIRE_IFNAME=ib0", &options).listen.port, 0);
+  cr_expect_eq(resolve("PADDLE_WORKER_ENDPOINT=a:1;RANKWIRE_LISTEN=a:2", &options).listen.port, 2);
+  options.listen = "a:3";
+  options.heartbeat_timeout = 2;
+  options.connect_retries = 0;
+  options.call_timeout = RW_NO_TIMEOUT;
+  rw_settings s = resolve("RANKWIRE_LISTEN=a:2;RANKWIRE_HEARTBEAT_TIMEOUT=junk", &options);
+  cr_expect(s.listen.port == 3 && s.heartbeat_timeout == 2 * RW_SECOND);
+  cr_expect(s.connect_retries == 0 && s.call_timeout == RW_NEVER);
+}
+
+Test(settings, one_source_of_credentials_wins) {
+  const char *all = "RANKWIRE_INSECURE=1;RANKWIRE_CERTS=/c;RANKWIRE_SECRET=x" SECRET;
+  rw_options options = RW_OPTIONS_INIT;
+  rw_settings s = resolve(all, &options);
+  cr_expect(s.insecure && !s.certs[0] && !s.secret[0]);
+  s = resolve("RANKWIRE_INSECURE=0;RANKWIRE_CERTS=/c;RANKWIRE_SECRET=" SECRET, &options);
+  cr_expect(!s.insecure && strcmp(s.certs, "/c") == 0 && !s.secret[0]);
+  options.secret = SECRET;
+  s = resolve(all, &options);
+  cr_expect(!s.insecure && !s.certs[0] && strcmp(s.secret, SECRET) == 0);
+  options.insecure = true;
+  expect_part(refusal("", &options), "give only one");
+}
+
+Test(settings, a_bad_variable_names_itself_its_value_and_what_is_expected) {
+  static const char *const cases[][3] = {
+      {"RANKWIRE_JOB", "my job", "letters, digits"},
+      {"RANKWIRE_JOB", "..", "letters, digits"},
+      {"RANKWIRE_LISTEN", "a:b", "host:port"},
+      {"RANKWIRE_ADVERTISE", "[::1", "host:port"},
+      {"RANKWIRE_IFNAME", "0123456789abcdef", "at most 15"},
+      {"RANKWIRE_TRANSPORT", "rdma", "auto or grpc"},
+      {"RANKWIRE_INSECURE", "false", "use 1"},
+      {"RANKWIRE_LOG", "loud", "warning"},
+      {"RANKWIRE_HEARTBEAT_TIMEOUT", "5s", "seconds from 0.1"},
+      {"RANKWIRE_HEARTBEAT_TIMEOUT", "0.01", "seconds from 0.1"},
+      {"RANKWIRE_HEARTBEAT_TIMEOUT", "nan", "seconds from 0.1"},
+      {"RANKWIRE_HEARTBEAT_TIMEOUT", "inf", "seconds from 0.1"},
+  };
+  for (size_t i = 0; i < RW_COUNT(cases); i++) {
+    char assignment[128];
+    (void)snprintf(assignment, sizeof assignment, "%s=%s", cases[i][0], cases[i][1]);
+    for (size_t part = 0; part < 3; part++) {
+      expect_part(refusal(assignment, NULL), cases[i][part]);
+    }
+  }
+}
+
+Test(settings, a_short_secret_is_refused_without_being_shown) {
+  const char *message = refusal("RANKWIRE_SECRET=hunter2", NULL);
+  expect_part(message, "RANKWIRE_SECRET has 7 characters");
+  cr_expect_null(strstr(message, "hunter2"));
+}
+
+#define EXPECT_REFUSED(field, value)                   \
+  do {                                                 \
+    rw_options options = RW_OPTIONS_INIT;              \
+    options.field = (value);                           \
+    expect_part(refusal("", &options), #field " is "); \
+  } while (0)
+
+Test(settings, an_option_out_of_range_is_named) {
+  EXPECT_REFUSED(threads, -1);
+  EXPECT_REFUSED(connections, 65);
+  EXPECT_REFUSED(connect_retries, -2);
+  EXPECT_REFUSED(join_timeout, -1);
+  EXPECT_REFUSED(call_timeout, NAN);
+  EXPECT_REFUSED(heartbeat_timeout, RW_NO_TIMEOUT);
+  EXPECT_REFUSED(max_client_payload, RW_GIB + 1);
+  EXPECT_REFUSED(max_payload, UINT64_MAX);
+  EXPECT_REFUSED(size, 0);
+  EXPECT_REFUSED(size, sizeof options + 8);
+}
+
+Test(settings, options_from_an_older_header_get_the_defaults_of_newer_fields) {
+  rw_options options = RW_OPTIONS_INIT;
+  options.threads = 3;
+  options.queue_bytes = 1;
+  options.size = offsetof(rw_options, queue_bytes);
+  rw_settings s = resolve("", &options);
+  cr_expect(s.threads == 3 && s.queue_bytes == 32 * RW_MIB);
+}
