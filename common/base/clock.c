@@ -4,6 +4,8 @@
 #include <math.h>
 #include <time.h>
 
+#include "common/base/error.h"
+
 rw_time rw_now(void) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
@@ -19,6 +21,17 @@ rw_time rw_span(double seconds) {
 
 double rw_seconds(rw_time span) {
   return span == RW_NEVER ? (double)INFINITY : (double)span / (double)RW_SECOND;
+}
+
+rw_status rw_timeout_resolve(double seconds, rw_time *span, rw_error *error) {
+  if (!(seconds >= 0)) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "the timeout is %g: give a positive number of seconds", seconds);
+  }
+  if (seconds > 0) {
+    *span = rw_span(seconds);
+  }
+  return RW_OK;
 }
 
 rw_time rw_after(rw_time span) {

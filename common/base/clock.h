@@ -3,6 +3,7 @@
 #define RW_COMMON_BASE_CLOCK_H
 
 #include <pthread.h>
+#include <rankwire/error.h>
 #include <stdbool.h>
 #include <stdint.h>
 
@@ -19,6 +20,9 @@ rw_time rw_now(void);
 /* Negative numbers and NaN give 0; more than a few decades give RW_NEVER. */
 rw_time rw_span(double seconds);
 double rw_seconds(rw_time span);
+
+/* Checks a timeout that the program gave. RW_DEFAULT_TIMEOUT leaves `*span` as it is. */
+RW_MUST_USE rw_status rw_timeout_resolve(double seconds, rw_time *span, rw_error *error);
 
 /* The instant `span` from now, where RW_NEVER stays RW_NEVER. */
 rw_time rw_after(rw_time span);

@@ -7,10 +7,23 @@
 
 const char *rw_status_name(rw_status status) {
   static const char *const names[] = {
-      "OK",        "CANCELLED",      "UNKNOWN",           "INVALID_ARGUMENT",   "DEADLINE_EXCEEDED",
-      "NOT_FOUND", "ALREADY_EXISTS", "PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION",
-      "ABORTED",   "OUT_OF_RANGE",   "UNIMPLEMENTED",     "INTERNAL",           "UNAVAILABLE",
-      "DATA_LOSS", "UNAUTHENTICATED",
+      "OK",
+      "CANCELLED",
+      "UNKNOWN",
+      "INVALID_ARGUMENT",
+      "DEADLINE_EXCEEDED",
+      "NOT_FOUND",
+      "ALREADY_EXISTS",
+      "PERMISSION_DENIED",
+      "RESOURCE_EXHAUSTED",
+      "FAILED_PRECONDITION",
+      "ABORTED",
+      "OUT_OF_RANGE",
+      "UNIMPLEMENTED",
+      "INTERNAL",
+      "UNAVAILABLE",
+      "DATA_LOSS",
+      "UNAUTHENTICATED",
   };
   return status == RW_WORKER_LOST ? "WORKER_LOST" : names[rw_status_from_number(status)];
 }
@@ -40,6 +53,30 @@ rw_status rw_fail_with(rw_error *error, const rw_error *cause) {
     *error = *cause;
   }
   return cause->code;
+}
+
+static void join_texts(rw_error *error, const char *first, const char *between, const char *last) {
+  uint32_t rank_count = error->rank_count;
+  rw_fail(error, error->code, "%s%s%s", first, between, last);
+  error->rank_count = rank_count;
+}
+
+void rw_error_prefix(rw_error *error, const char *format, ...) {
+  if (error == NULL) {
+    return;
+  }
+  char prefix[RW_ERROR_SIZE];
+  va_list arguments;
+  va_start(arguments, format);
+  (void)vsnprintf(prefix, sizeof prefix, format, arguments);
+  va_end(arguments);
+  join_texts(error, prefix, ": ", error->message);
+}
+
+void rw_error_append(rw_error *error, const char *text) {
+  if (error != NULL) {
+    join_texts(error, error->message, "", text);
+  }
 }
 
 void rw_error_blame(rw_error *error, rw_rank rank) {

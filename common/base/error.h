@@ -22,6 +22,10 @@ RW_PRINTF(3) rw_status rw_fail(rw_error *error, rw_status code, const char *form
 /* Copies `cause` to `error`, which may be NULL, and returns its code. */
 rw_status rw_fail_with(rw_error *error, const rw_error *cause);
 
+/* Put text before the message of `error`, with a colon, or after it. The rest stays as it is. */
+RW_PRINTF(2) void rw_error_prefix(rw_error *error, const char *format, ...);
+void rw_error_append(rw_error *error, const char *text);
+
 /* Records a rank that `error` is about. */
 void rw_error_blame(rw_error *error, rw_rank rank);
 

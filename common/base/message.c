@@ -34,7 +34,8 @@ rw_buffer *rw_message_encode(const void *message, const upb_MiniTable *layout, u
   size_t size = 0;
   /* It fails only for want of memory or past 2 GiB, and then gives no bytes. */
   upb_EncodeStatus status = upb_Encode(message, layout, 0, arena, &data, &size);
-  return rw_buffer_from_arena((upb_StringView){data, status == kUpb_EncodeStatus_Ok ? size : 0}, arena);
+  return rw_buffer_from_arena((upb_StringView){data, status == kUpb_EncodeStatus_Ok ? size : 0},
+                              arena);
 }
 
 upb_StringView rw_view(const char *text) { return upb_StringView_FromString(text); }

@@ -54,8 +54,8 @@ void rw_text_copy(char *out, size_t capacity, const char *text) {
 
 rw_status rw_name_check(const char *what, const char *name, size_t size, rw_error *error) {
   if (size == 0 || size > RW_MAX_NAME) {
-    return rw_fail(error, RW_INVALID_ARGUMENT, "a %s name takes 1 to %d bytes, and this one has %zu",
-                   what, RW_MAX_NAME, size);
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "a %s name takes 1 to %d bytes, and this one has %zu", what, RW_MAX_NAME, size);
   }
   for (size_t at = 0; at < size;) {
     size_t step = printable_size(name + at, size - at);

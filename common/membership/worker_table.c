@@ -30,6 +30,8 @@ typedef struct rows {
 struct rw_worker_table {
   rows rows;
   rw_worker_self self;
+  rw_worker_observer_fn observer;
+  void *observer_context;
 };
 
 /* One lock for all tables, so that it can be held across a fork: the child may still read them. */
@@ -130,7 +132,8 @@ static rw_status insert(rows *all, const rw_worker_row *row, rw_error *error) {
   size_t name_size = strlen(info->name);
   entry *added = upb_Arena_Malloc(all->arena, sizeof(entry) + name_size + 1);
   if (added == NULL || !make_room(all, info->rank) ||
-      !upb_strtable_insert(&all->by_name, info->name, name_size, upb_value_ptr(added), all->arena)) {
+      !upb_strtable_insert(&all->by_name, info->name, name_size, upb_value_ptr(added),
+                           all->arena)) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "out of memory for the worker table");
   }
   memcpy(added->name, info->name, name_size + 1);
@@ -157,7 +160,8 @@ rw_status rw_worker_table_add(rw_worker_table *table, const char *name, rw_rank 
   (void)snprintf(what, sizeof what, "the address of \"%s\"", name);
   rw_endpoint endpoint;
   rw_address resolved;
-  RW_TRY(rw_endpoint_parse(what, address == NULL ? "" : address, RW_PORT_REQUIRED, &endpoint, error));
+  RW_TRY(
+      rw_endpoint_parse(what, address == NULL ? "" : address, RW_PORT_REQUIRED, &endpoint, error));
   RW_TRY(rw_endpoint_resolve(&endpoint, &resolved, error));
   rw_worker_row row = {.info = {.rank = rank, .port = resolved.port, .state = RW_UNINITED}};
   rw_text_copy(row.info.name, sizeof row.info.name, name);
@@ -192,8 +196,8 @@ rw_status rw_worker_table_find(const rw_worker_table *table, const char *name, r
                    "none of the %zu workers is named \"%s\": see the worker table for their names",
                    count, name);
   }
-  return rw_fail(error, RW_NOT_FOUND, "no worker has rank %d: the table has %zu workers, from rank 0",
-                 rank, count);
+  return rw_fail(error, RW_NOT_FOUND,
+                 "no worker has rank %d: the table has %zu workers, from rank 0", rank, count);
 }
 
 static rw_status find_info(const rw_worker_table *table, const char *name, rw_rank rank,
@@ -237,15 +241,26 @@ size_t rw_worker_table_all(const rw_worker_table *table, rw_worker_info *infos, 
   return count;
 }
 
-bool rw_worker_table_update(rw_worker_table *table, const rw_worker_row *row) {
+void rw_worker_table_update(rw_worker_table *table, const rw_worker_row *row) {
   lock();
   entry *found = by_name(&table->rows, row->info.name);
-  bool changed = found != NULL && found->state != row->info.state;
-  if (changed) {
+  if (found != NULL && found->state != row->info.state) {
     set_state(&table->rows, found, row);
+    if (table->observer != NULL) {
+      rw_worker_row changed;
+      fill_row(found, &changed);
+      table->observer(table->observer_context, &changed);
+    }
   }
   unlock();
-  return changed;
+}
+
+void rw_worker_table_observe(rw_worker_table *table, rw_worker_observer_fn observer,
+                             void *context) {
+  lock();
+  table->observer = observer;
+  table->observer_context = context;
+  unlock();
 }
 
 void rw_worker_table_swap(rw_worker_table *table, rw_worker_table *other) {

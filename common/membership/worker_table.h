@@ -20,6 +20,7 @@ typedef struct rw_worker_self {
   char name[RW_MAX_NAME + 1];
   uint64_t incarnation;
   uint64_t instance; /* of the job; 0 if not known */
+  bool supervised;   /* a coordinator is watching the workers, and reports their losses */
 } rw_worker_self;
 
 /* Looks up `name`, or `rank` if that is NULL. */
@@ -28,9 +29,13 @@ RW_MUST_USE rw_status rw_worker_table_find(const rw_worker_table *table, const c
 RW_MUST_USE rw_status rw_worker_table_insert(rw_worker_table *table, const rw_worker_row *row,
                                              rw_error *error);
 
-/* Takes the state, incarnation and cause for the worker of that name. Returns whether there is
- * one, and its state has changed. */
-bool rw_worker_table_update(rw_worker_table *table, const rw_worker_row *row);
+/* Gives the worker of that name, if any, the row's state, incarnation and cause. */
+void rw_worker_table_update(rw_worker_table *table, const rw_worker_row *row);
+
+/* Hears of each change of state, in order. It runs under the table's lock and others, so it may
+ * only start a timer or submit a task. */
+typedef void (*rw_worker_observer_fn)(void *context, const rw_worker_row *row);
+void rw_worker_table_observe(rw_worker_table *table, rw_worker_observer_fn observer, void *context);
 
 /* Exchanges the rows of two tables at one instant. */
 void rw_worker_table_swap(rw_worker_table *table, rw_worker_table *other);
@@ -52,7 +57,8 @@ RW_MUST_USE rw_status rw_worker_table_check_losses(const rw_worker_table *table,
 rw_status rw_worker_fail_gone(const rw_worker_row *row, rw_error *error);
 
 /* The same for the first of the lost workers in `lost`, naming the others too. */
-rw_status rw_worker_fail_lost(const rw_worker_row *first, const rw_rank_list *lost, rw_error *error);
+rw_status rw_worker_fail_lost(const rw_worker_row *first, const rw_rank_list *lost,
+                              rw_error *error);
 
 rw_address rw_worker_address(const rw_worker_info *info);
 

@@ -4,17 +4,17 @@
 #define RW_COMMON_RPC_NODE_H
 
 #include "common/config/settings.h"
+#include "common/rpc/pool.h"
 #include "common/trust/credentials.h"
-
-typedef struct rw_pool rw_pool;
-typedef struct rw_timers rw_timers;
 
 typedef struct rw_node {
   rw_settings settings;
   rw_credentials *credentials;
   rw_pool *pool;
   rw_timers *timers;
+  rw_timers *heartbeats; /* a thread for nothing else */
   rw_worker_table *workers;
+  rw_timer trimming;
 } rw_node;
 
 /* `role` is that of the certificate made from a secret. The table starts as a copy of

@@ -1,0 +1,50 @@
+/* The frames of the fast path, which docs/wire.md describes. */
+#ifndef RW_COMMON_LINK_FRAME_H
+#define RW_COMMON_LINK_FRAME_H
+
+#include <rankwire/buffer.h>
+#include <rankwire/identity.h>
+
+#include "common/base/buffer.h"
+#include "common/base/memory.h"
+
+typedef enum rw_frame_kind {
+  RW_FRAME_REQUEST = 1,
+  RW_FRAME_REPLY = 2,
+  RW_FRAME_CHUNK = 3,   /* the next bytes of the large payload that is under way */
+  RW_FRAME_ABANDON = 4, /* the rest of that payload will not come */
+  RW_FRAME_CANCEL = 5,  /* nobody waits for the reply to this request */
+  RW_FRAME_CREDIT = 6,  /* `id` more bytes of requests may be sent in lane `code` */
+  RW_FRAME_PING = 7,
+  RW_FRAME_PONG = 8,
+} rw_frame_kind;
+
+/* A small payload follows its frame at once. A large one comes in chunks, between which other
+ * frames pass. Each lane has its own queue and credit, so neither waits for the other. */
+typedef enum rw_lane { RW_LANE_SMALL, RW_LANE_LARGE, RW_LANES } rw_lane;
+
+enum {
+  RW_FRAME_HEADER_SIZE = 16,
+  RW_FRAME_FIXED_BODY_SIZE = 12,
+  RW_MAX_SMALL_PAYLOAD = 64 * 1024,
+};
+
+/* What precedes the payload of a request or a reply. */
+typedef struct rw_envelope {
+  rw_frame_kind kind;
+  uint64_t id;
+  rw_status code;       /* of a reply; unless RW_OK, its payload is the error's message */
+  uint64_t timeout_us;  /* of a request; 0 for none */
+  const char *function; /* of a request; never NULL; empty for the default handler */
+} rw_envelope;
+
+static inline rw_lane rw_lane_of(uint64_t payload_size) {
+  return payload_size > RW_MAX_SMALL_PAYLOAD ? RW_LANE_LARGE : RW_LANE_SMALL;
+}
+
+/* The credit that a request uses: about the memory that it takes while it waits. */
+static inline int64_t rw_request_cost(uint64_t payload_size, size_t segments) {
+  return (int64_t)(payload_size + (segments * RW_SEGMENT_ALIGNMENT) + 512);
+}
+
+#endif

@@ -1,0 +1,113 @@
+#include "common/link/link.h"
+
+void rw_link_ref(rw_link *link) { link->references++; }
+
+void rw_link_unref(rw_link *link) {
+  if (--link->references == 0) {
+    link->transport->methods->destroy(link->transport);
+    free(link->ending);
+    link->events->destroy(link);
+  }
+}
+
+static bool prepare_write(rw_link *link, rw_batch *batch) {
+  if (link->writing || link->closed) {
+    return false;
+  }
+  if (link->ending == NULL) {
+    link->events->fill(link);
+  }
+  link->writing = rw_writer_take(&link->writer, batch);
+  if (!link->writing && link->ending != NULL) {
+    link->transport->methods->finish(link->transport, link->ending);
+  }
+  return link->writing;
+}
+
+static void write_batch(rw_link *link, const rw_batch *batch) {
+  link->transport->methods->write(link->transport, batch);
+  rw_buffer_unref(batch->frames);
+  rw_buffer_unref(batch->payload);
+}
+
+void rw_link_flush(rw_link *link) {
+  rw_batch batch;
+  if (prepare_write(link, &batch)) {
+    write_batch(link, &batch);
+  }
+}
+
+void rw_link_flush_and_unlock(rw_link *link) {
+  rw_batch batch;
+  if (!prepare_write(link, &batch)) {
+    pthread_mutex_unlock(link->lock);
+    return;
+  }
+  rw_link_ref(link);
+  pthread_mutex_unlock(link->lock);
+  write_batch(link, &batch);
+  rw_link_unref(link);
+}
+
+void rw_link_finish(rw_link *link, const rw_error *reason) {
+  if (link->ending == NULL) {
+    link->ending = RW_NEW(rw_error);
+    *link->ending = *reason;
+    rw_link_flush(link);
+  }
+}
+
+void rw_link_abort(rw_link *link) { link->transport->methods->abort(link->transport); }
+
+static void on_received(void *context, const uint8_t *data, size_t size) {
+  rw_link *link = context;
+  rw_error error;
+  if (!link->deaf && rw_reader_feed(&link->reader, data, size, &error) != RW_OK) {
+    link->deaf = true;
+    pthread_mutex_lock(link->lock);
+    rw_writer_clear(&link->writer);
+    rw_link_finish(link, &error);
+    pthread_mutex_unlock(link->lock);
+  }
+}
+
+static void on_caught_up(void *context) {
+  rw_link *link = context;
+  pthread_mutex_lock(link->lock);
+  if (link->events->heard != NULL && !link->deaf) {
+    link->events->heard(link);
+  }
+  rw_link_flush_and_unlock(link);
+}
+
+static void on_written(void *context) {
+  rw_link *link = context;
+  pthread_mutex_lock(link->lock);
+  link->writing = false;
+  rw_link_flush_and_unlock(link);
+}
+
+static void on_closed(void *context, rw_status code, const char *details) {
+  rw_link *link = context;
+  rw_reader_clear(&link->reader);
+  pthread_mutex_lock(link->lock);
+  link->closed = true;
+  rw_writer_clear(&link->writer);
+  if (link->ending != NULL) {
+    link->events->closed(link, link->ending->code, link->ending->message);
+  } else {
+    link->events->closed(link, code, details);
+  }
+  pthread_mutex_unlock(link->lock);
+  rw_link_unref(link);
+}
+
+void rw_link_start(rw_link *link, rw_transport *transport, const rw_link_events *events,
+                   pthread_mutex_t *lock) {
+  static const rw_transport_events transport_events = {on_received, on_caught_up, on_written,
+                                                       on_closed};
+  *link = (rw_link){.events = events, .transport = transport, .lock = lock, .references = 1};
+  rw_reader_init(&link->reader, &events->frames, link);
+  rw_writer_init(&link->writer);
+  transport->methods->start(transport, &transport_events, link);
+}

@@ -1,0 +1,58 @@
+/* One end of the fast path: a writer and a reader on a transport. One write is under way at a time,
+ * and whatever was queued meanwhile leaves in the next. So a lone call waits for no timer, and a
+ * burst costs one write. */
+#ifndef RW_COMMON_LINK_LINK_H
+#define RW_COMMON_LINK_LINK_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "common/link/reader.h"
+#include "common/link/writer.h"
+
+typedef struct rw_link rw_link;
+
+typedef struct rw_link_events {
+  /* Without the lock. Their context is the link. */
+  rw_reader_events frames;
+  /* With the lock: something has arrived. May be NULL. */
+  void (*heard)(rw_link *link);
+  /* With the lock: a write is about to start, so add what should leave in it. */
+  void (*fill)(rw_link *link);
+  /* With the lock. The last event but `destroy`; it always comes. */
+  void (*closed)(rw_link *link, rw_status code, const char *details);
+  /* With or without the lock: free the structure that the link is part of. */
+  void (*destroy)(rw_link *link);
+} rw_link_events;
+
+/* Embedded in its owner, and guarded by the owner's lock. */
+struct rw_link {
+  const rw_link_events *events;
+  rw_transport *transport;
+  pthread_mutex_t *lock;
+  atomic_size_t references;
+  rw_reader reader; /* only the transport's events touch it */
+  rw_writer writer;
+  bool writing;
+  bool closed;
+  bool deaf;        /* a frame was refused, so the rest cannot be read */
+  rw_error *ending; /* why we end it; or NULL */
+};
+
+/* With the lock. Takes over `transport`. The link holds a reference to itself until `closed`. */
+void rw_link_start(rw_link *link, rw_transport *transport, const rw_link_events *events,
+                   pthread_mutex_t *lock);
+void rw_link_ref(rw_link *link);
+void rw_link_unref(rw_link *link);
+
+/* With the lock. Starts a write unless one is under way. */
+void rw_link_flush(rw_link *link);
+/* The same, but it releases the lock before it writes, which can take long. */
+void rw_link_flush_and_unlock(rw_link *link);
+
+/* With the lock. Closes after the frames that are queued, telling the other end `reason`. */
+void rw_link_finish(rw_link *link, const rw_error *reason);
+/* With the lock. Closes at once. */
+void rw_link_abort(rw_link *link);
+
+#endif

@@ -1,0 +1,55 @@
+#include "common/rpc/channel.h"
+
+#include <grpc/impl/channel_arg_names.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "common/base/memory.h"
+
+/* Heartbeats find dead peers. These pings only keep firewalls from forgetting idle connections. */
+enum { KEEPALIVE_MS = 60 * 1000 };
+
+static grpc_arg integer(const char *key, int64_t value) {
+  return (grpc_arg){GRPC_ARG_INTEGER, (char *)key, {.integer = (int)RW_MIN(value, INT_MAX - 1)}};
+}
+
+grpc_channel *rw_channel_create(const rw_node *node, const rw_address *address,
+                                rw_expected_server expected) {
+  grpc_arg arguments[] = {
+      integer(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1),
+      integer(GRPC_ARG_ENABLE_HTTP_PROXY, 0),
+      /* Only we can tell whether a call is safe to send again. */
+      integer(GRPC_ARG_ENABLE_RETRIES, 0),
+      integer(GRPC_ARG_ENABLE_CHANNELZ, 0),
+      integer(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, INT_MAX),
+      /* In spite of its name, the time that one attempt to connect may take. */
+      integer(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS,
+              RW_MAX(node->settings.connect_timeout / RW_MILLISECOND, 20 * 1000)),
+      integer(GRPC_ARG_KEEPALIVE_TIME_MS, KEEPALIVE_MS),
+      integer(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, KEEPALIVE_MS),
+      integer(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0),
+  };
+  char target[sizeof(rw_address_text) + sizeof "ipv6:"];
+  (void)snprintf(target, sizeof target, "%s:%s", strchr(address->ip, ':') ? "ipv6" : "ipv4",
+                 rw_address_format(address).text);
+  return grpc_channel_create(target, rw_credentials_for_channel(node->credentials, expected),
+                             &(grpc_channel_args){RW_COUNT(arguments), arguments});
+}
+
+grpc_server *rw_grpc_server_create(const rw_node *node, size_t max_message) {
+  grpc_arg arguments[] = {
+      /* Or two jobs would share a port, each getting some of the connections. */
+      integer(GRPC_ARG_ALLOW_REUSEPORT, 0),
+      integer(GRPC_ARG_ENABLE_CHANNELZ, 0),
+      integer(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, (int64_t)max_message),
+      integer(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS,
+              RW_MAX(node->settings.connect_timeout / RW_MILLISECOND, 20 * 1000)),
+      integer(GRPC_ARG_KEEPALIVE_TIME_MS, KEEPALIVE_MS),
+      integer(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, KEEPALIVE_MS),
+      integer(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1),
+      integer(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0),
+      /* No limit, so never `too_many_pings`. */
+      integer(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0),
+  };
+  return grpc_server_create(&(grpc_channel_args){RW_COUNT(arguments), arguments}, NULL);
+}

@@ -1,0 +1,14 @@
+/* The names by which gRPC knows the methods in proto/, and their metadata. */
+#ifndef RW_COMMON_RPC_METHODS_H
+#define RW_COMMON_RPC_METHODS_H
+
+#define RW_PATH_SEND "/paddle.distributed.RpcBaseService/Send"
+#define RW_PATH_INVOKE "/paddle.distributed.RpcBaseService/InvokeRpc"
+#define RW_PATH_EXCHANGE "/rankwire.v1.Peer/Exchange"
+#define RW_PATH_ATTEND "/rankwire.v1.Coordinator/Attend"
+#define RW_PATH_GET_STATUS "/rankwire.v1.Coordinator/GetStatus"
+
+#define RW_KEY_FUNCTION "rankwire-function"
+#define RW_KEY_HELLO "rankwire-hello-bin"
+
+#endif

@@ -1,0 +1,62 @@
+#include "common/rpc/node.h"
+
+#include "common/base/block_cache.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/membership/worker_table.h"
+#include "common/rpc/runtime.h"
+
+static void trim(rw_timer *timer) {
+  rw_block_cache_trim();
+  rw_timer_start(RW_CONTAINER(timer, rw_node, trimming)->timers, timer, rw_after(RW_SECOND));
+}
+
+static rw_status equip(rw_node *node, const rw_worker_table *workers, rw_role role,
+                       rw_error *error) {
+  if (workers != NULL) {
+    RW_TRY(rw_worker_table_copy(node->workers, workers, error));
+  }
+  RW_TRY(rw_credentials_load(&node->settings, role, &node->credentials, error));
+  RW_TRY(rw_timers_create("rw-timers", &node->timers, error));
+  RW_TRY(rw_timers_create("rw-heartbeat", &node->heartbeats, error));
+  RW_TRY(rw_pool_create(node->settings.threads, node->timers, &node->pool, error));
+  node->trimming.fire = trim;
+  trim(&node->trimming);
+  return RW_OK;
+}
+
+rw_status rw_node_create(const rw_options *options, rw_role role, rw_node **node, rw_error *error) {
+  rw_options complete;
+  rw_settings settings;
+  RW_TRY(rw_runtime_check(error));
+  RW_TRY(rw_options_complete(options, &complete, error));
+  RW_TRY(rw_settings_resolve(&complete, &settings, error));
+  RW_TRY(rw_runtime_acquire(error));
+  rw_node *created = RW_NEW(rw_node);
+  created->settings = settings;
+  rw_settings_cleanse(&settings);
+  created->workers = rw_worker_table_create();
+  rw_status status = equip(created, complete.workers, role, error);
+  if (status != RW_OK) {
+    rw_node_destroy(created);
+    return status;
+  }
+  *node = created;
+  return RW_OK;
+}
+
+void rw_node_destroy(rw_node *node) {
+  if (node == NULL) {
+    return;
+  }
+  rw_pool_destroy(node->pool);
+  rw_timers_destroy(node->heartbeats);
+  rw_timers_destroy(node->timers);
+  if (node->credentials != NULL) {
+    rw_credentials_destroy(node->credentials);
+  }
+  rw_worker_table_destroy(node->workers);
+  rw_settings_cleanse(&node->settings);
+  free(node);
+  rw_runtime_release();
+}

@@ -1,0 +1,297 @@
+#include "common/rpc/pool.h"
+
+#include <stdatomic.h>
+
+#include "common/base/log.h"
+#include "common/base/memory.h"
+#include "common/base/thread.h"
+
+/* The watchdog's period: it calls for help when work has waited through a whole one. */
+static const rw_time watch_period = 500 * RW_MICROSECOND;
+/* A task that takes longer than this is worth waking a thread for. */
+static const rw_time slow_task = 200 * RW_MICROSECOND;
+static const rw_time idle_lifetime = 2 * RW_SECOND;
+
+enum {
+  /* After a slow task, this many quick ones pass before help is again called only when needed. */
+  EAGER_TASKS = 4,
+  /* The watchdog stays on for this many idle periods, since turning it on wakes a thread. */
+  WATCH_LINGER = 20,
+};
+
+typedef struct lane {
+  STAILQ_HEAD(, rw_task) tasks;
+  size_t queued;
+  size_t running;
+} lane;
+
+struct rw_pool {
+  grpc_completion_queue *queue;
+  rw_timers *timers;
+  size_t slots;
+  atomic_size_t waiting;
+
+  pthread_mutex_t lock; /* guards the rest, and is taken after every lock but the timers' */
+  pthread_cond_t work;
+  pthread_cond_t thread_ended;
+  lane lanes[RW_TASK_KINDS];
+  bool polling;
+  bool drained; /* the completion queue has shut down */
+  size_t threads;
+  size_t idle;     /* waiting for `work`, and not signalled */
+  size_t roused;   /* signalled, and yet to wake */
+  size_t starting; /* yet to run */
+  int eager;
+
+  rw_timer watchdog;
+  int watch_left; /* periods until it turns off; 0 when it is off */
+  bool attended;  /* nothing was left waiting at some time in this period */
+
+  /* Each thread that ends joins the one that ended before it. */
+  pthread_t last_ended;
+  bool any_ended;
+};
+
+static _Thread_local rw_pool *current_pool;
+static _Thread_local lane *current_lane; /* NULL unless this thread is running a task */
+
+static void *run_thread(void *argument);
+
+static size_t runnable(const rw_pool *pool, const lane *in) {
+  return in->running >= pool->slots ? 0 : RW_MIN(in->queued, pool->slots - in->running);
+}
+
+static size_t threads_wanted(const rw_pool *pool) {
+  return runnable(pool, &pool->lanes[RW_TASK_CALLBACK]) +
+         runnable(pool, &pool->lanes[RW_TASK_HANDLER]) + (!pool->polling && !pool->drained);
+}
+
+static rw_status start_thread(rw_pool *pool, rw_error *error) {
+  pthread_t thread;
+  RW_TRY(rw_thread_start(&thread, "rw-pool", run_thread, pool, error));
+  pool->threads++;
+  pool->starting++;
+  return RW_OK;
+}
+
+static void arm_watchdog(rw_pool *pool) {
+  if (pool->watch_left == 0 && !pool->drained) {
+    pool->attended = false;
+    rw_timer_start(pool->timers, &pool->watchdog, rw_after(watch_period));
+  }
+  pool->watch_left = WATCH_LINGER;
+}
+
+/* Finds a thread for each task that could run, and one to poll. */
+static void call_for_help(rw_pool *pool) {
+  for (size_t wanted = threads_wanted(pool); pool->roused + pool->starting < wanted;) {
+    rw_error error;
+    if (pool->idle > 0) {
+      pool->idle--;
+      pool->roused++;
+      pthread_cond_signal(&pool->work);
+    } else if (start_thread(pool, &error) != RW_OK) {
+      rw_log(RW_LOG_DEBUG, "%s", error.message);
+      arm_watchdog(pool);
+      return;
+    }
+  }
+}
+
+static void watch(rw_timer *timer) {
+  rw_pool *pool = RW_CONTAINER(timer, rw_pool, watchdog);
+  pthread_mutex_lock(&pool->lock);
+  bool neglected = threads_wanted(pool) > 0;
+  if (neglected && !pool->attended) {
+    call_for_help(pool);
+  }
+  pool->attended = !neglected;
+  pool->watch_left = neglected ? WATCH_LINGER : pool->watch_left - 1;
+  if (pool->watch_left > 0 && !pool->drained) {
+    rw_timer_start(pool->timers, timer, rw_after(watch_period));
+  }
+  pthread_mutex_unlock(&pool->lock);
+}
+
+static bool run_one_task(rw_pool *pool) {
+  lane *from = pool->lanes;
+  while (runnable(pool, from) == 0) {
+    if (++from == pool->lanes + RW_TASK_KINDS) {
+      return false;
+    }
+  }
+  rw_task *task = STAILQ_FIRST(&from->tasks);
+  STAILQ_REMOVE_HEAD(&from->tasks, next);
+  from->queued--;
+  from->running++;
+  if (pool->eager > 0) {
+    call_for_help(pool);
+  } else if (threads_wanted(pool) > 0) {
+    arm_watchdog(pool);
+  }
+  pthread_mutex_unlock(&pool->lock);
+
+  current_lane = from;
+  rw_time start = rw_now();
+  task->run(task);
+  bool slow = rw_now() - start > slow_task;
+  current_lane = NULL;
+
+  pthread_mutex_lock(&pool->lock);
+  from->running--;
+  pool->eager = slow ? EAGER_TASKS : RW_MAX(pool->eager - 1, 0);
+  return true;
+}
+
+static void poll_once(rw_pool *pool) {
+  pool->polling = true;
+  pool->attended = true;
+  pthread_mutex_unlock(&pool->lock);
+  grpc_event event =
+      grpc_completion_queue_next(pool->queue, gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
+  if (event.type == GRPC_OP_COMPLETE) {
+    rw_operation *operation = event.tag;
+    operation->done(operation, event.success != 0);
+  }
+  pthread_mutex_lock(&pool->lock);
+  pool->polling = false;
+  if (event.type == GRPC_QUEUE_SHUTDOWN) {
+    pool->drained = true;
+    pthread_cond_broadcast(&pool->work);
+  }
+}
+
+/* Returns whether the thread is still needed. Threads are alike, so it does not matter which of
+ * those that wake takes up a rousing. */
+static bool rest(rw_pool *pool) {
+  pool->idle++;
+  rw_time deadline = rw_after(idle_lifetime);
+  bool in_time = true;
+  do {
+    in_time = rw_cond_wait_until(&pool->work, &pool->lock, deadline);
+  } while (in_time && pool->roused == 0 && !pool->drained);
+  if (pool->roused > 0) {
+    pool->roused--;
+    return true;
+  }
+  pool->idle--;
+  return false;
+}
+
+static void *run_thread(void *argument) {
+  rw_pool *pool = argument;
+  current_pool = pool;
+  pthread_mutex_lock(&pool->lock);
+  pool->starting--;
+  for (bool needed = true; needed;) {
+    if (run_one_task(pool)) {
+      continue;
+    }
+    if (!pool->polling && !pool->drained) {
+      poll_once(pool);
+    } else {
+      needed = !pool->drained && rest(pool);
+    }
+  }
+  pthread_t earlier = pool->last_ended;
+  bool join = pool->any_ended;
+  pool->last_ended = pthread_self();
+  pool->any_ended = true;
+  pool->threads--;
+  pthread_cond_signal(&pool->thread_ended);
+  pthread_mutex_unlock(&pool->lock);
+  if (join) {
+    pthread_join(earlier, NULL);
+  }
+  return NULL;
+}
+
+rw_status rw_pool_create(int slots, rw_timers *timers, rw_pool **pool, rw_error *error) {
+  rw_pool *created = RW_NEW(rw_pool);
+  created->queue = grpc_completion_queue_create_for_next(NULL);
+  created->timers = timers;
+  created->slots = (size_t)slots;
+  created->watchdog.fire = watch;
+  pthread_mutex_init(&created->lock, NULL);
+  pthread_cond_init(&created->work, NULL);
+  pthread_cond_init(&created->thread_ended, NULL);
+  for (size_t kind = 0; kind < RW_TASK_KINDS; kind++) {
+    STAILQ_INIT(&created->lanes[kind].tasks);
+  }
+  pthread_mutex_lock(&created->lock);
+  rw_status status = start_thread(created, error);
+  pthread_mutex_unlock(&created->lock);
+  if (status != RW_OK) {
+    rw_pool_destroy(created);
+    return status;
+  }
+  *pool = created;
+  return RW_OK;
+}
+
+void rw_pool_destroy(rw_pool *pool) {
+  if (pool == NULL) {
+    return;
+  }
+  grpc_completion_queue_shutdown(pool->queue);
+  pthread_mutex_lock(&pool->lock);
+  while (pool->threads > 0) {
+    pthread_cond_wait(&pool->thread_ended, &pool->lock);
+  }
+  pthread_mutex_unlock(&pool->lock);
+  if (pool->any_ended) {
+    pthread_join(pool->last_ended, NULL);
+  }
+  rw_timer_finish(pool->timers, &pool->watchdog);
+  grpc_completion_queue_destroy(pool->queue);
+  free(pool);
+}
+
+grpc_completion_queue *rw_pool_queue(const rw_pool *pool) { return pool->queue; }
+
+void rw_pool_submit(rw_pool *pool, rw_task_kind kind, rw_task *task) {
+  pthread_mutex_lock(&pool->lock);
+  STAILQ_INSERT_TAIL(&pool->lanes[kind].tasks, task, next);
+  pool->lanes[kind].queued++;
+  bool polling_here = current_pool == pool && current_lane == NULL;
+  if (!polling_here) {
+    call_for_help(pool);
+  }
+  pthread_mutex_unlock(&pool->lock);
+}
+
+size_t rw_pool_waiting(const rw_pool *pool) { return pool->waiting; }
+
+bool rw_pool_is_current(const rw_pool *pool) { return current_pool == pool; }
+
+bool rw_pool_wait(pthread_cond_t *condition, pthread_mutex_t *mutex, rw_time deadline) {
+  rw_pool *pool = current_pool;
+  lane *held = current_lane;
+  if (held == NULL) {
+    return rw_cond_wait_until(condition, mutex, deadline);
+  }
+  pthread_mutex_lock(&pool->lock);
+  held->running--;
+  pool->waiting++;
+  call_for_help(pool);
+  pthread_mutex_unlock(&pool->lock);
+
+  bool signalled = rw_cond_wait_until(condition, mutex, deadline);
+
+  /* It goes on at once, even past the limit: to wait for a slot while it holds the program's locks
+   * could deadlock. */
+  pthread_mutex_lock(&pool->lock);
+  held->running++;
+  pool->waiting--;
+  pthread_mutex_unlock(&pool->lock);
+  return signalled;
+}
+
+void rw_pool_sleep(rw_time deadline) {
+  pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+  pthread_cond_t never = PTHREAD_COND_INITIALIZER;
+  pthread_mutex_lock(&lock);
+  while (rw_pool_wait(&never, &lock, deadline)) {
+  }
+  pthread_mutex_unlock(&lock);
+}

@@ -1,0 +1,52 @@
+/* The threads that poll the completion queue and run the program's handlers and callbacks.
+ *
+ * One thread at a time polls. When that yields tasks, the same thread runs them and then polls
+ * again, which spares a quick handler the cost of waking another thread. If tasks keep it from the
+ * queue for a millisecond, or block, or have lately been slow, other threads take over. */
+#ifndef RW_COMMON_RPC_POOL_H
+#define RW_COMMON_RPC_POOL_H
+
+#include <grpc/grpc.h>
+#include <sys/queue.h>
+
+#include "common/rpc/timers.h"
+
+typedef struct rw_pool rw_pool;
+
+/* The tag of every operation on the completion queue. `done` runs on the polling thread, and must
+ * not block or run the program's code. */
+typedef struct rw_operation {
+  void (*done)(struct rw_operation *operation, bool ok);
+} rw_operation;
+
+/* Runs the program's code. */
+typedef struct rw_task {
+  void (*run)(struct rw_task *task);
+  STAILQ_ENTRY(rw_task) next;
+} rw_task;
+
+/* Each kind has slots of its own, so that handlers cannot starve the callbacks they wait for. */
+typedef enum rw_task_kind { RW_TASK_CALLBACK, RW_TASK_HANDLER, RW_TASK_KINDS } rw_task_kind;
+
+/* `slots` tasks of each kind run at once. Free it with rw_pool_destroy. */
+RW_MUST_USE rw_status rw_pool_create(int slots, rw_timers *timers, rw_pool **pool, rw_error *error);
+
+/* Finishes the queued tasks and joins the threads. Every operation must have been cancelled. */
+void rw_pool_destroy(rw_pool *pool);
+
+grpc_completion_queue *rw_pool_queue(const rw_pool *pool);
+
+/* Never runs `task` before it returns, so it may be called under any lock. */
+void rw_pool_submit(rw_pool *pool, rw_task_kind kind, rw_task *task);
+
+/* How many tasks are inside rw_pool_wait. Each holds a thread. */
+size_t rw_pool_waiting(const rw_pool *pool);
+
+/* Whether the calling thread is one of this pool's. */
+bool rw_pool_is_current(const rw_pool *pool);
+
+/* rw_cond_wait_until for any wait that a task might make: the task gives up its slot meanwhile. */
+bool rw_pool_wait(pthread_cond_t *condition, pthread_mutex_t *mutex, rw_time deadline);
+void rw_pool_sleep(rw_time deadline);
+
+#endif

@@ -1,0 +1,106 @@
+#include "common/rpc/runtime.h"
+
+#include <grpc/grpc.h>
+#include <grpc/support/string_util.h>
+#include <stdlib.h>
+
+#include "common/base/block_cache.h"
+#include "common/base/log.h"
+#include "common/base/thread.h"
+#include "common/rpc/sockets.h"
+#include "common/trust/pem.h"
+
+static pthread_mutex_t runtime_lock = PTHREAD_MUTEX_INITIALIZER;
+static int users;
+static bool forked; /* written only while the child has a single thread */
+
+static void before_fork(void) {
+  pthread_mutex_lock(&runtime_lock);
+  rw_sockets_before_fork();
+}
+
+static void in_parent(void) {
+  rw_sockets_after_fork(false);
+  pthread_mutex_unlock(&runtime_lock);
+}
+
+static void in_child(void) {
+  rw_sockets_after_fork(users > 0 && !forked);
+  forked = users > 0;
+  pthread_mutex_unlock(&runtime_lock);
+}
+
+/* Returns the old value, for restore_variable. */
+static char *override_variable(const char *name, const char *value) {
+  char *before = gpr_strdup(getenv(name));
+  setenv(name, value, 1);
+  return before;
+}
+
+static void restore_variable(const char *name, char *before) {
+  if (before == NULL) {
+    unsetenv(name);
+  } else {
+    setenv(name, before, 1);
+  }
+  free(before);
+}
+
+/* gRPC takes these settings only from the environment, once. They are put back at once, so they
+ * reach neither a child process nor another copy of gRPC, such as grpcio's. */
+static void initialize_first(void) {
+  rw_openssl_init();
+  /* The threads that poll the completion queue then do the I/O, with no hop through gRPC's own. */
+  char *experiments =
+      override_variable("GRPC_EXPERIMENTS", "-event_engine_client,-event_engine_listener");
+  /* gRPC logs every failed handshake, which lets any port scanner flood the log. */
+  char *verbosity =
+      override_variable("GRPC_VERBOSITY", rw_log_enabled(RW_LOG_DEBUG) ? "INFO" : "NONE");
+  /* Its fork handlers wait for calls to end, and ours last as long as the job. */
+  char *fork_support = override_variable("GRPC_ENABLE_FORK_SUPPORT", "0");
+  grpc_init();
+  restore_variable("GRPC_ENABLE_FORK_SUPPORT", fork_support);
+  restore_variable("GRPC_VERBOSITY", verbosity);
+  restore_variable("GRPC_EXPERIMENTS", experiments);
+  (void)pthread_atfork(before_fork, in_parent, in_child);
+}
+
+rw_status rw_runtime_acquire(rw_error *error) {
+  static bool initialized_before;
+  RW_TRY(rw_runtime_check(error));
+  pthread_mutex_lock(&runtime_lock);
+  if (users++ == 0) {
+    sigset_t mask = rw_signals_block();
+    if (initialized_before) {
+      grpc_init();
+    } else {
+      initialize_first();
+    }
+    rw_signals_restore(&mask);
+    initialized_before = true;
+    rw_block_cache_enable(true);
+  }
+  pthread_mutex_unlock(&runtime_lock);
+  return RW_OK;
+}
+
+void rw_runtime_release(void) {
+  pthread_mutex_lock(&runtime_lock);
+  if (--users == 0) {
+    grpc_shutdown_blocking();
+    rw_block_cache_enable(false);
+  }
+  pthread_mutex_unlock(&runtime_lock);
+}
+
+bool rw_runtime_forked(void) { return forked; }
+
+rw_status rw_runtime_check(rw_error *error) {
+  if (!forked) {
+    return RW_OK;
+  }
+  return rw_fail(
+      error, RW_FAILED_PRECONDITION,
+      "this process was forked while an agent was live, so it cannot use Rankwire: "
+      "fork before the agent starts or after it has ended, or spawn the process instead");
+}

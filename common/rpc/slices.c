@@ -1,0 +1,46 @@
+#include "common/rpc/slices.h"
+
+#include <grpc/slice_buffer.h>
+#include <string.h>
+
+grpc_byte_buffer *rw_slices_create(void) { return grpc_raw_byte_buffer_create(NULL, 0); }
+
+grpc_byte_buffer *rw_slices_create_field(size_t size) {
+  char prefix[16] = {RW_FIELD_ONE_TAG};
+  size_t used = 1;
+  for (; size >= 0x80; size >>= 7U) {
+    prefix[used++] = (char)(size | 0x80U);
+  }
+  prefix[used++] = (char)size;
+  grpc_byte_buffer *message = rw_slices_create();
+  grpc_slice_buffer_add(&message->data.raw.slice_buffer,
+                        grpc_slice_from_copied_buffer(prefix, used));
+  return message;
+}
+
+static void release(void *owner) { rw_buffer_unref(owner); }
+
+void rw_slices_append(grpc_byte_buffer *message, rw_bytes bytes, rw_buffer *owner) {
+  if (bytes.size > 0) {
+    grpc_slice_buffer_add(&message->data.raw.slice_buffer,
+                          grpc_slice_new_with_user_data((void *)bytes.data, bytes.size, release,
+                                                        rw_buffer_ref(owner)));
+  }
+}
+
+void rw_slices_append_all(grpc_byte_buffer *message, rw_buffer *buffer) {
+  for (size_t i = 0; i < rw_buffer_count(buffer); i++) {
+    rw_slices_append(message, rw_buffer_segment(buffer, i), buffer);
+  }
+}
+
+upb_StringView rw_slices_flatten(const grpc_byte_buffer *message, upb_Arena *arena) {
+  const grpc_slice_buffer *slices = &message->data.raw.slice_buffer;
+  char *start = upb_Arena_Malloc(arena, slices->length + 1);
+  char *end = start;
+  for (size_t i = 0; i < slices->count; i++) {
+    upb_StringView piece = rw_slice_view(&slices->slices[i]);
+    end = piece.size == 0 ? end : mempcpy(end, piece.data, piece.size);
+  }
+  return (upb_StringView){start, slices->length};
+}
