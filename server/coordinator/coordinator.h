@@ -35,6 +35,9 @@ void rw_coordinator_exited(rw_coordinator *coordinator, rw_rank rank, const char
 /* Waits, for the close wait at most, until the workers have read what they were sent. */
 void rw_coordinator_drain(rw_coordinator *coordinator);
 
+/* Ends the streams, so that a listener that it shares need not wait for them. */
+void rw_coordinator_stop(rw_coordinator *coordinator);
+
 void rw_coordinator_destroy(rw_coordinator *coordinator);
 
 #endif

@@ -1,0 +1,193 @@
+#include "client/client.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "client/state.h"
+#include "common/base/error.h"
+#include "common/base/message.h"
+#include "common/base/text.h"
+#include "common/rpc/runtime.h"
+
+rw_client *rw_client_create_on(rw_node *node) {
+  rw_client *client = RW_NEW(rw_client);
+  client->node = node;
+  client->references = 1;
+  client->arena = rw_arena_create();
+  upb_strtable_init(&client->peers_by_name, 8, client->arena);
+  upb_inttable_init(&client->futures, client->arena);
+  pthread_mutex_init(&client->lock, NULL);
+  pthread_cond_init(&client->changed, NULL);
+  /* Twice as often as heartbeats need, since the ticks also pace the retries. */
+  rw_watch_init(&client->watch, rw_heartbeat_tick(node->settings.heartbeat_timeout) / 2);
+  client->ticker.fire = rw_peers_tick;
+  return client;
+}
+
+rw_status rw_client_create(const rw_options *options, rw_client **client, rw_error *error) {
+  rw_node *node = NULL;
+  RW_TRY(rw_node_create(options, RW_ROLE_CLIENT, &node, error));
+  if (rw_worker_table_size(node->workers) == 0) {
+    rw_node_destroy(node);
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "a client on its own needs to know whom to call: set options.workers");
+  }
+  *client = rw_client_create_on(node);
+  (*client)->owns_node = true;
+  return RW_OK;
+}
+
+void rw_client_unref(rw_client *client) {
+  if (--client->references == 0) {
+    upb_Arena_Free(client->arena);
+    free(client);
+  }
+}
+
+void rw_client_stop(rw_client *client) {
+  rw_error error;
+  rw_fail(&error, RW_CANCELLED, "the call was cancelled, because its caller has stopped");
+  pthread_mutex_lock(&client->lock);
+  client->stopped = true;
+  rw_peer *peer = NULL;
+  SLIST_FOREACH (peer, &client->peers, peers) {
+    rw_peer_abandon(peer, &error);
+  }
+  pthread_cond_broadcast(&client->changed);
+  while (client->open_connections > 0 || client->waiting_for_room > 0) {
+    rw_pool_wait(&client->changed, &client->lock, RW_NEVER);
+  }
+  pthread_mutex_unlock(&client->lock);
+  rw_timer_finish(client->node->heartbeats, &client->ticker);
+}
+
+void rw_client_destroy(rw_client *client) {
+  if (client == NULL || rw_runtime_forked()) {
+    return;
+  }
+  rw_client_stop(client);
+  if (client->owns_node) {
+    rw_node_destroy(client->node);
+  }
+  rw_client_unref(client);
+}
+
+void rw_client_review(rw_client *client) {
+  pthread_mutex_lock(&client->lock);
+  rw_peer *peer = NULL;
+  SLIST_FOREACH (peer, &client->peers, peers) {
+    rw_peer_review(peer);
+  }
+  pthread_mutex_unlock(&client->lock);
+}
+
+size_t rw_client_activity(rw_client *client, uint64_t *total) {
+  pthread_mutex_lock(&client->lock);
+  size_t busy = client->busy;
+  *total += client->last_id;
+  pthread_mutex_unlock(&client->lock);
+  return busy;
+}
+
+static rw_status check_call(const rw_settings *settings, const char *function,
+                            const rw_buffer *request, rw_error *error) {
+  if (function != NULL) {
+    RW_TRY(rw_name_check_string("function", function, error));
+  }
+  if (rw_buffer_size(request) > settings->max_payload) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED,
+                   "the request has %zu bytes, past the limit of %" PRIu64
+                   ": send less, or raise max_payload",
+                   rw_buffer_size(request), settings->max_payload);
+  }
+  if (rw_buffer_count(request) > RW_MAX_SEGMENTS) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED,
+                   "the request has %zu segments, past the limit of %d: join some of them",
+                   rw_buffer_count(request), RW_MAX_SEGMENTS);
+  }
+  return RW_OK;
+}
+
+static rw_status find_peer(rw_client *client, rw_target to, rw_peer **peer, rw_error *error) {
+  if (client->stopped) {
+    return rw_fail(error, RW_FAILED_PRECONDITION, "cannot make a call after the shutdown");
+  }
+  rw_worker_row row;
+  RW_TRY(rw_worker_table_find(client->node->workers, to.name, to.rank, &row, error));
+  if (rw_worker_is_gone(row.info.state)) {
+    return rw_worker_fail_gone(&row, error);
+  }
+  *peer = rw_peer_get(client, &row);
+  return RW_OK;
+}
+
+/* Finds the future's peer, and waits until that has room for it. */
+static rw_status find_room(rw_client *client, rw_target to, rw_future *future, rw_error *error) {
+  for (bool in_time = true;;) {
+    RW_TRY(find_peer(client, to, &future->peer, error));
+    const rw_worker_info *worker = &future->peer->worker.info;
+    if (future->peer->unsent_bytes[future->lane] < (int64_t)client->node->settings.queue_bytes) {
+      return RW_OK;
+    }
+    if (!in_time) {
+      return rw_fail(error, RW_DEADLINE_EXCEEDED,
+                     "calling \"%s\" on worker \"%s\" (rank %d): timed out after %g s before it "
+                     "could be sent; the worker's queue is full",
+                     future->function, worker->name, worker->rank, rw_seconds(future->timeout));
+    }
+    client->waiting_for_room++;
+    in_time = rw_pool_wait(&client->changed, &client->lock, future->deadline);
+    if (--client->waiting_for_room == 0 && client->stopped) {
+      pthread_cond_broadcast(&client->changed);
+    }
+  }
+}
+
+rw_status rw_client_start(rw_client *client, rw_target to, const char *function, rw_buffer *request,
+                          double timeout, rw_reply_fn done, void *context, rw_future **future,
+                          rw_error *error) {
+  RW_TRY(rw_runtime_check(error));
+  const rw_settings *settings = &client->node->settings;
+  rw_time span = settings->call_timeout;
+  RW_TRY(rw_timeout_resolve(timeout, &span, error));
+  RW_TRY(check_call(settings, function, request, error));
+  size_t name_size = function == NULL ? 1 : strlen(function) + 1;
+  rw_future *call = gpr_zalloc(sizeof *call + name_size);
+  rw_text_copy(call->function, name_size, function);
+  call->references = 1;
+  call->client = client;
+  call->lane = rw_lane_of(rw_buffer_size(request));
+  call->cost = rw_request_cost(rw_buffer_size(request), rw_buffer_count(request));
+  call->timeout = span;
+  call->deadline = rw_after(span);
+  call->done = done;
+  call->context = context;
+  pthread_cond_init(&call->completion, NULL);
+
+  pthread_mutex_lock(&client->lock);
+  rw_status status = find_room(client, to, call, error);
+  if (status != RW_OK) {
+    pthread_mutex_unlock(&client->lock);
+    free(call);
+    return status;
+  }
+  client->references++;
+  call->request = rw_buffer_ref(request);
+  if (future != NULL) {
+    *future = call;
+    call->references++;
+  }
+  rw_future_enqueue(call);
+  rw_peer_pump_and_unlock(call->peer);
+  rw_future_release(call);
+  return RW_OK;
+}
+
+rw_status rw_client_call(rw_client *client, rw_target to, const char *function, rw_buffer *request,
+                         double timeout, rw_buffer **reply, rw_error *error) {
+  rw_future *future = NULL;
+  RW_TRY(rw_client_start(client, to, function, request, timeout, NULL, NULL, &future, error));
+  rw_status status = rw_future_result(future, reply, error);
+  rw_future_release(future);
+  return status;
+}

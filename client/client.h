@@ -1,0 +1,22 @@
+/* A client as part of an agent. */
+#ifndef RW_CLIENT_CLIENT_H
+#define RW_CLIENT_CLIENT_H
+
+#include <rankwire/client.h>
+
+#include "common/rpc/node.h"
+
+/* Stop it before `node` is destroyed, and drop its reference afterwards. */
+rw_client *rw_client_create_on(rw_node *node);
+void rw_client_unref(rw_client *client);
+
+/* Cancels the calls in flight, closes the connections, and refuses new calls. */
+void rw_client_stop(rw_client *client);
+
+/* Fails the calls to workers that the table says are gone. */
+void rw_client_review(rw_client *client);
+
+/* How many calls are under way. Adds how many there have been to `*total`. */
+size_t rw_client_activity(rw_client *client, uint64_t *total);
+
+#endif

@@ -1,0 +1,186 @@
+/* One stream to a worker: requests out, replies and credit in. */
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "client/state.h"
+#include "common/base/error.h"
+#include "common/base/message.h"
+#include "common/link/grpc_transport.h"
+#include "common/rpc/methods.h"
+#include "proto/peer.upb.h"
+
+/* No server gives this much, and sums of it cannot overflow. */
+static const int64_t max_credit = INT64_MAX / 4;
+
+static rw_connection *of_link(rw_link *link) { return RW_CONTAINER(link, rw_connection, link); }
+
+static rw_future *find_sent(const rw_connection *connection, uint64_t id) {
+  upb_value found;
+  if (!upb_inttable_lookup(&connection->peer->client->futures, id, &found)) {
+    return NULL;
+  }
+  rw_future *future = upb_value_getptr(found);
+  return future->connection == connection ? future : NULL;
+}
+
+static void send_request(rw_connection *connection, rw_future *future, rw_time now) {
+  rw_envelope envelope = {.kind = RW_FRAME_REQUEST, .id = future->id, .function = future->function};
+  if (future->deadline != RW_NEVER) {
+    envelope.timeout_us = (uint64_t)(RW_MAX(future->deadline - now, 0) / RW_MICROSECOND) + 1;
+  }
+  rw_writer_message(&connection->link.writer, &envelope, future->request);
+  connection->credit[future->lane] -= future->cost;
+  rw_future_move(future, &connection->sent);
+  future->connection = connection;
+  connection->peer->owes_sign = true;
+}
+
+static void fill(rw_link *link) {
+  rw_connection *connection = of_link(link);
+  rw_time now = rw_now();
+  for (rw_lane lane = RW_LANE_SMALL; lane < RW_LANES && !connection->disowned; lane++) {
+    rw_future_list *unsent = &connection->peer->unsent[lane];
+    while (!TAILQ_EMPTY(unsent) && connection->credit[lane] > 0 &&
+           rw_writer_has_room(&link->writer, lane)) {
+      send_request(connection, TAILQ_FIRST(unsent), now);
+    }
+  }
+}
+
+void rw_connection_withdraw(rw_connection *connection, const rw_future *future) {
+  if (future->lane == RW_LANE_LARGE && rw_writer_abandon(&connection->link.writer, future->id)) {
+    connection->credit[future->lane] += future->cost;
+  } else {
+    rw_writer_signal(&connection->link.writer, RW_FRAME_CANCEL, 0, future->id);
+  }
+}
+
+static rw_status on_announced(void *context, const rw_envelope *envelope, uint64_t size,
+                              size_t segments, bool *wanted, rw_error *error) {
+  (void)segments;
+  if (envelope->kind != RW_FRAME_REPLY) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "malformed frame: a server sends no request");
+  }
+  rw_connection *connection = of_link(context);
+  uint64_t limit = connection->peer->client->node->settings.max_payload;
+  bool too_large = size > (envelope->code == RW_OK ? limit : RW_MAX_SMALL_PAYLOAD);
+  if (!too_large && rw_lane_of(size) == RW_LANE_SMALL) {
+    return RW_OK; /* cheaper to receive than to look up twice */
+  }
+  pthread_mutex_lock(connection->link.lock);
+  rw_future *future = find_sent(connection, envelope->id);
+  *wanted = future != NULL && !too_large;
+  if (future != NULL && too_large) {
+    char cause[160];
+    (void)snprintf(cause, sizeof cause,
+                   "the reply has %" PRIu64 " bytes, past the caller's limit of %" PRIu64
+                   ": raise its max_payload",
+                   size, limit);
+    rw_connection_withdraw(connection, future);
+    rw_future_fail(future, RW_RESOURCE_EXHAUSTED, cause);
+  }
+  pthread_mutex_unlock(connection->link.lock);
+  return RW_OK;
+}
+
+static void deliver(rw_connection *connection, rw_future *future, rw_status code,
+                    rw_buffer *payload) {
+  if (future->lane == RW_LANE_LARGE) {
+    /* A refusal can come while the request is still on its way. */
+    rw_writer_abandon(&connection->link.writer, future->id);
+  }
+  if (payload == NULL) {
+    rw_connection_withdraw(connection, future);
+    rw_future_fail(future, RW_RESOURCE_EXHAUSTED, "the caller has no memory for the reply");
+  } else if (code == RW_OK) {
+    rw_future_complete(future, rw_buffer_ref(payload), NULL);
+  } else {
+    rw_bytes text = rw_buffer_segment(payload, 0);
+    char cause[RW_ERROR_SIZE];
+    rw_view_to_string(cause, sizeof cause, (upb_StringView){text.data, text.size});
+    rw_future_fail(future, code, cause);
+  }
+}
+
+static void on_arrived(void *context, uint64_t id, rw_status code, rw_buffer *payload) {
+  rw_connection *connection = of_link(context);
+  pthread_mutex_lock(connection->link.lock);
+  rw_future *future = find_sent(connection, id);
+  if (future != NULL) {
+    deliver(connection, future, code, payload);
+  }
+  pthread_mutex_unlock(connection->link.lock);
+  rw_buffer_unref(payload);
+}
+
+static rw_status on_signalled(void *context, rw_frame_kind kind, uint8_t code, uint64_t id,
+                              rw_error *error) {
+  if (kind == RW_FRAME_PONG || kind == RW_FRAME_ABANDON) {
+    return RW_OK;
+  }
+  if (kind != RW_FRAME_CREDIT || code >= RW_LANES || id > (uint64_t)max_credit) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "malformed frame: a server sends no such kind %d",
+                   kind);
+  }
+  rw_connection *connection = of_link(context);
+  pthread_mutex_lock(connection->link.lock);
+  connection->credit[code] = RW_MIN(connection->credit[code] + (int64_t)id, max_credit);
+  if (!connection->ready && !connection->disowned) {
+    rw_peer_connected(connection);
+  }
+  pthread_mutex_unlock(connection->link.lock);
+  return RW_OK;
+}
+
+static void on_heard(rw_link *link) {
+  if (!of_link(link)->disowned) {
+    rw_peer_heard(of_link(link)->peer);
+  }
+}
+
+static void on_closed(rw_link *link, rw_status code, const char *details) {
+  rw_connection *connection = of_link(link);
+  rw_client *client = connection->peer->client;
+  if (!connection->disowned) {
+    rw_peer_disconnected(connection, code, details);
+  }
+  client->open_connections--;
+  pthread_cond_broadcast(&client->changed);
+}
+
+static void destroy(rw_link *link) { free(of_link(link)); }
+
+static rw_buffer *encode_hello(const rw_peer *peer) {
+  const rw_node *node = peer->client->node;
+  rw_worker_self self = rw_worker_table_self(node->workers);
+  upb_Arena *arena = rw_arena_create();
+  rankwire_v1_PeerHello *hello = rankwire_v1_PeerHello_new(arena);
+  rankwire_v1_PeerHello_set_job(hello, rw_view(rw_credentials_self(node->credentials)->job));
+  rankwire_v1_PeerHello_set_instance(hello, self.instance);
+  rankwire_v1_PeerHello_set_from_name(hello, rw_view(self.name));
+  rankwire_v1_PeerHello_set_from_incarnation(hello, self.incarnation);
+  rankwire_v1_PeerHello_set_to_name(hello, rw_view(peer->worker.info.name));
+  rankwire_v1_PeerHello_set_to_incarnation(hello, peer->worker.incarnation);
+  return rw_message_encode(hello, &rankwire__v1__PeerHello_msg_init, arena);
+}
+
+rw_connection *rw_connection_dial(rw_peer *peer) {
+  static const rw_link_events events = {.frames = {on_announced, on_arrived, on_signalled},
+                                        .heard = on_heard,
+                                        .fill = fill,
+                                        .closed = on_closed,
+                                        .destroy = destroy};
+  rw_client *client = peer->client;
+  rw_address address = rw_worker_address(&peer->worker.info);
+  rw_buffer *hello = encode_hello(peer);
+  rw_dial dial = {&address, RW_EXPECT_WORKER, RW_PATH_EXCHANGE, RW_KEY_HELLO,
+                  rw_buffer_segment(hello, 0)};
+  rw_connection *connection = RW_NEW(rw_connection);
+  connection->peer = peer;
+  TAILQ_INIT(&connection->sent);
+  client->open_connections++;
+  rw_link_start(&connection->link, rw_grpc_transport_create(rw_stream_dial(client->node, &dial)),
+                &events, &client->lock);
+  rw_buffer_unref(hello);
+  return connection;
+}

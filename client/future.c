@@ -1,0 +1,177 @@
+#include <stdio.h>
+
+#include "client/state.h"
+#include "common/base/error.h"
+#include "common/rpc/runtime.h"
+
+void rw_future_release(rw_future *future) {
+  if (future == NULL || --future->references > 0) {
+    return;
+  }
+  rw_buffer_unref(future->reply);
+  free(future->error);
+  rw_client_unref(future->client);
+  free(future);
+}
+
+static bool is_unsent(const rw_future *future) {
+  return future->list == &future->peer->unsent[future->lane];
+}
+
+void rw_future_move(rw_future *future, rw_future_list *list) {
+  rw_client *client = future->client;
+  if (is_unsent(future)) {
+    future->peer->unsent_bytes[future->lane] -= future->cost;
+    rw_buffer_unref(future->request);
+    future->request = NULL;
+    if (client->waiting_for_room > 0) {
+      pthread_cond_broadcast(&client->changed);
+    }
+  }
+  TAILQ_REMOVE(future->list, future, order);
+  future->connection = NULL;
+  future->list = list;
+  if (list != NULL) {
+    TAILQ_INSERT_TAIL(list, future, order);
+  }
+}
+
+static void run_callback(rw_task *task) {
+  rw_future *future = RW_CONTAINER(task, rw_future, task);
+  rw_client *client = future->client;
+  future->done(future->reply, future->error, future->context);
+  pthread_mutex_lock(&client->lock);
+  client->busy--;
+  pthread_mutex_unlock(&client->lock);
+  rw_future_release(future);
+}
+
+void rw_future_complete(rw_future *future, rw_buffer *reply, const rw_error *error) {
+  rw_client *client = future->client;
+  rw_future_move(future, NULL);
+  upb_inttable_remove(&client->futures, future->id, NULL);
+  future->peer->calls--;
+  if (future->deadline != RW_NEVER && rw_timer_stop(client->node->timers, &future->timer)) {
+    future->references--;
+  }
+  future->reply = reply;
+  if (error != NULL) {
+    future->error = RW_NEW(rw_error);
+    *future->error = *error;
+  }
+  future->completed = true;
+  pthread_cond_broadcast(&future->completion);
+  if (future->done != NULL) {
+    future->task.run = run_callback;
+    rw_pool_submit(client->node->pool, RW_TASK_CALLBACK, &future->task);
+  } else {
+    client->busy--;
+    rw_future_release(future);
+  }
+}
+
+void rw_future_fail_all(rw_future_list *list, const rw_error *error) {
+  for (rw_future *future = TAILQ_FIRST(list); future != NULL;) {
+    rw_future *following = TAILQ_NEXT(future, order);
+    rw_future_complete(future, NULL, error);
+    future = following;
+  }
+}
+
+void rw_future_fail(rw_future *future, rw_status code, const char *cause) {
+  const rw_worker_info *worker = &future->peer->worker.info;
+  rw_error error;
+  rw_fail(&error, code, "calling \"%s\" on worker \"%s\" (rank %d): %s", future->function,
+          worker->name, worker->rank, cause);
+  if (code == RW_DEADLINE_EXCEEDED) {
+    rw_error_blame(&error, worker->rank);
+  }
+  rw_future_complete(future, NULL, &error);
+}
+
+/* Ends a call from our side. The caller holds a reference, and not the lock. */
+static bool give_up(rw_future *future, rw_status code) {
+  rw_client *client = future->client;
+  pthread_mutex_lock(&client->lock);
+  if (future->completed) {
+    pthread_mutex_unlock(&client->lock);
+    return false;
+  }
+  char cause[RW_ERROR_SIZE] = "cancelled";
+  const rw_peer *peer = future->peer;
+  if (code == RW_DEADLINE_EXCEEDED) {
+    bool unreachable = is_unsent(future) && peer->connecting;
+    (void)snprintf(
+        cause, sizeof cause, "timed out after %g s%s%s", rw_seconds(future->timeout),
+        is_unsent(future) ? " before it could be sent; " : "; it may still run",
+        unreachable ? peer->last_failure : (is_unsent(future) ? "the worker's queue is full" : ""));
+  }
+  rw_connection *connection = future->connection;
+  if (connection != NULL) {
+    rw_connection_withdraw(connection, future);
+  }
+  rw_future_fail(future, code, cause);
+  if (connection != NULL) {
+    rw_link_flush_and_unlock(&connection->link);
+  } else {
+    pthread_mutex_unlock(&client->lock);
+  }
+  return true;
+}
+
+static void expire(rw_timer *timer) {
+  rw_future *future = RW_CONTAINER(timer, rw_future, timer);
+  give_up(future, RW_DEADLINE_EXCEEDED);
+  rw_future_release(future);
+}
+
+void rw_future_enqueue(rw_future *future) {
+  rw_client *client = future->client;
+  rw_peer *peer = future->peer;
+  future->references++; /* until it has completed, and its callback has returned */
+  future->id = ++client->last_id;
+  upb_inttable_insert(&client->futures, future->id, upb_value_ptr(future), client->arena);
+  future->list = &peer->unsent[future->lane];
+  TAILQ_INSERT_TAIL(future->list, future, order);
+  peer->unsent_bytes[future->lane] += future->cost;
+  peer->calls++;
+  client->busy++;
+  if (future->deadline != RW_NEVER) {
+    future->references++;
+    future->timer.fire = expire;
+    rw_timer_start(client->node->timers, &future->timer, future->deadline);
+  }
+}
+
+bool rw_future_cancel(rw_future *future) {
+  return !rw_runtime_forked() && give_up(future, RW_CANCELLED);
+}
+
+bool rw_future_wait(rw_future *future, double seconds) {
+  if (future->completed || rw_runtime_forked()) {
+    return true;
+  }
+  if (seconds > 0) {
+    rw_time deadline = rw_after(rw_span(seconds));
+    pthread_mutex_t *lock = &future->client->lock;
+    pthread_mutex_lock(lock);
+    while (!future->completed && rw_pool_wait(&future->completion, lock, deadline)) {
+    }
+    pthread_mutex_unlock(lock);
+  }
+  return future->completed;
+}
+
+rw_status rw_future_result(rw_future *future, rw_buffer **reply, rw_error *error) {
+  rw_future_wait(future, RW_NO_TIMEOUT);
+  if (!future->completed) {
+    return rw_runtime_check(error);
+  }
+  if (future->error != NULL) {
+    return rw_fail_with(error, future->error);
+  }
+  if (reply != NULL) {
+    *reply = rw_buffer_ref(future->reply);
+  }
+  return RW_OK;
+}

@@ -1,0 +1,300 @@
+/* One worker as the client sees it: connecting, trying again, and deciding that it is gone. */
+#include <stdio.h>
+#include <string.h>
+
+#include "client/state.h"
+#include "common/base/error.h"
+#include "common/base/text.h"
+#include "common/rpc/stream.h"
+
+static const rw_time first_backoff = 25 * RW_MILLISECOND;
+
+/* While a coordinator watches, a silence is its to judge. This many heartbeat timeouts later it
+ * evidently still hears the worker, and only the way between us is cut. */
+enum { SUPERVISED_PATIENCE = 4 };
+
+static void disown(rw_connection *connection) {
+  rw_peer *peer = connection->peer;
+  connection->disowned = true;
+  TAILQ_REMOVE(&peer->connections, connection, order);
+  peer->ready_connections -= connection->ready;
+  if (peer->dialling == connection) {
+    peer->dialling = NULL;
+  }
+  while (!TAILQ_EMPTY(&connection->sent)) {
+    rw_future_move(TAILQ_FIRST(&connection->sent), &peer->orphans);
+  }
+}
+
+static void fail_waiting(rw_peer *peer, const rw_error *error) {
+  rw_future_fail_all(&peer->orphans, error);
+  rw_future_fail_all(&peer->unsent[RW_LANE_SMALL], error);
+  rw_future_fail_all(&peer->unsent[RW_LANE_LARGE], error);
+  peer->connecting = false;
+  peer->failures = 0;
+  peer->retry_at = 0;
+}
+
+void rw_peer_abandon(rw_peer *peer, const rw_error *error) {
+  while (!TAILQ_EMPTY(&peer->connections)) {
+    rw_connection *connection = TAILQ_FIRST(&peer->connections);
+    disown(connection);
+    rw_link_abort(&connection->link);
+  }
+  fail_waiting(peer, error);
+  peer->owes_sign = false;
+  rw_watch_forget(&peer->client->watch, &peer->pulse);
+}
+
+static void abandon_as_replaced(rw_peer *peer) {
+  rw_worker_row former = peer->worker;
+  former.info.state = RW_LOST;
+  rw_text_copy(former.cause, sizeof former.cause, "the job has regrouped without it");
+  rw_error error;
+  rw_worker_fail_gone(&former, &error);
+  rw_peer_abandon(peer, &error);
+  peer->reached = false;
+}
+
+static void follow(rw_peer *peer, const rw_worker_row *row) {
+  if (peer->worker.incarnation != 0 && peer->worker.incarnation != row->incarnation) {
+    abandon_as_replaced(peer);
+  }
+  peer->worker = *row;
+}
+
+rw_peer *rw_peer_get(rw_client *client, const rw_worker_row *row) {
+  const char *name = row->info.name;
+  upb_value found;
+  if (upb_strtable_lookup(&client->peers_by_name, name, &found)) {
+    follow(upb_value_getptr(found), row);
+    return upb_value_getptr(found);
+  }
+  rw_peer *peer = upb_Arena_Malloc(client->arena, sizeof *peer);
+  *peer = (rw_peer){.client = client, .worker = *row};
+  TAILQ_INIT(&peer->unsent[RW_LANE_SMALL]);
+  TAILQ_INIT(&peer->unsent[RW_LANE_LARGE]);
+  TAILQ_INIT(&peer->orphans);
+  TAILQ_INIT(&peer->connections);
+  SLIST_INSERT_HEAD(&client->peers, peer, peers);
+  upb_strtable_insert(&client->peers_by_name, name, strlen(name), upb_value_ptr(peer),
+                      client->arena);
+  return peer;
+}
+
+void rw_peer_review(rw_peer *peer) {
+  rw_worker_row row;
+  if (rw_worker_table_find(peer->client->node->workers, peer->worker.info.name, RW_NO_RANK, &row,
+                           NULL) != RW_OK) {
+    abandon_as_replaced(peer);
+    return;
+  }
+  follow(peer, &row);
+  if (rw_worker_is_gone(row.info.state)) {
+    rw_error error;
+    rw_worker_fail_gone(&row, &error);
+    /* One that left in good order still answers what it was sent. */
+    (row.info.state == RW_LOST ? rw_peer_abandon : fail_waiting)(peer, &error);
+  }
+}
+
+static bool has_started(const rw_peer *peer) {
+  return peer->reached || peer->worker.info.state != RW_UNINITED;
+}
+
+static bool is_supervised(const rw_peer *peer) {
+  return rw_worker_is_live(peer->worker.info.state) &&
+         rw_worker_table_self(peer->client->node->workers).supervised;
+}
+
+/* With no coordinator to say so, a worker that has started and cannot be reached is lost. */
+static void give_up(rw_peer *peer, const char *cause) {
+  rw_worker_table *workers = peer->client->node->workers;
+  rw_worker_row row = peer->worker;
+  rw_address address = rw_worker_address(&row.info);
+  rw_error error;
+  if (has_started(peer) && !is_supervised(peer)) {
+    row.info.state = RW_LOST;
+    rw_text_copy(row.cause, sizeof row.cause, cause);
+    rw_worker_fail_gone(&row, &error);
+    if (!peer->client->owns_node) {
+      rw_worker_table_update(workers, &row);
+    }
+  } else {
+    rw_fail(&error, RW_UNAVAILABLE, "cannot reach worker \"%s\" (rank %d) at %s: %s; %s",
+            row.info.name, row.info.rank, rw_address_format(&address).text, cause,
+            has_started(peer) ? "check the firewall, RANKWIRE_IFNAME and RANKWIRE_ADVERTISE"
+                              : "check that it has started, or raise connect_timeout");
+    rw_error_blame(&error, row.info.rank);
+  }
+  rw_peer_abandon(peer, &error);
+}
+
+static void connect_if_due(rw_peer *peer) {
+  rw_client *client = peer->client;
+  if (peer->calls == 0 || peer->ready_connections >= client->node->settings.connections) {
+    return;
+  }
+  if (peer->ready_connections == 0 && !peer->connecting) {
+    peer->connecting = true;
+    peer->connecting_since = client->watch.awake;
+    rw_text_copy(peer->last_failure, sizeof peer->last_failure, "it has not answered");
+  }
+  if (peer->dialling == NULL && client->watch.awake >= peer->retry_at) {
+    peer->dialling = rw_connection_dial(peer);
+    peer->owes_sign = true;
+    TAILQ_INSERT_TAIL(&peer->connections, peer->dialling, order);
+  }
+}
+
+void rw_peer_heard(rw_peer *peer) {
+  peer->owes_sign = false;
+  peer->pinged = false;
+  if (peer->pulse.watched) {
+    rw_watch_heard(&peer->client->watch, &peer->pulse);
+  }
+}
+
+void rw_peer_pump_and_unlock(rw_peer *peer) {
+  rw_client *client = peer->client;
+  if (!client->ticking) {
+    client->ticking = true;
+    client->watch.last_tick = rw_now();
+    rw_timer_start(client->node->heartbeats, &client->ticker, rw_after(client->watch.period));
+  }
+  if (!peer->pulse.watched) {
+    rw_watch_heard(&client->watch, &peer->pulse);
+    peer->pinged = false;
+  }
+  connect_if_due(peer);
+  /* A connection that is writing, or has no credit, takes from the queue when that changes. */
+  rw_connection *connection = NULL;
+  TAILQ_FOREACH (connection, &peer->connections, order) {
+    bool can_send = false;
+    for (rw_lane lane = RW_LANE_SMALL; lane < RW_LANES; lane++) {
+      can_send |= connection->credit[lane] > 0 && !TAILQ_EMPTY(&peer->unsent[lane]);
+    }
+    if (can_send && !connection->link.writing) {
+      TAILQ_REMOVE(&peer->connections, connection, order);
+      TAILQ_INSERT_TAIL(&peer->connections, connection, order);
+      rw_link_flush_and_unlock(&connection->link);
+      return;
+    }
+  }
+  pthread_mutex_unlock(&client->lock);
+}
+
+static void fail_orphans(rw_peer *peer, rw_status code, const char *cause) {
+  for (rw_future *future = TAILQ_FIRST(&peer->orphans); future != NULL;) {
+    rw_future *following = TAILQ_NEXT(future, order);
+    rw_future_fail(future, code, cause);
+    future = following;
+  }
+}
+
+static const char broke[] = "the connection broke; the call may have run, and was not sent again";
+
+void rw_peer_connected(rw_connection *connection) {
+  rw_peer *peer = connection->peer;
+  connection->ready = true;
+  peer->ready_connections++;
+  peer->dialling = NULL;
+  peer->reached = true;
+  peer->connecting = false;
+  peer->failures = 0;
+  peer->retry_at = 0;
+  fail_orphans(peer, RW_UNAVAILABLE, broke);
+  connect_if_due(peer);
+}
+
+static void plan_retry(rw_peer *peer, const char *details) {
+  rw_client *client = peer->client;
+  rw_text_copy(peer->last_failure, sizeof peer->last_failure, rw_stream_failure_cause(details));
+  /* One that has not started is waited for, up to the connect timeout, at no cost in retries. */
+  peer->failures += has_started(peer);
+  peer->retry_at = client->watch.awake + (first_backoff << RW_MIN(peer->failures, 6));
+  if (peer->ready_connections > 0) {
+    fail_orphans(peer, RW_UNAVAILABLE, broke);
+  } else if (peer->failures > client->node->settings.connect_retries) {
+    char cause[sizeof peer->last_failure + 32];
+    (void)snprintf(cause, sizeof cause, "connecting failed (%s)", peer->last_failure);
+    give_up(peer, cause);
+  }
+}
+
+void rw_peer_disconnected(rw_connection *connection, rw_status code, const char *details) {
+  rw_peer *peer = connection->peer;
+  const rw_worker_info *worker = &peer->worker.info;
+  rw_address address = rw_worker_address(worker);
+  rw_address_text where = rw_address_format(&address);
+  disown(connection);
+  rw_peer_review(peer);
+  rw_error error;
+  if (rw_stream_was_refused(code)) {
+    rw_fail(&error, code, "worker \"%s\" (rank %d) at %s refused us: %s", worker->name,
+            worker->rank, where.text, details);
+    rw_peer_abandon(peer, &error);
+  } else if (connection->ready) {
+    connect_if_due(peer);
+  } else if (rw_credentials_explain(peer->client->node->credentials, where.text, details, &error)) {
+    rw_peer_abandon(peer, &error);
+  } else if (peer->calls > 0) {
+    plan_retry(peer, details);
+  }
+}
+
+static void ping(rw_peer *peer) {
+  rw_connection *connection = NULL;
+  TAILQ_FOREACH (connection, &peer->connections, order) {
+    if (connection->ready) {
+      rw_writer_signal(&connection->link.writer, RW_FRAME_PING, 0, 0);
+      rw_link_flush(&connection->link);
+    }
+  }
+  peer->pinged = true;
+}
+
+static void tick(rw_peer *peer) {
+  rw_client *client = peer->client;
+  const rw_settings *settings = &client->node->settings;
+  rw_time silence = rw_watch_silence(&client->watch, &peer->pulse);
+  rw_time patience = settings->heartbeat_timeout;
+  if (silence > patience && is_supervised(peer)) {
+    patience *= SUPERVISED_PATIENCE;
+  }
+  char cause[sizeof peer->last_failure + 64];
+  if (peer->calls == 0 && (!peer->owes_sign || TAILQ_EMPTY(&peer->connections))) {
+    peer->connecting = false;
+    peer->failures = 0;
+    rw_watch_forget(&client->watch, &peer->pulse);
+  } else if (peer->connecting &&
+             client->watch.awake - peer->connecting_since > settings->connect_timeout) {
+    (void)snprintf(cause, sizeof cause, "connecting timed out after %g s (%s)",
+                   rw_seconds(settings->connect_timeout), peer->last_failure);
+    give_up(peer, cause);
+  } else if (silence > patience && has_started(peer)) {
+    (void)snprintf(cause, sizeof cause, "it was silent for %g s", rw_seconds(patience));
+    give_up(peer, cause);
+  } else {
+    connect_if_due(peer);
+    if (silence > rw_heartbeat_interval(settings->heartbeat_timeout) && !peer->pinged) {
+      ping(peer);
+    }
+  }
+}
+
+void rw_peers_tick(rw_timer *ticker) {
+  rw_client *client = RW_CONTAINER(ticker, rw_client, ticker);
+  pthread_mutex_lock(&client->lock);
+  rw_watch_tick(&client->watch, rw_now());
+  for (rw_pulse *pulse = TAILQ_FIRST(&client->watch.pulses); pulse != NULL;) {
+    rw_pulse *following = TAILQ_NEXT(pulse, order);
+    tick(RW_CONTAINER(pulse, rw_peer, pulse));
+    pulse = following;
+  }
+  client->ticking = !TAILQ_EMPTY(&client->watch.pulses);
+  if (client->ticking) {
+    rw_timer_start(client->node->heartbeats, ticker, rw_after(client->watch.period));
+  }
+  pthread_mutex_unlock(&client->lock);
+}

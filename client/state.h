@@ -1,0 +1,141 @@
+/* The structures that the client's files share. The client's lock guards them all, and every
+ * function here needs it unless it says otherwise. */
+#ifndef RW_CLIENT_STATE_H
+#define RW_CLIENT_STATE_H
+
+#include <upb/hash/int_table.h>
+#include <upb/hash/str_table.h>
+
+#include "client/client.h"
+#include "common/link/link.h"
+#include "common/membership/heartbeat.h"
+#include "common/membership/worker_table.h"
+#include "common/rpc/node.h"
+
+typedef struct rw_peer rw_peer;
+typedef struct rw_connection rw_connection;
+typedef TAILQ_HEAD(rw_future_list, rw_future) rw_future_list;
+
+/* A call. Until it completes it is on one list: its peer's `unsent`, its connection's `sent`, or
+ * its peer's `orphans`. It only moves forward through them, so it is sent at most once. */
+struct rw_future {
+  atomic_int references;
+  rw_client *client;
+  rw_peer *peer;
+  rw_connection *connection; /* while it is on `sent` */
+  rw_future_list *list;
+  TAILQ_ENTRY(rw_future) order;
+
+  uint64_t id;
+  rw_buffer *request; /* until it is sent */
+  rw_lane lane;
+  int64_t cost;
+  rw_time timeout;
+  rw_time deadline;
+  rw_timer timer;
+
+  rw_reply_fn done;
+  void *context;
+  rw_task task;
+
+  pthread_cond_t completion;
+  atomic_bool completed; /* then the next two are final, and need no lock */
+  rw_buffer *reply;
+  rw_error *error; /* NULL on success */
+
+  char function[];
+};
+
+struct rw_connection {
+  rw_link link;
+  rw_peer *peer;
+  TAILQ_ENTRY(rw_connection) order;
+  rw_future_list sent;
+  int64_t credit[RW_LANES];
+  bool ready;    /* the server has accepted it */
+  bool disowned; /* it is closing, and no longer on its peer's list */
+};
+
+struct rw_peer {
+  rw_client *client;
+  rw_worker_row worker;
+  SLIST_ENTRY(rw_peer) peers;
+  size_t calls;
+  rw_future_list unsent[RW_LANES];
+  int64_t unsent_bytes[RW_LANES];
+  /* Sent on a connection that broke. They wait to learn whether the worker is gone. */
+  rw_future_list orphans;
+
+  TAILQ_HEAD(, rw_connection) connections;
+  int ready_connections;
+  rw_connection *dialling; /* one at a time */
+  bool reached;            /* this incarnation has accepted a connection */
+  /* While no connection is ready. These times are on the watch's clock. */
+  bool connecting;
+  rw_time connecting_since;
+  rw_time retry_at;
+  int failures;
+  char last_failure[256];
+
+  rw_pulse pulse; /* watched while it has calls, or owes a sign of life */
+  bool owes_sign;
+  bool pinged;
+};
+
+/* Its futures keep it alive, so that they can be used after rw_client_destroy. */
+struct rw_client {
+  rw_node *node; /* gone once the client is destroyed */
+  bool owns_node;
+  atomic_size_t references;
+
+  pthread_mutex_t lock;
+  pthread_cond_t changed; /* a queue has room, or a connection has closed */
+  upb_Arena *arena;       /* holds the two tables and the peers */
+  upb_strtable peers_by_name;
+  upb_inttable futures; /* by id, until they complete */
+  SLIST_HEAD(, rw_peer) peers;
+  uint64_t last_id;
+  size_t busy; /* calls that have not completed, or whose callback has not returned */
+  size_t open_connections;
+  size_t waiting_for_room;
+  bool stopped;
+
+  rw_watch watch;
+  rw_timer ticker;
+  bool ticking;
+};
+
+/* future.c */
+
+/* Queues a new call on its peer, and starts its timer. */
+void rw_future_enqueue(rw_future *future);
+void rw_future_move(rw_future *future, rw_future_list *list);
+/* Completes a call, which may free it. `reply` is taken over. */
+void rw_future_complete(rw_future *future, rw_buffer *reply, const rw_error *error);
+void rw_future_fail_all(rw_future_list *list, const rw_error *error);
+/* Completes it with an error that says which call failed, and then `cause`. */
+void rw_future_fail(rw_future *future, rw_status code, const char *cause);
+
+/* peer.c */
+
+/* The peer for the worker in `row`. Calls to an earlier process of that name fail. */
+rw_peer *rw_peer_get(rw_client *client, const rw_worker_row *row);
+/* Sees that the peer's calls get on their way, and releases the lock. */
+void rw_peer_pump_and_unlock(rw_peer *peer);
+/* Fails every call, and closes the connections. */
+void rw_peer_abandon(rw_peer *peer, const rw_error *error);
+/* Acts on what the table now says of the worker. */
+void rw_peer_review(rw_peer *peer);
+void rw_peer_connected(rw_connection *connection);
+void rw_peer_disconnected(rw_connection *connection, rw_status code, const char *details);
+void rw_peer_heard(rw_peer *peer);
+/* Takes the lock itself. */
+void rw_peers_tick(rw_timer *ticker);
+
+/* connection.c */
+
+rw_connection *rw_connection_dial(rw_peer *peer);
+/* Tells the server that nobody waits for `future`, which is on this connection. */
+void rw_connection_withdraw(rw_connection *connection, const rw_future *future);
+
+#endif

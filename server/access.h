@@ -1,0 +1,28 @@
+/* Who may call which gRPC method. What is not listed here is not served. */
+#ifndef RW_SERVER_ACCESS_H
+#define RW_SERVER_ACCESS_H
+
+#include <rankwire/identity.h>
+#include <upb/base/string_view.h>
+
+typedef enum rw_method {
+  RW_METHOD_SEND,
+  RW_METHOD_INVOKE,
+  RW_METHOD_EXCHANGE,
+  RW_METHOD_ATTEND,
+  RW_METHOD_GET_STATUS,
+  RW_METHODS,
+} rw_method;
+
+/* RW_METHODS for a path that is none of ours. */
+rw_method rw_method_find(upb_StringView path);
+
+/* Whether `caller` may call `method` on a server of the job that `self` names. */
+RW_MUST_USE rw_status rw_access_check(rw_method method, const rw_identity *caller,
+                                      const rw_identity *self, rw_error *error);
+
+/* Whether the job that a request names, if it names one, is ours. */
+RW_MUST_USE rw_status rw_access_check_job(upb_StringView job, const rw_identity *self,
+                                          rw_error *error);
+
+#endif

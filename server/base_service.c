@@ -1,0 +1,162 @@
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/rpc/methods.h"
+#include "common/rpc/slices.h"
+#include "common/rpc/stream.h"
+#include "proto/rpc.upb.h"
+#include "server/services.h"
+
+/* Room in a request for the function's name and for protobuf's tags. */
+enum { REQUEST_OVERHEAD = 1024 };
+
+typedef struct unary {
+  rw_origin origin;
+  atomic_size_t references;
+  rw_stream *stream;
+  const rw_function *function; /* set beforehand for Send */
+  rw_time deadline;
+  /* From the metadata; one byte over the limit, so that a longer name matches none. */
+  char name[RW_MAX_NAME + 2];
+  bool answered;
+  bool answer_due; /* nobody has taken it upon itself to send the answer yet */
+  rw_status code;
+  rw_buffer *payload;
+} unary;
+
+static unary *unary_of(rw_origin *origin) { return RW_CONTAINER(origin, unary, origin); }
+
+static void ref(rw_origin *origin) { unary_of(origin)->references++; }
+
+static void unref(rw_origin *origin) {
+  unary *call = unary_of(origin);
+  if (--call->references == 0) {
+    rw_buffer_unref(call->payload);
+    rw_stream_release(call->stream);
+    rw_server_unref(origin->server);
+    free(call);
+  }
+}
+
+static void answer(rw_origin *origin, const rw_call *answered, rw_status code, rw_buffer *payload) {
+  (void)answered;
+  unary *call = unary_of(origin);
+  call->answered = true;
+  call->answer_due = true;
+  call->code = code;
+  call->payload = rw_buffer_ref(payload);
+}
+
+static void send_answer(const unary *call) {
+  if (call->code == RW_OK) {
+    grpc_byte_buffer *response = rw_slices_create_field(rw_buffer_size(call->payload));
+    rw_slices_append_all(response, call->payload);
+    rw_stream_write(call->stream, response);
+    rw_stream_finish(call->stream, NULL);
+    return;
+  }
+  rw_bytes text = rw_buffer_segment(call->payload, 0);
+  rw_error error;
+  rw_fail(&error, call->code, "%.*s", (int)text.size, (const char *)text.data);
+  rw_stream_finish(call->stream, &error);
+}
+
+static void flush_and_unlock(rw_origin *origin) {
+  unary *call = unary_of(origin);
+  bool due = call->answer_due;
+  call->answer_due = false;
+  pthread_mutex_unlock(&origin->server->lock);
+  if (due) {
+    send_answer(call);
+  }
+}
+
+static void close_call(rw_origin *origin, const rw_error *reason) {
+  unary *call = unary_of(origin);
+  if (call->answer_due) {
+    call->answer_due = false;
+    send_answer(call);
+  } else if (!call->answered) {
+    rw_stream_finish(call->stream, reason);
+  }
+}
+
+static rw_status dispatch(unary *call, const grpc_byte_buffer *message, upb_Arena *arena,
+                          rw_error *error) {
+  upb_StringView bytes = message == NULL ? rw_view("") : rw_slices_flatten(message, arena);
+  const paddle_distributed_RpcRequest *request = paddle_distributed_RpcRequest_parse_ex(
+      bytes.data, bytes.size, NULL, kUpb_DecodeOption_AliasString, arena);
+  if (message == NULL || request == NULL) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "the call brought no well-formed paddle.distributed.RpcRequest");
+  }
+  upb_StringView name = paddle_distributed_RpcRequest_function(request);
+  upb_StringView body = paddle_distributed_RpcRequest_message(request);
+  rw_buffer *payload = rw_buffer_copy(body.data, body.size);
+  rw_origin *origin = &call->origin;
+  pthread_mutex_lock(&origin->server->lock);
+  rw_status status = rw_dispatch_admit(origin, name.size > 0 ? name : rw_view(call->name),
+                                       body.size, &call->function, error);
+  if (status == RW_OK) {
+    rw_dispatch_submit(rw_dispatch_begin(origin, call->function, call->deadline), payload);
+  } else {
+    rw_buffer_unref(payload);
+  }
+  flush_and_unlock(origin);
+  return status;
+}
+
+static bool on_request(void *context, const grpc_byte_buffer *message) {
+  unary *call = context;
+  upb_Arena *arena = rw_arena_create();
+  rw_error error;
+  if (dispatch(call, message, arena, &error) != RW_OK) {
+    rw_stream_finish(call->stream, &error);
+  }
+  upb_Arena_Free(arena);
+  return false;
+}
+
+static void on_closed(void *context, rw_status code, const char *details) {
+  (void)code;
+  (void)details;
+  rw_origin *origin = &((unary *)context)->origin;
+  pthread_mutex_lock(&origin->server->lock);
+  rw_origin_closed(origin);
+  pthread_mutex_unlock(&origin->server->lock);
+  unref(origin);
+}
+
+static void echo(rw_call *call, void *context) {
+  (void)context;
+  rw_call_reply(call, rw_call_request(call));
+}
+
+static void serve(void *context, const rw_incoming *incoming) {
+  static const rw_function send = {"Send", echo, NULL};
+  static const rw_origin_methods methods = {.answer = answer,
+                                            .flush_and_unlock = flush_and_unlock,
+                                            .close = close_call,
+                                            .ref = ref,
+                                            .unref = unref};
+  static const rw_stream_events events = {.received = on_request, .closed = on_closed};
+  rw_server *server = context;
+  const rw_settings *settings = &server->node->settings;
+  unary *call = RW_NEW(unary);
+  call->references = 1;
+  call->stream = rw_stream_adopt(incoming->call);
+  call->function = incoming->method == RW_METHOD_SEND ? &send : NULL;
+  call->deadline = incoming->deadline;
+  rw_view_to_string(call->name, sizeof call->name, rw_incoming_header(incoming, RW_KEY_FUNCTION));
+  call->origin.max_request = settings->max_client_payload;
+  call->origin.max_reply = RW_MIN(settings->max_payload, (uint64_t)INT32_MAX - REQUEST_OVERHEAD);
+  rw_stream_start(call->stream, &events, call);
+  pthread_mutex_lock(&server->lock);
+  rw_origin_open(&call->origin, &methods, server, &incoming->caller);
+  pthread_mutex_unlock(&server->lock);
+}
+
+void rw_base_service_attach(rw_server *server) {
+  size_t max_message = server->node->settings.max_client_payload + REQUEST_OVERHEAD;
+  rw_listener_route(server->listener, RW_METHOD_SEND, max_message, serve, server);
+  rw_listener_route(server->listener, RW_METHOD_INVOKE, max_message, serve, server);
+}

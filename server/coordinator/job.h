@@ -1,0 +1,63 @@
+/* One job as its coordinator holds it. A state machine with no I/O, thread, lock or clock: events
+ * and the time go in, and what to send comes out. */
+#ifndef RW_SERVER_COORDINATOR_JOB_H
+#define RW_SERVER_COORDINATOR_JOB_H
+
+#include "common/base/clock.h"
+#include "common/membership/worker_table.h"
+#include "common/rpc/prober.h"
+#include "proto/coordinator.upb.h"
+
+typedef struct rw_job rw_job;
+
+/* One stream from a worker, embedded in whatever carries it. Start from {.origin = ...}. */
+typedef struct rw_line {
+  rw_address origin; /* where it came from; an empty IP if that is not known */
+  struct rw_member *member;
+  bool hung_up;
+} rw_line;
+
+/* None of these may call back into the job. */
+typedef struct rw_job_output {
+  /* `message` is an encoded ToWorker, and borrowed. */
+  void (*send)(void *context, rw_line *line, rw_buffer *message);
+  /* Ends the stream after what was sent. The job has forgotten the line. */
+  void (*hang_up)(void *context, rw_line *line);
+  /* To be answered through rw_job_probed. */
+  void (*probe)(void *context, const rw_address *address, bool suspect, uint64_t incarnation);
+  void *context;
+} rw_job_output;
+
+typedef struct rw_job_config {
+  uint64_t instance;
+  int32_t world_size;
+  bool in_rank_zero;
+  /* The workers, if the job starts from a table. One that has not joined within `join_timeout` is
+   * then lost. */
+  const rw_worker_table *workers;
+  rw_time join_timeout;
+} rw_job_config;
+
+/* Free it with rw_job_destroy, which hangs up on every line. */
+rw_job *rw_job_create(const rw_job_config *config, const rw_job_output *output);
+void rw_job_destroy(rw_job *job);
+
+/* `size` is that of the encoded message. */
+void rw_job_receive(rw_job *job, rw_line *line, const rankwire_v1_FromWorker *message, size_t size);
+/* Tells the line why it is not served, and hangs up. */
+void rw_job_refuse(rw_job *job, rw_line *line, const rw_error *reason);
+/* The line's stream has ended. Not needed after `hang_up`. */
+void rw_job_disconnected(rw_job *job, rw_line *line);
+void rw_job_probed(rw_job *job, uint64_t incarnation, rw_probe_result result);
+/* The process that was started as `rank` has ended. */
+void rw_job_exited(rw_job *job, rw_rank rank, const char *how);
+
+/* Returns how long to wait before the next tick. */
+rw_time rw_job_tick(rw_job *job, rw_time now);
+
+/* Whether the job has run, and every worker is gone. */
+bool rw_job_has_ended(const rw_job *job);
+
+void rw_job_describe(const rw_job *job, rankwire_v1_JobStatus *status, upb_Arena *arena);
+
+#endif

@@ -1,0 +1,254 @@
+#include "server/dispatch.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/message.h"
+#include "common/rpc/runtime.h"
+
+/* Each holds a thread. Past this, refusing is better than to run out of threads or to deadlock. */
+enum { MAX_WAITING_HANDLERS = 4096 };
+
+void rw_origin_open(rw_origin *origin, const rw_origin_methods *methods, rw_server *server,
+                    const rw_identity *identity) {
+  origin->methods = methods;
+  origin->server = server;
+  origin->identity = *identity;
+  server->references++;
+  LIST_INSERT_HEAD(&server->origins, origin, origins);
+}
+
+void rw_origin_closed(rw_origin *origin) {
+  for (rw_call *call = LIST_FIRST(&origin->calls); call != NULL;) {
+    rw_call *following = LIST_NEXT(call, calls);
+    rw_dispatch_cancel(call, NULL);
+    call = following;
+  }
+  LIST_REMOVE(origin, origins);
+}
+
+rw_buffer *rw_error_payload(const rw_error *error) {
+  return rw_buffer_copy(error->message, strlen(error->message));
+}
+
+rw_status rw_dispatch_admit(const rw_origin *origin, upb_StringView name, uint64_t size,
+                            const rw_function **function, rw_error *error) {
+  const rw_server *server = origin->server;
+  if (server->phase != RW_SERVING) {
+    return rw_fail(error, RW_UNAVAILABLE, "the server is stopping, and did not run the call");
+  }
+  if (size > origin->max_request) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED,
+                   "the request has %" PRIu64 " bytes, past the server's limit of %" PRIu64
+                   ": send less, or raise its %s",
+                   size, origin->max_request,
+                   origin->max_request == server->node->settings.max_payload
+                       ? "max_payload"
+                       : "max_client_payload");
+  }
+  upb_value found;
+  if (*function != NULL) {
+    return RW_OK;
+  }
+  if (upb_strtable_lookup2(&server->functions, name.size == 0 ? "" : name.data, name.size,
+                           &found)) {
+    *function = upb_value_getptr(found);
+    return RW_OK;
+  }
+  if (name.size == 0) {
+    return rw_fail(error, RW_NOT_FOUND,
+                   "the call names no function, and the server has no default handler: name one "
+                   "(from a stock client, in the metadata key rankwire-function)");
+  }
+  name.size = RW_MIN(name.size, (size_t)RW_MAX_NAME);
+  return rw_fail(error, RW_NOT_FOUND,
+                 "no function named \"%.*s\" is registered: check the name, and register functions "
+                 "before the agent starts",
+                 RW_VIEW(name));
+}
+
+static bool from_member(const rw_call *call) { return call->origin->worker[0] != '\0'; }
+
+rw_call *rw_dispatch_begin(rw_origin *origin, const rw_function *function, rw_time deadline) {
+  rw_server *server = origin->server;
+  rw_call *call = RW_NEW(rw_call);
+  *call = (rw_call){.origin = origin, .function = function, .deadline = deadline, .awaited = true};
+  origin->methods->ref(origin);
+  LIST_INSERT_HEAD(&origin->calls, call, calls);
+  server->awaited++;
+  server->busy += from_member(call);
+  server->received += from_member(call);
+  return call;
+}
+
+static void dequeue(rw_call *call) {
+  if (!call->dequeued && call->origin->methods->dequeued != NULL) {
+    call->origin->methods->dequeued(call->origin, call);
+  }
+  call->dequeued = true;
+}
+
+/* Ends one of the three holds on a call. The caller has a reference of its own to the origin. */
+static void let_go(rw_call *call, bool *hold) {
+  rw_origin *origin = call->origin;
+  *hold = false;
+  bool busy = call->awaited || call->in_pool;
+  if (!busy && hold != &call->in_hand) {
+    origin->server->busy -= from_member(call);
+  }
+  if (!busy && !call->in_hand) {
+    dequeue(call);
+    rw_buffer_unref(call->request);
+    free(call);
+    origin->methods->unref(origin);
+  }
+}
+
+static void stop_awaiting(rw_call *call) {
+  rw_origin *origin = call->origin;
+  rw_server *server = origin->server;
+  LIST_REMOVE(call, calls);
+  if (origin->methods->forget != NULL) {
+    origin->methods->forget(origin, call);
+  }
+  server->awaited--;
+  if (call->cancelled || server->phase != RW_SERVING) {
+    pthread_cond_broadcast(&server->calls_changed);
+  }
+  let_go(call, &call->awaited);
+}
+
+static void answer_with_error(rw_call *call, const rw_error *error) {
+  rw_buffer *message = rw_error_payload(error);
+  call->origin->methods->answer(call->origin, call, error->code, message);
+  rw_buffer_unref(message);
+}
+
+void rw_dispatch_cancel(rw_call *call, const rw_error *reason) {
+  if (reason != NULL) {
+    answer_with_error(call, reason);
+  }
+  call->cancelled = true;
+  stop_awaiting(call);
+}
+
+static rw_status check_runnable(const rw_call *call, rw_error *error) {
+  if (call->deadline <= rw_now()) {
+    return rw_fail(error, RW_DEADLINE_EXCEEDED,
+                   "timed out in the server's queue: raise the timeout, or the server's threads");
+  }
+  if (rw_pool_waiting(call->origin->server->node->pool) >= MAX_WAITING_HANDLERS) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED,
+                   "%d handlers are waiting for calls of their own, so this one did not run: keep "
+                   "fewer calls in flight, or have the handlers reply from a callback",
+                   MAX_WAITING_HANDLERS);
+  }
+  return RW_OK;
+}
+
+static void run(rw_task *task) {
+  rw_call *call = RW_CONTAINER(task, rw_call, task);
+  rw_origin *origin = call->origin;
+  rw_server *server = origin->server;
+  rw_error error;
+  origin->methods->ref(origin);
+  pthread_mutex_lock(&server->lock);
+  dequeue(call);
+  if (call->awaited && check_runnable(call, &error) != RW_OK) {
+    rw_dispatch_cancel(call, &error);
+  }
+  bool wanted = call->awaited;
+  call->in_hand = wanted;
+  origin->methods->flush_and_unlock(origin);
+  if (wanted) {
+    call->function->handler(call, call->function->context);
+  }
+  pthread_mutex_lock(&server->lock);
+  let_go(call, &call->in_pool);
+  pthread_mutex_unlock(&server->lock);
+  origin->methods->unref(origin);
+}
+
+void rw_dispatch_submit(rw_call *call, rw_buffer *request) {
+  if (request == NULL) {
+    rw_error error;
+    rw_fail(&error, RW_RESOURCE_EXHAUSTED, "the server has no memory for the request: send less");
+    rw_dispatch_cancel(call, &error);
+    return;
+  }
+  call->request = request;
+  call->in_pool = true;
+  call->task.run = run;
+  rw_pool_submit(call->origin->server->node->pool, RW_TASK_HANDLER, &call->task);
+}
+
+static void end_call(rw_call *call, rw_buffer *reply, const rw_error *error) {
+  if (rw_runtime_forked()) {
+    return;
+  }
+  rw_origin *origin = call->origin;
+  origin->methods->ref(origin);
+  pthread_mutex_lock(&origin->server->lock);
+  if (call->awaited) {
+    if (error == NULL) {
+      origin->methods->answer(origin, call, RW_OK, reply);
+    } else {
+      answer_with_error(call, error);
+    }
+    stop_awaiting(call);
+  }
+  let_go(call, &call->in_hand);
+  origin->methods->flush_and_unlock(origin);
+  origin->methods->unref(origin);
+}
+
+void rw_call_reply(rw_call *call, rw_buffer *reply) {
+  if (rw_buffer_size(reply) <= call->origin->max_reply &&
+      rw_buffer_count(reply) <= RW_MAX_SEGMENTS) {
+    end_call(call, reply, NULL);
+    return;
+  }
+  rw_error error;
+  rw_fail(&error, RW_RESOURCE_EXHAUSTED,
+          "the reply has %zu bytes in %zu segments, past the server's limit of %" PRIu64
+          " in %d: reply with less, or raise its max_payload",
+          rw_buffer_size(reply), rw_buffer_count(reply), call->origin->max_reply, RW_MAX_SEGMENTS);
+  end_call(call, NULL, &error);
+}
+
+void rw_call_fail(rw_call *call, rw_status code, const char *message) {
+  rw_error error;
+  rw_fail(&error, code == RW_OK ? RW_UNKNOWN : rw_status_from_number(code), "%s",
+          message == NULL ? "the handler failed" : message);
+  end_call(call, NULL, &error);
+}
+
+rw_buffer *rw_call_request(const rw_call *call) { return call->request; }
+
+const char *rw_call_function(const rw_call *call) { return call->function->name; }
+
+const rw_identity *rw_call_identity(const rw_call *call) { return &call->origin->identity; }
+
+const char *rw_call_worker(const rw_call *call) {
+  return from_member(call) ? call->origin->worker : NULL;
+}
+
+double rw_call_time_left(const rw_call *call) {
+  return rw_seconds(call->deadline == RW_NEVER ? RW_NEVER : RW_MAX(call->deadline - rw_now(), 0));
+}
+
+bool rw_call_cancelled(const rw_call *call) { return call->cancelled || rw_runtime_forked(); }
+
+bool rw_call_wait_cancelled(rw_call *call, double seconds) {
+  if (!rw_call_cancelled(call)) {
+    rw_server *server = call->origin->server;
+    rw_time deadline = rw_after(rw_span(seconds));
+    pthread_mutex_lock(&server->lock);
+    while (!call->cancelled && rw_pool_wait(&server->calls_changed, &server->lock, deadline)) {
+    }
+    pthread_mutex_unlock(&server->lock);
+  }
+  return rw_call_cancelled(call);
+}

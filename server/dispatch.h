@@ -1,0 +1,113 @@
+/* Where both ways in meet: a request finds its function, waits for a slot, runs, and is answered.
+ */
+#ifndef RW_SERVER_DISPATCH_H
+#define RW_SERVER_DISPATCH_H
+
+#include <stdatomic.h>
+#include <upb/hash/str_table.h>
+
+#include "server/server.h"
+
+typedef struct rw_function {
+  const char *name; /* empty for the default handler */
+  rw_handler_fn handler;
+  void *context;
+} rw_function;
+
+typedef struct rw_origin rw_origin;
+
+/* All but `ref` and `unref` are called with the server's lock. */
+typedef struct rw_origin_methods {
+  /* The call no longer waits in the queue. May be NULL. */
+  void (*dequeued)(rw_origin *origin, const rw_call *call);
+  /* Nobody waits for the call any more. May be NULL. */
+  void (*forget)(rw_origin *origin, const rw_call *call);
+  /* Queues the reply; or, unless `code` is RW_OK, the error whose message is `payload`. */
+  void (*answer)(rw_origin *origin, const rw_call *call, rw_status code, rw_buffer *payload);
+  /* Sends what has been queued, and releases the lock. */
+  void (*flush_and_unlock)(rw_origin *origin);
+  /* Sends what has been queued, and closes. */
+  void (*close)(rw_origin *origin, const rw_error *reason);
+  void (*ref)(rw_origin *origin);
+  void (*unref)(rw_origin *origin);
+} rw_origin_methods;
+
+/* A stream that requests arrive on: a peer's, or one unary call. */
+struct rw_origin {
+  const rw_origin_methods *methods;
+  rw_server *server;
+  rw_identity identity;
+  char worker[RW_MAX_NAME + 1]; /* empty for a caller that is no member of the job */
+  uint64_t incarnation;
+  uint64_t max_request;
+  uint64_t max_reply;
+  LIST_ENTRY(rw_origin) origins;
+  LIST_HEAD(, rw_call) calls; /* those that the caller waits for */
+};
+
+struct rw_call {
+  rw_origin *origin;
+  const rw_function *function;
+  rw_buffer *request;
+  rw_time deadline;
+  uint64_t id;  /* the origin's own */
+  int64_t cost; /* likewise */
+  int lane;     /* likewise */
+  rw_task task;
+  LIST_ENTRY(rw_call) calls;
+  /* It is freed when none of these three holds. */
+  bool awaited;
+  bool in_pool; /* queued, or its handler is running */
+  bool in_hand; /* its handler has it, and has not ended it */
+  bool dequeued;
+  atomic_bool cancelled;
+};
+
+typedef enum rw_server_phase { RW_SERVING, RW_DRAINING, RW_STOPPED } rw_server_phase;
+
+/* Its origins keep it alive, so that a call can be ended after rw_server_destroy. */
+struct rw_server {
+  rw_node *node; /* gone once the server is destroyed */
+  bool owns_node;
+  rw_listener *listener; /* NULL once stopped */
+  rw_address_text address;
+  atomic_size_t references;
+
+  pthread_mutex_t lock; /* guards the rest, and every origin and call */
+  pthread_cond_t calls_changed;
+  upb_Arena *arena; /* holds the functions */
+  upb_strtable functions;
+  rw_server_phase phase;
+  LIST_HEAD(, rw_origin) origins;
+  size_t awaited;
+  /* Of the job's own workers' calls: how many are awaited or in the pool, and how many came. */
+  size_t busy;
+  uint64_t received;
+};
+
+/* These need the server's lock. */
+
+/* Lists the origin. `origin` holds a reference to the server, which its owner drops at last. */
+void rw_origin_open(rw_origin *origin, const rw_origin_methods *methods, rw_server *server,
+                    const rw_identity *identity);
+/* Cancels its calls, and takes it off the list. */
+void rw_origin_closed(rw_origin *origin);
+
+/* Finds the reason to refuse a request of `size` bytes, or else, unless `*function` is set already,
+ * the function of that name. */
+RW_MUST_USE rw_status rw_dispatch_admit(const rw_origin *origin, upb_StringView name, uint64_t size,
+                                        const rw_function **function, rw_error *error);
+
+/* A call whose request is yet to arrive. */
+rw_call *rw_dispatch_begin(rw_origin *origin, const rw_function *function, rw_time deadline);
+/* Takes over `request`; NULL means that there was no memory for it. */
+void rw_dispatch_submit(rw_call *call, rw_buffer *request);
+
+/* Ends the wait for an awaited call, which may free it: with `reason` as its answer, or with none
+ * if that is NULL. */
+void rw_dispatch_cancel(rw_call *call, const rw_error *reason);
+
+/* An error's message as the payload of an answer. */
+rw_buffer *rw_error_payload(const rw_error *error);
+
+#endif

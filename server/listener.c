@@ -1,0 +1,226 @@
+#include "server/listener.h"
+
+#include <errno.h>
+#include <grpc/support/time.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "common/base/log.h"
+#include "common/base/memory.h"
+#include "common/rpc/channel.h"
+#include "common/rpc/slices.h"
+#include "common/rpc/sockets.h"
+#include "common/rpc/stream.h"
+
+/* A standing request for the next call. */
+typedef struct acceptor {
+  rw_operation operation;
+  rw_listener *listener;
+  grpc_call *call;
+  grpc_call_details details;
+  grpc_metadata_array metadata;
+} acceptor;
+
+struct rw_listener {
+  rw_node *node;
+  struct {
+    rw_service_fn service;
+    void *context;
+  } routes[RW_METHODS];
+  size_t max_message;
+  grpc_server *server; /* NULL before the start */
+  rw_socket_claim claim;
+  acceptor acceptors[8];
+  rw_operation shutdown;
+
+  pthread_mutex_t lock;
+  pthread_cond_t quiet;
+  bool stopping;
+  size_t operations;
+};
+
+rw_listener *rw_listener_create(rw_node *node) {
+  rw_listener *listener = RW_NEW(rw_listener);
+  listener->node = node;
+  pthread_mutex_init(&listener->lock, NULL);
+  pthread_cond_init(&listener->quiet, NULL);
+  return listener;
+}
+
+void rw_listener_route(rw_listener *listener, rw_method method, size_t max_message,
+                       rw_service_fn service, void *context) {
+  listener->routes[method].service = service;
+  listener->routes[method].context = context;
+  listener->max_message = RW_MAX(listener->max_message, max_message);
+}
+
+static rw_time local_deadline(gpr_timespec deadline) {
+  gpr_timespec now = gpr_now(deadline.clock_type);
+  return rw_after(rw_span((double)deadline.tv_sec - (double)now.tv_sec +
+                          ((deadline.tv_nsec - now.tv_nsec) / 1e9)));
+}
+
+static rw_status admit(const acceptor *from, rw_incoming *incoming, rw_error *error) {
+  const rw_listener *listener = from->listener;
+  const rw_credentials *credentials = listener->node->credentials;
+  upb_StringView path = rw_slice_view(&from->details.method);
+  RW_TRY(rw_credentials_peer(credentials, from->call, &incoming->caller, error));
+  incoming->method = rw_method_find(path);
+  if (incoming->method == RW_METHODS || listener->routes[incoming->method].service == NULL) {
+    return rw_fail(error, RW_UNIMPLEMENTED,
+                   "%.*s is not served here: a worker and its coordinator have different ports",
+                   RW_VIEW(path));
+  }
+  return rw_access_check(incoming->method, &incoming->caller, rw_credentials_self(credentials),
+                         error);
+}
+
+static void request_call(acceptor *next) {
+  rw_listener *listener = next->listener;
+  grpc_completion_queue *queue = rw_pool_queue(listener->node->pool);
+  grpc_call_details_init(&next->details);
+  grpc_metadata_array_init(&next->metadata);
+  listener->operations +=
+      grpc_server_request_call(listener->server, &next->call, &next->details, &next->metadata,
+                               queue, queue, &next->operation) == GRPC_CALL_OK;
+}
+
+static void end_operation_and_unlock(rw_listener *listener) {
+  if (--listener->operations == 0) {
+    pthread_cond_signal(&listener->quiet);
+  }
+  pthread_mutex_unlock(&listener->lock);
+}
+
+static void on_call(rw_operation *operation, bool ok) {
+  acceptor *from = RW_CONTAINER(operation, acceptor, operation);
+  rw_listener *listener = from->listener;
+  if (ok) {
+    rw_incoming incoming = {.call = from->call,
+                            .deadline = local_deadline(from->details.deadline),
+                            .metadata = &from->metadata};
+    rw_error error;
+    if (admit(from, &incoming, &error) == RW_OK) {
+      listener->routes[incoming.method].service(listener->routes[incoming.method].context,
+                                                &incoming);
+    } else {
+      rw_log(RW_LOG_INFO, "refused a call: %s", error.message);
+      rw_stream_refuse(from->call, &error);
+    }
+  }
+  grpc_call_details_destroy(&from->details);
+  grpc_metadata_array_destroy(&from->metadata);
+  pthread_mutex_lock(&listener->lock);
+  if (!listener->stopping) {
+    request_call(from);
+  }
+  end_operation_and_unlock(listener);
+}
+
+/* gRPC does not say why it could not bind, so try the same. */
+static rw_status explain_bind(const rw_address *address, rw_error *error) {
+  struct sockaddr_storage raw;
+  socklen_t size = rw_address_to_socket(address, &raw);
+  int descriptor = socket(raw.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  int cause = EADDRINUSE;
+  if (descriptor < 0 || bind(descriptor, (struct sockaddr *)&raw, size) != 0) {
+    cause = errno;
+  }
+  if (descriptor >= 0) {
+    close(descriptor);
+  }
+  rw_address_text text = rw_address_format(address);
+  if (cause == EADDRINUSE) {
+    return rw_fail(error, RW_ALREADY_EXISTS,
+                   "cannot listen at %s: the port is taken, perhaps by another job; choose another",
+                   text.text);
+  }
+  return rw_fail(error, RW_INVALID_ARGUMENT,
+                 "cannot listen at %s: %s; give an address of this host, and a port above 1023",
+                 text.text, strerror(cause));
+}
+
+rw_status rw_listener_start(rw_listener *listener, rw_address *address, rw_error *error) {
+  rw_node *node = listener->node;
+  grpc_server *server = rw_grpc_server_create(node, listener->max_message);
+  int port = grpc_server_add_http2_port(server, rw_address_format(address).text,
+                                        rw_credentials_for_server(node->credentials));
+  if (port == 0) {
+    grpc_server_destroy(server);
+    return explain_bind(address, error);
+  }
+  address->port = (uint16_t)port;
+  listener->server = server;
+  listener->claim = (rw_socket_claim){.address = *address, .listening = true};
+  rw_sockets_claim(&listener->claim);
+  grpc_server_register_completion_queue(server, rw_pool_queue(node->pool), NULL);
+  grpc_server_start(server);
+  pthread_mutex_lock(&listener->lock);
+  for (size_t i = 0; i < RW_COUNT(listener->acceptors); i++) {
+    listener->acceptors[i] = (acceptor){.operation.done = on_call, .listener = listener};
+    request_call(&listener->acceptors[i]);
+  }
+  pthread_mutex_unlock(&listener->lock);
+  return RW_OK;
+}
+
+static void on_shutdown(rw_operation *operation, bool ok) {
+  (void)ok;
+  rw_listener *listener = RW_CONTAINER(operation, rw_listener, shutdown);
+  pthread_mutex_lock(&listener->lock);
+  end_operation_and_unlock(listener);
+}
+
+static bool wait_until_quiet(rw_listener *listener, rw_time deadline) {
+  pthread_mutex_lock(&listener->lock);
+  while (listener->operations > 0 && rw_pool_wait(&listener->quiet, &listener->lock, deadline)) {
+  }
+  bool quiet = listener->operations == 0;
+  pthread_mutex_unlock(&listener->lock);
+  return quiet;
+}
+
+void rw_listener_destroy(rw_listener *listener, rw_time deadline) {
+  if (listener != NULL && listener->server != NULL) {
+    pthread_mutex_lock(&listener->lock);
+    listener->stopping = true;
+    listener->operations++;
+    pthread_mutex_unlock(&listener->lock);
+    listener->shutdown.done = on_shutdown;
+    grpc_server_shutdown_and_notify(listener->server, rw_pool_queue(listener->node->pool),
+                                    &listener->shutdown);
+    if (!wait_until_quiet(listener, deadline)) {
+      grpc_server_cancel_all_calls(listener->server);
+      wait_until_quiet(listener, RW_NEVER);
+    }
+    grpc_server_destroy(listener->server);
+    rw_sockets_drop(&listener->claim);
+  }
+  free(listener);
+}
+
+upb_StringView rw_incoming_header(const rw_incoming *incoming, const char *key) {
+  for (size_t i = 0; i < incoming->metadata->count; i++) {
+    const grpc_metadata *entry = &incoming->metadata->metadata[i];
+    if (rw_view_equals(rw_slice_view(&entry->key), key)) {
+      return rw_slice_view(&entry->value);
+    }
+  }
+  return rw_view("");
+}
+
+bool rw_incoming_origin(const rw_incoming *incoming, rw_address *address) {
+  /* "ipv4:10.0.0.1:5000" or "ipv6:%5B::1%5D:5000" */
+  char *peer = grpc_call_get_peer(incoming->call);
+  const char *start = strchr(peer, ':');
+  const char *end = strrchr(peer, ':');
+  bool found = start != end;
+  if (found) {
+    size_t bracket = start[1] == '%' ? strlen("%5B") : 0;
+    start += 1 + bracket;
+    end -= bracket;
+    found = start < end && rw_address_from_ip(start, (size_t)(end - start), 0, address);
+  }
+  free(peer);
+  return found;
+}

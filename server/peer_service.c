@@ -1,0 +1,263 @@
+#include <string.h>
+#include <upb/hash/int_table.h>
+
+#include "common/base/log.h"
+#include "common/link/grpc_transport.h"
+#include "common/link/link.h"
+#include "common/membership/worker_table.h"
+#include "common/rpc/methods.h"
+#include "common/rpc/slices.h"
+#include "proto/peer.upb.h"
+#include "server/services.h"
+
+/* Above a page of frames, the longest envelope and a chunk together. */
+static const size_t max_frames_message = 2 * RW_MIB;
+
+/* One caller's stream. It is always read, so that a cancellation gets through. What holds a caller
+ * back is credit: a request uses some, which returns when the request leaves the queue. */
+typedef struct caller {
+  rw_link link;
+  rw_origin origin;
+  upb_Arena *arena; /* holds `calls` */
+  upb_inttable calls;
+  int64_t window;
+  int64_t credit[RW_LANES]; /* what the caller has been given, less what it has used */
+  int64_t owed[RW_LANES];
+  bool pong_due;
+} caller;
+
+static caller *of_link(rw_link *link) { return RW_CONTAINER(link, caller, link); }
+static caller *of_origin(rw_origin *origin) { return RW_CONTAINER(origin, caller, origin); }
+
+static rw_call *find_call(const caller *from, uint64_t id) {
+  upb_value found;
+  return upb_inttable_lookup(&from->calls, id, &found) ? upb_value_getptr(found) : NULL;
+}
+
+static void queue_answer(caller *to, uint64_t id, rw_status code, rw_buffer *payload) {
+  rw_envelope envelope = {.kind = RW_FRAME_REPLY, .id = id, .code = code, .function = ""};
+  rw_writer_message(&to->link.writer, &envelope, payload);
+}
+
+static void dequeued(rw_origin *origin, const rw_call *call) {
+  of_origin(origin)->owed[call->lane] += call->cost;
+}
+
+static void forget(rw_origin *origin, const rw_call *call) {
+  upb_inttable_remove(&of_origin(origin)->calls, call->id, NULL);
+}
+
+static void answer(rw_origin *origin, const rw_call *call, rw_status code, rw_buffer *payload) {
+  queue_answer(of_origin(origin), call->id, code, payload);
+}
+
+static void flush_and_unlock(rw_origin *origin) {
+  rw_link_flush_and_unlock(&of_origin(origin)->link);
+}
+
+static void close_stream(rw_origin *origin, const rw_error *reason) {
+  rw_link_finish(&of_origin(origin)->link, reason);
+}
+
+static void ref(rw_origin *origin) { rw_link_ref(&of_origin(origin)->link); }
+static void unref(rw_origin *origin) { rw_link_unref(&of_origin(origin)->link); }
+
+static rw_status begin_request(caller *from, const rw_envelope *envelope, uint64_t size,
+                               size_t segments, bool *wanted, rw_error *error) {
+  rw_lane lane = rw_lane_of(size);
+  if (envelope->kind != RW_FRAME_REQUEST || find_call(from, envelope->id) != NULL) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "malformed frame: it is no request, or its id is in use");
+  }
+  if (from->credit[lane] <= 0) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "malformed frame: a request came without credit");
+  }
+  if (from->link.ending != NULL) {
+    *wanted = false;
+    return RW_OK;
+  }
+  int64_t cost = rw_request_cost(size, segments);
+  from->credit[lane] -= cost;
+  const rw_function *function = NULL;
+  rw_error refusal;
+  *wanted = rw_dispatch_admit(&from->origin, rw_view(envelope->function), size, &function,
+                              &refusal) == RW_OK;
+  if (!*wanted) {
+    rw_buffer *message = rw_error_payload(&refusal);
+    queue_answer(from, envelope->id, refusal.code, message);
+    rw_buffer_unref(message);
+    from->owed[lane] += cost;
+    return RW_OK;
+  }
+  rw_time span = envelope->timeout_us == 0 ? RW_NEVER : rw_span((double)envelope->timeout_us / 1e6);
+  rw_call *call = rw_dispatch_begin(&from->origin, function, rw_after(span));
+  call->id = envelope->id;
+  call->cost = cost;
+  call->lane = lane;
+  upb_inttable_insert(&from->calls, call->id, upb_value_ptr(call), from->arena);
+  return RW_OK;
+}
+
+static rw_status on_announced(void *context, const rw_envelope *envelope, uint64_t size,
+                              size_t segments, bool *wanted, rw_error *error) {
+  rw_link *link = context;
+  pthread_mutex_lock(link->lock);
+  rw_status status = begin_request(of_link(link), envelope, size, segments, wanted, error);
+  pthread_mutex_unlock(link->lock);
+  return status;
+}
+
+static void on_arrived(void *context, uint64_t id, rw_status code, rw_buffer *payload) {
+  (void)code;
+  rw_link *link = context;
+  pthread_mutex_lock(link->lock);
+  rw_call *call = find_call(of_link(link), id);
+  if (call != NULL && call->request == NULL) {
+    rw_dispatch_submit(call, payload);
+  } else {
+    rw_buffer_unref(payload);
+  }
+  pthread_mutex_unlock(link->lock);
+}
+
+static rw_status on_signalled(void *context, rw_frame_kind kind, uint8_t code, uint64_t id,
+                              rw_error *error) {
+  (void)code;
+  if (kind != RW_FRAME_PING && kind != RW_FRAME_CANCEL && kind != RW_FRAME_ABANDON) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "malformed frame: a caller sends no kind %d", kind);
+  }
+  rw_link *link = context;
+  pthread_mutex_lock(link->lock);
+  rw_call *call = find_call(of_link(link), id);
+  if (kind == RW_FRAME_PING) {
+    of_link(link)->pong_due = true;
+  } else if (call != NULL) {
+    rw_dispatch_cancel(call, NULL);
+  } else {
+    rw_writer_abandon(&link->writer, id);
+  }
+  pthread_mutex_unlock(link->lock);
+  return RW_OK;
+}
+
+/* Credit is given only as it leaves, so a caller that reads no replies soon has none. */
+static void fill(rw_link *link) {
+  caller *to = of_link(link);
+  if (!rw_writer_has_room(&link->writer, RW_LANE_SMALL)) {
+    return;
+  }
+  for (rw_lane lane = RW_LANE_SMALL; lane < RW_LANES; lane++) {
+    if (to->owed[lane] > to->window / 4) {
+      rw_writer_signal(&link->writer, RW_FRAME_CREDIT, (uint8_t)lane, (uint64_t)to->owed[lane]);
+      to->credit[lane] += to->owed[lane];
+      to->owed[lane] = 0;
+    }
+  }
+  if (to->pong_due) {
+    rw_writer_signal(&link->writer, RW_FRAME_PONG, 0, 0);
+    to->pong_due = false;
+  }
+}
+
+static void on_closed(rw_link *link, rw_status code, const char *details) {
+  if (code == RW_INVALID_ARGUMENT) {
+    rw_log(RW_LOG_INFO, "closed the stream of a caller: %s", details);
+  }
+  rw_origin_closed(&of_link(link)->origin);
+}
+
+static void destroy(rw_link *link) {
+  caller *from = of_link(link);
+  upb_Arena_Free(from->arena);
+  rw_server_unref(from->origin.server);
+  free(from);
+}
+
+static bool differ(uint64_t known, uint64_t claimed) {
+  return known != 0 && claimed != 0 && known != claimed;
+}
+
+rw_status rw_peer_check_member(const rw_worker_table *workers, const char *name,
+                               uint64_t incarnation, rw_error *error) {
+  rw_worker_row row;
+  if (rw_worker_table_find(workers, name, RW_NO_RANK, &row, NULL) != RW_OK ||
+      differ(row.incarnation, incarnation) || row.info.state == RW_LOST) {
+    return rw_fail(error, RW_FAILED_PRECONDITION,
+                   "this process of \"%s\" is no longer a member of the job: it was declared lost, "
+                   "or is left over from an earlier run; restart it",
+                   name);
+  }
+  return RW_OK;
+}
+
+static rw_status greet(const rw_node *node, const rw_incoming *incoming, caller *from,
+                       rw_error *error) {
+  upb_StringView bytes = rw_incoming_header(incoming, RW_KEY_HELLO);
+  const rankwire_v1_PeerHello *hello =
+      rankwire_v1_PeerHello_parse(bytes.data, bytes.size, from->arena);
+  if (hello == NULL) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "%s holds no rankwire.v1.PeerHello", RW_KEY_HELLO);
+  }
+  RW_TRY(rw_access_check_job(rankwire_v1_PeerHello_job(hello),
+                             rw_credentials_self(node->credentials), error));
+  rw_worker_self self = rw_worker_table_self(node->workers);
+  upb_StringView to = rankwire_v1_PeerHello_to_name(hello);
+  if (self.name[0] == '\0') {
+    return RW_OK; /* a server on its own has no members */
+  }
+  if (differ(self.instance, rankwire_v1_PeerHello_instance(hello)) ||
+      differ(self.incarnation, rankwire_v1_PeerHello_to_incarnation(hello)) ||
+      (to.size > 0 && !rw_view_equals(to, self.name))) {
+    return rw_fail(error, RW_FAILED_PRECONDITION,
+                   "the address now belongs to another process (\"%s\"), or to another run of the "
+                   "job: check that all workers have the same table",
+                   self.name);
+  }
+  upb_StringView name = rankwire_v1_PeerHello_from_name(hello);
+  if (name.size == 0 || incoming->caller.role != RW_ROLE_WORKER) {
+    return RW_OK;
+  }
+  rw_view_to_string(from->origin.worker, sizeof from->origin.worker, name);
+  from->origin.incarnation = rankwire_v1_PeerHello_from_incarnation(hello);
+  return rw_peer_check_member(node->workers, from->origin.worker, from->origin.incarnation, error);
+}
+
+static void serve(void *context, const rw_incoming *incoming) {
+  static const rw_origin_methods methods = {dequeued,     forget, answer, flush_and_unlock,
+                                            close_stream, ref,    unref};
+  static const rw_link_events events = {.frames = {on_announced, on_arrived, on_signalled},
+                                        .fill = fill,
+                                        .closed = on_closed,
+                                        .destroy = destroy};
+  rw_server *server = context;
+  const rw_settings *settings = &server->node->settings;
+  caller *from = RW_NEW(caller);
+  from->arena = rw_arena_create();
+  rw_error error;
+  pthread_mutex_lock(&server->lock);
+  rw_status status = server->phase == RW_SERVING
+                         ? greet(server->node, incoming, from, &error)
+                         : rw_fail(&error, RW_UNAVAILABLE, "the server is stopping");
+  if (status != RW_OK) {
+    pthread_mutex_unlock(&server->lock);
+    rw_stream_refuse(incoming->call, &error);
+    upb_Arena_Free(from->arena);
+    free(from);
+    return;
+  }
+  upb_inttable_init(&from->calls, from->arena);
+  from->window = (int64_t)settings->queue_bytes;
+  from->owed[RW_LANE_SMALL] = from->window;
+  from->owed[RW_LANE_LARGE] = from->window;
+  from->origin.max_request = incoming->caller.role == RW_ROLE_WORKER ? settings->max_payload
+                                                                     : settings->max_client_payload;
+  from->origin.max_reply = settings->max_payload;
+  rw_origin_open(&from->origin, &methods, server, &incoming->caller);
+  rw_link_start(&from->link, rw_grpc_transport_create(rw_stream_adopt(incoming->call)), &events,
+                &server->lock);
+  rw_link_flush_and_unlock(&from->link);
+}
+
+void rw_peer_service_attach(rw_server *server) {
+  rw_listener_route(server->listener, RW_METHOD_EXCHANGE, max_frames_message, serve, server);
+}

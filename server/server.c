@@ -1,0 +1,164 @@
+#include "server/server.h"
+
+#include <string.h>
+
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/message.h"
+#include "common/base/text.h"
+#include "common/rpc/runtime.h"
+#include "server/services.h"
+
+rw_server *rw_server_create_on(rw_node *node) {
+  rw_server *server = RW_NEW(rw_server);
+  server->node = node;
+  server->references = 1;
+  server->arena = rw_arena_create();
+  upb_strtable_init(&server->functions, 8, server->arena);
+  pthread_mutex_init(&server->lock, NULL);
+  pthread_cond_init(&server->calls_changed, NULL);
+  server->listener = rw_listener_create(node);
+  rw_base_service_attach(server);
+  rw_peer_service_attach(server);
+  return server;
+}
+
+rw_status rw_server_create(const rw_options *options, rw_server **server, rw_error *error) {
+  rw_node *node = NULL;
+  RW_TRY(rw_node_create(options, RW_ROLE_WORKER, &node, error));
+  *server = rw_server_create_on(node);
+  (*server)->owns_node = true;
+  return RW_OK;
+}
+
+void rw_server_unref(rw_server *server) {
+  if (--server->references == 0) {
+    upb_Arena_Free(server->arena);
+    free(server);
+  }
+}
+
+rw_status rw_server_register(rw_server *server, const char *function, rw_handler_fn handler,
+                             void *context, rw_error *error) {
+  RW_TRY(rw_runtime_check(error));
+  if (function != NULL) {
+    RW_TRY(rw_name_check_string("function", function, error));
+  }
+  const char *name = function == NULL ? "" : function;
+  if (handler == NULL) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "the handler for \"%s\" is NULL", name);
+  }
+  pthread_mutex_lock(&server->lock);
+  bool taken = upb_strtable_lookup(&server->functions, name, NULL);
+  if (!taken) {
+    rw_function *added = upb_Arena_Malloc(server->arena, sizeof *added);
+    *added = (rw_function){rw_view_copy(name, server->arena).data, handler, context};
+    upb_strtable_insert(&server->functions, name, strlen(name), upb_value_ptr(added),
+                        server->arena);
+  }
+  pthread_mutex_unlock(&server->lock);
+  if (taken) {
+    return rw_fail(error, RW_ALREADY_EXISTS, "\"%s\" is registered already: choose another name",
+                   function == NULL ? "the default handler" : function);
+  }
+  return RW_OK;
+}
+
+rw_listener *rw_server_listener(rw_server *server) { return server->listener; }
+
+rw_status rw_server_listen(rw_server *server, rw_host_choice *choice, rw_error *error) {
+  if (server->listener == NULL || server->address.text[0] != '\0') {
+    return rw_fail(error, RW_FAILED_PRECONDITION, "a server starts only once: create another");
+  }
+  RW_TRY(rw_listener_start(server->listener, &choice->listen, error));
+  if (choice->advertise.port == 0) {
+    choice->advertise.port = choice->listen.port;
+  }
+  server->address = rw_address_format(&choice->advertise);
+  return RW_OK;
+}
+
+rw_status rw_server_start(rw_server *server, rw_error *error) {
+  RW_TRY(rw_runtime_check(error));
+  const rw_settings *settings = &server->node->settings;
+  rw_host_request request = {&settings->listen, &settings->advertise, settings->ifname, NULL};
+  rw_host_choice choice;
+  RW_TRY(rw_host_choose(&request, &choice, error));
+  return rw_server_listen(server, &choice, error);
+}
+
+const char *rw_server_address(const rw_server *server) { return server->address.text; }
+
+static void close_origin(rw_origin *origin, const rw_error *reason) {
+  for (rw_call *call = LIST_FIRST(&origin->calls); call != NULL;) {
+    rw_call *following = LIST_NEXT(call, calls);
+    rw_dispatch_cancel(call, reason);
+    call = following;
+  }
+  origin->methods->close(origin, reason);
+}
+
+void rw_server_review(rw_server *server) {
+  pthread_mutex_lock(&server->lock);
+  rw_origin *origin = NULL;
+  LIST_FOREACH (origin, &server->origins, origins) {
+    rw_error error;
+    if (origin->worker[0] != '\0' && rw_peer_check_member(server->node->workers, origin->worker,
+                                                          origin->incarnation, &error) != RW_OK) {
+      close_origin(origin, &error);
+    }
+  }
+  pthread_mutex_unlock(&server->lock);
+}
+
+size_t rw_server_activity(rw_server *server, uint64_t *total) {
+  pthread_mutex_lock(&server->lock);
+  size_t busy = server->busy;
+  *total += server->received;
+  pthread_mutex_unlock(&server->lock);
+  return busy;
+}
+
+void rw_server_stop(rw_server *server) {
+  if (rw_runtime_forked()) {
+    return;
+  }
+  pthread_mutex_lock(&server->lock);
+  if (server->phase != RW_SERVING) {
+    while (server->phase != RW_STOPPED) {
+      rw_pool_wait(&server->calls_changed, &server->lock, RW_NEVER);
+    }
+    pthread_mutex_unlock(&server->lock);
+    return;
+  }
+  server->phase = RW_DRAINING;
+  rw_time deadline = rw_after(server->node->settings.close_wait);
+  while (server->awaited > 0 && rw_pool_wait(&server->calls_changed, &server->lock, deadline)) {
+  }
+  rw_error reason;
+  rw_fail(&reason, RW_UNAVAILABLE, "the server stopped before the call had finished");
+  rw_origin *origin = NULL;
+  LIST_FOREACH (origin, &server->origins, origins) {
+    close_origin(origin, &reason);
+  }
+  pthread_mutex_unlock(&server->lock);
+
+  rw_listener_destroy(server->listener, RW_MAX(deadline, rw_after(RW_LISTENER_FAREWELL)));
+
+  pthread_mutex_lock(&server->lock);
+  server->listener = NULL;
+  server->phase = RW_STOPPED;
+  pthread_cond_broadcast(&server->calls_changed);
+  pthread_mutex_unlock(&server->lock);
+}
+
+void rw_server_destroy(rw_server *server) {
+  if (server == NULL || rw_runtime_forked()) {
+    return;
+  }
+  rw_server_stop(server);
+  if (server->owns_node) {
+    rw_node_destroy(server->node);
+  }
+  rw_server_unref(server);
+}

@@ -1,0 +1,27 @@
+/* A server as part of an agent. */
+#ifndef RW_SERVER_SERVER_H
+#define RW_SERVER_SERVER_H
+
+#include <rankwire/server.h>
+
+#include "common/net/host.h"
+#include "server/listener.h"
+
+/* Stop it before `node` is destroyed, and drop its reference afterwards. */
+rw_server *rw_server_create_on(rw_node *node);
+void rw_server_unref(rw_server *server);
+
+/* For a service that shares the port. */
+rw_listener *rw_server_listener(rw_server *server);
+
+/* Listens as `choice` says, and completes its ports. */
+RW_MUST_USE rw_status rw_server_listen(rw_server *server, rw_host_choice *choice, rw_error *error);
+
+/* Closes the streams, and cancels the calls, of callers that the table no longer has. */
+void rw_server_review(rw_server *server);
+
+/* How many calls from the job's workers are under way. Adds how many there have been to `*total`.
+ */
+size_t rw_server_activity(rw_server *server, uint64_t *total);
+
+#endif
