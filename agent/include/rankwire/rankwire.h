@@ -2,6 +2,6 @@
 #ifndef RANKWIRE_RANKWIRE_H
 #define RANKWIRE_RANKWIRE_H
 
-#include <rankwire/agent.h> // IWYU pragma: export
+#include <rankwire/agent.h>  // IWYU pragma: export
 
 #endif

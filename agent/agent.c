@@ -1,0 +1,178 @@
+/* The life of an agent. */
+#include <stdio.h>
+
+#include "agent/state.h"
+#include "client/client.h"
+#include "common/base/log.h"
+#include "common/base/memory.h"
+#include "common/base/random.h"
+#include "common/base/text.h"
+#include "common/rpc/runtime.h"
+#include "server/server.h"
+
+void rw_agent_explain(rw_error *error, const char *doing, rw_time timeout) {
+  if (error->code != RW_DEADLINE_EXCEEDED) {
+    rw_error_prefix(error, "%s", doing);
+  } else if (timeout == RW_NEVER) {
+    rw_error_prefix(error, "timed out %s", doing);
+  } else {
+    rw_error_prefix(error, "timed out after %g s %s", rw_seconds(timeout), doing);
+  }
+}
+
+static void review(rw_timer *timer) {
+  rw_agent *agent = RW_CONTAINER(timer, rw_agent, review);
+  rw_client_review(agent->client);
+  rw_server_review(agent->server);
+}
+
+static void on_change(void *context, const rw_worker_row *row) {
+  rw_agent *agent = context;
+  if (rw_worker_is_gone(row->info.state)) {
+    rw_timer_start(agent->node->timers, &agent->review, 0);
+  }
+}
+
+static rw_status take_place(rw_node *node, const rw_placement *placement, rw_error *error) {
+  const rw_identity *identity = rw_credentials_self(node->credentials);
+  if (identity->role != RW_ROLE_WORKER) {
+    return rw_fail(error, RW_PERMISSION_DENIED,
+                   "the certificate in %s has the %s role, and an agent needs the worker role",
+                   node->settings.certs, rw_role_name(identity->role));
+  }
+  rw_worker_self self = {.incarnation = rw_random_id()};
+  rw_text_copy(self.name, sizeof self.name, placement->name);
+  if (placement->discovery == RW_DISCOVER_TABLE) {
+    RW_TRY(rw_worker_table_digest(node->workers, &self.instance, error));
+  }
+  rw_worker_table_set_self(node->workers, &self);
+  return RW_OK;
+}
+
+rw_status rw_agent_create(const rw_options *options, rw_agent **agent, rw_error *error) {
+  rw_placement placement;
+  rw_node *node = NULL;
+  RW_TRY(rw_runtime_check(error));
+  RW_TRY(rw_placement_resolve(options, &placement, error));
+  RW_TRY(rw_node_create(options, RW_ROLE_WORKER, &node, error));
+  rw_status status = take_place(node, &placement, error);
+  if (status != RW_OK) {
+    rw_node_destroy(node);
+    return status;
+  }
+  rw_agent *created = RW_NEW(rw_agent);
+  created->node = node;
+  created->placement = placement;
+  created->placement.workers = NULL;
+  created->server = rw_server_create_on(node);
+  created->client = rw_client_create_on(node);
+  created->control = rw_control_create(node);
+  created->review.fire = review;
+  rw_worker_table_observe(node->workers, on_change, created);
+  *agent = created;
+  return RW_OK;
+}
+
+rw_server *rw_agent_server(rw_agent *agent) { return agent->server; }
+
+rw_client *rw_agent_client(rw_agent *agent) { return agent->client; }
+
+const rw_worker_table *rw_agent_workers(const rw_agent *agent) { return agent->node->workers; }
+
+static void say_goodbye(rw_agent *agent) {
+  if (rw_control_has_joined(agent->control)) {
+    rw_question question;
+    rw_question_init(&question);
+    rankwire_v1_Request_mutable_leave(question.request, question.arena);
+    rw_question_post(&question, agent->control);
+    rw_question_wait(&question, rw_after(agent->node->settings.close_wait));
+    rw_question_free(&question);
+  }
+}
+
+/* The server stops before the client, since handlers that drain may still make calls. */
+static void stop(rw_agent *agent, bool orderly) {
+  rw_control_stop(agent->control);
+  if (agent->coordinator != NULL) {
+    if (orderly) {
+      rw_coordinator_drain(agent->coordinator);
+    }
+    rw_coordinator_stop(agent->coordinator);
+  }
+  rw_server_stop(agent->server);
+  rw_coordinator_destroy(agent->coordinator);
+  agent->coordinator = NULL;
+  rw_client_stop(agent->client);
+  agent->phase = RW_AGENT_STOPPED;
+}
+
+static rw_status enter(rw_agent *agent, rw_agent_phase from, rw_agent_phase to, const char *verb,
+                       rw_error *error) {
+  static const char *const situations[] = {"has not started", "is starting", "is running already",
+                                           "is shutting down", "has stopped: create another"};
+  RW_TRY(rw_runtime_check(error));
+  if (rw_pool_is_current(agent->node->pool)) {
+    return rw_fail(error, RW_FAILED_PRECONDITION,
+                   "cannot %s an agent from one of its own handlers or callbacks: have another "
+                   "thread do it",
+                   verb);
+  }
+  if (!atomic_compare_exchange_strong(&agent->phase, &from, to)) {
+    return rw_fail(error, RW_FAILED_PRECONDITION, "cannot %s an agent that %s", verb,
+                   situations[from]);
+  }
+  return RW_OK;
+}
+
+rw_status rw_agent_start(rw_agent *agent, rw_error *error) {
+  RW_TRY(enter(agent, RW_AGENT_CREATED, RW_AGENT_STARTING, "start", error));
+  rw_error failure;
+  if (rw_agent_join(agent, &failure) != RW_OK) {
+    say_goodbye(agent);
+    stop(agent, true);
+    return rw_fail_with(error, &failure);
+  }
+  agent->phase = RW_AGENT_RUNNING;
+  return RW_OK;
+}
+
+static void mark_all_completed(rw_worker_table *workers) {
+  rw_worker_row row;
+  for (rw_rank rank = 0; rw_worker_table_find(workers, NULL, rank, &row, NULL) == RW_OK; rank++) {
+    row.info.state = RW_COMPLETED;
+    rw_worker_table_update(workers, &row);
+  }
+}
+
+rw_status rw_agent_shutdown(rw_agent *agent, double timeout, rw_error *error) {
+  rw_time span = RW_NEVER;
+  RW_TRY(rw_timeout_resolve(timeout, &span, error));
+  RW_TRY(enter(agent, RW_AGENT_RUNNING, RW_AGENT_STOPPING, "shut down", error));
+  rw_error failure;
+  if (rw_agent_settle(agent, span, &failure) != RW_OK) {
+    say_goodbye(agent);
+    stop(agent, true);
+    rw_agent_explain(&failure, "shutting down", span);
+    return rw_fail_with(error, &failure);
+  }
+  stop(agent, true);
+  mark_all_completed(agent->node->workers);
+  return RW_OK;
+}
+
+void rw_agent_destroy(rw_agent *agent) {
+  if (agent == NULL || rw_runtime_forked()) {
+    return;
+  }
+  if (agent->phase != RW_AGENT_STOPPED) {
+    stop(agent, false);
+  }
+  rw_worker_table_observe(agent->node->workers, NULL, NULL);
+  rw_timer_finish(agent->node->timers, &agent->review);
+  /* Joins the threads, and so the handlers and callbacks that may still use the parts. */
+  rw_node_destroy(agent->node);
+  rw_control_destroy(agent->control);
+  rw_client_unref(agent->client);
+  rw_server_unref(agent->server);
+  free(agent);
+}

@@ -1,0 +1,164 @@
+/* From a created agent to a member of a job. */
+#include <stdio.h>
+#include <string.h>
+#include <time.h>
+
+#include "agent/state.h"
+#include "common/base/log.h"
+#include "common/base/memory.h"
+#include "common/base/random.h"
+#include "common/base/text.h"
+#include "server/server.h"
+
+/* A slow join says whom it waits for: after this long, and then ever more rarely. */
+static const rw_time first_notice = 2 * RW_SECOND;
+static const rw_time max_notice_interval = 60 * RW_SECOND;
+
+typedef struct joining {
+  rw_agent *agent;
+  rw_endpoint coordinator;
+  rw_introduction self;
+  rw_time deadline;
+  rw_time notice_at;
+  rw_time notice_interval;
+} joining;
+
+static void give_notice(joining *join, const char *news) {
+  if (rw_now() >= join->notice_at) {
+    rw_log(RW_LOG_WARNING, "%s is waiting to join job \"%s\": %s", join->self.worker.info.name,
+           rw_credentials_self(join->agent->node->credentials)->job, news);
+    join->notice_interval = RW_MIN(4 * join->notice_interval, max_notice_interval);
+    join->notice_at = rw_after(join->notice_interval);
+  }
+}
+
+/* A scheduler may publish the coordinator's name only after our start. */
+static rw_status resolve_coordinator(joining *join, rw_error *error) {
+  for (;;) {
+    rw_status status = rw_endpoint_resolve(&join->coordinator, &join->self.coordinator, error);
+    if (status != RW_UNAVAILABLE || rw_now() >= join->deadline) {
+      return status;
+    }
+    give_notice(join, error->message);
+    rw_pool_sleep(RW_MIN(rw_after(RW_SECOND / 4), join->deadline));
+  }
+}
+
+static rw_status create_coordinator(rw_agent *agent, const rw_worker_table *workers,
+                                    rw_error *error) {
+  rw_coordinator_options options = {agent->placement.world_size, true, workers};
+  return rw_coordinator_create(agent->node, &options, &agent->coordinator, error);
+}
+
+static rw_status find_coordinator(joining *join, rw_error *error) {
+  rw_agent *agent = join->agent;
+  const rw_placement *placement = &agent->placement;
+  if (placement->rank != 0 || placement->discovery == RW_DISCOVER_COORDINATOR) {
+    return resolve_coordinator(join, error);
+  }
+  rw_address bound;
+  RW_TRY(rw_host_bind_address(&join->coordinator, &bound, error));
+  RW_TRY(create_coordinator(agent, NULL, error));
+  RW_TRY(rw_coordinator_listen(agent->coordinator, &bound, error));
+  join->coordinator.port = bound.port;
+  return resolve_coordinator(join, error);
+}
+
+static void introduce(joining *join, const rw_address *address) {
+  rw_worker_row *worker = &join->self.worker;
+  rw_text_copy(worker->info.ip, sizeof worker->info.ip, address->ip);
+  worker->info.port = address->port;
+  rw_control_start(join->agent->control, &join->self);
+}
+
+static rw_status arrive(joining *join, rankwire_v1_Arrival_Round round, rw_error *error) {
+  rw_question question;
+  rw_question_init(&question);
+  rankwire_v1_Arrival_set_round(
+      rankwire_v1_Request_mutable_arrival(question.request, question.arena), (int32_t)round);
+  rw_question_post(&question, join->agent->control);
+  while (join->notice_at < join->deadline && !rw_question_wait(&question, join->notice_at)) {
+    rw_error news;
+    if (!rw_question_explain(&question, &news)) {
+      break;
+    }
+    give_notice(join, news.message);
+  }
+  rw_status status = rw_question_settle(&question, join->deadline, error);
+  rw_question_free(&question);
+  return status;
+}
+
+static rw_status join_through_coordinator(joining *join, rw_error *error) {
+  rw_agent *agent = join->agent;
+  const rw_settings *settings = &agent->node->settings;
+  RW_TRY(find_coordinator(join, error));
+  rw_host_request request = {&settings->listen, &settings->advertise, settings->ifname,
+                             &join->coordinator};
+  rw_host_choice choice;
+  RW_TRY(rw_host_choose(&request, &choice, error));
+  RW_TRY(rw_server_listen(agent->server, &choice, error));
+  rw_log(RW_LOG_INFO, "%s listens at %s: %s", agent->placement.name,
+         rw_server_address(agent->server), choice.reason);
+  introduce(join, &choice.advertise);
+  rw_status status = arrive(join, rankwire_v1_Arrival_FORM, error);
+  if (status == RW_DEADLINE_EXCEEDED && !rw_control_has_joined(agent->control) &&
+      agent->placement.discovery == RW_DISCOVER_MASTER) {
+    rw_error_append(error, "; missing rank 0, which hosts it");
+    rw_error_blame(error, 0);
+  }
+  /* Nobody calls until everybody has the table, so a handler can rely on it. */
+  return status == RW_OK ? arrive(join, rankwire_v1_Arrival_READY, error) : status;
+}
+
+/* Rank 0 does the coordinator's work on its own port, and nobody waits for it. */
+static rw_status start_from_table(joining *join, rw_error *error) {
+  rw_agent *agent = join->agent;
+  const rw_worker_table *workers = agent->node->workers;
+  const rw_endpoint *listen = &agent->node->settings.listen;
+  rw_worker_info me;
+  rw_worker_info first;
+  RW_TRY(rw_worker_table_current(workers, &me, error));
+  RW_TRY(rw_worker_table_by_rank(workers, 0, &first, error));
+  join->self.coordinator = rw_worker_address(&first);
+  rw_host_choice choice = {rw_worker_address(&me), rw_worker_address(&me), NULL};
+  if (listen->host[0] != '\0') {
+    RW_TRY(rw_endpoint_resolve(listen, &choice.listen, error));
+    choice.listen.port = listen->port == 0 ? me.port : listen->port;
+  }
+  if (me.rank == 0) {
+    RW_TRY(create_coordinator(agent, workers, error));
+    rw_coordinator_attach(agent->coordinator, rw_server_listener(agent->server));
+  }
+  RW_TRY(rw_server_listen(agent->server, &choice, error));
+  introduce(join, &choice.advertise);
+  return rw_control_await_attempt(agent->control, rw_after(RW_SECOND), error);
+}
+
+rw_status rw_agent_join(rw_agent *agent, rw_error *error) {
+  const rw_placement *placement = &agent->placement;
+  rw_node *node = agent->node;
+  bool from_table = placement->discovery == RW_DISCOVER_TABLE;
+  rw_worker_self self = rw_worker_table_self(node->workers);
+  joining join = {
+      .agent = agent,
+      .coordinator = placement->coordinator,
+      .self = {.worker = {.info.rank = placement->rank, .incarnation = self.incarnation},
+               .world_size = placement->world_size,
+               .instance = self.instance},
+      .deadline = rw_after(node->settings.join_timeout),
+      .notice_at = rw_after(first_notice),
+      .notice_interval = first_notice};
+  rw_text_copy(join.self.worker.info.name, sizeof join.self.worker.info.name, placement->name);
+  rw_status status = (from_table ? start_from_table : join_through_coordinator)(&join, error);
+  if (status != RW_OK) {
+    char doing[RW_ERROR_SIZE];
+    (void)snprintf(doing, sizeof doing, "joining job \"%s\"%s%s",
+                   rw_credentials_self(node->credentials)->job, from_table ? "" : " at ",
+                   from_table ? "" : rw_endpoint_format(&join.coordinator).text);
+    /* It may have been another worker's patience that ran out. */
+    rw_agent_explain(error, doing,
+                     rw_now() >= join.deadline ? node->settings.join_timeout : RW_NEVER);
+  }
+  return status;
+}

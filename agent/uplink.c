@@ -1,0 +1,278 @@
+#include "agent/uplink.h"
+
+#include <stdio.h>
+
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
+#include "common/membership/wire.h"
+#include "common/rpc/methods.h"
+#include "common/rpc/slices.h"
+
+/* Between attempts to connect: short at first, since a job's workers start together. */
+static const rw_time first_backoff = 10 * RW_MILLISECOND;
+static const rw_time max_backoff = 320 * RW_MILLISECOND;
+
+static void send_once(rw_uplink *uplink, const rankwire_v1_FromWorker *message, upb_Arena *arena) {
+  rw_buffer *encoded = rw_message_encode(message, &rankwire__v1__FromWorker_msg_init, arena);
+  rw_stream_send(uplink->stream, encoded);
+  rw_buffer_unref(encoded);
+}
+
+static void send_hello(rw_uplink *uplink) {
+  upb_Arena *arena = rw_arena_create();
+  rankwire_v1_FromWorker *message = rankwire_v1_FromWorker_new(arena);
+  rankwire_v1_Hello *hello = rankwire_v1_FromWorker_mutable_hello(message, arena);
+  rankwire_v1_Hello_set_job(hello, rw_view(rw_credentials_self(uplink->node->credentials)->job));
+  rw_worker_to_wire(&uplink->self.worker, rankwire_v1_Hello_mutable_worker(hello, arena), arena);
+  rankwire_v1_Hello_set_world_size(hello, uplink->self.world_size);
+  rankwire_v1_Hello_set_instance(hello, uplink->self.instance);
+  rankwire_v1_Hello_set_received(hello, rw_session_report(&uplink->session));
+  rankwire_v1_Hello_set_heartbeat_timeout(hello,
+                                          rw_seconds(uplink->node->settings.heartbeat_timeout));
+  send_once(uplink, message, arena);
+}
+
+static void send_beat(rw_uplink *uplink) {
+  upb_Arena *arena = rw_arena_create();
+  rankwire_v1_FromWorker *message = rankwire_v1_FromWorker_new(arena);
+  rankwire_v1_Beat_set_received(rankwire_v1_FromWorker_mutable_beat(message, arena),
+                                rw_session_report(&uplink->session));
+  send_once(uplink, message, arena);
+  uplink->beat_at =
+      uplink->watch.awake + rw_heartbeat_interval(uplink->node->settings.heartbeat_timeout);
+}
+
+void rw_uplink_send(rw_uplink *uplink, rw_buffer *message) {
+  rw_session_keep(&uplink->session, message);
+  if (uplink->welcomed) {
+    rw_stream_send(uplink->stream, message);
+  }
+}
+
+void rw_uplink_end(rw_uplink *uplink) {
+  uplink->ended = true;
+  if (uplink->stream != NULL) {
+    rw_stream_cancel(uplink->stream);
+  }
+}
+
+static void end(rw_uplink *uplink, const rw_error *refusal, const char *cause) {
+  if (!uplink->ended) {
+    rw_uplink_end(uplink);
+    uplink->events->ended(uplink, refusal, cause);
+  }
+}
+
+static bool take_welcome(rw_uplink *uplink, const rankwire_v1_Welcome *welcome) {
+  if (!rw_session_confirm(&uplink->session, rankwire_v1_Welcome_received(welcome))) {
+    return false;
+  }
+  uplink->welcomed = true;
+  uplink->joined = true;
+  uplink->attempts = 0;
+  uplink->self.instance = rankwire_v1_Welcome_instance(welcome);
+  uplink->in_rank_zero = rankwire_v1_Welcome_in_rank_zero(welcome);
+  const rw_kept_message *kept = NULL;
+  STAILQ_FOREACH (kept, &uplink->session.kept, next) {
+    rw_stream_send(uplink->stream, kept->message);
+  }
+  uplink->events->attempted(uplink);
+  return true;
+}
+
+static void take_refusal(rw_uplink *uplink, const rankwire_v1_Failure *refusal) {
+  rw_error error;
+  if (rw_error_from_wire(refusal, &error) == RW_UNAVAILABLE) {
+    uplink->turned_away = true;
+    rw_text_copy(uplink->last_failure, sizeof uplink->last_failure, error.message);
+  } else {
+    end(uplink, &error, NULL);
+  }
+}
+
+/* False if the message makes no sense. */
+static bool take(rw_uplink *uplink, const rankwire_v1_ToWorker *message, size_t size,
+                 upb_Arena **arena) {
+  switch (rankwire_v1_ToWorker_kind_case(message)) {
+    case rankwire_v1_ToWorker_kind_refusal:
+      take_refusal(uplink, rankwire_v1_ToWorker_refusal(message));
+      return true;
+    case rankwire_v1_ToWorker_kind_welcome:
+      return !uplink->welcomed && take_welcome(uplink, rankwire_v1_ToWorker_welcome(message));
+    case rankwire_v1_ToWorker_kind_beat:
+      return rw_session_confirm(&uplink->session,
+                                rankwire_v1_Beat_received(rankwire_v1_ToWorker_beat(message)));
+    default:
+      if (rw_session_receive(&uplink->session, size)) {
+        send_beat(uplink);
+      }
+      uplink->events->received(uplink, message, arena);
+      return uplink->welcomed;
+  }
+}
+
+static bool on_received(void *context, const grpc_byte_buffer *slices) {
+  rw_uplink *uplink = context;
+  if (slices == NULL) {
+    return false;
+  }
+  upb_Arena *arena = rw_arena_create();
+  upb_StringView bytes = rw_slices_flatten(slices, arena);
+  const rankwire_v1_ToWorker *message = rankwire_v1_ToWorker_parse_ex(
+      bytes.data, bytes.size, NULL, kUpb_DecodeOption_AliasString, arena);
+  pthread_mutex_lock(uplink->lock);
+  if (!uplink->ended && (message == NULL || !take(uplink, message, bytes.size, &arena))) {
+    rw_error error;
+    rw_fail(&error, RW_INTERNAL, "the coordinator broke the protocol of the control stream");
+    end(uplink, &error, NULL);
+  }
+  if (uplink->welcomed) {
+    rw_watch_heard(&uplink->watch, &uplink->pulse);
+  }
+  pthread_mutex_unlock(uplink->lock);
+  if (arena != NULL) {
+    upb_Arena_Free(arena);
+  }
+  return true;
+}
+
+static void on_probed(void *context, uint64_t after_join, rw_probe_result result) {
+  rw_uplink *uplink = context;
+  pthread_mutex_lock(uplink->lock);
+  if (after_join && result == RW_PROBE_REFUSED && !uplink->welcomed) {
+    end(uplink, NULL, "its process has ended, or has closed its port");
+  } else if (result != RW_PROBE_ANSWERED) {
+    uplink->rebuffed_since = RW_NEVER;
+  } else if (uplink->rebuffed_since == RW_NEVER) {
+    uplink->rebuffed_since = uplink->watch.awake;
+  }
+  pthread_mutex_unlock(uplink->lock);
+}
+
+static void plan_retry(rw_uplink *uplink, rw_status code, const char *details) {
+  if (uplink->turned_away || code == RW_CANCELLED) {
+    uplink->rebuffed_since = RW_NEVER;
+  } else {
+    rw_text_copy(uplink->last_failure, sizeof uplink->last_failure,
+                 code == RW_OK ? "it hung up" : rw_stream_failure_cause(details));
+    rw_prober_start(uplink->prober, &uplink->self.coordinator, uplink->joined, uplink->joined);
+  }
+  rw_time backoff = RW_MIN(first_backoff << RW_MIN(uplink->attempts, 8), max_backoff);
+  backoff = RW_MIN(backoff, rw_heartbeat_interval(uplink->node->settings.heartbeat_timeout));
+  uplink->retry_at = uplink->watch.awake + backoff;
+  rw_timer_start(uplink->node->heartbeats, &uplink->ticker,
+                 rw_after(RW_MIN(backoff, uplink->watch.period)));
+}
+
+static void on_closed(void *context, rw_status code, const char *details) {
+  rw_uplink *uplink = context;
+  pthread_mutex_lock(uplink->lock);
+  rw_stream_release(uplink->stream);
+  uplink->stream = NULL;
+  uplink->welcomed = false;
+  rw_address_text where = rw_address_format(&uplink->self.coordinator);
+  rw_error error;
+  if (uplink->ended) {
+    pthread_cond_signal(&uplink->stream_closed);
+  } else if (rw_stream_was_refused(code)) {
+    rw_fail(&error, code, "%s", details);
+    end(uplink, &error, NULL);
+  } else if (rw_credentials_explain(uplink->node->credentials, where.text, details, &error)) {
+    end(uplink, &error, NULL);
+  } else {
+    plan_retry(uplink, code, details);
+    uplink->events->attempted(uplink);
+  }
+  pthread_mutex_unlock(uplink->lock);
+}
+
+static void dial(rw_uplink *uplink) {
+  static const rw_stream_events events = {.received = on_received, .closed = on_closed};
+  rw_dial to = {.address = &uplink->self.coordinator, RW_EXPECT_COORDINATOR, RW_PATH_ATTEND};
+  uplink->attempts++;
+  uplink->turned_away = false;
+  uplink->dialled_at = uplink->watch.awake;
+  uplink->stream = rw_stream_dial(uplink->node, &to);
+  rw_stream_start(uplink->stream, &events, uplink);
+  send_hello(uplink);
+}
+
+/* Whether to give the stream up for a new one. After a partition, TCP can take as long again to
+ * retransmit, whereas a new connection works at once. */
+static bool is_stale(const rw_uplink *uplink) {
+  const rw_settings *settings = &uplink->node->settings;
+  rw_time age = uplink->watch.awake - uplink->dialled_at;
+  if (!uplink->joined) {
+    return age > settings->connect_timeout;
+  }
+  return uplink->welcomed &&
+         rw_watch_silence(&uplink->watch, &uplink->pulse) > settings->heartbeat_timeout / 2;
+}
+
+static void advance(rw_uplink *uplink) {
+  const rw_settings *settings = &uplink->node->settings;
+  rw_time now = uplink->watch.awake;
+  if (rw_watch_take_overdue(&uplink->watch, settings->heartbeat_timeout) != NULL) {
+    char cause[RW_CAUSE_SIZE];
+    (void)snprintf(cause, sizeof cause, "it was silent for %g s",
+                   rw_seconds(settings->heartbeat_timeout));
+    end(uplink, NULL, cause);
+  } else if (!uplink->joined && now - settings->connect_timeout > uplink->rebuffed_since) {
+    rw_error error;
+    rw_fail(&error, RW_UNAUTHENTICATED,
+            "what listens there hangs up on us (%s): it is no coordinator, or does not trust our "
+            "certificate, or only one of us has RANKWIRE_INSECURE set",
+            uplink->last_failure);
+    end(uplink, &error, NULL);
+  } else if (uplink->stream == NULL) {
+    if (now >= uplink->retry_at) {
+      dial(uplink);
+    }
+  } else if (is_stale(uplink)) {
+    rw_stream_cancel(uplink->stream);
+  } else if (uplink->welcomed && now >= uplink->beat_at) {
+    send_beat(uplink);
+  }
+}
+
+static void tick(rw_timer *ticker) {
+  rw_uplink *uplink = RW_CONTAINER(ticker, rw_uplink, ticker);
+  pthread_mutex_lock(uplink->lock);
+  rw_watch_tick(&uplink->watch, rw_now());
+  if (!uplink->ended) {
+    advance(uplink);
+    rw_timer_start(uplink->node->heartbeats, ticker, rw_after(uplink->watch.period));
+  }
+  pthread_mutex_unlock(uplink->lock);
+}
+
+void rw_uplink_start(rw_uplink *uplink, rw_node *node, const rw_introduction *self,
+                     const rw_uplink_events *events, pthread_mutex_t *lock) {
+  *uplink = (rw_uplink){.node = node,
+                        .lock = lock,
+                        .events = events,
+                        .self = *self,
+                        .prober = rw_prober_create(node->heartbeats, on_probed, uplink),
+                        .ticker.fire = tick,
+                        .last_failure = "it has not answered",
+                        .rebuffed_since = RW_NEVER};
+  pthread_cond_init(&uplink->stream_closed, NULL);
+  rw_session_init(&uplink->session);
+  rw_watch_init(&uplink->watch, rw_heartbeat_tick(node->settings.heartbeat_timeout));
+  rw_watch_tick(&uplink->watch, rw_now());
+  dial(uplink);
+  rw_timer_start(node->heartbeats, &uplink->ticker, rw_after(uplink->watch.period));
+}
+
+void rw_uplink_finish(rw_uplink *uplink) {
+  pthread_mutex_lock(uplink->lock);
+  rw_uplink_end(uplink);
+  while (uplink->stream != NULL) {
+    rw_pool_wait(&uplink->stream_closed, uplink->lock, RW_NEVER);
+  }
+  rw_session_clear(&uplink->session);
+  pthread_mutex_unlock(uplink->lock);
+  rw_timer_finish(uplink->node->heartbeats, &uplink->ticker);
+  rw_prober_destroy(uplink->prober);
+}
