@@ -89,6 +89,17 @@ void rw_future_fail(rw_future *future, rw_status code, const char *cause) {
   rw_future_complete(future, NULL, &error);
 }
 
+static void describe_timeout(const rw_future *future, char *out, size_t capacity) {
+  double seconds = rw_seconds(future->timeout);
+  if (is_unsent(future)) {
+    (void)snprintf(
+        out, capacity, "timed out after %g s before it could be sent; %s", seconds,
+        future->peer->connecting ? future->peer->last_failure : "the worker's queue is full");
+  } else {
+    (void)snprintf(out, capacity, "timed out after %g s; it may still run", seconds);
+  }
+}
+
 /* Ends a call from our side. The caller holds a reference, and not the lock. */
 static bool give_up(rw_future *future, rw_status code) {
   rw_client *client = future->client;
@@ -98,13 +109,8 @@ static bool give_up(rw_future *future, rw_status code) {
     return false;
   }
   char cause[RW_ERROR_SIZE] = "cancelled";
-  const rw_peer *peer = future->peer;
   if (code == RW_DEADLINE_EXCEEDED) {
-    bool unreachable = is_unsent(future) && peer->connecting;
-    (void)snprintf(
-        cause, sizeof cause, "timed out after %g s%s%s", rw_seconds(future->timeout),
-        is_unsent(future) ? " before it could be sent; " : "; it may still run",
-        unreachable ? peer->last_failure : (is_unsent(future) ? "the worker's queue is full" : ""));
+    describe_timeout(future, cause, sizeof cause);
   }
   rw_connection *connection = future->connection;
   if (connection != NULL) {
@@ -122,7 +128,7 @@ static bool give_up(rw_future *future, rw_status code) {
 static void expire(rw_timer *timer) {
   rw_future *future = RW_CONTAINER(timer, rw_future, timer);
   give_up(future, RW_DEADLINE_EXCEEDED);
-  rw_future_release(future);
+  rw_future_release(future);  // NOLINT(clang-analyzer-unix.Malloc): the timer's own reference
 }
 
 void rw_future_enqueue(rw_future *future) {

@@ -159,7 +159,7 @@ static void run(rw_task *task) {
   if (call->awaited && check_runnable(call, &error) != RW_OK) {
     rw_dispatch_cancel(call, &error);
   }
-  bool wanted = call->awaited;
+  bool wanted = call->awaited;  // NOLINT(clang-analyzer-unix.Malloc): `in_pool` holds it
   call->in_hand = wanted;
   origin->methods->flush_and_unlock(origin);
   if (wanted) {
@@ -199,7 +199,7 @@ static void end_call(rw_call *call, rw_buffer *reply, const rw_error *error) {
     }
     stop_awaiting(call);
   }
-  let_go(call, &call->in_hand);
+  let_go(call, &call->in_hand);  // NOLINT(clang-analyzer-unix.Malloc): `in_hand` held it
   origin->methods->flush_and_unlock(origin);
   origin->methods->unref(origin);
 }

@@ -328,7 +328,7 @@ void rw_worker_table_set_self(rw_worker_table *table, const rw_worker_self *self
 
 rw_status rw_worker_table_check_losses(const rw_worker_table *table, rw_error *error) {
   rw_rank_list lost = {0};
-  rw_worker_row first;
+  rw_worker_row first = {0};
   lock();
   for (size_t rank = 0; rank < table->rows.capacity; rank++) {
     const entry *worker = table->rows.by_rank[rank];
