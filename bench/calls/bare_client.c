@@ -68,7 +68,7 @@ static void unary_wait(void *context, size_t slot) {
   exchange *call = &self->slots[slot];
   poll_until_done(self, call);
   if (call->status != GRPC_STATUS_OK) {
-    bench_require(false, grpc_slice_to_c_string(call->details));
+    bench_fail(grpc_slice_to_c_string(call->details));
   }
   grpc_slice_unref(call->details);
   grpc_metadata_array_destroy(&call->headers);

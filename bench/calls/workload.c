@@ -16,11 +16,9 @@
 
 enum { SMALL = 64, MIN_SAMPLES = 3, MAX_SAMPLES = 1 << 18, DISTINCT = 4 * BENCH_SLOTS };
 
-void bench_require(bool condition, const char *message) {
-  if (!condition) {
-    fprintf(stderr, "%s: %s\n", program_invocation_short_name, message);
-    _exit(EXIT_FAILURE);
-  }
+void bench_fail(const char *message) {
+  fprintf(stderr, "%s: %s\n", program_invocation_short_name, message);
+  _exit(EXIT_FAILURE);
 }
 
 bool bench_consume(rw_bytes *rest, const void *data, size_t size) {

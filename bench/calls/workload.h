@@ -29,8 +29,13 @@ void bench_pipelined(const bench_echo *echo);
 /* Sleeps, and prints this process's resident bytes and the share of a core that it used. */
 void bench_idle(void);
 
-/* Ends the process with `message` unless `condition` holds. */
-void bench_require(bool condition, const char *message);
+_Noreturn void bench_fail(const char *message);
+
+static inline void bench_require(bool condition, const char *message) {
+  if (!condition) {
+    bench_fail(message);
+  }
+}
 
 /* If `rest` starts with these bytes, moves past them and returns true. */
 bool bench_consume(rw_bytes *rest, const void *data, size_t size);
