@@ -1,0 +1,89 @@
+#include "cli/job_view.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
+
+/* `*given` stays false if nothing names a coordinator. */
+static rw_status find_coordinator(const rw_options *options, rw_endpoint *endpoint, bool *given,
+                                  rw_error *error) {
+  if (options->coordinator != NULL) {
+    *given = true;
+    return rw_endpoint_parse("--coordinator", options->coordinator, RW_PORT_REQUIRED, endpoint,
+                             error);
+  }
+  static const char *const variables[] = {"RANKWIRE_COORDINATOR", "RANKWIRE_MASTER"};
+  for (size_t i = 0; i < RW_COUNT(variables); i++) {
+    const char *value = getenv(variables[i]);
+    if (value != NULL && value[0] != '\0') {
+      *given = true;
+      return rw_endpoint_parse(variables[i], value, RW_PORT_REQUIRED, endpoint, error);
+    }
+  }
+  *endpoint = (rw_endpoint){.host = "127.0.0.1", .port = RW_DEFAULT_PORT};
+  return RW_OK;
+}
+
+rw_status rw_job_view_open(rw_job_view *view, const rw_options *options, rw_role role,
+                           rw_error *error) {
+  rw_endpoint coordinator;
+  bool given = false;
+  RW_TRY(find_coordinator(options, &coordinator, &given, error));
+  RW_TRY(rw_node_create(options, role, &view->node, error));
+  view->arena = upb_Arena_New();
+  rw_status status = rw_status_fetch(view->node, &coordinator, view->arena, &view->status, error);
+  if (status == RW_UNAVAILABLE && !given) {
+    return rw_fail(error, status,
+                   "no job answers at %s: give --coordinator the address that `rankwire run` "
+                   "printed, or that of the job's RANKWIRE_MASTER",
+                   rw_endpoint_format(&coordinator).text);
+  }
+  RW_TRY(status);
+  view->workers = rankwire_v1_JobStatus_workers(view->status, &view->worker_count);
+  return RW_OK;
+}
+
+void rw_job_view_close(rw_job_view *view) {
+  if (view->node != NULL) {
+    upb_Arena_Free(view->arena);
+    rw_node_destroy(view->node);
+  }
+}
+
+void rw_job_view_text(char out[RW_MAX_NAME + 1], upb_StringView text) {
+  char raw[RW_MAX_NAME + 1] = "";
+  if (text.size > 0) {
+    memcpy(raw, text.data, RW_MIN(text.size, (size_t)RW_MAX_NAME));
+  }
+  rw_text_clean(out, sizeof raw, raw);
+}
+
+rw_job_row rw_job_view_row(const rw_job_view *view, size_t index) {
+  const rankwire_v1_WorkerStatus *status = view->workers[index];
+  const rankwire_v1_Worker *worker = rankwire_v1_WorkerStatus_worker(status);
+  if (worker == NULL) {
+    return (rw_job_row){.rank = (rw_rank)index};
+  }
+  rw_job_row row = {.rank = rankwire_v1_Worker_rank(worker),
+                    .state = (rw_worker_state)rankwire_v1_Worker_state(worker)};
+  rw_job_view_text(row.name, rankwire_v1_Worker_name(worker));
+  rw_job_view_text(row.cause, rankwire_v1_Worker_cause(worker));
+  upb_StringView ip = rankwire_v1_Worker_ip(worker);
+  uint16_t port = (uint16_t)rankwire_v1_Worker_port(worker);
+  if (ip.size == 0 || !rw_address_from_ip(ip.data, ip.size, port, &row.address)) {
+    row.address = (rw_address){0};
+  }
+  double age = rankwire_v1_WorkerStatus_heartbeat_age(status);
+  if (rankwire_v1_WorkerStatus_has_heartbeat_age(status) && isfinite(age)) {
+    (void)snprintf(row.heartbeat_age, sizeof row.heartbeat_age, "%.2f", age);
+  }
+  if (rankwire_v1_WorkerStatus_has_progress(status)) {
+    (void)snprintf(row.progress, sizeof row.progress, "%" PRIu64,
+                   rankwire_v1_WorkerStatus_progress(status));
+  }
+  return row;
+}

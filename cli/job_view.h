@@ -1,0 +1,37 @@
+/* A running job as seen from outside: what its coordinator says about it. */
+#ifndef RW_CLI_JOB_VIEW_H
+#define RW_CLI_JOB_VIEW_H
+
+#include "client/status.h"
+
+typedef struct rw_job_view {
+  rw_node *node;
+  upb_Arena *arena;
+  const rankwire_v1_JobStatus *status;
+  const rankwire_v1_WorkerStatus *const *workers;
+  size_t worker_count;
+} rw_job_view;
+
+/* Asks the coordinator that `options` or the variables name, else that of a local `rankwire run`.
+ * `view` must be zeroed, and closed even if this fails. */
+RW_MUST_USE rw_status rw_job_view_open(rw_job_view *view, const rw_options *options, rw_role role,
+                                       rw_error *error);
+void rw_job_view_close(rw_job_view *view);
+
+/* One worker, with text that is safe to print. What is not known yet is empty. */
+typedef struct rw_job_row {
+  rw_rank rank;
+  rw_worker_state state;
+  char name[RW_MAX_NAME + 1];
+  rw_address address;
+  char cause[RW_MAX_NAME + 1];
+  char heartbeat_age[32];
+  char progress[32];
+} rw_job_row;
+
+rw_job_row rw_job_view_row(const rw_job_view *view, size_t index);
+
+/* Copies a string from the coordinator, cleaned by rw_text_clean. */
+void rw_job_view_text(char out[RW_MAX_NAME + 1], upb_StringView text);
+
+#endif

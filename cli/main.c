@@ -1,0 +1,68 @@
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cli/cli.h"
+#include "common/base/memory.h"
+
+static const char version[] = "rankwire 0.1.0\n";
+
+static const char help[] =
+    "Usage: rankwire COMMAND [ARGUMENT]...\n"
+    "\n"
+    "  run      start a job of several workers on this host\n"
+    "  status   show the workers of a running job\n"
+    "  call     call a function on a worker, and print the reply\n"
+    "  certs    make an authority, or a certificate\n"
+    "\n"
+    "  -h, --help   show this, or after a command, its own help\n"
+    "  --version    show the version\n";
+
+static const struct {
+  const char *name;
+  int (*enter)(int argc, char **argv);
+} commands[] = {
+    {"run", rw_cli_run},
+    {"status", rw_cli_status},
+    {"call", rw_cli_call},
+    {"certs", rw_cli_certs},
+};
+
+static int dispatch(int argc, char **argv) {
+  if (argc < 2) {
+    (void)fputs(help, stderr);
+    return RW_EXIT_USAGE;
+  }
+  const char *word = argv[1];
+  if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0) {
+    return rw_cli_help(help);
+  }
+  if (strcmp(word, "--version") == 0) {
+    return rw_cli_help(version);
+  }
+  for (size_t i = 0; i < RW_COUNT(commands); i++) {
+    if (strcmp(word, commands[i].name) == 0) {
+      return commands[i].enter(argc - 1, argv + 1);
+    }
+  }
+  return rw_cli_usage("", "unknown %s %s", word[0] == '-' ? "option" : "command", word);
+}
+
+int main(int argc, char **argv) {
+  /* A closed standard stream would lend its number to the first socket or pipe, which would then
+   * get our output. Opened in the wrong direction, the stand-in still fails as a closed one does.
+   */
+  for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++) {
+    if (fcntl(fd, F_GETFD) < 0) {
+      (void)open("/dev/null", fd == STDIN_FILENO ? O_WRONLY : O_RDONLY);
+    }
+  }
+  int status = dispatch(argc, argv);
+  if (status == RW_EXIT_DONE && (fflush(stdout) != 0 || ferror(stdout))) {
+    rw_cli_say("cannot write to standard output: %s", strerror(errno));
+    return RW_EXIT_FAILED;
+  }
+  return status;
+}

@@ -1,0 +1,23 @@
+/* The variables that tell a worker its place in the job. */
+#ifndef RW_CLI_RUN_ENVIRONMENT_H
+#define RW_CLI_RUN_ENVIRONMENT_H
+
+#include "cli/run/options.h"
+#include "common/net/address.h"
+
+/* What the workers of one start have in common. */
+typedef struct rw_environment {
+  const rw_run_options *options;
+  const char *job;
+  rw_address coordinator;
+  uint16_t master_port; /* free for the program's framework to listen on */
+} rw_environment;
+
+/* Finds `master_port`. */
+RW_MUST_USE rw_status rw_environment_choose_port(rw_environment *environment, rw_error *error);
+
+/* Ours, less what an outer launcher left in it, plus the place of `rank`. The array ends with NULL
+ * and is one allocation, to be released with free(). NULL if memory ran out. */
+char **rw_environment_for_rank(const rw_environment *environment, rw_rank rank);
+
+#endif
