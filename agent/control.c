@@ -187,7 +187,7 @@ rw_status rw_control_check(rw_control *control, rw_error *error) {
 rw_status rw_control_await_attempt(rw_control *control, rw_time deadline, rw_error *error) {
   pthread_mutex_lock(&control->lock);
   while (!control->attempted && control->fate.code == RW_OK &&
-         rw_pool_wait(&control->attempt_ended, &control->lock, deadline)) {
+         rw_pool_wait(control->node->pool, &control->attempt_ended, &control->lock, deadline)) {
   }
   return check_and_unlock(control, error);
 }
@@ -242,7 +242,7 @@ bool rw_question_wait(rw_question *question, rw_time deadline) {
   pthread_mutex_lock(&control->lock);
   bool over = question->response != NULL || control->fate.code != RW_OK;
   for (bool in_time = true; !over && in_time;) {
-    in_time = rw_pool_wait(&question->answered, &control->lock, deadline);
+    in_time = rw_pool_wait(control->node->pool, &question->answered, &control->lock, deadline);
     over = question->response != NULL || control->fate.code != RW_OK;
   }
   pthread_mutex_unlock(&control->lock);

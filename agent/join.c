@@ -40,7 +40,7 @@ static rw_status resolve_coordinator(joining *join, rw_error *error) {
       return status;
     }
     give_notice(join, error->message);
-    rw_pool_sleep(RW_MIN(rw_after(RW_SECOND / 4), join->deadline));
+    rw_pool_sleep(join->agent->node->pool, RW_MIN(rw_after(RW_SECOND / 4), join->deadline));
   }
 }
 

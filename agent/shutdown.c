@@ -33,7 +33,7 @@ static rw_status wait_until_idle(rw_agent *agent, rw_time deadline, uint64_t *to
                      "this worker is still handling %zu calls, and waiting for %zu of its own",
                      serving, calling);
     }
-    rw_pool_sleep(rw_after(pause));
+    rw_pool_sleep(agent->node->pool, rw_after(pause));
   }
 }
 

@@ -269,7 +269,7 @@ void rw_uplink_finish(rw_uplink *uplink) {
   pthread_mutex_lock(uplink->lock);
   rw_uplink_end(uplink);
   while (uplink->stream != NULL) {
-    rw_pool_wait(&uplink->stream_closed, uplink->lock, RW_NEVER);
+    rw_pool_wait(uplink->node->pool, &uplink->stream_closed, uplink->lock, RW_NEVER);
   }
   rw_session_clear(&uplink->session);
   pthread_mutex_unlock(uplink->lock);

@@ -55,7 +55,7 @@ void rw_client_stop(rw_client *client) {
   }
   pthread_cond_broadcast(&client->changed);
   while (client->open_connections > 0 || client->waiting_for_room > 0) {
-    rw_pool_wait(&client->changed, &client->lock, RW_NEVER);
+    rw_pool_wait(client->node->pool, &client->changed, &client->lock, RW_NEVER);
   }
   pthread_mutex_unlock(&client->lock);
   rw_timer_finish(client->node->heartbeats, &client->ticker);
@@ -136,7 +136,7 @@ static rw_status find_room(rw_client *client, rw_target to, rw_future *future, r
                      future->function, worker->name, worker->rank, rw_seconds(future->timeout));
     }
     client->waiting_for_room++;
-    in_time = rw_pool_wait(&client->changed, &client->lock, future->deadline);
+    in_time = rw_pool_wait(client->node->pool, &client->changed, &client->lock, future->deadline);
     if (--client->waiting_for_room == 0 && client->stopped) {
       pthread_cond_broadcast(&client->changed);
     }
@@ -186,6 +186,7 @@ rw_status rw_client_start(rw_client *client, rw_target to, const char *function,
 rw_status rw_client_call(rw_client *client, rw_target to, const char *function, rw_buffer *request,
                          double timeout, rw_buffer **reply, rw_error *error) {
   rw_future *future = NULL;
+  RW_TRY(rw_pool_check_waiters(error));
   RW_TRY(rw_client_start(client, to, function, request, timeout, NULL, NULL, &future, error));
   rw_status status = rw_future_result(future, reply, error);
   rw_future_release(future);

@@ -180,7 +180,7 @@ rw_connection *rw_connection_dial(rw_peer *peer) {
   TAILQ_INIT(&connection->sent);
   client->open_connections++;
   rw_link_start(&connection->link, rw_grpc_transport_create(rw_stream_dial(client->node, &dial)),
-                &events, &client->lock);
+                &events, &client->lock, client->node->pool);
   rw_buffer_unref(hello);
   return connection;
 }

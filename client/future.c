@@ -60,7 +60,10 @@ void rw_future_complete(rw_future *future, rw_buffer *reply, const rw_error *err
     *future->error = *error;
   }
   future->completed = true;
-  pthread_cond_broadcast(&future->completion);
+  if (future->slept_on) {
+    rw_pool_offer(client->node->pool);
+    pthread_cond_broadcast(&future->completion);
+  }
   if (future->done != NULL) {
     future->task.run = run_callback;
     rw_pool_submit(client->node->pool, RW_TASK_CALLBACK, &future->task);
@@ -159,11 +162,17 @@ bool rw_future_wait(rw_future *future, double seconds) {
   }
   if (seconds > 0) {
     rw_time deadline = rw_after(rw_span(seconds));
-    pthread_mutex_t *lock = &future->client->lock;
-    pthread_mutex_lock(lock);
-    while (!future->completed && rw_pool_wait(&future->completion, lock, deadline)) {
+    rw_client *client = future->client;
+    pthread_mutex_lock(&client->lock);
+    /* The node lives at least until the call completes. */
+    if (!future->completed) {
+      rw_pool_poll_for(client->node->pool, &future->completed, &client->lock, deadline);
     }
-    pthread_mutex_unlock(lock);
+    for (bool in_time = true; in_time && !future->completed;) {
+      future->slept_on = true;
+      in_time = rw_pool_wait(client->node->pool, &future->completion, &client->lock, deadline);
+    }
+    pthread_mutex_unlock(&client->lock);
   }
   return future->completed;
 }

@@ -177,7 +177,7 @@ void rw_peer_pump_and_unlock(rw_peer *peer) {
     if (can_send && !connection->link.writing) {
       TAILQ_REMOVE(&peer->connections, connection, order);
       TAILQ_INSERT_TAIL(&peer->connections, connection, order);
-      rw_link_flush_and_unlock(&connection->link);
+      rw_link_flush_soon_and_unlock(&connection->link, !TAILQ_EMPTY(&connection->sent));
       return;
     }
   }
@@ -257,6 +257,9 @@ static void ping(rw_peer *peer) {
 static void tick(rw_peer *peer) {
   rw_client *client = peer->client;
   const rw_settings *settings = &client->node->settings;
+  if (!has_started(peer)) {
+    peer->pulse.heard = client->watch.awake;
+  }
   rw_time silence = rw_watch_silence(&client->watch, &peer->pulse);
   rw_time patience = settings->heartbeat_timeout;
   if (silence > patience && is_supervised(peer)) {
@@ -272,7 +275,7 @@ static void tick(rw_peer *peer) {
     (void)snprintf(cause, sizeof cause, "connecting timed out after %g s (%s)",
                    rw_seconds(settings->connect_timeout), peer->last_failure);
     give_up(peer, cause);
-  } else if (silence > patience && has_started(peer)) {
+  } else if (silence > patience) {
     (void)snprintf(cause, sizeof cause, "it was silent for %g s", rw_seconds(patience));
     give_up(peer, cause);
   } else {

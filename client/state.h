@@ -39,6 +39,7 @@ struct rw_future {
   rw_task task;
 
   pthread_cond_t completion;
+  bool slept_on;
   atomic_bool completed; /* then the next two are final, and need no lock */
   rw_buffer *reply;
   rw_error *error; /* NULL on success */

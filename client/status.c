@@ -61,7 +61,7 @@ rw_status rw_status_fetch(rw_node *node, const rw_endpoint *coordinator, upb_Are
   rw_time deadline = rw_after(node->settings.connect_timeout);
   pthread_mutex_lock(&asked.lock);
   while (!asked.closed) {
-    if (!rw_pool_wait(&asked.done, &asked.lock, deadline)) {
+    if (!rw_pool_wait(node->pool, &asked.done, &asked.lock, deadline)) {
       rw_stream_cancel(stream);
       deadline = RW_NEVER;
     }

@@ -8,6 +8,8 @@
 
 /* Room in a request for the function's name and for protobuf's tags. */
 enum { REQUEST_OVERHEAD = 1024 };
+/* About what gRPC holds for an open call. */
+enum { CALL_FOOTPRINT = 16 * 1024 };
 
 typedef struct unary {
   rw_origin origin;
@@ -35,6 +37,10 @@ static void unref(rw_origin *origin) {
     rw_server_unref(origin->server);
     free(call);
   }
+}
+
+static void dequeued(rw_origin *origin, const rw_call *call) {
+  origin->server->unary_backlog -= call->cost;
 }
 
 static void answer(rw_origin *origin, const rw_call *answered, rw_status code, rw_buffer *payload) {
@@ -80,6 +86,21 @@ static void close_call(rw_origin *origin, const rw_error *reason) {
   }
 }
 
+static rw_status enqueue(unary *call, upb_StringView name, size_t size, rw_buffer *payload,
+                         rw_error *error) {
+  rw_server *server = call->origin.server;
+  RW_TRY(rw_dispatch_admit(&call->origin, name, size, &call->function, error));
+  if ((uint64_t)server->unary_backlog > RW_BACKLOG_WINDOWS * server->node->settings.queue_bytes) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED,
+                   "the server's queue is full, and the call did not run: try again later");
+  }
+  rw_call *queued = rw_dispatch_begin(&call->origin, call->function, call->deadline);
+  queued->cost = (int64_t)(size + CALL_FOOTPRINT);
+  server->unary_backlog += queued->cost;
+  rw_dispatch_submit(queued, rw_buffer_ref(payload));
+  return RW_OK;
+}
+
 static rw_status dispatch(unary *call, const grpc_byte_buffer *message, upb_Arena *arena,
                           rw_error *error) {
   upb_StringView bytes = message == NULL ? rw_view("") : rw_slices_flatten(message, arena);
@@ -94,14 +115,10 @@ static rw_status dispatch(unary *call, const grpc_byte_buffer *message, upb_Aren
   rw_buffer *payload = rw_buffer_copy(body.data, body.size);
   rw_origin *origin = &call->origin;
   pthread_mutex_lock(&origin->server->lock);
-  rw_status status = rw_dispatch_admit(origin, name.size > 0 ? name : rw_view(call->name),
-                                       body.size, &call->function, error);
-  if (status == RW_OK) {
-    rw_dispatch_submit(rw_dispatch_begin(origin, call->function, call->deadline), payload);
-  } else {
-    rw_buffer_unref(payload);
-  }
+  rw_status status =
+      enqueue(call, name.size > 0 ? name : rw_view(call->name), body.size, payload, error);
   flush_and_unlock(origin);
+  rw_buffer_unref(payload);
   return status;
 }
 
@@ -133,7 +150,8 @@ static void echo(rw_call *call, void *context) {
 
 static void serve(void *context, const rw_incoming *incoming) {
   static const rw_function send = {"Send", echo, NULL};
-  static const rw_origin_methods methods = {.answer = answer,
+  static const rw_origin_methods methods = {.dequeued = dequeued,
+                                            .answer = answer,
                                             .flush_and_unlock = flush_and_unlock,
                                             .close = close_call,
                                             .ref = ref,

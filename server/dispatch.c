@@ -8,14 +8,28 @@
 #include "common/base/message.h"
 #include "common/rpc/runtime.h"
 
-/* Each holds a thread. Past this, refusing is better than to run out of threads or to deadlock. */
-enum { MAX_WAITING_HANDLERS = 4096 };
+static void unpark(rw_origin *origin) {
+  rw_task *task = STAILQ_FIRST(&origin->parked);
+  STAILQ_REMOVE_HEAD(&origin->parked, next);
+  rw_pool_submit(origin->server->node->pool, RW_TASK_HANDLER, task);
+}
+
+static bool is_congested(const rw_origin *origin) {
+  return origin->methods->congested != NULL && origin->methods->congested(origin);
+}
+
+void rw_origin_resume(rw_origin *origin) {
+  if (!STAILQ_EMPTY(&origin->parked) && !is_congested(origin)) {
+    unpark(origin);
+  }
+}
 
 void rw_origin_open(rw_origin *origin, const rw_origin_methods *methods, rw_server *server,
                     const rw_identity *identity) {
   origin->methods = methods;
   origin->server = server;
   origin->identity = *identity;
+  STAILQ_INIT(&origin->parked);
   server->references++;
   LIST_INSERT_HEAD(&server->origins, origin, origins);
 }
@@ -27,6 +41,12 @@ void rw_origin_closed(rw_origin *origin) {
     call = following;
   }
   LIST_REMOVE(origin, origins);
+  while (!STAILQ_EMPTY(&origin->parked)) {
+    unpark(origin);
+  }
+  if (origin->server->phase != RW_SERVING) {
+    pthread_cond_broadcast(&origin->server->calls_changed);
+  }
 }
 
 rw_buffer *rw_error_payload(const rw_error *error) {
@@ -139,13 +159,7 @@ static rw_status check_runnable(const rw_call *call, rw_error *error) {
     return rw_fail(error, RW_DEADLINE_EXCEEDED,
                    "timed out in the server's queue: raise the timeout, or the server's threads");
   }
-  if (rw_pool_waiting(call->origin->server->node->pool) >= MAX_WAITING_HANDLERS) {
-    return rw_fail(error, RW_RESOURCE_EXHAUSTED,
-                   "%d handlers are waiting for calls of their own, so this one did not run: keep "
-                   "fewer calls in flight, or have the handlers reply from a callback",
-                   MAX_WAITING_HANDLERS);
-  }
-  return RW_OK;
+  return rw_pool_check_waiters(error);
 }
 
 static void run(rw_task *task) {
@@ -153,8 +167,14 @@ static void run(rw_task *task) {
   rw_origin *origin = call->origin;
   rw_server *server = origin->server;
   rw_error error;
-  origin->methods->ref(origin);
   pthread_mutex_lock(&server->lock);
+  if (call->awaited && is_congested(origin)) {
+    STAILQ_INSERT_TAIL(&origin->parked, task, next);
+    pthread_mutex_unlock(&server->lock);
+    return;
+  }
+  origin->methods->ref(origin);
+  rw_origin_resume(origin);
   dequeue(call);
   if (call->awaited && check_runnable(call, &error) != RW_OK) {
     rw_dispatch_cancel(call, &error);
@@ -220,7 +240,9 @@ void rw_call_reply(rw_call *call, rw_buffer *reply) {
 
 void rw_call_fail(rw_call *call, rw_status code, const char *message) {
   rw_error error;
-  rw_fail(&error, code == RW_OK ? RW_UNKNOWN : rw_status_from_number(code), "%s",
+  code = code == RW_OK ? RW_UNKNOWN : rw_status_from_number(code);
+  /* To the caller, RW_WORKER_LOST would mean that this very worker is. */
+  rw_fail(&error, code == RW_WORKER_LOST ? RW_UNAVAILABLE : code, "%s",
           message == NULL ? "the handler failed" : message);
   end_call(call, NULL, &error);
 }
@@ -246,7 +268,8 @@ bool rw_call_wait_cancelled(rw_call *call, double seconds) {
     rw_server *server = call->origin->server;
     rw_time deadline = rw_after(rw_span(seconds));
     pthread_mutex_lock(&server->lock);
-    while (!call->cancelled && rw_pool_wait(&server->calls_changed, &server->lock, deadline)) {
+    while (!call->cancelled &&
+           rw_pool_wait(server->node->pool, &server->calls_changed, &server->lock, deadline)) {
     }
     pthread_mutex_unlock(&server->lock);
   }

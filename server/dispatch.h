@@ -22,6 +22,8 @@ typedef struct rw_origin_methods {
   void (*dequeued)(rw_origin *origin, const rw_call *call);
   /* Nobody waits for the call any more. May be NULL. */
   void (*forget)(rw_origin *origin, const rw_call *call);
+  /* Whether so many replies wait to be sent that no further handler should run. May be NULL. */
+  bool (*congested)(const rw_origin *origin);
   /* Queues the reply; or, unless `code` is RW_OK, the error whose message is `payload`. */
   void (*answer)(rw_origin *origin, const rw_call *call, rw_status code, rw_buffer *payload);
   /* Sends what has been queued, and releases the lock. */
@@ -42,7 +44,8 @@ struct rw_origin {
   uint64_t max_request;
   uint64_t max_reply;
   LIST_ENTRY(rw_origin) origins;
-  LIST_HEAD(, rw_call) calls; /* those that the caller waits for */
+  LIST_HEAD(, rw_call) calls;    /* those that the caller waits for */
+  STAILQ_HEAD(, rw_task) parked; /* calls that found it congested */
 };
 
 struct rw_call {
@@ -80,6 +83,7 @@ struct rw_server {
   rw_server_phase phase;
   LIST_HEAD(, rw_origin) origins;
   size_t awaited;
+  int64_t unary_backlog; /* bytes of stock clients' requests that wait for a slot */
   /* Of the job's own workers' calls: how many are awaited or in the pool, and how many came. */
   size_t busy;
   uint64_t received;
@@ -90,6 +94,9 @@ struct rw_server {
 /* Lists the origin. `origin` holds a reference to the server, which its owner drops at last. */
 void rw_origin_open(rw_origin *origin, const rw_origin_methods *methods, rw_server *server,
                     const rw_identity *identity);
+/* The origin may be congested no longer. Each call that this lets run does the same for the next.
+ */
+void rw_origin_resume(rw_origin *origin);
 /* Cancels its calls, and takes it off the list. */
 void rw_origin_closed(rw_origin *origin);
 

@@ -173,7 +173,8 @@ static void on_shutdown(rw_operation *operation, bool ok) {
 
 static bool wait_until_quiet(rw_listener *listener, rw_time deadline) {
   pthread_mutex_lock(&listener->lock);
-  while (listener->operations > 0 && rw_pool_wait(&listener->quiet, &listener->lock, deadline)) {
+  while (listener->operations > 0 &&
+         rw_pool_wait(listener->node->pool, &listener->quiet, &listener->lock, deadline)) {
   }
   bool quiet = listener->operations == 0;
   pthread_mutex_unlock(&listener->lock);

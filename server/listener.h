@@ -34,7 +34,7 @@ RW_MUST_USE rw_status rw_listener_start(rw_listener *listener, rw_address *addre
 #define RW_LISTENER_FAREWELL (200 * RW_MILLISECOND)
 
 /* Closes the port, lets the calls end until `deadline`, and cancels the rest. When it returns,
- * every stream has had its last event. */
+ * no call will be accepted, but the last events of some streams may still be to come. */
 void rw_listener_destroy(rw_listener *listener, rw_time deadline);
 
 /* Empty if the call has no such key. */

@@ -47,12 +47,17 @@ static void forget(rw_origin *origin, const rw_call *call) {
   upb_inttable_remove(&of_origin(origin)->calls, call->id, NULL);
 }
 
+static bool congested(const rw_origin *origin) {
+  const caller *to = RW_CONTAINER(origin, caller, origin);
+  return rw_writer_backlog(&to->link.writer) > RW_BACKLOG_WINDOWS * (size_t)to->window;
+}
+
 static void answer(rw_origin *origin, const rw_call *call, rw_status code, rw_buffer *payload) {
   queue_answer(of_origin(origin), call->id, code, payload);
 }
 
 static void flush_and_unlock(rw_origin *origin) {
-  rw_link_flush_and_unlock(&of_origin(origin)->link);
+  rw_link_flush_soon_and_unlock(&of_origin(origin)->link, false);
 }
 
 static void close_stream(rw_origin *origin, const rw_error *reason) {
@@ -143,6 +148,7 @@ static rw_status on_signalled(void *context, rw_frame_kind kind, uint8_t code, u
 /* Credit is given only as it leaves, so a caller that reads no replies soon has none. */
 static void fill(rw_link *link) {
   caller *to = of_link(link);
+  rw_origin_resume(&to->origin);
   if (!rw_writer_has_room(&link->writer, RW_LANE_SMALL)) {
     return;
   }
@@ -223,8 +229,8 @@ static rw_status greet(const rw_node *node, const rw_incoming *incoming, caller 
 }
 
 static void serve(void *context, const rw_incoming *incoming) {
-  static const rw_origin_methods methods = {dequeued,     forget, answer, flush_and_unlock,
-                                            close_stream, ref,    unref};
+  static const rw_origin_methods methods = {dequeued,         forget,       congested, answer,
+                                            flush_and_unlock, close_stream, ref,       unref};
   static const rw_link_events events = {.frames = {on_announced, on_arrived, on_signalled},
                                         .fill = fill,
                                         .closed = on_closed,
@@ -254,7 +260,7 @@ static void serve(void *context, const rw_incoming *incoming) {
   from->origin.max_reply = settings->max_payload;
   rw_origin_open(&from->origin, &methods, server, &incoming->caller);
   rw_link_start(&from->link, rw_grpc_transport_create(rw_stream_adopt(incoming->call)), &events,
-                &server->lock);
+                &server->lock, server->node->pool);
   rw_link_flush_and_unlock(&from->link);
 }
 

@@ -126,14 +126,15 @@ void rw_server_stop(rw_server *server) {
   pthread_mutex_lock(&server->lock);
   if (server->phase != RW_SERVING) {
     while (server->phase != RW_STOPPED) {
-      rw_pool_wait(&server->calls_changed, &server->lock, RW_NEVER);
+      rw_pool_wait(server->node->pool, &server->calls_changed, &server->lock, RW_NEVER);
     }
     pthread_mutex_unlock(&server->lock);
     return;
   }
   server->phase = RW_DRAINING;
   rw_time deadline = rw_after(server->node->settings.close_wait);
-  while (server->awaited > 0 && rw_pool_wait(&server->calls_changed, &server->lock, deadline)) {
+  while (server->awaited > 0 &&
+         rw_pool_wait(server->node->pool, &server->calls_changed, &server->lock, deadline)) {
   }
   rw_error reason;
   rw_fail(&reason, RW_UNAVAILABLE, "the server stopped before the call had finished");
@@ -146,6 +147,9 @@ void rw_server_stop(rw_server *server) {
   rw_listener_destroy(server->listener, RW_MAX(deadline, rw_after(RW_LISTENER_FAREWELL)));
 
   pthread_mutex_lock(&server->lock);
+  while (!LIST_EMPTY(&server->origins)) {
+    rw_pool_wait(server->node->pool, &server->calls_changed, &server->lock, RW_NEVER);
+  }
   server->listener = NULL;
   server->phase = RW_STOPPED;
   pthread_cond_broadcast(&server->calls_changed);

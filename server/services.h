@@ -4,6 +4,10 @@
 
 #include "server/dispatch.h"
 
+/* Replies to one caller, and the requests of all stock clients, may each take this many times
+ * `queue_bytes`. */
+enum { RW_BACKLOG_WINDOWS = 4 };
+
 /* RpcBaseService, for stock clients. */
 void rw_base_service_attach(rw_server *server);
 

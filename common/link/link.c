@@ -49,6 +49,27 @@ void rw_link_flush_and_unlock(rw_link *link) {
   rw_link_unref(link);
 }
 
+static void flush_deferred(rw_task *task) {
+  rw_link *link = RW_CONTAINER(task, rw_link, deferred_flush);
+  pthread_mutex_lock(link->lock);
+  link->deferred = false;
+  rw_link_flush_and_unlock(link);
+  rw_link_unref(link);
+}
+
+void rw_link_flush_soon_and_unlock(rw_link *link, bool burst) {
+  if (!link->deferred && !link->writing && !link->closed &&
+      rw_pool_defer(link->pool, &link->deferred_flush, burst)) {
+    link->deferred = true;
+    rw_link_ref(link);
+  }
+  if (link->deferred) {
+    pthread_mutex_unlock(link->lock);
+  } else {
+    rw_link_flush_and_unlock(link);
+  }
+}
+
 void rw_link_finish(rw_link *link, const rw_error *reason) {
   if (link->ending == NULL) {
     link->ending = RW_NEW(rw_error);
@@ -103,10 +124,15 @@ static void on_closed(void *context, rw_status code, const char *details) {
 }
 
 void rw_link_start(rw_link *link, rw_transport *transport, const rw_link_events *events,
-                   pthread_mutex_t *lock) {
+                   pthread_mutex_t *lock, rw_pool *pool) {
   static const rw_transport_events transport_events = {on_received, on_caught_up, on_written,
                                                        on_closed};
-  *link = (rw_link){.events = events, .transport = transport, .lock = lock, .references = 1};
+  *link = (rw_link){.events = events,
+                    .transport = transport,
+                    .lock = lock,
+                    .pool = pool,
+                    .deferred_flush.run = flush_deferred,
+                    .references = 1};
   rw_reader_init(&link->reader, &events->frames, link);
   rw_writer_init(&link->writer);
   transport->methods->start(transport, &transport_events, link);

@@ -9,6 +9,7 @@
 
 #include "common/link/reader.h"
 #include "common/link/writer.h"
+#include "common/rpc/pool.h"
 
 typedef struct rw_link rw_link;
 
@@ -30,9 +31,12 @@ struct rw_link {
   const rw_link_events *events;
   rw_transport *transport;
   pthread_mutex_t *lock;
+  rw_pool *pool;
   atomic_size_t references;
   rw_reader reader; /* only the transport's events touch it */
   rw_writer writer;
+  rw_task deferred_flush;
+  bool deferred;
   bool writing;
   bool closed;
   bool deaf;        /* a frame was refused, so the rest cannot be read */
@@ -41,7 +45,7 @@ struct rw_link {
 
 /* With the lock. Takes over `transport`. The link holds a reference to itself until `closed`. */
 void rw_link_start(rw_link *link, rw_transport *transport, const rw_link_events *events,
-                   pthread_mutex_t *lock);
+                   pthread_mutex_t *lock, rw_pool *pool);
 void rw_link_ref(rw_link *link);
 void rw_link_unref(rw_link *link);
 
@@ -49,6 +53,8 @@ void rw_link_unref(rw_link *link);
 void rw_link_flush(rw_link *link);
 /* The same, but it releases the lock before it writes, which can take long. */
 void rw_link_flush_and_unlock(rw_link *link);
+/* The same, unless rw_pool_defer knows that more frames will follow. */
+void rw_link_flush_soon_and_unlock(rw_link *link, bool burst);
 
 /* With the lock. Closes after the frames that are queued, telling the other end `reason`. */
 void rw_link_finish(rw_link *link, const rw_error *reason);

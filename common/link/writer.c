@@ -16,6 +16,7 @@ typedef struct rw_page {
   uint8_t *bytes;
   size_t size;
   size_t capacity;
+  size_t payload_bytes;
 } rw_page;
 
 typedef struct rw_transfer {
@@ -26,6 +27,7 @@ typedef struct rw_transfer {
   bool announced;
   size_t segment;
   size_t offset;
+  size_t size;
   size_t left;
 } rw_transfer;
 
@@ -79,11 +81,13 @@ static rw_page *open_page(rw_writer *writer) {
 
 static void drop_transfer(rw_writer *writer, rw_transfer *transfer) {
   TAILQ_REMOVE(&writer->transfers, transfer, order);
+  writer->bytes -= transfer->size;
   rw_buffer_unref(transfer->payload);
   free(transfer);
 }
 
 void rw_writer_init(rw_writer *writer) {
+  writer->bytes = 0;
   TAILQ_INIT(&writer->pages);
   TAILQ_INIT(&writer->transfers);
 }
@@ -109,9 +113,11 @@ void rw_writer_signal(rw_writer *writer, rw_frame_kind kind, uint8_t code, uint6
 
 void rw_writer_message(rw_writer *writer, const rw_envelope *envelope, rw_buffer *payload) {
   size_t size = rw_buffer_size(payload);
+  writer->bytes += size;
   if (rw_lane_of(size) == RW_LANE_SMALL) {
     rw_page *page = open_page(writer);
     put_envelope(page, envelope, payload);
+    page->payload_bytes += size;
     rw_buffer_flatten(payload, extend(page, size));
     return;
   }
@@ -120,6 +126,7 @@ void rw_writer_message(rw_writer *writer, const rw_envelope *envelope, rw_buffer
   transfer->envelope = *envelope;
   transfer->envelope.function = transfer->function;
   transfer->payload = rw_buffer_ref(payload);
+  transfer->size = size;
   transfer->left = size;
   TAILQ_INSERT_TAIL(&writer->transfers, transfer, order);
 }
@@ -147,8 +154,9 @@ bool rw_writer_has_room(const rw_writer *writer, rw_lane lane) {
   return TAILQ_EMPTY(&writer->pages) || TAILQ_FIRST(&writer->pages)->size < page_limit;
 }
 
-bool rw_writer_is_empty(const rw_writer *writer) {
-  return TAILQ_EMPTY(&writer->pages) && TAILQ_EMPTY(&writer->transfers);
+size_t rw_writer_backlog(const rw_writer *writer) {
+  const rw_transfer *first = TAILQ_FIRST(&writer->transfers);
+  return writer->bytes - (first == NULL ? 0 : first->size);
 }
 
 /* Points the batch at the transfer's next bytes, and returns how many those are. */
@@ -192,11 +200,12 @@ static void advance_transfer(rw_writer *writer, rw_page *page, rw_batch *batch) 
 }
 
 bool rw_writer_take(rw_writer *writer, rw_batch *batch) {
-  if (rw_writer_is_empty(writer)) {
+  if (TAILQ_EMPTY(&writer->pages) && TAILQ_EMPTY(&writer->transfers)) {
     return false;
   }
   rw_page *page = TAILQ_EMPTY(&writer->pages) ? open_page(writer) : TAILQ_FIRST(&writer->pages);
   TAILQ_REMOVE(&writer->pages, page, order);
+  writer->bytes -= page->payload_bytes;
   batch->payload = NULL;
   batch->piece_count = 0;
   if (!TAILQ_EMPTY(&writer->transfers)) {

@@ -10,6 +10,7 @@
 typedef struct rw_writer {
   TAILQ_HEAD(rw_page_list, rw_page) pages; /* encoded frames; a page is one write */
   TAILQ_HEAD(, rw_transfer) transfers;     /* large payloads, sent one after the other */
+  size_t bytes;                            /* of the payloads in both, that have not been taken */
 } rw_writer;
 
 void rw_writer_init(rw_writer *writer);
@@ -27,7 +28,9 @@ bool rw_writer_abandon(rw_writer *writer, uint64_t id);
 
 /* Whether a message added to `lane` now would leave in the next write. */
 bool rw_writer_has_room(const rw_writer *writer, rw_lane lane);
-bool rw_writer_is_empty(const rw_writer *writer);
+
+/* The bytes of the payloads that wait, not counting the large one whose turn it is. */
+size_t rw_writer_backlog(const rw_writer *writer);
 
 /* The next write, unless the writer is empty: a page of frames, and one chunk. The caller releases
  * both of its buffers. */

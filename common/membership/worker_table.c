@@ -191,10 +191,18 @@ rw_status rw_worker_table_find(const rw_worker_table *table, const char *name, r
   if (count == 0) {
     return rw_fail(error, RW_FAILED_PRECONDITION, "no worker is known yet: join the job first");
   }
+  if (count == 1 && name == NULL) {
+    return rw_fail(
+        error, RW_NOT_FOUND,
+        "no worker has rank %d in a world of one: start the job with `rankwire run -n N`, "
+        "or set RANKWIRE_WORLD_SIZE",
+        rank);
+  }
   if (name != NULL) {
-    return rw_fail(error, RW_NOT_FOUND,
-                   "none of the %zu workers is named \"%s\": see the worker table for their names",
-                   count, name);
+    return rw_fail(
+        error, RW_NOT_FOUND,
+        "no worker is named \"%s\" in a world of %zu: see the worker table for the names", name,
+        count);
   }
   return rw_fail(error, RW_NOT_FOUND,
                  "no worker has rank %d: the table has %zu workers, from rank 0", rank, count);

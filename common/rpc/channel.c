@@ -40,6 +40,7 @@ grpc_server *rw_grpc_server_create(const rw_node *node, size_t max_message) {
   grpc_arg arguments[] = {
       /* Or two jobs would share a port, each getting some of the connections. */
       integer(GRPC_ARG_ALLOW_REUSEPORT, 0),
+      integer(GRPC_ARG_MAX_CONCURRENT_STREAMS, 1024),
       integer(GRPC_ARG_ENABLE_CHANNELZ, 0),
       integer(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, (int64_t)max_message),
       integer(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS,

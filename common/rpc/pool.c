@@ -1,6 +1,6 @@
 #include "common/rpc/pool.h"
 
-#include <stdatomic.h>
+#include <grpc/support/time.h>
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
@@ -10,6 +10,8 @@
 static const rw_time watch_period = 500 * RW_MICROSECOND;
 /* A task that takes longer than this is worth waking a thread for. */
 static const rw_time slow_task = 200 * RW_MICROSECOND;
+/* Beside a longer wait, the cost of being woken does not matter. */
+static const rw_time guest_turn = 2 * RW_MILLISECOND;
 static const rw_time idle_lifetime = 2 * RW_SECOND;
 
 enum {
@@ -17,6 +19,9 @@ enum {
   EAGER_TASKS = 4,
   /* The watchdog stays on for this many idle periods, since turning it on wakes a thread. */
   WATCH_LINGER = 20,
+  /* How many chances to leave the queue to a guest are passed up, after a sign that it costs. */
+  SHY_TURNS = 8,
+  MAX_WAITING_TASKS = 4096,
 };
 
 typedef struct lane {
@@ -36,12 +41,21 @@ struct rw_pool {
   pthread_cond_t thread_ended;
   lane lanes[RW_TASK_KINDS];
   bool polling;
+  bool warned;
+  bool stopping;
   bool drained; /* the completion queue has shut down */
   size_t threads;
   size_t idle;     /* waiting for `work`, and not signalled */
   size_t roused;   /* signalled, and yet to wake */
   size_t starting; /* yet to run */
   int eager;
+  STAILQ_HEAD(, rw_task) deferred;
+
+  /* Guests: threads inside one of the waits below, other than our own. */
+  size_t guests;
+  bool offered;  /* the poller has just woken a guest */
+  bool reserved; /* nobody polls, in the hope that a guest soon will again */
+  int shy;
 
   rw_timer watchdog;
   int watch_left; /* periods until it turns off; 0 when it is off */
@@ -84,6 +98,7 @@ static void arm_watchdog(rw_pool *pool) {
 
 /* Finds a thread for each task that could run, and one to poll. */
 static void call_for_help(rw_pool *pool) {
+  pool->reserved = false;
   for (size_t wanted = threads_wanted(pool); pool->roused + pool->starting < wanted;) {
     rw_error error;
     if (pool->idle > 0) {
@@ -91,7 +106,8 @@ static void call_for_help(rw_pool *pool) {
       pool->roused++;
       pthread_cond_signal(&pool->work);
     } else if (start_thread(pool, &error) != RW_OK) {
-      rw_log(RW_LOG_DEBUG, "%s", error.message);
+      rw_log(pool->warned ? RW_LOG_DEBUG : RW_LOG_WARNING, "handlers must wait: %s", error.message);
+      pool->warned = true;
       arm_watchdog(pool);
       return;
     }
@@ -103,6 +119,7 @@ static void watch(rw_timer *timer) {
   pthread_mutex_lock(&pool->lock);
   bool neglected = threads_wanted(pool) > 0;
   if (neglected && !pool->attended) {
+    pool->shy = pool->reserved ? SHY_TURNS : pool->shy;
     call_for_help(pool);
   }
   pool->attended = !neglected;
@@ -124,6 +141,7 @@ static bool run_one_task(rw_pool *pool) {
   STAILQ_REMOVE_HEAD(&from->tasks, next);
   from->queued--;
   from->running++;
+  pool->shy = SHY_TURNS;
   if (pool->eager > 0) {
     call_for_help(pool);
   } else if (threads_wanted(pool) > 0) {
@@ -143,12 +161,26 @@ static bool run_one_task(rw_pool *pool) {
   return true;
 }
 
-static void poll_once(rw_pool *pool) {
+/* Does one thing as the polling thread: what was deferred, or else the next event. */
+static void poll_once(rw_pool *pool, rw_time deadline) {
   pool->polling = true;
   pool->attended = true;
+  pool->reserved = false;
+  pool->offered = false;
+  rw_task *deferred = STAILQ_FIRST(&pool->deferred);
+  if (deferred != NULL) {
+    STAILQ_REMOVE_HEAD(&pool->deferred, next);
+  }
   pthread_mutex_unlock(&pool->lock);
-  grpc_event event =
-      grpc_completion_queue_next(pool->queue, gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
+  grpc_event event = {.type = GRPC_QUEUE_TIMEOUT};
+  if (deferred != NULL) {
+    deferred->run(deferred);
+  } else {
+    gpr_timespec limit = deadline == RW_NEVER
+                             ? gpr_inf_future(GPR_CLOCK_MONOTONIC)
+                             : gpr_time_from_nanos(RW_MAX(deadline - rw_now(), 0), GPR_TIMESPAN);
+    event = grpc_completion_queue_next(pool->queue, limit, NULL);
+  }
   if (event.type == GRPC_OP_COMPLETE) {
     rw_operation *operation = event.tag;
     operation->done(operation, event.success != 0);
@@ -159,6 +191,21 @@ static void poll_once(rw_pool *pool) {
     pool->drained = true;
     pthread_cond_broadcast(&pool->work);
   }
+}
+
+/* A guest that makes one blocking call after another is best served by polling for itself. So the
+ * queue is kept free for it, unless anybody else would have to wait for the watchdog. */
+static bool reserve_for_guest(rw_pool *pool) {
+  if (pool->guests > 1 || threads_wanted(pool) != 1 || pool->polling || pool->stopping) {
+    return false;
+  }
+  if (pool->shy > 0) {
+    pool->shy--;
+    return false;
+  }
+  pool->reserved = true;
+  arm_watchdog(pool);
+  return true;
 }
 
 /* Returns whether the thread is still needed. Threads are alike, so it does not matter which of
@@ -187,8 +234,11 @@ static void *run_thread(void *argument) {
     if (run_one_task(pool)) {
       continue;
     }
-    if (!pool->polling && !pool->drained) {
-      poll_once(pool);
+    if (!pool->polling && !pool->drained && !pool->reserved) {
+      poll_once(pool, RW_NEVER);
+      if (pool->offered) {
+        reserve_for_guest(pool);
+      }
     } else {
       needed = !pool->drained && rest(pool);
     }
@@ -218,6 +268,7 @@ rw_status rw_pool_create(int slots, rw_timers *timers, rw_pool **pool, rw_error 
   for (size_t kind = 0; kind < RW_TASK_KINDS; kind++) {
     STAILQ_INIT(&created->lanes[kind].tasks);
   }
+  STAILQ_INIT(&created->deferred);
   pthread_mutex_lock(&created->lock);
   rw_status status = start_thread(created, error);
   pthread_mutex_unlock(&created->lock);
@@ -235,7 +286,9 @@ void rw_pool_destroy(rw_pool *pool) {
   }
   grpc_completion_queue_shutdown(pool->queue);
   pthread_mutex_lock(&pool->lock);
-  while (pool->threads > 0) {
+  pool->stopping = true;
+  call_for_help(pool);
+  while (pool->threads + pool->guests > 0) {
     pthread_cond_wait(&pool->thread_ended, &pool->lock);
   }
   pthread_mutex_unlock(&pool->lock);
@@ -260,38 +313,137 @@ void rw_pool_submit(rw_pool *pool, rw_task_kind kind, rw_task *task) {
   pthread_mutex_unlock(&pool->lock);
 }
 
-size_t rw_pool_waiting(const rw_pool *pool) { return pool->waiting; }
+rw_status rw_pool_check_waiters(rw_error *error) {
+  if (current_pool == NULL || current_pool->waiting < MAX_WAITING_TASKS) {
+    return RW_OK;
+  }
+  return rw_fail(
+      error, RW_RESOURCE_EXHAUSTED,
+      "%d handlers and callbacks are waiting for calls of their own, so this call did not "
+      "run: keep fewer calls in flight, or start those calls with a callback",
+      MAX_WAITING_TASKS);
+}
 
 bool rw_pool_is_current(const rw_pool *pool) { return current_pool == pool; }
 
-bool rw_pool_wait(pthread_cond_t *condition, pthread_mutex_t *mutex, rw_time deadline) {
-  rw_pool *pool = current_pool;
-  lane *held = current_lane;
-  if (held == NULL) {
-    return rw_cond_wait_until(condition, mutex, deadline);
+static void guest_leaves(rw_pool *pool) {
+  if (--pool->guests == 0 && pool->stopping) {
+    pthread_cond_signal(&pool->thread_ended);
   }
-  pthread_mutex_lock(&pool->lock);
-  held->running--;
-  pool->waiting++;
-  call_for_help(pool);
-  pthread_mutex_unlock(&pool->lock);
+}
 
-  bool signalled = rw_cond_wait_until(condition, mutex, deadline);
+/* A task gives up its slot in its own pool, whichever pool it waits for. */
+static void begin_wait(rw_pool *pool) {
+  if (current_lane != NULL) {
+    pthread_mutex_lock(&current_pool->lock);
+    current_lane->running--;
+    current_pool->waiting++;
+    call_for_help(current_pool);
+    pthread_mutex_unlock(&current_pool->lock);
+  }
+  if (pool != current_pool) {
+    pthread_mutex_lock(&pool->lock);
+    pool->guests++;
+    pool->offered = false;
+    if (pool->reserved) {
+      call_for_help(pool);
+    }
+    pthread_mutex_unlock(&pool->lock);
+  }
+}
 
-  /* It goes on at once, even past the limit: to wait for a slot while it holds the program's locks
-   * could deadlock. */
+/* A task goes on at once, even past the limit: to wait for a slot while it holds the program's
+ * locks could deadlock. */
+static void end_wait(rw_pool *pool) {
+  if (current_lane != NULL) {
+    pthread_mutex_lock(&current_pool->lock);
+    current_lane->running++;
+    current_pool->waiting--;
+    pthread_mutex_unlock(&current_pool->lock);
+  }
+  if (pool != current_pool) {
+    pthread_mutex_lock(&pool->lock);
+    guest_leaves(pool);
+    pthread_mutex_unlock(&pool->lock);
+  }
+}
+
+/* When the system has no thread left to give, a waiting task must poll, or nothing would ever be
+ * read again. Returns whether it did. */
+static bool poll_as_last_resort(rw_pool *pool, pthread_mutex_t *mutex, rw_time deadline) {
   pthread_mutex_lock(&pool->lock);
-  held->running++;
-  pool->waiting--;
+  bool needed =
+      !pool->polling && !pool->drained && pool->roused + pool->starting < threads_wanted(pool);
+  if (needed) {
+    pthread_mutex_unlock(mutex);
+    poll_once(pool, RW_MIN(deadline, rw_after(guest_turn)));
+  }
   pthread_mutex_unlock(&pool->lock);
+  if (needed) {
+    pthread_mutex_lock(mutex);
+  }
+  return needed;
+}
+
+bool rw_pool_wait(rw_pool *pool, pthread_cond_t *condition, pthread_mutex_t *mutex,
+                  rw_time deadline) {
+  begin_wait(pool);
+  bool signalled = current_lane != NULL && poll_as_last_resort(current_pool, mutex, deadline)
+                       ? rw_now() < deadline
+                       : rw_cond_wait_until(condition, mutex, deadline);
+  end_wait(pool);
   return signalled;
 }
 
-void rw_pool_sleep(rw_time deadline) {
+void rw_pool_poll_for(rw_pool *pool, const atomic_bool *finished, pthread_mutex_t *mutex,
+                      rw_time deadline) {
+  if (current_pool != NULL) {
+    return;
+  }
+  pthread_mutex_lock(&pool->lock);
+  if (!pool->reserved) {
+    pthread_mutex_unlock(&pool->lock);
+    return;
+  }
+  pool->guests++;
+  pthread_mutex_unlock(mutex);
+  deadline = RW_MIN(deadline, rw_after(guest_turn));
+  do {
+    poll_once(pool, deadline);
+  } while (!*finished && !pool->stopping && rw_now() < deadline);
+  if (!*finished || !reserve_for_guest(pool)) {
+    call_for_help(pool);
+  }
+  guest_leaves(pool);
+  pthread_mutex_unlock(&pool->lock);
+  pthread_mutex_lock(mutex);
+}
+
+void rw_pool_offer(rw_pool *pool) {
+  pthread_mutex_lock(&pool->lock);
+  pool->offered = pool->guests == 1;
+  pthread_mutex_unlock(&pool->lock);
+}
+
+bool rw_pool_defer(rw_pool *pool, rw_task *task, bool burst) {
+  bool in_task = current_pool == pool && current_lane != NULL;
+  if (!in_task && !burst) {
+    return false;
+  }
+  pthread_mutex_lock(&pool->lock);
+  bool defer = in_task ? !pool->polling && threads_wanted(pool) > 1 : pool->reserved;
+  if (defer) {
+    STAILQ_INSERT_TAIL(&pool->deferred, task, next);
+  }
+  pthread_mutex_unlock(&pool->lock);
+  return defer;
+}
+
+void rw_pool_sleep(rw_pool *pool, rw_time deadline) {
   pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   pthread_cond_t never = PTHREAD_COND_INITIALIZER;
   pthread_mutex_lock(&lock);
-  while (rw_pool_wait(&never, &lock, deadline)) {
+  while (rw_pool_wait(pool, &never, &lock, deadline)) {
   }
   pthread_mutex_unlock(&lock);
 }

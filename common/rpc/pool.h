@@ -7,6 +7,7 @@
 #define RW_COMMON_RPC_POOL_H
 
 #include <grpc/grpc.h>
+#include <stdatomic.h>
 #include <sys/queue.h>
 
 #include "common/rpc/timers.h"
@@ -39,14 +40,30 @@ grpc_completion_queue *rw_pool_queue(const rw_pool *pool);
 /* Never runs `task` before it returns, so it may be called under any lock. */
 void rw_pool_submit(rw_pool *pool, rw_task_kind kind, rw_task *task);
 
-/* How many tasks are inside rw_pool_wait. Each holds a thread. */
-size_t rw_pool_waiting(const rw_pool *pool);
+/* Fails in a task whose pool has too many tasks inside rw_pool_wait. Each holds a thread, and to
+ * refuse more work is better than to run out of those, or to deadlock. */
+RW_MUST_USE rw_status rw_pool_check_waiters(rw_error *error);
 
 /* Whether the calling thread is one of this pool's. */
 bool rw_pool_is_current(const rw_pool *pool);
 
-/* rw_cond_wait_until for any wait that a task might make: the task gives up its slot meanwhile. */
-bool rw_pool_wait(pthread_cond_t *condition, pthread_mutex_t *mutex, rw_time deadline);
-void rw_pool_sleep(rw_time deadline);
+/* rw_cond_wait_until for any wait that depends on the pool, or that a task might make: the task
+ * gives up its slot meanwhile. The pool is not freed under a waiter. */
+bool rw_pool_wait(rw_pool *pool, pthread_cond_t *condition, pthread_mutex_t *mutex,
+                  rw_time deadline);
+void rw_pool_sleep(rw_pool *pool, rw_time deadline);
+
+/* A thread of the program's that waits for a reply can poll for it, and spare itself a wake-up.
+ * Whoever completes what it sleeps on calls rw_pool_offer, and the pool may then keep the queue
+ * free for its next wait. If so, rw_pool_poll_for releases `mutex` and polls for a moment, or until
+ * `*finished`. The caller then waits for the rest as usual. */
+void rw_pool_offer(rw_pool *pool);
+void rw_pool_poll_for(rw_pool *pool, const atomic_bool *finished, pthread_mutex_t *mutex,
+                      rw_time deadline);
+
+/* Lets a write wait for more that is known to follow: from the tasks queued behind this one, or,
+ * with `burst`, from a program that has been polling for its replies. If this returns true, the
+ * next thread to poll first runs `task`, which must not block. Safe under any lock. */
+bool rw_pool_defer(rw_pool *pool, rw_task *task, bool burst);
 
 #endif

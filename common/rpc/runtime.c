@@ -2,6 +2,8 @@
 
 #include <grpc/grpc.h>
 #include <grpc/support/string_util.h>
+#include <sched.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "common/base/block_cache.h"
@@ -12,6 +14,7 @@
 
 static pthread_mutex_t runtime_lock = PTHREAD_MUTEX_INITIALIZER;
 static int users;
+static atomic_int threads_inside;
 static bool forked; /* written only while the child has a single thread */
 
 static void before_fork(void) {
@@ -87,11 +90,18 @@ rw_status rw_runtime_acquire(rw_error *error) {
 void rw_runtime_release(void) {
   pthread_mutex_lock(&runtime_lock);
   if (--users == 0) {
+    while (threads_inside > 0) {
+      sched_yield();
+    }
     grpc_shutdown_blocking();
     rw_block_cache_enable(false);
   }
   pthread_mutex_unlock(&runtime_lock);
 }
+
+void rw_runtime_enter(void) { threads_inside++; }
+
+void rw_runtime_exit(void) { threads_inside--; }
 
 bool rw_runtime_forked(void) { return forked; }
 

@@ -9,6 +9,10 @@
 RW_MUST_USE rw_status rw_runtime_acquire(rw_error *error);
 void rw_runtime_release(void);
 
+/* Around a call into gRPC that may still be returning when its node is destroyed. */
+void rw_runtime_enter(void);
+void rw_runtime_exit(void);
+
 /* True in a child that was forked while gRPC was live. Our threads do not exist there and our locks
  * may be held, so every public function asks this before it touches either. */
 bool rw_runtime_forked(void);

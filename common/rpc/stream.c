@@ -6,6 +6,7 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/rpc/channel.h"
+#include "common/rpc/runtime.h"
 #include "common/rpc/slices.h"
 #include "common/rpc/sockets.h"
 
@@ -141,9 +142,11 @@ static void write_next_and_unlock(rw_stream *stream) {
   grpc_call *call = stream->call;
   /* The batch may end, and the stream close, before gRPC has returned from starting it. */
   grpc_call_ref(call);
+  rw_runtime_enter();
   pthread_mutex_unlock(&stream->lock);
   start_batch(call, steps, count, &stream->writing);
   grpc_call_unref(call);
+  rw_runtime_exit();
 }
 
 static void on_written(rw_operation *operation, bool ok) {
@@ -289,8 +292,7 @@ void rw_stream_send(rw_stream *stream, rw_buffer *message) {
 void rw_stream_finish(rw_stream *stream, const rw_error *failure) {
   pthread_mutex_lock(&stream->lock);
   if (!stream->finishing && !stream->no_more_writes && failure != NULL) {
-    stream->final_code =
-        failure->code == RW_WORKER_LOST ? GRPC_STATUS_UNAVAILABLE : (grpc_status_code)failure->code;
+    stream->final_code = (grpc_status_code)failure->code;
     stream->final_details = grpc_slice_from_copied_string(failure->message);
   }
   stream->finishing = true;

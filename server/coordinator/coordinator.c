@@ -228,13 +228,17 @@ void rw_coordinator_exited(rw_coordinator *coordinator, rw_rank rank, const char
   pthread_mutex_unlock(&coordinator->lock);
 }
 
-void rw_coordinator_drain(rw_coordinator *coordinator) {
-  rw_time deadline = rw_after(coordinator->node->settings.close_wait);
+static void wait_for_streams(rw_coordinator *coordinator, rw_time deadline) {
   pthread_mutex_lock(&coordinator->lock);
   while (!LIST_EMPTY(&coordinator->attendees) &&
-         rw_pool_wait(&coordinator->stream_closed, &coordinator->lock, deadline)) {
+         rw_pool_wait(coordinator->node->pool, &coordinator->stream_closed, &coordinator->lock,
+                      deadline)) {
   }
   pthread_mutex_unlock(&coordinator->lock);
+}
+
+void rw_coordinator_drain(rw_coordinator *coordinator) {
+  wait_for_streams(coordinator, rw_after(coordinator->node->settings.close_wait));
 }
 
 void rw_coordinator_stop(rw_coordinator *coordinator) {
@@ -254,6 +258,7 @@ void rw_coordinator_destroy(rw_coordinator *coordinator) {
   rw_timer_finish(coordinator->node->heartbeats, &coordinator->ticker);
   rw_coordinator_stop(coordinator);
   rw_listener_destroy(coordinator->listener, rw_after(RW_LISTENER_FAREWELL));
+  wait_for_streams(coordinator, RW_NEVER);
   rw_prober_destroy(coordinator->prober);
   rw_job_destroy(coordinator->job);
   free(coordinator);

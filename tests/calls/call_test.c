@@ -76,6 +76,13 @@ Test(call, fails_with_the_handlers_code_and_message) {
                "calling \"keep\" on worker \"server\" (rank 0): row 9\\x0aof 3");
 }
 
+Test(call, a_loss_that_a_handler_passes_on_is_not_taken_for_its_own) {
+  rw_future *future = start_call("keep", NULL, 0);
+  await(&entered);
+  rw_call_fail(kept, RW_WORKER_LOST, "rank 5 is lost");
+  ASSERT_FAILS(finish_call(future), RW_UNAVAILABLE, "rank 5 is lost");
+}
+
 Test(call, that_is_cancelled_tells_its_handler) {
   rw_future *future = start_call("keep", NULL, 0);
   await(&entered);

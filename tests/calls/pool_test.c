@@ -129,6 +129,37 @@ Test(pool, a_full_queue_holds_the_sender_back_and_loses_nothing) {
   rw_buffer_unref(request);
 }
 
+static void count_down(void *held) { --*(atomic_int *)held; }
+
+static void reply_large(rw_call *call, void *context) {
+  static const char zeros[1 << 20];
+  atomic_int *held = context;
+  runs++;
+  int now = ++held[0];
+  held[1] = now > held[1] ? now : held[1];
+  rw_buffer *reply = rw_buffer_wrap(&(rw_bytes){zeros, sizeof zeros}, 1, count_down, held);
+  rw_call_reply(call, reply);
+  rw_buffer_unref(reply);
+}
+
+Test(pool, handlers_wait_while_too_many_replies_are_unsent) {
+  rw_options options = with_threads(1);
+  options.queue_bytes = 1 << 20;
+  start_pair(options);
+  atomic_int held[2] = {0}; /* replies in the server's memory: now, and at most */
+  ASSERT_OK(rw_server_register(server, "large", reply_large, held, &error));
+  rw_future *futures[200];
+  for (int i = 0; i < 200; i++) {
+    futures[i] = start_call("large", NULL, 0);
+  }
+  for (int i = 0; i < 200; i++) {
+    ASSERT_OK(finish_call(futures[i]));
+  }
+  stop_pair();
+  cr_assert_eq(runs, 200);
+  cr_assert_leq(held[1], 10);
+}
+
 static void *stop_server(void *unused) {
   rw_server_stop(server);
   return unused;
@@ -162,4 +193,27 @@ Test(pool, stopping_cancels_what_outlasts_the_close_wait) {
   cr_assert(rw_call_cancelled(kept));
   ASSERT_FAILS(finish_call(future), RW_UNAVAILABLE, "stopped before the call had finished");
   rw_call_reply(kept, NULL);
+}
+
+static void *reply_to_kept(void *unused) {
+  rw_call_reply(kept, NULL);
+  return unused;
+}
+
+Test(pool, a_server_can_be_destroyed_while_another_thread_replies) {
+  rw_options options = test_options();
+  options.close_wait = 1e-6;
+  for (int round = 0; round < 50; round++) {
+    start_pair(options);
+    rw_future *future = start_call("keep", NULL, 0);
+    await(&entered);
+    pthread_t thread;
+    pthread_create(&thread, NULL, reply_to_kept, NULL);
+    rw_server_destroy(server);
+    server = NULL;
+    rw_status status = finish_call(future);
+    cr_assert(status == RW_OK || status == RW_UNAVAILABLE, "%s", error.message);
+    stop_pair();
+    pthread_join(thread, NULL);
+  }
 }

@@ -31,7 +31,7 @@ typedef enum rw_status {
   RW_UNAVAILABLE = 14,
   RW_DATA_LOSS = 15,
   RW_UNAUTHENTICATED = 16,
-  /* A worker that the operation needs is gone. Stock clients see UNAVAILABLE. */
+  /* A worker that the operation needs is gone. A handler's caller sees UNAVAILABLE. */
   RW_WORKER_LOST = 100,
 } rw_status;
 
