@@ -55,7 +55,7 @@ static rw_status check_serving(const rw_job_row *row, rw_error *error) {
     case RW_COMPLETED:
       return rw_fail(error, RW_UNAVAILABLE, "rank %d has left the job", row->rank);
     case RW_LOST:
-      return rw_fail(error, RW_WORKER_LOST, "rank %d is lost: it %s", row->rank, row->cause);
+      return rw_fail(error, RW_WORKER_LOST, "rank %d is lost: %s", row->rank, row->cause);
     default:
       return RW_OK;
   }

@@ -38,6 +38,8 @@ static rw_status cannot_start(const char *program, int cause, rw_error *error) {
                     : "; it exists, so check the interpreter on its #! line, and its line ends";
   } else if (cause == EACCES) {
     hint = "; make it executable, or put its interpreter before it";
+  } else if (cause == EMFILE) {
+    hint = "; raise `ulimit -n`";
   }
   return rw_fail(error, RW_FAILED_PRECONDITION, "cannot start \"%s\": %s%s", program,
                  searched ? "not found on PATH" : strerror(cause), hint);

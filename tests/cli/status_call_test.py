@@ -1,0 +1,161 @@
+"""`rankwire status` and `rankwire call`, against real jobs."""
+
+import json
+import os
+import pty
+import random
+import re
+import socket
+import tty
+
+import pytest
+from support.command import Launch, await_addresses, rankwire, serving, succeed, wait_until
+
+ODD_NAME = 'q"uo\\te-é'
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    """Rank 1 has a name that needs escaping, and rank 2 one that looks like a rank."""
+    program = serving(f"on 1 set name={ODD_NAME}", "on 2 set name=0")
+    job = Launch(tmp_path_factory.mktemp("job") / "launch", ["-n", 3, *program])
+    try:
+        await_addresses(job, 3)
+        yield job
+        assert job.finish() == 0, job.output + job.log
+    finally:
+        job.kill()
+
+
+@pytest.fixture
+def refusing_address():
+    with socket.socket() as unlistened:
+        unlistened.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{unlistened.getsockname()[1]}"
+
+
+def call(job, *args, **options):
+    return rankwire("call", "--coordinator", job.coordinator, *args, **options)
+
+
+def test_status_shows_a_row_for_each_worker(job):
+    header, *rows = succeed("status", "--coordinator", job.coordinator).splitlines()
+    assert header.split() == ["RANK", "NAME", "ADDRESS", "STATE", "HEARTBEAT", "PROGRESS"]
+    names, addresses = ["worker0", ODD_NAME, "0"], await_addresses(job, 3)
+    assert [row.split()[:4] for row in rows] == [
+        [str(rank), names[rank], addresses[rank], "RUNNING"] for rank in range(3)
+    ]
+    assert re.fullmatch(r"\d+\.\d\ds", rows[0].split()[4])
+
+
+def test_status_as_json(job):
+    status = json.loads(succeed("status", "--json", "--coordinator", job.coordinator))
+    row = status.pop("workers")[1]
+    assert status == {"tenant": "default", "job": "default", "generation": 1}
+    assert row.pop("heartbeat_age") >= 0
+    assert f"{row.pop('ip')}:{row.pop('port')}" == await_addresses(job, 3)[1]
+    assert row == {"rank": 1, "name": ODD_NAME, "state": "RUNNING", "cause": None, "progress": None}
+
+
+def test_the_flag_wins_over_the_variables_in_their_order(job, refusing_address):
+    right, wrong = job.coordinator, refusing_address
+    succeed("status", "--coordinator", right, env={"RANKWIRE_COORDINATOR": wrong})
+    succeed("status", env={"RANKWIRE_COORDINATOR": right, "RANKWIRE_MASTER": wrong})
+    succeed("call", "0", "echo", env={"RANKWIRE_COORDINATOR": "", "RANKWIRE_MASTER": right})
+
+
+def test_with_no_address_the_local_launcher_is_found(job):
+    if job.coordinator != "127.0.0.1:29777":
+        pytest.skip("another program holds the default port")
+    assert ODD_NAME in succeed("status")
+    assert succeed("call", "worker0", "whoami") == "worker0"
+
+
+@pytest.mark.parametrize("command", [["status"], ["call", "0", "echo"]])
+def test_a_bad_address_is_named(command, refusing_address):
+    for address in (refusing_address, "127.0.0.1:port"):
+        done = rankwire(*command, "--coordinator", address)
+        assert (done.returncode, done.stdout) == (1, "")
+        assert address in done.stderr
+
+
+def test_another_job_or_secret_is_refused(job):
+    done = rankwire("status", "--coordinator", job.coordinator, "--job", "elsewhere")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "elsewhere" in done.stderr
+    done = call(job, "worker0", "echo", env={"RANKWIRE_SECRET": "another secret, " * 3})
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "RANKWIRE_SECRET" in done.stderr
+
+
+def test_an_observer_may_look_but_not_call(job, tmp_path):
+    succeed("certs", "issue", "--role", "observer", "--out", tmp_path / "observer")
+    assert len(job.workers("--certs", tmp_path / "observer")) == 3
+    done = call(job, "--certs", tmp_path / "observer", "worker0", "echo", "text")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "observer" in done.stderr
+
+
+def test_workers_that_have_not_joined_or_are_lost_are_shown_and_not_called(launch):
+    job = launch("-n", 2, "cat")
+    wait_until(lambda: job.workers()[1]["state"] == "LOST")
+    known = {key: value for key, value in job.workers()[0].items() if value is not None}
+    assert known == {"rank": 0, "state": "UNINITED"}
+    assert "exited with status 0" in succeed("status", "--coordinator", job.coordinator)
+    assert "rank 0 has not joined" in call(job, "0", "echo").stderr
+    assert "rank 1 is lost: its process exited with status 0" in call(job, "1", "echo").stderr
+
+
+@pytest.mark.parametrize(("given", "name"), [("worker0", "worker0"), ("1", ODD_NAME), ("0", "0")])
+def test_call_takes_a_name_before_a_rank(job, given, name):
+    assert call(job, given, "whoami").stdout == name
+
+
+def test_call_has_the_client_role(job):
+    assert call(job, "worker0", "caller").stdout == "default/default/client/-"
+
+
+def test_call_passes_bytes_through_pipes_unchanged(job):
+    assert call(job, "worker0", "echo", "two words").stdout == "two words"
+    assert call(job, "worker0", "size").stdout == "0"
+    payload = random.Random(1).randbytes(5 << 20)
+    assert call(job, "worker0", "echo", "-", input=payload, text=False).stdout == payload
+
+
+def test_call_escapes_a_reply_on_a_terminal(job):
+    ours, theirs = pty.openpty()
+    tty.setraw(theirs)
+    payload = b"\x1b[2J\0\xff\xc2\x9b\r" + "é\tb\nc".encode() + b"\xc3"
+    options = {"input": payload, "text": False, "stdout": theirs, "env": {"LC_ALL": "C.UTF-8"}}
+    assert call(job, "worker0", "echo", "-", **options).returncode == 0
+    os.write(theirs, b"$")
+    shown = b""
+    while not shown.endswith(b"$"):
+        shown += os.read(ours, 4096)
+    os.close(theirs)
+    os.close(ours)
+    assert shown.decode() == "\\x1b[2J\\x00\\xff\\xc2\\x9b\\x0dé\tb\nc\\xc3\n$"
+
+
+def test_call_refuses_endless_input(job):
+    with open("/dev/zero") as zeros:
+        done = call(job, "worker0", "size", "-", stdin=zeros)
+    assert done.returncode == 1
+    assert "64 MiB" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        ("nobody echo", '"nobody"'),
+        ("3 echo", '"3"'),
+        ("worker0 nothing", "nothing"),
+        ("worker0 fail 9", "asked to fail"),
+        ("worker0 hold --timeout 0.2", "0.2 s"),
+    ],
+)
+def test_a_failed_call_names_its_cause(job, args, cause):
+    done = call(job, *args.split())
+    assert (done.returncode, done.stdout) == (1, "")
+    (line,) = done.stderr.splitlines()
+    assert cause in line

@@ -1,0 +1,57 @@
+import pytest
+from support.command import rankwire, succeed
+
+
+def test_version():
+    assert succeed("--version") == "rankwire 0.1.0\n"
+
+
+@pytest.mark.parametrize("command", [[], ["run"], ["status"], ["call"]])
+@pytest.mark.parametrize("flag", ["--help", "-h"])
+def test_help_goes_to_standard_output(command, flag):
+    assert succeed(*command, flag).startswith(" ".join(["Usage: rankwire", *command]))
+
+
+def test_no_command_shows_the_commands_as_an_error():
+    done = rankwire()
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "status" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        ("launch", "unknown command launch"),
+        ("--verbose", "unknown option --verbose"),
+        ("\x1b[2J", "unknown command \\x1b[2J"),
+        ("run true", "-n"),
+        ("run -n", "-n needs a value"),
+        ("run -n 2", "program"),
+        ("run -n 2 --", "program"),
+        ("run -n 0 true", '"0"'),
+        ("run -n 2x true", '"2x"'),
+        ("run -n 1048577 true", "1048576"),
+        ("run -x -n 2 true", "unknown option -x"),
+        ("status --jsno", "unknown option --jsno"),
+        ("status --coordinator", "--coordinator needs a value"),
+        ("status extra", '"extra"'),
+        ("call worker0", "a function"),
+        ("call worker0 echo one two", "one payload"),
+        ("call --timeout 0 worker0 echo", '"0"'),
+        ("call --timeout nan worker0 echo", '"nan"'),
+        ("call --timeout 5s worker0 echo", '"5s"'),
+    ],
+)
+def test_wrong_usage_gives_one_line_and_status_2(args, cause):
+    done = rankwire(*args.split())
+    assert (done.returncode, done.stdout) == (2, "")
+    (line,) = done.stderr.splitlines()
+    assert cause in line
+    assert "--help" in line
+
+
+def test_output_that_cannot_be_written_is_a_failure():
+    with open("/dev/full", "w") as full:
+        done = rankwire("--version", stdout=full)
+    assert done.returncode == 1
+    assert "No space left" in done.stderr

@@ -1,0 +1,32 @@
+import itertools
+
+import pytest
+
+pytest.register_assert_rewrite("support.command")
+
+from support.command import Launch  # noqa: E402
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_home(tmp_path_factory):
+    """The secret that is made on first use must not land in the real home folder."""
+    home = str(tmp_path_factory.mktemp("home"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", home)
+        patch.setenv("XDG_CONFIG_HOME", home)
+        yield
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Starts `rankwire run ARGS`, which is killed at the end of the test if it still runs."""
+    jobs = []
+    numbers = itertools.count()
+
+    def start(*args, **options):
+        jobs.append(Launch(tmp_path / f"launch-{next(numbers)}", args, **options))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        job.kill()

@@ -1,0 +1,132 @@
+"""Runs the built programs for the Python tests. Every wait is bounded."""
+
+import json
+import os
+import re
+import subprocess
+import time
+from pathlib import Path
+
+PATIENCE = 60
+
+
+def binary(path):
+    folder = os.environ.get("RANKWIRE_TEST_BIN")
+    assert folder, "RANKWIRE_TEST_BIN must name Bazel's output folder, as it does under ./dev test"
+    return str(Path(folder, path))
+
+
+def worker(*commands):
+    """The scripted worker of worker/worker.h, with its commands."""
+    return [binary("tests/support/scripted_worker"), *commands]
+
+
+def assert_no_finding(log):
+    """A sanitizer's report fails even a test that expects a failure, or ignores the status."""
+    assert not re.search(r"ERROR: \w+Sanitizer|runtime error:", log), log
+
+
+def rankwire(*args, env=None, **options):
+    """Runs the command to its end. Its output is text unless `text=False`."""
+    defaults = {"text": True, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    if "input" not in options:
+        defaults["stdin"] = subprocess.DEVNULL
+    done = subprocess.run(
+        [binary("cli/rankwire"), *map(str, args)],
+        env={**os.environ, **(env or {})},
+        timeout=PATIENCE,
+        check=False,
+        **{**defaults, **options},
+    )
+    assert_no_finding(str(done.stderr))
+    return done
+
+
+def succeed(*args, **options):
+    """Returns the standard output of a command that must succeed."""
+    done = rankwire(*args, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def wait_until(condition):
+    """Returns the first true value of `condition()`."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return value
+
+
+def process_state(pid):
+    """The kernel's letter for a process, or None once it has ended."""
+    try:
+        state = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    return None if state in "ZX" else state
+
+
+class Launch:
+    """A `rankwire run` in the background. Rank 0 reads our end of `process.stdin`."""
+
+    def __init__(self, folder, args, **options):
+        folder.mkdir()
+        self._output, self._log = folder / "output", folder / "log"
+        with self._output.open("wb") as output, self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [binary("cli/rankwire"), "run", *map(str, args)],
+                **{"stdin": subprocess.PIPE, "stdout": output, "stderr": log, **options},
+            )
+
+    @property
+    def output(self):
+        return self._output.read_text()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def coordinator(self):
+        return wait_until(lambda: re.search(r"coordinator at (\S+)\n", self.log))[1]
+
+    def await_output(self, pattern, count=1):
+        """Returns the matches, once there are `count`."""
+
+        def matches():
+            ended = self.process.poll() is not None
+            found = re.findall(pattern, self.output)
+            assert len(found) >= count or not ended, self.output + self.log
+            return len(found) >= count and found
+
+        return wait_until(matches)
+
+    def workers(self, *flags):
+        status = succeed("status", "--json", "--coordinator", self.coordinator, *flags)
+        return json.loads(status)["workers"]
+
+    def wait(self):
+        return self.process.wait(PATIENCE)
+
+    def finish(self):
+        self.process.stdin.close()
+        return self.wait()
+
+    def kill(self):
+        self.process.kill()
+        self.finish()
+        if self.process.stdout:
+            self.process.stdout.close()
+        assert_no_finding(self.log)
+
+
+def serving(*setup):
+    """A worker that joins, prints its address, and serves until the launcher's input ends."""
+    return worker(*setup, "start", "address", "wait", "shutdown")
+
+
+def await_addresses(job, count):
+    """The addresses of a job of `serving` workers, by rank."""
+    found = job.await_output(r"\[(\d+)\] OK (\S+:\d+)\n", count)
+    return [address for _, address in sorted(found)]

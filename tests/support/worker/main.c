@@ -1,0 +1,240 @@
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "tests/support/worker/worker.h"
+
+rw_agent *worker_agent;
+atomic_bool worker_leaving;
+
+static char *words;
+static char answer[16384];
+static rw_future *pending;
+
+char *worker_word(void) {
+  static char none[] = "";
+  char *word = strsep(&words, " ");
+  return word == NULL ? none : word;
+}
+
+long worker_number(void) { return strtol(worker_word(), NULL, 10); }
+
+rw_target worker_target(void) {
+  const char *word = worker_word();
+  char *end = NULL;
+  long rank = strtol(word, &end, 10);
+  return *end == '\0' ? rw_to_rank((rw_rank)rank) : rw_to_name(word);
+}
+
+void worker_answer(const char *format, ...) {
+  size_t used = strlen(answer);
+  va_list arguments;
+  va_start(arguments, format);
+  (void)vsnprintf(answer + used, sizeof answer - used, format, arguments);
+  va_end(arguments);
+}
+
+rw_status worker_fail(rw_error *error, const char *format, ...) {
+  *error = (rw_error){.code = RW_INTERNAL};
+  va_list arguments;
+  va_start(arguments, format);
+  (void)vsnprintf(error->message, sizeof error->message, format, arguments);
+  va_end(arguments);
+  return error->code;
+}
+
+static rw_status destroy(rw_error *error) {
+  (void)error;
+  rw_agent_destroy(worker_agent);
+  worker_agent = NULL;
+  return RW_OK;
+}
+
+static rw_status create(rw_error *error) {
+  worker_leaving = false;
+  rw_status status = rw_agent_create(&worker_options, &worker_agent, error);
+  return status != RW_OK ? status : worker_register_functions(worker_agent, error);
+}
+
+static rw_status start(rw_error *error) {
+  rw_status status = worker_agent == NULL ? create(error) : RW_OK;
+  return status != RW_OK ? status : rw_agent_start(worker_agent, error);
+}
+
+static rw_status shut_down(rw_error *error) {
+  worker_leaving = true;
+  return rw_agent_shutdown(worker_agent, strtod(worker_word(), NULL), error);
+}
+
+static rw_status address(rw_error *error) {
+  (void)error;
+  worker_answer("%s", rw_server_address(rw_agent_server(worker_agent)));
+  return RW_OK;
+}
+
+static rw_status list_workers(bool states, rw_error *error) {
+  const rw_worker_table *table = rw_agent_workers(worker_agent);
+  for (rw_rank rank = 0; rank < (rw_rank)rw_worker_table_size(table); rank++) {
+    rw_worker_info info;
+    if (rw_worker_table_by_rank(table, rank, &info, error) != RW_OK) {
+      return error->code;
+    }
+    worker_answer("%s", rank == 0 ? "" : " ");
+    if (states) {
+      worker_answer("%s", rw_worker_state_name(info.state));
+    } else {
+      worker_answer("%s@%s:%d", info.name, info.ip, info.port);
+    }
+  }
+  return RW_OK;
+}
+
+static rw_status table(rw_error *error) { return list_workers(false, error); }
+static rw_status states(rw_error *error) { return list_workers(true, error); }
+
+static rw_status begin_call(rw_target to, const char *function, const char *payload, size_t size,
+                            rw_future **future, rw_error *error) {
+  rw_buffer *request = rw_buffer_copy(payload, size);
+  rw_status status = rw_client_start(rw_agent_client(worker_agent), to, function, request,
+                                     RW_DEFAULT_TIMEOUT, NULL, NULL, future, error);
+  rw_buffer_unref(request);
+  return status;
+}
+
+static rw_status end_call(rw_future *future, rw_error *error) {
+  rw_buffer *reply = NULL;
+  rw_status status = rw_future_result(future, &reply, error);
+  rw_future_release(future);
+  rw_bytes text = rw_buffer_segment(reply, 0);
+  worker_answer("%.*s", (int)text.size, (const char *)text.data);
+  rw_buffer_unref(reply);
+  return status;
+}
+
+static rw_status begin_from_words(rw_future **future, rw_error *error) {
+  rw_target to = worker_target();
+  const char *function = worker_word();
+  const char *payload = worker_word();
+  return begin_call(to, function, payload, strlen(payload), future, error);
+}
+
+static rw_status begin(rw_error *error) { return begin_from_words(&pending, error); }
+static rw_status result(rw_error *error) { return end_call(pending, error); }
+
+static rw_status call(rw_error *error) {
+  rw_future *future = NULL;
+  rw_status status = begin_from_words(&future, error);
+  return status != RW_OK ? status : end_call(future, error);
+}
+
+static rw_status send_bytes(rw_error *error) {
+  rw_target to = worker_target();
+  size_t size = (size_t)worker_number();
+  char *zeros = calloc(1, size);
+  rw_future *future = NULL;
+  rw_status status = begin_call(to, "size", zeros, size, &future, error);
+  free(zeros);
+  return status != RW_OK ? status : end_call(future, error);
+}
+
+static rw_status wait_for_input_to_end(rw_error *error) {
+  (void)error;
+  while (getchar() != EOF) {
+  }
+  return RW_OK;
+}
+
+static rw_status exit_now(rw_error *error) {
+  (void)error;
+  exit((int)worker_number());
+}
+
+static rw_status die(rw_error *error) {
+  (void)raise(SIGKILL);
+  return worker_fail(error, "survived SIGKILL");
+}
+
+static rw_status run_command(rw_error *error);
+
+// NOLINTNEXTLINE(misc-no-recursion): `on` is a prefix to another command.
+static rw_status on_rank(rw_error *error) {
+  const char *rank = getenv("RANKWIRE_RANK");
+  return rank != NULL && strcmp(rank, worker_word()) == 0 ? run_command(error) : RW_OK;
+}
+
+static const struct {
+  const char *name;
+  rw_status (*run)(rw_error *error);
+} commands[] = {
+    {"set", worker_set},   /* option=VALUE or VARIABLE=VALUE, any number */
+    {"peer", worker_peer}, /* NAME RANK ADDRESS: adds to the given table */
+    {"create", create},
+    {"default-handler", worker_default_handler},
+    {"start", start},        /* creates the agent too, if need be */
+    {"shutdown", shut_down}, /* [TIMEOUT] */
+    {"destroy", destroy},
+    {"address", address},
+    {"table", table},
+    {"states", states},
+    {"call", call},       /* WORKER FUNCTION [PAYLOAD] */
+    {"begin", begin},     /* the same, but `result` waits for it */
+    {"result", result},   /* of the last `begin` */
+    {"send", send_bytes}, /* WORKER SIZE */
+    {"release", worker_release},
+    {"hops", worker_hops},
+    {"traffic", worker_traffic}, /* WORKER: calls it from a thread until `quiet` */
+    {"quiet", worker_quiet},
+    {"cycles", worker_cycles}, /* COUNT */
+    {"fork-and-use", worker_fork_and_use},
+    {"fork-and-linger", worker_fork_and_linger},
+    {"fork-and-cycle", worker_fork_and_cycle},
+    {"on", on_rank}, /* RANK COMMAND: only where RANKWIRE_RANK is that */
+    {"wait", wait_for_input_to_end},
+    {"exit", exit_now}, /* STATUS */
+    {"die", die},
+};
+
+static rw_status run_command(rw_error *error) {
+  const char *name = worker_word();
+  for (size_t i = 0; i < sizeof commands / sizeof commands[0]; i++) {
+    if (strcmp(name, commands[i].name) == 0) {
+      return commands[i].run(error);
+    }
+  }
+  return worker_fail(error, "no command \"%s\"", name);
+}
+
+static bool obey(char *line) {
+  words = line;
+  answer[0] = '\0';
+  rw_error error;
+  rw_status status = run_command(&error);
+  if (status == RW_OK) {
+    printf("OK%s%s\n", answer[0] == '\0' ? "" : " ", answer);
+  } else {
+    printf("%s [", rw_status_name(status));
+    for (uint32_t i = 0; i < error.rank_count; i++) {
+      printf("%s%d", i == 0 ? "" : ",", error.ranks[i]);
+    }
+    printf("] %s\n", error.message);
+  }
+  (void)fflush(stdout);
+  return status == RW_OK;
+}
+
+int main(int argc, char **argv) {
+  bool going = true;
+  for (int i = 1; going && i < argc; i++) {
+    going = obey(argv[i]);
+  }
+  for (char line[4096]; going && fgets(line, sizeof line, stdin) != NULL;) {
+    *strchrnul(line, '\n') = '\0';
+    (void)obey(line);
+  }
+  rw_agent_destroy(worker_agent);
+  worker_agent = NULL;
+  worker_free_settings();
+  return going ? EXIT_SUCCESS : EXIT_FAILURE;
+}

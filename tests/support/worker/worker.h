@@ -1,0 +1,41 @@
+/* A worker that does as a test tells it, through the public API alone. It obeys its arguments and
+ * then the lines of its standard input, and answers each with one line: "OK TEXT", or
+ * "STATUS [RANKS] MESSAGE". An argument that fails ends it with status 1. main.c lists the
+ * commands, and functions.c what it serves. */
+#ifndef RW_TESTS_SUPPORT_WORKER_WORKER_H
+#define RW_TESTS_SUPPORT_WORKER_WORKER_H
+
+#include <rankwire/rankwire.h>
+#include <stdatomic.h>
+
+extern rw_options worker_options;
+extern rw_agent *worker_agent;
+extern atomic_bool worker_leaving; /* it has called rw_agent_shutdown */
+
+/* Takes the next word of the command, or "" if none is left. */
+char *worker_word(void);
+long worker_number(void);
+rw_target worker_target(void);
+
+/* Adds to the text that follows "OK". */
+__attribute__((format(printf, 1, 2))) void worker_answer(const char *format, ...);
+__attribute__((format(printf, 2, 3))) rw_status worker_fail(rw_error *error, const char *format,
+                                                            ...);
+
+rw_status worker_register_functions(rw_agent *agent, rw_error *error);
+
+/* The commands that are not in main.c. */
+rw_status worker_set(rw_error *error);
+rw_status worker_peer(rw_error *error);
+void worker_free_settings(void);
+rw_status worker_default_handler(rw_error *error);
+rw_status worker_release(rw_error *error);
+rw_status worker_hops(rw_error *error);
+rw_status worker_traffic(rw_error *error);
+rw_status worker_quiet(rw_error *error);
+rw_status worker_cycles(rw_error *error);
+rw_status worker_fork_and_use(rw_error *error);
+rw_status worker_fork_and_linger(rw_error *error);
+rw_status worker_fork_and_cycle(rw_error *error);
+
+#endif
