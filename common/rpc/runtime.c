@@ -1,12 +1,18 @@
 #include "common/rpc/runtime.h"
 
+#include <dirent.h>
+#include <fcntl.h>
 #include <grpc/grpc.h>
 #include <grpc/support/string_util.h>
 #include <sched.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
 #include "common/base/block_cache.h"
+#include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/thread.h"
 #include "common/rpc/sockets.h"
@@ -14,11 +20,42 @@
 
 static pthread_mutex_t runtime_lock = PTHREAD_MUTEX_INITIALIZER;
 static int users;
+static rw_time lingering_until;
 static atomic_int threads_inside;
 static bool forked; /* written only while the child has a single thread */
 
+static bool is_grpc_thread(const char *id) {
+  char path[NAME_MAX + sizeof "/proc/self/task//comm"];
+  char name[32] = "";
+  (void)snprintf(path, sizeof path, "/proc/self/task/%s/comm", id);
+  int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+  bool named = descriptor >= 0 && read(descriptor, name, sizeof name - 1) > 0;
+  if (descriptor >= 0) {
+    close(descriptor);
+  }
+  return named && (strcmp(name, "event_engine\n") == 0 || strcmp(name, "lifeguard\n") == 0);
+}
+
+static bool grpc_threads_remain(void) {
+  DIR *threads = opendir("/proc/self/task");
+  if (threads == NULL) {
+    return false;
+  }
+  const struct dirent *entry = readdir(threads);
+  while (entry != NULL && !is_grpc_thread(entry->d_name)) {
+    entry = readdir(threads);
+  }
+  closedir(threads);
+  return entry != NULL;
+}
+
 static void before_fork(void) {
   pthread_mutex_lock(&runtime_lock);
+  /* gRPC does not join its threads, and a child must not inherit a lock that one of them holds. The
+   * wait is bounded, since another copy of gRPC names its threads alike. */
+  while (users == 0 && rw_now() < lingering_until && grpc_threads_remain()) {
+    usleep(200);
+  }
   rw_sockets_before_fork();
 }
 
@@ -94,6 +131,7 @@ void rw_runtime_release(void) {
       sched_yield();
     }
     grpc_shutdown_blocking();
+    lingering_until = rw_after(RW_SECOND);
     rw_block_cache_enable(false);
   }
   pthread_mutex_unlock(&runtime_lock);

@@ -228,6 +228,13 @@ void rw_coordinator_exited(rw_coordinator *coordinator, rw_rank rank, const char
   pthread_mutex_unlock(&coordinator->lock);
 }
 
+rw_rank rw_coordinator_first_lost(rw_coordinator *coordinator) {
+  pthread_mutex_lock(&coordinator->lock);
+  rw_rank rank = rw_job_first_lost(coordinator->job);
+  pthread_mutex_unlock(&coordinator->lock);
+  return rank;
+}
+
 static void wait_for_streams(rw_coordinator *coordinator, rw_time deadline) {
   pthread_mutex_lock(&coordinator->lock);
   while (!LIST_EMPTY(&coordinator->attendees) &&

@@ -32,6 +32,10 @@ void rw_coordinator_attach(rw_coordinator *coordinator, rw_listener *listener);
  * status 3" or the like. That worker is LOST, unless it had COMPLETED. */
 void rw_coordinator_exited(rw_coordinator *coordinator, rw_rank rank, const char *how);
 
+/* The rank that the first worker to be LOST was started as, or RW_NO_RANK. Others often fail because
+ * of it, and exit before it does. */
+rw_rank rw_coordinator_first_lost(rw_coordinator *coordinator);
+
 /* Waits, for the close wait at most, until the workers have read what they were sent. */
 void rw_coordinator_drain(rw_coordinator *coordinator);
 

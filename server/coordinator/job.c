@@ -37,6 +37,7 @@ rw_job *rw_job_create(const rw_job_config *config, const rw_job_output *output) 
   upb_strtable_init(&job->by_name, 8, job->arena);
   upb_inttable_init(&job->by_incarnation, job->arena);
   job->size = config->world_size;
+  job->first_lost = RW_NO_RANK;
   job->members = (rw_member **)gpr_zalloc((size_t)job->size * sizeof(rw_member *));
   rw_watch_init(&job->watch, rw_heartbeat_tick(RW_NEVER));
   if (config->workers != NULL) {
@@ -138,6 +139,9 @@ void rw_job_refuse(rw_job *job, rw_line *line, const rw_error *reason) {
 
 static void retire(rw_job *job, rw_member *member, rw_worker_state state) {
   member->row.info.state = state;
+  if (state == RW_LOST && job->first_lost == RW_NO_RANK) {
+    job->first_lost = member->row.info.rank;
+  }
   job->lost += state == RW_LOST;
   job->completed += state == RW_COMPLETED;
   rw_watch_forget(&job->watch, &member->pulse);
@@ -171,6 +175,8 @@ void rw_job_complete(rw_job *job) {
     }
   }
 }
+
+rw_rank rw_job_first_lost(const rw_job *job) { return job->first_lost; }
 
 bool rw_job_has_ended(const rw_job *job) {
   return job->generation > 0 && job->lost + job->completed == job->size;

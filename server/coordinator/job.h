@@ -55,6 +55,8 @@ void rw_job_exited(rw_job *job, rw_rank rank, const char *how);
 /* Returns how long to wait before the next tick. */
 rw_time rw_job_tick(rw_job *job, rw_time now);
 
+rw_rank rw_job_first_lost(const rw_job *job);
+
 /* Whether the job has run, and every worker is gone. */
 bool rw_job_has_ended(const rw_job *job);
 

@@ -35,6 +35,7 @@ struct rw_job {
   int32_t size;
   int32_t lost;
   int32_t completed;
+  rw_rank first_lost;
   uint64_t generation; /* 0 until every worker has joined */
   rw_error *failure;   /* why the first generation will never form; or NULL */
 
