@@ -20,7 +20,7 @@
 
 static pthread_mutex_t runtime_lock = PTHREAD_MUTEX_INITIALIZER;
 static int users;
-static rw_time lingering_until;
+static size_t foreign_threads;
 static atomic_int threads_inside;
 static bool forked; /* written only while the child has a single thread */
 
@@ -36,26 +36,30 @@ static bool is_grpc_thread(const char *id) {
   return named && (strcmp(name, "event_engine\n") == 0 || strcmp(name, "lifeguard\n") == 0);
 }
 
-static bool grpc_threads_remain(void) {
+static size_t count_grpc_threads(void) {
   DIR *threads = opendir("/proc/self/task");
   if (threads == NULL) {
-    return false;
+    return 0;
   }
-  const struct dirent *entry = readdir(threads);
-  while (entry != NULL && !is_grpc_thread(entry->d_name)) {
-    entry = readdir(threads);
+  size_t count = 0;
+  for (const struct dirent *entry = readdir(threads); entry != NULL; entry = readdir(threads)) {
+    count += is_grpc_thread(entry->d_name);
   }
   closedir(threads);
-  return entry != NULL;
+  return count;
+}
+
+/* gRPC does not join its threads, and a child that is forked next must not inherit a lock that one
+ * of them holds. The wait is bounded, since another copy of gRPC names its threads alike. */
+static void outwait_grpc_threads(void) {
+  rw_time deadline = rw_after(RW_SECOND);
+  while (count_grpc_threads() > foreign_threads && rw_now() < deadline) {
+    usleep(200);
+  }
 }
 
 static void before_fork(void) {
   pthread_mutex_lock(&runtime_lock);
-  /* gRPC does not join its threads, and a child must not inherit a lock that one of them holds. The
-   * wait is bounded, since another copy of gRPC names its threads alike. */
-  while (users == 0 && rw_now() < lingering_until && grpc_threads_remain()) {
-    usleep(200);
-  }
   rw_sockets_before_fork();
 }
 
@@ -110,6 +114,7 @@ rw_status rw_runtime_acquire(rw_error *error) {
   RW_TRY(rw_runtime_check(error));
   pthread_mutex_lock(&runtime_lock);
   if (users++ == 0) {
+    foreign_threads = count_grpc_threads();
     sigset_t mask = rw_signals_block();
     if (initialized_before) {
       grpc_init();
@@ -131,7 +136,7 @@ void rw_runtime_release(void) {
       sched_yield();
     }
     grpc_shutdown_blocking();
-    lingering_until = rw_after(RW_SECOND);
+    outwait_grpc_threads();
     rw_block_cache_enable(false);
   }
   pthread_mutex_unlock(&runtime_lock);
