@@ -16,12 +16,19 @@
 /* Time from the user's or the scheduler's signal to SIGKILL: enough for a checkpoint. */
 #define STOP_GRACE (30 * RW_SECOND)
 
+typedef struct worker {
+  pid_t pid; /* 0 unless it runs */
+  int wait_status;
+} worker;
+
 typedef struct supervisor {
   const rw_supervision *job;
   rw_outcome *outcome;
-  pid_t *pids; /* by rank; 0 unless it runs */
+  worker *workers; /* by rank */
   int32_t count;
   int32_t running;
+  rw_rank first_to_exit; /* with a failure */
+  rw_rank first_lost;    /* by then */
   bool childless;
   bool interrupted;
   int next_signal; /* what the children get at `deadline`; 0 while the job runs undisturbed */
@@ -35,21 +42,21 @@ static void schedule(supervisor *self, int signal_number, rw_time span) {
 
 static void signal_workers(const supervisor *self, int signal_number) {
   for (rw_rank rank = 0; rank < self->count; rank++) {
-    if (self->pids[rank] != 0) {
-      (void)rw_process_signal(self->pids[rank], signal_number);
+    if (self->workers[rank].pid != 0) {
+      (void)rw_process_signal(self->workers[rank].pid, signal_number);
     }
   }
 }
 
 static void on_worker_exit(supervisor *self, rw_rank rank, int wait_status) {
   rw_process_end end = rw_process_describe(wait_status);
-  self->pids[rank] = 0;
+  self->workers[rank] = (worker){.wait_status = wait_status};
   self->running--;
-  rw_coordinator_exited(self->job->coordinator, rank, end.how);
-  if (end.exit_status != 0 && self->outcome->failed_first == RW_NO_RANK) {
-    self->outcome->failed_first = rank;
-    self->outcome->end = end;
+  if (end.exit_status != 0 && self->first_to_exit == RW_NO_RANK) {
+    self->first_to_exit = rank;
+    self->first_lost = rw_coordinator_first_lost(self->job->coordinator);
   }
+  rw_coordinator_exited(self->job->coordinator, rank, end.how);
   if (self->running == 0) {
     /* What the workers left behind may be about to end by itself, as a `tee` is. */
     schedule(self, SIGTERM, NOTICE_GRACE);
@@ -65,7 +72,7 @@ static bool reap(supervisor *self, pid_t which) {
   pid_t pid = waitpid(which, &wait_status, WNOHANG);
   self->childless = which == -1 && pid < 0;
   for (rw_rank rank = 0; pid > 0 && rank < self->count; rank++) {
-    if (self->pids[rank] == pid) {
+    if (self->workers[rank].pid == pid) {
       on_worker_exit(self, rank, wait_status);
     }
   }
@@ -131,7 +138,7 @@ static rw_status start_worker(supervisor *self, rw_rank rank, rw_error *error) {
   if (status == RW_OK) {
     status = rw_output_add(job->output, rank, STDERR_FILENO, &plan.errors, error);
     if (status == RW_OK) {
-      status = rw_process_start(&plan, &self->pids[rank], error);
+      status = rw_process_start(&plan, &self->workers[rank].pid, error);
       close(plan.errors);
     }
     close(plan.output);
@@ -167,7 +174,7 @@ static void escalate(supervisor *self) {
   signal_workers(self, SIGKILL);
   for (rw_rank rank = 0; rank < self->count; rank++) {
     int wait_status = 0;
-    if (self->pids[rank] != 0 && waitpid(self->pids[rank], &wait_status, 0) > 0) {
+    if (self->workers[rank].pid != 0 && waitpid(self->workers[rank].pid, &wait_status, 0) > 0) {
       on_worker_exit(self, rank, wait_status);
     }
   }
@@ -188,21 +195,37 @@ static void watch(supervisor *self) {
   }
 }
 
+/* Workers that fail because of a loss can exit before the lost one does. */
+static void blame(const supervisor *self) {
+  bool lost_one_failed =
+      self->first_lost != RW_NO_RANK && self->workers[self->first_lost].wait_status != 0;
+  rw_rank rank = lost_one_failed ? self->first_lost : self->first_to_exit;
+  if (rank != RW_NO_RANK) {
+    self->outcome->failed_first = rank;
+    self->outcome->end = rw_process_describe(self->workers[rank].wait_status);
+  }
+}
+
 rw_status rw_supervise(const rw_supervision *job, rw_outcome *outcome, rw_error *error) {
-  supervisor self = {.job = job, .outcome = outcome, .count = job->environment->options->workers};
+  supervisor self = {.job = job,
+                     .outcome = outcome,
+                     .count = job->environment->options->workers,
+                     .first_to_exit = RW_NO_RANK,
+                     .first_lost = RW_NO_RANK};
   *outcome = (rw_outcome){.failed_first = RW_NO_RANK};
-  self.pids = calloc((size_t)self.count, sizeof *self.pids);
-  if (self.pids == NULL) {
+  self.workers = calloc((size_t)self.count, sizeof *self.workers);
+  if (self.workers == NULL) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "no memory for %d workers", self.count);
   }
   rw_status status = start_workers(&self, error);
   if (status == RW_OK) {
     watch(&self);
+    blame(&self);
   } else {
     signal_workers(&self, SIGKILL);
     rw_process_kill_descendants();
   }
-  free(self.pids);
+  free(self.workers);
   return status;
 }
 
