@@ -12,6 +12,8 @@
 /* No server gives this much, and sums of it cannot overflow. */
 static const int64_t max_credit = INT64_MAX / 4;
 
+enum { MIN_SHARE = 16 };
+
 static rw_connection *of_link(rw_link *link) { return RW_CONTAINER(link, rw_connection, link); }
 
 static rw_future *find_sent(const rw_connection *connection, uint64_t id) {
@@ -40,8 +42,12 @@ static void fill(rw_link *link) {
   rw_time now = rw_now();
   for (rw_lane lane = RW_LANE_SMALL; lane < RW_LANES && !connection->disowned; lane++) {
     rw_future_list *unsent = &connection->peer->unsent[lane];
-    while (!TAILQ_EMPTY(unsent) && connection->credit[lane] > 0 &&
-           rw_writer_has_room(&link->writer, lane)) {
+    /* With many calls in flight a write takes half of them at most, so that the server works on one
+     * half while we work on the other. */
+    size_t share = RW_MAX((connection->peer->calls + 1) / 2, (size_t)MIN_SHARE);
+    for (; share > 0 && !TAILQ_EMPTY(unsent) && connection->credit[lane] > 0 &&
+           rw_writer_has_room(&link->writer, lane);
+         share--) {
       send_request(connection, TAILQ_FIRST(unsent), now);
     }
   }

@@ -9,7 +9,7 @@
 static const size_t page_limit = 128 * RW_KIB;
 /* Small enough that the receiver decrypts one chunk while the sender encrypts the next, and that a
  * small frame is not held up for long. */
-static const size_t chunk_limit = 256 * RW_KIB;
+static const size_t chunk_limit = 128 * RW_KIB;
 
 typedef struct rw_page {
   TAILQ_ENTRY(rw_page) order;
