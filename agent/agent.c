@@ -1,6 +1,4 @@
 /* The life of an agent. */
-#include <stdio.h>
-
 #include "agent/state.h"
 #include "client/client.h"
 #include "common/base/log.h"
@@ -10,7 +8,7 @@
 #include "common/rpc/runtime.h"
 #include "server/server.h"
 
-void rw_agent_explain(rw_error *error, const char *doing, rw_time timeout) {
+rw_status rw_agent_explain(rw_error *error, const char *doing, rw_time timeout) {
   if (error->code != RW_DEADLINE_EXCEEDED) {
     rw_error_prefix(error, "%s", doing);
   } else if (timeout == RW_NEVER) {
@@ -18,6 +16,7 @@ void rw_agent_explain(rw_error *error, const char *doing, rw_time timeout) {
   } else {
     rw_error_prefix(error, "timed out after %g s %s", rw_seconds(timeout), doing);
   }
+  return error->code;
 }
 
 static void review(rw_timer *timer) {
@@ -31,6 +30,16 @@ static void on_change(void *context, const rw_worker_row *row) {
   if (rw_worker_is_gone(row->info.state)) {
     rw_timer_start(agent->node->timers, &agent->review, 0);
   }
+  rw_news_publish(agent->news, row);
+}
+
+rw_status rw_agent_watch(rw_agent *agent, rw_change_fn changed, void *context, rw_error *error) {
+  RW_TRY(rw_runtime_check(error));
+  if (changed == NULL) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "the watcher is NULL");
+  }
+  rw_news_subscribe(agent->news, changed, context);
+  return RW_OK;
 }
 
 static rw_status take_place(rw_node *node, const rw_placement *placement, rw_error *error) {
@@ -44,6 +53,7 @@ static rw_status take_place(rw_node *node, const rw_placement *placement, rw_err
   rw_text_copy(self.name, sizeof self.name, placement->name);
   if (placement->discovery == RW_DISCOVER_TABLE) {
     RW_TRY(rw_worker_table_digest(node->workers, &self.instance, error));
+    self.generation = 1;
   }
   rw_worker_table_set_self(node->workers, &self);
   return RW_OK;
@@ -66,7 +76,10 @@ rw_status rw_agent_create(const rw_options *options, rw_agent **agent, rw_error 
   created->placement.workers = NULL;
   created->server = rw_server_create_on(node);
   created->client = rw_client_create_on(node);
-  created->control = rw_control_create(node);
+  created->control = rw_control_create(node, rw_agent_fill_beat, created);
+  created->news = rw_news_create(node->pool);
+  created->store.agent = created;
+  pthread_mutex_init(&created->vitals.lock, NULL);
   created->review.fire = review;
   rw_worker_table_observe(node->workers, on_change, created);
   *agent = created;
@@ -81,11 +94,12 @@ const rw_worker_table *rw_agent_workers(const rw_agent *agent) { return agent->n
 
 static void say_goodbye(rw_agent *agent) {
   if (rw_control_has_joined(agent->control)) {
+    rw_time patience = 2 * agent->node->settings.heartbeat_timeout;
     rw_question question;
     rw_question_init(&question);
     rankwire_v1_Request_mutable_leave(question.request, question.arena);
     rw_question_post(&question, agent->control);
-    rw_question_wait(&question, rw_after(agent->node->settings.close_wait));
+    rw_question_wait(&question, rw_after(patience));
     rw_question_free(&question);
   }
 }
@@ -126,6 +140,7 @@ static rw_status enter(rw_agent *agent, rw_agent_phase from, rw_agent_phase to, 
 
 rw_status rw_agent_start(rw_agent *agent, rw_error *error) {
   RW_TRY(enter(agent, RW_AGENT_CREATED, RW_AGENT_STARTING, "start", error));
+  agent->main_thread = pthread_self();
   rw_error failure;
   if (rw_agent_join(agent, &failure) != RW_OK) {
     say_goodbye(agent);
@@ -137,6 +152,7 @@ rw_status rw_agent_start(rw_agent *agent, rw_error *error) {
 }
 
 static void mark_all_completed(rw_worker_table *workers) {
+  rw_worker_table_observe(workers, NULL, NULL);
   rw_worker_row row;
   for (rw_rank rank = 0; rw_worker_table_find(workers, NULL, rank, &row, NULL) == RW_OK; rank++) {
     row.info.state = RW_COMPLETED;
@@ -160,6 +176,13 @@ rw_status rw_agent_shutdown(rw_agent *agent, double timeout, rw_error *error) {
   return RW_OK;
 }
 
+rw_status rw_agent_leave(rw_agent *agent, rw_error *error) {
+  RW_TRY(enter(agent, RW_AGENT_RUNNING, RW_AGENT_STOPPING, "leave with", error));
+  say_goodbye(agent);
+  stop(agent, true);
+  return RW_OK;
+}
+
 void rw_agent_destroy(rw_agent *agent) {
   if (agent == NULL || rw_runtime_forked()) {
     return;
@@ -172,6 +195,7 @@ void rw_agent_destroy(rw_agent *agent) {
   /* Joins the threads, and so the handlers and callbacks that may still use the parts. */
   rw_node_destroy(agent->node);
   rw_control_destroy(agent->control);
+  rw_news_destroy(agent->news);
   rw_client_unref(agent->client);
   rw_server_unref(agent->server);
   free(agent);

@@ -1,36 +1,19 @@
 /* From a created agent to a member of a job. */
 #include <stdio.h>
-#include <string.h>
-#include <time.h>
 
 #include "agent/state.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
-#include "common/base/random.h"
 #include "common/base/text.h"
 #include "server/server.h"
-
-/* A slow join says whom it waits for: after this long, and then ever more rarely. */
-static const rw_time first_notice = 2 * RW_SECOND;
-static const rw_time max_notice_interval = 60 * RW_SECOND;
 
 typedef struct joining {
   rw_agent *agent;
   rw_endpoint coordinator;
   rw_introduction self;
   rw_time deadline;
-  rw_time notice_at;
-  rw_time notice_interval;
+  rw_notices notices;
 } joining;
-
-static void give_notice(joining *join, const char *news) {
-  if (rw_now() >= join->notice_at) {
-    rw_log(RW_LOG_WARNING, "%s is waiting to join job \"%s\": %s", join->self.worker.info.name,
-           rw_credentials_self(join->agent->node->credentials)->job, news);
-    join->notice_interval = RW_MIN(4 * join->notice_interval, max_notice_interval);
-    join->notice_at = rw_after(join->notice_interval);
-  }
-}
 
 /* A scheduler may publish the coordinator's name only after our start. */
 static rw_status resolve_coordinator(joining *join, rw_error *error) {
@@ -39,14 +22,15 @@ static rw_status resolve_coordinator(joining *join, rw_error *error) {
     if (status != RW_UNAVAILABLE || rw_now() >= join->deadline) {
       return status;
     }
-    give_notice(join, error->message);
+    rw_notices_give(&join->notices, error->message);
     rw_pool_sleep(join->agent->node->pool, RW_MIN(rw_after(RW_SECOND / 4), join->deadline));
   }
 }
 
 static rw_status create_coordinator(rw_agent *agent, const rw_worker_table *workers,
                                     rw_error *error) {
-  rw_coordinator_options options = {agent->placement.world_size, true, workers};
+  rw_coordinator_options options = {
+      .world_size = agent->placement.world_size, .in_rank_zero = true, .workers = workers};
   return rw_coordinator_create(agent->node, &options, &agent->coordinator, error);
 }
 
@@ -71,24 +55,6 @@ static void introduce(joining *join, const rw_address *address) {
   rw_control_start(join->agent->control, &join->self);
 }
 
-static rw_status arrive(joining *join, rankwire_v1_Arrival_Round round, rw_error *error) {
-  rw_question question;
-  rw_question_init(&question);
-  rankwire_v1_Arrival_set_round(
-      rankwire_v1_Request_mutable_arrival(question.request, question.arena), (int32_t)round);
-  rw_question_post(&question, join->agent->control);
-  while (join->notice_at < join->deadline && !rw_question_wait(&question, join->notice_at)) {
-    rw_error news;
-    if (!rw_question_explain(&question, &news)) {
-      break;
-    }
-    give_notice(join, news.message);
-  }
-  rw_status status = rw_question_settle(&question, join->deadline, error);
-  rw_question_free(&question);
-  return status;
-}
-
 static rw_status join_through_coordinator(joining *join, rw_error *error) {
   rw_agent *agent = join->agent;
   const rw_settings *settings = &agent->node->settings;
@@ -101,14 +67,13 @@ static rw_status join_through_coordinator(joining *join, rw_error *error) {
   rw_log(RW_LOG_INFO, "%s listens at %s: %s", agent->placement.name,
          rw_server_address(agent->server), choice.reason);
   introduce(join, &choice.advertise);
-  rw_status status = arrive(join, rankwire_v1_Arrival_FORM, error);
+  rw_status status = rw_agent_form(agent, 0, join->deadline, &join->notices, error);
   if (status == RW_DEADLINE_EXCEEDED && !rw_control_has_joined(agent->control) &&
       agent->placement.discovery == RW_DISCOVER_MASTER) {
     rw_error_append(error, "; missing rank 0, which hosts it");
     rw_error_blame(error, 0);
   }
-  /* Nobody calls until everybody has the table, so a handler can rely on it. */
-  return status == RW_OK ? arrive(join, rankwire_v1_Arrival_READY, error) : status;
+  return status;
 }
 
 /* Rank 0 does the coordinator's work on its own port, and nobody waits for it. */
@@ -140,21 +105,24 @@ rw_status rw_agent_join(rw_agent *agent, rw_error *error) {
   rw_node *node = agent->node;
   bool from_table = placement->discovery == RW_DISCOVER_TABLE;
   rw_worker_self self = rw_worker_table_self(node->workers);
+  const char *job = rw_credentials_self(node->credentials)->job;
+  char waiting[RW_ERROR_SIZE];
+  (void)snprintf(waiting, sizeof waiting, "%s is waiting to join job \"%s\"", placement->name, job);
   joining join = {
       .agent = agent,
       .coordinator = placement->coordinator,
       .self = {.worker = {.info.rank = placement->rank, .incarnation = self.incarnation},
                .world_size = placement->world_size,
-               .instance = self.instance},
+               .instance = self.instance,
+               .from_table = from_table,
+               .join_running = placement->join_running},
       .deadline = rw_after(node->settings.join_timeout),
-      .notice_at = rw_after(first_notice),
-      .notice_interval = first_notice};
+      .notices = rw_notices_begin(waiting)};
   rw_text_copy(join.self.worker.info.name, sizeof join.self.worker.info.name, placement->name);
   rw_status status = (from_table ? start_from_table : join_through_coordinator)(&join, error);
   if (status != RW_OK) {
     char doing[RW_ERROR_SIZE];
-    (void)snprintf(doing, sizeof doing, "joining job \"%s\"%s%s",
-                   rw_credentials_self(node->credentials)->job, from_table ? "" : " at ",
+    (void)snprintf(doing, sizeof doing, "joining job \"%s\"%s%s", job, from_table ? "" : " at ",
                    from_table ? "" : rw_endpoint_format(&join.coordinator).text);
     /* It may have been another worker's patience that ran out. */
     rw_agent_explain(error, doing,

@@ -39,10 +39,7 @@ static rw_status wait_until_idle(rw_agent *agent, rw_time deadline, uint64_t *to
 
 static rw_status report(rw_agent *agent, bool *restless, rw_time deadline, rw_error *error) {
   rw_question question;
-  rw_question_init(&question);
-  rankwire_v1_Arrival *arrival =
-      rankwire_v1_Request_mutable_arrival(question.request, question.arena);
-  rankwire_v1_Arrival_set_round(arrival, rankwire_v1_Arrival_SETTLE);
+  rankwire_v1_Arrival *arrival = rw_agent_arrival(agent, &question, rankwire_v1_Arrival_SETTLE);
   rankwire_v1_Arrival_set_restless(arrival, *restless);
   rw_question_post(&question, agent->control);
   /* From a table, this may be the first time that we need rank 0. */
@@ -52,7 +49,7 @@ static rw_status report(rw_agent *agent, bool *restless, rw_time deadline, rw_er
     deadline = 0;
   }
   rw_status status = rw_question_settle(&question, deadline, error);
-  *restless = status == RW_OK && rankwire_v1_Response_restless(question.response);
+  *restless = status == RW_OK && rankwire_v1_Response_flag(question.response);
   rw_question_free(&question);
   return status;
 }

@@ -2,10 +2,11 @@
 #ifndef RW_AGENT_STATE_H
 #define RW_AGENT_STATE_H
 
-#include <rankwire/agent.h>
+#include <rankwire/rankwire.h>
 #include <stdatomic.h>
 
-#include "agent/control.h"
+#include "agent/control/question.h"
+#include "agent/news.h"
 #include "server/coordinator/coordinator.h"
 
 typedef enum rw_agent_phase {
@@ -16,6 +17,23 @@ typedef enum rw_agent_phase {
   RW_AGENT_STOPPED,
 } rw_agent_phase;
 
+enum { RW_MAX_COUNTERS = 16 };
+
+/* What the heartbeats say of this worker. */
+typedef struct rw_vitals {
+  pthread_mutex_t lock;
+  size_t count;
+  struct {
+    char name[RW_MAX_NAME + 1];
+    uint64_t value;
+  } counters[RW_MAX_COUNTERS];
+  uint64_t calls_reported;
+} rw_vitals;
+
+struct rw_store {
+  rw_agent *agent;
+};
+
 /* The thread that moves `phase` to STARTING or STOPPING is the only one to start or stop parts. */
 struct rw_agent {
   rw_node *node;
@@ -24,9 +42,17 @@ struct rw_agent {
   rw_client *client;
   rw_control *control;
   rw_coordinator *coordinator; /* NULL unless this worker hosts it */
-  rw_timer review;             /* passes news of the table on to the server and the client */
+  rw_news *news;
+  rw_store store;
+  rw_vitals vitals;
+  rw_timer review;               /* passes news of the table on to the server and the client */
+  _Atomic pthread_t main_thread; /* the one that started it */
   _Atomic rw_agent_phase phase;
 };
+
+/* agent.c: says what was being done, and for a timeout for how long, before the message of `error`,
+ * and returns its code. */
+rw_status rw_agent_explain(rw_error *error, const char *doing, rw_time timeout);
 
 /* join.c: starts the server, the coordinator if it is ours to host, and the control stream. */
 RW_MUST_USE rw_status rw_agent_join(rw_agent *agent, rw_error *error);
@@ -34,7 +60,29 @@ RW_MUST_USE rw_status rw_agent_join(rw_agent *agent, rw_error *error);
 /* shutdown.c: waits until every worker has arrived, and no call is in flight anywhere. */
 RW_MUST_USE rw_status rw_agent_settle(rw_agent *agent, rw_time timeout, rw_error *error);
 
-/* Says what was being done, and for a timeout for how long, before the message of `error`. */
-void rw_agent_explain(rw_error *error, const char *doing, rw_time timeout);
+/* coordination/vitals.c: an rw_beat_fn. */
+void rw_agent_fill_beat(void *agent, rankwire_v1_Beat *beat, upb_Arena *arena);
+
+/* coordination/collective.c */
+
+/* Initializes `question` as this worker's arrival at a round of the current generation. */
+rankwire_v1_Arrival *rw_agent_arrival(const rw_agent *agent, rw_question *question,
+                                      rankwire_v1_Arrival_Round round);
+
+/* coordination/regroup.c */
+
+/* Says, after two seconds and then ever more rarely, what a long wait is for. */
+typedef struct rw_notices {
+  const char *doing;
+  rw_time next;
+  rw_time interval;
+} rw_notices;
+
+rw_notices rw_notices_begin(const char *doing);
+void rw_notices_give(rw_notices *notices, const char *news);
+
+/* Waits for the next generation, and until every member of it has its table. */
+RW_MUST_USE rw_status rw_agent_form(rw_agent *agent, int32_t min_workers, rw_time deadline,
+                                    rw_notices *notices, rw_error *error);
 
 #endif

@@ -15,7 +15,7 @@ typedef struct unary {
   rw_origin origin;
   atomic_size_t references;
   rw_stream *stream;
-  const rw_function *function; /* set beforehand for Send */
+  rw_function *function; /* set beforehand for Send */
   rw_time deadline;
   /* From the metadata; one byte over the limit, so that a longer name matches none. */
   char name[RW_MAX_NAME + 2];
@@ -149,7 +149,6 @@ static void echo(rw_call *call, void *context) {
 }
 
 static void serve(void *context, const rw_incoming *incoming) {
-  static const rw_function send = {"Send", echo, NULL};
   static const rw_origin_methods methods = {.dequeued = dequeued,
                                             .answer = answer,
                                             .flush_and_unlock = flush_and_unlock,
@@ -162,7 +161,7 @@ static void serve(void *context, const rw_incoming *incoming) {
   unary *call = RW_NEW(unary);
   call->references = 1;
   call->stream = rw_stream_adopt(incoming->call);
-  call->function = incoming->method == RW_METHOD_SEND ? &send : NULL;
+  call->function = incoming->method == RW_METHOD_SEND ? &server->send : NULL;
   call->deadline = incoming->deadline;
   rw_view_to_string(call->name, sizeof call->name, rw_incoming_header(incoming, RW_KEY_FUNCTION));
   call->origin.max_request = settings->max_client_payload;
@@ -174,6 +173,7 @@ static void serve(void *context, const rw_incoming *incoming) {
 }
 
 void rw_base_service_attach(rw_server *server) {
+  server->send = (rw_function){.name = "Send", .handler = echo};
   size_t max_message = server->node->settings.max_client_payload + REQUEST_OVERHEAD;
   rw_listener_route(server->listener, RW_METHOD_SEND, max_message, serve, server);
   rw_listener_route(server->listener, RW_METHOD_INVOKE, max_message, serve, server);

@@ -54,7 +54,7 @@ rw_buffer *rw_error_payload(const rw_error *error) {
 }
 
 rw_status rw_dispatch_admit(const rw_origin *origin, upb_StringView name, uint64_t size,
-                            const rw_function **function, rw_error *error) {
+                            rw_function **function, rw_error *error) {
   const rw_server *server = origin->server;
   if (server->phase != RW_SERVING) {
     return rw_fail(error, RW_UNAVAILABLE, "the server is stopping, and did not run the call");
@@ -91,7 +91,7 @@ rw_status rw_dispatch_admit(const rw_origin *origin, upb_StringView name, uint64
 
 static bool from_member(const rw_call *call) { return call->origin->worker[0] != '\0'; }
 
-rw_call *rw_dispatch_begin(rw_origin *origin, const rw_function *function, rw_time deadline) {
+rw_call *rw_dispatch_begin(rw_origin *origin, rw_function *function, rw_time deadline) {
   rw_server *server = origin->server;
   rw_call *call = RW_NEW(rw_call);
   *call = (rw_call){.origin = origin, .function = function, .deadline = deadline, .awaited = true};
@@ -155,6 +155,9 @@ void rw_dispatch_cancel(rw_call *call, const rw_error *reason) {
 }
 
 static rw_status check_runnable(const rw_call *call, rw_error *error) {
+  if (call->function->handler == NULL) {
+    return rw_fail(error, RW_NOT_FOUND, "the function is no longer registered");
+  }
   if (call->deadline <= rw_now()) {
     return rw_fail(error, RW_DEADLINE_EXCEEDED,
                    "timed out in the server's queue: raise the timeout, or the server's threads");
@@ -181,11 +184,17 @@ static void run(rw_task *task) {
   }
   bool wanted = call->awaited;  // NOLINT(clang-analyzer-unix.Malloc): `in_pool` holds it
   call->in_hand = wanted;
+  rw_function function = *call->function;
+  call->function->running += wanted;
   origin->methods->flush_and_unlock(origin);
   if (wanted) {
-    call->function->handler(call, call->function->context);
+    function.handler(call, function.context);
   }
   pthread_mutex_lock(&server->lock);
+  call->function->running -= wanted;
+  if (call->function->handler == NULL) {
+    pthread_cond_broadcast(&server->calls_changed);
+  }
   let_go(call, &call->in_pool);
   pthread_mutex_unlock(&server->lock);
   origin->methods->unref(origin);

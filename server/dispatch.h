@@ -9,9 +9,10 @@
 #include "server/server.h"
 
 typedef struct rw_function {
-  const char *name; /* empty for the default handler */
-  rw_handler_fn handler;
+  const char *name;      /* empty for the default handler */
+  rw_handler_fn handler; /* NULL once it is unregistered */
   void *context;
+  size_t running;
 } rw_function;
 
 typedef struct rw_origin rw_origin;
@@ -50,7 +51,7 @@ struct rw_origin {
 
 struct rw_call {
   rw_origin *origin;
-  const rw_function *function;
+  rw_function *function;
   rw_buffer *request;
   rw_time deadline;
   uint64_t id;  /* the origin's own */
@@ -80,6 +81,7 @@ struct rw_server {
   pthread_cond_t calls_changed;
   upb_Arena *arena; /* holds the functions */
   upb_strtable functions;
+  rw_function send; /* RpcBaseService's echo */
   rw_server_phase phase;
   LIST_HEAD(, rw_origin) origins;
   size_t awaited;
@@ -103,10 +105,10 @@ void rw_origin_closed(rw_origin *origin);
 /* Finds the reason to refuse a request of `size` bytes, or else, unless `*function` is set already,
  * the function of that name. */
 RW_MUST_USE rw_status rw_dispatch_admit(const rw_origin *origin, upb_StringView name, uint64_t size,
-                                        const rw_function **function, rw_error *error);
+                                        rw_function **function, rw_error *error);
 
 /* A call whose request is yet to arrive. */
-rw_call *rw_dispatch_begin(rw_origin *origin, const rw_function *function, rw_time deadline);
+rw_call *rw_dispatch_begin(rw_origin *origin, rw_function *function, rw_time deadline);
 /* Takes over `request`; NULL means that there was no memory for it. */
 void rw_dispatch_submit(rw_call *call, rw_buffer *request);
 

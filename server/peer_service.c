@@ -83,7 +83,7 @@ static rw_status begin_request(caller *from, const rw_envelope *envelope, uint64
   }
   int64_t cost = rw_request_cost(size, segments);
   from->credit[lane] -= cost;
-  const rw_function *function = NULL;
+  rw_function *function = NULL;
   rw_error refusal;
   *wanted = rw_dispatch_admit(&from->origin, rw_view(envelope->function), size, &function,
                               &refusal) == RW_OK;

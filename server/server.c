@@ -38,6 +38,21 @@ void rw_server_unref(rw_server *server) {
   }
 }
 
+static rw_function *find_function(const rw_server *server, const char *name) {
+  upb_value found;
+  return upb_strtable_lookup(&server->functions, name, &found) ? upb_value_getptr(found) : NULL;
+}
+
+void rw_server_unregister(rw_server *server, const char *function) {
+  pthread_mutex_lock(&server->lock);
+  rw_function *entry = find_function(server, function);
+  entry->handler = NULL;
+  while (entry->running > 0) {
+    rw_pool_wait(server->node->pool, &server->calls_changed, &server->lock, RW_NEVER);
+  }
+  pthread_mutex_unlock(&server->lock);
+}
+
 rw_status rw_server_register(rw_server *server, const char *function, rw_handler_fn handler,
                              void *context, rw_error *error) {
   RW_TRY(rw_runtime_check(error));
@@ -49,12 +64,17 @@ rw_status rw_server_register(rw_server *server, const char *function, rw_handler
     return rw_fail(error, RW_INVALID_ARGUMENT, "the handler for \"%s\" is NULL", name);
   }
   pthread_mutex_lock(&server->lock);
-  bool taken = upb_strtable_lookup(&server->functions, name, NULL);
-  if (!taken) {
-    rw_function *added = upb_Arena_Malloc(server->arena, sizeof *added);
-    *added = (rw_function){rw_view_copy(name, server->arena).data, handler, context};
-    upb_strtable_insert(&server->functions, name, strlen(name), upb_value_ptr(added),
+  rw_function *entry = find_function(server, name);
+  bool taken = entry != NULL && entry->handler != NULL;
+  if (entry == NULL) {
+    entry = upb_Arena_Malloc(server->arena, sizeof *entry);
+    *entry = (rw_function){.name = rw_view_copy(name, server->arena).data};
+    upb_strtable_insert(&server->functions, name, strlen(name), upb_value_ptr(entry),
                         server->arena);
+  }
+  if (!taken) {
+    entry->handler = handler;
+    entry->context = context;
   }
   pthread_mutex_unlock(&server->lock);
   if (taken) {

@@ -11,6 +11,9 @@
 rw_server *rw_server_create_on(rw_node *node);
 void rw_server_unref(rw_server *server);
 
+/* Ends a registration, and waits for the handlers that are running. */
+void rw_server_unregister(rw_server *server, const char *function);
+
 /* For a service that shares the port. */
 rw_listener *rw_server_listener(rw_server *server);
 

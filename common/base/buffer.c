@@ -123,3 +123,17 @@ uint8_t *rw_buffer_flatten(const rw_buffer *buffer, uint8_t *out) {
   }
   return out;
 }
+
+static void release_pair(void *pair) {
+  rw_buffer_unref(((rw_buffer **)pair)[0]);
+  rw_buffer_unref(((rw_buffer **)pair)[1]);
+  free(pair);
+}
+
+rw_buffer *rw_buffer_pair(rw_buffer *first, rw_buffer *second) {
+  rw_buffer **pair = (rw_buffer **)gpr_malloc(2 * sizeof(rw_buffer *));
+  pair[0] = rw_buffer_ref(first);
+  pair[1] = rw_buffer_ref(second);
+  rw_bytes segments[] = {rw_buffer_segment(first, 0), rw_buffer_segment(second, 0)};
+  return rw_buffer_wrap(segments, 2, release_pair, (void *)pair);
+}

@@ -10,6 +10,9 @@ enum { RW_SEGMENT_ALIGNMENT = 64 };
  * ran out. */
 RW_MUST_USE rw_buffer *rw_buffer_allocate(const size_t *sizes, size_t count);
 
+/* Two segments, without a copy: the first of each of these buffers. */
+rw_buffer *rw_buffer_pair(rw_buffer *first, rw_buffer *second);
+
 /* The memory of a segment of a buffer from rw_buffer_allocate. */
 uint8_t *rw_buffer_writable(rw_buffer *buffer, size_t index);
 

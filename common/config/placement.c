@@ -131,9 +131,14 @@ static rw_status find_coordinator(rw_value master, rw_value coordinator, rw_plac
   }
   master = rw_value_or(master, rw_value_from_variable("RANKWIRE_MASTER"));
   master = rw_value_or(master, rw_value_from_variable("PADDLE_MASTER_ENDPOINT"));
-  placement->discovery = RW_DISCOVER_MASTER;
+  placement->discovery = placement->join_running ? RW_DISCOVER_COORDINATOR : RW_DISCOVER_MASTER;
   if (master.size > 0) {
     return rw_value_endpoint(master, RW_PORT_REQUIRED, &placement->coordinator, error);
+  }
+  if (placement->join_running) {
+    return rw_fail(
+        error, RW_INVALID_ARGUMENT,
+        "join_running needs the job's address: set RANKWIRE_MASTER or RANKWIRE_COORDINATOR");
   }
   if (placement->world_size == 1) {
     placement->discovery = RW_DISCOVER_ALONE;
@@ -188,6 +193,16 @@ rw_status rw_placement_resolve(const rw_options *options, rw_placement *placemen
     RW_TRY(number_from_value(launcher_local, 0, &local, error));
   }
   placement->local_rank = local.value;
+  int64_t join_running = 0;
+  rw_value variable = rw_value_from_variable("RANKWIRE_JOIN_RUNNING");
+  if (variable.size > 0) {
+    RW_TRY(rw_value_integer(variable, 0, 1, &join_running, error));
+  }
+  placement->join_running = given.join_running || join_running;
+  if (given.workers != NULL && given.join_running) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "a job that starts from a table takes no further workers: drop join_running");
+  }
   if (given.workers != NULL) {
     return place_in_table(&given, placement, error);
   }

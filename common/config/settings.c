@@ -186,6 +186,23 @@ static rw_status resolve_heartbeat(double option, rw_time *timeout, rw_error *er
   return RW_OK;
 }
 
+static rw_status resolve_coordination(const rw_options *options, rw_settings *settings,
+                                      rw_error *error) {
+  const uint64_t most = 512 * RW_MIB;
+  rw_value variable = rw_value_from_variable("RANKWIRE_MAX_VALUE");
+  int64_t fallback = 64 * RW_MIB;
+  if (options->max_value == 0 && variable.size > 0) {
+    RW_TRY(rw_value_integer(variable, 1, (int64_t)most, &fallback, error));
+  }
+  RW_TRY(resolve_bytes("max_value", options->max_value, most, (uint64_t)fallback,
+                       &settings->max_value, error));
+  if (options->progress_name != NULL) {
+    RW_TRY(rw_name_check_string("counter", options->progress_name, error));
+    rw_text_copy(settings->progress_name, sizeof settings->progress_name, options->progress_name);
+  }
+  return resolve_span("stall_timeout", options->stall_timeout, 0, &settings->stall_timeout, error);
+}
+
 static rw_status resolve_times(const rw_options *options, rw_settings *settings, rw_error *error) {
   RW_TRY(resolve_span("join_timeout", options->join_timeout, 900, &settings->join_timeout, error));
   RW_TRY(resolve_span("connect_timeout", options->connect_timeout, 10, &settings->connect_timeout,
@@ -204,6 +221,7 @@ rw_status rw_settings_resolve(const rw_options *options, rw_settings *settings, 
   RW_TRY(resolve_network(&given, settings, error));
   RW_TRY(resolve_sizes(&given, settings, error));
   RW_TRY(resolve_times(&given, settings, error));
+  RW_TRY(resolve_coordination(&given, settings, error));
   /* Last, so that a failure leaves no secret behind. */
   return resolve_trust(&given, settings, error);
 }

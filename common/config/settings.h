@@ -38,6 +38,10 @@ typedef struct rw_settings {
   uint64_t max_payload;
   uint64_t max_client_payload; /* at most 1 GiB */
   uint64_t queue_bytes;
+  uint64_t max_value; /* at most 512 MiB */
+
+  rw_time stall_timeout; /* 0: not set */
+  char progress_name[RW_MAX_NAME + 1];
 } rw_settings;
 
 typedef enum rw_discovery {
@@ -53,6 +57,7 @@ typedef struct rw_placement {
   rw_rank rank;
   int32_t world_size;
   rw_rank local_rank; /* RW_NO_RANK if nobody said */
+  bool join_running;
   rw_discovery discovery;
   rw_endpoint coordinator;
   const rw_worker_table *workers; /* borrowed from the options */

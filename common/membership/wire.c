@@ -1,10 +1,21 @@
 #include "common/membership/wire.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 #include "common/base/error.h"
 #include "common/base/message.h"
 #include "common/base/text.h"
+
+rw_status rw_value_check_size(uint64_t size, uint64_t max_value, rw_error *error) {
+  if (size > max_value) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED,
+                   "%" PRIu64 " bytes are past the limit of %" PRIu64
+                   " for a value: send less, or raise max_value here and in the coordinator",
+                   size, max_value);
+  }
+  return RW_OK;
+}
 
 void rw_worker_to_wire(const rw_worker_row *row, rankwire_v1_Worker *message, upb_Arena *arena) {
   rankwire_v1_Worker_set_name(message, rw_view_copy(row->info.name, arena));

@@ -2,8 +2,22 @@
 #ifndef RW_COMMON_MEMBERSHIP_WIRE_H
 #define RW_COMMON_MEMBERSHIP_WIRE_H
 
+#include "common/base/memory.h"
 #include "common/membership/worker_table.h"
 #include "proto/coordinator.upb.h"
+
+/* A larger message goes on the bulk stream. */
+#define RW_MAX_MAIN_MESSAGE (64 * RW_KIB)
+/* The bytes of the values in one response, and of the keys in one request. */
+#define RW_MAX_RESPONSE RW_GIB
+#define RW_MAX_KEY_BYTES (16 * RW_MIB)
+
+/* A compare-and-set carries two values. */
+static inline size_t rw_max_request_size(uint64_t max_value) {
+  return (2 * max_value) + RW_MAX_KEY_BYTES + RW_MAX_MAIN_MESSAGE;
+}
+
+RW_MUST_USE rw_status rw_value_check_size(uint64_t size, uint64_t max_value, rw_error *error);
 
 /* `message` points into the arena, not into the row or the error. */
 void rw_worker_to_wire(const rw_worker_row *row, rankwire_v1_Worker *message, upb_Arena *arena);

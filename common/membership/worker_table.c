@@ -249,16 +249,28 @@ size_t rw_worker_table_all(const rw_worker_table *table, rw_worker_info *infos, 
   return count;
 }
 
+static void tell_observer(const rw_worker_table *table, const entry *changed) {
+  if (table->observer != NULL) {
+    rw_worker_row row;
+    fill_row(changed, &row);
+    table->observer(table->observer_context, &row);
+  }
+}
+
 void rw_worker_table_update(rw_worker_table *table, const rw_worker_row *row) {
   lock();
   entry *found = by_name(&table->rows, row->info.name);
   if (found != NULL && found->state != row->info.state) {
     set_state(&table->rows, found, row);
-    if (table->observer != NULL) {
-      rw_worker_row changed;
-      fill_row(found, &changed);
-      table->observer(table->observer_context, &changed);
-    }
+    tell_observer(table, found);
+  }
+  unlock();
+}
+
+void rw_worker_table_announce(rw_worker_table *table, const rw_worker_row *row) {
+  lock();
+  if (table->observer != NULL) {
+    table->observer(table->observer_context, row);
   }
   unlock();
 }
@@ -271,11 +283,19 @@ void rw_worker_table_observe(rw_worker_table *table, rw_worker_observer_fn obser
   unlock();
 }
 
-void rw_worker_table_swap(rw_worker_table *table, rw_worker_table *other) {
+void rw_worker_table_replace(rw_worker_table *table, rw_worker_table *next, uint64_t generation) {
   lock();
-  rows kept = table->rows;
-  table->rows = other->rows;
-  other->rows = kept;
+  rows before = table->rows;
+  table->rows = next->rows;
+  next->rows = before;
+  table->self.generation = generation;
+  for (size_t rank = 0; rank < table->rows.capacity && before.count > 0; rank++) {
+    const entry *now = table->rows.by_rank[rank];
+    const entry *then = now == NULL ? NULL : by_name(&before, now->name);
+    if (now != NULL && (then == NULL || then->incarnation != now->incarnation)) {
+      tell_observer(table, now);
+    }
+  }
   unlock();
 }
 
@@ -367,12 +387,13 @@ rw_status rw_worker_fail_gone(const rw_worker_row *row, rw_error *error) {
 
 rw_status rw_worker_fail_lost(const rw_worker_row *first, const rw_rank_list *lost,
                               rw_error *error) {
-  rw_status code = rw_worker_fail_gone(first, error);
-  if (error != NULL && lost->count > 1) {
-    rw_fail(error, code, "%s are lost; %s", rw_rank_list_format(lost).text, error->message);
-    rw_rank_list_blame(lost, error);
+  rw_error one = {0};
+  rw_worker_fail_gone(first, &one);
+  if (error == NULL || lost->count == 1) {
+    return rw_fail_with(error, &one);
   }
-  return code;
+  rw_fail(error, one.code, "%s are lost; %s", rw_rank_list_format(lost).text, one.message);
+  return rw_rank_list_blame(lost, error);
 }
 
 rw_address rw_worker_address(const rw_worker_info *info) {

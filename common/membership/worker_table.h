@@ -20,7 +20,8 @@ typedef struct rw_worker_self {
   char name[RW_MAX_NAME + 1];
   uint64_t incarnation;
   uint64_t instance; /* of the job; 0 if not known */
-  bool supervised;   /* a coordinator is watching the workers, and reports their losses */
+  uint64_t generation;
+  bool supervised; /* a coordinator is watching the workers, and reports their losses */
 } rw_worker_self;
 
 /* Looks up `name`, or `rank` if that is NULL. */
@@ -37,8 +38,11 @@ void rw_worker_table_update(rw_worker_table *table, const rw_worker_row *row);
 typedef void (*rw_worker_observer_fn)(void *context, const rw_worker_row *row);
 void rw_worker_table_observe(rw_worker_table *table, rw_worker_observer_fn observer, void *context);
 
-/* Exchanges the rows of two tables at one instant. */
-void rw_worker_table_swap(rw_worker_table *table, rw_worker_table *other);
+/* Tells the observer of a worker that is not in the table. */
+void rw_worker_table_announce(rw_worker_table *table, const rw_worker_row *row);
+
+/* Takes the rows of `next`, which gets the old ones, and tells the observer of the newcomers. */
+void rw_worker_table_replace(rw_worker_table *table, rw_worker_table *next, uint64_t generation);
 
 RW_MUST_USE rw_status rw_worker_table_copy(rw_worker_table *to, const rw_worker_table *from,
                                            rw_error *error);

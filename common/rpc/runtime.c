@@ -29,6 +29,7 @@ static bool is_grpc_thread(const char *id) {
   char name[32] = "";
   (void)snprintf(path, sizeof path, "/proc/self/task/%s/comm", id);
   int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+  // NOLINTNEXTLINE(clang-analyzer-unix.BlockInCriticalSection): /proc does not block.
   bool named = descriptor >= 0 && read(descriptor, name, sizeof name - 1) > 0;
   if (descriptor >= 0) {
     close(descriptor);

@@ -3,131 +3,208 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/base/message.h"
+#include "common/base/text.h"
 #include "common/membership/wire.h"
 #include "server/coordinator/state.h"
 
-static rw_status check_resume(rw_member *member, const rankwire_v1_Hello *hello, rw_error *error) {
+static void welcome(rw_job *job, rw_member *member, rw_channel *channel, rw_line *line) {
+  rw_member_attach(job, member, channel, line);
+  rw_draft draft = rw_draft_begin();
+  rankwire_v1_Welcome *message = rankwire_v1_ToWorker_mutable_welcome(draft.message, draft.arena);
+  rankwire_v1_Welcome_set_instance(message, job->config.instance);
+  rankwire_v1_Welcome_set_received(message, rw_session_report(&channel->session));
+  rankwire_v1_Welcome_set_in_rank_zero(message, job->config.in_rank_zero);
+  rankwire_v1_Welcome_set_max_value(message, job->config.max_value);
+  rw_draft_send_once(job, line, draft);
+  const rw_kept_message *kept = NULL;
+  STAILQ_FOREACH (kept, &channel->session.kept, next) {
+    job->output.send(job->output.context, line, kept->message);
+  }
+}
+
+static rw_status resume(rw_job *job, rw_member *member, rw_line *line,
+                        const rankwire_v1_Hello *hello, rw_error *error) {
+  rw_channel *channel = rankwire_v1_Hello_bulk(hello) ? &member->bulk : &member->main;
   if (member->row.info.state == RW_LOST) {
     return rw_fail(error, RW_ABORTED,
                    "the job has declared this worker (\"%s\") lost, because %s: restart it",
                    member->row.info.name, member->row.cause);
   }
-  if (!rw_session_confirm(&member->session, rankwire_v1_Hello_received(hello))) {
+  if (!rw_session_confirm(&channel->session, rankwire_v1_Hello_received(hello))) {
     /* A Hello that was overtaken by a later one. */
     return rw_fail(error, RW_UNAVAILABLE, "the control stream is out of date");
+  }
+  welcome(job, member, channel, line);
+  return RW_OK;
+}
+
+static rw_status check_run(const rw_job *job, const rankwire_v1_Hello *hello, const char *name,
+                           rw_error *error) {
+  uint64_t instance = rankwire_v1_Hello_instance(hello);
+  if (job->config.workers == NULL && instance != 0) {
+    return rw_fail(error, RW_ABORTED, "worker \"%s\" is left over from an earlier run of the job",
+                   name);
+  }
+  if (rankwire_v1_Hello_bulk(hello)) {
+    return rw_fail(error, RW_UNAVAILABLE, "worker \"%s\" has not joined yet", name);
+  }
+  if (rw_job_has_ended(job)) {
+    return rankwire_v1_Hello_join_running(hello)
+               ? rw_fail(error, RW_ABORTED, "the job has ended")
+               : rw_fail(error, RW_UNAVAILABLE, "the last run of the job is still ending");
+  }
+  return job->failure == NULL ? RW_OK : rw_fail_with(error, job->failure);
+}
+
+static rw_status check_monitoring(const rw_job *job, const rankwire_v1_Hello *hello,
+                                  const char *name, rw_error *error) {
+  double heartbeat = rankwire_v1_Hello_heartbeat_timeout(hello);
+  rw_time stall = rw_span(rankwire_v1_Hello_stall_timeout(hello));
+  upb_StringView counter = rankwire_v1_Hello_progress_name(hello);
+  if (!(heartbeat >= 0.01 && heartbeat <= 1e6)) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "worker \"%s\" has a heartbeat timeout of %g s",
+                   name, heartbeat);
+  }
+  if (stall != 0 && job->stall_timeout != 0 && stall != job->stall_timeout) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "worker \"%s\" has a stall_timeout of %g s, and the job has %g s: give all the "
+                   "same",
+                   name, rw_seconds(stall), rw_seconds(job->stall_timeout));
+  }
+  if (counter.size == 0) {
+    return RW_OK;
+  }
+  RW_TRY(rw_name_check("counter", counter.data, counter.size, error));
+  if (job->progress_name[0] != '\0' && !rw_view_equals(counter, job->progress_name)) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "worker \"%s\" has the progress_name \"%.*s\", and the job has \"%s\": give all "
+                   "the same",
+                   name, RW_VIEW(counter), job->progress_name);
   }
   return RW_OK;
 }
 
-static rw_status check_job(const rw_job *job, const rankwire_v1_Hello *hello,
-                           const rw_worker_info *info, rw_error *error) {
-  uint64_t instance = rankwire_v1_Hello_instance(hello);
+static rw_status check_name_free(const rw_job *job, const rw_worker_info *info, rw_error *error) {
+  const rw_member *namesake = rw_member_named(job, info->name);
+  if (namesake == NULL || namesake->row.incarnation == 0 ||
+      rw_worker_is_gone(namesake->row.info.state)) {
+    return RW_OK;
+  }
+  if (namesake->is_offline) {
+    return rw_fail(error, RW_UNAVAILABLE, "the last process of \"%s\" may still come back",
+                   info->name);
+  }
+  return rw_fail(error, RW_ALREADY_EXISTS,
+                 "rank %d claims the name \"%s\", which rank %d has already: give each worker its "
+                 "own name",
+                 info->rank, info->name, namesake->row.info.rank);
+}
+
+/* For one of the workers that the job starts with. */
+static rw_status check_founder(const rw_job *job, const rankwire_v1_Hello *hello,
+                               const rw_worker_info *info, rw_error *error) {
   int32_t world_size = rankwire_v1_Hello_world_size(hello);
   if (world_size != job->config.world_size) {
     return rw_fail(error, RW_INVALID_ARGUMENT,
                    "worker \"%s\" has a world size of %d, and the job has %d: give all the same",
                    info->name, world_size, job->config.world_size);
   }
-  if (job->config.workers != NULL && instance != job->config.instance) {
+  if (job->config.workers != NULL && rankwire_v1_Hello_instance(hello) != job->config.instance) {
     return rw_fail(error, RW_INVALID_ARGUMENT,
                    "worker \"%s\" has another worker table than rank 0: give all the same",
-                   info->name);
-  }
-  if (job->config.workers == NULL && instance != 0) {
-    return rw_fail(error, RW_ABORTED, "worker \"%s\" is left over from an earlier run of the job",
                    info->name);
   }
   if (info->rank < 0 || info->rank >= world_size) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "worker \"%s\" has rank %d in a world of %d",
                    info->name, info->rank, world_size);
   }
-  if (rw_job_has_ended(job)) {
-    return rw_fail(error, RW_UNAVAILABLE, "the last run of the job is still ending");
+  const rw_member *holder =
+      job->generation == 0 ? job->members[info->rank] : job->seats[info->rank];
+  if (holder != NULL && holder->row.info.state == RW_COMPLETED) {
+    return rw_fail(error, RW_UNAVAILABLE,
+                   "\"%s\" has left a job that still runs; to return to it, set join_running",
+                   holder->row.info.name);
   }
-  return job->failure == NULL ? RW_OK : rw_fail_with(error, job->failure);
-}
-
-static rw_status check_place(const rw_job *job, const rw_worker_info *info, rw_error *error) {
-  const rw_member *holder = job->members[info->rank];
-  if (holder != NULL && holder->row.info.state != RW_UNINITED) {
+  if (holder != NULL && holder->is_offline) {
+    return rw_fail(error, RW_UNAVAILABLE, "the last process of rank %d may still come back",
+                   info->rank);
+  }
+  if (holder != NULL && (holder->row.incarnation != 0 || holder->row.info.state != RW_UNINITED)) {
     rw_address address = rw_worker_address(&holder->row.info);
     return rw_fail(error, RW_ALREADY_EXISTS,
                    "worker \"%s\" claims rank %d, which \"%s\" at %s has already: give each worker "
                    "its own rank, and each job its own port",
                    info->name, info->rank, holder->row.info.name, rw_address_format(&address).text);
   }
-  upb_value found;
-  const rw_member *namesake =
-      upb_strtable_lookup(&job->by_name, info->name, &found) ? upb_value_getptr(found) : NULL;
-  if (namesake != NULL && namesake != holder) {
-    return rw_fail(
-        error, RW_ALREADY_EXISTS,
-        "rank %d claims the name \"%s\", which rank %d has already: give each worker its "
-        "own name",
-        info->rank, info->name, namesake->row.info.rank);
-  }
   return RW_OK;
 }
 
-static rw_status check_newcomer(const rw_job *job, const rankwire_v1_Hello *hello,
-                                const rw_worker_row *row, rw_error *error) {
-  double timeout = rankwire_v1_Hello_heartbeat_timeout(hello);
-  if (row->incarnation == 0 || !(timeout >= 0.01 && timeout <= 1e6)) {
-    return rw_fail(error, RW_INVALID_ARGUMENT,
-                   "the Hello lacks an incarnation or a usable heartbeat timeout");
+/* Sets `*late` for a worker that is to wait for the next generation. */
+static rw_status check_place(const rw_job *job, const rankwire_v1_Hello *hello,
+                             const rw_worker_info *info, bool *late, rw_error *error) {
+  const rw_member *namesake = rw_member_named(job, info->name);
+  bool asks = rankwire_v1_Hello_join_running(hello);
+  *late = job->generation > 0 && job->config.workers == NULL &&
+          (asks || (namesake != NULL && namesake->row.info.state == RW_LOST));
+  if (*late && namesake == NULL && job->seat_count >= RW_MAX_WORLD) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED, "a job takes %d names at most", RW_MAX_WORLD);
   }
-  RW_TRY(check_job(job, hello, &row->info, error));
-  return check_place(job, &row->info, error);
+  if (!*late && check_founder(job, hello, info, error) != RW_OK) {
+    return asks && job->generation == 0
+               ? rw_fail(error, RW_UNAVAILABLE, "the job's first workers are still joining")
+               : error->code;
+  }
+  return check_name_free(job, info, error);
 }
 
-static void welcome(rw_job *job, rw_member *member, rw_line *line) {
-  rw_member_attach(job, member, line);
-  rw_draft draft = rw_draft_begin();
-  rankwire_v1_Welcome *message = rankwire_v1_ToWorker_mutable_welcome(draft.message, draft.arena);
-  rankwire_v1_Welcome_set_instance(message, job->config.instance);
-  rankwire_v1_Welcome_set_received(message, rw_session_report(&member->session));
-  rankwire_v1_Welcome_set_in_rank_zero(message, job->config.in_rank_zero);
-  rw_draft_send_once(job, line, draft);
-  const rw_kept_message *kept = NULL;
-  STAILQ_FOREACH (kept, &member->session.kept, next) {
-    job->output.send(job->output.context, line, kept->message);
+static void adopt_monitoring(rw_job *job, const rankwire_v1_Hello *hello) {
+  rw_time stall = rw_span(rankwire_v1_Hello_stall_timeout(hello));
+  upb_StringView counter = rankwire_v1_Hello_progress_name(hello);
+  job->heartbeat_timeout =
+      RW_MAX(job->heartbeat_timeout, rw_span(rankwire_v1_Hello_heartbeat_timeout(hello)));
+  job->watch.period = rw_heartbeat_tick(job->heartbeat_timeout);
+  job->stall_timeout = stall != 0 ? stall : job->stall_timeout;
+  if (counter.size > 0) {
+    rw_view_to_string(job->progress_name, sizeof job->progress_name, counter);
   }
 }
 
-static void join(rw_job *job, rw_line *line, const rw_worker_row *row, rw_time timeout) {
-  rw_member *member = job->members[row->info.rank];
-  if (member == NULL) {
-    member = rw_member_add(job, row);
-  }
+static void join(rw_job *job, rw_line *line, const rw_worker_row *row) {
+  bool late = row->info.rank == RW_NO_RANK;
+  bool from_table = job->config.workers != NULL;
+  rw_member *member = from_table ? job->seats[row->info.rank] : rw_member_add(job, row);
   member->row.incarnation = row->incarnation;
   upb_inttable_insert(&job->by_incarnation, row->incarnation, upb_value_ptr(member), job->arena);
-  job->heartbeat_timeout = RW_MAX(job->heartbeat_timeout, timeout);
-  job->watch.period = rw_heartbeat_tick(job->heartbeat_timeout);
-  welcome(job, member, line);
+  welcome(job, member, &member->main, line);
   /* One that started from a table has the addresses, and lacks only the states. */
-  for (rw_rank rank = 0; job->generation > 0 && rank < job->size; rank++) {
+  for (rw_rank rank = 0; from_table && rank < job->size; rank++) {
     if (job->members[rank]->row.info.state != RW_UNINITED) {
       rw_draft_send(job, member, rw_draft_change(job->members[rank]));
     }
   }
-  rw_member_set_state(job, member, RW_RUNNING, "");
+  rw_member_set_state(job, member, late ? RW_UNINITED : RW_RUNNING, "");
 }
 
 static rw_status admit(rw_job *job, rw_line *line, const rankwire_v1_Hello *hello,
                        rw_error *error) {
-  if (!rankwire_v1_Hello_has_worker(hello)) {
-    return rw_fail(error, RW_INVALID_ARGUMENT, "the Hello names no worker");
+  const rankwire_v1_Worker *worker = rankwire_v1_Hello_worker(hello);
+  if (worker == NULL || rankwire_v1_Worker_incarnation(worker) == 0) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "the Hello names no incarnation of a worker");
   }
   rw_worker_row row;
-  RW_TRY(rw_worker_from_wire(rankwire_v1_Hello_worker(hello), &row, error));
+  RW_TRY(rw_worker_from_wire(worker, &row, error));
   rw_member *known = rw_member_find(job, row.incarnation);
   if (known != NULL) {
-    RW_TRY(check_resume(known, hello, error));
-    welcome(job, known, line);
-    return RW_OK;
+    return resume(job, known, line, hello, error);
   }
-  RW_TRY(check_newcomer(job, hello, &row, error));
-  join(job, line, &row, rw_span(rankwire_v1_Hello_heartbeat_timeout(hello)));
+  bool late = false;
+  RW_TRY(check_run(job, hello, row.info.name, error));
+  RW_TRY(check_place(job, hello, &row.info, &late, error));
+  RW_TRY(check_monitoring(job, hello, row.info.name, error));
+  adopt_monitoring(job, hello);
+  row.info.rank = late ? RW_NO_RANK : row.info.rank;
+  join(job, line, &row);
   return RW_OK;
 }
 

@@ -3,12 +3,11 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/random.h"
+#include "common/membership/wire.h"
 #include "common/rpc/slices.h"
 #include "common/rpc/stream.h"
 #include "server/coordinator/job.h"
 #include "server/listener.h"
-
-static const size_t max_message = 64 * RW_KIB;
 
 struct rw_coordinator {
   rw_node *node;
@@ -85,8 +84,8 @@ static rw_status receive(attendee *from, const rankwire_v1_FromWorker *message, 
   if (hello != NULL) {
     RW_TRY(rw_access_check_job(rankwire_v1_Hello_job(hello),
                                rw_credentials_self(coordinator->node->credentials), error));
-    if (rankwire_v1_Hello_instance(hello) == 0 && !coordinator->config.in_rank_zero &&
-        rw_job_has_ended(coordinator->job)) {
+    if (rankwire_v1_Hello_instance(hello) == 0 && !rankwire_v1_Hello_join_running(hello) &&
+        !coordinator->config.in_rank_zero && rw_job_has_ended(coordinator->job)) {
       start_job(coordinator);
     }
   }
@@ -187,6 +186,8 @@ rw_status rw_coordinator_create(rw_node *node, const rw_coordinator_options *opt
                                 rw_coordinator **coordinator, rw_error *error) {
   rw_job_config config = {.world_size = options->world_size,
                           .in_rank_zero = options->in_rank_zero,
+                          .elastic = options->elastic,
+                          .max_value = node->settings.max_value,
                           .workers = options->workers,
                           .join_timeout = node->settings.join_timeout};
   if (options->world_size < 1 || options->world_size > RW_MAX_WORLD) {
@@ -210,16 +211,49 @@ rw_status rw_coordinator_create(rw_node *node, const rw_coordinator_options *opt
 }
 
 void rw_coordinator_attach(rw_coordinator *coordinator, rw_listener *listener) {
+  size_t max_message = rw_max_request_size(coordinator->config.max_value);
   rw_listener_route(listener, RW_METHOD_ATTEND, max_message, serve, coordinator);
   rw_listener_route(listener, RW_METHOD_GET_STATUS, max_message, serve, coordinator);
 }
 
-rw_status rw_coordinator_listen(rw_coordinator *coordinator, rw_address *address, rw_error *error) {
+rw_listener *rw_coordinator_listener(rw_coordinator *coordinator) {
   if (coordinator->listener == NULL) {
     coordinator->listener = rw_listener_create(coordinator->node);
     rw_coordinator_attach(coordinator, coordinator->listener);
   }
-  return rw_listener_start(coordinator->listener, address, error);
+  return coordinator->listener;
+}
+
+rw_status rw_coordinator_listen(rw_coordinator *coordinator, rw_address *address, rw_error *error) {
+  return rw_listener_start(rw_coordinator_listener(coordinator), address, error);
+}
+
+void rw_coordinator_restart(rw_coordinator *coordinator) {
+  pthread_mutex_lock(&coordinator->lock);
+  start_job(coordinator);
+  pthread_mutex_unlock(&coordinator->lock);
+}
+
+static bool ask(rw_coordinator *coordinator, bool (*question)(const rw_job *)) {
+  pthread_mutex_lock(&coordinator->lock);
+  bool answer = question(coordinator->job);
+  pthread_mutex_unlock(&coordinator->lock);
+  return answer;
+}
+
+bool rw_coordinator_has_ended(rw_coordinator *coordinator) {
+  return ask(coordinator, rw_job_has_ended);
+}
+
+bool rw_coordinator_has_completed(rw_coordinator *coordinator) {
+  return ask(coordinator, rw_job_has_completed);
+}
+
+bool rw_coordinator_is_lost(rw_coordinator *coordinator, rw_rank started_as) {
+  pthread_mutex_lock(&coordinator->lock);
+  bool lost = rw_job_is_lost(coordinator->job, started_as);
+  pthread_mutex_unlock(&coordinator->lock);
+  return lost;
 }
 
 void rw_coordinator_exited(rw_coordinator *coordinator, rw_rank rank, const char *how) {

@@ -13,6 +13,8 @@ typedef struct rw_coordinator_options {
   bool in_rank_zero;
   /* The workers, if the job starts from a table; else NULL. */
   const rw_worker_table *workers;
+  /* A worker that is lost before the first generation will be replaced, so the join goes on. */
+  bool elastic;
 } rw_coordinator_options;
 
 /* Serves the job of `node`, which must outlive it. Free it with rw_coordinator_destroy. */
@@ -24,16 +26,33 @@ RW_MUST_USE rw_status rw_coordinator_create(rw_node *node, const rw_coordinator_
 RW_MUST_USE rw_status rw_coordinator_listen(rw_coordinator *coordinator, rw_address *address,
                                             rw_error *error);
 
+/* Its own listener, for a service that shares the port. Route it before rw_coordinator_listen. */
+rw_listener *rw_coordinator_listener(rw_coordinator *coordinator);
+
 /* Instead shares a worker's listener, which must not have started, and must stop before this
  * coordinator is destroyed. */
 void rw_coordinator_attach(rw_coordinator *coordinator, rw_listener *listener);
 
 /* The launcher's proof that the process it started as `rank` has ended; `how` is "exited with
- * status 3" or the like. That worker is LOST, unless it had COMPLETED. */
+ * status 3" or the like. That worker is LOST, unless it had COMPLETED. It is
+ * found by the name that it joined with, whatever its rank is by now, and so is its replacement. */
 void rw_coordinator_exited(rw_coordinator *coordinator, rw_rank rank, const char *how);
 
-/* The rank that the first worker to be LOST was started as, or RW_NO_RANK. Others often fail because
- * of it, and exit before it does. */
+/* Starts the job afresh, with a new instance and an empty store. Workers of the old one are
+ * refused. */
+void rw_coordinator_restart(rw_coordinator *coordinator);
+
+/* Whether the job has formed, and every member of its latest generation is COMPLETED or LOST. No
+ * replacement can then be let in. */
+bool rw_coordinator_has_ended(rw_coordinator *coordinator);
+/* That, and at least one of them is COMPLETED. */
+bool rw_coordinator_has_completed(rw_coordinator *coordinator);
+
+/* True from that worker's loss until a replacement has joined. */
+bool rw_coordinator_is_lost(rw_coordinator *coordinator, rw_rank started_as);
+
+/* The rank that the first worker to be LOST was started as, or RW_NO_RANK. Others often fail
+ * because of it, and exit before it does. */
 rw_rank rw_coordinator_first_lost(rw_coordinator *coordinator);
 
 /* Waits, for the close wait at most, until the workers have read what they were sent. */

@@ -14,6 +14,7 @@ typedef struct rw_job rw_job;
 typedef struct rw_line {
   rw_address origin; /* where it came from; an empty IP if that is not known */
   struct rw_member *member;
+  struct rw_channel *channel;
   bool hung_up;
 } rw_line;
 
@@ -32,6 +33,8 @@ typedef struct rw_job_config {
   uint64_t instance;
   int32_t world_size;
   bool in_rank_zero;
+  bool elastic; /* a worker that is lost before the first generation only frees its place */
+  uint64_t max_value;
   /* The workers, if the job starts from a table. One that has not joined within `join_timeout` is
    * then lost. */
   const rw_worker_table *workers;
@@ -55,10 +58,14 @@ void rw_job_exited(rw_job *job, rw_rank rank, const char *how);
 /* Returns how long to wait before the next tick. */
 rw_time rw_job_tick(rw_job *job, rw_time now);
 
+/* These two speak of the ranks that the workers were started as. */
 rw_rank rw_job_first_lost(const rw_job *job);
+bool rw_job_is_lost(const rw_job *job, rw_rank started_as);
 
 /* Whether the job has run, and every worker is gone. */
 bool rw_job_has_ended(const rw_job *job);
+/* That, and not all of them were lost. */
+bool rw_job_has_completed(const rw_job *job);
 
 void rw_job_describe(const rw_job *job, rankwire_v1_JobStatus *status, upb_Arena *arena);
 

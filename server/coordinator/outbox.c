@@ -1,4 +1,5 @@
 /* The messages that a job sends. */
+#include "common/base/buffer.h"
 #include "common/base/message.h"
 #include "common/membership/wire.h"
 #include "server/coordinator/state.h"
@@ -8,35 +9,50 @@ rw_draft rw_draft_begin(void) {
   return (rw_draft){arena, rankwire_v1_ToWorker_new(arena)};
 }
 
-static rw_buffer *encode(rw_draft draft) {
+rw_buffer *rw_draft_encode(rw_draft draft) {
   return rw_message_encode(draft.message, &rankwire__v1__ToWorker_msg_init, draft.arena);
 }
 
-static void deliver(rw_job *job, rw_member *member, rw_buffer *message) {
-  rw_session_keep(&member->session, message);
-  if (member->line != NULL) {
-    job->output.send(job->output.context, member->line, message);
+static void deliver(rw_job *job, rw_channel *channel, rw_buffer *message) {
+  rw_session_keep(&channel->session, message);
+  if (channel->line != NULL) {
+    job->output.send(job->output.context, channel->line, message);
   }
 }
 
+/* Takes over `message`. A large one goes where it delays no heartbeat and no news of a loss. */
+static void route(rw_job *job, rw_member *member, rw_buffer *message) {
+  bool large = rw_buffer_size(message) > RW_MAX_MAIN_MESSAGE;
+  if (member->row.info.state != RW_LOST) {
+    deliver(job, large ? &member->bulk : &member->main, message);
+    if (large && !member->bulk_invited) {
+      rw_draft draft = rw_draft_begin();
+      rankwire_v1_ToWorker_mutable_open_bulk(draft.message, draft.arena);
+      rw_buffer *invitation = rw_draft_encode(draft);
+      deliver(job, &member->main, invitation);
+      rw_buffer_unref(invitation);
+      member->bulk_invited = true;
+    }
+  }
+  rw_buffer_unref(message);
+}
+
 void rw_draft_send_once(rw_job *job, rw_line *line, rw_draft draft) {
-  rw_buffer *message = encode(draft);
+  rw_buffer *message = rw_draft_encode(draft);
   job->output.send(job->output.context, line, message);
   rw_buffer_unref(message);
 }
 
 void rw_draft_send(rw_job *job, rw_member *member, rw_draft draft) {
-  rw_buffer *message = encode(draft);
-  deliver(job, member, message);
-  rw_buffer_unref(message);
+  route(job, member, rw_draft_encode(draft));
 }
 
 void rw_draft_broadcast(rw_job *job, rw_draft draft) {
-  rw_buffer *message = encode(draft);
+  rw_buffer *message = rw_draft_encode(draft);
   for (rw_rank rank = 0; rank < job->size; rank++) {
     rw_member *member = job->members[rank];
     if (member != NULL && rw_worker_is_live(member->row.info.state)) {
-      deliver(job, member, message);
+      deliver(job, &member->main, message);
     }
   }
   rw_buffer_unref(message);
@@ -59,6 +75,14 @@ void rw_member_respond(rw_job *job, rw_member *member, uint64_t id, const rw_err
   rw_draft_send(job, member, draft);
 }
 
+/* Protobuf reads two messages, one after the other, as one with the fields of both. */
+void rw_member_respond_shared(rw_job *job, rw_member *member, uint64_t id, rw_buffer *shared) {
+  rankwire_v1_Response *response = NULL;
+  rw_buffer *own = rw_draft_encode(rw_draft_response(id, &response));
+  route(job, member, rw_buffer_pair(shared, own));
+  rw_buffer_unref(own);
+}
+
 rw_draft rw_draft_change(const rw_member *member) {
   rw_draft draft = rw_draft_begin();
   rw_worker_to_wire(&member->row, rankwire_v1_ToWorker_mutable_change(draft.message, draft.arena),
@@ -77,16 +101,28 @@ void rw_job_broadcast_table(rw_job *job) {
   rw_draft_broadcast(job, draft);
 }
 
+static void describe(const rw_job *job, const rw_member *member, rankwire_v1_WorkerStatus *status,
+                     upb_Arena *arena) {
+  rw_worker_to_wire(&member->row, rankwire_v1_WorkerStatus_mutable_worker(status, arena), arena);
+  if (member->pulse.watched) {
+    rankwire_v1_WorkerStatus_set_heartbeat_age(
+        status, rw_seconds(rw_watch_silence(&job->watch, &member->pulse)));
+  }
+  if (member->progress.reported) {
+    rankwire_v1_WorkerStatus_set_progress(status, member->progress.value);
+  }
+}
+
 void rw_job_describe(const rw_job *job, rankwire_v1_JobStatus *status, upb_Arena *arena) {
   rankwire_v1_JobStatus_set_generation(status, job->generation);
   for (rw_rank rank = 0; rank < job->size; rank++) {
     const rw_member *member = job->members[rank];
-    rankwire_v1_WorkerStatus *worker = rankwire_v1_JobStatus_add_workers(status, arena);
-    rw_worker_to_wire(member == NULL ? &(rw_worker_row){.info.rank = rank} : &member->row,
-                      rankwire_v1_WorkerStatus_mutable_worker(worker, arena), arena);
-    if (member != NULL && member->pulse.watched) {
-      rankwire_v1_WorkerStatus_set_heartbeat_age(
-          worker, rw_seconds(rw_watch_silence(&job->watch, &member->pulse)));
+    describe(job, member != NULL ? member : &(rw_member){.row.info.rank = rank},
+             rankwire_v1_JobStatus_add_workers(status, arena), arena);
+  }
+  for (int32_t seat = 0; seat < job->seat_count; seat++) {
+    if (rw_member_is_candidate(job->seats[seat])) {
+      describe(job, job->seats[seat], rankwire_v1_JobStatus_add_candidates(status, arena), arena);
     }
   }
 }

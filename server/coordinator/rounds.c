@@ -1,213 +1,380 @@
-/* Waits that end when every worker has arrived. */
+/* Waits that end when every member has arrived: barriers, gathers and their kin. */
+#include <stdio.h>
 #include <string.h>
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/base/message.h"
+#include "common/base/text.h"
 #include "server/coordinator/state.h"
+
+/* Rounds that may be open at once. Each takes memory for every rank. */
+enum { MAX_ROUNDS = 1024 };
+
+typedef struct place {
+  uint64_t request; /* 0 for a worker that has not arrived */
+  rw_buffer *value;
+  int32_t kind;
+  rw_rank root;
+  bool restless;
+  bool main_thread;
+} place;
 
 struct rw_round {
   LIST_ENTRY(rw_round) rounds;
-  int32_t kind;
+  int32_t group; /* the first kind of those that meet each other */
+  char name[RW_MAX_NAME + 1];
   int32_t arrivals;
-  bool restless;
-  uint64_t requests[]; /* by rank; 0 for a worker that has not arrived */
+  int32_t main_threads;
+  size_t bytes;
+  place places[]; /* by rank */
 };
 
-static void drop(rw_round *round) {
+static const struct {
+  int32_t group;
+  const char *name;
+} kinds[] = {
+    [rankwire_v1_Arrival_BARRIER] = {rankwire_v1_Arrival_BARRIER, "barrier"},
+    [rankwire_v1_Arrival_ALL_GATHER] = {rankwire_v1_Arrival_BARRIER, "all_gather"},
+    [rankwire_v1_Arrival_BROADCAST] = {rankwire_v1_Arrival_BARRIER, "broadcast"},
+    [rankwire_v1_Arrival_SERVICE_ADD] = {rankwire_v1_Arrival_SERVICE_ADD, "the adding of service"},
+    [rankwire_v1_Arrival_SERVICE_SETTLE] = {rankwire_v1_Arrival_SERVICE_ADD,
+                                            "the removal of service"},
+    [rankwire_v1_Arrival_READY] = {rankwire_v1_Arrival_READY, "the join"},
+    [rankwire_v1_Arrival_SETTLE] = {rankwire_v1_Arrival_SETTLE, "shutdown"},
+};
+
+typedef struct whereabouts {
+  char text[RW_MAX_NAME + 96];
+} whereabouts;
+
+/* `rank 2 is in broadcast "lr" from rank 0` */
+static whereabouts locate(const rw_round *round, rw_rank rank) {
+  const place *at = &round->places[rank];
+  const char *quote = round->name[0] == '\0' ? "" : "\"";
+  char root[32] = "";
+  if (at->kind == rankwire_v1_Arrival_BROADCAST) {
+    (void)snprintf(root, sizeof root, " from rank %d", at->root);
+  }
+  whereabouts out;
+  (void)snprintf(out.text, sizeof out.text, "rank %d is in %s%s%s%s%s%s", rank,
+                 kinds[at->kind].name, *quote ? " " : "", quote, round->name, quote, root);
+  return out;
+}
+
+static rw_rank first_arrived(const rw_round *round) {
+  rw_rank rank = 0;
+  while (round->places[rank].request == 0) {
+    rank++;
+  }
+  return rank;
+}
+
+static void vacate(rw_round *round, place *at) {
+  round->arrivals--;
+  round->main_threads -= at->main_thread;
+  round->bytes -= rw_buffer_size(at->value);
+  rw_buffer_unref(at->value);
+  *at = (place){0};
+}
+
+/* Answers those that have arrived with `result` or `failure`, unless both are NULL. */
+static void end_round(rw_job *job, rw_round *round, rw_buffer *result, const rw_error *failure) {
+  for (rw_rank rank = 0; rank < job->size; rank++) {
+    const place *at = &round->places[rank];
+    if (at->request != 0 && result != NULL) {
+      rw_member_respond_shared(job, job->members[rank], at->request, result);
+    } else if (at->request != 0 && failure != NULL) {
+      rw_member_respond(job, job->members[rank], at->request, failure);
+    }
+    rw_buffer_unref(at->value);
+  }
   LIST_REMOVE(round, rounds);
   free(round);
 }
 
-void rw_rounds_clear(rw_job *job) {
+void rw_rounds_fail(rw_job *job, const rw_error *error) {
   for (rw_round *round = LIST_FIRST(&job->rounds); round != NULL;) {
     rw_round *following = LIST_NEXT(round, rounds);
-    drop(round);
+    end_round(job, round, NULL, error);
     round = following;
   }
 }
 
-static rw_round *find_or_open(rw_job *job, int32_t kind) {
-  rw_round *round = NULL;
-  LIST_FOREACH (round, &job->rounds, rounds) {
-    if (round->kind == kind) {
-      return round;
+void rw_rounds_clear(rw_job *job) { rw_rounds_fail(job, NULL); }
+
+static rw_worker_state state_of(const rw_job *job, rw_rank rank) {
+  return job->members[rank]->row.info.state;
+}
+
+/* Whether a round of this group can still end well. */
+static rw_status check_feasible(const rw_job *job, int32_t group, rw_error *error) {
+  bool shutdown = group == rankwire_v1_Arrival_SETTLE;
+  if (job->lost == 0 && (shutdown || job->completed + job->regrouping == 0)) {
+    return RW_OK;
+  }
+  rw_worker_state culprit = job->lost > 0 ? RW_LOST : RW_COMPLETED;
+  bool any_gone = job->lost + job->completed > 0;
+  rw_rank_list ranks = {0};
+  for (rw_rank rank = 0; rank < job->size; rank++) {
+    if (any_gone ? state_of(job, rank) == culprit : job->members[rank]->regroup.id != 0) {
+      rw_rank_list_add(&ranks, rank);
     }
   }
-  round = gpr_zalloc(sizeof *round + ((size_t)job->size * sizeof round->requests[0]));
-  round->kind = kind;
-  LIST_INSERT_HEAD(&job->rounds, round, rounds);
-  return round;
+  const rw_worker_row *first = &job->members[ranks.ranks[0]]->row;
+  if (any_gone) {
+    return culprit == RW_LOST ? rw_worker_fail_lost(first, &ranks, error)
+                              : rw_worker_fail_gone(first, error);
+  }
+  rw_fail(error, RW_ABORTED, "%s called regroup: do the same", rw_rank_list_format(&ranks).text);
+  return rw_rank_list_blame(&ranks, error);
+}
+
+static rw_status check_agreed(const rw_job *job, const rw_round *round, rw_error *error) {
+  rw_rank first = first_arrived(round);
+  for (rw_rank rank = first + 1; rank < job->size; rank++) {
+    const place *at = &round->places[rank];
+    if (at->request != 0 &&
+        (at->kind != round->places[first].kind || at->root != round->places[first].root)) {
+      return rw_fail(error, RW_FAILED_PRECONDITION,
+                     "%s, but %s: all workers must call the same operations in the same order",
+                     locate(round, first).text, locate(round, rank).text);
+    }
+  }
+  return RW_OK;
+}
+
+static void finish_if_full(rw_job *job, rw_round *round) {
+  bool shutdown = round->group == rankwire_v1_Arrival_SETTLE;
+  if (round->arrivals + (shutdown ? job->completed : 0) < job->size) {
+    return;
+  }
+  rw_error error;
+  if (check_agreed(job, round, &error) != RW_OK) {
+    end_round(job, round, NULL, &error);
+    return;
+  }
+  rankwire_v1_Response *response = NULL;
+  rw_draft draft = rw_draft_response(0, &response);
+  bool restless = false;
+  for (rw_rank rank = 0; rank < job->size; rank++) {
+    const place *at = &round->places[rank];
+    restless |= at->restless;
+    if (at->value != NULL) {
+      rw_bytes value = rw_buffer_segment(at->value, 0);
+      rankwire_v1_Response_add_values(response, (upb_StringView){value.data, value.size},
+                                      draft.arena);
+    }
+  }
+  rankwire_v1_Response_set_flag(response, restless);
+  rw_buffer *result = rw_draft_encode(draft);
+  end_round(job, round, result, NULL);
+  rw_buffer_unref(result);
+  if (shutdown && !restless) {
+    rw_error gone;
+    rw_fail(&gone, RW_UNAVAILABLE, "the job has shut down");
+    rw_rounds_fail(job, &gone);
+    rw_job_complete(job);
+  }
+}
+
+static rw_status find_or_open(rw_job *job, int32_t group, upb_StringView name, rw_round **round,
+                              rw_error *error) {
+  size_t open = 0;
+  LIST_FOREACH (*round, &job->rounds, rounds) {
+    if ((*round)->group == group && rw_view_equals(name, (*round)->name)) {
+      return RW_OK;
+    }
+    open++;
+  }
+  if (open >= MAX_ROUNDS) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED,
+                   "workers are waiting under %d names already: use fewer at once", MAX_ROUNDS);
+  }
+  *round = gpr_zalloc(sizeof(rw_round) + ((size_t)job->size * sizeof(place)));
+  (*round)->group = group;
+  rw_view_to_string((*round)->name, sizeof(*round)->name, name);
+  LIST_INSERT_HEAD(&job->rounds, *round, rounds);
+  return RW_OK;
+}
+
+static rw_status check_arrival(const rw_job *job, const rankwire_v1_Arrival *arrival,
+                               rw_error *error) {
+  int32_t kind = rankwire_v1_Arrival_round(arrival);
+  rw_rank root = rankwire_v1_Arrival_root(arrival);
+  upb_StringView name = rankwire_v1_Arrival_name(arrival);
+  if (kind < 0 || (size_t)kind >= RW_COUNT(kinds)) {
+    return rw_fail(error, RW_UNIMPLEMENTED, "the coordinator does not know this round: upgrade it");
+  }
+  if (name.size > 0) {
+    RW_TRY(rw_name_check("collective", name.data, name.size, error));
+  }
+  if (root < 0 || root >= job->size) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "the root is rank %d: use 0 to %d", root,
+                   job->size - 1);
+  }
+  RW_TRY(
+      rw_value_check_size(rankwire_v1_Arrival_value(arrival).size, job->config.max_value, error));
+  return check_feasible(job, kinds[kind].group, error);
+}
+
+static rw_status take_place(rw_round *round, rw_rank rank, uint64_t id,
+                            const rankwire_v1_Arrival *arrival, rw_error *error) {
+  place at = {.request = id,
+              .kind = rankwire_v1_Arrival_round(arrival),
+              .root = rankwire_v1_Arrival_root(arrival),
+              .restless = rankwire_v1_Arrival_restless(arrival),
+              .main_thread = rankwire_v1_Arrival_main_thread(arrival)};
+  upb_StringView value = rankwire_v1_Arrival_value(arrival);
+  if (round->places[rank].request != 0) {
+    return rw_fail(error, RW_FAILED_PRECONDITION,
+                   "another thread of this worker is waiting under this name: give each its own");
+  }
+  if (at.kind == rankwire_v1_Arrival_ALL_GATHER ||
+      (at.kind == rankwire_v1_Arrival_BROADCAST && at.root == rank)) {
+    at.value =
+        round->bytes + value.size > RW_MAX_RESPONSE ? NULL : rw_buffer_copy(value.data, value.size);
+    if (at.value == NULL) {
+      return rw_fail(error, RW_RESOURCE_EXHAUSTED,
+                     "the values are too large together: the limit is 1 GiB, memory allowing");
+    }
+  }
+  round->places[rank] = at;
+  round->arrivals++;
+  round->main_threads += at.main_thread;
+  round->bytes += rw_buffer_size(at.value);
+  return RW_OK;
+}
+
+rw_status rw_rounds_arrive(rw_job *job, rw_member *member, uint64_t id,
+                           const rankwire_v1_Arrival *arrival, rw_error *error) {
+  rw_round *round = NULL;
+  RW_TRY(rw_generation_check(job, member, rankwire_v1_Arrival_generation(arrival), error));
+  RW_TRY(check_arrival(job, arrival, error));
+  RW_TRY(find_or_open(job, kinds[rankwire_v1_Arrival_round(arrival)].group,
+                      rankwire_v1_Arrival_name(arrival), &round, error));
+  job->last_stir = job->watch.awake;
+  rw_status status = take_place(round, member->row.info.rank, id, arrival, error);
+  if (status == RW_OK) {
+    finish_if_full(job, round);
+  } else if (status == RW_RESOURCE_EXHAUSTED) {
+    end_round(job, round, NULL, error);
+  }
+  return status;
 }
 
 static rw_round *find_by_request(const rw_job *job, const rw_member *member, uint64_t id) {
+  rw_rank rank = member->row.info.rank;
   rw_round *round = NULL;
   LIST_FOREACH (round, &job->rounds, rounds) {
-    if (id != 0 && round->requests[member->row.info.rank] == id) {
+    if (id != 0 && rank != RW_NO_RANK && round->places[rank].request == id) {
       break;
     }
   }
   return round;
 }
 
-static rw_worker_state state_of(const rw_job *job, rw_rank rank) {
-  return job->members[rank] == NULL ? RW_UNINITED : job->members[rank]->row.info.state;
-}
-
-/* One that has left is as good as arrived for a shutdown. */
-static int32_t excused(const rw_job *job, int32_t kind) {
-  return kind == rankwire_v1_Arrival_SETTLE ? job->completed : 0;
-}
-
-/* Whether a round of this kind can still end well. */
-static rw_status check_feasible(const rw_job *job, int32_t kind, rw_error *error) {
-  if (job->failure != NULL) {
-    return rw_fail_with(error, job->failure);
+bool rw_rounds_describe(const rw_job *job, const rw_member *member, uint64_t id, rw_error *answer) {
+  const rw_round *round = find_by_request(job, member, id);
+  if (round == NULL) {
+    return false;
   }
-  if (job->lost == 0 && job->completed == excused(job, kind)) {
-    return RW_OK;
-  }
-  rw_worker_state culprit = job->lost > 0 ? RW_LOST : RW_COMPLETED;
-  rw_rank_list gone = {0};
-  for (rw_rank rank = 0; rank < job->size; rank++) {
-    if (state_of(job, rank) == culprit) {
-      rw_rank_list_add(&gone, rank);
-    }
-  }
-  const rw_worker_row *first = &job->members[gone.ranks[0]]->row;
-  return culprit == RW_LOST ? rw_worker_fail_lost(first, &gone, error)
-                            : rw_worker_fail_gone(first, error);
-}
-
-static void describe_missing(const rw_job *job, const rw_round *round, rw_error *error) {
-  bool joining = round->kind == rankwire_v1_Arrival_FORM;
   rw_rank_list missing = {0};
   for (rw_rank rank = 0; rank < job->size; rank++) {
-    if (round->requests[rank] == 0 && state_of(job, rank) != RW_COMPLETED) {
+    if (round->places[rank].request == 0 && state_of(job, rank) != RW_COMPLETED) {
       rw_rank_list_add(&missing, rank);
     }
   }
-  rw_fail(error, RW_DEADLINE_EXCEEDED, "%zu of %d workers %s; missing %s",
-          (size_t)job->size - missing.count, job->size, joining ? "joined" : "arrived",
-          rw_rank_list_format(&missing).text);
-  rw_rank_list_blame(&missing, error);
-}
-
-static void fail_round(rw_job *job, rw_round *round, const rw_error *error) {
-  for (rw_rank rank = 0; rank < job->size; rank++) {
-    if (round->requests[rank] != 0) {
-      rw_member_respond(job, job->members[rank], round->requests[rank], error);
+  rw_fail(answer, RW_DEADLINE_EXCEEDED, "%zu of %d workers arrived; missing %s",
+          (size_t)job->size - missing.count, job->size, rw_rank_list_format(&missing).text);
+  rw_rank_list_blame(&missing, answer);
+  const rw_round *other = NULL;
+  LIST_FOREACH (other, &job->rounds, rounds) {
+    if (other->places[missing.ranks[0]].request != 0) {
+      rw_error_append(answer, "; ");
+      rw_error_append(answer, locate(other, missing.ranks[0]).text);
+      break;
     }
   }
-  drop(round);
-}
-
-/* The first generation needs every worker, so when one gives up or dies, all are told the same. */
-static void fail_job(rw_job *job, const rw_error *error) {
-  if (job->failure == NULL) {
-    job->failure = RW_NEW(rw_error);
-    *job->failure = *error;
-  }
-}
-
-static void finish_if_full(rw_job *job, rw_round *round) {
-  if (round->arrivals + excused(job, round->kind) < job->size) {
-    return;
-  }
-  if (round->kind == rankwire_v1_Arrival_FORM) {
-    job->generation++;
-    rw_job_broadcast_table(job);
-  } else if (round->kind == rankwire_v1_Arrival_SETTLE && !round->restless) {
-    rw_job_complete(job);
-  }
-  for (rw_rank rank = 0; rank < job->size; rank++) {
-    if (round->requests[rank] != 0) {
-      rankwire_v1_Response *response = NULL;
-      rw_draft draft = rw_draft_response(round->requests[rank], &response);
-      rankwire_v1_Response_set_restless(response, round->restless);
-      rw_draft_send(job, job->members[rank], draft);
-    }
-  }
-  drop(round);
-}
-
-void rw_rounds_arrive(rw_job *job, rw_member *member, uint64_t id,
-                      const rankwire_v1_Arrival *arrival) {
-  int32_t kind = rankwire_v1_Arrival_round(arrival);
-  rw_error error;
-  if (id == 0 || kind < rankwire_v1_Arrival_FORM || kind > rankwire_v1_Arrival_SETTLE ||
-      (kind == rankwire_v1_Arrival_FORM) != (job->generation == 0)) {
-    rw_fail(&error, RW_FAILED_PRECONDITION, "the job has no round of kind %d now", kind);
-    rw_member_respond(job, member, id, &error);
-    return;
-  }
-  if (check_feasible(job, kind, &error) != RW_OK) {
-    rw_member_respond(job, member, id, &error);
-    return;
-  }
-  rw_round *round = find_or_open(job, kind);
-  uint64_t *request = &round->requests[member->row.info.rank];
-  if (*request != 0) {
-    rw_fail(&error, RW_FAILED_PRECONDITION,
-            "another thread of this worker is waiting there already");
-    rw_member_respond(job, member, id, &error);
-    return;
-  }
-  *request = id;
-  round->arrivals++;
-  round->restless |= rankwire_v1_Arrival_restless(arrival);
-  finish_if_full(job, round);
+  return true;
 }
 
 static void take_back(rw_job *job, rw_round *round, rw_member *member, const rw_error *reason) {
-  uint64_t *request = &round->requests[member->row.info.rank];
-  if (*request != 0) {
-    rw_member_respond(job, member, *request, reason);
-    *request = 0;
-    round->arrivals--;
+  place *at = &round->places[member->row.info.rank];
+  rw_member_respond(job, member, at->request, reason);
+  vacate(round, at);
+}
+
+bool rw_rounds_withdraw(rw_job *job, rw_member *member, uint64_t id) {
+  rw_error error;
+  if (!rw_rounds_describe(job, member, id, &error)) {
+    return false;
+  }
+  rw_round *round = find_by_request(job, member, id);
+  take_back(job, round, member, &error);
+  if (round->arrivals == 0) {
+    end_round(job, round, NULL, NULL);
+  }
+  return true;
+}
+
+void rw_rounds_review(rw_job *job) {
+  rw_round *shutdown = NULL;
+  rw_error error;
+  for (rw_round *round = LIST_FIRST(&job->rounds); round != NULL;) {
+    rw_round *following = LIST_NEXT(round, rounds);
+    if (check_feasible(job, round->group, &error) != RW_OK) {
+      end_round(job, round, NULL, &error);
+    } else if (round->group == rankwire_v1_Arrival_SETTLE) {
+      shutdown = round;
+    }
+    round = following;
+  }
+  if (shutdown == NULL) {
+    return;
+  }
+  for (rw_rank rank = 0; rank < job->size; rank++) {
+    if (shutdown->places[rank].request != 0 && state_of(job, rank) == RW_COMPLETED) {
+      rw_worker_fail_gone(&job->members[rank]->row, &error);
+      take_back(job, shutdown, job->members[rank], &error);
+    }
+  }
+  if (shutdown->arrivals == 0) {
+    end_round(job, shutdown, NULL, NULL);
+  } else {
+    finish_if_full(job, shutdown);
   }
 }
 
-void rw_rounds_withdraw(rw_job *job, rw_member *member, uint64_t id) {
-  rw_round *round = find_by_request(job, member, id);
-  if (round == NULL) {
+void rw_rounds_check_stuck(rw_job *job) {
+  int32_t waiting = job->regrouping_main_threads;
+  const rw_round *apart[2] = {NULL, NULL};
+  rw_round *round = NULL;
+  LIST_FOREACH (round, &job->rounds, rounds) {
+    waiting += round->main_threads;
+    if (round->main_threads > 0) {
+      apart[apart[0] != NULL] = round;
+    }
+  }
+  if (apart[0] == NULL || (apart[1] == NULL && job->regrouping_main_threads == 0) ||
+      waiting < job->size - job->lost - job->completed) {
+    job->last_stir = job->watch.awake;
+  }
+  if (apart[0] == NULL || job->watch.awake - job->last_stir <= job->heartbeat_timeout) {
     return;
   }
   rw_error error;
-  describe_missing(job, round, &error);
-  if (job->generation == 0) {
-    fail_job(job, &error);
-    fail_round(job, round, &error);
-    return;
-  }
-  take_back(job, round, member, &error);
-  if (round->arrivals == 0) {
-    drop(round);
-  }
-}
-
-void rw_rounds_inquire(const rw_job *job, const rw_member *member, uint64_t id, rw_error *answer) {
-  const rw_round *round = find_by_request(job, member, id);
-  if (round == NULL) {
-    rw_fail(answer, RW_NOT_FOUND, "the wait is over");
-  } else {
-    describe_missing(job, round, answer);
-  }
-}
-
-void rw_rounds_member_gone(rw_job *job, rw_member *member) {
-  rw_error gone;
-  rw_worker_fail_gone(&member->row, &gone);
-  if (job->generation == 0) {
-    fail_job(job, &gone);
-  }
-  for (rw_round *round = LIST_FIRST(&job->rounds); round != NULL;) {
+  rw_fail(&error, RW_FAILED_PRECONDITION,
+          "%s, but %s: all workers must call the same operations in the same order",
+          locate(apart[0], first_arrived(apart[0])).text,
+          apart[1] == NULL ? "the others are in regroup"
+                           : locate(apart[1], first_arrived(apart[1])).text);
+  rw_regroup_fail(job, false, &error);
+  /* A shutdown waits on: the others will get there once they have their error. */
+  for (round = LIST_FIRST(&job->rounds); round != NULL;) {
     rw_round *following = LIST_NEXT(round, rounds);
-    rw_error error;
-    take_back(job, round, member, &gone);
-    if (check_feasible(job, round->kind, &error) != RW_OK) {
-      fail_round(job, round, &error);
-    } else {
-      finish_if_full(job, round);
+    if (round->group != rankwire_v1_Arrival_SETTLE) {
+      end_round(job, round, NULL, &error);
     }
     round = following;
   }

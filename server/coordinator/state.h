@@ -6,21 +6,42 @@
 #include <upb/hash/str_table.h>
 
 #include "common/membership/heartbeat.h"
+#include "common/membership/progress.h"
 #include "common/membership/session.h"
+#include "common/membership/wire.h"
 #include "server/coordinator/job.h"
 
-/* One process that has, or had, a place in the job. */
-typedef struct rw_member {
-  rw_worker_row row;
+typedef struct rw_channel {
   rw_line *line; /* NULL between streams */
   rw_session session;
+} rw_channel;
+
+/* One process that has, or had, or waits for, a place in the job. Only a member of the current
+ * generation has a rank. */
+typedef struct rw_member {
+  rw_worker_row row;
+  int32_t seat;
+  SLIST_ENTRY(rw_member) everyone;
+  rw_channel main;
+  rw_channel bulk;
+  bool bulk_invited;
+
   rw_pulse pulse;
-  LIST_ENTRY(rw_member) offline; /* while it is live and has no line */
+  rw_progress progress;
+  LIST_ENTRY(rw_member) offline; /* while it is not gone and has no main line */
   bool is_offline;
   /* Its port, at the address that its stream came from. */
   rw_address port;
   bool port_answered;
   bool probing;
+
+  /* Its Regroup, unless `id` is 0. */
+  struct {
+    uint64_t id;
+    int32_t min_workers;
+    bool main_thread;
+  } regroup;
+  LIST_HEAD(, rw_waiter) store_waits;
 } rw_member;
 
 typedef struct rw_round rw_round;
@@ -28,37 +49,64 @@ typedef struct rw_round rw_round;
 struct rw_job {
   rw_job_config config;
   rw_job_output output;
-  upb_Arena *arena; /* holds the two tables */
-  upb_strtable by_name;
+  upb_Arena *arena;     /* holds the two tables */
+  upb_strtable by_name; /* the latest process of each name */
   upb_inttable by_incarnation;
+  SLIST_HEAD(, rw_member) everyone;
+  /* The latest process of each name again, in the order that ranks are given in. The first seats
+   * are the ranks that the job started with. NULL where nothing is known yet. */
+  rw_member **seats;
+  int32_t seat_count;
+
+  /* The current generation; or, while that is 0, the workers that have joined. */
+  uint64_t generation;
   rw_member **members; /* by rank; NULL where nothing is known yet */
   int32_t size;
   int32_t lost;
   int32_t completed;
+  int32_t regrouping;
+  int32_t regrouping_main_threads;
   rw_rank first_lost;
-  uint64_t generation; /* 0 until every worker has joined */
-  rw_error *failure;   /* why the first generation will never form; or NULL */
+  rw_error *failure; /* why the first generation will never form; or NULL */
 
-  rw_time heartbeat_timeout; /* 0 until a worker has joined */
+  /* These are 0 or empty until a worker has set them. */
+  rw_time heartbeat_timeout;
+  rw_time stall_timeout;
+  char progress_name[RW_MAX_NAME + 1];
+
   rw_watch watch;
   LIST_HEAD(, rw_member) offline;
   bool join_overdue;
 
   LIST_HEAD(, rw_round) rounds;
+  rw_time last_stir; /* when it was last plain that the job is not stuck */
+
+  void *keys; /* the store: a tree of <search.h> */
+  int64_t key_count;
 };
 
-/* job.c */
+/* members.c: who is in the job, and whether they are alive. */
 
-/* A member in the UNINITED state, at the row's rank. */
+/* An UNINITED worker. With RW_NO_RANK in `row` it waits for the next generation. */
 rw_member *rw_member_add(rw_job *job, const rw_worker_row *row);
 rw_member *rw_member_find(const rw_job *job, uint64_t incarnation);
-/* Moves a member to RUNNING, COMPLETED or LOST, and tells the others and the rounds. */
+rw_member *rw_member_named(const rw_job *job, const char *name);
+/* Changes a worker's state, and tells the others and whatever waits for it. */
 void rw_member_set_state(rw_job *job, rw_member *member, rw_worker_state state, const char *cause);
 /* Moves every live member to COMPLETED. They hear of it from their last round. */
 void rw_job_complete(rw_job *job);
-void rw_member_attach(rw_job *job, rw_member *member, rw_line *line);
+void rw_member_attach(rw_job *job, rw_member *member, rw_channel *channel, rw_line *line);
+/* A message has come on its main line. `beat` is NULL unless it was one. */
+void rw_member_beat(rw_job *job, rw_member *member, const rankwire_v1_Beat *beat);
+/* Forgets its messages, and hangs up on it. */
+void rw_member_cut_off(rw_job *job, rw_member *member);
 
-/* outbox.c */
+static inline bool rw_member_is_candidate(const rw_member *member) {
+  return member != NULL && member->row.info.rank == RW_NO_RANK &&
+         member->row.info.state == RW_UNINITED;
+}
+
+/* outbox.c: what the job sends. */
 
 /* A ToWorker under construction. */
 typedef struct rw_draft {
@@ -67,31 +115,64 @@ typedef struct rw_draft {
 } rw_draft;
 
 rw_draft rw_draft_begin(void);
-/* Each of these ends the draft. The first is for messages that are not counted. */
+rw_draft rw_draft_change(const rw_member *member);
+/* A Response, which `*response` points to. */
+rw_draft rw_draft_response(uint64_t id, rankwire_v1_Response **response);
+
+/* Each of these ends the draft. */
+rw_buffer *rw_draft_encode(rw_draft draft);
+/* For a message that is not counted. */
 void rw_draft_send_once(rw_job *job, rw_line *line, rw_draft draft);
 void rw_draft_send(rw_job *job, rw_member *member, rw_draft draft);
 void rw_draft_broadcast(rw_job *job, rw_draft draft);
 
-/* A draft of a Response, which `*response` points into. */
-rw_draft rw_draft_response(uint64_t id, rankwire_v1_Response **response);
 /* Success if `failure` is NULL. */
 void rw_member_respond(rw_job *job, rw_member *member, uint64_t id, const rw_error *failure);
-rw_draft rw_draft_change(const rw_member *member);
+/* `shared` is an encoded Response with id 0, which many workers get without a copy. */
+void rw_member_respond_shared(rw_job *job, rw_member *member, uint64_t id, rw_buffer *shared);
 void rw_job_broadcast_table(rw_job *job);
 
 /* admission.c */
 
 void rw_job_admit(rw_job *job, rw_line *line, const rankwire_v1_Hello *hello);
 
+/* In the rest, a function that takes a request answers it, now or later, unless it fails. One that
+ * withdraws or describes a request returns whether that was waiting there. */
+
+/* generations.c */
+
+RW_MUST_USE rw_status rw_regroup_arrive(rw_job *job, rw_member *member, uint64_t id,
+                                        const rankwire_v1_Regroup *regroup, rw_error *error);
+bool rw_regroup_withdraw(rw_job *job, rw_member *member, uint64_t id);
+bool rw_regroup_describe(const rw_job *job, const rw_member *member, uint64_t id, rw_error *answer);
+/* `member`, or with NULL every live one, has just become LOST or COMPLETED. */
+void rw_regroup_member_gone(rw_job *job, rw_member *member);
+/* Fails the waits of the members, or of those that wait to be let in. */
+void rw_regroup_fail(rw_job *job, bool candidates, const rw_error *error);
+/* Fails unless the member belongs to `generation`, and that is the current one. */
+RW_MUST_USE rw_status rw_generation_check(const rw_job *job, const rw_member *member,
+                                          uint64_t generation, rw_error *error);
+
 /* rounds.c */
 
-void rw_rounds_arrive(rw_job *job, rw_member *member, uint64_t id,
-                      const rankwire_v1_Arrival *arrival);
-void rw_rounds_withdraw(rw_job *job, rw_member *member, uint64_t id);
-/* Describes what the member's request `id` waits for. */
-void rw_rounds_inquire(const rw_job *job, const rw_member *member, uint64_t id, rw_error *answer);
-/* `member` has just become LOST or COMPLETED. */
-void rw_rounds_member_gone(rw_job *job, rw_member *member);
+RW_MUST_USE rw_status rw_rounds_arrive(rw_job *job, rw_member *member, uint64_t id,
+                                       const rankwire_v1_Arrival *arrival, rw_error *error);
+bool rw_rounds_withdraw(rw_job *job, rw_member *member, uint64_t id);
+bool rw_rounds_describe(const rw_job *job, const rw_member *member, uint64_t id, rw_error *answer);
+/* Ends the rounds that no longer can end well, or now have: a member is gone, or is regrouping. */
+void rw_rounds_review(rw_job *job);
+void rw_rounds_fail(rw_job *job, const rw_error *error);
+/* Fails the waits of a job in which everybody waits for somebody else. */
+void rw_rounds_check_stuck(rw_job *job);
 void rw_rounds_clear(rw_job *job);
+
+/* store.c */
+
+RW_MUST_USE rw_status rw_store_serve(rw_job *job, rw_member *member, uint64_t id,
+                                     const rankwire_v1_StoreRequest *request, rw_error *error);
+bool rw_store_withdraw(rw_job *job, rw_member *member, uint64_t id);
+/* `member` has just become LOST or COMPLETED. */
+void rw_store_member_gone(rw_job *job, rw_member *member);
+void rw_store_clear(rw_job *job);
 
 #endif

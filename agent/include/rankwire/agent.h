@@ -14,8 +14,8 @@ typedef struct rw_agent rw_agent;
 RW_API RW_MUST_USE rw_status rw_agent_create(const rw_options *options, rw_agent **agent,
                                              rw_error *error);
 
-/* Starts the server and joins the job: it returns when every worker has joined. With
- * `options->workers` it waits for nobody. */
+/* Starts the server and joins the job: it returns when every worker has joined, or when a running
+ * job has let this one in. With `options->workers` it waits for nobody. */
 RW_API RW_MUST_USE rw_status rw_agent_start(rw_agent *agent, rw_error *error);
 
 /* These belong to the agent: do not start, stop or destroy them. */
@@ -28,7 +28,7 @@ RW_API const rw_worker_table *rw_agent_workers(const rw_agent *agent);
  * stops all the same. Not from a handler or callback. */
 RW_API RW_MUST_USE rw_status rw_agent_shutdown(rw_agent *agent, double timeout, rw_error *error);
 
-/* Waits for running handlers to return, and frees the agent. Without an earlier shutdown, the
+/* Waits for running handlers to return, and frees the agent. Without a shutdown or a leave, the
  * other workers see this one as LOST. Not from a handler or callback, and no other thread of the
  * program may still be using the agent. */
 RW_API void rw_agent_destroy(rw_agent *agent);

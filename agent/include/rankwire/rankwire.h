@@ -2,6 +2,11 @@
 #ifndef RANKWIRE_RANKWIRE_H
 #define RANKWIRE_RANKWIRE_H
 
-#include <rankwire/agent.h>  // IWYU pragma: export
+#include <rankwire/agent.h>
+#include <rankwire/collective.h>
+#include <rankwire/membership.h>
+#include <rankwire/monitor.h>
+#include <rankwire/service.h>
+#include <rankwire/store.h>
 
 #endif

@@ -52,6 +52,16 @@ typedef struct rw_options {
   uint64_t max_payload;        /* bytes in a request or reply between workers; 16 GiB */
   uint64_t max_client_payload; /* bytes in a request from the client role or a stock one; 64 MiB */
   uint64_t queue_bytes;        /* requests that may wait for one peer, at each end; 32 MiB */
+  uint64_t
+      max_value; /* RANKWIRE_MAX_VALUE: bytes in a value of the store or a collective; 64 MiB */
+
+  /* The job takes these two from whichever workers set them, and refuses one that disagrees. */
+  double stall_timeout;      /* the time without progress after which a worker is STALLED; never */
+  const char *progress_name; /* the counter that is monitored; "step" */
+
+  /* RANKWIRE_JOIN_RUNNING: be let into a job that is already running, at its next regroup. A worker
+   * that has the name of a lost one is, even without this. */
+  bool join_running;
 } rw_options;
 
 #define RW_OPTIONS_INIT \

@@ -1,7 +1,7 @@
 /* A worker's session with its coordinator: it dials, beats, resumes after a broken stream, and
  * decides when the coordinator is gone. It runs on the heartbeat thread and the polling thread. */
-#ifndef RW_AGENT_UPLINK_H
-#define RW_AGENT_UPLINK_H
+#ifndef RW_AGENT_CONTROL_UPLINK_H
+#define RW_AGENT_CONTROL_UPLINK_H
 
 #include "common/membership/heartbeat.h"
 #include "common/membership/session.h"
@@ -18,12 +18,17 @@ typedef struct rw_introduction {
   rw_worker_row worker;
   int32_t world_size;
   uint64_t instance; /* 0 unless the job starts from a table */
+  bool from_table;
+  bool join_running;
+  bool bulk; /* the second session, for large messages: it judges nothing */
 } rw_introduction;
 
 /* These run with the lock. */
 typedef struct rw_uplink_events {
   /* An attempt to connect has ended, well or not. */
   void (*attempted)(rw_uplink *uplink);
+  /* A heartbeat is about to leave. */
+  void (*beat)(rw_uplink *uplink, rankwire_v1_Beat *beat, upb_Arena *arena);
   /* A counted message, once and in order. It lives in `arena`, which the callee may keep by setting
    * `*arena` to NULL. */
   void (*received)(rw_uplink *uplink, const rankwire_v1_ToWorker *message, upb_Arena **arena);
@@ -48,6 +53,7 @@ struct rw_uplink {
   bool turned_away;  /* this stream was told to try again */
   bool joined;       /* on any stream */
   bool in_rank_zero;
+  uint64_t max_value;
   bool ended;
   int attempts;
   char last_failure[256];

@@ -1,4 +1,4 @@
-#include "agent/uplink.h"
+#include "agent/control/uplink.h"
 
 #include <stdio.h>
 
@@ -28,16 +28,21 @@ static void send_hello(rw_uplink *uplink) {
   rankwire_v1_Hello_set_world_size(hello, uplink->self.world_size);
   rankwire_v1_Hello_set_instance(hello, uplink->self.instance);
   rankwire_v1_Hello_set_received(hello, rw_session_report(&uplink->session));
-  rankwire_v1_Hello_set_heartbeat_timeout(hello,
-                                          rw_seconds(uplink->node->settings.heartbeat_timeout));
+  const rw_settings *settings = &uplink->node->settings;
+  rankwire_v1_Hello_set_heartbeat_timeout(hello, rw_seconds(settings->heartbeat_timeout));
+  rankwire_v1_Hello_set_stall_timeout(hello, rw_seconds(settings->stall_timeout));
+  rankwire_v1_Hello_set_progress_name(hello, rw_view(settings->progress_name));
+  rankwire_v1_Hello_set_bulk(hello, uplink->self.bulk);
+  rankwire_v1_Hello_set_join_running(hello, uplink->self.join_running);
   send_once(uplink, message, arena);
 }
 
 static void send_beat(rw_uplink *uplink) {
   upb_Arena *arena = rw_arena_create();
   rankwire_v1_FromWorker *message = rankwire_v1_FromWorker_new(arena);
-  rankwire_v1_Beat_set_received(rankwire_v1_FromWorker_mutable_beat(message, arena),
-                                rw_session_report(&uplink->session));
+  rankwire_v1_Beat *beat = rankwire_v1_FromWorker_mutable_beat(message, arena);
+  rankwire_v1_Beat_set_received(beat, rw_session_report(&uplink->session));
+  uplink->events->beat(uplink, beat, arena);
   send_once(uplink, message, arena);
   uplink->beat_at =
       uplink->watch.awake + rw_heartbeat_interval(uplink->node->settings.heartbeat_timeout);
@@ -73,6 +78,7 @@ static bool take_welcome(rw_uplink *uplink, const rankwire_v1_Welcome *welcome) 
   uplink->attempts = 0;
   uplink->self.instance = rankwire_v1_Welcome_instance(welcome);
   uplink->in_rank_zero = rankwire_v1_Welcome_in_rank_zero(welcome);
+  uplink->max_value = rankwire_v1_Welcome_max_value(welcome);
   const rw_kept_message *kept = NULL;
   STAILQ_FOREACH (kept, &uplink->session.kept, next) {
     rw_stream_send(uplink->stream, kept->message);
@@ -127,7 +133,7 @@ static bool on_received(void *context, const grpc_byte_buffer *slices) {
     rw_fail(&error, RW_INTERNAL, "the coordinator broke the protocol of the control stream");
     end(uplink, &error, NULL);
   }
-  if (uplink->welcomed) {
+  if (uplink->welcomed && !uplink->self.bulk) {
     rw_watch_heard(&uplink->watch, &uplink->pulse);
   }
   pthread_mutex_unlock(uplink->lock);
@@ -151,7 +157,7 @@ static void on_probed(void *context, uint64_t after_join, rw_probe_result result
 }
 
 static void plan_retry(rw_uplink *uplink, rw_status code, const char *details) {
-  if (uplink->turned_away || code == RW_CANCELLED) {
+  if (uplink->turned_away || code == RW_CANCELLED || uplink->self.bulk) {
     uplink->rebuffed_since = RW_NEVER;
   } else {
     rw_text_copy(uplink->last_failure, sizeof uplink->last_failure,
@@ -175,7 +181,7 @@ static void on_closed(void *context, rw_status code, const char *details) {
   rw_error error;
   if (uplink->ended) {
     pthread_cond_signal(&uplink->stream_closed);
-  } else if (rw_stream_was_refused(code)) {
+  } else if (rw_stream_was_refused(code) || code == RW_RESOURCE_EXHAUSTED) {
     rw_fail(&error, code, "%s", details);
     end(uplink, &error, NULL);
   } else if (rw_credentials_explain(uplink->node->credentials, where.text, details, &error)) {
@@ -203,10 +209,10 @@ static void dial(rw_uplink *uplink) {
 static bool is_stale(const rw_uplink *uplink) {
   const rw_settings *settings = &uplink->node->settings;
   rw_time age = uplink->watch.awake - uplink->dialled_at;
-  if (!uplink->joined) {
+  if (!uplink->welcomed) {
     return age > settings->connect_timeout;
   }
-  return uplink->welcomed &&
+  return !uplink->self.bulk &&
          rw_watch_silence(&uplink->watch, &uplink->pulse) > settings->heartbeat_timeout / 2;
 }
 

@@ -1,0 +1,134 @@
+#include <string.h>
+
+#include "agent/control/state.h"
+#include "common/base/buffer.h"
+#include "common/base/error.h"
+#include "common/base/message.h"
+#include "common/membership/wire.h"
+
+void rw_question_init(rw_question *question) {
+  *question = (rw_question){.arena = rw_arena_create()};
+  question->envelope = rankwire_v1_FromWorker_new(question->arena);
+  question->request = rankwire_v1_FromWorker_mutable_request(question->envelope, question->arena);
+  pthread_cond_init(&question->answered, NULL);
+}
+
+void rw_question_free(rw_question *question) {
+  rw_control *control = question->control;
+  if (control == NULL) {
+    upb_Arena_Free(question->arena);
+    return;
+  }
+  pthread_mutex_lock(&control->lock);
+  if (question->response == NULL) {
+    TAILQ_REMOVE(&control->questions, question, questions);
+  }
+  pthread_mutex_unlock(&control->lock);
+  if (question->response_arena != NULL) {
+    upb_Arena_Free(question->response_arena);
+  }
+}
+
+void rw_question_post(rw_question *question, rw_control *control) {
+  /* A large request takes long to encode, and the heartbeat needs the lock. */
+  question->id = ++control->last_id;
+  rankwire_v1_Request_set_id(question->request, question->id);
+  rw_buffer *message =
+      rw_message_encode(question->envelope, &rankwire__v1__FromWorker_msg_init, question->arena);
+  question->bulk |= rw_buffer_size(message) > RW_MAX_MAIN_MESSAGE;
+  question->control = control;
+  pthread_mutex_lock(&control->lock);
+  TAILQ_INSERT_TAIL(&control->questions, question, questions);
+  if (control->fate.code == RW_OK) {
+    rw_uplink_send(question->bulk ? rw_control_bulk(control) : &control->main, message);
+  }
+  pthread_mutex_unlock(&control->lock);
+  rw_buffer_unref(message);
+}
+
+bool rw_question_wait(rw_question *question, rw_time deadline) {
+  rw_control *control = question->control;
+  pthread_mutex_lock(&control->lock);
+  bool over = question->response != NULL || control->fate.code != RW_OK;
+  for (bool in_time = true; !over && in_time;) {
+    in_time = rw_pool_wait(control->node->pool, &question->answered, &control->lock, deadline);
+    over = question->response != NULL || control->fate.code != RW_OK;
+  }
+  pthread_mutex_unlock(&control->lock);
+  return over;
+}
+
+/* The outcome of a question as it stands. */
+static rw_status conclude(const rw_question *question, rw_error *error) {
+  rw_control *control = question->control;
+  const rw_uplink *uplink = &control->main;
+  pthread_mutex_lock(&control->lock);
+  rw_status status = RW_OK;
+  if (question->response == NULL && control->fate.code != RW_OK) {
+    status = rw_fail_with(error, &control->fate);
+  } else if (question->response == NULL) {
+    status = rw_fail(error, RW_DEADLINE_EXCEEDED, "the coordinator at %s does not answer (%s)",
+                     rw_address_format(&uplink->self.coordinator).text,
+                     uplink->welcomed ? "the request may still take effect" : uplink->last_failure);
+  } else if (rankwire_v1_Response_has_failure(question->response)) {
+    status = rw_error_from_wire(rankwire_v1_Response_failure(question->response), error);
+  }
+  pthread_mutex_unlock(&control->lock);
+  return status;
+}
+
+rw_status rw_question_settle(rw_question *question, rw_time deadline, rw_error *error) {
+  if (!rw_question_wait(question, deadline)) {
+    rw_control *control = question->control;
+    rw_question withdrawal;
+    rw_question_init(&withdrawal);
+    withdrawal.bulk = question->bulk; /* so that it cannot overtake the question */
+    rankwire_v1_Request_set_withdraw(withdrawal.request, question->id);
+    rw_question_post(&withdrawal, control);
+    rw_question_free(&withdrawal);
+    /* Only the coordinator knows whether it came in time, and an item that it has popped must not
+     * be dropped. If it stays silent, the heartbeat timeout ends this wait. */
+    const rw_settings *settings = &control->node->settings;
+    rw_time patience = RW_MAX(2 * settings->heartbeat_timeout, settings->connect_timeout);
+    rw_question_wait(question, rw_after(rw_control_has_joined(control) ? patience : 0));
+  }
+  return conclude(question, error);
+}
+
+bool rw_question_explain(const rw_question *question, rw_error *answer) {
+  if (!rw_control_has_joined(question->control)) {
+    return conclude(question, answer) == RW_DEADLINE_EXCEEDED;
+  }
+  rw_question inquiry;
+  rw_question_init(&inquiry);
+  rankwire_v1_Request_set_inquire(inquiry.request, question->id);
+  rw_question_post(&inquiry, question->control);
+  rw_question_wait(&inquiry, rw_after(RW_SECOND));
+  bool waiting = conclude(&inquiry, answer) == RW_DEADLINE_EXCEEDED;
+  rw_question_free(&inquiry);
+  return waiting;
+}
+
+rw_status rw_question_values(const rw_question *question, rw_buffer **values, rw_error *error) {
+  if (values == NULL) {
+    return RW_OK;
+  }
+  size_t count = 0;
+  const upb_StringView *views = rankwire_v1_Response_values(question->response, &count);
+  size_t *sizes = gpr_zalloc((count + 1) * sizeof *sizes);
+  for (size_t i = 0; i < count; i++) {
+    sizes[i] = views[i].size;
+  }
+  rw_buffer *buffer = rw_buffer_allocate(sizes, count);
+  free(sizes);
+  if (buffer == NULL) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED, "out of memory for the values");
+  }
+  for (size_t i = 0; i < count; i++) {
+    if (views[i].size > 0) {
+      memcpy(rw_buffer_writable(buffer, i), views[i].data, views[i].size);
+    }
+  }
+  *values = buffer;
+  return RW_OK;
+}

@@ -1,0 +1,40 @@
+/* One request to the coordinator, and the wait for its response. */
+#ifndef RW_AGENT_CONTROL_QUESTION_H
+#define RW_AGENT_CONTROL_QUESTION_H
+
+#include "agent/control/control.h"
+
+/* It lives on its asker's stack, from rw_question_init to rw_question_free. */
+typedef struct rw_question {
+  upb_Arena *arena;             /* holds `request`, until it is posted */
+  rankwire_v1_Request *request; /* for the asker to fill */
+  const rankwire_v1_Response *response;
+
+  rankwire_v1_FromWorker *envelope;
+  uint64_t id;
+  bool bulk;
+  upb_Arena *response_arena;
+  pthread_cond_t answered;
+  TAILQ_ENTRY(rw_question) questions;
+  rw_control *control; /* once it is posted */
+} rw_question;
+
+void rw_question_init(rw_question *question);
+void rw_question_free(rw_question *question);
+
+void rw_question_post(rw_question *question, rw_control *control);
+/* Returns whether the wait is over, before `deadline`. */
+bool rw_question_wait(rw_question *question, rw_time deadline);
+/* Waits, and withdraws the question at `deadline`: RW_DEADLINE_EXCEEDED then says what was missing.
+ * On success `response` is set. */
+RW_MUST_USE rw_status rw_question_settle(rw_question *question, rw_time deadline, rw_error *error);
+
+/* Describes, in `answer`, what a posted question is waiting for. False if nothing. */
+bool rw_question_explain(const rw_question *question, rw_error *answer);
+
+/* The values of the response, as the segments of a buffer that the caller owns. `values` may be
+ * NULL. */
+RW_MUST_USE rw_status rw_question_values(const rw_question *question, rw_buffer **values,
+                                         rw_error *error);
+
+#endif

@@ -1,0 +1,253 @@
+/* Collective services: an ordinary function, added at a barrier, and removed in waves like those of
+ * the shutdown. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "agent/state.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/message.h"
+#include "common/base/text.h"
+#include "common/rpc/runtime.h"
+#include "server/server.h"
+
+/* How soon a removal that waits for its own requests notices a loss elsewhere. */
+static const rw_time loss_check_period = 10 * RW_MILLISECOND;
+
+typedef struct outstanding {
+  rw_service *service;
+  rw_reply_fn done;
+  void *tag;
+  rw_future *future;
+  int holders; /* the sender, and the callback */
+  LIST_ENTRY(outstanding) requests;
+} outstanding;
+
+struct rw_service {
+  rw_agent *agent;
+  rw_handler_fn handler;
+  void *context;
+  uint64_t generation;
+  char name[RW_MAX_SERVICE_NAME + 1];
+  char function[RW_MAX_NAME + 1];
+
+  pthread_mutex_t lock;
+  pthread_cond_t idle;
+  LIST_HEAD(, outstanding) requests; /* those that have a future */
+  size_t busy;                       /* requests outstanding, and handlers running */
+  uint64_t total;                    /* of both, ever */
+  bool closed;
+};
+
+static _Thread_local const rw_service *current_service;
+
+static bool begin_work(rw_service *service) {
+  pthread_mutex_lock(&service->lock);
+  bool open = !service->closed;
+  service->busy += open;
+  service->total += open;
+  pthread_mutex_unlock(&service->lock);
+  return open;
+}
+
+static void end_work_and_unlock(rw_service *service) {
+  if (--service->busy == 0) {
+    pthread_cond_signal(&service->idle);
+  }
+  pthread_mutex_unlock(&service->lock);
+}
+
+static void handle(rw_call *call, void *context) {
+  rw_service *service = context;
+  if (rw_call_worker(call) == NULL) {
+    rw_call_fail(call, RW_PERMISSION_DENIED, "only the job's workers may send to a service");
+  } else if (service->generation != rw_agent_generation(service->agent) || !begin_work(service)) {
+    rw_call_fail(call, RW_ABORTED, "the service has been removed, or the job has regrouped");
+  } else {
+    current_service = service;
+    service->handler(call, service->context);
+    current_service = NULL;
+    pthread_mutex_lock(&service->lock);
+    end_work_and_unlock(service);
+  }
+}
+
+static void let_go_and_unlock(outstanding *sent) {
+  rw_service *service = sent->service;
+  if (--sent->holders > 0) {
+    pthread_mutex_unlock(&service->lock);
+    return;
+  }
+  if (sent->future != NULL) {
+    LIST_REMOVE(sent, requests);
+    rw_future_release(sent->future);
+  }
+  free(sent);
+  end_work_and_unlock(service);
+}
+
+static void on_reply(rw_buffer *reply, const rw_error *error, void *context) {
+  outstanding *sent = context;
+  if (sent->done != NULL) {
+    current_service = sent->service;
+    sent->done(reply, error, sent->tag);
+    current_service = NULL;
+  }
+  pthread_mutex_lock(&sent->service->lock);
+  let_go_and_unlock(sent);
+}
+
+rw_status rw_service_send(rw_service *service, rw_rank to, rw_buffer *request, double timeout,
+                          rw_reply_fn done, void *tag, rw_error *error) {
+  RW_TRY(rw_runtime_check(error));
+  if (service->generation != rw_agent_generation(service->agent)) {
+    return rw_fail(
+        error, RW_ABORTED,
+        "the job has regrouped since service \"%s\" was added: remove it, and add it again",
+        service->name);
+  }
+  if (!begin_work(service)) {
+    return rw_fail(error, RW_FAILED_PRECONDITION, "service \"%s\" has been removed", service->name);
+  }
+  outstanding *sent = RW_NEW(outstanding);
+  *sent = (outstanding){.service = service, .done = done, .tag = tag, .holders = 2};
+  rw_future *future = NULL;
+  rw_status status = rw_client_start(service->agent->client, rw_to_rank(to), service->function,
+                                     request, timeout, on_reply, sent, &future, error);
+  pthread_mutex_lock(&service->lock);
+  if (status == RW_OK) {
+    sent->future = future;
+    LIST_INSERT_HEAD(&service->requests, sent, requests);
+    if (service->closed) {
+      rw_future_cancel(future);
+    }
+  } else {
+    sent->holders--;
+  }
+  let_go_and_unlock(sent);
+  return status;
+}
+
+static rw_status meet(rw_service *service, rankwire_v1_Arrival_Round round, bool *restless,
+                      rw_time deadline, rw_error *error) {
+  rw_question question;
+  rankwire_v1_Arrival *arrival = rw_agent_arrival(service->agent, &question, round);
+  rankwire_v1_Arrival_set_generation(arrival, service->generation);
+  rankwire_v1_Arrival_set_name(arrival, rw_view(service->name));
+  rankwire_v1_Arrival_set_restless(arrival, *restless);
+  rw_question_post(&question, service->agent->control);
+  rw_status status = rw_question_settle(&question, deadline, error);
+  *restless = status == RW_OK && rankwire_v1_Response_flag(question.response);
+  rw_question_free(&question);
+  return status;
+}
+
+/* Frees the service, and on a failure says what was being done. */
+static rw_status dismantle(rw_service *service, rw_status status, const char *verb, rw_time span,
+                           rw_error *error) {
+  if (status != RW_OK && error != NULL) {
+    char doing[RW_MAX_NAME];
+    (void)snprintf(doing, sizeof doing, "%s service \"%s\"", verb, service->name);
+    rw_agent_explain(error, doing, span);
+  }
+  pthread_mutex_lock(&service->lock);
+  service->closed = true;
+  const outstanding *sent = NULL;
+  LIST_FOREACH (sent, &service->requests, requests) {
+    rw_future_cancel(sent->future);
+  }
+  while (service->busy > 0) {
+    rw_pool_wait(service->agent->node->pool, &service->idle, &service->lock, RW_NEVER);
+  }
+  pthread_mutex_unlock(&service->lock);
+  rw_server_unregister(service->agent->server, service->function);
+  free(service);
+  return status;
+}
+
+rw_status rw_service_add(rw_agent *agent, const char *name, rw_handler_fn handler, void *context,
+                         double timeout, rw_service **service, rw_error *error) {
+  rw_time span = agent->node->settings.join_timeout;
+  RW_TRY(rw_runtime_check(error));
+  RW_TRY(rw_timeout_resolve(timeout, &span, error));
+  RW_TRY(rw_name_check_string("service", name, error));
+  if (strlen(name) > RW_MAX_SERVICE_NAME || handler == NULL) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "a service needs a handler, and a name of at most %d bytes",
+                   RW_MAX_SERVICE_NAME);
+  }
+  rw_service *added = RW_NEW(rw_service);
+  *added = (rw_service){agent, handler, context, .generation = rw_agent_generation(agent)};
+  rw_text_copy(added->name, sizeof added->name, name);
+  (void)snprintf(added->function, sizeof added->function, "rankwire.service/%" PRIu64 "/%s",
+                 added->generation, name);
+  pthread_mutex_init(&added->lock, NULL);
+  pthread_cond_init(&added->idle, NULL);
+  if (rw_server_register(agent->server, added->function, handle, added, NULL) != RW_OK) {
+    free(added);
+    return rw_fail(error, RW_ALREADY_EXISTS, "service \"%s\" has been added already", name);
+  }
+  /* Nobody can send before we have arrived. */
+  rw_service *before = *service;
+  *service = added;
+  rw_status status =
+      meet(added, rankwire_v1_Arrival_SERVICE_ADD, &(bool){false}, rw_after(span), error);
+  if (status != RW_OK) {
+    *service = before;
+    return dismantle(added, status, "adding", span, error);
+  }
+  return RW_OK;
+}
+
+static rw_status wait_until_idle(rw_service *service, rw_time deadline, uint64_t *total,
+                                 rw_error *error) {
+  rw_node *node = service->agent->node;
+  for (;;) {
+    pthread_mutex_lock(&service->lock);
+    if (service->busy > 0) {
+      rw_pool_wait(node->pool, &service->idle, &service->lock,
+                   RW_MIN(deadline, rw_after(loss_check_period)));
+    }
+    size_t busy = service->busy;
+    *total = service->total;
+    pthread_mutex_unlock(&service->lock);
+    if (busy == 0) {
+      return RW_OK;
+    }
+    RW_TRY(rw_control_check(service->agent->control, error));
+    RW_TRY(rw_worker_table_check_losses(node->workers, error));
+    if (rw_now() >= deadline) {
+      return rw_fail(error, RW_DEADLINE_EXCEEDED, "%zu requests are outstanding at this worker",
+                     busy);
+    }
+  }
+}
+
+static rw_status drain(rw_service *service, rw_time deadline, rw_error *error) {
+  uint64_t reported = UINT64_MAX;
+  for (bool restless = true; restless;) {
+    uint64_t total = 0;
+    RW_TRY(wait_until_idle(service, deadline, &total, error));
+    restless = total != reported;
+    reported = total;
+    RW_TRY(meet(service, rankwire_v1_Arrival_SERVICE_SETTLE, &restless, deadline, error));
+  }
+  return RW_OK;
+}
+
+rw_status rw_service_remove(rw_service *service, double timeout, rw_error *error) {
+  rw_time span = service->agent->node->settings.join_timeout;
+  RW_TRY(rw_runtime_check(error));
+  if (current_service == service) {
+    return rw_fail(error, RW_FAILED_PRECONDITION,
+                   "cannot remove service \"%s\" from its own handler or callback: have another "
+                   "thread do it",
+                   service->name);
+  }
+  rw_status status = rw_timeout_resolve(timeout, &span, error);
+  if (status == RW_OK && service->generation == rw_agent_generation(service->agent)) {
+    status = drain(service, rw_after(span), error);
+  }
+  return dismantle(service, status, "removing", span, error);
+}

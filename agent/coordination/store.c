@@ -1,0 +1,198 @@
+/* The store, as a worker uses it. */
+#include <stdio.h>
+#include <string.h>
+
+#include "agent/state.h"
+#include "common/base/error.h"
+#include "common/base/message.h"
+#include "common/membership/wire.h"
+#include "common/rpc/runtime.h"
+
+typedef struct operation {
+  rankwire_v1_StoreRequest_Operation code;
+  const char *name;
+  const char *const *keys;
+  size_t key_count;
+  const rw_bytes *values;
+  size_t value_count;
+  int64_t amount;
+  double timeout;
+  /* Where the answer goes. `*result` is NULL if it has no value, unless that is a list of none. */
+  bool *flag;
+  int64_t *number;
+  rw_buffer **result;
+} operation;
+
+#define OPERATION(kind, text) .code = rankwire_v1_StoreRequest_##kind, .name = (text)
+#define ONE_KEY(key) .keys = &(key), .key_count = 1
+#define ONE_VALUE(value) .values = &(value), .value_count = 1
+
+/* What protobuf adds to a key and its value, at most. */
+enum { FIELD_OVERHEAD = 12 };
+
+rw_store *rw_agent_store(rw_agent *agent) { return &agent->store; }
+
+static rw_status check_sizes(rw_agent *agent, const operation *op, rw_error *error) {
+  size_t key_bytes = 0;
+  for (size_t i = 0; i < op->key_count; i++) {
+    size_t size = op->keys[i] == NULL ? SIZE_MAX : strlen(op->keys[i]);
+    if (size > RW_MAX_KEY) {
+      return rw_fail(error, RW_INVALID_ARGUMENT, "a key is a string of at most %d bytes",
+                     RW_MAX_KEY);
+    }
+    key_bytes += size + FIELD_OVERHEAD;
+  }
+  if (key_bytes > RW_MAX_KEY_BYTES) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED,
+                   "%zu keys take more than 16 MiB: use fewer at once", op->key_count);
+  }
+  uint64_t total = 0;
+  for (size_t i = 0; i < op->value_count; i++) {
+    bool summed = op->code == rankwire_v1_StoreRequest_SET;
+    total = op->values[i].size + (summed ? total : 0);
+    RW_TRY(rw_control_check_value(agent->control, RW_MAX(total, op->values[i].size), error));
+  }
+  return RW_OK;
+}
+
+static rw_status take_answer(const rw_question *question, const operation *op, rw_error *error) {
+  if (op->flag != NULL) {
+    *op->flag = rankwire_v1_Response_flag(question->response);
+  }
+  if (op->number != NULL) {
+    *op->number = rankwire_v1_Response_number(question->response);
+  }
+  size_t count = 0;
+  rankwire_v1_Response_values(question->response, &count);
+  if (op->result != NULL && count == 0 && op->key_count > 0) {
+    *op->result = NULL;
+    return RW_OK;
+  }
+  return rw_question_values(question, op->result, error);
+}
+
+static rw_status ask(rw_agent *agent, const operation *op, rw_time span, rw_error *error) {
+  RW_TRY(check_sizes(agent, op, error));
+  rw_question question;
+  rw_question_init(&question);
+  upb_Arena *arena = question.arena;
+  rankwire_v1_StoreRequest *request = rankwire_v1_Request_mutable_store(question.request, arena);
+  rankwire_v1_StoreRequest_set_operation(request, (int32_t)op->code);
+  rankwire_v1_StoreRequest_set_amount(request, op->amount);
+  for (size_t i = 0; i < op->key_count; i++) {
+    rankwire_v1_StoreRequest_add_keys(request, rw_view(op->keys[i]), arena);
+  }
+  for (size_t i = 0; i < op->value_count; i++) {
+    upb_StringView value = {op->values[i].data, op->values[i].size};
+    rankwire_v1_StoreRequest_add_values(request, value, arena);
+  }
+  rw_question_post(&question, agent->control);
+  rw_status status = rw_question_settle(&question, rw_after(span), error);
+  status = status == RW_OK ? take_answer(&question, op, error) : status;
+  rw_question_free(&question);
+  return status;
+}
+
+static rw_status run(rw_store *store, operation op, rw_error *error) {
+  rw_time span = store->agent->node->settings.call_timeout;
+  RW_TRY(rw_runtime_check(error));
+  RW_TRY(rw_timeout_resolve(op.timeout, &span, error));
+  rw_status status = ask(store->agent, &op, span, error);
+  if (status != RW_OK && error != NULL) {
+    bool one = op.key_count == 1 && op.keys[0] != NULL;
+    char doing[RW_MAX_NAME + 64];
+    (void)snprintf(doing, sizeof doing,
+                   one ? "in the store's %s of \"%.255s\"" : "in the store's %s", op.name,
+                   one ? op.keys[0] : "");
+    rw_agent_explain(error, doing, span);
+  }
+  return status;
+}
+
+rw_status rw_store_set(rw_store *store, const char *key, rw_bytes value, rw_error *error) {
+  return rw_store_multi_set(store, &key, &value, 1, error);
+}
+
+rw_status rw_store_multi_set(rw_store *store, const char *const *keys, const rw_bytes *values,
+                             size_t count, rw_error *error) {
+  return run(store, (operation){OPERATION(SET, "set"), keys, count, values, .value_count = count},
+             error);
+}
+
+rw_status rw_store_get(rw_store *store, const char *key, double timeout, rw_buffer **value,
+                       rw_error *error) {
+  return rw_store_multi_get(store, &key, 1, timeout, value, error);
+}
+
+rw_status rw_store_multi_get(rw_store *store, const char *const *keys, size_t count, double timeout,
+                             rw_buffer **values, rw_error *error) {
+  return run(store,
+             (operation){OPERATION(GET, "get"), keys, count, .timeout = timeout, .result = values},
+             error);
+}
+
+rw_status rw_store_check(rw_store *store, const char *const *keys, size_t count, bool *present,
+                         rw_error *error) {
+  return run(store, (operation){OPERATION(CHECK, "check"), keys, count, .flag = present}, error);
+}
+
+rw_status rw_store_wait(rw_store *store, const char *const *keys, size_t count, double timeout,
+                        rw_error *error) {
+  return run(store, (operation){OPERATION(WAIT, "wait"), keys, count, .timeout = timeout}, error);
+}
+
+rw_status rw_store_add(rw_store *store, const char *key, int64_t amount, int64_t *sum,
+                       rw_error *error) {
+  return run(store,
+             (operation){OPERATION(ADD, "add"), ONE_KEY(key), .amount = amount, .number = sum},
+             error);
+}
+
+rw_status rw_store_append(rw_store *store, const char *key, rw_bytes value, rw_error *error) {
+  return run(store, (operation){OPERATION(APPEND, "append"), ONE_KEY(key), ONE_VALUE(value)},
+             error);
+}
+
+rw_status rw_store_compare_set(rw_store *store, const char *key, rw_bytes expected,
+                               rw_bytes desired, bool *swapped, rw_buffer **current,
+                               rw_error *error) {
+  rw_bytes both[] = {expected, desired};
+  return run(store,
+             (operation){OPERATION(COMPARE_SET, "compare_set"), ONE_KEY(key), both, 2,
+                         .flag = swapped, .result = current},
+             error);
+}
+
+rw_status rw_store_delete(rw_store *store, const char *key, bool *existed, rw_error *error) {
+  return run(store, (operation){OPERATION(DELETE, "delete"), ONE_KEY(key), .flag = existed}, error);
+}
+
+rw_status rw_store_key_count(rw_store *store, int64_t *count, rw_error *error) {
+  return run(store, (operation){OPERATION(KEY_COUNT, "key_count"), .number = count}, error);
+}
+
+rw_status rw_store_queue_push(rw_store *store, const char *key, rw_bytes value, rw_error *error) {
+  return run(store,
+             (operation){OPERATION(QUEUE_PUSH, "queue_push"), ONE_KEY(key), ONE_VALUE(value)},
+             error);
+}
+
+rw_status rw_store_queue_pop(rw_store *store, const char *key, double timeout, rw_buffer **value,
+                             rw_error *error) {
+  return run(store,
+             (operation){OPERATION(QUEUE_POP, "queue_pop"), ONE_KEY(key), .timeout = timeout,
+                         .result = value},
+             error);
+}
+
+rw_status rw_store_queue_try_pop(rw_store *store, const char *key, rw_buffer **value,
+                                 rw_error *error) {
+  return run(store,
+             (operation){OPERATION(QUEUE_TRY_POP, "queue_pop"), ONE_KEY(key), .result = value},
+             error);
+}
+
+rw_status rw_store_queue_size(rw_store *store, const char *key, int64_t *size, rw_error *error) {
+  return run(store, (operation){OPERATION(QUEUE_SIZE, "queue_size"), ONE_KEY(key), .number = size},
+             error);
+}

@@ -1,0 +1,21 @@
+/* Telling the log and the program's watchers of changes in the worker table. */
+#ifndef RW_AGENT_NEWS_H
+#define RW_AGENT_NEWS_H
+
+#include <rankwire/membership.h>
+
+#include "common/membership/worker_table.h"
+#include "common/rpc/pool.h"
+
+typedef struct rw_news rw_news;
+
+/* Free it with rw_news_destroy, after the pool. */
+rw_news *rw_news_create(rw_pool *pool);
+void rw_news_destroy(rw_news *news);
+
+void rw_news_subscribe(rw_news *news, rw_change_fn changed, void *context);
+
+/* Safe under any lock. */
+void rw_news_publish(rw_news *news, const rw_worker_row *row);
+
+#endif

@@ -1,0 +1,187 @@
+#include <rankwire/monitor.h>
+#include <string.h>
+
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
+#include "common/membership/heartbeat.h"
+#include "common/membership/progress.h"
+#include "common/membership/worker_table.h"
+#include "common/rpc/timers.h"
+
+typedef struct ward {
+  rw_pulse pulse;
+  rw_progress progress;
+  rw_worker_state state;
+} ward;
+
+typedef struct change {
+  STAILQ_ENTRY(change) next;
+  rw_rank rank;
+  rw_worker_state state;
+} change;
+
+struct rw_monitor {
+  rw_monitor_options options;
+  char progress_name[RW_MAX_NAME + 1];
+  rw_time heartbeat_timeout;
+  rw_time stall_timeout;
+  /* Two threads, so that a slow callback does not delay a verdict. */
+  rw_timers *watching;
+  rw_timers *telling;
+  rw_timer ticker;
+  rw_timer teller;
+
+  pthread_mutex_t lock;
+  rw_watch watch;
+  STAILQ_HEAD(, change) untold;
+  ward *workers;
+};
+
+static void set_state(rw_monitor *monitor, ward *who, rw_worker_state state) {
+  if (who->state != state && monitor->options.changed != NULL) {
+    change *news = RW_NEW(change);
+    *news = (change){.rank = (rw_rank)(who - monitor->workers), .state = state};
+    STAILQ_INSERT_TAIL(&monitor->untold, news, next);
+    rw_timer_start(monitor->telling, &monitor->teller, 0);
+  }
+  who->state = state;
+}
+
+static void tell(rw_timer *teller) {
+  rw_monitor *monitor = RW_CONTAINER(teller, rw_monitor, teller);
+  pthread_mutex_lock(&monitor->lock);
+  while (!STAILQ_EMPTY(&monitor->untold)) {
+    change *news = STAILQ_FIRST(&monitor->untold);
+    STAILQ_REMOVE_HEAD(&monitor->untold, next);
+    pthread_mutex_unlock(&monitor->lock);
+    monitor->options.changed(news->rank, news->state, monitor->options.context);
+    free(news);
+    pthread_mutex_lock(&monitor->lock);
+  }
+  pthread_mutex_unlock(&monitor->lock);
+}
+
+static void tick(rw_timer *ticker) {
+  rw_monitor *monitor = RW_CONTAINER(ticker, rw_monitor, ticker);
+  pthread_mutex_lock(&monitor->lock);
+  rw_watch_tick(&monitor->watch, rw_now());
+  rw_pulse *silent = NULL;
+  while ((silent = rw_watch_take_overdue(&monitor->watch, monitor->heartbeat_timeout)) != NULL) {
+    set_state(monitor, RW_CONTAINER(silent, ward, pulse), RW_LOST);
+  }
+  pthread_mutex_unlock(&monitor->lock);
+  rw_timer_start(monitor->watching, ticker, rw_after(monitor->watch.period));
+}
+
+static rw_status configure(rw_monitor *monitor, const rw_monitor_options *given, rw_error *error) {
+  rw_monitor_options *options = &monitor->options;
+  if (given == NULL || given->size < sizeof given->size || given->size > sizeof *options) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "start the options from RW_MONITOR_OPTIONS_INIT");
+  }
+  memcpy(options, given, given->size);
+  if (options->workers < 1 || options->workers > RW_MAX_WORLD) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "a monitor takes 1 to %d workers, not %d",
+                   RW_MAX_WORLD, options->workers);
+  }
+  const char *name = options->progress_name == NULL ? RW_DEFAULT_COUNTER : options->progress_name;
+  RW_TRY(rw_name_check_string("counter", name, error));
+  rw_text_copy(monitor->progress_name, sizeof monitor->progress_name, name);
+  monitor->heartbeat_timeout = 5 * RW_SECOND;
+  monitor->stall_timeout = RW_NEVER;
+  RW_TRY(rw_timeout_resolve(options->heartbeat_timeout, &monitor->heartbeat_timeout, error));
+  RW_TRY(rw_timeout_resolve(options->stall_timeout, &monitor->stall_timeout, error));
+  rw_time period = rw_heartbeat_tick(RW_MIN(monitor->heartbeat_timeout, monitor->stall_timeout));
+  rw_watch_init(&monitor->watch, RW_MAX(period, RW_MILLISECOND));
+  monitor->workers = gpr_zalloc((size_t)options->workers * sizeof(ward));
+  RW_TRY(rw_timers_create("rw-monitor", &monitor->telling, error));
+  return rw_timers_create("rw-heartbeat", &monitor->watching, error);
+}
+
+rw_status rw_monitor_create(const rw_monitor_options *options, rw_monitor **monitor,
+                            rw_error *error) {
+  rw_monitor *created = RW_NEW(rw_monitor);
+  pthread_mutex_init(&created->lock, NULL);
+  STAILQ_INIT(&created->untold);
+  created->ticker.fire = tick;
+  created->teller.fire = tell;
+  rw_status status = configure(created, options, error);
+  if (status != RW_OK) {
+    rw_monitor_destroy(created);
+    return status;
+  }
+  tick(&created->ticker);
+  *monitor = created;
+  return RW_OK;
+}
+
+void rw_monitor_destroy(rw_monitor *monitor) {
+  if (monitor == NULL) {
+    return;
+  }
+  rw_timers_destroy(monitor->watching);
+  rw_timers_destroy(monitor->telling);
+  while (!STAILQ_EMPTY(&monitor->untold)) {
+    change *news = STAILQ_FIRST(&monitor->untold);
+    STAILQ_REMOVE_HEAD(&monitor->untold, next);
+    free(news);
+  }
+  free(monitor->workers);
+  free(monitor);
+}
+
+static rw_status check_rank(const rw_monitor *monitor, rw_rank rank, rw_error *error) {
+  if (rank < 0 || rank >= monitor->options.workers) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "the monitor has no rank %d: use 0 to %d", rank,
+                   monitor->options.workers - 1);
+  }
+  return RW_OK;
+}
+
+static rw_status update(rw_monitor *monitor, rw_rank rank, const uint64_t *value, bool completed,
+                        rw_error *error) {
+  RW_TRY(check_rank(monitor, rank, error));
+  ward *who = &monitor->workers[rank];
+  rw_status status = RW_OK;
+  pthread_mutex_lock(&monitor->lock);
+  rw_time now = monitor->watch.awake;
+  if (rw_worker_is_gone(who->state)) {
+    status = rw_fail(error, who->state == RW_LOST ? RW_WORKER_LOST : RW_FAILED_PRECONDITION,
+                     "rank %d is %s, and stays so", rank, rw_worker_state_name(who->state));
+    rw_error_blame(error, rank);
+  } else if (completed) {
+    rw_watch_forget(&monitor->watch, &who->pulse);
+    set_state(monitor, who, RW_COMPLETED);
+  } else {
+    rw_watch_heard(&monitor->watch, &who->pulse);
+    if (value != NULL) {
+      rw_progress_report(&who->progress, *value, now);
+    }
+    set_state(monitor, who, rw_progress_state(&who->progress, now, monitor->stall_timeout));
+  }
+  pthread_mutex_unlock(&monitor->lock);
+  return status;
+}
+
+rw_status rw_monitor_beat(rw_monitor *monitor, rw_rank worker, rw_error *error) {
+  return update(monitor, worker, NULL, false, error);
+}
+
+rw_status rw_monitor_progress(rw_monitor *monitor, rw_rank worker, const char *name, uint64_t value,
+                              rw_error *error) {
+  bool monitored = strcmp(name == NULL ? RW_DEFAULT_COUNTER : name, monitor->progress_name) == 0;
+  return update(monitor, worker, monitored ? &value : NULL, false, error);
+}
+
+rw_status rw_monitor_complete(rw_monitor *monitor, rw_rank worker, rw_error *error) {
+  return update(monitor, worker, NULL, true, error);
+}
+
+rw_status rw_monitor_state(rw_monitor *monitor, rw_rank worker, rw_worker_state *state,
+                           rw_error *error) {
+  RW_TRY(check_rank(monitor, worker, error));
+  pthread_mutex_lock(&monitor->lock);
+  *state = monitor->workers[worker].state;
+  pthread_mutex_unlock(&monitor->lock);
+  return RW_OK;
+}

@@ -1,0 +1,209 @@
+/* Agreeing on who is in the job: at its start, and at each regroup. */
+#include <inttypes.h>
+
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "server/coordinator/state.h"
+
+static bool has_rank(const rw_member *member) { return member->row.info.rank != RW_NO_RANK; }
+
+static bool is_waiting(const rw_member *member) {
+  return member != NULL && member->regroup.id != 0;
+}
+
+static void end_wait(rw_job *job, rw_member *member, const rw_error *failure) {
+  rw_member_respond(job, member, member->regroup.id, failure);
+  member->regroup.id = 0;
+  job->regrouping -= has_rank(member);
+  job->regrouping_main_threads -= has_rank(member) && member->regroup.main_thread;
+}
+
+void rw_regroup_fail(rw_job *job, bool candidates, const rw_error *error) {
+  for (int32_t seat = 0; seat < job->seat_count; seat++) {
+    if (is_waiting(job->seats[seat]) && has_rank(job->seats[seat]) != candidates) {
+      end_wait(job, job->seats[seat], error);
+    }
+  }
+}
+
+/* The first generation needs every worker, so when one gives up or dies, all are told the same. */
+static void fail_join(rw_job *job, const rw_error *error) {
+  if (job->failure == NULL) {
+    job->failure = RW_NEW(rw_error);
+    *job->failure = *error;
+  }
+  rw_regroup_fail(job, false, job->failure);
+}
+
+/* How many workers wait, and how many the most demanding of them wants. */
+static int32_t count_present(const rw_job *job, int32_t *wanted) {
+  int32_t present = 0;
+  *wanted = 1;
+  for (int32_t seat = 0; seat < job->seat_count; seat++) {
+    if (is_waiting(job->seats[seat])) {
+      present++;
+      *wanted = RW_MAX(*wanted, job->seats[seat]->regroup.min_workers);
+    }
+  }
+  return present;
+}
+
+static void form(rw_job *job, int32_t size) {
+  rw_error stale;
+  rw_fail(&stale, RW_ABORTED, "the job has regrouped");
+  rw_rounds_fail(job, &stale);
+  for (rw_rank rank = 0; rank < job->size; rank++) {
+    job->members[rank]->row.info.rank = RW_NO_RANK;
+  }
+  job->members =
+      (rw_member **)gpr_realloc((void *)job->members, (size_t)size * sizeof(rw_member *));
+  job->size = 0;
+  for (int32_t seat = 0; seat < job->seat_count; seat++) {
+    rw_member *member = job->seats[seat];
+    if (is_waiting(member)) {
+      rw_worker_info *info = &member->row.info;
+      info->state = info->state == RW_UNINITED ? RW_RUNNING : info->state;
+      info->rank = job->size;
+      job->members[job->size++] = member;
+    }
+  }
+  job->generation++;
+  job->lost = 0;
+  job->completed = 0;
+  job->regrouping = 0;
+  job->regrouping_main_threads = 0;
+  rw_job_broadcast_table(job);
+  for (rw_rank rank = 0; rank < job->size; rank++) {
+    rw_member_respond(job, job->members[rank], job->members[rank]->regroup.id, NULL);
+    job->members[rank]->regroup.id = 0;
+  }
+}
+
+static void form_if_ready(rw_job *job) {
+  if (job->regrouping == 0 || job->regrouping + job->lost + job->completed < job->size) {
+    return;
+  }
+  int32_t wanted = 0;
+  int32_t present = count_present(job, &wanted);
+  if (present >= wanted) {
+    form(job, present);
+  }
+}
+
+rw_status rw_generation_check(const rw_job *job, const rw_member *member, uint64_t generation,
+                              rw_error *error) {
+  if (!has_rank(member) || job->generation == 0) {
+    return rw_fail(error, RW_FAILED_PRECONDITION, "this worker is still joining");
+  }
+  if (generation != job->generation) {
+    return rw_fail(error, RW_ABORTED,
+                   "the job has regrouped: this belongs to generation %" PRIu64
+                   ", and the job is at %" PRIu64,
+                   generation, job->generation);
+  }
+  return RW_OK;
+}
+
+static rw_status fail_ended(rw_error *error) {
+  return rw_fail(error, RW_ABORTED, "the job ended before it let this worker in");
+}
+
+rw_status rw_regroup_arrive(rw_job *job, rw_member *member, uint64_t id,
+                            const rankwire_v1_Regroup *regroup, rw_error *error) {
+  uint64_t generation = rankwire_v1_Regroup_generation(regroup);
+  bool joining = job->generation == 0 || !has_rank(member);
+  if (job->failure != NULL) {
+    return rw_fail_with(error, job->failure);
+  }
+  if (rw_job_has_ended(job)) {
+    return fail_ended(error);
+  }
+  if (!joining || generation != 0) {
+    RW_TRY(rw_generation_check(job, member, generation, error));
+  }
+  if (is_waiting(member)) {
+    return rw_fail(error, RW_FAILED_PRECONDITION, "another thread of this worker is regrouping");
+  }
+  member->regroup.id = id;
+  member->regroup.min_workers = joining ? 0 : rankwire_v1_Regroup_min_workers(regroup);
+  member->regroup.main_thread = rankwire_v1_Regroup_main_thread(regroup);
+  job->regrouping += has_rank(member);
+  job->regrouping_main_threads += has_rank(member) && member->regroup.main_thread;
+  job->last_stir = job->watch.awake;
+  rw_rounds_review(job);
+  form_if_ready(job);
+  return RW_OK;
+}
+
+bool rw_regroup_describe(const rw_job *job, const rw_member *member, uint64_t id,
+                         rw_error *answer) {
+  if (!is_waiting(member) || member->regroup.id != id) {
+    return false;
+  }
+  rw_rank_list missing = {0};
+  for (rw_rank rank = 0; rank < job->size; rank++) {
+    const rw_member *other = job->members[rank];
+    if (other == NULL || (!is_waiting(other) && !rw_worker_is_gone(other->row.info.state))) {
+      rw_rank_list_add(&missing, rank);
+    }
+  }
+  if (missing.count == 0) {
+    int32_t wanted = 0;
+    int32_t present = count_present(job, &wanted);
+    rw_fail(answer, RW_DEADLINE_EXCEEDED, "%d workers are present, and min_workers is %d", present,
+            wanted);
+  } else {
+    rw_fail(answer, RW_DEADLINE_EXCEEDED, "%d of %zu workers %s; missing %s", job->regrouping,
+            (size_t)job->regrouping + missing.count,
+            job->generation == 0 ? "joined" : "have called regroup",
+            rw_rank_list_format(&missing).text);
+    rw_rank_list_blame(&missing, answer);
+  }
+  return true;
+}
+
+bool rw_regroup_withdraw(rw_job *job, rw_member *member, uint64_t id) {
+  rw_error error;
+  if (!rw_regroup_describe(job, member, id, &error)) {
+    return false;
+  }
+  if (job->generation == 0) {
+    fail_join(job, &error);
+  } else {
+    end_wait(job, member, &error);
+  }
+  return true;
+}
+
+/* The launcher will start another in its place. */
+static void vacate(rw_job *job, rw_member *member) {
+  rw_worker_info *info = &member->row.info;
+  job->lost -= info->state == RW_LOST;
+  job->completed -= info->state == RW_COMPLETED;
+  job->members[info->rank] = NULL;
+  info->rank = RW_NO_RANK;
+  upb_strtable_remove(&job->by_name, info->name, NULL);
+}
+
+void rw_regroup_member_gone(rw_job *job, rw_member *member) {
+  rw_error error;
+  if (member != NULL) {
+    rw_worker_fail_gone(&member->row, &error);
+    if (is_waiting(member)) {
+      end_wait(job, member, &error);
+    }
+  }
+  if (job->generation == 0 && member != NULL) {
+    if (job->config.elastic) {
+      vacate(job, member);
+    } else {
+      fail_join(job, &error);
+    }
+  } else if (rw_job_has_ended(job)) {
+    fail_ended(&error);
+    rw_regroup_fail(job, false, &error);
+    rw_regroup_fail(job, true, &error);
+  } else {
+    form_if_ready(job);
+  }
+}

@@ -1,0 +1,250 @@
+/* The workers of a job, their streams, and whether they are alive. */
+#include <stdio.h>
+#include <string.h>
+
+#include "common/base/memory.h"
+#include "common/base/message.h"
+#include "common/base/text.h"
+#include "server/coordinator/state.h"
+
+rw_member *rw_member_find(const rw_job *job, uint64_t incarnation) {
+  upb_value found;
+  return upb_inttable_lookup(&job->by_incarnation, incarnation, &found) ? upb_value_getptr(found)
+                                                                        : NULL;
+}
+
+rw_member *rw_member_named(const rw_job *job, const char *name) {
+  upb_value found;
+  return upb_strtable_lookup(&job->by_name, name, &found) ? upb_value_getptr(found) : NULL;
+}
+
+static int32_t find_seat(rw_job *job, const rw_worker_info *info) {
+  const rw_member *namesake = rw_member_named(job, info->name);
+  if (info->rank != RW_NO_RANK || namesake != NULL) {
+    return info->rank != RW_NO_RANK ? info->rank : namesake->seat;
+  }
+  job->seats = (rw_member **)gpr_realloc((void *)job->seats,
+                                         ((size_t)job->seat_count + 1) * sizeof(rw_member *));
+  return job->seat_count++;
+}
+
+rw_member *rw_member_add(rw_job *job, const rw_worker_row *row) {
+  rw_member *member = RW_NEW(rw_member);
+  member->row = *row;
+  member->row.info.state = RW_UNINITED;
+  member->row.cause[0] = '\0';
+  rw_session_init(&member->main.session);
+  rw_session_init(&member->bulk.session);
+  SLIST_INSERT_HEAD(&job->everyone, member, everyone);
+  member->seat = find_seat(job, &row->info);
+  job->seats[member->seat] = member;
+  if (row->info.rank != RW_NO_RANK) {
+    job->members[row->info.rank] = member;
+  }
+  const char *name = row->info.name;
+  if (name[0] != '\0') {
+    upb_strtable_remove(&job->by_name, name, NULL);
+    upb_strtable_insert(&job->by_name, name, strlen(name), upb_value_ptr(member), job->arena);
+  }
+  return member;
+}
+
+static void detach(rw_line *line) {
+  if (line->channel != NULL) {
+    line->channel->line = NULL;
+  }
+  line->member = NULL;
+  line->channel = NULL;
+  line->hung_up = true;
+}
+
+static void hang_up(rw_job *job, const rw_channel *channel) {
+  rw_line *line = channel->line;
+  if (line != NULL) {
+    detach(line);
+    job->output.hang_up(job->output.context, line);
+  }
+}
+
+void rw_member_cut_off(rw_job *job, rw_member *member) {
+  rw_session_clear(&member->main.session);
+  rw_session_clear(&member->bulk.session);
+  hang_up(job, &member->main);
+  hang_up(job, &member->bulk);
+}
+
+static void set_offline(rw_job *job, rw_member *member, bool offline) {
+  if (offline && !member->is_offline) {
+    LIST_INSERT_HEAD(&job->offline, member, offline);
+  } else if (!offline && member->is_offline) {
+    LIST_REMOVE(member, offline);
+  }
+  member->is_offline = offline;
+}
+
+static void probe(rw_job *job, rw_member *member, bool suspect) {
+  if (!member->probing && member->port.ip[0] != '\0') {
+    member->probing = true;
+    job->output.probe(job->output.context, &member->port, suspect, member->row.incarnation);
+  }
+}
+
+void rw_member_attach(rw_job *job, rw_member *member, rw_channel *channel, rw_line *line) {
+  hang_up(job, channel);
+  channel->line = line;
+  line->member = member;
+  line->channel = channel;
+  if (channel == &member->bulk) {
+    member->bulk_invited = true;
+    return;
+  }
+  set_offline(job, member, false);
+  if (member->row.info.state != RW_COMPLETED) {
+    rw_watch_heard(&job->watch, &member->pulse);
+  }
+  if (!member->port_answered && !member->probing) {
+    member->port = line->origin;
+    member->port.port = member->row.info.port;
+    probe(job, member, false);
+  }
+}
+
+void rw_job_disconnected(rw_job *job, rw_line *line) {
+  rw_member *member = line->member;
+  bool was_main = member != NULL && line->channel == &member->main;
+  detach(line);
+  if (was_main && !rw_worker_is_gone(member->row.info.state)) {
+    set_offline(job, member, true);
+    if (member->port_answered) {
+      probe(job, member, true);
+    }
+  }
+}
+
+static void retire(rw_job *job, rw_member *member, rw_worker_state state) {
+  rw_worker_info *info = &member->row.info;
+  info->state = state;
+  rw_watch_forget(&job->watch, &member->pulse);
+  set_offline(job, member, false);
+  rw_store_member_gone(job, member);
+  if (info->rank == RW_NO_RANK) {
+    return;
+  }
+  if (state == RW_LOST && job->first_lost == RW_NO_RANK && member->seat < job->config.world_size) {
+    job->first_lost = member->seat;
+  }
+  job->lost += state == RW_LOST;
+  job->completed += state == RW_COMPLETED;
+}
+
+void rw_member_set_state(rw_job *job, rw_member *member, rw_worker_state state, const char *cause) {
+  rw_text_clean(member->row.cause, sizeof member->row.cause, cause);
+  member->row.info.state = state;
+  if (job->generation > 0) {
+    rw_draft_broadcast(job, rw_draft_change(member));
+  }
+  if (state == RW_LOST) {
+    rw_member_cut_off(job, member); /* if it lives, it learns why when it tries to resume */
+  }
+  if (rw_worker_is_gone(state)) {
+    retire(job, member, state);
+    rw_rounds_review(job);
+    rw_regroup_member_gone(job, member);
+  }
+}
+
+void rw_job_complete(rw_job *job) {
+  for (rw_rank rank = 0; rank < job->size; rank++) {
+    if (rw_worker_is_live(job->members[rank]->row.info.state)) {
+      retire(job, job->members[rank], RW_COMPLETED);
+    }
+  }
+  rw_regroup_member_gone(job, NULL);
+}
+
+void rw_member_beat(rw_job *job, rw_member *member, const rankwire_v1_Beat *beat) {
+  if (member->pulse.watched) {
+    rw_watch_heard(&job->watch, &member->pulse);
+  }
+  if (beat == NULL || !rw_worker_is_live(member->row.info.state)) {
+    return;
+  }
+  rw_time now = job->watch.awake;
+  job->last_stir = rankwire_v1_Beat_busy(beat) ? now : job->last_stir;
+  const char *monitored = job->progress_name[0] == '\0' ? RW_DEFAULT_COUNTER : job->progress_name;
+  size_t count = 0;
+  const rankwire_v1_Counter *const *counters = rankwire_v1_Beat_counters(beat, &count);
+  for (size_t i = 0; i < count; i++) {
+    if (rw_view_equals(rankwire_v1_Counter_name(counters[i]), monitored)) {
+      rw_progress_report(&member->progress, rankwire_v1_Counter_value(counters[i]), now);
+    }
+  }
+  rw_worker_state state = rw_progress_state(
+      &member->progress, now, job->stall_timeout == 0 ? RW_NEVER : job->stall_timeout);
+  if (state != member->row.info.state) {
+    rw_member_set_state(job, member, state, "");
+  }
+}
+
+void rw_job_probed(rw_job *job, uint64_t incarnation, rw_probe_result result) {
+  rw_member *member = rw_member_find(job, incarnation);
+  if (member == NULL) {
+    return;
+  }
+  member->probing = false;
+  if (result == RW_PROBE_REFUSED && member->port_answered && member->is_offline) {
+    rw_member_set_state(job, member, RW_LOST, "its process has ended, or has closed its port");
+  }
+  member->port_answered |= result == RW_PROBE_ANSWERED;
+}
+
+void rw_job_exited(rw_job *job, rw_rank rank, const char *how) {
+  if (rank < 0 || rank >= job->config.world_size) {
+    return;
+  }
+  rw_member *member = job->seats[rank];
+  char cause[RW_CAUSE_SIZE];
+  (void)snprintf(cause, sizeof cause, "its process %s%s", how,
+                 member == NULL ? " before it joined" : "");
+  if (member == NULL) {
+    member = rw_member_add(job, &(rw_worker_row){.info.rank = rank});
+  }
+  if (!rw_worker_is_gone(member->row.info.state)) {
+    rw_member_set_state(job, member, RW_LOST, cause);
+  }
+}
+
+static void lose_absentees(rw_job *job) {
+  char cause[RW_CAUSE_SIZE];
+  (void)snprintf(cause, sizeof cause, "it did not start within %g s",
+                 rw_seconds(job->config.join_timeout));
+  for (int32_t seat = 0; seat < job->config.world_size; seat++) {
+    if (job->seats[seat]->row.incarnation == 0 && job->seats[seat]->row.info.state == RW_UNINITED) {
+      rw_member_set_state(job, job->seats[seat], RW_LOST, cause);
+    }
+  }
+  job->join_overdue = true;
+}
+
+rw_time rw_job_tick(rw_job *job, rw_time now) {
+  rw_watch_tick(&job->watch, now);
+  rw_pulse *silent = NULL;
+  while ((silent = rw_watch_take_overdue(&job->watch, job->heartbeat_timeout)) != NULL) {
+    char cause[RW_CAUSE_SIZE];
+    (void)snprintf(cause, sizeof cause, "it was silent for %g s",
+                   rw_seconds(job->heartbeat_timeout));
+    rw_member_set_state(job, RW_CONTAINER(silent, rw_member, pulse), RW_LOST, cause);
+  }
+  rw_member *member = NULL;
+  LIST_FOREACH (member, &job->offline, offline) {
+    if (member->port_answered) {
+      probe(job, member, false);
+    }
+  }
+  if (job->config.workers != NULL && !job->join_overdue &&
+      job->watch.awake > job->config.join_timeout) {
+    lose_absentees(job);
+  }
+  rw_rounds_check_stuck(job);
+  return job->watch.period;
+}
