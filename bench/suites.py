@@ -5,11 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from bench.calls import suite as calls
+from bench.faults import soak
+from bench.faults import suite as faults
 from tools.dev.bazel import Bazel
 from tools.dev.process import DevError
 
 # Each builds what it needs, measures, and prints its own report.
-SUITES: dict[str, Callable[[Bazel], None]] = {"calls": calls.run}
+SUITES: dict[str, Callable[[Bazel], None]] = {
+    "calls": calls.run,
+    "faults": faults.run,
+    "soak": soak.run,
+}
 
 
 def run(bazel: Bazel, names: list[str]) -> None:

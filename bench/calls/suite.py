@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import secrets
-import socket
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -11,13 +10,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.report import Figures, Metric, Samples, in_turns, machine, parse_figures, print_table
+from bench.processes import finish, free_address
+from bench.report import Figures, Metric, Samples, in_turns, machine, print_table
 from tools.dev.bazel import Bazel
 from tools.dev.process import DevError, isolated_environment
 
 ROUNDS = 5
 IDLE_ROUNDS = 3
-TIMEOUT = 60
 
 # As in Rankwire, the threads that poll the completion queues do the I/O themselves.
 OWN_POLLING = {"GRPC_EXPERIMENTS": "-event_engine_client,-event_engine_listener"}
@@ -30,21 +29,6 @@ ECHO_1 = Metric("echo_1mib", "1 MiB echo (ms)", 1e3, decimals=2)
 ECHO_64 = Metric("echo_64mib", "64 MiB echo (ms)", 1e3)
 IDLE_MEMORY = Metric("idle_memory", "idle worker, resident (MiB)", 2**-20, decimals=1)
 IDLE_CPU = Metric("idle_cpu", "idle worker, CPU (% of a core)", 100, decimals=2)
-
-
-def _finish(child: subprocess.Popen[str]) -> Figures:
-    try:
-        text, _ = child.communicate(timeout=TIMEOUT)
-    except subprocess.TimeoutExpired as error:
-        raise DevError(f"{child.args!r} did not finish in {TIMEOUT} s") from error
-    if child.returncode != 0:
-        raise DevError(f"{child.args!r} failed with status {child.returncode}")
-    return parse_figures(text)
-
-
-def _free_address() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 @dataclass(frozen=True)
@@ -64,12 +48,12 @@ class _Contenders:
                 child.kill()
 
     def _job(self, mode0: str, mode1: str) -> tuple[Figures, Figures]:
-        job = {"RANKWIRE_MASTER": _free_address(), "RANKWIRE_WORLD_SIZE": "2"}
+        job = {"RANKWIRE_MASTER": free_address(), "RANKWIRE_WORLD_SIZE": "2"}
         with (
             self._start(job | {"RANKWIRE_RANK": "0"}, "rankwire_echo", mode0, "worker1") as first,
             self._start(job | {"RANKWIRE_RANK": "1"}, "rankwire_echo", mode1, "worker0") as second,
         ):
-            return _finish(first), _finish(second)
+            return finish(first), finish(second)
 
     def rankwire(self) -> Figures:
         return self._job("call", "serve")[0]
@@ -85,7 +69,7 @@ class _Contenders:
             if not address:
                 raise DevError("bare_server did not start")
             with self._start(OWN_POLLING, "bare_client", mode, address) as client:
-                return _finish(client)
+                return finish(client)
 
 
 def _report(ours: Samples, unary: Samples, stream: Samples) -> None:

@@ -1,0 +1,70 @@
+"""A job of real processes with default settings, for the suites that disturb one."""
+
+from __future__ import annotations
+
+import os
+import select
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.processes import TIMEOUT, free_address
+from tools.dev.process import DevError, isolated_environment
+
+WORKERS = 4
+# The library's default, in seconds.
+HEARTBEAT_TIMEOUT = 5
+
+
+@dataclass(frozen=True)
+class Job:
+    address: str
+    env: dict[str, str]
+    workers: list[subprocess.Popen[str]]
+
+
+def count_from_environment(name: str, default: int) -> int:
+    text = os.environ.get(name, str(default)).strip()
+    if not text.isdecimal() or int(text) == 0:
+        raise DevError(f"{name} must be a whole number above 0, not {text!r}")
+    return int(text)
+
+
+@contextmanager
+def running(command: Sequence[str], env: Mapping[str, str]) -> Iterator[subprocess.Popen[str]]:
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+def _await_ready(worker: subprocess.Popen[str]) -> None:
+    assert worker.stdout
+    ready = b"ready\n"
+    # Unbuffered, so that what follows is left for `finish`.
+    pipe = worker.stdout.fileno()
+    if not select.select([pipe], [], [], TIMEOUT)[0] or os.read(pipe, len(ready)) != ready:
+        raise DevError(f"{worker.args!r} did not get ready")
+
+
+@contextmanager
+def ready_job(*command: str) -> Iterator[Job]:
+    """Rank 0 hosts the coordinator: there is no launcher to report an exit."""
+    with tempfile.TemporaryDirectory(prefix="rankwire-bench-") as folder, ExitStack() as stack:
+        job = Job(free_address(), isolated_environment(Path(folder)), [])
+        for rank in range(WORKERS):
+            place = {
+                "RANKWIRE_MASTER": job.address,
+                "RANKWIRE_RANK": str(rank),
+                "RANKWIRE_WORLD_SIZE": str(WORKERS),
+                "RANKWIRE_LOG": "error",
+            }
+            job.workers.append(stack.enter_context(running(command, job.env | place)))
+        for worker in job.workers:
+            _await_ready(worker)
+        yield job
