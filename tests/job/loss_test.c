@@ -83,9 +83,9 @@ PROCESS_TEST(loss, under_the_launcher_rank_zero_is_lost_like_any_other) {
 PROCESS_TEST(loss, a_silent_worker_is_lost_and_learns_it_when_it_wakes) {
   test_job job = job_start(2, "heartbeat_timeout=1.5");
   begin_held_call(&job, 0, 1);
-  kill(process_id(job.workers[1]), SIGSTOP);
+  process_suspend(job.workers[1]);
   ASSERT_HAS(ask(job.workers[0], "result"), "WORKER_LOST [1]", "worker1", "silent");
-  kill(process_id(job.workers[1]), SIGCONT);
+  process_resume(job.workers[1]);
   ASSERT_HAS(ask(job.workers[1], "shutdown"), "lost");
   ASSERT_ANSWER(ask(job.workers[0], "states"), "OK RUNNING LOST");
 }

@@ -14,6 +14,28 @@ void check_has(const char *file, int line, const char *whole, const char *const 
   }
 }
 
+const char *warnings(const test_process *process) {
+  static const char notice[] = "rankwire: warning: waiting ";
+  const char *kept = "";
+  for (const char *line = process_log(process); *line != '\0';) {
+    size_t size = strcspn(line, "\n");
+    size += line[size] == '\n';
+    if (strncmp(line, notice, strlen(notice)) != 0) {
+      kept = text("%s%.*s", kept, (int)size, line);
+    }
+    line += size;
+  }
+  return kept;
+}
+
+void check_one_warning(const char *file, int line, const test_process *process,
+                       const char *const *pieces) {
+  const char *log = NULL;
+  WAIT_UNTIL(strchr(log = warnings(process), '\n') != NULL, "a warning") {}
+  check_has(file, line, log, pieces);
+  cr_assert_str_eq(strchr(log, '\n'), "\n", "%s:%d: more than one warning:\n%s", file, line, log);
+}
+
 const char *worker_binary(void) { return test_binary("tests/support/scripted_worker"); }
 
 test_process *worker_new(const char *settings) {
@@ -31,6 +53,12 @@ void await_answer(test_process *worker, const char *command, const char *expecte
   const char *answer = NULL;
   WAIT_UNTIL(strcmp(answer = ask(worker, command), expected) == 0,
              text("\"%s\" to give \"%s\", not \"%s\"", command, expected, answer)) {}
+}
+
+void await_prefix(test_process *worker, const char *command, const char *prefix) {
+  const char *answer = NULL;
+  WAIT_UNTIL(strncmp(answer = ask(worker, command), prefix, strlen(prefix)) == 0,
+             text("\"%s\" to give \"%s...\", not \"%s\"", command, prefix, answer)) {}
 }
 
 void await_log(const test_process *process, const char *piece) {
@@ -96,6 +124,15 @@ void job_expect_all(const test_job *job, const char *expected) {
     cr_assert_str_eq(answer, expected, "rank %d answered \"%s\", not \"%s\"", rank, answer,
                      expected);
   }
+}
+
+test_job job_without(const test_job *job, int rank) {
+  test_job rest = *job;
+  rest.size--;
+  for (; rank < rest.size; rank++) {
+    rest.workers[rank] = job->workers[rank + 1];
+  }
+  return rest;
 }
 
 void job_work_and_leave(const test_job *job) {

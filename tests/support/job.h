@@ -10,13 +10,25 @@
 /* With this setting, silence outlasts any test: a loss that is noticed was proved. */
 #define PATIENT "heartbeat_timeout=3600"
 
+/* Where silence is the subject: short, yet longer than a loaded machine keeps a thread waiting. */
+#define HASTY "heartbeat_timeout=2"
+enum { HASTY_SECONDS = 2 };
+
 #define ASSERT_ANSWER(answer, expected) check_answer(__FILE__, __LINE__, answer, expected)
 #define ASSERT_OK(answer) ASSERT_ANSWER(answer, "OK")
 /* The text must hold each of the pieces that follow. */
 #define ASSERT_HAS(text, ...) \
   check_has(__FILE__, __LINE__, text, (const char *[]){__VA_ARGS__, NULL})
-#define ASSERT_QUIET(process) ASSERT_ANSWER(process_log(process), "")
+#define ASSERT_QUIET(process) ASSERT_ANSWER(warnings(process), "")
+/* It must have given one warning, which holds each of the pieces. */
+#define ASSERT_ONE_WARNING(process, ...) \
+  check_one_warning(__FILE__, __LINE__, process, (const char *[]){__VA_ARGS__, NULL})
 
+/* Its log, without the notices of a slow join or regroup, which a loaded machine can cause. */
+const char *warnings(const test_process *process);
+
+void check_one_warning(const char *file, int line, const test_process *process,
+                       const char *const *pieces);
 void check_answer(const char *file, int line, const char *answer, const char *expected);
 void check_has(const char *file, int line, const char *whole, const char *const *pieces);
 
@@ -31,6 +43,8 @@ test_process *worker_new(const char *settings);
 const char *ask(test_process *worker, const char *command);
 /* Repeats a command until it gets this answer. */
 void await_answer(test_process *worker, const char *command, const char *expected);
+/* The same, for an answer that starts with `prefix`. */
+void await_prefix(test_process *worker, const char *command, const char *prefix);
 void await_log(const test_process *process, const char *piece);
 /* Where its server listens. */
 const char *worker_address(test_process *worker);
@@ -60,6 +74,8 @@ test_job job_start(int size, const char *settings);
 
 void job_tell_all(const test_job *job, const char *command);
 void job_expect_all(const test_job *job, const char *expected);
+/* The job as it is once it has regrouped without this rank. */
+test_job job_without(const test_job *job, int rank);
 /* Each worker calls the next, and then all shut down in good order. */
 void job_work_and_leave(const test_job *job);
 

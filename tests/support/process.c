@@ -204,6 +204,15 @@ void process_kill(test_process *process) {
   (void)reap(process);
 }
 
+void process_suspend(const test_process *process) {
+  siginfo_t info = {0};
+  cr_assert(kill(process->pid, SIGSTOP) == 0 &&
+            waitid(P_PID, (id_t)process->pid, &info, WSTOPPED | WEXITED | WNOWAIT) == 0 &&
+            info.si_code == CLD_STOPPED);
+}
+
+void process_resume(const test_process *process) { cr_assert_eq(kill(process->pid, SIGCONT), 0); }
+
 int process_count(const test_process *process, const char *folder) {
   DIR *entries = opendir(text("/proc/%d/%s", process->pid, folder));
   if (entries == NULL) {

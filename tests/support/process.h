@@ -59,6 +59,10 @@ int process_finish(test_process *process);
 /* SIGKILL, and waits. Its input stays open. */
 void process_kill(test_process *process);
 
+/* SIGSTOP, and waits until it has stopped; and SIGCONT. */
+void process_suspend(const test_process *process);
+void process_resume(const test_process *process);
+
 /* Counts the entries of /proc/PID/`folder`: "task" or "fd". */
 int process_count(const test_process *process, const char *folder);
 

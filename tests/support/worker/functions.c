@@ -10,6 +10,7 @@
 static atomic_int holding;
 static atomic_bool released;
 static atomic_int hops;
+static atomic_int tallied;
 
 __attribute__((format(printf, 2, 3))) static void reply_text(rw_call *call, const char *format,
                                                              ...) {
@@ -79,6 +80,22 @@ static void hold(rw_call *call, void *agent) {
   reply_text(call, "released");
 }
 
+/* Keeps its thread computing until the command `release`. */
+static void spin(rw_call *call, void *agent) {
+  (void)agent;
+  holding++;
+  while (!released) {
+  }
+  holding--;
+  reply_text(call, "released");
+}
+
+/* Replies with how often it has run. */
+static void tally(rw_call *call, void *agent) {
+  (void)agent;
+  reply_text(call, "%d", ++tallied);
+}
+
 static void held(rw_call *call, void *agent) {
   (void)agent;
   reply_text(call, "%d", holding);
@@ -116,8 +133,9 @@ rw_status worker_register_functions(rw_agent *agent, rw_error *error) {
     const char *name;
     rw_handler_fn handler;
   } functions[] = {
-      {"echo", echo}, {"size", size}, {"whoami", whoami}, {"caller", caller},       {"fail", fail},
-      {"hold", hold}, {"held", held}, {"chain", chain},   {"time_left", time_left},
+      {"echo", echo},           {"size", size}, {"whoami", whoami}, {"caller", caller},
+      {"fail", fail},           {"hold", hold}, {"held", held},     {"chain", chain},
+      {"time_left", time_left}, {"spin", spin}, {"tally", tally},
   };
   rw_status status = RW_OK;
   for (size_t i = 0; status == RW_OK && i < sizeof functions / sizeof functions[0]; i++) {
@@ -129,6 +147,12 @@ rw_status worker_register_functions(rw_agent *agent, rw_error *error) {
 
 rw_status worker_default_handler(rw_error *error) {
   return rw_server_register(rw_agent_server(worker_agent), NULL, fallback, NULL, error);
+}
+
+rw_status worker_holding(rw_error *error) {
+  (void)error;
+  worker_answer("%d", holding);
+  return RW_OK;
 }
 
 rw_status worker_release(rw_error *error) {

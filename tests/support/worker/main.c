@@ -11,7 +11,8 @@ atomic_bool worker_leaving;
 
 static char *words;
 static char answer[16384];
-static rw_future *pending;
+static rw_future *pending[8];
+static size_t pending_count;
 
 char *worker_word(void) {
   static char none[] = "";
@@ -20,6 +21,8 @@ char *worker_word(void) {
 }
 
 long worker_number(void) { return strtol(worker_word(), NULL, 10); }
+
+double worker_seconds(void) { return strtod(worker_word(), NULL); }
 
 rw_target worker_target(void) {
   const char *word = worker_word();
@@ -65,7 +68,7 @@ static rw_status start(rw_error *error) {
 
 static rw_status shut_down(rw_error *error) {
   worker_leaving = true;
-  return rw_agent_shutdown(worker_agent, strtod(worker_word(), NULL), error);
+  return rw_agent_shutdown(worker_agent, worker_seconds(), error);
 }
 
 static rw_status address(rw_error *error) {
@@ -120,8 +123,19 @@ static rw_status begin_from_words(rw_future **future, rw_error *error) {
   return begin_call(to, function, payload, strlen(payload), future, error);
 }
 
-static rw_status begin(rw_error *error) { return begin_from_words(&pending, error); }
-static rw_status result(rw_error *error) { return end_call(pending, error); }
+static rw_status begin(rw_error *error) {
+  if (pending_count == sizeof pending / sizeof pending[0]) {
+    return worker_fail(error, "too many calls have begun");
+  }
+  rw_status status = begin_from_words(&pending[pending_count], error);
+  pending_count += status == RW_OK;
+  return status;
+}
+
+static rw_status result(rw_error *error) {
+  return pending_count == 0 ? worker_fail(error, "no call has begun")
+                            : end_call(pending[--pending_count], error);
+}
 
 static rw_status call(rw_error *error) {
   rw_future *future = NULL;
@@ -164,6 +178,25 @@ static rw_status on_rank(rw_error *error) {
   return rank != NULL && strcmp(rank, worker_word()) == 0 ? run_command(error) : RW_OK;
 }
 
+static void answer_with_failure(rw_status status, const rw_error *error) {
+  answer[0] = '\0';
+  worker_answer("%s [", rw_status_name(status));
+  for (uint32_t i = 0; i < error->rank_count; i++) {
+    worker_answer("%s%d", i == 0 ? "" : ",", error->ranks[i]);
+  }
+  worker_answer("] %s", error->message);
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): `fails` is a prefix to another command.
+static rw_status fails(rw_error *error) {
+  rw_status status = run_command(error);
+  if (status == RW_OK) {
+    return worker_fail(error, "it did not fail");
+  }
+  answer_with_failure(status, error);
+  return RW_OK;
+}
+
 static const struct {
   const char *name;
   rw_status (*run)(rw_error *error);
@@ -178,10 +211,16 @@ static const struct {
     {"address", address},
     {"table", table},
     {"states", states},
-    {"call", call},       /* WORKER FUNCTION [PAYLOAD] */
-    {"begin", begin},     /* the same, but `result` waits for it */
-    {"result", result},   /* of the last `begin` */
-    {"send", send_bytes}, /* WORKER SIZE */
+    {"call", call},              /* WORKER FUNCTION [PAYLOAD] */
+    {"begin", begin},            /* the same, but `result` waits for it */
+    {"result", result},          /* of the last `begin` that has had none */
+    {"send", send_bytes},        /* WORKER SIZE */
+    {"barrier", worker_barrier}, /* [TIMEOUT] */
+    {"gather", worker_gather},   /* [TIMEOUT]: everyone's name, in rank order */
+    {"regroup", worker_regroup}, /* [TIMEOUT]: gives the generation */
+    {"add", worker_add},         /* KEY AMOUNT: gives the sum */
+    {"keys", worker_keys},       /* counts them */
+    {"holding", worker_holding}, /* counts the handlers that wait for `release` */
     {"release", worker_release},
     {"hops", worker_hops},
     {"traffic", worker_traffic}, /* WORKER: calls it from a thread until `quiet` */
@@ -190,7 +229,8 @@ static const struct {
     {"fork-and-use", worker_fork_and_use},
     {"fork-and-linger", worker_fork_and_linger},
     {"fork-and-cycle", worker_fork_and_cycle},
-    {"on", on_rank}, /* RANK COMMAND: only where RANKWIRE_RANK is that */
+    {"on", on_rank},  /* RANK COMMAND: only where RANKWIRE_RANK is that */
+    {"fails", fails}, /* COMMAND: succeeds if that fails, and gives its error */
     {"wait", wait_for_input_to_end},
     {"exit", exit_now}, /* STATUS */
     {"die", die},
@@ -214,11 +254,8 @@ static bool obey(char *line) {
   if (status == RW_OK) {
     printf("OK%s%s\n", answer[0] == '\0' ? "" : " ", answer);
   } else {
-    printf("%s [", rw_status_name(status));
-    for (uint32_t i = 0; i < error.rank_count; i++) {
-      printf("%s%d", i == 0 ? "" : ",", error.ranks[i]);
-    }
-    printf("] %s\n", error.message);
+    answer_with_failure(status, &error);
+    puts(answer);
   }
   (void)fflush(stdout);
   return status == RW_OK;

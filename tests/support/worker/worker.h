@@ -15,6 +15,7 @@ extern atomic_bool worker_leaving; /* it has called rw_agent_shutdown */
 /* Takes the next word of the command, or "" if none is left. */
 char *worker_word(void);
 long worker_number(void);
+double worker_seconds(void);
 rw_target worker_target(void);
 
 /* Adds to the text that follows "OK". */
@@ -29,6 +30,12 @@ rw_status worker_set(rw_error *error);
 rw_status worker_peer(rw_error *error);
 void worker_free_settings(void);
 rw_status worker_default_handler(rw_error *error);
+rw_status worker_barrier(rw_error *error);
+rw_status worker_gather(rw_error *error);
+rw_status worker_regroup(rw_error *error);
+rw_status worker_add(rw_error *error);
+rw_status worker_keys(rw_error *error);
+rw_status worker_holding(rw_error *error);
 rw_status worker_release(rw_error *error);
 rw_status worker_hops(rw_error *error);
 rw_status worker_traffic(rw_error *error);

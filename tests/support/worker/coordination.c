@@ -1,0 +1,48 @@
+/* The commands that go through the coordinator. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "tests/support/worker/worker.h"
+
+rw_status worker_barrier(rw_error *error) {
+  return rw_agent_barrier(worker_agent, NULL, worker_seconds(), error);
+}
+
+rw_status worker_gather(rw_error *error) {
+  rw_worker_info me;
+  if (rw_worker_table_current(rw_agent_workers(worker_agent), &me, error) != RW_OK) {
+    return error->code;
+  }
+  rw_buffer *name = rw_buffer_copy(me.name, strlen(me.name));
+  rw_buffer *names = NULL;
+  rw_status status = rw_agent_all_gather(worker_agent, NULL, name, worker_seconds(), &names, error);
+  for (size_t i = 0; i < rw_buffer_count(names); i++) {
+    rw_bytes bytes = rw_buffer_segment(names, i);
+    worker_answer("%s%.*s", i == 0 ? "" : " ", (int)bytes.size, (const char *)bytes.data);
+  }
+  rw_buffer_unref(names);
+  rw_buffer_unref(name);
+  return status;
+}
+
+rw_status worker_regroup(rw_error *error) {
+  uint64_t generation = 0;
+  rw_status status = rw_agent_regroup(worker_agent, 0, worker_seconds(), &generation, error);
+  worker_answer("%" PRIu64, generation);
+  return status;
+}
+
+rw_status worker_add(rw_error *error) {
+  const char *key = worker_word();
+  int64_t sum = 0;
+  rw_status status = rw_store_add(rw_agent_store(worker_agent), key, worker_number(), &sum, error);
+  worker_answer("%" PRId64, sum);
+  return status;
+}
+
+rw_status worker_keys(rw_error *error) {
+  int64_t count = 0;
+  rw_status status = rw_store_key_count(rw_agent_store(worker_agent), &count, error);
+  worker_answer("%" PRId64, count);
+  return status;
+}
