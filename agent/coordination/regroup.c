@@ -42,7 +42,6 @@ rw_status rw_agent_form(rw_agent *agent, int32_t min_workers, rw_time deadline, 
         rankwire_v1_Request_mutable_regroup(question.request, question.arena);
     rankwire_v1_Regroup_set_min_workers(regroup, min_workers);
     rankwire_v1_Regroup_set_generation(regroup, rw_agent_generation(agent));
-    rankwire_v1_Regroup_set_main_thread(regroup, pthread_equal(agent->main_thread, pthread_self()));
     RW_TRY(ask(agent, &question, deadline, notices, error));
 
     /* Nobody calls until everybody has the table, so a handler can rely on it. The others count on

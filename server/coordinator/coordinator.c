@@ -249,11 +249,25 @@ bool rw_coordinator_has_completed(rw_coordinator *coordinator) {
   return ask(coordinator, rw_job_has_completed);
 }
 
-bool rw_coordinator_is_lost(rw_coordinator *coordinator, rw_rank started_as) {
+static rw_worker_state state_of(rw_coordinator *coordinator, rw_rank started_as) {
   pthread_mutex_lock(&coordinator->lock);
-  bool lost = rw_job_is_lost(coordinator->job, started_as);
+  rw_worker_state state = rw_job_state_of(coordinator->job, started_as);
   pthread_mutex_unlock(&coordinator->lock);
-  return lost;
+  return state;
+}
+
+bool rw_coordinator_is_lost(rw_coordinator *coordinator, rw_rank started_as) {
+  return state_of(coordinator, started_as) == RW_LOST;
+}
+
+bool rw_coordinator_is_completed(rw_coordinator *coordinator, rw_rank started_as) {
+  return state_of(coordinator, started_as) == RW_COMPLETED;
+}
+
+void rw_coordinator_expect_no_replacement(rw_coordinator *coordinator) {
+  pthread_mutex_lock(&coordinator->lock);
+  rw_job_expect_no_replacement(coordinator->job);
+  pthread_mutex_unlock(&coordinator->lock);
 }
 
 void rw_coordinator_exited(rw_coordinator *coordinator, rw_rank rank, const char *how) {

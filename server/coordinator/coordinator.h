@@ -50,6 +50,10 @@ bool rw_coordinator_has_completed(rw_coordinator *coordinator);
 
 /* True from that worker's loss until a replacement has joined. */
 bool rw_coordinator_is_lost(rw_coordinator *coordinator, rw_rank started_as);
+bool rw_coordinator_is_completed(rw_coordinator *coordinator, rw_rank started_as);
+
+/* Turns `elastic` off, so that the next loss fails a join that is still under way. */
+void rw_coordinator_expect_no_replacement(rw_coordinator *coordinator);
 
 /* The rank that the first worker to be LOST was started as, or RW_NO_RANK. Others often fail
  * because of it, and exit before it does. */

@@ -15,10 +15,9 @@ static void end_wait(rw_job *job, rw_member *member, const rw_error *failure) {
   rw_member_respond(job, member, member->regroup.id, failure);
   member->regroup.id = 0;
   job->regrouping -= has_rank(member);
-  job->regrouping_main_threads -= has_rank(member) && member->regroup.main_thread;
 }
 
-void rw_regroup_fail(rw_job *job, bool candidates, const rw_error *error) {
+static void fail_waits(rw_job *job, bool candidates, const rw_error *error) {
   for (int32_t seat = 0; seat < job->seat_count; seat++) {
     if (is_waiting(job->seats[seat]) && has_rank(job->seats[seat]) != candidates) {
       end_wait(job, job->seats[seat], error);
@@ -32,7 +31,7 @@ static void fail_join(rw_job *job, const rw_error *error) {
     job->failure = RW_NEW(rw_error);
     *job->failure = *error;
   }
-  rw_regroup_fail(job, false, job->failure);
+  fail_waits(job, false, job->failure);
 }
 
 /* How many workers wait, and how many the most demanding of them wants. */
@@ -71,7 +70,6 @@ static void form(rw_job *job, int32_t size) {
   job->lost = 0;
   job->completed = 0;
   job->regrouping = 0;
-  job->regrouping_main_threads = 0;
   rw_job_broadcast_table(job);
   for (rw_rank rank = 0; rank < job->size; rank++) {
     rw_member_respond(job, job->members[rank], job->members[rank]->regroup.id, NULL);
@@ -126,10 +124,7 @@ rw_status rw_regroup_arrive(rw_job *job, rw_member *member, uint64_t id,
   }
   member->regroup.id = id;
   member->regroup.min_workers = joining ? 0 : rankwire_v1_Regroup_min_workers(regroup);
-  member->regroup.main_thread = rankwire_v1_Regroup_main_thread(regroup);
   job->regrouping += has_rank(member);
-  job->regrouping_main_threads += has_rank(member) && member->regroup.main_thread;
-  job->last_stir = job->watch.awake;
   rw_rounds_review(job);
   form_if_ready(job);
   return RW_OK;
@@ -201,8 +196,8 @@ void rw_regroup_member_gone(rw_job *job, rw_member *member) {
     }
   } else if (rw_job_has_ended(job)) {
     fail_ended(&error);
-    rw_regroup_fail(job, false, &error);
-    rw_regroup_fail(job, true, &error);
+    fail_waits(job, false, &error);
+    fail_waits(job, true, &error);
   } else {
     form_if_ready(job);
   }

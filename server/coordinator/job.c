@@ -57,10 +57,13 @@ void rw_job_refuse(rw_job *job, rw_line *line, const rw_error *reason) {
 
 rw_rank rw_job_first_lost(const rw_job *job) { return job->first_lost; }
 
-bool rw_job_is_lost(const rw_job *job, rw_rank started_as) {
-  return started_as >= 0 && started_as < job->config.world_size && job->seats[started_as] != NULL &&
-         job->seats[started_as]->row.info.state == RW_LOST;
+rw_worker_state rw_job_state_of(const rw_job *job, rw_rank started_as) {
+  bool known =
+      started_as >= 0 && started_as < job->config.world_size && job->seats[started_as] != NULL;
+  return known ? job->seats[started_as]->row.info.state : RW_UNINITED;
 }
+
+void rw_job_expect_no_replacement(rw_job *job) { job->config.elastic = false; }
 
 bool rw_job_has_ended(const rw_job *job) {
   return job->generation > 0 && job->lost + job->completed == job->size;

@@ -60,7 +60,10 @@ rw_time rw_job_tick(rw_job *job, rw_time now);
 
 /* These two speak of the ranks that the workers were started as. */
 rw_rank rw_job_first_lost(const rw_job *job);
-bool rw_job_is_lost(const rw_job *job, rw_rank started_as);
+rw_worker_state rw_job_state_of(const rw_job *job, rw_rank started_as);
+
+/* Turns `elastic` off. */
+void rw_job_expect_no_replacement(rw_job *job);
 
 /* Whether the job has run, and every worker is gone. */
 bool rw_job_has_ended(const rw_job *job);

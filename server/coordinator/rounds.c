@@ -62,6 +62,12 @@ static whereabouts locate(const rw_round *round, rw_rank rank) {
   return out;
 }
 
+static rw_status fail_apart(whereabouts one, whereabouts other, rw_error *error) {
+  return rw_fail(error, RW_FAILED_PRECONDITION,
+                 "%s, but %s: all workers must call the same operations in the same order",
+                 one.text, other.text);
+}
+
 static rw_rank first_arrived(const rw_round *round) {
   rw_rank rank = 0;
   while (round->places[rank].request == 0) {
@@ -110,11 +116,11 @@ static rw_worker_state state_of(const rw_job *job, rw_rank rank) {
 /* Whether a round of this group can still end well. */
 static rw_status check_feasible(const rw_job *job, int32_t group, rw_error *error) {
   bool shutdown = group == rankwire_v1_Arrival_SETTLE;
-  if (job->lost == 0 && (shutdown || job->completed + job->regrouping == 0)) {
+  if (job->lost + job->regrouping == 0 && (shutdown || job->completed == 0)) {
     return RW_OK;
   }
   rw_worker_state culprit = job->lost > 0 ? RW_LOST : RW_COMPLETED;
-  bool any_gone = job->lost + job->completed > 0;
+  bool any_gone = job->lost > 0 || (!shutdown && job->completed > 0);
   rw_rank_list ranks = {0};
   for (rw_rank rank = 0; rank < job->size; rank++) {
     if (any_gone ? state_of(job, rank) == culprit : job->members[rank]->regroup.id != 0) {
@@ -126,7 +132,7 @@ static rw_status check_feasible(const rw_job *job, int32_t group, rw_error *erro
     return culprit == RW_LOST ? rw_worker_fail_lost(first, &ranks, error)
                               : rw_worker_fail_gone(first, error);
   }
-  rw_fail(error, RW_ABORTED, "%s called regroup: do the same", rw_rank_list_format(&ranks).text);
+  rw_fail(error, RW_ABORTED, "%s called regroup", rw_rank_list_format(&ranks).text);
   return rw_rank_list_blame(&ranks, error);
 }
 
@@ -136,9 +142,7 @@ static rw_status check_agreed(const rw_job *job, const rw_round *round, rw_error
     const place *at = &round->places[rank];
     if (at->request != 0 &&
         (at->kind != round->places[first].kind || at->root != round->places[first].root)) {
-      return rw_fail(error, RW_FAILED_PRECONDITION,
-                     "%s, but %s: all workers must call the same operations in the same order",
-                     locate(round, first).text, locate(round, rank).text);
+      return fail_apart(locate(round, first), locate(round, rank), error);
     }
   }
   return RW_OK;
@@ -347,7 +351,7 @@ void rw_rounds_review(rw_job *job) {
 }
 
 void rw_rounds_check_stuck(rw_job *job) {
-  int32_t waiting = job->regrouping_main_threads;
+  int32_t waiting = 0;
   const rw_round *apart[2] = {NULL, NULL};
   rw_round *round = NULL;
   LIST_FOREACH (round, &job->rounds, rounds) {
@@ -356,20 +360,16 @@ void rw_rounds_check_stuck(rw_job *job) {
       apart[apart[0] != NULL] = round;
     }
   }
-  if (apart[0] == NULL || (apart[1] == NULL && job->regrouping_main_threads == 0) ||
-      waiting < job->size - job->lost - job->completed) {
+  if (apart[1] == NULL || waiting < job->size - job->lost - job->completed) {
     job->last_stir = job->watch.awake;
+    return;
   }
-  if (apart[0] == NULL || job->watch.awake - job->last_stir <= job->heartbeat_timeout) {
+  if (job->watch.awake - job->last_stir <= job->heartbeat_timeout) {
     return;
   }
   rw_error error;
-  rw_fail(&error, RW_FAILED_PRECONDITION,
-          "%s, but %s: all workers must call the same operations in the same order",
-          locate(apart[0], first_arrived(apart[0])).text,
-          apart[1] == NULL ? "the others are in regroup"
-                           : locate(apart[1], first_arrived(apart[1])).text);
-  rw_regroup_fail(job, false, &error);
+  fail_apart(locate(apart[0], first_arrived(apart[0])), locate(apart[1], first_arrived(apart[1])),
+             &error);
   /* A shutdown waits on: the others will get there once they have their error. */
   for (round = LIST_FIRST(&job->rounds); round != NULL;) {
     rw_round *following = LIST_NEXT(round, rounds);

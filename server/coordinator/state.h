@@ -39,7 +39,6 @@ typedef struct rw_member {
   struct {
     uint64_t id;
     int32_t min_workers;
-    bool main_thread;
   } regroup;
   LIST_HEAD(, rw_waiter) store_waits;
 } rw_member;
@@ -65,7 +64,6 @@ struct rw_job {
   int32_t lost;
   int32_t completed;
   int32_t regrouping;
-  int32_t regrouping_main_threads;
   rw_rank first_lost;
   rw_error *failure; /* why the first generation will never form; or NULL */
 
@@ -147,8 +145,6 @@ bool rw_regroup_withdraw(rw_job *job, rw_member *member, uint64_t id);
 bool rw_regroup_describe(const rw_job *job, const rw_member *member, uint64_t id, rw_error *answer);
 /* `member`, or with NULL every live one, has just become LOST or COMPLETED. */
 void rw_regroup_member_gone(rw_job *job, rw_member *member);
-/* Fails the waits of the members, or of those that wait to be let in. */
-void rw_regroup_fail(rw_job *job, bool candidates, const rw_error *error);
 /* Fails unless the member belongs to `generation`, and that is the current one. */
 RW_MUST_USE rw_status rw_generation_check(const rw_job *job, const rw_member *member,
                                           uint64_t generation, rw_error *error);
