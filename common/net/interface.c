@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <ifaddrs.h>
+#include <linux/if.h>
 #include <string.h>
 
 #include "common/base/error.h"
@@ -25,7 +26,9 @@ rw_status rw_interface_list(rw_interface **interfaces, size_t *count, rw_error *
     rw_interface *next = &(*interfaces)[*count];
     if (at->ifa_addr != NULL && rw_address_from_socket(at->ifa_addr, &next->address)) {
       rw_text_copy(next->name, sizeof next->name, at->ifa_name);
-      next->up = (at->ifa_flags & IFF_UP) != 0 && (at->ifa_flags & IFF_RUNNING) != 0;
+      /* A new link carries packets for up to a second before the kernel calls it running. */
+      bool linked = (at->ifa_flags & (IFF_RUNNING | IFF_LOWER_UP)) != 0;
+      next->up = (at->ifa_flags & IFF_UP) != 0 && linked;
       ++*count;
     }
   }
