@@ -53,7 +53,6 @@ static rw_status take_place(rw_node *node, const rw_placement *placement, rw_err
   rw_text_copy(self.name, sizeof self.name, placement->name);
   if (placement->discovery == RW_DISCOVER_TABLE) {
     RW_TRY(rw_worker_table_digest(node->workers, &self.instance, error));
-    self.generation = 1;
   }
   rw_worker_table_set_self(node->workers, &self);
   return RW_OK;

@@ -68,7 +68,7 @@ static rw_status join_through_coordinator(joining *join, rw_error *error) {
          rw_server_address(agent->server), choice.reason);
   introduce(join, &choice.advertise);
   rw_status status = rw_agent_form(agent, 0, join->deadline, &join->notices, error);
-  if (status == RW_DEADLINE_EXCEEDED && !rw_control_has_joined(agent->control) &&
+  if (status == RW_DEADLINE_EXCEEDED && rw_control_is_unanswered(agent->control) &&
       agent->placement.discovery == RW_DISCOVER_MASTER) {
     rw_error_append(error, "; missing rank 0, which hosts it");
     rw_error_blame(error, 0);

@@ -124,6 +124,7 @@ static rw_status find_peer(rw_client *client, rw_target to, rw_peer **peer, rw_e
 /* Finds the future's peer, and waits until that has room for it. */
 static rw_status find_room(rw_client *client, rw_target to, rw_future *future, rw_error *error) {
   for (bool in_time = true;;) {
+    future->generation = (uint32_t)rw_worker_table_generation(client->node->workers);
     RW_TRY(find_peer(client, to, &future->peer, error));
     const rw_worker_info *worker = &future->peer->worker.info;
     if (future->peer->unsent_bytes[future->lane] < (int64_t)client->node->settings.queue_bytes) {

@@ -26,7 +26,10 @@ static rw_future *find_sent(const rw_connection *connection, uint64_t id) {
 }
 
 static void send_request(rw_connection *connection, rw_future *future, rw_time now) {
-  rw_envelope envelope = {.kind = RW_FRAME_REQUEST, .id = future->id, .function = future->function};
+  rw_envelope envelope = {.kind = RW_FRAME_REQUEST,
+                          .id = future->id,
+                          .function = future->function,
+                          .generation = future->generation};
   if (future->deadline != RW_NEVER) {
     envelope.timeout_us = (uint64_t)(RW_MAX(future->deadline - now, 0) / RW_MICROSECOND) + 1;
   }

@@ -261,7 +261,7 @@ static void tick(rw_peer *peer) {
     peer->pulse.heard = client->watch.awake;
   }
   rw_time silence = rw_watch_silence(&client->watch, &peer->pulse);
-  rw_time patience = settings->heartbeat_timeout;
+  rw_time patience = client->node->patience;
   if (silence > patience && is_supervised(peer)) {
     patience *= SUPERVISED_PATIENCE;
   }

@@ -27,6 +27,7 @@ struct rw_future {
   TAILQ_ENTRY(rw_future) order;
 
   uint64_t id;
+  uint32_t generation;
   rw_buffer *request; /* until it is sent */
   rw_lane lane;
   int64_t cost;

@@ -6,6 +6,7 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/message.h"
+#include "common/membership/worker_table.h"
 #include "common/rpc/runtime.h"
 
 static void unpark(rw_origin *origin) {
@@ -157,6 +158,10 @@ void rw_dispatch_cancel(rw_call *call, const rw_error *reason) {
 static rw_status check_runnable(const rw_call *call, rw_error *error) {
   if (call->function->handler == NULL) {
     return rw_fail(error, RW_NOT_FOUND, "the function is no longer registered");
+  }
+  if (from_member(call) &&
+      call->generation < rw_worker_table_generation(call->origin->server->node->workers)) {
+    return rw_fail(error, RW_ABORTED, "the job regrouped before the call could run: make it again");
   }
   if (call->deadline <= rw_now()) {
     return rw_fail(error, RW_DEADLINE_EXCEEDED,

@@ -54,9 +54,10 @@ struct rw_call {
   rw_function *function;
   rw_buffer *request;
   rw_time deadline;
-  uint64_t id;  /* the origin's own */
-  int64_t cost; /* likewise */
-  int lane;     /* likewise */
+  uint32_t generation; /* a member's, when it made the call */
+  uint64_t id;         /* the origin's own */
+  int64_t cost;        /* likewise */
+  int lane;            /* likewise */
   rw_task task;
   LIST_ENTRY(rw_call) calls;
   /* It is freed when none of these three holds. */

@@ -97,6 +97,7 @@ static rw_status begin_request(caller *from, const rw_envelope *envelope, uint64
   rw_time span = envelope->timeout_us == 0 ? RW_NEVER : rw_span((double)envelope->timeout_us / 1e6);
   rw_call *call = rw_dispatch_begin(&from->origin, function, rw_after(span));
   call->id = envelope->id;
+  call->generation = envelope->generation;
   call->cost = cost;
   call->lane = lane;
   upb_inttable_insert(&from->calls, call->id, upb_value_ptr(call), from->arena);

@@ -229,6 +229,13 @@ bool rw_control_has_joined(rw_control *control) {
   return joined;
 }
 
+bool rw_control_is_unanswered(rw_control *control) {
+  pthread_mutex_lock(&control->lock);
+  bool unanswered = !control->main.joined && !control->main.turned_away;
+  pthread_mutex_unlock(&control->lock);
+  return unanswered;
+}
+
 rw_status rw_control_check_value(rw_control *control, uint64_t size, rw_error *error) {
   uint64_t limit = control->node->settings.max_value;
   pthread_mutex_lock(&control->lock);

@@ -27,6 +27,9 @@ RW_MUST_USE rw_status rw_control_check(rw_control *control, rw_error *error);
 /* Whether the coordinator has ever accepted us. */
 bool rw_control_has_joined(rw_control *control);
 
+/* Whether nothing at all has come from its address. */
+bool rw_control_is_unanswered(rw_control *control);
+
 /* Checks the size of a value against our limit and the coordinator's. */
 RW_MUST_USE rw_status rw_control_check_value(rw_control *control, uint64_t size, rw_error *error);
 

@@ -37,6 +37,7 @@ void rw_question_post(rw_question *question, rw_control *control) {
       rw_message_encode(question->envelope, &rankwire__v1__FromWorker_msg_init, question->arena);
   question->bulk |= rw_buffer_size(message) > RW_MAX_MAIN_MESSAGE;
   question->control = control;
+  question->message = message;
   pthread_mutex_lock(&control->lock);
   TAILQ_INSERT_TAIL(&control->questions, question, questions);
   if (control->fate.code == RW_OK) {
@@ -67,9 +68,10 @@ static rw_status conclude(const rw_question *question, rw_error *error) {
   if (question->response == NULL && control->fate.code != RW_OK) {
     status = rw_fail_with(error, &control->fate);
   } else if (question->response == NULL) {
-    status = rw_fail(error, RW_DEADLINE_EXCEEDED, "the coordinator at %s does not answer (%s)",
+    status = rw_fail(error, RW_DEADLINE_EXCEEDED, "the coordinator at %s %s (%s)",
                      rw_address_format(&uplink->self.coordinator).text,
-                     uplink->welcomed ? "the request may still take effect" : uplink->last_failure);
+                     uplink->turned_away ? "turns us away" : "does not answer",
+                     uplink->joined ? "the request may still take effect" : uplink->last_failure);
   } else if (rankwire_v1_Response_has_failure(question->response)) {
     status = rw_error_from_wire(rankwire_v1_Response_failure(question->response), error);
   }
@@ -77,8 +79,21 @@ static rw_status conclude(const rw_question *question, rw_error *error) {
   return status;
 }
 
+/* Takes the question back if it cannot have left yet, or it would take effect once we connect. */
+static bool retract(const rw_question *question) {
+  rw_control *control = question->control;
+  pthread_mutex_lock(&control->lock);
+  rw_uplink *uplink = question->bulk ? &control->bulk : &control->main;
+  bool unsent = control->fate.code == RW_OK && !uplink->joined;
+  if (unsent) {
+    rw_session_retract(&uplink->session, question->message);
+  }
+  pthread_mutex_unlock(&control->lock);
+  return unsent;
+}
+
 rw_status rw_question_settle(rw_question *question, rw_time deadline, rw_error *error) {
-  if (!rw_question_wait(question, deadline)) {
+  if (!rw_question_wait(question, deadline) && !retract(question)) {
     rw_control *control = question->control;
     rw_question withdrawal;
     rw_question_init(&withdrawal);
@@ -88,9 +103,8 @@ rw_status rw_question_settle(rw_question *question, rw_time deadline, rw_error *
     rw_question_free(&withdrawal);
     /* Only the coordinator knows whether it came in time, and an item that it has popped must not
      * be dropped. If it stays silent, the heartbeat timeout ends this wait. */
-    const rw_settings *settings = &control->node->settings;
-    rw_time patience = RW_MAX(2 * settings->heartbeat_timeout, settings->connect_timeout);
-    rw_question_wait(question, rw_after(rw_control_has_joined(control) ? patience : 0));
+    rw_time patience = RW_MAX(2 * control->node->patience, control->node->settings.connect_timeout);
+    rw_question_wait(question, rw_after(patience));
   }
   return conclude(question, error);
 }

@@ -75,6 +75,7 @@ static bool take_welcome(rw_uplink *uplink, const rankwire_v1_Welcome *welcome) 
   }
   uplink->welcomed = true;
   uplink->joined = true;
+  uplink->turned_away = false;
   uplink->attempts = 0;
   uplink->self.instance = rankwire_v1_Welcome_instance(welcome);
   uplink->in_rank_zero = rankwire_v1_Welcome_in_rank_zero(welcome);
@@ -87,10 +88,18 @@ static bool take_welcome(rw_uplink *uplink, const rankwire_v1_Welcome *welcome) 
   return true;
 }
 
+static bool take_beat(rw_uplink *uplink, const rankwire_v1_Beat *beat) {
+  rw_time timeout = rw_span(rankwire_v1_Beat_heartbeat_timeout(beat));
+  if (timeout > uplink->node->patience && timeout != RW_NEVER) {
+    uplink->node->patience = timeout;
+  }
+  return rw_session_confirm(&uplink->session, rankwire_v1_Beat_received(beat));
+}
+
 static void take_refusal(rw_uplink *uplink, const rankwire_v1_Failure *refusal) {
   rw_error error;
   if (rw_error_from_wire(refusal, &error) == RW_UNAVAILABLE) {
-    uplink->turned_away = true;
+    uplink->refused = true;
     rw_text_copy(uplink->last_failure, sizeof uplink->last_failure, error.message);
   } else {
     end(uplink, &error, NULL);
@@ -107,8 +116,7 @@ static bool take(rw_uplink *uplink, const rankwire_v1_ToWorker *message, size_t 
     case rankwire_v1_ToWorker_kind_welcome:
       return !uplink->welcomed && take_welcome(uplink, rankwire_v1_ToWorker_welcome(message));
     case rankwire_v1_ToWorker_kind_beat:
-      return rw_session_confirm(&uplink->session,
-                                rankwire_v1_Beat_received(rankwire_v1_ToWorker_beat(message)));
+      return take_beat(uplink, rankwire_v1_ToWorker_beat(message));
     default:
       if (rw_session_receive(&uplink->session, size)) {
         send_beat(uplink);
@@ -157,7 +165,8 @@ static void on_probed(void *context, uint64_t after_join, rw_probe_result result
 }
 
 static void plan_retry(rw_uplink *uplink, rw_status code, const char *details) {
-  if (uplink->turned_away || code == RW_CANCELLED || uplink->self.bulk) {
+  uplink->turned_away = uplink->refused;
+  if (uplink->refused || code == RW_CANCELLED || uplink->self.bulk) {
     uplink->rebuffed_since = RW_NEVER;
   } else {
     rw_text_copy(uplink->last_failure, sizeof uplink->last_failure,
@@ -197,7 +206,7 @@ static void dial(rw_uplink *uplink) {
   static const rw_stream_events events = {.received = on_received, .closed = on_closed};
   rw_dial to = {.address = &uplink->self.coordinator, RW_EXPECT_COORDINATOR, RW_PATH_ATTEND};
   uplink->attempts++;
-  uplink->turned_away = false;
+  uplink->refused = false;
   uplink->dialled_at = uplink->watch.awake;
   uplink->stream = rw_stream_dial(uplink->node, &to);
   rw_stream_start(uplink->stream, &events, uplink);
@@ -213,16 +222,16 @@ static bool is_stale(const rw_uplink *uplink) {
     return age > settings->connect_timeout;
   }
   return !uplink->self.bulk &&
-         rw_watch_silence(&uplink->watch, &uplink->pulse) > settings->heartbeat_timeout / 2;
+         rw_watch_silence(&uplink->watch, &uplink->pulse) > uplink->node->patience / 2;
 }
 
 static void advance(rw_uplink *uplink) {
   const rw_settings *settings = &uplink->node->settings;
   rw_time now = uplink->watch.awake;
-  if (rw_watch_take_overdue(&uplink->watch, settings->heartbeat_timeout) != NULL) {
+  if (rw_watch_take_overdue(&uplink->watch, uplink->node->patience) != NULL) {
     char cause[RW_CAUSE_SIZE];
     (void)snprintf(cause, sizeof cause, "it was silent for %g s",
-                   rw_seconds(settings->heartbeat_timeout));
+                   rw_seconds(uplink->node->patience));
     end(uplink, NULL, cause);
   } else if (!uplink->joined && now - settings->connect_timeout > uplink->rebuffed_since) {
     rw_error error;

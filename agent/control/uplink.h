@@ -50,7 +50,8 @@ struct rw_uplink {
 
   rw_stream *stream; /* NULL between attempts */
   bool welcomed;     /* on this stream */
-  bool turned_away;  /* this stream was told to try again */
+  bool refused;      /* this stream was told to try again */
+  bool turned_away;  /* so was the last that ended */
   bool joined;       /* on any stream */
   bool in_rank_zero;
   uint64_t max_value;

@@ -47,7 +47,7 @@ rw_status rw_agent_form(rw_agent *agent, int32_t min_workers, rw_time deadline, 
     /* Nobody calls until everybody has the table, so a handler can rely on it. The others count on
      * us by now, however late it is. */
     rw_agent_arrival(agent, &question, rankwire_v1_Arrival_READY);
-    rw_time grace = rw_after(2 * agent->node->settings.heartbeat_timeout);
+    rw_time grace = rw_after(2 * agent->node->patience);
     rw_status status = ask(agent, &question, RW_MAX(deadline, grace), notices, error);
     bool changed_again =
         status == RW_WORKER_LOST || status == RW_UNAVAILABLE || status == RW_ABORTED;
@@ -58,7 +58,7 @@ rw_status rw_agent_form(rw_agent *agent, int32_t min_workers, rw_time deadline, 
 }
 
 uint64_t rw_agent_generation(const rw_agent *agent) {
-  return rw_worker_table_self(agent->node->workers).generation;
+  return rw_worker_table_generation(agent->node->workers);
 }
 
 rw_status rw_agent_regroup(rw_agent *agent, int32_t min_workers, double timeout,

@@ -25,7 +25,7 @@ typedef enum rw_lane { RW_LANE_SMALL, RW_LANE_LARGE, RW_LANES } rw_lane;
 
 enum {
   RW_FRAME_HEADER_SIZE = 16,
-  RW_FRAME_FIXED_BODY_SIZE = 12,
+  RW_FRAME_FIXED_BODY_SIZE = 16,
   RW_MAX_SMALL_PAYLOAD = 64 * 1024,
 };
 
@@ -36,6 +36,7 @@ typedef struct rw_envelope {
   rw_status code;       /* of a reply; unless RW_OK, its payload is the error's message */
   uint64_t timeout_us;  /* of a request; 0 for none */
   const char *function; /* of a request; never NULL; empty for the default handler */
+  uint32_t generation;  /* of a request: the caller's, when it made the call */
 } rw_envelope;
 
 static inline rw_lane rw_lane_of(uint64_t payload_size) {

@@ -118,8 +118,12 @@ static rw_status begin_message(rw_reader *reader, const header *frame, rw_error 
   }
   char function[RW_MAX_NAME + 1];
   *(char *)mempcpy(function, name, frame->name_size) = '\0';
-  rw_envelope envelope = {(rw_frame_kind)frame->kind, frame->id, rw_status_from_number(frame->code),
-                          get64(body), function};
+  rw_envelope envelope = {(rw_frame_kind)frame->kind,
+                          frame->id,
+                          rw_status_from_number(frame->code),
+                          get64(body),
+                          function,
+                          get32(body + 12)};
   bool wanted = true;
   RW_TRY(reader->events->announced(reader->context, &envelope, total, count, &wanted, error));
   *intake = (rw_intake){.id = frame->id, .code = envelope.code, .left = total};

@@ -64,6 +64,7 @@ static void put_envelope(rw_page *page, const rw_envelope *envelope, const rw_bu
   size_t body_size = RW_FRAME_FIXED_BODY_SIZE + name_size + (count * sizeof(uint64_t));
   put_header(page, envelope->kind, (uint8_t)envelope->code, name_size, body_size, envelope->id);
   uint8_t *out = put32(put64(extend(page, body_size), envelope->timeout_us), count);
+  out = put32(out, envelope->generation);
   out = mempcpy(out, envelope->function, name_size);
   for (size_t i = 0; i < count; i++) {
     out = put64(out, rw_buffer_segment(payload, i).size);

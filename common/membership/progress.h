@@ -17,8 +17,7 @@ typedef struct rw_progress {
 
 void rw_progress_report(rw_progress *progress, uint64_t value, rw_time now);
 
-/* RUNNING or STALLED. Ask only on a sign of life, so that a dead worker is never taken for stalled.
- */
+/* RUNNING or STALLED. */
 rw_worker_state rw_progress_state(const rw_progress *progress, rw_time now, rw_time stall_timeout);
 
 #endif

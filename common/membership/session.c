@@ -25,6 +25,17 @@ void rw_session_keep(rw_session *session, rw_buffer *message) {
   session->sent++;
 }
 
+void rw_session_retract(rw_session *session, const rw_buffer *message) {
+  rw_kept_message *kept = STAILQ_FIRST(&session->kept);
+  while (kept->message != message) {
+    kept = STAILQ_NEXT(kept, next);
+  }
+  STAILQ_REMOVE(&session->kept, kept, rw_kept_message, next);
+  rw_buffer_unref(kept->message);
+  free(kept);
+  session->sent--;
+}
+
 bool rw_session_confirm(rw_session *session, uint64_t count) {
   if (count < session->confirmed || count > session->sent) {
     return false;

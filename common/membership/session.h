@@ -29,6 +29,9 @@ void rw_session_clear(rw_session *session);
 /* Counts a message as sent, and keeps a reference. */
 void rw_session_keep(rw_session *session, rw_buffer *message);
 
+/* Forgets a kept message, of which none can have been sent yet. */
+void rw_session_retract(rw_session *session, const rw_buffer *message);
+
 /* Takes the other end's count. False if that cannot be true. */
 RW_MUST_USE bool rw_session_confirm(rw_session *session, uint64_t count);
 

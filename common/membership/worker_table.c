@@ -30,6 +30,7 @@ typedef struct rows {
 struct rw_worker_table {
   rows rows;
   rw_worker_self self;
+  _Atomic uint64_t generation;
   rw_worker_observer_fn observer;
   void *observer_context;
 };
@@ -288,7 +289,7 @@ void rw_worker_table_replace(rw_worker_table *table, rw_worker_table *next, uint
   rows before = table->rows;
   table->rows = next->rows;
   next->rows = before;
-  table->self.generation = generation;
+  table->generation = generation;
   for (size_t rank = 0; rank < table->rows.capacity && before.count > 0; rank++) {
     const entry *now = table->rows.by_rank[rank];
     const entry *then = now == NULL ? NULL : by_name(&before, now->name);
@@ -302,6 +303,7 @@ void rw_worker_table_replace(rw_worker_table *table, rw_worker_table *next, uint
 rw_status rw_worker_table_copy(rw_worker_table *to, const rw_worker_table *from, rw_error *error) {
   rw_status status = RW_OK;
   lock();
+  to->generation = 1;
   for (size_t rank = 0; rank < from->rows.capacity && status == RW_OK; rank++) {
     if (from->rows.by_rank[rank] != NULL) {
       rw_worker_row row = {0};
@@ -340,6 +342,8 @@ rw_status rw_worker_table_digest(const rw_worker_table *table, uint64_t *digest,
   *digest = sum | 1U;
   return RW_OK;
 }
+
+uint64_t rw_worker_table_generation(const rw_worker_table *table) { return table->generation; }
 
 rw_worker_self rw_worker_table_self(const rw_worker_table *table) {
   lock();

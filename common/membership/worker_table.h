@@ -20,8 +20,7 @@ typedef struct rw_worker_self {
   char name[RW_MAX_NAME + 1];
   uint64_t incarnation;
   uint64_t instance; /* of the job; 0 if not known */
-  uint64_t generation;
-  bool supervised; /* a coordinator is watching the workers, and reports their losses */
+  bool supervised;   /* a coordinator is watching the workers, and reports their losses */
 } rw_worker_self;
 
 /* Looks up `name`, or `rank` if that is NULL. */
@@ -50,6 +49,9 @@ RW_MUST_USE rw_status rw_worker_table_copy(rw_worker_table *to, const rw_worker_
 /* Checks that the ranks are 0 to size - 1, and gives a digest, never 0, of names and addresses. */
 RW_MUST_USE rw_status rw_worker_table_digest(const rw_worker_table *table, uint64_t *digest,
                                              rw_error *error);
+
+/* 0 until rw_worker_table_replace, and 1 for a copy. It takes no lock. */
+uint64_t rw_worker_table_generation(const rw_worker_table *table);
 
 rw_worker_self rw_worker_table_self(const rw_worker_table *table);
 void rw_worker_table_set_self(rw_worker_table *table, const rw_worker_self *self);

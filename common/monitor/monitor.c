@@ -70,6 +70,13 @@ static void tick(rw_timer *ticker) {
   while ((silent = rw_watch_take_overdue(&monitor->watch, monitor->heartbeat_timeout)) != NULL) {
     set_state(monitor, RW_CONTAINER(silent, ward, pulse), RW_LOST);
   }
+  /* Progress may be all that a worker reports, so a stall cannot wait for its next update. */
+  rw_pulse *pulse = monitor->stall_timeout == RW_NEVER ? NULL : TAILQ_FIRST(&monitor->watch.pulses);
+  for (; pulse != NULL; pulse = TAILQ_NEXT(pulse, order)) {
+    ward *who = RW_CONTAINER(pulse, ward, pulse);
+    set_state(monitor, who,
+              rw_progress_state(&who->progress, monitor->watch.awake, monitor->stall_timeout));
+  }
   pthread_mutex_unlock(&monitor->lock);
   rw_timer_start(monitor->watching, ticker, rw_after(monitor->watch.period));
 }

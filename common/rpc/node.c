@@ -34,6 +34,7 @@ rw_status rw_node_create(const rw_options *options, rw_role role, rw_node **node
   RW_TRY(rw_runtime_acquire(error));
   rw_node *created = RW_NEW(rw_node);
   created->settings = settings;
+  created->patience = settings.heartbeat_timeout;
   rw_settings_cleanse(&settings);
   created->workers = rw_worker_table_create();
   rw_status status = equip(created, complete.workers, role, error);

@@ -14,6 +14,7 @@ typedef struct rw_node {
   rw_timers *timers;
   rw_timers *heartbeats; /* a thread for nothing else */
   rw_worker_table *workers;
+  _Atomic rw_time patience; /* the heartbeat timeout: ours, or the job's if that is longer */
   rw_timer trimming;
 } rw_node;
 

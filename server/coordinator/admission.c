@@ -145,8 +145,9 @@ static rw_status check_place(const rw_job *job, const rankwire_v1_Hello *hello,
                              const rw_worker_info *info, bool *late, rw_error *error) {
   const rw_member *namesake = rw_member_named(job, info->name);
   bool asks = rankwire_v1_Hello_join_running(hello);
-  *late = job->generation > 0 && job->config.workers == NULL &&
-          (asks || (namesake != NULL && namesake->row.info.state == RW_LOST));
+  *late =
+      job->generation > 0 && job->config.workers == NULL &&
+      (asks || (namesake != NULL && (namesake->row.info.state == RW_LOST || !namesake->let_in)));
   if (*late && namesake == NULL && job->seat_count >= RW_MAX_WORLD) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "a job takes %d names at most", RW_MAX_WORLD);
   }

@@ -3,6 +3,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "server/coordinator/absentees.h"
 #include "server/coordinator/state.h"
 
 static bool has_rank(const rw_member *member) { return member->row.info.rank != RW_NO_RANK; }
@@ -14,6 +15,7 @@ static bool is_waiting(const rw_member *member) {
 static void end_wait(rw_job *job, rw_member *member, const rw_error *failure) {
   rw_member_respond(job, member, member->regroup.id, failure);
   member->regroup.id = 0;
+  member->regroup.stamp = ++job->last_stamp;
   job->regrouping -= has_rank(member);
 }
 
@@ -63,6 +65,7 @@ static void form(rw_job *job, int32_t size) {
       rw_worker_info *info = &member->row.info;
       info->state = info->state == RW_UNINITED ? RW_RUNNING : info->state;
       info->rank = job->size;
+      member->let_in = true;
       job->members[job->size++] = member;
     }
   }
@@ -123,6 +126,7 @@ rw_status rw_regroup_arrive(rw_job *job, rw_member *member, uint64_t id,
     return rw_fail(error, RW_FAILED_PRECONDITION, "another thread of this worker is regrouping");
   }
   member->regroup.id = id;
+  member->regroup.stamp = ++job->last_stamp;
   member->regroup.min_workers = joining ? 0 : rankwire_v1_Regroup_min_workers(regroup);
   job->regrouping += has_rank(member);
   rw_rounds_review(job);
@@ -130,29 +134,42 @@ rw_status rw_regroup_arrive(rw_job *job, rw_member *member, uint64_t id,
   return RW_OK;
 }
 
+static void describe_shortfall(const rw_job *job, int32_t present, int32_t wanted,
+                               rw_error *answer) {
+  rw_fail(answer, RW_DEADLINE_EXCEEDED, "min_workers is %d, and the job has %d", wanted, present);
+  for (rw_rank rank = 0; rank < job->size; rank++) {
+    const rw_member *former = job->members[rank];
+    if (former->row.info.state == RW_LOST && !is_waiting(job->seats[former->seat])) {
+      rw_fail(answer, answer->code, "%s; nobody has replaced \"%s\"", answer->message,
+              former->row.info.name);
+      return;
+    }
+  }
+}
+
 bool rw_regroup_describe(const rw_job *job, const rw_member *member, uint64_t id,
                          rw_error *answer) {
   if (!is_waiting(member) || member->regroup.id != id) {
     return false;
   }
-  rw_rank_list missing = {0};
+  rw_absentees absent = {.since = member->regroup.stamp};
   for (rw_rank rank = 0; rank < job->size; rank++) {
     const rw_member *other = job->members[rank];
     if (other == NULL || (!is_waiting(other) && !rw_worker_is_gone(other->row.info.state))) {
-      rw_rank_list_add(&missing, rank);
+      rw_absentees_add(&absent, rank, other == NULL ? 0 : other->regroup.stamp);
     }
   }
-  if (missing.count == 0) {
-    int32_t wanted = 0;
-    int32_t present = count_present(job, &wanted);
-    rw_fail(answer, RW_DEADLINE_EXCEEDED, "%d workers are present, and min_workers is %d", present,
-            wanted);
+  int32_t wanted = 0;
+  int32_t present = absent.missing.count > 0 ? 0 : count_present(job, &wanted);
+  present += (int32_t)absent.gave_up.count;
+  if (absent.missing.count == 0 && (absent.gave_up.count == 0 || present < wanted)) {
+    describe_shortfall(job, present, wanted, answer);
   } else {
-    rw_fail(answer, RW_DEADLINE_EXCEEDED, "%d of %zu workers %s; missing %s", job->regrouping,
-            (size_t)job->regrouping + missing.count,
-            job->generation == 0 ? "joined" : "have called regroup",
-            rw_rank_list_format(&missing).text);
-    rw_rank_list_blame(&missing, answer);
+    rw_absentees_describe(&absent, job->size - job->lost - job->completed,
+                          job->generation == 0 ? "joined" : "have called regroup", answer);
+  }
+  if (!has_rank(member)) {
+    rw_error_prefix(answer, "the job is running, and lets a worker in only when it regroups");
   }
   return true;
 }

@@ -73,8 +73,9 @@ bool rw_job_has_completed(const rw_job *job) { return rw_job_has_ended(job) && j
 
 static void send_beat(rw_job *job, rw_line *line) {
   rw_draft draft = rw_draft_begin();
-  rankwire_v1_Beat_set_received(rankwire_v1_ToWorker_mutable_beat(draft.message, draft.arena),
-                                rw_session_report(&line->channel->session));
+  rankwire_v1_Beat *beat = rankwire_v1_ToWorker_mutable_beat(draft.message, draft.arena);
+  rankwire_v1_Beat_set_received(beat, rw_session_report(&line->channel->session));
+  rankwire_v1_Beat_set_heartbeat_timeout(beat, rw_seconds(job->heartbeat_timeout));
   rw_draft_send_once(job, line, draft);
 }
 

@@ -40,6 +40,7 @@ rw_member *rw_member_add(rw_job *job, const rw_worker_row *row) {
   job->seats[member->seat] = member;
   if (row->info.rank != RW_NO_RANK) {
     job->members[row->info.rank] = member;
+    member->let_in = true;
   }
   const char *name = row->info.name;
   if (name[0] != '\0') {

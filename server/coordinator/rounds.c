@@ -6,6 +6,7 @@
 #include "common/base/memory.h"
 #include "common/base/message.h"
 #include "common/base/text.h"
+#include "server/coordinator/absentees.h"
 #include "server/coordinator/state.h"
 
 /* Rounds that may be open at once. Each takes memory for every rank. */
@@ -13,6 +14,7 @@ enum { MAX_ROUNDS = 1024 };
 
 typedef struct place {
   uint64_t request; /* 0 for a worker that has not arrived */
+  uint64_t stamp;   /* of its arrival, or else of its last withdrawal */
   rw_buffer *value;
   int32_t kind;
   rw_rank root;
@@ -26,6 +28,7 @@ struct rw_round {
   char name[RW_MAX_NAME + 1];
   int32_t arrivals;
   int32_t main_threads;
+  uint64_t last_stamp;
   size_t bytes;
   place places[]; /* by rank */
 };
@@ -81,7 +84,7 @@ static void vacate(rw_round *round, place *at) {
   round->main_threads -= at->main_thread;
   round->bytes -= rw_buffer_size(at->value);
   rw_buffer_unref(at->value);
-  *at = (place){0};
+  *at = (place){.stamp = ++round->last_stamp};
 }
 
 /* Answers those that have arrived with `result` or `failure`, unless both are NULL. */
@@ -243,6 +246,7 @@ static rw_status take_place(rw_round *round, rw_rank rank, uint64_t id,
                      "the values are too large together: the limit is 1 GiB, memory allowing");
     }
   }
+  at.stamp = ++round->last_stamp;
   round->places[rank] = at;
   round->arrivals++;
   round->main_threads += at.main_thread;
@@ -283,20 +287,18 @@ bool rw_rounds_describe(const rw_job *job, const rw_member *member, uint64_t id,
   if (round == NULL) {
     return false;
   }
-  rw_rank_list missing = {0};
+  rw_absentees absent = {.since = round->places[member->row.info.rank].stamp};
   for (rw_rank rank = 0; rank < job->size; rank++) {
     if (round->places[rank].request == 0 && state_of(job, rank) != RW_COMPLETED) {
-      rw_rank_list_add(&missing, rank);
+      rw_absentees_add(&absent, rank, round->places[rank].stamp);
     }
   }
-  rw_fail(answer, RW_DEADLINE_EXCEEDED, "%zu of %d workers arrived; missing %s",
-          (size_t)job->size - missing.count, job->size, rw_rank_list_format(&missing).text);
-  rw_rank_list_blame(&missing, answer);
+  rw_absentees_describe(&absent, job->size, "arrived", answer);
   const rw_round *other = NULL;
   LIST_FOREACH (other, &job->rounds, rounds) {
-    if (other->places[missing.ranks[0]].request != 0) {
+    if (other != round && other->places[answer->ranks[0]].request != 0) {
       rw_error_append(answer, "; ");
-      rw_error_append(answer, locate(other, missing.ranks[0]).text);
+      rw_error_append(answer, locate(other, answer->ranks[0]).text);
       break;
     }
   }

@@ -21,6 +21,7 @@ typedef struct rw_channel {
 typedef struct rw_member {
   rw_worker_row row;
   int32_t seat;
+  bool let_in; /* it has had a rank; one that never had leaves its seat open, however it ends */
   SLIST_ENTRY(rw_member) everyone;
   rw_channel main;
   rw_channel bulk;
@@ -38,6 +39,7 @@ typedef struct rw_member {
   /* Its Regroup, unless `id` is 0. */
   struct {
     uint64_t id;
+    uint64_t stamp; /* of its arrival, or else of the end of its last wait */
     int32_t min_workers;
   } regroup;
   LIST_HEAD(, rw_waiter) store_waits;
@@ -64,6 +66,7 @@ struct rw_job {
   int32_t lost;
   int32_t completed;
   int32_t regrouping;
+  uint64_t last_stamp;
   rw_rank first_lost;
   rw_error *failure; /* why the first generation will never form; or NULL */
 

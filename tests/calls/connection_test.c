@@ -140,13 +140,13 @@ Test(connection, a_malformed_frame_ends_only_its_own_stream) {
   await(&entered);
   ASSERT_FAILS(exchange("junk", 4), RW_INVALID_ARGUMENT, "not a rankwire.v1.Frames");
   ASSERT_FAILS(exchange((uint8_t[18]){0x0a, 16, 42}, 18), RW_INVALID_ARGUMENT, "kind 42");
-  ASSERT_FAILS(exchange((uint8_t[30]){0x0a, 28, 2, [6] = 12}, 30), RW_INVALID_ARGUMENT,
+  ASSERT_FAILS(exchange((uint8_t[34]){0x0a, 32, 2, [6] = 16}, 34), RW_INVALID_ARGUMENT,
                "no request");
   /* Nine empty requests cost more than the window. */
-  uint8_t flood[3 + (9 * 28)] = {0x0a, 0xfc, 0x01};
+  uint8_t flood[3 + (9 * 32)] = {0x0a, 0xa0, 0x02};
   for (size_t i = 0; i < 9; i++) {
-    flood[3 + (i * 28)] = 1;
-    flood[3 + (i * 28) + 4] = 12;
+    flood[3 + (i * 32)] = 1;
+    flood[3 + (i * 32) + 4] = 16;
   }
   ASSERT_FAILS(exchange(flood, sizeof flood), RW_INVALID_ARGUMENT, "without credit");
   rw_call_reply(kept, NULL);

@@ -209,9 +209,9 @@ Test(frames, each_malformed_frame_is_named) {
   assert_malformed("kind 7 with a body", (uint8_t[16]){RW_FRAME_PING, [4] = 1}, 16);
   assert_malformed("a body of that size", (uint8_t[16]){RW_FRAME_REQUEST, [7] = 0xff}, 16);
   assert_malformed("a chunk does not belong", (uint8_t[16]){RW_FRAME_CHUNK, [4] = 1}, 16);
-  assert_malformed("does not fit", (uint8_t[28]){RW_FRAME_REQUEST, [4] = 12, [24] = 1}, 28);
-  assert_malformed("NUL", (uint8_t[29]){RW_FRAME_REQUEST, [2] = 1, [4] = 13}, 29);
-  assert_malformed("64 TiB", (uint8_t[36]){RW_FRAME_REQUEST, [4] = 20, [24] = 1, [35] = 0xff}, 36);
+  assert_malformed("does not fit", (uint8_t[32]){RW_FRAME_REQUEST, [4] = 16, [24] = 1}, 32);
+  assert_malformed("NUL", (uint8_t[33]){RW_FRAME_REQUEST, [2] = 1, [4] = 17}, 33);
+  assert_malformed("64 TiB", (uint8_t[40]){RW_FRAME_REQUEST, [4] = 24, [24] = 1, [39] = 0xff}, 40);
 }
 
 Test(frames, damaged_streams_are_refused_or_read_but_never_overrun) {

@@ -1,0 +1,19 @@
+#include "server/coordinator/absentees.h"
+
+#include <stdbool.h>
+
+#include "common/base/error.h"
+
+void rw_absentees_add(rw_absentees *absent, rw_rank rank, uint64_t withdrew) {
+  rw_rank_list_add(withdrew > absent->since ? &absent->gave_up : &absent->missing, rank);
+}
+
+void rw_absentees_describe(const rw_absentees *absent, int32_t expected, const char *verb,
+                           rw_error *error) {
+  bool all_came = absent->missing.count == 0;
+  const rw_rank_list *blamed = all_came ? &absent->gave_up : &absent->missing;
+  rw_fail(error, RW_DEADLINE_EXCEEDED, "%zu of %d workers %s; missing %s%s",
+          (size_t)expected - blamed->count, expected, verb, rw_rank_list_format(blamed).text,
+          all_came ? ", which came and timed out" : "");
+  rw_rank_list_blame(blamed, error);
+}

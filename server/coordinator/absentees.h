@@ -1,0 +1,22 @@
+/* Whom a wait that timed out should blame. Workers that share a timeout withdraw one after the
+ * other, and the last of them must not blame the first. */
+#ifndef RW_SERVER_COORDINATOR_ABSENTEES_H
+#define RW_SERVER_COORDINATOR_ABSENTEES_H
+
+#include "common/base/ranks.h"
+
+/* Stamps put arrivals and withdrawals in order. Start from {.since = ...}. */
+typedef struct rw_absentees {
+  uint64_t since; /* the stamp of the asker's arrival */
+  rw_rank_list missing;
+  rw_rank_list gave_up; /* they were there while the asker was */
+} rw_absentees;
+
+/* `withdrew` is the stamp of that worker's last withdrawal, or 0. */
+void rw_absentees_add(rw_absentees *absent, rw_rank rank, uint64_t withdrew);
+
+/* "6 of 8 workers joined; missing ranks 3, 5". Somebody must be absent. */
+void rw_absentees_describe(const rw_absentees *absent, int32_t expected, const char *verb,
+                           rw_error *error);
+
+#endif
