@@ -12,7 +12,7 @@ static const char version[] = "rankwire 0.1.0\n";
 static const char help[] =
     "Usage: rankwire COMMAND [ARGUMENT]...\n"
     "\n"
-    "  run      start a job of several workers on this host\n"
+    "  run      start the workers of a job, and restart or replace those that fail\n"
     "  status   show the workers of a running job\n"
     "  call     call a function on a worker, and print the reply\n"
     "  certs    make an authority, or a certificate\n"

@@ -17,6 +17,7 @@ static const struct {
     [RW_METHOD_ATTEND] = {RW_PATH_ATTEND, ROLE(WORKER)},
     [RW_METHOD_GET_STATUS] = {RW_PATH_GET_STATUS,
                               ROLE(WORKER) | ROLE(CLIENT) | ROLE(OBSERVER) | ROLE(ADMIN)},
+    [RW_METHOD_FOLLOW] = {RW_PATH_FOLLOW, ROLE(WORKER)},
 };
 
 rw_method rw_method_find(upb_StringView path) {

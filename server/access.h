@@ -11,6 +11,7 @@ typedef enum rw_method {
   RW_METHOD_EXCHANGE,
   RW_METHOD_ATTEND,
   RW_METHOD_GET_STATUS,
+  RW_METHOD_FOLLOW,
   RW_METHODS,
 } rw_method;
 

@@ -14,8 +14,9 @@
 /* These would give a worker another coordinator, place or port. Slurm's and MPI's stay: ours win
  * over them, and programs need them for other things. */
 static const char *const misleading[] = {
-    "RANKWIRE_MASTER=*",   "TORCHELASTIC_*",        "PADDLE_MASTER=*",       "PADDLE_*_ENDPOINT=*",
-    "PADDLE_TRAINER_ID=*", "PADDLE_TRAINERS_NUM=*", "PADDLE_RANK_IN_NODE=*", "PADDLE_LOCAL_RANK=*",
+    "RANKWIRE_MASTER=*",     "TORCHELASTIC_*",      "PADDLE_MASTER=*",
+    "PADDLE_*_ENDPOINT=*",   "PADDLE_TRAINER_ID=*", "PADDLE_TRAINERS_NUM=*",
+    "PADDLE_RANK_IN_NODE=*", "PADDLE_LOCAL_RANK=*", "RANKWIRE_JOIN_RUNNING=*",
 };
 
 /* An envz vector. A failure is remembered, so that it is checked once. */
@@ -57,22 +58,23 @@ static void set_credentials(variables *all, const rw_options *flags) {
   }
 }
 
-static void set_torchrun(variables *all, const rw_environment *environment, rw_rank rank) {
-  int32_t workers = environment->options->workers;
+static void set_torchrun(variables *all, const rw_environment *environment, rw_rank rank,
+                         rw_rank local_rank) {
+  const rw_plan *plan = &environment->options->plan;
   set_number(all, "RANK", rank);
-  set_number(all, "LOCAL_RANK", rank);
+  set_number(all, "LOCAL_RANK", local_rank);
   set_number(all, "ROLE_RANK", rank);
-  set_number(all, "GROUP_RANK", 0);
-  set_number(all, "WORLD_SIZE", workers);
-  set_number(all, "LOCAL_WORLD_SIZE", workers);
-  set_number(all, "ROLE_WORLD_SIZE", workers);
-  set_number(all, "GROUP_WORLD_SIZE", 1);
+  set_number(all, "GROUP_RANK", plan->node_rank);
+  set_number(all, "WORLD_SIZE", rw_plan_world_size(plan));
+  set_number(all, "LOCAL_WORLD_SIZE", plan->workers);
+  set_number(all, "ROLE_WORLD_SIZE", rw_plan_world_size(plan));
+  set_number(all, "GROUP_WORLD_SIZE", plan->nodes);
   set(all, "ROLE_NAME", "default");
-  set(all, "MASTER_ADDR", environment->coordinator.ip);
+  set(all, "MASTER_ADDR", environment->coordinator.host);
   set_number(all, "MASTER_PORT", environment->master_port);
   set(all, "TORCHELASTIC_RUN_ID", environment->job);
-  set_number(all, "TORCHELASTIC_RESTART_COUNT", 0);
-  set_number(all, "TORCHELASTIC_MAX_RESTARTS", 0);
+  set_number(all, "TORCHELASTIC_RESTART_COUNT", environment->restart_count);
+  set_number(all, "TORCHELASTIC_MAX_RESTARTS", plan->max_restarts);
 }
 
 static char **to_array(const variables *all) {
@@ -84,16 +86,22 @@ static char **to_array(const variables *all) {
   return array;
 }
 
-char **rw_environment_for_rank(const rw_environment *environment, rw_rank rank) {
+char **rw_environment_for_worker(const rw_environment *environment, rw_rank local_rank) {
+  const rw_plan *plan = &environment->options->plan;
+  rw_rank rank = (plan->node_rank * plan->workers) + local_rank;
   variables all = {0};
   inherit(&all);
-  set(&all, "RANKWIRE_COORDINATOR", rw_address_format(&environment->coordinator).text);
+  set(&all, "RANKWIRE_COORDINATOR", rw_endpoint_format(&environment->coordinator).text);
   set(&all, "RANKWIRE_JOB", environment->job);
   set_number(&all, "RANKWIRE_RANK", rank);
-  set_number(&all, "RANKWIRE_LOCAL_RANK", rank);
-  set_number(&all, "RANKWIRE_WORLD_SIZE", environment->options->workers);
+  set_number(&all, "RANKWIRE_LOCAL_RANK", local_rank);
+  set_number(&all, "RANKWIRE_WORLD_SIZE", rw_plan_world_size(plan));
+  set_number(&all, "RANKWIRE_RESTART_COUNT", environment->restart_count);
+  if (environment->replacement) {
+    set(&all, "RANKWIRE_JOIN_RUNNING", "1");
+  }
   set_credentials(&all, &environment->options->job);
-  set_torchrun(&all, environment, rank);
+  set_torchrun(&all, environment, rank, local_rank);
   /* Python would hold its output back, since it goes to a pipe. */
   if (getenv("PYTHONUNBUFFERED") == NULL) {
     set(&all, "PYTHONUNBUFFERED", "1");
@@ -103,7 +111,7 @@ char **rw_environment_for_rank(const rw_environment *environment, rw_rank rank) 
   return array;
 }
 
-rw_status rw_environment_choose_port(rw_environment *environment, rw_error *error) {
+static rw_status find_free_port(uint16_t *port, rw_error *error) {
   struct sockaddr_in any = {.sin_family = AF_INET};
   socklen_t size = sizeof any;
   int probe = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
@@ -116,6 +124,13 @@ rw_status rw_environment_choose_port(rw_environment *environment, rw_error *erro
   if (probe >= 0) {
     close(probe);
   }
-  environment->master_port = ntohs(any.sin_port);
+  *port = ntohs(any.sin_port);
   return status;
+}
+
+rw_status rw_environment_choose_port(uint16_t *port, rw_error *error) {
+  for (uint16_t previous = *port; *port == previous;) {
+    RW_TRY(find_free_port(port, error));
+  }
+  return RW_OK;
 }

@@ -9,15 +9,17 @@
 typedef struct rw_environment {
   const rw_run_options *options;
   const char *job;
-  rw_address coordinator;
+  rw_endpoint coordinator;
   uint16_t master_port; /* free for the program's framework to listen on */
+  int32_t restart_count;
+  bool replacement; /* it joins a job that is running */
 } rw_environment;
 
-/* Finds `master_port`. */
-RW_MUST_USE rw_status rw_environment_choose_port(rw_environment *environment, rw_error *error);
+/* Replaces `*port` with another that is free on this host. */
+RW_MUST_USE rw_status rw_environment_choose_port(uint16_t *port, rw_error *error);
 
-/* Ours, less what an outer launcher left in it, plus the place of `rank`. The array ends with NULL
+/* Ours, less what an outer launcher left in it, plus the worker's place. The array ends with NULL
  * and is one allocation, to be released with free(). NULL if memory ran out. */
-char **rw_environment_for_rank(const rw_environment *environment, rw_rank rank);
+char **rw_environment_for_worker(const rw_environment *environment, rw_rank local_rank);
 
 #endif

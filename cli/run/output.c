@@ -117,6 +117,8 @@ static void end_source(rw_output *output, source *from) {
   epoll_ctl(output->epoll, EPOLL_CTL_DEL, from->fd, NULL);
   close(from->fd);
   from->fd = -1;
+  free(from->text);
+  from->text = NULL;
 }
 
 /* Returns whether there may be more to read at once. */

@@ -1,40 +1,82 @@
-/* `rankwire run`: a coordinator, and around it the workers of one job. */
-#include "cli/cli.h"
-#include "cli/run/supervisor.h"
+/* `rankwire run`: the workers of one job on this host, and on node 0 its coordinator. */
+#include <poll.h>
 
-static rw_status listen_locally(rw_coordinator *coordinator, rw_address *address, rw_error *error) {
-  *address = (rw_address){.ip = "127.0.0.1", .port = RW_DEFAULT_PORT};
-  rw_status status = rw_coordinator_listen(coordinator, address, error);
-  if (status == RW_ALREADY_EXISTS) {
-    address->port = 0;
-    status = rw_coordinator_listen(coordinator, address, error);
+#include "cli/cli.h"
+#include "cli/run/nodes/role.h"
+#include "cli/run/supervisor.h"
+#include "common/base/memory.h"
+#include "common/membership/heartbeat.h"
+
+#define TICK (50 * RW_MILLISECOND)
+
+static void dispatch(rw_supervisor *supervisor, rw_node_role *role, const rw_letter *letter) {
+  if (letter->from == NULL && rw_note_is_order(&letter->note)) {
+    rw_supervisor_obey(supervisor, &letter->note);
+    return;
   }
+  role->take(role, letter);
+  if (letter->closed) {
+    rw_tie_release(letter->from);
+  }
+}
+
+static rw_status supervise(const rw_supervision *job, rw_node_role *role, rw_outcome *outcome,
+                           rw_error *error) {
+  rw_supervisor *supervisor = NULL;
+  RW_TRY(rw_supervisor_create(job, &supervisor, error));
+  struct pollfd sources[] = {{.fd = job->guard->signals, .events = POLLIN},
+                             {.fd = rw_mailbox_fd(job->mailbox), .events = POLLIN}};
+  rw_watch clock;
+  rw_watch_init(&clock, TICK);
+  for (rw_time tick_at = 0; !rw_supervisor_finished(supervisor, outcome);) {
+    rw_watch_tick(&clock, rw_now());
+    if (clock.awake >= tick_at) {
+      tick_at = clock.awake + TICK;
+      role->tick(role, clock.awake);
+    }
+    poll(sources, RW_COUNT(sources), TICK / RW_MILLISECOND);
+    /* One letter at a time, so that a signal is seen before the order to restart. */
+    rw_letter letter;
+    if (rw_mailbox_take(job->mailbox, &letter)) {
+      dispatch(supervisor, role, &letter);
+    }
+    rw_supervisor_advance(supervisor);
+  }
+  rw_supervisor_destroy(supervisor);
+  return RW_OK;
+}
+
+static rw_status take_part(rw_supervision job, rw_node *node, rw_outcome *outcome,
+                           rw_error *error) {
+  rw_launcher launcher = {job.environment.options, node, job.mailbox,
+                          rw_ties_create(node, job.mailbox)};
+  rw_node_role *role = NULL;
+  rw_status status = RW_OK;
+  if (launcher.options->plan.node_rank == 0) {
+    status = rw_head_create(&launcher, &role, error);
+  } else {
+    role = rw_follower_create(&launcher);
+  }
+  if (status == RW_OK) {
+    job.environment.job = rw_credentials_self(node->credentials)->job;
+    job.environment.coordinator = role->coordinator;
+    status = supervise(&job, role, outcome, error);
+    rw_ties_finish(launcher.ties);
+    role->destroy(role);
+  }
+  rw_ties_destroy(launcher.ties);
   return status;
 }
 
-static rw_status run_workers(rw_supervision job, const rw_run_options *options, const rw_node *node,
-                             rw_outcome *outcome, rw_error *error) {
-  rw_environment environment = {.options = options,
-                                .job = rw_credentials_self(node->credentials)->job};
-  RW_TRY(listen_locally(job.coordinator, &environment.coordinator, error));
-  RW_TRY(rw_environment_choose_port(&environment, error));
-  rw_cli_say("job \"%s\": %d worker%s, coordinator at %s", environment.job, options->workers,
-             options->workers == 1 ? "" : "s", rw_address_format(&environment.coordinator).text);
-  job.environment = &environment;
-  return rw_supervise(&job, outcome, error);
-}
-
-static rw_status host_job(rw_supervision job, const rw_run_options *options, rw_outcome *outcome,
-                          rw_error *error) {
+static rw_status run_job(rw_supervision job, rw_outcome *outcome, rw_error *error) {
+  RW_TRY(rw_mailbox_create(&job.mailbox, error));
   rw_node *node = NULL;
-  RW_TRY(rw_node_create(&options->job, RW_ROLE_WORKER, &node, error));
-  rw_coordinator_options coordination = {.world_size = options->workers};
-  rw_status status = rw_coordinator_create(node, &coordination, &job.coordinator, error);
+  rw_status status = rw_node_create(&job.environment.options->job, RW_ROLE_WORKER, &node, error);
   if (status == RW_OK) {
-    status = run_workers(job, options, node, outcome, error);
-    rw_coordinator_destroy(job.coordinator);
+    status = take_part(job, node, outcome, error);
+    rw_node_destroy(node);
   }
-  rw_node_destroy(node);
+  rw_mailbox_destroy(job.mailbox);
   return status;
 }
 
@@ -51,26 +93,24 @@ static bool finish_output(const rw_supervision *job, bool told_to_stop, bool *lo
 }
 
 static int launch(const rw_run_options *options, const rw_guard *guard) {
-  rw_supervision job = {.guard = guard};
+  rw_supervision job = {.guard = guard, .environment.options = options};
   rw_error error;
   if (rw_output_create(&job.output, &error) != RW_OK) {
     return rw_cli_failed(&error);
   }
-  rw_outcome outcome = {.failed_first = RW_NO_RANK};
-  rw_status status = host_job(job, options, &outcome, &error);
+  rw_outcome outcome = {0};
+  rw_status status = run_job(job, &outcome, &error);
+  int exit_status = outcome.order.exit_status;
   bool lost = false;
   if (!finish_output(&job, outcome.told_to_stop, &lost)) {
     /* Nobody reads, so a last message might block as well. */
-    return outcome.failed_first != RW_NO_RANK ? outcome.end.exit_status : RW_EXIT_FAILED;
-  }
-  if (status != RW_OK) {
+    lost = true;
+  } else if (status != RW_OK) {
     return rw_cli_failed(&error);
+  } else if (outcome.order.text[0] != '\0') {
+    rw_cli_say("%s", outcome.order.text);
   }
-  if (outcome.failed_first != RW_NO_RANK) {
-    rw_cli_say("rank %d failed first: it %s", outcome.failed_first, outcome.end.how);
-    return outcome.end.exit_status;
-  }
-  return lost ? RW_EXIT_FAILED : RW_EXIT_DONE;
+  return exit_status == RW_EXIT_DONE && lost ? RW_EXIT_FAILED : exit_status;
 }
 
 int rw_cli_run(int argc, char **argv) {

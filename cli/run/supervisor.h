@@ -1,28 +1,40 @@
-/* Starts the workers, watches them, passes signals on, and ends the job when one fails. */
+/* The processes of one node: it starts and ends them as ordered, passes signals on, and reports
+ * through the mailbox. What should follow from an exit is for policy.h. Main thread only. */
 #ifndef RW_CLI_RUN_SUPERVISOR_H
 #define RW_CLI_RUN_SUPERVISOR_H
 
 #include "cli/run/environment.h"
 #include "cli/run/guard.h"
+#include "cli/run/note.h"
 #include "cli/run/output.h"
-#include "cli/run/process.h"
-#include "server/coordinator/coordinator.h"
 
+typedef struct rw_supervisor rw_supervisor;
+
+/* The pointers are borrowed. */
 typedef struct rw_supervision {
   const rw_guard *guard;
-  const rw_environment *environment;
   rw_output *output;
-  rw_coordinator *coordinator;
+  rw_mailbox *mailbox;
+  rw_environment environment;
 } rw_supervision;
 
 typedef struct rw_outcome {
-  rw_rank failed_first; /* RW_NO_RANK if every worker exited with status 0 */
-  rw_process_end end;   /* of that worker */
+  rw_note order; /* an OUTCOME */
   bool told_to_stop;
 } rw_outcome;
 
-/* Returns when no descendant is left. It fails only if a worker cannot be started. */
-RW_MUST_USE rw_status rw_supervise(const rw_supervision *job, rw_outcome *outcome, rw_error *error);
+/* Free it with rw_supervisor_destroy, once it has finished. */
+RW_MUST_USE rw_status rw_supervisor_create(const rw_supervision *job, rw_supervisor **supervisor,
+                                           rw_error *error);
+void rw_supervisor_destroy(rw_supervisor *supervisor);
+
+void rw_supervisor_obey(rw_supervisor *supervisor, const rw_note *order);
+
+/* Acts on the guard's pending signals, on exits, and on the time. */
+void rw_supervisor_advance(rw_supervisor *supervisor);
+
+/* True once the outcome is known and no descendant is left. */
+bool rw_supervisor_finished(const rw_supervisor *supervisor, rw_outcome *outcome);
 
 /* For the time after that: reads the pending signals, and returns whether one asks us to stop. */
 bool rw_supervisor_told_to_stop(const rw_guard *guard);
