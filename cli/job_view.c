@@ -30,20 +30,31 @@ static rw_status find_coordinator(const rw_options *options, rw_endpoint *endpoi
 
 rw_status rw_job_view_open(rw_job_view *view, const rw_options *options, rw_role role,
                            rw_error *error) {
-  rw_endpoint coordinator;
   bool given = false;
-  RW_TRY(find_coordinator(options, &coordinator, &given, error));
+  RW_TRY(find_coordinator(options, &view->coordinator, &given, error));
   RW_TRY(rw_node_create(options, role, &view->node, error));
   view->arena = upb_Arena_New();
-  rw_status status = rw_status_fetch(view->node, &coordinator, view->arena, &view->status, error);
+  rw_status status = rw_job_view_refresh(view, error);
   if (status == RW_UNAVAILABLE && !given) {
     return rw_fail(error, status,
                    "no job answers at %s: give --coordinator the address that `rankwire run` "
                    "printed, or that of the job's RANKWIRE_MASTER",
-                   rw_endpoint_format(&coordinator).text);
+                   rw_endpoint_format(&view->coordinator).text);
   }
-  RW_TRY(status);
+  return status;
+}
+
+rw_status rw_job_view_refresh(rw_job_view *view, rw_error *error) {
+  upb_Arena *arena = upb_Arena_New();
+  rw_status status = rw_status_fetch(view->node, &view->coordinator, arena, &view->status, error);
+  if (status != RW_OK) {
+    upb_Arena_Free(arena);
+    return status;
+  }
+  upb_Arena_Free(view->arena);
+  view->arena = arena;
   view->workers = rankwire_v1_JobStatus_workers(view->status, &view->worker_count);
+  view->candidates = rankwire_v1_JobStatus_candidates(view->status, &view->candidate_count);
   return RW_OK;
 }
 
@@ -63,13 +74,15 @@ void rw_job_view_text(char out[RW_MAX_NAME + 1], upb_StringView text) {
 }
 
 rw_job_row rw_job_view_row(const rw_job_view *view, size_t index) {
-  const rankwire_v1_WorkerStatus *status = view->workers[index];
+  bool member = index < view->worker_count;
+  const rankwire_v1_WorkerStatus *status =
+      member ? view->workers[index] : view->candidates[index - view->worker_count];
+  rw_job_row row = {.rank = member ? (rw_rank)index : RW_NO_RANK};
   const rankwire_v1_Worker *worker = rankwire_v1_WorkerStatus_worker(status);
   if (worker == NULL) {
-    return (rw_job_row){.rank = (rw_rank)index};
+    return row;
   }
-  rw_job_row row = {.rank = rankwire_v1_Worker_rank(worker),
-                    .state = (rw_worker_state)rankwire_v1_Worker_state(worker)};
+  row.state = (rw_worker_state)rankwire_v1_Worker_state(worker);
   rw_job_view_text(row.name, rankwire_v1_Worker_name(worker));
   rw_job_view_text(row.cause, rankwire_v1_Worker_cause(worker));
   upb_StringView ip = rankwire_v1_Worker_ip(worker);

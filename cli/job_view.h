@@ -6,16 +6,21 @@
 
 typedef struct rw_job_view {
   rw_node *node;
+  rw_endpoint coordinator;
   upb_Arena *arena;
   const rankwire_v1_JobStatus *status;
   const rankwire_v1_WorkerStatus *const *workers;
   size_t worker_count;
+  const rankwire_v1_WorkerStatus *const *candidates; /* they wait to be let in by a regroup */
+  size_t candidate_count;
 } rw_job_view;
 
 /* Asks the coordinator that `options` or the variables name, else that of a local `rankwire run`.
  * `view` must be zeroed, and closed even if this fails. */
 RW_MUST_USE rw_status rw_job_view_open(rw_job_view *view, const rw_options *options, rw_role role,
                                        rw_error *error);
+/* Asks again. If that fails, the view stays as it was. */
+RW_MUST_USE rw_status rw_job_view_refresh(rw_job_view *view, rw_error *error);
 void rw_job_view_close(rw_job_view *view);
 
 /* One worker, with text that is safe to print. What is not known yet is empty. */
@@ -29,6 +34,7 @@ typedef struct rw_job_row {
   char progress[32];
 } rw_job_row;
 
+/* The workers come first, and then the candidates, which have RW_NO_RANK. */
 rw_job_row rw_job_view_row(const rw_job_view *view, size_t index);
 
 /* Copies a string from the coordinator, cleaned by rw_text_clean. */

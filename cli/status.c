@@ -1,7 +1,12 @@
-/* `rankwire status`: the worker table, for people or as JSON. */
+/* `rankwire status`: the worker table, for people or as JSON, once or live. */
+#include <errno.h>
 #include <inttypes.h>
+#include <poll.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
 
 #include "cli/cli.h"
 #include "cli/flags.h"
@@ -12,7 +17,10 @@ static const char help[] =
     "Usage: rankwire status [OPTION]...\n"
     "Shows the workers of a running job.\n"
     "\n"
-    "  --json                 print one JSON object\n" RW_COORDINATOR_HELP RW_JOB_HELP;
+    "  --watch                show them twice a second, until Ctrl-C or the job's end\n"
+    "  --json                 print a JSON object, on one line\n" RW_COORDINATOR_HELP RW_JOB_HELP;
+
+enum { WATCH_MILLISECONDS = 500, HEADING_LINES = 2 };
 
 static const char *or_else(const char *text, const char *fallback) {
   return text[0] == '\0' ? fallback : text;
@@ -22,30 +30,72 @@ static rw_address_text address_of(const rw_job_row *row) {
   return row->address.port == 0 ? (rw_address_text){"-"} : rw_address_format(&row->address);
 }
 
-static void print_table(const rw_job_view *view) {
+static void print_summary(const rw_job_view *view) {
+  char job[RW_MAX_NAME + 1];
+  rw_job_view_text(job, rankwire_v1_JobStatus_job(view->status));
+  printf("job \"%s\", generation %" PRIu64, job, rankwire_v1_JobStatus_generation(view->status));
+  size_t counts[RW_LOST + 1] = {0};
+  for (size_t i = 0; i < view->worker_count; i++) {
+    size_t state = rw_job_view_row(view, i).state;
+    if (state < RW_COUNT(counts)) {
+      counts[state]++;
+    }
+  }
+  const char *separator = ":";
+  for (size_t state = 0; state < RW_COUNT(counts); state++) {
+    if (counts[state] > 0) {
+      printf("%s %zu %s", separator, counts[state], rw_worker_state_name((rw_worker_state)state));
+      separator = ",";
+    }
+  }
+  if (view->candidate_count > 0) {
+    printf("; %zu waiting", view->candidate_count);
+  }
+  putchar('\n');
+}
+
+static void print_row(const rw_job_row *row, int name_width, int address_width) {
+  char rank[16] = "-";
+  if (row->rank != RW_NO_RANK) {
+    (void)snprintf(rank, sizeof rank, "%d", row->rank);
+  }
+  char age[sizeof row->heartbeat_age + 1] = "-";
+  if (row->heartbeat_age[0] != '\0') {
+    (void)snprintf(age, sizeof age, "%ss", row->heartbeat_age);
+  }
+  printf("%-4s  %-*s  %-*s  %-9s  %-9s  %s", rank, name_width, or_else(row->name, "-"),
+         address_width, address_of(row).text, rw_worker_state_name(row->state), age,
+         or_else(row->progress, "-"));
+  const char *note = or_else(row->cause, row->rank == RW_NO_RANK ? "waits for a regroup" : "");
+  if (note[0] != '\0') {
+    printf("  (%s)", note);
+  }
+  putchar('\n');
+}
+
+/* `room`, at least 1, is how many lines may follow the heading. Returns the lines printed in all.
+ */
+static size_t print_table(const rw_job_view *view, size_t room) {
+  size_t rows = view->worker_count + view->candidate_count;
+  size_t shown = rows <= room ? rows : room - 1;
   int name_width = (int)strlen("NAME");
   int address_width = (int)strlen("ADDRESS");
-  for (size_t i = 0; i < view->worker_count; i++) {
+  for (size_t i = 0; i < shown; i++) {
     rw_job_row row = rw_job_view_row(view, i);
     name_width = RW_MAX(name_width, (int)strlen(row.name));
     address_width = RW_MAX(address_width, (int)strlen(address_of(&row).text));
   }
+  print_summary(view);
   printf("RANK  %-*s  %-*s  STATE      HEARTBEAT  PROGRESS\n", name_width, "NAME", address_width,
          "ADDRESS");
-  for (size_t i = 0; i < view->worker_count; i++) {
+  for (size_t i = 0; i < shown; i++) {
     rw_job_row row = rw_job_view_row(view, i);
-    char age[sizeof row.heartbeat_age + 1] = "-";
-    if (row.heartbeat_age[0] != '\0') {
-      (void)snprintf(age, sizeof age, "%ss", row.heartbeat_age);
-    }
-    printf("%-4d  %-*s  %-*s  %-9s  %-9s  %s", row.rank, name_width, or_else(row.name, "-"),
-           address_width, address_of(&row).text, rw_worker_state_name(row.state), age,
-           or_else(row.progress, "-"));
-    if (row.cause[0] != '\0') {
-      printf("  (%s)", row.cause);
-    }
-    putchar('\n');
+    print_row(&row, name_width, address_width);
   }
+  if (shown < rows) {
+    printf("and %zu more\n", rows - shown);
+  }
+  return HEADING_LINES + RW_MIN(rows, room);
 }
 
 /* Cleaned text is UTF-8 without control characters, which leaves two characters to escape. */
@@ -65,7 +115,11 @@ static void print_json_text(const char *key, const char *cleaned) {
 }
 
 static void print_json_row(const rw_job_row *row) {
-  printf("{\"rank\": %d, ", row->rank);
+  if (row->rank == RW_NO_RANK) {
+    printf("{\"rank\": null, ");
+  } else {
+    printf("{\"rank\": %d, ", row->rank);
+  }
   print_json_text("name", row->name);
   print_json_text("ip", row->address.ip);
   if (row->address.port == 0) {
@@ -79,6 +133,16 @@ static void print_json_row(const rw_job_row *row) {
          or_else(row->progress, "null"));
 }
 
+static void print_json_rows(const rw_job_view *view, const char *key, size_t first, size_t count) {
+  printf(", \"%s\": [", key);
+  for (size_t i = 0; i < count; i++) {
+    rw_job_row row = rw_job_view_row(view, first + i);
+    printf("%s", i == 0 ? "" : ", ");
+    print_json_row(&row);
+  }
+  putchar(']');
+}
+
 static void print_json(const rw_job_view *view) {
   char text[RW_MAX_NAME + 1];
   putchar('{');
@@ -86,27 +150,98 @@ static void print_json(const rw_job_view *view) {
   print_json_text("tenant", text);
   rw_job_view_text(text, rankwire_v1_JobStatus_job(view->status));
   print_json_text("job", text);
-  printf("\"generation\": %" PRIu64 ", \"workers\": [",
-         rankwire_v1_JobStatus_generation(view->status));
-  for (size_t i = 0; i < view->worker_count; i++) {
-    rw_job_row row = rw_job_view_row(view, i);
-    printf("%s", i == 0 ? "" : ", ");
-    print_json_row(&row);
+  printf("\"generation\": %" PRIu64, rankwire_v1_JobStatus_generation(view->status));
+  print_json_rows(view, "workers", 0, view->worker_count);
+  print_json_rows(view, "candidates", view->worker_count, view->candidate_count);
+  printf("}\n");
+}
+
+/* Prints over the `drawn` lines of the previous table, and returns its own count. A line that
+ * wrapped or scrolled away would spoil that count, so the table is cut to the window. */
+static size_t redraw_table(const rw_job_view *view, size_t drawn, const struct winsize *window) {
+  if (drawn > 0) {
+    printf("\r\033[%zuA\033[J", drawn);
   }
-  printf("]}\n");
+  printf("\033[?7l");
+  /* The window's last line is the cursor's. */
+  drawn = print_table(view, (size_t)RW_MAX(window->ws_row - HEADING_LINES - 1, 1));
+  printf("\033[?7h");
+  return drawn;
+}
+
+/* Returns how many lines the next snapshot may print over. */
+static size_t print_snapshot(const rw_job_view *view, bool json, size_t drawn) {
+  struct winsize window;
+  if (json) {
+    print_json(view);
+  } else if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_row > 0) {
+    return redraw_table(view, drawn, &window);
+  } else {
+    print_table(view, SIZE_MAX);
+    putchar('\n');
+  }
+  return 0;
+}
+
+/* There is nothing to undo, and a coordinator that is slow to answer must not delay the end. */
+static void end_watch(int signal_number) {
+  (void)signal_number;
+  _exit(RW_EXIT_DONE);
+}
+
+static rw_status watch(rw_job_view *view, bool json, rw_error *error) {
+  (void)signal(SIGINT, end_watch);
+  (void)signal(SIGPIPE, end_watch);
+  /* A snapshot leaves in one write, so that it does not flicker. */
+  static char buffer[1 << 16];
+  (void)setvbuf(stdout, buffer, _IOFBF, sizeof buffer);
+  rw_status status = RW_OK;
+  for (size_t drawn = 0; status == RW_OK; status = rw_job_view_refresh(view, error)) {
+    drawn = print_snapshot(view, json, drawn);
+    if (fflush(stdout) != 0) {
+      return rw_fail(error, RW_UNKNOWN, "cannot write to standard output: %s", strerror(errno));
+    }
+    /* With no events asked for, only the reader's going away ends this early. */
+    if (poll(&(struct pollfd){.fd = STDOUT_FILENO}, 1, WATCH_MILLISECONDS) > 0) {
+      return RW_OK;
+    }
+  }
+  if (status != RW_UNAVAILABLE) {
+    return status;
+  }
+  rw_cli_say("the job at %s is gone", rw_endpoint_format(&view->coordinator).text);
+  return RW_OK;
+}
+
+static rw_status show(rw_job_view *view, bool json, bool live, rw_error *error) {
+  if (live) {
+    return watch(view, json, error);
+  }
+  if (json) {
+    print_json(view);
+  } else {
+    print_table(view, SIZE_MAX);
+  }
+  return RW_OK;
 }
 
 int rw_cli_status(int argc, char **argv) {
-  static const struct option flags[] = {
-      {"json", no_argument, NULL, RW_FLAG_OWN}, RW_COORDINATOR_FLAG, RW_JOB_FLAGS};
+  enum { FLAG_JSON = RW_FLAG_OWN, FLAG_WATCH };
+  static const struct option flags[] = {{"json", no_argument, NULL, FLAG_JSON},
+                                        {"watch", no_argument, NULL, FLAG_WATCH},
+                                        RW_COORDINATOR_FLAG,
+                                        RW_JOB_FLAGS};
   rw_options options = RW_OPTIONS_INIT;
-  void (*print)(const rw_job_view *) = print_table;
+  bool json = false;
+  bool live = false;
   for (int flag = 0; (flag = getopt_long(argc, argv, ":h", flags, NULL)) != -1;) {
     if (flag == 'h') {
       return rw_cli_help(help);
     }
-    if (flag == RW_FLAG_OWN) {
-      print = print_json;
+    if (flag == FLAG_JSON) {
+      json = true;
+    } else if (flag == FLAG_WATCH) {
+      live = true;
     } else if (!rw_flags_take(flag, &options)) {
       return rw_cli_bad_option("status", flag, argv);
     }
@@ -119,7 +254,7 @@ int rw_cli_status(int argc, char **argv) {
   rw_error error;
   rw_status status = rw_job_view_open(&view, &options, RW_ROLE_OBSERVER, &error);
   if (status == RW_OK) {
-    print(&view);
+    status = show(&view, json, live, &error);
   }
   rw_job_view_close(&view);
   return status == RW_OK ? RW_EXIT_DONE : rw_cli_failed(&error);

@@ -1,15 +1,30 @@
 """`rankwire status` and `rankwire call`, against real jobs."""
 
+import fcntl
 import json
 import os
 import pty
 import random
 import re
+import select
+import signal
 import socket
+import struct
+import subprocess
+import termios
 import tty
 
 import pytest
-from support.command import Launch, await_addresses, rankwire, serving, succeed, wait_until
+from support.command import (
+    PATIENCE,
+    Launch,
+    await_addresses,
+    binary,
+    rankwire,
+    serving,
+    succeed,
+    wait_until,
+)
 
 ODD_NAME = 'q"uo\\te-é'
 
@@ -34,12 +49,43 @@ def refusing_address():
         yield f"127.0.0.1:{unlistened.getsockname()[1]}"
 
 
+@pytest.fixture
+def watch():
+    """Starts `rankwire status --watch`, which is killed at the end of the test if it still runs."""
+    started = []
+
+    def start(job, *flags, stdout=subprocess.PIPE):
+        command = [binary("cli/rankwire"), "status", "--watch", "--coordinator", job.coordinator]
+        started.append(subprocess.Popen([*command, *flags], stdout=stdout, stderr=subprocess.PIPE))
+        return started[-1]
+
+    yield start
+    for process in started:
+        with process:
+            process.kill()
+
+
+def read_until(descriptor, piece, count=1):
+    shown = b""
+    while shown.count(piece.encode()) < count:
+        assert select.select([descriptor], [], [], PATIENCE)[0], shown
+        more = os.read(descriptor, 1 << 16)
+        assert more, shown
+        shown += more
+    return shown.decode()
+
+
+def ending(process):
+    return process.wait(PATIENCE), process.stderr.read().decode()
+
+
 def call(job, *args, **options):
     return rankwire("call", "--coordinator", job.coordinator, *args, **options)
 
 
 def test_status_shows_a_row_for_each_worker(job):
-    header, *rows = succeed("status", "--coordinator", job.coordinator).splitlines()
+    summary, header, *rows = succeed("status", "--coordinator", job.coordinator).splitlines()
+    assert summary == 'job "default", generation 1: 3 RUNNING'
     assert header.split() == ["RANK", "NAME", "ADDRESS", "STATE", "HEARTBEAT", "PROGRESS"]
     names, addresses = ["worker0", ODD_NAME, "0"], await_addresses(job, 3)
     assert [row.split()[:4] for row in rows] == [
@@ -51,10 +97,62 @@ def test_status_shows_a_row_for_each_worker(job):
 def test_status_as_json(job):
     status = json.loads(succeed("status", "--json", "--coordinator", job.coordinator))
     row = status.pop("workers")[1]
-    assert status == {"tenant": "default", "job": "default", "generation": 1}
+    assert status == {"tenant": "default", "job": "default", "generation": 1, "candidates": []}
     assert row.pop("heartbeat_age") >= 0
     assert f"{row.pop('ip')}:{row.pop('port')}" == await_addresses(job, 3)[1]
     assert row == {"rank": 1, "name": ODD_NAME, "state": "RUNNING", "cause": None, "progress": None}
+
+
+def test_watch_on_a_pipe_prints_plain_tables_until_the_reader_goes(job, watch):
+    watcher = watch(job)
+    shown = read_until(watcher.stdout.fileno(), "\n\n", 2)
+    assert "\x1b" not in shown
+    assert [len(table.splitlines()) for table in shown.split("\n\n")[:2]] == [5, 5]
+    watcher.stdout.close()
+    assert ending(watcher) == (0, "")
+
+
+@pytest.mark.parametrize(("height", "lines", "last"), [(24, 5, "2     0 "), (5, 4, "and 2 more")])
+def test_watch_on_a_terminal_redraws_what_fits_until_ctrl_c(job, watch, height, lines, last):
+    ours, theirs = pty.openpty()
+    tty.setraw(theirs)
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", height, 80, 0, 0))
+    watcher = watch(job, stdout=theirs)
+    frames = read_until(ours, "\x1b[?7h", 2).split(f"\r\x1b[{lines}A\x1b[J")
+    watcher.send_signal(signal.SIGINT)
+    assert ending(watcher) == (0, "")
+    os.close(theirs)
+    os.close(ours)
+    for frame in frames[0], frames[1]:
+        assert frame.count("\n") == lines
+        assert frame.split("\n")[-2].startswith(last)
+
+
+def test_watch_as_json_follows_the_job_to_its_end(launch, watch):
+    job = launch("-n", 2, "cat")
+    watcher = watch(job, "--json")
+    shown = read_until(watcher.stdout.fileno(), "LOST")
+    job.finish()
+    status, log = ending(watcher)
+    assert (status, log) == (0, f"rankwire: the job at {job.coordinator} is gone\n")
+    for line in (shown + watcher.stdout.read().decode()).splitlines():
+        assert len(json.loads(line)["workers"]) == 2
+
+
+def test_watch_shows_a_change(launch, watch, tmp_path):
+    os.mkfifo(tmp_path / "gate")
+    job = launch("-n", 2, "sh", "-c", 'test "$RANK" = 0 || exec <"$0"; exec cat', tmp_path / "gate")
+    output = watch(job).stdout.fileno()
+    assert "generation 0: 2 UNINITED\n" in read_until(output, "\n\n")
+    (tmp_path / "gate").write_text("")
+    read_until(output, "generation 0: 1 UNINITED, 1 LOST\n")
+
+
+def test_watch_reports_a_full_disk(job, watch):
+    with open("/dev/full", "w") as full:
+        status, log = ending(watch(job, stdout=full))
+    assert status == 1
+    assert "cannot write to standard output" in log
 
 
 def test_the_flag_wins_over_the_variables_in_their_order(job, refusing_address):
@@ -71,7 +169,7 @@ def test_with_no_address_the_local_launcher_is_found(job):
     assert succeed("call", "worker0", "whoami") == "worker0"
 
 
-@pytest.mark.parametrize("command", [["status"], ["call", "0", "echo"]])
+@pytest.mark.parametrize("command", [["status"], ["status", "--watch"], ["call", "0", "echo"]])
 def test_a_bad_address_is_named(command, refusing_address):
     for address in (refusing_address, "127.0.0.1:port"):
         done = rankwire(*command, "--coordinator", address)
