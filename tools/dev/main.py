@@ -10,7 +10,7 @@ from typing import NoReturn
 from bench import suites
 from tools.dev import lint, test
 from tools.dev.bazel import Bazel
-from tools.dev.process import DevError, say
+from tools.dev.process import DevError, run, say
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -24,7 +24,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--output_base", metavar="DIR", help="Bazel's output base")
         return command
 
-    add("demo", "run a job of four workers")
+    add("demo", "run a job of four workers, then one that survives a loss")
 
     command = add("test", "run the tests, then again under ASan and UBSan")
     command.add_argument("pattern", nargs="?", help="a part of a test's name or path")
@@ -48,9 +48,14 @@ def _become_bazel(args: list[str]) -> NoReturn:
 
 
 def _become_demo(bazel: Bazel) -> NoReturn:
-    binaries = bazel.build(["//cli:rankwire", "//examples:demo"])
-    launcher = f"{binaries}/cli/rankwire"
-    os.execv(launcher, [launcher, "run", "-n", "4", "--", f"{binaries}/examples/demo"])
+    binaries = bazel.build(["//cli:rankwire", "//examples:demo", "//examples:survive"])
+    launch = [f"{binaries}/cli/rankwire", "run", "-n", "4"]
+    say("four workers call each other (examples/demo.c)")
+    if run([*launch, "--", f"{binaries}/examples/demo"]) != 0:
+        raise DevError("the first job failed")
+    say("one of four workers is killed, and the rest finish its work (examples/survive.c)")
+    flags = ["--elastic", "--max-restarts", "0"]
+    os.execv(launch[0], [*launch, *flags, "--", f"{binaries}/examples/survive"])
 
 
 def _run(argv: list[str]) -> bool:
