@@ -15,6 +15,7 @@ typedef struct probe {
   rw_address address;
   uint64_t token;
   int descriptor; /* -1 between tries */
+  int dial_error;
   int tries_left;
   int periods;
 } probe;
@@ -37,16 +38,23 @@ static void hang_up(probe *attempt) {
   }
 }
 
+static void dial(probe *attempt) {
+  struct sockaddr_storage to;
+  socklen_t size = rw_address_to_socket(&attempt->address, &to);
+  attempt->descriptor = socket(to.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+  bool under_way =
+      attempt->descriptor >= 0 &&
+      (connect(attempt->descriptor, (struct sockaddr *)&to, size) == 0 || errno == EINPROGRESS);
+  attempt->dial_error = under_way ? 0 : errno;
+}
+
 /* 0 if connected, EINPROGRESS if not known yet, or what went wrong. */
 static int connection_error(probe *attempt) {
   if (attempt->descriptor < 0) {
-    struct sockaddr_storage to;
-    socklen_t size = rw_address_to_socket(&attempt->address, &to);
-    attempt->descriptor = socket(to.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    if (attempt->descriptor < 0 ||
-        (connect(attempt->descriptor, (struct sockaddr *)&to, size) != 0 && errno != EINPROGRESS)) {
-      return errno;
-    }
+    dial(attempt);
+  }
+  if (attempt->dial_error != 0) {
+    return attempt->dial_error;
   }
   int failure = EINPROGRESS;
   socklen_t size = sizeof failure;
@@ -127,6 +135,8 @@ void rw_prober_start(rw_prober *prober, const rw_address *address, bool suspect,
                      .token = token,
                      .descriptor = -1,
                      .tries_left = suspect ? SUSPECT_TRIES : 1};
+  /* Now, so that it asks before whatever the caller sends next can lead the process to end. */
+  dial(attempt);
   pthread_mutex_lock(&prober->lock);
   if (STAILQ_EMPTY(&prober->probes)) {
     rw_timer_start(prober->timers, &prober->timer, rw_now());

@@ -196,14 +196,19 @@ void rw_job_probed(rw_job *job, uint64_t incarnation, rw_probe_result result) {
   if (result == RW_PROBE_REFUSED && member->port_answered && member->is_offline) {
     rw_member_set_state(job, member, RW_LOST, "its process has ended, or has closed its port");
   }
-  member->port_answered |= result == RW_PROBE_ANSWERED;
+  if (result == RW_PROBE_ANSWERED && !member->port_answered) {
+    member->port_answered = true;
+    if (member->is_offline) {
+      probe(job, member, true);
+    }
+  }
 }
 
 void rw_job_exited(rw_job *job, rw_rank rank, const char *how) {
   if (rank < 0 || rank >= job->config.world_size) {
     return;
   }
-  rw_member *member = job->seats[rank];
+  rw_member *member = job->generation == 0 ? job->members[rank] : job->seats[rank];
   char cause[RW_CAUSE_SIZE];
   (void)snprintf(cause, sizeof cause, "its process %s%s", how,
                  member == NULL ? " before it joined" : "");
