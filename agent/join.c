@@ -19,7 +19,7 @@ typedef struct joining {
 static rw_status resolve_coordinator(joining *join, rw_error *error) {
   for (;;) {
     rw_status status = rw_endpoint_resolve(&join->coordinator, &join->self.coordinator, error);
-    if (status != RW_UNAVAILABLE || rw_now() >= join->deadline) {
+    if (status != RW_UNAVAILABLE || rw_overdue(join->deadline)) {
       return status;
     }
     rw_notices_give(&join->notices, error->message);

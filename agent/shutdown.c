@@ -28,7 +28,7 @@ static rw_status wait_until_idle(rw_agent *agent, rw_time deadline, uint64_t *to
     }
     RW_TRY(rw_control_check(agent->control, error));
     RW_TRY(rw_worker_table_check_losses(agent->node->workers, error));
-    if (rw_now() >= deadline) {
+    if (rw_overdue(deadline)) {
       return rw_fail(error, RW_DEADLINE_EXCEEDED,
                      "this worker is still handling %zu calls, and waiting for %zu of its own",
                      serving, calling);
@@ -45,7 +45,7 @@ static rw_status report(rw_agent *agent, bool *restless, rw_time deadline, rw_er
   /* From a table, this may be the first time that we need rank 0. */
   rw_time patience = rw_after(agent->node->settings.join_timeout);
   if (!rw_question_wait(&question, RW_MIN(patience, deadline)) &&
-      !rw_control_has_joined(agent->control)) {
+      (rw_interrupted() || !rw_control_has_joined(agent->control))) {
     deadline = 0;
   }
   rw_status status = rw_question_settle(&question, deadline, error);

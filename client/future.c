@@ -178,7 +178,9 @@ bool rw_future_wait(rw_future *future, double seconds) {
 }
 
 rw_status rw_future_result(rw_future *future, rw_buffer **reply, rw_error *error) {
-  rw_future_wait(future, RW_NO_TIMEOUT);
+  if (!rw_future_wait(future, RW_NO_TIMEOUT)) {
+    rw_future_cancel(future); /* the thread was interrupted */
+  }
   if (!future->completed) {
     return rw_runtime_check(error);
   }

@@ -25,10 +25,10 @@ static rw_status ask(rw_agent *agent, rw_question *question, rw_time deadline, r
   rw_question_post(question, agent->control);
   rw_error news;
   while (notices->next < deadline && !rw_question_wait(question, notices->next) &&
-         rw_question_explain(question, &news)) {
+         !rw_interrupted() && rw_question_explain(question, &news)) {
     rw_notices_give(notices, news.message);
   }
-  rw_status status = rw_question_settle(question, deadline, error);
+  rw_status status = rw_question_settle(question, rw_interrupted() ? 0 : deadline, error);
   rw_question_free(question);
   return status;
 }
@@ -51,7 +51,7 @@ rw_status rw_agent_form(rw_agent *agent, int32_t min_workers, rw_time deadline, 
     rw_status status = ask(agent, &question, RW_MAX(deadline, grace), notices, error);
     bool changed_again =
         status == RW_WORKER_LOST || status == RW_UNAVAILABLE || status == RW_ABORTED;
-    if (!changed_again || rw_agent_generation(agent) == 1) {
+    if (!changed_again || rw_interrupted() || rw_agent_generation(agent) == 1) {
       return status;
     }
   }

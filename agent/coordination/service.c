@@ -217,7 +217,7 @@ static rw_status wait_until_idle(rw_service *service, rw_time deadline, uint64_t
     }
     RW_TRY(rw_control_check(service->agent->control, error));
     RW_TRY(rw_worker_table_check_losses(node->workers, error));
-    if (rw_now() >= deadline) {
+    if (rw_overdue(deadline)) {
       return rw_fail(error, RW_DEADLINE_EXCEEDED, "%zu requests are outstanding at this worker",
                      busy);
     }

@@ -388,11 +388,11 @@ static bool poll_as_last_resort(rw_pool *pool, pthread_mutex_t *mutex, rw_time d
 bool rw_pool_wait(rw_pool *pool, pthread_cond_t *condition, pthread_mutex_t *mutex,
                   rw_time deadline) {
   begin_wait(pool);
-  bool signalled = current_lane != NULL && poll_as_last_resort(current_pool, mutex, deadline)
-                       ? rw_now() < deadline
-                       : rw_cond_wait_until(condition, mutex, deadline);
+  if (current_lane == NULL || !poll_as_last_resort(current_pool, mutex, deadline)) {
+    rw_cond_wait_until(condition, mutex, rw_interrupt_wake_time(deadline));
+  }
   end_wait(pool);
-  return signalled;
+  return rw_interrupt_wait_on(mutex, deadline);
 }
 
 void rw_pool_poll_for(rw_pool *pool, const atomic_bool *finished, pthread_mutex_t *mutex,

@@ -10,6 +10,7 @@
 #include <stdatomic.h>
 #include <sys/queue.h>
 
+#include "common/rpc/interrupt.h"
 #include "common/rpc/timers.h"
 
 typedef struct rw_pool rw_pool;
@@ -48,7 +49,8 @@ RW_MUST_USE rw_status rw_pool_check_waiters(rw_error *error);
 bool rw_pool_is_current(const rw_pool *pool);
 
 /* rw_cond_wait_until for any wait that depends on the pool, or that a task might make: the task
- * gives up its slot meanwhile. The pool is not freed under a waiter. */
+ * gives up its slot meanwhile. The pool is not freed under a waiter. It may return
+ * early, and returns false once the deadline has come or the thread has been interrupted. */
 bool rw_pool_wait(rw_pool *pool, pthread_cond_t *condition, pthread_mutex_t *mutex,
                   rw_time deadline);
 void rw_pool_sleep(rw_pool *pool, rw_time deadline);

@@ -1,0 +1,260 @@
+/* The type `Agent`: its life, its table and its membership. */
+#include "python/native/native.h"
+/* The rest come after Python's header. */
+#include <unistd.h>
+
+#include "common/base/error.h"
+#include "common/rpc/runtime.h"
+
+bool py_agent_check(const py_agent *self) {
+  rw_error error;
+  if (rw_runtime_check(&error) != RW_OK ||
+      (self->closed && rw_fail(&error, RW_FAILED_PRECONDITION, "the agent has shut down"))) {
+    py_raise(&error);
+    return false;
+  }
+  return true;
+}
+
+static bool fill_table(rw_worker_table *table, PyObject *rows) {
+  for (Py_ssize_t i = 0; i < PyList_Size(rows); i++) {
+    const char *name = NULL;
+    rw_rank rank = 0;
+    const char *address = NULL;
+    rw_error error;
+    if (!PyArg_ParseTuple(PyList_GetItem(rows, i), "sis:workers", &name, &rank, &address)) {
+      return false;
+    }
+    if (rw_worker_table_add(table, name, rank, address, &error) != RW_OK) {
+      py_raise(&error);
+      return false;
+    }
+  }
+  return true;
+}
+
+static bool parse_options(PyObject *arguments, PyObject *keywords, rw_options *to, PyObject **rows) {
+  static char *names[] = {
+      "name", "rank", "world_size", "local_rank", "job", "master", "coordinator", "workers",
+      "listen", "ifname", "advertise", "transport", "secret", "certs", "insecure", "threads",
+      "connections", "connect_retries", "join_timeout", "connect_timeout", "call_timeout",
+      "close_wait", "heartbeat_timeout", "max_payload", "max_client_payload", "queue_bytes",
+      "max_value", "stall_timeout", "progress_name", "join_running", NULL};
+  int insecure = 0;
+  int join_running = 0;
+  bool parsed = PyArg_ParseTupleAndKeywords(
+      arguments, keywords, "|$siiisssO!sssssspiiidddddkkkkdsp:init", names, &to->name, &to->rank,
+      &to->world_size, &to->local_rank, &to->job, &to->master, &to->coordinator, &PyList_Type, rows,
+      &to->listen, &to->ifname, &to->advertise, &to->transport, &to->secret, &to->certs, &insecure,
+      &to->threads, &to->connections, &to->connect_retries, &to->join_timeout, &to->connect_timeout,
+      &to->call_timeout, &to->close_wait, &to->heartbeat_timeout, &to->max_payload,
+      &to->max_client_payload, &to->queue_bytes, &to->max_value, &to->stall_timeout,
+      &to->progress_name, &join_running);
+  to->insecure = insecure;
+  to->join_running = join_running;
+  return parsed;
+}
+
+/* It keeps the GIL, so that no Python thread uses the environment while gRPC is initialized. */
+static PyObject *agent_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
+  rw_options options = RW_OPTIONS_INIT;
+  PyObject *rows = NULL;
+  if (!parse_options(arguments, keywords, &options, &rows)) {
+    return NULL;
+  }
+  rw_worker_table *table = rows == NULL ? NULL : rw_worker_table_create();
+  options.workers = table;
+  py_agent *self = NULL;
+  if (table == NULL || fill_table(table, rows)) {
+    self = (py_agent *)PyType_GenericAlloc(type, 0);
+  }
+  if (self != NULL) {
+    rw_error error;
+    self->callbacks = PyList_New(0);
+    if (self->callbacks == NULL ||
+        (rw_agent_create(&options, &self->agent, &error) != RW_OK && !py_raise(&error))) {
+      Py_CLEAR(self);
+    }
+  }
+  rw_worker_table_destroy(table);
+  return (PyObject *)self;
+}
+
+/* One that was never closed stays as it is, with its callbacks: the process is exiting. */
+static void agent_free(py_agent *self) {
+  if (self->agent == NULL) {
+    Py_XDECREF(self->callbacks);
+  }
+  py_free_object((PyObject *)self);
+}
+
+static PyObject *agent_close(py_agent *self, PyObject *unused) {
+  (void)unused;
+  if (!py_agent_check(self)) {
+    return NULL;
+  }
+  self->closed = true;
+  while (self->waits > 0) {
+    PyThreadState *thread = PyEval_SaveThread();
+    usleep(1000);
+    PyEval_RestoreThread(thread);
+  }
+  PyThreadState *thread = PyEval_SaveThread();
+  rw_agent_destroy(self->agent);
+  PyEval_RestoreThread(thread);
+  self->agent = NULL;
+  Py_CLEAR(self->callbacks);
+  py_release_pins();
+  Py_RETURN_NONE;
+}
+
+static PyObject *run_step(py_agent *self, rw_status (*step)(rw_agent *, rw_error *)) {
+  py_wait wait;
+  return py_wait_begin(&wait, self) && py_wait_end(&wait, step(self->agent, &wait.error))
+             ? Py_NewRef(Py_None)
+             : NULL;
+}
+
+static PyObject *agent_start(py_agent *self, PyObject *unused) {
+  (void)unused;
+  return run_step(self, rw_agent_start);
+}
+
+static PyObject *agent_leave(py_agent *self, PyObject *unused) {
+  (void)unused;
+  return run_step(self, rw_agent_leave);
+}
+
+static PyObject *agent_shutdown(py_agent *self, PyObject *arguments) {
+  double timeout = 0;
+  py_wait wait;
+  bool done = PyArg_ParseTuple(arguments, "d", &timeout) && py_wait_begin(&wait, self) &&
+              py_wait_end(&wait, rw_agent_shutdown(self->agent, timeout, &wait.error));
+  return done ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *agent_regroup(py_agent *self, PyObject *arguments) {
+  int min_workers = 0;
+  double timeout = 0;
+  uint64_t generation = 0;
+  py_wait wait;
+  bool done = PyArg_ParseTuple(arguments, "id", &min_workers, &timeout) && py_wait_begin(&wait, self) &&
+              py_wait_end(&wait, rw_agent_regroup(self->agent, min_workers, timeout, &generation, &wait.error));
+  return done ? PyLong_FromUnsignedLongLong(generation) : NULL;
+}
+
+static PyObject *agent_generation(py_agent *self, PyObject *unused) {
+  (void)unused;
+  return py_agent_check(self) ? PyLong_FromUnsignedLongLong(rw_agent_generation(self->agent)) : NULL;
+}
+
+static PyObject *agent_progress(py_agent *self, PyObject *arguments) {
+  const char *name = NULL;
+  unsigned long long value = 0;
+  rw_error error;
+  if (!PyArg_ParseTuple(arguments, "zK", &name, &value) || !py_agent_check(self)) {
+    return NULL;
+  }
+  return rw_agent_progress(self->agent, name, value, &error) == RW_OK ? Py_NewRef(Py_None)
+                                                                      : py_raise(&error);
+}
+
+static PyObject *row_of(const rw_worker_info *info) {
+  return Py_BuildValue("sisHs", info->name, info->rank, info->ip, info->port,
+                       rw_worker_state_name(info->state));
+}
+
+static PyObject *agent_worker(py_agent *self, PyObject *arguments) {
+  const char *name = NULL;
+  rw_rank rank = RW_NO_RANK;
+  if (!PyArg_ParseTuple(arguments, "|zi", &name, &rank) || !py_agent_check(self)) {
+    return NULL;
+  }
+  const rw_worker_table *table = rw_agent_workers(self->agent);
+  rw_worker_info info;
+  rw_error error;
+  rw_status status = RW_OK;
+  if (PyTuple_Size(arguments) == 0) {
+    status = rw_worker_table_current(table, &info, &error);
+  } else {
+    status = name != NULL ? rw_worker_table_by_name(table, name, &info, &error)
+                          : rw_worker_table_by_rank(table, rank, &info, &error);
+  }
+  return status == RW_OK ? row_of(&info) : py_raise(&error);
+}
+
+static PyObject *agent_workers(py_agent *self, PyObject *unused) {
+  (void)unused;
+  if (!py_agent_check(self)) {
+    return NULL;
+  }
+  rw_worker_info *infos = NULL;
+  size_t count = 1;
+  for (size_t capacity = 0; capacity < count;) { /* a regroup may grow it meanwhile */
+    capacity = count;
+    free(infos);
+    infos = calloc(capacity, sizeof *infos);
+    if (infos == NULL) {
+      return PyErr_NoMemory();
+    }
+    count = rw_worker_table_all(rw_agent_workers(self->agent), infos, capacity);
+  }
+  PyObject *list = PyList_New((Py_ssize_t)count);
+  for (size_t i = 0; list != NULL && i < count; i++) {
+    PyObject *row = row_of(&infos[i]);
+    if (row == NULL || PyList_SetItem(list, (Py_ssize_t)i, row) != 0) {
+      Py_CLEAR(list);
+    }
+  }
+  free(infos);
+  return list;
+}
+
+static void on_change(const rw_worker_info *worker, const char *cause, void *callback) {
+  PyGILState_STATE state;
+  if (py_enter(&state)) {
+    PyObject *result = PyObject_CallFunction(callback, "Ns", row_of(worker), cause);
+    if (result == NULL) {
+      PyErr_WriteUnraisable(callback);
+    }
+    Py_XDECREF(result);
+    py_leave(state);
+  }
+}
+
+static PyObject *agent_watch(py_agent *self, PyObject *callback) {
+  rw_error error;
+  if (!py_agent_check(self) || PyList_Append(self->callbacks, callback) != 0) {
+    return NULL;
+  }
+  return rw_agent_watch(self->agent, on_change, callback, &error) == RW_OK ? Py_NewRef(Py_None)
+                                                                           : py_raise(&error);
+}
+
+bool py_agent_init(PyObject *module) {
+  static PyMethodDef methods[] = {
+      METHOD("start", agent_start, METH_NOARGS),
+      METHOD("shutdown", agent_shutdown, METH_VARARGS),
+      METHOD("leave", agent_leave, METH_NOARGS),
+      METHOD("close", agent_close, METH_NOARGS),
+      METHOD("worker", agent_worker, METH_VARARGS),
+      METHOD("workers", agent_workers, METH_NOARGS),
+      METHOD("watch", agent_watch, METH_O),
+      METHOD("progress", agent_progress, METH_VARARGS),
+      METHOD("generation", agent_generation, METH_NOARGS),
+      METHOD("regroup", agent_regroup, METH_VARARGS),
+      METHOD("register", py_agent_register, METH_VARARGS),
+      METHOD("call", py_agent_call, METH_VARARGS),
+      METHOD("start_call", py_agent_start_call, METH_VARARGS),
+      METHOD("barrier", py_agent_barrier, METH_VARARGS),
+      METHOD("all_gather", py_agent_all_gather, METH_VARARGS),
+      METHOD("broadcast", py_agent_broadcast, METH_VARARGS),
+      METHOD("store", py_agent_store, METH_VARARGS),
+      {0},
+  };
+  static PyType_Slot slots[] = {
+      {Py_tp_new, agent_new}, {Py_tp_dealloc, agent_free}, {Py_tp_methods, methods}, {0}};
+  static PyType_Spec spec = {"rankwire._native.Agent", sizeof(py_agent), 0, Py_TPFLAGS_DEFAULT, slots};
+  static PyTypeObject *type;
+  return py_add_type(module, &spec, &type);
+}

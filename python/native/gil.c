@@ -1,0 +1,81 @@
+/* Taking the GIL on the library's threads, and releasing it on Python's. */
+#include "python/native/native.h"
+/* The rest come after Python's header. */
+#include <stdatomic.h>
+#include <unistd.h>
+
+#include "common/rpc/runtime.h"
+
+static atomic_bool retired;
+static atomic_int entering;
+
+bool py_enter(PyGILState_STATE *state) {
+  entering++;
+  bool open = !retired;
+  if (open) {
+    *state = PyGILState_Ensure();
+  }
+  entering--;
+  return open;
+}
+
+void py_leave(PyGILState_STATE state) {
+  py_release_pins();
+  PyGILState_Release(state);
+}
+
+/* A thread that asks a finalized interpreter for the GIL crashes. One that already has a thread
+ * state is stopped, as a daemon thread is. */
+PyObject *py_retire(PyObject *module, PyObject *unused) {
+  (void)module;
+  (void)unused;
+  retired = true;
+  PyThreadState *thread = PyEval_SaveThread();
+  while (entering > 0 && !rw_runtime_forked()) {
+    usleep(100);
+  }
+  PyEval_RestoreThread(thread);
+  Py_RETURN_NONE;
+}
+
+static bool run_signal_handlers(rw_interrupt *interrupt) {
+  py_wait *wait = (py_wait *)interrupt;
+  PyEval_RestoreThread(wait->thread);
+  py_release_pins();
+  bool raised = PyErr_CheckSignals() != 0;
+  wait->thread = PyEval_SaveThread();
+  return raised;
+}
+
+bool py_wait_begin(py_wait *wait, py_agent *agent) {
+  if (agent != NULL) {
+    if (!py_agent_check(agent)) {
+      return false;
+    }
+    agent->waits++;
+  }
+  wait->agent = agent;
+  /* Only the main thread runs signal handlers. Another must not ask for the GIL in the middle of a
+   * wait, since an exiting interpreter would stop it there. */
+  wait->interruptible = gettid() == getpid();
+  if (wait->interruptible) {
+    rw_interrupt_push(&wait->interrupt, run_signal_handlers);
+  }
+  wait->thread = PyEval_SaveThread();
+  return true;
+}
+
+bool py_wait_end(py_wait *wait, rw_status status) {
+  PyEval_RestoreThread(wait->thread);
+  if (wait->agent != NULL) {
+    wait->agent->waits--;
+  }
+  if (wait->interruptible && rw_interrupt_pop(&wait->interrupt)) {
+    return false;
+  }
+  py_release_pins();
+  if (status != RW_OK) {
+    py_raise(&wait->error);
+  }
+  return status == RW_OK;
+}

@@ -1,0 +1,172 @@
+/* Python's buffers as ours, and ours as Python's, without copying. */
+#include "python/native/native.h"
+/* The rest come after Python's header. */
+#include <stdatomic.h>
+
+#include "common/base/buffer.h"
+
+/* Up to here the library copies anyway, and to copy at once frees the objects at once. */
+enum { COPY_LIMIT = 64 * 1024 };
+
+/* Writable bytes that belong to `buffer` or to `owner`. */
+typedef struct memory {
+  PyObject ob_base;
+  void *data;
+  Py_ssize_t size;
+  rw_buffer *buffer;
+  PyObject *owner;
+} memory;
+
+static PyTypeObject *memory_type;
+
+static PyObject *memory_new(void *data, Py_ssize_t size, rw_buffer *buffer, PyObject *owner) {
+  memory *self = (memory *)PyType_GenericAlloc(memory_type, 0);
+  if (self != NULL) {
+    self->data = data;
+    self->size = size;
+    self->buffer = rw_buffer_ref(buffer);
+    self->owner = Py_XNewRef(owner);
+  }
+  return (PyObject *)self;
+}
+
+static void memory_free(memory *self) {
+  rw_buffer_unref(self->buffer);
+  Py_XDECREF(self->owner);
+  py_free_object((PyObject *)self);
+}
+
+static int memory_view(memory *self, Py_buffer *view, int flags) {
+  return PyBuffer_FillInfo(view, (PyObject *)self, self->data, self->size, 0, flags);
+}
+
+static Py_ssize_t memory_length(const memory *self) { return self->size; }
+
+bool py_memory_init(PyObject *module) {
+  static PyType_Slot slots[] = {{Py_tp_dealloc, memory_free},
+                                {Py_bf_getbuffer, memory_view},
+                                {Py_sq_length, memory_length},
+                                {0}};
+  static PyType_Spec spec = {"rankwire._native.Memory", sizeof(memory), 0,
+                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+  return py_add_type(module, &spec, &memory_type);
+}
+
+PyObject *py_memory_at(PyObject *module, PyObject *arguments) {
+  (void)module;
+  PyObject *address = NULL;
+  Py_ssize_t size = 0;
+  PyObject *owner = NULL;
+  if (!PyArg_ParseTuple(arguments, "OnO", &address, &size, &owner)) {
+    return NULL;
+  }
+  void *data = PyLong_AsVoidPtr(address);
+  return PyErr_Occurred() != NULL ? NULL : memory_new(data, size, NULL, owner);
+}
+
+static PyObject *to_list(const rw_buffer *buffer, rw_buffer *shared) {
+  PyObject *list = PyList_New((Py_ssize_t)rw_buffer_count(buffer));
+  for (size_t i = 0; list != NULL && i < rw_buffer_count(buffer); i++) {
+    rw_bytes bytes = rw_buffer_segment(buffer, i);
+    PyObject *item = shared != NULL
+                         ? memory_new((void *)bytes.data, (Py_ssize_t)bytes.size, shared, NULL)
+                         : PyBytes_FromStringAndSize(bytes.data, (Py_ssize_t)bytes.size);
+    if (item == NULL || PyList_SetItem(list, (Py_ssize_t)i, item) != 0) {
+      Py_CLEAR(list);
+    }
+  }
+  return list;
+}
+
+PyObject *py_segments(rw_buffer *buffer) { return to_list(buffer, buffer); }
+
+PyObject *py_copies(const rw_buffer *buffer) { return to_list(buffer, NULL); }
+
+/* Views that keep their objects' memory in place. */
+typedef struct pin {
+  struct pin *next;
+  size_t count;
+  Py_buffer views[];
+} pin;
+
+/* The library finishes with memory on any thread and under its locks, where the GIL cannot be had.
+ * So pins wait here for the next thread that passes through the extension. */
+static _Atomic(pin *) finished_pins;
+
+static void finish_pin(void *context) {
+  pin *finished = context;
+  finished->next = finished_pins;
+  while (!atomic_compare_exchange_weak(&finished_pins, &finished->next, finished)) {
+  }
+}
+
+static void release(pin *held) {
+  for (size_t i = 0; i < held->count; i++) {
+    PyBuffer_Release(&held->views[i]);
+  }
+  free(held);
+}
+
+void py_release_pins(void) {
+  for (pin *held = finished_pins == NULL ? NULL : atomic_exchange(&finished_pins, NULL); held != NULL;) {
+    pin *following = held->next;
+    release(held);
+    held = following;
+  }
+}
+
+static rw_buffer *copy_of(const pin *held) {
+  size_t *sizes = calloc(held->count + 1, sizeof *sizes);
+  for (size_t i = 0; sizes != NULL && i < held->count; i++) {
+    sizes[i] = (size_t)held->views[i].len;
+  }
+  rw_buffer *buffer = sizes == NULL ? NULL : rw_buffer_allocate(sizes, held->count);
+  for (size_t i = 0; buffer != NULL && i < held->count; i++) {
+    if (sizes[i] > 0) {
+      memcpy(rw_buffer_writable(buffer, i), held->views[i].buf, sizes[i]);
+    }
+  }
+  free(sizes);
+  return buffer;
+}
+
+static rw_buffer *borrow(pin *held) {
+  rw_bytes *segments = calloc(held->count + 1, sizeof *segments);
+  for (size_t i = 0; segments != NULL && i < held->count; i++) {
+    segments[i] = (rw_bytes){held->views[i].buf, (size_t)held->views[i].len};
+  }
+  rw_buffer *buffer = segments == NULL ? NULL : rw_buffer_wrap(segments, held->count, finish_pin, held);
+  free(segments);
+  return buffer;
+}
+
+rw_buffer *py_buffer(PyObject *list, bool copy) {
+  Py_ssize_t count = PyList_Size(list);
+  if (count < 0) {
+    return NULL;
+  }
+  pin *held = malloc(sizeof *held + ((size_t)count * sizeof(Py_buffer)));
+  if (held == NULL) {
+    PyErr_NoMemory();
+    return NULL;
+  }
+  Py_ssize_t total = 0;
+  for (held->count = 0; held->count < (size_t)count; held->count++) {
+    Py_buffer *view = &held->views[held->count];
+    PyObject *item = PyList_GetItem(list, (Py_ssize_t)held->count);
+    if (item == NULL || PyObject_GetBuffer(item, view, PyBUF_ANY_CONTIGUOUS) != 0) {
+      release(held);
+      return NULL;
+    }
+    total += view->len;
+  }
+  copy = copy || total <= COPY_LIMIT;
+  rw_buffer *buffer = copy ? copy_of(held) : borrow(held);
+  if (copy || buffer == NULL) {
+    release(held);
+  }
+  if (buffer == NULL) {
+    PyErr_NoMemory();
+  }
+  return buffer;
+}

@@ -1,0 +1,36 @@
+"""RPC and coordination for distributed training jobs, over mutual TLS.
+
+::
+
+    import rankwire
+
+    rankwire.init()
+    print(rankwire.rpc_sync(0, pow, args=(2, 10)))
+    rankwire.shutdown()
+"""
+
+from rankwire._calls import rpc_async, rpc_sync
+from rankwire._collectives import all_gather, barrier, broadcast
+from rankwire._errors import (
+    ConfigError,
+    Error,
+    PermissionDenied,
+    RemoteError,
+    SerializationError,
+    Timeout,
+    WorkerLost,
+)
+from rankwire._future import Future
+from rankwire._lifecycle import init, leave, shutdown
+from rankwire._serving import Call, current_call, function
+from rankwire._store import Store, store
+from rankwire._workers import WorkerInfo, generation, me, progress, regroup, watch, worker, workers
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Call", "ConfigError", "Error", "Future", "PermissionDenied", "RemoteError", "SerializationError",
+    "Store", "Timeout", "WorkerInfo", "WorkerLost", "all_gather", "barrier", "broadcast",
+    "current_call", "function", "generation", "init", "leave", "me", "progress", "regroup",
+    "rpc_async", "rpc_sync", "shutdown", "store", "watch", "worker", "workers",
+]

@@ -1,0 +1,137 @@
+"""Python objects as lists of segments: a pickle, and then its out-of-band buffers."""
+
+from __future__ import annotations
+
+import copyreg
+import io
+import pickle
+import traceback
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+
+from rankwire import _tensors
+from rankwire._errors import RemoteError, SerializationError
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from typing_extensions import Buffer
+
+# A smaller buffer is cheaper to copy than to keep apart.
+_SMALLEST_SEGMENT = 1024
+_MAX_SEGMENTS = 65536
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        return _tensors.reduce(value) or NotImplemented
+
+
+class _CloudPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> Any:
+        return _tensors.reduce(value) or super().reducer_override(value)
+
+
+def _dump_with(pickler: type[pickle.Pickler], value: object, most: int) -> list[Buffer]:
+    segments: list[Buffer] = [b""]
+
+    def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if raw.nbytes < _SMALLEST_SEGMENT or len(segments) >= most:
+            return True
+        segments.append(raw)
+        return False
+
+    stream = io.BytesIO()
+    pickler(stream, protocol=5, buffer_callback=keep_in_band).dump(value)
+    segments[0] = stream.getvalue()
+    return segments
+
+
+def describe(error: BaseException) -> str:
+    return traceback.format_exception_only(error)[0].strip()
+
+
+def dumps(value: object, what: str, most_segments: int = _MAX_SEGMENTS) -> list[Buffer]:
+    try:
+        return _dump_with(_Pickler, value, most_segments)
+    except Exception:  # noqa: S110 - cloudpickle copes, or fails for the real reason.
+        pass
+    try:
+        return _dump_with(_CloudPickler, value, most_segments)
+    except Exception as error:
+        raise SerializationError(
+            f"cannot pickle {what} ({describe(error)}): send plain data in its place"
+        ) from error
+
+
+def loads(segments: Sequence[Buffer], what: str) -> Any:
+    try:
+        return pickle.loads(segments[0], buffers=segments[1:])  # noqa: S301
+    except Exception as error:
+        raise SerializationError(
+            f"cannot unpickle {what} ({describe(error)}): every worker must be able to import the "
+            "functions and classes in it, so define them at the top of a module, before init()"
+        ) from error
+
+
+class _RemoteTraceback(Exception):  # noqa: N818
+    """The cause of a remote exception, whose text Python then prints above it."""
+
+
+class _Bare:
+    """Pickles an exception without its constructor, whose parameters may differ from its `args`."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> _tensors.Reduction:
+        return _rebuild_bare, (type(self._error), self._error.args, vars(self._error))
+
+
+def _rebuild_bare(
+    kind: type[BaseException], args: tuple[object, ...], state: dict[str, object]
+) -> BaseException:
+    error: BaseException = copyreg.__newobj__(kind)  # type: ignore[attr-defined]
+    error.args = args
+    vars(error).update(state)
+    return error
+
+
+def _pickle_faithfully(error: BaseException) -> bytes | None:
+    # SystemExit and its kin would end the caller, which is not what the callee meant.
+    for candidate in (error, _Bare(error)) if isinstance(error, Exception) else ():
+        try:
+            (data,) = dumps(candidate, "the exception", most_segments=1)
+            copy = loads([data], "the exception")
+            if type(copy) is type(error) and (candidate is not error or str(copy) == str(error)):
+                return bytes(data)
+        except Exception:  # noqa: S112
+            continue
+    return None
+
+
+def dump_success(result: object) -> list[Buffer]:
+    return dumps((True, result), "the result")
+
+
+def dump_failure(error: BaseException, worker: str) -> list[Buffer]:
+    trace = f'on worker "{worker}"\n' + "".join(traceback.format_exception(error)).rstrip()
+    return dumps((False, (_pickle_faithfully(error), describe(error), trace)), "the exception")
+
+
+def load_outcome(segments: Sequence[Buffer]) -> Any:
+    """Returns the remote function's result, or raises its exception."""
+    succeeded, outcome = loads(segments, "the result")
+    if succeeded:
+        return outcome
+    data, summary, trace = outcome
+    try:
+        error = RemoteError(summary) if data is None else loads([data], "the exception")
+    except SerializationError:
+        error = RemoteError(summary)
+    try:
+        raise error from _RemoteTraceback(trace)
+    finally:
+        del error  # Or this frame and the exception would keep each other alive.

@@ -1,0 +1,272 @@
+"""Running what other workers, and stock gRPC clients, ask for."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import functools
+import inspect
+import json
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, overload
+
+from rankwire import _native, _pickling, _session
+
+PICKLE_FUNCTION = "rankwire.python"
+
+# gRPC's status codes.
+_UNKNOWN, _INVALID_ARGUMENT, _PERMISSION_DENIED = 2, 3, 7
+# How soon a coroutine is cancelled once nobody waits for it.
+_CANCEL_CHECK = 0.1
+
+F = TypeVar("F", bound=Callable[..., Any])
+# Sends a result, or else an exception.
+_Answer = Callable[[Any, BaseException | None], None]
+
+
+@dataclass(frozen=True)
+class Call:
+    """The request that a function is running for.
+
+    Attributes:
+        worker: The name of the worker that called, or None for a caller outside the job.
+        role: The role in the caller's certificate, such as ``"worker"`` or ``"client"``.
+        tenant: The tenant in it.
+        job: The job in it; empty if it holds for every job of the tenant.
+    """
+
+    worker: str | None
+    role: str
+    tenant: str
+    job: str
+    _call: _native.Call = field(repr=False)
+
+    def time_left(self) -> float:
+        """Returns the seconds until the caller's deadline, which may be infinite."""
+        return self._call.time_left()
+
+    def cancelled(self) -> bool:
+        """Returns whether nobody waits for the result any more."""
+        return self._call.cancelled()
+
+
+_running: contextvars.ContextVar[_native.Call | None] = contextvars.ContextVar("call", default=None)
+
+
+def current_call() -> Call | None:
+    """Returns the request that this function is running for, or None if it was called locally."""
+    call = _running.get()
+    return None if call is None else Call(*call.caller(), call)
+
+
+class _Coroutines:
+    """A thread with an event loop, for `async def` functions. It starts with the first."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def submit(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        with self._lock:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                threading.Thread(
+                    target=self._run, args=(self._loop,), name="rankwire-async", daemon=True
+                ).start()
+            asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    @staticmethod
+    def _run(loop: asyncio.AbstractEventLoop) -> None:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.get_loop().run_forever()
+
+    def stop(self) -> None:
+        with self._lock:
+            loop, self._loop = self._loop, None
+        if loop is not None:
+            loop.call_soon_threadsafe(loop.stop)
+
+
+coroutines = _Coroutines()
+os.register_at_fork(after_in_child=coroutines.reset)
+
+
+async def _finish(call: _native.Call, coroutine: Coroutine[Any, Any, Any], answer: _Answer) -> None:
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+
+    def check() -> None:
+        nonlocal timer
+        if task is not None and call.cancelled():
+            task.cancel()
+        else:
+            timer = loop.call_later(_CANCEL_CHECK, check)
+
+    timer = loop.call_later(_CANCEL_CHECK, check)
+    _running.set(call)
+    try:
+        result = await coroutine
+    except BaseException as error:
+        answer(None, error)
+    else:
+        answer(result, None)
+    finally:
+        timer.cancel()
+
+
+def _run(call: _native.Call, work: Callable[[], Any], answer: _Answer) -> None:
+    token = _running.set(call)
+    try:
+        result = work()
+    except BaseException as error:
+        answer(None, error)
+    else:
+        if inspect.iscoroutine(result):
+            coroutines.submit(_finish(call, result, answer))
+        else:
+            answer(result, None)
+    finally:
+        _running.reset(token)
+
+
+def _fail(call: _native.Call, code: int, message: str) -> None:
+    call.fail(code, message.encode(errors="backslashreplace"))
+
+
+def _serve_pickle(
+    session: _session.Session, call: _native.Call, segments: list[_native.Memory], member: bool
+) -> None:
+    if not member:
+        _fail(call, _PERMISSION_DENIED, "only the job's own workers may send pickles")
+        return
+    if not session.allow_pickle:
+        _fail(
+            call,
+            _PERMISSION_DENIED,
+            "this worker has allow_pickle=False: call one of its @rankwire.function by name",
+        )
+        return
+    copy = False
+
+    def work() -> Any:
+        nonlocal copy
+        target, args, kwargs, copy = _pickling.loads(segments, "the function or its arguments")
+        return target(*args, **kwargs)
+
+    def answer(result: Any, error: BaseException | None) -> None:
+        if error is None:
+            try:
+                call.reply(_pickling.dump_success(result), copy)
+            except Exception as failure:
+                answer(None, failure)
+        elif call.cancelled():
+            _fail(call, _UNKNOWN, "cancelled")
+        else:
+            call.reply(_pickling.dump_failure(error, session.agent.worker()[0]), False)
+
+    _run(call, work, answer)
+
+
+@dataclass(frozen=True)
+class Registration:
+    name: str
+    target: Callable[..., Any]
+    raw: bool
+
+    def bind(self, payload: bytes) -> Callable[[], Any]:
+        """Raises ValueError or TypeError for a payload that does not suit the function."""
+        if self.raw:
+            return functools.partial(self.target, payload)
+        given = json.loads(payload) if payload.strip() else []
+        if not isinstance(given, list | dict):
+            raise TypeError("it is neither a JSON array of arguments nor an object of keywords")
+        args, kwargs = (given, {}) if isinstance(given, list) else ([], given)
+        if self._signature is not None:
+            self._signature.bind(*args, **kwargs)
+        return functools.partial(self.target, *args, **kwargs)
+
+    @functools.cached_property
+    def _signature(self) -> inspect.Signature | None:
+        try:
+            return inspect.signature(self.target)
+        except ValueError:  # Some built-in functions have none.
+            return None
+
+    def encode(self, result: Any) -> bytes:
+        if self.raw:
+            return b"" if result is None else bytes(memoryview(result))
+        return json.dumps(result, allow_nan=False).encode()
+
+
+registry: dict[str, Registration] = {}
+
+
+def _serve_named(name: str, call: _native.Call, segments: list[_native.Memory], _: bool) -> None:
+    entry = registry[name]
+    try:
+        work = entry.bind(b"".join(segments))
+    except (ValueError, TypeError, RecursionError) as error:
+        _fail(call, _INVALID_ARGUMENT, f'the request does not suit "{name}": {error}')
+        return
+
+    def answer(result: Any, error: BaseException | None) -> None:
+        if error is not None:
+            _fail(call, _UNKNOWN, _pickling.describe(error))
+            return
+        try:
+            call.reply([entry.encode(result)], False)
+        except Exception as failure:
+            form = "bytes" if entry.raw else "what JSON can hold"
+            _fail(call, _UNKNOWN, f'"{name}" must return {form}: {failure}')
+
+    _run(call, work, answer)
+
+
+def _register(session: _session.Session, name: str) -> None:
+    session.agent.register(name, functools.partial(_serve_named, name))
+
+
+def serve(session: _session.Session) -> None:
+    session.agent.register(PICKLE_FUNCTION, functools.partial(_serve_pickle, session))
+    for name in list(registry):
+        _register(session, name)
+
+
+@overload
+def function(target: F, /) -> F: ...
+@overload
+def function(*, name: str | None = None, raw: bool = False) -> Callable[[F], F]: ...
+def function(
+    target: F | None = None, /, *, name: str | None = None, raw: bool = False
+) -> F | Callable[[F], F]:
+    """Makes a function callable by name, from ``rankwire call`` and any gRPC client.
+
+    Its request is JSON: an array of positional arguments, or an object of keywords. Its reply is
+    the result as JSON. Decorate before `init`, so that it is there for the first caller. A later
+    function of the same name takes the place of the earlier.
+
+    Args:
+        target: The function, which may be ``async def``. It is returned as it is.
+        name: The name to serve it under; by default, its own.
+        raw: It takes the request's bytes, and returns the reply's.
+    """
+
+    def decorate(decorated: F) -> F:
+        key = decorated.__name__ if name is None else name
+        if not (key.isprintable() and 0 < len(key.encode()) < 256) or key.startswith("rankwire."):
+            raise ValueError(
+                f'cannot serve {key!r}: use 1 to 255 printable bytes, not starting with "rankwire."'
+            )
+        known = key in registry
+        registry[key] = Registration(key, decorated, raw)
+        session = _session.peek()
+        if session is not None and not known:
+            _register(session, key)
+        return decorated
+
+    return decorate if target is None else decorate(target)

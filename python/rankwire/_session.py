@@ -1,0 +1,89 @@
+"""This process's agent."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rankwire import _native
+from rankwire._errors import Error, from_status
+
+# How long an ending waits for handlers that are still running, before it leaves them to finish.
+_CLOSE_WAIT = 2.0
+
+
+@dataclass(frozen=True)
+class Session:
+    agent: _native.Agent
+    allow_pickle: bool
+
+
+_lock = threading.Lock()
+_current: Session | None = None
+_absence = "Rankwire is not initialized: call rankwire.init() first"
+
+
+def misuse(message: str) -> Error:
+    return from_status("FAILED_PRECONDITION", message)
+
+
+def seconds(timeout: float | None) -> float:
+    """Returns a timeout as the C library takes it, where 0 means the default."""
+    if timeout is None:
+        return 0.0
+    if not timeout >= 0:
+        raise ValueError(f"the timeout is {timeout}: give a number of seconds, or None")
+    return timeout or 1e-9
+
+
+def peek() -> Session | None:
+    return _current
+
+
+def current() -> Session:
+    session = _current
+    if session is None:
+        raise misuse(_absence)
+    return session
+
+
+def begin(create: Callable[[], Session]) -> Session:
+    global _current  # noqa: PLW0603
+    with _lock:
+        if _current is not None:
+            raise misuse("Rankwire is initialized already: call rankwire.shutdown() before init()")
+        _current = create()
+        return _current
+
+
+def end(session: Session, absence: str) -> None:
+    """Frees a session whose agent is not running. Later uses are told `absence`."""
+    global _current, _absence  # noqa: PLW0603
+    with _lock:
+        if _current is not session:
+            return
+        _current, _absence = None, absence
+    closer = threading.Thread(target=session.agent.close, name="rankwire-close", daemon=True)
+    try:
+        closer.start()
+    except RuntimeError:  # The interpreter is exiting, and starts no more threads.
+        return
+    closer.join(_CLOSE_WAIT)
+
+
+def _after_fork() -> None:
+    global _current, _absence, _lock  # noqa: PLW0603
+    _lock = threading.Lock()
+    if _current is not None:
+        _current = None
+        _absence = (
+            "this process was forked while an agent was live, so it cannot use Rankwire: fork "
+            "before init() or after shutdown(), or spawn the process instead"
+        )
+
+
+os.register_at_fork(after_in_child=_after_fork)
+atexit.register(_native.retire)

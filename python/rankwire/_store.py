@@ -1,0 +1,112 @@
+"""The job's key-value store."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from rankwire import _native, _session
+
+Value = bytes | bytearray | memoryview | str
+
+
+def _to_bytes(value: Value) -> bytes:
+    if isinstance(value, str):
+        return value.encode()
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise TypeError(f"a value is bytes or a str, not {type(value).__name__}: encode it first")
+    return bytes(value)
+
+
+class Store:
+    """Bytes by key, held by the coordinator. It outlives a regroup, but not the job.
+
+    Every operation is atomic, and applied once. A `str` value is stored as UTF-8. A wait raises
+    `Timeout` after `timeout` seconds, by default the call timeout; a loss does not end it.
+    """
+
+    def __init__(self, agent: _native.Agent) -> None:
+        self._agent = agent
+
+    def _ask(
+        self,
+        operation: str,
+        keys: str | Iterable[str],
+        values: Iterable[Value] = (),
+        amount: int = 0,
+        timeout: float | None = None,
+    ) -> tuple[bool, int, list[bytes]]:
+        return self._agent.store(
+            operation,
+            tuple(keys) if isinstance(keys, Iterable) and not isinstance(keys, str | bytes) else (keys,),
+            tuple(map(_to_bytes, values)),
+            amount,
+            _session.seconds(timeout),
+        )
+
+    def set(self, key: str, value: Value) -> None:
+        """Sets a key's value."""
+        self._ask("set", [key], [value])
+
+    def multi_set(self, keys: Iterable[str], values: Iterable[Value]) -> None:
+        """Sets the values of several keys at one instant."""
+        self._ask("set", keys, values)
+
+    def get(self, key: str, timeout: float | None = None) -> bytes:
+        """Returns a key's value, once it has one."""
+        return self._ask("get", [key], timeout=timeout)[2][0]
+
+    def multi_get(self, keys: Iterable[str], timeout: float | None = None) -> list[bytes]:
+        """Returns the values of several keys, once all have one."""
+        return self._ask("get", keys, timeout=timeout)[2]
+
+    def check(self, keys: str | Iterable[str]) -> bool:
+        """Returns whether each key has a value, or a queue that is not empty."""
+        return self._ask("check", keys)[0]
+
+    def wait(self, keys: str | Iterable[str], timeout: float | None = None) -> None:
+        """Waits until `check` would return True."""
+        self._ask("wait", keys, timeout=timeout)
+
+    def add(self, key: str, amount: int = 1) -> int:
+        """Adds to a value that is kept as decimal text, and returns the sum. A missing one is 0."""
+        return self._ask("add", [key], amount=amount)[1]
+
+    def append(self, key: str, value: Value) -> None:
+        """Appends to a value. A missing one counts as empty."""
+        self._ask("append", [key], [value])
+
+    def compare_set(self, key: str, expected: Value, desired: Value) -> bytes | None:
+        """Sets `desired` if the value is `expected`, where a missing one counts as empty.
+
+        Returns the value afterwards, or None if there is none.
+        """
+        return next(iter(self._ask("compare_set", [key], [expected, desired])[2]), None)
+
+    def delete(self, key: str) -> bool:
+        """Deletes a key's value, and returns whether it had one."""
+        return self._ask("delete", [key])[0]
+
+    def key_count(self) -> int:
+        """Returns how many keys have a value."""
+        return self._ask("key_count", [])[1]
+
+    def queue_push(self, key: str, value: Value) -> None:
+        """Adds an item to the queue that each key has beside its value."""
+        self._ask("queue_push", [key], [value])
+
+    def queue_pop(self, key: str, timeout: float | None = None) -> bytes:
+        """Takes the oldest item, once there is one."""
+        return self._ask("queue_pop", [key], timeout=timeout)[2][0]
+
+    def queue_try_pop(self, key: str) -> bytes | None:
+        """Takes the oldest item, or returns None if there is none."""
+        return next(iter(self._ask("queue_try_pop", [key])[2]), None)
+
+    def queue_size(self, key: str) -> int:
+        """Returns how many items the queue holds."""
+        return self._ask("queue_size", [key])[1]
+
+
+def store() -> Store:
+    """Returns the job's store."""
+    return Store(_session.current().agent)

@@ -1,0 +1,87 @@
+"""The job's workers, and changes among them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import NamedTuple, SupportsIndex, TypeVar
+
+from rankwire import _session
+
+
+class WorkerInfo(NamedTuple):
+    """One worker, as it was when it was looked up.
+
+    Attributes:
+        name: It never changes.
+        rank: It may change at a regroup. It is -1 for a worker that waits to be let in.
+        ip: Where it listens.
+        port: Likewise.
+        state: ``"UNINITED"``, ``"RUNNING"``, ``"STALLED"``, ``"COMPLETED"`` or ``"LOST"``.
+    """
+
+    name: str
+    rank: int
+    ip: str
+    port: int
+    state: str = "UNINITED"
+
+
+Target = str | SupportsIndex | WorkerInfo
+Watcher = TypeVar("Watcher", bound=Callable[[WorkerInfo, str], object])
+
+
+def locate(to: Target) -> tuple[str | None, int]:
+    """Returns a name, or else a rank."""
+    name = to if isinstance(to, str) else getattr(to, "name", None)
+    if isinstance(name, str):
+        return name, -1
+    if not isinstance(to, SupportsIndex):
+        raise TypeError(f"a worker is given by its name, its rank or its WorkerInfo, not {to!r}")
+    return None, operator.index(to)
+
+
+def me() -> WorkerInfo:
+    """Returns this worker."""
+    return WorkerInfo(*_session.current().agent.worker())
+
+
+def worker(which: Target) -> WorkerInfo:
+    """Returns the worker of this name or rank."""
+    return WorkerInfo(*_session.current().agent.worker(*locate(which)))
+
+
+def workers() -> list[WorkerInfo]:
+    """Returns every worker of the current generation, in rank order."""
+    return [WorkerInfo(*row) for row in _session.current().agent.workers()]
+
+
+def watch(callback: Watcher) -> Watcher:
+    """Has ``callback(worker, cause)`` told of each change of a worker's state, until the shutdown.
+
+    It is called in order, on one of Rankwire's threads. `cause` says how a worker was lost, and is
+    otherwise empty. Returns `callback`, so it can be a decorator.
+    """
+    _session.current().agent.watch(lambda row, cause: callback(WorkerInfo(*row), cause))
+    return callback
+
+
+def progress(step: int, name: str | None = None) -> None:
+    """Reports this worker's counter. With ``init(stall_timeout=)``, one that stops is ``STALLED``."""
+    if not 0 <= operator.index(step) < 1 << 64:
+        raise ValueError(f"the step is {step}: count from 0, in 64 bits")
+    _session.current().agent.progress(name, operator.index(step))
+
+
+def generation() -> int:
+    """Returns 1 after `init`, and one more after each `regroup`."""
+    return _session.current().agent.generation()
+
+
+def regroup(min_workers: int | None = None, timeout: float | None = None) -> int:
+    """Agrees on the next generation, as after a loss, and returns its number.
+
+    It returns when every live worker has called it and, with those that wait to be let in, they
+    are at least `min_workers`. Names stay, and ranks are dense again: read yours from `me`.
+    """
+    return _session.current().agent.regroup(min_workers or 0, _session.seconds(timeout))
