@@ -1,10 +1,9 @@
 /* The type `Agent`: its life, its table and its membership. */
-#include "python/native/native.h"
-/* The rest come after Python's header. */
 #include <unistd.h>
 
 #include "common/base/error.h"
 #include "common/rpc/runtime.h"
+#include "python/native/native.h"
 
 bool py_agent_check(const py_agent *self) {
   rw_error error;
@@ -33,13 +32,39 @@ static bool fill_table(rw_worker_table *table, PyObject *rows) {
   return true;
 }
 
-static bool parse_options(PyObject *arguments, PyObject *keywords, rw_options *to, PyObject **rows) {
-  static char *names[] = {
-      "name", "rank", "world_size", "local_rank", "job", "master", "coordinator", "workers",
-      "listen", "ifname", "advertise", "transport", "secret", "certs", "insecure", "threads",
-      "connections", "connect_retries", "join_timeout", "connect_timeout", "call_timeout",
-      "close_wait", "heartbeat_timeout", "max_payload", "max_client_payload", "queue_bytes",
-      "max_value", "stall_timeout", "progress_name", "join_running", NULL};
+static bool parse_options(PyObject *arguments, PyObject *keywords, rw_options *to,
+                          PyObject **rows) {
+  static char *names[] = {"name",
+                          "rank",
+                          "world_size",
+                          "local_rank",
+                          "job",
+                          "master",
+                          "coordinator",
+                          "workers",
+                          "listen",
+                          "ifname",
+                          "advertise",
+                          "transport",
+                          "secret",
+                          "certs",
+                          "insecure",
+                          "threads",
+                          "connections",
+                          "connect_retries",
+                          "join_timeout",
+                          "connect_timeout",
+                          "call_timeout",
+                          "close_wait",
+                          "heartbeat_timeout",
+                          "max_payload",
+                          "max_client_payload",
+                          "queue_bytes",
+                          "max_value",
+                          "stall_timeout",
+                          "progress_name",
+                          "join_running",
+                          NULL};
   int insecure = 0;
   int join_running = 0;
   bool parsed = PyArg_ParseTupleAndKeywords(
@@ -138,14 +163,17 @@ static PyObject *agent_regroup(py_agent *self, PyObject *arguments) {
   double timeout = 0;
   uint64_t generation = 0;
   py_wait wait;
-  bool done = PyArg_ParseTuple(arguments, "id", &min_workers, &timeout) && py_wait_begin(&wait, self) &&
-              py_wait_end(&wait, rw_agent_regroup(self->agent, min_workers, timeout, &generation, &wait.error));
+  bool done =
+      PyArg_ParseTuple(arguments, "id", &min_workers, &timeout) && py_wait_begin(&wait, self) &&
+      py_wait_end(&wait,
+                  rw_agent_regroup(self->agent, min_workers, timeout, &generation, &wait.error));
   return done ? PyLong_FromUnsignedLongLong(generation) : NULL;
 }
 
 static PyObject *agent_generation(py_agent *self, PyObject *unused) {
   (void)unused;
-  return py_agent_check(self) ? PyLong_FromUnsignedLongLong(rw_agent_generation(self->agent)) : NULL;
+  return py_agent_check(self) ? PyLong_FromUnsignedLongLong(rw_agent_generation(self->agent))
+                              : NULL;
 }
 
 static PyObject *agent_progress(py_agent *self, PyObject *arguments) {
@@ -254,7 +282,8 @@ bool py_agent_init(PyObject *module) {
   };
   static PyType_Slot slots[] = {
       {Py_tp_new, agent_new}, {Py_tp_dealloc, agent_free}, {Py_tp_methods, methods}, {0}};
-  static PyType_Spec spec = {"rankwire._native.Agent", sizeof(py_agent), 0, Py_TPFLAGS_DEFAULT, slots};
+  static PyType_Spec spec = {"rankwire._native.Agent", sizeof(py_agent), 0, Py_TPFLAGS_DEFAULT,
+                             slots};
   static PyTypeObject *type;
   return py_add_type(module, &spec, &type);
 }

@@ -103,7 +103,8 @@ PyObject *py_agent_call(py_agent *self, PyObject *arguments) {
 
 PyObject *py_agent_start_call(py_agent *self, PyObject *arguments) {
   outgoing call;
-  pending *started = parse_call(arguments, &call) ? (pending *)PyType_GenericAlloc(pending_type, 0) : NULL;
+  pending *started =
+      parse_call(arguments, &call) ? (pending *)PyType_GenericAlloc(pending_type, 0) : NULL;
   if (started == NULL) {
     rw_buffer_unref(call.request);
     return NULL;
@@ -145,7 +146,8 @@ static bool check_open(const incoming *self) {
 static PyObject *incoming_reply(incoming *self, PyObject *arguments) {
   PyObject *segments = NULL;
   int copy = 0;
-  rw_buffer *reply = PyArg_ParseTuple(arguments, "Op", &segments, &copy) ? py_buffer(segments, copy) : NULL;
+  rw_buffer *reply =
+      PyArg_ParseTuple(arguments, "Op", &segments, &copy) ? py_buffer(segments, copy) : NULL;
   bool open = reply != NULL && check_open(self);
   if (open) {
     rw_call_reply(self->call, reply);
@@ -234,10 +236,14 @@ bool py_calls_init(PyObject *module) {
                                            METHOD("time_left", incoming_time_left, METH_NOARGS),
                                            METHOD("cancelled", incoming_cancelled, METH_NOARGS),
                                            {0}};
-  static PyType_Slot pending_slots[] = {{Py_tp_dealloc, pending_free}, {Py_tp_methods, pending_methods}, {0}};
-  static PyType_Slot incoming_slots[] = {{Py_tp_dealloc, incoming_free}, {Py_tp_methods, incoming_methods}, {0}};
-  static PyType_Spec pending_spec = {"rankwire._native.Pending", sizeof(pending), 0, FLAGS, pending_slots};
-  static PyType_Spec incoming_spec = {"rankwire._native.Call", sizeof(incoming), 0, FLAGS, incoming_slots};
+  static PyType_Slot pending_slots[] = {
+      {Py_tp_dealloc, pending_free}, {Py_tp_methods, pending_methods}, {0}};
+  static PyType_Slot incoming_slots[] = {
+      {Py_tp_dealloc, incoming_free}, {Py_tp_methods, incoming_methods}, {0}};
+  static PyType_Spec pending_spec = {"rankwire._native.Pending", sizeof(pending), 0, FLAGS,
+                                     pending_slots};
+  static PyType_Spec incoming_spec = {"rankwire._native.Call", sizeof(incoming), 0, FLAGS,
+                                      incoming_slots};
   return py_add_type(module, &pending_spec, &pending_type) &&
          py_add_type(module, &incoming_spec, &incoming_type);
 }

@@ -1,7 +1,6 @@
 /* The collectives and the store of an `Agent`. */
-#include "python/native/native.h"
-/* The rest come after Python's header. */
 #include "common/base/error.h"
+#include "python/native/native.h"
 
 PyObject *py_agent_barrier(py_agent *self, PyObject *arguments) {
   const char *name = NULL;
@@ -26,8 +25,9 @@ static PyObject *exchange(py_agent *self, PyObject *arguments, bool from_root) {
   bool done = value != NULL && py_wait_begin(&wait, self);
   if (done) {
     rw_status status =
-        from_root ? rw_agent_broadcast(self->agent, name, root, value, timeout, &result, &wait.error)
-                  : rw_agent_all_gather(self->agent, name, value, timeout, &result, &wait.error);
+        from_root
+            ? rw_agent_broadcast(self->agent, name, root, value, timeout, &result, &wait.error)
+            : rw_agent_all_gather(self->agent, name, value, timeout, &result, &wait.error);
     done = py_wait_end(&wait, status);
   }
   PyObject *segments = done ? py_segments(result) : NULL;
@@ -70,7 +70,8 @@ static rw_status run(rw_store *store, store_call *call, rw_error *error) {
     return rw_store_multi_set(store, call->keys, call->values, call->key_count, error);
   }
   if (is(call, "get", 0)) {
-    return rw_store_multi_get(store, call->keys, call->key_count, call->timeout, &call->result, error);
+    return rw_store_multi_get(store, call->keys, call->key_count, call->timeout, &call->result,
+                              error);
   }
   if (is(call, "wait", 0)) {
     return rw_store_wait(store, call->keys, call->key_count, call->timeout, error);
@@ -120,7 +121,8 @@ static bool borrow_arguments(store_call *call, PyObject *keys, PyObject *values)
     return false;
   }
   for (size_t i = 0; i < call->key_count; i++) {
-    if (!PyArg_Parse(PyTuple_GetItem(keys, (Py_ssize_t)i), "s;a key must be a str", &call->keys[i])) {
+    if (!PyArg_Parse(PyTuple_GetItem(keys, (Py_ssize_t)i), "s;a key must be a str",
+                     &call->keys[i])) {
       return false;
     }
   }

@@ -1,10 +1,9 @@
 /* Taking the GIL on the library's threads, and releasing it on Python's. */
-#include "python/native/native.h"
-/* The rest come after Python's header. */
 #include <stdatomic.h>
 #include <unistd.h>
 
 #include "common/rpc/runtime.h"
+#include "python/native/native.h"
 
 static atomic_bool retired;
 static atomic_int entering;

@@ -1,9 +1,8 @@
 /* Python's buffers as ours, and ours as Python's, without copying. */
-#include "python/native/native.h"
-/* The rest come after Python's header. */
 #include <stdatomic.h>
 
 #include "common/base/buffer.h"
+#include "python/native/native.h"
 
 /* Up to here the library copies anyway, and to copy at once frees the objects at once. */
 enum { COPY_LIMIT = 64 * 1024 };
@@ -108,7 +107,8 @@ static void release(pin *held) {
 }
 
 void py_release_pins(void) {
-  for (pin *held = finished_pins == NULL ? NULL : atomic_exchange(&finished_pins, NULL); held != NULL;) {
+  for (pin *held = finished_pins == NULL ? NULL : atomic_exchange(&finished_pins, NULL);
+       held != NULL;) {
     pin *following = held->next;
     release(held);
     held = following;
@@ -135,7 +135,8 @@ static rw_buffer *borrow(pin *held) {
   for (size_t i = 0; segments != NULL && i < held->count; i++) {
     segments[i] = (rw_bytes){held->views[i].buf, (size_t)held->views[i].len};
   }
-  rw_buffer *buffer = segments == NULL ? NULL : rw_buffer_wrap(segments, held->count, finish_pin, held);
+  rw_buffer *buffer =
+      segments == NULL ? NULL : rw_buffer_wrap(segments, held->count, finish_pin, held);
   free(segments);
   return buffer;
 }

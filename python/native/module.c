@@ -36,14 +36,15 @@ static PyMethodDef functions[] = {
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "rankwire._native", .m_size = -1,
                                  .m_methods = functions};
 
-RW_API PyObject *PyInit__native(void); // NOLINT(bugprone-reserved-identifier)
+RW_API PyObject *PyInit__native(void);  // NOLINT(bugprone-reserved-identifier)
 
 PyObject *PyInit__native(void) {
   PyObject *errors = PyImport_ImportModule("rankwire._errors");
   error_from_status = errors == NULL ? NULL : PyObject_GetAttrString(errors, "from_status");
   Py_XDECREF(errors);
   PyObject *module = error_from_status == NULL ? NULL : PyModule_Create(&definition);
-  if (module != NULL && !(py_memory_init(module) && py_agent_init(module) && py_calls_init(module))) {
+  if (module != NULL &&
+      !(py_memory_init(module) && py_agent_init(module) && py_calls_init(module))) {
     Py_CLEAR(module);
   }
   return module;

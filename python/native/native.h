@@ -6,8 +6,9 @@
 #define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
-/* Python's header must come first. */
 #include <rankwire/rankwire.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "common/rpc/interrupt.h"
 
@@ -24,7 +25,8 @@ void py_free_object(PyObject *self);
 
 /* gil.c */
 
-/* Without the GIL: takes it on one of the library's threads. False if the interpreter is exiting. */
+/* Without the GIL: takes it on one of the library's threads. False if the interpreter is exiting.
+ */
 bool py_enter(PyGILState_STATE *state);
 void py_leave(PyGILState_STATE state);
 PyObject *py_retire(PyObject *module, PyObject *unused);
