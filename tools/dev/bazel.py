@@ -24,6 +24,7 @@ class Bazel:
             "PATH": f"{os.environ['PATH']}:{prefix / 'bin'}",
             "JAVA_HOME": str(prefix / "lib/jvm"),
             "RANKWIRE_DEPS": str(toolchain.libraries()),
+            "RANKWIRE_PYTHON_HEADERS": str(toolchain.python() / "include/python3.11"),
         }
 
     def run(self, *args: str) -> int:

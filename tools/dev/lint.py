@@ -25,7 +25,9 @@ def run(bazel: Bazel, paths: list[str], *, fix: bool) -> bool:
     c = [name for name in files if name.endswith((".c", ".h"))]
     starlark = [name for name in files if name.endswith((".bazel", ".bzl", ".BUILD", "WORKSPACE"))]
     python = [name for name in files if name.endswith((".py", ".pyi")) or name == "dev"]
-    typed = [name for name in python if not name.startswith("tests/")]
+    # ./dev runs on an older Python than the package needs.
+    dev = [name for name in python if name.startswith("tools/") or name == "dev"]
+    typed = [name for name in python if name not in dev and not name.startswith("tests/")]
 
     tools = toolchain.conda_prefix("linters", pins.LINTERS) / "bin"
     # mypy reads py-rattler's types from there.
@@ -36,6 +38,7 @@ def run(bazel: Bazel, paths: list[str], *, fix: bool) -> bool:
         ("buildifier", starlark, ["--lint=fix"], ["--mode=check", "--lint=warn"]),
         ("ruff", python, ["check", "--silent", "--fix"], ["check", "--quiet"]),
         ("ruff", python, ["format", "--quiet"], ["format", "--quiet", "--diff"]),
+        ("mypy", dev, None, ["--no-error-summary", "--python-version=3.10"]),
         ("mypy", typed, None, ["--no-error-summary"]),
     ]
     if fix:

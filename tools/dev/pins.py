@@ -5,6 +5,12 @@ INSTALLER = ("py-rattler==0.30.0",)
 
 LIBRARIES = ("libgrpc==1.83.1", "libprotobuf==7.35.1", "openssl==3.6.5")
 
+# The oldest Python that the package supports. The extension is compiled against its headers.
+PYTHON = ("python==3.11.17",)
+
+# Rewrites the libraries that the wheel and an installed prefix bundle.
+PATCHELF = ("patchelf==0.19.2",)
+
 # Bazel needs an older gRPC than ours, so it cannot share an environment with the libraries.
 BAZEL = ("bazel==7.7.1",)
 
@@ -14,6 +20,8 @@ TEST_TOOLS = (
     "pytest-timeout==2.4.0",
     "grpcio==1.78.1",
     "grpcio-tools==1.78.1",
+    "cloudpickle==3.1.2",
+    "numpy==2.5.4",
 )
 
 LINTERS = (

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import os
+import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +18,9 @@ from tools.dev.results import Case, read_report, summarize
 _BAZEL_TESTS_FAILED = 3
 _BAZEL_NO_TESTS = 4
 _PYTEST_NO_TESTS = 5
+
+# A sanitized extension does not load into an ordinary Python, and packages are never sanitized.
+_NOT_SANITIZED = ("tests/python", "tests/frameworks", "tests/packaging")
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,25 @@ def _criterion(bazel: Bazel, flags: Sequence[str], select: Selection, scratch: P
     return _read_events(events)
 
 
-def _pytest(binaries: Path, select: Selection, scratch: Path) -> list[Case]:
+def _environment(bazel: Bazel, binaries: Path, scratch: Path) -> dict[str, str]:
+    env = {
+        **process.isolated_environment(scratch / "config"),
+        "RANKWIRE_DEV_CACHE": str(toolchain.cache_folder()),
+        "RANKWIRE_TEST_BIN": str(binaries),
+        "RANKWIRE_TEST_OUTPUT_BASE": bazel.output("info", "output_base").strip(),
+        "RANKWIRE_TEST_PYTHON": sys.executable,
+    }
+    # Tests get another home folder, but their pip must still find the user's package index.
+    config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    for file in (config / "pip/pip.conf", Path.home() / ".pip/pip.conf"):
+        if file.exists():
+            env.setdefault("PIP_CONFIG_FILE", str(file))
+    return env
+
+
+def _pytest(
+    env: dict[str, str], ignored: Sequence[str], select: Selection, scratch: Path
+) -> list[Case]:
     prefix = toolchain.conda_prefix("test-tools", pins.TEST_TOOLS)
     report = scratch / "pytest.xml"
     status = process.run(
@@ -67,31 +90,35 @@ def _pytest(binaries: Path, select: Selection, scratch: Path) -> list[Case]:
             *(prefix / "bin/python", "-E", "-s", "-m", "pytest", f"--junitxml={report}"),
             *(["-k", select.pattern] if select.pattern else []),
             *([] if select.slow else ["-m", "not slow"]),
+            *(f"--ignore={folder}" for folder in ignored),
         ],
-        {**process.isolated_environment(scratch / "config"), "RANKWIRE_TEST_BIN": str(binaries)},
+        env,
     )
     failure = None if status in (0, _PYTEST_NO_TESTS) else f"exit status {status}"
     return read_report("pytest", report, failure)
 
 
-def _configuration(bazel: Bazel, flags: Sequence[str], select: Selection) -> list[Case]:
+def _configuration(bazel: Bazel, select: Selection, *, sanitized: bool) -> list[Case]:
+    flags = ["--config=asan"] if sanitized else []
     try:
         binaries = bazel.build(["//..."], flags)
     except process.DevError as error:
         return [Case("bazel build", "failed", str(error))]
     with tempfile.TemporaryDirectory(prefix="rankwire-test-") as folder:
         scratch = Path(folder)
-        return _criterion(bazel, flags, select, scratch) + _pytest(binaries, select, scratch)
+        cases = _criterion(bazel, flags, select, scratch)
+        env = _environment(bazel, binaries, scratch)
+        return cases + _pytest(env, _NOT_SANITIZED if sanitized else (), select, scratch)
 
 
 def run(bazel: Bazel, select: Selection, *, quick: bool) -> bool:
     toolchain.require_criterion()
-    cases = _configuration(bazel, [], select)
+    cases = _configuration(bazel, select, sanitized=False)
     if not cases:
         raise process.DevError(f"no test matches {select.pattern!r}")
     if not quick:
         process.say("again, under ASan and UBSan")
-        sanitized = _configuration(bazel, ["--config=asan"], select)
+        sanitized = _configuration(bazel, select, sanitized=True)
         cases += [replace(case, name=f"[asan] {case.name}") for case in sanitized]
     print(summarize(cases))
     return all(case.outcome != "failed" for case in cases)

@@ -73,6 +73,10 @@ def libraries() -> Path:
     return conda_prefix("libraries", pins.LIBRARIES)
 
 
+def python() -> Path:
+    return conda_prefix("python", pins.PYTHON)
+
+
 def _has_criterion() -> bool:
     probe = subprocess.run(
         [os.environ.get("CC", "cc"), "-E", "-"],

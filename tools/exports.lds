@@ -1,0 +1,4 @@
+{
+  global: rw_*;
+  local: *;
+};
