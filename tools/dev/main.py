@@ -5,12 +5,14 @@ from __future__ import annotations
 import argparse
 import os
 import signal
+from pathlib import Path
 from typing import NoReturn
 
 from bench import suites
 from tools.dev import lint, test
 from tools.dev.bazel import Bazel
-from tools.dev.process import DevError, run, say
+from tools.dev.process import ROOT, DevError, run, say
+from tools.package import prefix, wheel
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -37,6 +39,12 @@ def _parser() -> argparse.ArgumentParser:
 
     command = add("bench", "measure Rankwire beside its peers")
     command.add_argument("names", nargs="*", help=f"of {', '.join(suites.SUITES)}; by default, all")
+
+    command = add("wheel", "build a self-contained wheel, and print its path")
+    command.add_argument("--out", metavar="DIR", default=ROOT / "dist", help="by default, dist")
+
+    command = add("install", "install the command, and the C library with its headers")
+    command.add_argument("prefix", metavar="PREFIX", help="a folder, such as ~/.local")
 
     commands.add_parser("bazel", help="run Bazel with the arguments that follow")
     return parser
@@ -69,7 +77,13 @@ def _run(argv: list[str]) -> bool:
         return test.run(bazel, test.Selection(args.pattern, args.all), quick=args.quick)
     if args.command == "lint":
         return lint.run(bazel, args.paths, fix=args.fix)
-    suites.run(bazel, args.names)
+    if args.command == "wheel":
+        print(wheel.build(bazel, Path(args.out).resolve()))
+    elif args.command == "install":
+        prefix.install(bazel, Path(args.prefix).resolve())
+        say(f"installed in {args.prefix}")
+    else:
+        suites.run(bazel, args.names)
     return True
 
 
