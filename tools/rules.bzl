@@ -21,6 +21,8 @@ _COPTS = [
 
 _LINKOPTS = ["-pthread"]
 
+_CC_INFO = CcInfo  # buildifier: disable=native-cc-info
+
 def rw_library(name, copts = [], linkopts = [], **kwargs):
     native.cc_library(
         name = name,
@@ -44,14 +46,14 @@ def rw_shared_library(name, exports, deps, linkopts = [], **kwargs):
     )
 
 def _objects_impl(ctx):
-    inputs = ctx.attr.library[CcInfo].linking_context.linker_inputs.to_list()
+    inputs = ctx.attr.library[_CC_INFO].linking_context.linker_inputs.to_list()
     archives = [archive for input in inputs for archive in input.libraries]
     return [DefaultInfo(files = depset([o for archive in archives for o in archive.pic_objects]))]
 
 objects = rule(
     doc = "Every object file of a library and of its dependencies.",
     implementation = _objects_impl,
-    attrs = {"library": attr.label(providers = [CcInfo])},
+    attrs = {"library": attr.label(providers = [_CC_INFO])},
 )
 
 def _mirror_impl(ctx):

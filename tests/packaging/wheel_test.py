@@ -1,0 +1,94 @@
+import importlib.metadata
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from installed import (
+    assert_runs_the_python_example,
+    dev,
+    new_venv,
+    run,
+    run_as_user,
+    setting,
+    symbols,
+)
+
+
+@pytest.fixture(scope="module")
+def venv(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    venv = new_venv(folder / "venv")
+    wheel = Path(dev("wheel", "--out", folder).strip())
+    assert re.fullmatch(r"rankwire-[\d.]+-cp311-abi3-manylinux_2_\d+_\w+\.whl", wheel.name)
+    # The one dependency comes from our own environment, so that this needs no network.
+    for file in importlib.metadata.files("cloudpickle"):
+        if file.suffix != ".pyc":
+            (site(venv) / file).parent.mkdir(exist_ok=True, parents=True)
+            shutil.copy(file.locate(), site(venv) / file)
+    run(venv / "bin/pip", "install", "--no-index", wheel)
+    return venv
+
+
+def site(venv):
+    return next(venv.glob("lib/python*/site-packages"))
+
+
+def binaries(venv):
+    package = site(venv) / "rankwire"
+    libraries = site(venv).glob("rankwire.libs/*")
+    return [package / "_native.abi3.so", package / "bin/rankwire", *libraries]
+
+
+def test_the_wheel_runs_the_example_without_the_toolchain(venv, tmp_path):
+    assert_runs_the_python_example(venv, tmp_path)
+
+
+def test_the_wheel_shares_no_symbol_except_with_glibc_and_python(venv):
+    extension, _, *libraries = binaries(venv)
+    shared = {
+        (name, kind)
+        for name, kind in symbols(extension, *libraries)
+        if kind != "A" and not re.search(r"\.rankwire(@|$)|@GLIBC_|^_?Py", name)
+    }
+    # Weak references to C remain: they are to hooks of the compiler, and to newer parts of glibc.
+    assert [name for name, kind in shared if kind != "w" or name.startswith("_Z")] == []
+    assert symbols("--defined-only", extension) == {("PyInit__native", "T")}
+
+
+def test_another_grpc_or_openssl_that_is_global_is_not_called(venv, tmp_path):
+    names = ("grpc_init", "gpr_malloc", "SSL_CTX_new", "CRYPTO_malloc", "_Znwm")
+    source = "".join(f"void {name}(void) {{ __builtin_trap(); }}\n" for name in names)
+    run("cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "other.so", input=source)
+    program = """if True:
+        import ctypes, hashlib, ssl  # Python's own OpenSSL must be bound first.
+        ctypes.CDLL("./other.so", ctypes.RTLD_GLOBAL)
+        import rankwire
+        rankwire.init()
+        print(rankwire.rpc_sync(0, pow, args=(2, 10)))
+        rankwire.shutdown()
+    """
+    assert run_as_user(venv / "bin/python", "-c", program, cwd=tmp_path) == "1024\n"
+
+
+def test_binaries_are_stripped_and_name_no_folder_of_the_toolchain(venv):
+    assert not re.search(r"\.symtab|\.debug_", run("readelf", "-SW", *binaries(venv)))
+    cache = setting("RANKWIRE_DEV_CACHE").encode()
+    assert [file.name for file in binaries(venv) if cache in file.read_bytes()] == []
+
+
+def test_the_wheel_declares_its_dependency_types_and_licences(venv):
+    (package,) = importlib.metadata.distributions(name="rankwire", path=[str(site(venv))])
+    assert [re.match(r"\w+", line)[0] for line in package.requires] == ["cloudpickle"]
+    assert (site(venv) / "rankwire/py.typed").exists()
+    files = package.metadata.get_all("License-File")
+    assert all(package.read_text(f"licenses/{name}") for name in files)
+    owners = {name.split("/")[0] for name in files}
+    assert owners >= {"LICENSE", "libgrpc", "openssl", "libabseil", "libstdcxx", "libprotobuf"}
+
+
+def test_workers_do_not_inherit_the_signals_that_python_ignores(venv, tmp_path):
+    command = ["run", "-n", 1, "--", "grep", "SigIgn", "/proc/self/status"]
+    ignored = int(run_as_user(venv / "bin/rankwire", *command, cwd=tmp_path).split()[-1], 16)
+    assert not ignored & (1 << signal.SIGPIPE - 1 | 1 << signal.SIGXFSZ - 1)
