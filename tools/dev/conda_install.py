@@ -6,6 +6,7 @@ A process of its own, because py-rattler is not importable until `./dev` has ins
 from __future__ import annotations
 
 import asyncio
+import os
 import sys
 
 from rattler import VirtualPackage, install, solve
@@ -18,3 +19,5 @@ async def _install(prefix: str, specs: list[str]) -> None:
 
 if __name__ == "__main__":
     asyncio.run(_install(sys.argv[1], sys.argv[2:]))
+    # py-rattler's threads outlive the call, and now and then crash an interpreter that is exiting.
+    os._exit(0)
