@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -24,21 +23,26 @@ class Request(NamedTuple):
     copy: bool
     decode: Callable[[list[_native.Memory]], Any]
 
+    def _arguments(
+        self, to: Target, timeout: float | None
+    ) -> tuple[str | None, int, str, list[Buffer], bool, float]:
+        return *locate(to), self.function, self.segments, self.copy, _session.seconds(timeout)
+
     def send(self, to: Target, timeout: float | None) -> Any:
-        agent = _session.current().agent
-        return self.decode(agent.call(*locate(to), *self[:3], _session.seconds(timeout)))
+        return self.decode(_session.current().agent.call(*self._arguments(to, timeout)))
 
     def start(self, to: Target, timeout: float | None) -> Future[Any]:
-        agent = _session.current().agent
-        start = functools.partial(agent.start_call, *locate(to), *self[:3], _session.seconds(timeout))
-        return Future(start, self.decode)
+        agent, arguments = _session.current().agent, self._arguments(to, timeout)
+        return Future(lambda done: agent.start_call(*arguments, done), self.decode)
 
 
 def _decode_json(segments: list[_native.Memory]) -> Any:
     try:
         return json.loads(b"".join(segments))
     except ValueError as error:
-        raise SerializationError(f"the reply is not JSON ({error}): call it with raw=True") from None
+        raise SerializationError(
+            f"the reply is not JSON ({error}): call it with raw=True"
+        ) from None
 
 
 def _by_name(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], raw: bool) -> Request:
@@ -71,14 +75,16 @@ def prepare(
     if not callable(fn):
         raise TypeError(f"fn must be a function, or the name of a registered one, not {fn!r}")
     if allow_pickle:
-        segments = _pickling.dumps((fn, positional, keywords, copy), "the function or its arguments")
+        segments = _pickling.dumps(
+            (fn, positional, keywords, copy), "the function or its arguments"
+        )
         return Request(_serving.PICKLE_FUNCTION, segments, copy, _pickling.load_outcome)
     for entry in _serving.registry.values():
         if entry.target is fn:
             return _by_name(entry.name, positional, keywords, entry.raw)
     raise from_status(
         "PERMISSION_DENIED",
-        f"this worker has allow_pickle=False, so it cannot send {fn!r}: make it a @rankwire.function",
+        f"cannot send {fn!r} with allow_pickle=False: make it a @rankwire.function",
     )
 
 

@@ -24,7 +24,9 @@ def _encode(session: _session.Session, value: object) -> list[Buffer]:
     try:
         return [json.dumps(value).encode()]
     except (TypeError, ValueError) as error:
-        raise SerializationError(f"with allow_pickle=False a value must suit JSON: {error}") from None
+        raise SerializationError(
+            f"with allow_pickle=False a value must suit JSON: {error}"
+        ) from None
 
 
 def _decode(session: _session.Session, data: _native.Memory, rank: int) -> Any:

@@ -1,5 +1,7 @@
 """The exceptions."""
 
+# ruff: noqa: N818
+
 from __future__ import annotations
 
 import pickle

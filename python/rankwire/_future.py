@@ -59,16 +59,17 @@ class Future(concurrent.futures.Future[T]):
     def result(self, timeout: float | None = None) -> T:
         """Returns the result, or raises the exception. The call outlasts this `timeout`."""
         self._await_call(timeout)
-        return super().result()
+        try:
+            return super().result()
+        finally:
+            del self  # Or the exception and this frame would keep each other alive.
+
+    wait = result
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         """Returns the call's exception, or None if it succeeded."""
         self._await_call(timeout)
         return super().exception()
-
-    def wait(self, timeout: float | None = None) -> T:
-        """The same as `result`."""
-        return self.result(timeout)
 
     def cancel(self) -> bool:
         """Stops waiting for the call, which may be running. Returns False if it has completed."""

@@ -10,6 +10,9 @@ from rankwire import _native, _serving, _session
 from rankwire._errors import ConfigError, Error, from_status
 from rankwire._workers import WorkerInfo
 
+# The codes with which a job refuses a worker for its settings.
+_DISAGREEMENTS = {"INVALID_ARGUMENT", "ALREADY_EXISTS", "NOT_FOUND"}
+
 
 class Settings(TypedDict, total=False):
     """The further keywords of `init`. They are the C library's options; see docs/settings.md."""
@@ -98,30 +101,37 @@ def init(
         for key, value in options.items()
         if value is not None
     }
-    try:
-        _join(_session.begin(lambda: _session.Session(_native.Agent(**options), allow_pickle)))
-    except Error as error:
-        if error.code in {"INVALID_ARGUMENT", "ALREADY_EXISTS", "NOT_FOUND"}:
-            raise from_status(error.code, str(error), error.ranks, ConfigError) from None
-        raise
-
-
-def _join(session: _session.Session) -> None:
+    session = _session.begin(lambda: _session.Session(_create_agent(options), allow_pickle))
     try:
         _serving.serve(session)
         session.agent.start()
-    except BaseException:
+    except BaseException as error:
         _end(session, "rankwire.init() has failed: call it again")
+        if isinstance(error, Error) and error.code in _DISAGREEMENTS:
+            raise _as_config_error(error) from None
         raise
 
 
+def _as_config_error(error: Error) -> Error:
+    return from_status(error.code, str(error), error.ranks, ConfigError)
+
+
+def _create_agent(options: dict[str, Any]) -> _native.Agent:
+    try:
+        return _native.Agent(**options)
+    except Error as error:
+        raise _as_config_error(error) from None
+
+
 def _end(session: _session.Session, absence: str) -> None:
-    _serving.coroutines.stop()
     _session.end(session, absence)
+    _serving.coroutines.stop()
 
 
 def _stop(how: Callable[[_native.Agent], None]) -> None:
     session = _session.current()
+    if _serving.current_call() is not None:
+        raise _session.misuse("a handler cannot stop its worker: have the main thread do it")
     stopped = True
     try:
         how(session.agent)

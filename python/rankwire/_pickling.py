@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import copyreg
 import io
 import pickle
+import sys
 import traceback
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
@@ -30,7 +31,17 @@ class _Pickler(pickle.Pickler):
 
 class _CloudPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
+        # cloudpickle would copy what the main script defines, and a copy has globals of its own.
+        if isinstance(value, type | FunctionType) and _is_in_main(value):
+            return NotImplemented
         return _tensors.reduce(value) or super().reducer_override(value)
+
+
+def _is_in_main(value: type | FunctionType) -> bool:
+    found: object = sys.modules["__main__"]
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is value
 
 
 def _dump_with(pickler: type[pickle.Pickler], value: object, most: int) -> list[Buffer]:
@@ -50,13 +61,15 @@ def _dump_with(pickler: type[pickle.Pickler], value: object, most: int) -> list[
 
 
 def describe(error: BaseException) -> str:
-    return traceback.format_exception_only(error)[0].strip()
+    # A SyntaxError's own line comes after the indented source that it quotes.
+    lines = traceback.format_exception_only(error)
+    return next((line for line in lines if not line.startswith(" ")), lines[0]).strip()
 
 
 def dumps(value: object, what: str, most_segments: int = _MAX_SEGMENTS) -> list[Buffer]:
     try:
         return _dump_with(_Pickler, value, most_segments)
-    except Exception:  # noqa: S110 - cloudpickle copes, or fails for the real reason.
+    except Exception:
         pass
     try:
         return _dump_with(_CloudPickler, value, most_segments)
@@ -68,7 +81,7 @@ def dumps(value: object, what: str, most_segments: int = _MAX_SEGMENTS) -> list[
 
 def loads(segments: Sequence[Buffer], what: str) -> Any:
     try:
-        return pickle.loads(segments[0], buffers=segments[1:])  # noqa: S301
+        return pickle.loads(segments[0], buffers=segments[1:])
     except Exception as error:
         raise SerializationError(
             f"cannot unpickle {what} ({describe(error)}): every worker must be able to import the "
@@ -81,21 +94,30 @@ class _RemoteTraceback(Exception):  # noqa: N818
 
 
 class _Bare:
-    """Pickles an exception without its constructor, whose parameters may differ from its `args`."""
+    """Pickles an exception as its built-in base would, since its own constructor may differ."""
 
     def __init__(self, error: BaseException) -> None:
         self._error = error
 
     def __reduce__(self) -> _tensors.Reduction:
-        return _rebuild_bare, (type(self._error), self._error.args, vars(self._error))
+        kind = type(self._error)
+        _, args, *state = _builtin_base(kind).__reduce__(self._error)
+        return _rebuild_bare, (kind, args, *state)
 
 
-def _rebuild_bare(
-    kind: type[BaseException], args: tuple[object, ...], state: dict[str, object]
-) -> BaseException:
-    error: BaseException = copyreg.__newobj__(kind)  # type: ignore[attr-defined]
-    error.args = args
-    vars(error).update(state)
+def _builtin_base(kind: type[BaseException]) -> Any:
+    return next(
+        base
+        for base in kind.__mro__
+        if base.__module__ == "builtins" and issubclass(base, BaseException)
+    )
+
+
+def _rebuild_bare(kind: type[BaseException], args: tuple[object, ...], state: object = None) -> Any:
+    base = _builtin_base(kind)
+    error = base.__new__(kind, *args)
+    base.__init__(error, *args)
+    base.__setstate__(error, state)
     return error
 
 
@@ -107,7 +129,7 @@ def _pickle_faithfully(error: BaseException) -> bytes | None:
             copy = loads([data], "the exception")
             if type(copy) is type(error) and (candidate is not error or str(copy) == str(error)):
                 return bytes(data)
-        except Exception:  # noqa: S112
+        except Exception:
             continue
     return None
 

@@ -57,9 +57,13 @@ _running: contextvars.ContextVar[_native.Call | None] = contextvars.ContextVar("
 
 
 def current_call() -> Call | None:
-    """Returns the request that this function is running for, or None if it was called locally."""
+    """Returns the request that this function is running for, or None outside of one."""
     call = _running.get()
-    return None if call is None else Call(*call.caller(), call)
+    # A task that a handler started inherits the variable, and may outlive the call.
+    try:
+        return None if call is None else Call(*call.caller(), call)
+    except RuntimeError:
+        return None
 
 
 class _Coroutines:
@@ -75,10 +79,11 @@ class _Coroutines:
     def submit(self, coroutine: Coroutine[Any, Any, None]) -> None:
         with self._lock:
             if self._loop is None:
-                self._loop = asyncio.new_event_loop()
+                loop = asyncio.new_event_loop()
                 threading.Thread(
-                    target=self._run, args=(self._loop,), name="rankwire-async", daemon=True
+                    target=self._run, args=(loop,), name="rankwire-async", daemon=True
                 ).start()
+                self._loop = loop
             asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     @staticmethod
@@ -99,6 +104,8 @@ os.register_at_fork(after_in_child=coroutines.reset)
 
 async def _finish(call: _native.Call, coroutine: Coroutine[Any, Any, Any], answer: _Answer) -> None:
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
+
+    timer: asyncio.TimerHandle
 
     def check() -> None:
         nonlocal timer
@@ -123,13 +130,13 @@ def _run(call: _native.Call, work: Callable[[], Any], answer: _Answer) -> None:
     token = _running.set(call)
     try:
         result = work()
+        if inspect.iscoroutine(result):
+            coroutines.submit(_finish(call, result, answer))
+            return
     except BaseException as error:
         answer(None, error)
     else:
-        if inspect.iscoroutine(result):
-            coroutines.submit(_finish(call, result, answer))
-        else:
-            answer(result, None)
+        answer(result, None)
     finally:
         _running.reset(token)
 
@@ -257,10 +264,13 @@ def function(
     """
 
     def decorate(decorated: F) -> F:
-        key = decorated.__name__ if name is None else name
+        if not callable(decorated):
+            raise TypeError(f"{decorated!r} is not a function: give a name as function(name=...)")
+        key = getattr(decorated, "__name__", "") if name is None else name
         if not (key.isprintable() and 0 < len(key.encode()) < 256) or key.startswith("rankwire."):
             raise ValueError(
-                f'cannot serve {key!r}: use 1 to 255 printable bytes, not starting with "rankwire."'
+                f"cannot serve a function as {key!r}: give it a name of 1 to 255 printable bytes "
+                'that does not start with "rankwire."'
             )
         known = key in registry
         registry[key] = Registration(key, decorated, raw)

@@ -61,7 +61,7 @@ def begin(create: Callable[[], Session]) -> Session:
 
 def end(session: Session, absence: str) -> None:
     """Frees a session whose agent is not running. Later uses are told `absence`."""
-    global _current, _absence  # noqa: PLW0603
+    global _current, _absence
     with _lock:
         if _current is not session:
             return

@@ -37,7 +37,9 @@ class Store:
     ) -> tuple[bool, int, list[bytes]]:
         return self._agent.store(
             operation,
-            tuple(keys) if isinstance(keys, Iterable) and not isinstance(keys, str | bytes) else (keys,),
+            tuple(keys)
+            if isinstance(keys, Iterable) and not isinstance(keys, str | bytes)
+            else (keys,),
             tuple(map(_to_bytes, values)),
             amount,
             _session.seconds(timeout),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import NamedTuple, SupportsIndex, TypeVar
+from typing import NamedTuple, SupportsIndex, TypeVar, cast
 
 from rankwire import _session
 
@@ -33,12 +33,13 @@ Watcher = TypeVar("Watcher", bound=Callable[[WorkerInfo, str], object])
 
 def locate(to: Target) -> tuple[str | None, int]:
     """Returns a name, or else a rank."""
+    # Before the name, which an IntEnum has too.
+    if hasattr(to, "__index__"):
+        return None, operator.index(cast(SupportsIndex, to))
     name = to if isinstance(to, str) else getattr(to, "name", None)
-    if isinstance(name, str):
-        return name, -1
-    if not isinstance(to, SupportsIndex):
+    if not isinstance(name, str):
         raise TypeError(f"a worker is given by its name, its rank or its WorkerInfo, not {to!r}")
-    return None, operator.index(to)
+    return name, -1
 
 
 def me() -> WorkerInfo:
@@ -62,12 +63,14 @@ def watch(callback: Watcher) -> Watcher:
     It is called in order, on one of Rankwire's threads. `cause` says how a worker was lost, and is
     otherwise empty. Returns `callback`, so it can be a decorator.
     """
+    if not callable(callback):
+        raise TypeError(f"watch takes a function of a worker and a cause, not {callback!r}")
     _session.current().agent.watch(lambda row, cause: callback(WorkerInfo(*row), cause))
     return callback
 
 
 def progress(step: int, name: str | None = None) -> None:
-    """Reports this worker's counter. With ``init(stall_timeout=)``, one that stops is ``STALLED``."""
+    """Reports a counter. With ``init(stall_timeout=)``, one that stops means ``STALLED``."""
     if not 0 <= operator.index(step) < 1 << 64:
         raise ValueError(f"the step is {step}: count from 0, in 64 bits")
     _session.current().agent.progress(name, operator.index(step))
