@@ -66,6 +66,13 @@ static rw_status join_through_coordinator(joining *join, rw_error *error) {
   RW_TRY(rw_server_listen(agent->server, &choice, error));
   rw_log(RW_LOG_INFO, "%s listens at %s: %s", agent->placement.name,
          rw_server_address(agent->server), choice.reason);
+  if (rw_address_is_loopback(&choice.advertise) &&
+      !rw_address_is_loopback(&join->self.coordinator)) {
+    rw_log(RW_LOG_WARNING,
+           "%s tells its peers a loopback address, which other hosts cannot reach: set "
+           "RANKWIRE_IFNAME or RANKWIRE_ADVERTISE",
+           agent->placement.name);
+  }
   introduce(join, &choice.advertise);
   rw_status status = rw_agent_form(agent, 0, join->deadline, &join->notices, error);
   if (status == RW_DEADLINE_EXCEEDED && rw_control_is_unanswered(agent->control) &&
