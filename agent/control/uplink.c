@@ -7,7 +7,6 @@
 #include "common/base/text.h"
 #include "common/membership/wire.h"
 #include "common/rpc/methods.h"
-#include "common/rpc/slices.h"
 
 /* Between attempts to connect: short at first, since a job's workers start together. */
 static const rw_time first_backoff = 10 * RW_MILLISECOND;
@@ -51,7 +50,7 @@ static void send_beat(rw_uplink *uplink) {
 void rw_uplink_send(rw_uplink *uplink, rw_buffer *message) {
   rw_session_keep(&uplink->session, message);
   if (uplink->welcomed) {
-    rw_stream_send(uplink->stream, message);
+    rw_parcel_send(uplink->stream, message);
   }
 }
 
@@ -82,7 +81,7 @@ static bool take_welcome(rw_uplink *uplink, const rankwire_v1_Welcome *welcome) 
   uplink->max_value = rankwire_v1_Welcome_max_value(welcome);
   const rw_kept_message *kept = NULL;
   STAILQ_FOREACH (kept, &uplink->session.kept, next) {
-    rw_stream_send(uplink->stream, kept->message);
+    rw_parcel_send(uplink->stream, kept->message);
   }
   uplink->events->attempted(uplink);
   return true;
@@ -131,12 +130,17 @@ static bool on_received(void *context, const grpc_byte_buffer *slices) {
   if (slices == NULL) {
     return false;
   }
-  upb_Arena *arena = rw_arena_create();
-  upb_StringView bytes = rw_slices_flatten(slices, arena);
-  const rankwire_v1_ToWorker *message = rankwire_v1_ToWorker_parse_ex(
-      bytes.data, bytes.size, NULL, kUpb_DecodeOption_AliasString, arena);
+  rw_parcel *parcel = &uplink->parcel;
+  rw_parcel_state state = rw_parcel_add(parcel, slices, INT32_MAX);
+  upb_StringView bytes = parcel->bytes;
+  const rankwire_v1_ToWorker *message =
+      state != RW_PARCEL_WHOLE
+          ? NULL
+          : rankwire_v1_ToWorker_parse_ex(bytes.data, bytes.size, NULL,
+                                          kUpb_DecodeOption_AliasString, parcel->arena);
   pthread_mutex_lock(uplink->lock);
-  if (!uplink->ended && (message == NULL || !take(uplink, message, bytes.size, &arena))) {
+  if (!uplink->ended && state != RW_PARCEL_PARTIAL &&
+      (message == NULL || !take(uplink, message, bytes.size, &parcel->arena))) {
     rw_error error;
     rw_fail(&error, RW_INTERNAL, "the coordinator broke the protocol of the control stream");
     end(uplink, &error, NULL);
@@ -145,8 +149,8 @@ static bool on_received(void *context, const grpc_byte_buffer *slices) {
     rw_watch_heard(&uplink->watch, &uplink->pulse);
   }
   pthread_mutex_unlock(uplink->lock);
-  if (arena != NULL) {
-    upb_Arena_Free(arena);
+  if (state != RW_PARCEL_PARTIAL) {
+    rw_parcel_clear(parcel);
   }
   return true;
 }
@@ -183,6 +187,7 @@ static void plan_retry(rw_uplink *uplink, rw_status code, const char *details) {
 static void on_closed(void *context, rw_status code, const char *details) {
   rw_uplink *uplink = context;
   pthread_mutex_lock(uplink->lock);
+  rw_parcel_clear(&uplink->parcel);
   rw_stream_release(uplink->stream);
   uplink->stream = NULL;
   uplink->welcomed = false;
@@ -190,7 +195,7 @@ static void on_closed(void *context, rw_status code, const char *details) {
   rw_error error;
   if (uplink->ended) {
     pthread_cond_signal(&uplink->stream_closed);
-  } else if (rw_stream_was_refused(code) || code == RW_RESOURCE_EXHAUSTED) {
+  } else if (rw_stream_was_refused(code)) {
     rw_fail(&error, code, "%s", details);
     end(uplink, &error, NULL);
   } else if (rw_credentials_explain(uplink->node->credentials, where.text, details, &error)) {

@@ -6,8 +6,8 @@
 #include "common/membership/heartbeat.h"
 #include "common/membership/session.h"
 #include "common/membership/worker_table.h"
+#include "common/rpc/parcel.h"
 #include "common/rpc/prober.h"
-#include "common/rpc/stream.h"
 #include "proto/coordinator.upb.h"
 
 typedef struct rw_uplink rw_uplink;
@@ -49,6 +49,7 @@ struct rw_uplink {
   pthread_cond_t stream_closed;
 
   rw_stream *stream; /* NULL between attempts */
+  rw_parcel parcel;  /* only the stream's events touch it */
   bool welcomed;     /* on this stream */
   bool refused;      /* this stream was told to try again */
   bool turned_away;  /* so was the last that ended */

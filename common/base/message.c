@@ -3,19 +3,27 @@
 #include <string.h>
 #include <upb/wire/encode.h>
 
+#include "common/base/block_cache.h"
 #include "common/base/memory.h"
 
+/* An arena only allocates and frees. Its large blocks are reused, as payloads' are. Each block is
+ * preceded by a header that says where it came from. */
 static void *allocate(upb_alloc *self, void *old, size_t old_size, size_t size, size_t *actual) {
+  enum { HEADER = 16 };
   (void)self;
   (void)old_size;
   if (size == 0) {
-    free(old);
+    char *start = (char *)old - HEADER;
+    (*start ? rw_block_give : free)(start);
     return NULL;
   }
   if (actual != NULL) {
     *actual = size;
   }
-  return gpr_realloc(old, size);
+  char *block = size >= RW_MIB ? rw_block_take(HEADER + size) : NULL;
+  char *start = block != NULL ? block : gpr_malloc(HEADER + size);
+  *start = (char)(block != NULL);
+  return start + HEADER;
 }
 
 upb_Arena *rw_arena_create(void) {

@@ -5,16 +5,20 @@
 
 grpc_byte_buffer *rw_slices_create(void) { return grpc_raw_byte_buffer_create(NULL, 0); }
 
-grpc_byte_buffer *rw_slices_create_field(size_t size) {
-  char prefix[16] = {RW_FIELD_ONE_TAG};
+void rw_slices_append_number(grpc_byte_buffer *message, char tag, size_t number) {
+  char encoded[16] = {tag};
   size_t used = 1;
-  for (; size >= 0x80; size >>= 7U) {
-    prefix[used++] = (char)(size | 0x80U);
+  for (; number >= 0x80; number >>= 7U) {
+    encoded[used++] = (char)(number | 0x80U);
   }
-  prefix[used++] = (char)size;
-  grpc_byte_buffer *message = rw_slices_create();
+  encoded[used++] = (char)number;
   grpc_slice_buffer_add(&message->data.raw.slice_buffer,
-                        grpc_slice_from_copied_buffer(prefix, used));
+                        grpc_slice_from_copied_buffer(encoded, used));
+}
+
+grpc_byte_buffer *rw_slices_create_field(size_t size) {
+  grpc_byte_buffer *message = rw_slices_create();
+  rw_slices_append_number(message, RW_FIELD_ONE_TAG, size);
   return message;
 }
 

@@ -16,6 +16,9 @@ grpc_byte_buffer *rw_slices_create(void);
  * completes it, and encodes them without a copy. */
 grpc_byte_buffer *rw_slices_create_field(size_t size);
 
+/* Appends a protobuf tag of one byte, and a varint: a value, or a length. */
+void rw_slices_append_number(grpc_byte_buffer *message, char tag, size_t number);
+
 /* Appends `bytes`, which lie in `owner`, and keeps a reference to it. */
 void rw_slices_append(grpc_byte_buffer *message, rw_bytes bytes, rw_buffer *owner);
 void rw_slices_append_all(grpc_byte_buffer *message, rw_buffer *buffer);

@@ -4,6 +4,7 @@
 #include "common/base/memory.h"
 #include "common/base/random.h"
 #include "common/membership/wire.h"
+#include "common/rpc/parcel.h"
 #include "common/rpc/slices.h"
 #include "common/rpc/stream.h"
 #include "server/coordinator/job.h"
@@ -28,12 +29,13 @@ typedef struct attendee {
   rw_line line;
   rw_coordinator *coordinator;
   rw_stream *stream;
+  rw_parcel parcel;
   LIST_ENTRY(attendee) attendees;
 } attendee;
 
 static void send_message(void *context, rw_line *line, rw_buffer *message) {
   (void)context;
-  rw_stream_send(RW_CONTAINER(line, attendee, line)->stream, message);
+  rw_parcel_send(RW_CONTAINER(line, attendee, line)->stream, message);
 }
 
 static void hang_up(void *context, rw_line *line) {
@@ -78,7 +80,9 @@ static rw_status receive(attendee *from, const rankwire_v1_FromWorker *message, 
                          rw_error *error) {
   rw_coordinator *coordinator = from->coordinator;
   if (message == NULL) {
-    return rw_fail(error, RW_INVALID_ARGUMENT, "the message is no rankwire.v1.FromWorker");
+    return rw_fail(
+        error, RW_INVALID_ARGUMENT,
+        "the message is no rankwire.v1.FromWorker, or is past the coordinator's max_value");
   }
   const rankwire_v1_Hello *hello = rankwire_v1_FromWorker_hello(message);
   if (hello != NULL) {
@@ -100,10 +104,18 @@ static bool on_control_message(void *context, const grpc_byte_buffer *slices) {
     return false;
   }
   rw_coordinator *coordinator = from->coordinator;
-  upb_Arena *arena = rw_arena_create();
-  upb_StringView bytes = rw_slices_flatten(slices, arena);
-  const rankwire_v1_FromWorker *message = rankwire_v1_FromWorker_parse_ex(
-      bytes.data, bytes.size, NULL, kUpb_DecodeOption_AliasString, arena);
+  rw_parcel *parcel = &from->parcel;
+  rw_parcel_state state =
+      rw_parcel_add(parcel, slices, rw_max_request_size(coordinator->config.max_value));
+  if (state == RW_PARCEL_PARTIAL) {
+    return true;
+  }
+  upb_StringView bytes = parcel->bytes;
+  const rankwire_v1_FromWorker *message =
+      state == RW_PARCEL_REFUSED
+          ? NULL
+          : rankwire_v1_FromWorker_parse_ex(bytes.data, bytes.size, NULL,
+                                            kUpb_DecodeOption_AliasString, parcel->arena);
   rw_error error;
   pthread_mutex_lock(&coordinator->lock);
   if (!from->line.hung_up && receive(from, message, bytes.size, &error) != RW_OK) {
@@ -111,7 +123,7 @@ static bool on_control_message(void *context, const grpc_byte_buffer *slices) {
   }
   bool read_on = !from->line.hung_up;
   pthread_mutex_unlock(&coordinator->lock);
-  upb_Arena_Free(arena);
+  rw_parcel_clear(parcel);
   return read_on;
 }
 
@@ -158,6 +170,7 @@ static void on_closed(void *context, rw_status code, const char *details) {
   LIST_REMOVE(from, attendees);
   pthread_cond_broadcast(&coordinator->stream_closed);
   pthread_mutex_unlock(&coordinator->lock);
+  rw_parcel_clear(&from->parcel);
   rw_stream_release(from->stream);
   free(from);
 }
@@ -211,9 +224,8 @@ rw_status rw_coordinator_create(rw_node *node, const rw_coordinator_options *opt
 }
 
 void rw_coordinator_attach(rw_coordinator *coordinator, rw_listener *listener) {
-  size_t max_message = rw_max_request_size(coordinator->config.max_value);
-  rw_listener_route(listener, RW_METHOD_ATTEND, max_message, serve, coordinator);
-  rw_listener_route(listener, RW_METHOD_GET_STATUS, max_message, serve, coordinator);
+  rw_listener_route(listener, RW_METHOD_ATTEND, RW_MAX_PART_MESSAGE, serve, coordinator);
+  rw_listener_route(listener, RW_METHOD_GET_STATUS, RW_MAX_PART_MESSAGE, serve, coordinator);
 }
 
 rw_listener *rw_coordinator_listener(rw_coordinator *coordinator) {
