@@ -12,6 +12,9 @@
 static const rw_time first_backoff = 10 * RW_MILLISECOND;
 static const rw_time max_backoff = 320 * RW_MILLISECOND;
 
+/* Why the coordinator's port is probed. */
+enum { PROBE_BEFORE_JOIN, PROBE_AFTER_BREAK, PROBE_IN_SILENCE };
+
 static void send_once(rw_uplink *uplink, const rankwire_v1_FromWorker *message, upb_Arena *arena) {
   rw_buffer *encoded = rw_message_encode(message, &rankwire__v1__FromWorker_msg_init, arena);
   rw_stream_send(uplink->stream, encoded);
@@ -147,6 +150,7 @@ static bool on_received(void *context, const grpc_byte_buffer *slices) {
   }
   if (uplink->welcomed && !uplink->self.bulk) {
     rw_watch_heard(&uplink->watch, &uplink->pulse);
+    uplink->path_probed = false;
   }
   pthread_mutex_unlock(uplink->lock);
   if (state != RW_PARCEL_PARTIAL) {
@@ -155,10 +159,12 @@ static bool on_received(void *context, const grpc_byte_buffer *slices) {
   return true;
 }
 
-static void on_probed(void *context, uint64_t after_join, rw_probe_result result) {
+static void on_probed(void *context, uint64_t reason, rw_probe_result result) {
   rw_uplink *uplink = context;
   pthread_mutex_lock(uplink->lock);
-  if (after_join && result == RW_PROBE_REFUSED && !uplink->welcomed) {
+  if (reason == PROBE_IN_SILENCE) {
+    uplink->path_works = result == RW_PROBE_ANSWERED;
+  } else if (reason == PROBE_AFTER_BREAK && result == RW_PROBE_REFUSED && !uplink->welcomed) {
     end(uplink, NULL, "its process has ended, or has closed its port");
   } else if (result != RW_PROBE_ANSWERED) {
     uplink->rebuffed_since = RW_NEVER;
@@ -175,7 +181,8 @@ static void plan_retry(rw_uplink *uplink, rw_status code, const char *details) {
   } else {
     rw_text_copy(uplink->last_failure, sizeof uplink->last_failure,
                  code == RW_OK ? "it hung up" : rw_stream_failure_cause(details));
-    rw_prober_start(uplink->prober, &uplink->self.coordinator, uplink->joined, uplink->joined);
+    rw_prober_start(uplink->prober, &uplink->self.coordinator, uplink->joined,
+                    uplink->joined ? PROBE_AFTER_BREAK : PROBE_BEFORE_JOIN);
   }
   rw_time backoff = RW_MIN(first_backoff << RW_MIN(uplink->attempts, 8), max_backoff);
   backoff = RW_MIN(backoff, rw_heartbeat_interval(uplink->node->settings.heartbeat_timeout));
@@ -219,15 +226,25 @@ static void dial(rw_uplink *uplink) {
 }
 
 /* Whether to give the stream up for a new one. After a partition, TCP can take as long again to
- * retransmit, whereas a new connection works at once. */
+ * retransmit, whereas a new connection works at once. But if the path has worked all along, the
+ * coordinator is only slow, and a handshake would take it longer than a heartbeat. */
 static bool is_stale(const rw_uplink *uplink) {
   const rw_settings *settings = &uplink->node->settings;
   rw_time age = uplink->watch.awake - uplink->dialled_at;
   if (!uplink->welcomed) {
     return age > settings->connect_timeout;
   }
-  return !uplink->self.bulk &&
+  return !uplink->self.bulk && !uplink->path_works &&
          rw_watch_silence(&uplink->watch, &uplink->pulse) > uplink->node->patience / 2;
+}
+
+static void probe_if_silent(rw_uplink *uplink) {
+  if (uplink->welcomed && uplink->pulse.watched && !uplink->path_probed &&
+      rw_watch_silence(&uplink->watch, &uplink->pulse) > uplink->node->patience / 4) {
+    uplink->path_probed = true;
+    uplink->path_works = false;
+    rw_prober_start(uplink->prober, &uplink->self.coordinator, false, PROBE_IN_SILENCE);
+  }
 }
 
 static void advance(rw_uplink *uplink) {
@@ -261,6 +278,7 @@ static void tick(rw_timer *ticker) {
   pthread_mutex_lock(uplink->lock);
   rw_watch_tick(&uplink->watch, rw_now());
   if (!uplink->ended) {
+    probe_if_silent(uplink);
     advance(uplink);
     rw_timer_start(uplink->node->heartbeats, ticker, rw_after(uplink->watch.period));
   }

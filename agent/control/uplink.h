@@ -57,6 +57,8 @@ struct rw_uplink {
   bool in_rank_zero;
   uint64_t max_value;
   bool ended;
+  bool path_probed; /* in this silence */
+  bool path_works;
   int attempts;
   char last_failure[256];
 

@@ -9,6 +9,10 @@
 /* Heartbeats find dead peers. These pings only keep firewalls from forgetting idle connections. */
 enum { KEEPALIVE_MS = 60 * 1000 };
 
+/* The bytes in flight on a stream. gRPC decrypts all that has arrived in one step, and left to
+ * itself it lets that grow to tens of megabytes, behind which heartbeats and small calls wait. */
+enum { WINDOW = 2 * 1024 * 1024 };
+
 static grpc_arg integer(const char *key, int64_t value) {
   return (grpc_arg){GRPC_ARG_INTEGER, (char *)key, {.integer = (int)RW_MIN(value, INT_MAX - 1)}};
 }
@@ -21,6 +25,8 @@ grpc_channel *rw_channel_create(const rw_node *node, const rw_address *address,
       /* Only we can tell whether a call is safe to send again. */
       integer(GRPC_ARG_ENABLE_RETRIES, 0),
       integer(GRPC_ARG_ENABLE_CHANNELZ, 0),
+      integer(GRPC_ARG_HTTP2_BDP_PROBE, 0),
+      integer(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, WINDOW),
       integer(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, INT_MAX),
       /* In spite of its name, the time that one attempt to connect may take. */
       integer(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS,
@@ -42,6 +48,8 @@ grpc_server *rw_grpc_server_create(const rw_node *node, size_t max_message) {
       integer(GRPC_ARG_ALLOW_REUSEPORT, 0),
       integer(GRPC_ARG_MAX_CONCURRENT_STREAMS, 1024),
       integer(GRPC_ARG_ENABLE_CHANNELZ, 0),
+      integer(GRPC_ARG_HTTP2_BDP_PROBE, 0),
+      integer(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, WINDOW),
       integer(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, (int64_t)max_message),
       integer(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS,
               RW_MAX(node->settings.connect_timeout / RW_MILLISECOND, 20 * 1000)),
