@@ -7,11 +7,13 @@
 #include "common/base/text.h"
 #include "common/membership/wire.h"
 #include "common/rpc/methods.h"
-#include "common/rpc/slices.h"
 
 /* Between attempts to connect: short at first, since a job's workers start together. */
 static const rw_time first_backoff = 10 * RW_MILLISECOND;
 static const rw_time max_backoff = 320 * RW_MILLISECOND;
+
+/* Why the coordinator's port is probed. */
+enum { PROBE_BEFORE_JOIN, PROBE_AFTER_BREAK, PROBE_IN_SILENCE };
 
 static void send_once(rw_uplink *uplink, const rankwire_v1_FromWorker *message, upb_Arena *arena) {
   rw_buffer *encoded = rw_message_encode(message, &rankwire__v1__FromWorker_msg_init, arena);
@@ -51,7 +53,7 @@ static void send_beat(rw_uplink *uplink) {
 void rw_uplink_send(rw_uplink *uplink, rw_buffer *message) {
   rw_session_keep(&uplink->session, message);
   if (uplink->welcomed) {
-    rw_stream_send(uplink->stream, message);
+    rw_parcel_send(uplink->stream, message);
   }
 }
 
@@ -82,7 +84,7 @@ static bool take_welcome(rw_uplink *uplink, const rankwire_v1_Welcome *welcome) 
   uplink->max_value = rankwire_v1_Welcome_max_value(welcome);
   const rw_kept_message *kept = NULL;
   STAILQ_FOREACH (kept, &uplink->session.kept, next) {
-    rw_stream_send(uplink->stream, kept->message);
+    rw_parcel_send(uplink->stream, kept->message);
   }
   uplink->events->attempted(uplink);
   return true;
@@ -131,30 +133,38 @@ static bool on_received(void *context, const grpc_byte_buffer *slices) {
   if (slices == NULL) {
     return false;
   }
-  upb_Arena *arena = rw_arena_create();
-  upb_StringView bytes = rw_slices_flatten(slices, arena);
-  const rankwire_v1_ToWorker *message = rankwire_v1_ToWorker_parse_ex(
-      bytes.data, bytes.size, NULL, kUpb_DecodeOption_AliasString, arena);
+  rw_parcel *parcel = &uplink->parcel;
+  rw_parcel_state state = rw_parcel_add(parcel, slices, INT32_MAX);
+  upb_StringView bytes = parcel->bytes;
+  const rankwire_v1_ToWorker *message =
+      state != RW_PARCEL_WHOLE
+          ? NULL
+          : rankwire_v1_ToWorker_parse_ex(bytes.data, bytes.size, NULL,
+                                          kUpb_DecodeOption_AliasString, parcel->arena);
   pthread_mutex_lock(uplink->lock);
-  if (!uplink->ended && (message == NULL || !take(uplink, message, bytes.size, &arena))) {
+  if (!uplink->ended && state != RW_PARCEL_PARTIAL &&
+      (message == NULL || !take(uplink, message, bytes.size, &parcel->arena))) {
     rw_error error;
     rw_fail(&error, RW_INTERNAL, "the coordinator broke the protocol of the control stream");
     end(uplink, &error, NULL);
   }
   if (uplink->welcomed && !uplink->self.bulk) {
     rw_watch_heard(&uplink->watch, &uplink->pulse);
+    uplink->path_probed = false;
   }
   pthread_mutex_unlock(uplink->lock);
-  if (arena != NULL) {
-    upb_Arena_Free(arena);
+  if (state != RW_PARCEL_PARTIAL) {
+    rw_parcel_clear(parcel);
   }
   return true;
 }
 
-static void on_probed(void *context, uint64_t after_join, rw_probe_result result) {
+static void on_probed(void *context, uint64_t reason, rw_probe_result result) {
   rw_uplink *uplink = context;
   pthread_mutex_lock(uplink->lock);
-  if (after_join && result == RW_PROBE_REFUSED && !uplink->welcomed) {
+  if (reason == PROBE_IN_SILENCE) {
+    uplink->path_works = result == RW_PROBE_ANSWERED;
+  } else if (reason == PROBE_AFTER_BREAK && result == RW_PROBE_REFUSED && !uplink->welcomed) {
     end(uplink, NULL, "its process has ended, or has closed its port");
   } else if (result != RW_PROBE_ANSWERED) {
     uplink->rebuffed_since = RW_NEVER;
@@ -171,7 +181,8 @@ static void plan_retry(rw_uplink *uplink, rw_status code, const char *details) {
   } else {
     rw_text_copy(uplink->last_failure, sizeof uplink->last_failure,
                  code == RW_OK ? "it hung up" : rw_stream_failure_cause(details));
-    rw_prober_start(uplink->prober, &uplink->self.coordinator, uplink->joined, uplink->joined);
+    rw_prober_start(uplink->prober, &uplink->self.coordinator, uplink->joined,
+                    uplink->joined ? PROBE_AFTER_BREAK : PROBE_BEFORE_JOIN);
   }
   rw_time backoff = RW_MIN(first_backoff << RW_MIN(uplink->attempts, 8), max_backoff);
   backoff = RW_MIN(backoff, rw_heartbeat_interval(uplink->node->settings.heartbeat_timeout));
@@ -183,6 +194,7 @@ static void plan_retry(rw_uplink *uplink, rw_status code, const char *details) {
 static void on_closed(void *context, rw_status code, const char *details) {
   rw_uplink *uplink = context;
   pthread_mutex_lock(uplink->lock);
+  rw_parcel_clear(&uplink->parcel);
   rw_stream_release(uplink->stream);
   uplink->stream = NULL;
   uplink->welcomed = false;
@@ -190,7 +202,7 @@ static void on_closed(void *context, rw_status code, const char *details) {
   rw_error error;
   if (uplink->ended) {
     pthread_cond_signal(&uplink->stream_closed);
-  } else if (rw_stream_was_refused(code) || code == RW_RESOURCE_EXHAUSTED) {
+  } else if (rw_stream_was_refused(code)) {
     rw_fail(&error, code, "%s", details);
     end(uplink, &error, NULL);
   } else if (rw_credentials_explain(uplink->node->credentials, where.text, details, &error)) {
@@ -214,15 +226,25 @@ static void dial(rw_uplink *uplink) {
 }
 
 /* Whether to give the stream up for a new one. After a partition, TCP can take as long again to
- * retransmit, whereas a new connection works at once. */
+ * retransmit, whereas a new connection works at once. But if the path has worked all along, the
+ * coordinator is only slow, and a handshake would take it longer than a heartbeat. */
 static bool is_stale(const rw_uplink *uplink) {
   const rw_settings *settings = &uplink->node->settings;
   rw_time age = uplink->watch.awake - uplink->dialled_at;
   if (!uplink->welcomed) {
     return age > settings->connect_timeout;
   }
-  return !uplink->self.bulk &&
+  return !uplink->self.bulk && !uplink->path_works &&
          rw_watch_silence(&uplink->watch, &uplink->pulse) > uplink->node->patience / 2;
+}
+
+static void probe_if_silent(rw_uplink *uplink) {
+  if (uplink->welcomed && uplink->pulse.watched && !uplink->path_probed &&
+      rw_watch_silence(&uplink->watch, &uplink->pulse) > uplink->node->patience / 4) {
+    uplink->path_probed = true;
+    uplink->path_works = false;
+    rw_prober_start(uplink->prober, &uplink->self.coordinator, false, PROBE_IN_SILENCE);
+  }
 }
 
 static void advance(rw_uplink *uplink) {
@@ -256,6 +278,7 @@ static void tick(rw_timer *ticker) {
   pthread_mutex_lock(uplink->lock);
   rw_watch_tick(&uplink->watch, rw_now());
   if (!uplink->ended) {
+    probe_if_silent(uplink);
     advance(uplink);
     rw_timer_start(uplink->node->heartbeats, ticker, rw_after(uplink->watch.period));
   }
