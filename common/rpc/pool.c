@@ -69,6 +69,8 @@ struct rw_pool {
 static _Thread_local rw_pool *current_pool;
 static _Thread_local lane *current_lane; /* NULL unless this thread is running a task */
 
+static _Thread_local void (*at_thread_end)(void);
+
 static void *run_thread(void *argument);
 
 static size_t runnable(const rw_pool *pool, const lane *in) {
@@ -250,6 +252,9 @@ static void *run_thread(void *argument) {
   pool->threads--;
   pthread_cond_signal(&pool->thread_ended);
   pthread_mutex_unlock(&pool->lock);
+  if (at_thread_end != NULL) {
+    at_thread_end();
+  }
   if (join) {
     pthread_join(earlier, NULL);
   }
@@ -323,6 +328,8 @@ rw_status rw_pool_check_waiters(rw_error *error) {
       "run: keep fewer calls in flight, or start those calls with a callback",
       MAX_WAITING_TASKS);
 }
+
+void rw_pool_at_thread_end(void (*cleanup)(void)) { at_thread_end = cleanup; }
 
 bool rw_pool_is_current(const rw_pool *pool) { return current_pool == pool; }
 

@@ -45,6 +45,9 @@ void rw_pool_submit(rw_pool *pool, rw_task_kind kind, rw_task *task);
  * refuse more work is better than to run out of those, or to deadlock. */
 RW_MUST_USE rw_status rw_pool_check_waiters(rw_error *error);
 
+/* From a task: has `cleanup` run when this thread ends, while its thread-local data is intact. */
+void rw_pool_at_thread_end(void (*cleanup)(void));
+
 /* Whether the calling thread is one of this pool's. */
 bool rw_pool_is_current(const rw_pool *pool);
 

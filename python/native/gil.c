@@ -2,11 +2,25 @@
 #include <stdatomic.h>
 #include <unistd.h>
 
+#include "common/rpc/pool.h"
 #include "common/rpc/runtime.h"
 #include "python/native/native.h"
 
 static atomic_bool retired;
 static atomic_int entering;
+
+static _Thread_local bool has_thread_state;
+
+static void drop_thread_state(void) {
+  PyGILState_STATE state = PyGILState_UNLOCKED;
+  if (py_enter(&state)) {
+    /* While the state is still held: a destructor that takes the GIL, as a tensor's does, would
+     * otherwise free it a second time. */
+    PyThreadState_Clear(PyThreadState_Get());
+    PyGILState_Release(PyGILState_LOCKED);
+    PyGILState_Release(state);
+  }
+}
 
 bool py_enter(PyGILState_STATE *state) {
   entering++;
@@ -15,6 +29,13 @@ bool py_enter(PyGILState_STATE *state) {
     *state = PyGILState_Ensure();
   }
   entering--;
+  /* A second hold keeps the thread's state, and so its threading.local, from one call to the next.
+   */
+  if (open && !has_thread_state) {
+    has_thread_state = true;
+    PyGILState_Ensure();
+    rw_pool_at_thread_end(drop_thread_state);
+  }
   return open;
 }
 
