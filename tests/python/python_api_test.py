@@ -16,5 +16,10 @@ def test_checks_pass_inside_a_job(launch, topic):
     assert "Exception ignored" not in job.log
 
 
-def test_many_calls_leave_memory_and_reference_counts_flat(run):
-    run("leaks.many_calls", 2)
+def test_many_calls_leave_memory_and_reference_counts_flat(start):
+    caller, callee = start("leaks.many_calls", 2)
+    # Each stretch gets its own patience, for a busy machine.
+    for made in range(0, 100_000, 10_000):
+        caller.await_line(f"made {made} of 100000")
+    assert "scenario complete" in caller.finish()
+    assert "scenario complete" in callee.finish()

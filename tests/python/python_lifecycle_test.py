@@ -23,6 +23,10 @@ def test_a_function_of_the_main_script_keeps_its_globals_beside_a_lambda(run):
     run("lifecycle.main_script", 2)
 
 
+def test_thread_locals_outlast_a_call_and_are_freed_safely(run):
+    run("lifecycle.thread_locals", 1)
+
+
 def test_a_worker_in_shutdown_serves_until_all_have_arrived(run):
     run("lifecycle.early_shutdown", 2)
 

@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import os
 import sys
@@ -43,6 +44,7 @@ def one_round():
 
 def measure():
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     watched = [None, True, False, SMALL, LARGE, echo, fail, ValueError, rankwire.Error]
     watched += [rankwire.Future, rankwire._native.Memory, rankwire._native.Call]
@@ -51,7 +53,9 @@ def measure():
 
 
 def after(calls):
-    for _ in range(calls // ROUND):
+    for made in range(0, calls, ROUND):
+        if made % 10_000 == 0:
+            print(f"made {made} of {calls}")
         one_round()
     return np.array([measure(), rpc_sync(1, measure)])
 
@@ -60,7 +64,7 @@ def many_calls():
     rankwire.init(threads=4)
     if RANK == 0:
         after(ROUND)
-        before = after(5_000)
+        before = after(10_000)
         growth = after(100_000) - before
         print(growth)
         # The rarest kind of call is made 1,000 times, so one object from each would show.

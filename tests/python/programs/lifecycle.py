@@ -1,5 +1,6 @@
 import ctypes
 import queue
+import threading
 
 from scenario import PATIENCE, RANK, await_key, die, echo, main, raises
 
@@ -16,6 +17,7 @@ USES = [
     *(rankwire.generation, rankwire.regroup, rankwire.leave, rankwire.shutdown),
 ]
 applied = []
+local = threading.local()
 
 
 def misuse():
@@ -75,6 +77,32 @@ def main_script():
     rpc_sync(1 - RANK, apply, (lambda: "here",))
     rankwire.shutdown()
     assert applied == ["here"]
+
+
+class Reentrant:
+    """Its destructor takes the GIL from C, as a tensor's does."""
+
+    callback = ctypes.CFUNCTYPE(None)(lambda: None)
+
+    def __del__(self):
+        self.callback()
+
+
+def count_on_this_thread():
+    local.kept = Reentrant()
+    local.count = getattr(local, "count", 0) + 1
+    return threading.get_native_id(), local.count
+
+
+def thread_locals():
+    rankwire.init()
+    counts = {}
+    for _ in range(200):
+        thread, count = rpc_sync(0, count_on_this_thread)
+        assert count == counts.get(thread, 0) + 1
+        counts[thread] = count
+    assert len(counts) < 200
+    rankwire.shutdown()
 
 
 def early_shutdown():
