@@ -13,8 +13,6 @@ from tools.package import project, wheel
 
 _FLAGS = (
     "--experimental_convenience_symlinks=ignore",
-    # The sandbox would hide a toolchain that is under /tmp.
-    "--noincompatible_sandbox_hermetic_tmp",
     # A new warning in the user's compiler is no reason to refuse an installation.
     "--per_file_copt=.*@-Wno-error",
 )
