@@ -82,10 +82,64 @@ def _rebuild_torch(
     return tensor.requires_grad_(requires_grad)
 
 
+# The NumPy types through which Paddle adopts memory, where their names differ from its own.
+_PADDLE_CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
+
+
+def _reduce_paddle(tensor: Any) -> Reduction | None:
+    if not tensor.is_dense() or tensor.is_dist():
+        return None
+    shape, dtype = tensor.shape, str(tensor.dtype).removeprefix("paddle.")
+    if 0 in shape:
+        return _rebuild_empty_paddle, (dtype, shape, tensor.stop_gradient)
+    if not (tensor._is_initialized() and tensor.place.is_cpu_place()):
+        return None
+    values = tensor.detach()
+    strides = [stride * values.element_size() for stride in values.strides]
+    span = _span(values, values.data_ptr(), shape, strides, values.element_size())
+    if span is None:
+        values = values.contiguous()
+        values.stop_gradient = tensor.stop_gradient
+        return _reduce_paddle(values)
+    return _rebuild_paddle, (*span, dtype, shape, values.strides, tensor.stop_gradient)
+
+
+def _rebuild_paddle(
+    memory: Any, offset: int, dtype: str, shape: list[int], strides: list[int], stop_gradient: bool
+) -> Any:
+    numpy, paddle = importlib.import_module("numpy"), importlib.import_module("paddle")
+    elements = numpy.frombuffer(memory, _PADDLE_CARRIERS.get(dtype, dtype))
+    tensor = paddle.Tensor(value=elements, place=paddle.CPUPlace(), zero_copy=True)
+    if tensor.dtype != getattr(paddle, dtype):
+        tensor = tensor.view(dtype)
+    tensor = tensor.as_strided(shape, strides, offset)
+    tensor.stop_gradient = stop_gradient
+    return tensor
+
+
+def _rebuild_empty_paddle(dtype: str, shape: list[int], stop_gradient: bool) -> Any:
+    tensor = importlib.import_module("paddle").empty(shape, dtype)
+    tensor.stop_gradient = stop_gradient
+    return tensor
+
+
+def _reduce_paddle_parameter(parameter: Any) -> Reduction:
+    """Unlike PyTorch's, Paddle's parameters have no way of pickling themselves."""
+    settings = {key: value for key, value in vars(parameter).items() if not key.startswith("_")}
+    settings.update(name=parameter.name, trainable=parameter.trainable)
+    return _rebuild_paddle_parameter, (type(parameter), parameter.detach(), settings)
+
+
+def _rebuild_paddle_parameter(kind: Any, values: Any, settings: dict[str, Any]) -> Any:
+    return kind.from_tensor(values, **settings)
+
+
 # By the module and the name of the exact type. A subclass keeps its own way of pickling.
 _REDUCERS: dict[tuple[str, str], Callable[[Any], Reduction | None]] = {
     ("numpy", "ndarray"): _reduce_array,
     ("torch", "Tensor"): _reduce_torch,
+    ("paddle", "Tensor"): _reduce_paddle,
+    ("paddle.base.framework", "EagerParamBase"): _reduce_paddle_parameter,
 }
 
 

@@ -72,7 +72,10 @@ def rpc_sync(
     kwargs: Mapping[str, Any] | None = None,
     timeout: float = -1,
 ) -> Any:
-    """Runs `fn` on the worker named `to`, and returns its result. A `timeout` of 0 or less is none."""
+    """Runs `fn` on the worker named `to`, and returns its result.
+
+    `timeout` is in seconds, and 0 or less means none.
+    """
     return _calls.prepare(fn, args, kwargs, copy=True).send(to, _seconds(timeout))
 
 

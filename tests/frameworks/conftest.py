@@ -1,0 +1,107 @@
+"""Interpreters that have Rankwire. The slow tests use the wheel, beside the real frameworks."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.command import binary
+
+from tools.dev import process, toolchain
+
+FRAMEWORKS = (
+    "torch==2.16.0",
+    "paddlepaddle==3.0.0",  # The last release whose wheel was built with RPC.
+    "grpcio==1.86.1",
+    "numpy==2.2.6",
+    "cloudpickle==3.1.2",
+)
+
+_PROGRAMS = Path(__file__).parent / "programs"
+_PATIENCE = 240
+
+# Other projects' servers listen on every interface, and Paddle's runs any pickle that it is sent.
+# In these namespaces there is only loopback, every port is free, and no process outlives the first.
+_PRIVATE = (
+    *("unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"),
+    *("sh", "-c", 'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && "$@"', "sh"),
+)
+
+
+class Python:
+    """An interpreter, and the folder from which it imports Rankwire."""
+
+    def __init__(self, executable, package, command, scratch):
+        self.executable, self.command = str(executable), str(command)
+        self._package, self._scratch = package, scratch
+
+    def run(self, *command, env=None, private=True):
+        """Runs a command that must succeed. Returns what its workers reported, in rank order."""
+        if private:
+            probe = subprocess.run(
+                ["env", *_PRIVATE, "true"], capture_output=True, text=True, check=False
+            )
+            if probe.returncode != 0:
+                pytest.skip(f"cannot make a private network: {probe.stderr.strip()}")
+        folder = self._scratch.mktemp("job")
+        done = subprocess.run(
+            [*(_PRIVATE if private else ()), *map(str, command)],
+            cwd=folder,
+            env={**os.environ, "PYTHONPATH": f"{self._package}:{_PROGRAMS}", **(env or {})},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            timeout=_PATIENCE,
+            check=False,
+        )
+        assert done.returncode == 0, done.stdout
+        return [json.loads(report.read_text()) for report in sorted(folder.glob("report-*.json"))]
+
+    def run_job(self, workers, program, *args):
+        launcher = (self.command, "run", "-n", workers, "--")
+        return self.run(*launcher, self.executable, self.program(program), *args, private=False)
+
+    @staticmethod
+    def program(name):
+        return _PROGRAMS / f"{name}.py"
+
+
+@pytest.fixture(scope="session")
+def plain(tmp_path_factory):
+    """Has no framework."""
+    return Python(sys.executable, binary("python"), binary("cli/rankwire"), tmp_path_factory)
+
+
+def _base_python():
+    """Prefers the host's Python: conda's brings a new libstdc++, which would hide a clash."""
+    host = os.environ["RANKWIRE_TEST_PYTHON"]
+    minor = int(process.output([host, "-c", "import sys; print(sys.version_info.minor)"]))
+    return host if 11 <= minor <= 13 else sys.executable  # Those that Paddle's wheels support.
+
+
+def _install_frameworks():
+    base = _base_python()
+
+    def install(folder):
+        process.output([base, "-m", "venv", folder])
+        pip = [folder / "bin/python", "-m", "pip", "install", "--only-binary=:all:"]
+        process.output([*pip, "--no-cache-dir", *FRAMEWORKS])
+
+    return toolchain.install_once("frameworks", [base, *FRAMEWORKS], install) / "bin/python"
+
+
+@pytest.fixture(scope="session")
+def frameworks(tmp_path_factory):
+    """Has `FRAMEWORKS`, and the wheel."""
+    python = _install_frameworks()
+    site, dist = tmp_path_factory.mktemp("site"), tmp_path_factory.mktemp("dist")
+    dev = (os.environ["RANKWIRE_TEST_PYTHON"], process.ROOT / "dev")
+    output_base = f"--output_base={os.environ['RANKWIRE_TEST_OUTPUT_BASE']}"
+    wheel = process.output([*dev, "wheel", output_base, "--out", dist]).strip()
+    # Beside the cached environment, which other checkouts share.
+    process.output([python, "-m", "pip", "install", "--no-deps", "--target", site, wheel])
+    return Python(python, site, site / "bin/rankwire", tmp_path_factory)

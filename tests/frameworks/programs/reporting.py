@@ -1,0 +1,7 @@
+import json
+from pathlib import Path
+
+
+def report(rank, value):
+    """Goes through a file, since launchers prefix, mix or divert what a worker prints."""
+    Path(f"report-{rank}.json").write_text(json.dumps(value))
