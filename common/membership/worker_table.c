@@ -328,7 +328,7 @@ rw_status rw_worker_table_digest(const rw_worker_table *table, uint64_t *digest,
   size_t count = rw_worker_table_size(table);
   uint64_t sum = 0xcbf29ce484222325U;
   for (rw_rank rank = 0; (size_t)rank < count; rank++) {
-    rw_worker_row row;
+    rw_worker_row row = {0};
     if (rw_worker_table_find(table, NULL, rank, &row, NULL) != RW_OK) {
       return rw_fail(error, RW_INVALID_ARGUMENT,
                      "the worker table lacks rank %d: its %zu workers must have the ranks 0 to %zu",

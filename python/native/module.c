@@ -36,7 +36,8 @@ static PyMethodDef functions[] = {
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "rankwire._native", .m_size = -1,
                                  .m_methods = functions};
 
-RW_API PyObject *PyInit__native(void);  // NOLINT(bugprone-reserved-identifier)
+// NOLINTNEXTLINE(bugprone-reserved-identifier,misc-use-internal-linkage): Python looks for it.
+RW_API PyObject *PyInit__native(void);
 
 PyObject *PyInit__native(void) {
   PyObject *errors = PyImport_ImportModule("rankwire._errors");

@@ -47,17 +47,41 @@ class Agent:
         """The handler's last argument says whether the caller is a member of the job."""
 
     def call(
-        self, name: str | None, rank: int, function: str, segments: list[Buffer], copy: bool, timeout: float, /
+        self,
+        name: str | None,
+        rank: int,
+        function: str,
+        segments: list[Buffer],
+        copy: bool,
+        timeout: float,
+        /,
     ) -> list[Memory]: ...
     def start_call(
-        self, name: str | None, rank: int, function: str, segments: list[Buffer], copy: bool, timeout: float,
-        done: Callable[[Pending], object], /
+        self,
+        name: str | None,
+        rank: int,
+        function: str,
+        segments: list[Buffer],
+        copy: bool,
+        timeout: float,
+        done: Callable[[Pending], object],
+        /,
     ) -> Pending: ...
     def barrier(self, name: str | None, timeout: float, /) -> None: ...
-    def all_gather(self, name: str | None, value: list[Buffer], timeout: float, /) -> list[Memory]: ...
-    def broadcast(self, name: str | None, value: list[Buffer], timeout: float, root: int, /) -> list[Memory]: ...
+    def all_gather(
+        self, name: str | None, value: list[Buffer], timeout: float, /
+    ) -> list[Memory]: ...
+    def broadcast(
+        self, name: str | None, value: list[Buffer], timeout: float, root: int, /
+    ) -> list[Memory]: ...
     def store(
-        self, operation: str, keys: tuple[str, ...], values: tuple[bytes, ...], amount: int, timeout: float, /
+        self,
+        operation: str,
+        keys: tuple[str, ...],
+        values: tuple[bytes, ...],
+        amount: int,
+        timeout: float,
+        /,
     ) -> tuple[bool, int, list[bytes]]: ...
 
 def memory_at(address: int, size: int, owner: object, /) -> Memory:

@@ -139,7 +139,8 @@ static void describe_shortfall(const rw_job *job, int32_t present, int32_t wante
   rw_fail(answer, RW_DEADLINE_EXCEEDED, "min_workers is %d, and the job has %d", wanted, present);
   for (rw_rank rank = 0; rank < job->size; rank++) {
     const rw_member *former = job->members[rank];
-    if (former->row.info.state == RW_LOST && !is_waiting(job->seats[former->seat])) {
+    if (former != NULL && former->row.info.state == RW_LOST &&
+        !is_waiting(job->seats[former->seat])) {
       rw_fail(answer, answer->code, "%s; nobody has replaced \"%s\"", answer->message,
               former->row.info.name);
       return;
