@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankwire import _native, _pickling, _serving, _session
-from rankwire._errors import SerializationError, from_status
+from rankwire._errors import Error, SerializationError, from_status
 from rankwire._future import Future
 from rankwire._workers import Target, locate
 
@@ -22,18 +22,30 @@ class Request(NamedTuple):
     segments: list[Buffer]
     copy: bool
     decode: Callable[[list[_native.Memory]], Any]
+    label: str | None = None  # What errors should call it, if not `function`.
 
     def _arguments(
         self, to: Target, timeout: float | None
     ) -> tuple[str | None, int, str, list[Buffer], bool, float]:
         return *locate(to), self.function, self.segments, self.copy, _session.seconds(timeout)
 
+    def _conclude(self, fetch: Callable[[], list[_native.Memory]]) -> Any:
+        try:
+            segments = fetch()
+        except Error as error:
+            error.args = (str(error).replace(self.function, self.label or self.function, 1),)
+            raise
+        return self.decode(segments)
+
     def send(self, to: Target, timeout: float | None) -> Any:
-        return self.decode(_session.current().agent.call(*self._arguments(to, timeout)))
+        agent, arguments = _session.current().agent, self._arguments(to, timeout)
+        return self._conclude(lambda: agent.call(*arguments))
 
     def start(self, to: Target, timeout: float | None) -> Future[Any]:
         agent, arguments = _session.current().agent, self._arguments(to, timeout)
-        return Future(lambda done: agent.start_call(*arguments, done), self.decode)
+        # Without the segments, which would keep the arguments alive until the future is settled.
+        conclude = self._replace(segments=[])._conclude
+        return Future(lambda done: agent.start_call(*arguments, done), conclude)
 
 
 def _decode_json(segments: list[_native.Memory]) -> Any:
@@ -78,7 +90,8 @@ def prepare(
         segments = _pickling.dumps(
             (fn, positional, keywords, copy), "the function or its arguments"
         )
-        return Request(_serving.PICKLE_FUNCTION, segments, copy, _pickling.load_outcome)
+        label = str(getattr(fn, "__qualname__", type(fn).__qualname__))
+        return Request(_serving.PICKLE_FUNCTION, segments, copy, _pickling.load_outcome, label)
     for entry in _serving.registry.values():
         if entry.target is fn:
             return _by_name(entry.name, positional, keywords, entry.raw)

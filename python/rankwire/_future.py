@@ -24,21 +24,21 @@ class Future(concurrent.futures.Future[T]):
     def __init__(
         self,
         start: Callable[[Callable[[_native.Pending], None]], _native.Pending],
-        decode: Callable[[list[_native.Memory]], T],
+        conclude: Callable[[Callable[[], list[_native.Memory]]], T],
     ) -> None:
         super().__init__()
         # Whichever thread first sees the call complete takes this, and sets the outcome.
-        self._decoders = [decode]
+        self._unclaimed = [conclude]
         self._cancelling = False
         self._pending = start(self._settle)
 
     def _settle(self, pending: _native.Pending) -> None:
         try:
-            decode = self._decoders.pop()
+            conclude = self._unclaimed.pop()
         except IndexError:
             return
         try:
-            result = decode(pending.result())
+            result = conclude(pending.result)
         except BaseException as error:
             if self._cancelling and getattr(error, "code", None) == "CANCELLED":
                 super().cancel()

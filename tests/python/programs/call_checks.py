@@ -163,4 +163,5 @@ def test_a_timeout_is_a_timeout_error():
     with pytest.raises(rankwire.Timeout, match="worker1") as caught:
         rpc_sync(1, sleep_until_cancelled, ("timeout",), timeout=0.05)
     assert isinstance(caught.value, TimeoutError)
+    assert str(caught.value).startswith('calling "') and "rankwire.python" not in str(caught.value)
     assert caught.value.code == "DEADLINE_EXCEEDED"
