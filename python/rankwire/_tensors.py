@@ -87,6 +87,8 @@ _PADDLE_CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "int8", "float8_e5m2"
 
 
 def _reduce_paddle(tensor: Any) -> Reduction | None:
+    if tensor.is_sparse():  # Paddle 3.3 crashes if it is asked to pickle one.
+        raise TypeError("a sparse paddle.Tensor needs to_dense() first")
     if not tensor.is_dense() or tensor.is_dist():
         return None
     shape, dtype = tensor.shape, str(tensor.dtype).removeprefix("paddle.")

@@ -48,8 +48,8 @@ def test_a_thin_view_of_a_large_tensor_is_compacted(seen):
     assert column["back"]["values"] == column["sent"]["values"]
 
 
-def test_a_sparse_tensor_is_left_to_its_frameworks_pickling(seen, framework):
+def test_a_sparse_tensor_is_pickled_by_torch_and_refused_for_paddle(seen, framework):
     if framework == "torch":
         assert seen["sparse"] == [[1, 0], [0, 1]]
     else:
-        assert "cannot pickle 'Tensor' object" in seen["sparse"]
+        assert "needs to_dense() first" in seen["sparse"]
