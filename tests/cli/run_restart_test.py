@@ -157,8 +157,11 @@ def test_without_a_replacement_the_survivors_go_on_and_decide_the_status(status,
     "late", ["exec sleep 300", "until [ -e over ]; do sleep 0.01; done; {start}"]
 )
 def test_a_replacement_that_the_job_never_lets_in_is_no_failure(tmp_path, late):
-    survivor = f"({run(*SURVIVE, 'regroup', 'shutdown')}) && touch over"
-    program = cases(r0_0=survivor, r1_0=run("start", "die"), other=late.format(start=run("start")))
+    # The job must outlast the start of the replacement, or the launcher rightly starts none.
+    cue = "until [ -e replaced ]; do sleep 0.01; done; echo shutdown"
+    survivor = f"({cue}) | {shlex.join(worker(*SURVIVE, 'regroup'))} && touch over"
+    replacement = "touch replaced; " + late.format(start=run("start"))
+    program = cases(r0_0=survivor, r1_0=run("start", "die"), other=replacement)
     done = rankwire("run", "-n", 2, "--elastic", *program, cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stderr.count("replacing") == 1
