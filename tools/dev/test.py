@@ -69,6 +69,7 @@ def _environment(bazel: Bazel, binaries: Path, scratch: Path) -> dict[str, str]:
         **process.isolated_environment(scratch / "config"),
         "RANKWIRE_DEV_CACHE": str(toolchain.cache_folder()),
         "RANKWIRE_TEST_BIN": str(binaries),
+        "RANKWIRE_TEST_GPU_DEPS": str(toolchain.gpu()),
         "RANKWIRE_TEST_OUTPUT_BASE": bazel.output("info", "output_base").strip(),
         "RANKWIRE_TEST_PYTHON": sys.executable,
     }
