@@ -1,0 +1,302 @@
+/* A test double of NCCL, with non-blocking communicators only. The members of one meet in a file in
+ * memory, which its id names and the process that made the id holds open. */
+#include <fcntl.h>
+#include <nccl.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "tests/doubles/doubles.h"
+
+enum { MAX_RANKS = 64, CHUNK = 16384 };
+
+typedef enum fault {
+  NONE,
+  INIT_HANGS,
+  INIT_FAILS,
+  LAUNCH_HANGS,
+  ASYNC_ERROR,
+  FINALIZE_HANGS,
+  FAULTS
+} fault;
+
+/* Two slots a member are enough: whoever has posted round n has read round n - 1. */
+typedef struct meeting {
+  atomic_int size;
+  atomic_long posted[MAX_RANKS]; /* 1 once it has joined, and one more for each round */
+  float slots[2][MAX_RANKS][CHUNK];
+} meeting;
+
+typedef struct reduction {
+  ncclComm_t comm;
+  const float *from;
+  float *to;
+  size_t left;
+  bool posted;
+} reduction;
+
+/* Never freed, so that a later use is caught. */
+struct ncclComm {
+  struct ncclComm *next;
+  meeting *meeting;
+  int rank;
+  int size;
+  atomic_int callers;
+  atomic_int observers;
+  atomic_int queued;
+  atomic_int failure;
+  atomic_bool ready;
+  atomic_bool finalized;
+  atomic_bool revoked;
+  atomic_bool freed;
+  _Atomic(reduction *) launching;
+  _Atomic(CUstream) stream;
+};
+
+static _Atomic(ncclComm_t) comms;
+static _Atomic fault current_fault;
+static atomic_int created, revoked, aborted, destroyed;
+
+void nccl_double_set_fault(const char *name) {
+  static const char *const names[FAULTS] = {"none",         "init_hangs",  "init_fails",
+                                            "launch_hangs", "async_error", "finalize_hangs"};
+  fault found = NONE;
+  while (found < FAULTS && strcmp(names[found], name) != 0) {
+    found++;
+  }
+  double_require(found < FAULTS, "the fault is one that doubles.h lists");
+  current_fault = found;
+}
+
+__attribute__((constructor)) static void read_fault(void) {
+  const char *name = getenv("NCCL_DOUBLE_FAULT");
+  nccl_double_set_fault(name == NULL ? "none" : name);
+}
+
+nccl_double_counts nccl_double_count(void) {
+  return (nccl_double_counts){created, revoked, aborted, destroyed};
+}
+
+ncclResult_t ncclGetVersion(int *version) {
+#ifdef NO_REVOKE
+  *version = NCCL_VERSION(2, 21, 5);
+#else
+  *version = NCCL_VERSION_CODE;
+#endif
+  return ncclSuccess;
+}
+
+const char *ncclGetErrorString(ncclResult_t result) {
+  return result == ncclRemoteError ? "remote process exited or there was a network error"
+                                   : "a test double's error";
+}
+
+const char *ncclGetLastError(ncclComm_t comm) {
+  (void)comm;
+  return "";
+}
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
+  int file = memfd_create("nccl-double", MFD_CLOEXEC);
+  *id = (ncclUniqueId){0};
+  (void)snprintf(id->internal, sizeof id->internal, "/proc/%d/fd/%d", getpid(), file);
+  return ftruncate(file, sizeof(meeting)) == 0 ? ncclSuccess : ncclSystemError;
+}
+
+static ncclResult_t join(ncclComm_t comm, const ncclUniqueId *id) {
+  int file = open(id->internal, O_RDWR | O_CLOEXEC);
+  if (file < 0) {
+    return ncclRemoteError;
+  }
+  comm->meeting = mmap(NULL, sizeof(meeting), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  close(file);
+  int size = atomic_exchange(&comm->meeting->size, comm->size);
+  double_require(size == 0 || size == comm->size, "all members give the same size");
+  double_require(comm->meeting->posted[comm->rank]++ == 0, "an id is used once");
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *made, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t *config) {
+  double_require(config != NULL && config->blocking == 0, "a communicator is non-blocking");
+  double_require(rank >= 0 && rank < size && size <= MAX_RANKS, "the rank is below the size");
+  double_require(cuda_double_current_device() >= 0, "a device is current in ncclCommInitRank");
+  ncclComm_t comm = calloc(1, sizeof *comm);
+  comm->next = atomic_exchange(&comms, comm);
+  comm->rank = rank;
+  comm->size = size;
+  if (current_fault != INIT_HANGS) {
+    comm->failure = current_fault == INIT_FAILS ? ncclSystemError : join(comm, &id);
+  }
+  *made = comm;
+  created++;
+  return ncclInProgress;
+}
+
+/* Only ncclCommGetAsyncError and ncclCommRevoke may run beside another call. */
+static void enter(ncclComm_t comm, atomic_int *inside) {
+  ++*inside;
+  double_require(!comm->freed, "a communicator is not used after its abort or destruction");
+  double_require(comm->callers <= 1, "one thread is in a communicator at a time");
+}
+
+static ncclResult_t leave(atomic_int *inside, ncclResult_t result) {
+  --*inside;
+  return result;
+}
+
+static bool all_posted(ncclComm_t comm, long round) {
+  for (int rank = 0; rank < comm->size; rank++) {
+    if (comm->meeting == NULL || comm->meeting->posted[rank] < round) {
+      return false;
+    }
+  }
+  return true;
+}
+
+static bool reduce_chunk(reduction *work) {
+  ncclComm_t comm = work->comm;
+  size_t count = work->left < CHUNK ? work->left : CHUNK;
+  long round = comm->meeting->posted[comm->rank] + !work->posted;
+  float (*slots)[CHUNK] = comm->meeting->slots[round % 2];
+  if (!work->posted) {
+    memcpy(slots[comm->rank], work->from, count * sizeof(float));
+    comm->meeting->posted[comm->rank] = round;
+  }
+  work->posted = !all_posted(comm, round);
+  if (work->posted) {
+    return false;
+  }
+  for (size_t i = 0; i < count; i++) {
+    work->to[i] = 0;
+    for (int rank = 0; rank < comm->size; rank++) {
+      work->to[i] += slots[rank][i];
+    }
+  }
+  work->from += count;
+  work->to += count;
+  work->left -= count;
+  return work->left == 0;
+}
+
+/* As a kernel does, it waits for a missing member for ever, unless it is stopped. */
+static bool reduce(void *context) {
+  reduction *work = context;
+  if (!work->comm->revoked && !work->comm->freed && !reduce_chunk(work)) {
+    return false;
+  }
+  work->comm->queued--;
+  free(work);
+  return true;
+}
+
+/* The work reaches its stream in a later ncclCommGetAsyncError. */
+ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataType_t type,
+                           ncclRedOp_t operation, ncclComm_t comm, cudaStream_t stream) {
+  enter(comm, &comm->callers);
+  double_require(comm->ready && comm->launching == NULL, "no call is made while one is in progress");
+  double_require(!comm->finalized, "nothing is started after ncclCommFinalize");
+  reduction work = {comm, cuda_double_memory((CUdeviceptr)from, count * sizeof(float)),
+                    cuda_double_memory((CUdeviceptr)to, count * sizeof(float)), count, false};
+  if (type != ncclFloat || operation != ncclSum || work.from == NULL || work.to == NULL) {
+    return leave(&comm->callers, ncclInvalidArgument);
+  }
+  if (comm->revoked) {
+    return leave(&comm->callers, ncclInvalidUsage);
+  }
+  usleep(200); /* long enough for a second thread to be caught */
+  comm->stream = stream;
+  comm->queued++;
+  comm->launching = memcpy(malloc(sizeof work), &work, sizeof work);
+  return leave(&comm->callers, ncclInProgress);
+}
+
+static bool launch(ncclComm_t comm) {
+  static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+  pthread_mutex_lock(&lock);
+  reduction *work = atomic_exchange(&comm->launching, NULL);
+  if (work != NULL) {
+    cuda_double_enqueue(comm->stream, reduce, work);
+  }
+  pthread_mutex_unlock(&lock);
+  return work != NULL;
+}
+
+/* A device goes on with its kernels by itself; the double's streams must be asked. */
+static bool has_drained(ncclComm_t comm) {
+  if (comm->queued > 0) {
+    cuStreamQuery(comm->stream);
+  }
+  return comm->queued == 0;
+}
+
+static ncclResult_t progress(ncclComm_t comm) {
+  if (comm->failure == ncclSuccess && comm->ready && current_fault == ASYNC_ERROR) {
+    comm->failure = ncclRemoteError;
+  }
+  if (comm->failure != ncclSuccess) {
+    return comm->failure;
+  }
+  if (!comm->ready) {
+    comm->ready = all_posted(comm, 1);
+    return comm->ready ? ncclSuccess : ncclInProgress;
+  }
+  if (comm->revoked) {
+    return ncclSuccess;
+  }
+  if (comm->finalized) {
+    return has_drained(comm) && current_fault != FINALIZE_HANGS ? ncclSuccess : ncclInProgress;
+  }
+  bool stuck = comm->launching != NULL && current_fault == LAUNCH_HANGS;
+  return stuck || launch(comm) ? ncclInProgress : ncclSuccess;
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
+  enter(comm, &comm->observers);
+  *state = progress(comm);
+  return leave(&comm->observers, ncclSuccess);
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+  enter(comm, &comm->callers);
+  double_require(!comm->revoked, "a revoked communicator is not finalized");
+  double_require(!comm->finalized, "a communicator is finalized once");
+  double_require(comm->ready && comm->launching == NULL, "no call is made while one is in progress");
+  comm->finalized = true;
+  return leave(&comm->callers, ncclInProgress);
+}
+
+#ifndef NO_REVOKE
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags) {
+  enter(comm, &comm->observers);
+  if (flags != NCCL_REVOKE_DEFAULT || comm->finalized || atomic_exchange(&comm->revoked, true)) {
+    return leave(&comm->observers, ncclInvalidArgument);
+  }
+  revoked++;
+  return leave(&comm->observers, ncclInProgress);
+}
+#endif
+
+static ncclResult_t end(ncclComm_t comm, atomic_int *count) {
+  comm->freed = true;
+  double_require(comm->observers == 0, "no thread is in a communicator that is being freed");
+  free(atomic_exchange(&comm->launching, NULL));
+  ++*count;
+  return leave(&comm->callers, ncclSuccess);
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  enter(comm, &comm->callers);
+  return end(comm, &aborted);
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  enter(comm, &comm->callers);
+  double_require(comm->ready, "a communicator that is not ready is aborted, not destroyed");
+  while (!comm->revoked && (!has_drained(comm) || current_fault == FINALIZE_HANGS)) {
+    usleep(500);
+  }
+  return end(comm, &destroyed);
+}
