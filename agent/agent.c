@@ -28,6 +28,8 @@ static void review(rw_timer *timer) {
 static void on_change(void *context, const rw_worker_row *row) {
   rw_agent *agent = context;
   if (rw_worker_is_gone(row->info.state)) {
+    agent->departures++;
+    rw_comms_member_gone(&agent->comms, row);
     rw_timer_start(agent->node->timers, &agent->review, 0);
   }
   rw_news_publish(agent->news, row);
@@ -58,6 +60,16 @@ static rw_status take_place(rw_node *node, const rw_placement *placement, rw_err
   return RW_OK;
 }
 
+static void serve_rings(rw_agent *agent) {
+  agent->desk = rw_desk_create(agent->node, agent->client);
+  pthread_mutex_init(&agent->ring_counts.lock, NULL);
+  pthread_mutex_init(&agent->comms.lock, NULL);
+  /* A new server has no function that these could clash with. */
+  (void)!rw_server_register(agent->server, RW_RING_FUNCTION, rw_desk_handle, agent->desk, NULL);
+  (void)!rw_server_register(agent->server, RW_RING_BROKEN_FUNCTION, rw_comms_handle_broken,
+                            &agent->comms, NULL);
+}
+
 rw_status rw_agent_create(const rw_options *options, rw_agent **agent, rw_error *error) {
   rw_placement placement;
   rw_node *node = NULL;
@@ -80,6 +92,7 @@ rw_status rw_agent_create(const rw_options *options, rw_agent **agent, rw_error 
   created->store.agent = created;
   pthread_mutex_init(&created->vitals.lock, NULL);
   created->review.fire = review;
+  serve_rings(created);
   rw_worker_table_observe(node->workers, on_change, created);
   *agent = created;
   return RW_OK;
@@ -93,7 +106,7 @@ const rw_worker_table *rw_agent_workers(const rw_agent *agent) { return agent->n
 
 static void say_goodbye(rw_agent *agent) {
   if (rw_control_has_joined(agent->control)) {
-    rw_time patience = 2 * agent->node->settings.heartbeat_timeout;
+    rw_time patience = 2 * agent->node->patience;
     rw_question question;
     rw_question_init(&question);
     rankwire_v1_Request_mutable_leave(question.request, question.arena);
@@ -195,6 +208,10 @@ void rw_agent_destroy(rw_agent *agent) {
   rw_node_destroy(agent->node);
   rw_control_destroy(agent->control);
   rw_news_destroy(agent->news);
+  rw_desk_destroy(agent->desk);
+  if (agent->ring_counts.arena != NULL) {
+    upb_Arena_Free(agent->ring_counts.arena);
+  }
   rw_client_unref(agent->client);
   rw_server_unref(agent->server);
   free(agent);

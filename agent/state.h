@@ -6,7 +6,9 @@
 #include <stdatomic.h>
 
 #include "agent/control/question.h"
+#include "agent/gpu/comm.h"
 #include "agent/news.h"
+#include "agent/ring/setup.h"
 #include "server/coordinator/coordinator.h"
 
 typedef enum rw_agent_phase {
@@ -45,6 +47,10 @@ struct rw_agent {
   rw_news *news;
   rw_store store;
   rw_vitals vitals;
+  rw_desk *desk;
+  rw_ring_counts ring_counts;
+  rw_comms comms;
+  _Atomic uint64_t departures;   /* how many workers have become LOST or COMPLETED */
   rw_timer review;               /* passes news of the table on to the server and the client */
   _Atomic pthread_t main_thread; /* the one that started it */
   _Atomic rw_agent_phase phase;

@@ -1,7 +1,4 @@
-#include <string.h>
-
 #include "agent/control/state.h"
-#include "common/base/buffer.h"
 #include "common/base/error.h"
 #include "common/base/message.h"
 #include "common/membership/wire.h"
@@ -121,28 +118,4 @@ bool rw_question_explain(const rw_question *question, rw_error *answer) {
   bool waiting = conclude(&inquiry, answer) == RW_DEADLINE_EXCEEDED;
   rw_question_free(&inquiry);
   return waiting;
-}
-
-rw_status rw_question_values(const rw_question *question, rw_buffer **values, rw_error *error) {
-  if (values == NULL) {
-    return RW_OK;
-  }
-  size_t count = 0;
-  const upb_StringView *views = rankwire_v1_Response_values(question->response, &count);
-  size_t *sizes = gpr_zalloc((count + 1) * sizeof *sizes);
-  for (size_t i = 0; i < count; i++) {
-    sizes[i] = views[i].size;
-  }
-  rw_buffer *buffer = rw_buffer_allocate(sizes, count);
-  free(sizes);
-  if (buffer == NULL) {
-    return rw_fail(error, RW_RESOURCE_EXHAUSTED, "out of memory for the values");
-  }
-  for (size_t i = 0; i < count; i++) {
-    if (views[i].size > 0) {
-      memcpy(rw_buffer_writable(buffer, i), views[i].data, views[i].size);
-    }
-  }
-  *values = buffer;
-  return RW_OK;
 }

@@ -33,9 +33,4 @@ RW_MUST_USE rw_status rw_question_settle(rw_question *question, rw_time deadline
 /* Describes, in `answer`, what a posted question is waiting for. False if nothing. */
 bool rw_question_explain(const rw_question *question, rw_error *answer);
 
-/* The values of the response, as the segments of a buffer that the caller owns. `values` may be
- * NULL. */
-RW_MUST_USE rw_status rw_question_values(const rw_question *question, rw_buffer **values,
-                                         rw_error *error);
-
 #endif

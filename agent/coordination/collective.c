@@ -6,6 +6,7 @@
 #include "common/base/error.h"
 #include "common/base/message.h"
 #include "common/base/text.h"
+#include "common/membership/wire.h"
 #include "common/rpc/runtime.h"
 
 rankwire_v1_Arrival *rw_agent_arrival(const rw_agent *agent, rw_question *question,
@@ -53,7 +54,7 @@ static rw_status run(rw_agent *agent, collective call, double timeout, rw_buffer
   rankwire_v1_Arrival_set_value(arrival, as_one_piece(call.value, question.arena));
   rw_question_post(&question, agent->control);
   rw_status status = rw_question_settle(&question, rw_after(span), error);
-  status = status == RW_OK ? rw_question_values(&question, result, error) : status;
+  status = status == RW_OK ? rw_values_from_wire(question.response, result, error) : status;
   rw_question_free(&question);
   if (status != RW_OK && error != NULL) {
     char doing[RW_MAX_NAME + 32];

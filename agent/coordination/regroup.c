@@ -72,7 +72,10 @@ rw_status rw_agent_regroup(rw_agent *agent, int32_t min_workers, double timeout,
   }
   rw_notices notices = rw_notices_begin("waiting to regroup");
   rw_error failure;
-  if (rw_agent_form(agent, min_workers, rw_after(span), &notices, &failure) != RW_OK) {
+  rw_desk_set_regrouping(agent->desk, rw_agent_generation(agent));
+  rw_status status = rw_agent_form(agent, min_workers, rw_after(span), &notices, &failure);
+  rw_desk_set_regrouping(agent->desk, 0);
+  if (status != RW_OK) {
     rw_agent_explain(&failure, "regrouping", span);
     return rw_fail_with(error, &failure);
   }

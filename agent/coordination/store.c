@@ -68,7 +68,7 @@ static rw_status take_answer(const rw_question *question, const operation *op, r
     *op->result = NULL;
     return RW_OK;
   }
-  return rw_question_values(question, op->result, error);
+  return rw_values_from_wire(question->response, op->result, error);
 }
 
 static rw_status ask(rw_agent *agent, const operation *op, rw_time span, rw_error *error) {

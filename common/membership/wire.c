@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "common/base/buffer.h"
 #include "common/base/error.h"
 #include "common/base/message.h"
 #include "common/base/text.h"
@@ -72,4 +73,29 @@ rw_status rw_error_from_wire(const rankwire_v1_Failure *message, rw_error *error
     rw_error_blame(error, ranks[i]);
   }
   return code;
+}
+
+rw_status rw_values_from_wire(const rankwire_v1_Response *response, rw_buffer **values,
+                              rw_error *error) {
+  if (values == NULL) {
+    return RW_OK;
+  }
+  size_t count = 0;
+  const upb_StringView *views = rankwire_v1_Response_values(response, &count);
+  size_t *sizes = gpr_zalloc((count + 1) * sizeof *sizes);
+  for (size_t i = 0; i < count; i++) {
+    sizes[i] = views[i].size;
+  }
+  rw_buffer *buffer = rw_buffer_allocate(sizes, count);
+  free(sizes);
+  if (buffer == NULL) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED, "out of memory for the values");
+  }
+  for (size_t i = 0; i < count; i++) {
+    if (views[i].size > 0) {
+      memcpy(rw_buffer_writable(buffer, i), views[i].data, views[i].size);
+    }
+  }
+  *values = buffer;
+  return RW_OK;
 }

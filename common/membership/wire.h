@@ -2,6 +2,8 @@
 #ifndef RW_COMMON_MEMBERSHIP_WIRE_H
 #define RW_COMMON_MEMBERSHIP_WIRE_H
 
+#include <rankwire/buffer.h>
+
 #include "common/base/memory.h"
 #include "common/membership/worker_table.h"
 #include "proto/coordinator.upb.h"
@@ -27,5 +29,9 @@ void rw_error_to_wire(const rw_error *error, rankwire_v1_Failure *message, upb_A
 RW_MUST_USE rw_status rw_worker_from_wire(const rankwire_v1_Worker *message, rw_worker_row *row,
                                           rw_error *error);
 rw_status rw_error_from_wire(const rankwire_v1_Failure *message, rw_error *error);
+
+/* The values as the segments of a buffer that the caller owns. `values` may be NULL. */
+RW_MUST_USE rw_status rw_values_from_wire(const rankwire_v1_Response *response, rw_buffer **values,
+                                          rw_error *error);
 
 #endif

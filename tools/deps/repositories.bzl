@@ -26,6 +26,36 @@ _prefix_repository = repository_rule(
     environ = ["RANKWIRE_DEPS"],
 )
 
+def _find_header(ctx, prefixes, name):
+    for prefix in prefixes.split(":"):
+        if ctx.path(prefix + "/include/" + name).exists:
+            return prefix + "/include"
+    fail(("there is no include/%s under %s: run Bazel as `./dev bazel`, or set " +
+          "RANKWIRE_GPU_DEPS to the folders in which CUDA and NCCL are installed") % (name, prefixes))
+
+def _find_library(ctx, prefixes, name):
+    for prefix in prefixes.split(":"):
+        for folder in ("lib", "lib64", "lib/%s-linux-gnu" % ctx.os.arch.replace("amd64", "x86_64")):
+            path = "/".join([prefix, folder, name])
+            if ctx.path(path).exists:
+                return ["'%s'" % path]
+    return []
+
+def _gpu_repository_impl(ctx):
+    prefixes = ctx.os.environ.get("RANKWIRE_GPU_DEPS") or "/usr/local/cuda:/usr"
+    ctx.symlink(_find_header(ctx, prefixes, "cuda.h"), "cuda")
+    ctx.symlink(_find_header(ctx, prefixes, "nccl.h") + "/nccl.h", "nccl/nccl.h")
+    nccl = _find_library(ctx, prefixes, "libnccl.so.2")
+    driver = _find_library(ctx, prefixes, "stubs/libcuda.so")
+    found = {"[]  # found": repr(nccl + driver if nccl and driver else [])}
+    ctx.template("BUILD.bazel", Label(":gpu.BUILD"), found, executable = False)
+
+_gpu_repository = repository_rule(
+    implementation = _gpu_repository_impl,
+    environ = ["RANKWIRE_GPU_DEPS"],
+)
+
 def rankwire_dependencies():
-    """Declares @rankwire_deps: the gRPC, upb and OpenSSL installed under $RANKWIRE_DEPS."""
+    """Declares gRPC, upb and OpenSSL from $RANKWIRE_DEPS, and the headers in $RANKWIRE_GPU_DEPS."""
     _prefix_repository(name = "rankwire_deps")
+    _gpu_repository(name = "rankwire_gpu")

@@ -19,11 +19,13 @@ class Bazel:
             f"--output_user_root={prefix / 'share/bazel'}",
             *([f"--output_base={output_base}"] if output_base else []),
         ]
+        gpu = toolchain.gpu()
         self.env = {
             **os.environ,
             "PATH": f"{os.environ['PATH']}:{prefix / 'bin'}",
             "JAVA_HOME": str(prefix / "lib/jvm"),
             "RANKWIRE_DEPS": str(toolchain.libraries()),
+            "RANKWIRE_GPU_DEPS": f"{gpu}:{gpu / 'targets/x86_64-linux'}",
             "RANKWIRE_PYTHON_HEADERS": str(toolchain.python() / "include/python3.11"),
         }
 

@@ -5,6 +5,14 @@ INSTALLER = ("py-rattler==0.30.0",)
 
 LIBRARIES = ("libgrpc==1.83.1", "libprotobuf==7.35.1", "openssl==3.6.5")
 
+# The build takes only headers from these. The tests and the examples use the libraries too.
+GPU = (
+    "nccl==2.29.2.1",
+    "cuda-cudart-dev_linux-64==12.9.79",
+    "cuda-driver-dev_linux-64==12.9.79",
+    "cuda-crt-dev_linux-64==12.9.86",
+)
+
 # The oldest Python that the package supports. The extension is compiled against its headers.
 PYTHON = ("python==3.11.17",)
 
@@ -35,3 +43,12 @@ LINTERS = (
 
 # From Debian, since conda-forge does not have it.
 CRITERION = "libcriterion-dev"
+
+# From PyPI, for the slow tests, the tests on a GPU and the benchmark of rings.
+FRAMEWORKS = (
+    "torch==2.16.0",
+    "paddlepaddle==3.0.0",  # The last release whose wheel was built with RPC.
+    "grpcio==1.86.1",
+    "numpy==2.2.6",
+    "cloudpickle==3.1.2",
+)

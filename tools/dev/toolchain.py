@@ -73,6 +73,10 @@ def libraries() -> Path:
     return conda_prefix("libraries", pins.LIBRARIES)
 
 
+def gpu() -> Path:
+    return conda_prefix("gpu", pins.GPU)
+
+
 def python() -> Path:
     return conda_prefix("python", pins.PYTHON)
 

@@ -4,8 +4,11 @@
 
 #include <rankwire/agent.h>
 #include <rankwire/collective.h>
+#include <rankwire/cuda.h>
 #include <rankwire/membership.h>
 #include <rankwire/monitor.h>
+#include <rankwire/nccl.h>
+#include <rankwire/ring.h>
 #include <rankwire/service.h>
 #include <rankwire/store.h>
 

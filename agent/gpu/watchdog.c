@@ -1,0 +1,357 @@
+#include "agent/gpu/watchdog.h"
+
+#include <time.h>
+
+#include "common/base/log.h"
+#include "common/base/memory.h"
+#include "common/base/thread.h"
+
+static const rw_time watch_period = 100 * RW_MILLISECOND;
+static const rw_time progress_period = RW_MILLISECOND;
+/* NCCL may meet a dead peer's closed socket before the coordinator can say who died. */
+static const rw_time verdict_wait = RW_SECOND;
+/* No call on a non-blocking communicator takes this long, so a borrower is waiting for a kernel. */
+static const rw_time borrower_wait = RW_SECOND;
+
+struct rw_watchdog {
+  const rw_nccl *nccl;
+  rw_device device;
+  rw_pool *pool;
+  ncclUniqueId id;
+  int size;
+  int rank;
+  bool started;
+  pthread_t thread;
+  ncclComm_t handle; /* the borrower's, or else the thread's */
+
+  pthread_mutex_t report_lock; /* held during a report */
+  rw_report_fn report;
+  void *report_context;
+
+  pthread_mutex_t lock;
+  pthread_cond_t changed; /* for all but the guard */
+  pthread_cond_t returned;
+  bool ready;
+  bool lent;
+  pthread_t borrower;
+  rw_error failure; /* its code is RW_OK until the communicator is broken */
+  bool local;
+  rw_error ending; /* unless its code is RW_OK, the failure to come at `ending_time` */
+  rw_time ending_time;
+  rw_time close_deadline; /* 0 until it is destroyed */
+  bool finished;
+  bool abandoned; /* the thread frees it */
+};
+
+static bool is_broken(const rw_watchdog *dog) { return dog->failure.code != RW_OK; }
+
+static bool is_over(const rw_watchdog *dog) { return is_broken(dog) || dog->close_deadline != 0; }
+
+static void set_failure(rw_watchdog *dog, const rw_error *cause, bool local) {
+  if (!is_broken(dog) || (cause->code == RW_WORKER_LOST && dog->failure.code != RW_WORKER_LOST)) {
+    dog->failure = *cause;
+    dog->local = local;
+    pthread_cond_broadcast(&dog->changed);
+    pthread_cond_broadcast(&dog->returned);
+  }
+}
+
+void rw_watchdog_break(rw_watchdog *dog, const rw_error *cause, bool local) {
+  pthread_mutex_lock(&dog->lock);
+  set_failure(dog, cause, local);
+  pthread_mutex_unlock(&dog->lock);
+}
+
+void rw_watchdog_wind_down(rw_watchdog *dog, const rw_error *cause, rw_time deadline) {
+  pthread_mutex_lock(&dog->lock);
+  if (dog->ending.code == RW_OK) {
+    dog->ending = *cause;
+    dog->ending_time = deadline;
+  }
+  pthread_mutex_unlock(&dog->lock);
+}
+
+static void break_for(rw_watchdog *dog, ncclResult_t result) {
+  rw_error cause;
+  rw_nccl_fail(dog->nccl, result, &cause);
+  rw_time deadline = cause.code == RW_UNAVAILABLE ? rw_after(verdict_wait) : 0;
+  pthread_mutex_lock(&dog->lock);
+  while (!is_over(dog) && rw_cond_wait_until(&dog->changed, &dog->lock, deadline)) {
+  }
+  set_failure(dog, &cause, true);
+  pthread_mutex_unlock(&dog->lock);
+}
+
+static ncclResult_t state_of(const rw_watchdog *dog) {
+  ncclResult_t state = ncclSuccess;
+  ncclResult_t result = dog->nccl->ncclCommGetAsyncError(dog->handle, &state);
+  return result == ncclSuccess ? state : result;
+}
+
+bool rw_watchdog_is_in_progress(rw_watchdog *dog) {
+  ncclResult_t state = state_of(dog);
+  if (state != ncclSuccess && state != ncclInProgress) {
+    break_for(dog, state);
+  }
+  return state == ncclInProgress;
+}
+
+/* Returns whether there is more to wait for. */
+static bool pause_for(rw_watchdog *dog, rw_time period) {
+  pthread_mutex_lock(&dog->lock);
+  if (!is_over(dog)) {
+    rw_cond_wait_until(&dog->changed, &dog->lock, rw_after(period));
+  }
+  if (dog->ending.code != RW_OK && rw_now() >= dog->ending_time) {
+    set_failure(dog, &dog->ending, false);
+  }
+  bool more = !is_over(dog);
+  pthread_mutex_unlock(&dog->lock);
+  return more;
+}
+
+static void initialize(rw_watchdog *dog) {
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  ncclResult_t result =
+      dog->nccl->ncclCommInitRankConfig(&dog->handle, dog->size, dog->id, dog->rank, &config);
+  if (result != ncclSuccess && result != ncclInProgress) {
+    break_for(dog, result);
+    return;
+  }
+  while (rw_watchdog_is_in_progress(dog) && pause_for(dog, progress_period)) {
+  }
+  pthread_mutex_lock(&dog->lock);
+  dog->ready = !is_over(dog);
+  pthread_cond_broadcast(&dog->changed);
+  pthread_mutex_unlock(&dog->lock);
+}
+
+/* The thread's own turn at the handle. Returns whether it came before `deadline`. */
+static bool borrow(rw_watchdog *dog, rw_time deadline) {
+  pthread_mutex_lock(&dog->lock);
+  while (dog->lent && rw_cond_wait_until(&dog->returned, &dog->lock, deadline)) {
+  }
+  bool ours = !dog->lent;
+  if (ours) {
+    dog->lent = true;
+    dog->borrower = pthread_self();
+  }
+  pthread_mutex_unlock(&dog->lock);
+  return ours;
+}
+
+void rw_watchdog_take_back(rw_watchdog *dog) {
+  pthread_mutex_lock(&dog->lock);
+  dog->lent = false;
+  pthread_cond_broadcast(&dog->returned);
+  pthread_mutex_unlock(&dog->lock);
+}
+
+static void report(rw_watchdog *dog) {
+  pthread_mutex_lock(&dog->lock);
+  rw_error failure = dog->failure;
+  bool local = dog->local;
+  pthread_mutex_unlock(&dog->lock);
+  pthread_mutex_lock(&dog->report_lock);
+  if (local && dog->report != NULL) {
+    dog->report(dog->report_context, &failure);
+  }
+  pthread_mutex_unlock(&dog->report_lock);
+}
+
+static rw_time await_close(rw_watchdog *dog) {
+  pthread_mutex_lock(&dog->lock);
+  while (dog->close_deadline == 0) {
+    pthread_cond_wait(&dog->changed, &dog->lock);
+  }
+  rw_time deadline = dog->close_deadline;
+  pthread_mutex_unlock(&dog->lock);
+  return deadline;
+}
+
+/* Returns the state that the communicator comes to, or has at `deadline`. */
+static ncclResult_t await_quiet(const rw_watchdog *dog, ncclResult_t state, rw_time deadline) {
+  while ((state == ncclSuccess || state == ncclInProgress) &&
+         (state = state_of(dog)) == ncclInProgress && rw_now() < deadline) {
+    nanosleep(&(struct timespec){.tv_nsec = progress_period}, NULL);
+  }
+  return state;
+}
+
+/* A revoke stops the kernels and leaves the handle valid; an abort frees it too. */
+static void stop_kernels(rw_watchdog *dog) {
+  bool ours = false;
+  if (dog->ready && dog->nccl->ncclCommRevoke != NULL) {
+    ours = borrow(dog, rw_after(borrower_wait));
+    ncclResult_t result = dog->nccl->ncclCommRevoke(dog->handle, NCCL_REVOKE_DEFAULT);
+    if (result == ncclSuccess || result == ncclInProgress) {
+      rw_time deadline = await_close(dog);
+      ours = ours || borrow(dog, RW_NEVER);
+      await_quiet(dog, result, deadline);
+    }
+  }
+  if (!ours && !borrow(dog, rw_after(borrower_wait))) {
+    rw_log(RW_LOG_WARNING,
+           "a broken NCCL communicator cannot be stopped while its handle is held: release it "
+           "before waiting for a stream");
+    borrow(dog, RW_NEVER);
+  }
+  dog->nccl->ncclCommAbort(dog->handle);
+}
+
+static void finalize(rw_watchdog *dog) {
+  borrow(dog, RW_NEVER);
+  ncclResult_t result = dog->nccl->ncclCommFinalize(dog->handle);
+  if (await_quiet(dog, result, await_close(dog)) == ncclSuccess) {
+    dog->nccl->ncclCommDestroy(dog->handle);
+  } else {
+    dog->nccl->ncclCommAbort(dog->handle);
+  }
+}
+
+static void live(rw_watchdog *dog) {
+  initialize(dog);
+  while (pause_for(dog, watch_period)) {
+    if (borrow(dog, 0)) {
+      rw_watchdog_is_in_progress(dog);
+      rw_watchdog_take_back(dog);
+    }
+  }
+  report(dog);
+  if (dog->ready && rw_watchdog_check(dog, NULL) == RW_OK) {
+    finalize(dog);
+  } else if (dog->handle != NULL) {
+    stop_kernels(dog);
+  }
+}
+
+static void *run(void *argument) {
+  rw_watchdog *dog = argument;
+  rw_error error;
+  if (rw_device_enter(&dog->device, &error) == RW_OK) {
+    live(dog);
+    rw_device_leave(&dog->device);
+  } else {
+    rw_watchdog_break(dog, &error, true);
+  }
+  pthread_mutex_lock(&dog->lock);
+  dog->finished = true;
+  bool abandoned = dog->abandoned;
+  pthread_cond_broadcast(&dog->changed);
+  pthread_mutex_unlock(&dog->lock);
+  if (abandoned) {
+    free(dog);
+  }
+  return NULL;
+}
+
+rw_watchdog *rw_watchdog_create(const rw_nccl *nccl, const rw_device *device, rw_pool *pool) {
+  rw_watchdog *dog = RW_NEW(rw_watchdog);
+  dog->nccl = nccl;
+  dog->device = *device;
+  dog->pool = pool;
+  pthread_mutex_init(&dog->report_lock, NULL);
+  pthread_mutex_init(&dog->lock, NULL);
+  pthread_cond_init(&dog->changed, NULL);
+  pthread_cond_init(&dog->returned, NULL);
+  return dog;
+}
+
+static rw_status check_and_unlock(rw_watchdog *dog, rw_error *error) {
+  rw_status status = is_broken(dog) ? rw_fail_with(error, &dog->failure) : RW_OK;
+  pthread_mutex_unlock(&dog->lock);
+  return status;
+}
+
+rw_status rw_watchdog_check(rw_watchdog *dog, rw_error *error) {
+  pthread_mutex_lock(&dog->lock);
+  return check_and_unlock(dog, error);
+}
+
+rw_status rw_watchdog_start(rw_watchdog *dog, const ncclUniqueId *id, int size, int rank,
+                            rw_time deadline, rw_error *error) {
+  dog->id = *id;
+  dog->size = size;
+  dog->rank = rank;
+  RW_TRY(rw_watchdog_check(dog, error));
+  RW_TRY(rw_thread_start(&dog->thread, "rw-nccl", run, dog, error));
+  dog->started = true;
+  pthread_mutex_lock(&dog->lock);
+  while (!dog->ready && !is_broken(dog) &&
+         rw_pool_wait(dog->pool, &dog->changed, &dog->lock, deadline)) {
+  }
+  bool ready = dog->ready;
+  RW_TRY(check_and_unlock(dog, error));
+  return ready ? RW_OK : rw_fail(error, RW_DEADLINE_EXCEEDED, "NCCL was still initializing");
+}
+
+void rw_watchdog_report_to(rw_watchdog *dog, rw_report_fn report_fn, void *context) {
+  pthread_mutex_lock(&dog->report_lock);
+  dog->report = report_fn;
+  dog->report_context = context;
+  pthread_mutex_unlock(&dog->report_lock);
+}
+
+static bool is_borrower(const rw_watchdog *dog) {
+  return dog->lent && pthread_equal(dog->borrower, pthread_self());
+}
+
+void rw_watchdog_destroy(rw_watchdog *dog, rw_time patience) {
+  rw_time limit = rw_after(2 * patience);
+  pthread_t thread = dog->thread;
+  bool started = dog->started;
+  pthread_mutex_lock(&dog->lock);
+  dog->lent &= !is_borrower(dog);
+  dog->close_deadline = rw_after(patience);
+  pthread_cond_broadcast(&dog->changed);
+  pthread_cond_broadcast(&dog->returned);
+  while (started && !dog->finished && rw_pool_wait(dog->pool, &dog->changed, &dog->lock, limit)) {
+  }
+  pthread_mutex_unlock(&dog->lock);
+  rw_watchdog_report_to(dog, NULL, NULL);
+  pthread_mutex_lock(&dog->lock);
+  bool abandoned = dog->abandoned = started && !dog->finished;
+  pthread_mutex_unlock(&dog->lock);
+  if (abandoned) {
+    rw_log(RW_LOG_WARNING, "NCCL has not freed a communicator yet; going on without it");
+    pthread_detach(thread);
+    return;
+  }
+  if (started) {
+    pthread_join(thread, NULL);
+  }
+  free(dog);
+}
+
+rw_status rw_watchdog_lend(rw_watchdog *dog, ncclComm_t *handle, rw_error *error) {
+  pthread_mutex_lock(&dog->lock);
+  bool again = is_borrower(dog);
+  while (!again && dog->lent && !is_broken(dog) &&
+         rw_pool_wait(dog->pool, &dog->returned, &dog->lock, RW_NEVER)) {
+  }
+  rw_status status = RW_OK;
+  if (is_broken(dog) || dog->ending.code != RW_OK) {
+    status = rw_fail_with(error, is_broken(dog) ? &dog->failure : &dog->ending);
+  } else if (again) {
+    status = rw_fail(error, RW_FAILED_PRECONDITION,
+                     "this thread holds the communicator's handle already: release it first");
+  } else if (dog->lent) {
+    status = rw_fail(error, RW_CANCELLED, "interrupted while another thread held the handle");
+  } else {
+    dog->lent = true;
+    dog->borrower = pthread_self();
+    *handle = dog->handle;
+  }
+  pthread_mutex_unlock(&dog->lock);
+  return status;
+}
+
+rw_status rw_watchdog_check_borrower(rw_watchdog *dog, rw_error *error) {
+  pthread_mutex_lock(&dog->lock);
+  bool holds = is_borrower(dog);
+  pthread_mutex_unlock(&dog->lock);
+  return holds ? RW_OK
+               : rw_fail(error, RW_FAILED_PRECONDITION,
+                         "this thread does not hold the communicator's handle: acquire it first");
+}

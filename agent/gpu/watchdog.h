@@ -1,0 +1,46 @@
+/* The life of one ncclComm_t, on a thread of its own.
+ *
+ * NCCL lets one thread at a time use a communicator, so the handle is lent under a guard. Its
+ * initialization, abort and destruction can block, and the abort of one communicator can wait for
+ * the kernels of another. So each has a thread, and nobody else waits without a limit. */
+#ifndef RW_AGENT_GPU_WATCHDOG_H
+#define RW_AGENT_GPU_WATCHDOG_H
+
+#include "agent/gpu/driver.h"
+#include "agent/gpu/nccl_library.h"
+#include "common/rpc/pool.h"
+
+typedef struct rw_watchdog rw_watchdog;
+
+/* Hears, on the watchdog's thread, of a failure that the other members cannot know of. */
+typedef void (*rw_report_fn)(void *context, const rw_error *failure);
+
+/* Free it with rw_watchdog_destroy. `pool` is for the waits of callers. */
+rw_watchdog *rw_watchdog_create(const rw_nccl *nccl, const rw_device *device, rw_pool *pool);
+
+/* Waits `patience` for operations to finish, and as long again for NCCL to free the handle. After
+ * that the thread is left to it. */
+void rw_watchdog_destroy(rw_watchdog *dog, rw_time patience);
+
+/* Initializes the handle and waits. RW_DEADLINE_EXCEEDED leaves it initializing. */
+RW_MUST_USE rw_status rw_watchdog_start(rw_watchdog *dog, const ncclUniqueId *id, int size,
+                                        int rank, rw_time deadline, rw_error *error);
+void rw_watchdog_report_to(rw_watchdog *dog, rw_report_fn report, void *context);
+
+/* Has the kernels stopped. The first cause stands, unless a later one is a loss. Safe under any
+ * lock. */
+void rw_watchdog_break(rw_watchdog *dog, const rw_error *cause, bool local);
+
+/* A member has left. What it took part in before may finish until `deadline`. Safe under any lock.
+ */
+void rw_watchdog_wind_down(rw_watchdog *dog, const rw_error *cause, rw_time deadline);
+
+RW_MUST_USE rw_status rw_watchdog_check(rw_watchdog *dog, rw_error *error);
+
+RW_MUST_USE rw_status rw_watchdog_lend(rw_watchdog *dog, ncclComm_t *handle, rw_error *error);
+RW_MUST_USE rw_status rw_watchdog_check_borrower(rw_watchdog *dog, rw_error *error);
+/* For the borrower: whether NCCL is still at work on its last call. */
+bool rw_watchdog_is_in_progress(rw_watchdog *dog);
+void rw_watchdog_take_back(rw_watchdog *dog);
+
+#endif

@@ -1,0 +1,386 @@
+#include "agent/ring/desk.h"
+
+#include <search.h>
+#include <string.h>
+
+#include "common/base/error.h"
+#include "common/base/message.h"
+#include "common/membership/wire.h"
+
+/* A kept call is not told of its cancellation, so they are looked through. */
+static const rw_time sweep_period = 50 * RW_MILLISECOND;
+
+enum { FETCH, ARRIVE, READY, FAIL, STEPS };
+
+typedef struct waiter {
+  rw_call *call;
+  int32_t step;
+  SLIST_ENTRY(waiter) next;
+} waiter;
+
+/* One set-up of a ring. */
+typedef struct meeting {
+  TAILQ_ENTRY(meeting) meetings;
+  uint64_t sequence;
+  rw_buffer *verdict;
+  bool failed;
+  SLIST_HEAD(, waiter) waiters;
+  int32_t visitors;
+  int32_t taken[STEPS];
+  uint8_t steps[]; /* by member, a bit for each */
+} meeting;
+
+/* One ring. */
+typedef struct book {
+  upb_StringView key; /* its encoded Ring */
+  SLIST_ENTRY(book) books;
+  int32_t purpose;
+  int32_t size;
+  uint64_t forgotten; /* a meeting below this that is not listed is over */
+  TAILQ_HEAD(, meeting) meetings;
+} book;
+
+struct rw_desk {
+  rw_node *node;
+  rw_client *client;
+  rw_timer sweeper;
+  _Atomic uint64_t regrouping;
+
+  pthread_mutex_t lock;
+  uint64_t generation; /* of every book */
+  void *index;         /* a tree of <search.h> */
+  SLIST_HEAD(, book) books;
+  size_t waiting;
+};
+
+static int compare_books(const void *one, const void *other) {
+  upb_StringView a = ((const book *)one)->key;
+  upb_StringView b = ((const book *)other)->key;
+  return a.size != b.size ? (a.size > b.size) - (a.size < b.size) : memcmp(a.data, b.data, a.size);
+}
+
+static bool is_answerable(const book *ring, const meeting *at, int32_t step) {
+  return at->verdict != NULL && (at->failed || step == FETCH || at->taken[step] == ring->size);
+}
+
+/* Ends the waits that can end, and with a `refusal` the others too. */
+static void answer(rw_desk *desk, const book *ring, meeting *at, rw_buffer *refusal) {
+  for (waiter **link = &SLIST_FIRST(&at->waiters); *link != NULL;) {
+    waiter *each = *link;
+    rw_buffer *reply = is_answerable(ring, at, each->step) ? at->verdict : refusal;
+    if (reply == NULL && !rw_call_cancelled(each->call)) {
+      link = &SLIST_NEXT(each, next);
+      continue;
+    }
+    *link = SLIST_NEXT(each, next);
+    rw_call_reply(each->call, reply);
+    free(each);
+    desk->waiting--;
+  }
+}
+
+static rw_buffer *abortion(const char *cause) {
+  rw_error error;
+  rw_fail(&error, RW_ABORTED, "%s", cause);
+  return rw_verdict_of_failure(&error);
+}
+
+static void forget(book *ring, meeting *over) {
+  TAILQ_REMOVE(&ring->meetings, over, meetings);
+  rw_buffer_unref(over->verdict);
+  free(over);
+}
+
+static void clear(rw_desk *desk) {
+  rw_buffer *refusal = abortion("the job has regrouped");
+  book *ring = NULL;
+  SLIST_FOREACH (ring, &desk->books, books) {
+    for (meeting *at = TAILQ_FIRST(&ring->meetings); at != NULL;) {
+      meeting *following = TAILQ_NEXT(at, meetings);
+      answer(desk, ring, at, refusal);
+      forget(ring, at);
+      at = following;
+    }
+  }
+  rw_buffer_unref(refusal);
+  tdestroy(desk->index, free);
+  desk->index = NULL;
+  SLIST_INIT(&desk->books);
+}
+
+static void lock_in_current_generation(rw_desk *desk) {
+  pthread_mutex_lock(&desk->lock);
+  uint64_t generation = rw_worker_table_generation(desk->node->workers);
+  if (desk->generation != generation) {
+    clear(desk);
+    desk->generation = generation;
+  }
+}
+
+static void sweep(rw_timer *sweeper) {
+  rw_desk *desk = RW_CONTAINER(sweeper, rw_desk, sweeper);
+  lock_in_current_generation(desk);
+  rw_buffer *refusal =
+      desk->regrouping == desk->generation ? abortion("its root has called regroup") : NULL;
+  book *ring = NULL;
+  meeting *at = NULL;
+  SLIST_FOREACH (ring, &desk->books, books) {
+    TAILQ_FOREACH (at, &ring->meetings, meetings) {
+      answer(desk, ring, at, at->verdict == NULL ? refusal : NULL);
+    }
+  }
+  rw_buffer_unref(refusal);
+  if (desk->waiting > 0) {
+    rw_timer_start(desk->node->timers, sweeper, rw_after(sweep_period));
+  }
+  pthread_mutex_unlock(&desk->lock);
+}
+
+rw_desk *rw_desk_create(rw_node *node, rw_client *client) {
+  rw_desk *desk = RW_NEW(rw_desk);
+  desk->node = node;
+  desk->client = client;
+  desk->sweeper.fire = sweep;
+  pthread_mutex_init(&desk->lock, NULL);
+  return desk;
+}
+
+void rw_desk_destroy(rw_desk *desk) {
+  clear(desk);
+  free(desk);
+}
+
+void rw_desk_set_regrouping(rw_desk *desk, uint64_t generation) { desk->regrouping = generation; }
+
+static rw_rank rank_of(const rankwire_v1_Ring *ring, int32_t member) {
+  size_t count = 0;
+  const int32_t *ranks = rankwire_v1_Ring_ranks(ring, &count);
+  return count == 0 ? member : ranks[member];
+}
+
+static book *find_book(rw_desk *desk, const rankwire_v1_Ring *ring) {
+  upb_Arena *arena = rw_arena_create();
+  book wanted = {0};
+  wanted.key.data = rankwire_v1_Ring_serialize(ring, arena, &wanted.key.size);
+  book *const *found = (book *const *)tfind(&wanted, &desk->index, compare_books);
+  book *result = found != NULL ? *found : gpr_zalloc(sizeof(book) + wanted.key.size);
+  if (found == NULL) {
+    size_t count = 0;
+    rankwire_v1_Ring_ranks(ring, &count);
+    result->key =
+        (upb_StringView){memcpy(result + 1, wanted.key.data, wanted.key.size), wanted.key.size};
+    result->purpose = rankwire_v1_Ring_purpose(ring);
+    result->size = (int32_t)(count > 0 ? count : rw_worker_table_size(desk->node->workers));
+    TAILQ_INIT(&result->meetings);
+    SLIST_INSERT_HEAD(&desk->books, result, books);
+    tsearch(result, &desk->index, compare_books);
+  }
+  upb_Arena_Free(arena);
+  return result;
+}
+
+/* NULL for one that is over. */
+static meeting *find_meeting(book *ring, uint64_t sequence) {
+  meeting *at = NULL;
+  TAILQ_FOREACH (at, &ring->meetings, meetings) {
+    if (at->sequence == sequence) {
+      return at;
+    }
+  }
+  if (sequence >= ring->forgotten) {
+    at = gpr_zalloc(sizeof(meeting) + (size_t)ring->size);
+    at->sequence = sequence;
+    TAILQ_INSERT_TAIL(&ring->meetings, at, meetings);
+  }
+  return at;
+}
+
+/* A member whose answer was lost asks again, so a meeting is kept until all are at a later one. */
+static void forget_before(book *ring, const meeting *attended) {
+  for (meeting *at = TAILQ_FIRST(&ring->meetings); at != NULL;) {
+    meeting *following = TAILQ_NEXT(at, meetings);
+    if (at->sequence < attended->sequence && at->visitors == ring->size &&
+        is_answerable(ring, at, ring->purpose == rankwire_v1_Ring_COMMUNICATOR ? READY : FETCH) &&
+        SLIST_EMPTY(&at->waiters)) {
+      ring->forgotten = RW_MAX(ring->forgotten, at->sequence + 1);
+      forget(ring, at);
+    }
+    at = following;
+  }
+}
+
+/* Records the request's step. `*at` is NULL if its meeting is over. */
+static rw_status visit(rw_desk *desk, const rankwire_v1_RingRequest *request, book **ring,
+                       meeting **at, rw_error *error) {
+  const rankwire_v1_Ring *named = rankwire_v1_RingRequest_ring(request);
+  int32_t member = rankwire_v1_RingRequest_member(request);
+  int32_t step = rankwire_v1_RingRequest_step(request);
+  if (rankwire_v1_Ring_generation(named) != desk->generation || desk->generation == 0) {
+    return rw_fail(error, RW_ABORTED, "the job has regrouped");
+  }
+  *ring = find_book(desk, named);
+  if (member < 0 || member >= (*ring)->size || step < 0 || step >= STEPS) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "the root knows no such member or step");
+  }
+  *at = find_meeting(*ring, rankwire_v1_RingRequest_sequence(request));
+  uint8_t bit = (uint8_t)(1U << (unsigned)step);
+  if (*at != NULL && ((*at)->steps[member] & bit) == 0) {
+    bool first = (*at)->steps[member] == 0;
+    (*at)->steps[member] |= bit;
+    (*at)->taken[step]++;
+    if (first && ++(*at)->visitors == (*ring)->size) {
+      forget_before(*ring, *at);
+    }
+  }
+  return RW_OK;
+}
+
+rw_buffer *rw_desk_offer(rw_desk *desk, const rankwire_v1_RingRequest *request,
+                         rw_buffer *verdict) {
+  book *ring = NULL;
+  meeting *at = NULL;
+  rw_buffer *standing = NULL;
+  lock_in_current_generation(desk);
+  if (visit(desk, request, &ring, &at, NULL) != RW_OK || at == NULL) {
+    standing = abortion("the job has regrouped");
+  } else {
+    if (at->verdict == NULL && verdict != NULL) {
+      at->verdict = rw_buffer_ref(verdict);
+      answer(desk, ring, at, NULL);
+    }
+    standing = rw_buffer_ref(at->verdict);
+  }
+  pthread_mutex_unlock(&desk->lock);
+  return standing;
+}
+
+static rankwire_v1_RingRequest *parse(const rw_call *call, upb_Arena *arena) {
+  rw_bytes bytes = rw_buffer_segment(rw_call_request(call), 0);
+  return rankwire_v1_RingRequest_parse(bytes.data, bytes.size, arena);
+}
+
+const rankwire_v1_RingRequest *rw_desk_demand(rw_desk *desk, upb_Arena *arena) {
+  const rankwire_v1_RingRequest *request = NULL;
+  lock_in_current_generation(desk);
+  book *ring = NULL;
+  meeting *at = NULL;
+  SLIST_FOREACH (ring, &desk->books, books) {
+    TAILQ_FOREACH (at, &ring->meetings, meetings) {
+      if (request == NULL && ring->purpose == rankwire_v1_Ring_NCCL_IDS && at->verdict == NULL &&
+          !SLIST_EMPTY(&at->waiters)) {
+        request = parse(SLIST_FIRST(&at->waiters)->call, arena);
+      }
+    }
+  }
+  pthread_mutex_unlock(&desk->lock);
+  return request;
+}
+
+/* Only the root knows whom a member that timed out was waiting for. */
+static void blame_absentees(const rankwire_v1_Ring *named, const book *ring, const meeting *at,
+                            rw_error *failure) {
+  unsigned step = at->taken[ARRIVE] < ring->size ? ARRIVE : READY;
+  rw_rank_list absent = {0};
+  for (int32_t member = 0; member < ring->size; member++) {
+    if ((at->steps[member] & (1U << step)) == 0) {
+      rw_rank_list_add(&absent, rank_of(named, member));
+    }
+  }
+  if (absent.count > 0) {
+    rw_fail(failure, RW_DEADLINE_EXCEEDED, "%s had not %s", rw_rank_list_format(&absent).text,
+            step == ARRIVE ? "begun: every member must give the same ring id, ranks and root"
+                           : "finished NCCL's initialization: run with NCCL_DEBUG=INFO");
+    rw_rank_list_blame(&absent, failure);
+  }
+}
+
+/* Returns whether the members need telling, as they are no longer waiting here. */
+static bool fail_meeting(rw_desk *desk, rankwire_v1_RingRequest *request, const book *ring,
+                         meeting *at, upb_Arena *arena) {
+  if (at->failed) {
+    return false;
+  }
+  rankwire_v1_Failure *given = rankwire_v1_RingRequest_mutable_failure(request, arena);
+  rw_error failure;
+  if (rw_error_from_wire(given, &failure) == RW_DEADLINE_EXCEEDED) {
+    blame_absentees(rankwire_v1_RingRequest_ring(request), ring, at, &failure);
+    given = rankwire_v1_Failure_new(arena);
+    rw_error_to_wire(&failure, given, arena);
+    rankwire_v1_RingRequest_set_failure(request, given);
+  }
+  rw_buffer_unref(at->verdict);
+  at->verdict = rw_verdict_of_failure(&failure);
+  at->failed = true;
+  answer(desk, ring, at, NULL);
+  return at->taken[ARRIVE] == ring->size;
+}
+
+/* Takes over `arena`. A member that this does not reach is lost, or will time out by itself. */
+static void tell_members(rw_desk *desk, const rankwire_v1_RingRequest *request, int32_t size,
+                         upb_Arena *arena) {
+  rw_buffer *news = rw_message_encode(request, &rankwire__v1__RingRequest_msg_init, arena);
+  for (int32_t member = 0; member < size; member++) {
+    rw_target to = rw_to_rank(rank_of(rankwire_v1_RingRequest_ring(request), member));
+    (void)!rw_client_start(desk->client, to, RW_RING_BROKEN_FUNCTION, news,
+                           rw_seconds(desk->node->settings.connect_timeout), NULL, NULL, NULL,
+                           NULL);
+  }
+  rw_buffer_unref(news);
+}
+
+rankwire_v1_RingRequest *rw_ring_request_of(rw_call *call, upb_Arena *arena) {
+  if (rw_call_worker(call) == NULL) {
+    rw_call_fail(call, RW_PERMISSION_DENIED, "only the job's workers take part in its rings");
+    return NULL;
+  }
+  rankwire_v1_RingRequest *request = parse(call, arena);
+  if (request == NULL || !rankwire_v1_RingRequest_has_ring(request)) {
+    rw_call_fail(call, RW_INVALID_ARGUMENT, "the request is no rankwire.v1.RingRequest");
+    return NULL;
+  }
+  return request;
+}
+
+static void keep_waiting(rw_desk *desk, const book *ring, meeting *at, rw_call *call,
+                         int32_t step) {
+  waiter *added = RW_NEW(waiter);
+  *added = (waiter){.call = call, .step = step};
+  SLIST_INSERT_HEAD(&at->waiters, added, next);
+  desk->waiting++;
+  if (is_answerable(ring, at, step)) {
+    answer(desk, ring, at, NULL);
+  } else if (desk->waiting == 1) {
+    rw_timer_start(desk->node->timers, &desk->sweeper, rw_after(sweep_period));
+  }
+}
+
+void rw_desk_handle(rw_call *call, void *context) {
+  rw_desk *desk = context;
+  upb_Arena *arena = rw_arena_create();
+  rankwire_v1_RingRequest *request = rw_ring_request_of(call, arena);
+  if (request == NULL) {
+    upb_Arena_Free(arena);
+    return;
+  }
+  int32_t step = rankwire_v1_RingRequest_step(request);
+  book *ring = NULL;
+  meeting *at = NULL;
+  rw_error error;
+  lock_in_current_generation(desk);
+  bool known = visit(desk, request, &ring, &at, &error) == RW_OK;
+  bool tell = known && step == FAIL && (at == NULL || fail_meeting(desk, request, ring, at, arena));
+  int32_t size = known ? ring->size : 0;
+  if (at != NULL) {
+    keep_waiting(desk, ring, at, call, step);
+  } else {
+    rw_buffer *refusal = known ? abortion("that set-up is over") : rw_verdict_of_failure(&error);
+    rw_call_reply(call, refusal);
+    rw_buffer_unref(refusal);
+  }
+  pthread_mutex_unlock(&desk->lock);
+  if (tell) {
+    tell_members(desk, request, size, arena);
+  } else {
+    upb_Arena_Free(arena);
+  }
+}

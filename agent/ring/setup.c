@@ -1,0 +1,271 @@
+#include "agent/ring/setup.h"
+
+#include <stdio.h>
+
+#include "agent/state.h"
+#include "common/base/error.h"
+#include "common/base/message.h"
+#include "common/membership/wire.h"
+#include "common/rpc/runtime.h"
+
+static const double check_seconds = 0.01;
+static const rw_time redial_pause = 100 * RW_MILLISECOND;
+
+/* Returns the count, and moves it: up, or else back if it is just past `*undo`. */
+static uint64_t move_count(const rw_setup *setup, const uint64_t *undo) {
+  rw_ring_counts *counts = &setup->agent->ring_counts;
+  uint64_t generation = rankwire_v1_Ring_generation(setup->ring);
+  pthread_mutex_lock(&counts->lock);
+  if (counts->generation < generation) {
+    if (counts->arena != NULL) {
+      upb_Arena_Free(counts->arena);
+    }
+    counts->generation = generation;
+    counts->arena = rw_arena_create();
+    upb_strtable_init(&counts->by_ring, 8, counts->arena);
+  }
+  upb_value found;
+  if (!upb_strtable_lookup2(&counts->by_ring, setup->key.data, setup->key.size, &found)) {
+    uint64_t *added = upb_Arena_Malloc(counts->arena, sizeof *added);
+    *added = 0;
+    found = upb_value_ptr(added);
+    upb_strtable_insert(&counts->by_ring, setup->key.data, setup->key.size, found, counts->arena);
+  }
+  uint64_t *count = upb_value_getptr(found);
+  uint64_t before = *count;
+  *count = undo == NULL ? before + 1 : before - (before == *undo + 1);
+  pthread_mutex_unlock(&counts->lock);
+  return before;
+}
+
+static rw_status check_distinct(const rw_setup *setup, size_t world, rw_error *error) {
+  bool *seen = gpr_zalloc(world * sizeof *seen);
+  int32_t place = 0;
+  while (place < setup->size && !seen[setup->members[place].rank]) {
+    seen[setup->members[place++].rank] = true;
+  }
+  free(seen);
+  return place == setup->size ? RW_OK
+                              : rw_fail(error, RW_INVALID_ARGUMENT, "its ranks have %d twice",
+                                        setup->members[place].rank);
+}
+
+static int32_t place_of(const rw_setup *setup, rw_rank rank) {
+  int32_t place = setup->size - 1;
+  while (place >= 0 && setup->members[place].rank != rank) {
+    place--;
+  }
+  return place;
+}
+
+static rw_status find_members(rw_setup *setup, rw_ring ring, rw_error *error) {
+  const rw_worker_table *workers = setup->agent->node->workers;
+  size_t world = rw_worker_table_size(workers);
+  size_t size = ring.ranks == NULL ? world : ring.size;
+  if (size == 0 || size > world) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "it has %zu ranks: give 1 to %zu", size, world);
+  }
+  setup->size = (int32_t)size;
+  setup->members = upb_Arena_Malloc(setup->arena, size * sizeof(rw_worker_info));
+  bool whole = size == world;
+  for (int32_t place = 0; place < setup->size; place++) {
+    rw_rank rank = ring.ranks == NULL ? place : ring.ranks[place];
+    if (rank < 0 || (size_t)rank >= world) {
+      return rw_fail(error, RW_INVALID_ARGUMENT, "its ranks have %d: use 0 to %zu", rank,
+                     world - 1);
+    }
+    RW_TRY(rw_worker_table_by_rank(workers, rank, &setup->members[place], error));
+    whole &= rank == place;
+  }
+  for (int32_t place = 0; !whole && place < setup->size; place++) {
+    rankwire_v1_Ring_add_ranks(setup->ring, setup->members[place].rank, setup->arena);
+  }
+  RW_TRY(check_distinct(setup, world, error));
+  rw_worker_info me;
+  RW_TRY(rw_worker_table_current(workers, &me, error));
+  setup->me = place_of(setup, me.rank);
+  setup->root = ring.root == RW_NO_RANK ? 0 : place_of(setup, ring.root);
+  if (setup->me < 0) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "this worker, rank %d, is not among its ranks: only members set a ring up",
+                   me.rank);
+  }
+  if (setup->root < 0) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "the root, rank %d, is not among its ranks",
+                   ring.root);
+  }
+  return RW_OK;
+}
+
+static rw_status explain(const rw_setup *setup, rw_status status, rw_error *error) {
+  char doing[64];
+  (void)snprintf(doing, sizeof doing, "setting up ring %d", rankwire_v1_Ring_id(setup->ring));
+  /* It may have been another member's patience that ran out. */
+  return status == RW_OK || error == NULL
+             ? status
+             : rw_agent_explain(error, doing, rw_now() >= setup->deadline ? setup->span : RW_NEVER);
+}
+
+rw_status rw_setup_begin(rw_setup *setup, rw_agent *agent, rw_ring ring,
+                         rankwire_v1_Ring_Purpose purpose, double timeout, rw_error *error) {
+  *setup = (rw_setup){.agent = agent, .span = agent->node->settings.join_timeout};
+  RW_TRY(rw_runtime_check(error));
+  RW_TRY(rw_timeout_resolve(timeout, &setup->span, error));
+  uint64_t generation = rw_agent_generation(agent);
+  if (generation == 0 || agent->phase == RW_AGENT_CREATED || agent->phase == RW_AGENT_STOPPED) {
+    return rw_fail(error, RW_FAILED_PRECONDITION, "a ring needs an agent that is running");
+  }
+  setup->deadline = rw_after(setup->span);
+  setup->departures = UINT64_MAX;
+  setup->arena = rw_arena_create();
+  setup->ring = rankwire_v1_Ring_new(setup->arena);
+  rankwire_v1_Ring_set_purpose(setup->ring, (int32_t)purpose);
+  rankwire_v1_Ring_set_generation(setup->ring, generation);
+  rankwire_v1_Ring_set_id(setup->ring, ring.id);
+  rw_status status = explain(setup, find_members(setup, ring, error), error);
+  if (status != RW_OK) {
+    rw_setup_free(setup);
+    return status;
+  }
+  rankwire_v1_Ring_set_root(setup->ring, setup->members[setup->root].rank);
+  setup->key.data = rankwire_v1_Ring_serialize(setup->ring, setup->arena, &setup->key.size);
+  setup->sequence = move_count(setup, NULL);
+  return RW_OK;
+}
+
+rw_status rw_setup_end(rw_setup *setup, rw_status status, rw_error *error) {
+  if (!setup->concluded) {
+    move_count(setup, &setup->sequence);
+  }
+  return explain(setup, status, error);
+}
+
+void rw_setup_free(rw_setup *setup) {
+  if (setup->arena != NULL) {
+    upb_Arena_Free(setup->arena);
+    setup->arena = NULL;
+  }
+}
+
+rw_status rw_setup_check_members(rw_setup *setup, rw_error *error) {
+  uint64_t departures = setup->agent->departures;
+  if (rankwire_v1_Ring_generation(setup->ring) != rw_agent_generation(setup->agent)) {
+    return rw_fail(error, RW_ABORTED, "the job has regrouped");
+  }
+  if (departures == setup->departures) {
+    return RW_OK;
+  }
+  /* One that has its ids may leave before we ask for ours. */
+  bool all_must_stay = rankwire_v1_Ring_purpose(setup->ring) == rankwire_v1_Ring_COMMUNICATOR;
+  rw_rank_list lost = {0};
+  rw_worker_row culprit = {0};
+  for (int32_t place = 0; place < setup->size; place++) {
+    rw_worker_row row;
+    RW_TRY(rw_worker_table_find(setup->agent->node->workers, setup->members[place].name, 0, &row,
+                                error));
+    if (lost.count == 0 &&
+        (row.info.state == RW_LOST || (all_must_stay && row.info.state == RW_COMPLETED))) {
+      culprit = row;
+    }
+    if (row.info.state == RW_LOST) {
+      rw_rank_list_add(&lost, row.info.rank);
+    }
+  }
+  if (rw_worker_is_gone(culprit.info.state)) {
+    return lost.count > 0 ? rw_worker_fail_lost(&culprit, &lost, error)
+                          : rw_worker_fail_gone(&culprit, error);
+  }
+  setup->departures = departures;
+  return RW_OK;
+}
+
+rankwire_v1_RingRequest *rw_setup_request(const rw_setup *setup, rankwire_v1_RingRequest_Step step,
+                                          upb_Arena *arena) {
+  rankwire_v1_RingRequest *request = rankwire_v1_RingRequest_new(arena);
+  rankwire_v1_RingRequest_set_ring(request, setup->ring);
+  rankwire_v1_RingRequest_set_sequence(request, setup->sequence);
+  rankwire_v1_RingRequest_set_member(request, setup->me);
+  rankwire_v1_RingRequest_set_step(request, (int32_t)step);
+  rankwire_v1_RingRequest_set_count(request, setup->count);
+  return request;
+}
+
+static rw_status call_root(const rw_setup *setup, rankwire_v1_RingRequest_Step step,
+                           const rw_error *failure, rw_future **future, rw_error *error) {
+  upb_Arena *arena = rw_arena_create();
+  rankwire_v1_RingRequest *request = rw_setup_request(setup, step, arena);
+  double timeout = RW_NO_TIMEOUT;
+  if (failure != NULL) {
+    rw_error_to_wire(failure, rankwire_v1_RingRequest_mutable_failure(request, arena), arena);
+    timeout = rw_seconds(setup->agent->node->settings.connect_timeout);
+  }
+  rw_buffer *payload = rw_message_encode(request, &rankwire__v1__RingRequest_msg_init, arena);
+  rw_status status =
+      rw_client_start(setup->agent->client, rw_to_name(setup->members[setup->root].name),
+                      RW_RING_FUNCTION, payload, timeout, NULL, NULL, future, error);
+  rw_buffer_unref(payload);
+  return status;
+}
+
+static rw_status check_in_time(const rw_setup *setup, rw_error *error) {
+  if (!rw_overdue(setup->deadline)) {
+    return RW_OK;
+  }
+  rw_rank root = setup->members[setup->root].rank;
+  rw_fail(error, RW_DEADLINE_EXCEEDED,
+          "its root, rank %d, had not begun: every member must give the same ring id, ranks and "
+          "root",
+          root);
+  rw_error_blame(error, root);
+  return RW_DEADLINE_EXCEEDED;
+}
+
+static rw_status await_answer(rw_setup *setup, rw_future *future, rw_buffer **verdict,
+                              rw_error *error) {
+  while (!rw_future_wait(future, check_seconds)) {
+    RW_TRY(rw_setup_check_members(setup, error));
+    RW_TRY(check_in_time(setup, error));
+    if (setup->meanwhile != NULL) {
+      setup->meanwhile(setup);
+    }
+  }
+  return rw_future_result(future, verdict, error);
+}
+
+rw_status rw_setup_ask(rw_setup *setup, rankwire_v1_RingRequest_Step step, rw_buffer **ids,
+                       rw_error *error) {
+  rw_buffer *verdict = NULL;
+  for (;;) {
+    rw_future *future = NULL;
+    RW_TRY(rw_setup_check_members(setup, error));
+    RW_TRY(call_root(setup, step, NULL, &future, error));
+    rw_status status = await_answer(setup, future, &verdict, error);
+    rw_future_cancel(future);
+    rw_future_release(future);
+    if (status == RW_OK) {
+      break;
+    }
+    /* The root of a job from a table may not have started, and to ask twice does no harm. */
+    if (status != RW_UNAVAILABLE) {
+      return status;
+    }
+    RW_TRY(rw_setup_check_members(setup, error));
+    RW_TRY(check_in_time(setup, error));
+    rw_pool_sleep(setup->agent->node->pool, rw_after(redial_pause));
+  }
+  rw_status status = rw_verdict_read(verdict, ids, error);
+  rw_buffer_unref(verdict);
+  setup->concluded |= status != RW_ABORTED;
+  return status;
+}
+
+void rw_setup_report(const rw_setup *setup, const rw_error *failure, rw_future **future) {
+  rw_rank me = setup->members[setup->me].rank;
+  rw_error told;
+  rw_fail(&told, failure->code, "on rank %d: %s", me, failure->message);
+  rw_error_blame(&told, me);
+  if (call_root(setup, rankwire_v1_RingRequest_FAIL, &told, future, NULL) != RW_OK &&
+      future != NULL) {
+    *future = NULL;
+  }
+}
