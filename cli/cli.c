@@ -10,14 +10,11 @@
 #include "common/base/text.h"
 
 void rw_cli_say(const char *format, ...) {
-  char raw[2 * RW_ERROR_SIZE];
-  char line[sizeof raw];
   va_list arguments;
   va_start(arguments, format);
-  (void)vsnprintf(raw, sizeof raw, format, arguments);
+  rw_text_line line = rw_text_format(format, arguments);
   va_end(arguments);
-  rw_text_clean(line, sizeof line, raw);
-  (void)fprintf(stderr, "rankwire: %s\n", line);
+  (void)fprintf(stderr, "rankwire: %s\n", line.text);
 }
 
 int rw_cli_failed(const rw_error *error) {

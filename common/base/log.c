@@ -27,12 +27,9 @@ void rw_log(rw_log_level level, const char *format, ...) {
   if (!rw_log_enabled(level)) {
     return;
   }
-  char raw[2 * RW_ERROR_SIZE];
-  char line[sizeof raw];
   va_list arguments;
   va_start(arguments, format);
-  (void)vsnprintf(raw, sizeof raw, format, arguments);
+  rw_text_line line = rw_text_format(format, arguments);
   va_end(arguments);
-  rw_text_clean(line, sizeof line, raw);
-  (void)fprintf(stderr, "rankwire: %s: %s\n", level_names[level], line);
+  (void)fprintf(stderr, "rankwire: %s: %s\n", level_names[level], line.text);
 }

@@ -44,6 +44,14 @@ void rw_text_clean(char *out, size_t capacity, const char *text) {
   out[used] = '\0';
 }
 
+rw_text_line rw_text_format(const char *format, va_list arguments) {
+  rw_text_line raw;
+  rw_text_line line;
+  (void)vsnprintf(raw.text, sizeof raw.text, format, arguments);
+  rw_text_clean(line.text, sizeof line.text, raw.text);
+  return line;
+}
+
 void rw_text_copy(char *out, size_t capacity, const char *text) {
   size_t size = text == NULL ? 0 : strnlen(text, capacity - 1);
   if (size > 0) {

@@ -3,11 +3,19 @@
 #define RW_COMMON_BASE_TEXT_H
 
 #include <rankwire/error.h>
+#include <stdarg.h>
 #include <stdbool.h>
 
 /* Copies `text` as one line that is safe in a log or a terminal: the bytes of control characters
  * and of invalid UTF-8 become \xNN. What does not fit is cut at a character's boundary. */
 void rw_text_clean(char *out, size_t capacity, const char *text);
+
+typedef struct rw_text_line {
+  char text[2 * RW_ERROR_SIZE];
+} rw_text_line;
+
+/* Formats a message, and cleans it by rw_text_clean. */
+__attribute__((format(printf, 1, 0))) rw_text_line rw_text_format(const char *format, va_list arguments);
 
 /* Copies as much of `text` as fits, always terminated. NULL counts as empty. */
 void rw_text_copy(char *out, size_t capacity, const char *text);
