@@ -14,6 +14,7 @@ int rw_cli_run(int argc, char **argv);
 int rw_cli_status(int argc, char **argv);
 int rw_cli_call(int argc, char **argv);
 int rw_cli_certs(int argc, char **argv);
+int rw_cli_doctor(int argc, char **argv);
 
 /* Writes "rankwire: ..." to standard error as one line, cleaned by rw_text_clean. */
 RW_PRINTF(1) void rw_cli_say(const char *format, ...);

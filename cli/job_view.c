@@ -8,8 +8,7 @@
 #include "common/base/memory.h"
 #include "common/base/text.h"
 
-/* `*given` stays false if nothing names a coordinator. */
-static rw_status find_coordinator(const rw_options *options, rw_endpoint *endpoint, bool *given,
+rw_status rw_job_view_find(const rw_options *options, rw_endpoint *endpoint, bool *given,
                                   rw_error *error) {
   if (options->coordinator != NULL) {
     *given = true;
@@ -31,7 +30,7 @@ static rw_status find_coordinator(const rw_options *options, rw_endpoint *endpoi
 rw_status rw_job_view_open(rw_job_view *view, const rw_options *options, rw_role role,
                            rw_error *error) {
   bool given = false;
-  RW_TRY(find_coordinator(options, &view->coordinator, &given, error));
+  RW_TRY(rw_job_view_find(options, &view->coordinator, &given, error));
   RW_TRY(rw_node_create(options, role, &view->node, error));
   view->arena = upb_Arena_New();
   rw_status status = rw_job_view_refresh(view, error);
@@ -99,4 +98,37 @@ rw_job_row rw_job_view_row(const rw_job_view *view, size_t index) {
                    rankwire_v1_WorkerStatus_progress(status));
   }
   return row;
+}
+
+void rw_job_view_count(const rw_job_view *view, size_t counts[RW_LOST + 1]) {
+  memset(counts, 0, (RW_LOST + 1) * sizeof *counts);
+  for (size_t i = 0; i < view->worker_count; i++) {
+    size_t state = rw_job_view_row(view, i).state;
+    if (state <= RW_LOST) {
+      counts[state]++;
+    }
+  }
+}
+
+rw_text_line rw_job_view_summary(const rw_job_view *view) {
+  char job[RW_MAX_NAME + 1];
+  size_t counts[RW_LOST + 1];
+  rw_job_view_text(job, rankwire_v1_JobStatus_job(view->status));
+  rw_job_view_count(view, counts);
+  /* A name and a few numbers always fit. */
+  rw_text_line line;
+  size_t used = (size_t)snprintf(line.text, sizeof line.text, "job \"%s\", generation %" PRIu64, job,
+                                 rankwire_v1_JobStatus_generation(view->status));
+  const char *separator = ":";
+  for (size_t state = 0; state < RW_COUNT(counts); state++) {
+    if (counts[state] > 0) {
+      used += (size_t)snprintf(line.text + used, sizeof line.text - used, "%s %zu %s", separator,
+                               counts[state], rw_worker_state_name((rw_worker_state)state));
+      separator = ",";
+    }
+  }
+  if (view->candidate_count > 0) {
+    (void)snprintf(line.text + used, sizeof line.text - used, "; %zu waiting", view->candidate_count);
+  }
+  return line;
 }

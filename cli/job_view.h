@@ -3,6 +3,7 @@
 #define RW_CLI_JOB_VIEW_H
 
 #include "client/status.h"
+#include "common/base/text.h"
 
 typedef struct rw_job_view {
   rw_node *node;
@@ -15,8 +16,12 @@ typedef struct rw_job_view {
   size_t candidate_count;
 } rw_job_view;
 
-/* Asks the coordinator that `options` or the variables name, else that of a local `rankwire run`.
- * `view` must be zeroed, and closed even if this fails. */
+/* The coordinator that `options` or the variables name. If they name none, `*given` is left alone
+ * and it is that of a local `rankwire run`. */
+RW_MUST_USE rw_status rw_job_view_find(const rw_options *options, rw_endpoint *endpoint,
+                                       bool *given, rw_error *error);
+
+/* Asks that coordinator. `view` must be zeroed, and closed even if this fails. */
 RW_MUST_USE rw_status rw_job_view_open(rw_job_view *view, const rw_options *options, rw_role role,
                                        rw_error *error);
 /* Asks again. If that fails, the view stays as it was. */
@@ -36,6 +41,12 @@ typedef struct rw_job_row {
 
 /* The workers come first, and then the candidates, which have RW_NO_RANK. */
 rw_job_row rw_job_view_row(const rw_job_view *view, size_t index);
+
+/* How many workers are in each state. */
+void rw_job_view_count(const rw_job_view *view, size_t counts[RW_LOST + 1]);
+
+/* `job "train", generation 1: 7 RUNNING, 1 LOST; 1 waiting` */
+rw_text_line rw_job_view_summary(const rw_job_view *view);
 
 /* Copies a string from the coordinator, cleaned by rw_text_clean. */
 void rw_job_view_text(char out[RW_MAX_NAME + 1], upb_StringView text);

@@ -16,6 +16,7 @@ static const char help[] =
     "  status   show the workers of a running job\n"
     "  call     call a function on a worker, and print the reply\n"
     "  certs    make an authority, or a certificate\n"
+    "  doctor   check the address, the credentials, the coordinator, CUDA and NCCL\n"
     "\n"
     "  -h, --help   show this, or after a command, its own help\n"
     "  --version    show the version\n";
@@ -28,6 +29,7 @@ static const struct {
     {"status", rw_cli_status},
     {"call", rw_cli_call},
     {"certs", rw_cli_certs},
+    {"doctor", rw_cli_doctor},
 };
 
 static int dispatch(int argc, char **argv) {

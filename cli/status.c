@@ -30,30 +30,6 @@ static rw_address_text address_of(const rw_job_row *row) {
   return row->address.port == 0 ? (rw_address_text){"-"} : rw_address_format(&row->address);
 }
 
-static void print_summary(const rw_job_view *view) {
-  char job[RW_MAX_NAME + 1];
-  rw_job_view_text(job, rankwire_v1_JobStatus_job(view->status));
-  printf("job \"%s\", generation %" PRIu64, job, rankwire_v1_JobStatus_generation(view->status));
-  size_t counts[RW_LOST + 1] = {0};
-  for (size_t i = 0; i < view->worker_count; i++) {
-    size_t state = rw_job_view_row(view, i).state;
-    if (state < RW_COUNT(counts)) {
-      counts[state]++;
-    }
-  }
-  const char *separator = ":";
-  for (size_t state = 0; state < RW_COUNT(counts); state++) {
-    if (counts[state] > 0) {
-      printf("%s %zu %s", separator, counts[state], rw_worker_state_name((rw_worker_state)state));
-      separator = ",";
-    }
-  }
-  if (view->candidate_count > 0) {
-    printf("; %zu waiting", view->candidate_count);
-  }
-  putchar('\n');
-}
-
 static void print_row(const rw_job_row *row, int name_width, int address_width) {
   char rank[16] = "-";
   if (row->rank != RW_NO_RANK) {
@@ -85,7 +61,7 @@ static size_t print_table(const rw_job_view *view, size_t room) {
     name_width = RW_MAX(name_width, (int)strlen(row.name));
     address_width = RW_MAX(address_width, (int)strlen(address_of(&row).text));
   }
-  print_summary(view);
+  puts(rw_job_view_summary(view).text);
   printf("RANK  %-*s  %-*s  STATE      HEARTBEAT  PROGRESS\n", name_width, "NAME", address_width,
          "ADDRESS");
   for (size_t i = 0; i < shown; i++) {

@@ -39,16 +39,21 @@ typedef struct contents {
   EVP_PKEY *key;
 } contents;
 
+static rw_expiry date_of(const ASN1_TIME *moment) {
+  struct tm date = {0};
+  ASN1_TIME_to_tm(moment, &date);
+  rw_expiry expiry = {.end = timegm(&date)};
+  (void)strftime(expiry.date, sizeof expiry.date, "%Y-%m-%d %H:%M:%S UTC", &date);
+  return expiry;
+}
+
 static rw_status fail_on_date(const char *path, const X509 *certificate, bool expired,
                               rw_error *error) {
-  struct tm date = {0};
-  char text[32];
-  ASN1_TIME_to_tm(expired ? X509_get0_notAfter(certificate) : X509_get0_notBefore(certificate),
-                  &date);
-  (void)strftime(text, sizeof text, "%Y-%m-%d %H:%M:%S UTC", &date);
+  const ASN1_TIME *limit =
+      expired ? X509_get0_notAfter(certificate) : X509_get0_notBefore(certificate);
   return rw_fail(error, RW_UNAUTHENTICATED,
                  "the certificate in %s %s %s: check this host's clock, or " REISSUE, path,
-                 expired ? "expired on" : "is not valid until", text);
+                 expired ? "expired on" : "is not valid until", date_of(limit).date);
 }
 
 static rw_status explain_verdict(const rw_folder *folder, const X509_STORE_CTX *context,
@@ -140,6 +145,37 @@ rw_status rw_folder_check(const rw_folder *folder, rw_identity *identity, rw_err
   rw_openssl_init();
   /* The first look may have caught a renewal between two files. */
   return check_once(folder, identity, NULL) == RW_OK ? RW_OK : check_once(folder, identity, error);
+}
+
+static rw_status find_expiry(const contents *found, rw_expiry *expiry, rw_error *error) {
+  X509_STORE *store = X509_STORE_new();
+  for (int i = 0; store != NULL && i < sk_X509_num(found->trusted); i++) {
+    X509_STORE_add_cert(store, sk_X509_value(found->trusted, i));
+  }
+  rw_chain *path = X509_build_chain(sk_X509_value(found->chain, 0), found->chain, store, 1, NULL, NULL);
+  X509_STORE_free(store);
+  if (path == NULL) {
+    return rw_openssl_fail(error, "follow a certificate to its authority");
+  }
+  for (int i = 0; i < sk_X509_num(path); i++) {
+    rw_expiry link = date_of(X509_get0_notAfter(sk_X509_value(path, i)));
+    if (i == 0 || link.end <= expiry->end) {
+      *expiry = link;
+      expiry->of_authority = i > 0;
+    }
+  }
+  rw_chain_destroy(path);
+  return RW_OK;
+}
+
+rw_status rw_folder_expiry(const rw_folder *folder, rw_expiry *expiry, rw_error *error) {
+  contents found = {0};
+  rw_status status = rw_pem_read_chain(folder->authority.text, &found.trusted, error);
+  status = status == RW_OK ? rw_pem_read_chain(folder->certificate.text, &found.chain, error) : status;
+  status = status == RW_OK ? find_expiry(&found, expiry, error) : status;
+  rw_chain_destroy(found.trusted);
+  rw_chain_destroy(found.chain);
+  return status;
 }
 
 typedef struct replacement {

@@ -18,6 +18,15 @@ RW_MUST_USE rw_status rw_folder_locate(const char *path, rw_folder *folder, rw_e
 RW_MUST_USE rw_status rw_folder_check(const rw_folder *folder, rw_identity *identity,
                                       rw_error *error);
 
+typedef struct rw_expiry {
+  time_t end;
+  char date[32];     /* the same, for messages */
+  bool of_authority; /* an authority above the certificate ends no later than it does */
+} rw_expiry;
+
+/* When a folder that passes rw_folder_check will no longer do so. */
+RW_MUST_USE rw_status rw_folder_expiry(const rw_folder *folder, rw_expiry *expiry, rw_error *error);
+
 /* Makes the folder, or renews it under running processes. Never an authority's own folder. */
 RW_MUST_USE rw_status rw_folder_write(const char *path, const rw_bundle *bundle, rw_error *error);
 

@@ -6,7 +6,7 @@ def test_version():
     assert succeed("--version") == "rankwire 0.1.0\n"
 
 
-@pytest.mark.parametrize("command", [[], ["run"], ["status"], ["call"]])
+@pytest.mark.parametrize("command", [[], ["run"], ["status"], ["call"], ["doctor"]])
 @pytest.mark.parametrize("flag", ["--help", "-h"])
 def test_help_goes_to_standard_output(command, flag):
     assert succeed(*command, flag).startswith(" ".join(["Usage: rankwire", *command]))
@@ -35,6 +35,11 @@ def test_no_command_shows_the_commands_as_an_error():
         ("status --jsno", "unknown option --jsno"),
         ("status --coordinator", "--coordinator needs a value"),
         ("status extra", '"extra"'),
+        ("doctor --fix", "unknown option --fix"),
+        ("doctor extra", '"extra"'),
+        ("doctor --coordinator nowhere", "it has no port"),
+        ("doctor --job a/b", '"a/b"'),
+        ("doctor --insecure --certs folder", "give only one"),
         ("call worker0", "a function"),
         ("call worker0 echo one two", "one payload"),
         ("call --timeout 0 worker0 echo", '"0"'),

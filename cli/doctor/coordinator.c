@@ -1,0 +1,157 @@
+/* Whether the coordinator answers, and if not, at which step it fails. */
+#include <errno.h>
+#include <openssl/ssl.h>
+#include <string.h>
+
+#include "cli/doctor/checkup.h"
+#include "cli/doctor/probe.h"
+#include "cli/job_view.h"
+#include "common/net/host.h"
+
+/* What is at the default port may be somebody else's, and `rankwire run` then takes another. */
+static rw_verdict fault(const rw_checkup *checkup) {
+  return checkup->coordinator_given ? RW_PROBLEM : RW_WARNING;
+}
+
+void rw_check_coordinator_name(rw_checkup *checkup) {
+  rw_error error;
+  rw_address address;
+  if (checkup->coordinator.host[0] == '\0') {
+    rw_report(checkup, RW_NOTE, "not checked, since its variable is bad");
+  } else if (rw_endpoint_resolve(&checkup->coordinator, &address, &error) != RW_OK) {
+    rw_report(checkup, RW_PROBLEM, "%s", error.message);
+  } else {
+    checkup->coordinator_address = address;
+  }
+}
+
+/* Nothing listens before rank 0 starts, so that is no fault where we are rank 0. */
+static bool report_as_host(rw_checkup *checkup, const char *where) {
+  const rw_placement *place = &checkup->placement;
+  if (!checkup->placed || place->discovery != RW_DISCOVER_MASTER || place->rank != 0) {
+    return false;
+  }
+  rw_address bound;
+  rw_error error;
+  if (rw_host_bind_address(&checkup->coordinator, &bound, &error) == RW_OK) {
+    rw_report(checkup, RW_NOTE, "nothing listens at %s yet: as rank 0, this worker would host it",
+              where);
+    return true;
+  }
+  if (place->world_size > 1) {
+    rw_report(checkup, RW_PROBLEM, "%s", error.message);
+  }
+  return place->world_size > 1;
+}
+
+static void report_unconnected(rw_checkup *checkup, const char *where, int cause) {
+  if (!checkup->coordinator_given) {
+    rw_report(checkup, RW_NOTE, "no job runs at %s", where);
+  } else if (cause == ETIMEDOUT) {
+    rw_report(checkup, RW_PROBLEM,
+              "connecting to %s timed out after %d s: check the address, that the host is up, and "
+              "that no firewall drops the port",
+              where, RW_PROBE_SECONDS);
+  } else if (cause != ECONNREFUSED) {
+    rw_report(checkup, RW_PROBLEM,
+              "cannot connect to %s (%s): check the address, and this host's routes with `ip route`",
+              where, strerror(cause));
+  } else if (!report_as_host(checkup, where)) {
+    rw_report(checkup, RW_PROBLEM,
+              "the connection to %s was refused: start the job, or check the host and the port",
+              where);
+  }
+}
+
+static const char *rejection_remedy(int alert) {
+  switch (alert) {
+    case SSL_AD_UNKNOWN_CA:
+      return "add our authority to its ca.crt, or get a certificate from one that it trusts";
+    case SSL_AD_CERTIFICATE_EXPIRED:
+    case SSL_AD_BAD_CERTIFICATE:
+      return "compare the two hosts' clocks, and renew the certificate";
+    default:
+      return "check that its ca.crt holds our authority, and that the two hosts' clocks agree";
+  }
+}
+
+/* For a server that took the connection and dropped it. */
+static void report_dropped(rw_checkup *checkup, const char *where) {
+  rw_handshake found = rw_probe_tls(&checkup->coordinator_address, &checkup->settings);
+  if (checkup->settings.insecure && found.speaks_tls) {
+    rw_report(checkup, fault(checkup),
+              "the server at %s speaks TLS, which is off here: drop RANKWIRE_INSECURE and "
+              "--insecure",
+              where);
+  } else if (found.rejected) {
+    rw_report(checkup, fault(checkup), "the server at %s rejects our certificate (%s): %s", where,
+              found.alert != 0 ? SSL_alert_desc_string_long(found.alert) : "it gives no reason",
+              rejection_remedy(found.alert));
+  } else {
+    rw_report(checkup, fault(checkup),
+              "the server at %s does not answer as a coordinator does: check the address, and set "
+              "RANKWIRE_INSECURE for every process of a job or for none",
+              where);
+  }
+}
+
+static void report_job(rw_checkup *checkup, const char *where, const rw_job_view *view) {
+  size_t counts[RW_LOST + 1];
+  rw_job_view_count(view, counts);
+  rw_report(checkup, RW_FINE, "%s answers: %s", where, rw_job_view_summary(view).text);
+  if (counts[RW_LOST] + counts[RW_STALLED] > 0) {
+    rw_report(checkup, RW_WARNING,
+              "the job has lost or stalled workers: `rankwire status` shows which, and why");
+  }
+}
+
+static void ask(rw_checkup *checkup, const char *where) {
+  rw_options options = checkup->options;
+  rw_address_text resolved = rw_address_format(&checkup->coordinator_address);
+  options.coordinator = resolved.text;
+  options.connect_timeout = RW_PROBE_SECONDS;
+  rw_job_view view = {0};
+  rw_error error;
+  rw_time deadline = rw_after(RW_PROBE_SECONDS * RW_SECOND);
+  rw_status status = rw_job_view_open(&view, &options, RW_ROLE_WORKER, &error);
+  if (status == RW_OK) {
+    report_job(checkup, where, &view);
+  } else if (status == RW_UNIMPLEMENTED) {
+    rw_report(checkup, fault(checkup),
+              "the server at %s speaks gRPC, but is no coordinator: give the address that "
+              "`rankwire run` printed, or that of the job's RANKWIRE_MASTER",
+              where);
+  } else if (status != RW_UNAVAILABLE) {
+    rw_report(checkup, fault(checkup), "%s", error.message);
+  } else if (rw_now() >= deadline) {
+    rw_report(checkup, fault(checkup),
+              "the server at %s takes connections, but was silent for %d s: check that it is the "
+              "coordinator, and that its process is not stopped",
+              where, RW_PROBE_SECONDS);
+  } else {
+    report_dropped(checkup, where);
+  }
+  rw_job_view_close(&view);
+}
+
+void rw_check_coordinator(rw_checkup *checkup) {
+  if (checkup->coordinator_address.port == 0) {
+    return;
+  }
+  if (!checkup->coordinator_given) {
+    rw_report(checkup, RW_NOTE,
+              "no address is set: to check a job elsewhere, give --coordinator or RANKWIRE_MASTER");
+  }
+  rw_address_text where = rw_endpoint_format(&checkup->coordinator);
+  int cause = rw_probe_tcp(&checkup->coordinator_address);
+  if (cause != 0) {
+    report_unconnected(checkup, where.text, cause);
+  } else if (checkup->has_credentials) {
+    ask(checkup, where.text);
+  } else {
+    rw_report(checkup, fault(checkup),
+              "something listens at %s, but there are no credentials to ask it with: give this "
+              "host the job's secret or a certificate",
+              where.text);
+  }
+}

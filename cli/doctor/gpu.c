@@ -1,0 +1,86 @@
+/* The CUDA driver, its devices and NCCL. Calls need none of them, so their absence is a note. */
+#include <dlfcn.h>
+#include <string.h>
+
+#include "agent/gpu/driver.h"
+#include "agent/gpu/nccl_library.h"
+#include "cli/doctor/checkup.h"
+#include "common/base/memory.h"
+
+/* After a load has failed: whether there is just no driver or no device, and nothing is broken. */
+static bool has_no_gpu(void) {
+  static const char not_found[] = "libcuda.so.1: cannot open shared object file";
+  void *library = rw_library_open("libcuda.so.1", "cuInit");
+  if (library == NULL) {
+    const char *cause = dlerror();
+    return cause != NULL && strncmp(cause, not_found, strlen(not_found)) == 0;
+  }
+  rw_driver driver;
+  if (!rw_library_bind(library, "cuInit", (void *)&driver.cuInit) ||
+      !rw_library_bind(library, "cuDeviceGetCount", (void *)&driver.cuDeviceGetCount)) {
+    return false;
+  }
+  CUresult result = driver.cuInit(0);
+  result = result == CUDA_SUCCESS ? driver.cuDeviceGetCount(&driver.devices) : result;
+  return result == CUDA_ERROR_NO_DEVICE || result == CUDA_ERROR_STUB_LIBRARY ||
+         (result == CUDA_SUCCESS && driver.devices == 0);
+}
+
+static void check_device(rw_checkup *checkup, const rw_driver *driver, int ordinal) {
+  CUdevice device = 0;
+  char name[256] = "";
+  size_t bytes = 0;
+  CUresult result = driver->cuDeviceGet(&device, ordinal);
+  result = result == CUDA_SUCCESS ? driver->cuDeviceGetName(name, sizeof name - 1, device) : result;
+  result = result == CUDA_SUCCESS ? driver->cuDeviceTotalMem(&bytes, device) : result;
+  rw_error error;
+  if (rw_driver_check(driver, result, "reading its properties", &error) != RW_OK) {
+    rw_report(checkup, RW_PROBLEM, "GPU %d: %s; check nvidia-smi", ordinal, error.message);
+  } else {
+    rw_report(checkup, RW_FINE, "GPU %d: %s, %.1f GiB", ordinal, name,
+              (double)bytes / (double)RW_GIB);
+  }
+}
+
+void rw_check_cuda(rw_checkup *checkup) {
+  const rw_driver *driver = NULL;
+  rw_error error;
+  if (rw_driver_load(&driver, &error) != RW_OK) {
+    if (has_no_gpu()) {
+      rw_report(checkup, RW_NOTE, "calls need no GPU, but for NCCL rings %s", error.message);
+    } else {
+      rw_report(checkup, RW_PROBLEM, "%s", error.message);
+    }
+    return;
+  }
+  checkup->has_gpu = true;
+  rw_report(checkup, RW_FINE, "the driver is for CUDA %d.%d", driver->version / 1000,
+            driver->version % 1000 / 10);
+  for (int ordinal = 0; ordinal < driver->devices; ordinal++) {
+    check_device(checkup, driver, ordinal);
+  }
+  if (checkup->placed && checkup->placement.local_rank >= driver->devices) {
+    rw_report(checkup, RW_WARNING,
+              "local rank %d has no GPU of its number: name a device for each communicator, start "
+              "fewer workers on this host, or check CUDA_VISIBLE_DEVICES",
+              checkup->placement.local_rank);
+  }
+}
+
+void rw_check_nccl(rw_checkup *checkup) {
+  const rw_nccl *nccl = NULL;
+  rw_error error;
+  if (rw_nccl_load(&nccl, &error) != RW_OK) {
+    rw_report(checkup, checkup->has_gpu ? RW_PROBLEM : RW_NOTE, "%s", error.message);
+    return;
+  }
+  bool revokes = nccl->ncclCommRevoke != NULL;
+  rw_report(checkup, RW_FINE, "%d.%d.%d in %s, %s ncclCommRevoke", nccl->version / 10000,
+            nccl->version / 100 % 100, nccl->version % 100, nccl->path,
+            revokes ? "with" : "without");
+  if (!revokes) {
+    rw_report(checkup, RW_NOTE,
+              "a lost rank makes Rankwire abort the communicator, which frees its handle: NCCL "
+              "2.28 or later can revoke it instead");
+  }
+}
