@@ -9,7 +9,7 @@
 #include "common/base/text.h"
 
 rw_status rw_job_view_find(const rw_options *options, rw_endpoint *endpoint, bool *given,
-                                  rw_error *error) {
+                           rw_error *error) {
   if (options->coordinator != NULL) {
     *given = true;
     return rw_endpoint_parse("--coordinator", options->coordinator, RW_PORT_REQUIRED, endpoint,
@@ -117,8 +117,8 @@ rw_text_line rw_job_view_summary(const rw_job_view *view) {
   rw_job_view_count(view, counts);
   /* A name and a few numbers always fit. */
   rw_text_line line;
-  size_t used = (size_t)snprintf(line.text, sizeof line.text, "job \"%s\", generation %" PRIu64, job,
-                                 rankwire_v1_JobStatus_generation(view->status));
+  size_t used = (size_t)snprintf(line.text, sizeof line.text, "job \"%s\", generation %" PRIu64,
+                                 job, rankwire_v1_JobStatus_generation(view->status));
   const char *separator = ":";
   for (size_t state = 0; state < RW_COUNT(counts); state++) {
     if (counts[state] > 0) {
@@ -128,7 +128,8 @@ rw_text_line rw_job_view_summary(const rw_job_view *view) {
     }
   }
   if (view->candidate_count > 0) {
-    (void)snprintf(line.text + used, sizeof line.text - used, "; %zu waiting", view->candidate_count);
+    (void)snprintf(line.text + used, sizeof line.text - used, "; %zu waiting",
+                   view->candidate_count);
   }
   return line;
 }

@@ -53,9 +53,10 @@ static void report_unconnected(rw_checkup *checkup, const char *where, int cause
               "that no firewall drops the port",
               where, RW_PROBE_SECONDS);
   } else if (cause != ECONNREFUSED) {
-    rw_report(checkup, RW_PROBLEM,
-              "cannot connect to %s (%s): check the address, and this host's routes with `ip route`",
-              where, strerror(cause));
+    rw_report(
+        checkup, RW_PROBLEM,
+        "cannot connect to %s (%s): check the address, and this host's routes with `ip route`",
+        where, strerror(cause));
   } else if (!report_as_host(checkup, where)) {
     rw_report(checkup, RW_PROBLEM,
               "the connection to %s was refused: start the job, or check the host and the port",
@@ -71,7 +72,8 @@ static const char *rejection_remedy(int alert) {
     case SSL_AD_BAD_CERTIFICATE:
       return "compare the two hosts' clocks, and renew the certificate";
     default:
-      return "check that its ca.crt holds our authority, and that the two hosts' clocks agree";
+      return "check that it is the coordinator, that its ca.crt holds our authority, and that the "
+             "two hosts' clocks agree";
   }
 }
 

@@ -15,7 +15,8 @@ typedef struct rw_text_line {
 } rw_text_line;
 
 /* Formats a message, and cleans it by rw_text_clean. */
-__attribute__((format(printf, 1, 0))) rw_text_line rw_text_format(const char *format, va_list arguments);
+__attribute__((format(printf, 1, 0))) rw_text_line rw_text_format(const char *format,
+                                                                  va_list arguments);
 
 /* Copies as much of `text` as fits, always terminated. NULL counts as empty. */
 void rw_text_copy(char *out, size_t capacity, const char *text);

@@ -152,7 +152,8 @@ static rw_status find_expiry(const contents *found, rw_expiry *expiry, rw_error 
   for (int i = 0; store != NULL && i < sk_X509_num(found->trusted); i++) {
     X509_STORE_add_cert(store, sk_X509_value(found->trusted, i));
   }
-  rw_chain *path = X509_build_chain(sk_X509_value(found->chain, 0), found->chain, store, 1, NULL, NULL);
+  rw_chain *path =
+      X509_build_chain(sk_X509_value(found->chain, 0), found->chain, store, 1, NULL, NULL);
   X509_STORE_free(store);
   if (path == NULL) {
     return rw_openssl_fail(error, "follow a certificate to its authority");
@@ -171,7 +172,8 @@ static rw_status find_expiry(const contents *found, rw_expiry *expiry, rw_error 
 rw_status rw_folder_expiry(const rw_folder *folder, rw_expiry *expiry, rw_error *error) {
   contents found = {0};
   rw_status status = rw_pem_read_chain(folder->authority.text, &found.trusted, error);
-  status = status == RW_OK ? rw_pem_read_chain(folder->certificate.text, &found.chain, error) : status;
+  status =
+      status == RW_OK ? rw_pem_read_chain(folder->certificate.text, &found.chain, error) : status;
   status = status == RW_OK ? find_expiry(&found, expiry, error) : status;
   rw_chain_destroy(found.trusted);
   rw_chain_destroy(found.chain);

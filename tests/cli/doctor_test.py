@@ -215,7 +215,9 @@ def test_every_bad_variable_is_a_finding_and_the_other_checks_run(doctor):
 
 def test_a_bad_coordinator_variable_is_not_replaced_by_the_default(doctor):
     report = doctor(RANKWIRE_MASTER="no port")
-    report.expect("problem", "settings", "RANKWIRE_MASTER").expect("note", "coordinator", "not chec")
+    report.expect("problem", "settings", "RANKWIRE_MASTER").expect(
+        "note", "coordinator", "not chec"
+    )
 
 
 def test_an_interface_that_does_not_exist(doctor):
