@@ -278,6 +278,10 @@ bool py_agent_init(PyObject *module) {
       METHOD("all_gather", py_agent_all_gather, METH_VARARGS),
       METHOD("broadcast", py_agent_broadcast, METH_VARARGS),
       METHOD("store", py_agent_store, METH_VARARGS),
+      METHOD("unique_ids", py_agent_unique_ids, METH_VARARGS),
+      METHOD("share_ids", py_agent_share_ids, METH_VARARGS),
+      METHOD("comm", py_agent_comm, METH_VARARGS),
+      METHOD("cuda_device", py_agent_cuda_device, METH_NOARGS),
       {0},
   };
   static PyType_Slot slots[] = {

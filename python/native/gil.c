@@ -58,13 +58,28 @@ PyObject *py_retire(PyObject *module, PyObject *unused) {
   Py_RETURN_NONE;
 }
 
-static bool run_signal_handlers(rw_interrupt *interrupt) {
+static bool should_end(rw_interrupt *interrupt) {
   py_wait *wait = (py_wait *)interrupt;
-  PyEval_RestoreThread(wait->thread);
-  py_release_pins();
-  bool raised = PyErr_CheckSignals() != 0;
+  if (wait->hears_signals) {
+    PyEval_RestoreThread(wait->thread);
+    py_release_pins();
+    wait->raised = PyErr_CheckSignals() != 0;
+    wait->thread = PyEval_SaveThread();
+  }
+  return wait->raised || (wait->stop != NULL && *wait->stop);
+}
+
+static void begin(py_wait *wait, py_agent *agent, const atomic_bool *stop) {
+  wait->agent = agent;
+  wait->stop = stop;
+  wait->raised = false;
+  /* Only the main thread runs signal handlers. Another must not ask for the GIL in the middle of a
+   * wait, since an exiting interpreter would stop it there. */
+  wait->hears_signals = gettid() == getpid();
+  if (wait->hears_signals || stop != NULL) {
+    rw_interrupt_push(&wait->interrupt, should_end);
+  }
   wait->thread = PyEval_SaveThread();
-  return raised;
 }
 
 bool py_wait_begin(py_wait *wait, py_agent *agent) {
@@ -74,23 +89,19 @@ bool py_wait_begin(py_wait *wait, py_agent *agent) {
     }
     agent->waits++;
   }
-  wait->agent = agent;
-  /* Only the main thread runs signal handlers. Another must not ask for the GIL in the middle of a
-   * wait, since an exiting interpreter would stop it there. */
-  wait->interruptible = gettid() == getpid();
-  if (wait->interruptible) {
-    rw_interrupt_push(&wait->interrupt, run_signal_handlers);
-  }
-  wait->thread = PyEval_SaveThread();
+  begin(wait, agent, NULL);
   return true;
 }
+
+void py_wait_begin_until(py_wait *wait, const atomic_bool *stop) { begin(wait, NULL, stop); }
 
 bool py_wait_end(py_wait *wait, rw_status status) {
   PyEval_RestoreThread(wait->thread);
   if (wait->agent != NULL) {
     wait->agent->waits--;
   }
-  if (wait->interruptible && rw_interrupt_pop(&wait->interrupt)) {
+  if ((wait->hears_signals || wait->stop != NULL) && rw_interrupt_pop(&wait->interrupt) &&
+      wait->raised) {
     return false;
   }
   py_release_pins();

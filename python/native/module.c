@@ -29,6 +29,8 @@ void py_free_object(PyObject *self) {
 
 static PyMethodDef functions[] = {
     {"memory_at", py_memory_at, METH_VARARGS, NULL},
+    {"cuda_download", py_cuda_download, METH_VARARGS, NULL},
+    {"cuda_upload", py_cuda_upload, METH_VARARGS, NULL},
     {"retire", py_retire, METH_NOARGS, NULL},
     {0},
 };
@@ -44,8 +46,8 @@ PyObject *PyInit__native(void) {
   error_from_status = errors == NULL ? NULL : PyObject_GetAttrString(errors, "from_status");
   Py_XDECREF(errors);
   PyObject *module = error_from_status == NULL ? NULL : PyModule_Create(&definition);
-  if (module != NULL &&
-      !(py_memory_init(module) && py_agent_init(module) && py_calls_init(module))) {
+  if (module != NULL && !(py_memory_init(module) && py_agent_init(module) &&
+                          py_calls_init(module) && py_comm_init(module))) {
     Py_CLEAR(module);
   }
   return module;

@@ -7,6 +7,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <rankwire/rankwire.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -38,12 +39,16 @@ typedef struct py_wait {
   rw_interrupt interrupt;
   PyThreadState *thread;
   py_agent *agent;
-  bool interruptible;
+  const atomic_bool *stop;
+  bool hears_signals;
+  bool raised;
   rw_error error;
 } py_wait;
 
 /* `agent` may be NULL. It is not closed meanwhile, and this fails if it has been. */
 bool py_wait_begin(py_wait *wait, py_agent *agent);
+/* The wait also ends, as at its deadline, once `stop` is set. That may be NULL. */
+void py_wait_begin_until(py_wait *wait, const atomic_bool *stop);
 /* Without the GIL. Fails unless `status` is RW_OK and no signal handler has raised. */
 bool py_wait_end(py_wait *wait, rw_status status);
 
@@ -66,7 +71,7 @@ struct py_agent {
   PyObject ob_base;
   rw_agent *agent;
   PyObject *callbacks; /* a list of those that the library holds for the agent's life */
-  size_t waits;
+  size_t waits;        /* and communicators */
   bool closed;
 };
 
@@ -86,5 +91,21 @@ PyObject *py_agent_barrier(py_agent *self, PyObject *arguments);
 PyObject *py_agent_all_gather(py_agent *self, PyObject *arguments);
 PyObject *py_agent_broadcast(py_agent *self, PyObject *arguments);
 PyObject *py_agent_store(py_agent *self, PyObject *arguments);
+
+/* gpu.c */
+
+/* Converters for "O&". The rw_ring borrows from its tuple. */
+int py_to_ring(PyObject *tuple, void *address);
+int py_to_pointer(PyObject *number, void *address);
+PyObject *py_agent_unique_ids(py_agent *self, PyObject *arguments);
+PyObject *py_agent_share_ids(py_agent *self, PyObject *arguments);
+PyObject *py_agent_cuda_device(py_agent *self, PyObject *unused);
+PyObject *py_cuda_download(PyObject *module, PyObject *arguments);
+PyObject *py_cuda_upload(PyObject *module, PyObject *arguments);
+
+/* comm.c */
+
+bool py_comm_init(PyObject *module);
+PyObject *py_agent_comm(py_agent *agent, PyObject *arguments);
 
 #endif

@@ -9,6 +9,7 @@
     rankwire.shutdown()
 """
 
+from rankwire import nccl
 from rankwire._calls import rpc_async, rpc_sync
 from rankwire._collectives import all_gather, barrier, broadcast
 from rankwire._errors import (
@@ -49,6 +50,7 @@ __all__ = [
     "init",
     "leave",
     "me",
+    "nccl",
     "progress",
     "regroup",
     "rpc_async",

@@ -5,6 +5,7 @@
 from __future__ import annotations
 
 import pickle
+import re
 
 
 class Error(RuntimeError):
@@ -32,7 +33,7 @@ class PermissionDenied(Error):
 
 
 class ConfigError(Error):
-    """The settings are wrong, or disagree with the job's."""
+    """The settings are wrong, or disagree with the job's; or NCCL, CUDA or a GPU is missing."""
 
 
 class SerializationError(Error, pickle.PickleError):
@@ -49,12 +50,16 @@ _CLASSES: dict[str, type[Error]] = {
     "PERMISSION_DENIED": PermissionDenied,
     "UNAUTHENTICATED": PermissionDenied,
 }
+# The library has no code of its own for a part that this machine lacks.
+_MISSING = re.compile(r"there is no (NCCL|CUDA) | has no (nccl|cu)\w+: |starting the driver")
 
 
 def from_status(
     code: str, message: str, ranks: tuple[int, ...] = (), kind: type[Error] | None = None
 ) -> Error:
     """Returns the exception for one of the C library's errors."""
+    if code in {"FAILED_PRECONDITION", "INVALID_ARGUMENT"} and _MISSING.search(message):
+        kind = ConfigError
     error = (kind or _CLASSES.get(code, Error))(message)
     error.code = code
     error.ranks = ranks

@@ -63,6 +63,7 @@ def init(
     coordinator: str | None = None,
     workers: Iterable[str | WorkerInfo] | None = None,
     allow_pickle: bool = True,
+    cuda_device: int | None = None,
     **settings: Unpack[Settings],
 ) -> None:
     """Joins a job, and returns when every worker has.
@@ -80,12 +81,17 @@ def init(
         workers: Every worker, for a job with no coordinator: ``"host:port"`` in rank order, or
             ``(name, rank, ip, port)``. This call then waits for nobody.
         allow_pickle: If False, this worker unpickles nothing. Calls and collectives carry JSON.
+        cuda_device: The ordinal on which CUDA tensors arrive, and the default of communicators; by
+            default, the local rank modulo the number of visible devices.
         settings: Such as ``threads``, ``certs`` and ``stall_timeout``.
 
     Raises:
         ConfigError: The settings are wrong, or disagree with the job's.
         Timeout: Its ``ranks`` have not joined.
     """
+    if cuda_device is not None and not (isinstance(cuda_device, int) and cuda_device >= 0):
+        message = f"cuda_device is {cuda_device!r}: give a CUDA ordinal, such as 0"
+        raise from_status("INVALID_ARGUMENT", message, kind=ConfigError)
     options: dict[str, Any] = {
         **settings,
         "name": name,
@@ -101,7 +107,9 @@ def init(
         for key, value in options.items()
         if value is not None
     }
-    session = _session.begin(lambda: _session.Session(_create_agent(options), allow_pickle))
+    session = _session.begin(
+        lambda: _session.Session(_create_agent(options), allow_pickle, cuda_device)
+    )
     try:
         _serving.serve(session)
         session.agent.start()

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 
 from rankwire import _tensors
-from rankwire._errors import RemoteError, SerializationError
+from rankwire._errors import Error, RemoteError, SerializationError
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -82,6 +82,8 @@ def dumps(value: object, what: str, most_segments: int = _MAX_SEGMENTS) -> list[
 def loads(segments: Sequence[Buffer], what: str) -> Any:
     try:
         return pickle.loads(segments[0], buffers=segments[1:])
+    except Error:  # Such as that there is no GPU for a tensor, which no import would mend.
+        raise
     except Exception as error:
         raise SerializationError(
             f"cannot unpickle {what} ({describe(error)}): every worker must be able to import the "
@@ -151,7 +153,7 @@ def load_outcome(segments: Sequence[Buffer]) -> Any:
     data, summary, trace = outcome
     try:
         error = RemoteError(summary) if data is None else loads([data], "the exception")
-    except SerializationError:
+    except Error:
         error = RemoteError(summary)
     try:
         raise error from _RemoteTraceback(trace)

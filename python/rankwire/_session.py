@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rankwire import _native
 from rankwire._errors import Error, from_status
@@ -19,6 +20,13 @@ _CLOSE_WAIT = 2.0
 class Session:
     agent: _native.Agent
     allow_pickle: bool
+    cuda_device: int | None
+    communicators: set[_native.Comm] = field(default_factory=set)
+
+    def close_communicators(self) -> None:
+        with contextlib.ExitStack() as closing:  # Ctrl-C in one does not skip the rest.
+            for each in list(self.communicators):
+                closing.callback(each.close)
 
 
 _lock = threading.Lock()
@@ -66,7 +74,14 @@ def end(session: Session, absence: str) -> None:
         if _current is not session:
             return
         _current, _absence = None, absence
-    closer = threading.Thread(target=session.agent.close, name="rankwire-close", daemon=True)
+    try:
+        session.close_communicators()
+    finally:
+        _close(session.agent)
+
+
+def _close(agent: _native.Agent) -> None:
+    closer = threading.Thread(target=agent.close, name="rankwire-close", daemon=True)
     try:
         closer.start()
     except RuntimeError:  # The interpreter is exiting, and starts no more threads.
@@ -85,5 +100,12 @@ def _after_fork() -> None:
         )
 
 
+def _at_exit() -> None:
+    """No watchdog may be calling NCCL while the process unloads it."""
+    if _current is not None:
+        _current.close_communicators()
+
+
 os.register_at_fork(after_in_child=_after_fork)
 atexit.register(_native.retire)
+atexit.register(_at_exit)

@@ -1,4 +1,4 @@
-"""Arrays and CPU tensors as their memory and a layout, so that no pickle holds a copy of them.
+"""Arrays and tensors as their memory and a layout, so that no pickle holds a copy of them.
 
 No framework is imported here until one of its objects arrives.
 """
@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pickle import PickleBuffer
 from typing import Any
 
-from rankwire import _native
+from rankwire import _cuda, _native
 
-Reduction = tuple[Callable[..., Any], tuple[Any, ...]]
+Reduction = tuple[Callable[..., Any], tuple[Any, ...], *tuple[Any, ...]]
 
 # A view keeps its strides by travelling with the gaps between its elements. It is compacted
 # instead if that would take more than this many bytes, and more than this many times its own.
@@ -21,11 +22,18 @@ _SPAN_RATIO = 4
 
 
 def _span(
-    owner: object, address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int
+    owner: object,
+    address: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    itemsize: int,
+    *,
+    stream: int | None = None,
 ) -> tuple[PickleBuffer, int] | None:
     """Returns the memory that holds the elements, and the first one's offset in it.
 
-    Strides are in bytes. Returns None for a view that is better compacted.
+    Strides are in bytes. Device memory has a `stream`, and is copied. Returns None for a view that
+    is better compacted.
     """
     low, high, size = 0, itemsize, itemsize
     for length, stride in zip(shape, strides, strict=True):
@@ -36,6 +44,8 @@ def _span(
         low = high = 0
     if high - low > max(_SPAN_BYTES, _SPAN_RATIO * size):
         return None
+    if stream is not None:
+        return PickleBuffer(_cuda.download(address + low, high - low, stream)), -low
     return PickleBuffer(_native.memory_at(address + low, high - low, owner)), -low
 
 
@@ -57,21 +67,32 @@ def _rebuild_array(
 
 
 def _reduce_torch(tensor: Any) -> Reduction | None:
-    plain = (
-        tensor.device.type == "cpu"
-        and str(tensor.layout) == "torch.strided"
-        and not (tensor.is_quantized or tensor.is_nested or tensor.__dict__)
-    )
-    if not plain or tensor.numel() == 0:
+    if str(tensor.layout) != "torch.strided" or tensor.is_quantized or tensor.is_nested:
+        return None
+    # PyTorch's own pickling would put a CUDA tensor on the sender's ordinal.
+    if tensor.is_cuda:
+        stream = importlib.import_module("torch").cuda.current_stream(tensor.device).cuda_stream
+    elif tensor.device.type == "cpu" and tensor.numel() > 0 and not tensor.__dict__:
+        stream = None
+    else:
         return None
     values = tensor.detach().resolve_conj().resolve_neg()
     size = values.element_size()
     strides = [stride * size for stride in values.stride()]
-    span = _span(values, values.data_ptr(), values.shape, strides, size)
+    span = _span(values, values.data_ptr(), values.shape, strides, size, stream=stream)
     if span is None:
-        return _reduce_torch(values.clone().requires_grad_(tensor.requires_grad))
+        values = values.clone().requires_grad_(tensor.requires_grad)
+        vars(values).update(vars(tensor))
+        return _reduce_torch(values)
     layout = (values.dtype, tuple(values.shape), values.stride(), tensor.requires_grad)
-    return _rebuild_torch, (span[0], *layout)
+    if stream is None:
+        return _rebuild_torch, (span[0], *layout)
+    # As state, since an attribute may refer to the tensor.
+    return _rebuild_cuda_torch, (span[0], *layout), vars(tensor) or None, None, None, _set_vars
+
+
+def _set_vars(tensor: object, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
 
 
 def _rebuild_torch(
@@ -79,6 +100,17 @@ def _rebuild_torch(
 ) -> Any:
     torch = importlib.import_module("torch")
     tensor = torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides).detach()
+    return tensor.requires_grad_(requires_grad)
+
+
+def _rebuild_cuda_torch(
+    memory: Any, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], requires_grad: bool
+) -> Any:
+    torch = importlib.import_module("torch")
+    with _cuda.arrival("PyTorch", torch.backends.cuda.is_built()) as device:
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=f"cuda:{device}")
+        # The allocator's block may still be in use by earlier work on this stream.
+        _cuda.upload(memory, tensor.data_ptr(), torch.cuda.current_stream(device).cuda_stream)
     return tensor.requires_grad_(requires_grad)
 
 
@@ -92,18 +124,38 @@ def _reduce_paddle(tensor: Any) -> Reduction | None:
     if not tensor.is_dense() or tensor.is_dist():
         return None
     shape, dtype = tensor.shape, str(tensor.dtype).removeprefix("paddle.")
+    place = tensor.place
     if 0 in shape:
-        return _rebuild_empty_paddle, (dtype, shape, tensor.stop_gradient)
-    if not (tensor._is_initialized() and tensor.place.is_cpu_place()):
+        return _rebuild_empty_paddle, (dtype, shape, tensor.stop_gradient, place.is_gpu_place())
+    if not (tensor._is_initialized() and (place.is_cpu_place() or place.is_gpu_place())):
         return None
+    stream = _paddle_stream(place.gpu_device_id()) if place.is_gpu_place() else None
     values = tensor.detach()
     strides = [stride * values.element_size() for stride in values.strides]
-    span = _span(values, values.data_ptr(), shape, strides, values.element_size())
+    span = _span(values, values.data_ptr(), shape, strides, values.element_size(), stream=stream)
     if span is None:
         values = values.contiguous()
         values.stop_gradient = tensor.stop_gradient
         return _reduce_paddle(values)
-    return _rebuild_paddle, (*span, dtype, shape, values.strides, tensor.stop_gradient)
+    rebuild = _rebuild_paddle if stream is None else _rebuild_cuda_paddle
+    return rebuild, (*span, dtype, shape, values.strides, tensor.stop_gradient)
+
+
+def _paddle_stream(device: int) -> int:
+    paddle = importlib.import_module("paddle")
+    return int(paddle.device.current_stream(paddle.CUDAPlace(device)).stream_base.cuda_stream)
+
+
+def _allocate_paddle(dtype: str, shape: list[int], device: int | None) -> Any:
+    """paddle.empty takes no place, and to change the default one would affect other threads."""
+    paddle = importlib.import_module("paddle")
+    place = paddle.CPUPlace() if device is None else paddle.CUDAPlace(device)
+    return paddle._C_ops.empty(shape, getattr(paddle, dtype), place)
+
+
+def _paddle_arrival() -> AbstractContextManager[int]:
+    paddle = importlib.import_module("paddle")
+    return _cuda.arrival("Paddle", paddle.is_compiled_with_cuda())
 
 
 def _rebuild_paddle(
@@ -119,8 +171,21 @@ def _rebuild_paddle(
     return tensor
 
 
-def _rebuild_empty_paddle(dtype: str, shape: list[int], stop_gradient: bool) -> Any:
-    tensor = importlib.import_module("paddle").empty(shape, dtype)
+def _rebuild_cuda_paddle(
+    memory: Any, offset: int, dtype: str, shape: list[int], strides: list[int], stop_gradient: bool
+) -> Any:
+    length = 1 + sum(abs(step) * (count - 1) for count, step in zip(shape, strides, strict=True))
+    with _paddle_arrival() as device:
+        elements = _allocate_paddle(dtype, [length], device)
+        _cuda.upload(memory, elements.data_ptr(), _paddle_stream(device))
+    tensor = elements.as_strided(shape, strides, offset)
+    tensor.stop_gradient = stop_gradient
+    return tensor
+
+
+def _rebuild_empty_paddle(dtype: str, shape: list[int], stop_gradient: bool, cuda: bool) -> Any:
+    with _paddle_arrival() if cuda else nullcontext() as device:
+        tensor = _allocate_paddle(dtype, shape, device)
     tensor.stop_gradient = stop_gradient
     return tensor
 

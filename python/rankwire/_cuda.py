@@ -1,0 +1,42 @@
+"""The memory of CUDA tensors, on its way out of one worker and into another."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from rankwire import _native, _session
+from rankwire._errors import ConfigError, SerializationError, from_status
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
+
+
+def download(address: int, size: int, stream: int) -> Buffer:
+    """Returns a copy of device memory, as it is after the work that is queued on `stream`."""
+    return _native.cuda_download(address, size, stream)[0] if size else b""
+
+
+def upload(memory: Buffer, address: int, stream: int) -> None:
+    if memoryview(memory).nbytes:
+        _native.cuda_upload(memory, address, stream)
+
+
+@contextlib.contextmanager
+def arrival(framework: str, has_cuda: bool) -> Iterator[int]:
+    """Gives the device on which tensors arrive, and explains a failure to put one there."""
+    session = _session.current()
+    try:
+        default = session.agent.cuda_device()
+        if not has_cuda:
+            raise ConfigError(f"its {framework} was built without CUDA")
+        yield default if session.cuda_device is None else session.cuda_device
+    except Exception as error:
+        message = (
+            f'worker "{session.agent.worker()[0]}" cannot receive a CUDA tensor, so send it '
+            f"tensor.cpu(): {error}"
+        )
+        if isinstance(error, ConfigError):
+            raise from_status("FAILED_PRECONDITION", message, kind=ConfigError) from None
+        raise SerializationError(message) from error
