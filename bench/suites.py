@@ -7,6 +7,7 @@ from collections.abc import Callable
 from bench.calls import suite as calls
 from bench.faults import soak
 from bench.faults import suite as faults
+from bench.rings import suite as rings
 from tools.dev.bazel import Bazel
 from tools.dev.process import DevError
 
@@ -14,6 +15,7 @@ from tools.dev.process import DevError
 SUITES: dict[str, Callable[[Bazel], None]] = {
     "calls": calls.run,
     "faults": faults.run,
+    "rings": rings.run,
     "soak": soak.run,
 }
 

@@ -9,15 +9,8 @@ from pathlib import Path
 import pytest
 from support.command import binary
 
-from tools.dev import process, toolchain
-
-FRAMEWORKS = (
-    "torch==2.16.0",
-    "paddlepaddle==3.0.0",  # The last release whose wheel was built with RPC.
-    "grpcio==1.86.1",
-    "numpy==2.2.6",
-    "cloudpickle==3.1.2",
-)
+from tools.dev import process
+from tools.dev.frameworks import python as frameworks_python
 
 _PROGRAMS = Path(__file__).parent / "programs"
 _PATIENCE = 240
@@ -76,28 +69,10 @@ def plain(tmp_path_factory):
     return Python(sys.executable, binary("python"), binary("cli/rankwire"), tmp_path_factory)
 
 
-def _base_python():
-    """Prefers the host's Python: conda's brings a new libstdc++, which would hide a clash."""
-    host = os.environ["RANKWIRE_TEST_PYTHON"]
-    minor = int(process.output([host, "-c", "import sys; print(sys.version_info.minor)"]))
-    return host if 11 <= minor <= 13 else sys.executable  # Those that Paddle's wheels support.
-
-
-def _install_frameworks():
-    base = _base_python()
-
-    def install(folder):
-        process.output([base, "-m", "venv", folder])
-        pip = [folder / "bin/python", "-m", "pip", "install", "--only-binary=:all:"]
-        process.output([*pip, "--no-cache-dir", *FRAMEWORKS])
-
-    return toolchain.install_once("frameworks", [base, *FRAMEWORKS], install) / "bin/python"
-
-
 @pytest.fixture(scope="session")
 def frameworks(tmp_path_factory):
-    """Has `FRAMEWORKS`, and the wheel."""
-    python = _install_frameworks()
+    """Has `pins.FRAMEWORKS`, and the wheel."""
+    python = frameworks_python(os.environ["RANKWIRE_TEST_PYTHON"])
     site, dist = tmp_path_factory.mktemp("site"), tmp_path_factory.mktemp("dist")
     dev = (os.environ["RANKWIRE_TEST_PYTHON"], process.ROOT / "dev")
     output_base = f"--output_base={os.environ['RANKWIRE_TEST_OUTPUT_BASE']}"
