@@ -65,6 +65,7 @@ def assert_loads_only_its_own(maps, home):
     """`maps` is /proc/PID/maps of a process that uses the installation at `home`."""
     files = {line.split(maxsplit=5)[5] for line in maps.splitlines() if " /" in line}
     assert not [file for file in files for folder in build_folders() if file.startswith(folder)]
+    assert not [file for file in files if Path(file).name.startswith(("libnccl", "libcuda"))]
     for library in ("libgrpc", "libssl", "libcrypto", "libstdc++", "libgcc_s"):
         copies = [file for file in files if Path(file).name.startswith(f"{library}-rankwire-")]
         assert [Path(file).is_relative_to(home) for file in copies] == [True], library

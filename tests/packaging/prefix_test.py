@@ -64,7 +64,7 @@ def test_a_program_builds_with_cmake(prefix, tmp_path):
 def test_the_library_exports_exactly_what_the_headers_declare(prefix):
     headers = "".join(file.read_text() for file in prefix.glob("include/rankwire/*.h"))
     declared = set(re.findall(r"^RW_API[^(;]*\b(rw_\w+)\(", headers, re.MULTILINE))
-    assert "rw_agent_create" in declared
+    assert {"rw_agent_create", "rw_ring_share_ids", "rw_comm_create", "rw_cuda_upload"} <= declared
     exported = symbols("--defined-only", prefix / "lib/librankwire.so")
     assert {name for name, _ in exported} == declared
 

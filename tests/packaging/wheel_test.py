@@ -78,6 +78,10 @@ def test_binaries_are_stripped_and_name_no_folder_of_the_toolchain(venv):
     assert [file.name for file in binaries(venv) if cache in file.read_bytes()] == []
 
 
+def test_the_wheel_neither_holds_nor_links_nccl_or_cuda(venv):
+    assert not re.search(r"lib(nccl|cuda)", run("readelf", "--dynamic", *binaries(venv)))
+
+
 def test_the_wheel_declares_its_dependency_types_and_licences(venv):
     (package,) = importlib.metadata.distributions(name="rankwire", path=[str(site(venv))])
     assert [re.match(r"\w+", line)[0] for line in package.requires] == ["cloudpickle"]

@@ -12,7 +12,7 @@ from bench import suites
 from tools.dev import lint, test
 from tools.dev.bazel import Bazel
 from tools.dev.process import ROOT, DevError, run, say
-from tools.package import prefix, wheel
+from tools.package import gpu_tests, prefix, wheel
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -32,6 +32,8 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("pattern", nargs="?", help="a part of a test's name or path")
     command.add_argument("--all", action="store_true", help="include the tests marked slow")
     command.add_argument("--quick", action="store_true", help="leave out the sanitizers")
+    command.add_argument("--gpu", action="store_true", help="only the tests that need a GPU")
+    command.add_argument("--pack", metavar="FILE", help="with --gpu: write them to a .tar.gz")
 
     command = add("lint", "run the formatters, the linters and the type checker")
     command.add_argument("paths", nargs="*", help="files or folders; by default, all")
@@ -66,6 +68,19 @@ def _become_demo(bazel: Bazel) -> NoReturn:
     os.execv(launch[0], [*launch, *flags, "--", f"{binaries}/examples/survive"])
 
 
+def _test(bazel: Bazel, args: argparse.Namespace) -> bool:
+    if args.pack is not None:
+        if not args.gpu or args.pattern:
+            raise DevError(
+                "--pack needs --gpu, and takes no pattern: give that to the archive's run"
+            )
+        gpu_tests.pack(bazel, Path(args.pack).resolve())
+        say(f"unpack {args.pack} on a machine with a GPU, and start rankwire-gpu-tests/run")
+        return True
+    select = test.Selection(args.pattern, args.all)
+    return test.run_on_gpu(bazel, select) if args.gpu else test.run(bazel, select, quick=args.quick)
+
+
 def _run(argv: list[str]) -> bool:
     if argv[:1] == ["bazel"]:
         _become_bazel(argv[1:])
@@ -74,7 +89,7 @@ def _run(argv: list[str]) -> bool:
     if args.command == "demo":
         _become_demo(bazel)
     if args.command == "test":
-        return test.run(bazel, test.Selection(args.pattern, args.all), quick=args.quick)
+        return _test(bazel, args)
     if args.command == "lint":
         return lint.run(bazel, args.paths, fix=args.fix)
     if args.command == "wheel":

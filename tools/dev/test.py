@@ -14,13 +14,19 @@ from urllib.parse import unquote, urlparse
 from tools.dev import pins, process, toolchain
 from tools.dev.bazel import Bazel
 from tools.dev.results import Case, read_report, summarize
+from tools.package import gpu_tests
 
 _BAZEL_TESTS_FAILED = 3
 _BAZEL_NO_TESTS = 4
 _PYTEST_NO_TESTS = 5
 
+_ON_A_GPU = "tests/gpu/device_test.py"
+
 # A sanitized extension does not load into an ordinary Python, and packages are never sanitized.
-_NOT_SANITIZED = ("tests/python", "tests/frameworks", "tests/packaging")
+_NOT_SANITIZED = (
+    *("tests/python", "tests/frameworks", "tests/packaging", "tests/gpu/python_rehearsal_test.py"),
+    _ON_A_GPU,  # CUDA wants addresses that ASan keeps for itself.
+)
 
 
 @dataclass(frozen=True)
@@ -82,7 +88,7 @@ def _environment(bazel: Bazel, binaries: Path, scratch: Path) -> dict[str, str]:
 
 
 def _pytest(
-    env: dict[str, str], ignored: Sequence[str], select: Selection, scratch: Path
+    env: dict[str, str], paths: Sequence[str], select: Selection, scratch: Path
 ) -> list[Case]:
     prefix = toolchain.conda_prefix("test-tools", pins.TEST_TOOLS)
     report = scratch / "pytest.xml"
@@ -91,7 +97,7 @@ def _pytest(
             *(prefix / "bin/python", "-E", "-s", "-m", "pytest", f"--junitxml={report}"),
             *(["-k", select.pattern] if select.pattern else []),
             *([] if select.slow else ["-m", "not slow"]),
-            *(f"--ignore={folder}" for folder in ignored),
+            *paths,
         ],
         env,
     )
@@ -109,17 +115,29 @@ def _configuration(bazel: Bazel, select: Selection, *, sanitized: bool) -> list[
         scratch = Path(folder)
         cases = _criterion(bazel, flags, select, scratch)
         env = _environment(bazel, binaries, scratch)
-        return cases + _pytest(env, _NOT_SANITIZED if sanitized else (), select, scratch)
+        ignored = [f"--ignore={path}" for path in _NOT_SANITIZED if sanitized]
+        return cases + _pytest(env, ignored, select, scratch)
+
+
+def _report(cases: list[Case], select: Selection) -> bool:
+    if not cases:
+        raise process.DevError(f"no test matches {select.pattern!r}")
+    print(summarize(cases))
+    return all(case.outcome != "failed" for case in cases)
+
+
+def run_on_gpu(bazel: Bazel, select: Selection) -> bool:
+    binaries = bazel.build(gpu_tests.TARGETS)
+    with tempfile.TemporaryDirectory(prefix="rankwire-test-") as folder:
+        env = _environment(bazel, binaries, Path(folder))
+        return _report(_pytest(env, [_ON_A_GPU], select, Path(folder)), select)
 
 
 def run(bazel: Bazel, select: Selection, *, quick: bool) -> bool:
     toolchain.require_criterion()
     cases = _configuration(bazel, select, sanitized=False)
-    if not cases:
-        raise process.DevError(f"no test matches {select.pattern!r}")
-    if not quick:
+    if cases and not quick:
         process.say("again, under ASan and UBSan")
         sanitized = _configuration(bazel, select, sanitized=True)
         cases += [replace(case, name=f"[asan] {case.name}") for case in sanitized]
-    print(summarize(cases))
-    return all(case.outcome != "failed" for case in cases)
+    return _report(cases, select)
