@@ -32,6 +32,10 @@ static bool has_member(const rw_setup *setup, const char *name) {
   return place < setup->size;
 }
 
+static void wind_down(rw_comm *comm, const rw_error *cause) {
+  rw_watchdog_wind_down(comm->dog, cause, rw_after(comm->setup.agent->node->patience));
+}
+
 void rw_comms_member_gone(rw_comms *comms, const rw_worker_row *row) {
   rw_error cause;
   rw_worker_fail_gone(row, &cause);
@@ -44,7 +48,7 @@ void rw_comms_member_gone(rw_comms *comms, const rw_worker_row *row) {
     if (row->info.state == RW_LOST) {
       rw_watchdog_break(comm->dog, &cause, false);
     } else {
-      rw_watchdog_wind_down(comm->dog, &cause, rw_after(comm->setup.agent->node->patience));
+      wind_down(comm, &cause);
     }
   }
   pthread_mutex_unlock(&comms->lock);
@@ -58,12 +62,19 @@ void rw_comms_handle_broken(rw_call *call, void *context) {
     upb_StringView key;
     key.data = rankwire_v1_Ring_serialize(rankwire_v1_RingRequest_ring(news), arena, &key.size);
     rw_error cause;
-    rw_error_from_wire(rankwire_v1_RingRequest_mutable_failure(news, arena), &cause);
+    bool closed = rw_error_from_wire(rankwire_v1_RingRequest_mutable_failure(news, arena),
+                                     &cause) == RW_CANCELLED;
+    cause.code = closed ? RW_UNAVAILABLE : cause.code;
     pthread_mutex_lock(&comms->lock);
     rw_comm *comm = NULL;
     LIST_FOREACH (comm, &comms->list, list) {
-      if (upb_StringView_IsEqual(comm->setup.key, key) &&
-          comm->setup.sequence == rankwire_v1_RingRequest_sequence(news)) {
+      if (!upb_StringView_IsEqual(comm->setup.key, key) ||
+          comm->setup.sequence != rankwire_v1_RingRequest_sequence(news)) {
+        continue;
+      }
+      if (closed) {
+        wind_down(comm, &cause);
+      } else {
         rw_watchdog_break(comm->dog, &cause, false);
       }
     }
@@ -96,10 +107,16 @@ static rw_status open_watchdog(rw_comm *comm, rw_error *error) {
 static void close_watchdog(rw_comm *comm) {
   if (comm->dog != NULL) {
     rw_agent *agent = comm->setup.agent;
+    if (rw_watchdog_check(comm->dog, NULL) == RW_OK) {
+      rw_error notice;
+      rw_fail(&notice, RW_CANCELLED, "the communicator has been destroyed or renewed");
+      rw_setup_report(&comm->setup, &notice, NULL);
+    }
+    rw_watchdog_close(comm->dog, agent->node->patience);
     pthread_mutex_lock(&agent->comms.lock);
     LIST_REMOVE(comm, list);
     pthread_mutex_unlock(&agent->comms.lock);
-    rw_watchdog_destroy(comm->dog, agent->node->patience);
+    rw_watchdog_destroy(comm->dog);
     comm->dog = NULL;
   }
 }
@@ -135,10 +152,10 @@ static void give_up(rw_setup *setup, rw_error *failure) {
   rw_setup_report(setup, failure, &future);
   if (future != NULL && rw_future_wait(future, verdict_seconds) &&
       rw_future_result(future, &verdict, NULL) == RW_OK) {
-    setup->concluded = true;
-    if (failure->code == RW_DEADLINE_EXCEEDED) {
-      (void)!rw_verdict_read(verdict, NULL, failure);
-    }
+    bool withdrawn = false;
+    (void)!rw_verdict_read(verdict, NULL, &withdrawn,
+                           failure->code == RW_DEADLINE_EXCEEDED ? failure : NULL);
+    setup->concluded = !withdrawn;
   }
   rw_buffer_unref(verdict);
   rw_future_release(future);
@@ -259,10 +276,10 @@ static rw_status poll(rw_comm *comm, bool (*is_busy)(rw_comm *, CUstream), CUstr
     rw_time waited = rw_now() - start;
     if (rw_overdue(deadline)) {
       rw_error cause;
-      rw_fail(&cause, RW_DEADLINE_EXCEEDED,
-              "an operation was given up after %.3g s: every member must make the same NCCL calls "
-              "in the same order",
-              rw_seconds(waited));
+      rw_fail(&cause, RW_DEADLINE_EXCEEDED, "an operation was given up after %.3g s: %s",
+              rw_seconds(waited),
+              rw_interrupted() ? "the wait for it was interrupted"
+                               : "every member must make the same NCCL calls in the same order");
       rw_watchdog_break(comm->dog, &cause, true);
     } else if (waited < spin_time) {
       sched_yield();

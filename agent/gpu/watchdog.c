@@ -13,6 +13,10 @@ static const rw_time verdict_wait = RW_SECOND;
 /* No call on a non-blocking communicator takes this long, so a borrower is waiting for a kernel. */
 static const rw_time borrower_wait = RW_SECOND;
 
+/* A kernel that is stopped passes on whatever it has as if it were good. So the other members get
+ * this long to hear that the communicator is broken, before theirs can end on such data. */
+static const rw_time news_time = 500 * RW_MILLISECOND;
+
 struct rw_watchdog {
   const rw_nccl *nccl;
   rw_device device;
@@ -22,6 +26,7 @@ struct rw_watchdog {
   int rank;
   bool started;
   pthread_t thread;
+  bool finalizing;
   ncclComm_t handle; /* the borrower's, or else the thread's */
 
   pthread_mutex_t report_lock; /* held during a report */
@@ -42,6 +47,10 @@ struct rw_watchdog {
   bool finished;
   bool abandoned; /* the thread frees it */
 };
+
+static bool is_accepted(ncclResult_t result) {
+  return result == ncclSuccess || result == ncclInProgress;
+}
 
 static bool is_broken(const rw_watchdog *dog) { return dog->failure.code != RW_OK; }
 
@@ -90,7 +99,7 @@ static ncclResult_t state_of(const rw_watchdog *dog) {
 
 bool rw_watchdog_is_in_progress(rw_watchdog *dog) {
   ncclResult_t state = state_of(dog);
-  if (state != ncclSuccess && state != ncclInProgress) {
+  if (!is_accepted(state)) {
     break_for(dog, state);
   }
   return state == ncclInProgress;
@@ -115,7 +124,7 @@ static void initialize(rw_watchdog *dog) {
   config.blocking = 0;
   ncclResult_t result =
       dog->nccl->ncclCommInitRankConfig(&dog->handle, dog->size, dog->id, dog->rank, &config);
-  if (result != ncclSuccess && result != ncclInProgress) {
+  if (!is_accepted(result)) {
     break_for(dog, result);
     return;
   }
@@ -170,28 +179,29 @@ static rw_time await_close(rw_watchdog *dog) {
   return deadline;
 }
 
-/* Returns the state that the communicator comes to, or has at `deadline`. */
-static ncclResult_t await_quiet(const rw_watchdog *dog, ncclResult_t state, rw_time deadline) {
-  while ((state == ncclSuccess || state == ncclInProgress) &&
-         (state = state_of(dog)) == ncclInProgress && rw_now() < deadline) {
-    nanosleep(&(struct timespec){.tv_nsec = progress_period}, NULL);
-  }
-  return state;
+static void sleep_for(rw_time span) {
+  nanosleep(&(struct timespec){span / RW_SECOND, span % RW_SECOND}, NULL);
 }
 
-/* A revoke stops the kernels and leaves the handle valid; an abort frees it too. */
+/* A revoke stops the kernels and leaves the handle valid; an abort frees it too. But NCCL 2.28 and
+ * 2.29 free the job of an unfinished call in a revoke, and again at the handle's next use. */
 static void stop_kernels(rw_watchdog *dog) {
-  bool ours = false;
-  if (dog->ready && dog->nccl->ncclCommRevoke != NULL) {
-    ours = borrow(dog, rw_after(borrower_wait));
-    ncclResult_t result = dog->nccl->ncclCommRevoke(dog->handle, NCCL_REVOKE_DEFAULT);
-    if (result == ncclSuccess || result == ncclInProgress) {
+  bool ours = borrow(dog, rw_after(borrower_wait));
+  if (dog->ready && !dog->finalizing && dog->nccl->ncclCommRevoke != NULL) {
+    bool idle = state_of(dog) == ncclSuccess;
+    if ((idle || !ours) &&
+        is_accepted(dog->nccl->ncclCommRevoke(dog->handle, NCCL_REVOKE_DEFAULT))) {
+      if (!idle) {
+        return;
+      }
       rw_time deadline = await_close(dog);
       ours = ours || borrow(dog, RW_NEVER);
-      await_quiet(dog, result, deadline);
+      while (state_of(dog) == ncclInProgress && rw_now() < deadline) {
+        sleep_for(progress_period);
+      }
     }
   }
-  if (!ours && !borrow(dog, rw_after(borrower_wait))) {
+  if (!ours) {
     rw_log(RW_LOG_WARNING,
            "a broken NCCL communicator cannot be stopped while its handle is held: release it "
            "before waiting for a stream");
@@ -200,14 +210,25 @@ static void stop_kernels(rw_watchdog *dog) {
   dog->nccl->ncclCommAbort(dog->handle);
 }
 
-static void finalize(rw_watchdog *dog) {
+/* Returns whether the handle is freed. If not, the communicator is broken. */
+static bool finalize(rw_watchdog *dog) {
+  rw_time deadline = await_close(dog);
   borrow(dog, RW_NEVER);
-  ncclResult_t result = dog->nccl->ncclCommFinalize(dog->handle);
-  if (await_quiet(dog, result, await_close(dog)) == ncclSuccess) {
-    dog->nccl->ncclCommDestroy(dog->handle);
-  } else {
-    dog->nccl->ncclCommAbort(dog->handle);
+  ncclResult_t state = dog->nccl->ncclCommFinalize(dog->handle);
+  while (is_accepted(state) && (state = state_of(dog)) == ncclInProgress && rw_now() < deadline &&
+         rw_watchdog_check(dog, NULL) == RW_OK) {
+    sleep_for(progress_period);
   }
+  if (state == ncclSuccess) {
+    dog->nccl->ncclCommDestroy(dog->handle);
+    return true;
+  }
+  rw_error cause;
+  rw_fail(&cause, RW_UNAVAILABLE, "the communicator was destroyed before its work had finished");
+  rw_watchdog_break(dog, &cause, true);
+  rw_watchdog_take_back(dog);
+  dog->finalizing = true;
+  return false;
 }
 
 static void live(rw_watchdog *dog) {
@@ -218,10 +239,14 @@ static void live(rw_watchdog *dog) {
       rw_watchdog_take_back(dog);
     }
   }
+  if (dog->ready && rw_watchdog_check(dog, NULL) == RW_OK && finalize(dog)) {
+    return;
+  }
   report(dog);
-  if (dog->ready && rw_watchdog_check(dog, NULL) == RW_OK) {
-    finalize(dog);
-  } else if (dog->handle != NULL) {
+  if (dog->ready) {
+    sleep_for(news_time);
+  }
+  if (dog->handle != NULL) {
     stop_kernels(dog);
   }
 }
@@ -297,18 +322,22 @@ static bool is_borrower(const rw_watchdog *dog) {
   return dog->lent && pthread_equal(dog->borrower, pthread_self());
 }
 
-void rw_watchdog_destroy(rw_watchdog *dog, rw_time patience) {
-  rw_time limit = rw_after(2 * patience);
-  pthread_t thread = dog->thread;
-  bool started = dog->started;
+void rw_watchdog_close(rw_watchdog *dog, rw_time patience) {
+  rw_time limit = rw_after((2 * patience) + (2 * news_time));
   pthread_mutex_lock(&dog->lock);
   dog->lent &= !is_borrower(dog);
   dog->close_deadline = rw_after(patience);
   pthread_cond_broadcast(&dog->changed);
   pthread_cond_broadcast(&dog->returned);
-  while (started && !dog->finished && rw_pool_wait(dog->pool, &dog->changed, &dog->lock, limit)) {
+  while (dog->started && !dog->finished &&
+         rw_pool_wait(dog->pool, &dog->changed, &dog->lock, limit)) {
   }
   pthread_mutex_unlock(&dog->lock);
+}
+
+void rw_watchdog_destroy(rw_watchdog *dog) {
+  pthread_t thread = dog->thread;
+  bool started = dog->started;
   rw_watchdog_report_to(dog, NULL, NULL);
   pthread_mutex_lock(&dog->lock);
   bool abandoned = dog->abandoned = started && !dog->finished;

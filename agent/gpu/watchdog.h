@@ -18,9 +18,10 @@ typedef void (*rw_report_fn)(void *context, const rw_error *failure);
 /* Free it with rw_watchdog_destroy. `pool` is for the waits of callers. */
 rw_watchdog *rw_watchdog_create(const rw_nccl *nccl, const rw_device *device, rw_pool *pool);
 
-/* Waits `patience` for operations to finish, and as long again for NCCL to free the handle. After
- * that the thread is left to it. */
-void rw_watchdog_destroy(rw_watchdog *dog, rw_time patience);
+/* Waits `patience` for operations to finish, and as long again for NCCL to free the handle. */
+void rw_watchdog_close(rw_watchdog *dog, rw_time patience);
+/* After the close. A thread that NCCL still holds is left to it. */
+void rw_watchdog_destroy(rw_watchdog *dog);
 
 /* Initializes the handle and waits. RW_DEADLINE_EXCEEDED leaves it initializing. */
 RW_MUST_USE rw_status rw_watchdog_start(rw_watchdog *dog, const ncclUniqueId *id, int size,

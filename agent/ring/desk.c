@@ -24,6 +24,7 @@ typedef struct meeting {
   uint64_t sequence;
   rw_buffer *verdict;
   bool failed;
+  bool closed; /* a member has destroyed its communicator */
   SLIST_HEAD(, waiter) waiters;
   int32_t visitors;
   int32_t taken[STEPS];
@@ -82,7 +83,7 @@ static void answer(rw_desk *desk, const book *ring, meeting *at, rw_buffer *refu
 static rw_buffer *abortion(const char *cause) {
   rw_error error;
   rw_fail(&error, RW_ABORTED, "%s", cause);
-  return rw_verdict_of_failure(&error);
+  return rw_verdict_of_failure(&error, false);
 }
 
 static void forget(book *ring, meeting *over) {
@@ -281,11 +282,14 @@ static void blame_absentees(const rankwire_v1_Ring *named, const book *ring, con
                             rw_error *failure) {
   unsigned step = at->taken[ARRIVE] < ring->size ? ARRIVE : READY;
   rw_rank_list absent = {0};
+  rw_rank_list gave_up = {0};
   for (int32_t member = 0; member < ring->size; member++) {
     if ((at->steps[member] & (1U << step)) == 0) {
-      rw_rank_list_add(&absent, rank_of(named, member));
+      bool came = step == ARRIVE && (at->steps[member] & (1U << FAIL)) != 0;
+      rw_rank_list_add(came ? &gave_up : &absent, rank_of(named, member));
     }
   }
+  absent = absent.count > 0 ? absent : gave_up;
   if (absent.count > 0) {
     rw_fail(failure, RW_DEADLINE_EXCEEDED, "%s had not %s", rw_rank_list_format(&absent).text,
             step == ARRIVE ? "begun: every member must give the same ring id, ranks and root"
@@ -294,25 +298,46 @@ static void blame_absentees(const rankwire_v1_Ring *named, const book *ring, con
   }
 }
 
-/* Returns whether the members need telling, as they are no longer waiting here. */
-static bool fail_meeting(rw_desk *desk, rankwire_v1_RingRequest *request, const book *ring,
-                         meeting *at, upb_Arena *arena) {
-  if (at->failed) {
-    return false;
+/* A member that times out before all have come is as if it had not, or it would be a set-up ahead
+ * of the latecomers for ever. Returns its answer. */
+static rw_buffer *withdraw(meeting *at, int32_t member, const rw_error *failure) {
+  if ((at->steps[member] & (1U << ARRIVE)) != 0) {
+    at->steps[member] &= (uint8_t)~(1U << ARRIVE);
+    at->taken[ARRIVE]--;
   }
-  rankwire_v1_Failure *given = rankwire_v1_RingRequest_mutable_failure(request, arena);
+  return rw_verdict_of_failure(failure, true);
+}
+
+/* Returns the answer, and sets `*tell` if the members need telling as they no longer wait here. */
+static rw_buffer *take_failure(rw_desk *desk, rankwire_v1_RingRequest *request, const book *ring,
+                               meeting *at, upb_Arena *arena, bool *tell) {
+  if (at->failed) {
+    return rw_buffer_ref(at->verdict);
+  }
   rw_error failure;
-  if (rw_error_from_wire(given, &failure) == RW_DEADLINE_EXCEEDED) {
+  rw_status code =
+      rw_error_from_wire(rankwire_v1_RingRequest_mutable_failure(request, arena), &failure);
+  bool started = at->taken[ARRIVE] == ring->size;
+  if (code == RW_CANCELLED) {
+    *tell = !at->closed;
+    at->closed = true;
+    return NULL;
+  }
+  if (code == RW_DEADLINE_EXCEEDED) {
     blame_absentees(rankwire_v1_RingRequest_ring(request), ring, at, &failure);
-    given = rankwire_v1_Failure_new(arena);
-    rw_error_to_wire(&failure, given, arena);
-    rankwire_v1_RingRequest_set_failure(request, given);
+    if (!started) {
+      return withdraw(at, rankwire_v1_RingRequest_member(request), &failure);
+    }
+    rankwire_v1_Failure *named = rankwire_v1_Failure_new(arena);
+    rw_error_to_wire(&failure, named, arena);
+    rankwire_v1_RingRequest_set_failure(request, named);
   }
   rw_buffer_unref(at->verdict);
-  at->verdict = rw_verdict_of_failure(&failure);
+  at->verdict = rw_verdict_of_failure(&failure, false);
   at->failed = true;
   answer(desk, ring, at, NULL);
-  return at->taken[ARRIVE] == ring->size;
+  *tell = started;
+  return rw_buffer_ref(at->verdict);
 }
 
 /* Takes over `arena`. A member that this does not reach is lost, or will time out by itself. */
@@ -368,14 +393,15 @@ void rw_desk_handle(rw_call *call, void *context) {
   rw_error error;
   lock_in_current_generation(desk);
   bool known = visit(desk, request, &ring, &at, &error) == RW_OK;
-  bool tell = known && step == FAIL && (at == NULL || fail_meeting(desk, request, ring, at, arena));
+  bool tell = known && step == FAIL && at == NULL;
   int32_t size = known ? ring->size : 0;
-  if (at != NULL) {
+  if (at != NULL && step != FAIL) {
     keep_waiting(desk, ring, at, call, step);
   } else {
-    rw_buffer *refusal = known ? abortion("that set-up is over") : rw_verdict_of_failure(&error);
-    rw_call_reply(call, refusal);
-    rw_buffer_unref(refusal);
+    rw_buffer *reply = at != NULL ? take_failure(desk, request, ring, at, arena, &tell)
+                                  : abortion(known ? "that set-up is over" : error.message);
+    rw_call_reply(call, reply);
+    rw_buffer_unref(reply);
   }
   pthread_mutex_unlock(&desk->lock);
   if (tell) {

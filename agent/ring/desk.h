@@ -36,8 +36,10 @@ const rankwire_v1_RingRequest *rw_desk_demand(rw_desk *desk, upb_Arena *arena);
 void rw_desk_set_regrouping(rw_desk *desk, uint64_t generation);
 
 rw_buffer *rw_verdict_of_ids(const rw_buffer *ids);
-rw_buffer *rw_verdict_of_failure(const rw_error *failure);
-/* The caller owns `*ids`. `ids` may be NULL. */
-RW_MUST_USE rw_status rw_verdict_read(const rw_buffer *verdict, rw_buffer **ids, rw_error *error);
+/* With `withdrawn` it is one member's alone, and the set-up stays open. */
+rw_buffer *rw_verdict_of_failure(const rw_error *failure, bool withdrawn);
+/* The caller owns `*ids`. `ids` and `withdrawn` may be NULL. */
+RW_MUST_USE rw_status rw_verdict_read(const rw_buffer *verdict, rw_buffer **ids, bool *withdrawn,
+                                      rw_error *error);
 
 #endif

@@ -10,7 +10,7 @@
 static rw_buffer *verdict_of_own_failure(rw_rank root, rw_error *failure) {
   rw_error_prefix(failure, "on its root, rank %d", root);
   rw_error_blame(failure, root);
-  return rw_verdict_of_failure(failure);
+  return rw_verdict_of_failure(failure, false);
 }
 
 static rw_status check_count(size_t count, rw_error *error) {
@@ -74,9 +74,9 @@ static void supply_demands(rw_setup *setup) {
 
 /* Takes over `verdict`. */
 static rw_status conclude(rw_setup *setup, rw_buffer *verdict, rw_buffer **ids, rw_error *error) {
-  rw_status status = rw_verdict_read(verdict, ids, error);
+  rw_status status = rw_verdict_read(verdict, ids, NULL, error);
   rw_buffer_unref(verdict);
-  setup->concluded = true;
+  setup->concluded = rankwire_v1_Ring_purpose(setup->ring) != rankwire_v1_Ring_COMMUNICATOR;
   return status;
 }
 

@@ -253,7 +253,7 @@ rw_status rw_setup_ask(rw_setup *setup, rankwire_v1_RingRequest_Step step, rw_bu
     RW_TRY(check_in_time(setup, error));
     rw_pool_sleep(setup->agent->node->pool, rw_after(redial_pause));
   }
-  rw_status status = rw_verdict_read(verdict, ids, error);
+  rw_status status = rw_verdict_read(verdict, ids, NULL, error);
   rw_buffer_unref(verdict);
   setup->concluded |= status != RW_ABORTED;
   return status;

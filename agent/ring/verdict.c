@@ -14,14 +14,16 @@ rw_buffer *rw_verdict_of_ids(const rw_buffer *ids) {
   return rw_message_encode(response, &rankwire__v1__Response_msg_init, arena);
 }
 
-rw_buffer *rw_verdict_of_failure(const rw_error *failure) {
+rw_buffer *rw_verdict_of_failure(const rw_error *failure, bool withdrawn) {
   upb_Arena *arena = rw_arena_create();
   rankwire_v1_Response *response = rankwire_v1_Response_new(arena);
+  rankwire_v1_Response_set_flag(response, withdrawn);
   rw_error_to_wire(failure, rankwire_v1_Response_mutable_failure(response, arena), arena);
   return rw_message_encode(response, &rankwire__v1__Response_msg_init, arena);
 }
 
-rw_status rw_verdict_read(const rw_buffer *verdict, rw_buffer **ids, rw_error *error) {
+rw_status rw_verdict_read(const rw_buffer *verdict, rw_buffer **ids, bool *withdrawn,
+                          rw_error *error) {
   upb_Arena *arena = rw_arena_create();
   rw_bytes bytes = rw_buffer_segment(verdict, 0);
   const rankwire_v1_Response *response = rankwire_v1_Response_parse_ex(
@@ -30,6 +32,9 @@ rw_status rw_verdict_read(const rw_buffer *verdict, rw_buffer **ids, rw_error *e
   if (response == NULL) {
     status = rw_fail(error, RW_INTERNAL, "the root's answer is no rankwire.v1.Response");
   } else if (rankwire_v1_Response_has_failure(response)) {
+    if (withdrawn != NULL) {
+      *withdrawn = rankwire_v1_Response_flag(response);
+    }
     status = rw_error_from_wire(rankwire_v1_Response_failure(response), error);
   } else {
     status = rw_values_from_wire(response, ids, error);

@@ -21,11 +21,12 @@ class Session:
     agent: _native.Agent
     allow_pickle: bool
     cuda_device: int | None
-    communicators: set[_native.Comm] = field(default_factory=set)
+    communicators: dict[_native.Comm, int] = field(default_factory=dict)  # With their ring ids.
 
     def close_communicators(self) -> None:
+        """Members wait for each other in a close, so all go by the ring id."""
         with contextlib.ExitStack() as closing:  # Ctrl-C in one does not skip the rest.
-            for each in list(self.communicators):
+            for each, _ in sorted(self.communicators.items(), key=lambda entry: entry[1]):
                 closing.callback(each.close)
 
 

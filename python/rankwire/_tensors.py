@@ -108,9 +108,12 @@ def _rebuild_cuda_torch(
 ) -> Any:
     torch = importlib.import_module("torch")
     with _cuda.arrival("PyTorch", torch.backends.cuda.is_built()) as device:
-        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=f"cuda:{device}")
-        # The allocator's block may still be in use by earlier work on this stream.
-        _cuda.upload(memory, tensor.data_ptr(), torch.cuda.current_stream(device).cuda_stream)
+        # The current stream may hold a collective that is waiting for the sender.
+        aside = torch.cuda.Stream(device)
+        with torch.cuda.stream(aside):
+            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=f"cuda:{device}")
+        _cuda.upload(memory, tensor.data_ptr(), aside.cuda_stream)
+        tensor.record_stream(torch.cuda.current_stream(device))
     return tensor.requires_grad_(requires_grad)
 
 

@@ -145,7 +145,7 @@ class Communicator:
             raise ValueError(f"the device is {device}: give a CUDA ordinal, or None")
         _prefer_packaged_nccl()
         self._comm, self._place = session.agent.comm(ring, device, _session.seconds(timeout))
-        session.communicators.add(self._comm)
+        session.communicators[self._comm] = ring_id
         if _session.peek() is not session:  # Another thread has ended it meanwhile.
             self.close()
 
@@ -214,7 +214,7 @@ class Communicator:
         Other threads' waits on it are interrupted. A handle that is lent stays good until the end
         of its block. A second call does nothing.
         """
-        self._session.communicators.discard(self._comm)
+        self._session.communicators.pop(self._comm, None)
         self._comm.close()
 
     def __enter__(self) -> Self:

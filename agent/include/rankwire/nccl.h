@@ -19,15 +19,17 @@ RW_API RW_MUST_USE rw_status rw_nccl_unique_ids(rw_agent *agent, rw_ring ring, s
 
 /* A non-blocking NCCL communicator, and a thread that watches it.
  *
- * It breaks when a member is LOST or has left, when NCCL reports an asynchronous error to any
- * member, or when a member's wait on it times out. Its kernels are then stopped, which leaves their
- * results undefined, and every function here returns the cause until rw_comm_renew. */
+ * It breaks when a member is LOST, has left or has destroyed its own, when NCCL reports an
+ * asynchronous error to any member, or when a member's wait on it times out. Its kernels are then
+ * stopped, which leaves their results undefined, and every function here returns the cause until
+ * rw_comm_renew. */
 typedef struct rw_comm rw_comm;
 
 /* Returns when the communicator is ready on every member. `device` is a CUDA ordinal, or
- * RW_DEFAULT_DEVICE. If one member fails, dies or times out, all fail, naming it; all may then try
- * again. To set rings up in different orders, give each a thread. RW_DEFAULT_TIMEOUT is the join
- * timeout. Free it with rw_comm_destroy, before the agent is destroyed. */
+ * RW_DEFAULT_DEVICE. If a member fails or dies, all fail, and a timeout names those that had not
+ * come; all may then try again. To set rings up in different orders, give each a thread.
+ * RW_DEFAULT_TIMEOUT is the join timeout. Free it with rw_comm_destroy, before the agent is
+ * destroyed. */
 RW_API RW_MUST_USE rw_status rw_comm_create(rw_agent *agent, rw_ring ring, int device,
                                             double timeout, rw_comm **comm, rw_error *error);
 
@@ -38,7 +40,8 @@ RW_API RW_MUST_USE rw_status rw_comm_create(rw_agent *agent, rw_ring ring, int d
 RW_API RW_MUST_USE rw_status rw_comm_renew(rw_comm *comm, double timeout, rw_error *error);
 
 /* Lets the operations that were started finish, for the heartbeat timeout at most, and frees the
- * communicator. No other thread may be using it. */
+ * communicator. NCCL's members wait for each other in this, so all should destroy theirs in the
+ * same order. No other thread may be using it. */
 RW_API void rw_comm_destroy(rw_comm *comm);
 
 /* This worker's place in the ring, the number of members, and the CUDA ordinal. */
@@ -57,8 +60,8 @@ RW_API RW_MUST_USE rw_status rw_comm_acquire(rw_comm *comm, struct ncclComm **ha
  * handle back, also if it fails. RW_DEFAULT_TIMEOUT is the call timeout. */
 RW_API RW_MUST_USE rw_status rw_comm_release(rw_comm *comm, double timeout, rw_error *error);
 
-/* Waits for the work on `stream`. RW_OK means that its results are good. RW_DEFAULT_TIMEOUT is the
- * call timeout. */
+/* Waits for the work on `stream`. RW_OK means that its results are good, provided that the news of
+ * a break reaches every member within half a second. RW_DEFAULT_TIMEOUT is the call timeout. */
 RW_API RW_MUST_USE rw_status rw_comm_wait(rw_comm *comm, struct CUstream_st *stream, double timeout,
                                           rw_error *error);
 

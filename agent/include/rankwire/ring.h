@@ -5,7 +5,7 @@
  * Different rings do not wait for each other, and the root waits for nobody. RW_DEFAULT_TIMEOUT is
  * the join timeout.
  *
- *   RW_DEADLINE_EXCEEDED    the root has not begun. The exchange may be tried again.
+ *   RW_DEADLINE_EXCEEDED    the root has not begun. The next exchange takes this one's place.
  *   RW_WORKER_LOST          `ranks` are members, and lost.
  *   RW_UNAVAILABLE          the root has left.
  *   RW_ABORTED              the root is regrouping, or the job has regrouped. */
