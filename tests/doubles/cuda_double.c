@@ -63,8 +63,8 @@ CUresult cuDriverGetVersion(int *version) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuGetErrorString(CUresult result, const char **text) {
-  *text = result == CUDA_ERROR_INVALID_CONTEXT ? "invalid device context" : "a test double's error";
+CUresult cuGetErrorString(CUresult error, const char **str) {
+  *str = error == CUDA_ERROR_INVALID_CONTEXT ? "invalid device context" : "a test double's error";
   return CUDA_SUCCESS;
 }
 
@@ -82,8 +82,8 @@ CUresult cuDeviceGet(CUdevice *device, int ordinal) {
   return check_device(ordinal);
 }
 
-CUresult cuDeviceGetName(char *name, int size, CUdevice device) {
-  (void)snprintf(name, (size_t)size, "Test Double GPU");
+CUresult cuDeviceGetName(char *name, int len, CUdevice device) {
+  (void)snprintf(name, (size_t)len, "Test Double GPU");
   return check_device(device);
 }
 
@@ -92,8 +92,8 @@ CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) {
   return check_device(device);
 }
 
-CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
-  *context = check_device(device) == CUDA_SUCCESS ? &contexts[device] : NULL;
+CUresult cuDevicePrimaryCtxRetain(CUcontext *ctx, CUdevice device) {
+  *ctx = check_device(device) == CUDA_SUCCESS ? &contexts[device] : NULL;
   return check_device(device);
 }
 
@@ -112,9 +112,9 @@ CUresult cuCtxPopCurrent(CUcontext *context) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuCtxSetCurrent(CUcontext context) {
+CUresult cuCtxSetCurrent(CUcontext ctx) {
   depth -= depth > 0;
-  return context == NULL ? CUDA_SUCCESS : cuCtxPushCurrent(context);
+  return ctx == NULL ? CUDA_SUCCESS : cuCtxPushCurrent(ctx);
 }
 
 int cuda_double_current_device(void) { return depth == 0 ? -1 : stack[depth - 1]->device; }
@@ -145,11 +145,11 @@ CUresult cuMemAlloc(CUdeviceptr *pointer, size_t size) {
   return result;
 }
 
-CUresult cuMemHostAlloc(void **pointer, size_t size, unsigned flags) {
+CUresult cuMemHostAlloc(void **pp, size_t size, unsigned flags) {
   (void)flags;
   region made = {0};
   CUresult result = allocate(size, HOST, &made);
-  *pointer = made.bytes;
+  *pp = made.bytes;
   return result;
 }
 
@@ -186,11 +186,12 @@ void *cuda_double_memory(CUdeviceptr pointer, size_t size) {
 }
 
 /* As the real one, it succeeds for memory that it does not know. */
-CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **data,
-                                CUdeviceptr pointer) {
-  region found = find(pointer, 1);
+// NOLINTNEXTLINE(readability-non-const-parameter): cuda.h declares it so.
+CUresult cuPointerGetAttributes(unsigned num, CUpointer_attribute *attributes, void **data,
+                                CUdeviceptr ptr) {
+  region found = find(ptr, 1);
   unsigned type = found.device == HOST ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
-  for (unsigned i = 0; i < count; i++) {
+  for (unsigned i = 0; i < num; i++) {
     switch (attributes[i]) {
       case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
         *(unsigned *)data[i] = found.size == 0 ? 0 : type;

@@ -30,7 +30,8 @@ void *cuda_double_memory(CUdeviceptr pointer, size_t size);
 int cuda_double_current_device(void);
 
 /* Replaces the fault of this process, which starts as NCCL_DOUBLE_FAULT: "none", "init_hangs",
- * "init_fails", "launch_hangs", "async_error" or "finalize_hangs". */
+ * "init_fails", "launch_hangs", "async_error", "finalize_hangs" or "stop_spoils". With the last,
+ * stopping an all-reduce lets the other members' finish with garbage, as a real kernel can. */
 void nccl_double_set_fault(const char *name);
 
 /* How many communicators of this process have come to each point. */

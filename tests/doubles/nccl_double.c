@@ -1,6 +1,7 @@
 /* A test double of NCCL, with non-blocking communicators only. The members of one meet in a file in
  * memory, which its id names and the process that made the id holds open. */
 #include <fcntl.h>
+#include <math.h>
 #include <nccl.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -19,12 +20,14 @@ typedef enum fault {
   LAUNCH_HANGS,
   ASYNC_ERROR,
   FINALIZE_HANGS,
+  STOP_SPOILS,
   FAULTS
 } fault;
 
 /* Two slots a member are enough: whoever has posted round n has read round n - 1. */
 typedef struct meeting {
   atomic_int size;
+  atomic_bool spoiled;
   atomic_long posted[MAX_RANKS]; /* 1 once it has joined, and one more for each round */
   float slots[2][MAX_RANKS][CHUNK];
 } meeting;
@@ -50,6 +53,7 @@ struct ncclComm {
   atomic_bool ready;
   atomic_bool finalized;
   atomic_bool revoked;
+  atomic_bool dangling;
   atomic_bool freed;
   _Atomic(reduction *) launching;
   _Atomic(CUstream) stream;
@@ -61,7 +65,8 @@ static atomic_int created, revoked, aborted, destroyed;
 
 void nccl_double_set_fault(const char *name) {
   static const char *const names[FAULTS] = {"none",         "init_hangs",  "init_fails",
-                                            "launch_hangs", "async_error", "finalize_hangs"};
+                                            "launch_hangs", "async_error", "finalize_hangs",
+                                            "stop_spoils"};
   fault found = NONE;
   while (found < FAULTS && strcmp(names[found], name) != 0) {
     found++;
@@ -118,19 +123,19 @@ static ncclResult_t join(ncclComm_t comm, const ncclUniqueId *id) {
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRankConfig(ncclComm_t *made, int size, ncclUniqueId id, int rank,
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm_out, int nranks, ncclUniqueId id, int rank,
                                     ncclConfig_t *config) {
   double_require(config != NULL && config->blocking == 0, "a communicator is non-blocking");
-  double_require(rank >= 0 && rank < size && size <= MAX_RANKS, "the rank is below the size");
+  double_require(rank >= 0 && rank < nranks && nranks <= MAX_RANKS, "the rank is below the size");
   double_require(cuda_double_current_device() >= 0, "a device is current in ncclCommInitRank");
   ncclComm_t comm = calloc(1, sizeof *comm);
   comm->next = atomic_exchange(&comms, comm);
   comm->rank = rank;
-  comm->size = size;
+  comm->size = nranks;
   if (current_fault != INIT_HANGS) {
     comm->failure = current_fault == INIT_FAILS ? ncclSystemError : join(comm, &id);
   }
-  *made = comm;
+  *comm_out = comm;
   created++;
   return ncclInProgress;
 }
@@ -139,6 +144,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *made, int size, ncclUniqueId id,
 static void enter(ncclComm_t comm, atomic_int *inside) {
   ++*inside;
   double_require(!comm->freed, "a communicator is not used after its abort or destruction");
+  double_require(!comm->dangling, "a communicator that was revoked in a call is not used again");
   double_require(comm->callers <= 1, "one thread is in a communicator at a time");
 }
 
@@ -167,7 +173,9 @@ static bool reduce_chunk(reduction *work) {
   }
   work->posted = !all_posted(comm, round);
   if (work->posted) {
-    return false;
+    bool spoiled = comm->meeting->spoiled;
+    work->to[0] = spoiled ? NAN : work->to[0];
+    return spoiled;
   }
   for (size_t i = 0; i < count; i++) {
     work->to[i] = 0;
@@ -193,20 +201,21 @@ static bool reduce(void *context) {
 }
 
 /* The work reaches its stream in a later ncclCommGetAsyncError. */
-ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataType_t type,
+ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t type,
                            ncclRedOp_t operation, ncclComm_t comm, cudaStream_t stream) {
   enter(comm, &comm->callers);
-  double_require(comm->ready && comm->launching == NULL, "no call is made while one is in progress");
+  double_require(comm->ready && comm->launching == NULL,
+                 "no call is made while one is in progress");
   double_require(!comm->finalized, "nothing is started after ncclCommFinalize");
-  reduction work = {comm, cuda_double_memory((CUdeviceptr)from, count * sizeof(float)),
-                    cuda_double_memory((CUdeviceptr)to, count * sizeof(float)), count, false};
+  reduction work = {comm, cuda_double_memory((CUdeviceptr)sendbuff, count * sizeof(float)),
+                    cuda_double_memory((CUdeviceptr)recvbuff, count * sizeof(float)), count, false};
   if (type != ncclFloat || operation != ncclSum || work.from == NULL || work.to == NULL) {
     return leave(&comm->callers, ncclInvalidArgument);
   }
   if (comm->revoked) {
     return leave(&comm->callers, ncclInvalidUsage);
   }
-  usleep(200); /* long enough for a second thread to be caught */
+  usleep(200); /* long enough for a second thread recvbuff be caught */
   comm->stream = stream;
   comm->queued++;
   comm->launching = memcpy(malloc(sizeof work), &work, sizeof work);
@@ -253,9 +262,9 @@ static ncclResult_t progress(ncclComm_t comm) {
   return stuck || launch(comm) ? ncclInProgress : ncclSuccess;
 }
 
-ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error) {
   enter(comm, &comm->observers);
-  *state = progress(comm);
+  *error = progress(comm);
   return leave(&comm->observers, ncclSuccess);
 }
 
@@ -263,9 +272,16 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   enter(comm, &comm->callers);
   double_require(!comm->revoked, "a revoked communicator is not finalized");
   double_require(!comm->finalized, "a communicator is finalized once");
-  double_require(comm->ready && comm->launching == NULL, "no call is made while one is in progress");
+  double_require(comm->ready && comm->launching == NULL,
+                 "no call is made while one is in progress");
   comm->finalized = true;
   return leave(&comm->callers, ncclInProgress);
+}
+
+static void stop_kernels(ncclComm_t comm) {
+  if (current_fault == STOP_SPOILS && comm->queued > 0) {
+    comm->meeting->spoiled = true;
+  }
 }
 
 #ifndef NO_REVOKE
@@ -274,6 +290,9 @@ ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags) {
   if (flags != NCCL_REVOKE_DEFAULT || comm->finalized || atomic_exchange(&comm->revoked, true)) {
     return leave(&comm->observers, ncclInvalidArgument);
   }
+  /* NCCL 2.29 frees the job of an unfinished or failed call, and keeps the pointer to it. */
+  comm->dangling = !comm->ready || comm->launching != NULL || comm->failure != ncclSuccess;
+  stop_kernels(comm);
   revoked++;
   return leave(&comm->observers, ncclInProgress);
 }
@@ -289,6 +308,7 @@ static ncclResult_t end(ncclComm_t comm, atomic_int *count) {
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   enter(comm, &comm->callers);
+  stop_kernels(comm);
   return end(comm, &aborted);
 }
 

@@ -36,7 +36,11 @@ void check_one_warning(const char *file, int line, const test_process *process,
   cr_assert_str_eq(strchr(log, '\n'), "\n", "%s:%d: more than one warning:\n%s", file, line, log);
 }
 
-const char *worker_binary(void) { return test_binary("tests/support/scripted_worker"); }
+static const char *worker_path = "tests/support/scripted_worker";
+
+const char *worker_binary(void) { return test_binary(worker_path); }
+
+void worker_use_binary(const char *path) { worker_path = path; }
 
 test_process *worker_new(const char *settings) {
   test_process *worker = process_start((const char *[]){worker_binary(), NULL});

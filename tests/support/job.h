@@ -36,6 +36,8 @@ void check_has(const char *file, int line, const char *whole, const char *const 
 #define RANKWIRE(...) \
   process_start((const char *[]){test_binary("cli/rankwire"), __VA_ARGS__, NULL})
 const char *worker_binary(void);
+/* Has this test's workers run a Bazel output that extends the scripted worker. */
+void worker_use_binary(const char *path);
 
 /* A worker process with these settings, and no agent yet. */
 test_process *worker_new(const char *settings);

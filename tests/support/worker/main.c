@@ -1,3 +1,4 @@
+#include <pthread.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -9,8 +10,10 @@
 rw_agent *worker_agent;
 atomic_bool worker_leaving;
 
-static char *words;
-static char answer[16384];
+enum { ANSWER_SIZE = 16384 };
+
+static _Thread_local char *words;
+static _Thread_local char answer[ANSWER_SIZE];
 static rw_future *pending[8];
 static size_t pending_count;
 
@@ -197,10 +200,57 @@ static rw_status fails(rw_error *error) {
   return RW_OK;
 }
 
-static const struct {
-  const char *name;
-  rw_status (*run)(rw_error *error);
-} commands[] = {
+typedef struct aside_command {
+  struct aside_command *earlier;
+  pthread_t thread;
+  atomic_bool done;
+  rw_status status;
+  rw_error error;
+  char text[ANSWER_SIZE]; /* the command, and then its answer */
+} aside_command;
+
+static aside_command *latest_aside;
+
+static void *run_aside(void *context) {
+  aside_command *command = context;
+  words = command->text;
+  command->status = run_command(&command->error);
+  memcpy(command->text, answer, sizeof answer);
+  command->done = true;
+  return NULL;
+}
+
+static rw_status aside(rw_error *error) {
+  aside_command *command = calloc(1, sizeof *command);
+  (void)snprintf(command->text, sizeof command->text, "%s", words);
+  command->earlier = latest_aside;
+  latest_aside = command;
+  return pthread_create(&command->thread, NULL, run_aside, command) == 0
+             ? RW_OK
+             : worker_fail(error, "cannot start a thread");
+}
+
+static rw_status busy(rw_error *error) {
+  (void)error;
+  worker_answer("%s", latest_aside != NULL && !latest_aside->done ? "yes" : "no");
+  return RW_OK;
+}
+
+static rw_status outcome(rw_error *error) {
+  aside_command *command = latest_aside;
+  if (command == NULL) {
+    return worker_fail(error, "no command runs aside");
+  }
+  latest_aside = command->earlier;
+  pthread_join(command->thread, NULL);
+  worker_answer("%s", command->text);
+  *error = command->error;
+  rw_status status = command->status;
+  free(command);
+  return status;
+}
+
+static const worker_command commands[] = {
     {"set", worker_set},   /* option=VALUE or VARIABLE=VALUE, any number */
     {"peer", worker_peer}, /* NAME RANK ADDRESS: adds to the given table */
     {"create", create},
@@ -229,8 +279,11 @@ static const struct {
     {"fork-and-use", worker_fork_and_use},
     {"fork-and-linger", worker_fork_and_linger},
     {"fork-and-cycle", worker_fork_and_cycle},
-    {"on", on_rank},  /* RANK COMMAND: only where RANKWIRE_RANK is that */
-    {"fails", fails}, /* COMMAND: succeeds if that fails, and gives its error */
+    {"on", on_rank},      /* RANK COMMAND: only where RANKWIRE_RANK is that */
+    {"fails", fails},     /* COMMAND: succeeds if that fails, and gives its error */
+    {"aside", aside},     /* COMMAND: runs it on a new thread */
+    {"busy", busy},       /* whether the last `aside` still runs */
+    {"outcome", outcome}, /* of the last `aside` that has had none */
     {"wait", wait_for_input_to_end},
     {"exit", exit_now}, /* STATUS */
     {"die", die},
@@ -241,6 +294,12 @@ static rw_status run_command(rw_error *error) {
   for (size_t i = 0; i < sizeof commands / sizeof commands[0]; i++) {
     if (strcmp(name, commands[i].name) == 0) {
       return commands[i].run(error);
+    }
+  }
+  for (const worker_command *more = worker_more_commands; more != NULL && more->name != NULL;
+       more++) {
+    if (strcmp(name, more->name) == 0) {
+      return more->run(error);
     }
   }
   return worker_fail(error, "no command \"%s\"", name);

@@ -12,6 +12,14 @@ extern rw_options worker_options;
 extern rw_agent *worker_agent;
 extern atomic_bool worker_leaving; /* it has called rw_agent_shutdown */
 
+typedef struct worker_command {
+  const char *name;
+  rw_status (*run)(rw_error *error);
+} worker_command;
+
+/* A program that extends the worker defines this, and ends it with a NULL name. */
+__attribute__((weak)) extern const worker_command worker_more_commands[];
+
 /* Takes the next word of the command, or "" if none is left. */
 char *worker_word(void);
 long worker_number(void);
