@@ -21,6 +21,11 @@ rw_status rw_agent_explain(rw_error *error, const char *doing, rw_time timeout) 
 
 static void review(rw_timer *timer) {
   rw_agent *agent = RW_CONTAINER(timer, rw_agent, review);
+  rw_error removal;
+  if (rw_control_check_removal(agent->control, &removal) != RW_OK) {
+    rw_client_bar(agent->client, &removal);
+    rw_server_bar(agent->server, &removal);
+  }
   rw_client_review(agent->client);
   rw_server_review(agent->server);
 }
@@ -65,9 +70,10 @@ static void serve_rings(rw_agent *agent) {
   pthread_mutex_init(&agent->ring_counts.lock, NULL);
   pthread_mutex_init(&agent->comms.lock, NULL);
   /* A new server has no function that these could clash with. */
-  (void)!rw_server_register(agent->server, RW_RING_FUNCTION, rw_desk_handle, agent->desk, NULL);
-  (void)!rw_server_register(agent->server, RW_RING_BROKEN_FUNCTION, rw_comms_handle_broken,
-                            &agent->comms, NULL);
+  (void)!rw_server_register_for_workers(agent->server, RW_RING_FUNCTION, rw_desk_handle,
+                                        agent->desk, NULL);
+  (void)!rw_server_register_for_workers(agent->server, RW_RING_BROKEN_FUNCTION,
+                                        rw_comms_handle_broken, &agent->comms, NULL);
 }
 
 rw_status rw_agent_create(const rw_options *options, rw_agent **agent, rw_error *error) {

@@ -44,16 +44,27 @@ void rw_client_unref(rw_client *client) {
   }
 }
 
+static void abandon_all(rw_client *client, const rw_error *reason) {
+  rw_peer *peer = NULL;
+  SLIST_FOREACH (peer, &client->peers, peers) {
+    rw_peer_abandon(peer, reason);
+  }
+  pthread_cond_broadcast(&client->changed);
+}
+
+void rw_client_bar(rw_client *client, const rw_error *reason) {
+  pthread_mutex_lock(&client->lock);
+  client->barred = *reason;
+  abandon_all(client, reason);
+  pthread_mutex_unlock(&client->lock);
+}
+
 void rw_client_stop(rw_client *client) {
   rw_error error;
   rw_fail(&error, RW_CANCELLED, "the call was cancelled, because its caller has stopped");
   pthread_mutex_lock(&client->lock);
   client->stopped = true;
-  rw_peer *peer = NULL;
-  SLIST_FOREACH (peer, &client->peers, peers) {
-    rw_peer_abandon(peer, &error);
-  }
-  pthread_cond_broadcast(&client->changed);
+  abandon_all(client, &error);
   while (client->open_connections > 0 || client->waiting_for_room > 0) {
     rw_pool_wait(client->node->pool, &client->changed, &client->lock, RW_NEVER);
   }
@@ -111,6 +122,9 @@ static rw_status check_call(const rw_settings *settings, const char *function,
 static rw_status find_peer(rw_client *client, rw_target to, rw_peer **peer, rw_error *error) {
   if (client->stopped) {
     return rw_fail(error, RW_FAILED_PRECONDITION, "cannot make a call after the shutdown");
+  }
+  if (client->barred.code != RW_OK) {
+    return rw_fail_with(error, &client->barred);
   }
   rw_worker_row row;
   RW_TRY(rw_worker_table_find(client->node->workers, to.name, to.rank, &row, error));

@@ -13,6 +13,9 @@ void rw_client_unref(rw_client *client);
 /* Cancels the calls in flight, closes the connections, and refuses new calls. */
 void rw_client_stop(rw_client *client);
 
+/* Fails the calls in flight, and all later ones, with `reason`. It does not block. */
+void rw_client_bar(rw_client *client, const rw_error *reason);
+
 /* Fails the calls to workers that the table says are gone. */
 void rw_client_review(rw_client *client);
 

@@ -182,8 +182,9 @@ rw_connection *rw_connection_dial(rw_peer *peer) {
   rw_client *client = peer->client;
   rw_address address = rw_worker_address(&peer->worker.info);
   rw_buffer *hello = encode_hello(peer);
-  rw_dial dial = {&address, RW_EXPECT_WORKER, RW_PATH_EXCHANGE, RW_KEY_HELLO,
-                  rw_buffer_segment(hello, 0)};
+  rw_dial dial = {
+      &address, RW_EXPECT_WORKER, RW_PATH_EXCHANGE, RW_KEY_HELLO, rw_buffer_segment(hello, 0),
+      false};
   rw_connection *connection = RW_NEW(rw_connection);
   connection->peer = peer;
   TAILQ_INIT(&connection->sent);

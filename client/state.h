@@ -100,6 +100,7 @@ struct rw_client {
   size_t busy; /* calls that have not completed, or whose callback has not returned */
   size_t open_connections;
   size_t waiting_for_room;
+  rw_error barred; /* unless its code is RW_OK, why calls fail */
   bool stopped;
 
   rw_watch watch;

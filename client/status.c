@@ -50,7 +50,7 @@ rw_status rw_status_fetch(rw_node *node, const rw_endpoint *coordinator, upb_Are
   rw_address address;
   RW_TRY(rw_endpoint_resolve(coordinator, &address, error));
   inquiry asked = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, .arena = arena};
-  rw_dial dial = {.address = &address, RW_EXPECT_COORDINATOR, RW_PATH_GET_STATUS};
+  rw_dial dial = {.address = &address, RW_EXPECT_COORDINATOR, RW_PATH_GET_STATUS, .brief = true};
   rw_stream *stream = rw_stream_dial(node, &dial);
   rw_stream_start(stream, &events, &asked);
   rw_buffer *request = encode_request(node);

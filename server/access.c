@@ -1,11 +1,14 @@
 #include "server/access.h"
 
+#include <string.h>
+
 #include "common/base/error.h"
 #include "common/base/message.h"
 #include "common/rpc/methods.h"
 #include "common/trust/identity.h"
 
 #define ROLE(name) (1U << (unsigned)RW_ROLE_##name)
+#define READERS (ROLE(WORKER) | ROLE(CLIENT) | ROLE(OBSERVER) | ROLE(ADMIN))
 
 static const struct {
   const char *path;
@@ -15,9 +18,16 @@ static const struct {
     [RW_METHOD_INVOKE] = {RW_PATH_INVOKE, ROLE(WORKER) | ROLE(CLIENT)},
     [RW_METHOD_EXCHANGE] = {RW_PATH_EXCHANGE, ROLE(WORKER) | ROLE(CLIENT)},
     [RW_METHOD_ATTEND] = {RW_PATH_ATTEND, ROLE(WORKER)},
-    [RW_METHOD_GET_STATUS] = {RW_PATH_GET_STATUS,
-                              ROLE(WORKER) | ROLE(CLIENT) | ROLE(OBSERVER) | ROLE(ADMIN)},
+    [RW_METHOD_GET_STATUS] = {RW_PATH_GET_STATUS, READERS},
+    [RW_METHOD_LIST_JOBS] = {RW_PATH_LIST_JOBS, READERS},
+    [RW_METHOD_REMOVE_JOB] = {RW_PATH_REMOVE_JOB, ROLE(ADMIN)},
     [RW_METHOD_FOLLOW] = {RW_PATH_FOLLOW, ROLE(WORKER)},
+    [RW_METHOD_RENEW] = {RW_PATH_RENEW, READERS},
+    [RW_METHOD_HEALTH_CHECK] = {"/grpc.health.v1.Health/Check", READERS | ROLE(COORDINATOR)},
+    [RW_METHOD_HEALTH_WATCH] = {"/grpc.health.v1.Health/Watch", READERS | ROLE(COORDINATOR)},
+    [RW_METHOD_REFLECT] = {"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo", READERS},
+    [RW_METHOD_REFLECT_ALPHA] = {"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+                                 READERS},
 };
 
 rw_method rw_method_find(upb_StringView path) {
@@ -28,14 +38,23 @@ rw_method rw_method_find(upb_StringView path) {
   return method;
 }
 
-rw_status rw_access_check(rw_method method, const rw_identity *caller, const rw_identity *self,
-                          rw_error *error) {
-  if (!rw_identity_covers(caller, self->tenant, self->job)) {
-    return rw_fail(error, RW_PERMISSION_DENIED,
-                   "%s may not call here: this address belongs to job \"%s\" (tenant \"%s\"); "
-                   "check the address, RANKWIRE_JOB and the certificate",
-                   rw_identity_describe(caller).text, self->job, self->tenant);
+const char *rw_method_path(rw_method method) { return methods[method].path; }
+
+rw_status rw_access_check_scope(const rw_identity *caller, const char *tenant, const char *job,
+                                rw_error *error) {
+  static const char remedy[] = "check the address, RANKWIRE_JOB and the certificate";
+  if (rw_identity_covers(caller, tenant, job)) {
+    return RW_OK;
   }
+  if (strcmp(caller->tenant, tenant) != 0) {
+    return rw_fail(error, RW_PERMISSION_DENIED, "%s has no access to another tenant's job: %s",
+                   rw_identity_describe(caller).text, remedy);
+  }
+  return rw_fail(error, RW_PERMISSION_DENIED, "%s has no access to job \"%s\": %s",
+                 rw_identity_describe(caller).text, job, remedy);
+}
+
+rw_status rw_access_check_role(rw_method method, const rw_identity *caller, rw_error *error) {
   if ((methods[method].roles & (1U << (unsigned)caller->role)) == 0) {
     return rw_fail(error, RW_PERMISSION_DENIED,
                    "the %s role may not call %s: use a certificate of another role",

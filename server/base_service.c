@@ -160,10 +160,11 @@ static void serve(void *context, const rw_incoming *incoming) {
   const rw_settings *settings = &server->node->settings;
   unary *call = RW_NEW(unary);
   call->references = 1;
-  call->stream = rw_stream_adopt(incoming->call);
+  call->stream = incoming->stream;
   call->function = incoming->method == RW_METHOD_SEND ? &server->send : NULL;
   call->deadline = incoming->deadline;
-  rw_view_to_string(call->name, sizeof call->name, rw_incoming_header(incoming, RW_KEY_FUNCTION));
+  rw_view_to_string(call->name, sizeof call->name,
+                    rw_metadata_find(incoming->metadata, RW_KEY_FUNCTION));
   call->origin.max_request = settings->max_client_payload;
   call->origin.max_reply = RW_MIN(settings->max_payload, (uint64_t)INT32_MAX - REQUEST_OVERHEAD);
   rw_stream_start(call->stream, &events, call);

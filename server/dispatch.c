@@ -54,11 +54,26 @@ rw_buffer *rw_error_payload(const rw_error *error) {
   return rw_buffer_copy(error->message, strlen(error->message));
 }
 
+static rw_status check_permitted(const rw_origin *origin, const rw_function *function,
+                                 rw_error *error) {
+  if (!function->workers_only || origin->identity.role == RW_ROLE_WORKER) {
+    return RW_OK;
+  }
+  rw_fail(error, RW_PERMISSION_DENIED, "only the job's workers may call \"%s\", not %s",
+          function->name, rw_identity_describe(&origin->identity).text);
+  rw_telemetry_refusal(origin->server->node->telemetry, &origin->identity, NULL, function->name,
+                       error);
+  return RW_PERMISSION_DENIED;
+}
+
 rw_status rw_dispatch_admit(const rw_origin *origin, upb_StringView name, uint64_t size,
                             rw_function **function, rw_error *error) {
   const rw_server *server = origin->server;
   if (server->phase != RW_SERVING) {
     return rw_fail(error, RW_UNAVAILABLE, "the server is stopping, and did not run the call");
+  }
+  if (server->barred.code != RW_OK) {
+    return rw_fail_with(error, &server->barred);
   }
   if (size > origin->max_request) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED,
@@ -76,7 +91,7 @@ rw_status rw_dispatch_admit(const rw_origin *origin, upb_StringView name, uint64
   if (upb_strtable_lookup2(&server->functions, name.size == 0 ? "" : name.data, name.size,
                            &found)) {
     *function = upb_value_getptr(found);
-    return RW_OK;
+    return check_permitted(origin, *function, error);
   }
   if (name.size == 0) {
     return rw_fail(error, RW_NOT_FOUND,

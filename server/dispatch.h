@@ -12,6 +12,7 @@ typedef struct rw_function {
   const char *name;      /* empty for the default handler */
   rw_handler_fn handler; /* NULL once it is unregistered */
   void *context;
+  bool workers_only;
   size_t running;
 } rw_function;
 
@@ -84,6 +85,7 @@ struct rw_server {
   upb_strtable functions;
   rw_function send; /* RpcBaseService's echo */
   rw_server_phase phase;
+  rw_error barred; /* unless its code is RW_OK, why calls are refused */
   LIST_HEAD(, rw_origin) origins;
   size_t awaited;
   int64_t unary_backlog; /* bytes of stock clients' requests that wait for a slot */

@@ -10,7 +10,8 @@
 #include "common/rpc/channel.h"
 #include "common/rpc/slices.h"
 #include "common/rpc/sockets.h"
-#include "common/rpc/stream.h"
+#include "common/trust/expiry.h"
+#include "server/passes.h"
 
 /* A standing request for the next call. */
 typedef struct acceptor {
@@ -27,7 +28,10 @@ struct rw_listener {
     rw_service_fn service;
     void *context;
   } routes[RW_METHODS];
-  size_t max_message;
+  rw_port_limits limits;
+  rw_meter_fn meter_of; /* NULL unless it is shared */
+  void *meter_context;
+  rw_passes *passes;
   grpc_server *server; /* NULL before the start */
   rw_socket_claim claim;
   acceptor acceptors[8];
@@ -44,6 +48,8 @@ rw_listener *rw_listener_create(rw_node *node) {
   listener->node = node;
   pthread_mutex_init(&listener->lock, NULL);
   pthread_cond_init(&listener->quiet, NULL);
+  listener->passes = rw_passes_create(node);
+  rw_listener_route(listener, RW_METHOD_RENEW, RW_KIB, rw_passes_serve, listener->passes);
   return listener;
 }
 
@@ -51,7 +57,15 @@ void rw_listener_route(rw_listener *listener, rw_method method, size_t max_messa
                        rw_service_fn service, void *context) {
   listener->routes[method].service = service;
   listener->routes[method].context = context;
-  listener->max_message = RW_MAX(listener->max_message, max_message);
+  listener->limits.max_message = RW_MAX(listener->limits.max_message, max_message);
+}
+
+void rw_listener_share(rw_listener *listener, int connections, rw_meter_fn meter_of,
+                       void *context) {
+  listener->limits.shared = true;
+  listener->limits.connections = connections;
+  listener->meter_of = meter_of;
+  listener->meter_context = context;
 }
 
 static rw_time local_deadline(gpr_timespec deadline) {
@@ -60,19 +74,47 @@ static rw_time local_deadline(gpr_timespec deadline) {
                           ((deadline.tv_nsec - now.tv_nsec) / 1e9)));
 }
 
-static rw_status admit(const acceptor *from, rw_incoming *incoming, rw_error *error) {
+static rw_status authorize(const acceptor *from, rw_incoming *incoming, rw_error *error) {
   const rw_listener *listener = from->listener;
   const rw_credentials *credentials = listener->node->credentials;
+  const rw_identity *self = rw_credentials_self(credentials);
   upb_StringView path = rw_slice_view(&from->details.method);
-  RW_TRY(rw_credentials_peer(credentials, from->call, &incoming->caller, error));
   incoming->method = rw_method_find(path);
+  RW_TRY(rw_credentials_peer(credentials, from->call, &incoming->caller, error));
+  incoming->expiry = rw_peer_expiry(from->call);
+  RW_TRY(rw_pass_check(incoming->expiry, error));
+  if (!listener->limits.shared) {
+    RW_TRY(rw_access_check_scope(&incoming->caller, self->tenant, self->job, error));
+  }
   if (incoming->method == RW_METHODS || listener->routes[incoming->method].service == NULL) {
     return rw_fail(error, RW_UNIMPLEMENTED,
                    "%.*s is not served here: a worker and its coordinator have different ports",
                    RW_VIEW(path));
   }
-  return rw_access_check(incoming->method, &incoming->caller, rw_credentials_self(credentials),
-                         error);
+  return rw_access_check_role(incoming->method, &incoming->caller, error);
+}
+
+static rw_status admit(const acceptor *from, rw_incoming *incoming, rw_error *error) {
+  const rw_listener *listener = from->listener;
+  RW_TRY(authorize(from, incoming, error));
+  rw_meter *meter = NULL;
+  if (listener->meter_of != NULL) {
+    meter = listener->meter_of(listener->meter_context, &incoming->caller);
+    /* A renewal is answered at once, and without it a call that is open already would fail. */
+    RW_TRY(rw_meter_check(meter, RW_QUOTA_OPEN_CALLS, incoming->method != RW_METHOD_RENEW, error));
+  }
+  rw_passes_issue(listener->passes, incoming, meter);
+  return RW_OK;
+}
+
+void rw_incoming_refuse(const rw_node *node, const rw_incoming *incoming, const rw_error *reason) {
+  rw_address origin;
+  rw_log(RW_LOG_INFO, "refused a call: %s", reason->message);
+  rw_telemetry_refusal(node->telemetry, incoming->caller.role == 0 ? NULL : &incoming->caller,
+                       rw_incoming_origin(incoming, &origin) ? &origin : NULL,
+                       incoming->method == RW_METHODS ? "" : rw_method_path(incoming->method),
+                       reason);
+  rw_stream_dismiss(incoming->stream, reason);
 }
 
 static void request_call(acceptor *next) {
@@ -96,7 +138,8 @@ static void on_call(rw_operation *operation, bool ok) {
   acceptor *from = RW_CONTAINER(operation, acceptor, operation);
   rw_listener *listener = from->listener;
   if (ok) {
-    rw_incoming incoming = {.call = from->call,
+    rw_incoming incoming = {.stream = rw_stream_adopt(from->call),
+                            .call = from->call,
                             .deadline = local_deadline(from->details.deadline),
                             .metadata = &from->metadata};
     rw_error error;
@@ -104,8 +147,7 @@ static void on_call(rw_operation *operation, bool ok) {
       listener->routes[incoming.method].service(listener->routes[incoming.method].context,
                                                 &incoming);
     } else {
-      rw_log(RW_LOG_INFO, "refused a call: %s", error.message);
-      rw_stream_refuse(from->call, &error);
+      rw_incoming_refuse(listener->node, &incoming, &error);
     }
   }
   grpc_call_details_destroy(&from->details);
@@ -142,7 +184,7 @@ static rw_status explain_bind(const rw_address *address, rw_error *error) {
 
 rw_status rw_listener_start(rw_listener *listener, rw_address *address, rw_error *error) {
   rw_node *node = listener->node;
-  grpc_server *server = rw_grpc_server_create(node, listener->max_message);
+  grpc_server *server = rw_grpc_server_create(node, &listener->limits);
   int port = grpc_server_add_http2_port(server, rw_address_format(address).text,
                                         rw_credentials_for_server(node->credentials));
   if (port == 0) {
@@ -182,7 +224,10 @@ static bool wait_until_quiet(rw_listener *listener, rw_time deadline) {
 }
 
 void rw_listener_destroy(rw_listener *listener, rw_time deadline) {
-  if (listener != NULL && listener->server != NULL) {
+  if (listener == NULL) {
+    return;
+  }
+  if (listener->server != NULL) {
     pthread_mutex_lock(&listener->lock);
     listener->stopping = true;
     listener->operations++;
@@ -197,17 +242,8 @@ void rw_listener_destroy(rw_listener *listener, rw_time deadline) {
     grpc_server_destroy(listener->server);
     rw_sockets_drop(&listener->claim);
   }
+  rw_passes_destroy(listener->passes);
   free(listener);
-}
-
-upb_StringView rw_incoming_header(const rw_incoming *incoming, const char *key) {
-  for (size_t i = 0; i < incoming->metadata->count; i++) {
-    const grpc_metadata *entry = &incoming->metadata->metadata[i];
-    if (rw_view_equals(rw_slice_view(&entry->key), key)) {
-      return rw_slice_view(&entry->value);
-    }
-  }
-  return rw_view("");
 }
 
 bool rw_incoming_origin(const rw_incoming *incoming, rw_address *address) {

@@ -2,21 +2,24 @@
 #ifndef RW_SERVER_LISTENER_H
 #define RW_SERVER_LISTENER_H
 
-#include "common/rpc/node.h"
+#include "common/rpc/stream.h"
 #include "server/access.h"
+#include "server/meter.h"
 
 typedef struct rw_listener rw_listener;
 
-/* An authorized call, of which no message has been read. Borrowed, but for `call`. */
+/* An authorized call, of which no message has been read. Borrowed, but for `stream`. */
 typedef struct rw_incoming {
+  rw_stream *stream; /* not started */
   grpc_call *call;
   rw_method method;
   rw_identity caller;
+  time_t expiry; /* of the caller's certificate */
   rw_time deadline;
   const grpc_metadata_array *metadata;
 } rw_incoming;
 
-/* Runs on the polling thread, and takes over `incoming->call`. */
+/* Runs on the polling thread, and takes over `incoming->stream`. */
 typedef void (*rw_service_fn)(void *context, const rw_incoming *incoming);
 
 /* Free it with rw_listener_destroy. */
@@ -25,6 +28,14 @@ rw_listener *rw_listener_create(rw_node *node);
 /* Before the start. The largest `max_message` of a listener's routes holds for all of them. */
 void rw_listener_route(rw_listener *listener, rw_method method, size_t max_message,
                        rw_service_fn service, void *context);
+
+/* The meter of a caller's tenant, borrowed. Runs on the polling thread. */
+typedef rw_meter *(*rw_meter_fn)(void *context, const rw_identity *caller);
+
+/* Before the start. The port then serves every tenant, not the node's own job alone, so its
+ * services must check the job of each request. 0 `connections` allows as many as there are
+ * descriptors. */
+void rw_listener_share(rw_listener *listener, int connections, rw_meter_fn meter_of, void *context);
 
 /* Port 0 takes any, and `address` then gets it. After a failure it may be tried again. */
 RW_MUST_USE rw_status rw_listener_start(rw_listener *listener, rw_address *address,
@@ -37,8 +48,8 @@ RW_MUST_USE rw_status rw_listener_start(rw_listener *listener, rw_address *addre
  * no call will be accepted, but the last events of some streams may still be to come. */
 void rw_listener_destroy(rw_listener *listener, rw_time deadline);
 
-/* Empty if the call has no such key. */
-upb_StringView rw_incoming_header(const rw_incoming *incoming, const char *key);
+/* Ends the call with `reason`, and records that. */
+void rw_incoming_refuse(const rw_node *node, const rw_incoming *incoming, const rw_error *reason);
 
 /* The IP address that the call came from. */
 bool rw_incoming_origin(const rw_incoming *incoming, rw_address *address);

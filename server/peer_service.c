@@ -199,7 +199,7 @@ rw_status rw_peer_check_member(const rw_worker_table *workers, const char *name,
 
 static rw_status greet(const rw_node *node, const rw_incoming *incoming, caller *from,
                        rw_error *error) {
-  upb_StringView bytes = rw_incoming_header(incoming, RW_KEY_HELLO);
+  upb_StringView bytes = rw_metadata_find(incoming->metadata, RW_KEY_HELLO);
   const rankwire_v1_PeerHello *hello =
       rankwire_v1_PeerHello_parse(bytes.data, bytes.size, from->arena);
   if (hello == NULL) {
@@ -247,7 +247,7 @@ static void serve(void *context, const rw_incoming *incoming) {
                          : rw_fail(&error, RW_UNAVAILABLE, "the server is stopping");
   if (status != RW_OK) {
     pthread_mutex_unlock(&server->lock);
-    rw_stream_refuse(incoming->call, &error);
+    rw_incoming_refuse(server->node, incoming, &error);
     upb_Arena_Free(from->arena);
     free(from);
     return;
@@ -260,8 +260,8 @@ static void serve(void *context, const rw_incoming *incoming) {
                                                                      : settings->max_client_payload;
   from->origin.max_reply = settings->max_payload;
   rw_origin_open(&from->origin, &methods, server, &incoming->caller);
-  rw_link_start(&from->link, rw_grpc_transport_create(rw_stream_adopt(incoming->call)), &events,
-                &server->lock, server->node->pool);
+  rw_link_start(&from->link, rw_grpc_transport_create(incoming->stream), &events, &server->lock,
+                server->node->pool);
   rw_link_flush_and_unlock(&from->link);
 }
 

@@ -53,8 +53,8 @@ void rw_server_unregister(rw_server *server, const char *function) {
   pthread_mutex_unlock(&server->lock);
 }
 
-rw_status rw_server_register(rw_server *server, const char *function, rw_handler_fn handler,
-                             void *context, rw_error *error) {
+static rw_status add_function(rw_server *server, const char *function, rw_handler_fn handler,
+                              void *context, bool workers_only, rw_error *error) {
   RW_TRY(rw_runtime_check(error));
   if (function != NULL) {
     RW_TRY(rw_name_check_string("function", function, error));
@@ -75,6 +75,7 @@ rw_status rw_server_register(rw_server *server, const char *function, rw_handler
   if (!taken) {
     entry->handler = handler;
     entry->context = context;
+    entry->workers_only = workers_only;
   }
   pthread_mutex_unlock(&server->lock);
   if (taken) {
@@ -82,6 +83,16 @@ rw_status rw_server_register(rw_server *server, const char *function, rw_handler
                    function == NULL ? "the default handler" : function);
   }
   return RW_OK;
+}
+
+rw_status rw_server_register(rw_server *server, const char *function, rw_handler_fn handler,
+                             void *context, rw_error *error) {
+  return add_function(server, function, handler, context, false, error);
+}
+
+rw_status rw_server_register_for_workers(rw_server *server, const char *function,
+                                         rw_handler_fn handler, void *context, rw_error *error) {
+  return add_function(server, function, handler, context, true, error);
 }
 
 rw_listener *rw_server_listener(rw_server *server) { return server->listener; }
@@ -127,6 +138,16 @@ void rw_server_review(rw_server *server) {
                                                           origin->incarnation, &error) != RW_OK) {
       close_origin(origin, &error);
     }
+  }
+  pthread_mutex_unlock(&server->lock);
+}
+
+void rw_server_bar(rw_server *server, const rw_error *reason) {
+  pthread_mutex_lock(&server->lock);
+  server->barred = *reason;
+  rw_origin *origin = NULL;
+  LIST_FOREACH (origin, &server->origins, origins) {
+    close_origin(origin, reason);
   }
   pthread_mutex_unlock(&server->lock);
 }

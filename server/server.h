@@ -23,6 +23,9 @@ RW_MUST_USE rw_status rw_server_listen(rw_server *server, rw_host_choice *choice
 /* Closes the streams, and cancels the calls, of callers that the table no longer has. */
 void rw_server_review(rw_server *server);
 
+/* Cancels every call, and refuses all later ones, with `reason`. It does not block. */
+void rw_server_bar(rw_server *server, const rw_error *reason);
+
 /* How many calls from the job's workers are under way. Adds how many there have been to `*total`.
  */
 size_t rw_server_activity(rw_server *server, uint64_t *total);

@@ -73,7 +73,8 @@ static void on_ended(rw_uplink *uplink, const rw_error *refusal, const char *cau
   if (refusal != NULL) {
     fate = *refusal;
     if (control->main.joined) {
-      lose(workers, me->name, "the coordinator has shut it out", &row);
+      lose(workers, me->name,
+           uplink->removed ? "its job was removed" : "the coordinator has shut it out", &row);
     }
   } else if (uplink->in_rank_zero) {
     lose(workers, NULL, cause, &row);
@@ -220,6 +221,15 @@ rw_status rw_control_await_attempt(rw_control *control, rw_time deadline, rw_err
          rw_pool_wait(control->node->pool, &control->attempt_ended, &control->lock, deadline)) {
   }
   return check_and_unlock(control, error);
+}
+
+rw_status rw_control_check_removal(rw_control *control, rw_error *error) {
+  pthread_mutex_lock(&control->lock);
+  if (control->main.removed || control->bulk.removed) {
+    return check_and_unlock(control, error);
+  }
+  pthread_mutex_unlock(&control->lock);
+  return RW_OK;
 }
 
 bool rw_control_has_joined(rw_control *control) {

@@ -24,6 +24,9 @@ RW_MUST_USE rw_status rw_control_await_attempt(rw_control *control, rw_time dead
 /* Fails if the coordinator is gone, or has refused us. */
 RW_MUST_USE rw_status rw_control_check(rw_control *control, rw_error *error);
 
+/* Fails if the coordinator has removed the job. */
+RW_MUST_USE rw_status rw_control_check_removal(rw_control *control, rw_error *error);
+
 /* Whether the coordinator has ever accepted us. */
 bool rw_control_has_joined(rw_control *control);
 

@@ -108,12 +108,22 @@ static void take_refusal(rw_uplink *uplink, const rankwire_v1_Failure *refusal) 
   }
 }
 
+static void take_removal(rw_uplink *uplink, const rankwire_v1_Failure *removal) {
+  rw_error error;
+  rw_error_from_wire(removal, &error);
+  uplink->removed = true;
+  end(uplink, &error, NULL);
+}
+
 /* False if the message makes no sense. */
 static bool take(rw_uplink *uplink, const rankwire_v1_ToWorker *message, size_t size,
                  upb_Arena **arena) {
   switch (rankwire_v1_ToWorker_kind_case(message)) {
     case rankwire_v1_ToWorker_kind_refusal:
       take_refusal(uplink, rankwire_v1_ToWorker_refusal(message));
+      return true;
+    case rankwire_v1_ToWorker_kind_removal:
+      take_removal(uplink, rankwire_v1_ToWorker_removal(message));
       return true;
     case rankwire_v1_ToWorker_kind_welcome:
       return !uplink->welcomed && take_welcome(uplink, rankwire_v1_ToWorker_welcome(message));
@@ -134,7 +144,7 @@ static bool on_received(void *context, const grpc_byte_buffer *slices) {
     return false;
   }
   rw_parcel *parcel = &uplink->parcel;
-  rw_parcel_state state = rw_parcel_add(parcel, slices, INT32_MAX);
+  rw_parcel_state state = rw_parcel_add(parcel, slices, &(rw_parcel_terms){.limit = INT32_MAX});
   upb_StringView bytes = parcel->bytes;
   const rankwire_v1_ToWorker *message =
       state != RW_PARCEL_WHOLE

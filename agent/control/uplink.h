@@ -57,6 +57,7 @@ struct rw_uplink {
   bool in_rank_zero;
   uint64_t max_value;
   bool ended;
+  bool removed;     /* the refusal that ended it is that of the whole job */
   bool path_probed; /* in this silence */
   bool path_works;
   int attempts;

@@ -184,7 +184,8 @@ rw_status rw_service_add(rw_agent *agent, const char *name, rw_handler_fn handle
                  added->generation, name);
   pthread_mutex_init(&added->lock, NULL);
   pthread_cond_init(&added->idle, NULL);
-  if (rw_server_register(agent->server, added->function, handle, added, NULL) != RW_OK) {
+  if (rw_server_register_for_workers(agent->server, added->function, handle, added, NULL) !=
+      RW_OK) {
     free(added);
     return rw_fail(error, RW_ALREADY_EXISTS, "service \"%s\" has been added already", name);
   }

@@ -99,3 +99,24 @@ rw_status rw_values_from_wire(const rankwire_v1_Response *response, rw_buffer **
   *values = buffer;
   return RW_OK;
 }
+
+/* Takes a field's tag of one byte, and the varint after it. */
+static bool take_number(upb_StringView *bytes, uint8_t tag, uint64_t *number) {
+  *number = 0;
+  for (size_t i = 1; i < bytes->size && i <= 10 && (uint8_t)bytes->data[0] == tag; i++) {
+    uint64_t byte = (uint8_t)bytes->data[i];
+    *number |= (byte & 0x7fU) << (7 * (i - 1));
+    if (byte < 0x80) {
+      *bytes = (upb_StringView){bytes->data + i + 1, bytes->size - i - 1};
+      return true;
+    }
+  }
+  return false;
+}
+
+uint64_t rw_request_id_from_start(upb_StringView start) {
+  enum { REQUEST_TAG = (3 << 3) | 2, ID_TAG = 1 << 3 };
+  uint64_t number = 0;
+  return take_number(&start, REQUEST_TAG, &number) && take_number(&start, ID_TAG, &number) ? number
+                                                                                           : 0;
+}

@@ -30,6 +30,10 @@ RW_MUST_USE rw_status rw_worker_from_wire(const rankwire_v1_Worker *message, rw_
                                           rw_error *error);
 rw_status rw_error_from_wire(const rankwire_v1_Failure *message, rw_error *error);
 
+/* The id of the Request in a FromWorker, of which `start` is the beginning as we encode it; or 0.
+ */
+uint64_t rw_request_id_from_start(upb_StringView start);
+
 /* The values as the segments of a buffer that the caller owns. `values` may be NULL. */
 RW_MUST_USE rw_status rw_values_from_wire(const rankwire_v1_Response *response, rw_buffer **values,
                                           rw_error *error);

@@ -3,6 +3,7 @@
 #include <grpc/impl/channel_arg_names.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/resource.h>
 
 #include "common/base/memory.h"
 
@@ -12,6 +13,11 @@ enum { KEEPALIVE_MS = 60 * 1000 };
 /* The bytes in flight on a stream. gRPC decrypts all that has arrived in one step, and left to
  * itself it lets that grow to tens of megabytes, behind which heartbeats and small calls wait. */
 enum { WINDOW = 2 * 1024 * 1024 };
+
+/* Every stream of every tenant may hold this much unread. */
+enum { SHARED_WINDOW = 64 * 1024 };
+
+enum { MAX_CONNECTION_AGE_S = 600 };
 
 static grpc_arg integer(const char *key, int64_t value) {
   return (grpc_arg){GRPC_ARG_INTEGER, (char *)key, {.integer = (int)RW_MIN(value, INT_MAX - 1)}};
@@ -42,15 +48,35 @@ grpc_channel *rw_channel_create(const rw_node *node, const rw_address *address,
                              &(grpc_channel_args){RW_COUNT(arguments), arguments});
 }
 
-grpc_server *rw_grpc_server_create(const rw_node *node, size_t max_message) {
+/* The rest of the descriptors are for the program, and for our own connections. */
+static int64_t connections_that_fit(void) {
+  struct rlimit descriptors = {0};
+  getrlimit(RLIMIT_NOFILE, &descriptors);
+  int64_t most = (int64_t)RW_MIN(descriptors.rlim_cur, (rlim_t)INT_MAX);
+  return most - (most / 16);
+}
+
+/* A stock client shows a renewed certificate only on a new connection, so it is asked to make one
+ * now and then. Ours is the best guess at how long its certificates last. */
+static int64_t connection_age_ms(const rw_node *node) {
+  time_t life = rw_credentials_expiry(node->credentials) - time(NULL);
+  return 1000 * RW_MAX(RW_MIN(life / 4, MAX_CONNECTION_AGE_S), 1);
+}
+
+grpc_server *rw_grpc_server_create(const rw_node *node, const rw_port_limits *limits) {
   grpc_arg arguments[] = {
       /* Or two jobs would share a port, each getting some of the connections. */
       integer(GRPC_ARG_ALLOW_REUSEPORT, 0),
-      integer(GRPC_ARG_MAX_CONCURRENT_STREAMS, 1024),
+      integer(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS,
+              limits->connections > 0 ? limits->connections : connections_that_fit()),
+      integer(GRPC_ARG_MAX_CONCURRENT_STREAMS, limits->shared ? 16 : 1024),
+      integer(GRPC_ARG_MAX_CONNECTION_IDLE_MS, KEEPALIVE_MS),
+      /* Calls that are open by then go on for as long as they like. */
+      integer(GRPC_ARG_MAX_CONNECTION_AGE_MS, connection_age_ms(node)),
       integer(GRPC_ARG_ENABLE_CHANNELZ, 0),
       integer(GRPC_ARG_HTTP2_BDP_PROBE, 0),
-      integer(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, WINDOW),
-      integer(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, (int64_t)max_message),
+      integer(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, limits->shared ? SHARED_WINDOW : WINDOW),
+      integer(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, (int64_t)limits->max_message),
       integer(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS,
               RW_MAX(node->settings.connect_timeout / RW_MILLISECOND, 20 * 1000)),
       integer(GRPC_ARG_KEEPALIVE_TIME_MS, KEEPALIVE_MS),

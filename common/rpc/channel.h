@@ -8,7 +8,12 @@
 grpc_channel *rw_channel_create(const rw_node *node, const rw_address *address,
                                 rw_expected_server expected);
 
-/* Refuses a message past `max_message` bytes before it buffers it. */
-grpc_server *rw_grpc_server_create(const rw_node *node, size_t max_message);
+typedef struct rw_port_limits {
+  size_t max_message;
+  int connections; /* 0 for as many as there are descriptors */
+  bool shared;     /* by tenants, whose streams should each be able to hold little */
+} rw_port_limits;
+
+grpc_server *rw_grpc_server_create(const rw_node *node, const rw_port_limits *limits);
 
 #endif

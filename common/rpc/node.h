@@ -5,6 +5,7 @@
 
 #include "common/config/settings.h"
 #include "common/rpc/pool.h"
+#include "common/telemetry/telemetry.h"
 #include "common/trust/credentials.h"
 
 typedef struct rw_node {
@@ -14,6 +15,7 @@ typedef struct rw_node {
   rw_timers *timers;
   rw_timers *heartbeats; /* a thread for nothing else */
   rw_worker_table *workers;
+  rw_telemetry *telemetry;  /* NULL unless there are metrics or an audit log */
   _Atomic rw_time patience; /* the heartbeat timeout: ours, or the job's if that is longer */
   rw_timer trimming;
 } rw_node;

@@ -30,9 +30,11 @@ void rw_parcel_send(rw_stream *stream, rw_buffer *message) {
   }
 }
 
-static rw_parcel_state add_part(rw_parcel *parcel, const rankwire_v1_Part *part, size_t limit) {
+static rw_parcel_state add_part(rw_parcel *parcel, const rankwire_v1_Part *part,
+                                const rw_parcel_terms *terms) {
   uint64_t whole = part == NULL ? 0 : rankwire_v1_Part_whole_size(part);
-  if (whole == 0 || whole > limit || (parcel->arena != NULL && whole != parcel->bytes.size)) {
+  if (whole == 0 || whole > terms->limit ||
+      (parcel->arena != NULL && whole != parcel->bytes.size)) {
     return RW_PARCEL_REFUSED;
   }
   upb_StringView data = rankwire_v1_Part_data(part);
@@ -41,24 +43,32 @@ static rw_parcel_state add_part(rw_parcel *parcel, const rankwire_v1_Part *part,
   }
   if (parcel->arena == NULL) {
     parcel->arena = rw_arena_create();
-    parcel->bytes = (upb_StringView){upb_Arena_Malloc(parcel->arena, whole), whole};
+    parcel->skipped = terms->wanted != NULL && !terms->wanted(terms->context, whole, data);
+    parcel->bytes.data = parcel->skipped ? NULL : upb_Arena_Malloc(parcel->arena, whole);
+    parcel->bytes.size = whole;
   }
-  memcpy((char *)parcel->bytes.data + parcel->filled, data.data, data.size);
+  if (!parcel->skipped) {
+    memcpy((char *)parcel->bytes.data + parcel->filled, data.data, data.size);
+  }
   parcel->filled += data.size;
-  return parcel->filled == whole ? RW_PARCEL_WHOLE : RW_PARCEL_PARTIAL;
+  if (parcel->filled < whole) {
+    return RW_PARCEL_PARTIAL;
+  }
+  return parcel->skipped ? RW_PARCEL_SKIPPED : RW_PARCEL_WHOLE;
 }
 
-rw_parcel_state rw_parcel_add(rw_parcel *parcel, const grpc_byte_buffer *slices, size_t limit) {
+rw_parcel_state rw_parcel_add(rw_parcel *parcel, const grpc_byte_buffer *slices,
+                              const rw_parcel_terms *terms) {
   upb_Arena *arena = rw_arena_create();
   upb_StringView bytes = rw_slices_flatten(slices, arena);
   if (parcel->arena == NULL && (bytes.size == 0 || bytes.data[0] != WHOLE_SIZE_TAG)) {
-    *parcel = (rw_parcel){arena, bytes, bytes.size};
+    *parcel = (rw_parcel){arena, bytes, bytes.size, false};
     return RW_PARCEL_WHOLE;
   }
   rw_parcel_state state = add_part(
       parcel,
       rankwire_v1_Part_parse_ex(bytes.data, bytes.size, NULL, kUpb_DecodeOption_AliasString, arena),
-      limit);
+      terms);
   upb_Arena_Free(arena);
   return state;
 }

@@ -17,17 +17,28 @@ typedef struct rw_parcel {
   upb_Arena *arena;
   upb_StringView bytes;
   size_t filled;
+  bool skipped;
 } rw_parcel;
 
 typedef enum rw_parcel_state {
   RW_PARCEL_PARTIAL,
   RW_PARCEL_WHOLE,
+  RW_PARCEL_SKIPPED, /* it has passed, and only its size is kept */
   RW_PARCEL_REFUSED
 } rw_parcel_state;
 
+typedef struct rw_parcel_terms {
+  size_t limit;
+  /* Whether to keep a message that comes in parts, given its size and its first bytes. May be NULL.
+   */
+  bool (*wanted)(void *context, size_t size, upb_StringView start);
+  void *context;
+} rw_parcel_terms;
+
 /* Takes the stream's next message. Once it is whole, `bytes` lies in `arena`: use them, and clear
- * the parcel. One that is malformed, or would pass `limit`, is refused before it is buffered. */
-rw_parcel_state rw_parcel_add(rw_parcel *parcel, const grpc_byte_buffer *slices, size_t limit);
+ * the parcel. One that is malformed, or would pass the limit, is refused before it is buffered. */
+rw_parcel_state rw_parcel_add(rw_parcel *parcel, const grpc_byte_buffer *slices,
+                              const rw_parcel_terms *terms);
 
 /* Frees `arena`, unless that has been taken and set to NULL. */
 void rw_parcel_clear(rw_parcel *parcel);

@@ -6,6 +6,7 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/rpc/channel.h"
+#include "common/rpc/renewal.h"
 #include "common/rpc/runtime.h"
 #include "common/rpc/slices.h"
 #include "common/rpc/sockets.h"
@@ -20,10 +21,13 @@ struct rw_stream {
   void *context;
   atomic_int references;
 
+  rw_escort *escort;
+  grpc_metadata headers[2];
+  size_t header_count;
+
   /* A client's. */
   grpc_channel *channel;
   rw_socket_claim claim;
-  grpc_metadata header;
   grpc_metadata_array initial_metadata;
   grpc_metadata_array trailing_metadata;
 
@@ -80,13 +84,18 @@ static void close_stream(rw_stream *stream, grpc_call *call) {
   char *details = grpc_slice_to_c_string(stream->details);
   grpc_slice_unref(stream->details);
   grpc_slice_unref(stream->final_details);
-  grpc_slice_unref(stream->header.value);
+  for (size_t i = 0; i < stream->header_count; i++) {
+    grpc_slice_unref(stream->headers[i].value);
+  }
   grpc_metadata_array_destroy(&stream->initial_metadata);
   grpc_metadata_array_destroy(&stream->trailing_metadata);
   grpc_call_unref(call);
   if (stream->channel != NULL) {
     grpc_channel_destroy(stream->channel);
     rw_sockets_drop(&stream->claim);
+  }
+  if (stream->escort != NULL && stream->escort->gone != NULL) {
+    stream->escort->gone(stream->escort);
   }
   stream->events->closed(stream->context, code, details);
   free(details);
@@ -107,6 +116,23 @@ static void end_operation(rw_stream *stream) {
   }
 }
 
+bool rw_stream_hold_open(rw_stream *stream) {
+  pthread_mutex_lock(&stream->lock);
+  bool open = stream->call != NULL;
+  stream->operations += open;
+  pthread_mutex_unlock(&stream->lock);
+  return open;
+}
+
+void rw_stream_let_close(rw_stream *stream) { end_operation(stream); }
+
+static grpc_op send_headers(rw_stream *stream) {
+  grpc_op step = {.op = GRPC_OP_SEND_INITIAL_METADATA};
+  step.data.send_initial_metadata.count = stream->header_count;
+  step.data.send_initial_metadata.metadata = stream->headers;
+  return step;
+}
+
 /* Starts the next write if none is under way. Called with the lock, which it releases: gRPC may
  * encrypt and send on this very thread. */
 static void write_next_and_unlock(rw_stream *stream) {
@@ -118,7 +144,7 @@ static void write_next_and_unlock(rw_stream *stream) {
   grpc_op steps[3] = {0};
   size_t count = 0;
   if (!stream->metadata_sent) {
-    steps[count++].op = GRPC_OP_SEND_INITIAL_METADATA;
+    steps[count++] = send_headers(stream);
     stream->metadata_sent = true;
   }
   if (entry != NULL) {
@@ -170,6 +196,15 @@ static void read_next(rw_stream *stream) {
   start_batch(stream->call, &step, 1, &stream->reading);
 }
 
+void rw_stream_read_on(rw_stream *stream) {
+  if (rw_stream_hold_open(stream)) {
+    grpc_call *call = stream->call;
+    grpc_call_ref(call);
+    read_next(stream);
+    grpc_call_unref(call);
+  }
+}
+
 static void on_read(rw_operation *operation, bool ok) {
   rw_stream *stream = RW_CONTAINER(operation, rw_stream, reading);
   grpc_byte_buffer *message = stream->incoming;
@@ -185,13 +220,20 @@ static void on_read(rw_operation *operation, bool ok) {
 }
 
 static void on_opened(rw_operation *operation, bool ok) {
-  (void)ok;
-  end_operation(RW_CONTAINER(operation, rw_stream, opening));
+  rw_stream *stream = RW_CONTAINER(operation, rw_stream, opening);
+  if (ok && stream->escort != NULL && stream->escort->opened != NULL) {
+    stream->escort->opened(stream->escort, stream->call, &stream->initial_metadata);
+  }
+  end_operation(stream);
 }
 
 static void on_closing(rw_operation *operation, bool ok) {
   (void)ok;
-  end_operation(RW_CONTAINER(operation, rw_stream, closing));
+  rw_stream *stream = RW_CONTAINER(operation, rw_stream, closing);
+  if (stream->escort != NULL && stream->escort->ending != NULL) {
+    stream->escort->ending(stream->escort);
+  }
+  end_operation(stream);
 }
 
 rw_stream *rw_stream_adopt(grpc_call *call) {
@@ -200,7 +242,6 @@ rw_stream *rw_stream_adopt(grpc_call *call) {
   stream->call = call;
   stream->details = grpc_empty_slice();
   stream->final_details = grpc_empty_slice();
-  stream->header.value = grpc_empty_slice();
   stream->opening.done = on_opened;
   stream->reading.done = on_read;
   stream->writing.done = on_written;
@@ -221,10 +262,29 @@ rw_stream *rw_stream_dial(const rw_node *node, const rw_dial *dial) {
   stream->claim.address = *dial->address;
   rw_sockets_claim(&stream->claim);
   if (dial->header_key != NULL) {
-    stream->header.key = grpc_slice_from_static_string(dial->header_key);
-    stream->header.value = grpc_slice_from_copied_buffer(dial->header.data, dial->header.size);
+    rw_stream_add_header(stream, dial->header_key, dial->header);
+  }
+  if (!dial->brief && !rw_credentials_insecure(node->credentials)) {
+    rw_renewal_attach(stream, node, dial);
   }
   return stream;
+}
+
+void rw_stream_escort(rw_stream *stream, rw_escort *escort) { stream->escort = escort; }
+
+void rw_stream_add_header(rw_stream *stream, const char *key, rw_bytes value) {
+  stream->headers[stream->header_count++] =
+      (grpc_metadata){.key = grpc_slice_from_static_string(key),
+                      .value = grpc_slice_from_copied_buffer(value.data, value.size)};
+}
+
+upb_StringView rw_metadata_find(const grpc_metadata_array *metadata, const char *key) {
+  for (size_t i = 0; i < metadata->count; i++) {
+    if (rw_view_equals(rw_slice_view(&metadata->metadata[i].key), key)) {
+      return rw_slice_view(&metadata->metadata[i].value);
+    }
+  }
+  return rw_view("");
 }
 
 void rw_stream_start(rw_stream *stream, const rw_stream_events *events, void *context) {
@@ -237,10 +297,7 @@ void rw_stream_start(rw_stream *stream, const rw_stream_events *events, void *co
   grpc_op last = {.op = GRPC_OP_RECV_CLOSE_ON_SERVER};
   last.data.recv_close_on_server.cancelled = &stream->cancelled;
   if (client) {
-    grpc_op steps[2] = {{.op = GRPC_OP_SEND_INITIAL_METADATA},
-                        {.op = GRPC_OP_RECV_INITIAL_METADATA}};
-    steps[0].data.send_initial_metadata.count = GRPC_SLICE_IS_EMPTY(stream->header.key) ? 0 : 1;
-    steps[0].data.send_initial_metadata.metadata = &stream->header;
+    grpc_op steps[2] = {send_headers(stream), {.op = GRPC_OP_RECV_INITIAL_METADATA}};
     steps[1].data.recv_initial_metadata.recv_initial_metadata = &stream->initial_metadata;
     start_batch(call, steps, 2, &stream->opening);
     last = (grpc_op){.op = GRPC_OP_RECV_STATUS_ON_CLIENT};
@@ -261,11 +318,13 @@ static void release_when_closed(void *stream, rw_status code, const char *detail
   rw_stream_release(stream);
 }
 
-void rw_stream_refuse(grpc_call *call, const rw_error *reason) {
+void rw_stream_dismiss(rw_stream *stream, const rw_error *reason) {
   static const rw_stream_events events = {.closed = release_when_closed};
-  rw_stream *stream = rw_stream_adopt(call);
   stream->references++;
   rw_stream_start(stream, &events, stream);
+  if (reason == NULL) {
+    rw_stream_write(stream, rw_slices_create());
+  }
   rw_stream_finish(stream, reason);
   rw_stream_release(stream);
 }
@@ -303,6 +362,15 @@ void rw_stream_cancel(rw_stream *stream) {
   pthread_mutex_lock(&stream->lock);
   if (stream->call != NULL) {
     grpc_call_cancel(stream->call, NULL);
+  }
+  pthread_mutex_unlock(&stream->lock);
+}
+
+void rw_stream_cancel_with(rw_stream *stream, const rw_error *reason) {
+  pthread_mutex_lock(&stream->lock);
+  if (stream->call != NULL) {
+    grpc_call_cancel_with_status(stream->call, (grpc_status_code)reason->code, reason->message,
+                                 NULL);
   }
   pthread_mutex_unlock(&stream->lock);
 }

@@ -4,6 +4,7 @@
 
 #include <rankwire/buffer.h>
 
+#include "common/base/message.h"
 #include "common/rpc/node.h"
 
 typedef struct rw_stream rw_stream;
@@ -27,6 +28,7 @@ typedef struct rw_dial {
   const char *method;     /* static */
   const char *header_key; /* static; NULL for no metadata */
   rw_bytes header;
+  bool brief; /* it ends within seconds, so no certificate is renewed for it */
 } rw_dial;
 
 /* Each of these gives a stream to be started once and, after `closed`, released. The first makes a
@@ -36,8 +38,26 @@ rw_stream *rw_stream_adopt(grpc_call *call);
 void rw_stream_start(rw_stream *stream, const rw_stream_events *events, void *context);
 void rw_stream_release(rw_stream *stream);
 
-/* Takes over an accepted call, and ends it with `reason` without reading from it. */
-void rw_stream_refuse(grpc_call *call, const rw_error *reason);
+/* Follows a stream beside its owner, on the polling thread. Each function may be NULL. */
+typedef struct rw_escort {
+  /* A client has the server's initial metadata, which is empty if the call failed. */
+  void (*opened)(struct rw_escort *escort, grpc_call *call, const grpc_metadata_array *metadata);
+  /* The call is over, and the stream will close once nothing holds it open. */
+  void (*ending)(struct rw_escort *escort);
+  /* Just before `closed`. */
+  void (*gone)(struct rw_escort *escort);
+} rw_escort;
+
+/* These two come before the start. `key` is static, and a stream takes two. */
+void rw_stream_escort(rw_stream *stream, rw_escort *escort);
+void rw_stream_add_header(rw_stream *stream, const char *key, rw_bytes value);
+
+/* Takes over a server's stream that has not started, and ends it without reading from it: with
+ * `reason`, or if that is NULL, with one empty message and OK. */
+void rw_stream_dismiss(rw_stream *stream, const rw_error *reason);
+
+/* Empty if there is no such key. */
+upb_StringView rw_metadata_find(const grpc_metadata_array *metadata, const char *key);
 
 /* The rest are safe from any thread and under any lock, and do nothing once the stream is closed.
  */
@@ -51,6 +71,15 @@ void rw_stream_send(rw_stream *stream, rw_buffer *message);
  * with OK if that is NULL. */
 void rw_stream_finish(rw_stream *stream, const rw_error *failure);
 void rw_stream_cancel(rw_stream *stream);
+/* Both ends see `reason`, and what is queued is dropped. */
+void rw_stream_cancel_with(rw_stream *stream, const rw_error *reason);
+
+/* Reads again, after `received` has said not to. */
+void rw_stream_read_on(rw_stream *stream);
+
+/* Puts `closed` off until rw_stream_let_close, on the polling thread. False if it has come. */
+bool rw_stream_hold_open(rw_stream *stream);
+void rw_stream_let_close(rw_stream *stream);
 
 /* Whether a client's stream that closed with `code` was turned away by the server, so that trying
  * again is pointless. */

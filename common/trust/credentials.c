@@ -7,6 +7,7 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
+#include "common/trust/expiry.h"
 #include "common/trust/refusal.h"
 #include "common/trust/secret.h"
 #include "common/trust/verifier.h"
@@ -173,6 +174,13 @@ const rw_identity *rw_credentials_self(const rw_credentials *credentials) {
 
 bool rw_credentials_insecure(const rw_credentials *credentials) { return credentials->insecure; }
 
+time_t rw_credentials_expiry(const rw_credentials *credentials) {
+  rw_expiry expiry;
+  bool known =
+      credentials->folder != NULL && rw_folder_expiry(credentials->folder, &expiry, NULL) == RW_OK;
+  return known ? expiry.end : RW_NO_EXPIRY;
+}
+
 grpc_server_credentials *rw_credentials_for_server(const rw_credentials *credentials) {
   return credentials->server;
 }
@@ -186,7 +194,8 @@ rw_status rw_credentials_peer(const rw_credentials *credentials, grpc_call *call
                               rw_error *error) {
   if (credentials->insecure) {
     *peer = (rw_identity){.role = RW_ROLE_WORKER, .tenant = RW_DEFAULT_SCOPE};
-    rw_text_copy(peer->job, sizeof peer->job, credentials->self.job);
+    bool one_job = rw_role_has_tenant(credentials->self.role);
+    rw_text_copy(peer->job, sizeof peer->job, one_job ? credentials->self.job : "");
     return RW_OK;
   }
   grpc_auth_context *context = grpc_call_auth_context(call);

@@ -24,6 +24,10 @@ void rw_credentials_destroy(rw_credentials *credentials);
 const rw_identity *rw_credentials_self(const rw_credentials *credentials);
 bool rw_credentials_insecure(const rw_credentials *credentials);
 
+/* When our certificate, as it is now, or an authority above it expires; far in the future for one
+ * made from the secret, and without TLS. It may read our files. */
+time_t rw_credentials_expiry(const rw_credentials *credentials);
+
 /* What a server must prove to be before anything is sent to it. */
 typedef enum rw_expected_server {
   RW_EXPECT_WORKER,      /* a worker of our job */

@@ -19,7 +19,7 @@ static void welcome(rw_job *job, rw_member *member, rw_channel *channel, rw_line
   rw_draft_send_once(job, line, draft);
   const rw_kept_message *kept = NULL;
   STAILQ_FOREACH (kept, &channel->session.kept, next) {
-    job->output.send(job->output.context, line, kept->message);
+    rw_line_send(job, line, kept->message);
   }
 }
 
@@ -53,6 +53,9 @@ static rw_status check_run(const rw_job *job, const rankwire_v1_Hello *hello, co
     return rankwire_v1_Hello_join_running(hello)
                ? rw_fail(error, RW_ABORTED, "the job has ended")
                : rw_fail(error, RW_UNAVAILABLE, "the last run of the job is still ending");
+  }
+  if (job->failure != NULL && job->config.reusable) {
+    return rw_fail(error, RW_UNAVAILABLE, "the last run of the job is still ending");
   }
   return job->failure == NULL ? RW_OK : rw_fail_with(error, job->failure);
 }
@@ -151,6 +154,10 @@ static rw_status check_place(const rw_job *job, const rankwire_v1_Hello *hello,
   if (*late && namesake == NULL && job->seat_count >= RW_MAX_WORLD) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "a job takes %d names at most", RW_MAX_WORLD);
   }
+  if (*late) {
+    RW_TRY(rw_meter_check(job->config.meter, RW_QUOTA_WORKERS, namesake == NULL, error));
+    RW_TRY(rw_meter_check(job->config.meter, RW_QUOTA_STORE_BYTES, RW_MEMBER_FOOTPRINT, error));
+  }
   if (!*late && check_founder(job, hello, info, error) != RW_OK) {
     return asks && job->generation == 0
                ? rw_fail(error, RW_UNAVAILABLE, "the job's first workers are still joining")
@@ -177,6 +184,9 @@ static void join(rw_job *job, rw_line *line, const rw_worker_row *row) {
   rw_member *member = from_table ? job->seats[row->info.rank] : rw_member_add(job, row);
   member->row.incarnation = row->incarnation;
   upb_inttable_insert(&job->by_incarnation, row->incarnation, upb_value_ptr(member), job->arena);
+  job->present++;
+  rw_meter_add(job->config.meter, RW_QUOTA_STORE_BYTES, late ? RW_MEMBER_FOOTPRINT : 0);
+  rw_member_record(job, member, RW_WORKER_JOINED);
   welcome(job, member, &member->main, line);
   /* One that started from a table has the addresses, and lacks only the states. */
   for (rw_rank rank = 0; from_table && rank < job->size; rank++) {

@@ -1,8 +1,9 @@
-/* The coordinator of one job, as a gRPC service around the state machine in job.h. */
+/* The coordinator of one job or of many, as a gRPC service around the state machine in job.h. */
 #ifndef RW_SERVER_COORDINATOR_COORDINATOR_H
 #define RW_SERVER_COORDINATOR_COORDINATOR_H
 
 #include "common/rpc/node.h"
+#include "server/meter.h"
 
 typedef struct rw_coordinator rw_coordinator;
 typedef struct rw_listener rw_listener;
@@ -20,6 +21,23 @@ typedef struct rw_coordinator_options {
 /* Serves the job of `node`, which must outlive it. Free it with rw_coordinator_destroy. */
 RW_MUST_USE rw_status rw_coordinator_create(rw_node *node, const rw_coordinator_options *options,
                                             rw_coordinator **coordinator, rw_error *error);
+
+typedef struct rw_tenant_quotas {
+  char name[RW_MAX_NAME + 1];
+  rw_quotas quotas;
+} rw_tenant_quotas;
+
+typedef struct rw_tenancy {
+  rw_quotas defaults; /* for a tenant that is not listed */
+  rw_tenant_quotas *tenants;
+  size_t tenant_count;
+  int connections;    /* 0 for as many as there are descriptors */
+  rw_time keep_ended; /* how long a job that nobody is in can still be looked at */
+} rw_tenancy;
+
+/* Serves any job of any tenant, from its first worker's arrival. `node` and `tenancy` must outlive
+ * it. Of the functions below it takes only listen, stop and destroy. */
+rw_coordinator *rw_coordinator_create_shared(rw_node *node, const rw_tenancy *tenancy);
 
 /* Listens on a port of its own. Port 0 takes any, and `address` then gets it. RW_ALREADY_EXISTS
  * if the port is taken; another may then be tried. */

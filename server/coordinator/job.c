@@ -16,6 +16,7 @@ rw_job *rw_job_create(const rw_job_config *config, const rw_job_output *output) 
   job->seat_count = job->size;
   job->members = (rw_member **)gpr_zalloc((size_t)job->size * sizeof(rw_member *));
   job->seats = (rw_member **)gpr_zalloc((size_t)job->size * sizeof(rw_member *));
+  rw_meter_add(config->meter, RW_QUOTA_WORKERS, job->size);
   job->first_lost = RW_NO_RANK;
   rw_watch_init(&job->watch, rw_heartbeat_tick(RW_NEVER));
   if (config->workers != NULL) {
@@ -32,13 +33,14 @@ rw_job *rw_job_create(const rw_job_config *config, const rw_job_output *output) 
 
 void rw_job_destroy(rw_job *job) {
   rw_rounds_clear(job);
-  rw_store_clear(job);
+  rw_job_clear_store(job);
   while (!SLIST_EMPTY(&job->everyone)) {
     rw_member *member = SLIST_FIRST(&job->everyone);
     SLIST_REMOVE_HEAD(&job->everyone, everyone);
     rw_member_cut_off(job, member);
     free(member);
   }
+  rw_meter_clear(job->config.meter, RW_QUOTA_WORKERS);
   free((void *)job->members);
   free((void *)job->seats);
   free(job->failure);
@@ -46,11 +48,29 @@ void rw_job_destroy(rw_job *job) {
   free(job);
 }
 
+static void record_refusal(rw_job *job, rw_line *line, const rw_error *reason) {
+  if (job->output.refusal != NULL) {
+    job->output.refusal(job->output.context, line, reason);
+  }
+}
+
+void rw_job_announce_removal(rw_job *job, const rw_error *reason) {
+  rw_buffer *message = rw_job_encode_farewell(reason, true);
+  const rw_member *member = NULL;
+  SLIST_FOREACH (member, &job->everyone, everyone) {
+    if (member->main.line != NULL) {
+      rw_line_send(job, member->main.line, message);
+    }
+  }
+  rw_buffer_unref(message);
+}
+
 void rw_job_refuse(rw_job *job, rw_line *line, const rw_error *reason) {
-  rw_draft draft = rw_draft_begin();
-  rw_error_to_wire(reason, rankwire_v1_ToWorker_mutable_refusal(draft.message, draft.arena),
-                   draft.arena);
-  rw_draft_send_once(job, line, draft);
+  rw_buffer *message = rw_job_encode_farewell(reason, false);
+  line->outcome = reason->code;
+  record_refusal(job, line, reason);
+  rw_line_send(job, line, message);
+  rw_buffer_unref(message);
   rw_job_disconnected(job, line);
   job->output.hang_up(job->output.context, line);
 }
@@ -71,12 +91,33 @@ bool rw_job_has_ended(const rw_job *job) {
 
 bool rw_job_has_completed(const rw_job *job) { return rw_job_has_ended(job) && job->completed > 0; }
 
+bool rw_job_is_deserted(const rw_job *job) { return job->present == 0; }
+
+bool rw_job_is_outlived_by(const rw_job *job, const rankwire_v1_Hello *hello) {
+  const rankwire_v1_Worker *worker = rankwire_v1_Hello_worker(hello);
+  return rw_job_is_deserted(job) && rankwire_v1_Hello_instance(hello) == 0 &&
+         !(rw_job_has_ended(job) && rankwire_v1_Hello_join_running(hello)) && worker != NULL &&
+         rw_member_find(job, rankwire_v1_Worker_incarnation(worker)) == NULL;
+}
+
+uint64_t rw_job_generation(const rw_job *job) { return job->generation; }
+
 static void send_beat(rw_job *job, rw_line *line) {
   rw_draft draft = rw_draft_begin();
   rankwire_v1_Beat *beat = rankwire_v1_ToWorker_mutable_beat(draft.message, draft.arena);
   rankwire_v1_Beat_set_received(beat, rw_session_report(&line->channel->session));
   rankwire_v1_Beat_set_heartbeat_timeout(beat, rw_seconds(job->heartbeat_timeout));
   rw_draft_send_once(job, line, draft);
+}
+
+static void fail_request(rw_job *job, rw_line *line, uint64_t id, const rw_error *reason) {
+  line->outcome = reason->code;
+  if (reason->code == RW_RESOURCE_EXHAUSTED) {
+    record_refusal(job, line, reason);
+  }
+  if (line->member != NULL) {
+    rw_member_respond(job, line->member, id, reason);
+  }
 }
 
 static rw_status inquire(const rw_job *job, const rw_member *member, uint64_t id,
@@ -152,6 +193,13 @@ void rw_job_receive(rw_job *job, rw_line *line, const rankwire_v1_FromWorker *me
     rw_member_beat(job, member, beat);
   }
   if (request != NULL && serve(job, member, request, &error) != RW_OK) {
-    rw_member_respond(job, member, rankwire_v1_Request_id(request), &error);
+    fail_request(job, line, rankwire_v1_Request_id(request), &error);
   }
+}
+
+void rw_job_decline(rw_job *job, rw_line *line, uint64_t id, size_t size, const rw_error *reason) {
+  if (rw_session_receive(&line->channel->session, size)) {
+    send_beat(job, line);
+  }
+  fail_request(job, line, id, reason);
 }

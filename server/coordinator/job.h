@@ -6,7 +6,9 @@
 #include "common/base/clock.h"
 #include "common/membership/worker_table.h"
 #include "common/rpc/prober.h"
+#include "common/telemetry/telemetry.h"
 #include "proto/coordinator.upb.h"
+#include "server/meter.h"
 
 typedef struct rw_job rw_job;
 
@@ -16,6 +18,7 @@ typedef struct rw_line {
   struct rw_member *member;
   struct rw_channel *channel;
   bool hung_up;
+  rw_status outcome; /* set when a message of its fails at once */
 } rw_line;
 
 /* None of these may call back into the job. */
@@ -27,14 +30,19 @@ typedef struct rw_job_output {
   /* To be answered through rw_job_probed. */
   void (*probe)(void *context, const rw_address *address, bool suspect, uint64_t incarnation);
   void *context;
+  /* For the record. These may be NULL. */
+  void (*worker)(void *context, rw_worker_event event, const rw_worker_row *row);
+  void (*refusal)(void *context, rw_line *line, const rw_error *reason);
 } rw_job_output;
 
 typedef struct rw_job_config {
   uint64_t instance;
   int32_t world_size;
   bool in_rank_zero;
-  bool elastic; /* a worker that is lost before the first generation only frees its place */
+  bool reusable; /* once it is deserted another run takes its place, so a newcomer may wait */
+  bool elastic;  /* a worker that is lost before the first generation only frees its place */
   uint64_t max_value;
+  rw_meter *meter; /* for this job alone; the caller has checked that its workers fit */
   /* The workers, if the job starts from a table. One that has not joined within `join_timeout` is
    * then lost. */
   const rw_worker_table *workers;
@@ -49,6 +57,12 @@ void rw_job_destroy(rw_job *job);
 void rw_job_receive(rw_job *job, rw_line *line, const rankwire_v1_FromWorker *message, size_t size);
 /* Tells the line why it is not served, and hangs up. */
 void rw_job_refuse(rw_job *job, rw_line *line, const rw_error *reason);
+/* Fails the request `id` of `size` bytes, which an admitted line has sent and nobody has read. */
+void rw_job_decline(rw_job *job, rw_line *line, uint64_t id, size_t size, const rw_error *reason);
+/* Tells the workers to cancel their calls. The job is then to be destroyed. */
+void rw_job_announce_removal(rw_job *job, const rw_error *reason);
+/* A ToWorker with a refusal, or a removal. */
+rw_buffer *rw_job_encode_farewell(const rw_error *reason, bool removal);
 /* The line's stream has ended. Not needed after `hang_up`. */
 void rw_job_disconnected(rw_job *job, rw_line *line);
 void rw_job_probed(rw_job *job, uint64_t incarnation, rw_probe_result result);
@@ -70,6 +84,14 @@ bool rw_job_has_ended(const rw_job *job);
 /* That, and not all of them were lost. */
 bool rw_job_has_completed(const rw_job *job);
 
+/* Whether no worker is in it, or waits to be. */
+bool rw_job_is_deserted(const rw_job *job);
+/* Whether this Hello is the first of another run, to which a deserted job should give way. */
+bool rw_job_is_outlived_by(const rw_job *job, const rankwire_v1_Hello *hello);
+void rw_job_clear_store(rw_job *job);
+
+uint64_t rw_job_generation(const rw_job *job);
+void rw_job_count_states(const rw_job *job, uint32_t counts[RW_LOST + 1]);
 void rw_job_describe(const rw_job *job, rankwire_v1_JobStatus *status, upb_Arena *arena);
 
 #endif

@@ -25,6 +25,7 @@ static int32_t find_seat(rw_job *job, const rw_worker_info *info) {
   }
   job->seats = (rw_member **)gpr_realloc((void *)job->seats,
                                          ((size_t)job->seat_count + 1) * sizeof(rw_member *));
+  rw_meter_add(job->config.meter, RW_QUOTA_WORKERS, 1);
   return job->seat_count++;
 }
 
@@ -122,9 +123,17 @@ void rw_job_disconnected(rw_job *job, rw_line *line) {
   }
 }
 
+void rw_member_record(rw_job *job, const rw_member *member, rw_worker_event event) {
+  if (job->output.worker != NULL) {
+    job->output.worker(job->output.context, event, &member->row);
+  }
+}
+
 static void retire(rw_job *job, rw_member *member, rw_worker_state state) {
   rw_worker_info *info = &member->row.info;
   info->state = state;
+  job->present -= member->row.incarnation != 0;
+  rw_member_record(job, member, state == RW_LOST ? RW_WORKER_WAS_LOST : RW_WORKER_LEFT);
   rw_watch_forget(&job->watch, &member->pulse);
   set_offline(job, member, false);
   rw_store_member_gone(job, member);

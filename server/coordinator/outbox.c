@@ -1,4 +1,6 @@
 /* The messages that a job sends. */
+#include <string.h>
+
 #include "common/base/buffer.h"
 #include "common/base/message.h"
 #include "common/membership/wire.h"
@@ -9,15 +11,40 @@ rw_draft rw_draft_begin(void) {
   return (rw_draft){arena, rankwire_v1_ToWorker_new(arena)};
 }
 
-rw_buffer *rw_draft_encode(rw_draft draft) {
+static rw_buffer *encode(rw_draft draft) {
   return rw_message_encode(draft.message, &rankwire__v1__ToWorker_msg_init, draft.arena);
 }
 
+rw_buffer *rw_draft_encode(rw_job *job, rw_draft draft) {
+  rw_buffer *message = encode(draft);
+  rw_buffer *held = rw_meter_hold(job->config.meter, message, rw_buffer_size(message));
+  rw_buffer_unref(message);
+  return held;
+}
+
+rw_buffer *rw_job_encode_farewell(const rw_error *reason, bool removal) {
+  rw_draft draft = rw_draft_begin();
+  rw_error_to_wire(reason,
+                   removal ? rankwire_v1_ToWorker_mutable_removal(draft.message, draft.arena)
+                           : rankwire_v1_ToWorker_mutable_refusal(draft.message, draft.arena),
+                   draft.arena);
+  return encode(draft);
+}
+
+void rw_line_send(rw_job *job, rw_line *line, rw_buffer *message) {
+  rw_buffer *held = rw_meter_hold(job->config.meter, message, 0);
+  job->output.send(job->output.context, line, held);
+  rw_buffer_unref(held);
+}
+
+/* A message that many share is charged once, and its place in each queue besides. */
 static void deliver(rw_job *job, rw_channel *channel, rw_buffer *message) {
-  rw_session_keep(&channel->session, message);
+  rw_buffer *held = rw_meter_hold(job->config.meter, message, 0);
+  rw_session_keep(&channel->session, held);
   if (channel->line != NULL) {
-    job->output.send(job->output.context, channel->line, message);
+    job->output.send(job->output.context, channel->line, held);
   }
+  rw_buffer_unref(held);
 }
 
 /* Takes over `message`. A large one goes where it delays no heartbeat and no news of a loss. */
@@ -28,7 +55,7 @@ static void route(rw_job *job, rw_member *member, rw_buffer *message) {
     if (large && !member->bulk_invited) {
       rw_draft draft = rw_draft_begin();
       rankwire_v1_ToWorker_mutable_open_bulk(draft.message, draft.arena);
-      rw_buffer *invitation = rw_draft_encode(draft);
+      rw_buffer *invitation = rw_draft_encode(job, draft);
       deliver(job, &member->main, invitation);
       rw_buffer_unref(invitation);
       member->bulk_invited = true;
@@ -38,17 +65,17 @@ static void route(rw_job *job, rw_member *member, rw_buffer *message) {
 }
 
 void rw_draft_send_once(rw_job *job, rw_line *line, rw_draft draft) {
-  rw_buffer *message = rw_draft_encode(draft);
+  rw_buffer *message = rw_draft_encode(job, draft);
   job->output.send(job->output.context, line, message);
   rw_buffer_unref(message);
 }
 
 void rw_draft_send(rw_job *job, rw_member *member, rw_draft draft) {
-  route(job, member, rw_draft_encode(draft));
+  route(job, member, rw_draft_encode(job, draft));
 }
 
 void rw_draft_broadcast(rw_job *job, rw_draft draft) {
-  rw_buffer *message = rw_draft_encode(draft);
+  rw_buffer *message = rw_draft_encode(job, draft);
   for (rw_rank rank = 0; rank < job->size; rank++) {
     rw_member *member = job->members[rank];
     if (member != NULL && rw_worker_is_live(member->row.info.state)) {
@@ -78,7 +105,7 @@ void rw_member_respond(rw_job *job, rw_member *member, uint64_t id, const rw_err
 /* Protobuf reads two messages, one after the other, as one with the fields of both. */
 void rw_member_respond_shared(rw_job *job, rw_member *member, uint64_t id, rw_buffer *shared) {
   rankwire_v1_Response *response = NULL;
-  rw_buffer *own = rw_draft_encode(rw_draft_response(id, &response));
+  rw_buffer *own = encode(rw_draft_response(id, &response));
   route(job, member, rw_buffer_pair(shared, own));
   rw_buffer_unref(own);
 }
@@ -110,6 +137,13 @@ static void describe(const rw_job *job, const rw_member *member, rankwire_v1_Wor
   }
   if (member->progress.reported) {
     rankwire_v1_WorkerStatus_set_progress(status, member->progress.value);
+  }
+}
+
+void rw_job_count_states(const rw_job *job, uint32_t counts[RW_LOST + 1]) {
+  memset(counts, 0, (RW_LOST + 1) * sizeof *counts);
+  for (rw_rank rank = 0; rank < job->size; rank++) {
+    counts[job->members[rank] == NULL ? RW_UNINITED : job->members[rank]->row.info.state]++;
   }
 }
 

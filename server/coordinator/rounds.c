@@ -79,7 +79,17 @@ static rw_rank first_arrived(const rw_round *round) {
   return rank;
 }
 
-static void vacate(rw_round *round, place *at) {
+static size_t footprint(const rw_job *job) {
+  return sizeof(rw_round) + ((size_t)job->size * sizeof(place));
+}
+
+static void charge(rw_job *job, int64_t arrivals, int64_t bytes) {
+  rw_meter_add(job->config.meter, RW_QUOTA_WAITING_REQUESTS, arrivals);
+  rw_meter_add(job->config.meter, RW_QUOTA_BYTES_IN_FLIGHT, bytes);
+}
+
+static void vacate(rw_job *job, rw_round *round, place *at) {
+  charge(job, -1, -(int64_t)rw_buffer_size(at->value));
   round->arrivals--;
   round->main_threads -= at->main_thread;
   round->bytes -= rw_buffer_size(at->value);
@@ -98,6 +108,7 @@ static void end_round(rw_job *job, rw_round *round, rw_buffer *result, const rw_
     }
     rw_buffer_unref(at->value);
   }
+  charge(job, -round->arrivals, -(int64_t)(round->bytes + footprint(job)));
   LIST_REMOVE(round, rounds);
   free(round);
 }
@@ -174,7 +185,7 @@ static void finish_if_full(rw_job *job, rw_round *round) {
     }
   }
   rankwire_v1_Response_set_flag(response, restless);
-  rw_buffer *result = rw_draft_encode(draft);
+  rw_buffer *result = rw_draft_encode(job, draft);
   end_round(job, round, result, NULL);
   rw_buffer_unref(result);
   if (shutdown && !restless) {
@@ -184,6 +195,10 @@ static void finish_if_full(rw_job *job, rw_round *round) {
     rw_job_complete(job);
   }
 }
+
+/* No quota keeps a job from starting, regrouping or shutting down. Those rounds have no name, so a
+ * worker waits in two at most. */
+static bool is_collective(int32_t kind) { return kind < rankwire_v1_Arrival_READY; }
 
 static rw_status find_or_open(rw_job *job, int32_t group, upb_StringView name, rw_round **round,
                               rw_error *error) {
@@ -198,7 +213,11 @@ static rw_status find_or_open(rw_job *job, int32_t group, upb_StringView name, r
     return rw_fail(error, RW_RESOURCE_EXHAUSTED,
                    "workers are waiting under %d names already: use fewer at once", MAX_ROUNDS);
   }
-  *round = gpr_zalloc(sizeof(rw_round) + ((size_t)job->size * sizeof(place)));
+  if (is_collective(group)) {
+    RW_TRY(rw_meter_check(job->config.meter, RW_QUOTA_BYTES_IN_FLIGHT, footprint(job), error));
+  }
+  charge(job, 0, (int64_t)footprint(job));
+  *round = gpr_zalloc(footprint(job));
   (*round)->group = group;
   rw_view_to_string((*round)->name, sizeof(*round)->name, name);
   LIST_INSERT_HEAD(&job->rounds, *round, rounds);
@@ -213,6 +232,9 @@ static rw_status check_arrival(const rw_job *job, const rankwire_v1_Arrival *arr
   if (kind < 0 || (size_t)kind >= RW_COUNT(kinds)) {
     return rw_fail(error, RW_UNIMPLEMENTED, "the coordinator does not know this round: upgrade it");
   }
+  if (name.size > 0 && !is_collective(kind)) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "%s takes no name", kinds[kind].name);
+  }
   if (name.size > 0) {
     RW_TRY(rw_name_check("collective", name.data, name.size, error));
   }
@@ -225,7 +247,7 @@ static rw_status check_arrival(const rw_job *job, const rankwire_v1_Arrival *arr
   return check_feasible(job, kinds[kind].group, error);
 }
 
-static rw_status take_place(rw_round *round, rw_rank rank, uint64_t id,
+static rw_status take_place(rw_job *job, rw_round *round, rw_rank rank, uint64_t id,
                             const rankwire_v1_Arrival *arrival, rw_error *error) {
   place at = {.request = id,
               .kind = rankwire_v1_Arrival_round(arrival),
@@ -237,8 +259,11 @@ static rw_status take_place(rw_round *round, rw_rank rank, uint64_t id,
     return rw_fail(error, RW_FAILED_PRECONDITION,
                    "another thread of this worker is waiting under this name: give each its own");
   }
+  RW_TRY(
+      rw_meter_check(job->config.meter, RW_QUOTA_WAITING_REQUESTS, is_collective(at.kind), error));
   if (at.kind == rankwire_v1_Arrival_ALL_GATHER ||
       (at.kind == rankwire_v1_Arrival_BROADCAST && at.root == rank)) {
+    RW_TRY(rw_meter_check(job->config.meter, RW_QUOTA_BYTES_IN_FLIGHT, value.size, error));
     at.value =
         round->bytes + value.size > RW_MAX_RESPONSE ? NULL : rw_buffer_copy(value.data, value.size);
     if (at.value == NULL) {
@@ -251,6 +276,7 @@ static rw_status take_place(rw_round *round, rw_rank rank, uint64_t id,
   round->arrivals++;
   round->main_threads += at.main_thread;
   round->bytes += rw_buffer_size(at.value);
+  charge(job, 1, (int64_t)rw_buffer_size(at.value));
   return RW_OK;
 }
 
@@ -262,7 +288,7 @@ rw_status rw_rounds_arrive(rw_job *job, rw_member *member, uint64_t id,
   RW_TRY(find_or_open(job, kinds[rankwire_v1_Arrival_round(arrival)].group,
                       rankwire_v1_Arrival_name(arrival), &round, error));
   job->last_stir = job->watch.awake;
-  rw_status status = take_place(round, member->row.info.rank, id, arrival, error);
+  rw_status status = take_place(job, round, member->row.info.rank, id, arrival, error);
   if (status == RW_OK) {
     finish_if_full(job, round);
   } else if (status == RW_RESOURCE_EXHAUSTED) {
@@ -308,7 +334,7 @@ bool rw_rounds_describe(const rw_job *job, const rw_member *member, uint64_t id,
 static void take_back(rw_job *job, rw_round *round, rw_member *member, const rw_error *reason) {
   place *at = &round->places[member->row.info.rank];
   rw_member_respond(job, member, at->request, reason);
-  vacate(round, at);
+  vacate(job, round, at);
 }
 
 bool rw_rounds_withdraw(rw_job *job, rw_member *member, uint64_t id) {

@@ -58,6 +58,7 @@ struct rw_job {
    * are the ranks that the job started with. NULL where nothing is known yet. */
   rw_member **seats;
   int32_t seat_count;
+  int32_t present; /* processes that have joined, and are not gone */
 
   /* The current generation; or, while that is 0, the workers that have joined. */
   uint64_t generation;
@@ -86,6 +87,9 @@ struct rw_job {
   int64_t key_count;
 };
 
+/* What a process that joins late costs the store's quota, since the job remembers it to the end. */
+enum { RW_MEMBER_FOOTPRINT = 1024 };
+
 /* members.c: who is in the job, and whether they are alive. */
 
 /* An UNINITED worker. With RW_NO_RANK in `row` it waits for the next generation. */
@@ -99,6 +103,8 @@ void rw_job_complete(rw_job *job);
 void rw_member_attach(rw_job *job, rw_member *member, rw_channel *channel, rw_line *line);
 /* A message has come on its main line. `beat` is NULL unless it was one. */
 void rw_member_beat(rw_job *job, rw_member *member, const rankwire_v1_Beat *beat);
+/* Reports to the output, for the record. */
+void rw_member_record(rw_job *job, const rw_member *member, rw_worker_event event);
 /* Forgets its messages, and hangs up on it. */
 void rw_member_cut_off(rw_job *job, rw_member *member);
 
@@ -120,12 +126,15 @@ rw_draft rw_draft_change(const rw_member *member);
 /* A Response, which `*response` points to. */
 rw_draft rw_draft_response(uint64_t id, rankwire_v1_Response **response);
 
-/* Each of these ends the draft. */
-rw_buffer *rw_draft_encode(rw_draft draft);
+/* Each of these ends the draft. An encoded message is in flight for as long as it lasts. */
+rw_buffer *rw_draft_encode(rw_job *job, rw_draft draft);
 /* For a message that is not counted. */
 void rw_draft_send_once(rw_job *job, rw_line *line, rw_draft draft);
 void rw_draft_send(rw_job *job, rw_member *member, rw_draft draft);
 void rw_draft_broadcast(rw_job *job, rw_draft draft);
+
+/* For a message that was kept, or is not counted. */
+void rw_line_send(rw_job *job, rw_line *line, rw_buffer *message);
 
 /* Success if `failure` is NULL. */
 void rw_member_respond(rw_job *job, rw_member *member, uint64_t id, const rw_error *failure);
@@ -172,6 +181,5 @@ RW_MUST_USE rw_status rw_store_serve(rw_job *job, rw_member *member, uint64_t id
 bool rw_store_withdraw(rw_job *job, rw_member *member, uint64_t id);
 /* `member` has just become LOST or COMPLETED. */
 void rw_store_member_gone(rw_job *job, rw_member *member);
-void rw_store_clear(rw_job *job);
 
 #endif

@@ -35,6 +35,8 @@ typedef struct rw_waiter {
   size_t key_count;
   size_t lacking; /* the key that it is parked on */
   record *parked;
+  rw_meter *meter;
+  size_t footprint;
   TAILQ_ENTRY(rw_waiter) of_record;
   LIST_ENTRY(rw_waiter) of_member;
 } rw_waiter;
@@ -49,6 +51,13 @@ typedef struct task {
   rankwire_v1_Response *response;
   upb_Arena *arena; /* the response's */
 } task;
+
+/* What a record, an item or a waiter's key takes beside its bytes. */
+enum { FOOTPRINT = 192 };
+
+static void charge(const rw_job *job, int64_t bytes) {
+  rw_meter_add(job->config.meter, RW_QUOTA_STORE_BYTES, bytes);
+}
 
 static int compare_keys(const void *left, const void *right) {
   const upb_StringView *a = left;
@@ -73,6 +82,7 @@ static record *find_or_add(rw_job *job, upb_StringView key) {
     STAILQ_INIT(&found->queue);
     TAILQ_INIT(&found->waiters);
     tsearch(found, &job->keys, compare_keys);
+    charge(job, (int64_t)(FOOTPRINT + key.size));
   }
   return found;
 }
@@ -80,6 +90,7 @@ static record *find_or_add(rw_job *job, upb_StringView key) {
 static void drop_if_empty(rw_job *job, record *at) {
   if (at != NULL && at->value == NULL && at->queue_size == 0 && TAILQ_EMPTY(&at->waiters)) {
     tdelete(at, &job->keys, compare_keys);
+    charge(job, -(int64_t)(FOOTPRINT + at->key.size));
     free(at);
   }
 }
@@ -96,15 +107,17 @@ static bool satisfies(const record *at, int32_t operation) {
 /* Keeps the first `kept` bytes of the value, and puts `bytes` after them. */
 static void write_value(rw_job *job, record *at, size_t kept, upb_StringView bytes) {
   job->key_count += at->value == NULL;
+  charge(job, (int64_t)(kept + bytes.size) - (int64_t)at->size);
   at->size = kept + bytes.size;
   at->value = gpr_realloc(at->value, at->size + 1);
   rw_view_to_string(at->value + kept, bytes.size + 1, bytes);
 }
 
-static void pop(record *at, rankwire_v1_Response *response, upb_Arena *arena) {
+static void pop(const rw_job *job, record *at, rankwire_v1_Response *response, upb_Arena *arena) {
   item *first = STAILQ_FIRST(&at->queue);
   STAILQ_REMOVE_HEAD(&at->queue, next);
   at->queue_size--;
+  charge(job, -(int64_t)(FOOTPRINT + first->size));
   char *copy = memcpy(upb_Arena_Malloc(arena, first->size + 1), first->bytes, first->size);
   rankwire_v1_Response_add_values(response, (upb_StringView){copy, first->size}, arena);
   free(first);
@@ -121,27 +134,34 @@ static bool find_lack(const rw_job *job, rw_waiter *waiter) {
   return false;
 }
 
-static void answer(rw_job *job, const rw_waiter *waiter) {
+/* An item that is popped only moves from the store to the answer. */
+static rw_status check_answer(const rw_job *job, const rw_waiter *waiter, rw_error *error) {
+  size_t bytes = 0;
+  for (size_t i = 0; waiter->operation == rankwire_v1_StoreRequest_GET && i < waiter->key_count;
+       i++) {
+    bytes += find(job, waiter->keys[i])->size;
+  }
+  if (bytes > RW_MAX_RESPONSE) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED,
+                   "the values pass 1 GiB together: get fewer at once");
+  }
+  return rw_meter_check(job->config.meter, RW_QUOTA_BYTES_IN_FLIGHT, bytes, error);
+}
+
+static RW_MUST_USE rw_status answer(rw_job *job, const rw_waiter *waiter, rw_error *error) {
+  RW_TRY(check_answer(job, waiter, error));
   rankwire_v1_Response *response = NULL;
   rw_draft draft = rw_draft_response(waiter->id, &response);
-  size_t bytes = 0;
   for (size_t i = 0; i < waiter->key_count; i++) {
     record *at = find(job, waiter->keys[i]);
     if (waiter->operation == rankwire_v1_StoreRequest_QUEUE_POP) {
-      pop(at, response, draft.arena);
+      pop(job, at, response, draft.arena);
     } else if (waiter->operation == rankwire_v1_StoreRequest_GET) {
       rankwire_v1_Response_add_values(response, (upb_StringView){at->value, at->size}, draft.arena);
-      bytes += at->size;
     }
   }
-  if (bytes <= RW_MAX_RESPONSE) {
-    rw_draft_send(job, waiter->member, draft);
-    return;
-  }
-  upb_Arena_Free(draft.arena);
-  rw_error error;
-  rw_fail(&error, RW_RESOURCE_EXHAUSTED, "the values pass 1 GiB together: get fewer at once");
-  rw_member_respond(job, waiter->member, waiter->id, &error);
+  rw_draft_send(job, waiter->member, draft);
+  return RW_OK;
 }
 
 static void park(rw_job *job, rw_waiter *waiter) {
@@ -150,6 +170,8 @@ static void park(rw_job *job, rw_waiter *waiter) {
 }
 
 static void free_waiter(rw_waiter *waiter) {
+  rw_meter_add(waiter->meter, RW_QUOTA_WAITING_REQUESTS, -1);
+  rw_meter_add(waiter->meter, RW_QUOTA_BYTES_IN_FLIGHT, -(int64_t)waiter->footprint);
   LIST_REMOVE(waiter, of_member);
   upb_Arena_Free(waiter->arena);
 }
@@ -164,7 +186,10 @@ static void settle(rw_job *job, upb_StringView key) {
       if (find_lack(job, waiter)) {
         park(job, waiter);
       } else {
-        answer(job, waiter);
+        rw_error error;
+        if (answer(job, waiter, &error) != RW_OK) {
+          rw_member_respond(job, waiter->member, waiter->id, &error);
+        }
         free_waiter(waiter);
       }
     }
@@ -173,14 +198,23 @@ static void settle(rw_job *job, upb_StringView key) {
   drop_if_empty(job, at);
 }
 
-static void begin_wait(rw_job *job, rw_waiter request) {
+static rw_status begin_wait(rw_job *job, rw_waiter request, rw_error *error) {
   if (!find_lack(job, &request)) {
-    answer(job, &request);
+    RW_TRY(answer(job, &request, error));
     if (request.operation == rankwire_v1_StoreRequest_QUEUE_POP) {
       drop_if_empty(job, find(job, request.keys[0]));
     }
-    return;
+    return RW_OK;
   }
+  request.meter = job->config.meter;
+  request.footprint = RW_MESSAGE_FOOTPRINT;
+  for (size_t i = 0; i < request.key_count; i++) {
+    request.footprint += FOOTPRINT + request.keys[i].size;
+  }
+  RW_TRY(rw_meter_check(request.meter, RW_QUOTA_WAITING_REQUESTS, 1, error));
+  RW_TRY(rw_meter_check(request.meter, RW_QUOTA_BYTES_IN_FLIGHT, request.footprint, error));
+  rw_meter_add(request.meter, RW_QUOTA_WAITING_REQUESTS, 1);
+  rw_meter_add(request.meter, RW_QUOTA_BYTES_IN_FLIGHT, (int64_t)request.footprint);
   request.arena = rw_arena_create();
   upb_StringView *keys = upb_Arena_Malloc(request.arena, request.key_count * sizeof *keys);
   for (size_t i = 0; i < request.key_count; i++) {
@@ -193,6 +227,17 @@ static void begin_wait(rw_job *job, rw_waiter request) {
   *waiter = request;
   LIST_INSERT_HEAD(&waiter->member->store_waits, waiter, of_member);
   park(job, waiter);
+  return RW_OK;
+}
+
+/* Whether `size` more bytes under `key` fit, with a new record if that takes one. */
+static rw_status check_room(const task *to, size_t size, rw_error *error) {
+  size += find(to->job, to->keys[0]) == NULL ? FOOTPRINT + to->keys[0].size : 0;
+  return rw_meter_check(to->job->config.meter, RW_QUOTA_STORE_BYTES, size, error);
+}
+
+static size_t growth(const record *at, size_t size) {
+  return at == NULL ? size : size - RW_MIN(size, at->size);
 }
 
 static void end_wait(rw_job *job, rw_waiter *waiter, const rw_error *reason) {
@@ -203,7 +248,12 @@ static void end_wait(rw_job *job, rw_waiter *waiter, const rw_error *reason) {
 }
 
 static rw_status set(const task *to, rw_error *error) {
-  (void)error;
+  size_t more = 0;
+  for (size_t i = 0; i < to->key_count; i++) {
+    const record *at = find(to->job, to->keys[i]);
+    more += growth(at, to->values[i].size) + (at == NULL ? FOOTPRINT + to->keys[i].size : 0);
+  }
+  RW_TRY(rw_meter_check(to->job->config.meter, RW_QUOTA_STORE_BYTES, more, error));
   for (size_t i = 0; i < to->key_count; i++) {
     write_value(to->job, find_or_add(to->job, to->keys[i]), 0, to->values[i]);
   }
@@ -219,6 +269,7 @@ static rw_status check(const task *to, rw_error *error) {
 }
 
 static rw_status add(const task *to, rw_error *error) {
+  RW_TRY(check_room(to, 0, error));
   record *at = find_or_add(to->job, to->keys[0]);
   int64_t sum = 0;
   if (at->value != NULL) {
@@ -244,6 +295,7 @@ static rw_status add(const task *to, rw_error *error) {
 }
 
 static rw_status append(const task *to, rw_error *error) {
+  RW_TRY(check_room(to, to->values[0].size, error));
   record *at = find_or_add(to->job, to->keys[0]);
   RW_TRY(rw_value_check_size(at->size + to->values[0].size, to->job->config.max_value, error));
   write_value(to->job, at, at->size, to->values[0]);
@@ -251,7 +303,10 @@ static rw_status append(const task *to, rw_error *error) {
 }
 
 static rw_status compare_set(const task *to, rw_error *error) {
-  (void)error;
+  const record *before = find(to->job, to->keys[0]);
+  RW_TRY(check_room(to, growth(before, to->values[1].size), error));
+  RW_TRY(rw_meter_check(to->job->config.meter, RW_QUOTA_BYTES_IN_FLIGHT,
+                        RW_MAX(before == NULL ? 0 : before->size, to->values[1].size), error));
   record *at = find_or_add(to->job, to->keys[0]);
   bool swap = compare_keys(&(upb_StringView){at->value, at->size}, &to->values[0]) == 0;
   if (swap) {
@@ -269,6 +324,7 @@ static rw_status delete_value(const task *to, rw_error *error) {
   record *at = find_or_add(to->job, to->keys[0]);
   rankwire_v1_Response_set_flag(to->response, at->value != NULL);
   to->job->key_count -= at->value != NULL;
+  charge(to->job, -(int64_t)at->size);
   free(at->value);
   at->value = NULL;
   at->size = 0;
@@ -276,6 +332,7 @@ static rw_status delete_value(const task *to, rw_error *error) {
 }
 
 static rw_status push(const task *to, rw_error *error) {
+  RW_TRY(check_room(to, FOOTPRINT + to->values[0].size, error));
   item *added = malloc(sizeof *added + to->values[0].size + 1);
   if (added == NULL) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "the coordinator is out of memory");
@@ -285,6 +342,7 @@ static rw_status push(const task *to, rw_error *error) {
   record *at = find_or_add(to->job, to->keys[0]);
   STAILQ_INSERT_TAIL(&at->queue, added, next);
   at->queue_size++;
+  charge(to->job, (int64_t)(FOOTPRINT + added->size));
   return RW_OK;
 }
 
@@ -292,7 +350,7 @@ static rw_status try_pop(const task *to, rw_error *error) {
   (void)error;
   record *at = find(to->job, to->keys[0]);
   if (satisfies(at, rankwire_v1_StoreRequest_QUEUE_POP)) {
-    pop(at, to->response, to->arena);
+    pop(to->job, at, to->response, to->arena);
   }
   return RW_OK;
 }
@@ -360,8 +418,8 @@ rw_status rw_store_serve(rw_job *job, rw_member *member, uint64_t id,
   to.values = rankwire_v1_StoreRequest_values(request, &value_count);
   RW_TRY(check_request(&to, operation, value_count, error));
   if (operations[operation].run == NULL) {
-    begin_wait(job, (rw_waiter){member, id, operation, .keys = to.keys, .key_count = to.key_count});
-    return RW_OK;
+    rw_waiter waiter = {member, id, operation, .keys = to.keys, .key_count = to.key_count};
+    return begin_wait(job, waiter, error);
   }
   rw_draft draft = rw_draft_response(id, &to.response);
   to.arena = draft.arena;
@@ -420,4 +478,9 @@ static void free_record(void *pointer) {
   free(at);
 }
 
-void rw_store_clear(rw_job *job) { tdestroy(job->keys, free_record); }
+void rw_job_clear_store(rw_job *job) {
+  tdestroy(job->keys, free_record);
+  job->keys = NULL;
+  job->key_count = 0;
+  rw_meter_clear(job->config.meter, RW_QUOTA_STORE_BYTES);
+}

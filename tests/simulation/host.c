@@ -94,7 +94,8 @@ void host_start(simulation *sim) {
   sim->roster = SIM_NEW(sim, roster);
   sim->step = 1;
   sim->replies_end = &sim->replies;
-  sim->job = rw_job_create(&sim->config, &(rw_job_output){on_send, on_hang_up, on_probe, sim});
+  sim->job =
+      rw_job_create(&sim->config, &(rw_job_output){on_send, on_hang_up, on_probe, .context = sim});
   tick(sim, NULL);
 }
 

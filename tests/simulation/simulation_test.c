@@ -24,6 +24,8 @@ static void name_the_seed(int number) {
 
 static void set_up(simulation *sim) {
   sim->config = (rw_job_config){.instance = INSTANCE, .max_value = RW_MIB};
+  rw_quotas quotas = rw_quotas_default();
+  sim->config.meter = rw_meter_create("tenant", &quotas);
   sim->config.world_size = 1 + (int32_t)sim_below(sim, 6);
   sim->config.elastic = sim_chance(sim, 40);
   sim->program = (uint64_t)sim_below(sim, INT64_MAX);
@@ -70,6 +72,11 @@ static void run_seed(uint64_t seed, bool tracing, milestones *reached) {
   set_up(&sim);
   play(&sim);
   rw_job_destroy(sim.job);
+  for (rw_quota quota = RW_QUOTA_JOBS; quota < RW_QUOTAS; quota++) {
+    CHECK(&sim, rw_meter_used(sim.config.meter, quota) == 0, "the job has not given back its %s",
+          rw_quota_name(quota));
+  }
+  rw_meter_unref(sim.config.meter);
   upb_Arena_Free(sim.arena);
   cr_assert(sim.failure[0] == '\0', "SIMULATION_SEED=%llu, at %.4f s: %s", (unsigned long long)seed,
             rw_seconds(sim.now), sim.failure);

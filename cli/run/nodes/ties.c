@@ -155,7 +155,7 @@ static void serve(void *ties, const rw_incoming *incoming) {
   if (!rw_incoming_origin(incoming, &origin)) {
     origin = (rw_address){.ip = "unknown"};
   }
-  (void)start_tie(ties, rw_stream_adopt(incoming->call), &origin);
+  (void)start_tie(ties, incoming->stream, &origin);
 }
 
 void rw_ties_serve(rw_ties *ties, rw_listener *listener) {

@@ -26,6 +26,11 @@ RW_API RW_MUST_USE rw_status rw_server_register(rw_server *server, const char *f
                                                 rw_handler_fn handler, void *context,
                                                 rw_error *error);
 
+/* The same, for the job's workers alone. Any other role gets RW_PERMISSION_DENIED. */
+RW_API RW_MUST_USE rw_status rw_server_register_for_workers(rw_server *server, const char *function,
+                                                            rw_handler_fn handler, void *context,
+                                                            rw_error *error);
+
 /* Listens at the `listen` setting: by default, any free port of this host's address. */
 RW_API RW_MUST_USE rw_status rw_server_start(rw_server *server, rw_error *error);
 

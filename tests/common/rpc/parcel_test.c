@@ -8,7 +8,7 @@
 static rw_parcel_state add(rw_parcel *parcel, const char *bytes, size_t limit) {
   grpc_byte_buffer *slices = rw_slices_create();
   rw_slices_append(slices, (rw_bytes){bytes, strlen(bytes)}, NULL);
-  rw_parcel_state state = rw_parcel_add(parcel, slices, limit);
+  rw_parcel_state state = rw_parcel_add(parcel, slices, &(rw_parcel_terms){.limit = limit});
   grpc_byte_buffer_destroy(slices);
   return state;
 }

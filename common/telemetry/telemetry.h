@@ -1,0 +1,61 @@
+/* What operators see of a process: Prometheus metrics, and an audit log of JSON lines.
+ *
+ * Every function but the first does nothing with a NULL `telemetry`, which is what a process that
+ * has neither gets. Those that record are safe from any thread and under any lock, never wait for a
+ * file or a socket, and keep their memory bounded whatever a peer sends. */
+#ifndef RW_COMMON_TELEMETRY_TELEMETRY_H
+#define RW_COMMON_TELEMETRY_TELEMETRY_H
+
+#include <rankwire/identity.h>
+
+#include "common/config/settings.h"
+#include "common/membership/worker_table.h"
+
+typedef struct rw_telemetry rw_telemetry;
+
+/* Listens for scrapes and opens the log, as `settings` say. Free it with rw_telemetry_destroy. */
+RW_MUST_USE rw_status rw_telemetry_create(const rw_settings *settings, rw_telemetry **telemetry,
+                                          rw_error *error);
+void rw_telemetry_destroy(rw_telemetry *telemetry);
+
+/* A call that this process has answered. `function` is a name that the process itself chose. */
+void rw_telemetry_call(rw_telemetry *telemetry, const char *tenant, const char *function,
+                       rw_status code, rw_time latency);
+void rw_telemetry_bytes(rw_telemetry *telemetry, const char *tenant, uint64_t received,
+                        uint64_t sent);
+
+/* A caller was turned away, or cut off. `caller` and `origin` are NULL if they are not known.
+ * `method` is the gRPC path or the function. */
+void rw_telemetry_refusal(rw_telemetry *telemetry, const rw_identity *caller,
+                          const rw_address *origin, const char *method, const rw_error *reason);
+
+typedef enum rw_worker_event {
+  RW_WORKER_JOINED,
+  RW_WORKER_LEFT,
+  RW_WORKER_WAS_LOST
+} rw_worker_event;
+
+void rw_telemetry_worker(rw_telemetry *telemetry, rw_worker_event event, const char *tenant,
+                         const char *job, const rw_worker_row *worker);
+
+typedef enum rw_job_event { RW_JOB_CREATED, RW_JOB_COLLECTED, RW_JOB_REMOVED } rw_job_event;
+
+/* `cause` may be empty. */
+void rw_telemetry_job(rw_telemetry *telemetry, rw_job_event event, const char *tenant,
+                      const char *job, const char *cause);
+
+/* Gauges are read at each scrape, on the thread that serves it, with no lock held. */
+typedef struct rw_scrape rw_scrape;
+typedef void (*rw_collect_fn)(void *context, rw_scrape *scrape);
+
+void rw_telemetry_add_source(rw_telemetry *telemetry, rw_collect_fn collect, void *context);
+/* Waits for a scrape that is under way, so hold no lock that `collect` takes. */
+void rw_telemetry_remove_source(rw_telemetry *telemetry, const void *context);
+
+/* `counts` is by rw_worker_state. If two sources report one job, the one added last stands. */
+void rw_scrape_workers(rw_scrape *scrape, const char *tenant, const char *job,
+                       const uint32_t counts[RW_LOST + 1]);
+void rw_scrape_quota(rw_scrape *scrape, const char *tenant, const char *quota, uint64_t used,
+                     uint64_t limit);
+
+#endif

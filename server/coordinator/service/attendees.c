@@ -1,0 +1,263 @@
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/membership/wire.h"
+#include "common/rpc/slices.h"
+#include "server/coordinator/service/state.h"
+
+/* A caller that has been hung up on gets this long to read what it was sent. */
+static const rw_time last_words = 5 * RW_SECOND;
+
+/* What decoding one request may take of a shared coordinator: enough for 65,536 keys and values. */
+#define DECODING_ROOM (8 * RW_MIB)
+
+static rw_telemetry *telemetry_of(const rw_attendee *from) {
+  return from->coordinator->node->telemetry;
+}
+
+void rw_attendee_send(rw_attendee *to, rw_buffer *message) {
+  rw_telemetry_bytes(telemetry_of(to), to->tenant->name, 0, rw_buffer_size(message));
+  if (to->method == RW_METHOD_ATTEND) {
+    rw_parcel_send(to->stream, message);
+  } else {
+    rw_stream_send(to->stream, message);
+  }
+}
+
+void rw_attendee_finish(rw_attendee *to, const rw_error *failure) {
+  to->line.hung_up = true;
+  rw_stream_finish(to->stream, failure);
+  if (to->cancel_at == 0 && to->coordinator->tenancy != NULL) {
+    to->cancel_at = rw_after(last_words);
+    LIST_INSERT_HEAD(&to->coordinator->leaving, to, leaving);
+  }
+}
+
+void rw_attendees_tick(rw_coordinator *coordinator, rw_time now) {
+  rw_attendee *each = NULL;
+  LIST_FOREACH (each, &coordinator->leaving, leaving) {
+    if (each->cancel_at <= now) {
+      each->cancel_at = RW_NEVER;
+      rw_stream_cancel(each->stream);
+    }
+  }
+}
+
+void rw_attendee_record_refusal(const rw_attendee *from, const rw_error *reason) {
+  /* That one only asks the worker to try again. */
+  if (reason->code != RW_UNAVAILABLE) {
+    const rw_address *origin = &from->line.origin;
+    rw_telemetry_refusal(telemetry_of(from), &from->caller, origin->ip[0] == '\0' ? NULL : origin,
+                         rw_method_path(from->method), reason);
+  }
+}
+
+static void turn_away(rw_attendee *from, const rw_error *reason, bool removal) {
+  if (from->line.member != NULL) {
+    rw_job_refuse(from->hosted->job, &from->line, reason);
+    return;
+  }
+  rw_buffer *message = rw_job_encode_farewell(reason, removal);
+  rw_attendee_record_refusal(from, reason);
+  rw_attendee_send(from, message);
+  rw_attendee_finish(from, NULL);
+  rw_buffer_unref(message);
+}
+
+static void greet(rw_attendee *from, const rankwire_v1_Hello *hello) {
+  rw_error error;
+  const rw_error *removal = rw_jobs_removal(from, rankwire_v1_Hello_instance(hello));
+  if (removal != NULL) {
+    turn_away(from, removal, true);
+  } else if (rw_jobs_find(from, hello, &from->hosted, &error) != RW_OK) {
+    turn_away(from, &error, false);
+  } else {
+    rw_job_receive(from->hosted->job, &from->line, from->message, from->parcel.bytes.size);
+  }
+}
+
+static void take_control_message(rw_attendee *from) {
+  bool admitted = from->line.member != NULL;
+  rw_error error;
+  if (admitted && from->declined != NULL && from->declined_id != 0) {
+    rw_job_decline(from->hosted->job, &from->line, from->declined_id, from->parcel.bytes.size,
+                   from->declined);
+  } else if (admitted && from->message != NULL) {
+    rw_job_receive(from->hosted->job, &from->line, from->message, from->parcel.bytes.size);
+  } else if (from->message != NULL && rankwire_v1_FromWorker_has_hello(from->message)) {
+    greet(from, rankwire_v1_FromWorker_hello(from->message));
+  } else {
+    rw_fail(
+        &error, RW_INVALID_ARGUMENT,
+        from->message != NULL
+            ? "the control stream broke its protocol"
+            : "the message is no rankwire.v1.FromWorker, or is past the coordinator's max_value");
+    turn_away(from, &error, false);
+  }
+}
+
+static const char *label_of(const rankwire_v1_FromWorker *message) {
+  const rankwire_v1_Request *request = rankwire_v1_FromWorker_request(message);
+  if (request == NULL) {
+    return rankwire_v1_FromWorker_has_hello(message) ? "coordinator.join" : NULL;
+  }
+  return rankwire_v1_Request_has_store(request)     ? "coordinator.store"
+         : rankwire_v1_Request_has_arrival(request) ? "coordinator.collective"
+                                                    : "coordinator.other";
+}
+
+static void clear_message(rw_attendee *from) {
+  rw_meter_add(from->tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT, -from->charged);
+  rw_parcel_clear(&from->parcel);
+  free(from->declined);
+  from->declined = NULL;
+  from->message = NULL;
+  from->charged = 0;
+}
+
+void rw_attendee_handle(rw_attendee *from) {
+  /* Its contents are about to be charged to whatever keeps them. */
+  rw_meter_add(from->tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT, -from->charged);
+  from->charged = 0;
+  if (!from->line.hung_up && from->method != RW_METHOD_ATTEND) {
+    rw_query_answer(from);
+  } else if (!from->line.hung_up) {
+    from->line.outcome = RW_OK;
+    take_control_message(from);
+    const char *label = from->message == NULL ? NULL : label_of(from->message);
+    if (label != NULL) {
+      rw_telemetry_call(telemetry_of(from), from->tenant->name, label, from->line.outcome,
+                        rw_now() - from->arrived_at);
+    }
+  }
+  clear_message(from);
+  rw_tenant_enforce(from->tenant);
+}
+
+static void decline(rw_attendee *from, const rw_error *reason, upb_StringView start) {
+  from->declined = RW_NEW(rw_error);
+  *from->declined = *reason;
+  from->declined_id = rw_request_id_from_start(start);
+}
+
+static bool has_room_for(void *context, size_t size, upb_StringView start) {
+  rw_attendee *from = context;
+  rw_error error;
+  if (rw_meter_check(from->tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT, size, &error) != RW_OK) {
+    decline(from, &error, start);
+    return false;
+  }
+  from->charged = (int64_t)size;
+  rw_meter_add(from->tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT, from->charged);
+  return true;
+}
+
+/* Two bytes on the wire can take sixteen decoded, so a large message gets a fixed room. */
+static void decode(rw_attendee *from) {
+  rw_parcel *parcel = &from->parcel;
+  bool confined = from->coordinator->tenancy != NULL && parcel->bytes.size > RW_MAX_PART_MESSAGE;
+  upb_Arena *arena = parcel->arena;
+  if (confined) {
+    size_t room = RW_MIN(DECODING_ROOM, 32 * parcel->bytes.size);
+    arena = upb_Arena_Init(upb_Arena_Malloc(parcel->arena, room), room, NULL);
+  }
+  from->message = rankwire_v1_FromWorker_parse_ex(parcel->bytes.data, parcel->bytes.size, NULL,
+                                                  kUpb_DecodeOption_AliasString, arena);
+  if (from->message == NULL && confined) {
+    rw_error error;
+    rw_fail(&error, RW_RESOURCE_EXHAUSTED,
+            "a shared coordinator takes 65,536 keys in one request: use fewer at once");
+    decline(from, &error, parcel->bytes);
+  }
+  /* It may have to wait for its turn. */
+  int64_t held = (int64_t)upb_Arena_SpaceAllocated(parcel->arena, NULL);
+  rw_meter_add(from->tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT, held - from->charged);
+  from->charged = held;
+}
+
+/* Returns whether there is a whole message to act on. */
+static bool take_in(rw_attendee *from, const grpc_byte_buffer *slices) {
+  rw_parcel *parcel = &from->parcel;
+  if (from->method != RW_METHOD_ATTEND) {
+    parcel->arena = rw_arena_create();
+    parcel->bytes = slices == NULL ? rw_view("") : rw_slices_flatten(slices, parcel->arena);
+    return true;
+  }
+  rw_parcel_terms terms = {rw_max_request_size(from->coordinator->config.max_value), has_room_for,
+                           from};
+  rw_parcel_state state = rw_parcel_add(parcel, slices, &terms);
+  if (state == RW_PARCEL_WHOLE) {
+    decode(from);
+  } else if (state == RW_PARCEL_REFUSED) {
+    from->declined_id = 0;
+  }
+  return state != RW_PARCEL_PARTIAL;
+}
+
+static bool on_message(void *context, const grpc_byte_buffer *slices) {
+  rw_attendee *from = context;
+  rw_coordinator *coordinator = from->coordinator;
+  if (slices == NULL && from->method == RW_METHOD_ATTEND) {
+    pthread_mutex_lock(&coordinator->lock);
+    if (from->line.member != NULL) {
+      rw_job_disconnected(from->hosted->job, &from->line);
+    }
+    rw_attendee_finish(from, NULL);
+    pthread_mutex_unlock(&coordinator->lock);
+    return false;
+  }
+  from->arrived_at = rw_now();
+  rw_telemetry_bytes(telemetry_of(from), from->tenant->name,
+                     slices == NULL ? 0 : slices->data.raw.slice_buffer.length, 0);
+  bool whole = take_in(from, slices);
+  bool beat = from->message != NULL && rankwire_v1_FromWorker_has_beat(from->message);
+  pthread_mutex_lock(&coordinator->lock);
+  if (whole && (beat || !rw_turns_park(from))) {
+    rw_attendee_handle(from);
+  }
+  rw_turns_charge(from->tenant, from->arrived_at);
+  bool read_on = !from->line.hung_up && !from->parked;
+  pthread_mutex_unlock(&coordinator->lock);
+  return read_on;
+}
+
+static void on_closed(void *context, rw_status code, const char *details) {
+  (void)code;
+  (void)details;
+  rw_attendee *from = context;
+  rw_coordinator *coordinator = from->coordinator;
+  pthread_mutex_lock(&coordinator->lock);
+  if (from->line.member != NULL) {
+    rw_job_disconnected(from->hosted->job, &from->line);
+  }
+  rw_turns_forget(from);
+  clear_message(from);
+  LIST_REMOVE(from, attendees);
+  if (from->cancel_at != 0) {
+    LIST_REMOVE(from, leaving);
+  }
+  pthread_cond_broadcast(&coordinator->quiet);
+  pthread_mutex_unlock(&coordinator->lock);
+  rw_stream_release(from->stream);
+  free(from);
+}
+
+void rw_attendees_serve(void *context, const rw_incoming *incoming) {
+  static const rw_stream_events events = {.received = on_message, .closed = on_closed};
+  rw_coordinator *coordinator = context;
+  rw_attendee *from = RW_NEW(rw_attendee);
+  from->coordinator = coordinator;
+  from->stream = incoming->stream;
+  from->method = incoming->method;
+  from->caller = incoming->caller;
+  if (!rw_incoming_origin(incoming, &from->line.origin)) {
+    from->line.origin = (rw_address){0};
+  }
+  rw_stream_start(from->stream, &events, from);
+  pthread_mutex_lock(&coordinator->lock);
+  from->tenant = rw_tenant_of(coordinator, incoming->caller.tenant);
+  LIST_INSERT_HEAD(&coordinator->attendees, from, attendees);
+  if (coordinator->stopping) {
+    rw_attendee_finish(from, NULL);
+  }
+  pthread_mutex_unlock(&coordinator->lock);
+}

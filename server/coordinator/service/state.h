@@ -1,0 +1,128 @@
+/* The structures that the files of the coordinator's gRPC service share. All are guarded by the
+ * coordinator's lock, which the functions here need unless they say otherwise. */
+#ifndef RW_SERVER_COORDINATOR_SERVICE_STATE_H
+#define RW_SERVER_COORDINATOR_SERVICE_STATE_H
+
+#include "common/rpc/parcel.h"
+#include "server/coordinator/coordinator.h"
+#include "server/coordinator/job.h"
+#include "server/listener.h"
+
+typedef struct rw_tenant rw_tenant;
+
+/* One run of a job. */
+typedef struct rw_hosted {
+  rw_coordinator *coordinator;
+  rw_tenant *tenant;
+  char name[RW_MAX_NAME + 1];
+  uint64_t instance;
+  rw_job *job;
+  rw_meter *meter;
+  rw_time deserted_at; /* RW_NEVER while anybody is in it */
+  TAILQ_ENTRY(rw_hosted) jobs;
+} rw_hosted;
+
+/* An open call: a control stream, or a query. */
+typedef struct rw_attendee {
+  rw_line line;
+  rw_coordinator *coordinator;
+  rw_stream *stream;
+  rw_method method;
+  rw_identity caller;
+  rw_tenant *tenant;
+  rw_hosted *hosted; /* only while `line` has a member */
+  LIST_ENTRY(rw_attendee) attendees;
+  rw_time cancel_at; /* 0 until it has been hung up on */
+  LIST_ENTRY(rw_attendee) leaving;
+
+  /* The message that is arriving, or waits for its turn. While it arrives, only the polling thread
+   * touches these. */
+  rw_parcel parcel;
+  int64_t charged;
+  rw_time arrived_at;
+  const rankwire_v1_FromWorker *message; /* NULL for a query, and for one that was not read */
+  rw_error *declined;                    /* why it was not; or NULL if it is malformed */
+  uint64_t declined_id;
+  bool parked;
+  TAILQ_ENTRY(rw_attendee) turns;
+} rw_attendee;
+
+/* It lasts as long as the coordinator. Callers without a tenant share the one named "". */
+struct rw_tenant {
+  char name[RW_MAX_NAME + 1];
+  rw_meter *meter;
+  TAILQ_HEAD(, rw_hosted) jobs; /* by name */
+  TAILQ_ENTRY(rw_tenant) tenants;
+  rw_time paid_until; /* when the time that it has taken will have been its fair share */
+  TAILQ_HEAD(, rw_attendee) turns;
+};
+
+struct rw_coordinator {
+  rw_node *node;
+  rw_listener *listener; /* NULL if it shares a worker's */
+  rw_prober *prober;
+  rw_timer ticker;
+  rw_timer turn_timer;
+  rw_task turn_task;
+  const rw_tenancy *tenancy; /* NULL if it serves one job */
+  rw_job_config config;
+
+  pthread_mutex_t lock;
+  pthread_cond_t quiet;
+  TAILQ_HEAD(, rw_tenant) tenants; /* by name */
+  size_t job_count;
+  rw_hosted *only; /* without a tenancy */
+  LIST_HEAD(, rw_probe) probes;
+  STAILQ_HEAD(, rw_removal) removals;
+  LIST_HEAD(, rw_attendee) attendees;
+  LIST_HEAD(, rw_attendee) leaving;
+  bool taking_turns; /* `turn_timer` is armed, or `turn_task` is yet to end */
+  bool stopping;
+};
+
+/* jobs.c: the tenants, and their jobs from creation to collection. */
+
+rw_tenant *rw_tenant_of(rw_coordinator *coordinator, const char *name);
+/* Starts the one job of a coordinator without a tenancy, or starts it afresh. */
+void rw_jobs_start_only(rw_coordinator *coordinator);
+/* The job that a Hello is for, which it may create. */
+RW_MUST_USE rw_status rw_jobs_find(const rw_attendee *from, const rankwire_v1_Hello *hello,
+                                   rw_hosted **hosted, rw_error *error);
+/* Why that run of a job was removed; or NULL. */
+const rw_error *rw_jobs_removal(const rw_attendee *from, uint64_t instance);
+void rw_hosted_remove(rw_hosted *hosted, const rw_error *reason);
+/* Removes a job of a tenant that is far past its bytes in flight. */
+void rw_tenant_enforce(rw_tenant *tenant);
+/* Returns how long to wait before the next tick. */
+rw_time rw_jobs_tick(rw_coordinator *coordinator, rw_time now);
+/* An rw_probed_fn, without the lock. */
+void rw_jobs_probed(void *coordinator, uint64_t token, rw_probe_result result);
+void rw_jobs_clear(rw_coordinator *coordinator);
+
+/* attendees.c: messages in and out. */
+
+/* An rw_service_fn, without the lock. */
+void rw_attendees_serve(void *coordinator, const rw_incoming *incoming);
+/* Acts on the message that has arrived, and clears it. */
+void rw_attendee_handle(rw_attendee *from);
+/* Ends the call after what was sent, or cancels it if that is not read soon. */
+void rw_attendee_finish(rw_attendee *to, const rw_error *failure);
+void rw_attendee_send(rw_attendee *to, rw_buffer *message);
+void rw_attendee_record_refusal(const rw_attendee *from, const rw_error *reason);
+void rw_attendees_tick(rw_coordinator *coordinator, rw_time now);
+
+/* turns.c: sharing the coordinator's time among the tenants. */
+
+void rw_turns_init(rw_coordinator *coordinator);
+/* Keeps the attendee's message for later, if its tenant has had more than its share. */
+bool rw_turns_park(rw_attendee *from);
+void rw_turns_forget(rw_attendee *from);
+void rw_turns_charge(rw_tenant *tenant, rw_time start);
+
+/* queries.c */
+
+void rw_query_answer(rw_attendee *from);
+/* An rw_collect_fn, without the lock. */
+void rw_query_gauges(void *coordinator, rw_scrape *scrape);
+
+#endif

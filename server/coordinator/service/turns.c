@@ -1,0 +1,86 @@
+/* One thread serves every stream in turn, so a tenant with many streams of costly requests would
+ * keep the others' heartbeats waiting. While others have jobs, a tenant's requests get half of the
+ * time at most. */
+#include "common/base/memory.h"
+#include "server/coordinator/service/state.h"
+
+/* How far a tenant may be ahead of its share. */
+static const rw_time allowance = 50 * RW_MILLISECOND;
+/* A debt is for the present: time taken while nobody else wanted any is not held against it. */
+static const rw_time max_debt = RW_SECOND;
+
+static bool is_due(const rw_tenant *tenant) { return tenant->paid_until - allowance <= rw_now(); }
+
+void rw_turns_charge(rw_tenant *tenant, rw_time start) {
+  rw_time now = rw_now();
+  rw_time owed = RW_MAX(tenant->paid_until, start) + (2 * (now - start));
+  tenant->paid_until = RW_MIN(owed, now + max_debt);
+}
+
+bool rw_turns_park(rw_attendee *from) {
+  rw_coordinator *coordinator = from->coordinator;
+  rw_tenant *tenant = from->tenant;
+  bool alone = coordinator->job_count == rw_meter_used(tenant->meter, RW_QUOTA_JOBS);
+  if (TAILQ_EMPTY(&tenant->turns) && (alone || coordinator->stopping || is_due(tenant))) {
+    return false;
+  }
+  from->parked = true;
+  TAILQ_INSERT_TAIL(&tenant->turns, from, turns);
+  if (!coordinator->taking_turns) {
+    coordinator->taking_turns = true;
+    rw_timer_start(coordinator->node->timers, &coordinator->turn_timer, 0);
+  }
+  return true;
+}
+
+void rw_turns_forget(rw_attendee *from) {
+  if (from->parked) {
+    from->parked = false;
+    TAILQ_REMOVE(&from->tenant->turns, from, turns);
+  }
+}
+
+/* Serves what is due, and lets go of the lock in between. */
+static void take_turns(rw_coordinator *coordinator, rw_tenant *tenant) {
+  rw_time end = rw_after(allowance / 10);
+  rw_attendee *next = NULL;
+  while ((next = TAILQ_FIRST(&tenant->turns)) != NULL && is_due(tenant) && rw_now() < end) {
+    rw_time start = rw_now();
+    rw_turns_forget(next);
+    rw_attendee_handle(next);
+    if (!next->line.hung_up) {
+      rw_stream_read_on(next->stream);
+    }
+    rw_turns_charge(tenant, start);
+    pthread_mutex_unlock(&coordinator->lock);
+    pthread_mutex_lock(&coordinator->lock);
+  }
+}
+
+static void run(rw_task *task) {
+  rw_coordinator *coordinator = RW_CONTAINER(task, rw_coordinator, turn_task);
+  rw_tenant *tenant = NULL;
+  pthread_mutex_lock(&coordinator->lock);
+  TAILQ_FOREACH (tenant, &coordinator->tenants, tenants) {
+    take_turns(coordinator, tenant);
+  }
+  coordinator->taking_turns = false;
+  TAILQ_FOREACH (tenant, &coordinator->tenants, tenants) {
+    coordinator->taking_turns |= !TAILQ_EMPTY(&tenant->turns);
+  }
+  if (coordinator->taking_turns) {
+    rw_timer_start(coordinator->node->timers, &coordinator->turn_timer, rw_after(RW_MILLISECOND));
+  }
+  pthread_cond_broadcast(&coordinator->quiet);
+  pthread_mutex_unlock(&coordinator->lock);
+}
+
+static void fire(rw_timer *timer) {
+  rw_coordinator *coordinator = RW_CONTAINER(timer, rw_coordinator, turn_timer);
+  rw_pool_submit(coordinator->node->pool, RW_TASK_CALLBACK, &coordinator->turn_task);
+}
+
+void rw_turns_init(rw_coordinator *coordinator) {
+  coordinator->turn_timer.fire = fire;
+  coordinator->turn_task.run = run;
+}
