@@ -42,3 +42,13 @@ cc_library(
     ],
     deps = [":prefix"],
 )
+
+cc_library(
+    name = "libevent",
+    hdrs = glob(["include/event2/**"]),
+    linkopts = [
+        "-levent_extra",
+        "-levent_core",
+    ],
+    deps = [":prefix"],
+)

@@ -4,6 +4,7 @@ _LINKED = [
     "bin/protoc",
     "bin/protoc-gen-upb",
     "bin/protoc-gen-upb_minitable",
+    "include/event2",
     "include/grpc",
     "include/openssl",
     "include/upb",
@@ -14,7 +15,7 @@ def _prefix_repository_impl(ctx):
     prefix = ctx.os.environ.get("RANKWIRE_DEPS")
     if not prefix:
         fail("RANKWIRE_DEPS is not set: run Bazel as `./dev bazel`, or set it to the folder " +
-             "in which gRPC, upb and OpenSSL are installed")
+             "in which gRPC, upb, OpenSSL and libevent are installed")
     for path in _LINKED:
         if not ctx.path(prefix + "/" + path).exists:
             fail("RANKWIRE_DEPS is %s, which has no %s" % (prefix, path))
@@ -56,6 +57,6 @@ _gpu_repository = repository_rule(
 )
 
 def rankwire_dependencies():
-    """Declares gRPC, upb and OpenSSL from $RANKWIRE_DEPS, and the headers in $RANKWIRE_GPU_DEPS."""
+    """Declares the libraries in $RANKWIRE_DEPS, and the headers in $RANKWIRE_GPU_DEPS."""
     _prefix_repository(name = "rankwire_deps")
     _gpu_repository(name = "rankwire_gpu")

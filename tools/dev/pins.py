@@ -3,7 +3,7 @@
 # From PyPI. It installs everything else, from conda-forge.
 INSTALLER = ("py-rattler==0.30.0",)
 
-LIBRARIES = ("libgrpc==1.83.1", "libprotobuf==7.35.1", "openssl==3.6.5")
+LIBRARIES = ("libgrpc==1.83.1", "libprotobuf==7.35.1", "openssl==3.6.5", "libevent==2.1.12")
 
 # The build takes only headers from these. The tests and the examples use the libraries too.
 GPU = (
@@ -41,6 +41,9 @@ LINTERS = (
     "mypy==2.3.0",
 )
 
+# For promtool, which checks the metrics.
+PROMETHEUS = ("prometheus==2.34.0",)
+
 # From Debian, since conda-forge does not have it.
 CRITERION = "libcriterion-dev"
 
@@ -52,3 +55,6 @@ FRAMEWORKS = (
     "numpy==2.2.6",
     "cloudpickle==3.1.2",
 )
+
+# For ./dev fuzz: the compiler, and the runtimes of libFuzzer and the sanitizers.
+FUZZER = ("clang-22==22.1.0", "compiler-rt22==22.1.0")
