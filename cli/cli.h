@@ -11,6 +11,7 @@ enum { RW_EXIT_DONE = 0, RW_EXIT_FAILED = 1, RW_EXIT_USAGE = 2 };
 /* `argv[0]` is the subcommand's name, and getopt_long has not been used yet. Each returns the exit
  * status; main then reports a failed write to standard output. */
 int rw_cli_run(int argc, char **argv);
+int rw_cli_coordinator(int argc, char **argv);
 int rw_cli_status(int argc, char **argv);
 int rw_cli_call(int argc, char **argv);
 int rw_cli_certs(int argc, char **argv);

@@ -11,8 +11,8 @@ enum { RW_FLAG_COORDINATOR = 256, RW_FLAG_JOB, RW_FLAG_CERTS, RW_FLAG_INSECURE, 
 // clang-format off
 #define RW_COORDINATOR_FLAG {"coordinator", required_argument, NULL, RW_FLAG_COORDINATOR}
 /* These end a table for getopt_long. */
-#define RW_JOB_FLAGS                                 \
-  {"job", required_argument, NULL, RW_FLAG_JOB},     \
+#define RW_JOB_FLAGS {"job", required_argument, NULL, RW_FLAG_JOB}, RW_TRUST_FLAGS
+#define RW_TRUST_FLAGS                               \
   {"certs", required_argument, NULL, RW_FLAG_CERTS}, \
   {"insecure", no_argument, NULL, RW_FLAG_INSECURE}, \
   {"help", no_argument, NULL, 'h'},                  \
@@ -22,8 +22,8 @@ enum { RW_FLAG_COORDINATOR = 256, RW_FLAG_JOB, RW_FLAG_CERTS, RW_FLAG_INSECURE, 
 #define RW_COORDINATOR_HELP                                                                  \
   "  --coordinator ADDRESS  the job's coordinator (RANKWIRE_COORDINATOR, RANKWIRE_MASTER;\n" \
   "                         else the local port that `rankwire run` takes when it is free)\n"
-#define RW_JOB_HELP                                                                       \
-  "  --job NAME             the job's name (RANKWIRE_JOB)\n"                              \
+#define RW_JOB_HELP "  --job NAME             the job's name (RANKWIRE_JOB)\n" RW_TRUST_HELP
+#define RW_TRUST_HELP                                                                     \
   "  --certs DIR            a folder with ca.crt, tls.crt and tls.key (RANKWIRE_CERTS)\n" \
   "  --insecure             turn TLS off (RANKWIRE_INSECURE)\n"                           \
   "  -h, --help             show this\n"

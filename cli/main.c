@@ -12,11 +12,12 @@ static const char version[] = "rankwire 0.1.0\n";
 static const char help[] =
     "Usage: rankwire COMMAND [ARGUMENT]...\n"
     "\n"
-    "  run      start the workers of a job, and restart or replace those that fail\n"
-    "  status   show the workers of a running job\n"
-    "  call     call a function on a worker, and print the reply\n"
-    "  certs    make an authority, or a certificate\n"
-    "  doctor   check the address, the credentials, the coordinator, CUDA and NCCL\n"
+    "  run          start the workers of a job, and restart or replace those that fail\n"
+    "  status       show the workers of a running job, or list a coordinator's jobs\n"
+    "  call         call a function on a worker, and print the reply\n"
+    "  coordinator  coordinate the jobs of many tenants\n"
+    "  certs        make an authority, or a certificate\n"
+    "  doctor       check the address, the credentials, the coordinator, CUDA and NCCL\n"
     "\n"
     "  -h, --help   show this, or after a command, its own help\n"
     "  --version    show the version\n";
@@ -26,7 +27,7 @@ static const struct {
   int (*enter)(int argc, char **argv);
 } commands[] = {
     {"run", rw_cli_run},     {"status", rw_cli_status}, {"call", rw_cli_call},
-    {"certs", rw_cli_certs}, {"doctor", rw_cli_doctor},
+    {"certs", rw_cli_certs}, {"doctor", rw_cli_doctor}, {"coordinator", rw_cli_coordinator},
 };
 
 static int dispatch(int argc, char **argv) {

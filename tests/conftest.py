@@ -2,8 +2,9 @@ import itertools
 
 import pytest
 
-pytest.register_assert_rewrite("support.command")
+pytest.register_assert_rewrite("support.cluster", "support.command")
 
+from support.cluster import Cluster  # noqa: E402
 from support.command import Launch  # noqa: E402
 
 
@@ -30,3 +31,10 @@ def launch(tmp_path):
     yield start
     for job in jobs:
         job.kill()
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """An authority, whose coordinator is yet to be started."""
+    with Cluster(tmp_path) as made:
+        yield made

@@ -1,0 +1,14 @@
+/* The configuration file of `rankwire coordinator`. docs/deployment.md describes it. */
+#ifndef RW_CLI_COORDINATOR_CONFIG_H
+#define RW_CLI_COORDINATOR_CONFIG_H
+
+#include "server/coordinator/coordinator.h"
+
+enum { RW_MAX_CONFIG_SIZE = 1 << 20 };
+
+/* A pure function of `text`, which need not be terminated; none gives the defaults. `file` is for
+ * messages. On success, free `tenancy->tenants`. */
+RW_MUST_USE rw_status rw_config_parse(const char *file, const char *text, size_t size,
+                                      rw_tenancy *tenancy, rw_error *error);
+
+#endif
