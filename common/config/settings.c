@@ -212,6 +212,14 @@ static rw_status resolve_times(const rw_options *options, rw_settings *settings,
   return resolve_heartbeat(options->heartbeat_timeout, &settings->heartbeat_timeout, error);
 }
 
+static rw_status resolve_telemetry(const rw_options *options, rw_settings *settings,
+                                   rw_error *error) {
+  RW_TRY(rw_value_endpoint(SETTING(options, metrics, "RANKWIRE_METRICS"), RW_PORT_REQUIRED,
+                           &settings->metrics, error));
+  return rw_value_copy(SETTING(options, audit_log, "RANKWIRE_AUDIT_LOG"), settings->audit_log,
+                       sizeof settings->audit_log, error);
+}
+
 rw_status rw_settings_resolve(const rw_options *options, rw_settings *settings, rw_error *error) {
   rw_options given = RW_OPTIONS_INIT;
   RW_TRY(rw_options_complete(options, &given, error));
@@ -222,6 +230,7 @@ rw_status rw_settings_resolve(const rw_options *options, rw_settings *settings, 
   RW_TRY(resolve_sizes(&given, settings, error));
   RW_TRY(resolve_times(&given, settings, error));
   RW_TRY(resolve_coordination(&given, settings, error));
+  RW_TRY(resolve_telemetry(&given, settings, error));
   /* Last, so that a failure leaves no secret behind. */
   return resolve_trust(&given, settings, error);
 }

@@ -42,6 +42,9 @@ typedef struct rw_settings {
 
   rw_time stall_timeout; /* 0: not set */
   char progress_name[RW_MAX_NAME + 1];
+
+  rw_endpoint metrics;
+  char audit_log[PATH_MAX];
 } rw_settings;
 
 typedef enum rw_discovery {

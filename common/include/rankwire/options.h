@@ -62,6 +62,10 @@ typedef struct rw_options {
   /* RANKWIRE_JOIN_RUNNING: be let into a job that is already running, at its next regroup. A worker
    * that has the name of a lost one is, even without this. */
   bool join_running;
+
+  /* For operators. Both are off by default, and a standalone client ignores them. */
+  const char *metrics;   /* RANKWIRE_METRICS: "host:port"; the local rank is added to the port */
+  const char *audit_log; /* RANKWIRE_AUDIT_LOG: a file to append JSON lines to */
 } rw_options;
 
 #define RW_OPTIONS_INIT \
