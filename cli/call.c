@@ -150,7 +150,12 @@ static rw_status call_worker(const call_arguments *arguments, const rw_job_view 
   RW_TRY(
       make_request(arguments->payload, view->node->settings.max_client_payload, &request, error));
   rw_client *client = NULL;
-  rw_status status = create_client(arguments->options, &row, &client, error);
+  /* A certificate for all of a tenant's jobs does not say which one the worker is to be of. */
+  char job[RW_MAX_NAME + 1];
+  rw_job_view_text(job, rankwire_v1_JobStatus_job(view->status));
+  rw_options options = arguments->options;
+  options.job = job;
+  rw_status status = create_client(options, &row, &client, error);
   if (status == RW_OK) {
     status = rw_client_call(client, rw_to_name(row.name), arguments->function, request,
                             arguments->timeout, reply, error);

@@ -54,3 +54,19 @@ bool rw_cli_parse_integer(const char *text, long min, long max, long *value) {
   *value = strtol(text, &end, 10);
   return errno == 0 && end != text && *end == '\0' && *value >= min && *value <= max;
 }
+
+/* Cleaned text is UTF-8 without control characters, which leaves two characters to escape. */
+void rw_cli_print_json_text(const char *key, const char *cleaned) {
+  if (cleaned[0] == '\0') {
+    printf("\"%s\": null, ", key);
+    return;
+  }
+  printf("\"%s\": \"", key);
+  for (const char *at = cleaned; *at != '\0'; at++) {
+    if (*at == '"' || *at == '\\') {
+      putchar('\\');
+    }
+    putchar(*at);
+  }
+  printf("\", ");
+}

@@ -14,6 +14,7 @@ int rw_cli_run(int argc, char **argv);
 int rw_cli_coordinator(int argc, char **argv);
 int rw_cli_status(int argc, char **argv);
 int rw_cli_call(int argc, char **argv);
+int rw_cli_remove(int argc, char **argv);
 int rw_cli_certs(int argc, char **argv);
 int rw_cli_doctor(int argc, char **argv);
 
@@ -32,6 +33,9 @@ int rw_cli_bad_option(const char *command, int option, char **argv);
 
 /* Writes `text` to standard output, and returns RW_EXIT_DONE. */
 int rw_cli_help(const char *text);
+
+/* Prints `"key": "text", `, with null for empty text. It must have been through rw_text_clean. */
+void rw_cli_print_json_text(const char *key, const char *cleaned);
 
 /* False unless `text` is a whole decimal number from `min` to `max`. */
 bool rw_cli_parse_integer(const char *text, long min, long max, long *value);

@@ -43,17 +43,39 @@ rw_status rw_job_view_open(rw_job_view *view, const rw_options *options, rw_role
   return status;
 }
 
+static rw_status fetch(const rw_job_view *view, upb_Arena *arena, const rankwire_v1_JobStatus **job,
+                       const rankwire_v1_JobList **list, rw_error *error) {
+  rw_inquiry about = {view->node, &view->coordinator, view->tenant};
+  if (view->listing != RW_LIST_ALWAYS) {
+    rw_status status = rw_status_fetch(&about, arena, job, error);
+    bool named = view->node->settings.job[0] != '\0';
+    bool not_one = status == RW_INVALID_ARGUMENT || (status == RW_NOT_FOUND && !named);
+    if (!not_one || view->listing == RW_LIST_NEVER) {
+      return status;
+    }
+  }
+  return rw_status_list(&about, arena, list, error);
+}
+
 rw_status rw_job_view_refresh(rw_job_view *view, rw_error *error) {
   upb_Arena *arena = upb_Arena_New();
-  rw_status status = rw_status_fetch(view->node, &view->coordinator, arena, &view->status, error);
+  const rankwire_v1_JobStatus *job = NULL;
+  const rankwire_v1_JobList *list = NULL;
+  rw_status status = fetch(view, arena, &job, &list, error);
   if (status != RW_OK) {
     upb_Arena_Free(arena);
     return status;
   }
   upb_Arena_Free(view->arena);
   view->arena = arena;
-  view->workers = rankwire_v1_JobStatus_workers(view->status, &view->worker_count);
-  view->candidates = rankwire_v1_JobStatus_candidates(view->status, &view->candidate_count);
+  view->status = job;
+  view->worker_count = view->candidate_count = view->job_count = 0;
+  if (job != NULL) {
+    view->workers = rankwire_v1_JobStatus_workers(job, &view->worker_count);
+    view->candidates = rankwire_v1_JobStatus_candidates(job, &view->candidate_count);
+  } else {
+    view->jobs = rankwire_v1_JobList_jobs(list, &view->job_count);
+  }
   return RW_OK;
 }
 
@@ -110,23 +132,33 @@ void rw_job_view_count(const rw_job_view *view, size_t counts[RW_LOST + 1]) {
   }
 }
 
+rw_text_line rw_job_view_states(const size_t counts[RW_LOST + 1]) {
+  rw_text_line line = {""};
+  for (size_t state = 0, used = 0; state <= RW_LOST; state++) {
+    if (counts[state] > 0) {
+      used += (size_t)snprintf(line.text + used, sizeof line.text - used, "%s%zu %s",
+                               used == 0 ? "" : ", ", counts[state],
+                               rw_worker_state_name((rw_worker_state)state));
+    }
+  }
+  return line;
+}
+
 rw_text_line rw_job_view_summary(const rw_job_view *view) {
+  rw_text_line line;
+  if (view->status == NULL) {
+    (void)snprintf(line.text, sizeof line.text, "%zu job%s", view->job_count,
+                   view->job_count == 1 ? "" : "s");
+    return line;
+  }
   char job[RW_MAX_NAME + 1];
   size_t counts[RW_LOST + 1];
   rw_job_view_text(job, rankwire_v1_JobStatus_job(view->status));
   rw_job_view_count(view, counts);
   /* A name and a few numbers always fit. */
-  rw_text_line line;
-  size_t used = (size_t)snprintf(line.text, sizeof line.text, "job \"%s\", generation %" PRIu64,
-                                 job, rankwire_v1_JobStatus_generation(view->status));
-  const char *separator = ":";
-  for (size_t state = 0; state < RW_COUNT(counts); state++) {
-    if (counts[state] > 0) {
-      used += (size_t)snprintf(line.text + used, sizeof line.text - used, "%s %zu %s", separator,
-                               counts[state], rw_worker_state_name((rw_worker_state)state));
-      separator = ",";
-    }
-  }
+  size_t used = (size_t)snprintf(
+      line.text, sizeof line.text, "job \"%s\", generation %" PRIu64 ": %.200s", job,
+      rankwire_v1_JobStatus_generation(view->status), rw_job_view_states(counts).text);
   if (view->candidate_count > 0) {
     (void)snprintf(line.text + used, sizeof line.text - used, "; %zu waiting",
                    view->candidate_count);

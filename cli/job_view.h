@@ -1,19 +1,31 @@
-/* A running job as seen from outside: what its coordinator says about it. */
+/* A running job, or a list of jobs, as seen from outside: what the coordinator says. */
 #ifndef RW_CLI_JOB_VIEW_H
 #define RW_CLI_JOB_VIEW_H
 
 #include "client/status.h"
 #include "common/base/text.h"
 
+typedef enum rw_job_listing {
+  RW_LIST_NEVER,
+  RW_LIST_UNLESS_ONE, /* but a job that is named and missing is an error */
+  RW_LIST_ALWAYS,
+} rw_job_listing;
+
 typedef struct rw_job_view {
+  /* The caller may set these two before it opens the view. */
+  const char *tenant;
+  rw_job_listing listing;
+
   rw_node *node;
   rw_endpoint coordinator;
   upb_Arena *arena;
-  const rankwire_v1_JobStatus *status;
+  const rankwire_v1_JobStatus *status; /* NULL if it is a list */
   const rankwire_v1_WorkerStatus *const *workers;
   size_t worker_count;
   const rankwire_v1_WorkerStatus *const *candidates; /* they wait to be let in by a regroup */
   size_t candidate_count;
+  const rankwire_v1_JobSummary *const *jobs;
+  size_t job_count;
 } rw_job_view;
 
 /* The coordinator that `options` or the variables name. If they name none, `*given` is left alone
@@ -21,7 +33,7 @@ typedef struct rw_job_view {
 RW_MUST_USE rw_status rw_job_view_find(const rw_options *options, rw_endpoint *endpoint,
                                        bool *given, rw_error *error);
 
-/* Asks that coordinator. `view` must be zeroed, and closed even if this fails. */
+/* Asks that coordinator. `view` must be otherwise zeroed, and closed even if this fails. */
 RW_MUST_USE rw_status rw_job_view_open(rw_job_view *view, const rw_options *options, rw_role role,
                                        rw_error *error);
 /* Asks again. If that fails, the view stays as it was. */
@@ -45,7 +57,10 @@ rw_job_row rw_job_view_row(const rw_job_view *view, size_t index);
 /* How many workers are in each state. */
 void rw_job_view_count(const rw_job_view *view, size_t counts[RW_LOST + 1]);
 
-/* `job "train", generation 1: 7 RUNNING, 1 LOST; 1 waiting` */
+/* `7 RUNNING, 1 LOST` */
+rw_text_line rw_job_view_states(const size_t counts[RW_LOST + 1]);
+
+/* `job "train", generation 1: 7 RUNNING, 1 LOST; 1 waiting`, or `3 jobs` */
 rw_text_line rw_job_view_summary(const rw_job_view *view);
 
 /* Copies a string from the coordinator, cleaned by rw_text_clean. */

@@ -16,6 +16,7 @@ static const char help[] =
     "  status       show the workers of a running job, or list a coordinator's jobs\n"
     "  call         call a function on a worker, and print the reply\n"
     "  coordinator  coordinate the jobs of many tenants\n"
+    "  remove       remove a job from its coordinator\n"
     "  certs        make an authority, or a certificate\n"
     "  doctor       check the address, the credentials, the coordinator, CUDA and NCCL\n"
     "\n"
@@ -27,7 +28,7 @@ static const struct {
   int (*enter)(int argc, char **argv);
 } commands[] = {
     {"run", rw_cli_run},     {"status", rw_cli_status}, {"call", rw_cli_call},
-    {"certs", rw_cli_certs}, {"doctor", rw_cli_doctor}, {"coordinator", rw_cli_coordinator},
+    {"certs", rw_cli_certs}, {"doctor", rw_cli_doctor}, {"coordinator", rw_cli_coordinator}, {"remove", rw_cli_remove},
 };
 
 static int dispatch(int argc, char **argv) {

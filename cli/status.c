@@ -1,4 +1,4 @@
-/* `rankwire status`: the worker table, for people or as JSON, once or live. */
+/* `rankwire status`: the worker table or the list of jobs, for people or as JSON, once or live. */
 #include <errno.h>
 #include <inttypes.h>
 #include <poll.h>
@@ -10,13 +10,16 @@
 
 #include "cli/cli.h"
 #include "cli/flags.h"
-#include "cli/job_view.h"
+#include "cli/job_list.h"
 #include "common/base/memory.h"
+#include "common/config/scope.h"
 
 static const char help[] =
     "Usage: rankwire status [OPTION]...\n"
-    "Shows the workers of a running job.\n"
+    "Shows the workers of a running job. Where several jobs match, or none, it lists the jobs.\n"
     "\n"
+    "  --list                 list the jobs, even if there is just one\n"
+    "  --tenant NAME          only this tenant's, for an admin\n"
     "  --watch                show them twice a second, until Ctrl-C or the job's end\n"
     "  --json                 print a JSON object, on one line\n" RW_COORDINATOR_HELP RW_JOB_HELP;
 
@@ -52,6 +55,9 @@ static void print_row(const rw_job_row *row, int name_width, int address_width) 
 /* `room`, at least 1, is how many lines may follow the heading. Returns the lines printed in all.
  */
 static size_t print_table(const rw_job_view *view, size_t room) {
+  if (view->status == NULL) {
+    return HEADING_LINES + rw_job_list_print(view, room);
+  }
   size_t rows = view->worker_count + view->candidate_count;
   size_t shown = rows <= room ? rows : room - 1;
   int name_width = (int)strlen("NAME");
@@ -74,37 +80,21 @@ static size_t print_table(const rw_job_view *view, size_t room) {
   return HEADING_LINES + RW_MIN(rows, room);
 }
 
-/* Cleaned text is UTF-8 without control characters, which leaves two characters to escape. */
-static void print_json_text(const char *key, const char *cleaned) {
-  if (cleaned[0] == '\0') {
-    printf("\"%s\": null, ", key);
-    return;
-  }
-  printf("\"%s\": \"", key);
-  for (const char *at = cleaned; *at != '\0'; at++) {
-    if (*at == '"' || *at == '\\') {
-      putchar('\\');
-    }
-    putchar(*at);
-  }
-  printf("\", ");
-}
-
 static void print_json_row(const rw_job_row *row) {
   if (row->rank == RW_NO_RANK) {
     printf("{\"rank\": null, ");
   } else {
     printf("{\"rank\": %d, ", row->rank);
   }
-  print_json_text("name", row->name);
-  print_json_text("ip", row->address.ip);
+  rw_cli_print_json_text("name", row->name);
+  rw_cli_print_json_text("ip", row->address.ip);
   if (row->address.port == 0) {
     printf("\"port\": null, ");
   } else {
     printf("\"port\": %d, ", row->address.port);
   }
-  print_json_text("state", rw_worker_state_name(row->state));
-  print_json_text("cause", row->cause);
+  rw_cli_print_json_text("state", rw_worker_state_name(row->state));
+  rw_cli_print_json_text("cause", row->cause);
   printf("\"heartbeat_age\": %s, \"progress\": %s}", or_else(row->heartbeat_age, "null"),
          or_else(row->progress, "null"));
 }
@@ -120,12 +110,16 @@ static void print_json_rows(const rw_job_view *view, const char *key, size_t fir
 }
 
 static void print_json(const rw_job_view *view) {
+  if (view->status == NULL) {
+    rw_job_list_print_json(view);
+    return;
+  }
   char text[RW_MAX_NAME + 1];
   putchar('{');
   rw_job_view_text(text, rankwire_v1_JobStatus_tenant(view->status));
-  print_json_text("tenant", text);
+  rw_cli_print_json_text("tenant", text);
   rw_job_view_text(text, rankwire_v1_JobStatus_job(view->status));
-  print_json_text("job", text);
+  rw_cli_print_json_text("job", text);
   printf("\"generation\": %" PRIu64, rankwire_v1_JobStatus_generation(view->status));
   print_json_rows(view, "workers", 0, view->worker_count);
   print_json_rows(view, "candidates", view->worker_count, view->candidate_count);
@@ -182,10 +176,10 @@ static rw_status watch(rw_job_view *view, bool json, rw_error *error) {
       return RW_OK;
     }
   }
-  if (status != RW_UNAVAILABLE) {
+  if (status != RW_UNAVAILABLE && status != RW_NOT_FOUND) {
     return status;
   }
-  rw_cli_say("the job at %s is gone", rw_endpoint_format(&view->coordinator).text);
+  rw_cli_say("the %s at %s is gone", view->status == NULL ? "coordinator" : "job", rw_endpoint_format(&view->coordinator).text);
   return RW_OK;
 }
 
@@ -202,12 +196,15 @@ static rw_status show(rw_job_view *view, bool json, bool live, rw_error *error) 
 }
 
 int rw_cli_status(int argc, char **argv) {
-  enum { FLAG_JSON = RW_FLAG_OWN, FLAG_WATCH };
+  enum { FLAG_JSON = RW_FLAG_OWN, FLAG_WATCH, FLAG_LIST, FLAG_TENANT };
   static const struct option flags[] = {{"json", no_argument, NULL, FLAG_JSON},
                                         {"watch", no_argument, NULL, FLAG_WATCH},
+{"list", no_argument, NULL, FLAG_LIST},
+{"tenant", required_argument, NULL, FLAG_TENANT},
                                         RW_COORDINATOR_FLAG,
                                         RW_JOB_FLAGS};
   rw_options options = RW_OPTIONS_INIT;
+  rw_job_view view = {.listing = RW_LIST_UNLESS_ONE};
   bool json = false;
   bool live = false;
   for (int flag = 0; (flag = getopt_long(argc, argv, ":h", flags, NULL)) != -1;) {
@@ -218,6 +215,10 @@ int rw_cli_status(int argc, char **argv) {
       json = true;
     } else if (flag == FLAG_WATCH) {
       live = true;
+    } else if (flag == FLAG_LIST) {
+      view.listing = RW_LIST_ALWAYS;
+    } else if (flag == FLAG_TENANT) {
+      view.tenant = optarg;
     } else if (!rw_flags_take(flag, &options)) {
       return rw_cli_bad_option("status", flag, argv);
     }
@@ -225,9 +226,11 @@ int rw_cli_status(int argc, char **argv) {
   if (optind < argc) {
     return rw_cli_usage("status", "unexpected argument \"%s\"", argv[optind]);
   }
-
-  rw_job_view view = {0};
   rw_error error;
+  if (view.tenant != NULL && rw_scope_check("tenant", view.tenant, &error) != RW_OK) {
+    return rw_cli_usage("status", "%s", error.message);
+  }
+
   rw_status status = rw_job_view_open(&view, &options, RW_ROLE_OBSERVER, &error);
   if (status == RW_OK) {
     status = show(&view, json, live, &error);

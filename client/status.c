@@ -6,27 +6,28 @@
 #include "common/rpc/slices.h"
 #include "common/rpc/stream.h"
 
-typedef struct inquiry {
+typedef struct exchange {
   pthread_mutex_t lock;
   pthread_cond_t done;
   upb_Arena *arena;
-  const rankwire_v1_JobStatus *status;
+  upb_StringView reply;
+  bool answered;
   bool closed;
   rw_status code;
   char details[RW_ERROR_SIZE];
-} inquiry;
+} exchange;
 
 static bool on_received(void *context, const grpc_byte_buffer *message) {
-  inquiry *asked = context;
-  if (message != NULL && asked->status == NULL) {
-    upb_StringView bytes = rw_slices_flatten(message, asked->arena);
-    asked->status = rankwire_v1_JobStatus_parse(bytes.data, bytes.size, asked->arena);
+  exchange *asked = context;
+  if (message != NULL && !asked->answered) {
+    asked->reply = rw_slices_flatten(message, asked->arena);
+    asked->answered = true;
   }
   return true;
 }
 
 static void on_closed(void *context, rw_status code, const char *details) {
-  inquiry *asked = context;
+  exchange *asked = context;
   pthread_mutex_lock(&asked->lock);
   asked->closed = true;
   asked->code = code;
@@ -35,25 +36,26 @@ static void on_closed(void *context, rw_status code, const char *details) {
   pthread_mutex_unlock(&asked->lock);
 }
 
-static rw_buffer *encode_request(const rw_node *node) {
-  const rw_identity *self = rw_credentials_self(node->credentials);
+static rw_buffer *encode_request(const rw_inquiry *about) {
   upb_Arena *arena = rw_arena_create();
   rankwire_v1_StatusRequest *request = rankwire_v1_StatusRequest_new(arena);
   /* Only a job that the user named: a certificate for many jobs may read whichever is there. */
-  rankwire_v1_StatusRequest_set_job(request, rw_view(node->settings.job[0] ? self->job : ""));
+  rankwire_v1_StatusRequest_set_job(request, rw_view(about->node->settings.job));
+  rankwire_v1_StatusRequest_set_tenant(request, rw_view(about->tenant ? about->tenant : ""));
   return rw_message_encode(request, &rankwire__v1__StatusRequest_msg_init, arena);
 }
 
-rw_status rw_status_fetch(rw_node *node, const rw_endpoint *coordinator, upb_Arena *arena,
-                          const rankwire_v1_JobStatus **status, rw_error *error) {
+static rw_status ask(const rw_inquiry *about, const char *path, upb_Arena *arena,
+                     upb_StringView *reply, rw_error *error) {
+  rw_node *node = about->node;
   static const rw_stream_events events = {.received = on_received, .closed = on_closed};
   rw_address address;
-  RW_TRY(rw_endpoint_resolve(coordinator, &address, error));
-  inquiry asked = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, .arena = arena};
-  rw_dial dial = {.address = &address, RW_EXPECT_COORDINATOR, RW_PATH_GET_STATUS, .brief = true};
+  RW_TRY(rw_endpoint_resolve(about->coordinator, &address, error));
+  exchange asked = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, .arena = arena};
+  rw_dial dial = {.address = &address, RW_EXPECT_COORDINATOR, path, .brief = true};
   rw_stream *stream = rw_stream_dial(node, &dial);
   rw_stream_start(stream, &events, &asked);
-  rw_buffer *request = encode_request(node);
+  rw_buffer *request = encode_request(about);
   rw_stream_send(stream, request);
   rw_buffer_unref(request);
   rw_stream_finish(stream, NULL);
@@ -69,13 +71,17 @@ rw_status rw_status_fetch(rw_node *node, const rw_endpoint *coordinator, upb_Are
   pthread_mutex_unlock(&asked.lock);
   rw_stream_release(stream);
 
-  rw_address_text where = rw_endpoint_format(coordinator);
+  rw_address_text where = rw_endpoint_format(about->coordinator);
   rw_error failure;
-  if (asked.code == RW_OK && asked.status != NULL) {
-    *status = asked.status;
+  if (asked.code == RW_OK && asked.answered) {
+    *reply = asked.reply;
     return RW_OK;
   }
-  if (rw_stream_was_refused(asked.code)) {
+  if (asked.code == RW_NOT_FOUND) {
+    return rw_fail(error, asked.code, "the coordinator at %s answers, but %s", where.text,
+                   asked.details);
+  }
+  if (rw_stream_was_refused(asked.code) || asked.code == RW_RESOURCE_EXHAUSTED) {
     return rw_fail(error, asked.code, "the coordinator at %s refused us: %s", where.text,
                    asked.details);
   }
@@ -87,4 +93,35 @@ rw_status rw_status_fetch(rw_node *node, const rw_endpoint *coordinator, upb_Are
       "no coordinator answers at %s (%s): check that the job is running, and its address",
       where.text,
       asked.code == RW_CANCELLED ? "timed out" : rw_stream_failure_cause(asked.details));
+}
+
+static rw_status check_parsed(const rw_inquiry *about, const void *parsed, rw_error *error) {
+  return parsed != NULL ? RW_OK
+                        : rw_fail(error, RW_UNAVAILABLE,
+                                  "the answer from %s is no coordinator's: check the address",
+                                  rw_endpoint_format(about->coordinator).text);
+}
+
+rw_status rw_status_fetch(const rw_inquiry *about, upb_Arena *arena,
+                          const rankwire_v1_JobStatus **status, rw_error *error) {
+  upb_StringView reply = {0};
+  RW_TRY(ask(about, RW_PATH_GET_STATUS, arena, &reply, error));
+  *status = rankwire_v1_JobStatus_parse(reply.data, reply.size, arena);
+  return check_parsed(about, *status, error);
+}
+
+rw_status rw_status_list(const rw_inquiry *about, upb_Arena *arena,
+                         const rankwire_v1_JobList **list, rw_error *error) {
+  upb_StringView reply = {0};
+  RW_TRY(ask(about, RW_PATH_LIST_JOBS, arena, &reply, error));
+  *list = rankwire_v1_JobList_parse(reply.data, reply.size, arena);
+  return check_parsed(about, *list, error);
+}
+
+rw_status rw_status_remove(const rw_inquiry *about, rw_error *error) {
+  upb_Arena *arena = rw_arena_create();
+  upb_StringView reply = {0};
+  rw_status status = ask(about, RW_PATH_REMOVE_JOB, arena, &reply, error);
+  upb_Arena_Free(arena);
+  return status;
 }

@@ -1,14 +1,25 @@
-/* Asking a coordinator about its job, from outside. */
+/* Asking a coordinator about its jobs, from outside. */
 #ifndef RW_CLIENT_STATUS_H
 #define RW_CLIENT_STATUS_H
 
 #include "common/rpc/node.h"
 #include "proto/coordinator.upb.h"
 
-/* Blocks, for the connect timeout at most; RW_UNAVAILABLE at once if nothing listens. `*status`
- * lives in `arena`. */
-RW_MUST_USE rw_status rw_status_fetch(rw_node *node, const rw_endpoint *coordinator,
-                                      upb_Arena *arena, const rankwire_v1_JobStatus **status,
-                                      rw_error *error);
+/* The job that it is about is the one in the node's settings, or else any. */
+typedef struct rw_inquiry {
+  rw_node *node;
+  const rw_endpoint *coordinator;
+  const char *tenant; /* NULL for any */
+} rw_inquiry;
+
+/* These block, for the connect timeout at most; RW_UNAVAILABLE at once if nothing listens. Their
+ * results live in `arena`. */
+
+/* RW_NOT_FOUND if no job matches, and RW_INVALID_ARGUMENT if several do. */
+RW_MUST_USE rw_status rw_status_fetch(const rw_inquiry *about, upb_Arena *arena,
+                                      const rankwire_v1_JobStatus **status, rw_error *error);
+RW_MUST_USE rw_status rw_status_list(const rw_inquiry *about, upb_Arena *arena,
+                                     const rankwire_v1_JobList **list, rw_error *error);
+RW_MUST_USE rw_status rw_status_remove(const rw_inquiry *about, rw_error *error);
 
 #endif

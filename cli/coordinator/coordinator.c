@@ -98,8 +98,7 @@ int rw_cli_coordinator(int argc, char **argv) {
   rw_options options = RW_OPTIONS_INIT;
   const char *listen = NULL;
   const char *config = NULL;
-  const char *metrics = NULL;
-  const char **values[] = {&listen, &config, &metrics, &metrics};
+  const char **values[] = {&listen, &config, &options.metrics, &options.audit_log};
   for (int flag, index = 0; (flag = getopt_long(argc, argv, ":h", flags, &index)) != -1;) {
     if (flag < RW_FLAG_COORDINATOR) {
       return flag == 'h' ? rw_cli_help(help) : rw_cli_bad_option("coordinator", flag, argv);

@@ -1,12 +1,32 @@
 /* Whether the coordinator answers, and if not, at which step it fails. */
 #include <errno.h>
-#include <openssl/ssl.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "cli/doctor/checkup.h"
-#include "cli/doctor/probe.h"
 #include "cli/job_view.h"
 #include "common/net/host.h"
+
+/* How long the other side has for each step. */
+enum { PROBE_SECONDS = 3 };
+
+/* Returns 0 if something accepts a connection, or else an errno, which gRPC keeps to itself. */
+static int probe_tcp(const rw_address *address) {
+  struct sockaddr_storage storage;
+  socklen_t size = rw_address_to_socket(address, &storage);
+  int connection = socket(storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  if (connection < 0) {
+    return errno;
+  }
+  struct timeval limit = {.tv_sec = PROBE_SECONDS};
+  int cause = 0;
+  if (setsockopt(connection, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit) != 0 ||
+      connect(connection, (struct sockaddr *)&storage, size) != 0) {
+    cause = errno == EINPROGRESS ? ETIMEDOUT : errno;
+  }
+  close(connection);
+  return cause;
+}
 
 /* What is at the default port may be somebody else's, and `rankwire run` then takes another. */
 static rw_verdict fault(const rw_checkup *checkup) {
@@ -51,7 +71,7 @@ static void report_unconnected(rw_checkup *checkup, const char *where, int cause
     rw_report(checkup, RW_PROBLEM,
               "connecting to %s timed out after %d s: check the address, that the host is up, and "
               "that no firewall drops the port",
-              where, RW_PROBE_SECONDS);
+              where, PROBE_SECONDS);
   } else if (cause != ECONNREFUSED) {
     rw_report(
         checkup, RW_PROBLEM,
@@ -60,39 +80,6 @@ static void report_unconnected(rw_checkup *checkup, const char *where, int cause
   } else if (!report_as_host(checkup, where)) {
     rw_report(checkup, RW_PROBLEM,
               "the connection to %s was refused: start the job, or check the host and the port",
-              where);
-  }
-}
-
-static const char *rejection_remedy(int alert) {
-  switch (alert) {
-    case SSL_AD_UNKNOWN_CA:
-      return "add our authority to its ca.crt, or get a certificate from one that it trusts";
-    case SSL_AD_CERTIFICATE_EXPIRED:
-    case SSL_AD_BAD_CERTIFICATE:
-      return "compare the two hosts' clocks, and renew the certificate";
-    default:
-      return "check that it is the coordinator, that its ca.crt holds our authority, and that the "
-             "two hosts' clocks agree";
-  }
-}
-
-/* For a server that took the connection and dropped it. */
-static void report_dropped(rw_checkup *checkup, const char *where) {
-  rw_handshake found = rw_probe_tls(&checkup->coordinator_address, &checkup->settings);
-  if (checkup->settings.insecure && found.speaks_tls) {
-    rw_report(checkup, fault(checkup),
-              "the server at %s speaks TLS, which is off here: drop RANKWIRE_INSECURE and "
-              "--insecure",
-              where);
-  } else if (found.rejected) {
-    rw_report(checkup, fault(checkup), "the server at %s rejects our certificate (%s): %s", where,
-              found.alert != 0 ? SSL_alert_desc_string_long(found.alert) : "it gives no reason",
-              rejection_remedy(found.alert));
-  } else {
-    rw_report(checkup, fault(checkup),
-              "the server at %s does not answer as a coordinator does: check the address, and set "
-              "RANKWIRE_INSECURE for every process of a job or for none",
               where);
   }
 }
@@ -111,13 +98,16 @@ static void ask(rw_checkup *checkup, const char *where) {
   rw_options options = checkup->options;
   rw_address_text resolved = rw_address_format(&checkup->coordinator_address);
   options.coordinator = resolved.text;
-  options.connect_timeout = RW_PROBE_SECONDS;
-  rw_job_view view = {0};
+  options.connect_timeout = PROBE_SECONDS;
+  rw_job_view view = {.listing = RW_LIST_UNLESS_ONE};
   rw_error error;
-  rw_time deadline = rw_after(RW_PROBE_SECONDS * RW_SECOND);
+  rw_time deadline = rw_after(PROBE_SECONDS * RW_SECOND);
   rw_status status = rw_job_view_open(&view, &options, RW_ROLE_WORKER, &error);
   if (status == RW_OK) {
     report_job(checkup, where, &view);
+  } else if (status == RW_NOT_FOUND) {
+    rw_report(checkup, RW_FINE, "%s answers: job \"%s\" has not started", where,
+              view.node->settings.job);
   } else if (status == RW_UNIMPLEMENTED) {
     rw_report(checkup, fault(checkup),
               "the server at %s speaks gRPC, but is no coordinator: give the address that "
@@ -129,9 +119,12 @@ static void ask(rw_checkup *checkup, const char *where) {
     rw_report(checkup, fault(checkup),
               "the server at %s takes connections, but was silent for %d s: check that it is the "
               "coordinator, and that its process is not stopped",
-              where, RW_PROBE_SECONDS);
+              where, PROBE_SECONDS);
   } else {
-    report_dropped(checkup, where);
+    rw_report(checkup, fault(checkup),
+              "the server at %s does not answer as a coordinator does: check the address, and set "
+              "RANKWIRE_INSECURE for every process of a job or for none",
+              where);
   }
   rw_job_view_close(&view);
 }
@@ -145,7 +138,7 @@ void rw_check_coordinator(rw_checkup *checkup) {
               "no address is set: to check a job elsewhere, give --coordinator or RANKWIRE_MASTER");
   }
   rw_address_text where = rw_endpoint_format(&checkup->coordinator);
-  int cause = rw_probe_tcp(&checkup->coordinator_address);
+  int cause = probe_tcp(&checkup->coordinator_address);
   if (cause != 0) {
     report_unconnected(checkup, where.text, cause);
   } else if (checkup->has_credentials) {

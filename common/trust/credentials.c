@@ -20,6 +20,7 @@ struct rw_credentials {
   bool insecure;
   rw_folder *folder;    /* or NULL */
   rw_path *secret_file; /* or NULL */
+  rw_bundle bundle;     /* made from the secret, or empty */
   grpc_server_credentials *server;
   grpc_channel_credentials *channels[RW_EXPECT_COORDINATOR + 1];
 };
@@ -106,12 +107,13 @@ static rw_status load_secret(const rw_settings *settings, rw_credentials *creden
   time_t decade = 3653 * RW_DAY_SECONDS;
   rw_certificate_request request = {
       .identity = credentials->self, .start = now - decade, .end = now + decade};
-  rw_bundle bundle;
-  rw_status status = rw_authority_issue(authority, &request, &bundle, error);
+  /* An observer that names no job asks about all of them. */
+  if (request.identity.role == RW_ROLE_OBSERVER && settings->job[0] == '\0') {
+    request.identity.job[0] = '\0';
+  }
+  rw_status status = rw_authority_issue(authority, &request, &credentials->bundle, error);
   rw_authority_destroy(authority);
-  status = status == RW_OK ? use_bundle(credentials, &bundle, error) : status;
-  rw_bundle_release(&bundle);
-  return status;
+  return status == RW_OK ? use_bundle(credentials, &credentials->bundle, error) : status;
 }
 
 static void load_insecure(rw_credentials *credentials) {
@@ -163,6 +165,7 @@ void rw_credentials_destroy(rw_credentials *credentials) {
   for (size_t i = 0; i < RW_COUNT(credentials->channels); i++) {
     grpc_channel_credentials_release(credentials->channels[i]);
   }
+  rw_bundle_release(&credentials->bundle);
   free(credentials->folder);
   free(credentials->secret_file);
   free(credentials);
@@ -217,8 +220,8 @@ bool rw_credentials_explain(const rw_credentials *credentials, const char *addre
   rw_dialer dialer = {
       .self = &credentials->self,
       .folder = credentials->folder,
+      .bundle = credentials->bundle.key == NULL ? NULL : &credentials->bundle,
       .secret_file = credentials->secret_file == NULL ? NULL : credentials->secret_file->text,
   };
-  return !credentials->insecure && details != NULL &&
-         rw_refusal_explain(dialer, address, details, error);
+  return details != NULL && rw_refusal_explain(dialer, address, details, error);
 }

@@ -1,0 +1,58 @@
+/* `rankwire remove`: an admin ends a job. */
+#include "cli/cli.h"
+#include "cli/flags.h"
+#include "cli/job_view.h"
+#include "common/config/scope.h"
+
+static const char help[] =
+    "Usage: rankwire remove --job NAME [OPTION]...\n"
+    "Removes a job from its coordinator. Its workers cancel their waits and calls. It takes an\n"
+    "admin's certificate, or the secret.\n"
+    "\n"
+    "  --job NAME             the job to remove\n"
+    "  --tenant NAME          its tenant; else \"default\"\n" RW_COORDINATOR_HELP RW_TRUST_HELP;
+
+static rw_status remove_job(const rw_options *options, const char *tenant, rw_error *error) {
+  rw_endpoint coordinator;
+  bool given = false;
+  RW_TRY(rw_job_view_find(options, &coordinator, &given, error));
+  rw_node *node = NULL;
+  RW_TRY(rw_node_create(options, RW_ROLE_ADMIN, &node, error));
+  rw_status status = rw_status_remove(&(rw_inquiry){node, &coordinator, tenant}, error);
+  rw_node_destroy(node);
+  return status;
+}
+
+int rw_cli_remove(int argc, char **argv) {
+  static const struct option flags[] = {
+      {"tenant", required_argument, NULL, RW_FLAG_OWN}, RW_COORDINATOR_FLAG, RW_JOB_FLAGS};
+  rw_options options = RW_OPTIONS_INIT;
+  const char *tenant = RW_DEFAULT_SCOPE;
+  for (int flag = 0; (flag = getopt_long(argc, argv, ":h", flags, NULL)) != -1;) {
+    if (flag == 'h') {
+      return rw_cli_help(help);
+    }
+    if (flag == RW_FLAG_OWN) {
+      tenant = optarg;
+    } else if (!rw_flags_take(flag, &options)) {
+      return rw_cli_bad_option("remove", flag, argv);
+    }
+  }
+  if (optind < argc) {
+    return rw_cli_usage("remove", "unexpected argument \"%s\"", argv[optind]);
+  }
+  /* A RANKWIRE_JOB that is left over in the shell must not choose what is removed. */
+  if (options.job == NULL) {
+    return rw_cli_usage("remove", "--job is required");
+  }
+  rw_error error;
+  if (rw_scope_check("tenant", tenant, &error) != RW_OK ||
+      rw_scope_check("job", options.job, &error) != RW_OK) {
+    return rw_cli_usage("remove", "%s", error.message);
+  }
+  if (remove_job(&options, tenant, &error) != RW_OK) {
+    return rw_cli_failed(&error);
+  }
+  rw_cli_say("removed job \"%s\" of tenant \"%s\"", options.job, tenant);
+  return RW_EXIT_DONE;
+}
