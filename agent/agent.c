@@ -30,8 +30,29 @@ static void review(rw_timer *timer) {
   rw_server_review(agent->server);
 }
 
+static void report_workers(void *context, rw_scrape *scrape) {
+  const rw_node *node = context;
+  uint32_t counts[RW_LOST + 1] = {0};
+  rw_worker_info row;
+  for (rw_rank rank = 0; rw_worker_table_by_rank(node->workers, rank, &row, NULL) == RW_OK; rank++) {
+    counts[row.state]++;
+  }
+  const rw_identity *self = rw_credentials_self(node->credentials);
+  rw_scrape_workers(scrape, self->tenant, self->job, counts);
+}
+
+/* A coordinator in this process counts the losses itself. */
+static void count_loss(const rw_agent *agent) {
+  if (agent->placement.discovery == RW_DISCOVER_COORDINATOR || agent->placement.rank != 0) {
+    rw_telemetry_loss(agent->node->telemetry, rw_credentials_self(agent->node->credentials)->tenant);
+  }
+}
+
 static void on_change(void *context, const rw_worker_row *row) {
   rw_agent *agent = context;
+  if (row->info.state == RW_LOST) {
+    count_loss(agent);
+  }
   if (rw_worker_is_gone(row->info.state)) {
     agent->departures++;
     rw_comms_member_gone(&agent->comms, row);
@@ -62,7 +83,7 @@ static rw_status take_place(rw_node *node, const rw_placement *placement, rw_err
     RW_TRY(rw_worker_table_digest(node->workers, &self.instance, error));
   }
   rw_worker_table_set_self(node->workers, &self);
-  return RW_OK;
+  return rw_node_observe(node, RW_MAX(placement->local_rank, 0), error);
 }
 
 static void serve_rings(rw_agent *agent) {
@@ -100,6 +121,7 @@ rw_status rw_agent_create(const rw_options *options, rw_agent **agent, rw_error 
   created->review.fire = review;
   serve_rings(created);
   rw_worker_table_observe(node->workers, on_change, created);
+  rw_telemetry_add_source(node->telemetry, report_workers, node);
   *agent = created;
   return RW_OK;
 }
@@ -209,6 +231,7 @@ void rw_agent_destroy(rw_agent *agent) {
     stop(agent, false);
   }
   rw_worker_table_observe(agent->node->workers, NULL, NULL);
+  rw_telemetry_remove_source(agent->node->telemetry, agent->node);
   rw_timer_finish(agent->node->timers, &agent->review);
   /* Joins the threads, and so the handlers and callbacks that may still use the parts. */
   rw_node_destroy(agent->node);

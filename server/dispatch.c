@@ -66,8 +66,8 @@ static rw_status check_permitted(const rw_origin *origin, const rw_function *fun
   return RW_PERMISSION_DENIED;
 }
 
-rw_status rw_dispatch_admit(const rw_origin *origin, upb_StringView name, uint64_t size,
-                            rw_function **function, rw_error *error) {
+static rw_status admit(const rw_origin *origin, upb_StringView name, uint64_t size,
+                       rw_function **function, rw_error *error) {
   const rw_server *server = origin->server;
   if (server->phase != RW_SERVING) {
     return rw_fail(error, RW_UNAVAILABLE, "the server is stopping, and did not run the call");
@@ -105,12 +105,41 @@ rw_status rw_dispatch_admit(const rw_origin *origin, upb_StringView name, uint64
                  RW_VIEW(name));
 }
 
+/* The function's label is never text that the caller chose, so their number is bounded. */
+static void count_call(const rw_origin *origin, const rw_function *function, rw_status code,
+                       rw_time latency) {
+  const char *name = function == NULL ? "(unknown)" : function->name;
+  rw_telemetry_call(origin->server->node->telemetry, origin->identity.tenant,
+                    name[0] == '\0' ? "(default)" : name, code, latency);
+}
+
+static void count_answer(const rw_call *call, rw_status code, const rw_buffer *reply) {
+  const rw_origin *origin = call->origin;
+  rw_telemetry *telemetry = origin->server->node->telemetry;
+  if (telemetry != NULL) {
+    count_call(origin, call->function, code, rw_now() - call->arrival);
+    rw_telemetry_bytes(telemetry, origin->identity.tenant,
+                       call->request == NULL ? 0 : rw_buffer_size(call->request),
+                       reply == NULL ? 0 : rw_buffer_size(reply));
+  }
+}
+
+rw_status rw_dispatch_admit(const rw_origin *origin, upb_StringView name, uint64_t size,
+                            rw_function **function, rw_error *error) {
+  rw_status status = admit(origin, name, size, function, error);
+  if (status != RW_OK && origin->server->phase != RW_STOPPED) {
+    count_call(origin, *function, status, 0);
+  }
+  return status;
+}
+
 static bool from_member(const rw_call *call) { return call->origin->worker[0] != '\0'; }
 
 rw_call *rw_dispatch_begin(rw_origin *origin, rw_function *function, rw_time deadline) {
   rw_server *server = origin->server;
   rw_call *call = RW_NEW(rw_call);
   *call = (rw_call){.origin = origin, .function = function, .deadline = deadline, .awaited = true};
+  call->arrival = server->node->telemetry == NULL ? 0 : rw_now();
   origin->methods->ref(origin);
   LIST_INSERT_HEAD(&origin->calls, call, calls);
   server->awaited++;
@@ -163,6 +192,7 @@ static void answer_with_error(rw_call *call, const rw_error *error) {
 }
 
 void rw_dispatch_cancel(rw_call *call, const rw_error *reason) {
+  count_answer(call, reason == NULL ? RW_CANCELLED : reason->code, NULL);
   if (reason != NULL) {
     answer_with_error(call, reason);
   }
@@ -241,6 +271,7 @@ static void end_call(rw_call *call, rw_buffer *reply, const rw_error *error) {
   origin->methods->ref(origin);
   pthread_mutex_lock(&origin->server->lock);
   if (call->awaited) {
+    count_answer(call, error == NULL ? RW_OK : error->code, reply);
     if (error == NULL) {
       origin->methods->answer(origin, call, RW_OK, reply);
     } else {

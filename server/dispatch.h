@@ -55,6 +55,7 @@ struct rw_call {
   rw_function *function;
   rw_buffer *request;
   rw_time deadline;
+  rw_time arrival;     /* only with telemetry */
   uint32_t generation; /* a member's, when it made the call */
   uint64_t id;         /* the origin's own */
   int64_t cost;        /* likewise */

@@ -26,6 +26,11 @@ rw_server *rw_server_create_on(rw_node *node) {
 rw_status rw_server_create(const rw_options *options, rw_server **server, rw_error *error) {
   rw_node *node = NULL;
   RW_TRY(rw_node_create(options, RW_ROLE_WORKER, &node, error));
+  rw_status status = rw_node_observe(node, 0, error);
+  if (status != RW_OK) {
+    rw_node_destroy(node);
+    return status;
+  }
   *server = rw_server_create_on(node);
   (*server)->owns_node = true;
   return RW_OK;
@@ -173,6 +178,7 @@ void rw_server_stop(rw_server *server) {
     return;
   }
   server->phase = RW_DRAINING;
+  rw_listener_report_stopping(server->listener);
   rw_time deadline = rw_after(server->node->settings.close_wait);
   while (server->awaited > 0 &&
          rw_pool_wait(server->node->pool, &server->calls_changed, &server->lock, deadline)) {

@@ -5,6 +5,7 @@
 
 #include "common/config/settings.h"
 #include "common/rpc/pool.h"
+#include "common/rpc/sockets.h"
 #include "common/telemetry/telemetry.h"
 #include "common/trust/credentials.h"
 
@@ -18,6 +19,7 @@ typedef struct rw_node {
   rw_telemetry *telemetry;  /* NULL unless there are metrics or an audit log */
   _Atomic rw_time patience; /* the heartbeat timeout: ours, or the job's if that is longer */
   rw_timer trimming;
+  rw_socket_claim scrapes; /* its port is 0 unless it is claimed */
 } rw_node;
 
 /* `role` is that of the certificate made from a secret. The table starts as a copy of
@@ -25,5 +27,10 @@ typedef struct rw_node {
 RW_MUST_USE rw_status rw_node_create(const rw_options *options, rw_role role, rw_node **node,
                                      rw_error *error);
 void rw_node_destroy(rw_node *node);
+
+/* Starts the metrics, `port_offset` above the port of the settings, and the audit log. Only a node
+ * that serves calls this, before it does: a command that inherits RANKWIRE_METRICS must leave the
+ * port alone. rw_node_create does it for the coordinator role. */
+RW_MUST_USE rw_status rw_node_observe(rw_node *node, int port_offset, rw_error *error);
 
 #endif

@@ -8,13 +8,15 @@
 
 #include <rankwire/identity.h>
 
-#include "common/config/settings.h"
 #include "common/membership/worker_table.h"
+#include "common/trust/credentials.h"
 
 typedef struct rw_telemetry rw_telemetry;
 
-/* Listens for scrapes and opens the log, as `settings` say. Free it with rw_telemetry_destroy. */
-RW_MUST_USE rw_status rw_telemetry_create(const rw_settings *settings, rw_telemetry **telemetry,
+/* Listens at `metrics` unless it is NULL, and opens `audit_log` unless it is empty. `credentials`
+ * are borrowed. Free it with rw_telemetry_destroy, after its sources are removed. */
+RW_MUST_USE rw_status rw_telemetry_create(const rw_address *metrics, const char *audit_log,
+                                          const rw_credentials *credentials, rw_telemetry **telemetry,
                                           rw_error *error);
 void rw_telemetry_destroy(rw_telemetry *telemetry);
 
@@ -37,6 +39,9 @@ typedef enum rw_worker_event {
 
 void rw_telemetry_worker(rw_telemetry *telemetry, rw_worker_event event, const char *tenant,
                          const char *job, const rw_worker_row *worker);
+
+/* Counts a loss that another process has found, and has logged. */
+void rw_telemetry_loss(rw_telemetry *telemetry, const char *tenant);
 
 typedef enum rw_job_event { RW_JOB_CREATED, RW_JOB_COLLECTED, RW_JOB_REMOVED } rw_job_event;
 

@@ -40,6 +40,8 @@ class Settings(TypedDict, total=False):
     stall_timeout: float | None
     progress_name: str | None
     join_running: bool
+    metrics: str | None
+    audit_log: str | os.PathLike[str] | None
 
 
 def _table_row(position: int, entry: str | WorkerInfo) -> tuple[str, int, str]:

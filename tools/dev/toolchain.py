@@ -81,6 +81,10 @@ def python() -> Path:
     return conda_prefix("python", pins.PYTHON)
 
 
+def prometheus() -> Path:
+    return conda_prefix("prometheus", pins.PROMETHEUS)
+
+
 def _has_criterion() -> bool:
     probe = subprocess.run(
         [os.environ.get("CC", "cc"), "-E", "-"],
@@ -91,12 +95,16 @@ def _has_criterion() -> bool:
     return probe.returncode == 0
 
 
-def require_criterion() -> None:
-    if _has_criterion():
-        return
+def install_from_debian(what: str, packages: Sequence[str]) -> None:
+    names = " ".join(packages)
     if shutil.which("apt-get") is None or os.geteuid() != 0:
-        raise DevError(f"the tests need Criterion: sudo apt-get install {pins.CRITERION}")
-    say(f"installing {pins.CRITERION}")
+        raise DevError(f"the tests need {what}: sudo apt-get install {names}")
+    say(f"installing {names}")
     env = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
     output(["apt-get", "update"], env)
-    output(["apt-get", "install", "--yes", "--no-install-recommends", pins.CRITERION], env)
+    output(["apt-get", "install", "--yes", "--no-install-recommends", *packages], env)
+
+
+def require_criterion() -> None:
+    if not _has_criterion():
+        install_from_debian("Criterion", [pins.CRITERION])

@@ -1,0 +1,26 @@
+/* The audit log: JSON lines, rationed by tenant, and appended by a thread of its own. */
+#ifndef RW_COMMON_TELEMETRY_AUDIT_H
+#define RW_COMMON_TELEMETRY_AUDIT_H
+
+#include <rankwire/error.h>
+#include <stdint.h>
+
+typedef struct rw_audit rw_audit;
+
+/* A tenant has a ration for each, so that its refusals do not cost it the record of a loss. */
+typedef enum rw_audit_kind { RW_AUDIT_MEMBERSHIP, RW_AUDIT_REFUSAL, RW_AUDIT_KINDS } rw_audit_kind;
+
+/* What is NULL or empty is left out of the line. Only `event` and `tenant` must not be NULL. */
+typedef struct rw_audit_entry {
+  const char *event, *tenant, *job, *worker, *role, *address, *method, *code, *cause;
+} rw_audit_entry;
+
+/* Free it with rw_audit_close, which writes what is queued. */
+RW_MUST_USE rw_status rw_audit_open(const char *path, rw_audit **audit, rw_error *error);
+void rw_audit_close(rw_audit *audit);
+
+/* These two are safe from any thread, and never wait for the file. */
+void rw_audit_record(rw_audit *audit, rw_audit_kind kind, const rw_audit_entry *entry);
+uint64_t rw_audit_dropped(const rw_audit *audit);
+
+#endif
