@@ -12,6 +12,7 @@
 #include "common/rpc/sockets.h"
 #include "common/trust/expiry.h"
 #include "server/passes.h"
+#include "server/standard/standard.h"
 
 /* A standing request for the next call. */
 typedef struct acceptor {
@@ -32,6 +33,7 @@ struct rw_listener {
   rw_meter_fn meter_of; /* NULL unless it is shared */
   void *meter_context;
   rw_passes *passes;
+  rw_standard *standard;
   grpc_server *server; /* NULL before the start */
   rw_socket_claim claim;
   acceptor acceptors[8];
@@ -49,7 +51,14 @@ rw_listener *rw_listener_create(rw_node *node) {
   pthread_mutex_init(&listener->lock, NULL);
   pthread_cond_init(&listener->quiet, NULL);
   listener->passes = rw_passes_create(node);
+  listener->standard = rw_standard_create();
   rw_listener_route(listener, RW_METHOD_RENEW, RW_KIB, rw_passes_serve, listener->passes);
+  static const rw_method standard[] = {RW_METHOD_HEALTH_CHECK, RW_METHOD_HEALTH_WATCH,
+                                       RW_METHOD_REFLECT, RW_METHOD_REFLECT_ALPHA};
+  for (size_t i = 0; i < RW_COUNT(standard); i++) {
+    rw_listener_route(listener, standard[i], RW_STANDARD_MAX_REQUEST, rw_standard_serve,
+                      listener->standard);
+  }
   return listener;
 }
 
@@ -58,6 +67,7 @@ void rw_listener_route(rw_listener *listener, rw_method method, size_t max_messa
   listener->routes[method].service = service;
   listener->routes[method].context = context;
   listener->limits.max_message = RW_MAX(listener->limits.max_message, max_message);
+  rw_standard_offer(listener->standard, method);
 }
 
 void rw_listener_share(rw_listener *listener, int connections, rw_meter_fn meter_of,
@@ -223,6 +233,10 @@ static bool wait_until_quiet(rw_listener *listener, rw_time deadline) {
   return quiet;
 }
 
+void rw_listener_report_stopping(rw_listener *listener) {
+  rw_standard_report_stopping(listener->standard);
+}
+
 void rw_listener_destroy(rw_listener *listener, rw_time deadline) {
   if (listener == NULL) {
     return;
@@ -232,6 +246,7 @@ void rw_listener_destroy(rw_listener *listener, rw_time deadline) {
     listener->stopping = true;
     listener->operations++;
     pthread_mutex_unlock(&listener->lock);
+    rw_standard_close(listener->standard);
     listener->shutdown.done = on_shutdown;
     grpc_server_shutdown_and_notify(listener->server, rw_pool_queue(listener->node->pool),
                                     &listener->shutdown);
@@ -242,6 +257,7 @@ void rw_listener_destroy(rw_listener *listener, rw_time deadline) {
     grpc_server_destroy(listener->server);
     rw_sockets_drop(&listener->claim);
   }
+  rw_standard_destroy(listener->standard);
   rw_passes_destroy(listener->passes);
   free(listener);
 }

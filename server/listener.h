@@ -22,7 +22,7 @@ typedef struct rw_incoming {
 /* Runs on the polling thread, and takes over `incoming->stream`. */
 typedef void (*rw_service_fn)(void *context, const rw_incoming *incoming);
 
-/* Free it with rw_listener_destroy. */
+/* It serves renewals, health and reflection by itself. Free it with rw_listener_destroy. */
 rw_listener *rw_listener_create(rw_node *node);
 
 /* Before the start. The largest `max_message` of a listener's routes holds for all of them. */
@@ -40,6 +40,9 @@ void rw_listener_share(rw_listener *listener, int connections, rw_meter_fn meter
 /* Port 0 takes any, and `address` then gets it. After a failure it may be tried again. */
 RW_MUST_USE rw_status rw_listener_start(rw_listener *listener, rw_address *address,
                                         rw_error *error);
+
+/* Health checks say NOT_SERVING from now on. Safe under any lock. */
+void rw_listener_report_stopping(rw_listener *listener);
 
 /* Time enough for last answers to leave, and too little for a frozen peer to hold up an exit. */
 #define RW_LISTENER_FAREWELL (200 * RW_MILLISECOND)

@@ -36,3 +36,38 @@ def upb_library(name, srcs, **kwargs):
         deps = [Label("//tools/deps:upb")],
         **kwargs
     )
+
+def descriptor_library(name, srcs, symbol, **kwargs):
+    """NAME.binpb, the FileDescriptorSet of `srcs`, and a library that holds its bytes.
+
+    Args:
+      name: the library's name.
+      srcs: .proto files of this package. In the set, each comes after those that it imports.
+      symbol: names the array of bytes, and with "_size" its size_t.
+      **kwargs: passed to cc_library.
+    """
+    protoc = Label("@rankwire_deps//:bin/protoc")
+    root = native.package_relative_label(name).workspace_root or "."
+    descriptors = "$(execpath %s.binpb)" % name
+    native.genrule(
+        name = name + "_generate",
+        srcs = srcs,
+        outs = [name + ".binpb", name + ".c"],
+        tools = [protoc],
+        cmd = " ".join([
+            "$(execpath %s) --proto_path=%s --include_imports" % (protoc, root),
+            "--descriptor_set_out=%s $(SRCS) && {" % descriptors,
+            "echo '#include <stddef.h>';",
+            "echo 'const unsigned char %s[] = {';" % symbol,
+            "od -An -v -tu1 %s | sed 's/[0-9][0-9]*/&,/g';" % descriptors,
+            "echo '}; const size_t %s_size = sizeof %s;';" % (symbol, symbol),
+            "} > $(execpath %s.c)" % name,
+        ]),
+    )
+    native.cc_library(
+        name = name,
+        srcs = [name + ".c"],
+        copts = ["-std=c17", "-fvisibility=hidden"],
+        linkstatic = True,
+        **kwargs
+    )

@@ -34,6 +34,12 @@ cc_library(
 )
 
 cc_library(
+    name = "upb_reflection",
+    hdrs = glob(["include/google/**"]),
+    deps = [":upb"],
+)
+
+cc_library(
     name = "openssl",
     hdrs = glob(["include/openssl/**"]),
     linkopts = [

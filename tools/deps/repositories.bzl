@@ -5,6 +5,8 @@ _LINKED = [
     "bin/protoc-gen-upb",
     "bin/protoc-gen-upb_minitable",
     "include/event2",
+    "include/google/protobuf/descriptor.upb.h",
+    "include/google/protobuf/descriptor.upb_minitable.h",
     "include/grpc",
     "include/openssl",
     "include/upb",
