@@ -1,8 +1,10 @@
 #include "common/trust/refusal.h"
 
+#include <openssl/ssl.h>
 #include <string.h>
 
 #include "common/base/error.h"
+#include "common/trust/probe.h"
 #include "common/trust/verifier.h"
 
 static bool mentions(const char *details, const char *words) {
@@ -59,19 +61,71 @@ static void explain_certificate(rw_dialer dialer, const char *address, const cha
   }
 }
 
-/* In TLS 1.3 a server judges our certificate after our side of the handshake has ended, and gRPC
- * then reports only a closed socket. What we can find out is whether ours has gone bad. */
-static bool explain_own_certificate(rw_dialer dialer, const char *address, const char *details,
-                                    rw_error *error) {
+/* Our files may have gone bad since the start. A set that does not fit together may be halfway
+ * through a renewal, so that counts only if gRPC could not use it either. */
+static bool explain_own_files(rw_dialer dialer, const char *address, const char *details,
+                              rw_error *error) {
   rw_identity ignored;
   rw_error cause;
-  if (dialer.folder == NULL || mentions(details, "Failed to connect to remote host") ||
-      rw_folder_check(dialer.folder, &ignored, &cause) != RW_UNAUTHENTICATED) {
+  if (dialer.folder == NULL || mentions(details, "Failed to connect to remote host")) {
     return false;
   }
-  rw_fail(error, RW_UNAUTHENTICATED, "the server at %s closed the connection, and %s", address,
-          cause.message);
+  rw_status status = rw_folder_check(dialer.folder, &ignored, &cause);
+  if (status == RW_UNAUTHENTICATED) {
+    rw_fail(error, RW_UNAUTHENTICATED, "the server at %s closed the connection, and %s", address,
+            cause.message);
+  } else if (status != RW_OK && mentions(details, "handshaker")) {
+    rw_fail(error, RW_UNAUTHENTICATED, "cannot connect to %s: %s", address, cause.message);
+  } else {
+    return false;
+  }
   return true;
+}
+
+static const char *rejection_remedy(int alert) {
+  switch (alert) {
+    case SSL_AD_UNKNOWN_CA:
+      return "add our authority to its ca.crt, or get a certificate from one that it trusts";
+    case SSL_AD_CERTIFICATE_EXPIRED:
+    case SSL_AD_BAD_CERTIFICATE:
+      return "compare the two hosts' clocks, and renew the certificate";
+    default:
+      return "it does not trust our authority, so add that to its ca.crt; if it is there, compare "
+             "the two hosts' clocks";
+  }
+}
+
+/* The server took the connection, and any handshake of ours, and then never spoke HTTP/2. */
+static bool was_dropped(const char *details) {
+  return mentions(details, "failed to connect to all addresses") &&
+         !mentions(details, "Failed to connect to remote host") &&
+         !mentions(details, "handshake") && !mentions(details, "timed out");
+}
+
+/* In TLS 1.3 a server judges our certificate after our side of the handshake has ended, and gRPC
+ * reports only a closed socket, as it does if the server has died. A second try tells which. */
+static bool explain_drop(rw_dialer dialer, const char *address, const char *details,
+                         rw_error *error) {
+  rw_endpoint endpoint;
+  rw_address resolved;
+  if (!was_dropped(details) ||
+      rw_endpoint_parse("address", address, RW_PORT_REQUIRED, &endpoint, NULL) != RW_OK ||
+      rw_endpoint_resolve(&endpoint, &resolved, NULL) != RW_OK) {
+    return false;
+  }
+  rw_handshake found = rw_probe_tls(&resolved, dialer.folder, dialer.bundle);
+  if (found.speaks_tls && dialer.folder == NULL && dialer.bundle == NULL) {
+    rw_fail(error, RW_UNAUTHENTICATED,
+            "the server at %s speaks TLS, which is off here: drop RANKWIRE_INSECURE and --insecure",
+            address);
+    return true;
+  }
+  if (found.rejected) {
+    rw_fail(error, RW_UNAUTHENTICATED, "the server at %s rejects our certificate (%s): %s", address,
+            found.alert != 0 ? SSL_alert_desc_string_long(found.alert) : "which is valid here",
+            rejection_remedy(found.alert));
+  }
+  return found.rejected;
 }
 
 bool rw_refusal_explain(rw_dialer dialer, const char *address, const char *details,
@@ -92,7 +146,8 @@ bool rw_refusal_explain(rw_dialer dialer, const char *address, const char *detai
         "the server at %s refused TLS 1.3, so it may be another program: check the address (%s)",
         address, details);
   } else {
-    return explain_own_certificate(dialer, address, details, error);
+    return explain_own_files(dialer, address, details, error) ||
+           explain_drop(dialer, address, details, error);
   }
   return true;
 }

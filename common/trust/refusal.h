@@ -4,11 +4,12 @@
 
 #include "common/trust/folder.h"
 
-/* Who tried to connect. At most one of the last two is set. */
+/* Who tried to connect. It has a folder or a bundle, or neither if TLS is off. */
 typedef struct rw_dialer {
   const rw_identity *self;
   const rw_folder *folder;
-  const char *secret_file;
+  const rw_bundle *bundle;
+  const char *secret_file; /* if the bundle was made from one */
 } rw_dialer;
 
 /* As rw_credentials_explain. */

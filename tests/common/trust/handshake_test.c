@@ -134,7 +134,8 @@ Test(handshake, a_plaintext_server_is_named) {
 
 Test(handshake, a_caller_without_a_trusted_certificate_is_not_served) {
   serve(as(WORKER));
-  expect_part(dial(worker((rw_settings){.insecure = true}), RW_EXPECT_WORKER), "passing");
+  expect_part(dial(worker((rw_settings){.insecure = true}), RW_EXPECT_WORKER),
+              "speaks TLS, which is off here");
   /* These two accept any server, so only the server can refuse. */
   issue_between("f", OTHER_SECRET, WORKER, 0, RW_DAY_SECONDS);
   for (int with_certificate = 0; with_certificate <= 1; with_certificate++) {
