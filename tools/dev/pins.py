@@ -41,8 +41,20 @@ LINTERS = (
     "mypy==2.3.0",
 )
 
-# For promtool, which checks the metrics.
-PROMETHEUS = ("prometheus==2.34.0",)
+# From Debian, for promtool, which conda-forge's package lacks.
+PROMETHEUS = "prometheus"
+
+# For the tests of examples/clients. The last two are from Debian, and only for slow tests.
+GRPCURL = ("grpcurl==1.9.3", "jq==1.8.2")
+GO_CLIENT = (
+    *("golang-go", "golang-google-grpc-dev", "golang-github-golang-protobuf-1-5-dev"),
+    *("protobuf-compiler", "protoc-gen-go", "protoc-gen-go-grpc"),
+)
+JAVA_CLIENT = (
+    *("default-jdk-headless", "libgrpc-java", "libgeronimo-annotation-1.3-spec-java"),
+    *("libguava-java", "libnetty-java", "libperfmark-java", "libprotobuf-java"),
+    *("protobuf-compiler", "protobuf-compiler-grpc-java-plugin"),
+)
 
 # From Debian, since conda-forge does not have it.
 CRITERION = "libcriterion-dev"

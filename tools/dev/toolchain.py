@@ -81,8 +81,24 @@ def python() -> Path:
     return conda_prefix("python", pins.PYTHON)
 
 
-def prometheus() -> Path:
-    return conda_prefix("prometheus", pins.PROMETHEUS)
+def promtool() -> Path:
+    """Debian's package is only unpacked, since installing it would start a server."""
+    if found := shutil.which("promtool"):
+        return Path(found)
+
+    def install(folder: Path) -> None:
+        folder.mkdir()
+        if os.geteuid() == 0:
+            output(["apt-get", "update"])
+        output(["env", "--chdir", folder, "apt-get", "download", pins.PROMETHEUS])
+        (package,) = folder.glob("*.deb")
+        output(["dpkg-deb", "--extract", package, folder])
+        if not (folder / "usr/bin/promtool").exists():
+            raise DevError(f"{package.name} has no promtool: sudo apt-get install promtool")
+
+    if shutil.which("apt-get") is None:
+        raise DevError("the tests need Prometheus's promtool: put it on the PATH")
+    return install_once("promtool", [pins.PROMETHEUS], install) / "usr/bin/promtool"
 
 
 def _has_criterion() -> bool:
