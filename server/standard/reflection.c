@@ -81,11 +81,24 @@ static const upb_FileDef *file_named(upb_StringView name) {
                         : upb_DefPool_FindFileByNameWithSize(known.pool, name.data, name.size);
 }
 
+/* upb's search for a symbol misses methods. */
+static const upb_FileDef *file_with_method(const char *name) {
+  const char *dot = strrchr(name, '.');
+  const upb_ServiceDef *service =
+      dot == NULL ? NULL
+                  : upb_DefPool_FindServiceByNameWithSize(known.pool, name, (size_t)(dot - name));
+  bool found = service != NULL && upb_ServiceDef_FindMethodByName(service, dot + 1) != NULL;
+  return found ? upb_ServiceDef_File(service) : NULL;
+}
+
 static const upb_FileDef *file_with_symbol(upb_StringView symbol) {
   char name[256];
   rw_view_to_string(name, sizeof name, symbol);
-  return strlen(name) == symbol.size ? upb_DefPool_FindFileContainingSymbol(known.pool, name)
-                                     : NULL;
+  if (strlen(name) != symbol.size) {
+    return NULL;
+  }
+  const upb_FileDef *file = upb_DefPool_FindFileContainingSymbol(known.pool, name);
+  return file != NULL ? file : file_with_method(name);
 }
 
 static void set_services(reflection_response *response, const rw_service_names *services,

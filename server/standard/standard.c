@@ -64,7 +64,7 @@ void rw_standard_offer(rw_standard *standard, rw_method method) {
   }
 }
 
-static void send_health(standard_call *call, char status) {
+static void send_health(standard_call *call, int status) {
   enum { STATUS_TAG = 0x08 };
   grpc_byte_buffer *response = rw_slices_create();
   rw_slices_append_number(response, STATUS_TAG, (size_t)status);
