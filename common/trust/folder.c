@@ -103,6 +103,21 @@ static rw_status verify(const rw_folder *folder, const contents *found, int purp
   return status;
 }
 
+/* TLS 1.3 has signatures for three curves only. */
+static rw_status check_curve(const rw_folder *folder, const EVP_PKEY *key, rw_error *error) {
+  char name[64] = "unnamed";
+  (void)EVP_PKEY_get_group_name(key, name, sizeof name, NULL);
+  int curve = OBJ_sn2nid(name);
+  if (!EVP_PKEY_is_a(key, "EC") || curve == NID_X9_62_prime256v1 || curve == NID_secp384r1 ||
+      curve == NID_secp521r1) {
+    return RW_OK;
+  }
+  return rw_fail(error, RW_FAILED_PRECONDITION,
+                 "the key in %s is on the curve %s, which TLS 1.3 cannot use: make a P-256 key, "
+                 "and have a certificate issued for it",
+                 folder->key.text, name);
+}
+
 static rw_status check_contents(const rw_folder *folder, contents *found, rw_identity *identity,
                                 rw_error *error) {
   rw_error cause;
@@ -120,6 +135,7 @@ static rw_status check_contents(const rw_folder *folder, contents *found, rw_ide
                    "the key in %s does not match the first certificate in %s: " REISSUE,
                    folder->key.text, folder->certificate.text);
   }
+  RW_TRY(check_curve(folder, found->key, error));
   if (rw_certificate_identity(ours, identity, &cause) != RW_OK) {
     return rw_fail(error, cause.code, "%s: %s; " REISSUE, folder->certificate.text, cause.message);
   }

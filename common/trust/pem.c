@@ -26,6 +26,19 @@ static int refuse_passphrase(char *buffer, int size, int writing, void *asked) {
   return -1;
 }
 
+/* As when it was pasted from YAML, or saved with CR alone. */
+static bool is_misaligned(const rw_file *file) {
+  const char *start = strstr(file->text, "-----BEGIN ");
+  const char *end = start == NULL ? NULL : strpbrk(start, "\r\n");
+  return start != NULL && ((start > file->text && (start[-1] == ' ' || start[-1] == '\t')) ||
+                           (end != NULL && end[0] == '\r' && end[1] != '\n'));
+}
+
+static rw_status fail_on_lines(const char *path, rw_error *error) {
+  return rw_fail(error, RW_FAILED_PRECONDITION,
+                 "%s holds PEM whose lines are indented, or end in neither LF nor CRLF", path);
+}
+
 rw_status rw_pem_read_chain(const char *path, rw_chain **chain, rw_error *error) {
   rw_file file;
   RW_TRY(rw_file_read(path, &file, error));
@@ -39,9 +52,13 @@ rw_status rw_pem_read_chain(const char *path, rw_chain **chain, rw_error *error)
   bool reached_end = ERR_GET_REASON(ERR_peek_last_error()) == PEM_R_NO_START_LINE;
   ERR_clear_error();
   BIO_free(source);
+  bool misaligned = is_misaligned(&file);
   rw_file_release(&file);
   if (!reached_end || sk_X509_num(found) <= 0) {
     rw_chain_destroy(found);
+    if (misaligned) {
+      return fail_on_lines(path, error);
+    }
     return rw_fail(error, RW_FAILED_PRECONDITION, "%s %s", path,
                    reached_end ? "holds no PEM certificate (-----BEGIN CERTIFICATE-----)"
                                : "holds a PEM certificate that is damaged or cut short");
@@ -60,7 +77,11 @@ rw_status rw_pem_read_key(const char *path, EVP_PKEY **key, rw_error *error) {
   *key = PEM_read_bio_PrivateKey(source, NULL, refuse_passphrase, &encrypted);
   ERR_clear_error();
   BIO_free(source);
+  bool misaligned = is_misaligned(&file);
   rw_file_release(&file);
+  if (*key == NULL && misaligned) {
+    return fail_on_lines(path, error);
+  }
   if (*key == NULL) {
     return rw_fail(error, RW_FAILED_PRECONDITION, "%s %s", path,
                    encrypted ? "is encrypted (`openssl pkey` removes a passphrase)"

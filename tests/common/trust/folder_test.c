@@ -39,6 +39,10 @@ Test(folder, a_file_that_is_not_pem_is_named) {
   expect_part(verdict(), "f/tls.key holds no PEM private key");
   cr_assert_eq(truncate("f/tls.crt", 200), 0);
   expect_part(verdict(), "f/tls.crt holds a PEM certificate that is damaged");
+  write_text("f/ca.crt", "  -----BEGIN CERTIFICATE-----\n  MIIB\n", 0600);
+  expect_part(verdict(), "f/ca.crt holds PEM whose lines are indented");
+  write_text("f/ca.crt", "-----BEGIN CERTIFICATE-----\rMIIB\r", 0600);
+  expect_part(verdict(), "end in neither LF nor CRLF");
   write_text("f/ca.crt", "\x30\x82\x01", 0600);
   expect_part(verdict(), "f/ca.crt holds no PEM certificate");
 }
