@@ -10,6 +10,9 @@
 #include "common/rpc/renewal.h"
 #include "common/rpc/slices.h"
 
+/* A certificate holds through the second that it names, so a call ends within 1.5 s of that. */
+static const rw_time sweep_period = 500 * RW_MILLISECOND;
+
 typedef struct pass {
   rw_escort escort;
   rw_passes *passes;
@@ -69,7 +72,7 @@ static void sweep(rw_timer *sweeper) {
     }
   }
   pthread_mutex_unlock(&passes->lock);
-  rw_timer_start(passes->node->timers, sweeper, rw_after(RW_SECOND));
+  rw_timer_start(passes->node->timers, sweeper, rw_after(sweep_period));
 }
 
 rw_passes *rw_passes_create(rw_node *node) {

@@ -10,8 +10,7 @@
 #include "common/rpc/slices.h"
 #include "common/trust/expiry.h"
 
-/* Renewals are tried within this many seconds of the end, each after half of the time that is left.
- */
+/* Renewals are tried within this many seconds of the end, each after half of what is left. */
 enum { RENEWAL_WINDOW = 3600 };
 static const rw_time shortest_pause = 500 * RW_MILLISECOND;
 
@@ -104,7 +103,8 @@ static void fire(rw_timer *timer) {
   pthread_mutex_lock(&self->lock);
   if (!self->ending && now > self->server_end) {
     rw_error reason;
-    rw_fail(&reason, RW_UNAUTHENTICATED, "the server's certificate has expired: renew it");
+    rw_fail(&reason, RW_UNAUTHENTICATED, "the certificate of the server at %s has expired: renew it",
+            rw_address_format(&self->address).text);
     rw_stream_cancel_with(self->stream, &reason);
   } else if (!self->ending) {
     if (self->attempt == NULL && RW_MIN(self->server_end, self->own_end) - now <= RENEWAL_WINDOW &&
