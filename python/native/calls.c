@@ -214,14 +214,17 @@ static void handle(rw_call *call, void *handler) {
 PyObject *py_agent_register(py_agent *self, PyObject *arguments) {
   const char *name = NULL;
   PyObject *handler = NULL;
+  int workers_only = 0;
   rw_error error;
-  if (!PyArg_ParseTuple(arguments, "sO", &name, &handler) || !py_agent_check(self) ||
-      PyList_Append(self->callbacks, handler) != 0) {
+  if (!PyArg_ParseTuple(arguments, "sOp", &name, &handler, &workers_only) ||
+      !py_agent_check(self) || PyList_Append(self->callbacks, handler) != 0) {
     return NULL;
   }
-  return rw_server_register(rw_agent_server(self->agent), name, handle, handler, &error) == RW_OK
-             ? Py_NewRef(Py_None)
-             : py_raise(&error);
+  rw_server *server = rw_agent_server(self->agent);
+  rw_status status = workers_only
+                         ? rw_server_register_for_workers(server, name, handle, handler, &error)
+                         : rw_server_register(server, name, handle, handler, &error);
+  return status == RW_OK ? Py_NewRef(Py_None) : py_raise(&error);
 }
 
 bool py_calls_init(PyObject *module) {

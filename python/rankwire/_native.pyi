@@ -58,7 +58,13 @@ class Agent:
     def progress(self, name: str | None, value: int, /) -> None: ...
     def generation(self) -> int: ...
     def regroup(self, min_workers: int, timeout: float, /) -> int: ...
-    def register(self, name: str, handler: Callable[[Call, list[Memory], bool], object], /) -> None:
+    def register(
+        self,
+        name: str,
+        handler: Callable[[Call, list[Memory], bool], object],
+        workers_only: bool,
+        /,
+    ) -> None:
         """The handler's last argument says whether the caller is a member of the job."""
 
     def call(

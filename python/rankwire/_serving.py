@@ -148,6 +148,7 @@ def _fail(call: _native.Call, code: int, message: str) -> None:
 def _serve_pickle(
     session: _session.Session, call: _native.Call, segments: list[_native.Memory], member: bool
 ) -> None:
+    # The server has refused every other role. This caller has a worker's, but has not joined.
     if not member:
         _fail(call, _PERMISSION_DENIED, "only the job's own workers may send pickles")
         return
@@ -184,6 +185,7 @@ class Registration:
     name: str
     target: Callable[..., Any]
     raw: bool
+    workers_only: bool
 
     def bind(self, payload: bytes) -> Callable[[], Any]:
         """Raises ValueError or TypeError for a payload that does not suit the function."""
@@ -235,11 +237,11 @@ def _serve_named(name: str, call: _native.Call, segments: list[_native.Memory], 
 
 
 def _register(session: _session.Session, name: str) -> None:
-    session.agent.register(name, functools.partial(_serve_named, name))
+    session.agent.register(name, functools.partial(_serve_named, name), registry[name].workers_only)
 
 
 def serve(session: _session.Session) -> None:
-    session.agent.register(PICKLE_FUNCTION, functools.partial(_serve_pickle, session))
+    session.agent.register(PICKLE_FUNCTION, functools.partial(_serve_pickle, session), True)
     for name in list(registry):
         _register(session, name)
 
@@ -247,9 +249,16 @@ def serve(session: _session.Session) -> None:
 @overload
 def function(target: F, /) -> F: ...
 @overload
-def function(*, name: str | None = None, raw: bool = False) -> Callable[[F], F]: ...
 def function(
-    target: F | None = None, /, *, name: str | None = None, raw: bool = False
+    *, name: str | None = None, raw: bool = False, workers_only: bool = False
+) -> Callable[[F], F]: ...
+def function(
+    target: F | None = None,
+    /,
+    *,
+    name: str | None = None,
+    raw: bool = False,
+    workers_only: bool = False,
 ) -> F | Callable[[F], F]:
     """Makes a function callable by name, from ``rankwire call`` and any gRPC client.
 
@@ -261,6 +270,8 @@ def function(
         target: The function, which may be ``async def``. It is returned as it is.
         name: The name to serve it under; by default, its own.
         raw: It takes the request's bytes, and returns the reply's.
+        workers_only: Refuse callers whose certificate has any role but ``worker``. After `init`,
+            a later function of the same name cannot change this.
     """
 
     def decorate(decorated: F) -> F:
@@ -272,10 +283,14 @@ def function(
                 f"cannot serve a function as {key!r}: give it a name of 1 to 255 printable bytes "
                 'that does not start with "rankwire."'
             )
-        known = key in registry
-        registry[key] = Registration(key, decorated, raw)
-        session = _session.peek()
-        if session is not None and not known:
+        earlier, session = registry.get(key), _session.peek()
+        if session is not None and earlier is not None and earlier.workers_only != workers_only:
+            raise ValueError(
+                f'"{key}" is being served with workers_only={earlier.workers_only}: keep that, '
+                "or choose another name"
+            )
+        registry[key] = Registration(key, decorated, raw, workers_only)
+        if session is not None and earlier is None:
             _register(session, key)
         return decorated
 

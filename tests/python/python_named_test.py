@@ -2,9 +2,12 @@
 
 import json
 import pickle
+import queue
+import struct
 
 import grpc
 import pytest
+from google.protobuf.wrappers_pb2 import BytesValue
 from support.command import PATIENCE, rankwire, succeed
 
 
@@ -25,13 +28,43 @@ def field_one(payload):
     return b"\x0a" + length + bytes([size]) + payload
 
 
-def invoke(address, certs, function, payload):
-    files = [(certs / name).read_bytes() for name in ["ca.crt", "tls.key", "tls.crt"]]
+def connect(address, certs):
+    files = [certs / name for name in ["ca.crt", "tls.key", "tls.crt"]]
+    credentials = grpc.ssl_channel_credentials(*(f.read_bytes() for f in files if f.exists()))
     options = [
         ("grpc.ssl_target_name_override", "default.default.rankwire"),
         ("grpc.enable_http_proxy", 0),
     ]
-    with grpc.secure_channel(address, grpc.ssl_channel_credentials(*files), options) as channel:
+    return grpc.secure_channel(address, credentials, options)
+
+
+def exchange(address, certs, function, payload, size=None):
+    """Calls on the fast path, under the name of a member, and returns the status's name.
+
+    With `size` it only announces a payload.
+    """
+    name = function.encode()
+    envelope = struct.pack("<QII", 0, 1, 1) + name + struct.pack("<Q", size or len(payload))
+    frame = struct.pack("<BBBxIQ", 1, 0, len(name), len(envelope), 1) + envelope + payload
+    outbox = queue.SimpleQueue()
+    with connect(address, certs) as channel:
+        call = channel.stream_stream("/rankwire.v1.Peer/Exchange")(
+            iter(outbox.get, None), PATIENCE, [("rankwire-hello-bin", b"\x1a\x07worker1")]
+        )
+        try:
+            next(call)  # The credit.
+            outbox.put(field_one(frame))
+            frames = BytesValue.FromString(next(call)).value
+        except grpc.RpcError as failure:
+            return failure.code().name
+        finally:
+            outbox.put(None)
+    assert frames[0] == 2, "it is no reply"
+    return next(code.name for code in grpc.StatusCode if code.value[0] == frames[1])
+
+
+def invoke(address, certs, function, payload):
+    with connect(address, certs) as channel:
         method = channel.unary_unary("/paddle.distributed.RpcBaseService/InvokeRpc")
         metadata = [("rankwire-function", function)]
         return method(field_one(payload), timeout=PATIENCE, metadata=metadata)
@@ -43,9 +76,9 @@ def refusal(*args):
     return caught.value.code().name, caught.value.details()
 
 
-def issue(folder, role, job="default"):
-    certs = folder / f"{role}-{job}"
-    succeed("certs", "issue", "--role", role, "--job", job, "--out", certs)
+def issue(folder, role, job="default", tenant="default"):
+    certs = folder / f"{role}-{job}-{tenant}"
+    succeed("certs", "issue", "--role", role, "--tenant", tenant, "--job", job, "--out", certs)
     return certs
 
 
@@ -97,14 +130,30 @@ def test_a_stock_client_calls_with_json_and_raw_bytes(served, tmp_path):
 def test_a_pickle_from_outside_the_job_is_refused_unread(served, tmp_path):
     trace = tmp_path / "trace"
     payload = pickle.dumps(MakesFolder(trace))
-    for role, job in [("client", "default"), ("worker", "default"), ("worker", "other")]:
-        status, _ = refusal(served[0], issue(tmp_path, role, job), "rankwire.python", payload)
-        assert status == "PERMISSION_DENIED"
+    client, member = issue(tmp_path, "client"), issue(tmp_path, "worker")
+    nobody = tmp_path / "nobody"
+    nobody.mkdir()
+    (nobody / "ca.crt").symlink_to(client / "ca.crt")
+    others = [issue(tmp_path, "worker", job="other"), issue(tmp_path, "worker", tenant="other")]
+    for certs in [client, *others, nobody]:
+        expected = "UNAVAILABLE" if certs == nobody else "PERMISSION_DENIED"
+        assert refusal(served[0], certs, "rankwire.python", payload)[0] == expected
+        assert exchange(served[0], certs, "rankwire.python", payload) == expected
+    assert exchange(served[0], client, "rankwire.python", b"", size=1 << 20) == "PERMISSION_DENIED"
+    # A unary call comes from no member, whatever its certificate.
+    assert "own workers" in refusal(served[0], member, "rankwire.python", payload)[1]
     command = ["call", "--coordinator", served[1], "worker0", "rankwire.python", "-"]
-    assert b"own workers may send pickles" in rankwire(*command, input=payload, text=False).stderr
+    assert b"only the job's workers" in rankwire(*command, input=payload, text=False).stderr
     assert not trace.exists()
-    pickle.loads(payload)
+    exchange(served[0], member, "rankwire.python", payload)
     assert trace.exists()
+
+
+def test_a_function_for_workers_refuses_clients(served, tmp_path):
+    code, details = refusal(served[0], issue(tmp_path, "client"), "internal", b"")
+    assert code == "PERMISSION_DENIED"
+    assert 'only the job\'s workers may call "internal"' in details
+    assert invoke(served[0], issue(tmp_path, "worker"), "internal", b"") == field_one(b"7")
 
 
 def test_allow_pickle_false_unpickles_nothing(run, tmp_path):

@@ -38,8 +38,15 @@ def not_bytes(_):
     return "text"
 
 
+@rankwire.function(workers_only=True)
+def internal():
+    return 7
+
+
 def serve():
     rankwire.init()
+    with raises(ValueError, "workers_only=False"):
+        rankwire.function(workers_only=True)(add)
     me = rankwire.me()
     print(f"serving at {me.ip}:{me.port} {os.environ['RANKWIRE_MASTER']}")
     if RANK == 0:
