@@ -70,7 +70,8 @@ static void set_files(reflection_response *response, const upb_FileDef *file, up
   for (size_t i = known.count; i-- > 0;) {
     if (needs(file, known.definitions[i])) {
       upb_StringView bytes;
-      bytes.data = google_protobuf_FileDescriptorProto_serialize(known.files[i], arena, &bytes.size);
+      bytes.data =
+          google_protobuf_FileDescriptorProto_serialize(known.files[i], arena, &bytes.size);
       REFLECTION(FileDescriptorResponse_add_file_descriptor_proto)(files, bytes, arena);
     }
   }

@@ -84,8 +84,9 @@ static rw_status answer_health(standard_call *call, upb_StringView bytes, upb_Ar
   upb_StringView service = grpc_health_v1_HealthCheckRequest_service(request);
   bool known = service.size == 0 || has_service(standard, service);
   if (!known && call->method == RW_METHOD_HEALTH_CHECK) {
-    return rw_fail(error, RW_NOT_FOUND,
-                   "this port has no such service: give a full name that reflection lists, or none");
+    return rw_fail(
+        error, RW_NOT_FOUND,
+        "this port has no such service: give a full name that reflection lists, or none");
   }
   pthread_mutex_lock(&standard->lock);
   if (!known) {
