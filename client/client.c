@@ -158,6 +158,18 @@ static rw_status find_room(rw_client *client, rw_target to, rw_future *future, r
   }
 }
 
+/* A reference to the request, or to a copy in the memory that we share with its worker. It lets go
+ * of the lock meanwhile. */
+static rw_buffer *stage(rw_peer *peer, rw_buffer *request) {
+  rw_link *link = &TAILQ_FIRST(&peer->connections)->link;
+  rw_link_ref(link);
+  pthread_mutex_unlock(&peer->client->lock);
+  rw_buffer *staged = rw_link_stage(link, request);
+  rw_link_unref(link);
+  pthread_mutex_lock(&peer->client->lock);
+  return staged;
+}
+
 rw_status rw_client_start(rw_client *client, rw_target to, const char *function, rw_buffer *request,
                           double timeout, rw_reply_fn done, void *context, rw_future **future,
                           rw_error *error) {
@@ -181,13 +193,20 @@ rw_status rw_client_start(rw_client *client, rw_target to, const char *function,
 
   pthread_mutex_lock(&client->lock);
   rw_status status = find_room(client, to, call, error);
+  if (status == RW_OK && call->lane == RW_LANE_LARGE && call->peer->shares &&
+      call->peer->ready_connections > 0) {
+    call->request = stage(call->peer, request);
+    status = find_room(client, to, call, error);
+  } else {
+    call->request = rw_buffer_ref(request);
+  }
   if (status != RW_OK) {
     pthread_mutex_unlock(&client->lock);
+    rw_buffer_unref(call->request);
     free(call);
     return status;
   }
   client->references++;
-  call->request = rw_buffer_ref(request);
   if (future != NULL) {
     *future = call;
     call->references++;

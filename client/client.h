@@ -16,6 +16,9 @@ void rw_client_stop(rw_client *client);
 /* Fails the calls in flight, and all later ones, with `reason`. It does not block. */
 void rw_client_bar(rw_client *client, const rw_error *reason);
 
+/* Gives a call that was started without a callback one. False if it has completed. */
+bool rw_future_notify(rw_future *future, rw_reply_fn done, void *context);
+
 /* Fails the calls to workers that the table says are gone. */
 void rw_client_review(rw_client *client);
 

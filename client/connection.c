@@ -1,11 +1,13 @@
 /* One stream to a worker: requests out, replies and credit in. */
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "client/state.h"
 #include "common/base/error.h"
 #include "common/base/message.h"
 #include "common/link/grpc_transport.h"
+#include "common/link/shared_transport.h"
 #include "common/rpc/methods.h"
 #include "proto/peer.upb.h"
 
@@ -150,6 +152,7 @@ static void on_heard(rw_link *link) {
 static void on_closed(rw_link *link, rw_status code, const char *details) {
   rw_connection *connection = of_link(link);
   rw_client *client = connection->peer->client;
+  connection->peer->cannot_share |= rw_shared_transport_failed(link->transport);
   if (!connection->disowned) {
     rw_peer_disconnected(connection, code, details);
   }
@@ -159,7 +162,14 @@ static void on_closed(rw_link *link, rw_status code, const char *details) {
 
 static void destroy(rw_link *link) { free(of_link(link)); }
 
-static rw_buffer *encode_hello(const rw_peer *peer) {
+static void set_region(rankwire_v1_Region *region, const rw_region_name *name) {
+  rankwire_v1_Region_set_process(region, name->process);
+  rankwire_v1_Region_set_descriptor(region, name->descriptor);
+  rankwire_v1_Region_set_nonce(region, name->nonce);
+}
+
+/* `offer` may be NULL. */
+static rw_buffer *encode_hello(const rw_peer *peer, const rw_offer *offer) {
   const rw_node *node = peer->client->node;
   rw_worker_self self = rw_worker_table_self(node->workers);
   upb_Arena *arena = rw_arena_create();
@@ -170,7 +180,20 @@ static rw_buffer *encode_hello(const rw_peer *peer) {
   rankwire_v1_PeerHello_set_from_incarnation(hello, self.incarnation);
   rankwire_v1_PeerHello_set_to_name(hello, rw_view(peer->worker.info.name));
   rankwire_v1_PeerHello_set_to_incarnation(hello, peer->worker.incarnation);
+  if (offer != NULL) {
+    set_region(rankwire_v1_PeerHello_mutable_segment(hello, arena), &offer->segment);
+    set_region(rankwire_v1_PeerHello_mutable_bell(hello, arena), &offer->bell);
+  }
   return rw_message_encode(hello, &rankwire__v1__PeerHello_msg_init, arena);
+}
+
+static bool may_share(const rw_peer *peer, const rw_address *address) {
+  const rw_node *node = peer->client->node;
+  rw_address source;
+  return !node->settings.grpc_only && !peer->cannot_share &&
+         rw_credentials_self(node->credentials)->role == RW_ROLE_WORKER &&
+         (rw_address_is_loopback(address) ||
+          (rw_address_route(address, &source) && strcmp(source.ip, address->ip) == 0));
 }
 
 rw_connection *rw_connection_dial(rw_peer *peer) {
@@ -181,7 +204,10 @@ rw_connection *rw_connection_dial(rw_peer *peer) {
                                         .destroy = destroy};
   rw_client *client = peer->client;
   rw_address address = rw_worker_address(&peer->worker.info);
-  rw_buffer *hello = encode_hello(peer);
+  rw_offer offer;
+  rw_transport *shared =
+      may_share(peer, &address) ? rw_shared_transport_offer(client->node, &offer) : NULL;
+  rw_buffer *hello = encode_hello(peer, shared == NULL ? NULL : &offer);
   rw_dial dial = {
       &address, RW_EXPECT_WORKER, RW_PATH_EXCHANGE, RW_KEY_HELLO, rw_buffer_segment(hello, 0),
       false};
@@ -189,8 +215,12 @@ rw_connection *rw_connection_dial(rw_peer *peer) {
   connection->peer = peer;
   TAILQ_INIT(&connection->sent);
   client->open_connections++;
-  rw_link_start(&connection->link, rw_grpc_transport_create(rw_stream_dial(client->node, &dial)),
-                &events, &client->lock, client->node->pool);
+  rw_transport *stream = rw_grpc_transport_create(rw_stream_dial(client->node, &dial));
+  if (shared != NULL) {
+    rw_shared_transport_attach(shared, stream);
+  }
+  rw_link_start(&connection->link, shared != NULL ? shared : stream, &events, &client->lock,
+                client->node->pool);
   rw_buffer_unref(hello);
   return connection;
 }

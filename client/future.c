@@ -156,6 +156,20 @@ bool rw_future_cancel(rw_future *future) {
   return !rw_runtime_forked() && give_up(future, RW_CANCELLED);
 }
 
+bool rw_future_notify(rw_future *future, rw_reply_fn done, void *context) {
+  if (rw_runtime_forked()) {
+    return false;
+  }
+  pthread_mutex_lock(&future->client->lock);
+  bool pending = !future->completed;
+  if (pending) {
+    future->done = done;
+    future->context = context;
+  }
+  pthread_mutex_unlock(&future->client->lock);
+  return pending;
+}
+
 bool rw_future_wait(rw_future *future, double seconds) {
   if (future->completed || rw_runtime_forked()) {
     return true;
@@ -166,7 +180,8 @@ bool rw_future_wait(rw_future *future, double seconds) {
     pthread_mutex_lock(&client->lock);
     /* The node lives at least until the call completes. */
     if (!future->completed) {
-      rw_pool_poll_for(client->node->pool, &future->completed, &client->lock, deadline);
+      rw_pool_poll_for(client->node->pool, future->peer->shares ? RW_SOURCE_MEMORY : RW_SOURCE_GRPC,
+                       &future->completed, &client->lock, deadline);
     }
     for (bool in_time = true; in_time && !future->completed;) {
       future->slept_on = true;

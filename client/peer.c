@@ -5,6 +5,7 @@
 #include "client/state.h"
 #include "common/base/error.h"
 #include "common/base/text.h"
+#include "common/link/shared_transport.h"
 #include "common/rpc/stream.h"
 
 static const rw_time first_backoff = 25 * RW_MILLISECOND;
@@ -132,7 +133,8 @@ static void give_up(rw_peer *peer, const char *cause) {
 
 static void connect_if_due(rw_peer *peer) {
   rw_client *client = peer->client;
-  if (peer->calls == 0 || peer->ready_connections >= client->node->settings.connections) {
+  int wanted = peer->shares ? 1 : client->node->settings.connections;
+  if (peer->calls == 0 || peer->ready_connections >= wanted) {
     return;
   }
   if (peer->ready_connections == 0 && !peer->connecting) {
@@ -200,6 +202,7 @@ void rw_peer_connected(rw_connection *connection) {
   peer->ready_connections++;
   peer->dialling = NULL;
   peer->reached = true;
+  peer->shares = connection->link.transport->shared;
   peer->connecting = false;
   peer->failures = 0;
   peer->retry_at = 0;
@@ -234,7 +237,7 @@ void rw_peer_disconnected(rw_connection *connection, rw_status code, const char 
     rw_fail(&error, code, "worker \"%s\" (rank %d) at %s refused us: %s", worker->name,
             worker->rank, where.text, details);
     rw_peer_abandon(peer, &error);
-  } else if (connection->ready) {
+  } else if (connection->ready || rw_shared_transport_failed(connection->link.transport)) {
     connect_if_due(peer);
   } else if (rw_credentials_explain(peer->client->node->credentials, where.text, details, &error)) {
     rw_peer_abandon(peer, &error);

@@ -72,6 +72,8 @@ struct rw_peer {
   int ready_connections;
   rw_connection *dialling; /* one at a time */
   bool reached;            /* this incarnation has accepted a connection */
+  bool shares;             /* the last that it accepted is shared memory */
+  bool cannot_share;
   /* While no connection is ready. These times are on the watch's clock. */
   bool connecting;
   rw_time connecting_since;

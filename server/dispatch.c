@@ -6,6 +6,7 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/message.h"
+#include "common/link/frame.h"
 #include "common/membership/worker_table.h"
 #include "common/rpc/runtime.h"
 
@@ -287,7 +288,12 @@ static void end_call(rw_call *call, rw_buffer *reply, const rw_error *error) {
 void rw_call_reply(rw_call *call, rw_buffer *reply) {
   if (rw_buffer_size(reply) <= call->origin->max_reply &&
       rw_buffer_count(reply) <= RW_MAX_SEGMENTS) {
-    end_call(call, reply, NULL);
+    rw_origin *origin = call->origin;
+    bool stages = rw_lane_of(rw_buffer_size(reply)) == RW_LANE_LARGE &&
+                  origin->methods->stage != NULL && !rw_call_cancelled(call);
+    rw_buffer *staged = stages ? origin->methods->stage(origin, reply) : NULL;
+    end_call(call, stages ? staged : reply, NULL);
+    rw_buffer_unref(staged);
     return;
   }
   rw_error error;

@@ -18,7 +18,7 @@ typedef struct rw_function {
 
 typedef struct rw_origin rw_origin;
 
-/* All but `ref` and `unref` are called with the server's lock. */
+/* All but `stage`, `ref` and `unref` are called with the server's lock. */
 typedef struct rw_origin_methods {
   /* The call no longer waits in the queue. May be NULL. */
   void (*dequeued)(rw_origin *origin, const rw_call *call);
@@ -32,6 +32,9 @@ typedef struct rw_origin_methods {
   void (*flush_and_unlock)(rw_origin *origin);
   /* Sends what has been queued, and closes. */
   void (*close)(rw_origin *origin, const rw_error *reason);
+  /* Without the lock: a reference to a large reply, or to a copy that is cheaper to send. May be
+   * NULL. */
+  rw_buffer *(*stage)(rw_origin *origin, rw_buffer *reply);
   void (*ref)(rw_origin *origin);
   void (*unref)(rw_origin *origin);
 } rw_origin_methods;

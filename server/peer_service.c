@@ -4,6 +4,7 @@
 #include "common/base/log.h"
 #include "common/link/grpc_transport.h"
 #include "common/link/link.h"
+#include "common/link/shared_transport.h"
 #include "common/membership/worker_table.h"
 #include "common/rpc/methods.h"
 #include "common/rpc/slices.h"
@@ -62,6 +63,10 @@ static void flush_and_unlock(rw_origin *origin) {
 
 static void close_stream(rw_origin *origin, const rw_error *reason) {
   rw_link_finish(&of_origin(origin)->link, reason);
+}
+
+static rw_buffer *stage(rw_origin *origin, rw_buffer *reply) {
+  return rw_link_stage(&of_origin(origin)->link, reply);
 }
 
 static void ref(rw_origin *origin) { rw_link_ref(&of_origin(origin)->link); }
@@ -197,11 +202,27 @@ rw_status rw_peer_check_member(const rw_worker_table *workers, const char *name,
   return RW_OK;
 }
 
-static rw_status greet(const rw_node *node, const rw_incoming *incoming, caller *from,
-                       rw_error *error) {
-  upb_StringView bytes = rw_metadata_find(incoming->metadata, RW_KEY_HELLO);
-  const rankwire_v1_PeerHello *hello =
-      rankwire_v1_PeerHello_parse(bytes.data, bytes.size, from->arena);
+static rw_region_name name_of(const rankwire_v1_Region *region) {
+  return (rw_region_name){rankwire_v1_Region_process(region), rankwire_v1_Region_descriptor(region),
+                          rankwire_v1_Region_nonce(region)};
+}
+
+/* Whoever shares memory with us could change a request after it has been checked, so only a worker
+ * of our job, who may run code here anyway, gets to. */
+static rw_transport *choose_transport(rw_node *node, const rw_incoming *incoming,
+                                      const rankwire_v1_PeerHello *hello) {
+  rw_transport *stream = rw_grpc_transport_create(incoming->stream);
+  if (node->settings.grpc_only || incoming->caller.role != RW_ROLE_WORKER ||
+      !rankwire_v1_PeerHello_has_segment(hello) || !rankwire_v1_PeerHello_has_bell(hello)) {
+    return stream;
+  }
+  rw_offer offer = {name_of(rankwire_v1_PeerHello_segment(hello)),
+                    name_of(rankwire_v1_PeerHello_bell(hello))};
+  return rw_shared_transport_accept(node, &offer, stream);
+}
+
+static rw_status greet(const rw_node *node, const rw_incoming *incoming,
+                       const rankwire_v1_PeerHello *hello, caller *from, rw_error *error) {
   if (hello == NULL) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "%s holds no rankwire.v1.PeerHello", RW_KEY_HELLO);
   }
@@ -230,8 +251,8 @@ static rw_status greet(const rw_node *node, const rw_incoming *incoming, caller 
 }
 
 static void serve(void *context, const rw_incoming *incoming) {
-  static const rw_origin_methods methods = {dequeued,         forget,       congested, answer,
-                                            flush_and_unlock, close_stream, ref,       unref};
+  static const rw_origin_methods methods = {
+      dequeued, forget, congested, answer, flush_and_unlock, close_stream, stage, ref, unref};
   static const rw_link_events events = {.frames = {on_announced, on_arrived, on_signalled},
                                         .fill = fill,
                                         .closed = on_closed,
@@ -240,10 +261,13 @@ static void serve(void *context, const rw_incoming *incoming) {
   const rw_settings *settings = &server->node->settings;
   caller *from = RW_NEW(caller);
   from->arena = rw_arena_create();
+  upb_StringView bytes = rw_metadata_find(incoming->metadata, RW_KEY_HELLO);
+  const rankwire_v1_PeerHello *hello =
+      rankwire_v1_PeerHello_parse(bytes.data, bytes.size, from->arena);
   rw_error error;
   pthread_mutex_lock(&server->lock);
   rw_status status = server->phase == RW_SERVING
-                         ? greet(server->node, incoming, from, &error)
+                         ? greet(server->node, incoming, hello, from, &error)
                          : rw_fail(&error, RW_UNAVAILABLE, "the server is stopping");
   if (status != RW_OK) {
     pthread_mutex_unlock(&server->lock);
@@ -260,8 +284,8 @@ static void serve(void *context, const rw_incoming *incoming) {
                                                                      : settings->max_client_payload;
   from->origin.max_reply = settings->max_payload;
   rw_origin_open(&from->origin, &methods, server, &incoming->caller);
-  rw_link_start(&from->link, rw_grpc_transport_create(incoming->stream), &events, &server->lock,
-                server->node->pool);
+  rw_link_start(&from->link, choose_transport(server->node, incoming, hello), &events,
+                &server->lock, server->node->pool);
   rw_link_flush_and_unlock(&from->link);
 }
 

@@ -130,8 +130,12 @@ static void take_response(rw_control *control, const rankwire_v1_Response *respo
       TAILQ_REMOVE(&control->questions, question, questions);
       question->response = response;
       question->response_arena = *arena;
+      question->has_response = true;
       *arena = NULL;
-      pthread_cond_signal(&question->answered);
+      if (question->slept_on) {
+        rw_pool_offer(control->node->pool);
+        pthread_cond_signal(&question->answered);
+      }
       return;
     }
   }

@@ -47,8 +47,13 @@ void rw_question_post(rw_question *question, rw_control *control) {
 bool rw_question_wait(rw_question *question, rw_time deadline) {
   rw_control *control = question->control;
   pthread_mutex_lock(&control->lock);
+  if (question->response == NULL && control->fate.code == RW_OK) {
+    rw_pool_poll_for(control->node->pool, RW_SOURCE_GRPC, &question->has_response, &control->lock,
+                     deadline);
+  }
   bool over = question->response != NULL || control->fate.code != RW_OK;
   for (bool in_time = true; !over && in_time;) {
+    question->slept_on = true;
     in_time = rw_pool_wait(control->node->pool, &question->answered, &control->lock, deadline);
     over = question->response != NULL || control->fate.code != RW_OK;
   }

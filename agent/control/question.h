@@ -16,6 +16,8 @@ typedef struct rw_question {
   const rw_buffer *message; /* only to tell it from others: the session owns it */
   upb_Arena *response_arena;
   pthread_cond_t answered;
+  atomic_bool has_response;
+  bool slept_on;
   TAILQ_ENTRY(rw_question) questions;
   rw_control *control; /* once it is posted */
 } rw_question;

@@ -33,36 +33,55 @@ static rw_buffer *create(size_t count, size_t extra) {
   return buffer;
 }
 
-rw_buffer *rw_buffer_allocate(const size_t *sizes, size_t count) {
+size_t rw_buffer_room(const size_t *sizes, size_t count) {
   size_t room = 0;
   for (size_t i = 0; i < count; i++) {
-    if (sizes[i] > SIZE_MAX / 4) {
-      return NULL;
-    }
-    room += align(sizes[i]);
+    room = RW_MIN(room + align(RW_MIN(sizes[i], SIZE_MAX / 4)), SIZE_MAX / 2);
   }
-  bool large = room >= large_size;
-  rw_buffer *buffer = create(count, large ? 0 : room + RW_SEGMENT_ALIGNMENT);
-  if (buffer == NULL) {
-    return NULL;
-  }
-  char *data = (char *)&buffer->segments[count];
-  data += align((uintptr_t)data) - (uintptr_t)data;
-  if (large) {
-    data = rw_block_take(room);
-    if (data == NULL) {
-      free(buffer);
-      return NULL;
-    }
-    buffer->release = rw_block_give;
-    buffer->context = data;
-  }
-  for (size_t i = 0; i < count; i++) {
+  return room;
+}
+
+static rw_buffer *lay_out(rw_buffer *buffer, char *data, const size_t *sizes) {
+  for (size_t i = 0; i < buffer->count; i++) {
     buffer->segments[i] = (rw_bytes){data, sizes[i]};
     buffer->size += sizes[i];
     data += align(sizes[i]);
   }
   return buffer;
+}
+
+rw_buffer *rw_buffer_over(void *data, const size_t *sizes, size_t count, rw_release_fn release,
+                          void *context) {
+  rw_buffer *buffer = create(count, 0);
+  if (buffer == NULL) {
+    return NULL;
+  }
+  buffer->release = release;
+  buffer->context = context;
+  return lay_out(buffer, data, sizes);
+}
+
+rw_buffer *rw_buffer_allocate(const size_t *sizes, size_t count) {
+  size_t room = rw_buffer_room(sizes, count);
+  if (room >= large_size) {
+    void *block = rw_block_take(room);
+    rw_buffer *buffer =
+        block == NULL ? NULL : rw_buffer_over(block, sizes, count, rw_block_give, block);
+    if (block != NULL && buffer == NULL) {
+      rw_block_give(block);
+    }
+    return buffer;
+  }
+  rw_buffer *buffer = create(count, room + RW_SEGMENT_ALIGNMENT);
+  if (buffer == NULL) {
+    return NULL;
+  }
+  char *data = (char *)&buffer->segments[count];
+  return lay_out(buffer, data + (align((uintptr_t)data) - (uintptr_t)data), sizes);
+}
+
+void *rw_buffer_context(const rw_buffer *buffer, rw_release_fn release) {
+  return buffer != NULL && buffer->release == release ? buffer->context : NULL;
 }
 
 uint8_t *rw_buffer_writable(rw_buffer *buffer, size_t index) {

@@ -10,6 +10,16 @@ enum { RW_SEGMENT_ALIGNMENT = 64 };
  * ran out. */
 RW_MUST_USE rw_buffer *rw_buffer_allocate(const size_t *sizes, size_t count);
 
+/* The bytes that segments of these sizes take, when each is aligned. */
+size_t rw_buffer_room(const size_t *sizes, size_t count);
+
+/* As rw_buffer_wrap, for such segments that lie one after the other from `data`. */
+RW_MUST_USE rw_buffer *rw_buffer_over(void *data, const size_t *sizes, size_t count,
+                                      rw_release_fn release, void *context);
+
+/* The buffer's context, if `release` is its function; or else NULL. */
+void *rw_buffer_context(const rw_buffer *buffer, rw_release_fn release);
+
 /* Two segments, without a copy: the first of each of these buffers. */
 rw_buffer *rw_buffer_pair(rw_buffer *first, rw_buffer *second);
 

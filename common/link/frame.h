@@ -17,6 +17,7 @@ typedef enum rw_frame_kind {
   RW_FRAME_CREDIT = 6,  /* `id` more bytes of requests may be sent in lane `code` */
   RW_FRAME_PING = 7,
   RW_FRAME_PONG = 8,
+  RW_FRAME_PLACE = 9, /* the next frame's payload lies in shared memory, at `id` */
 } rw_frame_kind;
 
 /* A small payload follows its frame at once. A large one comes in chunks, between which other

@@ -83,7 +83,7 @@ static void start(rw_transport *transport, const rw_transport_events *events, vo
   rw_stream_start(pipe->stream, &stream_events, pipe);
 }
 
-static void write_batch(rw_transport *transport, const rw_batch *batch) {
+static bool write_batch(rw_transport *transport, const rw_batch *batch) {
   size_t size = rw_buffer_size(batch->frames);
   for (size_t i = 0; i < batch->piece_count; i++) {
     size += batch->pieces[i].size;
@@ -94,6 +94,7 @@ static void write_batch(rw_transport *transport, const rw_batch *batch) {
     rw_slices_append(message, batch->pieces[i], batch->payload);
   }
   rw_stream_write(pipe_of(transport)->stream, message);
+  return false;
 }
 
 static void finish(rw_transport *transport, const rw_error *reason) {
@@ -108,7 +109,8 @@ static void destroy(rw_transport *transport) {
 }
 
 rw_transport *rw_grpc_transport_create(rw_stream *stream) {
-  static const rw_transport_methods methods = {start, write_batch, finish, abort_pipe, destroy};
+  static const rw_transport_methods methods = {start,      write_batch, finish,
+                                               abort_pipe, destroy,     NULL};
   grpc_pipe *pipe = RW_NEW(grpc_pipe);
   pipe->base.methods = &methods;
   pipe->stream = stream;

@@ -1,5 +1,7 @@
 #include "common/link/link.h"
 
+#include "common/shared/segment.h"
+
 void rw_link_ref(rw_link *link) { link->references++; }
 
 void rw_link_unref(rw_link *link) {
@@ -24,22 +26,27 @@ static bool prepare_write(rw_link *link, rw_batch *batch) {
   return link->writing;
 }
 
-static void write_batch(rw_link *link, const rw_batch *batch) {
-  link->transport->methods->write(link->transport, batch);
+static bool write_batch(rw_link *link, const rw_batch *batch) {
+  bool done = link->transport->methods->write(link->transport, batch);
   rw_buffer_unref(batch->frames);
   rw_buffer_unref(batch->payload);
+  return done;
 }
 
 void rw_link_flush(rw_link *link) {
   rw_batch batch;
-  if (prepare_write(link, &batch)) {
-    write_batch(link, &batch);
+  while (prepare_write(link, &batch) && write_batch(link, &batch)) {
+    link->writing = false;
   }
 }
 
 void rw_link_flush_and_unlock(rw_link *link) {
   rw_batch batch;
-  if (!prepare_write(link, &batch)) {
+  bool shared = link->transport->shared;
+  if (shared) {
+    rw_link_flush(link); /* a copy costs less than taking the lock again */
+  }
+  if (shared || !prepare_write(link, &batch)) {
     pthread_mutex_unlock(link->lock);
     return;
   }
@@ -58,7 +65,7 @@ static void flush_deferred(rw_task *task) {
 }
 
 void rw_link_flush_soon_and_unlock(rw_link *link, bool burst) {
-  if (!link->deferred && !link->writing && !link->closed &&
+  if (!link->deferred && !link->writing && !link->closed && !link->transport->shared &&
       rw_pool_defer(link->pool, &link->deferred_flush, burst)) {
     link->deferred = true;
     rw_link_ref(link);
@@ -76,6 +83,12 @@ void rw_link_finish(rw_link *link, const rw_error *reason) {
     *link->ending = *reason;
     rw_link_flush(link);
   }
+}
+
+rw_buffer *rw_link_stage(rw_link *link, rw_buffer *payload) {
+  rw_segment *segment = rw_transport_segment(link->transport);
+  rw_buffer *staged = segment == NULL ? NULL : rw_segment_stage(segment, payload);
+  return staged != NULL ? staged : rw_buffer_ref(payload);
 }
 
 void rw_link_abort(rw_link *link) { link->transport->methods->abort(link->transport); }
@@ -135,5 +148,7 @@ void rw_link_start(rw_link *link, rw_transport *transport, const rw_link_events 
                     .references = 1};
   rw_reader_init(&link->reader, &events->frames, link);
   rw_writer_init(&link->writer);
+  link->reader.transport = transport;
+  link->writer.transport = transport;
   transport->methods->start(transport, &transport_events, link);
 }

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "common/base/error.h"
+#include "common/shared/segment.h"
 
 /* Past any real limit, and low enough that sums and costs cannot overflow. */
 static const uint64_t absurd_size = (uint64_t)1 << 46U;
@@ -80,17 +81,36 @@ static void fill(rw_reader *reader, const uint8_t *data, size_t size) {
   deliver_if_whole(reader, intake);
 }
 
-static rw_buffer *allocate_payload(const uint8_t *encoded_sizes, size_t count) {
+static rw_buffer *make_payload(const rw_reader *reader, const uint8_t *encoded_sizes,
+                               size_t count) {
   size_t few[8] = {0};
   size_t *sizes = count <= RW_COUNT(few) ? few : gpr_malloc(count * sizeof(size_t));
   for (size_t i = 0; i < count; i++) {
     sizes[i] = get64(encoded_sizes + (i * sizeof(uint64_t)));
   }
-  rw_buffer *payload = rw_buffer_allocate(sizes, count);
+  rw_buffer *payload = reader->placed ? rw_segment_borrow(rw_transport_segment(reader->transport),
+                                                          reader->place, sizes, count)
+                                      : rw_buffer_allocate(sizes, count);
   if (sizes != few) {
     free(sizes);
   }
   return payload;
+}
+
+/* One that is not wanted is taken all the same, since that is how it goes back. */
+static rw_status take_placed(rw_reader *reader, const rw_envelope *envelope, const uint8_t *sizes,
+                             size_t count, bool wanted, rw_error *error) {
+  rw_buffer *payload = make_payload(reader, sizes, count);
+  reader->placed = false;
+  if (payload == NULL) {
+    return malformed(error, "its payload lies outside the shared memory");
+  }
+  if (wanted) {
+    reader->events->arrived(reader->context, envelope->id, envelope->code, payload);
+  } else {
+    rw_buffer_unref(payload);
+  }
+  return RW_OK;
 }
 
 static rw_status begin_message(rw_reader *reader, const header *frame, rw_error *error) {
@@ -113,7 +133,7 @@ static rw_status begin_message(rw_reader *reader, const header *frame, rw_error 
     return malformed(error, "its segments add up to 64 TiB or more");
   }
   rw_intake *intake = &reader->intakes[rw_lane_of(total)];
-  if (intake->left > 0) {
+  if (intake->left > 0 && !reader->placed) {
     return malformed(error, "a large payload begins before the last has ended");
   }
   char function[RW_MAX_NAME + 1];
@@ -126,8 +146,11 @@ static rw_status begin_message(rw_reader *reader, const header *frame, rw_error 
                           get32(body + 12)};
   bool wanted = true;
   RW_TRY(reader->events->announced(reader->context, &envelope, total, count, &wanted, error));
+  if (reader->placed) {
+    return take_placed(reader, &envelope, sizes, count, wanted, error);
+  }
   *intake = (rw_intake){.id = frame->id, .code = envelope.code, .left = total};
-  intake->payload = wanted ? allocate_payload(sizes, count) : NULL;
+  intake->payload = wanted ? make_payload(reader, sizes, count) : NULL;
   if (wanted && intake->payload == NULL) {
     reader->events->arrived(reader->context, frame->id, envelope.code, NULL);
   }
@@ -146,6 +169,12 @@ static rw_status handle_bodiless(rw_reader *reader, const header *frame, rw_erro
   if (frame->kind == RW_FRAME_CHUNK) {
     reader->filling = large;
     reader->fill_left = frame->body_size;
+    return RW_OK;
+  }
+  if (frame->kind == RW_FRAME_PLACE && frame->body_size == 0 &&
+      rw_transport_segment(reader->transport) != NULL) {
+    reader->placed = true;
+    reader->place = frame->id;
     return RW_OK;
   }
   if (frame->kind < RW_FRAME_ABANDON || frame->kind > RW_FRAME_PONG || frame->body_size != 0) {

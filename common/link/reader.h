@@ -5,6 +5,7 @@
 #include <stdbool.h>
 
 #include "common/link/frame.h"
+#include "common/link/transport.h"
 
 /* A failure from any of these ends the reading, as a malformed frame does. */
 typedef struct rw_reader_events {
@@ -38,6 +39,9 @@ typedef struct rw_reader {
   rw_intake intakes[RW_LANES];
   rw_intake *filling; /* takes the next `fill_left` bytes */
   uint64_t fill_left;
+  rw_transport *transport; /* may be NULL */
+  bool placed;             /* the last frame said where the next one's payload lies */
+  uint64_t place;
 } rw_reader;
 
 void rw_reader_init(rw_reader *reader, const rw_reader_events *events, void *context);

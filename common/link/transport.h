@@ -3,6 +3,7 @@
 #define RW_COMMON_LINK_TRANSPORT_H
 
 #include <rankwire/buffer.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 
 enum { RW_BATCH_PIECES = 64 };
@@ -30,17 +31,25 @@ typedef struct rw_transport_events {
 typedef struct rw_transport rw_transport;
 typedef struct rw_transport_methods {
   void (*start)(rw_transport *transport, const rw_transport_events *events, void *context);
-  /* Takes references of its own. No other write starts before `written`. */
-  void (*write)(rw_transport *transport, const rw_batch *batch);
+  /* Takes references of its own. Returns true if it is done at once; otherwise no other write
+   * starts before `written`. */
+  bool (*write)(rw_transport *transport, const rw_batch *batch);
   /* Closes after what has been written, telling the other end `reason`. */
   void (*finish)(rw_transport *transport, const rw_error *reason);
   /* Closes at once. */
   void (*abort)(rw_transport *transport);
   void (*destroy)(rw_transport *transport);
+  /* While it is `shared`: where large payloads can be handed over in place. */
+  struct rw_segment *(*segment)(rw_transport *transport);
 } rw_transport_methods;
 
 struct rw_transport {
   const rw_transport_methods *methods;
+  atomic_bool shared; /* it is shared memory, from before its first bytes arrive */
 };
+
+static inline struct rw_segment *rw_transport_segment(rw_transport *transport) {
+  return transport != NULL && transport->shared ? transport->methods->segment(transport) : NULL;
+}
 
 #endif

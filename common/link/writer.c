@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "common/base/text.h"
+#include "common/shared/segment.h"
 
 /* A page takes no further frame once it holds this much. */
 static const size_t page_limit = 128 * RW_KIB;
@@ -89,6 +90,7 @@ static void drop_transfer(rw_writer *writer, rw_transfer *transfer) {
 
 void rw_writer_init(rw_writer *writer) {
   writer->bytes = 0;
+  writer->transport = NULL;
   TAILQ_INIT(&writer->pages);
   TAILQ_INIT(&writer->transfers);
 }
@@ -114,6 +116,15 @@ void rw_writer_signal(rw_writer *writer, rw_frame_kind kind, uint8_t code, uint6
 
 void rw_writer_message(rw_writer *writer, const rw_envelope *envelope, rw_buffer *payload) {
   size_t size = rw_buffer_size(payload);
+  rw_segment *shelf =
+      rw_lane_of(size) == RW_LANE_LARGE ? rw_transport_segment(writer->transport) : NULL;
+  uint64_t token = 0;
+  if (shelf != NULL && rw_segment_lend(shelf, payload, &token)) {
+    rw_page *page = open_page(writer);
+    put_header(page, RW_FRAME_PLACE, 0, 0, 0, token);
+    put_envelope(page, envelope, payload);
+    return;
+  }
   writer->bytes += size;
   if (rw_lane_of(size) == RW_LANE_SMALL) {
     rw_page *page = open_page(writer);

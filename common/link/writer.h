@@ -11,6 +11,7 @@ typedef struct rw_writer {
   TAILQ_HEAD(rw_page_list, rw_page) pages; /* encoded frames; a page is one write */
   TAILQ_HEAD(, rw_transfer) transfers;     /* large payloads, sent one after the other */
   size_t bytes;                            /* of the payloads in both, that have not been taken */
+  rw_transport *transport;                 /* may be NULL */
 } rw_writer;
 
 void rw_writer_init(rw_writer *writer);
@@ -20,7 +21,7 @@ void rw_writer_clear(rw_writer *writer);
 /* A frame without a body. */
 void rw_writer_signal(rw_writer *writer, rw_frame_kind kind, uint8_t code, uint64_t id);
 
-/* Copies a small payload, and keeps a reference to a large one. */
+/* Copies a small payload, hands a staged one over, and keeps a reference to any other. */
 void rw_writer_message(rw_writer *writer, const rw_envelope *envelope, rw_buffer *payload);
 
 /* Stops sending the large message `id`. Returns whether the other end will never hear of it. */

@@ -5,9 +5,11 @@
 #include "common/base/memory.h"
 #include "common/membership/worker_table.h"
 #include "common/rpc/runtime.h"
+#include "common/shared/segment.h"
 
 static void trim(rw_timer *timer) {
   rw_block_cache_trim();
+  rw_segments_trim();
   rw_timer_start(RW_CONTAINER(timer, rw_node, trimming)->timers, timer, rw_after(RW_SECOND));
 }
 
@@ -50,6 +52,7 @@ static rw_status equip(rw_node *node, const rw_worker_table *workers, rw_role ro
   RW_TRY(rw_timers_create("rw-timers", &node->timers, error));
   RW_TRY(rw_timers_create("rw-heartbeat", &node->heartbeats, error));
   RW_TRY(rw_pool_create(node->settings.threads, node->timers, &node->pool, error));
+  node->switchboard = rw_switchboard_create(node->pool);
   node->trimming.fire = trim;
   trim(&node->trimming);
   return role == RW_ROLE_COORDINATOR ? rw_node_observe(node, 0, error) : RW_OK;
@@ -81,6 +84,7 @@ void rw_node_destroy(rw_node *node) {
     return;
   }
   rw_pool_destroy(node->pool);
+  rw_switchboard_destroy(node->switchboard);
   rw_timers_destroy(node->heartbeats);
   rw_timers_destroy(node->timers);
   rw_telemetry_destroy(node->telemetry);

@@ -6,6 +6,7 @@
 #include "common/config/settings.h"
 #include "common/rpc/pool.h"
 #include "common/rpc/sockets.h"
+#include "common/rpc/switchboard.h"
 #include "common/telemetry/telemetry.h"
 #include "common/trust/credentials.h"
 
@@ -13,6 +14,7 @@ typedef struct rw_node {
   rw_settings settings;
   rw_credentials *credentials;
   rw_pool *pool;
+  rw_switchboard *switchboard;
   rw_timers *timers;
   rw_timers *heartbeats; /* a thread for nothing else */
   rw_worker_table *workers;

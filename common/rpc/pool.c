@@ -5,6 +5,7 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/thread.h"
+#include "common/rpc/spinner.h"
 
 /* The watchdog's period: it calls for help when work has waited through a whole one. */
 static const rw_time watch_period = 500 * RW_MICROSECOND;
@@ -18,7 +19,10 @@ enum {
   /* After a slow task, this many quick ones pass before help is again called only when needed. */
   EAGER_TASKS = 4,
   /* The watchdog stays on for this many idle periods, since turning it on wakes a thread. */
-  WATCH_LINGER = 20,
+  WATCH_LINGER = 4,
+  /* Tasks that pass a lock on to each other gain nothing from more threads. While they are quick, a
+   * source may wait for this many periods. */
+  BATCH_PERIODS = 8,
   /* How many chances to leave the queue to a guest are passed up, after a sign that it costs. */
   SHY_TURNS = 8,
   MAX_WAITING_TASKS = 4096,
@@ -30,7 +34,18 @@ typedef struct lane {
   size_t running;
 } lane;
 
+/* The polling of one source. */
+typedef struct post {
+  rw_source *source; /* NULL while there is none */
+  bool polling;
+  bool offered;  /* the poller has just woken a guest */
+  bool reserved; /* nobody polls, in the hope that a guest soon will again */
+  bool attended; /* it was not left waiting through all of this period */
+  rw_spinner spinner;
+} post;
+
 struct rw_pool {
+  rw_source grpc;
   grpc_completion_queue *queue;
   rw_timers *timers;
   size_t slots;
@@ -40,7 +55,7 @@ struct rw_pool {
   pthread_cond_t work;
   pthread_cond_t thread_ended;
   lane lanes[RW_TASK_KINDS];
-  bool polling;
+  post posts[RW_SOURCES];
   bool warned;
   bool stopping;
   bool drained; /* the completion queue has shut down */
@@ -53,13 +68,13 @@ struct rw_pool {
 
   /* Guests: threads inside one of the waits below, other than our own. */
   size_t guests;
-  bool offered;  /* the poller has just woken a guest */
-  bool reserved; /* nobody polls, in the hope that a guest soon will again */
   int shy;
 
   rw_timer watchdog;
   int watch_left; /* periods until it turns off; 0 when it is off */
-  bool attended;  /* nothing was left waiting at some time in this period */
+  bool attended;  /* no task was left waiting at some time in this period */
+  bool batching;  /* a quick task has passed a lock on in this period */
+  int batch_periods;
 
   /* Each thread that ends joins the one that ended before it. */
   pthread_t last_ended;
@@ -69,6 +84,8 @@ struct rw_pool {
 static _Thread_local rw_pool *current_pool;
 static _Thread_local lane *current_lane; /* NULL unless this thread is running a task */
 
+static _Thread_local post *current_post; /* NULL unless it is polling */
+static _Thread_local void (*kept)(void);
 static _Thread_local void (*at_thread_end)(void);
 
 static void *run_thread(void *argument);
@@ -77,9 +94,32 @@ static size_t runnable(const rw_pool *pool, const lane *in) {
   return in->running >= pool->slots ? 0 : RW_MIN(in->queued, pool->slots - in->running);
 }
 
-static size_t threads_wanted(const rw_pool *pool) {
+static size_t tasks_waiting(const rw_pool *pool) {
   return runnable(pool, &pool->lanes[RW_TASK_CALLBACK]) +
-         runnable(pool, &pool->lanes[RW_TASK_HANDLER]) + (!pool->polling && !pool->drained);
+         runnable(pool, &pool->lanes[RW_TASK_HANDLER]);
+}
+
+static bool is_vacant(const rw_pool *pool, const post *at) {
+  return at->source != NULL && !at->polling && !pool->drained;
+}
+
+static size_t threads_wanted(const rw_pool *pool) {
+  return tasks_waiting(pool) + is_vacant(pool, &pool->posts[RW_SOURCE_GRPC]) +
+         is_vacant(pool, &pool->posts[RW_SOURCE_MEMORY]);
+}
+
+static bool is_reserved(const rw_pool *pool) {
+  return pool->posts[RW_SOURCE_GRPC].reserved || pool->posts[RW_SOURCE_MEMORY].reserved;
+}
+
+/* One for a thread of ours to take; or NULL. */
+static post *open_post(rw_pool *pool) {
+  for (post *at = pool->posts; at < pool->posts + RW_SOURCES; at++) {
+    if (is_vacant(pool, at) && !at->reserved) {
+      return at;
+    }
+  }
+  return NULL;
 }
 
 static rw_status start_thread(rw_pool *pool, rw_error *error) {
@@ -93,14 +133,17 @@ static rw_status start_thread(rw_pool *pool, rw_error *error) {
 static void arm_watchdog(rw_pool *pool) {
   if (pool->watch_left == 0 && !pool->drained) {
     pool->attended = false;
+    pool->posts[RW_SOURCE_GRPC].attended = false;
+    pool->posts[RW_SOURCE_MEMORY].attended = false;
     rw_timer_start(pool->timers, &pool->watchdog, rw_after(watch_period));
   }
   pool->watch_left = WATCH_LINGER;
 }
 
-/* Finds a thread for each task that could run, and one to poll. */
+/* Finds a thread for each task that could run, and one to poll each source. */
 static void call_for_help(rw_pool *pool) {
-  pool->reserved = false;
+  pool->posts[RW_SOURCE_GRPC].reserved = false;
+  pool->posts[RW_SOURCE_MEMORY].reserved = false;
   for (size_t wanted = threads_wanted(pool); pool->roused + pool->starting < wanted;) {
     rw_error error;
     if (pool->idle > 0) {
@@ -119,13 +162,19 @@ static void call_for_help(rw_pool *pool) {
 static void watch(rw_timer *timer) {
   rw_pool *pool = RW_CONTAINER(timer, rw_pool, watchdog);
   pthread_mutex_lock(&pool->lock);
-  bool neglected = threads_wanted(pool) > 0;
-  if (neglected && !pool->attended) {
-    pool->shy = pool->reserved ? SHY_TURNS : pool->shy;
+  bool neglected = tasks_waiting(pool) > 0 && !pool->attended;
+  pool->attended = tasks_waiting(pool) == 0;
+  for (post *at = pool->posts; at < pool->posts + RW_SOURCES; at++) {
+    neglected |= is_vacant(pool, at) && !at->attended;
+    at->attended = !is_vacant(pool, at);
+  }
+  pool->batch_periods = neglected && pool->batching ? pool->batch_periods + 1 : 0;
+  if (neglected && (!pool->batching || pool->batch_periods > BATCH_PERIODS)) {
+    pool->shy = is_reserved(pool) ? SHY_TURNS : pool->shy;
     call_for_help(pool);
   }
-  pool->attended = !neglected;
-  pool->watch_left = neglected ? WATCH_LINGER : pool->watch_left - 1;
+  pool->batching = false;
+  pool->watch_left = threads_wanted(pool) > 0 ? WATCH_LINGER : pool->watch_left - 1;
   if (pool->watch_left > 0 && !pool->drained) {
     rw_timer_start(pool->timers, timer, rw_after(watch_period));
   }
@@ -160,52 +209,74 @@ static bool run_one_task(rw_pool *pool) {
   pthread_mutex_lock(&pool->lock);
   from->running--;
   pool->eager = slow ? EAGER_TASKS : RW_MAX(pool->eager - 1, 0);
+  pool->batching |= kept != NULL && !slow;
   return true;
 }
 
-/* Does one thing as the polling thread: what was deferred, or else the next event. */
-static void poll_once(rw_pool *pool, rw_time deadline) {
-  pool->polling = true;
-  pool->attended = true;
-  pool->reserved = false;
-  pool->offered = false;
-  rw_task *deferred = STAILQ_FIRST(&pool->deferred);
+static void release_kept(void) {
+  void (*release)(void) = kept;
+  kept = NULL;
+  if (release != NULL) {
+    release();
+  }
+}
+
+static bool poll_queue(rw_source *source, rw_time deadline) {
+  rw_pool *pool = RW_CONTAINER(source, rw_pool, grpc);
+  gpr_timespec limit = gpr_inf_future(GPR_CLOCK_MONOTONIC);
+  if (deadline != RW_NEVER) {
+    limit = deadline == 0 ? gpr_inf_past(GPR_CLOCK_MONOTONIC)
+                          : gpr_time_from_nanos(RW_MAX(deadline - rw_now(), 0), GPR_TIMESPAN);
+  }
+  grpc_event event = grpc_completion_queue_next(pool->queue, limit, NULL);
+  if (event.type == GRPC_OP_COMPLETE) {
+    rw_operation *operation = event.tag;
+    operation->done(operation, event.success != 0);
+  } else if (event.type == GRPC_QUEUE_SHUTDOWN) {
+    pthread_mutex_lock(&pool->lock);
+    pool->drained = true;
+    pthread_cond_broadcast(&pool->work);
+    rw_source *other = pool->posts[RW_SOURCE_MEMORY].source;
+    if (other != NULL) {
+      other->wake(other);
+    }
+    pthread_mutex_unlock(&pool->lock);
+  }
+  return event.type != GRPC_QUEUE_TIMEOUT;
+}
+
+/* Does one thing as a source's polling thread: what was deferred, or else the next events. */
+static void poll_once(rw_pool *pool, post *at, rw_time deadline) {
+  *at = (post){at->source, .polling = true, .attended = true, .spinner = at->spinner};
+  pool->attended |= tasks_waiting(pool) == 0;
+  rw_task *deferred = at->source == &pool->grpc ? STAILQ_FIRST(&pool->deferred) : NULL;
   if (deferred != NULL) {
     STAILQ_REMOVE_HEAD(&pool->deferred, next);
   }
   pthread_mutex_unlock(&pool->lock);
-  grpc_event event = {.type = GRPC_QUEUE_TIMEOUT};
+  release_kept();
+  current_post = at;
   if (deferred != NULL) {
     deferred->run(deferred);
-  } else {
-    gpr_timespec limit = deadline == RW_NEVER
-                             ? gpr_inf_future(GPR_CLOCK_MONOTONIC)
-                             : gpr_time_from_nanos(RW_MAX(deadline - rw_now(), 0), GPR_TIMESPAN);
-    event = grpc_completion_queue_next(pool->queue, limit, NULL);
+  } else if (!rw_spin(&at->spinner, at->source)) {
+    at->source->poll(at->source, deadline);
   }
-  if (event.type == GRPC_OP_COMPLETE) {
-    rw_operation *operation = event.tag;
-    operation->done(operation, event.success != 0);
-  }
+  current_post = NULL;
   pthread_mutex_lock(&pool->lock);
-  pool->polling = false;
-  if (event.type == GRPC_QUEUE_SHUTDOWN) {
-    pool->drained = true;
-    pthread_cond_broadcast(&pool->work);
-  }
+  at->polling = false;
 }
 
 /* A guest that makes one blocking call after another is best served by polling for itself. So the
- * queue is kept free for it, unless anybody else would have to wait for the watchdog. */
-static bool reserve_for_guest(rw_pool *pool) {
-  if (pool->guests > 1 || threads_wanted(pool) != 1 || pool->polling || pool->stopping) {
+ * source is kept free for it, unless anybody else would have to wait for the watchdog. */
+static bool reserve_for_guest(rw_pool *pool, post *at) {
+  if (pool->guests > 1 || threads_wanted(pool) != 1 || at->polling || pool->stopping) {
     return false;
   }
   if (pool->shy > 0) {
     pool->shy--;
     return false;
   }
-  pool->reserved = true;
+  at->reserved = true;
   arm_watchdog(pool);
   return true;
 }
@@ -236,11 +307,16 @@ static void *run_thread(void *argument) {
     if (run_one_task(pool)) {
       continue;
     }
-    if (!pool->polling && !pool->drained && !pool->reserved) {
-      poll_once(pool, RW_NEVER);
-      if (pool->offered) {
-        reserve_for_guest(pool);
+    post *at = open_post(pool);
+    if (at != NULL) {
+      poll_once(pool, at, RW_NEVER);
+      if (at->offered) {
+        reserve_for_guest(pool, at);
       }
+    } else if (kept != NULL) {
+      pthread_mutex_unlock(&pool->lock);
+      release_kept();
+      pthread_mutex_lock(&pool->lock);
     } else {
       needed = !pool->drained && rest(pool);
     }
@@ -264,6 +340,8 @@ static void *run_thread(void *argument) {
 rw_status rw_pool_create(int slots, rw_timers *timers, rw_pool **pool, rw_error *error) {
   rw_pool *created = RW_NEW(rw_pool);
   created->queue = grpc_completion_queue_create_for_next(NULL);
+  created->grpc.poll = poll_queue;
+  created->posts[RW_SOURCE_GRPC].source = &created->grpc;
   created->timers = timers;
   created->slots = (size_t)slots;
   created->watchdog.fire = watch;
@@ -307,6 +385,15 @@ void rw_pool_destroy(rw_pool *pool) {
 
 grpc_completion_queue *rw_pool_queue(const rw_pool *pool) { return pool->queue; }
 
+void rw_pool_add_source(rw_pool *pool, rw_source *source) {
+  pthread_mutex_lock(&pool->lock);
+  if (pool->posts[RW_SOURCE_MEMORY].source == NULL) {
+    pool->posts[RW_SOURCE_MEMORY].source = source;
+    call_for_help(pool);
+  }
+  pthread_mutex_unlock(&pool->lock);
+}
+
 void rw_pool_submit(rw_pool *pool, rw_task_kind kind, rw_task *task) {
   pthread_mutex_lock(&pool->lock);
   STAILQ_INSERT_TAIL(&pool->lanes[kind].tasks, task, next);
@@ -331,6 +418,12 @@ rw_status rw_pool_check_waiters(rw_error *error) {
 
 void rw_pool_at_thread_end(void (*cleanup)(void)) { at_thread_end = cleanup; }
 
+bool rw_pool_keep(void (*release)(void)) {
+  bool due = kept != NULL;
+  kept = release;
+  return due;
+}
+
 bool rw_pool_is_current(const rw_pool *pool) { return current_pool == pool; }
 
 static void guest_leaves(rw_pool *pool) {
@@ -341,6 +434,7 @@ static void guest_leaves(rw_pool *pool) {
 
 /* A task gives up its slot in its own pool, whichever pool it waits for. */
 static void begin_wait(rw_pool *pool) {
+  release_kept();
   if (current_lane != NULL) {
     pthread_mutex_lock(&current_pool->lock);
     current_lane->running--;
@@ -351,8 +445,9 @@ static void begin_wait(rw_pool *pool) {
   if (pool != current_pool) {
     pthread_mutex_lock(&pool->lock);
     pool->guests++;
-    pool->offered = false;
-    if (pool->reserved) {
+    pool->posts[RW_SOURCE_GRPC].offered = false;
+    pool->posts[RW_SOURCE_MEMORY].offered = false;
+    if (is_reserved(pool)) {
       call_for_help(pool);
     }
     pthread_mutex_unlock(&pool->lock);
@@ -379,11 +474,13 @@ static void end_wait(rw_pool *pool) {
  * read again. Returns whether it did. */
 static bool poll_as_last_resort(rw_pool *pool, pthread_mutex_t *mutex, rw_time deadline) {
   pthread_mutex_lock(&pool->lock);
-  bool needed =
-      !pool->polling && !pool->drained && pool->roused + pool->starting < threads_wanted(pool);
+  static _Thread_local unsigned turn;
+  post *at = &pool->posts[++turn % RW_SOURCES];
+  at = is_vacant(pool, at) ? at : open_post(pool);
+  bool needed = at != NULL && pool->roused + pool->starting < threads_wanted(pool);
   if (needed) {
     pthread_mutex_unlock(mutex);
-    poll_once(pool, RW_MIN(deadline, rw_after(guest_turn)));
+    poll_once(pool, at, RW_MIN(deadline, rw_after(guest_turn)));
   }
   pthread_mutex_unlock(&pool->lock);
   if (needed) {
@@ -402,13 +499,14 @@ bool rw_pool_wait(rw_pool *pool, pthread_cond_t *condition, pthread_mutex_t *mut
   return rw_interrupt_wait_on(mutex, deadline);
 }
 
-void rw_pool_poll_for(rw_pool *pool, const atomic_bool *finished, pthread_mutex_t *mutex,
-                      rw_time deadline) {
+void rw_pool_poll_for(rw_pool *pool, rw_source_kind kind, const atomic_bool *finished,
+                      pthread_mutex_t *mutex, rw_time deadline) {
   if (current_pool != NULL) {
     return;
   }
   pthread_mutex_lock(&pool->lock);
-  if (!pool->reserved) {
+  post *at = &pool->posts[kind];
+  if (!at->reserved) {
     pthread_mutex_unlock(&pool->lock);
     return;
   }
@@ -416,9 +514,9 @@ void rw_pool_poll_for(rw_pool *pool, const atomic_bool *finished, pthread_mutex_
   pthread_mutex_unlock(mutex);
   deadline = RW_MIN(deadline, rw_after(guest_turn));
   do {
-    poll_once(pool, deadline);
+    poll_once(pool, at, deadline);
   } while (!*finished && !pool->stopping && rw_now() < deadline);
-  if (!*finished || !reserve_for_guest(pool)) {
+  if (!*finished || !reserve_for_guest(pool, at)) {
     call_for_help(pool);
   }
   guest_leaves(pool);
@@ -427,9 +525,11 @@ void rw_pool_poll_for(rw_pool *pool, const atomic_bool *finished, pthread_mutex_
 }
 
 void rw_pool_offer(rw_pool *pool) {
-  pthread_mutex_lock(&pool->lock);
-  pool->offered = pool->guests == 1;
-  pthread_mutex_unlock(&pool->lock);
+  if (current_pool == pool && current_post != NULL) {
+    pthread_mutex_lock(&pool->lock);
+    current_post->offered = pool->guests == 1;
+    pthread_mutex_unlock(&pool->lock);
+  }
 }
 
 bool rw_pool_defer(rw_pool *pool, rw_task *task, bool burst) {
@@ -438,7 +538,8 @@ bool rw_pool_defer(rw_pool *pool, rw_task *task, bool burst) {
     return false;
   }
   pthread_mutex_lock(&pool->lock);
-  bool defer = in_task ? !pool->polling && threads_wanted(pool) > 1 : pool->reserved;
+  const post *at = &pool->posts[RW_SOURCE_GRPC];
+  bool defer = in_task ? !at->polling && tasks_waiting(pool) > 0 : at->reserved;
   if (defer) {
     STAILQ_INSERT_TAIL(&pool->deferred, task, next);
   }

@@ -59,7 +59,8 @@ RW_API bool rw_call_cancelled(const rw_call *call);
 /* Blocks until rw_call_cancelled is true, or for `seconds`, and returns rw_call_cancelled. */
 RW_API bool rw_call_wait_cancelled(rw_call *call, double seconds);
 
-/* Each of these ends the call and frees it. Neither blocks. */
+/* Each of these ends the call and frees it. Neither waits, though a large reply to a worker on this
+ * host is copied at once. */
 RW_API void rw_call_reply(rw_call *call, rw_buffer *reply);
 RW_API void rw_call_fail(rw_call *call, rw_status code, const char *message);
 

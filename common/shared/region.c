@@ -1,0 +1,133 @@
+#include "common/shared/region.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/base/error.h"
+#include "common/base/random.h"
+
+#define LABEL "rankwire-%016" PRIx64
+
+/* A region that could shrink would let its peer end us with SIGBUS. */
+enum { SEALS = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL };
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static LIST_HEAD(, rw_region) regions;
+
+static void before_fork(void) { pthread_mutex_lock(&lock); }
+
+static void in_parent(void) { pthread_mutex_unlock(&lock); }
+
+static void in_child(void) {
+  rw_region *each = NULL;
+  LIST_FOREACH (each, &regions, regions) {
+    close(each->name.descriptor);
+    each->memory = NULL;
+  }
+  LIST_INIT(&regions);
+  pthread_mutex_unlock(&lock);
+}
+
+static void watch_forks(void) { (void)pthread_atfork(before_fork, in_parent, in_child); }
+
+static rw_status fail_and_close(int descriptor, const char *doing, rw_error *error) {
+  rw_fail(error, RW_UNAVAILABLE, "cannot %s shared memory: %s", doing, strerror(errno));
+  if (descriptor >= 0) {
+    close(descriptor);
+  }
+  return RW_UNAVAILABLE;
+}
+
+/* Takes over `descriptor`. */
+static rw_status map(rw_region *region, int descriptor, uint64_t nonce, size_t size,
+                     rw_error *error) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, watch_forks);
+  void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+  if (memory == MAP_FAILED) {
+    return fail_and_close(descriptor, "map", error);
+  }
+  (void)madvise(memory, size, MADV_DONTFORK);
+  /* A core dump would fill every hole. */
+  (void)madvise(memory, size, MADV_DONTDUMP);
+  *region = (rw_region){.memory = memory, .size = size, .name = {getpid(), descriptor, nonce}};
+  pthread_mutex_lock(&lock);
+  LIST_INSERT_HEAD(&regions, region, regions);
+  pthread_mutex_unlock(&lock);
+  return RW_OK;
+}
+
+rw_status rw_region_create(rw_region *region, size_t size, rw_error *error) {
+  uint64_t nonce = rw_random_id();
+  char label[32];
+  (void)snprintf(label, sizeof label, LABEL, nonce);
+  /* To pass this limit would raise SIGXFSZ. */
+  struct rlimit files = {0};
+  if (getrlimit(RLIMIT_FSIZE, &files) != 0 || files.rlim_cur < size) {
+    return rw_fail(error, RW_UNAVAILABLE, "cannot make shared memory: `ulimit -f` is too low");
+  }
+  int descriptor = memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+  if (descriptor < 0 || fchmod(descriptor, S_IRUSR | S_IWUSR) != 0 ||
+      ftruncate(descriptor, (off_t)size) != 0 || fcntl(descriptor, F_ADD_SEALS, SEALS) != 0) {
+    return fail_and_close(descriptor, "make", error);
+  }
+  return map(region, descriptor, nonce, size, error);
+}
+
+static bool is_meant(const char *path, int found, const rw_region_name *name, size_t size) {
+  char expected[64];
+  char actual[sizeof expected] = "";
+  struct stat status;
+  (void)snprintf(expected, sizeof expected, "/memfd:" LABEL " (deleted)", name->nonce);
+  return readlink(path, actual, sizeof actual - 1) > 0 && strcmp(actual, expected) == 0 &&
+         fstat(found, &status) == 0 && S_ISREG(status.st_mode) && status.st_uid == geteuid() &&
+         (size_t)status.st_size == size;
+}
+
+/* O_PATH has no effect on whatever a peer may have named, so that is looked at before it is opened.
+ */
+rw_status rw_region_open(rw_region *region, const rw_region_name *name, size_t size,
+                         rw_error *error) {
+  char path[64];
+  (void)snprintf(path, sizeof path, "/proc/%d/fd/%d", name->process, name->descriptor);
+  int found = open(path, O_PATH | O_CLOEXEC);
+  if (found < 0) {
+    return fail_and_close(found, "find the peer's", error);
+  }
+  (void)snprintf(path, sizeof path, "/proc/self/fd/%d", found);
+  errno = EPERM;
+  int descriptor = is_meant(path, found, name, size) ? open(path, O_RDWR | O_CLOEXEC) : -1;
+  close(found);
+  if (descriptor < 0 || (fcntl(descriptor, F_GET_SEALS) & SEALS) != SEALS) {
+    return fail_and_close(descriptor, "open the peer's", error);
+  }
+  return map(region, descriptor, name->nonce, size, error);
+}
+
+void rw_region_close(rw_region *region) {
+  pthread_mutex_lock(&lock);
+  uint8_t *memory = region->memory;
+  if (memory != NULL) {
+    LIST_REMOVE(region, regions);
+    region->memory = NULL;
+  }
+  pthread_mutex_unlock(&lock);
+  if (memory != NULL) {
+    munmap(memory, region->size);
+    close(region->name.descriptor);
+  }
+}
+
+void rw_region_discard(const rw_region *region, size_t offset, size_t size) {
+  (void)fallocate(region->name.descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+                  (off_t)offset, (off_t)size);
+}
