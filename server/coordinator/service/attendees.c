@@ -151,14 +151,26 @@ static bool has_room_for(void *context, size_t size, upb_StringView start) {
   return true;
 }
 
+/* upb allows an arena without an allocator, but calls that all the same once the arena is full. */
+// NOLINTNEXTLINE(readability-non-const-parameter): upb's signature.
+static void *give_nothing(upb_alloc *self, void *old, size_t old_size, size_t size, size_t *given) {
+  (void)self;
+  (void)old;
+  (void)old_size;
+  (void)size;
+  (void)given;
+  return NULL;
+}
+
 /* Two bytes on the wire can take sixteen decoded, so a large message gets a fixed room. */
 static void decode(rw_attendee *from) {
   rw_parcel *parcel = &from->parcel;
   bool confined = from->coordinator->tenancy != NULL && parcel->bytes.size > RW_MAX_PART_MESSAGE;
   upb_Arena *arena = parcel->arena;
   if (confined) {
+    static upb_alloc no_more = {give_nothing};
     size_t room = RW_MIN(DECODING_ROOM, 32 * parcel->bytes.size);
-    arena = upb_Arena_Init(upb_Arena_Malloc(parcel->arena, room), room, NULL);
+    arena = upb_Arena_Init(upb_Arena_Malloc(parcel->arena, room), room, &no_more);
   }
   from->message = rankwire_v1_FromWorker_parse_ex(parcel->bytes.data, parcel->bytes.size, NULL,
                                                   kUpb_DecodeOption_AliasString, arena);
