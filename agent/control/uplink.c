@@ -212,7 +212,9 @@ static void on_closed(void *context, rw_status code, const char *details) {
   rw_error error;
   if (uplink->ended) {
     pthread_cond_signal(&uplink->stream_closed);
-  } else if (rw_stream_was_refused(code)) {
+  } else if (rw_stream_was_refused(code) ||
+             (code == RW_RESOURCE_EXHAUSTED && !uplink->joined && !uplink->self.bulk)) {
+    /* A quota ends a join. A worker that has joined has more to lose, and tries again. */
     rw_fail(&error, code, "%s", details);
     end(uplink, &error, NULL);
   } else if (rw_credentials_explain(uplink->node->credentials, where.text, details, &error)) {
