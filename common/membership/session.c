@@ -47,7 +47,8 @@ bool rw_session_confirm(rw_session *session, uint64_t count) {
 bool rw_session_receive(rw_session *session, size_t size) {
   session->received++;
   session->unreported_bytes += size;
-  return session->unreported_bytes > RW_MIB;
+  /* What a worker has not confirmed counts against its tenant's bytes in flight. */
+  return session->unreported_bytes > 64 * RW_KIB;
 }
 
 uint64_t rw_session_report(rw_session *session) {
