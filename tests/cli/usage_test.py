@@ -6,7 +6,7 @@ def test_version():
     assert succeed("--version") == "rankwire 0.1.0\n"
 
 
-@pytest.mark.parametrize("command", [[], ["run"], ["status"], ["call"], ["doctor"]])
+@pytest.mark.parametrize("command", [[], ["run"], ["status"], ["call"], ["doctor"], ["coordinator"], ["remove"]])
 @pytest.mark.parametrize("flag", ["--help", "-h"])
 def test_help_goes_to_standard_output(command, flag):
     assert succeed(*command, flag).startswith(" ".join(["Usage: rankwire", *command]))
@@ -35,6 +35,13 @@ def test_no_command_shows_the_commands_as_an_error():
         ("status --jsno", "unknown option --jsno"),
         ("status --coordinator", "--coordinator needs a value"),
         ("status extra", '"extra"'),
+        ("status --tenant a/b", '"a/b"'),
+        ("coordinator", "--listen is required"),
+        ("coordinator --listen host:port", "--listen"),
+        ("coordinator --listen 127.0.0.1:0 extra", '"extra"'),
+        ("coordinator --listen 127.0.0.1:0 --certs=", "--certs is empty"),
+        ("remove --tenant vision", "--job is required"),
+        ("remove --job=", "job"),
         ("doctor --fix", "unknown option --fix"),
         ("doctor extra", '"extra"'),
         ("doctor --coordinator nowhere", "it has no port"),

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import select
+import signal
 import subprocess
 
 from support.command import (
@@ -117,6 +118,7 @@ class Cluster:
                 each.kill()
         for each in self._processes:
             assert_no_finding(each.log)
+            assert -each.process.returncode not in (signal.SIGSEGV, signal.SIGABRT), each.log
 
     def certs(self, role, tenant=None, job=None):
         """The folder of a certificate, which is issued on first use."""
@@ -178,3 +180,10 @@ class Cluster:
         done = self.command("status", "--json", *args, by=by)
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
+
+    def jobs(self, *args, by=("admin",)):
+        """The states of the workers of each job that is listed, by "tenant/job"."""
+        return {
+            f"{job['tenant']}/{job['job']}": {state: n for state, n in job["states"].items() if n}
+            for job in self.status("--list", *args, by=by)["jobs"]
+        }

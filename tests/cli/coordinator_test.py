@@ -1,0 +1,160 @@
+"""`rankwire coordinator`, its configuration file, and the other commands against it."""
+
+import json
+import re
+
+import pytest
+from support.command import binary, rankwire
+
+CONFIG = """\
+connections = 100
+keep_ended = 1.5
+
+[tenant own]
+workers = 5
+
+[tenant heir]
+store_bytes = 2 GiB
+
+[defaults]
+workers = 7
+"""
+
+
+def workers_quota(cluster, tenant):
+    refused = cluster.worker(tenant, "train", 0, 5000).ask("start")
+    return int(re.search(r'quota workers of tenant "\w+" is (\d+)', refused)[1])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CONFIG,
+        "\ufeff" + CONFIG.replace("\n", "\r\n").rstrip(),
+        "; quotas\n" + CONFIG.replace("\n", " \t# why\n\t").replace("[", "[ ").replace(" = ", "="),
+    ],
+    ids=["clean", "windows", "spaces-and-comments"],
+)
+def test_a_tenant_inherits_the_defaults_wherever_they_stand(cluster, text):
+    cluster.start(config=text)
+    assert [workers_quota(cluster, each) for each in ("own", "heir", "unlisted")] == [5, 7, 7]
+
+
+def test_without_a_file_there_are_quotas_all_the_same(cluster):
+    assert workers_quota(cluster.start(), "any") == 4096
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "message"),
+    [
+        (b"conections = 5", 1, 'no setting "conections": use connections or keep_ended'),
+        (b"[defaults]\r\n\r\njob = 5", 3, 'no quota "job": use jobs, workers, store_bytes,'),
+        (b"[default]", 1, "no section [default]: write [defaults] or [tenant NAME]"),
+        (b"[tenant]", 1, "no section [tenant]"),
+        (b"[tenant a", 1, "does not end with ]"),
+        (b"[tenant a/b]", 1, '"a/b"'),
+        (b"[tenant a]\n[tenant b]\n[tenant  a]", 3, "appears twice: merge"),
+        (b"[defaults]\n[defaults]", 2, "appears twice: merge"),
+        (b"[defaults]\njobs = 1\njobs = 2", 3, "jobs is set twice: remove one"),
+        (b"keep_ended = 1\nkeep_ended = 2", 2, "keep_ended is set twice"),
+        (b"jobs = 1", 1, "move it under [defaults]"),
+        (b"[defaults]\nconnections = 1", 2, "move it above the first section"),
+        (b"[defaults]\njobs: 1", 2, "write NAME = VALUE"),
+        (b"[defaults]\njobs =", 2, 'jobs is "": use a whole number'),
+        (b"[defaults]\njobs = 0", 2, 'jobs is "0": use at least 1'),
+        (b"[defaults]\njobs = -1", 2, "use a whole number"),
+        (b"[defaults]\njobs = 1,000", 2, "in digits alone"),
+        (b"[defaults]\njobs = 1 KiB", 2, "in digits alone"),
+        (b"[defaults]\nstore_bytes = 5 MB", 2, "KiB, MiB or GiB"),
+        (b"[defaults]\nstore_bytes = 1.5 GiB", 2, "a whole number of bytes"),
+        (b"[defaults]\nstore_bytes = 17179869184 GiB", 2, "too large"),
+        (b"connections = 4294967297", 1, "too large"),
+        (b"keep_ended = 5m", 1, "seconds above 0, without a unit"),
+        (b"keep_ended = 0", 1, "seconds above 0"),
+        (b"\x1b[2J = 1", 1, '"\\x1b[2J"'),
+        (b"x" * 2000, 1, "over 1024 bytes"),
+        (CONFIG.encode("utf-16"), 1, "save the file as UTF-8"),
+    ],
+    ids=lambda value: repr(value)[:32],
+)
+def test_a_mistake_in_the_file_is_named_with_its_line_and_remedy(tmp_path, text, line, message):
+    file = tmp_path / "quotas.ini"
+    file.write_bytes(text)
+    done = rankwire("coordinator", "--listen", "127.0.0.1:0", "--config", file)
+    assert done.returncode == 1
+    assert done.stderr.startswith(f"rankwire: {file}, line {line}: ")
+    assert message in done.stderr
+
+
+def test_what_keeps_the_coordinator_from_starting_is_named(cluster):
+    cluster.start()
+    for flags, message in [
+        (["--config", cluster.folder / "absent"], "No such file"),
+        (["--config", cluster.folder], "Is a directory"),
+        (["--config", "/dev/zero"], "over 1 MiB"),
+        (cluster.flags("worker", "vision"), "--role coordinator"),
+        (["--listen", cluster.address], "the port is taken"),
+    ]:
+        done = rankwire("coordinator", "--listen", "127.0.0.1:0", *flags)
+        assert done.returncode == 1
+        assert message in done.stderr
+
+
+def test_status_lists_the_jobs_unless_exactly_one_matches(cluster):
+    cluster.start()
+    assert cluster.status() == {"jobs": []}
+    cluster.job("vision", "train", 2)
+    assert len(cluster.status()["workers"]) == 2
+    cluster.job("vision", "serve")
+    cluster.job("speech", "train")
+    assert cluster.command("status").stdout.splitlines() == [
+        "3 jobs",
+        "TENANT  JOB    GENERATION  WORKERS",
+        "speech  train  1           1 RUNNING",
+        "vision  serve  1           1 RUNNING",
+        "vision  train  1           2 RUNNING",
+    ]
+    assert [job["tenant"] for job in cluster.status("--job", "train")["jobs"]] == [
+        "speech",
+        "vision",
+    ]
+    assert cluster.status("--tenant", "speech")["job"] == "train"
+    assert len(cluster.status("--tenant", "vision", "--job", "train")["workers"]) == 2
+    assert cluster.status(by=("observer", "vision", "serve"))["job"] == "serve"
+    missing = cluster.command("status", "--job", "absent")
+    assert missing.returncode == 1
+    assert 'there is no job "absent"' in missing.stderr
+
+
+def test_a_watch_follows_the_list_and_one_of_a_job_ends_with_it(cluster):
+    cluster.start()
+    command = [binary("cli/rankwire"), "status", "--watch", "--json", *cluster.flags("admin")]
+    command += ["--coordinator", cluster.address]
+    everything = cluster.spawn([*command, "--list"])
+    assert json.loads(everything.read_line()) == {"jobs": []}
+    cluster.job("vision", "train")
+    one = cluster.spawn([*command, "--job", "train"])
+    assert json.loads(one.read_line())["tenant"] == "vision"
+    while not json.loads(everything.read_line())["jobs"]:
+        pass
+    assert cluster.command("remove", "--tenant", "vision", "--job", "train").returncode == 0
+    assert one.wait() == 0
+    assert "is gone" in one.log
+
+
+def test_call_finds_the_job_that_a_tenants_certificate_does_not_name(cluster):
+    cluster.start()
+    client = ("client", "vision")
+    cluster.job("vision", "train")
+    assert cluster.command("call", 0, "whoami", by=client).stdout == "worker0"
+    cluster.job("vision", "serve", 1, "set name=server")
+    assert "name the job" in cluster.command("call", 0, "whoami", by=client).stderr
+    assert cluster.command("call", "--job", "serve", 0, "whoami", by=client).stdout == "server"
+
+
+@pytest.mark.parametrize(
+    ("flags", "finding"), [([], "0 jobs"), (["--job", "train"], 'job "train" has not started')]
+)
+def test_doctor_finds_a_coordinator_without_the_job_healthy(cluster, flags, finding):
+    done = cluster.start().command("doctor", *flags, by=("worker", "vision"))
+    assert re.search(rf"ok +coordinator +{cluster.address} answers: {finding}", done.stdout)
