@@ -73,6 +73,12 @@ static record *find(const rw_job *job, upb_StringView key) {
   return found == NULL ? NULL : *found;
 }
 
+/* What `key` adds to the store with its first value or item, or 0 if it has one. Until then its
+ * record, if any, is paid for by its waiters. */
+static size_t key_cost(const record *at, upb_StringView key) {
+  return at != NULL && (at->value != NULL || at->queue_size > 0) ? 0 : FOOTPRINT + key.size;
+}
+
 static record *find_or_add(rw_job *job, upb_StringView key) {
   record *found = find(job, key);
   if (found == NULL) {
@@ -82,7 +88,6 @@ static record *find_or_add(rw_job *job, upb_StringView key) {
     STAILQ_INIT(&found->queue);
     TAILQ_INIT(&found->waiters);
     tsearch(found, &job->keys, compare_keys);
-    charge(job, (int64_t)(FOOTPRINT + key.size));
   }
   return found;
 }
@@ -90,7 +95,6 @@ static record *find_or_add(rw_job *job, upb_StringView key) {
 static void drop_if_empty(rw_job *job, record *at) {
   if (at != NULL && at->value == NULL && at->queue_size == 0 && TAILQ_EMPTY(&at->waiters)) {
     tdelete(at, &job->keys, compare_keys);
-    charge(job, -(int64_t)(FOOTPRINT + at->key.size));
     free(at);
   }
 }
@@ -107,7 +111,7 @@ static bool satisfies(const record *at, int32_t operation) {
 /* Keeps the first `kept` bytes of the value, and puts `bytes` after them. */
 static void write_value(rw_job *job, record *at, size_t kept, upb_StringView bytes) {
   job->key_count += at->value == NULL;
-  charge(job, (int64_t)(kept + bytes.size) - (int64_t)at->size);
+  charge(job, (int64_t)(key_cost(at, at->key) + kept + bytes.size) - (int64_t)at->size);
   at->size = kept + bytes.size;
   at->value = gpr_realloc(at->value, at->size + 1);
   rw_view_to_string(at->value + kept, bytes.size + 1, bytes);
@@ -117,7 +121,7 @@ static void pop(const rw_job *job, record *at, rankwire_v1_Response *response, u
   item *first = STAILQ_FIRST(&at->queue);
   STAILQ_REMOVE_HEAD(&at->queue, next);
   at->queue_size--;
-  charge(job, -(int64_t)(FOOTPRINT + first->size));
+  charge(job, -(int64_t)(key_cost(at, at->key) + FOOTPRINT + first->size));
   char *copy = memcpy(upb_Arena_Malloc(arena, first->size + 1), first->bytes, first->size);
   rankwire_v1_Response_add_values(response, (upb_StringView){copy, first->size}, arena);
   free(first);
@@ -232,7 +236,7 @@ static rw_status begin_wait(rw_job *job, rw_waiter request, rw_error *error) {
 
 /* Whether `size` more bytes under `key` fit, with a new record if that takes one. */
 static rw_status check_room(const task *to, size_t size, rw_error *error) {
-  size += find(to->job, to->keys[0]) == NULL ? FOOTPRINT + to->keys[0].size : 0;
+  size += key_cost(find(to->job, to->keys[0]), to->keys[0]);
   return rw_meter_check(to->job->config.meter, RW_QUOTA_STORE_BYTES, size, error);
 }
 
@@ -251,7 +255,7 @@ static rw_status set(const task *to, rw_error *error) {
   size_t more = 0;
   for (size_t i = 0; i < to->key_count; i++) {
     const record *at = find(to->job, to->keys[i]);
-    more += growth(at, to->values[i].size) + (at == NULL ? FOOTPRINT + to->keys[i].size : 0);
+    more += growth(at, to->values[i].size) + key_cost(at, to->keys[i]);
   }
   RW_TRY(rw_meter_check(to->job->config.meter, RW_QUOTA_STORE_BYTES, more, error));
   for (size_t i = 0; i < to->key_count; i++) {
@@ -269,10 +273,9 @@ static rw_status check(const task *to, rw_error *error) {
 }
 
 static rw_status add(const task *to, rw_error *error) {
-  RW_TRY(check_room(to, 0, error));
-  record *at = find_or_add(to->job, to->keys[0]);
+  const record *at = find(to->job, to->keys[0]);
   int64_t sum = 0;
-  if (at->value != NULL) {
+  if (at != NULL && at->value != NULL) {
     char *end = NULL;
     errno = 0;
     sum = strtoll(at->value, &end, 10);
@@ -289,7 +292,8 @@ static rw_status add(const task *to, rw_error *error) {
   }
   char text[24];
   (void)snprintf(text, sizeof text, "%" PRId64, sum);
-  write_value(to->job, at, 0, rw_view(text));
+  RW_TRY(check_room(to, growth(at, strlen(text)), error));
+  write_value(to->job, find_or_add(to->job, to->keys[0]), 0, rw_view(text));
   rankwire_v1_Response_set_number(to->response, sum);
   return RW_OK;
 }
@@ -321,13 +325,15 @@ static rw_status compare_set(const task *to, rw_error *error) {
 
 static rw_status delete_value(const task *to, rw_error *error) {
   (void)error;
-  record *at = find_or_add(to->job, to->keys[0]);
-  rankwire_v1_Response_set_flag(to->response, at->value != NULL);
-  to->job->key_count -= at->value != NULL;
-  charge(to->job, -(int64_t)at->size);
-  free(at->value);
-  at->value = NULL;
-  at->size = 0;
+  record *at = find(to->job, to->keys[0]);
+  if (at != NULL && at->value != NULL) {
+    rankwire_v1_Response_set_flag(to->response, true);
+    to->job->key_count--;
+    free(at->value);
+    at->value = NULL;
+    charge(to->job, -(int64_t)(key_cost(at, at->key) + at->size));
+    at->size = 0;
+  }
   return RW_OK;
 }
 
@@ -340,9 +346,9 @@ static rw_status push(const task *to, rw_error *error) {
   added->size = to->values[0].size;
   rw_view_to_string(added->bytes, added->size + 1, to->values[0]);
   record *at = find_or_add(to->job, to->keys[0]);
+  charge(to->job, (int64_t)(key_cost(at, at->key) + FOOTPRINT + added->size));
   STAILQ_INSERT_TAIL(&at->queue, added, next);
   at->queue_size++;
-  charge(to->job, (int64_t)(FOOTPRINT + added->size));
   return RW_OK;
 }
 
