@@ -8,6 +8,7 @@ from bench.calls import suite as calls
 from bench.faults import soak
 from bench.faults import suite as faults
 from bench.rings import suite as rings
+from bench.tenants import suite as tenants
 from tools.dev.bazel import Bazel
 from tools.dev.process import DevError
 
@@ -17,6 +18,7 @@ SUITES: dict[str, Callable[[Bazel], None]] = {
     "faults": faults.run,
     "rings": rings.run,
     "soak": soak.run,
+    "tenants": tenants.run,
 }
 
 

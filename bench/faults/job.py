@@ -43,7 +43,7 @@ def running(command: Sequence[str], env: Mapping[str, str]) -> Iterator[subproce
             child.kill()
 
 
-def _await_ready(worker: subprocess.Popen[str]) -> None:
+def await_ready(worker: subprocess.Popen[str]) -> None:
     assert worker.stdout
     ready = b"ready\n"
     # Unbuffered, so that what follows is left for `finish`.
@@ -66,5 +66,5 @@ def ready_job(*command: str) -> Iterator[Job]:
             }
             job.workers.append(stack.enter_context(running(command, job.env | place)))
         for worker in job.workers:
-            _await_ready(worker)
+            await_ready(worker)
         yield job
