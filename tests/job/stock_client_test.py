@@ -3,6 +3,9 @@
 import contextlib
 import importlib
 import random
+import socket
+import struct
+from pathlib import Path
 from types import SimpleNamespace
 
 import grpc
@@ -112,9 +115,24 @@ def field_one(payload):
     return b"\x0a" + length + bytes([size]) + payload
 
 
-def raw(channel, method, message, function="echo"):
+def raw(channel, method, message, function="echo", **options):
     call = channel.unary_unary(f"/paddle.distributed.RpcBaseService/{method}")
-    return call(message, timeout=PATIENCE, metadata=[("rankwire-function", function)])
+    return call(message, timeout=PATIENCE, metadata=[("rankwire-function", function)], **options)
+
+
+def traffic(address):
+    """The bytes sent and received on this process's connections to `address`, by TCP_INFO."""
+    sent = received = 0
+    for descriptor in filter(Path.is_socket, Path("/proc/self/fd").iterdir()):
+        with (
+            contextlib.suppress(OSError),
+            socket.fromfd(int(descriptor.name), socket.AF_INET6, socket.SOCK_STREAM) as connection,
+        ):
+            if connection.getpeername()[1:2] == (int(address.rpartition(":")[2]),):
+                info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
+                acknowledged, arrived = struct.unpack_from("QQ", info, 120)
+                sent, received = sent + acknowledged, received + arrived
+    return sent, received
 
 
 @pytest.mark.parametrize("message", ["", "héllo"])
@@ -142,13 +160,12 @@ def test_an_unknown_function_is_named(invoke):
     assert "nothing" in refused.details()
 
 
-@pytest.mark.parametrize(
-    ("number", "code"), [(3, "INVALID_ARGUMENT"), (9, "FAILED_PRECONDITION"), (100, "UNAVAILABLE")]
-)
-def test_a_handlers_failure_arrives_as_a_standard_status(invoke, number, code):
-    refused = failure(invoke, "fail", str(number))
-    assert refused.code() == grpc.StatusCode[code]
-    assert "asked to fail" in refused.details()
+def test_a_handlers_failure_arrives_as_a_standard_status(invoke):
+    codes = {code.value[0]: code for code in grpc.StatusCode if code != grpc.StatusCode.OK}
+    for number, code in {**codes, 100: grpc.StatusCode.UNAVAILABLE}.items():
+        refused = failure(invoke, "fail", str(number))
+        assert refused.code() == code
+        assert "asked to fail" in refused.details()
 
 
 def test_the_handler_sees_the_deadline_and_its_passing(invoke):
@@ -163,6 +180,7 @@ def test_the_handler_sees_a_cancellation(generated, channel, invoke):
     )
     wait_until(lambda: invoke("held") == "1")
     future.cancel()
+    assert future.code() == grpc.StatusCode.CANCELLED
     wait_until(lambda: invoke("held") == "0")
 
 
@@ -171,6 +189,23 @@ def test_the_handler_sees_a_cancellation(generated, channel, invoke):
 def test_any_bytes_arrive_whole_past_grpcs_default_limit(channel, method, size):
     message = field_one(random.Random(size).randbytes(size))
     assert raw(channel, method, message) == message
+
+
+@pytest.mark.parametrize("compression", [grpc.Compression.Gzip, grpc.Compression.Deflate])
+def test_a_request_may_be_compressed_and_its_reply_is_not(channel, addresses, compression):
+    message = field_one(b"pattern " * (1 << 17))
+    sent_before, received_before = traffic(addresses[0])
+    assert raw(channel, "InvokeRpc", message, compression=compression) == message
+    sent, received = traffic(addresses[0])
+    assert 0 < sent - sent_before < len(message) / 10
+    assert received - received_before > len(message)
+
+
+@pytest.mark.parametrize("compression", [grpc.Compression.Gzip, grpc.Compression.Deflate])
+def test_the_limit_is_on_a_requests_size_after_inflating(channel, compression):
+    message = field_one(bytes(2 * CLIENT_LIMIT))
+    refused = failure(raw, channel, "InvokeRpc", message, compression=compression)
+    assert refused.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
 def test_bad_requests_are_refused_and_the_worker_goes_on(channel, invoke):

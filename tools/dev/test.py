@@ -25,6 +25,7 @@ _ON_A_GPU = "tests/gpu/device_test.py"
 # A sanitized extension does not load into an ordinary Python, and packages are never sanitized.
 _NOT_SANITIZED = (
     *("tests/python", "tests/frameworks", "tests/packaging", "tests/gpu/python_rehearsal_test.py"),
+    "tests/clients/python_job_test.py",
     _ON_A_GPU,  # CUDA wants addresses that ASan keeps for itself.
 )
 
