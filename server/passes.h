@@ -18,7 +18,7 @@ RW_MUST_USE rw_status rw_pass_check(time_t end, rw_error *error);
  * NULL. */
 void rw_passes_issue(rw_passes *passes, const rw_incoming *incoming, rw_meter *meter);
 
-/* The service of RW_METHOD_RENEW. */
-void rw_passes_serve(void *passes, const rw_incoming *incoming);
+/* The service of RW_METHOD_RENEW, with the passes as its context. */
+void rw_passes_serve(void *context, const rw_incoming *incoming);
 
 #endif

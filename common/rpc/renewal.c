@@ -103,7 +103,8 @@ static void fire(rw_timer *timer) {
   pthread_mutex_lock(&self->lock);
   if (!self->ending && now > self->server_end) {
     rw_error reason;
-    rw_fail(&reason, RW_UNAUTHENTICATED, "the certificate of the server at %s has expired: renew it",
+    rw_fail(&reason, RW_UNAUTHENTICATED,
+            "the certificate of the server at %s has expired: renew it",
             rw_address_format(&self->address).text);
     rw_stream_cancel_with(self->stream, &reason);
   } else if (!self->ending) {

@@ -1,6 +1,7 @@
 import socket
 import ssl
 
+import pytest
 from support.command import PATIENCE, await_addresses, succeed, wait_until, worker
 
 
@@ -16,6 +17,7 @@ def presented_certificate(address, folder):
         return tls.getpeercert(binary_form=True)
 
 
+@pytest.mark.slow
 def test_a_renewed_certificate_is_taken_up_and_no_call_fails(launch, tmp_path):
     certs = tmp_path / "certs"
 

@@ -9,7 +9,6 @@ import grpc
 import pytest
 from support.cluster import Cluster, together
 from support.command import PATIENCE, rankwire, wait_until, worker
-
 from tenants.cert_issuer import P256, WORKER, mount, openssl, root
 
 COORDINATOR = "spiffe://example.org/coordinator"
@@ -102,6 +101,13 @@ def finish_work(first, second):
     assert together([first, second], "states") == ["RUNNING RUNNING"] * 2
 
 
+def end_cleanly(*workers):
+    """Unlike a kill, this lets a sanitizer look for leaks."""
+    for each in workers:
+        each.process.stdin.close()
+    assert [each.wait() for each in workers] == [0] * len(workers)
+
+
 def test_a_renewal_fails_no_call_barrier_or_launcher(site, ca, launch, master, tmp_path):
     uris = {"coordinator": COORDINATOR, "worker": WORKER, "client": CLIENT}
     renewed = {name: ca.issue(uri) for name, uri in uris.items()}
@@ -131,6 +137,7 @@ def test_a_renewal_fails_no_call_barrier_or_launcher(site, ca, launch, master, t
         finish_work(first, second)
         assert long_call.result() == b"\n\10released"
     together([first, second], "shutdown")
+    end_cleanly(first, second)
     assert [node.finish() for node in nodes] == [0, 0], [node.log for node in nodes]
     assert [first.log, second.log] == ["", ""]
 
@@ -164,6 +171,7 @@ def test_an_expiry_ends_an_identitys_calls_in_both_directions(site, ca, tmp_path
     assert f"the server at {expires.do('address')} has expired" in stays.ask("result")
     wait_until(lambda: together([stays, expires], "holding") == ["0", "0"])
     wait_until(lambda: stays.do("states") == "RUNNING LOST")
+    end_cleanly(stays, expires)
 
 
 @pytest.mark.slow
@@ -249,3 +257,4 @@ def test_streams_outlive_the_connection_age_and_a_kill_is_still_seen_at_once(sit
     assert first.ask("result").startswith("WORKER_LOST [2]")
     assert second.ask("barrier").startswith("WORKER_LOST [2]")
     second.do("quiet")
+    end_cleanly(first, second)
