@@ -34,22 +34,31 @@ static bool read_prefix(prefix_reader *prefix, upb_StringView *bytes, size_t mes
   return !prefix->done || prefix->taken + prefix->length == message_size;
 }
 
+bool rw_frames_unwrap(const grpc_byte_buffer *message,
+                      void (*received)(void *context, const uint8_t *data, size_t size),
+                      void *context) {
+  const grpc_slice_buffer *slices = &message->data.raw.slice_buffer;
+  prefix_reader prefix = {0};
+  for (size_t i = 0; i < slices->count; i++) {
+    upb_StringView bytes = rw_slice_view(&slices->slices[i]);
+    if (!read_prefix(&prefix, &bytes, slices->length)) {
+      return false;
+    }
+    if (bytes.size > 0) {
+      received(context, (const uint8_t *)bytes.data, bytes.size);
+    }
+  }
+  return prefix.done || slices->length == 0;
+}
+
 static bool on_received(void *context, const grpc_byte_buffer *message) {
   grpc_pipe *pipe = context;
   if (message == NULL) {
     rw_stream_finish(pipe->stream, NULL);
     return false;
   }
-  const grpc_slice_buffer *slices = &message->data.raw.slice_buffer;
-  prefix_reader prefix = {0};
-  for (size_t i = 0; i < slices->count && !pipe->malformed; i++) {
-    upb_StringView bytes = rw_slice_view(&slices->slices[i]);
-    pipe->malformed = !read_prefix(&prefix, &bytes, slices->length);
-    if (!pipe->malformed && bytes.size > 0) {
-      pipe->events->received(pipe->context, (const uint8_t *)bytes.data, bytes.size);
-    }
-  }
-  pipe->malformed |= !prefix.done && slices->length > 0;
+  pipe->malformed =
+      pipe->malformed || !rw_frames_unwrap(message, pipe->events->received, pipe->context);
   if (pipe->malformed) {
     rw_error reason;
     rw_fail(&reason, RW_INVALID_ARGUMENT,
