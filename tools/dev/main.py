@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from bench import suites
-from tools.dev import lint, test
+from tools.dev import fuzz, lint, test
 from tools.dev.bazel import Bazel
 from tools.dev.process import ROOT, DevError, run, say
 from tools.package import gpu_tests, prefix, wheel
@@ -38,6 +38,10 @@ def _parser() -> argparse.ArgumentParser:
     command = add("lint", "run the formatters, the linters and the type checker")
     command.add_argument("paths", nargs="*", help="files or folders; by default, all")
     command.add_argument("--fix", action="store_true", help="reformat, and apply safe fixes")
+
+    command = add("fuzz", "run libFuzzer on the parsers, under ASan and UBSan")
+    command.add_argument("names", nargs="*", help=f"of {', '.join(fuzz.names())}; by default, all")
+    command.add_argument("--seconds", metavar="N", type=int, default=600, help="for each; 600")
 
     command = add("bench", "measure Rankwire beside its peers")
     command.add_argument("names", nargs="*", help=f"of {', '.join(suites.SUITES)}; by default, all")
@@ -92,6 +96,8 @@ def _run(argv: list[str]) -> bool:
         return _test(bazel, args)
     if args.command == "lint":
         return lint.run(bazel, args.paths, fix=args.fix)
+    if args.command == "fuzz":
+        return fuzz.run(bazel, args.names, args.seconds)
     if args.command == "wheel":
         print(wheel.build(bazel, Path(args.out).resolve()))
     elif args.command == "install":

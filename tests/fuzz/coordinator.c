@@ -1,0 +1,268 @@
+/* The coordinator's core under small quotas, with workers that say anything at all. The input is a
+ * byte that shapes the job, and then steps: a byte with an action and a line, a byte N, and for the
+ * actions that take one, a FromWorker of N bytes. */
+#include <stdio.h>
+#include <string.h>
+
+#include "common/base/buffer.h"
+#include "common/base/log.h"
+#include "server/coordinator/job.h"
+#include "tests/fuzz/support.h"
+
+enum { LINES = 8, MAX_UNREAD = 16, MAX_STEPS = 200, LARGE_VALUE = 66 * 1024 };
+
+typedef enum action {
+  RECEIVE,
+  RECEIVE_LARGE, /* with a value added that sends its answers to the bulk stream */
+  DECLINE,
+  DISCONNECT,
+  TICK,
+  PROBE,
+  EXIT,
+  ANNOUNCE_REMOVAL,
+  ACTIONS,
+} action;
+
+/* The job's first byte. Its lowest two bits give the world size. */
+enum { ELASTIC = 4, REUSABLE = 8, IN_RANK_ZERO = 16, FROM_TABLE = 32, ROOMY = 64 };
+
+typedef struct host {
+  rw_job *job;
+  rw_meter *meter;
+  rw_line *lines[LINES];
+  rw_buffer *unread[MAX_UNREAD]; /* the latest that were sent, as a stream's queue holds them */
+  size_t sent;
+  rw_time now;
+  uint64_t generation;
+  uint64_t ids_asked; /* a bit for each, modulo 64 */
+  bool refused;
+} host;
+
+static void require_printable(upb_StringView view) {
+  char *text = fuzz_string(view.size == 0 ? rw_view("") : view);
+  REQUIRE(strlen(text) == view.size && fuzz_is_printable(text));
+  free(text);
+}
+
+static void check_failure(const rankwire_v1_Failure *failure) {
+  if (failure != NULL) {
+    REQUIRE(rankwire_v1_Failure_code(failure) != RW_OK);
+    REQUIRE(rankwire_v1_Failure_message(failure).size > 0);
+    require_printable(rankwire_v1_Failure_message(failure));
+  }
+}
+
+static void check_table(const rankwire_v1_Table *table) {
+  size_t count = 0;
+  const rankwire_v1_Worker *const *workers = rankwire_v1_Table_workers(table, &count);
+  for (size_t rank = 0; rank < count; rank++) {
+    upb_StringView name = rankwire_v1_Worker_name(workers[rank]);
+    REQUIRE(rankwire_v1_Worker_rank(workers[rank]) == (int32_t)rank && name.size > 0);
+    require_printable(name);
+    for (size_t other = 0; other < rank; other++) {
+      REQUIRE(!fuzz_same(name, rankwire_v1_Worker_name(workers[other])));
+    }
+  }
+}
+
+static void check_sent(host *on, const rankwire_v1_ToWorker *message) {
+  REQUIRE(message != NULL && rankwire_v1_ToWorker_kind_case(message) != 0);
+  check_failure(rankwire_v1_ToWorker_refusal(message));
+  on->refused |= rankwire_v1_ToWorker_has_refusal(message);
+  if (rankwire_v1_ToWorker_has_table(message)) {
+    check_table(rankwire_v1_ToWorker_table(message));
+  }
+  const rankwire_v1_Response *response = rankwire_v1_ToWorker_response(message);
+  if (response != NULL) {
+    REQUIRE((on->ids_asked >> (rankwire_v1_Response_id(response) % 64)) & 1U);
+    check_failure(rankwire_v1_Response_failure(response));
+  }
+}
+
+static void on_send(void *context, rw_line *line, rw_buffer *message) {
+  host *on = context;
+  REQUIRE(line->origin.port != 0);
+  upb_Arena *arena = rw_arena_create();
+  char *bytes = upb_Arena_Malloc(arena, rw_buffer_size(message));
+  (void)rw_buffer_flatten(message, (uint8_t *)bytes);
+  check_sent(on, rankwire_v1_ToWorker_parse_ex(bytes, rw_buffer_size(message), NULL,
+                                               kUpb_DecodeOption_AliasString, arena));
+  upb_Arena_Free(arena);
+  rw_buffer **slot = &on->unread[on->sent++ % MAX_UNREAD];
+  rw_buffer_unref(*slot);
+  *slot = rw_buffer_ref(message);
+}
+
+/* A port of 0 marks a line as closed. */
+static void on_hang_up(void *context, rw_line *line) {
+  (void)context;
+  REQUIRE(line->origin.port != 0);
+  line->origin.port = 0;
+}
+
+static void on_probe(void *context, const rw_address *address, bool suspect, uint64_t incarnation) {
+  (void)context;
+  (void)suspect;
+  (void)incarnation;
+  rw_address again;
+  REQUIRE(address->port != 0 && rw_address_from_ip(address->ip, strlen(address->ip), 0, &again));
+}
+
+static void enlarge(rankwire_v1_Request *request, upb_Arena *arena) {
+  static const char zeros[LARGE_VALUE];
+  upb_StringView value = {zeros, sizeof zeros};
+  if (rankwire_v1_Request_has_arrival(request)) {
+    rankwire_v1_Arrival_set_value(rankwire_v1_Request_mutable_arrival(request, arena), value);
+  } else if (rankwire_v1_Request_has_store(request)) {
+    rankwire_v1_StoreRequest_add_values(rankwire_v1_Request_mutable_store(request, arena), value,
+                                        arena);
+  }
+}
+
+/* In an arena of its own, so that the sanitizer sees a pointer that the core keeps. */
+static void receive(host *on, rw_line *line, upb_StringView bytes, bool large) {
+  upb_Arena *arena = rw_arena_create();
+  rankwire_v1_FromWorker *message = rankwire_v1_FromWorker_parse(bytes.data, bytes.size, arena);
+  if (message != NULL && rankwire_v1_FromWorker_has_request(message)) {
+    rankwire_v1_Request *request = rankwire_v1_FromWorker_mutable_request(message, arena);
+    on->ids_asked |= (uint64_t)1 << (rankwire_v1_Request_id(request) % 64);
+    if (large) {
+      enlarge(request, arena);
+    }
+  }
+  if (message != NULL) {
+    rw_job_receive(on->job, line, message, bytes.size + (large ? LARGE_VALUE : 0));
+  }
+  upb_Arena_Free(arena);
+}
+
+static void tick(host *on, unsigned times) {
+  for (; times > 0; times--) {
+    rw_time wait = rw_job_tick(on->job, on->now);
+    REQUIRE(wait > 0);
+    on->now += RW_MIN(wait, RW_SECOND);
+  }
+}
+
+static void act(host *on, action what, rw_line *line, upb_StringView *input) {
+  static const rw_error reason = {.code = RW_RESOURCE_EXHAUSTED, .message = "no room"};
+  uint8_t number = fuzz_take_byte(input);
+  if (what == RECEIVE || what == RECEIVE_LARGE) {
+    receive(on, line, fuzz_take(input, number), what == RECEIVE_LARGE);
+  } else if (what == DECLINE && line->member != NULL) {
+    on->ids_asked |= (uint64_t)1 << (number % 64U);
+    rw_job_decline(on->job, line, number, LARGE_VALUE, &reason);
+  } else if (what == DISCONNECT) {
+    line->origin.port = 0;
+    rw_job_disconnected(on->job, line);
+  } else if (what == TICK) {
+    tick(on, number % 64U);
+  } else if (what == PROBE) {
+    rw_job_probed(on->job, number / 4U, (rw_probe_result)(number % 4U % 3));
+  } else if (what == EXIT) {
+    rw_job_exited(on->job, number % 8, "was killed by SIGKILL");
+  } else if (what == ANNOUNCE_REMOVAL) {
+    rw_job_announce_removal(on->job, &reason);
+  }
+}
+
+static void review(host *on) {
+  for (rw_quota quota = RW_QUOTA_JOBS; quota < RW_QUOTAS; quota++) {
+    uint64_t used = rw_meter_used(on->meter, quota);
+    uint64_t limit = rw_meter_limit(on->meter, quota);
+    /* Answers that nobody confirms pile up until the service, which is not here, ends the job. */
+    REQUIRE(used <= (quota == RW_QUOTA_BYTES_IN_FLIGHT ? INT32_MAX : limit));
+  }
+  REQUIRE(rw_job_generation(on->job) >= on->generation);
+  on->generation = rw_job_generation(on->job);
+  for (size_t i = 0; i < LINES; i++) {
+    if (on->lines[i] != NULL && on->lines[i]->origin.port == 0) {
+      REQUIRE(on->lines[i]->member == NULL);
+      free(on->lines[i]);
+      on->lines[i] = NULL;
+    }
+  }
+}
+
+static void check_status(const host *on) {
+  upb_Arena *arena = rw_arena_create();
+  rankwire_v1_JobStatus *status = rankwire_v1_JobStatus_new(arena);
+  rw_job_describe(on->job, status, arena);
+  size_t size = 0;
+  const char *bytes = rankwire_v1_JobStatus_serialize(status, arena, &size);
+  REQUIRE(rankwire_v1_JobStatus_parse(bytes, size, arena) != NULL);
+  upb_Arena_Free(arena);
+  uint32_t counts[RW_LOST + 1];
+  rw_job_count_states(on->job, counts);
+  uint32_t live = counts[RW_RUNNING] + counts[RW_STALLED];
+  REQUIRE(live == 0 || !rw_job_is_deserted(on->job));
+  REQUIRE(rw_job_has_ended(on->job) == (on->generation > 0 && live + counts[RW_UNINITED] == 0));
+}
+
+static rw_worker_table *make_table(int32_t size) {
+  rw_worker_table *table = rw_worker_table_create();
+  for (rw_rank rank = 0; rank < size; rank++) {
+    const char name[] = {'w', (char)('0' + rank), '\0'};
+    char address[32];
+    (void)snprintf(address, sizeof address, "127.0.0.1:%d", rank + 1);
+    REQUIRE(rw_worker_table_add(table, name, rank, address, NULL) == RW_OK);
+  }
+  return table;
+}
+
+static rw_job_config configure(unsigned shape, rw_meter **tenant) {
+  bool roomy = (shape & ROOMY) != 0;
+  rw_quotas quotas = {{[RW_QUOTA_WORKERS] = 5,
+                       [RW_QUOTA_STORE_BYTES] = roomy ? 200 * RW_KIB : 3 * RW_KIB,
+                       [RW_QUOTA_WAITING_REQUESTS] = 4,
+                       [RW_QUOTA_BYTES_IN_FLIGHT] = roomy ? 512 * RW_KIB : 64 * RW_KIB}};
+  *tenant = rw_meter_create("tenant", &quotas);
+  int32_t size = 1 + (int32_t)(shape % 4);
+  return (rw_job_config){.instance = 7,
+                         .world_size = size,
+                         .in_rank_zero = (shape & IN_RANK_ZERO) != 0,
+                         .reusable = (shape & REUSABLE) != 0,
+                         .elastic = (shape & ELASTIC) != 0,
+                         .max_value = roomy ? 100 * RW_KIB : 100,
+                         .meter = rw_meter_create_part(*tenant),
+                         .workers = (shape & FROM_TABLE) != 0 ? make_table(size) : NULL,
+                         .join_timeout = 5 * RW_SECOND};
+}
+
+static void tear_down(host *on) {
+  rw_job_destroy(on->job);
+  for (size_t i = 0; i < LINES; i++) {
+    REQUIRE(on->lines[i] == NULL || on->lines[i]->member == NULL);
+    free(on->lines[i]);
+  }
+  for (size_t i = 0; i < MAX_UNREAD; i++) {
+    rw_buffer_unref(on->unread[i]);
+  }
+  for (rw_quota quota = RW_QUOTA_JOBS; quota < RW_QUOTAS; quota++) {
+    REQUIRE(rw_meter_used(on->meter, quota) == 0);
+  }
+  rw_meter_unref(on->meter);
+}
+
+bool fuzz_one(upb_StringView input) {
+  REQUIRE(rw_log_set_level("error", NULL) == RW_OK);
+  host on = {.now = RW_SECOND};
+  rw_job_config config = configure(fuzz_take_byte(&input), &on.meter);
+  on.job = rw_job_create(&config, &(rw_job_output){on_send, on_hang_up, on_probe, .context = &on});
+  tick(&on, 1);
+  for (int steps = 0; steps < MAX_STEPS && input.size > 0; steps++) {
+    unsigned first = fuzz_take_byte(&input);
+    rw_line **line = &on.lines[first % LINES];
+    if (*line == NULL) {
+      *line = RW_NEW(rw_line);
+      (*line)->origin = (rw_address){"127.0.0.1", 1};
+    }
+    act(&on, (action)(first / LINES % ACTIONS), *line, &input);
+    review(&on);
+  }
+  check_status(&on);
+  tear_down(&on);
+  rw_meter_unref(config.meter);
+  rw_worker_table_destroy((rw_worker_table *)config.workers);
+  return !on.refused;
+}
