@@ -34,7 +34,8 @@ static void report_workers(void *context, rw_scrape *scrape) {
   const rw_node *node = context;
   uint32_t counts[RW_LOST + 1] = {0};
   rw_worker_info row;
-  for (rw_rank rank = 0; rw_worker_table_by_rank(node->workers, rank, &row, NULL) == RW_OK; rank++) {
+  for (rw_rank rank = 0; rw_worker_table_by_rank(node->workers, rank, &row, NULL) == RW_OK;
+       rank++) {
     counts[row.state]++;
   }
   const rw_identity *self = rw_credentials_self(node->credentials);
@@ -44,7 +45,8 @@ static void report_workers(void *context, rw_scrape *scrape) {
 /* A coordinator in this process counts the losses itself. */
 static void count_loss(const rw_agent *agent) {
   if (agent->placement.discovery == RW_DISCOVER_COORDINATOR || agent->placement.rank != 0) {
-    rw_telemetry_loss(agent->node->telemetry, rw_credentials_self(agent->node->credentials)->tenant);
+    rw_telemetry_loss(agent->node->telemetry,
+                      rw_credentials_self(agent->node->credentials)->tenant);
   }
 }
 

@@ -16,8 +16,8 @@ typedef struct rw_telemetry rw_telemetry;
 /* Listens at `metrics` unless it is NULL, and opens `audit_log` unless it is empty. `credentials`
  * are borrowed. Free it with rw_telemetry_destroy, after its sources are removed. */
 RW_MUST_USE rw_status rw_telemetry_create(const rw_address *metrics, const char *audit_log,
-                                          const rw_credentials *credentials, rw_telemetry **telemetry,
-                                          rw_error *error);
+                                          const rw_credentials *credentials,
+                                          rw_telemetry **telemetry, rw_error *error);
 void rw_telemetry_destroy(rw_telemetry *telemetry);
 
 /* A call that this process has answered. `function` is a name that the process itself chose. */

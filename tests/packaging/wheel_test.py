@@ -90,6 +90,7 @@ def test_the_wheel_declares_its_dependency_types_and_licences(venv):
     assert all(package.read_text(f"licenses/{name}") for name in files)
     owners = {name.split("/")[0] for name in files}
     assert owners >= {"LICENSE", "libgrpc", "openssl", "libabseil", "libstdcxx", "libprotobuf"}
+    assert "libevent" in owners
 
 
 def test_workers_do_not_inherit_the_signals_that_python_ignores(venv, tmp_path):

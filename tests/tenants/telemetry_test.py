@@ -172,7 +172,9 @@ def test_a_launcher_and_its_workers_share_the_settings_and_commands_ignore_them(
     job = launch("-n", 2, "--", *worker("start", "address", "on 0 wait", "shutdown"))
     job.await_output(r"OK 127", 2)
     assert len(job.workers()) == 2
-    assert succeed("call", "--coordinator", job.coordinator, "worker1", "echo", "hi").strip() == "hi"
+    assert (
+        succeed("call", "--coordinator", job.coordinator, "worker1", "echo", "hi").strip() == "hi"
+    )
     assert value(port - 1, "calls_total", function="coordinator.join") == 2
     assert value(port, "calls_total", function="echo") is None
     assert value(port + 1, "calls_total", function="echo") == 1

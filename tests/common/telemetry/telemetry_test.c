@@ -1,5 +1,3 @@
-#include "common/telemetry/audit.h"
-
 #include <criterion/criterion.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -8,6 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "common/telemetry/audit.h"
 #include "common/telemetry/metrics.h"
 
 static rw_audit *open_on(int descriptor) {
