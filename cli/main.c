@@ -27,8 +27,9 @@ static const struct {
   const char *name;
   int (*enter)(int argc, char **argv);
 } commands[] = {
-    {"run", rw_cli_run},     {"status", rw_cli_status}, {"call", rw_cli_call},
-    {"certs", rw_cli_certs}, {"doctor", rw_cli_doctor}, {"coordinator", rw_cli_coordinator}, {"remove", rw_cli_remove},
+    {"run", rw_cli_run},       {"status", rw_cli_status}, {"call", rw_cli_call},
+    {"certs", rw_cli_certs},   {"doctor", rw_cli_doctor}, {"coordinator", rw_cli_coordinator},
+    {"remove", rw_cli_remove},
 };
 
 static int dispatch(int argc, char **argv) {

@@ -179,7 +179,8 @@ static rw_status watch(rw_job_view *view, bool json, rw_error *error) {
   if (status != RW_UNAVAILABLE && status != RW_NOT_FOUND) {
     return status;
   }
-  rw_cli_say("the %s at %s is gone", view->status == NULL ? "coordinator" : "job", rw_endpoint_format(&view->coordinator).text);
+  rw_cli_say("the %s at %s is gone", view->status == NULL ? "coordinator" : "job",
+             rw_endpoint_format(&view->coordinator).text);
   return RW_OK;
 }
 
@@ -199,8 +200,8 @@ int rw_cli_status(int argc, char **argv) {
   enum { FLAG_JSON = RW_FLAG_OWN, FLAG_WATCH, FLAG_LIST, FLAG_TENANT };
   static const struct option flags[] = {{"json", no_argument, NULL, FLAG_JSON},
                                         {"watch", no_argument, NULL, FLAG_WATCH},
-{"list", no_argument, NULL, FLAG_LIST},
-{"tenant", required_argument, NULL, FLAG_TENANT},
+                                        {"list", no_argument, NULL, FLAG_LIST},
+                                        {"tenant", required_argument, NULL, FLAG_TENANT},
                                         RW_COORDINATOR_FLAG,
                                         RW_JOB_FLAGS};
   rw_options options = RW_OPTIONS_INIT;

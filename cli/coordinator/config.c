@@ -194,6 +194,10 @@ static rw_status read_line(parser *state, const char *text, size_t size, rw_erro
                    "it is over %d bytes long: put each setting on a line of its own", MAX_LINE);
   }
   copy[before_comment] = '\0';
+  /* Text that was copied from a web page has no-break spaces. */
+  for (char *at = copy; (at = strstr(at, "\xc2\xa0")) != NULL;) {
+    at[0] = at[1] = ' ';
+  }
   /* Files that were joined have a mark in the middle. */
   char *line = trim(copy + (strncmp(copy, mark, strlen(mark)) == 0 ? strlen(mark) : 0));
   if (line[0] == '\0') {

@@ -30,7 +30,7 @@ def workers_quota(cluster, tenant):
     "text",
     [
         CONFIG,
-        "\ufeff" + CONFIG.replace("\n", "\r\n").rstrip(),
+        "\ufeff" + CONFIG.replace("\n", "\r\n").replace(" ", "\xa0").rstrip(),
         "; quotas\n" + CONFIG.replace("\n", " \t# why\n\t").replace("[", "[ ").replace(" = ", "="),
     ],
     ids=["clean", "windows", "spaces-and-comments"],

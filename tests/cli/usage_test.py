@@ -6,7 +6,9 @@ def test_version():
     assert succeed("--version") == "rankwire 0.1.0\n"
 
 
-@pytest.mark.parametrize("command", [[], ["run"], ["status"], ["call"], ["doctor"], ["coordinator"], ["remove"]])
+@pytest.mark.parametrize(
+    "command", [[], ["run"], ["status"], ["call"], ["doctor"], ["coordinator"], ["remove"]]
+)
 @pytest.mark.parametrize("flag", ["--help", "-h"])
 def test_help_goes_to_standard_output(command, flag):
     assert succeed(*command, flag).startswith(" ".join(["Usage: rankwire", *command]))
