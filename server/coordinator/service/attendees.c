@@ -114,25 +114,6 @@ static void clear_message(rw_attendee *from) {
   from->charged = 0;
 }
 
-void rw_attendee_handle(rw_attendee *from) {
-  /* Its contents are about to be charged to whatever keeps them. */
-  rw_meter_add(from->tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT, -from->charged);
-  from->charged = 0;
-  if (!from->line.hung_up && from->method != RW_METHOD_ATTEND) {
-    rw_query_answer(from);
-  } else if (!from->line.hung_up) {
-    from->line.outcome = RW_OK;
-    take_control_message(from);
-    const char *label = from->message == NULL ? NULL : label_of(from->message);
-    if (label != NULL) {
-      rw_telemetry_call(telemetry_of(from), from->tenant->name, label, from->line.outcome,
-                        rw_now() - from->arrived_at);
-    }
-  }
-  clear_message(from);
-  rw_tenant_enforce(from->tenant);
-}
-
 static void decline(rw_attendee *from, const rw_error *reason, upb_StringView start) {
   from->declined = RW_NEW(rw_error);
   *from->declined = *reason;
@@ -180,10 +161,28 @@ static void decode(rw_attendee *from) {
             "a shared coordinator takes 65,536 keys in one request: use fewer at once");
     decline(from, &error, parcel->bytes);
   }
-  /* It may have to wait for its turn. */
-  int64_t held = (int64_t)upb_Arena_SpaceAllocated(parcel->arena, NULL);
-  rw_meter_add(from->tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT, held - from->charged);
-  from->charged = held;
+}
+
+void rw_attendee_handle(rw_attendee *from) {
+  /* Its contents are about to be charged to whatever keeps them. */
+  rw_meter_add(from->tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT, -from->charged);
+  from->charged = 0;
+  if (!from->line.hung_up && from->method != RW_METHOD_ATTEND) {
+    rw_query_answer(from);
+  } else if (!from->line.hung_up) {
+    from->line.outcome = RW_OK;
+    if (from->state == RW_PARCEL_WHOLE) {
+      decode(from);
+    }
+    take_control_message(from);
+    const char *label = from->message == NULL ? NULL : label_of(from->message);
+    if (label != NULL) {
+      rw_telemetry_call(telemetry_of(from), from->tenant->name, label, from->line.outcome,
+                        rw_now() - from->arrived_at);
+    }
+  }
+  clear_message(from);
+  rw_tenant_enforce(from->tenant);
 }
 
 /* Returns whether there is a whole message to act on. */
@@ -196,13 +195,20 @@ static bool take_in(rw_attendee *from, const grpc_byte_buffer *slices) {
   }
   rw_parcel_terms terms = {rw_max_request_size(from->coordinator->config.max_value), has_room_for,
                            from};
-  rw_parcel_state state = rw_parcel_add(parcel, slices, &terms);
-  if (state == RW_PARCEL_WHOLE) {
-    decode(from);
-  } else if (state == RW_PARCEL_REFUSED) {
+  from->state = rw_parcel_add(parcel, slices, &terms);
+  if (from->state == RW_PARCEL_REFUSED) {
     from->declined_id = 0;
   }
-  return state != RW_PARCEL_PARTIAL;
+  return from->state != RW_PARCEL_PARTIAL;
+}
+
+/* A message is decoded only in its turn, which a short Beat need not wait for. */
+static bool is_beat(const rw_attendee *from) {
+  enum { BEAT_TAG = (2 << 3) | 2 };
+  const uint8_t *bytes = (const uint8_t *)from->parcel.bytes.data;
+  size_t size = from->parcel.bytes.size;
+  return from->state == RW_PARCEL_WHOLE && size >= 2 && bytes[0] == BEAT_TAG && bytes[1] < 0x80 &&
+         bytes[1] == size - 2;
 }
 
 static bool on_message(void *context, const grpc_byte_buffer *slices) {
@@ -221,9 +227,8 @@ static bool on_message(void *context, const grpc_byte_buffer *slices) {
   rw_telemetry_bytes(telemetry_of(from), from->tenant->name,
                      slices == NULL ? 0 : slices->data.raw.slice_buffer.length, 0);
   bool whole = take_in(from, slices);
-  bool beat = from->message != NULL && rankwire_v1_FromWorker_has_beat(from->message);
   pthread_mutex_lock(&coordinator->lock);
-  if (whole && (beat || !rw_turns_park(from))) {
+  if (whole && (is_beat(from) || !rw_turns_park(from))) {
     rw_attendee_handle(from);
   }
   rw_turns_charge(from->tenant, from->arrived_at);

@@ -38,6 +38,7 @@ typedef struct rw_attendee {
   /* The message that is arriving, or waits for its turn. While it arrives, only the polling thread
    * touches these. */
   rw_parcel parcel;
+  rw_parcel_state state;
   int64_t charged;
   rw_time arrived_at;
   const rankwire_v1_FromWorker *message; /* NULL for a query, and for one that was not read */
