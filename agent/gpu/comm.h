@@ -16,7 +16,7 @@ typedef struct rw_comms {
 /* A worker is LOST or COMPLETED. Safe under any lock, so no handler or callback can delay it. */
 void rw_comms_member_gone(rw_comms *comms, const rw_worker_row *row);
 
-/* The handler of RW_RING_BROKEN_FUNCTION. */
-void rw_comms_handle_broken(rw_call *call, void *comms);
+/* The handler of RW_RING_BROKEN_FUNCTION, whose context is the rw_comms. */
+void rw_comms_handle_broken(rw_call *call, void *context);
 
 #endif

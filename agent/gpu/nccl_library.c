@@ -39,10 +39,12 @@ rw_status rw_nccl_load(const rw_nccl **nccl, rw_error *error) {
 
 rw_status rw_nccl_fail(const rw_nccl *nccl, ncclResult_t result, rw_error *error) {
   const char *last = nccl->ncclGetLastError(NULL);
-  rw_status code = result == ncclRemoteError || result == ncclSystemError ? RW_UNAVAILABLE
-                   : result == ncclInvalidUsage || result == ncclInvalidArgument
-                       ? RW_FAILED_PRECONDITION
-                       : RW_INTERNAL;
+  rw_status code = RW_INTERNAL;
+  if (result == ncclRemoteError || result == ncclSystemError) {
+    code = RW_UNAVAILABLE;
+  } else if (result == ncclInvalidUsage || result == ncclInvalidArgument) {
+    code = RW_FAILED_PRECONDITION;
+  }
   if (last == NULL || last[0] == '\0') {
     return rw_fail(error, code, "NCCL: %s", nccl->ncclGetErrorString(result));
   }

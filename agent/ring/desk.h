@@ -19,8 +19,8 @@ typedef struct rw_desk rw_desk;
 rw_desk *rw_desk_create(rw_node *node, rw_client *client);
 void rw_desk_destroy(rw_desk *desk);
 
-/* The handler of RW_RING_FUNCTION. */
-void rw_desk_handle(rw_call *call, void *desk);
+/* The handler of RW_RING_FUNCTION, whose context is the desk. */
+void rw_desk_handle(rw_call *call, void *context);
 
 /* The request in a call; or NULL, having failed the call. */
 rankwire_v1_RingRequest *rw_ring_request_of(rw_call *call, upb_Arena *arena);
