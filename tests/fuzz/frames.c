@@ -161,7 +161,8 @@ static void require_prefix_read_as_protobuf_does(upb_StringView input, unsigned 
   const rankwire_v1_Frames *frames = rankwire_v1_Frames_parse(input.data, input.size, arena);
   if (rw_frames_unwrap(message, collect, (void *)&end)) {
     REQUIRE(frames != NULL);
-    REQUIRE(fuzz_same(rankwire_v1_Frames_data(frames), (upb_StringView){start, (size_t)(end - start)}));
+    REQUIRE(
+        fuzz_same(rankwire_v1_Frames_data(frames), (upb_StringView){start, (size_t)(end - start)}));
   } else {
     REQUIRE(end == start);
     REQUIRE(frames == NULL || input.data[0] != RW_FIELD_ONE_TAG ||
@@ -180,7 +181,8 @@ static upb_StringView expand(upb_StringView input) {
   size_t size = 0;
   while (input.size > 0) {
     const char *mark = memmem(input.data, input.size, "~~", 2);
-    upb_StringView piece = fuzz_take(&input, mark == NULL ? input.size : (size_t)(mark - input.data));
+    upb_StringView piece =
+        fuzz_take(&input, mark == NULL ? input.size : (size_t)(mark - input.data));
     if (piece.size == 0) {
       (void)fuzz_take(&input, 2);
       piece = (upb_StringView){filler, (size_t)fuzz_take_byte(&input) * 512};

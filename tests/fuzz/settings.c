@@ -1,5 +1,7 @@
 /* Addresses, node lists and text, which are each given the whole input; and settings, for which
  * its lines are the environment. Nothing here resolves a name or opens a socket. */
+#include "common/config/settings.h"
+
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -8,7 +10,6 @@
 #include "common/base/text.h"
 #include "common/config/launcher.h"
 #include "common/config/scope.h"
-#include "common/config/settings.h"
 #include "common/membership/worker_table.h"
 #include "tests/fuzz/support.h"
 

@@ -8,10 +8,9 @@ def fuzz_target(name, rounds, deps):
     rw_binary(
         name = name + "_fuzzer",
         testonly = True,
-        srcs = ["libfuzzer.c"],
         linkopts = ["-fsanitize=fuzzer"],
         tags = ["manual"],  # Only clang can link it.
-        deps = [name, ":support"],
+        deps = [name, ":libfuzzer"],
     )
     rw_test(
         name = name + "_test",
