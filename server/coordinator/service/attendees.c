@@ -100,9 +100,10 @@ static const char *label_of(const rankwire_v1_FromWorker *message) {
   if (request == NULL) {
     return rankwire_v1_FromWorker_has_hello(message) ? "coordinator.join" : NULL;
   }
-  return rankwire_v1_Request_has_store(request)     ? "coordinator.store"
-         : rankwire_v1_Request_has_arrival(request) ? "coordinator.collective"
-                                                    : "coordinator.other";
+  if (rankwire_v1_Request_has_store(request)) {
+    return "coordinator.store";
+  }
+  return rankwire_v1_Request_has_arrival(request) ? "coordinator.collective" : "coordinator.other";
 }
 
 static void clear_message(rw_attendee *from) {

@@ -1,5 +1,6 @@
 /* The structures that the files of the coordinator's gRPC service share. All are guarded by the
- * coordinator's lock, which the functions here need unless they say otherwise. */
+ * coordinator's lock, which the functions here need unless they say otherwise. A `context` is the
+ * coordinator. */
 #ifndef RW_SERVER_COORDINATOR_SERVICE_STATE_H
 #define RW_SERVER_COORDINATOR_SERVICE_STATE_H
 
@@ -97,13 +98,13 @@ void rw_tenant_enforce(rw_tenant *tenant);
 /* Returns how long to wait before the next tick. */
 rw_time rw_jobs_tick(rw_coordinator *coordinator, rw_time now);
 /* An rw_probed_fn, without the lock. */
-void rw_jobs_probed(void *coordinator, uint64_t token, rw_probe_result result);
+void rw_jobs_probed(void *context, uint64_t token, rw_probe_result result);
 void rw_jobs_clear(rw_coordinator *coordinator);
 
 /* attendees.c: messages in and out. */
 
 /* An rw_service_fn, without the lock. */
-void rw_attendees_serve(void *coordinator, const rw_incoming *incoming);
+void rw_attendees_serve(void *context, const rw_incoming *incoming);
 /* Acts on the message that has arrived, and clears it. */
 void rw_attendee_handle(rw_attendee *from);
 /* Ends the call after what was sent, or cancels it if that is not read soon. */
@@ -124,6 +125,6 @@ void rw_turns_charge(rw_tenant *tenant, rw_time start);
 
 void rw_query_answer(rw_attendee *from);
 /* An rw_collect_fn, without the lock. */
-void rw_query_gauges(void *coordinator, rw_scrape *scrape);
+void rw_query_gauges(void *context, rw_scrape *scrape);
 
 #endif
