@@ -3,12 +3,11 @@
 import static java.util.concurrent.TimeUnit.SECONDS;
 
 import com.google.protobuf.ByteString;
-import io.grpc.ChannelCredentials;
-import io.grpc.Grpc;
 import io.grpc.ManagedChannel;
-import io.grpc.ManagedChannelBuilder;
 import io.grpc.StatusRuntimeException;
-import io.grpc.TlsChannelCredentials;
+import io.grpc.netty.GrpcSslContexts;
+import io.grpc.netty.NettyChannelBuilder;
+import io.netty.handler.ssl.SslContext;
 import java.io.File;
 import java.io.IOException;
 import java.util.NoSuchElementException;
@@ -24,12 +23,13 @@ public final class Call {
   /** The server's certificate must have this name, or if it is null, the address's host. */
   private static ManagedChannel connect(String address, String certs, String name)
       throws IOException {
-    ChannelCredentials credentials =
-        TlsChannelCredentials.newBuilder()
+    SslContext tls =
+        GrpcSslContexts.forClient()
+            .protocols("TLSv1.3") // Older versions of Netty leave it off.
             .trustManager(new File(certs, "ca.crt"))
             .keyManager(new File(certs, "tls.crt"), new File(certs, "tls.key"))
             .build();
-    ManagedChannelBuilder<?> builder = Grpc.newChannelBuilder(address, credentials);
+    NettyChannelBuilder builder = NettyChannelBuilder.forTarget(address).sslContext(tls);
     return (name == null ? builder : builder.overrideAuthority(name)).build();
   }
 
@@ -78,11 +78,13 @@ public final class Call {
     ByteString json = ByteString.copyFromUtf8(args[4]);
     RpcRequest request = RpcRequest.newBuilder().setFunction(args[3]).setMessage(json).build();
     try {
-      System.out.println(invoke(lookUp(args[0], args[1]), args[1], args[2], request).toStringUtf8());
+      JobStatus job = lookUp(args[0], args[1]);
+      System.out.println(invoke(job, args[1], args[2], request).toStringUtf8());
     } catch (StatusRuntimeException | NoSuchElementException error) {
-      // A status reads "CODE: message". The cause tells why a connection failed.
-      Throwable cause = error.getCause();
-      System.err.println(error.getMessage() + (cause == null ? "" : " (" + cause + ")"));
+      // A status reads "CODE: message". Its causes tell why a connection failed.
+      for (Throwable each = error; each != null; each = each.getCause()) {
+        System.err.println(each == error ? error.getMessage() : each);
+      }
       System.exit(1);
     }
   }

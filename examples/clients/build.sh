@@ -30,7 +30,10 @@ java)
   protoc -I. --plugin=protoc-gen-grpc="$(command -v grpc_java_plugin)" \
     --java_out="$out" --grpc_out="$out" "$2" "$3"
   javac -cp "$jars" -sourcepath "$out" -d "$out" examples/clients/Call.java
-  printf '#!/bin/sh\nexec java -cp "%s" Call "$@"\n' "$jars$out" >"$out/call"
+  # Debian's Netty negotiates HTTP/2 only through OpenSSL, and looks for this file by another name.
+  cp /usr/lib/*/jni/libnetty-tcnative.so "$out/libnetty_tcnative.so"
+  printf '#!/bin/sh\nexec java -Djava.library.path="%s" -cp "%s" Call "$@"\n' \
+    "$out" "$jars$out" >"$out/call"
   ;;
 *)
   echo "$usage" >&2

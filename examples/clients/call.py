@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import grpc
-
 from proto.coordinator_pb2 import StatusRequest
 from proto.coordinator_pb2_grpc import CoordinatorStub
 from proto.rpc_pb2 import RpcRequest

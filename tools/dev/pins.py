@@ -53,6 +53,7 @@ GO_CLIENT = (
 JAVA_CLIENT = (
     *("default-jdk-headless", "libgrpc-java", "libgeronimo-annotation-1.3-spec-java"),
     *("libguava-java", "libnetty-java", "libperfmark-java", "libprotobuf-java"),
+    *("libnetty-tcnative-java", "libnetty-tcnative-jni"),
     *("protobuf-compiler", "protobuf-compiler-grpc-java-plugin"),
 )
 
