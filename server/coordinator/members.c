@@ -7,6 +7,10 @@
 #include "common/base/text.h"
 #include "server/coordinator/state.h"
 
+/* What one tick may set off, so that it is short whatever has happened. The rest waits for the
+ * next. */
+enum { NEWS_PER_TICK = 65536, PROBES_PER_TICK = 32 };
+
 rw_member *rw_member_find(const rw_job *job, uint64_t incarnation) {
   upb_value found;
   return upb_inttable_lookup(&job->by_incarnation, incarnation, &found) ? upb_value_getptr(found)
@@ -78,6 +82,8 @@ void rw_member_cut_off(rw_job *job, rw_member *member) {
 static void set_offline(rw_job *job, rw_member *member, bool offline) {
   if (offline && !member->is_offline) {
     LIST_INSERT_HEAD(&job->offline, member, offline);
+    member->offline_since = job->watch.awake;
+    member->next_probe = 0;
   } else if (!offline && member->is_offline) {
     LIST_REMOVE(member, offline);
   }
@@ -241,21 +247,31 @@ static void lose_absentees(rw_job *job) {
   job->join_overdue = true;
 }
 
+/* Ever more rarely, since a heartbeat timeout may be days. */
+static void probe_offline(rw_job *job) {
+  rw_time now = job->watch.awake;
+  int probes = PROBES_PER_TICK;
+  rw_member *member = NULL;
+  LIST_FOREACH (member, &job->offline, offline) {
+    if (member->port_answered && now >= member->next_probe && probes-- > 0) {
+      member->next_probe = now + ((now - member->offline_since) / 4);
+      probe(job, member, false);
+    }
+  }
+}
+
 rw_time rw_job_tick(rw_job *job, rw_time now) {
   rw_watch_tick(&job->watch, now);
   rw_pulse *silent = NULL;
-  while ((silent = rw_watch_take_overdue(&job->watch, job->heartbeat_timeout)) != NULL) {
+  for (int32_t losses = 1 + (NEWS_PER_TICK / job->size);
+       losses > 0 && (silent = rw_watch_take_overdue(&job->watch, job->heartbeat_timeout)) != NULL;
+       losses--) {
     char cause[RW_CAUSE_SIZE];
     (void)snprintf(cause, sizeof cause, "it was silent for %g s",
                    rw_seconds(job->heartbeat_timeout));
     rw_member_set_state(job, RW_CONTAINER(silent, rw_member, pulse), RW_LOST, cause);
   }
-  rw_member *member = NULL;
-  LIST_FOREACH (member, &job->offline, offline) {
-    if (member->port_answered) {
-      probe(job, member, false);
-    }
-  }
+  probe_offline(job);
   if (job->config.workers != NULL && !job->join_overdue &&
       job->watch.awake > job->config.join_timeout) {
     lose_absentees(job);

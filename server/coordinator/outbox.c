@@ -17,7 +17,10 @@ static rw_buffer *encode(rw_draft draft) {
 
 rw_buffer *rw_draft_encode(rw_job *job, rw_draft draft) {
   rw_buffer *message = encode(draft);
-  rw_buffer *held = rw_meter_hold(job->config.meter, message, rw_buffer_size(message));
+  /* A large one lies beside the smaller buffers that upb tried first. */
+  size_t size = rw_buffer_size(message);
+  size = size > RW_MESSAGE_FOOTPRINT ? upb_Arena_SpaceAllocated(draft.arena, NULL) : size;
+  rw_buffer *held = rw_meter_hold(job->config.meter, message, size);
   rw_buffer_unref(message);
   return held;
 }
@@ -100,6 +103,43 @@ void rw_member_respond(rw_job *job, rw_member *member, uint64_t id, const rw_err
                      draft.arena);
   }
   rw_draft_send(job, member, draft);
+}
+
+/* Writes a field's tag and length, unless `out` is NULL. Returns the bytes that they take. */
+static size_t put_field(uint8_t *out, unsigned number, size_t length) {
+  uint8_t header[16] = {(uint8_t)((number << 3U) | 2U)};
+  size_t size = 1;
+  for (; length >= 0x80; length >>= 7U) {
+    header[size++] = (uint8_t)(length | 0x80U);
+  }
+  header[size++] = (uint8_t)length;
+  if (out != NULL) {
+    memcpy(out, header, size);
+  }
+  return size;
+}
+
+/* upb would copy the values several times, as it doubles its buffer, and keep every copy. */
+rw_buffer *rw_job_encode_values(rw_job *job, const rw_bytes *values, size_t count) {
+  enum { RESPONSE_FIELD = 6, VALUES_FIELD = 4 };
+  size_t body = 0;
+  for (size_t i = 0; i < count; i++) {
+    body += put_field(NULL, VALUES_FIELD, values[i].size) + values[i].size;
+  }
+  size_t size = put_field(NULL, RESPONSE_FIELD, body) + body;
+  rw_buffer *message = rw_buffer_allocate(&size, 1);
+  if (message == NULL) {
+    return NULL;
+  }
+  uint8_t *out = rw_buffer_writable(message, 0);
+  out += put_field(out, RESPONSE_FIELD, body);
+  for (size_t i = 0; i < count; i++) {
+    out =
+        mempcpy(out + put_field(out, VALUES_FIELD, values[i].size), values[i].data, values[i].size);
+  }
+  rw_buffer *held = rw_meter_hold(job->config.meter, message, size);
+  rw_buffer_unref(message);
+  return held;
 }
 
 /* Protobuf reads two messages, one after the other, as one with the fields of both. */

@@ -162,6 +162,26 @@ static rw_status check_agreed(const rw_job *job, const rw_round *round, rw_error
   return RW_OK;
 }
 
+static rw_buffer *encode_result(rw_job *job, const rw_round *round, bool *restless) {
+  rw_bytes *values = gpr_malloc((size_t)job->size * sizeof *values);
+  size_t count = 0;
+  for (const place *at = round->places; at < round->places + job->size; at++) {
+    *restless |= at->restless;
+    if (at->value != NULL) {
+      values[count++] = rw_buffer_segment(at->value, 0);
+    }
+  }
+  rw_buffer *result = count == 0 ? NULL : rw_job_encode_values(job, values, count);
+  free(values);
+  if (count == 0) {
+    rankwire_v1_Response *response = NULL;
+    rw_draft draft = rw_draft_response(0, &response);
+    rankwire_v1_Response_set_flag(response, *restless);
+    result = rw_draft_encode(job, draft);
+  }
+  return result;
+}
+
 static void finish_if_full(rw_job *job, rw_round *round) {
   bool shutdown = round->group == rankwire_v1_Arrival_SETTLE;
   if (round->arrivals + (shutdown ? job->completed : 0) < job->size) {
@@ -172,21 +192,10 @@ static void finish_if_full(rw_job *job, rw_round *round) {
     end_round(job, round, NULL, &error);
     return;
   }
-  rankwire_v1_Response *response = NULL;
-  rw_draft draft = rw_draft_response(0, &response);
   bool restless = false;
-  for (rw_rank rank = 0; rank < job->size; rank++) {
-    const place *at = &round->places[rank];
-    restless |= at->restless;
-    if (at->value != NULL) {
-      rw_bytes value = rw_buffer_segment(at->value, 0);
-      rankwire_v1_Response_add_values(response, (upb_StringView){value.data, value.size},
-                                      draft.arena);
-    }
-  }
-  rankwire_v1_Response_set_flag(response, restless);
-  rw_buffer *result = rw_draft_encode(job, draft);
-  end_round(job, round, result, NULL);
+  rw_buffer *result = encode_result(job, round, &restless);
+  rw_fail(&error, RW_RESOURCE_EXHAUSTED, "the coordinator is out of memory for the values");
+  end_round(job, round, result, &error);
   rw_buffer_unref(result);
   if (shutdown && !restless) {
     rw_error gone;

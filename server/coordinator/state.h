@@ -31,6 +31,8 @@ typedef struct rw_member {
   rw_progress progress;
   LIST_ENTRY(rw_member) offline; /* while it is not gone and has no main line */
   bool is_offline;
+  rw_time offline_since;
+  rw_time next_probe; /* these two are on the watch's clock */
   /* Its port, at the address that its stream came from. */
   rw_address port;
   bool port_answered;
@@ -138,6 +140,8 @@ void rw_line_send(rw_job *job, rw_line *line, rw_buffer *message);
 
 /* Success if `failure` is NULL. */
 void rw_member_respond(rw_job *job, rw_member *member, uint64_t id, const rw_error *failure);
+/* A Response with id 0 and these values; or NULL if memory ran out. */
+rw_buffer *rw_job_encode_values(rw_job *job, const rw_bytes *values, size_t count);
 /* `shared` is an encoded Response with id 0, which many workers get without a copy. */
 void rw_member_respond_shared(rw_job *job, rw_member *member, uint64_t id, rw_buffer *shared);
 void rw_job_broadcast_table(rw_job *job);

@@ -16,6 +16,8 @@ typedef struct item {
   char bytes[];
 } item;
 
+enum { FOR_ANYTHING, FOR_VALUE, FOR_ITEM, WAIT_KINDS };
+
 /* It exists while it has a value, an item or a waiter. */
 typedef struct record {
   upb_StringView key; /* first, so that a key alone can be looked up */
@@ -23,7 +25,9 @@ typedef struct record {
   size_t size;
   STAILQ_HEAD(, item) queue;
   int64_t queue_size;
-  TAILQ_HEAD(, rw_waiter) waiters;
+  /* By what they wait for, so that the first of each list speaks for all of it. */
+  TAILQ_HEAD(waiter_list, rw_waiter) waiters[WAIT_KINDS];
+  size_t waiter_count;
 } record;
 
 typedef struct rw_waiter {
@@ -86,14 +90,16 @@ static record *find_or_add(rw_job *job, upb_StringView key) {
     rw_view_to_string((char *)(found + 1), key.size + 1, key);
     found->key = (upb_StringView){(char *)(found + 1), key.size};
     STAILQ_INIT(&found->queue);
-    TAILQ_INIT(&found->waiters);
+    for (size_t kind = 0; kind < WAIT_KINDS; kind++) {
+      TAILQ_INIT(&found->waiters[kind]);
+    }
     tsearch(found, &job->keys, compare_keys);
   }
   return found;
 }
 
 static void drop_if_empty(rw_job *job, record *at) {
-  if (at != NULL && at->value == NULL && at->queue_size == 0 && TAILQ_EMPTY(&at->waiters)) {
+  if (at != NULL && at->value == NULL && at->queue_size == 0 && at->waiter_count == 0) {
     tdelete(at, &job->keys, compare_keys);
     free(at);
   }
@@ -138,39 +144,62 @@ static bool find_lack(const rw_job *job, rw_waiter *waiter) {
   return false;
 }
 
-/* An item that is popped only moves from the store to the answer. */
-static rw_status check_answer(const rw_job *job, const rw_waiter *waiter, rw_error *error) {
+static rw_status answer_get(rw_job *job, const rw_waiter *waiter, rw_error *error) {
+  rw_bytes *values = gpr_malloc((waiter->key_count + 1) * sizeof *values);
   size_t bytes = 0;
-  for (size_t i = 0; waiter->operation == rankwire_v1_StoreRequest_GET && i < waiter->key_count;
-       i++) {
-    bytes += find(job, waiter->keys[i])->size;
+  for (size_t i = 0; i < waiter->key_count; i++) {
+    const record *at = find(job, waiter->keys[i]);
+    values[i] = (rw_bytes){at->value, at->size};
+    bytes += at->size;
   }
-  if (bytes > RW_MAX_RESPONSE) {
-    return rw_fail(error, RW_RESOURCE_EXHAUSTED,
-                   "the values pass 1 GiB together: get fewer at once");
+  rw_status status =
+      bytes > RW_MAX_RESPONSE
+          ? rw_fail(error, RW_RESOURCE_EXHAUSTED,
+                    "the values pass 1 GiB together: get fewer at once")
+          : rw_meter_check(job->config.meter, RW_QUOTA_BYTES_IN_FLIGHT, bytes, error);
+  rw_buffer *message =
+      status == RW_OK ? rw_job_encode_values(job, values, waiter->key_count) : NULL;
+  free(values);
+  RW_TRY(status);
+  if (message == NULL) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED, "the coordinator is out of memory");
   }
-  return rw_meter_check(job->config.meter, RW_QUOTA_BYTES_IN_FLIGHT, bytes, error);
+  rw_member_respond_shared(job, waiter->member, waiter->id, message);
+  rw_buffer_unref(message);
+  return RW_OK;
 }
 
+/* An item that is popped only moves from the store to the answer, so no quota refuses it. */
 static RW_MUST_USE rw_status answer(rw_job *job, const rw_waiter *waiter, rw_error *error) {
-  RW_TRY(check_answer(job, waiter, error));
+  if (waiter->operation == rankwire_v1_StoreRequest_GET) {
+    return answer_get(job, waiter, error);
+  }
   rankwire_v1_Response *response = NULL;
   rw_draft draft = rw_draft_response(waiter->id, &response);
-  for (size_t i = 0; i < waiter->key_count; i++) {
-    record *at = find(job, waiter->keys[i]);
-    if (waiter->operation == rankwire_v1_StoreRequest_QUEUE_POP) {
-      pop(job, at, response, draft.arena);
-    } else if (waiter->operation == rankwire_v1_StoreRequest_GET) {
-      rankwire_v1_Response_add_values(response, (upb_StringView){at->value, at->size}, draft.arena);
-    }
+  if (waiter->operation == rankwire_v1_StoreRequest_QUEUE_POP) {
+    pop(job, find(job, waiter->keys[0]), response, draft.arena);
   }
   rw_draft_send(job, waiter->member, draft);
   return RW_OK;
 }
 
+static struct waiter_list *list_of(const rw_waiter *waiter) {
+  if (waiter->operation == rankwire_v1_StoreRequest_GET) {
+    return &waiter->parked->waiters[FOR_VALUE];
+  }
+  bool pops = waiter->operation == rankwire_v1_StoreRequest_QUEUE_POP;
+  return &waiter->parked->waiters[pops ? FOR_ITEM : FOR_ANYTHING];
+}
+
 static void park(rw_job *job, rw_waiter *waiter) {
   waiter->parked = find_or_add(job, waiter->keys[waiter->lacking]);
-  TAILQ_INSERT_TAIL(&waiter->parked->waiters, waiter, of_record);
+  waiter->parked->waiter_count++;
+  TAILQ_INSERT_TAIL(list_of(waiter), waiter, of_record);
+}
+
+static void unpark(rw_waiter *waiter) {
+  waiter->parked->waiter_count--;
+  TAILQ_REMOVE(list_of(waiter), waiter, of_record);
 }
 
 static void free_waiter(rw_waiter *waiter) {
@@ -180,24 +209,29 @@ static void free_waiter(rw_waiter *waiter) {
   upb_Arena_Free(waiter->arena);
 }
 
+static void advance(rw_job *job, rw_waiter *waiter) {
+  unpark(waiter);
+  if (find_lack(job, waiter)) {
+    park(job, waiter);
+    return;
+  }
+  rw_error error;
+  if (answer(job, waiter, &error) != RW_OK) {
+    rw_member_respond(job, waiter->member, waiter->id, &error);
+  }
+  free_waiter(waiter);
+}
+
 /* After any change of a key. */
 static void settle(rw_job *job, upb_StringView key) {
   record *at = find(job, key);
-  for (rw_waiter *waiter = at == NULL ? NULL : TAILQ_FIRST(&at->waiters); waiter != NULL;) {
-    rw_waiter *following = TAILQ_NEXT(waiter, of_record);
-    if (satisfies(at, waiter->operation)) {
-      TAILQ_REMOVE(&at->waiters, waiter, of_record);
-      if (find_lack(job, waiter)) {
-        park(job, waiter);
-      } else {
-        rw_error error;
-        if (answer(job, waiter, &error) != RW_OK) {
-          rw_member_respond(job, waiter->member, waiter->id, &error);
-        }
-        free_waiter(waiter);
-      }
+  for (size_t kind = 0; at != NULL && kind < WAIT_KINDS; kind++) {
+    for (rw_waiter *waiter = TAILQ_FIRST(&at->waiters[kind]);
+         waiter != NULL && satisfies(at, waiter->operation);) {
+      rw_waiter *following = TAILQ_NEXT(waiter, of_record);
+      advance(job, waiter);
+      waiter = following;
     }
-    waiter = following;
   }
   drop_if_empty(job, at);
 }
@@ -246,7 +280,7 @@ static size_t growth(const record *at, size_t size) {
 
 static void end_wait(rw_job *job, rw_waiter *waiter, const rw_error *reason) {
   rw_member_respond(job, waiter->member, waiter->id, reason);
-  TAILQ_REMOVE(&waiter->parked->waiters, waiter, of_record);
+  unpark(waiter);
   drop_if_empty(job, waiter->parked);
   free_waiter(waiter);
 }
@@ -475,10 +509,12 @@ static void free_record(void *pointer) {
     STAILQ_REMOVE_HEAD(&at->queue, next);
     free(first);
   }
-  for (rw_waiter *waiter = TAILQ_FIRST(&at->waiters); waiter != NULL;) {
-    rw_waiter *following = TAILQ_NEXT(waiter, of_record);
-    free_waiter(waiter);
-    waiter = following;
+  for (size_t kind = 0; kind < WAIT_KINDS; kind++) {
+    for (rw_waiter *waiter = TAILQ_FIRST(&at->waiters[kind]); waiter != NULL;) {
+      rw_waiter *following = TAILQ_NEXT(waiter, of_record);
+      free_waiter(waiter);
+      waiter = following;
+    }
   }
   free(at->value);
   free(at);

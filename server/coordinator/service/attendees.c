@@ -7,6 +7,8 @@
 /* A caller that has been hung up on gets this long to read what it was sent. */
 static const rw_time last_words = 5 * RW_SECOND;
 
+static const rw_time free_beat_period = 250 * RW_MILLISECOND;
+
 /* What decoding one request may take of a shared coordinator: enough for 65,536 keys and values. */
 #define DECODING_ROOM (8 * RW_MIB)
 
@@ -203,7 +205,7 @@ static bool take_in(rw_attendee *from, const grpc_byte_buffer *slices) {
   return from->state != RW_PARCEL_PARTIAL;
 }
 
-/* A message is decoded only in its turn, which a short Beat need not wait for. */
+/* A message is decoded only in its turn, which a short Beat now and then need not wait for. */
 static bool is_beat(const rw_attendee *from) {
   enum { BEAT_TAG = (2 << 3) | 2 };
   const uint8_t *bytes = (const uint8_t *)from->parcel.bytes.data;
@@ -228,11 +230,17 @@ static bool on_message(void *context, const grpc_byte_buffer *slices) {
   rw_telemetry_bytes(telemetry_of(from), from->tenant->name,
                      slices == NULL ? 0 : slices->data.raw.slice_buffer.length, 0);
   bool whole = take_in(from, slices);
+  rw_time taken = rw_now() - from->arrived_at;
+  bool passes = is_beat(from) && from->arrived_at >= from->next_free_beat;
+  if (passes) {
+    from->next_free_beat = from->arrived_at + free_beat_period;
+  }
   pthread_mutex_lock(&coordinator->lock);
-  if (whole && (is_beat(from) || !rw_turns_park(from))) {
+  rw_time start = rw_now() - taken; /* the wait for the lock was another tenant's time */
+  if (whole && (passes || !rw_turns_park(from))) {
     rw_attendee_handle(from);
   }
-  rw_turns_charge(from->tenant, from->arrived_at);
+  rw_turns_charge(coordinator, from->tenant, start);
   bool read_on = !from->line.hung_up && !from->parked;
   pthread_mutex_unlock(&coordinator->lock);
   return read_on;

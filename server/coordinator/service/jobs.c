@@ -12,6 +12,10 @@ static const rw_time removal_memory = 600 * RW_SECOND;
 /* No tenant's heartbeat timeout makes every job tick more often than this. */
 static const rw_time shortest_tick = 5 * RW_MILLISECOND;
 
+/* A burst of news may take a tenant past twice its bytes in flight for this long, up to four times.
+ */
+static const rw_time overdraft_time = 2 * RW_SECOND;
+
 typedef struct rw_probe {
   rw_hosted *hosted; /* NULL once that is gone */
   uint64_t incarnation;
@@ -197,7 +201,11 @@ const rw_error *rw_jobs_removal(const rw_attendee *from, uint64_t instance) {
  * for a worker that reads none. */
 void rw_tenant_enforce(rw_tenant *tenant) {
   uint64_t limit = rw_meter_limit(tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT);
-  if (rw_meter_used(tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT) / 2 <= limit) {
+  uint64_t in_flight = rw_meter_used(tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT);
+  if (in_flight / 2 <= limit) {
+    tenant->within_bounds_at = rw_now();
+  }
+  if (in_flight / 4 <= limit && rw_now() - tenant->within_bounds_at < overdraft_time) {
     return;
   }
   rw_hosted *worst = NULL;
@@ -309,8 +317,12 @@ rw_time rw_jobs_tick(rw_coordinator *coordinator, rw_time now) {
   TAILQ_FOREACH (tenant, &coordinator->tenants, tenants) {
     for (rw_hosted *each = TAILQ_FIRST(&tenant->jobs); each != NULL;) {
       rw_hosted *following = TAILQ_NEXT(each, jobs);
-      rw_time wanted = rw_job_tick(each->job, now);
-      period = RW_MIN(period, wanted);
+      if (now + (shortest_tick / 2) >= each->next_tick) {
+        rw_time start = rw_now();
+        each->next_tick = now + rw_job_tick(each->job, now);
+        rw_turns_charge(coordinator, tenant, start);
+      }
+      period = RW_MIN(period, each->next_tick - now);
       if (coordinator->tenancy != NULL) {
         collect_if_due(each, now);
       }

@@ -19,6 +19,7 @@ typedef struct rw_hosted {
   uint64_t instance;
   rw_job *job;
   rw_meter *meter;
+  rw_time next_tick;
   rw_time deserted_at; /* RW_NEVER while anybody is in it */
   TAILQ_ENTRY(rw_hosted) jobs;
 } rw_hosted;
@@ -42,6 +43,7 @@ typedef struct rw_attendee {
   rw_parcel_state state;
   int64_t charged;
   rw_time arrived_at;
+  rw_time next_free_beat;                /* when a Beat may next pass those that wait */
   const rankwire_v1_FromWorker *message; /* NULL for a query, and for one that was not read */
   rw_error *declined;                    /* why it was not; or NULL if it is malformed */
   uint64_t declined_id;
@@ -57,6 +59,7 @@ struct rw_tenant {
   TAILQ_ENTRY(rw_tenant) tenants;
   rw_time paid_until; /* when the time that it has taken will have been its fair share */
   TAILQ_HEAD(, rw_attendee) turns;
+  rw_time within_bounds_at; /* when it last had no more than twice its bytes in flight */
 };
 
 struct rw_coordinator {
@@ -119,7 +122,8 @@ void rw_turns_init(rw_coordinator *coordinator);
 /* Keeps the attendee's message for later, if its tenant has had more than its share. */
 bool rw_turns_park(rw_attendee *from);
 void rw_turns_forget(rw_attendee *from);
-void rw_turns_charge(rw_tenant *tenant, rw_time start);
+/* For the time from `start` until now. */
+void rw_turns_charge(const rw_coordinator *coordinator, rw_tenant *tenant, rw_time start);
 
 /* queries.c */
 

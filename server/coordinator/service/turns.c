@@ -6,22 +6,24 @@
 
 /* How far a tenant may be ahead of its share. */
 static const rw_time allowance = 50 * RW_MILLISECOND;
-/* A debt is for the present: time taken while nobody else wanted any is not held against it. */
-static const rw_time max_debt = RW_SECOND;
 
 static bool is_due(const rw_tenant *tenant) { return tenant->paid_until - allowance <= rw_now(); }
 
-void rw_turns_charge(rw_tenant *tenant, rw_time start) {
-  rw_time now = rw_now();
-  rw_time owed = RW_MAX(tenant->paid_until, start) + (2 * (now - start));
-  tenant->paid_until = RW_MIN(owed, now + max_debt);
+static bool is_alone(const rw_coordinator *coordinator, const rw_tenant *tenant) {
+  return coordinator->job_count == rw_meter_used(tenant->meter, RW_QUOTA_JOBS);
+}
+
+/* Time that nobody else wanted is not held against a tenant. */
+void rw_turns_charge(const rw_coordinator *coordinator, rw_tenant *tenant, rw_time start) {
+  tenant->paid_until = is_alone(coordinator, tenant)
+                           ? 0
+                           : RW_MAX(tenant->paid_until, start) + (2 * (rw_now() - start));
 }
 
 bool rw_turns_park(rw_attendee *from) {
   rw_coordinator *coordinator = from->coordinator;
   rw_tenant *tenant = from->tenant;
-  bool alone = coordinator->job_count == rw_meter_used(tenant->meter, RW_QUOTA_JOBS);
-  if (TAILQ_EMPTY(&tenant->turns) && (alone || coordinator->stopping || is_due(tenant))) {
+  if (TAILQ_EMPTY(&tenant->turns) && (coordinator->stopping || is_due(tenant))) {
     return false;
   }
   from->parked = true;
@@ -51,7 +53,7 @@ static void take_turns(rw_coordinator *coordinator, rw_tenant *tenant) {
     if (!next->line.hung_up) {
       rw_stream_read_on(next->stream);
     }
-    rw_turns_charge(tenant, start);
+    rw_turns_charge(coordinator, tenant, start);
     pthread_mutex_unlock(&coordinator->lock);
     pthread_mutex_lock(&coordinator->lock);
   }
