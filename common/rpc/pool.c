@@ -5,14 +5,12 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/thread.h"
-#include "common/rpc/spinner.h"
+#include "common/rpc/pool_state.h"
 
 /* The watchdog's period: it calls for help when work has waited through a whole one. */
 static const rw_time watch_period = 500 * RW_MICROSECOND;
 /* A task that takes longer than this is worth waking a thread for. */
 static const rw_time slow_task = 200 * RW_MICROSECOND;
-/* Beside a longer wait, the cost of being woken does not matter. */
-static const rw_time guest_turn = 2 * RW_MILLISECOND;
 static const rw_time idle_lifetime = 2 * RW_SECOND;
 
 enum {
@@ -25,102 +23,11 @@ enum {
   BATCH_PERIODS = 8,
   /* How many chances to leave the queue to a guest are passed up, after a sign that it costs. */
   SHY_TURNS = 8,
-  MAX_WAITING_TASKS = 4096,
 };
 
-typedef struct lane {
-  STAILQ_HEAD(, rw_task) tasks;
-  size_t queued;
-  size_t running;
-} lane;
-
-/* The polling of one source. */
-typedef struct post {
-  rw_source *source; /* NULL while there is none */
-  bool polling;
-  bool offered;  /* the poller has just woken a guest */
-  bool reserved; /* nobody polls, in the hope that a guest soon will again */
-  bool attended; /* it was not left waiting through all of this period */
-  rw_spinner spinner;
-} post;
-
-struct rw_pool {
-  rw_source grpc;
-  grpc_completion_queue *queue;
-  rw_timers *timers;
-  size_t slots;
-  atomic_size_t waiting;
-
-  pthread_mutex_t lock; /* guards the rest, and is taken after every lock but the timers' */
-  pthread_cond_t work;
-  pthread_cond_t thread_ended;
-  lane lanes[RW_TASK_KINDS];
-  post posts[RW_SOURCES];
-  bool warned;
-  bool stopping;
-  bool drained; /* the completion queue has shut down */
-  size_t threads;
-  size_t idle;     /* waiting for `work`, and not signalled */
-  size_t roused;   /* signalled, and yet to wake */
-  size_t starting; /* yet to run */
-  int eager;
-  STAILQ_HEAD(, rw_task) deferred;
-
-  /* Guests: threads inside one of the waits below, other than our own. */
-  size_t guests;
-  int shy;
-
-  rw_timer watchdog;
-  int watch_left; /* periods until it turns off; 0 when it is off */
-  bool attended;  /* no task was left waiting at some time in this period */
-  bool batching;  /* a quick task has passed a lock on in this period */
-  int batch_periods;
-
-  /* Each thread that ends joins the one that ended before it. */
-  pthread_t last_ended;
-  bool any_ended;
-};
-
-static _Thread_local rw_pool *current_pool;
-static _Thread_local lane *current_lane; /* NULL unless this thread is running a task */
-
-static _Thread_local post *current_post; /* NULL unless it is polling */
-static _Thread_local void (*kept)(void);
-static _Thread_local void (*at_thread_end)(void);
+_Thread_local rw_thread_role rw_this_thread;
 
 static void *run_thread(void *argument);
-
-static size_t runnable(const rw_pool *pool, const lane *in) {
-  return in->running >= pool->slots ? 0 : RW_MIN(in->queued, pool->slots - in->running);
-}
-
-static size_t tasks_waiting(const rw_pool *pool) {
-  return runnable(pool, &pool->lanes[RW_TASK_CALLBACK]) +
-         runnable(pool, &pool->lanes[RW_TASK_HANDLER]);
-}
-
-static bool is_vacant(const rw_pool *pool, const post *at) {
-  return at->source != NULL && !at->polling && !pool->drained;
-}
-
-static size_t threads_wanted(const rw_pool *pool) {
-  return tasks_waiting(pool) + is_vacant(pool, &pool->posts[RW_SOURCE_GRPC]) +
-         is_vacant(pool, &pool->posts[RW_SOURCE_MEMORY]);
-}
-
-static bool is_reserved(const rw_pool *pool) {
-  return pool->posts[RW_SOURCE_GRPC].reserved || pool->posts[RW_SOURCE_MEMORY].reserved;
-}
-
-/* One for a thread of ours to take; or NULL. */
-static post *open_post(rw_pool *pool) {
-  for (post *at = pool->posts; at < pool->posts + RW_SOURCES; at++) {
-    if (is_vacant(pool, at) && !at->reserved) {
-      return at;
-    }
-  }
-  return NULL;
-}
 
 static rw_status start_thread(rw_pool *pool, rw_error *error) {
   pthread_t thread;
@@ -141,7 +48,7 @@ static void arm_watchdog(rw_pool *pool) {
 }
 
 /* Finds a thread for each task that could run, and one to poll each source. */
-static void call_for_help(rw_pool *pool) {
+void rw_pool_call_for_help(rw_pool *pool) {
   pool->posts[RW_SOURCE_GRPC].reserved = false;
   pool->posts[RW_SOURCE_MEMORY].reserved = false;
   for (size_t wanted = threads_wanted(pool); pool->roused + pool->starting < wanted;) {
@@ -171,7 +78,7 @@ static void watch(rw_timer *timer) {
   pool->batch_periods = neglected && pool->batching ? pool->batch_periods + 1 : 0;
   if (neglected && (!pool->batching || pool->batch_periods > BATCH_PERIODS)) {
     pool->shy = is_reserved(pool) ? SHY_TURNS : pool->shy;
-    call_for_help(pool);
+    rw_pool_call_for_help(pool);
   }
   pool->batching = false;
   pool->watch_left = threads_wanted(pool) > 0 ? WATCH_LINGER : pool->watch_left - 1;
@@ -194,28 +101,28 @@ static bool run_one_task(rw_pool *pool) {
   from->running++;
   pool->shy = SHY_TURNS;
   if (pool->eager > 0) {
-    call_for_help(pool);
+    rw_pool_call_for_help(pool);
   } else if (threads_wanted(pool) > 0) {
     arm_watchdog(pool);
   }
   pthread_mutex_unlock(&pool->lock);
 
-  current_lane = from;
+  rw_this_thread.lane = from;
   rw_time start = rw_now();
   task->run(task);
   bool slow = rw_now() - start > slow_task;
-  current_lane = NULL;
+  rw_this_thread.lane = NULL;
 
   pthread_mutex_lock(&pool->lock);
   from->running--;
   pool->eager = slow ? EAGER_TASKS : RW_MAX(pool->eager - 1, 0);
-  pool->batching |= kept != NULL && !slow;
+  pool->batching |= rw_this_thread.kept != NULL && !slow;
   return true;
 }
 
-static void release_kept(void) {
-  void (*release)(void) = kept;
-  kept = NULL;
+void rw_pool_release_kept(void) {
+  void (*release)(void) = rw_this_thread.kept;
+  rw_this_thread.kept = NULL;
   if (release != NULL) {
     release();
   }
@@ -246,7 +153,7 @@ static bool poll_queue(rw_source *source, rw_time deadline) {
 }
 
 /* Does one thing as a source's polling thread: what was deferred, or else the next events. */
-static void poll_once(rw_pool *pool, post *at, rw_time deadline) {
+void rw_pool_poll_once(rw_pool *pool, post *at, rw_time deadline) {
   *at = (post){at->source, .polling = true, .attended = true, .spinner = at->spinner};
   pool->attended |= tasks_waiting(pool) == 0;
   rw_task *deferred = at->source == &pool->grpc ? STAILQ_FIRST(&pool->deferred) : NULL;
@@ -254,21 +161,21 @@ static void poll_once(rw_pool *pool, post *at, rw_time deadline) {
     STAILQ_REMOVE_HEAD(&pool->deferred, next);
   }
   pthread_mutex_unlock(&pool->lock);
-  release_kept();
-  current_post = at;
+  rw_pool_release_kept();
+  rw_this_thread.post = at;
   if (deferred != NULL) {
     deferred->run(deferred);
   } else if (!rw_spin(&at->spinner, at->source)) {
     at->source->poll(at->source, deadline);
   }
-  current_post = NULL;
+  rw_this_thread.post = NULL;
   pthread_mutex_lock(&pool->lock);
   at->polling = false;
 }
 
 /* A guest that makes one blocking call after another is best served by polling for itself. So the
  * source is kept free for it, unless anybody else would have to wait for the watchdog. */
-static bool reserve_for_guest(rw_pool *pool, post *at) {
+bool rw_pool_reserve_for_guest(rw_pool *pool, post *at) {
   if (pool->guests > 1 || threads_wanted(pool) != 1 || at->polling || pool->stopping) {
     return false;
   }
@@ -300,7 +207,7 @@ static bool rest(rw_pool *pool) {
 
 static void *run_thread(void *argument) {
   rw_pool *pool = argument;
-  current_pool = pool;
+  rw_this_thread.pool = pool;
   pthread_mutex_lock(&pool->lock);
   pool->starting--;
   for (bool needed = true; needed;) {
@@ -309,13 +216,13 @@ static void *run_thread(void *argument) {
     }
     post *at = open_post(pool);
     if (at != NULL) {
-      poll_once(pool, at, RW_NEVER);
+      rw_pool_poll_once(pool, at, RW_NEVER);
       if (at->offered) {
-        reserve_for_guest(pool, at);
+        rw_pool_reserve_for_guest(pool, at);
       }
-    } else if (kept != NULL) {
+    } else if (rw_this_thread.kept != NULL) {
       pthread_mutex_unlock(&pool->lock);
-      release_kept();
+      rw_pool_release_kept();
       pthread_mutex_lock(&pool->lock);
     } else {
       needed = !pool->drained && rest(pool);
@@ -328,8 +235,8 @@ static void *run_thread(void *argument) {
   pool->threads--;
   pthread_cond_signal(&pool->thread_ended);
   pthread_mutex_unlock(&pool->lock);
-  if (at_thread_end != NULL) {
-    at_thread_end();
+  if (rw_this_thread.at_end != NULL) {
+    rw_this_thread.at_end();
   }
   if (join) {
     pthread_join(earlier, NULL);
@@ -370,7 +277,7 @@ void rw_pool_destroy(rw_pool *pool) {
   grpc_completion_queue_shutdown(pool->queue);
   pthread_mutex_lock(&pool->lock);
   pool->stopping = true;
-  call_for_help(pool);
+  rw_pool_call_for_help(pool);
   while (pool->threads + pool->guests > 0) {
     pthread_cond_wait(&pool->thread_ended, &pool->lock);
   }
@@ -389,7 +296,7 @@ void rw_pool_add_source(rw_pool *pool, rw_source *source) {
   pthread_mutex_lock(&pool->lock);
   if (pool->posts[RW_SOURCE_MEMORY].source == NULL) {
     pool->posts[RW_SOURCE_MEMORY].source = source;
-    call_for_help(pool);
+    rw_pool_call_for_help(pool);
   }
   pthread_mutex_unlock(&pool->lock);
 }
@@ -398,160 +305,19 @@ void rw_pool_submit(rw_pool *pool, rw_task_kind kind, rw_task *task) {
   pthread_mutex_lock(&pool->lock);
   STAILQ_INSERT_TAIL(&pool->lanes[kind].tasks, task, next);
   pool->lanes[kind].queued++;
-  bool polling_here = current_pool == pool && current_lane == NULL;
+  bool polling_here = rw_this_thread.pool == pool && rw_this_thread.lane == NULL;
   if (!polling_here) {
-    call_for_help(pool);
+    rw_pool_call_for_help(pool);
   }
   pthread_mutex_unlock(&pool->lock);
 }
 
-rw_status rw_pool_check_waiters(rw_error *error) {
-  if (current_pool == NULL || current_pool->waiting < MAX_WAITING_TASKS) {
-    return RW_OK;
-  }
-  return rw_fail(
-      error, RW_RESOURCE_EXHAUSTED,
-      "%d handlers and callbacks are waiting for calls of their own, so this call did not "
-      "run: keep fewer calls in flight, or start those calls with a callback",
-      MAX_WAITING_TASKS);
-}
-
-void rw_pool_at_thread_end(void (*cleanup)(void)) { at_thread_end = cleanup; }
+void rw_pool_at_thread_end(void (*cleanup)(void)) { rw_this_thread.at_end = cleanup; }
 
 bool rw_pool_keep(void (*release)(void)) {
-  bool due = kept != NULL;
-  kept = release;
+  bool due = rw_this_thread.kept != NULL;
+  rw_this_thread.kept = release;
   return due;
 }
 
-bool rw_pool_is_current(const rw_pool *pool) { return current_pool == pool; }
-
-static void guest_leaves(rw_pool *pool) {
-  if (--pool->guests == 0 && pool->stopping) {
-    pthread_cond_signal(&pool->thread_ended);
-  }
-}
-
-/* A task gives up its slot in its own pool, whichever pool it waits for. */
-static void begin_wait(rw_pool *pool) {
-  release_kept();
-  if (current_lane != NULL) {
-    pthread_mutex_lock(&current_pool->lock);
-    current_lane->running--;
-    current_pool->waiting++;
-    call_for_help(current_pool);
-    pthread_mutex_unlock(&current_pool->lock);
-  }
-  if (pool != current_pool) {
-    pthread_mutex_lock(&pool->lock);
-    pool->guests++;
-    pool->posts[RW_SOURCE_GRPC].offered = false;
-    pool->posts[RW_SOURCE_MEMORY].offered = false;
-    if (is_reserved(pool)) {
-      call_for_help(pool);
-    }
-    pthread_mutex_unlock(&pool->lock);
-  }
-}
-
-/* A task goes on at once, even past the limit: to wait for a slot while it holds the program's
- * locks could deadlock. */
-static void end_wait(rw_pool *pool) {
-  if (current_lane != NULL) {
-    pthread_mutex_lock(&current_pool->lock);
-    current_lane->running++;
-    current_pool->waiting--;
-    pthread_mutex_unlock(&current_pool->lock);
-  }
-  if (pool != current_pool) {
-    pthread_mutex_lock(&pool->lock);
-    guest_leaves(pool);
-    pthread_mutex_unlock(&pool->lock);
-  }
-}
-
-/* When the system has no thread left to give, a waiting task must poll, or nothing would ever be
- * read again. Returns whether it did. */
-static bool poll_as_last_resort(rw_pool *pool, pthread_mutex_t *mutex, rw_time deadline) {
-  pthread_mutex_lock(&pool->lock);
-  static _Thread_local unsigned turn;
-  post *at = &pool->posts[++turn % RW_SOURCES];
-  at = is_vacant(pool, at) ? at : open_post(pool);
-  bool needed = at != NULL && pool->roused + pool->starting < threads_wanted(pool);
-  if (needed) {
-    pthread_mutex_unlock(mutex);
-    poll_once(pool, at, RW_MIN(deadline, rw_after(guest_turn)));
-  }
-  pthread_mutex_unlock(&pool->lock);
-  if (needed) {
-    pthread_mutex_lock(mutex);
-  }
-  return needed;
-}
-
-bool rw_pool_wait(rw_pool *pool, pthread_cond_t *condition, pthread_mutex_t *mutex,
-                  rw_time deadline) {
-  begin_wait(pool);
-  if (current_lane == NULL || !poll_as_last_resort(current_pool, mutex, deadline)) {
-    rw_cond_wait_until(condition, mutex, rw_interrupt_wake_time(deadline));
-  }
-  end_wait(pool);
-  return rw_interrupt_wait_on(mutex, deadline);
-}
-
-void rw_pool_poll_for(rw_pool *pool, rw_source_kind kind, const atomic_bool *finished,
-                      pthread_mutex_t *mutex, rw_time deadline) {
-  if (current_pool != NULL) {
-    return;
-  }
-  pthread_mutex_lock(&pool->lock);
-  post *at = &pool->posts[kind];
-  if (!at->reserved) {
-    pthread_mutex_unlock(&pool->lock);
-    return;
-  }
-  pool->guests++;
-  pthread_mutex_unlock(mutex);
-  deadline = RW_MIN(deadline, rw_after(guest_turn));
-  do {
-    poll_once(pool, at, deadline);
-  } while (!*finished && !pool->stopping && rw_now() < deadline);
-  if (!*finished || !reserve_for_guest(pool, at)) {
-    call_for_help(pool);
-  }
-  guest_leaves(pool);
-  pthread_mutex_unlock(&pool->lock);
-  pthread_mutex_lock(mutex);
-}
-
-void rw_pool_offer(rw_pool *pool) {
-  if (current_pool == pool && current_post != NULL) {
-    pthread_mutex_lock(&pool->lock);
-    current_post->offered = pool->guests == 1;
-    pthread_mutex_unlock(&pool->lock);
-  }
-}
-
-bool rw_pool_defer(rw_pool *pool, rw_task *task, bool burst) {
-  bool in_task = current_pool == pool && current_lane != NULL;
-  if (!in_task && !burst) {
-    return false;
-  }
-  pthread_mutex_lock(&pool->lock);
-  const post *at = &pool->posts[RW_SOURCE_GRPC];
-  bool defer = in_task ? !at->polling && tasks_waiting(pool) > 0 : at->reserved;
-  if (defer) {
-    STAILQ_INSERT_TAIL(&pool->deferred, task, next);
-  }
-  pthread_mutex_unlock(&pool->lock);
-  return defer;
-}
-
-void rw_pool_sleep(rw_pool *pool, rw_time deadline) {
-  pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-  pthread_cond_t never = PTHREAD_COND_INITIALIZER;
-  pthread_mutex_lock(&lock);
-  while (rw_pool_wait(pool, &never, &lock, deadline)) {
-  }
-  pthread_mutex_unlock(&lock);
-}
+bool rw_pool_is_current(const rw_pool *pool) { return rw_this_thread.pool == pool; }
