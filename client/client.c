@@ -135,6 +135,12 @@ static rw_status find_peer(rw_client *client, rw_target to, rw_peer **peer, rw_e
   return RW_OK;
 }
 
+static void stop_waiting(rw_client *client) {
+  if (--client->waiting_for_room == 0 && client->stopped) {
+    pthread_cond_broadcast(&client->changed);
+  }
+}
+
 /* Finds the future's peer, and waits until that has room for it. */
 static rw_status find_room(rw_client *client, rw_target to, rw_future *future, rw_error *error) {
   for (bool in_time = true;;) {
@@ -152,9 +158,7 @@ static rw_status find_room(rw_client *client, rw_target to, rw_future *future, r
     }
     client->waiting_for_room++;
     in_time = rw_pool_wait(client->node->pool, &client->changed, &client->lock, future->deadline);
-    if (--client->waiting_for_room == 0 && client->stopped) {
-      pthread_cond_broadcast(&client->changed);
-    }
+    stop_waiting(client);
   }
 }
 
@@ -162,11 +166,14 @@ static rw_status find_room(rw_client *client, rw_target to, rw_future *future, r
  * of the lock meanwhile. */
 static rw_buffer *stage(rw_peer *peer, rw_buffer *request) {
   rw_link *link = &TAILQ_FIRST(&peer->connections)->link;
+  rw_client *client = peer->client;
   rw_link_ref(link);
-  pthread_mutex_unlock(&peer->client->lock);
+  client->waiting_for_room++;
+  pthread_mutex_unlock(&client->lock);
   rw_buffer *staged = rw_link_stage(link, request);
   rw_link_unref(link);
-  pthread_mutex_lock(&peer->client->lock);
+  pthread_mutex_lock(&client->lock);
+  stop_waiting(client);
   return staged;
 }
 

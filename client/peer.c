@@ -55,6 +55,7 @@ static void abandon_as_replaced(rw_peer *peer) {
   rw_worker_fail_gone(&former, &error);
   rw_peer_abandon(peer, &error);
   peer->reached = false;
+  peer->cannot_share = false;
 }
 
 static void follow(rw_peer *peer, const rw_worker_row *row) {

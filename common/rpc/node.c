@@ -7,40 +7,18 @@
 #include "common/rpc/runtime.h"
 #include "common/shared/segment.h"
 
-static void trim(rw_timer *timer) {
-  rw_block_cache_trim();
+static void discard(rw_task *task) {
   rw_segments_trim();
-  rw_timer_start(RW_CONTAINER(timer, rw_node, trimming)->timers, timer, rw_after(RW_SECOND));
+  RW_CONTAINER(task, rw_node, discarding)->discards = false;
 }
 
-static rw_status claim_metrics_address(rw_node *node, int port_offset, rw_error *error) {
-  rw_endpoint metrics = node->settings.metrics;
-  int port = metrics.port + port_offset;
-  if (port < 1 || port > UINT16_MAX) {
-    return rw_fail(error, RW_INVALID_ARGUMENT,
-                   "the metrics are set to %s, which gives this process the port %d: choose one "
-                   "that leaves room for each local rank above it, and for `rankwire run` below",
-                   rw_endpoint_format(&metrics).text, port);
+static void trim(rw_timer *timer) {
+  rw_node *node = RW_CONTAINER(timer, rw_node, trimming);
+  rw_block_cache_trim();
+  if (rw_segments_need_trim() && !atomic_exchange(&node->discards, true)) {
+    rw_pool_submit(node->pool, RW_TASK_CALLBACK, &node->discarding);
   }
-  metrics.port = (uint16_t)port;
-  rw_address address;
-  rw_error cause;
-  if (rw_endpoint_resolve(&metrics, &address, &cause) != RW_OK) {
-    return rw_fail(error, cause.code, "cannot serve metrics: %s", cause.message);
-  }
-  node->scrapes = (rw_socket_claim){.address = address, .listening = true};
-  rw_sockets_claim(&node->scrapes);
-  return RW_OK;
-}
-
-rw_status rw_node_observe(rw_node *node, int port_offset, rw_error *error) {
-  const rw_address *metrics = NULL;
-  if (node->settings.metrics.host[0] != '\0') {
-    RW_TRY(claim_metrics_address(node, port_offset, error));
-    metrics = &node->scrapes.address;
-  }
-  return rw_telemetry_create(metrics, node->settings.audit_log, node->credentials, &node->telemetry,
-                             error);
+  rw_timer_start(node->timers, timer, rw_after(RW_SECOND));
 }
 
 static rw_status equip(rw_node *node, const rw_worker_table *workers, rw_role role,
@@ -53,6 +31,7 @@ static rw_status equip(rw_node *node, const rw_worker_table *workers, rw_role ro
   RW_TRY(rw_timers_create("rw-heartbeat", &node->heartbeats, error));
   RW_TRY(rw_pool_create(node->settings.threads, node->timers, &node->pool, error));
   node->switchboard = rw_switchboard_create(node->pool);
+  node->discarding.run = discard;
   node->trimming.fire = trim;
   trim(&node->trimming);
   return role == RW_ROLE_COORDINATOR ? rw_node_observe(node, 0, error) : RW_OK;
@@ -82,6 +61,9 @@ rw_status rw_node_create(const rw_options *options, rw_role role, rw_node **node
 void rw_node_destroy(rw_node *node) {
   if (node == NULL) {
     return;
+  }
+  if (node->pool != NULL) {
+    rw_timer_finish(node->timers, &node->trimming);
   }
   rw_pool_destroy(node->pool);
   rw_switchboard_destroy(node->switchboard);

@@ -21,6 +21,8 @@ typedef struct rw_node {
   rw_telemetry *telemetry;  /* NULL unless there are metrics or an audit log */
   _Atomic rw_time patience; /* the heartbeat timeout: ours, or the job's if that is longer */
   rw_timer trimming;
+  rw_task discarding;
+  atomic_bool discards;    /* that task is queued or running */
   rw_socket_claim scrapes; /* its port is 0 unless it is claimed */
 } rw_node;
 

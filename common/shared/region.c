@@ -47,18 +47,29 @@ static rw_status fail_and_close(int descriptor, const char *doing, rw_error *err
   return RW_UNAVAILABLE;
 }
 
+/* Inaccessible at first, or mlockall(MCL_FUTURE) would fill every hole. So would a core dump. */
+static void *map_shared(void *place, int descriptor, size_t offset, size_t size) {
+  void *memory = mmap(place, size, PROT_NONE, MAP_SHARED | (place == NULL ? 0 : MAP_FIXED),
+                      descriptor, (off_t)offset);
+  if (memory == MAP_FAILED) {
+    return NULL;
+  }
+  (void)munlock(memory, size);
+  (void)madvise(memory, size, MADV_DONTFORK);
+  (void)madvise(memory, size, MADV_DONTDUMP);
+  (void)mprotect(memory, size, PROT_READ | PROT_WRITE);
+  return memory;
+}
+
 /* Takes over `descriptor`. */
 static rw_status map(rw_region *region, int descriptor, uint64_t nonce, size_t size,
                      rw_error *error) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, watch_forks);
-  void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
-  if (memory == MAP_FAILED) {
+  void *memory = map_shared(NULL, descriptor, 0, size);
+  if (memory == NULL) {
     return fail_and_close(descriptor, "map", error);
   }
-  (void)madvise(memory, size, MADV_DONTFORK);
-  /* A core dump would fill every hole. */
-  (void)madvise(memory, size, MADV_DONTDUMP);
   *region = (rw_region){.memory = memory, .size = size, .name = {getpid(), descriptor, nonce}};
   pthread_mutex_lock(&lock);
   LIST_INSERT_HEAD(&regions, region, regions);
@@ -66,15 +77,24 @@ static rw_status map(rw_region *region, int descriptor, uint64_t nonce, size_t s
   return RW_OK;
 }
 
+/* A write past the first limit would raise SIGXFSZ. Under the second, a few connections would take
+ * all the address space that the program was allowed. */
+static rw_status check_limits(size_t size, rw_error *error) {
+  struct rlimit limit = {0};
+  if (getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur < size) {
+    return rw_fail(error, RW_UNAVAILABLE, "cannot use shared memory: `ulimit -f` is too low");
+  }
+  if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur != RLIM_INFINITY) {
+    return rw_fail(error, RW_UNAVAILABLE, "cannot use shared memory under `ulimit -v`");
+  }
+  return RW_OK;
+}
+
 rw_status rw_region_create(rw_region *region, size_t size, rw_error *error) {
+  RW_TRY(check_limits(size, error));
   uint64_t nonce = rw_random_id();
   char label[32];
   (void)snprintf(label, sizeof label, LABEL, nonce);
-  /* To pass this limit would raise SIGXFSZ. */
-  struct rlimit files = {0};
-  if (getrlimit(RLIMIT_FSIZE, &files) != 0 || files.rlim_cur < size) {
-    return rw_fail(error, RW_UNAVAILABLE, "cannot make shared memory: `ulimit -f` is too low");
-  }
   int descriptor = memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING);
   if (descriptor < 0 || fchmod(descriptor, S_IRUSR | S_IWUSR) != 0 ||
       ftruncate(descriptor, (off_t)size) != 0 || fcntl(descriptor, F_ADD_SEALS, SEALS) != 0) {
@@ -97,6 +117,7 @@ static bool is_meant(const char *path, int found, const rw_region_name *name, si
  */
 rw_status rw_region_open(rw_region *region, const rw_region_name *name, size_t size,
                          rw_error *error) {
+  RW_TRY(check_limits(size, error));
   char path[64];
   (void)snprintf(path, sizeof path, "/proc/%d/fd/%d", name->process, name->descriptor);
   int found = open(path, O_PATH | O_CLOEXEC);
@@ -130,4 +151,36 @@ void rw_region_close(rw_region *region) {
 void rw_region_discard(const rw_region *region, size_t offset, size_t size) {
   (void)fallocate(region->name.descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
                   (off_t)offset, (off_t)size);
+}
+
+/* A lock of this kind lasts until the last descriptor and the last mapping of one open file. */
+static struct flock range(short type, size_t offset, size_t size) {
+  return (struct flock){.l_type = type, .l_start = (off_t)offset, .l_len = (off_t)size};
+}
+
+void rw_region_hold(const rw_region *region, size_t offset) {
+  struct flock byte = range(F_RDLCK, offset, 1);
+  (void)fcntl(region->name.descriptor, F_OFD_SETLK, &byte);
+}
+
+void rw_region_make_private(const rw_region *region, size_t offset, size_t size) {
+  char path[32];
+  (void)snprintf(path, sizeof path, "/proc/self/fd/%d", region->name.descriptor);
+  int own = open(path, O_RDONLY | O_CLOEXEC);
+  struct flock held = range(F_RDLCK, offset, size);
+  (void)fcntl(own, F_OFD_SETLK, &held);
+  (void)mmap(region->memory + offset, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED,
+             own >= 0 ? own : region->name.descriptor, (off_t)offset);
+  if (own >= 0) {
+    close(own);
+  }
+}
+
+void rw_region_make_shared(const rw_region *region, size_t offset, size_t size) {
+  map_shared(region->memory + offset, region->name.descriptor, offset, size);
+}
+
+bool rw_region_is_held(const rw_region *region, size_t offset, size_t size) {
+  struct flock wanted = range(F_WRLCK, offset, size);
+  return fcntl(region->name.descriptor, F_OFD_GETLK, &wanted) != 0 || wanted.l_type != F_UNLCK;
 }

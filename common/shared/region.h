@@ -5,6 +5,7 @@
 #define RW_COMMON_SHARED_REGION_H
 
 #include <rankwire/error.h>
+#include <stdbool.h>
 #include <sys/queue.h>
 
 /* Where to find a region while its maker holds it. The nonce proves that it is the one meant, and
@@ -33,5 +34,16 @@ void rw_region_close(rw_region *region);
 
 /* Gives a range's memory back to the system, in every process. */
 void rw_region_discard(const rw_region *region, size_t offset, size_t size);
+
+/* Marks one byte as held, until the region is closed or this process ends. */
+void rw_region_hold(const rw_region *region, size_t offset);
+
+/* Maps a range privately in place, where a forked child inherits it. It is held until the last such
+ * mapping has gone. */
+void rw_region_make_private(const rw_region *region, size_t offset, size_t size);
+void rw_region_make_shared(const rw_region *region, size_t offset, size_t size);
+
+/* Whether any of a range is held, other than by this process's rw_region_hold. */
+bool rw_region_is_held(const rw_region *region, size_t offset, size_t size);
 
 #endif

@@ -22,9 +22,7 @@ typedef struct rw_lane_memory {
   _Atomic uint32_t writer_waits;
   _Alignas(
       128) _Atomic uint8_t lent[RW_SHELF_SLOTS]; /* set by the sender, cleared by the receiver */
-  /* The receiver empties the shelf when it closes, unless the sender has payloads staged there. */
-  _Atomic uint32_t staged;
-  _Atomic uint32_t abandoned;
+  _Atomic uint64_t borrowed; /* the bytes of all that the receiver has picked up from the shelf */
   _Alignas(4096) uint8_t ring[RW_RING_SIZE];
 } rw_lane_memory;
 
@@ -38,7 +36,7 @@ typedef struct rw_block {
   struct rw_segment *segment;
   size_t offset;
   size_t size;  /* 0 for a slot that is not in use */
-  bool staged;  /* a buffer of ours refers to it */
+  bool staged;  /* a buffer of ours refers to it, or it is being discarded */
   rw_time used; /* when it was last seen to be needed */
 } rw_block;
 
@@ -51,10 +49,12 @@ typedef struct rw_segment {
   size_t out_shelf; /* these two are offsets in the region */
   size_t in_shelf;
 
-  /* Guarded by the lock in segment.c. */
+  _Atomic uint64_t lent; /* the bytes of all that we have handed over */
+
+  /* Guarded by rw_segments_lock. */
   size_t references;
   bool closed;
-  bool forked; /* while it held a loan */
+  bool swept; /* its peer is gone, and what that left has been discarded */
   rw_block blocks[RW_SHELF_SLOTS];
   LIST_HEAD(, rw_loan) loans;
   LIST_ENTRY(rw_segment) segments;
@@ -78,7 +78,9 @@ bool rw_segment_lend(rw_segment *segment, const rw_buffer *payload, uint64_t *to
 rw_buffer *rw_segment_borrow(rw_segment *segment, uint64_t token, const size_t *sizes,
                              size_t count);
 
-/* Gives back the memory of the places that have lain unused for two seconds, in every segment. */
+/* Gives back the memory of places that have lain unused for two seconds, and of peers that are
+ * gone, in every segment. That can take long, so ask first whether there is any. */
+bool rw_segments_need_trim(void);
 void rw_segments_trim(void);
 
 #endif
