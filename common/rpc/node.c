@@ -21,6 +21,36 @@ static void trim(rw_timer *timer) {
   rw_timer_start(node->timers, timer, rw_after(RW_SECOND));
 }
 
+static rw_status claim_metrics_address(rw_node *node, int port_offset, rw_error *error) {
+  rw_endpoint metrics = node->settings.metrics;
+  int port = metrics.port + port_offset;
+  if (port < 1 || port > UINT16_MAX) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "the metrics are set to %s, which gives this process the port %d: choose one "
+                   "that leaves room for each local rank above it, and for `rankwire run` below",
+                   rw_endpoint_format(&metrics).text, port);
+  }
+  metrics.port = (uint16_t)port;
+  rw_address address;
+  rw_error cause;
+  if (rw_endpoint_resolve(&metrics, &address, &cause) != RW_OK) {
+    return rw_fail(error, cause.code, "cannot serve metrics: %s", cause.message);
+  }
+  node->scrapes = (rw_socket_claim){.address = address, .listening = true};
+  rw_sockets_claim(&node->scrapes);
+  return RW_OK;
+}
+
+rw_status rw_node_observe(rw_node *node, int port_offset, rw_error *error) {
+  const rw_address *metrics = NULL;
+  if (node->settings.metrics.host[0] != '\0') {
+    RW_TRY(claim_metrics_address(node, port_offset, error));
+    metrics = &node->scrapes.address;
+  }
+  return rw_telemetry_create(metrics, node->settings.audit_log, node->credentials, &node->telemetry,
+                             error);
+}
+
 static rw_status equip(rw_node *node, const rw_worker_table *workers, rw_role role,
                        rw_error *error) {
   if (workers != NULL) {
