@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import platform
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tools.dev.process import say
+from tools.dev.process import DevError, say
 
 Figures = dict[str, float]
 # Each figure's value in each round.
 Samples = dict[str, list[float]]
+
+SAME_HOST = "same host"
+NETWORK = "network path"
+
+_COMPARISONS = {
+    "at least": operator.ge,
+    "at most": operator.le,
+    "over": operator.gt,
+    "under": operator.lt,
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +33,8 @@ class Metric:
     # What a figure is multiplied by to be in the title's unit.
     scale: float = 1
     decimals: int = 0
+    # More is better.
+    rate: bool = False
 
     def median(self, samples: Samples) -> float:
         return statistics.median(samples[self.key]) * self.scale
@@ -40,6 +53,33 @@ class Metric:
 def parse_figures(text: str) -> Figures:
     """Reads lines of "name value"."""
     return {name: float(value) for name, value in map(str.split, text.splitlines())}
+
+
+def count_from_environment(name: str, default: int) -> int:
+    text = os.environ.get(name, str(default)).strip()
+    if not text.isdecimal() or int(text) == 0:
+        raise DevError(f"{name} must be a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def round_count(default: int) -> int:
+    return count_from_environment("RANKWIRE_BENCH_ROUNDS", default)
+
+
+def chosen(rows: Collection[str], contenders: Collection[str]) -> tuple[list[str], list[str]]:
+    """Keeps the names that hold a word of RANKWIRE_BENCH_ONLY; or all of a kind, if none does."""
+    words = os.environ.get("RANKWIRE_BENCH_ONLY", "").replace(",", " ").split()
+    for word in words:
+        if not any(word in name for name in (*rows, *contenders)):
+            raise DevError(
+                f"RANKWIRE_BENCH_ONLY has {word!r}, which is in the name of no row "
+                f"({', '.join(rows)}) and no contender ({', '.join(contenders)})"
+            )
+
+    def keep(names: Collection[str]) -> list[str]:
+        return [name for name in names if any(word in name for word in words)] or list(names)
+
+    return keep(rows), keep(contenders)
 
 
 def in_turns(contenders: Mapping[str, Callable[[], Figures]], rounds: int) -> dict[str, Samples]:
@@ -68,3 +108,63 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     for row in (header, ["-" * width for width in widths], *rows):
         cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))
         print(f"| {' | '.join(cells)} |")
+
+
+class Report:
+    """A run's figures by contender, and the verdicts on them. What was not run is left out."""
+
+    def __init__(self, results: Mapping[str, Samples]) -> None:
+        self._results = results
+        self._verdicts: list[tuple[str, ...]] = []
+
+    def median(self, metric: Metric, contender: str) -> float | None:
+        samples = self._results.get(contender, {})
+        return metric.median(samples) if metric.key in samples else None
+
+    def best(self, metric: Metric, contenders: Iterable[str]) -> tuple[float, str] | None:
+        """Returns the best median among these contenders, and whose it is."""
+        medians = ((self.median(metric, name), name) for name in contenders)
+        found = [(value, name) for value, name in medians if value is not None]
+        return (max if metric.rate else min)(found, default=None)
+
+    def table(self, title: str, metrics: Iterable[Metric], contenders: Iterable[str]) -> None:
+        names = [name for name in contenders if name in self._results]
+        rows = [
+            (metric.title, *(metric.cell(self._results[name]) for name in names))
+            for metric in metrics
+        ]
+        if rows := [row for row in rows if any(row[1:])]:
+            print_table((f"{title}: median (range)", *names), rows)
+
+    def judge(self, path: str, figure: str, what: str, value: float, target: str | None) -> None:
+        """`target` is a comparison and a bound, such as "at least 5"."""
+        result = ""
+        if target is not None:
+            words, _, bound = target.rpartition(" ")
+            result = "met" if _COMPARISONS[words](value, float(bound)) else "MISSED"
+        self._verdicts.append((path, figure, what, f"{value:,.2f}", target or "", result))
+
+    def limit(self, path: str, metric: Metric, ours: str, target: str) -> None:
+        if (value := self.median(metric, ours)) is not None:
+            self.judge(path, metric.title, ours, value, target)
+
+    def ratio(
+        self, path: str, metric: Metric, ours: str, peers: Iterable[str], target: str | None
+    ) -> None:
+        """Judges our median divided by the best peer's."""
+        if (value := self.median(metric, ours)) and (peer := self.best(metric, peers)):
+            self.judge(path, metric.title, f"{ours} ÷ {peer[1]}", value / peer[0], target)
+
+    def lead(
+        self, path: str, metric: Metric, ours: str, peers: Iterable[str], target: str | None
+    ) -> None:
+        """Judges how many times as quick as the best peer we are."""
+        if metric.rate:
+            self.ratio(path, metric, ours, peers, target)
+        elif (value := self.median(metric, ours)) and (peer := self.best(metric, peers)):
+            self.judge(path, metric.title, f"{peer[1]} ÷ {ours}", peer[0] / value, target)
+
+    def print_verdicts(self) -> None:
+        if self._verdicts:
+            rows = sorted(self._verdicts, key=lambda row: row[0] != SAME_HOST)
+            print_table(("path", "figure", "of", "value", "target", "result"), rows)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from bench import frameworks
 from bench.calls import suite as calls
 from bench.faults import soak
 from bench.faults import suite as faults
-from bench.rings import suite as rings
 from bench.tenants import suite as tenants
 from tools.dev.bazel import Bazel
 from tools.dev.process import DevError
@@ -16,8 +16,11 @@ from tools.dev.process import DevError
 SUITES: dict[str, Callable[[Bazel], None]] = {
     "calls": calls.run,
     "faults": faults.run,
-    "rings": rings.run,
+    "load": frameworks.suite("bench.load.suite"),
+    "python": frameworks.suite("bench.python.suite"),
+    "rings": frameworks.suite("bench.rings.exchange"),
     "soak": soak.run,
+    "store": frameworks.suite("bench.store.suite"),
     "tenants": tenants.run,
 }
 

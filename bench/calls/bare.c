@@ -2,6 +2,7 @@
 
 #include "bench/calls/workload.h"
 #include "common/base/memory.h"
+#include "common/rpc/spinner.h"
 
 const rw_credentials *bare_init(void) {
   static rw_credentials *credentials;
@@ -30,6 +31,24 @@ void bare_start(grpc_call *call, const grpc_op *ops, size_t count, void *tag) {
   bench_require(result == GRPC_CALL_OK, "gRPC refused a batch");
 }
 
-grpc_event bare_next(grpc_completion_queue *queue) {
+typedef struct poller {
+  rw_source source;
+  grpc_completion_queue *queue;
+  grpc_event event;
+} poller;
+
+static bool poll_now(rw_source *source, rw_time deadline) {
+  (void)deadline;
+  poller *self = RW_CONTAINER(source, poller, source);
+  self->event = grpc_completion_queue_next(self->queue, gpr_inf_past(GPR_CLOCK_MONOTONIC), NULL);
+  return self->event.type != GRPC_QUEUE_TIMEOUT;
+}
+
+grpc_event bare_next(grpc_completion_queue *queue, bool spin) {
+  static rw_spinner spinner;
+  poller self = {.source.poll = poll_now, .queue = queue};
+  if (spin && rw_spin(&spinner, &self.source)) {
+    return self.event;
+  }
   return grpc_completion_queue_next(queue, gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
 }

@@ -17,6 +17,9 @@ const rw_credentials *bare_init(void);
 const grpc_channel_args *bare_arguments(void);
 
 void bare_start(grpc_call *call, const grpc_op *ops, size_t count, void *tag);
-grpc_event bare_next(grpc_completion_queue *queue);
+
+/* With `spin`, it looks for the event as Rankwire's pollers do, before it sleeps. For one thread.
+ */
+grpc_event bare_next(grpc_completion_queue *queue, bool spin);
 
 #endif

@@ -1,5 +1,5 @@
 /* Calls bare_server from one thread, without copying or parsing.
- * Usage: bare_client unary|stream ADDRESS */
+ * Usage: bare_client unary|stream|spin ADDRESS ROW... */
 #include <grpc/byte_buffer.h>
 #include <grpc/credentials.h>
 #include <grpc/slice.h>
@@ -25,6 +25,7 @@ typedef struct caller {
   grpc_channel *channel;
   grpc_completion_queue *queue;
   void *method;
+  bool spin;
   exchange slots[BENCH_SLOTS];
 } caller;
 
@@ -40,7 +41,7 @@ static grpc_byte_buffer *wrap(rw_bytes bytes) {
 
 static void poll_until_done(const caller *self, exchange *awaited) {
   while (!awaited->done) {
-    grpc_event event = bare_next(self->queue);
+    grpc_event event = bare_next(self->queue, self->spin);
     bench_require(event.success, "a batch failed");
     ((exchange *)event.tag)->done = true;
   }
@@ -120,8 +121,8 @@ static bool take(void *context, size_t slot, rw_bytes expected) {
 
 int main(int argc, char **argv) {
   static caller self;
-  bench_require(argc == 3 && (strcmp(argv[1], "unary") == 0 || strcmp(argv[1], "stream") == 0),
-                "usage: bare_client unary|stream ADDRESS");
+  bench_require(argc >= 3, "usage: bare_client unary|stream|spin ADDRESS ROW...");
+  self.spin = strcmp(argv[1], "spin") == 0;
   bool unary = strcmp(argv[1], "unary") == 0;
   grpc_channel_credentials *tls = rw_credentials_for_channel(bare_init(), RW_EXPECT_WORKER);
   self.channel = grpc_channel_create(argv[2], tls, bare_arguments());
@@ -129,13 +130,10 @@ int main(int argc, char **argv) {
   self.method =
       grpc_channel_register_call(self.channel, unary ? BARE_UNARY : BARE_STREAM, NULL, NULL);
   if (unary) {
-    bench_echo echo = {unary_call, unary_start, unary_wait, take, &self};
-    bench_round_trip(&echo);
-    bench_pipelined(&echo);
-    bench_bulk(&echo);
+    bench_run(&(bench_echo){unary_call, unary_start, unary_wait, take, &self}, argv + 3);
   } else {
     stream_open(&self);
-    bench_round_trip(&(bench_echo){.call = stream_call, .take = take, .context = &self});
+    bench_run(&(bench_echo){.call = stream_call, .take = take, .context = &self}, argv + 3);
   }
   /* gRPC's threads are still running, so exit handlers must not. */
   fflush(stdout);

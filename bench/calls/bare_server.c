@@ -1,8 +1,10 @@
-/* Echoes on one thread, without copying or parsing. Prints its address; runs until it is killed. */
+/* Echoes on one thread, without copying or parsing. Prints its address; runs until it is killed.
+ * Usage: bare_server unary|stream|spin */
 #include <grpc/byte_buffer.h>
 #include <grpc/credentials.h>
 #include <signal.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/prctl.h>
 
 #include "bench/calls/bare.h"
@@ -87,14 +89,16 @@ static service listen_on_loopback(const rw_credentials *credentials) {
   return on;
 }
 
-int main(void) {
+int main(int argc, char **argv) {
   static responder responders[2 * BENCH_SLOTS] = {{.streaming = true}};
+  bench_require(argc == 2, "usage: bare_server unary|stream|spin");
+  bool spin = strcmp(argv[1], "spin") == 0;
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   service on = listen_on_loopback(bare_init());
   for (size_t i = 0; i < RW_COUNT(responders); i++) {
     accept_call(&on, &responders[i]);
   }
   for (;;) {
-    advance(&on, bare_next(on.queue).tag);
+    advance(&on, bare_next(on.queue, spin).tag);
   }
 }

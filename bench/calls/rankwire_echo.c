@@ -1,5 +1,5 @@
 /* One worker of a job of two, placed by RANKWIRE_ variables.
- * Usage: rankwire_echo serve|call|idle PEER_NAME */
+ * Usage: rankwire_echo serve|call|idle PEER_NAME ROW... */
 #include <rankwire/rankwire.h>
 #include <string.h>
 
@@ -61,13 +61,11 @@ static bool echo_take(void *context, size_t slot, rw_bytes expected) {
   return same && expected.size == 0;
 }
 
-static void act(const char *mode, rw_client *client, const char *peer) {
+static void act(const char *mode, rw_client *client, const char *peer, char **rows) {
   caller self = {.client = client, .peer = rw_to_name(peer)};
   bench_echo echo = {echo_call, echo_start, echo_wait, echo_take, &self};
   if (strcmp(mode, "call") == 0) {
-    bench_round_trip(&echo);
-    bench_pipelined(&echo);
-    bench_bulk(&echo);
+    bench_run(&echo, rows);
   } else if (strcmp(mode, "idle") == 0) {
     /* So that the worker idles with its connections open. */
     rw_bytes greeting = {"hello", 5};
@@ -80,13 +78,13 @@ static void act(const char *mode, rw_client *client, const char *peer) {
 }
 
 int main(int argc, char **argv) {
-  bench_require(argc == 3, "usage: rankwire_echo serve|call|idle PEER_NAME");
+  bench_require(argc >= 3, "usage: rankwire_echo serve|call|idle PEER_NAME ROW...");
   rw_error error = {0};
   rw_agent *agent = NULL;
   require_ok(rw_agent_create(NULL, &agent, &error), &error);
   require_ok(rw_server_register(rw_agent_server(agent), "echo", serve_echo, NULL, &error), &error);
   require_ok(rw_agent_start(agent, &error), &error);
-  act(argv[1], rw_agent_client(agent), argv[2]);
+  act(argv[1], rw_agent_client(agent), argv[2], argv + 3);
   require_ok(rw_agent_shutdown(agent, RW_DEFAULT_TIMEOUT, &error), &error);
   rw_agent_destroy(agent);
   return 0;

@@ -1,34 +1,52 @@
-"""Calls between two workers, beside a bare gRPC core echo with the same TLS."""
+"""Calls from C, beside a bare gRPC core echo with the same TLS, bare TCP and memcpy."""
 
 from __future__ import annotations
 
 import secrets
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from bench.processes import finish, free_address
-from bench.report import Figures, Metric, Samples, in_turns, machine, print_table
+from bench.report import (
+    NETWORK,
+    SAME_HOST,
+    Figures,
+    Metric,
+    Report,
+    chosen,
+    in_turns,
+    machine,
+    round_count,
+)
 from tools.dev.bazel import Bazel
 from tools.dev.process import DevError, isolated_environment
 
 ROUNDS = 5
-IDLE_ROUNDS = 3
 
 # As in Rankwire, the threads that poll the completion queues do the I/O themselves.
 OWN_POLLING = {"GRPC_EXPERIMENTS": "-event_engine_client,-event_engine_listener"}
 
-P50 = Metric("p50", "64 B round trip, p50 (µs)", 1e6)
-P99 = Metric("p99", "64 B round trip, p99 (µs)", 1e6)
-RATE_64 = Metric("rate_64", "calls a second, 64 in flight")
-RATE_256 = Metric("rate_256", "calls a second, 256 in flight")
+P50 = Metric("p50", "64 B round trip, p50 (µs)", 1e6, decimals=1)
+P99 = Metric("p99", "64 B round trip, p99 (µs)", 1e6, decimals=1)
+RATE_64 = Metric("rate_64", "calls a second, 64 in flight", rate=True)
+RATE_256 = Metric("rate_256", "calls a second, 256 in flight", rate=True)
 ECHO_1 = Metric("echo_1mib", "1 MiB echo (ms)", 1e3, decimals=2)
-ECHO_64 = Metric("echo_64mib", "64 MiB echo (ms)", 1e3)
+ECHO_64 = Metric("echo_64mib", "64 MiB echo (ms)", 1e3, decimals=1)
 IDLE_MEMORY = Metric("idle_memory", "idle worker, resident (MiB)", 2**-20, decimals=1)
 IDLE_CPU = Metric("idle_cpu", "idle worker, CPU (% of a core)", 100, decimals=2)
+METRICS = (P50, P99, RATE_64, RATE_256, ECHO_1, ECHO_64, IDLE_MEMORY, IDLE_CPU)
+
+BUSY = ("small", "pipelined", "echo1", "echo64")
+IDLE = "idle"
+
+SHM, TLS = "rankwire-shm", "rankwire-tls"
+UNARY, STREAM, SPIN = "grpc-unary", "grpc-stream", "grpc-stream-spin"
+TCP, MEMCPY = "tcp", "memcpy"
 
 
 @dataclass(frozen=True)
@@ -47,74 +65,87 @@ class _Contenders:
             finally:
                 child.kill()
 
-    def _job(self, mode0: str, mode1: str) -> tuple[Figures, Figures]:
-        job = {"RANKWIRE_MASTER": free_address(), "RANKWIRE_WORLD_SIZE": "2"}
+    def _job(
+        self, transport: str, mode0: str, mode1: str, rows: Sequence[str] = ()
+    ) -> tuple[Figures, Figures]:
+        job = {
+            "RANKWIRE_MASTER": free_address(),
+            "RANKWIRE_WORLD_SIZE": "2",
+            "RANKWIRE_TRANSPORT": transport,
+        }
+        zero, one = job | {"RANKWIRE_RANK": "0"}, job | {"RANKWIRE_RANK": "1"}
         with (
-            self._start(job | {"RANKWIRE_RANK": "0"}, "rankwire_echo", mode0, "worker1") as first,
-            self._start(job | {"RANKWIRE_RANK": "1"}, "rankwire_echo", mode1, "worker0") as second,
+            self._start(zero, "rankwire_echo", mode0, "worker1", *rows) as first,
+            self._start(one, "rankwire_echo", mode1, "worker0") as second,
         ):
             return finish(first), finish(second)
 
-    def rankwire(self) -> Figures:
-        return self._job("call", "serve")[0]
+    def rankwire(self, transport: str, rows: list[str]) -> Figures:
+        busy = [row for row in rows if row != IDLE]
+        figures = self._job(transport, "call", "serve", busy)[0] if busy else {}
+        if IDLE in rows:
+            # The worse of the two workers' figures; rank 0 also hosts the coordinator.
+            first, second = self._job(transport, "idle", "idle")
+            figures |= {key: max(first[key], second[key]) for key in first}
+        return figures
 
-    def idle(self) -> Figures:
-        """Returns the worse of the two workers' figures; rank 0 also hosts the coordinator."""
-        first, second = self._job("idle", "idle")
-        return {key: max(first[key], second[key]) for key in first}
-
-    def bare(self, mode: str) -> Figures:
-        with self._start(OWN_POLLING, "bare_server") as server:
+    def bare(self, mode: str, rows: list[str]) -> Figures:
+        with self._start(OWN_POLLING, "bare_server", mode) as server:
             address = server.stdout.readline().strip() if server.stdout else ""
             if not address:
                 raise DevError("bare_server did not start")
-            with self._start(OWN_POLLING, "bare_client", mode, address) as client:
+            with self._start(OWN_POLLING, "bare_client", mode, address, *rows) as client:
                 return finish(client)
 
+    def floor(self, mode: str, rows: list[str]) -> Figures:
+        with self._start({}, "floor", mode, *rows) as child:
+            return finish(child)
 
-def _report(ours: Samples, unary: Samples, stream: Samples) -> None:
-    def ratio(metric: Metric) -> float:
-        return metric.median(ours) / metric.median(unary)
+    def chosen_runs(self) -> dict[str, Callable[[], Figures]]:
+        # Each contender, and the rows that it has.
+        runs: dict[str, tuple[Callable[[list[str]], Figures], Sequence[str]]] = {
+            SHM: (partial(self.rankwire, "auto"), (*BUSY, IDLE)),
+            TCP: (partial(self.floor, "tcp"), ("small", "echo1", "echo64")),
+            MEMCPY: (partial(self.floor, "memcpy"), ("echo1", "echo64")),
+            TLS: (partial(self.rankwire, "grpc"), (*BUSY, IDLE)),
+            SPIN: (partial(self.bare, "spin"), ("small",)),
+            STREAM: (partial(self.bare, "stream"), ("small",)),
+            UNARY: (partial(self.bare, "unary"), BUSY),
+        }
+        rows, names = chosen((*BUSY, IDLE), runs)
+        return {
+            name: partial(measure, own)
+            for name, (measure, has) in runs.items()
+            if name in names and (own := [row for row in rows if row in has])
+        }
 
-    print_table(
-        ("median (range) of the rounds", "Rankwire", "bare unary", "bare stream", "÷ unary"),
-        [
-            (
-                metric.title,
-                *(metric.cell(samples) for samples in (ours, unary, stream)),
-                f"{ratio(metric):.2f}" if metric.key in unary else "",
-            )
-            for metric in (P50, P99, RATE_64, RATE_256, ECHO_1, ECHO_64, IDLE_MEMORY, IDLE_CPU)
-        ],
-    )
-    targets = (
-        (P50, "below bare unary", ratio(P50) < 1),
-        (P99, "below bare unary", ratio(P99) < 1),
-        (RATE_64, "at least 10 times bare unary", ratio(RATE_64) >= 10),
-        (RATE_256, "at least 10 times bare unary", ratio(RATE_256) >= 10),
-        (ECHO_64, "no longer than bare unary", ratio(ECHO_64) <= 1),
-        (IDLE_MEMORY, "under 40", IDLE_MEMORY.median(ours) < 40),
-        (IDLE_CPU, "under 1", IDLE_CPU.median(ours) < 1),
-    )
-    print_table(
-        ("figure", "target", "result"),
-        [(metric.title, target, "met" if met else "MISSED") for metric, target, met in targets],
-    )
+
+def _print(report: Report) -> None:
+    report.table(SAME_HOST, METRICS, (SHM, TCP, MEMCPY))
+    report.table(NETWORK, METRICS, (TLS, UNARY, STREAM, SPIN))
+    report.ratio(SAME_HOST, P50, SHM, [TCP], "at most 1")
+    report.ratio(SAME_HOST, ECHO_64, SHM, [MEMCPY], "at most 2")
+    for metric, peer, target in (
+        (P50, SPIN, "at most 1.2"),
+        (P50, STREAM, "at most 1.2"),
+        (P50, UNARY, "under 1"),
+        (P99, UNARY, "under 1"),
+        (RATE_64, UNARY, "at least 30"),
+        (RATE_256, UNARY, "at least 30"),
+        (ECHO_1, UNARY, None),
+        (ECHO_64, UNARY, "at most 1"),
+    ):
+        report.ratio(NETWORK, metric, TLS, [peer], target)
+    for path, ours in ((SAME_HOST, SHM), (NETWORK, TLS)):
+        report.limit(path, IDLE_MEMORY, ours, "under 40")
+        report.limit(path, IDLE_CPU, ours, "under 1")
+    report.print_verdicts()
 
 
 def run(bazel: Bazel) -> None:
     programs = bazel.build(["//bench/calls:all"]) / "bench/calls"
-    print(f"Two processes on loopback, mutual TLS 1.3; {machine()}", flush=True)
+    print(f"Two C processes; gRPC is on loopback, with mutual TLS 1.3; {machine()}", flush=True)
     with tempfile.TemporaryDirectory(prefix="rankwire-bench-") as folder:
-        settings = {"RANKWIRE_SECRET": secrets.token_hex(32), "RANKWIRE_TRANSPORT": "grpc"}
-        contenders = _Contenders(programs, isolated_environment(Path(folder)) | settings)
-        busy = in_turns(
-            {
-                "Rankwire": contenders.rankwire,
-                "bare unary": lambda: contenders.bare("unary"),
-                "bare stream": lambda: contenders.bare("stream"),
-            },
-            ROUNDS,
-        )
-        idle = in_turns({"idle": contenders.idle}, IDLE_ROUNDS)
-    _report(busy["Rankwire"] | idle["idle"], busy["bare unary"], busy["bare stream"])
+        env = isolated_environment(Path(folder)) | {"RANKWIRE_SECRET": secrets.token_hex(32)}
+        results = in_turns(_Contenders(programs, env).chosen_runs(), round_count(ROUNDS))
+    _print(Report(results))

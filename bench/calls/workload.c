@@ -12,7 +12,6 @@
 
 #define WARM_UP (150 * RW_MILLISECOND)
 #define MEASURED (600 * RW_MILLISECOND)
-#define LARGEST (64 * RW_MIB)
 
 enum { SMALL = 64, MIN_SAMPLES = 3, MAX_SAMPLES = 1 << 18, DISTINCT = 4 * BENCH_SLOTS };
 
@@ -32,7 +31,7 @@ bool bench_consume(rw_bytes *rest, const void *data, size_t size) {
 /* Requests are windows onto one block of words that all differ, so a stale, crossed or reordered
  * reply is noticed, and making a request costs nothing. */
 static rw_bytes request(size_t number, size_t size) {
-  static uint64_t block[(LARGEST / sizeof(uint64_t)) + DISTINCT];
+  static uint64_t block[(BENCH_LARGEST / sizeof(uint64_t)) + DISTINCT];
   static size_t filled;
   for (; filled < (size / sizeof(uint64_t)) + DISTINCT; filled++) {
     block[filled] = (filled + 1) * UINT64_C(0x9e3779b97f4a7c15);
@@ -80,16 +79,6 @@ static percentiles time_calls(const bench_echo *echo, size_t size) {
   return (percentiles){samples[count / 2], samples[count * 99 / 100]};
 }
 
-void bench_round_trip(const bench_echo *echo) {
-  percentiles times = time_calls(echo, SMALL);
-  printf("p50 %g\np99 %g\n", times.p50, times.p99);
-}
-
-void bench_bulk(const bench_echo *echo) {
-  printf("echo_1mib %g\n", time_calls(echo, RW_MIB).p50);
-  printf("echo_64mib %g\n", time_calls(echo, LARGEST).p50);
-}
-
 /* Keeps `depth` calls in flight for `span`: waits for the oldest, then starts another. */
 static double call_rate(const bench_echo *echo, size_t depth, rw_time span) {
   rw_time start = rw_now();
@@ -109,11 +98,27 @@ static double call_rate(const bench_echo *echo, size_t depth, rw_time span) {
   return (double)finished / rw_seconds(rw_now() - start);
 }
 
-void bench_pipelined(const bench_echo *echo) {
+static void pipelined(const bench_echo *echo) {
   static const size_t depths[] = {64, BENCH_SLOTS};
   for (size_t i = 0; i < RW_COUNT(depths); i++) {
     call_rate(echo, depths[i], WARM_UP);
     printf("rate_%zu %g\n", depths[i], call_rate(echo, depths[i], MEASURED));
+  }
+}
+
+void bench_run(const bench_echo *echo, char **rows) {
+  for (; *rows != NULL; rows++) {
+    if (strcmp(*rows, "small") == 0) {
+      percentiles times = time_calls(echo, SMALL);
+      printf("p50 %g\np99 %g\n", times.p50, times.p99);
+    } else if (strcmp(*rows, "echo1") == 0) {
+      printf("echo_1mib %g\n", time_calls(echo, RW_MIB).p50);
+    } else if (strcmp(*rows, "echo64") == 0) {
+      printf("echo_64mib %g\n", time_calls(echo, BENCH_LARGEST).p50);
+    } else {
+      bench_require(strcmp(*rows, "pipelined") == 0 && echo->start != NULL, "no such workload");
+      pipelined(echo);
+    }
   }
 }
 

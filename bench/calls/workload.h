@@ -6,7 +6,7 @@
 #include <rankwire/buffer.h>
 #include <stdbool.h>
 
-enum { BENCH_SLOTS = 256 };
+enum { BENCH_SLOTS = 256, BENCH_LARGEST = 64 << 20 };
 
 /* An echo service as its caller sees it. A slot holds one call, and then its reply. Requests stay
  * valid and unchanged until the process ends. A function that fails ends the process. */
@@ -20,11 +20,9 @@ typedef struct bench_echo {
   void *context;
 } bench_echo;
 
-/* These two need only `call` and `take`. */
-void bench_round_trip(const bench_echo *echo);
-void bench_bulk(const bench_echo *echo);
-
-void bench_pipelined(const bench_echo *echo);
+/* Runs the workloads named in `rows`, which ends with NULL: small, pipelined, echo1 or echo64. Only
+ * pipelined needs `start` and `wait`. */
+void bench_run(const bench_echo *echo, char **rows);
 
 /* Sleeps, and prints this process's resident bytes and the share of a core that it used. */
 void bench_idle(void);

@@ -26,13 +26,6 @@ class Job:
     workers: list[subprocess.Popen[str]]
 
 
-def count_from_environment(name: str, default: int) -> int:
-    text = os.environ.get(name, str(default)).strip()
-    if not text.isdecimal() or int(text) == 0:
-        raise DevError(f"{name} must be a whole number above 0, not {text!r}")
-    return int(text)
-
-
 @contextmanager
 def running(command: Sequence[str], env: Mapping[str, str]) -> Iterator[subprocess.Popen[str]]:
     pipe = subprocess.PIPE

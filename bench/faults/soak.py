@@ -13,12 +13,11 @@ from bench.faults.job import (
     HEARTBEAT_TIMEOUT,
     WORKERS,
     Job,
-    count_from_environment,
     ready_job,
     running,
 )
 from bench.processes import finish
-from bench.report import machine, print_table
+from bench.report import count_from_environment, machine, print_table
 from tools.dev.bazel import Bazel
 from tools.dev.process import DevError, output, say
 

@@ -9,9 +9,17 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from bench.faults.job import HEARTBEAT_TIMEOUT, WORKERS, count_from_environment, ready_job
+from bench.faults.job import HEARTBEAT_TIMEOUT, WORKERS, ready_job
 from bench.processes import finish
-from bench.report import Figures, Metric, Samples, in_turns, machine, print_table
+from bench.report import (
+    Figures,
+    Metric,
+    Samples,
+    count_from_environment,
+    in_turns,
+    machine,
+    print_table,
+)
 from tools.dev.bazel import Bazel
 from tools.dev.process import DevError
 

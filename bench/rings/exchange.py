@@ -1,4 +1,7 @@
-"""The measurements of suite.py. It imports PyTorch once, and forks each job's ranks from itself."""
+"""How long NCCL's ids take to reach every rank, beside PyTorch's TCPStore.
+
+It imports PyTorch once, and forks each job's ranks from itself.
+"""
 
 from __future__ import annotations
 

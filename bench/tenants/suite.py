@@ -15,11 +15,10 @@ from bench.faults.job import (
     HEARTBEAT_TIMEOUT,
     WORKERS,
     await_ready,
-    count_from_environment,
     running,
 )
 from bench.processes import TIMEOUT, finish, free_address
-from bench.report import Figures, machine, print_table
+from bench.report import Figures, count_from_environment, machine, print_table
 from tools.dev.bazel import Bazel
 from tools.dev.process import DevError, isolated_environment, output, say
 
