@@ -21,6 +21,7 @@ from bench.report import (
     machine,
     round_count,
 )
+from tools.dev.process import say
 
 ROUNDS = 3
 OURS = (OURS_SHM, OURS_TLS)
@@ -72,7 +73,9 @@ ROWS = {
 
 def _jobs(contender: str, rows: list[str]) -> Figures:
     figures = {}
-    for row in (ROWS[name] for name in rows if contender in ROWS[name].contenders):
+    for name in (name for name in rows if contender in ROWS[name].contenders):
+        say(f"{contender}: {name}")
+        row = ROWS[name]
         ranks = run_job(row.size, CONTENDERS[contender], row.work)
         figures |= {key: row.combine(r[key] for r in ranks if key in r) for key in ranks[0]}
     return figures

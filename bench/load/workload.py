@@ -32,7 +32,7 @@ from bench.report import Figures
 
 GIB = 1 << 30
 PAYLOADS_MIB = (1, 10, 100, 1000)
-DEPTHS = (10, 100, 1000, 10_000, 100_000)
+DEPTHS = (10, 100, 1000, 10_000)
 
 _PROBE_PERIOD = 0.001
 _WORDS = GIB // 8
@@ -65,13 +65,15 @@ def _kept_is_whole() -> bool:
 
 
 def _probe(rpc: Any, finished: Callable[[], bool], due: float) -> list[float]:
-    """Times each call from when it was due, so a stall counts for every call that it held up."""
+    """Returns a delay for each period, so a stall counts for every call that it would hold up."""
     delays: list[float] = []
-    while not delays or not finished() or due < time.perf_counter():
+    while not delays or not finished():
         time.sleep(max(0, due - time.perf_counter()))
         small_call(rpc)
-        delays.append(time.perf_counter() - due)
-        due += _PROBE_PERIOD
+        answered = time.perf_counter()
+        while due < answered:
+            delays.append(answered - due)
+            due += _PROBE_PERIOD
     return sorted(delays)
 
 

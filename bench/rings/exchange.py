@@ -23,7 +23,7 @@ import rankwire.nccl
 from torch.distributed import TCPStore
 
 from bench.processes import TIMEOUT, free_address
-from bench.report import Figures, Metric, Samples, in_turns, machine, print_table
+from bench.report import Figures, Metric, Samples, in_turns, machine, print_table, round_count
 from tools.dev.process import DevError
 
 RANKS = 16
@@ -139,7 +139,7 @@ def main() -> None:
     rows = []
     for layout, roots in LAYOUTS.items():
         jobs = {name: partial(_job, contender, roots) for name, contender in contenders.items()}
-        results = in_turns(jobs, ROUNDS)
+        results = in_turns(jobs, round_count(ROUNDS))
         rows += [_row(layout, metric, results) for metric in (COLD, CONNECTED)]
     header = ("until the last rank has all", "Rankwire, ms", "TCPStore, ms", "ratio")
     print_table((*header, "target", "result"), rows)
