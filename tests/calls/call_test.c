@@ -52,7 +52,7 @@ Test(call, is_answered_later_from_another_thread_and_shows_its_caller_and_deadli
   await(&entered);
   cr_assert_not(rw_future_wait(future, 0));
   cr_assert_str_eq(rw_call_function(kept), "keep");
-  cr_assert_eq(rw_call_identity(kept)->role, RW_ROLE_CLIENT);
+  cr_assert_eq(rw_call_identity(kept)->role, caller_role());
   cr_assert_str_eq(rw_call_identity(kept)->job, "default");
   cr_assert_null(rw_call_worker(kept));
   cr_assert(rw_call_time_left(kept) > 900 && rw_call_time_left(kept) <= 1000.001);

@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include "common/base/text.h"
-#include "common/rpc/methods.h"
 #include "common/rpc/slices.h"
 #include "common/rpc/stream.h"
 #include "tests/calls/pair.h"
@@ -28,17 +27,24 @@ static int find_connections(bool cut) {
   return count;
 }
 
-Test(connection, opens_on_first_use_up_to_the_number_that_is_set) {
+Test(connection, uses_the_transport_that_its_target_names) {
+  start_pair(test_options());
+  round_trip();
+  cr_assert_eq(transport_count_segments(getpid()), transport_is_shared() ? 2 : 0);
+}
+
+Test(connection, opens_on_first_use_up_to_the_number_that_is_set_or_once_for_shared_memory) {
+  int expected = transport_is_shared() ? 1 : 3;
   rw_options options = test_options();
   options.connections = 3;
   start_pair(options);
   cr_assert_eq(find_connections(false), 0);
-  for (int calls = 0; find_connections(false) < 3; calls++) {
+  for (int calls = 0; calls < 100 || find_connections(false) < expected; calls++) {
     cr_assert_lt(calls, 100000);
     round_trip();
   }
   round_trip();
-  cr_assert_eq(find_connections(false), 3);
+  cr_assert_eq(find_connections(false), expected);
 }
 
 Test(connection, that_breaks_fails_the_sent_call_without_repeating_it) {
@@ -113,15 +119,8 @@ static void record_status(void *context, rw_status code, const char *details) {
 /* Sends one raw message on a stream of its own, and returns how the server ends that. */
 static rw_status exchange(const void *bytes, size_t size) {
   static const rw_stream_events events = {.received = read_on, .closed = record_status};
-  rw_options options = test_options();
   rw_node *node = NULL;
-  rw_endpoint endpoint;
-  rw_address address;
-  ASSERT_OK(rw_node_create(&options, RW_ROLE_CLIENT, &node, &error));
-  ASSERT_OK(rw_endpoint_parse("", rw_server_address(server), RW_PORT_REQUIRED, &endpoint, &error));
-  ASSERT_OK(rw_endpoint_resolve(&endpoint, &address, &error));
-  rw_stream *stream =
-      rw_stream_dial(node, &(rw_dial){.address = &address, RW_EXPECT_WORKER, RW_PATH_EXCHANGE});
+  rw_stream *stream = dial_server(caller_role(), (rw_bytes){0}, &node);
   rw_stream_start(stream, &events, NULL);
   rw_buffer *message = rw_buffer_copy(bytes, size);
   rw_stream_send(stream, message);
@@ -140,6 +139,7 @@ Test(connection, a_malformed_frame_ends_only_its_own_stream) {
   await(&entered);
   ASSERT_FAILS(exchange("junk", 4), RW_INVALID_ARGUMENT, "not a rankwire.v1.Frames");
   ASSERT_FAILS(exchange((uint8_t[18]){0x0a, 16, 42}, 18), RW_INVALID_ARGUMENT, "kind 42");
+  ASSERT_FAILS(exchange((uint8_t[18]){0x0a, 16, 9}, 18), RW_INVALID_ARGUMENT, "kind 9");
   ASSERT_FAILS(exchange((uint8_t[34]){0x0a, 32, 2, [6] = 16}, 34), RW_INVALID_ARGUMENT,
                "no request");
   /* Nine empty requests cost more than the window. */

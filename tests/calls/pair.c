@@ -3,6 +3,10 @@
 #include <string.h>
 #include <time.h>
 
+#include "client/client.h"
+#include "client/state.h"
+#include "common/rpc/methods.h"
+
 rw_server *server;
 rw_client *client;
 rw_error error;
@@ -59,11 +63,24 @@ void start_server(rw_options options) {
   ASSERT_OK(rw_server_start(server, &error));
 }
 
+rw_role caller_role(void) { return transport_is_shared() ? RW_ROLE_WORKER : RW_ROLE_CLIENT; }
+
 void start_client(rw_options options, const char *address) {
+  start_client_as(caller_role(), options, address);
+}
+
+void start_client_as(rw_role role, rw_options options, const char *address) {
   rw_worker_table *table = rw_worker_table_create();
   ASSERT_OK(rw_worker_table_add(table, to.name, 0, address, &error));
   options.workers = table;
-  ASSERT_OK(rw_client_create(&options, &client, &error));
+  if (role == RW_ROLE_CLIENT) {
+    ASSERT_OK(rw_client_create(&options, &client, &error));
+  } else {
+    rw_node *node = NULL;
+    ASSERT_OK(rw_node_create(&options, role, &node, &error));
+    client = rw_client_create_on(node);
+    client->owns_node = true;
+  }
   rw_worker_table_destroy(table);
 }
 
@@ -77,6 +94,20 @@ void stop_pair(void) {
   rw_server_destroy(server);
   client = NULL;
   server = NULL;
+}
+
+rw_stream *dial_server(rw_role role, rw_bytes hello, rw_node **node) {
+  rw_options options = test_options();
+  rw_endpoint endpoint;
+  rw_address address;
+  ASSERT_OK(rw_node_create(&options, role, node, &error));
+  ASSERT_OK(rw_endpoint_parse("", rw_server_address(server), RW_PORT_REQUIRED, &endpoint, &error));
+  ASSERT_OK(rw_endpoint_resolve(&endpoint, &address, &error));
+  return rw_stream_dial(*node, &(rw_dial){.address = &address,
+                                          .expected = RW_EXPECT_WORKER,
+                                          .method = RW_PATH_EXCHANGE,
+                                          .header_key = hello.size > 0 ? RW_KEY_HELLO : NULL,
+                                          .header = hello});
 }
 
 void check_failure(const char *file, int line, rw_status status, rw_status code,

@@ -7,6 +7,7 @@
 #include "common/link/reader.h"
 #include "common/link/writer.h"
 #include "common/rpc/slices.h"
+#include "common/shared/segment.h"
 #include "proto/peer.upb.h"
 #include "tests/fuzz/support.h"
 
@@ -146,6 +147,63 @@ static void require_same_when_written_again(const receiver *first) {
   rw_reader_clear(&second.reader);
 }
 
+static rw_segment *shared_segment(rw_transport *transport) {
+  (void)transport;
+  static rw_segment *segment;
+  REQUIRE(segment != NULL || rw_segment_open(NULL, &segment, NULL) == RW_OK);
+  return segment;
+}
+
+static rw_status want_most(void *context, const rw_envelope *envelope, uint64_t size,
+                           size_t segments, bool *wanted, rw_error *error) {
+  (void)segments;
+  (void)error;
+  const rw_reader *reader = context;
+  *wanted = (reader->placed || size <= MAX_WANTED) && envelope->id != UNWANTED_ID;
+  return RW_OK;
+}
+
+static void require_on_shelf(void *context, uint64_t id, rw_status code, rw_buffer *payload) {
+  (void)context;
+  (void)id;
+  (void)code;
+  const rw_segment *segment = shared_segment(NULL);
+  bool lent = !LIST_EMPTY(&segment->loans);
+  for (size_t i = 0; lent && i < rw_buffer_count(payload); i++) {
+    rw_bytes bytes = rw_buffer_segment(payload, i);
+    size_t offset = (uintptr_t)bytes.data - (uintptr_t)segment->region.memory - segment->in_shelf;
+    REQUIRE(offset <= RW_SHELF_SIZE && bytes.size <= RW_SHELF_SIZE - offset);
+    REQUIRE(offset % RW_SEGMENT_ALIGNMENT == 0);
+  }
+  rw_buffer_unref(payload);
+}
+
+static rw_status ignore_signal(void *context, rw_frame_kind kind, uint8_t code, uint64_t id,
+                               rw_error *error) {
+  (void)context;
+  (void)kind;
+  (void)code;
+  (void)id;
+  (void)error;
+  return RW_OK;
+}
+
+/* Here the bytes come through shared memory, where they may place payloads. */
+static void require_places_on_the_peers_shelf(upb_StringView stream) {
+  static const rw_reader_events events = {want_most, require_on_shelf, ignore_signal};
+  static const rw_transport_methods methods = {.segment = shared_segment};
+  rw_transport transport = {.methods = &methods, .shared = true};
+  rw_reader reader;
+  rw_error error;
+  rw_reader_init(&reader, &events, &reader);
+  reader.transport = &transport;
+  if (rw_reader_feed(&reader, (const uint8_t *)stream.data, stream.size, &error) != RW_OK) {
+    fuzz_require_error(&error, RW_INVALID_ARGUMENT);
+  }
+  rw_reader_clear(&reader);
+  REQUIRE(LIST_EMPTY(&shared_segment(NULL)->loans));
+}
+
 static void collect(void *context, const uint8_t *data, size_t size) {
   char **end = context;
   *end = mempcpy(*end, data, size);
@@ -208,6 +266,7 @@ bool fuzz_one(upb_StringView input) {
   }
   require_same_when_cut(&whole, stream, cuts);
   require_same_when_written_again(&whole);
+  require_places_on_the_peers_shelf(stream);
   rw_reader_clear(&whole.reader);
   rw_writer_clear(&echo);
   return whole.status == RW_OK;

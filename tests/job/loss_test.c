@@ -2,10 +2,12 @@
 #include <signal.h>
 
 #include "tests/support/job.h"
+#include "tests/support/transport.h"
 
 static void begin_held_call(const test_job *job, int from, int to) {
   ASSERT_OK(ask(job->workers[from], text("begin %d hold", to)));
   await_answer(job->workers[from], text("call %d held", to), "OK 1");
+  cr_assert_eq(transport_count_segments(process_id(job->workers[to])), transport_is_shared());
 }
 
 PROCESS_TEST(loss, a_death_during_the_join_fails_it) {
