@@ -85,6 +85,7 @@ static void stop_server(const connection *self) {
 
 static void tcp_call(void *context, rw_bytes request) {
   connection *self = context;
+  bench_require(request.size <= sizeof(back), "the request is too large");
   if (self->size != request.size) {
     stop_server(self);
     *self = (connection){start_server(request.size), request.size};

@@ -72,7 +72,7 @@ ROWS = {
 
 
 def _jobs(contender: str, rows: list[str]) -> Figures:
-    figures = {}
+    figures: Figures = {}
     for name in (name for name in rows if contender in ROWS[name].contenders):
         say(f"{contender}: {name}")
         row = ROWS[name]

@@ -136,7 +136,7 @@ JOINS: dict[str, Join] = {
 
 
 def _jobs(contender: str, rows: list[str]) -> Figures:
-    figures = {}
+    figures: Figures = {}
     for size, work in (ROWS[name] for name in rows):
         if contender != THEIRS_NATIVE or work is _barriers:
             figures |= run_job(size, JOINS[contender], work)[-1]
