@@ -222,6 +222,19 @@ static void plan_retry(rw_peer *peer, const char *details) {
   }
 }
 
+/* A probe holds up the polling thread, so it is only for a client that is connected to nobody. */
+static bool explain(const rw_client *client, const char *where, const char *details,
+                    rw_error *error) {
+  const rw_credentials *credentials = client->node->credentials;
+  bool isolated = !rw_worker_table_self(client->node->workers).supervised;
+  const rw_peer *each = NULL;
+  SLIST_FOREACH (each, &client->peers, peers) {
+    isolated &= !each->reached;
+  }
+  return rw_credentials_explain(credentials, where, details, error) ||
+         (isolated && rw_credentials_probe(credentials, where, details, error));
+}
+
 void rw_peer_disconnected(rw_connection *connection, rw_status code, const char *details) {
   rw_peer *peer = connection->peer;
   const rw_worker_info *worker = &peer->worker.info;
@@ -236,7 +249,7 @@ void rw_peer_disconnected(rw_connection *connection, rw_status code, const char 
     rw_peer_abandon(peer, &error);
   } else if (connection->ready) {
     connect_if_due(peer);
-  } else if (rw_credentials_explain(peer->client->node->credentials, where.text, details, &error)) {
+  } else if (explain(peer->client, where.text, details, &error)) {
     rw_peer_abandon(peer, &error);
   } else if (peer->calls > 0) {
     plan_retry(peer, details);

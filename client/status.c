@@ -85,7 +85,8 @@ static rw_status ask(const rw_inquiry *about, const char *path, upb_Arena *arena
     return rw_fail(error, asked.code, "the coordinator at %s refused us: %s", where.text,
                    asked.details);
   }
-  if (rw_credentials_explain(node->credentials, where.text, asked.details, &failure)) {
+  if (rw_credentials_explain(node->credentials, where.text, asked.details, &failure) ||
+      rw_credentials_probe(node->credentials, where.text, asked.details, &failure)) {
     return rw_fail_with(error, &failure);
   }
   return rw_fail(

@@ -9,6 +9,14 @@ static rw_control *of_uplink(rw_uplink *uplink) {
                            : RW_CONTAINER(uplink, rw_control, main);
 }
 
+/* Takes over `arena`. */
+static void answer(rw_question *question, const rankwire_v1_Response *response, upb_Arena *arena) {
+  TAILQ_REMOVE(&question->control->questions, question, questions);
+  question->response = response;
+  question->response_arena = arena;
+  pthread_cond_signal(&question->answered);
+}
+
 static void set_supervised(rw_control *control, bool supervised) {
   rw_worker_self self = rw_worker_table_self(control->node->workers);
   self.instance = control->main.self.instance;
@@ -16,9 +24,30 @@ static void set_supervised(rw_control *control, bool supervised) {
   rw_worker_table_set_self(control->node->workers, &self);
 }
 
+/* Nothing can have left on a bulk stream that has never been let in, so it is safe to take back. */
+static void refuse_bulk_questions(rw_control *control) {
+  rw_error error;
+  rw_fail(&error, RW_RESOURCE_EXHAUSTED,
+          "a large request needs a second call to the coordinator: %s", control->bulk.last_failure);
+  for (rw_question *each = TAILQ_FIRST(&control->questions); each != NULL;) {
+    rw_question *following = TAILQ_NEXT(each, questions);
+    if (each->bulk && each->message != NULL) {
+      upb_Arena *arena = rw_arena_create();
+      rankwire_v1_Response *response = rankwire_v1_Response_new(arena);
+      rw_error_to_wire(&error, rankwire_v1_Response_mutable_failure(response, arena), arena);
+      rw_session_retract(&control->bulk.session, each->message);
+      answer(each, response, arena);
+    }
+    each = following;
+  }
+}
+
 static void on_attempted(rw_uplink *uplink) {
   rw_control *control = of_uplink(uplink);
   if (uplink->self.bulk) {
+    if (uplink->over_quota && !uplink->joined) {
+      refuse_bulk_questions(control);
+    }
     return;
   }
   set_supervised(control, uplink->joined);
@@ -127,11 +156,8 @@ static void take_response(rw_control *control, const rankwire_v1_Response *respo
   rw_question *question = NULL;
   TAILQ_FOREACH (question, &control->questions, questions) {
     if (question->id == rankwire_v1_Response_id(response)) {
-      TAILQ_REMOVE(&control->questions, question, questions);
-      question->response = response;
-      question->response_arena = *arena;
+      answer(question, response, *arena);
       *arena = NULL;
-      pthread_cond_signal(&question->answered);
       return;
     }
   }

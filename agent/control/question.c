@@ -77,13 +77,14 @@ static rw_status conclude(const rw_question *question, rw_error *error) {
 }
 
 /* Takes the question back if it cannot have left yet, or it would take effect once we connect. */
-static bool retract(const rw_question *question) {
+static bool retract(rw_question *question) {
   rw_control *control = question->control;
   pthread_mutex_lock(&control->lock);
   rw_uplink *uplink = question->bulk ? &control->bulk : &control->main;
   bool unsent = control->fate.code == RW_OK && !uplink->joined;
-  if (unsent) {
+  if (unsent && question->response == NULL) {
     rw_session_retract(&uplink->session, question->message);
+    question->message = NULL;
   }
   pthread_mutex_unlock(&control->lock);
   return unsent;

@@ -13,7 +13,7 @@ typedef struct rw_question {
   rankwire_v1_FromWorker *envelope;
   uint64_t id;
   bool bulk;
-  const rw_buffer *message; /* only to tell it from others: the session owns it */
+  const rw_buffer *message; /* to tell it from others: the session owns it; NULL if taken back */
   upb_Arena *response_arena;
   pthread_cond_t answered;
   TAILQ_ENTRY(rw_question) questions;

@@ -1,5 +1,6 @@
 #include "agent/control/uplink.h"
 
+#include <grpc/support/string_util.h>
 #include <stdio.h>
 
 #include "common/base/error.h"
@@ -7,6 +8,7 @@
 #include "common/base/text.h"
 #include "common/membership/wire.h"
 #include "common/rpc/methods.h"
+#include "common/trust/refusal.h"
 
 /* Between attempts to connect: short at first, since a job's workers start together. */
 static const rw_time first_backoff = 10 * RW_MILLISECOND;
@@ -78,6 +80,7 @@ static bool take_welcome(rw_uplink *uplink, const rankwire_v1_Welcome *welcome) 
   uplink->welcomed = true;
   uplink->joined = true;
   uplink->turned_away = false;
+  uplink->over_quota = false;
   uplink->attempts = 0;
   uplink->self.instance = rankwire_v1_Welcome_instance(welcome);
   uplink->in_rank_zero = rankwire_v1_Welcome_in_rank_zero(welcome);
@@ -186,6 +189,10 @@ static void on_probed(void *context, uint64_t reason, rw_probe_result result) {
 
 static void plan_retry(rw_uplink *uplink, rw_status code, const char *details) {
   uplink->turned_away = uplink->refused;
+  uplink->over_quota = code == RW_RESOURCE_EXHAUSTED;
+  if (uplink->over_quota) {
+    rw_text_copy(uplink->last_failure, sizeof uplink->last_failure, details);
+  }
   if (uplink->refused || code == RW_CANCELLED || uplink->self.bulk) {
     uplink->rebuffed_since = RW_NEVER;
   } else {
@@ -199,6 +206,24 @@ static void plan_retry(rw_uplink *uplink, rw_status code, const char *details) {
   uplink->retry_at = uplink->watch.awake + backoff;
   rw_timer_start(uplink->node->heartbeats, &uplink->ticker,
                  rw_after(RW_MIN(backoff, uplink->watch.period)));
+}
+
+static void inquire(rw_task *inquiry) {
+  rw_uplink *uplink = RW_CONTAINER(inquiry, rw_uplink, inquiry);
+  rw_address_text where = rw_address_format(&uplink->self.coordinator);
+  rw_error error;
+  bool named = rw_credentials_probe(uplink->node->credentials, where.text, uplink->dropped, &error);
+  pthread_mutex_lock(uplink->lock);
+  if (named) {
+    end(uplink, &error, NULL);
+  } else if (!uplink->ended) {
+    plan_retry(uplink, RW_UNAVAILABLE, uplink->dropped);
+    uplink->events->attempted(uplink);
+  }
+  gpr_free(uplink->dropped);
+  uplink->dropped = NULL;
+  pthread_cond_signal(&uplink->stream_closed);
+  pthread_mutex_unlock(uplink->lock);
 }
 
 static void on_closed(void *context, rw_status code, const char *details) {
@@ -219,6 +244,10 @@ static void on_closed(void *context, rw_status code, const char *details) {
     end(uplink, &error, NULL);
   } else if (rw_credentials_explain(uplink->node->credentials, where.text, details, &error)) {
     end(uplink, &error, NULL);
+  } else if (!uplink->joined && !uplink->self.bulk && rw_refusal_is_drop(details)) {
+    uplink->dropped = gpr_strdup(details);
+    uplink->retry_at = RW_NEVER;
+    rw_pool_submit(uplink->node->pool, RW_TASK_CALLBACK, &uplink->inquiry);
   } else {
     plan_retry(uplink, code, details);
     uplink->events->attempted(uplink);
@@ -305,6 +334,7 @@ void rw_uplink_start(rw_uplink *uplink, rw_node *node, const rw_introduction *se
                         .self = *self,
                         .prober = rw_prober_create(node->heartbeats, on_probed, uplink),
                         .ticker.fire = tick,
+                        .inquiry.run = inquire,
                         .last_failure = "it has not answered",
                         .rebuffed_since = RW_NEVER};
   pthread_cond_init(&uplink->stream_closed, NULL);
@@ -318,7 +348,7 @@ void rw_uplink_start(rw_uplink *uplink, rw_node *node, const rw_introduction *se
 void rw_uplink_finish(rw_uplink *uplink) {
   pthread_mutex_lock(uplink->lock);
   rw_uplink_end(uplink);
-  while (uplink->stream != NULL) {
+  while (uplink->stream != NULL || uplink->dropped != NULL) {
     rw_pool_wait(uplink->node->pool, &uplink->stream_closed, uplink->lock, RW_NEVER);
   }
   rw_session_clear(&uplink->session);

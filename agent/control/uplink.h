@@ -46,13 +46,16 @@ struct rw_uplink {
   rw_session session;
   rw_prober *prober;
   rw_timer ticker;
-  pthread_cond_t stream_closed;
+  pthread_cond_t stream_closed; /* or `inquiry` has ended */
+  rw_task inquiry;              /* asks a coordinator that has never had us why it hung up */
+  char *dropped;                /* gRPC's account of that, until `inquiry` has ended; or NULL */
 
   rw_stream *stream; /* NULL between attempts */
   rw_parcel parcel;  /* only the stream's events touch it */
   bool welcomed;     /* on this stream */
   bool refused;      /* this stream was told to try again */
   bool turned_away;  /* so was the last that ended */
+  bool over_quota;   /* the last that ended was refused by a quota, which `last_failure` names */
   bool joined;       /* on any stream */
   bool in_rank_zero;
   uint64_t max_value;

@@ -7,6 +7,8 @@
 #include <grpc/grpc.h>
 #include <grpc/impl/channel_arg_names.h>
 #include <limits.h>
+#include <pthread.h>
+#include <unistd.h>
 
 #include "bench/faults/require.h"
 #include "bench/tenants/floods.h"
@@ -55,6 +57,7 @@ static struct {
 
 static struct {
   long sent, accepted, exhausted, removals, invalid;
+  _Atomic long probes;
 } counts;
 
 static void start(operation *tag, const grpc_op *ops, size_t count) {
@@ -225,7 +228,8 @@ static void flood_for(long seconds) {
   gpr_timespec end =
       gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), gpr_time_from_seconds(seconds, GPR_TIMESPAN));
   while (gpr_time_cmp(gpr_now(GPR_CLOCK_MONOTONIC), end) < 0) {
-    while (run.active < ACTIVE_STREAMS && run.open + run.kind->streams <= MAX_STREAMS) {
+    while (run.active < ACTIVE_STREAMS && run.open + run.kind->streams <= MAX_STREAMS &&
+           (run.kind->most_jobs == 0 || run.jobs < run.kind->most_jobs)) {
       open_job();
     }
     grpc_event event = grpc_completion_queue_next(run.queue, end, NULL);
@@ -258,14 +262,26 @@ static grpc_channel_credentials *credentials_in(const char *folder) {
                                      NULL);
 }
 
-/* Held until the exit. Nothing listens there, so a probe finds the worker gone. */
+static void *answer_probes(void *listener) {
+  for (int probe; (probe = accept(*(int *)listener, NULL, NULL)) >= 0; counts.probes++) {
+    close(probe);
+  }
+  return NULL;
+}
+
+/* Held until the exit. For most floods nothing listens there, so a probe finds the worker gone. */
 static uint16_t reserve_port(void) {
   struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
   socklen_t size = sizeof address;
-  int holder = socket(AF_INET, SOCK_STREAM, 0);
+  static int holder;
+  holder = socket(AF_INET, SOCK_STREAM, 0);
   require(holder >= 0 && bind(holder, (struct sockaddr *)&address, size) == 0 &&
               getsockname(holder, (struct sockaddr *)&address, &size) == 0,
           "cannot reserve a port");
+  pthread_t thread;
+  require(!run.kind->goes_offline || (listen(holder, SOMAXCONN) == 0 &&
+                                      pthread_create(&thread, NULL, answer_probes, &holder) == 0),
+          "cannot answer probes");
   return ntohs(address.sin_port);
 }
 
@@ -284,6 +300,7 @@ int main(int argc, char **argv) {
   flood_for(seconds);
   printf("sent %ld\naccepted %ld\nexhausted %ld\nremovals %ld\ninvalid %ld\n", counts.sent,
          counts.accepted, counts.exhausted, counts.removals, counts.invalid);
+  printf("probes %ld\n", (long)counts.probes);
   /* It goes without a word, as a killed process does. */
   _Exit(fflush(stdout) == 0 ? EXIT_SUCCESS : EXIT_FAILURE);
 }

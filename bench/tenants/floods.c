@@ -7,6 +7,7 @@
 #include "common/base/memory.h"
 
 enum { LARGE_VALUE = 1 << 20, GATHERED_VALUE = 16 << 10, MANY_KEYS = 60000 };
+enum { WAITS_PER_STREAM = 500, COPIES = 60, OFFLINE_WORKERS = 300 };
 enum { HELLO_STEP, REGROUP_STEP, FIRST_STEP };
 
 static char zeros[LARGE_VALUE];
@@ -65,6 +66,31 @@ static bool get_large(const sender *from, rankwire_v1_Request *request, upb_Aren
   return sets;
 }
 
+static bool wait_then_check(const sender *from, rankwire_v1_Request *request, upb_Arena *arena) {
+  bool checks = from->step >= FIRST_STEP + WAITS_PER_STREAM;
+  on_key(request, checks ? rankwire_v1_StoreRequest_CHECK : rankwire_v1_StoreRequest_GET,
+         upb_StringView_FromString("k"), arena);
+  return checks;
+}
+
+static void repeat_key(rankwire_v1_StoreRequest *store, const char *key, int times,
+                       upb_Arena *arena) {
+  for (int i = 0; i < times; i++) {
+    rankwire_v1_StoreRequest_add_keys(store, upb_StringView_FromString(key), arena);
+  }
+}
+
+static bool get_copies(const sender *from, rankwire_v1_Request *request, upb_Arena *arena) {
+  bool sets = get_large(from, request, arena);
+  repeat_key(rankwire_v1_Request_mutable_store(request, arena), "large", sets ? 0 : COPIES - 1,
+             arena);
+  return sets;
+}
+
+static void one_key_often(rankwire_v1_StoreRequest *store, upb_Arena *arena) {
+  repeat_key(store, "k", MANY_KEYS, arena);
+}
+
 static void large_value(rankwire_v1_StoreRequest *store, upb_Arena *arena) {
   rankwire_v1_StoreRequest_add_values(store, (upb_StringView){zeros, LARGE_VALUE}, arena);
 }
@@ -82,6 +108,11 @@ const flood *flood_named(const char *name) {
       {"keys", .streams = 8, .world_size = 8, .request = check_or_wait, .ballast = many_keys},
       {"waits", .streams = 8, .world_size = 8, .request = wait_or_gather},
       {"gets", .streams = 8, .world_size = 8, .request = get_large, .ballast = large_value},
+      {"repeats", .streams = 8, .world_size = 8, .most_jobs = 1, .request = wait_then_check,
+       .ballast = one_key_often},
+      {"copies", .streams = 8, .world_size = 8, .request = get_copies, .ballast = large_value},
+      {"offline", .streams = 1, .world_size = OFFLINE_WORKERS + 1, .most_jobs = OFFLINE_WORKERS + 1,
+       .goes_offline = true},
       {"hellos", .streams = 1, .world_size = 64},
       {"status", .streams = 1, .world_size = 4000, .asks_status = true},
   };
@@ -110,9 +141,16 @@ upb_StringView flood_ballast(const flood *kind, upb_Arena *arena) {
 
 static void greet(const flood *kind, const sender *from, rankwire_v1_Hello *hello,
                   upb_Arena *arena) {
+  sender offline = {
+      .job = from->job / OFFLINE_WORKERS, .rank = (int32_t)from->job, .port = from->port};
+  double timeout = 60;
+  if (kind->goes_offline) {
+    from = &offline;
+    timeout = offline.job == 0 ? 1e6 : 0.1;
+  }
   rankwire_v1_Hello_set_job(hello, numbered("flood", from->job, arena));
   rankwire_v1_Hello_set_world_size(hello, kind->world_size);
-  rankwire_v1_Hello_set_heartbeat_timeout(hello, 60);
+  rankwire_v1_Hello_set_heartbeat_timeout(hello, timeout);
   rankwire_v1_Worker *worker = rankwire_v1_Hello_mutable_worker(hello, arena);
   rankwire_v1_Worker_set_name(worker, numbered("worker", (uint64_t)from->rank, arena));
   rankwire_v1_Worker_set_rank(worker, from->rank);

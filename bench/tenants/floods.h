@@ -18,6 +18,10 @@ typedef struct flood {
    */
   int32_t streams;
   int32_t world_size;
+  uint64_t most_jobs; /* 0 for no limit */
+  /* Its workers say Hello and hang up, but their port stays open. They are in one job that waits
+   * long for them; only the last is in another, which wants heartbeats often. */
+  bool goes_offline;
   /* All but the first job's stream are calls of GetStatus, which ask for that job. */
   bool asks_status;
   /* Fills a request in, and returns whether the ballast is to follow it. NULL: only Hellos. */

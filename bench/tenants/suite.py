@@ -35,6 +35,9 @@ FLOODS = {
     "keys": "60,000 keys a request",
     "waits": "endless waits and gathers",
     "gets": "gets of 1 MiB",
+    "repeats": "one awaited key 60,000 times a request",
+    "copies": "gets of 1 MiB, 60 times a request",
+    "offline": "300 offline workers",
     "hellos": "ever new jobs",
     "status": "status of 4,000 workers",
 }
@@ -48,7 +51,8 @@ QUOTAS = {
 }
 # Its window, one message, and an allowance for a TLS connection of its own.
 CALL_BYTES = (64 + 128 + 128) * KIB
-# A job is removed when its tenant has twice its quota in flight.
+# A job is removed when its tenant stays at twice its quota in flight. The coordinator would allow
+# a burst of four times, which this leaves out.
 BOUND = QUOTAS["store_bytes"] + 2 * QUOTAS["bytes_in_flight"] + QUOTAS["open_calls"] * CALL_BYTES
 
 
@@ -156,7 +160,7 @@ def _victim_row(outcome: Outcome, quiet: Outcome) -> list[str]:
 
 
 def _flooder_row(outcome: Outcome) -> list[str]:
-    counts = (outcome.flooder.get(key, 0) for key in ("sent", "exhausted", "removals"))
+    counts = (outcome.flooder.get(key, 0) for key in ("sent", "exhausted", "removals", "probes"))
     memory = (size / MIB for size in (outcome.peak, outcome.idle + BOUND))
     return [f"{number:,.0f}" for number in (*counts, *memory)]
 
@@ -170,7 +174,14 @@ def _report(outcomes: dict[str, Outcome]) -> None:
     )
     memory = ("coordinator's peak (MiB)", "bound (MiB)")
     print_table(
-        ("the flood", "requests sent", "RESOURCE_EXHAUSTED read", "jobs removed", *memory),
+        (
+            "the flood",
+            "requests sent",
+            "RESOURCE_EXHAUSTED read",
+            "jobs removed",
+            "probes",
+            *memory,
+        ),
         [(title, *_flooder_row(outcome)) for title, outcome in rows],
     )
     misses = {

@@ -100,7 +100,14 @@ static rw_status set_quota(rw_quotas *section, rw_quota quota, const char *value
   }
   RW_TRY(check_unset(key, section->limits[quota] != 0, error));
   bool is_size = quota == RW_QUOTA_STORE_BYTES || quota == RW_QUOTA_BYTES_IN_FLIGHT;
-  return read_amount(key, value, is_size, INT64_MAX, &section->limits[quota], error);
+  RW_TRY(read_amount(key, value, is_size, INT64_MAX, &section->limits[quota], error));
+  if (quota == RW_QUOTA_STORE_BYTES && section->limits[quota] < 4 * RW_KIB) {
+    return refuse(key, value, "use at least 4 KiB; a number without a unit is bytes", error);
+  }
+  if (quota == RW_QUOTA_BYTES_IN_FLIGHT && section->limits[quota] < 32 * RW_KIB) {
+    return refuse(key, value, "use at least 32 KiB; a number without a unit is bytes", error);
+  }
+  return RW_OK;
 }
 
 static rw_status refuse_key(const parser *state, const char *key, rw_error *error) {

@@ -1,5 +1,6 @@
 /* `rankwire coordinator`: a service for the jobs of many tenants. */
 #include <errno.h>
+#include <inttypes.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -40,11 +41,47 @@ static rw_status load_config(const char *path, rw_tenancy *tenancy, rw_error *er
 }
 
 /* Every worker takes a descriptor or two, and the usual soft limit is 1024. */
-static void raise_descriptor_limit(void) {
+static rw_status raise_descriptor_limit(int connections, rw_error *error) {
   struct rlimit limit;
-  if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
-    limit.rlim_cur = limit.rlim_max;
-    (void)setrlimit(RLIMIT_NOFILE, &limit);
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) {
+    return RW_OK;
+  }
+  if ((rlim_t)connections >= limit.rlim_max) {
+    return rw_fail(
+        error, RW_INVALID_ARGUMENT,
+        "connections is %d, but the hard limit on descriptors is %ju: use fewer, or raise "
+        "`ulimit -Hn`",
+        connections, (uintmax_t)limit.rlim_max);
+  }
+  limit.rlim_cur = limit.rlim_max;
+  (void)setrlimit(RLIMIT_NOFILE, &limit);
+  return RW_OK;
+}
+
+static void warn_of_few_calls(const char *name, const rw_quotas *quotas) {
+  uint64_t workers = quotas->limits[RW_QUOTA_WORKERS];
+  uint64_t calls = quotas->limits[RW_QUOTA_OPEN_CALLS];
+  if (calls / 2 < workers) {
+    rw_cli_say("warning: [%s%s] has workers = %" PRIu64 " but open_calls = %" PRIu64
+               ", and a worker may need two: raise open_calls",
+               name == NULL ? "defaults" : "tenant ", name == NULL ? "" : name, workers, calls);
+  }
+}
+
+/* A forgotten --certs, or a misspelt tenant, is no error, so it has to show. */
+static void describe(const rw_settings *settings, const rw_tenancy *tenancy) {
+  if (settings->insecure) {
+    rw_cli_say("TLS is off: whoever reaches the port can do anything");
+  } else if (settings->certs[0] != '\0') {
+    rw_cli_say("trusting the authority in %s", settings->certs);
+  } else {
+    rw_cli_say(
+        "trusting the secret, whose holders are all one tenant: --certs keeps tenants apart");
+  }
+  warn_of_few_calls(NULL, &tenancy->defaults);
+  for (size_t i = 0; i < tenancy->tenant_count; i++) {
+    rw_cli_say("tenant \"%s\" has quotas of its own", tenancy->tenants[i].name);
+    warn_of_few_calls(tenancy->tenants[i].name, &tenancy->tenants[i].quotas);
   }
 }
 
@@ -60,9 +97,11 @@ static rw_status serve(rw_node *node, const rw_tenancy *tenancy, rw_address addr
   rw_coordinator *coordinator = rw_coordinator_create_shared(node, tenancy);
   rw_status status = rw_coordinator_listen(coordinator, &address, error);
   if (status == RW_OK) {
+    describe(&node->settings, tenancy);
     rw_cli_say("coordinator at %s", rw_address_format(&address).text);
-    int received = 0;
-    (void)sigwait(stops, &received);
+    for (int received = 0; sigwait(stops, &received) == 0 && received == SIGHUP;) {
+      rw_cli_say("ignoring SIGHUP: the configuration is read only at the start");
+    }
   }
   rw_coordinator_destroy(coordinator);
   return status;
@@ -72,12 +111,13 @@ static rw_status run(const rw_options *options, const rw_endpoint *listen,
                      const rw_tenancy *tenancy, rw_error *error) {
   rw_address address;
   RW_TRY(rw_endpoint_resolve(listen, &address, error));
-  raise_descriptor_limit();
+  RW_TRY(raise_descriptor_limit(tenancy->connections, error));
   /* Before there are threads, which inherit the mask. */
   sigset_t stops;
   sigemptyset(&stops);
   sigaddset(&stops, SIGTERM);
   sigaddset(&stops, SIGINT);
+  sigaddset(&stops, SIGHUP);
   pthread_sigmask(SIG_BLOCK, &stops, NULL);
   /* The jobs must outlive whoever reads our log. */
   (void)signal(SIGPIPE, SIG_IGN);

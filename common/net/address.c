@@ -49,6 +49,9 @@ static const char *check_name(const char *host) {
     return "the host name is longer than 255 bytes";
   }
   /* The resolver would read "10.1" or "29500" as an address that the user never meant. */
+  if (strspn(host, DIGITS) == size) {
+    return "the host is missing, since a number alone is none";
+  }
   if (strspn(host, DIGITS ".") == size) {
     return inet_pton(AF_INET, host, &ignored) == 1 ? NULL : "the IPv4 address is malformed";
   }

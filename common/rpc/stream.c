@@ -384,6 +384,10 @@ const char *rw_stream_failure_cause(const char *details) {
   if (strstr(details, "Connection refused") != NULL) {
     return "connection refused";
   }
+  if (strstr(details, "Handshake read failed") != NULL ||
+      strstr(details, "Handshake write failed") != NULL) {
+    return "it hung up in the handshake, as a server does at its limit on connections";
+  }
   const char *last = details;
   for (const char *found = strstr(last, ": "); found != NULL; found = strstr(last, ": ")) {
     last = found + 2;

@@ -25,6 +25,7 @@ static const struct {
 } rations[RW_AUDIT_KINDS] = {
     [RW_AUDIT_MEMBERSHIP] = {20000, RW_SECOND / 20},
     [RW_AUDIT_REFUSAL] = {200, RW_SECOND / 2},
+    [RW_AUDIT_REMOVAL] = {20000, RW_SECOND / 20},
 };
 
 /* Bytes in the queue. Each tenant has its reserve however much the others hold. */
@@ -76,7 +77,8 @@ static void enqueue(rw_audit *audit, account *owner, const rw_audit_entry *entry
   const char *const fields[][2] = {
       {"event", entry->event},   {"tenant", entry->tenant}, {"job", entry->job},
       {"worker", entry->worker}, {"role", entry->role},     {"address", entry->address},
-      {"method", entry->method}, {"code", entry->code},     {"cause", entry->cause},
+      {"origin", entry->origin}, {"method", entry->method}, {"code", entry->code},
+      {"cause", entry->cause},
   };
   char text[(RW_COUNT(fields) + 1) * sizeof(rw_quoted)];
   char *end = put_time(text);
@@ -121,7 +123,8 @@ static void note_drops(rw_audit *audit, account *owner, uint64_t count) {
 
 void rw_audit_record(rw_audit *audit, rw_audit_kind kind, const rw_audit_entry *entry) {
   pthread_mutex_lock(&audit->lock);
-  account *owner = rw_roster_get(&audit->accounts, entry->tenant, "");
+  account *owner =
+      rw_roster_get(&audit->accounts, entry->payer != NULL ? entry->payer : entry->tenant, "");
   if (has_room(audit, owner) && spend(owner, kind)) {
     enqueue(audit, owner, entry, 0);
   } else {

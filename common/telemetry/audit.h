@@ -8,11 +8,17 @@
 typedef struct rw_audit rw_audit;
 
 /* A tenant has a ration for each, so that its refusals do not cost it the record of a loss. */
-typedef enum rw_audit_kind { RW_AUDIT_MEMBERSHIP, RW_AUDIT_REFUSAL, RW_AUDIT_KINDS } rw_audit_kind;
+typedef enum rw_audit_kind {
+  RW_AUDIT_MEMBERSHIP,
+  RW_AUDIT_REFUSAL,
+  RW_AUDIT_REMOVAL,
+  RW_AUDIT_KINDS
+} rw_audit_kind;
 
 /* What is NULL or empty is left out of the line. Only `event` and `tenant` must not be NULL. */
 typedef struct rw_audit_entry {
-  const char *event, *tenant, *job, *worker, *role, *address, *method, *code, *cause;
+  const char *event, *tenant, *job, *worker, *role, *address, *origin, *method, *code, *cause;
+  const char *payer; /* the tenant whose ration it takes, if that is not `tenant` */
 } rw_audit_entry;
 
 /* Free it with rw_audit_close, which writes what is queued. */

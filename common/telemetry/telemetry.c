@@ -123,6 +123,11 @@ void rw_telemetry_bytes(rw_telemetry *telemetry, const char *tenant, uint64_t re
   }
 }
 
+static rw_address_text text_of(const rw_address *address) {
+  return address == NULL || address->ip[0] == '\0' ? (rw_address_text){""}
+                                                   : rw_address_format(address);
+}
+
 void rw_telemetry_refusal(rw_telemetry *telemetry, const rw_identity *caller,
                           const rw_address *origin, const char *method, const rw_error *reason) {
   const char *tenant = caller == NULL ? "" : caller->tenant;
@@ -130,7 +135,7 @@ void rw_telemetry_refusal(rw_telemetry *telemetry, const rw_identity *caller,
     rw_metrics_refusal(telemetry->metrics, tenant, reason->code);
   }
   if (audits(telemetry)) {
-    rw_address_text address = origin == NULL ? (rw_address_text){""} : rw_address_format(origin);
+    rw_address_text address = text_of(origin);
     rw_audit_entry entry = {.event = "refused",
                             .tenant = tenant,
                             .job = caller == NULL ? NULL : caller->job,
@@ -150,7 +155,7 @@ void rw_telemetry_loss(rw_telemetry *telemetry, const char *tenant) {
 }
 
 void rw_telemetry_worker(rw_telemetry *telemetry, rw_worker_event event, const char *tenant,
-                         const char *job, const rw_worker_row *worker) {
+                         const char *job, const rw_worker_row *worker, const rw_address *origin) {
   static const char *const names[] = {
       [RW_WORKER_JOINED] = "joined", [RW_WORKER_LEFT] = "left", [RW_WORKER_WAS_LOST] = "lost"};
   if (event == RW_WORKER_WAS_LOST) {
@@ -158,26 +163,42 @@ void rw_telemetry_worker(rw_telemetry *telemetry, rw_worker_event event, const c
   }
   if (audits(telemetry)) {
     rw_address at = rw_worker_address(&worker->info);
-    rw_address_text address = at.ip[0] == '\0' ? (rw_address_text){""} : rw_address_format(&at);
+    rw_address_text address = text_of(&at);
+    rw_address_text from = text_of(origin);
     rw_audit_entry entry = {.event = names[event],
                             .tenant = tenant,
                             .job = job,
                             .worker = worker->info.name,
                             .role = rw_role_name(RW_ROLE_WORKER),
                             .address = address.text,
+                            .origin = from.text,
                             .cause = event == RW_WORKER_WAS_LOST ? worker->cause : NULL};
     rw_audit_record(telemetry->audit, RW_AUDIT_MEMBERSHIP, &entry);
   }
 }
 
 void rw_telemetry_job(rw_telemetry *telemetry, rw_job_event event, const char *tenant,
-                      const char *job, const char *cause) {
+                      const char *job) {
   static const char *const names[] = {[RW_JOB_CREATED] = "job_created",
-                                      [RW_JOB_COLLECTED] = "job_collected",
-                                      [RW_JOB_REMOVED] = "job_removed"};
+                                      [RW_JOB_COLLECTED] = "job_collected"};
   if (audits(telemetry)) {
-    rw_audit_entry entry = {.event = names[event], .tenant = tenant, .job = job, .cause = cause};
+    rw_audit_entry entry = {.event = names[event], .tenant = tenant, .job = job};
     rw_audit_record(telemetry->audit, RW_AUDIT_MEMBERSHIP, &entry);
+  }
+}
+
+void rw_telemetry_removal(rw_telemetry *telemetry, const char *tenant, const char *job,
+                          const rw_identity *admin, const rw_address *origin, const char *cause) {
+  if (audits(telemetry)) {
+    rw_address_text from = text_of(origin);
+    rw_audit_entry entry = {.event = "job_removed",
+                            .tenant = tenant,
+                            .job = job,
+                            .role = admin == NULL ? NULL : rw_role_name(admin->role),
+                            .origin = from.text,
+                            .cause = cause,
+                            .payer = admin == NULL ? NULL : admin->tenant};
+    rw_audit_record(telemetry->audit, RW_AUDIT_REMOVAL, &entry);
   }
 }
 

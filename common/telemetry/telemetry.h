@@ -37,17 +37,20 @@ typedef enum rw_worker_event {
   RW_WORKER_WAS_LOST
 } rw_worker_event;
 
+/* `origin` is where its stream came from, whatever address it claims. */
 void rw_telemetry_worker(rw_telemetry *telemetry, rw_worker_event event, const char *tenant,
-                         const char *job, const rw_worker_row *worker);
+                         const char *job, const rw_worker_row *worker, const rw_address *origin);
 
 /* Counts a loss that another process has found, and has logged. */
 void rw_telemetry_loss(rw_telemetry *telemetry, const char *tenant);
 
-typedef enum rw_job_event { RW_JOB_CREATED, RW_JOB_COLLECTED, RW_JOB_REMOVED } rw_job_event;
+typedef enum rw_job_event { RW_JOB_CREATED, RW_JOB_COLLECTED } rw_job_event;
 
-/* `cause` may be empty. */
 void rw_telemetry_job(rw_telemetry *telemetry, rw_job_event event, const char *tenant,
-                      const char *job, const char *cause);
+                      const char *job);
+/* `admin` and `origin` are NULL if nobody asked for it. */
+void rw_telemetry_removal(rw_telemetry *telemetry, const char *tenant, const char *job,
+                          const rw_identity *admin, const rw_address *origin, const char *cause);
 
 /* Gauges are read at each scrape, on the thread that serves it, with no lock held. */
 typedef struct rw_scrape rw_scrape;

@@ -215,13 +215,21 @@ rw_status rw_credentials_peer(const rw_credentials *credentials, grpc_call *call
   return status;
 }
 
-bool rw_credentials_explain(const rw_credentials *credentials, const char *address,
-                            const char *details, rw_error *error) {
-  rw_dialer dialer = {
+static rw_dialer dialer_of(const rw_credentials *credentials) {
+  return (rw_dialer){
       .self = &credentials->self,
       .folder = credentials->folder,
       .bundle = credentials->bundle.key == NULL ? NULL : &credentials->bundle,
       .secret_file = credentials->secret_file == NULL ? NULL : credentials->secret_file->text,
   };
-  return details != NULL && rw_refusal_explain(dialer, address, details, error);
+}
+
+bool rw_credentials_explain(const rw_credentials *credentials, const char *address,
+                            const char *details, rw_error *error) {
+  return details != NULL && rw_refusal_explain(dialer_of(credentials), address, details, error);
+}
+
+bool rw_credentials_probe(const rw_credentials *credentials, const char *address,
+                          const char *details, rw_error *error) {
+  return details != NULL && rw_refusal_probe(dialer_of(credentials), address, details, error);
 }

@@ -45,9 +45,14 @@ RW_MUST_USE rw_status rw_credentials_peer(const rw_credentials *credentials, grp
 
 /* Given gRPC's `details` of a failed connection to `address`: true if TLS refused it, so that
  * trying again is pointless. `error` then has the cause and the remedy, as RW_UNAUTHENTICATED, or
- * as RW_PERMISSION_DENIED for a trusted server with the wrong identity. It may read our files,
- * and if the server has just hung up on us, ask it again with rw_probe_tls. */
+ * as RW_PERMISSION_DENIED for a trusted server with the wrong identity. It may read our files. */
 bool rw_credentials_explain(const rw_credentials *credentials, const char *address,
                             const char *details, rw_error *error);
+
+/* The same, for a server that has just hung up on us, which it asks again with rw_probe_tls. That
+ * blocks for up to a second, and a server that dies meanwhile looks like one that rejects us. So it
+ * is only for a first connection, and for a thread that no running job needs. */
+bool rw_credentials_probe(const rw_credentials *credentials, const char *address,
+                          const char *details, rw_error *error);
 
 #endif

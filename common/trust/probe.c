@@ -11,6 +11,19 @@
 
 static const rw_time patience = RW_SECOND;
 
+static bool trust(SSL *tls, BIO *authorities) {
+  X509_STORE *store = SSL_CTX_get_cert_store(SSL_get_SSL_CTX(tls));
+  bool any = false;
+  for (X509 *each; (each = PEM_read_bio_X509(authorities, NULL, NULL, "")) != NULL;) {
+    any |= X509_STORE_add_cert(store, each) == 1;
+    X509_free(each);
+  }
+  BIO_free(authorities);
+  ERR_clear_error();
+  SSL_set_verify(tls, SSL_VERIFY_PEER, NULL);
+  return any && SSL_set_min_proto_version(tls, TLS1_3_VERSION) == 1;
+}
+
 static bool use_bundle(SSL *tls, const rw_bundle *bundle) {
   BIO *certificate_text = BIO_new_mem_buf(bundle->certificate, -1);
   BIO *key_text = BIO_new_mem_buf(bundle->key, -1);
@@ -21,7 +34,7 @@ static bool use_bundle(SSL *tls, const rw_bundle *bundle) {
   X509_free(certificate);
   BIO_free(key_text);
   BIO_free(certificate_text);
-  return used;
+  return used && trust(tls, BIO_new_mem_buf(bundle->authority, -1));
 }
 
 static bool use_folder(SSL *tls, const rw_folder *folder) {
@@ -29,7 +42,7 @@ static bool use_folder(SSL *tls, const rw_folder *folder) {
   SSL_set_default_passwd_cb_userdata(tls, "");
   return SSL_use_certificate_chain_file(tls, folder->certificate.text) == 1 &&
          SSL_use_PrivateKey_file(tls, folder->key.text, SSL_FILETYPE_PEM) == 1 &&
-         SSL_check_private_key(tls) == 1;
+         SSL_check_private_key(tls) == 1 && trust(tls, BIO_new_file(folder->authority.text, "r"));
 }
 
 static bool equip(SSL *tls, const rw_folder *folder, const rw_bundle *bundle) {
@@ -80,7 +93,10 @@ static rw_handshake shake(SSL *tls, int connection) {
     last = SSL_want_read(tls) ? trade(tls, connection, deadline) : HUNG_UP;
   }
   rw_handshake outcome = {.speaks_tls = SSL_get0_peer_certificate(tls) != NULL};
-  outcome.rejected = outcome.speaks_tls && result <= 0 && last == HUNG_UP;
+  /* We finish only once the server has proved that its certificate is its own. */
+  bool verified =
+      SSL_get_verify_mode(tls) == SSL_VERIFY_PEER && SSL_get_finished(tls, &byte, 1) > 0;
+  outcome.rejected = verified && result <= 0 && last == HUNG_UP;
   unsigned long failure = ERR_peek_last_error();
   if (ERR_GET_LIB(failure) == ERR_LIB_SSL && ERR_GET_REASON(failure) > SSL_AD_REASON_OFFSET &&
       ERR_GET_REASON(failure) <= SSL_AD_REASON_OFFSET + UINT8_MAX) {

@@ -7,12 +7,12 @@
 
 typedef struct rw_handshake {
   bool speaks_tls; /* the server has shown a certificate */
-  bool rejected;   /* and has then ended the connection, without sending any data */
+  bool rejected;   /* one of our authority, and has then ended the connection without any data */
   int alert;       /* the SSL_AD_ number that it gave as its reason, or 0 */
 } rw_handshake;
 
-/* Shows the certificate of `folder`, else that of `bundle`, else none. It sends no data, so it does
- * not judge the server's. It blocks for two round trips, and for a second at most. */
+/* Shows the certificate of `folder`, else that of `bundle`, else none; and only to a server of
+ * their authority. It sends no data. It blocks for two round trips, and for a second at most. */
 rw_handshake rw_probe_tls(const rw_address *address, const rw_folder *folder,
                           const rw_bundle *bundle);
 

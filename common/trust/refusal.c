@@ -95,8 +95,7 @@ static const char *rejection_remedy(int alert) {
   }
 }
 
-/* The server took the connection, and any handshake of ours, and then never spoke HTTP/2. */
-static bool was_dropped(const char *details) {
+bool rw_refusal_is_drop(const char *details) {
   return mentions(details, "failed to connect to all addresses") &&
          !mentions(details, "Failed to connect to remote host") &&
          !mentions(details, "handshake") && !mentions(details, "timed out");
@@ -104,11 +103,10 @@ static bool was_dropped(const char *details) {
 
 /* In TLS 1.3 a server judges our certificate after our side of the handshake has ended, and gRPC
  * reports only a closed socket, as it does if the server has died. A second try tells which. */
-static bool explain_drop(rw_dialer dialer, const char *address, const char *details,
-                         rw_error *error) {
+bool rw_refusal_probe(rw_dialer dialer, const char *address, const char *details, rw_error *error) {
   rw_endpoint endpoint;
   rw_address resolved;
-  if (!was_dropped(details) ||
+  if (!rw_refusal_is_drop(details) ||
       rw_endpoint_parse("address", address, RW_PORT_REQUIRED, &endpoint, NULL) != RW_OK ||
       rw_endpoint_resolve(&endpoint, &resolved, NULL) != RW_OK) {
     return false;
@@ -146,8 +144,7 @@ bool rw_refusal_explain(rw_dialer dialer, const char *address, const char *detai
         "the server at %s refused TLS 1.3, so it may be another program: check the address (%s)",
         address, details);
   } else {
-    return explain_own_files(dialer, address, details, error) ||
-           explain_drop(dialer, address, details, error);
+    return explain_own_files(dialer, address, details, error);
   }
   return true;
 }

@@ -186,6 +186,7 @@ static void join(rw_job *job, rw_line *line, const rw_worker_row *row) {
   upb_inttable_insert(&job->by_incarnation, row->incarnation, upb_value_ptr(member), job->arena);
   job->present++;
   rw_meter_add(job->config.meter, RW_QUOTA_STORE_BYTES, late ? RW_MEMBER_FOOTPRINT : 0);
+  member->origin = line->origin;
   rw_member_record(job, member, RW_WORKER_JOINED);
   welcome(job, member, &member->main, line);
   /* One that started from a table has the addresses, and lacks only the states. */

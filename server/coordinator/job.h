@@ -31,7 +31,8 @@ typedef struct rw_job_output {
   void (*probe)(void *context, const rw_address *address, bool suspect, uint64_t incarnation);
   void *context;
   /* For the record. These may be NULL. */
-  void (*worker)(void *context, rw_worker_event event, const rw_worker_row *row);
+  void (*worker)(void *context, rw_worker_event event, const rw_worker_row *row,
+                 const rw_address *origin);
   void (*refusal)(void *context, rw_line *line, const rw_error *reason);
 } rw_job_output;
 

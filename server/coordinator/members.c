@@ -131,7 +131,7 @@ void rw_job_disconnected(rw_job *job, rw_line *line) {
 
 void rw_member_record(rw_job *job, const rw_member *member, rw_worker_event event) {
   if (job->output.worker != NULL) {
-    job->output.worker(job->output.context, event, &member->row);
+    job->output.worker(job->output.context, event, &member->row, &member->origin);
   }
 }
 

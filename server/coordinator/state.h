@@ -26,6 +26,7 @@ typedef struct rw_member {
   rw_channel main;
   rw_channel bulk;
   bool bulk_invited;
+  rw_address origin; /* of the stream that it joined on */
 
   rw_pulse pulse;
   rw_progress progress;

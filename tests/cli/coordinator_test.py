@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from support.cluster import Cluster
 from support.command import binary, rankwire
 
 CONFIG = """\
@@ -68,6 +69,8 @@ def test_without_a_file_there_are_quotas_all_the_same(cluster):
         (b"[defaults]\nstore_bytes = 5 MB", 2, "KiB, MiB or GiB"),
         (b"[defaults]\nstore_bytes = 1.5 GiB", 2, "a whole number of bytes"),
         (b"[defaults]\nstore_bytes = 17179869184 GiB", 2, "too large"),
+        (b"[defaults]\nbytes_in_flight = 512", 2, "at least 32 KiB; a number without a unit"),
+        (b"[defaults]\nstore_bytes = 256", 2, "at least 4 KiB; a number without a unit"),
         (b"connections = 4294967297", 1, "too large"),
         (b"keep_ended = 5m", 1, "seconds above 0, without a unit"),
         (b"keep_ended = 0", 1, "seconds above 0"),
@@ -88,7 +91,9 @@ def test_a_mistake_in_the_file_is_named_with_its_line_and_remedy(tmp_path, text,
 
 def test_what_keeps_the_coordinator_from_starting_is_named(cluster):
     cluster.start()
+    (cluster.folder / "many.ini").write_text("connections = 2147483647")
     for flags, message in [
+        (["--config", cluster.folder / "many.ini"], "the hard limit on descriptors"),
         (["--config", cluster.folder / "absent"], "No such file"),
         (["--config", cluster.folder], "Is a directory"),
         (["--config", "/dev/zero"], "over 1 MiB"),
@@ -98,6 +103,24 @@ def test_what_keeps_the_coordinator_from_starting_is_named(cluster):
         done = rankwire("coordinator", "--listen", "127.0.0.1:0", *flags)
         assert done.returncode == 1
         assert message in done.stderr
+
+
+@pytest.mark.parametrize("flag", ["--listen", "--metrics"])
+def test_a_port_alone_is_said_to_lack_its_host(flag):
+    done = rankwire("coordinator", "--listen", "127.0.0.1:0", flag, "9400")
+    assert done.returncode != 0
+    assert "the host is missing" in done.stderr
+
+
+def test_the_start_shows_the_trust_the_tenants_and_too_few_calls(cluster, tmp_path):
+    log = cluster.start(config="[tenant visoin]\nworkers = 20000").coordinator.log
+    assert f"trusting the authority in {cluster.certs('coordinator')}" in log
+    assert 'tenant "visoin" has quotas' in log
+    assert re.findall(r"warning: (.*) has workers = 20000", log) == ["[tenant visoin]"]
+    assert "[defaults]" not in log
+    (tmp_path / "secret").mkdir()
+    with Cluster(tmp_path / "secret", secret=True) as forgetful:
+        assert "trusting the secret" in forgetful.start().coordinator.log
 
 
 def test_status_lists_the_jobs_unless_exactly_one_matches(cluster):

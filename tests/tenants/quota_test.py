@@ -162,6 +162,15 @@ def test_open_calls(cluster):
     tenants.job(name="third")
 
 
+def test_a_large_request_without_room_for_its_call_is_refused_and_has_no_effect(cluster):
+    tenants = Tenants(cluster, open_calls=2)
+    (first,), (second,) = tenants.job(), tenants.job(name="second")
+    assert_refused(first.ask(f"put refused {MIB}"), "open_calls")
+    second.do("shutdown")
+    wait_until(lambda: first.ask(f"put kept {MIB}") == "OK")
+    assert first.do("keys") == "1"
+
+
 def test_a_tenant_at_its_quotas_can_still_shut_down(cluster):
     quotas = {"jobs": 2, "workers": 4, "waiting_requests": 1, "open_calls": 4, "store_bytes": 4096}
     tenants = Tenants(cluster, bytes_in_flight="32 KiB", **quotas)

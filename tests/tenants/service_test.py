@@ -92,7 +92,9 @@ def test_a_signal_stops_the_coordinator_cleanly_and_calls_go_on(cluster, stop):
     first.do("traffic 1")
     cluster.coordinator.signal(stop)
     assert cluster.coordinator.wait() == 0
-    assert cluster.coordinator.log == f"rankwire: coordinator at {cluster.address}\n"
+    assert cluster.coordinator.log.splitlines()[1:] == [
+        f"rankwire: coordinator at {cluster.address}"
+    ]
     assert second.do("call 0 whoami") == "worker0"
     first.do("quiet")
 
@@ -144,6 +146,13 @@ def test_a_worker_that_was_stopped_meanwhile_hears_of_the_removal(cluster):
     assert successor.do("keys") == "0"
 
 
+def test_a_hangup_ends_no_job(cluster):
+    (worker,) = cluster.start().job("vision", "train")
+    cluster.coordinator.signal(signal.SIGHUP)
+    wait_until(lambda: "ignoring SIGHUP" in cluster.coordinator.log)
+    assert worker.do("add steps 1") == "1"
+
+
 def test_the_coordinator_raises_its_descriptor_limit(cluster):
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     cluster.start(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard)))
@@ -191,6 +200,14 @@ def test_the_limit_on_connections_holds_and_frees_up_again(cluster):
             with dial(cluster) as plain, contextlib.suppress(ConnectionError):
                 plain.sendall(b"GET / HTTP/1.1\r\n\r\n")
                 await_drop(plain)
+
+
+def test_a_caller_past_the_limit_on_connections_is_told_of_it(cluster):
+    cluster.start(config="connections = 1").job("vision", "train")
+    assert "its limit on connections" in cluster.command("status").stderr
+    late = cluster.worker("speech", "train")
+    late.do("set join_timeout=1")
+    assert "its limit on connections" in late.ask("start")
 
 
 @pytest.mark.slow

@@ -11,11 +11,11 @@ from support.command import PATIENCE, binary, succeed
 COORDINATOR_NAME = "coordinator.test"
 
 
-def start(cluster):
+def start(cluster, *args, **options):
     """Starts the coordinator, with a name in its certificate for a stock client to verify."""
     flags = ["--ca", cluster.ca, "--role", "coordinator", "--host", COORDINATOR_NAME]
     succeed("certs", "issue", *flags, "--out", cluster.folder / "certs-coordinator-None-None")
-    return cluster.start()
+    return cluster.start(*args, **options)
 
 
 @functools.cache

@@ -42,7 +42,8 @@ static void on_closed(follower *self, const rw_letter *letter) {
             rw_note_with_text(RW_ORDER_OUTCOME, "lost the launcher of node 0 (%s): %s", where.text,
                               rw_tie_fate(self->head)));
   } else if (rw_credentials_explain(self->launcher.node->credentials, where.text, details,
-                                    &error)) {
+                                    &error) ||
+             rw_credentials_probe(self->launcher.node->credentials, where.text, details, &error)) {
     give_up(self, RW_EXIT_FAILED, rw_note_with_text(RW_ORDER_OUTCOME, "%s", error.message));
   } else {
     rw_text_copy(self->last_failure, sizeof self->last_failure,

@@ -4,6 +4,8 @@
 #include "common/rpc/slices.h"
 #include "server/coordinator/service/state.h"
 
+/* Until a first message is whole, gRPC holds its start, and no byte quota counts that. */
+static const rw_time first_words = 10 * RW_SECOND;
 /* A caller that has been hung up on gets this long to read what it was sent. */
 static const rw_time last_words = 5 * RW_SECOND;
 
@@ -25,7 +27,16 @@ void rw_attendee_send(rw_attendee *to, rw_buffer *message) {
   }
 }
 
+static void end_silence(rw_attendee *from) {
+  if (from->silent) {
+    from->silent = false;
+    from->cancel_at = 0;
+    LIST_REMOVE(from, leaving);
+  }
+}
+
 void rw_attendee_finish(rw_attendee *to, const rw_error *failure) {
+  end_silence(to);
   to->line.hung_up = true;
   rw_stream_finish(to->stream, failure);
   if (to->cancel_at == 0 && to->coordinator->tenancy != NULL) {
@@ -35,12 +46,19 @@ void rw_attendee_finish(rw_attendee *to, const rw_error *failure) {
 }
 
 void rw_attendees_tick(rw_coordinator *coordinator, rw_time now) {
-  rw_attendee *each = NULL;
-  LIST_FOREACH (each, &coordinator->leaving, leaving) {
-    if (each->cancel_at <= now) {
+  for (rw_attendee *each = LIST_FIRST(&coordinator->leaving); each != NULL;) {
+    rw_attendee *following = LIST_NEXT(each, leaving);
+    if (each->cancel_at <= now && each->silent) {
+      rw_error error;
+      rw_fail(&error, RW_DEADLINE_EXCEEDED, "the call's first message did not come within %g s",
+              rw_seconds(first_words));
+      rw_attendee_record_refusal(each, &error);
+      rw_attendee_finish(each, &error);
+    } else if (each->cancel_at <= now) {
       each->cancel_at = RW_NEVER;
       rw_stream_cancel(each->stream);
     }
+    each = following;
   }
 }
 
@@ -237,6 +255,9 @@ static bool on_message(void *context, const grpc_byte_buffer *slices) {
   }
   pthread_mutex_lock(&coordinator->lock);
   rw_time start = rw_now() - taken; /* the wait for the lock was another tenant's time */
+  if (whole) {
+    end_silence(from);
+  }
   if (whole && (passes || !rw_turns_park(from))) {
     rw_attendee_handle(from);
   }
@@ -284,6 +305,10 @@ void rw_attendees_serve(void *context, const rw_incoming *incoming) {
   LIST_INSERT_HEAD(&coordinator->attendees, from, attendees);
   if (coordinator->stopping) {
     rw_attendee_finish(from, NULL);
+  } else if (coordinator->tenancy != NULL) {
+    from->silent = true;
+    from->cancel_at = rw_after(first_words);
+    LIST_INSERT_HEAD(&coordinator->leaving, from, leaving);
   }
   pthread_mutex_unlock(&coordinator->lock);
 }

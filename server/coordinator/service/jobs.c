@@ -99,10 +99,11 @@ void rw_jobs_probed(void *context, uint64_t token, rw_probe_result result) {
   free(ended);
 }
 
-static void on_worker(void *context, rw_worker_event event, const rw_worker_row *row) {
+static void on_worker(void *context, rw_worker_event event, const rw_worker_row *row,
+                      const rw_address *origin) {
   const rw_hosted *hosted = context;
   rw_telemetry_worker(hosted->coordinator->node->telemetry, event, hosted->tenant->name,
-                      hosted->name, row);
+                      hosted->name, row, origin);
 }
 
 static void on_refusal(void *hosted, rw_line *line, const rw_error *reason) {
@@ -110,9 +111,8 @@ static void on_refusal(void *hosted, rw_line *line, const rw_error *reason) {
   rw_attendee_record_refusal(attendee_of(line), reason);
 }
 
-static void record(const rw_hosted *hosted, rw_job_event event, const char *cause) {
-  rw_telemetry_job(hosted->coordinator->node->telemetry, event, hosted->tenant->name, hosted->name,
-                   cause);
+static void record(const rw_hosted *hosted, rw_job_event event) {
+  rw_telemetry_job(hosted->coordinator->node->telemetry, event, hosted->tenant->name, hosted->name);
 }
 
 static rw_hosted *create(rw_coordinator *coordinator, rw_tenant *tenant, const char *name,
@@ -141,7 +141,7 @@ static rw_hosted *create(rw_coordinator *coordinator, rw_tenant *tenant, const c
     TAILQ_INSERT_BEFORE(next, hosted, jobs);
   }
   coordinator->job_count++;
-  record(hosted, RW_JOB_CREATED, "");
+  record(hosted, RW_JOB_CREATED);
   return hosted;
 }
 
@@ -160,7 +160,7 @@ static void destroy(rw_hosted *hosted) {
 }
 
 static void collect(rw_hosted *hosted) {
-  record(hosted, RW_JOB_COLLECTED, "");
+  record(hosted, RW_JOB_COLLECTED);
   destroy(hosted);
 }
 
@@ -173,12 +173,14 @@ void rw_jobs_start_only(rw_coordinator *coordinator) {
                              coordinator->config.world_size);
 }
 
-void rw_hosted_remove(rw_hosted *hosted, const rw_error *reason) {
+void rw_hosted_remove(rw_hosted *hosted, const rw_attendee *admin, const rw_error *reason) {
   rw_coordinator *coordinator = hosted->coordinator;
   rw_removal *removal = RW_NEW(rw_removal);
   *removal = (rw_removal){hosted->tenant, hosted->instance, rw_after(removal_memory), *reason, {0}};
   STAILQ_INSERT_TAIL(&coordinator->removals, removal, removals);
-  record(hosted, RW_JOB_REMOVED, reason->message);
+  rw_telemetry_removal(coordinator->node->telemetry, hosted->tenant->name, hosted->name,
+                       admin == NULL ? NULL : &admin->caller,
+                       admin == NULL ? NULL : &admin->line.origin, reason->message);
   rw_job_announce_removal(hosted->job, reason);
   if (hosted == coordinator->only) {
     rw_jobs_start_only(coordinator);
@@ -222,7 +224,7 @@ void rw_tenant_enforce(rw_tenant *tenant) {
   if (total > limit &&
       rw_meter_check(tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT, 1, &reason) != RW_OK) {
     rw_error_prefix(&reason, "the job was removed, since its workers do not read their answers");
-    rw_hosted_remove(worst, &reason);
+    rw_hosted_remove(worst, NULL, &reason);
   }
 }
 

@@ -113,7 +113,7 @@ static rw_status remove_job(query *asked, rw_error *error) {
   RW_TRY(find_one(asked, &hosted, error));
   rw_error reason;
   rw_fail(&reason, RW_ABORTED, "an admin has removed job \"%s\"", hosted->name);
-  rw_hosted_remove(hosted, &reason);
+  rw_hosted_remove(hosted, asked->from, &reason);
   asked->reply = rankwire_v1_Empty_new(asked->arena);
   asked->layout = &rankwire__v1__Empty_msg_init;
   return RW_OK;

@@ -34,7 +34,8 @@ typedef struct rw_attendee {
   rw_tenant *tenant;
   rw_hosted *hosted; /* only while `line` has a member */
   LIST_ENTRY(rw_attendee) attendees;
-  rw_time cancel_at; /* 0 until it has been hung up on */
+  bool silent;       /* it owes its first message */
+  rw_time cancel_at; /* 0 unless it is silent, or has been hung up on */
   LIST_ENTRY(rw_attendee) leaving;
 
   /* The message that is arriving, or waits for its turn. While it arrives, only the polling thread
@@ -95,7 +96,8 @@ RW_MUST_USE rw_status rw_jobs_find(const rw_attendee *from, const rankwire_v1_He
                                    rw_hosted **hosted, rw_error *error);
 /* Why that run of a job was removed; or NULL. */
 const rw_error *rw_jobs_removal(const rw_attendee *from, uint64_t instance);
-void rw_hosted_remove(rw_hosted *hosted, const rw_error *reason);
+/* `admin` is NULL if the coordinator itself has decided it. */
+void rw_hosted_remove(rw_hosted *hosted, const rw_attendee *admin, const rw_error *reason);
 /* Removes a job of a tenant that is far past its bytes in flight. */
 void rw_tenant_enforce(rw_tenant *tenant);
 /* Returns how long to wait before the next tick. */

@@ -59,6 +59,18 @@ Test(audit, a_flood_is_rationed_and_reported_and_costs_others_nothing) {
   cr_assert_eq(tally(file, "\"loud\""), 100001);
 }
 
+Test(audit, a_tenant_cannot_spend_the_ration_of_the_admin_who_removes_its_job) {
+  int file = memfd_create("audit", 0);
+  rw_audit *audit = open_on(file);
+  record(audit, RW_AUDIT_REMOVAL, "own", "loud", 50000);
+  rw_audit_entry removal = {.event = "job_removed", .tenant = "loud", .payer = ""};
+  for (int i = 0; i < 100; i++) {
+    rw_audit_record(audit, RW_AUDIT_REMOVAL, &removal);
+  }
+  rw_audit_close(audit);
+  cr_assert_eq(tally(file, "\"job_removed\",\"tenant\":\"loud\""), 100);
+}
+
 Test(audit, two_writers_of_one_file_keep_their_lines_whole) {
   int file = memfd_create("audit", 0);
   rw_audit *writers[] = {open_on(file), open_on(file)};

@@ -23,7 +23,8 @@ static const char *outcome(const rw_credentials *credentials, rw_expected_server
   if (call_once(rw_credentials_for_channel(credentials, expected), details) ==
       GRPC_STATUS_ABORTED) {
     (void)snprintf(words, sizeof words, "served %s", details);
-  } else if (rw_credentials_explain(credentials, server_address, details, &error)) {
+  } else if (rw_credentials_explain(credentials, server_address, details, &error) ||
+             rw_credentials_probe(credentials, server_address, details, &error)) {
     (void)snprintf(words, sizeof words, "%s: %s", rw_status_name(error.code), error.message);
   } else {
     (void)snprintf(words, sizeof words, "passing: %s", details);
