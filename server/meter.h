@@ -31,7 +31,7 @@ rw_quotas rw_quotas_of_own_coordinator(void);
 typedef struct rw_meter rw_meter;
 
 /* Each gives a reference. What a part is charged counts in its whole too, whose limits hold. */
-rw_meter *rw_meter_create(const char *tenant, const rw_quotas *quotas);
+rw_meter *rw_meter_create(const char *tenant, const rw_quotas *limits);
 rw_meter *rw_meter_create_part(rw_meter *whole);
 rw_meter *rw_meter_ref(rw_meter *meter);
 void rw_meter_unref(rw_meter *meter);

@@ -105,28 +105,26 @@ void rw_member_respond(rw_job *job, rw_member *member, uint64_t id, const rw_err
   rw_draft_send(job, member, draft);
 }
 
-/* Writes a field's tag and length, unless `out` is NULL. Returns the bytes that they take. */
+/* Writes a field's tag and length. Returns the bytes that they take. */
 static size_t put_field(uint8_t *out, unsigned number, size_t length) {
-  uint8_t header[16] = {(uint8_t)((number << 3U) | 2U)};
+  out[0] = (uint8_t)((number << 3U) | 2U);
   size_t size = 1;
   for (; length >= 0x80; length >>= 7U) {
-    header[size++] = (uint8_t)(length | 0x80U);
+    out[size++] = (uint8_t)(length | 0x80U);
   }
-  header[size++] = (uint8_t)length;
-  if (out != NULL) {
-    memcpy(out, header, size);
-  }
+  out[size++] = (uint8_t)length;
   return size;
 }
 
 /* upb would copy the values several times, as it doubles its buffer, and keep every copy. */
 rw_buffer *rw_job_encode_values(rw_job *job, const rw_bytes *values, size_t count) {
   enum { RESPONSE_FIELD = 6, VALUES_FIELD = 4 };
+  uint8_t scratch[16];
   size_t body = 0;
   for (size_t i = 0; i < count; i++) {
-    body += put_field(NULL, VALUES_FIELD, values[i].size) + values[i].size;
+    body += put_field(scratch, VALUES_FIELD, values[i].size) + values[i].size;
   }
-  size_t size = put_field(NULL, RESPONSE_FIELD, body) + body;
+  size_t size = put_field(scratch, RESPONSE_FIELD, body) + body;
   rw_buffer *message = rw_buffer_allocate(&size, 1);
   if (message == NULL) {
     return NULL;

@@ -55,7 +55,8 @@ static rw_hosted *next_match(const query *asked, const rw_hosted *after) {
   while (each == NULL || !matches(asked, each)) {
     if (each != NULL) {
       each = TAILQ_NEXT(each, jobs);
-    } else if ((tenant = TAILQ_NEXT(tenant, tenants)) != NULL) {
+    } else if (TAILQ_NEXT(tenant, tenants) != NULL) {
+      tenant = TAILQ_NEXT(tenant, tenants);
       each = TAILQ_FIRST(&tenant->jobs);
     } else {
       break;
