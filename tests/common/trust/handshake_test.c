@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "common/base/text.h"
+#include "common/rpc/runtime.h"
 #include "common/trust/credentials.h"
 #include "common/trust/pem.h"
 #include "tests/common/trust/foreign.h"
@@ -60,13 +61,13 @@ static rw_credentials *as(const char *path) {
 
 static void start(void) {
   enter_scratch_folder();
-  rw_openssl_init();
-  grpc_init();
+  cr_assert_eq(rw_runtime_acquire(NULL), RW_OK);
 }
 
 static void finish(void) {
   stop_server();
-  grpc_shutdown_blocking();
+  /* It waits for gRPC's threads. The memory of one that is ending would be taken for a leak. */
+  rw_runtime_release();
   leave_scratch_folder();
 }
 
