@@ -86,7 +86,7 @@ static bool parse_options(PyObject *arguments, PyObject *keywords, rw_options *t
 static PyObject *agent_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
   rw_options options = RW_OPTIONS_INIT;
   PyObject *rows = NULL;
-  if (!parse_options(arguments, keywords, &options, &rows)) {
+  if (!py_find_imports() || !parse_options(arguments, keywords, &options, &rows)) {
     return NULL;
   }
   rw_worker_table *table = rows == NULL ? NULL : rw_worker_table_create();
@@ -274,8 +274,8 @@ bool py_agent_init(PyObject *module) {
       METHOD("generation", agent_generation, METH_NOARGS),
       METHOD("regroup", agent_regroup, METH_VARARGS),
       METHOD("register", py_agent_register, METH_VARARGS),
-      METHOD("call", py_agent_call, METH_VARARGS),
-      METHOD("start_call", py_agent_start_call, METH_VARARGS),
+      METHOD("call", py_agent_call, METH_FASTCALL),
+      METHOD("start_call", py_agent_start_call, METH_FASTCALL),
       METHOD("barrier", py_agent_barrier, METH_VARARGS),
       METHOD("all_gather", py_agent_all_gather, METH_VARARGS),
       METHOD("broadcast", py_agent_broadcast, METH_VARARGS),

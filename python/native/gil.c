@@ -1,4 +1,5 @@
 /* Taking the GIL on the library's threads, and releasing it on Python's. */
+#include <pthread.h>
 #include <stdatomic.h>
 #include <unistd.h>
 
@@ -10,6 +11,21 @@ static atomic_bool retired;
 static atomic_int entering;
 
 static _Thread_local bool has_thread_state;
+static _Thread_local enum { ROLE_UNKNOWN, ROLE_MAIN, ROLE_OTHER } role;
+static _Thread_local py_wait *lazy_wait;
+
+static void forget_role(void) { role = ROLE_UNKNOWN; }
+
+void py_gil_init(void) { pthread_atfork(NULL, NULL, forget_role); }
+
+static bool is_main_thread(void) {
+  if (role == ROLE_UNKNOWN) {
+    role = gettid() == getpid() ? ROLE_MAIN : ROLE_OTHER;
+  }
+  return role == ROLE_MAIN;
+}
+
+static void release_gil(void) { PyGILState_Release(PyGILState_UNLOCKED); }
 
 static void drop_thread_state(void) {
   PyGILState_STATE state = PyGILState_UNLOCKED;
@@ -23,6 +39,13 @@ static void drop_thread_state(void) {
 }
 
 bool py_enter(PyGILState_STATE *state) {
+  if (rw_pool_keep(NULL)) {
+    if (!retired) {
+      *state = PyGILState_UNLOCKED;
+      return true;
+    }
+    release_gil();
+  }
   entering++;
   bool open = !retired;
   if (open) {
@@ -42,6 +65,15 @@ bool py_enter(PyGILState_STATE *state) {
 void py_leave(PyGILState_STATE state) {
   py_release_pins();
   PyGILState_Release(state);
+}
+
+void py_leave_task(PyGILState_STATE state) {
+  py_release_pins();
+  if (state == PyGILState_UNLOCKED) {
+    rw_pool_keep(release_gil);
+  } else {
+    PyGILState_Release(state);
+  }
 }
 
 /* A thread that asks a finalized interpreter for the GIL crashes. One that already has a thread
@@ -75,14 +107,14 @@ static void begin(py_wait *wait, py_agent *agent, const atomic_bool *stop) {
   wait->raised = false;
   /* Only the main thread runs signal handlers. Another must not ask for the GIL in the middle of a
    * wait, since an exiting interpreter would stop it there. */
-  wait->hears_signals = gettid() == getpid();
+  wait->hears_signals = is_main_thread();
   if (wait->hears_signals || stop != NULL) {
     rw_interrupt_push(&wait->interrupt, should_end);
   }
-  wait->thread = PyEval_SaveThread();
+  wait->thread = NULL;
 }
 
-bool py_wait_begin(py_wait *wait, py_agent *agent) {
+static bool begin_with(py_wait *wait, py_agent *agent) {
   if (agent != NULL) {
     if (!py_agent_check(agent)) {
       return false;
@@ -93,10 +125,36 @@ bool py_wait_begin(py_wait *wait, py_agent *agent) {
   return true;
 }
 
-void py_wait_begin_until(py_wait *wait, const atomic_bool *stop) { begin(wait, NULL, stop); }
+bool py_wait_begin(py_wait *wait, py_agent *agent) {
+  if (!begin_with(wait, agent)) {
+    return false;
+  }
+  wait->thread = PyEval_SaveThread();
+  return true;
+}
+
+static void release_for_lazy_wait(void) { lazy_wait->thread = PyEval_SaveThread(); }
+
+bool py_wait_begin_lazily(py_wait *wait, py_agent *agent) {
+  if (!begin_with(wait, agent)) {
+    return false;
+  }
+  lazy_wait = wait;
+  rw_pool_keep(release_for_lazy_wait);
+  return true;
+}
+
+void py_wait_begin_until(py_wait *wait, const atomic_bool *stop) {
+  begin(wait, NULL, stop);
+  wait->thread = PyEval_SaveThread();
+}
 
 bool py_wait_end(py_wait *wait, rw_status status) {
-  PyEval_RestoreThread(wait->thread);
+  if (wait->thread != NULL) {
+    PyEval_RestoreThread(wait->thread);
+  } else {
+    rw_pool_keep(NULL);
+  }
   if (wait->agent != NULL) {
     wait->agent->waits--;
   }

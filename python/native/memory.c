@@ -4,9 +4,6 @@
 #include "common/base/buffer.h"
 #include "python/native/native.h"
 
-/* Up to here the library copies anyway, and to copy at once frees the objects at once. */
-enum { COPY_LIMIT = 64 * 1024 };
-
 /* Writable bytes that belong to `buffer` or to `owner`. */
 typedef struct memory {
   PyObject ob_base;
@@ -78,6 +75,11 @@ static PyObject *to_list(const rw_buffer *buffer, rw_buffer *shared) {
 }
 
 PyObject *py_segments(rw_buffer *buffer) { return to_list(buffer, buffer); }
+
+PyObject *py_segment(rw_buffer *buffer, size_t index) {
+  rw_bytes bytes = rw_buffer_segment(buffer, index);
+  return memory_new((void *)bytes.data, (Py_ssize_t)bytes.size, buffer, NULL);
+}
 
 PyObject *py_copies(const rw_buffer *buffer) { return to_list(buffer, NULL); }
 
@@ -161,11 +163,26 @@ rw_buffer *py_buffer(PyObject *list, bool copy) {
     }
     total += view->len;
   }
-  copy = copy || total <= COPY_LIMIT;
+  copy = copy || total <= PY_SMALL_PAYLOAD;
   rw_buffer *buffer = copy ? copy_of(held) : borrow(held);
   if (copy || buffer == NULL) {
     release(held);
   }
+  if (buffer == NULL) {
+    PyErr_NoMemory();
+  }
+  return buffer;
+}
+
+rw_buffer *py_buffer_of_bytes(PyObject *bytes) {
+  rw_buffer *buffer = NULL;
+  if (PyBytes_Size(bytes) > PY_SMALL_PAYLOAD) {
+    PyObject *list = Py_BuildValue("[O]", bytes);
+    buffer = list == NULL ? NULL : py_buffer(list, false);
+    Py_XDECREF(list);
+    return buffer;
+  }
+  buffer = rw_buffer_copy(PyBytes_AsString(bytes), (size_t)PyBytes_Size(bytes));
   if (buffer == NULL) {
     PyErr_NoMemory();
   }

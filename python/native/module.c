@@ -2,18 +2,72 @@
 
 static PyObject *error_from_status;
 
-PyObject *py_raise(const rw_error *error) {
+struct py_imports py_imports;
+
+static bool import(const char *module_name, const char *name, PyObject **found) {
+  if (*found == NULL) {
+    PyObject *module = PyImport_ImportModule(module_name);
+    *found = module == NULL ? NULL : PyObject_GetAttrString(module, name);
+    Py_XDECREF(module);
+  }
+  return *found != NULL;
+}
+
+bool py_find_imports(void) {
+  return import("pickle", "dumps", &py_imports.plain_dumps) &&
+         import("pickle", "loads", &py_imports.plain_loads) &&
+         import("rankwire._pickling", "dumps", &py_imports.dumps) &&
+         import("rankwire._pickling", "loads", &py_imports.loads) &&
+         import("rankwire._pickling", "unreadable", &py_imports.unreadable) &&
+         import("rankwire._pickling", "raise_failure", &py_imports.raise_failure) &&
+         import("rankwire._workers", "locate", &py_imports.locate) &&
+         import("rankwire._session", "seconds", &py_imports.seconds) &&
+         import("rankwire._calls", "by_name", &py_imports.by_name) &&
+         import("rankwire._future", "Future", &py_imports.future) &&
+         import("concurrent.futures", "Future", &py_imports.base_future);
+}
+
+PyObject *py_raise(const rw_error *error) { return py_raise_about(error, NULL); }
+
+PyObject *py_raise_about(const rw_error *error, PyObject *label) {
+  PyObject *message = PyUnicode_FromString(error->message);
+  if (message != NULL && label != NULL) {
+    PyObject *original = message;
+    message = PyObject_CallMethod(original, "replace", "sOi", PY_PICKLE_FUNCTION, label, 1);
+    Py_DECREF(original);
+  }
   PyObject *ranks = PyTuple_New(error->rank_count);
   for (uint32_t i = 0; ranks != NULL && i < error->rank_count; i++) {
     PyTuple_SetItem(ranks, i, PyLong_FromLong(error->ranks[i]));
   }
-  PyObject *exception = PyObject_CallFunction(error_from_status, "ssN", rw_status_name(error->code),
-                                              error->message, ranks);
+  PyObject *exception =
+      PyObject_CallFunction(error_from_status, "sNN", rw_status_name(error->code), message, ranks);
   if (exception != NULL) {
     PyErr_SetObject((PyObject *)Py_TYPE(exception), exception);
     Py_DECREF(exception);
   }
   return NULL;
+}
+
+PyObject *py_take_exception(void) {
+  PyObject *type = NULL;
+  PyObject *exception = NULL;
+  PyObject *traceback = NULL;
+  PyErr_Fetch(&type, &exception, &traceback);
+  PyErr_NormalizeException(&type, &exception, &traceback);
+  if (traceback != NULL) {
+    PyException_SetTraceback(exception, traceback);
+  }
+  Py_XDECREF(type);
+  Py_XDECREF(traceback);
+  return exception;
+}
+
+bool py_check_count(Py_ssize_t count, Py_ssize_t expected) {
+  if (count != expected) {
+    PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", expected, count);
+  }
+  return count == expected;
 }
 
 bool py_add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type) {
@@ -31,6 +85,7 @@ static PyMethodDef functions[] = {
     {"memory_at", py_memory_at, METH_VARARGS, NULL},
     {"cuda_download", py_cuda_download, METH_VARARGS, NULL},
     {"cuda_upload", py_cuda_upload, METH_VARARGS, NULL},
+    {"read_replies", py_read_replies, METH_NOARGS, NULL},
     {"retire", py_retire, METH_NOARGS, NULL},
     {0},
 };
@@ -42,12 +97,13 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "rankwire._nat
 RW_API PyObject *PyInit__native(void);
 
 PyObject *PyInit__native(void) {
-  PyObject *errors = PyImport_ImportModule("rankwire._errors");
-  error_from_status = errors == NULL ? NULL : PyObject_GetAttrString(errors, "from_status");
-  Py_XDECREF(errors);
-  PyObject *module = error_from_status == NULL ? NULL : PyModule_Create(&definition);
-  if (module != NULL && !(py_memory_init(module) && py_agent_init(module) &&
-                          py_calls_init(module) && py_comm_init(module))) {
+  py_gil_init();
+  bool ready = import("rankwire._errors", "from_status", &error_from_status) && py_pickles_init();
+  PyObject *module = ready ? PyModule_Create(&definition) : NULL;
+  if (module != NULL &&
+      !(py_memory_init(module) && py_agent_init(module) && py_future_init(module) &&
+        py_serving_init(module) && py_comm_init(module) &&
+        PyModule_AddStringConstant(module, "PICKLE_FUNCTION", PY_PICKLE_FUNCTION) == 0)) {
     Py_CLEAR(module);
   }
   return module;

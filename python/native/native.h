@@ -13,12 +13,38 @@
 
 #include "common/rpc/interrupt.h"
 
-#define METHOD(name, function, flags) {name, (PyCFunction)(function), flags, NULL}
+/* The functions of these names know that None is immortal from 3.12 on. The macros of 3.11 would
+ * carry its count past the mark that says so. */
+#undef Py_NewRef
+#undef Py_XNewRef
+
+#define METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))(function), flags, NULL}
+
+/* The function that runs pickled calls. */
+#define PY_PICKLE_FUNCTION "rankwire.python"
+
+/* Up to here the library copies a payload anyway, and too quickly for the GIL to be worth
+ * releasing.
+ */
+enum { PY_SMALL_PAYLOAD = 64 * 1024 };
 
 /* module.c */
 
-/* Returns NULL. */
+/* What calls use of Python's code. Much of that imports this module, so the first agent finds it.
+ */
+extern struct py_imports {
+  PyObject *plain_dumps, *plain_loads, *dumps, *loads, *unreadable, *raise_failure;
+  PyObject *locate, *seconds, *by_name, *future, *base_future;
+} py_imports;
+bool py_find_imports(void);
+
+/* These return NULL. The second puts `label`, if any, in the place of PY_PICKLE_FUNCTION. */
 PyObject *py_raise(const rw_error *error);
+PyObject *py_raise_about(const rw_error *error, PyObject *label);
+/* Clears the exception that is set, and returns it. */
+PyObject *py_take_exception(void);
+/* For METH_FASTCALL. */
+bool py_check_count(Py_ssize_t count, Py_ssize_t expected);
 /* Makes the type that `spec` describes, and adds it to the module. */
 bool py_add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type);
 /* The end of a tp_dealloc. */
@@ -26,10 +52,13 @@ void py_free_object(PyObject *self);
 
 /* gil.c */
 
+void py_gil_init(void);
 /* Without the GIL: takes it on one of the library's threads. False if the interpreter is exiting.
  */
 bool py_enter(PyGILState_STATE *state);
 void py_leave(PyGILState_STATE state);
+/* The same at the end of a pool's task, which leaves the GIL to the next on this thread. */
+void py_leave_task(PyGILState_STATE state);
 PyObject *py_retire(PyObject *module, PyObject *unused);
 
 typedef struct py_agent py_agent;
@@ -37,7 +66,7 @@ typedef struct py_agent py_agent;
 /* A stretch without the GIL, which Ctrl-C ends. */
 typedef struct py_wait {
   rw_interrupt interrupt;
-  PyThreadState *thread;
+  PyThreadState *thread; /* NULL while it has the GIL */
   py_agent *agent;
   const atomic_bool *stop;
   bool hears_signals;
@@ -47,6 +76,8 @@ typedef struct py_wait {
 
 /* `agent` may be NULL. It is not closed meanwhile, and this fails if it has been. */
 bool py_wait_begin(py_wait *wait, py_agent *agent);
+/* For brief work that seldom waits: the GIL is released only if it does. */
+bool py_wait_begin_lazily(py_wait *wait, py_agent *agent);
 /* The wait also ends, as at its deadline, once `stop` is set. That may be NULL. */
 void py_wait_begin_until(py_wait *wait, const atomic_bool *stop);
 /* Without the GIL. Fails unless `status` is RW_OK and no signal handler has raised. */
@@ -58,10 +89,12 @@ bool py_memory_init(PyObject *module);
 PyObject *py_memory_at(PyObject *module, PyObject *arguments);
 /* A list of writable objects, one for each segment, that share the buffer's memory. */
 PyObject *py_segments(rw_buffer *buffer);
+PyObject *py_segment(rw_buffer *buffer, size_t index);
 /* A list of bytes, one for each segment. */
 PyObject *py_copies(const rw_buffer *buffer);
 /* A buffer over a list of objects with contiguous memory, which it keeps alive unless it copies. */
 rw_buffer *py_buffer(PyObject *list, bool copy);
+rw_buffer *py_buffer_of_bytes(PyObject *bytes);
 /* Lets go of the objects that the library has finished with. */
 void py_release_pins(void);
 
@@ -78,12 +111,44 @@ struct py_agent {
 bool py_agent_init(PyObject *module);
 bool py_agent_check(const py_agent *self);
 
+/* pickles.c */
+
+bool py_pickles_init(void);
+/* `*label` gets what errors should call the function, and is the caller's to release. */
+PyObject *py_request(PyObject *function, PyObject *args, PyObject *kwargs, PyObject *copy,
+                     PyObject **label);
+rw_buffer *py_dump_request(PyObject *request, bool copy);
+/* Returns (function, args, kwargs or None, copy). */
+PyObject *py_load_request(rw_buffer *request);
+rw_buffer *py_dump_result(PyObject *result, bool copy);
+/* Returns the remote function's result, or raises its exception. */
+PyObject *py_load_result(rw_buffer *reply);
+
 /* calls.c */
 
-bool py_calls_init(PyObject *module);
+/* How to read a call's reply. */
+typedef struct py_reading {
+  PyObject *decode; /* takes its segments; NULL for a pickle */
+  PyObject *label;  /* NULL unless it is a pickle */
+} py_reading;
+
+void py_reading_clear(py_reading *reading);
+/* `error` is NULL if there is a reply. */
+PyObject *py_read_reply(const py_reading *reading, rw_buffer *reply, const rw_error *error);
+PyObject *py_agent_call(py_agent *self, PyObject *const *arguments, Py_ssize_t count);
+PyObject *py_agent_start_call(py_agent *self, PyObject *const *arguments, Py_ssize_t count);
+
+/* future.c */
+
+bool py_future_init(PyObject *module);
+/* A `rankwire.Future`. It takes `future`, and the contents of `reading`. */
+PyObject *py_future_new(rw_future *future, py_reading *reading);
+PyObject *py_read_replies(PyObject *module, PyObject *unused);
+
+/* serving.c */
+
+bool py_serving_init(PyObject *module);
 PyObject *py_agent_register(py_agent *self, PyObject *arguments);
-PyObject *py_agent_call(py_agent *self, PyObject *arguments);
-PyObject *py_agent_start_call(py_agent *self, PyObject *arguments);
 
 /* coordination.c */
 

@@ -145,6 +145,7 @@ def _stop(how: Callable[[_native.Agent], None]) -> None:
     stopped = True
     try:
         how(session.agent)
+        _native.read_replies()  # A CUDA tensor among them needs the agent.
     except Error as error:
         # From a handler, or beside another thread's shutdown, nothing has happened.
         stopped = error.code != "FAILED_PRECONDITION"

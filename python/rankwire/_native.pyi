@@ -1,9 +1,14 @@
 """The C library. A timeout is in seconds, with 0 for the default."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias, final
 
 from typing_extensions import Buffer
+
+from rankwire._future import Future
+from rankwire._workers import Target
+
+PICKLE_FUNCTION: str
 
 _Row: TypeAlias = tuple[str, int, str, int, str]
 # Its id, its members as C ints, and its root.
@@ -18,15 +23,25 @@ class Memory:
     def __buffer__(self, flags: int, /) -> memoryview: ...
     def __len__(self) -> int: ...
 
-@final
 class Pending:
-    def wait(self, seconds: float, /) -> bool: ...
-    def result(self) -> list[Memory]: ...
-    def cancel(self) -> bool: ...
+    """The base of `Future`, which also gives it `result`, `wait` and `done`."""
+
+    def _complete(self, timeout: float | None, /) -> None:
+        """Waits for the call, and reads its reply unless another thread has begun to."""
+
+    def _watch(self) -> None:
+        """Has the outcome given to `set_result` or `_fail`, now or when there is one. Only once."""
+
+    def _cancel(self) -> bool: ...
 
 @final
 class Call:
-    def reply(self, segments: list[Buffer], copy: bool, /) -> None: ...
+    def segments(self) -> list[Memory]: ...
+    def load(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any] | None, bool]:
+        """Unpickles the request: a function, its arguments, and `copy` for `succeed`."""
+
+    def reply(self, segments: list[Buffer], /) -> None: ...
+    def succeed(self, result: object, copy: bool, /) -> None: ...
     def fail(self, code: int, message: bytes, /) -> None: ...
     def caller(self) -> tuple[str | None, str, str, str]: ...
     def time_left(self) -> float: ...
@@ -61,7 +76,7 @@ class Agent:
     def register(
         self,
         name: str,
-        handler: Callable[[Call, list[Memory], bool], object],
+        handler: Callable[[Call, bool], object],
         workers_only: bool,
         /,
     ) -> None:
@@ -69,25 +84,30 @@ class Agent:
 
     def call(
         self,
-        name: str | None,
-        rank: int,
-        function: str,
-        segments: list[Buffer],
+        to: Target,
+        fn: Callable[..., Any] | str,
+        args: Iterable[Any] | None,
+        kwargs: Mapping[str, Any] | None,
+        timeout: float | None,
+        allow_pickle: bool,
+        raw: bool,
         copy: bool,
-        timeout: float,
         /,
-    ) -> list[Memory]: ...
+    ) -> Any:
+        """As `rpc_sync`. With `copy`, arrays may be changed once this, or `fn`, has returned."""
+
     def start_call(
         self,
-        name: str | None,
-        rank: int,
-        function: str,
-        segments: list[Buffer],
+        to: Target,
+        fn: Callable[..., Any] | str,
+        args: Iterable[Any] | None,
+        kwargs: Mapping[str, Any] | None,
+        timeout: float | None,
+        allow_pickle: bool,
+        raw: bool,
         copy: bool,
-        timeout: float,
-        done: Callable[[Pending], object],
         /,
-    ) -> Pending: ...
+    ) -> Future[Any]: ...
     def barrier(self, name: str | None, timeout: float, /) -> None: ...
     def all_gather(
         self, name: str | None, value: list[Buffer], timeout: float, /
@@ -114,5 +134,8 @@ def memory_at(address: int, size: int, owner: object, /) -> Memory:
 
 def cuda_download(address: int, size: int, stream: int, /) -> list[Memory]: ...
 def cuda_upload(source: Buffer, address: int, stream: int, /) -> None: ...
+def read_replies() -> None:
+    """Reads every reply that has arrived for a future, and that nobody has asked for yet."""
+
 def retire() -> None:
     """From now on, the library's threads stay out of the interpreter."""

@@ -7,7 +7,7 @@ import pickle
 import sys
 import traceback
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import cloudpickle
 
@@ -79,16 +79,25 @@ def dumps(value: object, what: str, most_segments: int = _MAX_SEGMENTS) -> list[
         ) from error
 
 
-def loads(segments: Sequence[Buffer], what: str) -> Any:
+def unreadable(error: BaseException, what: str) -> NoReturn:
+    """Raises what the user should see of an error in unpickling."""
     try:
-        return pickle.loads(segments[0], buffers=segments[1:])
-    except Error:  # Such as that there is no GPU for a tensor, which no import would mend.
-        raise
-    except Exception as error:
+        # An Error is such as that there is no GPU for a tensor, which no import would mend.
+        if isinstance(error, Error) or not isinstance(error, Exception):
+            raise error
         raise SerializationError(
             f"cannot unpickle {what} ({describe(error)}): every worker must be able to import the "
             "functions and classes in it, so define them at the top of a module, before init()"
         ) from error
+    finally:
+        del error  # Or this frame and the exception would keep each other alive.
+
+
+def loads(segments: Sequence[Buffer], what: str) -> Any:
+    try:
+        return pickle.loads(segments[0], buffers=segments[1:])
+    except Exception as error:
+        unreadable(error, what)
 
 
 class _RemoteTraceback(Exception):  # noqa: N818
@@ -136,21 +145,14 @@ def _pickle_faithfully(error: BaseException) -> bytes | None:
     return None
 
 
-def dump_success(result: object) -> list[Buffer]:
-    return dumps((True, result), "the result")
-
-
 def dump_failure(error: BaseException, worker: str) -> list[Buffer]:
     trace = f'on worker "{worker}"\n' + "".join(traceback.format_exception(error)).rstrip()
     return dumps((False, (_pickle_faithfully(error), describe(error), trace)), "the exception")
 
 
-def load_outcome(segments: Sequence[Buffer]) -> Any:
-    """Returns the remote function's result, or raises its exception."""
-    succeeded, outcome = loads(segments, "the result")
-    if succeeded:
-        return outcome
-    data, summary, trace = outcome
+def raise_failure(failure: tuple[bytes | None, str, str]) -> NoReturn:
+    """Raises the exception that `dump_failure` sent."""
+    data, summary, trace = failure
     try:
         error = RemoteError(summary) if data is None else loads([data], "the exception")
     except Error:

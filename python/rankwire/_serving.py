@@ -11,11 +11,10 @@ import os
 import threading
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
+from types import CoroutineType
 from typing import Any, TypeVar, overload
 
 from rankwire import _native, _pickling, _session
-
-PICKLE_FUNCTION = "rankwire.python"
 
 # gRPC's status codes.
 _UNKNOWN, _INVALID_ARGUMENT, _PERMISSION_DENIED = 2, 3, 7
@@ -145,9 +144,25 @@ def _fail(call: _native.Call, code: int, message: str) -> None:
     call.fail(code, message.encode(errors="backslashreplace"))
 
 
-def _serve_pickle(
-    session: _session.Session, call: _native.Call, segments: list[_native.Memory], member: bool
+def _answer_pickle(
+    session: _session.Session,
+    call: _native.Call,
+    copy: bool,
+    result: Any,
+    error: BaseException | None,
 ) -> None:
+    if error is None:
+        try:
+            call.succeed(result, copy)
+        except Exception as failure:
+            _answer_pickle(session, call, copy, None, failure)
+    elif call.cancelled():
+        _fail(call, _UNKNOWN, "cancelled")
+    else:
+        call.reply(_pickling.dump_failure(error, session.agent.worker()[0]))
+
+
+def _serve_pickle(session: _session.Session, call: _native.Call, member: bool) -> None:
     # The server has refused every other role. This caller has a worker's, but has not joined.
     if not member:
         _fail(call, _PERMISSION_DENIED, "only the job's own workers may send pickles")
@@ -159,25 +174,20 @@ def _serve_pickle(
             "this worker has allow_pickle=False: call one of its @rankwire.function by name",
         )
         return
-    copy = False
-
-    def work() -> Any:
-        nonlocal copy
-        target, args, kwargs, copy = _pickling.loads(segments, "the function or its arguments")
-        return target(*args, **kwargs)
-
-    def answer(result: Any, error: BaseException | None) -> None:
-        if error is None:
-            try:
-                call.reply(_pickling.dump_success(result), copy)
-            except Exception as failure:
-                answer(None, failure)
-        elif call.cancelled():
-            _fail(call, _UNKNOWN, "cancelled")
+    # This is `_run` written out, since its closures would cost as much as the rest of a small call.
+    token = _running.set(call)
+    try:
+        target, args, kwargs, copy = call.load()
+        result = target(*args) if kwargs is None else target(*args, **kwargs)
+        if type(result) is CoroutineType:
+            answer = functools.partial(_answer_pickle, session, call, copy)
+            coroutines.submit(_finish(call, result, answer))
         else:
-            call.reply(_pickling.dump_failure(error, session.agent.worker()[0]), False)
-
-    _run(call, work, answer)
+            call.succeed(result, copy)
+    except BaseException as error:
+        _answer_pickle(session, call, False, None, error)
+    finally:
+        _running.reset(token)
 
 
 @dataclass(frozen=True)
@@ -215,10 +225,10 @@ class Registration:
 registry: dict[str, Registration] = {}
 
 
-def _serve_named(name: str, call: _native.Call, segments: list[_native.Memory], _: bool) -> None:
+def _serve_named(name: str, call: _native.Call, _: bool) -> None:
     entry = registry[name]
     try:
-        work = entry.bind(b"".join(segments))
+        work = entry.bind(b"".join(call.segments()))
     except (ValueError, TypeError, RecursionError) as error:
         _fail(call, _INVALID_ARGUMENT, f'the request does not suit "{name}": {error}')
         return
@@ -228,7 +238,7 @@ def _serve_named(name: str, call: _native.Call, segments: list[_native.Memory], 
             _fail(call, _UNKNOWN, _pickling.describe(error))
             return
         try:
-            call.reply([entry.encode(result)], False)
+            call.reply([entry.encode(result)])
         except Exception as failure:
             form = "bytes" if entry.raw else "what JSON can hold"
             _fail(call, _UNKNOWN, f'"{name}" must return {form}: {failure}')
@@ -241,7 +251,7 @@ def _register(session: _session.Session, name: str) -> None:
 
 
 def serve(session: _session.Session) -> None:
-    session.agent.register(PICKLE_FUNCTION, functools.partial(_serve_pickle, session), True)
+    session.agent.register(_native.PICKLE_FUNCTION, functools.partial(_serve_pickle, session), True)
     for name in list(registry):
         _register(session, name)
 

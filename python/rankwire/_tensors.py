@@ -5,6 +5,7 @@ No framework is imported here until one of its objects arrives.
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -19,6 +20,8 @@ Reduction = tuple[Callable[..., Any], tuple[Any, ...], *tuple[Any, ...]]
 # instead if that would take more than this many bytes, and more than this many times its own.
 _SPAN_BYTES = 1 << 20
 _SPAN_RATIO = 4
+
+_import = functools.cache(importlib.import_module)
 
 
 def _span(
@@ -50,45 +53,62 @@ def _span(
 
 
 def _reduce_array(array: Any) -> Reduction | None:
-    if array.dtype.hasobject or array.itemsize == 0:
+    dtype = array.dtype
+    if dtype.hasobject or dtype.itemsize == 0:
         return None
+    if dtype.isbuiltin == 1 and dtype.kind in "biufc":
+        dtype = dtype.str  # A dtype takes longer to pickle than all the rest.
+        if array.flags.carray and array.size > 0:
+            return _rebuild_array, (PickleBuffer(array), 0, dtype, array.shape, array.strides)
     address = array.__array_interface__["data"][0]
     span = _span(array, address, array.shape, array.strides, array.itemsize)
     if span is None:
         return _reduce_array(array.copy(order="K"))
-    return _rebuild_array, (*span, array.dtype, array.shape, array.strides)
+    return _rebuild_array, (*span, dtype, array.shape, array.strides)
 
 
 def _rebuild_array(
     memory: Any, offset: int, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> Any:
-    numpy = importlib.import_module("numpy")
+    numpy = _import("numpy")
     return numpy.ndarray(shape, dtype, memory, offset, strides)
 
 
 def _reduce_torch(tensor: Any) -> Reduction | None:
-    if str(tensor.layout) != "torch.strided" or tensor.is_quantized or tensor.is_nested:
+    torch = _import("torch")
+    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         return None
     # PyTorch's own pickling would put a CUDA tensor on the sender's ordinal.
     if tensor.is_cuda:
-        stream = importlib.import_module("torch").cuda.current_stream(tensor.device).cuda_stream
-    elif tensor.device.type == "cpu" and tensor.numel() > 0 and not tensor.__dict__:
+        stream = torch.cuda.current_stream(tensor.device).cuda_stream
+    elif tensor.is_cpu and tensor.numel() > 0 and not tensor.__dict__:
         stream = None
     else:
         return None
-    values = tensor.detach().resolve_conj().resolve_neg()
-    size = values.element_size()
-    strides = [stride * size for stride in values.stride()]
-    span = _span(values, values.data_ptr(), values.shape, strides, size, stream=stream)
+    values = tensor.detach()
+    if values.is_conj() or values.is_neg():
+        values = values.resolve_conj().resolve_neg()
+    span: tuple[PickleBuffer, int] | None
+    if stream is None and values.is_contiguous():
+        span = PickleBuffer(_native.memory_at(values.data_ptr(), values.nbytes, values)), 0
+    else:
+        size = values.element_size()
+        strides = [stride * size for stride in values.stride()]
+        span = _span(values, values.data_ptr(), values.shape, strides, size, stream=stream)
     if span is None:
         values = values.clone().requires_grad_(tensor.requires_grad)
         vars(values).update(vars(tensor))
         return _reduce_torch(values)
-    layout = (values.dtype, tuple(values.shape), values.stride(), tensor.requires_grad)
+    layout = (_torch_name(values.dtype), tuple(values.shape), values.stride(), tensor.requires_grad)
     if stream is None:
         return _rebuild_torch, (span[0], *layout)
     # As state, since an attribute may refer to the tensor.
     return _rebuild_cuda_torch, (span[0], *layout), vars(tensor) or None, None, None, _set_vars
+
+
+@functools.cache
+def _torch_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _set_vars(tensor: object, attributes: dict[str, Any]) -> None:
@@ -96,22 +116,25 @@ def _set_vars(tensor: object, attributes: dict[str, Any]) -> None:
 
 
 def _rebuild_torch(
-    memory: Any, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], requires_grad: bool
+    memory: Any, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], requires_grad: bool
 ) -> Any:
-    torch = importlib.import_module("torch")
-    tensor = torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides).detach()
-    return tensor.requires_grad_(requires_grad)
+    torch = _import("torch")
+    tensor = torch.frombuffer(memory, dtype=getattr(torch, dtype))
+    if strides != (1,):
+        tensor = tensor.as_strided(shape, strides).detach()
+    return tensor.requires_grad_() if requires_grad else tensor
 
 
 def _rebuild_cuda_torch(
-    memory: Any, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], requires_grad: bool
+    memory: Any, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], requires_grad: bool
 ) -> Any:
-    torch = importlib.import_module("torch")
+    torch = _import("torch")
     with _cuda.arrival("PyTorch", torch.backends.cuda.is_built()) as device:
         # The current stream may hold a collective that is waiting for the sender.
         aside = torch.cuda.Stream(device)
         with torch.cuda.stream(aside):
-            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=f"cuda:{device}")
+            kind = getattr(torch, dtype)
+            tensor = torch.empty_strided(shape, strides, dtype=kind, device=f"cuda:{device}")
         _cuda.upload(memory, tensor.data_ptr(), aside.cuda_stream)
         tensor.record_stream(torch.cuda.current_stream(device))
     return tensor.requires_grad_(requires_grad)
@@ -145,26 +168,26 @@ def _reduce_paddle(tensor: Any) -> Reduction | None:
 
 
 def _paddle_stream(device: int) -> int:
-    paddle = importlib.import_module("paddle")
+    paddle = _import("paddle")
     return int(paddle.device.current_stream(paddle.CUDAPlace(device)).stream_base.cuda_stream)
 
 
 def _allocate_paddle(dtype: str, shape: list[int], device: int | None) -> Any:
     """paddle.empty takes no place, and to change the default one would affect other threads."""
-    paddle = importlib.import_module("paddle")
+    paddle = _import("paddle")
     place = paddle.CPUPlace() if device is None else paddle.CUDAPlace(device)
     return paddle._C_ops.empty(shape, getattr(paddle, dtype), place)
 
 
 def _paddle_arrival() -> AbstractContextManager[int]:
-    paddle = importlib.import_module("paddle")
+    paddle = _import("paddle")
     return _cuda.arrival("Paddle", paddle.is_compiled_with_cuda())
 
 
 def _rebuild_paddle(
     memory: Any, offset: int, dtype: str, shape: list[int], strides: list[int], stop_gradient: bool
 ) -> Any:
-    numpy, paddle = importlib.import_module("numpy"), importlib.import_module("paddle")
+    numpy, paddle = _import("numpy"), _import("paddle")
     elements = numpy.frombuffer(memory, _PADDLE_CARRIERS.get(dtype, dtype))
     tensor = paddle.Tensor(value=elements, place=paddle.CPUPlace(), zero_copy=True)
     if tensor.dtype != getattr(paddle, dtype):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import rankwire
-from rankwire import _calls, _errors
+from rankwire import _errors, _session
 
 __all__ = [
     "get_all_worker_infos",
@@ -76,7 +76,8 @@ def rpc_sync(
 
     `timeout` is in seconds, and 0 or less means none.
     """
-    return _calls.prepare(fn, args, kwargs, copy=True).send(to, _seconds(timeout))
+    session, seconds = _session.current(), _seconds(timeout)
+    return session.agent.call(to, fn, args, kwargs, seconds, session.allow_pickle, False, True)
 
 
 def rpc_async(
@@ -90,7 +91,10 @@ def rpc_async(
 
     As with Paddle, the arguments are copied, and may be changed as soon as this returns.
     """
-    return _calls.prepare(fn, args, kwargs, copy=True).start(to, _seconds(timeout))
+    session, seconds = _session.current(), _seconds(timeout)
+    return session.agent.start_call(
+        to, fn, args, kwargs, seconds, session.allow_pickle, False, True
+    )
 
 
 def _seconds(timeout: float) -> float:

@@ -95,3 +95,11 @@ def test_init_works_again_and_then_in_a_forked_child_with_no_leak(run):
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_multiprocessing_children_form_a_job(run, method):
     run("forks.children", 1, method)
+
+
+def test_a_result_that_needs_the_agent_can_be_taken_after_the_shutdown(run):
+    run("lifecycle.late_reader", 1)
+
+
+def test_a_caller_that_waits_for_room_lets_other_threads_run(run):
+    run("lifecycle.full_queue", 1)

@@ -55,7 +55,8 @@ static rw_hosted *next_match(const query *asked, const rw_hosted *after) {
   while (each == NULL || !matches(asked, each)) {
     if (each != NULL) {
       each = TAILQ_NEXT(each, jobs);
-    } else if ((tenant = TAILQ_NEXT(tenant, tenants)) != NULL) {
+    } else if (TAILQ_NEXT(tenant, tenants) != NULL) {
+      tenant = TAILQ_NEXT(tenant, tenants);
       each = TAILQ_FIRST(&tenant->jobs);
     } else {
       break;
@@ -113,7 +114,7 @@ static rw_status remove_job(query *asked, rw_error *error) {
   RW_TRY(find_one(asked, &hosted, error));
   rw_error reason;
   rw_fail(&reason, RW_ABORTED, "an admin has removed job \"%s\"", hosted->name);
-  rw_hosted_remove(hosted, &reason);
+  rw_hosted_remove(hosted, asked->from, &reason);
   asked->reply = rankwire_v1_Empty_new(asked->arena);
   asked->layout = &rankwire__v1__Empty_msg_init;
   return RW_OK;

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "common/base/text.h"
+#include "common/rpc/runtime.h"
 #include "common/trust/credentials.h"
 #include "common/trust/pem.h"
 #include "tests/common/trust/foreign.h"
@@ -23,7 +24,8 @@ static const char *outcome(const rw_credentials *credentials, rw_expected_server
   if (call_once(rw_credentials_for_channel(credentials, expected), details) ==
       GRPC_STATUS_ABORTED) {
     (void)snprintf(words, sizeof words, "served %s", details);
-  } else if (rw_credentials_explain(credentials, server_address, details, &error)) {
+  } else if (rw_credentials_explain(credentials, server_address, details, &error) ||
+             rw_credentials_probe(credentials, server_address, details, &error)) {
     (void)snprintf(words, sizeof words, "%s: %s", rw_status_name(error.code), error.message);
   } else {
     (void)snprintf(words, sizeof words, "passing: %s", details);
@@ -59,13 +61,13 @@ static rw_credentials *as(const char *path) {
 
 static void start(void) {
   enter_scratch_folder();
-  rw_openssl_init();
-  grpc_init();
+  cr_assert_eq(rw_runtime_acquire(NULL), RW_OK);
 }
 
 static void finish(void) {
   stop_server();
-  grpc_shutdown_blocking();
+  /* It waits for gRPC's threads. The memory of one that is ending would be taken for a leak. */
+  rw_runtime_release();
   leave_scratch_folder();
 }
 

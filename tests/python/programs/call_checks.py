@@ -5,6 +5,7 @@ import functools
 import math
 import operator
 import os
+import time
 
 import pytest
 from scenario import await_cancellation, echo
@@ -64,6 +65,28 @@ async def sleep_until_cancelled(key):
         raise
 
 
+released = set()
+
+
+def hold(how):
+    """It never waits in Rankwire, which would hand its work to another thread."""
+    while how not in released:
+        if how == "sleeping":
+            time.sleep(0.001)
+
+
+def release(how):
+    released.add(how)
+
+
+def version():
+    return "old"
+
+
+def redefine():
+    globals()["version"] = lambda: "new"
+
+
 def register():
     rankwire.function(name="sum")(lambda a, b=0: a + b)
     rankwire.function(name="upper", raw=True)(bytes.upper)
@@ -94,6 +117,33 @@ def test_any_importable_callable_runs():
     assert rpc_sync(1, functools.partial(pow, 2), (5,)) == 32
     assert rpc_sync(1, Scaler, (7,)).factor == 7
     assert rpc_sync(1, echo, (None,)) is None
+
+
+def test_a_function_that_the_callee_redefines_is_seen():
+    assert rpc_sync(1, version) == "old"
+    rpc_sync(1, redefine)
+    assert rpc_sync(1, version) == "new"
+
+
+def test_plain_data_keeps_its_types_and_its_cycles():
+    data = [None, True, 1 << 70, 0.5, "\ud800", b"", (1,), {"role": Role.TRAINER}]
+    assert repr(rpc_sync(1, echo, (data[:-1],))) == repr(data[:-1])
+    assert repr(rpc_sync(1, echo, (data,))) == repr(data)
+    cycle = []
+    cycle.append(cycle)
+    arrived = rpc_sync(1, echo, (cycle,))
+    assert arrived[0] is arrived
+
+
+@pytest.mark.parametrize("how", ["sleeping", "spinning"])
+def test_a_slow_function_does_not_hold_up_the_calls_behind_it(how):
+    before = [rpc_async(1, echo, (number,)) for number in range(50)]
+    slow = rpc_async(1, hold, (how,))
+    behind = [rpc_async(1, echo, (number,)) for number in range(50)]
+    assert [each.wait() for each in before + behind] == [*range(50)] * 2
+    assert not slow.done()
+    rpc_sync(1, release, (how,))
+    slow.wait()
 
 
 def test_lambdas_and_closures_travel_both_ways():

@@ -1,13 +1,58 @@
 import asyncio
 import concurrent.futures
+import gc
 import operator
 import queue
+import threading
+import weakref
 
 import pytest
-from scenario import await_cancellation, await_key, echo
+from scenario import await_cancellation, await_key, echo, wait_until
 
 import rankwire
 from rankwire import rpc_async, rpc_sync
+
+
+class Witness:
+    """Arrives as the id of the thread that unpickled it."""
+
+    def __reduce__(self):
+        return threading.get_ident, ()
+
+
+def test_a_reply_is_read_by_the_thread_that_asks_for_it():
+    future = rpc_async(1, Witness)
+    wait_until(future.done)
+    assert future.wait() == threading.get_ident()
+
+
+@pytest.mark.parametrize("read", [False, True])
+def test_a_future_that_is_done_is_done_for_the_standard_library(read):
+    future, seen = rpc_async(1, echo, (1,)), []
+    wait_until(future.wait if read else future.done)
+    assert concurrent.futures.wait([future], timeout=0).done == {future}
+    future.add_done_callback(seen.append)
+    assert (seen, future.wait()) == ([future], 1)
+
+
+def test_threads_that_wait_in_different_ways_share_one_result():
+    def watch(future):
+        return next(concurrent.futures.as_completed([future])).result()
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        for _ in range(100):
+            future = rpc_async(1, list)
+            waits = [pool.submit(way, future) for way in [rankwire.Future.wait, watch] * 2]
+            assert all(each.result() is future.wait() for each in waits)
+
+
+def test_a_future_in_a_cycle_with_its_result_is_collected():
+    future = rpc_async(1, list)
+    future.wait().append(future)
+    reference = weakref.ref(future)
+    del future
+    gc.collect()
+    assert reference() is None
 
 
 def test_a_future_gives_its_result_again_and_again():

@@ -117,6 +117,28 @@ def early_shutdown():
         assert [each.result(0) for each in futures] == list(range(200))
 
 
+class NeedsAgent:
+    """As a CUDA tensor does, to be unpickled."""
+
+    def __reduce__(self):
+        return rankwire.generation, ()
+
+
+def late_reader():
+    rankwire.init()
+    future = rpc_async(0, NeedsAgent)
+    rankwire.shutdown()
+    assert future.wait() == 1
+
+
+def full_queue():
+    """The caller fills the queue to its own handlers, which need the GIL to empty it."""
+    rankwire.init(queue_bytes=1 << 16)
+    futures = [rpc_async(0, len, (bytes(30_000),)) for _ in range(300)]
+    assert {each.wait() for each in futures} == {30_000}
+    rankwire.shutdown()
+
+
 def watch_states():
     events = queue.Queue()
     rankwire.watch(lambda worker, cause: events.put((worker.name, worker.state, cause)))

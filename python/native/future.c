@@ -1,0 +1,219 @@
+/* The type `Pending`: the part of `rankwire.Future` that a call needs if it is only waited for, and
+ * succeeds. For anything else the future is "watched", and _future.py holds its outcome. */
+#include <sys/queue.h>
+
+#include "client/client.h"
+#include "common/base/error.h"
+#include "python/native/native.h"
+
+typedef struct pending {
+  PyObject ob_base;
+  rw_future *future;
+  py_reading reading;
+  PyObject *result; /* NULL unless it was read before the future was watched */
+  int waiters;      /* threads that use `future` without the GIL */
+  bool claimed;     /* a thread has begun to read the reply */
+  bool watched;
+  LIST_ENTRY(pending) link; /* until it is claimed */
+} pending;
+
+static LIST_HEAD(, pending) unclaimed;
+
+PyObject *py_future_new(rw_future *future, py_reading *reading) {
+  pending *self = (pending *)PyType_GenericAlloc((PyTypeObject *)py_imports.future, 0);
+  if (self == NULL) {
+    rw_future_release(future);
+    return NULL;
+  }
+  LIST_INSERT_HEAD(&unclaimed, self, link);
+  self->future = future;
+  self->reading = *reading;
+  *reading = (py_reading){0};
+  return (PyObject *)self;
+}
+
+static int pending_traverse(pending *self, visitproc visit, void *arg) {
+  Py_VISIT(Py_TYPE((PyObject *)self));
+  Py_VISIT(self->result);
+  return 0;
+}
+
+static int pending_clear(pending *self) {
+  Py_CLEAR(self->result);
+  return 0;
+}
+
+static void pending_free(pending *self) {
+  PyTypeObject *type = Py_TYPE((PyObject *)self);
+  PyObject_GC_UnTrack(self);
+  if (!self->claimed) {
+    LIST_REMOVE(self, link);
+  }
+  rw_future_release(self->future);
+  py_reading_clear(&self->reading);
+  pending_clear(self);
+  PyObject_GC_Del(self);
+  Py_DECREF((PyObject *)type);
+}
+
+/* Gives _future.py the result, or if that is NULL, the exception that is set. */
+static bool publish(pending *self, PyObject *result) {
+  PyObject *returned =
+      result != NULL ? PyObject_CallMethod((PyObject *)self, "set_result", "(O)", result)
+                     : PyObject_CallMethod((PyObject *)self, "_fail", "(N)", py_take_exception());
+  Py_XDECREF(returned);
+  return returned != NULL;
+}
+
+/* A future that is kept must not keep the reply's memory too. */
+static void drop_reply(pending *self) {
+  if (self->claimed && self->waiters == 0) {
+    rw_future_release(self->future);
+    self->future = NULL;
+  }
+}
+
+/* Reads the reply of a call that has completed, unless another thread has begun to. */
+static bool settle(pending *self) {
+  if (self->claimed) {
+    return true;
+  }
+  self->claimed = true;
+  LIST_REMOVE(self, link);
+  py_release_pins();
+  rw_buffer *reply = NULL;
+  rw_error error;
+  rw_status status = rw_future_result(self->future, &reply, &error);
+  drop_reply(self);
+  PyObject *result = py_read_reply(&self->reading, reply, status == RW_OK ? NULL : &error);
+  rw_buffer_unref(reply);
+  if (result != NULL && !self->watched) {
+    self->result = result;
+    return true;
+  }
+  bool published = publish(self, result);
+  Py_XDECREF(result);
+  return published;
+}
+
+static void on_reply(rw_buffer *reply, const rw_error *error, void *context) {
+  (void)reply;
+  (void)error;
+  PyGILState_STATE state;
+  if (py_enter(&state)) {
+    if (!settle(context)) {
+      PyErr_WriteUnraisable(context);
+    }
+    Py_DECREF((PyObject *)context);
+    py_leave_task(state);
+  }
+}
+
+static bool has_completed(const pending *self) {
+  return self->claimed || rw_future_wait(self->future, 0);
+}
+
+PyObject *py_read_replies(PyObject *module, PyObject *unused) {
+  (void)module;
+  (void)unused;
+  /* Reading one runs code that may change the list. */
+  PyObject *completed = PyList_New(0);
+  bool well = completed != NULL;
+  for (pending *each = LIST_FIRST(&unclaimed); well && each != NULL; each = LIST_NEXT(each, link)) {
+    bool wanted = Py_REFCNT((PyObject *)each) > 0 && has_completed(each);
+    well = !wanted || PyList_Append(completed, (PyObject *)each) == 0;
+  }
+  for (Py_ssize_t i = 0; well && i < PyList_Size(completed); i++) {
+    well = settle((pending *)PyList_GetItem(completed, i));
+  }
+  Py_XDECREF(completed);
+  return well ? Py_NewRef(Py_None) : NULL;
+}
+
+/* Waits in the library, where a handler gives up its slot meanwhile. */
+static bool complete(pending *self, PyObject *timeout) {
+  if (has_completed(self)) {
+    return settle(self);
+  }
+  double seconds = RW_NO_TIMEOUT;
+  py_wait wait;
+  if (timeout != Py_None && !PyArg_Parse(timeout, "d", &seconds)) {
+    return false;
+  }
+  rw_future *future = self->future;
+  self->waiters++;
+  rw_status status = RW_OK;
+  if (py_wait_begin(&wait, NULL) && !rw_future_wait(future, seconds)) {
+    status = rw_fail(&wait.error, RW_DEADLINE_EXCEEDED, "the call has not completed after %g s",
+                     seconds);
+  }
+  bool completed = py_wait_end(&wait, status);
+  self->waiters--;
+  drop_reply(self);
+  return completed && settle(self);
+}
+
+static PyObject *pending_result(pending *self, PyObject *arguments, PyObject *keywords) {
+  static char *names[] = {"timeout", NULL};
+  PyObject *timeout = Py_None;
+  if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "|O:result", names, &timeout) ||
+      !complete(self, timeout)) {
+    return NULL;
+  }
+  return self->result != NULL ? Py_NewRef(self->result)
+                              : PyObject_CallMethod(py_imports.base_future, "result", "(O)", self);
+}
+
+static PyObject *pending_done(pending *self, PyObject *unused) {
+  (void)unused;
+  return self->watched || (self->claimed && self->result == NULL)
+             ? PyObject_CallMethod(py_imports.base_future, "done", "(O)", self)
+             : PyBool_FromLong(has_completed(self));
+}
+
+static PyObject *pending_complete(pending *self, PyObject *timeout) {
+  return complete(self, timeout) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *pending_watch(pending *self, PyObject *unused) {
+  (void)unused;
+  self->watched = true;
+  if (!self->claimed && rw_future_notify(self->future, on_reply, self)) {
+    Py_INCREF((PyObject *)self); /* for on_reply, which needs the GIL */
+    Py_RETURN_NONE;
+  }
+  bool published = self->result != NULL ? publish(self, self->result) : settle(self);
+  return published ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *pending_cancel(pending *self, PyObject *unused) {
+  (void)unused;
+  return PyBool_FromLong(!self->claimed && rw_future_cancel(self->future));
+}
+
+#define RESULT(name)                                                                   \
+  {name, (PyCFunction)(void (*)(void))pending_result, METH_VARARGS | METH_KEYWORDS,    \
+   name                                                                                \
+   "($self, /, timeout=None)\n--\n\nReturns the result, or raises the exception. The " \
+   "call outlasts this `timeout`."}
+
+bool py_future_init(PyObject *module) {
+  static PyMethodDef methods[] = {RESULT("result"),
+                                  RESULT("wait"),
+                                  METHOD("done", pending_done, METH_NOARGS),
+                                  METHOD("_complete", pending_complete, METH_O),
+                                  METHOD("_watch", pending_watch, METH_NOARGS),
+                                  METHOD("_cancel", pending_cancel, METH_NOARGS),
+                                  {0}};
+  static PyType_Slot slots[] = {{Py_tp_dealloc, pending_free},
+                                {Py_tp_traverse, pending_traverse},
+                                {Py_tp_clear, pending_clear},
+                                {Py_tp_methods, methods},
+                                {0}};
+  static PyType_Spec spec = {"rankwire._native.Pending", sizeof(pending), 0,
+                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC |
+                                 Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                             slots};
+  static PyTypeObject *type;
+  return py_add_type(module, &spec, &type);
+}
