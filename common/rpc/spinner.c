@@ -6,26 +6,40 @@
 
 static const rw_time spin_time = 100 * RW_MICROSECOND;
 static const rw_time yield_period = 2 * RW_MICROSECOND;
+/* A thread that took the core for this long wants all of it, and each yield would cost a time slice. */
+static const rw_time long_yield = RW_MILLISECOND;
+static const rw_time shortest_ban = 16 * RW_MILLISECOND;
+static const rw_time longest_ban = 2 * RW_SECOND;
 enum { MAX_PENALTY = 256 };
+
+static void ban(rw_spinner *spinner, rw_time now) {
+  bool again = now - spinner->banned_until < 4 * shortest_ban;
+  spinner->ban = again ? RW_MIN(4 * spinner->ban, longest_ban) : shortest_ban;
+  spinner->banned_until = now + spinner->ban;
+}
 
 bool rw_spin(rw_spinner *spinner, rw_source *source) {
   if (spinner->skips > 0) {
     spinner->skips--;
     return false;
   }
-  if (source->poll(source, 0)) {
-    return true;
-  }
   rw_time start = rw_now();
-  for (rw_time now = start, yielded = start; now - start < spin_time; now = rw_now()) {
+  if (start < spinner->banned_until) {
+    return false;
+  }
+  rw_time now = start;
+  for (rw_time yielded = start; now - start < spin_time; now = rw_now()) {
     if (source->poll(source, 0)) {
-      spinner->penalty /= 2;
+      spinner->penalty /= now == start ? 1 : 2;
       return true;
     }
     if (now - yielded > yield_period) {
       sched_yield();
       yielded = now;
     }
+  }
+  if (now - start > long_yield) {
+    ban(spinner, now);
   }
   spinner->skips = spinner->penalty;
   spinner->penalty = RW_MIN((2 * spinner->penalty) + 1, MAX_PENALTY);

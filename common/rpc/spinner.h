@@ -10,6 +10,8 @@
 typedef struct rw_spinner {
   int skips;
   int penalty;
+  rw_time ban;
+  rw_time banned_until;
 } rw_spinner;
 
 /* Returns whether it has handled an event. */
