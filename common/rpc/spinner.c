@@ -4,7 +4,7 @@
 
 #include "common/base/memory.h"
 
-static const rw_time spin_time = 100 * RW_MICROSECOND;
+static const rw_time spin_time = 150 * RW_MICROSECOND;
 static const rw_time yield_period = 2 * RW_MICROSECOND;
 /* A thread that took the core for this long wants all of it, and each yield would cost a time slice. */
 static const rw_time long_yield = RW_MILLISECOND;
@@ -28,20 +28,26 @@ bool rw_spin(rw_spinner *spinner, rw_source *source) {
     return false;
   }
   rw_time now = start;
-  for (rw_time yielded = start; now - start < spin_time; now = rw_now()) {
-    if (source->poll(source, 0)) {
-      spinner->penalty /= now == start ? 1 : 2;
-      return true;
-    }
+  bool found = source->poll(source, 0);
+  bool at_once = found;
+  /* A peer on our own core answers during a yield. That pays too: while both can run, the scheduler
+   * soon moves one away, which it does not do for two that wake each other. */
+  for (rw_time yielded = start; !found && now - start < spin_time;) {
     if (now - yielded > yield_period) {
       sched_yield();
       yielded = now;
     }
+    now = rw_now();
+    found = source->poll(source, 0);
   }
   if (now - start > long_yield) {
     ban(spinner, now);
   }
-  spinner->skips = spinner->penalty;
-  spinner->penalty = RW_MIN((2 * spinner->penalty) + 1, MAX_PENALTY);
-  return false;
+  if (!found) {
+    spinner->skips = spinner->penalty;
+    spinner->penalty = RW_MIN((2 * spinner->penalty) + 1, MAX_PENALTY);
+  } else if (!at_once) {
+    spinner->penalty /= 2;
+  }
+  return found;
 }
