@@ -12,7 +12,7 @@ enum { KEEPALIVE_MS = 60 * 1000 };
 
 /* The bytes in flight on a stream. gRPC decrypts all that has arrived in one step, and left to
  * itself it lets that grow to tens of megabytes, behind which heartbeats and small calls wait. */
-enum { WINDOW = 2 * 1024 * 1024 };
+enum { WINDOW = 1024 * 1024 };
 
 /* Every stream of every tenant may hold this much unread. */
 enum { SHARED_WINDOW = 64 * 1024 };
