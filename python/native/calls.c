@@ -14,6 +14,15 @@ typedef struct outgoing {
   PyObject *named;
 } outgoing;
 
+/* A callee keeps the remote references in a reply for as long as its call's number is here. */
+static PyObject *awaited;
+static long long last_number;
+
+bool py_calls_init(PyObject *module) {
+  awaited = PySet_New(NULL);
+  return awaited != NULL && PyModule_AddObjectRef(module, "AWAITED", awaited) == 0;
+}
+
 static bool parse_target(PyObject *to, outgoing *call) {
   call->to.rank = RW_NO_RANK;
   if (PyUnicode_CheckExact(to)) {
@@ -52,11 +61,16 @@ static rw_buffer *named_request(PyObject *const *given, outgoing *call) {
 
 static rw_buffer *pickled_request(PyObject *const *given, bool blocking, outgoing *call) {
   call->function = PY_PICKLE_FUNCTION;
-  PyObject *request =
-      py_request(given[FUNCTION], given[ARGS], given[KWARGS], given[COPY], &call->reading.label);
+  py_reading *reading = &call->reading;
+  reading->number = PyLong_FromLongLong(++last_number);
+  if (reading->number == NULL || PySet_Add(awaited, reading->number) != 0) {
+    return NULL;
+  }
+  PyObject *request = py_request(given[FUNCTION], given[ARGS], given[KWARGS], given[COPY],
+                                 reading->number, &reading->label);
   /* A caller that waits cannot change its arguments meanwhile. */
   bool copy = given[COPY] == Py_True && !blocking;
-  rw_buffer *buffer = request == NULL ? NULL : py_dump_request(request, copy);
+  rw_buffer *buffer = request == NULL ? NULL : py_dump_request(request, copy, &reading->pins);
   Py_XDECREF(request);
   return buffer;
 }
@@ -84,6 +98,11 @@ static void clear(outgoing *call) {
 void py_reading_clear(py_reading *reading) {
   Py_CLEAR(reading->decode);
   Py_CLEAR(reading->label);
+  if (reading->number != NULL) {
+    PySet_Discard(awaited, reading->number);
+    Py_CLEAR(reading->number);
+  }
+  Py_CLEAR(reading->pins);
 }
 
 PyObject *py_read_reply(const py_reading *reading, rw_buffer *reply, const rw_error *error) {

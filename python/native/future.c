@@ -14,10 +14,22 @@ typedef struct pending {
   int waiters;      /* threads that use `future` without the GIL */
   bool claimed;     /* a thread has begun to read the reply */
   bool watched;
+  bool notified;            /* on_reply is to run, or has */
   LIST_ENTRY(pending) link; /* until it is claimed */
 } pending;
 
 static LIST_HEAD(, pending) unclaimed;
+
+static void on_reply(rw_buffer *reply, const rw_error *error, void *context);
+
+/* Returns false if the call has completed, and on_reply was not asked for in time. */
+static bool notify(pending *self) {
+  if (!self->notified && rw_future_notify(self->future, on_reply, self)) {
+    self->notified = true;
+    Py_INCREF((PyObject *)self); /* for on_reply, which needs the GIL */
+  }
+  return self->notified;
+}
 
 PyObject *py_future_new(rw_future *future, py_reading *reading) {
   pending *self = (pending *)PyType_GenericAlloc((PyTypeObject *)py_imports.future, 0);
@@ -29,6 +41,10 @@ PyObject *py_future_new(rw_future *future, py_reading *reading) {
   self->future = future;
   self->reading = *reading;
   *reading = (py_reading){0};
+  /* The pins must last as long as the call, whether the future is dropped or never read. */
+  if (self->reading.pins != NULL && !notify(self)) {
+    Py_CLEAR(self->reading.pins);
+  }
   return (PyObject *)self;
 }
 
@@ -87,6 +103,7 @@ static bool settle(pending *self) {
   drop_reply(self);
   PyObject *result = py_read_reply(&self->reading, reply, status == RW_OK ? NULL : &error);
   rw_buffer_unref(reply);
+  py_reading_clear(&self->reading);
   if (result != NULL && !self->watched) {
     self->result = result;
     return true;
@@ -113,14 +130,22 @@ static bool has_completed(const pending *self) {
   return self->claimed || rw_future_wait(self->future, 0);
 }
 
-PyObject *py_read_replies(PyObject *module, PyObject *unused) {
+static bool is_among(const pending *self, PyObject *numbers) {
+  return numbers == Py_None ||
+         (self->reading.number != NULL && PySet_Contains(numbers, self->reading.number) == 1);
+}
+
+PyObject *py_read_replies(PyObject *module, PyObject *arguments) {
   (void)module;
-  (void)unused;
+  PyObject *numbers = Py_None;
+  if (!PyArg_ParseTuple(arguments, "|O", &numbers)) {
+    return NULL;
+  }
   /* Reading one runs code that may change the list. */
   PyObject *completed = PyList_New(0);
   bool well = completed != NULL;
   for (pending *each = LIST_FIRST(&unclaimed); well && each != NULL; each = LIST_NEXT(each, link)) {
-    bool wanted = Py_REFCNT((PyObject *)each) > 0 && has_completed(each);
+    bool wanted = Py_REFCNT((PyObject *)each) > 0 && is_among(each, numbers) && has_completed(each);
     well = !wanted || PyList_Append(completed, (PyObject *)each) == 0;
   }
   for (Py_ssize_t i = 0; well && i < PyList_Size(completed); i++) {
@@ -178,8 +203,7 @@ static PyObject *pending_complete(pending *self, PyObject *timeout) {
 static PyObject *pending_watch(pending *self, PyObject *unused) {
   (void)unused;
   self->watched = true;
-  if (!self->claimed && rw_future_notify(self->future, on_reply, self)) {
-    Py_INCREF((PyObject *)self); /* for on_reply, which needs the GIL */
+  if (!has_completed(self) && notify(self)) {
     Py_RETURN_NONE;
   }
   bool published = self->result != NULL ? publish(self, self->result) : settle(self);

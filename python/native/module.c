@@ -16,7 +16,7 @@ static bool import(const char *module_name, const char *name, PyObject **found) 
 bool py_find_imports(void) {
   return import("pickle", "dumps", &py_imports.plain_dumps) &&
          import("pickle", "loads", &py_imports.plain_loads) &&
-         import("rankwire._pickling", "dumps", &py_imports.dumps) &&
+         import("rankwire._parcels", "pack", &py_imports.pack) &&
          import("rankwire._pickling", "loads", &py_imports.loads) &&
          import("rankwire._pickling", "unreadable", &py_imports.unreadable) &&
          import("rankwire._pickling", "raise_failure", &py_imports.raise_failure) &&
@@ -85,7 +85,7 @@ static PyMethodDef functions[] = {
     {"memory_at", py_memory_at, METH_VARARGS, NULL},
     {"cuda_download", py_cuda_download, METH_VARARGS, NULL},
     {"cuda_upload", py_cuda_upload, METH_VARARGS, NULL},
-    {"read_replies", py_read_replies, METH_NOARGS, NULL},
+    {"read_replies", py_read_replies, METH_VARARGS, NULL},
     {"retire", py_retire, METH_NOARGS, NULL},
     {0},
 };
@@ -102,7 +102,7 @@ PyObject *PyInit__native(void) {
   PyObject *module = ready ? PyModule_Create(&definition) : NULL;
   if (module != NULL &&
       !(py_memory_init(module) && py_agent_init(module) && py_future_init(module) &&
-        py_serving_init(module) && py_comm_init(module) &&
+        py_serving_init(module) && py_comm_init(module) && py_calls_init(module) &&
         PyModule_AddStringConstant(module, "PICKLE_FUNCTION", PY_PICKLE_FUNCTION) == 0)) {
     Py_CLEAR(module);
   }

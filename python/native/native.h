@@ -33,7 +33,7 @@ enum { PY_SMALL_PAYLOAD = 64 * 1024 };
 /* What calls use of Python's code. Much of that imports this module, so the first agent finds it.
  */
 extern struct py_imports {
-  PyObject *plain_dumps, *plain_loads, *dumps, *loads, *unreadable, *raise_failure;
+  PyObject *plain_dumps, *plain_loads, *pack, *loads, *unreadable, *raise_failure;
   PyObject *locate, *seconds, *by_name, *future, *base_future;
 } py_imports;
 bool py_find_imports(void);
@@ -116,11 +116,13 @@ bool py_agent_check(const py_agent *self);
 bool py_pickles_init(void);
 /* `*label` gets what errors should call the function, and is the caller's to release. */
 PyObject *py_request(PyObject *function, PyObject *args, PyObject *kwargs, PyObject *copy,
-                     PyObject **label);
-rw_buffer *py_dump_request(PyObject *request, bool copy);
-/* Returns (function, args, kwargs or None, copy). */
-PyObject *py_load_request(rw_buffer *request);
-rw_buffer *py_dump_result(PyObject *result, bool copy);
+                     PyObject *number, PyObject **label);
+/* If it has remote references, `*pins` gets what must be kept until the call completes. */
+rw_buffer *py_dump_request(PyObject *request, bool copy, PyObject **pins);
+/* Returns (function, args, kwargs or None, copy). `*number` gets the call's. */
+PyObject *py_load_request(rw_buffer *request, long long *number);
+/* `call` is the `Call` that it answers. */
+rw_buffer *py_dump_result(PyObject *result, bool copy, PyObject *call);
 /* Returns the remote function's result, or raises its exception. */
 PyObject *py_load_result(rw_buffer *reply);
 
@@ -130,8 +132,11 @@ PyObject *py_load_result(rw_buffer *reply);
 typedef struct py_reading {
   PyObject *decode; /* takes its segments; NULL for a pickle */
   PyObject *label;  /* NULL unless it is a pickle */
+  PyObject *number; /* likewise. It is in AWAITED until this is cleared */
+  PyObject *pins;   /* the remote references in the request, or NULL */
 } py_reading;
 
+bool py_calls_init(PyObject *module);
 void py_reading_clear(py_reading *reading);
 /* `error` is NULL if there is a reply. */
 PyObject *py_read_reply(const py_reading *reading, rw_buffer *reply, const rw_error *error);
@@ -143,7 +148,7 @@ PyObject *py_agent_start_call(py_agent *self, PyObject *const *arguments, Py_ssi
 bool py_future_init(PyObject *module);
 /* A `rankwire.Future`. It takes `future`, and the contents of `reading`. */
 PyObject *py_future_new(rw_future *future, py_reading *reading);
-PyObject *py_read_replies(PyObject *module, PyObject *unused);
+PyObject *py_read_replies(PyObject *module, PyObject *arguments);
 
 /* serving.c */
 

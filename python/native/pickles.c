@@ -1,8 +1,8 @@
 /* The pickles of a call. Plain data goes straight to CPython's pickler, and the rest through
- * _pickling.py.
+ * _parcels.py.
  *
- * A request is (module, function, args, kwargs, copy). With a module, the function is its name
- * there, which spares both ends the import that a pickled function costs. A reply is (True,
+ * A request is (module, function, args, kwargs, copy, number). With a module, the function is its
+ * name there, which spares both ends the import that a pickled function costs. A reply is (True,
  * result), or (False, failure). */
 #include "python/native/native.h"
 
@@ -50,27 +50,33 @@ static bool is_plain(PyObject *value, int *budget) {
   return plain;
 }
 
-static rw_buffer *dump(PyObject *value, const char *noun, bool copy) {
+/* A request has `pins`, and a reply has the `call` that it answers. */
+static rw_buffer *dump(PyObject *value, const char *noun, bool copy, PyObject *call,
+                       PyObject **pins) {
   int budget = PLAIN_OBJECTS;
   bool plain = is_plain(value, &budget);
   PyObject *dumped =
       plain ? PyObject_CallFunctionObjArgs(py_imports.plain_dumps, value, protocol, NULL)
-            : PyObject_CallFunction(py_imports.dumps, "Os", value, noun);
-  rw_buffer *buffer = NULL;
-  if (dumped != NULL) {
-    buffer = plain ? py_buffer_of_bytes(dumped) : py_buffer(dumped, copy);
-    Py_DECREF(dumped);
+            : PyObject_CallFunction(py_imports.pack, "OsO", value, noun, call);
+  if (dumped == NULL) {
+    return NULL;
   }
+  if (!plain && pins != NULL && PyTuple_GetItem(dumped, 1) != Py_None) {
+    *pins = Py_NewRef(PyTuple_GetItem(dumped, 1));
+  }
+  rw_buffer *buffer =
+      plain ? py_buffer_of_bytes(dumped) : py_buffer(PyTuple_GetItem(dumped, 0), copy);
+  Py_DECREF(dumped);
   return buffer;
 }
 
-rw_buffer *py_dump_request(PyObject *request, bool copy) {
-  return dump(request, request_noun, copy);
+rw_buffer *py_dump_request(PyObject *request, bool copy, PyObject **pins) {
+  return dump(request, request_noun, copy, Py_None, pins);
 }
 
-rw_buffer *py_dump_result(PyObject *result, bool copy) {
+rw_buffer *py_dump_result(PyObject *result, bool copy, PyObject *call) {
   PyObject *outcome = PyTuple_Pack(2, Py_True, result);
-  rw_buffer *buffer = outcome == NULL ? NULL : dump(outcome, result_noun, copy);
+  rw_buffer *buffer = outcome == NULL ? NULL : dump(outcome, result_noun, copy, call, NULL);
   Py_XDECREF(outcome);
   return buffer;
 }
@@ -126,7 +132,7 @@ static PyObject *home_of(PyObject *function, PyObject *name) {
 }
 
 PyObject *py_request(PyObject *function, PyObject *args, PyObject *kwargs, PyObject *copy,
-                     PyObject **label) {
+                     PyObject *number, PyObject **label) {
   PyObject *home = NULL;
   *label = PyObject_GetAttr(function, name_key);
   if (*label != NULL && PyUnicode_CheckExact(*label)) {
@@ -145,8 +151,8 @@ PyObject *py_request(PyObject *function, PyObject *args, PyObject *kwargs, PyObj
   }
   PyObject *request = NULL;
   if (keywords != NULL) {
-    request = home != NULL ? PyTuple_Pack(5, home, *label, positional, keywords, copy)
-                           : PyTuple_Pack(5, Py_None, function, positional, keywords, copy);
+    request = home != NULL ? PyTuple_Pack(6, home, *label, positional, keywords, copy, number)
+                           : PyTuple_Pack(6, Py_None, function, positional, keywords, copy, number);
   }
   Py_XDECREF(home);
   Py_XDECREF(positional);
@@ -168,9 +174,10 @@ static PyObject *find(PyObject *home, PyObject *name) {
   return function != NULL ? function : explain(request_noun);
 }
 
-PyObject *py_load_request(rw_buffer *request) {
-  PyObject *given = load(request, request_noun, 5);
-  if (given == NULL) {
+PyObject *py_load_request(rw_buffer *request, long long *number) {
+  PyObject *given = load(request, request_noun, 6);
+  if (given == NULL || !PyArg_Parse(PyTuple_GetItem(given, 5), "L", number)) {
+    Py_XDECREF(given);
     return NULL;
   }
   PyObject *home = PyTuple_GetItem(given, 0);

@@ -4,6 +4,7 @@
 typedef struct incoming {
   PyObject ob_base;
   rw_call *call; /* NULL once it is ended */
+  long long number;
 } incoming;
 
 static PyTypeObject *incoming_type;
@@ -29,7 +30,12 @@ static PyObject *incoming_segments(incoming *self, PyObject *unused) {
 
 static PyObject *incoming_load(incoming *self, PyObject *unused) {
   (void)unused;
-  return check_open(self) ? py_load_request(rw_call_request(self->call)) : NULL;
+  return check_open(self) ? py_load_request(rw_call_request(self->call), &self->number) : NULL;
+}
+
+static PyObject *incoming_number(incoming *self, PyObject *unused) {
+  (void)unused;
+  return PyLong_FromLongLong(self->number);
 }
 
 /* Takes `reply`, which is NULL if it could not be made. */
@@ -54,7 +60,8 @@ static PyObject *incoming_reply(incoming *self, PyObject *segments) {
 
 static PyObject *incoming_succeed(incoming *self, PyObject *const *arguments, Py_ssize_t count) {
   return py_check_count(count, 2)
-             ? send_reply(self, py_dump_result(arguments[0], arguments[1] == Py_True))
+             ? send_reply(self,
+                          py_dump_result(arguments[0], arguments[1] == Py_True, (PyObject *)self))
              : NULL;
 }
 
@@ -132,6 +139,7 @@ PyObject *py_agent_register(py_agent *self, PyObject *arguments) {
 bool py_serving_init(PyObject *module) {
   static PyMethodDef methods[] = {METHOD("segments", incoming_segments, METH_NOARGS),
                                   METHOD("load", incoming_load, METH_NOARGS),
+                                  METHOD("number", incoming_number, METH_NOARGS),
                                   METHOD("reply", incoming_reply, METH_O),
                                   METHOD("succeed", incoming_succeed, METH_FASTCALL),
                                   METHOD("fail", incoming_fail, METH_VARARGS),

@@ -23,7 +23,8 @@ from rankwire._errors import (
 )
 from rankwire._future import Future
 from rankwire._lifecycle import init, leave, shutdown
-from rankwire._serving import Call, current_call, function
+from rankwire._rref import RRef, remote
+from rankwire._serving import Call, Deferred, current_call, function
 from rankwire._store import Store, store
 from rankwire._workers import WorkerInfo, generation, me, progress, regroup, watch, worker, workers
 
@@ -32,9 +33,11 @@ __version__ = "0.1.0"
 __all__ = [
     "Call",
     "ConfigError",
+    "Deferred",
     "Error",
     "Future",
     "PermissionDenied",
+    "RRef",
     "RemoteError",
     "SerializationError",
     "Store",
@@ -53,6 +56,7 @@ __all__ = [
     "nccl",
     "progress",
     "regroup",
+    "remote",
     "rpc_async",
     "rpc_sync",
     "shutdown",

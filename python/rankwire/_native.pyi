@@ -9,6 +9,8 @@ from rankwire._future import Future
 from rankwire._workers import Target
 
 PICKLE_FUNCTION: str
+# The numbers of the pickled calls whose replies may yet be read.
+AWAITED: set[int]
 
 _Row: TypeAlias = tuple[str, int, str, int, str]
 # Its id, its members as C ints, and its root.
@@ -39,6 +41,9 @@ class Call:
     def segments(self) -> list[Memory]: ...
     def load(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any] | None, bool]:
         """Unpickles the request: a function, its arguments, and `copy` for `succeed`."""
+
+    def number(self) -> int:
+        """After `load`: what the caller has in its `AWAITED` for this call."""
 
     def reply(self, segments: list[Buffer], /) -> None: ...
     def succeed(self, result: object, copy: bool, /) -> None: ...
@@ -134,8 +139,8 @@ def memory_at(address: int, size: int, owner: object, /) -> Memory:
 
 def cuda_download(address: int, size: int, stream: int, /) -> list[Memory]: ...
 def cuda_upload(source: Buffer, address: int, stream: int, /) -> None: ...
-def read_replies() -> None:
-    """Reads every reply that has arrived for a future, and that nobody has asked for yet."""
+def read_replies(numbers: set[int] | None = ..., /) -> None:
+    """Reads the replies that have arrived for futures, and that nobody has asked for yet."""
 
 def retire() -> None:
     """From now on, the library's threads stay out of the interpreter."""

@@ -23,14 +23,40 @@ if TYPE_CHECKING:
 _SMALLEST_SEGMENT = 1024
 _MAX_SEGMENTS = 65536
 
+# An exception's pickle, its summary and its traceback.
+Failure = tuple[bytes | None, str, str]
+
+
+class Carried:
+    """What only a call can carry: a remote reference."""
+
+    def _reduce_in_call(self, index: int) -> Any:
+        """`index` is its place in the message's list."""
+        raise NotImplementedError
+
+
+def _carry(value: Carried, carried: list[Carried] | None) -> Any:
+    if carried is None:
+        return NotImplemented
+    carried.append(value)
+    return value._reduce_in_call(len(carried) - 1)
+
 
 class _Pickler(pickle.Pickler):
+    carried: list[Carried] | None
+
     def reducer_override(self, value: object) -> Any:
+        if isinstance(value, Carried):
+            return _carry(value, self.carried)
         return _tensors.reduce(value) or NotImplemented
 
 
 class _CloudPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    carried: list[Carried] | None
+
     def reducer_override(self, value: object) -> Any:
+        if isinstance(value, Carried):
+            return _carry(value, self.carried)
         # cloudpickle would copy what the main script defines, and a copy has globals of its own.
         if isinstance(value, type | FunctionType) and _is_in_main(value):
             return NotImplemented
@@ -44,7 +70,9 @@ def _is_in_main(value: type | FunctionType) -> bool:
     return found is value
 
 
-def _dump_with(pickler: type[pickle.Pickler], value: object, most: int) -> list[Buffer]:
+def _dump_with(
+    kind: type[_Pickler | _CloudPickler], value: object, most: int, carried: list[Carried] | None
+) -> list[Buffer]:
     segments: list[Buffer] = [b""]
 
     def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -55,7 +83,9 @@ def _dump_with(pickler: type[pickle.Pickler], value: object, most: int) -> list[
         return False
 
     stream = io.BytesIO()
-    pickler(stream, protocol=5, buffer_callback=keep_in_band).dump(value)
+    pickler = kind(stream, protocol=5, buffer_callback=keep_in_band)
+    pickler.carried = carried
+    pickler.dump(value)
     segments[0] = stream.getvalue()
     return segments
 
@@ -66,13 +96,20 @@ def describe(error: BaseException) -> str:
     return next((line for line in lines if not line.startswith(" ")), lines[0]).strip()
 
 
-def dumps(value: object, what: str, most_segments: int = _MAX_SEGMENTS) -> list[Buffer]:
+def dumps(
+    value: object,
+    what: str,
+    most_segments: int = _MAX_SEGMENTS,
+    carried: list[Carried] | None = None,
+) -> list[Buffer]:
+    """The references in `value` are added to `carried`. Without that, they are refused."""
     try:
-        return _dump_with(_Pickler, value, most_segments)
+        return _dump_with(_Pickler, value, most_segments, carried)
     except Exception:
-        pass
+        if carried:
+            carried.clear()
     try:
-        return _dump_with(_CloudPickler, value, most_segments)
+        return _dump_with(_CloudPickler, value, most_segments, carried)
     except Exception as error:
         raise SerializationError(
             f"cannot pickle {what} ({describe(error)}): send plain data in its place"
@@ -145,14 +182,18 @@ def _pickle_faithfully(error: BaseException) -> bytes | None:
     return None
 
 
-def dump_failure(error: BaseException, worker: str) -> list[Buffer]:
+def failure(error: BaseException, worker: str) -> Failure:
+    """Returns an exception in a form that can be sent, and that keeps no frame alive."""
     trace = f'on worker "{worker}"\n' + "".join(traceback.format_exception(error)).rstrip()
-    return dumps((False, (_pickle_faithfully(error), describe(error), trace)), "the exception")
+    return _pickle_faithfully(error), describe(error), trace
 
 
-def raise_failure(failure: tuple[bytes | None, str, str]) -> NoReturn:
-    """Raises the exception that `dump_failure` sent."""
-    data, summary, trace = failure
+def dump_failure(error: BaseException, worker: str) -> list[Buffer]:
+    return dumps((False, failure(error, worker)), "the exception")
+
+
+def raise_failure(sent: Failure) -> NoReturn:
+    data, summary, trace = sent
     try:
         error = RemoteError(summary) if data is None else loads([data], "the exception")
     except Error:

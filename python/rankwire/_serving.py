@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import contextvars
 import functools
 import inspect
@@ -12,7 +13,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from types import CoroutineType
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, final, overload
 
 from rankwire import _native, _pickling, _session
 
@@ -52,6 +53,23 @@ class Call:
         return self._call.cancelled()
 
 
+@final
+class Deferred:
+    """What a served function returns to have its call answered later, holding no thread meanwhile.
+
+    The answer is the result or the exception of `future`, a ``concurrent.futures.Future`` such as
+    that of `rpc_async`. The thread that completes the future sends it.
+    """
+
+    def __init__(self, future: concurrent.futures.Future[Any]) -> None:
+        if not isinstance(future, concurrent.futures.Future):
+            raise TypeError(f"Deferred takes a concurrent.futures.Future, not {future!r}")
+        self.future = future
+
+
+# The types of result that are not yet the answer.
+_LATER = frozenset({CoroutineType, Deferred})
+
 _running: contextvars.ContextVar[_native.Call | None] = contextvars.ContextVar("call", default=None)
 
 
@@ -75,15 +93,22 @@ class _Coroutines:
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
 
+    def soon(self, callback: Callable[[], object]) -> None:
+        with self._lock:
+            self._start().call_soon_threadsafe(callback)
+
     def submit(self, coroutine: Coroutine[Any, Any, None]) -> None:
         with self._lock:
-            if self._loop is None:
-                loop = asyncio.new_event_loop()
-                threading.Thread(
-                    target=self._run, args=(loop,), name="rankwire-async", daemon=True
-                ).start()
-                self._loop = loop
-            asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+            asyncio.run_coroutine_threadsafe(coroutine, self._start())
+
+    def _start(self) -> asyncio.AbstractEventLoop:
+        if self._loop is None:
+            loop = asyncio.new_event_loop()
+            threading.Thread(
+                target=self._run, args=(loop,), name="rankwire-async", daemon=True
+            ).start()
+            self._loop = loop
+        return self._loop
 
     @staticmethod
     def _run(loop: asyncio.AbstractEventLoop) -> None:
@@ -101,41 +126,82 @@ coroutines = _Coroutines()
 os.register_at_fork(after_in_child=coroutines.reset)
 
 
-async def _finish(call: _native.Call, coroutine: Coroutine[Any, Any, Any], answer: _Answer) -> None:
+async def _finish(
+    call: _native.Call | None, coroutine: Coroutine[Any, Any, Any], answer: _Answer
+) -> None:
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
 
     timer: asyncio.TimerHandle
 
     def check() -> None:
         nonlocal timer
-        if task is not None and call.cancelled():
+        if task is not None and call is not None and call.cancelled():
             task.cancel()
         else:
             timer = loop.call_later(_CANCEL_CHECK, check)
 
     timer = loop.call_later(_CANCEL_CHECK, check)
-    _running.set(call)
     try:
         result = await coroutine
     except BaseException as error:
         answer(None, error)
     else:
-        answer(result, None)
+        _deliver(call, result, answer)
     finally:
         timer.cancel()
+
+
+def _defer(
+    call: _native.Call | None, future: concurrent.futures.Future[Any], answer: _Answer
+) -> None:
+    unanswered = [answer]
+
+    def take() -> _Answer:
+        try:
+            return unanswered.pop()
+        except IndexError:
+            return lambda *_: None
+
+    def completed(done: concurrent.futures.Future[Any]) -> None:
+        error = concurrent.futures.CancelledError() if done.cancelled() else done.exception()
+        take()(done.result() if error is None else None, error)
+
+    # A call that nobody waits for is ended, or it would hold up the shutdown. The future may be
+    # that of other calls too, so it is left as it is.
+    def check() -> None:
+        if call is not None and call.cancelled():
+            take()(None, concurrent.futures.CancelledError())
+        elif unanswered:
+            asyncio.get_running_loop().call_later(_CANCEL_CHECK, check)
+
+    future.add_done_callback(completed)
+    if unanswered and call is not None:
+        coroutines.soon(check)
+
+
+def _deliver(call: _native.Call | None, result: Any, answer: _Answer) -> None:
+    """Answers with what a function returned, once that is ready. It gives up when `call` does."""
+    if type(result) is CoroutineType:
+        coroutines.submit(_finish(call, result, answer))  # It inherits `_running`.
+    elif type(result) is Deferred:
+        _defer(call, result.future, answer)
+    else:
+        answer(result, None)
+
+
+def run_to_end(work: Callable[[], Any], answer: _Answer, call: _native.Call | None = None) -> None:
+    try:
+        result = work()
+    except BaseException as error:
+        answer(None, error)
+    else:
+        _deliver(call, result, answer)
 
 
 def _run(call: _native.Call, work: Callable[[], Any], answer: _Answer) -> None:
     token = _running.set(call)
     try:
-        result = work()
-        if inspect.iscoroutine(result):
-            coroutines.submit(_finish(call, result, answer))
-            return
-    except BaseException as error:
-        answer(None, error)
-    else:
-        answer(result, None)
+        run_to_end(work, answer, call)
     finally:
         _running.reset(token)
 
@@ -179,9 +245,8 @@ def _serve_pickle(session: _session.Session, call: _native.Call, member: bool) -
     try:
         target, args, kwargs, copy = call.load()
         result = target(*args) if kwargs is None else target(*args, **kwargs)
-        if type(result) is CoroutineType:
-            answer = functools.partial(_answer_pickle, session, call, copy)
-            coroutines.submit(_finish(call, result, answer))
+        if type(result) in _LATER:
+            _deliver(call, result, functools.partial(_answer_pickle, session, call, copy))
         else:
             call.succeed(result, copy)
     except BaseException as error:

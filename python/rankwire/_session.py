@@ -8,9 +8,13 @@ import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from rankwire import _native
 from rankwire._errors import Error, from_status
+
+if TYPE_CHECKING:
+    from rankwire._references import Ledger
 
 # How long an ending waits for handlers that are still running, before it leaves them to finish.
 _CLOSE_WAIT = 2.0
@@ -22,6 +26,8 @@ class Session:
     allow_pickle: bool
     cuda_device: int | None
     communicators: dict[_native.Comm, int] = field(default_factory=dict)  # With their ring ids.
+    ledgers: list[Ledger] = field(default_factory=list)  # One, once references are used.
+    lock: threading.Lock = field(default_factory=threading.Lock)  # For adding that.
 
     def close_communicators(self) -> None:
         """Members wait for each other in a close, so all go by the ring id."""
@@ -79,6 +85,8 @@ def end(session: Session, absence: str) -> None:
         session.close_communicators()
     finally:
         _close(session.agent)
+        for ledger in session.ledgers:
+            ledger.close()
 
 
 def _close(agent: _native.Agent) -> None:

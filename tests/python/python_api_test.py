@@ -8,7 +8,7 @@ import pytest
 PROGRAMS = Path(__file__).with_name("programs")
 
 
-@pytest.mark.parametrize("topic", ["call", "array", "future", "error", "coordination"])
+@pytest.mark.parametrize("topic", ["call", "array", "future", "error", "coordination", "reference"])
 def test_checks_pass_inside_a_job(launch, topic):
     job = launch("-n", 3, sys.executable, PROGRAMS / "run_checks.py", f"{topic}_checks")
     assert job.finish() == 0, job.output + job.log

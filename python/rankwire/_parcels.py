@@ -1,0 +1,187 @@
+"""References in a call's request or reply.
+
+Such a message is a parcel: a list of its references, and the pickle. Its sender keeps them until
+the call completes, or until the caller no longer awaits the reply. Its receiver has the owners
+grant it holds before it reads the pickle. If an object is gone by then, so is the sender or its
+interest in the call, and the parcel is refused. So no reference to a freed object is given out.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import pickle
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from rankwire import _native, _pickling, _references
+from rankwire._errors import Error, SerializationError, Timeout
+from rankwire._pickling import Failure
+from rankwire._references import Cell, Handle, Hold, Key, Ledger
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
+
+# A reference on the wire: its key, its owner and the owner's token, and its failure.
+_Entry = tuple[Key, str, int | None, Failure | None]
+
+# The seconds between claims on an object whose creation they have overtaken.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
+_ATTEMPTS = 5
+
+_opened: contextvars.ContextVar[list[Handle]] = contextvars.ContextVar("opened")
+
+
+class _Parcel:
+    def __init__(self, *contents: object) -> None:
+        self._contents = contents
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _open, self._contents
+
+
+def pack(
+    value: object, what: str, answering: _native.Call | None
+) -> tuple[list[Buffer], list[Handle] | None]:
+    """Returns a request or a reply, and what must be kept until a request's call completes."""
+    carried: list[Any] = []
+    segments = _pickling.dumps(value, what, carried=carried)
+    if not carried:
+        return segments, None
+    ledger = _references.current()
+    handles: list[Handle] = [each._handle for each in carried]
+    if any(each.ledger is not ledger for each in handles):
+        raise SerializationError(
+            f"cannot pickle {what}: a reference in it is from before the last shutdown()"
+        )
+    entries = [
+        (each.key, each.owner, each.owner_token, getattr(each, "failure", None)) for each in handles
+    ]
+    buffers = [pickle.PickleBuffer(each) for each in segments[1:]]
+    segments = _pickling.dumps(_Parcel(ledger.name, entries, segments[0], buffers), what)
+    if answering is None:
+        return segments, handles
+    ledger.pin(answering.caller()[0] or "", answering.number(), handles)
+    return segments, None
+
+
+def attach(kind: Any, index: int) -> Any:
+    """Unpickles the reference at `index` in the parcel that is being opened."""
+    reference = object.__new__(kind)
+    reference._handle = _opened.get()[index]
+    return reference
+
+
+def _open(sender: str, entries: list[_Entry], data: bytes, buffers: list[Buffer]) -> Any:
+    token = _opened.set(_admit(_references.current(), sender, entries))
+    try:
+        return pickle.loads(data, buffers=buffers)
+    finally:
+        _opened.reset(token)
+
+
+def _admit(ledger: Ledger, sender: str, entries: list[_Entry]) -> list[Handle]:
+    handles: dict[Key, Handle] = {}
+    wanted: defaultdict[str, list[Hold]] = defaultdict(list)
+    for key, owner, owner_token, failure in entries:
+        handle = handles.get(key) or ledger.handles.get(key)
+        if handle is None:
+            handle = Hold(ledger, owner, key)
+            handle.owner_token, handle.failure = owner_token, failure
+            if failure is None:
+                wanted[owner].append(handle)
+        handles[key] = handle
+    for owner, holds in wanted.items():
+        _claim(ledger, sender, owner, holds)
+        for hold in holds:
+            if hold.failure is None:
+                # This finds the cell of an object of our own that was created meanwhile.
+                handles[hold.key] = ledger.handles.setdefault(hold.key, hold)
+    return [handles[entry[0]] for entry in entries]
+
+
+def _claim(ledger: Ledger, sender: str, owner: str, holds: list[Hold]) -> None:
+    """Returns once each of `holds` is granted, or has a failure."""
+    pause = _FIRST_PAUSE
+    while holds := _ask_owner(ledger, owner, holds):
+        # Only the worker that asked for an object can send a reference without the owner's token.
+        # It knows whether the object is still to come.
+        unconfirmed = all(each.owner_token is None for each in holds)
+        keys = [each.key for each in holds]
+        states = ask(ledger, sender, _creations, (keys, pause)) if unconfirmed else None
+        if states is None:
+            raise ledger.lost(sender, "which sent a reference, went before it was handed over")
+        for hold, (owner_token, failure) in zip(holds, states, strict=True):
+            hold.owner_token, hold.failure = owner_token, failure
+        holds = [each for each in holds if each.failure is None]
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def _ask_owner(ledger: Ledger, owner: str, holds: list[Hold]) -> list[Hold]:
+    """Returns those for which the owner has no object."""
+    if not holds:
+        return []
+    claims = [(each.key, each.number) for each in holds]
+    try:
+        token, missing = ask(ledger, owner, _grant, (ledger.name, ledger.token, claims))
+    except Error as error:
+        if isinstance(error, Timeout):
+            raise
+        # The rest of the message is good, and a use of the reference will say what is wrong.
+        for hold in holds:
+            hold.fail(error)
+        return []
+    for hold in holds:
+        if hold.owner_token not in {None, token}:
+            hold.fail(ledger.lost(owner, "which owned the object, has been replaced"))
+        elif hold.number not in missing:
+            hold.owner_token = token
+    return [each for each in holds if each.number in missing and each.failure is None]
+
+
+def ask(
+    ledger: Ledger,
+    worker: str,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    timeout: float | None = None,
+) -> Any:
+    """Makes a call that may be repeated, as it is after a regroup or a broken connection."""
+    attempts = 0
+    while True:
+        try:
+            agent = ledger.session.agent
+            return agent.call(worker, function, args, None, timeout, True, False, False)
+        except Error as error:
+            if ledger.has_departed(worker, error):
+                raise ledger.lost(worker) from None
+            attempts += 1
+            if error.code not in {"ABORTED", "UNAVAILABLE"} or attempts == _ATTEMPTS:
+                raise
+        time.sleep(_references.TICK * attempts)
+
+
+def _grant(name: str, token: int, claims: list[tuple[Key, int]]) -> tuple[int, set[int]]:
+    ledger = _references.current()
+    missing = set()
+    for key, number in claims:
+        cell = ledger.handles.get(key)
+        if isinstance(cell, Cell):
+            ledger.grant(name, token, number, cell)
+        else:
+            missing.add(number)
+    return ledger.token, missing
+
+
+def _creations(keys: list[Key], pause: float) -> list[tuple[int | None, Failure | None]] | None:
+    """Returns how the creation of each object stands, or None if we have let go of one."""
+    handles = _references.current().handles
+    holds = [each for each in map(handles.get, keys) if isinstance(each, Hold)]
+    if len(holds) < len(keys):
+        return None
+    with contextlib.suppress(Timeout):
+        for hold in holds:
+            hold.await_creation(pause)
+    return [(each.owner_token, each.failure) for each in holds]

@@ -1,0 +1,325 @@
+"""Who holds which object. _parcels.py is how a reference changes hands.
+
+An owner keeps an object's `Cell` for each `Hold` that another worker has told it of. Python's own
+counting does the rest, at both ends. Calls overtake each other, so every message here says only
+what stays true for ever: that a hold has ended, that a reply is no longer awaited, or that a
+process is gone.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import functools
+import itertools
+import queue
+import secrets
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from rankwire import _native, _pickling, _session
+from rankwire._errors import Error, from_status
+from rankwire._pickling import Failure
+from rankwire._workers import WorkerInfo
+
+# An object's, in the whole job: the token of the ledger that asked for it, and a number of that.
+Key = tuple[int, int]
+# An object, or else why there is none.
+Outcome = tuple[Any, Failure | None]
+
+# The seconds for which news is gathered, and the most of each kind that one message takes.
+TICK = 0.01
+_BATCH = 4096
+_GONE = ("LOST", "COMPLETED")
+
+
+class Cell:
+    """An object, at its owner."""
+
+    def __init__(self, ledger: Ledger, key: Key) -> None:
+        self.ledger = ledger
+        self.key = key
+        self.owner = ledger.name
+        self.owner_token = ledger.token
+        self.outcome: concurrent.futures.Future[Outcome] = concurrent.futures.Future()
+
+    def finish(self, value: object, error: BaseException | None) -> None:
+        failure = None if error is None else _pickling.failure(error, self.owner)
+        # A worker that asks itself for an object may have timed out first.
+        with contextlib.suppress(concurrent.futures.InvalidStateError):
+            self.outcome.set_result((value, failure))
+
+
+class Hold:
+    """A worker's hold on another's object.
+
+    Attributes:
+        owner_token: None until the owner is known to have the object's cell.
+        creation: The call that makes the object, on the worker that made it, until it completes.
+        failure: Why the object is out of reach.
+    """
+
+    def __init__(self, ledger: Ledger, owner: str, key: Key | None = None) -> None:
+        self.ledger = ledger
+        self.owner = owner
+        self.number = next(ledger.numbers)
+        self.key = key or (ledger.token, self.number)
+        self.owner_token: int | None = None
+        self.creation: concurrent.futures.Future[int] | None = None
+        self.failure: Failure | None = None
+        ledger.live.add(self.number)
+
+    def __del__(self) -> None:
+        # This runs on any thread and under any lock, so it takes none.
+        self.ledger.live.discard(self.number)
+        self.ledger.news.put((self.owner, _Peer.drop, self.number))
+
+    def fail(self, error: BaseException) -> None:
+        self.failure = _pickling.failure(error, self.ledger.name)
+
+    def created(self, creation: concurrent.futures.Future[int]) -> None:
+        error = creation.exception()
+        if error is None:
+            self.owner_token = creation.result()
+        elif self.ledger.has_departed(self.owner, error):
+            self.fail(self.ledger.lost(self.owner))
+        else:
+            self.fail(error)
+        self.creation = None
+
+    def await_creation(self, timeout: float | None) -> None:
+        creation = self.creation
+        if creation is not None:
+            creation.exception(timeout)
+            self.created(creation)  # Its callback may not have run yet.
+
+
+Handle = Cell | Hold
+
+
+@dataclass
+class _Peer:
+    """What is to be settled with one worker. Only the ledger's thread uses it."""
+
+    drops: list[int] = field(default_factory=list)  # Our holds on its objects that have ended.
+    doubts: list[tuple[int, int]] = field(default_factory=list)  # Its new holds, by token.
+    pins: list[tuple[int, list[Handle]]] = field(default_factory=list)  # By the call's number.
+    suspect: bool = False
+    busy: bool = False
+
+    def drop(self, number: int) -> None:
+        self.drops.append(number)
+
+    def doubt(self, hold: tuple[int, int]) -> None:
+        self.doubts.append(hold)
+
+    def pin(self, pinned: tuple[int, list[Handle]]) -> None:
+        self.pins.append(pinned)
+
+    def accuse(self, _: None) -> None:
+        self.suspect = True
+
+    def resume(self, left: _Peer) -> None:
+        self.drops += left.drops
+        self.doubts += left.doubts
+        self.pins += left.pins
+        self.suspect |= left.suspect
+        self.busy = False
+
+    def is_due(self) -> bool:
+        return bool(self.drops or self.doubts or self.pins or self.suspect)
+
+    def take(self) -> _Peer:
+        batch = _Peer(self.drops[:_BATCH], self.doubts[:_BATCH], self.pins[:_BATCH], self.suspect)
+        del self.drops[:_BATCH], self.doubts[:_BATCH], self.pins[:_BATCH]
+        self.suspect, self.busy = False, True
+        return batch
+
+
+class Ledger:
+    """One session's references. Its token tells it from any other worker of the same name."""
+
+    def __init__(self, session: _session.Session) -> None:
+        self.session = session
+        self.name = session.agent.worker()[0]
+        self.token = secrets.randbits(63)
+        self.numbers = itertools.count()
+        self.handles: weakref.WeakValueDictionary[Key, Handle] = weakref.WeakValueDictionary()
+        self.live: set[int] = set()  # The numbers of this worker's holds.
+        self.news: queue.SimpleQueue[tuple[str, Callable[[_Peer, Any], None], Any] | None]
+        self.news = queue.SimpleQueue()
+        self._closed = threading.Event()
+        self._peers: dict[str, _Peer] = {}
+        # The others' holds, by name, token and number. No cell is let go of under the lock, since
+        # the object's destructor is the program's code.
+        self._holds: dict[str, dict[int, dict[int, Cell]]] = {}
+        self._lock = threading.Lock()
+        session.agent.watch(self._changed)
+        self._thread = threading.Thread(target=self._run, name="rankwire-references", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self.news.put(None)
+        self._thread.join(1)
+        with self._lock:
+            holds, self._holds = self._holds, {}
+        holds.clear()
+
+    def worker(self, name: str) -> WorkerInfo:
+        try:
+            return WorkerInfo(*self.session.agent.worker(name))
+        except Error as error:
+            if error.code != "NOT_FOUND":
+                raise
+            return WorkerInfo(name, -1, "", 0, "LOST")
+
+    def is_gone(self, name: str) -> bool:
+        return self.worker(name).state in _GONE
+
+    def lost(self, name: str, how: str = "which a remote reference needs, is gone") -> Error:
+        rank = self.worker(name).rank
+        return from_status("WORKER_LOST", f'worker "{name}", {how}', (rank,) if rank >= 0 else ())
+
+    def has_departed(self, name: str, error: BaseException) -> bool:
+        """Whether a call failed because its worker has left, or been regrouped away."""
+        with contextlib.suppress(Error):  # The agent has shut down.
+            vague = getattr(error, "code", None) in {"NOT_FOUND", "UNAVAILABLE"}
+            return vague and self.is_gone(name)
+        return False
+
+    def new_cell(self, key: Key | None = None) -> Cell:
+        cell = Cell(self, key or (self.token, next(self.numbers)))
+        self.handles[cell.key] = cell
+        return cell
+
+    def grant(self, name: str, token: int, number: int, cell: Cell) -> None:
+        with self._lock:
+            self._holds.setdefault(name, {}).setdefault(token, {})[number] = cell
+        # The hold's end, or its worker's, may have overtaken the request for it.
+        self.news.put((name, _Peer.doubt, (token, number)))
+
+    def revoke(self, name: str, token: int, numbers: list[int] | None = None) -> None:
+        """Ends these holds of a worker, or all."""
+        with self._lock:
+            tokens = self._holds.get(name, {})
+            held = tokens.get(token, {})
+            ended = [held.pop(each, None) for each in (list(held) if numbers is None else numbers)]
+            if not held:
+                tokens.pop(token, None)
+        ended.clear()
+
+    def pin(self, caller: str, call: int, handles: list[Handle]) -> None:
+        """Keeps `handles` for as long as `caller` may yet read the reply to this call."""
+        self.news.put((caller, _Peer.pin, (call, handles)))
+
+    def _changed(self, row: tuple[str, int, str, int, str], _: str) -> None:
+        # Only a call can tell whether the name is a replacement's by now.
+        if row[4] in _GONE:
+            self.news.put((row[0], _Peer.accuse, None))
+
+    def _run(self) -> None:
+        # It is silent unless there is news, since a shutdown waits for a pause in all calls.
+        while True:
+            self._note(self.news.get())
+            if self._closed.wait(TICK):
+                break
+            for _ in range(self.news.qsize()):
+                self._note(self.news.get())
+            for name in list(self._peers):
+                self._send(name)
+        self._peers.clear()
+        while not self.news.empty():
+            self.news.get()
+
+    def _note(self, news: tuple[str, Callable[[_Peer, Any], None], Any] | None) -> None:
+        if news is not None:
+            name, apply, item = news
+            if name not in self._peers:
+                self._peers[name] = _Peer()
+            apply(self._peers[name], item)
+
+    def _send(self, name: str) -> None:
+        peer = self._peers[name]
+        if peer.busy:
+            return
+        if not peer.is_due():
+            del self._peers[name]
+            return
+        batch = peer.take()
+        with self._lock:
+            tokens = list(self._holds.get(name, ()))  # None of these is newer than the callee.
+        calls = [call for call, _ in batch.pins]
+        args = (self.name, self.token, batch.drops, batch.doubts, calls)
+        try:
+            future = self.session.agent.start_call(
+                name, _settle, args, None, None, True, False, False
+            )
+        except Error as error:
+            self._failed(name, tokens, batch, error)
+        else:
+            future.add_done_callback(functools.partial(self._answered, name, tokens, batch))
+
+    def _answered(
+        self, name: str, tokens: list[int], batch: _Peer, future: concurrent.futures.Future[Any]
+    ) -> None:
+        error = future.exception()
+        if error is not None:
+            self._failed(name, tokens, batch, error)
+            return
+        token, ended, awaited = future.result()
+        self.revoke(name, token, ended)
+        for replaced in set(tokens) - {token}:
+            self.revoke(name, replaced)
+        pins, batch.pins = batch.pins, []
+        self.news.put((name, _Peer.resume, _Peer(pins=[pin for pin in pins if pin[0] in awaited])))
+
+    def _failed(self, name: str, tokens: list[int], batch: _Peer, error: BaseException) -> None:
+        try:
+            gone = self.is_gone(name)
+        except Error:  # The agent has shut down.
+            return
+        for token in tokens if gone else ():
+            self.revoke(name, token)
+        hopeless = gone or getattr(error, "code", None) == "PERMISSION_DENIED"
+        self.news.put((name, _Peer.resume, _Peer() if hopeless else batch))
+
+    def counts(self) -> dict[str, int]:
+        handles = [each() for each in self.handles.valuerefs()]
+        return {
+            "owned": sum(isinstance(each, Cell) for each in handles),
+            "held": len(self.live),
+            "pinned": sum(len(peer.pins) for peer in list(self._peers.values())),
+        }
+
+
+def _settle(
+    name: str, token: int, drops: list[int], doubts: list[tuple[int, int]], calls: list[int]
+) -> tuple[int, list[int], set[int]]:
+    """Returns our token, the `doubts` that we no longer hold, and the `calls` that we await."""
+    ledger = current()
+    ledger.revoke(name, token, drops)
+    awaited = _native.AWAITED.intersection(calls)
+    if awaited:
+        # A future that is kept and never read would have its callee asking for ever.
+        _native.read_replies(awaited)
+    ended = [number for of, number in doubts if of == ledger.token and number not in ledger.live]
+    return ledger.token, ended, awaited & _native.AWAITED
+
+
+def current() -> Ledger:
+    """Returns the session's ledger, which starts with the first use."""
+    session = _session.current()
+    if not session.ledgers:
+        with session.lock:
+            if not session.ledgers:
+                session.ledgers.append(Ledger(session))
+    return session.ledgers[0]
+
+
+def counts() -> dict[str, int]:
+    """Returns how many objects this worker owns, holds, and keeps for replies on their way."""
+    return current().counts()

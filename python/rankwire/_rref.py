@@ -1,0 +1,261 @@
+"""References to objects on other workers."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Generic, NoReturn, Self, TypeVar, cast
+
+from rankwire import _calls, _parcels, _pickling, _references, _serving, _session
+from rankwire._errors import SerializationError, from_status
+from rankwire._references import Cell, Handle, Hold, Key, Ledger, Outcome
+from rankwire._serving import Deferred
+from rankwire._workers import Target, WorkerInfo, worker
+
+T = TypeVar("T")
+
+
+def _ledger() -> Ledger:
+    if not _session.current().allow_pickle:
+        raise from_status(
+            "PERMISSION_DENIED",
+            "remote references need pickles, and this worker has allow_pickle=False: keep the "
+            "object behind a @rankwire.function",
+        )
+    return _references.current()
+
+
+class RRef(_pickling.Carried, Generic[T]):
+    """A reference to an object that stays on one worker, its owner.
+
+    `remote` gives one, and ``RRef(value)`` makes one for an object of this worker's. It can be sent
+    anywhere inside the arguments or the result of a call, even before the object exists. The owner
+    lets go of the object when every holder has dropped its reference, or is gone.
+    """
+
+    _handle: Handle
+
+    def __init__(self, value: T) -> None:
+        cell = _ledger().new_cell()
+        cell.finish(value, None)
+        self._handle = cell
+
+    @classmethod
+    def _remote(
+        cls,
+        to: Target,
+        fn: Callable[..., T],
+        args: Iterable[Any] | None,
+        kwargs: Mapping[str, Any] | None,
+        timeout: float | None,
+        *,
+        copy: bool,
+    ) -> Self:
+        ledger = _ledger()
+        if not callable(fn):
+            raise TypeError(f"fn must be a function, not {fn!r}")
+        owner = worker(to).name
+        handle = ledger.new_cell() if owner == ledger.name else Hold(ledger, owner)
+        ledger.handles[handle.key] = handle
+        work = (fn, () if args is None else tuple(args), {} if kwargs is None else dict(kwargs))
+        creation = ledger.session.agent.start_call(
+            owner, _create, (ledger.name, handle.key, *work), None, timeout, True, False, copy
+        )
+        if isinstance(handle, Hold):
+            handle.creation = creation
+            creation.add_done_callback(handle.created)
+        else:
+            creation.add_done_callback(functools.partial(_created_here, handle))
+        reference = object.__new__(cls)
+        reference._handle = handle
+        return reference
+
+    def to_here(self, timeout: float | None = None) -> T:
+        """Waits for the object, and returns a copy. On its owner, it returns the object itself.
+
+        Args:
+            timeout: Seconds; by default, the call timeout, after that of `remote`.
+
+        Raises:
+            WorkerLost: The owner is gone.
+            Timeout: This time ran out, or that of `remote`.
+            Exception: Whatever the function that was to make the object raised.
+        """
+        handle = self._handle
+        _session.seconds(timeout)
+        if isinstance(handle, Cell):
+            if not handle.outcome.done():
+                # In a call, a handler gives up its slot, which the object's function may need.
+                _parcels.ask(_ledger_of(handle), handle.owner, _await_object, (self,), timeout)
+            value, failure = handle.outcome.result()
+        else:
+            ledger, began = _ledger_of(handle), time.monotonic()
+            handle.await_creation(timeout)
+            value, failure = None, handle.failure
+            if failure is None:
+                left = timeout and max(timeout - (time.monotonic() - began), 0)
+                value, failure = _parcels.ask(ledger, handle.owner, _to_here, (self,), left)
+        if failure is not None:
+            _pickling.raise_failure(failure)
+        return cast(T, value)
+
+    def local_value(self) -> T:
+        """On the owner: waits for the object, and returns it or raises as `to_here` does."""
+        return self._local_value(math.inf)
+
+    def _local_value(self, timeout: float) -> T:
+        handle = self._handle
+        if isinstance(handle, Hold) and handle.owner != handle.ledger.name:
+            raise _session.misuse(
+                f'the object is on worker "{handle.owner}", not here: use to_here() for a copy'
+            )
+        return RRef.to_here(self, timeout)
+
+    def owner(self) -> WorkerInfo:
+        """Returns the worker that has the object. After a regroup without it, its rank is -1."""
+        return _ledger_of(self._handle).worker(self._handle.owner)
+
+    def owner_name(self) -> str:
+        """Returns the name of the worker that has the object."""
+        return self._handle.owner
+
+    def is_owner(self) -> bool:
+        """Returns whether this worker has the object."""
+        return isinstance(self._handle, Cell)
+
+    def confirmed_by_owner(self) -> bool:
+        """Returns whether the owner is known to count this reference.
+
+        On the worker that called `remote`, that is once the function has ended.
+        """
+        return self._handle.owner_token is not None
+
+    def rpc_sync(self, timeout: float | None = None) -> Any:
+        """Returns a proxy whose methods run the object's, on its owner, and return the result."""
+        return _Proxy(self, "rpc_sync", timeout)
+
+    def rpc_async(self, timeout: float | None = None) -> Any:
+        """Returns a proxy as `rpc_sync` does, whose methods return a `Future`."""
+        return _Proxy(self, "rpc_async", timeout)
+
+    def remote(self, timeout: float | None = None) -> Any:
+        """Returns a proxy as `rpc_sync` does, whose methods return an `RRef`."""
+        return _Proxy(self, "remote", timeout)
+
+    def _call_method(
+        self,
+        how: str,
+        name: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        timeout: float | None,
+    ) -> Any:
+        start: Callable[..., Any] = remote if how == "remote" else getattr(_calls, how)
+        return start(self._handle.owner, _run_method, (self, name, args, kwargs), None, timeout)
+
+    def _then(self, work: Callable[[T], Any]) -> Any:
+        """In a handler on the owner: waits for the object as long as the caller does."""
+        call = _serving.current_call()
+        return work(self._local_value(math.inf if call is None else call.time_left()))
+
+    def _reduce_in_call(self, index: int) -> tuple[Any, ...]:
+        return _parcels.attach, (type(self), index)
+
+    def __reduce__(self) -> NoReturn:
+        raise SerializationError(
+            "an RRef can be pickled only in the arguments or the result of a call, where its owner "
+            "learns of the new holder: use to_here() for a copy of the object"
+        )
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        token, number = self._handle.key
+        return f"<{type(self).__name__} {token:x}.{number} on {self._handle.owner!r}>"
+
+
+class _Proxy:
+    def __init__(self, reference: RRef[Any], how: str, timeout: float | None) -> None:
+        self.__target = reference, how, timeout
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name == "_Proxy__target":  # An instance that is being copied has none yet.
+            raise AttributeError(name)
+        reference, how, timeout = self.__target
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            owner = reference._handle.owner
+            ledger = _ledger_of(reference._handle)
+            if ledger.is_gone(owner):
+                raise ledger.lost(owner)
+            return reference._call_method(how, name, args, kwargs, timeout)
+
+        return method
+
+
+def remote(
+    to: Target,
+    fn: Callable[..., T],
+    args: Iterable[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    timeout: float | None = None,
+) -> RRef[T]:
+    """Starts ``fn(*args, **kwargs)`` on a worker, which keeps the result, and returns its `RRef`.
+
+    The arguments are those of `rpc_async`, and arrays among them must likewise stay unchanged until
+    `fn` has ended. Its exception, or the timeout, is raised by each use of the reference.
+    """
+    return RRef._remote(to, fn, args, kwargs, timeout, copy=False)
+
+
+def _ledger_of(handle: Handle) -> Ledger:
+    if handle.ledger.session is not _session.current():
+        raise _session.misuse("this reference is from before the last shutdown(): make a new one")
+    return handle.ledger
+
+
+def _after(cell: Cell, result: object) -> Deferred:
+    future: concurrent.futures.Future[object] = concurrent.futures.Future()
+    cell.outcome.add_done_callback(lambda _: future.set_result(result))
+    return Deferred(future)
+
+
+def _create(
+    creator: str, key: Key, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> int | Deferred:
+    """Its call stays open until the object is made, so that a shutdown waits for that."""
+    ledger = _references.current()
+    found = ledger.handles.get(key)
+    cell = found if isinstance(found, Cell) else ledger.new_cell(key)
+    if key[0] != ledger.token:
+        ledger.grant(creator, *key, cell)
+    _serving.run_to_end(functools.partial(fn, *args, **kwargs), cell.finish)
+    return ledger.token if cell.outcome.done() else _after(cell, ledger.token)
+
+
+def _created_here(cell: Cell, creation: concurrent.futures.Future[int]) -> None:
+    error = creation.exception()
+    if error is not None:
+        cell.finish(None, error)
+
+
+def _await_object(reference: RRef[Any]) -> Deferred:
+    return _after(cast(Cell, reference._handle), None)
+
+
+def _to_here(reference: RRef[Any]) -> Outcome | Deferred:
+    handle = reference._handle
+    return Deferred(handle.outcome) if isinstance(handle, Cell) else (None, handle.failure)
+
+
+def _run_method(
+    reference: RRef[Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    return reference._then(lambda value: getattr(value, name)(*args, **kwargs))

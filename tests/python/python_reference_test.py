@@ -1,0 +1,51 @@
+"""The life of remote references, as workers come and go. reference_checks.py has their API."""
+
+import signal
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    "seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 8))]
+)
+def test_random_passing_frees_nothing_early_and_everything_in_the_end(run, seed):
+    run("references.shuffle", 3, seed)
+
+
+@pytest.mark.parametrize(("how", "killed"), [("dies", [2]), ("leaves", [])])
+def test_a_holder_that_goes_frees_what_only_it_held(run, how, killed):
+    run("references.holder_goes", 3, how, killed=killed)
+
+
+def test_a_killed_owner_is_lost_to_every_use_before_and_after_a_regroup(run):
+    run("references.owner_dies", 3, killed=[1])
+
+
+def test_a_replacement_is_neither_the_owner_nor_the_holder_that_it_replaces(run):
+    run("references.owner_is_replaced", 3, killed=[1])
+
+
+@pytest.mark.parametrize("moment", ["before_the_claim", "after_the_claim"])
+def test_a_sender_killed_in_mid_pass_leaves_a_good_reference_or_none(run, moment):
+    run("references.sender_dies", 3, moment, killed=[2])
+
+
+def test_live_references_do_not_trouble_a_shutdown(start):
+    for each in start("references.shutdown_with_references", 2):
+        assert each.finish() == "scenario complete\n"
+
+
+def test_references_are_refused_without_pickles(run):
+    run("references.without_pickles", 2)
+
+
+@pytest.mark.parametrize("count", [2000, pytest.param(100_000, marks=pytest.mark.slow)])
+def test_many_references_leave_the_owners_memory_flat_though_a_holder_is_killed(start, count):
+    *survivors, holder = start("references.many", 4, count)
+    # Each stretch gets its own patience, for a busy machine.
+    for name in ["worker2", "worker3"]:
+        for made in range(0, count // 2, 2000):
+            survivors[0].await_line(f"made {made} for {name}")
+    for each in survivors:
+        assert "scenario complete" in each.finish()
+    holder.finish(-signal.SIGKILL)
