@@ -9,11 +9,14 @@ from pathlib import Path
 import pytest
 from support.command import binary
 
-from tools.dev import process
+from tools.dev import process, toolchain
 from tools.dev.frameworks import python as frameworks_python
 
 _PROGRAMS = Path(__file__).parent / "programs"
 _PATIENCE = 240
+
+# With all that it needs but NumPy, which the frameworks' environment has.
+_SCIKIT_LEARN = ("scikit-learn==1.7.2", "scipy==1.15.3", "joblib==1.5.2", "threadpoolctl==3.6.0")
 
 # Other projects' servers listen on every interface, and Paddle's runs any pickle that it is sent.
 # In these namespaces there is only loopback, every port is free, and no process outlives the first.
@@ -58,6 +61,10 @@ class Python:
         launcher = (self.command, "run", "-n", workers, "--")
         return self.run(*launcher, self.executable, self.program(program), *args, private=False)
 
+    def with_folder(self, folder):
+        """Returns an interpreter that also imports from `folder`."""
+        return Python(self.executable, f"{self._package}:{folder}", self.command, self._scratch)
+
     @staticmethod
     def program(name):
         return _PROGRAMS / f"{name}.py"
@@ -80,3 +87,15 @@ def frameworks(tmp_path_factory):
     # Beside the cached environment, which other checkouts share.
     process.output([python, "-m", "pip", "install", "--no-deps", "--target", site, wheel])
     return Python(python, site, site / "bin/rankwire", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def training(frameworks):
+    """Also has scikit-learn, which ships the examples' data set."""
+
+    def install(folder):
+        pip = [frameworks.executable, "-m", "pip", "install", "--only-binary=:all:", "--no-deps"]
+        process.output([*pip, "--target", folder, *_SCIKIT_LEARN])
+
+    key = [frameworks.executable, *_SCIKIT_LEARN]
+    return frameworks.with_folder(toolchain.install_once("scikit-learn", key, install))

@@ -1,0 +1,103 @@
+"""PyTorch's options, and what they mean to Rankwire."""
+
+from __future__ import annotations
+
+import enum
+import math
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+from rankwire._errors import ConfigError, Error, from_status
+
+
+class BackendType(enum.Enum):
+    """Has the one name that PyTorch programs give. Rankwire carries the calls."""
+
+    TENSORPIPE = enum.auto()
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+@dataclass(kw_only=True)
+class TensorPipeRpcBackendOptions:
+    """The options of `init_rpc`.
+
+    Attributes:
+        num_worker_threads: How many functions run at once.
+        rpc_timeout: The seconds that a call may take if it sets no timeout; 0 for no limit.
+        init_method: ``env://`` or ``tcp://host:port``.
+        device_maps: `init_rpc` refuses any.
+        devices: Likewise.
+    """
+
+    num_worker_threads: int = 16
+    rpc_timeout: float = 60.0
+    init_method: str = "env://"
+    device_maps: dict[str, dict[Any, Any]] = field(default_factory=dict)
+    devices: list[Any] = field(default_factory=list)
+    # These choose among TensorPipe's transports, and have no effect.
+    _transports: list[str] | None = None
+    _channels: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        self.device_maps = dict(self.device_maps or {})
+        self.devices = list(self.devices or [])
+
+    def set_device_map(self, to: str, device_map: dict[Any, Any]) -> None:
+        self.device_maps[to] = {**self.device_maps.get(to, {}), **device_map}
+
+    def set_devices(self, devices: list[Any]) -> None:
+        self.devices = list(devices)
+
+
+def refusal(message: str) -> Error:
+    return from_status("INVALID_ARGUMENT", message, kind=ConfigError)
+
+
+def check(backend: Any, options: Any) -> None:
+    """Goes by names and attributes, so that PyTorch's own objects pass."""
+    if backend is not None and not (
+        isinstance(backend, enum.Enum) and backend.name in BackendType.__members__
+    ):
+        raise TypeError(f"the backend is {backend!r}: give BackendType.TENSORPIPE, or None")
+    if not hasattr(options, "num_worker_threads"):
+        raise TypeError(
+            f"rpc_backend_options is {options!r}: give a TensorPipeRpcBackendOptions, or None"
+        )
+    if any(options.device_maps.values()) or options.devices:
+        raise refusal(
+            "device_maps and devices are not supported: remove them. A CUDA tensor arrives on the "
+            "device of the receiver's local rank, or on the one that rankwire.init(cuda_device=) "
+            "has chosen before init_rpc"
+        )
+    if options.num_worker_threads < 1:
+        raise refusal(f"num_worker_threads is {options.num_worker_threads}: give 1 or more")
+    if not options.rpc_timeout >= 0:
+        raise refusal(f"rpc_timeout is {options.rpc_timeout}: give seconds, or 0 for no limit")
+
+
+def master(init_method: str) -> str | None:
+    """Returns where rank 0 hosts the coordinator, or None if the environment says."""
+    url = urlsplit(init_method.strip())
+    if url.scheme not in {"env", "tcp"}:
+        raise refusal(
+            f"the init_method {init_method!r} is not supported: use env://, or tcp://host:port "
+            "with rank 0's host and a port that is free there"
+        )
+    if url.query:
+        raise refusal(
+            f"the init_method {init_method!r} has a query: remove it, and give rank and "
+            "world_size to init_rpc"
+        )
+    if url.scheme == "env":
+        return None
+    if url.port is None:
+        raise ValueError(f"the init_method {init_method!r} has no port: use tcp://host:port")
+    return url.netloc
+
+
+def limit(seconds: float) -> float:
+    """To PyTorch, a timeout of 0 is none."""
+    return seconds or math.inf

@@ -1,0 +1,31 @@
+"""Refusing distributed autograd and TorchScript."""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+import torch
+import torch.distributed.autograd
+
+_SCRIPTS = (torch.jit.ScriptFunction, torch.jit.ScriptModule, torch.ScriptMethod)
+_enter_context = torch.distributed.autograd.context.__enter__
+
+
+def refuse_autograd(*_: object) -> NoReturn:
+    raise NotImplementedError(
+        "distributed autograd is out of scope for rankwire.torch.rpc: call backward() on each "
+        "worker, and send the gradients in calls"
+    )
+
+
+def refuse_script(func: object) -> None:
+    if isinstance(func, _SCRIPTS):
+        raise NotImplementedError(
+            "TorchScript is out of scope for rankwire.torch.rpc: call a Python function, which "
+            "may run scripted code on its own worker"
+        )
+
+
+def guard_autograd(guarded: bool) -> None:
+    """A context never reaches our code, and PyTorch's error would say to initialize it."""
+    torch.distributed.autograd.context.__enter__ = refuse_autograd if guarded else _enter_context

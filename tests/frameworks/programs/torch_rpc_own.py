@@ -1,0 +1,221 @@
+"""What rankwire.torch.rpc does that PyTorch's RPC does not, or refuses to do."""
+
+import gc
+import os
+import signal
+import threading
+import weakref
+
+import torch
+import torch.distributed as dist
+import torch.distributed.rpc as theirs
+from reporting import report
+from rpc_jobs import message, outcome, run_job
+
+import rankwire
+import rankwire.torch
+import rankwire.torch.rpc as rpc
+
+Options = rpc.TensorPipeRpcBackendOptions
+released = threading.Event()
+
+
+def start(rank, workers=2, **options):
+    rpc.init_rpc("abc"[rank], rank=rank, world_size=workers, rpc_backend_options=Options(**options))
+
+
+def own_name():
+    return rpc.get_worker_info().name
+
+
+def block():
+    released.wait(30)
+
+
+def bounce(depth, chained):
+    if depth == 0:
+        return 0
+    future = rpc.rpc_async(1 - rpc.get_worker_info().id, bounce, args=(depth - 1, chained))
+    return future.then(lambda done: done.wait() + 1).wait() if chained else future.wait() + 1
+
+
+def fan_out():
+    return torch.futures.wait_all([rpc.rpc_async("a", own_name) for _ in range(2)])
+
+
+def one_thread(rank):
+    start(rank, num_worker_threads=1, rpc_timeout=20)
+    seen = None
+    if rank == 0:
+        seen = [rpc.rpc_sync("b", bounce, args=(20, chained)) for chained in (False, True)]
+        seen += torch.futures.wait_all([rpc.rpc_async("b", fan_out) for _ in range(3)])
+    rpc.shutdown()
+    return seen
+
+
+def enter_context():
+    with dist.autograd.context():
+        pass
+
+
+def out_of_scope(_):
+    start(0, 1)
+    function, module = (
+        torch.jit.CompilationUnit("def f(x):\n  return x + 1\n").f,
+        torch.jit._script.script(torch.nn.ReLU()),
+    )
+    scripts = function, module, module.forward, rpc.functions.async_execution(function)
+    seen = {
+        "scripts": [
+            message(lambda call=call, script=script: call("a", script, args=(torch.ones(1),)))
+            for call in (rpc.rpc_sync, rpc.rpc_async, rpc.remote)
+            for script in scripts
+        ],
+        "autograd": [message(rpc.RRef(torch.ones(1)).backward), message(enter_context)],
+    }
+    rpc.shutdown()
+    return {**seen, "context afterwards": message(enter_context)}
+
+
+def refused(_):
+    mapped, their_mapped = Options(), theirs.TensorPipeRpcBackendOptions()
+    mapped.set_device_map("b", {0: 1})
+    their_mapped.set_device_map("b", {"cpu": "cpu"})
+    options = {
+        "file": Options(init_method="file:///nowhere"),
+        "query": Options(init_method="tcp://127.0.0.1:1?rank=0"),
+        "device map": mapped,
+        "their device map": their_mapped,
+        "devices": Options(devices=["cuda:0"]),
+        "threads": Options(num_worker_threads=0),
+        "timeout": Options(rpc_timeout=-2),
+    }
+    seen = {
+        name: message(lambda each=each: rpc.init_rpc("a", None, 0, 1, each))
+        for name, each in options.items()
+    }
+    seen["dynamic"] = message(lambda: rpc.init_rpc("a", rank=0))
+    rankwire.init()
+    seen["other rank"] = message(lambda: start(1))
+    rankwire.shutdown()
+    return seen
+
+
+@theirs.functions.async_execution
+def their_deferred():
+    return rpc.rpc_async("a", own_name)
+
+
+def their_objects(rank):
+    address = f"tcp://127.0.0.1:{os.environ['MASTER_PORT']}"
+    options = theirs.TensorPipeRpcBackendOptions(rpc_timeout=7, init_method=address)
+    rpc.init_rpc("ab"[rank], theirs.BackendType.TENSORPIPE, rank, 2, options)
+    return [rpc.get_rpc_timeout(), rpc.rpc_sync("b", their_deferred), rpc.shutdown()]
+
+
+def restarted(_):
+    seen = []
+    for name, stop in (("a", rpc.shutdown), ("b", rankwire.shutdown), ("c", rpc.shutdown)):
+        rpc.init_rpc(name)
+        seen += [rpc.rpc_sync(name, own_name), stop(), outcome(own_name)]
+    return seen
+
+
+def sharing(rpc_first):
+    def work(rank):
+        os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+        # Each has the name that the other's agent has by default.
+        name, peer = f"worker{1 - rank}", f"worker{rank}"
+        steps = [lambda: rankwire.torch.init_process_group("gloo"), lambda: rpc.init_rpc(name)]
+        for step in reversed(steps) if rpc_first else steps:
+            step()
+        total = torch.tensor(rank + 1)
+        dist.all_reduce(total)
+        ref = rpc.remote(peer, own_name)
+        seen = [total.item(), ref.to_here(), ref.owner_name(), ref.rpc_sync().lower()]
+        seen += [rpc.rpc_sync(ref.owner(), own_name), ref.owner().id]
+        rpc.shutdown()
+        dist.destroy_process_group()
+        return seen
+
+    return work
+
+
+def same_name(rank):
+    rankwire.init(rank=rank, world_size=2)
+    seen = message(lambda: rpc.init_rpc("twin"))
+    rankwire.shutdown()
+    return seen
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def killed(rank):
+    start(rank)
+    if rank == 1:
+        block()
+    ref = rpc.remote("b", list)
+    ref.to_here()
+    first = message(rpc.rpc_async("b", die).wait)
+    later = rpc.rpc_async("b", own_name)
+    waits = later.wait, lambda: torch.futures.wait_all([later]), ref.to_here, rpc.shutdown
+    return [first, *map(message, waits)]
+
+
+def impatient(rank):
+    start(rank)
+    if rank == 0:
+        return [message(lambda: rpc.shutdown(timeout=0.2)), outcome(own_name)]
+    rankwire.watch(lambda *_: released.set())
+    block()
+    return None
+
+
+def interrupted(_):
+    start(0, 1)
+    future = rpc.rpc_async("a", block)
+    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    try:
+        future.wait()
+    except KeyboardInterrupt:
+        early = not future.done()
+        released.set()
+        return [early, future.wait(), rpc.shutdown()]
+    return "not interrupted"
+
+
+def failed_wait():
+    local = torch.ones(1)
+    future = rpc.rpc_async("a", int, args=("x",))
+    outcome(future.wait)
+    return weakref.ref(local), weakref.ref(future)
+
+
+def forgotten(_):
+    start(0, 1)
+    gc.disable()
+    result = weakref.ref(rpc.rpc_async("a", torch.ones, args=(1,)).then(lambda x: x.wait()).wait())
+    remains = failed_wait()
+    rpc.shutdown()
+    seen = [result() is None]
+    gc.collect()
+    return seen + [each() is None for each in remains]
+
+
+jobs = {
+    "one thread": run_job(one_thread, 2),
+    "out of scope": run_job(out_of_scope, 1),
+    "refused": run_job(refused, 1),
+    "their objects": run_job(their_objects, 2),
+    "restarted": run_job(restarted, 1),
+    "rpc first": run_job(sharing(rpc_first=True), 2),
+    "process group first": run_job(sharing(rpc_first=False), 2),
+    "same name": run_job(same_name, 2),
+    "killed": run_job(killed, 2),
+    "impatient": run_job(impatient, 2),
+    "interrupted": run_job(interrupted, 1),
+    "forgotten": run_job(forgotten, 1),
+}
+report(0, jobs)

@@ -1,0 +1,151 @@
+"""`rankwire.torch.rpc`, alone and against the real `torch.distributed.rpc`."""
+
+import re
+
+import pytest
+
+from tools.dev import process
+
+pytestmark = pytest.mark.slow
+
+# What the caller gets on PyTorch, and on Rankwire. docs/pytorch.md explains each.
+DIFFERENCES = {
+    "lambda": ("raises AttributeError", "7"),
+    "unpicklable": ("raises TypeError", "raises RuntimeError"),
+    "subclass": ("'ValueError'", "'OwnError'"),
+    "remote is an RRef": ("False", "True"),
+    "copied reference": ("raises RuntimeError", "1"),
+    "views": ("[1.0, 1.0]", "[0.0, 0.0]"),
+    "operator arguments": ("raises RuntimeError", "tensor([1., 1.])"),
+    "own list": ("False", "True"),
+    "script": ("tensor([2.])", "raises NotImplementedError"),
+    "backward": ("None", "raises NotImplementedError"),
+    "context": ("None", "raises NotImplementedError"),
+}
+
+
+def run(frameworks, program, *args):
+    (jobs,) = frameworks.run(frameworks.executable, frameworks.program(program), *args)
+    return jobs
+
+
+@pytest.fixture(scope="module")
+def theirs(frameworks):
+    return run(frameworks, "torch_rpc", "torch.distributed.rpc")
+
+
+@pytest.fixture(scope="module")
+def ours(frameworks):
+    return run(frameworks, "torch_rpc", "rankwire.torch.rpc")
+
+
+@pytest.fixture(scope="module")
+def own(frameworks):
+    return run(frameworks, "torch_rpc_own")
+
+
+def test_a_job_gives_the_same_results_as_on_pytorch(theirs, ours):
+    for rank in range(3):
+        assert ours["main"][rank] == theirs["main"][rank]
+    caller, callee, _ = ours["main"]
+    assert caller["nested"] == "['b', 'c', 'a', 'b']"
+    assert caller["timeout"] == caller["remote KeyError"] == "raises RuntimeError"
+    assert caller["freed"] == "(False, True)"
+    assert caller["deferred proxies"] == "[(16, 16, 16), (21, 21, 21), (38, 38, 38)]"
+    assert caller["more deferred than threads"] == "{780}"
+    assert callee["served during shutdown"] == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("job", "expected"),
+    [
+        ("options", [[3, "raises RuntimeError", False, None, None, None], [3, None]]),
+        ("abrupt", [["None", "raises RuntimeError"]] * 2),
+        ("bad arguments", [[f"raises {x}Error" for x in ("Type", "Type", "Value", "Runtime")]]),
+    ],
+)
+def test_a_job_starts_and_ends_as_on_pytorch(theirs, ours, job, expected):
+    assert ours[job] == theirs[job] == expected
+
+
+def test_the_differences_from_pytorch_are_the_documented_ones(theirs, ours):
+    first, second = theirs["differences"][0], ours["differences"][0]
+    assert {case: (first[case], second[case]) for case in first} == DIFFERENCES
+
+
+def test_handlers_that_wait_on_futures_do_not_starve_a_pool_of_one(own):
+    assert own["one thread"] == [[20, 20, *[["a", "a"]] * 3], None]
+
+
+def test_torchscript_and_distributed_autograd_say_that_they_are_out_of_scope(own):
+    (seen,) = own["out of scope"]
+    said = [text.partition(" is out of scope")[0] for text in seen["scripts"] + seen["autograd"]]
+    subjects = ["TorchScript"] * 12 + ["distributed autograd"] * 2
+    assert said == [f"NotImplementedError: {subject}" for subject in subjects]
+    assert "out of scope" not in seen["context afterwards"]
+
+
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
+        ("file", "use env://, or tcp://host:port"),
+        ("query", "has a query"),
+        ("device map", "device_maps and devices are not supported"),
+        ("their device map", "device_maps and devices are not supported"),
+        ("devices", "device_maps and devices are not supported"),
+        ("threads", "num_worker_threads is 0"),
+        ("timeout", "rpc_timeout is -2"),
+        ("dynamic", "dynamic groups are not supported"),
+        ("other rank", "joined as rank 0 of 1"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(own, case, words):
+    said = own["refused"][0][case]
+    assert said.startswith("ConfigError")
+    assert words in said
+
+
+def test_pytorchs_own_options_backend_and_decorator_work(own):
+    assert own["their objects"] == [[7, "a", None]] * 2
+
+
+def test_rpc_starts_again_after_either_shutdown(own):
+    expected = [x for name in "abc" for x in (name, None, "raises RuntimeError")]
+    assert own["restarted"] == [expected]
+
+
+@pytest.mark.parametrize("order", ["rpc first", "process group first"])
+def test_rpc_shares_the_agent_with_a_process_group(own, order):
+    assert own[order] == [[3, *[f"worker{rank}"] * 4, 1 - rank] for rank in (0, 1)]
+
+
+def test_a_shared_agent_refuses_two_workers_of_one_name(own):
+    assert ['two workers are named "twin"' in said for said in own["same name"]] == [True, True]
+
+
+def test_every_wait_for_a_killed_worker_raises_worker_lost(own):
+    survivor, victim = own["killed"]
+    assert victim == "dies"
+    assert [said.partition(":")[0] for said in survivor] == ["WorkerLost"] * 5
+
+
+def test_a_shutdown_that_times_out_still_ends_rpc(own):
+    said, afterwards = own["impatient"][0]
+    assert said.startswith("Timeout")
+    assert afterwards == "raises RuntimeError"
+
+
+def test_ctrl_c_ends_a_wait_and_not_the_call(own):
+    assert own["interrupted"] == [[True, None, None]]
+
+
+def test_a_future_keeps_neither_its_result_nor_the_frames_of_its_failure(own):
+    assert own["forgotten"] == [[True, True, True]]
+
+
+def test_the_parameter_server_example_learns_the_digits(training, tmp_path):
+    example, log = process.ROOT / "examples/parameter_server.py", tmp_path / "log"
+    job = (training.command, "run", "-n", 4, "--", training.executable, example)
+    training.run("sh", "-c", '"$@" > "$0"', log, *job, private=False)
+    accuracy = re.search(r"accuracy on 360 held-out images: ([\d.]+)", log.read_text())
+    assert float(accuracy[1]) >= 0.93
