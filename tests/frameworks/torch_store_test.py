@@ -1,0 +1,73 @@
+"""`rankwire.torch.Store` and `init_process_group`, under real PyTorch and Gloo."""
+
+import re
+
+import pytest
+
+from tools.dev.process import ROOT
+
+pytestmark = pytest.mark.slow
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+
+
+@pytest.fixture
+def run(frameworks):
+    def program(name, argument):
+        command = (frameworks.executable, frameworks.program(name), argument)
+        return frameworks.run(*command, env=LOOPBACK)
+
+    return program
+
+
+def regrouped(size):
+    """Each worker's generation and rank, and its sums of all ranks' bits in two groups."""
+    return [[2, rank, (1 << size) - 1, (1 << size) - 1] for rank in range(size)]
+
+
+def test_a_program_gets_the_same_results_as_from_tcpstore_up_to_ddp(run):
+    ours = run("torch_store", "rankwire")
+    assert ours == run("torch_store", "tcp")
+    assert [results[-3:-1] for results in ours] == [["[3]", "[3]"]] * 2
+    assert all(results[-1].endswith("[[1.5, 3.0]])") for results in ours)
+
+
+@pytest.mark.parametrize("loss", ["killed", "frozen", "bystander", "frozen_while_connecting"])
+def test_survivors_get_out_of_gloo_and_start_a_smaller_group(run, loss):
+    assert run("torch_group", loss) == regrouped(2)
+
+
+@pytest.mark.parametrize("loss", ["replaced", "replaced_before_the_start"])
+def test_a_replacement_starts_the_next_group_with_the_survivors(run, loss):
+    assert run("torch_group", loss) == regrouped(3)
+
+
+def test_a_wait_for_a_key_ends_with_the_name_of_the_lost_worker(run):
+    assert run("torch_group", "store_wait") == [[[1], True]] * 2
+
+
+def test_each_generation_starts_empty_and_old_keys_do_not_pile_up(run):
+    sizes = {size for worker in run("torch_group", "generations") for size in worker}
+    assert len(sizes) == 1
+
+
+def test_deleted_keys_leave_the_index(run):
+    reports = run("torch_group", "churn")
+    assert [keys for keys, _ in reports] == [["kept0", "kept1", "kept2"]] * 3
+    assert all(indexed <= 256 for _, indexed in reports)
+
+
+def test_the_data_parallel_example_goes_on_learning_after_a_kill(training, tmp_path):
+    log = tmp_path / "log"
+    training.run(
+        *("sh", "-c", '"$@" >"$0"', log, training.command, "run", "-n", 3, "--elastic", "--"),
+        *(training.executable, ROOT / "examples/data_parallel.py"),
+        env=LOOPBACK,
+    )
+    output = log.read_text()
+    before, after = (
+        [float(loss) for loss in re.findall(rf"generation {number}, .* loss (\S+)", output)]
+        for number in (1, 2)
+    )
+    assert after[-1] < after[0] < before[-1] < before[0], output
+    assert float(re.search(r"held-out images: (\S+)", output)[1]) >= 0.93, output
