@@ -269,10 +269,12 @@ def without_pickles():
 
 
 def memory():
+    """Leaves out what fills slowly up to a fixed size: shared rings, and Python's type cache."""
+    sys._clear_type_cache()
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    return resident, sys.getallocatedblocks()
+    resident, shared = map(int, Path("/proc/self/statm").read_text().split()[1:3])
+    return (resident - shared) * os.sysconf("SC_PAGE_SIZE"), sys.getallocatedblocks()
 
 
 def churn(count, holder):
@@ -308,10 +310,10 @@ def many(count):
         wait_until(lambda: rpc_sync("worker1", books)[0] == 100)
         kill("worker3")
         killed = owner_memory_when_empty()
-        print(f"the owner's bytes and blocks: {before}, then {dropped}, then {killed}")
+        print(f"the owner's private bytes and blocks: {before}, then {dropped}, then {killed}")
         for resident, blocks in [dropped, killed]:
-            assert resident - before[0] < 3 << 20, "resident memory grew"
-            assert blocks - before[1] < 900, "allocated blocks grew"
+            assert resident - before[0] < 1 << 20, "resident memory grew"
+            assert blocks - before[1] < 300, "allocated blocks grew"
     regroup_after_checks()
     rankwire.shutdown()
 
