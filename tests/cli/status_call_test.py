@@ -162,6 +162,7 @@ def test_the_flag_wins_over_the_variables_in_their_order(job, refusing_address):
     succeed("call", "0", "echo", env={"RANKWIRE_COORDINATOR": "", "RANKWIRE_MASTER": right})
 
 
+@pytest.mark.alone
 def test_with_no_address_the_local_launcher_is_found(job):
     if job.coordinator != "127.0.0.1:29777":
         pytest.skip("another program holds the default port")

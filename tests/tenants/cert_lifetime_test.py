@@ -11,6 +11,9 @@ from support.cluster import Cluster, together
 from support.command import PATIENCE, rankwire, wait_until, worker
 from tenants.cert_issuer import P256, WORKER, mount, openssl, root
 
+# Their processes must start within a certificate's short life.
+pytestmark = pytest.mark.alone
+
 COORDINATOR = "spiffe://example.org/coordinator"
 CLIENT = "spiffe://example.org/tenant/vision/job/train/client"
 RENEW = "/rankwire.v1.Pass/Renew"

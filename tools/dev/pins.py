@@ -26,6 +26,7 @@ TEST_TOOLS = (
     "python=3.12",
     "pytest==9.1.1",
     "pytest-timeout==2.4.0",
+    "pytest-xdist==3.8.0",
     "grpcio==1.78.1",
     "grpcio-tools==1.78.1",
     "cloudpickle==3.1.2",

@@ -92,18 +92,24 @@ def _pytest(
     env: dict[str, str], paths: Sequence[str], select: Selection, scratch: Path
 ) -> list[Case]:
     prefix = toolchain.conda_prefix("test-tools", pins.TEST_TOOLS)
-    report = scratch / "pytest.xml"
-    status = process.run(
-        [
-            *(prefix / "bin/python", "-E", "-s", "-m", "pytest", f"--junitxml={report}"),
-            *(["-k", select.pattern] if select.pattern else []),
-            *([] if select.slow else ["-m", "not slow"]),
-            *paths,
-        ],
-        env,
-    )
-    failure = None if status in (0, _PYTEST_NO_TESTS) else f"exit status {status}"
-    return read_report("pytest", report, failure)
+    cases = []
+    # Most tests mainly wait, so several run at once.
+    for report, flags in (
+        (scratch / "together.xml", ["-n", "3", "--dist=loadfile", "-m", "not alone and not slow"]),
+        (scratch / "alone.xml", ["-m", "alone or slow" if select.slow else "alone and not slow"]),
+    ):
+        status = process.run(
+            [
+                *(prefix / "bin/python", "-E", "-s", "-m", "pytest", f"--junitxml={report}"),
+                *(["-k", select.pattern] if select.pattern else []),
+                *flags,
+                *paths,
+            ],
+            env,
+        )
+        failure = None if status in (0, _PYTEST_NO_TESTS) else f"exit status {status}"
+        cases += read_report("pytest", report, failure)
+    return cases
 
 
 def _configuration(bazel: Bazel, select: Selection, *, sanitized: bool) -> list[Case]:
