@@ -83,13 +83,18 @@ static size_t footprint(const rw_job *job) {
   return sizeof(rw_round) + ((size_t)job->size * sizeof(place));
 }
 
-static void charge(rw_job *job, int64_t arrivals, int64_t bytes) {
-  rw_meter_add(job->config.meter, RW_QUOTA_WAITING_REQUESTS, arrivals);
+/* No quota keeps a job from starting, regrouping or shutting down. Those rounds have no name, so a
+ * worker waits in two at most. */
+static bool is_collective(int32_t kind) { return kind < rankwire_v1_Arrival_READY; }
+
+static void charge(rw_job *job, const rw_round *round, int64_t arrivals, int64_t bytes) {
+  rw_meter_add(job->config.meter, RW_QUOTA_WAITING_REQUESTS,
+               is_collective(round->group) ? arrivals : 0);
   rw_meter_add(job->config.meter, RW_QUOTA_BYTES_IN_FLIGHT, bytes);
 }
 
 static void vacate(rw_job *job, rw_round *round, place *at) {
-  charge(job, -1, -(int64_t)rw_buffer_size(at->value));
+  charge(job, round, -1, -(int64_t)rw_buffer_size(at->value));
   round->arrivals--;
   round->main_threads -= at->main_thread;
   round->bytes -= rw_buffer_size(at->value);
@@ -108,7 +113,7 @@ static void end_round(rw_job *job, rw_round *round, rw_buffer *result, const rw_
     }
     rw_buffer_unref(at->value);
   }
-  charge(job, -round->arrivals, -(int64_t)(round->bytes + footprint(job)));
+  charge(job, round, -round->arrivals, -(int64_t)(round->bytes + footprint(job)));
   LIST_REMOVE(round, rounds);
   free(round);
 }
@@ -205,10 +210,6 @@ static void finish_if_full(rw_job *job, rw_round *round) {
   }
 }
 
-/* No quota keeps a job from starting, regrouping or shutting down. Those rounds have no name, so a
- * worker waits in two at most. */
-static bool is_collective(int32_t kind) { return kind < rankwire_v1_Arrival_READY; }
-
 static rw_status find_or_open(rw_job *job, int32_t group, upb_StringView name, rw_round **round,
                               rw_error *error) {
   size_t open = 0;
@@ -225,9 +226,9 @@ static rw_status find_or_open(rw_job *job, int32_t group, upb_StringView name, r
   if (is_collective(group)) {
     RW_TRY(rw_meter_check(job->config.meter, RW_QUOTA_BYTES_IN_FLIGHT, footprint(job), error));
   }
-  charge(job, 0, (int64_t)footprint(job));
   *round = gpr_zalloc(footprint(job));
   (*round)->group = group;
+  charge(job, *round, 0, (int64_t)footprint(job));
   rw_view_to_string((*round)->name, sizeof(*round)->name, name);
   LIST_INSERT_HEAD(&job->rounds, *round, rounds);
   return RW_OK;
@@ -285,7 +286,7 @@ static rw_status take_place(rw_job *job, rw_round *round, rw_rank rank, uint64_t
   round->arrivals++;
   round->main_threads += at.main_thread;
   round->bytes += rw_buffer_size(at.value);
-  charge(job, 1, (int64_t)rw_buffer_size(at.value));
+  charge(job, round, 1, (int64_t)rw_buffer_size(at.value));
   return RW_OK;
 }
 
