@@ -41,7 +41,7 @@ size_t rw_buffer_room(const size_t *sizes, size_t count) {
   return room;
 }
 
-static rw_buffer *lay_out(rw_buffer *buffer, char *data, const size_t *sizes) {
+static rw_buffer *lay_out(rw_buffer *buffer, const char *data, const size_t *sizes) {
   for (size_t i = 0; i < buffer->count; i++) {
     buffer->segments[i] = (rw_bytes){data, sizes[i]};
     buffer->size += sizes[i];

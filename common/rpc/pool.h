@@ -77,6 +77,11 @@ bool rw_pool_wait(rw_pool *pool, pthread_cond_t *condition, pthread_mutex_t *mut
                   rw_time deadline);
 void rw_pool_sleep(rw_pool *pool, rw_time deadline);
 
+/* A task gives up its slot between these two, around a wait that is not the library's. Off the pool
+ * they do nothing. */
+void rw_pool_step_aside(void);
+void rw_pool_step_back(void);
+
 /* A thread of the program's that waits for a reply can poll for it, and spare itself a wake-up.
  * Whoever completes what it sleeps on calls rw_pool_offer, and the pool may then keep that source
  * free for its next wait. If so, rw_pool_poll_for releases `mutex` and polls for a moment, or until

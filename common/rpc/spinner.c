@@ -6,7 +6,8 @@
 
 static const rw_time spin_time = 150 * RW_MICROSECOND;
 static const rw_time yield_period = 2 * RW_MICROSECOND;
-/* A thread that took the core for this long wants all of it, and each yield would cost a time slice. */
+/* A thread that took the core for this long wants all of it, and each yield would cost a time
+ * slice. */
 static const rw_time long_yield = RW_MILLISECOND;
 static const rw_time shortest_ban = 16 * RW_MILLISECOND;
 static const rw_time longest_ban = 2 * RW_SECOND;

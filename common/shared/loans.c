@@ -41,6 +41,7 @@ static void end_loan(rw_loan *loan) {
 static rw_loan *find_returned(const rw_segment *segment) {
   rw_loan *loan = LIST_FIRST(&segment->loans);
   while (loan != NULL &&
+         // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): one that has ended is off the list.
          (!loan->released || rw_region_is_held(&segment->region, loan->offset, loan->size))) {
     loan = LIST_NEXT(loan, loans);
   }

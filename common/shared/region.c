@@ -169,6 +169,7 @@ void rw_region_make_private(const rw_region *region, size_t offset, size_t size)
   int own = open(path, O_RDONLY | O_CLOEXEC);
   struct flock held = range(F_RDLCK, offset, size);
   (void)fcntl(own, F_OFD_SETLK, &held);
+  // NOLINTNEXTLINE(bugprone-unused-return-value): a fork cannot be refused from here.
   (void)mmap(region->memory + offset, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED,
              own >= 0 ? own : region->name.descriptor, (off_t)offset);
   if (own >= 0) {

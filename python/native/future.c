@@ -4,6 +4,7 @@
 
 #include "client/client.h"
 #include "common/base/error.h"
+#include "common/rpc/pool.h"
 #include "python/native/native.h"
 
 typedef struct pending {
@@ -185,8 +186,14 @@ static PyObject *pending_result(pending *self, PyObject *arguments, PyObject *ke
       !complete(self, timeout)) {
     return NULL;
   }
-  return self->result != NULL ? Py_NewRef(self->result)
-                              : PyObject_CallMethod(py_imports.base_future, "result", "(O)", self);
+  if (self->result != NULL) {
+    return Py_NewRef(self->result);
+  }
+  /* Another thread may still be reading the reply, and need a slot of ours for that. */
+  rw_pool_step_aside();
+  PyObject *result = PyObject_CallMethod(py_imports.base_future, "result", "(O)", self);
+  rw_pool_step_back();
+  return result;
 }
 
 static PyObject *pending_done(pending *self, PyObject *unused) {

@@ -90,6 +90,14 @@ PyObject *py_retire(PyObject *module, PyObject *unused) {
   Py_RETURN_NONE;
 }
 
+PyObject *py_aside(PyObject *module, PyObject *wait) {
+  (void)module;
+  rw_pool_step_aside();
+  PyObject *result = PyObject_CallNoArgs(wait);
+  rw_pool_step_back();
+  return result;
+}
+
 static bool should_end(rw_interrupt *interrupt) {
   py_wait *wait = (py_wait *)interrupt;
   if (wait->hears_signals) {

@@ -87,6 +87,7 @@ static PyMethodDef functions[] = {
     {"cuda_upload", py_cuda_upload, METH_VARARGS, NULL},
     {"read_replies", py_read_replies, METH_VARARGS, NULL},
     {"retire", py_retire, METH_NOARGS, NULL},
+    {"aside", py_aside, METH_O, NULL},
     {0},
 };
 

@@ -60,6 +60,7 @@ void py_leave(PyGILState_STATE state);
 /* The same at the end of a pool's task, which leaves the GIL to the next on this thread. */
 void py_leave_task(PyGILState_STATE state);
 PyObject *py_retire(PyObject *module, PyObject *unused);
+PyObject *py_aside(PyObject *module, PyObject *wait);
 
 typedef struct py_agent py_agent;
 

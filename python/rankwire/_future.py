@@ -56,6 +56,8 @@ class Future(_native.Pending, concurrent.futures.Future[T]):
     def exception(self, timeout: float | None = None) -> BaseException | None:
         """Returns the call's exception, or None if it succeeded."""
         self._complete(timeout)
+        if not self.done():  # Another thread is still reading the reply.
+            _native.aside(super().exception)
         return super().exception()
 
     def cancel(self) -> bool:

@@ -142,5 +142,8 @@ def cuda_upload(source: Buffer, address: int, stream: int, /) -> None: ...
 def read_replies(numbers: set[int] | None = ..., /) -> None:
     """Reads the replies that have arrived for futures, and that nobody has asked for yet."""
 
+def aside(wait: Callable[[], Any], /) -> Any:
+    """Runs a wait that is not Rankwire's. A handler gives up its slot meanwhile."""
+
 def retire() -> None:
     """From now on, the library's threads stay out of the interpreter."""

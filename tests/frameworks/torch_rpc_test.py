@@ -77,6 +77,10 @@ def test_handlers_that_wait_on_futures_do_not_starve_a_pool_of_one(own):
     assert own["one thread"] == [[20, 20, *[["a", "a"]] * 3], None]
 
 
+def test_handlers_that_wait_for_each_others_references_do_not_deadlock(own):
+    assert own["crossed references"] == [60, 0, 0]
+
+
 def test_torchscript_and_distributed_autograd_say_that_they_are_out_of_scope(own):
     (seen,) = own["out of scope"]
     said = [text.partition(" is out of scope")[0] for text in seen["scripts"] + seen["autograd"]]

@@ -43,6 +43,25 @@ def fan_out():
     return torch.futures.wait_all([rpc.rpc_async("a", own_name) for _ in range(2)])
 
 
+def new_reference():
+    return rpc.RRef(1)
+
+
+def fetch_reference(owner):
+    return rpc.rpc_async(owner, new_reference).wait().to_here()
+
+
+def crossed_references(rank):
+    """Reading a reply with a reference in it takes a slot at the owner, which is doing the same."""
+    start(rank, 3, num_worker_threads=1, rpc_timeout=10)
+    total = 0
+    for _ in range(30 if rank == 0 else 0):
+        both = [rpc.rpc_async(to, fetch_reference, args=(owner,)) for to, owner in ("bc", "cb")]
+        total += sum(each.wait() for each in both)
+    rpc.shutdown()
+    return total
+
+
 def one_thread(rank):
     start(rank, num_worker_threads=1, rpc_timeout=20)
     seen = None
@@ -206,6 +225,7 @@ def forgotten(_):
 
 jobs = {
     "one thread": run_job(one_thread, 2),
+    "crossed references": run_job(crossed_references, 3),
     "out of scope": run_job(out_of_scope, 1),
     "refused": run_job(refused, 1),
     "their objects": run_job(their_objects, 2),

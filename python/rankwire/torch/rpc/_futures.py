@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 import rankwire
-from rankwire import _pickling
+from rankwire import _native, _pickling
 
 
 class MissingMethodError(AttributeError):
@@ -61,7 +61,9 @@ class Future(torch.futures.Future):
         call = self._call
         if call is not None:
             call.exception()
-        return self._outcome(torch.Future.wait)
+        if self.done():
+            return self.value()
+        return _native.aside(lambda: self._outcome(torch.Future.wait))
 
     def value(self) -> Any:
         return self._outcome(torch.Future.value)
