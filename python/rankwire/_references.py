@@ -223,7 +223,7 @@ class Ledger:
 
     def _run(self) -> None:
         # It is silent unless there is news, since a shutdown waits for a pause in all calls.
-        while True:
+        while not self._closed.is_set():  # The last batch may have taken the wake-up of `close`.
             self._note(self.news.get())
             if self._closed.wait(TICK):
                 break
