@@ -2,6 +2,7 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
+#include "common/membership/rows.h"
 #include "common/membership/wire.h"
 
 static rw_control *of_uplink(rw_uplink *uplink) {
@@ -124,35 +125,34 @@ static void on_ended(rw_uplink *uplink, const rw_error *refusal, const char *cau
 
 static rw_status take_table(rw_control *control, const rankwire_v1_Table *message,
                             rw_error *error) {
-  size_t count = 0;
-  const rankwire_v1_Worker *const *workers = rankwire_v1_Table_workers(message, &count);
   rw_worker_table *next = rw_worker_table_create();
-  rw_status status = RW_OK;
-  for (size_t i = 0; i < count && status == RW_OK; i++) {
-    rw_worker_row row;
+  rw_row_reader reader = {.table = message};
+  for (const rw_worker_row *read = NULL; (read = rw_rows_read(&reader, error)) != NULL;) {
+    rw_worker_row row = *read;
     rw_worker_row known;
-    status = rw_worker_from_wire(workers[i], &row, error);
     /* A table that the user gave has the addresses as this host resolves them. */
-    if (status == RW_OK && control->main.self.from_table &&
+    if (control->main.self.from_table &&
         rw_worker_table_find(control->node->workers, row.info.name, 0, &known, NULL) == RW_OK) {
       rw_text_copy(row.info.ip, sizeof row.info.ip, known.info.ip);
     }
-    status = status == RW_OK ? rw_worker_table_insert(next, &row, error) : status;
+    if (rw_worker_table_insert(next, &row, error) != RW_OK) {
+      break;
+    }
   }
-  if (status == RW_OK) {
+  if (error->code == RW_OK) {
     rw_worker_table_replace(control->node->workers, next, rankwire_v1_Table_generation(message));
   }
   rw_worker_table_destroy(next);
-  return status;
+  return error->code;
 }
 
-static rw_status take_change(rw_control *control, const rankwire_v1_Worker *worker,
-                             rw_error *error) {
-  rw_worker_row row;
-  RW_TRY(rw_worker_from_wire(worker, &row, error));
-  (row.info.rank == RW_NO_RANK ? rw_worker_table_announce : rw_worker_table_update)(
-      control->node->workers, &row);
-  return RW_OK;
+static rw_status take_news(rw_control *control, const rankwire_v1_Table *news, rw_error *error) {
+  rw_row_reader reader = {.table = news};
+  for (const rw_worker_row *row = NULL; (row = rw_rows_read(&reader, error)) != NULL;) {
+    (row->info.rank == RW_NO_RANK ? rw_worker_table_announce : rw_worker_table_update)(
+        control->node->workers, row);
+  }
+  return error->code;
 }
 
 static void take_response(rw_control *control, const rankwire_v1_Response *response,
@@ -175,8 +175,8 @@ static void on_received(rw_uplink *uplink, const rankwire_v1_ToWorker *message, 
     take_response(control, rankwire_v1_ToWorker_response(message), arena);
   } else if (rankwire_v1_ToWorker_has_table(message)) {
     status = take_table(control, rankwire_v1_ToWorker_table(message), &error);
-  } else if (rankwire_v1_ToWorker_has_change(message)) {
-    status = take_change(control, rankwire_v1_ToWorker_change(message), &error);
+  } else if (rankwire_v1_ToWorker_has_news(message)) {
+    status = take_news(control, rankwire_v1_ToWorker_news(message), &error);
   } else if (rankwire_v1_ToWorker_has_open_bulk(message)) {
     rw_control_bulk(control);
   }

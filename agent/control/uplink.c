@@ -48,8 +48,7 @@ static void send_beat(rw_uplink *uplink) {
   rankwire_v1_Beat_set_received(beat, rw_session_report(&uplink->session));
   uplink->events->beat(uplink, beat, arena);
   send_once(uplink, message, arena);
-  uplink->beat_at =
-      uplink->watch.awake + rw_heartbeat_interval(uplink->node->settings.heartbeat_timeout);
+  uplink->beat_at = uplink->watch.awake + uplink->interval;
 }
 
 void rw_uplink_send(rw_uplink *uplink, rw_buffer *message) {
@@ -73,6 +72,19 @@ static void end(rw_uplink *uplink, const rw_error *refusal, const char *cause) {
   }
 }
 
+static rw_time usual_interval(const rw_uplink *uplink) {
+  return rw_heartbeat_interval(uplink->node->settings.heartbeat_timeout);
+}
+
+static void take_pace(rw_uplink *uplink, const rankwire_v1_Pace *pace) {
+  rw_time timeout = pace == NULL ? RW_NEVER : rw_span(rankwire_v1_Pace_heartbeat_timeout(pace));
+  if (timeout != RW_NEVER) {
+    rw_time spacing = rw_span(rankwire_v1_Pace_heartbeat_spacing(pace));
+    uplink->node->patience = RW_MAX(timeout, uplink->node->patience);
+    uplink->interval = RW_MAX(usual_interval(uplink), RW_MIN(spacing, timeout / RW_SPACINGS));
+  }
+}
+
 static bool take_welcome(rw_uplink *uplink, const rankwire_v1_Welcome *welcome) {
   if (!rw_session_confirm(&uplink->session, rankwire_v1_Welcome_received(welcome))) {
     return false;
@@ -85,6 +97,7 @@ static bool take_welcome(rw_uplink *uplink, const rankwire_v1_Welcome *welcome) 
   uplink->self.instance = rankwire_v1_Welcome_instance(welcome);
   uplink->in_rank_zero = rankwire_v1_Welcome_in_rank_zero(welcome);
   uplink->max_value = rankwire_v1_Welcome_max_value(welcome);
+  take_pace(uplink, rankwire_v1_Welcome_pace(welcome));
   const rw_kept_message *kept = NULL;
   STAILQ_FOREACH (kept, &uplink->session.kept, next) {
     rw_parcel_send(uplink->stream, kept->message);
@@ -94,10 +107,7 @@ static bool take_welcome(rw_uplink *uplink, const rankwire_v1_Welcome *welcome) 
 }
 
 static bool take_beat(rw_uplink *uplink, const rankwire_v1_Beat *beat) {
-  rw_time timeout = rw_span(rankwire_v1_Beat_heartbeat_timeout(beat));
-  if (timeout > uplink->node->patience && timeout != RW_NEVER) {
-    uplink->node->patience = timeout;
-  }
+  take_pace(uplink, rankwire_v1_Beat_pace(beat));
   return rw_session_confirm(&uplink->session, rankwire_v1_Beat_received(beat));
 }
 
@@ -202,7 +212,7 @@ static void plan_retry(rw_uplink *uplink, rw_status code, const char *details) {
                     uplink->joined ? PROBE_AFTER_BREAK : PROBE_BEFORE_JOIN);
   }
   rw_time backoff = RW_MIN(first_backoff << RW_MIN(uplink->attempts, 8), max_backoff);
-  backoff = RW_MIN(backoff, rw_heartbeat_interval(uplink->node->settings.heartbeat_timeout));
+  backoff = RW_MIN(backoff, usual_interval(uplink));
   uplink->retry_at = uplink->watch.awake + backoff;
   rw_timer_start(uplink->node->heartbeats, &uplink->ticker,
                  rw_after(RW_MIN(backoff, uplink->watch.period)));
@@ -266,6 +276,12 @@ static void dial(rw_uplink *uplink) {
   send_hello(uplink);
 }
 
+/* The coordinator's silence, less the part that is due to a large job's rarer heartbeats. */
+static rw_time lateness(const rw_uplink *uplink) {
+  return rw_watch_silence(&uplink->watch, &uplink->pulse) -
+         (uplink->interval - usual_interval(uplink));
+}
+
 /* Whether to give the stream up for a new one. After a partition, TCP can take as long again to
  * retransmit, whereas a new connection works at once. But if the path has worked all along, the
  * coordinator is only slow, and a handshake would take it longer than a heartbeat. */
@@ -275,13 +291,12 @@ static bool is_stale(const rw_uplink *uplink) {
   if (!uplink->welcomed) {
     return age > settings->connect_timeout;
   }
-  return !uplink->self.bulk && !uplink->path_works &&
-         rw_watch_silence(&uplink->watch, &uplink->pulse) > uplink->node->patience / 2;
+  return !uplink->self.bulk && !uplink->path_works && lateness(uplink) > uplink->node->patience / 2;
 }
 
 static void probe_if_silent(rw_uplink *uplink) {
   if (uplink->welcomed && uplink->pulse.watched && !uplink->path_probed &&
-      rw_watch_silence(&uplink->watch, &uplink->pulse) > uplink->node->patience / 4) {
+      lateness(uplink) > uplink->node->patience / 4) {
     uplink->path_probed = true;
     uplink->path_works = false;
     rw_prober_start(uplink->prober, &uplink->self.coordinator, false, PROBE_IN_SILENCE);
@@ -337,6 +352,7 @@ void rw_uplink_start(rw_uplink *uplink, rw_node *node, const rw_introduction *se
                         .inquiry.run = inquire,
                         .last_failure = "it has not answered",
                         .rebuffed_since = RW_NEVER};
+  uplink->interval = usual_interval(uplink);
   pthread_cond_init(&uplink->stream_closed, NULL);
   rw_session_init(&uplink->session);
   rw_watch_init(&uplink->watch, rw_heartbeat_tick(node->settings.heartbeat_timeout));

@@ -59,6 +59,7 @@ struct rw_uplink {
   bool joined;       /* on any stream */
   bool in_rank_zero;
   uint64_t max_value;
+  rw_time interval; /* between heartbeats */
   bool ended;
   bool removed;     /* the refusal that ended it is that of the whole job */
   bool path_probed; /* in this silence */

@@ -5,11 +5,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 
 #include "cli/cli.h"
 #include "cli/coordinator/config.h"
 #include "cli/flags.h"
+#include "common/rpc/descriptors.h"
 
 static const char help[] =
     "Usage: rankwire coordinator --listen ADDRESS [OPTION]...\n"
@@ -40,21 +40,14 @@ static rw_status load_config(const char *path, rw_tenancy *tenancy, rw_error *er
   return status;
 }
 
-/* Every worker takes a descriptor or two, and the usual soft limit is 1024. */
-static rw_status raise_descriptor_limit(int connections, rw_error *error) {
-  struct rlimit limit;
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) {
-    return RW_OK;
+static rw_status make_room_for(int connections, rw_error *error) {
+  rw_descriptors_raise();
+  if (connections > rw_descriptors_for_connections()) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "connections is %d, but the hard limit on descriptors leaves room for %d: use "
+                   "fewer, or raise `ulimit -Hn`",
+                   connections, rw_descriptors_for_connections());
   }
-  if ((rlim_t)connections >= limit.rlim_max) {
-    return rw_fail(
-        error, RW_INVALID_ARGUMENT,
-        "connections is %d, but the hard limit on descriptors is %ju: use fewer, or raise "
-        "`ulimit -Hn`",
-        connections, (uintmax_t)limit.rlim_max);
-  }
-  limit.rlim_cur = limit.rlim_max;
-  (void)setrlimit(RLIMIT_NOFILE, &limit);
   return RW_OK;
 }
 
@@ -111,7 +104,7 @@ static rw_status run(const rw_options *options, const rw_endpoint *listen,
                      const rw_tenancy *tenancy, rw_error *error) {
   rw_address address;
   RW_TRY(rw_endpoint_resolve(listen, &address, error));
-  RW_TRY(raise_descriptor_limit(tenancy->connections, error));
+  RW_TRY(make_room_for(tenancy->connections, error));
   /* Before there are threads, which inherit the mask. */
   sigset_t stops;
   sigemptyset(&stops);

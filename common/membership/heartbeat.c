@@ -6,6 +6,10 @@ rw_time rw_heartbeat_tick(rw_time timeout) { return RW_MIN(timeout / 20, 100 * R
 
 rw_time rw_heartbeat_interval(rw_time timeout) { return RW_MIN(timeout / 10, RW_SECOND / 2); }
 
+rw_time rw_heartbeat_spacing(int32_t workers) {
+  return workers > 1000 ? workers * (RW_SECOND / 2000) : 0;
+}
+
 void rw_watch_init(rw_watch *watch, rw_time period) {
   *watch = (rw_watch){.period = period, .last_tick = RW_NEVER};
   TAILQ_INIT(&watch->pulses);

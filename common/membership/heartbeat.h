@@ -26,6 +26,11 @@ typedef struct rw_watch {
 rw_time rw_heartbeat_tick(rw_time timeout);
 rw_time rw_heartbeat_interval(rw_time timeout);
 
+/* The least interval for a job of this size, so that its coordinator gets 2,000 heartbeats a second
+ * at most; or 0 up to 1,000 workers. The timeout is then RW_SPACINGS of them at least. */
+rw_time rw_heartbeat_spacing(int32_t workers);
+enum { RW_SPACINGS = 4 };
+
 /* `period` is the time between the owner's ticks. */
 void rw_watch_init(rw_watch *watch, rw_time period);
 void rw_watch_tick(rw_watch *watch, rw_time now);

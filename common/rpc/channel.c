@@ -3,9 +3,9 @@
 #include <grpc/impl/channel_arg_names.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/resource.h>
 
 #include "common/base/memory.h"
+#include "common/rpc/descriptors.h"
 
 /* Heartbeats find dead peers. These pings only keep firewalls from forgetting idle connections. */
 enum { KEEPALIVE_MS = 60 * 1000 };
@@ -48,14 +48,6 @@ grpc_channel *rw_channel_create(const rw_node *node, const rw_address *address,
                              &(grpc_channel_args){RW_COUNT(arguments), arguments});
 }
 
-/* The rest of the descriptors are for the program, and for our own connections. */
-static int64_t connections_that_fit(void) {
-  struct rlimit descriptors = {0};
-  getrlimit(RLIMIT_NOFILE, &descriptors);
-  int64_t most = (int64_t)RW_MIN(descriptors.rlim_cur, (rlim_t)INT_MAX);
-  return most - (most / 16);
-}
-
 /* A stock client shows a renewed certificate only on a new connection, so it is asked to make one
  * now and then. Ours is the best guess at how long its certificates last. */
 static int64_t connection_age_ms(const rw_node *node) {
@@ -68,7 +60,7 @@ grpc_server *rw_grpc_server_create(const rw_node *node, const rw_port_limits *li
       /* Or two jobs would share a port, each getting some of the connections. */
       integer(GRPC_ARG_ALLOW_REUSEPORT, 0),
       integer(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS,
-              limits->connections > 0 ? limits->connections : connections_that_fit()),
+              limits->connections > 0 ? limits->connections : rw_descriptors_for_connections()),
       integer(GRPC_ARG_MAX_CONCURRENT_STREAMS, limits->shared ? 16 : 1024),
       integer(GRPC_ARG_MAX_CONNECTION_IDLE_MS, KEEPALIVE_MS),
       /* Calls that are open by then go on for as long as they like. */

@@ -17,3 +17,11 @@ void rw_absentees_describe(const rw_absentees *absent, int32_t expected, const c
           all_came ? ", which came and timed out" : "");
   rw_rank_list_blame(blamed, error);
 }
+
+bool rw_memo_holds(rw_memo *memo, int64_t subject, int32_t ranks, rw_time now) {
+  enum { LARGE_JOB = 256 };
+  bool holds = ranks > LARGE_JOB && memo->subject == subject && memo->at == now;
+  memo->subject = subject;
+  memo->at = now;
+  return holds;
+}

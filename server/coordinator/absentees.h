@@ -3,6 +3,7 @@
 #ifndef RW_SERVER_COORDINATOR_ABSENTEES_H
 #define RW_SERVER_COORDINATOR_ABSENTEES_H
 
+#include "common/base/clock.h"
 #include "common/base/ranks.h"
 
 /* Stamps put arrivals and withdrawals in order. Start from {.since = ...}. */
@@ -18,5 +19,16 @@ void rw_absentees_add(rw_absentees *absent, rw_rank rank, uint64_t withdrew);
 /* "6 of 8 workers joined; missing ranks 3, 5". Somebody must be absent. */
 void rw_absentees_describe(const rw_absentees *absent, int32_t expected, const char *verb,
                            rw_error *error);
+
+/* Finding whom to blame takes a look at every rank, and every rank may ask. So a large job gives
+ * the same answer until its next tick. Start from {0}. */
+typedef struct rw_memo {
+  int64_t subject; /* never 0 once it holds an answer */
+  rw_time at;
+  rw_error answer;
+} rw_memo;
+
+/* Whether `answer` is still good. If not, the caller is to write it anew. */
+bool rw_memo_holds(rw_memo *memo, int64_t subject, int32_t ranks, rw_time now);
 
 #endif

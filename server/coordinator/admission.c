@@ -16,6 +16,7 @@ static void welcome(rw_job *job, rw_member *member, rw_channel *channel, rw_line
   rankwire_v1_Welcome_set_received(message, rw_session_report(&channel->session));
   rankwire_v1_Welcome_set_in_rank_zero(message, job->config.in_rank_zero);
   rankwire_v1_Welcome_set_max_value(message, job->config.max_value);
+  rw_job_describe_pace(job, rankwire_v1_Welcome_mutable_pace(message, draft.arena));
   rw_draft_send_once(job, line, draft);
   const rw_kept_message *kept = NULL;
   STAILQ_FOREACH (kept, &channel->session.kept, next) {
@@ -187,13 +188,12 @@ static void join(rw_job *job, rw_line *line, const rw_worker_row *row) {
   job->present++;
   rw_meter_add(job->config.meter, RW_QUOTA_STORE_BYTES, late ? RW_MEMBER_FOOTPRINT : 0);
   member->origin = line->origin;
+  job->heartbeat_timeout =
+      RW_MAX(job->heartbeat_timeout, RW_SPACINGS * rw_heartbeat_spacing(job->seat_count));
   rw_member_record(job, member, RW_WORKER_JOINED);
   welcome(job, member, &member->main, line);
-  /* One that started from a table has the addresses, and lacks only the states. */
-  for (rw_rank rank = 0; from_table && rank < job->size; rank++) {
-    if (job->members[rank]->row.info.state != RW_UNINITED) {
-      rw_draft_send(job, member, rw_draft_change(job->members[rank]));
-    }
+  if (from_table) {
+    rw_tidings_catch_up(job, member);
   }
   rw_member_set_state(job, member, late ? RW_UNINITED : RW_RUNNING, "");
 }

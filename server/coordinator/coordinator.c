@@ -2,6 +2,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/rpc/descriptors.h"
 #include "server/coordinator/service/state.h"
 
 static void tick(rw_timer *ticker) {
@@ -52,6 +53,12 @@ rw_status rw_coordinator_create(rw_node *node, const rw_coordinator_options *opt
     return rw_fail(error, RW_INVALID_ARGUMENT, "a job has 1 to %d workers, not %d", RW_MAX_WORLD,
                    options->world_size);
   }
+  /* A worker may open a second connection. The limit is the program's, so it stays if it will do.
+   */
+  if (2 * options->world_size > rw_descriptors_for_connections()) {
+    rw_descriptors_raise();
+  }
+  RW_TRY(rw_descriptors_check(options->world_size, rw_descriptors_for_connections(), error));
   if (options->workers != NULL) {
     RW_TRY(rw_worker_table_digest(options->workers, &config.instance, error));
   }

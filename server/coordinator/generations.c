@@ -3,7 +3,6 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
-#include "server/coordinator/absentees.h"
 #include "server/coordinator/state.h"
 
 static bool has_rank(const rw_member *member) { return member->row.info.rank != RW_NO_RANK; }
@@ -17,10 +16,12 @@ static void end_wait(rw_job *job, rw_member *member, const rw_error *failure) {
   member->regroup.id = 0;
   member->regroup.stamp = ++job->last_stamp;
   job->regrouping -= has_rank(member);
+  job->waiting--;
+  job->wanted = 0;
 }
 
 static void fail_waits(rw_job *job, bool candidates, const rw_error *error) {
-  for (int32_t seat = 0; seat < job->seat_count; seat++) {
+  for (int32_t seat = 0; seat < job->seat_count && job->waiting > 0; seat++) {
     if (is_waiting(job->seats[seat]) && has_rank(job->seats[seat]) != candidates) {
       end_wait(job, job->seats[seat], error);
     }
@@ -36,23 +37,22 @@ static void fail_join(rw_job *job, const rw_error *error) {
   fail_waits(job, false, job->failure);
 }
 
-/* How many workers wait, and how many the most demanding of them wants. */
-static int32_t count_present(const rw_job *job, int32_t *wanted) {
-  int32_t present = 0;
-  *wanted = 1;
+/* How many workers the most demanding of those that wait wants. */
+static int32_t count_wanted(const rw_job *job) {
+  int32_t wanted = 1;
   for (int32_t seat = 0; seat < job->seat_count; seat++) {
     if (is_waiting(job->seats[seat])) {
-      present++;
-      *wanted = RW_MAX(*wanted, job->seats[seat]->regroup.min_workers);
+      wanted = RW_MAX(wanted, job->seats[seat]->regroup.min_workers);
     }
   }
-  return present;
+  return wanted;
 }
 
 static void form(rw_job *job, int32_t size) {
   rw_error stale;
   rw_fail(&stale, RW_ABORTED, "the job has regrouped");
   rw_rounds_fail(job, &stale);
+  rw_tidings_flush(job);
   for (rw_rank rank = 0; rank < job->size; rank++) {
     job->members[rank]->row.info.rank = RW_NO_RANK;
   }
@@ -73,7 +73,10 @@ static void form(rw_job *job, int32_t size) {
   job->lost = 0;
   job->completed = 0;
   job->regrouping = 0;
-  rw_job_broadcast_table(job);
+  job->waiting = 0;
+  job->wanted = 0;
+  job->regroup_memo.subject = job->obstacle_memo.subject = 0;
+  rw_tidings_send_table(job);
   for (rw_rank rank = 0; rank < job->size; rank++) {
     rw_member_respond(job, job->members[rank], job->members[rank]->regroup.id, NULL);
     job->members[rank]->regroup.id = 0;
@@ -81,13 +84,13 @@ static void form(rw_job *job, int32_t size) {
 }
 
 static void form_if_ready(rw_job *job) {
-  if (job->regrouping == 0 || job->regrouping + job->lost + job->completed < job->size) {
+  if (job->regrouping == 0 || job->regrouping + job->lost + job->completed < job->size ||
+      job->waiting < job->wanted) {
     return;
   }
-  int32_t wanted = 0;
-  int32_t present = count_present(job, &wanted);
-  if (present >= wanted) {
-    form(job, present);
+  job->wanted = count_wanted(job);
+  if (job->waiting >= job->wanted) {
+    form(job, job->waiting);
   }
 }
 
@@ -129,7 +132,8 @@ rw_status rw_regroup_arrive(rw_job *job, rw_member *member, uint64_t id,
   member->regroup.stamp = ++job->last_stamp;
   member->regroup.min_workers = joining ? 0 : rankwire_v1_Regroup_min_workers(regroup);
   job->regrouping += has_rank(member);
-  rw_rounds_review(job);
+  job->waiting++;
+  rw_rounds_review(job, member);
   form_if_ready(job);
   return RW_OK;
 }
@@ -148,11 +152,7 @@ static void describe_shortfall(const rw_job *job, int32_t present, int32_t wante
   }
 }
 
-bool rw_regroup_describe(const rw_job *job, const rw_member *member, uint64_t id,
-                         rw_error *answer) {
-  if (!is_waiting(member) || member->regroup.id != id) {
-    return false;
-  }
+static void describe_wait(const rw_job *job, const rw_member *member, rw_error *answer) {
   rw_absentees absent = {.since = member->regroup.stamp};
   for (rw_rank rank = 0; rank < job->size; rank++) {
     const rw_member *other = job->members[rank];
@@ -160,15 +160,24 @@ bool rw_regroup_describe(const rw_job *job, const rw_member *member, uint64_t id
       rw_absentees_add(&absent, rank, other == NULL ? 0 : other->regroup.stamp);
     }
   }
-  int32_t wanted = 0;
-  int32_t present = absent.missing.count > 0 ? 0 : count_present(job, &wanted);
-  present += (int32_t)absent.gave_up.count;
+  int32_t wanted = count_wanted(job);
+  int32_t present = job->waiting + (int32_t)absent.gave_up.count;
   if (absent.missing.count == 0 && (absent.gave_up.count == 0 || present < wanted)) {
     describe_shortfall(job, present, wanted, answer);
   } else {
     rw_absentees_describe(&absent, job->size - job->lost - job->completed,
                           job->generation == 0 ? "joined" : "have called regroup", answer);
   }
+}
+
+bool rw_regroup_describe(rw_job *job, const rw_member *member, uint64_t id, rw_error *answer) {
+  if (!is_waiting(member) || member->regroup.id != id) {
+    return false;
+  }
+  if (!rw_memo_holds(&job->regroup_memo, 1, job->size, job->watch.awake)) {
+    describe_wait(job, member, &job->regroup_memo.answer);
+  }
+  *answer = job->regroup_memo.answer;
   if (!has_rank(member)) {
     rw_error_prefix(answer, "the job is running, and lets a worker in only when it regroups");
   }

@@ -18,6 +18,7 @@ rw_job *rw_job_create(const rw_job_config *config, const rw_job_output *output) 
   job->seats = (rw_member **)gpr_zalloc((size_t)job->size * sizeof(rw_member *));
   rw_meter_add(config->meter, RW_QUOTA_WORKERS, job->size);
   job->first_lost = RW_NO_RANK;
+  STAILQ_INIT(&job->tidings);
   rw_watch_init(&job->watch, rw_heartbeat_tick(RW_NEVER));
   if (config->workers != NULL) {
     job->generation = 1;
@@ -106,7 +107,7 @@ static void send_beat(rw_job *job, rw_line *line) {
   rw_draft draft = rw_draft_begin();
   rankwire_v1_Beat *beat = rankwire_v1_ToWorker_mutable_beat(draft.message, draft.arena);
   rankwire_v1_Beat_set_received(beat, rw_session_report(&line->channel->session));
-  rankwire_v1_Beat_set_heartbeat_timeout(beat, rw_seconds(job->heartbeat_timeout));
+  rw_job_describe_pace(job, rankwire_v1_Beat_mutable_pace(beat, draft.arena));
   rw_draft_send_once(job, line, draft);
 }
 
@@ -120,8 +121,7 @@ static void fail_request(rw_job *job, rw_line *line, uint64_t id, const rw_error
   }
 }
 
-static rw_status inquire(const rw_job *job, const rw_member *member, uint64_t id,
-                         rw_error *answer) {
+static rw_status inquire(rw_job *job, const rw_member *member, uint64_t id, rw_error *answer) {
   if (rw_regroup_describe(job, member, id, answer) || rw_rounds_describe(job, member, id, answer)) {
     return answer->code;
   }

@@ -9,7 +9,7 @@
 
 /* What one tick may set off, so that it is short whatever has happened. The rest waits for the
  * next. */
-enum { NEWS_PER_TICK = 65536, PROBES_PER_TICK = 32 };
+enum { LOSSES_PER_TICK = 1024, PROBES_PER_TICK = 32 };
 
 rw_member *rw_member_find(const rw_job *job, uint64_t incarnation) {
   upb_value found;
@@ -157,14 +157,14 @@ void rw_member_set_state(rw_job *job, rw_member *member, rw_worker_state state, 
   rw_text_clean(member->row.cause, sizeof member->row.cause, cause);
   member->row.info.state = state;
   if (job->generation > 0) {
-    rw_draft_broadcast(job, rw_draft_change(member));
+    rw_tidings_add(job, member);
   }
   if (state == RW_LOST) {
     rw_member_cut_off(job, member); /* if it lives, it learns why when it tries to resume */
   }
   if (rw_worker_is_gone(state)) {
     retire(job, member, state);
-    rw_rounds_review(job);
+    rw_rounds_review(job, member);
     rw_regroup_member_gone(job, member);
   }
 }
@@ -263,7 +263,7 @@ static void probe_offline(rw_job *job) {
 rw_time rw_job_tick(rw_job *job, rw_time now) {
   rw_watch_tick(&job->watch, now);
   rw_pulse *silent = NULL;
-  for (int32_t losses = 1 + (NEWS_PER_TICK / job->size);
+  for (int32_t losses = LOSSES_PER_TICK;
        losses > 0 && (silent = rw_watch_take_overdue(&job->watch, job->heartbeat_timeout)) != NULL;
        losses--) {
     char cause[RW_CAUSE_SIZE];
@@ -271,6 +271,7 @@ rw_time rw_job_tick(rw_job *job, rw_time now) {
                    rw_seconds(job->heartbeat_timeout));
     rw_member_set_state(job, RW_CONTAINER(silent, rw_member, pulse), RW_LOST, cause);
   }
+  rw_tidings_tick(job);
   probe_offline(job);
   if (job->config.workers != NULL && !job->join_overdue &&
       job->watch.awake > job->config.join_timeout) {

@@ -50,6 +50,12 @@ static void deliver(rw_job *job, rw_channel *channel, rw_buffer *message) {
   rw_buffer_unref(held);
 }
 
+void rw_draft_send_main(rw_job *job, rw_member *member, rw_draft draft) {
+  rw_buffer *message = rw_draft_encode(job, draft);
+  deliver(job, &member->main, message);
+  rw_buffer_unref(message);
+}
+
 /* Takes over `message`. A large one goes where it delays no heartbeat and no news of a loss. */
 static void route(rw_job *job, rw_member *member, rw_buffer *message) {
   bool large = rw_buffer_size(message) > RW_MAX_MAIN_MESSAGE;
@@ -58,9 +64,7 @@ static void route(rw_job *job, rw_member *member, rw_buffer *message) {
     if (large && !member->bulk_invited) {
       rw_draft draft = rw_draft_begin();
       rankwire_v1_ToWorker_mutable_open_bulk(draft.message, draft.arena);
-      rw_buffer *invitation = rw_draft_encode(job, draft);
-      deliver(job, &member->main, invitation);
-      rw_buffer_unref(invitation);
+      rw_draft_send_main(job, member, draft);
       member->bulk_invited = true;
     }
   }
@@ -148,22 +152,9 @@ void rw_member_respond_shared(rw_job *job, rw_member *member, uint64_t id, rw_bu
   rw_buffer_unref(own);
 }
 
-rw_draft rw_draft_change(const rw_member *member) {
-  rw_draft draft = rw_draft_begin();
-  rw_worker_to_wire(&member->row, rankwire_v1_ToWorker_mutable_change(draft.message, draft.arena),
-                    draft.arena);
-  return draft;
-}
-
-void rw_job_broadcast_table(rw_job *job) {
-  rw_draft draft = rw_draft_begin();
-  rankwire_v1_Table *table = rankwire_v1_ToWorker_mutable_table(draft.message, draft.arena);
-  rankwire_v1_Table_set_generation(table, job->generation);
-  for (rw_rank rank = 0; rank < job->size; rank++) {
-    rw_worker_to_wire(&job->members[rank]->row, rankwire_v1_Table_add_workers(table, draft.arena),
-                      draft.arena);
-  }
-  rw_draft_broadcast(job, draft);
+void rw_job_describe_pace(const rw_job *job, rankwire_v1_Pace *pace) {
+  rankwire_v1_Pace_set_heartbeat_timeout(pace, rw_seconds(job->heartbeat_timeout));
+  rankwire_v1_Pace_set_heartbeat_spacing(pace, rw_seconds(rw_heartbeat_spacing(job->seat_count)));
 }
 
 static void describe(const rw_job *job, const rw_member *member, rankwire_v1_WorkerStatus *status,

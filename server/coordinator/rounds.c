@@ -6,7 +6,6 @@
 #include "common/base/memory.h"
 #include "common/base/message.h"
 #include "common/base/text.h"
-#include "server/coordinator/absentees.h"
 #include "server/coordinator/state.h"
 
 /* Rounds that may be open at once. Each takes memory for every rank. */
@@ -30,6 +29,7 @@ struct rw_round {
   int32_t main_threads;
   uint64_t last_stamp;
   size_t bytes;
+  rw_memo memo;
   place places[]; /* by rank */
 };
 
@@ -132,27 +132,38 @@ static rw_worker_state state_of(const rw_job *job, rw_rank rank) {
   return job->members[rank]->row.info.state;
 }
 
-/* Whether a round of this group can still end well. */
-static rw_status check_feasible(const rw_job *job, int32_t group, rw_error *error) {
-  bool shutdown = group == rankwire_v1_Arrival_SETTLE;
-  if (job->lost + job->regrouping == 0 && (shutdown || job->completed == 0)) {
-    return RW_OK;
-  }
-  rw_worker_state culprit = job->lost > 0 ? RW_LOST : RW_COMPLETED;
-  bool any_gone = job->lost > 0 || (!shutdown && job->completed > 0);
+/* With RW_RUNNING, it is the members that are regrouping. */
+static void describe_obstacle(const rw_job *job, rw_worker_state culprit, rw_error *error) {
   rw_rank_list ranks = {0};
   for (rw_rank rank = 0; rank < job->size; rank++) {
-    if (any_gone ? state_of(job, rank) == culprit : job->members[rank]->regroup.id != 0) {
+    if (culprit == RW_RUNNING ? job->members[rank]->regroup.id != 0
+                              : state_of(job, rank) == culprit) {
       rw_rank_list_add(&ranks, rank);
     }
   }
   const rw_worker_row *first = &job->members[ranks.ranks[0]]->row;
-  if (any_gone) {
-    return culprit == RW_LOST ? rw_worker_fail_lost(first, &ranks, error)
-                              : rw_worker_fail_gone(first, error);
+  if (culprit == RW_LOST) {
+    rw_worker_fail_lost(first, &ranks, error);
+  } else if (culprit == RW_COMPLETED) {
+    rw_worker_fail_gone(first, error);
+  } else {
+    rw_fail(error, RW_ABORTED, "%s called regroup", rw_rank_list_format(&ranks).text);
+    rw_rank_list_blame(&ranks, error);
   }
-  rw_fail(error, RW_ABORTED, "%s called regroup", rw_rank_list_format(&ranks).text);
-  return rw_rank_list_blame(&ranks, error);
+}
+
+/* Whether a round of this group can still end well. */
+static rw_status check_feasible(rw_job *job, int32_t group, rw_error *error) {
+  bool deserted = group != rankwire_v1_Arrival_SETTLE && job->completed > 0;
+  if (job->lost + job->regrouping == 0 && !deserted) {
+    return RW_OK;
+  }
+  rw_worker_state culprit = deserted ? RW_COMPLETED : RW_RUNNING;
+  culprit = job->lost > 0 ? RW_LOST : culprit;
+  if (!rw_memo_holds(&job->obstacle_memo, culprit, job->size, job->watch.awake)) {
+    describe_obstacle(job, culprit, &job->obstacle_memo.answer);
+  }
+  return rw_fail_with(error, &job->obstacle_memo.answer);
 }
 
 static rw_status check_agreed(const rw_job *job, const rw_round *round, rw_error *error) {
@@ -234,8 +245,7 @@ static rw_status find_or_open(rw_job *job, int32_t group, upb_StringView name, r
   return RW_OK;
 }
 
-static rw_status check_arrival(const rw_job *job, const rankwire_v1_Arrival *arrival,
-                               rw_error *error) {
+static rw_status check_arrival(rw_job *job, const rankwire_v1_Arrival *arrival, rw_error *error) {
   int32_t kind = rankwire_v1_Arrival_round(arrival);
   rw_rank root = rankwire_v1_Arrival_root(arrival);
   upb_StringView name = rankwire_v1_Arrival_name(arrival);
@@ -318,11 +328,8 @@ static rw_round *find_by_request(const rw_job *job, const rw_member *member, uin
   return round;
 }
 
-bool rw_rounds_describe(const rw_job *job, const rw_member *member, uint64_t id, rw_error *answer) {
-  const rw_round *round = find_by_request(job, member, id);
-  if (round == NULL) {
-    return false;
-  }
+static void describe_wait(const rw_job *job, const rw_round *round, const rw_member *member,
+                          rw_error *answer) {
   rw_absentees absent = {.since = round->places[member->row.info.rank].stamp};
   for (rw_rank rank = 0; rank < job->size; rank++) {
     if (round->places[rank].request == 0 && state_of(job, rank) != RW_COMPLETED) {
@@ -338,6 +345,17 @@ bool rw_rounds_describe(const rw_job *job, const rw_member *member, uint64_t id,
       break;
     }
   }
+}
+
+bool rw_rounds_describe(const rw_job *job, const rw_member *member, uint64_t id, rw_error *answer) {
+  rw_round *round = find_by_request(job, member, id);
+  if (round == NULL) {
+    return false;
+  }
+  if (!rw_memo_holds(&round->memo, 1, job->size, job->watch.awake)) {
+    describe_wait(job, round, member, &round->memo.answer);
+  }
+  *answer = round->memo.answer;
   return true;
 }
 
@@ -360,7 +378,7 @@ bool rw_rounds_withdraw(rw_job *job, rw_member *member, uint64_t id) {
   return true;
 }
 
-void rw_rounds_review(rw_job *job) {
+void rw_rounds_review(rw_job *job, rw_member *member) {
   rw_round *shutdown = NULL;
   rw_error error;
   for (rw_round *round = LIST_FIRST(&job->rounds); round != NULL;) {
@@ -375,11 +393,10 @@ void rw_rounds_review(rw_job *job) {
   if (shutdown == NULL) {
     return;
   }
-  for (rw_rank rank = 0; rank < job->size; rank++) {
-    if (shutdown->places[rank].request != 0 && state_of(job, rank) == RW_COMPLETED) {
-      rw_worker_fail_gone(&job->members[rank]->row, &error);
-      take_back(job, shutdown, job->members[rank], &error);
-    }
+  rw_rank rank = member->row.info.rank;
+  if (rank != RW_NO_RANK && shutdown->places[rank].request != 0) {
+    rw_worker_fail_gone(&member->row, &error);
+    take_back(job, shutdown, member, &error);
   }
   if (shutdown->arrivals == 0) {
     end_round(job, shutdown, NULL, NULL);

@@ -9,6 +9,7 @@
 #include "common/membership/progress.h"
 #include "common/membership/session.h"
 #include "common/membership/wire.h"
+#include "server/coordinator/absentees.h"
 #include "server/coordinator/job.h"
 
 typedef struct rw_channel {
@@ -27,6 +28,9 @@ typedef struct rw_member {
   rw_channel bulk;
   bool bulk_invited;
   rw_address origin; /* of the stream that it joined on */
+
+  STAILQ_ENTRY(rw_member) tidings;
+  bool untold; /* it is among the job's tidings */
 
   rw_pulse pulse;
   rw_progress progress;
@@ -70,6 +74,8 @@ struct rw_job {
   int32_t lost;
   int32_t completed;
   int32_t regrouping;
+  int32_t waiting; /* those that are regrouping, and the candidates that wait with them */
+  int32_t wanted;  /* fewer than these cannot form the next generation; 0 if not known */
   uint64_t last_stamp;
   rw_rank first_lost;
   rw_error *failure; /* why the first generation will never form; or NULL */
@@ -78,6 +84,11 @@ struct rw_job {
   rw_time heartbeat_timeout;
   rw_time stall_timeout;
   char progress_name[RW_MAX_NAME + 1];
+
+  STAILQ_HEAD(, rw_member) tidings; /* those whose change the others have yet to hear of */
+  int32_t news_debt;
+  rw_memo regroup_memo;
+  rw_memo obstacle_memo;
 
   rw_watch watch;
   LIST_HEAD(, rw_member) offline;
@@ -125,7 +136,6 @@ typedef struct rw_draft {
 } rw_draft;
 
 rw_draft rw_draft_begin(void);
-rw_draft rw_draft_change(const rw_member *member);
 /* A Response, which `*response` points to. */
 rw_draft rw_draft_response(uint64_t id, rankwire_v1_Response **response);
 
@@ -134,6 +144,8 @@ rw_buffer *rw_draft_encode(rw_job *job, rw_draft draft);
 /* For a message that is not counted. */
 void rw_draft_send_once(rw_job *job, rw_line *line, rw_draft draft);
 void rw_draft_send(rw_job *job, rw_member *member, rw_draft draft);
+/* For one that must keep its place among the news, however large it is. */
+void rw_draft_send_main(rw_job *job, rw_member *member, rw_draft draft);
 void rw_draft_broadcast(rw_job *job, rw_draft draft);
 
 /* For a message that was kept, or is not counted. */
@@ -145,7 +157,18 @@ void rw_member_respond(rw_job *job, rw_member *member, uint64_t id, const rw_err
 rw_buffer *rw_job_encode_values(rw_job *job, const rw_bytes *values, size_t count);
 /* `shared` is an encoded Response with id 0, which many workers get without a copy. */
 void rw_member_respond_shared(rw_job *job, rw_member *member, uint64_t id, rw_buffer *shared);
-void rw_job_broadcast_table(rw_job *job);
+void rw_job_describe_pace(const rw_job *job, rankwire_v1_Pace *pace);
+
+/* tidings.c */
+
+/* The member's state has changed. The others hear of it at once, or within a few ticks. */
+void rw_tidings_add(rw_job *job, rw_member *member);
+void rw_tidings_queue(rw_job *job, rw_member *member);
+void rw_tidings_flush(rw_job *job);
+void rw_tidings_tick(rw_job *job);
+/* One that started from a table has the addresses, and lacks only the states. */
+void rw_tidings_catch_up(rw_job *job, rw_member *member);
+void rw_tidings_send_table(rw_job *job);
 
 /* admission.c */
 
@@ -159,7 +182,7 @@ void rw_job_admit(rw_job *job, rw_line *line, const rankwire_v1_Hello *hello);
 RW_MUST_USE rw_status rw_regroup_arrive(rw_job *job, rw_member *member, uint64_t id,
                                         const rankwire_v1_Regroup *regroup, rw_error *error);
 bool rw_regroup_withdraw(rw_job *job, rw_member *member, uint64_t id);
-bool rw_regroup_describe(const rw_job *job, const rw_member *member, uint64_t id, rw_error *answer);
+bool rw_regroup_describe(rw_job *job, const rw_member *member, uint64_t id, rw_error *answer);
 /* `member`, or with NULL every live one, has just become LOST or COMPLETED. */
 void rw_regroup_member_gone(rw_job *job, rw_member *member);
 /* Fails unless the member belongs to `generation`, and that is the current one. */
@@ -172,8 +195,8 @@ RW_MUST_USE rw_status rw_rounds_arrive(rw_job *job, rw_member *member, uint64_t 
                                        const rankwire_v1_Arrival *arrival, rw_error *error);
 bool rw_rounds_withdraw(rw_job *job, rw_member *member, uint64_t id);
 bool rw_rounds_describe(const rw_job *job, const rw_member *member, uint64_t id, rw_error *answer);
-/* Ends the rounds that no longer can end well, or now have: a member is gone, or is regrouping. */
-void rw_rounds_review(rw_job *job);
+/* Ends the rounds that no longer can end well, or now have: `member` is gone, or is regrouping. */
+void rw_rounds_review(rw_job *job, rw_member *member);
 void rw_rounds_fail(rw_job *job, const rw_error *error);
 /* Fails the waits of a job in which everybody waits for somebody else. */
 void rw_rounds_check_stuck(rw_job *job);

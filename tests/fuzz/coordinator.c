@@ -6,6 +6,7 @@
 
 #include "common/base/buffer.h"
 #include "common/base/log.h"
+#include "common/membership/rows.h"
 #include "server/coordinator/job.h"
 #include "tests/fuzz/support.h"
 
@@ -53,16 +54,16 @@ static void check_failure(const rankwire_v1_Failure *failure) {
 }
 
 static void check_table(const rankwire_v1_Table *table) {
-  size_t count = 0;
-  const rankwire_v1_Worker *const *workers = rankwire_v1_Table_workers(table, &count);
-  for (size_t rank = 0; rank < count; rank++) {
-    upb_StringView name = rankwire_v1_Worker_name(workers[rank]);
-    REQUIRE(rankwire_v1_Worker_rank(workers[rank]) == (int32_t)rank && name.size > 0);
-    require_printable(name);
-    for (size_t other = 0; other < rank; other++) {
-      REQUIRE(!fuzz_same(name, rankwire_v1_Worker_name(workers[other])));
-    }
+  rw_worker_table *seen = rw_worker_table_create();
+  rw_row_reader reader = {.table = table};
+  rw_error error;
+  for (const rw_worker_row *row = NULL; (row = rw_rows_read(&reader, &error)) != NULL;) {
+    REQUIRE(row->info.rank == (rw_rank)rw_worker_table_size(seen));
+    require_printable(rw_view(row->info.name));
+    REQUIRE(rw_worker_table_insert(seen, row, NULL) == RW_OK);
   }
+  REQUIRE(error.code == RW_OK);
+  rw_worker_table_destroy(seen);
 }
 
 static void check_sent(host *on, const rankwire_v1_ToWorker *message) {

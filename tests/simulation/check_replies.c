@@ -1,4 +1,7 @@
 /* Every message that the core sends, against what the referee knows. */
+#include <string.h>
+
+#include "common/membership/rows.h"
 #include "tests/simulation/simulation.h"
 
 static void review_welcome(simulation *sim, const stream *on) {
@@ -32,30 +35,37 @@ static void review_table(simulation *sim, const worker *to, const rankwire_v1_Ta
   while (agreed->generation > generation) {
     agreed = agreed->earlier;
   }
-  size_t size = 0;
-  const rankwire_v1_Worker *const *rows = rankwire_v1_Table_workers(table, &size);
-  bool same = agreed->generation == generation && size == (size_t)agreed->size;
+  rw_row_reader reader = {.table = table};
+  rw_error error;
+  bool same = agreed->generation == generation;
   bool listed = false;
   for (rw_rank rank = 0; same && rank < agreed->size; rank++) {
     const worker *member = agreed->members[rank];
+    const rw_worker_row *row = rw_rows_read(&reader, &error);
     listed |= member == to;
-    same = rankwire_v1_Worker_rank(rows[rank]) == rank &&
-           rankwire_v1_Worker_incarnation(rows[rank]) == member->incarnation &&
-           rankwire_v1_Worker_port(rows[rank]) == 9000 + member->incarnation &&
-           rw_view_equals(rankwire_v1_Worker_name(rows[rank]), member->name);
+    same = row != NULL && row->info.rank == rank && row->incarnation == member->incarnation &&
+           row->info.port == 9000 + member->incarnation &&
+           strcmp(row->info.name, member->name) == 0;
   }
+  same = same && rw_rows_read(&reader, &error) == NULL;
   CHECK(sim, same, "%s#%d got another table for generation %d", WHO(to), (int)generation);
   CHECK(sim, listed, "%s#%d got the table of generation %d, and is not in it", WHO(to),
         (int)generation);
 }
 
-static void review_change(simulation *sim, const worker *to, const rankwire_v1_Worker *row) {
-  uint64_t incarnation = rankwire_v1_Worker_incarnation(row);
-  rw_worker_state state = (rw_worker_state)rankwire_v1_Worker_state(row);
-  bool known = incarnation > 0 && incarnation <= (uint64_t)sim->worker_count;
-  CHECK(sim, known && (!rw_worker_is_gone(state) || sim->workers[incarnation - 1]->state == state),
-        "%s#%d was told that #%d is in state %d, which is untrue", WHO(to), (int)incarnation,
-        state);
+static void review_news(simulation *sim, const worker *to, const rankwire_v1_Table *news) {
+  rw_row_reader reader = {.table = news};
+  rw_error error;
+  for (const rw_worker_row *row = NULL; (row = rw_rows_read(&reader, &error)) != NULL;) {
+    uint64_t incarnation = row->incarnation;
+    rw_worker_state state = row->info.state;
+    bool known = incarnation > 0 && incarnation <= (uint64_t)sim->worker_count;
+    CHECK(sim,
+          known && (!rw_worker_is_gone(state) || sim->workers[incarnation - 1]->state == state),
+          "%s#%d was told that #%d is in state %d, which is untrue", WHO(to), (int)incarnation,
+          state);
+  }
+  CHECK(sim, error.code == RW_OK, "%s#%d got bad news: %s", WHO(to), error.message);
 }
 
 static void review_blame(simulation *sim, const request *wait, const rankwire_v1_Failure *failure) {
@@ -127,8 +137,8 @@ void replies_review(simulation *sim, const reply *sent) {
     review_welcome(sim, sent->stream);
   } else if (rankwire_v1_ToWorker_has_table(message)) {
     review_table(sim, to, rankwire_v1_ToWorker_table(message));
-  } else if (rankwire_v1_ToWorker_has_change(message)) {
-    review_change(sim, to, rankwire_v1_ToWorker_change(message));
+  } else if (rankwire_v1_ToWorker_has_news(message)) {
+    review_news(sim, to, rankwire_v1_ToWorker_news(message));
   } else if (rankwire_v1_ToWorker_has_response(message)) {
     sim->reached->bulk_response += of->bulk;
     review_response(sim, to, rankwire_v1_ToWorker_response(message));

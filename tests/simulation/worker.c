@@ -2,6 +2,7 @@
  * one fails; a side thread uses the store. Once the faults have stopped, it shuts down. */
 #include <string.h>
 
+#include "common/membership/rows.h"
 #include "tests/simulation/simulation.h"
 
 worker *worker_create(simulation *sim, role kind, const char *name, rw_rank rank) {
@@ -161,10 +162,12 @@ void worker_take_table(simulation *sim, worker *self, const rankwire_v1_Table *t
   if (self->generation == 0) {
     sim_after(sim, 0, &self->process, run_side, self);
   }
-  size_t size = 0;
-  rankwire_v1_Table_workers(table, &size);
   self->generation = generation;
-  self->size = (int32_t)size;
+  self->size = 0;
+  rw_error error;
+  for (rw_row_reader reader = {.table = table}; rw_rows_read(&reader, &error) != NULL;) {
+    self->size++;
+  }
 }
 
 static void move_on(simulation *sim, worker *self, const request *done, int32_t code, bool flag) {

@@ -5,6 +5,7 @@
 #include "common/base/random.h"
 #include "common/base/text.h"
 #include "common/membership/heartbeat.h"
+#include "common/rpc/descriptors.h"
 #include "server/coordinator/service/state.h"
 
 /* A worker that was cut off meanwhile has this long to come back and hear of its job's removal. */
@@ -274,6 +275,10 @@ static rw_status find_shared(const rw_attendee *from, const rankwire_v1_Hello *h
     collect(*hosted);
   }
   RW_TRY(make_room(from->tenant, rankwire_v1_Hello_world_size(hello), error));
+  int connections = from->coordinator->tenancy->connections;
+  RW_TRY(rw_descriptors_check(rankwire_v1_Hello_world_size(hello),
+                              connections > 0 ? connections : rw_descriptors_for_connections(),
+                              error));
   *hosted = create(from->coordinator, from->tenant, name, rankwire_v1_Hello_world_size(hello));
   return RW_OK;
 }

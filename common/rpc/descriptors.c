@@ -1,0 +1,34 @@
+#include "common/rpc/descriptors.h"
+
+#include <limits.h>
+#include <sys/resource.h>
+
+#include "common/base/error.h"
+#include "common/base/memory.h"
+
+int rw_descriptors_for_connections(void) {
+  struct rlimit limit = {0};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  int most = (int)RW_MIN(limit.rlim_cur, (rlim_t)INT_MAX);
+  return most - (most / 16);
+}
+
+void rw_descriptors_raise(void) {
+  struct rlimit limit = {0};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = limit.rlim_max;
+  (void)setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+rw_status rw_descriptors_check(int32_t workers, int connections, rw_error *error) {
+  if (workers <= connections) {
+    return RW_OK;
+  }
+  return rw_fail(error, RW_RESOURCE_EXHAUSTED,
+                 "a job of %d workers needs as many connections, and its coordinator can take %d: "
+                 "raise %s",
+                 workers, connections,
+                 connections < rw_descriptors_for_connections()
+                     ? "`connections` in its configuration"
+                     : "its hard limit on descriptors (`ulimit -Hn`)");
+}
