@@ -149,6 +149,8 @@ static void say_goodbye(rw_agent *agent) {
 /* The server stops before the client, since handlers that drain may still make calls. */
 static void stop(rw_agent *agent, bool orderly) {
   rw_control_stop(agent->control);
+  rw_lineup_destroy(agent->lineup);
+  agent->lineup = NULL;
   if (agent->coordinator != NULL) {
     if (orderly) {
       rw_coordinator_drain(agent->coordinator);

@@ -9,7 +9,8 @@
 
 typedef struct joining {
   rw_agent *agent;
-  rw_endpoint coordinator;
+  rw_endpoints coordinators;
+  size_t known; /* one of them whose name has resolved */
   rw_introduction self;
   rw_time deadline;
   rw_notices notices;
@@ -17,8 +18,13 @@ typedef struct joining {
 
 /* A scheduler may publish the coordinator's name only after our start. */
 static rw_status resolve_coordinator(joining *join, rw_error *error) {
+  join->agent->lineup = rw_lineup_create(join->agent->node->pool, &join->coordinators);
+  join->self.lineup = join->agent->lineup;
   for (;;) {
-    rw_status status = rw_endpoint_resolve(&join->coordinator, &join->self.coordinator, error);
+    rw_status status = rw_lineup_resolve(join->self.lineup, &join->known, error);
+    if (status == RW_OK) {
+      join->self.coordinator = rw_lineup_next(join->self.lineup);
+    }
     if (status != RW_UNAVAILABLE || rw_overdue(join->deadline)) {
       return status;
     }
@@ -41,10 +47,10 @@ static rw_status find_coordinator(joining *join, rw_error *error) {
     return resolve_coordinator(join, error);
   }
   rw_address bound;
-  RW_TRY(rw_host_bind_address(&join->coordinator, &bound, error));
+  RW_TRY(rw_host_bind_address(&join->coordinators.each[0], &bound, error));
   RW_TRY(create_coordinator(agent, NULL, error));
   RW_TRY(rw_coordinator_listen(agent->coordinator, &bound, error));
-  join->coordinator.port = bound.port;
+  join->coordinators.each[0].port = bound.port;
   return resolve_coordinator(join, error);
 }
 
@@ -60,7 +66,7 @@ static rw_status join_through_coordinator(joining *join, rw_error *error) {
   const rw_settings *settings = &agent->node->settings;
   RW_TRY(find_coordinator(join, error));
   rw_host_request request = {&settings->listen, &settings->advertise, settings->ifname,
-                             &join->coordinator};
+                             &join->coordinators.each[join->known]};
   rw_host_choice choice;
   RW_TRY(rw_host_choose(&request, &choice, error));
   RW_TRY(rw_server_listen(agent->server, &choice, error));
@@ -117,7 +123,7 @@ rw_status rw_agent_join(rw_agent *agent, rw_error *error) {
   (void)snprintf(waiting, sizeof waiting, "%s is waiting to join job \"%s\"", placement->name, job);
   joining join = {
       .agent = agent,
-      .coordinator = placement->coordinator,
+      .coordinators = placement->coordinators,
       .self = {.worker = {.info.rank = placement->rank, .incarnation = self.incarnation},
                .world_size = placement->world_size,
                .instance = self.instance,
@@ -130,7 +136,7 @@ rw_status rw_agent_join(rw_agent *agent, rw_error *error) {
   if (status != RW_OK) {
     char doing[RW_ERROR_SIZE];
     (void)snprintf(doing, sizeof doing, "joining job \"%s\"%s%s", job, from_table ? "" : " at ",
-                   from_table ? "" : rw_endpoint_format(&join.coordinator).text);
+                   from_table ? "" : rw_endpoints_format(&join.coordinators).text);
     /* It may have been another worker's patience that ran out. */
     rw_agent_explain(error, doing,
                      rw_now() >= join.deadline ? node->settings.join_timeout : RW_NEVER);

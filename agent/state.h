@@ -43,6 +43,7 @@ struct rw_agent {
   rw_server *server;
   rw_client *client;
   rw_control *control;
+  rw_lineup *lineup;           /* NULL in a job that starts from a table */
   rw_coordinator *coordinator; /* NULL unless this worker hosts it */
   rw_news *news;
   rw_store store;

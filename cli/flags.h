@@ -19,8 +19,8 @@ enum { RW_FLAG_COORDINATOR = 256, RW_FLAG_JOB, RW_FLAG_CERTS, RW_FLAG_INSECURE, 
   {NULL, 0, NULL, 0}
 // clang-format on
 
-#define RW_COORDINATOR_HELP                                                                  \
-  "  --coordinator ADDRESS  the job's coordinator (RANKWIRE_COORDINATOR, RANKWIRE_MASTER;\n" \
+#define RW_COORDINATOR_HELP                                                                   \
+  "  --coordinator ADDRESS  the job's coordinators (RANKWIRE_COORDINATOR, RANKWIRE_MASTER;\n" \
   "                         else the local port that `rankwire run` takes when it is free)\n"
 #define RW_JOB_HELP "  --job NAME             the job's name (RANKWIRE_JOB)\n" RW_TRUST_HELP
 #define RW_TRUST_HELP                                                                     \

@@ -8,29 +8,28 @@
 #include "common/base/memory.h"
 #include "common/base/text.h"
 
-rw_status rw_job_view_find(const rw_options *options, rw_endpoint *endpoint, bool *given,
+rw_status rw_job_view_find(const rw_options *options, rw_endpoints *coordinators, bool *given,
                            rw_error *error) {
   if (options->coordinator != NULL) {
     *given = true;
-    return rw_endpoint_parse("--coordinator", options->coordinator, RW_PORT_REQUIRED, endpoint,
-                             error);
+    return rw_endpoints_parse("--coordinator", options->coordinator, "", coordinators, error);
   }
   static const char *const variables[] = {"RANKWIRE_COORDINATOR", "RANKWIRE_MASTER"};
   for (size_t i = 0; i < RW_COUNT(variables); i++) {
     const char *value = getenv(variables[i]);
     if (value != NULL && value[0] != '\0') {
       *given = true;
-      return rw_endpoint_parse(variables[i], value, RW_PORT_REQUIRED, endpoint, error);
+      return rw_endpoints_parse(variables[i], value, "", coordinators, error);
     }
   }
-  *endpoint = (rw_endpoint){.host = "127.0.0.1", .port = RW_DEFAULT_PORT};
+  *coordinators = (rw_endpoints){1, {{.host = "127.0.0.1", .port = RW_DEFAULT_PORT}}};
   return RW_OK;
 }
 
 rw_status rw_job_view_open(rw_job_view *view, const rw_options *options, rw_role role,
                            rw_error *error) {
   bool given = false;
-  RW_TRY(rw_job_view_find(options, &view->coordinator, &given, error));
+  RW_TRY(rw_job_view_find(options, &view->coordinators, &given, error));
   RW_TRY(rw_node_create(options, role, &view->node, error));
   view->arena = upb_Arena_New();
   rw_status status = rw_job_view_refresh(view, error);
@@ -38,14 +37,14 @@ rw_status rw_job_view_open(rw_job_view *view, const rw_options *options, rw_role
     return rw_fail(error, status,
                    "no job answers at %s: give --coordinator the address that `rankwire run` "
                    "printed, or that of the job's RANKWIRE_MASTER",
-                   rw_endpoint_format(&view->coordinator).text);
+                   rw_endpoints_format(&view->coordinators).text);
   }
   return status;
 }
 
 static rw_status fetch(const rw_job_view *view, upb_Arena *arena, const rankwire_v1_JobStatus **job,
                        const rankwire_v1_JobList **list, rw_error *error) {
-  rw_inquiry about = {view->node, &view->coordinator, view->tenant};
+  rw_inquiry about = {view->node, &view->coordinators, view->tenant};
   if (view->listing != RW_LIST_ALWAYS) {
     rw_status status = rw_status_fetch(&about, arena, job, error);
     bool named = view->node->settings.job[0] != '\0';

@@ -17,7 +17,7 @@ typedef struct rw_job_view {
   rw_job_listing listing;
 
   rw_node *node;
-  rw_endpoint coordinator;
+  rw_endpoints coordinators;
   upb_Arena *arena;
   const rankwire_v1_JobStatus *status; /* NULL if it is a list */
   const rankwire_v1_WorkerStatus *const *workers;
@@ -30,7 +30,7 @@ typedef struct rw_job_view {
 
 /* The coordinator that `options` or the variables name. If they name none, `*given` is left alone
  * and it is that of a local `rankwire run`. */
-RW_MUST_USE rw_status rw_job_view_find(const rw_options *options, rw_endpoint *endpoint,
+RW_MUST_USE rw_status rw_job_view_find(const rw_options *options, rw_endpoints *coordinators,
                                        bool *given, rw_error *error);
 
 /* Asks that coordinator. `view` must be otherwise zeroed, and closed even if this fails. */

@@ -13,12 +13,12 @@ static const char help[] =
     "  --tenant NAME          its tenant; else \"default\"\n" RW_COORDINATOR_HELP RW_TRUST_HELP;
 
 static rw_status remove_job(const rw_options *options, const char *tenant, rw_error *error) {
-  rw_endpoint coordinator;
+  rw_endpoints coordinators;
   bool given = false;
-  RW_TRY(rw_job_view_find(options, &coordinator, &given, error));
+  RW_TRY(rw_job_view_find(options, &coordinators, &given, error));
   rw_node *node = NULL;
   RW_TRY(rw_node_create(options, RW_ROLE_ADMIN, &node, error));
-  rw_status status = rw_status_remove(&(rw_inquiry){node, &coordinator, tenant}, error);
+  rw_status status = rw_status_remove(&(rw_inquiry){node, &coordinators, tenant}, error);
   rw_node_destroy(node);
   return status;
 }

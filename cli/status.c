@@ -180,7 +180,7 @@ static rw_status watch(rw_job_view *view, bool json, rw_error *error) {
     return status;
   }
   rw_cli_say("the %s at %s is gone", view->status == NULL ? "coordinator" : "job",
-             rw_endpoint_format(&view->coordinator).text);
+             rw_endpoints_format(&view->coordinators).text);
   return RW_OK;
 }
 

@@ -1,10 +1,14 @@
 #include "client/status.h"
 
+#include <string.h>
+
 #include "common/base/error.h"
 #include "common/base/text.h"
 #include "common/rpc/methods.h"
 #include "common/rpc/slices.h"
 #include "common/rpc/stream.h"
+
+static const rw_time takeover_time = 5 * RW_SECOND;
 
 typedef struct exchange {
   pthread_mutex_t lock;
@@ -45,12 +49,12 @@ static rw_buffer *encode_request(const rw_inquiry *about) {
   return rw_message_encode(request, &rankwire__v1__StatusRequest_msg_init, arena);
 }
 
-static rw_status ask(const rw_inquiry *about, const char *path, upb_Arena *arena,
-                     upb_StringView *reply, rw_error *error) {
+static rw_status ask_one(const rw_inquiry *about, const rw_endpoint *coordinator, const char *path,
+                         upb_Arena *arena, upb_StringView *reply, rw_error *error) {
   rw_node *node = about->node;
   static const rw_stream_events events = {.received = on_received, .closed = on_closed};
   rw_address address;
-  RW_TRY(rw_endpoint_resolve(about->coordinator, &address, error));
+  RW_TRY(rw_endpoint_resolve(coordinator, &address, error));
   exchange asked = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, .arena = arena};
   rw_dial dial = {.address = &address, RW_EXPECT_COORDINATOR, path, .brief = true};
   rw_stream *stream = rw_stream_dial(node, &dial);
@@ -71,13 +75,13 @@ static rw_status ask(const rw_inquiry *about, const char *path, upb_Arena *arena
   pthread_mutex_unlock(&asked.lock);
   rw_stream_release(stream);
 
-  rw_address_text where = rw_endpoint_format(about->coordinator);
+  rw_address_text where = rw_endpoint_format(coordinator);
   rw_error failure;
   if (asked.code == RW_OK && asked.answered) {
     *reply = asked.reply;
     return RW_OK;
   }
-  if (asked.code == RW_NOT_FOUND) {
+  if (asked.code == RW_NOT_FOUND || strstr(asked.details, RW_STANDING_BY) == asked.details) {
     return rw_fail(error, asked.code, "the coordinator at %s answers, but %s", where.text,
                    asked.details);
   }
@@ -96,11 +100,39 @@ static rw_status ask(const rw_inquiry *about, const char *path, upb_Arena *arena
       asked.code == RW_CANCELLED ? "timed out" : rw_stream_failure_cause(asked.details));
 }
 
+static rw_status ask(const rw_inquiry *about, const char *path, upb_Arena *arena,
+                     upb_StringView *reply, rw_error *error) {
+  const rw_endpoints *all = about->coordinators;
+  rw_time deadline = rw_after(all->count > 1 ? takeover_time : 0);
+  for (;;) {
+    bool standby = false;
+    for (size_t i = 0; i < all->count; i++) {
+      rw_error failure;
+      rw_status status = ask_one(about, &all->each[i], path, arena, reply, &failure);
+      if (status != RW_UNAVAILABLE) {
+        return status == RW_OK ? RW_OK : rw_fail_with(error, &failure);
+      }
+      if (!standby) {
+        rw_fail_with(error, &failure);
+        standby = rw_status_is_standby(&failure);
+      }
+    }
+    if (!standby || rw_now() >= deadline) {
+      return RW_UNAVAILABLE;
+    }
+    rw_pool_sleep(about->node->pool, rw_after(RW_SECOND / 4));
+  }
+}
+
+bool rw_status_is_standby(const rw_error *failure) {
+  return failure->code == RW_UNAVAILABLE && strstr(failure->message, RW_STANDING_BY) != NULL;
+}
+
 static rw_status check_parsed(const rw_inquiry *about, const void *parsed, rw_error *error) {
   return parsed != NULL ? RW_OK
                         : rw_fail(error, RW_UNAVAILABLE,
                                   "the answer from %s is no coordinator's: check the address",
-                                  rw_endpoint_format(about->coordinator).text);
+                                  rw_endpoints_format(about->coordinators).text);
 }
 
 rw_status rw_status_fetch(const rw_inquiry *about, upb_Arena *arena,

@@ -59,8 +59,11 @@ static void on_attempted(rw_uplink *uplink) {
   control->attempted = true;
   pthread_cond_broadcast(&control->attempt_ended);
   /* Whatever cut this stream has probably cut the other, which has no heartbeat to notice by. */
-  if (uplink->welcomed && control->bulk_started && control->bulk.stream != NULL) {
-    rw_stream_cancel(control->bulk.stream);
+  if (uplink->welcomed && control->bulk_started) {
+    control->bulk.self.coordinator = uplink->self.coordinator;
+    if (control->bulk.stream != NULL) {
+      rw_stream_cancel(control->bulk.stream);
+    }
   }
 }
 
@@ -192,6 +195,7 @@ rw_uplink *rw_control_bulk(rw_control *control) {
   if (!control->bulk_started) {
     rw_introduction self = control->main.self;
     self.bulk = true;
+    self.lineup = NULL; /* it follows the main stream */
     control->bulk_started = true;
     rw_uplink_start(&control->bulk, control->node, &self, &events, &control->lock);
   }

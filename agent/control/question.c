@@ -69,6 +69,15 @@ static rw_status conclude(const rw_question *question, rw_error *error) {
   rw_status status = RW_OK;
   if (question->response == NULL && control->fate.code != RW_OK) {
     status = rw_fail_with(error, &control->fate);
+  } else if (question->response == NULL && rw_lineup_size(uplink->self.lineup) > 1 &&
+             !uplink->welcomed) {
+    status =
+        rw_fail(error, RW_DEADLINE_EXCEEDED, "none of the coordinators leads (%s)%s",
+                uplink->last_failure, uplink->joined ? "; the request may still take effect" : "");
+  } else if (question->response == NULL && uplink->joined && uplink->turned_away) {
+    status = rw_fail(error, RW_DEADLINE_EXCEEDED,
+                     "the coordinator at %s turns us away (%s); the request may still take effect",
+                     rw_address_format(&uplink->self.coordinator).text, uplink->last_failure);
   } else if (question->response == NULL) {
     status = rw_fail(error, RW_DEADLINE_EXCEEDED, "the coordinator at %s %s (%s)",
                      rw_address_format(&uplink->self.coordinator).text,

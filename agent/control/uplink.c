@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "common/base/error.h"
+#include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/membership/wire.h"
@@ -13,6 +14,13 @@
 /* Between attempts to connect: short at first, since a job's workers start together. */
 static const rw_time first_backoff = 10 * RW_MILLISECOND;
 static const rw_time max_backoff = 320 * RW_MILLISECOND;
+
+/* With etcd, another coordinator may lead once the lease of a silent one has run out. */
+static const rw_time lease_time = 3 * RW_SECOND;
+/* What a coordinator that has standbys gets, to let us in. */
+static const rw_time turn_time = 2 * RW_SECOND;
+/* All of a job's workers dial together, and each handshake takes the coordinator a while. */
+static const rw_time handshake_time = 2 * RW_MILLISECOND;
 
 /* Why the coordinator's port is probed. */
 enum { PROBE_BEFORE_JOIN, PROBE_AFTER_BREAK, PROBE_IN_SILENCE };
@@ -72,6 +80,10 @@ static void end(rw_uplink *uplink, const rw_error *refusal, const char *cause) {
   }
 }
 
+static bool has_standbys(const rw_uplink *uplink) {
+  return rw_lineup_size(uplink->self.lineup) > 1;
+}
+
 static rw_time usual_interval(const rw_uplink *uplink) {
   return rw_heartbeat_interval(uplink->node->settings.heartbeat_timeout);
 }
@@ -94,6 +106,8 @@ static bool take_welcome(rw_uplink *uplink, const rankwire_v1_Welcome *welcome) 
   uplink->turned_away = false;
   uplink->over_quota = false;
   uplink->attempts = 0;
+  uplink->rejections = 0;
+  uplink->self.durable = rankwire_v1_Welcome_durable(welcome);
   uplink->self.instance = rankwire_v1_Welcome_instance(welcome);
   uplink->in_rank_zero = rankwire_v1_Welcome_in_rank_zero(welcome);
   uplink->max_value = rankwire_v1_Welcome_max_value(welcome);
@@ -103,6 +117,14 @@ static bool take_welcome(rw_uplink *uplink, const rankwire_v1_Welcome *welcome) 
     rw_parcel_send(uplink->stream, kept->message);
   }
   uplink->events->attempted(uplink);
+  if (has_standbys(uplink) && !uplink->self.durable) {
+    rw_error error;
+    rw_fail(&error, RW_INVALID_ARGUMENT,
+            "the coordinator at %s runs without --etcd, so the others that are listed cannot stand "
+            "in for it: list it alone, or give them all one etcd",
+            rw_address_format(&uplink->self.coordinator).text);
+    end(uplink, &error, NULL);
+  }
   return true;
 }
 
@@ -187,7 +209,8 @@ static void on_probed(void *context, uint64_t reason, rw_probe_result result) {
   pthread_mutex_lock(uplink->lock);
   if (reason == PROBE_IN_SILENCE) {
     uplink->path_works = result == RW_PROBE_ANSWERED;
-  } else if (reason == PROBE_AFTER_BREAK && result == RW_PROBE_REFUSED && !uplink->welcomed) {
+  } else if (reason == PROBE_AFTER_BREAK && result == RW_PROBE_REFUSED && !uplink->welcomed &&
+             !uplink->self.durable) {
     end(uplink, NULL, "its process has ended, or has closed its port");
   } else if (result != RW_PROBE_ANSWERED) {
     uplink->rebuffed_since = RW_NEVER;
@@ -198,12 +221,14 @@ static void on_probed(void *context, uint64_t reason, rw_probe_result result) {
 }
 
 static void plan_retry(rw_uplink *uplink, rw_status code, const char *details) {
-  uplink->turned_away = uplink->refused;
+  /* What a standby has said explains more than that another is down. */
+  bool explained = uplink->turned_away && has_standbys(uplink);
+  uplink->turned_away = uplink->refused || explained;
   uplink->over_quota = code == RW_RESOURCE_EXHAUSTED;
   if (uplink->over_quota) {
     rw_text_copy(uplink->last_failure, sizeof uplink->last_failure, details);
   }
-  if (uplink->refused || code == RW_CANCELLED || uplink->self.bulk) {
+  if (uplink->turned_away || code == RW_CANCELLED || uplink->self.bulk) {
     uplink->rebuffed_since = RW_NEVER;
   } else {
     rw_text_copy(uplink->last_failure, sizeof uplink->last_failure,
@@ -213,6 +238,11 @@ static void plan_retry(rw_uplink *uplink, rw_status code, const char *details) {
   }
   rw_time backoff = RW_MIN(first_backoff << RW_MIN(uplink->attempts, 8), max_backoff);
   backoff = RW_MIN(backoff, usual_interval(uplink));
+  backoff /= (rw_time)rw_lineup_size(uplink->self.lineup);
+  /* A stream that merely broke gets a second try at the same coordinator. */
+  if (uplink->self.lineup != NULL && (uplink->attempts > 0 || code == RW_CANCELLED)) {
+    uplink->self.coordinator = rw_lineup_next(uplink->self.lineup);
+  }
   uplink->retry_at = uplink->watch.awake + backoff;
   rw_timer_start(uplink->node->heartbeats, &uplink->ticker,
                  rw_after(RW_MIN(backoff, uplink->watch.period)));
@@ -236,6 +266,18 @@ static void inquire(rw_task *inquiry) {
   pthread_mutex_unlock(uplink->lock);
 }
 
+/* One standby with a bad certificate must not end a job that the others could serve. */
+static void take_rejection(rw_uplink *uplink, const rw_error *reason) {
+  if (uplink->self.durable &&
+      (uplink->self.bulk || ++uplink->rejections < rw_lineup_size(uplink->self.lineup))) {
+    rw_text_copy(uplink->last_failure, sizeof uplink->last_failure, reason->message);
+    uplink->refused = true;
+    plan_retry(uplink, reason->code, reason->message);
+  } else {
+    end(uplink, reason, NULL);
+  }
+}
+
 static void on_closed(void *context, rw_status code, const char *details) {
   rw_uplink *uplink = context;
   pthread_mutex_lock(uplink->lock);
@@ -251,14 +293,15 @@ static void on_closed(void *context, rw_status code, const char *details) {
              (code == RW_RESOURCE_EXHAUSTED && !uplink->joined && !uplink->self.bulk)) {
     /* A quota ends a join. A worker that has joined has more to lose, and tries again. */
     rw_fail(&error, code, "%s", details);
-    end(uplink, &error, NULL);
+    take_rejection(uplink, &error);
   } else if (rw_credentials_explain(uplink->node->credentials, where.text, details, &error)) {
-    end(uplink, &error, NULL);
+    take_rejection(uplink, &error);
   } else if (!uplink->joined && !uplink->self.bulk && rw_refusal_is_drop(details)) {
     uplink->dropped = gpr_strdup(details);
     uplink->retry_at = RW_NEVER;
     rw_pool_submit(uplink->node->pool, RW_TASK_CALLBACK, &uplink->inquiry);
   } else {
+    uplink->rejections = 0;
     plan_retry(uplink, code, details);
     uplink->events->attempted(uplink);
   }
@@ -289,7 +332,13 @@ static bool is_stale(const rw_uplink *uplink) {
   const rw_settings *settings = &uplink->node->settings;
   rw_time age = uplink->watch.awake - uplink->dialled_at;
   if (!uplink->welcomed) {
-    return age > settings->connect_timeout;
+    return age - (uplink->self.world_size * handshake_time) >
+           (has_standbys(uplink) ? turn_time : settings->connect_timeout);
+  }
+  rw_time lease =
+      RW_MIN(lease_time + (uplink->interval - usual_interval(uplink)), uplink->node->patience);
+  if (uplink->self.durable && !uplink->self.bulk && lateness(uplink) > lease) {
+    return true;
   }
   return !uplink->self.bulk && !uplink->path_works && lateness(uplink) > uplink->node->patience / 2;
 }
@@ -306,7 +355,13 @@ static void probe_if_silent(rw_uplink *uplink) {
 static void advance(rw_uplink *uplink) {
   const rw_settings *settings = &uplink->node->settings;
   rw_time now = uplink->watch.awake;
-  if (rw_watch_take_overdue(&uplink->watch, uplink->node->patience) != NULL) {
+  bool silent = rw_watch_take_overdue(&uplink->watch, uplink->node->patience) != NULL;
+  if (silent && uplink->self.durable) {
+    /* Once for a job is enough for its log. */
+    rw_log(uplink->self.worker.info.rank == 0 ? RW_LOG_WARNING : RW_LOG_INFO,
+           "no coordinator has served this job for %g s (%s): calls go on, and coordination waits",
+           rw_seconds(uplink->node->patience), uplink->last_failure);
+  } else if (silent) {
     char cause[RW_CAUSE_SIZE];
     (void)snprintf(cause, sizeof cause, "it was silent for %g s",
                    rw_seconds(uplink->node->patience));

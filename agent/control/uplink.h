@@ -1,8 +1,10 @@
 /* A worker's session with its coordinator: it dials, beats, resumes after a broken stream, and
- * decides when the coordinator is gone. It runs on the heartbeat thread and the polling thread. */
+ * turns to a standby or decides that the coordinator is gone. It runs on the heartbeat thread and
+ * the polling thread. */
 #ifndef RW_AGENT_CONTROL_UPLINK_H
 #define RW_AGENT_CONTROL_UPLINK_H
 
+#include "agent/control/lineup.h"
 #include "common/membership/heartbeat.h"
 #include "common/membership/session.h"
 #include "common/membership/worker_table.h"
@@ -15,6 +17,8 @@ typedef struct rw_uplink rw_uplink;
 /* What a worker says of itself. */
 typedef struct rw_introduction {
   rw_address coordinator;
+  rw_lineup *lineup; /* whom to try after that one, borrowed; or NULL */
+  bool durable;      /* a Welcome has said that the job outlives its coordinator */
   rw_worker_row worker;
   int32_t world_size;
   uint64_t instance; /* 0 unless the job starts from a table */
@@ -65,6 +69,7 @@ struct rw_uplink {
   bool path_probed; /* in this silence */
   bool path_works;
   int attempts;
+  size_t rejections; /* coordinators in a row with which there can be no trust */
   char last_failure[256];
 
   /* These times are on the watch's clock. */

@@ -20,7 +20,8 @@ typedef struct rw_checkup {
   bool placed;
   bool has_credentials; /* they load, and loading them makes no file */
 
-  rw_endpoint coordinator;        /* with an empty host if its setting was bad */
+  rw_endpoints coordinators;      /* none if their setting was bad */
+  rw_endpoint coordinator;        /* the first whose name has resolved */
   bool coordinator_given;         /* or else it is the local default */
   rw_address coordinator_address; /* with port 0 unless the name has resolved */
 

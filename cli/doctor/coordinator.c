@@ -5,6 +5,7 @@
 
 #include "cli/doctor/checkup.h"
 #include "cli/job_view.h"
+#include "client/status.h"
 #include "common/net/host.h"
 
 /* How long the other side has for each step. */
@@ -34,14 +35,18 @@ static rw_verdict fault(const rw_checkup *checkup) {
 }
 
 void rw_check_coordinator_name(rw_checkup *checkup) {
-  rw_error error;
-  rw_address address;
-  if (checkup->coordinator.host[0] == '\0') {
+  if (checkup->coordinators.count == 0) {
     rw_report(checkup, RW_NOTE, "not checked, since its variable is bad");
-  } else if (rw_endpoint_resolve(&checkup->coordinator, &address, &error) != RW_OK) {
-    rw_report(checkup, RW_PROBLEM, "%s", error.message);
-  } else {
-    checkup->coordinator_address = address;
+  }
+  for (size_t i = 0; i < checkup->coordinators.count; i++) {
+    rw_error error;
+    rw_address address;
+    if (rw_endpoint_resolve(&checkup->coordinators.each[i], &address, &error) != RW_OK) {
+      rw_report(checkup, RW_PROBLEM, "%s", error.message);
+    } else if (checkup->coordinator_address.port == 0) {
+      checkup->coordinator = checkup->coordinators.each[i];
+      checkup->coordinator_address = address;
+    }
   }
 }
 
@@ -113,7 +118,7 @@ static void ask(rw_checkup *checkup, const char *where) {
               "the server at %s speaks gRPC, but is no coordinator: give the address that "
               "`rankwire run` printed, or that of the job's RANKWIRE_MASTER",
               where);
-  } else if (status != RW_UNAVAILABLE) {
+  } else if (status != RW_UNAVAILABLE || rw_status_is_standby(&error)) {
     rw_report(checkup, fault(checkup), "%s", error.message);
   } else if (rw_now() >= deadline) {
     rw_report(checkup, fault(checkup),
@@ -129,8 +134,36 @@ static void ask(rw_checkup *checkup, const char *where) {
   rw_job_view_close(&view);
 }
 
+/* A job needs one of them to lead, and should have another to fall back on. */
+static void check_each(rw_checkup *checkup) {
+  const rw_endpoints *all = &checkup->coordinators;
+  bool led = false;
+  for (size_t i = 0; i < all->count; i++) {
+    rw_address_text where = rw_endpoint_format(&all->each[i]);
+    rw_options options = checkup->options;
+    options.coordinator = where.text;
+    options.connect_timeout = 2.0 * PROBE_SECONDS / (double)all->count;
+    rw_job_view view = {.listing = RW_LIST_ALWAYS};
+    rw_error error;
+    if (rw_job_view_open(&view, &options, RW_ROLE_WORKER, &error) == RW_OK) {
+      rw_report(checkup, RW_FINE, "%s leads: %s", where.text, rw_job_view_summary(&view).text);
+      led = true;
+    } else {
+      rw_report(checkup, rw_status_is_standby(&error) ? RW_NOTE : RW_WARNING, "%s", error.message);
+    }
+    rw_job_view_close(&view);
+  }
+  if (!led) {
+    rw_report(checkup, RW_PROBLEM, "none of them leads: see their logs, and check their etcd");
+  }
+}
+
 void rw_check_coordinator(rw_checkup *checkup) {
   if (checkup->coordinator_address.port == 0) {
+    return;
+  }
+  if (checkup->coordinators.count > 1 && checkup->has_credentials) {
+    check_each(checkup);
     return;
   }
   if (!checkup->coordinator_given) {

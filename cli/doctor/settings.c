@@ -31,11 +31,12 @@ static void report_place(rw_checkup *checkup) {
 }
 
 rw_status rw_check_settings(rw_checkup *checkup, rw_error *error) {
-  rw_status found = rw_job_view_find(&checkup->options, &checkup->coordinator,
+  rw_status found = rw_job_view_find(&checkup->options, &checkup->coordinators,
                                      &checkup->coordinator_given, error);
   if (found != RW_OK && checkup->options.coordinator != NULL) {
     return found;
   }
+  checkup->coordinators.count *= found == RW_OK;
   while (rw_settings_resolve(&checkup->options, &checkup->settings, error) != RW_OK) {
     if (!set_aside(checkup, error)) {
       return error->code;
@@ -49,7 +50,7 @@ rw_status rw_check_settings(rw_checkup *checkup, rw_error *error) {
   report_place(checkup);
   /* A worker also learns the address from other launchers' variables. */
   if (checkup->placement.discovery != RW_DISCOVER_ALONE) {
-    checkup->coordinator = checkup->placement.coordinator;
+    checkup->coordinators = checkup->placement.coordinators;
     checkup->coordinator_given = true;
   }
   return RW_OK;

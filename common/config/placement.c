@@ -122,18 +122,17 @@ static rw_status find_coordinator(rw_value master, rw_value coordinator, rw_plac
     coordinator = rw_value_or(coordinator, rw_value_from_variable("RANKWIRE_COORDINATOR"));
   }
   if (coordinator.size > 0) {
-    if (memchr(coordinator.text, ',', coordinator.size) != NULL) {
-      return rw_value_refuse(coordinator,
-                             "standby coordinators are not supported; give one address", error);
-    }
     placement->discovery = RW_DISCOVER_COORDINATOR;
-    return rw_value_endpoint(coordinator, RW_PORT_REQUIRED, &placement->coordinator, error);
+    return rw_endpoints_parse(coordinator.source, coordinator.text, "", &placement->coordinators,
+                              error);
   }
+  rw_endpoint *only = &placement->coordinators.each[0];
+  placement->coordinators.count = 1;
   master = rw_value_or(master, rw_value_from_variable("RANKWIRE_MASTER"));
   master = rw_value_or(master, rw_value_from_variable("PADDLE_MASTER_ENDPOINT"));
   placement->discovery = placement->join_running ? RW_DISCOVER_COORDINATOR : RW_DISCOVER_MASTER;
   if (master.size > 0) {
-    return rw_value_endpoint(master, RW_PORT_REQUIRED, &placement->coordinator, error);
+    return rw_value_endpoint(master, RW_PORT_REQUIRED, only, error);
   }
   if (placement->join_running) {
     return rw_fail(
@@ -142,11 +141,11 @@ static rw_status find_coordinator(rw_value master, rw_value coordinator, rw_plac
   }
   if (placement->world_size == 1) {
     placement->discovery = RW_DISCOVER_ALONE;
-    placement->coordinator = (rw_endpoint){.host = "127.0.0.1"};
+    *only = (rw_endpoint){.host = "127.0.0.1"};
     return RW_OK;
   }
-  RW_TRY(rw_launcher_find_master(&placement->coordinator, error));
-  if (placement->coordinator.host[0] == '\0') {
+  RW_TRY(rw_launcher_find_master(only, error));
+  if (only->host[0] == '\0') {
     return rw_fail(error, RW_INVALID_ARGUMENT,
                    "a job of %d workers needs an address to meet at: set RANKWIRE_MASTER to a "
                    "host:port of rank 0's host, or start the job with `rankwire run`",

@@ -49,8 +49,8 @@ typedef struct rw_settings {
 
 typedef enum rw_discovery {
   RW_DISCOVER_ALONE,       /* a world of one, with no address given */
-  RW_DISCOVER_MASTER,      /* rank 0 hosts the coordinator at `coordinator` */
-  RW_DISCOVER_COORDINATOR, /* `coordinator` already runs */
+  RW_DISCOVER_MASTER,      /* rank 0 hosts the coordinator at `coordinators` */
+  RW_DISCOVER_COORDINATOR, /* `coordinators` already run */
   RW_DISCOVER_TABLE,       /* `workers` */
 } rw_discovery;
 
@@ -62,7 +62,7 @@ typedef struct rw_placement {
   rw_rank local_rank; /* RW_NO_RANK if nobody said */
   bool join_running;
   rw_discovery discovery;
-  rw_endpoint coordinator;
+  rw_endpoints coordinators;      /* one, unless there are standbys; none with a table */
   const rw_worker_table *workers; /* borrowed from the options */
 } rw_placement;
 

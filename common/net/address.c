@@ -132,6 +132,42 @@ static bool fixed_address(const rw_endpoint *endpoint, rw_address *address) {
   return rw_address_from_ip(ip, strlen(ip), endpoint->port, address);
 }
 
+rw_status rw_endpoints_parse(const char *what, const char *text, const char *prefix,
+                             rw_endpoints *list, rw_error *error) {
+  const char *whole = text;
+  list->count = 0;
+  do {
+    text += strspn(text, SPACES);
+    text += strncasecmp(text, prefix, strlen(prefix)) == 0 ? strlen(prefix) : 0;
+    size_t size = strcspn(text, ",");
+    char one[2 * sizeof(rw_address_text)];
+    rw_text_copy(one, size < sizeof one ? size + 1 : sizeof one, text);
+    if (list->count == RW_MAX_ENDPOINTS) {
+      return rw_fail(error, RW_INVALID_ARGUMENT, "%s lists too many addresses: give %d at most",
+                     what, RW_MAX_ENDPOINTS);
+    }
+    char entry[128];
+    (void)snprintf(entry, sizeof entry, "entry %zu of %s", list->count + 1, what);
+    RW_TRY(rw_endpoint_parse(strchr(whole, ',') == NULL ? what : entry, one, RW_PORT_REQUIRED,
+                             &list->each[list->count++], error));
+    text += size;
+    text += strspn(text, "," SPACES);
+  } while (*text != '\0');
+  return RW_OK;
+}
+
+rw_address_text rw_endpoints_format(const rw_endpoints *list) {
+  rw_address_text out = {""};
+  for (size_t i = 0; i < list->count; i++) {
+    size_t used = strlen(out.text);
+    if (i > 0 && used + 1 < sizeof out.text) {
+      out.text[used++] = ',';
+    }
+    rw_text_copy(out.text + used, sizeof out.text - used, rw_endpoint_format(&list->each[i]).text);
+  }
+  return out;
+}
+
 bool rw_endpoint_is_local(const rw_endpoint *endpoint) {
   rw_address address;
   return fixed_address(endpoint, &address) && rw_address_is_loopback(&address);

@@ -32,6 +32,21 @@ RW_MUST_USE rw_status rw_endpoint_parse(const char *what, const char *text, rw_p
                                         rw_endpoint *endpoint, rw_error *error);
 rw_address_text rw_endpoint_format(const rw_endpoint *endpoint);
 
+enum { RW_MAX_ENDPOINTS = 8 };
+
+/* Servers that stand in for each other. */
+typedef struct rw_endpoints {
+  size_t count;
+  rw_endpoint each[RW_MAX_ENDPOINTS];
+} rw_endpoints;
+
+/* Parses a list with commas, in which each has a port. `prefix`, which may be empty, is skipped
+ * before each. */
+RW_MUST_USE rw_status rw_endpoints_parse(const char *what, const char *text, const char *prefix,
+                                         rw_endpoints *list, rw_error *error);
+/* Cut short if it does not fit. */
+rw_address_text rw_endpoints_format(const rw_endpoints *list);
+
 /* Whether the host is "localhost" or a loopback literal: not a name that only resolves to one. */
 bool rw_endpoint_is_local(const rw_endpoint *endpoint);
 

@@ -16,4 +16,7 @@
 #define RW_KEY_HELLO "rankwire-hello-bin"
 #define RW_KEY_PASS "rankwire-pass-bin"
 
+/* Begins the message with which a coordinator that does not lead turns a call away. */
+#define RW_STANDING_BY "it stands by"
+
 #endif

@@ -128,8 +128,10 @@ static bool check_placement(void) {
   REQUIRE(place.rank >= 0 && place.rank < place.world_size && place.local_rank >= RW_NO_RANK);
   REQUIRE(place.name[0] != '\0' && fuzz_is_printable(place.name));
   REQUIRE(place.discovery == RW_DISCOVER_ALONE ? place.world_size == 1
-                                               : place.coordinator.host[0] != '\0');
-  require_survives_formatting(&place.coordinator);
+                                               : place.coordinators.each[0].host[0] != '\0');
+  for (size_t i = 0; i < place.coordinators.count; i++) {
+    require_survives_formatting(&place.coordinators.each[i]);
+  }
   return true;
 }
 

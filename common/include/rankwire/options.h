@@ -25,7 +25,7 @@ typedef struct rw_options {
 
   /* How the workers find each other: at most one of these three. */
   const char *master;             /* RANKWIRE_MASTER: where rank 0 hosts the coordinator */
-  const char *coordinator;        /* RANKWIRE_COORDINATOR: a coordinator that already runs */
+  const char *coordinator;        /* RANKWIRE_COORDINATOR: one that runs; or a list with commas */
   const rw_worker_table *workers; /* every worker's address, known beforehand */
 
   /* This worker's own address. */

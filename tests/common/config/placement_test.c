@@ -25,7 +25,7 @@ static const char *place(const char *environment, const rw_options *options) {
   if (rw_placement_resolve(options, &p, &result) == RW_OK) {
     (void)snprintf(result.message, sizeof result.message, "%s %d/%d local %d %s %s", p.name, p.rank,
                    p.world_size, p.local_rank, discoveries[p.discovery],
-                   rw_endpoint_format(&p.coordinator).text);
+                   rw_endpoints_format(&p.coordinators).text);
   }
   return result.message;
 }
@@ -79,6 +79,7 @@ Test(placement, an_option_wins_over_a_variable_which_wins_over_the_launcher) {
   const char *both = TORCHRUN "RANKWIRE_RANK=2;RANKWIRE_MASTER=m:1;RANKWIRE_COORDINATOR=c:1";
   rw_options options = RW_OPTIONS_INIT;
   expect_part(place(both, &options), "worker2 2/8 local 1 coordinator c:1");
+  expect_part(place("RANKWIRE_COORDINATOR= a:1 , [::1]:2,\r", &options), "coordinator a:1,[::1]:2");
   options.name = "trainer";
   options.rank = 0;
   options.master = "o:1";
@@ -101,7 +102,8 @@ Test(placement, a_place_that_cannot_be_names_its_sources) {
       {TORCHRUN "MASTER_PORT=http", "MASTER_PORT is \"http\""},
       {MPIRUN, "set RANKWIRE_MASTER"},
       {"RANKWIRE_MASTER=head", "RANKWIRE_MASTER is \"head\": it has no port"},
-      {"RANKWIRE_COORDINATOR=a:1,b:1", "give one address"},
+      {"RANKWIRE_COORDINATOR=a:1,b", "entry 2 of RANKWIRE_COORDINATOR is \"b\": it has no port"},
+      {"RANKWIRE_COORDINATOR=a:1,a:2,a:3,a:4,a:5,a:6,a:7,a:8,a:9", "give 8 at most"},
       {SRUN "SLURM_STEP_NODELIST=gpu[08", "SLURM_STEP_NODELIST is \"gpu[08\""},
   };
   for (size_t i = 0; i < RW_COUNT(cases); i++) {
@@ -119,7 +121,7 @@ Test(placement, a_table_gives_the_size_and_the_name_or_the_rank) {
   cr_assert_eq(rw_worker_table_add(table, "a", 0, "127.0.0.1:1", NULL), RW_OK);
   expect_part(place("", &options), "has no rank");
   expect_part(place("RANKWIRE_RANK=1;RANKWIRE_COORDINATOR=junk", &options),
-              "b 1/2 local -1 table :0");
+              "b 1/2 local -1 table ");
   options.name = "a";
   expect_part(place(TORCHRUN, &options), "a 0/2");
   options.rank = 1;
