@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <rankwire/identity.h>
 #include <stdatomic.h>
+#include <stdio.h>
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
@@ -10,7 +11,9 @@
 
 struct rw_meter {
   atomic_size_t references;
-  rw_meter *whole; /* itself, for a tenant's */
+  rw_meter *whole;     /* itself, for a tenant's */
+  rw_meter *ceiling;   /* a tenant's, with etcd */
+  uint64_t etcd_quota; /* a ceiling's */
   char tenant[RW_MAX_NAME + 1];
   rw_quotas quotas;
   _Atomic uint64_t used[RW_QUOTAS];
@@ -62,6 +65,28 @@ rw_meter *rw_meter_create_part(rw_meter *whole) {
   return part;
 }
 
+/* etcd holds both of these, and while they are rewritten two and a half times. */
+static const rw_quota stored[] = {RW_QUOTA_STORE_BYTES, RW_QUOTA_BYTES_IN_FLIGHT};
+
+rw_meter *rw_meter_create_ceiling(uint64_t etcd_quota) {
+  rw_quotas limits = rw_quotas_of_own_coordinator();
+  for (size_t i = 0; i < RW_COUNT(stored); i++) {
+    /* Together they must also fit in one protobuf message. */
+    limits.limits[stored[i]] = RW_MIN(etcd_quota / 6, 768 * RW_MIB);
+  }
+  rw_meter *ceiling = rw_meter_create("", &limits);
+  ceiling->etcd_quota = etcd_quota;
+  return ceiling;
+}
+
+void rw_meter_put_under(rw_meter *tenant, rw_meter *ceiling) {
+  tenant->ceiling = rw_meter_ref(ceiling);
+  for (size_t i = 0; i < RW_COUNT(stored); i++) {
+    uint64_t *limit = &tenant->quotas.limits[stored[i]];
+    *limit = RW_MIN(*limit, ceiling->quotas.limits[stored[i]] / 2);
+  }
+}
+
 rw_meter *rw_meter_ref(rw_meter *meter) {
   meter->references++;
   return meter;
@@ -69,9 +94,9 @@ rw_meter *rw_meter_ref(rw_meter *meter) {
 
 void rw_meter_unref(rw_meter *meter) {
   while (meter != NULL && --meter->references == 0) {
-    rw_meter *whole = meter->whole == meter ? NULL : meter->whole;
+    rw_meter *above = meter->whole == meter ? meter->ceiling : meter->whole;
     free(meter);
-    meter = whole;
+    meter = above;
   }
 }
 
@@ -81,17 +106,42 @@ uint64_t rw_meter_limit(const rw_meter *meter, rw_quota quota) {
   return meter->quotas.limits[quota];
 }
 
+static bool has_room(uint64_t used, uint64_t limit, uint64_t more) {
+  return more == 0 || (used <= limit && more <= limit - used);
+}
+
+/* It does not say what the other tenants use. */
+static rw_status check_ceiling(const rw_meter *ceiling, rw_quota quota, uint64_t more,
+                               rw_error *error) {
+  if (ceiling == NULL || has_room(ceiling->used[quota], ceiling->quotas.limits[quota], more)) {
+    return RW_OK;
+  }
+  return rw_fail(error, RW_RESOURCE_EXHAUSTED,
+                 "etcd's database is limited to %" PRIu64
+                 " bytes (etcd_quota), which leaves %" PRIu64
+                 " for the %s of all tenants, and %" PRIu64
+                 " more do not fit: %s, or ask the coordinator's operator to raise it",
+                 ceiling->etcd_quota, ceiling->quotas.limits[quota], quotas[quota].name, more,
+                 quotas[quota].remedy);
+}
+
 rw_status rw_meter_check(const rw_meter *meter, rw_quota quota, uint64_t more, rw_error *error) {
   uint64_t used = meter->whole->used[quota];
   uint64_t limit = meter->quotas.limits[quota];
-  if (more == 0 || (used <= limit && more <= limit - used)) {
-    return RW_OK;
+  const rw_meter *ceiling = meter->whole->ceiling;
+  if (has_room(used, limit, more)) {
+    return check_ceiling(ceiling, quota, more, error);
+  }
+  char cap[96] = "";
+  if (ceiling != NULL && limit == ceiling->quotas.limits[quota] / 2) {
+    (void)snprintf(cap, sizeof cap, ", its share of etcd's database of %" PRIu64 " (etcd_quota)",
+                   ceiling->etcd_quota);
   }
   bool shared = meter->quotas.limits[RW_QUOTA_JOBS] != RW_UNLIMITED;
   return rw_fail(error, RW_RESOURCE_EXHAUSTED,
-                 "the quota %s of tenant \"%s\" is %" PRIu64 "; it uses %" PRIu64
+                 "the quota %s of tenant \"%s\" is %" PRIu64 "%s; it uses %" PRIu64
                  ", and this needs %" PRIu64 " more: %s%s",
-                 quotas[quota].name, meter->tenant, limit, used, more, quotas[quota].remedy,
+                 quotas[quota].name, meter->tenant, limit, cap, used, more, quotas[quota].remedy,
                  shared ? ", or ask the coordinator's operator to raise it" : "");
 }
 
@@ -99,6 +149,9 @@ void rw_meter_add(rw_meter *meter, rw_quota quota, int64_t amount) {
   meter->used[quota] += (uint64_t)amount;
   if (meter->whole != meter) {
     meter->whole->used[quota] += (uint64_t)amount;
+  }
+  if (meter->whole->ceiling != NULL) {
+    meter->whole->ceiling->used[quota] += (uint64_t)amount;
   }
 }
 

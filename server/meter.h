@@ -33,6 +33,11 @@ typedef struct rw_meter rw_meter;
 /* Each gives a reference. What a part is charged counts in its whole too, whose limits hold. */
 rw_meter *rw_meter_create(const char *tenant, const rw_quotas *limits);
 rw_meter *rw_meter_create_part(rw_meter *whole);
+/* The room that all tenants share in an etcd with this limit on its database. */
+rw_meter *rw_meter_create_ceiling(uint64_t etcd_quota);
+/* Before a tenant's meter is used. It then gets half of that room at most. */
+void rw_meter_put_under(rw_meter *tenant, rw_meter *ceiling);
+
 rw_meter *rw_meter_ref(rw_meter *meter);
 void rw_meter_unref(rw_meter *meter);
 

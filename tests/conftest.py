@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-pytest.register_assert_rewrite("support.cluster", "support.command")
+pytest.register_assert_rewrite("support.cluster", "support.command", "support.etcd")
 
 from support.cluster import Cluster  # noqa: E402
 from support.command import Launch  # noqa: E402

@@ -92,6 +92,16 @@ static rw_status set_keep_ended(rw_tenancy *tenancy, const char *key, const char
   return RW_OK;
 }
 
+static rw_status set_etcd_quota(rw_tenancy *tenancy, const char *key, const char *value,
+                                rw_error *error) {
+  RW_TRY(check_unset(key, tenancy->etcd_quota != 0, error));
+  RW_TRY(read_amount(key, value, true, INT64_MAX, &tenancy->etcd_quota, error));
+  if (tenancy->etcd_quota < 16 * RW_MIB) {
+    return refuse(key, value, "use at least 16 MiB; a number without a unit is bytes", error);
+  }
+  return RW_OK;
+}
+
 static rw_status set_quota(rw_quotas *section, rw_quota quota, const char *value, rw_error *error) {
   const char *key = rw_quota_name(quota);
   if (section == NULL) {
@@ -113,7 +123,8 @@ static rw_status set_quota(rw_quotas *section, rw_quota quota, const char *value
 static rw_status refuse_key(const parser *state, const char *key, rw_error *error) {
   rw_fail(error, RW_INVALID_ARGUMENT, "there is no %s \"%.60s\": use %s",
           state->section == NULL ? "setting" : "quota", key,
-          state->section == NULL ? "connections or keep_ended" : rw_quota_name(RW_QUOTA_JOBS));
+          state->section == NULL ? "connections, keep_ended or etcd_quota"
+                                 : rw_quota_name(RW_QUOTA_JOBS));
   for (rw_quota quota = RW_QUOTA_JOBS + 1; state->section != NULL && quota < RW_QUOTAS; quota++) {
     rw_error_append(error, quota + 1 == RW_QUOTAS ? " or " : ", ");
     rw_error_append(error, rw_quota_name(quota));
@@ -127,16 +138,21 @@ static rw_status assign(parser *state, const char *key, const char *value, rw_er
       return set_quota(state->section, quota, value, error);
     }
   }
-  bool is_connections = strcmp(key, "connections") == 0;
-  if (!is_connections && strcmp(key, "keep_ended") != 0) {
-    return refuse_key(state, key, error);
+  static const struct {
+    const char *key;
+    rw_status (*set)(rw_tenancy *, const char *, const char *, rw_error *);
+  } settings[] = {{"connections", set_connections},
+                  {"keep_ended", set_keep_ended},
+                  {"etcd_quota", set_etcd_quota}};
+  for (size_t i = 0; i < RW_COUNT(settings); i++) {
+    if (strcmp(key, settings[i].key) == 0) {
+      return state->section == NULL
+                 ? settings[i].set(state->tenancy, key, value, error)
+                 : rw_fail(error, RW_INVALID_ARGUMENT,
+                           "%s is for the whole coordinator: move it above the first section", key);
+    }
   }
-  if (state->section != NULL) {
-    return rw_fail(error, RW_INVALID_ARGUMENT,
-                   "%s is for the whole coordinator: move it above the first section", key);
-  }
-  return is_connections ? set_connections(state->tenancy, key, value, error)
-                        : set_keep_ended(state->tenancy, key, value, error);
+  return refuse_key(state, key, error);
 }
 
 static rw_status refuse_repeat(const char *heading, rw_error *error) {
@@ -252,6 +268,9 @@ static void fill_in(rw_tenancy *tenancy) {
   inherit(&tenancy->defaults, &built_in);
   for (size_t i = 0; i < tenancy->tenant_count; i++) {
     inherit(&tenancy->tenants[i].quotas, &tenancy->defaults);
+  }
+  if (tenancy->etcd_quota == 0) {
+    tenancy->etcd_quota = 2 * RW_GIB; /* etcd's own default */
   }
   if (tenancy->keep_ended == 0) {
     tenancy->keep_ended = KEEP_ENDED_SECONDS * RW_SECOND;

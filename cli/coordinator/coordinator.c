@@ -5,10 +5,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "cli/cli.h"
 #include "cli/coordinator/config.h"
+#include "cli/coordinator/succession.h"
 #include "cli/flags.h"
+#include "common/config/value.h"
 #include "common/rpc/descriptors.h"
 
 static const char help[] =
@@ -18,9 +21,21 @@ static const char help[] =
     "\n"
     "  --listen ADDRESS       host:port to serve at; port 0 takes any\n"
     "  --config FILE          the quotas and limits; else the defaults\n"
+    "  --etcd URLS            keep the jobs in this etcd, so that a standby can take over:\n"
+    "                         https://HOST:PORT or http://HOST:PORT, with commas\n"
+    "  --etcd-certs DIR       etcd's ca.crt, and our tls.crt and tls.key if it asks for them\n"
+    "  --etcd-prefix KEY      where in etcd; else /rankwire\n"
     "  --metrics ADDRESS      host:port to serve Prometheus metrics at (RANKWIRE_METRICS)\n"
     "  --audit-log FILE       append joins, losses and refusals to it (RANKWIRE_AUDIT_LOG)\n"  //
     RW_TRUST_HELP;
+
+typedef struct plan {
+  rw_options options;
+  rw_endpoint listen;
+  rw_tenancy tenancy;
+  rw_etcd_options etcd; /* without members unless it is durable */
+  char prefix[RW_MAX_NAME + 1];
+} plan;
 
 static rw_status load_config(const char *path, rw_tenancy *tenancy, rw_error *error) {
   /* One byte more than the parser takes shows it a file that is too large. */
@@ -78,8 +93,36 @@ static void describe(const rw_settings *settings, const rw_tenancy *tenancy) {
   }
 }
 
-static rw_status serve(rw_node *node, const rw_tenancy *tenancy, rw_address address,
-                       const sigset_t *stops, rw_error *error) {
+static sigset_t awaited_signals(void) {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGINT);
+  sigaddset(&signals, SIGHUP);
+  return signals;
+}
+
+static bool stops_within(rw_time span) {
+  sigset_t signals = awaited_signals();
+  int received =
+      sigtimedwait(&signals, NULL, &(struct timespec){span / RW_SECOND, span % RW_SECOND});
+  if (received == SIGHUP) {
+    rw_cli_say("ignoring SIGHUP: the configuration is read only at the start");
+  }
+  return received == SIGTERM || received == SIGINT;
+}
+
+/* A wildcard says nothing to the others. */
+static rw_address_text name_of(const rw_address *address) {
+  rw_endpoint host = {.port = address->port};
+  return rw_address_is_wildcard(address) && gethostname(host.host, sizeof host.host - 1) == 0
+             ? rw_endpoint_format(&host)
+             : rw_address_format(address);
+}
+
+/* `etcd` may be NULL. */
+static rw_status serve(const plan *given, rw_node *node, rw_etcd *etcd, rw_address address,
+                       rw_error *error) {
   const rw_identity *self = rw_credentials_self(node->credentials);
   if (self->role != RW_ROLE_COORDINATOR) {
     return rw_fail(error, RW_PERMISSION_DENIED,
@@ -87,51 +130,87 @@ static rw_status serve(rw_node *node, const rw_tenancy *tenancy, rw_address addr
                    "coordinator`, or with the identity spiffe://DOMAIN/coordinator",
                    node->settings.certs, rw_identity_describe(self).text);
   }
-  rw_coordinator *coordinator = rw_coordinator_create_shared(node, tenancy);
+  rw_coordinator *coordinator = etcd != NULL ? rw_coordinator_create_durable(node, &given->tenancy)
+                                             : rw_coordinator_create_shared(node, &given->tenancy);
   rw_status status = rw_coordinator_listen(coordinator, &address, error);
   if (status == RW_OK) {
-    describe(&node->settings, tenancy);
+    describe(&node->settings, &given->tenancy);
     rw_cli_say("coordinator at %s", rw_address_format(&address).text);
-    for (int received = 0; sigwait(stops, &received) == 0 && received == SIGHUP;) {
-      rw_cli_say("ignoring SIGHUP: the configuration is read only at the start");
-    }
+  }
+  if (status == RW_OK && etcd != NULL) {
+    rw_address_text name = name_of(&address);
+    status = rw_succession_run(&(rw_succession){coordinator, etcd, given->prefix, name.text,
+                                                given->tenancy.etcd_quota, stops_within},
+                               error);
+  }
+  while (status == RW_OK && etcd == NULL && !stops_within(3600 * RW_SECOND)) {
   }
   rw_coordinator_destroy(coordinator);
   return status;
 }
 
-static rw_status run(const rw_options *options, const rw_endpoint *listen,
-                     const rw_tenancy *tenancy, rw_error *error) {
+static rw_status run(const plan *given, rw_error *error) {
   rw_address address;
-  RW_TRY(rw_endpoint_resolve(listen, &address, error));
-  RW_TRY(make_room_for(tenancy->connections, error));
+  RW_TRY(rw_endpoint_resolve(&given->listen, &address, error));
+  RW_TRY(make_room_for(given->tenancy.connections, error));
   /* Before there are threads, which inherit the mask. */
-  sigset_t stops;
-  sigemptyset(&stops);
-  sigaddset(&stops, SIGTERM);
-  sigaddset(&stops, SIGINT);
-  sigaddset(&stops, SIGHUP);
-  pthread_sigmask(SIG_BLOCK, &stops, NULL);
+  sigset_t signals = awaited_signals();
+  pthread_sigmask(SIG_BLOCK, &signals, NULL);
   /* The jobs must outlive whoever reads our log. */
   (void)signal(SIGPIPE, SIG_IGN);
   rw_node *node = NULL;
-  RW_TRY(rw_node_create(options, RW_ROLE_COORDINATOR, &node, error));
-  rw_status status = serve(node, tenancy, address, &stops, error);
+  RW_TRY(rw_node_create(&given->options, RW_ROLE_COORDINATOR, &node, error));
+  rw_etcd *etcd = NULL;
+  rw_status status =
+      given->etcd.members.count == 0 ? RW_OK : rw_etcd_create(&given->etcd, &etcd, error);
+  if (status == RW_OK) {
+    status = serve(given, node, etcd, address, error);
+  }
+  if (etcd != NULL) {
+    rw_etcd_destroy(etcd);
+  }
   rw_node_destroy(node);
   return status;
 }
 
+static rw_status plan_etcd(const char *urls, const char *prefix, plan *given, rw_error *error) {
+  if (urls == NULL) {
+    return given->etcd.certs == NULL && prefix == NULL
+               ? RW_OK
+               : rw_fail(error, RW_INVALID_ARGUMENT, "--etcd-certs and --etcd-prefix need --etcd");
+  }
+  RW_TRY(rw_etcd_parse("--etcd", urls, &given->etcd, error));
+  if (given->etcd.certs != NULL && !given->etcd.tls) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "--etcd-certs needs https:// in --etcd");
+  }
+  /* Coordinators that spell it differently would each lead. */
+  rw_value key = rw_value_of("--etcd-prefix", prefix == NULL ? "/rankwire" : prefix);
+  while (key.size > 0 && key.text[key.size - 1] == '/') {
+    key.size--;
+  }
+  if (key.size == 0) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "--etcd-prefix needs a name, as in /rankwire");
+  }
+  return rw_value_copy(key, given->prefix, sizeof given->prefix, error);
+}
+
 int rw_cli_coordinator(int argc, char **argv) {
-  enum { FLAG_LISTEN = RW_FLAG_OWN, FLAG_CONFIG, FLAG_METRICS, FLAG_AUDIT_LOG };
-  static const struct option flags[] = {{"listen", required_argument, NULL, FLAG_LISTEN},
-                                        {"config", required_argument, NULL, FLAG_CONFIG},
-                                        {"metrics", required_argument, NULL, FLAG_METRICS},
-                                        {"audit-log", required_argument, NULL, FLAG_AUDIT_LOG},
+  static const struct option flags[] = {{"listen", required_argument, NULL, RW_FLAG_OWN},
+                                        {"config", required_argument, NULL, RW_FLAG_OWN + 1},
+                                        {"metrics", required_argument, NULL, RW_FLAG_OWN + 2},
+                                        {"audit-log", required_argument, NULL, RW_FLAG_OWN + 3},
+                                        {"etcd", required_argument, NULL, RW_FLAG_OWN + 4},
+                                        {"etcd-certs", required_argument, NULL, RW_FLAG_OWN + 5},
+                                        {"etcd-prefix", required_argument, NULL, RW_FLAG_OWN + 6},
                                         RW_TRUST_FLAGS};
-  rw_options options = RW_OPTIONS_INIT;
+  plan given = {.options = RW_OPTIONS_INIT};
   const char *listen = NULL;
   const char *config = NULL;
-  const char **values[] = {&listen, &config, &options.metrics, &options.audit_log};
+  const char *urls = NULL;
+  const char *prefix = NULL;
+  const char **values[] = {
+      &listen,           &config, &given.options.metrics, &given.options.audit_log, &urls,
+      &given.etcd.certs, &prefix};
   for (int flag, index = 0; (flag = getopt_long(argc, argv, ":h", flags, &index)) != -1;) {
     if (flag < RW_FLAG_COORDINATOR) {
       return flag == 'h' ? rw_cli_help(help) : rw_cli_bad_option("coordinator", flag, argv);
@@ -140,8 +219,8 @@ int rw_cli_coordinator(int argc, char **argv) {
     if (optarg != NULL && optarg[0] == '\0') {
       return rw_cli_usage("coordinator", "--%s is empty", flags[index].name);
     }
-    if (!rw_flags_take(flag, &options)) {
-      *values[flag - FLAG_LISTEN] = optarg;
+    if (!rw_flags_take(flag, &given.options)) {
+      *values[flag - RW_FLAG_OWN] = optarg;
     }
   }
   if (optind < argc) {
@@ -151,16 +230,15 @@ int rw_cli_coordinator(int argc, char **argv) {
     return rw_cli_usage("coordinator", "--listen is required, as in --listen 0.0.0.0:%d",
                         RW_DEFAULT_PORT);
   }
-  rw_endpoint endpoint;
   rw_error error;
-  if (rw_endpoint_parse("--listen", listen, RW_PORT_OPTIONAL, &endpoint, &error) != RW_OK) {
+  if (rw_endpoint_parse("--listen", listen, RW_PORT_OPTIONAL, &given.listen, &error) != RW_OK ||
+      plan_etcd(urls, prefix, &given, &error) != RW_OK) {
     return rw_cli_usage("coordinator", "%s", error.message);
   }
-  rw_tenancy tenancy = {0};
-  rw_status status = load_config(config, &tenancy, &error);
+  rw_status status = load_config(config, &given.tenancy, &error);
   if (status == RW_OK) {
-    status = run(&options, &endpoint, &tenancy, &error);
+    status = run(&given, &error);
   }
-  free(tenancy.tenants);
+  free(given.tenancy.tenants);
   return status == RW_OK ? RW_EXIT_DONE : rw_cli_failed(&error);
 }

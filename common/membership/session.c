@@ -18,11 +18,12 @@ static void drop_until(rw_session *session, uint64_t count) {
 
 void rw_session_clear(rw_session *session) { drop_until(session, session->sent); }
 
-void rw_session_keep(rw_session *session, rw_buffer *message) {
+const rw_kept_message *rw_session_keep(rw_session *session, rw_buffer *message) {
   rw_kept_message *kept = RW_NEW(rw_kept_message);
   kept->message = rw_buffer_ref(message);
   STAILQ_INSERT_TAIL(&session->kept, kept, next);
   session->sent++;
+  return kept;
 }
 
 void rw_session_retract(rw_session *session, const rw_buffer *message) {

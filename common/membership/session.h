@@ -27,7 +27,7 @@ void rw_session_init(rw_session *session);
 void rw_session_clear(rw_session *session);
 
 /* Counts a message as sent, and keeps a reference. */
-void rw_session_keep(rw_session *session, rw_buffer *message);
+const rw_kept_message *rw_session_keep(rw_session *session, rw_buffer *message);
 
 /* Forgets a kept message, of which none can have been sent yet. */
 void rw_session_retract(rw_session *session, const rw_buffer *message);

@@ -24,6 +24,8 @@ struct rw_scrape {
   int source; /* from 1 */
   rw_roster jobs;
   rw_roster quotas;
+  bool elects;
+  bool leading;
 };
 
 rw_scrape *rw_scrape_create(void) {
@@ -44,6 +46,11 @@ void rw_scrape_workers(rw_scrape *scrape, const char *tenant, const char *job,
       record->counts[state] += counts[state];
     }
   }
+}
+
+void rw_scrape_leading(rw_scrape *scrape, bool leading) {
+  scrape->elects = true;
+  scrape->leading = leading;
 }
 
 void rw_scrape_quota(rw_scrape *scrape, const char *tenant, const char *quota, uint64_t used,
@@ -79,6 +86,10 @@ static void write_quotas(const rw_roster *quotas, bool limits, struct evbuffer *
 }
 
 void rw_scrape_finish(rw_scrape *scrape, struct evbuffer *out) {
+  if (scrape->elects) {
+    rw_metric_begin(out, "leading", "gauge", "Whether this coordinator leads those of its etcd.");
+    evbuffer_add_printf(out, "rankwire_leading %d\n", scrape->leading);
+  }
   write_jobs(&scrape->jobs, out);
   write_quotas(&scrape->quotas, false, out);
   write_quotas(&scrape->quotas, true, out);

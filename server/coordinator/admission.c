@@ -16,6 +16,7 @@ static void welcome(rw_job *job, rw_member *member, rw_channel *channel, rw_line
   rankwire_v1_Welcome_set_received(message, rw_session_report(&channel->session));
   rankwire_v1_Welcome_set_in_rank_zero(message, job->config.in_rank_zero);
   rankwire_v1_Welcome_set_max_value(message, job->config.max_value);
+  rankwire_v1_Welcome_set_durable(message, job->config.durable);
   rw_job_describe_pace(job, rankwire_v1_Welcome_mutable_pace(message, draft.arena));
   rw_draft_send_once(job, line, draft);
   const rw_kept_message *kept = NULL;
@@ -186,6 +187,7 @@ static void join(rw_job *job, rw_line *line, const rw_worker_row *row) {
   member->row.incarnation = row->incarnation;
   upb_inttable_insert(&job->by_incarnation, row->incarnation, upb_value_ptr(member), job->arena);
   job->present++;
+  member->late = late;
   rw_meter_add(job->config.meter, RW_QUOTA_STORE_BYTES, late ? RW_MEMBER_FOOTPRINT : 0);
   member->origin = line->origin;
   job->heartbeat_timeout =

@@ -2,6 +2,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/membership/heartbeat.h"
 #include "common/rpc/descriptors.h"
 #include "server/coordinator/service/state.h"
 
@@ -9,7 +10,12 @@ static void tick(rw_timer *ticker) {
   rw_coordinator *coordinator = RW_CONTAINER(ticker, rw_coordinator, ticker);
   pthread_mutex_lock(&coordinator->lock);
   rw_time now = rw_now();
-  rw_time period = rw_jobs_tick(coordinator, now);
+  rw_time period = rw_heartbeat_tick(RW_NEVER);
+  if (rw_standby_excuse(coordinator) == NULL) {
+    period = rw_jobs_tick(coordinator, now);
+  } else {
+    rw_standby_serve_kept(coordinator->ledger, now);
+  }
   rw_attendees_tick(coordinator, now);
   pthread_mutex_unlock(&coordinator->lock);
   rw_timer_start(coordinator->node->heartbeats, ticker, rw_after(period));
@@ -21,6 +27,7 @@ static rw_coordinator *create(rw_node *node, const rw_job_config *config,
   created->node = node;
   created->config = *config;
   created->tenancy = tenancy;
+  created->ledger = config->durable ? rw_ledger_create(tenancy->etcd_quota) : NULL;
   created->prober = rw_prober_create(node->heartbeats, rw_jobs_probed, created);
   created->ticker.fire = tick;
   rw_turns_init(created);
@@ -39,6 +46,11 @@ static rw_coordinator *create(rw_node *node, const rw_job_config *config,
 rw_coordinator *rw_coordinator_create_shared(rw_node *node, const rw_tenancy *tenancy) {
   return create(node, &(rw_job_config){.reusable = true, .max_value = node->settings.max_value},
                 tenancy);
+}
+
+rw_coordinator *rw_coordinator_create_durable(rw_node *node, const rw_tenancy *tenancy) {
+  rw_job_config config = {.reusable = true, .durable = true, .max_value = node->settings.max_value};
+  return create(node, &config, tenancy);
 }
 
 rw_status rw_coordinator_create(rw_node *node, const rw_coordinator_options *options,
@@ -187,5 +199,6 @@ void rw_coordinator_destroy(rw_coordinator *coordinator) {
   rw_timer_finish(coordinator->node->timers, &coordinator->turn_timer);
   rw_prober_destroy(coordinator->prober);
   rw_jobs_clear(coordinator);
+  rw_ledger_destroy(coordinator->ledger);
   free(coordinator);
 }

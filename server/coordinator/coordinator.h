@@ -31,8 +31,9 @@ typedef struct rw_tenancy {
   rw_quotas defaults; /* for a tenant that is not listed */
   rw_tenant_quotas *tenants;
   size_t tenant_count;
-  int connections;    /* 0 for as many as there are descriptors */
-  rw_time keep_ended; /* how long a job that nobody is in can still be looked at */
+  int connections;     /* 0 for as many as there are descriptors */
+  rw_time keep_ended;  /* how long a job that nobody is in can still be looked at */
+  uint64_t etcd_quota; /* the limit on etcd's database, for a durable coordinator */
 } rw_tenancy;
 
 /* Serves any job of any tenant, from its first worker's arrival. `node` and `tenancy` must outlive

@@ -55,6 +55,7 @@ static void form(rw_job *job, int32_t size) {
   rw_tidings_flush(job);
   for (rw_rank rank = 0; rank < job->size; rank++) {
     job->members[rank]->row.info.rank = RW_NO_RANK;
+    rw_member_touch(job, job->members[rank]);
   }
   job->members =
       (rw_member **)gpr_realloc((void *)job->members, (size_t)size * sizeof(rw_member *));

@@ -3,7 +3,7 @@
 #include "common/base/memory.h"
 #include "common/base/message.h"
 #include "common/membership/wire.h"
-#include "server/coordinator/state.h"
+#include "server/coordinator/durable/journal.h"
 
 rw_job *rw_job_create(const rw_job_config *config, const rw_job_output *output) {
   rw_job *job = RW_NEW(rw_job);
@@ -19,6 +19,7 @@ rw_job *rw_job_create(const rw_job_config *config, const rw_job_output *output) 
   rw_meter_add(config->meter, RW_QUOTA_WORKERS, job->size);
   job->first_lost = RW_NO_RANK;
   STAILQ_INIT(&job->tidings);
+  job->journal = config->durable ? rw_journal_create() : NULL;
   rw_watch_init(&job->watch, rw_heartbeat_tick(RW_NEVER));
   if (config->workers != NULL) {
     job->generation = 1;
@@ -41,6 +42,7 @@ void rw_job_destroy(rw_job *job) {
     rw_member_cut_off(job, member);
     free(member);
   }
+  rw_journal_destroy(job);
   rw_meter_clear(job->config.meter, RW_QUOTA_WORKERS);
   free((void *)job->members);
   free((void *)job->seats);
@@ -106,9 +108,12 @@ uint64_t rw_job_generation(const rw_job *job) { return job->generation; }
 static void send_beat(rw_job *job, rw_line *line) {
   rw_draft draft = rw_draft_begin();
   rankwire_v1_Beat *beat = rankwire_v1_ToWorker_mutable_beat(draft.message, draft.arena);
-  rankwire_v1_Beat_set_received(beat, rw_session_report(&line->channel->session));
+  rankwire_v1_Beat_set_received(beat, rw_journal_report(job, line->channel));
   rw_job_describe_pace(job, rankwire_v1_Beat_mutable_pace(beat, draft.arena));
-  rw_draft_send_once(job, line, draft);
+  rw_buffer *message = rw_draft_encode(job, draft);
+  (job->config.durable ? job->output.send_now : job->output.send)(job->output.context, line,
+                                                                  message);
+  rw_buffer_unref(message);
 }
 
 static void fail_request(rw_job *job, rw_line *line, uint64_t id, const rw_error *reason) {
@@ -128,7 +133,7 @@ static rw_status inquire(rw_job *job, const rw_member *member, uint64_t id, rw_e
   return rw_fail(answer, RW_NOT_FOUND, "the wait is over");
 }
 
-static rw_status serve(rw_job *job, rw_member *member, const rankwire_v1_Request *request,
+rw_status rw_job_serve(rw_job *job, rw_member *member, const rankwire_v1_Request *request,
                        rw_error *error) {
   uint64_t id = rankwire_v1_Request_id(request);
   rankwire_v1_Request_kind_oneofcases kind = rankwire_v1_Request_kind_case(request);
@@ -192,14 +197,21 @@ void rw_job_receive(rw_job *job, rw_line *line, const rankwire_v1_FromWorker *me
   if (line->channel == &member->main) {
     rw_member_beat(job, member, beat);
   }
-  if (request != NULL && serve(job, member, request, &error) != RW_OK) {
+  if (request == NULL) {
+    return;
+  }
+  rw_member_touch(job, member);
+  rw_journal_begin_request(job, member, request);
+  if (rw_job_serve(job, member, request, &error) != RW_OK) {
     fail_request(job, line, rankwire_v1_Request_id(request), &error);
   }
+  rw_journal_end_request(job, request);
 }
 
 void rw_job_decline(rw_job *job, rw_line *line, uint64_t id, size_t size, const rw_error *reason) {
   if (rw_session_receive(&line->channel->session, size)) {
     send_beat(job, line);
   }
+  rw_member_touch(job, line->member);
   fail_request(job, line, id, reason);
 }

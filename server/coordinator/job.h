@@ -34,6 +34,9 @@ typedef struct rw_job_output {
   void (*worker)(void *context, rw_worker_event event, const rw_worker_row *row,
                  const rw_address *origin);
   void (*refusal)(void *context, rw_line *line, const rw_error *reason);
+  /* In a durable job, `send` and `hang_up` must take effect only once the next save is committed.
+   * This sends a message that need not wait, and may overtake those. */
+  void (*send_now)(void *context, rw_line *line, rw_buffer *message);
 } rw_job_output;
 
 typedef struct rw_job_config {
@@ -42,6 +45,7 @@ typedef struct rw_job_config {
   bool in_rank_zero;
   bool reusable; /* once it is deserted another run takes its place, so a newcomer may wait */
   bool elastic;  /* a worker that is lost before the first generation only frees its place */
+  bool durable;  /* it keeps track of its changes, for durable/saving.h */
   uint64_t max_value;
   rw_meter *meter; /* for this job alone; the caller has checked that its workers fit */
   /* The workers, if the job starts from a table. One that has not joined within `join_timeout` is

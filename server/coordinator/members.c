@@ -11,6 +11,10 @@
  * next. */
 enum { LOSSES_PER_TICK = 1024, PROBES_PER_TICK = 32 };
 
+/* After a takeover, a worker may first wait in vain at other coordinators. */
+static const rw_time homecoming_time = 5 * RW_SECOND;
+static const rw_time handshake_time = 2 * RW_MILLISECOND;
+
 rw_member *rw_member_find(const rw_job *job, uint64_t incarnation) {
   upb_value found;
   return upb_inttable_lookup(&job->by_incarnation, incarnation, &found) ? upb_value_getptr(found)
@@ -35,6 +39,7 @@ static int32_t find_seat(rw_job *job, const rw_worker_info *info) {
 
 rw_member *rw_member_add(rw_job *job, const rw_worker_row *row) {
   rw_member *member = RW_NEW(rw_member);
+  member->serial = ++job->last_serial;
   member->row = *row;
   member->row.info.state = RW_UNINITED;
   member->row.cause[0] = '\0';
@@ -53,6 +58,13 @@ rw_member *rw_member_add(rw_job *job, const rw_worker_row *row) {
     upb_strtable_insert(&job->by_name, name, strlen(name), upb_value_ptr(member), job->arena);
   }
   return member;
+}
+
+void rw_member_touch(rw_job *job, rw_member *member) {
+  if (job->journal != NULL && !member->changed) {
+    member->changed = true;
+    SLIST_INSERT_HEAD(&job->changed_members, member, changes);
+  }
 }
 
 static void detach(rw_line *line) {
@@ -90,6 +102,23 @@ static void set_offline(rw_job *job, rw_member *member, bool offline) {
   member->is_offline = offline;
 }
 
+void rw_member_expect_back(rw_job *job, rw_member *member) {
+  member->returning = true;
+  set_offline(job, member, true);
+  job->homecoming = RW_MAX(job->homecoming, homecoming_time) + handshake_time;
+}
+
+static void end_homecoming(rw_job *job) {
+  rw_member *member = NULL;
+  LIST_FOREACH (member, &job->offline, offline) {
+    if (member->returning) {
+      member->returning = false;
+      rw_watch_heard(&job->watch, &member->pulse);
+    }
+  }
+  job->homecoming = 0;
+}
+
 static void probe(rw_job *job, rw_member *member, bool suspect) {
   if (!member->probing && member->port.ip[0] != '\0') {
     member->probing = true;
@@ -107,6 +136,11 @@ void rw_member_attach(rw_job *job, rw_member *member, rw_channel *channel, rw_li
     return;
   }
   set_offline(job, member, false);
+  if (member->returning) {
+    /* The rest may be queued behind this one. */
+    member->returning = false;
+    job->homecoming = RW_MAX(job->homecoming, job->watch.awake + RW_SECOND);
+  }
   if (member->row.info.state != RW_COMPLETED) {
     rw_watch_heard(&job->watch, &member->pulse);
   }
@@ -138,6 +172,8 @@ void rw_member_record(rw_job *job, const rw_member *member, rw_worker_event even
 static void retire(rw_job *job, rw_member *member, rw_worker_state state) {
   rw_worker_info *info = &member->row.info;
   info->state = state;
+  member->returning = false;
+  rw_member_touch(job, member);
   job->present -= member->row.incarnation != 0;
   rw_member_record(job, member, state == RW_LOST ? RW_WORKER_WAS_LOST : RW_WORKER_LEFT);
   rw_watch_forget(&job->watch, &member->pulse);
@@ -156,6 +192,7 @@ static void retire(rw_job *job, rw_member *member, rw_worker_state state) {
 void rw_member_set_state(rw_job *job, rw_member *member, rw_worker_state state, const char *cause) {
   rw_text_clean(member->row.cause, sizeof member->row.cause, cause);
   member->row.info.state = state;
+  rw_member_touch(job, member);
   if (job->generation > 0) {
     rw_tidings_add(job, member);
   }
@@ -262,6 +299,9 @@ static void probe_offline(rw_job *job) {
 
 rw_time rw_job_tick(rw_job *job, rw_time now) {
   rw_watch_tick(&job->watch, now);
+  if (job->homecoming != 0 && job->watch.awake > job->homecoming) {
+    end_homecoming(job);
+  }
   rw_pulse *silent = NULL;
   for (int32_t losses = LOSSES_PER_TICK;
        losses > 0 && (silent = rw_watch_take_overdue(&job->watch, job->heartbeat_timeout)) != NULL;

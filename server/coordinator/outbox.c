@@ -4,7 +4,7 @@
 #include "common/base/buffer.h"
 #include "common/base/message.h"
 #include "common/membership/wire.h"
-#include "server/coordinator/state.h"
+#include "server/coordinator/durable/journal.h"
 
 rw_draft rw_draft_begin(void) {
   upb_Arena *arena = rw_arena_create();
@@ -41,9 +41,13 @@ void rw_line_send(rw_job *job, rw_line *line, rw_buffer *message) {
 }
 
 /* A message that many share is charged once, and its place in each queue besides. */
-static void deliver(rw_job *job, rw_channel *channel, rw_buffer *message) {
+static void deliver(rw_job *job, rw_member *member, rw_channel *channel, rw_buffer *message) {
   rw_buffer *held = rw_meter_hold(job->config.meter, message, 0);
-  rw_session_keep(&channel->session, held);
+  const rw_kept_message *kept = rw_session_keep(&channel->session, held);
+  if (channel->session.sent == channel->saved_sent + 1) {
+    channel->first_unsaved = kept;
+  }
+  rw_member_touch(job, member);
   if (channel->line != NULL) {
     job->output.send(job->output.context, channel->line, held);
   }
@@ -52,7 +56,7 @@ static void deliver(rw_job *job, rw_channel *channel, rw_buffer *message) {
 
 void rw_draft_send_main(rw_job *job, rw_member *member, rw_draft draft) {
   rw_buffer *message = rw_draft_encode(job, draft);
-  deliver(job, &member->main, message);
+  deliver(job, member, &member->main, message);
   rw_buffer_unref(message);
 }
 
@@ -60,7 +64,7 @@ void rw_draft_send_main(rw_job *job, rw_member *member, rw_draft draft) {
 static void route(rw_job *job, rw_member *member, rw_buffer *message) {
   bool large = rw_buffer_size(message) > RW_MAX_MAIN_MESSAGE;
   if (member->row.info.state != RW_LOST) {
-    deliver(job, large ? &member->bulk : &member->main, message);
+    deliver(job, member, large ? &member->bulk : &member->main, message);
     if (large && !member->bulk_invited) {
       rw_draft draft = rw_draft_begin();
       rankwire_v1_ToWorker_mutable_open_bulk(draft.message, draft.arena);
@@ -78,6 +82,8 @@ void rw_draft_send_once(rw_job *job, rw_line *line, rw_draft draft) {
 }
 
 void rw_draft_send(rw_job *job, rw_member *member, rw_draft draft) {
+  rw_journal_answer(job, member,
+                    rankwire_v1_Response_id(rankwire_v1_ToWorker_response(draft.message)));
   route(job, member, rw_draft_encode(job, draft));
 }
 
@@ -86,7 +92,7 @@ void rw_draft_broadcast(rw_job *job, rw_draft draft) {
   for (rw_rank rank = 0; rank < job->size; rank++) {
     rw_member *member = job->members[rank];
     if (member != NULL && rw_worker_is_live(member->row.info.state)) {
-      deliver(job, &member->main, message);
+      deliver(job, member, &member->main, message);
     }
   }
   rw_buffer_unref(message);
@@ -148,6 +154,7 @@ rw_buffer *rw_job_encode_values(rw_job *job, const rw_bytes *values, size_t coun
 void rw_member_respond_shared(rw_job *job, rw_member *member, uint64_t id, rw_buffer *shared) {
   rankwire_v1_Response *response = NULL;
   rw_buffer *own = encode(rw_draft_response(id, &response));
+  rw_journal_answer(job, member, id);
   route(job, member, rw_buffer_pair(shared, own));
   rw_buffer_unref(own);
 }

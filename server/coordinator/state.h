@@ -15,13 +15,22 @@
 typedef struct rw_channel {
   rw_line *line; /* NULL between streams */
   rw_session session;
+
+  /* In a durable job. */
+  const rw_kept_message *first_unsaved; /* it may have been confirmed, and freed */
+  uint64_t saved_sent;
+  uint64_t saved_received;
+  uint64_t saved_in;         /* the number of that save */
+  uint64_t earlier_received; /* as of the save before */
 } rw_channel;
 
 /* One process that has, or had, or waits for, a place in the job. Only a member of the current
  * generation has a rank. */
 typedef struct rw_member {
   rw_worker_row row;
+  uint64_t serial;
   int32_t seat;
+  bool late;
   bool let_in; /* it has had a rank; one that never had leaves its seat open, however it ends */
   SLIST_ENTRY(rw_member) everyone;
   rw_channel main;
@@ -31,6 +40,10 @@ typedef struct rw_member {
 
   STAILQ_ENTRY(rw_member) tidings;
   bool untold; /* it is among the job's tidings */
+
+  SLIST_ENTRY(rw_member) changes;
+  bool changed;   /* since the last save */
+  bool returning; /* it has yet to come to this coordinator */
 
   rw_pulse pulse;
   rw_progress progress;
@@ -99,6 +112,12 @@ struct rw_job {
 
   void *keys; /* the store: a tree of <search.h> */
   int64_t key_count;
+
+  uint64_t last_serial;
+  struct rw_journal *journal; /* NULL unless it is durable */
+  SLIST_HEAD(, rw_member) changed_members;
+  SLIST_HEAD(, rw_entry) changed_entries;
+  rw_time homecoming; /* until then, silence is not held against those that are returning; or 0 */
 };
 
 /* What a process that joins late costs the store's quota, since the job remembers it to the end. */
@@ -119,6 +138,10 @@ void rw_member_attach(rw_job *job, rw_member *member, rw_channel *channel, rw_li
 void rw_member_beat(rw_job *job, rw_member *member, const rankwire_v1_Beat *beat);
 /* Reports to the output, for the record. */
 void rw_member_record(rw_job *job, const rw_member *member, rw_worker_event event);
+/* Something of it that a durable job saves has changed. */
+void rw_member_touch(rw_job *job, rw_member *member);
+/* It belonged to the job under another coordinator, and has no stream yet. */
+void rw_member_expect_back(rw_job *job, rw_member *member);
 /* Forgets its messages, and hangs up on it. */
 void rw_member_cut_off(rw_job *job, rw_member *member);
 
@@ -143,6 +166,7 @@ rw_draft rw_draft_response(uint64_t id, rankwire_v1_Response **response);
 rw_buffer *rw_draft_encode(rw_job *job, rw_draft draft);
 /* For a message that is not counted. */
 void rw_draft_send_once(rw_job *job, rw_line *line, rw_draft draft);
+/* For a Response. */
 void rw_draft_send(rw_job *job, rw_member *member, rw_draft draft);
 /* For one that must keep its place among the news, however large it is. */
 void rw_draft_send_main(rw_job *job, rw_member *member, rw_draft draft);
@@ -169,6 +193,12 @@ void rw_tidings_tick(rw_job *job);
 /* One that started from a table has the addresses, and lacks only the states. */
 void rw_tidings_catch_up(rw_job *job, rw_member *member);
 void rw_tidings_send_table(rw_job *job);
+
+/* job.c */
+
+/* Answers a request, now or later. */
+RW_MUST_USE rw_status rw_job_serve(rw_job *job, rw_member *member,
+                                   const rankwire_v1_Request *request, rw_error *error);
 
 /* admission.c */
 
@@ -202,7 +232,7 @@ void rw_rounds_fail(rw_job *job, const rw_error *error);
 void rw_rounds_check_stuck(rw_job *job);
 void rw_rounds_clear(rw_job *job);
 
-/* store.c */
+/* store/ */
 
 RW_MUST_USE rw_status rw_store_serve(rw_job *job, rw_member *member, uint64_t id,
                                      const rankwire_v1_StoreRequest *request, rw_error *error);

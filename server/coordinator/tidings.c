@@ -28,6 +28,7 @@ void rw_tidings_flush(rw_job *job) {
   STAILQ_FOREACH (member, &job->tidings, tidings) {
     rw_rows_write(&writer, &member->row);
     member->untold = false;
+    rw_member_touch(job, member);
   }
   STAILQ_INIT(&job->tidings);
   job->news_debt += job->size;

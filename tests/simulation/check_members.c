@@ -69,6 +69,13 @@ void members_heard(simulation *sim, const stream *on) {
   from->heard_charged = charged_time(sim);
 }
 
+/* Its silence counts only 5 s after the takeover, and a second later for each that returns. */
+void members_expect_back(simulation *sim, worker *member) {
+  member->heard_charged = charged_time(sim) + (5 * RW_SECOND);
+  member->heard_running = running_time(sim) + ((6 + sim->worker_count) * RW_SECOND);
+  member->port_answered = false;
+}
+
 static void index_rows(simulation *sim, report *into, const rankwire_v1_WorkerStatus *const *rows,
                        size_t count) {
   for (size_t i = 0; i < count; i++) {

@@ -50,6 +50,14 @@ static void pause_coordinator(simulation *sim, worker *unused) {
   }
 }
 
+static void fail_over(simulation *sim, worker *unused) {
+  (void)unused;
+  if (sim->config.durable && !is_paused(sim)) {
+    takeover_happen(sim);
+    host_pause(sim, sim_below(sim, sim_chance(sim, 25) ? 2 * HEARTBEAT_TIMEOUT : RW_SECOND / 10));
+  }
+}
+
 static void pause_job(simulation *sim, worker *unused) {
   (void)unused;
   if (!is_paused(sim)) {
@@ -128,9 +136,10 @@ static void add_stray(simulation *sim, worker *unused) {
 
 void faults_strike(simulation *sim, void *unused) {
   static void (*const faults[])(simulation *, worker *) = {
-      break_stream,    break_stream, break_stream, break_stream,      break_stream, duplicate_hello,
-      duplicate_hello, partition,    freeze,       pause_coordinator, pause_job,    kill_worker,
-      kill_worker,     leave,        add_newcomer, add_impostor,      add_stray};
+      break_stream,    break_stream,    break_stream, break_stream, break_stream,
+      duplicate_hello, duplicate_hello, partition,    freeze,       pause_coordinator,
+      pause_job,       kill_worker,     kill_worker,  leave,        add_newcomer,
+      add_impostor,    add_stray,       fail_over,    fail_over,    fail_over};
   if (sim_is_calm(sim)) {
     return;
   }

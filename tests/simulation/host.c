@@ -43,17 +43,23 @@ static void on_hang_up(void *context, rw_line *line) {
   CHECK(sim, !on->closed_at_core, "the core hung up on stream %d, which has ended", on->number);
   TRACE(sim, "core hangs up on stream %d", on->number);
   close_at_core(on);
-  network_hang_up(sim, on);
+  (sim->dying ? network_break : network_hang_up)(sim, on);
 }
 
 static void end_step(simulation *sim) {
+  /* A later Beat confirms what is committed, and a Welcome leaves only once its count is. */
+  bool commits = sim_chance(sim, 20);
   members_review(sim);
   for (const reply *sent = sim->replies; sent != NULL; sent = sent->next) {
     replies_review(sim, sent);
+    commits |= rankwire_v1_ToWorker_has_welcome(sent->message);
   }
   sim->replies = NULL;
   sim->replies_end = &sim->replies;
   sim->step++;
+  if (sim->config.durable && commits) {
+    takeover_commit(sim);
+  }
 }
 
 static rw_probe_result knock(const simulation *sim, const worker *target) {
@@ -90,12 +96,23 @@ static void tick(simulation *sim, void *unused) {
   sim_after(sim, wait, &sim->coordinator, tick, unused);
 }
 
+static void create_job(simulation *sim) {
+  rw_job_output output = {on_send, on_hang_up, on_probe, .context = sim, .send_now = on_send};
+  sim->job = rw_job_create(&sim->config, &output);
+}
+
+void host_replace_job(simulation *sim) {
+  sim->dying = true;
+  rw_job_destroy(sim->job);
+  sim->dying = false;
+  create_job(sim);
+}
+
 void host_start(simulation *sim) {
   sim->roster = SIM_NEW(sim, roster);
   sim->step = 1;
   sim->replies_end = &sim->replies;
-  sim->job =
-      rw_job_create(&sim->config, &(rw_job_output){on_send, on_hang_up, on_probe, .context = sim});
+  create_job(sim);
   tick(sim, NULL);
 }
 

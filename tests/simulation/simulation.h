@@ -24,7 +24,8 @@ enum { MAX_WORKERS = 24, MAX_EVENTS = 4096, BULK_THRESHOLD = 64 << 10 };
   X(late_hello_refused) X(impostor_refused) X(stray_refused) X(lost_worker_refused)               \
   X(old_generation_refused) X(lost_by_probe) X(lost_by_exit) X(lost_by_silence) X(lost_alive)     \
   X(coordinator_paused_past_timeout) X(job_paused_past_timeout) X(left) X(replacement_let_in)     \
-  X(newcomer_let_in)
+  X(newcomer_let_in) X(takeover_in_join) X(takeover_in_round) X(takeover_in_regroup)              \
+  X(takeover_in_pop) X(takeover_before_sum)
 /* clang-format on */
 
 typedef struct milestones {
@@ -200,6 +201,10 @@ struct simulation {
   reply **replies_end;
   rw_time paused_for;
   int pauses;
+  bool dying;
+  queue_item *log; /* of a durable job */
+  queue_item *log_end;
+  uint64_t taken_over_at; /* the step */
 
   /* The referee's. */
   roster *roster; /* generation 0, and empty, until the job has formed */
@@ -250,6 +255,13 @@ void host_receive(simulation *sim, stream *on, const packet *message);
 void host_disconnected(simulation *sim, void *subject);
 void host_exited(simulation *sim, void *subject);
 void host_pause(simulation *sim, rw_time span);
+/* Breaks every stream, and makes an empty job. */
+void host_replace_job(simulation *sim);
+
+/* takeover.c */
+
+void takeover_commit(simulation *sim);
+void takeover_happen(simulation *sim);
 
 /* uplink.c: a worker's sessions */
 
@@ -276,6 +288,7 @@ void faults_strike(simulation *sim, void *unused);
 /* check_members.c: who is in the job, and in what state */
 
 void members_heard(simulation *sim, const stream *on);
+void members_expect_back(simulation *sim, worker *member);
 /* Compares the core's state after a step with what the step allows. */
 void members_review(simulation *sim);
 /* Whether the first Hello of `applicant` has a right to a Welcome. */

@@ -28,6 +28,7 @@ static void set_up(simulation *sim) {
   sim->config.meter = rw_meter_create("tenant", &quotas);
   sim->config.world_size = 1 + (int32_t)sim_below(sim, 6);
   sim->config.elastic = sim_chance(sim, 40);
+  sim->config.durable = sim_chance(sim, 50);
   sim->program = (uint64_t)sim_below(sim, INT64_MAX);
   sim->fault_gap = (60 * RW_MILLISECOND) << sim_below(sim, 5);
   host_start(sim);

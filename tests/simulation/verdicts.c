@@ -203,10 +203,12 @@ void verdicts_take(simulation *sim, request *wait) {
   verdicts_settle(sim);
 }
 
-static bool gave_up_since(const worker *member, const request *arrival) {
+/* A new coordinator does not know who gave up before it. */
+static bool gave_up_since(const simulation *sim, const worker *member, const request *arrival) {
   for (const request *other = member->latest; other != NULL; other = other->earlier) {
-    if (other->withdrawn_at > arrival->taken_at && other->kind == ARRIVAL &&
-        other->round == arrival->round && strcmp(other->name, arrival->name) == 0) {
+    if (other->withdrawn_at > arrival->taken_at && other->withdrawn_at >= sim->taken_over_at &&
+        other->kind == ARRIVAL && other->round == arrival->round &&
+        strcmp(other->name, arrival->name) == 0) {
       return true;
     }
   }
@@ -218,7 +220,7 @@ static uint32_t to_blame(const simulation *sim, const request *arrival) {
   uint32_t absent = missing(sim, arrival);
   uint32_t never_came = absent;
   for (rw_rank rank = 0; rank < sim->roster->size; rank++) {
-    if (gave_up_since(sim->roster->members[rank], arrival)) {
+    if (gave_up_since(sim, sim->roster->members[rank], arrival)) {
       never_came &= ~(1U << rank);
     }
   }

@@ -16,6 +16,13 @@ def binary(path):
     return str(Path(folder, path))
 
 
+def tool(name):
+    """The path that this function of tools/dev/toolchain.py returns, having installed the tool."""
+    find = f"from tools.dev import toolchain; print(toolchain.{name}())"
+    python, root = os.environ["RANKWIRE_TEST_PYTHON"], Path(__file__).parents[2]
+    return subprocess.check_output([python, "-c", find], cwd=root, text=True).strip()
+
+
 def worker(*commands):
     """The scripted worker of worker/worker.h, with its commands."""
     return [binary("tests/support/scripted_worker"), *commands]

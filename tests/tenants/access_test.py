@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from standard_client import COORDINATOR_NAME, connect, methods, outcome, start, stream
 from support.cluster import Cluster, Worker
 from support.command import Launch, serving, worker
+from support.standard_client import COORDINATOR_NAME, connect, methods, outcome, start, stream
 
 TENANT, JOB = "vision", "train"
 JOB_NAME = f"{JOB}.{TENANT}.rankwire"

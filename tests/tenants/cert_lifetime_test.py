@@ -7,9 +7,9 @@ import time
 
 import grpc
 import pytest
+from support.certificates import P256, WORKER, mount, openssl, root
 from support.cluster import Cluster, together
 from support.command import PATIENCE, rankwire, wait_until, worker
-from tenants.cert_issuer import P256, WORKER, mount, openssl, root
 
 # Their processes must start within a certificate's short life.
 pytestmark = pytest.mark.alone

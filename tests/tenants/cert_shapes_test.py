@@ -4,9 +4,9 @@ import re
 import time
 
 import pytest
+from support.certificates import BOTH_USAGES, P256, WORKER, mount, openssl, root
 from support.cluster import Cluster
 from support.command import rankwire, worker
-from tenants.cert_issuer import BOTH_USAGES, P256, WORKER, mount, openssl, root
 
 ACCOUNT = "spiffe://cluster.local/ns/vision/sa/trainer"
 

@@ -8,9 +8,9 @@ import ssl
 
 import grpc
 import pytest
-from standard_client import connect
 from support.cluster import Cluster, together
 from support.command import PATIENCE, process_state, wait_until
+from support.standard_client import connect
 
 REMOVED = 'an admin has removed job "train"'
 

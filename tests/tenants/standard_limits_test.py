@@ -5,7 +5,7 @@ from pathlib import Path
 
 import grpc
 import pytest
-from standard_client import COORDINATOR_NAME, connect, outcome, start
+from support.standard_client import COORDINATOR_NAME, connect, outcome, start
 
 # Gzip makes this less than the coordinator's limit of 128 KiB.
 SIZE = 100 << 20

@@ -6,9 +6,9 @@ import threading
 import grpc
 import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool
-from standard_client import COORDINATOR_NAME, connect, methods, outcome, start, stream
 from support.cluster import Cluster
 from support.command import wait_until
+from support.standard_client import COORDINATOR_NAME, connect, methods, outcome, start, stream
 
 CHECK, WATCH = (f"/grpc.health.v1.Health/{name}" for name in ("Check", "Watch"))
 REFLECT, REFLECT_ALPHA = (

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 from support.cluster import together
-from support.command import PATIENCE, binary, rankwire, succeed, wait_until, worker
+from support.command import PATIENCE, binary, rankwire, succeed, tool, wait_until, worker
 
 HOSTILE = 'a"b\\n\\",x="é{}#%s'
 
@@ -55,11 +55,7 @@ def value(port, name, **labels):
 
 
 def promtool_check(text):
-    find = "from tools.dev import toolchain; print(toolchain.promtool())"
-    promtool = subprocess.check_output(
-        [os.environ["RANKWIRE_TEST_PYTHON"], "-c", find], cwd=Path(__file__).parents[2], text=True
-    )
-    command = [promtool.strip(), "check", "metrics"]
+    command = [tool("promtool"), "check", "metrics"]
     done = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
     assert done.returncode == 0, done.stderr
 

@@ -8,9 +8,9 @@ import ssl
 import threading
 
 import pytest
-from standard_client import COORDINATOR_NAME, connect, outcome, start, stream
 from support.cluster import Cluster, together
 from support.command import PATIENCE, rankwire, wait_until
+from support.standard_client import COORDINATOR_NAME, connect, outcome, start, stream
 
 ATTEND, GET_STATUS = (f"/rankwire.v1.Coordinator/{name}" for name in ("Attend", "GetStatus"))
 

@@ -42,6 +42,8 @@ LINTERS = (
     "mypy==2.3.0",
 )
 
+ETCD = ("etcd==3.4.16",)
+
 # From Debian, for promtool, which conda-forge's package lacks.
 PROMETHEUS = "prometheus"
 

@@ -81,6 +81,10 @@ def python() -> Path:
     return conda_prefix("python", pins.PYTHON)
 
 
+def etcd() -> Path:
+    return conda_prefix("etcd", pins.ETCD)
+
+
 def promtool() -> Path:
     """Debian's package is only unpacked, since installing it would start a server."""
     if found := shutil.which("promtool"):

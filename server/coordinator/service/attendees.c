@@ -18,12 +18,28 @@ static rw_telemetry *telemetry_of(const rw_attendee *from) {
   return from->coordinator->node->telemetry;
 }
 
-void rw_attendee_send(rw_attendee *to, rw_buffer *message) {
+void rw_attendee_send_now(rw_attendee *to, rw_buffer *message) {
   rw_telemetry_bytes(telemetry_of(to), to->tenant->name, 0, rw_buffer_size(message));
   if (to->method == RW_METHOD_ATTEND) {
     rw_parcel_send(to->stream, message);
   } else {
     rw_stream_send(to->stream, message);
+  }
+}
+
+void rw_attendee_send(rw_attendee *to, rw_buffer *message) {
+  if (!rw_gate_hold(to, message, NULL)) {
+    rw_attendee_send_now(to, message);
+  }
+}
+
+static bool is_reading(const rw_attendee *from) {
+  return !from->line.hung_up && !from->parked && !from->kept;
+}
+
+void rw_attendee_read_on(const rw_attendee *from) {
+  if (is_reading(from)) {
+    rw_stream_read_on(from->stream);
   }
 }
 
@@ -38,7 +54,9 @@ static void end_silence(rw_attendee *from) {
 void rw_attendee_finish(rw_attendee *to, const rw_error *failure) {
   end_silence(to);
   to->line.hung_up = true;
-  rw_stream_finish(to->stream, failure);
+  if (!rw_gate_hold(to, NULL, failure)) {
+    rw_stream_finish(to->stream, failure);
+  }
   if (to->cancel_at == 0 && to->coordinator->tenancy != NULL) {
     to->cancel_at = rw_after(last_words);
     LIST_INSERT_HEAD(&to->coordinator->leaving, to, leaving);
@@ -86,7 +104,12 @@ static void turn_away(rw_attendee *from, const rw_error *reason, bool removal) {
 static void greet(rw_attendee *from, const rankwire_v1_Hello *hello) {
   rw_error error;
   const rw_error *removal = rw_jobs_removal(from, rankwire_v1_Hello_instance(hello));
-  if (removal != NULL) {
+  const rw_error *excuse = rw_standby_excuse(from->coordinator);
+  if (excuse != NULL) {
+    if (!rw_standby_keep(from, hello)) {
+      turn_away(from, excuse, false);
+    }
+  } else if (removal != NULL) {
     turn_away(from, removal, true);
   } else if (rw_jobs_find(from, hello, &from->hosted, &error) != RW_OK) {
     turn_away(from, &error, false);
@@ -196,6 +219,9 @@ void rw_attendee_handle(rw_attendee *from) {
       decode(from);
     }
     take_control_message(from);
+    if (from->kept) {
+      return;
+    }
     const char *label = from->message == NULL ? NULL : label_of(from->message);
     if (label != NULL) {
       rw_telemetry_call(telemetry_of(from), from->tenant->name, label, from->line.outcome,
@@ -203,7 +229,9 @@ void rw_attendee_handle(rw_attendee *from) {
     }
   }
   clear_message(from);
-  rw_tenant_enforce(from->tenant);
+  if (rw_standby_excuse(from->coordinator) == NULL) {
+    rw_tenant_enforce(from->tenant);
+  }
 }
 
 /* Returns whether there is a whole message to act on. */
@@ -262,7 +290,7 @@ static bool on_message(void *context, const grpc_byte_buffer *slices) {
     rw_attendee_handle(from);
   }
   rw_turns_charge(coordinator, from->tenant, start);
-  bool read_on = !from->line.hung_up && !from->parked;
+  bool read_on = is_reading(from);
   pthread_mutex_unlock(&coordinator->lock);
   return read_on;
 }
@@ -277,6 +305,8 @@ static void on_closed(void *context, rw_status code, const char *details) {
     rw_job_disconnected(from->hosted->job, &from->line);
   }
   rw_turns_forget(from);
+  rw_standby_forget(from);
+  rw_gate_forget(from);
   clear_message(from);
   LIST_REMOVE(from, attendees);
   if (from->cancel_at != 0) {
@@ -296,6 +326,7 @@ void rw_attendees_serve(void *context, const rw_incoming *incoming) {
   from->stream = incoming->stream;
   from->method = incoming->method;
   from->caller = incoming->caller;
+  STAILQ_INIT(&from->held);
   if (!rw_incoming_origin(incoming, &from->line.origin)) {
     from->line.origin = (rw_address){0};
   }

@@ -23,14 +23,6 @@ typedef struct rw_probe {
   LIST_ENTRY(rw_probe) probes;
 } rw_probe;
 
-typedef struct rw_removal {
-  const rw_tenant *tenant;
-  uint64_t instance;
-  rw_time until;
-  rw_error reason;
-  STAILQ_ENTRY(rw_removal) removals;
-} rw_removal;
-
 static rw_quotas quotas_of(const rw_tenancy *tenancy, const char *name) {
   if (tenancy == NULL) {
     return rw_quotas_of_own_coordinator();
@@ -55,6 +47,9 @@ rw_tenant *rw_tenant_of(rw_coordinator *coordinator, const char *name) {
   rw_quotas quotas = quotas_of(coordinator->tenancy, name);
   rw_text_copy(tenant->name, sizeof tenant->name, name);
   tenant->meter = rw_meter_create(name, &quotas);
+  if (coordinator->ledger != NULL) {
+    rw_meter_put_under(tenant->meter, coordinator->ledger->ceiling);
+  }
   TAILQ_INIT(&tenant->jobs);
   TAILQ_INIT(&tenant->turns);
   if (next == NULL) {
@@ -70,6 +65,11 @@ static rw_attendee *attendee_of(rw_line *line) { return RW_CONTAINER(line, rw_at
 static void send_message(void *hosted, rw_line *line, rw_buffer *message) {
   (void)hosted;
   rw_attendee_send(attendee_of(line), message);
+}
+
+static void send_now(void *hosted, rw_line *line, rw_buffer *message) {
+  (void)hosted;
+  rw_attendee_send_now(attendee_of(line), message);
 }
 
 static void hang_up(void *hosted, rw_line *line) {
@@ -116,12 +116,12 @@ static void record(const rw_hosted *hosted, rw_job_event event) {
   rw_telemetry_job(hosted->coordinator->node->telemetry, event, hosted->tenant->name, hosted->name);
 }
 
-static rw_hosted *create(rw_coordinator *coordinator, rw_tenant *tenant, const char *name,
-                         int32_t world_size) {
+rw_hosted *rw_hosted_create(rw_coordinator *coordinator, rw_tenant *tenant, const char *name,
+                            int32_t world_size, uint64_t instance) {
   rw_hosted *hosted = RW_NEW(rw_hosted);
   rw_job_config config = coordinator->config;
   config.world_size = world_size;
-  config.instance = config.workers == NULL ? rw_random_id() : config.instance;
+  config.instance = instance;
   config.meter = rw_meter_create_part(tenant->meter);
   *hosted = (rw_hosted){.coordinator = coordinator,
                         .tenant = tenant,
@@ -129,7 +129,7 @@ static rw_hosted *create(rw_coordinator *coordinator, rw_tenant *tenant, const c
                         .meter = config.meter,
                         .deserted_at = RW_NEVER};
   rw_text_copy(hosted->name, sizeof hosted->name, name);
-  rw_job_output output = {send_message, hang_up, probe, hosted, on_worker, on_refusal};
+  rw_job_output output = {send_message, hang_up, probe, hosted, on_worker, on_refusal, send_now};
   hosted->job = rw_job_create(&config, &output);
   rw_meter_add(hosted->meter, RW_QUOTA_JOBS, 1);
   rw_hosted *next = TAILQ_FIRST(&tenant->jobs);
@@ -142,11 +142,19 @@ static rw_hosted *create(rw_coordinator *coordinator, rw_tenant *tenant, const c
     TAILQ_INSERT_BEFORE(next, hosted, jobs);
   }
   coordinator->job_count++;
+  return hosted;
+}
+
+static rw_hosted *create(rw_coordinator *coordinator, rw_tenant *tenant, const char *name,
+                         int32_t world_size) {
+  const rw_job_config *config = &coordinator->config;
+  rw_hosted *hosted = rw_hosted_create(coordinator, tenant, name, world_size,
+                                       config->workers == NULL ? rw_random_id() : config->instance);
   record(hosted, RW_JOB_CREATED);
   return hosted;
 }
 
-static void destroy(rw_hosted *hosted) {
+void rw_hosted_destroy(rw_hosted *hosted) {
   rw_coordinator *coordinator = hosted->coordinator;
   rw_probe *each = NULL;
   LIST_FOREACH (each, &coordinator->probes, probes) {
@@ -162,23 +170,30 @@ static void destroy(rw_hosted *hosted) {
 
 static void collect(rw_hosted *hosted) {
   record(hosted, RW_JOB_COLLECTED);
-  destroy(hosted);
+  rw_ledger_note_ending(hosted->coordinator->ledger, hosted->tenant, hosted->instance, NULL);
+  rw_hosted_destroy(hosted);
 }
 
 void rw_jobs_start_only(rw_coordinator *coordinator) {
   const rw_identity *self = rw_credentials_self(coordinator->node->credentials);
   if (coordinator->only != NULL) {
-    destroy(coordinator->only);
+    rw_hosted_destroy(coordinator->only);
   }
   coordinator->only = create(coordinator, rw_tenant_of(coordinator, self->tenant), self->job,
                              coordinator->config.world_size);
 }
 
+void rw_jobs_remember_removal(rw_coordinator *coordinator, const rw_tenant *tenant,
+                              uint64_t instance, const rw_error *reason) {
+  rw_removal *removal = RW_NEW(rw_removal);
+  *removal = (rw_removal){tenant, instance, rw_after(removal_memory), *reason, {0}};
+  STAILQ_INSERT_TAIL(&coordinator->removals, removal, removals);
+}
+
 void rw_hosted_remove(rw_hosted *hosted, const rw_attendee *admin, const rw_error *reason) {
   rw_coordinator *coordinator = hosted->coordinator;
-  rw_removal *removal = RW_NEW(rw_removal);
-  *removal = (rw_removal){hosted->tenant, hosted->instance, rw_after(removal_memory), *reason, {0}};
-  STAILQ_INSERT_TAIL(&coordinator->removals, removal, removals);
+  rw_jobs_remember_removal(coordinator, hosted->tenant, hosted->instance, reason);
+  rw_ledger_note_ending(coordinator->ledger, hosted->tenant, hosted->instance, reason);
   rw_telemetry_removal(coordinator->node->telemetry, hosted->tenant->name, hosted->name,
                        admin == NULL ? NULL : &admin->caller,
                        admin == NULL ? NULL : &admin->line.origin, reason->message);
@@ -186,7 +201,7 @@ void rw_hosted_remove(rw_hosted *hosted, const rw_attendee *admin, const rw_erro
   if (hosted == coordinator->only) {
     rw_jobs_start_only(coordinator);
   } else {
-    destroy(hosted);
+    rw_hosted_destroy(hosted);
   }
 }
 
@@ -341,14 +356,31 @@ rw_time rw_jobs_tick(rw_coordinator *coordinator, rw_time now) {
   return RW_MAX(period, shortest_tick);
 }
 
+rw_hosted *rw_jobs_next(const rw_coordinator *coordinator, const rw_hosted *after) {
+  if (after != NULL && TAILQ_NEXT(after, jobs) != NULL) {
+    return TAILQ_NEXT(after, jobs);
+  }
+  const rw_tenant *tenant =
+      after != NULL ? TAILQ_NEXT(after->tenant, tenants) : TAILQ_FIRST(&coordinator->tenants);
+  while (tenant != NULL && TAILQ_EMPTY(&tenant->jobs)) {
+    tenant = TAILQ_NEXT(tenant, tenants);
+  }
+  return tenant == NULL ? NULL : TAILQ_FIRST(&tenant->jobs);
+}
+
+void rw_jobs_drop_all(rw_coordinator *coordinator) {
+  for (rw_hosted *each = rw_jobs_next(coordinator, NULL); each != NULL;) {
+    rw_hosted *following = rw_jobs_next(coordinator, each);
+    rw_hosted_destroy(each);
+    each = following;
+  }
+  forget_removals(coordinator, RW_NEVER);
+}
+
 void rw_jobs_clear(rw_coordinator *coordinator) {
+  rw_jobs_drop_all(coordinator);
   for (rw_tenant *tenant = TAILQ_FIRST(&coordinator->tenants); tenant != NULL;) {
     rw_tenant *next_tenant = TAILQ_NEXT(tenant, tenants);
-    for (rw_hosted *each = TAILQ_FIRST(&tenant->jobs); each != NULL;) {
-      rw_hosted *following = TAILQ_NEXT(each, jobs);
-      destroy(each);
-      each = following;
-    }
     rw_meter_unref(tenant->meter);
     free(tenant);
     tenant = next_tenant;
@@ -358,5 +390,4 @@ void rw_jobs_clear(rw_coordinator *coordinator) {
     free(each);
     each = following;
   }
-  forget_removals(coordinator, RW_NEVER);
 }

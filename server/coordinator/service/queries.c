@@ -49,18 +49,9 @@ static bool matches(const query *asked, const rw_hosted *hosted) {
 
 /* The first match after `after`, or with NULL the first of all. */
 static rw_hosted *next_match(const query *asked, const rw_hosted *after) {
-  const rw_tenant *tenant =
-      after != NULL ? after->tenant : TAILQ_FIRST(&asked->from->coordinator->tenants);
-  rw_hosted *each = after != NULL ? TAILQ_NEXT(after, jobs) : TAILQ_FIRST(&tenant->jobs);
-  while (each == NULL || !matches(asked, each)) {
-    if (each != NULL) {
-      each = TAILQ_NEXT(each, jobs);
-    } else if (TAILQ_NEXT(tenant, tenants) != NULL) {
-      tenant = TAILQ_NEXT(tenant, tenants);
-      each = TAILQ_FIRST(&tenant->jobs);
-    } else {
-      break;
-    }
+  rw_hosted *each = rw_jobs_next(asked->from->coordinator, after);
+  while (each != NULL && !matches(asked, each)) {
+    each = rw_jobs_next(asked->from->coordinator, each);
   }
   return each;
 }
@@ -122,6 +113,10 @@ static rw_status remove_job(query *asked, rw_error *error) {
 
 static rw_status run(query *asked, rw_error *error) {
   RW_TRY(read_request(asked, error));
+  const rw_error *excuse = rw_standby_excuse(asked->from->coordinator);
+  if (excuse != NULL) {
+    return rw_fail_with(error, excuse);
+  }
   if (asked->from->method == RW_METHOD_REMOVE_JOB) {
     return remove_job(asked, error);
   }
@@ -154,8 +149,12 @@ void rw_query_answer(rw_attendee *from) {
 void rw_query_gauges(void *context, rw_scrape *scrape) {
   rw_coordinator *coordinator = context;
   pthread_mutex_lock(&coordinator->lock);
-  const rw_tenant *tenant = NULL;
-  TAILQ_FOREACH (tenant, &coordinator->tenants, tenants) {
+  bool leading = rw_standby_excuse(coordinator) == NULL;
+  if (coordinator->ledger != NULL) {
+    rw_scrape_leading(scrape, leading);
+  }
+  for (const rw_tenant *tenant = TAILQ_FIRST(&coordinator->tenants); tenant != NULL && leading;
+       tenant = TAILQ_NEXT(tenant, tenants)) {
     const rw_hosted *each = NULL;
     TAILQ_FOREACH (each, &tenant->jobs, jobs) {
       uint32_t counts[RW_LOST + 1];

@@ -5,8 +5,9 @@
 #define RW_SERVER_COORDINATOR_SERVICE_STATE_H
 
 #include "common/rpc/parcel.h"
-#include "server/coordinator/coordinator.h"
+#include "proto/storage/state.upb.h"
 #include "server/coordinator/job.h"
+#include "server/coordinator/leading.h"
 #include "server/listener.h"
 
 typedef struct rw_tenant rw_tenant;
@@ -50,7 +51,36 @@ typedef struct rw_attendee {
   uint64_t declined_id;
   bool parked;
   TAILQ_ENTRY(rw_attendee) turns;
+
+  STAILQ_HEAD(, rw_held) held; /* what waits for a commit */
+  TAILQ_ENTRY(rw_attendee) gated;
+  bool kept;          /* its Hello waits for this standby to lead */
+  rw_time kept_until; /* 0 unless it does, or has */
+  TAILQ_ENTRY(rw_attendee) keeping;
 } rw_attendee;
+
+typedef struct rw_removal {
+  const rw_tenant *tenant;
+  uint64_t instance;
+  rw_time until;
+  rw_error reason;
+  STAILQ_ENTRY(rw_removal) removals;
+} rw_removal;
+
+/* What only a durable coordinator has. */
+typedef struct rw_ledger {
+  rw_meter *ceiling;
+  bool leading;
+  rw_error excuse; /* unless it is */
+  TAILQ_HEAD(, rw_attendee) kept;
+
+  uint64_t batches; /* that have been saved */
+  upb_Arena *arena;
+  rankwire_storage_Batch *next; /* with the endings so far */
+  bool awaited;                 /* something is held for it */
+  pthread_cond_t work;
+  TAILQ_HEAD(, rw_attendee) gated;
+} rw_ledger;
 
 /* It lasts as long as the coordinator. Callers without a tenant share the one named "". */
 struct rw_tenant {
@@ -72,6 +102,7 @@ struct rw_coordinator {
   rw_task turn_task;
   const rw_tenancy *tenancy; /* NULL if it serves one job */
   rw_job_config config;
+  rw_ledger *ledger; /* NULL unless it is durable */
 
   pthread_mutex_t lock;
   pthread_cond_t quiet;
@@ -89,6 +120,15 @@ struct rw_coordinator {
 /* jobs.c: the tenants, and their jobs from creation to collection. */
 
 rw_tenant *rw_tenant_of(rw_coordinator *coordinator, const char *name);
+/* The job after `after`, of any tenant; or with NULL the first. */
+rw_hosted *rw_jobs_next(const rw_coordinator *coordinator, const rw_hosted *after);
+/* These three leave no record. */
+rw_hosted *rw_hosted_create(rw_coordinator *coordinator, rw_tenant *tenant, const char *name,
+                            int32_t world_size, uint64_t instance);
+void rw_hosted_destroy(rw_hosted *hosted);
+void rw_jobs_drop_all(rw_coordinator *coordinator);
+void rw_jobs_remember_removal(rw_coordinator *coordinator, const rw_tenant *tenant,
+                              uint64_t instance, const rw_error *reason);
 /* Starts the one job of a coordinator without a tenancy, or starts it afresh. */
 void rw_jobs_start_only(rw_coordinator *coordinator);
 /* The job that a Hello is for, which it may create. */
@@ -115,6 +155,10 @@ void rw_attendee_handle(rw_attendee *from);
 /* Ends the call after what was sent, or cancels it if that is not read soon. */
 void rw_attendee_finish(rw_attendee *to, const rw_error *failure);
 void rw_attendee_send(rw_attendee *to, rw_buffer *message);
+/* Past the gate. */
+void rw_attendee_send_now(rw_attendee *to, rw_buffer *message);
+/* After a message that had to wait has been handled. */
+void rw_attendee_read_on(const rw_attendee *from);
 void rw_attendee_record_refusal(const rw_attendee *from, const rw_error *reason);
 void rw_attendees_tick(rw_coordinator *coordinator, rw_time now);
 
@@ -126,6 +170,32 @@ bool rw_turns_park(rw_attendee *from);
 void rw_turns_forget(rw_attendee *from);
 /* For the time from `start` until now. */
 void rw_turns_charge(const rw_coordinator *coordinator, rw_tenant *tenant, rw_time start);
+
+/* ledger.c: the functions of leading.h. */
+
+rw_ledger *rw_ledger_create(uint64_t etcd_quota);
+void rw_ledger_destroy(rw_ledger *ledger);
+/* `ledger` may be NULL, and so is `removal` for a job that was merely collected. */
+void rw_ledger_note_ending(rw_ledger *ledger, const rw_tenant *tenant, uint64_t instance,
+                           const rw_error *removal);
+
+/* gate.c: what a leader holds back until a commit. */
+
+/* `message`, or if that is NULL the end of the call. False if it need not wait. */
+bool rw_gate_hold(rw_attendee *to, rw_buffer *message, const rw_error *failure);
+/* The last batch that was saved is committed. */
+void rw_gate_release(rw_ledger *ledger);
+void rw_gate_forget(rw_attendee *to);
+
+/* standby.c */
+
+/* What to tell callers, or NULL if this coordinator serves them. */
+const rw_error *rw_standby_excuse(const rw_coordinator *coordinator);
+/* Keeps the attendee's message for later, or returns false. */
+bool rw_standby_keep(rw_attendee *from, const rankwire_v1_Hello *hello);
+void rw_standby_forget(rw_attendee *from);
+/* Handles those whose time is up at `now`. */
+void rw_standby_serve_kept(rw_ledger *ledger, rw_time now);
 
 /* queries.c */
 

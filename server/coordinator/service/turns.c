@@ -50,9 +50,7 @@ static void take_turns(rw_coordinator *coordinator, rw_tenant *tenant) {
     rw_time start = rw_now();
     rw_turns_forget(next);
     rw_attendee_handle(next);
-    if (!next->line.hung_up) {
-      rw_stream_read_on(next->stream);
-    }
+    rw_attendee_read_on(next);
     rw_turns_charge(coordinator, tenant, start);
     pthread_mutex_unlock(&coordinator->lock);
     pthread_mutex_lock(&coordinator->lock);

@@ -32,17 +32,18 @@ rw_status worker_regroup(rw_error *error) {
   return status;
 }
 
-rw_status worker_add(rw_error *error) {
-  const char *key = worker_word();
-  int64_t sum = 0;
-  rw_status status = rw_store_add(rw_agent_store(worker_agent), key, worker_number(), &sum, error);
-  worker_answer("%" PRId64, sum);
-  return status;
-}
-
-rw_status worker_keys(rw_error *error) {
-  int64_t count = 0;
-  rw_status status = rw_store_key_count(rw_agent_store(worker_agent), &count, error);
-  worker_answer("%" PRId64, count);
-  return status;
+rw_status worker_barriers(rw_error *error) {
+  for (long left = worker_number(); left > 0; left--) {
+    int64_t sum = 0;
+    if (rw_store_add(rw_agent_store(worker_agent), "arrivals", 1, NULL, error) != RW_OK ||
+        rw_agent_barrier(worker_agent, NULL, RW_DEFAULT_TIMEOUT, error) != RW_OK ||
+        rw_store_add(rw_agent_store(worker_agent), "arrivals", 0, &sum, error) != RW_OK ||
+        rw_agent_barrier(worker_agent, NULL, RW_DEFAULT_TIMEOUT, error) != RW_OK) {
+      return error->code;
+    }
+    if (sum % (int64_t)rw_worker_table_size(rw_agent_workers(worker_agent)) != 0) {
+      return worker_fail(error, "a barrier ended early, at %" PRId64 " arrivals", sum);
+    }
+  }
+  return RW_OK;
 }

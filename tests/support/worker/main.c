@@ -261,16 +261,23 @@ static const worker_command commands[] = {
     {"address", address},
     {"table", table},
     {"states", states},
-    {"call", call},              /* WORKER FUNCTION [PAYLOAD] */
-    {"begin", begin},            /* the same, but `result` waits for it */
-    {"result", result},          /* of the last `begin` that has had none */
-    {"send", send_bytes},        /* WORKER SIZE */
-    {"barrier", worker_barrier}, /* [TIMEOUT] */
-    {"gather", worker_gather},   /* [TIMEOUT]: everyone's name, in rank order */
-    {"regroup", worker_regroup}, /* [TIMEOUT]: gives the generation */
-    {"add", worker_add},         /* KEY AMOUNT: gives the sum */
-    {"keys", worker_keys},       /* counts them */
-    {"holding", worker_holding}, /* counts the handlers that wait for `release` */
+    {"call", call},                      /* WORKER FUNCTION [PAYLOAD] */
+    {"begin", begin},                    /* the same, but `result` waits for it */
+    {"result", result},                  /* of the last `begin` that has had none */
+    {"send", send_bytes},                /* WORKER SIZE */
+    {"barrier", worker_barrier},         /* [TIMEOUT] */
+    {"gather", worker_gather},           /* [TIMEOUT]: everyone's name, in rank order */
+    {"regroup", worker_regroup},         /* [TIMEOUT]: gives the generation */
+    {"add", worker_add},                 /* KEY AMOUNT: gives the sum */
+    {"keys", worker_keys},               /* counts them */
+    {"put", worker_put},                 /* KEY SIZE */
+    {"get", worker_get},                 /* KEY [TIMEOUT]: gives the size */
+    {"push", worker_push},               /* KEY SIZE */
+    {"pop", worker_pop},                 /* KEY [TIMEOUT]: gives the size */
+    {"delete", worker_delete},           /* KEY */
+    {"count-until", worker_count_until}, /* KEY END: adds 1 until END is set, and gives how often */
+    {"barriers", worker_barriers},       /* COUNT: each is checked, by adding to "arrivals" */
+    {"holding", worker_holding},         /* counts the handlers that wait for `release` */
     {"release", worker_release},
     {"hops", worker_hops},
     {"traffic", worker_traffic}, /* WORKER: calls it from a thread until `quiet` */

@@ -28,6 +28,7 @@ static struct {
     {"world_size", .number = &worker_options.world_size},
     {"threads", .number = &worker_options.threads},
     {"join_timeout", .seconds = &worker_options.join_timeout},
+    {"connect_timeout", .seconds = &worker_options.connect_timeout},
     {"close_wait", .seconds = &worker_options.close_wait},
     {"heartbeat_timeout", .seconds = &worker_options.heartbeat_timeout},
     {"max_payload", .bytes = &worker_options.max_payload},

@@ -11,10 +11,14 @@ from support.command import PATIENCE, binary, succeed
 COORDINATOR_NAME = "coordinator.test"
 
 
-def start(cluster, *args, **options):
-    """Starts the coordinator, with a name in its certificate for a stock client to verify."""
+def issue_named(cluster):
+    """Gives the coordinator's certificate a name for a stock client to verify."""
     flags = ["--ca", cluster.ca, "--role", "coordinator", "--host", COORDINATOR_NAME]
     succeed("certs", "issue", *flags, "--out", cluster.folder / "certs-coordinator-None-None")
+
+
+def start(cluster, *args, **options):
+    issue_named(cluster)
     return cluster.start(*args, **options)
 
 

@@ -1,0 +1,144 @@
+"""A standby takes over from a leader that dies, and nothing is lost or done twice."""
+
+import signal
+
+from support.cluster import together
+from support.command import wait_until
+from support.etcd import Etcd, Standbys
+
+RUNNING = {"vision/train": {"RUNNING": 3}}
+
+
+def test_the_leader_is_killed_while_workers_join(cluster):
+    standbys = Standbys(cluster, Etcd(cluster))
+    workers = [cluster.worker("vision", "train", rank, 3) for rank in range(3)]
+    for each in workers[:2]:
+        each.tell("start")
+    wait_until(lambda: cluster.jobs() == {"vision/train": {"UNINITED": 1, "RUNNING": 2}})
+    standbys.kill_leader()
+    workers[2].tell("start")
+    assert [each.result() for each in workers] == [""] * 3
+    assert together(workers, "gather") == ["worker0 worker1 worker2"] * 3
+    assert cluster.jobs() == RUNNING
+    together(workers, "shutdown")
+
+
+def test_barriers_adds_and_calls_go_on_through_two_kills_and_the_totals_are_exact(cluster):
+    standbys = Standbys(cluster, Etcd(cluster))
+    # A takeover lasts longer than this timeout.
+    adders = cluster.job("vision", "train", 3, "set heartbeat_timeout=2")
+    meeters = cluster.job("speech", "train", 3)
+    for rank, each in enumerate(adders):
+        each.do(f"traffic {(rank + 1) % 3}")
+        each.do("aside count-until total end")
+    for each in meeters:
+        each.do("aside barriers 300")
+
+    for _ in range(2):
+        before = int(adders[0].do("add total 0"))
+        wait_until(lambda before=before: int(adders[0].do("add total 0")) > before + 20)
+        killed = standbys.kill_leader()
+        standbys.leader()
+        standbys.start(killed)
+
+    adders[0].do("put end 0")
+    assert sum(map(int, together(adders, "outcome"))) == int(adders[0].do("add total 0"))
+    together(meeters, "outcome")
+    assert meeters[0].do("add arrivals 0") == "900"
+    together(adders, "quiet")
+    assert cluster.jobs() == {**RUNNING, "speech/train": {"RUNNING": 3}}
+    assert adders[0].do("states") == "RUNNING RUNNING RUNNING"
+
+
+def test_a_leader_that_was_paused_past_its_lease_does_no_harm(cluster):
+    standbys = Standbys(cluster, Etcd(cluster))
+    workers = cluster.job("vision", "train", 3)
+    for each in workers:
+        each.do("aside count-until total end")
+    wait_until(lambda: int(workers[0].do("add total 0")) > 20)
+    paused = standbys.leader()
+    standbys.each[paused].signal(signal.SIGSTOP)
+    # This request waits in the old leader's socket, and is sent to the new one too.
+    assert workers[0].do("add once 1") == "1"
+    workers[0].do("put end 0")
+    total = sum(map(int, together(workers, "outcome")))
+    successor = standbys.leader(besides=paused)
+    revision = standbys.etcd.revision()
+
+    standbys.each[paused].signal(signal.SIGCONT)
+    wait_until(lambda: standbys.role(paused).endswith(f"{standbys.addresses[successor]} leads"))
+    assert standbys.etcd.revision() == revision
+    standbys.each[successor].process.terminate()
+    assert standbys.each[successor].wait() == 0
+    assert standbys.leader() == paused
+    assert [workers[0].do(f"add {key} 0") for key in ("total", "once")] == [str(total), "1"]
+    assert cluster.jobs() == RUNNING
+
+
+def test_a_leader_that_has_lost_its_key_acknowledges_nothing_more(cluster):
+    """Its lease still runs, so only the condition on each write can stop it."""
+    standbys = Standbys(cluster, Etcd(cluster), count=1)
+    (worker,) = cluster.job("vision", "train")
+    standbys.each[0].signal(signal.SIGSTOP)
+    standbys.etcd.ctl("del", "/rankwire/leader")
+    standbys.etcd.ctl("put", "/rankwire/leader", "another")
+    standbys.each[0].signal(signal.SIGCONT)
+    revision = standbys.etcd.revision()
+    worker.do("aside add total 1")
+    wait_until(lambda: standbys.role(0) == "standing by, as another leads")
+    assert (worker.do("busy"), standbys.etcd.revision()) == ("yes", revision)
+    standbys.etcd.ctl("del", "/rankwire/leader")
+    assert worker.do("outcome") == "1"
+
+
+def test_everything_survives_a_restart_of_all_coordinators_and_of_etcd(cluster):
+    etcd = Etcd(cluster)
+    standbys = Standbys(cluster, etcd)
+    *workers, victim = cluster.job("vision", "train", 4)
+    removed = cluster.job("vision", "old", 1)[0]
+    victim.kill()
+    assert together(workers, "regroup") == ["2"] * 3
+    first, second, third = workers
+    # The large value is past etcd's limit on a request, and takes the second stream.
+    for command in ("put small 5", "put large 5000000", "put gone 7", "delete gone"):
+        first.do(command)
+    for command in ("push queue 1", "push queue 2", "push queue 3", "pop queue"):
+        first.do(command)
+    second.do("aside gather")
+    second.do("aside pop empty")
+    third.do("aside get later")
+    wait_until(lambda: third.do("keys") == "2")
+    removed.signal(signal.SIGSTOP)
+    assert cluster.command("remove", "--tenant", "vision", "--job", "old").returncode == 0
+
+    for each in (*standbys.each, etcd.members[0]):
+        each.kill()
+    etcd.start(0)
+    standbys.start(1)
+
+    commands = ("keys", "get small", "get large", "pop queue", "pop queue")
+    assert [first.do(each) for each in commands] == ["2", "5", "5000000", "2", "3"]
+    first.do("put later 100000")
+    first.do("push empty 9")
+    assert [third.do("outcome"), second.do("outcome")] == ["100000", "9"]
+    names = "worker0 worker1 worker2"
+    assert [*together([first, third], "gather"), second.do("outcome")] == [names] * 3
+    assert cluster.jobs() == RUNNING
+    assert cluster.status("--tenant", "vision", "--job", "train")["generation"] == 2
+    removed.signal(signal.SIGCONT)
+    assert "an admin has removed" in removed.ask("barrier")
+
+
+def test_a_worker_that_dies_with_the_leader_is_lost_and_can_be_replaced(cluster):
+    standbys = Standbys(cluster, Etcd(cluster))
+    *survivors, victim = cluster.job("vision", "train", 3, "set heartbeat_timeout=2")
+    standbys.kill_leader()
+    victim.kill()
+    for each in survivors:
+        assert each.ask("barrier").startswith("WORKER_LOST [2]")
+    replacement = cluster.worker("vision", "train", 2, 3)
+    replacement.tell("start")
+    wait_until(lambda: cluster.status("--tenant", "vision", "--job", "train")["candidates"])
+    assert together(survivors, "regroup") == ["2"] * 2
+    replacement.result()
+    assert cluster.jobs() == RUNNING
