@@ -27,7 +27,9 @@ static rw_coordinator *create(rw_node *node, const rw_job_config *config,
   created->node = node;
   created->config = *config;
   created->tenancy = tenancy;
-  created->ledger = config->durable ? rw_ledger_create(tenancy->etcd_quota) : NULL;
+  if (tenancy != NULL && config->durable) {
+    created->ledger = rw_ledger_create(tenancy->etcd_quota);
+  }
   created->prober = rw_prober_create(node->heartbeats, rw_jobs_probed, created);
   created->ticker.fire = tick;
   rw_turns_init(created);
