@@ -5,8 +5,8 @@ import signal
 import pytest
 from support.certificates import root
 from support.cluster import together
-from support.command import rankwire, wait_until
-from support.etcd import Etcd, Standbys, free_addresses
+from support.command import free_addresses, rankwire, wait_until
+from support.etcd import Etcd, Standbys
 
 MIB = 1 << 20
 

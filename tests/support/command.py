@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import time
 from pathlib import Path
@@ -63,6 +64,16 @@ def wait_until(condition):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
     return value
+
+
+def free_addresses(count):
+    """Ports that nobody else takes meanwhile: only this process uses their loopback address."""
+    host = "127.{}.{}.{}".format(*(0x400000 + os.getpid()).to_bytes(3, "big"))
+    sockets = [socket.create_server((host, 0)) for _ in range(count)]
+    addresses = [f"{host}:{each.getsockname()[1]}" for each in sockets]
+    for each in sockets:
+        each.close()
+    return addresses
 
 
 def process_state(pid):

@@ -2,27 +2,15 @@
 
 import functools
 import json
-import os
 import re
-import socket
 import subprocess
 
-from support.command import PATIENCE, tool, wait_until
+from support.command import PATIENCE, free_addresses, tool, wait_until
 
 
 @functools.cache
 def _program(name):
     return f"{tool('etcd')}/bin/{name}"
-
-
-def free_addresses(count):
-    """Ports that nobody else takes meanwhile: only this process uses their loopback address."""
-    host = "127.{}.{}.{}".format(*(0x400000 + os.getpid()).to_bytes(3, "big"))
-    sockets = [socket.create_server((host, 0)) for _ in range(count)]
-    addresses = [f"{host}:{each.getsockname()[1]}" for each in sockets]
-    for each in sockets:
-        each.close()
-    return addresses
 
 
 class Etcd:

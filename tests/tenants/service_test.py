@@ -8,8 +8,8 @@ import ssl
 
 import grpc
 import pytest
-from support.cluster import Cluster, together
-from support.command import PATIENCE, process_state, wait_until
+from support.cluster import Cluster, Worker, together
+from support.command import PATIENCE, free_addresses, process_state, wait_until, worker
 from support.standard_client import connect
 
 REMOVED = 'an admin has removed job "train"'
@@ -217,3 +217,21 @@ def test_a_silent_connection_is_dropped_and_gives_its_place_back(cluster):
         assert not admitted(cluster, stack)
         await_drop(silent)
         wait_until(lambda: admitted(cluster, stack))
+
+
+def test_a_job_with_more_workers_than_descriptors_is_told_so(cluster):
+    def limit(soft, hard):
+        return lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+    cluster.start(preexec_fn=limit(256, 256))
+    words = "a job of 300 workers needs as many connections, and its coordinator can take 240"
+    assert words in cluster.worker("vision", "train", 0, 300).ask("start")
+
+    place = {"RANKWIRE_RANK": "0", "RANKWIRE_WORLD_SIZE": "300"}
+    place["RANKWIRE_MASTER"] = free_addresses(1)[0]
+    low = cluster.spawn(worker(), Worker, env=place, preexec_fn=limit(256, 256))
+    assert f"{words}: raise its hard limit" in low.ask("start")
+    raised = cluster.spawn(worker(), Worker, env=place, preexec_fn=limit(256, 1024))
+    raised.do("set join_timeout=0.1")
+    assert "missing rank" in raised.ask("start")
+    assert resource.prlimit(raised.process.pid, resource.RLIMIT_NOFILE) == (1024, 1024)
