@@ -3,11 +3,14 @@
 #include <string.h>
 
 #include "common/base/error.h"
+#include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/rpc/methods.h"
 #include "common/rpc/slices.h"
 #include "common/rpc/stream.h"
 
+/* What each of several coordinators gets to answer, and all for one to take over. */
+static const rw_time turn_time = 3 * RW_SECOND;
 static const rw_time takeover_time = 5 * RW_SECOND;
 
 typedef struct exchange {
@@ -64,7 +67,8 @@ static rw_status ask_one(const rw_inquiry *about, const rw_endpoint *coordinator
   rw_buffer_unref(request);
   rw_stream_finish(stream, NULL);
 
-  rw_time deadline = rw_after(node->settings.connect_timeout);
+  rw_time deadline = rw_after(RW_MIN(node->settings.connect_timeout,
+                                     about->coordinators->count > 1 ? turn_time : RW_NEVER));
   pthread_mutex_lock(&asked.lock);
   while (!asked.closed) {
     if (!rw_pool_wait(node->pool, &asked.done, &asked.lock, deadline)) {
@@ -105,20 +109,20 @@ static rw_status ask(const rw_inquiry *about, const char *path, upb_Arena *arena
   const rw_endpoints *all = about->coordinators;
   rw_time deadline = rw_after(all->count > 1 ? takeover_time : 0);
   for (;;) {
-    bool standby = false;
+    rw_error best = {0}; /* a standby says more than a mistrust, and that more than silence */
     for (size_t i = 0; i < all->count; i++) {
       rw_error failure;
       rw_status status = ask_one(about, &all->each[i], path, arena, reply, &failure);
-      if (status != RW_UNAVAILABLE) {
+      if (status != RW_UNAVAILABLE && status != RW_UNAUTHENTICATED) {
         return status == RW_OK ? RW_OK : rw_fail_with(error, &failure);
       }
-      if (!standby) {
-        rw_fail_with(error, &failure);
-        standby = rw_status_is_standby(&failure);
+      if (rw_status_is_standby(&failure) ||
+          (!rw_status_is_standby(&best) && best.code != RW_UNAUTHENTICATED)) {
+        best = failure;
       }
     }
-    if (!standby || rw_now() >= deadline) {
-      return RW_UNAVAILABLE;
+    if (!rw_status_is_standby(&best) || rw_now() >= deadline) {
+      return rw_fail_with(error, &best);
     }
     rw_pool_sleep(about->node->pool, rw_after(RW_SECOND / 4));
   }

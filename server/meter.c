@@ -125,12 +125,12 @@ static rw_status check_ceiling(const rw_meter *ceiling, rw_quota quota, uint64_t
                  quotas[quota].remedy);
 }
 
-rw_status rw_meter_check(const rw_meter *meter, rw_quota quota, uint64_t more, rw_error *error) {
+static rw_status check_own(const rw_meter *meter, rw_quota quota, uint64_t more, rw_error *error) {
   uint64_t used = meter->whole->used[quota];
   uint64_t limit = meter->quotas.limits[quota];
   const rw_meter *ceiling = meter->whole->ceiling;
   if (has_room(used, limit, more)) {
-    return check_ceiling(ceiling, quota, more, error);
+    return RW_OK;
   }
   char cap[96] = "";
   if (ceiling != NULL && limit == ceiling->quotas.limits[quota] / 2) {
@@ -145,13 +145,26 @@ rw_status rw_meter_check(const rw_meter *meter, rw_quota quota, uint64_t more, r
                  shared ? ", or ask the coordinator's operator to raise it" : "");
 }
 
-void rw_meter_add(rw_meter *meter, rw_quota quota, int64_t amount) {
-  meter->used[quota] += (uint64_t)amount;
-  if (meter->whole != meter) {
-    meter->whole->used[quota] += (uint64_t)amount;
+rw_status rw_meter_check(const rw_meter *meter, rw_quota quota, uint64_t more, rw_error *error) {
+  const rw_meter *ceiling = meter->whole->ceiling;
+  /* A pop is never refused, so a tenant could move any amount through its store into flight. */
+  if (ceiling != NULL && quota == RW_QUOTA_STORE_BYTES && more > 0) {
+    RW_TRY(check_own(meter, RW_QUOTA_BYTES_IN_FLIGHT, 1, error));
   }
+  RW_TRY(check_own(meter, quota, more, error));
+  return check_ceiling(ceiling, quota, more, error);
+}
+
+void rw_meter_add(rw_meter *meter, rw_quota quota, int64_t amount) {
+  if (meter->whole != meter) {
+    meter->used[quota] += (uint64_t)amount;
+  }
+  uint64_t before = atomic_fetch_add(&meter->whole->used[quota], (uint64_t)amount);
   if (meter->whole->ceiling != NULL) {
-    meter->whole->ceiling->used[quota] += (uint64_t)amount;
+    /* A tenant's overdraft must not take the others' room. */
+    uint64_t limit = meter->quotas.limits[quota];
+    meter->whole->ceiling->used[quota] +=
+        RW_MIN(before + (uint64_t)amount, limit) - RW_MIN(before, limit);
   }
 }
 

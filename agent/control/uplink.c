@@ -39,6 +39,7 @@ static void send_hello(rw_uplink *uplink) {
   rw_worker_to_wire(&uplink->self.worker, rankwire_v1_Hello_mutable_worker(hello, arena), arena);
   rankwire_v1_Hello_set_world_size(hello, uplink->self.world_size);
   rankwire_v1_Hello_set_instance(hello, uplink->self.instance);
+  rankwire_v1_Hello_set_group(hello, uplink->self.group);
   rankwire_v1_Hello_set_received(hello, rw_session_report(&uplink->session));
   const rw_settings *settings = &uplink->node->settings;
   rankwire_v1_Hello_set_heartbeat_timeout(hello, rw_seconds(settings->heartbeat_timeout));
@@ -80,6 +81,8 @@ static void end(rw_uplink *uplink, const rw_error *refusal, const char *cause) {
   }
 }
 
+static bool is_durable(const rw_uplink *uplink) { return uplink->self.group != 0; }
+
 static bool has_standbys(const rw_uplink *uplink) {
   return rw_lineup_size(uplink->self.lineup) > 1;
 }
@@ -107,7 +110,7 @@ static bool take_welcome(rw_uplink *uplink, const rankwire_v1_Welcome *welcome) 
   uplink->over_quota = false;
   uplink->attempts = 0;
   uplink->rejections = 0;
-  uplink->self.durable = rankwire_v1_Welcome_durable(welcome);
+  uplink->self.group = rankwire_v1_Welcome_group(welcome);
   uplink->self.instance = rankwire_v1_Welcome_instance(welcome);
   uplink->in_rank_zero = rankwire_v1_Welcome_in_rank_zero(welcome);
   uplink->max_value = rankwire_v1_Welcome_max_value(welcome);
@@ -117,7 +120,7 @@ static bool take_welcome(rw_uplink *uplink, const rankwire_v1_Welcome *welcome) 
     rw_parcel_send(uplink->stream, kept->message);
   }
   uplink->events->attempted(uplink);
-  if (has_standbys(uplink) && !uplink->self.durable) {
+  if (has_standbys(uplink) && !is_durable(uplink)) {
     rw_error error;
     rw_fail(&error, RW_INVALID_ARGUMENT,
             "the coordinator at %s runs without --etcd, so the others that are listed cannot stand "
@@ -137,6 +140,7 @@ static void take_refusal(rw_uplink *uplink, const rankwire_v1_Failure *refusal) 
   rw_error error;
   if (rw_error_from_wire(refusal, &error) == RW_UNAVAILABLE) {
     uplink->refused = true;
+    uplink->rejections = 0;
     rw_text_copy(uplink->last_failure, sizeof uplink->last_failure, error.message);
   } else {
     end(uplink, &error, NULL);
@@ -210,7 +214,7 @@ static void on_probed(void *context, uint64_t reason, rw_probe_result result) {
   if (reason == PROBE_IN_SILENCE) {
     uplink->path_works = result == RW_PROBE_ANSWERED;
   } else if (reason == PROBE_AFTER_BREAK && result == RW_PROBE_REFUSED && !uplink->welcomed &&
-             !uplink->self.durable) {
+             !is_durable(uplink)) {
     end(uplink, NULL, "its process has ended, or has closed its port");
   } else if (result != RW_PROBE_ANSWERED) {
     uplink->rebuffed_since = RW_NEVER;
@@ -248,14 +252,26 @@ static void plan_retry(rw_uplink *uplink, rw_status code, const char *details) {
                  rw_after(RW_MIN(backoff, uplink->watch.period)));
 }
 
+/* One standby with a bad certificate must not end a job that the others could serve. */
+static void take_rejection(rw_uplink *uplink, const rw_error *reason) {
+  if (uplink->self.bulk ? is_durable(uplink)
+                        : ++uplink->rejections < rw_lineup_size(uplink->self.lineup)) {
+    rw_text_copy(uplink->last_failure, sizeof uplink->last_failure, reason->message);
+    uplink->refused = true;
+    plan_retry(uplink, reason->code, reason->message);
+  } else {
+    end(uplink, reason, NULL);
+  }
+}
+
 static void inquire(rw_task *inquiry) {
   rw_uplink *uplink = RW_CONTAINER(inquiry, rw_uplink, inquiry);
   rw_address_text where = rw_address_format(&uplink->self.coordinator);
   rw_error error;
   bool named = rw_credentials_probe(uplink->node->credentials, where.text, uplink->dropped, &error);
   pthread_mutex_lock(uplink->lock);
-  if (named) {
-    end(uplink, &error, NULL);
+  if (named && !uplink->ended) {
+    take_rejection(uplink, &error);
   } else if (!uplink->ended) {
     plan_retry(uplink, RW_UNAVAILABLE, uplink->dropped);
     uplink->events->attempted(uplink);
@@ -264,18 +280,6 @@ static void inquire(rw_task *inquiry) {
   uplink->dropped = NULL;
   pthread_cond_signal(&uplink->stream_closed);
   pthread_mutex_unlock(uplink->lock);
-}
-
-/* One standby with a bad certificate must not end a job that the others could serve. */
-static void take_rejection(rw_uplink *uplink, const rw_error *reason) {
-  if (uplink->self.durable &&
-      (uplink->self.bulk || ++uplink->rejections < rw_lineup_size(uplink->self.lineup))) {
-    rw_text_copy(uplink->last_failure, sizeof uplink->last_failure, reason->message);
-    uplink->refused = true;
-    plan_retry(uplink, reason->code, reason->message);
-  } else {
-    end(uplink, reason, NULL);
-  }
 }
 
 static void on_closed(void *context, rw_status code, const char *details) {
@@ -293,7 +297,11 @@ static void on_closed(void *context, rw_status code, const char *details) {
              (code == RW_RESOURCE_EXHAUSTED && !uplink->joined && !uplink->self.bulk)) {
     /* A quota ends a join. A worker that has joined has more to lose, and tries again. */
     rw_fail(&error, code, "%s", details);
-    take_rejection(uplink, &error);
+    if (uplink->joined) {
+      take_rejection(uplink, &error);
+    } else {
+      end(uplink, &error, NULL);
+    }
   } else if (rw_credentials_explain(uplink->node->credentials, where.text, details, &error)) {
     take_rejection(uplink, &error);
   } else if (!uplink->joined && !uplink->self.bulk && rw_refusal_is_drop(details)) {
@@ -301,7 +309,8 @@ static void on_closed(void *context, rw_status code, const char *details) {
     uplink->retry_at = RW_NEVER;
     rw_pool_submit(uplink->node->pool, RW_TASK_CALLBACK, &uplink->inquiry);
   } else {
-    uplink->rejections = 0;
+    /* A job that runs waits for this coordinator to come back. A join should fail quickly. */
+    uplink->rejections = uplink->joined ? 0 : uplink->rejections;
     plan_retry(uplink, code, details);
     uplink->events->attempted(uplink);
   }
@@ -337,7 +346,7 @@ static bool is_stale(const rw_uplink *uplink) {
   }
   rw_time lease =
       RW_MIN(lease_time + (uplink->interval - usual_interval(uplink)), uplink->node->patience);
-  if (uplink->self.durable && !uplink->self.bulk && lateness(uplink) > lease) {
+  if (is_durable(uplink) && !uplink->self.bulk && lateness(uplink) > lease) {
     return true;
   }
   return !uplink->self.bulk && !uplink->path_works && lateness(uplink) > uplink->node->patience / 2;
@@ -356,7 +365,7 @@ static void advance(rw_uplink *uplink) {
   const rw_settings *settings = &uplink->node->settings;
   rw_time now = uplink->watch.awake;
   bool silent = rw_watch_take_overdue(&uplink->watch, uplink->node->patience) != NULL;
-  if (silent && uplink->self.durable) {
+  if (silent && is_durable(uplink)) {
     /* Once for a job is enough for its log. */
     rw_log(uplink->self.worker.info.rank == 0 ? RW_LOG_WARNING : RW_LOG_INFO,
            "no coordinator has served this job for %g s (%s): calls go on, and coordination waits",

@@ -18,7 +18,7 @@ typedef struct rw_uplink rw_uplink;
 typedef struct rw_introduction {
   rw_address coordinator;
   rw_lineup *lineup; /* whom to try after that one, borrowed; or NULL */
-  bool durable;      /* a Welcome has said that the job outlives its coordinator */
+  uint64_t group;    /* 0 unless a Welcome has said that the job outlives its coordinator */
   rw_worker_row worker;
   int32_t world_size;
   uint64_t instance; /* 0 unless the job starts from a table */

@@ -216,7 +216,11 @@ static void compact_if_due(rw_batch_log *log, int64_t revision) {
   if (rw_etcd_compact(log->etcd, revision, &error) == RW_OK) {
     log->head.history = 0;
   } else {
-    rw_log(RW_LOG_WARNING, "cannot compact etcd's history: %s", error.message);
+    rw_log(
+        RW_LOG_WARNING,
+        "cannot compact etcd's history, which may fill it: give our user the role root, or start "
+        "etcd with --auto-compaction-retention (%s)",
+        error.message);
   }
 }
 

@@ -9,32 +9,37 @@
 static const rw_time campaign_period = 100 * RW_MILLISECOND;
 /* Changes that nobody waits for are committed this often. It also bounds the wait for a signal. */
 static const rw_time idle_period = 250 * RW_MILLISECOND;
+/* Our key may be deleted while its lease goes on, and heartbeats alone would keep our workers here.
+ */
+static const rw_time proof_period = RW_SECOND;
 /* After a term that has failed, a healthier coordinator gets the first try. */
 static const rw_time modesty = 500 * RW_MILLISECOND;
 /* etcd's members take turns to fail, each in its own words. */
 static const rw_time complaint_period = 10 * RW_SECOND;
 
-static rw_status commit_next(const rw_succession *self, rw_batch_log *log, rw_error *error) {
+static rw_status commit_next(const rw_succession *self, rw_batch_log *log, rw_time *proved_at,
+                             rw_error *error) {
   rw_coordinator_await_work(self->coordinator, rw_after(idle_period));
   RW_TRY(rw_term_check(log->term, error));
   bool whole = rw_batch_log_wants_whole(log);
   bool awaited = false;
   rw_buffer *batch = NULL;
   rw_status status = rw_coordinator_save(self->coordinator, whole, &batch, &awaited, error);
-  if (status == RW_OK && (awaited || whole || rw_buffer_size(batch) > 0)) {
+  if (status == RW_OK &&
+      (awaited || whole || rw_buffer_size(batch) > 0 || rw_now() - *proved_at > proof_period)) {
     status = rw_batch_log_commit(log, rw_buffer_segment(batch, 0), whole, error);
-    if (status == RW_OK) {
-      rw_coordinator_committed(self->coordinator);
-    }
+    *proved_at = rw_now();
   }
   rw_buffer_unref(batch);
-  return status;
+  RW_TRY(status);
+  rw_coordinator_committed(self->coordinator);
+  return RW_OK;
 }
 
 /* RW_OK once the process is to stop. */
 static rw_status lead(const rw_succession *self, rw_term *term, rw_error *error) {
   rw_batch_log log = {.etcd = self->etcd, .term = term, .quota = self->quota};
-  rw_coordinator_stand_by(self->coordinator, "it is still reading the jobs from etcd");
+  rw_coordinator_elected(self->coordinator, rw_term_group(term));
   rw_status status = rw_batch_log_replay(&log, self->coordinator, error);
   status = status == RW_OK ? rw_coordinator_lead(self->coordinator, error) : status;
   if (status == RW_DATA_LOSS) {
@@ -45,8 +50,8 @@ static rw_status lead(const rw_succession *self, rw_term *term, rw_error *error)
   }
   RW_TRY(status);
   rw_cli_say("leading");
-  while (!self->stops_within(0)) {
-    RW_TRY(commit_next(self, &log, error));
+  for (rw_time proved_at = rw_now(); !self->stops_within(0);) {
+    RW_TRY(commit_next(self, &log, &proved_at, error));
   }
   return RW_OK;
 }

@@ -6,6 +6,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/base/text.h"
 #include "common/base/thread.h"
 
 /* Of proto/storage/state.proto, and of the keys in log.c. */
@@ -25,7 +26,8 @@ struct rw_term {
   const char *prefix;
   const char *name;
   int64_t revision; /* that created our key */
-  int64_t spent;    /* a lease of ours that is yet to be revoked; or 0 */
+  uint64_t cluster;
+  int64_t spent; /* a lease of ours that is yet to be revoked; or 0 */
   pthread_t renewer;
 
   pthread_mutex_t lock;
@@ -95,6 +97,10 @@ void rw_term_destroy(rw_term *term) {
   free(term);
 }
 
+uint64_t rw_term_group(const rw_term *term) {
+  return rw_text_digest(term->cluster, term->prefix) | 1U;
+}
+
 upb_StringView rw_term_key(const rw_term *term, const char *name, upb_Arena *arena) {
   size_t room = strlen(term->prefix) + strlen(name) + 2;
   char *key = upb_Arena_Malloc(arena, room);
@@ -162,7 +168,7 @@ rw_status rw_term_transact(rw_term *term, const etcd_Txn *txn, upb_Arena *arena,
   const etcd_Pair *leader = rw_etcd_pair(*result, 0);
   if (!etcd_TxnResult_held(*result) &&
       (leader == NULL || etcd_Pair_create_revision(leader) != term->revision)) {
-    return rw_fail(error, RW_ABORTED, "etcd has let our lease run out");
+    return rw_fail(error, RW_ABORTED, "its key in etcd is gone");
   }
   return RW_OK;
 }
@@ -229,6 +235,7 @@ static rw_status campaign(rw_term *term, upb_Arena *arena, rw_error *error) {
   }
   RW_TRY(check_format(term, rw_etcd_pair(result, 1), error));
   term->revision = etcd_Header_revision(etcd_TxnResult_header(result));
+  term->cluster = etcd_Header_cluster(etcd_TxnResult_header(result));
   pthread_mutex_lock(&term->lock);
   term->lease = term->spent;
   term->life = RW_MIN(life, 3600 * RW_SECOND);

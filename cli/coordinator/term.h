@@ -19,6 +19,9 @@ RW_MUST_USE rw_status rw_term_check(rw_term *term, rw_error *error);
 /* Lets another lead at once, if etcd answers. */
 void rw_term_resign(rw_term *term);
 
+/* Tells our etcd and prefix from others, once elected. Never 0. */
+uint64_t rw_term_group(const rw_term *term);
+
 /* The key with this name, in `arena`. */
 upb_StringView rw_term_key(const rw_term *term, const char *name, upb_Arena *arena);
 

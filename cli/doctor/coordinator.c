@@ -137,7 +137,7 @@ static void ask(rw_checkup *checkup, const char *where) {
 /* A job needs one of them to lead, and should have another to fall back on. */
 static void check_each(rw_checkup *checkup) {
   const rw_endpoints *all = &checkup->coordinators;
-  bool led = false;
+  int leaders = 0;
   for (size_t i = 0; i < all->count; i++) {
     rw_address_text where = rw_endpoint_format(&all->each[i]);
     rw_options options = checkup->options;
@@ -147,13 +147,15 @@ static void check_each(rw_checkup *checkup) {
     rw_error error;
     if (rw_job_view_open(&view, &options, RW_ROLE_WORKER, &error) == RW_OK) {
       rw_report(checkup, RW_FINE, "%s leads: %s", where.text, rw_job_view_summary(&view).text);
-      led = true;
+      leaders++;
     } else {
       rw_report(checkup, rw_status_is_standby(&error) ? RW_NOTE : RW_WARNING, "%s", error.message);
     }
     rw_job_view_close(&view);
   }
-  if (!led) {
+  if (leaders > 1) {
+    rw_report(checkup, RW_PROBLEM, "several lead: give all the same --etcd and --etcd-prefix");
+  } else if (leaders == 0) {
     rw_report(checkup, RW_PROBLEM, "none of them leads: see their logs, and check their etcd");
   }
 }

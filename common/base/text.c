@@ -80,3 +80,10 @@ rw_status rw_name_check(const char *what, const char *name, size_t size, rw_erro
 rw_status rw_name_check_string(const char *what, const char *name, rw_error *error) {
   return rw_name_check(what, name, name == NULL ? 0 : strlen(name), error);
 }
+
+uint64_t rw_text_digest(uint64_t digest, const char *text) {
+  do {
+    digest = (digest ^ (unsigned char)*text) * 0x100000001b3U;
+  } while (*text++ != '\0');
+  return digest;
+}

@@ -29,4 +29,7 @@ RW_MUST_USE rw_status rw_name_check(const char *what, const char *name, size_t s
 /* As rw_name_check, for a terminated string or NULL. */
 RW_MUST_USE rw_status rw_name_check_string(const char *what, const char *name, rw_error *error);
 
+/* Goes on with FNV-1a, terminator included. It guards against accidents only. */
+uint64_t rw_text_digest(uint64_t digest, const char *text);
+
 #endif

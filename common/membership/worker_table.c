@@ -316,14 +316,6 @@ rw_status rw_worker_table_copy(rw_worker_table *to, const rw_worker_table *from,
   return status;
 }
 
-/* FNV-1a, terminator included. It guards against accidents only. */
-static uint64_t mix(uint64_t digest, const char *text) {
-  do {
-    digest = (digest ^ (unsigned char)*text) * 0x100000001b3U;
-  } while (*text++ != '\0');
-  return digest;
-}
-
 rw_status rw_worker_table_digest(const rw_worker_table *table, uint64_t *digest, rw_error *error) {
   size_t count = rw_worker_table_size(table);
   uint64_t sum = 0xcbf29ce484222325U;
@@ -337,7 +329,7 @@ rw_status rw_worker_table_digest(const rw_worker_table *table, uint64_t *digest,
     /* Not the IP address: hosts may resolve one name differently. */
     char port[sizeof "65535"];
     (void)snprintf(port, sizeof port, "%u", row.info.port);
-    sum = mix(mix(sum, row.info.name), port);
+    sum = rw_text_digest(rw_text_digest(sum, row.info.name), port);
   }
   *digest = sum | 1U;
   return RW_OK;

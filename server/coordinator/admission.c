@@ -16,7 +16,7 @@ static void welcome(rw_job *job, rw_member *member, rw_channel *channel, rw_line
   rankwire_v1_Welcome_set_received(message, rw_session_report(&channel->session));
   rankwire_v1_Welcome_set_in_rank_zero(message, job->config.in_rank_zero);
   rankwire_v1_Welcome_set_max_value(message, job->config.max_value);
-  rankwire_v1_Welcome_set_durable(message, job->config.durable);
+  rankwire_v1_Welcome_set_group(message, job->config.group);
   rw_job_describe_pace(job, rankwire_v1_Welcome_mutable_pace(message, draft.arena));
   rw_draft_send_once(job, line, draft);
   const rw_kept_message *kept = NULL;

@@ -43,9 +43,10 @@ typedef struct rw_job_config {
   uint64_t instance;
   int32_t world_size;
   bool in_rank_zero;
-  bool reusable; /* once it is deserted another run takes its place, so a newcomer may wait */
-  bool elastic;  /* a worker that is lost before the first generation only frees its place */
-  bool durable;  /* it keeps track of its changes, for durable/saving.h */
+  bool reusable;  /* once it is deserted another run takes its place, so a newcomer may wait */
+  bool elastic;   /* a worker that is lost before the first generation only frees its place */
+  bool durable;   /* it keeps track of its changes, for durable/saving.h */
+  uint64_t group; /* of the coordinators that share a durable job; else 0 */
   uint64_t max_value;
   rw_meter *meter; /* for this job alone; the caller has checked that its workers fit */
   /* The workers, if the job starts from a table. One that has not joined within `join_timeout` is

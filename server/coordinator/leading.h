@@ -12,8 +12,9 @@ rw_coordinator *rw_coordinator_create_durable(rw_node *node, const rw_tenancy *t
 /* Drops every job, and what was not committed. Callers are turned away, and told `why`. */
 void rw_coordinator_stand_by(rw_coordinator *coordinator, const char *why);
 
-/* A standby takes the stored batches, in order, and then leads. After a failure it must stand by.
- */
+/* A standby that is elected takes the stored batches, in order, and then leads. After a failure it
+ * must stand by. `group` is the same for all that share these jobs, and never 0. */
+void rw_coordinator_elected(rw_coordinator *coordinator, uint64_t group);
 RW_MUST_USE rw_status rw_coordinator_load(rw_coordinator *coordinator, upb_StringView batch,
                                           rw_error *error);
 RW_MUST_USE rw_status rw_coordinator_lead(rw_coordinator *coordinator, rw_error *error);
@@ -22,7 +23,7 @@ RW_MUST_USE rw_status rw_coordinator_lead(rw_coordinator *coordinator, rw_error 
 void rw_coordinator_await_work(rw_coordinator *coordinator, rw_time deadline);
 
 /* An encoded rankwire.storage.Batch of the changes since the last, or with `whole` of everything.
- * It may be empty, and needs no commit then, unless it is `awaited`. The caller owns it. */
+ * It may be empty, and then counts as committed unless it is `awaited`. The caller owns it. */
 RW_MUST_USE rw_status rw_coordinator_save(rw_coordinator *coordinator, bool whole,
                                           rw_buffer **batch, bool *awaited, rw_error *error);
 

@@ -245,7 +245,14 @@ static rw_status find_or_open(rw_job *job, int32_t group, upb_StringView name, r
   return RW_OK;
 }
 
-static rw_status check_arrival(rw_job *job, const rankwire_v1_Arrival *arrival, rw_error *error) {
+static bool takes_value(const rankwire_v1_Arrival *arrival, rw_rank rank) {
+  int32_t kind = rankwire_v1_Arrival_round(arrival);
+  return kind == rankwire_v1_Arrival_ALL_GATHER ||
+         (kind == rankwire_v1_Arrival_BROADCAST && rankwire_v1_Arrival_root(arrival) == rank);
+}
+
+static rw_status check_arrival(rw_job *job, rw_rank rank, const rankwire_v1_Arrival *arrival,
+                               rw_error *error) {
   int32_t kind = rankwire_v1_Arrival_round(arrival);
   rw_rank root = rankwire_v1_Arrival_root(arrival);
   upb_StringView name = rankwire_v1_Arrival_name(arrival);
@@ -261,6 +268,10 @@ static rw_status check_arrival(rw_job *job, const rankwire_v1_Arrival *arrival, 
   if (root < 0 || root >= job->size) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "the root is rank %d: use 0 to %d", root,
                    job->size - 1);
+  }
+  if (rankwire_v1_Arrival_value(arrival).size > 0 && !takes_value(arrival, rank)) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "%s takes no value from rank %d", kinds[kind].name,
+                   rank);
   }
   RW_TRY(
       rw_value_check_size(rankwire_v1_Arrival_value(arrival).size, job->config.max_value, error));
@@ -281,8 +292,7 @@ static rw_status take_place(rw_job *job, rw_round *round, rw_rank rank, uint64_t
   }
   RW_TRY(
       rw_meter_check(job->config.meter, RW_QUOTA_WAITING_REQUESTS, is_collective(at.kind), error));
-  if (at.kind == rankwire_v1_Arrival_ALL_GATHER ||
-      (at.kind == rankwire_v1_Arrival_BROADCAST && at.root == rank)) {
+  if (takes_value(arrival, rank)) {
     RW_TRY(rw_meter_check(job->config.meter, RW_QUOTA_BYTES_IN_FLIGHT, value.size, error));
     at.value =
         round->bytes + value.size > RW_MAX_RESPONSE ? NULL : rw_buffer_copy(value.data, value.size);
@@ -304,7 +314,7 @@ rw_status rw_rounds_arrive(rw_job *job, rw_member *member, uint64_t id,
                            const rankwire_v1_Arrival *arrival, rw_error *error) {
   rw_round *round = NULL;
   RW_TRY(rw_generation_check(job, member, rankwire_v1_Arrival_generation(arrival), error));
-  RW_TRY(check_arrival(job, arrival, error));
+  RW_TRY(check_arrival(job, member->row.info.rank, arrival, error));
   RW_TRY(find_or_open(job, kinds[rankwire_v1_Arrival_round(arrival)].group,
                       rankwire_v1_Arrival_name(arrival), &round, error));
   job->last_stir = job->watch.awake;

@@ -36,16 +36,41 @@ def test_without_etcd_calls_go_on_and_writes_wait_or_say_why(cluster):
     etcd.members[0].signal(signal.SIGSTOP)
     first.do("aside add total 1")
     wait_until(lambda: "does not answer" in standbys.role(leader))
-    failure = second.ask("barrier 0.1")
-    assert failure.startswith("DEADLINE_EXCEEDED")
-    assert f"it stands by, as etcd at {etcd.urls.removeprefix('http://')} does not" in failure
+
+    def excuse():
+        """A worker learns the cause once the coordinator has turned it away."""
+        failure = second.ask("get nothing 0.1")
+        assert failure.startswith("DEADLINE_EXCEEDED")
+        return f"it stands by, as etcd at {etcd.urls.removeprefix('http://')} does not" in failure
+
+    wait_until(excuse)
+    assert second.ask("barrier 0.1").startswith("DEADLINE_EXCEEDED")
     assert first.do("busy") == "yes"
     first.do("quiet")
 
     etcd.members[0].signal(signal.SIGCONT)
     assert first.do("outcome") == "1"
+    # Until this is answered, the barrier that timed out may still take effect.
+    assert second.do("add total 1") == "2"
     together([first, second], "barrier")
     assert cluster.jobs() == {"vision/train": {"RUNNING": 2}}
+
+
+def test_a_slow_commit_costs_no_worker_its_place(cluster):
+    """A worker sends no heartbeat before its Welcome, which waits for etcd."""
+    etcd = Etcd(cluster)
+    standbys = Standbys(cluster, etcd, "--audit-log", cluster.folder / "audit", count=1)
+    (clock,) = cluster.job("speech", "clock", 1, "set connect_timeout=1 heartbeat_timeout=0.5")
+    worker = cluster.worker("vision", "train")
+    worker.do("set heartbeat_timeout=0.5")
+    standbys.leader()
+    etcd.members[0].signal(signal.SIGSTOP)
+    worker.tell("start")
+    wait_until(lambda: "vision" in (cluster.folder / "audit").read_text())
+    assert clock.ask("get nothing 0.1").startswith("DEADLINE_EXCEEDED")
+    etcd.members[0].signal(signal.SIGCONT)
+    worker.result()
+    assert worker.do("add total 1") == "1"
 
 
 def test_writes_are_grouped_and_heartbeats_write_nothing(cluster):

@@ -3,7 +3,7 @@
 import signal
 
 from support.cluster import together
-from support.command import wait_until
+from support.command import succeed, wait_until
 from support.etcd import Etcd, Standbys
 
 RUNNING = {"vision/train": {"RUNNING": 3}}
@@ -142,3 +142,37 @@ def test_a_worker_that_dies_with_the_leader_is_lost_and_can_be_replaced(cluster)
     assert together(survivors, "regroup") == ["2"] * 2
     replacement.result()
     assert cluster.jobs() == RUNNING
+
+
+def test_an_idle_leader_whose_key_is_deleted_lets_its_workers_go(cluster):
+    standbys = Standbys(cluster, Etcd(cluster))
+    (worker,) = cluster.job("vision", "train")
+    deposed = standbys.leader()
+    standbys.etcd.ctl("del", "/rankwire/leader")
+    standbys.leader(besides=deposed)
+    wait_until(lambda: standbys.role(deposed) != "leading")
+    assert worker.do("add total 1") == "1"
+
+
+def test_coordinators_of_another_prefix_or_authority_are_passed_over(cluster, tmp_path):
+    standbys = Standbys(cluster, Etcd(cluster), count=3)
+    for each in standbys.each:
+        each.process.terminate()
+        each.wait()
+    succeed("certs", "init", tmp_path / "other")
+    stranger = tmp_path / "stranger"
+    succeed(
+        "certs", "issue", "--ca", tmp_path / "other", "--role", "coordinator", "--out", stranger
+    )
+    standbys.start(0, "--certs", stranger, "--etcd-prefix", "/strangers")
+    standbys.start(1)
+    (worker,) = cluster.job("vision", "train", 1, "set connect_timeout=1 heartbeat_timeout=1")
+    assert cluster.jobs() == {"vision/train": {"RUNNING": 1}}
+    standbys.start(2, "--etcd-prefix", "/mistyped")
+    wait_until(lambda: standbys.role(2) == "leading")
+    assert "several lead" in cluster.command("doctor", by=("worker", "vision", "train")).stdout
+
+    standbys.each[1].kill()
+    assert "none of the coordinators leads" in worker.ask("get nothing 0.1")
+    standbys.start(1)
+    assert worker.do("add total 1") == "1"

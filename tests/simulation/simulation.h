@@ -145,6 +145,7 @@ struct worker {
 
   uint64_t generation;
   int32_t size;
+  rw_rank table_rank;
   int32_t position; /* in the generation's program; -1 before READY */
   bool must_regroup;
   bool wants_to_leave;

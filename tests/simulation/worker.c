@@ -109,7 +109,8 @@ static request next_in_program(simulation *sim, const worker *self) {
     if (next.round == rankwire_v1_Arrival_BROADCAST) {
       next.root = (rw_rank)((choice >> 24) % (uint64_t)self->size);
     }
-    if (next.round != rankwire_v1_Arrival_BARRIER) {
+    if (next.round == rankwire_v1_Arrival_ALL_GATHER ||
+        (next.round == rankwire_v1_Arrival_BROADCAST && next.root == self->table_rank)) {
       next.value = make_value(sim);
     }
   }
@@ -166,6 +167,7 @@ void worker_take_table(simulation *sim, worker *self, const rankwire_v1_Table *t
   self->size = 0;
   rw_error error;
   for (rw_row_reader reader = {.table = table}; rw_rows_read(&reader, &error) != NULL;) {
+    self->table_rank = reader.row.incarnation == self->incarnation ? self->size : self->table_rank;
     self->size++;
   }
 }

@@ -83,7 +83,7 @@ def test_store_bytes_by_every_operation_that_grows_the_store(cluster):
 
     assert tenants.used("store_bytes") == 64 * KIB
     assert small.do("keys") == "3"
-    assert small.do("get kept filler") == str(1000 + filler)
+    assert small.do("get-all kept filler") == str(1000 + filler)
     assert small.do("add count -1") == "8"
     small.do("put kept 1000")
     assert small.do("pop queue") == "10"
@@ -126,7 +126,7 @@ def test_bytes_in_flight_of_a_set_a_get_and_a_gather(cluster):
     (small, other), (large,) = tenants.job(size=2), tenants.job("large")
     for key in "abc":
         small.do(f"put {key} {400 * KIB}")
-    for command in (f"put a {2 * MIB}", "get a b c", f"share {2 * MIB}"):
+    for command in (f"put a {2 * MIB}", "get-all a b c", f"share {2 * MIB}"):
         assert_refused(small.ask(command), "bytes_in_flight")
     large.do(f"put a {2 * MIB}")
     assert large.do("get a") == str(2 * MIB)
@@ -136,7 +136,7 @@ def test_bytes_in_flight_of_a_set_a_get_and_a_gather(cluster):
     assert_refused(other.ask(f"share {700 * KIB}"), "bytes_in_flight")
     assert other.do("share 1") == small.do("outcome") == str(700 * KIB + 1)
     wait_until(lambda: tenants.used("bytes_in_flight") < 128 * KIB)
-    assert small.do("get a b") == str(800 * KIB)
+    assert small.do("get-all a b") == str(800 * KIB)
 
 
 def test_a_worker_that_reads_its_answers_can_fetch_more_than_the_quota_in_a_row(cluster):

@@ -22,19 +22,9 @@ static rw_status answer_size(rw_status status, rw_buffer **value) {
   return status;
 }
 
-static rw_status put(rw_error *error) {
-  const char *key = worker_word();
-  return rw_store_set(store(), key, zeros(), error);
-}
-
 static rw_status append(rw_error *error) {
   const char *key = worker_word();
   return rw_store_append(store(), key, zeros(), error);
-}
-
-static rw_status push(rw_error *error) {
-  const char *key = worker_word();
-  return rw_store_queue_push(store(), key, zeros(), error);
 }
 
 static rw_status swap(rw_error *error) {
@@ -46,7 +36,7 @@ static rw_status swap(rw_error *error) {
                      &value);
 }
 
-static rw_status get(rw_error *error) {
+static rw_status get_all(rw_error *error) {
   const char *keys[16];
   size_t count = 0;
   while (count < 16 && (keys[count] = worker_word())[0] != '\0') {
@@ -55,17 +45,6 @@ static rw_status get(rw_error *error) {
   rw_buffer *values = NULL;
   return answer_size(rw_store_multi_get(store(), keys, count, RW_NO_TIMEOUT, &values, error),
                      &values);
-}
-
-static rw_status pop(rw_error *error) {
-  const char *key = worker_word();
-  rw_buffer *value = NULL;
-  return answer_size(rw_store_queue_pop(store(), key, worker_seconds(), &value, error), &value);
-}
-
-static rw_status delete_key(rw_error *error) {
-  bool existed = false;
-  return rw_store_delete(store(), worker_word(), &existed, error);
 }
 
 static rw_status share(rw_error *error) {
@@ -95,13 +74,9 @@ static rw_status put_many(rw_error *error) {
 }
 
 const worker_command worker_more_commands[] = {
-    {"put", put},           /* KEY SIZE */
     {"append", append},     /* KEY SIZE */
-    {"push", push},         /* KEY SIZE */
     {"swap", swap},         /* KEY EXPECTED DESIRED */
-    {"get", get},           /* KEY...: waits, and gives their size in all */
-    {"pop", pop},           /* KEY [TIMEOUT] */
-    {"delete", delete_key}, /* KEY */
+    {"get-all", get_all},   /* KEY...: waits, and gives their size in all */
     {"share", share},       /* SIZE: gathers, and gives the size in all */
     {"put-many", put_many}, /* COUNT: in one request */
     {0},

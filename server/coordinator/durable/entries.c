@@ -19,7 +19,9 @@ static void save_entry(const saving *to, const rw_entry *at) {
   char *key = memcpy(upb_Arena_Malloc(to->arena, at->key.size + 1), at->key.data, at->key.size);
   rankwire_storage_Entry_set_key(saved, (upb_StringView){key, at->key.size});
   if (at->value != NULL && (to->whole || at->value_changed)) {
-    rankwire_storage_Entry_set_value(saved, (upb_StringView){at->value, at->size});
+    size_t start = to->whole ? 0 : at->value_kept;
+    rankwire_storage_Entry_set_start(saved, start);
+    rankwire_storage_Entry_set_value(saved, (upb_StringView){at->value + start, at->size - start});
   } else if (at->value_changed) {
     rankwire_storage_Entry_set_deleted(saved, true);
   }
@@ -46,10 +48,7 @@ static void settle_changes(rw_job *job, const saving *to) {
     if (to != NULL) {
       save_entry(to, at);
     }
-    at->changed = at->value_changed = false;
-    at->pushes = 0;
-    at->first_pushed = NULL;
-    rw_entry_drop_if_empty(job, at);
+    rw_entry_forget_changes(job, at);
   }
 }
 
@@ -65,11 +64,12 @@ static rw_status restore_entry(rw_job *job, const rankwire_storage_Entry *saved,
   upb_StringView key = rankwire_storage_Entry_key(saved);
   rw_entry *at = rw_entry_find_or_add(job, key);
   int64_t kept = rankwire_storage_Entry_kept(saved);
-  if (kept < 0 || kept > at->queue_size) {
-    return rw_fail(error, RW_DATA_LOSS, "a queue lacks items");
+  uint64_t start = rankwire_storage_Entry_start(saved);
+  if (kept < 0 || kept > at->queue_size || start > at->size) {
+    return rw_fail(error, RW_DATA_LOSS, "a key of its store is damaged");
   }
   if (rankwire_storage_Entry_has_value(saved)) {
-    rw_entry_write(job, at, 0, rankwire_storage_Entry_value(saved));
+    rw_entry_write(job, at, start, rankwire_storage_Entry_value(saved));
   } else if (rankwire_storage_Entry_deleted(saved)) {
     rw_entry_delete(job, at);
   }

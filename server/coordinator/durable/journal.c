@@ -40,18 +40,10 @@ void rw_journal_forget_ended_waits(rw_journal *journal) {
   TAILQ_INIT(&journal->ended_waits);
 }
 
-static void charge(const rw_job *job, const rw_wait *wait, int64_t sign) {
-  rw_meter_add(job->config.meter, RW_QUOTA_BYTES_IN_FLIGHT, sign * (int64_t)wait->size);
-}
-
 void rw_journal_destroy(rw_job *job) {
   rw_journal *journal = job->journal;
   if (journal == NULL) {
     return;
-  }
-  const rw_wait *wait = NULL;
-  TAILQ_FOREACH (wait, &journal->waits, order) {
-    charge(job, wait, -1);
   }
   tdestroy(journal->wait_index, free);
   rw_journal_forget_ended_waits(journal);
@@ -79,7 +71,6 @@ rw_wait *rw_journal_add_wait(rw_job *job, rw_member *member, uint64_t id, upb_St
   }
   rw_view_to_string(wait->request, request.size + 1, request);
   TAILQ_INSERT_TAIL(&journal->waits, wait, order);
-  charge(job, wait, 1);
   return wait;
 }
 
@@ -97,7 +88,9 @@ void rw_journal_end_request(rw_job *job, const rankwire_v1_Request *request) {
   }
   upb_Arena *arena = rw_arena_create();
   upb_StringView bytes;
-  bytes.data = rankwire_v1_Request_serialize(request, arena, &bytes.size);
+  /* What is left, the round or the store has charged. */
+  bytes.data =
+      rankwire_v1_Request_serialize_ex(request, kUpb_EncodeOption_SkipUnknown, arena, &bytes.size);
   rw_journal_add_wait(job, journal->asker, journal->asked, bytes);
   upb_Arena_Free(arena);
   journal->asker = NULL;
@@ -119,7 +112,6 @@ void rw_journal_answer(rw_job *job, rw_member *member, uint64_t id) {
   rw_wait *wait = *found;
   tdelete(wait, &journal->wait_index, compare_waits);
   TAILQ_REMOVE(&journal->waits, wait, order);
-  charge(job, wait, -1);
   if (wait->saved) {
     rw_wait *ended = RW_NEW(rw_wait);
     *ended = wanted;

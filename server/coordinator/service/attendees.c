@@ -111,7 +111,8 @@ static void greet(rw_attendee *from, const rankwire_v1_Hello *hello) {
     }
   } else if (removal != NULL) {
     turn_away(from, removal, true);
-  } else if (rw_jobs_find(from, hello, &from->hosted, &error) != RW_OK) {
+  } else if (rw_jobs_check_group(from, hello, &error) != RW_OK ||
+             rw_jobs_find(from, hello, &from->hosted, &error) != RW_OK) {
     turn_away(from, &error, false);
   } else {
     rw_job_receive(from->hosted->job, &from->line, from->message, from->parcel.bytes.size);

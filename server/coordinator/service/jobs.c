@@ -205,6 +205,26 @@ void rw_hosted_remove(rw_hosted *hosted, const rw_attendee *admin, const rw_erro
   }
 }
 
+rw_hosted *rw_jobs_find_run(const rw_tenant *tenant, uint64_t instance) {
+  rw_hosted *each = TAILQ_FIRST(&tenant->jobs);
+  while (each != NULL && each->instance != instance) {
+    each = TAILQ_NEXT(each, jobs);
+  }
+  return each;
+}
+
+/* The job's own coordinators may yet answer, so the worker is to try again. */
+rw_status rw_jobs_check_group(const rw_attendee *from, const rankwire_v1_Hello *hello,
+                              rw_error *error) {
+  uint64_t group = rankwire_v1_Hello_group(hello);
+  if (group == 0 || group == from->coordinator->config.group ||
+      rw_jobs_find_run(from->tenant, rankwire_v1_Hello_instance(hello)) != NULL) {
+    return RW_OK;
+  }
+  return rw_fail(error, RW_UNAVAILABLE,
+                 "one does not have the --etcd and --etcd-prefix that the job is kept under");
+}
+
 const rw_error *rw_jobs_removal(const rw_attendee *from, uint64_t instance) {
   const rw_removal *each = NULL;
   STAILQ_FOREACH (each, &from->coordinator->removals, removals) {
@@ -341,7 +361,12 @@ rw_time rw_jobs_tick(rw_coordinator *coordinator, rw_time now) {
       rw_hosted *following = TAILQ_NEXT(each, jobs);
       if (now + (shortest_tick / 2) >= each->next_tick) {
         rw_time start = rw_now();
-        each->next_tick = now + rw_job_tick(each->job, now);
+        /* A worker whose Welcome waits for a slow commit cannot beat, so the job's clock stops. */
+        if (coordinator->ledger == NULL || each->period == 0 ||
+            now - each->period < coordinator->ledger->committing_since) {
+          each->period = rw_job_tick(each->job, now);
+        }
+        each->next_tick = now + each->period;
         rw_turns_charge(coordinator, tenant, start);
       }
       period = RW_MIN(period, each->next_tick - now);

@@ -65,24 +65,23 @@ void rw_coordinator_stand_by(rw_coordinator *coordinator, const char *why) {
   pthread_mutex_unlock(&coordinator->lock);
 }
 
+void rw_coordinator_elected(rw_coordinator *coordinator, uint64_t group) {
+  rw_coordinator_stand_by(coordinator, "it is still reading the jobs from etcd");
+  pthread_mutex_lock(&coordinator->lock);
+  coordinator->config.group = group;
+  pthread_mutex_unlock(&coordinator->lock);
+}
+
 static rw_tenant *tenant_named(rw_coordinator *coordinator, upb_StringView given) {
   char name[RW_MAX_NAME + 1];
   rw_view_to_string(name, sizeof name, given);
   return rw_tenant_of(coordinator, name);
 }
 
-static rw_hosted *find_run(const rw_tenant *tenant, uint64_t instance) {
-  rw_hosted *each = TAILQ_FIRST(&tenant->jobs);
-  while (each != NULL && each->instance != instance) {
-    each = TAILQ_NEXT(each, jobs);
-  }
-  return each;
-}
-
 static void load_ending(rw_coordinator *coordinator, const rankwire_storage_Ending *ending) {
   rw_tenant *tenant = tenant_named(coordinator, rankwire_storage_Ending_tenant(ending));
   uint64_t instance = rankwire_storage_Ending_instance(ending);
-  rw_hosted *hosted = find_run(tenant, instance);
+  rw_hosted *hosted = rw_jobs_find_run(tenant, instance);
   if (hosted != NULL) {
     rw_hosted_destroy(hosted);
   }
@@ -105,7 +104,7 @@ static rw_status load_job(rw_coordinator *coordinator, const rankwire_storage_Jo
   rw_tenant *tenant = tenant_named(coordinator, rankwire_storage_Job_tenant(saved));
   uint64_t instance = rankwire_storage_Job_instance(saved);
   int32_t world_size = rankwire_storage_Job_world_size(saved);
-  rw_hosted *hosted = find_run(tenant, instance);
+  rw_hosted *hosted = rw_jobs_find_run(tenant, instance);
   if (world_size < 1 || world_size > RW_MAX_WORLD) {
     return rw_fail(error, RW_DATA_LOSS, "a job has %d workers", world_size);
   }
@@ -150,6 +149,7 @@ rw_status rw_coordinator_lead(rw_coordinator *coordinator, rw_error *error) {
   }
   if (status == RW_OK) {
     coordinator->ledger->leading = true;
+    coordinator->ledger->committing_since = RW_NEVER;
     rw_standby_serve_kept(coordinator->ledger, RW_NEVER);
   }
   pthread_mutex_unlock(&coordinator->lock);
@@ -194,6 +194,7 @@ rw_status rw_coordinator_save(rw_coordinator *coordinator, bool whole, rw_buffer
   *batch = rw_buffer_from_arena(bytes, ledger->arena);
   begin_batch(ledger);
   ledger->batches++;
+  ledger->committing_since = rw_now();
   *awaited = ledger->awaited;
   ledger->awaited = false;
   pthread_mutex_unlock(&coordinator->lock);
@@ -208,6 +209,7 @@ void rw_coordinator_committed(rw_coordinator *coordinator) {
        each = rw_jobs_next(coordinator, each)) {
     rw_job_committed(each->job);
   }
+  coordinator->ledger->committing_since = RW_NEVER;
   rw_gate_release(coordinator->ledger);
   pthread_mutex_unlock(&coordinator->lock);
 }

@@ -21,6 +21,7 @@ typedef struct rw_hosted {
   rw_job *job;
   rw_meter *meter;
   rw_time next_tick;
+  rw_time period;
   rw_time deserted_at; /* RW_NEVER while anybody is in it */
   TAILQ_ENTRY(rw_hosted) jobs;
 } rw_hosted;
@@ -74,7 +75,8 @@ typedef struct rw_ledger {
   rw_error excuse; /* unless it is */
   TAILQ_HEAD(, rw_attendee) kept;
 
-  uint64_t batches; /* that have been saved */
+  uint64_t batches;         /* that have been saved */
+  rw_time committing_since; /* RW_NEVER between batches */
   upb_Arena *arena;
   rankwire_storage_Batch *next; /* with the endings so far */
   bool awaited;                 /* something is held for it */
@@ -134,6 +136,11 @@ void rw_jobs_start_only(rw_coordinator *coordinator);
 /* The job that a Hello is for, which it may create. */
 RW_MUST_USE rw_status rw_jobs_find(const rw_attendee *from, const rankwire_v1_Hello *hello,
                                    rw_hosted **hosted, rw_error *error);
+/* Fails for a worker whose job is kept by other coordinators. */
+RW_MUST_USE rw_status rw_jobs_check_group(const rw_attendee *from, const rankwire_v1_Hello *hello,
+                                          rw_error *error);
+/* NULL if the tenant has no such run. */
+rw_hosted *rw_jobs_find_run(const rw_tenant *tenant, uint64_t instance);
 /* Why that run of a job was removed; or NULL. */
 const rw_error *rw_jobs_removal(const rw_attendee *from, uint64_t instance);
 /* `admin` is NULL if the coordinator itself has decided it. */

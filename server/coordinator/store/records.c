@@ -54,10 +54,26 @@ void rw_entry_drop_if_empty(rw_job *job, rw_entry *at) {
 }
 
 static void touch(rw_job *job, rw_entry *at) {
-  if (job->journal != NULL && !at->changed) {
+  if (job->journal == NULL) {
+    return;
+  }
+  if (!at->changed) {
     at->changed = true;
     SLIST_INSERT_HEAD(&job->changed_entries, at, changes);
   }
+  /* Or keys that come and go would make a batch of any size. */
+  charge(job, (int64_t)rw_entry_cost(at, at->key) - (int64_t)at->remains);
+  at->remains = rw_entry_cost(at, at->key);
+}
+
+void rw_entry_forget_changes(rw_job *job, rw_entry *at) {
+  charge(job, -(int64_t)at->remains);
+  at->remains = 0;
+  at->changed = at->value_changed = false;
+  at->value_kept = at->size;
+  at->pushes = 0;
+  at->first_pushed = NULL;
+  rw_entry_drop_if_empty(job, at);
 }
 
 void rw_entry_write(rw_job *job, rw_entry *at, size_t kept, upb_StringView bytes) {
@@ -66,6 +82,7 @@ void rw_entry_write(rw_job *job, rw_entry *at, size_t kept, upb_StringView bytes
   at->size = kept + bytes.size;
   at->value = gpr_realloc(at->value, at->size + 1);
   rw_view_to_string(at->value + kept, bytes.size + 1, bytes);
+  at->value_kept = RW_MIN(at->value_kept, kept);
   at->value_changed = true;
   touch(job, at);
 }
@@ -78,7 +95,7 @@ bool rw_entry_delete(rw_job *job, rw_entry *at) {
   free(at->value);
   at->value = NULL;
   charge(job, -(int64_t)(rw_entry_cost(at, at->key) + at->size));
-  at->size = 0;
+  at->size = at->value_kept = 0;
   at->value_changed = true;
   touch(job, at);
   return true;

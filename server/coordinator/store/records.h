@@ -27,6 +27,8 @@ typedef struct rw_entry {
   SLIST_ENTRY(rw_entry) changes;
   bool changed;
   bool value_changed;
+  size_t value_kept; /* its first bytes that are as they were */
+  size_t remains;    /* what its key is still charged, though it has become empty */
   int64_t pushes;
   const rw_item *first_pushed; /* it may have been popped */
 } rw_entry;
@@ -43,6 +45,9 @@ void rw_entry_drop_if_empty(rw_job *job, rw_entry *at);
 /* What `key` adds to the store with its first value or item, or 0 if it has one. Until then its
  * entry, if any, is paid for by its waiters. */
 size_t rw_entry_cost(const rw_entry *at, upb_StringView key);
+
+/* Once it is saved. It may free the entry. */
+void rw_entry_forget_changes(rw_job *job, rw_entry *at);
 
 /* Keeps the first `kept` bytes of the value, and puts `bytes` after them. */
 void rw_entry_write(rw_job *job, rw_entry *at, size_t kept, upb_StringView bytes);
