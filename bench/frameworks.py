@@ -26,19 +26,27 @@ _SETTINGS = {
 }
 
 
+def private_python() -> list[str]:
+    """The command that runs that environment's Python in a network namespace of its own."""
+    ip = shutil.which("ip") or shutil.which("/usr/sbin/ip")
+    if ip is None or shutil.which("unshare") is None:
+        raise process.DevError("this needs ip and unshare: install iproute2 and util-linux")
+    python = str(frameworks.python(sys.executable))
+    return [*_PRIVATE, "sh", "-c", '"$0" link set lo up && exec "$@"', ip, python]
+
+
+def environment(folder: Path) -> dict[str, str]:
+    env = process.isolated_environment(folder) | _SETTINGS | {"TMPDIR": str(folder)}
+    return env | {k: v for k, v in os.environ.items() if k.startswith("RANKWIRE_BENCH_")}
+
+
 def suite(module: str) -> Callable[[Bazel], None]:
     def run(bazel: Bazel) -> None:
-        ip = shutil.which("ip") or shutil.which("/usr/sbin/ip")
-        if ip is None or shutil.which("unshare") is None:
-            raise process.DevError("this needs ip and unshare: install iproute2 and util-linux")
+        python = private_python()
         package = bazel.build(["//python"]) / "python"
-        python = frameworks.python(sys.executable)
-        private = [*_PRIVATE, "sh", "-c", '"$0" link set lo up && exec "$@"', ip]
         with tempfile.TemporaryDirectory(prefix="rankwire-bench-") as folder:
-            env = process.isolated_environment(Path(folder)) | _SETTINGS
-            env |= {k: v for k, v in os.environ.items() if k.startswith("RANKWIRE_BENCH_")}
-            env |= {"PYTHONPATH": str(package), "TMPDIR": folder}
-            if process.run([*private, python, "-m", module], env) != 0:
+            env = environment(Path(folder)) | {"PYTHONPATH": str(package)}
+            if process.run([*python, "-m", module], env) != 0:
                 raise process.DevError(f"{module} failed; see the messages above")
 
     return run

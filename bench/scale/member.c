@@ -1,0 +1,241 @@
+#include "bench/scale/member.h"
+
+#include <time.h>
+
+#include "bench/faults/require.h"
+#include "common/base/memory.h"
+#include "common/base/message.h"
+#include "common/membership/rows.h"
+#include "common/membership/wire.h"
+
+typedef enum activity { IDLE, REGROUPING, ASKING, LISTENING } activity;
+
+struct member {
+  const crowd *all;
+  rw_rank rank;
+  rw_lineup *lineup;
+
+  pthread_mutex_t lock;
+  rw_uplink uplink;
+  bool started;
+  activity doing;
+  uint64_t last_id;
+  uint64_t generation;
+  int32_t table_size; /* that of the table which is due, or 0 */
+  rw_rank first_awaited;
+  int32_t awaited;
+  int32_t unheard;
+  uint8_t lost[]; /* a bit for each rank */
+};
+
+typedef struct draft {
+  upb_Arena *arena;
+  rankwire_v1_FromWorker *envelope;
+  rankwire_v1_Request *request;
+} draft;
+
+static draft begin_request(member *self) {
+  draft made = {.arena = rw_arena_create()};
+  made.envelope = rankwire_v1_FromWorker_new(made.arena);
+  made.request = rankwire_v1_FromWorker_mutable_request(made.envelope, made.arena);
+  rankwire_v1_Request_set_id(made.request, ++self->last_id);
+  return made;
+}
+
+static void finish(member *self, const char *failure) {
+  if (self->doing != IDLE) {
+    self->doing = IDLE;
+    tally_finish(self->all->tally, failure);
+  }
+}
+
+static void take_up(member *self, activity doing) {
+  self->doing = doing;
+  if (self->uplink.ended) {
+    finish(self, "its session had ended");
+  }
+}
+
+static void post(member *self, draft made, activity doing) {
+  rw_buffer *message =
+      rw_message_encode(made.envelope, &rankwire__v1__FromWorker_msg_init, made.arena);
+  take_up(self, doing);
+  tally_note(self->all->tally, MILESTONE_ASKED);
+  if (!self->uplink.ended) {
+    rw_uplink_send(&self->uplink, message);
+  }
+  rw_buffer_unref(message);
+}
+
+static void arrive(member *self, rankwire_v1_Arrival_Round round) {
+  draft made = begin_request(self);
+  rankwire_v1_Arrival *arrival = rankwire_v1_Request_mutable_arrival(made.request, made.arena);
+  rankwire_v1_Arrival_set_round(arrival, (int32_t)round);
+  rankwire_v1_Arrival_set_generation(arrival, self->generation);
+  rankwire_v1_Arrival_set_main_thread(arrival, true);
+  post(self, made, ASKING);
+}
+
+static rw_time thread_time(void) {
+  struct timespec used;
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
+  return (used.tv_sec * RW_SECOND) + used.tv_nsec;
+}
+
+static void take_table(member *self, const rankwire_v1_Table *table) {
+  rw_time start = thread_time();
+  require(rankwire_v1_Table_generation(table) == self->generation + 1, "a table is out of turn");
+  roll_check(self->all->roll, table, self->table_size);
+  self->generation++;
+  self->table_size = 0;
+  tally_table(self->all->tally, self->uplink.parcel.bytes.size, thread_time() - start);
+}
+
+static bool has_heard_of(const member *self, rw_rank rank) {
+  return (self->lost[rank / 8] >> (rank % 8)) & 1;
+}
+
+static void take_loss(member *self, rw_rank rank) {
+  require(rank >= 0 && rank < self->all->world_size, "a stranger was lost");
+  require(!has_heard_of(self, rank), "a loss was told twice");
+  self->lost[rank / 8] |= (uint8_t)(1 << (rank % 8));
+  tally_loss(self->all->tally, rank);
+  if (self->doing == LISTENING && rank >= self->first_awaited &&
+      rank - self->first_awaited < self->awaited && --self->unheard == 0) {
+    finish(self, NULL);
+  }
+}
+
+static void take_news(member *self, const rankwire_v1_Table *news) {
+  rw_row_reader reader = {.table = news};
+  rw_error error;
+  for (const rw_worker_row *row = NULL; (row = rw_rows_read(&reader, &error)) != NULL;) {
+    if (row->info.state == RW_LOST) {
+      take_loss(self, row->info.rank);
+    }
+  }
+  require_ok(error.code, &error);
+}
+
+static void take_response(member *self, const rankwire_v1_Response *response) {
+  require(rankwire_v1_Response_id(response) == self->last_id &&
+              (self->doing == REGROUPING || self->doing == ASKING),
+          "a response answers no open request");
+  if (rankwire_v1_Response_has_failure(response)) {
+    rw_error error;
+    rw_error_from_wire(rankwire_v1_Response_failure(response), &error);
+    finish(self, error.message);
+  } else if (self->doing == REGROUPING) {
+    require(self->table_size == 0, "a regroup ended without a table");
+    arrive(self, rankwire_v1_Arrival_READY);
+  } else {
+    finish(self, NULL);
+  }
+}
+
+static void on_received(rw_uplink *uplink, const rankwire_v1_ToWorker *message, upb_Arena **arena) {
+  (void)arena;
+  member *self = RW_CONTAINER(uplink, member, uplink);
+  if (rankwire_v1_ToWorker_has_response(message)) {
+    take_response(self, rankwire_v1_ToWorker_response(message));
+  } else if (rankwire_v1_ToWorker_has_table(message)) {
+    take_table(self, rankwire_v1_ToWorker_table(message));
+  } else {
+    require(rankwire_v1_ToWorker_has_news(message), "a light member has no bulk stream");
+    take_news(self, rankwire_v1_ToWorker_news(message));
+  }
+}
+
+static void on_attempted(rw_uplink *uplink) {
+  if (uplink->welcomed) {
+    tally_note(RW_CONTAINER(uplink, member, uplink)->all->tally, MILESTONE_CONNECTED);
+  }
+}
+
+static void on_beat(rw_uplink *uplink, rankwire_v1_Beat *beat, upb_Arena *arena) {
+  (void)uplink;
+  (void)beat;
+  (void)arena;
+}
+
+/* Whichever end gave the other up, a live member is out of its job. */
+static void on_ended(rw_uplink *uplink, const rw_error *refusal, const char *cause) {
+  member *self = RW_CONTAINER(uplink, member, uplink);
+  if (uplink->joined) {
+    tally_loss(self->all->tally, self->rank);
+  }
+  finish(self, refusal == NULL ? cause : refusal->message);
+}
+
+member *member_create(const crowd *all, rw_rank rank) {
+  member *self = calloc(1, sizeof *self + ((size_t)all->world_size / 8) + 1);
+  require(self != NULL, "no memory for a member");
+  self->all = all;
+  self->rank = rank;
+  self->lineup = rw_lineup_create(all->node->pool, &all->coordinators);
+  pthread_mutex_init(&self->lock, NULL);
+  rw_error error;
+  require_ok(rw_lineup_resolve(self->lineup, NULL, &error), &error);
+  return self;
+}
+
+void member_destroy(member *self) {
+  if (self->started) {
+    rw_uplink_finish(&self->uplink);
+  }
+  rw_lineup_destroy(self->lineup);
+  free(self);
+}
+
+static void start(member *self) {
+  static const rw_uplink_events events = {on_attempted, on_beat, on_received, on_ended};
+  const crowd *all = self->all;
+  rw_introduction introduction = {.coordinator = rw_lineup_next(self->lineup),
+                                  .lineup = self->lineup,
+                                  .worker = roll_row(all->roll, self->rank, all->port),
+                                  .world_size = all->world_size};
+  self->started = true;
+  rw_uplink_start(&self->uplink, all->node, &introduction, &events, &self->lock);
+}
+
+void member_form(member *self, int32_t size) {
+  pthread_mutex_lock(&self->lock);
+  if (!self->started) {
+    start(self);
+  }
+  self->table_size = size;
+  draft made = begin_request(self);
+  rankwire_v1_Regroup_set_generation(rankwire_v1_Request_mutable_regroup(made.request, made.arena),
+                                     self->generation);
+  post(self, made, REGROUPING);
+  pthread_mutex_unlock(&self->lock);
+}
+
+void member_barrier(member *self) {
+  pthread_mutex_lock(&self->lock);
+  arrive(self, rankwire_v1_Arrival_BARRIER);
+  pthread_mutex_unlock(&self->lock);
+}
+
+void member_listen(member *self, rw_rank first, int32_t count) {
+  pthread_mutex_lock(&self->lock);
+  self->first_awaited = first;
+  self->awaited = count;
+  self->unheard = 0;
+  for (rw_rank rank = first; rank < first + count; rank++) {
+    self->unheard += !has_heard_of(self, rank);
+  }
+  take_up(self, LISTENING);
+  if (self->unheard == 0) {
+    finish(self, NULL);
+  }
+  pthread_mutex_unlock(&self->lock);
+}
+
+void member_leave(member *self) {
+  pthread_mutex_lock(&self->lock);
+  draft made = begin_request(self);
+  rankwire_v1_Request_mutable_leave(made.request, made.arena);
+  post(self, made, ASKING);
+  pthread_mutex_unlock(&self->lock);
+}

@@ -1,0 +1,33 @@
+/* A worker reduced to its control stream: the real uplink, with no server, client or table. */
+#ifndef RW_BENCH_SCALE_MEMBER_H
+#define RW_BENCH_SCALE_MEMBER_H
+
+#include "agent/control/uplink.h"
+#include "bench/scale/roll.h"
+#include "bench/scale/tally.h"
+
+/* What the members of a process share. It must outlive them. */
+typedef struct crowd {
+  rw_node *node;
+  rw_endpoints coordinators;
+  int32_t world_size;
+  uint16_t port;
+  roll *roll;
+  tally *tally;
+} crowd;
+
+typedef struct member member;
+
+member *member_create(const crowd *all, rw_rank rank);
+void member_destroy(member *self);
+
+/* Each of these starts a step, whose end the member reports to the tally. */
+
+/* Gets into the next generation, which must have the first `size` ranks. The first dials. */
+void member_form(member *self, int32_t size);
+void member_barrier(member *self);
+/* Waits to hear that all of `count` ranks from `first` are lost. */
+void member_listen(member *self, rw_rank first, int32_t count);
+void member_leave(member *self);
+
+#endif
