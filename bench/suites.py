@@ -8,6 +8,7 @@ from bench import frameworks
 from bench.calls import suite as calls
 from bench.faults import soak
 from bench.faults import suite as faults
+from bench.scale import suite as scale
 from bench.tenants import suite as tenants
 from tools.dev.bazel import Bazel
 from tools.dev.process import DevError
@@ -19,6 +20,7 @@ SUITES: dict[str, Callable[[Bazel], None]] = {
     "load": frameworks.suite("bench.load.suite"),
     "python": frameworks.suite("bench.python.suite"),
     "rings": frameworks.suite("bench.rings.exchange"),
+    "scale": scale.run,
     "soak": soak.run,
     "store": frameworks.suite("bench.store.suite"),
     "tenants": tenants.run,

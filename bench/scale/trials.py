@@ -19,7 +19,7 @@ FEWEST_BARRIERS = 7
 
 
 @contextmanager
-def counting_losses(members: Members, figures: Figures, key: str) -> Iterator[None]:
+def counting_losses(members: Members, figures: Figures) -> Iterator[None]:
     """A false loss fails the steps after it. That is a result, and the trial ends there."""
     try:
         yield
@@ -27,7 +27,7 @@ def counting_losses(members: Members, figures: Figures, key: str) -> Iterator[No
         if not members.false_losses:
             raise
         say(str(error))
-    figures[key] = members.false_losses
+    figures["false_losses"] = members.false_losses
 
 
 def barrier_times(members: Members) -> list[float]:
@@ -80,7 +80,7 @@ def life(stage: Stage, ranks: int) -> Figures:
         shares = [*split(ranks - 1, PROCESSES), range(ranks - 1, ranks)]
         members = stage.members(stack, [coordinator], shares)
         figures: Figures = {"empty": coordinator.memory("VmRSS")}
-        with counting_losses(members, figures, "false_losses"):
+        with counting_losses(members, figures):
             for phase in (_join, _barriers, _idle):
                 figures |= phase(members, coordinator)
             figures["loss"] = members.kill(1).until("done")
@@ -96,7 +96,7 @@ def halving(stage: Stage, ranks: int) -> Figures:
         coordinator = stage.coordinator(stack, ranks, free_address())
         members = stage.members(stack, [coordinator], split(ranks, PROCESSES))
         figures: Figures = {}
-        with counting_losses(members, figures, "false_losses_halving"):
+        with counting_losses(members, figures):
             members.form()
             figures["halving"] = members.kill(PROCESSES // 2).until("done")
             members.form()

@@ -1,0 +1,60 @@
+"""A job large enough for spaced heartbeats and batched news, made of bench/scale's members."""
+
+import json
+
+import pytest
+from support.cluster import Cluster, Worker
+from support.command import binary
+
+SIZE = 1100
+SURVIVORS = 1000
+# Handshakes are slow under the sanitizers. The deaths are found by probe, without this timeout.
+SETTINGS = {"RANKWIRE_HEARTBEAT_TIMEOUT": "600"}
+
+
+def crowd(cluster: Cluster, first: int, count: int) -> Worker:
+    command = [binary("bench/scale/crowd"), cluster.address, SIZE, first, count]
+    certs = {"RANKWIRE_CERTS": str(cluster.certs("worker", "vision", "train"))}
+    started: Worker = cluster.spawn(command, Worker, env=SETTINGS | certs)
+    assert started.read_line() == "ready"
+    return started
+
+
+def answers(crowds: list[Worker], lost: range) -> list[dict[str, float]]:
+    found = [json.loads(each.read_line()) for each in crowds]
+    for each, answer in zip(crowds, found, strict=True):
+        assert answer["failures"] == 0, each.log
+        assert answer["lost"] == list(lost)
+    return found
+
+
+def step(crowds: list[Worker], command: str, lost: range = range(0)) -> list[dict[str, float]]:
+    for each in crowds:
+        each.tell(command)
+    return answers(crowds, lost)
+
+
+@pytest.mark.alone
+def test_a_large_job_forms_meets_and_loses_only_those_that_died(cluster: Cluster) -> None:
+    cluster.start()
+    survivors = [crowd(cluster, first, SURVIVORS // 2) for first in (0, SURVIVORS // 2)]
+    dead = range(SURVIVORS, SIZE)
+    victim = crowd(cluster, dead.start, len(dead))
+
+    # Each member checks every row, and its process ends at a wrong one.
+    formed = step([*survivors, victim], f"form {SIZE}")
+    assert all(0 < each["table_bytes"] < 20 * SIZE for each in formed)
+    met = step([*survivors, victim], "barrier")
+    assert max(each["last_asked"] for each in met) <= min(each["first_done"] for each in met)
+
+    for each in survivors:
+        assert each.ask(f"listen {dead.start} {len(dead)}") == "ready"
+    victim.kill()
+    answers(survivors, dead)
+    assert cluster.jobs() == {"vision/train": {"RUNNING": SURVIVORS, "LOST": len(dead)}}
+
+    for command in (f"form {SURVIVORS}", "barrier", "leave"):
+        step(survivors, command, dead)
+    for each in survivors:
+        each.process.stdin.close()
+        assert each.wait() == 0, each.log
