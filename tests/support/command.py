@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import time
 from pathlib import Path
@@ -14,6 +15,13 @@ def binary(path):
     folder = os.environ.get("RANKWIRE_TEST_BIN")
     assert folder, "RANKWIRE_TEST_BIN must name Bazel's output folder, as it does under ./dev test"
     return str(Path(folder, path))
+
+
+def tool(name):
+    """The path that this function of tools/dev/toolchain.py returns, having installed the tool."""
+    find = f"from tools.dev import toolchain; print(toolchain.{name}())"
+    python, root = os.environ["RANKWIRE_TEST_PYTHON"], Path(__file__).parents[2]
+    return subprocess.check_output([python, "-c", find], cwd=root, text=True).strip()
 
 
 def worker(*commands):
@@ -56,6 +64,16 @@ def wait_until(condition):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
     return value
+
+
+def free_addresses(count):
+    """Ports that nobody else takes meanwhile: only this process uses their loopback address."""
+    host = "127.{}.{}.{}".format(*(0x400000 + os.getpid()).to_bytes(3, "big"))
+    sockets = [socket.create_server((host, 0)) for _ in range(count)]
+    addresses = [f"{host}:{each.getsockname()[1]}" for each in sockets]
+    for each in sockets:
+        each.close()
+    return addresses
 
 
 def process_state(pid):
