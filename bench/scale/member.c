@@ -8,7 +8,7 @@
 #include "common/membership/rows.h"
 #include "common/membership/wire.h"
 
-typedef enum activity { IDLE, REGROUPING, ASKING, LISTENING } activity;
+typedef enum activity { IDLE, REGROUPING, ASKING, LEAVING, LISTENING } activity;
 
 struct member {
   const crowd *all;
@@ -119,7 +119,7 @@ static void take_news(member *self, const rankwire_v1_Table *news) {
 
 static void take_response(member *self, const rankwire_v1_Response *response) {
   require(rankwire_v1_Response_id(response) == self->last_id &&
-              (self->doing == REGROUPING || self->doing == ASKING),
+              self->doing != IDLE && self->doing != LISTENING,
           "a response answers no open request");
   if (rankwire_v1_Response_has_failure(response)) {
     rw_error error;
@@ -129,6 +129,9 @@ static void take_response(member *self, const rankwire_v1_Response *response) {
     require(self->table_size == 0, "a regroup ended without a table");
     arrive(self, rankwire_v1_Arrival_READY);
   } else {
+    if (self->doing == LEAVING) {
+      rw_uplink_end(&self->uplink);
+    }
     finish(self, NULL);
   }
 }
@@ -236,6 +239,6 @@ void member_leave(member *self) {
   pthread_mutex_lock(&self->lock);
   draft made = begin_request(self);
   rankwire_v1_Request_mutable_leave(made.request, made.arena);
-  post(self, made, ASKING);
+  post(self, made, LEAVING);
   pthread_mutex_unlock(&self->lock);
 }

@@ -22,7 +22,7 @@ from bench.report import (
     parse_figures,
     round_count,
 )
-from bench.scale import curve, trials
+from bench.scale import curve, failover, trials
 from bench.scale.stage import Stage
 from tools.dev.bazel import Bazel
 from tools.dev.process import ROOT, DevError, output, say
@@ -32,7 +32,7 @@ KIB, MIB = 1 << 10, 1 << 20
 
 # The words for RANKWIRE_BENCH_ONLY.
 SIZES = {"small": 100, "medium": 1_000, "large": 10_000}
-TRIALS = {"life": trials.life, "halving": trials.halving}
+TRIALS = {"life": trials.life, "halving": trials.halving, "failover": failover.trial}
 THEIRS = "tcpstore"
 COMPARED_AT = 1_000
 
@@ -65,6 +65,15 @@ JOINING = (
     Metric("join_cpu", "coordinator's CPU (s)", decimals=2),
     Metric("handshake_cpu_share", "of that, for connections and handshakes (%)", 100),
     Metric("table_cpu_share", "of that, for sending the table (%)", 100),
+)
+TAKEOVERS = (
+    Metric("killed", "leader killed, until a barrier ends (s)", decimals=2),
+    Metric("frozen", "leader frozen, until a barrier ends (s)", decimals=2),
+)
+WITH_ETCD = (
+    Metric("etcd_join", "join (s)", decimals=2),
+    Metric("etcd_barrier", "barrier (ms)", 1e3, 1),
+    *TAKEOVERS,
 )
 PANELS = {
     "Time (s)": (Metric("join", "join"), Metric("barrier", "barrier"), Metric("loss", "a loss")),
@@ -119,6 +128,9 @@ def _judge(report: Report, results: Mapping[str, Samples], columns: Mapping[int,
     for name in columns.values():
         if counts := results.get(name, {}).get(FALSE_LOSSES.key):
             report.judge(NETWORK, "false losses, all rounds", name, sum(counts), "at most 0")
+    for metric, (ranks, name) in itertools.product(TAKEOVERS, columns.items()):
+        if ranks <= COMPARED_AT:
+            report.limit(NETWORK, metric, name, "at most 5")
     report.lead(NETWORK, JOIN, _column(COMPARED_AT), [THEIRS], "at least 10")
 
 
@@ -142,6 +154,7 @@ def run(bazel: Bazel) -> None:
     report = Report(results)
     report.table("the job", MAIN, columns.values())
     report.table("the join", JOINING, columns.values())
+    report.table("with etcd", WITH_ETCD, columns.values())
     if THEIRS in results:
         report.table("beside TCPStore", [JOIN], [_column(COMPARED_AT), THEIRS])
     _judge(report, results, columns)
