@@ -17,6 +17,10 @@ enum { WINDOW = 1024 * 1024 };
 /* Every stream of every tenant may hold this much unread. */
 enum { SHARED_WINDOW = 64 * 1024 };
 
+/* A connection keeps several buffers that each come to hold its largest TLS record, and a shared
+ * coordinator has thousands of connections. */
+enum { RECORD = 16 * 1024, SHARED_RECORD = 4 * 1024 };
+
 enum { MAX_CONNECTION_AGE_S = 600 };
 
 static grpc_arg integer(const char *key, int64_t value) {
@@ -68,6 +72,7 @@ grpc_server *rw_grpc_server_create(const rw_node *node, const rw_port_limits *li
       integer(GRPC_ARG_ENABLE_CHANNELZ, 0),
       integer(GRPC_ARG_HTTP2_BDP_PROBE, 0),
       integer(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, limits->shared ? SHARED_WINDOW : WINDOW),
+      integer(GRPC_ARG_TSI_MAX_FRAME_SIZE, limits->shared ? SHARED_RECORD : RECORD),
       integer(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, (int64_t)limits->max_message),
       integer(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS,
               RW_MAX(node->settings.connect_timeout / RW_MILLISECOND, 20 * 1000)),
