@@ -21,6 +21,8 @@ static const rw_time lease_time = 3 * RW_SECOND;
 static const rw_time turn_time = 2 * RW_SECOND;
 /* All of a job's workers dial together, and each handshake takes the coordinator a while. */
 static const rw_time handshake_time = 2 * RW_MILLISECOND;
+/* More handshakes than this at once time out, and starve the heartbeats of those who are in. */
+enum { DIALS_AT_ONCE = 1000 };
 
 /* Why the coordinator's port is probed. */
 enum { PROBE_BEFORE_JOIN, PROBE_AFTER_BREAK, PROBE_IN_SILENCE };
@@ -84,6 +86,17 @@ static bool has_standbys(const rw_uplink *uplink) {
   return rw_lineup_size(uplink->self.lineup) > 1;
 }
 
+/* How long this many workers take to get in, beyond those that may dial at once. */
+static rw_time queueing_time(int32_t workers) {
+  return RW_MAX(workers - DIALS_AT_ONCE, 0) * handshake_time;
+}
+
+/* The first workers of a large job dial in the order of their ranks. */
+static bool is_queueing(const rw_uplink *uplink) {
+  const rw_introduction *self = &uplink->self;
+  return !uplink->joined && !self->bulk && !self->join_running && !self->from_table;
+}
+
 static rw_time usual_interval(const rw_uplink *uplink) {
   return rw_heartbeat_interval(uplink->node->settings.heartbeat_timeout);
 }
@@ -106,6 +119,7 @@ static bool take_welcome(rw_uplink *uplink, const rankwire_v1_Welcome *welcome) 
   uplink->turned_away = false;
   uplink->over_quota = false;
   uplink->attempts = 0;
+  uplink->has_queued = false;
   uplink->rejections = 0;
   uplink->self.durable = rankwire_v1_Welcome_durable(welcome);
   uplink->self.instance = rankwire_v1_Welcome_instance(welcome);
@@ -238,10 +252,19 @@ static void plan_retry(rw_uplink *uplink, rw_status code, const char *details) {
   }
   rw_time backoff = RW_MIN(first_backoff << RW_MIN(uplink->attempts, 8), max_backoff);
   backoff = RW_MIN(backoff, usual_interval(uplink));
+  if (is_queueing(uplink)) {
+    /* The same for all, which keeps them apart for when the coordinator comes up. */
+    backoff = RW_MAX(backoff, queueing_time(uplink->self.world_size));
+  }
   backoff /= (rw_time)rw_lineup_size(uplink->self.lineup);
   /* A stream that merely broke gets a second try at the same coordinator. */
   if (uplink->self.lineup != NULL && (uplink->attempts > 0 || code == RW_CANCELLED)) {
     uplink->self.coordinator = rw_lineup_next(uplink->self.lineup);
+    /* The whole job is probably on the move, and a new leader allows for the queue. */
+    if (uplink->self.durable && !uplink->has_queued) {
+      uplink->has_queued = true;
+      backoff += queueing_time(uplink->self.worker.info.rank);
+    }
   }
   uplink->retry_at = uplink->watch.awake + backoff;
   rw_timer_start(uplink->node->heartbeats, &uplink->ticker,
@@ -366,7 +389,9 @@ static void advance(rw_uplink *uplink) {
     (void)snprintf(cause, sizeof cause, "it was silent for %g s",
                    rw_seconds(uplink->node->patience));
     end(uplink, NULL, cause);
-  } else if (!uplink->joined && now - settings->connect_timeout > uplink->rebuffed_since) {
+  } else if (!uplink->joined &&
+             now - settings->connect_timeout - (2 * queueing_time(uplink->self.world_size)) >
+                 uplink->rebuffed_since) {
     rw_error error;
     rw_fail(&error, RW_UNAUTHENTICATED,
             "what listens there hangs up on us (%s): it is no coordinator, or does not trust our "
@@ -412,7 +437,10 @@ void rw_uplink_start(rw_uplink *uplink, rw_node *node, const rw_introduction *se
   rw_session_init(&uplink->session);
   rw_watch_init(&uplink->watch, rw_heartbeat_tick(node->settings.heartbeat_timeout));
   rw_watch_tick(&uplink->watch, rw_now());
-  dial(uplink);
+  uplink->retry_at = is_queueing(uplink) ? queueing_time(self->worker.info.rank) : 0;
+  if (uplink->retry_at == 0) {
+    dial(uplink);
+  }
   rw_timer_start(node->heartbeats, &uplink->ticker, rw_after(uplink->watch.period));
 }
 

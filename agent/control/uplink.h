@@ -68,6 +68,7 @@ struct rw_uplink {
   bool removed;     /* the refusal that ended it is that of the whole job */
   bool path_probed; /* in this silence */
   bool path_works;
+  bool has_queued; /* for a new leader, since the last Welcome */
   int attempts;
   size_t rejections; /* coordinators in a row with which there can be no trust */
   char last_failure[256];
