@@ -265,7 +265,7 @@ static void plan_retry(rw_uplink *uplink, rw_status code, const char *details) {
   if (uplink->self.lineup != NULL && (uplink->attempts > 0 || code == RW_CANCELLED)) {
     uplink->self.coordinator = rw_lineup_next(uplink->self.lineup);
     /* The whole job is probably on the move, and a new leader allows for the queue. */
-    if (uplink->self.durable && !uplink->has_queued) {
+    if (is_durable(uplink) && !uplink->has_queued) {
       uplink->has_queued = true;
       backoff += queueing_time(uplink->self.worker.info.rank);
     }
