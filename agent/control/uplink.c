@@ -19,8 +19,6 @@ static const rw_time max_backoff = 320 * RW_MILLISECOND;
 static const rw_time lease_time = 3 * RW_SECOND;
 /* What a coordinator that has standbys gets, to let us in. */
 static const rw_time turn_time = 2 * RW_SECOND;
-/* All of a job's workers dial together, and each handshake takes the coordinator a while. */
-static const rw_time handshake_time = 2 * RW_MILLISECOND;
 /* More handshakes than this at once time out, and starve the heartbeats of those who are in. */
 enum { DIALS_AT_ONCE = 1000 };
 
@@ -91,7 +89,7 @@ static bool has_standbys(const rw_uplink *uplink) {
 
 /* How long this many workers take to get in, beyond those that may dial at once. */
 static rw_time queueing_time(int32_t workers) {
-  return RW_MAX(workers - DIALS_AT_ONCE, 0) * handshake_time;
+  return RW_MAX(workers - DIALS_AT_ONCE, 0) * RW_HANDSHAKE_TIME;
 }
 
 /* The first workers of a large job dial in the order of their ranks. */
@@ -364,7 +362,7 @@ static bool is_stale(const rw_uplink *uplink) {
   const rw_settings *settings = &uplink->node->settings;
   rw_time age = uplink->watch.awake - uplink->dialled_at;
   if (!uplink->welcomed) {
-    return age - (uplink->self.world_size * handshake_time) >
+    return age - (uplink->self.world_size * RW_HANDSHAKE_TIME) >
            (has_standbys(uplink) ? turn_time : settings->connect_timeout);
   }
   rw_time lease =

@@ -128,9 +128,8 @@ def _judge(report: Report, results: Mapping[str, Samples], columns: Mapping[int,
     for name in columns.values():
         if counts := results.get(name, {}).get(FALSE_LOSSES.key):
             report.judge(NETWORK, "false losses, all rounds", name, sum(counts), "at most 0")
-    for metric, (ranks, name) in itertools.product(TAKEOVERS, columns.items()):
-        if ranks <= COMPARED_AT:
-            report.limit(NETWORK, metric, name, "at most 5")
+    for metric, name in itertools.product(TAKEOVERS, columns.values()):
+        report.limit(NETWORK, metric, name, "at most 5")
     report.lead(NETWORK, JOIN, _column(COMPARED_AT), [THEIRS], "at least 10")
 
 

@@ -1,6 +1,7 @@
 /* `rankwire coordinator`: a service for the jobs of many tenants. */
 #include <errno.h>
 #include <inttypes.h>
+#include <malloc.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -195,6 +196,9 @@ static rw_status plan_etcd(const char *urls, const char *prefix, plan *given, rw
 }
 
 int rw_cli_coordinator(int argc, char **argv) {
+  /* With an arena for each thread, what gRPC's threads free after a handshake is of no use to the
+   * one that polls. */
+  (void)mallopt(M_ARENA_MAX, 1);
   static const struct option flags[] = {{"listen", required_argument, NULL, RW_FLAG_OWN},
                                         {"config", required_argument, NULL, RW_FLAG_OWN + 1},
                                         {"metrics", required_argument, NULL, RW_FLAG_OWN + 2},

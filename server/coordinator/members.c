@@ -13,7 +13,6 @@ enum { LOSSES_PER_TICK = 1024, PROBES_PER_TICK = 32 };
 
 /* After a takeover, a worker may first wait in vain at other coordinators. */
 static const rw_time homecoming_time = 5 * RW_SECOND;
-static const rw_time handshake_time = 2 * RW_MILLISECOND;
 
 rw_member *rw_member_find(const rw_job *job, uint64_t incarnation) {
   upb_value found;
@@ -105,7 +104,7 @@ static void set_offline(rw_job *job, rw_member *member, bool offline) {
 void rw_member_expect_back(rw_job *job, rw_member *member) {
   member->returning = true;
   set_offline(job, member, true);
-  job->homecoming = RW_MAX(job->homecoming, homecoming_time) + handshake_time;
+  job->homecoming = RW_MAX(job->homecoming, homecoming_time) + RW_HANDSHAKE_TIME;
 }
 
 static void end_homecoming(rw_job *job) {

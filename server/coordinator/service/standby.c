@@ -9,7 +9,9 @@
 static rw_time hope_for(const rankwire_v1_Hello *hello) {
   rw_time timeout = rw_span(rankwire_v1_Hello_heartbeat_timeout(hello));
   int32_t workers = RW_MIN(rankwire_v1_Hello_world_size(hello), RW_MAX_WORLD);
-  return RW_MIN(timeout / 5, RW_SECOND) + rw_heartbeat_spacing(workers);
+  rw_time hope = RW_MIN(timeout / 5, RW_SECOND) + (workers * RW_HANDSHAKE_TIME);
+  /* If the leader lives after all, the worker must get back to it in time. */
+  return RW_MIN(hope, timeout / 2) + rw_heartbeat_spacing(workers);
 }
 
 const rw_error *rw_standby_excuse(const rw_coordinator *coordinator) {
