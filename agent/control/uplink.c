@@ -355,6 +355,13 @@ static rw_time lateness(const rw_uplink *uplink) {
          (uplink->interval - usual_interval(uplink));
 }
 
+/* The lateness after which another coordinator may lead. */
+static rw_time lease_of(const rw_uplink *uplink) {
+  return is_durable(uplink) && !uplink->self.bulk
+             ? RW_MIN(lease_time + (uplink->interval - usual_interval(uplink)), uplink->node->patience)
+             : RW_NEVER;
+}
+
 /* Whether to give the stream up for a new one. After a partition, TCP can take as long again to
  * retransmit, whereas a new connection works at once. But if the path has worked all along, the
  * coordinator is only slow, and a handshake would take it longer than a heartbeat. */
@@ -365,16 +372,12 @@ static bool is_stale(const rw_uplink *uplink) {
     return age - (uplink->self.world_size * RW_HANDSHAKE_TIME) >
            (has_standbys(uplink) ? turn_time : settings->connect_timeout);
   }
-  rw_time lease =
-      RW_MIN(lease_time + (uplink->interval - usual_interval(uplink)), uplink->node->patience);
-  if (is_durable(uplink) && !uplink->self.bulk && lateness(uplink) > lease) {
-    return true;
-  }
-  return !uplink->self.bulk && !uplink->path_works && lateness(uplink) > uplink->node->patience / 2;
+  return lateness(uplink) > lease_of(uplink) || (!uplink->self.bulk && !uplink->path_works && lateness(uplink) > uplink->node->patience / 2);
 }
 
 static void probe_if_silent(rw_uplink *uplink) {
-  if (uplink->welcomed && uplink->pulse.watched && !uplink->path_probed &&
+  bool matters = uplink->node->patience / 2 < lease_of(uplink);
+  if (matters && uplink->welcomed && uplink->pulse.watched && !uplink->path_probed &&
       lateness(uplink) > uplink->node->patience / 4) {
     uplink->path_probed = true;
     uplink->path_works = false;

@@ -21,6 +21,7 @@ static rw_status commit_next(const rw_succession *self, rw_batch_log *log, rw_ti
                              rw_error *error) {
   rw_coordinator_await_work(self->coordinator, rw_after(idle_period));
   RW_TRY(rw_term_check(log->term, error));
+  RW_TRY(rw_term_fit(log->term, rw_coordinator_workers(self->coordinator), error));
   bool whole = rw_batch_log_wants_whole(log);
   bool awaited = false;
   rw_buffer *batch = NULL;
@@ -41,6 +42,7 @@ static rw_status lead(const rw_succession *self, rw_term *term, rw_error *error)
   rw_batch_log log = {.etcd = self->etcd, .term = term, .quota = self->quota};
   rw_coordinator_elected(self->coordinator, rw_term_group(term));
   rw_status status = rw_batch_log_replay(&log, self->coordinator, error);
+  status = status == RW_OK ? rw_term_fit(term, rw_coordinator_workers(self->coordinator), error) : status;
   status = status == RW_OK ? rw_coordinator_lead(self->coordinator, error) : status;
   if (status == RW_DATA_LOSS) {
     rw_fail(error, status,

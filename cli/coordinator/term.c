@@ -28,6 +28,7 @@ struct rw_term {
   int64_t revision; /* that created our key */
   uint64_t cluster;
   int64_t spent; /* a lease of ours that is yet to be revoked; or 0 */
+  rw_time asked_life; /* etcd may have granted more */
   pthread_t renewer;
 
   pthread_mutex_t lock;
@@ -211,6 +212,15 @@ static rw_status find_vacancy(rw_term *term, upb_Arena *arena, int64_t *formatte
              : rw_fail(error, RW_ALREADY_EXISTS, "%.*s leads", RW_VIEW(etcd_Pair_value(leader)));
 }
 
+static void hold(rw_term *term, int64_t lease, rw_time life, rw_time asked_at) {
+  pthread_mutex_lock(&term->lock);
+  term->lease = lease;
+  term->life = RW_MIN(life, 3600 * RW_SECOND);
+  term->ends_at = asked_at + term->life + benefit_of_doubt;
+  term->trouble.code = RW_OK;
+  pthread_mutex_unlock(&term->lock);
+}
+
 static rw_status campaign(rw_term *term, upb_Arena *arena, rw_error *error) {
   int64_t formatted = 0;
   RW_TRY(revoke_spent(term, error));
@@ -236,12 +246,8 @@ static rw_status campaign(rw_term *term, upb_Arena *arena, rw_error *error) {
   RW_TRY(check_format(term, rw_etcd_pair(result, 1), error));
   term->revision = etcd_Header_revision(etcd_TxnResult_header(result));
   term->cluster = etcd_Header_cluster(etcd_TxnResult_header(result));
-  pthread_mutex_lock(&term->lock);
-  term->lease = term->spent;
-  term->life = RW_MIN(life, 3600 * RW_SECOND);
-  term->ends_at = asked_at + term->life + benefit_of_doubt;
-  term->trouble.code = RW_OK;
-  pthread_mutex_unlock(&term->lock);
+  term->asked_life = lease_life;
+  hold(term, term->spent, life, asked_at);
   return RW_OK;
 }
 
@@ -250,6 +256,29 @@ rw_status rw_term_campaign(rw_term *term, rw_error *error) {
   rw_status status = campaign(term, arena, error);
   upb_Arena_Free(arena);
   return status;
+}
+
+/* gRPC serves all of a process's sockets in turn, so when thousands of workers dial together, etcd's
+ * answers wait behind their handshakes. To lose the lease then would make them all start again. */
+rw_status rw_term_fit(rw_term *term, int32_t workers, rw_error *error) {
+  rw_time wanted = lease_life + (RW_MAX(workers - 1, 0) / 1000 * RW_SECOND);
+  rw_time life = wanted;
+  rw_time asked_at = rw_now();
+  int64_t lease = 0;
+  if (wanted == term->asked_life || rw_etcd_grant(term->etcd, &life, &lease, error) != RW_OK) {
+    return RW_OK;
+  }
+  upb_Arena *arena = rw_arena_create();
+  etcd_Txn *txn = rw_term_begin(term, arena);
+  etcd_Put_set_lease(put(term, txn, "leader", term->name, arena), lease);
+  const etcd_TxnResult *result = NULL;
+  rw_status status = rw_term_transact(term, txn, arena, &result, error);
+  upb_Arena_Free(arena);
+  term->spent = lease; /* the other runs out by itself */
+  term->asked_life = wanted;
+  RW_TRY(status);
+  hold(term, lease, life, asked_at);
+  return RW_OK;
 }
 
 void rw_term_resign(rw_term *term) {

@@ -16,6 +16,8 @@ void rw_term_destroy(rw_term *term);
 RW_MUST_USE rw_status rw_term_campaign(rw_term *term, rw_error *error);
 /* Fails once another may be leading. Nothing that is stored depends on this clock. */
 RW_MUST_USE rw_status rw_term_check(rw_term *term, rw_error *error);
+/* Moves the term to a lease that suits this many workers, if the present one does not. */
+RW_MUST_USE rw_status rw_term_fit(rw_term *term, int32_t workers, rw_error *error);
 /* Lets another lead at once, if etcd answers. */
 void rw_term_resign(rw_term *term);
 

@@ -9,7 +9,7 @@
 #include "common/base/clock.h"
 
 /* What a coordinator is allowed for each worker, when all of a job's dial together. */
-#define RW_HANDSHAKE_TIME (2 * RW_MILLISECOND)
+#define RW_HANDSHAKE_TIME (4 * RW_MILLISECOND)
 
 /* Embedded in whatever is watched. Start from {0}. */
 typedef struct rw_pulse {

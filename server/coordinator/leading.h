@@ -22,6 +22,9 @@ RW_MUST_USE rw_status rw_coordinator_lead(rw_coordinator *coordinator, rw_error 
 /* Returns early once the leader has something to send, which waits for a commit. */
 void rw_coordinator_await_work(rw_coordinator *coordinator, rw_time deadline);
 
+/* The places in all of its jobs. */
+int32_t rw_coordinator_workers(rw_coordinator *coordinator);
+
 /* An encoded rankwire.storage.Batch of the changes since the last, or with `whole` of everything.
  * It may be empty, and then counts as committed unless it is `awaited`. The caller owns it. */
 RW_MUST_USE rw_status rw_coordinator_save(rw_coordinator *coordinator, bool whole,

@@ -104,7 +104,8 @@ static void set_offline(rw_job *job, rw_member *member, bool offline) {
 void rw_member_expect_back(rw_job *job, rw_member *member) {
   member->returning = true;
   set_offline(job, member, true);
-  job->homecoming = RW_MAX(job->homecoming, homecoming_time) + RW_HANDSHAKE_TIME;
+  rw_time noticing = 2 * rw_heartbeat_spacing(job->config.world_size);
+  job->homecoming = RW_MAX(job->homecoming, homecoming_time + noticing) + RW_HANDSHAKE_TIME;
 }
 
 static void end_homecoming(rw_job *job) {
@@ -138,7 +139,7 @@ void rw_member_attach(rw_job *job, rw_member *member, rw_channel *channel, rw_li
   if (member->returning) {
     /* The rest may be queued behind this one. */
     member->returning = false;
-    job->homecoming = RW_MAX(job->homecoming, job->watch.awake + RW_SECOND);
+    job->homecoming = RW_MAX(job->homecoming, job->watch.awake + RW_SECOND + rw_heartbeat_spacing(job->config.world_size));
   }
   if (member->row.info.state != RW_COMPLETED) {
     rw_watch_heard(&job->watch, &member->pulse);
@@ -150,12 +151,23 @@ void rw_member_attach(rw_job *job, rw_member *member, rw_channel *channel, rw_li
   }
 }
 
+/* A worker that finds us slow tries the standbys, and in a large job it queues for them first. */
+static void allow_for_standbys(rw_job *job, rw_member *member) {
+  rw_time queue = job->config.world_size * RW_HANDSHAKE_TIME;
+  if (job->config.durable && queue > rw_heartbeat_interval(job->heartbeat_timeout)) {
+    member->returning = true;
+    rw_watch_forget(&job->watch, &member->pulse);
+    job->homecoming = RW_MAX(job->homecoming, job->watch.awake + queue);
+  }
+}
+
 void rw_job_disconnected(rw_job *job, rw_line *line) {
   rw_member *member = line->member;
   bool was_main = member != NULL && line->channel == &member->main;
   detach(line);
   if (was_main && !rw_worker_is_gone(member->row.info.state)) {
     set_offline(job, member, true);
+    allow_for_standbys(job, member);
     if (member->port_answered) {
       probe(job, member, true);
     }

@@ -43,7 +43,7 @@ typedef struct rw_member {
 
   SLIST_ENTRY(rw_member) changes;
   bool changed;   /* since the last save */
-  bool returning; /* it has yet to come to this coordinator */
+  bool returning; /* it may be on its way from another coordinator */
 
   rw_pulse pulse;
   rw_progress progress;

@@ -61,3 +61,33 @@ Test(large_job, heartbeats_are_spaced_above_a_thousand_workers) {
   stage_destroy(small);
   stage_destroy(large);
 }
+
+/* For that long, with the heartbeats of all but rank 1. */
+static void run_without_one(stage *on, rw_time span) {
+  rankwire_v1_FromWorker *message = stage_message(on);
+  rankwire_v1_Beat *beat = rankwire_v1_FromWorker_mutable_beat(message, on->arena);
+  for (rw_time end = on->now + span; on->now < end;) {
+    for (rw_time next = on->now + RW_SECOND; on->now < next;) {
+      on->now += rw_job_tick(on->job, on->now);
+    }
+    for (rw_rank rank = 0; rank < SIZE; rank += rank == 0 ? 2 : 1) {
+      rankwire_v1_Beat_set_received(beat, on->actors[rank].counted);
+      stage_send(on, rank, message);
+    }
+  }
+}
+
+Test(large_job, a_worker_that_hangs_up_gets_time_to_try_the_standbys_and_a_silent_one_none) {
+  stage *silent = stage_create(SIZE);
+  run_without_one(silent, 7 * RW_SECOND);
+  cr_assert_eq(rw_job_state_of(silent->job, 1), RW_LOST);
+  stage_destroy(silent);
+
+  stage *away = stage_create(SIZE);
+  rw_job_disconnected(away->job, &away->actors[1].line);
+  run_without_one(away, 16 * RW_SECOND);
+  cr_assert_neq(rw_job_state_of(away->job, 1), RW_LOST);
+  run_without_one(away, 3 * RW_SECOND);
+  cr_assert_eq(rw_job_state_of(away->job, 1), RW_LOST);
+  stage_destroy(away);
+}

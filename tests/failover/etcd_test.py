@@ -56,6 +56,26 @@ def test_without_etcd_calls_go_on_and_writes_wait_or_say_why(cluster):
     assert cluster.jobs() == {"vision/train": {"RUNNING": 2}}
 
 
+def test_the_lease_grows_and_shrinks_with_the_jobs(cluster):
+    etcd = Etcd(cluster)
+    standbys = Standbys(cluster, etcd, count=1)
+    standbys.leader()
+
+    def lease():
+        (key,) = etcd.json("get", "/rankwire/leader")["kvs"]
+        life = etcd.json("lease", "timetolive", f"{key['lease']:x}")["granted-ttl"]
+        return key["create_revision"], life
+
+    term, usual = lease()
+    assert usual == 3
+    cluster.worker("vision", "wide", 0, 3000).tell("start")
+    wait_until(lambda: lease() == (term, 5))
+    assert cluster.command("remove", "--tenant", "vision", "--job", "wide").returncode == 0
+    wait_until(lambda: lease() == (term, 3))
+    (worker,) = cluster.job("vision", "train", 1)
+    assert worker.do("add total 1") == "1"
+
+
 def test_a_slow_commit_costs_no_worker_its_place(cluster):
     """A worker sends no heartbeat before its Welcome, which waits for etcd."""
     etcd = Etcd(cluster)

@@ -156,6 +156,17 @@ rw_status rw_coordinator_lead(rw_coordinator *coordinator, rw_error *error) {
   return status;
 }
 
+int32_t rw_coordinator_workers(rw_coordinator *coordinator) {
+  uint64_t workers = 0;
+  pthread_mutex_lock(&coordinator->lock);
+  for (const rw_hosted *each = rw_jobs_next(coordinator, NULL); each != NULL;
+       each = rw_jobs_next(coordinator, each)) {
+    workers += rw_meter_used(each->meter, RW_QUOTA_WORKERS);
+  }
+  pthread_mutex_unlock(&coordinator->lock);
+  return (int32_t)RW_MIN(workers, (uint64_t)RW_MAX_WORLD);
+}
+
 void rw_coordinator_await_work(rw_coordinator *coordinator, rw_time deadline) {
   rw_ledger *ledger = coordinator->ledger;
   pthread_mutex_lock(&coordinator->lock);
