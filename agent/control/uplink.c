@@ -349,17 +349,25 @@ static void dial(rw_uplink *uplink) {
   send_hello(uplink);
 }
 
-/* The coordinator's silence, less the part that is due to a large job's rarer heartbeats. */
-static rw_time lateness(const rw_uplink *uplink) {
-  return rw_watch_silence(&uplink->watch, &uplink->pulse) -
-         (uplink->interval - usual_interval(uplink));
+/* How much rarer a large job's heartbeats are. */
+static rw_time stretch(const rw_uplink *uplink) {
+  return uplink->interval - usual_interval(uplink);
 }
 
-/* The lateness after which another coordinator may lead. */
-static rw_time lease_of(const rw_uplink *uplink) {
-  return is_durable(uplink) && !uplink->self.bulk
-             ? RW_MIN(lease_time + (uplink->interval - usual_interval(uplink)), uplink->node->patience)
-             : RW_NEVER;
+/* The coordinator's silence, less the part that is due to that. */
+static rw_time lateness(const rw_uplink *uplink) {
+  return rw_watch_silence(&uplink->watch, &uplink->pulse) - stretch(uplink);
+}
+
+/* A large job's leader is late whenever it sends a table, and to leave it then makes it later. */
+static bool leader_is_overdue(const rw_uplink *uplink) {
+  return is_durable(uplink) &&
+         lateness(uplink) >
+             RW_MIN(lease_time + (RW_SPACINGS * stretch(uplink)), uplink->node->patience);
+}
+
+static bool doubts_path(const rw_uplink *uplink) {
+  return !is_durable(uplink) || stretch(uplink) == 0;
 }
 
 /* Whether to give the stream up for a new one. After a partition, TCP can take as long again to
@@ -372,12 +380,13 @@ static bool is_stale(const rw_uplink *uplink) {
     return age - (uplink->self.world_size * RW_HANDSHAKE_TIME) >
            (has_standbys(uplink) ? turn_time : settings->connect_timeout);
   }
-  return lateness(uplink) > lease_of(uplink) || (!uplink->self.bulk && !uplink->path_works && lateness(uplink) > uplink->node->patience / 2);
+  bool cut_off =
+      doubts_path(uplink) && !uplink->path_works && lateness(uplink) > uplink->node->patience / 2;
+  return !uplink->self.bulk && (cut_off || leader_is_overdue(uplink));
 }
 
 static void probe_if_silent(rw_uplink *uplink) {
-  bool matters = uplink->node->patience / 2 < lease_of(uplink);
-  if (matters && uplink->welcomed && uplink->pulse.watched && !uplink->path_probed &&
+  if (doubts_path(uplink) && uplink->welcomed && uplink->pulse.watched && !uplink->path_probed &&
       lateness(uplink) > uplink->node->patience / 4) {
     uplink->path_probed = true;
     uplink->path_works = false;

@@ -15,6 +15,9 @@ from bench.scale.stage import Coordinator, Stage, wait_until
 from bench.scale.trials import PROCESSES, barrier_times, counting_losses
 from tools.dev import toolchain
 
+# More members than this, all hanging up at once, leave a coordinator on their cores too little.
+MOST_FROZEN = 1_000
+
 
 def _start_etcd(stage: Stage, stack: ExitStack) -> str:
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=stage.folder)))
@@ -58,8 +61,9 @@ def trial(stage: Stage, ranks: int) -> Figures:
             figures["etcd_join"] = members.form().until("done")
             figures["etcd_barrier"] = statistics.median(barrier_times(members))
             figures["killed"] = _outage(members, first, signal.SIGKILL)
-            start(first.address, "standing by")
-            members.barrier()
-            figures["frozen"] = _outage(members, second, signal.SIGSTOP)
+            if ranks <= MOST_FROZEN:
+                start(first.address, "standing by")
+                members.barrier()
+                figures["frozen"] = _outage(members, second, signal.SIGSTOP)
             members.barrier()
     return figures

@@ -118,8 +118,8 @@ static void take_news(member *self, const rankwire_v1_Table *news) {
 }
 
 static void take_response(member *self, const rankwire_v1_Response *response) {
-  require(rankwire_v1_Response_id(response) == self->last_id &&
-              self->doing != IDLE && self->doing != LISTENING,
+  require(rankwire_v1_Response_id(response) == self->last_id && self->doing != IDLE &&
+              self->doing != LISTENING,
           "a response answers no open request");
   if (rankwire_v1_Response_has_failure(response)) {
     rw_error error;

@@ -27,7 +27,7 @@ struct rw_term {
   const char *name;
   int64_t revision; /* that created our key */
   uint64_t cluster;
-  int64_t spent; /* a lease of ours that is yet to be revoked; or 0 */
+  int64_t spent;      /* a lease of ours that is yet to be revoked; or 0 */
   rw_time asked_life; /* etcd may have granted more */
   pthread_t renewer;
 
@@ -258,8 +258,9 @@ rw_status rw_term_campaign(rw_term *term, rw_error *error) {
   return status;
 }
 
-/* gRPC serves all of a process's sockets in turn, so when thousands of workers dial together, etcd's
- * answers wait behind their handshakes. To lose the lease then would make them all start again. */
+/* gRPC serves all of a process's sockets in turn, so when thousands of workers dial together,
+ * etcd's answers wait behind their handshakes. To lose the lease then would make them all start
+ * again. */
 rw_status rw_term_fit(rw_term *term, int32_t workers, rw_error *error) {
   rw_time wanted = lease_life + (RW_MAX(workers - 1, 0) / 1000 * RW_SECOND);
   rw_time life = wanted;

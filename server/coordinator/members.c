@@ -139,7 +139,8 @@ void rw_member_attach(rw_job *job, rw_member *member, rw_channel *channel, rw_li
   if (member->returning) {
     /* The rest may be queued behind this one. */
     member->returning = false;
-    job->homecoming = RW_MAX(job->homecoming, job->watch.awake + RW_SECOND + rw_heartbeat_spacing(job->config.world_size));
+    job->homecoming = RW_MAX(job->homecoming, job->watch.awake + RW_SECOND +
+                                                  rw_heartbeat_spacing(job->config.world_size));
   }
   if (member->row.info.state != RW_COMPLETED) {
     rw_watch_heard(&job->watch, &member->pulse);
