@@ -1,3 +1,4 @@
+#include "common/base/log.h"
 #include "python/native/native.h"
 
 static PyObject *error_from_status;
@@ -81,6 +82,16 @@ void py_free_object(PyObject *self) {
   Py_DECREF((PyObject *)type);
 }
 
+static PyObject *warn(PyObject *module, PyObject *message) {
+  (void)module;
+  const char *text = NULL;
+  if (!PyArg_Parse(message, "s", &text)) {
+    return NULL;
+  }
+  rw_log(RW_LOG_WARNING, "%s", text);
+  Py_RETURN_NONE;
+}
+
 static PyMethodDef functions[] = {
     {"memory_at", py_memory_at, METH_VARARGS, NULL},
     {"cuda_download", py_cuda_download, METH_VARARGS, NULL},
@@ -88,6 +99,7 @@ static PyMethodDef functions[] = {
     {"read_replies", py_read_replies, METH_VARARGS, NULL},
     {"retire", py_retire, METH_NOARGS, NULL},
     {"aside", py_aside, METH_O, NULL},
+    {"warn", warn, METH_O, NULL},
     {0},
 };
 

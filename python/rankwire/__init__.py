@@ -9,6 +9,16 @@
     rankwire.shutdown()
 """
 
+try:
+    import rankwire._native as _native
+except ModuleNotFoundError as error:
+    if error.name != "rankwire._native":
+        raise
+    raise ImportError(
+        f"{__path__[0]} has only Rankwire's sources: run `pip install .` in the checkout, or "
+        "`./dev bazel build //python` and put bazel-bin/python on PYTHONPATH"
+    ) from None
+
 from rankwire import nccl
 from rankwire._calls import rpc_async, rpc_sync
 from rankwire._collectives import all_gather, barrier, broadcast

@@ -19,6 +19,23 @@ Function = Callable[..., Any] | str
 _Named = tuple[str, list["Buffer"], Callable[[list[_native.Memory]], Any]]
 
 
+def arguments(
+    args: Iterable[Any] | None, kwargs: Mapping[str, Any] | None
+) -> tuple[tuple[Any, ...], dict[str, Any] | None]:
+    """Catches ``args=(x)``, which lacks its comma: text or an array would be taken apart."""
+    if args is not None and (
+        isinstance(args, str | bytes | bytearray | Mapping)
+        or hasattr(type(args), "shape")
+        or not isinstance(args, Iterable)
+    ):
+        raise TypeError(
+            f"args must be a tuple or a list, not {type(args).__name__}: write args=(value,)"
+        )
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
+    return () if args is None else tuple(args), None if kwargs is None else dict(kwargs)
+
+
 def _decode_json(segments: list[_native.Memory]) -> Any:
     try:
         return json.loads(b"".join(segments))
@@ -30,7 +47,7 @@ def _decode_json(segments: list[_native.Memory]) -> Any:
 
 def _encode(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], raw: bool) -> _Named:
     if raw:
-        if len(args) != 1 or kwargs:
+        if len(args) != 1 or kwargs or isinstance(args[0], str):
             raise TypeError(f'a raw call of "{name}" takes one argument, which is bytes')
         return name, [args[0]], b"".join
     if args and kwargs:
@@ -75,7 +92,7 @@ def rpc_sync(
         to: A name, a rank or a `WorkerInfo`.
         fn: Any callable, which is pickled; or the name of a registered function, in Python or C,
             which is sent JSON.
-        args: Its positional arguments.
+        args: Its positional arguments, as a tuple or a list.
         kwargs: Its keyword arguments.
         timeout: Seconds; by default, the call timeout. ``math.inf`` means none.
         raw: With a name: send the one argument's bytes, and return the reply's.
@@ -87,6 +104,8 @@ def rpc_sync(
         Exception: Whatever `fn` raised, with the remote traceback as its cause.
     """
     session = _session.current()
+    if kwargs is not None or (args is not None and type(args) is not tuple):
+        args, kwargs = arguments(args, kwargs)
     return session.agent.call(to, fn, args, kwargs, timeout, session.allow_pickle, raw, False)
 
 
@@ -105,4 +124,6 @@ def rpc_async(
     blocks only while the queue to that worker is full.
     """
     session = _session.current()
+    if kwargs is not None or (args is not None and type(args) is not tuple):
+        args, kwargs = arguments(args, kwargs)
     return session.agent.start_call(to, fn, args, kwargs, timeout, session.allow_pickle, raw, False)

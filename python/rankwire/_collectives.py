@@ -67,6 +67,8 @@ def broadcast(
 ) -> Any:
     """Returns the `obj` of rank `root`. It waits and fails as `barrier` does."""
     session = _session.current()
+    if not hasattr(root, "__index__"):
+        raise TypeError(f"the root is {root!r}: give its rank, such as worker(name).rank")
     root = operator.index(root)
     value = _encode(session, obj) if session.agent.worker()[1] == root else []
     (data,) = session.agent.broadcast(name, value, _session.seconds(timeout), root)

@@ -2,57 +2,14 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable
-from typing import Any, TypedDict, Unpack
+from typing import Any, Unpack
 
-from rankwire import _native, _serving, _session
+from rankwire import _native, _options, _serving, _session
 from rankwire._errors import ConfigError, Error, from_status
-from rankwire._workers import WorkerInfo
 
 # The codes with which a job refuses a worker for its settings.
 _DISAGREEMENTS = {"INVALID_ARGUMENT", "ALREADY_EXISTS", "NOT_FOUND"}
-
-
-class Settings(TypedDict, total=False):
-    """The further keywords of `init`. They are the C library's options; see docs/settings.md."""
-
-    local_rank: int | None
-    job: str | None
-    listen: str | None
-    ifname: str | None
-    advertise: str | None
-    transport: str | None
-    secret: str | None
-    certs: str | os.PathLike[str] | None
-    insecure: bool
-    threads: int | None
-    connections: int | None
-    connect_retries: int | None
-    connect_timeout: float | None
-    call_timeout: float | None
-    close_wait: float | None
-    heartbeat_timeout: float | None
-    max_payload: int | None
-    max_client_payload: int | None
-    queue_bytes: int | None
-    max_value: int | None
-    stall_timeout: float | None
-    progress_name: str | None
-    join_running: bool
-    metrics: str | None
-    audit_log: str | os.PathLike[str] | None
-
-
-def _table_row(position: int, entry: str | WorkerInfo) -> tuple[str, int, str]:
-    if isinstance(entry, str):
-        return f"worker{position}", position, entry
-    try:
-        name, rank, ip, port = entry[:4]
-    except (TypeError, ValueError):
-        message = f'workers[{position}] is {entry!r}: give "host:port", or (name, rank, ip, port)'
-        raise from_status("INVALID_ARGUMENT", message, kind=ConfigError) from None
-    return name, rank, f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"
 
 
 def init(
@@ -63,10 +20,10 @@ def init(
     timeout: float | None = None,
     master: str | None = None,
     coordinator: str | None = None,
-    workers: Iterable[str | WorkerInfo] | None = None,
+    workers: Iterable[_options.Row] | None = None,
     allow_pickle: bool = True,
     cuda_device: int | None = None,
-    **settings: Unpack[Settings],
+    **settings: Unpack[_options.Settings],
 ) -> None:
     """Joins a job, and returns when every worker has.
 
@@ -79,36 +36,28 @@ def init(
         world_size: How many workers the job has.
         timeout: The seconds to wait for them, and the default of the collectives; 900.
         master: The ``host:port`` at which rank 0 hosts the coordinator.
-        coordinator: The address of a coordinator that already runs.
+        coordinator: The address of one that already runs; for standbys, several with commas.
         workers: Every worker, for a job with no coordinator: ``"host:port"`` in rank order, or
-            ``(name, rank, ip, port)``. This call then waits for nobody.
+            ``(name, rank, ip, port)``. Stray spaces and blank lines do not count, so a file's lines
+            will do. This call then waits for nobody.
         allow_pickle: If False, this worker unpickles nothing. Calls and collectives carry JSON.
         cuda_device: The ordinal on which CUDA tensors arrive, and the default of communicators; by
             default, the local rank modulo the number of visible devices.
-        settings: Such as ``threads``, ``certs`` and ``stall_timeout``.
+        settings: The other options of docs/settings.md, such as ``threads``, ``certs``,
+            ``call_timeout``, ``heartbeat_timeout`` and ``stall_timeout``.
 
     Raises:
         ConfigError: The settings are wrong, or disagree with the job's.
         Timeout: Its ``ranks`` have not joined.
     """
     if cuda_device is not None and not (isinstance(cuda_device, int) and cuda_device >= 0):
-        message = f"cuda_device is {cuda_device!r}: give a CUDA ordinal, such as 0"
-        raise from_status("INVALID_ARGUMENT", message, kind=ConfigError)
-    options: dict[str, Any] = {
-        **settings,
-        "name": name,
-        "rank": rank,
-        "world_size": world_size,
-        "join_timeout": _session.seconds(timeout),
-        "master": master,
-        "coordinator": coordinator,
-        "workers": None if workers is None else [_table_row(*each) for each in enumerate(workers)],
-    }
-    options = {
-        key: os.fspath(value) if isinstance(value, os.PathLike) else value
-        for key, value in options.items()
-        if value is not None
-    }
+        raise _options.refusal(f"cuda_device is {cuda_device!r}: give a CUDA ordinal, such as 0")
+    _options.checked({"allow_pickle": allow_pickle})
+    place = {"name": name, "rank": rank, "world_size": world_size}
+    options = _options.checked({**place, "master": master, "coordinator": coordinator, **settings})
+    options["join_timeout"] = _session.seconds(timeout)
+    if workers is not None:
+        options["workers"] = _options.table(workers)
     session = _session.begin(
         lambda: _session.Session(_create_agent(options), allow_pickle, cuda_device)
     )

@@ -145,5 +145,8 @@ def read_replies(numbers: set[int] | None = ..., /) -> None:
 def aside(wait: Callable[[], Any], /) -> Any:
     """Runs a wait that is not Rankwire's. A handler gives up its slot meanwhile."""
 
+def warn(message: str, /) -> None:
+    """Logs as the library does."""
+
 def retire() -> None:
     """From now on, the library's threads stay out of the interpreter."""

@@ -212,7 +212,7 @@ def remote(
     The arguments are those of `rpc_async`, and arrays among them must likewise stay unchanged until
     `fn` has ended. Its exception, or the timeout, is raised by each use of the reference.
     """
-    return RRef._remote(to, fn, args, kwargs, timeout, copy=False)
+    return RRef._remote(to, fn, *_calls.arguments(args, kwargs), timeout, copy=False)
 
 
 def _ledger_of(handle: Handle) -> Ledger:

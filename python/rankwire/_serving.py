@@ -353,7 +353,8 @@ def function(
         if not callable(decorated):
             raise TypeError(f"{decorated!r} is not a function: give a name as function(name=...)")
         key = getattr(decorated, "__name__", "") if name is None else name
-        if not (key.isprintable() and 0 < len(key.encode()) < 256) or key.startswith("rankwire."):
+        printable = isinstance(key, str) and key.isprintable()
+        if not (printable and 0 < len(key.encode()) < 256) or key.startswith("rankwire."):
             raise ValueError(
                 f"cannot serve a function as {key!r}: give it a name of 1 to 255 printable bytes "
                 'that does not start with "rankwire."'

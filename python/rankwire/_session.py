@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -49,9 +50,12 @@ def seconds(timeout: float | None) -> float:
     """Returns a timeout as the C library takes it, where 0 means the default."""
     if timeout is None:
         return 0.0
-    if not timeout >= 0:
-        raise ValueError(f"the timeout is {timeout}: give a number of seconds, or None")
-    return timeout or 1e-9
+    try:
+        if timeout >= 0:
+            return timeout or 1e-9
+    except TypeError:
+        raise TypeError(f"the timeout is {timeout!r}: give a number of seconds, or None") from None
+    raise ValueError(f"the timeout is {timeout}: give a number of seconds, or None")
 
 
 def peek() -> Session | None:
@@ -110,9 +114,16 @@ def _after_fork() -> None:
 
 
 def _at_exit() -> None:
-    """No watchdog may be calling NCCL while the process unloads it."""
-    if _current is not None:
-        _current.close_communicators()
+    if _current is None:
+        return
+    _current.close_communicators()  # No watchdog may be calling NCCL while the process unloads it.
+    # After an exception, its traceback is the better explanation.
+    if not hasattr(sys, "last_value") and _others_are_running(_current.agent):
+        _native.warn("exiting without rankwire.shutdown(): to the others, this worker is lost")
+
+
+def _others_are_running(agent: _native.Agent) -> bool:
+    return sum(state in {"RUNNING", "STALLED"} for *_, state in agent.workers()) > 1
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -20,8 +20,9 @@ def _to_bytes(value: Value) -> bytes:
 class Store:
     """Bytes by key, held by the coordinator. It outlives a regroup, but not the job.
 
-    Every operation is atomic, and applied once. A `str` value is stored as UTF-8. A wait raises
-    `Timeout` after `timeout` seconds, by default the call timeout; a loss does not end it.
+    `store` gives it. Every operation is atomic, and applied once. A `str` value is stored as UTF-8.
+    A wait raises `Timeout` after `timeout` seconds, by default the call timeout; a loss does not
+    end it.
     """
 
     def __init__(self, agent: _native.Agent) -> None:
@@ -51,6 +52,8 @@ class Store:
 
     def multi_set(self, keys: Iterable[str], values: Iterable[Value]) -> None:
         """Sets the values of several keys at one instant."""
+        if isinstance(values, Value):
+            raise TypeError("multi_set takes a list of values, one for each key")
         self._ask("set", keys, values)
 
     def get(self, key: str, timeout: float | None = None) -> bytes:

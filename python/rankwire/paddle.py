@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import rankwire
-from rankwire import _errors, _session
+from rankwire import _options, _session
 
 __all__ = [
     "get_all_worker_infos",
@@ -46,7 +46,7 @@ def _join_timeout() -> float | None:
         timeout = math.nan
     if timeout is not None and not timeout > 0:
         message = f"FLAGS_stop_check_timeout is {text!r}: use a positive number of seconds"
-        raise _errors.from_status("INVALID_ARGUMENT", message, kind=rankwire.ConfigError)
+        raise _options.refusal(message)
     return timeout
 
 

@@ -2,6 +2,9 @@
 
 import signal
 import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from support.command import process_state, wait_until
@@ -17,6 +20,21 @@ def test_bad_settings_raise_and_init_can_be_tried_again(run):
 
 def test_a_job_starts_from_a_table(run, reserve_address):
     run("lifecycle.from_table", 2, reserve_address(), reserve_address(), RANKWIRE_MASTER="")
+
+
+def test_a_table_may_have_stray_spaces_blank_lines_and_a_byte_order_mark(run, reserve_address):
+    run("lifecycle.from_untidy_table", 2, reserve_address(), reserve_address(), RANKWIRE_MASTER="")
+
+
+def test_each_public_name_is_exported_and_has_a_docstring(run):
+    run("lifecycle.public_names", 1)
+
+
+def test_importing_the_bare_sources_says_how_to_build_them(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2] / "python"))
+    command = [sys.executable, "-B", "-c", "import rankwire"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert "has only Rankwire's sources: run `pip install .`" in done.stderr
 
 
 def test_a_function_of_the_main_script_keeps_its_globals_beside_a_lambda(run):
@@ -72,7 +90,9 @@ def test_ctrl_c_ends_every_blocking_call(start):
 @pytest.mark.parametrize(("how", "status"), [("return", 0), ("raise", 1)])
 def test_an_exit_without_shutdown_is_clean_and_the_peer_hears(start, how, status, load):
     survivor, quitter = start("interrupts.abrupt_exit", 2, how, load)
-    assert ("ValueError: the end" in quitter.finish(status)) == (how == "raise")
+    output = quitter.finish(status)
+    assert ("ValueError: the end" in output) == (how == "raise")
+    assert ("exiting without rankwire.shutdown()" in output) == (how == "return")
     assert "scenario complete" in survivor.finish()
 
 

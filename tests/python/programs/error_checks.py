@@ -164,7 +164,12 @@ def test_what_the_other_end_cannot_import_is_named(call):
         ((1.0, int), TypeError, "its name, its rank"),
         ((1, 42), TypeError, "must be a function"),
         ((1, "unregistered"), rankwire.Error, "unregistered"),
-        ((1, int, 5), TypeError, "not iterable"),
+        ((1, int, 5), TypeError, r"not int: write args=\(value,\)"),
+        ((1, int, "12"), TypeError, "not str: write args="),
+        ((1, int, memoryview(b"12")), TypeError, "not memoryview: write args="),
+        ((1, int, {"base": 2}), TypeError, "not dict: write args="),
+        ((1, pow, (2,), 3), TypeError, "kwargs must be a dict"),
+        ((1, int, (), {}, "3"), TypeError, "the timeout is '3'"),
         ((1, int, (), {}, -1), ValueError, "timeout"),
         ((1, int, (), {}, math.nan), ValueError, "timeout"),
     ],
@@ -174,8 +179,19 @@ def test_a_wrong_argument_is_named(call, args, kind, text):
         call(*args)
 
 
+def test_other_operations_name_a_wrong_argument_too():
+    with pytest.raises(TypeError, match="write args="):
+        rankwire.remote(1, len, "abc")
+    with pytest.raises(TypeError, match="which is bytes"):
+        rpc_sync(1, "reverse", ("text",), raw=True)
+    with pytest.raises(TypeError, match="give its rank"):
+        rankwire.broadcast(1, "worker0")
+    with pytest.raises(TypeError, match="list of values"):
+        rankwire.store().multi_set(["a", "b"], "xy")
+
+
 def test_a_wrong_registration_is_refused():
-    for name in ["", "a\nb", "x" * 256, "rankwire.python"]:
+    for name in ["", "a\nb", "x" * 256, "rankwire.python", 3]:
         with pytest.raises(ValueError, match="cannot serve"):
             rankwire.function(name=name)(echo)
     with pytest.raises(TypeError, match="name="):

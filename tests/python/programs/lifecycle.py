@@ -1,4 +1,5 @@
 import ctypes
+import inspect
 import queue
 import threading
 
@@ -43,11 +44,24 @@ def bad_settings():
         ({"secret": "short"}, "32"),
         ({"certs": "/no/such/folder"}, "/no/such/folder"),
         ({"workers": [7]}, r"workers\[0\]"),
+        ({"workers": [("a", "first", "127.0.0.1", 1)]}, r"workers\[0\]"),
+        ({"workers": "127.0.0.1:1"}, "give a list"),
+        ({"workers": {"a": "127.0.0.1:1"}}, "give a list"),
     ]:
         with raises(rankwire.ConfigError, text):
             rankwire.init(**settings)
-    with raises(TypeError, "thread_count"):
-        rankwire.init(thread_count=1)
+    for settings, text in [
+        ({"thread_count": 1}, "'thread_count': did you mean 'threads'"),
+        ({"join_timeout": 1}, "did you mean 'timeout'"),
+        ({"name": 0}, "name must be a str, not int"),
+        ({"rank": "0"}, "rank must be an int, not str"),
+        ({"call_timeout": "5"}, "call_timeout must be a number"),
+        ({"secret": b"hidden"}, "secret must be a str, not bytes$"),
+        ({"insecure": "0"}, "insecure must be True or False"),
+        ({"allow_pickle": "False"}, "allow_pickle must be True or False"),
+    ]:
+        with raises(TypeError, text):
+            rankwire.init(**settings)
     with raises(rankwire.Timeout, "rank") as caught:
         rankwire.init(world_size=3, timeout=0.3)
     assert caught.exception.ranks[-2:] == (1, 2)
@@ -66,6 +80,26 @@ def from_table(first, second):
     assert [each.name for each in rankwire.workers()] == ["worker0", "server"]
     assert rpc_sync(1 - RANK, rankwire.me).rank == 1 - RANK
     rankwire.shutdown()
+
+
+def from_untidy_table(first, second):
+    ip, port = second.split(":")
+    lines = [f"\ufeff {first} \r\n", "\r\n", f" server , 1, {ip} , {port}\r\n".split(","), ""]
+    rankwire.init(workers=lines, connect_timeout=PATIENCE)
+    table = [(each.name, each.rank, f"{each.ip}:{each.port}") for each in rankwire.workers()]
+    assert table == [("worker0", 0, first), ("server", 1, second)]
+    assert rpc_sync(1 - RANK, rankwire.me).rank == 1 - RANK
+    rankwire.shutdown()
+
+
+def public_names():
+    assert sorted(rankwire.__all__) == [name for name in dir(rankwire) if name[0] != "_"]
+    for module in (rankwire, rankwire.nccl):
+        for name in module.__all__:
+            value = getattr(module, name)
+            assert value.__doc__, name
+            for member, method in vars(value).items() if inspect.isclass(value) else ():
+                assert member[0] == "_" or method.__doc__, f"{name}.{member}"
 
 
 def apply(function):

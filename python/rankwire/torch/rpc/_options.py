@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
-from rankwire._errors import ConfigError, Error, from_status
+from rankwire._options import refusal
 
 
 class BackendType(enum.Enum):
@@ -46,14 +46,12 @@ class TensorPipeRpcBackendOptions:
         self.devices = list(self.devices or [])
 
     def set_device_map(self, to: str, device_map: dict[Any, Any]) -> None:
+        """Adds to `device_maps`, which `init_rpc` refuses."""
         self.device_maps[to] = {**self.device_maps.get(to, {}), **device_map}
 
     def set_devices(self, devices: list[Any]) -> None:
+        """Sets `devices`, which `init_rpc` refuses."""
         self.devices = list(devices)
-
-
-def refusal(message: str) -> Error:
-    return from_status("INVALID_ARGUMENT", message, kind=ConfigError)
 
 
 def check(backend: Any, options: Any) -> None:
