@@ -3,9 +3,11 @@ import itertools
 import pytest
 
 pytest.register_assert_rewrite("support.cluster", "support.command", "support.etcd")
+pytest.register_assert_rewrite("support.guide", "support.installed", "support.interpreters")
 
 from support.cluster import Cluster  # noqa: E402
 from support.command import Launch  # noqa: E402
+from support.interpreters import frameworks, plain, training  # noqa: E402, F401
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -1,10 +1,6 @@
 """`rankwire.torch.rpc`, alone and against the real `torch.distributed.rpc`."""
 
-import re
-
 import pytest
-
-from tools.dev import process
 
 pytestmark = pytest.mark.slow
 
@@ -145,11 +141,3 @@ def test_ctrl_c_ends_a_wait_and_not_the_call(own):
 
 def test_a_future_keeps_neither_its_result_nor_the_frames_of_its_failure(own):
     assert own["forgotten"] == [[True, True, True]]
-
-
-def test_the_parameter_server_example_learns_the_digits(training, tmp_path):
-    example, log = process.ROOT / "examples/parameter_server.py", tmp_path / "log"
-    job = (training.command, "run", "-n", 4, "--", training.executable, example)
-    training.run("sh", "-c", '"$@" > "$0"', log, *job, private=False)
-    accuracy = re.search(r"accuracy on 360 held-out images: ([\d.]+)", log.read_text())
-    assert float(accuracy[1]) >= 0.93

@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from installed import (
+from support.installed import (
     assert_runs_the_python_example,
     dev,
     new_venv,

@@ -19,12 +19,15 @@ def blocks(page):
     return [textwrap.dedent(body) for language, body in fenced if language != "text"]
 
 
+def take(page, phrase):
+    """Returns the one block of `page` that has this phrase. Call it as the test is imported."""
+    matches = [block for block in blocks(page) if phrase in block]
+    assert len(matches) == 1, f"{len(matches)} blocks of {page} have {phrase!r}"
+    taken.add((page, matches[0]))
+    return matches[0]
+
+
 def shown(page, **phrases):
     """Gives a test, under each keyword, the one block of `page` that has that phrase."""
-    found = []
-    for phrase in phrases.values():
-        matches = [block for block in blocks(page) if phrase in block]
-        assert len(matches) == 1, f"{len(matches)} blocks of {page} have {phrase!r}"
-        found += matches
-    taken.update((page, block) for block in found)
+    found = [take(page, phrase) for phrase in phrases.values()]
     return pytest.mark.parametrize(list(phrases), [found], ids=[Path(page).stem])

@@ -26,6 +26,8 @@ _ON_A_GPU = "tests/gpu/device_test.py"
 _NOT_SANITIZED = (
     *("tests/python", "tests/frameworks", "tests/packaging", "tests/gpu/python_rehearsal_test.py"),
     "tests/clients/python_job_test.py",
+    *(f"tests/docs/guide_{name}_test.py" for name in ("dev", "gpu_archive", "prefix", "python")),
+    "tests/docs/guide_source_test.py",
     _ON_A_GPU,  # CUDA wants addresses that ASan keeps for itself.
 )
 

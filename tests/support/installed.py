@@ -12,6 +12,12 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 
 C_GREETINGS = ["[0] hello, worker0", "[1] hello, worker1"]
+PYTHON_GREETINGS = [
+    "[0] worker0 called worker1",
+    "[0] worker0 got 1024",
+    "[1] worker1 called worker0",
+    "[1] worker1 got 1024",
+]
 
 _UNSHARE = ["unshare", "--map-root-user", "--mount"]
 _HIDE_THEN_RUN = """
@@ -89,11 +95,6 @@ def assert_runs_the_python_example(venv, folder):
     shutil.copy(ROOT / "examples/hello.py", folder)
     env = {"PATH": f"{venv / 'bin'}:{os.environ['PATH']}"}
     command = ["rankwire", "run", "-n", 2, "--", "python", "hello.py"]
-    assert sorted(run_as_user(*command, cwd=folder, env=env).splitlines()) == [
-        "[0] worker0 called worker1",
-        "[0] worker0 got 1024",
-        "[1] worker1 called worker0",
-        "[1] worker1 got 1024",
-    ]
+    assert sorted(run_as_user(*command, cwd=folder, env=env).splitlines()) == PYTHON_GREETINGS
     program = "import rankwire; rankwire.init(); print(open('/proc/self/maps').read())"
     assert_loads_only_its_own(run_as_user("python", "-c", program, cwd=folder, env=env), venv)

@@ -1,20 +1,24 @@
-"""Each of these builds the whole library again."""
+"""Installing from the sources. Each of these needs PyPI, or builds the whole library again."""
 
 import os
 import shutil
 
 import pytest
-from installed import C_GREETINGS, ROOT, assert_runs_the_python_example, new_venv, run, setting
+from support.guide import shell, with_this_build
+from support.installed import (
+    C_GREETINGS,
+    PYTHON_GREETINGS,
+    ROOT,
+    assert_runs_the_python_example,
+    new_venv,
+    run,
+    setting,
+)
+from support.manual import shown
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
-WORKSPACE = """
-local_repository(name = "rankwire", path = "{root}")
-
-load("@rankwire//tools/deps:repositories.bzl", "rankwire_dependencies")
-
-rankwire_dependencies()
-
+STUBS = """
 # So that Bazel itself downloads nothing.
 [
     local_repository(name = name, path = "{root}/tools/stubs/" + name)
@@ -37,18 +41,39 @@ def commit_working_tree(repository):
         run("git", *command, cwd=repository)
 
 
-def test_pip_installs_from_a_git_url(tmp_path):
-    venv = new_venv(tmp_path / "venv")
+@pytest.fixture
+def venv(tmp_path, monkeypatch):
+    """An empty one, which is activated."""
+    monkeypatch.setenv("PATH", str(tmp_path / "venv/bin"), prepend=os.pathsep)
+    return new_venv(tmp_path / "venv")
+
+
+@shown("README.md", commands="pip install .")
+def test_pip_installs_from_the_checkout(commands, venv):
+    assert sorted(shell(commands, ROOT).splitlines()[-4:]) == PYTHON_GREETINGS
+
+
+@shown("docs/install.md", commands="./dev wheel")
+def test_pip_installs_a_wheel_and_its_dependency(commands, venv, tmp_path):
+    # Not into the checkout's own dist, which may hold other wheels.
+    shell(with_this_build(commands.replace("./dev wheel", "./dev wheel --out dist")), tmp_path)
+    assert_runs_the_python_example(venv, tmp_path)
+
+
+@shown("docs/install.md", command="git+file")
+def test_pip_installs_from_a_git_url(command, venv, tmp_path):
     commit_working_tree(tmp_path / "repository")
-    run(venv / "bin/pip", "install", f"git+{(tmp_path / 'repository').as_uri()}", cwd=tmp_path)
+    shell(command.replace("/path/to/rankwire", str(tmp_path / "repository")), tmp_path)
     shutil.rmtree(tmp_path / "repository")
     assert_runs_the_python_example(venv, tmp_path)
 
 
-def test_another_bazel_workspace_depends_on_the_library(tmp_path):
+@shown("docs/install.md", rules="local_repository")
+def test_another_bazel_workspace_depends_on_the_library(rules, tmp_path):
     workspace = tmp_path / "workspace"
     workspace.mkdir()
-    (workspace / "WORKSPACE").write_text(WORKSPACE.format(root=ROOT))
+    rules = rules.replace("/path/to/rankwire", str(ROOT))
+    (workspace / "WORKSPACE").write_text(rules + STUBS.format(root=ROOT))
     (workspace / "BUILD").write_text(BUILD)
     shutil.copy(ROOT / "examples/hello.c", workspace)
     bazel = [setting("RANKWIRE_TEST_PYTHON"), ROOT / "dev", "bazel", "--batch"]

@@ -1,26 +1,23 @@
+"""The C guide's program, and the installed prefix that builds it."""
+
 import re
-import shlex
 import shutil
 import subprocess
 
 import pytest
-from installed import (
+from support.guide import shell, with_this_build
+from support.installed import (
     C_GREETINGS,
     ROOT,
     assert_loads_only_its_own,
-    dev,
     run_as_user,
     setting,
     symbols,
 )
+from support.manual import shown, take
 
-CMAKE_PROJECT = """
-cmake_minimum_required(VERSION 3.16)
-project(hello C)
-find_package(rankwire 0.1 REQUIRED)
-add_executable(hello hello.c)
-target_link_libraries(hello PRIVATE rankwire::rankwire)
-"""
+INSTALL = take("docs/install.md", "./dev install")
+HELLO = take("docs/c-api.md", "int main")
 
 
 def needs(program):
@@ -31,34 +28,36 @@ def needs(program):
 def prefix(tmp_path_factory):
     """An installation over an older one, which has since been moved."""
     folder = tmp_path_factory.mktemp("prefix")
-    (folder / "first/lib").mkdir(parents=True)
-    (folder / "first/lib/librankwire.so").symlink_to("librankwire.so.old")
-    dev("install", folder / "first")
-    return (folder / "first").rename(folder / "moved")
+    first, moved = folder / "first", folder / "moved"
+    (first / ".local/lib").mkdir(parents=True)
+    (first / ".local/lib/librankwire.so").symlink_to("librankwire.so.old")
+    shell(with_this_build(INSTALL), first, {"HOME": str(first)})
+    return first.rename(moved) / ".local"
 
 
-def assert_greets(prefix, program):
-    output = run_as_user(prefix / "bin/rankwire", "run", "-n", 2, "--", program, cwd=program.parent)
-    assert sorted(output.splitlines()) == C_GREETINGS
+def test_the_guide_shows_the_example():
+    assert (ROOT / "examples/hello.c").read_text() == HELLO
 
 
 @needs("pkg-config")
-def test_a_program_builds_with_pkg_config(prefix, tmp_path):
-    shutil.copy(ROOT / "examples/hello.c", tmp_path)
-    env = {"PKG_CONFIG_PATH": str(prefix / "lib/pkgconfig")}
-    flags = run_as_user("pkg-config", "--cflags", "--libs", "rankwire", cwd=tmp_path, env=env)
-    strict = ["-std=c17", "-Wall", "-Wextra", "-Werror"]
-    run_as_user("cc", *strict, "hello.c", *shlex.split(flags), "-o", "hello", cwd=tmp_path)
-    assert_greets(prefix, tmp_path / "hello")
+@shown("docs/install.md", commands="pkg-config")
+def test_a_program_builds_with_pkg_config(commands, prefix, tmp_path):
+    (tmp_path / "hello.c").write_text(HELLO)
+    strict = 'cc() { command cc -std=c17 -Wall -Wextra -Werror "$@"; }\n'
+    env = {"HOME": str(prefix.parent)}
+    output = run_as_user("bash", "-ec", strict + commands, cwd=tmp_path, env=env)
+    assert sorted(output.splitlines()) == C_GREETINGS
 
 
 @needs("cmake")
-def test_a_program_builds_with_cmake(prefix, tmp_path):
-    shutil.copy(ROOT / "examples/hello.c", tmp_path)
-    (tmp_path / "CMakeLists.txt").write_text(CMAKE_PROJECT)
+@shown("docs/install.md", project="find_package")
+def test_a_program_builds_with_cmake(project, prefix, tmp_path):
+    (tmp_path / "hello.c").write_text(HELLO)
+    (tmp_path / "CMakeLists.txt").write_text(project)
     run_as_user("cmake", "-B", "build", f"-DCMAKE_PREFIX_PATH={prefix}", cwd=tmp_path)
     run_as_user("cmake", "--build", "build", cwd=tmp_path)
-    assert_greets(prefix, tmp_path / "build/hello")
+    output = run_as_user(prefix / "bin/rankwire", "run", "-n", 2, "--", "build/hello", cwd=tmp_path)
+    assert sorted(output.splitlines()) == C_GREETINGS
 
 
 def test_the_library_exports_exactly_what_the_headers_declare(prefix):

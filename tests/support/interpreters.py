@@ -12,7 +12,7 @@ from support.command import binary
 from tools.dev import process, toolchain
 from tools.dev.frameworks import python as frameworks_python
 
-_PROGRAMS = Path(__file__).parent / "programs"
+_PROGRAMS = Path(__file__).parents[1] / "frameworks/programs"
 _PATIENCE = 240
 
 # With all that it needs but NumPy, which the frameworks' environment has.
@@ -60,6 +60,11 @@ class Python:
     def run_job(self, workers, program, *args):
         launcher = (self.command, "run", "-n", workers, "--")
         return self.run(*launcher, self.executable, self.program(program), *args, private=False)
+
+    def variables(self):
+        """With these, `python` and `rankwire` in a shell are this one's."""
+        path = [Path(self.command).parent, Path(self.executable).parent, os.environ["PATH"]]
+        return {"PATH": ":".join(map(str, path)), "PYTHONPATH": str(self._package)}
 
     def with_folder(self, folder):
         """Returns an interpreter that also imports from `folder`."""
