@@ -1,7 +1,7 @@
 /* The life of an agent. */
 #include "agent/state.h"
 #include "client/client.h"
-#include "common/base/log.h"
+#include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/random.h"
 #include "common/base/text.h"

@@ -8,7 +8,6 @@
 #include "common/base/memory.h"
 #include "common/rpc/methods.h"
 #include "common/rpc/renewal.h"
-#include "common/rpc/slices.h"
 
 /* A certificate holds through the second that it names, so a call ends within 1.5 s of that. */
 static const rw_time sweep_period = 500 * RW_MILLISECOND;

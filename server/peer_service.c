@@ -1,4 +1,3 @@
-#include <string.h>
 #include <upb/hash/int_table.h>
 
 #include "common/base/log.h"
@@ -7,7 +6,6 @@
 #include "common/link/shared_transport.h"
 #include "common/membership/worker_table.h"
 #include "common/rpc/methods.h"
-#include "common/rpc/slices.h"
 #include "proto/peer.upb.h"
 #include "server/services.h"
 

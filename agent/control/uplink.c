@@ -3,11 +3,11 @@
 #include <grpc/support/string_util.h>
 #include <stdio.h>
 
+#include "agent/control/talk.h"
 #include "common/base/error.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
-#include "common/membership/wire.h"
 #include "common/rpc/methods.h"
 #include "common/trust/refusal.h"
 
@@ -25,68 +25,6 @@ enum { DIALS_AT_ONCE = 1000 };
 /* Why the coordinator's port is probed. */
 enum { PROBE_BEFORE_JOIN, PROBE_AFTER_BREAK, PROBE_IN_SILENCE };
 
-static void send_once(rw_uplink *uplink, const rankwire_v1_FromWorker *message, upb_Arena *arena) {
-  rw_buffer *encoded = rw_message_encode(message, &rankwire__v1__FromWorker_msg_init, arena);
-  rw_stream_send(uplink->stream, encoded);
-  rw_buffer_unref(encoded);
-}
-
-static void send_hello(rw_uplink *uplink) {
-  upb_Arena *arena = rw_arena_create();
-  rankwire_v1_FromWorker *message = rankwire_v1_FromWorker_new(arena);
-  rankwire_v1_Hello *hello = rankwire_v1_FromWorker_mutable_hello(message, arena);
-  rankwire_v1_Hello_set_job(hello, rw_view(rw_credentials_self(uplink->node->credentials)->job));
-  rw_worker_to_wire(&uplink->self.worker, rankwire_v1_Hello_mutable_worker(hello, arena), arena);
-  rankwire_v1_Hello_set_world_size(hello, uplink->self.world_size);
-  rankwire_v1_Hello_set_instance(hello, uplink->self.instance);
-  rankwire_v1_Hello_set_group(hello, uplink->self.group);
-  rankwire_v1_Hello_set_received(hello, rw_session_report(&uplink->session));
-  const rw_settings *settings = &uplink->node->settings;
-  rankwire_v1_Hello_set_heartbeat_timeout(hello, rw_seconds(settings->heartbeat_timeout));
-  rankwire_v1_Hello_set_stall_timeout(hello, rw_seconds(settings->stall_timeout));
-  rankwire_v1_Hello_set_progress_name(hello, rw_view(settings->progress_name));
-  rankwire_v1_Hello_set_bulk(hello, uplink->self.bulk);
-  rankwire_v1_Hello_set_join_running(hello, uplink->self.join_running);
-  send_once(uplink, message, arena);
-}
-
-static void send_beat(rw_uplink *uplink) {
-  upb_Arena *arena = rw_arena_create();
-  rankwire_v1_FromWorker *message = rankwire_v1_FromWorker_new(arena);
-  rankwire_v1_Beat *beat = rankwire_v1_FromWorker_mutable_beat(message, arena);
-  rankwire_v1_Beat_set_received(beat, rw_session_report(&uplink->session));
-  uplink->events->beat(uplink, beat, arena);
-  send_once(uplink, message, arena);
-  uplink->beat_at = uplink->watch.awake + uplink->interval;
-}
-
-void rw_uplink_send(rw_uplink *uplink, rw_buffer *message) {
-  rw_session_keep(&uplink->session, message);
-  if (uplink->welcomed) {
-    rw_parcel_send(uplink->stream, message);
-  }
-}
-
-void rw_uplink_end(rw_uplink *uplink) {
-  uplink->ended = true;
-  if (uplink->stream != NULL) {
-    rw_stream_cancel(uplink->stream);
-  }
-}
-
-static void end(rw_uplink *uplink, const rw_error *refusal, const char *cause) {
-  if (!uplink->ended) {
-    rw_uplink_end(uplink);
-    uplink->events->ended(uplink, refusal, cause);
-  }
-}
-
-static bool is_durable(const rw_uplink *uplink) { return uplink->self.group != 0; }
-
-static bool has_standbys(const rw_uplink *uplink) {
-  return rw_lineup_size(uplink->self.lineup) > 1;
-}
-
 /* How long this many workers take to get in, beyond those that may dial at once. */
 static rw_time queueing_time(int32_t workers) {
   return RW_MAX(workers - DIALS_AT_ONCE, 0) * RW_HANDSHAKE_TIME;
@@ -98,128 +36,6 @@ static bool is_queueing(const rw_uplink *uplink) {
   return !uplink->joined && !self->bulk && !self->join_running && !self->from_table;
 }
 
-static rw_time usual_interval(const rw_uplink *uplink) {
-  return rw_heartbeat_interval(uplink->node->settings.heartbeat_timeout);
-}
-
-static void take_pace(rw_uplink *uplink, const rankwire_v1_Pace *pace) {
-  rw_time timeout = pace == NULL ? RW_NEVER : rw_span(rankwire_v1_Pace_heartbeat_timeout(pace));
-  if (timeout != RW_NEVER) {
-    rw_time spacing = rw_span(rankwire_v1_Pace_heartbeat_spacing(pace));
-    uplink->node->patience = RW_MAX(timeout, uplink->node->patience);
-    uplink->interval = RW_MAX(usual_interval(uplink), RW_MIN(spacing, timeout / RW_SPACINGS));
-  }
-}
-
-static bool take_welcome(rw_uplink *uplink, const rankwire_v1_Welcome *welcome) {
-  if (!rw_session_confirm(&uplink->session, rankwire_v1_Welcome_received(welcome))) {
-    return false;
-  }
-  uplink->welcomed = true;
-  uplink->joined = true;
-  uplink->turned_away = false;
-  uplink->over_quota = false;
-  uplink->attempts = 0;
-  uplink->has_queued = false;
-  uplink->rejections = 0;
-  uplink->self.group = rankwire_v1_Welcome_group(welcome);
-  uplink->self.instance = rankwire_v1_Welcome_instance(welcome);
-  uplink->in_rank_zero = rankwire_v1_Welcome_in_rank_zero(welcome);
-  uplink->max_value = rankwire_v1_Welcome_max_value(welcome);
-  take_pace(uplink, rankwire_v1_Welcome_pace(welcome));
-  const rw_kept_message *kept = NULL;
-  STAILQ_FOREACH (kept, &uplink->session.kept, next) {
-    rw_parcel_send(uplink->stream, kept->message);
-  }
-  uplink->events->attempted(uplink);
-  if (has_standbys(uplink) && !is_durable(uplink)) {
-    rw_error error;
-    rw_fail(&error, RW_INVALID_ARGUMENT,
-            "the coordinator at %s runs without --etcd, so the others that are listed cannot stand "
-            "in for it: list it alone, or give them all one etcd",
-            rw_address_format(&uplink->self.coordinator).text);
-    end(uplink, &error, NULL);
-  }
-  return true;
-}
-
-static bool take_beat(rw_uplink *uplink, const rankwire_v1_Beat *beat) {
-  take_pace(uplink, rankwire_v1_Beat_pace(beat));
-  return rw_session_confirm(&uplink->session, rankwire_v1_Beat_received(beat));
-}
-
-static void take_refusal(rw_uplink *uplink, const rankwire_v1_Failure *refusal) {
-  rw_error error;
-  if (rw_error_from_wire(refusal, &error) == RW_UNAVAILABLE) {
-    uplink->refused = true;
-    uplink->rejections = 0;
-    rw_text_copy(uplink->last_failure, sizeof uplink->last_failure, error.message);
-  } else {
-    end(uplink, &error, NULL);
-  }
-}
-
-static void take_removal(rw_uplink *uplink, const rankwire_v1_Failure *removal) {
-  rw_error error;
-  rw_error_from_wire(removal, &error);
-  uplink->removed = true;
-  end(uplink, &error, NULL);
-}
-
-/* False if the message makes no sense. */
-static bool take(rw_uplink *uplink, const rankwire_v1_ToWorker *message, size_t size,
-                 upb_Arena **arena) {
-  switch (rankwire_v1_ToWorker_kind_case(message)) {
-    case rankwire_v1_ToWorker_kind_refusal:
-      take_refusal(uplink, rankwire_v1_ToWorker_refusal(message));
-      return true;
-    case rankwire_v1_ToWorker_kind_removal:
-      take_removal(uplink, rankwire_v1_ToWorker_removal(message));
-      return true;
-    case rankwire_v1_ToWorker_kind_welcome:
-      return !uplink->welcomed && take_welcome(uplink, rankwire_v1_ToWorker_welcome(message));
-    case rankwire_v1_ToWorker_kind_beat:
-      return take_beat(uplink, rankwire_v1_ToWorker_beat(message));
-    default:
-      if (rw_session_receive(&uplink->session, size)) {
-        send_beat(uplink);
-      }
-      uplink->events->received(uplink, message, arena);
-      return uplink->welcomed;
-  }
-}
-
-static bool on_received(void *context, const grpc_byte_buffer *slices) {
-  rw_uplink *uplink = context;
-  if (slices == NULL) {
-    return false;
-  }
-  rw_parcel *parcel = &uplink->parcel;
-  rw_parcel_state state = rw_parcel_add(parcel, slices, &(rw_parcel_terms){.limit = INT32_MAX});
-  upb_StringView bytes = parcel->bytes;
-  const rankwire_v1_ToWorker *message =
-      state != RW_PARCEL_WHOLE
-          ? NULL
-          : rankwire_v1_ToWorker_parse_ex(bytes.data, bytes.size, NULL,
-                                          kUpb_DecodeOption_AliasString, parcel->arena);
-  pthread_mutex_lock(uplink->lock);
-  if (!uplink->ended && state != RW_PARCEL_PARTIAL &&
-      (message == NULL || !take(uplink, message, bytes.size, &parcel->arena))) {
-    rw_error error;
-    rw_fail(&error, RW_INTERNAL, "the coordinator broke the protocol of the control stream");
-    end(uplink, &error, NULL);
-  }
-  if (uplink->welcomed && !uplink->self.bulk) {
-    rw_watch_heard(&uplink->watch, &uplink->pulse);
-    uplink->path_probed = false;
-  }
-  pthread_mutex_unlock(uplink->lock);
-  if (state != RW_PARCEL_PARTIAL) {
-    rw_parcel_clear(parcel);
-  }
-  return true;
-}
-
 static void on_probed(void *context, uint64_t reason, rw_probe_result result) {
   rw_uplink *uplink = context;
   pthread_mutex_lock(uplink->lock);
@@ -227,7 +43,7 @@ static void on_probed(void *context, uint64_t reason, rw_probe_result result) {
     uplink->path_works = result == RW_PROBE_ANSWERED;
   } else if (reason == PROBE_AFTER_BREAK && result == RW_PROBE_REFUSED && !uplink->welcomed &&
              !is_durable(uplink)) {
-    end(uplink, NULL, "its process has ended, or has closed its port");
+    rw_talk_end(uplink, NULL, "its process has ended, or has closed its port");
   } else if (result != RW_PROBE_ANSWERED) {
     uplink->rebuffed_since = RW_NEVER;
   } else if (uplink->rebuffed_since == RW_NEVER) {
@@ -281,7 +97,7 @@ static void take_rejection(rw_uplink *uplink, const rw_error *reason) {
     uplink->refused = true;
     plan_retry(uplink, reason->code, reason->message);
   } else {
-    end(uplink, reason, NULL);
+    rw_talk_end(uplink, reason, NULL);
   }
 }
 
@@ -321,7 +137,7 @@ static void on_closed(void *context, rw_status code, const char *details) {
     if (uplink->joined) {
       take_rejection(uplink, &error);
     } else {
-      end(uplink, &error, NULL);
+      rw_talk_end(uplink, &error, NULL);
     }
   } else if (rw_credentials_explain(uplink->node->credentials, where.text, details, &error)) {
     take_rejection(uplink, &error);
@@ -339,14 +155,14 @@ static void on_closed(void *context, rw_status code, const char *details) {
 }
 
 static void dial(rw_uplink *uplink) {
-  static const rw_stream_events events = {.received = on_received, .closed = on_closed};
+  static const rw_stream_events events = {.received = rw_talk_received, .closed = on_closed};
   rw_dial to = {.address = &uplink->self.coordinator, RW_EXPECT_COORDINATOR, RW_PATH_ATTEND};
   uplink->attempts++;
   uplink->refused = false;
   uplink->dialled_at = uplink->watch.awake;
   uplink->stream = rw_stream_dial(uplink->node, &to);
   rw_stream_start(uplink->stream, &events, uplink);
-  send_hello(uplink);
+  rw_talk_hello(uplink);
 }
 
 /* How much rarer a large job's heartbeats are. */
@@ -407,7 +223,7 @@ static void advance(rw_uplink *uplink) {
     char cause[RW_CAUSE_SIZE];
     (void)snprintf(cause, sizeof cause, "it was silent for %g s",
                    rw_seconds(uplink->node->patience));
-    end(uplink, NULL, cause);
+    rw_talk_end(uplink, NULL, cause);
   } else if (!uplink->joined &&
              now - settings->connect_timeout - (2 * queueing_time(uplink->self.world_size)) >
                  uplink->rebuffed_since) {
@@ -416,7 +232,7 @@ static void advance(rw_uplink *uplink) {
             "what listens there hangs up on us (%s): it is no coordinator, or does not trust our "
             "certificate, or only one of us has RANKWIRE_INSECURE set",
             uplink->last_failure);
-    end(uplink, &error, NULL);
+    rw_talk_end(uplink, &error, NULL);
   } else if (uplink->stream == NULL) {
     if (now >= uplink->retry_at) {
       dial(uplink);
@@ -424,7 +240,7 @@ static void advance(rw_uplink *uplink) {
   } else if (is_stale(uplink)) {
     rw_stream_cancel(uplink->stream);
   } else if (uplink->welcomed && now >= uplink->beat_at) {
-    send_beat(uplink);
+    rw_talk_beat(uplink);
   }
 }
 

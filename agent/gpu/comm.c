@@ -3,8 +3,8 @@
 #include <sched.h>
 #include <string.h>
 
+#include "agent/gpu/unique_ids.h"
 #include "agent/gpu/watchdog.h"
-#include "agent/ring/ids.h"
 #include "agent/state.h"
 #include "common/base/message.h"
 #include "common/membership/wire.h"

@@ -3,43 +3,13 @@
 #include <search.h>
 #include <string.h>
 
+#include "agent/ring/book.h"
 #include "common/base/error.h"
 #include "common/base/message.h"
 #include "common/membership/wire.h"
 
 /* A kept call is not told of its cancellation, so they are looked through. */
 static const rw_time sweep_period = 50 * RW_MILLISECOND;
-
-enum { FETCH, ARRIVE, READY, FAIL, STEPS };
-
-typedef struct waiter {
-  rw_call *call;
-  int32_t step;
-  SLIST_ENTRY(waiter) next;
-} waiter;
-
-/* One set-up of a ring. */
-typedef struct meeting {
-  TAILQ_ENTRY(meeting) meetings;
-  uint64_t sequence;
-  rw_buffer *verdict;
-  bool failed;
-  bool closed; /* a member has destroyed its communicator */
-  SLIST_HEAD(, waiter) waiters;
-  int32_t visitors;
-  int32_t taken[STEPS];
-  uint8_t steps[]; /* by member, a bit for each */
-} meeting;
-
-/* One ring. */
-typedef struct book {
-  upb_StringView key; /* its encoded Ring */
-  SLIST_ENTRY(book) books;
-  int32_t purpose;
-  int32_t size;
-  uint64_t forgotten; /* a meeting below this that is not listed is over */
-  TAILQ_HEAD(, meeting) meetings;
-} book;
 
 struct rw_desk {
   rw_node *node;
@@ -60,15 +30,11 @@ static int compare_books(const void *one, const void *other) {
   return a.size != b.size ? (a.size > b.size) - (a.size < b.size) : memcmp(a.data, b.data, a.size);
 }
 
-static bool is_answerable(const book *ring, const meeting *at, int32_t step) {
-  return at->verdict != NULL && (at->failed || step == FETCH || at->taken[step] == ring->size);
-}
-
 /* Ends the waits that can end, and with a `refusal` the others too. */
 static void answer(rw_desk *desk, const book *ring, meeting *at, rw_buffer *refusal) {
   for (waiter **link = &SLIST_FIRST(&at->waiters); *link != NULL;) {
     waiter *each = *link;
-    rw_buffer *reply = is_answerable(ring, at, each->step) ? at->verdict : refusal;
+    rw_buffer *reply = rw_meeting_can_answer(ring, at, each->step) ? at->verdict : refusal;
     if (reply == NULL && !rw_call_cancelled(each->call)) {
       link = &SLIST_NEXT(each, next);
       continue;
@@ -86,12 +52,6 @@ static rw_buffer *abortion(const char *cause) {
   return rw_verdict_of_failure(&error, false);
 }
 
-static void forget(book *ring, meeting *over) {
-  TAILQ_REMOVE(&ring->meetings, over, meetings);
-  rw_buffer_unref(over->verdict);
-  free(over);
-}
-
 static void clear(rw_desk *desk) {
   rw_buffer *refusal = abortion("the job has regrouped");
   book *ring = NULL;
@@ -99,7 +59,7 @@ static void clear(rw_desk *desk) {
     for (meeting *at = TAILQ_FIRST(&ring->meetings); at != NULL;) {
       meeting *following = TAILQ_NEXT(at, meetings);
       answer(desk, ring, at, refusal);
-      forget(ring, at);
+      rw_book_forget(ring, at);
       at = following;
     }
   }
@@ -153,12 +113,6 @@ void rw_desk_destroy(rw_desk *desk) {
 
 void rw_desk_set_regrouping(rw_desk *desk, uint64_t generation) { desk->regrouping = generation; }
 
-static rw_rank rank_of(const rankwire_v1_Ring *ring, int32_t member) {
-  size_t count = 0;
-  const int32_t *ranks = rankwire_v1_Ring_ranks(ring, &count);
-  return count == 0 ? member : ranks[member];
-}
-
 static book *find_book(rw_desk *desk, const rankwire_v1_Ring *ring) {
   upb_Arena *arena = rw_arena_create();
   book wanted = {0};
@@ -180,36 +134,6 @@ static book *find_book(rw_desk *desk, const rankwire_v1_Ring *ring) {
   return result;
 }
 
-/* NULL for one that is over. */
-static meeting *find_meeting(book *ring, uint64_t sequence) {
-  meeting *at = NULL;
-  TAILQ_FOREACH (at, &ring->meetings, meetings) {
-    if (at->sequence == sequence) {
-      return at;
-    }
-  }
-  if (sequence >= ring->forgotten) {
-    at = gpr_zalloc(sizeof(meeting) + (size_t)ring->size);
-    at->sequence = sequence;
-    TAILQ_INSERT_TAIL(&ring->meetings, at, meetings);
-  }
-  return at;
-}
-
-/* A member whose answer was lost asks again, so a meeting is kept until all are at a later one. */
-static void forget_before(book *ring, const meeting *attended) {
-  for (meeting *at = TAILQ_FIRST(&ring->meetings); at != NULL;) {
-    meeting *following = TAILQ_NEXT(at, meetings);
-    if (at->sequence < attended->sequence && at->visitors == ring->size &&
-        is_answerable(ring, at, ring->purpose == rankwire_v1_Ring_COMMUNICATOR ? READY : FETCH) &&
-        SLIST_EMPTY(&at->waiters)) {
-      ring->forgotten = RW_MAX(ring->forgotten, at->sequence + 1);
-      forget(ring, at);
-    }
-    at = following;
-  }
-}
-
 /* Records the request's step. `*at` is NULL if its meeting is over. */
 static rw_status visit(rw_desk *desk, const rankwire_v1_RingRequest *request, book **ring,
                        meeting **at, rw_error *error) {
@@ -223,16 +147,7 @@ static rw_status visit(rw_desk *desk, const rankwire_v1_RingRequest *request, bo
   if (member < 0 || member >= (*ring)->size || step < 0 || step >= STEPS) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "the root knows no such member or step");
   }
-  *at = find_meeting(*ring, rankwire_v1_RingRequest_sequence(request));
-  uint8_t bit = (uint8_t)(1U << (unsigned)step);
-  if (*at != NULL && ((*at)->steps[member] & bit) == 0) {
-    bool first = (*at)->steps[member] == 0;
-    (*at)->steps[member] |= bit;
-    (*at)->taken[step]++;
-    if (first && ++(*at)->visitors == (*ring)->size) {
-      forget_before(*ring, *at);
-    }
-  }
+  *at = rw_book_attend(*ring, rankwire_v1_RingRequest_sequence(request), member, step);
   return RW_OK;
 }
 
@@ -277,37 +192,6 @@ const rankwire_v1_RingRequest *rw_desk_demand(rw_desk *desk, upb_Arena *arena) {
   return request;
 }
 
-/* Only the root knows whom a member that timed out was waiting for. */
-static void blame_absentees(const rankwire_v1_Ring *named, const book *ring, const meeting *at,
-                            rw_error *failure) {
-  unsigned step = at->taken[ARRIVE] < ring->size ? ARRIVE : READY;
-  rw_rank_list absent = {0};
-  rw_rank_list gave_up = {0};
-  for (int32_t member = 0; member < ring->size; member++) {
-    if ((at->steps[member] & (1U << step)) == 0) {
-      bool came = step == ARRIVE && (at->steps[member] & (1U << FAIL)) != 0;
-      rw_rank_list_add(came ? &gave_up : &absent, rank_of(named, member));
-    }
-  }
-  absent = absent.count > 0 ? absent : gave_up;
-  if (absent.count > 0) {
-    rw_fail(failure, RW_DEADLINE_EXCEEDED, "%s had not %s", rw_rank_list_format(&absent).text,
-            step == ARRIVE ? "begun: every member must give the same ring id, ranks and root"
-                           : "finished NCCL's initialization: run with NCCL_DEBUG=INFO");
-    rw_rank_list_blame(&absent, failure);
-  }
-}
-
-/* A member that times out before all have come is as if it had not, or it would be a set-up ahead
- * of the latecomers for ever. Returns its answer. */
-static rw_buffer *withdraw(meeting *at, int32_t member, const rw_error *failure) {
-  if ((at->steps[member] & (1U << ARRIVE)) != 0) {
-    at->steps[member] &= (uint8_t)~(1U << ARRIVE);
-    at->taken[ARRIVE]--;
-  }
-  return rw_verdict_of_failure(failure, true);
-}
-
 /* Returns the answer, and sets `*tell` if the members need telling as they no longer wait here. */
 static rw_buffer *take_failure(rw_desk *desk, rankwire_v1_RingRequest *request, const book *ring,
                                meeting *at, upb_Arena *arena, bool *tell) {
@@ -324,9 +208,10 @@ static rw_buffer *take_failure(rw_desk *desk, rankwire_v1_RingRequest *request, 
     return NULL;
   }
   if (code == RW_DEADLINE_EXCEEDED) {
-    blame_absentees(rankwire_v1_RingRequest_ring(request), ring, at, &failure);
+    rw_meeting_blame(rankwire_v1_RingRequest_ring(request), ring, at, &failure);
     if (!started) {
-      return withdraw(at, rankwire_v1_RingRequest_member(request), &failure);
+      rw_meeting_withdraw(at, rankwire_v1_RingRequest_member(request));
+      return rw_verdict_of_failure(&failure, true);
     }
     rankwire_v1_Failure *named = rankwire_v1_Failure_new(arena);
     rw_error_to_wire(&failure, named, arena);
@@ -345,7 +230,7 @@ static void tell_members(rw_desk *desk, const rankwire_v1_RingRequest *request, 
                          upb_Arena *arena) {
   rw_buffer *news = rw_message_encode(request, &rankwire__v1__RingRequest_msg_init, arena);
   for (int32_t member = 0; member < size; member++) {
-    rw_target to = rw_to_rank(rank_of(rankwire_v1_RingRequest_ring(request), member));
+    rw_target to = rw_to_rank(rw_ring_rank_of(rankwire_v1_RingRequest_ring(request), member));
     (void)!rw_client_start(desk->client, to, RW_RING_BROKEN_FUNCTION, news,
                            rw_seconds(desk->node->settings.connect_timeout), NULL, NULL, NULL,
                            NULL);
@@ -372,7 +257,7 @@ static void keep_waiting(rw_desk *desk, const book *ring, meeting *at, rw_call *
   *added = (waiter){.call = call, .step = step};
   SLIST_INSERT_HEAD(&at->waiters, added, next);
   desk->waiting++;
-  if (is_answerable(ring, at, step)) {
+  if (rw_meeting_can_answer(ring, at, step)) {
     answer(desk, ring, at, NULL);
   } else if (desk->waiting == 1) {
     rw_timer_start(desk->node->timers, &desk->sweeper, rw_after(sweep_period));

@@ -1,11 +1,12 @@
-/* NCCL ids as a verdict. */
+/* Handing a root's ids to the members of its ring, whatever library has made them. */
 #ifndef RW_AGENT_RING_IDS_H
 #define RW_AGENT_RING_IDS_H
 
 #include "agent/ring/setup.h"
 
-/* On the root: makes the ids of the set-up, unless it has them. The caller owns `*ids`. `ids` may
- * be NULL. */
-RW_MUST_USE rw_status rw_setup_offer_nccl_ids(rw_setup *setup, rw_buffer **ids, rw_error *error);
+RW_MUST_USE rw_status rw_ids_check_count(size_t count, rw_error *error);
+/* On the root: reads the verdict that stands, and takes it over. */
+RW_MUST_USE rw_status rw_ids_conclude(rw_setup *setup, rw_buffer *verdict, rw_buffer **ids,
+                                      rw_error *error);
 
 #endif

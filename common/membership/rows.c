@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "common/base/error.h"
-#include "common/base/message.h"
 #include "common/membership/wire.h"
 
 /* "worker9" becomes "worker10", and "w09" becomes "w10". False if no name follows it. */

@@ -1,5 +1,4 @@
 /* A segment's life, which goes on after its connection for as long as a payload lies in it. */
-#include "common/base/error.h"
 #include "common/shared/state.h"
 
 #define FIRST_SHELF (2 * RW_MIB)

@@ -1,5 +1,4 @@
 /* Who gets a place in the job, and who may resume one. */
-#include <string.h>
 
 #include "common/base/error.h"
 #include "common/base/memory.h"

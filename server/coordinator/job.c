@@ -2,7 +2,6 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/message.h"
-#include "common/membership/wire.h"
 #include "server/coordinator/durable/journal.h"
 
 rw_job *rw_job_create(const rw_job_config *config, const rw_job_output *output) {

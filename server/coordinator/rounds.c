@@ -1,37 +1,13 @@
 /* Waits that end when every member has arrived: barriers, gathers and their kin. */
-#include <stdio.h>
-#include <string.h>
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/message.h"
 #include "common/base/text.h"
-#include "server/coordinator/state.h"
+#include "server/coordinator/round.h"
 
 /* Rounds that may be open at once. Each takes memory for every rank. */
 enum { MAX_ROUNDS = 1024 };
-
-typedef struct place {
-  uint64_t request; /* 0 for a worker that has not arrived */
-  uint64_t stamp;   /* of its arrival, or else of its last withdrawal */
-  rw_buffer *value;
-  int32_t kind;
-  rw_rank root;
-  bool restless;
-  bool main_thread;
-} place;
-
-struct rw_round {
-  LIST_ENTRY(rw_round) rounds;
-  int32_t group; /* the first kind of those that meet each other */
-  char name[RW_MAX_NAME + 1];
-  int32_t arrivals;
-  int32_t main_threads;
-  uint64_t last_stamp;
-  size_t bytes;
-  rw_memo memo;
-  place places[]; /* by rank */
-};
 
 static const struct {
   int32_t group;
@@ -47,40 +23,10 @@ static const struct {
     [rankwire_v1_Arrival_SETTLE] = {rankwire_v1_Arrival_SETTLE, "shutdown"},
 };
 
-typedef struct whereabouts {
-  char text[RW_MAX_NAME + 96];
-} whereabouts;
-
-/* `rank 2 is in broadcast "lr" from rank 0` */
-static whereabouts locate(const rw_round *round, rw_rank rank) {
-  const place *at = &round->places[rank];
-  const char *quote = round->name[0] == '\0' ? "" : "\"";
-  char root[32] = "";
-  if (at->kind == rankwire_v1_Arrival_BROADCAST) {
-    (void)snprintf(root, sizeof root, " from rank %d", at->root);
-  }
-  whereabouts out;
-  (void)snprintf(out.text, sizeof out.text, "rank %d is in %s%s%s%s%s%s", rank,
-                 kinds[at->kind].name, *quote ? " " : "", quote, round->name, quote, root);
-  return out;
-}
-
-static rw_status fail_apart(whereabouts one, whereabouts other, rw_error *error) {
-  return rw_fail(error, RW_FAILED_PRECONDITION,
-                 "%s, but %s: all workers must call the same operations in the same order",
-                 one.text, other.text);
-}
-
-static rw_rank first_arrived(const rw_round *round) {
-  rw_rank rank = 0;
-  while (round->places[rank].request == 0) {
-    rank++;
-  }
-  return rank;
-}
+const char *rw_round_kind_name(int32_t kind) { return kinds[kind].name; }
 
 static size_t footprint(const rw_job *job) {
-  return sizeof(rw_round) + ((size_t)job->size * sizeof(place));
+  return sizeof(rw_round) + ((size_t)job->size * sizeof(rw_place));
 }
 
 /* No quota keeps a job from starting, regrouping or shutting down. Those rounds have no name, so a
@@ -93,19 +39,19 @@ static void charge(rw_job *job, const rw_round *round, int64_t arrivals, int64_t
   rw_meter_add(job->config.meter, RW_QUOTA_BYTES_IN_FLIGHT, bytes);
 }
 
-static void vacate(rw_job *job, rw_round *round, place *at) {
+static void vacate(rw_job *job, rw_round *round, rw_place *at) {
   charge(job, round, -1, -(int64_t)rw_buffer_size(at->value));
   round->arrivals--;
   round->main_threads -= at->main_thread;
   round->bytes -= rw_buffer_size(at->value);
   rw_buffer_unref(at->value);
-  *at = (place){.stamp = ++round->last_stamp};
+  *at = (rw_place){.stamp = ++round->last_stamp};
 }
 
 /* Answers those that have arrived with `result` or `failure`, unless both are NULL. */
 static void end_round(rw_job *job, rw_round *round, rw_buffer *result, const rw_error *failure) {
   for (rw_rank rank = 0; rank < job->size; rank++) {
-    const place *at = &round->places[rank];
+    const rw_place *at = &round->places[rank];
     if (at->request != 0 && result != NULL) {
       rw_member_respond_shared(job, job->members[rank], at->request, result);
     } else if (at->request != 0 && failure != NULL) {
@@ -128,60 +74,10 @@ void rw_rounds_fail(rw_job *job, const rw_error *error) {
 
 void rw_rounds_clear(rw_job *job) { rw_rounds_fail(job, NULL); }
 
-static rw_worker_state state_of(const rw_job *job, rw_rank rank) {
-  return job->members[rank]->row.info.state;
-}
-
-/* With RW_RUNNING, it is the members that are regrouping. */
-static void describe_obstacle(const rw_job *job, rw_worker_state culprit, rw_error *error) {
-  rw_rank_list ranks = {0};
-  for (rw_rank rank = 0; rank < job->size; rank++) {
-    if (culprit == RW_RUNNING ? job->members[rank]->regroup.id != 0
-                              : state_of(job, rank) == culprit) {
-      rw_rank_list_add(&ranks, rank);
-    }
-  }
-  const rw_worker_row *first = &job->members[ranks.ranks[0]]->row;
-  if (culprit == RW_LOST) {
-    rw_worker_fail_lost(first, &ranks, error);
-  } else if (culprit == RW_COMPLETED) {
-    rw_worker_fail_gone(first, error);
-  } else {
-    rw_fail(error, RW_ABORTED, "%s called regroup", rw_rank_list_format(&ranks).text);
-    rw_rank_list_blame(&ranks, error);
-  }
-}
-
-/* Whether a round of this group can still end well. */
-static rw_status check_feasible(rw_job *job, int32_t group, rw_error *error) {
-  bool deserted = group != rankwire_v1_Arrival_SETTLE && job->completed > 0;
-  if (job->lost + job->regrouping == 0 && !deserted) {
-    return RW_OK;
-  }
-  rw_worker_state culprit = deserted ? RW_COMPLETED : RW_RUNNING;
-  culprit = job->lost > 0 ? RW_LOST : culprit;
-  if (!rw_memo_holds(&job->obstacle_memo, culprit, job->size, job->watch.awake)) {
-    describe_obstacle(job, culprit, &job->obstacle_memo.answer);
-  }
-  return rw_fail_with(error, &job->obstacle_memo.answer);
-}
-
-static rw_status check_agreed(const rw_job *job, const rw_round *round, rw_error *error) {
-  rw_rank first = first_arrived(round);
-  for (rw_rank rank = first + 1; rank < job->size; rank++) {
-    const place *at = &round->places[rank];
-    if (at->request != 0 &&
-        (at->kind != round->places[first].kind || at->root != round->places[first].root)) {
-      return fail_apart(locate(round, first), locate(round, rank), error);
-    }
-  }
-  return RW_OK;
-}
-
 static rw_buffer *encode_result(rw_job *job, const rw_round *round, bool *restless) {
   rw_bytes *values = gpr_malloc((size_t)job->size * sizeof *values);
   size_t count = 0;
-  for (const place *at = round->places; at < round->places + job->size; at++) {
+  for (const rw_place *at = round->places; at < round->places + job->size; at++) {
     *restless |= at->restless;
     if (at->value != NULL) {
       values[count++] = rw_buffer_segment(at->value, 0);
@@ -204,7 +100,7 @@ static void finish_if_full(rw_job *job, rw_round *round) {
     return;
   }
   rw_error error;
-  if (check_agreed(job, round, &error) != RW_OK) {
+  if (rw_round_check_agreed(job, round, &error) != RW_OK) {
     end_round(job, round, NULL, &error);
     return;
   }
@@ -275,16 +171,16 @@ static rw_status check_arrival(rw_job *job, rw_rank rank, const rankwire_v1_Arri
   }
   RW_TRY(
       rw_value_check_size(rankwire_v1_Arrival_value(arrival).size, job->config.max_value, error));
-  return check_feasible(job, kinds[kind].group, error);
+  return rw_round_check_feasible(job, kinds[kind].group, error);
 }
 
 static rw_status take_place(rw_job *job, rw_round *round, rw_rank rank, uint64_t id,
                             const rankwire_v1_Arrival *arrival, rw_error *error) {
-  place at = {.request = id,
-              .kind = rankwire_v1_Arrival_round(arrival),
-              .root = rankwire_v1_Arrival_root(arrival),
-              .restless = rankwire_v1_Arrival_restless(arrival),
-              .main_thread = rankwire_v1_Arrival_main_thread(arrival)};
+  rw_place at = {.request = id,
+                 .kind = rankwire_v1_Arrival_round(arrival),
+                 .root = rankwire_v1_Arrival_root(arrival),
+                 .restless = rankwire_v1_Arrival_restless(arrival),
+                 .main_thread = rankwire_v1_Arrival_main_thread(arrival)};
   upb_StringView value = rankwire_v1_Arrival_value(arrival);
   if (round->places[rank].request != 0) {
     return rw_fail(error, RW_FAILED_PRECONDITION,
@@ -338,39 +234,20 @@ static rw_round *find_by_request(const rw_job *job, const rw_member *member, uin
   return round;
 }
 
-static void describe_wait(const rw_job *job, const rw_round *round, const rw_member *member,
-                          rw_error *answer) {
-  rw_absentees absent = {.since = round->places[member->row.info.rank].stamp};
-  for (rw_rank rank = 0; rank < job->size; rank++) {
-    if (round->places[rank].request == 0 && state_of(job, rank) != RW_COMPLETED) {
-      rw_absentees_add(&absent, rank, round->places[rank].stamp);
-    }
-  }
-  rw_absentees_describe(&absent, job->size, "arrived", answer);
-  const rw_round *other = NULL;
-  LIST_FOREACH (other, &job->rounds, rounds) {
-    if (other != round && other->places[answer->ranks[0]].request != 0) {
-      rw_error_append(answer, "; ");
-      rw_error_append(answer, locate(other, answer->ranks[0]).text);
-      break;
-    }
-  }
-}
-
 bool rw_rounds_describe(const rw_job *job, const rw_member *member, uint64_t id, rw_error *answer) {
   rw_round *round = find_by_request(job, member, id);
   if (round == NULL) {
     return false;
   }
   if (!rw_memo_holds(&round->memo, 1, job->size, job->watch.awake)) {
-    describe_wait(job, round, member, &round->memo.answer);
+    rw_round_describe_wait(job, round, member, &round->memo.answer);
   }
   *answer = round->memo.answer;
   return true;
 }
 
 static void take_back(rw_job *job, rw_round *round, rw_member *member, const rw_error *reason) {
-  place *at = &round->places[member->row.info.rank];
+  rw_place *at = &round->places[member->row.info.rank];
   rw_member_respond(job, member, at->request, reason);
   vacate(job, round, at);
 }
@@ -393,7 +270,7 @@ void rw_rounds_review(rw_job *job, rw_member *member) {
   rw_error error;
   for (rw_round *round = LIST_FIRST(&job->rounds); round != NULL;) {
     rw_round *following = LIST_NEXT(round, rounds);
-    if (check_feasible(job, round->group, &error) != RW_OK) {
+    if (rw_round_check_feasible(job, round->group, &error) != RW_OK) {
       end_round(job, round, NULL, &error);
     } else if (round->group == rankwire_v1_Arrival_SETTLE) {
       shutdown = round;
@@ -416,27 +293,12 @@ void rw_rounds_review(rw_job *job, rw_member *member) {
 }
 
 void rw_rounds_check_stuck(rw_job *job) {
-  int32_t waiting = 0;
-  const rw_round *apart[2] = {NULL, NULL};
-  rw_round *round = NULL;
-  LIST_FOREACH (round, &job->rounds, rounds) {
-    waiting += round->main_threads;
-    if (round->main_threads > 0) {
-      apart[apart[0] != NULL] = round;
-    }
-  }
-  if (apart[1] == NULL || waiting < job->size - job->lost - job->completed) {
-    job->last_stir = job->watch.awake;
-    return;
-  }
-  if (job->watch.awake - job->last_stir <= job->heartbeat_timeout) {
-    return;
-  }
   rw_error error;
-  fail_apart(locate(apart[0], first_arrived(apart[0])), locate(apart[1], first_arrived(apart[1])),
-             &error);
+  if (rw_round_check_apart(job, &error) == RW_OK) {
+    return;
+  }
   /* A shutdown waits on: the others will get there once they have their error. */
-  for (round = LIST_FIRST(&job->rounds); round != NULL;) {
+  for (rw_round *round = LIST_FIRST(&job->rounds); round != NULL;) {
     rw_round *following = LIST_NEXT(round, rounds);
     if (round->group != rankwire_v1_Arrival_SETTLE) {
       end_round(job, round, NULL, &error);

@@ -187,7 +187,6 @@ void rw_job_describe_pace(const rw_job *job, rankwire_v1_Pace *pace);
 
 /* The member's state has changed. The others hear of it at once, or within a few ticks. */
 void rw_tidings_add(rw_job *job, rw_member *member);
-void rw_tidings_queue(rw_job *job, rw_member *member);
 void rw_tidings_flush(rw_job *job);
 void rw_tidings_tick(rw_job *job);
 /* One that started from a table has the addresses, and lacks only the states. */

@@ -11,7 +11,7 @@ static rw_row_writer news_writer(rw_draft draft) {
                          .arena = draft.arena};
 }
 
-void rw_tidings_queue(rw_job *job, rw_member *member) {
+static void queue(rw_job *job, rw_member *member) {
   if (!member->untold) {
     member->untold = true;
     STAILQ_INSERT_TAIL(&job->tidings, member, tidings);
@@ -36,7 +36,7 @@ void rw_tidings_flush(rw_job *job) {
 }
 
 void rw_tidings_add(rw_job *job, rw_member *member) {
-  rw_tidings_queue(job, member);
+  queue(job, member);
   /* The first to go fails the others' waits, and they must then find it gone. */
   const rw_worker_info *info = &member->row.info;
   bool first_to_go = info->rank != RW_NO_RANK && rw_worker_is_gone(info->state) &&

@@ -1,7 +1,6 @@
 #include "server/coordinator/durable/journal.h"
 
 #include <search.h>
-#include <string.h>
 
 #include "common/base/memory.h"
 #include "common/base/message.h"

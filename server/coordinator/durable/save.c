@@ -1,7 +1,6 @@
 #include <openssl/sha.h>
 
 #include "common/base/buffer.h"
-#include "common/base/memory.h"
 #include "common/base/message.h"
 #include "server/coordinator/durable/journal.h"
 

@@ -1,3 +1,4 @@
+/* Which job a worker belongs to, and when jobs end. */
 #include <string.h>
 
 #include "common/base/error.h"
@@ -13,136 +14,8 @@ static const rw_time removal_memory = 600 * RW_SECOND;
 /* No tenant's heartbeat timeout makes every job tick more often than this. */
 static const rw_time shortest_tick = 5 * RW_MILLISECOND;
 
-/* A burst of news may take a tenant past twice its bytes in flight for this long, up to four times.
- */
-static const rw_time overdraft_time = 2 * RW_SECOND;
-
-typedef struct rw_probe {
-  rw_hosted *hosted; /* NULL once that is gone */
-  uint64_t incarnation;
-  LIST_ENTRY(rw_probe) probes;
-} rw_probe;
-
-static rw_quotas quotas_of(const rw_tenancy *tenancy, const char *name) {
-  if (tenancy == NULL) {
-    return rw_quotas_of_own_coordinator();
-  }
-  for (size_t i = 0; i < tenancy->tenant_count; i++) {
-    if (strcmp(tenancy->tenants[i].name, name) == 0) {
-      return tenancy->tenants[i].quotas;
-    }
-  }
-  return tenancy->defaults;
-}
-
-rw_tenant *rw_tenant_of(rw_coordinator *coordinator, const char *name) {
-  rw_tenant *next = TAILQ_FIRST(&coordinator->tenants);
-  while (next != NULL && strcmp(next->name, name) < 0) {
-    next = TAILQ_NEXT(next, tenants);
-  }
-  if (next != NULL && strcmp(next->name, name) == 0) {
-    return next;
-  }
-  rw_tenant *tenant = RW_NEW(rw_tenant);
-  rw_quotas quotas = quotas_of(coordinator->tenancy, name);
-  rw_text_copy(tenant->name, sizeof tenant->name, name);
-  tenant->meter = rw_meter_create(name, &quotas);
-  if (coordinator->ledger != NULL) {
-    rw_meter_put_under(tenant->meter, coordinator->ledger->ceiling);
-  }
-  TAILQ_INIT(&tenant->jobs);
-  TAILQ_INIT(&tenant->turns);
-  if (next == NULL) {
-    TAILQ_INSERT_TAIL(&coordinator->tenants, tenant, tenants);
-  } else {
-    TAILQ_INSERT_BEFORE(next, tenant, tenants);
-  }
-  return tenant;
-}
-
-static rw_attendee *attendee_of(rw_line *line) { return RW_CONTAINER(line, rw_attendee, line); }
-
-static void send_message(void *hosted, rw_line *line, rw_buffer *message) {
-  (void)hosted;
-  rw_attendee_send(attendee_of(line), message);
-}
-
-static void send_now(void *hosted, rw_line *line, rw_buffer *message) {
-  (void)hosted;
-  rw_attendee_send_now(attendee_of(line), message);
-}
-
-static void hang_up(void *hosted, rw_line *line) {
-  (void)hosted;
-  rw_attendee_finish(attendee_of(line), NULL);
-}
-
-static void probe(void *context, const rw_address *address, bool suspect, uint64_t incarnation) {
-  rw_hosted *hosted = context;
-  rw_coordinator *coordinator = hosted->coordinator;
-  if (!coordinator->stopping) {
-    rw_probe *started = RW_NEW(rw_probe);
-    *started = (rw_probe){.hosted = hosted, .incarnation = incarnation};
-    LIST_INSERT_HEAD(&coordinator->probes, started, probes);
-    rw_prober_start(coordinator->prober, address, suspect, (uintptr_t)started);
-  }
-}
-
-void rw_jobs_probed(void *context, uint64_t token, rw_probe_result result) {
-  rw_coordinator *coordinator = context;
-  rw_probe *ended = (rw_probe *)(uintptr_t)token;  // NOLINT(performance-no-int-to-ptr)
-  pthread_mutex_lock(&coordinator->lock);
-  LIST_REMOVE(ended, probes);
-  if (ended->hosted != NULL) {
-    rw_job_probed(ended->hosted->job, ended->incarnation, result);
-  }
-  pthread_mutex_unlock(&coordinator->lock);
-  free(ended);
-}
-
-static void on_worker(void *context, rw_worker_event event, const rw_worker_row *row,
-                      const rw_address *origin) {
-  const rw_hosted *hosted = context;
-  rw_telemetry_worker(hosted->coordinator->node->telemetry, event, hosted->tenant->name,
-                      hosted->name, row, origin);
-}
-
-static void on_refusal(void *hosted, rw_line *line, const rw_error *reason) {
-  (void)hosted;
-  rw_attendee_record_refusal(attendee_of(line), reason);
-}
-
 static void record(const rw_hosted *hosted, rw_job_event event) {
   rw_telemetry_job(hosted->coordinator->node->telemetry, event, hosted->tenant->name, hosted->name);
-}
-
-rw_hosted *rw_hosted_create(rw_coordinator *coordinator, rw_tenant *tenant, const char *name,
-                            int32_t world_size, uint64_t instance) {
-  rw_hosted *hosted = RW_NEW(rw_hosted);
-  rw_job_config config = coordinator->config;
-  config.world_size = world_size;
-  config.instance = instance;
-  config.meter = rw_meter_create_part(tenant->meter);
-  *hosted = (rw_hosted){.coordinator = coordinator,
-                        .tenant = tenant,
-                        .instance = config.instance,
-                        .meter = config.meter,
-                        .deserted_at = RW_NEVER};
-  rw_text_copy(hosted->name, sizeof hosted->name, name);
-  rw_job_output output = {send_message, hang_up, probe, hosted, on_worker, on_refusal, send_now};
-  hosted->job = rw_job_create(&config, &output);
-  rw_meter_add(hosted->meter, RW_QUOTA_JOBS, 1);
-  rw_hosted *next = TAILQ_FIRST(&tenant->jobs);
-  while (next != NULL && strcmp(next->name, name) < 0) {
-    next = TAILQ_NEXT(next, jobs);
-  }
-  if (next == NULL) {
-    TAILQ_INSERT_TAIL(&tenant->jobs, hosted, jobs);
-  } else {
-    TAILQ_INSERT_BEFORE(next, hosted, jobs);
-  }
-  coordinator->job_count++;
-  return hosted;
 }
 
 static rw_hosted *create(rw_coordinator *coordinator, rw_tenant *tenant, const char *name,
@@ -152,20 +25,6 @@ static rw_hosted *create(rw_coordinator *coordinator, rw_tenant *tenant, const c
                                        config->workers == NULL ? rw_random_id() : config->instance);
   record(hosted, RW_JOB_CREATED);
   return hosted;
-}
-
-void rw_hosted_destroy(rw_hosted *hosted) {
-  rw_coordinator *coordinator = hosted->coordinator;
-  rw_probe *each = NULL;
-  LIST_FOREACH (each, &coordinator->probes, probes) {
-    each->hosted = each->hosted == hosted ? NULL : each->hosted;
-  }
-  rw_job_destroy(hosted->job);
-  rw_meter_clear(hosted->meter, RW_QUOTA_JOBS);
-  rw_meter_unref(hosted->meter);
-  TAILQ_REMOVE(&hosted->tenant->jobs, hosted, jobs);
-  coordinator->job_count--;
-  free(hosted);
 }
 
 static void collect(rw_hosted *hosted) {
@@ -233,35 +92,6 @@ const rw_error *rw_jobs_removal(const rw_attendee *from, uint64_t instance) {
     }
   }
   return NULL;
-}
-
-/* Requests are refused at the quota. But each refusal, like each piece of news, is one more message
- * for a worker that reads none. */
-void rw_tenant_enforce(rw_tenant *tenant) {
-  uint64_t limit = rw_meter_limit(tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT);
-  uint64_t in_flight = rw_meter_used(tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT);
-  if (in_flight / 2 <= limit) {
-    tenant->within_bounds_at = rw_now();
-  }
-  if (in_flight / 4 <= limit && rw_now() - tenant->within_bounds_at < overdraft_time) {
-    return;
-  }
-  rw_hosted *worst = NULL;
-  rw_hosted *each = NULL;
-  uint64_t most = 0;
-  uint64_t total = 0; /* without that of jobs which are gone, and whose streams are closing */
-  TAILQ_FOREACH (each, &tenant->jobs, jobs) {
-    uint64_t used = rw_meter_used(each->meter, RW_QUOTA_BYTES_IN_FLIGHT);
-    total += used;
-    worst = used > most ? each : worst;
-    most = RW_MAX(most, used);
-  }
-  rw_error reason;
-  if (total > limit &&
-      rw_meter_check(tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT, 1, &reason) != RW_OK) {
-    rw_error_prefix(&reason, "the job was removed, since its workers do not read their answers");
-    rw_hosted_remove(worst, NULL, &reason);
-  }
 }
 
 static rw_status check_room(rw_tenant *tenant, int32_t world_size, rw_error *error) {
@@ -410,9 +240,5 @@ void rw_jobs_clear(rw_coordinator *coordinator) {
     free(tenant);
     tenant = next_tenant;
   }
-  for (rw_probe *each = LIST_FIRST(&coordinator->probes); each != NULL;) {
-    rw_probe *following = LIST_NEXT(each, probes);
-    free(each);
-    each = following;
-  }
+  rw_hosted_forget_probes(coordinator);
 }

@@ -119,15 +119,27 @@ struct rw_coordinator {
   bool stopping;
 };
 
-/* jobs.c: the tenants, and their jobs from creation to collection. */
+/* tenants.c */
 
 rw_tenant *rw_tenant_of(rw_coordinator *coordinator, const char *name);
-/* The job after `after`, of any tenant; or with NULL the first. */
-rw_hosted *rw_jobs_next(const rw_coordinator *coordinator, const rw_hosted *after);
-/* These three leave no record. */
+/* Removes a job of a tenant that is far past its bytes in flight. */
+void rw_tenant_enforce(rw_tenant *tenant);
+
+/* hosted.c: one run of a job. These leave no record. */
+
 rw_hosted *rw_hosted_create(rw_coordinator *coordinator, rw_tenant *tenant, const char *name,
                             int32_t world_size, uint64_t instance);
 void rw_hosted_destroy(rw_hosted *hosted);
+/* An rw_probed_fn, without the lock. */
+void rw_hosted_probed(void *context, uint64_t token, rw_probe_result result);
+/* Once the prober has stopped. */
+void rw_hosted_forget_probes(rw_coordinator *coordinator);
+
+/* jobs.c: the jobs from creation to collection. */
+
+/* The job after `after`, of any tenant; or with NULL the first. */
+rw_hosted *rw_jobs_next(const rw_coordinator *coordinator, const rw_hosted *after);
+/* It leaves no record. */
 void rw_jobs_drop_all(rw_coordinator *coordinator);
 void rw_jobs_remember_removal(rw_coordinator *coordinator, const rw_tenant *tenant,
                               uint64_t instance, const rw_error *reason);
@@ -145,12 +157,8 @@ rw_hosted *rw_jobs_find_run(const rw_tenant *tenant, uint64_t instance);
 const rw_error *rw_jobs_removal(const rw_attendee *from, uint64_t instance);
 /* `admin` is NULL if the coordinator itself has decided it. */
 void rw_hosted_remove(rw_hosted *hosted, const rw_attendee *admin, const rw_error *reason);
-/* Removes a job of a tenant that is far past its bytes in flight. */
-void rw_tenant_enforce(rw_tenant *tenant);
 /* Returns how long to wait before the next tick. */
 rw_time rw_jobs_tick(rw_coordinator *coordinator, rw_time now);
-/* An rw_probed_fn, without the lock. */
-void rw_jobs_probed(void *context, uint64_t token, rw_probe_result result);
 void rw_jobs_clear(rw_coordinator *coordinator);
 
 /* attendees.c: messages in and out. */

@@ -30,7 +30,7 @@ static rw_coordinator *create(rw_node *node, const rw_job_config *config,
   if (tenancy != NULL && config->durable) {
     created->ledger = rw_ledger_create(tenancy->etcd_quota);
   }
-  created->prober = rw_prober_create(node->heartbeats, rw_jobs_probed, created);
+  created->prober = rw_prober_create(node->heartbeats, rw_hosted_probed, created);
   created->ticker.fire = tick;
   rw_turns_init(created);
   pthread_mutex_init(&created->lock, NULL);
