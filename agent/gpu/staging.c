@@ -2,6 +2,8 @@
  * through two reused pinned chunks: the device fills or empties one while the host copies the
  * other.
  */
+#include <ctype.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "agent/gpu/driver.h"
@@ -33,7 +35,12 @@ rw_status rw_cuda_default_device(rw_agent *agent, int *device, rw_error *error) 
   const rw_driver *driver = NULL;
   RW_TRY(rw_runtime_check(error));
   RW_TRY(rw_driver_load(&driver, error));
-  *device = RW_MAX(agent->placement.local_rank, 0) % driver->devices;
+  /* Paddle's launcher leaves every device visible, and names the worker's own. */
+  const char *selected = getenv("FLAGS_selected_gpus");
+  long wanted = selected != NULL && isdigit((unsigned char)*selected)
+                    ? strtol(selected, NULL, 10)
+                    : RW_MAX(agent->placement.local_rank, 0);
+  *device = (int)(wanted % driver->devices);
   return RW_OK;
 }
 

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
+#include "common/base/thread.h"
 #include "common/rpc/descriptors.h"
 
 /* Heartbeats find dead peers. These pings only keep firewalls from forgetting idle connections. */
@@ -27,6 +28,13 @@ static grpc_arg integer(const char *key, int64_t value) {
   return (grpc_arg){GRPC_ARG_INTEGER, (char *)key, {.integer = (int)RW_MIN(value, INT_MAX - 1)}};
 }
 
+/* gRPC closes a connection whose ping goes unanswered, and a frozen worker that is not yet lost
+ * must keep its calls. The floor is for a large job, whose timeout is known only later. */
+#define PING_TIMEOUT_MS "grpc.http2.ping_timeout_ms"
+static int64_t ping_patience_ms(const rw_node *node) {
+  return 2 * RW_MAX(node->patience / RW_MILLISECOND, 300 * 1000);
+}
+
 grpc_channel *rw_channel_create(const rw_node *node, const rw_address *address,
                                 rw_expected_server expected) {
   grpc_arg arguments[] = {
@@ -42,14 +50,19 @@ grpc_channel *rw_channel_create(const rw_node *node, const rw_address *address,
       integer(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS,
               RW_MAX(node->settings.connect_timeout / RW_MILLISECOND, 20 * 1000)),
       integer(GRPC_ARG_KEEPALIVE_TIME_MS, KEEPALIVE_MS),
-      integer(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, KEEPALIVE_MS),
+      integer(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, ping_patience_ms(node)),
+      integer(PING_TIMEOUT_MS, ping_patience_ms(node)),
       integer(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0),
   };
   char target[sizeof(rw_address_text) + sizeof "ipv6:"];
   (void)snprintf(target, sizeof target, "%s:%s", strchr(address->ip, ':') ? "ipv6" : "ipv4",
                  rw_address_format(address).text);
-  return grpc_channel_create(target, rw_credentials_for_channel(node->credentials, expected),
-                             &(grpc_channel_args){RW_COUNT(arguments), arguments});
+  sigset_t mask = rw_signals_block(); /* gRPC starts its threads with the first channel or server */
+  grpc_channel *channel =
+      grpc_channel_create(target, rw_credentials_for_channel(node->credentials, expected),
+                          &(grpc_channel_args){RW_COUNT(arguments), arguments});
+  rw_signals_restore(&mask);
+  return channel;
 }
 
 /* A stock client shows a renewed certificate only on a new connection, so it is asked to make one
@@ -77,11 +90,16 @@ grpc_server *rw_grpc_server_create(const rw_node *node, const rw_port_limits *li
       integer(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS,
               RW_MAX(node->settings.connect_timeout / RW_MILLISECOND, 20 * 1000)),
       integer(GRPC_ARG_KEEPALIVE_TIME_MS, KEEPALIVE_MS),
-      integer(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, KEEPALIVE_MS),
+      integer(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, ping_patience_ms(node)),
+      integer(PING_TIMEOUT_MS, ping_patience_ms(node)),
       integer(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1),
       integer(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0),
       /* No limit, so never `too_many_pings`. */
       integer(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0),
   };
-  return grpc_server_create(&(grpc_channel_args){RW_COUNT(arguments), arguments}, NULL);
+  sigset_t mask = rw_signals_block();
+  grpc_server *server =
+      grpc_server_create(&(grpc_channel_args){RW_COUNT(arguments), arguments}, NULL);
+  rw_signals_restore(&mask);
+  return server;
 }

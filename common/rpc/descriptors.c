@@ -1,7 +1,9 @@
 #include "common/rpc/descriptors.h"
 
 #include <limits.h>
+#include <sys/eventfd.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
@@ -31,4 +33,21 @@ rw_status rw_descriptors_check(int32_t workers, int connections, rw_error *error
                  connections < rw_descriptors_for_connections()
                      ? "`connections` in its configuration"
                      : "its hard limit on descriptors (`ulimit -Hn`)");
+}
+
+rw_status rw_descriptors_check_spare(rw_error *error) {
+  int spare[16];
+  size_t count = 0;
+  while (count < RW_COUNT(spare) && (spare[count] = eventfd(0, EFD_CLOEXEC)) >= 0) {
+    count++;
+  }
+  for (size_t i = 0; i < count; i++) {
+    close(spare[i]);
+  }
+  if (count < RW_COUNT(spare)) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED,
+                   "this process can open only %zu more files: close some, or raise `ulimit -n`",
+                   count);
+  }
+  return RW_OK;
 }

@@ -15,6 +15,7 @@
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/thread.h"
+#include "common/rpc/descriptors.h"
 #include "common/rpc/sockets.h"
 #include "common/trust/pem.h"
 
@@ -103,7 +104,10 @@ static void initialize_first(void) {
       override_variable("GRPC_VERBOSITY", rw_log_enabled(RW_LOG_DEBUG) ? "INFO" : "NONE");
   /* Its fork handlers wait for calls to end, and ours last as long as the job. */
   char *fork_support = override_variable("GRPC_ENABLE_FORK_SUPPORT", "0");
+  /* It aborts on a name that it does not know, such as an older release's. */
+  char *strategy = override_variable("GRPC_POLL_STRATEGY", "epoll1");
   grpc_init();
+  restore_variable("GRPC_POLL_STRATEGY", strategy);
   restore_variable("GRPC_ENABLE_FORK_SUPPORT", fork_support);
   restore_variable("GRPC_VERBOSITY", verbosity);
   restore_variable("GRPC_EXPERIMENTS", experiments);
@@ -113,6 +117,7 @@ static void initialize_first(void) {
 rw_status rw_runtime_acquire(rw_error *error) {
   static bool initialized_before;
   RW_TRY(rw_runtime_check(error));
+  RW_TRY(rw_descriptors_check_spare(error));
   pthread_mutex_lock(&runtime_lock);
   if (users++ == 0) {
     foreign_threads = count_grpc_threads();
