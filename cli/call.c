@@ -43,9 +43,7 @@ static rw_status find_worker(const rw_job_view *view, const char *worker, rw_job
     return RW_OK;
   }
   return rw_fail(error, RW_NOT_FOUND,
-                 "none of the job's %zu workers has the name or rank \"%s\": `rankwire status` "
-                 "lists them",
-                 view->worker_count, worker);
+                 "no worker of the job has the name or rank \"%s\": `rankwire status` lists them", worker);
 }
 
 static rw_status check_serving(const rw_job_row *row, rw_error *error) {
@@ -143,6 +141,10 @@ static void print_reply(const rw_buffer *reply) {
 
 static rw_status call_worker(const call_arguments *arguments, const rw_job_view *view,
                              rw_buffer **reply, rw_error *error) {
+  /* An admin is of no job, so the handshake would blame the worker's certificate. */
+  if (rw_credentials_self(view->node->credentials)->role == RW_ROLE_ADMIN) {
+    return rw_cli_wrong_role(view->node, RW_ROLE_CLIENT, error);
+  }
   rw_job_row row = {0};
   RW_TRY(find_worker(view, arguments->worker, &row, error));
   RW_TRY(check_serving(&row, error));
@@ -185,23 +187,19 @@ static int call(const call_arguments *arguments) {
 }
 
 int rw_cli_call(int argc, char **argv) {
-  static const struct option flags[] = {
+  static const struct option table[] = {
       {"timeout", required_argument, NULL, RW_FLAG_OWN}, RW_COORDINATOR_FLAG, RW_JOB_FLAGS};
   call_arguments arguments = {.options = RW_OPTIONS_INIT, .timeout = RW_DEFAULT_TIMEOUT};
-  for (int flag = 0; (flag = getopt_long(argc, argv, ":h", flags, NULL)) != -1;) {
-    if (flag == 'h') {
-      return rw_cli_help(help);
+  rw_flags flags = {"call", help, table, .options = &arguments.options, .takes_arguments = true};
+  while (rw_flags_next(&flags, argc, argv)) {
+    char *end = NULL;
+    arguments.timeout = strtod(optarg, &end);
+    if (*end != '\0' || !(arguments.timeout > 0)) {
+      return rw_cli_usage("call", "--timeout takes a number of seconds above 0, not \"%s\"", optarg);
     }
-    if (flag == RW_FLAG_OWN) {
-      char *end = NULL;
-      arguments.timeout = strtod(optarg, &end);
-      if (*end != '\0' || !(arguments.timeout > 0)) {
-        return rw_cli_usage("call", "--timeout takes a number of seconds above 0, not \"%s\"",
-                            optarg);
-      }
-    } else if (!rw_flags_take(flag, &arguments.options)) {
-      return rw_cli_bad_option("call", flag, argv);
-    }
+  }
+  if (flags.exit) {
+    return flags.exit_status;
   }
   int count = argc - optind;
   if (count < 2 || count > 3) {

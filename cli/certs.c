@@ -1,15 +1,15 @@
 /* `rankwire certs`: a new authority, and folders of certificates issued from one. */
-#include <getopt.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "cli/cli.h"
+#include "cli/flags.h"
 #include "common/base/text.h"
 #include "common/config/settings.h"
 #include "common/trust/folder.h"
 
 enum { DEFAULT_DAYS = 90, MAX_DAYS = 3650, MAX_HOSTS = 64 };
-enum { FLAG_CA = 256, FLAG_ROLE, FLAG_TENANT, FLAG_JOB, FLAG_DAYS, FLAG_OUT, FLAG_HOST };
+enum { FLAG_CA = RW_FLAG_OWN, FLAG_ROLE, FLAG_TENANT, FLAG_JOB, FLAG_DAYS, FLAG_OUT, FLAG_HOST };
 
 static const char help[] =
     "Usage: rankwire certs init DIR\n"
@@ -35,10 +35,11 @@ typedef struct issue_flags {
 } issue_flags;
 
 static int init(int argc, char **argv) {
-  static const struct option options[] = {{"help", no_argument, NULL, 'h'}, {0}};
-  int flag = getopt_long(argc, argv, ":h", options, NULL);
-  if (flag != -1) {
-    return flag == 'h' ? rw_cli_help(help) : rw_cli_bad_option("certs init", flag, argv);
+  static const struct option table[] = {{"help", no_argument, NULL, 'h'}, {0}};
+  rw_flags flags = {"certs init", help, table, .takes_arguments = true};
+  (void)rw_flags_next(&flags, argc, argv);
+  if (flags.exit) {
+    return flags.exit_status;
   }
   if (argc - optind != 1 || argv[optind][0] == '\0') {
     return rw_cli_usage("certs init", "give one folder for the authority");
@@ -126,7 +127,7 @@ static rw_status write_certificate(const issue_flags *flags, const rw_certificat
 }
 
 static int issue(int argc, char **argv) {
-  static const struct option options[] = {
+  static const struct option table[] = {
       {"ca", required_argument, NULL, FLAG_CA},
       {"role", required_argument, NULL, FLAG_ROLE},
       {"tenant", required_argument, NULL, FLAG_TENANT},
@@ -137,38 +138,35 @@ static int issue(int argc, char **argv) {
       {"help", no_argument, NULL, 'h'},
       {0},
   };
-  issue_flags flags = {0};
-  const char **values[] = {&flags.ca,  &flags.role, &flags.tenant,
-                           &flags.job, &flags.days, &flags.out};
-  for (int flag, index = 0; (flag = getopt_long(argc, argv, ":h", options, &index)) != -1;) {
-    if (flag < FLAG_CA) {
-      return flag == 'h' ? rw_cli_help(help) : rw_cli_bad_option("certs issue", flag, argv);
-    }
-    /* An unset shell variable must not widen a certificate, or have the secret sign it. */
-    if (optarg[0] == '\0') {
-      return rw_cli_usage("certs issue", "--%s is empty", options[index].name);
-    }
-    if (flag != FLAG_HOST) {
-      *values[flag - FLAG_CA] = optarg;
-    } else if (flags.host_count < MAX_HOSTS) {
-      flags.hosts[flags.host_count++] = optarg;
+  issue_flags given = {0};
+  const char **values[] = {&given.ca,  &given.role, &given.tenant,
+                           &given.job, &given.days, &given.out};
+  rw_flags flags = {"certs issue", help, .table = table};
+  while (rw_flags_next(&flags, argc, argv)) {
+    if (flags.flag != FLAG_HOST) {
+      *values[flags.flag - FLAG_CA] = optarg;
+    } else if (given.host_count < MAX_HOSTS) {
+      given.hosts[given.host_count++] = optarg;
     } else {
       return rw_cli_usage("certs issue", "give --host at most %d times", MAX_HOSTS);
     }
   }
-  if (optind < argc) {
-    return rw_cli_usage("certs issue", "unexpected argument \"%s\"", argv[optind]);
+  if (flags.exit) {
+    return flags.exit_status;
   }
   rw_certificate_request request = {0};
   rw_error error;
-  if (request_from_flags(&flags, &request, &error) != RW_OK) {
+  if (request_from_flags(&given, &request, &error) != RW_OK) {
     return rw_cli_usage("certs issue", "%s", error.message);
   }
-  if (write_certificate(&flags, &request, &error) != RW_OK) {
+  if (write_certificate(&given, &request, &error) != RW_OK) {
     return rw_cli_failed(&error);
   }
-  rw_cli_say("issued a certificate for %s in %s", rw_identity_describe(&request.identity).text,
-             flags.out);
+  /* A forgotten --ca is no error, so it has to show. */
+  rw_cli_say("wrote %s, for %s; signed by %s%s", given.out,
+             rw_identity_describe(&request.identity).text,
+             given.ca != NULL ? "the authority in " : "the secret, as there is no --ca",
+             given.ca != NULL ? given.ca : "");
   return RW_EXIT_DONE;
 }
 

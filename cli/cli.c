@@ -1,7 +1,6 @@
 #include "cli/cli.h"
 
 #include <errno.h>
-#include <getopt.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -32,15 +31,13 @@ int rw_cli_usage(const char *command, const char *format, ...) {
   return RW_EXIT_USAGE;
 }
 
-int rw_cli_bad_option(const char *command, int option, char **argv) {
-  const char *word = argv[optind - 1];
-  if (option == ':') {
-    return rw_cli_usage(command, "%s needs a value", word);
-  }
-  if (optopt != 0 && strncmp(word, "--", 2) != 0) {
-    return rw_cli_usage(command, "unknown option -%c", optopt);
-  }
-  return rw_cli_usage(command, "unknown option %s", word);
+rw_status rw_cli_wrong_role(const rw_node *node, rw_role needed, rw_error *error) {
+  return rw_fail(error, RW_PERMISSION_DENIED,
+                 "the certificate in %s is for %s, and this takes the %s role: get one with "
+                 "`rankwire certs issue --role %s`, or from whoever issued it",
+                 node->settings.certs,
+                 rw_identity_describe(rw_credentials_self(node->credentials)).text,
+                 rw_role_name(needed), rw_role_name(needed));
 }
 
 int rw_cli_help(const char *text) {

@@ -5,6 +5,7 @@
 #include <stdbool.h>
 
 #include "common/base/error.h"
+#include "common/rpc/node.h"
 
 enum { RW_EXIT_DONE = 0, RW_EXIT_FAILED = 1, RW_EXIT_USAGE = 2 };
 
@@ -27,9 +28,8 @@ int rw_cli_failed(const rw_error *error);
 /* Says what is wrong and where the help of `command` ("certs issue") is. Returns RW_EXIT_USAGE. */
 RW_PRINTF(2) int rw_cli_usage(const char *command, const char *format, ...);
 
-/* As rw_cli_usage, for the '?' or ':' that getopt_long has just returned. Its option string must
- * start with ':' (or "+:"). */
-int rw_cli_bad_option(const char *command, int option, char **argv);
+/* Fails, saying that the node's certificate is not for `needed`, and how to get one that is. */
+rw_status rw_cli_wrong_role(const rw_node *node, rw_role needed, rw_error *error);
 
 /* Writes `text` to standard output, and returns RW_EXIT_DONE. */
 int rw_cli_help(const char *text);

@@ -1,20 +1,88 @@
 #include "cli/flags.h"
 
-bool rw_flags_take(int flag, rw_options *options) {
+#include <string.h>
+
+#include "cli/cli.h"
+#include "common/config/scope.h"
+#include "common/config/value.h"
+
+static rw_status refuse_flag(int flag, const char *word, rw_error *error) {
+  if (flag == ':') {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "%s needs a value", word);
+  }
+  if (optopt == 0) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "unknown option %s", word);
+  }
+  if (strncmp(word, "--", 2) == 0 && strchr(word, '=') != NULL) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "%.*s takes no value", (int)strcspn(word, "="),
+                   word);
+  }
+  return rw_fail(error, RW_INVALID_ARGUMENT, "unknown option -%c", optopt);
+}
+
+/* An unset shell variable leaves an empty value or, unquoted, the next flag. Neither may widen a
+ * certificate, drop the audit log, or put the secret in charge. */
+static rw_status check_value(const char *name, const char *word, rw_error *error) {
+  if (rw_value_of(name, optarg).size == 0) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "--%s is empty", name);
+  }
+  if (optarg == word && strncmp(word, "--", 2) == 0) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "--%s needs a value before %s", name, word);
+  }
+  return RW_OK;
+}
+
+/* The library checks these too, but would call them options, and fail with status 1. */
+static rw_status take_shared(int flag, rw_options *options, rw_error *error) {
+  rw_endpoints coordinators;
   switch (flag) {
     case RW_FLAG_COORDINATOR:
       options->coordinator = optarg;
-      return true;
+      return rw_endpoints_parse("--coordinator", optarg, "", &coordinators, error);
     case RW_FLAG_JOB:
       options->job = optarg;
-      return true;
+      return rw_scope_check("job", optarg, error);
     case RW_FLAG_CERTS:
       options->certs = optarg;
-      return true;
+      break;
     case RW_FLAG_INSECURE:
       options->insecure = true;
-      return true;
+      break;
     default:
-      return false;
+      return RW_OK;
   }
+  return options->insecure && options->certs != NULL
+             ? rw_fail(error, RW_INVALID_ARGUMENT,
+                       "--insecure turns TLS off, and --certs asks for it: give only one")
+             : RW_OK;
+}
+
+static rw_status read_flag(rw_flags *flags, int argc, char **argv, rw_error *error) {
+  int index = -1;
+  const char *letters = flags->letters != NULL ? flags->letters : ":h";
+  flags->flag = getopt_long(argc, argv, letters, flags->table, &index);
+  if (flags->flag == '?' || flags->flag == ':') {
+    return refuse_flag(flags->flag, argv[optind - 1], error);
+  }
+  if (flags->flag == -1 && optind < argc && !flags->takes_arguments) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "unexpected argument \"%s\"", argv[optind]);
+  }
+  if (index >= 0 && flags->table[index].has_arg == required_argument) {
+    RW_TRY(check_value(flags->table[index].name, argv[optind - 1], error));
+  }
+  return take_shared(flags->flag, flags->options, error);
+}
+
+bool rw_flags_next(rw_flags *flags, int argc, char **argv) {
+  rw_error error;
+  do {
+    if (read_flag(flags, argc, argv, &error) != RW_OK) {
+      flags->exit_status = rw_cli_usage(flags->command, "%s", error.message);
+      flags->exit = true;
+    } else if (flags->flag == 'h') {
+      flags->exit_status = rw_cli_help(flags->help);
+      flags->exit = true;
+    }
+  } while (!flags->exit && flags->flag >= RW_FLAG_COORDINATOR && flags->flag < RW_FLAG_OWN);
+  return !flags->exit && flags->flag != -1;
 }

@@ -1,4 +1,4 @@
-/* The flags that mirror RANKWIRE_ variables, for the subcommands that take part in a job. */
+/* Reading a subcommand's flags, and those of them that mirror RANKWIRE_ variables. */
 #ifndef RW_CLI_FLAGS_H
 #define RW_CLI_FLAGS_H
 
@@ -28,7 +28,21 @@ enum { RW_FLAG_COORDINATOR = 256, RW_FLAG_JOB, RW_FLAG_CERTS, RW_FLAG_INSECURE, 
   "  --insecure             turn TLS off (RANKWIRE_INSECURE)\n"                           \
   "  -h, --help             show this\n"
 
-/* Stores what getopt_long has just returned, if it is one of these flags. */
-bool rw_flags_take(int flag, rw_options *options);
+typedef struct rw_flags {
+  const char *command; /* as in "certs issue" */
+  const char *help;
+  const struct option *table;
+  const char *letters; /* for getopt_long, if not ":h" */
+  rw_options *options; /* gets the flags above, if the table has any */
+  bool takes_arguments;
+
+  int flag;
+  bool exit; /* the help, or what is wrong, has been printed */
+  int exit_status;
+} rw_flags;
+
+/* Advances to the subcommand's next own flag, whose value is `optarg`. After false, check `exit`;
+ * the arguments start at `optind`. */
+bool rw_flags_next(rw_flags *flags, int argc, char **argv);
 
 #endif

@@ -7,20 +7,16 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
+#include "common/config/value.h"
 
 rw_status rw_job_view_find(const rw_options *options, rw_endpoints *coordinators, bool *given,
                            rw_error *error) {
-  if (options->coordinator != NULL) {
+  rw_value named = rw_value_of("--coordinator", options->coordinator);
+  named = rw_value_or(named, rw_value_from_variable("RANKWIRE_COORDINATOR"));
+  named = rw_value_or(named, rw_value_from_variable("RANKWIRE_MASTER"));
+  if (named.size > 0) {
     *given = true;
-    return rw_endpoints_parse("--coordinator", options->coordinator, "", coordinators, error);
-  }
-  static const char *const variables[] = {"RANKWIRE_COORDINATOR", "RANKWIRE_MASTER"};
-  for (size_t i = 0; i < RW_COUNT(variables); i++) {
-    const char *value = getenv(variables[i]);
-    if (value != NULL && value[0] != '\0') {
-      *given = true;
-      return rw_endpoints_parse(variables[i], value, "", coordinators, error);
-    }
+    return rw_endpoints_parse(named.source, named.text, "", coordinators, error);
   }
   *coordinators = (rw_endpoints){1, {{.host = "127.0.0.1", .port = RW_DEFAULT_PORT}}};
   return RW_OK;

@@ -49,7 +49,8 @@ static int dispatch(int argc, char **argv) {
       return commands[i].enter(argc - 1, argv + 1);
     }
   }
-  return rw_cli_usage("", "unknown %s %s", word[0] == '-' ? "option" : "command", word);
+  return word[0] == '-' ? rw_cli_usage("", "unknown option %s: a command's options follow it", word)
+                        : rw_cli_usage("", "unknown command %s", word);
 }
 
 int main(int argc, char **argv) {

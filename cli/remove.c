@@ -20,34 +20,33 @@ static rw_status remove_job(const rw_options *options, const char *tenant, rw_er
   RW_TRY(rw_node_create(options, RW_ROLE_ADMIN, &node, error));
   rw_status status = rw_status_remove(&(rw_inquiry){node, &coordinators, tenant}, error);
   rw_node_destroy(node);
+  if (status == RW_NOT_FOUND) {
+    return rw_fail(error, status,
+                   "tenant \"%s\" has no job \"%s\" at %s: check --tenant and --job against "
+                   "`rankwire status --list`",
+                   tenant, options->job, rw_endpoints_format(&coordinators).text);
+  }
   return status;
 }
 
 int rw_cli_remove(int argc, char **argv) {
-  static const struct option flags[] = {
+  static const struct option table[] = {
       {"tenant", required_argument, NULL, RW_FLAG_OWN}, RW_COORDINATOR_FLAG, RW_JOB_FLAGS};
   rw_options options = RW_OPTIONS_INIT;
   const char *tenant = RW_DEFAULT_SCOPE;
-  for (int flag = 0; (flag = getopt_long(argc, argv, ":h", flags, NULL)) != -1;) {
-    if (flag == 'h') {
-      return rw_cli_help(help);
-    }
-    if (flag == RW_FLAG_OWN) {
-      tenant = optarg;
-    } else if (!rw_flags_take(flag, &options)) {
-      return rw_cli_bad_option("remove", flag, argv);
-    }
+  rw_flags flags = {"remove", help, table, .options = &options};
+  while (rw_flags_next(&flags, argc, argv)) {
+    tenant = optarg;
   }
-  if (optind < argc) {
-    return rw_cli_usage("remove", "unexpected argument \"%s\"", argv[optind]);
+  if (flags.exit) {
+    return flags.exit_status;
   }
   /* A RANKWIRE_JOB that is left over in the shell must not choose what is removed. */
   if (options.job == NULL) {
     return rw_cli_usage("remove", "--job is required");
   }
   rw_error error;
-  if (rw_scope_check("tenant", tenant, &error) != RW_OK ||
-      rw_scope_check("job", options.job, &error) != RW_OK) {
+  if (rw_scope_check("tenant", tenant, &error) != RW_OK) {
     return rw_cli_usage("remove", "%s", error.message);
   }
   if (remove_job(&options, tenant, &error) != RW_OK) {

@@ -198,7 +198,7 @@ static rw_status show(rw_job_view *view, bool json, bool live, rw_error *error) 
 
 int rw_cli_status(int argc, char **argv) {
   enum { FLAG_JSON = RW_FLAG_OWN, FLAG_WATCH, FLAG_LIST, FLAG_TENANT };
-  static const struct option flags[] = {{"json", no_argument, NULL, FLAG_JSON},
+  static const struct option table[] = {{"json", no_argument, NULL, FLAG_JSON},
                                         {"watch", no_argument, NULL, FLAG_WATCH},
                                         {"list", no_argument, NULL, FLAG_LIST},
                                         {"tenant", required_argument, NULL, FLAG_TENANT},
@@ -208,24 +208,20 @@ int rw_cli_status(int argc, char **argv) {
   rw_job_view view = {.listing = RW_LIST_UNLESS_ONE};
   bool json = false;
   bool live = false;
-  for (int flag = 0; (flag = getopt_long(argc, argv, ":h", flags, NULL)) != -1;) {
-    if (flag == 'h') {
-      return rw_cli_help(help);
-    }
-    if (flag == FLAG_JSON) {
+  rw_flags flags = {"status", help, table, .options = &options};
+  while (rw_flags_next(&flags, argc, argv)) {
+    if (flags.flag == FLAG_JSON) {
       json = true;
-    } else if (flag == FLAG_WATCH) {
+    } else if (flags.flag == FLAG_WATCH) {
       live = true;
-    } else if (flag == FLAG_LIST) {
+    } else if (flags.flag == FLAG_LIST) {
       view.listing = RW_LIST_ALWAYS;
-    } else if (flag == FLAG_TENANT) {
+    } else {
       view.tenant = optarg;
-    } else if (!rw_flags_take(flag, &options)) {
-      return rw_cli_bad_option("status", flag, argv);
     }
   }
-  if (optind < argc) {
-    return rw_cli_usage("status", "unexpected argument \"%s\"", argv[optind]);
+  if (flags.exit) {
+    return flags.exit_status;
   }
   rw_error error;
   if (view.tenant != NULL && rw_scope_check("tenant", view.tenant, &error) != RW_OK) {

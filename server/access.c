@@ -55,12 +55,17 @@ rw_status rw_access_check_scope(const rw_identity *caller, const char *tenant, c
 }
 
 rw_status rw_access_check_role(rw_method method, const rw_identity *caller, rw_error *error) {
-  if ((methods[method].roles & (1U << (unsigned)caller->role)) == 0) {
-    return rw_fail(error, RW_PERMISSION_DENIED,
-                   "the %s role may not call %s: use a certificate of another role",
-                   rw_role_name(caller->role), methods[method].path);
+  unsigned roles = methods[method].roles;
+  if ((roles & (1U << (unsigned)caller->role)) != 0) {
+    return RW_OK;
   }
-  return RW_OK;
+  rw_fail(error, RW_PERMISSION_DENIED, "the %s role may not call %s: use a certificate of the role ",
+          rw_role_name(caller->role), methods[method].path);
+  for (; roles != 0; roles &= roles - 1) {
+    rw_error_append(error, rw_role_name((rw_role)__builtin_ctz(roles)));
+    rw_error_append(error, (roles & (roles - 1)) != 0 ? " or " : "");
+  }
+  return RW_PERMISSION_DENIED;
 }
 
 rw_status rw_access_check_job(upb_StringView job, const rw_identity *self, rw_error *error) {

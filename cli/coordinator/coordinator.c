@@ -124,12 +124,8 @@ static rw_address_text name_of(const rw_address *address) {
 /* `etcd` may be NULL. */
 static rw_status serve(const plan *given, rw_node *node, rw_etcd *etcd, rw_address address,
                        rw_error *error) {
-  const rw_identity *self = rw_credentials_self(node->credentials);
-  if (self->role != RW_ROLE_COORDINATOR) {
-    return rw_fail(error, RW_PERMISSION_DENIED,
-                   "the certificate in %s is for %s: get one with `rankwire certs issue --role "
-                   "coordinator`, or with the identity spiffe://DOMAIN/coordinator",
-                   node->settings.certs, rw_identity_describe(self).text);
+  if (rw_credentials_self(node->credentials)->role != RW_ROLE_COORDINATOR) {
+    return rw_cli_wrong_role(node, RW_ROLE_COORDINATOR, error);
   }
   rw_coordinator *coordinator = etcd != NULL ? rw_coordinator_create_durable(node, &given->tenancy)
                                              : rw_coordinator_create_shared(node, &given->tenancy);
@@ -199,7 +195,7 @@ int rw_cli_coordinator(int argc, char **argv) {
   /* With an arena for each thread, what gRPC's threads free after a handshake is of no use to the
    * one that polls. */
   (void)mallopt(M_ARENA_MAX, 1);
-  static const struct option flags[] = {{"listen", required_argument, NULL, RW_FLAG_OWN},
+  static const struct option table[] = {{"listen", required_argument, NULL, RW_FLAG_OWN},
                                         {"config", required_argument, NULL, RW_FLAG_OWN + 1},
                                         {"metrics", required_argument, NULL, RW_FLAG_OWN + 2},
                                         {"audit-log", required_argument, NULL, RW_FLAG_OWN + 3},
@@ -215,27 +211,21 @@ int rw_cli_coordinator(int argc, char **argv) {
   const char **values[] = {
       &listen,           &config, &given.options.metrics, &given.options.audit_log, &urls,
       &given.etcd.certs, &prefix};
-  for (int flag, index = 0; (flag = getopt_long(argc, argv, ":h", flags, &index)) != -1;) {
-    if (flag < RW_FLAG_COORDINATOR) {
-      return flag == 'h' ? rw_cli_help(help) : rw_cli_bad_option("coordinator", flag, argv);
-    }
-    /* An unset shell variable must not drop the audit log, or put the secret in charge. */
-    if (optarg != NULL && optarg[0] == '\0') {
-      return rw_cli_usage("coordinator", "--%s is empty", flags[index].name);
-    }
-    if (!rw_flags_take(flag, &given.options)) {
-      *values[flag - RW_FLAG_OWN] = optarg;
-    }
+  rw_flags flags = {"coordinator", help, table, .options = &given.options};
+  while (rw_flags_next(&flags, argc, argv)) {
+    *values[flags.flag - RW_FLAG_OWN] = optarg;
   }
-  if (optind < argc) {
-    return rw_cli_usage("coordinator", "unexpected argument \"%s\"", argv[optind]);
+  if (flags.exit) {
+    return flags.exit_status;
   }
   if (listen == NULL) {
     return rw_cli_usage("coordinator", "--listen is required, as in --listen 0.0.0.0:%d",
                         RW_DEFAULT_PORT);
   }
   rw_error error;
+  rw_endpoint metrics;
   if (rw_endpoint_parse("--listen", listen, RW_PORT_OPTIONAL, &given.listen, &error) != RW_OK ||
+      rw_value_endpoint(rw_value_of("--metrics", given.options.metrics), RW_PORT_REQUIRED, &metrics, &error) != RW_OK ||
       plan_etcd(urls, prefix, &given, &error) != RW_OK) {
     return rw_cli_usage("coordinator", "%s", error.message);
   }

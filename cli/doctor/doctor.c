@@ -118,18 +118,13 @@ static int examine(rw_checkup *checkup) {
 }
 
 int rw_cli_doctor(int argc, char **argv) {
-  static const struct option flags[] = {RW_COORDINATOR_FLAG, RW_JOB_FLAGS};
+  static const struct option table[] = {RW_COORDINATOR_FLAG, RW_JOB_FLAGS};
   rw_options options = RW_OPTIONS_INIT;
-  for (int flag = 0; (flag = getopt_long(argc, argv, ":h", flags, NULL)) != -1;) {
-    if (flag == 'h') {
-      return rw_cli_help(help);
-    }
-    if (!rw_flags_take(flag, &options)) {
-      return rw_cli_bad_option("doctor", flag, argv);
-    }
-  }
-  if (optind < argc) {
-    return rw_cli_usage("doctor", "unexpected argument \"%s\"", argv[optind]);
+  rw_flags flags = {"doctor", help, table, .options = &options};
+  /* It has no flag of its own, so this reads them all. */
+  (void)rw_flags_next(&flags, argc, argv);
+  if (flags.exit) {
+    return flags.exit_status;
   }
 
   rw_checkup *checkup =

@@ -33,9 +33,6 @@ static void report_place(rw_checkup *checkup) {
 rw_status rw_check_settings(rw_checkup *checkup, rw_error *error) {
   rw_status found = rw_job_view_find(&checkup->options, &checkup->coordinators,
                                      &checkup->coordinator_given, error);
-  if (found != RW_OK && checkup->options.coordinator != NULL) {
-    return found;
-  }
   checkup->coordinators.count *= found == RW_OK;
   while (rw_settings_resolve(&checkup->options, &checkup->settings, error) != RW_OK) {
     if (!set_aside(checkup, error)) {

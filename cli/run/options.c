@@ -15,7 +15,7 @@ static const char help[] =
     "                         (by default as many as the job has workers, and at least 3)\n"
     "  --nnodes M             the job spans M hosts, each with a `rankwire run` of its own\n"
     "  --node-rank R          which of them this is, from 0\n"
-    "  --master HOST:PORT     where node 0 hosts the coordinator\n" RW_JOB_HELP;
+    "  --master ADDRESS       host:port where node 0 hosts the coordinator\n" RW_JOB_HELP;
 
 enum { MAX_RESTARTS = RW_FLAG_OWN, ELASTIC, NNODES, NODE_RANK, MASTER };
 enum { NOT_GIVEN = -1, MOST_RESTARTS = 1000 * 1000, FEWEST_REPLACEMENTS = 3 };
@@ -30,7 +30,7 @@ static int take_number(const char *flag, long min, long max, int32_t *number) {
   return RW_EXIT_DONE;
 }
 
-static int take_flag(int flag, char **argv, rw_run_options *options) {
+static int take_flag(int flag, rw_run_options *options) {
   rw_plan *plan = &options->plan;
   rw_error error;
   switch (flag) {
@@ -45,15 +45,9 @@ static int take_flag(int flag, char **argv, rw_run_options *options) {
     case ELASTIC:
       plan->elastic = true;
       return RW_EXIT_DONE;
-    case MASTER:
-      if (rw_endpoint_parse("--master", optarg, RW_PORT_REQUIRED, &options->master, &error) !=
-          RW_OK) {
-        return rw_cli_usage("run", "%s", error.message);
-      }
-      return RW_EXIT_DONE;
     default:
-      return rw_flags_take(flag, &options->job) ? RW_EXIT_DONE
-                                                : rw_cli_bad_option("run", flag, argv);
+      return rw_endpoint_parse("--master", optarg, RW_PORT_REQUIRED, &options->master, &error) == RW_OK
+          ? RW_EXIT_DONE : rw_cli_usage("run", "%s", error.message);
   }
 }
 
@@ -63,7 +57,7 @@ static int complete_plan(rw_run_options *options) {
     return rw_cli_usage("run", "give the number of workers with -n, before the program");
   }
   if (plan->nodes > 1 && (plan->node_rank == NOT_GIVEN || options->master.host[0] == '\0')) {
-    return rw_cli_usage("run", "--nnodes %d needs --node-rank and --master HOST:PORT", plan->nodes);
+    return rw_cli_usage("run", "--nnodes %d needs --node-rank and --master", plan->nodes);
   }
   if (plan->node_rank >= plan->nodes) {
     return rw_cli_usage("run", "--node-rank %d is not below --nnodes %d: ranks count from 0",
@@ -81,7 +75,7 @@ static int complete_plan(rw_run_options *options) {
 }
 
 int rw_run_options_parse(int argc, char **argv, rw_run_options *options) {
-  static const struct option flags[] = {{"max-restarts", required_argument, NULL, MAX_RESTARTS},
+  static const struct option table[] = {{"max-restarts", required_argument, NULL, MAX_RESTARTS},
                                         {"elastic", no_argument, NULL, ELASTIC},
                                         {"nnodes", required_argument, NULL, NNODES},
                                         {"node-rank", required_argument, NULL, NODE_RANK},
@@ -90,13 +84,14 @@ int rw_run_options_parse(int argc, char **argv, rw_run_options *options) {
   *options =
       (rw_run_options){.job = RW_OPTIONS_INIT,
                        .plan = {.node_rank = NOT_GIVEN, .nodes = 1, .max_restarts = NOT_GIVEN}};
-  for (int flag = 0; (flag = getopt_long(argc, argv, "+:hn:", flags, NULL)) != -1;) {
-    if (flag == 'h') {
-      return rw_cli_help(help);
-    }
-    if (take_flag(flag, argv, options) != RW_EXIT_DONE) {
+  rw_flags flags = {"run", help, table, "+:hn:", .options = &options->job, .takes_arguments = true};
+  while (rw_flags_next(&flags, argc, argv)) {
+    if (take_flag(flags.flag, options) != RW_EXIT_DONE) {
       return RW_EXIT_USAGE;
     }
+  }
+  if (flags.exit) {
+    return flags.exit_status;
   }
   if (complete_plan(options) != RW_EXIT_DONE) {
     return RW_EXIT_USAGE;

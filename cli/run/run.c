@@ -48,6 +48,9 @@ static rw_status supervise(const rw_supervision *job, rw_node_role *role, rw_out
 
 static rw_status take_part(rw_supervision job, rw_node *node, rw_outcome *outcome,
                            rw_error *error) {
+  if (rw_credentials_self(node->credentials)->role != RW_ROLE_WORKER) {
+    return rw_cli_wrong_role(node, RW_ROLE_WORKER, error);
+  }
   if (job.environment.options->plan.node_rank == 0) {
     /* It hosts the coordinator. The workers have the ports from the given one up. */
     RW_TRY(rw_node_observe(node, -1, error));

@@ -123,10 +123,8 @@ void rw_telemetry_bytes(rw_telemetry *telemetry, const char *tenant, uint64_t re
   }
 }
 
-static rw_address_text text_of(const rw_address *address) {
-  return address == NULL || address->ip[0] == '\0' ? (rw_address_text){""}
-                                                   : rw_address_format(address);
-}
+/* The port that a caller came from is not kept. */
+static const char *ip_of(const rw_address *origin) { return origin == NULL ? "" : origin->ip; }
 
 void rw_telemetry_refusal(rw_telemetry *telemetry, const rw_identity *caller,
                           const rw_address *origin, const char *method, const rw_error *reason) {
@@ -135,12 +133,11 @@ void rw_telemetry_refusal(rw_telemetry *telemetry, const rw_identity *caller,
     rw_metrics_refusal(telemetry->metrics, tenant, reason->code);
   }
   if (audits(telemetry)) {
-    rw_address_text address = text_of(origin);
     rw_audit_entry entry = {.event = "refused",
                             .tenant = tenant,
                             .job = caller == NULL ? NULL : caller->job,
                             .role = caller == NULL ? NULL : rw_role_name(caller->role),
-                            .address = address.text,
+                            .origin = ip_of(origin),
                             .method = method,
                             .code = rw_status_name(reason->code),
                             .cause = reason->message};
@@ -163,15 +160,14 @@ void rw_telemetry_worker(rw_telemetry *telemetry, rw_worker_event event, const c
   }
   if (audits(telemetry)) {
     rw_address at = rw_worker_address(&worker->info);
-    rw_address_text address = text_of(&at);
-    rw_address_text from = text_of(origin);
+    rw_address_text address = at.ip[0] == '\0' ? (rw_address_text){""} : rw_address_format(&at);
     rw_audit_entry entry = {.event = names[event],
                             .tenant = tenant,
                             .job = job,
                             .worker = worker->info.name,
                             .role = rw_role_name(RW_ROLE_WORKER),
                             .address = address.text,
-                            .origin = from.text,
+                            .origin = ip_of(origin),
                             .cause = event == RW_WORKER_WAS_LOST ? worker->cause : NULL};
     rw_audit_record(telemetry->audit, RW_AUDIT_MEMBERSHIP, &entry);
   }
@@ -190,12 +186,11 @@ void rw_telemetry_job(rw_telemetry *telemetry, rw_job_event event, const char *t
 void rw_telemetry_removal(rw_telemetry *telemetry, const char *tenant, const char *job,
                           const rw_identity *admin, const rw_address *origin, const char *cause) {
   if (audits(telemetry)) {
-    rw_address_text from = text_of(origin);
     rw_audit_entry entry = {.event = "job_removed",
                             .tenant = tenant,
                             .job = job,
                             .role = admin == NULL ? NULL : rw_role_name(admin->role),
-                            .origin = from.text,
+                            .origin = ip_of(origin),
                             .cause = cause,
                             .payer = admin == NULL ? NULL : admin->tenant};
     rw_audit_record(telemetry->audit, RW_AUDIT_REMOVAL, &entry);

@@ -7,6 +7,7 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
+#include "common/base/thread.h"
 #include "common/trust/expiry.h"
 #include "common/trust/refusal.h"
 #include "common/trust/secret.h"
@@ -70,16 +71,17 @@ static rw_status load_folder(const rw_settings *settings, rw_credentials *creden
   RW_TRY(rw_folder_check(folder, self, error));
   if (settings->job[0] != '\0' && !rw_identity_covers(self, self->tenant, settings->job)) {
     return rw_fail(error, RW_PERMISSION_DENIED,
-                   "the job is \"%s\", but the certificate in %s is for %s: leave RANKWIRE_JOB "
-                   "unset, or use a certificate for that job",
+                   "the job is \"%s\", but the certificate in %s is for %s: drop --job and "
+                   "RANKWIRE_JOB, or use a certificate for that job",
                    settings->job, folder->certificate.text, rw_identity_describe(self).text);
   }
   choose_job(settings, self);
-  return use_tls(credentials,
-                 grpc_tls_certificate_provider_file_watcher_create(
-                     folder->key.text, folder->certificate.text, folder->authority.text, NULL,
-                     REFRESH_SECONDS),
-                 error);
+  /* The watcher's thread inherits our mask, and must not take the program's signals. */
+  sigset_t mask = rw_signals_block();
+  grpc_tls_certificate_provider *watcher = grpc_tls_certificate_provider_file_watcher_create(
+      folder->key.text, folder->certificate.text, folder->authority.text, NULL, REFRESH_SECONDS);
+  rw_signals_restore(&mask);
+  return use_tls(credentials, watcher, error);
 }
 
 static rw_status use_bundle(rw_credentials *credentials, const rw_bundle *bundle, rw_error *error) {

@@ -125,8 +125,8 @@ static rw_status check_contents(const rw_folder *folder, contents *found, rw_ide
       rw_pem_read_chain(folder->certificate.text, &found->chain, &cause) != RW_OK ||
       rw_pem_read_key(folder->key.text, &found->key, &cause) != RW_OK) {
     return rw_fail(error, RW_FAILED_PRECONDITION,
-                   "%s; RANKWIRE_CERTS takes a folder with ca.crt, tls.crt and tls.key, as "
-                   "`rankwire certs issue` makes",
+                   "%s; --certs or RANKWIRE_CERTS takes a folder with ca.crt, tls.crt and tls.key, "
+                   "as `rankwire certs issue` makes",
                    cause.message);
   }
   const X509 *ours = sk_X509_value(found->chain, 0);

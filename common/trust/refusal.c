@@ -7,6 +7,8 @@
 #include "common/trust/probe.h"
 #include "common/trust/verifier.h"
 
+#define OR_CERTS "; or give this process a certificate too"
+
 static bool mentions(const char *details, const char *words) {
   return strcasestr(details, words) != NULL;
 }
@@ -39,12 +41,12 @@ static void explain_stranger(rw_dialer dialer, const char *address, rw_error *er
   } else if (dialer.secret_file != NULL) {
     rw_fail(error, RW_UNAUTHENTICATED,
             "the server at %s has a different secret, or uses RANKWIRE_CERTS: copy %s to every "
-            "host, or set RANKWIRE_SECRET to the same value on all of them",
+            "host, or set RANKWIRE_SECRET to the same value on all of them" OR_CERTS,
             address, dialer.secret_file);
   } else {
     rw_fail(error, RW_UNAUTHENTICATED,
             "the server at %s has a different secret, or uses RANKWIRE_CERTS: set RANKWIRE_SECRET "
-            "to the same value on every host",
+            "to the same value on every host" OR_CERTS,
             address);
   }
 }

@@ -131,6 +131,12 @@ def test_without_an_authority_the_secret_signs(certs):
         certificate("file", seen_by="other")
 
 
+def test_the_message_names_the_signer(certs):
+    certs("init ca")
+    assert "signed by the authority in ca" in certs("issue --ca ca --role admin --out one").stderr
+    assert "signed by the secret" in certs("issue --role admin --out two").stderr
+
+
 def test_only_keys_are_private(certs):
     certs("init deep/ca")
     certs(f"issue --ca deep/ca {WORKER} --out deep/out")

@@ -159,7 +159,7 @@ def test_the_flag_wins_over_the_variables_in_their_order(job, refusing_address):
     right, wrong = job.coordinator, refusing_address
     succeed("status", "--coordinator", right, env={"RANKWIRE_COORDINATOR": wrong})
     succeed("status", env={"RANKWIRE_COORDINATOR": right, "RANKWIRE_MASTER": wrong})
-    succeed("call", "0", "echo", env={"RANKWIRE_COORDINATOR": "", "RANKWIRE_MASTER": right})
+    succeed("call", "0", "echo", env={"RANKWIRE_COORDINATOR": " \r", "RANKWIRE_MASTER": right})
 
 
 @pytest.mark.alone
@@ -172,9 +172,9 @@ def test_with_no_address_the_local_launcher_is_found(job):
 
 @pytest.mark.parametrize("command", [["status"], ["status", "--watch"], ["call", "0", "echo"]])
 def test_a_bad_address_is_named(command, refusing_address):
-    for address in (refusing_address, "127.0.0.1:port"):
+    for address, status in ((refusing_address, 1), ("127.0.0.1:port", 2)):
         done = rankwire(*command, "--coordinator", address)
-        assert (done.returncode, done.stdout) == (1, "")
+        assert (done.returncode, done.stdout) == (status, "")
         assert address in done.stderr
 
 

@@ -10,16 +10,16 @@ import subprocess
 import pytest
 from support.command import PATIENCE, assert_no_finding, wait_until, worker
 
-_IP = shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
-_PRIVATE = ["unshare", "--user", "--map-root-user", "--net"]
+IP = shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
+PRIVATE = ["unshare", "--user", "--map-root-user", "--net"]
 
 
 def require_namespaces():
-    if not (_IP and shutil.which("unshare") and shutil.which("nsenter")):
+    if not (IP and shutil.which("unshare") and shutil.which("nsenter")):
         pytest.skip("needs ip, unshare and nsenter: install iproute2 and util-linux")
-    script = f"{_IP} link add switch type bridge && {_IP} link add type veth"
+    script = f"{IP} link add switch type bridge && {IP} link add type veth"
     probe = subprocess.run(
-        [*_PRIVATE, "sh", "-c", script], capture_output=True, text=True, check=False
+        [*PRIVATE, "sh", "-c", script], capture_output=True, text=True, check=False
     )
     if probe.returncode != 0:
         pytest.skip(f"cannot make a network namespace with a bridge: {probe.stderr.strip()}")
@@ -78,7 +78,7 @@ class Namespace:
 
     def ip(self, *commands):
         subprocess.run(
-            [*self.enter, _IP, "-batch", "-"],
+            [*self.enter, IP, "-batch", "-"],
             input="\n".join(commands).encode(),
             timeout=PATIENCE,
             check=True,
@@ -124,7 +124,7 @@ class Network:
         return self._processes[-1]
 
     def hosts(self, count):
-        switch = Namespace(self, _PRIVATE)
+        switch = Namespace(self, PRIVATE)
         switch.ip("link add switch type bridge", "link set switch up")
         return [Host(self, switch, number) for number in range(1, count + 1)]
 

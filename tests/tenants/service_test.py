@@ -129,7 +129,7 @@ def test_removal_cancels_a_jobs_waits_and_calls_and_no_other_jobs(cluster):
     assert [each.do("add steps 1") for each in others] == ["1", "1"]
     again = cluster.command("remove", "--tenant", "vision", "--job", "train")
     assert again.returncode == 1
-    assert 'there is no job "train"' in again.stderr
+    assert 'has no job "train"' in again.stderr
 
 
 def test_a_worker_that_was_stopped_meanwhile_hears_of_the_removal(cluster):

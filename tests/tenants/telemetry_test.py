@@ -130,18 +130,18 @@ def test_a_coordinator_records_joins_a_refusal_a_loss_and_a_removal(cluster, por
     assert sorted(each["worker"] for each in events(log, "joined")) == ["worker0", "worker1"]
     lost = events(log, "lost")[0]
     assert lost.pop("cause")
-    assert lost.pop("origin").startswith("127.0.0.1:")
+    assert lost.pop("origin") == "127.0.0.1"
     assert re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z", lost.pop("time"))
     job = {"tenant": "vision", "job": "train"}
     who = {"worker": "worker1", "role": "worker", "address": address}
     assert lost == {"event": "lost", **job, **who}
     refused = events(log, "refused")[0]
     assert (refused["tenant"], refused["role"]) == ("speech", "observer")
-    assert refused["address"].startswith("127.0.0.1:")
+    assert refused["origin"] == "127.0.0.1"
     assert "Remove" in refused["method"]
     (removed,) = events(log, "job_removed")
     assert removed["role"] == "admin"
-    assert removed["origin"].startswith("127.0.0.1:")
+    assert removed["origin"] == "127.0.0.1"
     for event in ("job_created", "job_removed"):
         assert [each.items() >= job.items() for each in events(log, event)] == [True]
 

@@ -85,7 +85,7 @@ def test_a_join_is_audited_with_its_origin_whatever_it_claims(cluster, listener,
     lines = wait_until(lambda: [each for each in log.read_text().splitlines() if "joined" in each])
     joined = json.loads(lines[0])
     assert joined["address"].startswith("127.0.0.9:")
-    assert joined["origin"].startswith("127.0.0.1:")
+    assert joined["origin"] == "127.0.0.1"
 
 
 def drop_after_handshake(listener, certs, authority):
