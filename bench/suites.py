@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from bench import frameworks
 from bench.calls import suite as calls
+from bench.chaos import suite as chaos
 from bench.faults import soak
 from bench.faults import suite as faults
 from bench.scale import suite as scale
@@ -16,6 +17,7 @@ from tools.dev.process import DevError
 # Each builds what it needs, measures, and prints its own report.
 SUITES: dict[str, Callable[[Bazel], None]] = {
     "calls": calls.run,
+    "chaos": chaos.run,
     "faults": faults.run,
     "load": frameworks.suite("bench.load.suite"),
     "python": frameworks.suite("bench.python.suite"),

@@ -26,6 +26,15 @@ class Job:
     workers: list[subprocess.Popen[str]]
 
 
+def place(master: str, rank: int, workers: int) -> dict[str, str]:
+    return {
+        "RANKWIRE_MASTER": master,
+        "RANKWIRE_RANK": str(rank),
+        "RANKWIRE_WORLD_SIZE": str(workers),
+        "RANKWIRE_LOG": "error",
+    }
+
+
 @contextmanager
 def running(command: Sequence[str], env: Mapping[str, str]) -> Iterator[subprocess.Popen[str]]:
     pipe = subprocess.PIPE
@@ -51,13 +60,8 @@ def ready_job(*command: str) -> Iterator[Job]:
     with tempfile.TemporaryDirectory(prefix="rankwire-bench-") as folder, ExitStack() as stack:
         job = Job(free_address(), isolated_environment(Path(folder)), [])
         for rank in range(WORKERS):
-            place = {
-                "RANKWIRE_MASTER": job.address,
-                "RANKWIRE_RANK": str(rank),
-                "RANKWIRE_WORLD_SIZE": str(WORKERS),
-                "RANKWIRE_LOG": "error",
-            }
-            job.workers.append(stack.enter_context(running(command, job.env | place)))
+            env = job.env | place(job.address, rank, WORKERS)
+            job.workers.append(stack.enter_context(running(command, env)))
         for worker in job.workers:
             await_ready(worker)
         yield job

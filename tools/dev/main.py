@@ -31,8 +31,10 @@ def _parser() -> argparse.ArgumentParser:
     command = add("test", "run the tests, then again under ASan and UBSan")
     command.add_argument("pattern", nargs="?", help="a part of a test's name or path")
     command.add_argument("--all", action="store_true", help="include the tests marked slow")
-    command.add_argument("--quick", action="store_true", help="leave out the sanitizers")
-    command.add_argument("--gpu", action="store_true", help="only the tests that need a GPU")
+    kind = command.add_mutually_exclusive_group()
+    kind.add_argument("--quick", action="store_true", help="leave out the sanitizers")
+    kind.add_argument("--tsan", action="store_true", help="only under ThreadSanitizer")
+    kind.add_argument("--gpu", action="store_true", help="only the tests that need a GPU")
     command.add_argument("--pack", metavar="FILE", help="with --gpu: write them to a .tar.gz")
 
     command = add("lint", "run the formatters, the linters and the type checker")
@@ -82,6 +84,8 @@ def _test(bazel: Bazel, args: argparse.Namespace) -> bool:
         say(f"unpack {args.pack} on a machine with a GPU, and start rankwire-gpu-tests/run")
         return True
     select = test.Selection(args.pattern, args.all)
+    if args.tsan:
+        return test.run_for_races(bazel, select)
     return test.run_on_gpu(bazel, select) if args.gpu else test.run(bazel, select, quick=args.quick)
 
 

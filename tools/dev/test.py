@@ -27,7 +27,7 @@ _NOT_SANITIZED = (
     *("tests/python", "tests/frameworks", "tests/packaging", "tests/gpu/python_rehearsal_test.py"),
     "tests/clients/python_job_test.py",
     *(f"tests/docs/guide_{name}_test.py" for name in ("dev", "gpu_archive", "prefix", "python")),
-    "tests/docs/guide_source_test.py",
+    *("tests/docs/guide_source_test.py", "tests/docs/manual_clients_test.py"),
     _ON_A_GPU,  # CUDA wants addresses that ASan keeps for itself.
 )
 
@@ -114,8 +114,8 @@ def _pytest(
     return cases
 
 
-def _configuration(bazel: Bazel, select: Selection, *, sanitized: bool) -> list[Case]:
-    flags = ["--config=asan"] if sanitized else []
+def _configuration(bazel: Bazel, select: Selection, sanitizer: str | None = None) -> list[Case]:
+    flags = [f"--config={sanitizer}"] if sanitizer else []
     try:
         binaries = bazel.build(["//..."], flags)
     except process.DevError as error:
@@ -124,7 +124,7 @@ def _configuration(bazel: Bazel, select: Selection, *, sanitized: bool) -> list[
         scratch = Path(folder)
         cases = _criterion(bazel, flags, select, scratch)
         env = _environment(bazel, binaries, scratch)
-        ignored = [f"--ignore={path}" for path in _NOT_SANITIZED if sanitized]
+        ignored = [f"--ignore={path}" for path in _NOT_SANITIZED if sanitizer]
         return cases + _pytest(env, ignored, select, scratch)
 
 
@@ -142,11 +142,16 @@ def run_on_gpu(bazel: Bazel, select: Selection) -> bool:
         return _report(_pytest(env, [_ON_A_GPU], select, Path(folder)), select)
 
 
+def run_for_races(bazel: Bazel, select: Selection) -> bool:
+    toolchain.require_criterion()
+    return _report(_configuration(bazel, select, "tsan"), select)
+
+
 def run(bazel: Bazel, select: Selection, *, quick: bool) -> bool:
     toolchain.require_criterion()
-    cases = _configuration(bazel, select, sanitized=False)
+    cases = _configuration(bazel, select)
     if cases and not quick:
         process.say("again, under ASan and UBSan")
-        sanitized = _configuration(bazel, select, sanitized=True)
+        sanitized = _configuration(bazel, select, "asan")
         cases += [replace(case, name=f"[asan] {case.name}") for case in sanitized]
     return _report(cases, select)

@@ -1,0 +1,91 @@
+/* One process of the soak: worker JOURNAL SEED LIFE, placed by RANKWIRE_ variables. It joins, calls
+ * and serves, and meanwhile obeys the letters on its input. It prints "ready" after each step. */
+#include <malloc.h>
+#include <string.h>
+
+#include "bench/chaos/plan.h"
+#include "bench/chaos/traffic.h"
+#include "bench/faults/require.h"
+
+static const double patience = 30;
+
+static uint32_t life;
+
+static int number_in(const char *variable) {
+  const char *text = getenv(variable);
+  require(text != NULL, "the worker has no place in a job");
+  return (int)strtol(text, NULL, 10);
+}
+
+static void note_loss(const rw_worker_info *worker, const char *cause, void *unused) {
+  (void)cause;
+  (void)unused;
+  if (worker->state == RW_LOST) {
+    journal_add(SAW_LOST, (ticket){life, 0},
+                (int)strtol(worker->name + strlen("worker"), NULL, 10));
+  }
+}
+
+static void meet(rw_agent *agent) {
+  rw_error error = {0};
+  require_ok(rw_agent_barrier(agent, "whole", patience, &error), &error);
+}
+
+/* Returns whether the process goes on. */
+static bool obey(rw_agent *agent, int letter, int workers) {
+  rw_error error = {0};
+  switch (letter) {
+    case 'l': /* wait for a loss */
+      require(rw_agent_barrier(agent, "broken", patience, &error) == RW_WORKER_LOST, error.message);
+      return true;
+    case 'r':
+      require_ok(rw_agent_regroup(agent, workers, patience, NULL, &error), &error);
+      meet(agent);
+      return true;
+    case 'p': /* pause */
+      traffic_stop();
+      return true;
+    case 'c': /* continue */
+      traffic_start();
+      return true;
+    case 'm': { /* measure */
+      struct mallinfo2 heap = mallinfo2();
+      journal_add(HEAP, (ticket){life, (uint32_t)((heap.uordblks + heap.hblkhd) / 1024)}, 0);
+      return true;
+    }
+    case 's':
+      require_ok(rw_agent_shutdown(agent, patience, &error), &error);
+      return false;
+    case 'q': /* quit, having been lost */
+      require(rw_agent_barrier(agent, "whole", patience, &error) != RW_OK, "a lost worker is back");
+      require(error.code != RW_DEADLINE_EXCEEDED, "a lost worker was never told so");
+      traffic_stop();
+      return false;
+    default:
+      _Exit(EXIT_FAILURE);
+  }
+}
+
+int main(int argc, char **argv) {
+  require(argc == 4, "usage: worker JOURNAL SEED LIFE");
+  int workers = number_in("RANKWIRE_WORLD_SIZE");
+  journal_open(argv[1]);
+  plans_prepare(strtoull(argv[2], NULL, 10), workers);
+  life = (uint32_t)strtoul(argv[3], NULL, 10);
+
+  rw_agent *agent = NULL;
+  rw_error error = {0};
+  require_ok(rw_agent_create(NULL, &agent, &error), &error);
+  traffic_serve(agent, life, number_in("RANKWIRE_RANK"));
+  require_ok(rw_agent_watch(agent, note_loss, NULL, &error), &error);
+  require_ok(rw_agent_start(agent, &error), &error);
+  traffic_start();
+  meet(agent);
+  do {
+    say_ready();
+  } while (obey(agent, getchar(), workers));
+  rw_agent_destroy(agent);
+  traffic_finish();
+  require(payloads_held() == 0, "a buffer was never released");
+  return 0;
+}

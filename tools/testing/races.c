@@ -1,0 +1,62 @@
+/* What ThreadSanitizer must know about gRPC, which is not built with it.
+ *
+ * It sees gRPC's calls into libc, such as memcpy and free, but not the atomics that order them. So
+ * those calls are ignored. No suppression names a frame, which would also hide races of ours.
+ *
+ * Nor does it see a tag pass through a completion queue. The linker sends our calls here (--wrap),
+ * where each tag orders the start of its own operation before its completion, and nothing else. */
+#include <grpc/grpc.h>
+#include <sanitizer/tsan_interface.h>
+
+// NOLINTBEGIN(bugprone-reserved-identifier,misc-use-internal-linkage): the tools' names.
+__attribute__((visibility("default"))) const char *__tsan_default_options(void);
+__attribute__((visibility("default"))) const char *__tsan_default_suppressions(void);
+
+/* sanitizers.c says why a finding aborts. */
+const char *__tsan_default_options(void) {
+  return "halt_on_error=1:abort_on_error=1:allocator_may_return_null=1:second_deadlock_stack=1:"
+         "atexit_sleep_ms=0";
+}
+
+const char *__tsan_default_suppressions(void) {
+  return "called_from_lib:libgrpc.so\n"
+         "called_from_lib:libgpr.so\n";
+}
+
+#define WRAPPED(function) __typeof__(function) __real_##function, __wrap_##function
+
+WRAPPED(grpc_call_start_batch);
+WRAPPED(grpc_server_request_call);
+WRAPPED(grpc_server_shutdown_and_notify);
+WRAPPED(grpc_completion_queue_next);
+
+grpc_call_error __wrap_grpc_call_start_batch(grpc_call *call, const grpc_op *steps, size_t count,
+                                             void *tag, void *reserved) {
+  __tsan_release(tag);
+  return __real_grpc_call_start_batch(call, steps, count, tag, reserved);
+}
+
+grpc_call_error __wrap_grpc_server_request_call(grpc_server *server, grpc_call **call,
+                                                grpc_call_details *details,
+                                                grpc_metadata_array *metadata,
+                                                grpc_completion_queue *for_call,
+                                                grpc_completion_queue *for_tag, void *tag) {
+  __tsan_release(tag);
+  return __real_grpc_server_request_call(server, call, details, metadata, for_call, for_tag, tag);
+}
+
+void __wrap_grpc_server_shutdown_and_notify(grpc_server *server, grpc_completion_queue *queue,
+                                            void *tag) {
+  __tsan_release(tag);
+  __real_grpc_server_shutdown_and_notify(server, queue, tag);
+}
+
+grpc_event __wrap_grpc_completion_queue_next(grpc_completion_queue *queue, gpr_timespec deadline,
+                                             void *reserved) {
+  grpc_event event = __real_grpc_completion_queue_next(queue, deadline, reserved);
+  if (event.type == GRPC_OP_COMPLETE) {
+    __tsan_acquire(event.tag);
+  }
+  return event;
+}
+// NOLINTEND(bugprone-reserved-identifier,misc-use-internal-linkage)
