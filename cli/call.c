@@ -16,7 +16,7 @@
 static const char help[] =
     "Usage: rankwire call [OPTION]... WORKER FUNCTION [PAYLOAD]\n"
     "Calls a function that WORKER (a name, or else a rank) has registered, and prints the reply.\n"
-    "A PAYLOAD of - is read from standard input.\n"
+    "A PAYLOAD of - is read from standard input. A Python function takes its arguments as JSON.\n"
     "\n"
     "  --timeout SECONDS      how long to wait for the reply (500; inf for no limit)\n"  //
     RW_COORDINATOR_HELP RW_JOB_HELP;

@@ -41,10 +41,10 @@ static int init(int argc, char **argv) {
   if (flags.exit) {
     return flags.exit_status;
   }
-  if (argc - optind != 1 || argv[optind][0] == '\0') {
+  if (argc - optind != 1 || rw_flags_trim(argv[optind])[0] == '\0') {
     return rw_cli_usage("certs init", "give one folder for the authority");
   }
-  const char *folder = argv[optind];
+  const char *folder = rw_flags_trim(argv[optind]);
   rw_error error;
   rw_status status = rw_authority_init(folder, &error);
   if (status == RW_ALREADY_EXISTS) {
@@ -119,6 +119,11 @@ static rw_status write_certificate(const issue_flags *flags, const rw_certificat
   rw_bundle bundle;
   rw_status status = rw_authority_issue(authority, request, &bundle, error);
   rw_authority_destroy(authority);
+  if (status == RW_OK) {
+    /* Only --ca can mean a change of authority. */
+    const char *signer = flags->ca == NULL ? bundle.authority : NULL;
+    status = rw_folder_check_renewal(flags->out, &request->identity, signer, error);
+  }
   if (status == RW_OK) {
     status = rw_folder_write(flags->out, &bundle, error);
   }

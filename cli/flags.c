@@ -13,17 +13,25 @@ static rw_status refuse_flag(int flag, const char *word, rw_error *error) {
   if (optopt == 0) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "unknown option %s", word);
   }
-  if (strncmp(word, "--", 2) == 0 && strchr(word, '=') != NULL) {
+  if (optopt >= RW_FLAG_COORDINATOR || optopt == 'h') {
     return rw_fail(error, RW_INVALID_ARGUMENT, "%.*s takes no value", (int)strcspn(word, "="),
                    word);
   }
   return rw_fail(error, RW_INVALID_ARGUMENT, "unknown option -%c", optopt);
 }
 
+char *rw_flags_trim(char *word) {
+  rw_value value = rw_value_of(NULL, word);
+  char *start = word + (value.text - word);
+  start[value.size] = '\0';
+  return start;
+}
+
 /* An unset shell variable leaves an empty value or, unquoted, the next flag. Neither may widen a
  * certificate, drop the audit log, or put the secret in charge. */
 static rw_status check_value(const char *name, const char *word, rw_error *error) {
-  if (rw_value_of(name, optarg).size == 0) {
+  optarg = rw_flags_trim(optarg);
+  if (optarg[0] == '\0') {
     return rw_fail(error, RW_INVALID_ARGUMENT, "--%s is empty", name);
   }
   if (optarg == word && strncmp(word, "--", 2) == 0) {

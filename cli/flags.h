@@ -45,4 +45,7 @@ typedef struct rw_flags {
  * the arguments start at `optind`. */
 bool rw_flags_next(rw_flags *flags, int argc, char **argv);
 
+/* In place. A script that was saved with CRLF ends its last word with a CR. */
+char *rw_flags_trim(char *word);
+
 #endif

@@ -38,7 +38,7 @@ static int dispatch(int argc, char **argv) {
     return RW_EXIT_USAGE;
   }
   const char *word = argv[1];
-  if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0) {
+  if (strcmp(word, "help") == 0 || strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0) {
     return rw_cli_help(help);
   }
   if (strcmp(word, "--version") == 0) {

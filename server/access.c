@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "common/base/error.h"
+#include "common/base/memory.h"
 #include "common/base/message.h"
 #include "common/rpc/methods.h"
 #include "common/trust/identity.h"
@@ -63,7 +64,8 @@ rw_status rw_access_check_role(rw_method method, const rw_identity *caller, rw_e
           rw_role_name(caller->role), methods[method].path);
   for (; roles != 0; roles &= roles - 1) {
     rw_error_append(error, rw_role_name((rw_role)__builtin_ctz(roles)));
-    rw_error_append(error, (roles & (roles - 1)) != 0 ? " or " : "");
+    static const char *const joints[] = {"", " or ", ", "};
+    rw_error_append(error, joints[RW_MIN(__builtin_popcount(roles) - 1, 2)]);
   }
   return RW_PERMISSION_DENIED;
 }

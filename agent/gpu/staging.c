@@ -2,8 +2,6 @@
  * through two reused pinned chunks: the device fills or empties one while the host copies the
  * other.
  */
-#include <ctype.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "agent/gpu/driver.h"
@@ -35,12 +33,7 @@ rw_status rw_cuda_default_device(rw_agent *agent, int *device, rw_error *error) 
   const rw_driver *driver = NULL;
   RW_TRY(rw_runtime_check(error));
   RW_TRY(rw_driver_load(&driver, error));
-  /* Paddle's launcher leaves every device visible, and names the worker's own. */
-  const char *selected = getenv("FLAGS_selected_gpus");
-  long wanted = selected != NULL && isdigit((unsigned char)*selected)
-                    ? strtol(selected, NULL, 10)
-                    : RW_MAX(agent->placement.local_rank, 0);
-  *device = (int)(wanted % driver->devices);
+  *device = RW_MAX(agent->placement.gpu, 0) % driver->devices;
   return RW_OK;
 }
 

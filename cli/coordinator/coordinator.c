@@ -80,7 +80,7 @@ static void warn_of_few_calls(const char *name, const rw_quotas *quotas) {
 /* A forgotten --certs, or a misspelt tenant, is no error, so it has to show. */
 static void describe(const rw_settings *settings, const rw_tenancy *tenancy) {
   if (settings->insecure) {
-    rw_cli_say("TLS is off: whoever reaches the port can do anything");
+    rw_cli_say("TLS is off: whoever reaches the port can join and read any job");
   } else if (settings->certs[0] != '\0') {
     rw_cli_say("trusting the authority in %s", settings->certs);
   } else {

@@ -59,11 +59,11 @@ void rw_check_cuda(rw_checkup *checkup) {
   for (int ordinal = 0; ordinal < driver->devices; ordinal++) {
     check_device(checkup, driver, ordinal);
   }
-  if (checkup->placed && checkup->placement.local_rank >= driver->devices) {
+  if (checkup->placed && checkup->placement.gpu >= driver->devices) {
     rw_report(checkup, RW_WARNING,
               "local rank %d has no GPU of its number: name a device for each communicator, start "
               "fewer workers on this host, or check CUDA_VISIBLE_DEVICES",
-              checkup->placement.local_rank);
+              checkup->placement.gpu);
   }
 }
 

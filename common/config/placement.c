@@ -168,6 +168,25 @@ static rw_status place_by_number(const rw_options *options, rw_placement *placem
   return RW_OK;
 }
 
+static rw_status place_on_host(const rw_options *options, rw_placement *placement, rw_error *error) {
+  number local;
+  RW_TRY(own_number("the option local_rank", options->local_rank, "RANKWIRE_LOCAL_RANK", 0, &local,
+                    error));
+  /* Paddle's launcher leaves every device visible, and lists the worker's own. */
+  number gpu = local;
+  rw_value first_selected = rw_value_from_variable("FLAGS_selected_gpus");
+  first_selected.size = strspn(first_selected.text, "0123456789");
+  RW_TRY(number_from_value(first_selected, 0, &gpu, error));
+  rw_value launcher_local = rw_launcher_find_place().local_rank;
+  /* PyTorch scripts write -1 for "none". */
+  if (!rw_value_is(launcher_local, "-1")) {
+    RW_TRY(number_from_value(launcher_local, 0, &local, error));
+  }
+  placement->local_rank = local.value;
+  placement->gpu = gpu.source != NULL ? gpu.value : local.value;
+  return RW_OK;
+}
+
 rw_status rw_placement_resolve(const rw_options *options, rw_placement *placement,
                                rw_error *error) {
   rw_options given;
@@ -183,15 +202,7 @@ rw_status rw_placement_resolve(const rw_options *options, rw_placement *placemen
     RW_TRY(rw_name_check_string("worker", given.name, error));
     rw_text_copy(placement->name, sizeof placement->name, given.name);
   }
-  number local;
-  RW_TRY(own_number("the option local_rank", given.local_rank, "RANKWIRE_LOCAL_RANK", 0, &local,
-                    error));
-  rw_value launcher_local = rw_launcher_find_place().local_rank;
-  /* PyTorch scripts write -1 for "none". */
-  if (!rw_value_is(launcher_local, "-1")) {
-    RW_TRY(number_from_value(launcher_local, 0, &local, error));
-  }
-  placement->local_rank = local.value;
+  RW_TRY(place_on_host(&given, placement, error));
   int64_t join_running = 0;
   rw_value variable = rw_value_from_variable("RANKWIRE_JOIN_RUNNING");
   if (variable.size > 0) {

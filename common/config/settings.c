@@ -76,7 +76,14 @@ rw_status rw_secret_accept(const char *source, const char *text, char secret[RW_
         "-hex 32`",
         source, value.size, RW_MIN_SECRET, RW_MAX_SECRET);
   }
-  rw_text_copy(secret, value.size + 1, value.text);
+  /* `openssl rand -base64` makes several lines, and an editor may end them with CRLF. */
+  size_t size = 0;
+  for (size_t i = 0; i < value.size; i++) {
+    if (value.text[i] != '\r') {
+      secret[size++] = value.text[i];
+    }
+  }
+  secret[size] = '\0';
   return RW_OK;
 }
 
@@ -153,7 +160,7 @@ static rw_status resolve_span(const char *name, double option, double fallback, 
                               rw_error *error) {
   if (!(option >= 0)) {
     return rw_fail(error, RW_INVALID_ARGUMENT,
-                   "the option %s is %g: use a positive number of seconds, or RW_NO_TIMEOUT", name,
+                   "the option %s is %g: use a positive number of seconds, or infinity for no limit", name,
                    option);
   }
   *span = rw_span(option > 0 ? option : fallback);

@@ -60,6 +60,7 @@ typedef struct rw_placement {
   rw_rank rank;
   int32_t world_size;
   rw_rank local_rank; /* RW_NO_RANK if nobody said */
+  rw_rank gpu;        /* the same, unless Paddle's launcher has named one */
   bool join_running;
   rw_discovery discovery;
   rw_endpoints coordinators;      /* one, unless there are standbys; none with a table */

@@ -225,8 +225,8 @@ rw_status rw_audit_open(const char *path, rw_audit **audit, rw_error *error) {
   int file = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NONBLOCK | O_NOCTTY, 0600);
   if (file < 0) {
     return rw_fail(error, RW_FAILED_PRECONDITION,
-                   "cannot open the audit log %s: %s: set RANKWIRE_AUDIT_LOG or the option "
-                   "audit_log to a file that this user may write, in a folder that exists",
+                   "cannot open the audit log %s: %s: give audit_log, --audit-log or "
+                   "RANKWIRE_AUDIT_LOG a file that this user may write, in a folder that exists",
                    path, strerror(errno));
   }
   rw_audit *created = RW_NEW(rw_audit);

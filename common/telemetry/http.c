@@ -144,8 +144,8 @@ rw_status rw_http_create(const rw_address *address, rw_page_fn write_page, void 
     status = rw_thread_start(&created->thread, "rw-metrics", serve, created, error);
   } else {
     status = rw_fail(error, RW_FAILED_PRECONDITION,
-                     "cannot serve metrics at %s: %s: set RANKWIRE_METRICS or the option metrics "
-                     "to a free port of this host (each worker adds its local rank to the port, "
+                     "cannot serve metrics at %s: %s: give metrics, --metrics or RANKWIRE_METRICS "
+                     "a free port of this host (each worker adds its local rank to the port, "
                      "and `rankwire run` takes the one below)",
                      rw_address_format(address).text, strerror(errno));
   }

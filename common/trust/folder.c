@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <openssl/err.h>
+#include <openssl/pem.h>
 #include <openssl/x509v3.h>
 #include <signal.h>
 #include <stdio.h>
@@ -193,6 +194,41 @@ rw_status rw_folder_expiry(const rw_folder *folder, rw_expiry *expiry, rw_error 
   status = status == RW_OK ? find_expiry(&found, expiry, error) : status;
   rw_chain_destroy(found.trusted);
   rw_chain_destroy(found.chain);
+  return status;
+}
+
+static bool is_signed_by(X509 *certificate, const char *signer) {
+  BIO *text = BIO_new_mem_buf(signer, -1);
+  X509 *authority = PEM_read_bio_X509(text, NULL, NULL, NULL);
+  bool is_signed = X509_verify(certificate, X509_get0_pubkey(authority)) == 1;
+  ERR_clear_error();
+  X509_free(authority);
+  BIO_free(text);
+  return is_signed;
+}
+
+rw_status rw_folder_check_renewal(const char *path, const rw_identity *identity, const char *signer,
+                                  rw_error *error) {
+  rw_folder folder;
+  RW_TRY(rw_folder_locate(path, &folder, error));
+  rw_chain *chain = NULL;
+  rw_identity holder;
+  rw_status status = RW_OK;
+  if (rw_pem_read_chain(folder.certificate.text, &chain, NULL) == RW_OK &&
+      rw_certificate_identity(sk_X509_value(chain, 0), &holder, NULL) == RW_OK) {
+    if (strcmp(rw_identity_uri(&holder).text, rw_identity_uri(identity).text) != 0) {
+      status = rw_fail(error, RW_ALREADY_EXISTS,
+                       "%s holds the certificate of %s: renew that, delete it, or choose another "
+                       "folder",
+                       path, rw_identity_describe(&holder).text);
+    } else if (signer != NULL && !is_signed_by(sk_X509_value(chain, 0), signer)) {
+      status = rw_fail(error, RW_ALREADY_EXISTS,
+                       "%s holds a certificate that this secret did not sign: give --ca, delete "
+                       "it, or choose another folder",
+                       path);
+    }
+  }
+  rw_chain_destroy(chain);
   return status;
 }
 

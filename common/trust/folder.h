@@ -27,6 +27,11 @@ typedef struct rw_expiry {
 /* When a folder that passes rw_folder_check will no longer do so. */
 RW_MUST_USE rw_status rw_folder_expiry(const rw_folder *folder, rw_expiry *expiry, rw_error *error);
 
+/* Fails if the folder has a certificate that is not for `identity`, or that the authority with the
+ * PEM text `signer`, if any, did not sign. Replacing that would cut its users off. */
+RW_MUST_USE rw_status rw_folder_check_renewal(const char *path, const rw_identity *identity,
+                                              const char *signer, rw_error *error);
+
 /* Makes the folder, or renews it under running processes. Never an authority's own folder. */
 RW_MUST_USE rw_status rw_folder_write(const char *path, const rw_bundle *bundle, rw_error *error);
 

@@ -26,22 +26,35 @@ static int refuse_passphrase(char *buffer, int size, int writing, void *asked) {
   return -1;
 }
 
-/* As when it was pasted from YAML, or saved with CR alone. */
-static bool is_misaligned(const rw_file *file) {
-  const char *start = strstr(file->text, "-----BEGIN ");
-  const char *end = start == NULL ? NULL : strpbrk(start, "\r\n");
-  return start != NULL && ((start > file->text && (start[-1] == ' ' || start[-1] == '\t')) ||
-                           (end != NULL && end[0] == '\r' && end[1] != '\n'));
+/* OpenSSL passes over these without a word: a block that was pasted from YAML or saved with CR
+ * alone, and all of a file in UTF-16. */
+static rw_status check_text(const char *path, const rw_file *file, rw_error *error) {
+  if (memmem(file->text, file->size, "B\0E\0G\0I\0N", 9) != NULL) {
+    return rw_fail(error, RW_FAILED_PRECONDITION, "%s is in UTF-16: save it as UTF-8", path);
+  }
+  for (const char *start = file->text; (start = strstr(start, "-----BEGIN ")) != NULL; start++) {
+    const char *end = strpbrk(start, "\r\n");
+    if ((start > file->text && (start[-1] == ' ' || start[-1] == '\t')) ||
+        (end != NULL && end[0] == '\r' && end[1] != '\n')) {
+      return rw_fail(error, RW_FAILED_PRECONDITION,
+                     "%s holds PEM whose lines are indented, or end in neither LF nor CRLF", path);
+    }
+  }
+  return RW_OK;
 }
 
-static rw_status fail_on_lines(const char *path, rw_error *error) {
-  return rw_fail(error, RW_FAILED_PRECONDITION,
-                 "%s holds PEM whose lines are indented, or end in neither LF nor CRLF", path);
+static rw_status read_text(const char *path, rw_file *file, rw_error *error) {
+  RW_TRY(rw_file_read(path, file, error));
+  rw_status status = check_text(path, file, error);
+  if (status != RW_OK) {
+    rw_file_release(file);
+  }
+  return status;
 }
 
 rw_status rw_pem_read_chain(const char *path, rw_chain **chain, rw_error *error) {
   rw_file file;
-  RW_TRY(rw_file_read(path, &file, error));
+  RW_TRY(read_text(path, &file, error));
   BIO *source = BIO_new_mem_buf(file.text, (int)file.size);
   rw_chain *found = sk_X509_new_null();
   bool asked = false;
@@ -52,13 +65,9 @@ rw_status rw_pem_read_chain(const char *path, rw_chain **chain, rw_error *error)
   bool reached_end = ERR_GET_REASON(ERR_peek_last_error()) == PEM_R_NO_START_LINE;
   ERR_clear_error();
   BIO_free(source);
-  bool misaligned = is_misaligned(&file);
   rw_file_release(&file);
   if (!reached_end || sk_X509_num(found) <= 0) {
     rw_chain_destroy(found);
-    if (misaligned) {
-      return fail_on_lines(path, error);
-    }
     return rw_fail(error, RW_FAILED_PRECONDITION, "%s %s", path,
                    reached_end ? "holds no PEM certificate (-----BEGIN CERTIFICATE-----)"
                                : "holds a PEM certificate that is damaged or cut short");
@@ -71,17 +80,13 @@ void rw_chain_destroy(rw_chain *chain) { sk_X509_pop_free(chain, X509_free); }
 
 rw_status rw_pem_read_key(const char *path, EVP_PKEY **key, rw_error *error) {
   rw_file file;
-  RW_TRY(rw_file_read(path, &file, error));
+  RW_TRY(read_text(path, &file, error));
   BIO *source = BIO_new_mem_buf(file.text, (int)file.size);
   bool encrypted = false;
   *key = PEM_read_bio_PrivateKey(source, NULL, refuse_passphrase, &encrypted);
   ERR_clear_error();
   BIO_free(source);
-  bool misaligned = is_misaligned(&file);
   rw_file_release(&file);
-  if (*key == NULL && misaligned) {
-    return fail_on_lines(path, error);
-  }
   if (*key == NULL) {
     return rw_fail(error, RW_FAILED_PRECONDITION, "%s %s", path,
                    encrypted ? "is encrypted (`openssl pkey` removes a passphrase)"

@@ -27,7 +27,7 @@ static void explain_identity(const rw_identity *self, const char *address, const
   bool other_job = server.role == RW_ROLE_WORKER && strcmp(server.tenant, self->tenant) == 0;
   rw_fail(error, RW_PERMISSION_DENIED, "the server at %s is %s, and this process is %s: %s",
           address, rw_identity_describe(&server).text, rw_identity_describe(self).text,
-          other_job ? "check RANKWIRE_JOB, and give each job an address of its own"
+          other_job ? "check RANKWIRE_JOB or --job, and give each job an address of its own"
                     : "check the address, and the role and tenant of both certificates");
 }
 

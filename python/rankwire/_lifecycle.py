@@ -52,7 +52,8 @@ def init(
     """
     if cuda_device is not None and not (isinstance(cuda_device, int) and cuda_device >= 0):
         raise _options.refusal(f"cuda_device is {cuda_device!r}: give a CUDA ordinal, such as 0")
-    _options.checked({"allow_pickle": allow_pickle})
+    if not isinstance(allow_pickle, int):
+        raise TypeError(f"init's allow_pickle must be True or False, not {allow_pickle!r}")
     place = {"name": name, "rank": rank, "world_size": world_size}
     options = _options.checked({**place, "master": master, "coordinator": coordinator, **settings})
     options["join_timeout"] = _session.seconds(timeout)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any, SupportsFloat, SupportsIndex, TypedDict, get_args, get_type_hints
 
 from rankwire._errors import ConfigError, Error, from_status
@@ -47,9 +47,9 @@ _HINTS: dict[str, Any] = {
     **get_type_hints(Settings),
     **dict.fromkeys(["name", "master", "coordinator"], str),
     **dict.fromkeys(["rank", "world_size"], int),
-    "allow_pickle": bool,
 }
-_OTHERS = ("timeout", "workers", "cuda_device")
+_SIZES = ("max_payload", "max_client_payload", "queue_bytes", "max_value")
+_OTHERS = ("timeout", "workers", "cuda_device", "allow_pickle")
 # For each declared type, what passes for it and its name. Text is no bool: "0" would be true.
 _KINDS: dict[type, tuple[type, str]] = {
     str: (str, "a str"),
@@ -77,6 +77,8 @@ def checked(given: Mapping[str, object]) -> dict[str, Any]:
             if not isinstance(options[key], accepted):
                 # Only the type, since the value may be a secret.
                 raise TypeError(f"init's {key} must be {noun}, not {type(value).__name__}")
+            if key in _SIZES and options[key] < 0:
+                raise refusal(f"init's {key} is {value}: give a number of bytes")
     return options
 
 
@@ -89,9 +91,11 @@ def _row(position: int, entry: Row) -> tuple[str, int, str]:
     if isinstance(entry, str):
         return f"worker{position}", position, _tidy(entry)
     try:
+        if not (isinstance(entry[0], str) and isinstance(entry[2], str)):
+            raise TypeError
         name, rank, ip, port = map(_tidy, entry[:4])
         return name, int(rank), f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"
-    except (TypeError, ValueError, KeyError):
+    except (TypeError, ValueError, LookupError):
         raise refusal(
             f'workers[{position}] is {entry!r}: give "host:port", or (name, rank, ip, port)'
         ) from None
@@ -99,7 +103,7 @@ def _row(position: int, entry: Row) -> tuple[str, int, str]:
 
 def table(workers: Iterable[Row]) -> list[tuple[str, int, str]]:
     """Returns each worker's name, rank and address. Blank lines do not count."""
-    if isinstance(workers, str | bytes | Mapping) or not isinstance(workers, Iterable):
+    if isinstance(workers, str | bytes | Mapping | Set) or not isinstance(workers, Iterable):
         raise refusal(
             f'workers is {workers!r}: give a list of "host:port", or of (name, rank, ip, port)'
         )

@@ -266,7 +266,10 @@ class Registration:
         """Raises ValueError or TypeError for a payload that does not suit the function."""
         if self.raw:
             return functools.partial(self.target, payload)
-        given = json.loads(payload) if payload.strip() else []
+        try:
+            given = json.loads(payload) if payload.strip() else []
+        except json.JSONDecodeError as error:
+            raise ValueError(f'it is not JSON, such as ["text", 2]: {error}') from None
         if not isinstance(given, list | dict):
             raise TypeError("it is neither a JSON array of arguments nor an object of keywords")
         args, kwargs = (given, {}) if isinstance(given, list) else ([], given)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Callable
 from typing import NamedTuple, SupportsIndex, TypeVar, cast
@@ -63,8 +64,8 @@ def watch(callback: Watcher) -> Watcher:
     It is called in order, on one of Rankwire's threads. `cause` says how a worker was lost, and is
     otherwise empty. Returns `callback`, so it can be a decorator.
     """
-    if not callable(callback):
-        raise TypeError(f"watch takes a function of a worker and a cause, not {callback!r}")
+    if not callable(callback) or inspect.iscoroutinefunction(callback):
+        raise TypeError(f"watch takes a plain function of a worker and a cause, not {callback!r}")
     _session.current().agent.watch(lambda row, cause: callback(WorkerInfo(*row), cause))
     return callback
 

@@ -21,7 +21,7 @@ def certs(tmp_path, monkeypatch):
 
     def run(line, status=0, **variables):
         done = subprocess.run(
-            [binary, "certs", *line.split()],
+            [binary, "certs", *filter(None, line.split(" "))],
             env={"XDG_CONFIG_HOME": str(tmp_path / "config"), **variables},
             capture_output=True,
             text=True,
@@ -158,6 +158,21 @@ def test_an_authority_is_never_overwritten(certs):
     assert "out/ca.crt already exists" in certs("init out", status=1).stderr
     assert "holds an authority" in certs(f"issue {WORKER} --out ca", status=1).stderr
     assert (contents("ca"), contents("out")) == before
+
+
+def test_a_renewal_keeps_the_identity_and_needs_its_authority(certs):
+    certs("init ca")
+    certs(f"issue --ca ca {WORKER} --out out")
+    before = contents("out")
+    assert "give --ca" in certs(f"issue {WORKER} --out out", status=1).stderr
+    assert 'of job "train"' in certs("issue --ca ca --role admin --out out", status=1).stderr
+    assert contents("out") == before
+
+
+def test_a_script_with_crlf_names_the_same_folders(certs):
+    certs("init ca\r")
+    certs("issue --ca ca --role admin --out admin\r")
+    assert sorted(path.name for path in Path().iterdir()) == ["admin", "ca"]
 
 
 def test_renewals_at_once_leave_a_new_matching_pair(certs):

@@ -15,9 +15,9 @@ def served(tmp_path_factory):
 @pytest.mark.parametrize(
     ("by", "line", "remedy"),
     [
-        ("coordinator", "status", "of the role worker or client or observer or admin\n"),
+        ("coordinator", "status", "of the role worker, client, observer or admin\n"),
         ("observer vision", "call 0 whoami", "of the role worker or client\n"),
-        ("admin", "call 0 whoami", "is for an admin, and this takes the client role"),
+        ("admin", "call 0 whoami", "has the admin role, and this takes the client role"),
         ("worker vision", "remove --job train", "of the role admin\n"),
         ("admin", "remove --job train", 'tenant "default" has no job "train"'),
         ("client vision train", "status --job serve", "drop --job and RANKWIRE_JOB"),

@@ -42,6 +42,7 @@ def test_no_command_shows_the_commands_as_an_error():
         ("status --coordinator 127.0.0.1", '--coordinator is "127.0.0.1": it has no port'),
         ("status --coordinator 127.0.0.1:1 --job=", "--job is empty"),
         ("status --coordinator 127.0.0.1:1 --json=1", "--json takes no value"),
+        ("status --coordinator=127.0.0.1:1 -json", "unknown option -j"),
         ("status extra", '"extra"'),
         ("status --tenant a/b", '"a/b"'),
         ("coordinator", "--listen is required"),

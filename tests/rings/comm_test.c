@@ -27,7 +27,8 @@ PROCESS_TEST(comm, the_default_device_is_paddles_or_the_local_rank_modulo_the_de
   static const char *const cases[][2] = {{"", "0"},
                                          {"RANKWIRE_LOCAL_RANK=3 CUDA_DOUBLE_DEVICES=4", "3"},
                                          {"RANKWIRE_LOCAL_RANK=5", "1"},
-                                         {"FLAGS_selected_gpus=2,3 CUDA_DOUBLE_DEVICES=4", "2"}};
+                                         {"FLAGS_selected_gpus=2,3 CUDA_DOUBLE_DEVICES=4", "2"},
+                                         {"FLAGS_selected_gpus=0 RANKWIRE_LOCAL_RANK=1", "1"}};
   for (size_t i = 0; i < sizeof cases / sizeof cases[0]; i++) {
     test_job job = comm_job(1, WITH_REVOKE, cases[i][0]);
     ASSERT_ANSWER(ask(job.workers[0], "comm 0 -1"), text("OK 0 of 1 on %s", cases[i][1]));

@@ -95,6 +95,8 @@ def drop_after_handshake(listener, certs, authority):
     context.load_verify_locations(authority / "ca.crt")
     context.load_cert_chain(certs / "tls.crt", certs / "tls.key")
     context.set_alpn_protocols(["h2"])
+    # A server that rejects sends none, and gRPC misses a reset that arrives together with data.
+    context.num_tickets = 0
     with listener.accept()[0] as connection, contextlib.suppress(ssl.SSLError, ConnectionError):
         connection.settimeout(PATIENCE)
         context.wrap_socket(connection, server_side=True).close()

@@ -12,8 +12,8 @@ struct CUstream_st; /* cudaStream_t and CUstream point to one */
 
 enum { RW_DEFAULT_DEVICE = -1 };
 
-/* The ordinal that RW_DEFAULT_DEVICE stands for: the first of Paddle's FLAGS_selected_gpus, or else
- * the local rank, modulo the number of visible devices; 0 if neither is set. */
+/* The ordinal that RW_DEFAULT_DEVICE stands for: the local rank, modulo the number of visible
+ * devices; 0 if none is set. Paddle's FLAGS_selected_gpus wins over a launcher's local rank. */
 RW_API RW_MUST_USE rw_status rw_cuda_default_device(rw_agent *agent, int *device, rw_error *error);
 
 /* Makes a payload, which the caller owns, from `segments`. Those on the stream's device are read

@@ -101,6 +101,11 @@ Test(settings, a_bad_variable_names_itself_its_value_and_what_is_expected) {
   }
 }
 
+Test(settings, a_secret_of_two_lines_is_the_same_with_crlf) {
+  rw_settings s = resolve("RANKWIRE_SECRET=" SECRET "\r\n" SECRET "\r\n", NULL);
+  cr_expect_str_eq(s.secret, SECRET "\n" SECRET);
+}
+
 Test(settings, a_short_secret_is_refused_without_being_shown) {
   const char *message = refusal("RANKWIRE_SECRET=hunter2", NULL);
   expect_part(message, "RANKWIRE_SECRET has 7 characters");

@@ -47,6 +47,22 @@ Test(folder, a_file_that_is_not_pem_is_named) {
   expect_part(verdict(), "f/ca.crt holds no PEM certificate");
 }
 
+Test(folder, a_second_root_that_openssl_would_pass_over_is_named) {
+  static const char indented[] = "  -----BEGIN CERTIFICATE-----\n  MIIB\n";
+  static const char wide[] = "-\0B\0E\0G\0I\0N\0";
+  const char *additions[] = {indented, wide};
+  const size_t sizes[] = {sizeof indented - 1, sizeof wide - 1};
+  const char *causes[] = {"f/ca.crt holds PEM whose lines are indented", "f/ca.crt is in UTF-16"};
+  for (size_t i = 0; i < 2; i++) {
+    issue("f", WORKER);
+    FILE *file = fopen("f/ca.crt", "a");
+    cr_assert_not_null(file);
+    cr_assert_eq(fwrite(additions[i], sizes[i], 1, file), 1);
+    cr_assert_eq(fclose(file), 0);
+    expect_part(verdict(), causes[i]);
+  }
+}
+
 Test(folder, an_encrypted_key_is_refused_without_a_prompt) {
   issue("f", WORKER);
   EVP_PKEY *key = NULL;

@@ -196,8 +196,9 @@ def test_a_wrong_registration_is_refused():
             rankwire.function(name=name)(echo)
     with pytest.raises(TypeError, match="name="):
         rankwire.function("name")
-    with pytest.raises(TypeError, match="takes a function"):
-        rankwire.watch(None)
+    for callback in (None, asyncio.sleep):
+        with pytest.raises(TypeError, match="takes a plain function"):
+            rankwire.watch(callback)
 
 
 @pytest.mark.parametrize("function", [rankwire.shutdown, rankwire.leave, stop_from_a_coroutine])

@@ -45,6 +45,10 @@ def bad_settings():
         ({"certs": "/no/such/folder"}, "/no/such/folder"),
         ({"workers": [7]}, r"workers\[0\]"),
         ({"workers": [("a", "first", "127.0.0.1", 1)]}, r"workers\[0\]"),
+        ({"workers": [(None, 0, "127.0.0.1", 1)]}, r"workers\[0\]"),
+        ({"workers": [b"127.0.0.1:1"]}, r"workers\[0\]"),
+        ({"workers": {"127.0.0.1:1"}}, "give a list"),
+        ({"max_payload": -1}, "max_payload is -1"),
         ({"workers": "127.0.0.1:1"}, "give a list"),
         ({"workers": {"a": "127.0.0.1:1"}}, "give a list"),
     ]:
@@ -58,6 +62,7 @@ def bad_settings():
         ({"call_timeout": "5"}, "call_timeout must be a number"),
         ({"secret": b"hidden"}, "secret must be a str, not bytes$"),
         ({"insecure": "0"}, "insecure must be True or False"),
+        ({"allow_pickle": None}, "allow_pickle must be True or False"),
         ({"allow_pickle": "False"}, "allow_pickle must be True or False"),
     ]:
         with raises(TypeError, text):
