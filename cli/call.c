@@ -43,7 +43,8 @@ static rw_status find_worker(const rw_job_view *view, const char *worker, rw_job
     return RW_OK;
   }
   return rw_fail(error, RW_NOT_FOUND,
-                 "no worker of the job has the name or rank \"%s\": `rankwire status` lists them", worker);
+                 "no worker of the job has the name or rank \"%s\": `rankwire status` lists them",
+                 worker);
 }
 
 static rw_status check_serving(const rw_job_row *row, rw_error *error) {
@@ -195,7 +196,8 @@ int rw_cli_call(int argc, char **argv) {
     char *end = NULL;
     arguments.timeout = strtod(optarg, &end);
     if (*end != '\0' || !(arguments.timeout > 0)) {
-      return rw_cli_usage("call", "--timeout takes a number of seconds above 0, not \"%s\"", optarg);
+      return rw_cli_usage("call", "--timeout takes a number of seconds above 0, not \"%s\"",
+                          optarg);
     }
   }
   if (flags.exit) {

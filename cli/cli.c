@@ -35,8 +35,7 @@ rw_status rw_cli_wrong_role(const rw_node *node, rw_role needed, rw_error *error
   return rw_fail(error, RW_PERMISSION_DENIED,
                  "the certificate in %s has the %s role, and this takes the %s role: get one with "
                  "`rankwire certs issue --role %s`, or from whoever issued it",
-                 node->settings.certs,
-                 rw_role_name(rw_credentials_self(node->credentials)->role),
+                 node->settings.certs, rw_role_name(rw_credentials_self(node->credentials)->role),
                  rw_role_name(needed), rw_role_name(needed));
 }
 

@@ -60,8 +60,9 @@ rw_status rw_access_check_role(rw_method method, const rw_identity *caller, rw_e
   if ((roles & (1U << (unsigned)caller->role)) != 0) {
     return RW_OK;
   }
-  rw_fail(error, RW_PERMISSION_DENIED, "the %s role may not call %s: use a certificate of the role ",
-          rw_role_name(caller->role), methods[method].path);
+  rw_fail(error, RW_PERMISSION_DENIED,
+          "the %s role may not call %s: use a certificate of the role ", rw_role_name(caller->role),
+          methods[method].path);
   for (; roles != 0; roles &= roles - 1) {
     rw_error_append(error, rw_role_name((rw_role)__builtin_ctz(roles)));
     static const char *const joints[] = {"", " or ", ", "};

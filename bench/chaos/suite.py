@@ -33,7 +33,12 @@ FAULTS = {
     "shorter freezes": Job.freeze_briefly,
 }
 
-HEAP, RESIDENT, MAPPINGS, DESCRIPTORS = "heap in use, KiB", "resident KiB", "mappings", "descriptors"
+HEAP, RESIDENT, MAPPINGS, DESCRIPTORS = (
+    "heap in use, KiB",
+    "resident KiB",
+    "mappings",
+    "descriptors",
+)
 # How much each may grow. gRPC's read buffers vary by a few MiB, malloc keeps freed pages, and glibc
 # the stacks of ended threads.
 ALLOWANCE = {HEAP: 3 * 1024, RESIDENT: 64 * 1024, MAPPINGS: 64, DESCRIPTORS: 2}

@@ -225,7 +225,8 @@ int rw_cli_coordinator(int argc, char **argv) {
   rw_error error;
   rw_endpoint metrics;
   if (rw_endpoint_parse("--listen", listen, RW_PORT_OPTIONAL, &given.listen, &error) != RW_OK ||
-      rw_value_endpoint(rw_value_of("--metrics", given.options.metrics), RW_PORT_REQUIRED, &metrics, &error) != RW_OK ||
+      rw_value_endpoint(rw_value_of("--metrics", given.options.metrics), RW_PORT_REQUIRED, &metrics,
+                        &error) != RW_OK ||
       plan_etcd(urls, prefix, &given, &error) != RW_OK) {
     return rw_cli_usage("coordinator", "%s", error.message);
   }

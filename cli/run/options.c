@@ -46,8 +46,10 @@ static int take_flag(int flag, rw_run_options *options) {
       plan->elastic = true;
       return RW_EXIT_DONE;
     default:
-      return rw_endpoint_parse("--master", optarg, RW_PORT_REQUIRED, &options->master, &error) == RW_OK
-          ? RW_EXIT_DONE : rw_cli_usage("run", "%s", error.message);
+      return rw_endpoint_parse("--master", optarg, RW_PORT_REQUIRED, &options->master, &error) ==
+                     RW_OK
+                 ? RW_EXIT_DONE
+                 : rw_cli_usage("run", "%s", error.message);
   }
 }
 

@@ -168,7 +168,8 @@ static rw_status place_by_number(const rw_options *options, rw_placement *placem
   return RW_OK;
 }
 
-static rw_status place_on_host(const rw_options *options, rw_placement *placement, rw_error *error) {
+static rw_status place_on_host(const rw_options *options, rw_placement *placement,
+                               rw_error *error) {
   number local;
   RW_TRY(own_number("the option local_rank", options->local_rank, "RANKWIRE_LOCAL_RANK", 0, &local,
                     error));

@@ -159,9 +159,10 @@ static rw_status resolve_sizes(const rw_options *options, rw_settings *settings,
 static rw_status resolve_span(const char *name, double option, double fallback, rw_time *span,
                               rw_error *error) {
   if (!(option >= 0)) {
-    return rw_fail(error, RW_INVALID_ARGUMENT,
-                   "the option %s is %g: use a positive number of seconds, or infinity for no limit", name,
-                   option);
+    return rw_fail(
+        error, RW_INVALID_ARGUMENT,
+        "the option %s is %g: use a positive number of seconds, or infinity for no limit", name,
+        option);
   }
   *span = rw_span(option > 0 ? option : fallback);
   return RW_OK;

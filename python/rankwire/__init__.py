@@ -9,8 +9,10 @@
     rankwire.shutdown()
 """
 
+import importlib as _importlib
+
 try:
-    import rankwire._native as _native
+    _importlib.import_module("rankwire._native")
 except ModuleNotFoundError as error:
     if error.name != "rankwire._native":
         raise

@@ -65,7 +65,7 @@ def refusal(message: str) -> Error:
 
 def checked(given: Mapping[str, object]) -> dict[str, Any]:
     """Leaves out what is None. The extension's own errors would not say which argument is wrong."""
-    options = {}
+    options: dict[str, Any] = {}
     for key, value in given.items():
         if key not in _HINTS:
             near = difflib.get_close_matches(key.removeprefix("join_"), [*_HINTS, *_OTHERS], 1)

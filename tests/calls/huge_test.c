@@ -21,6 +21,9 @@ static void check_pattern(rw_call *call, void *context) {
 
 /* One segment, so that sizes and offsets pass both 2 GiB and 4 GiB. The sender's is sparse. */
 Test(payload, past_4_gib_arrives_whole_between_workers) {
+#ifdef __SANITIZE_THREAD__
+  cr_skip_test("ThreadSanitizer's shadow of the payload would take over 20 GiB");
+#endif
   size_t size = (4 * RW_GIB) + RW_MIB;
   uint64_t *words = calloc(size, 1);
   cr_assert_not_null(words);

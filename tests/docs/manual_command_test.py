@@ -74,7 +74,9 @@ def test_coordinator(terminal, block):
 def test_lists_and_remove(tenants, table, job, jobs, remove):
     tenants.replay(table)
     ((status, _),) = dialogue(table)
-    assert_shows(json.dumps(json.loads(job)), tenants.enter(f"{status} --json --tenant speech")[:-1])
+    assert_shows(
+        json.dumps(json.loads(job)), tenants.enter(f"{status} --json --tenant speech")[:-1]
+    )
     tenants.replay(remove)
     assert json.loads(tenants.enter(f"{status} --json --list")) == json.loads(jobs)
 

@@ -49,7 +49,9 @@ def mount_certificate(terminal, authority, manifest):
     assert {"server auth", "client auth"} <= set(items(manifest, "usages"))
     names = [f"URI:{uri}" for uri in items(manifest, "uris")]
     names += [f"DNS:{name}" for name in items(manifest, "dnsNames")]
-    holder = authority.sign("/", f"subjectAltName=critical,{','.join(names)}", certificates.BOTH_USAGES)
+    holder = authority.sign(
+        "/", f"subjectAltName=critical,{','.join(names)}", certificates.BOTH_USAGES
+    )
     (path,) = re.findall(r"name: certs, mountPath: /(\w+)", manifest)
     return holder.mount(terminal.folder / path)
 

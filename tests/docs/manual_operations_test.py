@@ -1,15 +1,13 @@
 """The examples of docs/operations.md, docs/security.md and docs/failover.md."""
 
-import json
 import os
 import re
 import shlex
 import shutil
-from pathlib import Path
 
 import pytest
 from support import certificates
-from support.cluster import Worker, together
+from support.cluster import Worker
 from support.command import binary, free_addresses, serving, wait_until, worker
 from support.etcd import Etcd
 from support.manual import shown

@@ -186,7 +186,9 @@ static void rewrite_all(uint64_t seed) {
 
 static rw_status rewrite(rw_error *error) {
   (void)error;
+  pthread_mutex_lock(&lock);
   rewrite_all((uint64_t)worker_number());
+  pthread_mutex_unlock(&lock);
   return RW_OK;
 }
 

@@ -31,7 +31,7 @@ def worker(*commands):
 
 def assert_no_finding(log):
     """A sanitizer's report fails even a test that expects a failure, or ignores the status."""
-    assert not re.search(r"ERROR: \w+Sanitizer|runtime error:", log), log
+    assert not re.search(r"(ERROR|WARNING): \w+Sanitizer:|runtime error:", log), log
 
 
 def rankwire(*args, env=None, **options):

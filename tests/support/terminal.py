@@ -7,12 +7,11 @@ import contextlib
 import os
 import re
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
 from support.cluster import Cluster, Process
-from support.command import PATIENCE, assert_no_finding, binary, succeed, wait_until
+from support.command import binary, succeed, wait_until
 from support.network import IP, PRIVATE, require_namespaces
 
 HOSTS = "localhost head node0 coordinator.rankwire.svc"

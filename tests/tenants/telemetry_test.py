@@ -254,7 +254,7 @@ def test_a_taken_port_or_a_bad_path_stops_the_start_with_the_remedy(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         done = rankwire(*start, "--metrics", f"127.0.0.1:{taken.getsockname()[1]}")
     assert done.returncode != 0
-    assert "Address already in use: set RANKWIRE_METRICS" in done.stderr
+    assert "Address already in use: give metrics, --metrics or RANKWIRE_METRICS" in done.stderr
     done = rankwire(*start, "--audit-log", tmp_path / "missing/audit.jsonl")
     assert done.returncode != 0
-    assert "No such file or directory: set RANKWIRE_AUDIT_LOG" in done.stderr
+    assert "No such file or directory: give audit_log, --audit-log or RANKWIRE_AUDIT" in done.stderr

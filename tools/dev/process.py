@@ -39,7 +39,16 @@ def output(command: Command, env: Mapping[str, str] | None = None) -> str:
 
 
 # The variables by which a user or a launcher places a process in a job.
-_JOB_PREFIXES = ("RANKWIRE_", "PADDLE_", "SLURM_", "OMPI_", "PMI_", "PMIX_", "TORCHELASTIC_", "FLAGS_",)
+_JOB_PREFIXES = (
+    "RANKWIRE_",
+    "PADDLE_",
+    "SLURM_",
+    "OMPI_",
+    "PMI_",
+    "PMIX_",
+    "TORCHELASTIC_",
+    "FLAGS_",
+)
 _JOB_NAMES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 

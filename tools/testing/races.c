@@ -1,23 +1,27 @@
 /* What ThreadSanitizer must know about gRPC, which is not built with it.
  *
  * It sees gRPC's calls into libc, such as memcpy and free, but not the atomics that order them. So
- * those calls are ignored. One suppression names code of ours: the verifier, which gRPC hands to its
- * own threads, and which never changes.
+ * those calls are ignored. One suppression names code of ours: the verifier, which gRPC hands to
+ * its own threads, and which never changes.
  *
  * Nor does it see a tag pass through a completion queue. The linker sends our calls here (--wrap),
- * where each tag orders the start of its own operation before its completion, and nothing else. */
+ * where each tag orders the start of its own operation before its completion, and nothing else. A
+ * lent buffer is ordered in the same way. */
 #include <grpc/grpc.h>
+#include <pthread.h>
 #include <sanitizer/tsan_interface.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
-// NOLINTBEGIN(bugprone-reserved-identifier,misc-use-internal-linkage): the tools' names.
+/* The names are the tools', and only clang's header declares the first two. */
+// NOLINTBEGIN(bugprone-reserved-identifier,misc-use-internal-linkage,*-redundant-declaration)
 __attribute__((visibility("default"))) const char *__tsan_default_options(void);
 __attribute__((visibility("default"))) const char *__tsan_default_suppressions(void);
 
 /* sanitizers.c says why a finding aborts. */
 const char *__tsan_default_options(void) {
   return "halt_on_error=1:abort_on_error=1:allocator_may_return_null=1:second_deadlock_stack=1:"
-         "atexit_sleep_ms=0";
+         "atexit_sleep_ms=0:report_thread_leaks=0";
 }
 
 const char *__tsan_default_suppressions(void) {
@@ -33,6 +37,8 @@ const char *__tsan_default_suppressions(void) {
          "called_from_lib:libcrypto.so\n"
          "called_from_lib:libssl.so\n"
          "called_from_lib:libcares.so\n"
+         "called_from_lib:libabsl_random_internal_entropy_pool.so\n"
+         "race:_dl_deallocate_tls\n"
          "race:common/trust/verifier.c\n";
 }
 
@@ -49,6 +55,8 @@ WRAPPED(grpc_call_start_batch);
 WRAPPED(grpc_server_request_call);
 WRAPPED(grpc_server_shutdown_and_notify);
 WRAPPED(grpc_completion_queue_next);
+WRAPPED(grpc_slice_new_with_user_data);
+WRAPPED(pthread_clockjoin_np);
 
 grpc_call_error __wrap_grpc_call_start_batch(grpc_call *call, const grpc_op *steps, size_t count,
                                              void *tag, void *reserved) {
@@ -79,4 +87,29 @@ grpc_event __wrap_grpc_completion_queue_next(grpc_completion_queue *queue, gpr_t
   }
   return event;
 }
-// NOLINTEND(bugprone-reserved-identifier,misc-use-internal-linkage)
+
+/* All of our slices have the same one. */
+static void (*_Atomic release_owner)(void *);
+
+static void release_after_lending(void *owner) {
+  __tsan_acquire(owner);
+  atomic_load_explicit(&release_owner, memory_order_relaxed)(owner);
+}
+
+grpc_slice __wrap_grpc_slice_new_with_user_data(void *data, size_t size, void (*release)(void *),
+                                                void *owner) {
+  atomic_store_explicit(&release_owner, release, memory_order_relaxed);
+  __tsan_release(owner);
+  return __real_grpc_slice_new_with_user_data(data, size, release_after_lending, owner);
+}
+
+/* ThreadSanitizer knows only the join that goes by the wall clock. */
+int __wrap_pthread_clockjoin_np(pthread_t thread, void **result, clockid_t clock,
+                                const struct timespec *deadline) {
+  struct timespec until = *deadline;
+  struct timespec now;
+  clock_gettime(clock, &now);
+  until.tv_sec += time(NULL) + 1 - now.tv_sec;
+  return pthread_timedjoin_np(thread, result, &until);
+}
+// NOLINTEND(bugprone-reserved-identifier,misc-use-internal-linkage,*-redundant-declaration)

@@ -40,7 +40,8 @@ def test_a_library_that_crashes_is_a_finding(doctor, tmp_path):
     # The loader maps a file that was cut short, and gets SIGBUS.
     whole = Path(binary("tests/doubles/libcuda.so.1")).read_bytes()
     (tmp_path / "libcuda.so.1").write_bytes(whole[:4096])
-    report = doctor(LD_LIBRARY_PATH=tmp_path, ASAN_OPTIONS="handle_sigbus=0:handle_segv=0")
+    unhandled = "handle_sigbus=0:handle_segv=0"
+    report = doctor(LD_LIBRARY_PATH=tmp_path, ASAN_OPTIONS=unhandled, TSAN_OPTIONS=unhandled)
     report.expect("problem", "cuda", "the check crashed.*nvidia-smi").expect(r"\w+", "nccl", "")
 
 
