@@ -10,6 +10,11 @@
 """
 
 import importlib as _importlib
+import sys as _sys
+
+# It would load the extension, and crash.
+if "t" in _sys.abiflags:
+    raise ImportError("Rankwire needs a CPython with the GIL, and this one is free-threaded")
 
 try:
     _importlib.import_module("rankwire._native")

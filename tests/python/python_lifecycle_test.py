@@ -37,6 +37,13 @@ def test_importing_the_bare_sources_says_how_to_build_them(monkeypatch):
     assert "has only Rankwire's sources: run `pip install .`" in done.stderr
 
 
+def test_a_free_threaded_python_is_refused(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2] / "python"))
+    command = [sys.executable, "-B", "-c", "import sys; sys.abiflags = 't'; import rankwire"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert "ImportError: Rankwire needs a CPython with the GIL" in done.stderr
+
+
 def test_a_function_of_the_main_script_keeps_its_globals_beside_a_lambda(run):
     run("lifecycle.main_script", 2)
 

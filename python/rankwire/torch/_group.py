@@ -106,6 +106,9 @@ def _connect_gloo(create: Callable[..., Any], options: Any, *more: Any) -> Any:
 
 @functools.cache
 def _guard_gloo() -> None:
+    # Before 2.14 PyTorch makes Gloo's groups itself, with no creator to wrap.
+    if not hasattr(dist.Backend, "_ensure_backend_registered"):
+        return
     dist.Backend._ensure_backend_registered("gloo")
     plugin = dist.Backend._plugins["GLOO"]
     guarded = functools.partial(_connect_gloo, plugin.creator_fn)
