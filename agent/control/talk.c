@@ -39,6 +39,7 @@ void rw_talk_beat(rw_uplink *uplink) {
   uplink->events->beat(uplink, beat, arena);
   send_once(uplink, message, arena);
   uplink->beat_at = uplink->watch.awake + uplink->interval;
+  uplink->beat_unanswered = true;
 }
 
 void rw_uplink_send(rw_uplink *uplink, rw_buffer *message) {
@@ -77,6 +78,7 @@ static bool take_welcome(rw_uplink *uplink, const rankwire_v1_Welcome *welcome) 
   }
   uplink->welcomed = true;
   uplink->joined = true;
+  uplink->beat_unanswered = false;
   uplink->turned_away = false;
   uplink->over_quota = false;
   uplink->attempts = 0;
@@ -104,6 +106,7 @@ static bool take_welcome(rw_uplink *uplink, const rankwire_v1_Welcome *welcome) 
 }
 
 static bool take_beat(rw_uplink *uplink, const rankwire_v1_Beat *beat) {
+  uplink->beat_unanswered = false;
   take_pace(uplink, rankwire_v1_Beat_pace(beat));
   return rw_session_confirm(&uplink->session, rankwire_v1_Beat_received(beat));
 }

@@ -210,6 +210,13 @@ static void probe_if_silent(rw_uplink *uplink) {
   }
 }
 
+/* A coordinator that has not answered the last one gets only as many as the timeout needs. At the
+ * usual rate, one that is short of CPU would fall ever further behind, and requests with it. */
+static bool beat_is_due(const rw_uplink *uplink) {
+  rw_time respite = RW_MAX((uplink->node->patience / RW_SPACINGS) - uplink->interval, 0);
+  return uplink->watch.awake - uplink->beat_at >= (uplink->beat_unanswered ? respite : 0);
+}
+
 static void advance(rw_uplink *uplink) {
   const rw_settings *settings = &uplink->node->settings;
   rw_time now = uplink->watch.awake;
@@ -239,7 +246,7 @@ static void advance(rw_uplink *uplink) {
     }
   } else if (is_stale(uplink)) {
     rw_stream_cancel(uplink->stream);
-  } else if (uplink->welcomed && now >= uplink->beat_at) {
+  } else if (uplink->welcomed && beat_is_due(uplink)) {
     rw_talk_beat(uplink);
   }
 }

@@ -64,6 +64,7 @@ struct rw_uplink {
   bool in_rank_zero;
   uint64_t max_value;
   rw_time interval; /* between heartbeats */
+  bool beat_unanswered;
   bool ended;
   bool removed;     /* the refusal that ended it is that of the whole job */
   bool path_probed; /* in this silence */

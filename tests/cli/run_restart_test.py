@@ -145,12 +145,18 @@ def test_a_frozen_worker_is_replaced_and_the_job_completes_with_it(launch, monke
 
 
 @pytest.mark.parametrize(("status", "said"), [(0, "the rest go on"), (6, "rank 2 failed first")])
-def test_without_a_replacement_the_survivors_go_on_and_decide_the_status(status, said):
-    survivor = run(*SURVIVE, "regroup", "shutdown", f"on 2 exit {status}")
+def test_without_a_replacement_the_survivors_go_on_and_decide_the_status(
+    launch, tmp_path, status, said
+):
+    # The survivors can hear of the death, and finish, before the launcher has reaped the worker.
+    cue = f"until [ -e heard ]; do sleep 0.01; done; echo shutdown; echo on 2 exit {status}"
+    survivor = f"({cue}) | {shlex.join(worker(*SURVIVE, 'regroup'))}"
     program = cases(r0_0=run("start", "die"), other=survivor)
-    done = rankwire("run", "-n", 3, "--elastic", "--max-restarts", 0, *program)
-    assert done.returncode == status, done.stdout + done.stderr
-    assert said in done.stderr
+    job = launch("-n", 3, "--elastic", "--max-restarts", 0, *program, cwd=tmp_path)
+    wait_until(lambda: "the rest go on" in job.log)
+    (tmp_path / "heard").touch()
+    assert job.wait() == status, job.output + job.log
+    assert said in job.log
 
 
 @pytest.mark.parametrize(

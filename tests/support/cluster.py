@@ -50,6 +50,9 @@ class Process:
 
     def signal(self, number):
         self.process.send_signal(number)
+        if number == signal.SIGSTOP:
+            # Its threads run on until each has taken the signal.
+            os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
     def wait(self):
         return self.process.wait(PATIENCE)
