@@ -30,4 +30,4 @@ def test_some_cases_run_under_the_sanitizers(command):
 def test_one_seed_of_the_simulation_runs_with_a_trace(command):
     output = shell(with_this_build(command), ROOT)
     assert re.search(r"simulation_test +(\(cached\) )?PASSED", output), output
-    assert re.search(r"\d\.\d+ .*Hello", output, re.IGNORECASE), output
+    assert re.search(r"\d\.\d+ +core welcomes stream \d", output), output
