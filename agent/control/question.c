@@ -61,19 +61,23 @@ bool rw_question_wait(rw_question *question, rw_time deadline) {
   return over;
 }
 
+static rw_uplink *uplink_of(const rw_question *question) {
+  return question->bulk ? &question->control->bulk : &question->control->main;
+}
+
 /* The outcome of a question as it stands. */
 static rw_status conclude(const rw_question *question, rw_error *error) {
   rw_control *control = question->control;
-  const rw_uplink *uplink = &control->main;
+  const rw_uplink *uplink = uplink_of(question);
   pthread_mutex_lock(&control->lock);
   rw_status status = RW_OK;
   if (question->response == NULL && control->fate.code != RW_OK) {
     status = rw_fail_with(error, &control->fate);
-  } else if (question->response == NULL && rw_lineup_size(uplink->self.lineup) > 1 &&
-             !uplink->welcomed) {
-    status =
-        rw_fail(error, RW_DEADLINE_EXCEEDED, "none of the coordinators leads (%s)%s",
-                uplink->last_failure, uplink->joined ? "; the request may still take effect" : "");
+  } else if (question->response == NULL && rw_lineup_size(control->main.self.lineup) > 1 &&
+             !control->main.welcomed) {
+    status = rw_fail(error, RW_DEADLINE_EXCEEDED, "none of the coordinators leads (%s)%s",
+                     control->main.last_failure,
+                     uplink->joined ? "; the request may still take effect" : "");
   } else if (question->response == NULL && uplink->joined && uplink->turned_away) {
     status = rw_fail(error, RW_DEADLINE_EXCEEDED,
                      "the coordinator at %s turns us away (%s); the request may still take effect",
@@ -90,12 +94,14 @@ static rw_status conclude(const rw_question *question, rw_error *error) {
   return status;
 }
 
-/* Takes the question back if it cannot have left yet, or it would take effect once we connect. */
+/* Takes the question back if it cannot have left yet, or it would take effect once we connect. A
+ * bulk stream that is only opening is waited for, so that the coordinator says what was missing. */
 static bool retract(rw_question *question) {
   rw_control *control = question->control;
   pthread_mutex_lock(&control->lock);
-  rw_uplink *uplink = question->bulk ? &control->bulk : &control->main;
-  bool unsent = control->fate.code == RW_OK && !uplink->joined;
+  rw_uplink *uplink = uplink_of(question);
+  bool unsent = control->fate.code == RW_OK && !uplink->joined &&
+                (!control->main.welcomed || uplink->turned_away);
   if (unsent && question->response == NULL) {
     rw_session_retract(&uplink->session, question->message);
     question->message = NULL;

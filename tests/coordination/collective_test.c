@@ -106,6 +106,13 @@ Test(collective, a_timeout_lists_the_absent_and_is_withdrawn) {
   ASSERT_TEXT(text_of(patient->result), "a|b|c");
 }
 
+Test(collective, a_timeout_before_the_bulk_stream_is_open_lists_the_absent_too) {
+  team_start(2, team_options());
+  ASSERT_FAILS(RUN(1, do_all_gather, "epoch", 1e-6, noise(1 << 20, 0)), RW_DEADLINE_EXCEEDED,
+               "epoch");
+  ASSERT_RANKS("0");
+}
+
 static void assert_both_refused(task *left, task *right, const char *piece) {
   ASSERT_FAILS(finish(left), RW_FAILED_PRECONDITION, piece);
   ASSERT_FAILS(finish(right), RW_FAILED_PRECONDITION, piece);

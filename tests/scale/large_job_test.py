@@ -10,6 +10,8 @@ SIZE = 1100
 SURVIVORS = 1000
 # Handshakes are slow under the sanitizers. The deaths are found by probe, without this timeout.
 SETTINGS = {"RANKWIRE_HEARTBEAT_TIMEOUT": "600"}
+# A step is the work of all 1,100 members, and a busy machine gives it only a part of its cores.
+STEP_PATIENCE = 300
 
 
 def crowd(cluster: Cluster, first: int, count: int) -> Worker:
@@ -21,7 +23,7 @@ def crowd(cluster: Cluster, first: int, count: int) -> Worker:
 
 
 def answers(crowds: list[Worker], lost: range) -> list[dict[str, float]]:
-    found = [json.loads(each.read_line()) for each in crowds]
+    found = [json.loads(each.read_line(STEP_PATIENCE)) for each in crowds]
     for each, answer in zip(crowds, found, strict=True):
         assert answer["failures"] == 0, each.log
         assert answer["lost"] == list(lost)
@@ -35,6 +37,7 @@ def step(crowds: list[Worker], command: str, lost: range = range(0)) -> list[dic
 
 
 @pytest.mark.alone
+@pytest.mark.timeout(3 * STEP_PATIENCE)
 def test_a_large_job_forms_meets_and_loses_only_those_that_died(cluster: Cluster) -> None:
     cluster.start()
     survivors = [crowd(cluster, first, SURVIVORS // 2) for first in (0, SURVIVORS // 2)]

@@ -42,8 +42,8 @@ class Process:
     def log(self):
         return self._log.read_text()
 
-    def read_line(self):
-        assert select.select([self.process.stdout], [], [], PATIENCE)[0], "no answer\n" + self.log
+    def read_line(self, patience=PATIENCE):
+        assert select.select([self.process.stdout], [], [], patience)[0], "no answer\n" + self.log
         line = self.process.stdout.readline().decode()
         assert line, "it has ended\n" + self.log
         return line.removesuffix("\n")
