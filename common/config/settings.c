@@ -69,14 +69,19 @@ static rw_status resolve_network(const rw_options *options, rw_settings *setting
 rw_status rw_secret_accept(const char *source, const char *text, char secret[RW_MAX_SECRET + 1],
                            rw_error *error) {
   rw_value value = rw_value_of(source, text);
-  if (value.size > 0 && (value.size < RW_MIN_SECRET || value.size > RW_MAX_SECRET)) {
+  /* `openssl rand -base64` makes several lines, and an editor may end them with CRLF. The limits
+   * are on what is kept. */
+  size_t kept = 0;
+  for (size_t i = 0; i < value.size; i++) {
+    kept += value.text[i] != '\r';
+  }
+  if (kept > 0 && (kept < RW_MIN_SECRET || kept > RW_MAX_SECRET)) {
     return rw_fail(
         error, RW_INVALID_ARGUMENT,
         "%s has %zu characters, and a secret takes %d to %d: make one with `openssl rand "
         "-hex 32`",
-        source, value.size, RW_MIN_SECRET, RW_MAX_SECRET);
+        source, kept, RW_MIN_SECRET, RW_MAX_SECRET);
   }
-  /* `openssl rand -base64` makes several lines, and an editor may end them with CRLF. */
   size_t size = 0;
   for (size_t i = 0; i < value.size; i++) {
     if (value.text[i] != '\r') {

@@ -106,6 +106,20 @@ Test(settings, a_secret_of_two_lines_is_the_same_with_crlf) {
   cr_expect_str_eq(s.secret, SECRET "\n" SECRET);
 }
 
+Test(settings, carriage_returns_count_towards_neither_limit_of_a_secret) {
+  expect_part(refusal("RANKWIRE_SECRET=0123456789abcde\r\n0123456789abcde", NULL),
+              "RANKWIRE_SECRET has 31 characters");
+
+  char longest[RW_MAX_SECRET + 2] = "a\r\n";
+  memset(longest + 3, 'b', RW_MAX_SECRET - 2);
+  rw_options options = RW_OPTIONS_INIT;
+  options.secret = longest;
+  rw_settings s = resolve("", &options);
+  cr_expect_eq(strlen(s.secret), RW_MAX_SECRET);
+  longest[1] = 'a';
+  expect_part(refusal("", &options), "has 1025 characters");
+}
+
 Test(settings, a_short_secret_is_refused_without_being_shown) {
   const char *message = refusal("RANKWIRE_SECRET=hunter2", NULL);
   expect_part(message, "RANKWIRE_SECRET has 7 characters");
