@@ -195,8 +195,10 @@ def impatient(rank):
 def interrupted(_):
     start(0, 1)
     future = rpc.rpc_async("a", block)
-    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    # A shell's background job starts with SIGINT ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
         future.wait()
     except KeyboardInterrupt:
         early = not future.done()
