@@ -10,6 +10,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/trust/file.h"
 
 /* These would give a worker another coordinator, place or port. Slurm's and MPI's stay: ours win
  * over them, and programs need them for other things. */
@@ -54,7 +55,10 @@ static void set_credentials(variables *all, const rw_options *flags) {
     set(all, "RANKWIRE_INSECURE", "1");
   } else if (flags->certs != NULL) {
     envz_remove(&all->data, &all->size, "RANKWIRE_INSECURE");
-    set(all, "RANKWIRE_CERTS", flags->certs);
+    /* A program may change its working directory before it joins. */
+    rw_path folder = {""};
+    all->failed |= rw_path_absolute(flags->certs, &folder, NULL) != RW_OK;
+    set(all, "RANKWIRE_CERTS", folder.text);
   }
 }
 

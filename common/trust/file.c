@@ -28,6 +28,15 @@ rw_status rw_path_join(const char *folder, const char *name, rw_path *path, rw_e
   return concatenate(folder, size == 0 || folder[size - 1] == '/' ? "" : "/", name, path, error);
 }
 
+rw_status rw_path_absolute(const char *path, rw_path *absolute, rw_error *error) {
+  rw_path base = {""};
+  if (path[0] != '/' && getcwd(base.text, sizeof base.text) == NULL) {
+    return rw_fail(error, RW_FAILED_PRECONDITION, "cannot find %s from the working directory: %s",
+                   path, strerror(errno));
+  }
+  return rw_path_join(base.text, path, absolute, error);
+}
+
 static rw_status read_open(int descriptor, const char *path, rw_file *file, rw_error *error) {
   struct stat status;
   if (fstat(descriptor, &status) != 0) {

@@ -13,6 +13,9 @@ typedef struct rw_path {
 RW_MUST_USE rw_status rw_path_join(const char *folder, const char *name, rw_path *path,
                                    rw_error *error);
 
+/* Links stay in it, so that it follows one that is later pointed elsewhere. */
+RW_MUST_USE rw_status rw_path_absolute(const char *path, rw_path *absolute, rw_error *error);
+
 typedef struct rw_file {
   char *text; /* terminated */
   size_t size;

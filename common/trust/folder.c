@@ -22,13 +22,8 @@
 enum { SECURITY_LEVEL = 2 };
 
 rw_status rw_folder_locate(const char *path, rw_folder *folder, rw_error *error) {
-  rw_path base = {""};
-  if (path[0] != '/' && getcwd(base.text, sizeof base.text) == NULL) {
-    return rw_fail(error, RW_FAILED_PRECONDITION, "cannot find %s from the working directory: %s",
-                   path, strerror(errno));
-  }
   rw_path absolute;
-  RW_TRY(rw_path_join(base.text, path, &absolute, error));
+  RW_TRY(rw_path_absolute(path, &absolute, error));
   RW_TRY(rw_path_join(absolute.text, RW_AUTHORITY_FILE, &folder->authority, error));
   RW_TRY(rw_path_join(absolute.text, "tls.crt", &folder->certificate, error));
   return rw_path_join(absolute.text, "tls.key", &folder->key, error);

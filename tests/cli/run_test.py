@@ -93,6 +93,15 @@ def test_credential_flags_reach_the_workers_and_win_over_variables(tmp_path):
     assert "[1] OK default/default/worker/worker1\n" in output
 
 
+def test_a_relative_certs_folder_is_found_by_a_worker_that_changes_directory(tmp_path):
+    succeed("certs", "init", tmp_path / "ca")
+    issue = ["certs", "issue", "--ca", tmp_path / "ca", "--role", "worker", "--tenant", "vision"]
+    succeed(*issue, "--out", tmp_path / "certs")
+    program = ["env", "--chdir=/", *worker("start", "call 0 caller", "shutdown")]
+    output = succeed("run", "-n", 2, "--certs", "certs", *program, cwd=tmp_path)
+    assert "[1] OK vision/default/worker/worker1\n" in output
+
+
 def test_bad_settings_stop_the_job_before_it_starts():
     done = rankwire("run", "-n", 2, "--certs", "/absent", "echo", "started")
     assert (done.returncode, done.stdout) == (1, "")
