@@ -36,6 +36,11 @@ def arguments(
     return () if args is None else tuple(args), None if kwargs is None else dict(kwargs)
 
 
+def _require_name(fn: Function) -> None:
+    if not isinstance(fn, str):
+        raise TypeError(f"raw=True takes the name of a registered function, not {fn!r}")
+
+
 def _decode_json(segments: list[_native.Memory]) -> Any:
     try:
         return json.loads(b"".join(segments))
@@ -104,6 +109,8 @@ def rpc_sync(
         Exception: Whatever `fn` raised, with the remote traceback as its cause.
     """
     session = _session.current()
+    if raw:
+        _require_name(fn)
     if kwargs is not None or (args is not None and type(args) is not tuple):
         args, kwargs = arguments(args, kwargs)
     return session.agent.call(to, fn, args, kwargs, timeout, session.allow_pickle, raw, False)
@@ -124,6 +131,8 @@ def rpc_async(
     blocks only while the queue to that worker is full.
     """
     session = _session.current()
+    if raw:
+        _require_name(fn)
     if kwargs is not None or (args is not None and type(args) is not tuple):
         args, kwargs = arguments(args, kwargs)
     return session.agent.start_call(to, fn, args, kwargs, timeout, session.allow_pickle, raw, False)

@@ -184,6 +184,9 @@ def test_other_operations_name_a_wrong_argument_too():
         rankwire.remote(1, len, "abc")
     with pytest.raises(TypeError, match="which is bytes"):
         rpc_sync(1, "reverse", ("text",), raw=True)
+    for call in (rpc_sync, rankwire.rpc_async):
+        with pytest.raises(TypeError, match="raw=True takes the name"):
+            call(1, len, (b"abc",), raw=True)
     with pytest.raises(TypeError, match="give its rank"):
         rankwire.broadcast(1, "worker0")
     with pytest.raises(TypeError, match="list of values"):
