@@ -99,7 +99,7 @@ def test_a_relative_certs_folder_is_found_by_a_worker_that_changes_directory(tmp
     succeed(*issue, "--out", tmp_path / "certs")
     program = ["env", "--chdir=/", *worker("start", "call 0 caller", "shutdown")]
     output = succeed("run", "-n", 2, "--certs", "certs", *program, cwd=tmp_path)
-    assert "[1] OK vision/default/worker/worker1\n" in output
+    assert "[1] OK vision//worker/worker1\n" in output
 
 
 def test_bad_settings_stop_the_job_before_it_starts():
