@@ -49,6 +49,7 @@ _HINTS: dict[str, Any] = {
     **dict.fromkeys(["rank", "world_size"], int),
 }
 _SIZES = ("max_payload", "max_client_payload", "queue_bytes", "max_value")
+_CREDENTIALS = ("secret", "certs")
 _OTHERS = ("timeout", "workers", "cuda_device", "allow_pickle")
 # For each declared type, what passes for it and its name. Text is no bool: "0" would be true.
 _KINDS: dict[type, tuple[type, str]] = {
@@ -79,7 +80,19 @@ def checked(given: Mapping[str, object]) -> dict[str, Any]:
                 raise TypeError(f"init's {key} must be {noun}, not {type(value).__name__}")
             if key in _SIZES and options[key] < 0:
                 raise refusal(f"init's {key} is {value}: give a number of bytes")
+    _keep_tls(options)
     return options
+
+
+def _keep_tls(options: Mapping[str, Any]) -> None:
+    """To the C library false is unset, so the variable would turn TLS off against the argument."""
+    if options.get("insecure", True) or any(_tidy(options.get(key, "")) for key in _CREDENTIALS):
+        return
+    if _tidy(os.environ.get("RANKWIRE_INSECURE", "")) not in ("", "0"):
+        raise refusal(
+            "init's insecure=False asks for TLS, and RANKWIRE_INSECURE is set: "
+            "unset it, or give secret or certs"
+        )
 
 
 def _tidy(field: object) -> str:

@@ -18,6 +18,10 @@ def test_bad_settings_raise_and_init_can_be_tried_again(run):
     run("lifecycle.bad_settings", 1)
 
 
+def test_the_variable_does_not_turn_tls_off_against_the_argument(run):
+    run("lifecycle.insisting_on_tls", 1, RANKWIRE_INSECURE=" 1\r")
+
+
 def test_a_job_starts_from_a_table(run, reserve_address):
     run("lifecycle.from_table", 2, reserve_address(), reserve_address(), RANKWIRE_MASTER="")
 

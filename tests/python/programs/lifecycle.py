@@ -79,6 +79,15 @@ def bad_settings():
     rankwire.shutdown()
 
 
+def insisting_on_tls():
+    for settings in [{}, {"secret": " "}, {"certs": None}]:
+        with raises(rankwire.ConfigError, "RANKWIRE_INSECURE is set: unset it"):
+            rankwire.init(insecure=False, **settings)
+    for settings in [{"insecure": False, "secret": "s" * 32}, {"insecure": True}, {}]:
+        rankwire.init(**settings)
+        rankwire.shutdown()
+
+
 def from_table(first, second):
     ip, port = second.split(":")
     rankwire.init(workers=[first, ("server", 1, ip, int(port))], connect_timeout=PATIENCE)
