@@ -1,9 +1,11 @@
 import pytest
 from support.command import rankwire, succeed
 
+from tools.package import project
 
-def test_version():
-    assert succeed("--version") == "rankwire 0.1.0\n"
+
+def test_the_version_is_the_packages():
+    assert succeed("--version") == f"rankwire {project.version()}\n"
 
 
 @pytest.mark.parametrize(

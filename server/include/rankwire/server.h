@@ -21,7 +21,8 @@ RW_API RW_MUST_USE rw_status rw_server_create(const rw_options *options, rw_serv
                                               rw_error *error);
 
 /* Serves `handler` as `function`, before or after the start. A NULL `function` sets the default
- * handler, which gets the calls that name none. `context` must outlive the server. */
+ * handler, which gets the calls that name none. Names that start with "rankwire." are reserved.
+ * `context` must outlive the server. */
 RW_API RW_MUST_USE rw_status rw_server_register(rw_server *server, const char *function,
                                                 rw_handler_fn handler, void *context,
                                                 rw_error *error);
