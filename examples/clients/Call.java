@@ -1,4 +1,4 @@
-// Calls a worker's function with grpc-java. docs/clients.md says how to generate the stubs.
+// Calls a worker's function with grpc-java. build.sh generates the stubs.
 
 import static java.util.concurrent.TimeUnit.SECONDS;
 

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Generates a client's stubs, and leaves the program as FOLDER/call. The libraries for Go and Java
-# are Debian's; docs/clients.md lists the packages.
+# are Debian's; tools/dev/pins.py lists the packages.
 set -eu
 usage="usage: build.sh python|go|java FOLDER"
 mkdir -p "${2:?$usage}"

@@ -1,4 +1,4 @@
-// Calls a worker's function with grpc-go. docs/clients.md says how to generate the stubs.
+// Calls a worker's function with grpc-go. build.sh generates the stubs.
 package main
 
 import (

@@ -1,4 +1,4 @@
-"""Calls a worker's function with grpcio. docs/clients.md says how to generate the stubs."""
+"""Calls a worker's function with grpcio. build.sh generates the stubs."""
 
 import os
 import sys

@@ -71,7 +71,11 @@ def watch(callback: Watcher) -> Watcher:
 
 
 def progress(step: int, name: str | None = None) -> None:
-    """Reports a counter. With ``init(stall_timeout=)``, one that stops means ``STALLED``."""
+    """Reports the counter `name`, by default ``step``.
+
+    With ``init(stall_timeout=)``, a worker is ``STALLED`` when the monitored counter stops. That is
+    ``step``, unless ``init(progress_name=)`` names another.
+    """
     if not 0 <= operator.index(step) < 1 << 64:
         raise ValueError(f"the step is {step}: count from 0, in 64 bits")
     _session.current().agent.progress(name, operator.index(step))
