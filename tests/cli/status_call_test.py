@@ -20,6 +20,7 @@ from support.command import (
     Launch,
     await_addresses,
     binary,
+    free_addresses,
     rankwire,
     serving,
     succeed,
@@ -129,7 +130,8 @@ def test_watch_on_a_terminal_redraws_what_fits_until_ctrl_c(job, watch, height, 
 
 
 def test_watch_as_json_follows_the_job_to_its_end(launch, watch):
-    job = launch("-n", 2, "cat")
+    # Once this job has ended, another test's launcher could take the default port.
+    job = launch("-n", 2, "--master", *free_addresses(1), "cat")
     watcher = watch(job, "--json")
     shown = read_until(watcher.stdout.fileno(), "LOST")
     job.finish()

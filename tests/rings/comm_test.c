@@ -95,23 +95,42 @@ PROCESS_TEST(comm, one_failed_initialization_fails_all_by_name) {
   assert_can_try_again(&job);
 }
 
-PROCESS_TEST(comm, an_absent_member_is_named_by_the_timeout) {
+/* Until the root has heard from the patient member, the timeout rightly names that one too. */
+static void time_out_beside(const char *patient, int impatient, const char *absent) {
   test_job job = comm_job(3, WITH_REVOKE, PATIENT);
-  ALL_ANSWER(&job, "01", "comm 0 0 1", "DEADLINE_EXCEEDED [2]");
+  tell(&job, patient, "comm 0 0");
+  await_prefix(job.workers[impatient], "comm 0 0 0.2", text("DEADLINE_EXCEEDED [%s]", absent));
+  tell(&job, text("%d%s", impatient, absent), "comm 0 0");
+  EXPECT(&job, "012", "OK ", " of 3");
+  assert_reduces(&job, "012", 0);
+  free_last(&job, "012", 0);
+}
+
+PROCESS_TEST(comm, an_absent_member_is_named_by_the_roots_timeout) { time_out_beside("1", 0, "2"); }
+PROCESS_TEST(comm, an_absent_member_is_named_by_anothers_timeout) { time_out_beside("0", 1, "2"); }
+PROCESS_TEST(comm, an_absent_root_is_named_by_the_timeout) { time_out_beside("1", 2, "0"); }
+
+static void time_out_together(const char *present, const char *absent) {
+  test_job job = comm_job(3, WITH_REVOKE, PATIENT);
+  ALL_ANSWER(&job, present, "comm 0 0 0.2", "DEADLINE_EXCEEDED [");
+  for (; *present != '\0'; present++) {
+    await_prefix(job.workers[*present - '0'], "comm 0 0 0.2",
+                 text("DEADLINE_EXCEEDED [%s]", absent));
+  }
   assert_can_try_again(&job);
 }
 
-PROCESS_TEST(comm, an_absent_root_is_named_by_the_timeout) {
-  test_job job = comm_job(3, WITH_REVOKE, PATIENT);
-  ALL_ANSWER(&job, "12", "comm 0 0 0.2", "DEADLINE_EXCEEDED [0]");
-  assert_can_try_again(&job);
-}
+PROCESS_TEST(comm, members_that_gave_up_are_not_named) { time_out_together("01", "2"); }
+PROCESS_TEST(comm, members_that_gave_up_on_the_root_are_not_named) { time_out_together("12", "0"); }
 
 PROCESS_TEST(comm, one_timeout_in_an_initialization_that_hangs_ends_it_for_all) {
   test_job job = comm_job(3, WITH_REVOKE, PATIENT);
   ALL_ANSWER(&job, "2", "fault init_hangs", "OK");
   tell(&job, "01", "comm 0 0");
-  ALL_ANSWER(&job, "2", "comm 0 0 1", "DEADLINE_EXCEEDED");
+  const char *answer = NULL;
+  WAIT_UNTIL(strstr(answer = ask(job.workers[2], "comm 0 0 1"), "had not begun") == NULL,
+             "the other members to begin") {}
+  ASSERT_HAS(answer, "DEADLINE_EXCEEDED");
   EXPECT(&job, "01", "DEADLINE_EXCEEDED", "initialization");
   assert_can_try_again(&job);
 }
