@@ -5,7 +5,7 @@ import re
 
 import pytest
 from support.cluster import Cluster
-from support.command import binary, rankwire
+from support.command import binary, rankwire, wait_until, without_notices
 
 CONFIG = """\
 connections = 100
@@ -39,6 +39,17 @@ def workers_quota(cluster, tenant):
 def test_a_tenant_inherits_the_defaults_wherever_they_stand(cluster, text):
     cluster.start(config=text)
     assert [workers_quota(cluster, each) for each in ("own", "heir", "unlisted")] == [5, 7, 7]
+
+
+def test_a_worker_says_whom_it_waits_for_and_nothing_else(cluster):
+    cluster.start()
+    first, second = (cluster.worker("vision", "train", rank, 2) for rank in (0, 1))
+    for command, doing in (("start", 'join job "train"'), ("regroup", "regroup")):
+        first.tell(command)
+        wait_until(lambda doing=doing: re.search(f"waiting to {doing}: .*rank 1.*\n", first.log))
+        second.do(command)
+        first.result()
+    assert without_notices(first.log) == ""
 
 
 def test_without_a_file_there_are_quotas_all_the_same(cluster):

@@ -84,6 +84,7 @@ PROCESS_TEST(join, a_slow_joiner_is_uninited_and_the_others_log_whom_they_wait_f
   /* The first such line comes after 2 s, which is past the heartbeat timeout. */
   await_log(job.workers[0], "rank 2");
   await_log(job.workers[1], "rank 2");
+  ASSERT_QUIET(job.workers[0]);
   job_await_state(&job, 2, "UNINITED");
   job_complete(&job);
   job_work_and_leave(&job);
@@ -151,8 +152,6 @@ PROCESS_TEST(join, junk_and_silent_connections_leave_the_job_and_its_log_alone) 
   job_await_state(&job, 0, "RUNNING");
   send_junk(job.master);
   job_complete(&job);
-  /* On a slow machine rank 0 has said by now that it waits for rank 1. */
-  const char *earlier = process_log(job.workers[0]);
   ASSERT_OK(ask(job.workers[0], "traffic 1"));
   send_junk(job.master);
   send_junk(worker_address(job.workers[1]));
@@ -162,5 +161,5 @@ PROCESS_TEST(join, junk_and_silent_connections_leave_the_job_and_its_log_alone) 
   cr_assert_eq(process_finish(job.workers[0]), 0);
   cr_assert_eq(process_finish(job.workers[1]), 0);
   ASSERT_QUIET(job.workers[1]);
-  ASSERT_ANSWER(process_log(job.workers[0]), earlier);
+  ASSERT_QUIET(job.workers[0]);
 }

@@ -59,7 +59,7 @@ PROCESS_TEST(loss, without_rank_zero_calls_go_on_and_shutdown_names_it) {
   for (int rank = 1; rank < job.size; rank++) {
     ASSERT_HAS(ask(job.workers[rank], "shutdown"), "WORKER_LOST [0", "rank 0");
     cr_assert_eq(process_finish(job.workers[rank]), 0);
-    const char *log = process_log(job.workers[rank]);
+    const char *log = warnings(job.workers[rank]);
     cr_assert_lt(strlen(log), 500, "a stream of warnings:\n%s", log);
   }
 }

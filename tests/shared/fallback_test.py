@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support.cluster import Worker
-from support.command import PATIENCE, wait_until
+from support.command import PATIENCE, wait_until, without_notices
 from support.regions import (
     KIB,
     MIB,
@@ -58,7 +58,7 @@ def assert_on_grpc(workers, pids=None):
     for pid in pids or [each.process.pid for each in workers]:
         wait_until(lambda pid=pid: all(len(span) < MIB for span, _ in mappings(pid)))
     for each in workers:
-        assert "warning" not in each.log
+        assert "warning" not in without_notices(each.log)
 
 
 def assert_sharing(workers):

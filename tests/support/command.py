@@ -34,6 +34,11 @@ def assert_no_finding(log):
     assert not re.search(r"(ERROR|WARNING): \w+Sanitizer:|runtime error:", log), log
 
 
+def without_notices(log):
+    """Drops the notices of a slow join or regroup, which a loaded machine can cause."""
+    return re.sub(r"(?m)^.*waiting to (join job |regroup: ).*\n", "", log)
+
+
 def rankwire(*args, env=None, **options):
     """Runs the command to its end. Its output is text unless `text=False`."""
     defaults = {"text": True, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

@@ -15,13 +15,14 @@ void check_has(const char *file, int line, const char *whole, const char *const 
 }
 
 const char *warnings(const test_process *process) {
-  static const char notice[] = "rankwire: warning: waiting ";
   const char *kept = "";
   for (const char *line = process_log(process); *line != '\0';) {
     size_t size = strcspn(line, "\n");
     size += line[size] == '\n';
-    if (strncmp(line, notice, strlen(notice)) != 0) {
-      kept = text("%s%.*s", kept, (int)size, line);
+    const char *one = text("%.*s", (int)size, line);
+    if (strstr(one, "waiting to join job ") == NULL &&
+        strstr(one, "waiting to regroup: ") == NULL) {
+      kept = text("%s%s", kept, one);
     }
     line += size;
   }

@@ -9,7 +9,7 @@ import grpc
 import pytest
 from support.certificates import P256, WORKER, mount, openssl, root
 from support.cluster import Cluster, together
-from support.command import PATIENCE, rankwire, wait_until, worker
+from support.command import PATIENCE, rankwire, wait_until, without_notices, worker
 
 # Their processes must start within a certificate's short life.
 pytestmark = pytest.mark.alone
@@ -142,7 +142,7 @@ def test_a_renewal_fails_no_call_barrier_or_launcher(site, ca, launch, master, t
     together([first, second], "shutdown")
     end_cleanly(first, second)
     assert [node.finish() for node in nodes] == [0, 0], [node.log for node in nodes]
-    assert [first.log, second.log] == ["", ""]
+    assert without_notices(first.log + second.log) == ""
 
 
 def test_an_expiry_ends_an_identitys_calls_in_both_directions(site, ca, tmp_path):
