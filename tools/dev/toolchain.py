@@ -85,6 +85,14 @@ def etcd() -> Path:
     return conda_prefix("etcd", pins.ETCD)
 
 
+def apt_get(*args: str) -> list[str]:
+    """Returns a command that waits its turn, since a fresh machine is often still upgrading itself.
+
+    apt never waits for the lock on its lists, so checkouts queue for that one with flock.
+    """
+    return ["flock", "/var/lib/apt/lists", "apt-get", "--option=DPkg::Lock::Timeout=600", *args]
+
+
 def promtool() -> Path:
     """Debian's package is only unpacked, since installing it would start a server."""
     if found := shutil.which("promtool"):
@@ -93,8 +101,8 @@ def promtool() -> Path:
     def install(folder: Path) -> None:
         folder.mkdir()
         if os.geteuid() == 0:
-            output(["apt-get", "update"])
-        output(["env", "--chdir", folder, "apt-get", "download", pins.PROMETHEUS])
+            output(apt_get("update"))
+        output(["env", "--chdir", folder, *apt_get("download", pins.PROMETHEUS)])
         (package,) = folder.glob("*.deb")
         output(["dpkg-deb", "--extract", package, folder])
         if not (folder / "usr/bin/promtool").exists():
@@ -121,8 +129,8 @@ def install_from_debian(what: str, packages: Sequence[str]) -> None:
         raise DevError(f"the tests need {what}: sudo apt-get install {names}")
     say(f"installing {names}")
     env = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
-    output(["apt-get", "update"], env)
-    output(["apt-get", "install", "--yes", "--no-install-recommends", *packages], env)
+    output(apt_get("update"), env)
+    output(apt_get("install", "--yes", "--no-install-recommends", *packages), env)
 
 
 def require_criterion() -> None:
