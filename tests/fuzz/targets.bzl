@@ -14,7 +14,6 @@ def fuzz_target(name, rounds, deps):
     )
     rw_test(
         name = name + "_test",
-        size = "small",
         srcs = ["mutation_test.c"],
         data = native.glob(["seeds/%s/*" % name]),
         local_defines = ["FUZZ_NAME=" + name, "FUZZ_ROUNDS=%d" % rounds],
