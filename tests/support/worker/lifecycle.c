@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -74,13 +75,20 @@ static rw_status expect_refusals(rw_error *error) {
 rw_status worker_fork_and_use(rw_error *error) { return in_child(expect_refusals, error); }
 rw_status worker_fork_and_cycle(rw_error *error) { return in_child(cycle, error); }
 
-/* The child lives until the test closes our standard input. Answers with its id. */
+/* The child lives until the test closes our standard input. Answers with its id once it has run:
+ * until then it holds a copy of every socket. */
 rw_status worker_fork_and_linger(rw_error *error) {
-  pid_t child = fork();
+  int has_run = eventfd(0, EFD_CLOEXEC);
+  pid_t child = has_run < 0 ? -1 : fork();
   if (child == 0) {
+    eventfd_write(has_run, 1);
     poll(&(struct pollfd){.fd = STDIN_FILENO}, 1, -1);
     _exit(EXIT_SUCCESS);
   }
+  bool forked = child > 0 && eventfd_read(has_run, &(eventfd_t){0}) == 0;
+  if (has_run >= 0) {
+    close(has_run);
+  }
   worker_answer("%d", child);
-  return child > 0 ? RW_OK : worker_fail(error, "cannot fork");
+  return forked ? RW_OK : worker_fail(error, "cannot fork");
 }
