@@ -1,9 +1,12 @@
 #include "common/rpc/sockets.h"
 
 #include <dirent.h>
+#include <fcntl.h>
 #include <pthread.h>
+#include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 static pthread_mutex_t claims_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -48,20 +51,31 @@ static bool is_tcp(int descriptor) {
          protocol == IPPROTO_TCP;
 }
 
+static void close_if_claimed(const char *name) {
+  int descriptor = name[0] == '.' ? -1 : (int)strtol(name, NULL, 10);
+  if (descriptor >= 0 && is_tcp(descriptor) &&
+      (is_claimed(descriptor, true) || is_claimed(descriptor, false))) {
+    close(descriptor);
+  }
+}
+
+/* It must not allocate, as opendir does: another thread may have held the allocator's lock at the
+ * fork, and not every allocator frees that lock in the child. */
 static void close_claimed(void) {
-  DIR *descriptors = opendir("/proc/self/fd");
-  if (descriptors == NULL) {
+  int folder = open("/proc/self/fd", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (folder < 0) {
     return;
   }
-  for (const struct dirent *entry = readdir(descriptors); entry != NULL;
-       entry = readdir(descriptors)) {
-    int descriptor = entry->d_name[0] == '.' ? -1 : (int)strtol(entry->d_name, NULL, 10);
-    if (descriptor >= 0 && is_tcp(descriptor) &&
-        (is_claimed(descriptor, true) || is_claimed(descriptor, false))) {
-      close(descriptor);
+  char entries[2048];
+  for (long size = 0; (size = syscall(SYS_getdents64, folder, entries, sizeof entries)) > 0;) {
+    for (long at = 0; at < size;) {
+      unsigned short length = 0;
+      memcpy(&length, entries + at + offsetof(struct dirent64, d_reclen), sizeof length);
+      close_if_claimed(entries + at + offsetof(struct dirent64, d_name));
+      at += length;
     }
   }
-  closedir(descriptors);
+  close(folder);
 }
 
 void rw_sockets_before_fork(void) { pthread_mutex_lock(&claims_lock); }
