@@ -244,6 +244,8 @@ rw_status rw_settings_resolve(const rw_options *options, rw_settings *settings, 
   RW_TRY(resolve_times(&given, settings, error));
   RW_TRY(resolve_coordination(&given, settings, error));
   RW_TRY(resolve_telemetry(&given, settings, error));
+  RW_TRY(rw_trust_domains_parse(SETTING(&given, trust_domains, "RANKWIRE_TRUST_DOMAINS"),
+                                &settings->trust_domains, error));
   /* Last, so that a failure leaves no secret behind. */
   return resolve_trust(&given, settings, error);
 }

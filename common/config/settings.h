@@ -7,6 +7,7 @@
 #include <rankwire/options.h>
 
 #include "common/base/clock.h"
+#include "common/config/trust_domains.h"
 #include "common/net/address.h"
 
 /* The loopback port that `rankwire run` takes when it is free. */
@@ -26,6 +27,8 @@ typedef struct rw_settings {
   char secret[RW_MAX_SECRET + 1];
   char certs[PATH_MAX];
   bool insecure;
+
+  rw_trust_domains trust_domains; /* accepted besides that of our own certificate */
 
   int threads;
   int connections;

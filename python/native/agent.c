@@ -66,17 +66,18 @@ static bool parse_options(PyObject *arguments, PyObject *keywords, rw_options *t
                           "join_running",
                           "metrics",
                           "audit_log",
+                          "trust_domains",
                           NULL};
   int insecure = 0;
   int join_running = 0;
   bool parsed = PyArg_ParseTupleAndKeywords(
-      arguments, keywords, "|$siiisssO!sssssspiiidddddkkkkdspss:init", names, &to->name, &to->rank,
+      arguments, keywords, "|$siiisssO!sssssspiiidddddkkkkdspsss:init", names, &to->name, &to->rank,
       &to->world_size, &to->local_rank, &to->job, &to->master, &to->coordinator, &PyList_Type, rows,
       &to->listen, &to->ifname, &to->advertise, &to->transport, &to->secret, &to->certs, &insecure,
       &to->threads, &to->connections, &to->connect_retries, &to->join_timeout, &to->connect_timeout,
       &to->call_timeout, &to->close_wait, &to->heartbeat_timeout, &to->max_payload,
       &to->max_client_payload, &to->queue_bytes, &to->max_value, &to->stall_timeout,
-      &to->progress_name, &join_running, &to->metrics, &to->audit_log);
+      &to->progress_name, &join_running, &to->metrics, &to->audit_log, &to->trust_domains);
   to->insecure = insecure;
   to->join_running = join_running;
   return parsed;

@@ -25,6 +25,7 @@ class Settings(TypedDict, total=False):
     secret: str | None
     certs: str | os.PathLike[str] | None
     insecure: bool
+    trust_domains: str | None
     threads: int | None
     connections: int | None
     connect_retries: int | None

@@ -66,6 +66,10 @@ typedef struct rw_options {
   /* For operators. Both are off by default, and a standalone client ignores them. */
   const char *metrics;   /* RANKWIRE_METRICS: "host:port"; the local rank is added to the port */
   const char *audit_log; /* RANKWIRE_AUDIT_LOG: a file to append JSON lines to */
+
+  /* RANKWIRE_TRUST_DOMAINS: SPIFFE trust domains, with commas, whose identities are accepted as
+   * well as those of this process's own domain. */
+  const char *trust_domains;
 } rw_options;
 
 #define RW_OPTIONS_INIT \

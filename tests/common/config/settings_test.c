@@ -77,6 +77,21 @@ Test(settings, one_source_of_credentials_wins) {
   expect_part(refusal("", &options), "give only one");
 }
 
+Test(settings, trust_domains_are_whole_names_and_the_option_replaces_the_variable) {
+  const char *variable = "RANKWIRE_TRUST_DOMAINS= a.org , b.org,\r\n";
+  rw_options options = RW_OPTIONS_INIT;
+  cr_expect_eq(resolve("", &options).trust_domains.count, 0);
+  rw_trust_domains listed = resolve(variable, &options).trust_domains;
+  cr_expect_eq(listed.count, 2);
+  cr_expect(rw_trust_domains_contain(&listed, "a.org") &&
+            rw_trust_domains_contain(&listed, "b.org"));
+  cr_expect_not(rw_trust_domains_contain(&listed, "a") ||
+                rw_trust_domains_contain(&listed, "x.a.org"));
+  options.trust_domains = "c.org";
+  listed = resolve(variable, &options).trust_domains;
+  cr_expect(listed.count == 1 && rw_trust_domains_contain(&listed, "c.org"));
+}
+
 Test(settings, a_bad_variable_names_itself_its_value_and_what_is_expected) {
   static const char *const cases[][3] = {
       {"RANKWIRE_JOB", "my job", "letters, digits"},
@@ -86,6 +101,9 @@ Test(settings, a_bad_variable_names_itself_its_value_and_what_is_expected) {
       {"RANKWIRE_IFNAME", "0123456789abcdef", "at most 15"},
       {"RANKWIRE_TRANSPORT", "rdma", "auto or grpc"},
       {"RANKWIRE_INSECURE", "false", "use 1"},
+      {"RANKWIRE_TRUST_DOMAINS", "a.org,spiffe://b.org", "without spiffe://"},
+      {"RANKWIRE_TRUST_DOMAINS", "*", "by name"},
+      {"RANKWIRE_TRUST_DOMAINS", "a,b,c,d,e,f,g,h,i,j,k,l,m,n,o,p,q", "at most 16"},
       {"RANKWIRE_LOG", "loud", "warning"},
       {"RANKWIRE_HEARTBEAT_TIMEOUT", "5s", "seconds from 0.1"},
       {"RANKWIRE_HEARTBEAT_TIMEOUT", "0.01", "seconds from 0.1"},
