@@ -7,7 +7,8 @@
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static rw_driver loaded;
-static CUcontext *contexts; /* by ordinal; NULL until the driver is loaded */
+static CUcontext *contexts;      /* by ordinal; NULL until the driver is loaded */
+static CUstream *upload_streams; /* likewise */
 
 rw_status rw_driver_check(const rw_driver *driver, CUresult result, const char *doing,
                           rw_error *error) {
@@ -78,6 +79,7 @@ rw_status rw_driver_load(const rw_driver **driver, rw_error *error) {
   rw_status status = contexts != NULL ? RW_OK : load(&loaded, error);
   if (status == RW_OK && contexts == NULL) {
     contexts = (CUcontext *)gpr_zalloc((size_t)loaded.devices * sizeof(CUcontext));
+    upload_streams = (CUstream *)gpr_zalloc((size_t)loaded.devices * sizeof(CUstream));
   }
   pthread_mutex_unlock(&lock);
   *driver = &loaded;
@@ -114,4 +116,18 @@ rw_status rw_device_enter(const rw_device *device, rw_error *error) {
 void rw_device_leave(const rw_device *device) {
   CUcontext left = NULL;
   device->driver->cuCtxPopCurrent(&left);
+}
+
+rw_status rw_device_upload_stream(int ordinal, CUstream *stream, rw_error *error) {
+  rw_device device = {.driver = &loaded};
+  RW_TRY(rw_device_open(ordinal, &device, error));
+  RW_TRY(rw_device_enter(&device, error));
+  pthread_mutex_lock(&lock);
+  *stream = upload_streams[ordinal];
+  CUresult result = *stream != NULL ? CUDA_SUCCESS
+                                    : device.driver->cuStreamCreate(stream, CU_STREAM_NON_BLOCKING);
+  upload_streams[ordinal] = result == CUDA_SUCCESS ? *stream : NULL;
+  pthread_mutex_unlock(&lock);
+  rw_device_leave(&device);
+  return rw_driver_check(device.driver, result, "making a stream", error);
 }

@@ -21,6 +21,7 @@
   EACH(cuMemHostAlloc)            \
   EACH(cuMemcpyDtoHAsync)         \
   EACH(cuMemcpyHtoDAsync)         \
+  EACH(cuStreamCreate)            \
   EACH(cuStreamQuery)             \
   EACH(cuStreamSynchronize)
 
@@ -48,5 +49,9 @@ RW_MUST_USE rw_status rw_device_open(int ordinal, rw_device *device, rw_error *e
 /* Makes the device the thread's current one, until rw_device_leave. */
 RW_MUST_USE rw_status rw_device_enter(const rw_device *device, rw_error *error);
 void rw_device_leave(const rw_device *device);
+
+/* The device's stream for uploads, which waits for no other stream, not even the default one. It is
+ * kept for the life of the process. */
+RW_MUST_USE rw_status rw_device_upload_stream(int ordinal, CUstream *stream, rw_error *error);
 
 #endif

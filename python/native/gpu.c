@@ -1,4 +1,5 @@
 /* The ids of rings, and copies to and from a CUDA device. */
+#include "agent/gpu/driver.h"
 #include "python/native/native.h"
 
 int py_to_ring(PyObject *tuple, void *address) {
@@ -93,4 +94,14 @@ PyObject *py_cuda_upload(PyObject *module, PyObject *arguments) {
               py_wait_end(&wait, rw_cuda_upload(segment, destination, stream, &wait.error));
   PyBuffer_Release(&source);
   return done ? Py_NewRef(Py_None) : NULL;
+}
+
+PyObject *py_cuda_upload_stream(PyObject *module, PyObject *arguments) {
+  (void)module;
+  int device = 0;
+  CUstream stream = NULL;
+  py_wait wait;
+  bool done = PyArg_ParseTuple(arguments, "i", &device) && py_wait_begin(&wait, NULL) &&
+              py_wait_end(&wait, rw_device_upload_stream(device, &stream, &wait.error));
+  return done ? PyLong_FromVoidPtr(stream) : NULL;
 }

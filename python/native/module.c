@@ -96,6 +96,7 @@ static PyMethodDef functions[] = {
     {"memory_at", py_memory_at, METH_VARARGS, NULL},
     {"cuda_download", py_cuda_download, METH_VARARGS, NULL},
     {"cuda_upload", py_cuda_upload, METH_VARARGS, NULL},
+    {"cuda_upload_stream", py_cuda_upload_stream, METH_VARARGS, NULL},
     {"read_replies", py_read_replies, METH_VARARGS, NULL},
     {"retire", py_retire, METH_NOARGS, NULL},
     {"aside", py_aside, METH_O, NULL},

@@ -10,6 +10,7 @@ from rankwire import _native, _session
 from rankwire._errors import ConfigError, SerializationError, from_status
 
 if TYPE_CHECKING:
+    import torch
     from typing_extensions import Buffer
 
 
@@ -40,3 +41,22 @@ def arrival(framework: str, has_cuda: bool) -> Iterator[int]:
         if isinstance(error, ConfigError):
             raise from_status("FAILED_PRECONDITION", message, kind=ConfigError) from None
         raise SerializationError(message) from error
+
+
+def torch_storage(memory: Buffer) -> torch.UntypedStorage:
+    """Returns a copy of `memory` on this worker's device, ready for the current stream."""
+    import torch
+
+    # A new thread's device is 0. Leaving `torch.cuda.stream` selects the thread's device again,
+    # which makes a context there; leaving `torch.cuda.device` makes none.
+    with arrival("PyTorch", torch.backends.cuda.is_built()) as device:
+        # Any stream of PyTorch's may hold a collective that is waiting for the sender.
+        stream = _native.cuda_upload_stream(device)
+        with torch.cuda.device(device):
+            # The allocator gives a stream only memory that no other stream is still using.
+            with torch.cuda.stream(torch.cuda.ExternalStream(stream, device)):
+                size = memoryview(memory).nbytes
+                block = torch.empty(size, dtype=torch.uint8, device=f"cuda:{device}")
+            upload(memory, block.data_ptr(), stream)
+            block.record_stream(torch.cuda.current_stream(device))
+    return block.untyped_storage()

@@ -11,6 +11,7 @@ enum { MAX_DEVICES = 16, MAX_DEPTH = 16, HOST = -1 };
 
 struct CUctx_st {
   int device;
+  atomic_bool made;
 };
 
 typedef struct task {
@@ -21,6 +22,7 @@ typedef struct task {
 
 struct CUstream_st {
   task *first;
+  bool blocking; /* it waits for the default stream */
 };
 
 typedef struct region {
@@ -94,7 +96,16 @@ CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) {
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *ctx, CUdevice device) {
   *ctx = check_device(device) == CUDA_SUCCESS ? &contexts[device] : NULL;
+  if (*ctx != NULL) {
+    contexts[device].made = true;
+  }
   return check_device(device);
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice dev, unsigned *flags, int *active) {
+  *flags = 0;
+  *active = check_device(dev) == CUDA_SUCCESS && contexts[dev].made;
+  return check_device(dev);
 }
 
 CUresult cuCtxPushCurrent(CUcontext context) {
@@ -239,8 +250,11 @@ CUresult cuStreamQuery(CUstream stream) {
     return CUDA_ERROR_INVALID_CONTEXT;
   }
   pthread_mutex_lock(&lock);
+  CUresult result = stream->first == NULL ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+  if (stream->first != NULL && stream->blocking && default_stream.first != NULL) {
+    stream = &default_stream;
+  }
   task *first = stream->first;
-  CUresult result = first == NULL ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
   if (first != NULL && first->step(first->work)) {
     stream->first = first->next;
     free(first);
@@ -258,9 +272,12 @@ CUresult cuStreamSynchronize(CUstream stream) {
 }
 
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
-  (void)flags;
-  *stream = depth == 0 ? NULL : calloc(1, sizeof **stream);
-  return depth == 0 ? CUDA_ERROR_INVALID_CONTEXT : CUDA_SUCCESS;
+  if (depth == 0) {
+    return CUDA_ERROR_INVALID_CONTEXT;
+  }
+  *stream = calloc(1, sizeof **stream);
+  (*stream)->blocking = (flags & CU_STREAM_NON_BLOCKING) == 0;
+  return CUDA_SUCCESS;
 }
 
 CUresult cuStreamDestroy(CUstream stream) {

@@ -118,5 +118,9 @@ def test_device_memory_is_staged_in_stream_order_onto_the_receivers_device(run, 
     run("staging.round_trip", 2)
 
 
+def test_a_storage_arrives_past_busy_streams_with_no_context_on_another_device(run, doubles):
+    run("staging.storage_beside_collectives", 1)
+
+
 def test_a_receiver_with_no_gpu_says_to_send_cpu_tensors(run, doubles):
     run("staging.no_gpu", 2)

@@ -23,8 +23,12 @@ class Device:
         self.cuda_stream = create(cuda.cuStreamCreate, 1).value
 
 
+def put_nothing(size):
+    return create(cuda.cuMemAlloc_v2, c_size_t(size)) if size else c_void_p()
+
+
 def put(data):
-    address = create(cuda.cuMemAlloc_v2, c_size_t(len(data)))
+    address = put_nothing(len(data))
     assert cuda.cuMemcpyHtoD_v2(address, data, c_size_t(len(data))) == 0
     return address
 
@@ -33,6 +37,16 @@ def put_later(address, data, stream):
     pinned = create(cuda.cuMemHostAlloc, c_size_t(len(data)), 0)
     ctypes.memmove(pinned, data, len(data))
     assert cuda.cuMemcpyHtoDAsync_v2(address, pinned, c_size_t(len(data)), c_void_p(stream)) == 0
+
+
+@ctypes.CFUNCTYPE(ctypes.c_bool, c_void_p)
+def _never_done(_):
+    return False
+
+
+def block_for_ever(stream):
+    """Queues what behaves as a collective that waits for a member."""
+    cuda.cuda_double_enqueue(c_void_p(stream), _never_done, None)
 
 
 def get(address, size):

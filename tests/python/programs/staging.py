@@ -2,10 +2,11 @@
 
 import os
 import random
-from ctypes import c_void_p
+from ctypes import c_void_p, string_at
 from pickle import PickleBuffer
 
-from device import Device, cuda, get, put, put_later
+import torch_cuda_double as torch_cuda
+from device import Device, block_for_ever, cuda, get, put, put_later
 from scenario import RANK, echo, main, raises
 
 import rankwire
@@ -50,6 +51,32 @@ def round_trip():
     put_later(block.address, bytes([RANK + 1] * 8), block.stream)
     gathered = [each.read() for each in rankwire.all_gather(block)]
     assert gathered == [(RANK, b"\1" * 8), (RANK, b"\2" * 8)]
+    rankwire.shutdown()
+
+
+def receive_storage(data):
+    storage = _cuda.torch_storage(data)
+    assert torch_cuda.current_stream(storage.device).cuda_stream == 0
+    assert storage.streams[0] != 0 and storage.streams[1:] == [0]
+    cuda.cuda_double_memory.restype = c_void_p
+    held = cuda.cuda_double_memory(storage.address, c_void_p(storage.size))
+    return storage.device, string_at(held, storage.size)
+
+
+def storage_beside_collectives():
+    """Every stream of PyTorch's is stuck, and the handler's thread has never selected a device."""
+    torch_cuda.install()
+    rankwire.init(local_rank=1)
+    for _ in range(torch_cuda.POOL_SIZE):
+        block_for_ever(torch_cuda.pooled_stream(1).cuda_stream)
+    block_for_ever(0)
+    for size in [0, 5, 9_000_001]:
+        data = random.Random(size).randbytes(size)
+        assert rpc_sync(0, receive_storage, (data,)) == (1, data)
+    assert [torch_cuda.has_context(ordinal) for ordinal in (0, 1)] == [False, True]
+    torch_cuda.install(built_with_cuda=False)
+    with raises(rankwire.ConfigError, r"\.cpu\(\): its PyTorch was built without CUDA"):
+        _cuda.torch_storage(b"")
     rankwire.shutdown()
 
 
