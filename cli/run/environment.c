@@ -110,6 +110,10 @@ char **rw_environment_for_worker(const rw_environment *environment, rw_rank loca
   if (getenv("PYTHONUNBUFFERED") == NULL) {
     set(&all, "PYTHONUNBUFFERED", "1");
   }
+  /* As torchrun does: each worker would else start a compute thread for every core. */
+  if (getenv("OMP_NUM_THREADS") == NULL && plan->workers > 1) {
+    set(&all, "OMP_NUM_THREADS", "1");
+  }
   char **array = all.failed ? NULL : to_array(&all);
   free(all.data);
   return array;

@@ -30,6 +30,16 @@ def test_workers_get_their_place_in_our_variables_and_torchruns():
     assert ranks[0]["MASTER_PORT"] == ranks[1]["MASTER_PORT"]
 
 
+@pytest.mark.parametrize(
+    ("count", "given", "threads"), [(2, None, "1"), (2, "3", "3"), (1, None, "unset")]
+)
+def test_workers_that_share_a_host_get_one_compute_thread(monkeypatch, count, given, threads):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    env = {"OMP_NUM_THREADS": given} if given else {}
+    output = succeed("run", "-n", count, "sh", "-c", "echo ${OMP_NUM_THREADS-unset}", env=env)
+    assert [line.split()[1] for line in output.splitlines()] == [threads] * count
+
+
 def test_master_port_is_free_while_the_job_runs(launch):
     job = launch("-n", 1, "sh", "-c", "echo $MASTER_PORT; cat")
     (port,) = job.await_output(r"\[0\] (\d+)\n")
