@@ -1,4 +1,6 @@
 /* Barrier, all-gather and broadcast. */
+#include "agent/coordination/collective.h"
+
 #include <stdio.h>
 
 #include "agent/state.h"
@@ -28,34 +30,80 @@ typedef struct collective {
   const rw_buffer *value;
 } collective;
 
-static upb_StringView as_one_piece(const rw_buffer *value, upb_Arena *arena) {
-  rw_bytes first = rw_buffer_segment(value, 0);
-  if (first.size == rw_buffer_size(value)) {
-    return (upb_StringView){first.data, first.size};
+void rw_agent_abstain(rw_agent *agent, const char *name, const rw_error *cause) {
+  if (name != NULL && rw_name_check_string("collective", name, NULL) != RW_OK) {
+    return;
   }
-  uint8_t *joined = upb_Arena_Malloc(arena, rw_buffer_size(value));
-  rw_buffer_flatten(value, joined);
-  return (upb_StringView){(char *)joined, rw_buffer_size(value)};
+  rw_question question;
+  rw_question_init(&question);
+  upb_Arena *arena = question.arena;
+  rankwire_v1_Abstention *abstention =
+      rankwire_v1_Request_mutable_abstention(question.request, arena);
+  rankwire_v1_Abstention_set_generation(abstention, rw_agent_generation(agent));
+  rankwire_v1_Abstention_set_name(abstention, rw_view(name == NULL ? "" : name));
+  rw_error_to_wire(cause, rankwire_v1_Abstention_mutable_failure(abstention, arena), arena);
+  rw_question_post(&question, agent->control);
+  /* Our next arrival may take the bulk stream, and must not overtake this. It is never withdrawn.
+   */
+  rw_question_wait(&question, rw_after(2 * agent->node->patience));
+  rw_question_free(&question);
+}
+
+/* Checks the value. If it is not all in its first segment, `*joined` gets a copy that is. */
+static rw_status prepare(rw_agent *agent, const rw_buffer *value, rw_buffer **joined,
+                         rw_error *error) {
+  size_t size = rw_buffer_size(value);
+  RW_TRY(rw_control_check_value(agent->control, size, error));
+  if (rw_buffer_segment(value, 0).size == size) {
+    return RW_OK;
+  }
+  *joined = rw_buffer_allocate(&size, 1);
+  if (*joined == NULL) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED, "no memory for a value of %zu bytes", size);
+  }
+  rw_buffer_flatten(value, rw_buffer_writable(*joined, 0));
+  return RW_OK;
+}
+
+static rw_status take_part(rw_agent *agent, collective call, rw_time span, rw_buffer **result,
+                           rw_error *error) {
+  rw_bytes value = rw_buffer_segment(call.value, 0);
+  rw_question question;
+  rankwire_v1_Arrival *arrival = rw_agent_arrival(agent, &question, call.round);
+  rankwire_v1_Arrival_set_name(arrival, rw_view(call.name == NULL ? "" : call.name));
+  rankwire_v1_Arrival_set_root(arrival, call.root);
+  rankwire_v1_Arrival_set_value(arrival, (upb_StringView){value.data, value.size});
+  rw_question_post(&question, agent->control);
+  rw_error failure;
+  rw_status status = rw_question_settle(&question, rw_after(span), &failure);
+  /* A quota has refused the request unread, so the coordinator does not know what it was for. (If
+   * it was the answer that did not fit, every worker abstains here, and so all stay in step.) */
+  if (status == RW_RESOURCE_EXHAUSTED && failure.rank_count == 0) {
+    rw_agent_abstain(agent, call.name, &failure);
+  }
+  status = status == RW_OK ? rw_values_from_wire(question.response, result, error)
+                           : rw_fail_with(error, &failure);
+  rw_question_free(&question);
+  return status;
 }
 
 static rw_status run(rw_agent *agent, collective call, double timeout, rw_buffer **result,
                      rw_error *error) {
   rw_time span = agent->node->settings.join_timeout;
   RW_TRY(rw_runtime_check(error));
-  RW_TRY(rw_timeout_resolve(timeout, &span, error));
   if (call.name != NULL) {
     RW_TRY(rw_name_check_string("collective", call.name, error));
   }
-  RW_TRY(rw_control_check_value(agent->control, rw_buffer_size(call.value), error));
-  rw_question question;
-  rankwire_v1_Arrival *arrival = rw_agent_arrival(agent, &question, call.round);
-  rankwire_v1_Arrival_set_name(arrival, rw_view(call.name == NULL ? "" : call.name));
-  rankwire_v1_Arrival_set_root(arrival, call.root);
-  rankwire_v1_Arrival_set_value(arrival, as_one_piece(call.value, question.arena));
-  rw_question_post(&question, agent->control);
-  rw_status status = rw_question_settle(&question, rw_after(span), error);
-  status = status == RW_OK ? rw_values_from_wire(question.response, result, error) : status;
-  rw_question_free(&question);
+  rw_buffer *joined = NULL;
+  rw_error cause;
+  if (rw_timeout_resolve(timeout, &span, &cause) != RW_OK ||
+      prepare(agent, call.value, &joined, &cause) != RW_OK) {
+    rw_agent_abstain(agent, call.name, &cause);
+    return rw_fail_with(error, &cause);
+  }
+  call.value = joined != NULL ? joined : call.value;
+  rw_status status = take_part(agent, call, span, result, error);
+  rw_buffer_unref(joined);
   if (status != RW_OK && error != NULL) {
     char doing[RW_MAX_NAME + 32];
     (void)snprintf(doing, sizeof doing, call.name == NULL ? "in %s" : "in %s \"%s\"",

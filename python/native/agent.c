@@ -280,6 +280,7 @@ bool py_agent_init(PyObject *module) {
       METHOD("barrier", py_agent_barrier, METH_VARARGS),
       METHOD("all_gather", py_agent_all_gather, METH_VARARGS),
       METHOD("broadcast", py_agent_broadcast, METH_VARARGS),
+      METHOD("abstain", py_agent_abstain, METH_VARARGS),
       METHOD("store", py_agent_store, METH_VARARGS),
       METHOD("unique_ids", py_agent_unique_ids, METH_VARARGS),
       METHOD("share_ids", py_agent_share_ids, METH_VARARGS),

@@ -1,4 +1,5 @@
 /* The collectives and the store of an `Agent`. */
+#include "agent/coordination/collective.h"
 #include "common/base/error.h"
 #include "python/native/native.h"
 
@@ -42,6 +43,23 @@ PyObject *py_agent_all_gather(py_agent *self, PyObject *arguments) {
 
 PyObject *py_agent_broadcast(py_agent *self, PyObject *arguments) {
   return exchange(self, arguments, true);
+}
+
+PyObject *py_agent_abstain(py_agent *self, PyObject *arguments) {
+  const char *name = NULL;
+  const char *message = NULL;
+  Py_ssize_t size = 0;
+  int for_value = 0;
+  py_wait wait;
+  if (!PyArg_ParseTuple(arguments, "zy#p", &name, &message, &size, &for_value) ||
+      !py_wait_begin(&wait, self)) {
+    return NULL;
+  }
+  /* RW_UNKNOWN is the code of a SerializationError. */
+  rw_error cause;
+  rw_fail(&cause, for_value ? RW_UNKNOWN : RW_INVALID_ARGUMENT, "%s", message);
+  rw_agent_abstain(self->agent, name, &cause);
+  return py_wait_end(&wait, RW_OK) ? Py_NewRef(Py_None) : NULL;
 }
 
 /* Any of the store's operations. Its strings and bytes are borrowed from two tuples. */

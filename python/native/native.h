@@ -161,6 +161,7 @@ PyObject *py_agent_register(py_agent *self, PyObject *arguments);
 PyObject *py_agent_barrier(py_agent *self, PyObject *arguments);
 PyObject *py_agent_all_gather(py_agent *self, PyObject *arguments);
 PyObject *py_agent_broadcast(py_agent *self, PyObject *arguments);
+PyObject *py_agent_abstain(py_agent *self, PyObject *arguments);
 PyObject *py_agent_store(py_agent *self, PyObject *arguments);
 
 /* gpu.c */

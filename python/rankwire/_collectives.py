@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import operator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rankwire import _native, _pickling, _session
-from rankwire._errors import SerializationError, from_status
+from rankwire._errors import Error, SerializationError, from_status
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -23,7 +25,7 @@ def _encode(session: _session.Session, value: object) -> list[Buffer]:
         return _pickling.dumps(value, "the value", most_segments=1)
     try:
         return [json.dumps(value).encode()]
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise SerializationError(
             f"with allow_pickle=False a value must suit JSON: {error}"
         ) from None
@@ -41,6 +43,29 @@ def _decode(session: _session.Session, data: _native.Memory, rank: int) -> Any:
     return _pickling.loads([data], f"the value of rank {rank}")
 
 
+@contextlib.contextmanager
+def _preparing(session: _session.Session, name: str | None) -> Iterator[None]:
+    """Passes a failure on to the others, who would else meet this worker's next call."""
+    try:
+        yield
+    except Exception as error:
+        for_value = isinstance(error, SerializationError)
+        cause = str(error) if for_value else _pickling.describe(error)
+        session.agent.abstain(name, cause.encode(errors="backslashreplace"), for_value)
+        raise
+
+
+@contextlib.contextmanager
+def _waiting() -> Iterator[None]:
+    """Raises another worker's `SerializationError` as one."""
+    try:
+        yield
+    except Error as error:
+        if error.code != SerializationError.code or not error.ranks:
+            raise
+        raise from_status(error.code, str(error), error.ranks, SerializationError) from None
+
+
 def barrier(timeout: float | None = None, *, name: str | None = None) -> None:
     """Waits until every worker has called it.
 
@@ -50,26 +75,40 @@ def barrier(timeout: float | None = None, *, name: str | None = None) -> None:
 
     Raises:
         WorkerLost: At once, and until `regroup`.
-        Timeout: Its ``ranks`` had not arrived. The call is withdrawn, as if never made.
+        Timeout: Its ``ranks`` had not arrived. The call is withdrawn, as if never made, so this
+            worker's next call under that name takes its place.
     """
-    _session.current().agent.barrier(name, _session.seconds(timeout))
+    session = _session.current()
+    with _preparing(session, name):
+        seconds = _session.seconds(timeout)
+    session.agent.barrier(name, seconds)
 
 
 def all_gather(obj: T, timeout: float | None = None, *, name: str | None = None) -> list[T]:
-    """Returns every worker's `obj`, in rank order. It waits and fails as `barrier` does."""
+    """Returns every worker's `obj`, in rank order. It waits and fails as `barrier` does.
+
+    If one worker's `obj` cannot be pickled, or is too large, the call raises on every worker.
+    """
     session = _session.current()
-    values = session.agent.all_gather(name, _encode(session, obj), _session.seconds(timeout))
+    with _preparing(session, name):
+        seconds = _session.seconds(timeout)
+        value = _encode(session, obj)
+    with _waiting():
+        values = session.agent.all_gather(name, value, seconds)
     return [_decode(session, data, rank) for rank, data in enumerate(values)]
 
 
 def broadcast(
     obj: Any = None, root: int = 0, timeout: float | None = None, *, name: str | None = None
 ) -> Any:
-    """Returns the `obj` of rank `root`. It waits and fails as `barrier` does."""
+    """Returns the `obj` of rank `root`. It waits and fails as `all_gather` does."""
     session = _session.current()
-    if not hasattr(root, "__index__"):
-        raise TypeError(f"the root is {root!r}: give its rank, such as worker(name).rank")
-    root = operator.index(root)
-    value = _encode(session, obj) if session.agent.worker()[1] == root else []
-    (data,) = session.agent.broadcast(name, value, _session.seconds(timeout), root)
+    with _preparing(session, name):
+        if not hasattr(root, "__index__"):
+            raise TypeError(f"the root is {root!r}: give its rank, such as worker(name).rank")
+        root = operator.index(root)
+        seconds = _session.seconds(timeout)
+        value = _encode(session, obj) if session.agent.worker()[1] == root else []
+    with _waiting():
+        (data,) = session.agent.broadcast(name, value, seconds, root)
     return _decode(session, data, root)

@@ -120,6 +120,7 @@ class Agent:
     def broadcast(
         self, name: str | None, value: list[Buffer], timeout: float, root: int, /
     ) -> list[Memory]: ...
+    def abstain(self, name: str | None, cause: bytes, for_value: bool, /) -> None: ...
     def store(
         self,
         operation: str,

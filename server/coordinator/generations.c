@@ -3,7 +3,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
-#include "server/coordinator/state.h"
+#include "server/coordinator/failed_rounds.h"
 
 static bool has_rank(const rw_member *member) { return member->row.info.rank != RW_NO_RANK; }
 
@@ -52,6 +52,7 @@ static void form(rw_job *job, int32_t size) {
   rw_error stale;
   rw_fail(&stale, RW_ABORTED, "the job has regrouped");
   rw_rounds_fail(job, &stale);
+  rw_failed_rounds_clear(job);
   rw_tidings_flush(job);
   for (rw_rank rank = 0; rank < job->size; rank++) {
     job->members[rank]->row.info.rank = RW_NO_RANK;

@@ -3,6 +3,7 @@
 #include "common/base/memory.h"
 #include "common/base/message.h"
 #include "server/coordinator/durable/journal.h"
+#include "server/coordinator/failed_rounds.h"
 
 rw_job *rw_job_create(const rw_job_config *config, const rw_job_output *output) {
   rw_job *job = RW_NEW(rw_job);
@@ -18,6 +19,7 @@ rw_job *rw_job_create(const rw_job_config *config, const rw_job_output *output) 
   rw_meter_add(config->meter, RW_QUOTA_WORKERS, job->size);
   job->first_lost = RW_NO_RANK;
   STAILQ_INIT(&job->tidings);
+  TAILQ_INIT(&job->failed_rounds);
   job->journal = config->durable ? rw_journal_create() : NULL;
   rw_watch_init(&job->watch, rw_heartbeat_tick(RW_NEVER));
   if (config->workers != NULL) {
@@ -34,6 +36,7 @@ rw_job *rw_job_create(const rw_job_config *config, const rw_job_output *output) 
 
 void rw_job_destroy(rw_job *job) {
   rw_rounds_clear(job);
+  rw_failed_rounds_clear(job);
   rw_job_clear_store(job);
   while (!SLIST_EMPTY(&job->everyone)) {
     rw_member *member = SLIST_FIRST(&job->everyone);
@@ -158,6 +161,8 @@ rw_status rw_job_serve(rw_job *job, rw_member *member, const rankwire_v1_Request
   switch (kind) {
     case rankwire_v1_Request_kind_arrival:
       return rw_rounds_arrive(job, member, id, rankwire_v1_Request_arrival(request), error);
+    case rankwire_v1_Request_kind_abstention:
+      return rw_rounds_abstain(job, member, id, rankwire_v1_Request_abstention(request), error);
     case rankwire_v1_Request_kind_regroup:
       return rw_regroup_arrive(job, member, id, rankwire_v1_Request_regroup(request), error);
     case rankwire_v1_Request_kind_store:

@@ -4,6 +4,7 @@
 #include "common/base/memory.h"
 #include "common/base/message.h"
 #include "common/base/text.h"
+#include "server/coordinator/failed_rounds.h"
 #include "server/coordinator/round.h"
 
 /* Rounds that may be open at once. Each takes memory for every rank. */
@@ -117,13 +118,21 @@ static void finish_if_full(rw_job *job, rw_round *round) {
   }
 }
 
-static rw_status find_or_open(rw_job *job, int32_t group, upb_StringView name, rw_round **round,
-                              rw_error *error) {
-  size_t open = 0;
-  LIST_FOREACH (*round, &job->rounds, rounds) {
-    if ((*round)->group == group && rw_view_equals(name, (*round)->name)) {
-      return RW_OK;
+static rw_round *find_by_name(const rw_job *job, int32_t group, upb_StringView name) {
+  rw_round *round = NULL;
+  LIST_FOREACH (round, &job->rounds, rounds) {
+    if (round->group == group && rw_view_equals(name, round->name)) {
+      break;
     }
+  }
+  return round;
+}
+
+static rw_status open_round(rw_job *job, int32_t group, upb_StringView name, rw_round **round,
+                            rw_error *error) {
+  size_t open = 0;
+  const rw_round *other = NULL;
+  LIST_FOREACH (other, &job->rounds, rounds) {
     open++;
   }
   if (open >= MAX_ROUNDS) {
@@ -147,31 +156,33 @@ static bool takes_value(const rankwire_v1_Arrival *arrival, rw_rank rank) {
          (kind == rankwire_v1_Arrival_BROADCAST && rankwire_v1_Arrival_root(arrival) == rank);
 }
 
-static rw_status check_arrival(rw_job *job, rw_rank rank, const rankwire_v1_Arrival *arrival,
-                               rw_error *error) {
-  int32_t kind = rankwire_v1_Arrival_round(arrival);
-  rw_rank root = rankwire_v1_Arrival_root(arrival);
-  upb_StringView name = rankwire_v1_Arrival_name(arrival);
+static rw_status check_name(int32_t kind, upb_StringView name, rw_error *error) {
   if (kind < 0 || (size_t)kind >= RW_COUNT(kinds)) {
     return rw_fail(error, RW_UNIMPLEMENTED, "the coordinator does not know this round: upgrade it");
   }
   if (name.size > 0 && !is_collective(kind)) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "%s takes no name", kinds[kind].name);
   }
-  if (name.size > 0) {
-    RW_TRY(rw_name_check("collective", name.data, name.size, error));
+  return name.size > 0 ? rw_name_check("collective", name.data, name.size, error) : RW_OK;
+}
+
+/* `round` may be NULL. */
+static rw_status check_place_free(const rw_round *round, rw_rank rank, rw_error *error) {
+  if (round != NULL && round->places[rank].request != 0) {
+    return rw_fail(error, RW_FAILED_PRECONDITION,
+                   "another thread of this worker is waiting under this name: give each its own");
   }
+  return RW_OK;
+}
+
+static rw_status check_arguments(const rw_job *job, const rankwire_v1_Arrival *arrival,
+                                 rw_error *error) {
+  rw_rank root = rankwire_v1_Arrival_root(arrival);
   if (root < 0 || root >= job->size) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "the root is rank %d: use 0 to %d", root,
                    job->size - 1);
   }
-  if (rankwire_v1_Arrival_value(arrival).size > 0 && !takes_value(arrival, rank)) {
-    return rw_fail(error, RW_INVALID_ARGUMENT, "%s takes no value from rank %d", kinds[kind].name,
-                   rank);
-  }
-  RW_TRY(
-      rw_value_check_size(rankwire_v1_Arrival_value(arrival).size, job->config.max_value, error));
-  return rw_round_check_feasible(job, kinds[kind].group, error);
+  return rw_value_check_size(rankwire_v1_Arrival_value(arrival).size, job->config.max_value, error);
 }
 
 static rw_status take_place(rw_job *job, rw_round *round, rw_rank rank, uint64_t id,
@@ -182,10 +193,6 @@ static rw_status take_place(rw_job *job, rw_round *round, rw_rank rank, uint64_t
                  .restless = rankwire_v1_Arrival_restless(arrival),
                  .main_thread = rankwire_v1_Arrival_main_thread(arrival)};
   upb_StringView value = rankwire_v1_Arrival_value(arrival);
-  if (round->places[rank].request != 0) {
-    return rw_fail(error, RW_FAILED_PRECONDITION,
-                   "another thread of this worker is waiting under this name: give each its own");
-  }
   RW_TRY(
       rw_meter_check(job->config.meter, RW_QUOTA_WAITING_REQUESTS, is_collective(at.kind), error));
   if (takes_value(arrival, rank)) {
@@ -206,21 +213,85 @@ static rw_status take_place(rw_job *job, rw_round *round, rw_rank rank, uint64_t
   return RW_OK;
 }
 
+/* Fails the collective that `rank` could not take part in: for those that wait in `round`, which
+ * may be NULL, and for the others when they call it. `cause` is made to name that rank. */
+static void fail_for_all(rw_job *job, rw_round *round, upb_StringView name, rw_rank rank,
+                         rw_error *cause) {
+  rw_fail(cause, cause->code, "rank %d could not take part: %s", rank, cause->message);
+  rw_error_blame(cause, rank);
+  bool others_to_come = (round == NULL ? 0 : round->arrivals) + 1 < job->size;
+  rw_failed_round *failed = others_to_come ? rw_failed_round_add(job, name, cause) : NULL;
+  for (rw_rank other = 0; failed != NULL && other < job->size; other++) {
+    if (other != rank && (round == NULL || round->places[other].request == 0)) {
+      rw_failed_round_expect(failed, other);
+    }
+  }
+  if (round != NULL) {
+    end_round(job, round, NULL, cause);
+  }
+}
+
+/* `*round` is NULL until it is open. */
+static rw_status enter(rw_job *job, rw_round **round, rw_rank rank, uint64_t id,
+                       const rankwire_v1_Arrival *arrival, rw_error *error) {
+  RW_TRY(check_arguments(job, arrival, error));
+  if (*round == NULL) {
+    RW_TRY(open_round(job, kinds[rankwire_v1_Arrival_round(arrival)].group,
+                      rankwire_v1_Arrival_name(arrival), round, error));
+  }
+  return take_place(job, *round, rank, id, arrival, error);
+}
+
 rw_status rw_rounds_arrive(rw_job *job, rw_member *member, uint64_t id,
                            const rankwire_v1_Arrival *arrival, rw_error *error) {
-  rw_round *round = NULL;
+  rw_rank rank = member->row.info.rank;
+  int32_t kind = rankwire_v1_Arrival_round(arrival);
+  upb_StringView name = rankwire_v1_Arrival_name(arrival);
   RW_TRY(rw_generation_check(job, member, rankwire_v1_Arrival_generation(arrival), error));
-  RW_TRY(check_arrival(job, member->row.info.rank, arrival, error));
-  RW_TRY(find_or_open(job, kinds[rankwire_v1_Arrival_round(arrival)].group,
-                      rankwire_v1_Arrival_name(arrival), &round, error));
+  RW_TRY(check_name(kind, name, error));
+  if (rankwire_v1_Arrival_value(arrival).size > 0 && !takes_value(arrival, rank)) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "%s takes no value from rank %d", kinds[kind].name,
+                   rank);
+  }
+  int32_t group = kinds[kind].group;
+  rw_round *round = find_by_name(job, group, name);
+  RW_TRY(check_place_free(round, rank, error));
+  if (group == rankwire_v1_Arrival_BARRIER) {
+    RW_TRY(rw_failed_rounds_take(job, name, rank, error));
+  }
+  RW_TRY(rw_round_check_feasible(job, group, error));
   job->last_stir = job->watch.awake;
-  rw_status status = take_place(job, round, member->row.info.rank, id, arrival, error);
+  rw_status status = enter(job, &round, rank, id, arrival, error);
   if (status == RW_OK) {
     finish_if_full(job, round);
-  } else if (status == RW_RESOURCE_EXHAUSTED) {
+  } else if (group == rankwire_v1_Arrival_BARRIER) {
+    fail_for_all(job, round, name, rank, error);
+  } else if (round != NULL && status == RW_RESOURCE_EXHAUSTED) {
     end_round(job, round, NULL, error);
   }
   return status;
+}
+
+rw_status rw_rounds_abstain(rw_job *job, rw_member *member, uint64_t id,
+                            const rankwire_v1_Abstention *abstention, rw_error *error) {
+  rw_rank rank = member->row.info.rank;
+  upb_StringView name = rankwire_v1_Abstention_name(abstention);
+  RW_TRY(rw_generation_check(job, member, rankwire_v1_Abstention_generation(abstention), error));
+  RW_TRY(check_name(rankwire_v1_Arrival_BARRIER, name, error));
+  if (!rankwire_v1_Abstention_has_failure(abstention)) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "the abstention gives no cause");
+  }
+  rw_round *round = find_by_name(job, rankwire_v1_Arrival_BARRIER, name);
+  RW_TRY(check_place_free(round, rank, error));
+  job->last_stir = job->watch.awake;
+  /* If it has failed on another member before, the rest will hear of that. */
+  if (rw_failed_rounds_take(job, name, rank, NULL) == RW_OK) {
+    rw_error cause;
+    rw_error_from_wire(rankwire_v1_Abstention_failure(abstention), &cause);
+    fail_for_all(job, round, name, rank, &cause);
+  }
+  rw_member_respond(job, member, id, NULL);
+  return RW_OK;
 }
 
 static rw_round *find_by_request(const rw_job *job, const rw_member *member, uint64_t id) {

@@ -109,6 +109,9 @@ struct rw_job {
 
   LIST_HEAD(, rw_round) rounds;
   rw_time last_stir; /* when it was last plain that the job is not stuck */
+  TAILQ_HEAD(, rw_failed_round) failed_rounds; /* the oldest first */
+  int32_t failed_round_count;
+  bool out_of_step; /* there were too many to keep, so collectives fail until a regroup */
 
   void *keys; /* the store: a tree of <search.h> */
   int64_t key_count;
@@ -222,6 +225,8 @@ RW_MUST_USE rw_status rw_generation_check(const rw_job *job, const rw_member *me
 
 RW_MUST_USE rw_status rw_rounds_arrive(rw_job *job, rw_member *member, uint64_t id,
                                        const rankwire_v1_Arrival *arrival, rw_error *error);
+RW_MUST_USE rw_status rw_rounds_abstain(rw_job *job, rw_member *member, uint64_t id,
+                                        const rankwire_v1_Abstention *abstention, rw_error *error);
 bool rw_rounds_withdraw(rw_job *job, rw_member *member, uint64_t id);
 bool rw_rounds_describe(const rw_job *job, const rw_member *member, uint64_t id, rw_error *answer);
 /* Ends the rounds that no longer can end well, or now have: `member` is gone, or is regrouping. */

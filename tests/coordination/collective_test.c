@@ -64,7 +64,9 @@ Test(collective, values_arrive_whole_up_to_the_limit) {
   options.max_value = 5 << 20;
   team_start(3, options);
   rw_buffer *too_large = noise(options.max_value + 1, 0);
-  ASSERT_FAILS(RUN(1, do_all_gather, .value = too_large), RW_RESOURCE_EXHAUSTED, "max_value");
+  for (int i = 0; i < 3; i++) {
+    ASSERT_FAILS(RUN(i, do_all_gather, .value = too_large), RW_RESOURCE_EXHAUSTED, "max_value");
+  }
   rw_buffer *values[] = {noise(options.max_value, 1), noise(1, 2), noise(options.max_value, 3)};
   task *tasks[3];
   for (int i = 0; i < 3; i++) {
@@ -84,6 +86,68 @@ Test(collective, values_arrive_whole_up_to_the_limit) {
     ASSERT_OK(finish(tasks[i]));
     cr_assert(same_bytes(rw_buffer_segment(tasks[i]->result, 0), rw_buffer_segment(values[2], 0)));
   }
+}
+
+static void assert_in_step(const char *name) {
+  task *gathers[] = {BEGIN(0, do_all_gather, name, .value = buffer_of("a")),
+                     BEGIN(1, do_all_gather, name, .value = buffer_of("b")),
+                     BEGIN(2, do_all_gather, name, .value = buffer_of("c"))};
+  for (size_t i = 0; i < RW_COUNT(gathers); i++) {
+    ASSERT_OK(finish(gathers[i]));
+    ASSERT_TEXT(text_of(gathers[i]->result), "a|b|c");
+  }
+}
+
+Test(collective, a_value_that_fails_on_one_worker_fails_for_the_early_and_the_late) {
+  rw_options options = team_options();
+  options.max_value = 100;
+  team_start(3, options);
+  task *early = BEGIN(0, do_all_gather, "step");
+  await_waiting(early);
+  ASSERT_FAILS(RUN(1, do_all_gather, "step", .value = noise(101, 0)), RW_RESOURCE_EXHAUSTED, "101");
+  ASSERT_FAILS(finish(early), RW_RESOURCE_EXHAUSTED, "rank 1 could not take part: 101 bytes");
+  ASSERT_RANKS("1");
+  assert_in_step("other");
+
+  task *ahead[] = {BEGIN(0, do_all_gather, "step", .value = buffer_of("a")),
+                   BEGIN(1, do_all_gather, "step", .value = buffer_of("b"))};
+  await_waiting(ahead[0]);
+  await_waiting(ahead[1]);
+  ASSERT_FAILS(RUN(2, do_all_gather, "step"), RW_RESOURCE_EXHAUSTED, "rank 1 could not take part");
+  ASSERT_RANKS("1");
+  ASSERT_OK(RUN(2, do_all_gather, "step", .value = buffer_of("c")));
+  ASSERT_OK(finish(ahead[0]));
+  ASSERT_OK(finish(ahead[1]));
+  ASSERT_TEXT(text_of(ahead[1]->result), "a|b|c");
+}
+
+Test(collective, failures_in_a_row_reach_a_slow_worker_in_order_and_each_once) {
+  rw_options options = team_options();
+  options.max_value = 100;
+  team_start(3, options);
+  ASSERT_FAILS(RUN(1, do_broadcast, .number = 1, .value = noise(101, 0)), RW_RESOURCE_EXHAUSTED,
+               "101");
+  ASSERT_FAILS(RUN(1, do_broadcast, .number = 7), RW_INVALID_ARGUMENT, "the root is rank 7");
+  ASSERT_FAILS(RUN(0, do_barrier, .timeout = NAN), RW_INVALID_ARGUMENT, "timeout");
+  ASSERT_FAILS(RUN(0, do_broadcast), RW_INVALID_ARGUMENT, "rank 1 could not take part: the root");
+  ASSERT_FAILS(RUN(0, do_barrier, .timeout = NAN), RW_INVALID_ARGUMENT, "timeout");
+  ASSERT_FAILS(RUN(2, do_broadcast, .number = 1), RW_RESOURCE_EXHAUSTED, "rank 1 could not");
+  ASSERT_FAILS(RUN(2, do_broadcast), RW_INVALID_ARGUMENT, "rank 1 could not");
+  for (int i = 1; i < 3; i++) {
+    ASSERT_FAILS(RUN(i, do_barrier), RW_INVALID_ARGUMENT, "rank 0 could not");
+  }
+  assert_in_step(NULL);
+}
+
+Test(collective, more_failures_than_are_kept_end_the_collectives_until_a_regroup) {
+  team_start(3, team_options());
+  for (int i = 0; i <= 1024; i++) {
+    ASSERT_FAILS(rw_agent_broadcast(agents[1], NULL, -1, NULL, 0, NULL, &error),
+                 RW_INVALID_ARGUMENT, "root");
+  }
+  ASSERT_FAILS(RUN(0, do_barrier), RW_ABORTED, "out of step: regroup");
+  ALL(do_regroup);
+  assert_in_step(NULL);
 }
 
 Test(collective, a_timeout_lists_the_absent_and_is_withdrawn) {

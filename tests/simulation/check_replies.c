@@ -77,8 +77,9 @@ static void review_blame(simulation *sim, const request *wait, const rankwire_v1
   }
   uint32_t blamed = wait->verdict.blamed;
   int32_t code = rankwire_v1_Failure_code(failure);
-  bool right = code == RW_WORKER_LOST ? named != 0 && (named & ~blamed) == 0
-                                      : code != RW_DEADLINE_EXCEEDED || named == blamed;
+  bool right = code == RW_WORKER_LOST
+                   ? named != 0 && (named & ~blamed) == 0
+                   : (code != RW_DEADLINE_EXCEEDED && code != RW_UNKNOWN) || named == blamed;
   CHECK(sim, blamed == 0 || right, "request %d failed for the set of ranks %#x, and not %#x",
         (int)wait->id, named, blamed);
 }

@@ -25,7 +25,8 @@ enum { MAX_WORKERS = 24, MAX_EVENTS = 4096, BULK_THRESHOLD = 64 << 10 };
   X(old_generation_refused) X(lost_by_probe) X(lost_by_exit) X(lost_by_silence) X(lost_alive)     \
   X(coordinator_paused_past_timeout) X(job_paused_past_timeout) X(left) X(replacement_let_in)     \
   X(newcomer_let_in) X(takeover_in_join) X(takeover_in_round) X(takeover_in_regroup)              \
-  X(takeover_in_pop) X(takeover_before_sum)
+  X(takeover_in_pop) X(takeover_before_sum) X(abstained_before_others) X(abstained_after_others)  \
+  X(abstention_outlived_coordinator)
 /* clang-format on */
 
 typedef struct milestones {
@@ -53,7 +54,16 @@ typedef struct event {
   void *subject;
 } event;
 
-typedef enum request_kind { ARRIVAL, REGROUP, LEAVE, ADD, PUSH, POP, TRY_POP } request_kind;
+typedef enum request_kind {
+  ARRIVAL,
+  REGROUP,
+  LEAVE,
+  ADD,
+  PUSH,
+  POP,
+  TRY_POP,
+  ABSTENTION,
+} request_kind;
 
 /* The answer that the referee expects. It is fixed at the step in which the core must fix it. */
 typedef struct verdict {
@@ -72,6 +82,7 @@ typedef struct request {
   uint64_t id;
   request_kind kind;
   uint64_t generation;
+  int32_t position; /* in the generation's program; the core never sees it */
   int32_t round;
   const char *name;
   rw_rank root;

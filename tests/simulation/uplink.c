@@ -104,6 +104,13 @@ static void fill(simulation *sim, const request *wait, rankwire_v1_Request *mess
     rankwire_v1_Regroup *regroup = rankwire_v1_Request_mutable_regroup(message, sim->arena);
     rankwire_v1_Regroup_set_min_workers(regroup, wait->amount);
     rankwire_v1_Regroup_set_generation(regroup, wait->generation);
+  } else if (wait->kind == ABSTENTION) {
+    rankwire_v1_Abstention *abstention =
+        rankwire_v1_Request_mutable_abstention(message, sim->arena);
+    rankwire_v1_Abstention_set_generation(abstention, wait->generation);
+    rankwire_v1_Abstention_set_name(abstention, rw_view(wait->name));
+    rankwire_v1_Failure_set_code(rankwire_v1_Abstention_mutable_failure(abstention, sim->arena),
+                                 RW_UNKNOWN);
   } else if (wait->kind == LEAVE) {
     rankwire_v1_Request_mutable_leave(message, sim->arena);
   } else {

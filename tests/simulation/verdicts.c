@@ -90,6 +90,8 @@ static verdict outcome(simulation *sim, const request *arrival) {
   for (rw_rank rank = 0; rank < sim->roster->size; rank++) {
     const request *other = sim->roster->members[rank]->waits[MAIN_THREAD];
     if (meets(other, arrival)) {
+      CHECK(sim, other->round == rankwire_v1_Arrival_SETTLE || other->position == arrival->position,
+            "steps %d and %d have met", other->position, arrival->position);
       values[rank] = other->value;
       result.flag |= other->restless;
     }
@@ -124,7 +126,39 @@ static void release(simulation *sim, const request *arrival) {
   }
 }
 
+/* The first that the core got for this step of the program, from any worker; or NULL. */
+static const request *first_abstention(const simulation *sim, const request *arrival) {
+  const request *first = NULL;
+  FOR_EACH_WORKER(each, sim) {
+    for (const request *other = each->latest; other != NULL; other = other->earlier) {
+      if (other->kind == ABSTENTION && other->verdict.codes == code_bit(RW_OK) &&
+          other->generation == arrival->generation && other->position == arrival->position &&
+          (first == NULL || other->taken_at < first->taken_at)) {
+        first = other;
+      }
+    }
+  }
+  return first;
+}
+
+static void fail_if_abstained(simulation *sim, request *arrival) {
+  const request *abstention =
+      arrival->round <= rankwire_v1_Arrival_BROADCAST ? first_abstention(sim, arrival) : NULL;
+  if (abstention != NULL) {
+    verdicts_decide(sim, arrival, RW_UNKNOWN);
+    arrival->verdict.blamed = 1U << abstention->from->rank;
+    sim->reached->abstained_before_others += abstention->taken_at < arrival->taken_at;
+    sim->reached->abstained_after_others += abstention->taken_at > arrival->taken_at;
+    sim->reached->abstention_outlived_coordinator += abstention->taken_at < sim->taken_over_at;
+  }
+}
+
 void verdicts_settle(simulation *sim) {
+  FOR_EACH_WORKER(each, sim) {
+    if (verdict_is_open(each->waits[MAIN_THREAD], ARRIVAL)) {
+      fail_if_abstained(sim, each->waits[MAIN_THREAD]);
+    }
+  }
   FOR_EACH_WORKER(each, sim) {
     request *wait = each->waits[MAIN_THREAD];
     if (verdict_is_open(wait, ARRIVAL) && !fail_if_hopeless(sim, wait) && missing(sim, wait) == 0) {
@@ -178,8 +212,8 @@ static void take_store_request(simulation *sim, request *wait) {
 }
 
 void verdicts_take(simulation *sim, request *wait) {
-  static const char *const kinds[] = {"arrival", "regroup", "leave",  "add",
-                                      "push",    "pop",     "try-pop"};
+  static const char *const kinds[] = {"arrival", "regroup", "leave",   "add",
+                                      "push",    "pop",     "try-pop", "abstention"};
   worker *from = wait->from;
   TRACE(sim, "core gets request %d of %s#%d: %s, round %d, generation %d, amount %d, %zu bytes",
         (int)wait->id, WHO(from), kinds[wait->kind], wait->round, (int)wait->generation,
@@ -194,11 +228,13 @@ void verdicts_take(simulation *sim, request *wait) {
     sim->reached->left++;
   } else if (from->state == RW_COMPLETED || sim->join_failed) {
     fail_somehow(sim, wait);
-  } else if (wait->kind != ARRIVAL && wait->kind != REGROUP) {
+  } else if (wait->kind != ARRIVAL && wait->kind != REGROUP && wait->kind != ABSTENTION) {
     take_store_request(sim, wait);
   } else if (from->rank != RW_NO_RANK && wait->generation != sim->roster->generation) {
     verdicts_decide(sim, wait, RW_ABORTED);
     sim->reached->old_generation_refused++;
+  } else if (wait->kind == ABSTENTION) {
+    verdicts_decide(sim, wait, RW_OK);
   }
   verdicts_settle(sim);
 }

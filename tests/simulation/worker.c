@@ -95,7 +95,8 @@ static request regroup(simulation *sim, const worker *self) {
 /* The same for every worker that is at the same position of the same generation. */
 static request next_in_program(simulation *sim, const worker *self) {
   uint64_t choice = sim_mix(sim->program + (self->generation << 32) + (uint64_t)self->position);
-  request next = {.kind = ARRIVAL, .generation = self->generation, .name = ""};
+  request next = {
+      .kind = ARRIVAL, .generation = self->generation, .position = self->position, .name = ""};
   if (self->position < 0) {
     next.round = rankwire_v1_Arrival_READY;
   } else if (sim_is_calm(sim) || choice % 64 == 0) {
@@ -112,6 +113,7 @@ static request next_in_program(simulation *sim, const worker *self) {
     if (next.round == rankwire_v1_Arrival_ALL_GATHER ||
         (next.round == rankwire_v1_Arrival_BROADCAST && next.root == self->table_rank)) {
       next.value = make_value(sim);
+      next.kind = sim_chance(sim, 10) ? ABSTENTION : ARRIVAL;
     }
   }
   return next;
@@ -185,7 +187,7 @@ static void move_on(simulation *sim, worker *self, const request *done, int32_t 
     self->must_regroup = true;
   } else if (code == RW_OK && done->round == rankwire_v1_Arrival_SETTLE) {
     self->finished = !flag;
-  } else if (code == RW_OK) {
+  } else if (code == RW_OK || code == RW_UNKNOWN) {
     self->position++;
   } else {
     self->must_regroup = code != RW_DEADLINE_EXCEEDED;

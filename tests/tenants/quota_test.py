@@ -128,13 +128,17 @@ def test_bytes_in_flight_of_a_set_a_get_and_a_gather(cluster):
         small.do(f"put {key} {400 * KIB}")
     for command in (f"put a {2 * MIB}", "get-all a b c", f"share {2 * MIB}"):
         assert_refused(small.ask(command), "bytes_in_flight")
+    assert_refused(failure := other.ask("share 1"), "bytes_in_flight")
+    assert "rank 0 could not take part" in failure
     large.do(f"put a {2 * MIB}")
     assert large.do("get a") == str(2 * MIB)
 
     small.do(f"aside share {700 * KIB}")
     tenants.await_used("waiting_requests", 1)
     assert_refused(other.ask(f"share {700 * KIB}"), "bytes_in_flight")
-    assert other.do("share 1") == small.do("outcome") == str(700 * KIB + 1)
+    assert_refused(failure := small.ask("outcome"), "bytes_in_flight")
+    assert "rank 1 could not take part" in failure
+    assert together([small, other], "share 1") == ["2", "2"]
     wait_until(lambda: tenants.used("bytes_in_flight") < 128 * KIB)
     assert small.do("get-all a b") == str(800 * KIB)
 

@@ -4,13 +4,16 @@
  * makes them. Several threads may wait under different names. RW_DEFAULT_TIMEOUT is the join
  * timeout.
  *
- *   RW_DEADLINE_EXCEEDED    `ranks` had not arrived. The call is withdrawn, as if never made.
+ *   RW_DEADLINE_EXCEEDED    `ranks` had not arrived. The call is withdrawn, as if never made,
+ *                           so this worker's next call under that name takes its place.
  *   RW_WORKER_LOST          `ranks` are lost. This comes at once, and until rw_agent_regroup.
  *   RW_UNAVAILABLE          a worker has left, or the coordinator is gone.
  *   RW_ABORTED              another worker is regrouping, or the job has regrouped.
  *   RW_FAILED_PRECONDITION  the workers called different operations.
  *
- * A value is the bytes of its buffer, at most `max_value` of them. */
+ * A value is the bytes of its buffer, at most `max_value` of them. A call that fails on one worker
+ * for its value, its root, its timeout argument or a quota still counts: the matching call of every
+ * other worker fails with the same code, and with that worker in `ranks`. */
 #ifndef RANKWIRE_COLLECTIVE_H
 #define RANKWIRE_COLLECTIVE_H
 

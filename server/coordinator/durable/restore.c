@@ -5,6 +5,7 @@
 #include "common/base/memory.h"
 #include "common/base/message.h"
 #include "server/coordinator/durable/journal.h"
+#include "server/coordinator/failed_rounds.h"
 
 static rw_status fail_damaged(const char *what, rw_error *error) {
   return rw_fail(error, RW_DATA_LOSS, "%s is damaged", what);
@@ -176,6 +177,7 @@ void rw_failure_restore(const rankwire_storage_Failure *saved, rw_error *failure
 static rw_status restore_header(rw_job *job, const rankwire_storage_Job *saved, rw_error *error) {
   int32_t size = rankwire_storage_Job_size(saved);
   job->generation = rankwire_storage_Job_generation(saved);
+  job->out_of_step = rankwire_storage_Job_out_of_step(saved);
   job->first_lost = rankwire_storage_Job_first_lost(saved);
   job->heartbeat_timeout = rankwire_storage_Job_heartbeat_timeout(saved);
   job->stall_timeout = rankwire_storage_Job_stall_timeout(saved);
@@ -197,11 +199,40 @@ static rw_status restore_header(rw_job *job, const rankwire_storage_Job *saved, 
   return RW_OK;
 }
 
+static rw_status restore_failed_round(rw_job *job, const rankwire_storage_FailedRound *saved,
+                                      rw_error *error) {
+  upb_StringView pending = rankwire_storage_FailedRound_pending(saved);
+  rw_failed_round *round = NULL;
+  if (rankwire_storage_FailedRound_has_failure(saved) &&
+      pending.size == rw_failed_round_bitmap_size(job)) {
+    rw_error failure;
+    rw_failure_restore(rankwire_storage_FailedRound_failure(saved), &failure);
+    round = failure.code == RW_OK
+                ? NULL
+                : rw_failed_round_add(job, rankwire_storage_FailedRound_name(saved), &failure);
+  }
+  if (round == NULL) {
+    return fail_damaged("a failed collective", error);
+  }
+  for (rw_rank rank = 0; rank < job->size; rank++) {
+    if (((uint8_t)pending.data[rank / 8] & (1U << ((unsigned)rank % 8))) != 0) {
+      rw_failed_round_expect(round, rank);
+    }
+  }
+  return RW_OK;
+}
+
 rw_status rw_job_restore(rw_job *job, const rankwire_storage_Job *saved, rw_error *error) {
   job->journal->is_new = false;
+  rw_failed_rounds_clear(job);
   RW_TRY(restore_header(job, saved, error));
   RW_TRY(restore_blobs(job, saved, error));
   size_t count = 0;
+  const rankwire_storage_FailedRound *const *failed =
+      rankwire_storage_Job_failed_rounds(saved, &count);
+  for (size_t i = 0; i < count; i++) {
+    RW_TRY(restore_failed_round(job, failed[i], error));
+  }
   const rankwire_storage_Member *const *members = rankwire_storage_Job_members(saved, &count);
   for (size_t i = 0; i < count; i++) {
     RW_TRY(restore_member(job, members[i], error));

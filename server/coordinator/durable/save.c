@@ -3,6 +3,7 @@
 #include "common/base/buffer.h"
 #include "common/base/message.h"
 #include "server/coordinator/durable/journal.h"
+#include "server/coordinator/failed_rounds.h"
 
 /* A shorter message is saved in each session that has it. */
 enum { SHORTEST_BLOB = 256 };
@@ -155,6 +156,19 @@ static void save_header(const rw_job *job, rankwire_storage_Job *saved, upb_Aren
   }
 }
 
+static void save_failed_rounds(const rw_job *job, rankwire_storage_Job *saved, upb_Arena *arena) {
+  rankwire_storage_Job_set_out_of_step(saved, job->out_of_step);
+  const rw_failed_round *round = NULL;
+  TAILQ_FOREACH (round, &job->failed_rounds, order) {
+    rankwire_storage_FailedRound *each = rankwire_storage_Job_add_failed_rounds(saved, arena);
+    rankwire_storage_FailedRound_set_name(each, rw_view(round->name));
+    rw_failure_save(&round->failure, rankwire_storage_FailedRound_mutable_failure(each, arena),
+                    arena);
+    rankwire_storage_FailedRound_set_pending(
+        each, (upb_StringView){(const char *)round->pending, rw_failed_round_bitmap_size(job)});
+  }
+}
+
 /* Whatever else changes does so on behalf of a member. */
 bool rw_job_has_changed(const rw_job *job) {
   return job->journal->is_new || !SLIST_EMPTY(&job->changed_members);
@@ -171,6 +185,7 @@ void rw_job_save(rw_job *job, bool whole, rankwire_storage_Job *saved, upb_Arena
   saving to = {.job = job, .whole = whole, .saved = saved, .arena = arena};
   upb_inttable_init(&to.blob_numbers, arena);
   save_header(job, saved, arena);
+  save_failed_rounds(job, saved, arena);
   save_members(&to);
   save_waits(&to);
   rw_entries_save(job, whole, saved, arena);

@@ -43,11 +43,59 @@ def test_a_broadcast_reads_only_the_roots_value():
     assert everywhere(share) == ["news"] * 3
 
 
+class Unsendable:
+    def __reduce__(self):
+        raise MemoryError("no room \udcff")
+
+
+def gather_steps(name):
+    values = [threading.Lock(), Unsendable(), bytes(65 << 20)]
+    outcomes = []
+    for step in range(6):
+        fails = step % 2 == 0 and rankwire.me().rank == step // 2
+        try:
+            outcomes.append(rankwire.all_gather(values[step // 2] if fails else step, name=name))
+        except rankwire.Error as error:
+            outcomes.append((type(error), error.ranks, str(error)))
+    return outcomes
+
+
+def test_a_value_that_fails_on_one_worker_fails_on_all_and_the_next_step_is_in_step():
+    causes = [
+        (rankwire.SerializationError, "lock"),
+        (rankwire.SerializationError, "MemoryError: no room"),
+        (rankwire.Error, "max_value"),
+    ]
+    for rank, outcomes in enumerate(everywhere(lambda: gather_steps("steps"))):
+        assert outcomes[1::2] == [[1] * 3, [3] * 3, [5] * 3]
+        for culprit, (kind, ranks, message) in enumerate(outcomes[::2]):
+            assert kind is causes[culprit][0]
+            assert causes[culprit][1] in message
+            assert ranks == (() if rank == culprit else (culprit,))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "own", "others"),
+    [
+        ({"obj": threading.Lock()}, rankwire.SerializationError, rankwire.SerializationError),
+        ({"root": "worker0"}, TypeError, rankwire.Error),
+        ({"timeout": -1}, ValueError, rankwire.Error),
+    ],
+)
+def test_a_broadcast_that_fails_on_one_worker_fails_on_those_that_come_later(mistake, own, others):
+    with pytest.raises(own):
+        rankwire.broadcast(**mistake, name="news")
+    for rank in (1, 2):
+        with pytest.raises(others, match="rank 0 could not take part"):
+            rpc_async(rank, lambda: rankwire.broadcast(name="news")).wait()
+    assert everywhere(lambda: rankwire.broadcast("next", name="news")) == ["next"] * 3
+
+
 def test_a_collective_refuses_bad_input_without_waiting():
     with pytest.raises(rankwire.Error, match="3"):
-        rankwire.broadcast(1, root=3)
+        rankwire.broadcast(1, root=3, name="bad")
     with pytest.raises(rankwire.SerializationError, match="lock"):
-        rankwire.all_gather(threading.Lock())
+        rankwire.all_gather(threading.Lock(), name="bad")
     with pytest.raises(ValueError, match="step"):
         rankwire.progress(-1)
 
