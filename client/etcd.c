@@ -13,16 +13,16 @@
 #include "common/base/memory.h"
 #include "common/rpc/slices.h"
 #include "common/rpc/stream.h"
-#include "common/trust/folder.h"
-#include "common/trust/pem.h"
+#include "common/trust/provider.h"
 
 /* For all but a transaction. It leaves time to renew a lease at a second member. */
 static const rw_time usual_patience = RW_SECOND;
 
-enum { REFRESH_SECONDS = 2, RECONNECT_MS = 250, KEEPALIVE_MS = 10 * 1000 };
+enum { RECONNECT_MS = 250, KEEPALIVE_MS = 10 * 1000 };
 
 struct rw_etcd {
   rw_etcd_options options;
+  rw_provider *provider; /* NULL without a folder of certificates */
   grpc_channel *channels[RW_MAX_ENDPOINTS];
   atomic_size_t current;
 };
@@ -45,44 +45,16 @@ rw_status rw_etcd_parse(const char *what, const char *urls, rw_etcd_options *opt
   return RW_OK;
 }
 
-/* gRPC would only say that the handshake failed. */
-static rw_status check_files(const rw_folder *folder, bool identity, rw_error *error) {
-  rw_chain *chain = NULL;
-  RW_TRY(rw_pem_read_chain(folder->authority.text, &chain, error));
-  rw_chain_destroy(chain);
-  if (!identity) {
-    return RW_OK;
-  }
-  RW_TRY(rw_pem_read_chain(folder->certificate.text, &chain, error));
-  EVP_PKEY *key = NULL;
-  rw_status status = rw_pem_read_key(folder->key.text, &key, error);
-  if (status == RW_OK && X509_check_private_key(sk_X509_value(chain, 0), key) != 1) {
-    status = rw_fail(error, RW_INVALID_ARGUMENT, "%s is not the key of %s", folder->key.text,
-                     folder->certificate.text);
-  }
-  EVP_PKEY_free(key);
-  rw_chain_destroy(chain);
-  return status;
-}
-
-static rw_status use_folder(const char *certs, grpc_tls_credentials_options *tls, rw_error *error) {
+static rw_status watch_folder(const char *certs, rw_provider **provider, rw_error *error) {
   rw_folder folder;
   RW_TRY(rw_folder_locate(certs, &folder, error));
   bool identity = access(folder.certificate.text, F_OK) == 0 || access(folder.key.text, F_OK) == 0;
-  if (check_files(&folder, identity, error) != RW_OK) {
+  if (rw_provider_watch(&folder, identity, provider, error) != RW_OK) {
     rw_error_append(error,
                     "; for etcd, give a folder with its authority as ca.crt, and with tls.crt and "
                     "tls.key if it asks for a certificate");
     return error->code;
   }
-  grpc_tls_certificate_provider *provider = grpc_tls_certificate_provider_file_watcher_create(
-      identity ? folder.key.text : NULL, identity ? folder.certificate.text : NULL,
-      folder.authority.text, NULL, REFRESH_SECONDS);
-  grpc_tls_credentials_options_set_root_certificate_provider(tls, provider);
-  if (identity) {
-    grpc_tls_credentials_options_set_identity_certificate_provider(tls, provider);
-  }
-  grpc_tls_certificate_provider_release(provider);
   return RW_OK;
 }
 
@@ -109,15 +81,19 @@ static grpc_channel *open_channel(const rw_endpoint *member,
 }
 
 rw_status rw_etcd_create(const rw_etcd_options *options, rw_etcd **etcd, rw_error *error) {
+  rw_provider *provider = NULL;
+  if (options->tls && options->certs != NULL) {
+    RW_TRY(watch_folder(options->certs, &provider, error));
+  }
   grpc_tls_credentials_options *tls = options->tls ? grpc_tls_credentials_options_create() : NULL;
-  if (tls != NULL && options->certs != NULL && use_folder(options->certs, tls, error) != RW_OK) {
-    grpc_tls_credentials_options_destroy(tls);
-    return error->code;
+  if (provider != NULL) {
+    rw_provider_attach(provider, tls);
   }
   grpc_channel_credentials *credentials =
       tls != NULL ? grpc_tls_credentials_create(tls) : grpc_insecure_credentials_create();
   *etcd = RW_NEW(rw_etcd);
   (*etcd)->options = *options;
+  (*etcd)->provider = provider;
   for (size_t i = 0; i < options->members.count; i++) {
     (*etcd)->channels[i] = open_channel(&options->members.each[i], credentials);
   }
@@ -129,6 +105,7 @@ void rw_etcd_destroy(rw_etcd *etcd) {
   for (size_t i = 0; i < etcd->options.members.count; i++) {
     grpc_channel_destroy(etcd->channels[i]);
   }
+  rw_provider_destroy(etcd->provider);
   free(etcd);
 }
 

@@ -8,14 +8,14 @@
 #include "common/base/memory.h"
 #include "common/base/text.h"
 
-enum { MAX_LINE = 1024, MAX_TENANTS = 10000, KEEP_ENDED_SECONDS = 60 };
+enum { MAX_TENANTS = 10000, KEEP_ENDED_SECONDS = 60 };
 
 static const char spaces[] = " \t";
 static const char digits[] = "0123456789";
 
 /* No value may be zero, so until the end a zero stands for one that is not set. */
 typedef struct parser {
-  rw_tenancy *tenancy;
+  rw_config *config;
   rw_quotas *section; /* NULL before the first */
   bool seen_defaults;
 } parser;
@@ -72,33 +72,46 @@ static rw_status read_amount(const char *key, const char *value, bool is_size, u
   return RW_OK;
 }
 
-static rw_status set_connections(rw_tenancy *tenancy, const char *key, const char *value,
+static rw_status set_connections(rw_config *config, const char *key, const char *value,
                                  rw_error *error) {
   uint64_t connections = 0;
-  RW_TRY(check_unset(key, tenancy->connections != 0, error));
+  RW_TRY(check_unset(key, config->tenancy.connections != 0, error));
   RW_TRY(read_amount(key, value, false, INT_MAX, &connections, error));
-  tenancy->connections = (int)connections;
+  config->tenancy.connections = (int)connections;
   return RW_OK;
 }
 
-static rw_status set_keep_ended(rw_tenancy *tenancy, const char *key, const char *value,
+static rw_status set_keep_ended(rw_config *config, const char *key, const char *value,
                                 rw_error *error) {
-  RW_TRY(check_unset(key, tenancy->keep_ended != 0, error));
+  RW_TRY(check_unset(key, config->tenancy.keep_ended != 0, error));
   char *end = NULL;
-  tenancy->keep_ended = rw_span(strtod(value, &end));
-  if (*end != '\0' || value[strspn(value, ".0123456789")] != '\0' || tenancy->keep_ended == 0) {
+  config->tenancy.keep_ended = rw_span(strtod(value, &end));
+  if (*end != '\0' || value[strspn(value, ".0123456789")] != '\0' ||
+      config->tenancy.keep_ended == 0) {
     return refuse(key, value, "use a number of seconds above 0, without a unit", error);
   }
   return RW_OK;
 }
 
-static rw_status set_etcd_quota(rw_tenancy *tenancy, const char *key, const char *value,
+static rw_status set_etcd_quota(rw_config *config, const char *key, const char *value,
                                 rw_error *error) {
-  RW_TRY(check_unset(key, tenancy->etcd_quota != 0, error));
-  RW_TRY(read_amount(key, value, true, INT64_MAX, &tenancy->etcd_quota, error));
-  if (tenancy->etcd_quota < 16 * RW_MIB) {
+  RW_TRY(check_unset(key, config->tenancy.etcd_quota != 0, error));
+  RW_TRY(read_amount(key, value, true, INT64_MAX, &config->tenancy.etcd_quota, error));
+  if (config->tenancy.etcd_quota < 16 * RW_MIB) {
     return refuse(key, value, "use at least 16 MiB; a number without a unit is bytes", error);
   }
+  return RW_OK;
+}
+
+static rw_status set_trust_domains(rw_config *config, const char *key, const char *value,
+                                   rw_error *error) {
+  rw_trust_domains domains;
+  RW_TRY(check_unset(key, config->trust_domains[0] != '\0', error));
+  RW_TRY(rw_trust_domains_parse(rw_value_of(key, value), &domains, error));
+  if (domains.count == 0) {
+    return refuse(key, value, "list at least one, or remove the line", error);
+  }
+  rw_text_copy(config->trust_domains, sizeof config->trust_domains, value);
   return RW_OK;
 }
 
@@ -123,7 +136,7 @@ static rw_status set_quota(rw_quotas *section, rw_quota quota, const char *value
 static rw_status refuse_key(const parser *state, const char *key, rw_error *error) {
   rw_fail(error, RW_INVALID_ARGUMENT, "there is no %s \"%.60s\": use %s",
           state->section == NULL ? "setting" : "quota", key,
-          state->section == NULL ? "connections, keep_ended or etcd_quota"
+          state->section == NULL ? "connections, keep_ended, etcd_quota or trust_domains"
                                  : rw_quota_name(RW_QUOTA_JOBS));
   for (rw_quota quota = RW_QUOTA_JOBS + 1; state->section != NULL && quota < RW_QUOTAS; quota++) {
     rw_error_append(error, quota + 1 == RW_QUOTAS ? " or " : ", ");
@@ -140,14 +153,15 @@ static rw_status assign(parser *state, const char *key, const char *value, rw_er
   }
   static const struct {
     const char *key;
-    rw_status (*set)(rw_tenancy *, const char *, const char *, rw_error *);
+    rw_status (*set)(rw_config *, const char *, const char *, rw_error *);
   } settings[] = {{"connections", set_connections},
                   {"keep_ended", set_keep_ended},
-                  {"etcd_quota", set_etcd_quota}};
+                  {"etcd_quota", set_etcd_quota},
+                  {"trust_domains", set_trust_domains}};
   for (size_t i = 0; i < RW_COUNT(settings); i++) {
     if (strcmp(key, settings[i].key) == 0) {
       return state->section == NULL
-                 ? settings[i].set(state->tenancy, key, value, error)
+                 ? settings[i].set(state->config, key, value, error)
                  : rw_fail(error, RW_INVALID_ARGUMENT,
                            "%s is for the whole coordinator: move it above the first section", key);
     }
@@ -161,7 +175,7 @@ static rw_status refuse_repeat(const char *heading, rw_error *error) {
 
 static rw_status open_tenant(parser *state, const char *heading, const char *name,
                              rw_error *error) {
-  rw_tenancy *tenancy = state->tenancy;
+  rw_tenancy *tenancy = &state->config->tenancy;
   RW_TRY(rw_scope_check("tenant", name, error));
   for (size_t i = 0; i < tenancy->tenant_count; i++) {
     if (strcmp(tenancy->tenants[i].name, name) == 0) {
@@ -199,7 +213,7 @@ static rw_status open_section(parser *state, char *line, rw_error *error) {
     return refuse_repeat(heading, error);
   }
   state->seen_defaults = true;
-  state->section = &state->tenancy->defaults;
+  state->section = &state->config->tenancy.defaults;
   return RW_OK;
 }
 
@@ -209,12 +223,13 @@ static rw_status read_line(parser *state, const char *text, size_t size, rw_erro
     return rw_fail(error, RW_INVALID_ARGUMENT,
                    "it has a zero byte, as UTF-16 does: save the file as UTF-8 text");
   }
-  char copy[MAX_LINE + 1] = "";
-  memcpy(copy, text, RW_MIN(size, (size_t)MAX_LINE));
+  char copy[RW_MAX_CONFIG_LINE + 1] = "";
+  memcpy(copy, text, RW_MIN(size, (size_t)RW_MAX_CONFIG_LINE));
   size_t before_comment = strcspn(copy, "#;");
-  if (before_comment == MAX_LINE && size > MAX_LINE) {
+  if (before_comment == RW_MAX_CONFIG_LINE && size > RW_MAX_CONFIG_LINE) {
     return rw_fail(error, RW_INVALID_ARGUMENT,
-                   "it is over %d bytes long: put each setting on a line of its own", MAX_LINE);
+                   "it is over %d bytes long: put each setting on a line of its own",
+                   RW_MAX_CONFIG_LINE);
   }
   copy[before_comment] = '\0';
   /* Text that was copied from a web page has no-break spaces. */
@@ -277,23 +292,23 @@ static void fill_in(rw_tenancy *tenancy) {
   }
 }
 
-rw_status rw_config_parse(const char *file, const char *text, size_t size, rw_tenancy *tenancy,
+rw_status rw_config_parse(const char *file, const char *text, size_t size, rw_config *config,
                           rw_error *error) {
   if (size > RW_MAX_CONFIG_SIZE) {
     return rw_fail(error, RW_INVALID_ARGUMENT,
                    "%s is over 1 MiB: check that it is the configuration file", file);
   }
   size_t room = RW_MIN((size / strlen("[tenant x]")) + 1, (size_t)MAX_TENANTS);
-  rw_tenancy parsed = {.tenants = calloc(room, sizeof(rw_tenant_quotas))};
-  if (parsed.tenants == NULL) {
+  rw_config parsed = {.tenancy.tenants = calloc(room, sizeof(rw_tenant_quotas))};
+  if (parsed.tenancy.tenants == NULL) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "no memory to read %s", file);
   }
-  rw_status status = read_lines(&(parser){.tenancy = &parsed}, file, text, size, error);
+  rw_status status = read_lines(&(parser){.config = &parsed}, file, text, size, error);
   if (status != RW_OK) {
-    free(parsed.tenants);
+    free(parsed.tenancy.tenants);
     return status;
   }
-  fill_in(&parsed);
-  *tenancy = parsed;
+  fill_in(&parsed.tenancy);
+  *config = parsed;
   return RW_OK;
 }

@@ -33,23 +33,23 @@ static const char help[] =
 typedef struct plan {
   rw_options options;
   rw_endpoint listen;
-  rw_tenancy tenancy;
+  rw_config config;
   rw_etcd_options etcd; /* without members unless it is durable */
   char prefix[RW_MAX_NAME + 1];
 } plan;
 
-static rw_status load_config(const char *path, rw_tenancy *tenancy, rw_error *error) {
+static rw_status load_config(const char *path, rw_config *config, rw_error *error) {
   /* One byte more than the parser takes shows it a file that is too large. */
   static char text[RW_MAX_CONFIG_SIZE + 1];
   if (path == NULL) {
-    return rw_config_parse("", "", 0, tenancy, error);
+    return rw_config_parse("", "", 0, config, error);
   }
   FILE *file = fopen(path, "re");
   size_t size = file == NULL ? 0 : fread(text, 1, sizeof text, file);
   rw_status status = file == NULL || ferror(file)
                          ? rw_fail(error, RW_INVALID_ARGUMENT, "cannot read %s: %s; check --config",
                                    path, strerror(errno))
-                         : rw_config_parse(path, text, size, tenancy, error);
+                         : rw_config_parse(path, text, size, config, error);
   if (file != NULL) {
     (void)fclose(file);
   }
@@ -78,7 +78,8 @@ static void warn_of_few_calls(const char *name, const rw_quotas *quotas) {
 }
 
 /* A forgotten --certs, or a misspelt tenant, is no error, so it has to show. */
-static void describe(const rw_settings *settings, const rw_tenancy *tenancy) {
+static void describe(const rw_node *node, const rw_tenancy *tenancy) {
+  const rw_settings *settings = &node->settings;
   if (settings->insecure) {
     rw_cli_say("TLS is off: whoever reaches the port can join and read any job");
   } else if (settings->certs[0] != '\0') {
@@ -86,6 +87,9 @@ static void describe(const rw_settings *settings, const rw_tenancy *tenancy) {
   } else {
     rw_cli_say(
         "trusting the secret, whose holders are all one tenant: --certs keeps tenants apart");
+  }
+  for (size_t i = 0; i < settings->trust_domains.count; i++) {
+    rw_cli_say("accepting the trust domain %s as well as our own", settings->trust_domains.each[i]);
   }
   warn_of_few_calls(NULL, &tenancy->defaults);
   for (size_t i = 0; i < tenancy->tenant_count; i++) {
@@ -127,17 +131,18 @@ static rw_status serve(const plan *given, rw_node *node, rw_etcd *etcd, rw_addre
   if (rw_credentials_self(node->credentials)->role != RW_ROLE_COORDINATOR) {
     return rw_cli_wrong_role(node, RW_ROLE_COORDINATOR, error);
   }
-  rw_coordinator *coordinator = etcd != NULL ? rw_coordinator_create_durable(node, &given->tenancy)
-                                             : rw_coordinator_create_shared(node, &given->tenancy);
+  rw_coordinator *coordinator = etcd != NULL
+                                    ? rw_coordinator_create_durable(node, &given->config.tenancy)
+                                    : rw_coordinator_create_shared(node, &given->config.tenancy);
   rw_status status = rw_coordinator_listen(coordinator, &address, error);
   if (status == RW_OK) {
-    describe(&node->settings, &given->tenancy);
+    describe(node, &given->config.tenancy);
     rw_cli_say("coordinator at %s", rw_address_format(&address).text);
   }
   if (status == RW_OK && etcd != NULL) {
     rw_address_text name = name_of(&address);
     status = rw_succession_run(&(rw_succession){coordinator, etcd, given->prefix, name.text,
-                                                given->tenancy.etcd_quota, stops_within},
+                                                given->config.tenancy.etcd_quota, stops_within},
                                error);
   }
   while (status == RW_OK && etcd == NULL && !stops_within(3600 * RW_SECOND)) {
@@ -149,7 +154,7 @@ static rw_status serve(const plan *given, rw_node *node, rw_etcd *etcd, rw_addre
 static rw_status run(const plan *given, rw_error *error) {
   rw_address address;
   RW_TRY(rw_endpoint_resolve(&given->listen, &address, error));
-  RW_TRY(make_room_for(given->tenancy.connections, error));
+  RW_TRY(make_room_for(given->config.tenancy.connections, error));
   /* Before there are threads, which inherit the mask. */
   sigset_t signals = awaited_signals();
   pthread_sigmask(SIG_BLOCK, &signals, NULL);
@@ -230,10 +235,11 @@ int rw_cli_coordinator(int argc, char **argv) {
       plan_etcd(urls, prefix, &given, &error) != RW_OK) {
     return rw_cli_usage("coordinator", "%s", error.message);
   }
-  rw_status status = load_config(config, &given.tenancy, &error);
+  rw_status status = load_config(config, &given.config, &error);
   if (status == RW_OK) {
+    given.options.trust_domains = given.config.trust_domains;
     status = run(&given, &error);
   }
-  free(given.tenancy.tenants);
+  free(given.config.tenancy.tenants);
   return status == RW_OK ? RW_EXIT_DONE : rw_cli_failed(&error);
 }

@@ -22,6 +22,10 @@ static void check_identity(rw_checkup *checkup, const char *kind, const char *so
   checkup->has_credentials = true;
   rw_report(checkup, RW_FINE, "%s, by the %s in %s",
             rw_identity_describe(rw_credentials_self(node->credentials)).text, kind, source);
+  for (size_t i = 0; i < checkup->settings.trust_domains.count; i++) {
+    rw_report(checkup, RW_NOTE, "identities of the trust domain %s are accepted too",
+              checkup->settings.trust_domains.each[i]);
+  }
   if (rw_credentials_self(node->credentials)->role != RW_ROLE_WORKER) {
     rw_report(checkup, RW_WARNING, "no worker can join with it: that takes the worker role");
   }

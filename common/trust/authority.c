@@ -8,6 +8,7 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/trust/certificate.h"
+#include "common/trust/chain.h"
 #include "common/trust/key.h"
 #include "common/trust/pem.h"
 #include "common/trust/secret.h"
@@ -103,6 +104,10 @@ static rw_status adopt(rw_authority *authority, const rw_chain *trusted, const c
   }
   if (ASN1_TIME_cmp_time_t(X509_get0_notAfter(authority->certificate), time(NULL)) <= 0) {
     return rw_fail(error, RW_FAILED_PRECONDITION, "the authority in %s has expired", path);
+  }
+  rw_error cause;
+  if (rw_chain_check_issuer(authority->certificate, &cause) != RW_OK) {
+    return rw_fail(error, RW_FAILED_PRECONDITION, "%s: %s", path, cause.message);
   }
   authority->trusted = rw_pem_from_chain(trusted);
   return authority->trusted != NULL ? RW_OK : rw_openssl_fail(error, "encode a certificate");

@@ -181,20 +181,30 @@ rw_status rw_certificate_for_identity(const rw_certificate_request *request, EVP
   return RW_OK;
 }
 
-rw_status rw_certificate_identity(const X509 *certificate, rw_identity *identity, rw_error *error) {
+rw_bytes rw_certificate_uri(const GENERAL_NAME *name) {
+  if (name->type != GEN_URI) {
+    return (rw_bytes){"", 0};
+  }
+  const ASN1_STRING *uri = name->d.uniformResourceIdentifier;
+  return (rw_bytes){ASN1_STRING_get0_data(uri), (size_t)ASN1_STRING_length(uri)};
+}
+
+rw_status rw_certificate_identity(const X509 *certificate, rw_identity *identity, rw_domain *domain,
+                                  rw_error *error) {
   GENERAL_NAMES *names = X509_get_ext_d2i(certificate, NID_subject_alt_name, NULL, NULL);
   size_t count = 0;
-  const char *uri = NULL;
-  size_t size = 0;
+  rw_bytes uri = {"", 0};
   for (int i = 0; i < sk_GENERAL_NAME_num(names); i++) {
     const GENERAL_NAME *name = sk_GENERAL_NAME_value(names, i);
     if (name->type == GEN_URI) {
       count++;
-      uri = (const char *)ASN1_STRING_get0_data(name->d.uniformResourceIdentifier);
-      size = (size_t)ASN1_STRING_length(name->d.uniformResourceIdentifier);
+      uri = rw_certificate_uri(name);
     }
   }
-  rw_status status = rw_identity_of_certificate(count, uri, size, identity, error);
+  rw_status status = rw_identity_of_certificate(count, uri.data, uri.size, identity, error);
+  if (status == RW_OK) {
+    *domain = rw_identity_domain(uri.data);
+  }
   GENERAL_NAMES_free(names);
   return status;
 }

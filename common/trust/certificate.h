@@ -2,7 +2,8 @@
 #ifndef RW_COMMON_TRUST_CERTIFICATE_H
 #define RW_COMMON_TRUST_CERTIFICATE_H
 
-#include <openssl/x509.h>
+#include <openssl/x509v3.h>
+#include <rankwire/buffer.h>
 
 #include "common/trust/authority.h"
 
@@ -14,6 +15,9 @@ RW_MUST_USE rw_status rw_certificate_for_identity(const rw_certificate_request *
                                                   X509 **certificate, rw_error *error);
 
 RW_MUST_USE rw_status rw_certificate_identity(const X509 *certificate, rw_identity *identity,
-                                              rw_error *error);
+                                              rw_domain *domain, rw_error *error);
+
+/* Empty for a name of another kind. */
+rw_bytes rw_certificate_uri(const GENERAL_NAME *name);
 
 #endif

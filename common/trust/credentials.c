@@ -7,36 +7,36 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
-#include "common/base/thread.h"
 #include "common/trust/expiry.h"
 #include "common/trust/refusal.h"
+#include "common/trust/resumption.h"
 #include "common/trust/secret.h"
 #include "common/trust/verifier.h"
 
-/* How often gRPC looks for a renewed certificate. */
-enum { REFRESH_SECONDS = 2 };
-
 struct rw_credentials {
   rw_identity self;
+  rw_accepted_domains domains;
   bool insecure;
   rw_folder *folder;    /* or NULL */
   rw_path *secret_file; /* or NULL */
   rw_bundle bundle;     /* made from the secret, or empty */
+  rw_provider *provider;
+  rw_intermediates *intermediates;
   grpc_server_credentials *server;
   grpc_channel_credentials *channels[RW_EXPECT_COORDINATOR + 1];
 };
 
-static grpc_tls_credentials_options *tls_options(grpc_tls_certificate_provider *provider) {
+static grpc_tls_credentials_options *tls_options(const rw_provider *provider) {
   grpc_tls_credentials_options *options = grpc_tls_credentials_options_create();
   grpc_tls_credentials_options_set_min_tls_version(options, TLS1_3);
-  grpc_tls_credentials_options_set_root_certificate_provider(options, provider);
-  grpc_tls_credentials_options_set_identity_certificate_provider(options, provider);
+  rw_provider_attach(provider, options);
   return options;
 }
 
-/* Takes over `provider`. gRPC takes over each set of options. */
-static rw_status use_tls(rw_credentials *credentials, grpc_tls_certificate_provider *provider,
-                         rw_error *error) {
+/* gRPC takes over each set of options. */
+static rw_status use_tls(rw_credentials *credentials, rw_error *error) {
+  const rw_provider *provider = credentials->provider;
+  credentials->intermediates = rw_intermediates_create();
   grpc_tls_credentials_options *options = tls_options(provider);
   grpc_tls_credentials_options_set_cert_request_type(
       options, GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
@@ -44,7 +44,7 @@ static rw_status use_tls(rw_credentials *credentials, grpc_tls_certificate_provi
   bool made = credentials->server != NULL;
   for (size_t i = 0; i < RW_COUNT(credentials->channels); i++) {
     grpc_tls_certificate_verifier *verifier =
-        rw_verifier_create(&credentials->self, (rw_expected_server)i);
+        rw_verifier_create(&credentials->self, &credentials->domains, (rw_expected_server)i);
     options = tls_options(provider);
     grpc_tls_credentials_options_set_certificate_verifier(options, verifier);
     grpc_tls_credentials_options_set_check_call_host(options, false);
@@ -52,7 +52,6 @@ static rw_status use_tls(rw_credentials *credentials, grpc_tls_certificate_provi
     credentials->channels[i] = grpc_tls_credentials_create(options);
     made = made && credentials->channels[i] != NULL;
   }
-  grpc_tls_certificate_provider_release(provider);
   return made ? RW_OK : rw_fail(error, RW_INTERNAL, "gRPC refused the options for TLS");
 }
 
@@ -68,7 +67,7 @@ static rw_status load_folder(const rw_settings *settings, rw_credentials *creden
   rw_folder *folder = credentials->folder = RW_NEW(rw_folder);
   rw_identity *self = &credentials->self;
   RW_TRY(rw_folder_locate(settings->certs, folder, error));
-  RW_TRY(rw_folder_check(folder, self, error));
+  RW_TRY(rw_folder_check(folder, self, &credentials->domains.own, error));
   if (settings->job[0] != '\0' && !rw_identity_covers(self, self->tenant, settings->job)) {
     return rw_fail(error, RW_PERMISSION_DENIED,
                    "the job is \"%s\", but the certificate in %s is for %s: drop --job and "
@@ -76,24 +75,8 @@ static rw_status load_folder(const rw_settings *settings, rw_credentials *creden
                    settings->job, folder->certificate.text, rw_identity_describe(self).text);
   }
   choose_job(settings, self);
-  /* The watcher's thread inherits our mask, and must not take the program's signals. */
-  sigset_t mask = rw_signals_block();
-  grpc_tls_certificate_provider *watcher = grpc_tls_certificate_provider_file_watcher_create(
-      folder->key.text, folder->certificate.text, folder->authority.text, NULL, REFRESH_SECONDS);
-  rw_signals_restore(&mask);
-  return use_tls(credentials, watcher, error);
-}
-
-static rw_status use_bundle(rw_credentials *credentials, const rw_bundle *bundle, rw_error *error) {
-  grpc_tls_certificate_provider *provider = grpc_tls_certificate_provider_in_memory_create();
-  grpc_tls_identity_pairs *pairs = grpc_tls_identity_pairs_create();
-  grpc_tls_identity_pairs_add_pair(pairs, bundle->key, bundle->certificate);
-  if (!grpc_tls_certificate_provider_in_memory_set_identity_certificate(provider, pairs) ||
-      !grpc_tls_certificate_provider_in_memory_set_root_certificate(provider, bundle->authority)) {
-    grpc_tls_certificate_provider_release(provider);
-    return rw_fail(error, RW_INTERNAL, "gRPC refused the certificate made from the secret");
-  }
-  return use_tls(credentials, provider, error);
+  RW_TRY(rw_provider_watch(folder, true, &credentials->provider, error));
+  return use_tls(credentials, error);
 }
 
 static rw_status load_secret(const rw_settings *settings, rw_credentials *credentials,
@@ -115,7 +98,10 @@ static rw_status load_secret(const rw_settings *settings, rw_credentials *creden
   }
   rw_status status = rw_authority_issue(authority, &request, &credentials->bundle, error);
   rw_authority_destroy(authority);
-  return status == RW_OK ? use_bundle(credentials, &credentials->bundle, error) : status;
+  RW_TRY(status);
+  credentials->domains.own = (rw_domain){RW_ISSUED_DOMAIN};
+  RW_TRY(rw_provider_from_bundle(&credentials->bundle, &credentials->provider, error));
+  return use_tls(credentials, error);
 }
 
 static void load_insecure(rw_credentials *credentials) {
@@ -150,6 +136,7 @@ static rw_status load(const rw_settings *settings, rw_role role, rw_credentials 
 rw_status rw_credentials_load(const rw_settings *settings, rw_role role,
                               rw_credentials **credentials, rw_error *error) {
   rw_credentials *loaded = RW_NEW(rw_credentials);
+  loaded->domains.listed = settings->trust_domains;
   rw_status status = load(settings, role, loaded, error);
   if (status != RW_OK) {
     rw_credentials_destroy(loaded);
@@ -167,6 +154,8 @@ void rw_credentials_destroy(rw_credentials *credentials) {
   for (size_t i = 0; i < RW_COUNT(credentials->channels); i++) {
     grpc_channel_credentials_release(credentials->channels[i]);
   }
+  rw_intermediates_destroy(credentials->intermediates);
+  rw_provider_destroy(credentials->provider);
   rw_bundle_release(&credentials->bundle);
   free(credentials->folder);
   free(credentials->secret_file);
@@ -195,6 +184,19 @@ grpc_channel_credentials *rw_credentials_for_channel(const rw_credentials *crede
   return credentials->channels[expected];
 }
 
+static rw_status identify(const rw_credentials *credentials, const rw_peer_certificates *shown,
+                          rw_identity *peer, rw_error *error) {
+  if (shown->leaf == NULL) {
+    return rw_fail(error, RW_UNAUTHENTICATED, "its certificate cannot be read");
+  }
+  rw_identity identity;
+  RW_TRY(rw_chain_identify(shown->leaf, shown->issuers, &credentials->domains, "the server",
+                           &identity, error));
+  RW_TRY(rw_resumption_check(credentials->intermediates, credentials->provider, shown, error));
+  *peer = identity;
+  return RW_OK;
+}
+
 rw_status rw_credentials_peer(const rw_credentials *credentials, grpc_call *call, rw_identity *peer,
                               rw_error *error) {
   if (credentials->insecure) {
@@ -203,18 +205,12 @@ rw_status rw_credentials_peer(const rw_credentials *credentials, grpc_call *call
     rw_text_copy(peer->job, sizeof peer->job, one_job ? credentials->self.job : "");
     return RW_OK;
   }
-  grpc_auth_context *context = grpc_call_auth_context(call);
-  grpc_auth_property_iterator uris =
-      grpc_auth_context_find_properties_by_name(context, GRPC_PEER_URI_PROPERTY_NAME);
-  grpc_auth_property uri = {0};
-  size_t count = 0;
-  for (const grpc_auth_property *next; (next = grpc_auth_property_iterator_next(&uris)) != NULL;) {
-    uri = *next;
-    count++;
-  }
-  rw_status status = rw_identity_of_certificate(count, uri.value, uri.value_length, peer, error);
-  grpc_auth_context_release(context);
-  return status;
+  rw_peer_certificates shown = rw_peer_certificates_of_call(call);
+  rw_error cause;
+  rw_status status = identify(credentials, &shown, peer, &cause);
+  rw_peer_certificates_release(&shown);
+  return status == RW_OK ? RW_OK
+                         : rw_fail(error, status, "the caller is refused: %s", cause.message);
 }
 
 static rw_dialer dialer_of(const rw_credentials *credentials) {

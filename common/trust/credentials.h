@@ -8,7 +8,7 @@
 #include "common/config/settings.h"
 #include "common/trust/identity.h"
 
-/* Immutable once loaded, and safe from any thread. gRPC must be initialized while one lives. */
+/* Safe from any thread. gRPC must be initialized while one lives. */
 typedef struct rw_credentials rw_credentials;
 
 /* From the folder of certificates if there is one, else from the secret, with a certificate of
@@ -39,7 +39,8 @@ grpc_server_credentials *rw_credentials_for_server(const rw_credentials *credent
 grpc_channel_credentials *rw_credentials_for_channel(const rw_credentials *credentials,
                                                      rw_expected_server expected);
 
-/* Who made a call that a server received. Without TLS: a worker of our own job. */
+/* Who made a call that a server received. Without TLS: a worker of our own job. RW_UNAUTHENTICATED
+ * for certificates that fail rw_chain_identify. */
 RW_MUST_USE rw_status rw_credentials_peer(const rw_credentials *credentials, grpc_call *call,
                                           rw_identity *peer, rw_error *error);
 

@@ -14,7 +14,7 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/trust/certificate.h"
-#include "common/trust/pem.h"
+#include "common/trust/chain.h"
 
 #define REISSUE "get a new set with `rankwire certs issue`, or from whoever issued it"
 
@@ -82,6 +82,14 @@ static rw_status explain_verdict(const rw_folder *folder, const X509_STORE_CTX *
   }
 }
 
+static rw_status check_chain(const rw_folder *folder, const rw_chain *chain, rw_error *error) {
+  rw_error cause;
+  if (rw_chain_check(sk_X509_value(chain, 0), chain, &cause) != RW_OK) {
+    return rw_fail(error, cause.code, "%s: %s", folder->certificate.text, cause.message);
+  }
+  return RW_OK;
+}
+
 static rw_status verify(const rw_folder *folder, const contents *found, int purpose,
                         rw_error *error) {
   X509_STORE_CTX *context = X509_STORE_CTX_new();
@@ -93,8 +101,9 @@ static rw_status verify(const rw_folder *folder, const contents *found, int purp
   X509_STORE_CTX_set0_trusted_stack(context, found->trusted);
   X509_STORE_CTX_set_purpose(context, purpose);
   X509_VERIFY_PARAM_set_auth_level(X509_STORE_CTX_get0_param(context), SECURITY_LEVEL);
-  rw_status status =
-      X509_verify_cert(context) == 1 ? RW_OK : explain_verdict(folder, context, purpose, error);
+  rw_status status = X509_verify_cert(context) == 1
+                         ? check_chain(folder, X509_STORE_CTX_get0_chain(context), error)
+                         : explain_verdict(folder, context, purpose, error);
   X509_STORE_CTX_free(context);
   return status;
 }
@@ -115,7 +124,7 @@ static rw_status check_curve(const rw_folder *folder, const EVP_PKEY *key, rw_er
 }
 
 static rw_status check_contents(const rw_folder *folder, contents *found, rw_identity *identity,
-                                rw_error *error) {
+                                rw_domain *domain, rw_error *error) {
   rw_error cause;
   if (rw_pem_read_chain(folder->authority.text, &found->trusted, &cause) != RW_OK ||
       rw_pem_read_chain(folder->certificate.text, &found->chain, &cause) != RW_OK ||
@@ -132,9 +141,10 @@ static rw_status check_contents(const rw_folder *folder, contents *found, rw_ide
                    folder->key.text, folder->certificate.text);
   }
   RW_TRY(check_curve(folder, found->key, error));
-  if (rw_certificate_identity(ours, identity, &cause) != RW_OK) {
+  if (rw_certificate_identity(ours, identity, domain, &cause) != RW_OK) {
     return rw_fail(error, cause.code, "%s: %s; " REISSUE, folder->certificate.text, cause.message);
   }
+  RW_TRY(check_chain(folder, found->chain, error));
   if (identity->role == RW_ROLE_WORKER || identity->role == RW_ROLE_COORDINATOR) {
     RW_TRY(verify(folder, found, X509_PURPOSE_SSL_SERVER, error));
   }
@@ -143,9 +153,10 @@ static rw_status check_contents(const rw_folder *folder, contents *found, rw_ide
              : verify(folder, found, X509_PURPOSE_SSL_CLIENT, error);
 }
 
-static rw_status check_once(const rw_folder *folder, rw_identity *identity, rw_error *error) {
+static rw_status check_once(const rw_folder *folder, rw_identity *identity, rw_domain *domain,
+                            rw_error *error) {
   contents found = {0};
-  rw_status status = check_contents(folder, &found, identity, error);
+  rw_status status = check_contents(folder, &found, identity, domain, error);
   ERR_clear_error();
   rw_chain_destroy(found.trusted);
   rw_chain_destroy(found.chain);
@@ -153,10 +164,13 @@ static rw_status check_once(const rw_folder *folder, rw_identity *identity, rw_e
   return status;
 }
 
-rw_status rw_folder_check(const rw_folder *folder, rw_identity *identity, rw_error *error) {
+rw_status rw_folder_check(const rw_folder *folder, rw_identity *identity, rw_domain *domain,
+                          rw_error *error) {
   rw_openssl_init();
   /* The first look may have caught a renewal between two files. */
-  return check_once(folder, identity, NULL) == RW_OK ? RW_OK : check_once(folder, identity, error);
+  return check_once(folder, identity, domain, NULL) == RW_OK
+             ? RW_OK
+             : check_once(folder, identity, domain, error);
 }
 
 static rw_status find_expiry(const contents *found, rw_expiry *expiry, rw_error *error) {
@@ -208,14 +222,22 @@ rw_status rw_folder_check_renewal(const char *path, const rw_identity *identity,
   RW_TRY(rw_folder_locate(path, &folder, error));
   rw_chain *chain = NULL;
   rw_identity holder;
+  rw_domain domain;
   rw_status status = RW_OK;
   if (rw_pem_read_chain(folder.certificate.text, &chain, NULL) == RW_OK &&
-      rw_certificate_identity(sk_X509_value(chain, 0), &holder, NULL) == RW_OK) {
+      rw_certificate_identity(sk_X509_value(chain, 0), &holder, &domain, NULL) == RW_OK) {
     if (strcmp(rw_identity_uri(&holder).text, rw_identity_uri(identity).text) != 0) {
       status = rw_fail(error, RW_ALREADY_EXISTS,
                        "%s holds the certificate of %s: renew that, delete it, or choose another "
                        "folder",
                        path, rw_identity_describe(&holder).text);
+    } else if (strcmp(domain.name, RW_ISSUED_DOMAIN) != 0) {
+      status = rw_fail(error, RW_ALREADY_EXISTS,
+                       "%s holds a certificate of the trust domain %s, and this one would be "
+                       "of " RW_ISSUED_DOMAIN
+                       ": renew it where it was issued, delete it, or choose "
+                       "another folder",
+                       path, domain.name);
     } else if (signer != NULL && !is_signed_by(sk_X509_value(chain, 0), signer)) {
       status = rw_fail(error, RW_ALREADY_EXISTS,
                        "%s holds a certificate that this secret did not sign: give --ca, delete "

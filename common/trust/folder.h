@@ -16,7 +16,7 @@ RW_MUST_USE rw_status rw_folder_locate(const char *path, rw_folder *folder, rw_e
 
 /* Finds now whatever would later fail a handshake, and gives the certificate's identity. */
 RW_MUST_USE rw_status rw_folder_check(const rw_folder *folder, rw_identity *identity,
-                                      rw_error *error);
+                                      rw_domain *domain, rw_error *error);
 
 typedef struct rw_expiry {
   time_t end;
@@ -27,8 +27,9 @@ typedef struct rw_expiry {
 /* When a folder that passes rw_folder_check will no longer do so. */
 RW_MUST_USE rw_status rw_folder_expiry(const rw_folder *folder, rw_expiry *expiry, rw_error *error);
 
-/* Fails if the folder has a certificate that is not for `identity`, or that the authority with the
- * PEM text `signer`, if any, did not sign. Replacing that would cut its users off. */
+/* Fails if the folder has a certificate that is not for `identity` in RW_ISSUED_DOMAIN, or that the
+ * authority with the PEM text `signer`, if any, did not sign. Replacing that would cut its users
+ * off. */
 RW_MUST_USE rw_status rw_folder_check_renewal(const char *path, const rw_identity *identity,
                                               const char *signer, rw_error *error);
 

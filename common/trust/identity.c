@@ -94,12 +94,19 @@ rw_status rw_identity_of_certificate(size_t count, const char *uri, size_t size,
   return rw_identity_parse(uri, size, identity, error);
 }
 
+rw_domain rw_identity_domain(const char *uri) {
+  rw_domain domain;
+  const char *start = uri + strlen(SCHEME);
+  rw_text_copy(domain.name, strcspn(start, "/") + 1, start);
+  return domain;
+}
+
 rw_identity_text rw_identity_uri(const rw_identity *identity) {
   rw_identity_text out;
   bool scoped = rw_role_has_tenant(identity->role);
   bool one_job = scoped && identity->job[0] != '\0';
-  (void)snprintf(out.text, sizeof out.text, SCHEME "rankwire%s%s%s%s/%s", scoped ? "/tenant/" : "",
-                 scoped ? identity->tenant : "", one_job ? "/job/" : "",
+  (void)snprintf(out.text, sizeof out.text, SCHEME RW_ISSUED_DOMAIN "%s%s%s%s/%s",
+                 scoped ? "/tenant/" : "", scoped ? identity->tenant : "", one_job ? "/job/" : "",
                  one_job ? identity->job : "", rw_role_name(identity->role));
   return out;
 }

@@ -7,6 +7,13 @@
 
 #include "common/config/scope.h"
 
+/* The trust domain of the certificates that we issue. */
+#define RW_ISSUED_DOMAIN "rankwire"
+
+typedef struct rw_domain {
+  char name[RW_MAX_NAME + 1];
+} rw_domain;
+
 typedef struct rw_identity_text {
   char text[(2 * RW_MAX_NAME) + 64];
 } rw_identity_text;
@@ -20,6 +27,10 @@ RW_MUST_USE rw_status rw_identity_parse(const char *uri, size_t size, rw_identit
 RW_MUST_USE rw_status rw_identity_of_certificate(size_t count, const char *uri, size_t size,
                                                  rw_identity *identity, rw_error *error);
 
+/* The trust domain of a URI that rw_identity_parse has accepted. */
+rw_domain rw_identity_domain(const char *uri);
+
+/* In RW_ISSUED_DOMAIN. */
 rw_identity_text rw_identity_uri(const rw_identity *identity);
 
 /* For messages: `a worker of job "train" (tenant "vision")`. */

@@ -52,10 +52,9 @@ static rw_status read_text(const char *path, rw_file *file, rw_error *error) {
   return status;
 }
 
-rw_status rw_pem_read_chain(const char *path, rw_chain **chain, rw_error *error) {
-  rw_file file;
-  RW_TRY(read_text(path, &file, error));
-  BIO *source = BIO_new_mem_buf(file.text, (int)file.size);
+rw_status rw_pem_parse_chain(const char *name, const char *text, size_t size, rw_chain **chain,
+                             rw_error *error) {
+  BIO *source = BIO_new_mem_buf(text, (int)size);
   rw_chain *found = sk_X509_new_null();
   bool asked = false;
   X509 *next = NULL;
@@ -65,15 +64,22 @@ rw_status rw_pem_read_chain(const char *path, rw_chain **chain, rw_error *error)
   bool reached_end = ERR_GET_REASON(ERR_peek_last_error()) == PEM_R_NO_START_LINE;
   ERR_clear_error();
   BIO_free(source);
-  rw_file_release(&file);
   if (!reached_end || sk_X509_num(found) <= 0) {
     rw_chain_destroy(found);
-    return rw_fail(error, RW_FAILED_PRECONDITION, "%s %s", path,
+    return rw_fail(error, RW_FAILED_PRECONDITION, "%s %s", name,
                    reached_end ? "holds no PEM certificate (-----BEGIN CERTIFICATE-----)"
                                : "holds a PEM certificate that is damaged or cut short");
   }
   *chain = found;
   return RW_OK;
+}
+
+rw_status rw_pem_read_chain(const char *path, rw_chain **chain, rw_error *error) {
+  rw_file file;
+  RW_TRY(read_text(path, &file, error));
+  rw_status status = rw_pem_parse_chain(path, file.text, file.size, chain, error);
+  rw_file_release(&file);
+  return status;
 }
 
 void rw_chain_destroy(rw_chain *chain) { sk_X509_pop_free(chain, X509_free); }

@@ -17,6 +17,9 @@ rw_status rw_openssl_fail(rw_error *error, const char *doing);
 /* Every certificate in the file, and at least one. Free with rw_chain_destroy. The messages of
  * both readers name the file and the cause. */
 RW_MUST_USE rw_status rw_pem_read_chain(const char *path, rw_chain **chain, rw_error *error);
+/* The same from memory. `name` stands for the file in messages. */
+RW_MUST_USE rw_status rw_pem_parse_chain(const char *name, const char *text, size_t size,
+                                         rw_chain **chain, rw_error *error);
 void rw_chain_destroy(rw_chain *chain);
 
 /* Never asks for a passphrase. */

@@ -13,15 +13,21 @@ static bool mentions(const char *details, const char *words) {
   return strcasestr(details, words) != NULL;
 }
 
-static void explain_identity(const rw_identity *self, const char *address, const char *uri,
-                             rw_error *error) {
-  const char *end = strstr(uri, RW_VERDICT_END);
+static void explain_verdict(const rw_identity *self, const char *address, const char *verdict,
+                            rw_error *error) {
+  const char *end = strstr(verdict, RW_VERDICT_END);
+  size_t size = end == NULL ? strlen(verdict) : (size_t)(end - verdict);
   rw_identity server;
-  if (end == NULL || rw_identity_parse(uri, (size_t)(end - uri), &server, NULL) != RW_OK) {
+  if (size == 0) {
     rw_fail(error, RW_PERMISSION_DENIED,
             "the server at %s has a certificate of our authority, but no Rankwire identity: check "
             "the address",
             address);
+    return;
+  }
+  if (rw_identity_parse(verdict, size, &server, NULL) != RW_OK) {
+    rw_fail(error, RW_UNAUTHENTICATED, "the server at %s is refused: %.*s", address, (int)size,
+            verdict);
     return;
   }
   bool other_job = server.role == RW_ROLE_WORKER && strcmp(server.tenant, self->tenant) == 0;
@@ -63,24 +69,18 @@ static void explain_certificate(rw_dialer dialer, const char *address, const cha
   }
 }
 
-/* Our files may have gone bad since the start. A set that does not fit together may be halfway
- * through a renewal, so that counts only if gRPC could not use it either. */
+/* Our certificate may have expired since the start, or been replaced by one that servers refuse. */
 static bool explain_own_files(rw_dialer dialer, const char *address, const char *details,
                               rw_error *error) {
-  rw_identity ignored;
+  rw_identity identity;
+  rw_domain domain;
   rw_error cause;
-  if (dialer.folder == NULL || mentions(details, "Failed to connect to remote host")) {
+  if (dialer.folder == NULL || mentions(details, "Failed to connect to remote host") ||
+      rw_folder_check(dialer.folder, &identity, &domain, &cause) != RW_UNAUTHENTICATED) {
     return false;
   }
-  rw_status status = rw_folder_check(dialer.folder, &ignored, &cause);
-  if (status == RW_UNAUTHENTICATED) {
-    rw_fail(error, RW_UNAUTHENTICATED, "the server at %s closed the connection, and %s", address,
-            cause.message);
-  } else if (status != RW_OK && mentions(details, "handshaker")) {
-    rw_fail(error, RW_UNAUTHENTICATED, "cannot connect to %s: %s", address, cause.message);
-  } else {
-    return false;
-  }
+  rw_fail(error, RW_UNAUTHENTICATED, "the server at %s closed the connection, and %s", address,
+          cause.message);
   return true;
 }
 
@@ -132,7 +132,7 @@ bool rw_refusal_explain(rw_dialer dialer, const char *address, const char *detai
                         rw_error *error) {
   const char *verdict = strstr(details, RW_VERDICT_START);
   if (verdict != NULL) {
-    explain_identity(dialer.self, address, verdict + strlen(RW_VERDICT_START), error);
+    explain_verdict(dialer.self, address, verdict + strlen(RW_VERDICT_START), error);
   } else if (mentions(details, "certificate verify failed")) {
     explain_certificate(dialer, address, details, error);
   } else if (mentions(details, "wrong version number")) {

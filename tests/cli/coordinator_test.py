@@ -59,7 +59,7 @@ def test_without_a_file_there_are_quotas_all_the_same(cluster):
 @pytest.mark.parametrize(
     ("text", "line", "message"),
     [
-        (b"conections = 5", 1, 'no setting "conections": use connections, keep_ended or'),
+        (b"conections = 5", 1, 'no setting "conections": use connections, keep_ended, etcd_'),
         (b"[defaults]\r\n\r\njob = 5", 3, 'no quota "job": use jobs, workers, store_bytes,'),
         (b"[default]", 1, "no section [default]: write [defaults] or [tenant NAME]"),
         (b"[tenant]", 1, "no section [tenant]"),

@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from support.certificates import root
+from support.certificates import mount, root
 from support.cluster import together
 from support.command import free_addresses, rankwire, wait_until
 from support.etcd import Etcd, Standbys
@@ -156,7 +156,8 @@ def test_etcd_over_mutual_tls(cluster, tmp_path):
         tmp_path / "etcd"
     )
     etcd = Etcd(cluster, certs=certs)
-    ours = authority.sign("/CN=rankwire", "extendedKeyUsage=clientAuth").mount(tmp_path / "ours")
+    files = authority.sign("/CN=rankwire", "extendedKeyUsage=clientAuth").files()
+    ours = mount(tmp_path / "ours", files, modified=0)
     Standbys(cluster, etcd, "--etcd-certs", ours, count=1)
     assert cluster.job("vision", "train")[0].do("add total 2") == "2"
 

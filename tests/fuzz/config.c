@@ -21,10 +21,19 @@ static void require_valid(const rw_tenancy *tenancy) {
   }
 }
 
+static rw_status parse(const char *text, size_t size, rw_tenancy *tenancy, rw_error *error) {
+  rw_config config = {0};
+  rw_trust_domains domains;
+  rw_status status = rw_config_parse("file", text, size, &config, error);
+  REQUIRE(rw_trust_domains_parse(rw_value_of("", config.trust_domains), &domains, NULL) == RW_OK);
+  *tenancy = config.tenancy;
+  return status;
+}
+
 /* Takes over `text`. */
 static void require_same_quotas(const rw_tenancy *first, char *text, size_t size,
                                 rw_tenancy *second) {
-  REQUIRE(rw_config_parse("file", text, size, second, NULL) == RW_OK);
+  REQUIRE(parse(text, size, second, NULL) == RW_OK);
   REQUIRE(memcmp(&first->defaults, &second->defaults, sizeof(rw_quotas)) == 0);
   REQUIRE(first->tenant_count == second->tenant_count);
   for (size_t i = 0; i < first->tenant_count; i++) {
@@ -80,7 +89,7 @@ static void require_line_named(const rw_error *error, upb_StringView input) {
     line -= input.data[size] == '\n' || (input.data[size] == '\r' && input.data[size + 1] != '\n');
   }
   rw_tenancy before;
-  REQUIRE(rw_config_parse("file", input.data, size, &before, NULL) == RW_OK);
+  REQUIRE(parse(input.data, size, &before, NULL) == RW_OK);
   free(before.tenants);
 }
 
@@ -89,7 +98,7 @@ bool fuzz_one(upb_StringView input) {
   input = fuzz_take(&input, RW_MAX_CONFIG_SIZE / 64);
   rw_tenancy tenancy = {0};
   rw_error error;
-  if (rw_config_parse("file", input.data, input.size, &tenancy, &error) != RW_OK) {
+  if (parse(input.data, input.size, &tenancy, &error) != RW_OK) {
     fuzz_require_error(&error, RW_INVALID_ARGUMENT);
     REQUIRE(tenancy.tenants == NULL);
     require_line_named(&error, input);

@@ -1,6 +1,7 @@
 """Certificates made by the `openssl` command, and mounted as Kubernetes mounts a secret."""
 
 import itertools
+import os
 import subprocess
 import sys
 import time
@@ -44,9 +45,9 @@ class Holder:
     def intermediate(self, subject, *extensions, **options):
         return self.sign(subject, *_AUTHORITY, *extensions, **options)
 
-    def issue(self, uri=WORKER, **options):
+    def issue(self, uri=WORKER, *extensions, **options):
         names = f"subjectAltName=URI:{uri},DNS:train.vision.rankwire"
-        return self.sign("/CN=process", names, BOTH_USAGES, **options)
+        return self.sign("/CN=process", names, BOTH_USAGES, *extensions, **options)
 
     def files(self, trusted=None):
         return {"ca.crt": trusted or self.root, "tls.crt": self.chain, "tls.key": self.key}
@@ -78,13 +79,15 @@ def root(folder, subject="/CN=root", *extensions, key=None):
     return Holder(folder, key, made, "", made)
 
 
-def mount(folder, files):
+def mount(folder, files, modified=None):
     """Each file is a link through `..data`, which one rename points at the new set."""
     version = folder / f"..version-{next(_serials)}"
     version.mkdir(parents=True)
     data = folder / "..data"
     for name, text in files.items():
         (version / name).write_bytes(text.encode())
+        if modified is not None:
+            os.utime(version / name, (modified, modified))
         if not (folder / name).is_symlink():
             (folder / name).symlink_to(f"..data/{name}")
     stale = list(data.resolve().iterdir()) if data.exists() else []

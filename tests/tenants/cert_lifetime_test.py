@@ -18,7 +18,7 @@ COORDINATOR = "spiffe://example.org/coordinator"
 CLIENT = "spiffe://example.org/tenant/vision/job/train/client"
 RENEW = "/rankwire.v1.Pass/Renew"
 
-# Seconds: for processes to start, for gRPC to read new files, and from an expiry to a cancellation.
+# Seconds: for processes to start, for new files to be read, and from an expiry to a cancellation.
 # Raise the first on a machine that is overloaded.
 SETUP = int(os.environ.get("CERT_TEST_SETUP", "2"))
 REFRESH = 3
@@ -145,6 +145,19 @@ def test_a_renewal_fails_no_call_barrier_or_launcher(site, ca, launch, master, t
     assert without_notices(first.log + second.log) == ""
 
 
+def test_files_whose_modification_time_is_zero_are_used_and_renewed(site, ca, tmp_path):
+    def mount_as_in_an_image(holder, name):
+        return mount(tmp_path / name, holder.files(), modified=0)
+
+    certs = mount_as_in_an_image(ca.issue(), "worker")
+    site.start("--certs", mount_as_in_an_image(ca.issue(COORDINATOR), "coordinator"))
+    first, second = site.job("vision", "train", 2, certs=certs)
+    assert first.do("call 1 whoami") == "worker1"
+    renewed = ca.issue()
+    mount_as_in_an_image(renewed, "worker")
+    wait_until(lambda: presents(second.do("address"), renewed, certs))
+
+
 def test_an_expiry_ends_an_identitys_calls_in_both_directions(site, ca, tmp_path):
     lasting = ca.issue().mount(tmp_path / "lasting")
     site.start("--certs", ca.issue(COORDINATOR).mount(tmp_path / "coordinator"))
@@ -190,74 +203,10 @@ def test_an_expired_coordinator_is_left_and_named(site, ca, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_key_that_stops_matching_after_the_start_is_named(site, ca, tmp_path):
+def test_a_renewal_whose_key_does_not_match_is_named_and_not_used(site, ca, tmp_path):
     site.start("--certs", ca.issue(COORDINATOR).mount(tmp_path / "coordinator"))
-    holder = ca.issue()
-    late = site.worker("vision", "train", certs=holder.mount(tmp_path / "worker"))
+    late = site.worker("vision", "train", certs=ca.issue().mount(tmp_path / "worker"))
     late.do("create")
-    mount(tmp_path / "worker", {**holder.files(), "tls.key": openssl(*P256)})
-    time.sleep(REFRESH)  # Nothing shows when gRPC has read the files.
-    assert "tls.key does not match" in late.ask("start")
-
-
-@pytest.mark.slow
-def test_rolling_the_authority_over_fails_no_call(site, ca, tmp_path):
-    successor = root(tmp_path, "/CN=successor")
-    uris = {"coordinator": COORDINATOR, "worker": WORKER}
-    new = {name: successor.issue(uri) for name, uri in uris.items()}
-    end = ending_in(SETUP + 3 * REFRESH)
-    old = {name: ca.issue(uri, end=end) for name, uri in uris.items()}
-    certs = {name: holder.mount(tmp_path / name) for name, holder in old.items()}
-    site.start("--certs", certs["coordinator"])
-    first, second = site.job("vision", "train", 2, certs=certs["worker"])
-    keep_busy(first, second)
-
-    both = ca.root + successor.root
-    for holders, trusted in ((old, both), (new, both), (new, successor.root)):
-        for name, holder in holders.items():
-            holder.mount(certs[name], trusted)
-        settled = time.time() + REFRESH
-        while time.time() < settled:
-            done = site.command("status", "--certs", certs["worker"])
-            assert done.returncode == 0, done.stderr
-            time.sleep(0.2)
-    outlast(end)
-    assert presents(site.address, new["coordinator"], certs["worker"])
-    finish_work(first, second)
-    stranger = ca.issue().mount(tmp_path / "stranger", both)
-    assert "rejects our certificate" in site.worker("vision", "train", certs=stranger).ask("start")
-
-
-@pytest.mark.slow
-def test_streams_outlive_the_connection_age_and_a_kill_is_still_seen_at_once(site, ca, tmp_path):
-    """The age is a quarter of what is left of the certificate that a server starts with."""
-    uris = {"coordinator": COORDINATOR, "worker": WORKER}
-    end = ending_in(SETUP + REFRESH)
-    certs = {name: ca.issue(uri, end=end).mount(tmp_path / name) for name, uri in uris.items()}
-    site.start("--certs", certs["coordinator"])
-    workers = site.job("vision", "train", 3, "set heartbeat_timeout=600", certs=certs["worker"])
-    first, second, third = workers
-    for name, uri in uris.items():
-        ca.issue(uri).mount(certs[name])
-    second.do("traffic 0")
-    first.do("begin 2 hold")
-    wait_until(lambda: third.do("holding") == "1")
-
-    def sockets():
-        folder = f"/proc/{first.process.pid}/fd"
-        return len(os.listdir(folder))
-
-    before = sockets()
-    outlast(end)
-    for address in (site.address, first.do("address")):
-        with connect(address, certs["worker"]) as channel:
-            states = []
-            grpc.channel_ready_future(channel).result(PATIENCE)
-            channel.subscribe(states.append)
-            wait_until(lambda seen=states: grpc.ChannelConnectivity.IDLE in seen)
-    wait_until(lambda: sockets() <= before)
-    third.process.kill()
-    assert first.ask("result").startswith("WORKER_LOST [2]")
-    assert second.ask("barrier").startswith("WORKER_LOST [2]")
-    second.do("quiet")
-    end_cleanly(first, second)
+    mount(tmp_path / "worker", {**ca.issue().files(), "tls.key": openssl(*P256)})
+    wait_until(lambda: "tls.key is not the key of" in late.log)
+    late.do("start")

@@ -19,7 +19,8 @@ static const char *verdict(void) {
   rw_folder folder;
   rw_identity identity;
   ASSERT_OK(rw_folder_locate("f", &folder, &error));
-  return rw_folder_check(&folder, &identity, &failure) == RW_OK ? "fine" : failure.message;
+  return rw_folder_check(&folder, &identity, &(rw_domain){0}, &failure) == RW_OK ? "fine"
+                                                                                 : failure.message;
 }
 
 Test(folder, a_missing_or_unreadable_file_is_named) {
