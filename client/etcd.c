@@ -177,6 +177,9 @@ static rw_status explain(const rw_etcd *etcd, grpc_status_code code, const char 
   if (strstr(details, "lease not found") != NULL) {
     return rw_fail(error, RW_NOT_FOUND, "has let our lease run out");
   }
+  if (strstr(details, "revision has been compacted") != NULL) {
+    return rw_fail(error, RW_NOT_FOUND, "has compacted that revision");
+  }
   if (code == GRPC_STATUS_PERMISSION_DENIED || code == GRPC_STATUS_UNAUTHENTICATED ||
       code == GRPC_STATUS_INVALID_ARGUMENT || code == GRPC_STATUS_UNIMPLEMENTED) {
     return rw_fail(error, RW_FAILED_PRECONDITION,

@@ -31,7 +31,8 @@ void rw_etcd_destroy(rw_etcd *etcd);
  * the next goes to another member. */
 
 /* The result lives in `arena`. RW_OUT_OF_RANGE if the request is past etcd's limit, and
- * RW_RESOURCE_EXHAUSTED if its database is full. */
+ * RW_RESOURCE_EXHAUSTED if its database is full. These two give RW_NOT_FOUND for a revision that
+ * has been compacted. */
 RW_MUST_USE rw_status rw_etcd_transact(rw_etcd *etcd, const etcd_Txn *txn, rw_time patience,
                                        upb_Arena *arena, const etcd_TxnResult **result,
                                        rw_error *error);

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "cli/coordinator/compaction.h"
 #include "common/base/error.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
@@ -177,6 +178,9 @@ static rw_status write_chunk(rw_batch_log *log, const rw_log_head *next, upb_Str
   format_head(next, text);
   if (last) {
     move_head(log, txn, text, arena);
+  } else {
+    /* Unchanged but for its version, by which compaction.c knows this revision for ours. */
+    put(txn, rw_term_key(log->term, "format", arena), rw_view(RW_STORED_FORMAT), arena);
   }
   if (last && next->first != log->head.first) {
     set_range(log, etcd_Step_mutable_erase(etcd_Txn_add_then(txn, arena), arena), 0, next->first,
@@ -207,21 +211,25 @@ static rw_status prove_term(const rw_batch_log *log, rw_error *error) {
   return status;
 }
 
-/* etcd keeps what was erased, by default for ever. Others may watch it, so this is rare. */
+/* etcd keeps what was erased, by default for ever. */
 static void compact_if_due(rw_batch_log *log, int64_t revision) {
   rw_error error;
   if (log->head.history < log->quota / 16) {
     return;
   }
-  if (rw_etcd_compact(log->etcd, revision, &error) == RW_OK) {
+  bool failed =
+      rw_compact_if_ours(log->etcd, log->prefix, revision, &log->shared_at, &error) != RW_OK;
+  if (!failed) {
     log->head.history = 0;
-  } else {
-    rw_log(
-        RW_LOG_WARNING,
-        "cannot compact etcd's history, which may fill it: give our user the role root, or start "
-        "etcd with --auto-compaction-retention (%s)",
-        error.message);
+  } else if (!log->warned) {
+    rw_log(RW_LOG_WARNING,
+           "not compacting etcd's history, as %s. Unless something else does, it will fill etcd: "
+           "start etcd with --auto-compaction-retention%s",
+           error.message,
+           log->shared_at != 0 ? ", or give the coordinators an etcd of their own"
+                               : ", or give our user the role root");
   }
+  log->warned = failed;
 }
 
 rw_status rw_batch_log_commit(rw_batch_log *log, rw_bytes batch, bool whole, rw_error *error) {

@@ -12,9 +12,10 @@ typedef struct rw_log_head {
   uint64_t history; /* about the bytes that were written since etcd was last compacted */
 } rw_log_head;
 
-/* Start from {etcd, term, quota}. */
+/* Start from {etcd, prefix, term, quota}. */
 typedef struct rw_batch_log {
   rw_etcd *etcd;
+  const char *prefix;
   rw_term *term;
   uint64_t quota; /* of etcd's database */
 
@@ -23,6 +24,8 @@ typedef struct rw_batch_log {
   uint64_t first_size;  /* of the first batch, which has everything */
   uint64_t later_cost;  /* of those after it */
   size_t chunk_size;
+  int64_t shared_at; /* for rw_compact_if_ours */
+  bool warned;       /* that compaction has failed */
 } rw_batch_log;
 
 /* Hands every committed batch to the coordinator. RW_DATA_LOSS if one is damaged. */

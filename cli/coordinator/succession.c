@@ -39,7 +39,8 @@ static rw_status commit_next(const rw_succession *self, rw_batch_log *log, rw_ti
 
 /* RW_OK once the process is to stop. */
 static rw_status lead(const rw_succession *self, rw_term *term, rw_error *error) {
-  rw_batch_log log = {.etcd = self->etcd, .term = term, .quota = self->quota};
+  rw_batch_log log = {
+      .etcd = self->etcd, .prefix = self->prefix, .term = term, .quota = self->quota};
   rw_coordinator_elected(self->coordinator, rw_term_group(term));
   rw_status status = rw_batch_log_replay(&log, self->coordinator, error);
   status = status == RW_OK ? rw_term_fit(term, rw_coordinator_workers(self->coordinator), error)

@@ -9,9 +9,6 @@
 #include "common/base/text.h"
 #include "common/base/thread.h"
 
-/* Of proto/storage/state.proto, and of the keys in log.c. */
-#define FORMAT "1"
-
 static const rw_time lease_life = 3 * RW_SECOND;
 static const rw_time renewal_period = 500 * RW_MILLISECOND;
 /* While etcd elects a leader of its own it renews nothing, but then extends every lease. */
@@ -175,14 +172,15 @@ rw_status rw_term_transact(rw_term *term, const etcd_Txn *txn, upb_Arena *arena,
 }
 
 static rw_status check_format(const rw_term *term, const etcd_Pair *format, rw_error *error) {
-  if (format == NULL || rw_view_equals(etcd_Pair_value(format), FORMAT)) {
+  if (format == NULL || rw_view_equals(etcd_Pair_value(format), RW_STORED_FORMAT)) {
     return RW_OK;
   }
   upb_StringView value = etcd_Pair_value(format);
   value.size = RW_MIN(value.size, (size_t)32);
   return rw_fail(error, RW_DATA_LOSS,
                  "the jobs in etcd under %s have the format \"%.*s\", and this release reads only "
-                 "format " FORMAT ": run a newer rankwire, or choose another --etcd-prefix",
+                 "format " RW_STORED_FORMAT
+                 ": run a newer rankwire, or choose another --etcd-prefix",
                  term->prefix, RW_VIEW(value));
 }
 
@@ -235,7 +233,7 @@ static rw_status campaign(rw_term *term, upb_Arena *arena, rw_error *error) {
   /* A newer release may have led since we looked. */
   if (formatted == 0) {
     require_created_at(term, txn, "format", 0, arena);
-    put(term, txn, "format", FORMAT, arena);
+    put(term, txn, "format", RW_STORED_FORMAT, arena);
   }
   get(term, etcd_Txn_add_then(txn, arena), "format", arena);
   const etcd_TxnResult *result = NULL;

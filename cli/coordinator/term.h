@@ -4,6 +4,9 @@
 
 #include "client/etcd.h"
 
+/* Of proto/storage/state.proto, and of the keys in log.c. */
+#define RW_STORED_FORMAT "1"
+
 typedef struct rw_term rw_term;
 
 /* `prefix` is borrowed, and `name` is what the others are told of us. Free it with rw_term_destroy.

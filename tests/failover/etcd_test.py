@@ -133,6 +133,71 @@ def test_a_small_etcd_is_never_filled_and_what_does_not_fit_is_refused(cluster):
     assert workers[0].do("get big") == str(3 * MIB)
 
 
+SMALL_QUOTA = "etcd_quota = 16 MiB"
+
+
+def write_past_a_compaction(worker):
+    """Under SMALL_QUOTA. The answer to the last write comes after the attempt."""
+    for _ in range(6):
+        worker.do(f"put often {600 * 1024}")
+    worker.do("add total 1")
+
+
+def is_kept(etcd, revision):
+    done = etcd.run("get", "nothing", "--rev", str(revision))
+    assert done.returncode == 0 or b"has been compacted" in done.stderr, done.stderr
+    return done.returncode == 0
+
+
+def test_no_history_of_another_program_is_compacted(cluster):
+    etcd = Etcd(cluster)
+    standbys = Standbys(cluster, etcd, count=1, config=SMALL_QUOTA)
+    (worker,) = cluster.job("vision", "train")
+    # Before, among and after our keys; and one that only looks like a coordinator's.
+    for key in ("/a", "/rankwire/notes", "/rankwire2/head", "/z/format"):
+        before = etcd.revision()
+        write_past_a_compaction(worker)
+        assert not is_kept(etcd, before)
+
+        etcd.ctl("put", key, "theirs")
+        written = etcd.revision()
+        if key == "/a":
+            write_past_a_compaction(worker)
+        etcd.ctl("del", key)
+        write_past_a_compaction(worker)
+        assert etcd.ctl("get", key, f"--rev={written}", "--print-value-only") == b"theirs\n"
+        assert standbys.each[0].log.count(f'has the key "{key}" of another program') == 1
+        etcd.ctl("compact", str(etcd.revision()))
+
+
+def test_a_key_that_was_deleted_before_the_first_coordinator_keeps_its_history(cluster):
+    etcd = Etcd(cluster)
+    etcd.ctl("put", "/other", "theirs")
+    etcd.ctl("del", "/other")
+    Standbys(cluster, etcd, count=1, config=SMALL_QUOTA)
+    write_past_a_compaction(cluster.job("vision", "train")[0])
+    assert is_kept(etcd, 2)
+
+
+def test_coordinators_of_other_prefixes_and_earlier_leaders_do_not_stop_compaction(cluster):
+    etcd = Etcd(cluster, flags=["--max-txn-ops=3"])
+    groups, workers = [], []
+    for prefix in ("/gone", "/rankwire/inner", "/rankwire-b", "/rankwire"):
+        groups.append(Standbys(cluster, etcd, "--etcd-prefix", prefix, count=1, config=SMALL_QUOTA))
+        workers += cluster.job("vision", "train")
+    groups[0].kill_leader()
+    etcd.ctl("del", "--prefix", "/gone/")
+    groups[-1].each[0].process.terminate()
+    groups[-1].each[0].wait()
+    groups[-1].start(0)
+    for each in workers[1:]:
+        each.do("add total 1")
+    before = etcd.revision()
+    write_past_a_compaction(workers[-1])
+    assert not is_kept(etcd, before)
+    assert [each.do("add total 0") for each in workers[1:]] == ["1", "1", "2"]
+
+
 def test_a_full_database_is_named_with_its_remedy_and_loses_nothing(cluster):
     etcd = Etcd(cluster, flags=[f"--quota-backend-bytes={2 * MIB}"])
     standbys = Standbys(cluster, etcd, count=1)
