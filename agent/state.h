@@ -72,6 +72,8 @@ void rw_agent_fill_beat(void *agent, rankwire_v1_Beat *beat, upb_Arena *arena);
 
 /* coordination/collective.c */
 
+bool rw_agent_in_main_thread(const rw_agent *agent);
+
 /* Initializes `question` as this worker's arrival at a round of the current generation. */
 rankwire_v1_Arrival *rw_agent_arrival(const rw_agent *agent, rw_question *question,
                                       rankwire_v1_Arrival_Round round);

@@ -11,6 +11,10 @@
 #include "common/membership/wire.h"
 #include "common/rpc/runtime.h"
 
+bool rw_agent_in_main_thread(const rw_agent *agent) {
+  return pthread_equal(agent->main_thread, pthread_self());
+}
+
 rankwire_v1_Arrival *rw_agent_arrival(const rw_agent *agent, rw_question *question,
                                       rankwire_v1_Arrival_Round round) {
   rw_question_init(question);
@@ -18,7 +22,7 @@ rankwire_v1_Arrival *rw_agent_arrival(const rw_agent *agent, rw_question *questi
       rankwire_v1_Request_mutable_arrival(question->request, question->arena);
   rankwire_v1_Arrival_set_round(arrival, (int32_t)round);
   rankwire_v1_Arrival_set_generation(arrival, rw_agent_generation(agent));
-  rankwire_v1_Arrival_set_main_thread(arrival, pthread_equal(agent->main_thread, pthread_self()));
+  rankwire_v1_Arrival_set_main_thread(arrival, rw_agent_in_main_thread(agent));
   return arrival;
 }
 

@@ -42,6 +42,7 @@ rw_status rw_agent_form(rw_agent *agent, int32_t min_workers, rw_time deadline, 
         rankwire_v1_Request_mutable_regroup(question.request, question.arena);
     rankwire_v1_Regroup_set_min_workers(regroup, min_workers);
     rankwire_v1_Regroup_set_generation(regroup, rw_agent_generation(agent));
+    rankwire_v1_Regroup_set_main_thread(regroup, rw_agent_in_main_thread(agent));
     RW_TRY(ask(agent, &question, deadline, notices, error));
 
     /* Nobody calls until everybody has the table, so a handler can rely on it. The others count on
@@ -73,10 +74,12 @@ rw_status rw_agent_regroup(rw_agent *agent, int32_t min_workers, double timeout,
   rw_notices notices = rw_notices_begin("waiting to regroup");
   rw_error failure;
   rw_desk_set_regrouping(agent->desk, rw_agent_generation(agent));
-  rw_status status = rw_agent_form(agent, min_workers, rw_after(span), &notices, &failure);
+  rw_time deadline = rw_after(span);
+  rw_status status = rw_agent_form(agent, min_workers, deadline, &notices, &failure);
   rw_desk_set_regrouping(agent->desk, 0);
   if (status != RW_OK) {
-    rw_agent_explain(&failure, "regrouping", span);
+    /* The coordinator ends a wait early if no replacement can come. */
+    rw_agent_explain(&failure, "regrouping", rw_now() >= deadline ? span : RW_NEVER);
     return rw_fail_with(error, &failure);
   }
   if (generation != NULL) {

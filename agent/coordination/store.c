@@ -79,6 +79,8 @@ static rw_status ask(rw_agent *agent, const operation *op, rw_time span, rw_erro
   rankwire_v1_StoreRequest *request = rankwire_v1_Request_mutable_store(question.request, arena);
   rankwire_v1_StoreRequest_set_operation(request, (int32_t)op->code);
   rankwire_v1_StoreRequest_set_amount(request, op->amount);
+  rankwire_v1_StoreRequest_set_main_thread(request, rw_agent_in_main_thread(agent));
+  rankwire_v1_StoreRequest_set_no_timeout(request, span == RW_NEVER);
   for (size_t i = 0; i < op->key_count; i++) {
     rankwire_v1_StoreRequest_add_keys(request, rw_view(op->keys[i]), arena);
   }

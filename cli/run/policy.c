@@ -23,6 +23,7 @@ typedef struct worker_end {
 typedef struct slot {
   bool running;
   bool killed;
+  bool left; /* it ended after it had shut down or left; a successor's doing so does not count */
   /* Until a replacement joins, the loss that the coordinator reports is its predecessor's. */
   bool joining;
   int32_t replacements;
@@ -83,8 +84,7 @@ static const worker_end *culprit(const rw_policy *self) {
   bool completed = self->plan->elastic && rw_coordinator_has_completed(self->coordinator);
   const worker_end *failed = NULL;
   for (rw_rank rank = 0; failed == NULL && rank < rw_plan_world_size(self->plan); rank++) {
-    if (self->slots[rank].end.exit_status != 0 &&
-        (!completed || rw_coordinator_is_completed(self->coordinator, rank))) {
+    if (self->slots[rank].end.exit_status != 0 && (!completed || self->slots[rank].left)) {
       failed = &self->slots[rank].end;
     }
   }
@@ -173,6 +173,7 @@ static void bury(rw_policy *self, rw_rank rank, int exit_status, const char *how
   slot *place = &self->slots[rank];
   bool lingered = exit_status > 128 && self->now - ELASTIC_LINGER / 2 > place->out_since;
   place->running = false;
+  place->left = rw_coordinator_is_completed(self->coordinator, rank);
   self->running--;
   place->end = (worker_end){.rank = rank, .exit_status = exit_status};
   (void)snprintf(place->end.how, sizeof place->end.how, "%s%.200s",
@@ -324,12 +325,20 @@ static void watch_slot(rw_policy *self, rw_rank rank, bool job_ended) {
   }
 }
 
+/* While replacements are left, the workers of a lost node may be started again by hand. */
+static bool is_abandoned(const rw_policy *self, rw_rank rank) {
+  return !self->slots[rank].running && (self->nodes[rank / self->plan->workers] != NODE_LOST ||
+                                        self->restarts >= self->plan->max_restarts);
+}
+
 void rw_policy_tick(rw_policy *policy, rw_time awake) {
   policy->now = awake;
   bool job_ended = policy->plan->elastic && rw_coordinator_has_ended(policy->coordinator);
   for (rw_rank rank = 0; rank < rw_plan_world_size(policy->plan); rank++) {
     if (policy->slots[rank].running && !policy->slots[rank].killed) {
       watch_slot(policy, rank, job_ended);
+    } else if (policy->phase == RUNNING && is_abandoned(policy, rank)) {
+      rw_coordinator_abandon(policy->coordinator, rank);
     }
   }
 }

@@ -21,8 +21,8 @@ class Store:
     """Bytes by key, held by the coordinator. It outlives a regroup, but not the job.
 
     `store` gives it. Every operation is atomic, and applied once. A `str` value is stored as UTF-8.
-    A wait raises `Timeout` after `timeout` seconds, by default the call timeout; a loss does not
-    end it.
+    A wait raises `Timeout` after `timeout` seconds, by default the call timeout. It fails sooner if
+    nobody is left to set the key, with `WorkerLost` after a loss.
     """
 
     def __init__(self, agent: _native.Agent) -> None:

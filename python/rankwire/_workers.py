@@ -91,5 +91,8 @@ def regroup(min_workers: int | None = None, timeout: float | None = None) -> int
 
     It returns when every live worker has called it and, with those that wait to be let in, they
     are at least `min_workers`. Names stay, and ranks are dense again: read yours from `me`.
+
+    Raises:
+        Timeout: Also early, once the launcher will not replace a worker that `min_workers` needs.
     """
     return _session.current().agent.regroup(min_workers or 0, _session.seconds(timeout))

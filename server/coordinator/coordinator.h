@@ -57,6 +57,10 @@ void rw_coordinator_attach(rw_coordinator *coordinator, rw_listener *listener);
  * found by the name that it joined with, whatever its rank is by now, and so is its replacement. */
 void rw_coordinator_exited(rw_coordinator *coordinator, rw_rank rank, const char *how);
 
+/* The launcher has no process of this rank left, and will start none. A regroup or a join that
+ * needs one then fails. Say it again after each tick, since workers can begin another run. */
+void rw_coordinator_abandon(rw_coordinator *coordinator, rw_rank rank);
+
 /* Starts the job afresh, with a new instance and an empty store. Workers of the old one are
  * refused. */
 void rw_coordinator_restart(rw_coordinator *coordinator);
@@ -64,11 +68,12 @@ void rw_coordinator_restart(rw_coordinator *coordinator);
 /* Whether the job has formed, and every member of its latest generation is COMPLETED or LOST. No
  * replacement can then be let in. */
 bool rw_coordinator_has_ended(rw_coordinator *coordinator);
-/* That, and at least one of them is COMPLETED. */
+/* That, and the last of them to go is COMPLETED. */
 bool rw_coordinator_has_completed(rw_coordinator *coordinator);
 
 /* True from that worker's loss until a replacement has joined. */
 bool rw_coordinator_is_lost(rw_coordinator *coordinator, rw_rank started_as);
+/* False for a replacement that gave up before it was let in. */
 bool rw_coordinator_is_completed(rw_coordinator *coordinator, rw_rank started_as);
 
 /* Turns `elastic` off, so that the next loss fails a join that is still under way. */

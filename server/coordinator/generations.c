@@ -133,6 +133,7 @@ rw_status rw_regroup_arrive(rw_job *job, rw_member *member, uint64_t id,
   member->regroup.id = id;
   member->regroup.stamp = ++job->last_stamp;
   member->regroup.min_workers = joining ? 0 : rankwire_v1_Regroup_min_workers(regroup);
+  member->regroup.main_thread = rankwire_v1_Regroup_main_thread(regroup);
   job->regrouping += has_rank(member);
   job->waiting++;
   rw_rounds_review(job, member);
@@ -197,6 +198,21 @@ bool rw_regroup_withdraw(rw_job *job, rw_member *member, uint64_t id) {
     end_wait(job, member, &error);
   }
   return true;
+}
+
+void rw_regroup_fail_short(rw_job *job, int32_t possible, int32_t most, const char *reason) {
+  for (rw_rank rank = 0; rank < job->size; rank++) {
+    rw_member *member = job->members[rank];
+    int32_t wanted = member->regroup.min_workers;
+    if (is_waiting(member) && wanted > possible && wanted <= most) {
+      /* The code of a timeout, since the caller has the same choice as after one. */
+      rw_error error;
+      rw_fail(&error, RW_DEADLINE_EXCEEDED,
+              "min_workers is %d, and the job can have %d, since %s: ask for fewer", wanted,
+              possible, reason);
+      end_wait(job, member, &error);
+    }
+  }
 }
 
 /* The launcher will start another in its place. */

@@ -88,13 +88,19 @@ rw_worker_state rw_job_state_of(const rw_job *job, rw_rank started_as) {
   return known ? job->seats[started_as]->row.info.state : RW_UNINITED;
 }
 
+bool rw_job_has_left(const rw_job *job, rw_rank started_as) {
+  return rw_job_state_of(job, started_as) == RW_COMPLETED && job->seats[started_as]->let_in;
+}
+
 void rw_job_expect_no_replacement(rw_job *job) { job->config.elastic = false; }
 
 bool rw_job_has_ended(const rw_job *job) {
   return job->generation > 0 && job->lost + job->completed == job->size;
 }
 
-bool rw_job_has_completed(const rw_job *job) { return rw_job_has_ended(job) && job->completed > 0; }
+bool rw_job_has_completed(const rw_job *job) {
+  return rw_job_has_ended(job) && job->last_left_well;
+}
 
 bool rw_job_is_deserted(const rw_job *job) { return job->present == 0; }
 

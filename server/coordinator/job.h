@@ -74,20 +74,24 @@ void rw_job_disconnected(rw_job *job, rw_line *line);
 void rw_job_probed(rw_job *job, uint64_t incarnation, rw_probe_result result);
 /* The process that was started as `rank` has ended. */
 void rw_job_exited(rw_job *job, rw_rank rank, const char *how);
+/* That, and the launcher will start no other. It may say so any number of times. */
+void rw_job_abandon(rw_job *job, rw_rank rank);
 
 /* Returns how long to wait before the next tick. */
 rw_time rw_job_tick(rw_job *job, rw_time now);
 
-/* These two speak of the ranks that the workers were started as. */
+/* These three speak of the ranks that the workers were started as. */
 rw_rank rw_job_first_lost(const rw_job *job);
 rw_worker_state rw_job_state_of(const rw_job *job, rw_rank started_as);
+/* Whether it has been a member, and is COMPLETED. */
+bool rw_job_has_left(const rw_job *job, rw_rank started_as);
 
 /* Turns `elastic` off. */
 void rw_job_expect_no_replacement(rw_job *job);
 
 /* Whether the job has run, and every worker is gone. */
 bool rw_job_has_ended(const rw_job *job);
-/* That, and not all of them were lost. */
+/* That, and the last of them was not lost. */
 bool rw_job_has_completed(const rw_job *job);
 
 /* Whether no worker is in it, or waits to be. */

@@ -199,6 +199,7 @@ static void retire(rw_job *job, rw_member *member, rw_worker_state state) {
   }
   job->lost += state == RW_LOST;
   job->completed += state == RW_COMPLETED;
+  job->last_left_well = state == RW_COMPLETED;
 }
 
 void rw_member_set_state(rw_job *job, rw_member *member, rw_worker_state state, const char *cause) {
@@ -235,7 +236,10 @@ void rw_member_beat(rw_job *job, rw_member *member, const rankwire_v1_Beat *beat
     return;
   }
   rw_time now = job->watch.awake;
-  job->last_stir = rankwire_v1_Beat_busy(beat) ? now : job->last_stir;
+  if (rankwire_v1_Beat_busy(beat)) {
+    job->last_stir = now;
+    rw_hopeless_waits_note_call(job, member);
+  }
   const char *monitored = job->progress_name[0] == '\0' ? RW_DEFAULT_COUNTER : job->progress_name;
   size_t count = 0;
   const rankwire_v1_Counter *const *counters = rankwire_v1_Beat_counters(beat, &count);
@@ -284,6 +288,19 @@ void rw_job_exited(rw_job *job, rw_rank rank, const char *how) {
   }
 }
 
+void rw_job_abandon(rw_job *job, rw_rank rank) {
+  if (rank < 0 || rank >= job->config.world_size) {
+    return;
+  }
+  /* The process ended during an earlier run, whose other workers have begun this one. */
+  if (job->generation == 0 && job->members[rank] == NULL) {
+    rw_job_expect_no_replacement(job);
+    rw_job_exited(job, rank, "ended");
+  }
+  rw_member *member = job->seats[rank];
+  member->abandoned = rw_worker_is_gone(member->row.info.state);
+}
+
 static void lose_absentees(rw_job *job) {
   char cause[RW_CAUSE_SIZE];
   (void)snprintf(cause, sizeof cause, "it did not start within %g s",
@@ -330,5 +347,6 @@ rw_time rw_job_tick(rw_job *job, rw_time now) {
     lose_absentees(job);
   }
   rw_rounds_check_stuck(job);
+  rw_hopeless_waits_tick(job);
   return job->watch.period;
 }

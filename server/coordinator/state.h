@@ -31,7 +31,8 @@ typedef struct rw_member {
   uint64_t serial;
   int32_t seat;
   bool late;
-  bool let_in; /* it has had a rank; one that never had leaves its seat open, however it ends */
+  bool let_in;    /* it has had a rank; one that never had leaves its seat open, however it ends */
+  bool abandoned; /* it is gone, and the launcher will start no other process in its seat */
   SLIST_ENTRY(rw_member) everyone;
   rw_channel main;
   rw_channel bulk;
@@ -61,6 +62,7 @@ typedef struct rw_member {
     uint64_t id;
     uint64_t stamp; /* of its arrival, or else of the end of its last wait */
     int32_t min_workers;
+    bool main_thread;
   } regroup;
   LIST_HEAD(, rw_waiter) store_waits;
 } rw_member;
@@ -86,6 +88,8 @@ struct rw_job {
   int32_t size;
   int32_t lost;
   int32_t completed;
+  bool last_left_well; /* the latest member to go is COMPLETED; only a launcher asks, so it is not
+                          saved */
   int32_t regrouping;
   int32_t waiting; /* those that are regrouping, and the candidates that wait with them */
   int32_t wanted;  /* fewer than these cannot form the next generation; 0 if not known */
@@ -115,6 +119,10 @@ struct rw_job {
 
   void *keys; /* the store: a tree of <search.h> */
   int64_t key_count;
+
+  /* The last times, on the watch's clock, at which it was plain that the waits could still end. */
+  rw_time store_viable_at;
+  rw_time regroup_viable_at;
 
   uint64_t last_serial;
   struct rw_journal *journal; /* NULL unless it is durable */
@@ -217,6 +225,8 @@ bool rw_regroup_withdraw(rw_job *job, rw_member *member, uint64_t id);
 bool rw_regroup_describe(rw_job *job, const rw_member *member, uint64_t id, rw_error *answer);
 /* `member`, or with NULL every live one, has just become LOST or COMPLETED. */
 void rw_regroup_member_gone(rw_job *job, rw_member *member);
+/* Fails the regroups of the members that want more than `possible` workers, and at most `most`. */
+void rw_regroup_fail_short(rw_job *job, int32_t possible, int32_t most, const char *reason);
 /* Fails unless the member belongs to `generation`, and that is the current one. */
 RW_MUST_USE rw_status rw_generation_check(const rw_job *job, const rw_member *member,
                                           uint64_t generation, rw_error *error);
@@ -243,5 +253,20 @@ RW_MUST_USE rw_status rw_store_serve(rw_job *job, rw_member *member, uint64_t id
 bool rw_store_withdraw(rw_job *job, rw_member *member, uint64_t id);
 /* `member` has just become LOST or COMPLETED. */
 void rw_store_member_gone(rw_job *job, rw_member *member);
+
+/* Sets of these say which of a member's waits for a key are meant. */
+enum {
+  RW_WAIT_MAIN_THREAD = 1, /* in the thread that started its agent, with a timeout */
+  RW_WAIT_MAIN_THREAD_ENDLESS = 2,
+  RW_WAIT_OTHER_THREAD = 4,
+};
+bool rw_store_is_awaited(const rw_member *member, unsigned which);
+void rw_store_fail_waits(rw_job *job, rw_member *member, unsigned which, const rw_error *cause);
+
+/* hopeless_waits.c */
+
+/* The member has handled or made a call. */
+void rw_hopeless_waits_note_call(rw_job *job, const rw_member *member);
+void rw_hopeless_waits_tick(rw_job *job);
 
 #endif

@@ -4,10 +4,11 @@ import os
 import re
 import signal
 import socket
+import subprocess
 from pathlib import Path
 
 import pytest
-from support.command import process_state, rankwire, wait_until, worker
+from support.command import PATIENCE, process_state, rankwire, wait_until, worker
 
 SLEEPER = ["sh", "-c", "echo pid $$; exec sleep 300"]
 
@@ -156,6 +157,32 @@ def test_an_elastic_job_outlives_a_node(node):
     other.process.kill()
     assert head.finish() == 0, head.output + head.log
     assert re.search("lost the launcher of node 1 .*the rest go on", head.log)
+
+
+def lose_node_1(node, flags, *afterwards):
+    head = node(0, *flags, *worker("start", "address", "fails barrier", *afterwards))
+    other = node(1, *flags, *worker("start", "call 0 hold"))
+    head.await_output(r"OK \S+:\d+\n")
+    other.process.kill()
+    wait_until(lambda: "the rest go on" in head.log)
+    return head
+
+
+def test_a_lost_nodes_worker_can_be_started_by_hand_and_the_job_succeeds(node, master):
+    head = lose_node_1(node, ["--elastic"], "regroup 0 2", "shutdown")
+    place = {"COORDINATOR": master, "RANK": "1", "WORLD_SIZE": "2", "JOIN_RUNNING": "1"}
+    env = {**os.environ, **{f"RANKWIRE_{name}": value for name, value in place.items()}}
+    by_hand = worker("start", "shutdown")
+    subprocess.run(by_hand, env=env, stdin=subprocess.DEVNULL, timeout=PATIENCE, check=True)
+    assert head.finish() == 0, head.output + head.log
+
+
+def test_a_regroup_does_not_wait_for_a_lost_node_when_no_replacement_is_left(node, monkeypatch):
+    monkeypatch.setenv("RANKWIRE_HEARTBEAT_TIMEOUT", "2")
+    flags = ["--elastic", "--max-restarts", 0]
+    head = lose_node_1(node, flags, "fails regroup 0 2", "regroup", "shutdown")
+    assert head.finish() == 0, head.output + head.log
+    assert 'the launcher will not replace "worker1"' in head.output
 
 
 @pytest.mark.parametrize("signalled", [0, 1])

@@ -180,3 +180,42 @@ def test_an_elastic_job_that_nobody_completes_fails_with_its_first_failure():
     done = rankwire("run", "-n", 2, "--elastic", *program)
     assert done.returncode == 3
     assert done.stderr.endswith("rank 1 failed first: it exited with status 3\n")
+
+
+@pytest.mark.parametrize(("end", "restarts"), [("die", 0), ("exit 0", 3)])
+def test_a_regroup_does_not_wait_for_a_worker_that_will_not_be_replaced(end, restarts):
+    survivor = run(*SURVIVE, "fails regroup 0 2", "regroup", "shutdown")
+    program = cases(r0_0=survivor, other=run("start", end))
+    flags = ["-n", 2, "--elastic", "--max-restarts", restarts]
+    done = rankwire("run", *flags, *program, env={"RANKWIRE_HEARTBEAT_TIMEOUT": "2"})
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "timed out regrouping: min_workers is 2, and the job can have 1" in done.stdout
+    assert 'the launcher will not replace "worker1"' in done.stdout
+
+
+def test_a_second_join_does_not_wait_for_a_worker_that_exited_after_the_first(tmp_path):
+    first = ("start", "shutdown")
+    again = f"({run(*first)}); while kill -0 $(cat pid); do sleep 0.01; done; {run('start')}"
+    program = cases(r0_0=again, other=f"echo $$ > pid; {run(*first)}")
+    done = rankwire("run", "-n", 2, *program, cwd=tmp_path)
+    assert done.returncode == 1
+    assert "[0] WORKER_LOST [1]" in done.stdout
+
+
+def test_a_replacement_whose_start_fails_because_the_job_ends_is_no_failure(launch, tmp_path):
+    os.mkfifo(tmp_path / "commands")
+    survivor = f"exec {shlex.join(worker(*SURVIVE))} <> commands"
+    program = cases(r0_0=survivor, r1_0=run("start", "die"), other=run("start"))
+    job = launch("-n", 2, "--elastic", *program, cwd=tmp_path)
+    status = ["status", "--json", "--coordinator", job.coordinator]
+    wait_until(lambda: json.loads(succeed(*status))["candidates"])
+    (tmp_path / "commands").write_text("leave\nexit 0\n")
+    assert job.wait() == 0, job.output + job.log
+    assert "the job ended before it let this worker in" in job.output
+
+
+def test_an_elastic_job_whose_last_worker_crashes_fails_though_another_had_left():
+    program = cases(r0_0=run(*SURVIVE, "exit 3"), other=run("start", "leave"))
+    done = rankwire("run", "-n", 2, "--elastic", *program)
+    assert done.returncode == 3, done.stdout + done.stderr
+    assert done.stderr.endswith("rank 0 failed first: it exited with status 3\n")

@@ -40,6 +40,19 @@ Test(edge, a_request_that_timed_out_before_rank_0_started_never_takes_effect) {
   cr_assert_eq(sum, 0);
 }
 
+Test(edge, a_job_from_a_table_does_not_wait_for_newcomers) {
+  rw_worker_table *table = rw_worker_table_create();
+  ASSERT_OK(rw_worker_table_add(table, "worker0", 0, port_reserve(), &error));
+  rw_options options = team_options();
+  options.workers = table;
+  options.rank = 0;
+  options.heartbeat_timeout = 1;
+  member_create(0, options);
+  rw_worker_table_destroy(table);
+  ASSERT_OK(RUN(0, do_start));
+  ASSERT_FAILS(RUN(0, do_regroup, .number = 2), RW_DEADLINE_EXCEEDED, "takes no newcomers");
+}
+
 Test(edge, a_replacement_that_gave_up_leaves_the_place_open_for_the_next) {
   team_start(2, team_options());
   member_destroy(1);

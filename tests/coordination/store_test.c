@@ -299,6 +299,36 @@ Test(store, a_wait_outlasts_a_loss_and_a_regroup) {
   ASSERT_TEXT(result_of(getter), "here");
 }
 
+static rw_options impatient(void) {
+  rw_options options = team_options();
+  options.heartbeat_timeout = 1;
+  return options;
+}
+
+Test(store, a_wait_fails_when_nobody_is_left_to_set_the_key) {
+  team_start(3, impatient());
+  task *getter = BEGIN(0, do_get, "checkpoint");
+  task *regroup = BEGIN(1, do_regroup);
+  member_destroy(2);
+  ASSERT_FAILS(finish(getter), RW_WORKER_LOST, "nobody is left to set \"checkpoint\"");
+  ASSERT_RANKS("2");
+  ASSERT_OK(RUN(0, do_regroup));
+  ASSERT_OK(finish(regroup));
+}
+
+Test(store, a_shutdown_ends_a_wait_unless_that_has_no_timeout) {
+  start_with(impatient());
+  task *shutdown = BEGIN(1, do_shutdown);
+  ASSERT_FAILS(RUN(0, do_pop, "work"), RW_FAILED_PRECONDITION, "rank 1 called shutdown");
+  ASSERT_RANKS("1");
+  task *serving = BEGIN(0, do_pop, "work", RW_NO_TIMEOUT);
+  ASSERT_FAILS(finish(BEGIN_ASIDE(0, do_pop, "outlast", 1.6)), RW_DEADLINE_EXCEEDED, "outlast");
+  push("work", "item");
+  ASSERT_TEXT(result_of(serving), "item");
+  ASSERT_OK(RUN(0, do_shutdown));
+  ASSERT_OK(finish(shutdown));
+}
+
 /* Shuts down the sockets of this process that are connected to the coordinator. */
 static int cut_control_connections(void) {
   int count = 0;

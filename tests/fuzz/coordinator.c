@@ -162,6 +162,9 @@ static void act(host *on, action what, rw_line *line, upb_StringView *input) {
     rw_job_probed(on->job, number / 4U, (rw_probe_result)(number % 4U % 3));
   } else if (what == EXIT) {
     rw_job_exited(on->job, number % 8, "was killed by SIGKILL");
+    if (number >= 128) {
+      rw_job_abandon(on->job, number / 8 % 8);
+    }
   } else if (what == ANNOUNCE_REMOVAL) {
     rw_job_announce_removal(on->job, &reason);
   }

@@ -102,12 +102,15 @@ static void review_result(simulation *sim, const request *wait, const rankwire_v
 
 static void review_response(simulation *sim, const worker *to, const rankwire_v1_Response *got) {
   int id = (int)rankwire_v1_Response_id(got);
-  const request *wait = worker_find_request(to, rankwire_v1_Response_id(got));
+  request *wait = worker_find_request(to, rankwire_v1_Response_id(got));
   const rankwire_v1_Failure *failure = rankwire_v1_Response_failure(got);
   int32_t code = failure == NULL ? RW_OK : rankwire_v1_Failure_code(failure);
   const char *status = rw_status_name((rw_status)code);
   upb_StringView reason = failure == NULL ? rw_view("") : rankwire_v1_Failure_message(failure);
   TRACE(sim, "core answers request %d of %s#%d: %s %.*s", id, WHO(to), status, RW_VIEW(reason));
+  if (verdict_is_open(wait, POP)) {
+    verdicts_excuse_pop(sim, wait);
+  }
   if (wait == NULL || !wait->verdict.decided) {
     sim_fail(sim, "request %d of %s#%d ended early, with %s %.*s", id, WHO(to), status,
              RW_VIEW(reason));

@@ -26,7 +26,7 @@ enum { MAX_WORKERS = 24, MAX_EVENTS = 4096, BULK_THRESHOLD = 64 << 10 };
   X(coordinator_paused_past_timeout) X(job_paused_past_timeout) X(left) X(replacement_let_in)     \
   X(newcomer_let_in) X(takeover_in_join) X(takeover_in_round) X(takeover_in_regroup)              \
   X(takeover_in_pop) X(takeover_before_sum) X(abstained_before_others) X(abstained_after_others)  \
-  X(abstention_outlived_coordinator)
+  X(abstention_outlived_coordinator) X(pop_failed_in_sole_survivor)
 /* clang-format on */
 
 typedef struct milestones {
@@ -318,6 +318,8 @@ void verdicts_decide(simulation *sim, request *wait, rw_status code);
 void verdicts_take(simulation *sim, request *wait);
 void verdicts_withdraw(simulation *sim, request *wait);
 void verdicts_worker_gone(simulation *sim, worker *gone);
+/* The core has failed a pop that nobody withdrew, which it may do only in a sole survivor. */
+void verdicts_excuse_pop(simulation *sim, request *pop);
 void verdicts_fail_join(simulation *sim);
 /* Decides the rounds that a change of the members, or a regroup, has made full or hopeless. */
 void verdicts_settle(simulation *sim);

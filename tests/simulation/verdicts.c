@@ -44,6 +44,21 @@ void verdicts_worker_gone(simulation *sim, worker *gone) {
   }
 }
 
+void verdicts_excuse_pop(simulation *sim, request *pop) {
+  uint32_t lost = 0;
+  for (rw_rank rank = 0; rank < sim->roster->size; rank++) {
+    lost |= sim->roster->members[rank]->state == RW_LOST ? 1U << rank : 0;
+  }
+  bool alone =
+      lost != 0 && !sim->config.elastic && !verdict_is_open(pop->from->waits[MAIN_THREAD], REGROUP);
+  FOR_EACH_WORKER(each, sim) { alone &= each == pop->from || !rw_worker_is_live(each->state); }
+  if (alone) {
+    verdicts_decide(sim, pop, RW_WORKER_LOST);
+    pop->verdict.blamed = lost;
+    sim->reached->pop_failed_in_sole_survivor++;
+  }
+}
+
 static bool meets(const request *other, const request *arrival) {
   return verdict_is_open(other, ARRIVAL) && other->round == arrival->round &&
          strcmp(other->name, arrival->name) == 0;

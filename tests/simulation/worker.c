@@ -66,7 +66,8 @@ static void time_out(simulation *sim, void *subject) {
 
 static rw_time choose_timeout(simulation *sim, const request *wait) {
   bool joining = wait->kind == REGROUP && wait->generation == 0;
-  if (wait->kind == POP || (!sim_is_calm(sim) && sim_chance(sim, joining ? 2 : 20))) {
+  bool hasty_pop = wait->kind == POP && !wait->from->must_regroup;
+  if (hasty_pop || (!sim_is_calm(sim) && sim_chance(sim, joining ? 2 : 20))) {
     return sim_below(sim, RW_SECOND / 2);
   }
   return 3 * HEARTBEAT_TIMEOUT;
@@ -142,7 +143,9 @@ static void run_side(simulation *sim, void *subject) {
   if (self->finished || sim_is_calm(sim)) {
     return;
   }
-  request next = {.kind = kinds[sim_below(sim, RW_COUNT(kinds))]};
+  request next = {.kind = self->must_regroup && sim_chance(sim, 50)
+                              ? POP
+                              : kinds[sim_below(sim, RW_COUNT(kinds))]};
   if (self->generation > 1 && sim_chance(sim, 20)) {
     next = outdated(sim, self);
   } else if (next.kind == ADD) {
@@ -211,8 +214,12 @@ void worker_take_response(simulation *sim, worker *self, const rankwire_v1_Respo
             rankwire_v1_Response_flag(response));
   }
   if (!self->finished) {
-    sim_after(sim, sim_below(sim, (thread == MAIN_THREAD ? 200 : 800) * RW_MILLISECOND),
-              &self->process, thread == MAIN_THREAD ? run_main : run_side, self);
+    /* Now and then the main thread is slow to regroup, as if it wrote a checkpoint first. */
+    bool slow = thread == MAIN_THREAD && self->must_regroup && !sim_is_calm(sim) &&
+                sim_chance(sim, self->size == 2 ? 90 : 5);
+    rw_time pause = sim_below(sim, (thread == MAIN_THREAD ? 200 : 800) * RW_MILLISECOND);
+    sim_after(sim, slow ? 2 * HEARTBEAT_TIMEOUT : pause, &self->process,
+              thread == MAIN_THREAD ? run_main : run_side, self);
   } else if (self->waits[MAIN_THREAD] == NULL && self->waits[SIDE_THREAD] == NULL) {
     worker_end(sim, self, "exits");
   }

@@ -26,7 +26,8 @@ RW_API uint64_t rw_agent_generation(const rw_agent *agent);
 /* Agrees on the next generation: the live members, and the workers that wait to be let in, with
  * dense ranks. It returns when every live member has called it and they are at least `min_workers`
  * together; 0 asks for no minimum. Names stay, and keep their order. The collectives of the old
- * generation fail. RW_DEFAULT_TIMEOUT is the join timeout. `generation` may be NULL. */
+ * generation fail. RW_DEFAULT_TIMEOUT is the join timeout. It times out within 5 s once the
+ * launcher will not replace a worker that `min_workers` needs. `generation` may be NULL. */
 RW_API RW_MUST_USE rw_status rw_agent_regroup(rw_agent *agent, int32_t min_workers, double timeout,
                                               uint64_t *generation, rw_error *error);
 

@@ -133,19 +133,24 @@ bool rw_coordinator_has_completed(rw_coordinator *coordinator) {
   return ask(coordinator, rw_job_has_completed);
 }
 
-static rw_worker_state state_of(rw_coordinator *coordinator, rw_rank started_as) {
-  pthread_mutex_lock(&coordinator->lock);
-  rw_worker_state state = rw_job_state_of(coordinator->only->job, started_as);
-  pthread_mutex_unlock(&coordinator->lock);
-  return state;
-}
-
 bool rw_coordinator_is_lost(rw_coordinator *coordinator, rw_rank started_as) {
-  return state_of(coordinator, started_as) == RW_LOST;
+  pthread_mutex_lock(&coordinator->lock);
+  bool lost = rw_job_state_of(coordinator->only->job, started_as) == RW_LOST;
+  pthread_mutex_unlock(&coordinator->lock);
+  return lost;
 }
 
 bool rw_coordinator_is_completed(rw_coordinator *coordinator, rw_rank started_as) {
-  return state_of(coordinator, started_as) == RW_COMPLETED;
+  pthread_mutex_lock(&coordinator->lock);
+  bool left = rw_job_has_left(coordinator->only->job, started_as);
+  pthread_mutex_unlock(&coordinator->lock);
+  return left;
+}
+
+void rw_coordinator_abandon(rw_coordinator *coordinator, rw_rank rank) {
+  pthread_mutex_lock(&coordinator->lock);
+  rw_job_abandon(coordinator->only->job, rank);
+  pthread_mutex_unlock(&coordinator->lock);
 }
 
 void rw_coordinator_expect_no_replacement(rw_coordinator *coordinator) {

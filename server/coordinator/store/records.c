@@ -54,6 +54,7 @@ void rw_entry_drop_if_empty(rw_job *job, rw_entry *at) {
 }
 
 static void touch(rw_job *job, rw_entry *at) {
+  job->store_viable_at = job->watch.awake;
   if (job->journal == NULL) {
     return;
   }

@@ -8,6 +8,7 @@ typedef struct rw_waiter {
   rw_member *member;
   uint64_t id;
   int32_t operation;
+  unsigned thread;  /* one of the RW_WAIT_ bits */
   upb_Arena *arena; /* holds this and the keys */
   const upb_StringView *keys;
   size_t key_count;
@@ -135,6 +136,14 @@ bool rw_store_has_all(const rw_job *job, const upb_StringView *keys, size_t coun
   return !find_lack(job, &probe);
 }
 
+static unsigned thread_of(const rankwire_v1_StoreRequest *request) {
+  if (!rankwire_v1_StoreRequest_main_thread(request)) {
+    return RW_WAIT_OTHER_THREAD;
+  }
+  return rankwire_v1_StoreRequest_no_timeout(request) ? RW_WAIT_MAIN_THREAD_ENDLESS
+                                                      : RW_WAIT_MAIN_THREAD;
+}
+
 rw_status rw_store_await(rw_job *job, rw_member *member, uint64_t id,
                          const rankwire_v1_StoreRequest *request, rw_error *error) {
   rw_waiter wait = {
@@ -147,6 +156,7 @@ rw_status rw_store_await(rw_job *job, rw_member *member, uint64_t id,
     }
     return RW_OK;
   }
+  wait.thread = thread_of(request);
   wait.meter = job->config.meter;
   wait.footprint = RW_MESSAGE_FOOTPRINT;
   for (size_t i = 0; i < wait.key_count; i++) {
@@ -178,13 +188,42 @@ static void end_wait(rw_job *job, rw_waiter *waiter, const rw_error *reason) {
   free_waiter(waiter);
 }
 
+/* Cut for a message. */
+static upb_StringView lacking_key(const rw_waiter *waiter) {
+  upb_StringView key = waiter->keys[waiter->lacking];
+  key.size = RW_MIN(key.size, (size_t)RW_MAX_NAME);
+  return key;
+}
+
+bool rw_store_is_awaited(const rw_member *member, unsigned which) {
+  const rw_waiter *waiter = LIST_FIRST(&member->store_waits);
+  while (waiter != NULL && (waiter->thread & which) == 0) {
+    waiter = LIST_NEXT(waiter, of_member);
+  }
+  return waiter != NULL;
+}
+
+void rw_store_fail_waits(rw_job *job, rw_member *member, unsigned which, const rw_error *cause) {
+  for (rw_waiter *waiter = LIST_FIRST(&member->store_waits); waiter != NULL;) {
+    rw_waiter *following = LIST_NEXT(waiter, of_member);
+    if ((waiter->thread & which) != 0) {
+      bool queue = waiter->operation == rankwire_v1_StoreRequest_QUEUE_POP;
+      upb_StringView key = lacking_key(waiter);
+      rw_error error = *cause;
+      rw_error_prefix(&error, "nobody is left to %s \"%.*s\"", queue ? "push to" : "set",
+                      RW_VIEW(key));
+      end_wait(job, waiter, &error);
+    }
+    waiter = following;
+  }
+}
+
 bool rw_store_withdraw(rw_job *job, rw_member *member, uint64_t id) {
   rw_waiter *waiter = NULL;
   LIST_FOREACH (waiter, &member->store_waits, of_member) {
     if (waiter->id == id) {
       bool queue = waiter->operation == rankwire_v1_StoreRequest_QUEUE_POP;
-      upb_StringView key = waiter->keys[waiter->lacking];
-      key.size = RW_MIN(key.size, (size_t)RW_MAX_NAME);
+      upb_StringView key = lacking_key(waiter);
       rw_error error;
       rw_fail(&error, RW_DEADLINE_EXCEEDED, "nobody %s \"%.*s\"%s", queue ? "pushed to" : "set",
               RW_VIEW(key), job->lost > 0 ? "; a worker is lost" : "");

@@ -97,14 +97,11 @@ static rw_status default_device(rw_error *error) {
   return status;
 }
 
-static rw_status leave(rw_error *error) { return rw_agent_leave(worker_agent, error); }
-
 const worker_command worker_more_commands[] = {
     {"ids", unique_ids},             /* RING COUNT [TIMEOUT] */
     {"share", share},                /* RING IDS [TIMEOUT], where "-" is no ids */
     {"client-call", call_as_client}, /* FUNCTION: of rank 0 of the given table, with no agent */
     {"try-comm", try_comm},
     {"default-device", default_device},
-    {"leave", leave},
     {NULL, NULL},
 };

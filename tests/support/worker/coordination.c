@@ -27,7 +27,9 @@ rw_status worker_gather(rw_error *error) {
 
 rw_status worker_regroup(rw_error *error) {
   uint64_t generation = 0;
-  rw_status status = rw_agent_regroup(worker_agent, 0, worker_seconds(), &generation, error);
+  double timeout = worker_seconds();
+  int32_t min_workers = (int32_t)worker_number();
+  rw_status status = rw_agent_regroup(worker_agent, min_workers, timeout, &generation, error);
   worker_answer("%" PRIu64, generation);
   return status;
 }

@@ -51,6 +51,8 @@ rw_status worker_fail(rw_error *error, const char *format, ...) {
   return error->code;
 }
 
+static rw_status leave(rw_error *error) { return rw_agent_leave(worker_agent, error); }
+
 static rw_status destroy(rw_error *error) {
   (void)error;
   rw_agent_destroy(worker_agent);
@@ -257,6 +259,7 @@ static const worker_command commands[] = {
     {"default-handler", worker_default_handler},
     {"start", start},        /* creates the agent too, if need be */
     {"shutdown", shut_down}, /* [TIMEOUT] */
+    {"leave", leave},
     {"destroy", destroy},
     {"address", address},
     {"table", table},
@@ -267,7 +270,7 @@ static const worker_command commands[] = {
     {"send", send_bytes},                /* WORKER SIZE */
     {"barrier", worker_barrier},         /* [TIMEOUT] */
     {"gather", worker_gather},           /* [TIMEOUT]: everyone's name, in rank order */
-    {"regroup", worker_regroup},         /* [TIMEOUT]: gives the generation */
+    {"regroup", worker_regroup},         /* [TIMEOUT [MIN_WORKERS]]: gives the generation */
     {"add", worker_add},                 /* KEY AMOUNT: gives the sum */
     {"keys", worker_keys},               /* counts them */
     {"put", worker_put},                 /* KEY SIZE */
