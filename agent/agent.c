@@ -95,8 +95,8 @@ static void serve_rings(rw_agent *agent) {
   /* A new server has no function that these could clash with. */
   (void)!rw_server_register_for_workers(agent->server, RW_RING_FUNCTION, rw_desk_handle,
                                         agent->desk, NULL);
-  (void)!rw_server_register_for_workers(agent->server, RW_RING_BROKEN_FUNCTION,
-                                        rw_comms_handle_broken, &agent->comms, NULL);
+  (void)!rw_server_register_for_workers(agent->server, RW_RING_HEALTH_FUNCTION, rw_comms_handle,
+                                        &agent->comms, NULL);
 }
 
 rw_status rw_agent_create(const rw_options *options, rw_agent **agent, rw_error *error) {
@@ -222,6 +222,7 @@ rw_status rw_agent_shutdown(rw_agent *agent, double timeout, rw_error *error) {
 
 rw_status rw_agent_leave(rw_agent *agent, rw_error *error) {
   RW_TRY(enter(agent, RW_AGENT_RUNNING, RW_AGENT_STOPPING, "leave with", error));
+  rw_comms_leave(&agent->comms);
   say_goodbye(agent);
   stop(agent, true);
   return RW_OK;
@@ -234,6 +235,7 @@ void rw_agent_destroy(rw_agent *agent) {
   if (agent->phase != RW_AGENT_STOPPED) {
     stop(agent, false);
   }
+  rw_comms_stop(&agent->comms);
   rw_worker_table_observe(agent->node->workers, NULL, NULL);
   rw_telemetry_remove_source(agent->node->telemetry, agent->node);
   rw_timer_finish(agent->node->timers, &agent->review);
@@ -242,6 +244,7 @@ void rw_agent_destroy(rw_agent *agent) {
   rw_control_destroy(agent->control);
   rw_news_destroy(agent->news);
   rw_desk_destroy(agent->desk);
+  rw_comms_free(&agent->comms);
   if (agent->ring_counts.arena != NULL) {
     upb_Arena_Free(agent->ring_counts.arena);
   }

@@ -6,7 +6,7 @@
 #include <stdatomic.h>
 
 #include "agent/control/question.h"
-#include "agent/gpu/comm.h"
+#include "agent/gpu/health.h"
 #include "agent/news.h"
 #include "agent/ring/setup.h"
 #include "server/coordinator/coordinator.h"

@@ -1,13 +1,9 @@
-#include "agent/gpu/comm.h"
-
+/* A communicator as the program sees it: its set-up, its loans and its waits. */
 #include <sched.h>
-#include <string.h>
 
 #include "agent/gpu/unique_ids.h"
-#include "agent/gpu/watchdog.h"
 #include "agent/state.h"
-#include "common/base/message.h"
-#include "common/membership/wire.h"
+#include "common/base/memory.h"
 #include "common/rpc/runtime.h"
 
 static const double verdict_seconds = 2;
@@ -19,70 +15,10 @@ struct rw_comm {
   bool whole_job;
   int ordinal;
   rw_device device;
-  rw_watchdog *dog; /* NULL after a set-up that failed */
+  rw_health *health;
+  rw_watchdog *dog; /* both are NULL after a set-up that failed */
   rw_error failure; /* why it did */
-  LIST_ENTRY(rw_comm) list;
 };
-
-static bool has_member(const rw_setup *setup, const char *name) {
-  int32_t place = 0;
-  while (place < setup->size && strcmp(setup->members[place].name, name) != 0) {
-    place++;
-  }
-  return place < setup->size;
-}
-
-static void wind_down(rw_comm *comm, const rw_error *cause) {
-  rw_watchdog_wind_down(comm->dog, cause, rw_after(comm->setup.agent->node->patience));
-}
-
-void rw_comms_member_gone(rw_comms *comms, const rw_worker_row *row) {
-  rw_error cause;
-  rw_worker_fail_gone(row, &cause);
-  pthread_mutex_lock(&comms->lock);
-  rw_comm *comm = NULL;
-  LIST_FOREACH (comm, &comms->list, list) {
-    if (!has_member(&comm->setup, row->info.name)) {
-      continue;
-    }
-    if (row->info.state == RW_LOST) {
-      rw_watchdog_break(comm->dog, &cause, false);
-    } else {
-      wind_down(comm, &cause);
-    }
-  }
-  pthread_mutex_unlock(&comms->lock);
-}
-
-void rw_comms_handle_broken(rw_call *call, void *context) {
-  rw_comms *comms = context;
-  upb_Arena *arena = rw_arena_create();
-  rankwire_v1_RingRequest *news = rw_ring_request_of(call, arena);
-  if (news != NULL) {
-    upb_StringView key;
-    key.data = rankwire_v1_Ring_serialize(rankwire_v1_RingRequest_ring(news), arena, &key.size);
-    rw_error cause;
-    bool closed = rw_error_from_wire(rankwire_v1_RingRequest_mutable_failure(news, arena),
-                                     &cause) == RW_CANCELLED;
-    cause.code = closed ? RW_UNAVAILABLE : cause.code;
-    pthread_mutex_lock(&comms->lock);
-    rw_comm *comm = NULL;
-    LIST_FOREACH (comm, &comms->list, list) {
-      if (!upb_StringView_IsEqual(comm->setup.key, key) ||
-          comm->setup.sequence != rankwire_v1_RingRequest_sequence(news)) {
-        continue;
-      }
-      if (closed) {
-        wind_down(comm, &cause);
-      } else {
-        rw_watchdog_break(comm->dog, &cause, false);
-      }
-    }
-    pthread_mutex_unlock(&comms->lock);
-    rw_call_reply(call, NULL);
-  }
-  upb_Arena_Free(arena);
-}
 
 static rw_status open_watchdog(rw_comm *comm, rw_error *error) {
   rw_agent *agent = comm->setup.agent;
@@ -92,31 +28,25 @@ static rw_status open_watchdog(rw_comm *comm, rw_error *error) {
     return rw_fail(error, RW_FAILED_PRECONDITION,
                    "NCCL_COMM_BLOCKING=1 would let NCCL's calls hang on a dead rank: unset it");
   }
+  rw_nccl_use_interface(agent->node->settings.ifname);
   RW_TRY(rw_nccl_load(&nccl, error));
+  RW_TRY(rw_nccl_check_version(nccl, error));
   if (comm->ordinal == RW_DEFAULT_DEVICE) {
     RW_TRY(rw_cuda_default_device(agent, &comm->ordinal, error));
   }
   RW_TRY(rw_device_open(comm->ordinal, &comm->device, error));
-  comm->dog = rw_watchdog_create(nccl, &comm->device, agent->node->pool);
-  pthread_mutex_lock(&agent->comms.lock);
-  LIST_INSERT_HEAD(&agent->comms.list, comm, list);
-  pthread_mutex_unlock(&agent->comms.lock);
+  comm->dog = rw_watchdog_create(nccl, &comm->device, agent->node);
+  comm->health = rw_health_open(&comm->setup, comm->dog);
   return RW_OK;
 }
 
 static void close_watchdog(rw_comm *comm) {
   if (comm->dog != NULL) {
-    rw_agent *agent = comm->setup.agent;
-    if (rw_watchdog_check(comm->dog, NULL) == RW_OK) {
-      rw_error notice;
-      rw_fail(&notice, RW_CANCELLED, "the communicator has been destroyed or renewed");
-      rw_setup_report(&comm->setup, &notice, NULL);
+    if (rw_watchdog_check_borrower(comm->dog, NULL) == RW_OK) {
+      rw_watchdog_take_back(comm->dog);
     }
-    rw_watchdog_close(comm->dog, agent->node->patience);
-    pthread_mutex_lock(&agent->comms.lock);
-    LIST_REMOVE(comm, list);
-    pthread_mutex_unlock(&agent->comms.lock);
-    rw_watchdog_destroy(comm->dog);
+    rw_health_close(comm->health);
+    comm->health = NULL;
     comm->dog = NULL;
   }
 }
@@ -144,12 +74,11 @@ static rw_status initialize(rw_comm *comm, rw_error *error) {
 
 /* Fails the set-up for the other members too. After a timeout, learns whom it waited for. */
 static void give_up(rw_setup *setup, rw_error *failure) {
-  rw_future *future = NULL;
   rw_buffer *verdict = NULL;
   if (failure->code == RW_WORKER_LOST || failure->code == RW_ABORTED) {
     return;
   }
-  rw_setup_report(setup, failure, &future);
+  rw_future *future = rw_setup_report(setup, failure);
   if (future != NULL && rw_future_wait(future, verdict_seconds) &&
       rw_future_result(future, &verdict, NULL) == RW_OK) {
     bool withdrawn = false;
@@ -161,14 +90,10 @@ static void give_up(rw_setup *setup, rw_error *failure) {
   rw_future_release(future);
 }
 
-static void report(void *comm, const rw_error *failure) {
-  rw_setup_report(&((rw_comm *)comm)->setup, failure, NULL);
-}
-
 static rw_status set_up(rw_comm *comm, rw_error *error) {
   rw_status status = initialize(comm, &comm->failure);
   if (status == RW_OK) {
-    rw_watchdog_report_to(comm->dog, report, comm);
+    rw_health_set_ready(comm->health);
     return rw_setup_end(&comm->setup, RW_OK, error);
   }
   give_up(&comm->setup, &comm->failure);
@@ -253,33 +178,34 @@ static rw_status name_ring(const rw_comm *comm, rw_status status, rw_error *erro
   return status;
 }
 
-rw_status rw_comm_check(rw_comm *comm, rw_error *error) {
-  RW_TRY(check_open(comm, error));
-  return name_ring(comm, rw_watchdog_check(comm->dog, error), error);
-}
-
 rw_status rw_comm_acquire(rw_comm *comm, struct ncclComm **handle, rw_error *error) {
   RW_TRY(check_open(comm, error));
   return name_ring(comm, rw_watchdog_lend(comm->dog, handle, error), error);
 }
 
+typedef struct progress {
+  CUstream stream;
+  rw_time finished_at; /* when the work was seen to have finished; 0 until then */
+} progress;
+
 /* Neither NCCL nor a stream can be waited for with a limit, so they are polled. `is_busy` may
  * break the communicator. */
-static rw_status poll(rw_comm *comm, bool (*is_busy)(rw_comm *, CUstream), CUstream stream,
+static rw_status poll(rw_comm *comm, bool (*is_busy)(rw_comm *, progress *), progress *work,
                       double timeout, rw_error *error) {
   rw_node *node = comm->setup.agent->node;
   rw_time span = node->settings.call_timeout;
   RW_TRY(rw_timeout_resolve(timeout, &span, error));
   rw_time start = rw_now();
   rw_time deadline = rw_after(span);
-  while (rw_watchdog_check(comm->dog, NULL) == RW_OK && is_busy(comm, stream)) {
+  while (rw_watchdog_check(comm->dog, NULL) == RW_OK && is_busy(comm, work)) {
     rw_time waited = rw_now() - start;
     if (rw_overdue(deadline)) {
+      const char *why = work->finished_at == 0
+                            ? "every member must make the same NCCL calls in the same order"
+                            : "the other members had not confirmed that its results are good";
       rw_error cause;
       rw_fail(&cause, RW_DEADLINE_EXCEEDED, "an operation was given up after %.3g s: %s",
-              rw_seconds(waited),
-              rw_interrupted() ? "the wait for it was interrupted"
-                               : "every member must make the same NCCL calls in the same order");
+              rw_seconds(waited), rw_interrupted() ? "the wait for it was interrupted" : why);
       rw_watchdog_break(comm->dog, &cause, true);
     } else if (waited < spin_time) {
       sched_yield();
@@ -287,18 +213,18 @@ static rw_status poll(rw_comm *comm, bool (*is_busy)(rw_comm *, CUstream), CUstr
       rw_pool_sleep(node->pool, rw_after(RW_MIN(waited / 8, max_pause)));
     }
   }
-  return rw_comm_check(comm, error);
+  return name_ring(comm, rw_watchdog_check(comm->dog, error), error);
 }
 
-static bool is_enqueueing(rw_comm *comm, CUstream stream) {
-  (void)stream;
+static bool is_enqueueing(rw_comm *comm, progress *work) {
+  (void)work;
   return rw_watchdog_is_in_progress(comm->dog);
 }
 
 rw_status rw_comm_release(rw_comm *comm, double timeout, rw_error *error) {
   RW_TRY(check_open(comm, error));
   RW_TRY(rw_watchdog_check_borrower(comm->dog, error));
-  rw_status status = poll(comm, is_enqueueing, NULL, timeout, error);
+  rw_status status = poll(comm, is_enqueueing, &(progress){0}, timeout, error);
   rw_watchdog_take_back(comm->dog);
   return status;
 }
@@ -314,6 +240,27 @@ static bool is_running(rw_comm *comm, CUstream stream) {
   return result == CUDA_ERROR_NOT_READY;
 }
 
+/* The lease is renewed while the stream runs, so that it is usually there at the end. */
+static bool is_unconfirmed(rw_comm *comm, progress *work) {
+  if (work->finished_at == 0 && !is_running(comm, work->stream)) {
+    work->finished_at = rw_now();
+  }
+  rw_health_renew_lease(comm->health);
+  return work->finished_at == 0 || !rw_health_lease_covers(comm->health, work->finished_at);
+}
+
+static rw_status confirm(rw_comm *comm, progress work, double timeout, rw_error *error) {
+  rw_time start = rw_now();
+  RW_TRY(poll(comm, is_unconfirmed, &work, timeout, error));
+  rw_watchdog_note_wait(comm->dog, start);
+  return RW_OK;
+}
+
+rw_status rw_comm_check(rw_comm *comm, rw_error *error) {
+  RW_TRY(check_open(comm, error));
+  return confirm(comm, (progress){.finished_at = rw_now()}, RW_DEFAULT_TIMEOUT, error);
+}
+
 rw_status rw_comm_wait(rw_comm *comm, struct CUstream_st *stream, double timeout, rw_error *error) {
   RW_TRY(check_open(comm, error));
   if (rw_watchdog_check_borrower(comm->dog, NULL) == RW_OK) {
@@ -322,7 +269,7 @@ rw_status rw_comm_wait(rw_comm *comm, struct CUstream_st *stream, double timeout
                    "be on the stream");
   }
   RW_TRY(rw_device_enter(&comm->device, error));
-  rw_status status = poll(comm, is_running, stream, timeout, error);
+  rw_status status = confirm(comm, (progress){.stream = stream}, timeout, error);
   rw_device_leave(&comm->device);
   return status;
 }

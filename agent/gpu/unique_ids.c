@@ -96,6 +96,7 @@ rw_status rw_nccl_unique_ids(rw_agent *agent, rw_ring ring, size_t count, double
   rw_setup setup;
   RW_TRY(rw_ids_check_count(count, error));
   RW_TRY(rw_setup_begin(&setup, agent, ring, rankwire_v1_Ring_NCCL_IDS, timeout, error));
+  rw_nccl_use_interface(agent->node->settings.ifname);
   setup.count = (uint32_t)count;
   rw_status status = rw_setup_end(&setup, exchange_nccl_ids(&setup, ids, error), error);
   rw_setup_free(&setup);

@@ -13,19 +13,14 @@ static const rw_time verdict_wait = RW_SECOND;
 /* No call on a non-blocking communicator takes this long, so a borrower is waiting for a kernel. */
 static const rw_time borrower_wait = RW_SECOND;
 
-/* A kernel that is stopped passes on whatever it has as if it were good. So the other members get
- * this long to hear that the communicator is broken, before theirs can end on such data. */
-static const rw_time news_time = 500 * RW_MILLISECOND;
-
 struct rw_watchdog {
   const rw_nccl *nccl;
   rw_device device;
   rw_pool *pool;
+  rw_time patience;
   ncclUniqueId id;
   int size;
   int rank;
-  bool started;
-  pthread_t thread;
   bool finalizing;
   ncclComm_t handle; /* the borrower's, or else the thread's */
 
@@ -36,14 +31,18 @@ struct rw_watchdog {
   pthread_mutex_t lock;
   pthread_cond_t changed; /* for all but the guard */
   pthread_cond_t returned;
+  bool started;
   bool ready;
   bool lent;
   pthread_t borrower;
   rw_error failure; /* its code is RW_OK until the communicator is broken */
   bool local;
-  rw_error ending; /* unless its code is RW_OK, the failure to come at `ending_time` */
-  rw_time ending_time;
-  rw_time close_deadline; /* 0 until it is destroyed */
+  rw_time broken_at;
+  rw_time used_at;   /* when the program last took or returned the handle */
+  rw_time waited_at; /* when its last successful wait began */
+  rw_error ending;   /* unless its code is RW_OK, another member closed at `ending_at` */
+  rw_time ending_at;
+  rw_time closed_at; /* 0 until the close */
   bool finished;
   bool abandoned; /* the thread frees it */
 };
@@ -54,10 +53,21 @@ static bool is_accepted(ncclResult_t result) {
 
 static bool is_broken(const rw_watchdog *dog) { return dog->failure.code != RW_OK; }
 
-static bool is_over(const rw_watchdog *dog) { return is_broken(dog) || dog->close_deadline != 0; }
+static bool is_over(const rw_watchdog *dog) { return is_broken(dog) || dog->closed_at != 0; }
+
+/* Whether a close waits only for the other members, and none of our kernels can be running. */
+static bool may_linger(const rw_watchdog *dog) {
+  return dog->size > 1 && dog->waited_at >= dog->used_at && !is_broken(dog);
+}
+
+/* When to give up on what was under way at a close, ours or another member's. */
+static rw_time deadline_after(const rw_watchdog *dog, rw_time close) {
+  return may_linger(dog) ? close + RW_LINGER_TIME : RW_MAX(close, dog->used_at) + dog->patience;
+}
 
 static void set_failure(rw_watchdog *dog, const rw_error *cause, bool local) {
   if (!is_broken(dog) || (cause->code == RW_WORKER_LOST && dog->failure.code != RW_WORKER_LOST)) {
+    dog->broken_at = is_broken(dog) ? dog->broken_at : rw_now();
     dog->failure = *cause;
     dog->local = local;
     pthread_cond_broadcast(&dog->changed);
@@ -71,12 +81,18 @@ void rw_watchdog_break(rw_watchdog *dog, const rw_error *cause, bool local) {
   pthread_mutex_unlock(&dog->lock);
 }
 
-void rw_watchdog_wind_down(rw_watchdog *dog, const rw_error *cause, rw_time deadline) {
+void rw_watchdog_wind_down(rw_watchdog *dog, const rw_error *cause) {
   pthread_mutex_lock(&dog->lock);
   if (dog->ending.code == RW_OK) {
     dog->ending = *cause;
-    dog->ending_time = deadline;
+    dog->ending_at = rw_now();
   }
+  pthread_mutex_unlock(&dog->lock);
+}
+
+void rw_watchdog_note_wait(rw_watchdog *dog, rw_time start) {
+  pthread_mutex_lock(&dog->lock);
+  dog->waited_at = RW_MAX(dog->waited_at, start);
   pthread_mutex_unlock(&dog->lock);
 }
 
@@ -111,7 +127,7 @@ static bool pause_for(rw_watchdog *dog, rw_time period) {
   if (!is_over(dog)) {
     rw_cond_wait_until(&dog->changed, &dog->lock, rw_after(period));
   }
-  if (dog->ending.code != RW_OK && rw_now() >= dog->ending_time) {
+  if (dog->ending.code != RW_OK && rw_now() >= deadline_after(dog, dog->ending_at)) {
     set_failure(dog, &dog->ending, false);
   }
   bool more = !is_over(dog);
@@ -150,12 +166,15 @@ static bool borrow(rw_watchdog *dog, rw_time deadline) {
   return ours;
 }
 
-void rw_watchdog_take_back(rw_watchdog *dog) {
+static void end_loan(rw_watchdog *dog, bool by_program) {
   pthread_mutex_lock(&dog->lock);
   dog->lent = false;
+  dog->used_at = by_program ? rw_now() : dog->used_at;
   pthread_cond_broadcast(&dog->returned);
   pthread_mutex_unlock(&dog->lock);
 }
+
+void rw_watchdog_take_back(rw_watchdog *dog) { end_loan(dog, true); }
 
 static void report(rw_watchdog *dog) {
   pthread_mutex_lock(&dog->lock);
@@ -169,12 +188,13 @@ static void report(rw_watchdog *dog) {
   pthread_mutex_unlock(&dog->report_lock);
 }
 
+/* Returns the deadline for the rest. */
 static rw_time await_close(rw_watchdog *dog) {
   pthread_mutex_lock(&dog->lock);
-  while (dog->close_deadline == 0) {
+  while (dog->closed_at == 0) {
     pthread_cond_wait(&dog->changed, &dog->lock);
   }
-  rw_time deadline = dog->close_deadline;
+  rw_time deadline = deadline_after(dog, dog->closed_at);
   pthread_mutex_unlock(&dog->lock);
   return deadline;
 }
@@ -212,8 +232,8 @@ static void stop_kernels(rw_watchdog *dog) {
 
 /* Returns whether the handle is freed. If not, the communicator is broken. */
 static bool finalize(rw_watchdog *dog) {
-  rw_time deadline = await_close(dog);
   borrow(dog, RW_NEVER);
+  rw_time deadline = await_close(dog);
   ncclResult_t state = dog->nccl->ncclCommFinalize(dog->handle);
   while (is_accepted(state) && (state = state_of(dog)) == ncclInProgress && rw_now() < deadline &&
          rw_watchdog_check(dog, NULL) == RW_OK) {
@@ -226,7 +246,7 @@ static bool finalize(rw_watchdog *dog) {
   rw_error cause;
   rw_fail(&cause, RW_UNAVAILABLE, "the communicator was destroyed before its work had finished");
   rw_watchdog_break(dog, &cause, true);
-  rw_watchdog_take_back(dog);
+  end_loan(dog, false);
   dog->finalizing = true;
   return false;
 }
@@ -236,7 +256,7 @@ static void live(rw_watchdog *dog) {
   while (pause_for(dog, watch_period)) {
     if (borrow(dog, 0)) {
       rw_watchdog_is_in_progress(dog);
-      rw_watchdog_take_back(dog);
+      end_loan(dog, false);
     }
   }
   if (dog->ready && rw_watchdog_check(dog, NULL) == RW_OK && finalize(dog)) {
@@ -244,7 +264,7 @@ static void live(rw_watchdog *dog) {
   }
   report(dog);
   if (dog->ready) {
-    sleep_for(news_time);
+    sleep_for(RW_STOP_DELAY);
   }
   if (dog->handle != NULL) {
     stop_kernels(dog);
@@ -271,11 +291,12 @@ static void *run(void *argument) {
   return NULL;
 }
 
-rw_watchdog *rw_watchdog_create(const rw_nccl *nccl, const rw_device *device, rw_pool *pool) {
+rw_watchdog *rw_watchdog_create(const rw_nccl *nccl, const rw_device *device, const rw_node *node) {
   rw_watchdog *dog = RW_NEW(rw_watchdog);
   dog->nccl = nccl;
   dog->device = *device;
-  dog->pool = pool;
+  dog->pool = node->pool;
+  dog->patience = node->patience;
   pthread_mutex_init(&dog->report_lock, NULL);
   pthread_mutex_init(&dog->lock, NULL);
   pthread_cond_init(&dog->changed, NULL);
@@ -294,15 +315,23 @@ rw_status rw_watchdog_check(rw_watchdog *dog, rw_error *error) {
   return check_and_unlock(dog, error);
 }
 
+bool rw_watchdog_is_broken(rw_watchdog *dog, rw_error *cause, bool *local) {
+  pthread_mutex_lock(&dog->lock);
+  *local = dog->local;
+  return check_and_unlock(dog, cause) != RW_OK;
+}
+
 rw_status rw_watchdog_start(rw_watchdog *dog, const ncclUniqueId *id, int size, int rank,
                             rw_time deadline, rw_error *error) {
+  pthread_t thread;
+  pthread_mutex_lock(&dog->lock);
   dog->id = *id;
   dog->size = size;
   dog->rank = rank;
-  RW_TRY(rw_watchdog_check(dog, error));
-  RW_TRY(rw_thread_start(&dog->thread, "rw-nccl", run, dog, error));
-  dog->started = true;
-  pthread_mutex_lock(&dog->lock);
+  if (!is_broken(dog) && rw_thread_start(&thread, "rw-nccl", run, dog, &dog->failure) == RW_OK) {
+    pthread_detach(thread);
+    dog->started = true;
+  }
   while (!dog->ready && !is_broken(dog) &&
          rw_pool_wait(dog->pool, &dog->changed, &dog->lock, deadline)) {
   }
@@ -322,46 +351,59 @@ static bool is_borrower(const rw_watchdog *dog) {
   return dog->lent && pthread_equal(dog->borrower, pthread_self());
 }
 
-void rw_watchdog_close(rw_watchdog *dog, rw_time patience) {
-  rw_time limit = rw_after((2 * patience) + (2 * news_time));
+void rw_watchdog_close(rw_watchdog *dog) {
   pthread_mutex_lock(&dog->lock);
-  dog->lent &= !is_borrower(dog);
-  dog->close_deadline = rw_after(patience);
+  dog->closed_at = dog->closed_at == 0 ? rw_now() : dog->closed_at;
   pthread_cond_broadcast(&dog->changed);
   pthread_cond_broadcast(&dog->returned);
-  while (dog->started && !dog->finished &&
-         rw_pool_wait(dog->pool, &dog->changed, &dog->lock, limit)) {
-  }
   pthread_mutex_unlock(&dog->lock);
 }
 
+static bool is_running(const rw_watchdog *dog) { return dog->started && !dog->finished; }
+
+/* Operations get the heartbeat timeout to finish, and NCCL as long again to free the handle. */
+static rw_time end_of_wait(const rw_watchdog *dog, rw_time start) {
+  return may_linger(dog)
+             ? start + dog->patience
+             : RW_MAX(dog->closed_at, dog->broken_at) + (2 * (dog->patience + RW_STOP_DELAY));
+}
+
+bool rw_watchdog_await_end(rw_watchdog *dog) {
+  rw_time start = rw_now();
+  pthread_mutex_lock(&dog->lock);
+  while (is_running(dog) &&
+         rw_pool_wait(dog->pool, &dog->changed, &dog->lock, end_of_wait(dog, start))) {
+  }
+  bool ended = !is_running(dog);
+  bool stuck = !ended && !may_linger(dog);
+  pthread_mutex_unlock(&dog->lock);
+  if (stuck) {
+    rw_log(RW_LOG_WARNING, "NCCL has not freed a communicator yet; going on without it");
+  }
+  return ended;
+}
+
 void rw_watchdog_destroy(rw_watchdog *dog) {
-  pthread_t thread = dog->thread;
-  bool started = dog->started;
   rw_watchdog_report_to(dog, NULL, NULL);
   pthread_mutex_lock(&dog->lock);
-  bool abandoned = dog->abandoned = started && !dog->finished;
+  bool abandoned = dog->abandoned = is_running(dog);
   pthread_mutex_unlock(&dog->lock);
-  if (abandoned) {
-    rw_log(RW_LOG_WARNING, "NCCL has not freed a communicator yet; going on without it");
-    pthread_detach(thread);
-    return;
+  if (!abandoned) {
+    free(dog);
   }
-  if (started) {
-    pthread_join(thread, NULL);
-  }
-  free(dog);
 }
 
 rw_status rw_watchdog_lend(rw_watchdog *dog, ncclComm_t *handle, rw_error *error) {
   pthread_mutex_lock(&dog->lock);
   bool again = is_borrower(dog);
-  while (!again && dog->lent && !is_broken(dog) &&
+  while (!again && dog->lent && !is_over(dog) &&
          rw_pool_wait(dog->pool, &dog->returned, &dog->lock, RW_NEVER)) {
   }
   rw_status status = RW_OK;
-  if (is_broken(dog) || dog->ending.code != RW_OK) {
-    status = rw_fail_with(error, is_broken(dog) ? &dog->failure : &dog->ending);
+  if (is_broken(dog)) {
+    status = rw_fail_with(error, &dog->failure);
+  } else if (is_over(dog)) {
+    status = rw_fail(error, RW_FAILED_PRECONDITION, "this worker has left the job");
   } else if (again) {
     status = rw_fail(error, RW_FAILED_PRECONDITION,
                      "this thread holds the communicator's handle already: release it first");
@@ -370,6 +412,7 @@ rw_status rw_watchdog_lend(rw_watchdog *dog, ncclComm_t *handle, rw_error *error
   } else {
     dog->lent = true;
     dog->borrower = pthread_self();
+    dog->used_at = rw_now();
     *handle = dog->handle;
   }
   pthread_mutex_unlock(&dog->lock);

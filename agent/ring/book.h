@@ -7,7 +7,7 @@
 
 #include "proto/ring.upb.h"
 
-/* Those of rankwire.v1.RingRequest.Step. */
+/* Those of rankwire.v1.RingRequest.Step that belong to a set-up. */
 enum { FETCH, ARRIVE, READY, FAIL, STEPS };
 
 typedef struct waiter {
@@ -22,7 +22,6 @@ typedef struct meeting {
   uint64_t sequence;
   rw_buffer *verdict;
   bool failed;
-  bool closed; /* a member has destroyed its communicator */
   SLIST_HEAD(, waiter) waiters;
   int32_t visitors;
   int32_t taken[STEPS];

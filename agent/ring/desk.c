@@ -202,11 +202,6 @@ static rw_buffer *take_failure(rw_desk *desk, rankwire_v1_RingRequest *request, 
   rw_status code =
       rw_error_from_wire(rankwire_v1_RingRequest_mutable_failure(request, arena), &failure);
   bool started = at->taken[ARRIVE] == ring->size;
-  if (code == RW_CANCELLED) {
-    *tell = !at->closed;
-    at->closed = true;
-    return NULL;
-  }
   if (code == RW_DEADLINE_EXCEEDED) {
     rw_meeting_blame(rankwire_v1_RingRequest_ring(request), ring, at, &failure);
     if (!started) {
@@ -225,16 +220,12 @@ static rw_buffer *take_failure(rw_desk *desk, rankwire_v1_RingRequest *request, 
   return rw_buffer_ref(at->verdict);
 }
 
-/* Takes over `arena`. A member that this does not reach is lost, or will time out by itself. */
-static void tell_members(rw_desk *desk, const rankwire_v1_RingRequest *request, int32_t size,
-                         upb_Arena *arena) {
+/* Takes over `arena`. The root's own communicator passes it on to the other members. */
+static void tell_members(rw_desk *desk, const rankwire_v1_RingRequest *request, upb_Arena *arena) {
+  rw_target root = rw_to_rank(rankwire_v1_Ring_root(rankwire_v1_RingRequest_ring(request)));
   rw_buffer *news = rw_message_encode(request, &rankwire__v1__RingRequest_msg_init, arena);
-  for (int32_t member = 0; member < size; member++) {
-    rw_target to = rw_to_rank(rw_ring_rank_of(rankwire_v1_RingRequest_ring(request), member));
-    (void)!rw_client_start(desk->client, to, RW_RING_BROKEN_FUNCTION, news,
-                           rw_seconds(desk->node->settings.connect_timeout), NULL, NULL, NULL,
-                           NULL);
-  }
+  (void)!rw_client_start(desk->client, root, RW_RING_HEALTH_FUNCTION, news,
+                         rw_seconds(desk->node->settings.connect_timeout), NULL, NULL, NULL, NULL);
   rw_buffer_unref(news);
 }
 
@@ -278,8 +269,7 @@ void rw_desk_handle(rw_call *call, void *context) {
   rw_error error;
   lock_in_current_generation(desk);
   bool known = visit(desk, request, &ring, &at, &error) == RW_OK;
-  bool tell = known && step == FAIL && at == NULL;
-  int32_t size = known ? ring->size : 0;
+  bool tell = false;
   if (at != NULL && step != FAIL) {
     keep_waiting(desk, ring, at, call, step);
   } else {
@@ -290,7 +280,7 @@ void rw_desk_handle(rw_call *call, void *context) {
   }
   pthread_mutex_unlock(&desk->lock);
   if (tell) {
-    tell_members(desk, request, size, arena);
+    tell_members(desk, request, arena);
   } else {
     upb_Arena_Free(arena);
   }

@@ -11,7 +11,7 @@
 #include "proto/ring.upb.h"
 
 #define RW_RING_FUNCTION "rankwire.ring"
-#define RW_RING_BROKEN_FUNCTION "rankwire.ring.broken"
+#define RW_RING_HEALTH_FUNCTION "rankwire.ring.health"
 
 typedef struct rw_desk rw_desk;
 

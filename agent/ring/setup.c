@@ -190,16 +190,21 @@ rankwire_v1_RingRequest *rw_setup_request(const rw_setup *setup, rankwire_v1_Rin
   return request;
 }
 
-static rw_status call_root(const rw_setup *setup, rankwire_v1_RingRequest_Step step,
-                           const rw_error *failure, rw_future **future, rw_error *error) {
+rw_buffer *rw_setup_encode(const rw_setup *setup, rankwire_v1_RingRequest_Step step,
+                           const rw_error *failure) {
   upb_Arena *arena = rw_arena_create();
   rankwire_v1_RingRequest *request = rw_setup_request(setup, step, arena);
-  double timeout = RW_NO_TIMEOUT;
   if (failure != NULL) {
     rw_error_to_wire(failure, rankwire_v1_RingRequest_mutable_failure(request, arena), arena);
-    timeout = rw_seconds(setup->agent->node->settings.connect_timeout);
   }
-  rw_buffer *payload = rw_message_encode(request, &rankwire__v1__RingRequest_msg_init, arena);
+  return rw_message_encode(request, &rankwire__v1__RingRequest_msg_init, arena);
+}
+
+static rw_status call_root(const rw_setup *setup, rankwire_v1_RingRequest_Step step,
+                           const rw_error *failure, rw_future **future, rw_error *error) {
+  double timeout =
+      failure == NULL ? RW_NO_TIMEOUT : rw_seconds(setup->agent->node->settings.connect_timeout);
+  rw_buffer *payload = rw_setup_encode(setup, step, failure);
   rw_status status =
       rw_client_start(setup->agent->client, rw_to_name(setup->members[setup->root].name),
                       RW_RING_FUNCTION, payload, timeout, NULL, NULL, future, error);
@@ -259,13 +264,17 @@ rw_status rw_setup_ask(rw_setup *setup, rankwire_v1_RingRequest_Step step, rw_bu
   return status;
 }
 
-void rw_setup_report(const rw_setup *setup, const rw_error *failure, rw_future **future) {
+rw_error rw_setup_attribute(const rw_setup *setup, const rw_error *failure) {
   rw_rank me = setup->members[setup->me].rank;
   rw_error told;
   rw_fail(&told, failure->code, "on rank %d: %s", me, failure->message);
   rw_error_blame(&told, me);
-  if (call_root(setup, rankwire_v1_RingRequest_FAIL, &told, future, NULL) != RW_OK &&
-      future != NULL) {
-    *future = NULL;
-  }
+  return told;
+}
+
+rw_future *rw_setup_report(const rw_setup *setup, const rw_error *failure) {
+  rw_error told = rw_setup_attribute(setup, failure);
+  rw_future *future = NULL;
+  return call_root(setup, rankwire_v1_RingRequest_FAIL, &told, &future, NULL) == RW_OK ? future
+                                                                                       : NULL;
 }

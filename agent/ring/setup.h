@@ -49,13 +49,19 @@ RW_MUST_USE rw_status rw_setup_check_members(rw_setup *setup, rw_error *error);
 
 rankwire_v1_RingRequest *rw_setup_request(const rw_setup *setup, rankwire_v1_RingRequest_Step step,
                                           upb_Arena *arena);
+/* The same as a payload, which the caller owns. `failure` may be NULL. */
+rw_buffer *rw_setup_encode(const rw_setup *setup, rankwire_v1_RingRequest_Step step,
+                           const rw_error *failure);
 
 /* Takes a step, and waits for the root's answer. The caller owns `*ids`. `ids` may be NULL. */
 RW_MUST_USE rw_status rw_setup_ask(rw_setup *setup, rankwire_v1_RingRequest_Step step,
                                    rw_buffer **ids, rw_error *error);
 
-/* Tells the root of a failure here. Safe from any thread. Unless `future` is NULL, `*future` is the
- * caller's call for the verdict; or NULL if none could be made. */
-void rw_setup_report(const rw_setup *setup, const rw_error *failure, rw_future **future);
+/* A failure here as the other members are told it, with this worker's rank. */
+rw_error rw_setup_attribute(const rw_setup *setup, const rw_error *failure);
+
+/* Tells the root that the set-up has failed here. Returns the caller's call for the verdict, or
+ * NULL if none could be made. */
+rw_future *rw_setup_report(const rw_setup *setup, const rw_error *failure);
 
 #endif

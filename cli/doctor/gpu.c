@@ -70,7 +70,7 @@ void rw_check_cuda(rw_checkup *checkup) {
 void rw_check_nccl(rw_checkup *checkup) {
   const rw_nccl *nccl = NULL;
   rw_error error;
-  if (rw_nccl_load(&nccl, &error) != RW_OK) {
+  if (rw_nccl_load(&nccl, &error) != RW_OK || rw_nccl_check_version(nccl, &error) != RW_OK) {
     rw_report(checkup, checkup->has_gpu ? RW_PROBLEM : RW_NOTE, "%s", error.message);
     return;
   }

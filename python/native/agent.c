@@ -286,6 +286,7 @@ bool py_agent_init(PyObject *module) {
       METHOD("share_ids", py_agent_share_ids, METH_VARARGS),
       METHOD("comm", py_agent_comm, METH_VARARGS),
       METHOD("cuda_device", py_agent_cuda_device, METH_NOARGS),
+      METHOD("interface", py_agent_interface, METH_NOARGS),
       {0},
   };
   static PyType_Slot slots[] = {

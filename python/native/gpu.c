@@ -1,5 +1,5 @@
 /* The ids of rings, and copies to and from a CUDA device. */
-#include "agent/gpu/driver.h"
+#include "agent/state.h"
 #include "python/native/native.h"
 
 int py_to_ring(PyObject *tuple, void *address) {
@@ -60,6 +60,16 @@ PyObject *py_agent_cuda_device(py_agent *self, PyObject *unused) {
   bool done = py_wait_begin(&wait, self) &&
               py_wait_end(&wait, rw_cuda_default_device(self->agent, &device, &wait.error));
   return done ? PyLong_FromLong(device) : NULL;
+}
+
+PyObject *py_agent_interface(py_agent *self, PyObject *unused) {
+  (void)unused;
+  if (!py_agent_check(self)) {
+    return NULL;
+  }
+  const char *name = self->agent->node->settings.ifname;
+  char for_nccl[IF_NAMESIZE + 1];
+  return Py_BuildValue("sz", name, rw_nccl_needs_interface(name, for_nccl) ? for_nccl : NULL);
 }
 
 PyObject *py_cuda_download(PyObject *module, PyObject *arguments) {

@@ -172,6 +172,7 @@ int py_to_pointer(PyObject *number, void *address);
 PyObject *py_agent_unique_ids(py_agent *self, PyObject *arguments);
 PyObject *py_agent_share_ids(py_agent *self, PyObject *arguments);
 PyObject *py_agent_cuda_device(py_agent *self, PyObject *unused);
+PyObject *py_agent_interface(py_agent *self, PyObject *unused);
 PyObject *py_cuda_download(PyObject *module, PyObject *arguments);
 PyObject *py_cuda_upload(PyObject *module, PyObject *arguments);
 PyObject *py_cuda_upload_stream(PyObject *module, PyObject *arguments);

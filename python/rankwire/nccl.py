@@ -106,9 +106,10 @@ def share_ids(
 class Communicator:
     """A non-blocking NCCL communicator, and a thread that watches it.
 
-    It breaks when a member is lost or has left, when NCCL reports an asynchronous error, or when a
-    member's wait on it times out or is interrupted. Its kernels are then stopped, which leaves
-    their results undefined, and its methods raise the cause until `renew`.
+    It breaks when a member is lost, when NCCL reports an asynchronous error, when a member's wait
+    on it times out or is interrupted, or when an operation lacks a member that has closed its own.
+    Its kernels are then stopped, which leaves their results undefined, and its methods raise the
+    cause until `renew`.
 
     It stays open until `close`, the end of its ``with`` block, or the end of this worker. A forked
     child cannot use it.
@@ -133,7 +134,7 @@ class Communicator:
             timeout: Seconds; by default, the join timeout.
 
         Raises:
-            ConfigError: NCCL, the driver or the device is missing.
+            ConfigError: NCCL 2.27 or later, the driver or the device is missing.
             WorkerLost: A member is gone.
             Timeout: Its ``ranks`` were not ready.
         """
@@ -196,7 +197,7 @@ class Communicator:
         self._comm.wait(operator.index(address), _session.seconds(timeout))
 
     def check(self) -> None:
-        """Raises the cause if it is broken. Call it after any other wait for a stream."""
+        """As `wait`, for the work that has finished. Call it after any other wait for a stream."""
         self._comm.check()
 
     def renew(self, timeout: float | None = None) -> None:

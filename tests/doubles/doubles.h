@@ -30,8 +30,11 @@ void *cuda_double_memory(CUdeviceptr pointer, size_t size);
 int cuda_double_current_device(void);
 
 /* Replaces the fault of this process, which starts as NCCL_DOUBLE_FAULT: "none", "init_hangs",
- * "init_fails", "launch_hangs", "async_error", "finalize_hangs" or "stop_spoils". With the last,
- * stopping an all-reduce lets the other members' finish with garbage, as a real kernel can. */
+ * "init_fails", "launch_hangs", "async_error", "finalize_hangs" or "one_host". With the last,
+ * ncclCommFinalize waits for every member's, as it does among the ranks of one host.
+ *
+ * A member's abort or revoke lets the others' operations finish with garbage, as real kernels can.
+ * NCCL_DOUBLE_VERSION replaces the version code. */
 void nccl_double_set_fault(const char *name);
 
 /* How many communicators of this process have come to each point. */

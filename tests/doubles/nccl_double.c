@@ -11,7 +11,7 @@
 
 #include "tests/doubles/doubles.h"
 
-enum { MAX_RANKS = 64, CHUNK = 16384 };
+enum { MAX_RANKS = 64, CHUNK = 16384, MAX_MESSAGE = 32768 };
 
 typedef enum fault {
   NONE,
@@ -20,25 +20,30 @@ typedef enum fault {
   LAUNCH_HANGS,
   ASYNC_ERROR,
   FINALIZE_HANGS,
-  STOP_SPOILS,
+  ONE_HOST,
   FAULTS
 } fault;
 
 /* Two slots a member are enough: whoever has posted round n has read round n - 1. */
 typedef struct meeting {
   atomic_int size;
-  atomic_bool spoiled;
+  atomic_bool spoiled; /* a member has stopped its kernels */
+  atomic_int finalizing;
+  atomic_bool sent[MAX_RANKS]; /* by receiver: its message is in `mail` */
+  float mail[MAX_RANKS][MAX_MESSAGE];
   atomic_long posted[MAX_RANKS]; /* 1 once it has joined, and one more for each round */
   float slots[2][MAX_RANKS][CHUNK];
 } meeting;
 
-typedef struct reduction {
+typedef struct operation {
   ncclComm_t comm;
+  bool (*advance)(struct operation *work);
+  int peer;
   const float *from;
   float *to;
   size_t left;
   bool posted;
-} reduction;
+} operation;
 
 /* Never freed, so that a later use is caught. */
 struct ncclComm {
@@ -55,7 +60,7 @@ struct ncclComm {
   atomic_bool revoked;
   atomic_bool dangling;
   atomic_bool freed;
-  _Atomic(reduction *) launching;
+  _Atomic(operation *) launching;
   _Atomic(CUstream) stream;
 };
 
@@ -66,7 +71,7 @@ static atomic_int created, revoked, aborted, destroyed;
 void nccl_double_set_fault(const char *name) {
   static const char *const names[FAULTS] = {"none",         "init_hangs",  "init_fails",
                                             "launch_hangs", "async_error", "finalize_hangs",
-                                            "stop_spoils"};
+                                            "one_host"};
   fault found = NONE;
   while (found < FAULTS && strcmp(names[found], name) != 0) {
     found++;
@@ -86,10 +91,12 @@ nccl_double_counts nccl_double_count(void) {
 
 ncclResult_t ncclGetVersion(int *version) {
 #ifdef NO_REVOKE
-  *version = NCCL_VERSION(2, 21, 5);
+  *version = NCCL_VERSION(2, 27, 3);
 #else
   *version = NCCL_VERSION_CODE;
 #endif
+  const char *given = getenv("NCCL_DOUBLE_VERSION");
+  *version = given == NULL ? *version : (int)strtol(given, NULL, 10);
   return ncclSuccess;
 }
 
@@ -162,7 +169,7 @@ static bool all_posted(ncclComm_t comm, long round) {
   return true;
 }
 
-static bool reduce_chunk(reduction *work) {
+static bool reduce_chunk(operation *work) {
   ncclComm_t comm = work->comm;
   size_t count = work->left < CHUNK ? work->left : CHUNK;
   long round = comm->meeting->posted[comm->rank] + !work->posted;
@@ -189,10 +196,30 @@ static bool reduce_chunk(reduction *work) {
   return work->left == 0;
 }
 
+/* As with a small message, the sender does not wait for the receiver. */
+static bool send_message(operation *work) {
+  meeting *shared = work->comm->meeting;
+  memcpy(shared->mail[work->peer], work->from, work->left * sizeof(float));
+  double_require(!atomic_exchange(&shared->sent[work->peer], true), "one message waits at most");
+  return true;
+}
+
+/* The message may lie in the sender's buffers, which an abort frees. */
+static bool receive_message(operation *work) {
+  meeting *shared = work->comm->meeting;
+  if (!shared->sent[work->comm->rank]) {
+    return false;
+  }
+  memcpy(work->to, shared->mail[work->comm->rank], work->left * sizeof(float));
+  work->to[0] = shared->spoiled ? NAN : work->to[0];
+  shared->sent[work->comm->rank] = false;
+  return true;
+}
+
 /* As a kernel does, it waits for a missing member for ever, unless it is stopped. */
-static bool reduce(void *context) {
-  reduction *work = context;
-  if (!work->comm->revoked && !work->comm->freed && !reduce_chunk(work)) {
+static bool run_kernel(void *context) {
+  operation *work = context;
+  if (!work->comm->revoked && !work->comm->freed && !work->advance(work)) {
     return false;
   }
   work->comm->queued--;
@@ -201,33 +228,56 @@ static bool reduce(void *context) {
 }
 
 /* The work reaches its stream in a later ncclCommGetAsyncError. */
-ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t type,
-                           ncclRedOp_t operation, ncclComm_t comm, cudaStream_t stream) {
+static ncclResult_t start(operation work, bool valid, cudaStream_t stream) {
+  ncclComm_t comm = work.comm;
   enter(comm, &comm->callers);
   double_require(comm->ready && comm->launching == NULL,
                  "no call is made while one is in progress");
   double_require(!comm->finalized, "nothing is started after ncclCommFinalize");
-  reduction work = {comm, cuda_double_memory((CUdeviceptr)sendbuff, count * sizeof(float)),
-                    cuda_double_memory((CUdeviceptr)recvbuff, count * sizeof(float)), count, false};
-  if (type != ncclFloat || operation != ncclSum || work.from == NULL || work.to == NULL) {
+  if (!valid || work.from == NULL || work.to == NULL) {
     return leave(&comm->callers, ncclInvalidArgument);
   }
   if (comm->revoked) {
     return leave(&comm->callers, ncclInvalidUsage);
   }
-  usleep(200); /* long enough for a second thread recvbuff be caught */
+  usleep(200); /* long enough for a second thread to be caught */
   comm->stream = stream;
   comm->queued++;
   comm->launching = memcpy(malloc(sizeof work), &work, sizeof work);
   return leave(&comm->callers, ncclInProgress);
 }
 
+static float *floats(const void *pointer, size_t count) {
+  return cuda_double_memory((CUdeviceptr)pointer, count * sizeof(float));
+}
+
+ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t type,
+                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  operation work = {comm,  reduce_chunk, 0, floats(sendbuff, count), floats(recvbuff, count),
+                    count, false};
+  return start(work, type == ncclFloat && op == ncclSum, stream);
+}
+
+ncclResult_t ncclSend(const void *sendbuff, size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  float *memory = floats(sendbuff, count);
+  return start((operation){comm, send_message, peer, memory, memory, count, false},
+               type == ncclFloat && count <= MAX_MESSAGE, stream);
+}
+
+ncclResult_t ncclRecv(void *recvbuff, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  float *memory = floats(recvbuff, count);
+  return start((operation){comm, receive_message, peer, memory, memory, count, false},
+               type == ncclFloat && count <= MAX_MESSAGE, stream);
+}
+
 static bool launch(ncclComm_t comm) {
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   pthread_mutex_lock(&lock);
-  reduction *work = atomic_exchange(&comm->launching, NULL);
+  operation *work = atomic_exchange(&comm->launching, NULL);
   if (work != NULL) {
-    cuda_double_enqueue(comm->stream, reduce, work);
+    cuda_double_enqueue(comm->stream, run_kernel, work);
   }
   pthread_mutex_unlock(&lock);
   return work != NULL;
@@ -256,7 +306,9 @@ static ncclResult_t progress(ncclComm_t comm) {
     return ncclSuccess;
   }
   if (comm->finalized) {
-    return has_drained(comm) && current_fault != FINALIZE_HANGS ? ncclSuccess : ncclInProgress;
+    bool held = current_fault == FINALIZE_HANGS ||
+                (current_fault == ONE_HOST && comm->meeting->finalizing < comm->size);
+    return has_drained(comm) && !held ? ncclSuccess : ncclInProgress;
   }
   bool stuck = comm->launching != NULL && current_fault == LAUNCH_HANGS;
   return stuck || launch(comm) ? ncclInProgress : ncclSuccess;
@@ -275,11 +327,12 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   double_require(comm->ready && comm->launching == NULL,
                  "no call is made while one is in progress");
   comm->finalized = true;
+  comm->meeting->finalizing++;
   return leave(&comm->callers, ncclInProgress);
 }
 
 static void stop_kernels(ncclComm_t comm) {
-  if (current_fault == STOP_SPOILS && comm->queued > 0) {
+  if (comm->ready) {
     comm->meeting->spoiled = true;
   }
 }

@@ -55,7 +55,7 @@ def test_an_nccl_that_does_not_load_or_lacks_functions_is_a_config_error(run, do
     library.write_text("not a library")
     run("rings.no_nccl", 1, "there is no NCCL library", LD_LIBRARY_PATH=str(tmp_path))
     library.write_bytes((doubles / "libcuda.so.1").read_bytes())
-    run("rings.no_nccl", 1, "use NCCL 2.14 or later", LD_LIBRARY_PATH=str(tmp_path))
+    run("rings.no_nccl", 1, "use NCCL 2.27 or later", LD_LIBRARY_PATH=str(tmp_path))
 
 
 def test_a_missing_driver_or_device_is_a_config_error(run, real_nccl):
@@ -124,3 +124,18 @@ def test_a_storage_arrives_past_busy_streams_with_no_context_on_another_device(r
 
 def test_a_receiver_with_no_gpu_says_to_send_cpu_tensors(run, doubles):
     run("staging.no_gpu", 2)
+
+
+@pytest.mark.parametrize(
+    ("variable", "file", "address"),
+    [(None, "", "127.0.0.1"), ("=absent", "", ""), (None, "NCCL_SOCKET_IFNAME==absent", "")],
+    ids=["ours", "the users variable", "the users file"],
+)
+def test_the_real_nccl_is_told_of_a_named_interface_unless_the_user_has(
+    run, real_nccl, monkeypatch, tmp_path, variable, file, address
+):
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME")
+    if variable:
+        monkeypatch.setenv("NCCL_SOCKET_IFNAME", variable)
+    (tmp_path / "nccl.conf").write_text(f"# A comment.\n{file}\n")
+    run("rings.named_interface", 1, address, NCCL_CONF_FILE=str(tmp_path / "nccl.conf"))

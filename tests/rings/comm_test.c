@@ -36,6 +36,31 @@ PROCESS_TEST(comm, the_default_device_is_paddles_or_the_local_rank_modulo_the_de
   }
 }
 
+PROCESS_TEST(comm, the_default_device_stays_through_a_regroup_that_changes_the_rank) {
+  test_job job = job_plan(3, PATIENT " CUDA_DOUBLE_DEVICES=4");
+  worker_use_binary("tests/rings/comm_worker_on_doubles");
+  job.workers[1] = job_candidate(&job, 1, "");
+  job.workers[2] = job_candidate(&job, 2, "RANKWIRE_LOCAL_RANK=2");
+  job_complete(&job);
+  ALL_ANSWER(&job, "1", "comm 0:1 -1", "OK 0 of 1 on 0");
+  ALL_ANSWER(&job, "2", "comm 0:2 -1", "OK 0 of 1 on 2");
+  process_kill(job.workers[1]);
+  ALL_ANSWER(&job, "02", "regroup", "OK 2");
+  ALL_ANSWER(&job, "2", "renew 0", "OK 0 of 1 on 2");
+  ALL_ANSWER(&job, "2", "comm 1:1 -1", "OK 0 of 1 on 2");
+  ALL_ANSWER(&job, "2", "free 1", "OK");
+  free_last(&job, "2", 0);
+}
+
+PROCESS_TEST(comm, an_nccl_that_cannot_abort_safely_is_refused_on_all) {
+  test_job job = job_plan(2, PATIENT);
+  worker_use_binary("tests/rings/comm_worker_on_doubles");
+  job.workers[1] = job_candidate(&job, 1, "NCCL_DOUBLE_VERSION=22606");
+  job_complete(&job);
+  ALL_ANSWER(&job, "01", "comm 0 0", "FAILED_PRECONDITION", "NCCL 2.26.6", "2.27 or later");
+  ALL_ANSWER(&job, "01", "counts", "created=0");
+}
+
 PROCESS_TEST(comm, threads_set_up_rings_in_different_orders) {
   test_job job = comm_job(2, WITH_REVOKE, PATIENT);
   for (int ring = 0; ring < 3; ring++) {

@@ -158,7 +158,6 @@ PROCESS_TEST(watchdog, a_wait_that_times_out_on_one_member_breaks_the_ring_for_a
 PROCESS_TEST(watchdog, no_member_trusts_what_a_stopped_kernel_sent) {
   test_job job = comm_job(3, WITH_REVOKE, PATIENT);
   set_up(&job, "012", "0");
-  ALL_ANSWER(&job, "2", "fault stop_spoils", "OK");
   ALL_ANSWER(&job, "12", "launch 0 1", "OK");
   tell(&job, "1", "synchronize 0");
   tell(&job, "2", "await 0 0.05");

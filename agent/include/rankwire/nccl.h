@@ -1,6 +1,7 @@
 /* NCCL communicators that start safely, and do not hang on a dead rank.
  *
- * NCCL 2.14 or later is loaded on first use: the copy that the process has, or else libnccl.so.2.
+ * NCCL is loaded on first use: the copy that the process has, or else libnccl.so.2. Communicators
+ * need 2.27 or later, and ids 2.14.
  * Without it, the driver or a device, the error is RW_FAILED_PRECONDITION and says which is
  * missing. NCCL's own traffic is not protected by Rankwire's TLS. */
 #ifndef RANKWIRE_NCCL_H
@@ -19,10 +20,10 @@ RW_API RW_MUST_USE rw_status rw_nccl_unique_ids(rw_agent *agent, rw_ring ring, s
 
 /* A non-blocking NCCL communicator, and a thread that watches it.
  *
- * It breaks when a member is LOST, has left or has destroyed its own, when NCCL reports an
- * asynchronous error to any member, or when a member's wait on it times out. Its kernels are then
- * stopped, which leaves their results undefined, and every function here returns the cause until
- * rw_comm_renew. */
+ * It breaks when a member is LOST, when NCCL reports an asynchronous error to any member, when a
+ * member's wait on it times out, or when an operation lacks a member that has left or has destroyed
+ * its own. Its kernels are then stopped, which leaves their results undefined, and every function
+ * here returns the cause until rw_comm_renew. */
 typedef struct rw_comm rw_comm;
 
 /* Returns when the communicator is ready on every member. `device` is a CUDA ordinal, or
@@ -41,7 +42,8 @@ RW_API RW_MUST_USE rw_status rw_comm_renew(rw_comm *comm, double timeout, rw_err
 
 /* Lets the operations that were started finish, for the heartbeat timeout at most, and frees the
  * communicator. NCCL's members wait for each other in this, so all should destroy theirs in the
- * same order. No other thread may be using it. */
+ * same order. If every operation has been waited for, a wait for slower members goes on in the
+ * background after that timeout. No other thread may be using it. */
 RW_API void rw_comm_destroy(rw_comm *comm);
 
 /* This worker's place in the ring, the number of members, and the CUDA ordinal. */
@@ -60,13 +62,14 @@ RW_API RW_MUST_USE rw_status rw_comm_acquire(rw_comm *comm, struct ncclComm **ha
  * handle back, also if it fails. RW_DEFAULT_TIMEOUT is the call timeout. */
 RW_API RW_MUST_USE rw_status rw_comm_release(rw_comm *comm, double timeout, rw_error *error);
 
-/* Waits for the work on `stream`. RW_OK means that its results are good, provided that the news of
- * a break reaches every member within half a second. RW_DEFAULT_TIMEOUT is the call timeout. */
+/* Waits for the work on `stream`. RW_OK means that its results are good: the members have confirmed
+ * that none had stopped its kernels. That needs an agent that is running. RW_DEFAULT_TIMEOUT is the
+ * call timeout. */
 RW_API RW_MUST_USE rw_status rw_comm_wait(rw_comm *comm, struct CUstream_st *stream, double timeout,
                                           rw_error *error);
 
-/* Fails if the communicator is broken. After any other wait for a stream, ask this before trusting
- * the results. */
+/* As rw_comm_wait, for the work that has finished by now. After any other wait for a stream, ask
+ * this before trusting the results. */
 RW_API RW_MUST_USE rw_status rw_comm_check(rw_comm *comm, rw_error *error);
 
 #endif

@@ -45,10 +45,15 @@ def test_a_library_that_crashes_is_a_finding(doctor, tmp_path):
     report.expect("problem", "cuda", "the check crashed.*nvidia-smi").expect(r"\w+", "nccl", "")
 
 
+def test_an_nccl_that_is_too_old_for_communicators(doctor):
+    report = doctor(NCCL_DOUBLE_VERSION=22606)
+    report.expect("problem", "nccl", r"NCCL 2\.26\.6 in .*: use NCCL 2\.27 or later")
+
+
 def test_an_nccl_that_cannot_revoke(doctor):
     folders = ":".join(binary(f"tests/{name}") for name in ("doubles/no_revoke", "doubles"))
     report = doctor(LD_LIBRARY_PATH=folders)
-    report.expect("ok", "nccl", r"2\.21\.\d+ in .*no_revoke/libnccl.so.2, without ncclCommRevoke")
+    report.expect("ok", "nccl", r"2\.27\.\d+ in .*no_revoke/libnccl.so.2, without ncclCommRevoke")
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 import ctypes
 import re
+import socket
 from pathlib import Path
 
 from scenario import RANK, main, raises
@@ -50,6 +51,17 @@ def only_nccl(expected, preloaded=None):
     nccl.unique_ids()
     mapped = set(re.findall(r"/.*libnccl\.so.*", Path("/proc/self/maps").read_text()))
     assert mapped == {str(Path(expected).resolve())}, mapped
+    rankwire.shutdown()
+
+
+def named_interface(address):
+    """An id holds the address at which NCCL listens."""
+    rankwire.init(ifname="lo")
+    if address:
+        assert socket.inet_aton(address) in nccl.unique_ids()[0]
+    else:
+        with raises(rankwire.Error, "check NCCL_SOCKET_IFNAME"):
+            nccl.unique_ids()
     rankwire.shutdown()
 
 

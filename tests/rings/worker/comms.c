@@ -78,8 +78,27 @@ static rw_status give_back(rw_error *error) {
   return rw_comm_release(take_slot()->comm, RW_DEFAULT_TIMEOUT, error);
 }
 
+typedef ncclResult_t (*operation)(const slot *used, ncclComm_t handle);
+
+// NOLINTBEGIN(performance-no-int-to-ptr): the driver's addresses are integers.
+static ncclResult_t all_reduce(const slot *used, ncclComm_t handle) {
+  return ncclAllReduce((void *)used->input, (void *)used->output, FLOATS, ncclFloat, ncclSum,
+                       handle, used->stream);
+}
+
+static ncclResult_t send_to_peer(const slot *used, ncclComm_t handle) {
+  return ncclSend((void *)used->input, FLOATS, ncclFloat, (int)worker_number(), handle,
+                  used->stream);
+}
+
+static ncclResult_t receive_from_peer(const slot *used, ncclComm_t handle) {
+  return ncclRecv((void *)used->output, FLOATS, ncclFloat, (int)worker_number(), handle,
+                  used->stream);
+}
+// NOLINTEND(performance-no-int-to-ptr)
+
 /* Element i of the input is `value` times (i % 7 + 1). */
-static rw_status launch_on(const slot *used, bool release, rw_error *error) {
+static rw_status launch_on(const slot *used, operation start, bool release, rw_error *error) {
   float value = (float)worker_number();
   ncclComm_t handle = NULL;
   if (rw_comm_acquire(used->comm, &handle, error) != RW_OK) {
@@ -89,13 +108,11 @@ static rw_status launch_on(const slot *used, bool release, rw_error *error) {
   for (int i = 0; i < FLOATS; i++) {
     input[i] = value * (float)((i % 7) + 1);
   }
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's addresses are integers.
-  ncclResult_t result = ncclAllReduce((void *)used->input, (void *)used->output, FLOATS, ncclFloat,
-                                      ncclSum, handle, used->stream);
+  ncclResult_t result = start(used, handle);
   rw_status status = release ? rw_comm_release(used->comm, worker_seconds(), error) : RW_OK;
   return status != RW_OK || result == ncclInProgress
              ? status
-             : worker_fail(error, "ncclAllReduce gave %d", (int)result);
+             : worker_fail(error, "NCCL gave %d", (int)result);
 }
 
 static rw_status tell_sum(const slot *used, rw_error *error) {
@@ -114,14 +131,29 @@ static rw_status await_on(const slot *used, rw_error *error) {
   return status != RW_OK ? status : tell_sum(used, error);
 }
 
-static rw_status launch(rw_error *error) { return launch_on(take_slot(), true, error); }
-static rw_status launch_and_hold(rw_error *error) { return launch_on(take_slot(), false, error); }
+static rw_status launch(rw_error *error) { return launch_on(take_slot(), all_reduce, true, error); }
+static rw_status launch_and_hold(rw_error *error) {
+  return launch_on(take_slot(), all_reduce, false, error);
+}
 static rw_status await(rw_error *error) { return await_on(take_slot(), error); }
 
-static rw_status reduce(rw_error *error) {
+static rw_status perform(operation start, rw_error *error) {
   const slot *used = take_slot();
-  rw_status status = launch_on(used, true, error);
+  rw_status status = launch_on(used, start, true, error);
   return status != RW_OK ? status : await_on(used, error);
+}
+
+static rw_status reduce(rw_error *error) { return perform(all_reduce, error); }
+static rw_status transmit(rw_error *error) { return perform(send_to_peer, error); }
+static rw_status receive(rw_error *error) { return perform(receive_from_peer, error); }
+
+/* Waits in the driver alone, and trusts nothing. */
+static rw_status drain(rw_error *error) {
+  (void)error;
+  const slot *used = take_slot();
+  cuStreamSynchronize(used->stream);
+  worker_answer("%g", floats(used->output)[0]);
+  return RW_OK;
 }
 
 static rw_status synchronize(rw_error *error) {
@@ -190,6 +222,9 @@ const worker_command worker_more_commands[] = {
     {"await", await},                     /* ID [TIMEOUT]: gives the sum */
     {"synchronize", synchronize},         /* ID: the same, through the driver */
     {"reduce", reduce},                   /* ID VALUE: launches and awaits */
+    {"transmit", transmit},               /* ID VALUE PLACE: sends and awaits */
+    {"receive", receive},                 /* ID 0 PLACE: the same, and gives the value */
+    {"drain", drain},                     /* ID: gives the first element, good or not */
     {"sum", sum},                         /* ID: with no wait */
     {"echo-output", echo_output},         /* ID ID WORKER */
     {"fault", fault},                     /* NAME */
