@@ -51,6 +51,10 @@ def test_each_generation_starts_empty_and_old_keys_do_not_pile_up(run):
     assert len(sizes) == 1
 
 
+def test_the_stores_of_old_generations_are_freed(run):
+    assert run("torch_group", "forgotten_stores") == [[False, False, True, True]] * 3
+
+
 def test_deleted_keys_leave_the_index(run):
     reports = run("torch_group", "churn")
     assert [keys for keys, _ in reports] == [["kept0", "kept1", "kept2"]] * 3

@@ -105,6 +105,14 @@ def a_loss_frees_a_thread_in_a_stream_synchronize_and_the_rest_renew(machine):
     machine.scenario(3, "lose", losses=1)
 
 
+def no_wait_succeeds_on_what_a_stopped_kernel_sent(machine):
+    machine.scenario(3, "time_out")
+
+
+def the_last_receive_outlasts_its_senders_close(machine):
+    machine.scenario(2, "close_early")
+
+
 def device_memory_makes_a_round_trip_in_stream_order(machine):
     machine.scenario(2, "round_trip")
 
@@ -131,12 +139,30 @@ def paddle_tensors_arrive_on_the_device_in_stream_order(machine):
     machine.complete(2, machine.python, _PROGRAMS / "cuda_tensors.py", "paddle")
 
 
+def a_torch_tensor_arrives_past_busy_streams_with_one_context(machine):
+    machine.complete(2, machine.python, _PROGRAMS / "busy_streams.py")
+
+
+def a_torch_group_survives_a_loss_while_it_connects(machine):
+    machine.complete(3, machine.python, _PROGRAMS / "torch_group.py", "connecting", losses=1)
+
+
+def a_torch_collective_fails_at_a_loss(machine):
+    machine.complete(3, machine.python, _PROGRAMS / "torch_group.py", "collective", losses=1)
+
+
+def a_torch_step_fails_at_a_loss_and_keeps_its_weights(machine):
+    machine.complete(3, machine.python, _PROGRAMS / "torch_group.py", "step", losses=1)
+
+
 IN_C = (
     communicators_are_set_up_for_the_job_and_for_a_subset,
     one_rank_all_reduces,
     several_ranks_all_reduce,
     a_healthy_communicator_is_renewed,
     a_loss_frees_a_thread_in_a_stream_synchronize_and_the_rest_renew,
+    no_wait_succeeds_on_what_a_stopped_kernel_sent,
+    the_last_receive_outlasts_its_senders_close,
     device_memory_makes_a_round_trip_in_stream_order,
     the_example_goes_on_without_a_rank,
 )
@@ -144,6 +170,10 @@ IN_PYTHON = (a_python_communicator_survives_a_loss,)
 WITH_FRAMEWORKS = (
     torch_tensors_arrive_on_the_device_in_stream_order,
     paddle_tensors_arrive_on_the_device_in_stream_order,
+    a_torch_tensor_arrives_past_busy_streams_with_one_context,
+    a_torch_group_survives_a_loss_while_it_connects,
+    a_torch_collective_fails_at_a_loss,
+    a_torch_step_fails_at_a_loss_and_keeps_its_weights,
 )
 
 

@@ -149,6 +149,56 @@ static void lose(void) {
   rw_comm_destroy(comm);
 }
 
+/* Rank 0 gives up on a sum that lacks rank 2. Its stopped kernel may let rank 1's finish. */
+static void time_out(void) {
+  rw_comm *comm = create(rw_ring_of_all(0));
+  check_sum(comm);
+  OK(rw_agent_regroup(agent, 0, PATIENCE, NULL, &error));
+  if (own_rank() < 2) {
+    start_sum(comm);
+  }
+  OK(rw_agent_barrier(agent, NULL, PATIENCE, &error));
+  if (own_rank() < 2) {
+    double timeout = own_rank() == 0 ? 0.1 : PATIENCE;
+    REQUIRE(rw_comm_wait(comm, stream, timeout, &error) == RW_DEADLINE_EXCEEDED);
+    REQUIRE(own_rank() == 0 || strstr(error.message, "on rank 0") != NULL);
+  }
+  OK(rw_agent_barrier(agent, NULL, PATIENCE, &error));
+  OK(rw_comm_renew(comm, PATIENCE, &error));
+  check_sum(comm);
+  rw_comm_destroy(comm);
+}
+
+static void pass_on(rw_comm *comm, float sent) {
+  bool sends = own_rank() == 0;
+  float value = sends ? sent : 0;
+  OK(rw_cuda_upload((rw_bytes){&value, sizeof value}, address(memory), stream, &error));
+  ncclComm_t handle = NULL;
+  OK(rw_comm_acquire(comm, &handle, &error));
+  ncclResult_t result = sends ? ncclSend(address(memory), 1, ncclFloat, 1, handle, stream)
+                              : ncclRecv(address(memory), 1, ncclFloat, 0, handle, stream);
+  OK(result == ncclInProgress ? ncclSuccess : result);
+  OK(rw_comm_release(comm, PATIENCE, &error));
+  OK(rw_comm_wait(comm, stream, PATIENCE, &error));
+  OK(cuMemcpyDtoH(&value, memory, sizeof value));
+  REQUIRE(value == sent);
+}
+
+/* The first message makes NCCL's connection. The second is received after its sender's close. */
+static void close_early(void) {
+  rw_comm *comm = create(rw_ring_of_all(0));
+  pass_on(comm, 1);
+  OK(rw_agent_barrier(agent, NULL, PATIENCE, &error));
+  if (own_rank() == 1) {
+    OK(rw_agent_barrier(agent, NULL, PATIENCE, &error));
+  }
+  pass_on(comm, 2);
+  rw_comm_destroy(comm);
+  if (own_rank() == 0) {
+    OK(rw_agent_barrier(agent, NULL, PATIENCE, &error));
+  }
+}
+
 static rw_buffer *download(void) {
   rw_buffer *buffer = NULL;
   OK(rw_cuda_download(&(rw_bytes){address(memory), BYTES}, 1, stream, &buffer, &error));
@@ -212,8 +262,13 @@ static const struct {
   const char *name;
   void (*run)(void);
 } scenarios[] = {
-    {"set_up", set_up}, {"all_reduce", all_reduce}, {"renew", renew},
-    {"lose", lose},     {"round_trip", round_trip},
+    {"set_up", set_up},
+    {"all_reduce", all_reduce},
+    {"renew", renew},
+    {"lose", lose},
+    {"round_trip", round_trip},
+    {"time_out", time_out},
+    {"close_early", close_early},
 };
 
 int main(int argc, char **argv) {

@@ -9,11 +9,13 @@ The job's store cannot list keys, so each worker keeps an index of those that it
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 
-from torch.distributed import DistStoreError
+from torch.distributed import DistStoreError, PrefixStore
 
 from rankwire import _session
 from rankwire._errors import Error, WorkerLost, from_status
@@ -22,6 +24,10 @@ from rankwire._workers import WorkerInfo
 
 # An index is not searched for deleted keys until it has this many.
 _SMALL_INDEX = 256
+
+# Seconds between looks for a loss, and that a backend's error waits to be explained by one.
+_POLL = 0.1
+_VERDICT_WAIT = 1.0
 
 
 class MemberLost(WorkerLost, DistStoreError):  # noqa: N818
@@ -43,7 +49,7 @@ class Generation:
         self.size = len(session.agent.workers())
         self.prefix = f"torch/{self.number}/"
         self.groups_started = 0
-        self.on_loss: Callable[[Generation], None] | None = None
+        self.on_loss: Callable[[], None] | None = None
         self._lost: list[WorkerInfo] = []
         self._index_lock = threading.Lock()
         self._index: set[str] = set()
@@ -66,13 +72,34 @@ class Generation:
             if lost and self.is_current():
                 first, self._lost = not self._lost, lost
                 if first and self.on_loss:
-                    self.on_loss(self)
+                    self.on_loss()
 
     def check_members(self, doing: str) -> None:
         if lost := self._lost[:32]:
             who = ", ".join(f'rank {each.rank} ("{each.name}")' for each in lost)
             message = f"lost {who} while {doing}: call rankwire.regroup(), and start a new group"
             raise from_status("WORKER_LOST", message, tuple(each.rank for each in lost), MemberLost)
+
+    def connect(self, connect: Callable[[], None], doing: str) -> None:
+        """Nothing ends a backend's wait for a peer, so a loss leaves it behind in a thread."""
+        outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+        def run() -> None:
+            try:
+                connect()
+                outcome.set_result(None)
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, name="rankwire-connect", daemon=True).start()
+        while not concurrent.futures.wait([outcome], _POLL).done:
+            self.check_members(doing)
+        # It may have met a dead peer's closed socket before the coordinator could say who died.
+        deadline = time.monotonic() + _VERDICT_WAIT
+        while isinstance(outcome.exception(), RuntimeError) and time.monotonic() < deadline:
+            self.check_members(doing)
+            time.sleep(_POLL)
+        outcome.result()
 
     @contextlib.contextmanager
     def writing(self, keys: Iterable[str]) -> Iterator[None]:
@@ -144,3 +171,11 @@ def current() -> Generation:
             for earlier in range(oldest, _latest.number):
                 _latest.delete_keys_of(earlier)
         return _latest
+
+
+def of_store(store: object) -> Generation | None:
+    """Returns None unless one of our stores lies under the prefixes."""
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    found = getattr(store, "_generation", None)
+    return found if isinstance(found, Generation) else None

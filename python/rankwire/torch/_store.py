@@ -14,7 +14,7 @@ import torch.distributed as dist
 from rankwire import _store
 from rankwire._errors import Error, Timeout, WorkerLost, from_status
 from rankwire._store import Value
-from rankwire.torch import _generation
+from rankwire.torch import _generation, _gloo
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ T = TypeVar("T")
 _SLICE = 0.5
 
 # C++ holds only its own half of a store, and nothing says when it lets go. Without the Python half,
-# its calls would fail as "pure virtual".
+# its calls would fail as "pure virtual". So a store is kept until it has long refused to work.
 _alive: list[Store] = []
 
 
@@ -41,8 +41,10 @@ class Store(dist.Store):
         super().__init__()
         self.set_timeout(timeout)
         self._generation = _generation.current()
+        _gloo.install()
         _alive.append(self)
         if not dist.is_initialized():
+            _release_old_stores()
             # Keys are named after this counter. A start that failed leaves it ahead of that of a
             # worker which has joined since.
             dist.distributed_c10d._world.group_count = 0
@@ -167,8 +169,8 @@ class Store(dist.Store):
     getNumKeys = num_keys  # noqa: N815
 
 
-def generation_of(store: dist.Store) -> _generation.Generation | None:
-    """Returns None unless one of our stores lies under the prefixes."""
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return store._generation if isinstance(store, Store) else None
+def _release_old_stores() -> None:
+    """Keeps those of the last two generations that had any."""
+    stores = _alive.copy()
+    recent = list(dict.fromkeys(each._generation for each in stores))[-2:]
+    _alive[: len(stores)] = [each for each in stores if each._generation in recent]

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import weakref
 from datetime import timedelta
 
 import torch
@@ -146,6 +147,15 @@ def generations(rank):
     assert rankwire.store().queue_size("torch/3/queue") == 0
     assert rankwire.store().queue_size("torch/4/queue") == 3
     return sizes
+
+
+def forgotten_stores(rank):
+    """Returns whether each generation's store is still in memory."""
+    stores = []
+    for _ in range(4):
+        stores.append(weakref.ref(rankwire.torch.Store()))
+        rankwire.regroup()
+    return [each() is not None for each in stores]
 
 
 def churn(rank):
