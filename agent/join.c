@@ -35,8 +35,10 @@ static rw_status resolve_coordinator(joining *join, rw_error *error) {
 
 static rw_status create_coordinator(rw_agent *agent, const rw_worker_table *workers,
                                     rw_error *error) {
-  rw_coordinator_options options = {
-      .world_size = agent->placement.world_size, .in_rank_zero = true, .workers = workers};
+  rw_coordinator_options options = {.world_size = agent->placement.world_size,
+                                    .in_rank_zero = true,
+                                    .workers = workers,
+                                    .launch = agent->placement.launch.id};
   return rw_coordinator_create(agent->node, &options, &agent->coordinator, error);
 }
 
@@ -85,6 +87,10 @@ static rw_status join_through_coordinator(joining *join, rw_error *error) {
       agent->placement.discovery == RW_DISCOVER_MASTER) {
     rw_error_append(error, "; missing rank 0, which hosts it");
     rw_error_blame(error, 0);
+  } else if (status == RW_DEADLINE_EXCEEDED && error->rank_count > 0 &&
+             agent->placement.discovery == RW_DISCOVER_COORDINATOR &&
+             agent->placement.launch.derived) {
+    rw_error_append(error, "; if they were started apart, give all workers one RANKWIRE_LAUNCH");
   }
   return status;
 }
@@ -128,7 +134,8 @@ rw_status rw_agent_join(rw_agent *agent, rw_error *error) {
                .world_size = placement->world_size,
                .instance = self.instance,
                .from_table = from_table,
-               .join_running = placement->join_running},
+               .join_running = placement->join_running,
+               .launch = placement->launch},
       .deadline = rw_after(node->settings.join_timeout),
       .notices = rw_notices_begin(waiting)};
   rw_text_copy(join.self.worker.info.name, sizeof join.self.worker.info.name, placement->name);

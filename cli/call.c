@@ -19,11 +19,12 @@ static const char help[] =
     "A PAYLOAD of - is read from standard input. A Python function takes its arguments as JSON.\n"
     "\n"
     "  --timeout SECONDS      how long to wait for the reply (500; inf for no limit)\n"  //
-    RW_COORDINATOR_HELP RW_JOB_HELP;
+    RW_LAUNCH_HELP RW_COORDINATOR_HELP RW_JOB_HELP;
 
 typedef struct call_arguments {
   rw_options options;
   double timeout;
+  const char *launch;
   const char *worker;
   const char *function;
   const char *payload;
@@ -171,7 +172,7 @@ static rw_status call_worker(const call_arguments *arguments, const rw_job_view 
 static int call(const call_arguments *arguments) {
   /* Tells which characters the terminal can show. It must precede the threads. */
   (void)setlocale(LC_CTYPE, "");
-  rw_job_view view = {0};
+  rw_job_view view = {.launch = arguments->launch};
   rw_buffer *reply = NULL;
   rw_error error;
   rw_status status = rw_job_view_open(&view, &arguments->options, RW_ROLE_CLIENT, &error);
@@ -188,11 +189,18 @@ static int call(const call_arguments *arguments) {
 }
 
 int rw_cli_call(int argc, char **argv) {
-  static const struct option table[] = {
-      {"timeout", required_argument, NULL, RW_FLAG_OWN}, RW_COORDINATOR_FLAG, RW_JOB_FLAGS};
+  enum { FLAG_TIMEOUT = RW_FLAG_OWN, FLAG_LAUNCH };
+  static const struct option table[] = {{"timeout", required_argument, NULL, FLAG_TIMEOUT},
+                                        {"launch", required_argument, NULL, FLAG_LAUNCH},
+                                        RW_COORDINATOR_FLAG,
+                                        RW_JOB_FLAGS};
   call_arguments arguments = {.options = RW_OPTIONS_INIT, .timeout = RW_DEFAULT_TIMEOUT};
   rw_flags flags = {"call", help, table, .options = &arguments.options, .takes_arguments = true};
   while (rw_flags_next(&flags, argc, argv)) {
+    if (flags.flag == FLAG_LAUNCH) {
+      arguments.launch = optarg;
+      continue;
+    }
     char *end = NULL;
     arguments.timeout = strtod(optarg, &end);
     if (*end != '\0' || !(arguments.timeout > 0)) {

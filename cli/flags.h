@@ -22,6 +22,8 @@ enum { RW_FLAG_COORDINATOR = 256, RW_FLAG_JOB, RW_FLAG_CERTS, RW_FLAG_INSECURE, 
 #define RW_COORDINATOR_HELP                                                                   \
   "  --coordinator ADDRESS  the job's coordinators (RANKWIRE_COORDINATOR, RANKWIRE_MASTER;\n" \
   "                         else the local port that `rankwire run` takes when it is free)\n"
+#define RW_LAUNCH_HELP \
+  "  --launch ID            which of several jobs of one name, as `status --list` shows it\n"
 #define RW_JOB_HELP "  --job NAME             the job's name (RANKWIRE_JOB)\n" RW_TRUST_HELP
 #define RW_TRUST_HELP                                                                     \
   "  --certs DIR            a folder with ca.crt, tls.crt and tls.key (RANKWIRE_CERTS)\n" \

@@ -12,8 +12,9 @@ typedef enum rw_job_listing {
 } rw_job_listing;
 
 typedef struct rw_job_view {
-  /* The caller may set these two before it opens the view. */
+  /* The caller may set these three before it opens the view. */
   const char *tenant;
+  const char *launch;
   rw_job_listing listing;
 
   rw_node *node;

@@ -10,15 +10,17 @@ static const char help[] =
     "admin's certificate, or the secret.\n"
     "\n"
     "  --job NAME             the job to remove\n"
-    "  --tenant NAME          its tenant; else \"default\"\n" RW_COORDINATOR_HELP RW_TRUST_HELP;
+    "  --tenant NAME          its tenant; else \"default\"\n" RW_LAUNCH_HELP RW_COORDINATOR_HELP
+        RW_TRUST_HELP;
 
-static rw_status remove_job(const rw_options *options, const char *tenant, rw_error *error) {
+static rw_status remove_job(const rw_options *options, const char *tenant, const char *launch,
+                            rw_error *error) {
   rw_endpoints coordinators;
   bool given = false;
   RW_TRY(rw_job_view_find(options, &coordinators, &given, error));
   rw_node *node = NULL;
   RW_TRY(rw_node_create(options, RW_ROLE_ADMIN, &node, error));
-  rw_status status = rw_status_remove(&(rw_inquiry){node, &coordinators, tenant}, error);
+  rw_status status = rw_status_remove(&(rw_inquiry){node, &coordinators, tenant, launch}, error);
   rw_node_destroy(node);
   if (status == RW_NOT_FOUND) {
     return rw_fail(error, status,
@@ -30,13 +32,17 @@ static rw_status remove_job(const rw_options *options, const char *tenant, rw_er
 }
 
 int rw_cli_remove(int argc, char **argv) {
-  static const struct option table[] = {
-      {"tenant", required_argument, NULL, RW_FLAG_OWN}, RW_COORDINATOR_FLAG, RW_JOB_FLAGS};
+  enum { FLAG_TENANT = RW_FLAG_OWN, FLAG_LAUNCH };
+  static const struct option table[] = {{"tenant", required_argument, NULL, FLAG_TENANT},
+                                        {"launch", required_argument, NULL, FLAG_LAUNCH},
+                                        RW_COORDINATOR_FLAG,
+                                        RW_JOB_FLAGS};
   rw_options options = RW_OPTIONS_INIT;
   const char *tenant = RW_DEFAULT_SCOPE;
+  const char *launch = NULL;
   rw_flags flags = {"remove", help, table, .options = &options};
   while (rw_flags_next(&flags, argc, argv)) {
-    tenant = optarg;
+    *(flags.flag == FLAG_TENANT ? &tenant : &launch) = optarg;
   }
   if (flags.exit) {
     return flags.exit_status;
@@ -49,7 +55,7 @@ int rw_cli_remove(int argc, char **argv) {
   if (rw_scope_check("tenant", tenant, &error) != RW_OK) {
     return rw_cli_usage("remove", "%s", error.message);
   }
-  if (remove_job(&options, tenant, &error) != RW_OK) {
+  if (remove_job(&options, tenant, launch, &error) != RW_OK) {
     return rw_cli_failed(&error);
   }
   rw_cli_say("removed job \"%s\" of tenant \"%s\"", options.job, tenant);

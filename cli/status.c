@@ -19,7 +19,7 @@ static const char help[] =
     "Shows the workers of a running job. Where several jobs match, or none, it lists the jobs.\n"
     "\n"
     "  --list                 list the jobs, even if there is just one\n"
-    "  --tenant NAME          only this tenant's, for an admin\n"
+    "  --tenant NAME          only this tenant's, for an admin\n" RW_LAUNCH_HELP
     "  --watch                show them twice a second, until Ctrl-C or the job's end\n"
     "  --json                 print a JSON object, on one line\n" RW_COORDINATOR_HELP RW_JOB_HELP;
 
@@ -197,11 +197,12 @@ static rw_status show(rw_job_view *view, bool json, bool live, rw_error *error) 
 }
 
 int rw_cli_status(int argc, char **argv) {
-  enum { FLAG_JSON = RW_FLAG_OWN, FLAG_WATCH, FLAG_LIST, FLAG_TENANT };
+  enum { FLAG_JSON = RW_FLAG_OWN, FLAG_WATCH, FLAG_LIST, FLAG_TENANT, FLAG_LAUNCH };
   static const struct option table[] = {{"json", no_argument, NULL, FLAG_JSON},
                                         {"watch", no_argument, NULL, FLAG_WATCH},
                                         {"list", no_argument, NULL, FLAG_LIST},
                                         {"tenant", required_argument, NULL, FLAG_TENANT},
+                                        {"launch", required_argument, NULL, FLAG_LAUNCH},
                                         RW_COORDINATOR_FLAG,
                                         RW_JOB_FLAGS};
   rw_options options = RW_OPTIONS_INIT;
@@ -216,6 +217,8 @@ int rw_cli_status(int argc, char **argv) {
       live = true;
     } else if (flags.flag == FLAG_LIST) {
       view.listing = RW_LIST_ALWAYS;
+    } else if (flags.flag == FLAG_LAUNCH) {
+      view.launch = optarg;
     } else {
       view.tenant = optarg;
     }

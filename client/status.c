@@ -49,6 +49,7 @@ static rw_buffer *encode_request(const rw_inquiry *about) {
   /* Only a job that the user named: a certificate for many jobs may read whichever is there. */
   rankwire_v1_StatusRequest_set_job(request, rw_view(about->node->settings.job));
   rankwire_v1_StatusRequest_set_tenant(request, rw_view(about->tenant ? about->tenant : ""));
+  rankwire_v1_StatusRequest_set_launch(request, rw_view(about->launch ? about->launch : ""));
   return rw_message_encode(request, &rankwire__v1__StatusRequest_msg_init, arena);
 }
 

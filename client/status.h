@@ -10,6 +10,7 @@ typedef struct rw_inquiry {
   rw_node *node;
   const rw_endpoints *coordinators; /* asked in turn, until one leads */
   const char *tenant;               /* NULL for any */
+  const char *launch;               /* the same */
 } rw_inquiry;
 
 /* These block, for the connect timeout of each coordinator; RW_UNAVAILABLE at once if nothing

@@ -28,6 +28,8 @@ void rw_talk_hello(rw_uplink *uplink) {
   rankwire_v1_Hello_set_progress_name(hello, rw_view(settings->progress_name));
   rankwire_v1_Hello_set_bulk(hello, uplink->self.bulk);
   rankwire_v1_Hello_set_join_running(hello, uplink->self.join_running);
+  rankwire_v1_Hello_set_launch(hello, rw_view(uplink->self.launch.id));
+  rankwire_v1_Hello_set_by_hand(hello, uplink->self.launch.by_hand);
   send_once(uplink, message, arena);
 }
 

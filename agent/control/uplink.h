@@ -24,6 +24,7 @@ typedef struct rw_introduction {
   uint64_t instance; /* 0 unless the job starts from a table */
   bool from_table;
   bool join_running;
+  rw_launch launch;
   bool bulk; /* the second session, for large messages: it judges nothing */
 } rw_introduction;
 

@@ -97,6 +97,7 @@ char **rw_environment_for_worker(const rw_environment *environment, rw_rank loca
   inherit(&all);
   set(&all, "RANKWIRE_COORDINATOR", rw_endpoint_format(&environment->coordinator).text);
   set(&all, "RANKWIRE_JOB", environment->job);
+  set(&all, "RANKWIRE_LAUNCH", environment->launch);
   set_number(&all, "RANKWIRE_RANK", rank);
   set_number(&all, "RANKWIRE_LOCAL_RANK", local_rank);
   set_number(&all, "RANKWIRE_WORLD_SIZE", rw_plan_world_size(plan));

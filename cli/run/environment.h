@@ -9,6 +9,7 @@
 typedef struct rw_environment {
   const rw_run_options *options;
   const char *job;
+  char launch[RW_MAX_NAME + 1];
   rw_endpoint coordinator;
   uint16_t master_port; /* free for the program's framework to listen on */
   int32_t restart_count;

@@ -13,6 +13,7 @@ typedef struct rw_plan {
   int32_t workers; /* on each node */
   int32_t max_restarts;
   bool elastic;
+  char outer_launch[RW_MAX_NAME + 1]; /* the one that started the launchers, or empty */
 } rw_plan;
 
 /* It points into argv. */

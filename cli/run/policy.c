@@ -36,6 +36,7 @@ typedef enum job_phase { GATHERING, RUNNING, STOPPING, ENDED } job_phase;
 
 struct rw_policy {
   const rw_plan *plan;
+  const char *launch;
   rw_coordinator *coordinator;
   rw_order_fn send;
   void *context;
@@ -138,9 +139,10 @@ static void start(rw_policy *self) {
   for (int32_t node = 0; node < self->plan->nodes; node++) {
     self->nodes[node] = NODE_BUSY;
   }
-  tell_all(self, (rw_note){.kind = RW_ORDER_START,
-                           .restart_count = self->restarts,
-                           .master_port = self->master_port});
+  rw_note order = rw_note_with_text(RW_ORDER_START, "%s", self->launch);
+  order.restart_count = self->restarts;
+  order.master_port = self->master_port;
+  tell_all(self, order);
 }
 
 /* Once no process is left anywhere, the job starts again or is over. */
@@ -349,10 +351,11 @@ void rw_policy_begin(rw_policy *policy) {
   }
 }
 
-rw_status rw_policy_create(const rw_plan *plan, rw_coordinator *coordinator, rw_order_fn send,
-                           void *context, rw_policy **policy, rw_error *error) {
+rw_status rw_policy_create(const rw_plan *plan, const char *launch, rw_coordinator *coordinator,
+                           rw_order_fn send, void *context, rw_policy **policy, rw_error *error) {
   rw_policy *self = RW_NEW(rw_policy);
   *self = (rw_policy){.plan = plan,
+                      .launch = launch,
                       .coordinator = coordinator,
                       .send = send,
                       .context = context,

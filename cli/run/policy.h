@@ -11,10 +11,10 @@ typedef struct rw_policy rw_policy;
 /* It must not call back into the policy, and drops an order for a node that is not there. */
 typedef void (*rw_order_fn)(void *context, int32_t node, const rw_note *order);
 
-/* `plan` and `coordinator` are borrowed. Free it with rw_policy_destroy. */
-RW_MUST_USE rw_status rw_policy_create(const rw_plan *plan, rw_coordinator *coordinator,
-                                       rw_order_fn send, void *context, rw_policy **policy,
-                                       rw_error *error);
+/* `plan`, `launch` and `coordinator` are borrowed. Free it with rw_policy_destroy. */
+RW_MUST_USE rw_status rw_policy_create(const rw_plan *plan, const char *launch,
+                                       rw_coordinator *coordinator, rw_order_fn send, void *context,
+                                       rw_policy **policy, rw_error *error);
 void rw_policy_destroy(rw_policy *policy);
 
 /* Every node is there. */

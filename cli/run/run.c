@@ -5,6 +5,7 @@
 #include "cli/run/nodes/role.h"
 #include "cli/run/supervisor.h"
 #include "common/base/memory.h"
+#include "common/base/text.h"
 #include "common/membership/heartbeat.h"
 
 #define TICK (50 * RW_MILLISECOND)
@@ -123,9 +124,17 @@ static int launch(const rw_run_options *options, const rw_guard *guard) {
 int rw_cli_run(int argc, char **argv) {
   rw_run_options options;
   int exit_status = rw_run_options_parse(argc, argv, &options);
-  rw_guard guard;
-  if (options.program != NULL && rw_guard_split(&guard, &exit_status)) {
-    return launch(&options, &guard);
+  if (options.program == NULL) {
+    return exit_status;
   }
-  return exit_status;
+  rw_launch outer;
+  rw_error error;
+  if (rw_launcher_find_launch(options.plan.nodes, true, &outer, &error) != RW_OK) {
+    return rw_cli_failed(&error);
+  }
+  /* Launchers that were started one by one may be in different allocations. */
+  rw_text_copy(options.plan.outer_launch, sizeof options.plan.outer_launch,
+               outer.by_hand ? "" : outer.id);
+  rw_guard guard;
+  return rw_guard_split(&guard, &exit_status) ? launch(&options, &guard) : exit_status;
 }

@@ -8,6 +8,7 @@
 #include "cli/cli.h"
 #include "cli/run/process.h"
 #include "common/base/memory.h"
+#include "common/base/text.h"
 
 /* Time to notice a loss, report it and exit, before SIGTERM. */
 #define NOTICE_GRACE (2 * RW_SECOND)
@@ -171,6 +172,7 @@ static void start_workers(rw_supervisor *self, const rw_note *order) {
     return;
   }
   self->next_signal = 0;
+  rw_text_copy(self->job.environment.launch, sizeof self->job.environment.launch, order->text);
   self->job.environment.master_port = order->master_port;
   self->job.environment.restart_count = order->restart_count;
   rw_error error;

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/base/error.h"
+#include "common/config/launch_id.h"
 #include "common/config/scope.h"
 
 /* Innermost first: torchrun is often started by mpirun or srun, and mpirun starts its own daemons
@@ -55,8 +56,8 @@ static bool same(rw_value a, rw_value b) {
   return a.size == b.size && memcmp(a.text, b.text, a.size) == 0;
 }
 
-static launcher find_launcher(void) {
-  for (launcher which = PADDLE; which < NO_LAUNCHER; which++) {
+static launcher find_launcher_from(launcher innermost) {
+  for (launcher which = innermost; which < NO_LAUNCHER; which++) {
     rw_launcher_place place = place_of(which);
     if (place.rank.size == 0 || place.world_size.size == 0) {
       continue;
@@ -69,6 +70,8 @@ static launcher find_launcher(void) {
   }
   return NO_LAUNCHER;
 }
+
+static launcher find_launcher(void) { return find_launcher_from(PADDLE); }
 
 rw_launcher_place rw_launcher_find_place(void) {
   launcher found = find_launcher();
@@ -94,6 +97,69 @@ void rw_launcher_find_job(char job[RW_MAX_NAME + 1]) {
     size_t used = strlen(job);
     (void)snprintf(job + used, RW_MAX_NAME + 1 - used, "-%" PRId64, slurm_step());
   }
+}
+
+static bool has_started(launcher which, int32_t world_size) {
+  rw_launcher_place place = place_of(which);
+  int64_t size = 0;
+  return place.rank.size > 0 &&
+         rw_value_integer(place.world_size, 1, INT32_MAX, &size, NULL) == RW_OK &&
+         size == world_size;
+}
+
+static launcher find_starter(int32_t world_size) {
+  launcher which = find_launcher();
+  /* Without a run id, torchrun's variables are often a script's copies of srun's or mpirun's. */
+  bool copied = which == TORCHRUN && rw_value_from_variable(variables[which].job).size == 0;
+  launcher outer = find_launcher_from(TORCHRUN + 1);
+  if (copied && has_started(outer, world_size)) {
+    return outer;
+  }
+  return has_started(which, world_size) ? which : NO_LAUNCHER;
+}
+
+static uint64_t launch_id(launcher which, bool any_host) {
+  switch (which) {
+    case PADDLE:
+      return rw_launch_id_paddle(any_host);
+    case TORCHRUN:
+      return rw_launch_id_torchrun(any_host);
+    case OPEN_MPI:
+      return rw_launch_id_open_mpi();
+    case PMI:
+      return rw_launch_id_pmi();
+    default:
+      return rw_launch_id_slurm_job();
+  }
+}
+
+rw_status rw_launcher_find_launch(int32_t world_size, bool any_host, rw_launch *launch,
+                                  rw_error *error) {
+  static const char *const names[] = {[PADDLE] = "paddle",   [TORCHRUN] = "torchrun",
+                                      [OPEN_MPI] = "mpirun", [PMI] = "mpiexec",
+                                      [SLURM] = "slurm",     [NO_LAUNCHER] = "slurm"};
+  *launch = (rw_launch){0};
+  rw_value given = rw_value_from_variable("RANKWIRE_LAUNCH");
+  if (given.size > 0) {
+    RW_TRY(rw_value_copy(given, launch->id, sizeof launch->id, error));
+    return rw_scope_check("launch", launch->id, NULL) == RW_OK
+               ? RW_OK
+               : rw_value_refuse(given, "use only letters, digits, '.', '_' and '-'", error);
+  }
+  launcher which = find_starter(world_size);
+  uint64_t id = launch_id(which, any_host);
+  launch->by_hand = which == NO_LAUNCHER;
+  launch->derived = id != 0;
+  if (launch->derived) {
+    /* A step's id continues its allocation's, so a coordinator can tell that one is in the other.
+     */
+    char step[24] = "";
+    if (which == SLURM) {
+      (void)snprintf(step, sizeof step, ".%" PRId64, slurm_step());
+    }
+    (void)snprintf(launch->id, sizeof launch->id, "%s-%016" PRIx64 "%s", names[which], id, step);
+  }
+  return RW_OK;
 }
 
 rw_status rw_slurm_first_node(rw_value nodes, char host[RW_MAX_NAME + 1], rw_error *error) {

@@ -218,5 +218,10 @@ rw_status rw_placement_resolve(const rw_options *options, rw_placement *placemen
     return place_in_table(&given, placement, error);
   }
   RW_TRY(place_by_number(&given, placement, error));
-  return find_coordinator(master, coordinator, placement, error);
+  RW_TRY(find_coordinator(master, coordinator, placement, error));
+  bool meets_at_launchers_master =
+      placement->discovery == RW_DISCOVER_MASTER &&
+      rw_value_or(master, rw_value_from_variable("RANKWIRE_MASTER")).size == 0;
+  return rw_launcher_find_launch(placement->world_size, meets_at_launchers_master,
+                                 &placement->launch, error);
 }

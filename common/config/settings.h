@@ -7,6 +7,7 @@
 #include <rankwire/options.h>
 
 #include "common/base/clock.h"
+#include "common/config/launcher.h"
 #include "common/config/trust_domains.h"
 #include "common/net/address.h"
 
@@ -65,6 +66,7 @@ typedef struct rw_placement {
   rw_rank local_rank; /* RW_NO_RANK if nobody said */
   rw_rank gpu;        /* the same, unless Paddle's launcher has named one */
   bool join_running;
+  rw_launch launch; /* none with a table */
   rw_discovery discovery;
   rw_endpoints coordinators;      /* one, unless there are standbys; none with a table */
   const rw_worker_table *workers; /* borrowed from the options */

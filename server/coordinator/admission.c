@@ -1,4 +1,5 @@
 /* Who gets a place in the job, and who may resume one. */
+#include <string.h>
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
@@ -59,6 +60,46 @@ static rw_status check_run(const rw_job *job, const rankwire_v1_Hello *hello, co
     return rw_fail(error, RW_UNAVAILABLE, "the last run of the job is still ending");
   }
   return job->failure == NULL ? RW_OK : rw_fail_with(error, job->failure);
+}
+
+/* Whether a process of this name is a replacement. */
+static bool is_vacant(const rw_member *namesake) {
+  return namesake != NULL && (namesake->row.info.state == RW_LOST || !namesake->let_in);
+}
+
+bool rw_job_is_sought_by(const rw_job *job, const rankwire_v1_Hello *hello) {
+  const rankwire_v1_Worker *worker = rankwire_v1_Hello_worker(hello);
+  char name[RW_MAX_NAME + 1];
+  rw_view_to_string(name, sizeof name,
+                    worker == NULL ? rw_view("") : rankwire_v1_Worker_name(worker));
+  /* Where many jobs share an address, one that is started by hand in an allocation replaces no
+   * worker of another allocation. */
+  upb_StringView launch = rankwire_v1_Hello_launch(hello);
+  bool by_hand =
+      launch.size == 0 ||
+      (rankwire_v1_Hello_by_hand(hello) &&
+       (!job->config.reusable || strncmp(job->config.launch, launch.data, launch.size) == 0));
+  return rankwire_v1_Hello_join_running(hello) ||
+         (by_hand && job->generation > 0 && is_vacant(rw_member_named(job, name)));
+}
+
+static rw_status check_launch(const rw_job *job, const rankwire_v1_Hello *hello, const char *name,
+                              rw_error *error) {
+  upb_StringView launch = rankwire_v1_Hello_launch(hello);
+  if (launch.size == 0 || job->config.launch[0] == '\0' ||
+      rw_view_equals(launch, job->config.launch)) {
+    return RW_OK;
+  }
+  if (!rw_job_is_sought_by(job, hello)) {
+    return rw_fail(
+        error, RW_ALREADY_EXISTS,
+        "worker \"%s\" is of the launch %.*s, and the job at this address is of %s: give "
+        "each job its own port; or, if they are one job, give all one RANKWIRE_LAUNCH",
+        name, RW_VIEW(launch), job->config.launch);
+  }
+  return job->generation > 0
+             ? RW_OK
+             : rw_fail(error, RW_UNAVAILABLE, "the job's first workers are still joining");
 }
 
 static rw_status check_monitoring(const rw_job *job, const rankwire_v1_Hello *hello,
@@ -149,9 +190,7 @@ static rw_status check_place(const rw_job *job, const rankwire_v1_Hello *hello,
                              const rw_worker_info *info, bool *late, rw_error *error) {
   const rw_member *namesake = rw_member_named(job, info->name);
   bool asks = rankwire_v1_Hello_join_running(hello);
-  *late =
-      job->generation > 0 && job->config.workers == NULL &&
-      (asks || (namesake != NULL && (namesake->row.info.state == RW_LOST || !namesake->let_in)));
+  *late = job->generation > 0 && job->config.workers == NULL && (asks || is_vacant(namesake));
   if (*late && namesake == NULL && job->seat_count >= RW_MAX_WORLD) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "a job takes %d names at most", RW_MAX_WORLD);
   }
@@ -213,6 +252,7 @@ static rw_status admit(rw_job *job, rw_line *line, const rankwire_v1_Hello *hell
   }
   bool late = false;
   RW_TRY(check_run(job, hello, row.info.name, error));
+  RW_TRY(check_launch(job, hello, row.info.name, error));
   RW_TRY(check_place(job, hello, &row.info, &late, error));
   RW_TRY(check_monitoring(job, hello, row.info.name, error));
   adopt_monitoring(job, hello);

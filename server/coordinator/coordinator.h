@@ -16,6 +16,8 @@ typedef struct rw_coordinator_options {
   const rw_worker_table *workers;
   /* A worker that is lost before the first generation will be replaced, so the join goes on. */
   bool elastic;
+  /* Workers that name another launch are refused. NULL or empty if it is not known. */
+  const char *launch;
 } rw_coordinator_options;
 
 /* Serves the job of `node`, which must outlive it. Free it with rw_coordinator_destroy. */

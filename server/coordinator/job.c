@@ -104,12 +104,18 @@ bool rw_job_has_completed(const rw_job *job) {
 
 bool rw_job_is_deserted(const rw_job *job) { return job->present == 0; }
 
-bool rw_job_is_outlived_by(const rw_job *job, const rankwire_v1_Hello *hello) {
+bool rw_job_knows(const rw_job *job, const rankwire_v1_Hello *hello) {
   const rankwire_v1_Worker *worker = rankwire_v1_Hello_worker(hello);
-  return rw_job_is_deserted(job) && rankwire_v1_Hello_instance(hello) == 0 &&
-         !(rw_job_has_ended(job) && rankwire_v1_Hello_join_running(hello)) && worker != NULL &&
-         rw_member_find(job, rankwire_v1_Worker_incarnation(worker)) == NULL;
+  return worker != NULL && rw_member_find(job, rankwire_v1_Worker_incarnation(worker)) != NULL;
 }
+
+bool rw_job_is_outlived_by(const rw_job *job, const rankwire_v1_Hello *hello) {
+  return rw_job_is_deserted(job) && rankwire_v1_Hello_instance(hello) == 0 &&
+         !(rw_job_has_ended(job) && rankwire_v1_Hello_join_running(hello)) &&
+         rankwire_v1_Hello_has_worker(hello) && !rw_job_knows(job, hello);
+}
+
+const char *rw_job_launch(const rw_job *job) { return job->config.launch; }
 
 uint64_t rw_job_generation(const rw_job *job) { return job->generation; }
 

@@ -41,6 +41,7 @@ typedef struct rw_job_output {
 
 typedef struct rw_job_config {
   uint64_t instance;
+  char launch[RW_MAX_NAME + 1]; /* of its first workers, as in a Hello */
   int32_t world_size;
   bool in_rank_zero;
   bool reusable;  /* once it is deserted another run takes its place, so a newcomer may wait */
@@ -98,6 +99,11 @@ bool rw_job_has_completed(const rw_job *job);
 bool rw_job_is_deserted(const rw_job *job);
 /* Whether this Hello is the first of another run, to which a deserted job should give way. */
 bool rw_job_is_outlived_by(const rw_job *job, const rankwire_v1_Hello *hello);
+/* Whether this Hello's process has joined the job before. */
+bool rw_job_knows(const rw_job *job, const rankwire_v1_Hello *hello);
+/* Whether the Hello asks for a place in this job, even though it may be of another launch. */
+bool rw_job_is_sought_by(const rw_job *job, const rankwire_v1_Hello *hello);
+const char *rw_job_launch(const rw_job *job);
 void rw_job_clear_store(rw_job *job);
 
 uint64_t rw_job_generation(const rw_job *job);

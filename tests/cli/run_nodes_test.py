@@ -111,6 +111,20 @@ def test_a_launcher_that_disagrees_is_refused_and_the_job_goes_on(node, flags, c
     assert [node(1, "true").wait(), head.wait()] == [0, 0]
 
 
+def test_a_launcher_that_another_srun_started_is_refused(node):
+    def srun(job_id, rank):
+        step = {"JOB_ID": job_id, "STEP_ID": 0, "PROCID": rank, "STEP_NUM_TASKS": 2}
+        env = {**os.environ, **{f"SLURM_{name}": str(value) for name, value in step.items()}}
+        return node(rank, "--job", "train", "sh", "-c", "echo $RANKWIRE_LAUNCH", env=env)
+
+    head, stranger = srun(1, 0), srun(2, 1)
+    assert stranger.wait() == 1
+    assert "give each job its own --master" in stranger.log
+    own = srun(1, 1)
+    assert [own.wait(), head.wait()] == [0, 0]
+    assert head.output.split()[1] == own.output.split()[1]
+
+
 def test_a_launcher_with_another_secret_is_told_so(node):
     head = node(0, "true")
     stranger = node(1, "true", env={**os.environ, "RANKWIRE_SECRET": 32 * "x"})

@@ -223,6 +223,7 @@ static rw_job_config configure(unsigned shape, rw_meter **tenant) {
   *tenant = rw_meter_create("tenant", &quotas);
   int32_t size = 1 + (int32_t)(shape % 4);
   return (rw_job_config){.instance = 7,
+                         .launch = "ours",
                          .world_size = size,
                          .in_rank_zero = (shape & IN_RANK_ZERO) != 0,
                          .reusable = (shape & REUSABLE) != 0,

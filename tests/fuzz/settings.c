@@ -127,6 +127,7 @@ static bool check_placement(void) {
   REQUIRE(place.world_size >= 1 && place.world_size <= RW_MAX_WORLD);
   REQUIRE(place.rank >= 0 && place.rank < place.world_size && place.local_rank >= RW_NO_RANK);
   REQUIRE(place.name[0] != '\0' && fuzz_is_printable(place.name));
+  REQUIRE(place.launch.id[0] == '\0' || rw_scope_check("launch", place.launch.id, NULL) == RW_OK);
   REQUIRE(place.discovery == RW_DISCOVER_ALONE ? place.world_size == 1
                                                : place.coordinators.each[0].host[0] != '\0');
   for (size_t i = 0; i < place.coordinators.count; i++) {

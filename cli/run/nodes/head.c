@@ -1,7 +1,12 @@
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
 #include "cli/run/nodes/role.h"
 #include "cli/run/policy.h"
 #include "common/base/memory.h"
 #include "common/base/message.h"
+#include "common/base/random.h"
 #include "common/base/ranks.h"
 #include "common/base/text.h"
 #include "common/net/host.h"
@@ -15,6 +20,7 @@ typedef struct head {
   rw_node_role role;
   rw_launcher launcher;
   const rw_plan *plan;
+  char launch[RW_MAX_NAME + 1]; /* of the workers */
   rw_coordinator *coordinator;
   rw_policy *policy;
   seat *seats; /* by node */
@@ -45,6 +51,13 @@ static rw_status check_hello(const head *self, const rw_letter *hello, rw_error 
   const rw_plan *ours = self->plan;
   RW_TRY(rw_access_check_job(rw_view(hello->note.text),
                              rw_credentials_self(self->launcher.node->credentials), error));
+  if (theirs->outer_launch[0] != '\0' && ours->outer_launch[0] != '\0' &&
+      strcmp(theirs->outer_launch, ours->outer_launch) != 0) {
+    return rw_fail(error, RW_FAILED_PRECONDITION,
+                   "this launcher is of the launch %s, but node 0 is of %s: give each job its own "
+                   "--master; or, if they are one job, give every node one RANKWIRE_LAUNCH",
+                   theirs->outer_launch, ours->outer_launch);
+  }
   RW_TRY(check_flag("--nnodes", theirs->nodes, ours->nodes, error));
   RW_TRY(check_flag("-n", theirs->workers, ours->workers, error));
   if (theirs->elastic != ours->elastic) {
@@ -184,10 +197,17 @@ static rw_status equip(head *self, rw_error *error) {
   if (self->seats == NULL) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "no memory for %d nodes", plan->nodes);
   }
-  rw_coordinator_options coordination = {.world_size = rw_plan_world_size(plan),
+  RW_TRY(rw_value_copy(rw_value_from_variable("RANKWIRE_LAUNCH"), self->launch, sizeof self->launch,
+                       error));
+  if (self->launch[0] == '\0') {
+    (void)snprintf(self->launch, sizeof self->launch, "run-%016" PRIx64, rw_random_id());
+  }
+  rw_coordinator_options coordination = {.launch = self->launch,
+                                         .world_size = rw_plan_world_size(plan),
                                          .elastic = plan->elastic && plan->max_restarts > 0};
   RW_TRY(rw_coordinator_create(self->launcher.node, &coordination, &self->coordinator, error));
-  RW_TRY(rw_policy_create(plan, self->coordinator, send_order, self, &self->policy, error));
+  RW_TRY(rw_policy_create(plan, self->launch, self->coordinator, send_order, self, &self->policy,
+                          error));
   rw_ties_serve(self->launcher.ties, rw_coordinator_listener(self->coordinator));
   RW_TRY(open_port(self, error));
   fill_seat(self, 0, NULL);

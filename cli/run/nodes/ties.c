@@ -57,6 +57,7 @@ void rw_tie_send(rw_tie *tie, const rw_note *note) {
     rankwire_v1_LaunchPlan_set_workers(plan, note->plan.workers);
     rankwire_v1_LaunchPlan_set_max_restarts(plan, note->plan.max_restarts);
     rankwire_v1_LaunchPlan_set_elastic(plan, note->plan.elastic);
+    rankwire_v1_LaunchPlan_set_outer_launch(plan, rw_view(note->plan.outer_launch));
   } else {
     rankwire_v1_LauncherNote_set_text(message, rw_view(note->text));
   }
@@ -81,6 +82,8 @@ static rw_note from_wire(const rankwire_v1_LauncherNote *message) {
                           .workers = rankwire_v1_LaunchPlan_workers(plan),
                           .max_restarts = rankwire_v1_LaunchPlan_max_restarts(plan),
                           .elastic = rankwire_v1_LaunchPlan_elastic(plan)};
+    rw_view_to_string(note.plan.outer_launch, sizeof note.plan.outer_launch,
+                      rankwire_v1_LaunchPlan_outer_launch(plan));
   }
   rw_view_to_string(note.text, sizeof note.text, text);
   return note;

@@ -144,6 +144,7 @@ void rw_failure_save(const rw_error *failure, rankwire_storage_Failure *saved, u
 
 static void save_header(const rw_job *job, rankwire_storage_Job *saved, upb_Arena *arena) {
   rankwire_storage_Job_set_instance(saved, job->config.instance);
+  rankwire_storage_Job_set_launch(saved, rw_view(job->config.launch));
   rankwire_storage_Job_set_world_size(saved, job->config.world_size);
   rankwire_storage_Job_set_generation(saved, job->generation);
   rankwire_storage_Job_set_size(saved, job->size);

@@ -2,6 +2,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/base/text.h"
 #include "common/membership/heartbeat.h"
 #include "common/rpc/descriptors.h"
 #include "server/coordinator/service/state.h"
@@ -73,6 +74,7 @@ rw_status rw_coordinator_create(rw_node *node, const rw_coordinator_options *opt
     rw_descriptors_raise();
   }
   RW_TRY(rw_descriptors_check(options->world_size, rw_descriptors_for_connections(), error));
+  rw_text_copy(config.launch, sizeof config.launch, options->launch == NULL ? "" : options->launch);
   if (options->workers != NULL) {
     RW_TRY(rw_worker_table_digest(options->workers, &config.instance, error));
   }

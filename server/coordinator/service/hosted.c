@@ -64,11 +64,12 @@ static void on_refusal(void *hosted, rw_line *line, const rw_error *reason) {
 }
 
 rw_hosted *rw_hosted_create(rw_coordinator *coordinator, rw_tenant *tenant, const char *name,
-                            int32_t world_size, uint64_t instance) {
+                            upb_StringView launch, int32_t world_size, uint64_t instance) {
   rw_hosted *hosted = RW_NEW(rw_hosted);
   rw_job_config config = coordinator->config;
   config.world_size = world_size;
   config.instance = instance;
+  rw_view_to_string(config.launch, sizeof config.launch, launch);
   config.meter = rw_meter_create_part(tenant->meter);
   *hosted = (rw_hosted){.coordinator = coordinator,
                         .tenant = tenant,

@@ -19,9 +19,9 @@ static void record(const rw_hosted *hosted, rw_job_event event) {
 }
 
 static rw_hosted *create(rw_coordinator *coordinator, rw_tenant *tenant, const char *name,
-                         int32_t world_size) {
+                         upb_StringView launch, int32_t world_size) {
   const rw_job_config *config = &coordinator->config;
-  rw_hosted *hosted = rw_hosted_create(coordinator, tenant, name, world_size,
+  rw_hosted *hosted = rw_hosted_create(coordinator, tenant, name, launch, world_size,
                                        config->workers == NULL ? rw_random_id() : config->instance);
   record(hosted, RW_JOB_CREATED);
   return hosted;
@@ -39,7 +39,7 @@ void rw_jobs_start_only(rw_coordinator *coordinator) {
     rw_hosted_destroy(coordinator->only);
   }
   coordinator->only = create(coordinator, rw_tenant_of(coordinator, self->tenant), self->job,
-                             coordinator->config.world_size);
+                             rw_view(coordinator->config.launch), coordinator->config.world_size);
 }
 
 void rw_jobs_remember_removal(rw_coordinator *coordinator, const rw_tenant *tenant,
@@ -116,6 +116,57 @@ static rw_status make_room(rw_tenant *tenant, int32_t world_size, rw_error *erro
   return check_room(tenant, world_size, error);
 }
 
+/* The jobs of one name, as they stand to a Hello. */
+typedef struct namesakes {
+  rw_hosted *own;    /* the one that it has joined; else the running one of its launch */
+  rw_hosted *sought; /* a running one of another launch */
+  int sought_count;
+  rw_hosted *ended; /* one that is not to give way to it */
+} namesakes;
+
+static namesakes find_namesakes(const rw_tenant *tenant, const char *name,
+                                const rankwire_v1_Hello *hello) {
+  namesakes found = {0};
+  rw_hosted *each = NULL;
+  TAILQ_FOREACH (each, &tenant->jobs, jobs) {
+    if (strcmp(each->name, name) != 0) {
+      continue;
+    }
+    if (each->instance == rankwire_v1_Hello_instance(hello) || rw_job_knows(each->job, hello)) {
+      return (namesakes){.own = each};
+    }
+    if (rw_job_is_deserted(each->job)) {
+      found.ended = rw_job_is_outlived_by(each->job, hello) ? found.ended : each;
+    } else if (rw_view_equals(rankwire_v1_Hello_launch(hello), rw_job_launch(each->job))) {
+      found.own = each;
+    } else if (rw_job_is_sought_by(each->job, hello)) {
+      found.sought = each;
+      found.sought_count++;
+    }
+  }
+  return found;
+}
+
+static void collect_ended(const rw_tenant *tenant, const char *name) {
+  for (rw_hosted *each = TAILQ_FIRST(&tenant->jobs); each != NULL;) {
+    rw_hosted *following = TAILQ_NEXT(each, jobs);
+    if (strcmp(each->name, name) == 0 && rw_job_is_deserted(each->job)) {
+      collect(each);
+    }
+    each = following;
+  }
+}
+
+static rw_status check_launch_name(upb_StringView launch, rw_error *error) {
+  char name[RW_MAX_NAME + 1];
+  if (launch.size == 0) {
+    return RW_OK;
+  }
+  RW_TRY(rw_name_check("launch", launch.data, launch.size, error));
+  rw_view_to_string(name, sizeof name, launch);
+  return rw_scope_check("launch", name, error);
+}
+
 static rw_status find_shared(const rw_attendee *from, const rankwire_v1_Hello *hello,
                              rw_hosted **hosted, rw_error *error) {
   upb_StringView given = rankwire_v1_Hello_job(hello);
@@ -124,27 +175,32 @@ static rw_status find_shared(const rw_attendee *from, const rankwire_v1_Hello *h
   rw_view_to_string(name, sizeof name, given);
   RW_TRY(rw_scope_check("job", name, error));
   RW_TRY(rw_access_check_scope(&from->caller, from->tenant->name, name, error));
-  TAILQ_FOREACH (*hosted, &from->tenant->jobs, jobs) {
-    if (strcmp((*hosted)->name, name) == 0) {
-      break;
-    }
+  RW_TRY(check_launch_name(rankwire_v1_Hello_launch(hello), error));
+  namesakes found = find_namesakes(from->tenant, name, hello);
+  if (found.own == NULL && found.sought_count > 1 && rankwire_v1_Hello_instance(hello) == 0) {
+    return rw_fail(
+        error, RW_INVALID_ARGUMENT,
+        "%d running jobs are called \"%s\": set RANKWIRE_LAUNCH to the launch of the one "
+        "to join, which `rankwire status --list` shows",
+        found.sought_count, name);
   }
-  if (*hosted != NULL && !rw_job_is_outlived_by((*hosted)->job, hello)) {
+  *hosted = found.sought != NULL ? found.sought : found.ended;
+  *hosted = found.own != NULL ? found.own : *hosted;
+  if (*hosted != NULL) {
     return RW_OK;
   }
   if (rankwire_v1_Hello_instance(hello) != 0) {
     return rw_fail(error, RW_ABORTED,
                    "the coordinator no longer has this run of job \"%s\": restart the job", name);
   }
-  if (*hosted != NULL) {
-    collect(*hosted);
-  }
+  collect_ended(from->tenant, name);
   RW_TRY(make_room(from->tenant, rankwire_v1_Hello_world_size(hello), error));
   int connections = from->coordinator->tenancy->connections;
   RW_TRY(rw_descriptors_check(rankwire_v1_Hello_world_size(hello),
                               connections > 0 ? connections : rw_descriptors_for_connections(),
                               error));
-  *hosted = create(from->coordinator, from->tenant, name, rankwire_v1_Hello_world_size(hello));
+  *hosted = create(from->coordinator, from->tenant, name, rankwire_v1_Hello_launch(hello),
+                   rankwire_v1_Hello_world_size(hello));
   return RW_OK;
 }
 

@@ -111,7 +111,8 @@ static rw_status load_job(rw_coordinator *coordinator, const rankwire_storage_Jo
   if (hosted == NULL) {
     char name[RW_MAX_NAME + 1];
     rw_view_to_string(name, sizeof name, rankwire_storage_Job_name(saved));
-    hosted = rw_hosted_create(coordinator, tenant, name, world_size, instance);
+    hosted = rw_hosted_create(coordinator, tenant, name, rankwire_storage_Job_launch(saved),
+                              world_size, instance);
   }
   return name_job(hosted, rw_job_restore(hosted->job, saved, error), error);
 }

@@ -7,8 +7,9 @@
 
 typedef struct query {
   rw_attendee *from;
-  char tenant[RW_MAX_NAME + 1]; /* these two are empty to match any */
+  char tenant[RW_MAX_NAME + 1]; /* these three are empty to match any */
   char job[RW_MAX_NAME + 1];
+  char launch[RW_MAX_NAME + 1];
   upb_Arena *arena;
   const void *reply;
   const upb_MiniTable *layout;
@@ -33,6 +34,7 @@ static rw_status read_request(query *asked, rw_error *error) {
   }
   RW_TRY(read_name("tenant", rankwire_v1_StatusRequest_tenant(request), asked->tenant, error));
   RW_TRY(read_name("job", rankwire_v1_StatusRequest_job(request), asked->job, error));
+  RW_TRY(read_name("launch", rankwire_v1_StatusRequest_launch(request), asked->launch, error));
   if (from->coordinator->tenancy == NULL) {
     RW_TRY(rw_access_check_job(rw_view(asked->job),
                                rw_credentials_self(from->coordinator->node->credentials), error));
@@ -42,7 +44,10 @@ static rw_status read_request(query *asked, rw_error *error) {
 }
 
 static bool matches(const query *asked, const rw_hosted *hosted) {
-  return rw_identity_covers(&asked->from->caller, hosted->tenant->name, hosted->name) &&
+  const char *launch = rw_job_launch(hosted->job);
+  return (asked->launch[0] == '\0' ||
+          strcmp(asked->launch, launch[0] == '\0' ? "-" : launch) == 0) &&
+         rw_identity_covers(&asked->from->caller, hosted->tenant->name, hosted->name) &&
          (asked->tenant[0] == '\0' || strcmp(asked->tenant, hosted->tenant->name) == 0) &&
          (asked->job[0] == '\0' || strcmp(asked->job, hosted->name) == 0);
 }
@@ -64,9 +69,24 @@ static rw_status find_one(const query *asked, rw_hosted **hosted, rw_error *erro
                    "there is no job %s%s%sthat the caller may see: check that it has started",
                    job[0] != '\0' ? "\"" : "", job, job[0] != '\0' ? "\" " : "");
   }
-  if (next_match(asked, *hosted) != NULL) {
-    return rw_fail(error, RW_INVALID_ARGUMENT, "several jobs match: name the %s",
-                   job[0] != '\0' ? "tenant" : "job");
+  /* Among launches of one name, a running one is meant rather than those that have ended. */
+  int running = !rw_job_is_deserted((*hosted)->job);
+  int launches = 1;
+  for (rw_hosted *each = next_match(asked, *hosted); each != NULL; each = next_match(asked, each)) {
+    if (each->tenant != (*hosted)->tenant || strcmp(each->name, (*hosted)->name) != 0) {
+      return rw_fail(error, RW_INVALID_ARGUMENT, "several jobs match: name the %s",
+                     job[0] != '\0' ? "tenant" : "job");
+    }
+    launches++;
+    if (!rw_job_is_deserted(each->job)) {
+      running++;
+      *hosted = each;
+    }
+  }
+  if (launches > 1 && running != 1) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "%d jobs are called \"%s\": name the launch, which the list of jobs shows",
+                   launches, (*hosted)->name);
   }
   return RW_OK;
 }
@@ -89,6 +109,9 @@ static void list_jobs(query *asked) {
     rankwire_v1_JobSummary *summary = rankwire_v1_JobList_add_jobs(list, asked->arena);
     rankwire_v1_JobSummary_set_tenant(summary, rw_view(each->tenant->name));
     rankwire_v1_JobSummary_set_job(summary, rw_view(each->name));
+    if (asked->from->coordinator->tenancy != NULL) {
+      rankwire_v1_JobSummary_set_launch(summary, rw_view(rw_job_launch(each->job)));
+    }
     rankwire_v1_JobSummary_set_generation(summary, rw_job_generation(each->job));
     rw_job_count_states(each->job,
                         rankwire_v1_JobSummary_resize_workers(summary, RW_LOST + 1, asked->arena));

@@ -128,7 +128,7 @@ void rw_tenant_enforce(rw_tenant *tenant);
 /* hosted.c: one run of a job. These leave no record. */
 
 rw_hosted *rw_hosted_create(rw_coordinator *coordinator, rw_tenant *tenant, const char *name,
-                            int32_t world_size, uint64_t instance);
+                            upb_StringView launch, int32_t world_size, uint64_t instance);
 void rw_hosted_destroy(rw_hosted *hosted);
 /* An rw_probed_fn, without the lock. */
 void rw_hosted_probed(void *context, uint64_t token, rw_probe_result result);

@@ -1,4 +1,5 @@
 #include <stdio.h>
+#include <unistd.h>
 
 #include "common/base/memory.h"
 #include "common/config/launcher.h"
@@ -172,4 +173,64 @@ Test(slurm, junk_gives_a_plain_host_or_an_error_and_always_a_valid_job_name) {
     rw_scope_from_text(text, size, out);
     cr_assert_eq(rw_scope_check("job", out, NULL), RW_OK, "%s", text);
   }
+}
+
+#define SHARED "RANKWIRE_COORDINATOR=shared:1;RANKWIRE_JOB=train;"
+#define NO_RUN_ID "TORCHELASTIC_RUN_ID=none;"
+#define ONE_NODE TORCHRUN NO_RUN_ID "LOCAL_WORLD_SIZE=8;MASTER_ADDR=127.0.0.1;"
+#define NODES TORCHRUN NO_RUN_ID "LOCAL_WORLD_SIZE=4;"
+#define TWO_STEPS SRUN "RANKWIRE_WORLD_SIZE=32;RANKWIRE_RANK=20;"
+
+static rw_launch launch_of(const char *environment) {
+  set_environment(environment);
+  rw_placement placement;
+  rw_error error;
+  cr_assert_eq(rw_placement_resolve(NULL, &placement, &error), RW_OK, "%s", error.message);
+  return placement.launch;
+}
+
+/* `change` is what differs for a second worker. */
+static void expect_launches(const char *environment, const char *change, bool same) {
+  char second[1024];
+  (void)snprintf(second, sizeof second, "%s%s", environment, change);
+  rw_launch left = launch_of(environment);
+  rw_launch right = launch_of(second);
+  cr_expect_str_not_empty(left.id, "%s", environment);
+  cr_expect_eq(strcmp(left.id, right.id) == 0, same, "%s and then %s", environment, change);
+}
+
+Test(placement, launches_differ_under_one_job_name) {
+  expect_launches(SHARED SRUN, "SLURM_JOB_ID=101", false);
+  expect_launches(SHARED SRUN, "SLURM_STEP_ID=3", false);
+  expect_launches(SHARED SRUN, "SLURM_CLUSTER_NAME=other", false);
+  expect_launches(SHARED SRUN "RANK=9;WORLD_SIZE=16;", "SLURM_STEP_ID=3", false);
+  expect_launches(SHARED TWO_STEPS, "SLURM_JOB_ID=101", false);
+  expect_launches(SHARED NODES, "MASTER_PORT=29401", false);
+  expect_launches(SHARED NODES, "MASTER_ADDR=other", false);
+  expect_launches(SHARED NODES, "TORCHELASTIC_RUN_ID=7", false);
+  expect_launches(SHARED ONE_NODE "SLURM_JOB_ID=1;", "SLURM_JOB_ID=2", false);
+  expect_launches(SHARED ONE_NODE "TORCHELASTIC_ERROR_FILE=/t/none_a/attempt_0/5/error.json;",
+                  "TORCHELASTIC_ERROR_FILE=/t/none_b/attempt_0/5/error.json", false);
+  expect_launches(SHARED MPIRUN, "PMIX_NAMESPACE=prterun-head-42@1", false);
+  expect_launches(SHARED "PMI_RANK=0;PMI_SIZE=2;PMI_JOBID=1;", "PMI_JOBID=2", false);
+  expect_launches(SHARED PADDLE "PADDLE_MASTER=a:7;", "PADDLE_MASTER=a:8", false);
+  expect_launches(SHARED PADDLE "PADDLE_MASTER_ENDPOINT=a:7;", "PADDLE_MASTER_ENDPOINT=b:7", false);
+}
+
+Test(placement, the_workers_of_one_launch_agree_on_it) {
+  char host[RW_MAX_NAME + 32] = "MASTER_ADDR=";
+  cr_assert_eq(gethostname(host + strlen(host), RW_MAX_NAME), 0);
+  expect_launches(SHARED SRUN, "SLURM_PROCID=0;SLURM_LOCALID=0", true);
+  expect_launches(SHARED TWO_STEPS, "SLURM_STEP_ID=3;RANKWIRE_RANK=0", true);
+  expect_launches(
+      SHARED NODES "SLURM_JOB_ID=1;TORCHELASTIC_ERROR_FILE=/t/a/attempt_0/1/error.json;",
+      "RANK=0;SLURM_JOB_ID=2;TORCHELASTIC_ERROR_FILE=/t/b/attempt_1/0/error.json", true);
+  expect_launches(SHARED NODES "MASTER_ADDR=localhost;", host, true);
+  expect_launches(NODES, "MASTER_ADDR=192.0.2.1", true);
+  expect_launches(SHARED ONE_NODE "TORCHELASTIC_ERROR_FILE=/t/none_a/attempt_0/5/error.json;",
+                  "RANK=0;TORCHELASTIC_ERROR_FILE=/t/none_a/attempt_0/0/error.json", true);
+  expect_launches(SHARED SRUN "RANKWIRE_LAUNCH=ours;", "SLURM_JOB_ID=101", true);
+  rw_launch by_hand = launch_of(SHARED "RANKWIRE_RANK=0;RANKWIRE_WORLD_SIZE=2");
+  cr_expect_str_empty(by_hand.id);
+  expect_part(place("RANKWIRE_LAUNCH=a b", NULL), "RANKWIRE_LAUNCH is \"a b\"");
 }
