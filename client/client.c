@@ -135,6 +135,9 @@ static rw_status find_peer(rw_client *client, rw_target to, rw_peer **peer, rw_e
   return RW_OK;
 }
 
+/* How often a thread that serves many calls checks that it may go on waiting for room. */
+static const rw_time serving_check = 10 * RW_MILLISECOND;
+
 static void stop_waiting(rw_client *client) {
   if (--client->waiting_for_room == 0 && client->stopped) {
     pthread_cond_broadcast(&client->changed);
@@ -143,11 +146,13 @@ static void stop_waiting(rw_client *client) {
 
 /* Finds the future's peer, and waits until that has room for it. */
 static rw_status find_room(rw_client *client, rw_target to, rw_future *future, rw_error *error) {
+  bool (*is_serving)(unsigned) = rw_this_nesting.is_serving;
   for (bool in_time = true;;) {
     future->generation = (uint32_t)rw_worker_table_generation(client->node->workers);
     RW_TRY(find_peer(client, to, &future->peer, error));
     const rw_worker_info *worker = &future->peer->worker.info;
-    if (future->peer->unsent_bytes[future->lane] < (int64_t)client->node->settings.queue_bytes) {
+    if (future->peer->unsent_bytes[future->queue] < (int64_t)client->node->settings.queue_bytes ||
+        (is_serving != NULL && is_serving(rw_queue_depth(future->queue)))) {
       return RW_OK;
     }
     if (!in_time) {
@@ -157,24 +162,44 @@ static rw_status find_room(rw_client *client, rw_target to, rw_future *future, r
                      future->function, worker->name, worker->rank, rw_seconds(future->timeout));
     }
     client->waiting_for_room++;
-    in_time = rw_pool_wait(client->node->pool, &client->changed, &client->lock, future->deadline);
+    rw_time until =
+        RW_MIN(future->deadline, is_serving == NULL ? RW_NEVER : rw_after(serving_check));
+    in_time = rw_pool_wait(client->node->pool, &client->changed, &client->lock, until) ||
+              !rw_overdue(future->deadline);
     stop_waiting(client);
   }
 }
 
-/* A reference to the request, or to a copy in the memory that we share with its worker. It lets go
- * of the lock meanwhile. */
-static rw_buffer *stage(rw_peer *peer, rw_buffer *request) {
-  rw_link *link = &TAILQ_FIRST(&peer->connections)->link;
-  rw_client *client = peer->client;
-  rw_link_ref(link);
+/* Gives the future its request, once there is room. That is a copy if it can be made in memory that
+ * we share with the worker, or if the original does not last. The lock is released to copy. */
+static rw_status take_request(rw_target to, rw_future *future, rw_buffer *request,
+                              rw_error *error) {
+  rw_client *client = future->client;
+  const rw_peer *peer = future->peer;
+  bool shares =
+      rw_queue_lane(future->queue) == RW_LANE_LARGE && peer->shares && peer->ready_connections > 0;
+  if (!shares && rw_buffer_lifetime(request) != RW_UNTIL_RETURN) {
+    future->request = rw_buffer_ref(request);
+    return RW_OK;
+  }
+  rw_link *link = shares ? &TAILQ_FIRST(&peer->connections)->link : NULL;
+  if (shares) {
+    rw_link_ref(link);
+  }
   client->waiting_for_room++;
   pthread_mutex_unlock(&client->lock);
-  rw_buffer *staged = rw_link_stage(link, request);
-  rw_link_unref(link);
+  future->request = shares ? rw_link_stage(link, request) : rw_buffer_keep(request);
+  if (shares) {
+    rw_link_unref(link);
+  }
   pthread_mutex_lock(&client->lock);
   stop_waiting(client);
-  return staged;
+  if (future->request == NULL) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED,
+                   "there is no memory for a copy of the request's %zu bytes: send less at once",
+                   rw_buffer_size(request));
+  }
+  return find_room(client, to, future, error);
 }
 
 rw_status rw_client_start(rw_client *client, rw_target to, const char *function, rw_buffer *request,
@@ -190,7 +215,7 @@ rw_status rw_client_start(rw_client *client, rw_target to, const char *function,
   rw_text_copy(call->function, name_size, function);
   call->references = 1;
   call->client = client;
-  call->lane = rw_lane_of(rw_buffer_size(request));
+  call->queue = rw_queue_of(rw_this_nesting.depth, rw_lane_of(rw_buffer_size(request)));
   call->cost = rw_request_cost(rw_buffer_size(request), rw_buffer_count(request));
   call->timeout = span;
   call->deadline = rw_after(span);
@@ -200,12 +225,8 @@ rw_status rw_client_start(rw_client *client, rw_target to, const char *function,
 
   pthread_mutex_lock(&client->lock);
   rw_status status = find_room(client, to, call, error);
-  if (status == RW_OK && call->lane == RW_LANE_LARGE && call->peer->shares &&
-      call->peer->ready_connections > 0) {
-    call->request = stage(call->peer, request);
-    status = find_room(client, to, call, error);
-  } else {
-    call->request = rw_buffer_ref(request);
+  if (status == RW_OK) {
+    status = take_request(to, call, request, error);
   }
   if (status != RW_OK) {
     pthread_mutex_unlock(&client->lock);

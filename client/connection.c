@@ -30,37 +30,52 @@ static rw_future *find_sent(const rw_connection *connection, uint64_t id) {
 static void send_request(rw_connection *connection, rw_future *future, rw_time now) {
   rw_envelope envelope = {.kind = RW_FRAME_REQUEST,
                           .id = future->id,
+                          .code = (rw_status)rw_queue_depth(future->queue),
                           .function = future->function,
                           .generation = future->generation};
   if (future->deadline != RW_NEVER) {
     envelope.timeout_us = (uint64_t)(RW_MAX(future->deadline - now, 0) / RW_MICROSECOND) + 1;
   }
   rw_writer_message(&connection->link.writer, &envelope, future->request);
-  connection->credit[future->lane] -= future->cost;
+  connection->credit[future->queue] -= future->cost;
   rw_future_move(future, &connection->sent);
   future->connection = connection;
   connection->peer->owes_sign = true;
+}
+
+rw_future *rw_connection_next(const rw_connection *connection, rw_lane lane) {
+  const rw_peer *peer = connection->peer;
+  rw_future *oldest = NULL;
+  for (unsigned queue = lane; queue < peer->queues_used; queue += RW_LANES) {
+    rw_future *first = connection->credit[queue] > 0 ? TAILQ_FIRST(&peer->unsent[queue]) : NULL;
+    if (first != NULL && (oldest == NULL || first->id < oldest->id)) {
+      oldest = first;
+    }
+  }
+  return oldest;
 }
 
 static void fill(rw_link *link) {
   rw_connection *connection = of_link(link);
   rw_time now = rw_now();
   for (rw_lane lane = RW_LANE_SMALL; lane < RW_LANES && !connection->disowned; lane++) {
-    rw_future_list *unsent = &connection->peer->unsent[lane];
     /* With many calls in flight a write takes half of them at most, so that the server works on one
      * half while we work on the other. */
     size_t share = RW_MAX((connection->peer->calls + 1) / 2, (size_t)MIN_SHARE);
-    for (; share > 0 && !TAILQ_EMPTY(unsent) && connection->credit[lane] > 0 &&
-           rw_writer_has_room(&link->writer, lane);
-         share--) {
-      send_request(connection, TAILQ_FIRST(unsent), now);
+    for (; share > 0 && rw_writer_has_room(&link->writer, lane); share--) {
+      rw_future *next = rw_connection_next(connection, lane);
+      if (next == NULL) {
+        break;
+      }
+      send_request(connection, next, now);
     }
   }
 }
 
 void rw_connection_withdraw(rw_connection *connection, const rw_future *future) {
-  if (future->lane == RW_LANE_LARGE && rw_writer_abandon(&connection->link.writer, future->id)) {
-    connection->credit[future->lane] += future->cost;
+  if (rw_queue_lane(future->queue) == RW_LANE_LARGE &&
+      rw_writer_abandon(&connection->link.writer, future->id)) {
+    connection->credit[future->queue] += future->cost;
   } else {
     rw_writer_signal(&connection->link.writer, RW_FRAME_CANCEL, 0, future->id);
   }
@@ -96,7 +111,7 @@ static rw_status on_announced(void *context, const rw_envelope *envelope, uint64
 
 static void deliver(rw_connection *connection, rw_future *future, rw_status code,
                     rw_buffer *payload) {
-  if (future->lane == RW_LANE_LARGE) {
+  if (rw_queue_lane(future->queue) == RW_LANE_LARGE) {
     /* A refusal can come while the request is still on its way. */
     rw_writer_abandon(&connection->link.writer, future->id);
   }
@@ -124,18 +139,28 @@ static void on_arrived(void *context, uint64_t id, rw_status code, rw_buffer *pa
   rw_buffer_unref(payload);
 }
 
+/* A lane's first credit is for its queue at every depth. */
+static void add_credit(rw_connection *connection, unsigned queue, int64_t amount) {
+  bool first = !connection->granted[rw_queue_lane(queue)];
+  connection->granted[rw_queue_lane(queue)] = true;
+  do {
+    connection->credit[queue] = RW_MIN(connection->credit[queue] + amount, max_credit);
+    queue += RW_LANES;
+  } while (first && queue < RW_QUEUES);
+}
+
 static rw_status on_signalled(void *context, rw_frame_kind kind, uint8_t code, uint64_t id,
                               rw_error *error) {
   if (kind == RW_FRAME_PONG || kind == RW_FRAME_ABANDON) {
     return RW_OK;
   }
-  if (kind != RW_FRAME_CREDIT || code >= RW_LANES || id > (uint64_t)max_credit) {
+  if (kind != RW_FRAME_CREDIT || code >= RW_QUEUES || id > (uint64_t)max_credit) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "malformed frame: a server sends no such kind %d",
                    kind);
   }
   rw_connection *connection = of_link(context);
   pthread_mutex_lock(connection->link.lock);
-  connection->credit[code] = RW_MIN(connection->credit[code] + (int64_t)id, max_credit);
+  add_credit(connection, code, (int64_t)id);
   if (!connection->ready && !connection->disowned) {
     rw_peer_connected(connection);
   }

@@ -15,13 +15,13 @@ void rw_future_release(rw_future *future) {
 }
 
 static bool is_unsent(const rw_future *future) {
-  return future->list == &future->peer->unsent[future->lane];
+  return future->list == &future->peer->unsent[future->queue];
 }
 
 void rw_future_move(rw_future *future, rw_future_list *list) {
   rw_client *client = future->client;
   if (is_unsent(future)) {
-    future->peer->unsent_bytes[future->lane] -= future->cost;
+    future->peer->unsent_bytes[future->queue] -= future->cost;
     rw_buffer_unref(future->request);
     future->request = NULL;
     if (client->waiting_for_room > 0) {
@@ -39,7 +39,10 @@ void rw_future_move(rw_future *future, rw_future_list *list) {
 static void run_callback(rw_task *task) {
   rw_future *future = RW_CONTAINER(task, rw_future, task);
   rw_client *client = future->client;
+  /* A callback continues whatever started its call. */
+  rw_this_nesting.depth = rw_queue_depth(future->queue);
   future->done(future->reply, future->error, future->context);
+  rw_this_nesting.depth = 0;
   pthread_mutex_lock(&client->lock);
   client->busy--;
   pthread_mutex_unlock(&client->lock);
@@ -140,9 +143,10 @@ void rw_future_enqueue(rw_future *future) {
   future->references++; /* until it has completed, and its callback has returned */
   future->id = ++client->last_id;
   upb_inttable_insert(&client->futures, future->id, upb_value_ptr(future), client->arena);
-  future->list = &peer->unsent[future->lane];
+  future->list = &peer->unsent[future->queue];
   TAILQ_INSERT_TAIL(future->list, future, order);
-  peer->unsent_bytes[future->lane] += future->cost;
+  peer->unsent_bytes[future->queue] += future->cost;
+  peer->queues_used = RW_MAX(peer->queues_used, future->queue + 1);
   peer->calls++;
   client->busy++;
   if (future->deadline != RW_NEVER) {

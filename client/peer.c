@@ -29,8 +29,9 @@ static void disown(rw_connection *connection) {
 
 static void fail_waiting(rw_peer *peer, const rw_error *error) {
   rw_future_fail_all(&peer->orphans, error);
-  rw_future_fail_all(&peer->unsent[RW_LANE_SMALL], error);
-  rw_future_fail_all(&peer->unsent[RW_LANE_LARGE], error);
+  for (unsigned queue = 0; queue < peer->queues_used; queue++) {
+    rw_future_fail_all(&peer->unsent[queue], error);
+  }
   peer->connecting = false;
   peer->failures = 0;
   peer->retry_at = 0;
@@ -74,8 +75,9 @@ rw_peer *rw_peer_get(rw_client *client, const rw_worker_row *row) {
   }
   rw_peer *peer = upb_Arena_Malloc(client->arena, sizeof *peer);
   *peer = (rw_peer){.client = client, .worker = *row};
-  TAILQ_INIT(&peer->unsent[RW_LANE_SMALL]);
-  TAILQ_INIT(&peer->unsent[RW_LANE_LARGE]);
+  for (unsigned queue = 0; queue < RW_QUEUES; queue++) {
+    TAILQ_INIT(&peer->unsent[queue]);
+  }
   TAILQ_INIT(&peer->orphans);
   TAILQ_INIT(&peer->connections);
   SLIST_INSERT_HEAD(&client->peers, peer, peers);
@@ -173,10 +175,8 @@ void rw_peer_pump_and_unlock(rw_peer *peer) {
   /* A connection that is writing, or has no credit, takes from the queue when that changes. */
   rw_connection *connection = NULL;
   TAILQ_FOREACH (connection, &peer->connections, order) {
-    bool can_send = false;
-    for (rw_lane lane = RW_LANE_SMALL; lane < RW_LANES; lane++) {
-      can_send |= connection->credit[lane] > 0 && !TAILQ_EMPTY(&peer->unsent[lane]);
-    }
+    bool can_send = rw_connection_next(connection, RW_LANE_SMALL) != NULL ||
+                    rw_connection_next(connection, RW_LANE_LARGE) != NULL;
     if (can_send && !connection->link.writing) {
       TAILQ_REMOVE(&peer->connections, connection, order);
       TAILQ_INSERT_TAIL(&peer->connections, connection, order);

@@ -29,7 +29,7 @@ struct rw_future {
   uint64_t id;
   uint32_t generation;
   rw_buffer *request; /* until it is sent */
-  rw_lane lane;
+  unsigned queue;     /* see rw_queue_of */
   int64_t cost;
   rw_time timeout;
   rw_time deadline;
@@ -53,9 +53,10 @@ struct rw_connection {
   rw_peer *peer;
   TAILQ_ENTRY(rw_connection) order;
   rw_future_list sent;
-  int64_t credit[RW_LANES];
-  bool ready;    /* the server has accepted it */
-  bool disowned; /* it is closing, and no longer on its peer's list */
+  int64_t credit[RW_QUEUES];
+  bool granted[RW_LANES]; /* the lane's first credit has come */
+  bool ready;             /* the server has accepted it */
+  bool disowned;          /* it is closing, and no longer on its peer's list */
 };
 
 struct rw_peer {
@@ -63,8 +64,9 @@ struct rw_peer {
   rw_worker_row worker;
   SLIST_ENTRY(rw_peer) peers;
   size_t calls;
-  rw_future_list unsent[RW_LANES];
-  int64_t unsent_bytes[RW_LANES];
+  rw_future_list unsent[RW_QUEUES];
+  int64_t unsent_bytes[RW_QUEUES];
+  unsigned queues_used; /* those from this one on have always been empty */
   /* Sent on a connection that broke. They wait to learn whether the worker is gone. */
   rw_future_list orphans;
 
@@ -140,6 +142,8 @@ void rw_peers_tick(rw_timer *ticker);
 /* connection.c */
 
 rw_connection *rw_connection_dial(rw_peer *peer);
+/* The oldest unsent call in `lane` for which the connection has credit; or NULL. */
+rw_future *rw_connection_next(const rw_connection *connection, rw_lane lane);
 /* Tells the server that nobody waits for `future`, which is on this connection. */
 void rw_connection_withdraw(rw_connection *connection, const rw_future *future);
 

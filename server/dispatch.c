@@ -166,6 +166,7 @@ static void let_go(rw_call *call, bool *hold) {
   }
   if (!busy && !call->in_hand) {
     dequeue(call);
+    rw_call_queue_call_ended(call);
     rw_buffer_unref(call->request);
     free(call);
     origin->methods->unref(origin);
@@ -198,6 +199,9 @@ void rw_dispatch_cancel(rw_call *call, const rw_error *reason) {
     answer_with_error(call, reason);
   }
   call->cancelled = true;
+  if (rw_call_queue_withdraw(call)) {
+    call->in_pool = false;
+  }
   stop_awaiting(call);
 }
 
@@ -214,6 +218,14 @@ static rw_status check_runnable(const rw_call *call, rw_error *error) {
                    "timed out in the server's queue: raise the timeout, or the server's threads");
   }
   return rw_pool_check_waiters(error);
+}
+
+/* Gives the pool the calls for which their queue has room. */
+static void let_in(rw_server *server, rw_call_queue *queue,
+                   void (*submit)(rw_pool *, rw_task_kind, rw_task *)) {
+  for (rw_call *call = NULL; (call = rw_call_queue_pop(queue)) != NULL;) {
+    submit(server->node->pool, RW_TASK_HANDLER, &call->task);
+  }
 }
 
 static void run(rw_task *task) {
@@ -239,14 +251,19 @@ static void run(rw_task *task) {
   call->function->running += wanted;
   origin->methods->flush_and_unlock(origin);
   if (wanted) {
+    rw_this_nesting.depth = rw_depth_below(rw_queue_depth(call->queue));
     function.handler(call, function.context);
+    rw_this_nesting.depth = 0;
   }
   pthread_mutex_lock(&server->lock);
   call->function->running -= wanted;
   if (call->function->handler == NULL) {
     pthread_cond_broadcast(&server->calls_changed);
   }
+  rw_call_queue *queue = rw_call_queue_of(call);
+  rw_call_queue_task_ended(call);
   let_go(call, &call->in_pool);
+  let_in(server, queue, rw_pool_submit_at_task_end);
   pthread_mutex_unlock(&server->lock);
   origin->methods->unref(origin);
 }
@@ -261,7 +278,8 @@ void rw_dispatch_submit(rw_call *call, rw_buffer *request) {
   call->request = request;
   call->in_pool = true;
   call->task.run = run;
-  rw_pool_submit(call->origin->server->node->pool, RW_TASK_HANDLER, &call->task);
+  rw_call_queue_push(call);
+  let_in(call->origin->server, rw_call_queue_of(call), rw_pool_submit);
 }
 
 static void end_call(rw_call *call, rw_buffer *reply, const rw_error *error) {
@@ -269,6 +287,7 @@ static void end_call(rw_call *call, rw_buffer *reply, const rw_error *error) {
     return;
   }
   rw_origin *origin = call->origin;
+  rw_call_queue *queue = rw_call_queue_of(call);
   origin->methods->ref(origin);
   pthread_mutex_lock(&origin->server->lock);
   if (call->awaited) {
@@ -281,27 +300,36 @@ static void end_call(rw_call *call, rw_buffer *reply, const rw_error *error) {
     stop_awaiting(call);
   }
   let_go(call, &call->in_hand);  // NOLINT(clang-analyzer-unix.Malloc): `in_hand` held it
+  let_in(origin->server, queue, rw_pool_submit);
   origin->methods->flush_and_unlock(origin);
   origin->methods->unref(origin);
 }
 
 void rw_call_reply(rw_call *call, rw_buffer *reply) {
-  if (rw_buffer_size(reply) <= call->origin->max_reply &&
-      rw_buffer_count(reply) <= RW_MAX_SEGMENTS) {
-    rw_origin *origin = call->origin;
-    bool stages = rw_lane_of(rw_buffer_size(reply)) == RW_LANE_LARGE &&
-                  origin->methods->stage != NULL && !rw_call_cancelled(call);
-    rw_buffer *staged = stages ? origin->methods->stage(origin, reply) : NULL;
-    end_call(call, stages ? staged : reply, NULL);
-    rw_buffer_unref(staged);
+  rw_origin *origin = call->origin;
+  rw_error error;
+  if (rw_buffer_size(reply) > origin->max_reply || rw_buffer_count(reply) > RW_MAX_SEGMENTS) {
+    rw_fail(&error, RW_RESOURCE_EXHAUSTED,
+            "the reply has %zu bytes in %zu segments, past the server's limit of %" PRIu64
+            " in %d: reply with less, or raise its max_payload",
+            rw_buffer_size(reply), rw_buffer_count(reply), origin->max_reply, RW_MAX_SEGMENTS);
+    end_call(call, NULL, &error);
     return;
   }
-  rw_error error;
-  rw_fail(&error, RW_RESOURCE_EXHAUSTED,
-          "the reply has %zu bytes in %zu segments, past the server's limit of %" PRIu64
-          " in %d: reply with less, or raise its max_payload",
-          rw_buffer_size(reply), rw_buffer_count(reply), call->origin->max_reply, RW_MAX_SEGMENTS);
-  end_call(call, NULL, &error);
+  if (reply == NULL || rw_call_cancelled(call)) {
+    end_call(call, NULL, NULL);
+    return;
+  }
+  bool stages =
+      rw_lane_of(rw_buffer_size(reply)) == RW_LANE_LARGE && origin->methods->stage != NULL;
+  rw_buffer *kept = stages ? origin->methods->stage(origin, reply) : rw_buffer_keep(reply);
+  if (kept == NULL) {
+    rw_fail(&error, RW_RESOURCE_EXHAUSTED,
+            "the server has no memory for a copy of the reply's %zu bytes: reply with less",
+            rw_buffer_size(reply));
+  }
+  end_call(call, kept, kept == NULL ? &error : NULL);
+  rw_buffer_unref(kept);
 }
 
 void rw_call_fail(rw_call *call, rw_status code, const char *message) {

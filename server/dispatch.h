@@ -6,6 +6,8 @@
 #include <stdatomic.h>
 #include <upb/hash/str_table.h>
 
+#include "common/link/frame.h"
+#include "server/call_queue.h"
 #include "server/server.h"
 
 typedef struct rw_function {
@@ -32,8 +34,8 @@ typedef struct rw_origin_methods {
   void (*flush_and_unlock)(rw_origin *origin);
   /* Sends what has been queued, and closes. */
   void (*close)(rw_origin *origin, const rw_error *reason);
-  /* Without the lock: a reference to a large reply, or to a copy that is cheaper to send. May be
-   * NULL. */
+  /* Without the lock: as rw_buffer_keep for a large reply, or a copy that is cheaper to send. May
+   * be NULL. */
   rw_buffer *(*stage)(rw_origin *origin, rw_buffer *reply);
   void (*ref)(rw_origin *origin);
   void (*unref)(rw_origin *origin);
@@ -51,6 +53,7 @@ struct rw_origin {
   LIST_ENTRY(rw_origin) origins;
   LIST_HEAD(, rw_call) calls;    /* those that the caller waits for */
   STAILQ_HEAD(, rw_task) parked; /* calls that found it congested */
+  rw_call_queue *queues;         /* its own RW_QUEUES; NULL for a unary call */
 };
 
 struct rw_call {
@@ -62,7 +65,9 @@ struct rw_call {
   uint32_t generation; /* a member's, when it made the call */
   uint64_t id;         /* the origin's own */
   int64_t cost;        /* likewise */
-  int lane;            /* likewise */
+  unsigned queue;      /* see rw_queue_of */
+  enum { RW_CALL_UNQUEUED, RW_CALL_WAITING, RW_CALL_LET_IN } stage; /* in its rw_call_queue */
+  TAILQ_ENTRY(rw_call) order;                                       /* likewise */
   rw_task task;
   LIST_ENTRY(rw_call) calls;
   /* It is freed when none of these three holds. */
@@ -92,7 +97,9 @@ struct rw_server {
   rw_error barred; /* unless its code is RW_OK, why calls are refused */
   LIST_HEAD(, rw_origin) origins;
   size_t awaited;
-  int64_t unary_backlog; /* bytes of stock clients' requests that wait for a slot */
+  size_t queues_in_pool;     /* the rw_call_queues that have a call there */
+  rw_call_queue unary_queue; /* for all stock clients together */
+  int64_t unary_backlog;     /* bytes of stock clients' requests that wait for a slot */
   /* Of the job's own workers' calls: how many are awaited or in the pool, and how many came. */
   size_t busy;
   uint64_t received;

@@ -20,8 +20,9 @@ typedef struct caller {
   upb_Arena *arena; /* holds `calls` */
   upb_inttable calls;
   int64_t window;
-  int64_t credit[RW_LANES]; /* what the caller has been given, less what it has used */
-  int64_t owed[RW_LANES];
+  rw_call_queue queues[RW_QUEUES];
+  int64_t credit[RW_QUEUES]; /* what the caller has been given, less what it has used */
+  int64_t owed[RW_QUEUES];
   bool pong_due;
 } caller;
 
@@ -39,7 +40,7 @@ static void queue_answer(caller *to, uint64_t id, rw_status code, rw_buffer *pay
 }
 
 static void dequeued(rw_origin *origin, const rw_call *call) {
-  of_origin(origin)->owed[call->lane] += call->cost;
+  of_origin(origin)->owed[call->queue] += call->cost;
 }
 
 static void forget(rw_origin *origin, const rw_call *call) {
@@ -72,12 +73,13 @@ static void unref(rw_origin *origin) { rw_link_unref(&of_origin(origin)->link); 
 
 static rw_status begin_request(caller *from, const rw_envelope *envelope, uint64_t size,
                                size_t segments, bool *wanted, rw_error *error) {
-  rw_lane lane = rw_lane_of(size);
+  unsigned queue =
+      rw_queue_of(RW_MIN((unsigned)envelope->code, (unsigned)RW_MAX_DEPTH), rw_lane_of(size));
   if (envelope->kind != RW_FRAME_REQUEST || find_call(from, envelope->id) != NULL) {
     return rw_fail(error, RW_INVALID_ARGUMENT,
                    "malformed frame: it is no request, or its id is in use");
   }
-  if (from->credit[lane] <= 0) {
+  if (from->credit[queue] <= 0) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "malformed frame: a request came without credit");
   }
   if (from->link.ending != NULL) {
@@ -85,7 +87,7 @@ static rw_status begin_request(caller *from, const rw_envelope *envelope, uint64
     return RW_OK;
   }
   int64_t cost = rw_request_cost(size, segments);
-  from->credit[lane] -= cost;
+  from->credit[queue] -= cost;
   rw_function *function = NULL;
   rw_error refusal;
   *wanted = rw_dispatch_admit(&from->origin, rw_view(envelope->function), size, &function,
@@ -94,7 +96,7 @@ static rw_status begin_request(caller *from, const rw_envelope *envelope, uint64
     rw_buffer *message = rw_error_payload(&refusal);
     queue_answer(from, envelope->id, refusal.code, message);
     rw_buffer_unref(message);
-    from->owed[lane] += cost;
+    from->owed[queue] += cost;
     return RW_OK;
   }
   rw_time span = envelope->timeout_us == 0 ? RW_NEVER : rw_span((double)envelope->timeout_us / 1e6);
@@ -102,7 +104,7 @@ static rw_status begin_request(caller *from, const rw_envelope *envelope, uint64
   call->id = envelope->id;
   call->generation = envelope->generation;
   call->cost = cost;
-  call->lane = lane;
+  call->queue = queue;
   upb_inttable_insert(&from->calls, call->id, upb_value_ptr(call), from->arena);
   return RW_OK;
 }
@@ -156,11 +158,11 @@ static void fill(rw_link *link) {
   if (!rw_writer_has_room(&link->writer, RW_LANE_SMALL)) {
     return;
   }
-  for (rw_lane lane = RW_LANE_SMALL; lane < RW_LANES; lane++) {
-    if (to->owed[lane] > to->window / 4) {
-      rw_writer_signal(&link->writer, RW_FRAME_CREDIT, (uint8_t)lane, (uint64_t)to->owed[lane]);
-      to->credit[lane] += to->owed[lane];
-      to->owed[lane] = 0;
+  for (unsigned queue = 0; queue < RW_QUEUES; queue++) {
+    if (to->owed[queue] > to->window / 4) {
+      rw_writer_signal(&link->writer, RW_FRAME_CREDIT, (uint8_t)queue, (uint64_t)to->owed[queue]);
+      to->credit[queue] += to->owed[queue];
+      to->owed[queue] = 0;
     }
   }
   if (to->pong_due) {
@@ -276,8 +278,12 @@ static void serve(void *context, const rw_incoming *incoming) {
   }
   upb_inttable_init(&from->calls, from->arena);
   from->window = (int64_t)settings->queue_bytes;
-  from->owed[RW_LANE_SMALL] = from->window;
-  from->owed[RW_LANE_LARGE] = from->window;
+  /* The first credit of each lane is for every depth, so only that of depth 0 is sent. */
+  for (unsigned queue = 0; queue < RW_QUEUES; queue++) {
+    (queue < RW_LANES ? from->owed : from->credit)[queue] = from->window;
+  }
+  rw_call_queues_init(from->queues, RW_QUEUES);
+  from->origin.queues = from->queues;
   from->origin.max_request = incoming->caller.role == RW_ROLE_WORKER ? settings->max_payload
                                                                      : settings->max_client_payload;
   from->origin.max_reply = settings->max_payload;

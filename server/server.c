@@ -13,6 +13,7 @@ rw_server *rw_server_create_on(rw_node *node) {
   rw_server *server = RW_NEW(rw_server);
   server->node = node;
   server->references = 1;
+  rw_call_queues_init(&server->unary_queue, 1);
   server->arena = rw_arena_create();
   upb_strtable_init(&server->functions, 8, server->arena);
   pthread_mutex_init(&server->lock, NULL);

@@ -4,8 +4,8 @@
 
 #include "server/dispatch.h"
 
-/* Replies to one caller, and the requests of all stock clients, may each take this many times
- * `queue_bytes`. */
+/* Replies to one caller, the open calls of one rw_call_queue, and the requests of all stock clients
+ * may each take this many times `queue_bytes`. */
 enum { RW_BACKLOG_WINDOWS = 4 };
 
 /* RpcBaseService, for stock clients. */

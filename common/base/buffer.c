@@ -12,11 +12,15 @@ struct rw_buffer {
   size_t count;
   rw_release_fn release;
   void *context;
+  rw_lifetime lifetime;
   rw_bytes segments[];
 };
 
 /* From here on malloc tends to map fresh pages for every request. */
 static const size_t large_size = 128 * RW_KIB;
+
+/* A segment that is less than this part of its allocation is copied out of it to be kept. */
+static const size_t extract_ratio = 4;
 
 static size_t align(size_t size) {
   return (size + RW_SEGMENT_ALIGNMENT - 1) & ~(size_t)(RW_SEGMENT_ALIGNMENT - 1);
@@ -61,7 +65,7 @@ rw_buffer *rw_buffer_over(void *data, const size_t *sizes, size_t count, rw_rele
   return lay_out(buffer, data, sizes);
 }
 
-rw_buffer *rw_buffer_allocate(const size_t *sizes, size_t count) {
+static rw_buffer *allocate_together(const size_t *sizes, size_t count) {
   size_t room = rw_buffer_room(sizes, count);
   if (room >= large_size) {
     void *block = rw_block_take(room);
@@ -78,6 +82,98 @@ rw_buffer *rw_buffer_allocate(const size_t *sizes, size_t count) {
   }
   char *data = (char *)&buffer->segments[count];
   return lay_out(buffer, data + (align((uintptr_t)data) - (uintptr_t)data), sizes);
+}
+
+/* The context of a buffer whose segments are each the first of another buffer. */
+typedef struct part_list {
+  size_t count;
+  rw_buffer *parts[];
+} part_list;
+
+static void release_parts(void *context) {
+  part_list *list = context;
+  for (size_t i = 0; i < list->count; i++) {
+    rw_buffer_unref(list->parts[i]);
+  }
+  free(list);
+}
+
+/* Takes over `list`. */
+static rw_buffer *join(part_list *list) {
+  rw_buffer *buffer = create(list->count, 0);
+  if (buffer == NULL) {
+    release_parts(list);
+    return NULL;
+  }
+  buffer->release = release_parts;
+  buffer->context = list;
+  for (size_t i = 0; i < list->count; i++) {
+    buffer->segments[i] = rw_buffer_segment(list->parts[i], 0);
+    buffer->size += buffer->segments[i].size;
+  }
+  return buffer;
+}
+
+rw_buffer *rw_buffer_allocate(const size_t *sizes, size_t count) {
+  if (count < 2 || rw_buffer_room(sizes, count) < large_size) {
+    return allocate_together(sizes, count);
+  }
+  /* Each segment apart, so that rw_buffer_extract need copy none. */
+  part_list *list = calloc(1, sizeof *list + (count * sizeof(rw_buffer *)));
+  for (size_t i = 0; list != NULL && i < count; i++) {
+    list->parts[list->count++] = allocate_together(&sizes[i], 1);
+    if (list->parts[i] == NULL) {
+      release_parts(list);
+      return NULL;
+    }
+  }
+  return list == NULL ? NULL : join(list);
+}
+
+static void release_whole(void *whole) { rw_buffer_unref(whole); }
+
+rw_buffer *rw_buffer_extract(rw_buffer *buffer, size_t index) {
+  if (buffer->release == release_parts) {
+    return rw_buffer_ref(((part_list *)buffer->context)->parts[index]);
+  }
+  rw_bytes segment = buffer->segments[index];
+  if (segment.size < buffer->size / extract_ratio) {
+    return rw_buffer_copy(segment.data, segment.size);
+  }
+  rw_buffer *part = rw_buffer_wrap(&segment, 1, release_whole, buffer);
+  if (part != NULL) {
+    rw_buffer_ref(buffer);
+  }
+  return part;
+}
+
+void rw_buffer_set_lifetime(rw_buffer *buffer, rw_lifetime lifetime) {
+  buffer->lifetime = lifetime;
+}
+
+rw_lifetime rw_buffer_lifetime(const rw_buffer *buffer) {
+  return buffer == NULL ? RW_UNTIL_RELEASED : buffer->lifetime;
+}
+
+rw_buffer *rw_buffer_copy_segments(const rw_bytes *segments, size_t count) {
+  size_t *sizes = calloc(count + 1, sizeof *sizes);
+  for (size_t i = 0; sizes != NULL && i < count; i++) {
+    sizes[i] = segments[i].size;
+  }
+  rw_buffer *buffer = sizes == NULL ? NULL : rw_buffer_allocate(sizes, count);
+  for (size_t i = 0; buffer != NULL && i < count; i++) {
+    if (sizes[i] > 0) {
+      memcpy(rw_buffer_writable(buffer, i), segments[i].data, sizes[i]);
+    }
+  }
+  free(sizes);
+  return buffer;
+}
+
+rw_buffer *rw_buffer_keep(rw_buffer *buffer) {
+  return buffer->lifetime == RW_UNTIL_RETURN
+             ? rw_buffer_copy_segments(buffer->segments, buffer->count)
+             : rw_buffer_ref(buffer);
 }
 
 void *rw_buffer_context(const rw_buffer *buffer, rw_release_fn release) {
@@ -143,16 +239,10 @@ uint8_t *rw_buffer_flatten(const rw_buffer *buffer, uint8_t *out) {
   return out;
 }
 
-static void release_pair(void *pair) {
-  rw_buffer_unref(((rw_buffer **)pair)[0]);
-  rw_buffer_unref(((rw_buffer **)pair)[1]);
-  free(pair);
-}
-
 rw_buffer *rw_buffer_pair(rw_buffer *first, rw_buffer *second) {
-  rw_buffer **pair = (rw_buffer **)gpr_malloc(2 * sizeof(rw_buffer *));
-  pair[0] = rw_buffer_ref(first);
-  pair[1] = rw_buffer_ref(second);
-  rw_bytes segments[] = {rw_buffer_segment(first, 0), rw_buffer_segment(second, 0)};
-  return rw_buffer_wrap(segments, 2, release_pair, (void *)pair);
+  part_list *pair = gpr_malloc(sizeof *pair + (2 * sizeof(rw_buffer *)));
+  pair->count = 2;
+  pair->parts[0] = rw_buffer_ref(first);
+  pair->parts[1] = rw_buffer_ref(second);
+  return join(pair);
 }

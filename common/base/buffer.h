@@ -1,10 +1,33 @@
-/* Making buffers to receive into. */
+/* Making buffers to receive into, and keeping them no longer than their memory is valid. */
 #ifndef RW_COMMON_BASE_BUFFER_H
 #define RW_COMMON_BASE_BUFFER_H
 
 #include <rankwire/buffer.h>
 
 enum { RW_SEGMENT_ALIGNMENT = 64 };
+
+/* For how long the memory of a buffer from rw_buffer_wrap may be read. */
+typedef enum rw_lifetime {
+  RW_UNTIL_RELEASED,  /* the default */
+  RW_UNTIL_COMPLETED, /* of a request: until its call completes, even by a timeout */
+  RW_UNTIL_RETURN,    /* until rw_client_start or rw_call_reply returns */
+} rw_lifetime;
+
+/* Before the buffer is shared. */
+void rw_buffer_set_lifetime(rw_buffer *buffer, rw_lifetime lifetime);
+rw_lifetime rw_buffer_lifetime(const rw_buffer *buffer);
+
+/* These three return NULL if memory ran out. */
+
+/* A copy of these segments. */
+RW_MUST_USE rw_buffer *rw_buffer_copy_segments(const rw_bytes *segments, size_t count);
+
+/* A reference to `buffer`, which is not NULL; or to a copy, if it lasts only RW_UNTIL_RETURN. */
+RW_MUST_USE rw_buffer *rw_buffer_keep(rw_buffer *buffer);
+
+/* One segment as a buffer of its own, which keeps at most four times its size allocated. It is
+ * copied only where that needs it. */
+RW_MUST_USE rw_buffer *rw_buffer_extract(rw_buffer *buffer, size_t index);
 
 /* Uninitialized, writable segments of the given sizes, whose sum must not overflow. NULL if memory
  * ran out. */

@@ -7,6 +7,7 @@
 
 #include "common/base/buffer.h"
 #include "common/base/memory.h"
+#include "common/rpc/nesting.h"
 
 typedef enum rw_frame_kind {
   RW_FRAME_REQUEST = 1,
@@ -14,15 +15,25 @@ typedef enum rw_frame_kind {
   RW_FRAME_CHUNK = 3,   /* the next bytes of the large payload that is under way */
   RW_FRAME_ABANDON = 4, /* the rest of that payload will not come */
   RW_FRAME_CANCEL = 5,  /* nobody waits for the reply to this request */
-  RW_FRAME_CREDIT = 6,  /* `id` more bytes of requests may be sent in lane `code` */
+  RW_FRAME_CREDIT = 6,  /* `id` more bytes of requests may be sent from queue `code` */
   RW_FRAME_PING = 7,
   RW_FRAME_PONG = 8,
   RW_FRAME_PLACE = 9, /* the next frame's payload lies in shared memory, at `id` */
 } rw_frame_kind;
 
 /* A small payload follows its frame at once. A large one comes in chunks, between which other
- * frames pass. Each lane has its own queue and credit, so neither waits for the other. */
+ * frames pass. */
 typedef enum rw_lane { RW_LANE_SMALL, RW_LANE_LARGE, RW_LANES } rw_lane;
+
+/* Requests have a queue for each lane at each depth. Each queue has its own credit, so none waits
+ * for another. */
+enum { RW_QUEUES = RW_DEPTHS * RW_LANES };
+
+static inline unsigned rw_queue_of(unsigned depth, rw_lane lane) {
+  return (depth * RW_LANES) + lane;
+}
+static inline unsigned rw_queue_depth(unsigned queue) { return queue / RW_LANES; }
+static inline rw_lane rw_queue_lane(unsigned queue) { return (rw_lane)(queue % RW_LANES); }
 
 enum {
   RW_FRAME_HEADER_SIZE = 16,
@@ -34,7 +45,9 @@ enum {
 typedef struct rw_envelope {
   rw_frame_kind kind;
   uint64_t id;
-  rw_status code;       /* of a reply; unless RW_OK, its payload is the error's message */
+  /* A request's depth; or a reply's status, and unless that is RW_OK, its payload is the message.
+   */
+  rw_status code;
   uint64_t timeout_us;  /* of a request; 0 for none */
   const char *function; /* of a request; never NULL; empty for the default handler */
   uint32_t generation;  /* of a request: the caller's, when it made the call */

@@ -1,5 +1,7 @@
 #include "common/link/link.h"
 
+#include <string.h>
+
 #include "common/shared/segment.h"
 
 void rw_link_ref(rw_link *link) { link->references++; }
@@ -12,6 +14,33 @@ void rw_link_unref(rw_link *link) {
   }
 }
 
+/* A transport reads a chunk whenever its peer lets it, which may be long after the call has timed
+ * out. So it gets a copy of memory that does not last that long. */
+static bool copy_chunk(rw_batch *batch) {
+  size_t size = 0;
+  for (size_t i = 0; i < batch->piece_count; i++) {
+    size += batch->pieces[i].size;
+  }
+  rw_buffer *copy = rw_buffer_allocate(&size, 1);
+  if (copy == NULL) {
+    return false;
+  }
+  uint8_t *out = rw_buffer_writable(copy, 0);
+  for (size_t i = 0; i < batch->piece_count; i++) {
+    out = mempcpy(out, batch->pieces[i].data, batch->pieces[i].size);
+  }
+  rw_buffer_unref(batch->payload);
+  batch->payload = copy;
+  batch->pieces[0] = rw_buffer_segment(copy, 0);
+  batch->piece_count = 1;
+  return true;
+}
+
+static void release_batch(const rw_batch *batch) {
+  rw_buffer_unref(batch->frames);
+  rw_buffer_unref(batch->payload);
+}
+
 static bool prepare_write(rw_link *link, rw_batch *batch) {
   if (link->writing || link->closed) {
     return false;
@@ -20,6 +49,12 @@ static bool prepare_write(rw_link *link, rw_batch *batch) {
     link->events->fill(link);
   }
   link->writing = rw_writer_take(&link->writer, batch);
+  if (link->writing && rw_buffer_lifetime(batch->payload) == RW_UNTIL_COMPLETED &&
+      !copy_chunk(batch)) {
+    release_batch(batch);
+    rw_link_abort(link);
+    return false; /* It counts as writing until it has closed, so nothing follows the gap. */
+  }
   if (!link->writing && link->ending != NULL) {
     link->transport->methods->finish(link->transport, link->ending);
   }
@@ -28,8 +63,7 @@ static bool prepare_write(rw_link *link, rw_batch *batch) {
 
 static bool write_batch(rw_link *link, const rw_batch *batch) {
   bool done = link->transport->methods->write(link->transport, batch);
-  rw_buffer_unref(batch->frames);
-  rw_buffer_unref(batch->payload);
+  release_batch(batch);
   return done;
 }
 
@@ -88,10 +122,13 @@ void rw_link_finish(rw_link *link, const rw_error *reason) {
 rw_buffer *rw_link_stage(rw_link *link, rw_buffer *payload) {
   rw_segment *segment = rw_transport_segment(link->transport);
   rw_buffer *staged = segment == NULL ? NULL : rw_segment_stage(segment, payload);
-  return staged != NULL ? staged : rw_buffer_ref(payload);
+  return staged != NULL ? staged : rw_buffer_keep(payload);
 }
 
-void rw_link_abort(rw_link *link) { link->transport->methods->abort(link->transport); }
+void rw_link_abort(rw_link *link) {
+  rw_writer_clear(&link->writer);
+  link->transport->methods->abort(link->transport);
+}
 
 static void on_received(void *context, const uint8_t *data, size_t size) {
   rw_link *link = context;

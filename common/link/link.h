@@ -56,13 +56,13 @@ void rw_link_flush_and_unlock(rw_link *link);
 /* The same, unless rw_pool_defer knows that more frames will follow. */
 void rw_link_flush_soon_and_unlock(rw_link *link, bool burst);
 
-/* Without the lock. A reference to a large `payload`, or to a copy of it that this link can hand
- * over in place. Any other link sends that as it would the original. */
+/* Without the lock. A copy of a large `payload` that this link can hand over in place, and that any
+ * other sends as it would the original; or else what rw_buffer_keep gives. */
 rw_buffer *rw_link_stage(rw_link *link, rw_buffer *payload);
 
 /* With the lock. Closes after the frames that are queued, telling the other end `reason`. */
 void rw_link_finish(rw_link *link, const rw_error *reason);
-/* With the lock. Closes at once. */
+/* With the lock. Closes at once, and reads no queued payload any more. */
 void rw_link_abort(rw_link *link);
 
 #endif

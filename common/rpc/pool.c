@@ -88,6 +88,22 @@ static void watch(rw_timer *timer) {
   pthread_mutex_unlock(&pool->lock);
 }
 
+/* The processes and threads that a task starts inherit its signal mask, so a task has the
+ * program's. A busy thread keeps that between tasks, which saves two system calls for each. */
+static void take_program_mask(const rw_pool *pool) {
+  if (!rw_this_thread.has_program_mask) {
+    rw_signals_restore(&pool->program_mask);
+    rw_this_thread.has_program_mask = true;
+  }
+}
+
+static void block_signals_before_sleep(void) {
+  if (rw_this_thread.has_program_mask && rw_this_thread.lane == NULL) {
+    rw_signals_block();
+    rw_this_thread.has_program_mask = false;
+  }
+}
+
 static bool run_one_task(rw_pool *pool) {
   lane *from = pool->lanes;
   while (runnable(pool, from) == 0) {
@@ -107,6 +123,7 @@ static bool run_one_task(rw_pool *pool) {
   }
   pthread_mutex_unlock(&pool->lock);
 
+  take_program_mask(pool);
   rw_this_thread.lane = from;
   rw_time start = rw_now();
   task->run(task);
@@ -166,6 +183,7 @@ void rw_pool_poll_once(rw_pool *pool, post *at, rw_time deadline) {
   if (deferred != NULL) {
     deferred->run(deferred);
   } else if (!rw_spin(&at->spinner, at->source)) {
+    block_signals_before_sleep();
     at->source->poll(at->source, deadline);
   }
   rw_this_thread.post = NULL;
@@ -191,6 +209,7 @@ bool rw_pool_reserve_for_guest(rw_pool *pool, post *at) {
 /* Returns whether the thread is still needed. Threads are alike, so it does not matter which of
  * those that wake takes up a rousing. */
 static bool rest(rw_pool *pool) {
+  block_signals_before_sleep();
   pool->idle++;
   rw_time deadline = rw_after(idle_lifetime);
   bool in_time = true;
@@ -252,6 +271,7 @@ rw_status rw_pool_create(int slots, rw_timers *timers, rw_pool **pool, rw_error 
   created->timers = timers;
   created->slots = (size_t)slots;
   created->watchdog.fire = watch;
+  pthread_sigmask(SIG_SETMASK, NULL, &created->program_mask);
   pthread_mutex_init(&created->lock, NULL);
   pthread_cond_init(&created->work, NULL);
   pthread_cond_init(&created->thread_ended, NULL);
@@ -301,15 +321,22 @@ void rw_pool_add_source(rw_pool *pool, rw_source *source) {
   pthread_mutex_unlock(&pool->lock);
 }
 
-void rw_pool_submit(rw_pool *pool, rw_task_kind kind, rw_task *task) {
+static void submit(rw_pool *pool, rw_task_kind kind, rw_task *task, bool runs_next_here) {
   pthread_mutex_lock(&pool->lock);
   STAILQ_INSERT_TAIL(&pool->lanes[kind].tasks, task, next);
   pool->lanes[kind].queued++;
-  bool polling_here = rw_this_thread.pool == pool && rw_this_thread.lane == NULL;
-  if (!polling_here) {
+  if (!runs_next_here) {
     rw_pool_call_for_help(pool);
   }
   pthread_mutex_unlock(&pool->lock);
+}
+
+void rw_pool_submit(rw_pool *pool, rw_task_kind kind, rw_task *task) {
+  submit(pool, kind, task, rw_this_thread.pool == pool && rw_this_thread.lane == NULL);
+}
+
+void rw_pool_submit_at_task_end(rw_pool *pool, rw_task_kind kind, rw_task *task) {
+  submit(pool, kind, task, true);
 }
 
 void rw_pool_at_thread_end(void (*cleanup)(void)) { rw_this_thread.at_end = cleanup; }

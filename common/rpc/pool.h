@@ -54,9 +54,11 @@ void rw_pool_add_source(rw_pool *pool, rw_source *source);
 
 /* Never runs `task` before it returns, so it may be called under any lock. */
 void rw_pool_submit(rw_pool *pool, rw_task_kind kind, rw_task *task);
+/* The same from a task of this pool that is about to return, so that no other thread is woken. */
+void rw_pool_submit_at_task_end(rw_pool *pool, rw_task_kind kind, rw_task *task);
 
 /* Fails in a task whose pool has too many tasks inside rw_pool_wait. Each holds a thread, and to
- * refuse more work is better than to run out of those, or to deadlock. */
+ * refuse more work is better than to run out of those, as a recursion without end would. */
 RW_MUST_USE rw_status rw_pool_check_waiters(rw_error *error);
 
 /* From a task: has `cleanup` run when this thread ends, while its thread-local data is intact. */

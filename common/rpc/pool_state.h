@@ -2,6 +2,8 @@
 #ifndef RW_COMMON_RPC_POOL_STATE_H
 #define RW_COMMON_RPC_POOL_STATE_H
 
+#include <signal.h>
+
 #include "common/base/memory.h"
 #include "common/rpc/spinner.h"
 
@@ -26,6 +28,7 @@ struct rw_pool {
   grpc_completion_queue *queue;
   rw_timers *timers;
   size_t slots;
+  sigset_t program_mask; /* the signals that the thread which made the pool had blocked */
   atomic_size_t waiting;
 
   pthread_mutex_t lock; /* guards the rest, and is taken after every lock but the timers' */
@@ -64,6 +67,7 @@ typedef struct rw_thread_role {
   post *post;    /* NULL unless it is polling */
   void (*kept)(void);
   void (*at_end)(void);
+  bool has_program_mask;
 } rw_thread_role;
 
 extern _Thread_local rw_thread_role rw_this_thread;

@@ -15,13 +15,20 @@ def test_only_the_programs_own_thread_takes_its_signals(cluster):
     cluster.start()
     first, _ = cluster.job("vision", "train", 2)
     first.do("call 1 echo")
-    takers = []
-    for task in Path(f"/proc/{first.process.pid}/task").iterdir():
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # an idle one has ended
-            blocked = int(re.search(r"SigBlk:\t(\w+)", (task / "status").read_text())[1], 16)
-            if not blocked >> (signal.SIGTERM - 1) & 1:
-                takers.append(int(task.name))
-    assert takers == [first.process.pid]
+
+    def takers():
+        found = []
+        for task in Path(f"/proc/{first.process.pid}/task").iterdir():
+            with contextlib.suppress(
+                FileNotFoundError, ProcessLookupError
+            ):  # an idle one has ended
+                blocked = int(re.search(r"SigBlk:\t(\w+)", (task / "status").read_text())[1], 16)
+                if not blocked >> (signal.SIGTERM - 1) & 1:
+                    found.append(int(task.name))
+        return found
+
+    # A thread has the program's mask from a handler or a callback until it next sleeps.
+    wait_until(lambda: takers() == [first.process.pid])
 
 
 def test_another_grpcs_poll_strategy_is_ignored(cluster):

@@ -78,6 +78,29 @@ Test(buffer, wrapped_memory_is_released_once_with_the_last_reference) {
   cr_assert_eq(releases, 1);
 }
 
+Test(buffer, an_extracted_segment_keeps_the_rest_only_if_it_is_much_of_it) {
+  static const char bytes[100] = "abc";
+  int releases = 0;
+  rw_buffer *whole =
+      rw_buffer_wrap((rw_bytes[]){{bytes, 3}, {bytes, 100}}, 2, count_release, &releases);
+  rw_buffer *small = rw_buffer_extract(whole, 0);
+  rw_buffer *large = rw_buffer_extract(whole, 1);
+  rw_buffer_unref(whole);
+  cr_assert(releases == 0 && rw_buffer_segment(large, 0).data == bytes);
+  rw_buffer_unref(large);
+  cr_assert(releases == 1 && memcmp(rw_buffer_segment(small, 0).data, "abc", 3) == 0);
+  rw_buffer_unref(small);
+}
+
+Test(buffer, the_segments_of_a_large_allocation_are_extracted_without_a_copy) {
+  rw_buffer *whole = rw_buffer_allocate((size_t[]){200000, 4000000}, 2);
+  rw_buffer *part = rw_buffer_extract(whole, 0);
+  cr_assert_eq(rw_buffer_segment(part, 0).data, rw_buffer_segment(whole, 0).data);
+  rw_buffer_unref(whole);
+  memset(rw_buffer_writable(part, 0), 1, rw_buffer_size(part));
+  rw_buffer_unref(part);
+}
+
 Test(buffer, a_size_that_cannot_be_had_gives_null) {
   cr_assert_null(rw_buffer_allocate(&(size_t){SIZE_MAX - 8}, 1));
   cr_assert_null(rw_buffer_allocate(&(size_t){(size_t)1 << 60U}, 1));

@@ -1,0 +1,3 @@
+#include "common/rpc/nesting.h"
+
+_Thread_local rw_nesting rw_this_nesting;

@@ -1,0 +1,71 @@
+#include "server/call_queue.h"
+
+#include "common/base/memory.h"
+#include "server/services.h"
+
+/* How many handlers beyond `threads` may be waiting, each on a thread. The queues that have calls
+ * in the pool share that number equally. */
+enum { MAX_WAITING_HANDLERS = 256 };
+
+/* What a small call is taken to hold while it is open, such as a coroutine and its frames. */
+static const uint64_t least_charge = 16 * RW_KIB;
+
+static uint64_t charge(const rw_call *call) { return RW_MAX((uint64_t)call->cost, least_charge); }
+
+void rw_call_queues_init(rw_call_queue *queues, size_t count) {
+  for (size_t i = 0; i < count; i++) {
+    TAILQ_INIT(&queues[i].waiting);
+  }
+}
+
+rw_call_queue *rw_call_queue_of(const rw_call *call) {
+  const rw_origin *origin = call->origin;
+  return origin->queues != NULL ? &origin->queues[call->queue] : &origin->server->unary_queue;
+}
+
+void rw_call_queue_push(rw_call *call) {
+  call->stage = RW_CALL_WAITING;
+  TAILQ_INSERT_TAIL(&rw_call_queue_of(call)->waiting, call, order);
+}
+
+bool rw_call_queue_withdraw(rw_call *call) {
+  if (call->stage != RW_CALL_WAITING) {
+    return false;
+  }
+  call->stage = RW_CALL_UNQUEUED;
+  TAILQ_REMOVE(&rw_call_queue_of(call)->waiting, call, order);
+  return true;
+}
+
+static bool has_room(const rw_call_queue *queue, const rw_server *server) {
+  const rw_settings *settings = &server->node->settings;
+  size_t threads = (size_t)settings->threads;
+  return queue->in_pool * server->queues_in_pool < threads + MAX_WAITING_HANDLERS &&
+         (queue->open < threads || queue->open_bytes < RW_BACKLOG_WINDOWS * settings->queue_bytes);
+}
+
+rw_call *rw_call_queue_pop(rw_call_queue *queue) {
+  rw_call *call = TAILQ_FIRST(&queue->waiting);
+  if (call == NULL ||
+      (rw_queue_depth(call->queue) < RW_MAX_DEPTH && !has_room(queue, call->origin->server))) {
+    return NULL;
+  }
+  TAILQ_REMOVE(&queue->waiting, call, order);
+  call->stage = RW_CALL_LET_IN;
+  call->origin->server->queues_in_pool += queue->in_pool++ == 0;
+  queue->open++;
+  queue->open_bytes += charge(call);
+  return call;
+}
+
+void rw_call_queue_task_ended(const rw_call *call) {
+  call->origin->server->queues_in_pool -= --rw_call_queue_of(call)->in_pool == 0;
+}
+
+void rw_call_queue_call_ended(const rw_call *call) {
+  if (call->stage == RW_CALL_LET_IN) {
+    rw_call_queue *queue = rw_call_queue_of(call);
+    queue->open--;
+    queue->open_bytes -= charge(call);
+  }
+}
