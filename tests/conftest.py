@@ -7,7 +7,13 @@ pytest.register_assert_rewrite("support.guide", "support.installed", "support.in
 
 from support.cluster import Cluster  # noqa: E402
 from support.command import Launch  # noqa: E402
-from support.interpreters import frameworks, plain, training  # noqa: E402, F401
+from support.interpreters import (  # noqa: E402, F401
+    cpu_pytorch,
+    frameworks,
+    plain,
+    pytorch,
+    training,
+)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -18,6 +24,12 @@ def private_home(tmp_path_factory):
         patch.setenv("HOME", home)
         patch.setenv("XDG_CONFIG_HOME", home)
         yield
+
+
+@pytest.fixture(params=["auto", "grpc"])
+def transport(request, monkeypatch):
+    """Runs a test twice: on shared memory, and on the network path with TLS."""
+    monkeypatch.setenv("RANKWIRE_TRANSPORT", request.param)
 
 
 @pytest.fixture

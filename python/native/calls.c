@@ -1,14 +1,16 @@
 /* Making a call: from the arguments of `rpc_sync` to the wire, and from the reply to its result. */
+#include "common/rpc/nesting.h"
 #include "python/native/native.h"
 
 /* The arguments of Agent.call and Agent.start_call. */
-enum { TO, FUNCTION, ARGS, KWARGS, TIMEOUT, ALLOW_PICKLE, RAW, COPY, ARGUMENTS };
+enum { TO, FUNCTION, ARGS, KWARGS, TIMEOUT, ALLOW_PICKLE, RAW, INTERNAL, ARGUMENTS };
 
 typedef struct outgoing {
   rw_target to;
   const char *function;
   rw_buffer *request;
   double timeout;
+  unsigned depth;
   py_reading reading;
   PyObject *located; /* these two own the strings above, where the arguments do not */
   PyObject *named;
@@ -46,7 +48,7 @@ static bool parse_timeout(PyObject *timeout, outgoing *call) {
   return parsed;
 }
 
-static rw_buffer *named_request(PyObject *const *given, outgoing *call) {
+static rw_buffer *named_request(PyObject *const *given, rw_lifetime lifetime, outgoing *call) {
   call->named = PyObject_CallFunctionObjArgs(py_imports.by_name, given[FUNCTION], given[ARGS],
                                              given[KWARGS], given[RAW], NULL);
   PyObject *segments = NULL;
@@ -56,34 +58,36 @@ static rw_buffer *named_request(PyObject *const *given, outgoing *call) {
     return NULL;
   }
   call->reading.decode = Py_NewRef(decode);
-  return py_buffer(segments, false);
+  return py_borrow(segments, lifetime);
 }
 
-static rw_buffer *pickled_request(PyObject *const *given, bool blocking, outgoing *call) {
+static rw_buffer *pickled_request(PyObject *const *given, rw_lifetime lifetime, outgoing *call) {
   call->function = PY_PICKLE_FUNCTION;
   py_reading *reading = &call->reading;
   reading->number = PyLong_FromLongLong(++last_number);
   if (reading->number == NULL || PySet_Add(awaited, reading->number) != 0) {
     return NULL;
   }
-  PyObject *request = py_request(given[FUNCTION], given[ARGS], given[KWARGS], given[COPY],
-                                 reading->number, &reading->label);
-  /* A caller that waits cannot change its arguments meanwhile. */
-  bool copy = given[COPY] == Py_True && !blocking;
-  rw_buffer *buffer = request == NULL ? NULL : py_dump_request(request, copy, &reading->pins);
+  PyObject *request =
+      py_request(given[FUNCTION], given[ARGS], given[KWARGS], reading->number, &reading->label);
+  rw_buffer *buffer = request == NULL ? NULL : py_dump_request(request, lifetime, &reading->pins);
   Py_XDECREF(request);
   return buffer;
 }
 
-/* Whatever this returns, `call` must be cleared. */
-static bool prepare(PyObject *const *given, Py_ssize_t count, bool blocking, outgoing *call) {
+/* The arguments stay as they are for `lifetime`. Whatever this returns, `call` must be cleared. */
+static bool prepare(PyObject *const *given, Py_ssize_t count, rw_lifetime lifetime,
+                    outgoing *call) {
   *call = (outgoing){0};
   if (!py_check_count(count, ARGUMENTS) || !parse_target(given[TO], call) ||
       !parse_timeout(given[TIMEOUT], call)) {
     return false;
   }
   bool pickled = PyCallable_Check(given[FUNCTION]) && PyObject_IsTrue(given[ALLOW_PICKLE]) == 1;
-  call->request = pickled ? pickled_request(given, blocking, call) : named_request(given, call);
+  call->request =
+      pickled ? pickled_request(given, lifetime, call) : named_request(given, lifetime, call);
+  /* The package's own calls are quick, and the program's may be waiting for them. */
+  call->depth = given[INTERNAL] == Py_True ? RW_MAX_DEPTH : py_call_depth();
   return call->request != NULL;
 }
 
@@ -119,10 +123,12 @@ PyObject *py_agent_call(py_agent *self, PyObject *const *arguments, Py_ssize_t c
   outgoing call;
   py_wait wait;
   PyObject *result = NULL;
-  if (prepare(arguments, count, true, &call) && py_wait_begin(&wait, self)) {
+  if (prepare(arguments, count, RW_UNTIL_COMPLETED, &call) && py_wait_begin(&wait, self)) {
     rw_buffer *reply = NULL;
+    unsigned outer = rw_nesting_swap(call.depth);
     rw_status status = rw_client_call(rw_agent_client(self->agent), call.to, call.function,
                                       call.request, call.timeout, &reply, &wait.error);
+    rw_nesting_swap(outer);
     if (py_wait_end(&wait, RW_OK)) {
       result = py_read_reply(&call.reading, reply, status == RW_OK ? NULL : &wait.error);
     }
@@ -136,13 +142,15 @@ PyObject *py_agent_start_call(py_agent *self, PyObject *const *arguments, Py_ssi
   outgoing call;
   py_wait wait;
   PyObject *started = NULL;
-  if (prepare(arguments, count, false, &call) &&
+  if (prepare(arguments, count, RW_UNTIL_RETURN, &call) &&
       (rw_buffer_size(call.request) > PY_SMALL_PAYLOAD ? py_wait_begin(&wait, self)
                                                        : py_wait_begin_lazily(&wait, self))) {
     rw_future *future = NULL;
+    unsigned outer = rw_nesting_swap(call.depth);
     rw_status status =
         rw_client_start(rw_agent_client(self->agent), call.to, call.function, call.request,
                         call.timeout, NULL, NULL, &future, &wait.error);
+    rw_nesting_swap(outer);
     if (!py_wait_end(&wait, RW_OK)) {
       rw_future_release(future);
     } else if (status != RW_OK) {

@@ -11,6 +11,9 @@ typedef struct memory {
   Py_ssize_t size;
   rw_buffer *buffer;
   PyObject *owner;
+  /* Unless it is -1, `owner` is a PyTorch storage and the bytes lie this far into it. A storage can
+   * be moved or freed at any time, so their address is looked up for each use. */
+  Py_ssize_t storage_offset;
 } memory;
 
 static PyTypeObject *memory_type;
@@ -18,12 +21,52 @@ static PyTypeObject *memory_type;
 static PyObject *memory_new(void *data, Py_ssize_t size, rw_buffer *buffer, PyObject *owner) {
   memory *self = (memory *)PyType_GenericAlloc(memory_type, 0);
   if (self != NULL) {
-    self->data = data;
+    self->data = size == 0 ? (void *)"" : data;
     self->size = size;
     self->buffer = rw_buffer_ref(buffer);
     self->owner = Py_XNewRef(owner);
+    self->storage_offset = -1;
   }
   return (PyObject *)self;
+}
+
+PyObject *py_memory_new(void *data, Py_ssize_t size, PyObject *owner) {
+  return memory_new(data, size, NULL, owner);
+}
+
+/* Takes `buffer`, which has one segment, or is NULL if memory ran out. */
+static PyObject *memory_of(rw_buffer *buffer) {
+  PyObject *made = buffer == NULL ? PyErr_NoMemory() : py_segment(buffer, 0);
+  rw_buffer_unref(buffer);
+  return made;
+}
+
+PyObject *py_memory_copy(const void *data, size_t size) {
+  return memory_of(rw_buffer_copy(data, size));
+}
+
+PyObject *py_memory_in_storage(PyObject *storage, Py_ssize_t offset, Py_ssize_t size) {
+  memory *self = (memory *)memory_new(NULL, size, NULL, storage);
+  if (self != NULL && size > 0) {
+    self->storage_offset = offset;
+  }
+  return (PyObject *)self;
+}
+
+static bool find_in_storage(memory *self) {
+  void *start = NULL;
+  Py_ssize_t capacity = 0;
+  PyObject *address = PyObject_CallMethod(self->owner, "data_ptr", NULL);
+  PyObject *size = address == NULL ? NULL : PyObject_CallMethod(self->owner, "nbytes", NULL);
+  bool found = size != NULL && py_to_pointer(address, &start) && PyArg_Parse(size, "n", &capacity);
+  Py_XDECREF(address);
+  Py_XDECREF(size);
+  if (found && (start == NULL || self->storage_offset + self->size > capacity)) {
+    PyErr_SetString(PyExc_ValueError, "a tensor's storage has been freed or cut short");
+    return false;
+  }
+  self->data = found ? (char *)start + self->storage_offset : NULL;
+  return found;
 }
 
 static void memory_free(memory *self) {
@@ -33,13 +76,24 @@ static void memory_free(memory *self) {
 }
 
 static int memory_view(memory *self, Py_buffer *view, int flags) {
+  if (self->storage_offset >= 0 && !find_in_storage(self)) {
+    view->obj = NULL;
+    return -1;
+  }
   return PyBuffer_FillInfo(view, (PyObject *)self, self->data, self->size, 0, flags);
 }
 
 static Py_ssize_t memory_length(const memory *self) { return self->size; }
 
+static PyObject *memory_owner(memory *self, void *unused) {
+  (void)unused;
+  return Py_NewRef(self->owner == NULL ? Py_None : self->owner);
+}
+
 bool py_memory_init(PyObject *module) {
+  static PyGetSetDef attributes[] = {{.name = "owner", .get = (getter)memory_owner}, {0}};
   static PyType_Slot slots[] = {{Py_tp_dealloc, memory_free},
+                                {Py_tp_getset, attributes},
                                 {Py_bf_getbuffer, memory_view},
                                 {Py_sq_length, memory_length},
                                 {0}};
@@ -58,6 +112,27 @@ PyObject *py_memory_at(PyObject *module, PyObject *arguments) {
   }
   void *data = PyLong_AsVoidPtr(address);
   return PyErr_Occurred() != NULL ? NULL : memory_new(data, size, NULL, owner);
+}
+
+PyObject *py_memory_in(PyObject *module, PyObject *arguments) {
+  (void)module;
+  PyObject *storage = NULL;
+  Py_ssize_t offset = 0;
+  Py_ssize_t size = 0;
+  return PyArg_ParseTuple(arguments, "Onn", &storage, &offset, &size)
+             ? py_memory_in_storage(storage, offset, size)
+             : NULL;
+}
+
+PyObject *py_address_of(PyObject *module, PyObject *exporter) {
+  (void)module;
+  Py_buffer view;
+  if (PyObject_GetBuffer(exporter, &view, PyBUF_SIMPLE) != 0) {
+    return NULL;
+  }
+  PyObject *address = PyLong_FromVoidPtr(view.buf);
+  PyBuffer_Release(&view);
+  return address;
 }
 
 static PyObject *to_list(const rw_buffer *buffer, rw_buffer *shared) {
@@ -79,6 +154,17 @@ PyObject *py_segments(rw_buffer *buffer) { return to_list(buffer, buffer); }
 PyObject *py_segment(rw_buffer *buffer, size_t index) {
   rw_bytes bytes = rw_buffer_segment(buffer, index);
   return memory_new((void *)bytes.data, (Py_ssize_t)bytes.size, buffer, NULL);
+}
+
+PyObject *py_segments_apart(rw_buffer *buffer) {
+  PyObject *list = PyList_New((Py_ssize_t)rw_buffer_count(buffer));
+  for (size_t i = 0; list != NULL && i < rw_buffer_count(buffer); i++) {
+    PyObject *item = i == 0 ? py_segment(buffer, i) : memory_of(rw_buffer_extract(buffer, i));
+    if (item == NULL || PyList_SetItem(list, (Py_ssize_t)i, item) != 0) {
+      Py_CLEAR(list);
+    }
+  }
+  return list;
 }
 
 PyObject *py_copies(const rw_buffer *buffer) { return to_list(buffer, NULL); }
@@ -117,28 +203,16 @@ void py_release_pins(void) {
   }
 }
 
-static rw_buffer *copy_of(const pin *held) {
-  size_t *sizes = calloc(held->count + 1, sizeof *sizes);
-  for (size_t i = 0; sizes != NULL && i < held->count; i++) {
-    sizes[i] = (size_t)held->views[i].len;
-  }
-  rw_buffer *buffer = sizes == NULL ? NULL : rw_buffer_allocate(sizes, held->count);
-  for (size_t i = 0; buffer != NULL && i < held->count; i++) {
-    if (sizes[i] > 0) {
-      memcpy(rw_buffer_writable(buffer, i), held->views[i].buf, sizes[i]);
-    }
-  }
-  free(sizes);
-  return buffer;
-}
-
-static rw_buffer *borrow(pin *held) {
+static rw_buffer *from_views(pin *held, bool copy) {
   rw_bytes *segments = calloc(held->count + 1, sizeof *segments);
-  for (size_t i = 0; segments != NULL && i < held->count; i++) {
+  if (segments == NULL) {
+    return NULL;
+  }
+  for (size_t i = 0; i < held->count; i++) {
     segments[i] = (rw_bytes){held->views[i].buf, (size_t)held->views[i].len};
   }
-  rw_buffer *buffer =
-      segments == NULL ? NULL : rw_buffer_wrap(segments, held->count, finish_pin, held);
+  rw_buffer *buffer = copy ? rw_buffer_copy_segments(segments, held->count)
+                           : rw_buffer_wrap(segments, held->count, finish_pin, held);
   free(segments);
   return buffer;
 }
@@ -164,12 +238,23 @@ rw_buffer *py_buffer(PyObject *list, bool copy) {
     total += view->len;
   }
   copy = copy || total <= PY_SMALL_PAYLOAD;
-  rw_buffer *buffer = copy ? copy_of(held) : borrow(held);
+  rw_buffer *buffer = from_views(held, copy);
   if (copy || buffer == NULL) {
     release(held);
   }
   if (buffer == NULL) {
     PyErr_NoMemory();
+  }
+  return buffer;
+}
+
+rw_buffer *py_borrow(PyObject *list, rw_lifetime lifetime) {
+  rw_buffer *buffer = py_buffer(list, false);
+  const pin *held = rw_buffer_context(buffer, finish_pin);
+  for (size_t i = 0; held != NULL && i < held->count; i++) {
+    if (!PyBytes_CheckExact(PyList_GetItem(list, (Py_ssize_t)i))) {
+      rw_buffer_set_lifetime(buffer, lifetime);
+    }
   }
   return buffer;
 }

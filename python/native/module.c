@@ -1,4 +1,5 @@
 #include "common/base/log.h"
+#include "common/base/memory.h"
 #include "python/native/native.h"
 
 static PyObject *error_from_status;
@@ -15,17 +16,49 @@ static bool import(const char *module_name, const char *name, PyObject **found) 
 }
 
 bool py_find_imports(void) {
-  return import("pickle", "dumps", &py_imports.plain_dumps) &&
-         import("pickle", "loads", &py_imports.plain_loads) &&
-         import("rankwire._parcels", "pack", &py_imports.pack) &&
-         import("rankwire._pickling", "loads", &py_imports.loads) &&
-         import("rankwire._pickling", "unreadable", &py_imports.unreadable) &&
-         import("rankwire._pickling", "raise_failure", &py_imports.raise_failure) &&
-         import("rankwire._workers", "locate", &py_imports.locate) &&
-         import("rankwire._session", "seconds", &py_imports.seconds) &&
-         import("rankwire._calls", "by_name", &py_imports.by_name) &&
-         import("rankwire._future", "Future", &py_imports.future) &&
-         import("concurrent.futures", "Future", &py_imports.base_future);
+  static const struct {
+    const char *module;
+    const char *name;
+    PyObject **found;
+  } wanted[] = {
+      {"concurrent.futures", "Future", &py_imports.base_future},
+      {"contextvars", "Context", &py_imports.context},
+      {"io", "BytesIO", &py_imports.bytes_io},
+      {"pickle", "PickleBuffer", &py_imports.pickle_buffer},
+      {"pickle", "dumps", &py_imports.plain_dumps},
+      {"pickle", "loads", &py_imports.plain_loads},
+      {"rankwire._calls", "by_name", &py_imports.by_name},
+      {"rankwire._future", "Future", &py_imports.future},
+      {"rankwire._lending", "BEGIN", &py_imports.lent_begin},
+      {"rankwire._lending", "END", &py_imports.lent_end},
+      {"rankwire._parcels", "pack", &py_imports.pack},
+      {"rankwire._pickling", "Carried", &py_imports.carried},
+      {"rankwire._pickling", "Pickler", &py_imports.pickler},
+      {"rankwire._pickling", "carry", &py_imports.carry},
+      {"rankwire._pickling", "dump_with_code", &py_imports.dump_with_code},
+      {"rankwire._pickling", "loads", &py_imports.loads},
+      {"rankwire._pickling", "nest", &py_imports.nest},
+      {"rankwire._pickling", "raise_failure", &py_imports.raise_failure},
+      {"rankwire._pickling", "unreadable", &py_imports.unreadable},
+      {"rankwire._serving", "run_in_context", &py_imports.run_in_context},
+      {"rankwire._serving", "running_call", &py_imports.running_call},
+      {"rankwire._session", "seconds", &py_imports.seconds},
+      {"rankwire._tensors", "array_facts", &py_imports.array_facts},
+      {"rankwire._tensors", "rebuild_array", &py_imports.rebuild_array},
+      {"rankwire._tensors", "reduce_thin_array", &py_imports.reduce_thin_array},
+      {"rankwire._tensors", "reducer_for", &py_imports.reducer_for},
+      {"rankwire._torch_tensors", "rebuild_dense", &py_imports.rebuild_dense},
+      {"rankwire._torch_tensors", "reduce_other", &py_imports.reduce_other},
+      {"rankwire._torch_tensors", "set_attributes", &py_imports.set_attributes},
+      {"rankwire._torch_tensors", "tensor_facts", &py_imports.tensor_facts},
+      {"rankwire._workers", "locate", &py_imports.locate},
+  };
+  for (size_t i = 0; i < RW_COUNT(wanted); i++) {
+    if (!import(wanted[i].module, wanted[i].name, wanted[i].found)) {
+      return false;
+    }
+  }
+  return true;
 }
 
 PyObject *py_raise(const rw_error *error) { return py_raise_about(error, NULL); }
@@ -94,6 +127,15 @@ static PyObject *warn(PyObject *module, PyObject *message) {
 
 static PyMethodDef functions[] = {
     {"memory_at", py_memory_at, METH_VARARGS, NULL},
+    {"memory_in", py_memory_in, METH_VARARGS, NULL},
+    {"address_of", py_address_of, METH_O, NULL},
+    {"span", py_span, METH_VARARGS, NULL},
+    {"reduce_array", py_reduce_array, METH_O, NULL},
+    {"reduce_ordered_dict", py_reduce_ordered_dict, METH_O, NULL},
+    METHOD("reduce_tensor", py_reduce_tensor, METH_FASTCALL),
+    {"move_storage", py_move_storage, METH_VARARGS, NULL},
+    {"dump", py_dump, METH_VARARGS, NULL},
+    {"become_event_loop", py_become_event_loop, METH_NOARGS, NULL},
     {"cuda_download", py_cuda_download, METH_VARARGS, NULL},
     {"cuda_upload", py_cuda_upload, METH_VARARGS, NULL},
     {"cuda_upload_stream", py_cuda_upload_stream, METH_VARARGS, NULL},

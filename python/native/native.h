@@ -11,6 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/base/buffer.h"
 #include "common/rpc/interrupt.h"
 
 /* The functions of these names know that None is immortal from 3.12 on. The macros of 3.11 would
@@ -34,6 +35,10 @@ enum { PY_SMALL_PAYLOAD = 64 * 1024 };
  */
 extern struct py_imports {
   PyObject *plain_dumps, *plain_loads, *pack, *loads, *unreadable, *raise_failure;
+  PyObject *bytes_io, *pickle_buffer, *pickler, *dump_with_code, *nest, *carried, *carry;
+  PyObject *reducer_for, *lent_begin, *lent_end, *array_facts, *rebuild_array, *reduce_thin_array;
+  PyObject *tensor_facts, *rebuild_dense, *reduce_other, *set_attributes;
+  PyObject *context, *run_in_context, *running_call;
   PyObject *locate, *seconds, *by_name, *future, *base_future;
 } py_imports;
 bool py_find_imports(void);
@@ -88,13 +93,23 @@ bool py_wait_end(py_wait *wait, rw_status status);
 
 bool py_memory_init(PyObject *module);
 PyObject *py_memory_at(PyObject *module, PyObject *arguments);
+PyObject *py_memory_in(PyObject *module, PyObject *arguments);
+PyObject *py_address_of(PyObject *module, PyObject *exporter);
+/* These make a `Memory`: of bytes that `owner` keeps valid, of a copy, and of a PyTorch storage. */
+PyObject *py_memory_new(void *data, Py_ssize_t size, PyObject *owner);
+PyObject *py_memory_copy(const void *data, size_t size);
+PyObject *py_memory_in_storage(PyObject *storage, Py_ssize_t offset, Py_ssize_t size);
 /* A list of writable objects, one for each segment, that share the buffer's memory. */
 PyObject *py_segments(rw_buffer *buffer);
 PyObject *py_segment(rw_buffer *buffer, size_t index);
+/* As py_segments, but any after the first can be kept without the rest. */
+PyObject *py_segments_apart(rw_buffer *buffer);
 /* A list of bytes, one for each segment. */
 PyObject *py_copies(const rw_buffer *buffer);
 /* A buffer over a list of objects with contiguous memory, which it keeps alive unless it copies. */
 rw_buffer *py_buffer(PyObject *list, bool copy);
+/* The same without a copy, where objects other than `bytes` stay unchanged for `lifetime`. */
+rw_buffer *py_borrow(PyObject *list, rw_lifetime lifetime);
 rw_buffer *py_buffer_of_bytes(PyObject *bytes);
 /* Lets go of the objects that the library has finished with. */
 void py_release_pins(void);
@@ -112,18 +127,33 @@ struct py_agent {
 bool py_agent_init(PyObject *module);
 bool py_agent_check(const py_agent *self);
 
+/* arrays.c */
+
+PyObject *py_span(PyObject *module, PyObject *arguments);
+PyObject *py_reduce_array(PyObject *module, PyObject *array);
+PyObject *py_reduce_ordered_dict(PyObject *module, PyObject *dict);
+PyObject *py_reduce_tensor(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+PyObject *py_move_storage(PyObject *module, PyObject *arguments);
+
+/* segments.c */
+
+/* A list of the message's segments, which share the buffers' memory. Unless `lent` is NULL, it is
+ * set if some of the buffers are lent, and the others are then copied. */
+PyObject *py_message_segments(PyObject *pickle, PyObject *buffers, bool *lent);
+
 /* pickles.c */
 
 bool py_pickles_init(void);
+PyObject *py_dump(PyObject *module, PyObject *arguments);
 /* `*label` gets what errors should call the function, and is the caller's to release. */
-PyObject *py_request(PyObject *function, PyObject *args, PyObject *kwargs, PyObject *copy,
-                     PyObject *number, PyObject **label);
+PyObject *py_request(PyObject *function, PyObject *args, PyObject *kwargs, PyObject *number,
+                     PyObject **label);
 /* If it has remote references, `*pins` gets what must be kept until the call completes. */
-rw_buffer *py_dump_request(PyObject *request, bool copy, PyObject **pins);
-/* Returns (function, args, kwargs or None, copy). `*number` gets the call's. */
+rw_buffer *py_dump_request(PyObject *request, rw_lifetime lifetime, PyObject **pins);
+/* Returns (function, args, kwargs or None). `*number` gets the call's. */
 PyObject *py_load_request(rw_buffer *request, long long *number);
 /* `call` is the `Call` that it answers. */
-rw_buffer *py_dump_result(PyObject *result, bool copy, PyObject *call);
+rw_buffer *py_dump_result(PyObject *result, PyObject *call);
 /* Returns the remote function's result, or raises its exception. */
 PyObject *py_load_result(rw_buffer *reply);
 
@@ -154,6 +184,9 @@ PyObject *py_read_replies(PyObject *module, PyObject *arguments);
 /* serving.c */
 
 bool py_serving_init(PyObject *module);
+/* The depth of a call that is started here and now. It cannot fail. */
+unsigned py_call_depth(void);
+PyObject *py_become_event_loop(PyObject *module, PyObject *unused);
 PyObject *py_agent_register(py_agent *self, PyObject *arguments);
 
 /* coordination.c */

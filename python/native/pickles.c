@@ -1,7 +1,7 @@
-/* The pickles of a call. Plain data goes straight to CPython's pickler, and the rest through
- * _parcels.py.
+/* The pickles of a call. CPython's pickler is run from here, for the reason in arrays.c. What it
+ * cannot pickle goes through _pickling.py, and remote references through _parcels.py.
  *
- * A request is (module, function, args, kwargs, copy, number). With a module, the function is its
+ * A request is (module, function, args, kwargs, number). With a module, the function is its
  * name there, which spares both ends the import that a pickled function costs. A reply is (True,
  * result), or (False, failure). */
 #include "python/native/native.h"
@@ -50,33 +50,125 @@ static bool is_plain(PyObject *value, int *budget) {
   return plain;
 }
 
-/* A request has `pins`, and a reply has the `call` that it answers. */
-static rw_buffer *dump(PyObject *value, const char *noun, bool copy, PyObject *call,
-                       PyObject **pins) {
+/* A pickler's reducer_override. `carried` is the list for remote references, or None. */
+static PyObject *reduce(PyObject *carried, PyObject *value) {
+  if (carried != Py_None && PyObject_TypeCheck(value, (PyTypeObject *)py_imports.carried)) {
+    return PyObject_CallFunctionObjArgs(py_imports.carry, value, carried, NULL);
+  }
+  PyObject *kind = PyWeakref_NewRef((PyObject *)Py_TYPE(value), NULL);
+  PyObject *reducer =
+      kind == NULL ? NULL : PyObject_CallFunctionObjArgs(py_imports.reducer_for, kind, NULL);
+  PyObject *reduction = NULL;
+  if (reducer != NULL) {
+    reduction = reducer == Py_None ? Py_NewRef(Py_NotImplemented)
+                                   : PyObject_CallFunctionObjArgs(reducer, value, NULL);
+  }
+  Py_XDECREF(kind);
+  Py_XDECREF(reducer);
+  return reduction;
+}
+
+/* Returns the pickle, and appends its out-of-band buffers to `buffers`. */
+static PyObject *run_pickler(PyObject *value, PyObject *reducer, PyObject *buffers) {
+  PyObject *stream = PyObject_CallNoArgs(py_imports.bytes_io);
+  PyObject *pickler =
+      stream == NULL ? NULL
+                     : PyObject_CallFunction(py_imports.pickler, "OOON", stream, protocol, Py_True,
+                                             PyObject_GetAttrString(buffers, "append"));
+  PyObject *dumped =
+      pickler == NULL || PyObject_SetAttrString(pickler, "reducer_override", reducer) != 0
+          ? NULL
+          : PyObject_CallMethod(pickler, "dump", "(O)", value);
+  PyObject *pickle = dumped == NULL ? NULL : PyObject_CallMethod(stream, "getvalue", NULL);
+  Py_XDECREF(dumped);
+  Py_XDECREF(pickler);
+  Py_XDECREF(stream);
+  return pickle;
+}
+
+static PyObject *pickle_value(PyObject *value, const char *noun, PyObject *carried,
+                              PyObject *buffers) {
+  static PyMethodDef reducer_override = METHOD("reducer_override", reduce, METH_O);
+  PyObject *reducer = PyCFunction_NewEx(&reducer_override, carried, NULL);
+  PyObject *pickle = reducer == NULL ? NULL : run_pickler(value, reducer, buffers);
+  if (reducer != NULL && pickle == NULL && PyErr_ExceptionMatches(PyExc_Exception)) {
+    PyErr_Clear();
+    PyList_SetSlice(buffers, 0, PY_SSIZE_T_MAX, NULL);
+    if (carried != Py_None) {
+      PyList_SetSlice(carried, 0, PY_SSIZE_T_MAX, NULL);
+    }
+    pickle =
+        PyObject_CallFunction(py_imports.dump_with_code, "OsOO", value, noun, reducer, buffers);
+  }
+  Py_XDECREF(reducer);
+  return pickle;
+}
+
+PyObject *py_dump(PyObject *module, PyObject *arguments) {
+  (void)module;
+  PyObject *value = NULL;
+  const char *noun = NULL;
+  if (!PyArg_ParseTuple(arguments, "Os", &value, &noun) || !py_find_imports()) {
+    return NULL;
+  }
+  PyObject *buffers = PyList_New(0);
+  PyObject *pickle = buffers == NULL ? NULL : pickle_value(value, noun, Py_None, buffers);
+  PyObject *segments = pickle == NULL ? NULL : py_message_segments(pickle, buffers, NULL);
+  Py_XDECREF(pickle);
+  Py_XDECREF(buffers);
+  return segments;
+}
+
+/* A request has `pins`, and a reply has the `call` that it answers. `lent` is as for
+ * py_message_segments. */
+static PyObject *dump_segments(PyObject *value, const char *noun, PyObject *call, PyObject **pins,
+                               bool *lent) {
+  PyObject *carried = PyList_New(0);
+  PyObject *buffers = carried == NULL ? NULL : PyList_New(0);
+  PyObject *pickle = buffers == NULL ? NULL : pickle_value(value, noun, carried, buffers);
+  if (pickle != NULL && PyList_Size(carried) > 0) {
+    pickle = PyObject_CallFunction(py_imports.pack, "NOOsO", pickle, buffers, carried, noun, call);
+    if (pins != NULL) {
+      *pins = Py_NewRef(carried);
+    }
+  }
+  PyObject *segments = pickle == NULL ? NULL : py_message_segments(pickle, buffers, lent);
+  if (segments != NULL && PyList_Size(segments) > RW_MAX_SEGMENTS) {
+    segments = PyObject_CallFunction(py_imports.nest, "Ni", segments, RW_MAX_SEGMENTS);
+  }
+  Py_XDECREF(pickle);
+  Py_XDECREF(buffers);
+  Py_XDECREF(carried);
+  return segments;
+}
+
+/* The value's memory lasts for `lifetime`, and what it lends for `lent_lifetime`. */
+static rw_buffer *dump(PyObject *value, const char *noun, PyObject *call, PyObject **pins,
+                       rw_lifetime lifetime, rw_lifetime lent_lifetime) {
   int budget = PLAIN_OBJECTS;
   bool plain = is_plain(value, &budget);
+  bool lent = false;
   PyObject *dumped =
       plain ? PyObject_CallFunctionObjArgs(py_imports.plain_dumps, value, protocol, NULL)
-            : PyObject_CallFunction(py_imports.pack, "OsO", value, noun, call);
+            : dump_segments(value, noun, call, pins, lifetime == lent_lifetime ? NULL : &lent);
   if (dumped == NULL) {
     return NULL;
   }
-  if (!plain && pins != NULL && PyTuple_GetItem(dumped, 1) != Py_None) {
-    *pins = Py_NewRef(PyTuple_GetItem(dumped, 1));
-  }
   rw_buffer *buffer =
-      plain ? py_buffer_of_bytes(dumped) : py_buffer(PyTuple_GetItem(dumped, 0), copy);
+      plain ? py_buffer_of_bytes(dumped) : py_borrow(dumped, lent ? lent_lifetime : lifetime);
   Py_DECREF(dumped);
   return buffer;
 }
 
-rw_buffer *py_dump_request(PyObject *request, bool copy, PyObject **pins) {
-  return dump(request, request_noun, copy, Py_None, pins);
+rw_buffer *py_dump_request(PyObject *request, rw_lifetime lifetime, PyObject **pins) {
+  return dump(request, request_noun, Py_None, pins, lifetime, RW_UNTIL_COMPLETED);
 }
 
-rw_buffer *py_dump_result(PyObject *result, bool copy, PyObject *call) {
+rw_buffer *py_dump_result(PyObject *result, PyObject *call) {
   PyObject *outcome = PyTuple_Pack(2, Py_True, result);
-  rw_buffer *buffer = outcome == NULL ? NULL : dump(outcome, result_noun, copy, call, NULL);
+  rw_buffer *buffer =
+      outcome == NULL ? NULL
+                      : dump(outcome, result_noun, call, NULL, RW_UNTIL_RETURN, RW_UNTIL_RELEASED);
   Py_XDECREF(outcome);
   return buffer;
 }
@@ -94,7 +186,7 @@ static PyObject *load(rw_buffer *buffer, const char *noun, Py_ssize_t size) {
     value = data == NULL ? NULL : PyObject_CallFunctionObjArgs(py_imports.plain_loads, data, NULL);
     Py_XDECREF(data);
   } else {
-    value = PyObject_CallFunction(py_imports.loads, "Ns", py_segments(buffer), noun);
+    value = PyObject_CallFunction(py_imports.loads, "Ns", py_segments_apart(buffer), noun);
   }
   if (value != NULL && !(PyTuple_CheckExact(value) && Py_SIZE(value) == size)) {
     Py_CLEAR(value);
@@ -131,8 +223,8 @@ static PyObject *home_of(PyObject *function, PyObject *name) {
   return home;
 }
 
-PyObject *py_request(PyObject *function, PyObject *args, PyObject *kwargs, PyObject *copy,
-                     PyObject *number, PyObject **label) {
+PyObject *py_request(PyObject *function, PyObject *args, PyObject *kwargs, PyObject *number,
+                     PyObject **label) {
   PyObject *home = NULL;
   *label = PyObject_GetAttr(function, name_key);
   if (*label != NULL && PyUnicode_CheckExact(*label)) {
@@ -151,8 +243,8 @@ PyObject *py_request(PyObject *function, PyObject *args, PyObject *kwargs, PyObj
   }
   PyObject *request = NULL;
   if (keywords != NULL) {
-    request = home != NULL ? PyTuple_Pack(6, home, *label, positional, keywords, copy, number)
-                           : PyTuple_Pack(6, Py_None, function, positional, keywords, copy, number);
+    request = home != NULL ? PyTuple_Pack(5, home, *label, positional, keywords, number)
+                           : PyTuple_Pack(5, Py_None, function, positional, keywords, number);
   }
   Py_XDECREF(home);
   Py_XDECREF(positional);
@@ -175,18 +267,17 @@ static PyObject *find(PyObject *home, PyObject *name) {
 }
 
 PyObject *py_load_request(rw_buffer *request, long long *number) {
-  PyObject *given = load(request, request_noun, 6);
-  if (given == NULL || !PyArg_Parse(PyTuple_GetItem(given, 5), "L", number)) {
+  PyObject *given = load(request, request_noun, 5);
+  if (given == NULL || !PyArg_Parse(PyTuple_GetItem(given, 4), "L", number)) {
     Py_XDECREF(given);
     return NULL;
   }
   PyObject *home = PyTuple_GetItem(given, 0);
   PyObject *function = PyTuple_GetItem(given, 1);
   function = home == Py_None ? Py_NewRef(function) : find(home, function);
-  PyObject *loaded = function == NULL
-                         ? NULL
-                         : PyTuple_Pack(4, function, PyTuple_GetItem(given, 2),
-                                        PyTuple_GetItem(given, 3), PyTuple_GetItem(given, 4));
+  PyObject *loaded = function == NULL ? NULL
+                                      : PyTuple_Pack(3, function, PyTuple_GetItem(given, 2),
+                                                     PyTuple_GetItem(given, 3));
   Py_XDECREF(function);
   Py_DECREF(given);
   return loaded;

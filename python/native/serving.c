@@ -1,17 +1,65 @@
 /* The type `Call`, a request that we are handling. */
+#include "common/base/memory.h"
+#include "common/rpc/nesting.h"
 #include "python/native/native.h"
 
 typedef struct incoming {
   PyObject ob_base;
   rw_call *call; /* NULL once it is ended */
   long long number;
+  unsigned inner_depth; /* of the calls that its function makes */
 } incoming;
 
 static PyTypeObject *incoming_type;
 
+/* How many calls are open, by their `inner_depth`. The GIL guards changes. */
+static atomic_size_t open_calls[RW_DEPTHS];
+static size_t all_open_calls;
+
+static void count_open(const incoming *self, int change) {
+  atomic_size_t *count = &open_calls[self->inner_depth];
+  atomic_store_explicit(count, *count + change, memory_order_relaxed);
+  all_open_calls += change;
+}
+
+/* The caller must end what this returns. */
+static rw_call *take_call(incoming *self) {
+  rw_call *call = self->call;
+  self->call = NULL;
+  count_open(self, -1);
+  return call;
+}
+
+static bool is_serving(unsigned depth) {
+  bool any = false;
+  for (unsigned inner = rw_depth_below(depth); inner < RW_DEPTHS; inner++) {
+    any |= open_calls[inner] > 0;
+  }
+  return any;
+}
+
+PyObject *py_become_event_loop(PyObject *module, PyObject *unused) {
+  (void)module;
+  (void)unused;
+  rw_this_nesting.is_serving = is_serving;
+  Py_RETURN_NONE;
+}
+
+/* A coroutine, or a thread that was given the context, runs for a call without being its task. */
+unsigned py_call_depth(void) {
+  unsigned depth = rw_this_nesting.depth;
+  PyObject *running = all_open_calls == 0 ? NULL : PyObject_CallNoArgs(py_imports.running_call);
+  if (running != NULL && Py_IS_TYPE(running, incoming_type) &&
+      ((incoming *)running)->call != NULL) {
+    depth = RW_MAX(depth, ((incoming *)running)->inner_depth);
+  }
+  Py_XDECREF(running);
+  return depth;
+}
+
 static void incoming_free(incoming *self) {
   if (self->call != NULL) {
-    rw_call_fail(self->call, RW_INTERNAL, "the handler ended without an answer");
+    rw_call_fail(take_call(self), RW_INTERNAL, "the handler ended without an answer");
   }
   py_free_object((PyObject *)self);
 }
@@ -42,27 +90,29 @@ static PyObject *incoming_number(incoming *self, PyObject *unused) {
 static PyObject *send_reply(incoming *self, rw_buffer *reply) {
   bool open = reply != NULL && check_open(self);
   if (open) {
-    rw_call *call = self->call;
-    self->call = NULL;
-    PyThreadState *thread = rw_buffer_size(reply) > PY_SMALL_PAYLOAD ? PyEval_SaveThread() : NULL;
+    rw_call *call = take_call(self);
+    /* No other thread may run until the function's own memory has been copied. */
+    bool lasts =
+        rw_buffer_size(reply) > PY_SMALL_PAYLOAD && rw_buffer_lifetime(reply) == RW_UNTIL_RELEASED;
+    PyThreadState *thread = lasts ? PyEval_SaveThread() : NULL;
     rw_call_reply(call, reply);
     if (thread != NULL) {
       PyEval_RestoreThread(thread);
     }
   }
   rw_buffer_unref(reply);
+  if (open) {
+    py_release_pins();
+  }
   return open ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *incoming_reply(incoming *self, PyObject *segments) {
-  return send_reply(self, py_buffer(segments, false));
+  return send_reply(self, py_borrow(segments, RW_UNTIL_RETURN));
 }
 
-static PyObject *incoming_succeed(incoming *self, PyObject *const *arguments, Py_ssize_t count) {
-  return py_check_count(count, 2)
-             ? send_reply(self,
-                          py_dump_result(arguments[0], arguments[1] == Py_True, (PyObject *)self))
-             : NULL;
+static PyObject *incoming_succeed(incoming *self, PyObject *result) {
+  return send_reply(self, py_dump_result(result, (PyObject *)self));
 }
 
 static PyObject *incoming_fail(incoming *self, PyObject *arguments) {
@@ -72,8 +122,7 @@ static PyObject *incoming_fail(incoming *self, PyObject *arguments) {
   if (!PyArg_ParseTuple(arguments, "iy#", &code, &message, &size) || !check_open(self)) {
     return NULL;
   }
-  rw_call_fail(self->call, (rw_status)code, message);
-  self->call = NULL;
+  rw_call_fail(take_call(self), (rw_status)code, message);
   Py_RETURN_NONE;
 }
 
@@ -109,8 +158,15 @@ static void handle(rw_call *call, void *handler) {
     rw_call_fail(call, RW_RESOURCE_EXHAUSTED, "the worker is out of memory");
   } else {
     wrapped->call = call;
+    wrapped->inner_depth = rw_this_nesting.depth;
+    count_open(wrapped, 1);
     PyObject *member = rw_call_worker(call) != NULL ? Py_True : Py_False;
-    result = PyObject_CallFunctionObjArgs(handler, wrapped, member, NULL);
+    /* An empty context, so that no context variable passes from one call to the next. */
+    PyObject *context = PyObject_CallNoArgs(py_imports.context);
+    result = context == NULL ? NULL
+                             : PyObject_CallFunctionObjArgs(py_imports.run_in_context, context,
+                                                            handler, wrapped, member, NULL);
+    Py_XDECREF(context);
   }
   if (result == NULL) {
     PyErr_WriteUnraisable(handler);
@@ -141,7 +197,7 @@ bool py_serving_init(PyObject *module) {
                                   METHOD("load", incoming_load, METH_NOARGS),
                                   METHOD("number", incoming_number, METH_NOARGS),
                                   METHOD("reply", incoming_reply, METH_O),
-                                  METHOD("succeed", incoming_succeed, METH_FASTCALL),
+                                  METHOD("succeed", incoming_succeed, METH_O),
                                   METHOD("fail", incoming_fail, METH_VARARGS),
                                   METHOD("caller", incoming_caller, METH_NOARGS),
                                   METHOD("time_left", incoming_time_left, METH_NOARGS),

@@ -39,6 +39,7 @@ from rankwire._errors import (
     WorkerLost,
 )
 from rankwire._future import Future
+from rankwire._lending import lend
 from rankwire._lifecycle import init, leave, shutdown
 from rankwire._rref import RRef, remote
 from rankwire._serving import Call, Deferred, current_call, function
@@ -69,6 +70,7 @@ __all__ = [
     "generation",
     "init",
     "leave",
+    "lend",
     "me",
     "nccl",
     "progress",

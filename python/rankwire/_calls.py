@@ -127,8 +127,8 @@ def rpc_async(
 ) -> Future[Any]:
     """Starts a call as `rpc_sync` does, and returns its `Future`.
 
-    Arrays and tensors are sent from where they lie, so do not change them until it completes. This
-    blocks only while the queue to that worker is full.
+    The arguments are sent as they are now, and may be changed as soon as this returns; `lend` saves
+    that copy. This blocks only while the queue to that worker is full.
     """
     session = _session.current()
     if raw:

@@ -22,6 +22,8 @@ _Place: TypeAlias = tuple[int, int, int]
 class Memory:
     """Writable bytes: a segment that has arrived, or a part of an object that is being sent."""
 
+    owner: object
+
     def __buffer__(self, flags: int, /) -> memoryview: ...
     def __len__(self) -> int: ...
 
@@ -39,14 +41,14 @@ class Pending:
 @final
 class Call:
     def segments(self) -> list[Memory]: ...
-    def load(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any] | None, bool]:
-        """Unpickles the request: a function, its arguments, and `copy` for `succeed`."""
+    def load(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any] | None]:
+        """Unpickles the request: a function and its arguments."""
 
     def number(self) -> int:
         """After `load`: what the caller has in its `AWAITED` for this call."""
 
     def reply(self, segments: list[Buffer], /) -> None: ...
-    def succeed(self, result: object, copy: bool, /) -> None: ...
+    def succeed(self, result: object, /) -> None: ...
     def fail(self, code: int, message: bytes, /) -> None: ...
     def caller(self) -> tuple[str | None, str, str, str]: ...
     def time_left(self) -> float: ...
@@ -96,10 +98,10 @@ class Agent:
         timeout: float | None,
         allow_pickle: bool,
         raw: bool,
-        copy: bool,
+        internal: bool,
         /,
     ) -> Any:
-        """As `rpc_sync`. With `copy`, arrays may be changed once this, or `fn`, has returned."""
+        """As `rpc_sync`. An `internal` call is quick, and waits behind none of the program's."""
 
     def start_call(
         self,
@@ -110,7 +112,7 @@ class Agent:
         timeout: float | None,
         allow_pickle: bool,
         raw: bool,
-        copy: bool,
+        internal: bool,
         /,
     ) -> Future[Any]: ...
     def barrier(self, name: str | None, timeout: float, /) -> None: ...
@@ -139,6 +141,35 @@ class Agent:
 
 def memory_at(address: int, size: int, owner: object, /) -> Memory:
     """The bytes at `address`, which `owner` keeps valid."""
+
+def memory_in(storage: object, offset: int, size: int, /) -> Memory:
+    """Bytes of a PyTorch storage. Using them raises ValueError if it no longer has them."""
+
+def address_of(memory: Buffer, /) -> int: ...
+def span(
+    shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, /
+) -> tuple[int, int, bool]:
+    """Returns the bytes that hold a tensor, and whether they are mostly gaps.
+
+    The first result is where they start, counted from the first element. Strides count elements.
+    """
+
+def reduce_array(array: object, /) -> Any: ...
+def reduce_ordered_dict(value: object, /) -> Any: ...
+def reduce_tensor(
+    strided: object, flags_of: Callable[[Any], object], is_parameter: bool, tensor: object, /
+) -> Any: ...
+def move_storage(to: int, source: int, address: int, size: int, /) -> bool:
+    """Moves the memory of one ``c10::StorageImpl`` to another that is empty, given their addresses.
+
+    Returns False, having done nothing, if this PyTorch lays them out in an unknown way.
+    """
+
+def dump(value: object, what: str, /) -> list[Buffer]:
+    """Returns the segments of a value that holds no remote reference."""
+
+def become_event_loop() -> None:
+    """This thread will serve many calls at once, so it must not wait behind them."""
 
 def cuda_download(address: int, size: int, stream: int, /) -> list[Memory]: ...
 def cuda_upload(source: Buffer, address: int, stream: int, /) -> None: ...

@@ -16,7 +16,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from rankwire import _native, _pickling, _references
+from rankwire import _native, _references
 from rankwire._errors import Error, SerializationError, Timeout
 from rankwire._pickling import Failure
 from rankwire._references import Cell, Handle, Hold, Key, Ledger
@@ -43,13 +43,13 @@ class _Parcel:
 
 
 def pack(
-    value: object, what: str, answering: _native.Call | None
-) -> tuple[list[Buffer], list[Handle] | None]:
-    """Returns a request or a reply, and what must be kept until a request's call completes."""
-    carried: list[Any] = []
-    segments = _pickling.dumps(value, what, carried=carried)
-    if not carried:
-        return segments, None
+    data: bytes,
+    buffers: list[pickle.PickleBuffer],
+    carried: list[Any],
+    what: str,
+    answering: _native.Call | None,
+) -> bytes:
+    """Returns a pickle that has the same buffers as `data`, and tells the owners of `carried`."""
     ledger = _references.current()
     handles: list[Handle] = [each._handle for each in carried]
     if any(each.ledger is not ledger for each in handles):
@@ -59,12 +59,10 @@ def pack(
     entries = [
         (each.key, each.owner, each.owner_token, getattr(each, "failure", None)) for each in handles
     ]
-    buffers = [pickle.PickleBuffer(each) for each in segments[1:]]
-    segments = _pickling.dumps(_Parcel(ledger.name, entries, segments[0], buffers), what)
-    if answering is None:
-        return segments, handles
-    ledger.pin(answering.caller()[0] or "", answering.number(), handles)
-    return segments, None
+    if answering is not None:
+        ledger.pin(answering.caller()[0] or "", answering.number(), handles)
+    parcel = _Parcel(ledger.name, entries, data, buffers)
+    return pickle.dumps(parcel, protocol=5, buffer_callback=lambda _: False)
 
 
 def attach(kind: Any, index: int) -> Any:
@@ -110,7 +108,9 @@ def _claim(ledger: Ledger, sender: str, owner: str, holds: list[Hold]) -> None:
         # It knows whether the object is still to come.
         unconfirmed = all(each.owner_token is None for each in holds)
         keys = [each.key for each in holds]
-        states = ask(ledger, sender, _creations, (keys, pause)) if unconfirmed else None
+        states = (
+            ask(ledger, sender, _creations, (keys, pause), internal=True) if unconfirmed else None
+        )
         if states is None:
             raise ledger.lost(sender, "which sent a reference, went before it was handed over")
         for hold, (owner_token, failure) in zip(holds, states, strict=True):
@@ -125,7 +125,9 @@ def _ask_owner(ledger: Ledger, owner: str, holds: list[Hold]) -> list[Hold]:
         return []
     claims = [(each.key, each.number) for each in holds]
     try:
-        token, missing = ask(ledger, owner, _grant, (ledger.name, ledger.token, claims))
+        token, missing = ask(
+            ledger, owner, _grant, (ledger.name, ledger.token, claims), internal=True
+        )
     except Error as error:
         if isinstance(error, Timeout):
             raise
@@ -147,13 +149,15 @@ def ask(
     function: Callable[..., Any],
     args: tuple[Any, ...],
     timeout: float | None = None,
+    *,
+    internal: bool = False,
 ) -> Any:
     """Makes a call that may be repeated, as it is after a regroup or a broken connection."""
     attempts = 0
     while True:
         try:
             agent = ledger.session.agent
-            return agent.call(worker, function, args, None, timeout, True, False, False)
+            return agent.call(worker, function, args, None, timeout, True, False, internal)
         except Error as error:
             if ledger.has_departed(worker, error):
                 raise ledger.lost(worker) from None

@@ -1,27 +1,33 @@
-"""Python objects as lists of segments: a pickle, and then its out-of-band buffers."""
+"""Python objects as lists of segments, which python/native/segments.c describes."""
 
 from __future__ import annotations
 
+import importlib.util
 import io
+import marshal
 import pickle
+import platform
+import struct
 import sys
 import traceback
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import cloudpickle
 
-from rankwire import _tensors
+from rankwire import _native, _tensors, _torch_tensors
 from rankwire._errors import Error, RemoteError, SerializationError
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
 
     from typing_extensions import Buffer
 
-# A smaller buffer is cheaper to copy than to keep apart.
-_SMALLEST_SEGMENT = 1024
+# Where there are too many segments, those below this size are the ones to give up.
+_SMALL_SEGMENT = 64 * 1024
 _MAX_SEGMENTS = 65536
+# An out-of-band buffer's segment, offset and size.
+_PLACE = struct.Struct("=3Q")
 
 # An exception's pickle, its summary and its traceback.
 Failure = tuple[bytes | None, str, str]
@@ -35,32 +41,40 @@ class Carried:
         raise NotImplementedError
 
 
-def _carry(value: Carried, carried: list[Carried] | None) -> Any:
-    if carried is None:
-        return NotImplemented
+def carry(value: Carried, carried: list[Carried]) -> Any:
     carried.append(value)
     return value._reduce_in_call(len(carried) - 1)
 
 
-class _Pickler(pickle.Pickler):
-    carried: list[Carried] | None
+class Pickler(pickle.Pickler):
+    """Unlike its base, it can be given a ``reducer_override``."""
+
+
+class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Also pickles what cannot be imported, such as a lambda, as its code."""
+
+    reduce: Callable[[object], Any]
 
     def reducer_override(self, value: object) -> Any:
-        if isinstance(value, Carried):
-            return _carry(value, self.carried)
-        return _tensors.reduce(value) or NotImplemented
-
-
-class _CloudPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    carried: list[Carried] | None
-
-    def reducer_override(self, value: object) -> Any:
-        if isinstance(value, Carried):
-            return _carry(value, self.carried)
+        if isinstance(value, CodeType):
+            bytecode = importlib.util.MAGIC_NUMBER
+            return _load_code, (platform.python_version(), bytecode, marshal.dumps(value))
         # cloudpickle would copy what the main script defines, and a copy has globals of its own.
         if isinstance(value, type | FunctionType) and _is_in_main(value):
             return NotImplemented
-        return _tensors.reduce(value) or super().reducer_override(value)
+        reduction = self.reduce(value)
+        return super().reducer_override(value) if reduction is NotImplemented else reduction
+
+
+def _load_code(version: str, bytecode: bytes, data: bytes) -> Any:
+    """To run another version's bytecode crashes the interpreter."""
+    if bytecode != importlib.util.MAGIC_NUMBER:
+        raise SerializationError(
+            f"a lambda, a closure or a local class was sent as code from Python {version} to "
+            f"Python {platform.python_version()}, which cannot run it: define it at the top of a "
+            "module, or use one Python version on every worker"
+        )
+    return marshal.loads(data)
 
 
 def _is_in_main(value: type | FunctionType) -> bool:
@@ -70,50 +84,54 @@ def _is_in_main(value: type | FunctionType) -> bool:
     return found is value
 
 
-def _dump_with(
-    kind: type[_Pickler | _CloudPickler], value: object, most: int, carried: list[Carried] | None
-) -> list[Buffer]:
-    segments: list[Buffer] = [b""]
-
-    def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
-        raw = buffer.raw()
-        if raw.nbytes < _SMALLEST_SEGMENT or len(segments) >= most:
-            return True
-        segments.append(raw)
-        return False
-
-    stream = io.BytesIO()
-    pickler = kind(stream, protocol=5, buffer_callback=keep_in_band)
-    pickler.carried = carried
-    pickler.dump(value)
-    segments[0] = stream.getvalue()
-    return segments
-
-
 def describe(error: BaseException) -> str:
     # A SyntaxError's own line comes after the indented source that it quotes.
     lines = traceback.format_exception_only(error)
     return next((line for line in lines if not line.startswith(" ")), lines[0]).strip()
 
 
-def dumps(
-    value: object,
-    what: str,
-    most_segments: int = _MAX_SEGMENTS,
-    carried: list[Carried] | None = None,
-) -> list[Buffer]:
-    """The references in `value` are added to `carried`. Without that, they are refused."""
+def dump_with_code(
+    value: object, what: str, reduce: Callable[[object], Any], buffers: list[pickle.PickleBuffer]
+) -> bytes:
+    """The extension's second attempt, for a value on which the standard pickler has failed."""
+    stream = io.BytesIO()
+    pickler = _CodePickler(stream, protocol=5, buffer_callback=buffers.append)
+    pickler.reduce = reduce
     try:
-        return _dump_with(_Pickler, value, most_segments, carried)
-    except Exception:
-        if carried:
-            carried.clear()
-    try:
-        return _dump_with(_CloudPickler, value, most_segments, carried)
+        pickler.dump(value)
     except Exception as error:
         raise SerializationError(
             f"cannot pickle {what} ({describe(error)}): send plain data in its place"
         ) from error
+    return stream.getvalue()
+
+
+class _Nested:
+    def __init__(self, segments: list[Buffer]) -> None:
+        self._segments = segments
+
+    def __reduce__(self) -> _tensors.Reduction:
+        return _load, ([pickle.PickleBuffer(each) for each in self._segments],)
+
+
+def nest(segments: list[Buffer], most: int) -> list[Buffer]:
+    """Returns a message of the same value in at most so many segments."""
+    apart: list[Buffer] = []
+
+    def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _SMALL_SEGMENT or len(apart) + 2 >= most:
+            return True
+        apart.append(buffer)
+        return False
+
+    outer = pickle.dumps(_Nested(segments), protocol=5, buffer_callback=keep_in_band)
+    return [outer, *apart, b""] if apart else [outer]
+
+
+def dumps(value: object, what: str, most_segments: int = _MAX_SEGMENTS) -> list[Buffer]:
+    """For a value outside a call, where remote references are refused."""
+    segments = _native.dump(value, what)
+    return segments if len(segments) <= most_segments else nest(segments, most_segments)
 
 
 def unreadable(error: BaseException, what: str) -> NoReturn:
@@ -130,9 +148,17 @@ def unreadable(error: BaseException, what: str) -> NoReturn:
         del error  # Or this frame and the exception would keep each other alive.
 
 
+def _load(segments: Sequence[Buffer]) -> Any:
+    buffers = segments[1:-1]
+    if buffers and segments[-1]:
+        shared = [_torch_tensors.SharedMemory(each) for each in buffers]
+        buffers = [shared[index].part(*part) for index, *part in _PLACE.iter_unpack(segments[-1])]
+    return pickle.loads(segments[0], buffers=buffers)
+
+
 def loads(segments: Sequence[Buffer], what: str) -> Any:
     try:
-        return pickle.loads(segments[0], buffers=segments[1:])
+        return _load(segments)
     except Exception as error:
         unreadable(error, what)
 

@@ -51,8 +51,6 @@ class RRef(_pickling.Carried, Generic[T]):
         args: Iterable[Any] | None,
         kwargs: Mapping[str, Any] | None,
         timeout: float | None,
-        *,
-        copy: bool,
     ) -> Self:
         ledger = _ledger()
         if not callable(fn):
@@ -62,7 +60,7 @@ class RRef(_pickling.Carried, Generic[T]):
         ledger.handles[handle.key] = handle
         work = (fn, () if args is None else tuple(args), {} if kwargs is None else dict(kwargs))
         creation = ledger.session.agent.start_call(
-            owner, _create, (ledger.name, handle.key, *work), None, timeout, True, False, copy
+            owner, _create, (ledger.name, handle.key, *work), None, timeout, True, False, False
         )
         if isinstance(handle, Hold):
             handle.creation = creation
@@ -209,10 +207,10 @@ def remote(
 ) -> RRef[T]:
     """Starts ``fn(*args, **kwargs)`` on a worker, which keeps the result, and returns its `RRef`.
 
-    The arguments are those of `rpc_async`, and arrays among them must likewise stay unchanged until
-    `fn` has ended. Its exception, or the timeout, is raised by each use of the reference.
+    The arguments are those of `rpc_async`. The function's exception, or the timeout, is raised by
+    each use of the reference.
     """
-    return RRef._remote(to, fn, *_calls.arguments(args, kwargs), timeout, copy=False)
+    return RRef._remote(to, fn, *_calls.arguments(args, kwargs), timeout)
 
 
 def _ledger_of(handle: Handle) -> Ledger:

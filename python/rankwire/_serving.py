@@ -72,6 +72,10 @@ _LATER = frozenset({CoroutineType, Deferred})
 
 _running: contextvars.ContextVar[_native.Call | None] = contextvars.ContextVar("call", default=None)
 
+# For the extension, which runs each handler in a context of its own.
+running_call = _running.get
+run_in_context = contextvars.Context.run
+
 
 def current_call() -> Call | None:
     """Returns the request that this function is running for, or None outside of one."""
@@ -112,6 +116,7 @@ class _Coroutines:
 
     @staticmethod
     def _run(loop: asyncio.AbstractEventLoop) -> None:
+        _native.become_event_loop()
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
             runner.get_loop().run_forever()
 
@@ -198,30 +203,18 @@ def run_to_end(work: Callable[[], Any], answer: _Answer, call: _native.Call | No
         _deliver(call, result, answer)
 
 
-def _run(call: _native.Call, work: Callable[[], Any], answer: _Answer) -> None:
-    token = _running.set(call)
-    try:
-        run_to_end(work, answer, call)
-    finally:
-        _running.reset(token)
-
-
 def _fail(call: _native.Call, code: int, message: str) -> None:
     call.fail(code, message.encode(errors="backslashreplace"))
 
 
 def _answer_pickle(
-    session: _session.Session,
-    call: _native.Call,
-    copy: bool,
-    result: Any,
-    error: BaseException | None,
+    session: _session.Session, call: _native.Call, result: Any, error: BaseException | None
 ) -> None:
     if error is None:
         try:
-            call.succeed(result, copy)
+            call.succeed(result)
         except Exception as failure:
-            _answer_pickle(session, call, copy, None, failure)
+            _answer_pickle(session, call, None, failure)
     elif call.cancelled():
         _fail(call, _UNKNOWN, "cancelled")
     else:
@@ -240,19 +233,17 @@ def _serve_pickle(session: _session.Session, call: _native.Call, member: bool) -
             "this worker has allow_pickle=False: call one of its @rankwire.function by name",
         )
         return
-    # This is `_run` written out, since its closures would cost as much as the rest of a small call.
-    token = _running.set(call)
+    # This is `run_to_end` written out: its closures would cost as much as the rest of a small call.
+    _running.set(call)
     try:
-        target, args, kwargs, copy = call.load()
+        target, args, kwargs = call.load()
         result = target(*args) if kwargs is None else target(*args, **kwargs)
         if type(result) in _LATER:
-            _deliver(call, result, functools.partial(_answer_pickle, session, call, copy))
+            _deliver(call, result, functools.partial(_answer_pickle, session, call))
         else:
-            call.succeed(result, copy)
+            call.succeed(result)
     except BaseException as error:
-        _answer_pickle(session, call, False, None, error)
-    finally:
-        _running.reset(token)
+        _answer_pickle(session, call, None, error)
 
 
 @dataclass(frozen=True)
@@ -311,7 +302,8 @@ def _serve_named(name: str, call: _native.Call, _: bool) -> None:
             form = "bytes" if entry.raw else "what JSON can hold"
             _fail(call, _UNKNOWN, f'"{name}" must return {form}: {failure}')
 
-    _run(call, work, answer)
+    _running.set(call)
+    run_to_end(work, answer, call)
 
 
 def _register(session: _session.Session, name: str) -> None:

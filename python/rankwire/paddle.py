@@ -77,7 +77,7 @@ def rpc_sync(
     `timeout` is in seconds, and 0 or less means none.
     """
     session, seconds = _session.current(), _seconds(timeout)
-    return session.agent.call(to, fn, args, kwargs, seconds, session.allow_pickle, False, True)
+    return session.agent.call(to, fn, args, kwargs, seconds, session.allow_pickle, False, False)
 
 
 def rpc_async(
@@ -93,7 +93,7 @@ def rpc_async(
     """
     session, seconds = _session.current(), _seconds(timeout)
     return session.agent.start_call(
-        to, fn, args, kwargs, seconds, session.allow_pickle, False, True
+        to, fn, args, kwargs, seconds, session.allow_pickle, False, False
     )
 
 

@@ -19,8 +19,6 @@ def seen(frameworks, framework):
 def test_tensors_keep_their_type_layout_and_values_both_ways(seen):
     assert {"bfloat16", "sliced", "parameter", "empty", "scalar"} < seen["journeys"].keys()
     for name, journey in seen["journeys"].items():
-        if name == "negated":  # PyTorch's lazy sign is applied first, which compacts the view.
-            journey["sent"]["layout"][0] = [60, 1]
         assert journey["there"] == journey["sent"], name
         assert journey["back"] == journey["sent"], name
 

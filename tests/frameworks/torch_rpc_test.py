@@ -2,8 +2,6 @@
 
 import pytest
 
-pytestmark = pytest.mark.slow
-
 # What the caller gets on PyTorch, and on Rankwire. docs/pytorch.md explains each.
 DIFFERENCES = {
     "lambda": ("raises AttributeError", "7"),
@@ -11,7 +9,7 @@ DIFFERENCES = {
     "subclass": ("'ValueError'", "'OwnError'"),
     "remote is an RRef": ("False", "True"),
     "copied reference": ("raises RuntimeError", "1"),
-    "views": ("[1.0, 1.0]", "[0.0, 0.0]"),
+    "resize": ("raises RuntimeError", "torch.Size([9])"),
     "operator arguments": ("raises RuntimeError", "tensor([1., 1.])"),
     "own list": ("False", "True"),
     "script": ("tensor([2.])", "raises NotImplementedError"),
@@ -20,8 +18,8 @@ DIFFERENCES = {
 }
 
 
-def run(frameworks, program, *args):
-    (jobs,) = frameworks.run(frameworks.executable, frameworks.program(program), *args)
+def run(python, program, *args):
+    (jobs,) = python.run(python.executable, python.program(program), *args)
     return jobs
 
 
@@ -36,14 +34,16 @@ def ours(frameworks):
 
 
 @pytest.fixture(scope="module")
-def own(frameworks):
-    return run(frameworks, "torch_rpc_own")
+def own(pytorch):
+    return run(pytorch, "torch_rpc_own")
 
 
+@pytest.mark.slow
 def test_a_job_gives_the_same_results_as_on_pytorch(theirs, ours):
     for rank in range(3):
         assert ours["main"][rank] == theirs["main"][rank]
     caller, callee, _ = ours["main"]
+    assert caller["views"] == "[1.0, 1.0]"
     assert caller["nested"] == "['b', 'c', 'a', 'b']"
     assert caller["timeout"] == caller["remote KeyError"] == "raises RuntimeError"
     assert caller["freed"] == "(False, True)"
@@ -52,6 +52,7 @@ def test_a_job_gives_the_same_results_as_on_pytorch(theirs, ours):
     assert callee["served during shutdown"] == ["a"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "expected"),
     [
@@ -64,6 +65,7 @@ def test_a_job_starts_and_ends_as_on_pytorch(theirs, ours, job, expected):
     assert ours[job] == theirs[job] == expected
 
 
+@pytest.mark.slow
 def test_the_differences_from_pytorch_are_the_documented_ones(theirs, ours):
     first, second = theirs["differences"][0], ours["differences"][0]
     assert {case: (first[case], second[case]) for case in first} == DIFFERENCES

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.command import PATIENCE, binary, wait_until
+from support.command import PATIENCE, assert_no_finding, binary, wait_until
 
 PROGRAMS = Path(__file__).with_name("programs")
 
@@ -19,6 +19,21 @@ def package_on_path(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", binary("python"))
     monkeypatch.setenv("PYTHONUNBUFFERED", "1")
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
+    if runtimes := os.environ.get("RANKWIRE_TEST_PRELOAD"):
+        # Python itself is not built with the sanitizers, and does not free everything at exit.
+        monkeypatch.setenv("LD_PRELOAD", runtimes)
+        monkeypatch.setenv("PYTHONMALLOC", "malloc")
+        monkeypatch.setenv(
+            "ASAN_OPTIONS",
+            "abort_on_error=1:detect_leaks=0:allocator_may_return_null=1:quarantine_size_mb=16",
+        )
+        monkeypatch.setenv("UBSAN_OPTIONS", "abort_on_error=1:print_stacktrace=1")
+
+
+@pytest.fixture
+def ordinary_allocator():
+    if "RANKWIRE_TEST_PRELOAD" in os.environ:
+        pytest.skip("it measures memory, which ASan's allocator holds back")
 
 
 @pytest.fixture
@@ -38,12 +53,12 @@ def reserve_address():
 class Worker:
     """A process that runs one function of a program. It leads a process group of its own."""
 
-    def __init__(self, scenario, args, env, log):
+    def __init__(self, python, scenario, args, env, log):
         program, function = scenario.split(".")
         self._log = log
         with log.open("wb") as output:
             self.process = subprocess.Popen(
-                [sys.executable, PROGRAMS / f"{program}.py", function, *map(str, args)],
+                [python, PROGRAMS / f"{program}.py", function, *map(str, args)],
                 env={**os.environ, **env},
                 stdin=subprocess.PIPE,
                 stdout=output,
@@ -70,6 +85,7 @@ class Worker:
         """Ends its input, and returns its output once it has exited."""
         self.process.stdin.close()
         assert self.process.wait(PATIENCE) == status, self.output
+        assert_no_finding(self.output)
         for trouble in ["Exception ignored", "Fatal Python error", "never awaited"]:
             assert trouble not in self.output
         return self.output
@@ -86,11 +102,12 @@ def start(tmp_path, reserve_address):
     """Starts `count` workers of a job, with no launcher. Each runs "program.function"."""
     started = []
 
-    def start_workers(scenario, count, *args, **env):
+    def start_workers(scenario, count, *args, pythons=None, **env):
         job = {"RANKWIRE_MASTER": reserve_address(), "RANKWIRE_WORLD_SIZE": str(count)}
         for rank in range(count):
             place = {**job, "RANKWIRE_RANK": str(rank), **env}
-            started.append(Worker(scenario, args, place, tmp_path / f"{len(started)}.log"))
+            python = sys.executable if pythons is None else pythons[rank]
+            started.append(Worker(python, scenario, args, place, tmp_path / f"{len(started)}.log"))
         return started[-count:]
 
     yield start_workers

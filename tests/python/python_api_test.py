@@ -3,20 +3,40 @@
 import sys
 from pathlib import Path
 
+import cloudpickle
 import pytest
+from support.command import binary, tool
 
 PROGRAMS = Path(__file__).with_name("programs")
 
 
-@pytest.mark.parametrize("topic", ["call", "array", "future", "error", "coordination", "reference"])
-def test_checks_pass_inside_a_job(launch, topic):
+def run_checks(launch, topic):
     job = launch("-n", 3, sys.executable, PROGRAMS / "run_checks.py", f"{topic}_checks")
     assert job.finish() == 0, job.output + job.log
     assert " passed" in job.output
     assert "Exception ignored" not in job.log
 
 
-def test_many_calls_leave_memory_and_reference_counts_flat(start):
+@pytest.mark.parametrize("topic", ["call", "array", "handler", "future", "error", "reference"])
+def test_checks_of_calls_pass_inside_a_job(launch, topic, transport):
+    run_checks(launch, topic)
+
+
+def test_checks_of_coordination_pass_inside_a_job(launch):
+    run_checks(launch, "coordination")
+
+
+def test_code_is_refused_between_python_versions_and_both_are_named(start, tmp_path):
+    other = Path(tool("python"), "bin/python")
+    (tmp_path / "cloudpickle").symlink_to(Path(cloudpickle.__file__).parent)
+    path = f"{binary('python')}:{tmp_path}"
+    for each in start(
+        "versions.exchange_code", 2, pythons=[sys.executable, other], PYTHONPATH=path
+    ):
+        assert "scenario complete" in each.finish()
+
+
+def test_many_calls_leave_memory_and_reference_counts_flat(start, ordinary_allocator):
     caller, callee = start("leaks.many_calls", 2)
     # Each stretch gets its own patience, for a busy machine.
     for made in range(0, 100_000, 10_000):

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.command import binary
+from support.command import binary, tool
 
 from tools.dev import process, toolchain
 from tools.dev.frameworks import python as frameworks_python
@@ -57,9 +57,10 @@ class Python:
         assert done.returncode == 0, done.stdout
         return [json.loads(report.read_text()) for report in sorted(folder.glob("report-*.json"))]
 
-    def run_job(self, workers, program, *args):
+    def run_job(self, workers, program, *args, env=None):
         launcher = (self.command, "run", "-n", workers, "--")
-        return self.run(*launcher, self.executable, self.program(program), *args, private=False)
+        command = (*launcher, self.executable, self.program(program), *args)
+        return self.run(*command, env=env, private=False)
 
     def variables(self):
         """With these, `python` and `rankwire` in a shell are this one's."""
@@ -79,6 +80,21 @@ class Python:
 def plain(tmp_path_factory):
     """Has no framework."""
     return Python(sys.executable, binary("python"), binary("cli/rankwire"), tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def cpu_pytorch(tmp_path_factory):
+    """Has `pins.CPU_PYTORCH`, which is small enough to install for every run of the tests."""
+    python = Path(tool("cpu_pytorch"), "bin/python")
+    return Python(python, binary("python"), binary("cli/rankwire"), tmp_path_factory)
+
+
+@pytest.fixture(
+    scope="session", params=["cpu_pytorch", pytest.param("frameworks", marks=pytest.mark.slow)]
+)
+def pytorch(request):
+    """Runs a test on the CPU build, and as a slow test on the wheel and PyPI's PyTorch too."""
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(scope="session")

@@ -63,6 +63,9 @@ JAVA_CLIENT = (
 # From Debian, since conda-forge does not have it.
 CRITERION = "libcriterion-dev"
 
+# For a core of the PyTorch tests. Its Python is a third version, after the two above.
+CPU_PYTORCH = ("python=3.13", "pytorch-cpu==2.14.1", "numpy==2.5.4", "cloudpickle==3.1.2")
+
 # From PyPI, for the slow tests, the tests on a GPU and the benchmark of rings.
 FRAMEWORKS = (
     "torch==2.16.0",

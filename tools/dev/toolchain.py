@@ -81,6 +81,10 @@ def python() -> Path:
     return conda_prefix("python", pins.PYTHON)
 
 
+def cpu_pytorch() -> Path:
+    return conda_prefix("pytorch", pins.CPU_PYTORCH)
+
+
 def etcd() -> Path:
     return conda_prefix("etcd", pins.ETCD)
 

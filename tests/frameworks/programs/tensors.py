@@ -125,9 +125,9 @@ def journey(tensor):
 
 
 def copies(tensor):
-    pickled, memory = _pickling.dumps(tensor, "the tensor")
+    pickled, memory, table = _pickling.dumps(tensor, "the tensor")
     arrived = bytearray(memory)
-    rebuilt = _pickling.loads([pickled, arrived], "the tensor")
+    rebuilt = _pickling.loads([pickled, arrived, table], "the tensor")
     return {
         "pickle bytes": len(pickled),
         "sent in place": np.frombuffer(memory, "uint8").ctypes.data == tensor.data_ptr(),

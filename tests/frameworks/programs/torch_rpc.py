@@ -174,6 +174,13 @@ def changed_after_the_call():
     return int(pending[0].wait()), int(pending[1].to_here())
 
 
+def shares_memory():
+    whole = torch.zeros(4)
+    (first, second), _ = rpc.rpc_sync("b", echo, args=(whole, whole[2:]))
+    first += 1
+    return second.tolist()
+
+
 def calls():
     torch.manual_seed(0)
     model, grid = torch.nn.Linear(3, 2), torch.arange(6.0).reshape(2, 3)
@@ -188,7 +195,7 @@ def calls():
         "sparse": lambda: rpc.rpc_sync("b", echo, args=(grid.to_sparse(),)),
         "module": lambda: rpc.rpc_sync("b", model, args=(grid,)),
         "large": lambda: rpc.rpc_sync("b", torch.ones, args=([2_000_000],)).sum(),
-        "resize": lambda: rpc.rpc_sync("b", torch.ones, args=([2],)).resize_(9).shape,
+        "views": shares_memory,
         "changed after the call": changed_after_the_call,
         "nested": lambda: rpc.rpc_sync("b", relay, args=("c", "a", "b")),
         "wait_all in a handler": lambda: rpc.rpc_sync("b", fan_out),
@@ -382,13 +389,6 @@ def error_type(action):
     return None
 
 
-def shares_memory():
-    whole = torch.zeros(4)
-    (first, second), _ = rpc.rpc_sync("b", echo, args=(whole, whole[2:]))
-    first += 1
-    return second.tolist()
-
-
 def differences_job(rank):
     rpc.init_rpc(NAMES[rank], rank=rank, world_size=2)
     one, numbers = torch.ones(1), [1, 2]
@@ -398,7 +398,7 @@ def differences_job(rank):
         "subclass": lambda: error_type(lambda: rpc.rpc_sync("b", fail, args=(OwnError,))),
         "remote is an RRef": lambda: isinstance(rpc.remote("b", echo), rpc.RRef),
         "copied reference": lambda: copy.deepcopy(rpc.RRef(1)).local_value(),
-        "views": shares_memory,
+        "resize": lambda: rpc.rpc_sync("b", torch.ones, args=([2],)).resize_(9).shape,
         "operator arguments": lambda: rpc.rpc_sync("b", torch.ones, args=(2,)),
         "own list": lambda: rpc.RRef(numbers).local_value() is numbers,
         "script": lambda: rpc.rpc_sync("b", script, args=(one,)),

@@ -54,7 +54,7 @@ def rpc_sync(
     """
     call, session = _prepare(to, func, args, kwargs, timeout), _session.current()
     try:
-        return session.agent.call(*call, session.allow_pickle, False, True)
+        return session.agent.call(*call, session.allow_pickle, False, False)
     except Exception as error:
         if _futures.as_pytorch_raises(error) is error:
             raise
@@ -74,7 +74,7 @@ def rpc_async(
     """
     call, session = _prepare(to, func, args, kwargs, timeout), _session.current()
     try:
-        started = session.agent.start_call(*call, session.allow_pickle, False, True)
+        started = session.agent.start_call(*call, session.allow_pickle, False, False)
     except (rankwire.WorkerLost, rankwire.Timeout) as error:
         return _futures.failed(error)  # Programs look for these around wait().
     return _futures.following(started)
@@ -91,7 +91,7 @@ def remote(
 
     If the call fails, using the reference raises.
     """
-    return RRef._remote(*_prepare(to, func, args, kwargs, timeout), copy=True)
+    return RRef._remote(*_prepare(to, func, args, kwargs, timeout))
 
 
 def _run_method(ref: RRef[Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,0 +1,208 @@
+/* Pickling NumPy arrays and PyTorch's dense CPU tensors as their memory and a layout.
+ *
+ * This is in C because no bytecode may run, and the GIL must not be released, between a handler's
+ * return and the copy of its result: another thread could then change the arrays, under a lock that
+ * the handler has just given up. So only attributes and methods that keep the GIL are used here.
+ * _tensors.py and _torch_tensors.py rebuild these, and pickle all other kinds. */
+#include "common/base/memory.h"
+#include "python/native/native.h"
+
+/* A view keeps its strides by travelling with the gaps between its elements. It is thin, and is
+ * compacted instead, if that would take more than this many bytes and this many times its own. */
+enum { THIN_BYTES = 1 << 20, THIN_RATIO = 4 };
+
+/* The bytes that hold an array's elements. */
+typedef struct span {
+  Py_ssize_t start; /* from the first element; negative if a stride is */
+  Py_ssize_t size;
+  bool thin;
+} span;
+
+/* `unit` is the bytes in a stride of 1. */
+static bool measure(PyObject *shape, PyObject *strides, Py_ssize_t unit, Py_ssize_t itemsize,
+                    span *out) {
+  Py_ssize_t low = 0;
+  Py_ssize_t high = itemsize;
+  double own = (double)itemsize; /* a broadcast view can have more than fits an integer */
+  for (Py_ssize_t i = 0; i < PyTuple_Size(shape) && PyErr_Occurred() == NULL; i++) {
+    Py_ssize_t length = PyLong_AsSsize_t(PyTuple_GetItem(shape, i));
+    Py_ssize_t stride = PyLong_AsSsize_t(PyTuple_GetItem(strides, i));
+    own *= (double)length;
+    if (own > 0) {
+      *(stride < 0 ? &low : &high) += stride * unit * (length - 1);
+    }
+  }
+  *out = own > 0 ? (span){low, high - low, false} : (span){0};
+  out->thin = out->size > THIN_BYTES && (double)out->size > THIN_RATIO * own;
+  return PyErr_Occurred() == NULL;
+}
+
+PyObject *py_span(PyObject *module, PyObject *arguments) {
+  (void)module;
+  PyObject *shape = NULL;
+  PyObject *strides = NULL;
+  Py_ssize_t itemsize = 0;
+  span found;
+  if (!PyArg_ParseTuple(arguments, "O!O!n", &PyTuple_Type, &shape, &PyTuple_Type, &strides,
+                        &itemsize) ||
+      !measure(shape, strides, itemsize, itemsize, &found)) {
+    return NULL;
+  }
+  return Py_BuildValue("nnN", found.start, found.size, PyBool_FromLong(found.thin));
+}
+
+/* Takes `memory`, which may be NULL. */
+static PyObject *out_of_band(PyObject *memory) {
+  return PyObject_CallFunction(py_imports.pickle_buffer, "(N)", memory);
+}
+
+static PyObject *reduce_array(PyObject *array, PyObject *facts) {
+  int has_objects = 0;
+  int builtin = 0;
+  PyObject *code = NULL;
+  PyObject *dtype = NULL;
+  Py_ssize_t itemsize = 0;
+  PyObject *shape = NULL;
+  PyObject *strides = NULL;
+  span found;
+  if (!PyArg_ParseTuple(facts, "piOOnOO", &has_objects, &builtin, &code, &dtype, &itemsize, &shape,
+                        &strides) ||
+      !measure(shape, strides, 1, itemsize, &found)) {
+    return NULL;
+  }
+  if (has_objects || itemsize == 0) {
+    return Py_NewRef(Py_NotImplemented);
+  }
+  if (found.thin) {
+    return PyObject_CallFunctionObjArgs(py_imports.reduce_thin_array, array, NULL);
+  }
+  Py_buffer view;
+  if (PyObject_GetBuffer(array, &view, PyBUF_STRIDES) != 0) {
+    return NULL;
+  }
+  PyObject *memory = py_memory_new((char *)view.buf + found.start, found.size, array);
+  PyBuffer_Release(&view);
+  /* A dtype takes longer to pickle than all the rest, so a built-in one goes as its code. */
+  return Py_BuildValue("O(NnOOO)", py_imports.rebuild_array, out_of_band(memory), -found.start,
+                       builtin == 1 ? code : dtype, shape, strides);
+}
+
+PyObject *py_reduce_array(PyObject *module, PyObject *array) {
+  (void)module;
+  PyObject *facts = PyObject_CallFunctionObjArgs(py_imports.array_facts, array, NULL);
+  PyObject *reduction = facts == NULL ? NULL : reduce_array(array, facts);
+  Py_XDECREF(facts);
+  return reduction;
+}
+
+/* A state_dict is one, and its own __reduce__ runs bytecode. */
+PyObject *py_reduce_ordered_dict(PyObject *module, PyObject *dict) {
+  (void)module;
+  PyObject *items = PyObject_CallMethod(dict, "items", NULL);
+  PyObject *reduction =
+      items == NULL ? NULL
+                    : Py_BuildValue("O()NON", Py_TYPE(dict), PyObject_GenericGetDict(dict, NULL),
+                                    Py_None, PyObject_GetIter(items));
+  Py_XDECREF(items);
+  return reduction;
+}
+
+/* The arguments of reduce_tensor. */
+enum { STRIDED, FLAGS_OF, IS_PARAMETER, TENSOR, TENSOR_ARGUMENTS };
+
+static PyObject *storage_span(PyObject *tensor, Py_ssize_t itemsize, Py_ssize_t size) {
+  PyObject *offset = PyObject_CallMethod(tensor, "storage_offset", NULL);
+  PyObject *storage = offset == NULL ? NULL : PyObject_CallMethod(tensor, "untyped_storage", NULL);
+  PyObject *memory = storage == NULL
+                         ? NULL
+                         : py_memory_in_storage(storage, PyLong_AsSsize_t(offset) * itemsize, size);
+  Py_XDECREF(offset);
+  Py_XDECREF(storage);
+  return memory;
+}
+
+/* NULL, with or without an exception, for a tensor of any other kind. */
+static PyObject *reduce_dense(PyObject *const *given, PyObject *facts) {
+  PyObject *tensor = given[TENSOR];
+  PyObject *layout = NULL;
+  int on_cpu = 0;
+  int quantized = 0;
+  PyObject *dtype = NULL;
+  Py_ssize_t itemsize = 0;
+  PyObject *shape = NULL;
+  PyObject *requires_grad = NULL;
+  PyObject *attributes = NULL;
+  if (!PyArg_ParseTuple(facts, "OppOnOOO", &layout, &on_cpu, &quantized, &dtype, &itemsize, &shape,
+                        &requires_grad, &attributes) ||
+      layout != given[STRIDED] || !on_cpu || quantized) {
+    return NULL;
+  }
+  span found;
+  PyObject *strides = PyObject_CallMethod(tensor, "stride", NULL);
+  PyObject *flags =
+      strides == NULL ? NULL : PyObject_CallFunctionObjArgs(given[FLAGS_OF], tensor, NULL);
+  PyObject *memory =
+      flags != NULL && measure(shape, strides, itemsize, itemsize, &found) && !found.thin
+          ? out_of_band(storage_span(tensor, itemsize, found.size))
+          : NULL;
+  /* The attributes are its state, since one of them may refer to the tensor. */
+  PyObject *reduction = memory == NULL
+                            ? NULL
+                            : Py_BuildValue("O(NONOOOO)OOOO", py_imports.rebuild_dense, memory,
+                                            dtype, PyTuple_GetSlice(shape, 0, PY_SSIZE_T_MAX),
+                                            strides, flags, given[IS_PARAMETER], requires_grad,
+                                            PyDict_Size(attributes) > 0 ? attributes : Py_None,
+                                            Py_None, Py_None, py_imports.set_attributes);
+  Py_XDECREF(strides);
+  Py_XDECREF(flags);
+  return reduction;
+}
+
+PyObject *py_reduce_tensor(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+  (void)module;
+  if (!py_check_count(count, TENSOR_ARGUMENTS)) {
+    return NULL;
+  }
+  PyObject *facts = PyObject_CallFunctionObjArgs(py_imports.tensor_facts, arguments[TENSOR], NULL);
+  PyObject *reduction = facts == NULL ? NULL : reduce_dense(arguments, facts);
+  Py_XDECREF(facts);
+  if (reduction != NULL || (PyErr_Occurred() != NULL && !PyErr_ExceptionMatches(PyExc_Exception))) {
+    return reduction;
+  }
+  PyErr_Clear(); /* A nested tensor, for one, has no shape. */
+  return PyObject_CallFunctionObjArgs(py_imports.reduce_other, arguments[TENSOR], NULL);
+}
+
+/* The start of PyTorch's c10::StorageImpl. */
+typedef struct storage_impl {
+  void *base_classes[2];
+  struct storage_data {
+    void *address;
+    void *deleter_context_and_device[3];
+    int64_t size;
+  } data;
+} storage_impl;
+
+/* PyTorch has no function that makes a resizable storage from existing memory, and to copy a large
+ * tensor into fresh pages takes several times as long as its call. */
+PyObject *py_move_storage(PyObject *module, PyObject *arguments) {
+  (void)module;
+  void *to = NULL;
+  void *from = NULL;
+  void *address = NULL;
+  long long size = 0;
+  if (!PyArg_ParseTuple(arguments, "O&O&O&L", py_to_pointer, &to, py_to_pointer, &from,
+                        py_to_pointer, &address, &size)) {
+    return NULL;
+  }
+  struct storage_data *empty = &((storage_impl *)to)->data;
+  struct storage_data *full = &((storage_impl *)from)->data;
+  bool as_expected =
+      empty->address == NULL && empty->size == 0 && full->address == address && full->size == size;
+  if (as_expected) {
+    struct storage_data moved = *full;
+    *full = *empty;
+    *empty = moved;
+  }
+  return PyBool_FromLong(as_expected);
+}

@@ -1,0 +1,136 @@
+/* From a pickle and its out-of-band buffers to the segments of a message. Buffers whose memory
+ * overlaps, as that of tied weights does, become one segment, and so travel once and arrive as one.
+ *
+ * A message is the pickle alone; or the pickle, the memory, and a table. The table is empty if each
+ * buffer is a segment, in order. Otherwise it has a `place` for each. _pickling.py reads it. */
+#include "common/base/memory.h"
+#include "python/native/native.h"
+
+/* No element needs more. Memory that is shared keeps its alignment to this. */
+static const uintptr_t element_alignment = 16;
+
+typedef struct place {
+  uint64_t segment; /* among those of memory */
+  uint64_t offset;
+  uint64_t size;
+} place;
+
+/* One buffer. Those that overlap are a group, which the one with the lowest address describes. */
+typedef struct extent {
+  char *start;
+  size_t size;
+  struct extent *group;
+  char *group_start;
+  char *group_end;
+  bool lent;
+  Py_ssize_t segment; /* its index in the message; 0 until it has one */
+} extent;
+
+/* Returns whether any is lent, or -1. */
+static int read_extents(PyObject *buffers, extent *extents, size_t count) {
+  int lending = 0;
+  bool any_lent = false;
+  for (size_t i = 0; i < count; i++) {
+    Py_buffer view;
+    if (PyObject_GetBuffer(PyList_GetItem(buffers, (Py_ssize_t)i), &view, PyBUF_ANY_CONTIGUOUS) !=
+        0) {
+      return -1;
+    }
+    lending += (view.obj == py_imports.lent_begin) - (view.obj == py_imports.lent_end);
+    extent *each = &extents[i];
+    *each =
+        (extent){view.buf,           (size_t)view.len, each, view.buf, (char *)view.buf + view.len,
+                 .lent = lending > 0};
+    any_lent |= each->lent && each->size > 0;
+    PyBuffer_Release(&view); /* the list's PickleBuffer has one of its own */
+  }
+  return any_lent;
+}
+
+static int by_address(const void *left, const void *right) {
+  uintptr_t first = (uintptr_t)(*(extent *const *)left)->start;
+  uintptr_t second = (uintptr_t)(*(extent *const *)right)->start;
+  return (first > second) - (first < second);
+}
+
+/* `sorted` has room for a pointer to each. Returns whether any overlap. */
+static bool find_groups(extent *extents, size_t count, extent **sorted) {
+  size_t filled = 0;
+  for (size_t i = 0; i < count; i++) {
+    if (extents[i].size > 0) {
+      sorted[filled++] = &extents[i];
+    }
+  }
+  qsort((void *)sorted, filled, sizeof(extent *), by_address);
+  bool any = false;
+  for (size_t i = 1; i < filled; i++) {
+    extent *group = sorted[i - 1]->group;
+    extent *each = sorted[i];
+    if ((uintptr_t)each->start < (uintptr_t)group->group_end) {
+      each->group = group;
+      if (each->start != group->start) {
+        group->group_start = group->start - ((uintptr_t)group->start % element_alignment);
+      }
+      group->group_end = RW_MAX(group->group_end, each->group_end);
+      group->lent &= each->lent;
+      any = true;
+    }
+  }
+  return any;
+}
+
+static bool append(PyObject *list, PyObject *taken) {
+  bool appended = taken != NULL && PyList_Append(list, taken) == 0;
+  Py_XDECREF(taken);
+  return appended;
+}
+
+static bool add_memory(PyObject *segments, PyObject *buffers, extent *extents, size_t count,
+                       place *table, bool copy_unless_lent) {
+  for (size_t i = 0; i < count; i++) {
+    extent *group = extents[i].group;
+    Py_ssize_t size = group->group_end - group->group_start;
+    if (group->segment == 0) {
+      group->segment = PyList_Size(segments);
+      if (!append(segments, copy_unless_lent && !group->lent
+                                ? py_memory_copy(group->group_start, (size_t)size)
+                                : py_memory_new(group->group_start, size, buffers))) {
+        return false;
+      }
+    }
+    table[i] = (place){(uint64_t)group->segment - 1,
+                       (uint64_t)(extents[i].start - group->group_start), extents[i].size};
+  }
+  return true;
+}
+
+PyObject *py_message_segments(PyObject *pickle, PyObject *buffers, bool *lent) {
+  PyObject *segments = Py_BuildValue("[O]", pickle);
+  size_t count = (size_t)PyList_Size(buffers);
+  if (segments == NULL || count == 0) {
+    return segments;
+  }
+  extent *extents = calloc(count, sizeof *extents);
+  extent **sorted = (extent **)calloc(count, sizeof(extent *));
+  place *table = calloc(count, sizeof *table);
+  int any_lent = -1;
+  if (extents == NULL || sorted == NULL || table == NULL) {
+    PyErr_NoMemory();
+  } else {
+    any_lent = read_extents(buffers, extents, count);
+  }
+  bool overlap = any_lent >= 0 && find_groups(extents, count, sorted);
+  if (lent != NULL) {
+    *lent = any_lent > 0;
+  }
+  if (any_lent < 0 ||
+      !add_memory(segments, buffers, extents, count, table, lent != NULL && *lent) ||
+      !append(segments, PyBytes_FromStringAndSize(
+                            (char *)table, overlap ? (Py_ssize_t)(count * sizeof *table) : 0))) {
+    Py_CLEAR(segments);
+  }
+  free(extents);
+  free((void *)sorted);
+  free(table);
+  return segments;
+}

@@ -1,0 +1,254 @@
+"""PyTorch's tensors and storages as their memory and a layout.
+
+Every kind comes down to dense tensors and storages. Each arrives as an ordinary tensor: a leaf with
+a resizable storage, whatever mode the receiving thread is in. PyTorch is imported with the first.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+import sys
+import weakref
+from collections.abc import Callable
+from pickle import PickleBuffer
+from typing import TYPE_CHECKING, Any
+
+from rankwire import _cuda, _native
+from rankwire._lending import lend
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
+
+# What the extension reads of a tensor, in its order.
+tensor_facts = operator.attrgetter(
+    *("layout", "is_cpu", "is_quantized", "dtype", "itemsize", "shape", "requires_grad", "__dict__")
+)
+
+# Parts of CUDA storages that are being pickled, by address and size. Tensors that span the same
+# part get the same object, which a pickle holds once.
+_device_parts: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
+
+
+def reducer_for(kind: type) -> Callable[[Any], Any] | None:
+    bases = {(each.__module__, each.__name__) for each in kind.__mro__}
+    if ("torch.storage", "UntypedStorage") in bases:
+        return _reduce_storage
+    if ("torch.storage", "TypedStorage") in bases:
+        return _reduce_typed_storage
+    if ("torch", "Tensor") not in bases:
+        return None
+    torch = sys.modules["torch"]
+    if kind is not torch.Tensor and kind is not torch.nn.Parameter:
+        return _reduce_subclass
+    flags_of, is_parameter = torch._C._get_tensor_metadata, kind is torch.nn.Parameter
+    return functools.partial(_native.reduce_tensor, torch.strided, flags_of, is_parameter)
+
+
+def reduce_other(tensor: Any) -> tuple[Any, ...]:
+    """For a tensor or a parameter that the extension does not pickle."""
+    import torch
+
+    values = tensor.detach()
+    if values.is_nested or values.is_quantized or not (values.is_cpu or values.is_cuda):
+        rebuild, args = values.__reduce_ex__(5)
+    elif values.layout is torch.strided:
+        rebuild, args = _reduce_strided(values)
+    else:
+        rebuild, args = _reduce_sparse(values)
+    flags = type(tensor) is torch.nn.Parameter, tensor.requires_grad
+    state = vars(tensor) or None
+    return _rebuild_other, (rebuild, args, *flags), state, None, None, set_attributes
+
+
+def _span(tensor: Any) -> tuple[int, int, bool]:
+    """As `_native.span`, from the start of the storage."""
+    _, size, thin = _native.span(tuple(tensor.shape), tensor.stride(), tensor.itemsize)
+    start = tensor.storage_offset() * tensor.itemsize if size else 0
+    if start + size > tensor.untyped_storage().nbytes():
+        raise ValueError("a tensor's storage has been freed or cut short")
+    return start, size, thin
+
+
+def _reduce_strided(tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    import torch
+
+    start, size, thin = _span(tensor)
+    if thin:
+        return _same, (tensor.clone(),)
+    storage = tensor.untyped_storage()
+    if 2 * size < storage.nbytes():
+        part = storage[start : start + size] if size else storage.new()
+        storage, start = _device_parts.setdefault((part.data_ptr(), size), part), 0
+    flags = torch._C._get_tensor_metadata(tensor)
+    return _view, (storage, start, tensor.dtype, tuple(tensor.shape), tensor.stride(), flags)
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _reduce_sparse(tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """PyTorch's own way adds each that arrives to a list, which only ``torch.load`` empties."""
+    import torch
+
+    if tensor.is_sparse:
+        parts = tensor._indices(), tensor._values()
+        return _rebuild_sparse, (None, parts, tuple(tensor.shape), tensor.is_coalesced())
+    if tensor.layout in {torch.sparse_csr, torch.sparse_bsr}:
+        indices = tensor.crow_indices(), tensor.col_indices()
+    elif tensor.layout in {torch.sparse_csc, torch.sparse_bsc}:
+        indices = tensor.ccol_indices(), tensor.row_indices()
+    else:
+        return _rebuild_mkldnn, (tensor.to_dense(),)
+    return _rebuild_sparse, (tensor.layout, (*indices, tensor.values()), tuple(tensor.shape), None)
+
+
+def _rebuild_sparse(
+    compressed: Any, parts: tuple[Any, ...], shape: tuple[int, ...], coalesced: bool | None
+) -> Any:
+    import torch
+
+    options = {"device": parts[-1].device, "check_invariants": False}
+    if compressed is None:
+        return torch.sparse_coo_tensor(*parts, shape, is_coalesced=coalesced, **options)
+    return torch.sparse_compressed_tensor(*parts, shape, layout=compressed, **options)
+
+
+def _rebuild_mkldnn(dense: Any) -> Any:
+    return dense.to_mkldnn()
+
+
+def _reduce_subclass(tensor: Any) -> Any:
+    """A subclass keeps its own way of pickling, which usually comes down to a storage."""
+    import torch
+
+    wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if not wraps and tensor.layout is torch.strided and not tensor.is_nested:
+        _span(tensor)
+    rebuild, args, *rest = tensor.__reduce_ex__(5)
+    return _in_default_modes, (rebuild, *args), *rest
+
+
+def _reduce_typed_storage(storage: Any) -> Any:
+    return _rebuild_typed_storage, (storage._untyped_storage, storage.dtype)
+
+
+def _rebuild_typed_storage(untyped: Any, dtype: Any) -> Any:
+    import torch
+
+    return torch.storage.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
+
+
+def _reduce_storage(storage: Any) -> Any:
+    import torch
+
+    if storage.device.type == "cpu":
+        return _rebuild_storage, (PickleBuffer(_native.memory_in(storage, 0, storage.nbytes())),)
+    if storage.device.type != "cuda":
+        return NotImplemented
+    stream = torch.cuda.current_stream(storage.device).cuda_stream
+    copy = _cuda.download(storage.data_ptr(), storage.nbytes(), stream)
+    return _in_default_modes, (_cuda.torch_storage, lend(PickleBuffer(copy)))
+
+
+def _in_default_modes(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls it as a new thread would: with gradients on, and no mode such as a default device."""
+    import torch
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    with contextlib.ExitStack() as modes:
+        while torch._C._len_torch_function_stack():
+            modes.enter_context(torch.overrides._pop_mode_temporarily())
+        if torch._C._len_torch_dispatch_stack():
+            modes.enter_context(_disable_current_modes())
+        modes.enter_context(torch.inference_mode(False))
+        return function(*args)
+
+
+def _adopt(memory: Any) -> Any:
+    """Returns a resizable storage that has this memory."""
+    import torch
+
+    storage = torch.UntypedStorage(0, device="cpu")
+    if len(memory) == 0:
+        return storage
+    fixed = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+    moved = _native.move_storage(storage._cdata, fixed._cdata, fixed.data_ptr(), len(memory))
+    return storage if moved else fixed.clone()
+
+
+class SharedMemory:
+    """A segment that several arrays lie in. The tensors among them get one storage."""
+
+    def __init__(self, memory: Buffer) -> None:
+        self.memory, self.address = memory, _native.address_of(memory)
+
+    def part(self, offset: int, size: int) -> _native.Memory:
+        return _native.memory_at(self.address + offset, size, self)
+
+    @functools.cached_property
+    def storage(self) -> Any:
+        return _adopt(self.memory)
+
+
+def _find_storage(memory: Any, itemsize: int) -> tuple[Any, int]:
+    """Returns a storage, and the byte at which `memory` starts in it."""
+    shared = getattr(memory, "owner", None)
+    if isinstance(shared, SharedMemory) and len(memory):
+        start = _native.address_of(memory) - shared.address
+        if start % itemsize == 0:
+            return shared.storage, start
+    return _adopt(memory), 0
+
+
+def _rebuild_storage(memory: Any) -> Any:
+    storage, _ = _in_default_modes(_find_storage, memory, 1)
+    return storage if storage.nbytes() == len(memory) else _in_default_modes(_adopt, memory)
+
+
+def _view(
+    storage: Any,
+    start: int,
+    dtype: Any,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    flags: dict[str, bool],
+) -> Any:
+    import torch
+
+    tensor = torch.empty(0, dtype=dtype, device=storage.device)
+    tensor.set_(storage, start // dtype.itemsize, shape, strides)
+    if flags:  # A conjugation or a negation that has not been carried out.
+        torch._C._set_tensor_metadata(tensor, flags)
+    return tensor
+
+
+def _finish(tensor: Any, is_parameter: bool, requires_grad: bool) -> Any:
+    if is_parameter:
+        return sys.modules["torch"].nn.Parameter(tensor, requires_grad)
+    return tensor.detach().requires_grad_() if requires_grad else tensor
+
+
+def rebuild_dense(memory: Any, dtype: Any, *rest: Any) -> Any:
+    torch = sys.modules["torch"]  # The dtype has imported it.
+    if (
+        torch.is_inference_mode_enabled()
+        or torch._C._len_torch_function_stack()
+        or torch._C._len_torch_dispatch_stack()
+    ):
+        return _in_default_modes(rebuild_dense, memory, dtype, *rest)
+    shape, strides, flags, is_parameter, requires_grad = rest
+    tensor = _view(*_find_storage(memory, dtype.itemsize), dtype, shape, strides, flags)
+    return _finish(tensor, is_parameter, requires_grad)
+
+
+def _rebuild_other(
+    rebuild: Callable[..., Any], args: tuple[Any, ...], is_parameter: bool, requires_grad: bool
+) -> Any:
+    return _in_default_modes(lambda: _finish(rebuild(*args), is_parameter, requires_grad))
+
+
+def set_attributes(tensor: object, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
