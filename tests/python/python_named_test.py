@@ -156,5 +156,5 @@ def test_a_function_for_workers_refuses_clients(served, tmp_path):
     assert invoke(served[0], issue(tmp_path, "worker"), "internal", b"") == field_one(b"7")
 
 
-def test_allow_pickle_false_unpickles_nothing(run, tmp_path):
+def test_allow_pickle_false_unpickles_nothing(run, tmp_path, transport):
     run("named.no_pickles", 2, tmp_path / "trace")

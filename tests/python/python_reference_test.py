@@ -8,7 +8,7 @@ import pytest
 @pytest.mark.parametrize(
     "seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 8))]
 )
-def test_random_passing_frees_nothing_early_and_everything_in_the_end(run, seed):
+def test_random_passing_frees_nothing_early_and_everything_in_the_end(run, seed, transport):
     run("references.shuffle", 3, seed)
 
 
@@ -17,7 +17,7 @@ def test_a_holder_that_goes_frees_what_only_it_held(run, how, killed):
     run("references.holder_goes", 3, how, killed=killed)
 
 
-def test_a_killed_owner_is_lost_to_every_use_before_and_after_a_regroup(run):
+def test_a_killed_owner_is_lost_to_every_use_before_and_after_a_regroup(run, transport):
     run("references.owner_dies", 3, killed=[1])
 
 
@@ -26,7 +26,7 @@ def test_a_replacement_is_neither_the_owner_nor_the_holder_that_it_replaces(run)
 
 
 @pytest.mark.parametrize("moment", ["before_the_claim", "after_the_claim"])
-def test_a_sender_killed_in_mid_pass_leaves_a_good_reference_or_none(run, moment):
+def test_a_sender_killed_in_mid_pass_leaves_a_good_reference_or_none(run, moment, transport):
     run("references.sender_dies", 3, moment, killed=[2])
 
 
@@ -40,7 +40,9 @@ def test_references_are_refused_without_pickles(run):
 
 
 @pytest.mark.parametrize("count", [2000, pytest.param(100_000, marks=pytest.mark.slow)])
-def test_many_references_leave_the_owners_memory_flat_though_a_holder_is_killed(start, count):
+def test_many_references_leave_the_owners_memory_flat_though_a_holder_is_killed(
+    start, count, ordinary_allocator
+):
     # What malloc caches for each thread would add a megabyte or two of noise.
     tunables = "glibc.malloc.tcache_count=0:glibc.malloc.arena_max=1"
     *survivors, holder = start("references.many", 4, count, GLIBC_TUNABLES=tunables)

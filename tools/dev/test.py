@@ -22,9 +22,12 @@ _PYTEST_NO_TESTS = 5
 
 _ON_A_GPU = "tests/gpu/device_test.py"
 
-# A sanitized extension does not load into an ordinary Python, and packages are never sanitized.
+# Its Pythons load ASan's runtime first, which a sanitized extension needs.
+_EXTENSION = "tests/python"
+
+# Packages are never sanitized, and the rest import the extension without that runtime.
 _NOT_SANITIZED = (
-    *("tests/python", "tests/frameworks", "tests/packaging", "tests/gpu/python_rehearsal_test.py"),
+    *("tests/frameworks", "tests/packaging", "tests/gpu/python_rehearsal_test.py"),
     "tests/clients/python_job_test.py",
     *(f"tests/docs/guide_{name}_test.py" for name in ("dev", "gpu_archive", "prefix", "python")),
     *("tests/docs/guide_source_test.py", "tests/docs/manual_clients_test.py"),
@@ -114,6 +117,12 @@ def _pytest(
     return cases
 
 
+def _asan_runtime() -> str:
+    """With the C++ library, whose functions ASan looks up as it starts."""
+    asan = process.output([os.environ.get("CC", "gcc"), "-print-file-name=libasan.so"]).strip()
+    return f"{asan}:{toolchain.libraries() / 'lib/libstdc++.so.6'}"
+
+
 def _configuration(bazel: Bazel, select: Selection, sanitizer: str | None = None) -> list[Case]:
     flags = [f"--config={sanitizer}"] if sanitizer else []
     try:
@@ -124,8 +133,12 @@ def _configuration(bazel: Bazel, select: Selection, sanitizer: str | None = None
         scratch = Path(folder)
         cases = _criterion(bazel, flags, select, scratch)
         env = _environment(bazel, binaries, scratch)
-        ignored = [f"--ignore={path}" for path in _NOT_SANITIZED if sanitizer]
-        return cases + _pytest(env, ignored, select, scratch)
+        ignored = list(_NOT_SANITIZED) if sanitizer else []
+        if sanitizer == "asan":
+            env["RANKWIRE_TEST_PRELOAD"] = _asan_runtime()
+        elif sanitizer:
+            ignored.append(_EXTENSION)
+        return cases + _pytest(env, [f"--ignore={path}" for path in ignored], select, scratch)
 
 
 def _report(cases: list[Case], select: Selection) -> bool:
