@@ -3,19 +3,18 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <grpc/grpc.h>
-#include <grpc/support/string_util.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "common/base/block_cache.h"
 #include "common/base/clock.h"
-#include "common/base/log.h"
+#include "common/base/error.h"
 #include "common/base/thread.h"
 #include "common/rpc/descriptors.h"
+#include "common/rpc/grpc_flags.h"
 #include "common/rpc/sockets.h"
 #include "common/trust/pem.h"
 
@@ -76,41 +75,10 @@ static void in_child(void) {
   pthread_mutex_unlock(&runtime_lock);
 }
 
-/* Returns the old value, for restore_variable. */
-static char *override_variable(const char *name, const char *value) {
-  char *before = gpr_strdup(getenv(name));
-  setenv(name, value, 1);
-  return before;
-}
-
-static void restore_variable(const char *name, char *before) {
-  if (before == NULL) {
-    unsetenv(name);
-  } else {
-    setenv(name, before, 1);
-  }
-  free(before);
-}
-
-/* gRPC takes these settings only from the environment, once. They are put back at once, so they
- * reach neither a child process nor another copy of gRPC, such as grpcio's. */
 static void initialize_first(void) {
   rw_openssl_init();
-  /* The threads that poll the completion queue then do the I/O, with no hop through gRPC's own. */
-  char *experiments =
-      override_variable("GRPC_EXPERIMENTS", "-event_engine_client,-event_engine_listener");
-  /* gRPC logs every failed handshake, which lets any port scanner flood the log. */
-  char *verbosity =
-      override_variable("GRPC_VERBOSITY", rw_log_enabled(RW_LOG_DEBUG) ? "INFO" : "NONE");
-  /* Its fork handlers wait for calls to end, and ours last as long as the job. */
-  char *fork_support = override_variable("GRPC_ENABLE_FORK_SUPPORT", "0");
-  /* It aborts on a name that it does not know, such as an older release's. */
-  char *strategy = override_variable("GRPC_POLL_STRATEGY", "epoll1");
+  rw_grpc_flags_set();
   grpc_init();
-  restore_variable("GRPC_POLL_STRATEGY", strategy);
-  restore_variable("GRPC_ENABLE_FORK_SUPPORT", fork_support);
-  restore_variable("GRPC_VERBOSITY", verbosity);
-  restore_variable("GRPC_EXPERIMENTS", experiments);
   (void)pthread_atfork(before_fork, in_parent, in_child);
 }
 

@@ -15,10 +15,12 @@ cc_library(
 
 cc_library(
     name = "grpc",
-    hdrs = glob(["include/grpc/**"]),
+    hdrs = glob(["include/grpc/**"]) + ["include/absl/base/options.h"],
     linkopts = [
         "-lgrpc",
         "-lgpr",
+        "-labsl_flags_commandlineflag",
+        "-labsl_flags_reflection",
     ],
     deps = [":prefix"],
 )

@@ -4,6 +4,7 @@ _LINKED = [
     "bin/protoc",
     "bin/protoc-gen-upb",
     "bin/protoc-gen-upb_minitable",
+    "include/absl/base/options.h",
     "include/event2",
     "include/google/protobuf/descriptor.upb.h",
     "include/google/protobuf/descriptor.upb_minitable.h",
