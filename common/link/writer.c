@@ -90,6 +90,7 @@ static void drop_transfer(rw_writer *writer, rw_transfer *transfer) {
 
 void rw_writer_init(rw_writer *writer) {
   writer->bytes = 0;
+  writer->broken = false;
   writer->transport = NULL;
   TAILQ_INIT(&writer->pages);
   TAILQ_INIT(&writer->transfers);
@@ -212,7 +213,7 @@ static void advance_transfer(rw_writer *writer, rw_page *page, rw_batch *batch) 
 }
 
 bool rw_writer_take(rw_writer *writer, rw_batch *batch) {
-  if (TAILQ_EMPTY(&writer->pages) && TAILQ_EMPTY(&writer->transfers)) {
+  if (writer->broken || (TAILQ_EMPTY(&writer->pages) && TAILQ_EMPTY(&writer->transfers))) {
     return false;
   }
   rw_page *page = TAILQ_EMPTY(&writer->pages) ? open_page(writer) : TAILQ_FIRST(&writer->pages);
@@ -224,6 +225,15 @@ bool rw_writer_take(rw_writer *writer, rw_batch *batch) {
     advance_transfer(writer, page, batch);
   }
   batch->frames = rw_buffer_wrap(&(rw_bytes){page->bytes, page->size}, 1, free, page->bytes);
+  if (batch->frames == NULL) {
+    /* The other end would take whatever follows for the missing frames. */
+    free(page->bytes);
+    rw_buffer_unref(batch->payload);
+    writer->broken = true;
+    if (writer->transport != NULL) {
+      writer->transport->methods->abort(writer->transport);
+    }
+  }
   free(page);
-  return true;
+  return !writer->broken;
 }

@@ -12,6 +12,7 @@ typedef struct rw_writer {
   TAILQ_HEAD(, rw_transfer) transfers;     /* large payloads, sent one after the other */
   size_t bytes;                            /* of the payloads in both, that have not been taken */
   rw_transport *transport;                 /* may be NULL */
+  bool broken;                             /* frames were lost, so nothing more may be written */
 } rw_writer;
 
 void rw_writer_init(rw_writer *writer);
@@ -34,7 +35,7 @@ bool rw_writer_has_room(const rw_writer *writer, rw_lane lane);
 size_t rw_writer_backlog(const rw_writer *writer);
 
 /* The next write, unless the writer is empty: a page of frames, and one chunk. The caller releases
- * both of its buffers. */
+ * both of its buffers. If memory runs out, it aborts the transport and gives no more. */
 bool rw_writer_take(rw_writer *writer, rw_batch *batch);
 
 #endif

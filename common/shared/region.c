@@ -13,12 +13,21 @@
 #include <unistd.h>
 
 #include "common/base/error.h"
+#include "common/base/log.h"
+#include "common/base/memory.h"
 #include "common/base/random.h"
 
 #define LABEL "rankwire-%016" PRIx64
 
 /* A region that could shrink would let its peer end us with SIGBUS. */
 enum { SEALS = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL };
+
+/* A range that could not be mapped anew. It stays held, so that the peer writes nothing there. */
+typedef struct rw_failed_range {
+  size_t offset;
+  size_t size;
+  struct rw_failed_range *next;
+} rw_failed_range;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, rw_region) regions;
@@ -30,6 +39,12 @@ static void in_parent(void) { pthread_mutex_unlock(&lock); }
 static void in_child(void) {
   rw_region *each = NULL;
   LIST_FOREACH (each, &regions, regions) {
+    /* Or the child's next mapping could take that place, and pass for the payload. */
+    for (const rw_failed_range *range = each->failed; range != NULL; range = range->next) {
+      // NOLINTNEXTLINE(bugprone-unused-return-value): nothing is left to try.
+      (void)mmap(each->memory + range->offset, range->size, PROT_NONE,
+                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+    }
     close(each->name.descriptor);
     each->memory = NULL;
   }
@@ -55,10 +70,14 @@ static void *map_shared(void *place, int descriptor, size_t offset, size_t size)
     return NULL;
   }
   (void)munlock(memory, size);
-  (void)madvise(memory, size, MADV_DONTFORK);
-  (void)madvise(memory, size, MADV_DONTDUMP);
-  (void)mprotect(memory, size, PROT_READ | PROT_WRITE);
-  return memory;
+  if (madvise(memory, size, MADV_DONTFORK) == 0 && madvise(memory, size, MADV_DONTDUMP) == 0 &&
+      mprotect(memory, size, PROT_READ | PROT_WRITE) == 0) {
+    return memory;
+  }
+  if (place == NULL) {
+    munmap(memory, size);
+  }
+  return NULL;
 }
 
 /* Takes over `descriptor`. */
@@ -128,7 +147,8 @@ rw_status rw_region_open(rw_region *region, const rw_region_name *name, size_t s
   errno = EPERM;
   int descriptor = is_meant(path, found, name, size) ? open(path, O_RDWR | O_CLOEXEC) : -1;
   close(found);
-  if (descriptor < 0 || (fcntl(descriptor, F_GET_SEALS) & SEALS) != SEALS) {
+  int seals = descriptor < 0 ? -1 : fcntl(descriptor, F_GET_SEALS);
+  if (seals < 0 || (seals & SEALS) != SEALS) {
     return fail_and_close(descriptor, "open the peer's", error);
   }
   return map(region, descriptor, name->nonce, size, error);
@@ -146,6 +166,11 @@ void rw_region_close(rw_region *region) {
     munmap(memory, region->size);
     close(region->name.descriptor);
   }
+  while (region->failed != NULL) {
+    rw_failed_range *first = region->failed;
+    region->failed = first->next;
+    free(first);
+  }
 }
 
 void rw_region_discard(const rw_region *region, size_t offset, size_t size) {
@@ -158,30 +183,78 @@ static struct flock range(short type, size_t offset, size_t size) {
   return (struct flock){.l_type = type, .l_start = (off_t)offset, .l_len = (off_t)size};
 }
 
-void rw_region_hold(const rw_region *region, size_t offset) {
+rw_status rw_region_hold(const rw_region *region, size_t offset, rw_error *error) {
   struct flock byte = range(F_RDLCK, offset, 1);
-  (void)fcntl(region->name.descriptor, F_OFD_SETLK, &byte);
+  return fcntl(region->name.descriptor, F_OFD_SETLK, &byte) == 0
+             ? RW_OK
+             : fail_and_close(-1, "lock", error);
 }
 
-void rw_region_make_private(const rw_region *region, size_t offset, size_t size) {
+static void add_failure(rw_region *region, size_t offset, size_t size) {
+  rw_failed_range *added = RW_NEW(rw_failed_range);
+  *added = (rw_failed_range){offset, size, region->failed};
+  region->failed = added;
+}
+
+static void drop_failure(rw_region *region, size_t offset) {
+  for (rw_failed_range **link = &region->failed; *link != NULL; link = &(*link)->next) {
+    rw_failed_range *found = *link;
+    if (found->offset == offset) {
+      *link = found->next;
+      free(found);
+      return;
+    }
+  }
+}
+
+/* A write to each page of a private mapping cuts it loose from the file. Other threads may be
+ * writing there too. */
+// NOLINTNEXTLINE(readability-non-const-parameter): the builtin writes.
+static void copy_pages(volatile uint8_t *memory, size_t size) {
+  for (size_t at = 0; at < size; at += (size_t)getpagesize()) {
+    __atomic_fetch_add(memory + at, 0, __ATOMIC_RELAXED);
+  }
+}
+
+void rw_region_make_private(rw_region *region, size_t offset, size_t size) {
   char path[32];
   (void)snprintf(path, sizeof path, "/proc/self/fd/%d", region->name.descriptor);
   int own = open(path, O_RDONLY | O_CLOEXEC);
-  struct flock held = range(F_RDLCK, offset, size);
-  (void)fcntl(own, F_OFD_SETLK, &held);
-  // NOLINTNEXTLINE(bugprone-unused-return-value): a fork cannot be refused from here.
-  (void)mmap(region->memory + offset, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED,
-             own >= 0 ? own : region->name.descriptor, (off_t)offset);
+  struct flock wanted = range(F_RDLCK, offset, size);
+  bool held = own >= 0 && fcntl(own, F_OFD_SETLK, &wanted) == 0;
+  uint8_t *memory = region->memory + offset;
+  if (mmap(memory, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED,
+           held ? own : region->name.descriptor, (off_t)offset) == MAP_FAILED) {
+    rw_log(RW_LOG_ERROR,
+           "cannot hand a received payload on to a forked child, which will crash if it reads it: "
+           "%s; release payloads before a fork, or raise vm.max_map_count",
+           strerror(errno));
+    add_failure(region, offset, size);
+    /* A failure may have removed the mapping that was there. */
+    if (msync(memory, size, MS_ASYNC) != 0) {
+      map_shared(memory, region->name.descriptor, offset, size);
+    }
+  } else if (!held) {
+    copy_pages(memory, size);
+  }
   if (own >= 0) {
     close(own);
   }
 }
 
-void rw_region_make_shared(const rw_region *region, size_t offset, size_t size) {
-  map_shared(region->memory + offset, region->name.descriptor, offset, size);
+void rw_region_make_shared(rw_region *region, size_t offset, size_t size) {
+  drop_failure(region, offset);
+  if (map_shared(region->memory + offset, region->name.descriptor, offset, size) == NULL) {
+    add_failure(region, offset, size);
+  }
 }
 
 bool rw_region_is_held(const rw_region *region, size_t offset, size_t size) {
+  for (const rw_failed_range *failed = region->failed; failed != NULL; failed = failed->next) {
+    if (failed->offset < offset + size && offset < failed->offset + failed->size) {
+      return true;
+    }
+  }
   struct flock wanted = range(F_WRLCK, offset, size);
   return fcntl(region->name.descriptor, F_OFD_GETLK, &wanted) != 0 || wanted.l_type != F_UNLCK;
 }

@@ -20,6 +20,7 @@ typedef struct rw_region {
   uint8_t *memory; /* NULL unless it is open */
   size_t size;
   rw_region_name name; /* in this process */
+  struct rw_failed_range *failed;
   LIST_ENTRY(rw_region) regions;
 } rw_region;
 
@@ -36,12 +37,16 @@ void rw_region_close(rw_region *region);
 void rw_region_discard(const rw_region *region, size_t offset, size_t size);
 
 /* Marks one byte as held, until the region is closed or this process ends. */
-void rw_region_hold(const rw_region *region, size_t offset);
+RW_MUST_USE rw_status rw_region_hold(const rw_region *region, size_t offset, rw_error *error);
 
-/* Maps a range privately in place, where a forked child inherits it. It is held until the last such
- * mapping has gone. */
-void rw_region_make_private(const rw_region *region, size_t offset, size_t size);
-void rw_region_make_shared(const rw_region *region, size_t offset, size_t size);
+/* The rest need a lock of the caller's, which it also holds across a fork. */
+
+/* Maps a range privately in place, where a forked child inherits it, and the peer cannot change it:
+ * it is held until the last such mapping has gone, or else copied. If it cannot be mapped, a child
+ * that reads it faults. */
+void rw_region_make_private(rw_region *region, size_t offset, size_t size);
+/* If that fails, the range is held for good. */
+void rw_region_make_shared(rw_region *region, size_t offset, size_t size);
 
 /* Whether any of a range is held, other than by this process's rw_region_hold. */
 bool rw_region_is_held(const rw_region *region, size_t offset, size_t size);

@@ -33,12 +33,13 @@ rw_status rw_segment_open(const rw_region_name *name, rw_segment **segment, rw_e
   rw_segment *opened = RW_NEW(rw_segment);
   rw_status status = name == NULL ? rw_region_create(&opened->region, size, error)
                                   : rw_region_open(&opened->region, name, size, error);
+  size_t ours = name != NULL;
+  status = status == RW_OK ? rw_region_hold(&opened->region, ours, error) : status;
   if (status != RW_OK) {
+    rw_region_close(&opened->region);
     free(opened);
     return status;
   }
-  size_t ours = name != NULL;
-  rw_region_hold(&opened->region, ours);
   opened->references = 1;
   opened->memory = (rw_segment_memory *)opened->region.memory;
   opened->out = &opened->memory->lanes[ours];
