@@ -2,6 +2,7 @@
 
 #include <grpc/credentials.h>
 #include <grpc/impl/channel_arg_names.h>
+#include <grpc/support/string_util.h>
 #include <grpc/support/time.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -120,11 +121,15 @@ typedef struct exchange {
 
 /* One message each way, which suits the stream that renews a lease too. Free `*details`. */
 static grpc_status_code converse(grpc_channel *channel, exchange *asked, char **details) {
+  rw_buffer *encoded = rw_message_encode(asked->request, asked->layout, rw_arena_create());
+  if (encoded == NULL) {
+    *details = gpr_strdup("no memory here for the request");
+    return GRPC_STATUS_RESOURCE_EXHAUSTED;
+  }
   grpc_completion_queue *queue = grpc_completion_queue_create_for_pluck(NULL);
   grpc_call *call = grpc_channel_create_call(
       channel, NULL, GRPC_PROPAGATE_DEFAULTS, queue, grpc_slice_from_static_string(asked->method),
       NULL, gpr_time_from_nanos(asked->patience, GPR_TIMESPAN), NULL);
-  rw_buffer *encoded = rw_message_encode(asked->request, asked->layout, rw_arena_create());
   grpc_byte_buffer *request = rw_slices_create();
   rw_slices_append_all(request, encoded);
   /* A member that is cut off from the others then fails at once. */
@@ -147,12 +152,14 @@ static grpc_status_code converse(grpc_channel *channel, exchange *asked, char **
   if (grpc_call_start_batch(call, steps, RW_COUNT(steps), call, NULL) == GRPC_CALL_OK) {
     grpc_completion_queue_pluck(queue, call, gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
   }
-  if (reply != NULL) {
-    asked->reply = rw_slices_flatten(reply, asked->arena);
-  } else if (code == GRPC_STATUS_OK) {
-    code = GRPC_STATUS_UNAVAILABLE;
-  }
   *details = grpc_slice_to_c_string(text);
+  if (reply == NULL && code == GRPC_STATUS_OK) {
+    code = GRPC_STATUS_UNAVAILABLE;
+  } else if (reply != NULL && !rw_slices_try_flatten(reply, asked->arena, &asked->reply)) {
+    free(*details);
+    *details = gpr_strdup("no memory here for its answer");
+    code = GRPC_STATUS_RESOURCE_EXHAUSTED;
+  }
   grpc_slice_unref(text);
   grpc_byte_buffer_destroy(reply);
   grpc_byte_buffer_destroy(request);

@@ -19,6 +19,7 @@ typedef struct exchange {
   upb_Arena *arena;
   upb_StringView reply;
   bool answered;
+  bool no_memory; /* for the answer */
   bool closed;
   rw_status code;
   char details[RW_ERROR_SIZE];
@@ -27,8 +28,8 @@ typedef struct exchange {
 static bool on_received(void *context, const grpc_byte_buffer *message) {
   exchange *asked = context;
   if (message != NULL && !asked->answered) {
-    asked->reply = rw_slices_flatten(message, asked->arena);
     asked->answered = true;
+    asked->no_memory = !rw_slices_try_flatten(message, asked->arena, &asked->reply);
   }
   return true;
 }
@@ -82,6 +83,10 @@ static rw_status ask_one(const rw_inquiry *about, const rw_endpoint *coordinator
 
   rw_address_text where = rw_endpoint_format(coordinator);
   rw_error failure;
+  if (asked.no_memory) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED,
+                   "no memory for the answer of the coordinator at %s", where.text);
+  }
   if (asked.code == RW_OK && asked.answered) {
     *reply = asked.reply;
     return RW_OK;

@@ -187,7 +187,7 @@ static void release(void *context) {
 }
 
 rw_buffer *rw_meter_hold(rw_meter *meter, rw_buffer *message, size_t bytes) {
-  if (rw_meter_limit(meter, RW_QUOTA_BYTES_IN_FLIGHT) == RW_UNLIMITED) {
+  if (message == NULL || rw_meter_limit(meter, RW_QUOTA_BYTES_IN_FLIGHT) == RW_UNLIMITED) {
     return rw_buffer_ref(message);
   }
   hold *held = RW_NEW(hold);

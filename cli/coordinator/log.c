@@ -84,7 +84,11 @@ static rw_status take_chunk(replay *self, const etcd_Pair *pair, upb_Arena *aren
     return rw_fail(error, RW_DATA_LOSS, "it is damaged or missing");
   }
   upb_StringView data = rankwire_storage_Chunk_data(chunk);
-  self->batch = gpr_realloc(self->batch, self->size + data.size + 1);
+  char *grown = realloc(self->batch, self->size + data.size + 1);
+  if (grown == NULL) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED, "there is no memory to read it from etcd");
+  }
+  self->batch = grown;
   rw_view_to_string(self->batch + self->size, data.size + 1, data);
   self->size += data.size;
   if (self->later) {

@@ -44,8 +44,12 @@ static rw_parcel_state add_part(rw_parcel *parcel, const rankwire_v1_Part *part,
   if (parcel->arena == NULL) {
     parcel->arena = rw_arena_create();
     parcel->skipped = terms->wanted != NULL && !terms->wanted(terms->context, whole, data);
-    parcel->bytes.data = parcel->skipped ? NULL : upb_Arena_Malloc(parcel->arena, whole);
+    parcel->bytes.data = parcel->skipped ? NULL : rw_arena_try_malloc(parcel->arena, whole);
     parcel->bytes.size = whole;
+    if (!parcel->skipped && parcel->bytes.data == NULL) {
+      parcel->skipped = true;
+      return RW_PARCEL_REFUSED;
+    }
   }
   if (!parcel->skipped) {
     memcpy((char *)parcel->bytes.data + parcel->filled, data.data, data.size);
@@ -60,7 +64,11 @@ static rw_parcel_state add_part(rw_parcel *parcel, const rankwire_v1_Part *part,
 rw_parcel_state rw_parcel_add(rw_parcel *parcel, const grpc_byte_buffer *slices,
                               const rw_parcel_terms *terms) {
   upb_Arena *arena = rw_arena_create();
-  upb_StringView bytes = rw_slices_flatten(slices, arena);
+  upb_StringView bytes;
+  if (!rw_slices_try_flatten(slices, arena, &bytes)) {
+    upb_Arena_Free(arena);
+    return RW_PARCEL_REFUSED;
+  }
   if (parcel->arena == NULL && (bytes.size == 0 || bytes.data[0] != WHOLE_SIZE_TAG)) {
     *parcel = (rw_parcel){arena, bytes, bytes.size, false};
     return RW_PARCEL_WHOLE;

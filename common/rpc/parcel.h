@@ -36,7 +36,8 @@ typedef struct rw_parcel_terms {
 } rw_parcel_terms;
 
 /* Takes the stream's next message. Once it is whole, `bytes` lies in `arena`: use them, and clear
- * the parcel. One that is malformed, or would pass the limit, is refused before it is buffered. */
+ * the parcel. One that is malformed, or would pass the limit, is refused before it is buffered, and
+ * so is one for which there is no memory. */
 rw_parcel_state rw_parcel_add(rw_parcel *parcel, const grpc_byte_buffer *slices,
                               const rw_parcel_terms *terms);
 

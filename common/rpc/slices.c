@@ -38,13 +38,26 @@ void rw_slices_append_all(grpc_byte_buffer *message, rw_buffer *buffer) {
   }
 }
 
-upb_StringView rw_slices_flatten(const grpc_byte_buffer *message, upb_Arena *arena) {
-  const grpc_slice_buffer *slices = &message->data.raw.slice_buffer;
-  char *start = upb_Arena_Malloc(arena, slices->length + 1);
+static upb_StringView copy_to(char *start, const grpc_slice_buffer *slices) {
   char *end = start;
   for (size_t i = 0; i < slices->count; i++) {
     upb_StringView piece = rw_slice_view(&slices->slices[i]);
     end = piece.size == 0 ? end : mempcpy(end, piece.data, piece.size);
   }
   return (upb_StringView){start, slices->length};
+}
+
+upb_StringView rw_slices_flatten(const grpc_byte_buffer *message, upb_Arena *arena) {
+  const grpc_slice_buffer *slices = &message->data.raw.slice_buffer;
+  return copy_to(upb_Arena_Malloc(arena, slices->length + 1), slices);
+}
+
+bool rw_slices_try_flatten(const grpc_byte_buffer *message, upb_Arena *arena,
+                           upb_StringView *bytes) {
+  const grpc_slice_buffer *slices = &message->data.raw.slice_buffer;
+  char *start = rw_arena_try_malloc(arena, slices->length + 1);
+  if (start != NULL) {
+    *bytes = copy_to(start, slices);
+  }
+  return start != NULL;
 }

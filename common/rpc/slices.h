@@ -25,6 +25,9 @@ void rw_slices_append_all(grpc_byte_buffer *message, rw_buffer *buffer);
 
 /* A copy of all the bytes, in `arena`. */
 upb_StringView rw_slices_flatten(const grpc_byte_buffer *message, upb_Arena *arena);
+/* The same for a message that may be large. False if memory ran out. */
+RW_MUST_USE bool rw_slices_try_flatten(const grpc_byte_buffer *message, upb_Arena *arena,
+                                       upb_StringView *bytes);
 
 static inline upb_StringView rw_slice_view(const grpc_slice *slice) {
   return (upb_StringView){(const char *)GRPC_SLICE_START_PTR(*slice), GRPC_SLICE_LENGTH(*slice)};
