@@ -5,14 +5,24 @@
 #include "common/rpc/stream.h"
 #include "proto/rpc.upb.h"
 #include "server/services.h"
+#include "server/unary_budget.h"
 
 /* Room in a request for the function's name and for protobuf's tags. */
 enum { REQUEST_OVERHEAD = 1024 };
 /* About what gRPC holds for an open call. */
 enum { CALL_FOOTPRINT = 16 * 1024 };
 
+/* In the server's arena. A call's last events may come after the node and its settings are gone. */
+typedef struct service {
+  rw_server *server;
+  rw_unary_budget *budget;
+  uint64_t max_backlog;
+} service;
+
 typedef struct unary {
   rw_origin origin;
+  service *service;
+  rw_unary_share share;
   atomic_size_t references;
   rw_stream *stream;
   rw_function *function; /* set beforehand for Send */
@@ -50,6 +60,7 @@ static void answer(rw_origin *origin, const rw_call *answered, rw_status code, r
   call->answer_due = true;
   call->code = code;
   call->payload = rw_buffer_ref(payload);
+  rw_unary_hold(call->service->budget, &call->share, rw_buffer_size(payload));
 }
 
 static void send_answer(const unary *call) {
@@ -86,14 +97,30 @@ static void close_call(rw_origin *origin, const rw_error *reason) {
   }
 }
 
+static rw_status check_backlog(const service *self, rw_error *error) {
+  if ((uint64_t)self->server->unary_backlog > self->max_backlog) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED,
+                   "the server's queue is full, and the call did not run: try again later");
+  }
+  return RW_OK;
+}
+
+static bool start_reading(rw_unary_share *share) {
+  unary *call = RW_CONTAINER(share, unary, share);
+  rw_error error;
+  if (check_backlog(call->service, &error) != RW_OK) {
+    rw_stream_finish(call->stream, &error);
+    return false;
+  }
+  rw_stream_read_on(call->stream);
+  return true;
+}
+
 static rw_status enqueue(unary *call, upb_StringView name, size_t size, rw_buffer *payload,
                          rw_error *error) {
   rw_server *server = call->origin.server;
   RW_TRY(rw_dispatch_admit(&call->origin, name, size, &call->function, error));
-  if ((uint64_t)server->unary_backlog > RW_BACKLOG_WINDOWS * server->node->settings.queue_bytes) {
-    return rw_fail(error, RW_RESOURCE_EXHAUSTED,
-                   "the server's queue is full, and the call did not run: try again later");
-  }
+  RW_TRY(check_backlog(call->service, error));
   rw_call *queued = rw_dispatch_begin(&call->origin, call->function, call->deadline);
   queued->cost = (int64_t)(size + CALL_FOOTPRINT);
   server->unary_backlog += queued->cost;
@@ -101,34 +128,44 @@ static rw_status enqueue(unary *call, upb_StringView name, size_t size, rw_buffe
   return RW_OK;
 }
 
-static rw_status dispatch(unary *call, const grpc_byte_buffer *message, upb_Arena *arena,
-                          rw_error *error) {
-  upb_StringView bytes = message == NULL ? rw_view("") : rw_slices_flatten(message, arena);
-  const paddle_distributed_RpcRequest *request = paddle_distributed_RpcRequest_parse_ex(
-      bytes.data, bytes.size, NULL, kUpb_DecodeOption_AliasString, arena);
-  if (message == NULL || request == NULL) {
-    return rw_fail(error, RW_INVALID_ARGUMENT,
-                   "the call brought no well-formed paddle.distributed.RpcRequest");
+static rw_status decode(const grpc_byte_buffer *message, paddle_distributed_RpcRequest *request,
+                        upb_Arena *arena, rw_error *error) {
+  upb_StringView bytes;
+  rw_status status = RW_INVALID_ARGUMENT;
+  if (message != NULL) {
+    status = rw_slices_try_flatten(message, arena, &bytes)
+                 ? rw_message_try_decode(bytes, request, &paddle__distributed__RpcRequest_msg_init,
+                                         arena)
+                 : RW_RESOURCE_EXHAUSTED;
   }
-  upb_StringView name = paddle_distributed_RpcRequest_function(request);
-  upb_StringView body = paddle_distributed_RpcRequest_message(request);
-  rw_buffer *payload = rw_buffer_copy(body.data, body.size);
-  rw_origin *origin = &call->origin;
-  pthread_mutex_lock(&origin->server->lock);
-  rw_status status =
-      enqueue(call, name.size > 0 ? name : rw_view(call->name), body.size, payload, error);
-  flush_and_unlock(origin);
-  rw_buffer_unref(payload);
-  return status;
+  if (status == RW_RESOURCE_EXHAUSTED) {
+    return rw_fail(error, status, "the server has no memory for the request, and did not run it");
+  }
+  return status == RW_OK ? RW_OK
+                         : rw_fail(error, status,
+                                   "the call brought no well-formed paddle.distributed.RpcRequest");
 }
 
 static bool on_request(void *context, const grpc_byte_buffer *message) {
   unary *call = context;
   upb_Arena *arena = rw_arena_create();
+  paddle_distributed_RpcRequest *request = paddle_distributed_RpcRequest_new(arena);
   rw_error error;
-  if (dispatch(call, message, arena, &error) != RW_OK) {
+  rw_status status = decode(message, request, arena, &error);
+  upb_StringView name = paddle_distributed_RpcRequest_function(request);
+  upb_StringView body = paddle_distributed_RpcRequest_message(request);
+  rw_buffer *payload = status == RW_OK ? rw_buffer_copy(body.data, body.size) : NULL;
+  pthread_mutex_lock(&call->origin.server->lock);
+  if (status == RW_OK) {
+    status = enqueue(call, name.size > 0 ? name : rw_view(call->name), body.size, payload, &error);
+  }
+  /* The request now counts in the backlog, or is dropped. */
+  rw_unary_hold(call->service->budget, &call->share, rw_buffer_size(call->payload));
+  flush_and_unlock(&call->origin);
+  if (status != RW_OK) {
     rw_stream_finish(call->stream, &error);
   }
+  rw_buffer_unref(payload);
   upb_Arena_Free(arena);
   return false;
 }
@@ -136,9 +173,11 @@ static bool on_request(void *context, const grpc_byte_buffer *message) {
 static void on_closed(void *context, rw_status code, const char *details) {
   (void)code;
   (void)details;
-  rw_origin *origin = &((unary *)context)->origin;
+  unary *call = context;
+  rw_origin *origin = &call->origin;
   pthread_mutex_lock(&origin->server->lock);
   rw_origin_closed(origin);
+  rw_unary_leave(call->service->budget, &call->share);
   pthread_mutex_unlock(&origin->server->lock);
   unref(origin);
 }
@@ -156,9 +195,11 @@ static void serve(void *context, const rw_incoming *incoming) {
                                             .ref = ref,
                                             .unref = unref};
   static const rw_stream_events events = {.received = on_request, .closed = on_closed};
-  rw_server *server = context;
+  service *self = context;
+  rw_server *server = self->server;
   const rw_settings *settings = &server->node->settings;
   unary *call = RW_NEW(unary);
+  call->service = self;
   call->references = 1;
   call->stream = incoming->stream;
   call->function = incoming->method == RW_METHOD_SEND ? &server->send : NULL;
@@ -167,15 +208,26 @@ static void serve(void *context, const rw_incoming *incoming) {
                     rw_metadata_find(incoming->metadata, RW_KEY_FUNCTION));
   call->origin.max_request = settings->max_client_payload;
   call->origin.max_reply = RW_MIN(settings->max_payload, (uint64_t)INT32_MAX - REQUEST_OVERHEAD);
-  rw_stream_start(call->stream, &events, call);
+  rw_stream_start_paused(call->stream, &events, call);
+  rw_error error;
   pthread_mutex_lock(&server->lock);
   rw_origin_open(&call->origin, &methods, server, &incoming->caller);
+  if (rw_unary_enter(self->budget, &call->share, incoming, &error) != RW_OK) {
+    rw_stream_finish(call->stream, &error);
+  }
   pthread_mutex_unlock(&server->lock);
 }
 
 void rw_base_service_attach(rw_server *server) {
+  const rw_settings *settings = &server->node->settings;
   server->send = (rw_function){.name = "Send", .handler = echo};
-  size_t max_message = server->node->settings.max_client_payload + REQUEST_OVERHEAD;
-  rw_listener_route(server->listener, RW_METHOD_SEND, max_message, serve, server);
-  rw_listener_route(server->listener, RW_METHOD_INVOKE, max_message, serve, server);
+  service *self = upb_Arena_Malloc(server->arena, sizeof *self);
+  self->server = server;
+  self->max_backlog = RW_BACKLOG_WINDOWS * settings->queue_bytes;
+  self->budget = rw_unary_budget_create(settings->max_client_payload,
+                                        RW_MAX(self->max_backlog, 2 * settings->max_client_payload),
+                                        start_reading, server->arena);
+  size_t max_message = settings->max_client_payload + REQUEST_OVERHEAD;
+  rw_listener_route(server->listener, RW_METHOD_SEND, max_message, serve, self);
+  rw_listener_route(server->listener, RW_METHOD_INVOKE, max_message, serve, self);
 }

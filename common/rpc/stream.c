@@ -287,11 +287,11 @@ upb_StringView rw_metadata_find(const grpc_metadata_array *metadata, const char 
   return rw_view("");
 }
 
-void rw_stream_start(rw_stream *stream, const rw_stream_events *events, void *context) {
+static void start(rw_stream *stream, const rw_stream_events *events, void *context, bool reads) {
   bool client = stream->channel != NULL;
   stream->events = events;
   stream->context = context;
-  stream->operations = 1 + client + (events->received != NULL);
+  stream->operations = 1 + client + reads;
   grpc_call *call = stream->call;
   grpc_call_ref(call);
   grpc_op last = {.op = GRPC_OP_RECV_CLOSE_ON_SERVER};
@@ -305,11 +305,19 @@ void rw_stream_start(rw_stream *stream, const rw_stream_events *events, void *co
     last.data.recv_status_on_client.status = &stream->code;
     last.data.recv_status_on_client.status_details = &stream->details;
   }
-  if (events->received != NULL) {
+  if (reads) {
     read_next(stream);
   }
   start_batch(call, &last, 1, &stream->closing);
   grpc_call_unref(call);
+}
+
+void rw_stream_start(rw_stream *stream, const rw_stream_events *events, void *context) {
+  start(stream, events, context, events->received != NULL);
+}
+
+void rw_stream_start_paused(rw_stream *stream, const rw_stream_events *events, void *context) {
+  start(stream, events, context, false);
 }
 
 static void release_when_closed(void *stream, rw_status code, const char *details) {
@@ -343,6 +351,12 @@ void rw_stream_write(rw_stream *stream, grpc_byte_buffer *message) {
 }
 
 void rw_stream_send(rw_stream *stream, rw_buffer *message) {
+  if (message == NULL) {
+    rw_error reason;
+    rw_fail(&reason, RW_RESOURCE_EXHAUSTED, "there was no memory to encode a message");
+    rw_stream_cancel_with(stream, &reason);
+    return;
+  }
   grpc_byte_buffer *slices = rw_slices_create();
   rw_slices_append_all(slices, message);
   rw_stream_write(stream, slices);

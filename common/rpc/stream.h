@@ -36,6 +36,8 @@ typedef struct rw_dial {
 rw_stream *rw_stream_dial(const rw_node *node, const rw_dial *dial);
 rw_stream *rw_stream_adopt(grpc_call *call);
 void rw_stream_start(rw_stream *stream, const rw_stream_events *events, void *context);
+/* The same, but nothing is read before rw_stream_read_on. */
+void rw_stream_start_paused(rw_stream *stream, const rw_stream_events *events, void *context);
 void rw_stream_release(rw_stream *stream);
 
 /* Follows a stream beside its owner, on the polling thread. Each function may be NULL. */
@@ -64,7 +66,7 @@ upb_StringView rw_metadata_find(const grpc_metadata_array *metadata, const char 
 
 /* Queues `message`, and takes it over. */
 void rw_stream_write(rw_stream *stream, grpc_byte_buffer *message);
-/* Queues the bytes of `message`. */
+/* Queues the bytes of `message`. NULL is one that could not be made, and cancels the stream. */
 void rw_stream_send(rw_stream *stream, rw_buffer *message);
 
 /* After the queued messages, a client ends its side, and a server ends the call with `failure`, or
@@ -74,7 +76,7 @@ void rw_stream_cancel(rw_stream *stream);
 /* Both ends see `reason`, and what is queued is dropped. */
 void rw_stream_cancel_with(rw_stream *stream, const rw_error *reason);
 
-/* Reads again, after `received` has said not to. */
+/* Reads, after a paused start or after `received` has said not to. */
 void rw_stream_read_on(rw_stream *stream);
 
 /* Puts `closed` off until rw_stream_let_close, on the polling thread. False if it has come. */
