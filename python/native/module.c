@@ -44,6 +44,7 @@ bool py_find_imports(void) {
       {"rankwire._serving", "running_call", &py_imports.running_call},
       {"rankwire._session", "seconds", &py_imports.seconds},
       {"rankwire._tensors", "array_facts", &py_imports.array_facts},
+      {"rankwire._tensors", "own_memory", &py_imports.own_memory},
       {"rankwire._tensors", "rebuild_array", &py_imports.rebuild_array},
       {"rankwire._tensors", "reduce_thin_array", &py_imports.reduce_thin_array},
       {"rankwire._tensors", "reducer_for", &py_imports.reducer_for},

@@ -38,7 +38,7 @@ extern struct py_imports {
   PyObject *bytes_io, *pickle_buffer, *pickler, *dump_with_code, *nest, *carried, *carry;
   PyObject *reducer_for, *lent_begin, *lent_end, *array_facts, *rebuild_array, *reduce_thin_array;
   PyObject *tensor_facts, *rebuild_dense, *reduce_other, *set_attributes;
-  PyObject *context, *run_in_context, *running_call;
+  PyObject *own_memory, *context, *run_in_context, *running_call;
   PyObject *locate, *seconds, *by_name, *future, *base_future;
 } py_imports;
 bool py_find_imports(void);
@@ -152,8 +152,9 @@ PyObject *py_request(PyObject *function, PyObject *args, PyObject *kwargs, PyObj
 rw_buffer *py_dump_request(PyObject *request, rw_lifetime lifetime, PyObject **pins);
 /* Returns (function, args, kwargs or None). `*number` gets the call's. */
 PyObject *py_load_request(rw_buffer *request, long long *number);
-/* `call` is the `Call` that it answers. */
-rw_buffer *py_dump_result(PyObject *result, PyObject *call);
+/* `outcome` is (True, result), for the `Call` that it answers. `arguments` is the tuple that the
+ * function was given, or NULL. */
+rw_buffer *py_dump_outcome(PyObject *outcome, PyObject *arguments, PyObject *call);
 /* Returns the remote function's result, or raises its exception. */
 PyObject *py_load_result(rw_buffer *reply);
 

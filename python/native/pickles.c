@@ -23,31 +23,74 @@ bool py_pickles_init(void) {
   return protocol != NULL && module_key != NULL && name_key != NULL;
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): `budget` bounds it.
-static bool is_plain(PyObject *value, int *budget) {
-  if (--*budget < 0) {
+/* A look through a value's tuples, lists and dicts. */
+typedef struct walk {
+  int budget;
+  /* Without this, all else must be plain data. With it, all else is added to it, and nothing but
+   * its container and `arguments` may refer to any container or any such object. */
+  PyObject *others;
+  PyObject *arguments; /* a tuple */
+} walk;
+
+static bool is_scalar(PyObject *value) {
+  return value == Py_None || PyBool_Check(value) || PyLong_CheckExact(value) ||
+         PyFloat_CheckExact(value) || PyUnicode_CheckExact(value) || PyBytes_CheckExact(value);
+}
+
+static bool has_other_referrers(PyObject *value, PyObject *arguments) {
+  Py_ssize_t known = 1;
+  for (Py_ssize_t i = 0; i < Py_SIZE(arguments); i++) {
+    known += PyTuple_GetItem(arguments, i) == value;
+  }
+  return Py_REFCNT(value) > known;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): the budget bounds it.
+static bool passes(PyObject *value, walk *state) {
+  if (--state->budget < 0) {
     return false;
   }
-  bool plain = true;
+  if (is_scalar(value)) {
+    return true;
+  }
+  bool well = state->others == NULL || !has_other_referrers(value, state->arguments);
   if (PyTuple_CheckExact(value)) {
-    for (Py_ssize_t i = 0; plain && i < Py_SIZE(value); i++) {
-      plain = is_plain(PyTuple_GetItem(value, i), budget);
+    for (Py_ssize_t i = 0; well && i < Py_SIZE(value); i++) {
+      well = passes(PyTuple_GetItem(value, i), state);
     }
   } else if (PyList_CheckExact(value)) {
-    for (Py_ssize_t i = 0; plain && i < Py_SIZE(value); i++) {
-      plain = is_plain(PyList_GetItem(value, i), budget);
+    for (Py_ssize_t i = 0; well && i < Py_SIZE(value); i++) {
+      well = passes(PyList_GetItem(value, i), state);
     }
   } else if (PyDict_CheckExact(value)) {
     PyObject *key = NULL;
     PyObject *item = NULL;
-    for (Py_ssize_t at = 0; plain && PyDict_Next(value, &at, &key, &item);) {
-      plain = is_plain(key, budget) && is_plain(item, budget);
+    for (Py_ssize_t at = 0; well && PyDict_Next(value, &at, &key, &item);) {
+      well = passes(key, state) && passes(item, state);
     }
   } else {
-    plain = value == Py_None || PyBool_Check(value) || PyLong_CheckExact(value) ||
-            PyFloat_CheckExact(value) || PyUnicode_CheckExact(value) || PyBytes_CheckExact(value);
+    well = well && state->others != NULL && PyList_Append(state->others, value) == 0;
   }
-  return plain;
+  return well;
+}
+
+static bool is_plain(PyObject *value) { return passes(value, &(walk){.budget = PLAIN_OBJECTS}); }
+
+/* Whether no other code can reach the memory of a result, as that of one which its function has just
+ * computed. It then needs no copy. */
+static bool is_private(PyObject *outcome, PyObject *arguments) {
+  if (arguments == NULL || Py_REFCNT(arguments) > 1) {
+    return false;
+  }
+  walk state = {PLAIN_OBJECTS, PyList_New(0), arguments};
+  PyObject *answer = state.others != NULL && passes(outcome, &state)
+                         ? PyObject_CallFunctionObjArgs(py_imports.own_memory, state.others, NULL)
+                         : NULL;
+  bool only_ours = answer == Py_True;
+  Py_XDECREF(answer);
+  Py_XDECREF(state.others);
+  PyErr_Clear(); /* In doubt, it is copied. */
+  return only_ours;
 }
 
 /* A pickler's reducer_override. `carried` is the list for remote references, or None. */
@@ -142,35 +185,35 @@ static PyObject *dump_segments(PyObject *value, const char *noun, PyObject *call
   return segments;
 }
 
+static rw_buffer *dump_plain(PyObject *value) {
+  PyObject *pickle = PyObject_CallFunctionObjArgs(py_imports.plain_dumps, value, protocol, NULL);
+  rw_buffer *buffer = pickle == NULL ? NULL : py_buffer_of_bytes(pickle);
+  Py_XDECREF(pickle);
+  return buffer;
+}
+
 /* The value's memory lasts for `lifetime`, and what it lends for `lent_lifetime`. */
 static rw_buffer *dump(PyObject *value, const char *noun, PyObject *call, PyObject **pins,
                        rw_lifetime lifetime, rw_lifetime lent_lifetime) {
-  int budget = PLAIN_OBJECTS;
-  bool plain = is_plain(value, &budget);
   bool lent = false;
-  PyObject *dumped =
-      plain ? PyObject_CallFunctionObjArgs(py_imports.plain_dumps, value, protocol, NULL)
-            : dump_segments(value, noun, call, pins, lifetime == lent_lifetime ? NULL : &lent);
-  if (dumped == NULL) {
-    return NULL;
-  }
-  rw_buffer *buffer =
-      plain ? py_buffer_of_bytes(dumped) : py_borrow(dumped, lent ? lent_lifetime : lifetime);
-  Py_DECREF(dumped);
+  PyObject *segments =
+      dump_segments(value, noun, call, pins, lifetime == lent_lifetime ? NULL : &lent);
+  rw_buffer *buffer = segments == NULL ? NULL : py_borrow(segments, lent ? lent_lifetime : lifetime);
+  Py_XDECREF(segments);
   return buffer;
 }
 
 rw_buffer *py_dump_request(PyObject *request, rw_lifetime lifetime, PyObject **pins) {
-  return dump(request, request_noun, Py_None, pins, lifetime, RW_UNTIL_COMPLETED);
+  return is_plain(request) ? dump_plain(request)
+                           : dump(request, request_noun, Py_None, pins, lifetime, RW_UNTIL_COMPLETED);
 }
 
-rw_buffer *py_dump_result(PyObject *result, PyObject *call) {
-  PyObject *outcome = PyTuple_Pack(2, Py_True, result);
-  rw_buffer *buffer =
-      outcome == NULL ? NULL
-                      : dump(outcome, result_noun, call, NULL, RW_UNTIL_RETURN, RW_UNTIL_RELEASED);
-  Py_XDECREF(outcome);
-  return buffer;
+rw_buffer *py_dump_outcome(PyObject *outcome, PyObject *arguments, PyObject *call) {
+  if (is_plain(outcome)) {
+    return dump_plain(outcome);
+  }
+  rw_lifetime lifetime = is_private(outcome, arguments) ? RW_UNTIL_RELEASED : RW_UNTIL_RETURN;
+  return dump(outcome, result_noun, call, NULL, lifetime, RW_UNTIL_RELEASED);
 }
 
 /* Replaces the exception that is set with one that says what could not be unpickled. */
@@ -268,16 +311,18 @@ static PyObject *find(PyObject *home, PyObject *name) {
 
 PyObject *py_load_request(rw_buffer *request, long long *number) {
   PyObject *given = load(request, request_noun, 5);
-  if (given == NULL || !PyArg_Parse(PyTuple_GetItem(given, 4), "L", number)) {
+  PyObject *home = NULL;
+  PyObject *function = NULL;
+  PyObject *args = NULL;
+  PyObject *kwargs = NULL;
+  if (given == NULL ||
+      !PyArg_ParseTuple(given, "OOO!OL", &home, &function, &PyTuple_Type, &args, &kwargs, number) ||
+      (kwargs != Py_None && !PyArg_Parse(kwargs, "O!", &PyDict_Type, &kwargs))) {
     Py_XDECREF(given);
     return NULL;
   }
-  PyObject *home = PyTuple_GetItem(given, 0);
-  PyObject *function = PyTuple_GetItem(given, 1);
   function = home == Py_None ? Py_NewRef(function) : find(home, function);
-  PyObject *loaded = function == NULL ? NULL
-                                      : PyTuple_Pack(3, function, PyTuple_GetItem(given, 2),
-                                                     PyTuple_GetItem(given, 3));
+  PyObject *loaded = function == NULL ? NULL : PyTuple_Pack(3, function, args, kwargs);
   Py_XDECREF(function);
   Py_DECREF(given);
   return loaded;

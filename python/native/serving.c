@@ -76,11 +76,6 @@ static PyObject *incoming_segments(incoming *self, PyObject *unused) {
   return check_open(self) ? py_segments(rw_call_request(self->call)) : NULL;
 }
 
-static PyObject *incoming_load(incoming *self, PyObject *unused) {
-  (void)unused;
-  return check_open(self) ? py_load_request(rw_call_request(self->call), &self->number) : NULL;
-}
-
 static PyObject *incoming_number(incoming *self, PyObject *unused) {
   (void)unused;
   return PyLong_FromLongLong(self->number);
@@ -111,8 +106,36 @@ static PyObject *incoming_reply(incoming *self, PyObject *segments) {
   return send_reply(self, py_borrow(segments, RW_UNTIL_RETURN));
 }
 
+/* Takes `result`, and keeps it until it has been copied: to free a tensor releases the GIL. */
+static PyObject *succeed(incoming *self, PyObject *result, PyObject *arguments) {
+  PyObject *outcome = PyTuple_Pack(2, Py_True, result);
+  Py_DECREF(result);
+  PyObject *sent = outcome == NULL
+                       ? NULL
+                       : send_reply(self, py_dump_outcome(outcome, arguments, (PyObject *)self));
+  Py_XDECREF(outcome);
+  return sent;
+}
+
 static PyObject *incoming_succeed(incoming *self, PyObject *result) {
-  return send_reply(self, py_dump_result(result, (PyObject *)self));
+  return succeed(self, Py_NewRef(result), NULL);
+}
+
+static PyObject *incoming_run(incoming *self, PyObject *later_types) {
+  PyObject *work =
+      check_open(self) ? py_load_request(rw_call_request(self->call), &self->number) : NULL;
+  if (work == NULL) {
+    return NULL;
+  }
+  PyObject *arguments = PyTuple_GetItem(work, 1);
+  PyObject *keywords = PyTuple_GetItem(work, 2);
+  PyObject *result =
+      PyObject_Call(PyTuple_GetItem(work, 0), arguments, keywords == Py_None ? NULL : keywords);
+  if (result != NULL && PySequence_Contains(later_types, (PyObject *)Py_TYPE(result)) != 1) {
+    result = succeed(self, result, arguments);
+  }
+  Py_DECREF(work);
+  return result;
 }
 
 static PyObject *incoming_fail(incoming *self, PyObject *arguments) {
@@ -194,7 +217,7 @@ PyObject *py_agent_register(py_agent *self, PyObject *arguments) {
 
 bool py_serving_init(PyObject *module) {
   static PyMethodDef methods[] = {METHOD("segments", incoming_segments, METH_NOARGS),
-                                  METHOD("load", incoming_load, METH_NOARGS),
+                                  METHOD("run", incoming_run, METH_O),
                                   METHOD("number", incoming_number, METH_NOARGS),
                                   METHOD("reply", incoming_reply, METH_O),
                                   METHOD("succeed", incoming_succeed, METH_O),

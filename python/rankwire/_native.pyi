@@ -41,11 +41,11 @@ class Pending:
 @final
 class Call:
     def segments(self) -> list[Memory]: ...
-    def load(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any] | None]:
-        """Unpickles the request: a function and its arguments."""
+    def run(self, later_types: tuple[type, ...], /) -> Any:
+        """Runs a pickled request, and replies. A result of these types is returned instead."""
 
     def number(self) -> int:
-        """After `load`: what the caller has in its `AWAITED` for this call."""
+        """Once it runs: what the caller has in its `AWAITED` for this call."""
 
     def reply(self, segments: list[Buffer], /) -> None: ...
     def succeed(self, result: object, /) -> None: ...

@@ -68,7 +68,7 @@ class Deferred:
 
 
 # The types of result that are not yet the answer.
-_LATER = frozenset({CoroutineType, Deferred})
+_LATER = (CoroutineType, Deferred)
 
 _running: contextvars.ContextVar[_native.Call | None] = contextvars.ContextVar("call", default=None)
 
@@ -233,15 +233,11 @@ def _serve_pickle(session: _session.Session, call: _native.Call, member: bool) -
             "this worker has allow_pickle=False: call one of its @rankwire.function by name",
         )
         return
-    # This is `run_to_end` written out: its closures would cost as much as the rest of a small call.
     _running.set(call)
     try:
-        target, args, kwargs = call.load()
-        result = target(*args) if kwargs is None else target(*args, **kwargs)
-        if type(result) in _LATER:
-            _deliver(call, result, functools.partial(_answer_pickle, session, call))
-        else:
-            call.succeed(result)
+        later = call.run(_LATER)
+        if later is not None:
+            _deliver(call, later, functools.partial(_answer_pickle, session, call))
     except BaseException as error:
         _answer_pickle(session, call, None, error)
 

@@ -10,6 +10,7 @@ import copyreg
 import functools
 import importlib
 import operator
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,9 @@ from rankwire import _native, _paddle_tensors, _torch_tensors
 Reduction = tuple[Callable[..., Any], tuple[Any, ...], *tuple[Any, ...]]
 
 _import = functools.cache(importlib.import_module)
+_nbytes = operator.attrgetter("nbytes")
+# Fewer bytes are quicker to copy.
+_WORTH_CHECKING = 256 * 1024
 
 # What the extension reads of an array, in its order.
 array_facts = operator.attrgetter(
@@ -34,6 +38,28 @@ def rebuild_array(
     memory: Any, offset: int, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> Any:
     return _import("numpy").ndarray(shape, dtype, memory, offset, strides)
+
+
+def own_memory(values: list[Any]) -> bool:
+    """Returns whether these are arrays and tensors, worth not copying, that alone have their memory.
+
+    The extension has found that nothing else refers to the objects themselves.
+    """
+    return sum(map(_nbytes, values)) > _WORTH_CHECKING and all(map(_owns_memory, values))
+
+
+def _owns_memory(value: Any) -> bool:
+    if weakref.getweakrefcount(value):
+        return False
+    if (type(value).__module__, type(value).__name__) != ("numpy", "ndarray"):
+        return _torch_tensors.owns_memory(value)
+    if value.dtype.hasobject or value.base is None:
+        return value.flags.owndata and not value.dtype.hasobject  # type: ignore[no-any-return]
+    # The references are the array's, and that of this argument.
+    if sys.getrefcount(value.base) > 2:
+        return False
+    base = value.base
+    return base.owner is None if type(base) is _native.Memory else _owns_memory(base)
 
 
 # By the module and the name of the exact type. A subclass keeps its own way of pickling.

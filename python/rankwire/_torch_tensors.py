@@ -46,6 +46,30 @@ def reducer_for(kind: type) -> Callable[[Any], Any] | None:
     return functools.partial(_native.reduce_tensor, torch.strided, flags_of, is_parameter)
 
 
+def _storage_references(tensor: Any) -> int:
+    return sys.getrefcount(tensor.untyped_storage())
+
+
+@functools.cache
+def _references_to_new_storage() -> int:
+    return _storage_references(_in_default_modes(sys.modules["torch"].empty, 1))
+
+
+def owns_memory(value: Any) -> bool:
+    """Returns whether this is a dense CPU tensor, through which alone its memory can be reached."""
+    if (type(value).__module__, type(value).__name__) != ("torch", "Tensor"):
+        return False
+    if not value.is_cpu or value.is_nested or value.is_quantized or vars(value):
+        return False
+    storage = value.untyped_storage()
+    # The storage's users are the tensor and its own Python object.
+    users = value._use_count(), sys.modules["torch"]._C._storage_Use_Count(storage._cdata)
+    # Memory that PyTorch has borrowed, or has given to NumPy, is not resizable.
+    alone = users == (1, 2) and storage.resizable() and not storage.is_shared()
+    del storage
+    return alone and _storage_references(value) == _references_to_new_storage()
+
+
 def reduce_other(tensor: Any) -> tuple[Any, ...]:
     """For a tensor or a parameter that the extension does not pickle."""
     import torch
@@ -200,12 +224,13 @@ def _find_storage(memory: Any, itemsize: int) -> tuple[Any, int]:
         start = _native.address_of(memory) - shared.address
         if start % itemsize == 0:
             return shared.storage, start
+        return _adopt(bytearray(memory)), 0
     return _adopt(memory), 0
 
 
 def _rebuild_storage(memory: Any) -> Any:
     storage, _ = _in_default_modes(_find_storage, memory, 1)
-    return storage if storage.nbytes() == len(memory) else _in_default_modes(_adopt, memory)
+    return storage if storage.nbytes() == len(memory) else _in_default_modes(_adopt, bytearray(memory))
 
 
 def _view(

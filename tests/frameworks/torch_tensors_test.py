@@ -10,6 +10,7 @@ CHECKS = [
     "freeing_a_storage_after_the_call_has_started_changes_nothing",
     "a_tensor_whose_storage_is_gone_is_refused",
     "a_state_dict_is_of_one_step_though_a_thread_waits_to_change_it",
+    "only_a_tensor_that_alone_has_its_memory_goes_without_a_copy",
     "no_bytecode_runs_while_a_state_dict_is_pickled",
 ]
 

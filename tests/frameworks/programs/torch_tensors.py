@@ -15,7 +15,7 @@ from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
 import rankwire
-from rankwire import _native, _pickling, rpc_async, rpc_sync
+from rankwire import _native, _pickling, _tensors, rpc_async, rpc_sync
 
 DTYPES = (
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint16),
@@ -274,6 +274,25 @@ def no_bytecode_runs_while_a_state_dict_is_pickled():
     _native.dump(value, "")
     sys.setprofile(None)
     assert ran == []
+
+
+def only_a_tensor_that_alone_has_its_memory_goes_without_a_copy():
+    def owns(tensor, *_others):
+        return _tensors.own_memory([tensor])
+
+    def new():
+        return torch.ones(1 << 18)
+
+    assert owns(new())
+    assert owns(rpc_sync(1, new))
+    for other in [torch.Tensor.detach, torch.Tensor.numpy, torch.Tensor.untyped_storage]:
+        tensor = new()
+        assert not owns(tensor, other(tensor)), other
+    tensor = new()
+    assert not owns(tensor[1:], tensor)
+    assert not owns(torch.from_numpy(new().numpy()))
+    assert not owns(new().share_memory_())
+    assert not owns(*rpc_sync(1, echo, ((tensor, tensor.numpy()),)))
 
 
 def outcome(name):

@@ -12,7 +12,7 @@ import pytest
 from scenario import echo, wait_until
 
 import rankwire
-from rankwire import _native, _pickling, lend, rpc_async, rpc_sync
+from rankwire import _native, _pickling, _tensors, lend, rpc_async, rpc_sync
 
 LAYOUTS = {
     "c": lambda base: base,
@@ -233,20 +233,73 @@ def test_a_lent_argument_is_not_copied():
     assert future.wait() == len(large)
 
 
+kept, served = [], np.zeros(1 << 17)
+
+
+def keep(value):
+    kept[:] = [value]
+    return value
+
+
+def keep_view(array):
+    kept[:] = [array[1:]]
+    return array
+
+
+def keep_weakly(array):
+    kept[:] = [weakref.ref(array)]
+    return array
+
+
+RESULTS = {
+    "new": (lambda array: array + 1, True),
+    "new, in containers": (lambda array: {"a": [array + 1, 2], "b": (array + 2).T}, True),
+    "the argument": (echo, True),
+    "a global": (lambda _: served, False),
+    "a view of a global": (lambda _: served[1:], False),
+    "new, beside a global": (lambda array: (array + 1, served), False),
+    "a kept argument": (keep, False),
+    "in a kept container": (lambda array: keep([array + 1]), False),
+    "with a kept view": (lambda array: keep_view(array + 1), False),
+    "an argument with a kept view": (keep_view, False),
+    "weakly kept": (keep_weakly, False),
+    "over foreign memory": (lambda _: np.frombuffer(memoryview(served)), False),
+}
+verdicts = []
+
+
+def record_verdict(frame, event, value):
+    if event == "return" and frame.f_code is _tensors.own_memory.__code__:
+        verdicts.append(value)
+        sys.setprofile(None)
+
+
+def give_result(name, array):
+    verdicts.clear()
+    sys.setprofile(record_verdict)
+    return RESULTS[name][0](array)
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_only_a_result_that_nothing_else_can_reach_goes_without_a_copy(name):
+    rpc_sync(0, give_result, (name, served))
+    assert any(verdicts) == RESULTS[name][1]
+
+
 def rollout():
     return {"frames": np.ones(8 << 20, "u1"), "small": np.ones(100), "medium": np.ones(1 << 15)}
 
 
 @pytest.mark.parametrize("key", ["small", "medium"])
 def test_keeping_one_array_does_not_keep_its_message(key):
-    frames, kept = set(), []
+    frames, held = set(), []
     for _ in range(20):
         reply = rpc_sync(1, rollout)
         frames.add(reply["frames"].ctypes.data)
-        kept.append(reply[key])
+        held.append(reply[key])
         del reply
     assert len(frames) < 10, "the memory of the frames was not used again"
-    assert all(each.all() for each in kept)
+    assert all(each.all() for each in held)
 
 
 def random_view(draw, base):
