@@ -26,14 +26,29 @@ void rw_question_free(rw_question *question) {
   }
 }
 
+/* Answers it here, as the coordinator would refuse it. */
+static void fail_unsent(rw_question *question) {
+  rw_error error;
+  rw_fail(&error, RW_RESOURCE_EXHAUSTED, "this process has no memory to encode the request");
+  rankwire_v1_Response *response = rankwire_v1_Response_new(question->arena);
+  rw_error_to_wire(&error, rankwire_v1_Response_mutable_failure(response, question->arena),
+                   question->arena);
+  question->response = response;
+  question->response_arena = question->arena;
+}
+
 void rw_question_post(rw_question *question, rw_control *control) {
   /* A large request takes long to encode, and the heartbeat needs the lock. */
   question->id = ++control->last_id;
   rankwire_v1_Request_set_id(question->request, question->id);
-  rw_buffer *message =
-      rw_message_encode(question->envelope, &rankwire__v1__FromWorker_msg_init, question->arena);
-  question->bulk |= rw_buffer_size(message) > RW_MAX_MAIN_MESSAGE;
+  rw_buffer *message = rw_message_try_encode(question->envelope, &rankwire__v1__FromWorker_msg_init,
+                                             question->arena);
   question->control = control;
+  if (message == NULL) {
+    fail_unsent(question);
+    return;
+  }
+  question->bulk |= rw_buffer_size(message) > RW_MAX_MAIN_MESSAGE;
   question->message = message;
   pthread_mutex_lock(&control->lock);
   TAILQ_INSERT_TAIL(&control->questions, question, questions);

@@ -48,7 +48,10 @@ static rw_parcel_state add_part(rw_parcel *parcel, const rankwire_v1_Part *part,
     parcel->bytes.size = whole;
     if (!parcel->skipped && parcel->bytes.data == NULL) {
       parcel->skipped = true;
-      return RW_PARCEL_REFUSED;
+      if (terms->no_memory == NULL) {
+        return RW_PARCEL_REFUSED;
+      }
+      terms->no_memory(terms->context, data);
     }
   }
   if (!parcel->skipped) {

@@ -33,6 +33,8 @@ typedef struct rw_parcel_terms {
    */
   bool (*wanted)(void *context, size_t size, upb_StringView start);
   void *context;
+  /* Told of a wanted message that is skipped for want of memory. If NULL, that one is refused. */
+  void (*no_memory)(void *context, upb_StringView start);
 } rw_parcel_terms;
 
 /* Takes the stream's next message. Once it is whole, `bytes` lies in `arena`: use them, and clear

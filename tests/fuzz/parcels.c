@@ -31,7 +31,7 @@ static bool on_offer(void *context, size_t size, upb_StringView start) {
 
 static rw_parcel_state add(stream *on, grpc_byte_buffer *message) {
   rw_parcel_state state =
-      rw_parcel_add(&on->parcel, message, &(rw_parcel_terms){on->limit, on_offer, on});
+      rw_parcel_add(&on->parcel, message, &(rw_parcel_terms){on->limit, on_offer, .context = on});
   grpc_byte_buffer_destroy(message);
   return state;
 }

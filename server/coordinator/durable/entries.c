@@ -69,7 +69,7 @@ static rw_status restore_entry(rw_job *job, const rankwire_storage_Entry *saved,
     return rw_fail(error, RW_DATA_LOSS, "a key of its store is damaged");
   }
   if (rankwire_storage_Entry_has_value(saved)) {
-    rw_entry_write(job, at, start, rankwire_storage_Entry_value(saved));
+    RW_TRY(rw_entry_write(job, at, start, rankwire_storage_Entry_value(saved), error));
   } else if (rankwire_storage_Entry_deleted(saved)) {
     rw_entry_delete(job, at);
   }

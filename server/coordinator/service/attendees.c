@@ -165,6 +165,12 @@ static void decline(rw_attendee *from, const rw_error *reason, upb_StringView st
   from->declined_id = rw_request_id_from_start(start);
 }
 
+static void decline_for_memory(void *context, upb_StringView start) {
+  rw_error error;
+  rw_fail(&error, RW_RESOURCE_EXHAUSTED, "the coordinator is out of memory");
+  decline(context, &error, start);
+}
+
 static bool has_room_for(void *context, size_t size, upb_StringView start) {
   rw_attendee *from = context;
   rw_error error;
@@ -196,11 +202,20 @@ static void decode(rw_attendee *from) {
   if (confined) {
     static upb_alloc no_more = {give_nothing};
     size_t room = RW_MIN(DECODING_ROOM, 32 * parcel->bytes.size);
-    arena = upb_Arena_Init(upb_Arena_Malloc(parcel->arena, room), room, &no_more);
+    void *memory = rw_arena_try_malloc(parcel->arena, room);
+    if (memory == NULL) {
+      decline_for_memory(from, parcel->bytes);
+      return;
+    }
+    arena = upb_Arena_Init(memory, room, &no_more);
   }
-  from->message = rankwire_v1_FromWorker_parse_ex(parcel->bytes.data, parcel->bytes.size, NULL,
-                                                  kUpb_DecodeOption_AliasString, arena);
-  if (from->message == NULL && confined) {
+  rankwire_v1_FromWorker *message = rankwire_v1_FromWorker_new(arena);
+  rw_status status =
+      rw_message_try_decode(parcel->bytes, message, &rankwire__v1__FromWorker_msg_init, arena);
+  from->message = status == RW_OK ? message : NULL;
+  if (status == RW_RESOURCE_EXHAUSTED && !confined) {
+    decline_for_memory(from, parcel->bytes);
+  } else if (status != RW_OK && confined) {
     rw_error error;
     rw_fail(&error, RW_RESOURCE_EXHAUSTED,
             "a shared coordinator takes 65,536 keys in one request: use fewer at once");
@@ -244,7 +259,7 @@ static bool take_in(rw_attendee *from, const grpc_byte_buffer *slices) {
     return true;
   }
   rw_parcel_terms terms = {rw_max_request_size(from->coordinator->config.max_value), has_room_for,
-                           from};
+                           from, decline_for_memory};
   from->state = rw_parcel_add(parcel, slices, &terms);
   if (from->state == RW_PARCEL_REFUSED) {
     from->declined_id = 0;

@@ -37,10 +37,7 @@ static rw_status set(const task *to, rw_error *error) {
     more += growth(at, to->values[i].size) + rw_entry_cost(at, to->keys[i]);
   }
   RW_TRY(rw_meter_check(to->job->config.meter, RW_QUOTA_STORE_BYTES, more, error));
-  for (size_t i = 0; i < to->key_count; i++) {
-    rw_entry_write(to->job, rw_entry_find_or_add(to->job, to->keys[i]), 0, to->values[i]);
-  }
-  return RW_OK;
+  return rw_entries_set(to->job, to->keys, to->values, to->key_count, error);
 }
 
 static rw_status check(const task *to, rw_error *error) {
@@ -70,7 +67,8 @@ static rw_status add(const task *to, rw_error *error) {
   char text[24];
   (void)snprintf(text, sizeof text, "%" PRId64, sum);
   RW_TRY(check_room(to, growth(at, strlen(text)), error));
-  rw_entry_write(to->job, rw_entry_find_or_add(to->job, to->keys[0]), 0, rw_view(text));
+  RW_TRY(
+      rw_entry_write(to->job, rw_entry_find_or_add(to->job, to->keys[0]), 0, rw_view(text), error));
   rankwire_v1_Response_set_number(to->response, sum);
   return RW_OK;
 }
@@ -79,8 +77,7 @@ static rw_status append(const task *to, rw_error *error) {
   RW_TRY(check_room(to, to->values[0].size, error));
   rw_entry *at = rw_entry_find_or_add(to->job, to->keys[0]);
   RW_TRY(rw_value_check_size(at->size + to->values[0].size, to->job->config.max_value, error));
-  rw_entry_write(to->job, at, at->size, to->values[0]);
-  return RW_OK;
+  return rw_entry_write(to->job, at, at->size, to->values[0], error);
 }
 
 static rw_status compare_set(const task *to, rw_error *error) {
@@ -91,7 +88,7 @@ static rw_status compare_set(const task *to, rw_error *error) {
   rw_entry *at = rw_entry_find_or_add(to->job, to->keys[0]);
   bool swap = upb_StringView_IsEqual((upb_StringView){at->value, at->size}, to->values[0]);
   if (swap) {
-    rw_entry_write(to->job, at, 0, to->values[1]);
+    RW_TRY(rw_entry_write(to->job, at, 0, to->values[1], error));
   }
   rankwire_v1_Response_set_flag(to->response, swap);
   if (at->value != NULL) {

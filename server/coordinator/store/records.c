@@ -77,15 +77,52 @@ void rw_entry_forget_changes(rw_job *job, rw_entry *at) {
   rw_entry_drop_if_empty(job, at);
 }
 
-void rw_entry_write(rw_job *job, rw_entry *at, size_t kept, upb_StringView bytes) {
+/* `value` has the first `kept` bytes, and room for the rest. */
+static void install(rw_job *job, rw_entry *at, char *value, size_t kept, upb_StringView bytes) {
   job->key_count += at->value == NULL;
   charge(job, (int64_t)(rw_entry_cost(at, at->key) + kept + bytes.size) - (int64_t)at->size);
   at->size = kept + bytes.size;
-  at->value = gpr_realloc(at->value, at->size + 1);
+  at->value = value;
   rw_view_to_string(at->value + kept, bytes.size + 1, bytes);
   at->value_kept = RW_MIN(at->value_kept, kept);
   at->value_changed = true;
   touch(job, at);
+}
+
+static rw_status fail_for_memory(rw_error *error) {
+  return rw_fail(error, RW_RESOURCE_EXHAUSTED, "the coordinator is out of memory");
+}
+
+rw_status rw_entry_write(rw_job *job, rw_entry *at, size_t kept, upb_StringView bytes,
+                         rw_error *error) {
+  char *value = realloc(at->value, kept + bytes.size + 1);
+  if (value == NULL) {
+    return fail_for_memory(error);
+  }
+  /* It may have moved; and until it is installed, NULL says that the key is new. */
+  at->value = at->value == NULL ? NULL : value;
+  install(job, at, value, kept, bytes);
+  return RW_OK;
+}
+
+rw_status rw_entries_set(rw_job *job, const upb_StringView *keys, const upb_StringView *values,
+                         size_t count, rw_error *error) {
+  char **room = (char **)calloc(count + 1, sizeof(char *));
+  size_t made = 0;
+  while (room != NULL && made < count && (room[made] = malloc(values[made].size + 1)) != NULL) {
+    made++;
+  }
+  for (size_t i = 0; i < made; i++) {
+    char *unused = room[i];
+    if (made == count) {
+      rw_entry *at = rw_entry_find_or_add(job, keys[i]);
+      unused = at->value;
+      install(job, at, room[i], 0, values[i]);
+    }
+    free(unused);
+  }
+  free((void *)room);
+  return made == count ? RW_OK : fail_for_memory(error);
 }
 
 bool rw_entry_delete(rw_job *job, rw_entry *at) {
@@ -105,7 +142,7 @@ bool rw_entry_delete(rw_job *job, rw_entry *at) {
 rw_status rw_entry_push(rw_job *job, upb_StringView key, upb_StringView bytes, rw_error *error) {
   rw_item *added = malloc(sizeof *added + bytes.size + 1);
   if (added == NULL) {
-    return rw_fail(error, RW_RESOURCE_EXHAUSTED, "the coordinator is out of memory");
+    return fail_for_memory(error);
   }
   added->size = bytes.size;
   rw_view_to_string(added->bytes, added->size + 1, bytes);

@@ -50,7 +50,11 @@ size_t rw_entry_cost(const rw_entry *at, upb_StringView key);
 void rw_entry_forget_changes(rw_job *job, rw_entry *at);
 
 /* Keeps the first `kept` bytes of the value, and puts `bytes` after them. */
-void rw_entry_write(rw_job *job, rw_entry *at, size_t kept, upb_StringView bytes);
+RW_MUST_USE rw_status rw_entry_write(rw_job *job, rw_entry *at, size_t kept, upb_StringView bytes,
+                                     rw_error *error);
+/* Sets the values of all these keys, or of none if memory runs out. */
+RW_MUST_USE rw_status rw_entries_set(rw_job *job, const upb_StringView *keys,
+                                     const upb_StringView *values, size_t count, rw_error *error);
 /* Whether there was a value. */
 bool rw_entry_delete(rw_job *job, rw_entry *at);
 RW_MUST_USE rw_status rw_entry_push(rw_job *job, upb_StringView key, upb_StringView bytes,

@@ -41,7 +41,10 @@ static bool find_lack(const rw_job *job, rw_waiter *waiter) {
 }
 
 static rw_status answer_get(rw_job *job, const rw_waiter *waiter, rw_error *error) {
-  rw_bytes *values = gpr_malloc((waiter->key_count + 1) * sizeof *values);
+  rw_bytes *values = malloc((waiter->key_count + 1) * sizeof *values);
+  if (values == NULL) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED, "the coordinator is out of memory");
+  }
   size_t bytes = 0;
   for (size_t i = 0; i < waiter->key_count; i++) {
     const rw_entry *at = rw_entry_find(job, waiter->keys[i]);
