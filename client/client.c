@@ -245,6 +245,16 @@ rw_status rw_client_start(rw_client *client, rw_target to, const char *function,
   return RW_OK;
 }
 
+rw_status rw_client_start_internal(rw_client *client, rw_target to, const char *function,
+                                   rw_buffer *request, double timeout, rw_future **future,
+                                   rw_error *error) {
+  unsigned outer = rw_nesting_swap(RW_MAX_DEPTH);
+  rw_status status =
+      rw_client_start(client, to, function, request, timeout, NULL, NULL, future, error);
+  rw_nesting_swap(outer);
+  return status;
+}
+
 rw_status rw_client_call(rw_client *client, rw_target to, const char *function, rw_buffer *request,
                          double timeout, rw_buffer **reply, rw_error *error) {
   rw_future *future = NULL;

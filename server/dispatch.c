@@ -10,10 +10,14 @@
 #include "common/membership/worker_table.h"
 #include "common/rpc/runtime.h"
 
+static rw_task_kind kind_of(const rw_call *call) {
+  return call->function->internal ? RW_TASK_CALLBACK : RW_TASK_HANDLER;
+}
+
 static void unpark(rw_origin *origin) {
   rw_task *task = STAILQ_FIRST(&origin->parked);
   STAILQ_REMOVE_HEAD(&origin->parked, next);
-  rw_pool_submit(origin->server->node->pool, RW_TASK_HANDLER, task);
+  rw_pool_submit(origin->server->node->pool, kind_of(RW_CONTAINER(task, rw_call, task)), task);
 }
 
 static bool is_congested(const rw_origin *origin) {
@@ -224,7 +228,7 @@ static rw_status check_runnable(const rw_call *call, rw_error *error) {
 static void let_in(rw_server *server, rw_call_queue *queue,
                    void (*submit)(rw_pool *, rw_task_kind, rw_task *)) {
   for (rw_call *call = NULL; (call = rw_call_queue_pop(queue)) != NULL;) {
-    submit(server->node->pool, RW_TASK_HANDLER, &call->task);
+    submit(server->node->pool, kind_of(call), &call->task);
   }
 }
 

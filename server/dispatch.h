@@ -15,6 +15,7 @@ typedef struct rw_function {
   rw_handler_fn handler; /* NULL once it is unregistered */
   void *context;
   bool workers_only;
+  bool internal; /* see rw_server_register_internal */
   size_t running;
 } rw_function;
 

@@ -59,8 +59,10 @@ void rw_server_unregister(rw_server *server, const char *function) {
   pthread_mutex_unlock(&server->lock);
 }
 
+typedef enum callers { ANYONE, WORKERS, WORKERS_LIBRARY } callers;
+
 static rw_status add_function(rw_server *server, const char *function, rw_handler_fn handler,
-                              void *context, bool workers_only, rw_error *error) {
+                              void *context, callers from, rw_error *error) {
   RW_TRY(rw_runtime_check(error));
   if (function != NULL) {
     RW_TRY(rw_name_check_string("function", function, error));
@@ -81,7 +83,8 @@ static rw_status add_function(rw_server *server, const char *function, rw_handle
   if (!taken) {
     entry->handler = handler;
     entry->context = context;
-    entry->workers_only = workers_only;
+    entry->workers_only = from != ANYONE;
+    entry->internal = from == WORKERS_LIBRARY;
   }
   pthread_mutex_unlock(&server->lock);
   if (taken) {
@@ -93,12 +96,17 @@ static rw_status add_function(rw_server *server, const char *function, rw_handle
 
 rw_status rw_server_register(rw_server *server, const char *function, rw_handler_fn handler,
                              void *context, rw_error *error) {
-  return add_function(server, function, handler, context, false, error);
+  return add_function(server, function, handler, context, ANYONE, error);
 }
 
 rw_status rw_server_register_for_workers(rw_server *server, const char *function,
                                          rw_handler_fn handler, void *context, rw_error *error) {
-  return add_function(server, function, handler, context, true, error);
+  return add_function(server, function, handler, context, WORKERS, error);
+}
+
+void rw_server_register_internal(rw_server *server, const char *function, rw_handler_fn handler,
+                                 void *context) {
+  (void)!add_function(server, function, handler, context, WORKERS_LIBRARY, NULL);
 }
 
 rw_listener *rw_server_listener(rw_server *server) { return server->listener; }

@@ -11,6 +11,11 @@
 rw_server *rw_server_create_on(rw_node *node);
 void rw_server_unref(rw_server *server);
 
+/* For the library's own quick functions, which only workers may call. They take a callback's slot,
+ * since every handler's may be held by one that is waiting for their effect. */
+void rw_server_register_internal(rw_server *server, const char *function, rw_handler_fn handler,
+                                 void *context);
+
 /* Ends a registration, and waits for the handlers that are running. */
 void rw_server_unregister(rw_server *server, const char *function);
 

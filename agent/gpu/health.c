@@ -3,9 +3,9 @@
 #include <string.h>
 
 #include "agent/state.h"
+#include "client/client.h"
 #include "common/base/message.h"
 #include "common/membership/wire.h"
-#include "common/rpc/nesting.h"
 
 /* Less than the delay, since hosts' clocks differ in rate. */
 static const rw_time lease_time = RW_STOP_DELAY / 5 * 4;
@@ -70,20 +70,17 @@ static rw_health *take_next(rw_comms *comms, rw_health *previous) {
   return next;
 }
 
-/* With `future`, `*future` is NULL if the call could not be made. It goes in the deepest queue, so
- * that a backlog of the program's calls does not hold it up. */
+/* With `future`, `*future` is NULL if the call could not be made. */
 static void send_to(const rw_health *health, int32_t place, rw_buffer *request,
                     rw_future **future) {
   rw_agent *agent = health->setup.agent;
-  unsigned depth = rw_nesting_swap(RW_MAX_DEPTH);
-  if (rw_client_start(agent->client, rw_to_name(health->setup.members[place].name),
+  if (rw_client_start_internal(agent->client, rw_to_name(health->setup.members[place].name),
                       RW_RING_HEALTH_FUNCTION, request,
-                      rw_seconds(agent->node->settings.connect_timeout), NULL, NULL, future,
+                      rw_seconds(agent->node->settings.connect_timeout), future,
                       NULL) != RW_OK &&
       future != NULL) {
     *future = NULL;
   }
-  rw_nesting_swap(depth);
 }
 
 static bool is_present_peer(const rw_health *health, int32_t place) {

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "agent/ring/book.h"
+#include "client/client.h"
 #include "common/base/error.h"
 #include "common/base/message.h"
 #include "common/membership/wire.h"
@@ -224,8 +225,8 @@ static rw_buffer *take_failure(rw_desk *desk, rankwire_v1_RingRequest *request, 
 static void tell_members(rw_desk *desk, const rankwire_v1_RingRequest *request, upb_Arena *arena) {
   rw_target root = rw_to_rank(rankwire_v1_Ring_root(rankwire_v1_RingRequest_ring(request)));
   rw_buffer *news = rw_message_encode(request, &rankwire__v1__RingRequest_msg_init, arena);
-  (void)!rw_client_start(desk->client, root, RW_RING_HEALTH_FUNCTION, news,
-                         rw_seconds(desk->node->settings.connect_timeout), NULL, NULL, NULL, NULL);
+  (void)!rw_client_start_internal(desk->client, root, RW_RING_HEALTH_FUNCTION, news,
+                         rw_seconds(desk->node->settings.connect_timeout), NULL, NULL);
   rw_buffer_unref(news);
 }
 

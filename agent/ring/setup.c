@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "agent/state.h"
+#include "client/client.h"
 #include "common/base/error.h"
 #include "common/base/message.h"
 #include "common/membership/wire.h"
@@ -206,8 +207,8 @@ static rw_status call_root(const rw_setup *setup, rankwire_v1_RingRequest_Step s
       failure == NULL ? RW_NO_TIMEOUT : rw_seconds(setup->agent->node->settings.connect_timeout);
   rw_buffer *payload = rw_setup_encode(setup, step, failure);
   rw_status status =
-      rw_client_start(setup->agent->client, rw_to_name(setup->members[setup->root].name),
-                      RW_RING_FUNCTION, payload, timeout, NULL, NULL, future, error);
+      rw_client_start_internal(setup->agent->client, rw_to_name(setup->members[setup->root].name),
+                      RW_RING_FUNCTION, payload, timeout, future, error);
   rw_buffer_unref(payload);
   return status;
 }

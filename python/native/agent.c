@@ -83,7 +83,6 @@ static bool parse_options(PyObject *arguments, PyObject *keywords, rw_options *t
   return parsed;
 }
 
-/* It keeps the GIL, so that no Python thread uses the environment while gRPC is initialized. */
 static PyObject *agent_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
   rw_options options = RW_OPTIONS_INIT;
   PyObject *rows = NULL;

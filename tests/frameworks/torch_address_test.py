@@ -5,7 +5,7 @@ import json
 import pytest
 from support.network import Network, require_namespaces
 
-pytestmark = pytest.mark.slow
+slow = pytest.mark.slow
 
 
 @pytest.fixture
@@ -27,14 +27,14 @@ def hosts(tmp_path):
     ("options", "variables", "subnet"),
     [
         ({"master": "198.51.100.1:29500"}, {}, "198.51.100"),
-        ({"master": "192.0.2.1:29500", "ifname": "eth0:1"}, {}, "203.0.113"),
-        ({"master": "192.0.2.1:29500"}, {"GLOO_SOCKET_IFNAME": "eth0:1"}, "203.0.113"),
+        pytest.param({"master": "192.0.2.1:29500", "ifname": "eth0:1"}, {}, "203.0.113", marks=slow),
+        pytest.param({"master": "192.0.2.1:29500"}, {"GLOO_SOCKET_IFNAME": "eth0:1"}, "203.0.113", marks=slow),
     ],
     ids=["the route to the coordinator", "a named interface", "the users variable"],
 )
-def test_every_group_listens_at_the_workers_address(frameworks, hosts, options, variables, subnet):
-    settings = [f"{name}={value}" for name, value in (frameworks.variables() | variables).items()]
-    command = ("env", *settings, frameworks.executable, frameworks.program("torch_address"))
+def test_every_group_listens_at_the_workers_address(pytorch, hosts, options, variables, subnet):
+    settings = [f"{name}={value}" for name, value in (pytorch.variables() | variables).items()]
+    command = ("env", *settings, pytorch.executable, pytorch.program("torch_address"))
     workers = [
         host.start(*command, json.dumps({"rank": rank, **options}))
         for rank, host in enumerate(hosts)

@@ -6,16 +6,16 @@ import pytest
 
 from tools.dev.process import ROOT
 
-pytestmark = pytest.mark.slow
+slow = pytest.mark.slow
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
 
 @pytest.fixture
-def run(frameworks):
+def run(pytorch):
     def program(name, argument):
-        command = (frameworks.executable, frameworks.program(name), argument)
-        return frameworks.run(*command, env=LOOPBACK)
+        command = (pytorch.executable, pytorch.program(name), argument)
+        return pytorch.run(*command, env=LOOPBACK)
 
     return program
 
@@ -32,35 +32,41 @@ def test_a_program_gets_the_same_results_as_from_tcpstore_up_to_ddp(run):
     assert all(results[-1].endswith("[[1.5, 3.0]])") for results in ours)
 
 
-@pytest.mark.parametrize("loss", ["killed", "frozen", "bystander", "frozen_while_connecting"])
+@pytest.mark.parametrize("loss", ["killed", *(pytest.param(each, marks=slow) for each in ["frozen", "bystander", "frozen_while_connecting"])])
 def test_survivors_get_out_of_gloo_and_start_a_smaller_group(run, loss):
     assert run("torch_group", loss) == regrouped(2)
 
 
+@slow
 @pytest.mark.parametrize("loss", ["replaced", "replaced_before_the_start"])
 def test_a_replacement_starts_the_next_group_with_the_survivors(run, loss):
     assert run("torch_group", loss) == regrouped(3)
 
 
+@slow
 def test_a_wait_for_a_key_ends_with_the_name_of_the_lost_worker(run):
     assert run("torch_group", "store_wait") == [[[1], True]] * 2
 
 
+@slow
 def test_each_generation_starts_empty_and_old_keys_do_not_pile_up(run):
     sizes = {size for worker in run("torch_group", "generations") for size in worker}
     assert len(sizes) == 1
 
 
+@slow
 def test_the_stores_of_old_generations_are_freed(run):
     assert run("torch_group", "forgotten_stores") == [[False, False, True, True]] * 3
 
 
+@slow
 def test_deleted_keys_leave_the_index(run):
     reports = run("torch_group", "churn")
     assert [keys for keys, _ in reports] == [["kept0", "kept1", "kept2"]] * 3
     assert all(indexed <= 256 for _, indexed in reports)
 
 
+@slow
 def test_the_data_parallel_example_goes_on_learning_after_a_kill(training, tmp_path):
     log = tmp_path / "log"
     training.run(

@@ -41,6 +41,18 @@ PROCESS_TEST(health, no_check_succeeds_on_a_member_whose_handlers_are_busy) {
   free_last(&job, "012", 0);
 }
 
+PROCESS_TEST(health, a_wait_succeeds_while_every_members_handlers_are_busy) {
+  test_job job = comm_job(2, WITH_REVOKE, PATIENT " threads=1");
+  set_up(&job, "01", "0");
+  for (int rank = 0; rank < job.size; rank++) {
+    ASSERT_OK(ask(job.workers[1 - rank], text("begin %d spin", rank)));
+    await_answer(job.workers[rank], "holding", "OK 1");
+  }
+  assert_reduces(&job, "01", 0);
+  ALL_ANSWER(&job, "01", "release", "OK");
+  free_last(&job, "01", 0);
+}
+
 PROCESS_TEST(health, a_member_that_wakes_after_its_loss_trusts_nothing) {
   test_job job = comm_job(3, WITH_REVOKE, HASTY);
   set_up(&job, "012", "0");

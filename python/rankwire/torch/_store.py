@@ -18,7 +18,8 @@ from rankwire.torch import _generation, _gloo
 
 T = TypeVar("T")
 
-# A loss does not end a wait in the job's store, so a wait is renewed after this many seconds.
+# A loss ends a wait in the job's store only if nobody is left to set the key. Here any loss does,
+# so a wait is renewed after this many seconds.
 _SLICE = 0.5
 
 # C++ holds only its own half of a store, and nothing says when it lets go. Without the Python half,

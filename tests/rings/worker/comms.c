@@ -186,8 +186,6 @@ static rw_status join_running(rw_error *error) {
              : rw_agent_start(worker_agent, error);
 }
 
-static rw_status leave(rw_error *error) { return rw_agent_leave(worker_agent, error); }
-
 /* Sends a ring's output to a worker's "echo", and puts the reply in another ring's output. */
 static rw_status echo_output(rw_error *error) {
   const slot *from = take_slot();
@@ -230,6 +228,5 @@ const worker_command worker_more_commands[] = {
     {"fault", fault},                     /* NAME */
     {"counts", counts},
     {"join-running", join_running},
-    {"leave", leave},
     {NULL, NULL},
 };
