@@ -98,7 +98,7 @@ PyObject *py_reduce_array(PyObject *module, PyObject *array) {
 /* A state_dict is one, and its own __reduce__ runs bytecode. */
 PyObject *py_reduce_ordered_dict(PyObject *module, PyObject *dict) {
   (void)module;
-  PyObject *items = PyObject_CallMethod(dict, "items", NULL);
+  PyObject *items = py_call_method(dict, py_names.items);
   PyObject *reduction =
       items == NULL ? NULL
                     : Py_BuildValue("O()NON", Py_TYPE(dict), PyObject_GenericGetDict(dict, NULL),
@@ -111,8 +111,8 @@ PyObject *py_reduce_ordered_dict(PyObject *module, PyObject *dict) {
 enum { STRIDED, FLAGS_OF, IS_PARAMETER, TENSOR, TENSOR_ARGUMENTS };
 
 static PyObject *storage_span(PyObject *tensor, Py_ssize_t itemsize, Py_ssize_t size) {
-  PyObject *offset = PyObject_CallMethod(tensor, "storage_offset", NULL);
-  PyObject *storage = offset == NULL ? NULL : PyObject_CallMethod(tensor, "untyped_storage", NULL);
+  PyObject *offset = py_call_method(tensor, py_names.storage_offset);
+  PyObject *storage = offset == NULL ? NULL : py_call_method(tensor, py_names.untyped_storage);
   PyObject *memory = storage == NULL
                          ? NULL
                          : py_memory_in_storage(storage, PyLong_AsSsize_t(offset) * itemsize, size);
@@ -138,18 +138,17 @@ static PyObject *reduce_dense(PyObject *const *given, PyObject *facts) {
     return NULL;
   }
   span found;
-  PyObject *strides = PyObject_CallMethod(tensor, "stride", NULL);
+  PyObject *strides = py_call_method(tensor, py_names.stride);
   PyObject *flags =
       strides == NULL ? NULL : PyObject_CallFunctionObjArgs(given[FLAGS_OF], tensor, NULL);
   PyObject *memory =
       flags != NULL && measure(shape, strides, itemsize, itemsize, &found) && !found.thin
           ? out_of_band(storage_span(tensor, itemsize, found.size))
           : NULL;
-  /* The attributes are its state, since one of them may refer to the tensor. */
+  /* A dtype is quicker to pickle as its name. The attributes are the state, since one of them may refer to the tensor. */
   PyObject *reduction = memory == NULL
                             ? NULL
-                            : Py_BuildValue("O(NONOOOO)OOOO", py_imports.rebuild_dense, memory,
-                                            dtype, PyTuple_GetSlice(shape, 0, PY_SSIZE_T_MAX),
+                            : Py_BuildValue("O(NN(NOO)OO)OOOO", py_imports.rebuild_dense, memory, PyObject_Str(dtype), PyTuple_GetSlice(shape, 0, PY_SSIZE_T_MAX),
                                             strides, flags, given[IS_PARAMETER], requires_grad,
                                             PyDict_Size(attributes) > 0 ? attributes : Py_None,
                                             Py_None, Py_None, py_imports.set_attributes);
@@ -176,33 +175,50 @@ PyObject *py_reduce_tensor(PyObject *module, PyObject *const *arguments, Py_ssiz
 /* The start of PyTorch's c10::StorageImpl. */
 typedef struct storage_impl {
   void *base_classes[2];
-  struct storage_data {
-    void *address;
-    void *deleter_context_and_device[3];
-    int64_t size;
-  } data;
+  void *address;
+  void (*deleter)(void *context);
+  void *context;
+  int8_t device_type;
+  int8_t device_index;
+  int64_t size;
 } storage_impl;
+
+static void release_buffer(void *buffer) { rw_buffer_unref(buffer); }
+
+PyObject *py_knows_storage(PyObject *module, PyObject *arguments) {
+  (void)module;
+  void *pointer = NULL;
+  void *address = NULL;
+  long long size = 0;
+  if (!PyArg_ParseTuple(arguments, "O&O&L", py_to_pointer, &pointer, py_to_pointer, &address,
+                        &size)) {
+    return NULL;
+  }
+  /* The CPU's allocator makes the address its deleter's context. */
+  const storage_impl *storage = pointer;
+  return PyBool_FromLong(storage->address == address && storage->context == address &&
+                         storage->deleter != NULL && storage->device_type == 0 &&
+                         storage->device_index == -1 && storage->size == size);
+}
 
 /* PyTorch has no function that makes a resizable storage from existing memory, and to copy a large
  * tensor into fresh pages takes several times as long as its call. */
-PyObject *py_move_storage(PyObject *module, PyObject *arguments) {
+PyObject *py_fill_storage(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
   (void)module;
-  void *to = NULL;
-  void *from = NULL;
-  void *address = NULL;
-  long long size = 0;
-  if (!PyArg_ParseTuple(arguments, "O&O&O&L", py_to_pointer, &to, py_to_pointer, &from,
-                        py_to_pointer, &address, &size)) {
+  void *pointer = NULL;
+  if (!py_check_count(count, 2) || !py_to_pointer(arguments[0], &pointer)) {
     return NULL;
   }
-  struct storage_data *empty = &((storage_impl *)to)->data;
-  struct storage_data *full = &((storage_impl *)from)->data;
-  bool as_expected =
-      empty->address == NULL && empty->size == 0 && full->address == address && full->size == size;
-  if (as_expected) {
-    struct storage_data moved = *full;
-    *full = *empty;
-    *empty = moved;
+  storage_impl *storage = pointer;
+  rw_buffer *buffer = py_lasting_buffer(arguments[1]);
+  if (buffer == NULL) {
+    return NULL;
   }
-  return PyBool_FromLong(as_expected);
+  rw_bytes bytes = rw_buffer_segment(buffer, 0);
+  storage->deleter(storage->context);
+  storage->address = (void *)bytes.data;
+  storage->deleter = release_buffer;
+  storage->context = buffer;
+  storage->size = (int64_t)bytes.size;
+  Py_RETURN_NONE;
 }

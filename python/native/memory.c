@@ -56,8 +56,8 @@ PyObject *py_memory_in_storage(PyObject *storage, Py_ssize_t offset, Py_ssize_t 
 static bool find_in_storage(memory *self) {
   void *start = NULL;
   Py_ssize_t capacity = 0;
-  PyObject *address = PyObject_CallMethod(self->owner, "data_ptr", NULL);
-  PyObject *size = address == NULL ? NULL : PyObject_CallMethod(self->owner, "nbytes", NULL);
+  PyObject *address = py_call_method(self->owner, py_names.data_ptr);
+  PyObject *size = address == NULL ? NULL : py_call_method(self->owner, py_names.nbytes);
   bool found = size != NULL && py_to_pointer(address, &start) && PyArg_Parse(size, "n", &capacity);
   Py_XDECREF(address);
   Py_XDECREF(size);
@@ -112,6 +112,29 @@ PyObject *py_memory_at(PyObject *module, PyObject *arguments) {
   }
   void *data = PyLong_AsVoidPtr(address);
   return PyErr_Occurred() != NULL ? NULL : memory_new(data, size, NULL, owner);
+}
+
+rw_buffer *py_lasting_buffer(PyObject *exporter) {
+  rw_buffer *buffer = Py_IS_TYPE(exporter, memory_type) ? ((memory *)exporter)->buffer : NULL;
+  if (rw_buffer_count(buffer) == 1) {
+    return rw_buffer_ref(buffer);
+  }
+  Py_buffer view;
+  if (PyObject_GetBuffer(exporter, &view, PyBUF_SIMPLE) != 0) {
+    return NULL;
+  }
+  buffer = rw_buffer_copy(view.buf, (size_t)view.len);
+  PyBuffer_Release(&view);
+  if (buffer == NULL) {
+    PyErr_NoMemory();
+  }
+  return buffer;
+}
+
+PyObject *py_lasting_memory(PyObject *module, PyObject *exporter) {
+  (void)module;
+  rw_buffer *buffer = py_lasting_buffer(exporter);
+  return buffer == NULL ? NULL : memory_of(buffer);
 }
 
 PyObject *py_memory_in(PyObject *module, PyObject *arguments) {

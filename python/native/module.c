@@ -5,6 +5,13 @@
 static PyObject *error_from_status;
 
 struct py_imports py_imports;
+struct py_names py_names;
+
+#define INTERN(name) ((py_names.name = PyUnicode_InternFromString(#name)) != NULL)
+
+static bool intern_names(void) {
+  return INTERN(append) && INTERN(data_ptr) && INTERN(dump) && INTERN(getvalue) && INTERN(items) && INTERN(nbytes) && INTERN(reducer_override) && INTERN(storage_offset) && INTERN(stride) && INTERN(untyped_storage);
+}
 
 static bool import(const char *module_name, const char *name, PyObject **found) {
   if (*found == NULL) {
@@ -134,7 +141,9 @@ static PyMethodDef functions[] = {
     {"reduce_array", py_reduce_array, METH_O, NULL},
     {"reduce_ordered_dict", py_reduce_ordered_dict, METH_O, NULL},
     METHOD("reduce_tensor", py_reduce_tensor, METH_FASTCALL),
-    {"move_storage", py_move_storage, METH_VARARGS, NULL},
+    {"knows_storage", py_knows_storage, METH_VARARGS, NULL},
+    METHOD("fill_storage", py_fill_storage, METH_FASTCALL),
+    {"lasting_memory", py_lasting_memory, METH_O, NULL},
     {"dump", py_dump, METH_VARARGS, NULL},
     {"become_event_loop", py_become_event_loop, METH_NOARGS, NULL},
     {"cuda_download", py_cuda_download, METH_VARARGS, NULL},
@@ -155,7 +164,7 @@ RW_API PyObject *PyInit__native(void);
 
 PyObject *PyInit__native(void) {
   py_gil_init();
-  bool ready = import("rankwire._errors", "from_status", &error_from_status) && py_pickles_init();
+  bool ready = import("rankwire._errors", "from_status", &error_from_status) && intern_names() && py_pickles_init();
   PyObject *module = ready ? PyModule_Create(&definition) : NULL;
   if (module != NULL &&
       !(py_memory_init(module) && py_agent_init(module) && py_future_init(module) &&

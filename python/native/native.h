@@ -43,6 +43,15 @@ extern struct py_imports {
 } py_imports;
 bool py_find_imports(void);
 
+/* Attribute names. Only an interned string is found in a type's cache. */
+extern struct py_names {
+  PyObject *append, *data_ptr, *dump, *getvalue, *items, *nbytes, *reducer_override, *storage_offset, *stride, *untyped_storage;
+} py_names;
+
+static inline PyObject *py_call_method(PyObject *self, PyObject *name) {
+  return PyObject_CallMethodObjArgs(self, name, NULL);
+}
+
 /* These return NULL. The second puts `label`, if any, in the place of PY_PICKLE_FUNCTION. */
 PyObject *py_raise(const rw_error *error);
 PyObject *py_raise_about(const rw_error *error, PyObject *label);
@@ -95,6 +104,10 @@ bool py_memory_init(PyObject *module);
 PyObject *py_memory_at(PyObject *module, PyObject *arguments);
 PyObject *py_memory_in(PyObject *module, PyObject *arguments);
 PyObject *py_address_of(PyObject *module, PyObject *exporter);
+/* An object's bytes as a buffer that does not need the object: those of a segment that has arrived,
+ * or else a copy. The second gives that as a `Memory`. */
+rw_buffer *py_lasting_buffer(PyObject *exporter);
+PyObject *py_lasting_memory(PyObject *module, PyObject *exporter);
 /* These make a `Memory`: of bytes that `owner` keeps valid, of a copy, and of a PyTorch storage. */
 PyObject *py_memory_new(void *data, Py_ssize_t size, PyObject *owner);
 PyObject *py_memory_copy(const void *data, size_t size);
@@ -133,7 +146,8 @@ PyObject *py_span(PyObject *module, PyObject *arguments);
 PyObject *py_reduce_array(PyObject *module, PyObject *array);
 PyObject *py_reduce_ordered_dict(PyObject *module, PyObject *dict);
 PyObject *py_reduce_tensor(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
-PyObject *py_move_storage(PyObject *module, PyObject *arguments);
+PyObject *py_knows_storage(PyObject *module, PyObject *arguments);
+PyObject *py_fill_storage(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 
 /* segments.c */
 

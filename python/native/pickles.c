@@ -117,12 +117,12 @@ static PyObject *run_pickler(PyObject *value, PyObject *reducer, PyObject *buffe
   PyObject *pickler =
       stream == NULL ? NULL
                      : PyObject_CallFunction(py_imports.pickler, "OOON", stream, protocol, Py_True,
-                                             PyObject_GetAttrString(buffers, "append"));
+                                             PyObject_GetAttr(buffers, py_names.append));
   PyObject *dumped =
-      pickler == NULL || PyObject_SetAttrString(pickler, "reducer_override", reducer) != 0
+      pickler == NULL || PyObject_SetAttr(pickler, py_names.reducer_override, reducer) != 0
           ? NULL
-          : PyObject_CallMethod(pickler, "dump", "(O)", value);
-  PyObject *pickle = dumped == NULL ? NULL : PyObject_CallMethod(stream, "getvalue", NULL);
+          : PyObject_CallMethodObjArgs(pickler, py_names.dump, value, NULL);
+  PyObject *pickle = dumped == NULL ? NULL : py_call_method(stream, py_names.getvalue);
   Py_XDECREF(dumped);
   Py_XDECREF(pickler);
   Py_XDECREF(stream);

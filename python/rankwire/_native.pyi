@@ -159,11 +159,14 @@ def reduce_ordered_dict(value: object, /) -> Any: ...
 def reduce_tensor(
     strided: object, flags_of: Callable[[Any], object], is_parameter: bool, tensor: object, /
 ) -> Any: ...
-def move_storage(to: int, source: int, address: int, size: int, /) -> bool:
-    """Moves the memory of one ``c10::StorageImpl`` to another that is empty, given their addresses.
+def knows_storage(storage: int, address: int, size: int, /) -> bool:
+    """Returns whether the ``c10::StorageImpl`` of a new CPU tensor is laid out as expected."""
 
-    Returns False, having done nothing, if this PyTorch lays them out in an unknown way.
-    """
+def fill_storage(storage: int, memory: Buffer, /) -> None:
+    """Frees the memory of such a storage, and gives it what `lasting_memory` returns."""
+
+def lasting_memory(memory: Buffer, /) -> Memory:
+    """Returns the same bytes if they are a segment that has arrived, or else a copy."""
 
 def dump(value: object, what: str, /) -> list[Buffer]:
     """Returns the segments of a value that holds no remote reference."""

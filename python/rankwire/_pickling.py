@@ -49,6 +49,8 @@ def carry(value: Carried, carried: list[Carried]) -> Any:
 class Pickler(pickle.Pickler):
     """Unlike its base, it can be given a ``reducer_override``."""
 
+    __slots__ = ("reducer_override",)
+
 
 class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Also pickles what cannot be imported, such as a lambda, as its code."""

@@ -21,6 +21,9 @@ from rankwire._lending import lend
 if TYPE_CHECKING:
     from typing_extensions import Buffer
 
+# A shape, strides, and flags for a conjugation or a negation that has not been carried out.
+_Layout = tuple[tuple[int, ...], tuple[int, ...], dict[str, bool]]
+
 # What the extension reads of a tensor, in its order.
 tensor_facts = operator.attrgetter(
     *("layout", "is_cpu", "is_quantized", "dtype", "itemsize", "shape", "requires_grad", "__dict__")
@@ -106,7 +109,7 @@ def _reduce_strided(tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         part = storage[start : start + size] if size else storage.new()
         storage, start = _device_parts.setdefault((part.data_ptr(), size), part), 0
     flags = torch._C._get_tensor_metadata(tensor)
-    return _view, (storage, start, tensor.dtype, tuple(tensor.shape), tensor.stride(), flags)
+    return _view, (storage, start, tensor.dtype, (tuple(tensor.shape), tensor.stride(), flags))
 
 
 def _same(value: Any) -> Any:
@@ -191,61 +194,56 @@ def _in_default_modes(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
 
-def _adopt(memory: Any) -> Any:
-    """Returns a resizable storage that has this memory."""
+@functools.cache
+def _knows_storage_layout() -> bool:
+    storage = sys.modules["torch"].UntypedStorage(7, device="cpu")
+    return _native.knows_storage(storage._cdata, storage.data_ptr(), 7)
+
+
+def _fill(storage: Any, memory: Any) -> Any:
+    """Gives a new storage of the same size this memory, in place of its own. It stays resizable."""
+    if len(memory) and _knows_storage_layout():
+        _native.fill_storage(storage._cdata, memory)
+    elif len(memory):
+        torch = sys.modules["torch"]
+        storage.copy_(torch.frombuffer(memory, dtype=torch.uint8).untyped_storage())
+    return storage
+
+
+def _new_storage(memory: Any) -> Any:
     import torch
 
-    storage = torch.UntypedStorage(0, device="cpu")
-    if len(memory) == 0:
-        return storage
-    fixed = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
-    moved = _native.move_storage(storage._cdata, fixed._cdata, fixed.data_ptr(), len(memory))
-    return storage if moved else fixed.clone()
+    return _fill(torch.UntypedStorage(len(memory), device="cpu"), memory)
 
 
 class SharedMemory:
     """A segment that several arrays lie in. The tensors among them get one storage."""
 
     def __init__(self, memory: Buffer) -> None:
-        self.memory, self.address = memory, _native.address_of(memory)
+        self.memory = _native.lasting_memory(memory)
+        self.address = _native.address_of(self.memory)
 
     def part(self, offset: int, size: int) -> _native.Memory:
-        return _native.memory_at(self.address + offset, size, self)
+        return _native.memory_at(self.address + offset, size, self if size else None)
 
     @functools.cached_property
     def storage(self) -> Any:
-        return _adopt(self.memory)
-
-
-def _find_storage(memory: Any, itemsize: int) -> tuple[Any, int]:
-    """Returns a storage, and the byte at which `memory` starts in it."""
-    shared = getattr(memory, "owner", None)
-    if isinstance(shared, SharedMemory) and len(memory):
-        start = _native.address_of(memory) - shared.address
-        if start % itemsize == 0:
-            return shared.storage, start
-        return _adopt(bytearray(memory)), 0
-    return _adopt(memory), 0
+        return _new_storage(self.memory)
 
 
 def _rebuild_storage(memory: Any) -> Any:
-    storage, _ = _in_default_modes(_find_storage, memory, 1)
-    return storage if storage.nbytes() == len(memory) else _in_default_modes(_adopt, bytearray(memory))
+    shared = getattr(memory, "owner", None)
+    if isinstance(shared, SharedMemory) and len(shared.memory) == len(memory):
+        return _in_default_modes(lambda: shared.storage)
+    return _in_default_modes(_new_storage, memory)
 
 
-def _view(
-    storage: Any,
-    start: int,
-    dtype: Any,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    flags: dict[str, bool],
-) -> Any:
-    import torch
-
+def _view(storage: Any, start: int, dtype: Any, layout: _Layout) -> Any:
+    """Returns a tensor that begins at the byte `start`."""
+    torch, (shape, strides, flags) = sys.modules["torch"], layout
     tensor = torch.empty(0, dtype=dtype, device=storage.device)
     tensor.set_(storage, start // dtype.itemsize, shape, strides)
-    if flags:  # A conjugation or a negation that has not been carried out.
+    if flags:
         torch._C._set_tensor_metadata(tensor, flags)
     return tensor
 
@@ -256,16 +254,35 @@ def _finish(tensor: Any, is_parameter: bool, requires_grad: bool) -> Any:
     return tensor.detach().requires_grad_() if requires_grad else tensor
 
 
-def rebuild_dense(memory: Any, dtype: Any, *rest: Any) -> Any:
-    torch = sys.modules["torch"]  # The dtype has imported it.
+@functools.cache
+def _look_up(dtype_name: str) -> tuple[Any, Any, Any]:
+    """Returns PyTorch, the dtype and the CPU."""
+    import torch
+
+    return torch, getattr(torch, dtype_name.removeprefix("torch.")), torch.device("cpu")
+
+
+def rebuild_dense(
+    memory: Any, dtype_name: str, layout: _Layout, is_parameter: bool, requires_grad: bool
+) -> Any:
+    torch, dtype, cpu = _look_up(dtype_name)
     if (
         torch.is_inference_mode_enabled()
         or torch._C._len_torch_function_stack()
         or torch._C._len_torch_dispatch_stack()
     ):
-        return _in_default_modes(rebuild_dense, memory, dtype, *rest)
-    shape, strides, flags, is_parameter, requires_grad = rest
-    tensor = _view(*_find_storage(memory, dtype.itemsize), dtype, shape, strides, flags)
+        return _in_default_modes(
+            rebuild_dense, memory, dtype_name, layout, is_parameter, requires_grad
+        )
+    shared = getattr(memory, "owner", None)
+    if type(shared) is SharedMemory and _native.address_of(memory) % dtype.itemsize == 0:
+        tensor = _view(shared.storage, _native.address_of(memory) - shared.address, dtype, layout)
+    else:
+        shape, strides, flags = layout
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=cpu)
+        _fill(tensor.untyped_storage(), memory)
+        if flags:
+            torch._C._set_tensor_metadata(tensor, flags)
     return _finish(tensor, is_parameter, requires_grad)
 
 

@@ -6,6 +6,8 @@ CHECKS = [
     "random_tensors_arrive_the_same_in_any_mode",
     "a_received_tensor_is_an_ordinary_one",
     "tied_weights_travel_once_and_stay_tied",
+    "an_array_and_a_tensor_that_overlap_still_do",
+    "tensors_are_used_in_place_or_else_copied_if_pytorchs_layout_is_unknown",
     "sparse_tensors_are_not_kept_once_dropped",
     "freeing_a_storage_after_the_call_has_started_changes_nothing",
     "a_tensor_whose_storage_is_gone_is_refused",

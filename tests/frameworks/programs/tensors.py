@@ -8,7 +8,7 @@ import numpy as np
 from reporting import report
 
 import rankwire
-from rankwire import _pickling
+from rankwire import _native, _pickling
 
 DTYPES = (
     *("bool", "uint8", "int8", "int16", "int32", "int64", "float8_e4m3fn", "float8_e5m2"),
@@ -126,7 +126,7 @@ def journey(tensor):
 
 def copies(tensor):
     pickled, memory, table = _pickling.dumps(tensor, "the tensor")
-    arrived = bytearray(memory)
+    arrived = _native.lasting_memory(memory)
     rebuilt = _pickling.loads([pickled, arrived, table], "the tensor")
     return {
         "pickle bytes": len(pickled),

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import traceback
+import unittest.mock
 import warnings
 
 import torch
@@ -15,7 +16,7 @@ from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
 import rankwire
-from rankwire import _native, _pickling, _tensors, rpc_async, rpc_sync
+from rankwire import _native, _pickling, _tensors, _torch_tensors, rpc_async, rpc_sync
 
 DTYPES = (
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint16),
@@ -169,6 +170,17 @@ def a_received_tensor_is_an_ordinary_one():
         rpc_sync(1, torch.ones, (length,)).untyped_storage().resize_(0)
 
 
+def tensors_are_used_in_place_or_else_copied_if_pytorchs_layout_is_unknown():
+    pickled, memory, table = _pickling.dumps(torch.arange(100), "")
+    arrived = _native.lasting_memory(memory)
+    assert _pickling.loads([pickled, arrived, table], "").data_ptr() == _native.address_of(arrived)
+    with unittest.mock.patch.object(_torch_tensors, "_knows_storage_layout", bool):
+        copy = _pickling.loads([pickled, arrived, table], "")
+        tied_weights_travel_once_and_stay_tied()
+    assert copy.data_ptr() != _native.address_of(arrived)
+    assert torch.equal(copy.resize_(200)[:100], torch.arange(100))
+
+
 def tied_weights_travel_once_and_stay_tied():
     model = torch.nn.Sequential(torch.nn.Embedding(500, 64), torch.nn.Linear(64, 500, bias=False))
     model[1].weight = model[0].weight
@@ -179,7 +191,11 @@ def tied_weights_travel_once_and_stay_tied():
     copy = rpc_sync(1, echo, (model,))
     assert copy[0].weight is copy[1].weight
     assert torch.equal(copy[1].weight, model[0].weight)
-    tensor, array = rpc_sync(1, echo, ((first, first.numpy()[1]),))
+
+
+def an_array_and_a_tensor_that_overlap_still_do():
+    grid = torch.zeros(3, 4)
+    tensor, array = rpc_sync(1, echo, ((grid, grid.numpy()[1]),))
     array[0] = 77
     assert tensor[1, 0] == 77
 
@@ -281,7 +297,7 @@ def only_a_tensor_that_alone_has_its_memory_goes_without_a_copy():
         return _tensors.own_memory([tensor])
 
     def new():
-        return torch.ones(1 << 18)
+        return torch.ones(1 << 20)
 
     assert owns(new())
     assert owns(rpc_sync(1, new))

@@ -233,7 +233,7 @@ def test_a_lent_argument_is_not_copied():
     assert future.wait() == len(large)
 
 
-kept, served = [], np.zeros(1 << 17)
+kept, served = [], np.zeros(1 << 19)
 
 
 def keep(value):
