@@ -21,8 +21,8 @@ Reduction = tuple[Callable[..., Any], tuple[Any, ...], *tuple[Any, ...]]
 
 _import = functools.cache(importlib.import_module)
 _nbytes = operator.attrgetter("nbytes")
-# To copy fewer bytes adds next to nothing to a call between hosts.
-_WORTH_CHECKING = 2 << 20
+# Fewer bytes are about as quick to copy.
+_WORTH_CHECKING = 256 * 1024
 
 # What the extension reads of an array, in its order.
 array_facts = operator.attrgetter(
