@@ -93,10 +93,9 @@ static void serve_rings(rw_agent *agent) {
   pthread_mutex_init(&agent->ring_counts.lock, NULL);
   pthread_mutex_init(&agent->comms.lock, NULL);
   /* A new server has no function that these could clash with. */
-  rw_server_register_internal(agent->server, RW_RING_FUNCTION, rw_desk_handle,
-                                        agent->desk);
+  rw_server_register_internal(agent->server, RW_RING_FUNCTION, rw_desk_handle, agent->desk);
   rw_server_register_internal(agent->server, RW_RING_HEALTH_FUNCTION, rw_comms_handle,
-                                        &agent->comms);
+                              &agent->comms);
 }
 
 rw_status rw_agent_create(const rw_options *options, rw_agent **agent, rw_error *error) {

@@ -17,9 +17,9 @@ void rw_client_stop(rw_client *client);
 void rw_client_bar(rw_client *client, const rw_error *reason);
 
 /* Starts a call of the library's own, which is not held back behind the program's. */
-RW_MUST_USE rw_status rw_client_start_internal(rw_client *client, rw_target to, const char *function,
-                                               rw_buffer *request, double timeout,
-                                               rw_future **future, rw_error *error);
+RW_MUST_USE rw_status rw_client_start_internal(rw_client *client, rw_target to,
+                                               const char *function, rw_buffer *request,
+                                               double timeout, rw_future **future, rw_error *error);
 
 /* Gives a call that was started without a callback one. False if it has completed. */
 bool rw_future_notify(rw_future *future, rw_reply_fn done, void *context);

@@ -74,10 +74,9 @@ static rw_health *take_next(rw_comms *comms, rw_health *previous) {
 static void send_to(const rw_health *health, int32_t place, rw_buffer *request,
                     rw_future **future) {
   rw_agent *agent = health->setup.agent;
-  if (rw_client_start_internal(agent->client, rw_to_name(health->setup.members[place].name),
-                      RW_RING_HEALTH_FUNCTION, request,
-                      rw_seconds(agent->node->settings.connect_timeout), future,
-                      NULL) != RW_OK &&
+  if (rw_client_start_internal(
+          agent->client, rw_to_name(health->setup.members[place].name), RW_RING_HEALTH_FUNCTION,
+          request, rw_seconds(agent->node->settings.connect_timeout), future, NULL) != RW_OK &&
       future != NULL) {
     *future = NULL;
   }

@@ -226,7 +226,7 @@ static void tell_members(rw_desk *desk, const rankwire_v1_RingRequest *request, 
   rw_target root = rw_to_rank(rankwire_v1_Ring_root(rankwire_v1_RingRequest_ring(request)));
   rw_buffer *news = rw_message_encode(request, &rankwire__v1__RingRequest_msg_init, arena);
   (void)!rw_client_start_internal(desk->client, root, RW_RING_HEALTH_FUNCTION, news,
-                         rw_seconds(desk->node->settings.connect_timeout), NULL, NULL);
+                                  rw_seconds(desk->node->settings.connect_timeout), NULL, NULL);
   rw_buffer_unref(news);
 }
 

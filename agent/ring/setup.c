@@ -208,7 +208,7 @@ static rw_status call_root(const rw_setup *setup, rankwire_v1_RingRequest_Step s
   rw_buffer *payload = rw_setup_encode(setup, step, failure);
   rw_status status =
       rw_client_start_internal(setup->agent->client, rw_to_name(setup->members[setup->root].name),
-                      RW_RING_FUNCTION, payload, timeout, future, error);
+                               RW_RING_FUNCTION, payload, timeout, future, error);
   rw_buffer_unref(payload);
   return status;
 }

@@ -145,13 +145,16 @@ static PyObject *reduce_dense(PyObject *const *given, PyObject *facts) {
       flags != NULL && measure(shape, strides, itemsize, itemsize, &found) && !found.thin
           ? out_of_band(storage_span(tensor, itemsize, found.size))
           : NULL;
-  /* A dtype is quicker to pickle as its name. The attributes are the state, since one of them may refer to the tensor. */
-  PyObject *reduction = memory == NULL
-                            ? NULL
-                            : Py_BuildValue("O(NN(NOO)OO)OOOO", py_imports.rebuild_dense, memory, PyObject_Str(dtype), PyTuple_GetSlice(shape, 0, PY_SSIZE_T_MAX),
-                                            strides, flags, given[IS_PARAMETER], requires_grad,
-                                            PyDict_Size(attributes) > 0 ? attributes : Py_None,
-                                            Py_None, Py_None, py_imports.set_attributes);
+  /* A dtype is quicker to pickle as its name. The attributes are the state, since one of them may
+   * refer to the tensor. */
+  PyObject *reduction =
+      memory == NULL
+          ? NULL
+          : Py_BuildValue("O(NN(NOO)OO)OOOO", py_imports.rebuild_dense, memory, PyObject_Str(dtype),
+                          PyTuple_GetSlice(shape, 0, PY_SSIZE_T_MAX), strides, flags,
+                          given[IS_PARAMETER], requires_grad,
+                          PyDict_Size(attributes) > 0 ? attributes : Py_None, Py_None, Py_None,
+                          py_imports.set_attributes);
   Py_XDECREF(strides);
   Py_XDECREF(flags);
   return reduction;

@@ -10,7 +10,9 @@ struct py_names py_names;
 #define INTERN(name) ((py_names.name = PyUnicode_InternFromString(#name)) != NULL)
 
 static bool intern_names(void) {
-  return INTERN(append) && INTERN(data_ptr) && INTERN(dump) && INTERN(getvalue) && INTERN(items) && INTERN(nbytes) && INTERN(reducer_override) && INTERN(storage_offset) && INTERN(stride) && INTERN(untyped_storage);
+  return INTERN(append) && INTERN(data_ptr) && INTERN(dump) && INTERN(getvalue) && INTERN(items) &&
+         INTERN(nbytes) && INTERN(reducer_override) && INTERN(storage_offset) && INTERN(stride) &&
+         INTERN(untyped_storage);
 }
 
 static bool import(const char *module_name, const char *name, PyObject **found) {
@@ -164,7 +166,8 @@ RW_API PyObject *PyInit__native(void);
 
 PyObject *PyInit__native(void) {
   py_gil_init();
-  bool ready = import("rankwire._errors", "from_status", &error_from_status) && intern_names() && py_pickles_init();
+  bool ready = import("rankwire._errors", "from_status", &error_from_status) && intern_names() &&
+               py_pickles_init();
   PyObject *module = ready ? PyModule_Create(&definition) : NULL;
   if (module != NULL &&
       !(py_memory_init(module) && py_agent_init(module) && py_future_init(module) &&

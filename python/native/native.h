@@ -45,7 +45,8 @@ bool py_find_imports(void);
 
 /* Attribute names. Only an interned string is found in a type's cache. */
 extern struct py_names {
-  PyObject *append, *data_ptr, *dump, *getvalue, *items, *nbytes, *reducer_override, *storage_offset, *stride, *untyped_storage;
+  PyObject *append, *data_ptr, *dump, *getvalue, *items, *nbytes, *reducer_override,
+      *storage_offset, *stride, *untyped_storage;
 } py_names;
 
 static inline PyObject *py_call_method(PyObject *self, PyObject *name) {

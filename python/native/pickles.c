@@ -76,8 +76,8 @@ static bool passes(PyObject *value, walk *state) {
 
 static bool is_plain(PyObject *value) { return passes(value, &(walk){.budget = PLAIN_OBJECTS}); }
 
-/* Whether no other code can reach the memory of a result, as that of one which its function has just
- * computed. It then needs no copy. */
+/* Whether no other code can reach the memory of a result, as that of one which its function has
+ * just computed. It then needs no copy. */
 static bool is_private(PyObject *outcome, PyObject *arguments) {
   if (arguments == NULL || Py_REFCNT(arguments) > 1) {
     return false;
@@ -198,14 +198,16 @@ static rw_buffer *dump(PyObject *value, const char *noun, PyObject *call, PyObje
   bool lent = false;
   PyObject *segments =
       dump_segments(value, noun, call, pins, lifetime == lent_lifetime ? NULL : &lent);
-  rw_buffer *buffer = segments == NULL ? NULL : py_borrow(segments, lent ? lent_lifetime : lifetime);
+  rw_buffer *buffer =
+      segments == NULL ? NULL : py_borrow(segments, lent ? lent_lifetime : lifetime);
   Py_XDECREF(segments);
   return buffer;
 }
 
 rw_buffer *py_dump_request(PyObject *request, rw_lifetime lifetime, PyObject **pins) {
-  return is_plain(request) ? dump_plain(request)
-                           : dump(request, request_noun, Py_None, pins, lifetime, RW_UNTIL_COMPLETED);
+  return is_plain(request)
+             ? dump_plain(request)
+             : dump(request, request_noun, Py_None, pins, lifetime, RW_UNTIL_COMPLETED);
 }
 
 rw_buffer *py_dump_outcome(PyObject *outcome, PyObject *arguments, PyObject *call) {

@@ -27,8 +27,12 @@ def hosts(tmp_path):
     ("options", "variables", "subnet"),
     [
         ({"master": "198.51.100.1:29500"}, {}, "198.51.100"),
-        pytest.param({"master": "192.0.2.1:29500", "ifname": "eth0:1"}, {}, "203.0.113", marks=slow),
-        pytest.param({"master": "192.0.2.1:29500"}, {"GLOO_SOCKET_IFNAME": "eth0:1"}, "203.0.113", marks=slow),
+        pytest.param(
+            {"master": "192.0.2.1:29500", "ifname": "eth0:1"}, {}, "203.0.113", marks=slow
+        ),
+        pytest.param(
+            {"master": "192.0.2.1:29500"}, {"GLOO_SOCKET_IFNAME": "eth0:1"}, "203.0.113", marks=slow
+        ),
     ],
     ids=["the route to the coordinator", "a named interface", "the users variable"],
 )

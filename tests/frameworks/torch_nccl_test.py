@@ -12,7 +12,9 @@ def run(pytorch):
     return lambda name: pytorch.run(pytorch.executable, pytorch.program("torch_nccl"), name)
 
 
-@pytest.mark.parametrize("when", ["lost_while_connecting", pytest.param("lost_while_connecting_a_subgroup", marks=slow)])
+@pytest.mark.parametrize(
+    "when", ["lost_while_connecting", pytest.param("lost_while_connecting_a_subgroup", marks=slow)]
+)
 def test_a_loss_while_a_group_is_made_names_the_rank_and_the_rest_go_on(run, when):
     assert run(when) == [[[1], 2]] * 2
 
@@ -42,4 +44,7 @@ def test_nccl_is_told_of_a_named_interface_unless_the_user_has(run):
 @slow
 def test_a_worker_keeps_its_device_when_its_rank_changes(frameworks):
     """PyTorch before 2.16 does not choose a device by the rank."""
-    assert frameworks.run(frameworks.executable, frameworks.program("torch_nccl"), "device") == [[0, 0], [2, 2]]
+    assert frameworks.run(frameworks.executable, frameworks.program("torch_nccl"), "device") == [
+        [0, 0],
+        [2, 2],
+    ]

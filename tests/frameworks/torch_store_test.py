@@ -32,7 +32,16 @@ def test_a_program_gets_the_same_results_as_from_tcpstore_up_to_ddp(run):
     assert all(results[-1].endswith("[[1.5, 3.0]])") for results in ours)
 
 
-@pytest.mark.parametrize("loss", ["killed", *(pytest.param(each, marks=slow) for each in ["frozen", "bystander", "frozen_while_connecting"])])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "killed",
+        *(
+            pytest.param(each, marks=slow)
+            for each in ["frozen", "bystander", "frozen_while_connecting"]
+        ),
+    ],
+)
 def test_survivors_get_out_of_gloo_and_start_a_smaller_group(run, loss):
     assert run("torch_group", loss) == regrouped(2)
 
