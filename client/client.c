@@ -146,13 +146,13 @@ static void stop_waiting(rw_client *client) {
 
 /* Finds the future's peer, and waits until that has room for it. */
 static rw_status find_room(rw_client *client, rw_target to, rw_future *future, rw_error *error) {
-  bool (*is_serving)(unsigned) = rw_this_nesting.is_serving;
+  bool serves_many = rw_this_nesting.serves_many;
   for (bool in_time = true;;) {
     future->generation = (uint32_t)rw_worker_table_generation(client->node->workers);
     RW_TRY(find_peer(client, to, &future->peer, error));
     const rw_worker_info *worker = &future->peer->worker.info;
     if (future->peer->unsent_bytes[future->queue] < (int64_t)client->node->settings.queue_bytes ||
-        (is_serving != NULL && is_serving(rw_queue_depth(future->queue)))) {
+        (serves_many && rw_nesting_open_levels() > rw_queue_depth(future->queue))) {
       return RW_OK;
     }
     if (!in_time) {
@@ -162,8 +162,7 @@ static rw_status find_room(rw_client *client, rw_target to, rw_future *future, r
                      future->function, worker->name, worker->rank, rw_seconds(future->timeout));
     }
     client->waiting_for_room++;
-    rw_time until =
-        RW_MIN(future->deadline, is_serving == NULL ? RW_NEVER : rw_after(serving_check));
+    rw_time until = RW_MIN(future->deadline, serves_many ? rw_after(serving_check) : RW_NEVER);
     in_time = rw_pool_wait(client->node->pool, &client->changed, &client->lock, until) ||
               !rw_overdue(future->deadline);
     stop_waiting(client);
@@ -215,7 +214,7 @@ rw_status rw_client_start(rw_client *client, rw_target to, const char *function,
   rw_text_copy(call->function, name_size, function);
   call->references = 1;
   call->client = client;
-  call->queue = rw_queue_of(rw_this_nesting.depth, rw_lane_of(rw_buffer_size(request)));
+  call->queue = rw_queue_of(rw_nesting_call_depth(false), rw_lane_of(rw_buffer_size(request)));
   call->cost = rw_request_cost(rw_buffer_size(request), rw_buffer_count(request));
   call->timeout = span;
   call->deadline = rw_after(span);
@@ -259,7 +258,11 @@ rw_status rw_client_call(rw_client *client, rw_target to, const char *function, 
                          double timeout, rw_buffer **reply, rw_error *error) {
   rw_future *future = NULL;
   RW_TRY(rw_pool_check_waiters(error));
-  RW_TRY(rw_client_start(client, to, function, request, timeout, NULL, NULL, &future, error));
+  unsigned outer = rw_nesting_swap(rw_nesting_call_depth(true));
+  rw_status started =
+      rw_client_start(client, to, function, request, timeout, NULL, NULL, &future, error);
+  rw_nesting_swap(outer);
+  RW_TRY(started);
   rw_status status = rw_future_result(future, reply, error);
   rw_future_release(future);
   return status;

@@ -24,23 +24,35 @@ rw_call_queue *rw_call_queue_of(const rw_call *call) {
 }
 
 void rw_call_queue_push(rw_call *call) {
+  rw_call_queue *queue = rw_call_queue_of(call);
+  if (TAILQ_EMPTY(&queue->waiting)) {
+    LIST_INSERT_HEAD(&call->origin->server->backlogs, queue, backlogs);
+  }
   call->stage = RW_CALL_WAITING;
-  TAILQ_INSERT_TAIL(&rw_call_queue_of(call)->waiting, call, order);
+  TAILQ_INSERT_TAIL(&queue->waiting, call, order);
 }
 
 bool rw_call_queue_withdraw(rw_call *call) {
   if (call->stage != RW_CALL_WAITING) {
     return false;
   }
+  rw_call_queue *queue = rw_call_queue_of(call);
   call->stage = RW_CALL_UNQUEUED;
-  TAILQ_REMOVE(&rw_call_queue_of(call)->waiting, call, order);
+  TAILQ_REMOVE(&queue->waiting, call, order);
+  if (TAILQ_EMPTY(&queue->waiting)) {
+    LIST_REMOVE(queue, backlogs);
+  }
   return true;
+}
+
+static size_t most_in_pool(const rw_server *server) {
+  return (size_t)server->node->settings.threads + MAX_WAITING_HANDLERS;
 }
 
 static bool has_room(const rw_call_queue *queue, const rw_server *server) {
   const rw_settings *settings = &server->node->settings;
   size_t threads = (size_t)settings->threads;
-  return queue->in_pool * server->queues_in_pool < threads + MAX_WAITING_HANDLERS &&
+  return queue->in_pool * server->queues_in_pool < most_in_pool(server) &&
          (queue->open < threads || queue->open_bytes < RW_BACKLOG_WINDOWS * settings->queue_bytes);
 }
 
@@ -50,7 +62,7 @@ rw_call *rw_call_queue_pop(rw_call_queue *queue) {
       (rw_queue_depth(call->queue) < RW_MAX_DEPTH && !has_room(queue, call->origin->server))) {
     return NULL;
   }
-  TAILQ_REMOVE(&queue->waiting, call, order);
+  rw_call_queue_withdraw(call);
   call->stage = RW_CALL_LET_IN;
   call->origin->server->queues_in_pool += queue->in_pool++ == 0;
   queue->open++;
@@ -58,8 +70,14 @@ rw_call *rw_call_queue_pop(rw_call_queue *queue) {
   return call;
 }
 
-void rw_call_queue_task_ended(const rw_call *call) {
-  call->origin->server->queues_in_pool -= --rw_call_queue_of(call)->in_pool == 0;
+bool rw_call_queue_task_ended(const rw_call *call) {
+  rw_server *server = call->origin->server;
+  if (--rw_call_queue_of(call)->in_pool > 0) {
+    return false;
+  }
+  server->queues_in_pool--;
+  /* Among more queues than that, each one's share is a single call either way. */
+  return !LIST_EMPTY(&server->backlogs) && server->queues_in_pool < most_in_pool(server);
 }
 
 void rw_call_queue_call_ended(const rw_call *call) {

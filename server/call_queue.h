@@ -13,8 +13,9 @@
 
 typedef struct rw_call_queue {
   TAILQ_HEAD(, rw_call) waiting;
-  size_t in_pool; /* let in, and their handlers have not returned */
-  size_t open;    /* let in, and not yet freed */
+  LIST_ENTRY(rw_call_queue) backlogs; /* while any is waiting */
+  size_t in_pool;                     /* let in, and their handlers have not returned */
+  size_t open;                        /* let in, and not yet freed */
   uint64_t open_bytes;
 } rw_call_queue;
 
@@ -29,8 +30,8 @@ bool rw_call_queue_withdraw(rw_call *call);
 /* The next call that may go to the pool now; or NULL. */
 rw_call *rw_call_queue_pop(rw_call_queue *queue);
 
-/* The task of a call that was popped has ended. */
-void rw_call_queue_task_ended(const rw_call *call);
+/* The task of a call that was popped has ended. Returns whether other queues may have room now. */
+bool rw_call_queue_task_ended(const rw_call *call);
 /* A call is about to be freed. */
 void rw_call_queue_call_ended(const rw_call *call);
 

@@ -255,6 +255,7 @@ static void run(rw_task *task) {
   call->function->running += wanted;
   origin->methods->flush_and_unlock(origin);
   if (wanted) {
+    rw_nesting_count_open(rw_queue_depth(call->queue), 1);
     rw_this_nesting.depth = rw_depth_below(rw_queue_depth(call->queue));
     function.handler(call, function.context);
     rw_this_nesting.depth = 0;
@@ -265,9 +266,14 @@ static void run(rw_task *task) {
     pthread_cond_broadcast(&server->calls_changed);
   }
   rw_call_queue *queue = rw_call_queue_of(call);
-  rw_call_queue_task_ended(call);
+  bool shares_grew = rw_call_queue_task_ended(call);
   let_go(call, &call->in_pool);
   let_in(server, queue, rw_pool_submit_at_task_end);
+  for (queue = shares_grew ? LIST_FIRST(&server->backlogs) : NULL; queue != NULL;) {
+    rw_call_queue *following = LIST_NEXT(queue, backlogs);
+    let_in(server, queue, rw_pool_submit_at_task_end);
+    queue = following;
+  }
   pthread_mutex_unlock(&server->lock);
   origin->methods->unref(origin);
 }
@@ -292,6 +298,7 @@ static void end_call(rw_call *call, rw_buffer *reply, const rw_error *error) {
   }
   rw_origin *origin = call->origin;
   rw_call_queue *queue = rw_call_queue_of(call);
+  rw_nesting_count_open(rw_queue_depth(call->queue), -1);
   origin->methods->ref(origin);
   pthread_mutex_lock(&origin->server->lock);
   if (call->awaited) {

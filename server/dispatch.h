@@ -98,9 +98,10 @@ struct rw_server {
   rw_error barred; /* unless its code is RW_OK, why calls are refused */
   LIST_HEAD(, rw_origin) origins;
   size_t awaited;
-  size_t queues_in_pool;     /* the rw_call_queues that have a call there */
-  rw_call_queue unary_queue; /* for all stock clients together */
-  int64_t unary_backlog;     /* bytes of stock clients' requests that wait for a slot */
+  size_t queues_in_pool;               /* the rw_call_queues that have a call there */
+  LIST_HEAD(, rw_call_queue) backlogs; /* the queues in which calls wait */
+  rw_call_queue unary_queue;           /* for all stock clients together */
+  int64_t unary_backlog;               /* bytes of stock clients' requests that wait for a slot */
   /* Of the job's own workers' calls: how many are awaited or in the pool, and how many came. */
   size_t busy;
   uint64_t received;

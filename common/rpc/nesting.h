@@ -11,11 +11,11 @@
 enum { RW_MAX_DEPTH = 7, RW_DEPTHS };
 
 typedef struct rw_nesting {
-  unsigned depth; /* of the calls that this thread starts */
-  /* For a thread that serves many calls, such as an event loop's; otherwise NULL. Says whether it
-   * has any of `depth` or deeper. Then it must not wait for room in a queue of that depth, since
-   * the calls in that queue may be waiting for it. Called with the client's lock. */
-  bool (*is_serving)(unsigned depth);
+  unsigned
+      depth; /* of the calls that this thread starts; 0 if it runs for no handler that we know */
+  /* It serves many calls, as an event loop does. While one of them is open at some depth or deeper,
+   * it must not wait for room in a queue of that depth, whose calls may be waiting for it. */
+  bool serves_many;
 } rw_nesting;
 
 extern _Thread_local rw_nesting rw_this_nesting;
@@ -30,5 +30,13 @@ static inline unsigned rw_nesting_swap(unsigned depth) {
 static inline unsigned rw_depth_below(unsigned depth) {
   return depth < RW_MAX_DEPTH ? depth + 1 : RW_MAX_DEPTH;
 }
+
+/* Counts the calls that this process's handlers have been given and have not ended. */
+void rw_nesting_count_open(unsigned depth, int change);
+/* One more than the depth of the deepest of those, or 0 if there is none. */
+unsigned rw_nesting_open_levels(void);
+
+/* The depth of a call that this thread starts now. */
+unsigned rw_nesting_call_depth(bool blocking);
 
 #endif

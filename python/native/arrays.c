@@ -51,6 +51,58 @@ PyObject *py_span(PyObject *module, PyObject *arguments) {
   return Py_BuildValue("nnN", found.start, found.size, PyBool_FromLong(found.thin));
 }
 
+/* No array has more. */
+enum { MAX_DIMENSIONS = 64 };
+
+// NOLINTNEXTLINE(misc-no-recursion): `count` bounds it.
+static char *copy_elements(char *out, const char *in, const Py_ssize_t *lengths,
+                           const Py_ssize_t *steps, Py_ssize_t count, size_t run) {
+  if (count == 0) {
+    return mempcpy(out, in, run);
+  }
+  for (Py_ssize_t i = 0; i < lengths[0]; i++) {
+    out = copy_elements(out, in + (i * steps[0]), lengths + 1, steps + 1, count - 1, run);
+  }
+  return out;
+}
+
+/* Returns a copy of a thin view's elements in row-major order, and replaces `*strides` with its
+ * own. `first` is the address of the first element, and the rest is as for `measure`. */
+static PyObject *compact(const char *first, PyObject *shape, PyObject **strides, Py_ssize_t unit,
+                         Py_ssize_t itemsize) {
+  Py_ssize_t count = PyTuple_Size(shape);
+  if (count > MAX_DIMENSIONS) {
+    return PyErr_Format(PyExc_ValueError, "a view has %zd dimensions: make it contiguous", count);
+  }
+  Py_ssize_t lengths[MAX_DIMENSIONS];
+  Py_ssize_t steps[MAX_DIMENSIONS];
+  Py_ssize_t size = itemsize;
+  /* The dimensions after the outer ones are contiguous, and are copied as one run. */
+  Py_ssize_t outer = count;
+  Py_ssize_t run = itemsize;
+  PyObject *dense = PyTuple_New(count);
+  for (Py_ssize_t i = count - 1; dense != NULL && i >= 0; i--) {
+    lengths[i] = PyLong_AsSsize_t(PyTuple_GetItem(shape, i));
+    steps[i] = PyLong_AsSsize_t(PyTuple_GetItem(*strides, i)) * unit;
+    PyTuple_SetItem(dense, i, PyLong_FromSsize_t(size / unit));
+    size *= lengths[i];
+    if (outer == i + 1 && steps[i] == run) {
+      outer = i;
+      run = size;
+    }
+  }
+  char *out = NULL;
+  PyObject *memory = PyErr_Occurred() != NULL ? NULL : py_memory_allocate((size_t)size, &out);
+  if (memory == NULL) {
+    Py_XDECREF(dense);
+    return NULL;
+  }
+  copy_elements(out, first, lengths, steps, outer, (size_t)run);
+  Py_DECREF(*strides);
+  *strides = dense;
+  return memory;
+}
+
 /* Takes `memory`, which may be NULL. */
 static PyObject *out_of_band(PyObject *memory) {
   return PyObject_CallFunction(py_imports.pickle_buffer, "(N)", memory);
@@ -73,18 +125,17 @@ static PyObject *reduce_array(PyObject *array, PyObject *facts) {
   if (has_objects || itemsize == 0) {
     return Py_NewRef(Py_NotImplemented);
   }
-  if (found.thin) {
-    return PyObject_CallFunctionObjArgs(py_imports.reduce_thin_array, array, NULL);
-  }
   Py_buffer view;
   if (PyObject_GetBuffer(array, &view, PyBUF_STRIDES) != 0) {
     return NULL;
   }
-  PyObject *memory = py_memory_new((char *)view.buf + found.start, found.size, array);
+  Py_INCREF(strides);
+  PyObject *memory = found.thin ? compact(view.buf, shape, &strides, 1, itemsize)
+                                : py_memory_new((char *)view.buf + found.start, found.size, array);
   PyBuffer_Release(&view);
   /* A dtype takes longer to pickle than all the rest, so a built-in one goes as its code. */
-  return Py_BuildValue("O(NnOOO)", py_imports.rebuild_array, out_of_band(memory), -found.start,
-                       builtin == 1 ? code : dtype, shape, strides);
+  return Py_BuildValue("O(NnOON)", py_imports.rebuild_array, out_of_band(memory),
+                       found.thin ? 0 : -found.start, builtin == 1 ? code : dtype, shape, strides);
 }
 
 PyObject *py_reduce_array(PyObject *module, PyObject *array) {
@@ -110,15 +161,31 @@ PyObject *py_reduce_ordered_dict(PyObject *module, PyObject *dict) {
 /* The arguments of reduce_tensor. */
 enum { STRIDED, FLAGS_OF, IS_PARAMETER, TENSOR, TENSOR_ARGUMENTS };
 
-static PyObject *storage_span(PyObject *tensor, Py_ssize_t itemsize, Py_ssize_t size) {
-  PyObject *offset = py_call_method(tensor, py_names.storage_offset);
+/* A thin view's `*strides` are replaced. */
+static PyObject *tensor_memory(PyObject *tensor, PyObject *shape, PyObject **strides,
+                               Py_ssize_t itemsize) {
+  span found;
+  PyObject *offset = measure(shape, *strides, itemsize, itemsize, &found)
+                         ? py_call_method(tensor, py_names.storage_offset)
+                         : NULL;
   PyObject *storage = offset == NULL ? NULL : py_call_method(tensor, py_names.untyped_storage);
-  PyObject *memory = storage == NULL
-                         ? NULL
-                         : py_memory_in_storage(storage, PyLong_AsSsize_t(offset) * itemsize, size);
+  PyObject *memory =
+      storage == NULL
+          ? NULL
+          : py_memory_in_storage(storage, PyLong_AsSsize_t(offset) * itemsize, found.size);
   Py_XDECREF(offset);
   Py_XDECREF(storage);
-  return memory;
+  if (memory == NULL || !found.thin) {
+    return memory;
+  }
+  Py_buffer view;
+  PyObject *copy = NULL;
+  if (PyObject_GetBuffer(memory, &view, PyBUF_SIMPLE) == 0) {
+    copy = compact(view.buf, shape, strides, itemsize, itemsize);
+    PyBuffer_Release(&view);
+  }
+  Py_DECREF(memory);
+  return copy;
 }
 
 /* NULL, with or without an exception, for a tensor of any other kind. */
@@ -137,14 +204,11 @@ static PyObject *reduce_dense(PyObject *const *given, PyObject *facts) {
       layout != given[STRIDED] || !on_cpu || quantized) {
     return NULL;
   }
-  span found;
   PyObject *strides = py_call_method(tensor, py_names.stride);
   PyObject *flags =
       strides == NULL ? NULL : PyObject_CallFunctionObjArgs(given[FLAGS_OF], tensor, NULL);
   PyObject *memory =
-      flags != NULL && measure(shape, strides, itemsize, itemsize, &found) && !found.thin
-          ? out_of_band(storage_span(tensor, itemsize, found.size))
-          : NULL;
+      flags == NULL ? NULL : out_of_band(tensor_memory(tensor, shape, &strides, itemsize));
   /* A dtype is quicker to pickle as its name. The attributes are the state, since one of them may
    * refer to the tensor. */
   PyObject *reduction =

@@ -14,6 +14,7 @@ typedef struct memory {
   /* Unless it is -1, `owner` is a PyTorch storage and the bytes lie this far into it. A storage can
    * be moved or freed at any time, so their address is looked up for each use. */
   Py_ssize_t storage_offset;
+  bool of_tensor;
 } memory;
 
 static PyTypeObject *memory_type;
@@ -41,8 +42,25 @@ static PyObject *memory_of(rw_buffer *buffer) {
   return made;
 }
 
+bool py_is_tensor_memory(PyObject *exporter) {
+  return Py_IS_TYPE(exporter, memory_type) && ((memory *)exporter)->of_tensor;
+}
+
+static PyObject *mark_as_tensors(PyObject *made) {
+  if (made != NULL) {
+    ((memory *)made)->of_tensor = true;
+  }
+  return made;
+}
+
 PyObject *py_memory_copy(const void *data, size_t size) {
   return memory_of(rw_buffer_copy(data, size));
+}
+
+PyObject *py_memory_allocate(size_t size, char **data) {
+  rw_buffer *buffer = rw_buffer_allocate(&size, 1);
+  *data = buffer == NULL ? NULL : (char *)rw_buffer_writable(buffer, 0);
+  return memory_of(buffer);
 }
 
 PyObject *py_memory_in_storage(PyObject *storage, Py_ssize_t offset, Py_ssize_t size) {
@@ -50,7 +68,7 @@ PyObject *py_memory_in_storage(PyObject *storage, Py_ssize_t offset, Py_ssize_t 
   if (self != NULL && size > 0) {
     self->storage_offset = offset;
   }
-  return (PyObject *)self;
+  return mark_as_tensors((PyObject *)self);
 }
 
 static bool find_in_storage(memory *self) {
@@ -111,7 +129,7 @@ PyObject *py_memory_at(PyObject *module, PyObject *arguments) {
     return NULL;
   }
   void *data = PyLong_AsVoidPtr(address);
-  return PyErr_Occurred() != NULL ? NULL : memory_new(data, size, NULL, owner);
+  return PyErr_Occurred() != NULL ? NULL : mark_as_tensors(memory_new(data, size, NULL, owner));
 }
 
 rw_buffer *py_lasting_buffer(PyObject *exporter) {

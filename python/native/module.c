@@ -55,7 +55,6 @@ bool py_find_imports(void) {
       {"rankwire._tensors", "array_facts", &py_imports.array_facts},
       {"rankwire._tensors", "own_memory", &py_imports.own_memory},
       {"rankwire._tensors", "rebuild_array", &py_imports.rebuild_array},
-      {"rankwire._tensors", "reduce_thin_array", &py_imports.reduce_thin_array},
       {"rankwire._tensors", "reducer_for", &py_imports.reducer_for},
       {"rankwire._torch_tensors", "rebuild_dense", &py_imports.rebuild_dense},
       {"rankwire._torch_tensors", "reduce_other", &py_imports.reduce_other},

@@ -36,7 +36,7 @@ enum { PY_SMALL_PAYLOAD = 64 * 1024 };
 extern struct py_imports {
   PyObject *plain_dumps, *plain_loads, *pack, *loads, *unreadable, *raise_failure;
   PyObject *bytes_io, *pickle_buffer, *pickler, *dump_with_code, *nest, *carried, *carry;
-  PyObject *reducer_for, *lent_begin, *lent_end, *array_facts, *rebuild_array, *reduce_thin_array;
+  PyObject *reducer_for, *lent_begin, *lent_end, *array_facts, *rebuild_array;
   PyObject *tensor_facts, *rebuild_dense, *reduce_other, *set_attributes;
   PyObject *own_memory, *context, *run_in_context, *running_call;
   PyObject *locate, *seconds, *by_name, *future, *base_future;
@@ -109,10 +109,14 @@ PyObject *py_address_of(PyObject *module, PyObject *exporter);
  * or else a copy. The second gives that as a `Memory`. */
 rw_buffer *py_lasting_buffer(PyObject *exporter);
 PyObject *py_lasting_memory(PyObject *module, PyObject *exporter);
-/* These make a `Memory`: of bytes that `owner` keeps valid, of a copy, and of a PyTorch storage. */
+/* These make a `Memory`: of bytes that `owner` keeps valid, of a copy, of new bytes, and of a
+ * PyTorch storage. */
 PyObject *py_memory_new(void *data, Py_ssize_t size, PyObject *owner);
 PyObject *py_memory_copy(const void *data, size_t size);
+PyObject *py_memory_allocate(size_t size, char **data);
 PyObject *py_memory_in_storage(PyObject *storage, Py_ssize_t offset, Py_ssize_t size);
+/* Whether it is from py_memory_in_storage or py_memory_at. */
+bool py_is_tensor_memory(PyObject *exporter);
 /* A list of writable objects, one for each segment, that share the buffer's memory. */
 PyObject *py_segments(rw_buffer *buffer);
 PyObject *py_segment(rw_buffer *buffer, size_t index);
@@ -200,7 +204,7 @@ PyObject *py_read_replies(PyObject *module, PyObject *arguments);
 /* serving.c */
 
 bool py_serving_init(PyObject *module);
-/* The depth of a call that is started here and now. It cannot fail. */
+/* The depth of the calls that the current context starts, as in rw_nesting. It cannot fail. */
 unsigned py_call_depth(void);
 PyObject *py_become_event_loop(PyObject *module, PyObject *unused);
 PyObject *py_agent_register(py_agent *self, PyObject *arguments);

@@ -79,7 +79,7 @@ static bool is_plain(PyObject *value) { return passes(value, &(walk){.budget = P
 /* Whether no other code can reach the memory of a result, as that of one which its function has
  * just computed. It then needs no copy. */
 static bool is_private(PyObject *outcome, PyObject *arguments) {
-  if (arguments == NULL || Py_REFCNT(arguments) > 1) {
+  if (arguments == NULL || (Py_SIZE(arguments) > 0 && Py_REFCNT(arguments) > 1)) {
     return false;
   }
   walk state = {PLAIN_OBJECTS, PyList_New(0), arguments};

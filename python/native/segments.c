@@ -1,5 +1,6 @@
-/* From a pickle and its out-of-band buffers to the segments of a message. Buffers whose memory
+/* From a pickle and its out-of-band buffers to the segments of a message. Tensors whose memory
  * overlaps, as that of tied weights does, become one segment, and so travel once and arrive as one.
+ * Other buffers stay apart: pandas, for one, shares memory between objects that are independent.
  *
  * A message is the pickle alone; or the pickle, the memory, and a table. The table is empty if each
  * buffer is a segment, in order. Otherwise it has a `place` for each. _pickling.py reads it. */
@@ -23,6 +24,7 @@ typedef struct extent {
   char *group_start;
   char *group_end;
   bool lent;
+  bool of_tensor;
   Py_ssize_t segment; /* its index in the message; 0 until it has one */
 } extent;
 
@@ -38,9 +40,13 @@ static int read_extents(PyObject *buffers, extent *extents, size_t count) {
     }
     lending += (view.obj == py_imports.lent_begin) - (view.obj == py_imports.lent_end);
     extent *each = &extents[i];
-    *each =
-        (extent){view.buf,           (size_t)view.len, each, view.buf, (char *)view.buf + view.len,
-                 .lent = lending > 0};
+    *each = (extent){view.buf,
+                     (size_t)view.len,
+                     each,
+                     view.buf,
+                     (char *)view.buf + view.len,
+                     .lent = lending > 0,
+                     .of_tensor = py_is_tensor_memory(view.obj)};
     any_lent |= each->lent && each->size > 0;
     PyBuffer_Release(&view); /* the list's PickleBuffer has one of its own */
   }
@@ -57,7 +63,7 @@ static int by_address(const void *left, const void *right) {
 static bool find_groups(extent *extents, size_t count, extent **sorted) {
   size_t filled = 0;
   for (size_t i = 0; i < count; i++) {
-    if (extents[i].size > 0) {
+    if (extents[i].of_tensor && extents[i].size > 0) {
       sorted[filled++] = &extents[i];
     }
   }

@@ -12,43 +12,25 @@ typedef struct incoming {
 
 static PyTypeObject *incoming_type;
 
-/* How many calls are open, by their `inner_depth`. The GIL guards changes. */
-static atomic_size_t open_calls[RW_DEPTHS];
-static size_t all_open_calls;
-
-static void count_open(const incoming *self, int change) {
-  atomic_size_t *count = &open_calls[self->inner_depth];
-  atomic_store_explicit(count, *count + change, memory_order_relaxed);
-  all_open_calls += change;
-}
-
 /* The caller must end what this returns. */
 static rw_call *take_call(incoming *self) {
   rw_call *call = self->call;
   self->call = NULL;
-  count_open(self, -1);
   return call;
-}
-
-static bool is_serving(unsigned depth) {
-  bool any = false;
-  for (unsigned inner = rw_depth_below(depth); inner < RW_DEPTHS; inner++) {
-    any |= open_calls[inner] > 0;
-  }
-  return any;
 }
 
 PyObject *py_become_event_loop(PyObject *module, PyObject *unused) {
   (void)module;
   (void)unused;
-  rw_this_nesting.is_serving = is_serving;
+  rw_this_nesting.serves_many = true;
   Py_RETURN_NONE;
 }
 
 /* A coroutine, or a thread that was given the context, runs for a call without being its task. */
 unsigned py_call_depth(void) {
   unsigned depth = rw_this_nesting.depth;
-  PyObject *running = all_open_calls == 0 ? NULL : PyObject_CallNoArgs(py_imports.running_call);
+  PyObject *running =
+      rw_nesting_open_levels() == 0 ? NULL : PyObject_CallNoArgs(py_imports.running_call);
   if (running != NULL && Py_IS_TYPE(running, incoming_type) &&
       ((incoming *)running)->call != NULL) {
     depth = RW_MAX(depth, ((incoming *)running)->inner_depth);
@@ -182,7 +164,6 @@ static void handle(rw_call *call, void *handler) {
   } else {
     wrapped->call = call;
     wrapped->inner_depth = rw_this_nesting.depth;
-    count_open(wrapped, 1);
     PyObject *member = rw_call_worker(call) != NULL ? Py_True : Py_False;
     /* An empty context, so that no context variable passes from one call to the next. */
     PyObject *context = PyObject_CallNoArgs(py_imports.context);

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from rankwire import _native, _serving, _session
+from rankwire import _lending, _native, _serving, _session
 from rankwire._errors import SerializationError, from_status
 from rankwire._future import Future
 from rankwire._workers import Target
@@ -54,7 +54,7 @@ def _encode(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], raw: bool)
     if raw:
         if len(args) != 1 or kwargs or isinstance(args[0], str):
             raise TypeError(f'a raw call of "{name}" takes one argument, which is bytes')
-        return name, [args[0]], b"".join
+        return name, [_lending.unwrapped(args[0])], b"".join
     if args and kwargs:
         raise TypeError(f'JSON carries "{name}" either args or kwargs, not both')
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from pickle import PickleBuffer
 from typing import Any, TypeVar, cast
 
@@ -9,6 +10,9 @@ T = TypeVar("T")
 
 # The extension takes the out-of-band buffers between these two to be lent.
 BEGIN, END = bytearray(), bytearray()
+
+# True in the function of `remote`, whose result is kept as it is, and not sent.
+result_stays: contextvars.ContextVar[bool] = contextvars.ContextVar("result_stays", default=False)
 
 
 class _Lent:
@@ -31,6 +35,6 @@ def lend(value: T) -> T:
     """Wraps an argument or a result, so that its arrays and tensors are read from where they lie.
 
     The other end receives `value` itself. This saves a copy between hosts, for memory that stays as
-    it is: an argument's until the call completes, and a result's until its caller has it.
+    it is: an argument's until the call completes, and a result's for as long as it exists.
     """
-    return cast(T, _Lent(value))
+    return value if result_stays.get() else cast(T, _Lent(value))

@@ -140,7 +140,7 @@ class Agent:
         """The one that the user named, or "", and the NCCL_SOCKET_IFNAME to set for it, if any."""
 
 def memory_at(address: int, size: int, owner: object, /) -> Memory:
-    """The bytes at `address`, which `owner` keeps valid."""
+    """A tensor's bytes at `address`, which `owner` keeps valid."""
 
 def memory_in(storage: object, offset: int, size: int, /) -> Memory:
     """Bytes of a PyTorch storage. Using them raises ValueError if it no longer has them."""

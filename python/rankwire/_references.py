@@ -20,7 +20,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from rankwire import _lending, _native, _pickling, _session
+from rankwire import _native, _pickling, _session
 from rankwire._errors import Error, from_status
 from rankwire._pickling import Failure
 from rankwire._workers import WorkerInfo
@@ -50,7 +50,7 @@ class Cell:
         failure = None if error is None else _pickling.failure(error, self.owner)
         # A worker that asks itself for an object may have timed out first.
         with contextlib.suppress(concurrent.futures.InvalidStateError):
-            self.outcome.set_result((_lending.unwrapped(value), failure))
+            self.outcome.set_result((value, failure))
 
 
 class Hold:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, NoReturn, Self, TypeVar, cast
 
-from rankwire import _calls, _parcels, _pickling, _references, _serving, _session
+from rankwire import _calls, _lending, _parcels, _pickling, _references, _serving, _session
 from rankwire._errors import SerializationError, from_status
 from rankwire._references import Cell, Handle, Hold, Key, Ledger, Outcome
 from rankwire._serving import Deferred
@@ -234,8 +234,14 @@ def _create(
     cell = found if isinstance(found, Cell) else ledger.new_cell(key)
     if key[0] != ledger.token:
         ledger.grant(creator, *key, cell)
+    _lending.result_stays.set(True)
     _serving.run_to_end(functools.partial(fn, *args, **kwargs), cell.finish)
-    return ledger.token if cell.outcome.done() else _after(cell, ledger.token)
+    if cell.outcome.done():
+        return ledger.token
+    later = _after(cell, ledger.token)
+    # The function runs on after a timeout, so its call goes on counting against its caller.
+    later._ends_with_call = False
+    return later
 
 
 def _created_here(cell: Cell, creation: concurrent.futures.Future[int]) -> None:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from types import CoroutineType
 from typing import Any, TypeVar, final, overload
 
-from rankwire import _native, _pickling, _session
+from rankwire import _lending, _native, _pickling, _session
 
 # gRPC's status codes.
 _UNKNOWN, _INVALID_ARGUMENT, _PERMISSION_DENIED = 2, 3, 7
@@ -65,6 +65,7 @@ class Deferred:
         if not isinstance(future, concurrent.futures.Future):
             raise TypeError(f"Deferred takes a concurrent.futures.Future, not {future!r}")
         self.future = future
+        self._ends_with_call = True
 
 
 # The types of result that are not yet the answer.
@@ -189,7 +190,7 @@ def _deliver(call: _native.Call | None, result: Any, answer: _Answer) -> None:
     if type(result) is CoroutineType:
         coroutines.submit(_finish(call, result, answer))  # It inherits `_running`.
     elif type(result) is Deferred:
-        _defer(call, result.future, answer)
+        _defer(call if result._ends_with_call else None, result.future, answer)
     else:
         answer(result, None)
 
@@ -273,7 +274,7 @@ class Registration:
 
     def encode(self, result: Any) -> bytes:
         if self.raw:
-            return b"" if result is None else bytes(memoryview(result))
+            return b"" if result is None else bytes(memoryview(_lending.unwrapped(result)))
         return json.dumps(result, allow_nan=False).encode()
 
 

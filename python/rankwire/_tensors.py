@@ -30,10 +30,6 @@ array_facts = operator.attrgetter(
 )
 
 
-def reduce_thin_array(array: Any) -> Any:
-    return _native.reduce_array(array.copy(order="K"))
-
-
 def rebuild_array(
     memory: Any, offset: int, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> Any:
@@ -41,7 +37,7 @@ def rebuild_array(
 
 
 def own_memory(values: list[Any]) -> bool:
-    """Returns whether these are arrays and tensors, worth not copying, that alone have their memory.
+    """Returns whether these are large arrays or tensors, and alone have their memory.
 
     The extension has found that nothing else refers to the objects themselves.
     """
@@ -54,7 +50,7 @@ def _owns_memory(value: Any) -> bool:
     if (type(value).__module__, type(value).__name__) != ("numpy", "ndarray"):
         return _torch_tensors.owns_memory(value)
     if value.dtype.hasobject or value.base is None:
-        return value.flags.owndata and not value.dtype.hasobject  # type: ignore[no-any-return]
+        return value.flags.owndata and not value.dtype.hasobject
     # The references are the array's, and that of this argument.
     if sys.getrefcount(value.base) > 2:
         return False

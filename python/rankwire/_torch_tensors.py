@@ -45,7 +45,12 @@ def reducer_for(kind: type) -> Callable[[Any], Any] | None:
     torch = sys.modules["torch"]
     if kind is not torch.Tensor and kind is not torch.nn.Parameter:
         return _reduce_subclass
-    flags_of, is_parameter = torch._C._get_tensor_metadata, kind is torch.nn.Parameter
+    return _dense_reducer(is_parameter=kind is torch.nn.Parameter)
+
+
+def _dense_reducer(*, is_parameter: bool) -> Callable[[Any], Any]:
+    torch = sys.modules["torch"]
+    flags_of = torch._C._get_tensor_metadata
     return functools.partial(_native.reduce_tensor, torch.strided, flags_of, is_parameter)
 
 
@@ -89,22 +94,15 @@ def reduce_other(tensor: Any) -> tuple[Any, ...]:
     return _rebuild_other, (rebuild, args, *flags), state, None, None, set_attributes
 
 
-def _span(tensor: Any) -> tuple[int, int, bool]:
-    """As `_native.span`, from the start of the storage."""
-    _, size, thin = _native.span(tuple(tensor.shape), tensor.stride(), tensor.itemsize)
-    start = tensor.storage_offset() * tensor.itemsize if size else 0
-    if start + size > tensor.untyped_storage().nbytes():
-        raise ValueError("a tensor's storage has been freed or cut short")
-    return start, size, thin
-
-
 def _reduce_strided(tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     import torch
 
-    start, size, thin = _span(tensor)
+    _, size, thin = _native.span(tuple(tensor.shape), tensor.stride(), tensor.itemsize)
+    storage, start = tensor.untyped_storage(), tensor.storage_offset() * tensor.itemsize
+    if size and start + size > storage.nbytes():
+        raise ValueError("a tensor's storage has been freed or cut short")
     if thin:
         return _same, (tensor.clone(),)
-    storage = tensor.untyped_storage()
     if 2 * size < storage.nbytes():
         part = storage[start : start + size] if size else storage.new()
         storage, start = _device_parts.setdefault((part.data_ptr(), size), part), 0
@@ -148,14 +146,23 @@ def _rebuild_mkldnn(dense: Any) -> Any:
 
 
 def _reduce_subclass(tensor: Any) -> Any:
-    """A subclass keeps its own way of pickling, which usually comes down to a storage."""
     import torch
 
-    wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if not wraps and tensor.layout is torch.strided and not tensor.is_nested:
-        _span(tensor)
+    kind = type(tensor)
+    wraps = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if not wraps and kind.__reduce_ex__ is torch.Tensor.__reduce_ex__:
+        with torch._C.DisableTorchFunctionSubclass():
+            rebuild, args, *_ = _dense_reducer(is_parameter=False)(tensor)
+        state, set_state = torch._utils._get_obj_state(tensor) or None, torch._utils._set_obj_state
+        return _in_default_modes, (_as_subclass, kind, rebuild, args), state, None, None, set_state
+    # One with its own way of pickling keeps it. That usually comes down to tensors or storages.
     rebuild, args, *rest = tensor.__reduce_ex__(5)
     return _in_default_modes, (rebuild, *args), *rest
+
+
+def _as_subclass(kind: type, rebuild: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    plain = rebuild(*args)
+    return sys.modules["torch"].Tensor._make_subclass(kind, plain, plain.requires_grad)
 
 
 def _reduce_typed_storage(storage: Any) -> Any:
@@ -217,7 +224,7 @@ def _new_storage(memory: Any) -> Any:
 
 
 class SharedMemory:
-    """A segment that several arrays lie in. The tensors among them get one storage."""
+    """A segment that several tensors lie in. PyTorch's get one storage."""
 
     def __init__(self, memory: Buffer) -> None:
         self.memory = _native.lasting_memory(memory)

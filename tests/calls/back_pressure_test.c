@@ -59,6 +59,24 @@ Test(back_pressure, calls_queue_behind_handlers_that_wait_and_never_run_once_can
   cr_assert_eq(runs, MOST_WAITING + 1);
 }
 
+Test(back_pressure, a_queue_gets_the_share_of_another_that_has_become_idle) {
+  start_with("wait", wait_until_cancelled, 0);
+  start_calls("wait", RW_MIB, 1);
+  rw_future *large = futures[0];
+  await(&entered);
+  start_calls("wait", 0, MOST_WAITING);
+  await_times(&entered, MOST_WAITING / 2);
+  round_trip();
+  cr_assert_eq(runs, 1 + (MOST_WAITING / 2));
+  rw_future_cancel(large);
+  rw_future_release(large);
+  await_times(&entered, MOST_WAITING / 2);
+  for (int i = 0; i < MOST_WAITING; i++) {
+    rw_future_cancel(futures[i]);
+    rw_future_release(futures[i]);
+  }
+}
+
 static void hold_call(rw_call *call, void *context) {
   (void)context;
   held[holding++] = call;

@@ -1,4 +1,4 @@
-"""gRPC's thread that watches a folder of certificates."""
+"""The thread that watches a folder of certificates."""
 
 import contextlib
 import re
@@ -14,7 +14,7 @@ def test_it_does_not_take_the_programs_signals(cluster):
     def watchers():
         statuses = Path(f"/proc/{member.process.pid}/task").glob("*/status")
         with contextlib.suppress(OSError):  # A thread has ended meanwhile.
-            return [text for each in statuses if "FileWatcher" in (text := each.read_text())]
+            return [text for each in statuses if "rw-certs" in (text := each.read_text())]
 
     (status,) = wait_until(watchers)
     assert int(re.search(r"SigBlk:\s*(\w+)", status)[1], 16) & 1 << (signal.SIGTERM - 1)

@@ -71,6 +71,7 @@ def random_other(draw):
         lambda: grid.to("meta"),
         lambda: grid.reshape(1, 2, 3, 4).contiguous(memory_format=torch.channels_last),
         lambda: grid.as_subclass(Tagged),
+        lambda: grid.to(torch.float8_e5m2).as_subclass(Tagged),
         lambda: TwoTensor(grid, grid + 1),
     ]
     return draw.choice(makers)()
@@ -151,8 +152,8 @@ def random_tensors_arrive_the_same_in_any_mode():
             back = future.wait()
         assert observe(back) == expected, (seed, observe(back), expected)
         assert observe(_pickling.loads(_pickling.dumps(sent, "", 1), "")) == expected, seed
-        for each in filter(is_dense, back):
-            assert each.is_leaf and each.untyped_storage().resizable(), seed
+        assert all(each.is_leaf for each in back), seed
+        assert all(each.untyped_storage().resizable() for each in back if is_dense(each)), seed
 
 
 def a_received_tensor_is_an_ordinary_one():
@@ -193,11 +194,22 @@ def tied_weights_travel_once_and_stay_tied():
     assert torch.equal(copy[1].weight, model[0].weight)
 
 
-def an_array_and_a_tensor_that_overlap_still_do():
-    grid = torch.zeros(3, 4)
-    tensor, array = rpc_sync(1, echo, ((grid, grid.numpy()[1]),))
-    array[0] = 77
-    assert tensor[1, 0] == 77
+def tensors_beside_a_reference_keep_their_overlap():
+    line = torch.zeros(100)
+    _, first, second = rpc_sync(1, echo, ((rankwire.RRef(1), line, line[5:]),))
+    assert second.data_ptr() - first.data_ptr() == 20
+
+
+def thin_views_arrive_compact():
+    grid = torch.randn(1000, 100, 10, dtype=torch.complex64)
+    for view in [grid[:, 3], grid[::50].mT, grid.conj()[::9, 2:5], grid[:, 0].as_subclass(Tagged)]:
+        back = rpc_sync(1, echo, (view,))
+        assert back.untyped_storage().nbytes() == view.nbytes
+        assert type(back) is type(view) and torch.equal(back, view)
+
+
+def a_lazy_module_arrives_lazy():
+    assert rpc_sync(1, echo, (torch.nn.LazyLinear(3),))(torch.ones(5)).shape == (3,)
 
 
 def sparse_tensors_are_not_kept_once_dropped():
@@ -240,13 +252,14 @@ def a_tensor_whose_storage_is_gone_is_refused():
 
 
 model, lock = torch.nn.Sequential(*(torch.nn.Linear(100, 100) for _ in range(40))), threading.Lock()
-training = []
+wide, training = torch.zeros(1000, 1000), []
+tagged = model[0].bias.detach().as_subclass(Tagged)
 
 
 def train():
     for step in range(sys.maxsize):
         with lock, torch.no_grad():
-            for each in model.parameters():
+            for each in [wide[:, 0], *model.parameters()]:
                 each.fill_(step)
         if not training:
             return
@@ -255,13 +268,13 @@ def train():
 
 def read_weights():
     with lock:
-        return model.state_dict()
+        return {**model.state_dict(), "column": wide[:, 0], "tagged": tagged}
 
 
 def start_training():
     # A switch that is forced just before the function returns is not the library's doing.
     sys.setswitchinterval(30)
-    for each in model.parameters():
+    for each in [wide, *model.parameters()]:
         torch.nn.init.zeros_(each)
     training.append(threading.Thread(target=train))
     training[0].start()
@@ -308,7 +321,7 @@ def only_a_tensor_that_alone_has_its_memory_goes_without_a_copy():
     assert not owns(tensor[1:], tensor)
     assert not owns(torch.from_numpy(new().numpy()))
     assert not owns(new().share_memory_())
-    assert not owns(*rpc_sync(1, echo, ((tensor, tensor.numpy()),)))
+    assert not owns(*rpc_sync(1, echo, ((tensor, tensor[1:]),)))
 
 
 def outcome(name):

@@ -1,5 +1,6 @@
 import collections
 import contextlib
+import functools
 import random
 import sys
 import threading
@@ -192,6 +193,7 @@ def test_no_bytecode_runs_while_arrays_are_pickled():
     """Between two bytecodes, a thread that has waited for long enough is given the GIL."""
     names = ["c", "fortran", "sliced", "broadcast", "read-only", "empty", "0-d", "complex"]
     value = collections.OrderedDict((name, LAYOUTS[name](np.zeros((4, 4, 6)))) for name in names)
+    value["thin"] = np.zeros((1000, 1000))[:, 1]
     _native.dump(value, "the value")
     ran = []
     sys.setprofile(lambda frame, event, _: event == "call" and ran.append(frame.f_code.co_name))
@@ -215,7 +217,9 @@ def lend_weights():
 def test_lent_values_arrive_as_themselves():
     there = rpc_sync(1, echo, (lend({"a": CONSTANT, "b": 1}),))
     assert (there["a"].shape, there["b"]) == (CONSTANT.shape, 1)
-    assert rankwire.remote(1, lend, ([3],)).rpc_sync().pop() == 3
+    assert rankwire.remote(0, lend_weights).local_value()["lent"][0] is weights[0]
+    rpc_sync(1, register_bytes_extremes)
+    assert rpc_sync(1, "bytes_extremes", (lend(b"ba"),), raw=True) == b"ab"
     back = rpc_sync(2, lend_weights)
     assert [each.shape for each in [*back["lent"], back["copied"]]] == [(30_000,)] * 3
 
@@ -286,6 +290,11 @@ def test_only_a_result_that_nothing_else_can_reach_goes_without_a_copy(name):
     assert any(verdicts) == RESULTS[name][1]
 
 
+def test_so_does_that_of_a_function_without_arguments():
+    rpc_sync(0, functools.partial(give_result, "new", served))
+    assert verdicts == [True]
+
+
 def rollout():
     return {"frames": np.ones(8 << 20, "u1"), "small": np.ones(100), "medium": np.ones(1 << 15)}
 
@@ -314,12 +323,11 @@ def random_view(draw, base):
 
 
 def observe(arrays):
-    overlaps = [[np.shares_memory(left, right) for left in arrays] for right in arrays]
-    return overlaps, [(each.dtype, each.shape, each.strides, each.tobytes()) for each in arrays]
+    return [(each.dtype, each.shape, each.strides, each.tobytes()) for each in arrays]
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_random_views_arrive_the_same_and_overlap_as_they_did(seed):
+def test_random_views_arrive_the_same(seed):
     draw = random.Random(seed)
     for _ in range(25):
         sizes = draw.choices([300, 5000, 200_000], k=2)
@@ -334,22 +342,28 @@ def test_random_views_arrive_the_same_and_overlap_as_they_did(seed):
         )
 
 
-def test_overlapping_arrays_travel_once():
-    base = np.zeros(100_000)
-    segments = _pickling.dumps([base, base[:], base[10:], base.reshape(100, -1).T], "the arrays")
-    assert sum(map(len, segments)) < 1.01 * base.nbytes
+def test_arrays_that_overlap_arrive_apart():
+    """pandas lets independent frames share memory until one is written to."""
+    first, second = rpc_sync(1, echo, ((CONSTANT, CONSTANT[:]),))
+    assert not np.shares_memory(first, second)
+
+
+@pytest.mark.parametrize(
+    "key", [np.s_[:, 3], np.s_[::-9, 2:5], np.s_[::50, :, ::-1], np.s_[::100], np.s_[::7, ::7, 1]]
+)
+def test_a_thin_view_arrives_compact(key):
+    view = np.arange(1e6).reshape(1000, 100, 10)[key]
+    for each in (view, view.T):
+        back = rpc_sync(1, echo, (each,))
+        assert back.flags.c_contiguous
+        np.testing.assert_array_equal(back, each)
 
 
 def test_a_message_can_have_more_arrays_than_segments():
-    sent = [CONSTANT, *map(np.array, range(70_000)), CONSTANT[5:]]
+    sent = [CONSTANT + 1, *map(np.array, range(70_000)), CONSTANT + 2]
     back = rpc_sync(1, echo, (sent,))
     assert back[1:-1] == list(range(70_000))
-    assert np.shares_memory(back[0], back[-1])
-
-
-def test_arrays_beside_a_reference_keep_their_overlap():
-    _, first, second = rpc_sync(1, echo, ((rankwire.RRef(1), CONSTANT, CONSTANT[5:]),))
-    assert second.ctypes.data - first.ctypes.data == 5
+    assert (extremes(back[0]), extremes(back[-1])) == ((1, 1), (2, 2))
 
 
 def test_collectives_carry_arrays():

@@ -173,6 +173,41 @@ def test_a_coroutine_does_not_stop_its_loop_for_calls_that_need_that_loop():
     assert rpc_sync(1, fan_out, (2 * OPEN_MIB,)) == [7] * 2 * OPEN_MIB
 
 
+executor = concurrent.futures.ThreadPoolExecutor(1)
+
+
+def ask_through_executor(wait, batch):
+    def work():
+        gate.result()
+        return rpc_async(0, len, (batch,)).wait() if wait else rpc_sync(0, len, (batch,))
+
+    begun.append(None)
+    return rankwire.Deferred(executor.submit(work))
+
+
+@pytest.mark.parametrize("wait", [False, True])
+def test_an_executors_calls_pass_those_that_wait_for_it(wait):
+    """This worker calls itself, so its executor's calls could join the queue that is full."""
+    reset_gate()
+    batch = np.zeros(MIB, "u1")
+    futures = [rpc_async(0, ask_through_executor, (wait, batch)) for _ in range(OPEN_MIB + 8)]
+    wait_until(lambda: len(begun) == OPEN_MIB)
+    open_gate()
+    assert [each.wait() for each in futures] == [MIB] * len(futures)
+
+
+def test_functions_that_outlast_the_timeout_of_remote_still_hold_calls_back():
+    rpc_sync(1, reset_gate)
+    batch = np.zeros(MIB, "u1")
+    references = [rankwire.remote(1, await_gate, (batch,)) for _ in range(OPEN_MIB)]
+    wait_until(lambda: rpc_sync(1, count_begun) == OPEN_MIB)
+    for each in references:
+        each._handle.creation.cancel()  # As its timeout would.
+    with pytest.raises(rankwire.Timeout):
+        rpc_sync(1, await_gate, (batch,), timeout=0.3)
+    assert rpc_sync(1, open_gate) == OPEN_MIB
+
+
 def add_one(previous):
     return previous.to_here() + 1
 

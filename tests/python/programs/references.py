@@ -294,6 +294,17 @@ def owner_memory_when_empty():
     return rpc_sync("worker1", memory)
 
 
+def await_memory_of(before):
+    """Idle threads and the timers of answered calls go a moment after the objects."""
+
+    def is_back():
+        resident, blocks = owner_memory_when_empty()
+        print(f"the owner's private bytes and blocks: {before}, then {resident, blocks}")
+        return resident - before[0] < 1 << 20 and blocks - before[1] < 300
+
+    wait_until(is_back)
+
+
 def many(count):
     """Half go to a holder that drops them, and half to one that is killed with some in hand."""
     rankwire.init(threads=4)
@@ -305,15 +316,11 @@ def many(count):
         before = owner_memory_when_empty()
         churn(half, "worker2")
         rpc_sync("worker2", drop_kept)
-        dropped = owner_memory_when_empty()
+        await_memory_of(before)
         churn(half, "worker3")
         wait_until(lambda: rpc_sync("worker1", books)[0] == 100)
         kill("worker3")
-        killed = owner_memory_when_empty()
-        print(f"the owner's private bytes and blocks: {before}, then {dropped}, then {killed}")
-        for resident, blocks in [dropped, killed]:
-            assert resident - before[0] < 1 << 20, "resident memory grew"
-            assert blocks - before[1] < 300, "allocated blocks grew"
+        await_memory_of(before)
     regroup_after_checks()
     rankwire.shutdown()
 
