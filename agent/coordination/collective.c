@@ -80,8 +80,8 @@ static rw_status take_part(rw_agent *agent, collective call, rw_time span, rw_bu
   rw_question_post(&question, agent->control);
   rw_error failure;
   rw_status status = rw_question_settle(&question, rw_after(span), &failure);
-  /* A quota has refused the request unread, so the coordinator does not know what it was for. (If
-   * it was the answer that did not fit, every worker abstains here, and so all stay in step.) */
+  /* The request was never sent, or was refused unread, so the coordinator does not know what it was
+   * for. A failure that has ended the collective for all names a rank. */
   if (status == RW_RESOURCE_EXHAUSTED && failure.rank_count == 0) {
     rw_agent_abstain(agent, call.name, &failure);
   }

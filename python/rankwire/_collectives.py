@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 # Every pickle starts with this byte, and no JSON does.
 _PICKLE = b"\x80"
+_RANK_BITS = 31
 
 
 def _encode(session: _session.Session, value: object) -> list[Buffer]:
@@ -48,7 +49,7 @@ def _preparing(session: _session.Session, name: str | None) -> Iterator[None]:
     """Passes a failure on to the others, who would else meet this worker's next call."""
     try:
         yield
-    except Exception as error:
+    except BaseException as error:
         for_value = isinstance(error, SerializationError)
         cause = str(error) if for_value else _pickling.describe(error)
         session.agent.abstain(name, cause.encode(errors="backslashreplace"), for_value)
@@ -80,7 +81,7 @@ def barrier(timeout: float | None = None, *, name: str | None = None) -> None:
     """
     session = _session.current()
     with _preparing(session, name):
-        seconds = _session.seconds(timeout)
+        seconds = float(_session.seconds(timeout))
     session.agent.barrier(name, seconds)
 
 
@@ -91,7 +92,7 @@ def all_gather(obj: T, timeout: float | None = None, *, name: str | None = None)
     """
     session = _session.current()
     with _preparing(session, name):
-        seconds = _session.seconds(timeout)
+        seconds = float(_session.seconds(timeout))
         value = _encode(session, obj)
     with _waiting():
         values = session.agent.all_gather(name, value, seconds)
@@ -107,7 +108,9 @@ def broadcast(
         if not hasattr(root, "__index__"):
             raise TypeError(f"the root is {root!r}: give its rank, such as worker(name).rank")
         root = operator.index(root)
-        seconds = _session.seconds(timeout)
+        if root.bit_length() > _RANK_BITS:
+            raise from_status("INVALID_ARGUMENT", f"the root is {root}: give a worker's rank")
+        seconds = float(_session.seconds(timeout))
         value = _encode(session, obj) if session.agent.worker()[1] == root else []
     with _waiting():
         (data,) = session.agent.broadcast(name, value, seconds, root)

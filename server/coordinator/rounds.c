@@ -95,6 +95,16 @@ static rw_buffer *encode_result(rw_job *job, const rw_round *round, bool *restle
   return result;
 }
 
+static rw_rank rank_of_largest_value(const rw_job *job, const rw_round *round) {
+  rw_rank largest = 0;
+  for (rw_rank rank = 1; rank < job->size; rank++) {
+    if (rw_buffer_size(round->places[rank].value) > rw_buffer_size(round->places[largest].value)) {
+      largest = rank;
+    }
+  }
+  return largest;
+}
+
 static void finish_if_full(rw_job *job, rw_round *round) {
   bool shutdown = round->group == rankwire_v1_Arrival_SETTLE;
   if (round->arrivals + (shutdown ? job->completed : 0) < job->size) {
@@ -107,7 +117,11 @@ static void finish_if_full(rw_job *job, rw_round *round) {
   }
   bool restless = false;
   rw_buffer *result = encode_result(job, round, &restless);
-  rw_fail(&error, RW_RESOURCE_EXHAUSTED, "the coordinator is out of memory for the values");
+  if (result == NULL) {
+    /* Without a rank, a worker would take this for a request that was refused unread. */
+    rw_fail(&error, RW_RESOURCE_EXHAUSTED, "the coordinator is out of memory for the values");
+    rw_error_blame(&error, rank_of_largest_value(job, round));
+  }
   end_round(job, round, result, &error);
   rw_buffer_unref(result);
   if (shutdown && !restless) {

@@ -48,6 +48,11 @@ class Unsendable:
         raise MemoryError("no room \udcff")
 
 
+class Exits:
+    def __reduce__(self):
+        raise SystemExit(3)
+
+
 def gather_steps(name):
     values = [threading.Lock(), Unsendable(), bytes(65 << 20)]
     outcomes = []
@@ -80,6 +85,9 @@ def test_a_value_that_fails_on_one_worker_fails_on_all_and_the_next_step_is_in_s
         ({"obj": threading.Lock()}, rankwire.SerializationError, rankwire.SerializationError),
         ({"root": "worker0"}, TypeError, rankwire.Error),
         ({"timeout": -1}, ValueError, rankwire.Error),
+        ({"obj": Exits()}, SystemExit, rankwire.Error),
+        ({"root": 2**40}, rankwire.Error, rankwire.Error),
+        ({"timeout": 10**400}, OverflowError, rankwire.Error),
     ],
 )
 def test_a_broadcast_that_fails_on_one_worker_fails_on_those_that_come_later(mistake, own, others):
