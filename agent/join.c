@@ -89,7 +89,7 @@ static rw_status join_through_coordinator(joining *join, rw_error *error) {
     rw_error_blame(error, 0);
   } else if (status == RW_DEADLINE_EXCEEDED && error->rank_count > 0 &&
              agent->placement.discovery == RW_DISCOVER_COORDINATOR &&
-             agent->placement.launch.derived) {
+             !agent->placement.launch.given) {
     rw_error_append(error, "; if they were started apart, give all workers one RANKWIRE_LAUNCH");
   }
   return status;

@@ -61,17 +61,27 @@ static rw_value attempt_folder(void) {
   return file;
 }
 
+static uint64_t mix_torch_master(uint64_t digest, bool any_host) {
+  digest = mix_address(digest, rw_value_from_variable("MASTER_ADDR"), any_host);
+  return mix_variable(digest, "MASTER_PORT");
+}
+
+/* Workers that meet there have it in common anyway. */
+uint64_t rw_launch_id_torch_master(bool any_host) {
+  return any_host ? 0 : mix_torch_master(0, false);
+}
+
 uint64_t rw_launch_id_torchrun(bool any_host) {
   rw_value run_id = rw_value_from_variable("TORCHELASTIC_RUN_ID");
   rw_value local_size = rw_value_from_variable("LOCAL_WORLD_SIZE");
   rw_value size = rw_value_from_variable("WORLD_SIZE");
   bool one_node =
       local_size.size == size.size && memcmp(local_size.text, size.text, size.size) == 0;
-  /* The nodes of one torchrun job may be in different allocations. */
-  uint64_t digest = one_node || run_id.size == 0 ? rw_launch_id_slurm_job() : 0;
+  /* Nodes that share a run id, or meet at torchrun's master, may be in different allocations. */
+  bool named = run_id.size > 0 && (any_host || !rw_value_is(run_id, "none"));
+  uint64_t digest = one_node || !named ? rw_launch_id_slurm_job() : 0;
   digest = one_node ? mix(digest, attempt_folder()) : digest;
-  digest = mix_address(mix(digest, run_id), rw_value_from_variable("MASTER_ADDR"), any_host);
-  return mix_variable(digest, "MASTER_PORT");
+  return mix_torch_master(mix(digest, run_id), any_host);
 }
 
 uint64_t rw_launch_id_open_mpi(void) {

@@ -9,6 +9,7 @@
 /* `any_host` is that of rw_launcher_find_launch. */
 uint64_t rw_launch_id_paddle(bool any_host);
 uint64_t rw_launch_id_torchrun(bool any_host);
+uint64_t rw_launch_id_torch_master(bool any_host);
 uint64_t rw_launch_id_open_mpi(void);
 uint64_t rw_launch_id_pmi(void);
 uint64_t rw_launch_id_slurm_job(void);

@@ -115,7 +115,9 @@ static launcher find_starter(int32_t world_size) {
   if (copied && has_started(outer, world_size)) {
     return outer;
   }
-  return has_started(which, world_size) ? which : NO_LAUNCHER;
+  /* A launcher's processes may each spawn several workers. But a job may span several of srun's
+   * steps, and a bare RANK proves no launcher. */
+  return has_started(which, world_size) || !(copied || which == SLURM) ? which : NO_LAUNCHER;
 }
 
 static uint64_t launch_id(launcher which, bool any_host) {
@@ -140,7 +142,8 @@ rw_status rw_launcher_find_launch(int32_t world_size, bool any_host, rw_launch *
                                       [SLURM] = "slurm",     [NO_LAUNCHER] = "slurm"};
   *launch = (rw_launch){0};
   rw_value given = rw_value_from_variable("RANKWIRE_LAUNCH");
-  if (given.size > 0) {
+  launch->given = given.size > 0;
+  if (launch->given) {
     RW_TRY(rw_value_copy(given, launch->id, sizeof launch->id, error));
     return rw_scope_check("launch", launch->id, NULL) == RW_OK
                ? RW_OK
@@ -149,15 +152,18 @@ rw_status rw_launcher_find_launch(int32_t world_size, bool any_host, rw_launch *
   launcher which = find_starter(world_size);
   uint64_t id = launch_id(which, any_host);
   launch->by_hand = which == NO_LAUNCHER;
-  launch->derived = id != 0;
-  if (launch->derived) {
-    /* A step's id continues its allocation's, so a coordinator can tell that one is in the other.
-     */
-    char step[24] = "";
-    if (which == SLURM) {
-      (void)snprintf(step, sizeof step, ".%" PRId64, slurm_step());
-    }
-    (void)snprintf(launch->id, sizeof launch->id, "%s-%016" PRIx64 "%s", names[which], id, step);
+  uint64_t master = launch->by_hand ? rw_launch_id_torch_master(any_host) : 0;
+  /* An id in an allocation continues the allocation's, so that a coordinator can tell. */
+  char rest[24] = "";
+  if (which == SLURM) {
+    (void)snprintf(rest, sizeof rest, ".%" PRId64, slurm_step());
+  } else if (master != 0) {
+    (void)snprintf(rest, sizeof rest, "_%016" PRIx64, master);
+  }
+  if (id != 0) {
+    (void)snprintf(launch->id, sizeof launch->id, "%s-%016" PRIx64 "%s", names[which], id, rest);
+  } else if (master != 0) {
+    (void)snprintf(launch->id, sizeof launch->id, "master-%016" PRIx64, master);
   }
   return RW_OK;
 }

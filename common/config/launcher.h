@@ -20,11 +20,11 @@ void rw_launcher_find_job(char job[RW_MAX_NAME + 1]);
 /* Tells the workers that were started together from all others, whatever their job is called. */
 typedef struct rw_launch {
   char id[RW_MAX_NAME + 1]; /* empty if nothing tells */
-  bool derived;             /* it has an id, and not from RANKWIRE_LAUNCH */
-  bool by_hand; /* no launcher started the whole job, so `id` is at most an allocation's */
+  bool given;               /* `id` is RANKWIRE_LAUNCH */
+  bool by_hand; /* no launcher started the job: `id` is from the allocation and MASTER_ADDR */
 } rw_launch;
 
-/* RANKWIRE_LAUNCH, or the launch of the innermost launcher that started `world_size` processes.
+/* RANKWIRE_LAUNCH, or the launch of the innermost launcher of a job of `world_size` workers.
  * With `any_host`, the host of the launcher's master does not count: nodes may spell it
  * differently, and it says nothing new where the workers meet on that host. */
 RW_MUST_USE rw_status rw_launcher_find_launch(int32_t world_size, bool any_host, rw_launch *launch,

@@ -67,6 +67,16 @@ static bool is_vacant(const rw_member *namesake) {
   return namesake != NULL && (namesake->row.info.state == RW_LOST || !namesake->let_in);
 }
 
+/* Whether the job runs in the allocation of a worker that was started by hand; see Hello. One with
+ * a MASTER_ADDR of its own belongs to no other job that was started by hand there. */
+static bool shares_allocation(const rw_job *job, upb_StringView launch) {
+  const char *master = memchr(launch.data, '_', launch.size);
+  size_t size = master == NULL ? launch.size : (size_t)(master - launch.data);
+  return strnlen(job->config.launch, size) == size &&
+         memcmp(job->config.launch, launch.data, size) == 0 &&
+         (master == NULL || job->config.launch[size] == '.');
+}
+
 bool rw_job_is_sought_by(const rw_job *job, const rankwire_v1_Hello *hello) {
   const rankwire_v1_Worker *worker = rankwire_v1_Hello_worker(hello);
   char name[RW_MAX_NAME + 1];
@@ -75,20 +85,28 @@ bool rw_job_is_sought_by(const rw_job *job, const rankwire_v1_Hello *hello) {
   /* Where many jobs share an address, one that is started by hand in an allocation replaces no
    * worker of another allocation. */
   upb_StringView launch = rankwire_v1_Hello_launch(hello);
-  bool by_hand =
-      launch.size == 0 ||
-      (rankwire_v1_Hello_by_hand(hello) &&
-       (!job->config.reusable || strncmp(job->config.launch, launch.data, launch.size) == 0));
+  bool by_hand = launch.size == 0 || (rankwire_v1_Hello_by_hand(hello) &&
+                                      (!job->config.reusable || shares_allocation(job, launch)));
+  int32_t world_size = rankwire_v1_Hello_world_size(hello);
+  bool fits = world_size == job->config.world_size || world_size == job->size;
   return rankwire_v1_Hello_join_running(hello) ||
-         (by_hand && job->generation > 0 && is_vacant(rw_member_named(job, name)));
+         (by_hand && fits && job->generation > 0 && is_vacant(rw_member_named(job, name)));
 }
 
 static rw_status check_launch(const rw_job *job, const rankwire_v1_Hello *hello, const char *name,
                               rw_error *error) {
   upb_StringView launch = rankwire_v1_Hello_launch(hello);
-  if (launch.size == 0 || job->config.launch[0] == '\0' ||
-      rw_view_equals(launch, job->config.launch)) {
+  if (job->config.launch[0] == '\0' || rw_view_equals(launch, job->config.launch)) {
     return RW_OK;
+  }
+  if (launch.size == 0) {
+    bool replaces = job->generation > 0 && is_vacant(rw_member_named(job, name));
+    return !replaces || rw_job_is_sought_by(job, hello)
+               ? RW_OK
+               : rw_fail(error, RW_INVALID_ARGUMENT,
+                         "worker \"%s\" has a world size of %d, and the job has %d: to replace its "
+                         "namesake there, set join_running",
+                         name, rankwire_v1_Hello_world_size(hello), job->size);
   }
   if (!rw_job_is_sought_by(job, hello)) {
     return rw_fail(

@@ -96,15 +96,19 @@ def test_a_newcomer_must_say_which_of_two_launches_it_joins(shared):
     assert newcomer.do("add id 0") == "1"
 
 
-@pytest.mark.parametrize("place", [{}, srun(1, 0, tasks=1)], ids=["elsewhere", "in its allocation"])
+@pytest.mark.parametrize(
+    "place",
+    [{}, srun(1, 0, tasks=1), {**srun(1, 0, tasks=1), "MASTER_ADDR": "localhost"}],
+    ids=["elsewhere", "in its allocation", "there with a master"],
+)
 def test_a_lost_worker_is_replaced_by_hand_but_not_by_another_launch(shared, place):
     first, second = two_launches(shared)
     together(second, "shutdown")
     first[1].kill()
     assert first[0].ask("barrier").startswith("WORKER_LOST")
-    for stranger in (srun(3, 1), srun(4, 0, tasks=1)):
+    for stranger in (srun(3, 1), srun(4, 0, tasks=1), {"MASTER_PORT": "1"}):
         shared.worker("default", "train", 1, 2, env=stranger).tell("start")
-    wait_until(lambda: [job["generation"] for job in listed(shared)].count(0) == 2)
+    wait_until(lambda: [job["generation"] for job in listed(shared)].count(0) == 3)
     replacement = shared.worker("default", "train", 1, 2, env=place)
     replacement.tell("start")
     first[0].do("regroup 0 2")
@@ -112,8 +116,21 @@ def test_a_lost_worker_is_replaced_by_hand_but_not_by_another_launch(shared, pla
     assert replacement.do("add id 0") == "1"
 
 
-def test_a_join_that_times_out_says_how_to_make_one_job_of_two_launches(shared):
-    lonely = shared.worker("default", "train", 0, 2, env=srun(1, 0))
+def test_a_worker_of_another_world_size_replaces_nobody(shared):
+    job = [shared.worker("default", "train", rank, 2, env=srun(1, rank)) for rank in range(2)]
+    together(job, "start")
+    job[1].kill()
+    assert job[0].ask("barrier").startswith("WORKER_LOST")
+    fresh = [shared.worker("default", "train", rank, 3) for rank in range(3)]
+    fresh[1].tell("start")
+    wait_until(lambda: len(listed(shared)) == 2)
+    together(fresh[::2], "start")
+    assert fresh[1].result() == ""
+
+
+@pytest.mark.parametrize("place", [srun(1, 0), {}], ids=["in Slurm", "outside"])
+def test_a_join_that_times_out_says_how_to_make_one_job_of_two_launches(shared, place):
+    lonely = shared.worker("default", "train", 0, 2, env=place)
     lonely.do("set join_timeout=1")
     assert "give all workers one RANKWIRE_LAUNCH" in lonely.ask("start")
     both = [

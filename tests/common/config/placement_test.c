@@ -179,6 +179,7 @@ Test(slurm, junk_gives_a_plain_host_or_an_error_and_always_a_valid_job_name) {
 #define NO_RUN_ID "TORCHELASTIC_RUN_ID=none;"
 #define ONE_NODE TORCHRUN NO_RUN_ID "LOCAL_WORLD_SIZE=8;MASTER_ADDR=127.0.0.1;"
 #define NODES TORCHRUN NO_RUN_ID "LOCAL_WORLD_SIZE=4;"
+#define BY_HAND "RANKWIRE_RANK=0;RANKWIRE_WORLD_SIZE=32;"
 #define TWO_STEPS SRUN "RANKWIRE_WORLD_SIZE=32;RANKWIRE_RANK=20;"
 
 static rw_launch launch_of(const char *environment) {
@@ -207,6 +208,11 @@ Test(placement, launches_differ_under_one_job_name) {
   expect_launches(SHARED TWO_STEPS, "SLURM_JOB_ID=101", false);
   expect_launches(SHARED NODES, "MASTER_PORT=29401", false);
   expect_launches(SHARED NODES, "MASTER_ADDR=other", false);
+  expect_launches(SHARED NODES "SLURM_JOB_ID=1;", "SLURM_JOB_ID=2", false);
+  expect_launches(SHARED NODES BY_HAND, "TORCHELASTIC_RUN_ID=7", false);
+  expect_launches(SHARED MPIRUN BY_HAND, "PMIX_NAMESPACE=prterun-head-42@1", false);
+  expect_launches(SHARED BY_HAND "MASTER_ADDR=localhost;MASTER_PORT=1;", "MASTER_PORT=2", false);
+  expect_launches(SHARED BY_HAND BATCH "MASTER_ADDR=head;", "MASTER_ADDR=other", false);
   expect_launches(SHARED NODES, "TORCHELASTIC_RUN_ID=7", false);
   expect_launches(SHARED ONE_NODE "SLURM_JOB_ID=1;", "SLURM_JOB_ID=2", false);
   expect_launches(SHARED ONE_NODE "TORCHELASTIC_ERROR_FILE=/t/none_a/attempt_0/5/error.json;",
@@ -222,9 +228,13 @@ Test(placement, the_workers_of_one_launch_agree_on_it) {
   cr_assert_eq(gethostname(host + strlen(host), RW_MAX_NAME), 0);
   expect_launches(SHARED SRUN, "SLURM_PROCID=0;SLURM_LOCALID=0", true);
   expect_launches(SHARED TWO_STEPS, "SLURM_STEP_ID=3;RANKWIRE_RANK=0", true);
-  expect_launches(
-      SHARED NODES "SLURM_JOB_ID=1;TORCHELASTIC_ERROR_FILE=/t/a/attempt_0/1/error.json;",
-      "RANK=0;SLURM_JOB_ID=2;TORCHELASTIC_ERROR_FILE=/t/b/attempt_1/0/error.json", true);
+  expect_launches(SHARED NODES BY_HAND, "RANK=0;RANKWIRE_RANK=20", true);
+  expect_launches(NODES "SLURM_JOB_ID=1;", "SLURM_JOB_ID=2", true);
+  expect_launches(SHARED NODES
+                  "TORCHELASTIC_RUN_ID=7;"
+                  "SLURM_JOB_ID=1;TORCHELASTIC_ERROR_FILE=/t/a/attempt_0/1/error.json;",
+                  "RANK=0;SLURM_JOB_ID=2;TORCHELASTIC_ERROR_FILE=/t/b/attempt_1/0/error.json",
+                  true);
   expect_launches(SHARED NODES "MASTER_ADDR=localhost;", host, true);
   expect_launches(NODES, "MASTER_ADDR=192.0.2.1", true);
   expect_launches(SHARED ONE_NODE "TORCHELASTIC_ERROR_FILE=/t/none_a/attempt_0/5/error.json;",
