@@ -79,6 +79,13 @@ void rw_news_subscribe(rw_news *news, rw_change_fn changed, void *context) {
   pthread_mutex_unlock(&news->lock);
 }
 
+bool rw_news_is_pending(rw_news *news) {
+  pthread_mutex_lock(&news->lock);
+  bool pending = !STAILQ_EMPTY(&news->items);
+  pthread_mutex_unlock(&news->lock);
+  return pending;
+}
+
 void rw_news_publish(rw_news *news, const rw_worker_row *row) {
   item *added = RW_NEW(item);
   added->row = *row;

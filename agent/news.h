@@ -18,4 +18,7 @@ void rw_news_subscribe(rw_news *news, rw_change_fn changed, void *context);
 /* Safe under any lock. */
 void rw_news_publish(rw_news *news, const rw_worker_row *row);
 
+/* Whether a watcher's callback is queued or running. */
+bool rw_news_is_pending(rw_news *news);
+
 #endif

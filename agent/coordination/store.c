@@ -81,6 +81,7 @@ static rw_status ask(rw_agent *agent, const operation *op, rw_time span, rw_erro
   rankwire_v1_StoreRequest_set_amount(request, op->amount);
   rankwire_v1_StoreRequest_set_main_thread(request, rw_agent_in_main_thread(agent));
   rankwire_v1_StoreRequest_set_no_timeout(request, span == RW_NEVER);
+  rankwire_v1_StoreRequest_set_timeout(request, span == RW_NEVER ? 0 : rw_seconds(span));
   for (size_t i = 0; i < op->key_count; i++) {
     rankwire_v1_StoreRequest_add_keys(request, rw_view(op->keys[i]), arena);
   }
@@ -99,6 +100,7 @@ static rw_status run(rw_store *store, operation op, rw_error *error) {
   rw_time span = store->agent->node->settings.call_timeout;
   RW_TRY(rw_runtime_check(error));
   RW_TRY(rw_timeout_resolve(op.timeout, &span, error));
+  rw_time deadline = rw_after(span);
   rw_status status = ask(store->agent, &op, span, error);
   if (status != RW_OK && error != NULL) {
     bool one = op.key_count == 1 && op.keys[0] != NULL;
@@ -106,7 +108,8 @@ static rw_status run(rw_store *store, operation op, rw_error *error) {
     (void)snprintf(doing, sizeof doing,
                    one ? "in the store's %s of \"%.255s\"" : "in the store's %s", op.name,
                    one ? op.keys[0] : "");
-    rw_agent_explain(error, doing, span);
+    /* The coordinator ends a wait early if nobody is left to set the key. */
+    rw_agent_explain(error, doing, rw_now() >= deadline ? span : RW_NEVER);
   }
   return status;
 }

@@ -40,9 +40,10 @@ void rw_agent_fill_beat(void *agent, rankwire_v1_Beat *beat, upb_Arena *arena) {
   rw_vitals *vitals = &self->vitals;
   uint64_t calls = 0;
   size_t serving = rw_server_activity(self->server, &calls);
-  rw_client_activity(self->client, &calls);
+  size_t calling = rw_client_activity(self->client, &calls); /* until their callbacks return */
+  bool busy = serving + calling > 0 || rw_news_is_pending(self->news);
   pthread_mutex_lock(&vitals->lock);
-  rankwire_v1_Beat_set_busy(beat, serving > 0 || calls != vitals->calls_reported);
+  rankwire_v1_Beat_set_busy(beat, busy || calls != vitals->calls_reported);
   vitals->calls_reported = calls;
   for (size_t i = 0; i < vitals->count; i++) {
     rankwire_v1_Counter *counter = rankwire_v1_Beat_add_counters(beat, arena);

@@ -5,8 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from rankwire import _native, _session
+from rankwire._errors import Timeout, WorkerLost, from_status
 
 Value = bytes | bytearray | memoryview | str
+
+
+class TimeoutAfterLoss(WorkerLost, Timeout):
+    """A wait has timed out early, because nobody is left to set its key after a loss."""
 
 
 def _to_bytes(value: Value) -> bytes:
@@ -21,8 +26,8 @@ class Store:
     """Bytes by key, held by the coordinator. It outlives a regroup, but not the job.
 
     `store` gives it. Every operation is atomic, and applied once. A `str` value is stored as UTF-8.
-    A wait raises `Timeout` after `timeout` seconds, by default the call timeout. It fails sooner if
-    nobody is left to set the key, with `WorkerLost` after a loss.
+    A wait raises `Timeout` after `timeout` seconds, by default the call timeout. It does so sooner
+    if nobody is left to set the key, and after a loss that error is a `WorkerLost` too.
     """
 
     def __init__(self, agent: _native.Agent) -> None:
@@ -36,15 +41,20 @@ class Store:
         amount: int = 0,
         timeout: float | None = None,
     ) -> tuple[bool, int, list[bytes]]:
-        return self._agent.store(
-            operation,
-            tuple(keys)
-            if isinstance(keys, Iterable) and not isinstance(keys, str | bytes)
-            else (keys,),
-            tuple(map(_to_bytes, values)),
-            amount,
-            _session.seconds(timeout),
-        )
+        try:
+            return self._agent.store(
+                operation,
+                tuple(keys)
+                if isinstance(keys, Iterable) and not isinstance(keys, str | bytes)
+                else (keys,),
+                tuple(map(_to_bytes, values)),
+                amount,
+                _session.seconds(timeout),
+            )
+        except Timeout as error:
+            if not error.ranks:
+                raise
+            raise from_status(error.code, str(error), error.ranks, TimeoutAfterLoss) from None
 
     def set(self, key: str, value: Value) -> None:
         """Sets a key's value."""

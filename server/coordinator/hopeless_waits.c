@@ -73,7 +73,16 @@ static unsigned find_hopeless_store_waits(const rw_job *job) {
   return awaited ? which : 0;
 }
 
+/* Only the wait that would time out first fails, with those that have the same timeout. Its worker
+ * can then act, and may set the key that the others wait for. */
 static void fail_store_waits(rw_job *job, unsigned which) {
+  rw_wait_limit first = {RW_NEVER, RW_NEVER};
+  for (rw_rank rank = 0; rank < job->size; rank++) {
+    rw_store_find_first_limit(job->members[rank], which, &first);
+  }
+  if (job->lost == 0 && first.deadline <= job->watch.awake + grace_period(job)) {
+    return;
+  }
   rw_error cause;
   if (rw_round_check_feasible(job, rankwire_v1_Arrival_BARRIER, &cause) == RW_OK) {
     const rw_round *shutdown = find_shutdown(job);
@@ -84,13 +93,13 @@ static void fail_store_waits(rw_job *job, unsigned which) {
       }
     }
     rw_fail(&cause, RW_FAILED_PRECONDITION, "%s called shutdown", rw_rank_list_format(&ranks).text);
-    rw_rank_list_blame(&ranks, &cause);
   }
   if (job->lost == 0) {
+    cause.rank_count = 0; /* the ranks of such a timeout are the lost ones */
     rw_error_append(&cause, "; to wait for a handler or another thread, give an infinite timeout");
   }
   for (rw_rank rank = 0; rank < job->size; rank++) {
-    rw_store_fail_waits(job, job->members[rank], which, &cause);
+    rw_store_fail_waits(job, job->members[rank], which, first.timeout, &cause);
   }
 }
 

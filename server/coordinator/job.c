@@ -155,6 +155,7 @@ rw_status rw_job_serve(rw_job *job, rw_member *member, const rankwire_v1_Request
     uint64_t target = rankwire_v1_Request_withdraw(request);
     (void)(rw_store_withdraw(job, member, target) || rw_regroup_withdraw(job, member, target) ||
            rw_rounds_withdraw(job, member, target));
+    job->store_viable_at = job->watch.awake; /* the thread that waited may now set a key */
     return RW_OK;
   }
   if (kind == rankwire_v1_Request_kind_leave) {

@@ -261,7 +261,15 @@ enum {
   RW_WAIT_OTHER_THREAD = 4,
 };
 bool rw_store_is_awaited(const rw_member *member, unsigned which);
-void rw_store_fail_waits(rw_job *job, rw_member *member, unsigned which, const rw_error *cause);
+/* A wait's timeout, and when that passes by the job's clock. Both are RW_NEVER if there is none. */
+typedef struct rw_wait_limit {
+  rw_time timeout, deadline;
+} rw_wait_limit;
+/* Replaces `*first` if one of those waits times out before it. */
+void rw_store_find_first_limit(const rw_member *member, unsigned which, rw_wait_limit *first);
+/* Fails those that have this timeout. */
+void rw_store_fail_waits(rw_job *job, rw_member *member, unsigned which, rw_time timeout,
+                         const rw_error *cause);
 
 /* hopeless_waits.c */
 

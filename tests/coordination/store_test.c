@@ -310,7 +310,7 @@ Test(store, a_wait_fails_when_nobody_is_left_to_set_the_key) {
   task *getter = BEGIN(0, do_get, "checkpoint");
   task *regroup = BEGIN(1, do_regroup);
   member_destroy(2);
-  ASSERT_FAILS(finish(getter), RW_WORKER_LOST, "nobody is left to set \"checkpoint\"");
+  ASSERT_FAILS(finish(getter), RW_DEADLINE_EXCEEDED, "nobody is left to set \"checkpoint\"");
   ASSERT_RANKS("2");
   ASSERT_OK(RUN(0, do_regroup));
   ASSERT_OK(finish(regroup));
@@ -319,8 +319,8 @@ Test(store, a_wait_fails_when_nobody_is_left_to_set_the_key) {
 Test(store, a_shutdown_ends_a_wait_unless_that_has_no_timeout) {
   start_with(impatient());
   task *shutdown = BEGIN(1, do_shutdown);
-  ASSERT_FAILS(RUN(0, do_pop, "work"), RW_FAILED_PRECONDITION, "rank 1 called shutdown");
-  ASSERT_RANKS("1");
+  ASSERT_FAILS(RUN(0, do_pop, "work"), RW_DEADLINE_EXCEEDED, "rank 1 called shutdown");
+  ASSERT_RANKS("");
   task *serving = BEGIN(0, do_pop, "work", RW_NO_TIMEOUT);
   ASSERT_FAILS(finish(BEGIN_ASIDE(0, do_pop, "outlast", 1.6)), RW_DEADLINE_EXCEEDED, "outlast");
   push("work", "item");

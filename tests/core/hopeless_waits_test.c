@@ -13,6 +13,8 @@ typedef enum thread { MAIN, MAIN_ENDLESS, OTHER } thread;
 static stage *on;
 static uint64_t last_id = 1;
 
+static double timeout = 500;
+
 static void tear_down(void) { stage_destroy(on); }
 
 TestSuite(hopeless, .fini = tear_down);
@@ -31,6 +33,7 @@ static void use_store(rw_rank rank, int32_t operation, const char *key, thread f
   rankwire_v1_StoreRequest_add_keys(store, rw_view(key), on->arena);
   rankwire_v1_StoreRequest_set_main_thread(store, from != OTHER);
   rankwire_v1_StoreRequest_set_no_timeout(store, from == MAIN_ENDLESS);
+  rankwire_v1_StoreRequest_set_timeout(store, from == MAIN_ENDLESS ? 0 : timeout);
   stage_send(on, rank, message);
 }
 
@@ -86,8 +89,45 @@ Test(hopeless, a_store_wait_fails_once_the_last_survivor_waits_too) {
   cr_assert_eq(failure_after(AGES), RW_OK);
   use_store(1, rankwire_v1_StoreRequest_QUEUE_POP, "queue", MAIN);
   cr_assert_eq(failure_after(WITHIN_GRACE), RW_OK);
-  cr_assert_eq(failure_after(WITHIN_GRACE), RW_WORKER_LOST);
-  cr_assert_eq(on->actors[1].failure, RW_WORKER_LOST);
+  cr_assert_eq(failure_after(WITHIN_GRACE), RW_OK);
+  cr_assert_eq(on->actors[1].failure, RW_DEADLINE_EXCEEDED);
+  regroup(1, 0);
+  cr_assert_eq(failure_after(PAST_GRACE), RW_WORKER_LOST);
+}
+
+Test(hopeless, a_worker_that_polls_keeps_the_waits_of_others_going) {
+  on = stage_create(3);
+  shut_down(2);
+  get(0, MAIN);
+  for (int turn = 0; turn < 8; turn++) {
+    use_store(1, rankwire_v1_StoreRequest_GET, "cancel", MAIN);
+    cr_assert_eq(failure_after(RW_SECOND), RW_OK);
+    uint64_t poll = last_id;
+    rankwire_v1_FromWorker *message = stage_message(on);
+    rankwire_v1_Request_set_withdraw(request_in(message), poll);
+    stage_send(on, 1, message);
+  }
+}
+
+Test(hopeless, only_the_waits_with_the_timeout_that_would_pass_first_end) {
+  on = stage_create(4);
+  shut_down(3);
+  get(0, MAIN);
+  timeout = 60;
+  get(1, MAIN);
+  cr_assert_eq(failure_after(RW_SECOND), RW_OK);
+  get(2, MAIN);
+  cr_assert_eq(failure_after(AGES), RW_OK);
+  cr_assert_eq(on->actors[1].failure, RW_DEADLINE_EXCEEDED);
+  cr_assert_eq(on->actors[2].failure, RW_DEADLINE_EXCEEDED);
+}
+
+Test(hopeless, without_a_loss_a_wait_that_is_nearly_over_runs_to_its_end) {
+  on = stage_create(2);
+  shut_down(1);
+  timeout = 3.5;
+  get(0, MAIN);
+  cr_assert_eq(failure_after(PAST_GRACE), RW_OK);
 }
 
 Test(hopeless, a_store_wait_fails_when_the_other_survivors_regroup) {
@@ -96,12 +136,11 @@ Test(hopeless, a_store_wait_fails_when_the_other_survivors_regroup) {
   regroup(1, 0);
   get(0, MAIN);
   stage_take_over(on);
-  cr_assert_eq(failure_after(PAST_GRACE), RW_WORKER_LOST);
+  cr_assert_eq(failure_after(PAST_GRACE), RW_DEADLINE_EXCEEDED);
   cr_assert_eq(on->actors[1].failure, RW_OK);
 }
 
 Test(hopeless, without_a_loss_only_a_wait_with_a_timeout_in_the_main_thread_fails) {
-  rw_status codes[] = {RW_UNAVAILABLE, RW_FAILED_PRECONDITION, RW_ABORTED};
   for (int way = 0; way < 3; way++) {
     for (thread from = MAIN; from <= OTHER; from++) {
       if (on != NULL) {
@@ -114,7 +153,8 @@ Test(hopeless, without_a_loss_only_a_wait_with_a_timeout_in_the_main_thread_fail
       } else {
         (way == 0 ? leave : shut_down)(1);
       }
-      cr_assert_eq(failure_after(AGES), from == MAIN ? codes[way] : RW_OK, "%d, %d", way, from);
+      cr_assert_eq(failure_after(AGES), from == MAIN ? RW_DEADLINE_EXCEEDED : RW_OK, "%d, %d", way,
+                   from);
     }
   }
 }
@@ -141,7 +181,7 @@ Test(hopeless, calls_and_writes_keep_a_store_wait_going) {
       use_store(0, rankwire_v1_StoreRequest_ADD, "other", OTHER);
     }
   }
-  cr_assert_eq(failure_after(PAST_GRACE), RW_WORKER_LOST);
+  cr_assert_eq(failure_after(PAST_GRACE), RW_DEADLINE_EXCEEDED);
 }
 
 Test(hopeless, a_handlers_wait_fails_only_in_a_sole_survivor_that_is_not_regrouping) {
@@ -153,7 +193,7 @@ Test(hopeless, a_handlers_wait_fails_only_in_a_sole_survivor_that_is_not_regroup
   lose(1);
   cr_assert_eq(failure_after(WITHIN_GRACE), RW_OK);
   report_a_call(0);
-  cr_assert_eq(failure_after(WITHIN_GRACE), RW_WORKER_LOST);
+  cr_assert_eq(failure_after(WITHIN_GRACE), RW_DEADLINE_EXCEEDED);
   get(0, OTHER);
   regroup(0, 3);
   cr_assert_eq(failure_after(AGES), RW_OK);

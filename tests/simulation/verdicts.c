@@ -53,7 +53,7 @@ void verdicts_excuse_pop(simulation *sim, request *pop) {
       lost != 0 && !sim->config.elastic && !verdict_is_open(pop->from->waits[MAIN_THREAD], REGROUP);
   FOR_EACH_WORKER(each, sim) { alone &= each == pop->from || !rw_worker_is_live(each->state); }
   if (alone) {
-    verdicts_decide(sim, pop, RW_WORKER_LOST);
+    verdicts_decide(sim, pop, RW_DEADLINE_EXCEEDED);
     pop->verdict.blamed = lost;
     sim->reached->pop_failed_in_sole_survivor++;
   }

@@ -1,10 +1,11 @@
 /* A job's key-value store, held by its coordinator. It outlives a regroup, but not the job.
  *
  * Every function blocks for its answer, is atomic, and is applied once. Those that wait for a key
- * take a timeout, whose default is the call timeout. They fail sooner if nobody is left to set the
- * key, with RW_WORKER_LOST after a loss; docs/coordination.md has the rule. A key is a string of at
- * most RW_MAX_KEY bytes. A value has at most `max_value` bytes, and so have the values of one
- * multi-set together. A buffer that comes back is the caller's. Pointers to results may be NULL. */
+ * take a timeout, whose default is the call timeout. They time out sooner if nobody is left to set
+ * the key, and the error's ranks are then the lost workers; docs/coordination.md has the rule. A
+ * key is a string of at most RW_MAX_KEY bytes. A value has at most `max_value` bytes, and so have
+ * the values of one multi-set together. A buffer that comes back is the caller's. Pointers to
+ * results may be NULL. */
 #ifndef RANKWIRE_STORE_H
 #define RANKWIRE_STORE_H
 

@@ -8,7 +8,9 @@ typedef struct rw_waiter {
   rw_member *member;
   uint64_t id;
   int32_t operation;
-  unsigned thread;  /* one of the RW_WAIT_ bits */
+  unsigned thread; /* one of the RW_WAIT_ bits */
+  rw_wait_limit limit;
+  bool endless;
   upb_Arena *arena; /* holds this and the keys */
   const upb_StringView *keys;
   size_t key_count;
@@ -147,6 +149,15 @@ static unsigned thread_of(const rankwire_v1_StoreRequest *request) {
                                                       : RW_WAIT_MAIN_THREAD;
 }
 
+static rw_wait_limit limit_of(const rw_job *job, const rankwire_v1_StoreRequest *request) {
+  const double longest = 1e9;
+  double seconds = rankwire_v1_StoreRequest_timeout(request);
+  if (!(seconds > 0 && seconds < longest)) {
+    return (rw_wait_limit){RW_NEVER, RW_NEVER};
+  }
+  return (rw_wait_limit){rw_span(seconds), job->watch.awake + rw_span(seconds)};
+}
+
 rw_status rw_store_await(rw_job *job, rw_member *member, uint64_t id,
                          const rankwire_v1_StoreRequest *request, rw_error *error) {
   rw_waiter wait = {
@@ -160,6 +171,8 @@ rw_status rw_store_await(rw_job *job, rw_member *member, uint64_t id,
     return RW_OK;
   }
   wait.thread = thread_of(request);
+  wait.limit = limit_of(job, request);
+  wait.endless = rankwire_v1_StoreRequest_no_timeout(request);
   wait.meter = job->config.meter;
   wait.footprint = RW_MESSAGE_FOOTPRINT;
   for (size_t i = 0; i < wait.key_count; i++) {
@@ -206,13 +219,25 @@ bool rw_store_is_awaited(const rw_member *member, unsigned which) {
   return waiter != NULL;
 }
 
-void rw_store_fail_waits(rw_job *job, rw_member *member, unsigned which, const rw_error *cause) {
+void rw_store_find_first_limit(const rw_member *member, unsigned which, rw_wait_limit *first) {
+  const rw_waiter *waiter = NULL;
+  LIST_FOREACH (waiter, &member->store_waits, of_member) {
+    if ((waiter->thread & which) != 0 && waiter->limit.deadline < first->deadline) {
+      *first = waiter->limit;
+    }
+  }
+}
+
+void rw_store_fail_waits(rw_job *job, rw_member *member, unsigned which, rw_time timeout,
+                         const rw_error *cause) {
   for (rw_waiter *waiter = LIST_FIRST(&member->store_waits); waiter != NULL;) {
     rw_waiter *following = LIST_NEXT(waiter, of_member);
-    if ((waiter->thread & which) != 0) {
+    if ((waiter->thread & which) != 0 && waiter->limit.timeout == timeout) {
       bool queue = waiter->operation == rankwire_v1_StoreRequest_QUEUE_POP;
       upb_StringView key = lacking_key(waiter);
       rw_error error = *cause;
+      /* A program that gave a timeout is ready for that outcome, and may be for no other. */
+      error.code = waiter->endless ? error.code : RW_DEADLINE_EXCEEDED;
       rw_error_prefix(&error, "nobody is left to %s \"%.*s\"", queue ? "push to" : "set",
                       RW_VIEW(key));
       end_wait(job, waiter, &error);
