@@ -37,6 +37,39 @@ def test_a_group_of_an_earlier_generation_is_refused(run):
 
 
 @slow
+def test_an_aborted_collective_stays_refused_until_the_gradient_is_made_anew(run):
+    assert run("aborted_work") == [[["DistBackendError"] * 6, -1]] * 2
+
+
+@slow
+def test_a_confirmed_collective_stays_good(run):
+    assert run("confirmed_work") == [-9] * 3
+
+
+@slow
+def test_after_shutdown_a_group_is_refused_and_its_timeout_still_aborts_it(run):
+    assert run("after_shutdown") == [["DistBackendError"] * 2] * 3
+
+
+@slow
+def test_other_groups_and_child_processes_keep_the_users_error_handling(run):
+    assert run("error_handling") == [["0", None, "3"], ["0", "1", "1"], ["0", "2", "2"]]
+
+
+@slow
+def test_without_a_coordinator_the_workers_confirm_each_others_steps(pytorch):
+    program = pytorch.program("torch_nccl")
+    reports = pytorch.run(pytorch.executable, program, "without_a_coordinator", pytorch.command)
+    assert reports == [[3, "DistBackendError"]] * 3
+
+
+@slow
+def test_no_way_out_of_a_program_crashes(pytorch):
+    (statuses,) = pytorch.run(pytorch.executable, pytorch.program("torch_nccl_exit"))
+    assert {way: status for way, status in statuses.items() if status} == {"exception": 1}
+
+
+@slow
 def test_nccl_is_told_of_a_named_interface_unless_the_user_has(run):
     assert run("interface") == [None, "=lo", "mine"]
 

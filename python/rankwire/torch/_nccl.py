@@ -3,7 +3,7 @@
 A collective returns before its kernel has run, and an abort lets the kernels of every member end on
 undefined data. So results are confirmed, under a lease. A worker writes a key to the job's store
 `ABORT_DELAY` before it aborts. Whatever finishes within that delay of a look that missed the key
-is therefore good.
+is therefore good. A worker that cannot reach the store asks every other worker instead.
 """
 
 from __future__ import annotations
@@ -15,7 +15,8 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,9 +24,10 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from rankwire import _session
+from rankwire import _native, _session
 from rankwire._errors import Error
-from rankwire.torch import _generation, _patching
+from rankwire._workers import WorkerInfo
+from rankwire.torch import _generation, _gradients, _patching
 
 # All in seconds. The lease is shorter than the delay, since hosts' clocks differ in rate.
 ABORT_DELAY = 0.5
@@ -35,6 +37,8 @@ _MAX_PAUSE = 0.001
 
 _BACKEND_NAMES = ("ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy")
 _HOOK_ID = 0x7257
+_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+_INTACT_FUNCTION = "rankwire.nccl_intact"
 
 
 def _backend_types() -> tuple[type, ...]:
@@ -58,12 +62,19 @@ class Watchdog:
         self._failure: str | None = None
         self._intact_at = -math.inf
         self._backward = -1
+        self._aborting = False
+        self._unconfirmed = False
+        self._not_waited_for: weakref.WeakSet[dist.Work] = weakref.WeakSet()
 
     def announce_abort(self) -> None:
-        """A worker that the coordinator has shut out, or that has lost it, cannot."""
+        self._aborting = True
         if self.has_groups and self.generation.is_current():
             with contextlib.suppress(Error), self.generation.writing([self._key]):
                 self.generation.store.set(self._key, "")
+
+    def intact_key(self) -> bytes:
+        """The answer to a worker that cannot reach the store."""
+        return b"" if self._aborting or not self.generation.is_current() else self._key.encode()
 
     def note_group(self) -> None:
         if not self.has_groups:
@@ -74,27 +85,55 @@ class Watchdog:
     def _is_active(self) -> bool:
         return self is _latest and self.has_groups and self.generation.is_current()
 
+    def _look_for_errors(self) -> bool:
+        """Returns whether any of the groups is left."""
+        left = False
+        for group, (_, store) in c10d._world.pg_map.copy().items():
+            if _watchdog_of(store) is self:
+                left = True
+                with contextlib.suppress(RuntimeError):  # Another thread is destroying it.
+                    for error in {each.get_error().name for each in _backends_of(group)}:
+                        if error != "SUCCESS":
+                            self._failure = (
+                                f'NCCL has failed with {error} in group "{group.group_name}"'
+                            )
+        return left
+
     def _monitor(self) -> None:
-        """PyTorch's watchdog still notices timeouts and NCCL's errors, but only records them."""
-        while self._failure is None and threading.main_thread().is_alive() and self._is_active():
-            for group in c10d._world.pg_map.copy():
-                for backend in _backends_of(group):
-                    if (error := backend.get_error().name) != "SUCCESS":
-                        self._failure = (
-                            f'NCCL has failed with {error} in group "{group.group_name}"'
-                        )
-            group = backend = None  # A group that is destroyed must not live on here.
+        """PyTorch's watchdog still notices timeouts and NCCL's errors, but only records them.
+
+        A kernel may be stuck after a regroup or a shutdown too, so this lasts as the groups do.
+        """
+        while self._failure is None and threading.main_thread().is_alive():
+            active = self._is_active()
+            if not active:
+                self.give_up()
+            if not (self._look_for_errors() or active):
+                return
             time.sleep(_MONITOR_PERIOD)
         if self._failure is not None:
             self.announce_abort()
             time.sleep(ABORT_DELAY)
-            if self._is_active():
+            if self is _latest:
                 self._abort()
+
+    def _is_another_aborting(self) -> bool:
+        try:
+            return self.generation.store.check(self._key)
+        except Error:
+            # The coordinator may be alive for the others, who abort once it has lost this worker.
+            agent = self.generation.session.agent
+            calls = [
+                agent.start_call(each.name, _INTACT_FUNCTION, [b""], None, None, False, True, True)
+                for each in map(WorkerInfo._make, agent.workers())
+                if each.rank != self.generation.rank and each.state != "COMPLETED"
+            ]
+            return any(bytes(each.result()) != self._key.encode() for each in calls)
 
     def _check(self) -> None:
         self.generation.check_members("waiting for NCCL")
         if self._failure is None and (now := time.monotonic()) - self._intact_at > _LEASE:
-            if self.generation.store.check(self._key):
+            if self._is_another_aborting():
                 self._failure = "another worker is aborting its NCCL groups"
                 self.generation.look_for_losses()
                 self.generation.check_members("waiting for NCCL")
@@ -105,60 +144,151 @@ class Watchdog:
                 f"{self._failure}, so their results are undefined: call rankwire.regroup(), and "
                 "start a new group"
             )
+        self._check_current()
+
+    def _check_current(self) -> None:
+        if _session.peek() is not self.generation.session:
+            raise dist.DistBackendError(
+                "Rankwire has stopped, so this NCCL group's results cannot be confirmed: wait for "
+                "the last collective before rankwire.shutdown() or leave()"
+            )
+        if not self._is_active():
+            raise dist.DistBackendError(
+                "the job has regrouped or started another group, so this NCCL group's results "
+                "cannot be confirmed: call rankwire.torch.init_process_group() after a regroup, "
+                "and repeat the step"
+            )
+
+    def give_up(self) -> None:
+        """What has not been confirmed never will be, and any gradient may have come from it."""
+        with _giving_up:
+            if self._unconfirmed or self._not_waited_for:
+                _gradients.mark_undefined()
+                self._unconfirmed = False
+                self._not_waited_for.clear()
 
     def confirm(self) -> None:
         """Waits for the current stream, and raises unless the collectives on it were good."""
-        if not (self._is_active() and dist.is_initialized() and torch.cuda.is_initialized()):
+        if not self._is_active():
+            self.give_up()
             return
-        with torch.cuda.device(dist.group.WORLD.bound_device_id or torch.cuda.current_device()):
+        if not (torch.cuda.is_initialized() and (dist.is_initialized() or self._unconfirmed)):
+            return
+        bound = dist.group.WORLD.bound_device_id if dist.is_initialized() else None
+        with torch.cuda.device(bound or torch.cuda.current_device()):
             if torch.cuda.is_current_stream_capturing():
                 return
             event = torch.cuda.current_stream().record_event()
         start = time.monotonic()
-        while not event.query():
+        try:
+            while not event.query():
+                self._check()
+                time.sleep(min((time.monotonic() - start) / 8, _MAX_PAUSE))
             self._check()
-            time.sleep(min((time.monotonic() - start) / 8, _MAX_PAUSE))
-        self._check()
+        except RuntimeError:
+            self.give_up()
+            raise
+        self._unconfirmed = False
+
+    def note_work(self, work: dist.Work | None) -> None:
+        # While Python holds this object, PyTorch hands the same one to the collective's caller.
+        _newest[threading.get_ident()] = work
+        if work is not None:
+            _owners[work] = self
+            self._not_waited_for.add(work)
+
+    def after_wait(self, work: dist.Work) -> None:
+        if not self._is_active():
+            self.give_up()
+            self._check_current()
+        if work in self._not_waited_for:
+            self._unconfirmed = True
+            self._not_waited_for.discard(work)
+        if _confirm_collective():
+            _owners.pop(work, None)
 
     def after_collective(self, issued: Any) -> None:
-        if _session.peek() is self.generation.session and not self.generation.is_current():
-            raise dist.DistBackendError(
-                "the job has regrouped since this NCCL group was made: call "
-                "rankwire.torch.init_process_group() again"
-            )
+        self._check_current()
+        self._unconfirmed = True
         backward = torch._C._current_graph_task_id()
+        self.note_work(issued.work if issued.async_op else None)
         if not issued.async_op:
             _confirm_collective()
         elif backward not in (-1, self._backward):
             # Twice, to come after the callback in which DistributedDataParallel waits.
             self._backward = backward
             queue = torch.autograd.Variable._execution_engine.queue_callback
-            queue(lambda: queue(self.confirm))
+            after = functools.partial(self._after_backward, threading.get_ident())
+            queue(lambda: queue(after))
+
+    def _after_backward(self, thread: int) -> None:
+        _newest.pop(thread, None)
+        self.confirm()
+        self._check_current()
 
 
 _latest: Watchdog | None = None
 _device: torch.device | None = None
+_giving_up = threading.Lock()
+# The operations that have not been confirmed, and each thread's last one.
+_owners: weakref.WeakKeyDictionary[dist.Work, Watchdog] = weakref.WeakKeyDictionary()
+_newest: dict[int, dist.Work | None] = {}
+# A hook that is still registered when Python has ended crashes the process.
+_hooked: set[dist.ProcessGroup] = set()
 
 
-def _confirm(*_: object) -> None:
+def _confirm() -> None:
+    _newest.pop(threading.get_ident(), None)
     if _latest is not None:
         _latest.confirm()
 
 
-def _confirm_collective() -> None:
-    if os.environ.get("TORCH_NCCL_BLOCKING_WAIT") != "0":
+def _confirm_collective() -> bool:
+    if blocking := os.environ.get("TORCH_NCCL_BLOCKING_WAIT") != "0":
         _confirm()
+    return blocking
 
 
-def _wait(wait: Callable[..., bool], *args: Any, **keywords: Any) -> bool:
-    done = wait(*args, **keywords)
-    _confirm_collective()
+def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    _confirm()
+    _gradients.check(optimizer)
+
+
+def _wait(wait: Callable[..., bool], work: dist.Work, *args: Any, **keywords: Any) -> bool:
+    done = wait(work, *args, **keywords)
+    if (owner := _owners.get(work)) is not None:
+        owner.after_wait(work)
+    else:
+        _confirm_collective()
     return done
+
+
+def _end_coalescing(end: Callable[..., Any], group: dist.ProcessGroup, *args: Any) -> Any:
+    """Its operation, which `batch_isend_irecv` returns, passes no hook."""
+    work = end(group, *args)
+    if group in _hooked and _latest is not None and _latest._is_active():
+        _latest.note_work(work)
+    return work
 
 
 def _watchdog_of(store: dist.Store) -> Watchdog | None:
     ours = _latest is not None and _generation.of_store(store) is _latest.generation
     return _latest if ours else None
+
+
+@contextlib.contextmanager
+def _recording_errors_only() -> Iterator[None]:
+    """A backend reads its mode as it is made. In every other, PyTorch ends the process or aborts
+    unannounced. Other groups, and child processes, keep the user's."""
+    before = os.environ.get(_ERROR_HANDLING)
+    os.environ[_ERROR_HANDLING] = "0"
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(_ERROR_HANDLING, None)
+        else:
+            os.environ[_ERROR_HANDLING] = before
 
 
 def _connect(
@@ -168,15 +298,24 @@ def _connect(
     if watchdog is None:
         init(backend, store, *args, **keywords)
         return
-    # In every other mode PyTorch ends the process, or aborts unannounced. torchrun sets one.
-    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     if (interface := watchdog.generation.session.agent.interface()[1]) is not None:
         os.environ["NCCL_SOCKET_IFNAME"] = interface
     _install_confirmation()
     watchdog.note_group()
-    watchdog.generation.connect(
-        lambda: init(backend, store, *args, **keywords), "connecting an NCCL group"
+    with _recording_errors_only():
+        watchdog.generation.connect(
+            lambda: init(backend, store, *args, **keywords), "connecting an NCCL group"
+        )
+
+
+def _derive(derive: Callable[..., Any], parent: Any, *args: Any, **keywords: Any) -> Any:
+    """A group that is split or shrunk from another is constructed in C++."""
+    ours = any(
+        _watchdog_of(store) and parent in (group, *_backends_of(group))
+        for group, (_, store) in c10d._world.pg_map.items()
     )
+    with _recording_errors_only() if ours else contextlib.nullcontext():
+        return derive(parent, *args, **keywords)
 
 
 def _connect_eagerly(connect: Callable[..., None], *args: Any) -> None:
@@ -211,10 +350,24 @@ def _register(
     watchdog = _watchdog_of(c10d._world.pg_map[group][1])
     if watchdog is not None and _backends_of(group) and hasattr(group, "register_post_hook"):
         group.register_post_hook(_HOOK_ID, watchdog.after_collective)
+        _hooked.add(group)
+
+
+def _unhook(groups: set[dist.ProcessGroup]) -> None:
+    for group in groups:
+        group.unregister_post_hook(_HOOK_ID)
+        _hooked.discard(group)
+
+
+def _unregister(unregister: Callable[..., None], *args: Any) -> None:
+    unregister(*args)
+    _unhook(_hooked - c10d._world.pg_map.keys())
 
 
 def _at_exit() -> None:
     """The destructor of a group that is still there aborts it."""
+    _unhook(_hooked.copy())
+    _newest.clear()
     if _latest is not None and _latest._is_active() and dist.is_initialized():
         _latest.announce_abort()
         time.sleep(ABORT_DELAY)
@@ -223,7 +376,12 @@ def _at_exit() -> None:
 @functools.cache
 def _install_confirmation() -> None:
     _patching.wrap(dist.Work, "wait", _wait)
-    register_optimizer_step_pre_hook(torch._disable_dynamo(_confirm))
+    _patching.wrap(dist.ProcessGroup, "_end_coalescing", _end_coalescing)
+    _patching.wrap(dist.ProcessGroup, "split_group", _derive)
+    _patching.wrap(torch._C._distributed_c10d.Backend, "shrink", _derive)
+    _patching.wrap(c10d, "_unregister_process_group", _unregister)
+    _patching.wrap(c10d, "_unregister_all_process_groups", _unregister)
+    register_optimizer_step_pre_hook(torch._disable_dynamo(_before_step))
     atexit.register(_at_exit)
 
 
@@ -237,9 +395,17 @@ def _install() -> None:
     _patching.wrap(c10d, "_register_pg_in_world", _register)
 
 
+def _say_intact(call: _native.Call, _: bool) -> None:
+    call.reply([b"" if _latest is None else _latest.intact_key()])
+
+
 def watch(generation: _generation.Generation, abort: Callable[[], None]) -> Watchdog:
     """Covers the groups that are made from now on. `abort` aborts them all."""
     global _latest  # noqa: PLW0603
     _install()
+    if _latest is not None:
+        _latest.give_up()
+    if _latest is None or _latest.generation.session is not generation.session:
+        generation.session.agent.register(_INTACT_FUNCTION, _say_intact, True)
     _latest = Watchdog(generation, abort)
     return _latest

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -17,6 +18,7 @@ import rankwire
 import rankwire.torch
 
 VICTIM = 1
+ADDRESS = "127.0.0.1:7000"
 
 
 def failure(call, *args):
@@ -142,6 +144,96 @@ def stale_group(rank):
     return failure(total)
 
 
+def sgd():
+    weight = torch.zeros(1, requires_grad=True)
+    weight.grad = torch.ones(1)
+    return weight, torch.optim.SGD([weight], lr=1)
+
+
+def aborted_work(rank):
+    """Nothing looks at the collective until its generation is over."""
+    start()
+    weight, optimizer = sgd()
+    work = dist.all_reduce(weight.grad, async_op=True)
+    wait_until(work.is_completed)
+    rankwire.barrier()
+    double.stall()
+    if rank == VICTIM:
+        die_when(lambda: len(list(Path().glob("waiting-*"))) == 2)
+    Path(f"waiting-{rank}").touch()
+    wait_until(double.is_aborted)
+    errors = []
+    for ending in (rankwire.regroup, start, rankwire.shutdown):
+        double.backends.clear()
+        ending()
+        errors += [failure(work.wait), failure(optimizer.step)]
+    optimizer.zero_grad(set_to_none=False)
+    weight.sum().backward()
+    optimizer.step()
+    return [errors, weight.item()]
+
+
+def confirmed_work(rank):
+    start()
+    weight, optimizer = sgd()
+    work = dist.all_reduce(weight.grad, async_op=True)
+    work.wait()
+    for ending in (rankwire.regroup, start, rankwire.shutdown):
+        ending()
+        work.wait()
+        optimizer.step()
+    return weight.item()
+
+
+def after_shutdown(rank):
+    """A kernel is still stuck then, and its timeout must end the wait for it in the driver."""
+    start()
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    double.stall()
+    rankwire.shutdown()
+    errors = [failure(work.wait), failure(total)]
+    double.backends[0].time_out()
+    wait_until(double.is_aborted)
+    return errors
+
+
+def error_handling(rank):
+    """Gives the modes of our group, of the environment, and of a group on another store."""
+    if rank > 0:
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = str(rank)
+    start()
+    other = double.ProcessGroupNCCL(dist.FileStore("store", 3), rank, 3, dist.default_pg_timeout)
+    return [double.backends[0].mode, os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING"), other.mode]
+
+
+def lose_the_coordinator(rank):
+    start()
+    rankwire.barrier()
+    Path(f"ready-{rank}").touch()
+    wait_until(lambda: failure(rankwire.store().check, "key") != "no error")
+
+
+def meet(name, rank):
+    Path(f"{name}-{rank}").touch()
+    wait_until(lambda: len(list(Path().glob(f"{name}-*"))) == 3)
+
+
+def without_a_coordinator(rank):
+    """Training goes on, until rank 2 has a timeout of which the others must hear."""
+    lose_the_coordinator(rank)
+    good = total()
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    wait_until(work.is_completed)
+    meet("issued", rank)
+    double.stall()
+    if rank == 2:
+        double.backends[0].time_out()
+    wait_until(double.is_aborted)
+    error = failure(work.wait)
+    meet("done", rank)
+    return [good, error]
+
+
 def interface(rank):
     if rank == 2:
         os.environ["NCCL_SOCKET_IFNAME"] = "mine"
@@ -172,15 +264,23 @@ def work(scenario, rank):
     torch.set_num_threads(1)
     double.install()
     named = {"ifname": "lo"} if scenario is interface and rank > 0 else {}
-    rankwire.init(rank=rank, world_size=3, master="127.0.0.1:7000", **named)
+    role = "coordinator" if scenario is without_a_coordinator else "master"
+    rankwire.init(rank=rank, world_size=3, **{role: ADDRESS}, **named)
     report(rank, scenario(rank))
-    rankwire.shutdown()
+    if scenario not in (aborted_work, confirmed_work, after_shutdown, without_a_coordinator):
+        rankwire.shutdown()
 
 
+if sys.argv[1] == "without_a_coordinator":
+    os.environ["RANKWIRE_SECRET"] = os.urandom(32).hex()
+    coordinator = subprocess.Popen([sys.argv[2], "coordinator", "--listen", ADDRESS])
 fork = multiprocessing.get_context("fork").Process
 workers = [fork(target=work, args=(globals()[sys.argv[1]], rank)) for rank in range(3)]
 for each in workers:
     each.start()
+if sys.argv[1] == "without_a_coordinator":
+    wait_until(lambda: len(list(Path().glob("ready-*"))) == 3)
+    coordinator.kill()
 for each in workers:
     each.join()
 sys.exit(any(each.exitcode not in (0, -signal.SIGKILL) for each in workers))
