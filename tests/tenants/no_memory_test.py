@@ -5,6 +5,8 @@ import resource
 from pathlib import Path
 
 import pytest
+from support.cluster import together
+from support.command import binary
 
 MIB = 1 << 20
 
@@ -33,3 +35,15 @@ def test_a_value_that_finds_no_memory_is_refused(cluster, who, room, words):
     assert refusal.startswith("RESOURCE_EXHAUSTED")
     assert words in refusal
     assert worker.do("get key") == str(MIB)
+
+
+def test_a_result_that_finds_no_memory_fails_its_collective_and_no_later_one(cluster):
+    program = [binary("tests/tenants/quota_worker")]
+    workers = cluster.start().job("vision", "train", 2, program=program)
+    together(workers, f"share {MIB}")
+    leave_room(cluster.coordinator, 195 * MIB)
+    workers[0].tell(f"share {39 * MIB}")
+    for refusal in (workers[1].ask(f"share {40 * MIB}"), workers[0].read_line()):
+        assert refusal.startswith("RESOURCE_EXHAUSTED [1]")
+        assert "out of memory for the values" in refusal
+    assert together(workers, "share 1") == ["2", "2"]

@@ -8,7 +8,7 @@
 static rw_store *store(void) { return rw_agent_store(worker_agent); }
 
 static rw_bytes zeros(void) {
-  static char plenty[8 << 20];
+  static char plenty[40 << 20];
   size_t size = (size_t)worker_number();
   if (size > sizeof plenty) {
     abort();
