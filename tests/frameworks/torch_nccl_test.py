@@ -64,6 +64,12 @@ def test_without_a_coordinator_the_workers_confirm_each_others_steps(pytorch):
 
 
 @slow
+def test_a_worker_that_was_shut_out_is_not_confirmed_by_the_others(pytorch):
+    command = (pytorch.executable, pytorch.program("torch_nccl"), "shut_out")
+    assert pytorch.run(*command, env={"RANKWIRE_HEARTBEAT_TIMEOUT": "3"}) == [True] * 3
+
+
+@slow
 def test_no_way_out_of_a_program_crashes(pytorch):
     (statuses,) = pytorch.run(pytorch.executable, pytorch.program("torch_nccl_exit"))
     assert {way: status for way, status in statuses.items() if status} == {"exception": 1}

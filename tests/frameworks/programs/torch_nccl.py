@@ -234,6 +234,23 @@ def without_a_coordinator(rank):
     return [good, error]
 
 
+def shut_out(rank):
+    """The victim freezes, and wakes with no coordinator once the others have aborted."""
+    start()
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    wait_until(work.is_completed)
+    victim = rankwire.all_gather(os.getpid())[VICTIM]
+    double.stall()
+    if rank == VICTIM:
+        os.kill(victim, signal.SIGSTOP)
+    wait_until(double.is_aborted)
+    if rank == 0:
+        os.kill(victim, signal.SIGCONT)
+    error = failure(work.wait)
+    meet("done", rank)
+    return error != "no error"
+
+
 def interface(rank):
     if rank == 2:
         os.environ["NCCL_SOCKET_IFNAME"] = "mine"
@@ -260,6 +277,9 @@ def device(rank):
     return chosen
 
 
+WITH_THEIR_OWN_END = (aborted_work, confirmed_work, after_shutdown, without_a_coordinator, shut_out)
+
+
 def work(scenario, rank):
     torch.set_num_threads(1)
     double.install()
@@ -267,7 +287,7 @@ def work(scenario, rank):
     role = "coordinator" if scenario is without_a_coordinator else "master"
     rankwire.init(rank=rank, world_size=3, **{role: ADDRESS}, **named)
     report(rank, scenario(rank))
-    if scenario not in (aborted_work, confirmed_work, after_shutdown, without_a_coordinator):
+    if scenario not in WITH_THEIR_OWN_END:
         rankwire.shutdown()
 
 
