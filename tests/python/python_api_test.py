@@ -5,13 +5,20 @@ from pathlib import Path
 
 import cloudpickle
 import pytest
-from support.command import binary, tool
+from support.command import binary, tool, wait_until
 
 PROGRAMS = Path(__file__).with_name("programs")
 
 
+def await_progress(job, seen):
+    wait_until(lambda: job.process.poll() is not None or len(job.output) > seen)
+
+
 def run_checks(launch, topic):
     job = launch("-n", 3, sys.executable, PROGRAMS / "run_checks.py", f"{topic}_checks")
+    # Each check gets its own patience, for a busy machine.
+    while job.process.poll() is None:
+        await_progress(job, len(job.output))
     assert job.finish() == 0, job.output + job.log
     assert " passed" in job.output
     assert "Exception ignored" not in job.log

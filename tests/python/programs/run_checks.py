@@ -14,7 +14,7 @@ name = sys.argv[1]
 rankwire.init(threads=POOL)
 status = 0
 if rankwire.me().rank == 0:
-    options = ["--noconftest", "-p", "no:cacheprovider", "--timeout=50", "--tb=short"]
+    options = ["--noconftest", "-p", "no:cacheprovider", "--timeout=50", "--tb=short", "-vv"]
     status = pytest.main([*options, str(Path(__file__).with_name(f"{name}.py"))])
 else:
     importlib.import_module(name)
