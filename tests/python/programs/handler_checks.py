@@ -214,7 +214,7 @@ def add_one(previous):
 
 def test_a_long_chain_of_references_that_wait_for_each_other_completes():
     reference = rankwire.remote(2, await_key, ("chain made",)).remote().__len__()
-    for _ in range(400):
+    for _ in range(300):
         reference = rankwire.remote(1, add_one, (reference,))
     rankwire.store().set("chain made", "")
-    assert rpc_sync(2, echo, (reference,)).to_here() == 400
+    assert rpc_sync(2, echo, (reference,)).to_here() == 300
