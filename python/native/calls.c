@@ -83,11 +83,11 @@ static bool prepare(PyObject *const *given, Py_ssize_t count, rw_lifetime lifeti
       !parse_timeout(given[TIMEOUT], call)) {
     return false;
   }
+  /* The package's own calls are quick, and the program's may be waiting for them. */
+  call->depth = given[INTERNAL] == Py_True ? RW_MAX_DEPTH : py_call_depth();
   bool pickled = PyCallable_Check(given[FUNCTION]) && PyObject_IsTrue(given[ALLOW_PICKLE]) == 1;
   call->request =
       pickled ? pickled_request(given, lifetime, call) : named_request(given, lifetime, call);
-  /* The package's own calls are quick, and the program's may be waiting for them. */
-  call->depth = given[INTERNAL] == Py_True ? RW_MAX_DEPTH : py_call_depth();
   return call->request != NULL;
 }
 

@@ -25,6 +25,7 @@ def regrouped(size):
     return [[2, rank, (1 << size) - 1, (1 << size) - 1] for rank in range(size)]
 
 
+@slow
 def test_a_program_gets_the_same_results_as_from_tcpstore_up_to_ddp(run):
     ours = run("torch_store", "rankwire")
     assert ours == run("torch_store", "tcp")

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import os
 import random
 import sys
 import threading
@@ -139,7 +140,8 @@ def observe(tensors):
 
 
 def random_tensors_arrive_the_same_in_any_mode():
-    for seed in range(300):
+    # Each transport takes half of the seeds.
+    for seed in range(os.environ["RANKWIRE_TRANSPORT"] == "grpc", 300, 2):
         draw = random.Random(seed)
         # Small bytes are valid in every dtype but bool, which reads any as true.
         fills = [torch.tensor(draw.choices([0, 1], k=1000), dtype=torch.uint8) for _ in range(2)]

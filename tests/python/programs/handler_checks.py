@@ -45,6 +45,15 @@ def test_no_context_variable_passes_from_one_call_to_the_next(function):
     assert {tuple(rpc_sync(1, function)) for _ in range(50)} == {(None, 28)}
 
 
+def send_a_lock():
+    rpc_sync(2, id, (threading.Lock(),))
+
+
+def test_a_function_whose_own_call_cannot_be_pickled_gets_that_error():
+    with pytest.raises(rankwire.SerializationError, match="cannot pickle"):
+        rpc_sync(1, send_a_lock)
+
+
 def blocked_signals():
     return signal.pthread_sigmask(signal.SIG_BLOCK, [])
 
