@@ -214,8 +214,14 @@ rw_buffer *py_dump_outcome(PyObject *outcome, PyObject *arguments, PyObject *cal
   if (is_plain(outcome)) {
     return dump_plain(outcome);
   }
+  /* A collection that frees a tensor would release the GIL before the result has been copied. */
+  bool collecting = PyGC_Disable();
   rw_lifetime lifetime = is_private(outcome, arguments) ? RW_UNTIL_RELEASED : RW_UNTIL_RETURN;
-  return dump(outcome, result_noun, call, NULL, lifetime, RW_UNTIL_RELEASED);
+  rw_buffer *reply = dump(outcome, result_noun, call, NULL, lifetime, RW_UNTIL_RELEASED);
+  if (collecting) {
+    PyGC_Enable();
+  }
+  return reply;
 }
 
 /* Replaces the exception that is set with one that says what could not be unpickled. */

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import os
 import random
 import sys
@@ -10,6 +11,7 @@ import time
 import traceback
 import unittest.mock
 import warnings
+import weakref
 
 import torch
 from reporting import report
@@ -215,8 +217,8 @@ def a_lazy_module_arrives_lazy():
 
 
 def sparse_tensors_are_not_kept_once_dropped():
-    rpc_sync(1, echo, (torch.eye(2).to_sparse(),))
-    assert not torch._utils._sparse_tensors_to_validate
+    arrived = weakref.ref(rpc_sync(1, echo, (torch.eye(2).to_sparse(),)))
+    assert arrived() is None
 
 
 def freeing_a_storage_after_the_call_has_started_changes_nothing():
@@ -270,12 +272,18 @@ def train():
 
 def read_weights():
     with lock:
-        return {**model.state_dict(), "column": wide[:, 0], "tagged": tagged}
+        weights = {**model.state_dict(), "column": wide[:, 0], "tagged": tagged}
+        # A collection is soon due, and would release the GIL to free these.
+        gc.collect(0)
+        garbage = [torch.zeros(1 << 20) for _ in range(10)]
+        garbage.append(garbage)
+        return weights
 
 
 def start_training():
     # A switch that is forced just before the function returns is not the library's doing.
     sys.setswitchinterval(30)
+    gc.set_threshold(100)
     for each in [wide, *model.parameters()]:
         torch.nn.init.zeros_(each)
     training.append(threading.Thread(target=train))
