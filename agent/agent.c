@@ -5,7 +5,7 @@
 #include "common/base/memory.h"
 #include "common/base/random.h"
 #include "common/base/text.h"
-#include "common/rpc/runtime.h"
+#include "common/runtime/grpc_lifetime.h"
 #include "server/server.h"
 
 rw_status rw_agent_explain(rw_error *error, const char *doing, rw_time timeout) {

@@ -5,11 +5,11 @@
 #include <rankwire/rankwire.h>
 #include <stdatomic.h>
 
-#include "agent/control/question.h"
-#include "agent/gpu/health.h"
-#include "agent/news.h"
+#include "coordinator/client/request.h"
+#include "gpu/health.h"
+#include "agent/watchers.h"
 #include "agent/ring/setup.h"
-#include "server/coordinator/coordinator.h"
+#include "coordinator/service/coordinator.h"
 
 typedef enum rw_agent_phase {
   RW_AGENT_CREATED,

@@ -6,7 +6,7 @@
 #include "cli/flags.h"
 #include "common/base/text.h"
 #include "common/config/settings.h"
-#include "common/trust/folder.h"
+#include "common/tls/certificate_folder.h"
 
 enum { DEFAULT_DAYS = 90, MAX_DAYS = 3650, MAX_HOSTS = 64 };
 enum { FLAG_CA = RW_FLAG_OWN, FLAG_ROLE, FLAG_TENANT, FLAG_JOB, FLAG_DAYS, FLAG_OUT, FLAG_HOST };

@@ -5,7 +5,7 @@
 #include <stdbool.h>
 
 #include "common/base/error.h"
-#include "common/rpc/node.h"
+#include "common/runtime/runtime.h"
 
 enum { RW_EXIT_DONE = 0, RW_EXIT_FAILED = 1, RW_EXIT_USAGE = 2 };
 

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "cli/cli.h"
-#include "common/config/scope.h"
+#include "common/config/scope_names.h"
 #include "common/config/value.h"
 
 static rw_status refuse_flag(int flag, const char *word, rw_error *error) {

@@ -2,7 +2,7 @@
 #ifndef RW_CLI_JOB_VIEW_H
 #define RW_CLI_JOB_VIEW_H
 
-#include "client/status.h"
+#include "coordinator/client/status.h"
 #include "common/base/text.h"
 
 typedef enum rw_job_listing {

@@ -12,7 +12,7 @@
 #include "cli/flags.h"
 #include "cli/job_list.h"
 #include "common/base/memory.h"
-#include "common/config/scope.h"
+#include "common/config/scope_names.h"
 
 static const char help[] =
     "Usage: rankwire status [OPTION]...\n"

@@ -7,7 +7,7 @@
 #include "common/base/error.h"
 #include "common/base/message.h"
 #include "common/base/text.h"
-#include "common/rpc/runtime.h"
+#include "common/runtime/grpc_lifetime.h"
 
 rw_client *rw_client_create_on(rw_node *node) {
   rw_client *client = RW_NEW(rw_client);

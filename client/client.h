@@ -4,7 +4,7 @@
 
 #include <rankwire/client.h>
 
-#include "common/rpc/node.h"
+#include "common/runtime/runtime.h"
 
 /* Stop it before `node` is destroyed, and drop its reference afterwards. */
 rw_client *rw_client_create_on(rw_node *node);

@@ -6,9 +6,9 @@
 #include "client/state.h"
 #include "common/base/error.h"
 #include "common/base/message.h"
-#include "common/link/grpc_transport.h"
-#include "common/link/shared_transport.h"
-#include "common/rpc/methods.h"
+#include "common/transport/stream/stream_transport.h"
+#include "common/transport/shm/shm_transport.h"
+#include "common/grpc/methods.h"
 #include "proto/peer.upb.h"
 
 /* No server gives this much, and sums of it cannot overflow. */

@@ -2,7 +2,7 @@
 
 #include "client/state.h"
 #include "common/base/error.h"
-#include "common/rpc/runtime.h"
+#include "common/runtime/grpc_lifetime.h"
 
 void rw_future_release(rw_future *future) {
   if (future == NULL || --future->references > 0) {

@@ -10,7 +10,7 @@
 #include "common/link/link.h"
 #include "common/membership/heartbeat.h"
 #include "common/membership/worker_table.h"
-#include "common/rpc/node.h"
+#include "common/runtime/runtime.h"
 
 typedef struct rw_peer rw_peer;
 typedef struct rw_connection rw_connection;

@@ -8,7 +8,7 @@
 #include "common/base/message.h"
 #include "common/link/frame.h"
 #include "common/membership/worker_table.h"
-#include "common/rpc/runtime.h"
+#include "common/runtime/grpc_lifetime.h"
 
 static rw_task_kind kind_of(const rw_call *call) {
   return call->function->internal ? RW_TASK_CALLBACK : RW_TASK_HANDLER;

@@ -7,12 +7,12 @@
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
-#include "common/rpc/channel.h"
-#include "common/rpc/slices.h"
-#include "common/rpc/sockets.h"
-#include "common/trust/expiry.h"
-#include "server/passes.h"
-#include "server/standard/standard.h"
+#include "common/grpc/channel.h"
+#include "common/grpc/slices.h"
+#include "common/net/fork_sockets.h"
+#include "common/tls/expiry.h"
+#include "server/call_expiry.h"
+#include "server/standard_services.h"
 
 /* A standing request for the next call. */
 typedef struct acceptor {

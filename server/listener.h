@@ -2,9 +2,9 @@
 #ifndef RW_SERVER_LISTENER_H
 #define RW_SERVER_LISTENER_H
 
-#include "common/rpc/stream.h"
-#include "server/access.h"
-#include "server/meter.h"
+#include "common/grpc/stream.h"
+#include "server/authorization.h"
+#include "server/quota.h"
 
 typedef struct rw_listener rw_listener;
 

@@ -1,11 +1,11 @@
 #include <upb/hash/int_table.h>
 
 #include "common/base/log.h"
-#include "common/link/grpc_transport.h"
+#include "common/transport/stream/stream_transport.h"
 #include "common/link/link.h"
-#include "common/link/shared_transport.h"
+#include "common/transport/shm/shm_transport.h"
 #include "common/membership/worker_table.h"
-#include "common/rpc/methods.h"
+#include "common/grpc/methods.h"
 #include "proto/peer.upb.h"
 #include "server/services.h"
 

@@ -6,7 +6,7 @@
 #include "common/base/memory.h"
 #include "common/base/message.h"
 #include "common/base/text.h"
-#include "common/rpc/runtime.h"
+#include "common/runtime/grpc_lifetime.h"
 #include "server/services.h"
 
 rw_server *rw_server_create_on(rw_node *node) {

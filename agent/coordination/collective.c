@@ -9,7 +9,7 @@
 #include "common/base/message.h"
 #include "common/base/text.h"
 #include "common/membership/wire.h"
-#include "common/rpc/runtime.h"
+#include "common/runtime/grpc_lifetime.h"
 
 bool rw_agent_in_main_thread(const rw_agent *agent) {
   return pthread_equal(agent->main_thread, pthread_self());

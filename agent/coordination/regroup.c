@@ -2,7 +2,7 @@
 #include "agent/state.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
-#include "common/rpc/runtime.h"
+#include "common/runtime/grpc_lifetime.h"
 
 static const rw_time first_notice = 2 * RW_SECOND;
 static const rw_time max_notice_interval = 60 * RW_SECOND;

@@ -9,7 +9,7 @@
 #include "common/base/memory.h"
 #include "common/base/message.h"
 #include "common/base/text.h"
-#include "common/rpc/runtime.h"
+#include "common/runtime/grpc_lifetime.h"
 #include "server/server.h"
 
 /* How soon a removal that waits for its own requests notices a loss elsewhere. */

@@ -6,7 +6,7 @@
 #include "common/base/error.h"
 #include "common/base/message.h"
 #include "common/membership/wire.h"
-#include "common/rpc/runtime.h"
+#include "common/runtime/grpc_lifetime.h"
 
 typedef struct operation {
   rankwire_v1_StoreRequest_Operation code;

@@ -7,7 +7,7 @@
 #include "common/base/error.h"
 #include "common/base/message.h"
 #include "common/membership/wire.h"
-#include "common/rpc/runtime.h"
+#include "common/runtime/grpc_lifetime.h"
 
 static const double check_seconds = 0.01;
 static const rw_time redial_pause = 100 * RW_MILLISECOND;

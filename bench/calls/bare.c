@@ -2,7 +2,7 @@
 
 #include "bench/calls/workload.h"
 #include "common/base/memory.h"
-#include "common/rpc/spinner.h"
+#include "common/threads/spinner.h"
 
 const rw_credentials *bare_init(void) {
   static rw_credentials *credentials;

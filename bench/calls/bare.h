@@ -5,7 +5,7 @@
 
 #include <grpc/grpc.h>
 
-#include "common/trust/credentials.h"
+#include "common/tls/credentials.h"
 
 #define BARE_UNARY "/bench.Echo/Unary"
 #define BARE_STREAM "/bench.Echo/Stream"

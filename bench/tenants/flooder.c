@@ -14,8 +14,8 @@
 #include "bench/tenants/floods.h"
 #include "common/base/memory.h"
 #include "common/base/message.h"
-#include "common/rpc/methods.h"
-#include "common/rpc/slices.h"
+#include "common/grpc/methods.h"
+#include "common/grpc/slices.h"
 
 /* A job whose reader's stream ends is replaced, and its other streams stay until the coordinator
  * ends them. So the streams in all can be more than the active ones. */

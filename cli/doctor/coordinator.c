@@ -3,9 +3,9 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "cli/doctor/checkup.h"
+#include "cli/doctor/report.h"
 #include "cli/job_view.h"
-#include "client/status.h"
+#include "coordinator/client/status.h"
 #include "common/net/host.h"
 
 /* How long the other side has for each step. */

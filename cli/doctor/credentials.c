@@ -4,10 +4,10 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "cli/doctor/checkup.h"
-#include "common/rpc/node.h"
-#include "common/trust/folder.h"
-#include "common/trust/secret.h"
+#include "cli/doctor/report.h"
+#include "common/runtime/runtime.h"
+#include "common/tls/certificate_folder.h"
+#include "common/tls/secret.h"
 
 enum { NEAR_DAYS = 14 };
 

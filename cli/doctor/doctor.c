@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 #include "cli/cli.h"
-#include "cli/doctor/checkup.h"
+#include "cli/doctor/report.h"
 #include "cli/flags.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"

@@ -2,9 +2,9 @@
 #include <dlfcn.h>
 #include <string.h>
 
-#include "agent/gpu/driver.h"
-#include "agent/gpu/nccl_library.h"
-#include "cli/doctor/checkup.h"
+#include "gpu/driver.h"
+#include "gpu/nccl_library.h"
+#include "cli/doctor/report.h"
 #include "common/base/memory.h"
 
 /* After a load has failed: whether there is just no driver or no device, and nothing is broken. */

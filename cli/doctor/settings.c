@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/doctor/checkup.h"
+#include "cli/doctor/report.h"
 #include "cli/job_view.h"
 #include "common/base/text.h"
 #include "common/net/host.h"

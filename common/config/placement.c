@@ -3,7 +3,7 @@
 
 #include "common/base/error.h"
 #include "common/base/text.h"
-#include "common/config/launcher.h"
+#include "common/config/launcher_variables.h"
 #include "common/config/settings.h"
 
 typedef struct number {

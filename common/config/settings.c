@@ -7,8 +7,8 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
-#include "common/config/launcher.h"
-#include "common/config/scope.h"
+#include "common/config/launcher_variables.h"
+#include "common/config/scope_names.h"
 
 /* The option `field` if it is set, else the variable. */
 #define SETTING(options, field, variable) \

@@ -7,7 +7,7 @@
 #include <rankwire/options.h>
 
 #include "common/base/clock.h"
-#include "common/config/launcher.h"
+#include "common/config/launcher_variables.h"
 #include "common/config/trust_domains.h"
 #include "common/net/address.h"
 

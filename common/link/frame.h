@@ -7,7 +7,7 @@
 
 #include "common/base/buffer.h"
 #include "common/base/memory.h"
-#include "common/rpc/nesting.h"
+#include "common/threads/nesting.h"
 
 typedef enum rw_frame_kind {
   RW_FRAME_REQUEST = 1,

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "common/shared/segment.h"
+#include "common/transport/shm/segment.h"
 
 void rw_link_ref(rw_link *link) { link->references++; }
 

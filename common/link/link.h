@@ -7,9 +7,9 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "common/link/reader.h"
-#include "common/link/writer.h"
-#include "common/rpc/pool.h"
+#include "common/link/frame_reader.h"
+#include "common/link/frame_writer.h"
+#include "common/threads/pool.h"
 
 typedef struct rw_link rw_link;
 

@@ -7,7 +7,7 @@
 #include "common/membership/heartbeat.h"
 #include "common/membership/progress.h"
 #include "common/membership/worker_table.h"
-#include "common/rpc/timers.h"
+#include "common/threads/timers.h"
 
 typedef struct ward {
   rw_pulse pulse;

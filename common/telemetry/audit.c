@@ -16,7 +16,7 @@
 #include "common/base/memory.h"
 #include "common/base/thread.h"
 #include "common/telemetry/quote.h"
-#include "common/telemetry/roster.h"
+#include "common/telemetry/registry.h"
 
 /* A burst of membership holds the joins and the leaves of two jobs of 4,096 workers. */
 static const struct {

@@ -7,7 +7,7 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/telemetry/quote.h"
-#include "common/telemetry/roster.h"
+#include "common/telemetry/registry.h"
 
 /* As text too, since printf would write a fraction as the program's locale does. */
 static const struct {

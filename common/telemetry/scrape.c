@@ -4,7 +4,7 @@
 #include "common/base/memory.h"
 #include "common/telemetry/metrics.h"
 #include "common/telemetry/quote.h"
-#include "common/telemetry/roster.h"
+#include "common/telemetry/registry.h"
 
 enum { MAX_JOBS = 4096, MAX_QUOTAS = 8 * RW_MAX_TENANT_RECORDS };
 

@@ -8,7 +8,7 @@
 #include "common/telemetry/audit.h"
 #include "common/telemetry/http.h"
 #include "common/telemetry/metrics.h"
-#include "common/trust/expiry.h"
+#include "common/tls/expiry.h"
 
 typedef struct source {
   LIST_ENTRY(source) sources;

@@ -9,7 +9,7 @@
 #include <rankwire/identity.h>
 
 #include "common/membership/worker_table.h"
-#include "common/trust/credentials.h"
+#include "common/tls/credentials.h"
 
 typedef struct rw_telemetry rw_telemetry;
 

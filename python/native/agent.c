@@ -2,7 +2,7 @@
 #include <unistd.h>
 
 #include "common/base/error.h"
-#include "common/rpc/runtime.h"
+#include "common/runtime/grpc_lifetime.h"
 #include "python/native/native.h"
 
 bool py_agent_check(const py_agent *self) {

@@ -1,5 +1,5 @@
 /* Making a call: from the arguments of `rpc_sync` to the wire, and from the reply to its result. */
-#include "common/rpc/nesting.h"
+#include "common/threads/nesting.h"
 #include "python/native/native.h"
 
 /* The arguments of Agent.call and Agent.start_call. */

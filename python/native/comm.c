@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "common/base/error.h"
-#include "common/rpc/runtime.h"
+#include "common/runtime/grpc_lifetime.h"
 #include "python/native/native.h"
 
 /* How long a close or a renewal waits for the other users to finish. */

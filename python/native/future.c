@@ -4,7 +4,7 @@
 
 #include "client/client.h"
 #include "common/base/error.h"
-#include "common/rpc/pool.h"
+#include "common/threads/pool.h"
 #include "python/native/native.h"
 
 typedef struct pending {

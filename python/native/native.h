@@ -12,7 +12,7 @@
 #include <string.h>
 
 #include "common/base/buffer.h"
-#include "common/rpc/interrupt.h"
+#include "common/threads/interrupt.h"
 
 /* The functions of these names know that None is immortal from 3.12 on. The macros of 3.11 would
  * carry its count past the mark that says so. */

@@ -1,6 +1,6 @@
 /* The type `Call`, a request that we are handling. */
 #include "common/base/memory.h"
-#include "common/rpc/nesting.h"
+#include "common/threads/nesting.h"
 #include "python/native/native.h"
 
 typedef struct incoming {

@@ -7,7 +7,7 @@
 #include "common/base/buffer.h"
 #include "common/base/log.h"
 #include "common/membership/rows.h"
-#include "server/coordinator/job.h"
+#include "coordinator/core/job.h"
 #include "tests/fuzz/support.h"
 
 enum { LINES = 8, MAX_UNREAD = 16, MAX_STEPS = 200, LARGE_VALUE = 66 * 1024 };

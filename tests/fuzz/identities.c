@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "common/trust/identity.h"
+#include "common/tls/identity.h"
 #include "tests/fuzz/support.h"
 
 static const char *path_of(const char *uri) { return strchr(uri + strlen("spiffe://"), '/'); }

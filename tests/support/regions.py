@@ -13,7 +13,7 @@ LABEL = "/memfd:rankwire-"
 
 
 def payload_worker(*commands):
-    return [binary("tests/shared/payload_worker"), *commands]
+    return [binary("tests/common/transport/shm/payload_worker"), *commands]
 
 
 def start(workers):

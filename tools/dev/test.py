@@ -28,7 +28,7 @@ _EXTENSION = "tests/python"
 # Packages are never sanitized, and the rest import the extension without that runtime.
 _NOT_SANITIZED = (
     *("tests/frameworks", "tests/packaging", "tests/gpu/python_rehearsal_test.py"),
-    "tests/clients/python_job_test.py",
+    "tests/server/languages/python_job_test.py",
     *(f"tests/docs/guide_{name}_test.py" for name in ("dev", "gpu_archive", "prefix", "python")),
     *("tests/docs/guide_source_test.py", "tests/docs/manual_clients_test.py"),
     _ON_A_GPU,  # CUDA wants addresses that ASan keeps for itself.

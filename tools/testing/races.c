@@ -39,7 +39,7 @@ const char *__tsan_default_suppressions(void) {
          "called_from_lib:libcares.so\n"
          "called_from_lib:libabsl_random_internal_entropy_pool.so\n"
          "race:_dl_deallocate_tls\n"
-         "race:common/trust/verifier.c\n";
+         "race:common/tls/verifier.c\n";
 }
 
 /* Criterion maps its shared memory at 0x2000'0000'0000 plus rand_r() times 16 MiB, and of those

@@ -2,8 +2,8 @@
 #include <unistd.h>
 
 #include "common/base/memory.h"
-#include "common/config/launcher.h"
-#include "common/config/scope.h"
+#include "common/config/launcher_variables.h"
+#include "common/config/scope_names.h"
 #include "common/config/settings.h"
 #include "tests/common/config/environment.h"
 

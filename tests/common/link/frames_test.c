@@ -2,8 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/link/reader.h"
-#include "common/link/writer.h"
+#include "common/link/frame_reader.h"
+#include "common/link/frame_writer.h"
 
 enum { MESSAGES = 24 };
 

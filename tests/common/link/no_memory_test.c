@@ -1,6 +1,6 @@
 #include <criterion/criterion.h>
 
-#include "common/link/writer.h"
+#include "common/link/frame_writer.h"
 
 static bool out_of_memory;
 static int aborts;

@@ -1,0 +1,93 @@
+#include "agent/ring/arrivals.h"
+
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/ranks.h"
+
+bool rw_meeting_can_answer(const book *ring, const meeting *at, int32_t step) {
+  return at->verdict != NULL && (at->failed || step == FETCH || at->taken[step] == ring->size);
+}
+
+void rw_book_forget(book *ring, meeting *over) {
+  TAILQ_REMOVE(&ring->meetings, over, meetings);
+  rw_buffer_unref(over->verdict);
+  free(over);
+}
+
+rw_rank rw_ring_rank_of(const rankwire_v1_Ring *ring, int32_t member) {
+  size_t count = 0;
+  const int32_t *ranks = rankwire_v1_Ring_ranks(ring, &count);
+  return count == 0 ? member : ranks[member];
+}
+
+/* NULL for one that is over. */
+static meeting *find_meeting(book *ring, uint64_t sequence) {
+  meeting *at = NULL;
+  TAILQ_FOREACH (at, &ring->meetings, meetings) {
+    if (at->sequence == sequence) {
+      return at;
+    }
+  }
+  if (sequence >= ring->forgotten) {
+    at = gpr_zalloc(sizeof(meeting) + (size_t)ring->size);
+    at->sequence = sequence;
+    TAILQ_INSERT_TAIL(&ring->meetings, at, meetings);
+  }
+  return at;
+}
+
+/* A member whose answer was lost asks again, so a meeting is kept until all are at a later one. */
+static void forget_before(book *ring, const meeting *attended) {
+  for (meeting *at = TAILQ_FIRST(&ring->meetings); at != NULL;) {
+    meeting *following = TAILQ_NEXT(at, meetings);
+    if (at->sequence < attended->sequence && at->visitors == ring->size &&
+        rw_meeting_can_answer(ring, at,
+                              ring->purpose == rankwire_v1_Ring_COMMUNICATOR ? READY : FETCH) &&
+        SLIST_EMPTY(&at->waiters)) {
+      ring->forgotten = RW_MAX(ring->forgotten, at->sequence + 1);
+      rw_book_forget(ring, at);
+    }
+    at = following;
+  }
+}
+
+void rw_meeting_blame(const rankwire_v1_Ring *named, const book *ring, const meeting *at,
+                      rw_error *failure) {
+  unsigned step = at->taken[ARRIVE] < ring->size ? ARRIVE : READY;
+  rw_rank_list absent = {0};
+  rw_rank_list gave_up = {0};
+  for (int32_t member = 0; member < ring->size; member++) {
+    if ((at->steps[member] & (1U << step)) == 0) {
+      bool came = step == ARRIVE && (at->steps[member] & (1U << FAIL)) != 0;
+      rw_rank_list_add(came ? &gave_up : &absent, rw_ring_rank_of(named, member));
+    }
+  }
+  absent = absent.count > 0 ? absent : gave_up;
+  if (absent.count > 0) {
+    rw_fail(failure, RW_DEADLINE_EXCEEDED, "%s had not %s", rw_rank_list_format(&absent).text,
+            step == ARRIVE ? "begun: every member must give the same ring id, ranks and root"
+                           : "finished NCCL's initialization: run with NCCL_DEBUG=INFO");
+    rw_rank_list_blame(&absent, failure);
+  }
+}
+
+meeting *rw_book_attend(book *ring, uint64_t sequence, int32_t member, int32_t step) {
+  meeting *at = find_meeting(ring, sequence);
+  uint8_t bit = (uint8_t)(1U << (unsigned)step);
+  if (at != NULL && (at->steps[member] & bit) == 0) {
+    bool first = at->steps[member] == 0;
+    at->steps[member] |= bit;
+    at->taken[step]++;
+    if (first && ++at->visitors == ring->size) {
+      forget_before(ring, at);
+    }
+  }
+  return at;
+}
+
+void rw_meeting_withdraw(meeting *at, int32_t member) {
+  if ((at->steps[member] & (1U << ARRIVE)) != 0) {
+    at->steps[member] &= (uint8_t)~(1U << ARRIVE);
+    at->taken[ARRIVE]--;
+  }
+}

@@ -1,0 +1,56 @@
+/* Who has come to which set-up of one ring, as its root records it. No I/O and no lock. */
+#ifndef RW_AGENT_RING_ARRIVALS_H
+#define RW_AGENT_RING_ARRIVALS_H
+
+#include <rankwire/server.h>
+#include <sys/queue.h>
+
+#include "proto/ring.upb.h"
+
+/* Those of rankwire.v1.RingRequest.Step that belong to a set-up. */
+enum { FETCH, ARRIVE, READY, FAIL, STEPS };
+
+typedef struct waiter {
+  rw_call *call;
+  int32_t step;
+  SLIST_ENTRY(waiter) next;
+} waiter;
+
+/* One set-up of a ring. */
+typedef struct meeting {
+  TAILQ_ENTRY(meeting) meetings;
+  uint64_t sequence;
+  rw_buffer *verdict;
+  bool failed;
+  SLIST_HEAD(, waiter) waiters;
+  int32_t visitors;
+  int32_t taken[STEPS];
+  uint8_t steps[]; /* by member, a bit for each */
+} meeting;
+
+/* One ring. */
+typedef struct book {
+  upb_StringView key; /* its encoded Ring */
+  SLIST_ENTRY(book) books;
+  int32_t purpose;
+  int32_t size;
+  uint64_t forgotten; /* a meeting below this that is not listed is over */
+  TAILQ_HEAD(, meeting) meetings;
+} book;
+
+bool rw_meeting_can_answer(const book *ring, const meeting *at, int32_t step);
+/* Records a member's step. NULL for a meeting that is over. */
+meeting *rw_book_attend(book *ring, uint64_t sequence, int32_t member, int32_t step);
+/* It must have no waiters. */
+void rw_book_forget(book *ring, meeting *over);
+
+/* The member's rank in the job. */
+rw_rank rw_ring_rank_of(const rankwire_v1_Ring *ring, int32_t member);
+/* Only the root knows whom a member that timed out was waiting for. */
+void rw_meeting_blame(const rankwire_v1_Ring *named, const book *ring, const meeting *at,
+                      rw_error *failure);
+/* A member that times out before all have come is as if it had not, or it would be a set-up ahead
+ * of the latecomers for ever. */
+void rw_meeting_withdraw(meeting *at, int32_t member);
+
+#endif

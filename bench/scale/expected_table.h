@@ -1,0 +1,18 @@
+/* What each rank of a generated job says of itself, so that any member can check the table. */
+#ifndef RW_BENCH_SCALE_EXPECTED_TABLE_H
+#define RW_BENCH_SCALE_EXPECTED_TABLE_H
+
+#include "common/membership/worker_table.h"
+#include "proto/coordinator.upb.h"
+
+typedef struct roll roll;
+
+/* Release it with free(). */
+roll *roll_create(int32_t world_size);
+
+rw_worker_row roll_row(const roll *ranks, rw_rank rank, uint16_t port);
+
+/* Ends the process unless the table has exactly the first `size` ranks, all running. */
+void roll_check(const roll *ranks, const rankwire_v1_Table *table, int32_t size);
+
+#endif

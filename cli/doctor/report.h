@@ -1,0 +1,45 @@
+/* The checks of `rankwire doctor`, and what they hand on to one another. */
+#ifndef RW_CLI_DOCTOR_REPORT_H
+#define RW_CLI_DOCTOR_REPORT_H
+
+#include "common/base/error.h"
+#include "common/config/settings.h"
+
+typedef enum rw_verdict { RW_FINE, RW_NOTE, RW_WARNING, RW_PROBLEM, RW_VERDICTS } rw_verdict;
+
+/* Checks run in child processes, one at a time, with this in shared memory. So a check must store
+ * no pointer in it. */
+typedef struct rw_checkup {
+  const char *topic; /* of the check that is running */
+  int counts[RW_VERDICTS];
+
+  rw_options options;
+  rw_settings settings;
+  bool trust_refused; /* a variable that chooses the credentials was bad */
+  rw_placement placement;
+  bool placed;
+  bool has_credentials; /* they load, and loading them makes no file */
+
+  rw_endpoints coordinators;      /* none if their setting was bad */
+  rw_endpoint coordinator;        /* the first whose name has resolved */
+  bool coordinator_given;         /* or else it is the local default */
+  rw_address coordinator_address; /* with port 0 unless the name has resolved */
+
+  bool has_gpu;
+} rw_checkup;
+
+/* Prints one line of the report, cleaned by rw_text_clean. A warning or a problem has a remedy. */
+RW_PRINTF(3) void rw_report(rw_checkup *checkup, rw_verdict verdict, const char *format, ...);
+
+/* Runs first, in the parent. It fails only for a bad flag. A bad variable is reported and unset. */
+RW_MUST_USE rw_status rw_check_settings(rw_checkup *checkup, rw_error *error);
+
+/* Each needs those above it to have run. */
+void rw_check_credentials(rw_checkup *checkup);
+void rw_check_coordinator_name(rw_checkup *checkup);
+void rw_check_address(rw_checkup *checkup);
+void rw_check_coordinator(rw_checkup *checkup);
+void rw_check_cuda(rw_checkup *checkup);
+void rw_check_nccl(rw_checkup *checkup);
+
+#endif

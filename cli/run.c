@@ -1,0 +1,140 @@
+/* `rankwire run`: the workers of one job on this host, and on node 0 its coordinator. */
+#include <poll.h>
+
+#include "cli/cli.h"
+#include "launcher/nodes/role.h"
+#include "launcher/supervisor.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
+#include "common/membership/heartbeat.h"
+
+#define TICK (50 * RW_MILLISECOND)
+
+static void dispatch(rw_supervisor *supervisor, rw_node_role *role, const rw_letter *letter) {
+  if (letter->from == NULL && rw_note_is_order(&letter->note)) {
+    rw_supervisor_obey(supervisor, &letter->note);
+    return;
+  }
+  role->take(role, letter);
+  if (letter->closed) {
+    rw_tie_release(letter->from);
+  }
+}
+
+static rw_status supervise(const rw_supervision *job, rw_node_role *role, rw_outcome *outcome,
+                           rw_error *error) {
+  rw_supervisor *supervisor = NULL;
+  RW_TRY(rw_supervisor_create(job, &supervisor, error));
+  struct pollfd sources[] = {{.fd = job->guard->signals, .events = POLLIN},
+                             {.fd = rw_mailbox_fd(job->mailbox), .events = POLLIN}};
+  rw_watch clock;
+  rw_watch_init(&clock, TICK);
+  for (rw_time tick_at = 0; !rw_supervisor_finished(supervisor, outcome);) {
+    rw_watch_tick(&clock, rw_now());
+    if (clock.awake >= tick_at) {
+      tick_at = clock.awake + TICK;
+      role->tick(role, clock.awake);
+    }
+    poll(sources, RW_COUNT(sources), TICK / RW_MILLISECOND);
+    /* One letter at a time, so that a signal is seen before the order to restart. */
+    rw_letter letter;
+    if (rw_mailbox_take(job->mailbox, &letter)) {
+      dispatch(supervisor, role, &letter);
+    }
+    rw_supervisor_advance(supervisor);
+  }
+  rw_supervisor_destroy(supervisor);
+  return RW_OK;
+}
+
+static rw_status take_part(rw_supervision job, rw_node *node, rw_outcome *outcome,
+                           rw_error *error) {
+  if (rw_credentials_self(node->credentials)->role != RW_ROLE_WORKER) {
+    return rw_cli_wrong_role(node, RW_ROLE_WORKER, error);
+  }
+  if (job.environment.options->plan.node_rank == 0) {
+    /* It hosts the coordinator. The workers have the ports from the given one up. */
+    RW_TRY(rw_node_observe(node, -1, error));
+  }
+  rw_launcher launcher = {job.environment.options, node, job.mailbox,
+                          rw_ties_create(node, job.mailbox)};
+  rw_node_role *role = NULL;
+  rw_status status = RW_OK;
+  if (launcher.options->plan.node_rank == 0) {
+    status = rw_head_create(&launcher, &role, error);
+  } else {
+    role = rw_follower_create(&launcher);
+  }
+  if (status == RW_OK) {
+    job.environment.job = rw_credentials_self(node->credentials)->job;
+    job.environment.coordinator = role->coordinator;
+    status = supervise(&job, role, outcome, error);
+    rw_ties_finish(launcher.ties);
+    role->destroy(role);
+  }
+  rw_ties_destroy(launcher.ties);
+  return status;
+}
+
+static rw_status run_job(rw_supervision job, rw_outcome *outcome, rw_error *error) {
+  RW_TRY(rw_mailbox_create(&job.mailbox, error));
+  rw_node *node = NULL;
+  rw_status status = rw_node_create(&job.environment.options->job, RW_ROLE_WORKER, &node, error);
+  if (status == RW_OK) {
+    status = take_part(job, node, outcome, error);
+    rw_node_destroy(node);
+  }
+  rw_mailbox_destroy(job.mailbox);
+  return status;
+}
+
+/* Waits for a slow reader for as long as it takes, unless we are told to stop. */
+static bool finish_output(const rw_supervision *job, bool told_to_stop, bool *lost) {
+  rw_output_close(job->output);
+  while (!told_to_stop) {
+    if (rw_output_finish(job->output, 100 * RW_MILLISECOND, lost)) {
+      return true;
+    }
+    told_to_stop = rw_supervisor_told_to_stop(job->guard);
+  }
+  return rw_output_finish(job->output, RW_SECOND, lost);
+}
+
+static int launch(const rw_run_options *options, const rw_guard *guard) {
+  rw_supervision job = {.guard = guard, .environment.options = options};
+  rw_error error;
+  if (rw_output_create(&job.output, &error) != RW_OK) {
+    return rw_cli_failed(&error);
+  }
+  rw_outcome outcome = {0};
+  rw_status status = run_job(job, &outcome, &error);
+  int exit_status = outcome.order.exit_status;
+  bool lost = false;
+  if (!finish_output(&job, outcome.told_to_stop, &lost)) {
+    /* Nobody reads, so a last message might block as well. */
+    lost = true;
+  } else if (status != RW_OK) {
+    return rw_cli_failed(&error);
+  } else if (outcome.order.text[0] != '\0') {
+    rw_cli_say("%s", outcome.order.text);
+  }
+  return exit_status == RW_EXIT_DONE && lost ? RW_EXIT_FAILED : exit_status;
+}
+
+int rw_cli_run(int argc, char **argv) {
+  rw_run_options options;
+  int exit_status = rw_run_options_parse(argc, argv, &options);
+  if (options.program == NULL) {
+    return exit_status;
+  }
+  rw_launch outer;
+  rw_error error;
+  if (rw_launcher_find_launch(options.plan.nodes, true, &outer, &error) != RW_OK) {
+    return rw_cli_failed(&error);
+  }
+  /* Launchers that were started one by one may be in different allocations. */
+  rw_text_copy(options.plan.outer_launch, sizeof options.plan.outer_launch,
+               outer.by_hand ? "" : outer.id);
+  rw_guard guard;
+  return rw_guard_split(&guard, &exit_status) ? launch(&options, &guard) : exit_status;
+}

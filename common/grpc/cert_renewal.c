@@ -1,0 +1,149 @@
+#include "common/grpc/cert_renewal.h"
+
+#include <endian.h>
+#include <string.h>
+
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/random.h"
+#include "common/grpc/methods.h"
+#include "common/grpc/slices.h"
+#include "common/tls/expiry.h"
+
+/* Renewals are tried within this many seconds of the end, each after half of what is left. */
+enum { RENEWAL_WINDOW = 3600 };
+static const rw_time shortest_pause = 500 * RW_MILLISECOND;
+
+typedef struct renewal {
+  rw_escort escort;
+  rw_escort attempt_escort;
+  const rw_node *node;
+  rw_stream *stream;
+  rw_address address;
+  rw_expected_server expected;
+  uint64_t token[RW_PASS_TOKEN_SIZE / sizeof(uint64_t)];
+  rw_timer timer;
+
+  pthread_mutex_t lock;
+  time_t server_end;
+  time_t own_end; /* as the server will judge it, on our clock */
+  rw_stream *attempt;
+  bool ending;
+} renewal;
+
+static void schedule(renewal *self) {
+  time_t left = RW_MIN(self->server_end, self->own_end) - time(NULL);
+  rw_time pause = RW_MIN(RW_MAX(left, 0), RENEWAL_WINDOW) * (RW_SECOND / 2);
+  rw_timer_start(self->node->timers, &self->timer, rw_after(RW_MAX(pause, shortest_pause)));
+}
+
+/* A server that accepts the token says so in its metadata. */
+static void take_terms(renewal *self, grpc_call *call, const grpc_metadata_array *metadata,
+                       bool first) {
+  upb_StringView terms = rw_metadata_find(metadata, RW_KEY_PASS);
+  uint64_t left = UINT32_MAX;
+  if (terms.size == sizeof left) {
+    memcpy(&left, terms.data, sizeof left);
+    left = RW_MIN(le64toh(left), (uint64_t)UINT32_MAX);
+  } else if (!first) {
+    return;
+  }
+  time_t server_end = rw_peer_expiry(call);
+  pthread_mutex_lock(&self->lock);
+  self->server_end = RW_MAX(self->server_end, server_end);
+  self->own_end = time(NULL) + (time_t)left;
+  if (!self->ending) {
+    schedule(self);
+  }
+  pthread_mutex_unlock(&self->lock);
+}
+
+static void on_opened(rw_escort *escort, grpc_call *call, const grpc_metadata_array *metadata) {
+  take_terms(RW_CONTAINER(escort, renewal, escort), call, metadata, true);
+}
+
+static void on_renewed(rw_escort *escort, grpc_call *call, const grpc_metadata_array *metadata) {
+  take_terms(RW_CONTAINER(escort, renewal, attempt_escort), call, metadata, false);
+}
+
+static bool read_on(void *context, const grpc_byte_buffer *message) {
+  (void)context;
+  (void)message;
+  return true;
+}
+
+static void on_attempt_closed(void *context, rw_status code, const char *details) {
+  (void)code;
+  (void)details;
+  renewal *self = context;
+  pthread_mutex_lock(&self->lock);
+  rw_stream_release(self->attempt);
+  self->attempt = NULL;
+  pthread_mutex_unlock(&self->lock);
+  rw_stream_let_close(self->stream);
+}
+
+static void attempt(renewal *self) {
+  static const rw_stream_events events = {.received = read_on, .closed = on_attempt_closed};
+  rw_dial dial = {.address = &self->address,
+                  .expected = self->expected,
+                  .method = RW_PATH_RENEW,
+                  .brief = true};
+  self->attempt = rw_stream_dial(self->node, &dial);
+  rw_stream_add_header(self->attempt, RW_KEY_PASS, (rw_bytes){self->token, sizeof self->token});
+  rw_stream_escort(self->attempt, &self->attempt_escort);
+  rw_stream_start(self->attempt, &events, self);
+  rw_stream_write(self->attempt, rw_slices_create());
+  rw_stream_finish(self->attempt, NULL);
+}
+
+static void fire(rw_timer *timer) {
+  renewal *self = RW_CONTAINER(timer, renewal, timer);
+  time_t now = time(NULL);
+  pthread_mutex_lock(&self->lock);
+  if (!self->ending && now > self->server_end) {
+    rw_error reason;
+    rw_fail(&reason, RW_UNAUTHENTICATED,
+            "the certificate of the server at %s has expired: renew it",
+            rw_address_format(&self->address).text);
+    rw_stream_cancel_with(self->stream, &reason);
+  } else if (!self->ending) {
+    if (self->attempt == NULL && RW_MIN(self->server_end, self->own_end) - now <= RENEWAL_WINDOW &&
+        rw_stream_hold_open(self->stream)) {
+      attempt(self);
+    }
+    schedule(self);
+  }
+  pthread_mutex_unlock(&self->lock);
+}
+
+static void on_ending(rw_escort *escort) {
+  renewal *self = RW_CONTAINER(escort, renewal, escort);
+  pthread_mutex_lock(&self->lock);
+  self->ending = true;
+  if (self->attempt != NULL) {
+    rw_stream_cancel(self->attempt);
+  }
+  pthread_mutex_unlock(&self->lock);
+}
+
+static void on_gone(rw_escort *escort) {
+  renewal *self = RW_CONTAINER(escort, renewal, escort);
+  rw_timer_finish(self->node->timers, &self->timer);
+  free(self);
+}
+
+void rw_renewal_attach(rw_stream *stream, const rw_node *node, const rw_dial *dial) {
+  renewal *self = RW_NEW(renewal);
+  *self = (renewal){.escort = {on_opened, on_ending, on_gone},
+                    .attempt_escort.opened = on_renewed,
+                    .node = node,
+                    .stream = stream,
+                    .address = *dial->address,
+                    .expected = dial->expected,
+                    .token = {rw_random_id(), rw_random_id()},
+                    .timer.fire = fire};
+  pthread_mutex_init(&self->lock, NULL);
+  rw_stream_add_header(stream, RW_KEY_PASS, (rw_bytes){self->token, sizeof self->token});
+  rw_stream_escort(stream, &self->escort);
+}

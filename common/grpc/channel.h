@@ -1,0 +1,19 @@
+/* How our gRPC channels and servers are tuned. */
+#ifndef RW_COMMON_GRPC_CHANNEL_H
+#define RW_COMMON_GRPC_CHANNEL_H
+
+#include "common/runtime/runtime.h"
+
+/* A channel with a connection of its own, made when its first call starts. */
+grpc_channel *rw_channel_create(const rw_node *node, const rw_address *address,
+                                rw_expected_server expected);
+
+typedef struct rw_port_limits {
+  size_t max_message;
+  int connections; /* 0 for as many as there are descriptors */
+  bool shared;     /* by tenants, whose streams should each be able to hold little */
+} rw_port_limits;
+
+grpc_server *rw_grpc_server_create(const rw_node *node, const rw_port_limits *limits);
+
+#endif

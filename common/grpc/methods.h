@@ -1,0 +1,22 @@
+/* The names by which gRPC knows the methods in proto/, and their metadata. */
+#ifndef RW_COMMON_GRPC_METHODS_H
+#define RW_COMMON_GRPC_METHODS_H
+
+#define RW_PATH_SEND "/paddle.distributed.RpcBaseService/Send"
+#define RW_PATH_INVOKE "/paddle.distributed.RpcBaseService/InvokeRpc"
+#define RW_PATH_EXCHANGE "/rankwire.v1.Peer/Exchange"
+#define RW_PATH_ATTEND "/rankwire.v1.Coordinator/Attend"
+#define RW_PATH_GET_STATUS "/rankwire.v1.Coordinator/GetStatus"
+#define RW_PATH_LIST_JOBS "/rankwire.v1.Coordinator/ListJobs"
+#define RW_PATH_REMOVE_JOB "/rankwire.v1.Coordinator/RemoveJob"
+#define RW_PATH_RENEW "/rankwire.v1.Pass/Renew"
+#define RW_PATH_FOLLOW "/rankwire.v1.Launcher/Follow"
+
+#define RW_KEY_FUNCTION "rankwire-function"
+#define RW_KEY_HELLO "rankwire-hello-bin"
+#define RW_KEY_PASS "rankwire-pass-bin"
+
+/* Begins the message with which a coordinator that does not lead turns a call away. */
+#define RW_STANDING_BY "it stands by"
+
+#endif

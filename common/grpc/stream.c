@@ -1,0 +1,410 @@
+#include "common/grpc/stream.h"
+
+#include <stdatomic.h>
+#include <string.h>
+
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/grpc/channel.h"
+#include "common/grpc/cert_renewal.h"
+#include "common/runtime/grpc_lifetime.h"
+#include "common/grpc/slices.h"
+#include "common/net/fork_sockets.h"
+
+typedef struct outgoing {
+  STAILQ_ENTRY(outgoing) next;
+  grpc_byte_buffer *message;
+} outgoing;
+
+struct rw_stream {
+  const rw_stream_events *events;
+  void *context;
+  atomic_int references;
+
+  rw_escort *escort;
+  grpc_metadata headers[2];
+  size_t header_count;
+
+  /* A client's. */
+  grpc_channel *channel;
+  rw_socket_claim claim;
+  grpc_metadata_array initial_metadata;
+  grpc_metadata_array trailing_metadata;
+
+  /* gRPC writes these. */
+  grpc_byte_buffer *incoming;
+  grpc_status_code code;
+  grpc_slice details;
+  int cancelled;
+
+  rw_operation opening;
+  rw_operation reading;
+  rw_operation writing;
+  rw_operation closing;
+
+  pthread_mutex_t lock;
+  grpc_call *call; /* NULL once closed */
+  int operations;  /* the stream closes when the last ends */
+  STAILQ_HEAD(, outgoing) queue;
+  outgoing *in_flight;
+  bool write_under_way;
+  bool metadata_sent;
+  bool finishing;
+  bool no_more_writes;
+  grpc_status_code final_code;
+  grpc_slice final_details;
+};
+
+static void free_outgoing(outgoing *entry) {
+  if (entry != NULL) {
+    grpc_byte_buffer_destroy(entry->message);
+    free(entry);
+  }
+}
+
+void rw_stream_release(rw_stream *stream) {
+  if (stream != NULL && --stream->references == 0) {
+    free(stream);
+  }
+}
+
+/* The caller has counted the operation, which keeps `call` alive. */
+static void start_batch(grpc_call *call, const grpc_op *steps, size_t count, rw_operation *tag) {
+  /* Only a mistake in this file, such as two reads at once, can make gRPC refuse a batch. */
+  (void)grpc_call_start_batch(call, steps, count, tag, NULL);
+}
+
+static void close_stream(rw_stream *stream, grpc_call *call) {
+  for (outgoing *entry = STAILQ_FIRST(&stream->queue); entry != NULL;) {
+    outgoing *following = STAILQ_NEXT(entry, next);
+    free_outgoing(entry);
+    entry = following;
+  }
+  rw_status code = stream->cancelled ? RW_CANCELLED : rw_status_from_number(stream->code);
+  char *details = grpc_slice_to_c_string(stream->details);
+  grpc_slice_unref(stream->details);
+  grpc_slice_unref(stream->final_details);
+  for (size_t i = 0; i < stream->header_count; i++) {
+    grpc_slice_unref(stream->headers[i].value);
+  }
+  grpc_metadata_array_destroy(&stream->initial_metadata);
+  grpc_metadata_array_destroy(&stream->trailing_metadata);
+  grpc_call_unref(call);
+  if (stream->channel != NULL) {
+    grpc_channel_destroy(stream->channel);
+    rw_sockets_drop(&stream->claim);
+  }
+  if (stream->escort != NULL && stream->escort->gone != NULL) {
+    stream->escort->gone(stream->escort);
+  }
+  stream->events->closed(stream->context, code, details);
+  free(details);
+  rw_stream_release(stream);
+}
+
+static void end_operation(rw_stream *stream) {
+  grpc_call *closed = NULL;
+  pthread_mutex_lock(&stream->lock);
+  if (--stream->operations == 0) {
+    closed = stream->call;
+    stream->call = NULL;
+    stream->no_more_writes = true;
+  }
+  pthread_mutex_unlock(&stream->lock);
+  if (closed != NULL) {
+    close_stream(stream, closed);
+  }
+}
+
+bool rw_stream_hold_open(rw_stream *stream) {
+  pthread_mutex_lock(&stream->lock);
+  bool open = stream->call != NULL;
+  stream->operations += open;
+  pthread_mutex_unlock(&stream->lock);
+  return open;
+}
+
+void rw_stream_let_close(rw_stream *stream) { end_operation(stream); }
+
+static grpc_op send_headers(rw_stream *stream) {
+  grpc_op step = {.op = GRPC_OP_SEND_INITIAL_METADATA};
+  step.data.send_initial_metadata.count = stream->header_count;
+  step.data.send_initial_metadata.metadata = stream->headers;
+  return step;
+}
+
+/* Starts the next write if none is under way. Called with the lock, which it releases: gRPC may
+ * encrypt and send on this very thread. */
+static void write_next_and_unlock(rw_stream *stream) {
+  outgoing *entry = STAILQ_FIRST(&stream->queue);
+  if (stream->write_under_way || stream->no_more_writes || (entry == NULL && !stream->finishing)) {
+    pthread_mutex_unlock(&stream->lock);
+    return;
+  }
+  grpc_op steps[3] = {0};
+  size_t count = 0;
+  if (!stream->metadata_sent) {
+    steps[count++] = send_headers(stream);
+    stream->metadata_sent = true;
+  }
+  if (entry != NULL) {
+    STAILQ_REMOVE_HEAD(&stream->queue, next);
+    steps[count].op = GRPC_OP_SEND_MESSAGE;
+    steps[count++].data.send_message.send_message = entry->message;
+  }
+  if (stream->finishing && STAILQ_EMPTY(&stream->queue)) {
+    stream->no_more_writes = true;
+    if (stream->channel != NULL) {
+      steps[count++].op = GRPC_OP_SEND_CLOSE_FROM_CLIENT;
+    } else {
+      steps[count].op = GRPC_OP_SEND_STATUS_FROM_SERVER;
+      steps[count].data.send_status_from_server.status = stream->final_code;
+      steps[count++].data.send_status_from_server.status_details = &stream->final_details;
+    }
+  }
+  stream->in_flight = entry;
+  stream->write_under_way = true;
+  stream->operations++;
+  grpc_call *call = stream->call;
+  /* The batch may end, and the stream close, before gRPC has returned from starting it. */
+  grpc_call_ref(call);
+  rw_runtime_enter();
+  pthread_mutex_unlock(&stream->lock);
+  start_batch(call, steps, count, &stream->writing);
+  grpc_call_unref(call);
+  rw_runtime_exit();
+}
+
+static void on_written(rw_operation *operation, bool ok) {
+  rw_stream *stream = RW_CONTAINER(operation, rw_stream, writing);
+  pthread_mutex_lock(&stream->lock);
+  outgoing *sent = stream->in_flight;
+  stream->write_under_way = false;
+  stream->no_more_writes |= !ok;
+  write_next_and_unlock(stream);
+  bool notify = ok && sent != NULL && stream->events->written != NULL;
+  free_outgoing(sent);
+  if (notify) {
+    stream->events->written(stream->context);
+  }
+  end_operation(stream);
+}
+
+static void read_next(rw_stream *stream) {
+  grpc_op step = {.op = GRPC_OP_RECV_MESSAGE};
+  step.data.recv_message.recv_message = &stream->incoming;
+  start_batch(stream->call, &step, 1, &stream->reading);
+}
+
+void rw_stream_read_on(rw_stream *stream) {
+  if (rw_stream_hold_open(stream)) {
+    grpc_call *call = stream->call;
+    grpc_call_ref(call);
+    read_next(stream);
+    grpc_call_unref(call);
+  }
+}
+
+static void on_read(rw_operation *operation, bool ok) {
+  rw_stream *stream = RW_CONTAINER(operation, rw_stream, reading);
+  grpc_byte_buffer *message = stream->incoming;
+  stream->incoming = NULL;
+  bool read_on = stream->events->received(stream->context, ok ? message : NULL);
+  read_on = read_on && ok && message != NULL;
+  grpc_byte_buffer_destroy(message);
+  if (read_on) {
+    read_next(stream);
+  } else {
+    end_operation(stream);
+  }
+}
+
+static void on_opened(rw_operation *operation, bool ok) {
+  rw_stream *stream = RW_CONTAINER(operation, rw_stream, opening);
+  if (ok && stream->escort != NULL && stream->escort->opened != NULL) {
+    stream->escort->opened(stream->escort, stream->call, &stream->initial_metadata);
+  }
+  end_operation(stream);
+}
+
+static void on_closing(rw_operation *operation, bool ok) {
+  (void)ok;
+  rw_stream *stream = RW_CONTAINER(operation, rw_stream, closing);
+  if (stream->escort != NULL && stream->escort->ending != NULL) {
+    stream->escort->ending(stream->escort);
+  }
+  end_operation(stream);
+}
+
+rw_stream *rw_stream_adopt(grpc_call *call) {
+  rw_stream *stream = RW_NEW(rw_stream);
+  stream->references = 2; /* the owner's, and one until it has closed */
+  stream->call = call;
+  stream->details = grpc_empty_slice();
+  stream->final_details = grpc_empty_slice();
+  stream->opening.done = on_opened;
+  stream->reading.done = on_read;
+  stream->writing.done = on_written;
+  stream->closing.done = on_closing;
+  pthread_mutex_init(&stream->lock, NULL);
+  STAILQ_INIT(&stream->queue);
+  return stream;
+}
+
+rw_stream *rw_stream_dial(const rw_node *node, const rw_dial *dial) {
+  grpc_channel *channel = rw_channel_create(node, dial->address, dial->expected);
+  rw_stream *stream = rw_stream_adopt(
+      grpc_channel_create_call(channel, NULL, GRPC_PROPAGATE_DEFAULTS, rw_pool_queue(node->pool),
+                               grpc_slice_from_static_string(dial->method), NULL,
+                               gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL));
+  stream->channel = channel;
+  stream->metadata_sent = true;
+  stream->claim.address = *dial->address;
+  rw_sockets_claim(&stream->claim);
+  if (dial->header_key != NULL) {
+    rw_stream_add_header(stream, dial->header_key, dial->header);
+  }
+  if (!dial->brief && !rw_credentials_insecure(node->credentials)) {
+    rw_renewal_attach(stream, node, dial);
+  }
+  return stream;
+}
+
+void rw_stream_escort(rw_stream *stream, rw_escort *escort) { stream->escort = escort; }
+
+void rw_stream_add_header(rw_stream *stream, const char *key, rw_bytes value) {
+  stream->headers[stream->header_count++] =
+      (grpc_metadata){.key = grpc_slice_from_static_string(key),
+                      .value = grpc_slice_from_copied_buffer(value.data, value.size)};
+}
+
+upb_StringView rw_metadata_find(const grpc_metadata_array *metadata, const char *key) {
+  for (size_t i = 0; i < metadata->count; i++) {
+    if (rw_view_equals(rw_slice_view(&metadata->metadata[i].key), key)) {
+      return rw_slice_view(&metadata->metadata[i].value);
+    }
+  }
+  return rw_view("");
+}
+
+static void start(rw_stream *stream, const rw_stream_events *events, void *context, bool reads) {
+  bool client = stream->channel != NULL;
+  stream->events = events;
+  stream->context = context;
+  stream->operations = 1 + client + reads;
+  grpc_call *call = stream->call;
+  grpc_call_ref(call);
+  grpc_op last = {.op = GRPC_OP_RECV_CLOSE_ON_SERVER};
+  last.data.recv_close_on_server.cancelled = &stream->cancelled;
+  if (client) {
+    grpc_op steps[2] = {send_headers(stream), {.op = GRPC_OP_RECV_INITIAL_METADATA}};
+    steps[1].data.recv_initial_metadata.recv_initial_metadata = &stream->initial_metadata;
+    start_batch(call, steps, 2, &stream->opening);
+    last = (grpc_op){.op = GRPC_OP_RECV_STATUS_ON_CLIENT};
+    last.data.recv_status_on_client.trailing_metadata = &stream->trailing_metadata;
+    last.data.recv_status_on_client.status = &stream->code;
+    last.data.recv_status_on_client.status_details = &stream->details;
+  }
+  if (reads) {
+    read_next(stream);
+  }
+  start_batch(call, &last, 1, &stream->closing);
+  grpc_call_unref(call);
+}
+
+void rw_stream_start(rw_stream *stream, const rw_stream_events *events, void *context) {
+  start(stream, events, context, events->received != NULL);
+}
+
+void rw_stream_start_paused(rw_stream *stream, const rw_stream_events *events, void *context) {
+  start(stream, events, context, false);
+}
+
+static void release_when_closed(void *stream, rw_status code, const char *details) {
+  (void)code;
+  (void)details;
+  rw_stream_release(stream);
+}
+
+void rw_stream_dismiss(rw_stream *stream, const rw_error *reason) {
+  static const rw_stream_events events = {.closed = release_when_closed};
+  stream->references++;
+  rw_stream_start(stream, &events, stream);
+  if (reason == NULL) {
+    rw_stream_write(stream, rw_slices_create());
+  }
+  rw_stream_finish(stream, reason);
+  rw_stream_release(stream);
+}
+
+void rw_stream_write(rw_stream *stream, grpc_byte_buffer *message) {
+  pthread_mutex_lock(&stream->lock);
+  if (stream->finishing || stream->no_more_writes) {
+    pthread_mutex_unlock(&stream->lock);
+    grpc_byte_buffer_destroy(message);
+    return;
+  }
+  outgoing *entry = RW_NEW(outgoing);
+  entry->message = message;
+  STAILQ_INSERT_TAIL(&stream->queue, entry, next);
+  write_next_and_unlock(stream);
+}
+
+void rw_stream_send(rw_stream *stream, rw_buffer *message) {
+  if (message == NULL) {
+    rw_error reason;
+    rw_fail(&reason, RW_RESOURCE_EXHAUSTED, "there was no memory to encode a message");
+    rw_stream_cancel_with(stream, &reason);
+    return;
+  }
+  grpc_byte_buffer *slices = rw_slices_create();
+  rw_slices_append_all(slices, message);
+  rw_stream_write(stream, slices);
+}
+
+void rw_stream_finish(rw_stream *stream, const rw_error *failure) {
+  pthread_mutex_lock(&stream->lock);
+  if (!stream->finishing && !stream->no_more_writes && failure != NULL) {
+    stream->final_code = (grpc_status_code)failure->code;
+    stream->final_details = grpc_slice_from_copied_string(failure->message);
+  }
+  stream->finishing = true;
+  write_next_and_unlock(stream);
+}
+
+void rw_stream_cancel(rw_stream *stream) {
+  pthread_mutex_lock(&stream->lock);
+  if (stream->call != NULL) {
+    grpc_call_cancel(stream->call, NULL);
+  }
+  pthread_mutex_unlock(&stream->lock);
+}
+
+void rw_stream_cancel_with(rw_stream *stream, const rw_error *reason) {
+  pthread_mutex_lock(&stream->lock);
+  if (stream->call != NULL) {
+    grpc_call_cancel_with_status(stream->call, (grpc_status_code)reason->code, reason->message,
+                                 NULL);
+  }
+  pthread_mutex_unlock(&stream->lock);
+}
+
+bool rw_stream_was_refused(rw_status code) {
+  return code == RW_PERMISSION_DENIED || code == RW_UNAUTHENTICATED || code == RW_UNIMPLEMENTED ||
+         code == RW_FAILED_PRECONDITION || code == RW_INVALID_ARGUMENT;
+}
+
+const char *rw_stream_failure_cause(const char *details) {
+  if (strstr(details, "Connection refused") != NULL) {
+    return "connection refused";
+  }
+  if (strstr(details, "Handshake read failed") != NULL ||
+      strstr(details, "Handshake write failed") != NULL) {
+    return "it hung up in the handshake, as a server does at its limit on connections";
+  }
+  const char *last = details;
+  for (const char *found = strstr(last, ": "); found != NULL; found = strstr(last, ": ")) {
+    last = found + 2;
+  }
+  return last;
+}

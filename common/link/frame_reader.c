@@ -1,0 +1,231 @@
+#include "common/link/frame_reader.h"
+
+#include <endian.h>
+#include <string.h>
+
+#include "common/base/error.h"
+#include "common/transport/shm/segment.h"
+
+/* Past any real limit, and low enough that sums and costs cannot overflow. */
+static const uint64_t absurd_size = (uint64_t)1 << 46U;
+
+typedef struct header {
+  uint8_t kind;
+  uint8_t code;
+  size_t name_size;
+  size_t body_size;
+  uint64_t id;
+} header;
+
+static uint32_t get32(const uint8_t *in) {
+  uint32_t value = 0;
+  memcpy(&value, in, sizeof value);
+  return le32toh(value);
+}
+
+static uint64_t get64(const uint8_t *in) {
+  uint64_t value = 0;
+  memcpy(&value, in, sizeof value);
+  return le64toh(value);
+}
+
+static header parse_header(const uint8_t *in) {
+  return (header){in[0], in[1], in[2], get32(in + 4), get64(in + 8)};
+}
+
+static bool has_envelope(const header *frame) {
+  return frame->kind == RW_FRAME_REQUEST || frame->kind == RW_FRAME_REPLY;
+}
+
+static rw_status malformed(rw_error *error, const char *what) {
+  return rw_fail(error, RW_INVALID_ARGUMENT, "malformed frame: %s", what);
+}
+
+void rw_reader_init(rw_reader *reader, const rw_reader_events *events, void *context) {
+  *reader = (rw_reader){.events = events, .context = context};
+}
+
+static void drop_intake(rw_intake *intake) {
+  rw_buffer_unref(intake->payload);
+  *intake = (rw_intake){0};
+}
+
+void rw_reader_clear(rw_reader *reader) {
+  drop_intake(&reader->intakes[RW_LANE_SMALL]);
+  drop_intake(&reader->intakes[RW_LANE_LARGE]);
+  free(reader->frame);
+  rw_reader_init(reader, reader->events, reader->context);
+}
+
+static void deliver_if_whole(rw_reader *reader, rw_intake *intake) {
+  if (intake->left == 0 && intake->payload != NULL) {
+    rw_buffer *payload = intake->payload;
+    intake->payload = NULL;
+    reader->events->arrived(reader->context, intake->id, intake->code, payload);
+  }
+}
+
+static void fill(rw_reader *reader, const uint8_t *data, size_t size) {
+  rw_intake *intake = reader->filling;
+  reader->fill_left -= size;
+  intake->left -= size;
+  while (intake->payload != NULL && size > 0) {
+    size_t room = rw_buffer_segment(intake->payload, intake->segment).size - intake->offset;
+    size_t step = RW_MIN(room, size);
+    memcpy(rw_buffer_writable(intake->payload, intake->segment) + intake->offset, data, step);
+    data += step;
+    size -= step;
+    intake->offset = step == room ? 0 : intake->offset + step;
+    intake->segment += step == room;
+  }
+  deliver_if_whole(reader, intake);
+}
+
+static rw_buffer *make_payload(const rw_reader *reader, const uint8_t *encoded_sizes,
+                               size_t count) {
+  size_t few[8] = {0};
+  size_t *sizes = count <= RW_COUNT(few) ? few : gpr_malloc(count * sizeof(size_t));
+  for (size_t i = 0; i < count; i++) {
+    sizes[i] = get64(encoded_sizes + (i * sizeof(uint64_t)));
+  }
+  rw_buffer *payload = reader->placed ? rw_segment_borrow(rw_transport_segment(reader->transport),
+                                                          reader->place, sizes, count)
+                                      : rw_buffer_allocate(sizes, count);
+  if (sizes != few) {
+    free(sizes);
+  }
+  return payload;
+}
+
+/* One that is not wanted is taken all the same, since that is how it goes back. */
+static rw_status take_placed(rw_reader *reader, const rw_envelope *envelope, const uint8_t *sizes,
+                             size_t count, bool wanted, rw_error *error) {
+  rw_buffer *payload = make_payload(reader, sizes, count);
+  reader->placed = false;
+  if (payload == NULL) {
+    return malformed(error, "its payload lies outside the shared memory");
+  }
+  if (wanted) {
+    reader->events->arrived(reader->context, envelope->id, envelope->code, payload);
+  } else {
+    rw_buffer_unref(payload);
+  }
+  return RW_OK;
+}
+
+static rw_status begin_message(rw_reader *reader, const header *frame, rw_error *error) {
+  const uint8_t *body = reader->frame + RW_FRAME_HEADER_SIZE;
+  const uint8_t *name = body + RW_FRAME_FIXED_BODY_SIZE;
+  size_t count = get32(body + 8);
+  if (count > RW_MAX_SEGMENTS || frame->body_size != RW_FRAME_FIXED_BODY_SIZE + frame->name_size +
+                                                         (count * sizeof(uint64_t))) {
+    return malformed(error, "its size does not fit its name and its list of segments");
+  }
+  if (memchr(name, '\0', frame->name_size) != NULL) {
+    return malformed(error, "the function's name holds a NUL");
+  }
+  const uint8_t *sizes = name + frame->name_size;
+  uint64_t total = 0;
+  for (size_t i = 0; i < count; i++) {
+    total += RW_MIN(get64(sizes + (i * sizeof(uint64_t))), absurd_size);
+  }
+  if (total >= absurd_size) {
+    return malformed(error, "its segments add up to 64 TiB or more");
+  }
+  rw_intake *intake = &reader->intakes[rw_lane_of(total)];
+  if (intake->left > 0 && !reader->placed) {
+    return malformed(error, "a large payload begins before the last has ended");
+  }
+  char function[RW_MAX_NAME + 1];
+  *(char *)mempcpy(function, name, frame->name_size) = '\0';
+  rw_envelope envelope = {(rw_frame_kind)frame->kind,
+                          frame->id,
+                          rw_status_from_number(frame->code),
+                          get64(body),
+                          function,
+                          get32(body + 12)};
+  bool wanted = true;
+  RW_TRY(reader->events->announced(reader->context, &envelope, total, count, &wanted, error));
+  if (reader->placed) {
+    return take_placed(reader, &envelope, sizes, count, wanted, error);
+  }
+  *intake = (rw_intake){.id = frame->id, .code = envelope.code, .left = total};
+  intake->payload = wanted ? make_payload(reader, sizes, count) : NULL;
+  if (wanted && intake->payload == NULL) {
+    reader->events->arrived(reader->context, frame->id, envelope.code, NULL);
+  }
+  reader->filling = intake;
+  reader->fill_left = rw_lane_of(total) == RW_LANE_SMALL ? total : 0;
+  deliver_if_whole(reader, intake);
+  return RW_OK;
+}
+
+static rw_status handle_bodiless(rw_reader *reader, const header *frame, rw_error *error) {
+  rw_intake *large = &reader->intakes[RW_LANE_LARGE];
+  bool continues = frame->kind == RW_FRAME_CHUNK || frame->kind == RW_FRAME_ABANDON;
+  if (continues && (large->left == 0 || large->id != frame->id || frame->body_size > large->left)) {
+    return malformed(error, "a chunk does not belong to the payload that is under way");
+  }
+  if (frame->kind == RW_FRAME_CHUNK) {
+    reader->filling = large;
+    reader->fill_left = frame->body_size;
+    return RW_OK;
+  }
+  if (frame->kind == RW_FRAME_PLACE && frame->body_size == 0 &&
+      rw_transport_segment(reader->transport) != NULL) {
+    reader->placed = true;
+    reader->place = frame->id;
+    return RW_OK;
+  }
+  if (frame->kind < RW_FRAME_ABANDON || frame->kind > RW_FRAME_PONG || frame->body_size != 0) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "malformed frame: kind %u with a body of %zu bytes",
+                   frame->kind, frame->body_size);
+  }
+  if (frame->kind == RW_FRAME_ABANDON) {
+    drop_intake(large);
+  }
+  return reader->events->signalled(reader->context, (rw_frame_kind)frame->kind, frame->code,
+                                   frame->id, error);
+}
+
+/* How many bytes of the current frame must be buffered before it can be handled. */
+static size_t frame_goal(const rw_reader *reader) {
+  if (reader->frame_size < RW_FRAME_HEADER_SIZE) {
+    return RW_FRAME_HEADER_SIZE;
+  }
+  return RW_FRAME_HEADER_SIZE + parse_header(reader->frame).body_size;
+}
+
+static rw_status handle_buffered(rw_reader *reader, rw_error *error) {
+  header frame = parse_header(reader->frame);
+  if (has_envelope(&frame) && reader->frame_size == RW_FRAME_HEADER_SIZE) {
+    size_t most = RW_FRAME_FIXED_BODY_SIZE + RW_MAX_NAME + (RW_MAX_SEGMENTS * sizeof(uint64_t));
+    bool possible = frame.body_size >= RW_FRAME_FIXED_BODY_SIZE && frame.body_size <= most;
+    return possible ? RW_OK : malformed(error, "no request or reply has a body of that size");
+  }
+  reader->frame_size = 0;
+  return has_envelope(&frame) ? begin_message(reader, &frame, error)
+                              : handle_bodiless(reader, &frame, error);
+}
+
+rw_status rw_reader_feed(rw_reader *reader, const uint8_t *data, size_t size, rw_error *error) {
+  for (size_t step = 0; size > 0; data += step, size -= step) {
+    if (reader->fill_left > 0) {
+      step = RW_MIN(size, reader->fill_left);
+      fill(reader, data, step);
+      continue;
+    }
+    size_t goal = frame_goal(reader);
+    if (goal > reader->frame_capacity) {
+      reader->frame_capacity = goal;
+      reader->frame = gpr_realloc(reader->frame, goal);
+    }
+    step = RW_MIN(size, goal - reader->frame_size);
+    memcpy(reader->frame + reader->frame_size, data, step);
+    reader->frame_size += step;
+    if (reader->frame_size == goal) {
+      RW_TRY(handle_buffered(reader, error));
+    }
+  }
+  return RW_OK;
+}

@@ -1,0 +1,239 @@
+#include "common/link/frame_writer.h"
+
+#include <endian.h>
+#include <string.h>
+
+#include "common/base/text.h"
+#include "common/transport/shm/segment.h"
+
+/* A page takes no further frame once it holds this much. */
+static const size_t page_limit = 128 * RW_KIB;
+/* Small enough that the receiver decrypts one chunk while the sender encrypts the next, and that a
+ * small frame is not held up for long. */
+static const size_t chunk_limit = 128 * RW_KIB;
+
+typedef struct rw_page {
+  TAILQ_ENTRY(rw_page) order;
+  uint8_t *bytes;
+  size_t size;
+  size_t capacity;
+  size_t payload_bytes;
+} rw_page;
+
+typedef struct rw_transfer {
+  TAILQ_ENTRY(rw_transfer) order;
+  rw_envelope envelope;
+  char function[RW_MAX_NAME + 1];
+  rw_buffer *payload; /* NULL once abandoned */
+  bool announced;
+  size_t segment;
+  size_t offset;
+  size_t size;
+  size_t left;
+} rw_transfer;
+
+static uint8_t *extend(rw_page *page, size_t size) {
+  if (page->size + size > page->capacity) {
+    page->capacity = RW_MAX(RW_MAX(2 * page->capacity, page->size + size), (size_t)512);
+    page->bytes = gpr_realloc(page->bytes, page->capacity);
+  }
+  page->size += size;
+  return page->bytes + page->size - size;
+}
+
+static uint8_t *put32(uint8_t *out, size_t value) {
+  return mempcpy(out, &(uint32_t){htole32((uint32_t)value)}, sizeof(uint32_t));
+}
+
+static uint8_t *put64(uint8_t *out, uint64_t value) {
+  return mempcpy(out, &(uint64_t){htole64(value)}, sizeof(uint64_t));
+}
+
+static void put_header(rw_page *page, rw_frame_kind kind, uint8_t code, size_t name_size,
+                       size_t body_size, uint64_t id) {
+  uint8_t *out = extend(page, RW_FRAME_HEADER_SIZE);
+  out[0] = (uint8_t)kind;
+  out[1] = code;
+  out[2] = (uint8_t)name_size;
+  out[3] = 0;
+  put64(put32(out + 4, body_size), id);
+}
+
+static void put_envelope(rw_page *page, const rw_envelope *envelope, const rw_buffer *payload) {
+  size_t name_size = strlen(envelope->function);
+  size_t count = rw_buffer_count(payload);
+  size_t body_size = RW_FRAME_FIXED_BODY_SIZE + name_size + (count * sizeof(uint64_t));
+  put_header(page, envelope->kind, (uint8_t)envelope->code, name_size, body_size, envelope->id);
+  uint8_t *out = put32(put64(extend(page, body_size), envelope->timeout_us), count);
+  out = put32(out, envelope->generation);
+  out = mempcpy(out, envelope->function, name_size);
+  for (size_t i = 0; i < count; i++) {
+    out = put64(out, rw_buffer_segment(payload, i).size);
+  }
+}
+
+static rw_page *open_page(rw_writer *writer) {
+  rw_page *page = TAILQ_LAST(&writer->pages, rw_page_list);
+  if (page == NULL || page->size >= page_limit) {
+    page = RW_NEW(rw_page);
+    TAILQ_INSERT_TAIL(&writer->pages, page, order);
+  }
+  return page;
+}
+
+static void drop_transfer(rw_writer *writer, rw_transfer *transfer) {
+  TAILQ_REMOVE(&writer->transfers, transfer, order);
+  writer->bytes -= transfer->size;
+  rw_buffer_unref(transfer->payload);
+  free(transfer);
+}
+
+void rw_writer_init(rw_writer *writer) {
+  writer->bytes = 0;
+  writer->broken = false;
+  writer->transport = NULL;
+  TAILQ_INIT(&writer->pages);
+  TAILQ_INIT(&writer->transfers);
+}
+
+void rw_writer_clear(rw_writer *writer) {
+  for (rw_page *page = TAILQ_FIRST(&writer->pages); page != NULL;) {
+    rw_page *following = TAILQ_NEXT(page, order);
+    free(page->bytes);
+    free(page);
+    page = following;
+  }
+  for (rw_transfer *transfer = TAILQ_FIRST(&writer->transfers); transfer != NULL;) {
+    rw_transfer *following = TAILQ_NEXT(transfer, order);
+    drop_transfer(writer, transfer);
+    transfer = following;
+  }
+  rw_writer_init(writer);
+}
+
+void rw_writer_signal(rw_writer *writer, rw_frame_kind kind, uint8_t code, uint64_t id) {
+  put_header(open_page(writer), kind, code, 0, 0, id);
+}
+
+void rw_writer_message(rw_writer *writer, const rw_envelope *envelope, rw_buffer *payload) {
+  size_t size = rw_buffer_size(payload);
+  rw_segment *shelf =
+      rw_lane_of(size) == RW_LANE_LARGE ? rw_transport_segment(writer->transport) : NULL;
+  uint64_t token = 0;
+  if (shelf != NULL && rw_segment_lend(shelf, payload, &token)) {
+    rw_page *page = open_page(writer);
+    put_header(page, RW_FRAME_PLACE, 0, 0, 0, token);
+    put_envelope(page, envelope, payload);
+    return;
+  }
+  writer->bytes += size;
+  if (rw_lane_of(size) == RW_LANE_SMALL) {
+    rw_page *page = open_page(writer);
+    put_envelope(page, envelope, payload);
+    page->payload_bytes += size;
+    rw_buffer_flatten(payload, extend(page, size));
+    return;
+  }
+  rw_transfer *transfer = RW_NEW(rw_transfer);
+  rw_text_copy(transfer->function, sizeof transfer->function, envelope->function);
+  transfer->envelope = *envelope;
+  transfer->envelope.function = transfer->function;
+  transfer->payload = rw_buffer_ref(payload);
+  transfer->size = size;
+  transfer->left = size;
+  TAILQ_INSERT_TAIL(&writer->transfers, transfer, order);
+}
+
+bool rw_writer_abandon(rw_writer *writer, uint64_t id) {
+  rw_transfer *transfer = NULL;
+  TAILQ_FOREACH (transfer, &writer->transfers, order) {
+    if (transfer->envelope.id == id && !transfer->announced) {
+      drop_transfer(writer, transfer);
+      return true;
+    }
+    if (transfer->envelope.id == id) {
+      rw_buffer_unref(transfer->payload);
+      transfer->payload = NULL;
+      break;
+    }
+  }
+  return false;
+}
+
+bool rw_writer_has_room(const rw_writer *writer, rw_lane lane) {
+  if (lane == RW_LANE_LARGE) {
+    return TAILQ_EMPTY(&writer->transfers);
+  }
+  return TAILQ_EMPTY(&writer->pages) || TAILQ_FIRST(&writer->pages)->size < page_limit;
+}
+
+size_t rw_writer_backlog(const rw_writer *writer) {
+  const rw_transfer *first = TAILQ_FIRST(&writer->transfers);
+  return writer->bytes - (first == NULL ? 0 : first->size);
+}
+
+/* Points the batch at the transfer's next bytes, and returns how many those are. */
+static size_t cut_chunk(rw_transfer *transfer, rw_batch *batch) {
+  size_t size = 0;
+  while (size < chunk_limit && size < transfer->left && batch->piece_count < RW_BATCH_PIECES) {
+    rw_bytes segment = rw_buffer_segment(transfer->payload, transfer->segment);
+    size_t step = RW_MIN(segment.size - transfer->offset, chunk_limit - size);
+    if (step > 0) {
+      batch->pieces[batch->piece_count++] =
+          (rw_bytes){(const char *)segment.data + transfer->offset, step};
+    }
+    size += step;
+    transfer->offset += step;
+    if (transfer->offset == segment.size) {
+      transfer->segment++;
+      transfer->offset = 0;
+    }
+  }
+  transfer->left -= size;
+  batch->payload = rw_buffer_ref(transfer->payload);
+  return size;
+}
+
+static void advance_transfer(rw_writer *writer, rw_page *page, rw_batch *batch) {
+  rw_transfer *transfer = TAILQ_FIRST(&writer->transfers);
+  uint64_t id = transfer->envelope.id;
+  if (transfer->payload == NULL) {
+    put_header(page, RW_FRAME_ABANDON, 0, 0, 0, id);
+    drop_transfer(writer, transfer);
+    return;
+  }
+  if (!transfer->announced) {
+    put_envelope(page, &transfer->envelope, transfer->payload);
+    transfer->announced = true;
+  }
+  put_header(page, RW_FRAME_CHUNK, 0, 0, cut_chunk(transfer, batch), id);
+  if (transfer->left == 0) {
+    drop_transfer(writer, transfer);
+  }
+}
+
+bool rw_writer_take(rw_writer *writer, rw_batch *batch) {
+  if (writer->broken || (TAILQ_EMPTY(&writer->pages) && TAILQ_EMPTY(&writer->transfers))) {
+    return false;
+  }
+  rw_page *page = TAILQ_EMPTY(&writer->pages) ? open_page(writer) : TAILQ_FIRST(&writer->pages);
+  TAILQ_REMOVE(&writer->pages, page, order);
+  writer->bytes -= page->payload_bytes;
+  batch->payload = NULL;
+  batch->piece_count = 0;
+  if (!TAILQ_EMPTY(&writer->transfers)) {
+    advance_transfer(writer, page, batch);
+  }
+  batch->frames = rw_buffer_wrap(&(rw_bytes){page->bytes, page->size}, 1, free, page->bytes);
+  if (batch->frames == NULL) {
+    /* The other end would take whatever follows for the missing frames. */
+    free(page->bytes);
+    rw_buffer_unref(batch->payload);
+    writer->broken = true;
+    if (writer->transport != NULL) {
+      writer->transport->methods->abort(writer->transport);
+    }
+  }
+  free(page);
+  return !writer->broken;
+}

@@ -1,0 +1,19 @@
+/* The limit on file descriptors, of which each connection takes one. */
+#ifndef RW_COMMON_NET_DESCRIPTOR_LIMIT_H
+#define RW_COMMON_NET_DESCRIPTOR_LIMIT_H
+
+#include <rankwire/error.h>
+
+/* How many connections a server may accept. The rest are for the program, and for our own. */
+int rw_descriptors_for_connections(void);
+
+/* Raises the soft limit, by default 1024, as far as it goes. */
+void rw_descriptors_raise(void);
+
+/* Fails if a coordinator with room for `connections` cannot serve a job of `workers`. */
+RW_MUST_USE rw_status rw_descriptors_check(int32_t workers, int connections, rw_error *error);
+
+/* gRPC aborts if it cannot open the few that it starts with. */
+RW_MUST_USE rw_status rw_descriptors_check_spare(rw_error *error);
+
+#endif

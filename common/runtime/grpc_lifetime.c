@@ -1,0 +1,133 @@
+#include "common/runtime/grpc_lifetime.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <grpc/grpc.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "common/base/block_cache.h"
+#include "common/base/clock.h"
+#include "common/base/error.h"
+#include "common/base/thread.h"
+#include "common/net/descriptor_limit.h"
+#include "common/runtime/grpc_flags.h"
+#include "common/net/fork_sockets.h"
+#include "common/tls/pem.h"
+
+static pthread_mutex_t runtime_lock = PTHREAD_MUTEX_INITIALIZER;
+static int users;
+static size_t foreign_threads;
+static atomic_int threads_inside;
+static bool forked; /* written only while the child has a single thread */
+
+static bool is_grpc_thread(const char *id) {
+  char path[NAME_MAX + sizeof "/proc/self/task//comm"];
+  char name[32] = "";
+  (void)snprintf(path, sizeof path, "/proc/self/task/%s/comm", id);
+  int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+  // NOLINTNEXTLINE(clang-analyzer-unix.BlockInCriticalSection): /proc does not block.
+  bool named = descriptor >= 0 && read(descriptor, name, sizeof name - 1) > 0;
+  if (descriptor >= 0) {
+    close(descriptor);
+  }
+  return named && (strcmp(name, "event_engine\n") == 0 || strcmp(name, "lifeguard\n") == 0);
+}
+
+static size_t count_grpc_threads(void) {
+  DIR *threads = opendir("/proc/self/task");
+  if (threads == NULL) {
+    return 0;
+  }
+  size_t count = 0;
+  for (const struct dirent *entry = readdir(threads); entry != NULL; entry = readdir(threads)) {
+    count += is_grpc_thread(entry->d_name);
+  }
+  closedir(threads);
+  return count;
+}
+
+/* gRPC does not join its threads, and a child that is forked next must not inherit a lock that one
+ * of them holds. The wait is bounded, since another copy of gRPC names its threads alike. */
+static void outwait_grpc_threads(void) {
+  rw_time deadline = rw_after(RW_SECOND);
+  while (count_grpc_threads() > foreign_threads && rw_now() < deadline) {
+    usleep(200);
+  }
+}
+
+static void before_fork(void) {
+  pthread_mutex_lock(&runtime_lock);
+  rw_sockets_before_fork();
+}
+
+static void in_parent(void) {
+  rw_sockets_after_fork(false);
+  pthread_mutex_unlock(&runtime_lock);
+}
+
+static void in_child(void) {
+  rw_sockets_after_fork(users > 0 && !forked);
+  forked = users > 0;
+  pthread_mutex_unlock(&runtime_lock);
+}
+
+static void initialize_first(void) {
+  rw_openssl_init();
+  rw_grpc_flags_set();
+  grpc_init();
+  (void)pthread_atfork(before_fork, in_parent, in_child);
+}
+
+rw_status rw_runtime_acquire(rw_error *error) {
+  static bool initialized_before;
+  RW_TRY(rw_runtime_check(error));
+  RW_TRY(rw_descriptors_check_spare(error));
+  pthread_mutex_lock(&runtime_lock);
+  if (users++ == 0) {
+    foreign_threads = count_grpc_threads();
+    sigset_t mask = rw_signals_block();
+    if (initialized_before) {
+      grpc_init();
+    } else {
+      initialize_first();
+    }
+    rw_signals_restore(&mask);
+    initialized_before = true;
+    rw_block_cache_enable(true);
+  }
+  pthread_mutex_unlock(&runtime_lock);
+  return RW_OK;
+}
+
+void rw_runtime_release(void) {
+  pthread_mutex_lock(&runtime_lock);
+  if (--users == 0) {
+    while (threads_inside > 0) {
+      sched_yield();
+    }
+    grpc_shutdown_blocking();
+    outwait_grpc_threads();
+    rw_block_cache_enable(false);
+  }
+  pthread_mutex_unlock(&runtime_lock);
+}
+
+void rw_runtime_enter(void) { threads_inside++; }
+
+void rw_runtime_exit(void) { threads_inside--; }
+
+bool rw_runtime_forked(void) { return forked; }
+
+rw_status rw_runtime_check(rw_error *error) {
+  if (!forked) {
+    return RW_OK;
+  }
+  return rw_fail(
+      error, RW_FAILED_PRECONDITION,
+      "this process was forked while an agent was live, so it cannot use Rankwire: "
+      "fork before the agent starts or after it has ended, or spawn the process instead");
+}

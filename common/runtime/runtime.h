@@ -1,0 +1,40 @@
+/* What a server, a client and a coordinator in one worker share: gRPC, the settings, the
+ * credentials, the threads and the worker table. */
+#ifndef RW_COMMON_RUNTIME_RUNTIME_H
+#define RW_COMMON_RUNTIME_RUNTIME_H
+
+#include "common/config/settings.h"
+#include "common/threads/pool.h"
+#include "common/net/fork_sockets.h"
+#include "common/transport/shm/poller.h"
+#include "common/telemetry/telemetry.h"
+#include "common/tls/credentials.h"
+
+typedef struct rw_node {
+  rw_settings settings;
+  rw_credentials *credentials;
+  rw_pool *pool;
+  rw_switchboard *switchboard;
+  rw_timers *timers;
+  rw_timers *heartbeats; /* a thread for nothing else */
+  rw_worker_table *workers;
+  rw_telemetry *telemetry;  /* NULL unless there are metrics or an audit log */
+  _Atomic rw_time patience; /* the heartbeat timeout: ours, or the job's if that is longer */
+  rw_timer trimming;
+  rw_task discarding;
+  atomic_bool discards;    /* that task is queued or running */
+  rw_socket_claim scrapes; /* its port is 0 unless it is claimed */
+} rw_node;
+
+/* `role` is that of the certificate made from a secret. The table starts as a copy of
+ * `options->workers`, or empty. Free it with rw_node_destroy, after all that uses it. */
+RW_MUST_USE rw_status rw_node_create(const rw_options *options, rw_role role, rw_node **node,
+                                     rw_error *error);
+void rw_node_destroy(rw_node *node);
+
+/* Starts the metrics, `port_offset` above the port of the settings, and the audit log. Only a node
+ * that serves calls this, before it does: a command that inherits RANKWIRE_METRICS must leave the
+ * port alone. rw_node_create does it for the coordinator role. */
+RW_MUST_USE rw_status rw_node_observe(rw_node *node, int port_offset, rw_error *error);
+
+#endif

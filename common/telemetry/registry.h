@@ -1,0 +1,34 @@
+/* Records that are found by name, made on first use and never removed. Not thread-safe. */
+#ifndef RW_COMMON_TELEMETRY_REGISTRY_H
+#define RW_COMMON_TELEMETRY_REGISTRY_H
+
+#include <rankwire/identity.h>
+#include <upb/hash/str_table.h>
+
+/* Both names of the one record that is shared by all that came too late. No tenant has it. */
+#define RW_OTHERS "(other)"
+
+enum { RW_MAX_TENANT_RECORDS = 1024 };
+
+/* The first member of each record. */
+typedef struct rw_record {
+  char tenant[RW_MAX_NAME + 1];
+  char name[RW_MAX_NAME + 1];
+} rw_record;
+
+typedef struct rw_roster {
+  upb_Arena *arena;
+  upb_strtable index;
+  size_t record_size;
+  size_t limit;
+  size_t count;
+  void **records; /* in the order of their making; neither the array nor a record ever moves */
+} rw_roster;
+
+void rw_roster_init(rw_roster *roster, size_t record_size, size_t limit);
+void rw_roster_free(rw_roster *roster);
+
+/* Never NULL. A new record is zero but for its names. */
+void *rw_roster_get(rw_roster *roster, const char *tenant, const char *name);
+
+#endif

@@ -1,0 +1,37 @@
+#include "common/threads/nesting.h"
+
+#include <stdatomic.h>
+#include <unistd.h>
+
+#include "common/base/memory.h"
+
+/* Two workers that keep each other busy would raise their guesses without end. Here the guesses
+ * stop, at a depth that still has limits. */
+static const unsigned deepest_guess = 4;
+
+_Thread_local rw_nesting rw_this_nesting;
+
+static atomic_int open_calls[RW_DEPTHS];
+
+void rw_nesting_count_open(unsigned depth, int change) {
+  atomic_fetch_add_explicit(&open_calls[depth], change, memory_order_relaxed);
+}
+
+unsigned rw_nesting_open_levels(void) {
+  unsigned levels = RW_DEPTHS;
+  while (levels > 0 && open_calls[levels - 1] == 0) {
+    levels--;
+  }
+  return levels;
+}
+
+/* A thread that runs no handler may be working for one, as an executor's does. So it is taken to
+ * work for the deepest. Only the main thread's asynchronous calls are not: those are the usual
+ * source of a backlog, which the others must be able to pass. */
+unsigned rw_nesting_call_depth(bool blocking) {
+  if (rw_this_nesting.depth > 0) {
+    return rw_this_nesting.depth;
+  }
+  unsigned levels = rw_nesting_open_levels();
+  return levels == 0 || (!blocking && gettid() == getpid()) ? 0 : RW_MIN(levels, deepest_guess);
+}

@@ -1,0 +1,153 @@
+/* Threads that wait for the pool: its own tasks, and the program's threads, its guests. */
+#include "common/base/error.h"
+#include "common/threads/pool_state.h"
+
+/* Beside a longer wait, the cost of being woken does not matter. */
+static const rw_time guest_turn = 2 * RW_MILLISECOND;
+
+enum { MAX_WAITING_TASKS = 4096 };
+
+rw_status rw_pool_check_waiters(rw_error *error) {
+  if (rw_this_thread.pool == NULL || rw_this_thread.pool->waiting < MAX_WAITING_TASKS) {
+    return RW_OK;
+  }
+  return rw_fail(
+      error, RW_RESOURCE_EXHAUSTED,
+      "%d handlers and callbacks are waiting for calls of their own, so this call did not "
+      "run: keep fewer calls in flight, or start those calls with a callback",
+      MAX_WAITING_TASKS);
+}
+
+static void guest_leaves(rw_pool *pool) {
+  if (--pool->guests == 0 && pool->stopping) {
+    pthread_cond_signal(&pool->thread_ended);
+  }
+}
+
+/* A task gives up its slot in its own pool, whichever pool it waits for. */
+static void begin_wait(rw_pool *pool) {
+  rw_pool_release_kept();
+  if (rw_this_thread.lane != NULL) {
+    pthread_mutex_lock(&rw_this_thread.pool->lock);
+    rw_this_thread.lane->running--;
+    rw_this_thread.pool->waiting++;
+    rw_pool_call_for_help(rw_this_thread.pool);
+    pthread_mutex_unlock(&rw_this_thread.pool->lock);
+  }
+  if (pool != rw_this_thread.pool) {
+    pthread_mutex_lock(&pool->lock);
+    pool->guests++;
+    pool->posts[RW_SOURCE_GRPC].offered = false;
+    pool->posts[RW_SOURCE_MEMORY].offered = false;
+    if (is_reserved(pool)) {
+      rw_pool_call_for_help(pool);
+    }
+    pthread_mutex_unlock(&pool->lock);
+  }
+}
+
+/* A task goes on at once, even past the limit: to wait for a slot while it holds the program's
+ * locks could deadlock. */
+static void end_wait(rw_pool *pool) {
+  if (rw_this_thread.lane != NULL) {
+    pthread_mutex_lock(&rw_this_thread.pool->lock);
+    rw_this_thread.lane->running++;
+    rw_this_thread.pool->waiting--;
+    pthread_mutex_unlock(&rw_this_thread.pool->lock);
+  }
+  if (pool != rw_this_thread.pool) {
+    pthread_mutex_lock(&pool->lock);
+    guest_leaves(pool);
+    pthread_mutex_unlock(&pool->lock);
+  }
+}
+
+void rw_pool_step_aside(void) { begin_wait(rw_this_thread.pool); }
+
+void rw_pool_step_back(void) { end_wait(rw_this_thread.pool); }
+
+/* When the system has no thread left to give, a waiting task must poll, or nothing would ever be
+ * read again. Returns whether it did. */
+static bool poll_as_last_resort(rw_pool *pool, pthread_mutex_t *mutex, rw_time deadline) {
+  pthread_mutex_lock(&pool->lock);
+  static _Thread_local unsigned turn;
+  post *at = &pool->posts[++turn % RW_SOURCES];
+  at = is_vacant(pool, at) ? at : open_post(pool);
+  bool needed = at != NULL && pool->roused + pool->starting < threads_wanted(pool);
+  if (needed) {
+    pthread_mutex_unlock(mutex);
+    rw_pool_poll_once(pool, at, RW_MIN(deadline, rw_after(guest_turn)));
+  }
+  pthread_mutex_unlock(&pool->lock);
+  if (needed) {
+    pthread_mutex_lock(mutex);
+  }
+  return needed;
+}
+
+bool rw_pool_wait(rw_pool *pool, pthread_cond_t *condition, pthread_mutex_t *mutex,
+                  rw_time deadline) {
+  begin_wait(pool);
+  if (rw_this_thread.lane == NULL || !poll_as_last_resort(rw_this_thread.pool, mutex, deadline)) {
+    rw_cond_wait_until(condition, mutex, rw_interrupt_wake_time(deadline));
+  }
+  end_wait(pool);
+  return rw_interrupt_wait_on(mutex, deadline);
+}
+
+void rw_pool_poll_for(rw_pool *pool, rw_source_kind kind, const atomic_bool *finished,
+                      pthread_mutex_t *mutex, rw_time deadline) {
+  if (rw_this_thread.pool != NULL) {
+    return;
+  }
+  pthread_mutex_lock(&pool->lock);
+  post *at = &pool->posts[kind];
+  if (!at->reserved) {
+    pthread_mutex_unlock(&pool->lock);
+    return;
+  }
+  pool->guests++;
+  pthread_mutex_unlock(mutex);
+  deadline = RW_MIN(deadline, rw_after(guest_turn));
+  do {
+    rw_pool_poll_once(pool, at, deadline);
+  } while (!*finished && !pool->stopping && rw_now() < deadline);
+  if (!*finished || !rw_pool_reserve_for_guest(pool, at)) {
+    rw_pool_call_for_help(pool);
+  }
+  guest_leaves(pool);
+  pthread_mutex_unlock(&pool->lock);
+  pthread_mutex_lock(mutex);
+}
+
+void rw_pool_offer(rw_pool *pool) {
+  if (rw_this_thread.pool == pool && rw_this_thread.post != NULL) {
+    pthread_mutex_lock(&pool->lock);
+    rw_this_thread.post->offered = pool->guests == 1;
+    pthread_mutex_unlock(&pool->lock);
+  }
+}
+
+bool rw_pool_defer(rw_pool *pool, rw_task *task, bool burst) {
+  bool in_task = rw_this_thread.pool == pool && rw_this_thread.lane != NULL;
+  if (!in_task && !burst) {
+    return false;
+  }
+  pthread_mutex_lock(&pool->lock);
+  const post *at = &pool->posts[RW_SOURCE_GRPC];
+  bool defer = in_task ? !at->polling && tasks_waiting(pool) > 0 : at->reserved;
+  if (defer) {
+    STAILQ_INSERT_TAIL(&pool->deferred, task, next);
+  }
+  pthread_mutex_unlock(&pool->lock);
+  return defer;
+}
+
+void rw_pool_sleep(rw_pool *pool, rw_time deadline) {
+  pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+  pthread_cond_t never = PTHREAD_COND_INITIALIZER;
+  pthread_mutex_lock(&lock);
+  while (rw_pool_wait(pool, &never, &lock, deadline)) {
+  }
+  pthread_mutex_unlock(&lock);
+}

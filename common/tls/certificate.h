@@ -1,0 +1,23 @@
+/* What goes into our X.509 certificates. */
+#ifndef RW_COMMON_TLS_CERTIFICATE_H
+#define RW_COMMON_TLS_CERTIFICATE_H
+
+#include <openssl/x509v3.h>
+#include <rankwire/buffer.h>
+
+#include "common/tls/authority.h"
+
+/* An authority's own certificate: the same bytes for the same arguments. NULL if OpenSSL fails. */
+X509 *rw_certificate_for_authority(EVP_PKEY *key, time_t start, time_t end);
+
+RW_MUST_USE rw_status rw_certificate_for_identity(const rw_certificate_request *request,
+                                                  EVP_PKEY *key, X509 *issuer, EVP_PKEY *issuer_key,
+                                                  X509 **certificate, rw_error *error);
+
+RW_MUST_USE rw_status rw_certificate_identity(const X509 *certificate, rw_identity *identity,
+                                              rw_domain *domain, rw_error *error);
+
+/* Empty for a name of another kind. */
+rw_bytes rw_certificate_uri(const GENERAL_NAME *name);
+
+#endif

@@ -1,0 +1,224 @@
+#include "common/tls/certificate_provider.h"
+
+#include <openssl/err.h>
+#include <openssl/sha.h>
+#include <string.h>
+
+#include "common/base/clock.h"
+#include "common/base/error.h"
+#include "common/base/log.h"
+#include "common/base/memory.h"
+#include "common/base/thread.h"
+#include "common/tls/chain.h"
+
+static const rw_time refresh_period = 2 * RW_SECOND;
+
+/* Of a file's contents; zeros if it cannot be read. */
+typedef struct digest {
+  uint8_t bytes[SHA256_DIGEST_LENGTH];
+} digest;
+
+typedef struct watched_file {
+  digest in_use;
+  int failures; /* in a row */
+} watched_file;
+
+struct rw_provider {
+  grpc_tls_certificate_provider *grpc;
+  bool identity;
+  rw_folder folder;
+  watched_file authority;
+  watched_file certificate;
+  bool watching;
+  pthread_t watcher;
+
+  pthread_mutex_t lock;
+  pthread_cond_t woken;
+  rw_chain *roots;
+  bool stopping;
+};
+
+/* Takes over `roots`. `name` is for messages. */
+static rw_status use_roots(rw_provider *provider, rw_chain *roots, const char *name,
+                           rw_error *error) {
+  for (int i = sk_X509_num(roots) - 1; i >= 0; i--) {
+    if (rw_chain_check_issuer(sk_X509_value(roots, i), NULL) != RW_OK) {
+      X509_free(sk_X509_delete(roots, i));
+    }
+  }
+  char *pem = rw_pem_from_chain(roots);
+  bool used = pem != NULL &&
+              grpc_tls_certificate_provider_in_memory_set_root_certificate(provider->grpc, pem);
+  rw_pem_destroy(pem);
+  pthread_mutex_lock(&provider->lock);
+  rw_chain *unused = used ? provider->roots : roots;
+  provider->roots = used ? roots : provider->roots;
+  pthread_mutex_unlock(&provider->lock);
+  rw_chain_destroy(unused);
+  return used ? RW_OK : rw_fail(error, RW_FAILED_PRECONDITION, "%s holds no usable root", name);
+}
+
+/* Either text may be NULL, after a failure to encode it. */
+static rw_status use_pair(rw_provider *provider, const char *key, const char *chain,
+                          rw_error *error) {
+  if (key == NULL || chain == NULL) {
+    return rw_openssl_fail(error, "encode a certificate");
+  }
+  grpc_tls_identity_pairs *pairs = grpc_tls_identity_pairs_create();
+  grpc_tls_identity_pairs_add_pair(pairs, key, chain);
+  return grpc_tls_certificate_provider_in_memory_set_identity_certificate(provider->grpc, pairs)
+             ? RW_OK
+             : rw_fail(error, RW_INTERNAL, "gRPC refused our certificate");
+}
+
+static rw_status load_roots(rw_provider *provider, rw_error *error) {
+  rw_chain *roots = NULL;
+  RW_TRY(rw_pem_read_chain(provider->folder.authority.text, &roots, error));
+  return use_roots(provider, roots, provider->folder.authority.text, error);
+}
+
+static rw_status load_pair(rw_provider *provider, rw_error *error) {
+  const rw_folder *folder = &provider->folder;
+  rw_chain *chain = NULL;
+  EVP_PKEY *key = NULL;
+  RW_TRY(rw_pem_read_chain(folder->certificate.text, &chain, error));
+  rw_status status = rw_pem_read_key(folder->key.text, &key, error);
+  if (status == RW_OK && X509_check_private_key(sk_X509_value(chain, 0), key) != 1) {
+    ERR_clear_error();
+    status = rw_fail(error, RW_INVALID_ARGUMENT, "%s is not the key of %s", folder->key.text,
+                     folder->certificate.text);
+  }
+  if (status == RW_OK) {
+    char *key_text = rw_pem_from_key(key);
+    char *chain_text = rw_pem_from_chain(chain);
+    status = use_pair(provider, key_text, chain_text, error);
+    rw_pem_destroy(key_text);
+    rw_pem_destroy(chain_text);
+  }
+  EVP_PKEY_free(key);
+  rw_chain_destroy(chain);
+  return status;
+}
+
+static digest digest_of(const rw_path *path) {
+  digest result = {0};
+  rw_file file;
+  if (rw_file_read(path->text, &file, NULL) == RW_OK) {
+    SHA256((const uint8_t *)file.text, file.size, result.bytes);
+    rw_file_release(&file);
+  }
+  return result;
+}
+
+/* Parsing a long ca.crt takes many milliseconds, so an unchanged file is not parsed again. */
+static void reload_if_changed(rw_provider *provider, const rw_path *path, watched_file *file,
+                              rw_status (*load)(rw_provider *, rw_error *)) {
+  digest now = digest_of(path);
+  rw_error error;
+  if (memcmp(&now, &file->in_use, sizeof now) == 0 || load(provider, &error) == RW_OK) {
+    *file = (watched_file){.in_use = now};
+  } else if (++file->failures == 2) { /* One look may catch a renewal between two files. */
+    rw_log(RW_LOG_WARNING, "keeping the certificates from before, since %s", error.message);
+  }
+}
+
+static void *watch(void *context) {
+  rw_provider *provider = context;
+  const rw_folder *folder = &provider->folder;
+  pthread_mutex_lock(&provider->lock);
+  while (!provider->stopping) {
+    if (rw_cond_wait_until(&provider->woken, &provider->lock, rw_after(refresh_period))) {
+      continue;
+    }
+    pthread_mutex_unlock(&provider->lock);
+    reload_if_changed(provider, &folder->authority, &provider->authority, load_roots);
+    if (provider->identity) {
+      reload_if_changed(provider, &folder->certificate, &provider->certificate, load_pair);
+    }
+    pthread_mutex_lock(&provider->lock);
+  }
+  pthread_mutex_unlock(&provider->lock);
+  return NULL;
+}
+
+static rw_provider *create(bool identity) {
+  rw_provider *provider = RW_NEW(rw_provider);
+  provider->grpc = grpc_tls_certificate_provider_in_memory_create();
+  provider->identity = identity;
+  pthread_mutex_init(&provider->lock, NULL);
+  pthread_cond_init(&provider->woken, NULL);
+  return provider;
+}
+
+static rw_status hand_over(rw_status status, rw_provider *created, rw_provider **provider) {
+  if (status == RW_OK) {
+    *provider = created;
+  } else {
+    rw_provider_destroy(created);
+  }
+  return status;
+}
+
+static rw_status start_watching(rw_provider *provider, rw_error *error) {
+  provider->authority.in_use = digest_of(&provider->folder.authority);
+  provider->certificate.in_use = digest_of(&provider->folder.certificate);
+  RW_TRY(load_roots(provider, error));
+  /* The first look may have caught a renewal between two files. */
+  if (provider->identity && load_pair(provider, NULL) != RW_OK) {
+    RW_TRY(load_pair(provider, error));
+  }
+  RW_TRY(rw_thread_start(&provider->watcher, "rw-certs", watch, provider, error));
+  provider->watching = true;
+  return RW_OK;
+}
+
+rw_status rw_provider_watch(const rw_folder *folder, bool identity, rw_provider **provider,
+                            rw_error *error) {
+  rw_provider *created = create(identity);
+  created->folder = *folder;
+  return hand_over(start_watching(created, error), created, provider);
+}
+
+static rw_status use_bundle(rw_provider *provider, const rw_bundle *bundle, rw_error *error) {
+  static const char name[] = "the secret's authority";
+  rw_chain *roots = NULL;
+  RW_TRY(rw_pem_parse_chain(name, bundle->authority, strlen(bundle->authority), &roots, error));
+  RW_TRY(use_roots(provider, roots, name, error));
+  return use_pair(provider, bundle->key, bundle->certificate, error);
+}
+
+rw_status rw_provider_from_bundle(const rw_bundle *bundle, rw_provider **provider,
+                                  rw_error *error) {
+  rw_provider *created = create(true);
+  return hand_over(use_bundle(created, bundle, error), created, provider);
+}
+
+void rw_provider_destroy(rw_provider *provider) {
+  if (provider == NULL) {
+    return;
+  }
+  if (provider->watching) {
+    pthread_mutex_lock(&provider->lock);
+    provider->stopping = true;
+    pthread_cond_signal(&provider->woken);
+    pthread_mutex_unlock(&provider->lock);
+    pthread_join(provider->watcher, NULL);
+  }
+  grpc_tls_certificate_provider_release(provider->grpc);
+  rw_chain_destroy(provider->roots);
+  free(provider);
+}
+
+void rw_provider_attach(const rw_provider *provider, grpc_tls_credentials_options *options) {
+  grpc_tls_credentials_options_set_root_certificate_provider(options, provider->grpc);
+  if (provider->identity) {
+    grpc_tls_credentials_options_set_identity_certificate_provider(options, provider->grpc);
+  }
+}
+
+rw_chain *rw_provider_roots(rw_provider *provider) {
+  pthread_mutex_lock(&provider->lock);
+  rw_chain *roots = X509_chain_up_ref(provider->roots);
+  pthread_mutex_unlock(&provider->lock);
+  return roots;
+}

@@ -1,0 +1,28 @@
+/* Hands our certificates to gRPC, and their renewals too. gRPC's own file watcher takes a file
+ * whose modification time is 0 for a missing one, and uses a key that does not match. */
+#ifndef RW_COMMON_TLS_CERTIFICATE_PROVIDER_H
+#define RW_COMMON_TLS_CERTIFICATE_PROVIDER_H
+
+#include <grpc/credentials.h>
+
+#include "common/tls/certificate_folder.h"
+#include "common/tls/pem.h"
+
+/* Safe from any thread. Free with rw_provider_destroy, while gRPC is initialized. */
+typedef struct rw_provider rw_provider;
+
+/* Reads the folder now, and again whenever its contents change. While a file cannot be read, or the
+ * key does not match, the last good one stays in use. Without `identity` only ca.crt is read. Roots
+ * that fail rw_chain_check_issuer are left out. */
+RW_MUST_USE rw_status rw_provider_watch(const rw_folder *folder, bool identity,
+                                        rw_provider **provider, rw_error *error);
+RW_MUST_USE rw_status rw_provider_from_bundle(const rw_bundle *bundle, rw_provider **provider,
+                                              rw_error *error);
+void rw_provider_destroy(rw_provider *provider);
+
+void rw_provider_attach(const rw_provider *provider, grpc_tls_credentials_options *options);
+
+/* The roots that are in use. Free with rw_chain_destroy. */
+rw_chain *rw_provider_roots(rw_provider *provider);
+
+#endif

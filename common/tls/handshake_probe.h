@@ -1,0 +1,19 @@
+/* A handshake made without gRPC, which keeps to itself why a server has hung up. */
+#ifndef RW_COMMON_TLS_HANDSHAKE_PROBE_H
+#define RW_COMMON_TLS_HANDSHAKE_PROBE_H
+
+#include "common/net/address.h"
+#include "common/tls/certificate_folder.h"
+
+typedef struct rw_handshake {
+  bool speaks_tls; /* the server has shown a certificate */
+  bool rejected;   /* one of our authority, and has then ended the connection without any data */
+  int alert;       /* the SSL_AD_ number that it gave as its reason, or 0 */
+} rw_handshake;
+
+/* Shows the certificate of `folder`, else that of `bundle`, else none; and only to a server of
+ * their authority. It sends no data. It blocks for two round trips, and for a second at most. */
+rw_handshake rw_probe_tls(const rw_address *address, const rw_folder *folder,
+                          const rw_bundle *bundle);
+
+#endif

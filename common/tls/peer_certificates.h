@@ -1,0 +1,22 @@
+/* The certificates that the other end of a connection has shown. Safe from any thread. */
+#ifndef RW_COMMON_TLS_PEER_CERTIFICATES_H
+#define RW_COMMON_TLS_PEER_CERTIFICATES_H
+
+#include <grpc/grpc.h>
+#include <stdbool.h>
+
+#include "common/tls/pem.h"
+
+/* Free with rw_peer_certificates_release. */
+typedef struct rw_peer_certificates {
+  X509 *leaf;        /* NULL without TLS */
+  rw_chain *issuers; /* as they were sent, unverified; a server's start with its leaf */
+  bool resumed;      /* the TLS session is an earlier one, which has not kept the issuers */
+} rw_peer_certificates;
+
+rw_peer_certificates rw_peer_certificates_of_call(grpc_call *call);
+/* Either text may be NULL. */
+rw_peer_certificates rw_peer_certificates_from_pem(const char *leaf, const char *issuers);
+void rw_peer_certificates_release(rw_peer_certificates *certificates);
+
+#endif

@@ -1,0 +1,92 @@
+#include "common/tls/secret.h"
+
+#include <errno.h>
+#include <libgen.h>
+#include <pwd.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/base/log.h"
+
+enum { RANDOM_BYTES = 32 };
+
+rw_status rw_secret_path(rw_path *path, rw_error *error) {
+  /* The XDG specification says to ignore a relative path. */
+  const char *config = getenv("XDG_CONFIG_HOME");
+  if (config != NULL && config[0] == '/') {
+    return rw_path_join(config, "rankwire/secret", path, error);
+  }
+  const char *home = getenv("HOME");
+  struct passwd entry;
+  char strings[4096];
+  if (home == NULL || home[0] == '\0') {
+    struct passwd *found = NULL;
+    (void)getpwuid_r(geteuid(), &entry, strings, sizeof strings, &found);
+    if (found == NULL) {
+      return rw_fail(error, RW_FAILED_PRECONDITION,
+                     "there is no home folder to keep a secret in: set RANKWIRE_SECRET or "
+                     "XDG_CONFIG_HOME");
+    }
+    home = entry.pw_dir;
+  }
+  return rw_path_join(home, ".config/rankwire/secret", path, error);
+}
+
+static rw_status create(const rw_path *path, rw_error *error) {
+  rw_path folder = *path;
+  RW_TRY(rw_folder_make(dirname(folder.text), S_IRWXU, error));
+  unsigned char bytes[RANDOM_BYTES];
+  if (getentropy(bytes, sizeof bytes) != 0) {
+    return rw_fail(error, RW_INTERNAL, "cannot get random bytes: %s", strerror(errno));
+  }
+  char text[(2 * sizeof bytes) + sizeof "\n"];
+  for (size_t i = 0; i < sizeof bytes; i++) {
+    (void)snprintf(text + (2 * i), sizeof text - (2 * i), "%02x\n", bytes[i]);
+  }
+  rw_status status = rw_file_create(path->text, text, S_IRUSR | S_IWUSR, error);
+  explicit_bzero(bytes, sizeof bytes);
+  explicit_bzero(text, sizeof text);
+  if (status == RW_OK) {
+    rw_log(RW_LOG_INFO, "made a new secret in %s", path->text);
+  }
+  return status == RW_ALREADY_EXISTS ? RW_OK : status;
+}
+
+static rw_status accept_file(const char *path, const rw_file *file, char secret[RW_MAX_SECRET + 1],
+                             rw_error *error) {
+  if ((file->mode & (S_IRWXG | S_IRWXO)) != 0) {
+    return rw_fail(error, RW_FAILED_PRECONDITION,
+                   "other users have access to the secret in %s (mode %03o): run `chmod 600` on "
+                   "it, or delete it to get a new one",
+                   path, file->mode & ACCESSPERMS);
+  }
+  bool is_text = strlen(file->text) == file->size;
+  RW_TRY(rw_secret_accept(path, is_text ? file->text : NULL, secret, error));
+  if (secret[0] == '\0') {
+    return rw_fail(error, RW_FAILED_PRECONDITION,
+                   "%s is %s: put the job's secret in it, or delete it to get a new one", path,
+                   is_text ? "empty" : "not plain text");
+  }
+  return RW_OK;
+}
+
+rw_status rw_secret_load(const rw_path *path, char secret[RW_MAX_SECRET + 1], rw_error *error) {
+  rw_file file;
+  rw_error cause;
+  rw_status status = rw_file_read(path->text, &file, &cause);
+  /* Whoever made it, every process takes what it then reads from the file. */
+  if (status == RW_NOT_FOUND && create(path, &cause) == RW_OK) {
+    status = rw_file_read(path->text, &file, &cause);
+  }
+  if (status != RW_OK) {
+    return rw_fail(error, RW_FAILED_PRECONDITION,
+                   "%s; set RANKWIRE_SECRET, or XDG_CONFIG_HOME to a folder of your own",
+                   cause.message);
+  }
+  status = accept_file(path->text, &file, secret, error);
+  rw_file_release(&file);
+  return status;
+}

@@ -1,0 +1,16 @@
+/* The file that holds the user's secret when no setting gives one. */
+#ifndef RW_COMMON_TLS_SECRET_H
+#define RW_COMMON_TLS_SECRET_H
+
+#include "common/config/settings.h"
+#include "common/tls/secret_file.h"
+
+/* $XDG_CONFIG_HOME/rankwire/secret, or the same under ~/.config. */
+RW_MUST_USE rw_status rw_secret_path(rw_path *path, rw_error *error);
+
+/* Reads the file, after making it if there is none. Its text, trimmed, is the secret: the same as
+ * would go in RANKWIRE_SECRET. The caller wipes `secret`. */
+RW_MUST_USE rw_status rw_secret_load(const rw_path *path, char secret[RW_MAX_SECRET + 1],
+                                     rw_error *error);
+
+#endif

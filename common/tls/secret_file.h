@@ -1,0 +1,42 @@
+/* Small files that hold secrets, keys and certificates: read whole, and published whole. */
+#ifndef RW_COMMON_TLS_SECRET_FILE_H
+#define RW_COMMON_TLS_SECRET_FILE_H
+
+#include <limits.h>
+#include <rankwire/error.h>
+#include <sys/types.h>
+
+typedef struct rw_path {
+  char text[PATH_MAX];
+} rw_path;
+
+RW_MUST_USE rw_status rw_path_join(const char *folder, const char *name, rw_path *path,
+                                   rw_error *error);
+
+/* Links stay in it, so that it follows one that is later pointed elsewhere. */
+RW_MUST_USE rw_status rw_path_absolute(const char *path, rw_path *absolute, rw_error *error);
+
+typedef struct rw_file {
+  char *text; /* terminated */
+  size_t size;
+  mode_t mode;
+} rw_file;
+
+/* Reads a regular file of at most 1 MiB. RW_NOT_FOUND if there is none. The message names the file
+ * and the cause, and leaves the remedy to the caller. Free with rw_file_release, which wipes it. */
+RW_MUST_USE rw_status rw_file_read(const char *path, rw_file *file, rw_error *error);
+void rw_file_release(rw_file *file);
+
+/* Makes the folder and any missing parents. */
+RW_MUST_USE rw_status rw_folder_make(const char *folder, mode_t mode, rw_error *error);
+
+/* Writes `text` through to the disk, in a new file beside `path` that the caller renames. */
+RW_MUST_USE rw_status rw_file_stage(const char *path, const char *text, mode_t mode,
+                                    rw_path *staged, rw_error *error);
+
+/* Makes a file that is complete from the instant that it exists. RW_ALREADY_EXISTS if there is
+ * one: of any number of processes that try at once, on NFS too, one wins. */
+RW_MUST_USE rw_status rw_file_create(const char *path, const char *text, mode_t mode,
+                                     rw_error *error);
+
+#endif

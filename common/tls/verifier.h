@@ -1,0 +1,19 @@
+/* A client's check of a server: by the identity in its certificate, not by a host name. */
+#ifndef RW_COMMON_TLS_VERIFIER_H
+#define RW_COMMON_TLS_VERIFIER_H
+
+#include "common/tls/chain.h"
+#include "common/tls/credentials.h"
+
+/* A refusal comes back inside gRPC's details of the failed connection, between these two: the
+ * URI of a server that is not the one expected, the message of rw_chain_identify, or nothing if the
+ * server has no identity. None of them can hold the second. */
+#define RW_VERDICT_START "rankwire<<"
+#define RW_VERDICT_END ">>"
+
+/* Copies `self` and `domains`. Free with grpc_tls_certificate_verifier_release. */
+grpc_tls_certificate_verifier *rw_verifier_create(const rw_identity *self,
+                                                  const rw_accepted_domains *domains,
+                                                  rw_expected_server expected);
+
+#endif

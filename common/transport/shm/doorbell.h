@@ -1,0 +1,26 @@
+/* How the processes on a host tell one of them that there is something to read. Each has one bell,
+ * for all its peers, in a region of its own. One thread at a time listens to it. */
+#ifndef RW_COMMON_TRANSPORT_SHM_DOORBELL_H
+#define RW_COMMON_TRANSPORT_SHM_DOORBELL_H
+
+#include <stdatomic.h>
+
+#include "common/base/clock.h"
+
+typedef struct rw_bell {
+  _Atomic uint32_t rung;
+  /* Only the listener changes this, so a peer that stops in mid-ring keeps no other from waking it.
+   */
+  _Atomic uint32_t sleeping;
+} rw_bell;
+
+enum { RW_BELL_SIZE = 4096 };
+
+/* What was stored before this is seen by the listener that hears it. */
+void rw_bell_ring(rw_bell *bell);
+
+/* Whether it has rung since the last time that this said so. It sleeps until `deadline`, unless
+ * that is 0, and may return early. */
+bool rw_bell_listen(rw_bell *bell, rw_time deadline);
+
+#endif

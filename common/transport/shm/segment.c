@@ -1,0 +1,129 @@
+/* A segment's life, which goes on after its connection for as long as a payload lies in it. */
+#include "common/transport/shm/segment_internal.h"
+
+#define FIRST_SHELF (2 * RW_MIB)
+_Static_assert(sizeof(rw_segment_memory) <= FIRST_SHELF, "the shelves follow the rings");
+
+static const rw_time idle_lifetime = 2 * RW_SECOND;
+
+pthread_mutex_t rw_segments_lock = PTHREAD_MUTEX_INITIALIZER;
+static LIST_HEAD(, rw_segment) segments;
+
+static void before_fork(void) {
+  pthread_mutex_lock(&rw_segments_lock);
+  rw_segment *segment = NULL;
+  LIST_FOREACH (segment, &segments, segments) {
+    rw_loans_before_fork(segment);
+  }
+}
+
+static void in_parent(void) { pthread_mutex_unlock(&rw_segments_lock); }
+
+static void in_child(void) {
+  LIST_INIT(&segments);
+  rw_shelves_forget();
+  pthread_mutex_unlock(&rw_segments_lock);
+}
+
+static void watch_forks(void) { (void)pthread_atfork(before_fork, in_parent, in_child); }
+
+rw_status rw_segment_open(const rw_region_name *name, rw_segment **segment, rw_error *error) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  const size_t size = FIRST_SHELF + (2 * RW_SHELF_SIZE);
+  rw_segment *opened = RW_NEW(rw_segment);
+  rw_status status = name == NULL ? rw_region_create(&opened->region, size, error)
+                                  : rw_region_open(&opened->region, name, size, error);
+  size_t ours = name != NULL;
+  status = status == RW_OK ? rw_region_hold(&opened->region, ours, error) : status;
+  if (status != RW_OK) {
+    rw_region_close(&opened->region);
+    free(opened);
+    return status;
+  }
+  opened->references = 1;
+  opened->memory = (rw_segment_memory *)opened->region.memory;
+  opened->out = &opened->memory->lanes[ours];
+  opened->in = &opened->memory->lanes[1 - ours];
+  opened->out_shelf = FIRST_SHELF + (ours * RW_SHELF_SIZE);
+  opened->in_shelf = FIRST_SHELF + ((1 - ours) * RW_SHELF_SIZE);
+  pthread_once(&once, watch_forks);
+  pthread_mutex_lock(&rw_segments_lock);
+  LIST_INSERT_HEAD(&segments, opened, segments);
+  pthread_mutex_unlock(&rw_segments_lock);
+  *segment = opened;
+  return RW_OK;
+}
+
+void rw_segment_unref_and_unlock(rw_segment *segment) {
+  bool last = --segment->references == 0;
+  if (last && !rw_segment_is_inherited(segment)) {
+    LIST_REMOVE(segment, segments);
+  }
+  pthread_mutex_unlock(&rw_segments_lock);
+  if (last) {
+    rw_region_close(&segment->region);
+    free(segment);
+  }
+}
+
+void rw_segment_discard(const rw_segment *segment, size_t offset, size_t size) {
+  pthread_mutex_unlock(&rw_segments_lock);
+  rw_region_discard(&segment->region, offset, size);
+  pthread_mutex_lock(&rw_segments_lock);
+}
+
+void rw_segment_close(rw_segment *segment) {
+  pthread_mutex_lock(&rw_segments_lock);
+  segment->closed = true;
+  rw_shelf_close(segment);
+  rw_segment_unref_and_unlock(segment);
+}
+
+/* A peer that was killed has discarded nothing, and one payload that we keep would hold it all.
+ * Each end holds a byte of the region for as long as it has it. */
+static bool needs_sweep(const rw_segment *segment) {
+  return segment->closed && !segment->swept && rw_shelf_is_empty(segment) &&
+         !rw_region_is_held(&segment->region, 0, 2) &&
+         !rw_region_is_held(&segment->region, segment->out_shelf, RW_SHELF_SIZE);
+}
+
+/* Returns whether there is, or was, anything to discard. */
+static bool trim(rw_segment *segment, bool act) {
+  bool sweeps = needs_sweep(segment);
+  if (sweeps && act) {
+    segment->swept = true;
+    rw_segment_discard(segment, segment->out_shelf, RW_SHELF_SIZE);
+    rw_loans_sweep(segment);
+  }
+  bool returns = rw_loans_review(segment, act);
+  return rw_shelf_trim(segment, rw_now() - idle_lifetime, act) || sweeps || returns;
+}
+
+bool rw_segments_need_trim(void) {
+  bool any = false;
+  pthread_mutex_lock(&rw_segments_lock);
+  rw_segment *segment = NULL;
+  LIST_FOREACH (segment, &segments, segments) {
+    any |= trim(segment, false);
+  }
+  pthread_mutex_unlock(&rw_segments_lock);
+  return any;
+}
+
+/* The list may change while memory is discarded, so each segment is looked for afresh. */
+void rw_segments_trim(void) {
+  for (;;) {
+    pthread_mutex_lock(&rw_segments_lock);
+    rw_segment *segment = LIST_FIRST(&segments);
+    while (segment != NULL && !trim(segment, false)) {
+      segment = LIST_NEXT(segment, segments);
+    }
+    if (segment == NULL) {
+      pthread_mutex_unlock(&rw_segments_lock);
+      return;
+    }
+    segment->references++;
+    trim(segment, true);
+    rw_segment_unref_and_unlock(segment);
+  }
+}

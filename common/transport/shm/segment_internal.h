@@ -1,0 +1,41 @@
+/* What segment.c, shelf.c and loans.c share. These functions need the lock, which is the same for
+ * all segments; those that discard memory let go of it meanwhile. */
+#ifndef RW_COMMON_TRANSPORT_SHM_SEGMENT_INTERNAL_H
+#define RW_COMMON_TRANSPORT_SHM_SEGMENT_INTERNAL_H
+
+#include "common/transport/shm/segment.h"
+
+extern pthread_mutex_t rw_segments_lock;
+
+static inline size_t rw_round_up(size_t size, size_t unit) {
+  return (size + unit - 1) / unit * unit;
+}
+
+/* Whether this is a forked child, to which only the payloads that it holds are left. */
+static inline bool rw_segment_is_inherited(const rw_segment *segment) {
+  return segment->region.memory == NULL;
+}
+
+void rw_segment_unref_and_unlock(rw_segment *segment);
+void rw_segment_discard(const rw_segment *segment, size_t offset, size_t size);
+
+/* shelf.c: what we send. */
+
+/* Discards the blocks that have been idle since `before`. Without `act` it only says whether there
+ * are any. */
+bool rw_shelf_trim(rw_segment *segment, rw_time before, bool act);
+/* Forgets the blocks that the peer holds. */
+void rw_shelf_close(rw_segment *segment);
+bool rw_shelf_is_empty(const rw_segment *segment);
+void rw_shelves_forget(void);
+
+/* loans.c: what we have received. */
+
+void rw_loans_before_fork(rw_segment *segment);
+/* Gives back what forked children no longer hold. The caller has a reference. `act` is as
+ * above. */
+bool rw_loans_review(rw_segment *segment, bool act);
+/* Discards all of the peer's shelf but the loans. */
+void rw_loans_sweep(rw_segment *segment);
+
+#endif

@@ -1,0 +1,303 @@
+#include "common/transport/shm/shm_transport.h"
+
+#include <string.h>
+
+#include "common/base/log.h"
+#include "common/base/text.h"
+#include "common/transport/shm/segment.h"
+
+typedef enum pipe_state { OFFERED, DECLINED, SHARING, FAILED } pipe_state;
+
+typedef struct shared_pipe {
+  rw_transport base;
+  rw_plug plug;
+  rw_transport *stream;
+  rw_switchboard *board;
+  rw_bell *own_bell;
+  rw_region peer_bell;
+  rw_segment *segment; /* NULL once declined */
+  const rw_transport_events *events;
+  void *context;
+  _Atomic pipe_state state;
+
+  /* Our own copies of the two counts that we move, since the peer can write to the segment's. */
+  uint64_t written;
+  uint64_t read;
+  uint64_t room_end; /* `written` may reach this without a look at the peer's count */
+
+  /* A write that the polling thread is to finish, or to report. */
+  atomic_bool writing;
+  rw_batch batch;
+  size_t part; /* 0 for the frames, and then each piece */
+  size_t offset;
+
+  atomic_bool closed; /* then the next two are final */
+  rw_status code;
+  char details[RW_ERROR_SIZE];
+} shared_pipe;
+
+static shared_pipe *pipe_of(rw_transport *transport) {
+  return RW_CONTAINER(transport, shared_pipe, base);
+}
+
+static void ring_peer(const shared_pipe *pipe) { rw_bell_ring((rw_bell *)pipe->peer_bell.memory); }
+
+static size_t room_for(shared_pipe *pipe, size_t wanted) {
+  if (pipe->room_end - pipe->written < wanted) {
+    uint64_t unread = pipe->written - pipe->segment->out->read;
+    pipe->room_end = pipe->written + RW_RING_SIZE - RW_MIN(unread, (uint64_t)RW_RING_SIZE);
+  }
+  return RW_MIN(wanted, pipe->room_end - pipe->written);
+}
+
+/* Copies as much of the batch as fits, and returns whether that was all. */
+static bool copy_in(shared_pipe *pipe, const rw_batch *batch) {
+  rw_lane_memory *out = pipe->segment->out;
+  uint64_t before = pipe->written;
+  while (pipe->part <= batch->piece_count) {
+    rw_bytes bytes =
+        pipe->part == 0 ? rw_buffer_segment(batch->frames, 0) : batch->pieces[pipe->part - 1];
+    size_t at = pipe->written % RW_RING_SIZE;
+    size_t step = room_for(pipe, RW_MIN(bytes.size - pipe->offset, RW_RING_SIZE - at));
+    if (step == 0 && pipe->offset < bytes.size) {
+      break;
+    }
+    memcpy(out->ring + at, (const char *)bytes.data + pipe->offset, step);
+    pipe->written += step;
+    pipe->offset += step;
+    if (pipe->offset == bytes.size) {
+      pipe->part++;
+      pipe->offset = 0;
+    }
+  }
+  if (pipe->written != before) {
+    out->written = pipe->written;
+    ring_peer(pipe);
+  }
+  return pipe->part > batch->piece_count;
+}
+
+static void drop_batch(shared_pipe *pipe) {
+  rw_buffer_unref(pipe->batch.frames);
+  rw_buffer_unref(pipe->batch.payload);
+  pipe->writing = false;
+}
+
+static void continue_write(shared_pipe *pipe) {
+  bool done = copy_in(pipe, &pipe->batch);
+  if (!done) {
+    pipe->segment->out->writer_waits = 1;
+    done = copy_in(pipe, &pipe->batch);
+  }
+  if (done) {
+    drop_batch(pipe);
+    pipe->events->written(pipe->context);
+  }
+}
+
+static void read_ring(shared_pipe *pipe) {
+  rw_lane_memory *in = pipe->segment->in;
+  uint64_t end = in->written;
+  if (end - pipe->read > RW_RING_SIZE) {
+    pipe->stream->methods->abort(pipe->stream);
+    return;
+  }
+  if (end == pipe->read) {
+    return;
+  }
+  while (pipe->read < end) {
+    size_t at = pipe->read % RW_RING_SIZE;
+    size_t step = RW_MIN(RW_MIN(end - pipe->read, RW_RING_SIZE - at), (size_t)RW_RING_SIZE / 4);
+    pipe->events->received(pipe->context, in->ring + at, step);
+    pipe->read += step;
+    in->read = pipe->read;
+    if (in->writer_waits && atomic_exchange(&in->writer_waits, 0)) {
+      ring_peer(pipe);
+    }
+  }
+  pipe->events->caught_up(pipe->context);
+}
+
+/* What the peer wrote before it closed the stream is read first. */
+static bool serve(rw_plug *plug) {
+  shared_pipe *pipe = RW_CONTAINER(plug, shared_pipe, plug);
+  bool closed = pipe->closed;
+  read_ring(pipe);
+  if (closed) {
+    pipe->events->closed(pipe->context, pipe->code, pipe->details);
+  } else if (pipe->writing) {
+    continue_write(pipe);
+  }
+  return !closed;
+}
+
+static void begin_sharing(shared_pipe *pipe) {
+  pipe->state = SHARING;
+  pipe->base.shared = true;
+  rw_switchboard_plug(pipe->board, &pipe->plug);
+}
+
+static void on_received(void *context, const uint8_t *data, size_t size) {
+  shared_pipe *pipe = context;
+  if (pipe->state == OFFERED) {
+    pipe->state = DECLINED;
+    rw_segment_close(pipe->segment);
+    pipe->segment = NULL;
+  }
+  if (pipe->state == DECLINED) {
+    pipe->events->received(pipe->context, data, size);
+  }
+}
+
+static void on_caught_up(void *context) {
+  shared_pipe *pipe = context;
+  if (pipe->state == DECLINED) {
+    pipe->events->caught_up(pipe->context);
+  } else if (pipe->state == OFFERED) {
+    rw_region_name bell = pipe->segment->memory->server_bell;
+    rw_error error;
+    if (rw_region_open(&pipe->peer_bell, &bell, RW_BELL_SIZE, &error) == RW_OK) {
+      begin_sharing(pipe);
+      return;
+    }
+    rw_log(RW_LOG_INFO, "calling through gRPC: %s", error.message);
+    pipe->state = FAILED;
+    pipe->stream->methods->abort(pipe->stream);
+  }
+}
+
+static void on_written(void *context) {
+  shared_pipe *pipe = context;
+  if (pipe->state == DECLINED) {
+    pipe->events->written(pipe->context);
+  }
+}
+
+static void on_closed(void *context, rw_status code, const char *details) {
+  shared_pipe *pipe = context;
+  if (pipe->state != SHARING) {
+    pipe->events->closed(pipe->context, code, details);
+    return;
+  }
+  rw_bell *bell = pipe->own_bell;
+  pipe->code = code;
+  rw_text_copy(pipe->details, sizeof pipe->details, details);
+  pipe->closed = true;
+  rw_bell_ring(bell);
+}
+
+static void start(rw_transport *transport, const rw_transport_events *events, void *context) {
+  static const rw_transport_events stream_events = {on_received, on_caught_up, on_written,
+                                                    on_closed};
+  shared_pipe *pipe = pipe_of(transport);
+  pipe->events = events;
+  pipe->context = context;
+  bool serving = pipe->state == SHARING;
+  pipe->stream->methods->start(pipe->stream, &stream_events, pipe);
+  if (serving) {
+    pipe->stream->methods->write(pipe->stream, &(rw_batch){0});
+    begin_sharing(pipe);
+  }
+}
+
+/* A large payload that goes through the ring takes turns with all else that is polled for. */
+static bool write_batch(rw_transport *transport, const rw_batch *batch) {
+  shared_pipe *pipe = pipe_of(transport);
+  if (pipe->state != SHARING) {
+    return pipe->stream->methods->write(pipe->stream, batch);
+  }
+  pipe->part = 0;
+  pipe->offset = 0;
+  if (copy_in(pipe, batch) && batch->piece_count == 0) {
+    return true;
+  }
+  pipe->batch = *batch;
+  rw_buffer_ref(batch->frames);
+  rw_buffer_ref(batch->payload);
+  pipe->writing = true;
+  rw_bell_ring(pipe->own_bell);
+  return false;
+}
+
+static void finish(rw_transport *transport, const rw_error *reason) {
+  rw_transport *stream = pipe_of(transport)->stream;
+  stream->methods->finish(stream, reason);
+}
+
+static void abort_pipe(rw_transport *transport) {
+  rw_transport *stream = pipe_of(transport)->stream;
+  stream->methods->abort(stream);
+}
+
+static void destroy(rw_transport *transport) {
+  shared_pipe *pipe = pipe_of(transport);
+  if (pipe->writing) {
+    drop_batch(pipe);
+  }
+  if (pipe->stream != NULL) {
+    pipe->stream->methods->destroy(pipe->stream);
+  }
+  if (pipe->segment != NULL) {
+    rw_segment_close(pipe->segment);
+  }
+  rw_region_close(&pipe->peer_bell);
+  free(pipe);
+}
+
+static rw_segment *segment_of(rw_transport *transport) { return pipe_of(transport)->segment; }
+
+static const rw_transport_methods methods = {start,      write_batch, finish,
+                                             abort_pipe, destroy,     segment_of};
+
+/* `theirs` is NULL for a caller. */
+static shared_pipe *open_pipe(rw_node *node, const rw_offer *theirs, rw_region_name *own_bell) {
+  shared_pipe *pipe = RW_NEW(shared_pipe);
+  pipe->base.methods = &methods;
+  pipe->plug.serve = serve;
+  pipe->board = node->switchboard;
+  const rw_region *bell = NULL;
+  rw_error error;
+  if (rw_segment_open(theirs == NULL ? NULL : &theirs->segment, &pipe->segment, &error) != RW_OK ||
+      (theirs != NULL &&
+       rw_region_open(&pipe->peer_bell, &theirs->bell, RW_BELL_SIZE, &error) != RW_OK) ||
+      rw_switchboard_open(pipe->board, &bell, &error) != RW_OK) {
+    rw_log(RW_LOG_INFO, "%s through gRPC: %s", theirs == NULL ? "calling" : "serving",
+           error.message);
+    destroy(&pipe->base);
+    return NULL;
+  }
+  pipe->own_bell = (rw_bell *)bell->memory;
+  *own_bell = bell->name;
+  return pipe;
+}
+
+rw_transport *rw_shared_transport_offer(rw_node *node, rw_offer *offer) {
+  shared_pipe *pipe = open_pipe(node, NULL, &offer->bell);
+  if (pipe == NULL) {
+    return NULL;
+  }
+  offer->segment = pipe->segment->region.name;
+  return &pipe->base;
+}
+
+void rw_shared_transport_attach(rw_transport *transport, rw_transport *stream) {
+  pipe_of(transport)->stream = stream;
+}
+
+bool rw_shared_transport_failed(const rw_transport *transport) {
+  return transport->methods == &methods &&
+         RW_CONTAINER(transport, shared_pipe, base)->state == FAILED;
+}
+
+rw_transport *rw_shared_transport_accept(rw_node *node, const rw_offer *offer,
+                                         rw_transport *stream) {
+  rw_region_name bell;
+  shared_pipe *pipe = open_pipe(node, offer, &bell);
+  if (pipe == NULL) {
+    return stream;
+  }
+  pipe->segment->memory->server_bell = bell;
+  pipe->stream = stream;
+  pipe->state = SHARING;
+  return &pipe->base;
+}

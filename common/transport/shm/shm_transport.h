@@ -1,0 +1,30 @@
+/* Frames through shared memory, between two processes of one user on one host.
+ *
+ * The gRPC stream stays: it has proved who the peer is, and its end is the end of the connection.
+ * The caller offers a segment in its hello. A server that can open it answers with an empty
+ * message, and from then on both use the segment. Any other first message declines it. */
+#ifndef RW_COMMON_TRANSPORT_SHM_SHM_TRANSPORT_H
+#define RW_COMMON_TRANSPORT_SHM_SHM_TRANSPORT_H
+
+#include "common/transport/transport.h"
+#include "common/runtime/runtime.h"
+#include "common/transport/shm/region.h"
+
+typedef struct rw_offer {
+  rw_region_name segment;
+  rw_region_name bell;
+} rw_offer;
+
+/* A caller's. NULL where shared memory cannot be had. Give it the stream's transport with
+ * rw_shared_transport_attach, before the start. */
+rw_transport *rw_shared_transport_offer(rw_node *node, rw_offer *offer);
+void rw_shared_transport_attach(rw_transport *transport, rw_transport *stream);
+
+/* Whether the server took the offer, and we could not follow. Dial again without one. */
+bool rw_shared_transport_failed(const rw_transport *transport);
+
+/* A server's. It takes over `stream`, and is that itself if the offer cannot be taken. */
+rw_transport *rw_shared_transport_accept(rw_node *node, const rw_offer *offer,
+                                         rw_transport *stream);
+
+#endif

@@ -1,0 +1,17 @@
+/* The transport over rankwire.v1.Peer/Exchange. */
+#ifndef RW_COMMON_TRANSPORT_STREAM_STREAM_TRANSPORT_H
+#define RW_COMMON_TRANSPORT_STREAM_STREAM_TRANSPORT_H
+
+#include "common/transport/transport.h"
+#include "common/grpc/stream.h"
+
+/* Takes over a stream that has not been started. */
+rw_transport *rw_grpc_transport_create(rw_stream *stream);
+
+/* Gives `received` the bytes inside a rankwire.v1.Frames, without a copy. False, with none given,
+ * unless that field is all that `message` holds. */
+bool rw_frames_unwrap(const grpc_byte_buffer *message,
+                      void (*received)(void *context, const uint8_t *data, size_t size),
+                      void *context);
+
+#endif

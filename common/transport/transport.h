@@ -1,0 +1,55 @@
+/* What carries frames between two workers: a reliable, ordered pipe of bytes in each direction. */
+#ifndef RW_COMMON_TRANSPORT_TRANSPORT_H
+#define RW_COMMON_TRANSPORT_TRANSPORT_H
+
+#include <rankwire/buffer.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+
+enum { RW_BATCH_PIECES = 64 };
+
+/* The bytes of one write: `frames`, then `pieces`, which lie in `payload`. */
+typedef struct rw_batch {
+  rw_buffer *frames;
+  rw_buffer *payload;
+  size_t piece_count;
+  rw_bytes pieces[RW_BATCH_PIECES];
+} rw_batch;
+
+/* These run one at a time, with no lock held, and never inside a function of rw_transport. */
+typedef struct rw_transport_events {
+  /* Borrowed bytes, cut anywhere. */
+  void (*received)(void *context, const uint8_t *data, size_t size);
+  /* All that has arrived so far has been given to `received`. */
+  void (*caught_up)(void *context);
+  void (*written)(void *context);
+  /* The last event; it always comes. */
+  void (*closed)(void *context, rw_status code, const char *details);
+} rw_transport_events;
+
+/* Safe from any thread. Between `closed` and `destroy` the others do nothing. */
+typedef struct rw_transport rw_transport;
+typedef struct rw_transport_methods {
+  void (*start)(rw_transport *transport, const rw_transport_events *events, void *context);
+  /* Takes references of its own. Returns true if it is done at once; otherwise no other write
+   * starts before `written`. */
+  bool (*write)(rw_transport *transport, const rw_batch *batch);
+  /* Closes after what has been written, telling the other end `reason`. */
+  void (*finish)(rw_transport *transport, const rw_error *reason);
+  /* Closes at once. */
+  void (*abort)(rw_transport *transport);
+  void (*destroy)(rw_transport *transport);
+  /* While it is `shared`: where large payloads can be handed over in place. */
+  struct rw_segment *(*segment)(rw_transport *transport);
+} rw_transport_methods;
+
+struct rw_transport {
+  const rw_transport_methods *methods;
+  atomic_bool shared; /* it is shared memory, from before its first bytes arrive */
+};
+
+static inline struct rw_segment *rw_transport_segment(rw_transport *transport) {
+  return transport != NULL && transport->shared ? transport->methods->segment(transport) : NULL;
+}
+
+#endif

@@ -1,0 +1,289 @@
+#include "coordinator/client/state.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
+#include "common/membership/rows.h"
+#include "common/membership/wire.h"
+
+static rw_control *of_uplink(rw_uplink *uplink) {
+  return uplink->self.bulk ? RW_CONTAINER(uplink, rw_control, bulk)
+                           : RW_CONTAINER(uplink, rw_control, main);
+}
+
+/* Takes over `arena`. */
+static void answer(rw_question *question, const rankwire_v1_Response *response, upb_Arena *arena) {
+  TAILQ_REMOVE(&question->control->questions, question, questions);
+  question->response = response;
+  question->response_arena = arena;
+  question->has_response = true;
+  if (question->slept_on) {
+    rw_pool_offer(question->control->node->pool);
+    pthread_cond_signal(&question->answered);
+  }
+}
+
+static void set_supervised(rw_control *control, bool supervised) {
+  rw_worker_self self = rw_worker_table_self(control->node->workers);
+  self.instance = control->main.self.instance;
+  self.supervised = supervised;
+  rw_worker_table_set_self(control->node->workers, &self);
+}
+
+/* Nothing can have left on a bulk stream that has never been let in, so it is safe to take back. */
+static void refuse_bulk_questions(rw_control *control) {
+  rw_error error;
+  rw_fail(&error, RW_RESOURCE_EXHAUSTED,
+          "a large request needs a second call to the coordinator: %s", control->bulk.last_failure);
+  for (rw_question *each = TAILQ_FIRST(&control->questions); each != NULL;) {
+    rw_question *following = TAILQ_NEXT(each, questions);
+    if (each->bulk && each->message != NULL) {
+      upb_Arena *arena = rw_arena_create();
+      rankwire_v1_Response *response = rankwire_v1_Response_new(arena);
+      rw_error_to_wire(&error, rankwire_v1_Response_mutable_failure(response, arena), arena);
+      rw_session_retract(&control->bulk.session, each->message);
+      answer(each, response, arena);
+    }
+    each = following;
+  }
+}
+
+static void on_attempted(rw_uplink *uplink) {
+  rw_control *control = of_uplink(uplink);
+  if (uplink->self.bulk) {
+    if (uplink->over_quota && !uplink->joined) {
+      refuse_bulk_questions(control);
+    }
+    return;
+  }
+  set_supervised(control, uplink->joined);
+  control->attempted = true;
+  pthread_cond_broadcast(&control->attempt_ended);
+  /* Whatever cut this stream has probably cut the other, which has no heartbeat to notice by. */
+  if (uplink->welcomed && control->bulk_started) {
+    control->bulk.self.coordinator = uplink->self.coordinator;
+    if (control->bulk.stream != NULL) {
+      rw_stream_cancel(control->bulk.stream);
+    }
+  }
+}
+
+static void on_beat(rw_uplink *uplink, rankwire_v1_Beat *beat, upb_Arena *arena) {
+  if (!uplink->self.bulk) {
+    of_uplink(uplink)->fill_beat(of_uplink(uplink)->beat_context, beat, arena);
+  }
+}
+
+static void seal_fate(rw_control *control, const rw_error *fate) {
+  control->fate = *fate;
+  if (control->started) {
+    rw_uplink_end(&control->main);
+  }
+  if (control->bulk_started) {
+    rw_uplink_end(&control->bulk);
+  }
+  set_supervised(control, false);
+  pthread_cond_broadcast(&control->attempt_ended);
+  rw_question *question = NULL;
+  TAILQ_FOREACH (question, &control->questions, questions) {
+    pthread_cond_signal(&question->answered);
+  }
+}
+
+/* Marks a worker as lost, unless it is gone already. `row` is left as it is if there is none such.
+ */
+static void lose(rw_worker_table *workers, const char *name, const char *cause,
+                 rw_worker_row *row) {
+  if (rw_worker_table_find(workers, name, 0, row, NULL) != RW_OK ||
+      !rw_worker_is_gone(row->info.state)) {
+    row->info.state = RW_LOST;
+    rw_text_copy(row->cause, sizeof row->cause, cause);
+    rw_worker_table_update(workers, row);
+  }
+}
+
+static void on_ended(rw_uplink *uplink, const rw_error *refusal, const char *cause) {
+  rw_control *control = of_uplink(uplink);
+  rw_worker_table *workers = control->node->workers;
+  const rw_worker_info *me = &uplink->self.worker.info;
+  rw_worker_row row = {0};
+  rw_error fate;
+  if (refusal != NULL) {
+    fate = *refusal;
+    if (control->main.joined) {
+      lose(workers, me->name,
+           uplink->removed ? "its job was removed" : "the coordinator has shut it out", &row);
+    }
+  } else if (uplink->in_rank_zero) {
+    lose(workers, NULL, cause, &row);
+    if (rw_worker_table_check_losses(workers, &fate) == RW_OK) {
+      rw_worker_fail_gone(&row, &fate);
+    }
+    rw_error_append(&fate, "; the coordinator ran in rank 0, and is gone");
+  } else {
+    rw_fail(&fate, RW_UNAVAILABLE, "the coordinator at %s is gone: %s",
+            rw_address_format(&uplink->self.coordinator).text, cause);
+  }
+  seal_fate(control, &fate);
+}
+
+static rw_status take_table(rw_control *control, const rankwire_v1_Table *message,
+                            rw_error *error) {
+  rw_worker_table *next = rw_worker_table_create();
+  rw_row_reader reader = {.table = message};
+  for (const rw_worker_row *read = NULL; (read = rw_rows_read(&reader, error)) != NULL;) {
+    rw_worker_row row = *read;
+    rw_worker_row known;
+    /* A table that the user gave has the addresses as this host resolves them. */
+    if (control->main.self.from_table &&
+        rw_worker_table_find(control->node->workers, row.info.name, 0, &known, NULL) == RW_OK) {
+      rw_text_copy(row.info.ip, sizeof row.info.ip, known.info.ip);
+    }
+    if (rw_worker_table_insert(next, &row, error) != RW_OK) {
+      break;
+    }
+  }
+  if (error->code == RW_OK) {
+    rw_worker_table_replace(control->node->workers, next, rankwire_v1_Table_generation(message));
+  }
+  rw_worker_table_destroy(next);
+  return error->code;
+}
+
+static rw_status take_news(rw_control *control, const rankwire_v1_Table *news, rw_error *error) {
+  rw_row_reader reader = {.table = news};
+  for (const rw_worker_row *row = NULL; (row = rw_rows_read(&reader, error)) != NULL;) {
+    (row->info.rank == RW_NO_RANK ? rw_worker_table_announce : rw_worker_table_update)(
+        control->node->workers, row);
+  }
+  return error->code;
+}
+
+static void take_response(rw_control *control, const rankwire_v1_Response *response,
+                          upb_Arena **arena) {
+  rw_question *question = NULL;
+  TAILQ_FOREACH (question, &control->questions, questions) {
+    if (question->id == rankwire_v1_Response_id(response)) {
+      answer(question, response, *arena);
+      *arena = NULL;
+      return;
+    }
+  }
+}
+
+static void on_received(rw_uplink *uplink, const rankwire_v1_ToWorker *message, upb_Arena **arena) {
+  rw_control *control = of_uplink(uplink);
+  rw_status status = RW_OK;
+  rw_error error;
+  if (rankwire_v1_ToWorker_has_response(message)) {
+    take_response(control, rankwire_v1_ToWorker_response(message), arena);
+  } else if (rankwire_v1_ToWorker_has_table(message)) {
+    status = take_table(control, rankwire_v1_ToWorker_table(message), &error);
+  } else if (rankwire_v1_ToWorker_has_news(message)) {
+    status = take_news(control, rankwire_v1_ToWorker_news(message), &error);
+  } else if (rankwire_v1_ToWorker_has_open_bulk(message)) {
+    rw_control_bulk(control);
+  }
+  if (status != RW_OK) {
+    rw_error_prefix(&error, "the coordinator sent a bad worker table");
+    seal_fate(control, &error);
+  }
+}
+
+static const rw_uplink_events events = {on_attempted, on_beat, on_received, on_ended};
+
+rw_uplink *rw_control_bulk(rw_control *control) {
+  if (!control->bulk_started) {
+    rw_introduction self = control->main.self;
+    self.bulk = true;
+    self.lineup = NULL; /* it follows the main stream */
+    control->bulk_started = true;
+    rw_uplink_start(&control->bulk, control->node, &self, &events, &control->lock);
+  }
+  return &control->bulk;
+}
+
+rw_control *rw_control_create(rw_node *node, rw_beat_fn fill_beat, void *context) {
+  rw_control *control = RW_NEW(rw_control);
+  control->node = node;
+  control->fill_beat = fill_beat;
+  control->beat_context = context;
+  pthread_mutex_init(&control->lock, NULL);
+  pthread_cond_init(&control->attempt_ended, NULL);
+  TAILQ_INIT(&control->questions);
+  rw_fail(&control->fate, RW_FAILED_PRECONDITION, "the agent has not started");
+  return control;
+}
+
+void rw_control_start(rw_control *control, const rw_introduction *self) {
+  pthread_mutex_lock(&control->lock);
+  control->started = true;
+  control->fate.code = RW_OK;
+  rw_uplink_start(&control->main, control->node, self, &events, &control->lock);
+  pthread_mutex_unlock(&control->lock);
+}
+
+void rw_control_stop(rw_control *control) {
+  rw_error fate;
+  rw_fail(&fate, RW_FAILED_PRECONDITION, "the agent has shut down");
+  pthread_mutex_lock(&control->lock);
+  seal_fate(control, &fate);
+  pthread_mutex_unlock(&control->lock);
+  if (control->started) {
+    rw_uplink_finish(&control->main);
+  }
+  if (control->bulk_started) {
+    rw_uplink_finish(&control->bulk);
+  }
+}
+
+void rw_control_destroy(rw_control *control) { free(control); }
+
+static rw_status check_and_unlock(rw_control *control, rw_error *error) {
+  rw_status status = control->fate.code == RW_OK ? RW_OK : rw_fail_with(error, &control->fate);
+  pthread_mutex_unlock(&control->lock);
+  return status;
+}
+
+rw_status rw_control_check(rw_control *control, rw_error *error) {
+  pthread_mutex_lock(&control->lock);
+  return check_and_unlock(control, error);
+}
+
+rw_status rw_control_await_attempt(rw_control *control, rw_time deadline, rw_error *error) {
+  pthread_mutex_lock(&control->lock);
+  while (!control->attempted && control->fate.code == RW_OK &&
+         rw_pool_wait(control->node->pool, &control->attempt_ended, &control->lock, deadline)) {
+  }
+  return check_and_unlock(control, error);
+}
+
+rw_status rw_control_check_removal(rw_control *control, rw_error *error) {
+  pthread_mutex_lock(&control->lock);
+  if (control->main.removed || control->bulk.removed) {
+    return check_and_unlock(control, error);
+  }
+  pthread_mutex_unlock(&control->lock);
+  return RW_OK;
+}
+
+bool rw_control_has_joined(rw_control *control) {
+  pthread_mutex_lock(&control->lock);
+  bool joined = control->main.joined;
+  pthread_mutex_unlock(&control->lock);
+  return joined;
+}
+
+bool rw_control_is_unanswered(rw_control *control) {
+  pthread_mutex_lock(&control->lock);
+  bool unanswered = !control->main.joined && !control->main.turned_away;
+  pthread_mutex_unlock(&control->lock);
+  return unanswered;
+}
+
+rw_status rw_control_check_value(rw_control *control, uint64_t size, rw_error *error) {
+  uint64_t limit = control->node->settings.max_value;
+  pthread_mutex_lock(&control->lock);
+  limit = control->main.joined ? RW_MIN(limit, control->main.max_value) : limit;
+  pthread_mutex_unlock(&control->lock);
+  return rw_value_check_size(size, limit, error);
+}

@@ -1,0 +1,38 @@
+/* One request to the coordinator, and the wait for its response. */
+#ifndef RW_COORDINATOR_CLIENT_REQUEST_H
+#define RW_COORDINATOR_CLIENT_REQUEST_H
+
+#include "coordinator/client/control.h"
+
+/* It lives on its asker's stack, from rw_question_init to rw_question_free. */
+typedef struct rw_question {
+  upb_Arena *arena;             /* holds `request`, until it is posted */
+  rankwire_v1_Request *request; /* for the asker to fill */
+  const rankwire_v1_Response *response;
+
+  rankwire_v1_FromWorker *envelope;
+  uint64_t id;
+  bool bulk;
+  const rw_buffer *message; /* to tell it from others: the session owns it; NULL if taken back */
+  upb_Arena *response_arena;
+  pthread_cond_t answered;
+  atomic_bool has_response;
+  bool slept_on;
+  TAILQ_ENTRY(rw_question) questions;
+  rw_control *control; /* once it is posted */
+} rw_question;
+
+void rw_question_init(rw_question *question);
+void rw_question_free(rw_question *question);
+
+void rw_question_post(rw_question *question, rw_control *control);
+/* Returns whether the wait is over, before `deadline`. */
+bool rw_question_wait(rw_question *question, rw_time deadline);
+/* Waits, and withdraws the question at `deadline`: RW_DEADLINE_EXCEEDED then says what was missing.
+ * On success `response` is set. */
+RW_MUST_USE rw_status rw_question_settle(rw_question *question, rw_time deadline, rw_error *error);
+
+/* Describes, in `answer`, what a posted question is waiting for. False if nothing. */
+bool rw_question_explain(const rw_question *question, rw_error *answer);
+
+#endif

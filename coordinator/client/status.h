@@ -1,0 +1,29 @@
+/* Asking a coordinator about its jobs, from outside. */
+#ifndef RW_COORDINATOR_CLIENT_STATUS_H
+#define RW_COORDINATOR_CLIENT_STATUS_H
+
+#include "common/runtime/runtime.h"
+#include "proto/coordinator.upb.h"
+
+/* The job that it is about is the one in the node's settings, or else any. */
+typedef struct rw_inquiry {
+  rw_node *node;
+  const rw_endpoints *coordinators; /* asked in turn, until one leads */
+  const char *tenant;               /* NULL for any */
+  const char *launch;               /* the same */
+} rw_inquiry;
+
+/* These block, for the connect timeout of each coordinator; RW_UNAVAILABLE at once if nothing
+ * listens. Their results live in `arena`. */
+
+/* RW_NOT_FOUND if no job matches, and RW_INVALID_ARGUMENT if several do. */
+RW_MUST_USE rw_status rw_status_fetch(const rw_inquiry *about, upb_Arena *arena,
+                                      const rankwire_v1_JobStatus **status, rw_error *error);
+RW_MUST_USE rw_status rw_status_list(const rw_inquiry *about, upb_Arena *arena,
+                                     const rankwire_v1_JobList **list, rw_error *error);
+RW_MUST_USE rw_status rw_status_remove(const rw_inquiry *about, rw_error *error);
+
+/* Whether one of these failed because its coordinator does not lead. */
+bool rw_status_is_standby(const rw_error *failure);
+
+#endif

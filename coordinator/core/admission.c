@@ -1,0 +1,287 @@
+/* Who gets a place in the job, and who may resume one. */
+#include <string.h>
+
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/message.h"
+#include "common/base/text.h"
+#include "common/membership/wire.h"
+#include "coordinator/core/state.h"
+
+static void welcome(rw_job *job, rw_member *member, rw_channel *channel, rw_line *line) {
+  rw_member_attach(job, member, channel, line);
+  rw_draft draft = rw_draft_begin();
+  rankwire_v1_Welcome *message = rankwire_v1_ToWorker_mutable_welcome(draft.message, draft.arena);
+  rankwire_v1_Welcome_set_instance(message, job->config.instance);
+  rankwire_v1_Welcome_set_received(message, rw_session_report(&channel->session));
+  rankwire_v1_Welcome_set_in_rank_zero(message, job->config.in_rank_zero);
+  rankwire_v1_Welcome_set_max_value(message, job->config.max_value);
+  rankwire_v1_Welcome_set_group(message, job->config.group);
+  rw_job_describe_pace(job, rankwire_v1_Welcome_mutable_pace(message, draft.arena));
+  rw_draft_send_once(job, line, draft);
+  const rw_kept_message *kept = NULL;
+  STAILQ_FOREACH (kept, &channel->session.kept, next) {
+    rw_line_send(job, line, kept->message);
+  }
+}
+
+static rw_status resume(rw_job *job, rw_member *member, rw_line *line,
+                        const rankwire_v1_Hello *hello, rw_error *error) {
+  rw_channel *channel = rankwire_v1_Hello_bulk(hello) ? &member->bulk : &member->main;
+  if (member->row.info.state == RW_LOST) {
+    return rw_fail(error, RW_ABORTED,
+                   "the job has declared this worker (\"%s\") lost, because %s: restart it",
+                   member->row.info.name, member->row.cause);
+  }
+  if (!rw_session_confirm(&channel->session, rankwire_v1_Hello_received(hello))) {
+    /* A Hello that was overtaken by a later one. */
+    return rw_fail(error, RW_UNAVAILABLE, "the control stream is out of date");
+  }
+  welcome(job, member, channel, line);
+  return RW_OK;
+}
+
+static rw_status check_run(const rw_job *job, const rankwire_v1_Hello *hello, const char *name,
+                           rw_error *error) {
+  uint64_t instance = rankwire_v1_Hello_instance(hello);
+  if (job->config.workers == NULL && instance != 0) {
+    return rw_fail(error, RW_ABORTED, "worker \"%s\" is left over from an earlier run of the job",
+                   name);
+  }
+  if (rankwire_v1_Hello_bulk(hello)) {
+    return rw_fail(error, RW_UNAVAILABLE, "worker \"%s\" has not joined yet", name);
+  }
+  if (rw_job_has_ended(job)) {
+    return rankwire_v1_Hello_join_running(hello)
+               ? rw_fail(error, RW_ABORTED, "the job has ended")
+               : rw_fail(error, RW_UNAVAILABLE, "the last run of the job is still ending");
+  }
+  if (job->failure != NULL && job->config.reusable) {
+    return rw_fail(error, RW_UNAVAILABLE, "the last run of the job is still ending");
+  }
+  return job->failure == NULL ? RW_OK : rw_fail_with(error, job->failure);
+}
+
+/* Whether a process of this name is a replacement. */
+static bool is_vacant(const rw_member *namesake) {
+  return namesake != NULL && (namesake->row.info.state == RW_LOST || !namesake->let_in);
+}
+
+/* Whether the job runs in the allocation of a worker that was started by hand; see Hello. One with
+ * a MASTER_ADDR of its own belongs to no other job that was started by hand there. */
+static bool shares_allocation(const rw_job *job, upb_StringView launch) {
+  const char *master = memchr(launch.data, '_', launch.size);
+  size_t size = master == NULL ? launch.size : (size_t)(master - launch.data);
+  return strnlen(job->config.launch, size) == size &&
+         memcmp(job->config.launch, launch.data, size) == 0 &&
+         (master == NULL || job->config.launch[size] == '.');
+}
+
+bool rw_job_is_sought_by(const rw_job *job, const rankwire_v1_Hello *hello) {
+  const rankwire_v1_Worker *worker = rankwire_v1_Hello_worker(hello);
+  char name[RW_MAX_NAME + 1];
+  rw_view_to_string(name, sizeof name,
+                    worker == NULL ? rw_view("") : rankwire_v1_Worker_name(worker));
+  /* Where many jobs share an address, one that is started by hand in an allocation replaces no
+   * worker of another allocation. */
+  upb_StringView launch = rankwire_v1_Hello_launch(hello);
+  bool by_hand = launch.size == 0 || (rankwire_v1_Hello_by_hand(hello) &&
+                                      (!job->config.reusable || shares_allocation(job, launch)));
+  int32_t world_size = rankwire_v1_Hello_world_size(hello);
+  bool fits = world_size == job->config.world_size || world_size == job->size;
+  return rankwire_v1_Hello_join_running(hello) ||
+         (by_hand && fits && job->generation > 0 && is_vacant(rw_member_named(job, name)));
+}
+
+static rw_status check_launch(const rw_job *job, const rankwire_v1_Hello *hello, const char *name,
+                              rw_error *error) {
+  upb_StringView launch = rankwire_v1_Hello_launch(hello);
+  if (job->config.launch[0] == '\0' || rw_view_equals(launch, job->config.launch)) {
+    return RW_OK;
+  }
+  if (launch.size == 0) {
+    bool replaces = job->generation > 0 && is_vacant(rw_member_named(job, name));
+    return !replaces || rw_job_is_sought_by(job, hello)
+               ? RW_OK
+               : rw_fail(error, RW_INVALID_ARGUMENT,
+                         "worker \"%s\" has a world size of %d, and the job has %d: to replace its "
+                         "namesake there, set join_running",
+                         name, rankwire_v1_Hello_world_size(hello), job->size);
+  }
+  if (!rw_job_is_sought_by(job, hello)) {
+    return rw_fail(
+        error, RW_ALREADY_EXISTS,
+        "worker \"%s\" is of the launch %.*s, and the job at this address is of %s: give "
+        "each job its own port; or, if they are one job, give all one RANKWIRE_LAUNCH",
+        name, RW_VIEW(launch), job->config.launch);
+  }
+  return job->generation > 0
+             ? RW_OK
+             : rw_fail(error, RW_UNAVAILABLE, "the job's first workers are still joining");
+}
+
+static rw_status check_monitoring(const rw_job *job, const rankwire_v1_Hello *hello,
+                                  const char *name, rw_error *error) {
+  double heartbeat = rankwire_v1_Hello_heartbeat_timeout(hello);
+  rw_time stall = rw_span(rankwire_v1_Hello_stall_timeout(hello));
+  upb_StringView counter = rankwire_v1_Hello_progress_name(hello);
+  if (!(heartbeat >= 0.01 && heartbeat <= 1e6)) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "worker \"%s\" has a heartbeat timeout of %g s",
+                   name, heartbeat);
+  }
+  if (stall != 0 && job->stall_timeout != 0 && stall != job->stall_timeout) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "worker \"%s\" has a stall_timeout of %g s, and the job has %g s: give all the "
+                   "same",
+                   name, rw_seconds(stall), rw_seconds(job->stall_timeout));
+  }
+  if (counter.size == 0) {
+    return RW_OK;
+  }
+  RW_TRY(rw_name_check("counter", counter.data, counter.size, error));
+  if (job->progress_name[0] != '\0' && !rw_view_equals(counter, job->progress_name)) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "worker \"%s\" has the progress_name \"%.*s\", and the job has \"%s\": give all "
+                   "the same",
+                   name, RW_VIEW(counter), job->progress_name);
+  }
+  return RW_OK;
+}
+
+static rw_status check_name_free(const rw_job *job, const rw_worker_info *info, rw_error *error) {
+  const rw_member *namesake = rw_member_named(job, info->name);
+  if (namesake == NULL || namesake->row.incarnation == 0 ||
+      rw_worker_is_gone(namesake->row.info.state)) {
+    return RW_OK;
+  }
+  if (namesake->is_offline) {
+    return rw_fail(error, RW_UNAVAILABLE, "the last process of \"%s\" may still come back",
+                   info->name);
+  }
+  return rw_fail(error, RW_ALREADY_EXISTS,
+                 "rank %d claims the name \"%s\", which rank %d has already: give each worker its "
+                 "own name",
+                 info->rank, info->name, namesake->row.info.rank);
+}
+
+/* For one of the workers that the job starts with. */
+static rw_status check_founder(const rw_job *job, const rankwire_v1_Hello *hello,
+                               const rw_worker_info *info, rw_error *error) {
+  int32_t world_size = rankwire_v1_Hello_world_size(hello);
+  if (world_size != job->config.world_size) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "worker \"%s\" has a world size of %d, and the job has %d: give all the same",
+                   info->name, world_size, job->config.world_size);
+  }
+  if (job->config.workers != NULL && rankwire_v1_Hello_instance(hello) != job->config.instance) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "worker \"%s\" has another worker table than rank 0: give all the same",
+                   info->name);
+  }
+  if (info->rank < 0 || info->rank >= world_size) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "worker \"%s\" has rank %d in a world of %d",
+                   info->name, info->rank, world_size);
+  }
+  const rw_member *holder =
+      job->generation == 0 ? job->members[info->rank] : job->seats[info->rank];
+  if (holder != NULL && holder->row.info.state == RW_COMPLETED) {
+    return rw_fail(error, RW_UNAVAILABLE,
+                   "\"%s\" has left a job that still runs; to return to it, set join_running",
+                   holder->row.info.name);
+  }
+  if (holder != NULL && holder->is_offline) {
+    return rw_fail(error, RW_UNAVAILABLE, "the last process of rank %d may still come back",
+                   info->rank);
+  }
+  if (holder != NULL && (holder->row.incarnation != 0 || holder->row.info.state != RW_UNINITED)) {
+    rw_address address = rw_worker_address(&holder->row.info);
+    return rw_fail(error, RW_ALREADY_EXISTS,
+                   "worker \"%s\" claims rank %d, which \"%s\" at %s has already: give each worker "
+                   "its own rank, and each job its own port",
+                   info->name, info->rank, holder->row.info.name, rw_address_format(&address).text);
+  }
+  return RW_OK;
+}
+
+/* Sets `*late` for a worker that is to wait for the next generation. */
+static rw_status check_place(const rw_job *job, const rankwire_v1_Hello *hello,
+                             const rw_worker_info *info, bool *late, rw_error *error) {
+  const rw_member *namesake = rw_member_named(job, info->name);
+  bool asks = rankwire_v1_Hello_join_running(hello);
+  *late = job->generation > 0 && job->config.workers == NULL && (asks || is_vacant(namesake));
+  if (*late && namesake == NULL && job->seat_count >= RW_MAX_WORLD) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED, "a job takes %d names at most", RW_MAX_WORLD);
+  }
+  if (*late) {
+    RW_TRY(rw_meter_check(job->config.meter, RW_QUOTA_WORKERS, namesake == NULL, error));
+    RW_TRY(rw_meter_check(job->config.meter, RW_QUOTA_STORE_BYTES, RW_MEMBER_FOOTPRINT, error));
+  }
+  if (!*late && check_founder(job, hello, info, error) != RW_OK) {
+    return asks && job->generation == 0
+               ? rw_fail(error, RW_UNAVAILABLE, "the job's first workers are still joining")
+               : error->code;
+  }
+  return check_name_free(job, info, error);
+}
+
+static void adopt_monitoring(rw_job *job, const rankwire_v1_Hello *hello) {
+  rw_time stall = rw_span(rankwire_v1_Hello_stall_timeout(hello));
+  upb_StringView counter = rankwire_v1_Hello_progress_name(hello);
+  job->heartbeat_timeout =
+      RW_MAX(job->heartbeat_timeout, rw_span(rankwire_v1_Hello_heartbeat_timeout(hello)));
+  job->watch.period = rw_heartbeat_tick(job->heartbeat_timeout);
+  job->stall_timeout = stall != 0 ? stall : job->stall_timeout;
+  if (counter.size > 0) {
+    rw_view_to_string(job->progress_name, sizeof job->progress_name, counter);
+  }
+}
+
+static void join(rw_job *job, rw_line *line, const rw_worker_row *row) {
+  bool late = row->info.rank == RW_NO_RANK;
+  bool from_table = job->config.workers != NULL;
+  rw_member *member = from_table ? job->seats[row->info.rank] : rw_member_add(job, row);
+  member->row.incarnation = row->incarnation;
+  upb_inttable_insert(&job->by_incarnation, row->incarnation, upb_value_ptr(member), job->arena);
+  job->present++;
+  member->late = late;
+  rw_meter_add(job->config.meter, RW_QUOTA_STORE_BYTES, late ? RW_MEMBER_FOOTPRINT : 0);
+  member->origin = line->origin;
+  job->heartbeat_timeout =
+      RW_MAX(job->heartbeat_timeout, RW_SPACINGS * rw_heartbeat_spacing(job->seat_count));
+  rw_member_record(job, member, RW_WORKER_JOINED);
+  welcome(job, member, &member->main, line);
+  if (from_table) {
+    rw_tidings_catch_up(job, member);
+  }
+  rw_member_set_state(job, member, late ? RW_UNINITED : RW_RUNNING, "");
+}
+
+static rw_status admit(rw_job *job, rw_line *line, const rankwire_v1_Hello *hello,
+                       rw_error *error) {
+  const rankwire_v1_Worker *worker = rankwire_v1_Hello_worker(hello);
+  if (worker == NULL || rankwire_v1_Worker_incarnation(worker) == 0) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "the Hello names no incarnation of a worker");
+  }
+  rw_worker_row row;
+  RW_TRY(rw_worker_from_wire(worker, &row, error));
+  rw_member *known = rw_member_find(job, row.incarnation);
+  if (known != NULL) {
+    return resume(job, known, line, hello, error);
+  }
+  bool late = false;
+  RW_TRY(check_run(job, hello, row.info.name, error));
+  RW_TRY(check_launch(job, hello, row.info.name, error));
+  RW_TRY(check_place(job, hello, &row.info, &late, error));
+  RW_TRY(check_monitoring(job, hello, row.info.name, error));
+  adopt_monitoring(job, hello);
+  row.info.rank = late ? RW_NO_RANK : row.info.rank;
+  join(job, line, &row);
+  return RW_OK;
+}
+
+void rw_job_admit(rw_job *job, rw_line *line, const rankwire_v1_Hello *hello) {
+  rw_error error;
+  if (admit(job, line, hello, &error) != RW_OK) {
+    rw_job_refuse(job, line, &error);
+  }
+}

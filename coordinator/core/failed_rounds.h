@@ -1,0 +1,34 @@
+/* Collectives that have failed on one member. Calls meet in the order in which each member makes
+ * them, so the failure is kept until it has been the answer to one call of every other member. */
+#ifndef RW_COORDINATOR_CORE_FAILED_ROUNDS_H
+#define RW_COORDINATOR_CORE_FAILED_ROUNDS_H
+
+#include "coordinator/core/state.h"
+
+typedef struct rw_failed_round {
+  TAILQ_ENTRY(rw_failed_round) order;
+  char name[RW_MAX_NAME + 1];
+  rw_error failure;
+  int32_t pending_count;
+  uint8_t pending[]; /* a bit for each rank that has yet to call it */
+} rw_failed_round;
+
+/* The bytes of `pending`. */
+static inline size_t rw_failed_round_bitmap_size(const rw_job *job) {
+  return ((size_t)job->size + 7) / 8;
+}
+
+/* Adds one that no rank is pending in. With too many it returns NULL, and the job is out of step.
+ */
+rw_failed_round *rw_failed_round_add(rw_job *job, upb_StringView name, const rw_error *failure);
+void rw_failed_round_expect(rw_failed_round *round, rw_rank rank);
+
+/* Fails if the next call of `rank` under `name` has failed already, and counts that call as made.
+ */
+RW_MUST_USE rw_status rw_failed_rounds_take(rw_job *job, upb_StringView name, rw_rank rank,
+                                            rw_error *error);
+
+/* While the job still has the size that they were made for. */
+void rw_failed_rounds_clear(rw_job *job);
+
+#endif

@@ -1,0 +1,63 @@
+/* What a durable job keeps track of, to save it. For any other job these functions do nothing. */
+#ifndef RW_COORDINATOR_CORE_JOURNAL_H
+#define RW_COORDINATOR_CORE_JOURNAL_H
+
+#include "coordinator/core/persistence.h"
+#include "coordinator/core/state.h"
+
+/* A request that has yet to be answered. A restored job serves it again, and so comes to the same
+ * rounds, regroup and waiters. */
+typedef struct rw_wait {
+  rw_member *member;
+  uint64_t id;
+  bool saved;
+  TAILQ_ENTRY(rw_wait) order;
+  size_t size;
+  char request[];
+} rw_wait;
+
+typedef struct rw_journal {
+  uint64_t saves;
+  uint64_t commits;
+  bool is_new; /* it has been neither saved nor restored */
+
+  void *wait_index; /* a tree of <search.h> */
+  TAILQ_HEAD(rw_wait_list, rw_wait) waits;
+  struct rw_wait_list ended_waits; /* that were saved; without their requests */
+  rw_member *asker;                /* of the request that is being served, until it is answered */
+  uint64_t asked;
+
+  /* Since the last whole save. */
+  upb_Arena *arena;
+  upb_strtable blob_numbers; /* by digest */
+  uint64_t blob_count;
+
+  /* While it is being restored. */
+  upb_inttable by_serial;
+  rw_buffer **blobs;
+} rw_journal;
+
+rw_journal *rw_journal_create(void);
+void rw_journal_destroy(rw_job *job);
+/* Frees `blobs`, and the tables. */
+void rw_journal_forget_blobs(rw_journal *journal);
+
+/* Around the serving of a request. */
+void rw_journal_begin_request(rw_job *job, rw_member *member, const rankwire_v1_Request *request);
+void rw_journal_end_request(rw_job *job, const rankwire_v1_Request *request);
+void rw_journal_answer(rw_job *job, rw_member *member, uint64_t id);
+
+/* NULL if that member has a wait with this id already. */
+rw_wait *rw_journal_add_wait(rw_job *job, rw_member *member, uint64_t id, upb_StringView request);
+void rw_journal_forget_ended_waits(rw_journal *journal);
+
+/* The count of received messages that a Beat may confirm: those that no takeover can undo. */
+uint64_t rw_journal_report(const rw_job *job, rw_channel *channel);
+
+/* entries.c */
+
+void rw_entries_save(rw_job *job, bool whole, rankwire_storage_Job *saved, upb_Arena *arena);
+RW_MUST_USE rw_status rw_entries_restore(rw_job *job, const rankwire_storage_Job *saved,
+                                         rw_error *error);
+
+#endif

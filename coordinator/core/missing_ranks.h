@@ -1,0 +1,34 @@
+/* Whom a wait that timed out should blame. Workers that share a timeout withdraw one after the
+ * other, and the last of them must not blame the first. */
+#ifndef RW_COORDINATOR_CORE_MISSING_RANKS_H
+#define RW_COORDINATOR_CORE_MISSING_RANKS_H
+
+#include "common/base/clock.h"
+#include "common/base/ranks.h"
+
+/* Stamps put arrivals and withdrawals in order. Start from {.since = ...}. */
+typedef struct rw_absentees {
+  uint64_t since; /* the stamp of the asker's arrival */
+  rw_rank_list missing;
+  rw_rank_list gave_up; /* they were there while the asker was */
+} rw_absentees;
+
+/* `withdrew` is the stamp of that worker's last withdrawal, or 0. */
+void rw_absentees_add(rw_absentees *absent, rw_rank rank, uint64_t withdrew);
+
+/* "6 of 8 workers joined; missing ranks 3, 5". Somebody must be absent. */
+void rw_absentees_describe(const rw_absentees *absent, int32_t expected, const char *verb,
+                           rw_error *error);
+
+/* Finding whom to blame takes a look at every rank, and every rank may ask. So a large job gives
+ * the same answer until its next tick. Start from {0}. */
+typedef struct rw_memo {
+  int64_t subject; /* never 0 once it holds an answer */
+  rw_time at;
+  rw_error answer;
+} rw_memo;
+
+/* Whether `answer` is still good. If not, the caller is to write it anew. */
+bool rw_memo_holds(rw_memo *memo, int64_t subject, int32_t ranks, rw_time now);
+
+#endif

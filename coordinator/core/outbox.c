@@ -1,0 +1,198 @@
+/* The messages that a job sends. */
+#include <string.h>
+
+#include "common/base/buffer.h"
+#include "common/base/message.h"
+#include "common/membership/wire.h"
+#include "coordinator/core/journal.h"
+
+rw_draft rw_draft_begin(void) {
+  upb_Arena *arena = rw_arena_create();
+  return (rw_draft){arena, rankwire_v1_ToWorker_new(arena)};
+}
+
+static rw_buffer *encode(rw_draft draft) {
+  return rw_message_encode(draft.message, &rankwire__v1__ToWorker_msg_init, draft.arena);
+}
+
+rw_buffer *rw_draft_encode(rw_job *job, rw_draft draft) {
+  rw_buffer *message = encode(draft);
+  /* A large one lies beside the smaller buffers that upb tried first. */
+  size_t size = rw_buffer_size(message);
+  size = size > RW_MESSAGE_FOOTPRINT ? upb_Arena_SpaceAllocated(draft.arena, NULL) : size;
+  rw_buffer *held = rw_meter_hold(job->config.meter, message, size);
+  rw_buffer_unref(message);
+  return held;
+}
+
+rw_buffer *rw_job_encode_farewell(const rw_error *reason, bool removal) {
+  rw_draft draft = rw_draft_begin();
+  rw_error_to_wire(reason,
+                   removal ? rankwire_v1_ToWorker_mutable_removal(draft.message, draft.arena)
+                           : rankwire_v1_ToWorker_mutable_refusal(draft.message, draft.arena),
+                   draft.arena);
+  return encode(draft);
+}
+
+void rw_line_send(rw_job *job, rw_line *line, rw_buffer *message) {
+  rw_buffer *held = rw_meter_hold(job->config.meter, message, 0);
+  job->output.send(job->output.context, line, held);
+  rw_buffer_unref(held);
+}
+
+/* A message that many share is charged once, and its place in each queue besides. */
+static void deliver(rw_job *job, rw_member *member, rw_channel *channel, rw_buffer *message) {
+  rw_buffer *held = rw_meter_hold(job->config.meter, message, 0);
+  const rw_kept_message *kept = rw_session_keep(&channel->session, held);
+  if (channel->session.sent == channel->saved_sent + 1) {
+    channel->first_unsaved = kept;
+  }
+  rw_member_touch(job, member);
+  if (channel->line != NULL) {
+    job->output.send(job->output.context, channel->line, held);
+  }
+  rw_buffer_unref(held);
+}
+
+void rw_draft_send_main(rw_job *job, rw_member *member, rw_draft draft) {
+  rw_buffer *message = rw_draft_encode(job, draft);
+  deliver(job, member, &member->main, message);
+  rw_buffer_unref(message);
+}
+
+/* Takes over `message`. A large one goes where it delays no heartbeat and no news of a loss. */
+static void route(rw_job *job, rw_member *member, rw_buffer *message) {
+  bool large = rw_buffer_size(message) > RW_MAX_MAIN_MESSAGE;
+  if (member->row.info.state != RW_LOST) {
+    deliver(job, member, large ? &member->bulk : &member->main, message);
+    if (large && !member->bulk_invited) {
+      rw_draft draft = rw_draft_begin();
+      rankwire_v1_ToWorker_mutable_open_bulk(draft.message, draft.arena);
+      rw_draft_send_main(job, member, draft);
+      member->bulk_invited = true;
+    }
+  }
+  rw_buffer_unref(message);
+}
+
+void rw_draft_send_once(rw_job *job, rw_line *line, rw_draft draft) {
+  rw_buffer *message = rw_draft_encode(job, draft);
+  job->output.send(job->output.context, line, message);
+  rw_buffer_unref(message);
+}
+
+void rw_draft_send(rw_job *job, rw_member *member, rw_draft draft) {
+  rw_journal_answer(job, member,
+                    rankwire_v1_Response_id(rankwire_v1_ToWorker_response(draft.message)));
+  route(job, member, rw_draft_encode(job, draft));
+}
+
+void rw_draft_broadcast(rw_job *job, rw_draft draft) {
+  rw_buffer *message = rw_draft_encode(job, draft);
+  for (rw_rank rank = 0; rank < job->size; rank++) {
+    rw_member *member = job->members[rank];
+    if (member != NULL && rw_worker_is_live(member->row.info.state)) {
+      deliver(job, member, &member->main, message);
+    }
+  }
+  rw_buffer_unref(message);
+}
+
+rw_draft rw_draft_response(uint64_t id, rankwire_v1_Response **response) {
+  rw_draft draft = rw_draft_begin();
+  *response = rankwire_v1_ToWorker_mutable_response(draft.message, draft.arena);
+  rankwire_v1_Response_set_id(*response, id);
+  return draft;
+}
+
+void rw_member_respond(rw_job *job, rw_member *member, uint64_t id, const rw_error *failure) {
+  rankwire_v1_Response *response = NULL;
+  rw_draft draft = rw_draft_response(id, &response);
+  if (failure != NULL) {
+    rw_error_to_wire(failure, rankwire_v1_Response_mutable_failure(response, draft.arena),
+                     draft.arena);
+  }
+  rw_draft_send(job, member, draft);
+}
+
+/* Writes a field's tag and length. Returns the bytes that they take. */
+static size_t put_field(uint8_t *out, unsigned number, size_t length) {
+  out[0] = (uint8_t)((number << 3U) | 2U);
+  size_t size = 1;
+  for (; length >= 0x80; length >>= 7U) {
+    out[size++] = (uint8_t)(length | 0x80U);
+  }
+  out[size++] = (uint8_t)length;
+  return size;
+}
+
+/* upb would copy the values several times, as it doubles its buffer, and keep every copy. */
+rw_buffer *rw_job_encode_values(rw_job *job, const rw_bytes *values, size_t count) {
+  enum { RESPONSE_FIELD = 6, VALUES_FIELD = 4 };
+  uint8_t scratch[16];
+  size_t body = 0;
+  for (size_t i = 0; i < count; i++) {
+    body += put_field(scratch, VALUES_FIELD, values[i].size) + values[i].size;
+  }
+  size_t size = put_field(scratch, RESPONSE_FIELD, body) + body;
+  rw_buffer *message = rw_buffer_allocate(&size, 1);
+  if (message == NULL) {
+    return NULL;
+  }
+  uint8_t *out = rw_buffer_writable(message, 0);
+  out += put_field(out, RESPONSE_FIELD, body);
+  for (size_t i = 0; i < count; i++) {
+    out =
+        mempcpy(out + put_field(out, VALUES_FIELD, values[i].size), values[i].data, values[i].size);
+  }
+  rw_buffer *held = rw_meter_hold(job->config.meter, message, size);
+  rw_buffer_unref(message);
+  return held;
+}
+
+/* Protobuf reads two messages, one after the other, as one with the fields of both. */
+void rw_member_respond_shared(rw_job *job, rw_member *member, uint64_t id, rw_buffer *shared) {
+  rankwire_v1_Response *response = NULL;
+  rw_buffer *own = encode(rw_draft_response(id, &response));
+  rw_journal_answer(job, member, id);
+  route(job, member, rw_buffer_pair(shared, own));
+  rw_buffer_unref(own);
+}
+
+void rw_job_describe_pace(const rw_job *job, rankwire_v1_Pace *pace) {
+  rankwire_v1_Pace_set_heartbeat_timeout(pace, rw_seconds(job->heartbeat_timeout));
+  rankwire_v1_Pace_set_heartbeat_spacing(pace, rw_seconds(rw_heartbeat_spacing(job->seat_count)));
+}
+
+static void describe(const rw_job *job, const rw_member *member, rankwire_v1_WorkerStatus *status,
+                     upb_Arena *arena) {
+  rw_worker_to_wire(&member->row, rankwire_v1_WorkerStatus_mutable_worker(status, arena), arena);
+  if (member->pulse.watched) {
+    rankwire_v1_WorkerStatus_set_heartbeat_age(
+        status, rw_seconds(rw_watch_silence(&job->watch, &member->pulse)));
+  }
+  if (member->progress.reported) {
+    rankwire_v1_WorkerStatus_set_progress(status, member->progress.value);
+  }
+}
+
+void rw_job_count_states(const rw_job *job, uint32_t counts[RW_LOST + 1]) {
+  memset(counts, 0, (RW_LOST + 1) * sizeof *counts);
+  for (rw_rank rank = 0; rank < job->size; rank++) {
+    counts[job->members[rank] == NULL ? RW_UNINITED : job->members[rank]->row.info.state]++;
+  }
+}
+
+void rw_job_describe(const rw_job *job, rankwire_v1_JobStatus *status, upb_Arena *arena) {
+  rankwire_v1_JobStatus_set_generation(status, job->generation);
+  for (rw_rank rank = 0; rank < job->size; rank++) {
+    const rw_member *member = job->members[rank];
+    describe(job, member != NULL ? member : &(rw_member){.row.info.rank = rank},
+             rankwire_v1_JobStatus_add_workers(status, arena), arena);
+  }
+  for (int32_t seat = 0; seat < job->seat_count; seat++) {
+    if (rw_member_is_candidate(job->seats[seat])) {
+      describe(job, job->seats[seat], rankwire_v1_JobStatus_add_candidates(status, arena), arena);
+    }
+  }
+}

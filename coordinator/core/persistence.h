@@ -1,0 +1,27 @@
+/* A durable job's state, as changes that can be stored, and back. Like the rest of the state
+ * machine, this does no I/O. */
+#ifndef RW_COORDINATOR_CORE_PERSISTENCE_H
+#define RW_COORDINATOR_CORE_PERSISTENCE_H
+
+#include "proto/storage/state.upb.h"
+#include "coordinator/core/job.h"
+
+bool rw_job_has_changed(const rw_job *job);
+
+/* Fills in what has changed since the last save, which must have been committed. With `whole` it is
+ * everything, and no earlier save is needed any more. It leaves the tenant and the name alone.
+ * `saved` points into the job, so encode it before the next event. */
+void rw_job_save(rw_job *job, bool whole, rankwire_storage_Job *saved, upb_Arena *arena);
+/* The last save is safe. */
+void rw_job_committed(rw_job *job);
+
+/* A new job takes the saves of an old one, in order, from a whole one on, and then resumes. After a
+ * failure, which is RW_DATA_LOSS, it can only be destroyed. */
+RW_MUST_USE rw_status rw_job_restore(rw_job *job, const rankwire_storage_Job *saved,
+                                     rw_error *error);
+RW_MUST_USE rw_status rw_job_resume(rw_job *job, rw_error *error);
+
+void rw_failure_save(const rw_error *failure, rankwire_storage_Failure *saved, upb_Arena *arena);
+void rw_failure_restore(const rankwire_storage_Failure *saved, rw_error *failure);
+
+#endif

@@ -1,0 +1,328 @@
+#include <string.h>
+
+#include "common/base/buffer.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/message.h"
+#include "coordinator/core/journal.h"
+#include "coordinator/core/failed_rounds.h"
+
+static rw_status fail_damaged(const char *what, rw_error *error) {
+  return rw_fail(error, RW_DATA_LOSS, "%s is damaged", what);
+}
+
+/* No quota is charged, since most of these were confirmed after their save. */
+static rw_buffer *copy_of(upb_StringView bytes) { return rw_buffer_copy(bytes.data, bytes.size); }
+
+static rw_status restore_blobs(rw_job *job, const rankwire_storage_Job *saved, rw_error *error) {
+  rw_journal *journal = job->journal;
+  size_t count = 0;
+  const upb_StringView *blobs = rankwire_storage_Job_blobs(saved, &count);
+  journal->blobs = (rw_buffer **)gpr_realloc(
+      (void *)journal->blobs, (journal->blob_count + count + 1) * sizeof(rw_buffer *));
+  for (size_t i = 0; i < count; i++) {
+    rw_buffer *blob = copy_of(blobs[i]);
+    if (blob == NULL) {
+      return rw_fail(error, RW_RESOURCE_EXHAUSTED, "the coordinator is out of memory");
+    }
+    journal->blobs[journal->blob_count++] = blob;
+  }
+  return RW_OK;
+}
+
+static rw_status restore_message(const rw_job *job, rw_session *session,
+                                 const rankwire_storage_Message *saved, rw_error *error) {
+  uint64_t blob = rankwire_storage_Message_blob(saved);
+  if (blob > job->journal->blob_count) {
+    return fail_damaged("a message", error);
+  }
+  rw_buffer *rest = copy_of(rankwire_storage_Message_rest(saved));
+  if (rest == NULL) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED, "the coordinator is out of memory");
+  }
+  rw_buffer *message =
+      blob == 0 ? rw_buffer_ref(rest) : rw_buffer_pair(job->journal->blobs[blob - 1], rest);
+  rw_session_keep(session, message);
+  rw_buffer_unref(message);
+  rw_buffer_unref(rest);
+  return RW_OK;
+}
+
+static rw_status restore_channel(const rw_job *job, rw_channel *channel,
+                                 const rankwire_storage_Session *saved, rw_error *error) {
+  if (saved == NULL) {
+    return fail_damaged("a session", error);
+  }
+  rw_session *session = &channel->session;
+  size_t count = 0;
+  const rankwire_storage_Message *const *messages =
+      rankwire_storage_Session_messages(saved, &count);
+  uint64_t sent = rankwire_storage_Session_sent(saved);
+  uint64_t confirmed = rankwire_storage_Session_confirmed(saved);
+  if (confirmed > session->sent) {
+    rw_session_clear(session);
+    session->sent = session->confirmed = confirmed;
+  }
+  if (session->sent + count != sent || !rw_session_confirm(session, confirmed)) {
+    return fail_damaged("a session", error);
+  }
+  for (size_t i = 0; i < count; i++) {
+    RW_TRY(restore_message(job, session, messages[i], error));
+  }
+  session->received = channel->saved_received = rankwire_storage_Session_received(saved);
+  channel->saved_sent = sent;
+  return RW_OK;
+}
+
+static rw_member *find_member(const rw_job *job, uint64_t serial) {
+  upb_value found;
+  return upb_inttable_lookup(&job->journal->by_serial, serial, &found) ? upb_value_getptr(found)
+                                                                       : NULL;
+}
+
+static rw_member *find_or_add_member(rw_job *job, uint64_t serial) {
+  rw_member *member = find_member(job, serial);
+  if (member == NULL) {
+    member = RW_NEW(rw_member);
+    member->serial = serial;
+    rw_session_init(&member->main.session);
+    rw_session_init(&member->bulk.session);
+    SLIST_INSERT_HEAD(&job->everyone, member, everyone);
+    upb_inttable_insert(&job->journal->by_serial, serial, upb_value_ptr(member),
+                        job->journal->arena);
+    job->last_serial = RW_MAX(job->last_serial, serial);
+  }
+  return member;
+}
+
+static void restore_row(rw_worker_row *row, const rankwire_storage_Member *saved) {
+  rw_view_to_string(row->info.name, sizeof row->info.name, rankwire_storage_Member_name(saved));
+  rw_view_to_string(row->info.ip, sizeof row->info.ip, rankwire_storage_Member_ip(saved));
+  rw_view_to_string(row->cause, sizeof row->cause, rankwire_storage_Member_cause(saved));
+  row->info.rank = rankwire_storage_Member_rank(saved);
+  row->info.port = (uint16_t)rankwire_storage_Member_port(saved);
+  row->info.state = (rw_worker_state)rankwire_storage_Member_state(saved);
+  row->incarnation = rankwire_storage_Member_incarnation(saved);
+}
+
+static void restore_place(rw_job *job, rw_member *member, const rankwire_storage_Member *saved) {
+  member->seat = rankwire_storage_Member_seat(saved);
+  if (member->seat >= job->seat_count) {
+    size_t more = (size_t)member->seat + 1 - (size_t)job->seat_count;
+    job->seats = (rw_member **)gpr_realloc((void *)job->seats,
+                                           ((size_t)member->seat + 1) * sizeof(rw_member *));
+    memset((void *)(job->seats + job->seat_count), 0, more * sizeof(rw_member *));
+    rw_meter_add(job->config.meter, RW_QUOTA_WORKERS, (int64_t)more);
+    job->seat_count = member->seat + 1;
+  }
+  if (rankwire_storage_Member_holds_seat(saved)) {
+    job->seats[member->seat] = member;
+  }
+  const char *name = member->row.info.name;
+  bool holds_name = rankwire_storage_Member_holds_name(saved);
+  if (holds_name != (rw_member_named(job, name) == member)) {
+    upb_strtable_remove(&job->by_name, name, NULL);
+    if (holds_name) {
+      upb_strtable_insert(&job->by_name, name, strlen(name), upb_value_ptr(member), job->arena);
+    }
+  }
+}
+
+static rw_status restore_member(rw_job *job, const rankwire_storage_Member *saved,
+                                rw_error *error) {
+  if ((uint32_t)rankwire_storage_Member_seat(saved) >= RW_MAX_WORLD ||
+      (uint32_t)rankwire_storage_Member_state(saved) > RW_LOST) {
+    return fail_damaged("a worker", error);
+  }
+  rw_member *member = find_or_add_member(job, rankwire_storage_Member_serial(saved));
+  restore_row(&member->row, saved);
+  restore_place(job, member, saved);
+  rw_view_to_string(member->origin.ip, sizeof member->origin.ip,
+                    rankwire_storage_Member_origin(saved));
+  member->let_in = rankwire_storage_Member_let_in(saved);
+  member->late = rankwire_storage_Member_late(saved);
+  member->untold = rankwire_storage_Member_untold(saved);
+  member->bulk_invited = rankwire_storage_Member_bulk_invited(saved);
+  member->progress.value = rankwire_storage_Member_progress(saved);
+  RW_TRY(restore_channel(job, &member->main, rankwire_storage_Member_main(saved), error));
+  return restore_channel(job, &member->bulk, rankwire_storage_Member_bulk(saved), error);
+}
+
+static rw_status restore_waits(rw_job *job, const rankwire_storage_Wait *const *waits, size_t count,
+                               bool ended, rw_error *error) {
+  for (size_t i = 0; i < count; i++) {
+    rw_member *member = find_member(job, rankwire_storage_Wait_member(waits[i]));
+    uint64_t id = rankwire_storage_Wait_id(waits[i]);
+    if (member != NULL && ended) {
+      rw_journal_answer(job, member, id);
+    } else if (member == NULL ||
+               rw_journal_add_wait(job, member, id, rankwire_storage_Wait_request(waits[i])) ==
+                   NULL) {
+      return fail_damaged("a wait", error);
+    }
+  }
+  return RW_OK;
+}
+
+void rw_failure_restore(const rankwire_storage_Failure *saved, rw_error *failure) {
+  rw_fail(failure, rw_status_from_number(rankwire_storage_Failure_code(saved)), "%.*s",
+          RW_VIEW(rankwire_storage_Failure_message(saved)));
+  size_t count = 0;
+  const int32_t *ranks = rankwire_storage_Failure_ranks(saved, &count);
+  for (size_t i = 0; i < count; i++) {
+    rw_error_blame(failure, ranks[i]);
+  }
+}
+
+static rw_status restore_header(rw_job *job, const rankwire_storage_Job *saved, rw_error *error) {
+  int32_t size = rankwire_storage_Job_size(saved);
+  job->generation = rankwire_storage_Job_generation(saved);
+  job->out_of_step = rankwire_storage_Job_out_of_step(saved);
+  job->first_lost = rankwire_storage_Job_first_lost(saved);
+  job->heartbeat_timeout = rankwire_storage_Job_heartbeat_timeout(saved);
+  job->stall_timeout = rankwire_storage_Job_stall_timeout(saved);
+  rw_view_to_string(job->progress_name, sizeof job->progress_name,
+                    rankwire_storage_Job_progress_name(saved));
+  if (size < 1 || size > RW_MAX_WORLD || (job->generation == 0 && size != job->config.world_size) ||
+      job->heartbeat_timeout < 0 || job->stall_timeout < 0) {
+    return fail_damaged("its header", error);
+  }
+  if (size != job->size) {
+    free((void *)job->members);
+    job->members = (rw_member **)gpr_zalloc((size_t)size * sizeof(rw_member *));
+    job->size = size;
+  }
+  if (job->failure == NULL && rankwire_storage_Job_has_failure(saved)) {
+    job->failure = RW_NEW(rw_error);
+    rw_failure_restore(rankwire_storage_Job_failure(saved), job->failure);
+  }
+  return RW_OK;
+}
+
+static rw_status restore_failed_round(rw_job *job, const rankwire_storage_FailedRound *saved,
+                                      rw_error *error) {
+  upb_StringView pending = rankwire_storage_FailedRound_pending(saved);
+  rw_failed_round *round = NULL;
+  if (rankwire_storage_FailedRound_has_failure(saved) &&
+      pending.size == rw_failed_round_bitmap_size(job)) {
+    rw_error failure;
+    rw_failure_restore(rankwire_storage_FailedRound_failure(saved), &failure);
+    round = failure.code == RW_OK
+                ? NULL
+                : rw_failed_round_add(job, rankwire_storage_FailedRound_name(saved), &failure);
+  }
+  if (round == NULL) {
+    return fail_damaged("a failed collective", error);
+  }
+  for (rw_rank rank = 0; rank < job->size; rank++) {
+    if (((uint8_t)pending.data[rank / 8] & (1U << ((unsigned)rank % 8))) != 0) {
+      rw_failed_round_expect(round, rank);
+    }
+  }
+  return RW_OK;
+}
+
+rw_status rw_job_restore(rw_job *job, const rankwire_storage_Job *saved, rw_error *error) {
+  job->journal->is_new = false;
+  rw_failed_rounds_clear(job);
+  RW_TRY(restore_header(job, saved, error));
+  RW_TRY(restore_blobs(job, saved, error));
+  size_t count = 0;
+  const rankwire_storage_FailedRound *const *failed =
+      rankwire_storage_Job_failed_rounds(saved, &count);
+  for (size_t i = 0; i < count; i++) {
+    RW_TRY(restore_failed_round(job, failed[i], error));
+  }
+  const rankwire_storage_Member *const *members = rankwire_storage_Job_members(saved, &count);
+  for (size_t i = 0; i < count; i++) {
+    RW_TRY(restore_member(job, members[i], error));
+  }
+  const rankwire_storage_Wait *const *waits = rankwire_storage_Job_ended_waits(saved, &count);
+  RW_TRY(restore_waits(job, waits, count, true, error));
+  waits = rankwire_storage_Job_waits(saved, &count);
+  RW_TRY(restore_waits(job, waits, count, false, error));
+  return rw_entries_restore(job, saved, error);
+}
+
+/* Derives what was not saved. */
+static rw_status resume_member(rw_job *job, rw_member *member, rw_error *error) {
+  const rw_worker_info *info = &member->row.info;
+  if (info->rank != RW_NO_RANK) {
+    if (info->rank < 0 || info->rank >= job->size || job->members[info->rank] != NULL) {
+      return fail_damaged("its table", error);
+    }
+    job->members[info->rank] = member;
+    job->lost += info->state == RW_LOST;
+    job->completed += info->state == RW_COMPLETED;
+  }
+  uint64_t incarnation = member->row.incarnation;
+  if (incarnation != 0 && rw_member_find(job, incarnation) != NULL) {
+    return fail_damaged("its table", error);
+  }
+  if (incarnation != 0) {
+    upb_inttable_insert(&job->by_incarnation, incarnation, upb_value_ptr(member), job->arena);
+  }
+  if (incarnation != 0 && !rw_worker_is_gone(info->state)) {
+    job->present++;
+    rw_member_expect_back(job, member);
+  }
+  if (info->state == RW_STALLED) {
+    member->progress = (rw_progress){true, member->progress.value, -job->stall_timeout - 1};
+  }
+  rw_meter_add(job->config.meter, RW_QUOTA_STORE_BYTES, member->late ? RW_MEMBER_FOOTPRINT : 0);
+  return RW_OK;
+}
+
+/* A name's successor may be among the tidings too, and must come after it. */
+static void resume_tidings(rw_job *job, bool gone) {
+  rw_member *member = NULL;
+  SLIST_FOREACH (member, &job->everyone, everyone) {
+    if (member->untold && rw_worker_is_gone(member->row.info.state) == gone) {
+      STAILQ_INSERT_TAIL(&job->tidings, member, tidings);
+    }
+  }
+}
+
+/* It comes to wait as before, unless a limit is lower now. */
+static rw_status resume_wait(rw_job *job, rw_wait *wait, rw_error *error) {
+  upb_Arena *arena = rw_arena_create();
+  const rankwire_v1_Request *request = rankwire_v1_Request_parse(wait->request, wait->size, arena);
+  rw_member *member = wait->member;
+  uint64_t id = wait->id;
+  bool sound = request != NULL && rankwire_v1_Request_id(request) == id &&
+               !rankwire_v1_Request_has_withdraw(request) && member->returning;
+  rw_error refusal;
+  if (sound && rw_job_serve(job, member, request, &refusal) != RW_OK) {
+    rw_member_respond(job, member, id, &refusal);
+  }
+  upb_Arena_Free(arena);
+  return sound ? RW_OK : fail_damaged("a wait", error);
+}
+
+rw_status rw_job_resume(rw_job *job, rw_error *error) {
+  rw_journal *journal = job->journal;
+  rw_journal_forget_blobs(journal);
+  if (job->heartbeat_timeout > 0) {
+    job->watch.period = rw_heartbeat_tick(job->heartbeat_timeout);
+  }
+  rw_member *member = NULL;
+  SLIST_FOREACH (member, &job->everyone, everyone) {
+    RW_TRY(resume_member(job, member, error));
+  }
+  for (rw_rank rank = 0; job->generation > 0 && rank < job->size; rank++) {
+    if (job->members[rank] == NULL) {
+      return fail_damaged("its table", error);
+    }
+  }
+  resume_tidings(job, true);
+  resume_tidings(job, false);
+  /* Serving one may answer others, so each goes to the back first, until all have had their turn.
+   */
+  for (rw_wait *wait = NULL; (wait = TAILQ_FIRST(&journal->waits)) != NULL && !wait->saved;) {
+    wait->saved = true;
+    TAILQ_REMOVE(&journal->waits, wait, order);
+    TAILQ_INSERT_TAIL(&journal->waits, wait, order);
+    RW_TRY(resume_wait(job, wait, error));
+  }
+  return RW_OK;
+}

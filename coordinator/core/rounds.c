@@ -1,0 +1,393 @@
+/* Waits that end when every member has arrived: barriers, gathers and their kin. */
+
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/message.h"
+#include "common/base/text.h"
+#include "coordinator/core/failed_rounds.h"
+#include "coordinator/core/round.h"
+
+/* Rounds that may be open at once. Each takes memory for every rank. */
+enum { MAX_ROUNDS = 1024 };
+
+static const struct {
+  int32_t group;
+  const char *name;
+} kinds[] = {
+    [rankwire_v1_Arrival_BARRIER] = {rankwire_v1_Arrival_BARRIER, "barrier"},
+    [rankwire_v1_Arrival_ALL_GATHER] = {rankwire_v1_Arrival_BARRIER, "all_gather"},
+    [rankwire_v1_Arrival_BROADCAST] = {rankwire_v1_Arrival_BARRIER, "broadcast"},
+    [rankwire_v1_Arrival_SERVICE_ADD] = {rankwire_v1_Arrival_SERVICE_ADD, "the adding of service"},
+    [rankwire_v1_Arrival_SERVICE_SETTLE] = {rankwire_v1_Arrival_SERVICE_ADD,
+                                            "the removal of service"},
+    [rankwire_v1_Arrival_READY] = {rankwire_v1_Arrival_READY, "the join"},
+    [rankwire_v1_Arrival_SETTLE] = {rankwire_v1_Arrival_SETTLE, "shutdown"},
+};
+
+const char *rw_round_kind_name(int32_t kind) { return kinds[kind].name; }
+
+static size_t footprint(const rw_job *job) {
+  return sizeof(rw_round) + ((size_t)job->size * sizeof(rw_place));
+}
+
+/* No quota keeps a job from starting, regrouping or shutting down. Those rounds have no name, so a
+ * worker waits in two at most. */
+static bool is_collective(int32_t kind) { return kind < rankwire_v1_Arrival_READY; }
+
+static void charge(rw_job *job, const rw_round *round, int64_t arrivals, int64_t bytes) {
+  rw_meter_add(job->config.meter, RW_QUOTA_WAITING_REQUESTS,
+               is_collective(round->group) ? arrivals : 0);
+  rw_meter_add(job->config.meter, RW_QUOTA_BYTES_IN_FLIGHT, bytes);
+}
+
+static void vacate(rw_job *job, rw_round *round, rw_place *at) {
+  charge(job, round, -1, -(int64_t)rw_buffer_size(at->value));
+  round->arrivals--;
+  round->main_threads -= at->main_thread;
+  round->bytes -= rw_buffer_size(at->value);
+  rw_buffer_unref(at->value);
+  *at = (rw_place){.stamp = ++round->last_stamp};
+}
+
+/* Answers those that have arrived with `result` or `failure`, unless both are NULL. */
+static void end_round(rw_job *job, rw_round *round, rw_buffer *result, const rw_error *failure) {
+  for (rw_rank rank = 0; rank < job->size; rank++) {
+    const rw_place *at = &round->places[rank];
+    if (at->request != 0 && result != NULL) {
+      rw_member_respond_shared(job, job->members[rank], at->request, result);
+    } else if (at->request != 0 && failure != NULL) {
+      rw_member_respond(job, job->members[rank], at->request, failure);
+    }
+    rw_buffer_unref(at->value);
+  }
+  charge(job, round, -round->arrivals, -(int64_t)(round->bytes + footprint(job)));
+  LIST_REMOVE(round, rounds);
+  free(round);
+}
+
+void rw_rounds_fail(rw_job *job, const rw_error *error) {
+  for (rw_round *round = LIST_FIRST(&job->rounds); round != NULL;) {
+    rw_round *following = LIST_NEXT(round, rounds);
+    end_round(job, round, NULL, error);
+    round = following;
+  }
+}
+
+void rw_rounds_clear(rw_job *job) { rw_rounds_fail(job, NULL); }
+
+static rw_buffer *encode_result(rw_job *job, const rw_round *round, bool *restless) {
+  rw_bytes *values = gpr_malloc((size_t)job->size * sizeof *values);
+  size_t count = 0;
+  for (const rw_place *at = round->places; at < round->places + job->size; at++) {
+    *restless |= at->restless;
+    if (at->value != NULL) {
+      values[count++] = rw_buffer_segment(at->value, 0);
+    }
+  }
+  rw_buffer *result = count == 0 ? NULL : rw_job_encode_values(job, values, count);
+  free(values);
+  if (count == 0) {
+    rankwire_v1_Response *response = NULL;
+    rw_draft draft = rw_draft_response(0, &response);
+    rankwire_v1_Response_set_flag(response, *restless);
+    result = rw_draft_encode(job, draft);
+  }
+  return result;
+}
+
+static rw_rank rank_of_largest_value(const rw_job *job, const rw_round *round) {
+  rw_rank largest = 0;
+  for (rw_rank rank = 1; rank < job->size; rank++) {
+    if (rw_buffer_size(round->places[rank].value) > rw_buffer_size(round->places[largest].value)) {
+      largest = rank;
+    }
+  }
+  return largest;
+}
+
+static void finish_if_full(rw_job *job, rw_round *round) {
+  bool shutdown = round->group == rankwire_v1_Arrival_SETTLE;
+  if (round->arrivals + (shutdown ? job->completed : 0) < job->size) {
+    return;
+  }
+  rw_error error;
+  if (rw_round_check_agreed(job, round, &error) != RW_OK) {
+    end_round(job, round, NULL, &error);
+    return;
+  }
+  bool restless = false;
+  rw_buffer *result = encode_result(job, round, &restless);
+  if (result == NULL) {
+    /* Without a rank, a worker would take this for a request that was refused unread. */
+    rw_fail(&error, RW_RESOURCE_EXHAUSTED, "the coordinator is out of memory for the values");
+    rw_error_blame(&error, rank_of_largest_value(job, round));
+  }
+  end_round(job, round, result, &error);
+  rw_buffer_unref(result);
+  if (shutdown && !restless) {
+    rw_error gone;
+    rw_fail(&gone, RW_UNAVAILABLE, "the job has shut down");
+    rw_rounds_fail(job, &gone);
+    rw_job_complete(job);
+  }
+}
+
+static rw_round *find_by_name(const rw_job *job, int32_t group, upb_StringView name) {
+  rw_round *round = NULL;
+  LIST_FOREACH (round, &job->rounds, rounds) {
+    if (round->group == group && rw_view_equals(name, round->name)) {
+      break;
+    }
+  }
+  return round;
+}
+
+static rw_status open_round(rw_job *job, int32_t group, upb_StringView name, rw_round **round,
+                            rw_error *error) {
+  size_t open = 0;
+  const rw_round *other = NULL;
+  LIST_FOREACH (other, &job->rounds, rounds) {
+    open++;
+  }
+  if (open >= MAX_ROUNDS) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED,
+                   "workers are waiting under %d names already: use fewer at once", MAX_ROUNDS);
+  }
+  if (is_collective(group)) {
+    RW_TRY(rw_meter_check(job->config.meter, RW_QUOTA_BYTES_IN_FLIGHT, footprint(job), error));
+  }
+  *round = gpr_zalloc(footprint(job));
+  (*round)->group = group;
+  charge(job, *round, 0, (int64_t)footprint(job));
+  rw_view_to_string((*round)->name, sizeof(*round)->name, name);
+  LIST_INSERT_HEAD(&job->rounds, *round, rounds);
+  return RW_OK;
+}
+
+static bool takes_value(const rankwire_v1_Arrival *arrival, rw_rank rank) {
+  int32_t kind = rankwire_v1_Arrival_round(arrival);
+  return kind == rankwire_v1_Arrival_ALL_GATHER ||
+         (kind == rankwire_v1_Arrival_BROADCAST && rankwire_v1_Arrival_root(arrival) == rank);
+}
+
+static rw_status check_name(int32_t kind, upb_StringView name, rw_error *error) {
+  if (kind < 0 || (size_t)kind >= RW_COUNT(kinds)) {
+    return rw_fail(error, RW_UNIMPLEMENTED, "the coordinator does not know this round: upgrade it");
+  }
+  if (name.size > 0 && !is_collective(kind)) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "%s takes no name", kinds[kind].name);
+  }
+  return name.size > 0 ? rw_name_check("collective", name.data, name.size, error) : RW_OK;
+}
+
+/* `round` may be NULL. */
+static rw_status check_place_free(const rw_round *round, rw_rank rank, rw_error *error) {
+  if (round != NULL && round->places[rank].request != 0) {
+    return rw_fail(error, RW_FAILED_PRECONDITION,
+                   "another thread of this worker is waiting under this name: give each its own");
+  }
+  return RW_OK;
+}
+
+static rw_status check_arguments(const rw_job *job, const rankwire_v1_Arrival *arrival,
+                                 rw_error *error) {
+  rw_rank root = rankwire_v1_Arrival_root(arrival);
+  if (root < 0 || root >= job->size) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "the root is rank %d: use 0 to %d", root,
+                   job->size - 1);
+  }
+  return rw_value_check_size(rankwire_v1_Arrival_value(arrival).size, job->config.max_value, error);
+}
+
+static rw_status take_place(rw_job *job, rw_round *round, rw_rank rank, uint64_t id,
+                            const rankwire_v1_Arrival *arrival, rw_error *error) {
+  rw_place at = {.request = id,
+                 .kind = rankwire_v1_Arrival_round(arrival),
+                 .root = rankwire_v1_Arrival_root(arrival),
+                 .restless = rankwire_v1_Arrival_restless(arrival),
+                 .main_thread = rankwire_v1_Arrival_main_thread(arrival)};
+  upb_StringView value = rankwire_v1_Arrival_value(arrival);
+  RW_TRY(
+      rw_meter_check(job->config.meter, RW_QUOTA_WAITING_REQUESTS, is_collective(at.kind), error));
+  if (takes_value(arrival, rank)) {
+    RW_TRY(rw_meter_check(job->config.meter, RW_QUOTA_BYTES_IN_FLIGHT, value.size, error));
+    at.value =
+        round->bytes + value.size > RW_MAX_RESPONSE ? NULL : rw_buffer_copy(value.data, value.size);
+    if (at.value == NULL) {
+      return rw_fail(error, RW_RESOURCE_EXHAUSTED,
+                     "the values are too large together: the limit is 1 GiB, memory allowing");
+    }
+  }
+  at.stamp = ++round->last_stamp;
+  round->places[rank] = at;
+  round->arrivals++;
+  round->main_threads += at.main_thread;
+  round->bytes += rw_buffer_size(at.value);
+  charge(job, round, 1, (int64_t)rw_buffer_size(at.value));
+  return RW_OK;
+}
+
+/* Fails the collective that `rank` could not take part in: for those that wait in `round`, which
+ * may be NULL, and for the others when they call it. `cause` is made to name that rank. */
+static void fail_for_all(rw_job *job, rw_round *round, upb_StringView name, rw_rank rank,
+                         rw_error *cause) {
+  rw_fail(cause, cause->code, "rank %d could not take part: %s", rank, cause->message);
+  rw_error_blame(cause, rank);
+  bool others_to_come = (round == NULL ? 0 : round->arrivals) + 1 < job->size;
+  rw_failed_round *failed = others_to_come ? rw_failed_round_add(job, name, cause) : NULL;
+  for (rw_rank other = 0; failed != NULL && other < job->size; other++) {
+    if (other != rank && (round == NULL || round->places[other].request == 0)) {
+      rw_failed_round_expect(failed, other);
+    }
+  }
+  if (round != NULL) {
+    end_round(job, round, NULL, cause);
+  }
+}
+
+/* `*round` is NULL until it is open. */
+static rw_status enter(rw_job *job, rw_round **round, rw_rank rank, uint64_t id,
+                       const rankwire_v1_Arrival *arrival, rw_error *error) {
+  RW_TRY(check_arguments(job, arrival, error));
+  if (*round == NULL) {
+    RW_TRY(open_round(job, kinds[rankwire_v1_Arrival_round(arrival)].group,
+                      rankwire_v1_Arrival_name(arrival), round, error));
+  }
+  return take_place(job, *round, rank, id, arrival, error);
+}
+
+rw_status rw_rounds_arrive(rw_job *job, rw_member *member, uint64_t id,
+                           const rankwire_v1_Arrival *arrival, rw_error *error) {
+  rw_rank rank = member->row.info.rank;
+  int32_t kind = rankwire_v1_Arrival_round(arrival);
+  upb_StringView name = rankwire_v1_Arrival_name(arrival);
+  RW_TRY(rw_generation_check(job, member, rankwire_v1_Arrival_generation(arrival), error));
+  RW_TRY(check_name(kind, name, error));
+  if (rankwire_v1_Arrival_value(arrival).size > 0 && !takes_value(arrival, rank)) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "%s takes no value from rank %d", kinds[kind].name,
+                   rank);
+  }
+  int32_t group = kinds[kind].group;
+  rw_round *round = find_by_name(job, group, name);
+  RW_TRY(check_place_free(round, rank, error));
+  if (group == rankwire_v1_Arrival_BARRIER) {
+    RW_TRY(rw_failed_rounds_take(job, name, rank, error));
+  }
+  RW_TRY(rw_round_check_feasible(job, group, error));
+  job->last_stir = job->watch.awake;
+  rw_status status = enter(job, &round, rank, id, arrival, error);
+  if (status == RW_OK) {
+    finish_if_full(job, round);
+  } else if (group == rankwire_v1_Arrival_BARRIER) {
+    fail_for_all(job, round, name, rank, error);
+  } else if (round != NULL && status == RW_RESOURCE_EXHAUSTED) {
+    end_round(job, round, NULL, error);
+  }
+  return status;
+}
+
+rw_status rw_rounds_abstain(rw_job *job, rw_member *member, uint64_t id,
+                            const rankwire_v1_Abstention *abstention, rw_error *error) {
+  rw_rank rank = member->row.info.rank;
+  upb_StringView name = rankwire_v1_Abstention_name(abstention);
+  RW_TRY(rw_generation_check(job, member, rankwire_v1_Abstention_generation(abstention), error));
+  RW_TRY(check_name(rankwire_v1_Arrival_BARRIER, name, error));
+  if (!rankwire_v1_Abstention_has_failure(abstention)) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "the abstention gives no cause");
+  }
+  rw_round *round = find_by_name(job, rankwire_v1_Arrival_BARRIER, name);
+  RW_TRY(check_place_free(round, rank, error));
+  job->last_stir = job->watch.awake;
+  /* If it has failed on another member before, the rest will hear of that. */
+  if (rw_failed_rounds_take(job, name, rank, NULL) == RW_OK) {
+    rw_error cause;
+    rw_error_from_wire(rankwire_v1_Abstention_failure(abstention), &cause);
+    fail_for_all(job, round, name, rank, &cause);
+  }
+  rw_member_respond(job, member, id, NULL);
+  return RW_OK;
+}
+
+static rw_round *find_by_request(const rw_job *job, const rw_member *member, uint64_t id) {
+  rw_rank rank = member->row.info.rank;
+  rw_round *round = NULL;
+  LIST_FOREACH (round, &job->rounds, rounds) {
+    if (id != 0 && rank != RW_NO_RANK && round->places[rank].request == id) {
+      break;
+    }
+  }
+  return round;
+}
+
+bool rw_rounds_describe(const rw_job *job, const rw_member *member, uint64_t id, rw_error *answer) {
+  rw_round *round = find_by_request(job, member, id);
+  if (round == NULL) {
+    return false;
+  }
+  if (!rw_memo_holds(&round->memo, 1, job->size, job->watch.awake)) {
+    rw_round_describe_wait(job, round, member, &round->memo.answer);
+  }
+  *answer = round->memo.answer;
+  return true;
+}
+
+static void take_back(rw_job *job, rw_round *round, rw_member *member, const rw_error *reason) {
+  rw_place *at = &round->places[member->row.info.rank];
+  rw_member_respond(job, member, at->request, reason);
+  vacate(job, round, at);
+}
+
+bool rw_rounds_withdraw(rw_job *job, rw_member *member, uint64_t id) {
+  rw_error error;
+  if (!rw_rounds_describe(job, member, id, &error)) {
+    return false;
+  }
+  rw_round *round = find_by_request(job, member, id);
+  take_back(job, round, member, &error);
+  if (round->arrivals == 0) {
+    end_round(job, round, NULL, NULL);
+  }
+  return true;
+}
+
+void rw_rounds_review(rw_job *job, rw_member *member) {
+  rw_round *shutdown = NULL;
+  rw_error error;
+  for (rw_round *round = LIST_FIRST(&job->rounds); round != NULL;) {
+    rw_round *following = LIST_NEXT(round, rounds);
+    if (rw_round_check_feasible(job, round->group, &error) != RW_OK) {
+      end_round(job, round, NULL, &error);
+    } else if (round->group == rankwire_v1_Arrival_SETTLE) {
+      shutdown = round;
+    }
+    round = following;
+  }
+  if (shutdown == NULL) {
+    return;
+  }
+  rw_rank rank = member->row.info.rank;
+  if (rank != RW_NO_RANK && shutdown->places[rank].request != 0) {
+    rw_worker_fail_gone(&member->row, &error);
+    take_back(job, shutdown, member, &error);
+  }
+  if (shutdown->arrivals == 0) {
+    end_round(job, shutdown, NULL, NULL);
+  } else {
+    finish_if_full(job, shutdown);
+  }
+}
+
+void rw_rounds_check_stuck(rw_job *job) {
+  rw_error error;
+  if (rw_round_check_apart(job, &error) == RW_OK) {
+    return;
+  }
+  /* A shutdown waits on: the others will get there once they have their error. */
+  for (rw_round *round = LIST_FIRST(&job->rounds); round != NULL;) {
+    rw_round *following = LIST_NEXT(round, rounds);
+    if (round->group != rankwire_v1_Arrival_SETTLE) {
+      end_round(job, round, NULL, &error);
+    }
+    round = following;
+  }
+}

@@ -1,0 +1,195 @@
+#include <openssl/sha.h>
+
+#include "common/base/buffer.h"
+#include "common/base/message.h"
+#include "coordinator/core/journal.h"
+#include "coordinator/core/failed_rounds.h"
+
+/* A shorter message is saved in each session that has it. */
+enum { SHORTEST_BLOB = 256 };
+
+typedef struct saving {
+  rw_job *job;
+  bool whole;
+  rankwire_storage_Job *saved;
+  upb_Arena *arena;
+  upb_inttable blob_numbers; /* by address, so that a message to all is hashed once */
+} saving;
+
+/* Every rank may get one large value, each in an answer of its own, and etcd should get it once. */
+static uint64_t save_blob(saving *to, rw_bytes bytes) {
+  rw_journal *journal = to->job->journal;
+  upb_value number;
+  if (upb_inttable_lookup(&to->blob_numbers, (uintptr_t)bytes.data, &number)) {
+    return number.val;
+  }
+  char digest[SHA256_DIGEST_LENGTH];
+  SHA256(bytes.data, bytes.size, (unsigned char *)digest);
+  if (!upb_strtable_lookup2(&journal->blob_numbers, digest, sizeof digest, &number)) {
+    number = upb_value_uint64(++journal->blob_count);
+    upb_strtable_insert(&journal->blob_numbers, digest, sizeof digest, number, journal->arena);
+    rankwire_storage_Job_add_blobs(to->saved, (upb_StringView){bytes.data, bytes.size}, to->arena);
+  }
+  upb_inttable_insert(&to->blob_numbers, (uintptr_t)bytes.data, number, to->arena);
+  return number.val;
+}
+
+/* A message has two segments at most, and others may share the first. */
+static void save_message(saving *to, const rw_buffer *message, rankwire_storage_Message *saved) {
+  rw_bytes rest = rw_buffer_segment(message, 1);
+  if (rw_buffer_segment(message, 0).size >= SHORTEST_BLOB) {
+    rankwire_storage_Message_set_blob(saved, save_blob(to, rw_buffer_segment(message, 0)));
+  } else {
+    uint8_t *joined = upb_Arena_Malloc(to->arena, rw_buffer_size(message));
+    rest = (rw_bytes){joined, (size_t)(rw_buffer_flatten(message, joined) - joined)};
+  }
+  rankwire_storage_Message_set_rest(saved, (upb_StringView){rest.data, rest.size});
+}
+
+static void save_channel(saving *to, rw_channel *channel, rankwire_storage_Session *saved) {
+  const rw_session *session = &channel->session;
+  rankwire_storage_Session_set_received(saved, session->received);
+  rankwire_storage_Session_set_sent(saved, session->sent);
+  rankwire_storage_Session_set_confirmed(saved, session->confirmed);
+  for (const rw_kept_message *kept = to->whole || session->confirmed >= channel->saved_sent
+                                         ? STAILQ_FIRST(&session->kept)
+                                         : channel->first_unsaved;
+       kept != NULL; kept = STAILQ_NEXT(kept, next)) {
+    save_message(to, kept->message, rankwire_storage_Session_add_messages(saved, to->arena));
+  }
+  channel->first_unsaved = NULL;
+  channel->saved_sent = session->sent;
+  channel->earlier_received = channel->saved_received;
+  channel->saved_received = session->received;
+  channel->saved_in = to->job->journal->saves;
+}
+
+static void save_member(saving *to, rw_member *member) {
+  const rw_worker_info *info = &member->row.info;
+  rankwire_storage_Member *saved = rankwire_storage_Job_add_members(to->saved, to->arena);
+  rankwire_storage_Member_set_serial(saved, member->serial);
+  rankwire_storage_Member_set_name(saved, rw_view(info->name));
+  rankwire_storage_Member_set_rank(saved, info->rank);
+  rankwire_storage_Member_set_ip(saved, rw_view(info->ip));
+  rankwire_storage_Member_set_port(saved, info->port);
+  rankwire_storage_Member_set_state(saved, (int32_t)info->state);
+  rankwire_storage_Member_set_incarnation(saved, member->row.incarnation);
+  rankwire_storage_Member_set_cause(saved, rw_view(member->row.cause));
+  rankwire_storage_Member_set_origin(saved, rw_view(member->origin.ip));
+  rankwire_storage_Member_set_seat(saved, member->seat);
+  rankwire_storage_Member_set_holds_seat(saved, to->job->seats[member->seat] == member);
+  rankwire_storage_Member_set_holds_name(saved, rw_member_named(to->job, info->name) == member);
+  rankwire_storage_Member_set_let_in(saved, member->let_in);
+  rankwire_storage_Member_set_late(saved, member->late);
+  rankwire_storage_Member_set_untold(saved, member->untold);
+  rankwire_storage_Member_set_bulk_invited(saved, member->bulk_invited);
+  rankwire_storage_Member_set_progress(saved,
+                                       info->state == RW_STALLED ? member->progress.value : 0);
+  save_channel(to, &member->main, rankwire_storage_Member_mutable_main(saved, to->arena));
+  save_channel(to, &member->bulk, rankwire_storage_Member_mutable_bulk(saved, to->arena));
+  member->changed = false;
+}
+
+static void save_members(saving *to) {
+  rw_job *job = to->job;
+  rw_member *member = NULL;
+  if (to->whole) {
+    SLIST_FOREACH (member, &job->everyone, everyone) {
+      save_member(to, member);
+    }
+  } else {
+    SLIST_FOREACH (member, &job->changed_members, changes) {
+      save_member(to, member);
+    }
+  }
+  SLIST_INIT(&job->changed_members);
+}
+
+static void save_wait(const rw_wait *wait, rankwire_storage_Wait *saved) {
+  rankwire_storage_Wait_set_member(saved, wait->member->serial);
+  rankwire_storage_Wait_set_id(saved, wait->id);
+  rankwire_storage_Wait_set_request(
+      saved, (upb_StringView){wait->size > 0 ? wait->request : "", wait->size});
+}
+
+static void save_waits(const saving *to) {
+  rw_journal *journal = to->job->journal;
+  rw_wait *wait = NULL;
+  TAILQ_FOREACH (wait, &journal->ended_waits, order) {
+    if (!to->whole) {
+      save_wait(wait, rankwire_storage_Job_add_ended_waits(to->saved, to->arena));
+    }
+  }
+  rw_journal_forget_ended_waits(journal);
+  rw_wait *first = NULL;
+  TAILQ_FOREACH_REVERSE (wait, &journal->waits, rw_wait_list, order) {
+    if (wait->saved && !to->whole) {
+      break;
+    }
+    first = wait;
+  }
+  for (wait = first; wait != NULL; wait = TAILQ_NEXT(wait, order)) {
+    save_wait(wait, rankwire_storage_Job_add_waits(to->saved, to->arena));
+    wait->saved = true;
+  }
+}
+
+void rw_failure_save(const rw_error *failure, rankwire_storage_Failure *saved, upb_Arena *arena) {
+  rankwire_storage_Failure_set_code(saved, failure->code);
+  rankwire_storage_Failure_set_message(saved, rw_view_copy(failure->message, arena));
+  for (uint32_t i = 0; i < failure->rank_count; i++) {
+    rankwire_storage_Failure_add_ranks(saved, failure->ranks[i], arena);
+  }
+}
+
+static void save_header(const rw_job *job, rankwire_storage_Job *saved, upb_Arena *arena) {
+  rankwire_storage_Job_set_instance(saved, job->config.instance);
+  rankwire_storage_Job_set_launch(saved, rw_view(job->config.launch));
+  rankwire_storage_Job_set_world_size(saved, job->config.world_size);
+  rankwire_storage_Job_set_generation(saved, job->generation);
+  rankwire_storage_Job_set_size(saved, job->size);
+  rankwire_storage_Job_set_first_lost(saved, job->first_lost);
+  rankwire_storage_Job_set_heartbeat_timeout(saved, job->heartbeat_timeout);
+  rankwire_storage_Job_set_stall_timeout(saved, job->stall_timeout);
+  rankwire_storage_Job_set_progress_name(saved, rw_view(job->progress_name));
+  if (job->failure != NULL) {
+    rw_failure_save(job->failure, rankwire_storage_Job_mutable_failure(saved, arena), arena);
+  }
+}
+
+static void save_failed_rounds(const rw_job *job, rankwire_storage_Job *saved, upb_Arena *arena) {
+  rankwire_storage_Job_set_out_of_step(saved, job->out_of_step);
+  const rw_failed_round *round = NULL;
+  TAILQ_FOREACH (round, &job->failed_rounds, order) {
+    rankwire_storage_FailedRound *each = rankwire_storage_Job_add_failed_rounds(saved, arena);
+    rankwire_storage_FailedRound_set_name(each, rw_view(round->name));
+    rw_failure_save(&round->failure, rankwire_storage_FailedRound_mutable_failure(each, arena),
+                    arena);
+    rankwire_storage_FailedRound_set_pending(
+        each, (upb_StringView){(const char *)round->pending, rw_failed_round_bitmap_size(job)});
+  }
+}
+
+/* Whatever else changes does so on behalf of a member. */
+bool rw_job_has_changed(const rw_job *job) {
+  return job->journal->is_new || !SLIST_EMPTY(&job->changed_members);
+}
+
+void rw_job_save(rw_job *job, bool whole, rankwire_storage_Job *saved, upb_Arena *arena) {
+  rw_journal *journal = job->journal;
+  if (whole) {
+    rw_journal_forget_blobs(journal);
+    journal->blob_count = 0;
+  }
+  journal->is_new = false;
+  journal->saves++;
+  saving to = {.job = job, .whole = whole, .saved = saved, .arena = arena};
+  upb_inttable_init(&to.blob_numbers, arena);
+  save_header(job, saved, arena);
+  save_failed_rounds(job, saved, arena);
+  save_members(&to);
+  save_waits(&to);
+  rw_entries_save(job, whole, saved, arena);
+}
+
+void rw_job_committed(rw_job *job) { job->journal->commits = job->journal->saves; }

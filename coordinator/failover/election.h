@@ -1,0 +1,22 @@
+/* Standing by, taking over, and leading for as long as etcd agrees. */
+#ifndef RW_COORDINATOR_FAILOVER_ELECTION_H
+#define RW_COORDINATOR_FAILOVER_ELECTION_H
+
+#include "coordinator/failover/etcd.h"
+#include "coordinator/service/leader.h"
+
+typedef struct rw_succession {
+  rw_coordinator *coordinator; /* a durable one */
+  rw_etcd *etcd;
+  const char *prefix;
+  const char *name; /* of this coordinator, for the others' messages */
+  uint64_t quota;   /* of etcd's database */
+  /* Waits that long at most, and returns whether the process is to stop. */
+  bool (*stops_within)(rw_time span);
+} rw_succession;
+
+/* Returns once the process is to stop, as a standby. It fails only if the stored jobs cannot be
+ * read. */
+RW_MUST_USE rw_status rw_succession_run(const rw_succession *self, rw_error *error);
+
+#endif

@@ -1,0 +1,289 @@
+#include "coordinator/failover/term.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
+#include "common/base/thread.h"
+
+static const rw_time lease_life = 3 * RW_SECOND;
+static const rw_time renewal_period = 500 * RW_MILLISECOND;
+/* While etcd elects a leader of its own it renews nothing, but then extends every lease. */
+static const rw_time benefit_of_doubt = RW_SECOND;
+static const rw_time attempt_time = 2 * RW_SECOND;
+/* A member may renew leases, and yet get nothing written. */
+static const rw_time transaction_time = 15 * RW_SECOND;
+static const rw_time retry_pause = 50 * RW_MILLISECOND;
+
+struct rw_term {
+  rw_etcd *etcd;
+  const char *prefix;
+  const char *name;
+  int64_t revision; /* that created our key */
+  uint64_t cluster;
+  int64_t spent;      /* a lease of ours that is yet to be revoked; or 0 */
+  rw_time asked_life; /* etcd may have granted more */
+  pthread_t renewer;
+
+  pthread_mutex_t lock;
+  pthread_cond_t woken;
+  int64_t lease; /* 0 outside a term */
+  rw_time life;
+  rw_time ends_at;
+  rw_error trouble; /* with the last renewal */
+  bool stopping;
+};
+
+static void renew(rw_term *term) {
+  int64_t lease = term->lease;
+  rw_time asked_at = rw_now();
+  rw_error error;
+  pthread_mutex_unlock(&term->lock);
+  rw_status status = rw_etcd_renew(term->etcd, lease, &error);
+  pthread_mutex_lock(&term->lock);
+  if (lease != term->lease) {
+    return;
+  }
+  if (status == RW_OK) {
+    term->ends_at = asked_at + term->life + benefit_of_doubt;
+  } else {
+    term->ends_at = status == RW_NOT_FOUND ? 0 : term->ends_at;
+    term->trouble = error;
+  }
+  term->trouble.code = status;
+}
+
+static void *keep_renewing(void *context) {
+  rw_term *term = context;
+  pthread_mutex_lock(&term->lock);
+  while (!term->stopping) {
+    if (term->lease != 0) {
+      renew(term);
+    }
+    bool hurry = term->lease != 0 && term->trouble.code != RW_OK;
+    if (!term->stopping) {
+      rw_cond_wait_until(&term->woken, &term->lock, rw_after(hurry ? retry_pause : renewal_period));
+    }
+  }
+  pthread_mutex_unlock(&term->lock);
+  return NULL;
+}
+
+rw_status rw_term_create(rw_etcd *etcd, const char *prefix, const char *name, rw_term **term,
+                         rw_error *error) {
+  rw_term *created = RW_NEW(rw_term);
+  *created = (rw_term){.etcd = etcd, .prefix = prefix, .name = name};
+  pthread_mutex_init(&created->lock, NULL);
+  pthread_cond_init(&created->woken, NULL);
+  if (rw_thread_start(&created->renewer, "rw-lease", keep_renewing, created, error) != RW_OK) {
+    free(created);
+    return error->code;
+  }
+  *term = created;
+  return RW_OK;
+}
+
+void rw_term_destroy(rw_term *term) {
+  pthread_mutex_lock(&term->lock);
+  term->stopping = true;
+  pthread_cond_signal(&term->woken);
+  pthread_mutex_unlock(&term->lock);
+  pthread_join(term->renewer, NULL);
+  free(term);
+}
+
+uint64_t rw_term_group(const rw_term *term) {
+  return rw_text_digest(term->cluster, term->prefix) | 1U;
+}
+
+upb_StringView rw_term_key(const rw_term *term, const char *name, upb_Arena *arena) {
+  size_t room = strlen(term->prefix) + strlen(name) + 2;
+  char *key = upb_Arena_Malloc(arena, room);
+  (void)snprintf(key, room, "%s/%s", term->prefix, name);
+  return rw_view(key);
+}
+
+static void require_created_at(const rw_term *term, etcd_Txn *txn, const char *name,
+                               int64_t revision, upb_Arena *arena) {
+  etcd_Condition *condition = etcd_Txn_add_conditions(txn, arena);
+  etcd_Condition_set_target(condition, etcd_Condition_CREATE);
+  etcd_Condition_set_key(condition, rw_term_key(term, name, arena));
+  etcd_Condition_set_create_revision(condition, revision);
+}
+
+static void get(const rw_term *term, etcd_Step *step, const char *name, upb_Arena *arena) {
+  etcd_Range_set_key(etcd_Step_mutable_get(step, arena), rw_term_key(term, name, arena));
+}
+
+static etcd_Put *put(const rw_term *term, etcd_Txn *txn, const char *name, const char *value,
+                     upb_Arena *arena) {
+  etcd_Put *step = etcd_Step_mutable_put(etcd_Txn_add_then(txn, arena), arena);
+  etcd_Put_set_key(step, rw_term_key(term, name, arena));
+  etcd_Put_set_value(step, rw_view(value));
+  return step;
+}
+
+etcd_Txn *rw_term_begin(const rw_term *term, upb_Arena *arena) {
+  etcd_Txn *txn = etcd_Txn_new(arena);
+  require_created_at(term, txn, "leader", term->revision, arena);
+  /* Without a read in it, etcd would let a member that lags judge the condition. */
+  get(term, etcd_Txn_add_otherwise(txn, arena), "leader", arena);
+  return txn;
+}
+
+rw_status rw_term_check(rw_term *term, rw_error *error) {
+  pthread_mutex_lock(&term->lock);
+  rw_status status = RW_OK;
+  if (rw_now() >= term->ends_at) {
+    status = rw_fail(error, RW_UNAVAILABLE, "%s",
+                     term->trouble.code != RW_OK ? term->trouble.message
+                                                 : "it was held up for longer than its lease");
+  }
+  pthread_mutex_unlock(&term->lock);
+  return status;
+}
+
+rw_status rw_term_transact(rw_term *term, const etcd_Txn *txn, upb_Arena *arena,
+                           const etcd_TxnResult **result, rw_error *error) {
+  rw_time deadline = rw_after(transaction_time);
+  rw_status status = RW_OK;
+  /* A slow disk needs longer attempts, not more of them. */
+  for (rw_time patience = attempt_time;; patience += attempt_time / 2) {
+    rw_time started = rw_now();
+    status = rw_etcd_transact(term->etcd, txn, patience, arena, result, error);
+    if (status != RW_UNAVAILABLE || rw_now() > deadline || rw_term_check(term, NULL) != RW_OK) {
+      break;
+    }
+    if (rw_now() - started < patience) {
+      patience -= attempt_time / 2;
+      usleep(retry_pause / RW_MICROSECOND);
+    }
+  }
+  RW_TRY(status);
+  const etcd_Pair *leader = rw_etcd_pair(*result, 0);
+  if (!etcd_TxnResult_held(*result) &&
+      (leader == NULL || etcd_Pair_create_revision(leader) != term->revision)) {
+    return rw_fail(error, RW_ABORTED, "its key in etcd is gone");
+  }
+  return RW_OK;
+}
+
+static rw_status check_format(const rw_term *term, const etcd_Pair *format, rw_error *error) {
+  if (format == NULL || rw_view_equals(etcd_Pair_value(format), RW_STORED_FORMAT)) {
+    return RW_OK;
+  }
+  upb_StringView value = etcd_Pair_value(format);
+  value.size = RW_MIN(value.size, (size_t)32);
+  return rw_fail(error, RW_DATA_LOSS,
+                 "the jobs in etcd under %s have the format \"%.*s\", and this release reads only "
+                 "format " RW_STORED_FORMAT
+                 ": run a newer rankwire, or choose another --etcd-prefix",
+                 term->prefix, RW_VIEW(value));
+}
+
+static rw_status revoke_spent(rw_term *term, rw_error *error) {
+  rw_status status = term->spent == 0 ? RW_OK : rw_etcd_revoke(term->etcd, term->spent, error);
+  if (status != RW_OK && status != RW_NOT_FOUND) {
+    return status;
+  }
+  term->spent = 0;
+  return RW_OK;
+}
+
+/* Gives the revision at which the key of the format was created, or 0. */
+static rw_status find_vacancy(rw_term *term, upb_Arena *arena, int64_t *formatted,
+                              rw_error *error) {
+  etcd_Txn *txn = etcd_Txn_new(arena);
+  get(term, etcd_Txn_add_then(txn, arena), "format", arena);
+  get(term, etcd_Txn_add_then(txn, arena), "leader", arena);
+  const etcd_TxnResult *result = NULL;
+  RW_TRY(rw_etcd_transact(term->etcd, txn, attempt_time / 2, arena, &result, error));
+  const etcd_Pair *format = rw_etcd_pair(result, 0);
+  const etcd_Pair *leader = rw_etcd_pair(result, 1);
+  RW_TRY(check_format(term, format, error));
+  *formatted = format == NULL ? 0 : etcd_Pair_create_revision(format);
+  return leader == NULL
+             ? RW_OK
+             : rw_fail(error, RW_ALREADY_EXISTS, "%.*s leads", RW_VIEW(etcd_Pair_value(leader)));
+}
+
+static void hold(rw_term *term, int64_t lease, rw_time life, rw_time asked_at) {
+  pthread_mutex_lock(&term->lock);
+  term->lease = lease;
+  term->life = RW_MIN(life, 3600 * RW_SECOND);
+  term->ends_at = asked_at + term->life + benefit_of_doubt;
+  term->trouble.code = RW_OK;
+  pthread_mutex_unlock(&term->lock);
+}
+
+static rw_status campaign(rw_term *term, upb_Arena *arena, rw_error *error) {
+  int64_t formatted = 0;
+  RW_TRY(revoke_spent(term, error));
+  RW_TRY(find_vacancy(term, arena, &formatted, error));
+  rw_time life = lease_life;
+  rw_time asked_at = rw_now();
+  RW_TRY(rw_etcd_grant(term->etcd, &life, &term->spent, error));
+
+  etcd_Txn *txn = etcd_Txn_new(arena);
+  require_created_at(term, txn, "leader", 0, arena);
+  etcd_Put_set_lease(put(term, txn, "leader", term->name, arena), term->spent);
+  /* A newer release may have led since we looked. */
+  if (formatted == 0) {
+    require_created_at(term, txn, "format", 0, arena);
+    put(term, txn, "format", RW_STORED_FORMAT, arena);
+  }
+  get(term, etcd_Txn_add_then(txn, arena), "format", arena);
+  const etcd_TxnResult *result = NULL;
+  RW_TRY(rw_etcd_transact(term->etcd, txn, attempt_time, arena, &result, error));
+  if (!etcd_TxnResult_held(result) || !etcd_TxnResult_has_header(result)) {
+    return rw_fail(error, RW_ALREADY_EXISTS, "another has just been elected");
+  }
+  RW_TRY(check_format(term, rw_etcd_pair(result, 1), error));
+  term->revision = etcd_Header_revision(etcd_TxnResult_header(result));
+  term->cluster = etcd_Header_cluster(etcd_TxnResult_header(result));
+  term->asked_life = lease_life;
+  hold(term, term->spent, life, asked_at);
+  return RW_OK;
+}
+
+rw_status rw_term_campaign(rw_term *term, rw_error *error) {
+  upb_Arena *arena = rw_arena_create();
+  rw_status status = campaign(term, arena, error);
+  upb_Arena_Free(arena);
+  return status;
+}
+
+/* gRPC serves all of a process's sockets in turn, so when thousands of workers dial together,
+ * etcd's answers wait behind their handshakes. To lose the lease then would make them all start
+ * again. */
+rw_status rw_term_fit(rw_term *term, int32_t workers, rw_error *error) {
+  rw_time wanted = lease_life + (RW_MAX(workers - 1, 0) / 1000 * RW_SECOND);
+  rw_time life = wanted;
+  rw_time asked_at = rw_now();
+  int64_t lease = 0;
+  if (wanted == term->asked_life || rw_etcd_grant(term->etcd, &life, &lease, error) != RW_OK) {
+    return RW_OK;
+  }
+  upb_Arena *arena = rw_arena_create();
+  etcd_Txn *txn = rw_term_begin(term, arena);
+  etcd_Put_set_lease(put(term, txn, "leader", term->name, arena), lease);
+  const etcd_TxnResult *result = NULL;
+  rw_status status = rw_term_transact(term, txn, arena, &result, error);
+  upb_Arena_Free(arena);
+  term->spent = lease; /* the other runs out by itself */
+  term->asked_life = wanted;
+  RW_TRY(status);
+  hold(term, lease, life, asked_at);
+  return RW_OK;
+}
+
+void rw_term_resign(rw_term *term) {
+  pthread_mutex_lock(&term->lock);
+  term->lease = 0;
+  pthread_mutex_unlock(&term->lock);
+  rw_error ignored; /* the next campaign tries again, and the lease runs out anyway */
+  (void)revoke_spent(term, &ignored);
+}

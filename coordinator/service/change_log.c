@@ -1,0 +1,227 @@
+/* All jobs as batches of changes, and the change of roles between leader and standby. */
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/grpc/methods.h"
+#include "coordinator/core/persistence.h"
+#include "coordinator/service/state.h"
+
+static void begin_batch(rw_ledger *ledger) {
+  ledger->arena = rw_arena_create();
+  ledger->next = rankwire_storage_Batch_new(ledger->arena);
+}
+
+rw_ledger *rw_ledger_create(uint64_t etcd_quota) {
+  rw_ledger *ledger = RW_NEW(rw_ledger);
+  ledger->ceiling = rw_meter_create_ceiling(etcd_quota);
+  rw_fail(&ledger->excuse, RW_UNAVAILABLE, RW_STANDING_BY ", as it has only just started");
+  pthread_cond_init(&ledger->work, NULL);
+  TAILQ_INIT(&ledger->gated);
+  TAILQ_INIT(&ledger->kept);
+  begin_batch(ledger);
+  return ledger;
+}
+
+void rw_ledger_destroy(rw_ledger *ledger) {
+  if (ledger != NULL) {
+    rw_meter_unref(ledger->ceiling);
+    upb_Arena_Free(ledger->arena);
+    free(ledger);
+  }
+}
+
+void rw_ledger_note_ending(rw_ledger *ledger, const rw_tenant *tenant, uint64_t instance,
+                           const rw_error *removal) {
+  if (ledger == NULL || !ledger->leading) {
+    return;
+  }
+  rankwire_storage_Ending *ending = rankwire_storage_Batch_add_endings(ledger->next, ledger->arena);
+  rankwire_storage_Ending_set_tenant(ending, rw_view(tenant->name));
+  rankwire_storage_Ending_set_instance(ending, instance);
+  if (removal != NULL) {
+    rw_failure_save(removal, rankwire_storage_Ending_mutable_removal(ending, ledger->arena),
+                    ledger->arena);
+  }
+}
+
+static void drop_batch(rw_ledger *ledger) {
+  upb_Arena_Free(ledger->arena);
+  begin_batch(ledger);
+}
+
+void rw_coordinator_stand_by(rw_coordinator *coordinator, const char *why) {
+  rw_ledger *ledger = coordinator->ledger;
+  pthread_mutex_lock(&coordinator->lock);
+  rw_fail(&ledger->excuse, RW_UNAVAILABLE, RW_STANDING_BY ", as %s", why);
+  if (ledger->leading) {
+    ledger->leading = false;
+    rw_attendee *each = NULL;
+    LIST_FOREACH (each, &coordinator->attendees, attendees) {
+      rw_gate_forget(each);
+      rw_attendee_finish(each, &ledger->excuse);
+    }
+    drop_batch(ledger);
+  }
+  rw_jobs_drop_all(coordinator);
+  pthread_mutex_unlock(&coordinator->lock);
+}
+
+void rw_coordinator_elected(rw_coordinator *coordinator, uint64_t group) {
+  rw_coordinator_stand_by(coordinator, "it is still reading the jobs from etcd");
+  pthread_mutex_lock(&coordinator->lock);
+  coordinator->config.group = group;
+  pthread_mutex_unlock(&coordinator->lock);
+}
+
+static rw_tenant *tenant_named(rw_coordinator *coordinator, upb_StringView given) {
+  char name[RW_MAX_NAME + 1];
+  rw_view_to_string(name, sizeof name, given);
+  return rw_tenant_of(coordinator, name);
+}
+
+static void load_ending(rw_coordinator *coordinator, const rankwire_storage_Ending *ending) {
+  rw_tenant *tenant = tenant_named(coordinator, rankwire_storage_Ending_tenant(ending));
+  uint64_t instance = rankwire_storage_Ending_instance(ending);
+  rw_hosted *hosted = rw_jobs_find_run(tenant, instance);
+  if (hosted != NULL) {
+    rw_hosted_destroy(hosted);
+  }
+  if (rankwire_storage_Ending_has_removal(ending)) {
+    rw_error reason;
+    rw_failure_restore(rankwire_storage_Ending_removal(ending), &reason);
+    rw_jobs_remember_removal(coordinator, tenant, instance, &reason);
+  }
+}
+
+static rw_status name_job(const rw_hosted *hosted, rw_status status, rw_error *error) {
+  if (status != RW_OK) {
+    rw_error_prefix(error, "job \"%s\" of tenant \"%s\"", hosted->name, hosted->tenant->name);
+  }
+  return status;
+}
+
+static rw_status load_job(rw_coordinator *coordinator, const rankwire_storage_Job *saved,
+                          rw_error *error) {
+  rw_tenant *tenant = tenant_named(coordinator, rankwire_storage_Job_tenant(saved));
+  uint64_t instance = rankwire_storage_Job_instance(saved);
+  int32_t world_size = rankwire_storage_Job_world_size(saved);
+  rw_hosted *hosted = rw_jobs_find_run(tenant, instance);
+  if (world_size < 1 || world_size > RW_MAX_WORLD) {
+    return rw_fail(error, RW_DATA_LOSS, "a job has %d workers", world_size);
+  }
+  if (hosted == NULL) {
+    char name[RW_MAX_NAME + 1];
+    rw_view_to_string(name, sizeof name, rankwire_storage_Job_name(saved));
+    hosted = rw_hosted_create(coordinator, tenant, name, rankwire_storage_Job_launch(saved),
+                              world_size, instance);
+  }
+  return name_job(hosted, rw_job_restore(hosted->job, saved, error), error);
+}
+
+rw_status rw_coordinator_load(rw_coordinator *coordinator, upb_StringView batch, rw_error *error) {
+  upb_Arena *arena = rw_arena_create();
+  const rankwire_storage_Batch *parsed = rankwire_storage_Batch_parse_ex(
+      batch.data, batch.size, NULL, kUpb_DecodeOption_AliasString, arena);
+  if (parsed == NULL) {
+    upb_Arena_Free(arena);
+    return rw_fail(error, RW_DATA_LOSS, "it is no rankwire.storage.Batch");
+  }
+  pthread_mutex_lock(&coordinator->lock);
+  size_t count = 0;
+  const rankwire_storage_Ending *const *endings = rankwire_storage_Batch_endings(parsed, &count);
+  for (size_t i = 0; i < count; i++) {
+    load_ending(coordinator, endings[i]);
+  }
+  rw_status status = RW_OK;
+  const rankwire_storage_Job *const *jobs = rankwire_storage_Batch_jobs(parsed, &count);
+  for (size_t i = 0; i < count && status == RW_OK; i++) {
+    status = load_job(coordinator, jobs[i], error);
+  }
+  pthread_mutex_unlock(&coordinator->lock);
+  upb_Arena_Free(arena);
+  return status;
+}
+
+rw_status rw_coordinator_lead(rw_coordinator *coordinator, rw_error *error) {
+  rw_status status = RW_OK;
+  pthread_mutex_lock(&coordinator->lock);
+  for (rw_hosted *each = rw_jobs_next(coordinator, NULL); each != NULL && status == RW_OK;
+       each = rw_jobs_next(coordinator, each)) {
+    status = name_job(each, rw_job_resume(each->job, error), error);
+  }
+  if (status == RW_OK) {
+    coordinator->ledger->leading = true;
+    coordinator->ledger->committing_since = RW_NEVER;
+    rw_standby_serve_kept(coordinator->ledger, RW_NEVER);
+  }
+  pthread_mutex_unlock(&coordinator->lock);
+  return status;
+}
+
+int32_t rw_coordinator_workers(rw_coordinator *coordinator) {
+  uint64_t workers = 0;
+  pthread_mutex_lock(&coordinator->lock);
+  for (const rw_hosted *each = rw_jobs_next(coordinator, NULL); each != NULL;
+       each = rw_jobs_next(coordinator, each)) {
+    workers += rw_meter_used(each->meter, RW_QUOTA_WORKERS);
+  }
+  pthread_mutex_unlock(&coordinator->lock);
+  return (int32_t)RW_MIN(workers, (uint64_t)RW_MAX_WORLD);
+}
+
+void rw_coordinator_await_work(rw_coordinator *coordinator, rw_time deadline) {
+  rw_ledger *ledger = coordinator->ledger;
+  pthread_mutex_lock(&coordinator->lock);
+  while (!ledger->awaited && rw_cond_wait_until(&ledger->work, &coordinator->lock, deadline)) {
+  }
+  pthread_mutex_unlock(&coordinator->lock);
+}
+
+static void save_jobs(rw_coordinator *coordinator, bool whole) {
+  rw_ledger *ledger = coordinator->ledger;
+  for (rw_hosted *each = rw_jobs_next(coordinator, NULL); each != NULL;
+       each = rw_jobs_next(coordinator, each)) {
+    if (whole || rw_job_has_changed(each->job)) {
+      rankwire_storage_Job *saved = rankwire_storage_Batch_add_jobs(ledger->next, ledger->arena);
+      rankwire_storage_Job_set_tenant(saved, rw_view(each->tenant->name));
+      rankwire_storage_Job_set_name(saved, rw_view(each->name));
+      rw_job_save(each->job, whole, saved, ledger->arena);
+    }
+  }
+}
+
+rw_status rw_coordinator_save(rw_coordinator *coordinator, bool whole, rw_buffer **batch,
+                              bool *awaited, rw_error *error) {
+  rw_ledger *ledger = coordinator->ledger;
+  pthread_mutex_lock(&coordinator->lock);
+  if (whole) {
+    drop_batch(ledger);
+    const rw_removal *each = NULL;
+    STAILQ_FOREACH (each, &coordinator->removals, removals) {
+      rw_ledger_note_ending(ledger, each->tenant, each->instance, &each->reason);
+    }
+  }
+  save_jobs(coordinator, whole);
+  upb_StringView bytes;
+  bytes.data = rankwire_storage_Batch_serialize(ledger->next, ledger->arena, &bytes.size);
+  *batch = rw_buffer_from_arena(bytes, ledger->arena);
+  begin_batch(ledger);
+  ledger->batches++;
+  ledger->committing_since = rw_now();
+  *awaited = ledger->awaited;
+  ledger->awaited = false;
+  pthread_mutex_unlock(&coordinator->lock);
+  return bytes.data != NULL
+             ? RW_OK
+             : rw_fail(error, RW_RESOURCE_EXHAUSTED, "the jobs' changes are too large to encode");
+}
+
+void rw_coordinator_committed(rw_coordinator *coordinator) {
+  pthread_mutex_lock(&coordinator->lock);
+  for (rw_hosted *each = rw_jobs_next(coordinator, NULL); each != NULL;
+       each = rw_jobs_next(coordinator, each)) {
+    rw_job_committed(each->job);
+  }
+  coordinator->ledger->committing_since = RW_NEVER;
+  rw_gate_release(coordinator->ledger);
+  pthread_mutex_unlock(&coordinator->lock);
+}

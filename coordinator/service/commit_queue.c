@@ -1,0 +1,62 @@
+/* A leader says nothing that a takeover could make untrue, or that it has no right to say any more.
+ * So all but its heartbeats wait for the commit of the next batch. */
+#include "common/base/memory.h"
+#include "coordinator/service/state.h"
+
+typedef struct rw_held {
+  STAILQ_ENTRY(rw_held) next;
+  uint64_t batch;
+  rw_buffer *message; /* NULL for the end of the call */
+  rw_error *failure;
+} rw_held;
+
+bool rw_gate_hold(rw_attendee *to, rw_buffer *message, const rw_error *failure) {
+  rw_ledger *ledger = to->coordinator->ledger;
+  if (ledger == NULL || !ledger->leading) {
+    return false;
+  }
+  rw_held *held = RW_NEW(rw_held);
+  held->batch = ledger->batches + 1;
+  held->message = message == NULL ? NULL : rw_buffer_ref(message);
+  if (failure != NULL) {
+    held->failure = RW_NEW(rw_error);
+    *held->failure = *failure;
+  }
+  if (STAILQ_EMPTY(&to->held)) {
+    TAILQ_INSERT_TAIL(&ledger->gated, to, gated);
+  }
+  STAILQ_INSERT_TAIL(&to->held, held, next);
+  if (!ledger->awaited) {
+    ledger->awaited = true;
+    pthread_cond_signal(&ledger->work);
+  }
+  return true;
+}
+
+static void take_held(rw_attendee *to, uint64_t batch, bool deliver) {
+  rw_held *held = NULL;
+  while ((held = STAILQ_FIRST(&to->held)) != NULL && held->batch <= batch) {
+    STAILQ_REMOVE_HEAD(&to->held, next);
+    if (deliver && held->message != NULL) {
+      rw_attendee_send_now(to, held->message);
+    } else if (deliver) {
+      rw_stream_finish(to->stream, held->failure);
+    }
+    rw_buffer_unref(held->message);
+    free(held->failure);
+    free(held);
+    if (STAILQ_EMPTY(&to->held)) {
+      TAILQ_REMOVE(&to->coordinator->ledger->gated, to, gated);
+    }
+  }
+}
+
+void rw_gate_release(rw_ledger *ledger) {
+  for (rw_attendee *each = TAILQ_FIRST(&ledger->gated); each != NULL;) {
+    rw_attendee *following = TAILQ_NEXT(each, gated);
+    take_held(each, ledger->batches, true);
+    each = following;
+  }
+}
+
+void rw_gate_forget(rw_attendee *to) { take_held(to, UINT64_MAX, false); }

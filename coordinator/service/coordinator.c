@@ -1,0 +1,213 @@
+#include "coordinator/service/coordinator.h"
+
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
+#include "common/membership/heartbeat.h"
+#include "common/net/descriptor_limit.h"
+#include "coordinator/service/state.h"
+
+static void tick(rw_timer *ticker) {
+  rw_coordinator *coordinator = RW_CONTAINER(ticker, rw_coordinator, ticker);
+  pthread_mutex_lock(&coordinator->lock);
+  rw_time now = rw_now();
+  rw_time period = rw_heartbeat_tick(RW_NEVER);
+  if (rw_standby_excuse(coordinator) == NULL) {
+    period = rw_jobs_tick(coordinator, now);
+  } else {
+    rw_standby_serve_kept(coordinator->ledger, now);
+  }
+  rw_attendees_tick(coordinator, now);
+  pthread_mutex_unlock(&coordinator->lock);
+  rw_timer_start(coordinator->node->heartbeats, ticker, rw_after(period));
+}
+
+static rw_coordinator *create(rw_node *node, const rw_job_config *config,
+                              const rw_tenancy *tenancy) {
+  rw_coordinator *created = RW_NEW(rw_coordinator);
+  created->node = node;
+  created->config = *config;
+  created->tenancy = tenancy;
+  if (tenancy != NULL && config->durable) {
+    created->ledger = rw_ledger_create(tenancy->etcd_quota);
+  }
+  created->prober = rw_prober_create(node->heartbeats, rw_hosted_probed, created);
+  created->ticker.fire = tick;
+  rw_turns_init(created);
+  pthread_mutex_init(&created->lock, NULL);
+  pthread_cond_init(&created->quiet, NULL);
+  TAILQ_INIT(&created->tenants);
+  STAILQ_INIT(&created->removals);
+  if (tenancy == NULL) {
+    rw_jobs_start_only(created);
+  }
+  tick(&created->ticker);
+  rw_telemetry_add_source(node->telemetry, rw_query_gauges, created);
+  return created;
+}
+
+rw_coordinator *rw_coordinator_create_shared(rw_node *node, const rw_tenancy *tenancy) {
+  return create(node, &(rw_job_config){.reusable = true, .max_value = node->settings.max_value},
+                tenancy);
+}
+
+rw_coordinator *rw_coordinator_create_durable(rw_node *node, const rw_tenancy *tenancy) {
+  rw_job_config config = {.reusable = true, .durable = true, .max_value = node->settings.max_value};
+  return create(node, &config, tenancy);
+}
+
+rw_status rw_coordinator_create(rw_node *node, const rw_coordinator_options *options,
+                                rw_coordinator **coordinator, rw_error *error) {
+  rw_job_config config = {.world_size = options->world_size,
+                          .in_rank_zero = options->in_rank_zero,
+                          .elastic = options->elastic,
+                          .max_value = node->settings.max_value,
+                          .workers = options->workers,
+                          .join_timeout = node->settings.join_timeout};
+  if (options->world_size < 1 || options->world_size > RW_MAX_WORLD) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "a job has 1 to %d workers, not %d", RW_MAX_WORLD,
+                   options->world_size);
+  }
+  /* A worker may open a second connection. The limit is the program's, so it stays if it will do.
+   */
+  if (2 * options->world_size > rw_descriptors_for_connections()) {
+    rw_descriptors_raise();
+  }
+  RW_TRY(rw_descriptors_check(options->world_size, rw_descriptors_for_connections(), error));
+  rw_text_copy(config.launch, sizeof config.launch, options->launch == NULL ? "" : options->launch);
+  if (options->workers != NULL) {
+    RW_TRY(rw_worker_table_digest(options->workers, &config.instance, error));
+  }
+  *coordinator = create(node, &config, NULL);
+  return RW_OK;
+}
+
+void rw_coordinator_attach(rw_coordinator *coordinator, rw_listener *listener) {
+  static const rw_method methods[] = {RW_METHOD_ATTEND, RW_METHOD_GET_STATUS, RW_METHOD_LIST_JOBS,
+                                      RW_METHOD_REMOVE_JOB};
+  for (size_t i = 0; i < RW_COUNT(methods); i++) {
+    rw_listener_route(listener, methods[i], RW_MAX_PART_MESSAGE, rw_attendees_serve, coordinator);
+  }
+}
+
+static rw_meter *meter_of(void *context, const rw_identity *caller) {
+  rw_coordinator *coordinator = context;
+  pthread_mutex_lock(&coordinator->lock);
+  rw_meter *meter = rw_tenant_of(coordinator, caller->tenant)->meter;
+  pthread_mutex_unlock(&coordinator->lock);
+  return meter;
+}
+
+rw_listener *rw_coordinator_listener(rw_coordinator *coordinator) {
+  if (coordinator->listener == NULL) {
+    coordinator->listener = rw_listener_create(coordinator->node);
+    rw_coordinator_attach(coordinator, coordinator->listener);
+    if (coordinator->tenancy != NULL) {
+      rw_listener_share(coordinator->listener, coordinator->tenancy->connections, meter_of,
+                        coordinator);
+    }
+  }
+  return coordinator->listener;
+}
+
+rw_status rw_coordinator_listen(rw_coordinator *coordinator, rw_address *address, rw_error *error) {
+  return rw_listener_start(rw_coordinator_listener(coordinator), address, error);
+}
+
+void rw_coordinator_restart(rw_coordinator *coordinator) {
+  pthread_mutex_lock(&coordinator->lock);
+  rw_jobs_start_only(coordinator);
+  pthread_mutex_unlock(&coordinator->lock);
+}
+
+static bool ask(rw_coordinator *coordinator, bool (*question)(const rw_job *)) {
+  pthread_mutex_lock(&coordinator->lock);
+  bool answer = question(coordinator->only->job);
+  pthread_mutex_unlock(&coordinator->lock);
+  return answer;
+}
+
+bool rw_coordinator_has_ended(rw_coordinator *coordinator) {
+  return ask(coordinator, rw_job_has_ended);
+}
+
+bool rw_coordinator_has_completed(rw_coordinator *coordinator) {
+  return ask(coordinator, rw_job_has_completed);
+}
+
+bool rw_coordinator_is_lost(rw_coordinator *coordinator, rw_rank started_as) {
+  pthread_mutex_lock(&coordinator->lock);
+  bool lost = rw_job_state_of(coordinator->only->job, started_as) == RW_LOST;
+  pthread_mutex_unlock(&coordinator->lock);
+  return lost;
+}
+
+bool rw_coordinator_is_completed(rw_coordinator *coordinator, rw_rank started_as) {
+  pthread_mutex_lock(&coordinator->lock);
+  bool left = rw_job_has_left(coordinator->only->job, started_as);
+  pthread_mutex_unlock(&coordinator->lock);
+  return left;
+}
+
+void rw_coordinator_abandon(rw_coordinator *coordinator, rw_rank rank) {
+  pthread_mutex_lock(&coordinator->lock);
+  rw_job_abandon(coordinator->only->job, rank);
+  pthread_mutex_unlock(&coordinator->lock);
+}
+
+void rw_coordinator_expect_no_replacement(rw_coordinator *coordinator) {
+  pthread_mutex_lock(&coordinator->lock);
+  rw_job_expect_no_replacement(coordinator->only->job);
+  pthread_mutex_unlock(&coordinator->lock);
+}
+
+void rw_coordinator_exited(rw_coordinator *coordinator, rw_rank rank, const char *how) {
+  pthread_mutex_lock(&coordinator->lock);
+  rw_job_exited(coordinator->only->job, rank, how);
+  pthread_mutex_unlock(&coordinator->lock);
+}
+
+rw_rank rw_coordinator_first_lost(rw_coordinator *coordinator) {
+  pthread_mutex_lock(&coordinator->lock);
+  rw_rank rank = rw_job_first_lost(coordinator->only->job);
+  pthread_mutex_unlock(&coordinator->lock);
+  return rank;
+}
+
+static void wait_for_streams(rw_coordinator *coordinator, rw_time deadline) {
+  pthread_mutex_lock(&coordinator->lock);
+  while ((!LIST_EMPTY(&coordinator->attendees) || coordinator->taking_turns) &&
+         rw_pool_wait(coordinator->node->pool, &coordinator->quiet, &coordinator->lock, deadline)) {
+  }
+  pthread_mutex_unlock(&coordinator->lock);
+}
+
+void rw_coordinator_drain(rw_coordinator *coordinator) {
+  wait_for_streams(coordinator, rw_after(coordinator->node->settings.close_wait));
+}
+
+void rw_coordinator_stop(rw_coordinator *coordinator) {
+  pthread_mutex_lock(&coordinator->lock);
+  coordinator->stopping = true;
+  rw_attendee *each = NULL;
+  LIST_FOREACH (each, &coordinator->attendees, attendees) {
+    rw_stream_finish(each->stream, NULL);
+  }
+  pthread_mutex_unlock(&coordinator->lock);
+}
+
+void rw_coordinator_destroy(rw_coordinator *coordinator) {
+  if (coordinator == NULL) {
+    return;
+  }
+  rw_telemetry_remove_source(coordinator->node->telemetry, coordinator);
+  rw_timer_finish(coordinator->node->heartbeats, &coordinator->ticker);
+  rw_coordinator_stop(coordinator);
+  rw_listener_destroy(coordinator->listener, rw_after(RW_LISTENER_FAREWELL));
+  wait_for_streams(coordinator, RW_NEVER);
+  rw_timer_finish(coordinator->node->timers, &coordinator->turn_timer);
+  rw_prober_destroy(coordinator->prober);
+  rw_jobs_clear(coordinator);
+  rw_ledger_destroy(coordinator->ledger);
+  free(coordinator);
+}

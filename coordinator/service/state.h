@@ -1,0 +1,221 @@
+/* The structures that the files of the coordinator's gRPC service share. All are guarded by the
+ * coordinator's lock, which the functions here need unless they say otherwise. A `context` is the
+ * coordinator. */
+#ifndef RW_COORDINATOR_SERVICE_STATE_H
+#define RW_COORDINATOR_SERVICE_STATE_H
+
+#include "common/grpc/fragments.h"
+#include "proto/storage/state.upb.h"
+#include "coordinator/core/job.h"
+#include "coordinator/service/leader.h"
+#include "server/listener.h"
+
+typedef struct rw_tenant rw_tenant;
+
+/* One run of a job. */
+typedef struct rw_hosted {
+  rw_coordinator *coordinator;
+  rw_tenant *tenant;
+  char name[RW_MAX_NAME + 1];
+  uint64_t instance;
+  rw_job *job;
+  rw_meter *meter;
+  rw_time next_tick;
+  rw_time period;
+  rw_time deserted_at; /* RW_NEVER while anybody is in it */
+  TAILQ_ENTRY(rw_hosted) jobs;
+} rw_hosted;
+
+/* An open call: a control stream, or a query. */
+typedef struct rw_attendee {
+  rw_line line;
+  rw_coordinator *coordinator;
+  rw_stream *stream;
+  rw_method method;
+  rw_identity caller;
+  rw_tenant *tenant;
+  rw_hosted *hosted; /* only while `line` has a member */
+  LIST_ENTRY(rw_attendee) attendees;
+  bool silent;       /* it owes its first message */
+  rw_time cancel_at; /* 0 unless it is silent, or has been hung up on */
+  LIST_ENTRY(rw_attendee) leaving;
+
+  /* The message that is arriving, or waits for its turn. While it arrives, only the polling thread
+   * touches these. */
+  rw_parcel parcel;
+  rw_parcel_state state;
+  int64_t charged;
+  rw_time arrived_at;
+  rw_time next_free_beat;                /* when a Beat may next pass those that wait */
+  const rankwire_v1_FromWorker *message; /* NULL for a query, and for one that was not read */
+  rw_error *declined;                    /* why it was not; or NULL if it is malformed */
+  uint64_t declined_id;
+  bool parked;
+  TAILQ_ENTRY(rw_attendee) turns;
+
+  STAILQ_HEAD(, rw_held) held; /* what waits for a commit */
+  TAILQ_ENTRY(rw_attendee) gated;
+  bool kept;          /* its Hello waits for this standby to lead */
+  rw_time kept_until; /* 0 unless it does, or has */
+  TAILQ_ENTRY(rw_attendee) keeping;
+} rw_attendee;
+
+typedef struct rw_removal {
+  const rw_tenant *tenant;
+  uint64_t instance;
+  rw_time until;
+  rw_error reason;
+  STAILQ_ENTRY(rw_removal) removals;
+} rw_removal;
+
+/* What only a durable coordinator has. */
+typedef struct rw_ledger {
+  rw_meter *ceiling;
+  bool leading;
+  rw_error excuse; /* unless it is */
+  TAILQ_HEAD(, rw_attendee) kept;
+
+  uint64_t batches;         /* that have been saved */
+  rw_time committing_since; /* RW_NEVER between batches */
+  upb_Arena *arena;
+  rankwire_storage_Batch *next; /* with the endings so far */
+  bool awaited;                 /* something is held for it */
+  pthread_cond_t work;
+  TAILQ_HEAD(, rw_attendee) gated;
+} rw_ledger;
+
+/* It lasts as long as the coordinator. Callers without a tenant share the one named "". */
+struct rw_tenant {
+  char name[RW_MAX_NAME + 1];
+  rw_meter *meter;
+  TAILQ_HEAD(, rw_hosted) jobs; /* by name */
+  TAILQ_ENTRY(rw_tenant) tenants;
+  rw_time paid_until; /* when the time that it has taken will have been its fair share */
+  TAILQ_HEAD(, rw_attendee) turns;
+  rw_time within_bounds_at; /* when it last had no more than twice its bytes in flight */
+};
+
+struct rw_coordinator {
+  rw_node *node;
+  rw_listener *listener; /* NULL if it shares a worker's */
+  rw_prober *prober;
+  rw_timer ticker;
+  rw_timer turn_timer;
+  rw_task turn_task;
+  const rw_tenancy *tenancy; /* NULL if it serves one job */
+  rw_job_config config;
+  rw_ledger *ledger; /* NULL unless it is durable */
+
+  pthread_mutex_t lock;
+  pthread_cond_t quiet;
+  TAILQ_HEAD(, rw_tenant) tenants; /* by name */
+  size_t job_count;
+  rw_hosted *only; /* without a tenancy */
+  LIST_HEAD(, rw_probe) probes;
+  STAILQ_HEAD(, rw_removal) removals;
+  LIST_HEAD(, rw_attendee) attendees;
+  LIST_HEAD(, rw_attendee) leaving;
+  bool taking_turns; /* `turn_timer` is armed, or `turn_task` is yet to end */
+  bool stopping;
+};
+
+/* tenants.c */
+
+rw_tenant *rw_tenant_of(rw_coordinator *coordinator, const char *name);
+/* Removes a job of a tenant that is far past its bytes in flight. */
+void rw_tenant_enforce(rw_tenant *tenant);
+
+/* hosted.c: one run of a job. These leave no record. */
+
+rw_hosted *rw_hosted_create(rw_coordinator *coordinator, rw_tenant *tenant, const char *name,
+                            upb_StringView launch, int32_t world_size, uint64_t instance);
+void rw_hosted_destroy(rw_hosted *hosted);
+/* An rw_probed_fn, without the lock. */
+void rw_hosted_probed(void *context, uint64_t token, rw_probe_result result);
+/* Once the prober has stopped. */
+void rw_hosted_forget_probes(rw_coordinator *coordinator);
+
+/* jobs.c: the jobs from creation to collection. */
+
+/* The job after `after`, of any tenant; or with NULL the first. */
+rw_hosted *rw_jobs_next(const rw_coordinator *coordinator, const rw_hosted *after);
+/* It leaves no record. */
+void rw_jobs_drop_all(rw_coordinator *coordinator);
+void rw_jobs_remember_removal(rw_coordinator *coordinator, const rw_tenant *tenant,
+                              uint64_t instance, const rw_error *reason);
+/* Starts the one job of a coordinator without a tenancy, or starts it afresh. */
+void rw_jobs_start_only(rw_coordinator *coordinator);
+/* The job that a Hello is for, which it may create. */
+RW_MUST_USE rw_status rw_jobs_find(const rw_attendee *from, const rankwire_v1_Hello *hello,
+                                   rw_hosted **hosted, rw_error *error);
+/* Fails for a worker whose job is kept by other coordinators. */
+RW_MUST_USE rw_status rw_jobs_check_group(const rw_attendee *from, const rankwire_v1_Hello *hello,
+                                          rw_error *error);
+/* NULL if the tenant has no such run. */
+rw_hosted *rw_jobs_find_run(const rw_tenant *tenant, uint64_t instance);
+/* Why that run of a job was removed; or NULL. */
+const rw_error *rw_jobs_removal(const rw_attendee *from, uint64_t instance);
+/* `admin` is NULL if the coordinator itself has decided it. */
+void rw_hosted_remove(rw_hosted *hosted, const rw_attendee *admin, const rw_error *reason);
+/* Returns how long to wait before the next tick. */
+rw_time rw_jobs_tick(rw_coordinator *coordinator, rw_time now);
+void rw_jobs_clear(rw_coordinator *coordinator);
+
+/* attendees.c: messages in and out. */
+
+/* An rw_service_fn, without the lock. */
+void rw_attendees_serve(void *context, const rw_incoming *incoming);
+/* Acts on the message that has arrived, and clears it. */
+void rw_attendee_handle(rw_attendee *from);
+/* Ends the call after what was sent, or cancels it if that is not read soon. */
+void rw_attendee_finish(rw_attendee *to, const rw_error *failure);
+void rw_attendee_send(rw_attendee *to, rw_buffer *message);
+/* Past the gate. */
+void rw_attendee_send_now(rw_attendee *to, rw_buffer *message);
+/* After a message that had to wait has been handled. */
+void rw_attendee_read_on(const rw_attendee *from);
+void rw_attendee_record_refusal(const rw_attendee *from, const rw_error *reason);
+void rw_attendees_tick(rw_coordinator *coordinator, rw_time now);
+
+/* turns.c: sharing the coordinator's time among the tenants. */
+
+void rw_turns_init(rw_coordinator *coordinator);
+/* Keeps the attendee's message for later, if its tenant has had more than its share. */
+bool rw_turns_park(rw_attendee *from);
+void rw_turns_forget(rw_attendee *from);
+/* For the time from `start` until now. */
+void rw_turns_charge(const rw_coordinator *coordinator, rw_tenant *tenant, rw_time start);
+
+/* ledger.c: the functions of leading.h. */
+
+rw_ledger *rw_ledger_create(uint64_t etcd_quota);
+void rw_ledger_destroy(rw_ledger *ledger);
+/* `ledger` may be NULL, and so is `removal` for a job that was merely collected. */
+void rw_ledger_note_ending(rw_ledger *ledger, const rw_tenant *tenant, uint64_t instance,
+                           const rw_error *removal);
+
+/* gate.c: what a leader holds back until a commit. */
+
+/* `message`, or if that is NULL the end of the call. False if it need not wait. */
+bool rw_gate_hold(rw_attendee *to, rw_buffer *message, const rw_error *failure);
+/* The last batch that was saved is committed. */
+void rw_gate_release(rw_ledger *ledger);
+void rw_gate_forget(rw_attendee *to);
+
+/* standby.c */
+
+/* What to tell callers, or NULL if this coordinator serves them. */
+const rw_error *rw_standby_excuse(const rw_coordinator *coordinator);
+/* Keeps the attendee's message for later, or returns false. */
+bool rw_standby_keep(rw_attendee *from, const rankwire_v1_Hello *hello);
+void rw_standby_forget(rw_attendee *from);
+/* Handles those whose time is up at `now`. */
+void rw_standby_serve_kept(rw_ledger *ledger, rw_time now);
+
+/* queries.c */
+
+void rw_query_answer(rw_attendee *from);
+/* An rw_collect_fn, without the lock. */
+void rw_query_gauges(void *context, rw_scrape *scrape);
+
+#endif

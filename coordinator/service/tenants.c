@@ -1,0 +1,77 @@
+/* The tenants that a coordinator has met, and their quotas. */
+#include <string.h>
+
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
+#include "coordinator/service/state.h"
+
+/* A burst of news may take a tenant past twice its bytes in flight for this long, up to four times.
+ */
+static const rw_time overdraft_time = 2 * RW_SECOND;
+
+static rw_quotas quotas_of(const rw_tenancy *tenancy, const char *name) {
+  if (tenancy == NULL) {
+    return rw_quotas_of_own_coordinator();
+  }
+  for (size_t i = 0; i < tenancy->tenant_count; i++) {
+    if (strcmp(tenancy->tenants[i].name, name) == 0) {
+      return tenancy->tenants[i].quotas;
+    }
+  }
+  return tenancy->defaults;
+}
+
+rw_tenant *rw_tenant_of(rw_coordinator *coordinator, const char *name) {
+  rw_tenant *next = TAILQ_FIRST(&coordinator->tenants);
+  while (next != NULL && strcmp(next->name, name) < 0) {
+    next = TAILQ_NEXT(next, tenants);
+  }
+  if (next != NULL && strcmp(next->name, name) == 0) {
+    return next;
+  }
+  rw_tenant *tenant = RW_NEW(rw_tenant);
+  rw_quotas quotas = quotas_of(coordinator->tenancy, name);
+  rw_text_copy(tenant->name, sizeof tenant->name, name);
+  tenant->meter = rw_meter_create(name, &quotas);
+  if (coordinator->ledger != NULL) {
+    rw_meter_put_under(tenant->meter, coordinator->ledger->ceiling);
+  }
+  TAILQ_INIT(&tenant->jobs);
+  TAILQ_INIT(&tenant->turns);
+  if (next == NULL) {
+    TAILQ_INSERT_TAIL(&coordinator->tenants, tenant, tenants);
+  } else {
+    TAILQ_INSERT_BEFORE(next, tenant, tenants);
+  }
+  return tenant;
+}
+
+/* Requests are refused at the quota. But each refusal, like each piece of news, is one more message
+ * for a worker that reads none. */
+void rw_tenant_enforce(rw_tenant *tenant) {
+  uint64_t limit = rw_meter_limit(tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT);
+  uint64_t in_flight = rw_meter_used(tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT);
+  if (in_flight / 2 <= limit) {
+    tenant->within_bounds_at = rw_now();
+  }
+  if (in_flight / 4 <= limit && rw_now() - tenant->within_bounds_at < overdraft_time) {
+    return;
+  }
+  rw_hosted *worst = NULL;
+  rw_hosted *each = NULL;
+  uint64_t most = 0;
+  uint64_t total = 0; /* without that of jobs which are gone, and whose streams are closing */
+  TAILQ_FOREACH (each, &tenant->jobs, jobs) {
+    uint64_t used = rw_meter_used(each->meter, RW_QUOTA_BYTES_IN_FLIGHT);
+    total += used;
+    worst = used > most ? each : worst;
+    most = RW_MAX(most, used);
+  }
+  rw_error reason;
+  if (total > limit &&
+      rw_meter_check(tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT, 1, &reason) != RW_OK) {
+    rw_error_prefix(&reason, "the job was removed, since its workers do not read their answers");
+    rw_hosted_remove(worst, NULL, &reason);
+  }
+}

@@ -1,0 +1,361 @@
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/membership/wire.h"
+#include "common/grpc/slices.h"
+#include "coordinator/service/state.h"
+
+/* Until a first message is whole, gRPC holds its start, and no byte quota counts that. */
+static const rw_time first_words = 10 * RW_SECOND;
+/* A caller that has been hung up on gets this long to read what it was sent. */
+static const rw_time last_words = 5 * RW_SECOND;
+
+static const rw_time free_beat_period = 250 * RW_MILLISECOND;
+
+/* What decoding one request may take of a shared coordinator: enough for 65,536 keys and values. */
+#define DECODING_ROOM (8 * RW_MIB)
+
+static rw_telemetry *telemetry_of(const rw_attendee *from) {
+  return from->coordinator->node->telemetry;
+}
+
+void rw_attendee_send_now(rw_attendee *to, rw_buffer *message) {
+  rw_telemetry_bytes(telemetry_of(to), to->tenant->name, 0, rw_buffer_size(message));
+  if (to->method == RW_METHOD_ATTEND) {
+    rw_parcel_send(to->stream, message);
+  } else {
+    rw_stream_send(to->stream, message);
+  }
+}
+
+void rw_attendee_send(rw_attendee *to, rw_buffer *message) {
+  if (!rw_gate_hold(to, message, NULL)) {
+    rw_attendee_send_now(to, message);
+  }
+}
+
+static bool is_reading(const rw_attendee *from) {
+  return !from->line.hung_up && !from->parked && !from->kept;
+}
+
+void rw_attendee_read_on(const rw_attendee *from) {
+  if (is_reading(from)) {
+    rw_stream_read_on(from->stream);
+  }
+}
+
+static void end_silence(rw_attendee *from) {
+  if (from->silent) {
+    from->silent = false;
+    from->cancel_at = 0;
+    LIST_REMOVE(from, leaving);
+  }
+}
+
+void rw_attendee_finish(rw_attendee *to, const rw_error *failure) {
+  end_silence(to);
+  to->line.hung_up = true;
+  if (!rw_gate_hold(to, NULL, failure)) {
+    rw_stream_finish(to->stream, failure);
+  }
+  if (to->cancel_at == 0 && to->coordinator->tenancy != NULL) {
+    to->cancel_at = rw_after(last_words);
+    LIST_INSERT_HEAD(&to->coordinator->leaving, to, leaving);
+  }
+}
+
+void rw_attendees_tick(rw_coordinator *coordinator, rw_time now) {
+  for (rw_attendee *each = LIST_FIRST(&coordinator->leaving); each != NULL;) {
+    rw_attendee *following = LIST_NEXT(each, leaving);
+    if (each->cancel_at <= now && each->silent) {
+      rw_error error;
+      rw_fail(&error, RW_DEADLINE_EXCEEDED, "the call's first message did not come within %g s",
+              rw_seconds(first_words));
+      rw_attendee_record_refusal(each, &error);
+      rw_attendee_finish(each, &error);
+    } else if (each->cancel_at <= now) {
+      each->cancel_at = RW_NEVER;
+      rw_stream_cancel(each->stream);
+    }
+    each = following;
+  }
+}
+
+void rw_attendee_record_refusal(const rw_attendee *from, const rw_error *reason) {
+  /* That one only asks the worker to try again. */
+  if (reason->code != RW_UNAVAILABLE) {
+    const rw_address *origin = &from->line.origin;
+    rw_telemetry_refusal(telemetry_of(from), &from->caller, origin->ip[0] == '\0' ? NULL : origin,
+                         rw_method_path(from->method), reason);
+  }
+}
+
+static void turn_away(rw_attendee *from, const rw_error *reason, bool removal) {
+  if (from->line.member != NULL) {
+    rw_job_refuse(from->hosted->job, &from->line, reason);
+    return;
+  }
+  rw_buffer *message = rw_job_encode_farewell(reason, removal);
+  rw_attendee_record_refusal(from, reason);
+  rw_attendee_send(from, message);
+  rw_attendee_finish(from, NULL);
+  rw_buffer_unref(message);
+}
+
+static void greet(rw_attendee *from, const rankwire_v1_Hello *hello) {
+  rw_error error;
+  const rw_error *removal = rw_jobs_removal(from, rankwire_v1_Hello_instance(hello));
+  const rw_error *excuse = rw_standby_excuse(from->coordinator);
+  if (excuse != NULL) {
+    if (!rw_standby_keep(from, hello)) {
+      turn_away(from, excuse, false);
+    }
+  } else if (removal != NULL) {
+    turn_away(from, removal, true);
+  } else if (rw_jobs_check_group(from, hello, &error) != RW_OK ||
+             rw_jobs_find(from, hello, &from->hosted, &error) != RW_OK) {
+    turn_away(from, &error, false);
+  } else {
+    rw_job_receive(from->hosted->job, &from->line, from->message, from->parcel.bytes.size);
+  }
+}
+
+static void take_control_message(rw_attendee *from) {
+  bool admitted = from->line.member != NULL;
+  rw_error error;
+  if (admitted && from->declined != NULL && from->declined_id != 0) {
+    rw_job_decline(from->hosted->job, &from->line, from->declined_id, from->parcel.bytes.size,
+                   from->declined);
+  } else if (admitted && from->message != NULL) {
+    rw_job_receive(from->hosted->job, &from->line, from->message, from->parcel.bytes.size);
+  } else if (from->message != NULL && rankwire_v1_FromWorker_has_hello(from->message)) {
+    greet(from, rankwire_v1_FromWorker_hello(from->message));
+  } else {
+    rw_fail(
+        &error, RW_INVALID_ARGUMENT,
+        from->message != NULL
+            ? "the control stream broke its protocol"
+            : "the message is no rankwire.v1.FromWorker, or is past the coordinator's max_value");
+    turn_away(from, &error, false);
+  }
+}
+
+static const char *label_of(const rankwire_v1_FromWorker *message) {
+  const rankwire_v1_Request *request = rankwire_v1_FromWorker_request(message);
+  if (request == NULL) {
+    return rankwire_v1_FromWorker_has_hello(message) ? "coordinator.join" : NULL;
+  }
+  if (rankwire_v1_Request_has_store(request)) {
+    return "coordinator.store";
+  }
+  return rankwire_v1_Request_has_arrival(request) ? "coordinator.collective" : "coordinator.other";
+}
+
+static void clear_message(rw_attendee *from) {
+  rw_meter_add(from->tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT, -from->charged);
+  rw_parcel_clear(&from->parcel);
+  free(from->declined);
+  from->declined = NULL;
+  from->message = NULL;
+  from->charged = 0;
+}
+
+static void decline(rw_attendee *from, const rw_error *reason, upb_StringView start) {
+  from->declined = RW_NEW(rw_error);
+  *from->declined = *reason;
+  from->declined_id = rw_request_id_from_start(start);
+}
+
+static void decline_for_memory(void *context, upb_StringView start) {
+  rw_error error;
+  rw_fail(&error, RW_RESOURCE_EXHAUSTED, "the coordinator is out of memory");
+  decline(context, &error, start);
+}
+
+static bool has_room_for(void *context, size_t size, upb_StringView start) {
+  rw_attendee *from = context;
+  rw_error error;
+  if (rw_meter_check(from->tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT, size, &error) != RW_OK) {
+    decline(from, &error, start);
+    return false;
+  }
+  from->charged = (int64_t)size;
+  rw_meter_add(from->tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT, from->charged);
+  return true;
+}
+
+/* upb allows an arena without an allocator, but calls that all the same once the arena is full. */
+// NOLINTNEXTLINE(readability-non-const-parameter): upb's signature.
+static void *give_nothing(upb_alloc *self, void *old, size_t old_size, size_t size, size_t *given) {
+  (void)self;
+  (void)old;
+  (void)old_size;
+  (void)size;
+  (void)given;
+  return NULL;
+}
+
+/* Two bytes on the wire can take sixteen decoded, so a large message gets a fixed room. */
+static void decode(rw_attendee *from) {
+  rw_parcel *parcel = &from->parcel;
+  bool confined = from->coordinator->tenancy != NULL && parcel->bytes.size > RW_MAX_PART_MESSAGE;
+  upb_Arena *arena = parcel->arena;
+  if (confined) {
+    static upb_alloc no_more = {give_nothing};
+    size_t room = RW_MIN(DECODING_ROOM, 32 * parcel->bytes.size);
+    void *memory = rw_arena_try_malloc(parcel->arena, room);
+    if (memory == NULL) {
+      decline_for_memory(from, parcel->bytes);
+      return;
+    }
+    arena = upb_Arena_Init(memory, room, &no_more);
+  }
+  rankwire_v1_FromWorker *message = rankwire_v1_FromWorker_new(arena);
+  rw_status status =
+      rw_message_try_decode(parcel->bytes, message, &rankwire__v1__FromWorker_msg_init, arena);
+  from->message = status == RW_OK ? message : NULL;
+  if (status == RW_RESOURCE_EXHAUSTED && !confined) {
+    decline_for_memory(from, parcel->bytes);
+  } else if (status != RW_OK && confined) {
+    rw_error error;
+    rw_fail(&error, RW_RESOURCE_EXHAUSTED,
+            "a shared coordinator takes 65,536 keys in one request: use fewer at once");
+    decline(from, &error, parcel->bytes);
+  }
+}
+
+void rw_attendee_handle(rw_attendee *from) {
+  /* Its contents are about to be charged to whatever keeps them. */
+  rw_meter_add(from->tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT, -from->charged);
+  from->charged = 0;
+  if (!from->line.hung_up && from->method != RW_METHOD_ATTEND) {
+    rw_query_answer(from);
+  } else if (!from->line.hung_up) {
+    from->line.outcome = RW_OK;
+    if (from->state == RW_PARCEL_WHOLE) {
+      decode(from);
+    }
+    take_control_message(from);
+    if (from->kept) {
+      return;
+    }
+    const char *label = from->message == NULL ? NULL : label_of(from->message);
+    if (label != NULL) {
+      rw_telemetry_call(telemetry_of(from), from->tenant->name, label, from->line.outcome,
+                        rw_now() - from->arrived_at);
+    }
+  }
+  clear_message(from);
+  if (rw_standby_excuse(from->coordinator) == NULL) {
+    rw_tenant_enforce(from->tenant);
+  }
+}
+
+/* Returns whether there is a whole message to act on. */
+static bool take_in(rw_attendee *from, const grpc_byte_buffer *slices) {
+  rw_parcel *parcel = &from->parcel;
+  if (from->method != RW_METHOD_ATTEND) {
+    parcel->arena = rw_arena_create();
+    parcel->bytes = slices == NULL ? rw_view("") : rw_slices_flatten(slices, parcel->arena);
+    return true;
+  }
+  rw_parcel_terms terms = {rw_max_request_size(from->coordinator->config.max_value), has_room_for,
+                           from, decline_for_memory};
+  from->state = rw_parcel_add(parcel, slices, &terms);
+  if (from->state == RW_PARCEL_REFUSED) {
+    from->declined_id = 0;
+  }
+  return from->state != RW_PARCEL_PARTIAL;
+}
+
+/* A message is decoded only in its turn, which a short Beat now and then need not wait for. */
+static bool is_beat(const rw_attendee *from) {
+  enum { BEAT_TAG = (2 << 3) | 2 };
+  const uint8_t *bytes = (const uint8_t *)from->parcel.bytes.data;
+  size_t size = from->parcel.bytes.size;
+  return from->state == RW_PARCEL_WHOLE && size >= 2 && bytes[0] == BEAT_TAG && bytes[1] < 0x80 &&
+         bytes[1] == size - 2;
+}
+
+static bool on_message(void *context, const grpc_byte_buffer *slices) {
+  rw_attendee *from = context;
+  rw_coordinator *coordinator = from->coordinator;
+  if (slices == NULL && from->method == RW_METHOD_ATTEND) {
+    pthread_mutex_lock(&coordinator->lock);
+    if (from->line.member != NULL) {
+      rw_job_disconnected(from->hosted->job, &from->line);
+    }
+    rw_attendee_finish(from, NULL);
+    pthread_mutex_unlock(&coordinator->lock);
+    return false;
+  }
+  from->arrived_at = rw_now();
+  rw_telemetry_bytes(telemetry_of(from), from->tenant->name,
+                     slices == NULL ? 0 : slices->data.raw.slice_buffer.length, 0);
+  bool whole = take_in(from, slices);
+  rw_time taken = rw_now() - from->arrived_at;
+  bool passes = is_beat(from) && from->arrived_at >= from->next_free_beat;
+  if (passes) {
+    from->next_free_beat = from->arrived_at + free_beat_period;
+  }
+  pthread_mutex_lock(&coordinator->lock);
+  rw_time start = rw_now() - taken; /* the wait for the lock was another tenant's time */
+  if (whole) {
+    end_silence(from);
+  }
+  if (whole && (passes || !rw_turns_park(from))) {
+    rw_attendee_handle(from);
+  }
+  rw_turns_charge(coordinator, from->tenant, start);
+  bool read_on = is_reading(from);
+  pthread_mutex_unlock(&coordinator->lock);
+  return read_on;
+}
+
+static void on_closed(void *context, rw_status code, const char *details) {
+  (void)code;
+  (void)details;
+  rw_attendee *from = context;
+  rw_coordinator *coordinator = from->coordinator;
+  pthread_mutex_lock(&coordinator->lock);
+  if (from->line.member != NULL) {
+    rw_job_disconnected(from->hosted->job, &from->line);
+  }
+  rw_turns_forget(from);
+  rw_standby_forget(from);
+  rw_gate_forget(from);
+  clear_message(from);
+  LIST_REMOVE(from, attendees);
+  if (from->cancel_at != 0) {
+    LIST_REMOVE(from, leaving);
+  }
+  pthread_cond_broadcast(&coordinator->quiet);
+  pthread_mutex_unlock(&coordinator->lock);
+  rw_stream_release(from->stream);
+  free(from);
+}
+
+void rw_attendees_serve(void *context, const rw_incoming *incoming) {
+  static const rw_stream_events events = {.received = on_message, .closed = on_closed};
+  rw_coordinator *coordinator = context;
+  rw_attendee *from = RW_NEW(rw_attendee);
+  from->coordinator = coordinator;
+  from->stream = incoming->stream;
+  from->method = incoming->method;
+  from->caller = incoming->caller;
+  STAILQ_INIT(&from->held);
+  if (!rw_incoming_origin(incoming, &from->line.origin)) {
+    from->line.origin = (rw_address){0};
+  }
+  rw_stream_start(from->stream, &events, from);
+  pthread_mutex_lock(&coordinator->lock);
+  from->tenant = rw_tenant_of(coordinator, incoming->caller.tenant);
+  LIST_INSERT_HEAD(&coordinator->attendees, from, attendees);
+  if (coordinator->stopping) {
+    rw_attendee_finish(from, NULL);
+  } else if (coordinator->tenancy != NULL) {
+    from->silent = true;
+    from->cancel_at = rw_after(first_words);
+    LIST_INSERT_HEAD(&coordinator->leaving, from, leaving);
+  }
+  pthread_mutex_unlock(&coordinator->lock);
+}

@@ -1,0 +1,61 @@
+/* The life of one ncclComm_t, on a thread of its own.
+ *
+ * NCCL lets one thread at a time use a communicator, so the handle is lent under a guard. Its
+ * initialization, abort and destruction can block, and the abort of one communicator can wait for
+ * the kernels of another. So each has a thread, and nobody else waits without a limit. */
+#ifndef RW_GPU_WATCHDOG_H
+#define RW_GPU_WATCHDOG_H
+
+#include "gpu/driver.h"
+#include "gpu/nccl_library.h"
+#include "common/runtime/runtime.h"
+
+/* Kernels are stopped no sooner than this after a break. Every lease relies on it: see health.h. */
+#define RW_STOP_DELAY (500 * RW_MILLISECOND)
+/* How long a communicator that one member has closed stays usable by slower ones. */
+#define RW_LINGER_TIME (600 * RW_SECOND)
+
+typedef struct rw_watchdog rw_watchdog;
+
+/* Hears, on the watchdog's thread, of a failure that the other members cannot know of. */
+typedef void (*rw_report_fn)(void *context, const rw_error *failure);
+
+/* Free it with rw_watchdog_destroy. The thread does not use `node`, and may outlive it. */
+rw_watchdog *rw_watchdog_create(const rw_nccl *nccl, const rw_device *device, const rw_node *node);
+
+/* Has the handle finalized and freed. Operations that nobody has waited for get the heartbeat
+ * timeout to finish. Without any, NCCL may wait RW_LINGER_TIME for slower members. */
+void rw_watchdog_close(rw_watchdog *dog);
+/* After the close: waits for the end, but for slower members only for the heartbeat timeout.
+ * Returns whether the thread has ended. */
+bool rw_watchdog_await_end(rw_watchdog *dog);
+/* After the close. A thread that NCCL still holds is left to it. */
+void rw_watchdog_destroy(rw_watchdog *dog);
+
+/* Initializes the handle and waits. RW_DEADLINE_EXCEEDED leaves it initializing. */
+RW_MUST_USE rw_status rw_watchdog_start(rw_watchdog *dog, const ncclUniqueId *id, int size,
+                                        int rank, rw_time deadline, rw_error *error);
+void rw_watchdog_report_to(rw_watchdog *dog, rw_report_fn report, void *context);
+
+/* Has the kernels stopped. The first cause stands, unless a later one is a loss. Safe under any
+ * lock. */
+void rw_watchdog_break(rw_watchdog *dog, const rw_error *cause, bool local);
+
+/* A member has closed its communicator. What it took part in before may still be started here, but
+ * an operation that is not waited for within the heartbeat timeout is taken to lack that member,
+ * and breaks the communicator with `cause`. Safe under any lock. */
+void rw_watchdog_wind_down(rw_watchdog *dog, const rw_error *cause);
+/* A wait that began at `start` has succeeded. */
+void rw_watchdog_note_wait(rw_watchdog *dog, rw_time start);
+
+RW_MUST_USE rw_status rw_watchdog_check(rw_watchdog *dog, rw_error *error);
+/* If it is, also gives what rw_watchdog_break was given. */
+bool rw_watchdog_is_broken(rw_watchdog *dog, rw_error *cause, bool *local);
+
+RW_MUST_USE rw_status rw_watchdog_lend(rw_watchdog *dog, ncclComm_t *handle, rw_error *error);
+RW_MUST_USE rw_status rw_watchdog_check_borrower(rw_watchdog *dog, rw_error *error);
+/* For the borrower: whether NCCL is still at work on its last call. */
+bool rw_watchdog_is_in_progress(rw_watchdog *dog);
+void rw_watchdog_take_back(rw_watchdog *dog);
+
+#endif

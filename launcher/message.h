@@ -1,0 +1,67 @@
+/* What the parts of a launcher, and the launchers of a job, tell each other. A supervisor on each
+ * node reports on its processes, and obeys the policy on node 0. proto/launcher.proto says which
+ * fields each kind uses. */
+#ifndef RW_LAUNCHER_MESSAGE_H
+#define RW_LAUNCHER_MESSAGE_H
+
+#include "launcher/options.h"
+#include "common/base/error.h"
+#include "proto/launcher.upb.h"
+
+typedef enum rw_note_kind {
+  RW_NOTE_BEAT = rankwire_v1_LauncherNote_BEAT,
+  RW_REPORT_HELLO = rankwire_v1_LauncherNote_HELLO,
+  RW_REPORT_EXITED = rankwire_v1_LauncherNote_EXITED,
+  RW_REPORT_CANNOT_START = rankwire_v1_LauncherNote_CANNOT_START,
+  RW_REPORT_SIGNALLED = rankwire_v1_LauncherNote_SIGNALLED,
+  RW_REPORT_IDLE = rankwire_v1_LauncherNote_IDLE,
+  RW_ORDER_START = rankwire_v1_LauncherNote_START,
+  RW_ORDER_REPLACE = rankwire_v1_LauncherNote_REPLACE,
+  RW_ORDER_KILL = rankwire_v1_LauncherNote_KILL,
+  RW_ORDER_STOP = rankwire_v1_LauncherNote_STOP,
+  RW_ORDER_SAY = rankwire_v1_LauncherNote_SAY,
+  RW_ORDER_OUTCOME = rankwire_v1_LauncherNote_OUTCOME,
+} rw_note_kind;
+
+typedef struct rw_note {
+  rw_note_kind kind;
+  rw_plan plan;
+  rw_rank rank;
+  int exit_status;
+  int signal;
+  int32_t restart_count;
+  uint16_t master_port;
+  char text[RW_ERROR_SIZE]; /* of a HELLO, the job */
+} rw_note;
+
+static inline bool rw_note_is_order(const rw_note *note) { return note->kind >= RW_ORDER_START; }
+
+RW_PRINTF(2) rw_note rw_note_with_text(rw_note_kind kind, const char *format, ...);
+
+/* A stream to another launcher; see nodes/ties.h. */
+typedef struct rw_tie rw_tie;
+
+typedef struct rw_letter {
+  rw_tie *from; /* NULL: this launcher */
+  /* The last letter from a tie. `note.text` then has the details of `code`. */
+  bool closed;
+  rw_status code;
+  rw_note note;
+} rw_letter;
+
+/* The main thread's queue, so that all decisions are taken on that one thread, in order. */
+typedef struct rw_mailbox rw_mailbox;
+
+/* Free it with rw_mailbox_destroy. */
+RW_MUST_USE rw_status rw_mailbox_create(rw_mailbox **mailbox, rw_error *error);
+void rw_mailbox_destroy(rw_mailbox *mailbox);
+
+/* Readable while there may be a letter. */
+int rw_mailbox_fd(const rw_mailbox *mailbox);
+
+/* These are safe from any thread. The second is for a note of this launcher's. */
+void rw_mailbox_deliver(rw_mailbox *mailbox, const rw_letter *letter);
+void rw_mailbox_post(rw_mailbox *mailbox, rw_note note);
+bool rw_mailbox_take(rw_mailbox *mailbox, rw_letter *letter);
+
+#endif

@@ -1,0 +1,132 @@
+#include <string.h>
+
+#include "cli/cli.h"
+#include "launcher/nodes/role.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
+#include "common/grpc/stream.h"
+
+#define RETRY_PAUSE (200 * RW_MILLISECOND)
+
+typedef struct follower {
+  rw_node_role role;
+  rw_launcher launcher;
+  rw_tie *head; /* NULL between attempts */
+  bool ended;
+  rw_time dial_at;
+  rw_time remind_at;
+  char last_failure[RW_ERROR_SIZE];
+} follower;
+
+/* There is nobody to give orders any more, so the last two are ours. */
+static void give_up(follower *self, int exit_status, rw_note outcome) {
+  self->ended = true;
+  outcome.exit_status = exit_status;
+  rw_mailbox_post(self->launcher.mailbox, (rw_note){.kind = RW_ORDER_STOP});
+  rw_mailbox_post(self->launcher.mailbox, outcome);
+}
+
+static bool has_met_head(const follower *self) {
+  return self->head != NULL && rw_tie_was_heard(self->head);
+}
+
+static void on_closed(follower *self, const rw_letter *letter) {
+  rw_address_text where = rw_endpoint_format(&self->role.coordinator);
+  const char *details = letter->note.text;
+  rw_error error;
+  if (rw_stream_was_refused(letter->code)) {
+    give_up(self, RW_EXIT_FAILED,
+            rw_note_with_text(RW_ORDER_OUTCOME, "refused at %s: %s", where.text, details));
+  } else if (has_met_head(self)) {
+    give_up(self, RW_EXIT_FAILED,
+            rw_note_with_text(RW_ORDER_OUTCOME, "lost the launcher of node 0 (%s): %s", where.text,
+                              rw_tie_fate(self->head)));
+  } else if (rw_credentials_explain(self->launcher.node->credentials, where.text, details,
+                                    &error) ||
+             rw_credentials_probe(self->launcher.node->credentials, where.text, details, &error)) {
+    give_up(self, RW_EXIT_FAILED, rw_note_with_text(RW_ORDER_OUTCOME, "%s", error.message));
+  } else {
+    rw_text_copy(self->last_failure, sizeof self->last_failure,
+                 letter->code == RW_OK ? "it hung up" : rw_stream_failure_cause(details));
+  }
+  self->head = NULL;
+}
+
+static void pass_report(follower *self, const rw_note *report) {
+  if (self->head != NULL) {
+    rw_tie_send(self->head, report);
+  }
+  if (report->kind == RW_REPORT_SIGNALLED && !has_met_head(self)) {
+    give_up(self, 128 + report->signal,
+            rw_note_with_text(RW_ORDER_OUTCOME, "got signal %d (%s) before the workers started",
+                              report->signal, strsignal(report->signal)));
+  }
+}
+
+static void take(rw_node_role *role, const rw_letter *letter) {
+  follower *self = RW_CONTAINER(role, follower, role);
+  if (self->ended) {
+    return;
+  }
+  if (letter->from == NULL) {
+    pass_report(self, &letter->note);
+  } else if (letter->closed) {
+    on_closed(self, letter);
+  } else if (rw_note_is_order(&letter->note)) {
+    self->ended = letter->note.kind == RW_ORDER_OUTCOME;
+    rw_mailbox_post(self->launcher.mailbox, letter->note);
+  }
+}
+
+/* The name is resolved each time: a scheduler may publish it only once that host is up. */
+static void dial(follower *self) {
+  rw_address address;
+  rw_error error;
+  if (rw_endpoint_resolve(&self->role.coordinator, &address, &error) != RW_OK) {
+    rw_text_copy(self->last_failure, sizeof self->last_failure, error.message);
+    return;
+  }
+  rw_note hello = rw_note_with_text(RW_REPORT_HELLO, "%s",
+                                    rw_credentials_self(self->launcher.node->credentials)->job);
+  hello.plan = self->launcher.options->plan;
+  self->head = rw_ties_dial(self->launcher.ties, &address);
+  rw_tie_send(self->head, &hello);
+}
+
+static void tick(rw_node_role *role, rw_time awake) {
+  follower *self = RW_CONTAINER(role, follower, role);
+  if (self->ended || has_met_head(self)) {
+    return;
+  }
+  rw_time timeout = self->launcher.node->settings.join_timeout;
+  if (awake > timeout) {
+    give_up(self, RW_EXIT_FAILED,
+            rw_note_with_text(RW_ORDER_OUTCOME,
+                              "timed out after %g s waiting for the launcher of node 0 at %s: %s",
+                              rw_seconds(timeout), rw_endpoint_format(&role->coordinator).text,
+                              self->last_failure));
+    return;
+  }
+  if (awake >= self->remind_at) {
+    self->remind_at = awake + RW_WAIT_REMINDER;
+    rw_cli_say(
+        "waiting for the launcher of node 0 at %s (%s); if it runs, check --master, and that both "
+        "have the same credentials",
+        rw_endpoint_format(&role->coordinator).text, self->last_failure);
+  }
+  if (self->head == NULL && awake >= self->dial_at) {
+    self->dial_at = awake + RETRY_PAUSE;
+    dial(self);
+  }
+}
+
+static void destroy(rw_node_role *role) { free(RW_CONTAINER(role, follower, role)); }
+
+rw_node_role *rw_follower_create(const rw_launcher *launcher) {
+  follower *self = RW_NEW(follower);
+  *self = (follower){.role = {launcher->options->master, take, tick, destroy},
+                     .launcher = *launcher,
+                     .remind_at = RW_WAIT_REMINDER,
+                     .last_failure = "it has not answered"};
+  return &self->role;
+}

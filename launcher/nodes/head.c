@@ -1,0 +1,231 @@
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "launcher/nodes/role.h"
+#include "launcher/restart_policy.h"
+#include "common/base/memory.h"
+#include "common/base/message.h"
+#include "common/base/random.h"
+#include "common/base/ranks.h"
+#include "common/base/text.h"
+#include "common/net/host.h"
+
+typedef struct seat {
+  bool taken;
+  rw_tie *tie; /* NULL for our own, and once it has closed */
+} seat;
+
+typedef struct head {
+  rw_node_role role;
+  rw_launcher launcher;
+  const rw_plan *plan;
+  char launch[RW_MAX_NAME + 1]; /* of the workers */
+  rw_coordinator *coordinator;
+  rw_policy *policy;
+  seat *seats; /* by node */
+  int32_t vacant;
+  rw_time remind_at;
+} head;
+
+static void send_order(void *context, int32_t node, const rw_note *order) {
+  head *self = context;
+  if (node == 0) {
+    rw_mailbox_post(self->launcher.mailbox, *order);
+  } else if (self->seats[node].tie != NULL) {
+    rw_tie_send(self->seats[node].tie, order);
+  }
+}
+
+static rw_status check_flag(const char *flag, int32_t theirs, int32_t ours, rw_error *error) {
+  if (theirs == ours) {
+    return RW_OK;
+  }
+  return rw_fail(error, RW_FAILED_PRECONDITION,
+                 "this launcher has %s %d, but node 0 has %s %d: give every node the same", flag,
+                 theirs, flag, ours);
+}
+
+static rw_status check_hello(const head *self, const rw_letter *hello, rw_error *error) {
+  const rw_plan *theirs = &hello->note.plan;
+  const rw_plan *ours = self->plan;
+  RW_TRY(rw_access_check_job(rw_view(hello->note.text),
+                             rw_credentials_self(self->launcher.node->credentials), error));
+  if (theirs->outer_launch[0] != '\0' && ours->outer_launch[0] != '\0' &&
+      strcmp(theirs->outer_launch, ours->outer_launch) != 0) {
+    return rw_fail(error, RW_FAILED_PRECONDITION,
+                   "this launcher is of the launch %s, but node 0 is of %s: give each job its own "
+                   "--master; or, if they are one job, give every node one RANKWIRE_LAUNCH",
+                   theirs->outer_launch, ours->outer_launch);
+  }
+  RW_TRY(check_flag("--nnodes", theirs->nodes, ours->nodes, error));
+  RW_TRY(check_flag("-n", theirs->workers, ours->workers, error));
+  if (theirs->elastic != ours->elastic) {
+    return rw_fail(error, RW_FAILED_PRECONDITION,
+                   "%s has --elastic, but %s does not: give every node the same",
+                   ours->elastic ? "node 0" : "this launcher",
+                   ours->elastic ? "this launcher" : "node 0");
+  }
+  RW_TRY(check_flag("--max-restarts", theirs->max_restarts, ours->max_restarts, error));
+  if (theirs->node_rank < 1 || theirs->node_rank >= ours->nodes) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "--node-rank %d is not from 1 to %d",
+                   theirs->node_rank, ours->nodes - 1);
+  }
+  const seat *wanted = &self->seats[theirs->node_rank];
+  if (wanted->tie != NULL) {
+    return rw_fail(error, RW_FAILED_PRECONDITION,
+                   "this launcher (%s) has --node-rank %d, and so has the one at %s: give each "
+                   "node its own",
+                   rw_tie_origin(hello->from), theirs->node_rank, rw_tie_origin(wanted->tie));
+  }
+  if (wanted->taken) {
+    return rw_fail(error, RW_FAILED_PRECONDITION,
+                   "node %d was lost, and a launcher cannot come back to a job that runs",
+                   theirs->node_rank);
+  }
+  return RW_OK;
+}
+
+static void fill_seat(head *self, int32_t node, rw_tie *tie) {
+  const rw_plan *plan = self->plan;
+  self->seats[node] = (seat){.taken = true, .tie = tie};
+  int32_t world_size = rw_plan_world_size(plan);
+  const char *job = rw_credentials_self(self->launcher.node->credentials)->job;
+  rw_address_text where = rw_endpoint_format(&self->role.coordinator);
+  rw_note greeting =
+      plan->nodes == 1
+          ? rw_note_with_text(RW_ORDER_SAY, "job \"%s\": %d worker%s, coordinator at %s", job,
+                              world_size, world_size == 1 ? "" : "s", where.text)
+          : rw_note_with_text(RW_ORDER_SAY,
+                              "job \"%s\": %d workers, node %d of %d, coordinator at %s", job,
+                              world_size, node, plan->nodes, where.text);
+  send_order(self, node, &greeting);
+  if (--self->vacant == 0) {
+    rw_policy_begin(self->policy);
+  }
+}
+
+static void admit(head *self, const rw_letter *hello) {
+  rw_error error;
+  if (check_hello(self, hello, &error) != RW_OK) {
+    rw_tie_refuse(hello->from, &error);
+    rw_mailbox_post(self->launcher.mailbox,
+                    rw_note_with_text(RW_ORDER_SAY, "refused a launcher at %s, and told it: %s",
+                                      rw_tie_origin(hello->from), error.message));
+    return;
+  }
+  rw_tie_set_node(hello->from, hello->note.plan.node_rank);
+  fill_seat(self, hello->note.plan.node_rank, hello->from);
+}
+
+static void take(rw_node_role *role, const rw_letter *letter) {
+  head *self = RW_CONTAINER(role, head, role);
+  int32_t node = letter->from == NULL ? 0 : rw_tie_node(letter->from);
+  if (letter->from != NULL && node == 0) {
+    if (letter->note.kind == RW_REPORT_HELLO) {
+      admit(self, letter);
+    }
+  } else if (letter->closed) {
+    self->seats[node].tie = NULL;
+    rw_error loss;
+    rw_fail(&loss, RW_UNAVAILABLE, "lost the launcher of node %d (%s): %s", node,
+            rw_tie_origin(letter->from), rw_tie_fate(letter->from));
+    rw_policy_lose_node(self->policy, node, loss.message);
+  } else {
+    rw_policy_report(self->policy, node, &letter->note);
+  }
+}
+
+static rw_rank_text missing_nodes(const head *self) {
+  rw_rank_list missing = {0};
+  for (int32_t node = 0; node < self->plan->nodes; node++) {
+    if (!self->seats[node].taken) {
+      rw_rank_list_add(&missing, node);
+    }
+  }
+  return rw_rank_list_format(&missing);
+}
+
+static void tick(rw_node_role *role, rw_time awake) {
+  head *self = RW_CONTAINER(role, head, role);
+  rw_policy_tick(self->policy, awake);
+  rw_time timeout = self->launcher.node->settings.join_timeout;
+  if (self->vacant > 0 && awake > timeout) {
+    rw_error error;
+    rw_fail(&error, RW_DEADLINE_EXCEEDED,
+            "timed out after %g s waiting for launchers: missing node %s", rw_seconds(timeout),
+            missing_nodes(self).text);
+    rw_policy_abort(self->policy, error.message);
+  } else if (self->vacant > 0 && awake >= self->remind_at) {
+    self->remind_at = awake + RW_WAIT_REMINDER;
+    rw_note reminder = rw_note_with_text(RW_ORDER_SAY, "waiting for launchers: missing node %s",
+                                         missing_nodes(self).text);
+    for (int32_t node = 0; node < self->plan->nodes; node++) {
+      send_order(self, node, &reminder);
+    }
+  }
+}
+
+static void destroy(rw_node_role *role) {
+  head *self = RW_CONTAINER(role, head, role);
+  rw_policy_destroy(self->policy);
+  rw_coordinator_destroy(self->coordinator);
+  free(self->seats);
+  free(self);
+}
+
+static rw_status open_port(head *self, rw_error *error) {
+  rw_endpoint *endpoint = &self->role.coordinator;
+  rw_address address = {.ip = "127.0.0.1", .port = RW_DEFAULT_PORT};
+  if (endpoint->host[0] != '\0') {
+    RW_TRY(rw_host_bind_address(endpoint, &address, error));
+    return rw_coordinator_listen(self->coordinator, &address, error);
+  }
+  rw_status status = rw_coordinator_listen(self->coordinator, &address, error);
+  if (status == RW_ALREADY_EXISTS) {
+    address.port = 0;
+    status = rw_coordinator_listen(self->coordinator, &address, error);
+  }
+  rw_text_copy(endpoint->host, sizeof endpoint->host, address.ip);
+  endpoint->port = address.port;
+  return status;
+}
+
+static rw_status equip(head *self, rw_error *error) {
+  const rw_plan *plan = self->plan;
+  self->seats = calloc((size_t)plan->nodes, sizeof *self->seats);
+  if (self->seats == NULL) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED, "no memory for %d nodes", plan->nodes);
+  }
+  RW_TRY(rw_value_copy(rw_value_from_variable("RANKWIRE_LAUNCH"), self->launch, sizeof self->launch,
+                       error));
+  if (self->launch[0] == '\0') {
+    (void)snprintf(self->launch, sizeof self->launch, "run-%016" PRIx64, rw_random_id());
+  }
+  rw_coordinator_options coordination = {.launch = self->launch,
+                                         .world_size = rw_plan_world_size(plan),
+                                         .elastic = plan->elastic && plan->max_restarts > 0};
+  RW_TRY(rw_coordinator_create(self->launcher.node, &coordination, &self->coordinator, error));
+  RW_TRY(rw_policy_create(plan, self->launch, self->coordinator, send_order, self, &self->policy,
+                          error));
+  rw_ties_serve(self->launcher.ties, rw_coordinator_listener(self->coordinator));
+  RW_TRY(open_port(self, error));
+  fill_seat(self, 0, NULL);
+  return RW_OK;
+}
+
+rw_status rw_head_create(const rw_launcher *launcher, rw_node_role **role, rw_error *error) {
+  head *self = RW_NEW(head);
+  *self = (head){.role = {launcher->options->master, take, tick, destroy},
+                 .launcher = *launcher,
+                 .plan = &launcher->options->plan,
+                 .vacant = launcher->options->plan.nodes,
+                 .remind_at = RW_WAIT_REMINDER};
+  rw_status status = equip(self, error);
+  if (status != RW_OK) {
+    destroy(&self->role);
+    return status;
+  }
+  *role = &self->role;
+  return RW_OK;
+}

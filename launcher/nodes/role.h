@@ -1,0 +1,36 @@
+/* A launcher is the head of its job if it is node 0, and otherwise follows that one. Either way it
+ * takes its supervisor's reports from the mailbox, and puts orders there. */
+#ifndef RW_LAUNCHER_NODES_ROLE_H
+#define RW_LAUNCHER_NODES_ROLE_H
+
+#include "launcher/nodes/links.h"
+
+/* How often a launcher says whom it waits for. */
+#define RW_WAIT_REMINDER (10 * RW_SECOND)
+
+/* Borrowed. */
+typedef struct rw_launcher {
+  const rw_run_options *options;
+  rw_node *node;
+  rw_mailbox *mailbox;
+  rw_ties *ties;
+} rw_launcher;
+
+typedef struct rw_node_role rw_node_role;
+struct rw_node_role {
+  rw_endpoint coordinator; /* as the workers dial it */
+  /* A report of our supervisor's, or anything from a tie. The caller releases a closed one. */
+  void (*take)(rw_node_role *role, const rw_letter *letter);
+  /* At least ten times a second. `awake` is the time since the start, less any suspension. */
+  void (*tick)(rw_node_role *role, rw_time awake);
+  void (*destroy)(rw_node_role *role);
+};
+
+/* Hosts the coordinator and the policy, and lets the other nodes in. */
+RW_MUST_USE rw_status rw_head_create(const rw_launcher *launcher, rw_node_role **role,
+                                     rw_error *error);
+
+/* Dials the head until it answers, and relays notes both ways. */
+rw_node_role *rw_follower_create(const rw_launcher *launcher);
+
+#endif

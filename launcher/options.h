@@ -1,0 +1,35 @@
+/* The command line of `rankwire run`. */
+#ifndef RW_LAUNCHER_OPTIONS_H
+#define RW_LAUNCHER_OPTIONS_H
+
+#include <rankwire/options.h>
+
+#include "common/net/address.h"
+
+/* The launchers of one job agree on all of this but `node_rank`. */
+typedef struct rw_plan {
+  int32_t node_rank;
+  int32_t nodes;
+  int32_t workers; /* on each node */
+  int32_t max_restarts;
+  bool elastic;
+  char outer_launch[RW_MAX_NAME + 1]; /* the one that started the launchers, or empty */
+} rw_plan;
+
+/* It points into argv. */
+typedef struct rw_run_options {
+  rw_options job;
+  rw_plan plan;
+  rw_endpoint master; /* with an empty host if it was not given */
+  char **program;
+} rw_run_options;
+
+/* Returns an exit status. `options->program` is set only if there is a job to run: not after a
+ * usage error, nor after --help. */
+int rw_run_options_parse(int argc, char **argv, rw_run_options *options);
+
+static inline int32_t rw_plan_world_size(const rw_plan *plan) {
+  return plan->nodes * plan->workers;
+}
+
+#endif

@@ -1,0 +1,85 @@
+#include "launcher/reaper.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "cli/cli.h"
+#include "launcher/process.h"
+#include "common/base/memory.h"
+
+static sigset_t block_signals(void) {
+  static const int passed_on[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGTSTP};
+  sigset_t watched;
+  sigemptyset(&watched);
+  sigaddset(&watched, SIGCHLD);
+  sigaddset(&watched, SIGCONT);
+  for (size_t i = 0; i < RW_COUNT(passed_on); i++) {
+    /* What nohup or a shell has set to be ignored stays ignored. */
+    struct sigaction action;
+    if (sigaction(passed_on[i], NULL, &action) == 0 && action.sa_handler != SIG_IGN) {
+      sigaddset(&watched, passed_on[i]);
+    }
+  }
+  /* If it were ignored, the kernel would discard exit statuses. */
+  (void)signal(SIGCHLD, SIG_DFL);
+  sigset_t blocked = watched;
+  sigaddset(&blocked, SIGPIPE);
+  sigprocmask(SIG_BLOCK, &blocked, NULL);
+  return watched;
+}
+
+static int wait_for_launcher(pid_t launcher, const sigset_t *watched) {
+  for (;;) {
+    int number = sigwaitinfo(watched, NULL);
+    int wait_status = 0;
+    if (number > 0 && number != SIGCHLD) {
+      kill(launcher, number);
+    } else if (waitpid(launcher, &wait_status, WNOHANG | WUNTRACED) == launcher) {
+      if (!WIFSTOPPED(wait_status)) {
+        return wait_status;
+      }
+      /* Stopping last ensures that the shell's SIGCONT finds the whole job stopped. */
+      (void)raise(SIGSTOP);
+    }
+  }
+}
+
+static int keep_guard(pid_t launcher, const sigset_t *watched) {
+  int wait_status = wait_for_launcher(launcher, watched);
+  rw_process_end end = rw_process_describe(wait_status);
+  /* Only then: a child that the shell left us, as in `> >(tee log)`, would be killed too. */
+  if (WIFSIGNALED(wait_status)) {
+    rw_process_kill_descendants();
+    rw_cli_say("the launcher %s, so its workers were killed", end.how);
+  }
+  return end.exit_status;
+}
+
+bool rw_guard_split(rw_guard *guard, int *exit_status) {
+  sigset_t watched = block_signals();
+  guard->pid = getpid();
+  guard->signals = signalfd(-1, &watched, SFD_CLOEXEC | SFD_NONBLOCK);
+  pid_t launcher = guard->signals < 0 ? -1 : fork();
+  if (launcher < 0) {
+    rw_cli_say("cannot start the launcher: %s", strerror(errno));
+    *exit_status = RW_EXIT_FAILED;
+    return false;
+  }
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+  if (launcher > 0) {
+    *exit_status = keep_guard(launcher, &watched);
+    return false;
+  }
+  setsid();
+  /* SIGCONT is the one signal that also reaches a launcher that is suspended. */
+  prctl(PR_SET_PDEATHSIG, SIGCONT);
+  *exit_status = RW_EXIT_FAILED;
+  return rw_guard_alive(guard);
+}
+
+bool rw_guard_alive(const rw_guard *guard) { return getppid() == guard->pid; }

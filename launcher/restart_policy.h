@@ -1,0 +1,32 @@
+/* What follows from each exit: stop, restart, replace or go on, and whom to blame. It runs on node
+ * 0 only, and touches no process: reports go in, and orders for the nodes come out. */
+#ifndef RW_LAUNCHER_RESTART_POLICY_H
+#define RW_LAUNCHER_RESTART_POLICY_H
+
+#include "launcher/message.h"
+#include "coordinator/service/coordinator.h"
+
+typedef struct rw_policy rw_policy;
+
+/* It must not call back into the policy, and drops an order for a node that is not there. */
+typedef void (*rw_order_fn)(void *context, int32_t node, const rw_note *order);
+
+/* `plan`, `launch` and `coordinator` are borrowed. Free it with rw_policy_destroy. */
+RW_MUST_USE rw_status rw_policy_create(const rw_plan *plan, const char *launch,
+                                       rw_coordinator *coordinator, rw_order_fn send, void *context,
+                                       rw_policy **policy, rw_error *error);
+void rw_policy_destroy(rw_policy *policy);
+
+/* Every node is there. */
+void rw_policy_begin(rw_policy *policy);
+
+void rw_policy_report(rw_policy *policy, int32_t node, const rw_note *report);
+
+/* `message` is a whole sentence for the user, in both. */
+void rw_policy_lose_node(rw_policy *policy, int32_t node, const char *message);
+void rw_policy_abort(rw_policy *policy, const char *message);
+
+/* Looks for workers that the job has lost, but whose processes stay. */
+void rw_policy_tick(rw_policy *policy, rw_time awake);
+
+#endif

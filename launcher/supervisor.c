@@ -1,0 +1,315 @@
+#include "launcher/supervisor.h"
+
+#include <signal.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "cli/cli.h"
+#include "launcher/process.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
+
+/* Time to notice a loss, report it and exit, before SIGTERM. */
+#define NOTICE_GRACE (2 * RW_SECOND)
+/* Time from our SIGTERM to SIGKILL. */
+#define TERM_GRACE (5 * RW_SECOND)
+/* Time from the user's or the scheduler's signal to SIGKILL: enough for a checkpoint. */
+#define STOP_GRACE (30 * RW_SECOND)
+
+typedef struct worker {
+  pid_t pid; /* of the latest to start, which is also its group */
+  bool running;
+} worker;
+
+struct rw_supervisor {
+  rw_supervision job;
+  worker *workers; /* by local rank */
+  int32_t count;
+  rw_rank first_rank;
+  int32_t running;
+  bool childless;
+
+  bool stopping;
+  bool idle_reported;
+  bool interrupted;
+  int relayed;     /* a signal that came through another node, and may yet come to us as well */
+  int next_signal; /* what the children get at `deadline`; 0 while the job runs undisturbed */
+  rw_time deadline;
+
+  bool has_outcome;
+  rw_outcome outcome;
+};
+
+static void schedule(rw_supervisor *self, int signal_number, rw_time span) {
+  self->next_signal = signal_number;
+  self->deadline = rw_after(span);
+}
+
+static void signal_workers(const rw_supervisor *self, int signal_number) {
+  for (int32_t local = 0; local < self->count; local++) {
+    if (self->workers[local].running) {
+      (void)rw_process_signal(self->workers[local].pid, signal_number);
+    }
+  }
+}
+
+static void report_exit(rw_supervisor *self, int32_t local, int exit_status, rw_note exit) {
+  exit.rank = self->first_rank + local;
+  exit.exit_status = exit_status;
+  rw_mailbox_post(self->job.mailbox, exit);
+}
+
+static void on_worker_exit(rw_supervisor *self, int32_t local, int wait_status) {
+  rw_process_end end = rw_process_describe(wait_status);
+  self->workers[local].running = false;
+  report_exit(self, local, end.exit_status, rw_note_with_text(RW_REPORT_EXITED, "%s", end.how));
+  if (--self->running == 0 && self->next_signal != 0) {
+    /* What the workers left behind may be about to end by itself, as a `tee` is. */
+    schedule(self, SIGTERM, NOTICE_GRACE);
+  }
+}
+
+/* Reaps the child `which`, or any if that is -1, if it has ended. */
+static bool reap(rw_supervisor *self, pid_t which) {
+  int wait_status = 0;
+  pid_t pid = waitpid(which, &wait_status, WNOHANG);
+  self->childless = which == -1 && pid < 0;
+  for (int32_t local = 0; pid > 0 && local < self->count; local++) {
+    if (self->workers[local].running && self->workers[local].pid == pid) {
+      on_worker_exit(self, local, wait_status);
+    }
+  }
+  return pid > 0;
+}
+
+static bool asks_to_stop(int signal_number) {
+  return signal_number == SIGHUP || signal_number == SIGINT || signal_number == SIGQUIT ||
+         signal_number == SIGTERM;
+}
+
+static void pass_stop_signal(rw_supervisor *self, int signal_number) {
+  signal_workers(self, signal_number);
+  if (self->next_signal == 0) {
+    schedule(self, SIGKILL, STOP_GRACE);
+  }
+  self->outcome.told_to_stop = true;
+}
+
+static void on_stop_signal(rw_supervisor *self, int signal_number) {
+  rw_note report = {.kind = RW_REPORT_SIGNALLED, .signal = signal_number};
+  if (signal_number == SIGINT && self->interrupted) {
+    schedule(self, SIGKILL, 0);
+    report.signal = SIGKILL;
+  } else if (signal_number != self->relayed) {
+    pass_stop_signal(self, signal_number);
+  }
+  self->relayed = 0;
+  self->interrupted |= signal_number == SIGINT;
+  rw_mailbox_post(self->job.mailbox, report);
+}
+
+/* The coordinator stops with the workers, or it would find them silent. */
+static void suspend(rw_supervisor *self) {
+  signal_workers(self, SIGSTOP);
+  rw_time since = rw_now();
+  (void)raise(SIGSTOP);
+  if (self->next_signal != 0) {
+    self->deadline += rw_now() - since;
+  }
+}
+
+static void handle_signals(rw_supervisor *self) {
+  struct signalfd_siginfo info;
+  while (read(self->job.guard->signals, &info, sizeof info) == sizeof info) {
+    int number = (int)info.ssi_signo;
+    if (number == SIGCHLD) {
+      /* Of several exits the signal names the earliest, while waitpid goes by age. */
+      (void)reap(self, (pid_t)info.ssi_pid);
+      while (reap(self, -1)) {
+      }
+    } else if (number == SIGTSTP) {
+      suspend(self);
+    } else if (asks_to_stop(number)) {
+      on_stop_signal(self, number);
+    } else {
+      signal_workers(self, number);
+    }
+  }
+}
+
+static rw_status start_worker(rw_supervisor *self, int32_t local, rw_error *error) {
+  const rw_supervision *job = &self->job;
+  rw_rank rank = self->first_rank + local;
+  rw_process_plan plan = {.program = job->environment.options->program,
+                          .environment = rw_environment_for_worker(&job->environment, local),
+                          .shares_input = rank == 0};
+  if (plan.environment == NULL) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED, "no memory for the variables of rank %d", rank);
+  }
+  rw_status status = rw_output_add(job->output, rank, STDOUT_FILENO, &plan.output, error);
+  if (status == RW_OK) {
+    status = rw_output_add(job->output, rank, STDERR_FILENO, &plan.errors, error);
+    if (status == RW_OK) {
+      status = rw_process_start(&plan, &self->workers[local].pid, error);
+      close(plan.errors);
+    }
+    close(plan.output);
+  }
+  free((void *)plan.environment);
+  if (status == RW_OK) {
+    self->workers[local].running = true;
+    self->running++;
+    self->childless = false;
+  }
+  return status;
+}
+
+static void start_workers(rw_supervisor *self, const rw_note *order) {
+  self->stopping = false;
+  self->idle_reported = false;
+  if (self->outcome.told_to_stop || self->running > 0) {
+    return;
+  }
+  self->next_signal = 0;
+  rw_text_copy(self->job.environment.launch, sizeof self->job.environment.launch, order->text);
+  self->job.environment.master_port = order->master_port;
+  self->job.environment.restart_count = order->restart_count;
+  rw_error error;
+  for (int32_t local = 0; local < self->count; local++) {
+    if (start_worker(self, local, &error) != RW_OK) {
+      rw_mailbox_post(self->job.mailbox,
+                      rw_note_with_text(RW_REPORT_CANNOT_START, "%s", error.message));
+      return;
+    }
+  }
+}
+
+static void replace_worker(rw_supervisor *self, int32_t local, const rw_note *order) {
+  worker *place = &self->workers[local];
+  if (self->outcome.told_to_stop || place->running) {
+    return;
+  }
+  /* Its children, such as a data loader's, would keep the memory and the device. */
+  if (place->pid != 0) {
+    (void)kill(-place->pid, SIGKILL);
+    place->pid = 0;
+  }
+  self->job.environment.replacement = true;
+  self->job.environment.restart_count = order->restart_count;
+  rw_error error;
+  if (start_worker(self, local, &error) != RW_OK) {
+    report_exit(self, local, RW_EXIT_FAILED,
+                rw_note_with_text(RW_REPORT_EXITED, "did not start: %s", error.message));
+  }
+}
+
+static void stop_workers(rw_supervisor *self, int signal_number) {
+  if (asks_to_stop(signal_number) && !self->outcome.told_to_stop) {
+    pass_stop_signal(self, signal_number);
+    self->relayed = signal_number;
+  }
+  if (signal_number == SIGKILL) {
+    schedule(self, SIGKILL, 0);
+  } else if (self->next_signal == 0 || (self->running == 0 && !self->stopping)) {
+    schedule(self, SIGTERM, NOTICE_GRACE);
+  }
+  self->stopping = true;
+}
+
+void rw_supervisor_obey(rw_supervisor *supervisor, const rw_note *order) {
+  int64_t local = (int64_t)order->rank - supervisor->first_rank;
+  bool ours = local >= 0 && local < supervisor->count;
+  if (order->kind == RW_ORDER_START) {
+    start_workers(supervisor, order);
+  } else if (order->kind == RW_ORDER_REPLACE && ours) {
+    replace_worker(supervisor, (int32_t)local, order);
+  } else if (order->kind == RW_ORDER_KILL && ours && supervisor->workers[local].running) {
+    (void)rw_process_signal(supervisor->workers[local].pid, SIGKILL);
+  } else if (order->kind == RW_ORDER_STOP) {
+    stop_workers(supervisor, order->signal);
+  } else if (order->kind == RW_ORDER_SAY) {
+    rw_cli_say("%s", order->text);
+  } else if (order->kind == RW_ORDER_OUTCOME) {
+    supervisor->has_outcome = true;
+    supervisor->outcome.order = *order;
+  }
+}
+
+static void kill_all(rw_supervisor *self) {
+  signal_workers(self, SIGKILL);
+  for (int32_t local = 0; local < self->count; local++) {
+    int wait_status = 0;
+    if (self->workers[local].running && waitpid(self->workers[local].pid, &wait_status, 0) > 0) {
+      on_worker_exit(self, local, wait_status);
+    }
+  }
+  rw_process_kill_descendants();
+  self->childless = true;
+}
+
+static void escalate(rw_supervisor *self) {
+  int number = self->next_signal;
+  /* Not when the job could not start: that has a message of its own. */
+  if (self->running > 0 && self->workers[self->count - 1].pid != 0) {
+    rw_cli_say("sending %s to %d worker%s still running", number == SIGKILL ? "SIGKILL" : "SIGTERM",
+               self->running, self->running == 1 ? "" : "s");
+  }
+  if (number == SIGTERM) {
+    (void)rw_process_signal_children(SIGTERM);
+    schedule(self, SIGKILL, TERM_GRACE);
+  } else {
+    kill_all(self);
+  }
+}
+
+void rw_supervisor_advance(rw_supervisor *supervisor) {
+  handle_signals(supervisor);
+  if (!rw_guard_alive(supervisor->job.guard)) {
+    schedule(supervisor, SIGKILL, 0);
+    supervisor->has_outcome = true;
+    supervisor->outcome = (rw_outcome){.order.exit_status = RW_EXIT_FAILED, .told_to_stop = true};
+  }
+  if (!supervisor->childless && supervisor->next_signal != 0 && rw_now() >= supervisor->deadline) {
+    escalate(supervisor);
+  }
+  if (supervisor->stopping && supervisor->childless && !supervisor->idle_reported) {
+    supervisor->idle_reported = true;
+    rw_mailbox_post(supervisor->job.mailbox, (rw_note){.kind = RW_REPORT_IDLE});
+  }
+}
+
+bool rw_supervisor_finished(const rw_supervisor *supervisor, rw_outcome *outcome) {
+  *outcome = supervisor->outcome;
+  return supervisor->has_outcome && supervisor->childless;
+}
+
+rw_status rw_supervisor_create(const rw_supervision *job, rw_supervisor **supervisor,
+                               rw_error *error) {
+  const rw_plan *plan = &job->environment.options->plan;
+  worker *workers = calloc((size_t)plan->workers, sizeof *workers);
+  if (workers == NULL) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED, "no memory for %d workers", plan->workers);
+  }
+  *supervisor = RW_NEW(rw_supervisor);
+  **supervisor = (rw_supervisor){.job = *job,
+                                 .workers = workers,
+                                 .count = plan->workers,
+                                 .first_rank = plan->node_rank * plan->workers,
+                                 .childless = true};
+  return RW_OK;
+}
+
+void rw_supervisor_destroy(rw_supervisor *supervisor) {
+  free(supervisor->workers);
+  free(supervisor);
+}
+
+bool rw_supervisor_told_to_stop(const rw_guard *guard) {
+  bool told = !rw_guard_alive(guard);
+  struct signalfd_siginfo info;
+  while (read(guard->signals, &info, sizeof info) == sizeof info) {
+    told |= asks_to_stop((int)info.ssi_signo);
+  }
+  return told;
+}

@@ -1,0 +1,42 @@
+/* The processes of one node: it starts and ends them as ordered, passes signals on, and reports
+ * through the mailbox. What should follow from an exit is for policy.h. Main thread only. */
+#ifndef RW_LAUNCHER_SUPERVISOR_H
+#define RW_LAUNCHER_SUPERVISOR_H
+
+#include "launcher/environment.h"
+#include "launcher/reaper.h"
+#include "launcher/message.h"
+#include "launcher/output.h"
+
+typedef struct rw_supervisor rw_supervisor;
+
+/* The pointers are borrowed. */
+typedef struct rw_supervision {
+  const rw_guard *guard;
+  rw_output *output;
+  rw_mailbox *mailbox;
+  rw_environment environment;
+} rw_supervision;
+
+typedef struct rw_outcome {
+  rw_note order; /* an OUTCOME */
+  bool told_to_stop;
+} rw_outcome;
+
+/* Free it with rw_supervisor_destroy, once it has finished. */
+RW_MUST_USE rw_status rw_supervisor_create(const rw_supervision *job, rw_supervisor **supervisor,
+                                           rw_error *error);
+void rw_supervisor_destroy(rw_supervisor *supervisor);
+
+void rw_supervisor_obey(rw_supervisor *supervisor, const rw_note *order);
+
+/* Acts on the guard's pending signals, on exits, and on the time. */
+void rw_supervisor_advance(rw_supervisor *supervisor);
+
+/* True once the outcome is known and no descendant is left. */
+bool rw_supervisor_finished(const rw_supervisor *supervisor, rw_outcome *outcome);
+
+/* For the time after that: reads the pending signals, and returns whether one asks us to stop. */
+bool rw_supervisor_told_to_stop(const rw_guard *guard);
+
+#endif

@@ -1,0 +1,205 @@
+#include "server/quota.h"
+
+#include <inttypes.h>
+#include <rankwire/identity.h>
+#include <stdatomic.h>
+#include <stdio.h>
+
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
+
+struct rw_meter {
+  atomic_size_t references;
+  rw_meter *whole;     /* itself, for a tenant's */
+  rw_meter *ceiling;   /* a tenant's, with etcd */
+  uint64_t etcd_quota; /* a ceiling's */
+  char tenant[RW_MAX_NAME + 1];
+  rw_quotas quotas;
+  _Atomic uint64_t used[RW_QUOTAS];
+};
+
+static const struct {
+  const char *name;
+  uint64_t limit;
+  const char *remedy;
+} quotas[RW_QUOTAS] = {
+    [RW_QUOTA_JOBS] = {"jobs", 64, "end a job"},
+    [RW_QUOTA_WORKERS] = {"workers", 4096, "end a job, or start a smaller one"},
+    [RW_QUOTA_STORE_BYTES] = {"store_bytes", 256 * RW_MIB, "delete keys, or store less"},
+    [RW_QUOTA_WAITING_REQUESTS] = {"waiting_requests", 16384, "wait for fewer things at once"},
+    [RW_QUOTA_BYTES_IN_FLIGHT] = {"bytes_in_flight", 512 * RW_MIB, "send or fetch less at once"},
+    [RW_QUOTA_OPEN_CALLS] = {"open_calls", 10000, "keep fewer calls open"},
+};
+
+const char *rw_quota_name(rw_quota quota) { return quotas[quota].name; }
+
+rw_quotas rw_quotas_default(void) {
+  rw_quotas defaults;
+  for (size_t quota = 0; quota < RW_QUOTAS; quota++) {
+    defaults.limits[quota] = quotas[quota].limit;
+  }
+  return defaults;
+}
+
+rw_quotas rw_quotas_of_own_coordinator(void) {
+  rw_quotas own;
+  for (size_t quota = 0; quota < RW_QUOTAS; quota++) {
+    own.limits[quota] = quota == RW_QUOTA_STORE_BYTES ? 8 * RW_GIB : RW_UNLIMITED;
+  }
+  return own;
+}
+
+rw_meter *rw_meter_create(const char *tenant, const rw_quotas *limits) {
+  rw_meter *meter = RW_NEW(rw_meter);
+  meter->references = 1;
+  meter->whole = meter;
+  meter->quotas = *limits;
+  rw_text_copy(meter->tenant, sizeof meter->tenant, tenant);
+  return meter;
+}
+
+rw_meter *rw_meter_create_part(rw_meter *whole) {
+  rw_meter *part = rw_meter_create(whole->tenant, &whole->quotas);
+  part->whole = rw_meter_ref(whole);
+  return part;
+}
+
+/* etcd holds both of these, and while they are rewritten two and a half times. */
+static const rw_quota stored[] = {RW_QUOTA_STORE_BYTES, RW_QUOTA_BYTES_IN_FLIGHT};
+
+rw_meter *rw_meter_create_ceiling(uint64_t etcd_quota) {
+  rw_quotas limits = rw_quotas_of_own_coordinator();
+  for (size_t i = 0; i < RW_COUNT(stored); i++) {
+    /* Together they must also fit in one protobuf message. */
+    limits.limits[stored[i]] = RW_MIN(etcd_quota / 6, 768 * RW_MIB);
+  }
+  rw_meter *ceiling = rw_meter_create("", &limits);
+  ceiling->etcd_quota = etcd_quota;
+  return ceiling;
+}
+
+void rw_meter_put_under(rw_meter *tenant, rw_meter *ceiling) {
+  tenant->ceiling = rw_meter_ref(ceiling);
+  for (size_t i = 0; i < RW_COUNT(stored); i++) {
+    uint64_t *limit = &tenant->quotas.limits[stored[i]];
+    *limit = RW_MIN(*limit, ceiling->quotas.limits[stored[i]] / 2);
+  }
+}
+
+rw_meter *rw_meter_ref(rw_meter *meter) {
+  meter->references++;
+  return meter;
+}
+
+void rw_meter_unref(rw_meter *meter) {
+  while (meter != NULL && --meter->references == 0) {
+    rw_meter *above = meter->whole == meter ? meter->ceiling : meter->whole;
+    free(meter);
+    meter = above;
+  }
+}
+
+uint64_t rw_meter_used(const rw_meter *meter, rw_quota quota) { return meter->used[quota]; }
+
+uint64_t rw_meter_limit(const rw_meter *meter, rw_quota quota) {
+  return meter->quotas.limits[quota];
+}
+
+static bool has_room(uint64_t used, uint64_t limit, uint64_t more) {
+  return more == 0 || (used <= limit && more <= limit - used);
+}
+
+/* It does not say what the other tenants use. */
+static rw_status check_ceiling(const rw_meter *ceiling, rw_quota quota, uint64_t more,
+                               rw_error *error) {
+  if (ceiling == NULL || has_room(ceiling->used[quota], ceiling->quotas.limits[quota], more)) {
+    return RW_OK;
+  }
+  return rw_fail(error, RW_RESOURCE_EXHAUSTED,
+                 "etcd's database is limited to %" PRIu64
+                 " bytes (etcd_quota), which leaves %" PRIu64
+                 " for the %s of all tenants, and %" PRIu64
+                 " more do not fit: %s, or ask the coordinator's operator to raise it",
+                 ceiling->etcd_quota, ceiling->quotas.limits[quota], quotas[quota].name, more,
+                 quotas[quota].remedy);
+}
+
+static rw_status check_own(const rw_meter *meter, rw_quota quota, uint64_t more, rw_error *error) {
+  uint64_t used = meter->whole->used[quota];
+  uint64_t limit = meter->quotas.limits[quota];
+  const rw_meter *ceiling = meter->whole->ceiling;
+  if (has_room(used, limit, more)) {
+    return RW_OK;
+  }
+  char cap[96] = "";
+  if (ceiling != NULL && limit == ceiling->quotas.limits[quota] / 2) {
+    (void)snprintf(cap, sizeof cap, ", its share of etcd's database of %" PRIu64 " (etcd_quota)",
+                   ceiling->etcd_quota);
+  }
+  bool shared = meter->quotas.limits[RW_QUOTA_JOBS] != RW_UNLIMITED;
+  return rw_fail(error, RW_RESOURCE_EXHAUSTED,
+                 "the quota %s of tenant \"%s\" is %" PRIu64 "%s; it uses %" PRIu64
+                 ", and this needs %" PRIu64 " more: %s%s",
+                 quotas[quota].name, meter->tenant, limit, cap, used, more, quotas[quota].remedy,
+                 shared ? ", or ask the coordinator's operator to raise it" : "");
+}
+
+rw_status rw_meter_check(const rw_meter *meter, rw_quota quota, uint64_t more, rw_error *error) {
+  const rw_meter *ceiling = meter->whole->ceiling;
+  /* A pop is never refused, so a tenant could move any amount through its store into flight. */
+  if (ceiling != NULL && quota == RW_QUOTA_STORE_BYTES && more > 0) {
+    RW_TRY(check_own(meter, RW_QUOTA_BYTES_IN_FLIGHT, 1, error));
+  }
+  RW_TRY(check_own(meter, quota, more, error));
+  return check_ceiling(ceiling, quota, more, error);
+}
+
+void rw_meter_add(rw_meter *meter, rw_quota quota, int64_t amount) {
+  if (meter->whole != meter) {
+    meter->used[quota] += (uint64_t)amount;
+  }
+  uint64_t before = atomic_fetch_add(&meter->whole->used[quota], (uint64_t)amount);
+  if (meter->whole->ceiling != NULL) {
+    /* A tenant's overdraft must not take the others' room. */
+    uint64_t limit = meter->quotas.limits[quota];
+    meter->whole->ceiling->used[quota] +=
+        RW_MIN(before + (uint64_t)amount, limit) - RW_MIN(before, limit);
+  }
+}
+
+void rw_meter_clear(rw_meter *meter, rw_quota quota) {
+  rw_meter_add(meter, quota, -(int64_t)meter->used[quota]);
+}
+
+typedef struct hold {
+  rw_meter *meter;
+  rw_buffer *message;
+  int64_t bytes;
+} hold;
+
+static void release(void *context) {
+  hold *held = context;
+  rw_meter_add(held->meter, RW_QUOTA_BYTES_IN_FLIGHT, -held->bytes);
+  rw_meter_unref(held->meter);
+  rw_buffer_unref(held->message);
+  free(held);
+}
+
+rw_buffer *rw_meter_hold(rw_meter *meter, rw_buffer *message, size_t bytes) {
+  if (message == NULL || rw_meter_limit(meter, RW_QUOTA_BYTES_IN_FLIGHT) == RW_UNLIMITED) {
+    return rw_buffer_ref(message);
+  }
+  hold *held = RW_NEW(hold);
+  rw_bytes segments[] = {rw_buffer_segment(message, 0), rw_buffer_segment(message, 1)};
+  rw_buffer *holder =
+      rw_buffer_wrap(segments, RW_MIN(rw_buffer_count(message), RW_COUNT(segments)), release, held);
+  if (holder == NULL) {
+    free(held);
+    return rw_buffer_ref(message);
+  }
+  *held =
+      (hold){rw_meter_ref(meter), rw_buffer_ref(message), (int64_t)(bytes + RW_MESSAGE_FOOTPRINT)};
+  rw_meter_add(meter, RW_QUOTA_BYTES_IN_FLIGHT, held->bytes);
+  return holder;
+}

@@ -1,0 +1,61 @@
+/* What a tenant uses of a coordinator, against its quotas. Safe from any thread. */
+#ifndef RW_SERVER_QUOTA_H
+#define RW_SERVER_QUOTA_H
+
+#include <rankwire/buffer.h>
+#include <stdbool.h>
+
+typedef enum rw_quota {
+  RW_QUOTA_JOBS,
+  RW_QUOTA_WORKERS,
+  RW_QUOTA_STORE_BYTES,
+  RW_QUOTA_WAITING_REQUESTS,
+  RW_QUOTA_BYTES_IN_FLIGHT,
+  RW_QUOTA_OPEN_CALLS,
+  RW_QUOTAS,
+} rw_quota;
+
+#define RW_UNLIMITED UINT64_MAX
+
+typedef struct rw_quotas {
+  uint64_t limits[RW_QUOTAS];
+} rw_quotas;
+
+/* "jobs", "store_bytes" and so on. */
+const char *rw_quota_name(rw_quota quota);
+
+/* Those of a tenant of a standalone coordinator, and those of a job that has one to itself. */
+rw_quotas rw_quotas_default(void);
+rw_quotas rw_quotas_of_own_coordinator(void);
+
+typedef struct rw_meter rw_meter;
+
+/* Each gives a reference. What a part is charged counts in its whole too, whose limits hold. */
+rw_meter *rw_meter_create(const char *tenant, const rw_quotas *limits);
+rw_meter *rw_meter_create_part(rw_meter *whole);
+/* The room that all tenants share in an etcd with this limit on its database. */
+rw_meter *rw_meter_create_ceiling(uint64_t etcd_quota);
+/* Before a tenant's meter is used. It then gets half of that room at most. */
+void rw_meter_put_under(rw_meter *tenant, rw_meter *ceiling);
+
+rw_meter *rw_meter_ref(rw_meter *meter);
+void rw_meter_unref(rw_meter *meter);
+
+uint64_t rw_meter_used(const rw_meter *meter, rw_quota quota);
+uint64_t rw_meter_limit(const rw_meter *meter, rw_quota quota);
+
+/* RW_RESOURCE_EXHAUSTED, naming the quota, unless there is room for `more`. */
+RW_MUST_USE rw_status rw_meter_check(const rw_meter *meter, rw_quota quota, uint64_t more,
+                                     rw_error *error);
+void rw_meter_add(rw_meter *meter, rw_quota quota, int64_t amount);
+/* Gives back all that `meter` is charged of `quota`. */
+void rw_meter_clear(rw_meter *meter, rw_quota quota);
+
+/* About what one message or waiting request takes, beside its bytes. */
+enum { RW_MESSAGE_FOOTPRINT = 768 };
+
+/* A reference to the contents of `message`, which has two segments at most. While it lasts, `bytes`
+ * and the footprint are in flight. */
+rw_buffer *rw_meter_hold(rw_meter *meter, rw_buffer *message, size_t bytes);
+
+#endif

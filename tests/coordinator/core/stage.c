@@ -1,0 +1,163 @@
+#include "tests/coordinator/core/stage.h"
+
+#include <criterion/criterion.h>
+#include <stdio.h>
+
+#include "common/base/buffer.h"
+#include "common/base/memory.h"
+#include "common/membership/rows.h"
+#include "coordinator/core/persistence.h"
+
+static void take(actor *to, const rankwire_v1_ToWorker *message) {
+  rw_error error;
+  if (rankwire_v1_ToWorker_has_news(message)) {
+    rw_row_reader reader = {.table = rankwire_v1_ToWorker_news(message)};
+    for (const rw_worker_row *row = NULL; (row = rw_rows_read(&reader, &error)) != NULL;) {
+      to->losses_heard += row->info.state == RW_LOST;
+    }
+  }
+  const rankwire_v1_Response *response = rankwire_v1_ToWorker_response(message);
+  if (response != NULL && rankwire_v1_Response_has_failure(response)) {
+    to->failure = rankwire_v1_Failure_code(rankwire_v1_Response_failure(response));
+    to->losses_at_failure = to->losses_heard;
+  }
+}
+
+static void on_send(void *context, rw_line *line, rw_buffer *encoded) {
+  stage *on = context;
+  actor *to = RW_CONTAINER(line, actor, line);
+  upb_Arena *arena = rw_arena_create();
+  size_t size = rw_buffer_size(encoded);
+  uint8_t *bytes = upb_Arena_Malloc(arena, size + 1);
+  rw_buffer_flatten(encoded, bytes);
+  const rankwire_v1_ToWorker *message = rankwire_v1_ToWorker_parse((char *)bytes, size, arena);
+  if (message == NULL || rankwire_v1_ToWorker_has_refusal(message)) {
+    cr_assert_fail("the job sent a refusal, or nonsense");
+  }
+  if (rankwire_v1_ToWorker_has_welcome(message)) {
+    const rankwire_v1_Pace *pace = rankwire_v1_Welcome_pace(rankwire_v1_ToWorker_welcome(message));
+    to->timeout = rankwire_v1_Pace_heartbeat_timeout(pace);
+    to->spacing = rankwire_v1_Pace_heartbeat_spacing(pace);
+  } else if (!rankwire_v1_ToWorker_has_beat(message)) {
+    on->deliveries++;
+    to->counted++;
+    for (size_t i = 0; i < size; i++) {
+      to->digest = (to->digest ^ bytes[i]) * 0x100000001b3U;
+    }
+    take(to, message);
+  }
+  upb_Arena_Free(arena);
+}
+
+static void on_hang_up(void *context, rw_line *line) {
+  (void)context;
+  (void)line;
+}
+
+static void create_job(stage *on) {
+  on->job = rw_job_create(
+      &on->config, &(rw_job_output){on_send, on_hang_up, .context = on, .send_now = on_send});
+}
+
+rankwire_v1_FromWorker *stage_message(stage *on) { return rankwire_v1_FromWorker_new(on->arena); }
+
+void stage_send(stage *on, rw_rank from, const rankwire_v1_FromWorker *message) {
+  rw_job_receive(on->job, &on->actors[from].line, message, 1);
+}
+
+static void say_hello(stage *on, rw_rank rank) {
+  char name[32];
+  snprintf(name, sizeof name, "worker%d", rank);
+  rankwire_v1_FromWorker *message = stage_message(on);
+  rankwire_v1_Hello *hello = rankwire_v1_FromWorker_mutable_hello(message, on->arena);
+  rankwire_v1_Worker *row = rankwire_v1_Hello_mutable_worker(hello, on->arena);
+  rankwire_v1_Worker_set_name(row, rw_view(name));
+  rankwire_v1_Worker_set_rank(row, rank);
+  rankwire_v1_Worker_set_ip(row, rw_view("192.0.2.1"));
+  rankwire_v1_Worker_set_port(row, 9000);
+  rankwire_v1_Worker_set_incarnation(row, (uint64_t)rank + 1);
+  rankwire_v1_Hello_set_world_size(hello, on->config.world_size);
+  rankwire_v1_Hello_set_received(hello, on->actors[rank].counted);
+  rankwire_v1_Hello_set_heartbeat_timeout(hello, 2);
+  rankwire_v1_Hello_set_stall_timeout(hello, 3);
+  on->actors[rank].line = (rw_line){0};
+  stage_send(on, rank, message);
+}
+
+stage *stage_create(int32_t size) {
+  stage *on = RW_NEW(stage);
+  rw_quotas quotas = rw_quotas_default();
+  on->config = (rw_job_config){.instance = 1,
+                               .world_size = size,
+                               .durable = true,
+                               .max_value = RW_MIB,
+                               .meter = rw_meter_create("tenant", &quotas)};
+  on->actors = calloc((size_t)size, sizeof(actor));
+  on->arena = rw_arena_create();
+  create_job(on);
+  rankwire_v1_FromWorker *join = stage_message(on);
+  rankwire_v1_Request *request = rankwire_v1_FromWorker_mutable_request(join, on->arena);
+  rankwire_v1_Request_set_id(request, 1);
+  rankwire_v1_Request_mutable_regroup(request, on->arena);
+  for (rw_rank rank = 0; rank < size; rank++) {
+    say_hello(on, rank);
+    stage_send(on, rank, join);
+  }
+  cr_assert_eq(rw_job_generation(on->job), 1);
+  return on;
+}
+
+void stage_destroy(stage *on) {
+  rw_job_destroy(on->job);
+  rw_meter_unref(on->config.meter);
+  upb_Arena_Free(on->arena);
+  free(on->actors);
+  free(on);
+}
+
+void stage_run(stage *on, rw_time span, uint64_t step) {
+  rankwire_v1_FromWorker *message = stage_message(on);
+  rankwire_v1_Beat *beat = rankwire_v1_FromWorker_mutable_beat(message, on->arena);
+  rankwire_v1_Counter *counter = rankwire_v1_Beat_add_counters(beat, on->arena);
+  rankwire_v1_Counter_set_name(counter, rw_view("step"));
+  rankwire_v1_Counter_set_value(counter, step);
+  for (rw_time end = on->now + span; on->now < end;) {
+    on->now += rw_job_tick(on->job, on->now);
+    for (rw_rank rank = 0; rank < on->config.world_size; rank++) {
+      rankwire_v1_Beat_set_received(beat, on->actors[rank].counted);
+      stage_send(on, rank, message);
+    }
+  }
+}
+
+size_t stage_save(stage *on, bool whole) {
+  if (!whole && !rw_job_has_changed(on->job)) {
+    return 0;
+  }
+  on->saves = whole ? 0 : on->saves;
+  cr_assert_lt(on->saves, RW_COUNT(on->log));
+  upb_StringView *bytes = &on->log[on->saves++];
+  rankwire_storage_Job *saved = rankwire_storage_Job_new(on->arena);
+  rw_job_save(on->job, whole, saved, on->arena);
+  bytes->data = rankwire_storage_Job_serialize(saved, on->arena, &bytes->size);
+  rw_job_committed(on->job);
+  return bytes->size;
+}
+
+void stage_take_over(stage *on) {
+  stage_save(on, false);
+  rw_job_destroy(on->job);
+  create_job(on);
+  rw_error error;
+  for (size_t i = 0; i < on->saves; i++) {
+    const rankwire_storage_Job *saved =
+        rankwire_storage_Job_parse(on->log[i].data, on->log[i].size, on->arena);
+    cr_assert_eq(rw_job_restore(on->job, saved, &error), RW_OK, "%s", error.message);
+  }
+  cr_assert_eq(rw_job_resume(on->job, &error), RW_OK, "%s", error.message);
+  for (rw_rank rank = 0; rank < on->config.world_size; rank++) {
+    if (rw_job_state_of(on->job, rank) != RW_LOST) {
+      say_hello(on, rank);
+    }
+  }
+}

@@ -1,0 +1,294 @@
+/* The referee's model of rounds and of the store. It follows the requests in the order in which the
+ * core gets them, and says what each one's answer must be. */
+#include <string.h>
+
+#include "tests/coordinator/simulation/simulation.h"
+
+uint32_t code_bit(int32_t code) { return 1U << (code == RW_WORKER_LOST ? 31 : code % 31); }
+
+bool verdict_is_open(const request *wait, request_kind kind) {
+  return wait != NULL && wait->kind == kind && wait->taken_at != 0 && !wait->verdict.decided;
+}
+
+static void decide_among(simulation *sim, request *wait, uint32_t codes) {
+  TRACE(sim, "request %d of %s#%d must end, with a code in the set %#x", (int)wait->id,
+        WHO(wait->from), codes);
+  wait->verdict.decided = true;
+  wait->verdict.codes = codes;
+}
+
+void verdicts_decide(simulation *sim, request *wait, rw_status code) {
+  decide_among(sim, wait, code_bit(code));
+}
+
+static void fail_somehow(simulation *sim, request *wait) {
+  decide_among(sim, wait, ~code_bit(RW_OK));
+}
+
+void verdicts_fail_join(simulation *sim) {
+  sim->reached->join_failed += !sim->join_failed;
+  sim->join_failed = true;
+  FOR_EACH_WORKER(each, sim) {
+    if (verdict_is_open(each->waits[MAIN_THREAD], REGROUP)) {
+      fail_somehow(sim, each->waits[MAIN_THREAD]);
+    }
+  }
+}
+
+void verdicts_worker_gone(simulation *sim, worker *gone) {
+  for (int thread = 0; thread < THREADS; thread++) {
+    request *wait = gone->waits[thread];
+    if (wait != NULL && verdict_is_open(wait, wait->kind)) {
+      fail_somehow(sim, wait);
+    }
+  }
+}
+
+void verdicts_excuse_pop(simulation *sim, request *pop) {
+  uint32_t lost = 0;
+  for (rw_rank rank = 0; rank < sim->roster->size; rank++) {
+    lost |= sim->roster->members[rank]->state == RW_LOST ? 1U << rank : 0;
+  }
+  bool alone =
+      lost != 0 && !sim->config.elastic && !verdict_is_open(pop->from->waits[MAIN_THREAD], REGROUP);
+  FOR_EACH_WORKER(each, sim) { alone &= each == pop->from || !rw_worker_is_live(each->state); }
+  if (alone) {
+    verdicts_decide(sim, pop, RW_DEADLINE_EXCEEDED);
+    pop->verdict.blamed = lost;
+    sim->reached->pop_failed_in_sole_survivor++;
+  }
+}
+
+static bool meets(const request *other, const request *arrival) {
+  return verdict_is_open(other, ARRIVAL) && other->round == arrival->round &&
+         strcmp(other->name, arrival->name) == 0;
+}
+
+/* The set of ranks that the arrival waits for. */
+static uint32_t missing(const simulation *sim, const request *arrival) {
+  uint32_t ranks = 0;
+  for (rw_rank rank = 0; rank < sim->roster->size; rank++) {
+    const worker *member = sim->roster->members[rank];
+    if (!meets(member->waits[MAIN_THREAD], arrival) && member->state != RW_COMPLETED) {
+      ranks |= 1U << rank;
+    }
+  }
+  return ranks;
+}
+
+/* Where several causes hold, any of them may be given. */
+static bool fail_if_hopeless(simulation *sim, request *arrival) {
+  uint32_t codes = 0;
+  for (rw_rank rank = 0; rank < sim->roster->size; rank++) {
+    const worker *member = sim->roster->members[rank];
+    if (member->state == RW_LOST) {
+      codes |= code_bit(RW_WORKER_LOST);
+      arrival->verdict.blamed |= 1U << rank;
+    } else if (member->state == RW_COMPLETED && arrival->round != rankwire_v1_Arrival_SETTLE) {
+      codes |= code_bit(RW_UNAVAILABLE);
+    } else if (verdict_is_open(member->waits[MAIN_THREAD], REGROUP)) {
+      codes |= code_bit(RW_ABORTED);
+    }
+  }
+  sim->reached->round_failed_by_loss += codes == code_bit(RW_WORKER_LOST);
+  sim->reached->round_failed_by_leave += codes == code_bit(RW_UNAVAILABLE);
+  sim->reached->round_failed_by_regroup += codes == code_bit(RW_ABORTED);
+  if (codes != 0) {
+    decide_among(sim, arrival, codes);
+  }
+  return codes != 0;
+}
+
+static verdict outcome(simulation *sim, const request *arrival) {
+  verdict result = {.decided = true, .codes = code_bit(RW_OK)};
+  upb_StringView *values = sim_allocate(sim, (size_t)sim->roster->size * sizeof *values);
+  for (rw_rank rank = 0; rank < sim->roster->size; rank++) {
+    const request *other = sim->roster->members[rank]->waits[MAIN_THREAD];
+    if (meets(other, arrival)) {
+      CHECK(sim, other->round == rankwire_v1_Arrival_SETTLE || other->position == arrival->position,
+            "steps %d and %d have met", other->position, arrival->position);
+      values[rank] = other->value;
+      result.flag |= other->restless;
+    }
+  }
+  result.values = values + arrival->root;
+  if (arrival->round == rankwire_v1_Arrival_ALL_GATHER) {
+    result.value_count = (size_t)sim->roster->size;
+    sim->reached->gathered++;
+  } else if (arrival->round == rankwire_v1_Arrival_BROADCAST) {
+    result.value_count = 1;
+    sim->reached->broadcast++;
+  }
+  return result;
+}
+
+static void release(simulation *sim, const request *arrival) {
+  TRACE(sim, "the round of request %d is full", (int)arrival->id);
+  verdict result = outcome(sim, arrival);
+  bool completes = arrival->round == rankwire_v1_Arrival_SETTLE && !result.flag;
+  sim->reached->barrier_released += arrival->round == rankwire_v1_Arrival_BARRIER;
+  sim->reached->restless_wave += result.flag;
+  sim->reached->job_completed += completes;
+  for (rw_rank rank = 0; rank < sim->roster->size; rank++) {
+    worker *member = sim->roster->members[rank];
+    if (meets(member->waits[MAIN_THREAD], arrival)) {
+      member->waits[MAIN_THREAD]->verdict = result;
+    }
+    if (completes) {
+      member->state = RW_COMPLETED;
+      verdicts_worker_gone(sim, member);
+    }
+  }
+}
+
+/* The first that the core got for this step of the program, from any worker; or NULL. */
+static const request *first_abstention(const simulation *sim, const request *arrival) {
+  const request *first = NULL;
+  FOR_EACH_WORKER(each, sim) {
+    for (const request *other = each->latest; other != NULL; other = other->earlier) {
+      if (other->kind == ABSTENTION && other->verdict.codes == code_bit(RW_OK) &&
+          other->generation == arrival->generation && other->position == arrival->position &&
+          (first == NULL || other->taken_at < first->taken_at)) {
+        first = other;
+      }
+    }
+  }
+  return first;
+}
+
+static void fail_if_abstained(simulation *sim, request *arrival) {
+  const request *abstention =
+      arrival->round <= rankwire_v1_Arrival_BROADCAST ? first_abstention(sim, arrival) : NULL;
+  if (abstention != NULL) {
+    verdicts_decide(sim, arrival, RW_UNKNOWN);
+    arrival->verdict.blamed = 1U << abstention->from->rank;
+    sim->reached->abstained_before_others += abstention->taken_at < arrival->taken_at;
+    sim->reached->abstained_after_others += abstention->taken_at > arrival->taken_at;
+    sim->reached->abstention_outlived_coordinator += abstention->taken_at < sim->taken_over_at;
+  }
+}
+
+void verdicts_settle(simulation *sim) {
+  FOR_EACH_WORKER(each, sim) {
+    if (verdict_is_open(each->waits[MAIN_THREAD], ARRIVAL)) {
+      fail_if_abstained(sim, each->waits[MAIN_THREAD]);
+    }
+  }
+  FOR_EACH_WORKER(each, sim) {
+    request *wait = each->waits[MAIN_THREAD];
+    if (verdict_is_open(wait, ARRIVAL) && !fail_if_hopeless(sim, wait) && missing(sim, wait) == 0) {
+      release(sim, wait);
+    }
+  }
+}
+
+static void hand_over_item(simulation *sim, request *pop) {
+  verdicts_decide(sim, pop, RW_OK);
+  pop->verdict.values = &sim->queue->value;
+  pop->verdict.value_count = 1;
+  sim->queue = sim->queue->next;
+  sim->reached->popped++;
+}
+
+static void push(simulation *sim, request *wait) {
+  queue_item **end = &sim->queue;
+  while (*end != NULL) {
+    end = &(*end)->next;
+  }
+  *end = SIM_NEW(sim, queue_item);
+  (*end)->value = wait->value;
+  verdicts_decide(sim, wait, RW_OK);
+  request *first = NULL;
+  FOR_EACH_WORKER(each, sim) {
+    request *pop = each->waits[SIDE_THREAD];
+    if (verdict_is_open(pop, POP) && (first == NULL || pop->taken_at < first->taken_at)) {
+      first = pop;
+    }
+  }
+  if (first != NULL) {
+    hand_over_item(sim, first);
+    sim->reached->waiter_woken++;
+  }
+}
+
+static void take_store_request(simulation *sim, request *wait) {
+  if (wait->kind == ADD) {
+    sim->sum += wait->amount;
+    wait->verdict.number = sim->sum;
+    verdicts_decide(sim, wait, RW_OK);
+    sim->reached->added++;
+  } else if (wait->kind == PUSH) {
+    push(sim, wait);
+  } else if (sim->queue != NULL) {
+    hand_over_item(sim, wait);
+  } else if (wait->kind == TRY_POP) {
+    verdicts_decide(sim, wait, RW_OK);
+  }
+}
+
+void verdicts_take(simulation *sim, request *wait) {
+  static const char *const kinds[] = {"arrival", "regroup", "leave",   "add",
+                                      "push",    "pop",     "try-pop", "abstention"};
+  worker *from = wait->from;
+  TRACE(sim, "core gets request %d of %s#%d: %s, round %d, generation %d, amount %d, %zu bytes",
+        (int)wait->id, WHO(from), kinds[wait->kind], wait->round, (int)wait->generation,
+        wait->amount, wait->value.size);
+  CHECK(sim, wait->taken_at == 0, "the core had request %d sent twice", (int)wait->id);
+  CHECK(sim, from->state != RW_LOST, "the core still reads from %s#%d, who is lost", WHO(from));
+  wait->taken_at = sim->step;
+  if (wait->kind == LEAVE) {
+    verdicts_decide(sim, wait, RW_OK);
+    from->state = RW_COMPLETED;
+    verdicts_worker_gone(sim, from);
+    sim->reached->left++;
+  } else if (from->state == RW_COMPLETED || sim->join_failed) {
+    fail_somehow(sim, wait);
+  } else if (wait->kind != ARRIVAL && wait->kind != REGROUP && wait->kind != ABSTENTION) {
+    take_store_request(sim, wait);
+  } else if (from->rank != RW_NO_RANK && wait->generation != sim->roster->generation) {
+    verdicts_decide(sim, wait, RW_ABORTED);
+    sim->reached->old_generation_refused++;
+  } else if (wait->kind == ABSTENTION) {
+    verdicts_decide(sim, wait, RW_OK);
+  }
+  verdicts_settle(sim);
+}
+
+/* A new coordinator does not know who gave up before it. */
+static bool gave_up_since(const simulation *sim, const worker *member, const request *arrival) {
+  for (const request *other = member->latest; other != NULL; other = other->earlier) {
+    if (other->withdrawn_at > arrival->taken_at && other->withdrawn_at >= sim->taken_over_at &&
+        other->kind == ARRIVAL && other->round == arrival->round &&
+        strcmp(other->name, arrival->name) == 0) {
+      return true;
+    }
+  }
+  return false;
+}
+
+/* A timeout names those that came and gave up while it waited only if nobody else is missing. */
+static uint32_t to_blame(const simulation *sim, const request *arrival) {
+  uint32_t absent = missing(sim, arrival);
+  uint32_t never_came = absent;
+  for (rw_rank rank = 0; rank < sim->roster->size; rank++) {
+    if (gave_up_since(sim, sim->roster->members[rank], arrival)) {
+      never_came &= ~(1U << rank);
+    }
+  }
+  return never_came != 0 ? never_came : absent;
+}
+
+void verdicts_withdraw(simulation *sim, request *wait) {
+  TRACE(sim, "core gets the withdrawal of request %d", (int)wait->id);
+  if (wait->verdict.decided) {
+    sim->reached->withdrawn_too_late++;
+    return;
+  }
+  sim->reached->withdrawn++;
+  wait->withdrawn_at = sim->step;
+  wait->verdict.blamed = wait->kind == ARRIVAL ? to_blame(sim, wait) : 0;
+  verdicts_decide(sim, wait, RW_DEADLINE_EXCEEDED);
+  if (sim->roster->generation == 0) {
+    verdicts_fail_join(sim);
+  }
+}

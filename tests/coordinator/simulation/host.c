@@ -1,0 +1,175 @@
+/* The process that runs the core. Each input is one step, which the referee then reviews. */
+#include <string.h>
+
+#include "tests/coordinator/simulation/simulation.h"
+
+static const rankwire_v1_ToWorker *decode(simulation *sim, const rw_buffer *message) {
+  char *joined = upb_Arena_Malloc(sim->arena, rw_buffer_size(message));
+  size_t size = 0;
+  for (size_t i = 0; i < rw_buffer_count(message); i++) {
+    rw_bytes segment = rw_buffer_segment(message, i);
+    memcpy(joined + size, segment.data, segment.size);
+    size += segment.size;
+  }
+  return rankwire_v1_ToWorker_parse_ex(joined, size, NULL, kUpb_DecodeOption_AliasString,
+                                       sim->arena);
+}
+
+static void on_send(void *context, rw_line *line, rw_buffer *message) {
+  simulation *sim = context;
+  stream *on = RW_CONTAINER(line, stream, line);
+  CHECK(sim, !on->closed_at_core, "the core sent on stream %d, which has ended", on->number);
+  reply *sent = SIM_NEW(sim, reply);
+  *sent = (reply){.stream = on, .message = decode(sim, message), .size = rw_buffer_size(message)};
+  if (sent->message == NULL) {
+    sim_fail(sim, "the core sent something that is no ToWorker");
+    return;
+  }
+  *sim->replies_end = sent;
+  sim->replies_end = &sent->next;
+  network_send_down(sim, sent);
+}
+
+static void close_at_core(stream *on) {
+  on->closed_at_core = true;
+  if (on->session->owner->line == on) {
+    on->session->owner->line = NULL;
+  }
+}
+
+static void on_hang_up(void *context, rw_line *line) {
+  simulation *sim = context;
+  stream *on = RW_CONTAINER(line, stream, line);
+  CHECK(sim, !on->closed_at_core, "the core hung up on stream %d, which has ended", on->number);
+  TRACE(sim, "core hangs up on stream %d", on->number);
+  close_at_core(on);
+  (sim->dying ? network_break : network_hang_up)(sim, on);
+}
+
+static void end_step(simulation *sim) {
+  /* A later Beat confirms what is committed, and a Welcome leaves only once its count is. */
+  bool commits = sim_chance(sim, 20);
+  members_review(sim);
+  for (const reply *sent = sim->replies; sent != NULL; sent = sent->next) {
+    replies_review(sim, sent);
+    commits |= rankwire_v1_ToWorker_has_welcome(sent->message);
+  }
+  sim->replies = NULL;
+  sim->replies_end = &sim->replies;
+  sim->step++;
+  if (sim->config.durable && commits) {
+    takeover_commit(sim);
+  }
+}
+
+static rw_probe_result knock(const simulation *sim, const worker *target) {
+  if (target->vanished || target->cut_off_until > sim->now) {
+    return RW_PROBE_UNKNOWN;
+  }
+  return target->process.ended || target->firewalled ? RW_PROBE_REFUSED : RW_PROBE_ANSWERED;
+}
+
+static void finish_probe(simulation *sim, void *subject) {
+  worker *target = subject;
+  rw_probe_result result = knock(sim, target);
+  if (result == RW_PROBE_REFUSED && target->port_answered && target->line == NULL &&
+      rw_worker_is_live(target->state)) {
+    TRACE(sim, "the port of %s#%d refuses", WHO(target));
+    target->proven_dead = true;
+    sim->reached->lost_by_probe++;
+  }
+  target->port_answered |= result == RW_PROBE_ANSWERED;
+  rw_job_probed(sim->job, target->incarnation, result);
+  end_step(sim);
+}
+
+static void on_probe(void *context, const rw_address *address, bool suspect, uint64_t incarnation) {
+  (void)address;
+  simulation *sim = context;
+  sim_after(sim, sim_below(sim, (suspect ? 200 : 30) * RW_MILLISECOND), &sim->coordinator,
+            finish_probe, sim->workers[incarnation - 1]);
+}
+
+static void tick(simulation *sim, void *unused) {
+  rw_time wait = rw_job_tick(sim->job, sim->now);
+  end_step(sim);
+  sim_after(sim, wait, &sim->coordinator, tick, unused);
+}
+
+static void create_job(simulation *sim) {
+  rw_job_output output = {on_send, on_hang_up, on_probe, .context = sim, .send_now = on_send};
+  sim->job = rw_job_create(&sim->config, &output);
+}
+
+void host_replace_job(simulation *sim) {
+  sim->dying = true;
+  rw_job_destroy(sim->job);
+  sim->dying = false;
+  create_job(sim);
+}
+
+void host_start(simulation *sim) {
+  sim->roster = SIM_NEW(sim, roster);
+  sim->step = 1;
+  sim->replies_end = &sim->replies;
+  create_job(sim);
+  tick(sim, NULL);
+}
+
+void host_receive(simulation *sim, stream *on, const packet *message) {
+  /* What is read from a stream that has ended goes in too, and must count for nothing. */
+  if (!on->closed_at_core && message->request != NULL) {
+    (message->withdraws ? verdicts_withdraw : verdicts_take)(sim, message->request);
+  }
+  /* An arena of its own, so that the sanitizer sees a pointer that the core keeps. */
+  upb_Arena *arena = rw_arena_create();
+  rw_job_receive(sim->job, &on->line,
+                 rankwire_v1_FromWorker_parse(message->bytes.data, message->bytes.size, arena),
+                 message->bytes.size);
+  upb_Arena_Free(arena);
+  if (!on->closed_at_core && !on->session->bulk) {
+    members_heard(sim, on);
+  }
+  end_step(sim);
+}
+
+void host_disconnected(simulation *sim, void *subject) {
+  stream *on = subject;
+  if (!on->closed_at_core) {
+    TRACE(sim, "core sees stream %d end", on->number);
+    close_at_core(on);
+    rw_job_disconnected(sim->job, &on->line);
+    end_step(sim);
+  }
+}
+
+void host_exited(simulation *sim, void *subject) {
+  worker *dead = subject;
+  /* A launcher reports an exit before it starts another process as that rank. */
+  FOR_EACH_WORKER(other, sim) {
+    if (other->role == REPLACEMENT && other->launch_rank == dead->launch_rank &&
+        other->incarnation > dead->incarnation) {
+      return;
+    }
+  }
+  TRACE(sim, "the launcher reports the exit of %s#%d", WHO(dead));
+  /* The core may still take an earlier process of the rank for live. */
+  FOR_EACH_WORKER(each, sim) {
+    if (each->launch_rank == dead->launch_rank && rw_worker_is_live(each->state)) {
+      each->proven_dead = true;
+      sim->reached->lost_by_exit++;
+    }
+  }
+  if (sim->roster->generation == 0 && !sim->config.elastic) {
+    verdicts_fail_join(sim);
+  }
+  rw_job_exited(sim->job, dead->launch_rank, "was killed by SIGKILL");
+  end_step(sim);
+}
+
+void host_pause(simulation *sim, rw_time span) {
+  TRACE(sim, "the coordinator is suspended for %.3f s", rw_seconds(span));
+  sim->coordinator.suspended_until = sim->now + span;
+  sim->paused_for += span;
+  sim->pauses++;
+}

@@ -1,0 +1,327 @@
+/* One job on simulated time: the real coordinator core, modelled workers, a faulty network between
+ * them, and a referee that sees every input and output of the core. A seed decides all of it. */
+#ifndef RW_TESTS_COORDINATOR_SIMULATION_SIMULATION_H
+#define RW_TESTS_COORDINATOR_SIMULATION_SIMULATION_H
+
+#include "common/base/memory.h"
+#include "common/base/message.h"
+#include "coordinator/core/job.h"
+
+#define HEARTBEAT_TIMEOUT (2 * RW_SECOND)
+#define FAULTS_END (6 * RW_SECOND)
+#define INSTANCE ((uint64_t)0x1257a9ce)
+
+enum { MAX_WORKERS = 24, MAX_EVENTS = 4096, BULK_THRESHOLD = 64 << 10 };
+
+/* What the seeds must reach between them, or the checks would hold for want of occasion. */
+/* clang-format off */
+#define MILESTONES(X)                                                                             \
+  X(job_formed) X(join_failed) X(place_freed) X(regrouped) X(regroup_short_of_workers)            \
+  X(job_completed) X(restless_wave) X(barrier_released) X(gathered) X(broadcast)                  \
+  X(round_failed_by_loss) X(round_failed_by_leave) X(round_failed_by_regroup) X(withdrawn)        \
+  X(withdrawn_too_late) X(added) X(popped) X(waiter_woken) X(request_resent) X(response_dropped)  \
+  X(message_dropped) X(bulk_request) X(bulk_response) X(bulk_resumed) X(late_hello_welcomed)      \
+  X(late_hello_refused) X(impostor_refused) X(stray_refused) X(lost_worker_refused)               \
+  X(old_generation_refused) X(lost_by_probe) X(lost_by_exit) X(lost_by_silence) X(lost_alive)     \
+  X(coordinator_paused_past_timeout) X(job_paused_past_timeout) X(left) X(replacement_let_in)     \
+  X(newcomer_let_in) X(takeover_in_join) X(takeover_in_round) X(takeover_in_regroup)              \
+  X(takeover_in_pop) X(takeover_before_sum) X(abstained_before_others) X(abstained_after_others)  \
+  X(abstention_outlived_coordinator) X(pop_failed_in_sole_survivor)
+/* clang-format on */
+
+typedef struct milestones {
+#define DECLARE(name) uint64_t name;
+  MILESTONES(DECLARE)
+#undef DECLARE
+} milestones;
+
+typedef struct simulation simulation;
+typedef struct worker worker;
+
+/* A process. Its events wait while it is suspended, and are dropped once it has ended. */
+typedef struct process {
+  rw_time suspended_until;
+  bool ended;
+} process;
+
+typedef void (*action)(simulation *sim, void *subject);
+
+typedef struct event {
+  rw_time at;
+  uint64_t order;
+  const process *in; /* NULL for the world outside any process */
+  action act;
+  void *subject;
+} event;
+
+typedef enum request_kind {
+  ARRIVAL,
+  REGROUP,
+  LEAVE,
+  ADD,
+  PUSH,
+  POP,
+  TRY_POP,
+  ABSTENTION,
+} request_kind;
+
+/* The answer that the referee expects. It is fixed at the step in which the core must fix it. */
+typedef struct verdict {
+  bool decided;
+  uint32_t codes;  /* a set of code_bit() */
+  uint32_t blamed; /* a set of ranks: all that a timeout names, or any that a loss may name */
+  bool flag;
+  int64_t number;
+  const upb_StringView *values;
+  size_t value_count;
+} verdict;
+
+typedef struct request {
+  struct request *earlier; /* of the same worker */
+  worker *from;
+  uint64_t id;
+  request_kind kind;
+  uint64_t generation;
+  int32_t position; /* in the generation's program; the core never sees it */
+  int32_t round;
+  const char *name;
+  rw_rank root;
+  bool restless;
+  int32_t amount; /* to add; or a regroup's min_workers */
+  upb_StringView value;
+  bool answered;
+  uint64_t taken_at;     /* the step in which the core got it; 0 before */
+  uint64_t withdrawn_at; /* the step in which a withdrawal ended it, if one did */
+  verdict verdict;
+} request;
+
+/* An encoded FromWorker, and what it means. */
+typedef struct packet {
+  struct packet *next; /* in its session */
+  upb_StringView bytes;
+  request *request;
+  bool withdraws;
+  bool sent;
+} packet;
+
+typedef struct session {
+  worker *owner;
+  bool bulk;
+  bool wanted;
+  struct stream *stream; /* NULL between streams */
+  bool welcomed;
+  rw_time heard_at;
+  packet *unconfirmed;
+  packet **end;
+  uint64_t confirmed;
+  uint64_t received;
+} session;
+
+typedef struct stream {
+  rw_line line;
+  session *session;
+  int number;
+  rw_time up_at; /* when the last message in each direction arrives */
+  rw_time down_at;
+  bool broken;
+  bool closed_at_core;
+} stream;
+
+/* A ToWorker on its way. */
+typedef struct reply {
+  struct reply *next; /* of the same step */
+  stream *stream;
+  const rankwire_v1_ToWorker *message;
+  size_t size;
+} reply;
+
+typedef enum role { FOUNDER, REPLACEMENT, NEWCOMER, IMPOSTOR, STRAY } role;
+
+/* A worker's two threads each have one request at a time. */
+enum { MAIN_THREAD, SIDE_THREAD, THREADS };
+
+struct worker {
+  process process;
+  role role;
+  const char *name;
+  rw_rank launch_rank;
+  uint64_t incarnation;
+  uint64_t instance;
+  bool join_running;
+  bool firewalled; /* its port refuses the coordinator even while it lives */
+  bool vanished;   /* it died with its host, so nothing answers for it */
+  rw_time cut_off_until;
+  session control;
+  session bulk;
+
+  uint64_t generation;
+  int32_t size;
+  rw_rank table_rank;
+  int32_t position; /* in the generation's program; -1 before READY */
+  bool must_regroup;
+  bool wants_to_leave;
+  bool finished;
+  request *waits[THREADS];
+  request *latest;
+
+  /* The referee's. */
+  rw_worker_state state;
+  rw_rank rank; /* RW_NO_RANK outside the current table */
+  uint64_t lost_at;
+  rw_time heard_running;
+  rw_time heard_charged;
+  bool port_answered;
+  bool proven_dead;
+  const stream *line; /* the control stream that the core holds for it, if any */
+};
+
+typedef struct roster {
+  struct roster *earlier;
+  uint64_t generation;
+  int32_t size;
+  worker *members[MAX_WORKERS];
+} roster;
+
+typedef struct queue_item {
+  struct queue_item *next;
+  upb_StringView value;
+} queue_item;
+
+struct simulation {
+  uint64_t random;
+  bool tracing;
+  char failure[512];
+  milestones *reached;
+  upb_Arena *arena; /* holds everything that the run makes */
+  rw_time now;
+  uint64_t scheduled;
+  size_t event_count;
+  event events[MAX_EVENTS];
+
+  rw_job_config config;
+  uint64_t program;
+  rw_time fault_gap;
+  worker *workers[MAX_WORKERS];
+  int worker_count;
+  int stream_count;
+  uint64_t last_id;
+
+  process coordinator;
+  rw_job *job;
+  uint64_t step;
+  reply *replies;
+  reply **replies_end;
+  rw_time paused_for;
+  int pauses;
+  bool dying;
+  queue_item *log; /* of a durable job */
+  queue_item *log_end;
+  uint64_t taken_over_at; /* the step */
+
+  /* The referee's. */
+  roster *roster; /* generation 0, and empty, until the job has formed */
+  bool join_failed;
+  int64_t sum;
+  queue_item *queue;
+};
+
+#define FOR_EACH_WORKER(each, sim)                                \
+  for (worker *const *each##_at = (sim)->workers, *(each) = NULL; \
+       each##_at < (sim)->workers + (sim)->worker_count && ((each) = *each##_at); each##_at++)
+#define SIM_NEW(sim, type) ((type *)sim_allocate(sim, sizeof(type)))
+#define CHECK(sim, condition, ...) ((condition) ? (void)0 : sim_fail(sim, __VA_ARGS__))
+#define TRACE(sim, ...) ((sim)->tracing ? sim_trace(sim, __VA_ARGS__) : (void)0)
+/* The arguments of "%s#%d". */
+#define WHO(w) (w)->name, (int)(w)->incarnation
+
+/* schedule.c: time and chance */
+
+uint64_t sim_mix(uint64_t value);
+int64_t sim_below(simulation *sim, int64_t limit);
+bool sim_chance(simulation *sim, int percent);
+void sim_after(simulation *sim, rw_time delay, const process *in, action act, void *subject);
+/* False if there is no event left. */
+bool sim_advance(simulation *sim);
+bool sim_is_calm(const simulation *sim);
+void *sim_allocate(simulation *sim, size_t size);
+/* Keeps the first failure, which ends the run after this event. */
+__attribute__((format(printf, 2, 3))) void sim_fail(simulation *sim, const char *format, ...);
+__attribute__((format(printf, 2, 3))) void sim_trace(const simulation *sim, const char *format,
+                                                     ...);
+
+/* network.c: streams */
+
+stream *network_dial(simulation *sim, session *from, const packet *hello);
+void network_send_up(simulation *sim, stream *on, const packet *message);
+void network_send_down(simulation *sim, reply *message);
+/* The other end learns of these two after what was sent. */
+void network_cancel(simulation *sim, stream *on);
+void network_hang_up(simulation *sim, stream *on);
+/* Loses what is in flight. Each end notices in its own time. */
+void network_break(simulation *sim, stream *on);
+
+/* host.c: the process that runs the core */
+
+void host_start(simulation *sim);
+void host_receive(simulation *sim, stream *on, const packet *message);
+void host_disconnected(simulation *sim, void *subject);
+void host_exited(simulation *sim, void *subject);
+void host_pause(simulation *sim, rw_time span);
+/* Breaks every stream, and makes an empty job. */
+void host_replace_job(simulation *sim);
+
+/* takeover.c */
+
+void takeover_commit(simulation *sim);
+void takeover_happen(simulation *sim);
+
+/* uplink.c: a worker's sessions */
+
+void uplink_start(simulation *sim, worker *self);
+packet *uplink_hello(simulation *sim, const session *of);
+void uplink_send(simulation *sim, request *wait, bool withdraw);
+void uplink_receive(simulation *sim, void *subject);
+void uplink_closed(simulation *sim, void *subject);
+
+/* worker.c: a worker's program */
+
+/* NULL if the run has had its fill of workers. */
+worker *worker_create(simulation *sim, role kind, const char *name, rw_rank rank);
+void worker_start(simulation *sim, void *subject);
+void worker_end(simulation *sim, worker *self, const char *how);
+void worker_take_table(simulation *sim, worker *self, const rankwire_v1_Table *table);
+void worker_take_response(simulation *sim, worker *self, const rankwire_v1_Response *response);
+request *worker_find_request(const worker *self, uint64_t id);
+
+/* faults.c */
+
+void faults_strike(simulation *sim, void *unused);
+
+/* check_members.c: who is in the job, and in what state */
+
+void members_heard(simulation *sim, const stream *on);
+void members_expect_back(simulation *sim, worker *member);
+/* Compares the core's state after a step with what the step allows. */
+void members_review(simulation *sim);
+/* Whether the first Hello of `applicant` has a right to a Welcome. */
+bool members_must_admit(const simulation *sim, const worker *applicant);
+
+/* check_replies.c: what the core sends */
+
+void replies_review(simulation *sim, const reply *sent);
+
+/* verdicts.c: the answer that each request must get */
+
+uint32_t code_bit(int32_t code);
+bool verdict_is_open(const request *wait, request_kind kind);
+void verdicts_decide(simulation *sim, request *wait, rw_status code);
+void verdicts_take(simulation *sim, request *wait);
+void verdicts_withdraw(simulation *sim, request *wait);
+void verdicts_worker_gone(simulation *sim, worker *gone);
+/* The core has failed a pop that nobody withdrew, which it may do only in a sole survivor. */
+void verdicts_excuse_pop(simulation *sim, request *pop);
+void verdicts_fail_join(simulation *sim);
+/* Decides the rounds that a change of the members, or a regroup, has made full or hopeless. */
+void verdicts_settle(simulation *sim);
+
+#endif

@@ -1,0 +1,71 @@
+/* A durable job's log, and another coordinator that takes the job over from it. The service holds
+ * back what a step sends until that is committed, so a step that a crash undoes is no different
+ * from a message that the network has lost. Hence a takeover here follows a commit. */
+#include "coordinator/core/persistence.h"
+#include "tests/coordinator/simulation/simulation.h"
+
+void takeover_commit(simulation *sim) {
+  bool whole = sim_chance(sim, 5);
+  if (!whole && !rw_job_has_changed(sim->job)) {
+    return;
+  }
+  upb_Arena *arena = rw_arena_create();
+  rankwire_storage_Job *saved = rankwire_storage_Job_new(arena);
+  rw_job_save(sim->job, whole, saved, arena);
+  queue_item *entry = SIM_NEW(sim, queue_item);
+  entry->value.data = rankwire_storage_Job_serialize(saved, sim->arena, &entry->value.size);
+  upb_Arena_Free(arena);
+  *(whole || sim->log == NULL ? &sim->log : &sim->log_end->next) = entry;
+  sim->log_end = entry;
+  rw_job_committed(sim->job);
+}
+
+static void restore(simulation *sim) {
+  rw_error error = {0};
+  for (const queue_item *entry = sim->log; entry != NULL && error.code == RW_OK;
+       entry = entry->next) {
+    /* An arena of its own, so that the sanitizer sees a pointer that the core keeps. */
+    upb_Arena *arena = rw_arena_create();
+    error.code = rw_job_restore(
+        sim->job, rankwire_storage_Job_parse(entry->value.data, entry->value.size, arena), &error);
+    upb_Arena_Free(arena);
+  }
+  CHECK(sim, error.code == RW_OK && rw_job_resume(sim->job, &error) == RW_OK,
+        "the job cannot be restored: %s", error.message);
+}
+
+static void count_occasions(simulation *sim, const worker *each) {
+  milestones *reached = sim->reached;
+  reached->takeover_in_join += sim->roster->generation == 0;
+  reached->takeover_in_round += verdict_is_open(each->waits[MAIN_THREAD], ARRIVAL);
+  reached->takeover_in_regroup +=
+      sim->roster->generation > 0 && verdict_is_open(each->waits[MAIN_THREAD], REGROUP);
+  for (int thread = 0; thread < THREADS; thread++) {
+    const request *wait = each->waits[thread];
+    reached->takeover_in_pop += verdict_is_open(wait, POP);
+    reached->takeover_before_sum +=
+        wait != NULL && wait->kind == ADD && wait->verdict.decided && !wait->answered;
+  }
+}
+
+void takeover_happen(simulation *sim) {
+  TRACE(sim, "the coordinator dies, and another takes over");
+  takeover_commit(sim);
+  uint64_t stored = rw_meter_used(sim->config.meter, RW_QUOTA_STORE_BYTES);
+  uint64_t waiting = rw_meter_used(sim->config.meter, RW_QUOTA_WAITING_REQUESTS);
+  uint64_t seats = rw_meter_used(sim->config.meter, RW_QUOTA_WORKERS);
+  host_replace_job(sim);
+  restore(sim);
+  CHECK(sim,
+        stored == rw_meter_used(sim->config.meter, RW_QUOTA_STORE_BYTES) &&
+            waiting == rw_meter_used(sim->config.meter, RW_QUOTA_WAITING_REQUESTS) &&
+            seats == rw_meter_used(sim->config.meter, RW_QUOTA_WORKERS),
+        "the restored job is charged differently");
+  sim->taken_over_at = sim->step;
+  FOR_EACH_WORKER(each, sim) {
+    if (rw_worker_is_live(each->state)) {
+      count_occasions(sim, each);
+      members_expect_back(sim, each);
+    }
+  }
+}

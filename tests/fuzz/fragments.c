@@ -1,0 +1,131 @@
+/* The control stream, before it is decoded. The input is a limit, a byte that chooses the cuts, and
+ * then gRPC messages, each after a byte with its size. */
+#include <string.h>
+
+#include "common/membership/wire.h"
+#include "common/grpc/fragments.h"
+#include "common/grpc/slices.h"
+#include "tests/fuzz/support.h"
+
+enum { WHOLE_SIZE_TAG = 14 << 3, DATA_TAG = (15 << 3) | 2 };
+
+typedef struct stream {
+  rw_parcel parcel;
+  size_t limit;
+  unsigned cuts;
+  size_t offers; /* for the message that is arriving */
+  /* What a reader of the .proto file would have put together. */
+  char expected[UINT8_MAX];
+  size_t filled;
+  size_t whole;
+} stream;
+
+static bool is_wanted(char first) { return first != '-'; }
+
+static bool on_offer(void *context, size_t size, upb_StringView start) {
+  stream *on = context;
+  REQUIRE(size <= on->limit && start.size > 0 && start.size <= size);
+  REQUIRE(on->offers++ == 0 && on->parcel.bytes.data == NULL);
+  return is_wanted(start.data[0]);
+}
+
+static rw_parcel_state add(stream *on, grpc_byte_buffer *message) {
+  rw_parcel_state state =
+      rw_parcel_add(&on->parcel, message, &(rw_parcel_terms){on->limit, on_offer, .context = on});
+  grpc_byte_buffer_destroy(message);
+  return state;
+}
+
+static rw_parcel_state predict(stream *on, upb_StringView bytes, upb_Arena *arena) {
+  if (on->filled == 0 && (bytes.size == 0 || bytes.data[0] != WHOLE_SIZE_TAG)) {
+    memcpy(on->expected, bytes.data, bytes.size);
+    on->whole = bytes.size;
+    return RW_PARCEL_WHOLE;
+  }
+  const rankwire_v1_Part *part = rankwire_v1_Part_parse(bytes.data, bytes.size, arena);
+  if (part == NULL) {
+    return RW_PARCEL_REFUSED;
+  }
+  upb_StringView data = rankwire_v1_Part_data(part);
+  on->whole = on->filled == 0 ? rankwire_v1_Part_whole_size(part) : on->whole;
+  if (on->whole != rankwire_v1_Part_whole_size(part) || on->whole > on->limit || data.size == 0 ||
+      on->filled + data.size > on->whole) {
+    return RW_PARCEL_REFUSED;
+  }
+  memcpy(on->expected + on->filled, data.data, data.size);
+  on->filled += data.size;
+  if (on->filled < on->whole) {
+    return RW_PARCEL_PARTIAL;
+  }
+  return is_wanted(on->expected[0]) ? RW_PARCEL_WHOLE : RW_PARCEL_SKIPPED;
+}
+
+static void require_same_in_parts(upb_StringView whole, unsigned cuts) {
+  stream on = {.limit = whole.size};
+  rw_parcel_state last = is_wanted(whole.data[0]) ? RW_PARCEL_WHOLE : RW_PARCEL_SKIPPED;
+  for (upb_StringView left = whole; left.size > 0;) {
+    upb_StringView piece = fuzz_take(&left, 1 + fuzz_below(&cuts, left.size));
+    grpc_byte_buffer *part = rw_slices_create();
+    rw_slices_append_number(part, WHOLE_SIZE_TAG, whole.size);
+    rw_slices_append_number(part, DATA_TAG, piece.size);
+    fuzz_append_slices(part, piece, &cuts);
+    REQUIRE(add(&on, part) == (left.size > 0 ? RW_PARCEL_PARTIAL : last));
+  }
+  REQUIRE(last == RW_PARCEL_SKIPPED || fuzz_same(on.parcel.bytes, whole));
+  rw_parcel_clear(&on.parcel);
+}
+
+/* A start gives the id that the whole does, or none. As we encode a request, that is its own. */
+static void check_request_id(upb_StringView bytes, upb_Arena *arena) {
+  uint64_t id = rw_request_id_from_start(bytes);
+  for (size_t size = 1; size < RW_MIN(bytes.size, (size_t)24); size++) {
+    char *start = memcpy(gpr_malloc(size), bytes.data, size);
+    uint64_t early = rw_request_id_from_start((upb_StringView){start, size});
+    REQUIRE(early == 0 || early == id);
+    free(start);
+  }
+  rankwire_v1_FromWorker *message = rankwire_v1_FromWorker_parse(bytes.data, bytes.size, arena);
+  const rankwire_v1_Request *request =
+      message == NULL ? NULL : rankwire_v1_FromWorker_request(message);
+  if (request != NULL && rankwire_v1_Request_id(request) != 0) {
+    upb_StringView ours;
+    ours.data = rankwire_v1_FromWorker_serialize_ex(message, kUpb_EncodeOption_SkipUnknown, arena,
+                                                    &ours.size);
+    REQUIRE(rw_request_id_from_start(ours) == rankwire_v1_Request_id(request));
+  }
+}
+
+static rw_parcel_state step(stream *on, upb_StringView bytes, upb_Arena *arena) {
+  grpc_byte_buffer *message = rw_slices_create();
+  fuzz_append_slices(message, bytes, &on->cuts);
+  rw_parcel_state state = add(on, message);
+  REQUIRE(state == predict(on, bytes, arena));
+  REQUIRE(state != RW_PARCEL_REFUSED || on->filled > 0 || on->parcel.arena == NULL);
+  if (state == RW_PARCEL_SKIPPED) {
+    REQUIRE(on->parcel.bytes.data == NULL && on->parcel.bytes.size == on->whole);
+  } else if (state == RW_PARCEL_WHOLE) {
+    REQUIRE(fuzz_same(on->parcel.bytes, (upb_StringView){on->expected, on->whole}));
+    check_request_id(on->parcel.bytes, arena);
+    if (on->whole > 0) {
+      require_same_in_parts(on->parcel.bytes, on->cuts);
+    }
+  }
+  if (state != RW_PARCEL_PARTIAL) {
+    rw_parcel_clear(&on->parcel);
+    *on = (stream){.limit = on->limit, .cuts = on->cuts};
+  }
+  return state;
+}
+
+bool fuzz_one(upb_StringView input) {
+  stream on = {.limit = fuzz_take_byte(&input)};
+  on.cuts = fuzz_take_byte(&input);
+  upb_Arena *arena = rw_arena_create();
+  bool refused = false;
+  while (input.size > 0 && !refused) {
+    refused = step(&on, fuzz_take(&input, fuzz_take_byte(&input)), arena) == RW_PARCEL_REFUSED;
+  }
+  rw_parcel_clear(&on.parcel);
+  upb_Arena_Free(arena);
+  return !refused;
+}

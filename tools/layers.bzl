@@ -1,0 +1,51 @@
+"""The order of the product's folders, which Bazel enforces through each target's visibility."""
+
+load(":rules.bzl", "rw_library")
+
+# From the bottom up. A folder may depend only on those in earlier rows.
+_LAYERS = [
+    ["proto"],
+    ["common/base"],
+    ["common/threads"],
+    ["common/net"],
+    ["common/membership"],
+    ["common/config", "common/monitor"],
+    ["common/tls"],
+    ["common/telemetry", "common/transport"],
+    ["common/transport/shm"],
+    ["common/link", "common/runtime"],
+    ["common/grpc"],
+    ["common/transport/stream"],
+    ["client", "server"],
+    ["coordinator/core", "coordinator/client"],
+    ["coordinator/service"],
+    ["coordinator/failover"],
+    ["agent"],
+    ["gpu", "launcher"],
+    ["launcher/nodes"],
+    ["cli", "python"],
+]
+
+def rw_part(public = False, **kwargs):
+    """The library of this folder's C files, named after the folder.
+
+    Args:
+      public: whether other workspaces may depend on it.
+      **kwargs: passed to rw_library.
+    """
+    folder = native.package_name()
+    level = [folder in layer for layer in _LAYERS].index(True)
+    native.package_group(
+        name = "users",
+        packages = ["public" if public else "//..."] +
+                   ["-//" + other for layer in _LAYERS[:level + 1] for other in layer],
+    )
+    headers = native.glob(["include/rankwire/*.h"], allow_empty = True)
+    rw_library(
+        name = folder.rpartition("/")[2],
+        srcs = native.glob(["**/*.c"], allow_empty = True),
+        hdrs = native.glob(["*.h"], allow_empty = True) + headers,
+        includes = ["include"] if headers else [],
+        visibility = [":users"],
+        **kwargs
+    )
