@@ -57,7 +57,9 @@ static void on_change(void *context, const rw_worker_row *row) {
   }
   if (rw_worker_is_gone(row->info.state)) {
     agent->departures++;
-    rw_comms_member_gone(&agent->comms, row);
+    if (agent->extension != NULL) {
+      agent->extension->worker_gone(agent->extension, row);
+    }
     rw_timer_start(agent->node->timers, &agent->review, 0);
   }
   rw_news_publish(agent->news, row);
@@ -91,11 +93,8 @@ static rw_status take_place(rw_node *node, const rw_placement *placement, rw_err
 static void serve_rings(rw_agent *agent) {
   agent->desk = rw_desk_create(agent->node, agent->client);
   pthread_mutex_init(&agent->ring_counts.lock, NULL);
-  pthread_mutex_init(&agent->comms.lock, NULL);
-  /* A new server has no function that these could clash with. */
+  /* A new server has no function that this could clash with. */
   rw_server_register_internal(agent->server, RW_RING_FUNCTION, rw_desk_handle, agent->desk);
-  rw_server_register_internal(agent->server, RW_RING_HEALTH_FUNCTION, rw_comms_handle,
-                              &agent->comms);
 }
 
 rw_status rw_agent_create(const rw_options *options, rw_agent **agent, rw_error *error) {
@@ -132,6 +131,10 @@ rw_server *rw_agent_server(rw_agent *agent) { return agent->server; }
 rw_client *rw_agent_client(rw_agent *agent) { return agent->client; }
 
 const rw_worker_table *rw_agent_workers(const rw_agent *agent) { return agent->node->workers; }
+
+rw_extension *rw_agent_extension(const rw_agent *agent) { return agent->extension; }
+
+void rw_agent_extend(rw_agent *agent, rw_extension *extension) { agent->extension = extension; }
 
 static void say_goodbye(rw_agent *agent) {
   if (rw_control_has_joined(agent->control)) {
@@ -221,7 +224,9 @@ rw_status rw_agent_shutdown(rw_agent *agent, double timeout, rw_error *error) {
 
 rw_status rw_agent_leave(rw_agent *agent, rw_error *error) {
   RW_TRY(enter(agent, RW_AGENT_RUNNING, RW_AGENT_STOPPING, "leave with", error));
-  rw_comms_leave(&agent->comms);
+  if (agent->extension != NULL) {
+    agent->extension->leaving(agent->extension);
+  }
   say_goodbye(agent);
   stop(agent, true);
   return RW_OK;
@@ -234,7 +239,9 @@ void rw_agent_destroy(rw_agent *agent) {
   if (agent->phase != RW_AGENT_STOPPED) {
     stop(agent, false);
   }
-  rw_comms_stop(&agent->comms);
+  if (agent->extension != NULL) {
+    agent->extension->stopped(agent->extension);
+  }
   rw_worker_table_observe(agent->node->workers, NULL, NULL);
   rw_telemetry_remove_source(agent->node->telemetry, agent->node);
   rw_timer_finish(agent->node->timers, &agent->review);
@@ -243,7 +250,9 @@ void rw_agent_destroy(rw_agent *agent) {
   rw_control_destroy(agent->control);
   rw_news_destroy(agent->news);
   rw_desk_destroy(agent->desk);
-  rw_comms_free(&agent->comms);
+  if (agent->extension != NULL) {
+    agent->extension->destroy(agent->extension);
+  }
   if (agent->ring_counts.arena != NULL) {
     upb_Arena_Free(agent->ring_counts.arena);
   }

@@ -2,13 +2,17 @@
 #ifndef RW_AGENT_STATE_H
 #define RW_AGENT_STATE_H
 
-#include <rankwire/rankwire.h>
+#include <rankwire/agent.h>
+#include <rankwire/collective.h>
+#include <rankwire/membership.h>
+#include <rankwire/service.h>
+#include <rankwire/store.h>
 #include <stdatomic.h>
 
-#include "coordinator/client/request.h"
-#include "gpu/health.h"
-#include "agent/watchers.h"
+#include "agent/extension.h"
 #include "agent/ring/setup.h"
+#include "agent/watchers.h"
+#include "coordinator/client/request.h"
 #include "coordinator/service/coordinator.h"
 
 typedef enum rw_agent_phase {
@@ -50,7 +54,7 @@ struct rw_agent {
   rw_vitals vitals;
   rw_desk *desk;
   rw_ring_counts ring_counts;
-  rw_comms comms;
+  rw_extension *_Atomic extension;
   _Atomic uint64_t departures;   /* how many workers have become LOST or COMPLETED */
   rw_timer review;               /* passes news of the table on to the server and the client */
   _Atomic pthread_t main_thread; /* the one that started it */

@@ -39,7 +39,7 @@ static rw_status find_worker(const rw_job_view *view, const char *worker, rw_job
     }
   }
   long rank = 0;
-  if (rw_cli_parse_integer(worker, 0, (long)view->worker_count - 1, &rank)) {
+  if (rw_text_to_integer(worker, 0, (long)view->worker_count - 1, &rank)) {
     *row = rw_job_view_row(view, (size_t)rank);
     return RW_OK;
   }

@@ -54,8 +54,7 @@ static int init(int argc, char **argv) {
   if (status != RW_OK) {
     return rw_cli_failed(&error);
   }
-  rw_cli_say("made an authority in %s; whoever can read its ca.key can issue any certificate",
-             folder);
+  rw_say("made an authority in %s; whoever can read its ca.key can issue any certificate", folder);
   return RW_EXIT_DONE;
 }
 
@@ -86,7 +85,7 @@ static rw_status request_from_flags(const issue_flags *flags, rw_certificate_req
                    flags->role == NULL ? "--role" : "--out");
   }
   long days = DEFAULT_DAYS;
-  if (flags->days != NULL && !rw_cli_parse_integer(flags->days, 1, MAX_DAYS, &days)) {
+  if (flags->days != NULL && !rw_text_to_integer(flags->days, 1, MAX_DAYS, &days)) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "--days is \"%s\": use a whole number from 1 to %d",
                    flags->days, MAX_DAYS);
   }
@@ -168,10 +167,10 @@ static int issue(int argc, char **argv) {
     return rw_cli_failed(&error);
   }
   /* A forgotten --ca is no error, so it has to show. */
-  rw_cli_say("wrote %s, for %s; signed by %s%s", given.out,
-             rw_identity_describe(&request.identity).text,
-             given.ca != NULL ? "the authority in " : "the secret, as there is no --ca",
-             given.ca != NULL ? given.ca : "");
+  rw_say("wrote %s, for %s; signed by %s%s", given.out,
+         rw_identity_describe(&request.identity).text,
+         given.ca != NULL ? "the authority in " : "the secret, as there is no --ca",
+         given.ca != NULL ? given.ca : "");
   return RW_EXIT_DONE;
 }
 

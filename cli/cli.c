@@ -1,23 +1,13 @@
 #include "cli/cli.h"
 
-#include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "common/base/text.h"
 
-void rw_cli_say(const char *format, ...) {
-  va_list arguments;
-  va_start(arguments, format);
-  rw_text_line line = rw_text_format(format, arguments);
-  va_end(arguments);
-  (void)fprintf(stderr, "rankwire: %s\n", line.text);
-}
-
 int rw_cli_failed(const rw_error *error) {
-  rw_cli_say("%s", error->message);
+  rw_say("%s", error->message);
   return RW_EXIT_FAILED;
 }
 
@@ -27,7 +17,7 @@ int rw_cli_usage(const char *command, const char *format, ...) {
   va_start(arguments, format);
   (void)vsnprintf(problem, sizeof problem, format, arguments);
   va_end(arguments);
-  rw_cli_say("%s; see `rankwire %s%s--help`", problem, command, command[0] == '\0' ? "" : " ");
+  rw_say("%s; see `rankwire %s%s--help`", problem, command, command[0] == '\0' ? "" : " ");
   return RW_EXIT_USAGE;
 }
 
@@ -42,13 +32,6 @@ rw_status rw_cli_wrong_role(const rw_node *node, rw_role needed, rw_error *error
 int rw_cli_help(const char *text) {
   (void)fputs(text, stdout);
   return RW_EXIT_DONE;
-}
-
-bool rw_cli_parse_integer(const char *text, long min, long max, long *value) {
-  char *end = NULL;
-  errno = 0;
-  *value = strtol(text, &end, 10);
-  return errno == 0 && end != text && *end == '\0' && *value >= min && *value <= max;
 }
 
 /* Cleaned text is UTF-8 without control characters, which leaves two characters to escape. */

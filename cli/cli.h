@@ -5,9 +5,10 @@
 #include <stdbool.h>
 
 #include "common/base/error.h"
+#include "common/base/exit_status.h"
+#include "common/base/log.h"
+#include "common/base/text.h"
 #include "common/runtime/runtime.h"
-
-enum { RW_EXIT_DONE = 0, RW_EXIT_FAILED = 1, RW_EXIT_USAGE = 2 };
 
 /* `argv[0]` is the subcommand's name, and getopt_long has not been used yet. Each returns the exit
  * status; main then reports a failed write to standard output. */
@@ -18,9 +19,6 @@ int rw_cli_call(int argc, char **argv);
 int rw_cli_remove(int argc, char **argv);
 int rw_cli_certs(int argc, char **argv);
 int rw_cli_doctor(int argc, char **argv);
-
-/* Writes "rankwire: ..." to standard error as one line, cleaned by rw_text_clean. */
-RW_PRINTF(1) void rw_cli_say(const char *format, ...);
 
 /* Says the message, and returns RW_EXIT_FAILED. */
 int rw_cli_failed(const rw_error *error);
@@ -36,8 +34,5 @@ int rw_cli_help(const char *text);
 
 /* Prints `"key": "text", `, with null for empty text. It must have been through rw_text_clean. */
 void rw_cli_print_json_text(const char *key, const char *cleaned);
-
-/* False unless `text` is a whole decimal number from `min` to `max`. */
-bool rw_cli_parse_integer(const char *text, long min, long max, long *value);
 
 #endif

@@ -9,11 +9,11 @@
 #include <unistd.h>
 
 #include "cli/cli.h"
-#include "coordinator/service/config_file.h"
-#include "coordinator/failover/election.h"
 #include "cli/flags.h"
 #include "common/config/value.h"
 #include "common/net/descriptor_limit.h"
+#include "coordinator/failover/election.h"
+#include "coordinator/service/config_file.h"
 
 static const char help[] =
     "Usage: rankwire coordinator --listen ADDRESS [OPTION]...\n"
@@ -71,9 +71,9 @@ static void warn_of_few_calls(const char *name, const rw_quotas *quotas) {
   uint64_t workers = quotas->limits[RW_QUOTA_WORKERS];
   uint64_t calls = quotas->limits[RW_QUOTA_OPEN_CALLS];
   if (calls / 2 < workers) {
-    rw_cli_say("warning: [%s%s] has workers = %" PRIu64 " but open_calls = %" PRIu64
-               ", and a worker may need two: raise open_calls",
-               name == NULL ? "defaults" : "tenant ", name == NULL ? "" : name, workers, calls);
+    rw_say("warning: [%s%s] has workers = %" PRIu64 " but open_calls = %" PRIu64
+           ", and a worker may need two: raise open_calls",
+           name == NULL ? "defaults" : "tenant ", name == NULL ? "" : name, workers, calls);
   }
 }
 
@@ -81,19 +81,18 @@ static void warn_of_few_calls(const char *name, const rw_quotas *quotas) {
 static void describe(const rw_node *node, const rw_tenancy *tenancy) {
   const rw_settings *settings = &node->settings;
   if (settings->insecure) {
-    rw_cli_say("TLS is off: whoever reaches the port can join and read any job");
+    rw_say("TLS is off: whoever reaches the port can join and read any job");
   } else if (settings->certs[0] != '\0') {
-    rw_cli_say("trusting the authority in %s", settings->certs);
+    rw_say("trusting the authority in %s", settings->certs);
   } else {
-    rw_cli_say(
-        "trusting the secret, whose holders are all one tenant: --certs keeps tenants apart");
+    rw_say("trusting the secret, whose holders are all one tenant: --certs keeps tenants apart");
   }
   for (size_t i = 0; i < settings->trust_domains.count; i++) {
-    rw_cli_say("accepting the trust domain %s as well as our own", settings->trust_domains.each[i]);
+    rw_say("accepting the trust domain %s as well as our own", settings->trust_domains.each[i]);
   }
   warn_of_few_calls(NULL, &tenancy->defaults);
   for (size_t i = 0; i < tenancy->tenant_count; i++) {
-    rw_cli_say("tenant \"%s\" has quotas of its own", tenancy->tenants[i].name);
+    rw_say("tenant \"%s\" has quotas of its own", tenancy->tenants[i].name);
     warn_of_few_calls(tenancy->tenants[i].name, &tenancy->tenants[i].quotas);
   }
 }
@@ -112,7 +111,7 @@ static bool stops_within(rw_time span) {
   int received =
       sigtimedwait(&signals, NULL, &(struct timespec){span / RW_SECOND, span % RW_SECOND});
   if (received == SIGHUP) {
-    rw_cli_say("ignoring SIGHUP: the configuration is read only at the start");
+    rw_say("ignoring SIGHUP: the configuration is read only at the start");
   }
   return received == SIGTERM || received == SIGINT;
 }
@@ -137,7 +136,7 @@ static rw_status serve(const plan *given, rw_node *node, rw_etcd *etcd, rw_addre
   rw_status status = rw_coordinator_listen(coordinator, &address, error);
   if (status == RW_OK) {
     describe(node, &given->config.tenancy);
-    rw_cli_say("coordinator at %s", rw_address_format(&address).text);
+    rw_say("coordinator at %s", rw_address_format(&address).text);
   }
   if (status == RW_OK && etcd != NULL) {
     rw_address_text name = name_of(&address);

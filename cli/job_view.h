@@ -2,8 +2,8 @@
 #ifndef RW_CLI_JOB_VIEW_H
 #define RW_CLI_JOB_VIEW_H
 
-#include "coordinator/client/status.h"
 #include "common/base/text.h"
+#include "coordinator/client/status.h"
 
 typedef enum rw_job_listing {
   RW_LIST_NEVER,

@@ -64,7 +64,7 @@ int main(int argc, char **argv) {
   }
   int status = dispatch(argc, argv);
   if (status == RW_EXIT_DONE && (fflush(stdout) != 0 || ferror(stdout))) {
-    rw_cli_say("cannot write to standard output: %s", strerror(errno));
+    rw_say("cannot write to standard output: %s", strerror(errno));
     return RW_EXIT_FAILED;
   }
   return status;

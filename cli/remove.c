@@ -58,6 +58,6 @@ int rw_cli_remove(int argc, char **argv) {
   if (remove_job(&options, tenant, launch, &error) != RW_OK) {
     return rw_cli_failed(&error);
   }
-  rw_cli_say("removed job \"%s\" of tenant \"%s\"", options.job, tenant);
+  rw_say("removed job \"%s\" of tenant \"%s\"", options.job, tenant);
   return RW_EXIT_DONE;
 }

@@ -2,11 +2,12 @@
 #include <poll.h>
 
 #include "cli/cli.h"
-#include "launcher/nodes/role.h"
-#include "launcher/supervisor.h"
+#include "cli/run_flags.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/membership/heartbeat.h"
+#include "launcher/nodes/role.h"
+#include "launcher/supervisor.h"
 
 #define TICK (50 * RW_MILLISECOND)
 
@@ -116,7 +117,7 @@ static int launch(const rw_run_options *options, const rw_guard *guard) {
   } else if (status != RW_OK) {
     return rw_cli_failed(&error);
   } else if (outcome.order.text[0] != '\0') {
-    rw_cli_say("%s", outcome.order.text);
+    rw_say("%s", outcome.order.text);
   }
   return exit_status == RW_EXIT_DONE && lost ? RW_EXIT_FAILED : exit_status;
 }

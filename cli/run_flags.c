@@ -1,4 +1,4 @@
-#include "launcher/options.h"
+#include "cli/run_flags.h"
 
 #include "cli/cli.h"
 #include "cli/flags.h"
@@ -22,7 +22,7 @@ enum { NOT_GIVEN = -1, MOST_RESTARTS = 1000 * 1000, FEWEST_REPLACEMENTS = 3 };
 
 static int take_number(const char *flag, long min, long max, int32_t *number) {
   long value = 0;
-  if (!rw_cli_parse_integer(optarg, min, max, &value)) {
+  if (!rw_text_to_integer(optarg, min, max, &value)) {
     return rw_cli_usage("run", "%s takes a number from %ld to %ld, not \"%s\"", flag, min, max,
                         optarg);
   }

@@ -179,8 +179,8 @@ static rw_status watch(rw_job_view *view, bool json, rw_error *error) {
   if (status != RW_UNAVAILABLE && status != RW_NOT_FOUND) {
     return status;
   }
-  rw_cli_say("the %s at %s is gone", view->status == NULL ? "coordinator" : "job",
-             rw_endpoints_format(&view->coordinators).text);
+  rw_say("the %s at %s is gone", view->status == NULL ? "coordinator" : "job",
+         rw_endpoints_format(&view->coordinators).text);
   return RW_OK;
 }
 

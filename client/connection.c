@@ -6,9 +6,9 @@
 #include "client/state.h"
 #include "common/base/error.h"
 #include "common/base/message.h"
-#include "common/transport/stream/stream_transport.h"
-#include "common/transport/shm/shm_transport.h"
 #include "common/grpc/methods.h"
+#include "common/transport/shm/shm_transport.h"
+#include "common/transport/stream/stream_transport.h"
 #include "proto/peer.upb.h"
 
 /* No server gives this much, and sums of it cannot overflow. */
@@ -230,8 +230,9 @@ rw_connection *rw_connection_dial(rw_peer *peer) {
   rw_client *client = peer->client;
   rw_address address = rw_worker_address(&peer->worker.info);
   rw_offer offer;
-  rw_transport *shared =
-      may_share(peer, &address) ? rw_shared_transport_offer(client->node, &offer) : NULL;
+  rw_transport *shared = may_share(peer, &address)
+                             ? rw_shared_transport_offer(client->node->switchboard, &offer)
+                             : NULL;
   rw_buffer *hello = encode_hello(peer, shared == NULL ? NULL : &offer);
   rw_dial dial = {
       &address, RW_EXPECT_WORKER, RW_PATH_EXCHANGE, RW_KEY_HELLO, rw_buffer_segment(hello, 0),

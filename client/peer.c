@@ -5,8 +5,8 @@
 #include "client/state.h"
 #include "common/base/error.h"
 #include "common/base/text.h"
-#include "common/transport/shm/shm_transport.h"
 #include "common/grpc/stream.h"
+#include "common/transport/shm/shm_transport.h"
 
 static const rw_time first_backoff = 25 * RW_MILLISECOND;
 

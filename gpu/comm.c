@@ -1,10 +1,12 @@
 /* A communicator as the program sees it: its set-up, its loans and its waits. */
+#include <rankwire/nccl.h>
 #include <sched.h>
 
-#include "gpu/unique_ids.h"
 #include "agent/state.h"
 #include "common/base/memory.h"
 #include "common/runtime/grpc_lifetime.h"
+#include "gpu/health.h"
+#include "gpu/unique_ids.h"
 
 static const double verdict_seconds = 2;
 static const rw_time spin_time = 200 * RW_MICROSECOND;

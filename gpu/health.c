@@ -6,6 +6,7 @@
 #include "client/client.h"
 #include "common/base/message.h"
 #include "common/membership/wire.h"
+#include "server/server.h"
 
 /* Less than the delay, since hosts' clocks differ in rate. */
 static const rw_time lease_time = RW_STOP_DELAY / 5 * 4;
@@ -17,6 +18,13 @@ typedef struct lease_request {
   rw_call *call;
   SLIST_ENTRY(lease_request) next;
 } lease_request;
+
+/* An agent's communicators. */
+typedef struct rw_comms {
+  rw_extension extension;
+  pthread_mutex_t lock;
+  LIST_HEAD(, rw_health) list;
+} rw_comms;
 
 struct rw_health {
   rw_setup setup; /* a copy, which keeps the original's arena alive */
@@ -38,7 +46,13 @@ struct rw_health {
   SLIST_HEAD(, lease_request) requests; /* one of their handlers is probing the members */
 };
 
-static rw_comms *comms_of(const rw_health *health) { return &health->setup.agent->comms; }
+static rw_comms *comms_in(rw_extension *extension) {
+  return RW_CONTAINER(extension, rw_comms, extension);
+}
+
+static rw_comms *comms_of(const rw_health *health) {
+  return comms_in(rw_agent_extension(health->setup.agent));
+}
 
 static void put(rw_health *health) {
   rw_comms *comms = comms_of(health);
@@ -295,7 +309,7 @@ static rw_health *take_named(rw_comms *comms, const rankwire_v1_RingRequest *req
   return health;
 }
 
-void rw_comms_handle(rw_call *call, void *context) {
+static void handle(rw_call *call, void *context) {
   upb_Arena *arena = rw_arena_create();
   rankwire_v1_RingRequest *request = rw_ring_request_of(call, arena);
   rw_health *health = request == NULL ? NULL : take_named(context, request, arena);
@@ -313,22 +327,6 @@ void rw_comms_handle(rw_call *call, void *context) {
     reply_with(call, &unknown, 0);
   }
   upb_Arena_Free(arena);
-}
-
-rw_health *rw_health_open(const rw_setup *setup, rw_watchdog *dog) {
-  rw_comms *comms = &setup->agent->comms;
-  rw_health *health = RW_NEW(rw_health);
-  health->setup = *setup;
-  health->setup.arena = rw_arena_create();
-  upb_Arena_Fuse(health->setup.arena, setup->arena);
-  health->dog = dog;
-  health->left = gpr_zalloc((size_t)setup->size * sizeof *health->left);
-  health->users = 1;
-  pthread_mutex_init(&health->renewing, NULL);
-  pthread_mutex_lock(&comms->lock);
-  LIST_INSERT_HEAD(&comms->list, health, list);
-  pthread_mutex_unlock(&comms->lock);
-  return health;
 }
 
 void rw_health_set_ready(rw_health *health) { rw_watchdog_report_to(health->dog, report, health); }
@@ -367,7 +365,8 @@ void rw_health_close(rw_health *health) {
   destroy_expired(comms, rw_now());
 }
 
-void rw_comms_member_gone(rw_comms *comms, const rw_worker_row *row) {
+static void on_worker_gone(rw_extension *extension, const rw_worker_row *row) {
+  rw_comms *comms = comms_in(extension);
   rw_error cause;
   rw_worker_fail_gone(row, &cause);
   pthread_mutex_lock(&comms->lock);
@@ -394,7 +393,9 @@ static void give_up(rw_health *health) {
   rw_watchdog_await_end(health->dog);
 }
 
-void rw_comms_leave(rw_comms *comms) {
+/* Closes all communicators, and tells the members of each that ends cleanly. */
+static void on_leaving(rw_extension *extension) {
+  rw_comms *comms = comms_in(extension);
   for (rw_health *each = NULL; (each = take_next(comms, each)) != NULL;) {
     rw_watchdog_close(each->dog);
   }
@@ -407,11 +408,46 @@ void rw_comms_leave(rw_comms *comms) {
   }
 }
 
-void rw_comms_stop(rw_comms *comms) {
+static void on_stopped(rw_extension *extension) {
+  rw_comms *comms = comms_in(extension);
   for (rw_health *each = NULL; (each = take_next(comms, each)) != NULL;) {
     rw_watchdog_report_to(each->dog, NULL, NULL);
     give_up(each);
   }
 }
 
-void rw_comms_free(rw_comms *comms) { destroy_expired(comms, RW_NEVER); }
+static void on_destroy(rw_extension *extension) {
+  destroy_expired(comms_in(extension), RW_NEVER);
+  free(comms_in(extension));
+}
+
+/* The first communicator extends the agent. */
+static rw_comms *attach(rw_agent *agent) {
+  static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+  pthread_mutex_lock(&lock);
+  if (rw_agent_extension(agent) == NULL) {
+    rw_comms *comms = RW_NEW(rw_comms);
+    comms->extension = (rw_extension){on_worker_gone, on_leaving, on_stopped, on_destroy};
+    pthread_mutex_init(&comms->lock, NULL);
+    rw_agent_extend(agent, &comms->extension);
+    rw_server_register_internal(rw_agent_server(agent), RW_RING_HEALTH_FUNCTION, handle, comms);
+  }
+  pthread_mutex_unlock(&lock);
+  return comms_in(rw_agent_extension(agent));
+}
+
+rw_health *rw_health_open(const rw_setup *setup, rw_watchdog *dog) {
+  rw_comms *comms = attach(setup->agent);
+  rw_health *health = RW_NEW(rw_health);
+  health->setup = *setup;
+  health->setup.arena = rw_arena_create();
+  upb_Arena_Fuse(health->setup.arena, setup->arena);
+  health->dog = dog;
+  health->left = gpr_zalloc((size_t)setup->size * sizeof *health->left);
+  health->users = 1;
+  pthread_mutex_init(&health->renewing, NULL);
+  pthread_mutex_lock(&comms->lock);
+  LIST_INSERT_HEAD(&comms->list, health, list);
+  pthread_mutex_unlock(&comms->lock);
+  return health;
+}

@@ -10,17 +10,11 @@
 #ifndef RW_GPU_HEALTH_H
 #define RW_GPU_HEALTH_H
 
-#include "gpu/watchdog.h"
 #include "agent/ring/setup.h"
+#include "gpu/watchdog.h"
 
 /* Of one set-up. It outlives the communicator by RW_LINGER_TIME, to answer slower members. */
 typedef struct rw_health rw_health;
-
-/* An agent's. Start from {0}, and initialize `lock`, under which only a watchdog's is taken. */
-typedef struct rw_comms {
-  pthread_mutex_t lock;
-  LIST_HEAD(, rw_health) list;
-} rw_comms;
 
 /* Takes over `dog`, which stays valid until rw_health_close. */
 rw_health *rw_health_open(const rw_setup *setup, rw_watchdog *dog);
@@ -33,18 +27,5 @@ void rw_health_close(rw_health *health);
 void rw_health_renew_lease(rw_health *health);
 /* Whether no member can have stopped its kernels by `instant`. */
 bool rw_health_lease_covers(rw_health *health, rw_time instant);
-
-/* The handler of RW_RING_HEALTH_FUNCTION, whose context is the rw_comms. */
-void rw_comms_handle(rw_call *call, void *context);
-
-/* A worker is LOST or COMPLETED. Safe under any lock, so no handler or callback can delay it. */
-void rw_comms_member_gone(rw_comms *comms, const rw_worker_row *row);
-
-/* Before this worker leaves: closes them all, and tells the members of each that ends cleanly. */
-void rw_comms_leave(rw_comms *comms);
-
-/* Gives up on those that are still closing. Then, after the node is destroyed, free them. */
-void rw_comms_stop(rw_comms *comms);
-void rw_comms_free(rw_comms *comms);
 
 #endif

@@ -2,13 +2,14 @@
  * through two reused pinned chunks: the device fills or empties one while the host copies the
  * other.
  */
+#include <rankwire/cuda.h>
 #include <string.h>
 
-#include "gpu/driver.h"
 #include "agent/state.h"
 #include "common/base/buffer.h"
 #include "common/base/memory.h"
 #include "common/runtime/grpc_lifetime.h"
+#include "gpu/driver.h"
 
 #define CHUNK (4 * RW_MIB)
 

@@ -1,10 +1,12 @@
 #include "gpu/unique_ids.h"
 
-#include "gpu/nccl_library.h"
+#include <rankwire/nccl.h>
+
 #include "agent/ring/ids.h"
 #include "agent/state.h"
 #include "common/base/buffer.h"
 #include "common/base/message.h"
+#include "gpu/nccl_library.h"
 
 /* A failure as the root's members are told it. */
 static rw_buffer *verdict_of_own_failure(rw_rank root, rw_error *failure) {

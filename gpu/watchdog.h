@@ -6,9 +6,9 @@
 #ifndef RW_GPU_WATCHDOG_H
 #define RW_GPU_WATCHDOG_H
 
+#include "common/runtime/runtime.h"
 #include "gpu/driver.h"
 #include "gpu/nccl_library.h"
-#include "common/runtime/runtime.h"
 
 /* Kernels are stopped no sooner than this after a break. Every lease relies on it: see health.h. */
 #define RW_STOP_DELAY (500 * RW_MILLISECOND)

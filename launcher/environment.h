@@ -2,8 +2,8 @@
 #ifndef RW_LAUNCHER_ENVIRONMENT_H
 #define RW_LAUNCHER_ENVIRONMENT_H
 
-#include "launcher/options.h"
 #include "common/net/address.h"
+#include "launcher/options.h"
 
 /* What the workers of one start have in common. */
 typedef struct rw_environment {

@@ -4,8 +4,8 @@
 #ifndef RW_LAUNCHER_MESSAGE_H
 #define RW_LAUNCHER_MESSAGE_H
 
-#include "launcher/options.h"
 #include "common/base/error.h"
+#include "launcher/options.h"
 #include "proto/launcher.upb.h"
 
 typedef enum rw_note_kind {

@@ -1,4 +1,4 @@
-/* The command line of `rankwire run`. */
+/* What `rankwire run` has been asked to start. */
 #ifndef RW_LAUNCHER_OPTIONS_H
 #define RW_LAUNCHER_OPTIONS_H
 
@@ -23,10 +23,6 @@ typedef struct rw_run_options {
   rw_endpoint master; /* with an empty host if it was not given */
   char **program;
 } rw_run_options;
-
-/* Returns an exit status. `options->program` is set only if there is a job to run: not after a
- * usage error, nor after --help. */
-int rw_run_options_parse(int argc, char **argv, rw_run_options *options);
 
 static inline int32_t rw_plan_world_size(const rw_plan *plan) {
   return plan->nodes * plan->workers;

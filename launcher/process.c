@@ -11,7 +11,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "cli/cli.h"
+#include "common/base/error.h"
+#include "common/base/text.h"
 
 /* Runs between fork and exec in a process that had threads, so it is async-signal-safe (as glibc's
  * execvpe is). It returns only on failure, with errno set. */
@@ -90,7 +91,7 @@ bool rw_process_signal_children(int signal_number) {
   bool reached = false;
   for (const struct dirent *entry = NULL; (entry = readdir(processes)) != NULL;) {
     long pid = 0;
-    if (rw_cli_parse_integer(entry->d_name, 1, INT_MAX, &pid) && is_child((pid_t)pid)) {
+    if (rw_text_to_integer(entry->d_name, 1, INT_MAX, &pid) && is_child((pid_t)pid)) {
       reached |= rw_process_signal((pid_t)pid, signal_number);
     }
   }

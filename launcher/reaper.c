@@ -8,9 +8,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "cli/cli.h"
-#include "launcher/process.h"
+#include "common/base/exit_status.h"
+#include "common/base/log.h"
 #include "common/base/memory.h"
+#include "launcher/process.h"
 
 static sigset_t block_signals(void) {
   static const int passed_on[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGTSTP};
@@ -55,7 +56,7 @@ static int keep_guard(pid_t launcher, const sigset_t *watched) {
   /* Only then: a child that the shell left us, as in `> >(tee log)`, would be killed too. */
   if (WIFSIGNALED(wait_status)) {
     rw_process_kill_descendants();
-    rw_cli_say("the launcher %s, so its workers were killed", end.how);
+    rw_say("the launcher %s, so its workers were killed", end.how);
   }
   return end.exit_status;
 }
@@ -66,7 +67,7 @@ bool rw_guard_split(rw_guard *guard, int *exit_status) {
   guard->signals = signalfd(-1, &watched, SFD_CLOEXEC | SFD_NONBLOCK);
   pid_t launcher = guard->signals < 0 ? -1 : fork();
   if (launcher < 0) {
-    rw_cli_say("cannot start the launcher: %s", strerror(errno));
+    rw_say("cannot start the launcher: %s", strerror(errno));
     *exit_status = RW_EXIT_FAILED;
     return false;
   }

@@ -4,9 +4,9 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "cli/cli.h"
-#include "launcher/environment.h"
+#include "common/base/exit_status.h"
 #include "common/base/memory.h"
+#include "launcher/environment.h"
 
 /* How long a process that is out of the job may take to end by itself. With --elastic the others
  * wait for its replacement; without, killing it fails a job that might have succeeded. */

@@ -3,8 +3,8 @@
 #ifndef RW_LAUNCHER_RESTART_POLICY_H
 #define RW_LAUNCHER_RESTART_POLICY_H
 
-#include "launcher/message.h"
 #include "coordinator/service/coordinator.h"
+#include "launcher/message.h"
 
 typedef struct rw_policy rw_policy;
 

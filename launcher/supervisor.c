@@ -5,10 +5,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "cli/cli.h"
-#include "launcher/process.h"
+#include "common/base/exit_status.h"
+#include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
+#include "launcher/process.h"
 
 /* Time to notice a loss, report it and exit, before SIGTERM. */
 #define NOTICE_GRACE (2 * RW_SECOND)
@@ -229,7 +230,7 @@ void rw_supervisor_obey(rw_supervisor *supervisor, const rw_note *order) {
   } else if (order->kind == RW_ORDER_STOP) {
     stop_workers(supervisor, order->signal);
   } else if (order->kind == RW_ORDER_SAY) {
-    rw_cli_say("%s", order->text);
+    rw_say("%s", order->text);
   } else if (order->kind == RW_ORDER_OUTCOME) {
     supervisor->has_outcome = true;
     supervisor->outcome.order = *order;
@@ -252,8 +253,8 @@ static void escalate(rw_supervisor *self) {
   int number = self->next_signal;
   /* Not when the job could not start: that has a message of its own. */
   if (self->running > 0 && self->workers[self->count - 1].pid != 0) {
-    rw_cli_say("sending %s to %d worker%s still running", number == SIGKILL ? "SIGKILL" : "SIGTERM",
-               self->running, self->running == 1 ? "" : "s");
+    rw_say("sending %s to %d worker%s still running", number == SIGKILL ? "SIGKILL" : "SIGTERM",
+           self->running, self->running == 1 ? "" : "s");
   }
   if (number == SIGTERM) {
     (void)rw_process_signal_children(SIGTERM);

@@ -4,9 +4,9 @@
 #define RW_LAUNCHER_SUPERVISOR_H
 
 #include "launcher/environment.h"
-#include "launcher/reaper.h"
 #include "launcher/message.h"
 #include "launcher/output.h"
+#include "launcher/reaper.h"
 
 typedef struct rw_supervisor rw_supervisor;
 

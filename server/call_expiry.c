@@ -6,8 +6,8 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
-#include "common/grpc/methods.h"
 #include "common/grpc/cert_renewal.h"
+#include "common/grpc/methods.h"
 
 /* A certificate holds through the second that it names, so a call ends within 1.5 s of that. */
 static const rw_time sweep_period = 500 * RW_MILLISECOND;

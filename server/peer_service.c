@@ -1,11 +1,11 @@
 #include <upb/hash/int_table.h>
 
 #include "common/base/log.h"
-#include "common/transport/stream/stream_transport.h"
-#include "common/link/link.h"
-#include "common/transport/shm/shm_transport.h"
-#include "common/membership/worker_table.h"
 #include "common/grpc/methods.h"
+#include "common/link/link.h"
+#include "common/membership/worker_table.h"
+#include "common/transport/shm/shm_transport.h"
+#include "common/transport/stream/stream_transport.h"
 #include "proto/peer.upb.h"
 #include "server/services.h"
 
@@ -218,7 +218,7 @@ static rw_transport *choose_transport(rw_node *node, const rw_incoming *incoming
   }
   rw_offer offer = {name_of(rankwire_v1_PeerHello_segment(hello)),
                     name_of(rankwire_v1_PeerHello_bell(hello))};
-  return rw_shared_transport_accept(node, &offer, stream);
+  return rw_shared_transport_accept(node->switchboard, &offer, stream);
 }
 
 static rw_status greet(const rw_node *node, const rw_incoming *incoming,

@@ -40,12 +40,12 @@ def rw_part(public = False, **kwargs):
         packages = ["public" if public else "//..."] +
                    ["-//" + other for layer in _LAYERS[:level + 1] for other in layer],
     )
-    headers = native.glob(["include/rankwire/*.h"], allow_empty = True)
+
     rw_library(
         name = folder.rpartition("/")[2],
         srcs = native.glob(["**/*.c"], allow_empty = True),
-        hdrs = native.glob(["*.h"], allow_empty = True) + headers,
-        includes = ["include"] if headers else [],
+        hdrs = native.glob(["**/*.h"]),
+        includes = native.glob(["include"], exclude_directories = 0, allow_empty = True),
         visibility = [":users"],
         **kwargs
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from bench.processes import free_address
 from bench.report import Figures
-from bench.scale.crowds import Members, split
+from bench.scale.simulated_job import Members, split
 from bench.scale.stage import Coordinator, Stage, wait_until
 from bench.scale.trials import PROCESSES, barrier_times, counting_losses
 from tools.dev import toolchain

@@ -2,9 +2,9 @@
 #ifndef RW_BENCH_SCALE_MEMBER_H
 #define RW_BENCH_SCALE_MEMBER_H
 
-#include "coordinator/client/control_session.h"
 #include "bench/scale/expected_table.h"
 #include "bench/scale/step_stats.h"
+#include "coordinator/client/control_session.h"
 
 /* What the members of a process share. It must outlive them. */
 typedef struct crowd {

@@ -13,8 +13,8 @@
 #include <string.h>
 
 #include "bench/faults/require.h"
-#include "bench/scale/probe_port.h"
 #include "bench/scale/member.h"
+#include "bench/scale/probe_port.h"
 #include "common/net/descriptor_limit.h"
 
 static int32_t number(const char *text, int32_t most) {

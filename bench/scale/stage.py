@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench.processes import TIMEOUT
-from bench.scale.crowds import Members
+from bench.scale.simulated_job import Members
 from tools.dev.process import DevError, isolated_environment, output
 
 
@@ -52,7 +52,7 @@ class Stage:
         self.folder = folder
         self.env = isolated_environment(folder)
         self._command = str(binaries / "cli/rankwire")
-        self._crowd = binaries / "bench/scale/crowd"
+        self._crowd = binaries / "bench/scale/simulated_workers"
         output([self._command, "certs", "init", folder / "ca"], self.env)
         for name, identity in {
             "coordinator": ["--role", "coordinator", "--host", "127.0.0.1"],

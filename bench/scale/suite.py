@@ -140,7 +140,7 @@ def run(bazel: Bazel) -> None:
     if drawing and (len(sizes) < len(SIZES) or "life" not in names):
         raise DevError("the chart needs every size: unset RANKWIRE_BENCH_ONLY")
     rounds = round_count(ROUNDS)
-    binaries = bazel.build(["//bench/scale:crowd", "//cli:rankwire"])
+    binaries = bazel.build(["//bench/scale:simulated_workers", "//cli:rankwire"])
     setting = f"Members and coordinator share one host, over mutual TLS on loopback; {machine()}"
     print(setting, flush=True)
     with tempfile.TemporaryDirectory(prefix="rankwire-bench-") as folder:

@@ -18,7 +18,7 @@ import torch.distributed
 from bench.processes import TIMEOUT
 from bench.python.jobs import Place, run_job, run_suite
 from bench.report import Figures
-from bench.scale.crowds import split
+from bench.scale.simulated_job import split
 from bench.scale.trials import PROCESSES
 from tools.dev.process import DevError
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 from bench.processes import free_address
 from bench.report import Figures
-from bench.scale.crowds import Members, StepError, split
+from bench.scale.simulated_job import Members, StepError, split
 from bench.scale.stage import Coordinator, Stage
 from tools.dev.process import say
 

@@ -5,8 +5,8 @@
 
 #include "cli/doctor/report.h"
 #include "cli/job_view.h"
-#include "coordinator/client/status.h"
 #include "common/net/host.h"
+#include "coordinator/client/status.h"
 
 /* How long the other side has for each step. */
 enum { PROBE_SECONDS = 3 };

@@ -130,7 +130,7 @@ int rw_cli_doctor(int argc, char **argv) {
   rw_checkup *checkup =
       mmap(NULL, sizeof *checkup, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   if (checkup == MAP_FAILED) {
-    rw_cli_say("cannot map memory: %s", strerror(errno));
+    rw_say("cannot map memory: %s", strerror(errno));
     return RW_EXIT_FAILED;
   }
   checkup->options = options;

@@ -2,10 +2,10 @@
 #include <dlfcn.h>
 #include <string.h>
 
-#include "gpu/driver.h"
-#include "gpu/nccl_library.h"
 #include "cli/doctor/report.h"
 #include "common/base/memory.h"
+#include "gpu/driver.h"
+#include "gpu/nccl_library.h"
 
 /* After a load has failed: whether there is just no driver or no device, and nothing is broken. */
 static bool has_no_gpu(void) {

@@ -33,3 +33,11 @@ void rw_log(rw_log_level level, const char *format, ...) {
   va_end(arguments);
   (void)fprintf(stderr, "rankwire: %s: %s\n", level_names[level], line.text);
 }
+
+void rw_say(const char *format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  rw_text_line line = rw_text_format(format, arguments);
+  va_end(arguments);
+  (void)fprintf(stderr, "rankwire: %s\n", line.text);
+}

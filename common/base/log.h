@@ -15,4 +15,7 @@ bool rw_log_enabled(rw_log_level level);
 /* Writes one line, cleaned by rw_text_clean. */
 RW_PRINTF(2) void rw_log(rw_log_level level, const char *format, ...);
 
+/* For the command: writes "rankwire: ..." as one cleaned line, whatever the level. */
+RW_PRINTF(1) void rw_say(const char *format, ...);
+
 #endif

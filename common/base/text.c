@@ -1,7 +1,9 @@
 #include "common/base/text.h"
 
+#include <errno.h>
 #include <rankwire/identity.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <utf8_range.h>
 
@@ -86,4 +88,11 @@ uint64_t rw_text_digest(uint64_t digest, const char *text) {
     digest = (digest ^ (unsigned char)*text) * 0x100000001b3U;
   } while (*text++ != '\0');
   return digest;
+}
+
+bool rw_text_to_integer(const char *text, long min, long max, long *value) {
+  char *end = NULL;
+  errno = 0;
+  *value = strtol(text, &end, 10);
+  return errno == 0 && end != text && *end == '\0' && *value >= min && *value <= max;
 }

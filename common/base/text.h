@@ -32,4 +32,7 @@ RW_MUST_USE rw_status rw_name_check_string(const char *what, const char *name, r
 /* Goes on with FNV-1a, terminator included. It guards against accidents only. */
 uint64_t rw_text_digest(uint64_t digest, const char *text);
 
+/* False unless `text` is a whole decimal number from `min` to `max`. */
+bool rw_text_to_integer(const char *text, long min, long max, long *value);
+
 #endif

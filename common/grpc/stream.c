@@ -5,11 +5,11 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
-#include "common/grpc/channel.h"
 #include "common/grpc/cert_renewal.h"
-#include "common/runtime/grpc_lifetime.h"
+#include "common/grpc/channel.h"
 #include "common/grpc/slices.h"
 #include "common/net/fork_sockets.h"
+#include "common/runtime/grpc_lifetime.h"
 
 typedef struct outgoing {
   STAILQ_ENTRY(outgoing) next;

@@ -14,8 +14,8 @@
 #include "common/base/error.h"
 #include "common/base/thread.h"
 #include "common/net/descriptor_limit.h"
-#include "common/runtime/grpc_flags.h"
 #include "common/net/fork_sockets.h"
+#include "common/runtime/grpc_flags.h"
 #include "common/tls/pem.h"
 
 static pthread_mutex_t runtime_lock = PTHREAD_MUTEX_INITIALIZER;

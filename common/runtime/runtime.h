@@ -4,11 +4,11 @@
 #define RW_COMMON_RUNTIME_RUNTIME_H
 
 #include "common/config/settings.h"
-#include "common/threads/pool.h"
 #include "common/net/fork_sockets.h"
-#include "common/transport/shm/poller.h"
 #include "common/telemetry/telemetry.h"
+#include "common/threads/pool.h"
 #include "common/tls/credentials.h"
+#include "common/transport/shm/poller.h"
 
 typedef struct rw_node {
   rw_settings settings;

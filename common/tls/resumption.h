@@ -5,8 +5,8 @@
 #ifndef RW_COMMON_TLS_RESUMPTION_H
 #define RW_COMMON_TLS_RESUMPTION_H
 
-#include "common/tls/peer_certificates.h"
 #include "common/tls/certificate_provider.h"
+#include "common/tls/peer_certificates.h"
 
 /* Safe from any thread. Free with rw_intermediates_destroy. */
 typedef struct rw_intermediates rw_intermediates;

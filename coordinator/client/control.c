@@ -1,9 +1,9 @@
-#include "coordinator/client/state.h"
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/membership/rows.h"
 #include "common/membership/wire.h"
+#include "coordinator/client/state.h"
 
 static rw_control *of_uplink(rw_uplink *uplink) {
   return uplink->self.bulk ? RW_CONTAINER(uplink, rw_control, bulk)

@@ -3,13 +3,13 @@
 #include <grpc/support/string_util.h>
 #include <stdio.h>
 
-#include "coordinator/client/protocol.h"
 #include "common/base/error.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/grpc/methods.h"
 #include "common/tls/handshake_errors.h"
+#include "coordinator/client/protocol.h"
 
 /* Between attempts to connect: short at first, since a job's workers start together. */
 static const rw_time first_backoff = 10 * RW_MILLISECOND;

@@ -4,12 +4,12 @@
 #ifndef RW_COORDINATOR_CLIENT_CONTROL_SESSION_H
 #define RW_COORDINATOR_CLIENT_CONTROL_SESSION_H
 
-#include "coordinator/client/endpoints.h"
+#include "common/grpc/fragments.h"
 #include "common/membership/heartbeat.h"
 #include "common/membership/session.h"
 #include "common/membership/worker_table.h"
-#include "common/grpc/fragments.h"
 #include "common/net/port_prober.h"
+#include "coordinator/client/endpoints.h"
 #include "proto/coordinator.upb.h"
 
 typedef struct rw_uplink rw_uplink;

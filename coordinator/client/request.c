@@ -1,7 +1,7 @@
-#include "coordinator/client/state.h"
 #include "common/base/error.h"
 #include "common/base/message.h"
 #include "common/membership/wire.h"
+#include "coordinator/client/state.h"
 
 void rw_question_init(rw_question *question) {
   *question = (rw_question){.arena = rw_arena_create()};

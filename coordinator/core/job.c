@@ -2,8 +2,8 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/message.h"
-#include "coordinator/core/journal.h"
 #include "coordinator/core/failed_rounds.h"
+#include "coordinator/core/journal.h"
 
 rw_job *rw_job_create(const rw_job_config *config, const rw_job_output *output) {
   rw_job *job = RW_NEW(rw_job);

@@ -3,8 +3,8 @@
 #ifndef RW_COORDINATOR_CORE_PERSISTENCE_H
 #define RW_COORDINATOR_CORE_PERSISTENCE_H
 
-#include "proto/storage/state.upb.h"
 #include "coordinator/core/job.h"
+#include "proto/storage/state.upb.h"
 
 bool rw_job_has_changed(const rw_job *job);
 

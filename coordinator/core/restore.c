@@ -4,8 +4,8 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/message.h"
-#include "coordinator/core/journal.h"
 #include "coordinator/core/failed_rounds.h"
+#include "coordinator/core/journal.h"
 
 static rw_status fail_damaged(const char *what, rw_error *error) {
   return rw_fail(error, RW_DATA_LOSS, "%s is damaged", what);

@@ -2,8 +2,8 @@
 
 #include "common/base/buffer.h"
 #include "common/base/message.h"
-#include "coordinator/core/journal.h"
 #include "coordinator/core/failed_rounds.h"
+#include "coordinator/core/journal.h"
 
 /* A shorter message is saved in each session that has it. */
 enum { SHORTEST_BLOB = 256 };

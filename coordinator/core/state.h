@@ -9,8 +9,8 @@
 #include "common/membership/progress.h"
 #include "common/membership/session.h"
 #include "common/membership/wire.h"
-#include "coordinator/core/missing_ranks.h"
 #include "coordinator/core/job.h"
+#include "coordinator/core/missing_ranks.h"
 
 typedef struct rw_channel {
   rw_line *line; /* NULL between streams */

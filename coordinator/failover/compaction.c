@@ -7,9 +7,9 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "coordinator/failover/term.h"
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "coordinator/failover/term.h"
 
 /* Outside its log, a prefix has three keys. So more than KEY_LIMIT include one of someone else. */
 enum { MAX_PREFIXES = 64, KEY_LIMIT = (3 * MAX_PREFIXES) + 1, STEPS = 3 };

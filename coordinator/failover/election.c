@@ -2,9 +2,9 @@
 
 #include <string.h>
 
-#include "cli/cli.h"
-#include "coordinator/failover/etcd_log.h"
+#include "common/base/log.h"
 #include "common/base/memory.h"
+#include "coordinator/failover/etcd_log.h"
 
 static const rw_time campaign_period = 100 * RW_MILLISECOND;
 /* Changes that nobody waits for are committed this often. It also bounds the wait for a signal. */
@@ -53,7 +53,7 @@ static rw_status lead(const rw_succession *self, rw_term *term, rw_error *error)
             self->prefix, error->message, self->prefix);
   }
   RW_TRY(status);
-  rw_cli_say("leading");
+  rw_say("leading");
   for (rw_time proved_at = rw_now(); !self->stops_within(0);) {
     RW_TRY(commit_next(self, &log, &proved_at, error));
   }
@@ -77,7 +77,7 @@ static rw_status take_part(const rw_succession *self, rw_term *term, rw_error *e
     bool same_trouble =
         status == RW_UNAVAILABLE && said.code == status && rw_now() < said_at + complaint_period;
     if (elected || (!same_trouble && strcmp(error->message, said.message) != 0)) {
-      rw_cli_say("standing by, as %s", error->message);
+      rw_say("standing by, as %s", error->message);
       said = *error;
       said_at = rw_now();
     }

@@ -7,10 +7,10 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "coordinator/failover/compaction.h"
 #include "common/base/error.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
+#include "coordinator/failover/compaction.h"
 #include "proto/storage/state.upb.h"
 
 enum {

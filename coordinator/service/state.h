@@ -5,9 +5,9 @@
 #define RW_COORDINATOR_SERVICE_STATE_H
 
 #include "common/grpc/fragments.h"
-#include "proto/storage/state.upb.h"
 #include "coordinator/core/job.h"
 #include "coordinator/service/leader.h"
+#include "proto/storage/state.upb.h"
 #include "server/listener.h"
 
 typedef struct rw_tenant rw_tenant;

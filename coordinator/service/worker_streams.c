@@ -1,7 +1,7 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
-#include "common/membership/wire.h"
 #include "common/grpc/slices.h"
+#include "common/membership/wire.h"
 #include "coordinator/service/state.h"
 
 /* Until a first message is whole, gRPC holds its start, and no byte quota counts that. */

@@ -1,10 +1,11 @@
 #include <string.h>
 
-#include "cli/cli.h"
-#include "launcher/nodes/role.h"
+#include "common/base/exit_status.h"
+#include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/grpc/stream.h"
+#include "launcher/nodes/role.h"
 
 #define RETRY_PAUSE (200 * RW_MILLISECOND)
 
@@ -109,7 +110,7 @@ static void tick(rw_node_role *role, rw_time awake) {
   }
   if (awake >= self->remind_at) {
     self->remind_at = awake + RW_WAIT_REMINDER;
-    rw_cli_say(
+    rw_say(
         "waiting for the launcher of node 0 at %s (%s); if it runs, check --master, and that both "
         "have the same credentials",
         rw_endpoint_format(&role->coordinator).text, self->last_failure);

@@ -2,14 +2,14 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "launcher/nodes/role.h"
-#include "launcher/restart_policy.h"
 #include "common/base/memory.h"
 #include "common/base/message.h"
 #include "common/base/random.h"
 #include "common/base/ranks.h"
 #include "common/base/text.h"
 #include "common/net/host.h"
+#include "launcher/nodes/role.h"
+#include "launcher/restart_policy.h"
 
 typedef struct seat {
   bool taken;

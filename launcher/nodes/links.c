@@ -4,10 +4,10 @@
 
 #include "common/base/memory.h"
 #include "common/base/text.h"
-#include "common/membership/heartbeat.h"
 #include "common/grpc/methods.h"
 #include "common/grpc/slices.h"
 #include "common/grpc/stream.h"
+#include "common/membership/heartbeat.h"
 
 struct rw_ties {
   rw_node *node;

@@ -3,8 +3,8 @@
 #include <stdatomic.h>
 #include <unistd.h>
 
-#include "common/threads/pool.h"
 #include "common/runtime/grpc_lifetime.h"
+#include "common/threads/pool.h"
 #include "python/native/native.h"
 
 static atomic_bool retired;

@@ -1,5 +1,7 @@
 /* The ids of rings, and copies to and from a CUDA device. */
 #include "agent/state.h"
+#include "gpu/driver.h"
+#include "gpu/nccl_library.h"
 #include "python/native/native.h"
 
 int py_to_ring(PyObject *tuple, void *address) {

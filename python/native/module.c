@@ -40,7 +40,7 @@ bool py_find_imports(void) {
       {"rankwire._future", "Future", &py_imports.future},
       {"rankwire._lending", "BEGIN", &py_imports.lent_begin},
       {"rankwire._lending", "END", &py_imports.lent_end},
-      {"rankwire._parcels", "pack", &py_imports.pack},
+      {"rankwire._ref_envelopes", "pack", &py_imports.pack},
       {"rankwire._pickling", "Carried", &py_imports.carried},
       {"rankwire._pickling", "Pickler", &py_imports.pickler},
       {"rankwire._pickling", "carry", &py_imports.carry},

@@ -1,4 +1,4 @@
-"""Who holds which object. _parcels.py is how a reference changes hands.
+"""Who holds which object. _ref_envelopes.py is how a reference changes hands.
 
 An owner keeps an object's `Cell` for each `Hold` that another worker has told it of. Python's own
 counting does the rest, at both ends. Calls overtake each other, so every message here says only

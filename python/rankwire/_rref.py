@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, NoReturn, Self, TypeVar, cast
 
-from rankwire import _calls, _lending, _parcels, _pickling, _references, _serving, _session
+from rankwire import _calls, _lending, _pickling, _ref_envelopes, _references, _serving, _session
 from rankwire._errors import SerializationError, from_status
 from rankwire._references import Cell, Handle, Hold, Key, Ledger, Outcome
 from rankwire._serving import Deferred
@@ -87,7 +87,9 @@ class RRef(_pickling.Carried, Generic[T]):
         if isinstance(handle, Cell):
             if not handle.outcome.done():
                 # In a call, a handler gives up its slot, which the object's function may need.
-                _parcels.ask(_ledger_of(handle), handle.owner, _await_object, (self,), timeout)
+                _ref_envelopes.ask(
+                    _ledger_of(handle), handle.owner, _await_object, (self,), timeout
+                )
             value, failure = handle.outcome.result()
         else:
             ledger, began = _ledger_of(handle), time.monotonic()
@@ -95,7 +97,7 @@ class RRef(_pickling.Carried, Generic[T]):
             value, failure = None, handle.failure
             if failure is None:
                 left = timeout and max(timeout - (time.monotonic() - began), 0)
-                value, failure = _parcels.ask(ledger, handle.owner, _to_here, (self,), left)
+                value, failure = _ref_envelopes.ask(ledger, handle.owner, _to_here, (self,), left)
         if failure is not None:
             _pickling.raise_failure(failure)
         return cast(T, value)
@@ -160,7 +162,7 @@ class RRef(_pickling.Carried, Generic[T]):
         return work(self._local_value(math.inf if call is None else call.time_left()))
 
     def _reduce_in_call(self, index: int) -> tuple[Any, ...]:
-        return _parcels.attach, (type(self), index)
+        return _ref_envelopes.attach, (type(self), index)
 
     def __reduce__(self) -> NoReturn:
         raise SerializationError(

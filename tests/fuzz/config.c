@@ -1,11 +1,10 @@
 /* The configuration file of `rankwire coordinator`. */
-#include "coordinator/service/config_file.h"
-
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "common/config/scope_names.h"
+#include "coordinator/service/config_file.h"
 #include "tests/fuzz/support.h"
 
 static void require_valid(const rw_tenancy *tenancy) {

@@ -1,10 +1,11 @@
 /* The control stream, before it is decoded. The input is a limit, a byte that chooses the cuts, and
  * then gRPC messages, each after a byte with its size. */
+#include "common/grpc/fragments.h"
+
 #include <string.h>
 
-#include "common/membership/wire.h"
-#include "common/grpc/fragments.h"
 #include "common/grpc/slices.h"
+#include "common/membership/wire.h"
 #include "tests/fuzz/support.h"
 
 enum { WHOLE_SIZE_TAG = 14 << 3, DATA_TAG = (15 << 3) | 2 };

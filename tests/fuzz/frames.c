@@ -3,11 +3,11 @@
 #include <openssl/sha.h>
 #include <string.h>
 
-#include "common/transport/stream/stream_transport.h"
+#include "common/grpc/slices.h"
 #include "common/link/frame_reader.h"
 #include "common/link/frame_writer.h"
-#include "common/grpc/slices.h"
 #include "common/transport/shm/segment.h"
+#include "common/transport/stream/stream_transport.h"
 #include "proto/peer.upb.h"
 #include "tests/fuzz/support.h"
 

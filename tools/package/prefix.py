@@ -29,7 +29,7 @@ def _assemble(built: Path, tree: Path) -> None:
     }
     licences.write(bundle.bundle(programs, tree / "lib/rankwire"), tree / "share/licenses/rankwire")
     (tree / "lib/librankwire.so").symlink_to(soname)
-    for part in ("agent", "client", "common", "server"):
+    for part in (".", "agent", "client", "common", "gpu", "server"):
         shutil.copytree(ROOT / part / "include", tree / "include", dirs_exist_ok=True)
     for name, folder in _TEMPLATES.items():
         text = Path(__file__).with_name(name).read_text(encoding="utf-8")

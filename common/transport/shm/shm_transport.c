@@ -250,11 +250,12 @@ static const rw_transport_methods methods = {start,      write_batch, finish,
                                              abort_pipe, destroy,     segment_of};
 
 /* `theirs` is NULL for a caller. */
-static shared_pipe *open_pipe(rw_node *node, const rw_offer *theirs, rw_region_name *own_bell) {
+static shared_pipe *open_pipe(rw_switchboard *board, const rw_offer *theirs,
+                              rw_region_name *own_bell) {
   shared_pipe *pipe = RW_NEW(shared_pipe);
   pipe->base.methods = &methods;
   pipe->plug.serve = serve;
-  pipe->board = node->switchboard;
+  pipe->board = board;
   const rw_region *bell = NULL;
   rw_error error;
   if (rw_segment_open(theirs == NULL ? NULL : &theirs->segment, &pipe->segment, &error) != RW_OK ||
@@ -271,8 +272,8 @@ static shared_pipe *open_pipe(rw_node *node, const rw_offer *theirs, rw_region_n
   return pipe;
 }
 
-rw_transport *rw_shared_transport_offer(rw_node *node, rw_offer *offer) {
-  shared_pipe *pipe = open_pipe(node, NULL, &offer->bell);
+rw_transport *rw_shared_transport_offer(rw_switchboard *board, rw_offer *offer) {
+  shared_pipe *pipe = open_pipe(board, NULL, &offer->bell);
   if (pipe == NULL) {
     return NULL;
   }
@@ -289,10 +290,10 @@ bool rw_shared_transport_failed(const rw_transport *transport) {
          RW_CONTAINER(transport, shared_pipe, base)->state == FAILED;
 }
 
-rw_transport *rw_shared_transport_accept(rw_node *node, const rw_offer *offer,
+rw_transport *rw_shared_transport_accept(rw_switchboard *board, const rw_offer *offer,
                                          rw_transport *stream) {
   rw_region_name bell;
-  shared_pipe *pipe = open_pipe(node, offer, &bell);
+  shared_pipe *pipe = open_pipe(board, offer, &bell);
   if (pipe == NULL) {
     return stream;
   }

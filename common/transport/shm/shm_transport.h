@@ -6,9 +6,9 @@
 #ifndef RW_COMMON_TRANSPORT_SHM_SHM_TRANSPORT_H
 #define RW_COMMON_TRANSPORT_SHM_SHM_TRANSPORT_H
 
-#include "common/transport/transport.h"
-#include "common/runtime/runtime.h"
+#include "common/transport/shm/poller.h"
 #include "common/transport/shm/region.h"
+#include "common/transport/transport.h"
 
 typedef struct rw_offer {
   rw_region_name segment;
@@ -17,14 +17,14 @@ typedef struct rw_offer {
 
 /* A caller's. NULL where shared memory cannot be had. Give it the stream's transport with
  * rw_shared_transport_attach, before the start. */
-rw_transport *rw_shared_transport_offer(rw_node *node, rw_offer *offer);
+rw_transport *rw_shared_transport_offer(rw_switchboard *board, rw_offer *offer);
 void rw_shared_transport_attach(rw_transport *transport, rw_transport *stream);
 
 /* Whether the server took the offer, and we could not follow. Dial again without one. */
 bool rw_shared_transport_failed(const rw_transport *transport);
 
 /* A server's. It takes over `stream`, and is that itself if the offer cannot be taken. */
-rw_transport *rw_shared_transport_accept(rw_node *node, const rw_offer *offer,
+rw_transport *rw_shared_transport_accept(rw_switchboard *board, const rw_offer *offer,
                                          rw_transport *stream);
 
 #endif

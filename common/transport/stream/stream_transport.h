@@ -2,8 +2,8 @@
 #ifndef RW_COMMON_TRANSPORT_STREAM_STREAM_TRANSPORT_H
 #define RW_COMMON_TRANSPORT_STREAM_STREAM_TRANSPORT_H
 
-#include "common/transport/transport.h"
 #include "common/grpc/stream.h"
+#include "common/transport/transport.h"
 
 /* Takes over a stream that has not been started. */
 rw_transport *rw_grpc_transport_create(rw_stream *stream);

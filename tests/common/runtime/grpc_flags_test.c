@@ -1,5 +1,3 @@
-#include "common/runtime/grpc_lifetime.h"
-
 #include <criterion/criterion.h>
 #include <grpc/credentials.h>
 #include <grpc/grpc.h>
@@ -7,6 +5,8 @@
 #include <netinet/in.h>
 #include <poll.h>
 #include <unistd.h>
+
+#include "common/runtime/grpc_lifetime.h"
 
 /* setenv would replace the array, or one of its entries. */
 Test(runtime, leaves_the_environment_untouched) {

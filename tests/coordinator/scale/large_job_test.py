@@ -15,7 +15,7 @@ STEP_PATIENCE = 300
 
 
 def crowd(cluster: Cluster, first: int, count: int) -> Worker:
-    command = [binary("bench/scale/crowd"), cluster.address, SIZE, first, count]
+    command = [binary("bench/scale/simulated_workers"), cluster.address, SIZE, first, count]
     certs = {"RANKWIRE_CERTS": str(cluster.certs("worker", "vision", "train"))}
     started: Worker = cluster.spawn(command, Worker, env=SETTINGS | certs)
     assert started.read_line() == "ready"

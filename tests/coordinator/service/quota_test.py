@@ -24,7 +24,9 @@ class Tenants:
         self._cluster = cluster
 
     def job(self, tenant="small", name="train", size=1):
-        return self._cluster.job(tenant, name, size, program=[binary("tests/coordinator/service/quota_worker")])
+        return self._cluster.job(
+            tenant, name, size, program=[binary("tests/coordinator/service/quota_worker")]
+        )
 
     def used(self, quota):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

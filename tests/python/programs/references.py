@@ -14,7 +14,7 @@ from pathlib import Path
 from scenario import PATIENCE, RANK, await_key, die, echo, main, raises, wait_until
 
 import rankwire
-from rankwire import RRef, _parcels, _references, remote, rpc_async, rpc_sync
+from rankwire import RRef, _ref_envelopes, _references, remote, rpc_async, rpc_sync
 
 things = weakref.WeakSet()
 things_lock = threading.Lock()
@@ -206,10 +206,10 @@ def sender_dies(moment):
     """The receiver's claim is held back, or its function is, until the owner knows of the death."""
     rankwire.init()
     if RANK == 0:
-        admit, outcomes = _parcels._admit, []
+        admit, outcomes = _ref_envelopes._admit, []
 
         def admit_late(*args):
-            _parcels._admit = admit
+            _ref_envelopes._admit = admit
             await_key("sender dead")
             try:
                 return admit(*args)
@@ -218,7 +218,7 @@ def sender_dies(moment):
                 raise
 
         if moment == "before_the_claim":
-            _parcels._admit = admit_late
+            _ref_envelopes._admit = admit_late
         rpc_sync(2, pass_on)
         rankwire.store().wait("sender dead begun")
         kill("worker2")
