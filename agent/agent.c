@@ -31,22 +31,22 @@ static void review(rw_timer *timer) {
 }
 
 static void report_workers(void *context, rw_scrape *scrape) {
-  const rw_node *node = context;
+  const rw_runtime *runtime = context;
   uint32_t counts[RW_LOST + 1] = {0};
   rw_worker_info row;
-  for (rw_rank rank = 0; rw_worker_table_by_rank(node->workers, rank, &row, NULL) == RW_OK;
+  for (rw_rank rank = 0; rw_worker_table_by_rank(runtime->workers, rank, &row, NULL) == RW_OK;
        rank++) {
     counts[row.state]++;
   }
-  const rw_identity *self = rw_credentials_self(node->credentials);
+  const rw_identity *self = rw_credentials_self(runtime->credentials);
   rw_scrape_workers(scrape, self->tenant, self->job, counts);
 }
 
 /* A coordinator in this process counts the losses itself. */
 static void count_loss(const rw_agent *agent) {
   if (agent->placement.discovery == RW_DISCOVER_COORDINATOR || agent->placement.rank != 0) {
-    rw_telemetry_loss(agent->node->telemetry,
-                      rw_credentials_self(agent->node->credentials)->tenant);
+    rw_telemetry_loss(agent->runtime->telemetry,
+                      rw_credentials_self(agent->runtime->credentials)->tenant);
   }
 }
 
@@ -60,68 +60,69 @@ static void on_change(void *context, const rw_worker_row *row) {
     if (agent->extension != NULL) {
       agent->extension->worker_gone(agent->extension, row);
     }
-    rw_timer_start(agent->node->timers, &agent->review, 0);
+    rw_timer_start(agent->runtime->timers, &agent->review, 0);
   }
-  rw_news_publish(agent->news, row);
+  rw_watchers_publish(agent->watchers, row);
 }
 
 rw_status rw_agent_watch(rw_agent *agent, rw_change_fn changed, void *context, rw_error *error) {
-  RW_TRY(rw_runtime_check(error));
+  RW_TRY(rw_check_not_forked(error));
   if (changed == NULL) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "the watcher is NULL");
   }
-  rw_news_subscribe(agent->news, changed, context);
+  rw_watchers_subscribe(agent->watchers, changed, context);
   return RW_OK;
 }
 
-static rw_status take_place(rw_node *node, const rw_placement *placement, rw_error *error) {
-  const rw_identity *identity = rw_credentials_self(node->credentials);
+static rw_status take_place(rw_runtime *runtime, const rw_placement *placement, rw_error *error) {
+  const rw_identity *identity = rw_credentials_self(runtime->credentials);
   if (identity->role != RW_ROLE_WORKER) {
     return rw_fail(error, RW_PERMISSION_DENIED,
                    "the certificate in %s has the %s role, and an agent needs the worker role",
-                   node->settings.certs, rw_role_name(identity->role));
+                   runtime->settings.certs, rw_role_name(identity->role));
   }
   rw_worker_self self = {.incarnation = rw_random_id()};
   rw_text_copy(self.name, sizeof self.name, placement->name);
   if (placement->discovery == RW_DISCOVER_TABLE) {
-    RW_TRY(rw_worker_table_digest(node->workers, &self.instance, error));
+    RW_TRY(rw_worker_table_digest(runtime->workers, &self.instance, error));
   }
-  rw_worker_table_set_self(node->workers, &self);
-  return rw_node_observe(node, RW_MAX(placement->local_rank, 0), error);
+  rw_worker_table_set_self(runtime->workers, &self);
+  return rw_runtime_observe(runtime, RW_MAX(placement->local_rank, 0), error);
 }
 
 static void serve_rings(rw_agent *agent) {
-  agent->desk = rw_desk_create(agent->node, agent->client);
+  agent->ring_root = rw_ring_root_create(agent->runtime, agent->client);
   pthread_mutex_init(&agent->ring_counts.lock, NULL);
   /* A new server has no function that this could clash with. */
-  rw_server_register_internal(agent->server, RW_RING_FUNCTION, rw_desk_handle, agent->desk);
+  rw_server_register_internal(agent->server, RW_RING_FUNCTION, rw_ring_root_handle,
+                              agent->ring_root);
 }
 
 rw_status rw_agent_create(const rw_options *options, rw_agent **agent, rw_error *error) {
   rw_placement placement;
-  rw_node *node = NULL;
-  RW_TRY(rw_runtime_check(error));
+  rw_runtime *runtime = NULL;
+  RW_TRY(rw_check_not_forked(error));
   RW_TRY(rw_placement_resolve(options, &placement, error));
-  RW_TRY(rw_node_create(options, RW_ROLE_WORKER, &node, error));
-  rw_status status = take_place(node, &placement, error);
+  RW_TRY(rw_runtime_create(options, RW_ROLE_WORKER, &runtime, error));
+  rw_status status = take_place(runtime, &placement, error);
   if (status != RW_OK) {
-    rw_node_destroy(node);
+    rw_runtime_destroy(runtime);
     return status;
   }
   rw_agent *created = RW_NEW(rw_agent);
-  created->node = node;
+  created->runtime = runtime;
   created->placement = placement;
   created->placement.workers = NULL;
-  created->server = rw_server_create_on(node);
-  created->client = rw_client_create_on(node);
-  created->control = rw_control_create(node, rw_agent_fill_beat, created);
-  created->news = rw_news_create(node->pool);
+  created->server = rw_server_create_on(runtime);
+  created->client = rw_client_create_on(runtime);
+  created->control = rw_control_create(runtime, rw_agent_fill_beat, created);
+  created->watchers = rw_watchers_create(runtime->pool);
   created->store.agent = created;
-  pthread_mutex_init(&created->vitals.lock, NULL);
+  pthread_mutex_init(&created->heartbeat_report.lock, NULL);
   created->review.fire = review;
   serve_rings(created);
-  rw_worker_table_observe(node->workers, on_change, created);
-  rw_telemetry_add_source(node->telemetry, report_workers, node);
+  rw_worker_table_observe(runtime->workers, on_change, created);
+  rw_telemetry_add_source(runtime->telemetry, report_workers, runtime);
   *agent = created;
   return RW_OK;
 }
@@ -130,7 +131,7 @@ rw_server *rw_agent_server(rw_agent *agent) { return agent->server; }
 
 rw_client *rw_agent_client(rw_agent *agent) { return agent->client; }
 
-const rw_worker_table *rw_agent_workers(const rw_agent *agent) { return agent->node->workers; }
+const rw_worker_table *rw_agent_workers(const rw_agent *agent) { return agent->runtime->workers; }
 
 rw_extension *rw_agent_extension(const rw_agent *agent) { return agent->extension; }
 
@@ -138,21 +139,21 @@ void rw_agent_extend(rw_agent *agent, rw_extension *extension) { agent->extensio
 
 static void say_goodbye(rw_agent *agent) {
   if (rw_control_has_joined(agent->control)) {
-    rw_time patience = 2 * agent->node->patience;
-    rw_question question;
-    rw_question_init(&question);
-    rankwire_v1_Request_mutable_leave(question.request, question.arena);
-    rw_question_post(&question, agent->control);
-    rw_question_wait(&question, rw_after(patience));
-    rw_question_free(&question);
+    rw_time patience = 2 * agent->runtime->patience;
+    rw_request pending;
+    rw_request_init(&pending);
+    rankwire_v1_Request_mutable_leave(pending.request, pending.arena);
+    rw_request_post(&pending, agent->control);
+    rw_request_wait(&pending, rw_after(patience));
+    rw_request_free(&pending);
   }
 }
 
 /* The server stops before the client, since handlers that drain may still make calls. */
 static void stop(rw_agent *agent, bool orderly) {
   rw_control_stop(agent->control);
-  rw_lineup_destroy(agent->lineup);
-  agent->lineup = NULL;
+  rw_endpoint_list_destroy(agent->endpoint_list);
+  agent->endpoint_list = NULL;
   if (agent->coordinator != NULL) {
     if (orderly) {
       rw_coordinator_drain(agent->coordinator);
@@ -170,8 +171,8 @@ static rw_status enter(rw_agent *agent, rw_agent_phase from, rw_agent_phase to, 
                        rw_error *error) {
   static const char *const situations[] = {"has not started", "is starting", "is running already",
                                            "is shutting down", "has stopped: create another"};
-  RW_TRY(rw_runtime_check(error));
-  if (rw_pool_is_current(agent->node->pool)) {
+  RW_TRY(rw_check_not_forked(error));
+  if (rw_pool_is_current(agent->runtime->pool)) {
     return rw_fail(error, RW_FAILED_PRECONDITION,
                    "cannot %s an agent from one of its own handlers or callbacks: have another "
                    "thread do it",
@@ -218,7 +219,7 @@ rw_status rw_agent_shutdown(rw_agent *agent, double timeout, rw_error *error) {
     return rw_fail_with(error, &failure);
   }
   stop(agent, true);
-  mark_all_completed(agent->node->workers);
+  mark_all_completed(agent->runtime->workers);
   return RW_OK;
 }
 
@@ -233,7 +234,7 @@ rw_status rw_agent_leave(rw_agent *agent, rw_error *error) {
 }
 
 void rw_agent_destroy(rw_agent *agent) {
-  if (agent == NULL || rw_runtime_forked()) {
+  if (agent == NULL || rw_is_forked_child()) {
     return;
   }
   if (agent->phase != RW_AGENT_STOPPED) {
@@ -242,14 +243,14 @@ void rw_agent_destroy(rw_agent *agent) {
   if (agent->extension != NULL) {
     agent->extension->stopped(agent->extension);
   }
-  rw_worker_table_observe(agent->node->workers, NULL, NULL);
-  rw_telemetry_remove_source(agent->node->telemetry, agent->node);
-  rw_timer_finish(agent->node->timers, &agent->review);
+  rw_worker_table_observe(agent->runtime->workers, NULL, NULL);
+  rw_telemetry_remove_source(agent->runtime->telemetry, agent->runtime);
+  rw_timer_finish(agent->runtime->timers, &agent->review);
   /* Joins the threads, and so the handlers and callbacks that may still use the parts. */
-  rw_node_destroy(agent->node);
+  rw_runtime_destroy(agent->runtime);
   rw_control_destroy(agent->control);
-  rw_news_destroy(agent->news);
-  rw_desk_destroy(agent->desk);
+  rw_watchers_destroy(agent->watchers);
+  rw_ring_root_destroy(agent->ring_root);
   if (agent->extension != NULL) {
     agent->extension->destroy(agent->extension);
   }

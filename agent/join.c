@@ -11,25 +11,26 @@ typedef struct joining {
   rw_agent *agent;
   rw_endpoints coordinators;
   size_t known; /* one of them whose name has resolved */
-  rw_introduction self;
+  rw_hello self;
   rw_time deadline;
-  rw_notices notices;
+  rw_wait_log wait_log;
 } joining;
 
 /* A scheduler may publish the coordinator's name only after our start. */
 static rw_status resolve_coordinator(joining *join, rw_error *error) {
-  join->agent->lineup = rw_lineup_create(join->agent->node->pool, &join->coordinators);
-  join->self.lineup = join->agent->lineup;
+  join->agent->endpoint_list =
+      rw_endpoint_list_create(join->agent->runtime->pool, &join->coordinators);
+  join->self.endpoint_list = join->agent->endpoint_list;
   for (;;) {
-    rw_status status = rw_lineup_resolve(join->self.lineup, &join->known, error);
+    rw_status status = rw_endpoint_list_resolve(join->self.endpoint_list, &join->known, error);
     if (status == RW_OK) {
-      join->self.coordinator = rw_lineup_next(join->self.lineup);
+      join->self.coordinator = rw_endpoint_list_next(join->self.endpoint_list);
     }
     if (status != RW_UNAVAILABLE || rw_overdue(join->deadline)) {
       return status;
     }
-    rw_notices_give(&join->notices, error->message);
-    rw_pool_sleep(join->agent->node->pool, RW_MIN(rw_after(RW_SECOND / 4), join->deadline));
+    rw_wait_log_give(&join->wait_log, error->message);
+    rw_pool_sleep(join->agent->runtime->pool, RW_MIN(rw_after(RW_SECOND / 4), join->deadline));
   }
 }
 
@@ -39,7 +40,7 @@ static rw_status create_coordinator(rw_agent *agent, const rw_worker_table *work
                                     .in_rank_zero = true,
                                     .workers = workers,
                                     .launch = agent->placement.launch.id};
-  return rw_coordinator_create(agent->node, &options, &agent->coordinator, error);
+  return rw_coordinator_create(agent->runtime, &options, &agent->coordinator, error);
 }
 
 static rw_status find_coordinator(joining *join, rw_error *error) {
@@ -65,7 +66,7 @@ static void introduce(joining *join, const rw_address *address) {
 
 static rw_status join_through_coordinator(joining *join, rw_error *error) {
   rw_agent *agent = join->agent;
-  const rw_settings *settings = &agent->node->settings;
+  const rw_settings *settings = &agent->runtime->settings;
   RW_TRY(find_coordinator(join, error));
   rw_host_request request = {&settings->listen, &settings->advertise, settings->ifname,
                              &join->coordinators.each[join->known]};
@@ -82,7 +83,7 @@ static rw_status join_through_coordinator(joining *join, rw_error *error) {
            agent->placement.name);
   }
   introduce(join, &choice.advertise);
-  rw_status status = rw_agent_form(agent, 0, join->deadline, &join->notices, error);
+  rw_status status = rw_agent_form(agent, 0, join->deadline, &join->wait_log, error);
   if (status == RW_DEADLINE_EXCEEDED && rw_control_is_unanswered(agent->control) &&
       agent->placement.discovery == RW_DISCOVER_MASTER) {
     rw_error_append(error, "; missing rank 0, which hosts it");
@@ -98,8 +99,8 @@ static rw_status join_through_coordinator(joining *join, rw_error *error) {
 /* Rank 0 does the coordinator's work on its own port, and nobody waits for it. */
 static rw_status start_from_table(joining *join, rw_error *error) {
   rw_agent *agent = join->agent;
-  const rw_worker_table *workers = agent->node->workers;
-  const rw_endpoint *listen = &agent->node->settings.listen;
+  const rw_worker_table *workers = agent->runtime->workers;
+  const rw_endpoint *listen = &agent->runtime->settings.listen;
   rw_worker_info me;
   rw_worker_info first;
   RW_TRY(rw_worker_table_current(workers, &me, error));
@@ -121,10 +122,10 @@ static rw_status start_from_table(joining *join, rw_error *error) {
 
 rw_status rw_agent_join(rw_agent *agent, rw_error *error) {
   const rw_placement *placement = &agent->placement;
-  rw_node *node = agent->node;
+  rw_runtime *runtime = agent->runtime;
   bool from_table = placement->discovery == RW_DISCOVER_TABLE;
-  rw_worker_self self = rw_worker_table_self(node->workers);
-  const char *job = rw_credentials_self(node->credentials)->job;
+  rw_worker_self self = rw_worker_table_self(runtime->workers);
+  const char *job = rw_credentials_self(runtime->credentials)->job;
   char waiting[RW_ERROR_SIZE];
   (void)snprintf(waiting, sizeof waiting, "%s is waiting to join job \"%s\"", placement->name, job);
   joining join = {
@@ -136,8 +137,8 @@ rw_status rw_agent_join(rw_agent *agent, rw_error *error) {
                .from_table = from_table,
                .join_running = placement->join_running,
                .launch = placement->launch},
-      .deadline = rw_after(node->settings.join_timeout),
-      .notices = rw_notices_begin(waiting)};
+      .deadline = rw_after(runtime->settings.join_timeout),
+      .wait_log = rw_wait_log_begin(waiting)};
   rw_text_copy(join.self.worker.info.name, sizeof join.self.worker.info.name, placement->name);
   rw_status status = (from_table ? start_from_table : join_through_coordinator)(&join, error);
   if (status != RW_OK) {
@@ -146,7 +147,7 @@ rw_status rw_agent_join(rw_agent *agent, rw_error *error) {
                    from_table ? "" : rw_endpoints_format(&join.coordinators).text);
     /* It may have been another worker's patience that ran out. */
     rw_agent_explain(error, doing,
-                     rw_now() >= join.deadline ? node->settings.join_timeout : RW_NEVER);
+                     rw_now() >= join.deadline ? runtime->settings.join_timeout : RW_NEVER);
   }
   return status;
 }

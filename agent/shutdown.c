@@ -27,30 +27,30 @@ static rw_status wait_until_idle(rw_agent *agent, rw_time deadline, uint64_t *to
       return RW_OK;
     }
     RW_TRY(rw_control_check(agent->control, error));
-    RW_TRY(rw_worker_table_check_losses(agent->node->workers, error));
+    RW_TRY(rw_worker_table_check_losses(agent->runtime->workers, error));
     if (rw_overdue(deadline)) {
       return rw_fail(error, RW_DEADLINE_EXCEEDED,
                      "this worker is still handling %zu calls, and waiting for %zu of its own",
                      serving, calling);
     }
-    rw_pool_sleep(agent->node->pool, rw_after(pause));
+    rw_pool_sleep(agent->runtime->pool, rw_after(pause));
   }
 }
 
 static rw_status report(rw_agent *agent, bool *restless, rw_time deadline, rw_error *error) {
-  rw_question question;
-  rankwire_v1_Arrival *arrival = rw_agent_arrival(agent, &question, rankwire_v1_Arrival_SETTLE);
+  rw_request pending;
+  rankwire_v1_Arrival *arrival = rw_agent_arrival(agent, &pending, rankwire_v1_Arrival_SETTLE);
   rankwire_v1_Arrival_set_restless(arrival, *restless);
-  rw_question_post(&question, agent->control);
+  rw_request_post(&pending, agent->control);
   /* From a table, this may be the first time that we need rank 0. */
-  rw_time patience = rw_after(agent->node->settings.join_timeout);
-  if (!rw_question_wait(&question, RW_MIN(patience, deadline)) &&
+  rw_time patience = rw_after(agent->runtime->settings.join_timeout);
+  if (!rw_request_wait(&pending, RW_MIN(patience, deadline)) &&
       (rw_interrupted() || !rw_control_has_joined(agent->control))) {
     deadline = 0;
   }
-  rw_status status = rw_question_settle(&question, deadline, error);
-  *restless = status == RW_OK && rankwire_v1_Response_flag(question.response);
-  rw_question_free(&question);
+  rw_status status = rw_request_settle(&pending, deadline, error);
+  *restless = status == RW_OK && rankwire_v1_Response_flag(pending.response);
+  rw_request_free(&pending);
   return status;
 }
 

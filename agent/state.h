@@ -26,7 +26,7 @@ typedef enum rw_agent_phase {
 enum { RW_MAX_COUNTERS = 16 };
 
 /* What the heartbeats say of this worker. */
-typedef struct rw_vitals {
+typedef struct rw_heartbeat_report {
   pthread_mutex_t lock;
   size_t count;
   struct {
@@ -34,7 +34,7 @@ typedef struct rw_vitals {
     uint64_t value;
   } counters[RW_MAX_COUNTERS];
   uint64_t calls_reported;
-} rw_vitals;
+} rw_heartbeat_report;
 
 struct rw_store {
   rw_agent *agent;
@@ -42,17 +42,17 @@ struct rw_store {
 
 /* The thread that moves `phase` to STARTING or STOPPING is the only one to start or stop parts. */
 struct rw_agent {
-  rw_node *node;
+  rw_runtime *runtime;
   rw_placement placement;
   rw_server *server;
   rw_client *client;
   rw_control *control;
-  rw_lineup *lineup;           /* NULL in a job that starts from a table */
-  rw_coordinator *coordinator; /* NULL unless this worker hosts it */
-  rw_news *news;
+  rw_endpoint_list *endpoint_list; /* NULL in a job that starts from a table */
+  rw_coordinator *coordinator;     /* NULL unless this worker hosts it */
+  rw_watchers *watchers;
   rw_store store;
-  rw_vitals vitals;
-  rw_desk *desk;
+  rw_heartbeat_report heartbeat_report;
+  rw_ring_root *ring_root;
   rw_ring_counts ring_counts;
   rw_extension *_Atomic extension;
   _Atomic uint64_t departures;   /* how many workers have become LOST or COMPLETED */
@@ -71,31 +71,31 @@ RW_MUST_USE rw_status rw_agent_join(rw_agent *agent, rw_error *error);
 /* shutdown.c: waits until every worker has arrived, and no call is in flight anywhere. */
 RW_MUST_USE rw_status rw_agent_settle(rw_agent *agent, rw_time timeout, rw_error *error);
 
-/* coordination/vitals.c: an rw_beat_fn. */
+/* coordination/heartbeat report.c: an rw_beat_fn. */
 void rw_agent_fill_beat(void *agent, rankwire_v1_Beat *beat, upb_Arena *arena);
 
 /* coordination/collective.c */
 
 bool rw_agent_in_main_thread(const rw_agent *agent);
 
-/* Initializes `question` as this worker's arrival at a round of the current generation. */
-rankwire_v1_Arrival *rw_agent_arrival(const rw_agent *agent, rw_question *question,
+/* Initializes `pending` as this worker's arrival at a round of the current generation. */
+rankwire_v1_Arrival *rw_agent_arrival(const rw_agent *agent, rw_request *pending,
                                       rankwire_v1_Arrival_Round round);
 
 /* coordination/regroup.c */
 
 /* Says, after two seconds and then ever more rarely, what a long wait is for. */
-typedef struct rw_notices {
+typedef struct rw_wait_log {
   const char *doing;
   rw_time next;
   rw_time interval;
-} rw_notices;
+} rw_wait_log;
 
-rw_notices rw_notices_begin(const char *doing);
-void rw_notices_give(rw_notices *notices, const char *news);
+rw_wait_log rw_wait_log_begin(const char *doing);
+void rw_wait_log_give(rw_wait_log *wait_log, const char *watchers);
 
 /* Waits for the next generation, and until every member of it has its table. */
 RW_MUST_USE rw_status rw_agent_form(rw_agent *agent, int32_t min_workers, rw_time deadline,
-                                    rw_notices *notices, rw_error *error);
+                                    rw_wait_log *wait_log, rw_error *error);
 
 #endif

@@ -16,7 +16,7 @@ typedef struct item {
   rw_worker_row row;
 } item;
 
-struct rw_news {
+struct rw_watchers {
   rw_pool *pool;
   rw_task task;
   pthread_mutex_t lock;
@@ -40,60 +40,60 @@ static void tell(const item *told) {
 }
 
 static void tell_all(rw_task *task) {
-  rw_news *news = RW_CONTAINER(task, rw_news, task);
-  pthread_mutex_lock(&news->lock);
-  while (!STAILQ_EMPTY(&news->items)) {
-    item *first = STAILQ_FIRST(&news->items);
-    pthread_mutex_unlock(&news->lock);
+  rw_watchers *watchers = RW_CONTAINER(task, rw_watchers, task);
+  pthread_mutex_lock(&watchers->lock);
+  while (!STAILQ_EMPTY(&watchers->items)) {
+    item *first = STAILQ_FIRST(&watchers->items);
+    pthread_mutex_unlock(&watchers->lock);
     tell(first);
-    pthread_mutex_lock(&news->lock);
-    STAILQ_REMOVE_HEAD(&news->items, next);
+    pthread_mutex_lock(&watchers->lock);
+    STAILQ_REMOVE_HEAD(&watchers->items, next);
     free(first);
   }
-  pthread_mutex_unlock(&news->lock);
+  pthread_mutex_unlock(&watchers->lock);
 }
 
-rw_news *rw_news_create(rw_pool *pool) {
-  rw_news *news = RW_NEW(rw_news);
-  news->pool = pool;
-  news->task.run = tell_all;
-  pthread_mutex_init(&news->lock, NULL);
-  STAILQ_INIT(&news->items);
-  return news;
+rw_watchers *rw_watchers_create(rw_pool *pool) {
+  rw_watchers *watchers = RW_NEW(rw_watchers);
+  watchers->pool = pool;
+  watchers->task.run = tell_all;
+  pthread_mutex_init(&watchers->lock, NULL);
+  STAILQ_INIT(&watchers->items);
+  return watchers;
 }
 
-void rw_news_destroy(rw_news *news) {
-  while (news->watchers != NULL) {
-    const watcher *last = news->watchers;
-    news->watchers = last->earlier;
+void rw_watchers_destroy(rw_watchers *watchers) {
+  while (watchers->watchers != NULL) {
+    const watcher *last = watchers->watchers;
+    watchers->watchers = last->earlier;
     free((void *)last);
   }
-  free(news);
+  free(watchers);
 }
 
-void rw_news_subscribe(rw_news *news, rw_change_fn changed, void *context) {
+void rw_watchers_subscribe(rw_watchers *watchers, rw_change_fn changed, void *context) {
   watcher *added = RW_NEW(watcher);
-  pthread_mutex_lock(&news->lock);
-  *added = (watcher){news->watchers, changed, context};
-  news->watchers = added;
-  pthread_mutex_unlock(&news->lock);
+  pthread_mutex_lock(&watchers->lock);
+  *added = (watcher){watchers->watchers, changed, context};
+  watchers->watchers = added;
+  pthread_mutex_unlock(&watchers->lock);
 }
 
-bool rw_news_is_pending(rw_news *news) {
-  pthread_mutex_lock(&news->lock);
-  bool pending = !STAILQ_EMPTY(&news->items);
-  pthread_mutex_unlock(&news->lock);
+bool rw_watchers_is_pending(rw_watchers *watchers) {
+  pthread_mutex_lock(&watchers->lock);
+  bool pending = !STAILQ_EMPTY(&watchers->items);
+  pthread_mutex_unlock(&watchers->lock);
   return pending;
 }
 
-void rw_news_publish(rw_news *news, const rw_worker_row *row) {
+void rw_watchers_publish(rw_watchers *watchers, const rw_worker_row *row) {
   item *added = RW_NEW(item);
   added->row = *row;
-  pthread_mutex_lock(&news->lock);
-  added->watchers = news->watchers;
-  if (STAILQ_EMPTY(&news->items)) {
-    rw_pool_submit(news->pool, RW_TASK_CALLBACK, &news->task);
+  pthread_mutex_lock(&watchers->lock);
+  added->watchers = watchers->watchers;
+  if (STAILQ_EMPTY(&watchers->items)) {
+    rw_pool_submit(watchers->pool, RW_TASK_CALLBACK, &watchers->task);
   }
-  STAILQ_INSERT_TAIL(&news->items, added, next);
-  pthread_mutex_unlock(&news->lock);
+  STAILQ_INSERT_TAIL(&watchers->items, added, next);
+  pthread_mutex_unlock(&watchers->lock);
 }

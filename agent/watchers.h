@@ -7,18 +7,18 @@
 #include "common/membership/worker_table.h"
 #include "common/threads/pool.h"
 
-typedef struct rw_news rw_news;
+typedef struct rw_watchers rw_watchers;
 
-/* Free it with rw_news_destroy, after the pool. */
-rw_news *rw_news_create(rw_pool *pool);
-void rw_news_destroy(rw_news *news);
+/* Free it with rw_watchers_destroy, after the pool. */
+rw_watchers *rw_watchers_create(rw_pool *pool);
+void rw_watchers_destroy(rw_watchers *watchers);
 
-void rw_news_subscribe(rw_news *news, rw_change_fn changed, void *context);
+void rw_watchers_subscribe(rw_watchers *watchers, rw_change_fn changed, void *context);
 
 /* Safe under any lock. */
-void rw_news_publish(rw_news *news, const rw_worker_row *row);
+void rw_watchers_publish(rw_watchers *watchers, const rw_worker_row *row);
 
 /* Whether a watcher's callback is queued or running. */
-bool rw_news_is_pending(rw_news *news);
+bool rw_watchers_is_pending(rw_watchers *watchers);
 
 #endif

@@ -144,15 +144,15 @@ static void print_reply(const rw_buffer *reply) {
 static rw_status call_worker(const call_arguments *arguments, const rw_job_view *view,
                              rw_buffer **reply, rw_error *error) {
   /* An admin is of no job, so the handshake would blame the worker's certificate. */
-  if (rw_credentials_self(view->node->credentials)->role == RW_ROLE_ADMIN) {
-    return rw_cli_wrong_role(view->node, RW_ROLE_CLIENT, error);
+  if (rw_credentials_self(view->runtime->credentials)->role == RW_ROLE_ADMIN) {
+    return rw_cli_wrong_role(view->runtime, RW_ROLE_CLIENT, error);
   }
   rw_job_row row = {0};
   RW_TRY(find_worker(view, arguments->worker, &row, error));
   RW_TRY(check_serving(&row, error));
   rw_buffer *request = NULL;
-  RW_TRY(
-      make_request(arguments->payload, view->node->settings.max_client_payload, &request, error));
+  RW_TRY(make_request(arguments->payload, view->runtime->settings.max_client_payload, &request,
+                      error));
   rw_client *client = NULL;
   /* A certificate for all of a tenant's jobs does not say which one the worker is to be of. */
   char job[RW_MAX_NAME + 1];

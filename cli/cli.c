@@ -21,11 +21,12 @@ int rw_cli_usage(const char *command, const char *format, ...) {
   return RW_EXIT_USAGE;
 }
 
-rw_status rw_cli_wrong_role(const rw_node *node, rw_role needed, rw_error *error) {
+rw_status rw_cli_wrong_role(const rw_runtime *runtime, rw_role needed, rw_error *error) {
   return rw_fail(error, RW_PERMISSION_DENIED,
                  "the certificate in %s has the %s role, and this takes the %s role: get one with "
                  "`rankwire certs issue --role %s`, or from whoever issued it",
-                 node->settings.certs, rw_role_name(rw_credentials_self(node->credentials)->role),
+                 runtime->settings.certs,
+                 rw_role_name(rw_credentials_self(runtime->credentials)->role),
                  rw_role_name(needed), rw_role_name(needed));
 }
 

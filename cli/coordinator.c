@@ -78,8 +78,8 @@ static void warn_of_few_calls(const char *name, const rw_quotas *quotas) {
 }
 
 /* A forgotten --certs, or a misspelt tenant, is no error, so it has to show. */
-static void describe(const rw_node *node, const rw_tenancy *tenancy) {
-  const rw_settings *settings = &node->settings;
+static void describe(const rw_runtime *runtime, const rw_tenancy *tenancy) {
+  const rw_settings *settings = &runtime->settings;
   if (settings->insecure) {
     rw_say("TLS is off: whoever reaches the port can join and read any job");
   } else if (settings->certs[0] != '\0') {
@@ -125,24 +125,24 @@ static rw_address_text name_of(const rw_address *address) {
 }
 
 /* `etcd` may be NULL. */
-static rw_status serve(const plan *given, rw_node *node, rw_etcd *etcd, rw_address address,
+static rw_status serve(const plan *given, rw_runtime *runtime, rw_etcd *etcd, rw_address address,
                        rw_error *error) {
-  if (rw_credentials_self(node->credentials)->role != RW_ROLE_COORDINATOR) {
-    return rw_cli_wrong_role(node, RW_ROLE_COORDINATOR, error);
+  if (rw_credentials_self(runtime->credentials)->role != RW_ROLE_COORDINATOR) {
+    return rw_cli_wrong_role(runtime, RW_ROLE_COORDINATOR, error);
   }
   rw_coordinator *coordinator = etcd != NULL
-                                    ? rw_coordinator_create_durable(node, &given->config.tenancy)
-                                    : rw_coordinator_create_shared(node, &given->config.tenancy);
+                                    ? rw_coordinator_create_durable(runtime, &given->config.tenancy)
+                                    : rw_coordinator_create_shared(runtime, &given->config.tenancy);
   rw_status status = rw_coordinator_listen(coordinator, &address, error);
   if (status == RW_OK) {
-    describe(node, &given->config.tenancy);
+    describe(runtime, &given->config.tenancy);
     rw_say("coordinator at %s", rw_address_format(&address).text);
   }
   if (status == RW_OK && etcd != NULL) {
     rw_address_text name = name_of(&address);
-    status = rw_succession_run(&(rw_succession){coordinator, etcd, given->prefix, name.text,
-                                                given->config.tenancy.etcd_quota, stops_within},
-                               error);
+    status = rw_election_run(&(rw_election){coordinator, etcd, given->prefix, name.text,
+                                            given->config.tenancy.etcd_quota, stops_within},
+                             error);
   }
   while (status == RW_OK && etcd == NULL && !stops_within(3600 * RW_SECOND)) {
   }
@@ -159,18 +159,18 @@ static rw_status run(const plan *given, rw_error *error) {
   pthread_sigmask(SIG_BLOCK, &signals, NULL);
   /* The jobs must outlive whoever reads our log. */
   (void)signal(SIGPIPE, SIG_IGN);
-  rw_node *node = NULL;
-  RW_TRY(rw_node_create(&given->options, RW_ROLE_COORDINATOR, &node, error));
+  rw_runtime *runtime = NULL;
+  RW_TRY(rw_runtime_create(&given->options, RW_ROLE_COORDINATOR, &runtime, error));
   rw_etcd *etcd = NULL;
   rw_status status =
       given->etcd.members.count == 0 ? RW_OK : rw_etcd_create(&given->etcd, &etcd, error);
   if (status == RW_OK) {
-    status = serve(given, node, etcd, address, error);
+    status = serve(given, runtime, etcd, address, error);
   }
   if (etcd != NULL) {
     rw_etcd_destroy(etcd);
   }
-  rw_node_destroy(node);
+  rw_runtime_destroy(runtime);
   return status;
 }
 

@@ -26,7 +26,7 @@ rw_status rw_job_view_open(rw_job_view *view, const rw_options *options, rw_role
                            rw_error *error) {
   bool given = false;
   RW_TRY(rw_job_view_find(options, &view->coordinators, &given, error));
-  RW_TRY(rw_node_create(options, role, &view->node, error));
+  RW_TRY(rw_runtime_create(options, role, &view->runtime, error));
   view->arena = upb_Arena_New();
   rw_status status = rw_job_view_refresh(view, error);
   if (status == RW_UNAVAILABLE && !given) {
@@ -40,10 +40,10 @@ rw_status rw_job_view_open(rw_job_view *view, const rw_options *options, rw_role
 
 static rw_status fetch(const rw_job_view *view, upb_Arena *arena, const rankwire_v1_JobStatus **job,
                        const rankwire_v1_JobList **list, rw_error *error) {
-  rw_inquiry about = {view->node, &view->coordinators, view->tenant, view->launch};
+  rw_inquiry about = {view->runtime, &view->coordinators, view->tenant, view->launch};
   if (view->listing != RW_LIST_ALWAYS) {
     rw_status status = rw_status_fetch(&about, arena, job, error);
-    bool named = view->node->settings.job[0] != '\0';
+    bool named = view->runtime->settings.job[0] != '\0';
     bool not_one = status == RW_INVALID_ARGUMENT || (status == RW_NOT_FOUND && !named);
     if (!not_one || view->listing == RW_LIST_NEVER) {
       return status;
@@ -75,9 +75,9 @@ rw_status rw_job_view_refresh(rw_job_view *view, rw_error *error) {
 }
 
 void rw_job_view_close(rw_job_view *view) {
-  if (view->node != NULL) {
+  if (view->runtime != NULL) {
     upb_Arena_Free(view->arena);
-    rw_node_destroy(view->node);
+    rw_runtime_destroy(view->runtime);
   }
 }
 

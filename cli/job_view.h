@@ -17,7 +17,7 @@ typedef struct rw_job_view {
   const char *launch;
   rw_job_listing listing;
 
-  rw_node *node;
+  rw_runtime *runtime;
   rw_endpoints coordinators;
   upb_Arena *arena;
   const rankwire_v1_JobStatus *status; /* NULL if it is a list */

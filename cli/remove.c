@@ -18,10 +18,10 @@ static rw_status remove_job(const rw_options *options, const char *tenant, const
   rw_endpoints coordinators;
   bool given = false;
   RW_TRY(rw_job_view_find(options, &coordinators, &given, error));
-  rw_node *node = NULL;
-  RW_TRY(rw_node_create(options, RW_ROLE_ADMIN, &node, error));
-  rw_status status = rw_status_remove(&(rw_inquiry){node, &coordinators, tenant, launch}, error);
-  rw_node_destroy(node);
+  rw_runtime *runtime = NULL;
+  RW_TRY(rw_runtime_create(options, RW_ROLE_ADMIN, &runtime, error));
+  rw_status status = rw_status_remove(&(rw_inquiry){runtime, &coordinators, tenant, launch}, error);
+  rw_runtime_destroy(runtime);
   if (status == RW_NOT_FOUND) {
     return rw_fail(error, status,
                    "tenant \"%s\" has no job \"%s\" at %s: check --tenant and --job against "

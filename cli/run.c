@@ -12,13 +12,13 @@
 #define TICK (50 * RW_MILLISECOND)
 
 static void dispatch(rw_supervisor *supervisor, rw_node_role *role, const rw_letter *letter) {
-  if (letter->from == NULL && rw_note_is_order(&letter->note)) {
+  if (letter->from == NULL && rw_launcher_message_is_order(&letter->note)) {
     rw_supervisor_obey(supervisor, &letter->note);
     return;
   }
   role->take(role, letter);
   if (letter->closed) {
-    rw_tie_release(letter->from);
+    rw_launcher_link_release(letter->from);
   }
 }
 
@@ -26,7 +26,7 @@ static rw_status supervise(const rw_supervision *job, rw_node_role *role, rw_out
                            rw_error *error) {
   rw_supervisor *supervisor = NULL;
   RW_TRY(rw_supervisor_create(job, &supervisor, error));
-  struct pollfd sources[] = {{.fd = job->guard->signals, .events = POLLIN},
+  struct pollfd sources[] = {{.fd = job->reaper->signals, .events = POLLIN},
                              {.fd = rw_mailbox_fd(job->mailbox), .events = POLLIN}};
   rw_watch clock;
   rw_watch_init(&clock, TICK);
@@ -48,17 +48,17 @@ static rw_status supervise(const rw_supervision *job, rw_node_role *role, rw_out
   return RW_OK;
 }
 
-static rw_status take_part(rw_supervision job, rw_node *node, rw_outcome *outcome,
+static rw_status take_part(rw_supervision job, rw_runtime *runtime, rw_outcome *outcome,
                            rw_error *error) {
-  if (rw_credentials_self(node->credentials)->role != RW_ROLE_WORKER) {
-    return rw_cli_wrong_role(node, RW_ROLE_WORKER, error);
+  if (rw_credentials_self(runtime->credentials)->role != RW_ROLE_WORKER) {
+    return rw_cli_wrong_role(runtime, RW_ROLE_WORKER, error);
   }
   if (job.environment.options->plan.node_rank == 0) {
     /* It hosts the coordinator. The workers have the ports from the given one up. */
-    RW_TRY(rw_node_observe(node, -1, error));
+    RW_TRY(rw_runtime_observe(runtime, -1, error));
   }
-  rw_launcher launcher = {job.environment.options, node, job.mailbox,
-                          rw_ties_create(node, job.mailbox)};
+  rw_launcher launcher = {job.environment.options, runtime, job.mailbox,
+                          rw_launcher_links_create(runtime, job.mailbox)};
   rw_node_role *role = NULL;
   rw_status status = RW_OK;
   if (launcher.options->plan.node_rank == 0) {
@@ -67,23 +67,24 @@ static rw_status take_part(rw_supervision job, rw_node *node, rw_outcome *outcom
     role = rw_follower_create(&launcher);
   }
   if (status == RW_OK) {
-    job.environment.job = rw_credentials_self(node->credentials)->job;
+    job.environment.job = rw_credentials_self(runtime->credentials)->job;
     job.environment.coordinator = role->coordinator;
     status = supervise(&job, role, outcome, error);
-    rw_ties_finish(launcher.ties);
+    rw_launcher_links_finish(launcher.links);
     role->destroy(role);
   }
-  rw_ties_destroy(launcher.ties);
+  rw_launcher_links_destroy(launcher.links);
   return status;
 }
 
 static rw_status run_job(rw_supervision job, rw_outcome *outcome, rw_error *error) {
   RW_TRY(rw_mailbox_create(&job.mailbox, error));
-  rw_node *node = NULL;
-  rw_status status = rw_node_create(&job.environment.options->job, RW_ROLE_WORKER, &node, error);
+  rw_runtime *runtime = NULL;
+  rw_status status =
+      rw_runtime_create(&job.environment.options->job, RW_ROLE_WORKER, &runtime, error);
   if (status == RW_OK) {
-    status = take_part(job, node, outcome, error);
-    rw_node_destroy(node);
+    status = take_part(job, runtime, outcome, error);
+    rw_runtime_destroy(runtime);
   }
   rw_mailbox_destroy(job.mailbox);
   return status;
@@ -96,13 +97,13 @@ static bool finish_output(const rw_supervision *job, bool told_to_stop, bool *lo
     if (rw_output_finish(job->output, 100 * RW_MILLISECOND, lost)) {
       return true;
     }
-    told_to_stop = rw_supervisor_told_to_stop(job->guard);
+    told_to_stop = rw_supervisor_told_to_stop(job->reaper);
   }
   return rw_output_finish(job->output, RW_SECOND, lost);
 }
 
-static int launch(const rw_run_options *options, const rw_guard *guard) {
-  rw_supervision job = {.guard = guard, .environment.options = options};
+static int launch(const rw_run_options *options, const rw_reaper *reaper) {
+  rw_supervision job = {.reaper = reaper, .environment.options = options};
   rw_error error;
   if (rw_output_create(&job.output, &error) != RW_OK) {
     return rw_cli_failed(&error);
@@ -136,6 +137,6 @@ int rw_cli_run(int argc, char **argv) {
   /* Launchers that were started one by one may be in different allocations. */
   rw_text_copy(options.plan.outer_launch, sizeof options.plan.outer_launch,
                outer.by_hand ? "" : outer.id);
-  rw_guard guard;
-  return rw_guard_split(&guard, &exit_status) ? launch(&options, &guard) : exit_status;
+  rw_reaper reaper;
+  return rw_reaper_split(&reaper, &exit_status) ? launch(&options, &reaper) : exit_status;
 }

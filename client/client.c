@@ -9,9 +9,9 @@
 #include "common/base/text.h"
 #include "common/runtime/grpc_lifetime.h"
 
-rw_client *rw_client_create_on(rw_node *node) {
+rw_client *rw_client_create_on(rw_runtime *runtime) {
   rw_client *client = RW_NEW(rw_client);
-  client->node = node;
+  client->runtime = runtime;
   client->references = 1;
   client->arena = rw_arena_create();
   upb_strtable_init(&client->peers_by_name, 8, client->arena);
@@ -19,21 +19,21 @@ rw_client *rw_client_create_on(rw_node *node) {
   pthread_mutex_init(&client->lock, NULL);
   pthread_cond_init(&client->changed, NULL);
   /* Twice as often as heartbeats need, since the ticks also pace the retries. */
-  rw_watch_init(&client->watch, rw_heartbeat_tick(node->settings.heartbeat_timeout) / 2);
+  rw_watch_init(&client->watch, rw_heartbeat_tick(runtime->settings.heartbeat_timeout) / 2);
   client->ticker.fire = rw_peers_tick;
   return client;
 }
 
 rw_status rw_client_create(const rw_options *options, rw_client **client, rw_error *error) {
-  rw_node *node = NULL;
-  RW_TRY(rw_node_create(options, RW_ROLE_CLIENT, &node, error));
-  if (rw_worker_table_size(node->workers) == 0) {
-    rw_node_destroy(node);
+  rw_runtime *runtime = NULL;
+  RW_TRY(rw_runtime_create(options, RW_ROLE_CLIENT, &runtime, error));
+  if (rw_worker_table_size(runtime->workers) == 0) {
+    rw_runtime_destroy(runtime);
     return rw_fail(error, RW_INVALID_ARGUMENT,
                    "a client on its own needs to know whom to call: set options.workers");
   }
-  *client = rw_client_create_on(node);
-  (*client)->owns_node = true;
+  *client = rw_client_create_on(runtime);
+  (*client)->owns_runtime = true;
   return RW_OK;
 }
 
@@ -66,19 +66,19 @@ void rw_client_stop(rw_client *client) {
   client->stopped = true;
   abandon_all(client, &error);
   while (client->open_connections > 0 || client->waiting_for_room > 0) {
-    rw_pool_wait(client->node->pool, &client->changed, &client->lock, RW_NEVER);
+    rw_pool_wait(client->runtime->pool, &client->changed, &client->lock, RW_NEVER);
   }
   pthread_mutex_unlock(&client->lock);
-  rw_timer_finish(client->node->heartbeats, &client->ticker);
+  rw_timer_finish(client->runtime->heartbeats, &client->ticker);
 }
 
 void rw_client_destroy(rw_client *client) {
-  if (client == NULL || rw_runtime_forked()) {
+  if (client == NULL || rw_is_forked_child()) {
     return;
   }
   rw_client_stop(client);
-  if (client->owns_node) {
-    rw_node_destroy(client->node);
+  if (client->owns_runtime) {
+    rw_runtime_destroy(client->runtime);
   }
   rw_client_unref(client);
 }
@@ -127,7 +127,7 @@ static rw_status find_peer(rw_client *client, rw_target to, rw_peer **peer, rw_e
     return rw_fail_with(error, &client->barred);
   }
   rw_worker_row row;
-  RW_TRY(rw_worker_table_find(client->node->workers, to.name, to.rank, &row, error));
+  RW_TRY(rw_worker_table_find(client->runtime->workers, to.name, to.rank, &row, error));
   if (rw_worker_is_gone(row.info.state)) {
     return rw_worker_fail_gone(&row, error);
   }
@@ -148,10 +148,11 @@ static void stop_waiting(rw_client *client) {
 static rw_status find_room(rw_client *client, rw_target to, rw_future *future, rw_error *error) {
   bool serves_many = rw_this_nesting.serves_many;
   for (bool in_time = true;;) {
-    future->generation = (uint32_t)rw_worker_table_generation(client->node->workers);
+    future->generation = (uint32_t)rw_worker_table_generation(client->runtime->workers);
     RW_TRY(find_peer(client, to, &future->peer, error));
     const rw_worker_info *worker = &future->peer->worker.info;
-    if (future->peer->unsent_bytes[future->queue] < (int64_t)client->node->settings.queue_bytes ||
+    if (future->peer->unsent_bytes[future->queue] <
+            (int64_t)client->runtime->settings.queue_bytes ||
         (serves_many && rw_nesting_open_levels() > rw_queue_depth(future->queue))) {
       return RW_OK;
     }
@@ -163,7 +164,7 @@ static rw_status find_room(rw_client *client, rw_target to, rw_future *future, r
     }
     client->waiting_for_room++;
     rw_time until = RW_MIN(future->deadline, serves_many ? rw_after(serving_check) : RW_NEVER);
-    in_time = rw_pool_wait(client->node->pool, &client->changed, &client->lock, until) ||
+    in_time = rw_pool_wait(client->runtime->pool, &client->changed, &client->lock, until) ||
               !rw_overdue(future->deadline);
     stop_waiting(client);
   }
@@ -204,8 +205,8 @@ static rw_status take_request(rw_target to, rw_future *future, rw_buffer *reques
 rw_status rw_client_start(rw_client *client, rw_target to, const char *function, rw_buffer *request,
                           double timeout, rw_reply_fn done, void *context, rw_future **future,
                           rw_error *error) {
-  RW_TRY(rw_runtime_check(error));
-  const rw_settings *settings = &client->node->settings;
+  RW_TRY(rw_check_not_forked(error));
+  const rw_settings *settings = &client->runtime->settings;
   rw_time span = settings->call_timeout;
   RW_TRY(rw_timeout_resolve(timeout, &span, error));
   RW_TRY(check_call(settings, function, request, error));

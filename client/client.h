@@ -6,8 +6,8 @@
 
 #include "common/runtime/runtime.h"
 
-/* Stop it before `node` is destroyed, and drop its reference afterwards. */
-rw_client *rw_client_create_on(rw_node *node);
+/* Stop it before `runtime` is destroyed, and drop its reference afterwards. */
+rw_client *rw_client_create_on(rw_runtime *runtime);
 void rw_client_unref(rw_client *client);
 
 /* Cancels the calls in flight, closes the connections, and refuses new calls. */

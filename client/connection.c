@@ -88,7 +88,7 @@ static rw_status on_announced(void *context, const rw_envelope *envelope, uint64
     return rw_fail(error, RW_INVALID_ARGUMENT, "malformed frame: a server sends no request");
   }
   rw_connection *connection = of_link(context);
-  uint64_t limit = connection->peer->client->node->settings.max_payload;
+  uint64_t limit = connection->peer->client->runtime->settings.max_payload;
   bool too_large = size > (envelope->code == RW_OK ? limit : RW_MAX_SMALL_PAYLOAD);
   if (!too_large && rw_lane_of(size) == RW_LANE_SMALL) {
     return RW_OK; /* cheaper to receive than to look up twice */
@@ -177,7 +177,7 @@ static void on_heard(rw_link *link) {
 static void on_closed(rw_link *link, rw_status code, const char *details) {
   rw_connection *connection = of_link(link);
   rw_client *client = connection->peer->client;
-  connection->peer->cannot_share |= rw_shared_transport_failed(link->transport);
+  connection->peer->cannot_share |= rw_shm_transport_failed(link->transport);
   if (!connection->disowned) {
     rw_peer_disconnected(connection, code, details);
   }
@@ -195,11 +195,11 @@ static void set_region(rankwire_v1_Region *region, const rw_region_name *name) {
 
 /* `offer` may be NULL. */
 static rw_buffer *encode_hello(const rw_peer *peer, const rw_offer *offer) {
-  const rw_node *node = peer->client->node;
-  rw_worker_self self = rw_worker_table_self(node->workers);
+  const rw_runtime *runtime = peer->client->runtime;
+  rw_worker_self self = rw_worker_table_self(runtime->workers);
   upb_Arena *arena = rw_arena_create();
   rankwire_v1_PeerHello *hello = rankwire_v1_PeerHello_new(arena);
-  rankwire_v1_PeerHello_set_job(hello, rw_view(rw_credentials_self(node->credentials)->job));
+  rankwire_v1_PeerHello_set_job(hello, rw_view(rw_credentials_self(runtime->credentials)->job));
   rankwire_v1_PeerHello_set_instance(hello, self.instance);
   rankwire_v1_PeerHello_set_from_name(hello, rw_view(self.name));
   rankwire_v1_PeerHello_set_from_incarnation(hello, self.incarnation);
@@ -207,16 +207,16 @@ static rw_buffer *encode_hello(const rw_peer *peer, const rw_offer *offer) {
   rankwire_v1_PeerHello_set_to_incarnation(hello, peer->worker.incarnation);
   if (offer != NULL) {
     set_region(rankwire_v1_PeerHello_mutable_segment(hello, arena), &offer->segment);
-    set_region(rankwire_v1_PeerHello_mutable_bell(hello, arena), &offer->bell);
+    set_region(rankwire_v1_PeerHello_mutable_bell(hello, arena), &offer->doorbell);
   }
   return rw_message_encode(hello, &rankwire__v1__PeerHello_msg_init, arena);
 }
 
 static bool may_share(const rw_peer *peer, const rw_address *address) {
-  const rw_node *node = peer->client->node;
+  const rw_runtime *runtime = peer->client->runtime;
   rw_address source;
-  return !node->settings.grpc_only && !peer->cannot_share &&
-         rw_credentials_self(node->credentials)->role == RW_ROLE_WORKER &&
+  return !runtime->settings.grpc_only && !peer->cannot_share &&
+         rw_credentials_self(runtime->credentials)->role == RW_ROLE_WORKER &&
          (rw_address_is_loopback(address) ||
           (rw_address_route(address, &source) && strcmp(source.ip, address->ip) == 0));
 }
@@ -231,7 +231,7 @@ rw_connection *rw_connection_dial(rw_peer *peer) {
   rw_address address = rw_worker_address(&peer->worker.info);
   rw_offer offer;
   rw_transport *shared = may_share(peer, &address)
-                             ? rw_shared_transport_offer(client->node->switchboard, &offer)
+                             ? rw_shm_transport_offer(client->runtime->shm_poller, &offer)
                              : NULL;
   rw_buffer *hello = encode_hello(peer, shared == NULL ? NULL : &offer);
   rw_dial dial = {
@@ -241,12 +241,12 @@ rw_connection *rw_connection_dial(rw_peer *peer) {
   connection->peer = peer;
   TAILQ_INIT(&connection->sent);
   client->open_connections++;
-  rw_transport *stream = rw_grpc_transport_create(rw_stream_dial(client->node, &dial));
+  rw_transport *stream = rw_stream_transport_create(rw_stream_dial(client->runtime, &dial));
   if (shared != NULL) {
-    rw_shared_transport_attach(shared, stream);
+    rw_shm_transport_attach(shared, stream);
   }
   rw_link_start(&connection->link, shared != NULL ? shared : stream, &events, &client->lock,
-                client->node->pool);
+                client->runtime->pool);
   rw_buffer_unref(hello);
   return connection;
 }

@@ -54,7 +54,7 @@ void rw_future_complete(rw_future *future, rw_buffer *reply, const rw_error *err
   rw_future_move(future, NULL);
   upb_inttable_remove(&client->futures, future->id, NULL);
   future->peer->calls--;
-  if (future->deadline != RW_NEVER && rw_timer_stop(client->node->timers, &future->timer)) {
+  if (future->deadline != RW_NEVER && rw_timer_stop(client->runtime->timers, &future->timer)) {
     future->references--;
   }
   future->reply = reply;
@@ -64,12 +64,12 @@ void rw_future_complete(rw_future *future, rw_buffer *reply, const rw_error *err
   }
   future->completed = true;
   if (future->slept_on) {
-    rw_pool_offer(client->node->pool);
+    rw_pool_offer(client->runtime->pool);
     pthread_cond_broadcast(&future->completion);
   }
   if (future->done != NULL) {
     future->task.run = run_callback;
-    rw_pool_submit(client->node->pool, RW_TASK_CALLBACK, &future->task);
+    rw_pool_submit(client->runtime->pool, RW_TASK_CALLBACK, &future->task);
   } else {
     client->busy--;
     rw_future_release(future);
@@ -152,16 +152,16 @@ void rw_future_enqueue(rw_future *future) {
   if (future->deadline != RW_NEVER) {
     future->references++;
     future->timer.fire = expire;
-    rw_timer_start(client->node->timers, &future->timer, future->deadline);
+    rw_timer_start(client->runtime->timers, &future->timer, future->deadline);
   }
 }
 
 bool rw_future_cancel(rw_future *future) {
-  return !rw_runtime_forked() && give_up(future, RW_CANCELLED);
+  return !rw_is_forked_child() && give_up(future, RW_CANCELLED);
 }
 
 bool rw_future_notify(rw_future *future, rw_reply_fn done, void *context) {
-  if (rw_runtime_forked()) {
+  if (rw_is_forked_child()) {
     return false;
   }
   pthread_mutex_lock(&future->client->lock);
@@ -175,21 +175,22 @@ bool rw_future_notify(rw_future *future, rw_reply_fn done, void *context) {
 }
 
 bool rw_future_wait(rw_future *future, double seconds) {
-  if (future->completed || rw_runtime_forked()) {
+  if (future->completed || rw_is_forked_child()) {
     return true;
   }
   if (seconds > 0) {
     rw_time deadline = rw_after(rw_span(seconds));
     rw_client *client = future->client;
     pthread_mutex_lock(&client->lock);
-    /* The node lives at least until the call completes. */
+    /* The runtime lives at least until the call completes. */
     if (!future->completed) {
-      rw_pool_poll_for(client->node->pool, future->peer->shares ? RW_SOURCE_MEMORY : RW_SOURCE_GRPC,
-                       &future->completed, &client->lock, deadline);
+      rw_pool_poll_for(client->runtime->pool,
+                       future->peer->shares ? RW_SOURCE_MEMORY : RW_SOURCE_GRPC, &future->completed,
+                       &client->lock, deadline);
     }
     for (bool in_time = true; in_time && !future->completed;) {
       future->slept_on = true;
-      in_time = rw_pool_wait(client->node->pool, &future->completion, &client->lock, deadline);
+      in_time = rw_pool_wait(client->runtime->pool, &future->completion, &client->lock, deadline);
     }
     pthread_mutex_unlock(&client->lock);
   }
@@ -201,7 +202,7 @@ rw_status rw_future_result(rw_future *future, rw_buffer **reply, rw_error *error
     rw_future_cancel(future); /* the thread was interrupted */
   }
   if (!future->completed) {
-    return rw_runtime_check(error);
+    return rw_check_not_forked(error);
   }
   if (future->error != NULL) {
     return rw_fail_with(error, future->error);

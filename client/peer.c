@@ -88,7 +88,7 @@ rw_peer *rw_peer_get(rw_client *client, const rw_worker_row *row) {
 
 void rw_peer_review(rw_peer *peer) {
   rw_worker_row row;
-  if (rw_worker_table_find(peer->client->node->workers, peer->worker.info.name, RW_NO_RANK, &row,
+  if (rw_worker_table_find(peer->client->runtime->workers, peer->worker.info.name, RW_NO_RANK, &row,
                            NULL) != RW_OK) {
     abandon_as_replaced(peer);
     return;
@@ -108,12 +108,12 @@ static bool has_started(const rw_peer *peer) {
 
 static bool is_supervised(const rw_peer *peer) {
   return rw_worker_is_live(peer->worker.info.state) &&
-         rw_worker_table_self(peer->client->node->workers).supervised;
+         rw_worker_table_self(peer->client->runtime->workers).supervised;
 }
 
 /* With no coordinator to say so, a worker that has started and cannot be reached is lost. */
 static void give_up(rw_peer *peer, const char *cause) {
-  rw_worker_table *workers = peer->client->node->workers;
+  rw_worker_table *workers = peer->client->runtime->workers;
   rw_worker_row row = peer->worker;
   rw_address address = rw_worker_address(&row.info);
   rw_error error;
@@ -121,7 +121,7 @@ static void give_up(rw_peer *peer, const char *cause) {
     row.info.state = RW_LOST;
     rw_text_copy(row.cause, sizeof row.cause, cause);
     rw_worker_fail_gone(&row, &error);
-    if (!peer->client->owns_node) {
+    if (!peer->client->owns_runtime) {
       rw_worker_table_update(workers, &row);
     }
   } else {
@@ -136,7 +136,7 @@ static void give_up(rw_peer *peer, const char *cause) {
 
 static void connect_if_due(rw_peer *peer) {
   rw_client *client = peer->client;
-  int wanted = peer->shares ? 1 : client->node->settings.connections;
+  int wanted = peer->shares ? 1 : client->runtime->settings.connections;
   if (peer->calls == 0 || peer->ready_connections >= wanted) {
     return;
   }
@@ -165,7 +165,7 @@ void rw_peer_pump_and_unlock(rw_peer *peer) {
   if (!client->ticking) {
     client->ticking = true;
     client->watch.last_tick = rw_now();
-    rw_timer_start(client->node->heartbeats, &client->ticker, rw_after(client->watch.period));
+    rw_timer_start(client->runtime->heartbeats, &client->ticker, rw_after(client->watch.period));
   }
   if (!peer->pulse.watched) {
     rw_watch_heard(&client->watch, &peer->pulse);
@@ -219,7 +219,7 @@ static void plan_retry(rw_peer *peer, const char *details) {
   peer->retry_at = client->watch.awake + (first_backoff << RW_MIN(peer->failures, 6));
   if (peer->ready_connections > 0) {
     fail_orphans(peer, RW_UNAVAILABLE, broke);
-  } else if (peer->failures > client->node->settings.connect_retries) {
+  } else if (peer->failures > client->runtime->settings.connect_retries) {
     char cause[sizeof peer->last_failure + 32];
     (void)snprintf(cause, sizeof cause, "connecting failed (%s)", peer->last_failure);
     give_up(peer, cause);
@@ -229,8 +229,8 @@ static void plan_retry(rw_peer *peer, const char *details) {
 /* A probe holds up the polling thread, so it is only for a client that is connected to nobody. */
 static bool explain(const rw_client *client, const char *where, const char *details,
                     rw_error *error) {
-  const rw_credentials *credentials = client->node->credentials;
-  bool isolated = !rw_worker_table_self(client->node->workers).supervised;
+  const rw_credentials *credentials = client->runtime->credentials;
+  bool isolated = !rw_worker_table_self(client->runtime->workers).supervised;
   const rw_peer *each = NULL;
   SLIST_FOREACH (each, &client->peers, peers) {
     isolated &= !each->reached;
@@ -251,7 +251,7 @@ void rw_peer_disconnected(rw_connection *connection, rw_status code, const char 
     rw_fail(&error, code, "worker \"%s\" (rank %d) at %s refused us: %s", worker->name,
             worker->rank, where.text, details);
     rw_peer_abandon(peer, &error);
-  } else if (connection->ready || rw_shared_transport_failed(connection->link.transport)) {
+  } else if (connection->ready || rw_shm_transport_failed(connection->link.transport)) {
     connect_if_due(peer);
   } else if (explain(peer->client, where.text, details, &error)) {
     rw_peer_abandon(peer, &error);
@@ -273,12 +273,12 @@ static void ping(rw_peer *peer) {
 
 static void tick(rw_peer *peer) {
   rw_client *client = peer->client;
-  const rw_settings *settings = &client->node->settings;
+  const rw_settings *settings = &client->runtime->settings;
   if (!has_started(peer)) {
     peer->pulse.heard = client->watch.awake;
   }
   rw_time silence = rw_watch_silence(&client->watch, &peer->pulse);
-  rw_time patience = client->node->patience;
+  rw_time patience = client->runtime->patience;
   if (silence > patience && is_supervised(peer)) {
     patience *= SUPERVISED_PATIENCE;
   }
@@ -314,7 +314,7 @@ void rw_peers_tick(rw_timer *ticker) {
   }
   client->ticking = !TAILQ_EMPTY(&client->watch.pulses);
   if (client->ticking) {
-    rw_timer_start(client->node->heartbeats, ticker, rw_after(client->watch.period));
+    rw_timer_start(client->runtime->heartbeats, ticker, rw_after(client->watch.period));
   }
   pthread_mutex_unlock(&client->lock);
 }

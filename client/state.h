@@ -90,8 +90,8 @@ struct rw_peer {
 
 /* Its futures keep it alive, so that they can be used after rw_client_destroy. */
 struct rw_client {
-  rw_node *node; /* gone once the client is destroyed */
-  bool owns_node;
+  rw_runtime *runtime; /* gone once the client is destroyed */
+  bool owns_runtime;
   atomic_size_t references;
 
   pthread_mutex_t lock;

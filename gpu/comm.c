@@ -8,7 +8,7 @@
 #include "gpu/health.h"
 #include "gpu/unique_ids.h"
 
-static const double verdict_seconds = 2;
+static const double outcome_seconds = 2;
 static const rw_time spin_time = 200 * RW_MICROSECOND;
 static const rw_time max_pause = RW_MILLISECOND;
 
@@ -30,14 +30,14 @@ static rw_status open_watchdog(rw_comm *comm, rw_error *error) {
     return rw_fail(error, RW_FAILED_PRECONDITION,
                    "NCCL_COMM_BLOCKING=1 would let NCCL's calls hang on a dead rank: unset it");
   }
-  rw_nccl_use_interface(agent->node->settings.ifname);
+  rw_nccl_use_interface(agent->runtime->settings.ifname);
   RW_TRY(rw_nccl_load(&nccl, error));
   RW_TRY(rw_nccl_check_version(nccl, error));
   if (comm->ordinal == RW_DEFAULT_DEVICE) {
     RW_TRY(rw_cuda_default_device(agent, &comm->ordinal, error));
   }
   RW_TRY(rw_device_open(comm->ordinal, &comm->device, error));
-  comm->dog = rw_watchdog_create(nccl, &comm->device, agent->node);
+  comm->dog = rw_watchdog_create(nccl, &comm->device, agent->runtime);
   comm->health = rw_health_open(&comm->setup, comm->dog);
   return RW_OK;
 }
@@ -76,19 +76,19 @@ static rw_status initialize(rw_comm *comm, rw_error *error) {
 
 /* Fails the set-up for the other members too. After a timeout, learns whom it waited for. */
 static void give_up(rw_setup *setup, rw_error *failure) {
-  rw_buffer *verdict = NULL;
+  rw_buffer *outcome = NULL;
   if (failure->code == RW_WORKER_LOST || failure->code == RW_ABORTED) {
     return;
   }
   rw_future *future = rw_setup_report(setup, failure);
-  if (future != NULL && rw_future_wait(future, verdict_seconds) &&
-      rw_future_result(future, &verdict, NULL) == RW_OK) {
+  if (future != NULL && rw_future_wait(future, outcome_seconds) &&
+      rw_future_result(future, &outcome, NULL) == RW_OK) {
     bool withdrawn = false;
-    (void)!rw_verdict_read(verdict, NULL, &withdrawn,
-                           failure->code == RW_DEADLINE_EXCEEDED ? failure : NULL);
+    (void)!rw_ring_result_read(outcome, NULL, &withdrawn,
+                               failure->code == RW_DEADLINE_EXCEEDED ? failure : NULL);
     setup->concluded = !withdrawn;
   }
-  rw_buffer_unref(verdict);
+  rw_buffer_unref(outcome);
   rw_future_release(future);
 }
 
@@ -128,8 +128,8 @@ static rw_ring current_ring(const rw_comm *comm, rw_rank *ranks) {
   rw_ring ring = rw_ring_of(rankwire_v1_Ring_id(old->ring), comm->whole_job ? NULL : ranks, 0);
   for (int32_t place = 0; place < old->size; place++) {
     rw_worker_info now;
-    if (rw_worker_table_by_name(old->agent->node->workers, old->members[place].name, &now, NULL) ==
-        RW_OK) {
+    if (rw_worker_table_by_name(old->agent->runtime->workers, old->members[place].name, &now,
+                                NULL) == RW_OK) {
       ranks[ring.size++] = now.rank;
       /* A newcomer that names no root takes the first member. */
       ring.root = place == old->root && place > 0 ? now.rank : ring.root;
@@ -139,7 +139,7 @@ static rw_ring current_ring(const rw_comm *comm, rw_rank *ranks) {
 }
 
 rw_status rw_comm_renew(rw_comm *comm, double timeout, rw_error *error) {
-  RW_TRY(rw_runtime_check(error));
+  RW_TRY(rw_check_not_forked(error));
   rw_rank *ranks = gpr_zalloc((size_t)comm->setup.size * sizeof *ranks);
   rw_setup next;
   close_watchdog(comm);
@@ -155,7 +155,7 @@ rw_status rw_comm_renew(rw_comm *comm, double timeout, rw_error *error) {
 }
 
 void rw_comm_destroy(rw_comm *comm) {
-  if (comm != NULL && !rw_runtime_forked()) {
+  if (comm != NULL && !rw_is_forked_child()) {
     close_watchdog(comm);
     rw_setup_free(&comm->setup);
     free(comm);
@@ -169,7 +169,7 @@ int rw_comm_size(const rw_comm *comm) { return comm->setup.size; }
 int rw_comm_device(const rw_comm *comm) { return comm->ordinal; }
 
 static rw_status check_open(const rw_comm *comm, rw_error *error) {
-  RW_TRY(rw_runtime_check(error));
+  RW_TRY(rw_check_not_forked(error));
   return comm->dog == NULL ? rw_fail_with(error, &comm->failure) : RW_OK;
 }
 
@@ -194,8 +194,8 @@ typedef struct progress {
  * break the communicator. */
 static rw_status poll(rw_comm *comm, bool (*is_busy)(rw_comm *, progress *), progress *work,
                       double timeout, rw_error *error) {
-  rw_node *node = comm->setup.agent->node;
-  rw_time span = node->settings.call_timeout;
+  rw_runtime *runtime = comm->setup.agent->runtime;
+  rw_time span = runtime->settings.call_timeout;
   RW_TRY(rw_timeout_resolve(timeout, &span, error));
   rw_time start = rw_now();
   rw_time deadline = rw_after(span);
@@ -212,7 +212,7 @@ static rw_status poll(rw_comm *comm, bool (*is_busy)(rw_comm *, progress *), pro
     } else if (waited < spin_time) {
       sched_yield();
     } else {
-      rw_pool_sleep(node->pool, rw_after(RW_MIN(waited / 8, max_pause)));
+      rw_pool_sleep(runtime->pool, rw_after(RW_MIN(waited / 8, max_pause)));
     }
   }
   return name_ring(comm, rw_watchdog_check(comm->dog, error), error);

@@ -90,7 +90,7 @@ static void send_to(const rw_health *health, int32_t place, rw_buffer *request,
   rw_agent *agent = health->setup.agent;
   if (rw_client_start_internal(
           agent->client, rw_to_name(health->setup.members[place].name), RW_RING_HEALTH_FUNCTION,
-          request, rw_seconds(agent->node->settings.connect_timeout), future, NULL) != RW_OK &&
+          request, rw_seconds(agent->runtime->settings.connect_timeout), future, NULL) != RW_OK &&
       future != NULL) {
     *future = NULL;
   }

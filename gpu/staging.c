@@ -32,7 +32,7 @@ static SLIST_HEAD(, stage) spares;
 
 rw_status rw_cuda_default_device(rw_agent *agent, int *device, rw_error *error) {
   const rw_driver *driver = NULL;
-  RW_TRY(rw_runtime_check(error));
+  RW_TRY(rw_check_not_forked(error));
   RW_TRY(rw_driver_load(&driver, error));
   *device = RW_MAX(agent->placement.gpu, 0) % driver->devices;
   return RW_OK;
@@ -170,7 +170,7 @@ static rw_status allocate_like(const rw_bytes *segments, size_t count, rw_buffer
 rw_status rw_cuda_download(const rw_bytes *segments, size_t count, struct CUstream_st *stream,
                            rw_buffer **buffer, rw_error *error) {
   rw_buffer *made = NULL;
-  RW_TRY(rw_runtime_check(error));
+  RW_TRY(rw_check_not_forked(error));
   RW_TRY(allocate_like(segments, count, &made, error));
   rw_status status = RW_OK;
   for (size_t i = 0; i < count && status == RW_OK; i++) {
@@ -189,7 +189,7 @@ rw_status rw_cuda_download(const rw_bytes *segments, size_t count, struct CUstre
 rw_status rw_cuda_upload(rw_bytes segment, void *destination, struct CUstream_st *stream,
                          rw_error *error) {
   int ordinal = -1;
-  RW_TRY(rw_runtime_check(error));
+  RW_TRY(rw_check_not_forked(error));
   if (segment.size == 0) {
     return RW_OK;
   }

@@ -9,10 +9,10 @@
 #include "gpu/nccl_library.h"
 
 /* A failure as the root's members are told it. */
-static rw_buffer *verdict_of_own_failure(rw_rank root, rw_error *failure) {
+static rw_buffer *outcome_of_own_failure(rw_rank root, rw_error *failure) {
   rw_error_prefix(failure, "on its root, rank %d", root);
   rw_error_blame(failure, root);
-  return rw_verdict_of_failure(failure, false);
+  return rw_ring_result_of_failure(failure, false);
 }
 
 static rw_status make_ids(size_t count, rw_buffer **ids, rw_error *error) {
@@ -39,19 +39,19 @@ static rw_status make_ids(size_t count, rw_buffer **ids, rw_error *error) {
 }
 
 /* Each id holds a thread and a socket until it is used, so none is made in vain. */
-static rw_buffer *supply(rw_desk *desk, const rankwire_v1_RingRequest *request) {
-  rw_buffer *standing = rw_desk_offer(desk, request, NULL);
+static rw_buffer *supply(rw_ring_root *ring_root, const rankwire_v1_RingRequest *request) {
+  rw_buffer *standing = rw_ring_root_offer(ring_root, request, NULL);
   if (standing != NULL) {
     return standing;
   }
   rw_buffer *ids = NULL;
   rw_error failure;
   rw_rank root = rankwire_v1_Ring_root(rankwire_v1_RingRequest_ring(request));
-  rw_buffer *verdict = make_ids(rankwire_v1_RingRequest_count(request), &ids, &failure) == RW_OK
-                           ? rw_verdict_of_ids(ids)
-                           : verdict_of_own_failure(root, &failure);
-  standing = rw_desk_offer(desk, request, verdict);
-  rw_buffer_unref(verdict);
+  rw_buffer *outcome = make_ids(rankwire_v1_RingRequest_count(request), &ids, &failure) == RW_OK
+                           ? rw_ring_result_of_ids(ids)
+                           : outcome_of_own_failure(root, &failure);
+  standing = rw_ring_root_offer(ring_root, request, outcome);
+  rw_buffer_unref(outcome);
   rw_buffer_unref(ids);
   return standing;
 }
@@ -60,8 +60,8 @@ static rw_buffer *supply(rw_desk *desk, const rankwire_v1_RingRequest *request) 
 static void supply_demands(rw_setup *setup) {
   upb_Arena *arena = rw_arena_create();
   const rankwire_v1_RingRequest *demand = NULL;
-  while ((demand = rw_desk_demand(setup->agent->desk, arena)) != NULL) {
-    rw_buffer_unref(supply(setup->agent->desk, demand));
+  while ((demand = rw_ring_root_demand(setup->agent->ring_root, arena)) != NULL) {
+    rw_buffer_unref(supply(setup->agent->ring_root, demand));
   }
   upb_Arena_Free(arena);
 }
@@ -70,7 +70,7 @@ rw_status rw_setup_offer_nccl_ids(rw_setup *setup, rw_buffer **ids, rw_error *er
   RW_TRY(rw_setup_check_members(setup, error));
   rankwire_v1_RingRequest *request =
       rw_setup_request(setup, rankwire_v1_RingRequest_FETCH, setup->arena);
-  return rw_ids_conclude(setup, supply(setup->agent->desk, request), ids, error);
+  return rw_ids_conclude(setup, supply(setup->agent->ring_root, request), ids, error);
 }
 
 static rw_status exchange_nccl_ids(rw_setup *setup, rw_buffer **ids, rw_error *error) {
@@ -98,7 +98,7 @@ rw_status rw_nccl_unique_ids(rw_agent *agent, rw_ring ring, size_t count, double
   rw_setup setup;
   RW_TRY(rw_ids_check_count(count, error));
   RW_TRY(rw_setup_begin(&setup, agent, ring, rankwire_v1_Ring_NCCL_IDS, timeout, error));
-  rw_nccl_use_interface(agent->node->settings.ifname);
+  rw_nccl_use_interface(agent->runtime->settings.ifname);
   setup.count = (uint32_t)count;
   rw_status status = rw_setup_end(&setup, exchange_nccl_ids(&setup, ids, error), error);
   rw_setup_free(&setup);

@@ -1,4 +1,4 @@
-/* NCCL ids as a verdict. */
+/* NCCL ids as a outcome. */
 #ifndef RW_GPU_UNIQUE_IDS_H
 #define RW_GPU_UNIQUE_IDS_H
 

@@ -9,7 +9,7 @@
 static const rw_time watch_period = 100 * RW_MILLISECOND;
 static const rw_time progress_period = RW_MILLISECOND;
 /* NCCL may meet a dead peer's closed socket before the coordinator can say who died. */
-static const rw_time verdict_wait = RW_SECOND;
+static const rw_time outcome_wait = RW_SECOND;
 /* No call on a non-blocking communicator takes this long, so a borrower is waiting for a kernel. */
 static const rw_time borrower_wait = RW_SECOND;
 
@@ -99,7 +99,7 @@ void rw_watchdog_note_wait(rw_watchdog *dog, rw_time start) {
 static void break_for(rw_watchdog *dog, ncclResult_t result) {
   rw_error cause;
   rw_nccl_fail(dog->nccl, result, &cause);
-  rw_time deadline = cause.code == RW_UNAVAILABLE ? rw_after(verdict_wait) : 0;
+  rw_time deadline = cause.code == RW_UNAVAILABLE ? rw_after(outcome_wait) : 0;
   pthread_mutex_lock(&dog->lock);
   while (!is_over(dog) && rw_cond_wait_until(&dog->changed, &dog->lock, deadline)) {
   }
@@ -291,12 +291,13 @@ static void *run(void *argument) {
   return NULL;
 }
 
-rw_watchdog *rw_watchdog_create(const rw_nccl *nccl, const rw_device *device, const rw_node *node) {
+rw_watchdog *rw_watchdog_create(const rw_nccl *nccl, const rw_device *device,
+                                const rw_runtime *runtime) {
   rw_watchdog *dog = RW_NEW(rw_watchdog);
   dog->nccl = nccl;
   dog->device = *device;
-  dog->pool = node->pool;
-  dog->patience = node->patience;
+  dog->pool = runtime->pool;
+  dog->patience = runtime->patience;
   pthread_mutex_init(&dog->report_lock, NULL);
   pthread_mutex_init(&dog->lock, NULL);
   pthread_cond_init(&dog->changed, NULL);

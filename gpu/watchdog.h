@@ -20,8 +20,9 @@ typedef struct rw_watchdog rw_watchdog;
 /* Hears, on the watchdog's thread, of a failure that the other members cannot know of. */
 typedef void (*rw_report_fn)(void *context, const rw_error *failure);
 
-/* Free it with rw_watchdog_destroy. The thread does not use `node`, and may outlive it. */
-rw_watchdog *rw_watchdog_create(const rw_nccl *nccl, const rw_device *device, const rw_node *node);
+/* Free it with rw_watchdog_destroy. The thread does not use `runtime`, and may outlive it. */
+rw_watchdog *rw_watchdog_create(const rw_nccl *nccl, const rw_device *device,
+                                const rw_runtime *runtime);
 
 /* Has the handle finalized and freed. Operations that nobody has waited for get the heartbeat
  * timeout to finish. Without any, NCCL may wait RW_LINGER_TIME for slower members. */

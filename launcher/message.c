@@ -18,13 +18,14 @@ typedef struct entry {
 } entry;
 
 struct rw_mailbox {
-  int bell;
+  int doorbell;
   pthread_mutex_t lock;
   STAILQ_HEAD(, entry) entries;
 };
 
-rw_note rw_note_with_text(rw_note_kind kind, const char *format, ...) {
-  rw_note note = {.kind = kind};
+rw_launcher_message rw_launcher_message_with_text(rw_launcher_message_kind kind, const char *format,
+                                                  ...) {
+  rw_launcher_message note = {.kind = kind};
   char raw[2 * sizeof note.text];
   va_list arguments;
   va_start(arguments, format);
@@ -36,12 +37,12 @@ rw_note rw_note_with_text(rw_note_kind kind, const char *format, ...) {
 }
 
 rw_status rw_mailbox_create(rw_mailbox **mailbox, rw_error *error) {
-  int bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-  if (bell < 0) {
+  int doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+  if (doorbell < 0) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "cannot start the launcher: %s", strerror(errno));
   }
   rw_mailbox *created = RW_NEW(rw_mailbox);
-  created->bell = bell;
+  created->doorbell = doorbell;
   pthread_mutex_init(&created->lock, NULL);
   STAILQ_INIT(&created->entries);
   *mailbox = created;
@@ -51,22 +52,22 @@ rw_status rw_mailbox_create(rw_mailbox **mailbox, rw_error *error) {
 void rw_mailbox_destroy(rw_mailbox *mailbox) {
   for (rw_letter letter; rw_mailbox_take(mailbox, &letter);) {
   }
-  close(mailbox->bell);
+  close(mailbox->doorbell);
   free(mailbox);
 }
 
-int rw_mailbox_fd(const rw_mailbox *mailbox) { return mailbox->bell; }
+int rw_mailbox_fd(const rw_mailbox *mailbox) { return mailbox->doorbell; }
 
 void rw_mailbox_deliver(rw_mailbox *mailbox, const rw_letter *letter) {
   entry *added = RW_NEW(entry);
   added->letter = *letter;
   pthread_mutex_lock(&mailbox->lock);
   STAILQ_INSERT_TAIL(&mailbox->entries, added, next);
-  eventfd_write(mailbox->bell, 1);
+  eventfd_write(mailbox->doorbell, 1);
   pthread_mutex_unlock(&mailbox->lock);
 }
 
-void rw_mailbox_post(rw_mailbox *mailbox, rw_note note) {
+void rw_mailbox_post(rw_mailbox *mailbox, rw_launcher_message note) {
   rw_mailbox_deliver(mailbox, &(rw_letter){.note = note});
 }
 
@@ -80,7 +81,7 @@ bool rw_mailbox_take(rw_mailbox *mailbox, rw_letter *letter) {
     free(first);
   } else {
     eventfd_t rings = 0;
-    eventfd_read(mailbox->bell, &rings);
+    eventfd_read(mailbox->doorbell, &rings);
   }
   pthread_mutex_unlock(&mailbox->lock);
   return found;

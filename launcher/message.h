@@ -8,7 +8,7 @@
 #include "launcher/options.h"
 #include "proto/launcher.upb.h"
 
-typedef enum rw_note_kind {
+typedef enum rw_launcher_message_kind {
   RW_NOTE_BEAT = rankwire_v1_LauncherNote_BEAT,
   RW_REPORT_HELLO = rankwire_v1_LauncherNote_HELLO,
   RW_REPORT_EXITED = rankwire_v1_LauncherNote_EXITED,
@@ -21,10 +21,10 @@ typedef enum rw_note_kind {
   RW_ORDER_STOP = rankwire_v1_LauncherNote_STOP,
   RW_ORDER_SAY = rankwire_v1_LauncherNote_SAY,
   RW_ORDER_OUTCOME = rankwire_v1_LauncherNote_OUTCOME,
-} rw_note_kind;
+} rw_launcher_message_kind;
 
-typedef struct rw_note {
-  rw_note_kind kind;
+typedef struct rw_launcher_message {
+  rw_launcher_message_kind kind;
   rw_plan plan;
   rw_rank rank;
   int exit_status;
@@ -32,21 +32,25 @@ typedef struct rw_note {
   int32_t restart_count;
   uint16_t master_port;
   char text[RW_ERROR_SIZE]; /* of a HELLO, the job */
-} rw_note;
+} rw_launcher_message;
 
-static inline bool rw_note_is_order(const rw_note *note) { return note->kind >= RW_ORDER_START; }
+static inline bool rw_launcher_message_is_order(const rw_launcher_message *note) {
+  return note->kind >= RW_ORDER_START;
+}
 
-RW_PRINTF(2) rw_note rw_note_with_text(rw_note_kind kind, const char *format, ...);
+RW_PRINTF(2)
+rw_launcher_message
+    rw_launcher_message_with_text(rw_launcher_message_kind kind, const char *format, ...);
 
-/* A stream to another launcher; see nodes/ties.h. */
-typedef struct rw_tie rw_tie;
+/* A stream to another launcher; see nodes/links.h. */
+typedef struct rw_launcher_link rw_launcher_link;
 
 typedef struct rw_letter {
-  rw_tie *from; /* NULL: this launcher */
-  /* The last letter from a tie. `note.text` then has the details of `code`. */
+  rw_launcher_link *from; /* NULL: this launcher */
+  /* The last letter from a link. `note.text` then has the details of `code`. */
   bool closed;
   rw_status code;
-  rw_note note;
+  rw_launcher_message note;
 } rw_letter;
 
 /* The main thread's queue, so that all decisions are taken on that one thread, in order. */
@@ -61,7 +65,7 @@ int rw_mailbox_fd(const rw_mailbox *mailbox);
 
 /* These are safe from any thread. The second is for a note of this launcher's. */
 void rw_mailbox_deliver(rw_mailbox *mailbox, const rw_letter *letter);
-void rw_mailbox_post(rw_mailbox *mailbox, rw_note note);
+void rw_mailbox_post(rw_mailbox *mailbox, rw_launcher_message note);
 bool rw_mailbox_take(rw_mailbox *mailbox, rw_letter *letter);
 
 #endif

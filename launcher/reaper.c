@@ -50,7 +50,7 @@ static int wait_for_launcher(pid_t launcher, const sigset_t *watched) {
   }
 }
 
-static int keep_guard(pid_t launcher, const sigset_t *watched) {
+static int keep_reaper(pid_t launcher, const sigset_t *watched) {
   int wait_status = wait_for_launcher(launcher, watched);
   rw_process_end end = rw_process_describe(wait_status);
   /* Only then: a child that the shell left us, as in `> >(tee log)`, would be killed too. */
@@ -61,11 +61,11 @@ static int keep_guard(pid_t launcher, const sigset_t *watched) {
   return end.exit_status;
 }
 
-bool rw_guard_split(rw_guard *guard, int *exit_status) {
+bool rw_reaper_split(rw_reaper *reaper, int *exit_status) {
   sigset_t watched = block_signals();
-  guard->pid = getpid();
-  guard->signals = signalfd(-1, &watched, SFD_CLOEXEC | SFD_NONBLOCK);
-  pid_t launcher = guard->signals < 0 ? -1 : fork();
+  reaper->pid = getpid();
+  reaper->signals = signalfd(-1, &watched, SFD_CLOEXEC | SFD_NONBLOCK);
+  pid_t launcher = reaper->signals < 0 ? -1 : fork();
   if (launcher < 0) {
     rw_say("cannot start the launcher: %s", strerror(errno));
     *exit_status = RW_EXIT_FAILED;
@@ -73,14 +73,14 @@ bool rw_guard_split(rw_guard *guard, int *exit_status) {
   }
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   if (launcher > 0) {
-    *exit_status = keep_guard(launcher, &watched);
+    *exit_status = keep_reaper(launcher, &watched);
     return false;
   }
   setsid();
   /* SIGCONT is the one signal that also reaches a launcher that is suspended. */
   prctl(PR_SET_PDEATHSIG, SIGCONT);
   *exit_status = RW_EXIT_FAILED;
-  return rw_guard_alive(guard);
+  return rw_reaper_alive(reaper);
 }
 
-bool rw_guard_alive(const rw_guard *guard) { return getppid() == guard->pid; }
+bool rw_reaper_alive(const rw_reaper *reaper) { return getppid() == reaper->pid; }

@@ -1,5 +1,5 @@
 /* No process can clean up after its own SIGKILL, so `rankwire run` is two. The one that the user
- * started, the guard, only passes signals on to its child, the launcher, which does the work in a
+ * started, the reaper, only passes signals on to its child, the launcher, which does the work in a
  * session of its own. Both adopt orphans, and whichever outlives the other kills what is left. */
 #ifndef RW_LAUNCHER_REAPER_H
 #define RW_LAUNCHER_REAPER_H
@@ -8,16 +8,17 @@
 #include <sys/types.h>
 
 /* The launcher's end. */
-typedef struct rw_guard {
+typedef struct rw_reaper {
   pid_t pid;
-  /* A signalfd that never blocks: SIGCHLD, the signals passed on, and SIGCONT if the guard dies. */
+  /* A signalfd that never blocks: SIGCHLD, the signals passed on, and SIGCONT if the reaper dies.
+   */
   int signals;
-} rw_guard;
+} rw_reaper;
 
-/* Forks, so it must precede every thread. Returns true in the launcher. In the guard it returns
+/* Forks, so it must precede every thread. Returns true in the launcher. In the reaper it returns
  * false, with the status to exit with, once the launcher has ended. */
-bool rw_guard_split(rw_guard *guard, int *exit_status);
+bool rw_reaper_split(rw_reaper *reaper, int *exit_status);
 
-bool rw_guard_alive(const rw_guard *guard);
+bool rw_reaper_alive(const rw_reaper *reaper);
 
 #endif

@@ -48,34 +48,35 @@ struct rw_policy {
   int32_t running;
   int32_t restarts; /* or replacements */
   uint16_t master_port;
-  int signal;               /* the user's first */
-  rw_note aborted;          /* the outcome, if it has a text: the job ended for no worker's fault */
+  int signal; /* the user's first */
+  rw_launcher_message
+      aborted;              /* the outcome, if it has a text: the job ended for no worker's fault */
   worker_end first_failure; /* none yet if its status is 0 */
   rw_rank lost_before_it;   /* the coordinator's first loss by then, until that one exits */
 };
 
-static void tell_all(rw_policy *self, rw_note order) {
+static void tell_all(rw_policy *self, rw_launcher_message order) {
   for (int32_t node = 0; node < self->plan->nodes; node++) {
     self->send(self->context, node, &order);
   }
 }
 
-static void tell_node_of(rw_policy *self, rw_note order) {
+static void tell_node_of(rw_policy *self, rw_launcher_message order) {
   self->send(self->context, order.rank / self->plan->workers, &order);
 }
 
 static void stop(rw_policy *self, int signal_number) {
   self->phase = self->phase == GATHERING ? GATHERING : STOPPING;
-  tell_all(self, (rw_note){.kind = RW_ORDER_STOP, .signal = signal_number});
+  tell_all(self, (rw_launcher_message){.kind = RW_ORDER_STOP, .signal = signal_number});
 }
 
-static rw_note outcome_of(const rw_policy *self, const worker_end *end) {
+static rw_launcher_message outcome_of(const rw_policy *self, const worker_end *end) {
   char node[32] = "";
   if (self->plan->nodes > 1) {
     (void)snprintf(node, sizeof node, " on node %d", end->rank / self->plan->workers);
   }
-  rw_note outcome = rw_note_with_text(RW_ORDER_OUTCOME, "rank %d%s failed first: it %s", end->rank,
-                                      node, end->how);
+  rw_launcher_message outcome = rw_launcher_message_with_text(
+      RW_ORDER_OUTCOME, "rank %d%s failed first: it %s", end->rank, node, end->how);
   outcome.exit_status = end->exit_status;
   return outcome;
 }
@@ -93,7 +94,7 @@ static const worker_end *culprit(const rw_policy *self) {
                                                                              : &self->first_failure;
 }
 
-static rw_note outcome(const rw_policy *self) {
+static rw_launcher_message outcome(const rw_policy *self) {
   if (self->aborted.text[0] != '\0') {
     return self->aborted;
   }
@@ -101,10 +102,11 @@ static rw_note outcome(const rw_policy *self) {
   if (end != NULL) {
     return outcome_of(self, end);
   }
-  rw_note result = {.kind = RW_ORDER_OUTCOME};
+  rw_launcher_message result = {.kind = RW_ORDER_OUTCOME};
   if (self->signal != 0 && (self->phase == GATHERING || self->running > 0)) {
-    result = rw_note_with_text(RW_ORDER_OUTCOME, "got signal %d (%s) before the workers started",
-                               self->signal, strsignal(self->signal));
+    result = rw_launcher_message_with_text(RW_ORDER_OUTCOME,
+                                           "got signal %d (%s) before the workers started",
+                                           self->signal, strsignal(self->signal));
     result.exit_status = 128 + self->signal;
   }
   return result;
@@ -117,7 +119,7 @@ static void finish(rw_policy *self) {
 
 static void record_abort(rw_policy *self, const char *message) {
   if (self->aborted.text[0] == '\0') {
-    self->aborted = rw_note_with_text(RW_ORDER_OUTCOME, "%s", message);
+    self->aborted = rw_launcher_message_with_text(RW_ORDER_OUTCOME, "%s", message);
     self->aborted.exit_status = RW_EXIT_FAILED;
   }
 }
@@ -139,7 +141,7 @@ static void start(rw_policy *self) {
   for (int32_t node = 0; node < self->plan->nodes; node++) {
     self->nodes[node] = NODE_BUSY;
   }
-  rw_note order = rw_note_with_text(RW_ORDER_START, "%s", self->launch);
+  rw_launcher_message order = rw_launcher_message_with_text(RW_ORDER_START, "%s", self->launch);
   order.restart_count = self->restarts;
   order.master_port = self->master_port;
   tell_all(self, order);
@@ -163,9 +165,9 @@ static void settle(rw_policy *self) {
     return;
   }
   self->restarts++;
-  tell_all(self,
-           rw_note_with_text(RW_ORDER_SAY, "%s; restarting the job (%d of %d)",
-                             outcome_of(self, end).text, self->restarts, self->plan->max_restarts));
+  tell_all(self, rw_launcher_message_with_text(RW_ORDER_SAY, "%s; restarting the job (%d of %d)",
+                                               outcome_of(self, end).text, self->restarts,
+                                               self->plan->max_restarts));
   rw_coordinator_restart(self->coordinator);
   start(self);
 }
@@ -195,19 +197,20 @@ static void bury(rw_policy *self, rw_rank rank, int exit_status, const char *how
 static void replace(rw_policy *self, rw_rank rank) {
   slot *place = &self->slots[rank];
   self->restarts++;
-  tell_all(self, rw_note_with_text(RW_ORDER_SAY, "rank %d %s; replacing it (%d of %d)", rank,
-                                   place->end.how, self->restarts, self->plan->max_restarts));
+  tell_all(self,
+           rw_launcher_message_with_text(RW_ORDER_SAY, "rank %d %s; replacing it (%d of %d)", rank,
+                                         place->end.how, self->restarts, self->plan->max_restarts));
   *place = (slot){.running = true,
                   .joining = true,
                   .replacements = place->replacements + 1,
                   .out_since = RW_NEVER};
   self->running++;
-  tell_node_of(
-      self,
-      (rw_note){.kind = RW_ORDER_REPLACE, .rank = rank, .restart_count = place->replacements});
+  tell_node_of(self,
+               (rw_launcher_message){
+                   .kind = RW_ORDER_REPLACE, .rank = rank, .restart_count = place->replacements});
 }
 
-static void on_elastic_exit(rw_policy *self, const rw_note *exit) {
+static void on_elastic_exit(rw_policy *self, const rw_launcher_message *exit) {
   rw_coordinator *coordinator = self->coordinator;
   bool needed = exit->exit_status != 0 && !rw_coordinator_is_completed(coordinator, exit->rank);
   bool allowed = self->restarts < self->plan->max_restarts;
@@ -221,13 +224,13 @@ static void on_elastic_exit(rw_policy *self, const rw_note *exit) {
   if (allowed) {
     replace(self, exit->rank);
   } else if (self->running > 0) {
-    tell_all(self, rw_note_with_text(RW_ORDER_SAY,
-                                     "rank %d %s; no replacement is left, so the rest go on",
-                                     exit->rank, self->slots[exit->rank].end.how));
+    tell_all(self, rw_launcher_message_with_text(
+                       RW_ORDER_SAY, "rank %d %s; no replacement is left, so the rest go on",
+                       exit->rank, self->slots[exit->rank].end.how));
   }
 }
 
-static void on_exited(rw_policy *self, int32_t node, const rw_note *exit) {
+static void on_exited(rw_policy *self, int32_t node, const rw_launcher_message *exit) {
   if (exit->rank < 0 || exit->rank / self->plan->workers != node ||
       !self->slots[exit->rank].running) {
     return;
@@ -240,8 +243,8 @@ static void on_exited(rw_policy *self, int32_t node, const rw_note *exit) {
   if (self->phase == RUNNING && self->running == 0) {
     stop(self, 0);
   } else if (self->phase == RUNNING && !self->plan->elastic && exit->exit_status != 0) {
-    tell_all(self, rw_note_with_text(RW_ORDER_SAY, "rank %d %s; stopping the job", exit->rank,
-                                     self->slots[exit->rank].end.how));
+    tell_all(self, rw_launcher_message_with_text(RW_ORDER_SAY, "rank %d %s; stopping the job",
+                                                 exit->rank, self->slots[exit->rank].end.how));
     stop(self, 0);
   }
 }
@@ -264,7 +267,7 @@ void rw_policy_abort(rw_policy *policy, const char *message) {
   }
 }
 
-void rw_policy_report(rw_policy *policy, int32_t node, const rw_note *report) {
+void rw_policy_report(rw_policy *policy, int32_t node, const rw_launcher_message *report) {
   if (policy->phase == ENDED) {
     return;
   }
@@ -273,7 +276,8 @@ void rw_policy_report(rw_policy *policy, int32_t node, const rw_note *report) {
   } else if (report->kind == RW_REPORT_SIGNALLED) {
     on_signalled(policy, report->signal);
   } else if (report->kind == RW_REPORT_CANNOT_START) {
-    rw_note placed = rw_note_with_text(RW_ORDER_SAY, "node %d: %s", node, report->text);
+    rw_launcher_message placed =
+        rw_launcher_message_with_text(RW_ORDER_SAY, "node %d: %s", node, report->text);
     rw_policy_abort(policy, policy->plan->nodes > 1 ? placed.text : report->text);
     stop(policy, SIGKILL);
   } else if (report->kind == RW_REPORT_IDLE && policy->phase == STOPPING) {
@@ -301,7 +305,7 @@ void rw_policy_lose_node(rw_policy *policy, int32_t node, const char *message) {
     rw_policy_abort(policy, message);
     return;
   }
-  tell_all(policy, rw_note_with_text(RW_ORDER_SAY, "%s; the rest go on", message));
+  tell_all(policy, rw_launcher_message_with_text(RW_ORDER_SAY, "%s; the rest go on", message));
   if (policy->phase == STOPPING) {
     settle(policy);
   } else if (policy->running == 0) {
@@ -319,11 +323,11 @@ static void watch_slot(rw_policy *self, rw_rank rank, bool job_ended) {
   rw_time linger = self->plan->elastic ? ELASTIC_LINGER : LINGER;
   if (self->phase == RUNNING && self->now - linger > place->out_since) {
     place->killed = true;
-    tell_all(self, rw_note_with_text(RW_ORDER_SAY, "rank %d %s; killing it", rank,
-                                     job_ended && place->replacements > 0
-                                         ? "is a replacement for a job that has ended"
-                                         : "is lost, but its process is still there"));
-    tell_node_of(self, (rw_note){.kind = RW_ORDER_KILL, .rank = rank});
+    tell_all(self, rw_launcher_message_with_text(RW_ORDER_SAY, "rank %d %s; killing it", rank,
+                                                 job_ended && place->replacements > 0
+                                                     ? "is a replacement for a job that has ended"
+                                                     : "is lost, but its process is still there"));
+    tell_node_of(self, (rw_launcher_message){.kind = RW_ORDER_KILL, .rank = rank});
   }
 }
 

@@ -9,7 +9,7 @@
 typedef struct rw_policy rw_policy;
 
 /* It must not call back into the policy, and drops an order for a node that is not there. */
-typedef void (*rw_order_fn)(void *context, int32_t node, const rw_note *order);
+typedef void (*rw_order_fn)(void *context, int32_t node, const rw_launcher_message *order);
 
 /* `plan`, `launch` and `coordinator` are borrowed. Free it with rw_policy_destroy. */
 RW_MUST_USE rw_status rw_policy_create(const rw_plan *plan, const char *launch,
@@ -20,7 +20,7 @@ void rw_policy_destroy(rw_policy *policy);
 /* Every node is there. */
 void rw_policy_begin(rw_policy *policy);
 
-void rw_policy_report(rw_policy *policy, int32_t node, const rw_note *report);
+void rw_policy_report(rw_policy *policy, int32_t node, const rw_launcher_message *report);
 
 /* `message` is a whole sentence for the user, in both. */
 void rw_policy_lose_node(rw_policy *policy, int32_t node, const char *message);

@@ -55,7 +55,8 @@ static void signal_workers(const rw_supervisor *self, int signal_number) {
   }
 }
 
-static void report_exit(rw_supervisor *self, int32_t local, int exit_status, rw_note exit) {
+static void report_exit(rw_supervisor *self, int32_t local, int exit_status,
+                        rw_launcher_message exit) {
   exit.rank = self->first_rank + local;
   exit.exit_status = exit_status;
   rw_mailbox_post(self->job.mailbox, exit);
@@ -64,7 +65,8 @@ static void report_exit(rw_supervisor *self, int32_t local, int exit_status, rw_
 static void on_worker_exit(rw_supervisor *self, int32_t local, int wait_status) {
   rw_process_end end = rw_process_describe(wait_status);
   self->workers[local].running = false;
-  report_exit(self, local, end.exit_status, rw_note_with_text(RW_REPORT_EXITED, "%s", end.how));
+  report_exit(self, local, end.exit_status,
+              rw_launcher_message_with_text(RW_REPORT_EXITED, "%s", end.how));
   if (--self->running == 0 && self->next_signal != 0) {
     /* What the workers left behind may be about to end by itself, as a `tee` is. */
     schedule(self, SIGTERM, NOTICE_GRACE);
@@ -98,7 +100,7 @@ static void pass_stop_signal(rw_supervisor *self, int signal_number) {
 }
 
 static void on_stop_signal(rw_supervisor *self, int signal_number) {
-  rw_note report = {.kind = RW_REPORT_SIGNALLED, .signal = signal_number};
+  rw_launcher_message report = {.kind = RW_REPORT_SIGNALLED, .signal = signal_number};
   if (signal_number == SIGINT && self->interrupted) {
     schedule(self, SIGKILL, 0);
     report.signal = SIGKILL;
@@ -122,7 +124,7 @@ static void suspend(rw_supervisor *self) {
 
 static void handle_signals(rw_supervisor *self) {
   struct signalfd_siginfo info;
-  while (read(self->job.guard->signals, &info, sizeof info) == sizeof info) {
+  while (read(self->job.reaper->signals, &info, sizeof info) == sizeof info) {
     int number = (int)info.ssi_signo;
     if (number == SIGCHLD) {
       /* Of several exits the signal names the earliest, while waitpid goes by age. */
@@ -166,7 +168,7 @@ static rw_status start_worker(rw_supervisor *self, int32_t local, rw_error *erro
   return status;
 }
 
-static void start_workers(rw_supervisor *self, const rw_note *order) {
+static void start_workers(rw_supervisor *self, const rw_launcher_message *order) {
   self->stopping = false;
   self->idle_reported = false;
   if (self->outcome.told_to_stop || self->running > 0) {
@@ -180,13 +182,13 @@ static void start_workers(rw_supervisor *self, const rw_note *order) {
   for (int32_t local = 0; local < self->count; local++) {
     if (start_worker(self, local, &error) != RW_OK) {
       rw_mailbox_post(self->job.mailbox,
-                      rw_note_with_text(RW_REPORT_CANNOT_START, "%s", error.message));
+                      rw_launcher_message_with_text(RW_REPORT_CANNOT_START, "%s", error.message));
       return;
     }
   }
 }
 
-static void replace_worker(rw_supervisor *self, int32_t local, const rw_note *order) {
+static void replace_worker(rw_supervisor *self, int32_t local, const rw_launcher_message *order) {
   worker *place = &self->workers[local];
   if (self->outcome.told_to_stop || place->running) {
     return;
@@ -200,8 +202,9 @@ static void replace_worker(rw_supervisor *self, int32_t local, const rw_note *or
   self->job.environment.restart_count = order->restart_count;
   rw_error error;
   if (start_worker(self, local, &error) != RW_OK) {
-    report_exit(self, local, RW_EXIT_FAILED,
-                rw_note_with_text(RW_REPORT_EXITED, "did not start: %s", error.message));
+    report_exit(
+        self, local, RW_EXIT_FAILED,
+        rw_launcher_message_with_text(RW_REPORT_EXITED, "did not start: %s", error.message));
   }
 }
 
@@ -218,7 +221,7 @@ static void stop_workers(rw_supervisor *self, int signal_number) {
   self->stopping = true;
 }
 
-void rw_supervisor_obey(rw_supervisor *supervisor, const rw_note *order) {
+void rw_supervisor_obey(rw_supervisor *supervisor, const rw_launcher_message *order) {
   int64_t local = (int64_t)order->rank - supervisor->first_rank;
   bool ours = local >= 0 && local < supervisor->count;
   if (order->kind == RW_ORDER_START) {
@@ -266,7 +269,7 @@ static void escalate(rw_supervisor *self) {
 
 void rw_supervisor_advance(rw_supervisor *supervisor) {
   handle_signals(supervisor);
-  if (!rw_guard_alive(supervisor->job.guard)) {
+  if (!rw_reaper_alive(supervisor->job.reaper)) {
     schedule(supervisor, SIGKILL, 0);
     supervisor->has_outcome = true;
     supervisor->outcome = (rw_outcome){.order.exit_status = RW_EXIT_FAILED, .told_to_stop = true};
@@ -276,7 +279,7 @@ void rw_supervisor_advance(rw_supervisor *supervisor) {
   }
   if (supervisor->stopping && supervisor->childless && !supervisor->idle_reported) {
     supervisor->idle_reported = true;
-    rw_mailbox_post(supervisor->job.mailbox, (rw_note){.kind = RW_REPORT_IDLE});
+    rw_mailbox_post(supervisor->job.mailbox, (rw_launcher_message){.kind = RW_REPORT_IDLE});
   }
 }
 
@@ -306,10 +309,10 @@ void rw_supervisor_destroy(rw_supervisor *supervisor) {
   free(supervisor);
 }
 
-bool rw_supervisor_told_to_stop(const rw_guard *guard) {
-  bool told = !rw_guard_alive(guard);
+bool rw_supervisor_told_to_stop(const rw_reaper *reaper) {
+  bool told = !rw_reaper_alive(reaper);
   struct signalfd_siginfo info;
-  while (read(guard->signals, &info, sizeof info) == sizeof info) {
+  while (read(reaper->signals, &info, sizeof info) == sizeof info) {
     told |= asks_to_stop((int)info.ssi_signo);
   }
   return told;

@@ -12,14 +12,14 @@ typedef struct rw_supervisor rw_supervisor;
 
 /* The pointers are borrowed. */
 typedef struct rw_supervision {
-  const rw_guard *guard;
+  const rw_reaper *reaper;
   rw_output *output;
   rw_mailbox *mailbox;
   rw_environment environment;
 } rw_supervision;
 
 typedef struct rw_outcome {
-  rw_note order; /* an OUTCOME */
+  rw_launcher_message order; /* an OUTCOME */
   bool told_to_stop;
 } rw_outcome;
 
@@ -28,15 +28,15 @@ RW_MUST_USE rw_status rw_supervisor_create(const rw_supervision *job, rw_supervi
                                            rw_error *error);
 void rw_supervisor_destroy(rw_supervisor *supervisor);
 
-void rw_supervisor_obey(rw_supervisor *supervisor, const rw_note *order);
+void rw_supervisor_obey(rw_supervisor *supervisor, const rw_launcher_message *order);
 
-/* Acts on the guard's pending signals, on exits, and on the time. */
+/* Acts on the reaper's pending signals, on exits, and on the time. */
 void rw_supervisor_advance(rw_supervisor *supervisor);
 
 /* True once the outcome is known and no descendant is left. */
 bool rw_supervisor_finished(const rw_supervisor *supervisor, rw_outcome *outcome);
 
 /* For the time after that: reads the pending signals, and returns whether one asks us to stop. */
-bool rw_supervisor_told_to_stop(const rw_guard *guard);
+bool rw_supervisor_told_to_stop(const rw_reaper *reaper);
 
 #endif

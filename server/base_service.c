@@ -12,7 +12,8 @@ enum { REQUEST_OVERHEAD = 1024 };
 /* About what gRPC holds for an open call. */
 enum { CALL_FOOTPRINT = 16 * 1024 };
 
-/* In the server's arena. A call's last events may come after the node and its settings are gone. */
+/* In the server's arena. A call's last events may come after the runtime and its settings are gone.
+ */
 typedef struct service {
   rw_server *server;
   rw_unary_budget *budget;
@@ -197,7 +198,7 @@ static void serve(void *context, const rw_incoming *incoming) {
   static const rw_stream_events events = {.received = on_request, .closed = on_closed};
   service *self = context;
   rw_server *server = self->server;
-  const rw_settings *settings = &server->node->settings;
+  const rw_settings *settings = &server->runtime->settings;
   unary *call = RW_NEW(unary);
   call->service = self;
   call->references = 1;
@@ -219,7 +220,7 @@ static void serve(void *context, const rw_incoming *incoming) {
 }
 
 void rw_base_service_attach(rw_server *server) {
-  const rw_settings *settings = &server->node->settings;
+  const rw_settings *settings = &server->runtime->settings;
   server->send = (rw_function){.name = "Send", .handler = echo};
   service *self = upb_Arena_Malloc(server->arena, sizeof *self);
   self->server = server;

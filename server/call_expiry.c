@@ -14,9 +14,9 @@ static const rw_time sweep_period = 500 * RW_MILLISECOND;
 
 typedef struct pass {
   rw_escort escort;
-  rw_passes *passes;
+  rw_call_expiry *call_expiry;
   rw_stream *stream;
-  rw_meter *meter;
+  rw_usage *usage;
   rw_method method;
   rw_identity holder;
   uint8_t token[RW_PASS_TOKEN_SIZE];
@@ -26,8 +26,8 @@ typedef struct pass {
   LIST_ENTRY(pass) list;
 } pass;
 
-struct rw_passes {
-  rw_node *node;
+struct rw_call_expiry {
+  rw_runtime *runtime;
   rw_timer sweeper;
   pthread_mutex_t lock;
   LIST_HEAD(, pass) list;
@@ -57,60 +57,60 @@ rw_status rw_pass_check(time_t end, rw_error *error) {
 }
 
 static void sweep(rw_timer *sweeper) {
-  rw_passes *passes = RW_CONTAINER(sweeper, rw_passes, sweeper);
+  rw_call_expiry *call_expiry = RW_CONTAINER(sweeper, rw_call_expiry, sweeper);
   time_t now = time(NULL);
-  pthread_mutex_lock(&passes->lock);
+  pthread_mutex_lock(&call_expiry->lock);
   pass *each = NULL;
-  LIST_FOREACH (each, &passes->list, list) {
+  LIST_FOREACH (each, &call_expiry->list, list) {
     rw_error reason;
     if (each->end < now && !each->expired && rw_pass_check(each->end, &reason) != RW_OK) {
       each->expired = true;
-      rw_telemetry_refusal(passes->node->telemetry, &each->holder, NULL,
+      rw_telemetry_refusal(call_expiry->runtime->telemetry, &each->holder, NULL,
                            rw_method_path(each->method), &reason);
       rw_stream_cancel_with(each->stream, &reason);
     }
   }
-  pthread_mutex_unlock(&passes->lock);
-  rw_timer_start(passes->node->timers, sweeper, rw_after(sweep_period));
+  pthread_mutex_unlock(&call_expiry->lock);
+  rw_timer_start(call_expiry->runtime->timers, sweeper, rw_after(sweep_period));
 }
 
-rw_passes *rw_passes_create(rw_node *node) {
-  rw_passes *passes = RW_NEW(rw_passes);
-  passes->node = node;
-  passes->sweeper.fire = sweep;
-  pthread_mutex_init(&passes->lock, NULL);
-  sweep(&passes->sweeper);
-  return passes;
+rw_call_expiry *rw_call_expiry_create(rw_runtime *runtime) {
+  rw_call_expiry *call_expiry = RW_NEW(rw_call_expiry);
+  call_expiry->runtime = runtime;
+  call_expiry->sweeper.fire = sweep;
+  pthread_mutex_init(&call_expiry->lock, NULL);
+  sweep(&call_expiry->sweeper);
+  return call_expiry;
 }
 
-static void free_if_unused_and_unlock(rw_passes *passes) {
-  bool unused = passes->destroyed && LIST_EMPTY(&passes->list);
-  pthread_mutex_unlock(&passes->lock);
+static void free_if_unused_and_unlock(rw_call_expiry *call_expiry) {
+  bool unused = call_expiry->destroyed && LIST_EMPTY(&call_expiry->list);
+  pthread_mutex_unlock(&call_expiry->lock);
   if (unused) {
-    free(passes);
+    free(call_expiry);
   }
 }
 
-void rw_passes_destroy(rw_passes *passes) {
-  rw_timer_finish(passes->node->timers, &passes->sweeper);
-  pthread_mutex_lock(&passes->lock);
-  passes->destroyed = true;
-  free_if_unused_and_unlock(passes);
+void rw_call_expiry_destroy(rw_call_expiry *call_expiry) {
+  rw_timer_finish(call_expiry->runtime->timers, &call_expiry->sweeper);
+  pthread_mutex_lock(&call_expiry->lock);
+  call_expiry->destroyed = true;
+  free_if_unused_and_unlock(call_expiry);
 }
 
 static void on_gone(rw_escort *escort) {
   pass *ended = RW_CONTAINER(escort, pass, escort);
-  rw_passes *passes = ended->passes;
-  if (ended->meter != NULL) {
-    rw_meter_add(ended->meter, RW_QUOTA_OPEN_CALLS, -1);
-    rw_meter_unref(ended->meter);
+  rw_call_expiry *call_expiry = ended->call_expiry;
+  if (ended->usage != NULL) {
+    rw_usage_add(ended->usage, RW_QUOTA_OPEN_CALLS, -1);
+    rw_usage_unref(ended->usage);
   }
-  pthread_mutex_lock(&passes->lock);
+  pthread_mutex_lock(&call_expiry->lock);
   LIST_REMOVE(ended, list);
   if (ended->indexed) {
-    tdelete(ended, &passes->index, compare);
+    tdelete(ended, &call_expiry->index, compare);
   }
-  free_if_unused_and_unlock(passes);
+  free_if_unused_and_unlock(call_expiry);
   free(ended);
 }
 
@@ -128,41 +128,43 @@ static void state_terms(rw_stream *stream, time_t end) {
   rw_stream_add_header(stream, RW_KEY_PASS, (rw_bytes){&left, sizeof left});
 }
 
-void rw_passes_issue(rw_passes *passes, const rw_incoming *incoming, rw_meter *meter) {
+void rw_call_expiry_issue(rw_call_expiry *call_expiry, const rw_incoming *incoming,
+                          rw_usage *usage) {
   pass *issued = RW_NEW(pass);
   issued->escort.gone = on_gone;
-  issued->passes = passes;
+  issued->call_expiry = call_expiry;
   issued->stream = incoming->stream;
   issued->method = incoming->method;
   issued->end = incoming->expiry;
-  if (meter != NULL) {
-    issued->meter = rw_meter_ref(meter);
-    rw_meter_add(meter, RW_QUOTA_OPEN_CALLS, 1);
+  if (usage != NULL) {
+    issued->usage = rw_usage_ref(usage);
+    rw_usage_add(usage, RW_QUOTA_OPEN_CALLS, 1);
   }
   bool renewable = read_token(incoming, issued) && incoming->method != RW_METHOD_RENEW;
   if (renewable) {
     state_terms(incoming->stream, issued->end);
   }
   rw_stream_escort(incoming->stream, &issued->escort);
-  pthread_mutex_lock(&passes->lock);
-  LIST_INSERT_HEAD(&passes->list, issued, list);
-  pass *const *entry = renewable ? (pass *const *)tsearch(issued, &passes->index, compare) : NULL;
+  pthread_mutex_lock(&call_expiry->lock);
+  LIST_INSERT_HEAD(&call_expiry->list, issued, list);
+  pass *const *entry =
+      renewable ? (pass *const *)tsearch(issued, &call_expiry->index, compare) : NULL;
   issued->indexed = entry != NULL && *entry == issued;
-  pthread_mutex_unlock(&passes->lock);
+  pthread_mutex_unlock(&call_expiry->lock);
 }
 
-void rw_passes_serve(void *context, const rw_incoming *incoming) {
-  rw_passes *passes = context;
+void rw_call_expiry_serve(void *context, const rw_incoming *incoming) {
+  rw_call_expiry *call_expiry = context;
   pass wanted = {0};
   bool named = read_token(incoming, &wanted);
-  pthread_mutex_lock(&passes->lock);
-  pass *const *found = named ? (pass *const *)tfind(&wanted, &passes->index, compare) : NULL;
+  pthread_mutex_lock(&call_expiry->lock);
+  pass *const *found = named ? (pass *const *)tfind(&wanted, &call_expiry->index, compare) : NULL;
   bool open = found != NULL && !(*found)->expired;
   if (open) {
     (*found)->end = RW_MAX((*found)->end, incoming->expiry);
     state_terms(incoming->stream, (*found)->end);
   }
-  pthread_mutex_unlock(&passes->lock);
+  pthread_mutex_unlock(&call_expiry->lock);
   rw_error error;
   rw_fail(&error, RW_NOT_FOUND, "this identity has no open call with that " RW_KEY_PASS);
   rw_stream_dismiss(incoming->stream, open ? NULL : &error);

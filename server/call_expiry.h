@@ -5,20 +5,21 @@
 
 #include "server/listener.h"
 
-typedef struct rw_passes rw_passes;
+typedef struct rw_call_expiry rw_call_expiry;
 
-/* Free it with rw_passes_destroy, before `node`. Calls may still close after that. */
-rw_passes *rw_passes_create(rw_node *node);
-void rw_passes_destroy(rw_passes *passes);
+/* Free it with rw_call_expiry_destroy, before `runtime`. Calls may still close after that. */
+rw_call_expiry *rw_call_expiry_create(rw_runtime *runtime);
+void rw_call_expiry_destroy(rw_call_expiry *call_expiry);
 
 /* Fails if the certificate has expired since the connection was made. */
 RW_MUST_USE rw_status rw_pass_check(time_t end, rw_error *error);
 
-/* Escorts the stream, which has not started. It counts as an open call of `meter`, unless that is
+/* Escorts the stream, which has not started. It counts as an open call of `usage`, unless that is
  * NULL. */
-void rw_passes_issue(rw_passes *passes, const rw_incoming *incoming, rw_meter *meter);
+void rw_call_expiry_issue(rw_call_expiry *call_expiry, const rw_incoming *incoming,
+                          rw_usage *usage);
 
 /* The service of RW_METHOD_RENEW, with the passes as its context. */
-void rw_passes_serve(void *context, const rw_incoming *incoming);
+void rw_call_expiry_serve(void *context, const rw_incoming *incoming);
 
 #endif

@@ -46,11 +46,11 @@ bool rw_call_queue_withdraw(rw_call *call) {
 }
 
 static size_t most_in_pool(const rw_server *server) {
-  return (size_t)server->node->settings.threads + MAX_WAITING_HANDLERS;
+  return (size_t)server->runtime->settings.threads + MAX_WAITING_HANDLERS;
 }
 
 static bool has_room(const rw_call_queue *queue, const rw_server *server) {
-  const rw_settings *settings = &server->node->settings;
+  const rw_settings *settings = &server->runtime->settings;
   size_t threads = (size_t)settings->threads;
   return queue->in_pool * server->queues_in_pool < most_in_pool(server) &&
          (queue->open < threads || queue->open_bytes < RW_BACKLOG_WINDOWS * settings->queue_bytes);

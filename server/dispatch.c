@@ -17,7 +17,7 @@ static rw_task_kind kind_of(const rw_call *call) {
 static void unpark(rw_origin *origin) {
   rw_task *task = STAILQ_FIRST(&origin->parked);
   STAILQ_REMOVE_HEAD(&origin->parked, next);
-  rw_pool_submit(origin->server->node->pool, kind_of(RW_CONTAINER(task, rw_call, task)), task);
+  rw_pool_submit(origin->server->runtime->pool, kind_of(RW_CONTAINER(task, rw_call, task)), task);
 }
 
 static bool is_congested(const rw_origin *origin) {
@@ -66,7 +66,7 @@ static rw_status check_permitted(const rw_origin *origin, const rw_function *fun
   }
   rw_fail(error, RW_PERMISSION_DENIED, "only the job's workers may call \"%s\", not %s",
           function->name, rw_identity_describe(&origin->identity).text);
-  rw_telemetry_refusal(origin->server->node->telemetry, &origin->identity, NULL, function->name,
+  rw_telemetry_refusal(origin->server->runtime->telemetry, &origin->identity, NULL, function->name,
                        error);
   return RW_PERMISSION_DENIED;
 }
@@ -85,7 +85,7 @@ static rw_status admit(const rw_origin *origin, upb_StringView name, uint64_t si
                    "the request has %" PRIu64 " bytes, past the server's limit of %" PRIu64
                    ": send less, or raise its %s",
                    size, origin->max_request,
-                   origin->max_request == server->node->settings.max_payload
+                   origin->max_request == server->runtime->settings.max_payload
                        ? "max_payload"
                        : "max_client_payload");
   }
@@ -114,13 +114,13 @@ static rw_status admit(const rw_origin *origin, upb_StringView name, uint64_t si
 static void count_call(const rw_origin *origin, const rw_function *function, rw_status code,
                        rw_time latency) {
   const char *name = function == NULL ? "(unknown)" : function->name;
-  rw_telemetry_call(origin->server->node->telemetry, origin->identity.tenant,
+  rw_telemetry_call(origin->server->runtime->telemetry, origin->identity.tenant,
                     name[0] == '\0' ? "(default)" : name, code, latency);
 }
 
 static void count_answer(const rw_call *call, rw_status code, const rw_buffer *reply) {
   const rw_origin *origin = call->origin;
-  rw_telemetry *telemetry = origin->server->node->telemetry;
+  rw_telemetry *telemetry = origin->server->runtime->telemetry;
   if (telemetry != NULL) {
     count_call(origin, call->function, code, rw_now() - call->arrival);
     rw_telemetry_bytes(telemetry, origin->identity.tenant,
@@ -144,7 +144,7 @@ rw_call *rw_dispatch_begin(rw_origin *origin, rw_function *function, rw_time dea
   rw_server *server = origin->server;
   rw_call *call = RW_NEW(rw_call);
   *call = (rw_call){.origin = origin, .function = function, .deadline = deadline, .awaited = true};
-  call->arrival = server->node->telemetry == NULL ? 0 : rw_now();
+  call->arrival = server->runtime->telemetry == NULL ? 0 : rw_now();
   origin->methods->ref(origin);
   LIST_INSERT_HEAD(&origin->calls, call, calls);
   server->awaited++;
@@ -214,7 +214,7 @@ static rw_status check_runnable(const rw_call *call, rw_error *error) {
     return rw_fail(error, RW_NOT_FOUND, "the function is no longer registered");
   }
   if (from_member(call) &&
-      call->generation < rw_worker_table_generation(call->origin->server->node->workers)) {
+      call->generation < rw_worker_table_generation(call->origin->server->runtime->workers)) {
     return rw_fail(error, RW_ABORTED, "the job regrouped before the call could run: make it again");
   }
   if (call->deadline <= rw_now()) {
@@ -228,7 +228,7 @@ static rw_status check_runnable(const rw_call *call, rw_error *error) {
 static void let_in(rw_server *server, rw_call_queue *queue,
                    void (*submit)(rw_pool *, rw_task_kind, rw_task *)) {
   for (rw_call *call = NULL; (call = rw_call_queue_pop(queue)) != NULL;) {
-    submit(server->node->pool, kind_of(call), &call->task);
+    submit(server->runtime->pool, kind_of(call), &call->task);
   }
 }
 
@@ -293,7 +293,7 @@ void rw_dispatch_submit(rw_call *call, rw_buffer *request) {
 }
 
 static void end_call(rw_call *call, rw_buffer *reply, const rw_error *error) {
-  if (rw_runtime_forked()) {
+  if (rw_is_forked_child()) {
     return;
   }
   rw_origin *origin = call->origin;
@@ -366,7 +366,7 @@ double rw_call_time_left(const rw_call *call) {
   return rw_seconds(call->deadline == RW_NEVER ? RW_NEVER : RW_MAX(call->deadline - rw_now(), 0));
 }
 
-bool rw_call_cancelled(const rw_call *call) { return call->cancelled || rw_runtime_forked(); }
+bool rw_call_cancelled(const rw_call *call) { return call->cancelled || rw_is_forked_child(); }
 
 bool rw_call_wait_cancelled(rw_call *call, double seconds) {
   if (!rw_call_cancelled(call)) {
@@ -374,7 +374,7 @@ bool rw_call_wait_cancelled(rw_call *call, double seconds) {
     rw_time deadline = rw_after(rw_span(seconds));
     pthread_mutex_lock(&server->lock);
     while (!call->cancelled &&
-           rw_pool_wait(server->node->pool, &server->calls_changed, &server->lock, deadline)) {
+           rw_pool_wait(server->runtime->pool, &server->calls_changed, &server->lock, deadline)) {
     }
     pthread_mutex_unlock(&server->lock);
   }

@@ -83,8 +83,8 @@ typedef enum rw_server_phase { RW_SERVING, RW_DRAINING, RW_STOPPED } rw_server_p
 
 /* Its origins keep it alive, so that a call can be ended after rw_server_destroy. */
 struct rw_server {
-  rw_node *node; /* gone once the server is destroyed */
-  bool owns_node;
+  rw_runtime *runtime; /* gone once the server is destroyed */
+  bool owns_runtime;
   rw_listener *listener; /* NULL once stopped */
   rw_address_text address;
   atomic_size_t references;

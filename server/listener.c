@@ -24,15 +24,15 @@ typedef struct acceptor {
 } acceptor;
 
 struct rw_listener {
-  rw_node *node;
+  rw_runtime *runtime;
   struct {
     rw_service_fn service;
     void *context;
   } routes[RW_METHODS];
   rw_port_limits limits;
-  rw_meter_fn meter_of; /* NULL unless it is shared */
-  void *meter_context;
-  rw_passes *passes;
+  rw_usage_fn usage_of; /* NULL unless it is shared */
+  void *usage_context;
+  rw_call_expiry *call_expiry;
   rw_standard *standard;
   grpc_server *server; /* NULL before the start */
   rw_socket_claim claim;
@@ -45,14 +45,14 @@ struct rw_listener {
   size_t operations;
 };
 
-rw_listener *rw_listener_create(rw_node *node) {
+rw_listener *rw_listener_create(rw_runtime *runtime) {
   rw_listener *listener = RW_NEW(rw_listener);
-  listener->node = node;
+  listener->runtime = runtime;
   pthread_mutex_init(&listener->lock, NULL);
   pthread_cond_init(&listener->quiet, NULL);
-  listener->passes = rw_passes_create(node);
+  listener->call_expiry = rw_call_expiry_create(runtime);
   listener->standard = rw_standard_create();
-  rw_listener_route(listener, RW_METHOD_RENEW, RW_KIB, rw_passes_serve, listener->passes);
+  rw_listener_route(listener, RW_METHOD_RENEW, RW_KIB, rw_call_expiry_serve, listener->call_expiry);
   static const rw_method standard[] = {RW_METHOD_HEALTH_CHECK, RW_METHOD_HEALTH_WATCH,
                                        RW_METHOD_REFLECT, RW_METHOD_REFLECT_ALPHA};
   for (size_t i = 0; i < RW_COUNT(standard); i++) {
@@ -70,12 +70,12 @@ void rw_listener_route(rw_listener *listener, rw_method method, size_t max_messa
   rw_standard_offer(listener->standard, method);
 }
 
-void rw_listener_share(rw_listener *listener, int connections, rw_meter_fn meter_of,
+void rw_listener_share(rw_listener *listener, int connections, rw_usage_fn usage_of,
                        void *context) {
   listener->limits.shared = true;
   listener->limits.connections = connections;
-  listener->meter_of = meter_of;
-  listener->meter_context = context;
+  listener->usage_of = usage_of;
+  listener->usage_context = context;
 }
 
 static rw_time local_deadline(gpr_timespec deadline) {
@@ -86,7 +86,7 @@ static rw_time local_deadline(gpr_timespec deadline) {
 
 static rw_status authorize(const acceptor *from, rw_incoming *incoming, rw_error *error) {
   const rw_listener *listener = from->listener;
-  const rw_credentials *credentials = listener->node->credentials;
+  const rw_credentials *credentials = listener->runtime->credentials;
   const rw_identity *self = rw_credentials_self(credentials);
   upb_StringView path = rw_slice_view(&from->details.method);
   incoming->method = rw_method_find(path);
@@ -107,20 +107,21 @@ static rw_status authorize(const acceptor *from, rw_incoming *incoming, rw_error
 static rw_status admit(const acceptor *from, rw_incoming *incoming, rw_error *error) {
   const rw_listener *listener = from->listener;
   RW_TRY(authorize(from, incoming, error));
-  rw_meter *meter = NULL;
-  if (listener->meter_of != NULL) {
-    meter = listener->meter_of(listener->meter_context, &incoming->caller);
+  rw_usage *usage = NULL;
+  if (listener->usage_of != NULL) {
+    usage = listener->usage_of(listener->usage_context, &incoming->caller);
     /* A renewal is answered at once, and without it a call that is open already would fail. */
-    RW_TRY(rw_meter_check(meter, RW_QUOTA_OPEN_CALLS, incoming->method != RW_METHOD_RENEW, error));
+    RW_TRY(rw_usage_check(usage, RW_QUOTA_OPEN_CALLS, incoming->method != RW_METHOD_RENEW, error));
   }
-  rw_passes_issue(listener->passes, incoming, meter);
+  rw_call_expiry_issue(listener->call_expiry, incoming, usage);
   return RW_OK;
 }
 
-void rw_incoming_refuse(const rw_node *node, const rw_incoming *incoming, const rw_error *reason) {
+void rw_incoming_refuse(const rw_runtime *runtime, const rw_incoming *incoming,
+                        const rw_error *reason) {
   rw_address origin;
   rw_log(RW_LOG_INFO, "refused a call: %s", reason->message);
-  rw_telemetry_refusal(node->telemetry, incoming->caller.role == 0 ? NULL : &incoming->caller,
+  rw_telemetry_refusal(runtime->telemetry, incoming->caller.role == 0 ? NULL : &incoming->caller,
                        rw_incoming_origin(incoming, &origin) ? &origin : NULL,
                        incoming->method == RW_METHODS ? "" : rw_method_path(incoming->method),
                        reason);
@@ -129,7 +130,7 @@ void rw_incoming_refuse(const rw_node *node, const rw_incoming *incoming, const 
 
 static void request_call(acceptor *next) {
   rw_listener *listener = next->listener;
-  grpc_completion_queue *queue = rw_pool_queue(listener->node->pool);
+  grpc_completion_queue *queue = rw_pool_queue(listener->runtime->pool);
   grpc_call_details_init(&next->details);
   grpc_metadata_array_init(&next->metadata);
   listener->operations +=
@@ -157,7 +158,7 @@ static void on_call(rw_operation *operation, bool ok) {
       listener->routes[incoming.method].service(listener->routes[incoming.method].context,
                                                 &incoming);
     } else {
-      rw_incoming_refuse(listener->node, &incoming, &error);
+      rw_incoming_refuse(listener->runtime, &incoming, &error);
     }
   }
   grpc_call_details_destroy(&from->details);
@@ -193,10 +194,10 @@ static rw_status explain_bind(const rw_address *address, rw_error *error) {
 }
 
 rw_status rw_listener_start(rw_listener *listener, rw_address *address, rw_error *error) {
-  rw_node *node = listener->node;
-  grpc_server *server = rw_grpc_server_create(node, &listener->limits);
+  rw_runtime *runtime = listener->runtime;
+  grpc_server *server = rw_grpc_server_create(runtime, &listener->limits);
   int port = grpc_server_add_http2_port(server, rw_address_format(address).text,
-                                        rw_credentials_for_server(node->credentials));
+                                        rw_credentials_for_server(runtime->credentials));
   if (port == 0) {
     grpc_server_destroy(server);
     return explain_bind(address, error);
@@ -205,7 +206,7 @@ rw_status rw_listener_start(rw_listener *listener, rw_address *address, rw_error
   listener->server = server;
   listener->claim = (rw_socket_claim){.address = *address, .listening = true};
   rw_sockets_claim(&listener->claim);
-  grpc_server_register_completion_queue(server, rw_pool_queue(node->pool), NULL);
+  grpc_server_register_completion_queue(server, rw_pool_queue(runtime->pool), NULL);
   grpc_server_start(server);
   pthread_mutex_lock(&listener->lock);
   for (size_t i = 0; i < RW_COUNT(listener->acceptors); i++) {
@@ -226,7 +227,7 @@ static void on_shutdown(rw_operation *operation, bool ok) {
 static bool wait_until_quiet(rw_listener *listener, rw_time deadline) {
   pthread_mutex_lock(&listener->lock);
   while (listener->operations > 0 &&
-         rw_pool_wait(listener->node->pool, &listener->quiet, &listener->lock, deadline)) {
+         rw_pool_wait(listener->runtime->pool, &listener->quiet, &listener->lock, deadline)) {
   }
   bool quiet = listener->operations == 0;
   pthread_mutex_unlock(&listener->lock);
@@ -248,7 +249,7 @@ void rw_listener_destroy(rw_listener *listener, rw_time deadline) {
     pthread_mutex_unlock(&listener->lock);
     rw_standard_close(listener->standard);
     listener->shutdown.done = on_shutdown;
-    grpc_server_shutdown_and_notify(listener->server, rw_pool_queue(listener->node->pool),
+    grpc_server_shutdown_and_notify(listener->server, rw_pool_queue(listener->runtime->pool),
                                     &listener->shutdown);
     if (!wait_until_quiet(listener, deadline)) {
       grpc_server_cancel_all_calls(listener->server);
@@ -258,7 +259,7 @@ void rw_listener_destroy(rw_listener *listener, rw_time deadline) {
     rw_sockets_drop(&listener->claim);
   }
   rw_standard_destroy(listener->standard);
-  rw_passes_destroy(listener->passes);
+  rw_call_expiry_destroy(listener->call_expiry);
   free(listener);
 }
 

@@ -23,19 +23,19 @@ typedef struct rw_incoming {
 typedef void (*rw_service_fn)(void *context, const rw_incoming *incoming);
 
 /* It serves renewals, health and reflection by itself. Free it with rw_listener_destroy. */
-rw_listener *rw_listener_create(rw_node *node);
+rw_listener *rw_listener_create(rw_runtime *runtime);
 
 /* Before the start. The largest `max_message` of a listener's routes holds for all of them. */
 void rw_listener_route(rw_listener *listener, rw_method method, size_t max_message,
                        rw_service_fn service, void *context);
 
 /* The meter of a caller's tenant, borrowed. Runs on the polling thread. */
-typedef rw_meter *(*rw_meter_fn)(void *context, const rw_identity *caller);
+typedef rw_usage *(*rw_usage_fn)(void *context, const rw_identity *caller);
 
-/* Before the start. The port then serves every tenant, not the node's own job alone, so its
+/* Before the start. The port then serves every tenant, not the runtime's own job alone, so its
  * services must check the job of each request. 0 `connections` allows as many as there are
  * descriptors. */
-void rw_listener_share(rw_listener *listener, int connections, rw_meter_fn meter_of, void *context);
+void rw_listener_share(rw_listener *listener, int connections, rw_usage_fn usage_of, void *context);
 
 /* Port 0 takes any, and `address` then gets it. After a failure it may be tried again. */
 RW_MUST_USE rw_status rw_listener_start(rw_listener *listener, rw_address *address,
@@ -52,7 +52,8 @@ void rw_listener_report_stopping(rw_listener *listener);
 void rw_listener_destroy(rw_listener *listener, rw_time deadline);
 
 /* Ends the call with `reason`, and records that. */
-void rw_incoming_refuse(const rw_node *node, const rw_incoming *incoming, const rw_error *reason);
+void rw_incoming_refuse(const rw_runtime *runtime, const rw_incoming *incoming,
+                        const rw_error *reason);
 
 /* The IP address that the call came from. */
 bool rw_incoming_origin(const rw_incoming *incoming, rw_address *address);

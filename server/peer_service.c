@@ -209,26 +209,26 @@ static rw_region_name name_of(const rankwire_v1_Region *region) {
 
 /* Whoever shares memory with us could change a request after it has been checked, so only a worker
  * of our job, who may run code here anyway, gets to. */
-static rw_transport *choose_transport(rw_node *node, const rw_incoming *incoming,
+static rw_transport *choose_transport(rw_runtime *runtime, const rw_incoming *incoming,
                                       const rankwire_v1_PeerHello *hello) {
-  rw_transport *stream = rw_grpc_transport_create(incoming->stream);
-  if (node->settings.grpc_only || incoming->caller.role != RW_ROLE_WORKER ||
+  rw_transport *stream = rw_stream_transport_create(incoming->stream);
+  if (runtime->settings.grpc_only || incoming->caller.role != RW_ROLE_WORKER ||
       !rankwire_v1_PeerHello_has_segment(hello) || !rankwire_v1_PeerHello_has_bell(hello)) {
     return stream;
   }
   rw_offer offer = {name_of(rankwire_v1_PeerHello_segment(hello)),
                     name_of(rankwire_v1_PeerHello_bell(hello))};
-  return rw_shared_transport_accept(node->switchboard, &offer, stream);
+  return rw_shm_transport_accept(runtime->shm_poller, &offer, stream);
 }
 
-static rw_status greet(const rw_node *node, const rw_incoming *incoming,
+static rw_status greet(const rw_runtime *runtime, const rw_incoming *incoming,
                        const rankwire_v1_PeerHello *hello, caller *from, rw_error *error) {
   if (hello == NULL) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "%s holds no rankwire.v1.PeerHello", RW_KEY_HELLO);
   }
   RW_TRY(rw_access_check_job(rankwire_v1_PeerHello_job(hello),
-                             rw_credentials_self(node->credentials), error));
-  rw_worker_self self = rw_worker_table_self(node->workers);
+                             rw_credentials_self(runtime->credentials), error));
+  rw_worker_self self = rw_worker_table_self(runtime->workers);
   upb_StringView to = rankwire_v1_PeerHello_to_name(hello);
   if (self.name[0] == '\0') {
     return RW_OK; /* a server on its own has no members */
@@ -247,7 +247,8 @@ static rw_status greet(const rw_node *node, const rw_incoming *incoming,
   }
   rw_view_to_string(from->origin.worker, sizeof from->origin.worker, name);
   from->origin.incarnation = rankwire_v1_PeerHello_from_incarnation(hello);
-  return rw_peer_check_member(node->workers, from->origin.worker, from->origin.incarnation, error);
+  return rw_peer_check_member(runtime->workers, from->origin.worker, from->origin.incarnation,
+                              error);
 }
 
 static void serve(void *context, const rw_incoming *incoming) {
@@ -258,7 +259,7 @@ static void serve(void *context, const rw_incoming *incoming) {
                                         .closed = on_closed,
                                         .destroy = destroy};
   rw_server *server = context;
-  const rw_settings *settings = &server->node->settings;
+  const rw_settings *settings = &server->runtime->settings;
   caller *from = RW_NEW(caller);
   from->arena = rw_arena_create();
   upb_StringView bytes = rw_metadata_find(incoming->metadata, RW_KEY_HELLO);
@@ -267,11 +268,11 @@ static void serve(void *context, const rw_incoming *incoming) {
   rw_error error;
   pthread_mutex_lock(&server->lock);
   rw_status status = server->phase == RW_SERVING
-                         ? greet(server->node, incoming, hello, from, &error)
+                         ? greet(server->runtime, incoming, hello, from, &error)
                          : rw_fail(&error, RW_UNAVAILABLE, "the server is stopping");
   if (status != RW_OK) {
     pthread_mutex_unlock(&server->lock);
-    rw_incoming_refuse(server->node, incoming, &error);
+    rw_incoming_refuse(server->runtime, incoming, &error);
     upb_Arena_Free(from->arena);
     free(from);
     return;
@@ -288,8 +289,8 @@ static void serve(void *context, const rw_incoming *incoming) {
                                                                      : settings->max_client_payload;
   from->origin.max_reply = settings->max_payload;
   rw_origin_open(&from->origin, &methods, server, &incoming->caller);
-  rw_link_start(&from->link, choose_transport(server->node, incoming, hello), &events,
-                &server->lock, server->node->pool);
+  rw_link_start(&from->link, choose_transport(server->runtime, incoming, hello), &events,
+                &server->lock, server->runtime->pool);
   rw_link_flush_and_unlock(&from->link);
 }
 

@@ -9,10 +9,10 @@
 #include "common/base/memory.h"
 #include "common/base/text.h"
 
-struct rw_meter {
+struct rw_usage {
   atomic_size_t references;
-  rw_meter *whole;     /* itself, for a tenant's */
-  rw_meter *ceiling;   /* a tenant's, with etcd */
+  rw_usage *whole;     /* itself, for a tenant's */
+  rw_usage *ceiling;   /* a tenant's, with etcd */
   uint64_t etcd_quota; /* a ceiling's */
   char tenant[RW_MAX_NAME + 1];
   rw_quotas quotas;
@@ -50,60 +50,60 @@ rw_quotas rw_quotas_of_own_coordinator(void) {
   return own;
 }
 
-rw_meter *rw_meter_create(const char *tenant, const rw_quotas *limits) {
-  rw_meter *meter = RW_NEW(rw_meter);
-  meter->references = 1;
-  meter->whole = meter;
-  meter->quotas = *limits;
-  rw_text_copy(meter->tenant, sizeof meter->tenant, tenant);
-  return meter;
+rw_usage *rw_usage_create(const char *tenant, const rw_quotas *limits) {
+  rw_usage *usage = RW_NEW(rw_usage);
+  usage->references = 1;
+  usage->whole = usage;
+  usage->quotas = *limits;
+  rw_text_copy(usage->tenant, sizeof usage->tenant, tenant);
+  return usage;
 }
 
-rw_meter *rw_meter_create_part(rw_meter *whole) {
-  rw_meter *part = rw_meter_create(whole->tenant, &whole->quotas);
-  part->whole = rw_meter_ref(whole);
+rw_usage *rw_usage_create_part(rw_usage *whole) {
+  rw_usage *part = rw_usage_create(whole->tenant, &whole->quotas);
+  part->whole = rw_usage_ref(whole);
   return part;
 }
 
 /* etcd holds both of these, and while they are rewritten two and a half times. */
 static const rw_quota stored[] = {RW_QUOTA_STORE_BYTES, RW_QUOTA_BYTES_IN_FLIGHT};
 
-rw_meter *rw_meter_create_ceiling(uint64_t etcd_quota) {
+rw_usage *rw_usage_create_ceiling(uint64_t etcd_quota) {
   rw_quotas limits = rw_quotas_of_own_coordinator();
   for (size_t i = 0; i < RW_COUNT(stored); i++) {
     /* Together they must also fit in one protobuf message. */
     limits.limits[stored[i]] = RW_MIN(etcd_quota / 6, 768 * RW_MIB);
   }
-  rw_meter *ceiling = rw_meter_create("", &limits);
+  rw_usage *ceiling = rw_usage_create("", &limits);
   ceiling->etcd_quota = etcd_quota;
   return ceiling;
 }
 
-void rw_meter_put_under(rw_meter *tenant, rw_meter *ceiling) {
-  tenant->ceiling = rw_meter_ref(ceiling);
+void rw_usage_put_under(rw_usage *tenant, rw_usage *ceiling) {
+  tenant->ceiling = rw_usage_ref(ceiling);
   for (size_t i = 0; i < RW_COUNT(stored); i++) {
     uint64_t *limit = &tenant->quotas.limits[stored[i]];
     *limit = RW_MIN(*limit, ceiling->quotas.limits[stored[i]] / 2);
   }
 }
 
-rw_meter *rw_meter_ref(rw_meter *meter) {
-  meter->references++;
-  return meter;
+rw_usage *rw_usage_ref(rw_usage *usage) {
+  usage->references++;
+  return usage;
 }
 
-void rw_meter_unref(rw_meter *meter) {
-  while (meter != NULL && --meter->references == 0) {
-    rw_meter *above = meter->whole == meter ? meter->ceiling : meter->whole;
-    free(meter);
-    meter = above;
+void rw_usage_unref(rw_usage *usage) {
+  while (usage != NULL && --usage->references == 0) {
+    rw_usage *above = usage->whole == usage ? usage->ceiling : usage->whole;
+    free(usage);
+    usage = above;
   }
 }
 
-uint64_t rw_meter_used(const rw_meter *meter, rw_quota quota) { return meter->used[quota]; }
+uint64_t rw_usage_used(const rw_usage *usage, rw_quota quota) { return usage->used[quota]; }
 
-uint64_t rw_meter_limit(const rw_meter *meter, rw_quota quota) {
-  return meter->quotas.limits[quota];
+uint64_t rw_usage_limit(const rw_usage *usage, rw_quota quota) {
+  return usage->quotas.limits[quota];
 }
 
 static bool has_room(uint64_t used, uint64_t limit, uint64_t more) {
@@ -111,7 +111,7 @@ static bool has_room(uint64_t used, uint64_t limit, uint64_t more) {
 }
 
 /* It does not say what the other tenants use. */
-static rw_status check_ceiling(const rw_meter *ceiling, rw_quota quota, uint64_t more,
+static rw_status check_ceiling(const rw_usage *ceiling, rw_quota quota, uint64_t more,
                                rw_error *error) {
   if (ceiling == NULL || has_room(ceiling->used[quota], ceiling->quotas.limits[quota], more)) {
     return RW_OK;
@@ -125,10 +125,10 @@ static rw_status check_ceiling(const rw_meter *ceiling, rw_quota quota, uint64_t
                  quotas[quota].remedy);
 }
 
-static rw_status check_own(const rw_meter *meter, rw_quota quota, uint64_t more, rw_error *error) {
-  uint64_t used = meter->whole->used[quota];
-  uint64_t limit = meter->quotas.limits[quota];
-  const rw_meter *ceiling = meter->whole->ceiling;
+static rw_status check_own(const rw_usage *usage, rw_quota quota, uint64_t more, rw_error *error) {
+  uint64_t used = usage->whole->used[quota];
+  uint64_t limit = usage->quotas.limits[quota];
+  const rw_usage *ceiling = usage->whole->ceiling;
   if (has_room(used, limit, more)) {
     return RW_OK;
   }
@@ -137,57 +137,57 @@ static rw_status check_own(const rw_meter *meter, rw_quota quota, uint64_t more,
     (void)snprintf(cap, sizeof cap, ", its share of etcd's database of %" PRIu64 " (etcd_quota)",
                    ceiling->etcd_quota);
   }
-  bool shared = meter->quotas.limits[RW_QUOTA_JOBS] != RW_UNLIMITED;
+  bool shared = usage->quotas.limits[RW_QUOTA_JOBS] != RW_UNLIMITED;
   return rw_fail(error, RW_RESOURCE_EXHAUSTED,
                  "the quota %s of tenant \"%s\" is %" PRIu64 "%s; it uses %" PRIu64
                  ", and this needs %" PRIu64 " more: %s%s",
-                 quotas[quota].name, meter->tenant, limit, cap, used, more, quotas[quota].remedy,
+                 quotas[quota].name, usage->tenant, limit, cap, used, more, quotas[quota].remedy,
                  shared ? ", or ask the coordinator's operator to raise it" : "");
 }
 
-rw_status rw_meter_check(const rw_meter *meter, rw_quota quota, uint64_t more, rw_error *error) {
-  const rw_meter *ceiling = meter->whole->ceiling;
+rw_status rw_usage_check(const rw_usage *usage, rw_quota quota, uint64_t more, rw_error *error) {
+  const rw_usage *ceiling = usage->whole->ceiling;
   /* A pop is never refused, so a tenant could move any amount through its store into flight. */
   if (ceiling != NULL && quota == RW_QUOTA_STORE_BYTES && more > 0) {
-    RW_TRY(check_own(meter, RW_QUOTA_BYTES_IN_FLIGHT, 1, error));
+    RW_TRY(check_own(usage, RW_QUOTA_BYTES_IN_FLIGHT, 1, error));
   }
-  RW_TRY(check_own(meter, quota, more, error));
+  RW_TRY(check_own(usage, quota, more, error));
   return check_ceiling(ceiling, quota, more, error);
 }
 
-void rw_meter_add(rw_meter *meter, rw_quota quota, int64_t amount) {
-  if (meter->whole != meter) {
-    meter->used[quota] += (uint64_t)amount;
+void rw_usage_add(rw_usage *usage, rw_quota quota, int64_t amount) {
+  if (usage->whole != usage) {
+    usage->used[quota] += (uint64_t)amount;
   }
-  uint64_t before = atomic_fetch_add(&meter->whole->used[quota], (uint64_t)amount);
-  if (meter->whole->ceiling != NULL) {
+  uint64_t before = atomic_fetch_add(&usage->whole->used[quota], (uint64_t)amount);
+  if (usage->whole->ceiling != NULL) {
     /* A tenant's overdraft must not take the others' room. */
-    uint64_t limit = meter->quotas.limits[quota];
-    meter->whole->ceiling->used[quota] +=
+    uint64_t limit = usage->quotas.limits[quota];
+    usage->whole->ceiling->used[quota] +=
         RW_MIN(before + (uint64_t)amount, limit) - RW_MIN(before, limit);
   }
 }
 
-void rw_meter_clear(rw_meter *meter, rw_quota quota) {
-  rw_meter_add(meter, quota, -(int64_t)meter->used[quota]);
+void rw_usage_clear(rw_usage *usage, rw_quota quota) {
+  rw_usage_add(usage, quota, -(int64_t)usage->used[quota]);
 }
 
 typedef struct hold {
-  rw_meter *meter;
+  rw_usage *usage;
   rw_buffer *message;
   int64_t bytes;
 } hold;
 
 static void release(void *context) {
   hold *held = context;
-  rw_meter_add(held->meter, RW_QUOTA_BYTES_IN_FLIGHT, -held->bytes);
-  rw_meter_unref(held->meter);
+  rw_usage_add(held->usage, RW_QUOTA_BYTES_IN_FLIGHT, -held->bytes);
+  rw_usage_unref(held->usage);
   rw_buffer_unref(held->message);
   free(held);
 }
 
-rw_buffer *rw_meter_hold(rw_meter *meter, rw_buffer *message, size_t bytes) {
-  if (message == NULL || rw_meter_limit(meter, RW_QUOTA_BYTES_IN_FLIGHT) == RW_UNLIMITED) {
+rw_buffer *rw_usage_hold(rw_usage *usage, rw_buffer *message, size_t bytes) {
+  if (message == NULL || rw_usage_limit(usage, RW_QUOTA_BYTES_IN_FLIGHT) == RW_UNLIMITED) {
     return rw_buffer_ref(message);
   }
   hold *held = RW_NEW(hold);
@@ -199,7 +199,7 @@ rw_buffer *rw_meter_hold(rw_meter *meter, rw_buffer *message, size_t bytes) {
     return rw_buffer_ref(message);
   }
   *held =
-      (hold){rw_meter_ref(meter), rw_buffer_ref(message), (int64_t)(bytes + RW_MESSAGE_FOOTPRINT)};
-  rw_meter_add(meter, RW_QUOTA_BYTES_IN_FLIGHT, held->bytes);
+      (hold){rw_usage_ref(usage), rw_buffer_ref(message), (int64_t)(bytes + RW_MESSAGE_FOOTPRINT)};
+  rw_usage_add(usage, RW_QUOTA_BYTES_IN_FLIGHT, held->bytes);
   return holder;
 }

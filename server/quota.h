@@ -28,34 +28,34 @@ const char *rw_quota_name(rw_quota quota);
 rw_quotas rw_quotas_default(void);
 rw_quotas rw_quotas_of_own_coordinator(void);
 
-typedef struct rw_meter rw_meter;
+typedef struct rw_usage rw_usage;
 
 /* Each gives a reference. What a part is charged counts in its whole too, whose limits hold. */
-rw_meter *rw_meter_create(const char *tenant, const rw_quotas *limits);
-rw_meter *rw_meter_create_part(rw_meter *whole);
+rw_usage *rw_usage_create(const char *tenant, const rw_quotas *limits);
+rw_usage *rw_usage_create_part(rw_usage *whole);
 /* The room that all tenants share in an etcd with this limit on its database. */
-rw_meter *rw_meter_create_ceiling(uint64_t etcd_quota);
+rw_usage *rw_usage_create_ceiling(uint64_t etcd_quota);
 /* Before a tenant's meter is used. It then gets half of that room at most. */
-void rw_meter_put_under(rw_meter *tenant, rw_meter *ceiling);
+void rw_usage_put_under(rw_usage *tenant, rw_usage *ceiling);
 
-rw_meter *rw_meter_ref(rw_meter *meter);
-void rw_meter_unref(rw_meter *meter);
+rw_usage *rw_usage_ref(rw_usage *usage);
+void rw_usage_unref(rw_usage *usage);
 
-uint64_t rw_meter_used(const rw_meter *meter, rw_quota quota);
-uint64_t rw_meter_limit(const rw_meter *meter, rw_quota quota);
+uint64_t rw_usage_used(const rw_usage *usage, rw_quota quota);
+uint64_t rw_usage_limit(const rw_usage *usage, rw_quota quota);
 
 /* RW_RESOURCE_EXHAUSTED, naming the quota, unless there is room for `more`. */
-RW_MUST_USE rw_status rw_meter_check(const rw_meter *meter, rw_quota quota, uint64_t more,
+RW_MUST_USE rw_status rw_usage_check(const rw_usage *usage, rw_quota quota, uint64_t more,
                                      rw_error *error);
-void rw_meter_add(rw_meter *meter, rw_quota quota, int64_t amount);
-/* Gives back all that `meter` is charged of `quota`. */
-void rw_meter_clear(rw_meter *meter, rw_quota quota);
+void rw_usage_add(rw_usage *usage, rw_quota quota, int64_t amount);
+/* Gives back all that `usage` is charged of `quota`. */
+void rw_usage_clear(rw_usage *usage, rw_quota quota);
 
 /* About what one message or waiting request takes, beside its bytes. */
 enum { RW_MESSAGE_FOOTPRINT = 768 };
 
 /* A reference to the contents of `message`, which has two segments at most. While it lasts, `bytes`
  * and the footprint are in flight. */
-rw_buffer *rw_meter_hold(rw_meter *meter, rw_buffer *message, size_t bytes);
+rw_buffer *rw_usage_hold(rw_usage *usage, rw_buffer *message, size_t bytes);
 
 #endif

@@ -9,31 +9,31 @@
 #include "common/runtime/grpc_lifetime.h"
 #include "server/services.h"
 
-rw_server *rw_server_create_on(rw_node *node) {
+rw_server *rw_server_create_on(rw_runtime *runtime) {
   rw_server *server = RW_NEW(rw_server);
-  server->node = node;
+  server->runtime = runtime;
   server->references = 1;
   rw_call_queues_init(&server->unary_queue, 1);
   server->arena = rw_arena_create();
   upb_strtable_init(&server->functions, 8, server->arena);
   pthread_mutex_init(&server->lock, NULL);
   pthread_cond_init(&server->calls_changed, NULL);
-  server->listener = rw_listener_create(node);
+  server->listener = rw_listener_create(runtime);
   rw_base_service_attach(server);
   rw_peer_service_attach(server);
   return server;
 }
 
 rw_status rw_server_create(const rw_options *options, rw_server **server, rw_error *error) {
-  rw_node *node = NULL;
-  RW_TRY(rw_node_create(options, RW_ROLE_WORKER, &node, error));
-  rw_status status = rw_node_observe(node, 0, error);
+  rw_runtime *runtime = NULL;
+  RW_TRY(rw_runtime_create(options, RW_ROLE_WORKER, &runtime, error));
+  rw_status status = rw_runtime_observe(runtime, 0, error);
   if (status != RW_OK) {
-    rw_node_destroy(node);
+    rw_runtime_destroy(runtime);
     return status;
   }
-  *server = rw_server_create_on(node);
-  (*server)->owns_node = true;
+  *server = rw_server_create_on(runtime);
+  (*server)->owns_runtime = true;
   return RW_OK;
 }
 
@@ -54,7 +54,7 @@ void rw_server_unregister(rw_server *server, const char *function) {
   rw_function *entry = find_function(server, function);
   entry->handler = NULL;
   while (entry->running > 0) {
-    rw_pool_wait(server->node->pool, &server->calls_changed, &server->lock, RW_NEVER);
+    rw_pool_wait(server->runtime->pool, &server->calls_changed, &server->lock, RW_NEVER);
   }
   pthread_mutex_unlock(&server->lock);
 }
@@ -63,7 +63,7 @@ typedef enum callers { ANYONE, WORKERS, WORKERS_LIBRARY } callers;
 
 static rw_status add_function(rw_server *server, const char *function, rw_handler_fn handler,
                               void *context, callers from, rw_error *error) {
-  RW_TRY(rw_runtime_check(error));
+  RW_TRY(rw_check_not_forked(error));
   if (function != NULL) {
     RW_TRY(rw_name_check_string("function", function, error));
   }
@@ -124,8 +124,8 @@ rw_status rw_server_listen(rw_server *server, rw_host_choice *choice, rw_error *
 }
 
 rw_status rw_server_start(rw_server *server, rw_error *error) {
-  RW_TRY(rw_runtime_check(error));
-  const rw_settings *settings = &server->node->settings;
+  RW_TRY(rw_check_not_forked(error));
+  const rw_settings *settings = &server->runtime->settings;
   rw_host_request request = {&settings->listen, &settings->advertise, settings->ifname, NULL};
   rw_host_choice choice;
   RW_TRY(rw_host_choose(&request, &choice, error));
@@ -148,7 +148,7 @@ void rw_server_review(rw_server *server) {
   rw_origin *origin = NULL;
   LIST_FOREACH (origin, &server->origins, origins) {
     rw_error error;
-    if (origin->worker[0] != '\0' && rw_peer_check_member(server->node->workers, origin->worker,
+    if (origin->worker[0] != '\0' && rw_peer_check_member(server->runtime->workers, origin->worker,
                                                           origin->incarnation, &error) != RW_OK) {
       close_origin(origin, &error);
     }
@@ -175,22 +175,22 @@ size_t rw_server_activity(rw_server *server, uint64_t *total) {
 }
 
 void rw_server_stop(rw_server *server) {
-  if (rw_runtime_forked()) {
+  if (rw_is_forked_child()) {
     return;
   }
   pthread_mutex_lock(&server->lock);
   if (server->phase != RW_SERVING) {
     while (server->phase != RW_STOPPED) {
-      rw_pool_wait(server->node->pool, &server->calls_changed, &server->lock, RW_NEVER);
+      rw_pool_wait(server->runtime->pool, &server->calls_changed, &server->lock, RW_NEVER);
     }
     pthread_mutex_unlock(&server->lock);
     return;
   }
   server->phase = RW_DRAINING;
   rw_listener_report_stopping(server->listener);
-  rw_time deadline = rw_after(server->node->settings.close_wait);
+  rw_time deadline = rw_after(server->runtime->settings.close_wait);
   while (server->awaited > 0 &&
-         rw_pool_wait(server->node->pool, &server->calls_changed, &server->lock, deadline)) {
+         rw_pool_wait(server->runtime->pool, &server->calls_changed, &server->lock, deadline)) {
   }
   rw_error reason;
   rw_fail(&reason, RW_UNAVAILABLE, "the server stopped before the call had finished");
@@ -204,7 +204,7 @@ void rw_server_stop(rw_server *server) {
 
   pthread_mutex_lock(&server->lock);
   while (!LIST_EMPTY(&server->origins)) {
-    rw_pool_wait(server->node->pool, &server->calls_changed, &server->lock, RW_NEVER);
+    rw_pool_wait(server->runtime->pool, &server->calls_changed, &server->lock, RW_NEVER);
   }
   server->listener = NULL;
   server->phase = RW_STOPPED;
@@ -213,12 +213,12 @@ void rw_server_stop(rw_server *server) {
 }
 
 void rw_server_destroy(rw_server *server) {
-  if (server == NULL || rw_runtime_forked()) {
+  if (server == NULL || rw_is_forked_child()) {
     return;
   }
   rw_server_stop(server);
-  if (server->owns_node) {
-    rw_node_destroy(server->node);
+  if (server->owns_runtime) {
+    rw_runtime_destroy(server->runtime);
   }
   rw_server_unref(server);
 }

@@ -7,8 +7,8 @@
 #include "common/net/host.h"
 #include "server/listener.h"
 
-/* Stop it before `node` is destroyed, and drop its reference afterwards. */
-rw_server *rw_server_create_on(rw_node *node);
+/* Stop it before `runtime` is destroyed, and drop its reference afterwards. */
+rw_server *rw_server_create_on(rw_runtime *runtime);
 void rw_server_unref(rw_server *server);
 
 /* For the library's own quick functions, which only workers may call. They take a callback's slot,

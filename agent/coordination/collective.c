@@ -15,11 +15,11 @@ bool rw_agent_in_main_thread(const rw_agent *agent) {
   return pthread_equal(agent->main_thread, pthread_self());
 }
 
-rankwire_v1_Arrival *rw_agent_arrival(const rw_agent *agent, rw_question *question,
+rankwire_v1_Arrival *rw_agent_arrival(const rw_agent *agent, rw_request *pending,
                                       rankwire_v1_Arrival_Round round) {
-  rw_question_init(question);
+  rw_request_init(pending);
   rankwire_v1_Arrival *arrival =
-      rankwire_v1_Request_mutable_arrival(question->request, question->arena);
+      rankwire_v1_Request_mutable_arrival(pending->request, pending->arena);
   rankwire_v1_Arrival_set_round(arrival, (int32_t)round);
   rankwire_v1_Arrival_set_generation(arrival, rw_agent_generation(agent));
   rankwire_v1_Arrival_set_main_thread(arrival, rw_agent_in_main_thread(agent));
@@ -38,19 +38,19 @@ void rw_agent_abstain(rw_agent *agent, const char *name, const rw_error *cause) 
   if (name != NULL && rw_name_check_string("collective", name, NULL) != RW_OK) {
     return;
   }
-  rw_question question;
-  rw_question_init(&question);
-  upb_Arena *arena = question.arena;
+  rw_request pending;
+  rw_request_init(&pending);
+  upb_Arena *arena = pending.arena;
   rankwire_v1_Abstention *abstention =
-      rankwire_v1_Request_mutable_abstention(question.request, arena);
+      rankwire_v1_Request_mutable_abstention(pending.request, arena);
   rankwire_v1_Abstention_set_generation(abstention, rw_agent_generation(agent));
   rankwire_v1_Abstention_set_name(abstention, rw_view(name == NULL ? "" : name));
   rw_error_to_wire(cause, rankwire_v1_Abstention_mutable_failure(abstention, arena), arena);
-  rw_question_post(&question, agent->control);
+  rw_request_post(&pending, agent->control);
   /* Our next arrival may take the bulk stream, and must not overtake this. It is never withdrawn.
    */
-  rw_question_wait(&question, rw_after(2 * agent->node->patience));
-  rw_question_free(&question);
+  rw_request_wait(&pending, rw_after(2 * agent->runtime->patience));
+  rw_request_free(&pending);
 }
 
 /* Checks the value. If it is not all in its first segment, `*joined` gets a copy that is. */
@@ -72,29 +72,29 @@ static rw_status prepare(rw_agent *agent, const rw_buffer *value, rw_buffer **jo
 static rw_status take_part(rw_agent *agent, collective call, rw_time span, rw_buffer **result,
                            rw_error *error) {
   rw_bytes value = rw_buffer_segment(call.value, 0);
-  rw_question question;
-  rankwire_v1_Arrival *arrival = rw_agent_arrival(agent, &question, call.round);
+  rw_request pending;
+  rankwire_v1_Arrival *arrival = rw_agent_arrival(agent, &pending, call.round);
   rankwire_v1_Arrival_set_name(arrival, rw_view(call.name == NULL ? "" : call.name));
   rankwire_v1_Arrival_set_root(arrival, call.root);
   rankwire_v1_Arrival_set_value(arrival, (upb_StringView){value.data, value.size});
-  rw_question_post(&question, agent->control);
+  rw_request_post(&pending, agent->control);
   rw_error failure;
-  rw_status status = rw_question_settle(&question, rw_after(span), &failure);
+  rw_status status = rw_request_settle(&pending, rw_after(span), &failure);
   /* The request was never sent, or was refused unread, so the coordinator does not know what it was
    * for. A failure that has ended the collective for all names a rank. */
   if (status == RW_RESOURCE_EXHAUSTED && failure.rank_count == 0) {
     rw_agent_abstain(agent, call.name, &failure);
   }
-  status = status == RW_OK ? rw_values_from_wire(question.response, result, error)
+  status = status == RW_OK ? rw_values_from_wire(pending.response, result, error)
                            : rw_fail_with(error, &failure);
-  rw_question_free(&question);
+  rw_request_free(&pending);
   return status;
 }
 
 static rw_status run(rw_agent *agent, collective call, double timeout, rw_buffer **result,
                      rw_error *error) {
-  rw_time span = agent->node->settings.join_timeout;
-  RW_TRY(rw_runtime_check(error));
+  rw_time span = agent->runtime->settings.join_timeout;
+  RW_TRY(rw_check_not_forked(error));
   if (call.name != NULL) {
     RW_TRY(rw_name_check_string("collective", call.name, error));
   }
@@ -132,7 +132,7 @@ rw_status rw_agent_broadcast(rw_agent *agent, const char *name, rw_rank root, rw
                              double timeout, rw_buffer **result, rw_error *error) {
   rw_worker_info me;
   bool is_root =
-      rw_worker_table_current(agent->node->workers, &me, NULL) == RW_OK && me.rank == root;
+      rw_worker_table_current(agent->runtime->workers, &me, NULL) == RW_OK && me.rank == root;
   collective call = {"broadcast", rankwire_v1_Arrival_BROADCAST, name, root,
                      is_root ? value : NULL};
   return run(agent, call, timeout, result, error);

@@ -12,20 +12,21 @@
 
 rw_status rw_agent_progress(rw_agent *agent, const char *name, uint64_t value, rw_error *error) {
   name = name == NULL ? RW_DEFAULT_COUNTER : name;
-  RW_TRY(rw_runtime_check(error));
+  RW_TRY(rw_check_not_forked(error));
   RW_TRY(rw_name_check_string("counter", name, error));
-  rw_vitals *vitals = &agent->vitals;
-  pthread_mutex_lock(&vitals->lock);
+  rw_heartbeat_report *heartbeat_report = &agent->heartbeat_report;
+  pthread_mutex_lock(&heartbeat_report->lock);
   size_t at = 0;
-  while (at < vitals->count && strcmp(vitals->counters[at].name, name) != 0) {
+  while (at < heartbeat_report->count && strcmp(heartbeat_report->counters[at].name, name) != 0) {
     at++;
   }
   if (at < RW_MAX_COUNTERS) {
-    rw_text_copy(vitals->counters[at].name, sizeof vitals->counters[at].name, name);
-    vitals->counters[at].value = value;
-    vitals->count += at == vitals->count;
+    rw_text_copy(heartbeat_report->counters[at].name, sizeof heartbeat_report->counters[at].name,
+                 name);
+    heartbeat_report->counters[at].value = value;
+    heartbeat_report->count += at == heartbeat_report->count;
   }
-  pthread_mutex_unlock(&vitals->lock);
+  pthread_mutex_unlock(&heartbeat_report->lock);
   if (at == RW_MAX_COUNTERS) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED,
                    "\"%s\" would be one more than the %d counters that a worker may have: use the "
@@ -37,18 +38,18 @@ rw_status rw_agent_progress(rw_agent *agent, const char *name, uint64_t value, r
 
 void rw_agent_fill_beat(void *agent, rankwire_v1_Beat *beat, upb_Arena *arena) {
   rw_agent *self = agent;
-  rw_vitals *vitals = &self->vitals;
+  rw_heartbeat_report *heartbeat_report = &self->heartbeat_report;
   uint64_t calls = 0;
   size_t serving = rw_server_activity(self->server, &calls);
   size_t calling = rw_client_activity(self->client, &calls); /* until their callbacks return */
-  bool busy = serving + calling > 0 || rw_news_is_pending(self->news);
-  pthread_mutex_lock(&vitals->lock);
-  rankwire_v1_Beat_set_busy(beat, busy || calls != vitals->calls_reported);
-  vitals->calls_reported = calls;
-  for (size_t i = 0; i < vitals->count; i++) {
+  bool busy = serving + calling > 0 || rw_watchers_is_pending(self->watchers);
+  pthread_mutex_lock(&heartbeat_report->lock);
+  rankwire_v1_Beat_set_busy(beat, busy || calls != heartbeat_report->calls_reported);
+  heartbeat_report->calls_reported = calls;
+  for (size_t i = 0; i < heartbeat_report->count; i++) {
     rankwire_v1_Counter *counter = rankwire_v1_Beat_add_counters(beat, arena);
-    rankwire_v1_Counter_set_name(counter, rw_view_copy(vitals->counters[i].name, arena));
-    rankwire_v1_Counter_set_value(counter, vitals->counters[i].value);
+    rankwire_v1_Counter_set_name(counter, rw_view_copy(heartbeat_report->counters[i].name, arena));
+    rankwire_v1_Counter_set_value(counter, heartbeat_report->counters[i].value);
   }
-  pthread_mutex_unlock(&vitals->lock);
+  pthread_mutex_unlock(&heartbeat_report->lock);
 }

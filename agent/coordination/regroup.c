@@ -7,49 +7,49 @@
 static const rw_time first_notice = 2 * RW_SECOND;
 static const rw_time max_notice_interval = 60 * RW_SECOND;
 
-rw_notices rw_notices_begin(const char *doing) {
-  return (rw_notices){doing, rw_after(first_notice), first_notice};
+rw_wait_log rw_wait_log_begin(const char *doing) {
+  return (rw_wait_log){doing, rw_after(first_notice), first_notice};
 }
 
-void rw_notices_give(rw_notices *notices, const char *news) {
-  if (rw_now() >= notices->next) {
-    rw_log(RW_LOG_WARNING, "%s: %s", notices->doing, news);
-    notices->interval = RW_MIN(4 * notices->interval, max_notice_interval);
-    notices->next = rw_after(notices->interval);
+void rw_wait_log_give(rw_wait_log *wait_log, const char *news) {
+  if (rw_now() >= wait_log->next) {
+    rw_log(RW_LOG_WARNING, "%s: %s", wait_log->doing, news);
+    wait_log->interval = RW_MIN(4 * wait_log->interval, max_notice_interval);
+    wait_log->next = rw_after(wait_log->interval);
   }
 }
 
 /* Frees the question. */
-static rw_status ask(rw_agent *agent, rw_question *question, rw_time deadline, rw_notices *notices,
+static rw_status ask(rw_agent *agent, rw_request *pending, rw_time deadline, rw_wait_log *wait_log,
                      rw_error *error) {
-  rw_question_post(question, agent->control);
+  rw_request_post(pending, agent->control);
   rw_error news;
-  while (notices->next < deadline && !rw_question_wait(question, notices->next) &&
-         !rw_interrupted() && rw_question_explain(question, &news)) {
-    rw_notices_give(notices, news.message);
+  while (wait_log->next < deadline && !rw_request_wait(pending, wait_log->next) &&
+         !rw_interrupted() && rw_request_explain(pending, &news)) {
+    rw_wait_log_give(wait_log, news.message);
   }
-  rw_status status = rw_question_settle(question, rw_interrupted() ? 0 : deadline, error);
-  rw_question_free(question);
+  rw_status status = rw_request_settle(pending, rw_interrupted() ? 0 : deadline, error);
+  rw_request_free(pending);
   return status;
 }
 
-rw_status rw_agent_form(rw_agent *agent, int32_t min_workers, rw_time deadline, rw_notices *notices,
-                        rw_error *error) {
+rw_status rw_agent_form(rw_agent *agent, int32_t min_workers, rw_time deadline,
+                        rw_wait_log *wait_log, rw_error *error) {
   for (;;) {
-    rw_question question;
-    rw_question_init(&question);
+    rw_request pending;
+    rw_request_init(&pending);
     rankwire_v1_Regroup *regroup =
-        rankwire_v1_Request_mutable_regroup(question.request, question.arena);
+        rankwire_v1_Request_mutable_regroup(pending.request, pending.arena);
     rankwire_v1_Regroup_set_min_workers(regroup, min_workers);
     rankwire_v1_Regroup_set_generation(regroup, rw_agent_generation(agent));
     rankwire_v1_Regroup_set_main_thread(regroup, rw_agent_in_main_thread(agent));
-    RW_TRY(ask(agent, &question, deadline, notices, error));
+    RW_TRY(ask(agent, &pending, deadline, wait_log, error));
 
     /* Nobody calls until everybody has the table, so a handler can rely on it. The others count on
      * us by now, however late it is. */
-    rw_agent_arrival(agent, &question, rankwire_v1_Arrival_READY);
-    rw_time grace = rw_after(2 * agent->node->patience);
-    rw_status status = ask(agent, &question, RW_MAX(deadline, grace), notices, error);
+    rw_agent_arrival(agent, &pending, rankwire_v1_Arrival_READY);
+    rw_time grace = rw_after(2 * agent->runtime->patience);
+    rw_status status = ask(agent, &pending, RW_MAX(deadline, grace), wait_log, error);
     bool changed_again =
         status == RW_WORKER_LOST || status == RW_UNAVAILABLE || status == RW_ABORTED;
     if (!changed_again || rw_interrupted() || rw_agent_generation(agent) == 1) {
@@ -59,24 +59,24 @@ rw_status rw_agent_form(rw_agent *agent, int32_t min_workers, rw_time deadline, 
 }
 
 uint64_t rw_agent_generation(const rw_agent *agent) {
-  return rw_worker_table_generation(agent->node->workers);
+  return rw_worker_table_generation(agent->runtime->workers);
 }
 
 rw_status rw_agent_regroup(rw_agent *agent, int32_t min_workers, double timeout,
                            uint64_t *generation, rw_error *error) {
-  rw_time span = agent->node->settings.join_timeout;
-  RW_TRY(rw_runtime_check(error));
+  rw_time span = agent->runtime->settings.join_timeout;
+  RW_TRY(rw_check_not_forked(error));
   RW_TRY(rw_timeout_resolve(timeout, &span, error));
   if (min_workers < 0 || min_workers > RW_MAX_WORLD) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "min_workers is %d: use 0 to %d", min_workers,
                    RW_MAX_WORLD);
   }
-  rw_notices notices = rw_notices_begin("waiting to regroup");
+  rw_wait_log wait_log = rw_wait_log_begin("waiting to regroup");
   rw_error failure;
-  rw_desk_set_regrouping(agent->desk, rw_agent_generation(agent));
+  rw_ring_root_set_regrouping(agent->ring_root, rw_agent_generation(agent));
   rw_time deadline = rw_after(span);
-  rw_status status = rw_agent_form(agent, min_workers, deadline, &notices, &failure);
-  rw_desk_set_regrouping(agent->desk, 0);
+  rw_status status = rw_agent_form(agent, min_workers, deadline, &wait_log, &failure);
+  rw_ring_root_set_regrouping(agent->ring_root, 0);
   if (status != RW_OK) {
     /* The coordinator ends a wait early if no replacement can come. */
     rw_agent_explain(&failure, "regrouping", rw_now() >= deadline ? span : RW_NEVER);

@@ -100,7 +100,7 @@ static void on_reply(rw_buffer *reply, const rw_error *error, void *context) {
 
 rw_status rw_service_send(rw_service *service, rw_rank to, rw_buffer *request, double timeout,
                           rw_reply_fn done, void *tag, rw_error *error) {
-  RW_TRY(rw_runtime_check(error));
+  RW_TRY(rw_check_not_forked(error));
   if (service->generation != rw_agent_generation(service->agent)) {
     return rw_fail(
         error, RW_ABORTED,
@@ -131,15 +131,15 @@ rw_status rw_service_send(rw_service *service, rw_rank to, rw_buffer *request, d
 
 static rw_status meet(rw_service *service, rankwire_v1_Arrival_Round round, bool *restless,
                       rw_time deadline, rw_error *error) {
-  rw_question question;
-  rankwire_v1_Arrival *arrival = rw_agent_arrival(service->agent, &question, round);
+  rw_request pending;
+  rankwire_v1_Arrival *arrival = rw_agent_arrival(service->agent, &pending, round);
   rankwire_v1_Arrival_set_generation(arrival, service->generation);
   rankwire_v1_Arrival_set_name(arrival, rw_view(service->name));
   rankwire_v1_Arrival_set_restless(arrival, *restless);
-  rw_question_post(&question, service->agent->control);
-  rw_status status = rw_question_settle(&question, deadline, error);
-  *restless = status == RW_OK && rankwire_v1_Response_flag(question.response);
-  rw_question_free(&question);
+  rw_request_post(&pending, service->agent->control);
+  rw_status status = rw_request_settle(&pending, deadline, error);
+  *restless = status == RW_OK && rankwire_v1_Response_flag(pending.response);
+  rw_request_free(&pending);
   return status;
 }
 
@@ -158,7 +158,7 @@ static rw_status dismantle(rw_service *service, rw_status status, const char *ve
     rw_future_cancel(sent->future);
   }
   while (service->busy > 0) {
-    rw_pool_wait(service->agent->node->pool, &service->idle, &service->lock, RW_NEVER);
+    rw_pool_wait(service->agent->runtime->pool, &service->idle, &service->lock, RW_NEVER);
   }
   pthread_mutex_unlock(&service->lock);
   rw_server_unregister(service->agent->server, service->function);
@@ -168,8 +168,8 @@ static rw_status dismantle(rw_service *service, rw_status status, const char *ve
 
 rw_status rw_service_add(rw_agent *agent, const char *name, rw_handler_fn handler, void *context,
                          double timeout, rw_service **service, rw_error *error) {
-  rw_time span = agent->node->settings.join_timeout;
-  RW_TRY(rw_runtime_check(error));
+  rw_time span = agent->runtime->settings.join_timeout;
+  RW_TRY(rw_check_not_forked(error));
   RW_TRY(rw_timeout_resolve(timeout, &span, error));
   RW_TRY(rw_name_check_string("service", name, error));
   if (strlen(name) > RW_MAX_SERVICE_NAME || handler == NULL) {
@@ -203,11 +203,11 @@ rw_status rw_service_add(rw_agent *agent, const char *name, rw_handler_fn handle
 
 static rw_status wait_until_idle(rw_service *service, rw_time deadline, uint64_t *total,
                                  rw_error *error) {
-  rw_node *node = service->agent->node;
+  rw_runtime *runtime = service->agent->runtime;
   for (;;) {
     pthread_mutex_lock(&service->lock);
     if (service->busy > 0) {
-      rw_pool_wait(node->pool, &service->idle, &service->lock,
+      rw_pool_wait(runtime->pool, &service->idle, &service->lock,
                    RW_MIN(deadline, rw_after(loss_check_period)));
     }
     size_t busy = service->busy;
@@ -217,7 +217,7 @@ static rw_status wait_until_idle(rw_service *service, rw_time deadline, uint64_t
       return RW_OK;
     }
     RW_TRY(rw_control_check(service->agent->control, error));
-    RW_TRY(rw_worker_table_check_losses(node->workers, error));
+    RW_TRY(rw_worker_table_check_losses(runtime->workers, error));
     if (rw_overdue(deadline)) {
       return rw_fail(error, RW_DEADLINE_EXCEEDED, "%zu requests are outstanding at this worker",
                      busy);
@@ -238,8 +238,8 @@ static rw_status drain(rw_service *service, rw_time deadline, rw_error *error) {
 }
 
 rw_status rw_service_remove(rw_service *service, double timeout, rw_error *error) {
-  rw_time span = service->agent->node->settings.join_timeout;
-  RW_TRY(rw_runtime_check(error));
+  rw_time span = service->agent->runtime->settings.join_timeout;
+  RW_TRY(rw_check_not_forked(error));
   if (current_service == service) {
     return rw_fail(error, RW_FAILED_PRECONDITION,
                    "cannot remove service \"%s\" from its own handler or callback: have another "

@@ -55,28 +55,28 @@ static rw_status check_sizes(rw_agent *agent, const operation *op, rw_error *err
   return RW_OK;
 }
 
-static rw_status take_answer(const rw_question *question, const operation *op, rw_error *error) {
+static rw_status take_answer(const rw_request *pending, const operation *op, rw_error *error) {
   if (op->flag != NULL) {
-    *op->flag = rankwire_v1_Response_flag(question->response);
+    *op->flag = rankwire_v1_Response_flag(pending->response);
   }
   if (op->number != NULL) {
-    *op->number = rankwire_v1_Response_number(question->response);
+    *op->number = rankwire_v1_Response_number(pending->response);
   }
   size_t count = 0;
-  rankwire_v1_Response_values(question->response, &count);
+  rankwire_v1_Response_values(pending->response, &count);
   if (op->result != NULL && count == 0 && op->key_count > 0) {
     *op->result = NULL;
     return RW_OK;
   }
-  return rw_values_from_wire(question->response, op->result, error);
+  return rw_values_from_wire(pending->response, op->result, error);
 }
 
 static rw_status ask(rw_agent *agent, const operation *op, rw_time span, rw_error *error) {
   RW_TRY(check_sizes(agent, op, error));
-  rw_question question;
-  rw_question_init(&question);
-  upb_Arena *arena = question.arena;
-  rankwire_v1_StoreRequest *request = rankwire_v1_Request_mutable_store(question.request, arena);
+  rw_request pending;
+  rw_request_init(&pending);
+  upb_Arena *arena = pending.arena;
+  rankwire_v1_StoreRequest *request = rankwire_v1_Request_mutable_store(pending.request, arena);
   rankwire_v1_StoreRequest_set_operation(request, (int32_t)op->code);
   rankwire_v1_StoreRequest_set_amount(request, op->amount);
   rankwire_v1_StoreRequest_set_main_thread(request, rw_agent_in_main_thread(agent));
@@ -89,16 +89,16 @@ static rw_status ask(rw_agent *agent, const operation *op, rw_time span, rw_erro
     upb_StringView value = {op->values[i].data, op->values[i].size};
     rankwire_v1_StoreRequest_add_values(request, value, arena);
   }
-  rw_question_post(&question, agent->control);
-  rw_status status = rw_question_settle(&question, rw_after(span), error);
-  status = status == RW_OK ? take_answer(&question, op, error) : status;
-  rw_question_free(&question);
+  rw_request_post(&pending, agent->control);
+  rw_status status = rw_request_settle(&pending, rw_after(span), error);
+  status = status == RW_OK ? take_answer(&pending, op, error) : status;
+  rw_request_free(&pending);
   return status;
 }
 
 static rw_status run(rw_store *store, operation op, rw_error *error) {
-  rw_time span = store->agent->node->settings.call_timeout;
-  RW_TRY(rw_runtime_check(error));
+  rw_time span = store->agent->runtime->settings.call_timeout;
+  RW_TRY(rw_check_not_forked(error));
   RW_TRY(rw_timeout_resolve(op.timeout, &span, error));
   rw_time deadline = rw_after(span);
   rw_status status = ask(store->agent, &op, span, error);

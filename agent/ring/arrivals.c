@@ -4,13 +4,13 @@
 #include "common/base/memory.h"
 #include "common/base/ranks.h"
 
-bool rw_meeting_can_answer(const book *ring, const meeting *at, int32_t step) {
-  return at->verdict != NULL && (at->failed || step == FETCH || at->taken[step] == ring->size);
+bool rw_setup_record_can_answer(const arrivals *ring, const setup_record *at, int32_t step) {
+  return at->outcome != NULL && (at->failed || step == FETCH || at->taken[step] == ring->size);
 }
 
-void rw_book_forget(book *ring, meeting *over) {
-  TAILQ_REMOVE(&ring->meetings, over, meetings);
-  rw_buffer_unref(over->verdict);
+void rw_arrivals_forget(arrivals *ring, setup_record *over) {
+  TAILQ_REMOVE(&ring->records, over, records);
+  rw_buffer_unref(over->outcome);
   free(over);
 }
 
@@ -21,38 +21,39 @@ rw_rank rw_ring_rank_of(const rankwire_v1_Ring *ring, int32_t member) {
 }
 
 /* NULL for one that is over. */
-static meeting *find_meeting(book *ring, uint64_t sequence) {
-  meeting *at = NULL;
-  TAILQ_FOREACH (at, &ring->meetings, meetings) {
+static setup_record *find_setup_record(arrivals *ring, uint64_t sequence) {
+  setup_record *at = NULL;
+  TAILQ_FOREACH (at, &ring->records, records) {
     if (at->sequence == sequence) {
       return at;
     }
   }
   if (sequence >= ring->forgotten) {
-    at = gpr_zalloc(sizeof(meeting) + (size_t)ring->size);
+    at = gpr_zalloc(sizeof(setup_record) + (size_t)ring->size);
     at->sequence = sequence;
-    TAILQ_INSERT_TAIL(&ring->meetings, at, meetings);
+    TAILQ_INSERT_TAIL(&ring->records, at, records);
   }
   return at;
 }
 
-/* A member whose answer was lost asks again, so a meeting is kept until all are at a later one. */
-static void forget_before(book *ring, const meeting *attended) {
-  for (meeting *at = TAILQ_FIRST(&ring->meetings); at != NULL;) {
-    meeting *following = TAILQ_NEXT(at, meetings);
+/* A member whose answer was lost asks again, so a setup record is kept until all are at a later
+ * one. */
+static void forget_before(arrivals *ring, const setup_record *attended) {
+  for (setup_record *at = TAILQ_FIRST(&ring->records); at != NULL;) {
+    setup_record *following = TAILQ_NEXT(at, records);
     if (at->sequence < attended->sequence && at->visitors == ring->size &&
-        rw_meeting_can_answer(ring, at,
-                              ring->purpose == rankwire_v1_Ring_COMMUNICATOR ? READY : FETCH) &&
+        rw_setup_record_can_answer(
+            ring, at, ring->purpose == rankwire_v1_Ring_COMMUNICATOR ? READY : FETCH) &&
         SLIST_EMPTY(&at->waiters)) {
       ring->forgotten = RW_MAX(ring->forgotten, at->sequence + 1);
-      rw_book_forget(ring, at);
+      rw_arrivals_forget(ring, at);
     }
     at = following;
   }
 }
 
-void rw_meeting_blame(const rankwire_v1_Ring *named, const book *ring, const meeting *at,
-                      rw_error *failure) {
+void rw_setup_record_blame(const rankwire_v1_Ring *named, const arrivals *ring,
+                           const setup_record *at, rw_error *failure) {
   unsigned step = at->taken[ARRIVE] < ring->size ? ARRIVE : READY;
   rw_rank_list absent = {0};
   rw_rank_list gave_up = {0};
@@ -71,8 +72,8 @@ void rw_meeting_blame(const rankwire_v1_Ring *named, const book *ring, const mee
   }
 }
 
-meeting *rw_book_attend(book *ring, uint64_t sequence, int32_t member, int32_t step) {
-  meeting *at = find_meeting(ring, sequence);
+setup_record *rw_arrivals_attend(arrivals *ring, uint64_t sequence, int32_t member, int32_t step) {
+  setup_record *at = find_setup_record(ring, sequence);
   uint8_t bit = (uint8_t)(1U << (unsigned)step);
   if (at != NULL && (at->steps[member] & bit) == 0) {
     bool first = at->steps[member] == 0;
@@ -85,7 +86,7 @@ meeting *rw_book_attend(book *ring, uint64_t sequence, int32_t member, int32_t s
   return at;
 }
 
-void rw_meeting_withdraw(meeting *at, int32_t member) {
+void rw_setup_record_withdraw(setup_record *at, int32_t member) {
   if ((at->steps[member] & (1U << ARRIVE)) != 0) {
     at->steps[member] &= (uint8_t)~(1U << ARRIVE);
     at->taken[ARRIVE]--;

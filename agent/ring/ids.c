@@ -12,9 +12,9 @@ rw_status rw_ids_check_count(size_t count, rw_error *error) {
   return RW_OK;
 }
 
-rw_status rw_ids_conclude(rw_setup *setup, rw_buffer *verdict, rw_buffer **ids, rw_error *error) {
-  rw_status status = rw_verdict_read(verdict, ids, NULL, error);
-  rw_buffer_unref(verdict);
+rw_status rw_ids_conclude(rw_setup *setup, rw_buffer *outcome, rw_buffer **ids, rw_error *error) {
+  rw_status status = rw_ring_result_read(outcome, ids, NULL, error);
+  rw_buffer_unref(outcome);
   setup->concluded = rankwire_v1_Ring_purpose(setup->ring) != rankwire_v1_Ring_COMMUNICATOR;
   return status;
 }
@@ -22,13 +22,14 @@ rw_status rw_ids_conclude(rw_setup *setup, rw_buffer *verdict, rw_buffer **ids, 
 static rw_status offer_own(rw_setup *setup, const rw_buffer *own, rw_buffer **ids,
                            rw_error *error) {
   RW_TRY(rw_ids_check_count(rw_buffer_count(own), error));
-  RW_TRY(rw_value_check_size(rw_buffer_size(own), setup->agent->node->settings.max_value, error));
+  RW_TRY(
+      rw_value_check_size(rw_buffer_size(own), setup->agent->runtime->settings.max_value, error));
   RW_TRY(rw_setup_check_members(setup, error));
-  rw_buffer *verdict = rw_verdict_of_ids(own);
-  rw_buffer *standing =
-      rw_desk_offer(setup->agent->desk,
-                    rw_setup_request(setup, rankwire_v1_RingRequest_FETCH, setup->arena), verdict);
-  rw_buffer_unref(verdict);
+  rw_buffer *outcome = rw_ring_result_of_ids(own);
+  rw_buffer *standing = rw_ring_root_offer(
+      setup->agent->ring_root, rw_setup_request(setup, rankwire_v1_RingRequest_FETCH, setup->arena),
+      outcome);
+  rw_buffer_unref(outcome);
   return rw_ids_conclude(setup, standing, ids, error);
 }
 

@@ -5,8 +5,8 @@
 #include "agent/ring/setup.h"
 
 RW_MUST_USE rw_status rw_ids_check_count(size_t count, rw_error *error);
-/* On the root: reads the verdict that stands, and takes it over. */
-RW_MUST_USE rw_status rw_ids_conclude(rw_setup *setup, rw_buffer *verdict, rw_buffer **ids,
+/* On the root: reads the outcome that stands, and takes it over. */
+RW_MUST_USE rw_status rw_ids_conclude(rw_setup *setup, rw_buffer *outcome, rw_buffer **ids,
                                       rw_error *error);
 
 #endif

@@ -4,7 +4,7 @@
 #include "common/base/message.h"
 #include "common/membership/wire.h"
 
-rw_buffer *rw_verdict_of_ids(const rw_buffer *ids) {
+rw_buffer *rw_ring_result_of_ids(const rw_buffer *ids) {
   upb_Arena *arena = rw_arena_create();
   rankwire_v1_Response *response = rankwire_v1_Response_new(arena);
   for (size_t i = 0; i < rw_buffer_count(ids); i++) {
@@ -14,7 +14,7 @@ rw_buffer *rw_verdict_of_ids(const rw_buffer *ids) {
   return rw_message_encode(response, &rankwire__v1__Response_msg_init, arena);
 }
 
-rw_buffer *rw_verdict_of_failure(const rw_error *failure, bool withdrawn) {
+rw_buffer *rw_ring_result_of_failure(const rw_error *failure, bool withdrawn) {
   upb_Arena *arena = rw_arena_create();
   rankwire_v1_Response *response = rankwire_v1_Response_new(arena);
   rankwire_v1_Response_set_flag(response, withdrawn);
@@ -22,10 +22,10 @@ rw_buffer *rw_verdict_of_failure(const rw_error *failure, bool withdrawn) {
   return rw_message_encode(response, &rankwire__v1__Response_msg_init, arena);
 }
 
-rw_status rw_verdict_read(const rw_buffer *verdict, rw_buffer **ids, bool *withdrawn,
-                          rw_error *error) {
+rw_status rw_ring_result_read(const rw_buffer *outcome, rw_buffer **ids, bool *withdrawn,
+                              rw_error *error) {
   upb_Arena *arena = rw_arena_create();
-  rw_bytes bytes = rw_buffer_segment(verdict, 0);
+  rw_bytes bytes = rw_buffer_segment(outcome, 0);
   const rankwire_v1_Response *response = rankwire_v1_Response_parse_ex(
       bytes.data, bytes.size, NULL, kUpb_DecodeOption_AliasString, arena);
   rw_status status = RW_OK;

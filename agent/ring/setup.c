@@ -60,7 +60,7 @@ static int32_t place_of(const rw_setup *setup, rw_rank rank) {
 }
 
 static rw_status find_members(rw_setup *setup, rw_ring ring, rw_error *error) {
-  const rw_worker_table *workers = setup->agent->node->workers;
+  const rw_worker_table *workers = setup->agent->runtime->workers;
   size_t world = rw_worker_table_size(workers);
   size_t size = ring.ranks == NULL ? world : ring.size;
   if (size == 0 || size > world) {
@@ -109,8 +109,8 @@ static rw_status explain(const rw_setup *setup, rw_status status, rw_error *erro
 
 rw_status rw_setup_begin(rw_setup *setup, rw_agent *agent, rw_ring ring,
                          rankwire_v1_Ring_Purpose purpose, double timeout, rw_error *error) {
-  *setup = (rw_setup){.agent = agent, .span = agent->node->settings.join_timeout};
-  RW_TRY(rw_runtime_check(error));
+  *setup = (rw_setup){.agent = agent, .span = agent->runtime->settings.join_timeout};
+  RW_TRY(rw_check_not_forked(error));
   RW_TRY(rw_timeout_resolve(timeout, &setup->span, error));
   uint64_t generation = rw_agent_generation(agent);
   if (generation == 0 || agent->phase == RW_AGENT_CREATED || agent->phase == RW_AGENT_STOPPED) {
@@ -162,7 +162,7 @@ rw_status rw_setup_check_members(rw_setup *setup, rw_error *error) {
   rw_worker_row culprit = {0};
   for (int32_t place = 0; place < setup->size; place++) {
     rw_worker_row row;
-    RW_TRY(rw_worker_table_find(setup->agent->node->workers, setup->members[place].name, 0, &row,
+    RW_TRY(rw_worker_table_find(setup->agent->runtime->workers, setup->members[place].name, 0, &row,
                                 error));
     if (lost.count == 0 &&
         (row.info.state == RW_LOST || (all_must_stay && row.info.state == RW_COMPLETED))) {
@@ -204,7 +204,7 @@ rw_buffer *rw_setup_encode(const rw_setup *setup, rankwire_v1_RingRequest_Step s
 static rw_status call_root(const rw_setup *setup, rankwire_v1_RingRequest_Step step,
                            const rw_error *failure, rw_future **future, rw_error *error) {
   double timeout =
-      failure == NULL ? RW_NO_TIMEOUT : rw_seconds(setup->agent->node->settings.connect_timeout);
+      failure == NULL ? RW_NO_TIMEOUT : rw_seconds(setup->agent->runtime->settings.connect_timeout);
   rw_buffer *payload = rw_setup_encode(setup, step, failure);
   rw_status status =
       rw_client_start_internal(setup->agent->client, rw_to_name(setup->members[setup->root].name),
@@ -226,7 +226,7 @@ static rw_status check_in_time(const rw_setup *setup, rw_error *error) {
   return RW_DEADLINE_EXCEEDED;
 }
 
-static rw_status await_answer(rw_setup *setup, rw_future *future, rw_buffer **verdict,
+static rw_status await_answer(rw_setup *setup, rw_future *future, rw_buffer **outcome,
                               rw_error *error) {
   while (!rw_future_wait(future, check_seconds)) {
     RW_TRY(rw_setup_check_members(setup, error));
@@ -235,17 +235,17 @@ static rw_status await_answer(rw_setup *setup, rw_future *future, rw_buffer **ve
       setup->meanwhile(setup);
     }
   }
-  return rw_future_result(future, verdict, error);
+  return rw_future_result(future, outcome, error);
 }
 
 rw_status rw_setup_ask(rw_setup *setup, rankwire_v1_RingRequest_Step step, rw_buffer **ids,
                        rw_error *error) {
-  rw_buffer *verdict = NULL;
+  rw_buffer *outcome = NULL;
   for (;;) {
     rw_future *future = NULL;
     RW_TRY(rw_setup_check_members(setup, error));
     RW_TRY(call_root(setup, step, NULL, &future, error));
-    rw_status status = await_answer(setup, future, &verdict, error);
+    rw_status status = await_answer(setup, future, &outcome, error);
     rw_future_cancel(future);
     rw_future_release(future);
     if (status == RW_OK) {
@@ -257,10 +257,10 @@ rw_status rw_setup_ask(rw_setup *setup, rankwire_v1_RingRequest_Step step, rw_bu
     }
     RW_TRY(rw_setup_check_members(setup, error));
     RW_TRY(check_in_time(setup, error));
-    rw_pool_sleep(setup->agent->node->pool, rw_after(redial_pause));
+    rw_pool_sleep(setup->agent->runtime->pool, rw_after(redial_pause));
   }
-  rw_status status = rw_verdict_read(verdict, ids, NULL, error);
-  rw_buffer_unref(verdict);
+  rw_status status = rw_ring_result_read(outcome, ids, NULL, error);
+  rw_buffer_unref(outcome);
   setup->concluded |= status != RW_ABORTED;
   return status;
 }

@@ -31,7 +31,7 @@ typedef struct rw_setup {
   /* Runs now and then during a wait. May be NULL. */
   void (*meanwhile)(struct rw_setup *setup);
   uint64_t departures; /* the agent's, when the members were last found alive */
-  bool concluded;      /* the root has a verdict, so the next set-up is another */
+  bool concluded;      /* the root has a outcome, so the next set-up is another */
 } rw_setup;
 
 /* Checks the ring. If this succeeds, free the set-up with rw_setup_free. */
@@ -60,7 +60,7 @@ RW_MUST_USE rw_status rw_setup_ask(rw_setup *setup, rankwire_v1_RingRequest_Step
 /* A failure here as the other members are told it, with this worker's rank. */
 rw_error rw_setup_attribute(const rw_setup *setup, const rw_error *failure);
 
-/* Tells the root that the set-up has failed here. Returns the caller's call for the verdict, or
+/* Tells the root that the set-up has failed here. Returns the caller's call for the outcome, or
  * NULL if none could be made. */
 rw_future *rw_setup_report(const rw_setup *setup, const rw_error *failure);
 

@@ -8,7 +8,7 @@
 
 enum { RANKS_PER_HOST = 8, HOSTS_PER_SUBNET = 250 };
 
-struct roll {
+struct expected_table {
   int32_t size;
   struct {
     char name[24];
@@ -21,8 +21,8 @@ static uint64_t incarnation_of(rw_rank rank, uint16_t port) {
   return ((((uint64_t)rank + 1) << 16) | port) * UINT64_C(0x9e3779b97f4a7c15);
 }
 
-roll *roll_create(int32_t world_size) {
-  roll *ranks = malloc(sizeof *ranks + ((size_t)world_size * sizeof ranks->each[0]));
+expected_table *expected_table_create(int32_t world_size) {
+  expected_table *ranks = malloc(sizeof *ranks + ((size_t)world_size * sizeof ranks->each[0]));
   require(ranks != NULL, "no memory for the roll");
   ranks->size = world_size;
   for (rw_rank rank = 0; rank < world_size; rank++) {
@@ -35,7 +35,7 @@ roll *roll_create(int32_t world_size) {
   return ranks;
 }
 
-rw_worker_row roll_row(const roll *ranks, rw_rank rank, uint16_t port) {
+rw_worker_row expected_table_row(const expected_table *ranks, rw_rank rank, uint16_t port) {
   rw_worker_row row = {.info = {.rank = rank, .port = port},
                        .incarnation = incarnation_of(rank, port)};
   rw_text_copy(row.info.name, sizeof row.info.name, ranks->each[rank].name);
@@ -43,7 +43,8 @@ rw_worker_row roll_row(const roll *ranks, rw_rank rank, uint16_t port) {
   return row;
 }
 
-void roll_check(const roll *ranks, const rankwire_v1_Table *table, int32_t size) {
+void expected_table_check(const expected_table *ranks, const rankwire_v1_Table *table,
+                          int32_t size) {
   rw_row_reader reader = {.table = table};
   rw_error error;
   rw_rank rank = 0;

@@ -13,10 +13,10 @@ typedef enum activity { IDLE, REGROUPING, ASKING, LEAVING, LISTENING } activity;
 struct member {
   const crowd *all;
   rw_rank rank;
-  rw_lineup *lineup;
+  rw_endpoint_list *endpoint_list;
 
   pthread_mutex_t lock;
-  rw_uplink uplink;
+  rw_control_session control_session;
   bool started;
   activity doing;
   uint64_t last_id;
@@ -45,13 +45,13 @@ static draft begin_request(member *self) {
 static void finish(member *self, const char *failure) {
   if (self->doing != IDLE) {
     self->doing = IDLE;
-    tally_finish(self->all->tally, failure);
+    step_stats_finish(self->all->step_stats, failure);
   }
 }
 
 static void take_up(member *self, activity doing) {
   self->doing = doing;
-  if (self->uplink.ended) {
+  if (self->control_session.ended) {
     finish(self, "its session had ended");
   }
 }
@@ -60,9 +60,9 @@ static void post(member *self, draft made, activity doing) {
   rw_buffer *message =
       rw_message_encode(made.envelope, &rankwire__v1__FromWorker_msg_init, made.arena);
   take_up(self, doing);
-  tally_note(self->all->tally, MILESTONE_ASKED);
-  if (!self->uplink.ended) {
-    rw_uplink_send(&self->uplink, message);
+  step_stats_note(self->all->step_stats, MILESTONE_ASKED);
+  if (!self->control_session.ended) {
+    rw_control_session_send(&self->control_session, message);
   }
   rw_buffer_unref(message);
 }
@@ -85,10 +85,11 @@ static rw_time thread_time(void) {
 static void take_table(member *self, const rankwire_v1_Table *table) {
   rw_time start = thread_time();
   require(rankwire_v1_Table_generation(table) == self->generation + 1, "a table is out of turn");
-  roll_check(self->all->roll, table, self->table_size);
+  expected_table_check(self->all->expected_table, table, self->table_size);
   self->generation++;
   self->table_size = 0;
-  tally_table(self->all->tally, self->uplink.parcel.bytes.size, thread_time() - start);
+  step_stats_table(self->all->step_stats, self->control_session.fragments.bytes.size,
+                   thread_time() - start);
 }
 
 static bool has_heard_of(const member *self, rw_rank rank) {
@@ -99,7 +100,7 @@ static void take_loss(member *self, rw_rank rank) {
   require(rank >= 0 && rank < self->all->world_size, "a stranger was lost");
   require(!has_heard_of(self, rank), "a loss was told twice");
   self->lost[rank / 8] |= (uint8_t)(1 << (rank % 8));
-  tally_loss(self->all->tally, rank);
+  step_stats_loss(self->all->step_stats, rank);
   if (self->doing == LISTENING && rank >= self->first_awaited &&
       rank - self->first_awaited < self->awaited && --self->unheard == 0) {
     finish(self, NULL);
@@ -130,15 +131,16 @@ static void take_response(member *self, const rankwire_v1_Response *response) {
     arrive(self, rankwire_v1_Arrival_READY);
   } else {
     if (self->doing == LEAVING) {
-      rw_uplink_end(&self->uplink);
+      rw_control_session_end(&self->control_session);
     }
     finish(self, NULL);
   }
 }
 
-static void on_received(rw_uplink *uplink, const rankwire_v1_ToWorker *message, upb_Arena **arena) {
+static void on_received(rw_control_session *control_session, const rankwire_v1_ToWorker *message,
+                        upb_Arena **arena) {
   (void)arena;
-  member *self = RW_CONTAINER(uplink, member, uplink);
+  member *self = RW_CONTAINER(control_session, member, control_session);
   if (rankwire_v1_ToWorker_has_response(message)) {
     take_response(self, rankwire_v1_ToWorker_response(message));
   } else if (rankwire_v1_ToWorker_has_table(message)) {
@@ -149,23 +151,25 @@ static void on_received(rw_uplink *uplink, const rankwire_v1_ToWorker *message, 
   }
 }
 
-static void on_attempted(rw_uplink *uplink) {
-  if (uplink->welcomed) {
-    tally_note(RW_CONTAINER(uplink, member, uplink)->all->tally, MILESTONE_CONNECTED);
+static void on_attempted(rw_control_session *control_session) {
+  if (control_session->welcomed) {
+    step_stats_note(RW_CONTAINER(control_session, member, control_session)->all->step_stats,
+                    MILESTONE_CONNECTED);
   }
 }
 
-static void on_beat(rw_uplink *uplink, rankwire_v1_Beat *beat, upb_Arena *arena) {
-  (void)uplink;
+static void on_beat(rw_control_session *control_session, rankwire_v1_Beat *beat, upb_Arena *arena) {
+  (void)control_session;
   (void)beat;
   (void)arena;
 }
 
 /* Whichever end gave the other up, a live member is out of its job. */
-static void on_ended(rw_uplink *uplink, const rw_error *refusal, const char *cause) {
-  member *self = RW_CONTAINER(uplink, member, uplink);
-  if (uplink->joined) {
-    tally_loss(self->all->tally, self->rank);
+static void on_ended(rw_control_session *control_session, const rw_error *refusal,
+                     const char *cause) {
+  member *self = RW_CONTAINER(control_session, member, control_session);
+  if (control_session->joined) {
+    step_stats_loss(self->all->step_stats, self->rank);
   }
   finish(self, refusal == NULL ? cause : refusal->message);
 }
@@ -175,30 +179,30 @@ member *member_create(const crowd *all, rw_rank rank) {
   require(self != NULL, "no memory for a member");
   self->all = all;
   self->rank = rank;
-  self->lineup = rw_lineup_create(all->node->pool, &all->coordinators);
+  self->endpoint_list = rw_endpoint_list_create(all->runtime->pool, &all->coordinators);
   pthread_mutex_init(&self->lock, NULL);
   rw_error error;
-  require_ok(rw_lineup_resolve(self->lineup, NULL, &error), &error);
+  require_ok(rw_endpoint_list_resolve(self->endpoint_list, NULL, &error), &error);
   return self;
 }
 
 void member_destroy(member *self) {
   if (self->started) {
-    rw_uplink_finish(&self->uplink);
+    rw_control_session_finish(&self->control_session);
   }
-  rw_lineup_destroy(self->lineup);
+  rw_endpoint_list_destroy(self->endpoint_list);
   free(self);
 }
 
 static void start(member *self) {
-  static const rw_uplink_events events = {on_attempted, on_beat, on_received, on_ended};
+  static const rw_control_session_events events = {on_attempted, on_beat, on_received, on_ended};
   const crowd *all = self->all;
-  rw_introduction introduction = {.coordinator = rw_lineup_next(self->lineup),
-                                  .lineup = self->lineup,
-                                  .worker = roll_row(all->roll, self->rank, all->port),
-                                  .world_size = all->world_size};
+  rw_hello hello = {.coordinator = rw_endpoint_list_next(self->endpoint_list),
+                    .endpoint_list = self->endpoint_list,
+                    .worker = expected_table_row(all->expected_table, self->rank, all->port),
+                    .world_size = all->world_size};
   self->started = true;
-  rw_uplink_start(&self->uplink, all->node, &introduction, &events, &self->lock);
+  rw_control_session_start(&self->control_session, all->runtime, &hello, &events, &self->lock);
 }
 
 void member_form(member *self, int32_t size) {

@@ -1,4 +1,5 @@
-/* A worker reduced to its control stream: the real uplink, with no server, client or table. */
+/* A worker reduced to its control stream: the real control session, with no server, client or
+ * table. */
 #ifndef RW_BENCH_SCALE_MEMBER_H
 #define RW_BENCH_SCALE_MEMBER_H
 
@@ -8,12 +9,12 @@
 
 /* What the members of a process share. It must outlive them. */
 typedef struct crowd {
-  rw_node *node;
+  rw_runtime *runtime;
   rw_endpoints coordinators;
   int32_t world_size;
   uint16_t port;
-  roll *roll;
-  tally *tally;
+  expected_table *expected_table;
+  step_stats *step_stats;
 } crowd;
 
 typedef struct member member;
@@ -21,7 +22,7 @@ typedef struct member member;
 member *member_create(const crowd *all, rw_rank rank);
 void member_destroy(member *self);
 
-/* Each of these starts a step, whose end the member reports to the tally. */
+/* Each of these starts a step, whose end the member reports to the step stats. */
 
 /* Gets into the next generation, which must have the first `size` ranks. The first dials. */
 void member_form(member *self, int32_t size);

@@ -9,7 +9,7 @@
 #include "common/base/thread.h"
 
 static void *answer(void *context) {
-  const doorman *self = context;
+  const probe_port *self = context;
   for (;;) {
     int caller = accept(self->descriptor, NULL, NULL);
     if (caller >= 0) {
@@ -22,7 +22,7 @@ static void *answer(void *context) {
   }
 }
 
-void doorman_start(doorman *self) {
+void probe_port_start(probe_port *self) {
   struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
   socklen_t size = sizeof address;
   self->descriptor = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
@@ -35,7 +35,7 @@ void doorman_start(doorman *self) {
   require_ok(rw_thread_start(&self->thread, "doorman", answer, self, &error), &error);
 }
 
-void doorman_stop(doorman *self) {
+void probe_port_stop(probe_port *self) {
   shutdown(self->descriptor, SHUT_RDWR);
   pthread_join(self->thread, NULL);
   close(self->descriptor);

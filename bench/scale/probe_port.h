@@ -6,13 +6,13 @@
 #include <pthread.h>
 #include <stdint.h>
 
-typedef struct doorman {
+typedef struct probe_port {
   int descriptor;
   uint16_t port;
   pthread_t thread;
-} doorman;
+} probe_port;
 
-void doorman_start(doorman *self);
-void doorman_stop(doorman *self);
+void probe_port_start(probe_port *self);
+void probe_port_stop(probe_port *self);
 
 #endif

@@ -3,7 +3,7 @@
  *   crowd COORDINATORS WORLD_SIZE FIRST_RANK COUNT
  *
  * It says "ready", and then has all of them take the step that each line of its input names. The
- * answer is a line of tally.h.
+ * answer is a line of step stats.h.
  *
  *   form SIZE           join, or regroup, and check a table of SIZE ranks
  *   barrier
@@ -29,7 +29,7 @@ static const char *next_word(char **rest) { return strsep(rest, " \n"); }
 
 static void take_step(const crowd *all, member *const *members, int32_t count, char *line) {
   const char *verb = next_word(&line);
-  tally_begin(all->tally, count);
+  step_stats_begin(all->step_stats, count);
   if (strcmp(verb, "form") == 0) {
     int32_t size = number(next_word(&line), all->world_size);
     for (int32_t i = 0; i < count; i++) {
@@ -49,7 +49,7 @@ static void take_step(const crowd *all, member *const *members, int32_t count, c
       (leaving ? member_leave : member_barrier)(members[i]);
     }
   }
-  tally_report(all->tally);
+  step_stats_report(all->step_stats);
 }
 
 static void serve(const crowd *all, rw_rank first, int32_t count) {
@@ -77,16 +77,16 @@ int main(int argc, char **argv) {
   rw_error error;
   require_ok(rw_endpoints_parse("COORDINATORS", argv[1], "", &all.coordinators, &error), &error);
   rw_descriptors_raise();
-  require_ok(rw_node_create(NULL, RW_ROLE_WORKER, &all.node, &error), &error);
-  doorman door;
-  doorman_start(&door);
+  require_ok(rw_runtime_create(NULL, RW_ROLE_WORKER, &all.runtime, &error), &error);
+  probe_port door;
+  probe_port_start(&door);
   all.port = door.port;
-  all.roll = roll_create(all.world_size);
-  all.tally = tally_create(all.world_size);
+  all.expected_table = expected_table_create(all.world_size);
+  all.step_stats = step_stats_create(all.world_size);
   serve(&all, first, count);
-  tally_destroy(all.tally);
-  free(all.roll);
-  doorman_stop(&door);
-  rw_node_destroy(all.node);
+  step_stats_destroy(all.step_stats);
+  free(all.expected_table);
+  probe_port_stop(&door);
+  rw_runtime_destroy(all.runtime);
   return EXIT_SUCCESS;
 }

@@ -12,7 +12,7 @@ typedef struct step {
   rw_time reading;
 } step;
 
-struct tally {
+struct step_stats {
   pthread_mutex_t lock;
   pthread_cond_t finished;
   step step;
@@ -20,8 +20,8 @@ struct tally {
   bool lost[]; /* as any member has heard, in any step */
 };
 
-tally *tally_create(int32_t world_size) {
-  tally *counts = calloc(1, sizeof *counts + ((size_t)world_size * sizeof(bool)));
+step_stats *step_stats_create(int32_t world_size) {
+  step_stats *counts = calloc(1, sizeof *counts + ((size_t)world_size * sizeof(bool)));
   require(counts != NULL, "no memory for the tally");
   pthread_mutex_init(&counts->lock, NULL);
   pthread_cond_init(&counts->finished, NULL);
@@ -29,15 +29,15 @@ tally *tally_create(int32_t world_size) {
   return counts;
 }
 
-void tally_destroy(tally *counts) { free(counts); }
+void step_stats_destroy(step_stats *counts) { free(counts); }
 
-void tally_begin(tally *counts, int32_t members) {
+void step_stats_begin(step_stats *counts, int32_t members) {
   pthread_mutex_lock(&counts->lock);
   counts->step = (step){.unfinished = members};
   pthread_mutex_unlock(&counts->lock);
 }
 
-void tally_note(tally *counts, milestone reached) {
+void step_stats_note(step_stats *counts, milestone reached) {
   pthread_mutex_lock(&counts->lock);
   counts->step.last[reached] = rw_now();
   if (counts->step.first[reached] == 0) {
@@ -46,22 +46,22 @@ void tally_note(tally *counts, milestone reached) {
   pthread_mutex_unlock(&counts->lock);
 }
 
-void tally_table(tally *counts, size_t bytes, rw_time reading) {
-  tally_note(counts, MILESTONE_TABLE);
+void step_stats_table(step_stats *counts, size_t bytes, rw_time reading) {
+  step_stats_note(counts, MILESTONE_TABLE);
   pthread_mutex_lock(&counts->lock);
   counts->step.table_bytes = RW_MAX(counts->step.table_bytes, bytes);
   counts->step.reading += reading;
   pthread_mutex_unlock(&counts->lock);
 }
 
-void tally_loss(tally *counts, rw_rank rank) {
+void step_stats_loss(step_stats *counts, rw_rank rank) {
   pthread_mutex_lock(&counts->lock);
   counts->lost[rank] = true;
   pthread_mutex_unlock(&counts->lock);
 }
 
-void tally_finish(tally *counts, const char *failure) {
-  tally_note(counts, MILESTONE_DONE);
+void step_stats_finish(step_stats *counts, const char *failure) {
+  step_stats_note(counts, MILESTONE_DONE);
   pthread_mutex_lock(&counts->lock);
   if (failure != NULL && counts->step.failures++ == 0) {
     (void)fprintf(stderr, "a member failed: %s\n", failure);
@@ -72,7 +72,7 @@ void tally_finish(tally *counts, const char *failure) {
   pthread_mutex_unlock(&counts->lock);
 }
 
-void tally_report(tally *counts) {
+void step_stats_report(step_stats *counts) {
   static const char *const names[MILESTONES] = {"asked", "connected", "table", "done"};
   const step *taken = &counts->step;
   pthread_mutex_lock(&counts->lock);

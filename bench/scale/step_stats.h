@@ -7,7 +7,7 @@
 
 #include "common/base/clock.h"
 
-typedef struct tally tally;
+typedef struct step_stats step_stats;
 
 typedef enum milestone {
   MILESTONE_ASKED,
@@ -17,18 +17,18 @@ typedef enum milestone {
   MILESTONES,
 } milestone;
 
-tally *tally_create(int32_t world_size);
-void tally_destroy(tally *counts);
+step_stats *step_stats_create(int32_t world_size);
+void step_stats_destroy(step_stats *counts);
 
-void tally_begin(tally *counts, int32_t members);
-void tally_note(tally *counts, milestone reached);
-void tally_table(tally *counts, size_t bytes, rw_time reading);
-void tally_loss(tally *counts, rw_rank rank);
+void step_stats_begin(step_stats *counts, int32_t members);
+void step_stats_note(step_stats *counts, milestone reached);
+void step_stats_table(step_stats *counts, size_t bytes, rw_time reading);
+void step_stats_loss(step_stats *counts, rw_rank rank);
 /* Each member does this once in each step. `failure` is NULL if all went well. */
-void tally_finish(tally *counts, const char *failure);
+void step_stats_finish(step_stats *counts, const char *failure);
 
 /* Waits until every member has finished, and prints one line of JSON. Its instants are seconds of
  * the monotonic clock, which all processes share. */
-void tally_report(tally *counts);
+void step_stats_report(step_stats *counts);
 
 #endif

@@ -9,7 +9,7 @@ typedef enum rw_verdict { RW_FINE, RW_NOTE, RW_WARNING, RW_PROBLEM, RW_VERDICTS 
 
 /* Checks run in child processes, one at a time, with this in shared memory. So a check must store
  * no pointer in it. */
-typedef struct rw_checkup {
+typedef struct rw_diagnosis {
   const char *topic; /* of the check that is running */
   int counts[RW_VERDICTS];
 
@@ -26,20 +26,20 @@ typedef struct rw_checkup {
   rw_address coordinator_address; /* with port 0 unless the name has resolved */
 
   bool has_gpu;
-} rw_checkup;
+} rw_diagnosis;
 
 /* Prints one line of the report, cleaned by rw_text_clean. A warning or a problem has a remedy. */
-RW_PRINTF(3) void rw_report(rw_checkup *checkup, rw_verdict verdict, const char *format, ...);
+RW_PRINTF(3) void rw_report(rw_diagnosis *diagnosis, rw_verdict verdict, const char *format, ...);
 
 /* Runs first, in the parent. It fails only for a bad flag. A bad variable is reported and unset. */
-RW_MUST_USE rw_status rw_check_settings(rw_checkup *checkup, rw_error *error);
+RW_MUST_USE rw_status rw_check_settings(rw_diagnosis *diagnosis, rw_error *error);
 
 /* Each needs those above it to have run. */
-void rw_check_credentials(rw_checkup *checkup);
-void rw_check_coordinator_name(rw_checkup *checkup);
-void rw_check_address(rw_checkup *checkup);
-void rw_check_coordinator(rw_checkup *checkup);
-void rw_check_cuda(rw_checkup *checkup);
-void rw_check_nccl(rw_checkup *checkup);
+void rw_check_credentials(rw_diagnosis *diagnosis);
+void rw_check_coordinator_name(rw_diagnosis *diagnosis);
+void rw_check_address(rw_diagnosis *diagnosis);
+void rw_check_coordinator(rw_diagnosis *diagnosis);
+void rw_check_cuda(rw_diagnosis *diagnosis);
+void rw_check_nccl(rw_diagnosis *diagnosis);
 
 #endif

@@ -17,7 +17,7 @@ static const rw_time shortest_pause = 500 * RW_MILLISECOND;
 typedef struct renewal {
   rw_escort escort;
   rw_escort attempt_escort;
-  const rw_node *node;
+  const rw_runtime *runtime;
   rw_stream *stream;
   rw_address address;
   rw_expected_server expected;
@@ -34,7 +34,7 @@ typedef struct renewal {
 static void schedule(renewal *self) {
   time_t left = RW_MIN(self->server_end, self->own_end) - time(NULL);
   rw_time pause = RW_MIN(RW_MAX(left, 0), RENEWAL_WINDOW) * (RW_SECOND / 2);
-  rw_timer_start(self->node->timers, &self->timer, rw_after(RW_MAX(pause, shortest_pause)));
+  rw_timer_start(self->runtime->timers, &self->timer, rw_after(RW_MAX(pause, shortest_pause)));
 }
 
 /* A server that accepts the token says so in its metadata. */
@@ -89,7 +89,7 @@ static void attempt(renewal *self) {
                   .expected = self->expected,
                   .method = RW_PATH_RENEW,
                   .brief = true};
-  self->attempt = rw_stream_dial(self->node, &dial);
+  self->attempt = rw_stream_dial(self->runtime, &dial);
   rw_stream_add_header(self->attempt, RW_KEY_PASS, (rw_bytes){self->token, sizeof self->token});
   rw_stream_escort(self->attempt, &self->attempt_escort);
   rw_stream_start(self->attempt, &events, self);
@@ -129,15 +129,15 @@ static void on_ending(rw_escort *escort) {
 
 static void on_gone(rw_escort *escort) {
   renewal *self = RW_CONTAINER(escort, renewal, escort);
-  rw_timer_finish(self->node->timers, &self->timer);
+  rw_timer_finish(self->runtime->timers, &self->timer);
   free(self);
 }
 
-void rw_renewal_attach(rw_stream *stream, const rw_node *node, const rw_dial *dial) {
+void rw_renewal_attach(rw_stream *stream, const rw_runtime *runtime, const rw_dial *dial) {
   renewal *self = RW_NEW(renewal);
   *self = (renewal){.escort = {on_opened, on_ending, on_gone},
                     .attempt_escort.opened = on_renewed,
-                    .node = node,
+                    .runtime = runtime,
                     .stream = stream,
                     .address = *dial->address,
                     .expected = dial->expected,

@@ -8,6 +8,6 @@
 enum { RW_PASS_TOKEN_SIZE = 16 };
 
 /* For a stream that has been dialled and not started. It ends with the stream. */
-void rw_renewal_attach(rw_stream *stream, const rw_node *node, const rw_dial *dial);
+void rw_renewal_attach(rw_stream *stream, const rw_runtime *runtime, const rw_dial *dial);
 
 #endif

@@ -31,11 +31,11 @@ static grpc_arg integer(const char *key, int64_t value) {
 /* gRPC closes a connection whose ping goes unanswered, and a frozen worker that is not yet lost
  * must keep its calls. The floor is for a large job, whose timeout is known only later. */
 #define PING_TIMEOUT_MS "grpc.http2.ping_timeout_ms"
-static int64_t ping_patience_ms(const rw_node *node) {
-  return 2 * RW_MAX(node->patience / RW_MILLISECOND, 300 * 1000);
+static int64_t ping_patience_ms(const rw_runtime *runtime) {
+  return 2 * RW_MAX(runtime->patience / RW_MILLISECOND, 300 * 1000);
 }
 
-grpc_channel *rw_channel_create(const rw_node *node, const rw_address *address,
+grpc_channel *rw_channel_create(const rw_runtime *runtime, const rw_address *address,
                                 rw_expected_server expected) {
   grpc_arg arguments[] = {
       integer(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1),
@@ -48,10 +48,10 @@ grpc_channel *rw_channel_create(const rw_node *node, const rw_address *address,
       integer(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, INT_MAX),
       /* In spite of its name, the time that one attempt to connect may take. */
       integer(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS,
-              RW_MAX(node->settings.connect_timeout / RW_MILLISECOND, 20 * 1000)),
+              RW_MAX(runtime->settings.connect_timeout / RW_MILLISECOND, 20 * 1000)),
       integer(GRPC_ARG_KEEPALIVE_TIME_MS, KEEPALIVE_MS),
-      integer(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, ping_patience_ms(node)),
-      integer(PING_TIMEOUT_MS, ping_patience_ms(node)),
+      integer(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, ping_patience_ms(runtime)),
+      integer(PING_TIMEOUT_MS, ping_patience_ms(runtime)),
       integer(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0),
   };
   char target[sizeof(rw_address_text) + sizeof "ipv6:"];
@@ -59,7 +59,7 @@ grpc_channel *rw_channel_create(const rw_node *node, const rw_address *address,
                  rw_address_format(address).text);
   sigset_t mask = rw_signals_block(); /* gRPC starts its threads with the first channel or server */
   grpc_channel *channel =
-      grpc_channel_create(target, rw_credentials_for_channel(node->credentials, expected),
+      grpc_channel_create(target, rw_credentials_for_channel(runtime->credentials, expected),
                           &(grpc_channel_args){RW_COUNT(arguments), arguments});
   rw_signals_restore(&mask);
   return channel;
@@ -67,12 +67,12 @@ grpc_channel *rw_channel_create(const rw_node *node, const rw_address *address,
 
 /* A stock client shows a renewed certificate only on a new connection, so it is asked to make one
  * now and then. Ours is the best guess at how long its certificates last. */
-static int64_t connection_age_ms(const rw_node *node) {
-  time_t life = rw_credentials_expiry(node->credentials) - time(NULL);
+static int64_t connection_age_ms(const rw_runtime *runtime) {
+  time_t life = rw_credentials_expiry(runtime->credentials) - time(NULL);
   return 1000 * RW_MAX(RW_MIN(life / 4, MAX_CONNECTION_AGE_S), 1);
 }
 
-grpc_server *rw_grpc_server_create(const rw_node *node, const rw_port_limits *limits) {
+grpc_server *rw_grpc_server_create(const rw_runtime *runtime, const rw_port_limits *limits) {
   grpc_arg arguments[] = {
       /* Or two jobs would share a port, each getting some of the connections. */
       integer(GRPC_ARG_ALLOW_REUSEPORT, 0),
@@ -81,17 +81,17 @@ grpc_server *rw_grpc_server_create(const rw_node *node, const rw_port_limits *li
       integer(GRPC_ARG_MAX_CONCURRENT_STREAMS, limits->shared ? 16 : 1024),
       integer(GRPC_ARG_MAX_CONNECTION_IDLE_MS, KEEPALIVE_MS),
       /* Calls that are open by then go on for as long as they like. */
-      integer(GRPC_ARG_MAX_CONNECTION_AGE_MS, connection_age_ms(node)),
+      integer(GRPC_ARG_MAX_CONNECTION_AGE_MS, connection_age_ms(runtime)),
       integer(GRPC_ARG_ENABLE_CHANNELZ, 0),
       integer(GRPC_ARG_HTTP2_BDP_PROBE, 0),
       integer(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, limits->shared ? SHARED_WINDOW : WINDOW),
       integer(GRPC_ARG_TSI_MAX_FRAME_SIZE, limits->shared ? SHARED_RECORD : RECORD),
       integer(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, (int64_t)limits->max_message),
       integer(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS,
-              RW_MAX(node->settings.connect_timeout / RW_MILLISECOND, 20 * 1000)),
+              RW_MAX(runtime->settings.connect_timeout / RW_MILLISECOND, 20 * 1000)),
       integer(GRPC_ARG_KEEPALIVE_TIME_MS, KEEPALIVE_MS),
-      integer(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, ping_patience_ms(node)),
-      integer(PING_TIMEOUT_MS, ping_patience_ms(node)),
+      integer(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, ping_patience_ms(runtime)),
+      integer(PING_TIMEOUT_MS, ping_patience_ms(runtime)),
       integer(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1),
       integer(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0),
       /* No limit, so never `too_many_pings`. */

@@ -5,7 +5,7 @@
 #include "common/runtime/runtime.h"
 
 /* A channel with a connection of its own, made when its first call starts. */
-grpc_channel *rw_channel_create(const rw_node *node, const rw_address *address,
+grpc_channel *rw_channel_create(const rw_runtime *runtime, const rw_address *address,
                                 rw_expected_server expected);
 
 typedef struct rw_port_limits {
@@ -14,6 +14,6 @@ typedef struct rw_port_limits {
   bool shared;     /* by tenants, whose streams should each be able to hold little */
 } rw_port_limits;
 
-grpc_server *rw_grpc_server_create(const rw_node *node, const rw_port_limits *limits);
+grpc_server *rw_grpc_server_create(const rw_runtime *runtime, const rw_port_limits *limits);
 
 #endif

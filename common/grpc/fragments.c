@@ -11,7 +11,7 @@ enum { WHOLE_SIZE_TAG = 14 << 3, DATA_TAG = (15 << 3) | 2 };
 
 static const size_t part_size = 128 * RW_KIB;
 
-void rw_parcel_send(rw_stream *stream, rw_buffer *message) {
+void rw_fragments_send(rw_stream *stream, rw_buffer *message) {
   size_t whole = rw_buffer_size(message);
   if (whole <= part_size) {
     rw_stream_send(stream, message);
@@ -30,63 +30,64 @@ void rw_parcel_send(rw_stream *stream, rw_buffer *message) {
   }
 }
 
-static rw_parcel_state add_part(rw_parcel *parcel, const rankwire_v1_Part *part,
-                                const rw_parcel_terms *terms) {
+static rw_fragments_state add_part(rw_fragments *fragments, const rankwire_v1_Part *part,
+                                   const rw_fragments_terms *terms) {
   uint64_t whole = part == NULL ? 0 : rankwire_v1_Part_whole_size(part);
   if (whole == 0 || whole > terms->limit ||
-      (parcel->arena != NULL && whole != parcel->bytes.size)) {
-    return RW_PARCEL_REFUSED;
+      (fragments->arena != NULL && whole != fragments->bytes.size)) {
+    return RW_FRAGMENTS_REFUSED;
   }
   upb_StringView data = rankwire_v1_Part_data(part);
-  if (data.size == 0 || data.size > whole - parcel->filled) {
-    return RW_PARCEL_REFUSED;
+  if (data.size == 0 || data.size > whole - fragments->filled) {
+    return RW_FRAGMENTS_REFUSED;
   }
-  if (parcel->arena == NULL) {
-    parcel->arena = rw_arena_create();
-    parcel->skipped = terms->wanted != NULL && !terms->wanted(terms->context, whole, data);
-    parcel->bytes.data = parcel->skipped ? NULL : rw_arena_try_malloc(parcel->arena, whole);
-    parcel->bytes.size = whole;
-    if (!parcel->skipped && parcel->bytes.data == NULL) {
-      parcel->skipped = true;
+  if (fragments->arena == NULL) {
+    fragments->arena = rw_arena_create();
+    fragments->skipped = terms->wanted != NULL && !terms->wanted(terms->context, whole, data);
+    fragments->bytes.data =
+        fragments->skipped ? NULL : rw_arena_try_malloc(fragments->arena, whole);
+    fragments->bytes.size = whole;
+    if (!fragments->skipped && fragments->bytes.data == NULL) {
+      fragments->skipped = true;
       if (terms->no_memory == NULL) {
-        return RW_PARCEL_REFUSED;
+        return RW_FRAGMENTS_REFUSED;
       }
       terms->no_memory(terms->context, data);
     }
   }
-  if (!parcel->skipped) {
-    memcpy((char *)parcel->bytes.data + parcel->filled, data.data, data.size);
+  if (!fragments->skipped) {
+    memcpy((char *)fragments->bytes.data + fragments->filled, data.data, data.size);
   }
-  parcel->filled += data.size;
-  if (parcel->filled < whole) {
-    return RW_PARCEL_PARTIAL;
+  fragments->filled += data.size;
+  if (fragments->filled < whole) {
+    return RW_FRAGMENTS_PARTIAL;
   }
-  return parcel->skipped ? RW_PARCEL_SKIPPED : RW_PARCEL_WHOLE;
+  return fragments->skipped ? RW_FRAGMENTS_SKIPPED : RW_FRAGMENTS_WHOLE;
 }
 
-rw_parcel_state rw_parcel_add(rw_parcel *parcel, const grpc_byte_buffer *slices,
-                              const rw_parcel_terms *terms) {
+rw_fragments_state rw_fragments_add(rw_fragments *fragments, const grpc_byte_buffer *slices,
+                                    const rw_fragments_terms *terms) {
   upb_Arena *arena = rw_arena_create();
   upb_StringView bytes;
   if (!rw_slices_try_flatten(slices, arena, &bytes)) {
     upb_Arena_Free(arena);
-    return RW_PARCEL_REFUSED;
+    return RW_FRAGMENTS_REFUSED;
   }
-  if (parcel->arena == NULL && (bytes.size == 0 || bytes.data[0] != WHOLE_SIZE_TAG)) {
-    *parcel = (rw_parcel){arena, bytes, bytes.size, false};
-    return RW_PARCEL_WHOLE;
+  if (fragments->arena == NULL && (bytes.size == 0 || bytes.data[0] != WHOLE_SIZE_TAG)) {
+    *fragments = (rw_fragments){arena, bytes, bytes.size, false};
+    return RW_FRAGMENTS_WHOLE;
   }
-  rw_parcel_state state = add_part(
-      parcel,
+  rw_fragments_state state = add_part(
+      fragments,
       rankwire_v1_Part_parse_ex(bytes.data, bytes.size, NULL, kUpb_DecodeOption_AliasString, arena),
       terms);
   upb_Arena_Free(arena);
   return state;
 }
 
-void rw_parcel_clear(rw_parcel *parcel) {
-  if (parcel->arena != NULL) {
-    upb_Arena_Free(parcel->arena);
+void rw_fragments_clear(rw_fragments *fragments) {
+  if (fragments->arena != NULL) {
+    upb_Arena_Free(fragments->arena);
   }
-  *parcel = (rw_parcel){0};
+  *fragments = (rw_fragments){0};
 }

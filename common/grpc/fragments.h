@@ -10,24 +10,24 @@
 enum { RW_MAX_PART_MESSAGE = (128 * 1024) + 32 };
 
 /* An encoded FromWorker or ToWorker. */
-void rw_parcel_send(rw_stream *stream, rw_buffer *message);
+void rw_fragments_send(rw_stream *stream, rw_buffer *message);
 
 /* The message that is arriving on one stream. Start from {0}. */
-typedef struct rw_parcel {
+typedef struct rw_fragments {
   upb_Arena *arena;
   upb_StringView bytes;
   size_t filled;
   bool skipped;
-} rw_parcel;
+} rw_fragments;
 
-typedef enum rw_parcel_state {
-  RW_PARCEL_PARTIAL,
-  RW_PARCEL_WHOLE,
-  RW_PARCEL_SKIPPED, /* it has passed, and only its size is kept */
-  RW_PARCEL_REFUSED
-} rw_parcel_state;
+typedef enum rw_fragments_state {
+  RW_FRAGMENTS_PARTIAL,
+  RW_FRAGMENTS_WHOLE,
+  RW_FRAGMENTS_SKIPPED, /* it has passed, and only its size is kept */
+  RW_FRAGMENTS_REFUSED
+} rw_fragments_state;
 
-typedef struct rw_parcel_terms {
+typedef struct rw_fragments_terms {
   size_t limit;
   /* Whether to keep a message that comes in parts, given its size and its first bytes. May be NULL.
    */
@@ -35,15 +35,15 @@ typedef struct rw_parcel_terms {
   void *context;
   /* Told of a wanted message that is skipped for want of memory. If NULL, that one is refused. */
   void (*no_memory)(void *context, upb_StringView start);
-} rw_parcel_terms;
+} rw_fragments_terms;
 
 /* Takes the stream's next message. Once it is whole, `bytes` lies in `arena`: use them, and clear
  * the parcel. One that is malformed, or would pass the limit, is refused before it is buffered, and
  * so is one for which there is no memory. */
-rw_parcel_state rw_parcel_add(rw_parcel *parcel, const grpc_byte_buffer *slices,
-                              const rw_parcel_terms *terms);
+rw_fragments_state rw_fragments_add(rw_fragments *fragments, const grpc_byte_buffer *slices,
+                                    const rw_fragments_terms *terms);
 
 /* Frees `arena`, unless that has been taken and set to NULL. */
-void rw_parcel_clear(rw_parcel *parcel);
+void rw_fragments_clear(rw_fragments *fragments);
 
 #endif

@@ -168,11 +168,11 @@ static void write_next_and_unlock(rw_stream *stream) {
   grpc_call *call = stream->call;
   /* The batch may end, and the stream close, before gRPC has returned from starting it. */
   grpc_call_ref(call);
-  rw_runtime_enter();
+  rw_grpc_enter();
   pthread_mutex_unlock(&stream->lock);
   start_batch(call, steps, count, &stream->writing);
   grpc_call_unref(call);
-  rw_runtime_exit();
+  rw_grpc_exit();
 }
 
 static void on_written(rw_operation *operation, bool ok) {
@@ -251,10 +251,10 @@ rw_stream *rw_stream_adopt(grpc_call *call) {
   return stream;
 }
 
-rw_stream *rw_stream_dial(const rw_node *node, const rw_dial *dial) {
-  grpc_channel *channel = rw_channel_create(node, dial->address, dial->expected);
+rw_stream *rw_stream_dial(const rw_runtime *runtime, const rw_dial *dial) {
+  grpc_channel *channel = rw_channel_create(runtime, dial->address, dial->expected);
   rw_stream *stream = rw_stream_adopt(
-      grpc_channel_create_call(channel, NULL, GRPC_PROPAGATE_DEFAULTS, rw_pool_queue(node->pool),
+      grpc_channel_create_call(channel, NULL, GRPC_PROPAGATE_DEFAULTS, rw_pool_queue(runtime->pool),
                                grpc_slice_from_static_string(dial->method), NULL,
                                gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL));
   stream->channel = channel;
@@ -264,8 +264,8 @@ rw_stream *rw_stream_dial(const rw_node *node, const rw_dial *dial) {
   if (dial->header_key != NULL) {
     rw_stream_add_header(stream, dial->header_key, dial->header);
   }
-  if (!dial->brief && !rw_credentials_insecure(node->credentials)) {
-    rw_renewal_attach(stream, node, dial);
+  if (!dial->brief && !rw_credentials_insecure(runtime->credentials)) {
+    rw_renewal_attach(stream, runtime, dial);
   }
   return stream;
 }

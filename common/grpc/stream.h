@@ -33,7 +33,7 @@ typedef struct rw_dial {
 
 /* Each of these gives a stream to be started once and, after `closed`, released. The first makes a
  * connection of its own; the second takes over a call that a server has accepted. */
-rw_stream *rw_stream_dial(const rw_node *node, const rw_dial *dial);
+rw_stream *rw_stream_dial(const rw_runtime *runtime, const rw_dial *dial);
 rw_stream *rw_stream_adopt(grpc_call *call);
 void rw_stream_start(rw_stream *stream, const rw_stream_events *events, void *context);
 /* The same, but nothing is read before rw_stream_read_on. */

@@ -117,10 +117,10 @@ void rw_writer_signal(rw_writer *writer, rw_frame_kind kind, uint8_t code, uint6
 
 void rw_writer_message(rw_writer *writer, const rw_envelope *envelope, rw_buffer *payload) {
   size_t size = rw_buffer_size(payload);
-  rw_segment *shelf =
+  rw_segment *payload_arena =
       rw_lane_of(size) == RW_LANE_LARGE ? rw_transport_segment(writer->transport) : NULL;
   uint64_t token = 0;
-  if (shelf != NULL && rw_segment_lend(shelf, payload, &token)) {
+  if (payload_arena != NULL && rw_segment_lend(payload_arena, payload, &token)) {
     rw_page *page = open_page(writer);
     put_header(page, RW_FRAME_PLACE, 0, 0, 0, token);
     put_envelope(page, envelope, payload);

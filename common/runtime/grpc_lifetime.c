@@ -18,7 +18,7 @@
 #include "common/runtime/grpc_flags.h"
 #include "common/tls/pem.h"
 
-static pthread_mutex_t runtime_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t lifetime_lock = PTHREAD_MUTEX_INITIALIZER;
 static int users;
 static size_t foreign_threads;
 static atomic_int threads_inside;
@@ -60,19 +60,19 @@ static void outwait_grpc_threads(void) {
 }
 
 static void before_fork(void) {
-  pthread_mutex_lock(&runtime_lock);
+  pthread_mutex_lock(&lifetime_lock);
   rw_sockets_before_fork();
 }
 
 static void in_parent(void) {
   rw_sockets_after_fork(false);
-  pthread_mutex_unlock(&runtime_lock);
+  pthread_mutex_unlock(&lifetime_lock);
 }
 
 static void in_child(void) {
   rw_sockets_after_fork(users > 0 && !forked);
   forked = users > 0;
-  pthread_mutex_unlock(&runtime_lock);
+  pthread_mutex_unlock(&lifetime_lock);
 }
 
 static void initialize_first(void) {
@@ -82,11 +82,11 @@ static void initialize_first(void) {
   (void)pthread_atfork(before_fork, in_parent, in_child);
 }
 
-rw_status rw_runtime_acquire(rw_error *error) {
+rw_status rw_grpc_acquire(rw_error *error) {
   static bool initialized_before;
-  RW_TRY(rw_runtime_check(error));
+  RW_TRY(rw_check_not_forked(error));
   RW_TRY(rw_descriptors_check_spare(error));
-  pthread_mutex_lock(&runtime_lock);
+  pthread_mutex_lock(&lifetime_lock);
   if (users++ == 0) {
     foreign_threads = count_grpc_threads();
     sigset_t mask = rw_signals_block();
@@ -99,12 +99,12 @@ rw_status rw_runtime_acquire(rw_error *error) {
     initialized_before = true;
     rw_block_cache_enable(true);
   }
-  pthread_mutex_unlock(&runtime_lock);
+  pthread_mutex_unlock(&lifetime_lock);
   return RW_OK;
 }
 
-void rw_runtime_release(void) {
-  pthread_mutex_lock(&runtime_lock);
+void rw_grpc_release(void) {
+  pthread_mutex_lock(&lifetime_lock);
   if (--users == 0) {
     while (threads_inside > 0) {
       sched_yield();
@@ -113,16 +113,16 @@ void rw_runtime_release(void) {
     outwait_grpc_threads();
     rw_block_cache_enable(false);
   }
-  pthread_mutex_unlock(&runtime_lock);
+  pthread_mutex_unlock(&lifetime_lock);
 }
 
-void rw_runtime_enter(void) { threads_inside++; }
+void rw_grpc_enter(void) { threads_inside++; }
 
-void rw_runtime_exit(void) { threads_inside--; }
+void rw_grpc_exit(void) { threads_inside--; }
 
-bool rw_runtime_forked(void) { return forked; }
+bool rw_is_forked_child(void) { return forked; }
 
-rw_status rw_runtime_check(rw_error *error) {
+rw_status rw_check_not_forked(rw_error *error) {
   if (!forked) {
     return RW_OK;
   }

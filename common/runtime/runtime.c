@@ -9,20 +9,20 @@
 
 static void discard(rw_task *task) {
   rw_segments_trim();
-  RW_CONTAINER(task, rw_node, discarding)->discards = false;
+  RW_CONTAINER(task, rw_runtime, discarding)->discards = false;
 }
 
 static void trim(rw_timer *timer) {
-  rw_node *node = RW_CONTAINER(timer, rw_node, trimming);
+  rw_runtime *runtime = RW_CONTAINER(timer, rw_runtime, trimming);
   rw_block_cache_trim();
-  if (rw_segments_need_trim() && !atomic_exchange(&node->discards, true)) {
-    rw_pool_submit(node->pool, RW_TASK_CALLBACK, &node->discarding);
+  if (rw_segments_need_trim() && !atomic_exchange(&runtime->discards, true)) {
+    rw_pool_submit(runtime->pool, RW_TASK_CALLBACK, &runtime->discarding);
   }
-  rw_timer_start(node->timers, timer, rw_after(RW_SECOND));
+  rw_timer_start(runtime->timers, timer, rw_after(RW_SECOND));
 }
 
-static rw_status claim_metrics_address(rw_node *node, int port_offset, rw_error *error) {
-  rw_endpoint metrics = node->settings.metrics;
+static rw_status claim_metrics_address(rw_runtime *runtime, int port_offset, rw_error *error) {
+  rw_endpoint metrics = runtime->settings.metrics;
   int port = metrics.port + port_offset;
   if (port < 1 || port > UINT16_MAX) {
     return rw_fail(error, RW_INVALID_ARGUMENT,
@@ -36,78 +36,79 @@ static rw_status claim_metrics_address(rw_node *node, int port_offset, rw_error 
   if (rw_endpoint_resolve(&metrics, &address, &cause) != RW_OK) {
     return rw_fail(error, cause.code, "cannot serve metrics: %s", cause.message);
   }
-  node->scrapes = (rw_socket_claim){.address = address, .listening = true};
-  rw_sockets_claim(&node->scrapes);
+  runtime->scrapes = (rw_socket_claim){.address = address, .listening = true};
+  rw_sockets_claim(&runtime->scrapes);
   return RW_OK;
 }
 
-rw_status rw_node_observe(rw_node *node, int port_offset, rw_error *error) {
+rw_status rw_runtime_observe(rw_runtime *runtime, int port_offset, rw_error *error) {
   const rw_address *metrics = NULL;
-  if (node->settings.metrics.host[0] != '\0') {
-    RW_TRY(claim_metrics_address(node, port_offset, error));
-    metrics = &node->scrapes.address;
+  if (runtime->settings.metrics.host[0] != '\0') {
+    RW_TRY(claim_metrics_address(runtime, port_offset, error));
+    metrics = &runtime->scrapes.address;
   }
-  return rw_telemetry_create(metrics, node->settings.audit_log, node->credentials, &node->telemetry,
-                             error);
+  return rw_telemetry_create(metrics, runtime->settings.audit_log, runtime->credentials,
+                             &runtime->telemetry, error);
 }
 
-static rw_status equip(rw_node *node, const rw_worker_table *workers, rw_role role,
+static rw_status equip(rw_runtime *runtime, const rw_worker_table *workers, rw_role role,
                        rw_error *error) {
   if (workers != NULL) {
-    RW_TRY(rw_worker_table_copy(node->workers, workers, error));
+    RW_TRY(rw_worker_table_copy(runtime->workers, workers, error));
   }
-  RW_TRY(rw_credentials_load(&node->settings, role, &node->credentials, error));
-  RW_TRY(rw_timers_create("rw-timers", &node->timers, error));
-  RW_TRY(rw_timers_create("rw-heartbeat", &node->heartbeats, error));
-  RW_TRY(rw_pool_create(node->settings.threads, node->timers, &node->pool, error));
-  node->switchboard = rw_switchboard_create(node->pool);
-  node->discarding.run = discard;
-  node->trimming.fire = trim;
-  trim(&node->trimming);
-  return role == RW_ROLE_COORDINATOR ? rw_node_observe(node, 0, error) : RW_OK;
+  RW_TRY(rw_credentials_load(&runtime->settings, role, &runtime->credentials, error));
+  RW_TRY(rw_timers_create("rw-timers", &runtime->timers, error));
+  RW_TRY(rw_timers_create("rw-heartbeat", &runtime->heartbeats, error));
+  RW_TRY(rw_pool_create(runtime->settings.threads, runtime->timers, &runtime->pool, error));
+  runtime->shm_poller = rw_shm_poller_create(runtime->pool);
+  runtime->discarding.run = discard;
+  runtime->trimming.fire = trim;
+  trim(&runtime->trimming);
+  return role == RW_ROLE_COORDINATOR ? rw_runtime_observe(runtime, 0, error) : RW_OK;
 }
 
-rw_status rw_node_create(const rw_options *options, rw_role role, rw_node **node, rw_error *error) {
+rw_status rw_runtime_create(const rw_options *options, rw_role role, rw_runtime **runtime,
+                            rw_error *error) {
   rw_options complete;
   rw_settings settings;
-  RW_TRY(rw_runtime_check(error));
+  RW_TRY(rw_check_not_forked(error));
   RW_TRY(rw_options_complete(options, &complete, error));
   RW_TRY(rw_settings_resolve(&complete, &settings, error));
-  RW_TRY(rw_runtime_acquire(error));
-  rw_node *created = RW_NEW(rw_node);
+  RW_TRY(rw_grpc_acquire(error));
+  rw_runtime *created = RW_NEW(rw_runtime);
   created->settings = settings;
   created->patience = settings.heartbeat_timeout;
   rw_settings_cleanse(&settings);
   created->workers = rw_worker_table_create();
   rw_status status = equip(created, complete.workers, role, error);
   if (status != RW_OK) {
-    rw_node_destroy(created);
+    rw_runtime_destroy(created);
     return status;
   }
-  *node = created;
+  *runtime = created;
   return RW_OK;
 }
 
-void rw_node_destroy(rw_node *node) {
-  if (node == NULL) {
+void rw_runtime_destroy(rw_runtime *runtime) {
+  if (runtime == NULL) {
     return;
   }
-  if (node->pool != NULL) {
-    rw_timer_finish(node->timers, &node->trimming);
+  if (runtime->pool != NULL) {
+    rw_timer_finish(runtime->timers, &runtime->trimming);
   }
-  rw_pool_destroy(node->pool);
-  rw_switchboard_destroy(node->switchboard);
-  rw_timers_destroy(node->heartbeats);
-  rw_timers_destroy(node->timers);
-  rw_telemetry_destroy(node->telemetry);
-  if (node->scrapes.address.port != 0) {
-    rw_sockets_drop(&node->scrapes);
+  rw_pool_destroy(runtime->pool);
+  rw_shm_poller_destroy(runtime->shm_poller);
+  rw_timers_destroy(runtime->heartbeats);
+  rw_timers_destroy(runtime->timers);
+  rw_telemetry_destroy(runtime->telemetry);
+  if (runtime->scrapes.address.port != 0) {
+    rw_sockets_drop(&runtime->scrapes);
   }
-  if (node->credentials != NULL) {
-    rw_credentials_destroy(node->credentials);
+  if (runtime->credentials != NULL) {
+    rw_credentials_destroy(runtime->credentials);
   }
-  rw_worker_table_destroy(node->workers);
-  rw_settings_cleanse(&node->settings);
-  free(node);
-  rw_runtime_release();
+  rw_worker_table_destroy(runtime->workers);
+  rw_settings_cleanse(&runtime->settings);
+  free(runtime);
+  rw_grpc_release();
 }

@@ -10,11 +10,11 @@
 #include "common/tls/credentials.h"
 #include "common/transport/shm/poller.h"
 
-typedef struct rw_node {
+typedef struct rw_runtime {
   rw_settings settings;
   rw_credentials *credentials;
   rw_pool *pool;
-  rw_switchboard *switchboard;
+  rw_shm_poller *shm_poller;
   rw_timers *timers;
   rw_timers *heartbeats; /* a thread for nothing else */
   rw_worker_table *workers;
@@ -24,17 +24,17 @@ typedef struct rw_node {
   rw_task discarding;
   atomic_bool discards;    /* that task is queued or running */
   rw_socket_claim scrapes; /* its port is 0 unless it is claimed */
-} rw_node;
+} rw_runtime;
 
 /* `role` is that of the certificate made from a secret. The table starts as a copy of
- * `options->workers`, or empty. Free it with rw_node_destroy, after all that uses it. */
-RW_MUST_USE rw_status rw_node_create(const rw_options *options, rw_role role, rw_node **node,
-                                     rw_error *error);
-void rw_node_destroy(rw_node *node);
+ * `options->workers`, or empty. Free it with rw_runtime_destroy, after all that uses it. */
+RW_MUST_USE rw_status rw_runtime_create(const rw_options *options, rw_role role,
+                                        rw_runtime **runtime, rw_error *error);
+void rw_runtime_destroy(rw_runtime *runtime);
 
-/* Starts the metrics, `port_offset` above the port of the settings, and the audit log. Only a node
- * that serves calls this, before it does: a command that inherits RANKWIRE_METRICS must leave the
- * port alone. rw_node_create does it for the coordinator role. */
-RW_MUST_USE rw_status rw_node_observe(rw_node *node, int port_offset, rw_error *error);
+/* Starts the metrics, `port_offset` above the port of the settings, and the audit log. Only a
+ * runtime that serves calls this, before it does: a command that inherits RANKWIRE_METRICS must
+ * leave the port alone. rw_runtime_create does it for the coordinator role. */
+RW_MUST_USE rw_status rw_runtime_observe(rw_runtime *runtime, int port_offset, rw_error *error);
 
 #endif

@@ -57,7 +57,7 @@ struct rw_audit {
 
   pthread_mutex_t lock; /* guards the rest */
   pthread_cond_t changed;
-  rw_roster accounts;
+  rw_registry accounts;
   STAILQ_HEAD(, line) queue;
   size_t queued;
   rw_time next_report; /* of drops; RW_NEVER while there are none */
@@ -124,7 +124,7 @@ static void note_drops(rw_audit *audit, account *owner, uint64_t count) {
 void rw_audit_record(rw_audit *audit, rw_audit_kind kind, const rw_audit_entry *entry) {
   pthread_mutex_lock(&audit->lock);
   account *owner =
-      rw_roster_get(&audit->accounts, entry->payer != NULL ? entry->payer : entry->tenant, "");
+      rw_registry_get(&audit->accounts, entry->payer != NULL ? entry->payer : entry->tenant, "");
   if (has_room(audit, owner) && spend(owner, kind)) {
     enqueue(audit, owner, entry, 0);
   } else {
@@ -217,7 +217,7 @@ static void *write_lines(void *context) {
 
 static void release(rw_audit *audit) {
   close(audit->file);
-  rw_roster_free(&audit->accounts);
+  rw_registry_free(&audit->accounts);
   free(audit);
 }
 
@@ -235,7 +235,7 @@ rw_status rw_audit_open(const char *path, rw_audit **audit, rw_error *error) {
   created->give_up = RW_NEVER;
   pthread_mutex_init(&created->lock, NULL);
   pthread_cond_init(&created->changed, NULL);
-  rw_roster_init(&created->accounts, sizeof(account), RW_MAX_TENANT_RECORDS);
+  rw_registry_init(&created->accounts, sizeof(account), RW_MAX_TENANT_RECORDS);
   STAILQ_INIT(&created->queue);
   rw_status status = rw_thread_start(&created->thread, "rw-audit", write_lines, created, error);
   if (status != RW_OK) {

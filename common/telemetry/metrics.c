@@ -51,22 +51,22 @@ typedef struct tenant_record {
 
 struct rw_metrics {
   pthread_mutex_t lock; /* guards the rosters, but not their records: a scrape delays no call */
-  rw_roster functions;
-  rw_roster tenants;
+  rw_registry functions;
+  rw_registry tenants;
 };
 
 rw_metrics *rw_metrics_create(void) {
   rw_metrics *metrics = RW_NEW(rw_metrics);
   pthread_mutex_init(&metrics->lock, NULL);
-  rw_roster_init(&metrics->functions, sizeof(function_record), MAX_FUNCTIONS);
-  rw_roster_init(&metrics->tenants, sizeof(tenant_record), RW_MAX_TENANT_RECORDS);
+  rw_registry_init(&metrics->functions, sizeof(function_record), MAX_FUNCTIONS);
+  rw_registry_init(&metrics->tenants, sizeof(tenant_record), RW_MAX_TENANT_RECORDS);
   return metrics;
 }
 
 void rw_metrics_destroy(rw_metrics *metrics) {
   if (metrics != NULL) {
-    rw_roster_free(&metrics->functions);
-    rw_roster_free(&metrics->tenants);
+    rw_registry_free(&metrics->functions);
+    rw_registry_free(&metrics->tenants);
     free(metrics);
   }
 }
@@ -81,7 +81,7 @@ static const char *code_name(size_t index) {
 
 static tenant_record *find_tenant(rw_metrics *metrics, const char *tenant) {
   pthread_mutex_lock(&metrics->lock);
-  tenant_record *record = rw_roster_get(&metrics->tenants, tenant, "");
+  tenant_record *record = rw_registry_get(&metrics->tenants, tenant, "");
   pthread_mutex_unlock(&metrics->lock);
   return record;
 }
@@ -89,7 +89,7 @@ static tenant_record *find_tenant(rw_metrics *metrics, const char *tenant) {
 void rw_metrics_call(rw_metrics *metrics, const char *tenant, const char *function, rw_status code,
                      rw_time latency) {
   pthread_mutex_lock(&metrics->lock);
-  function_record *record = rw_roster_get(&metrics->functions, tenant, function);
+  function_record *record = rw_registry_get(&metrics->functions, tenant, function);
   pthread_mutex_unlock(&metrics->lock);
   size_t bucket = 0;
   while (latency > buckets[bucket].most) {

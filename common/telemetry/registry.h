@@ -16,19 +16,19 @@ typedef struct rw_record {
   char name[RW_MAX_NAME + 1];
 } rw_record;
 
-typedef struct rw_roster {
+typedef struct rw_registry {
   upb_Arena *arena;
   upb_strtable index;
   size_t record_size;
   size_t limit;
   size_t count;
   void **records; /* in the order of their making; neither the array nor a record ever moves */
-} rw_roster;
+} rw_registry;
 
-void rw_roster_init(rw_roster *roster, size_t record_size, size_t limit);
-void rw_roster_free(rw_roster *roster);
+void rw_registry_init(rw_registry *registry, size_t record_size, size_t limit);
+void rw_registry_free(rw_registry *registry);
 
 /* Never NULL. A new record is zero but for its names. */
-void *rw_roster_get(rw_roster *roster, const char *tenant, const char *name);
+void *rw_registry_get(rw_registry *registry, const char *tenant, const char *name);
 
 #endif

@@ -22,16 +22,16 @@ typedef struct quota_record {
 
 struct rw_scrape {
   int source; /* from 1 */
-  rw_roster jobs;
-  rw_roster quotas;
+  rw_registry jobs;
+  rw_registry quotas;
   bool elects;
   bool leading;
 };
 
 rw_scrape *rw_scrape_create(void) {
   rw_scrape *scrape = RW_NEW(rw_scrape);
-  rw_roster_init(&scrape->jobs, sizeof(job_record), MAX_JOBS);
-  rw_roster_init(&scrape->quotas, sizeof(quota_record), MAX_QUOTAS);
+  rw_registry_init(&scrape->jobs, sizeof(job_record), MAX_JOBS);
+  rw_registry_init(&scrape->quotas, sizeof(quota_record), MAX_QUOTAS);
   return scrape;
 }
 
@@ -39,7 +39,7 @@ void rw_scrape_next_source(rw_scrape *scrape) { scrape->source++; }
 
 void rw_scrape_workers(rw_scrape *scrape, const char *tenant, const char *job,
                        const uint32_t counts[RW_LOST + 1]) {
-  job_record *record = rw_roster_get(&scrape->jobs, tenant, job);
+  job_record *record = rw_registry_get(&scrape->jobs, tenant, job);
   if (record->source == 0 || record->source == scrape->source) {
     record->source = scrape->source;
     for (int state = RW_UNINITED; state <= RW_LOST; state++) {
@@ -55,12 +55,12 @@ void rw_scrape_leading(rw_scrape *scrape, bool leading) {
 
 void rw_scrape_quota(rw_scrape *scrape, const char *tenant, const char *quota, uint64_t used,
                      uint64_t limit) {
-  quota_record *record = rw_roster_get(&scrape->quotas, tenant, quota);
+  quota_record *record = rw_registry_get(&scrape->quotas, tenant, quota);
   record->used = used;
   record->limit = limit;
 }
 
-static void write_jobs(const rw_roster *jobs, struct evbuffer *out) {
+static void write_jobs(const rw_registry *jobs, struct evbuffer *out) {
   rw_metric_begin(out, "workers", "gauge", "Workers of each job, by state.");
   for (size_t i = 0; i < jobs->count; i++) {
     const job_record *record = jobs->records[i];
@@ -72,7 +72,7 @@ static void write_jobs(const rw_roster *jobs, struct evbuffer *out) {
   }
 }
 
-static void write_quotas(const rw_roster *quotas, bool limits, struct evbuffer *out) {
+static void write_quotas(const rw_registry *quotas, bool limits, struct evbuffer *out) {
   const char *name = limits ? "quota_limit" : "quota_used";
   rw_metric_begin(out, name, "gauge",
                   limits ? "How much a tenant may use." : "How much of a quota a tenant uses.");
@@ -93,7 +93,7 @@ void rw_scrape_finish(rw_scrape *scrape, struct evbuffer *out) {
   write_jobs(&scrape->jobs, out);
   write_quotas(&scrape->quotas, false, out);
   write_quotas(&scrape->quotas, true, out);
-  rw_roster_free(&scrape->jobs);
-  rw_roster_free(&scrape->quotas);
+  rw_registry_free(&scrape->jobs);
+  rw_registry_free(&scrape->quotas);
   free(scrape);
 }

@@ -5,37 +5,37 @@
 #include "common/membership/wire.h"
 #include "coordinator/client/state.h"
 
-static rw_control *of_uplink(rw_uplink *uplink) {
-  return uplink->self.bulk ? RW_CONTAINER(uplink, rw_control, bulk)
-                           : RW_CONTAINER(uplink, rw_control, main);
+static rw_control *of_control_session(rw_control_session *control_session) {
+  return control_session->self.bulk ? RW_CONTAINER(control_session, rw_control, bulk)
+                                    : RW_CONTAINER(control_session, rw_control, main);
 }
 
 /* Takes over `arena`. */
-static void answer(rw_question *question, const rankwire_v1_Response *response, upb_Arena *arena) {
-  TAILQ_REMOVE(&question->control->questions, question, questions);
-  question->response = response;
-  question->response_arena = arena;
-  question->has_response = true;
-  if (question->slept_on) {
-    rw_pool_offer(question->control->node->pool);
-    pthread_cond_signal(&question->answered);
+static void answer(rw_request *pending, const rankwire_v1_Response *response, upb_Arena *arena) {
+  TAILQ_REMOVE(&pending->control->requests, pending, requests);
+  pending->response = response;
+  pending->response_arena = arena;
+  pending->has_response = true;
+  if (pending->slept_on) {
+    rw_pool_offer(pending->control->runtime->pool);
+    pthread_cond_signal(&pending->answered);
   }
 }
 
 static void set_supervised(rw_control *control, bool supervised) {
-  rw_worker_self self = rw_worker_table_self(control->node->workers);
+  rw_worker_self self = rw_worker_table_self(control->runtime->workers);
   self.instance = control->main.self.instance;
   self.supervised = supervised;
-  rw_worker_table_set_self(control->node->workers, &self);
+  rw_worker_table_set_self(control->runtime->workers, &self);
 }
 
 /* Nothing can have left on a bulk stream that has never been let in, so it is safe to take back. */
-static void refuse_bulk_questions(rw_control *control) {
+static void refuse_bulk_requests(rw_control *control) {
   rw_error error;
   rw_fail(&error, RW_RESOURCE_EXHAUSTED,
           "a large request needs a second call to the coordinator: %s", control->bulk.last_failure);
-  for (rw_question *each = TAILQ_FIRST(&control->questions); each != NULL;) {
-    rw_question *following = TAILQ_NEXT(each, questions);
+  for (rw_request *each = TAILQ_FIRST(&control->requests); each != NULL;) {
+    rw_request *following = TAILQ_NEXT(each, requests);
     if (each->bulk && each->message != NULL) {
       upb_Arena *arena = rw_arena_create();
       rankwire_v1_Response *response = rankwire_v1_Response_new(arena);
@@ -47,45 +47,46 @@ static void refuse_bulk_questions(rw_control *control) {
   }
 }
 
-static void on_attempted(rw_uplink *uplink) {
-  rw_control *control = of_uplink(uplink);
-  if (uplink->self.bulk) {
-    if (uplink->over_quota && !uplink->joined) {
-      refuse_bulk_questions(control);
+static void on_attempted(rw_control_session *control_session) {
+  rw_control *control = of_control_session(control_session);
+  if (control_session->self.bulk) {
+    if (control_session->over_quota && !control_session->joined) {
+      refuse_bulk_requests(control);
     }
     return;
   }
-  set_supervised(control, uplink->joined);
+  set_supervised(control, control_session->joined);
   control->attempted = true;
   pthread_cond_broadcast(&control->attempt_ended);
   /* Whatever cut this stream has probably cut the other, which has no heartbeat to notice by. */
-  if (uplink->welcomed && control->bulk_started) {
-    control->bulk.self.coordinator = uplink->self.coordinator;
+  if (control_session->welcomed && control->bulk_started) {
+    control->bulk.self.coordinator = control_session->self.coordinator;
     if (control->bulk.stream != NULL) {
       rw_stream_cancel(control->bulk.stream);
     }
   }
 }
 
-static void on_beat(rw_uplink *uplink, rankwire_v1_Beat *beat, upb_Arena *arena) {
-  if (!uplink->self.bulk) {
-    of_uplink(uplink)->fill_beat(of_uplink(uplink)->beat_context, beat, arena);
+static void on_beat(rw_control_session *control_session, rankwire_v1_Beat *beat, upb_Arena *arena) {
+  if (!control_session->self.bulk) {
+    of_control_session(control_session)
+        ->fill_beat(of_control_session(control_session)->beat_context, beat, arena);
   }
 }
 
 static void seal_fate(rw_control *control, const rw_error *fate) {
   control->fate = *fate;
   if (control->started) {
-    rw_uplink_end(&control->main);
+    rw_control_session_end(&control->main);
   }
   if (control->bulk_started) {
-    rw_uplink_end(&control->bulk);
+    rw_control_session_end(&control->bulk);
   }
   set_supervised(control, false);
   pthread_cond_broadcast(&control->attempt_ended);
-  rw_question *question = NULL;
-  TAILQ_FOREACH (question, &control->questions, questions) {
-    pthread_cond_signal(&question->answered);
+  rw_request *pending = NULL;
+  TAILQ_FOREACH (pending, &control->requests, requests) {
+    pthread_cond_signal(&pending->answered);
   }
 }
 
@@ -101,19 +102,21 @@ static void lose(rw_worker_table *workers, const char *name, const char *cause,
   }
 }
 
-static void on_ended(rw_uplink *uplink, const rw_error *refusal, const char *cause) {
-  rw_control *control = of_uplink(uplink);
-  rw_worker_table *workers = control->node->workers;
-  const rw_worker_info *me = &uplink->self.worker.info;
+static void on_ended(rw_control_session *control_session, const rw_error *refusal,
+                     const char *cause) {
+  rw_control *control = of_control_session(control_session);
+  rw_worker_table *workers = control->runtime->workers;
+  const rw_worker_info *me = &control_session->self.worker.info;
   rw_worker_row row = {0};
   rw_error fate;
   if (refusal != NULL) {
     fate = *refusal;
     if (control->main.joined) {
       lose(workers, me->name,
-           uplink->removed ? "its job was removed" : "the coordinator has shut it out", &row);
+           control_session->removed ? "its job was removed" : "the coordinator has shut it out",
+           &row);
     }
-  } else if (uplink->in_rank_zero) {
+  } else if (control_session->in_rank_zero) {
     lose(workers, NULL, cause, &row);
     if (rw_worker_table_check_losses(workers, &fate) == RW_OK) {
       rw_worker_fail_gone(&row, &fate);
@@ -121,7 +124,7 @@ static void on_ended(rw_uplink *uplink, const rw_error *refusal, const char *cau
     rw_error_append(&fate, "; the coordinator ran in rank 0, and is gone");
   } else {
     rw_fail(&fate, RW_UNAVAILABLE, "the coordinator at %s is gone: %s",
-            rw_address_format(&uplink->self.coordinator).text, cause);
+            rw_address_format(&control_session->self.coordinator).text, cause);
   }
   seal_fate(control, &fate);
 }
@@ -135,7 +138,7 @@ static rw_status take_table(rw_control *control, const rankwire_v1_Table *messag
     rw_worker_row known;
     /* A table that the user gave has the addresses as this host resolves them. */
     if (control->main.self.from_table &&
-        rw_worker_table_find(control->node->workers, row.info.name, 0, &known, NULL) == RW_OK) {
+        rw_worker_table_find(control->runtime->workers, row.info.name, 0, &known, NULL) == RW_OK) {
       rw_text_copy(row.info.ip, sizeof row.info.ip, known.info.ip);
     }
     if (rw_worker_table_insert(next, &row, error) != RW_OK) {
@@ -143,7 +146,7 @@ static rw_status take_table(rw_control *control, const rankwire_v1_Table *messag
     }
   }
   if (error->code == RW_OK) {
-    rw_worker_table_replace(control->node->workers, next, rankwire_v1_Table_generation(message));
+    rw_worker_table_replace(control->runtime->workers, next, rankwire_v1_Table_generation(message));
   }
   rw_worker_table_destroy(next);
   return error->code;
@@ -153,25 +156,26 @@ static rw_status take_news(rw_control *control, const rankwire_v1_Table *news, r
   rw_row_reader reader = {.table = news};
   for (const rw_worker_row *row = NULL; (row = rw_rows_read(&reader, error)) != NULL;) {
     (row->info.rank == RW_NO_RANK ? rw_worker_table_announce : rw_worker_table_update)(
-        control->node->workers, row);
+        control->runtime->workers, row);
   }
   return error->code;
 }
 
 static void take_response(rw_control *control, const rankwire_v1_Response *response,
                           upb_Arena **arena) {
-  rw_question *question = NULL;
-  TAILQ_FOREACH (question, &control->questions, questions) {
-    if (question->id == rankwire_v1_Response_id(response)) {
-      answer(question, response, *arena);
+  rw_request *pending = NULL;
+  TAILQ_FOREACH (pending, &control->requests, requests) {
+    if (pending->id == rankwire_v1_Response_id(response)) {
+      answer(pending, response, *arena);
       *arena = NULL;
       return;
     }
   }
 }
 
-static void on_received(rw_uplink *uplink, const rankwire_v1_ToWorker *message, upb_Arena **arena) {
-  rw_control *control = of_uplink(uplink);
+static void on_received(rw_control_session *control_session, const rankwire_v1_ToWorker *message,
+                        upb_Arena **arena) {
+  rw_control *control = of_control_session(control_session);
   rw_status status = RW_OK;
   rw_error error;
   if (rankwire_v1_ToWorker_has_response(message)) {
@@ -189,36 +193,36 @@ static void on_received(rw_uplink *uplink, const rankwire_v1_ToWorker *message, 
   }
 }
 
-static const rw_uplink_events events = {on_attempted, on_beat, on_received, on_ended};
+static const rw_control_session_events events = {on_attempted, on_beat, on_received, on_ended};
 
-rw_uplink *rw_control_bulk(rw_control *control) {
+rw_control_session *rw_control_bulk(rw_control *control) {
   if (!control->bulk_started) {
-    rw_introduction self = control->main.self;
+    rw_hello self = control->main.self;
     self.bulk = true;
-    self.lineup = NULL; /* it follows the main stream */
+    self.endpoint_list = NULL; /* it follows the main stream */
     control->bulk_started = true;
-    rw_uplink_start(&control->bulk, control->node, &self, &events, &control->lock);
+    rw_control_session_start(&control->bulk, control->runtime, &self, &events, &control->lock);
   }
   return &control->bulk;
 }
 
-rw_control *rw_control_create(rw_node *node, rw_beat_fn fill_beat, void *context) {
+rw_control *rw_control_create(rw_runtime *runtime, rw_beat_fn fill_beat, void *context) {
   rw_control *control = RW_NEW(rw_control);
-  control->node = node;
+  control->runtime = runtime;
   control->fill_beat = fill_beat;
   control->beat_context = context;
   pthread_mutex_init(&control->lock, NULL);
   pthread_cond_init(&control->attempt_ended, NULL);
-  TAILQ_INIT(&control->questions);
+  TAILQ_INIT(&control->requests);
   rw_fail(&control->fate, RW_FAILED_PRECONDITION, "the agent has not started");
   return control;
 }
 
-void rw_control_start(rw_control *control, const rw_introduction *self) {
+void rw_control_start(rw_control *control, const rw_hello *self) {
   pthread_mutex_lock(&control->lock);
   control->started = true;
   control->fate.code = RW_OK;
-  rw_uplink_start(&control->main, control->node, self, &events, &control->lock);
+  rw_control_session_start(&control->main, control->runtime, self, &events, &control->lock);
   pthread_mutex_unlock(&control->lock);
 }
 
@@ -229,10 +233,10 @@ void rw_control_stop(rw_control *control) {
   seal_fate(control, &fate);
   pthread_mutex_unlock(&control->lock);
   if (control->started) {
-    rw_uplink_finish(&control->main);
+    rw_control_session_finish(&control->main);
   }
   if (control->bulk_started) {
-    rw_uplink_finish(&control->bulk);
+    rw_control_session_finish(&control->bulk);
   }
 }
 
@@ -252,7 +256,7 @@ rw_status rw_control_check(rw_control *control, rw_error *error) {
 rw_status rw_control_await_attempt(rw_control *control, rw_time deadline, rw_error *error) {
   pthread_mutex_lock(&control->lock);
   while (!control->attempted && control->fate.code == RW_OK &&
-         rw_pool_wait(control->node->pool, &control->attempt_ended, &control->lock, deadline)) {
+         rw_pool_wait(control->runtime->pool, &control->attempt_ended, &control->lock, deadline)) {
   }
   return check_and_unlock(control, error);
 }
@@ -281,7 +285,7 @@ bool rw_control_is_unanswered(rw_control *control) {
 }
 
 rw_status rw_control_check_value(rw_control *control, uint64_t size, rw_error *error) {
-  uint64_t limit = control->node->settings.max_value;
+  uint64_t limit = control->runtime->settings.max_value;
   pthread_mutex_lock(&control->lock);
   limit = control->main.joined ? RW_MIN(limit, control->main.max_value) : limit;
   pthread_mutex_unlock(&control->lock);

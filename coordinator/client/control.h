@@ -10,11 +10,11 @@ typedef struct rw_control rw_control;
 typedef void (*rw_beat_fn)(void *context, rankwire_v1_Beat *beat, upb_Arena *arena);
 
 /* Free it with rw_control_destroy, when no question is left. */
-rw_control *rw_control_create(rw_node *node, rw_beat_fn fill_beat, void *context);
+rw_control *rw_control_create(rw_runtime *runtime, rw_beat_fn fill_beat, void *context);
 void rw_control_destroy(rw_control *control);
 
 /* Connects in the background. Until then, and after rw_control_stop, every question fails. */
-void rw_control_start(rw_control *control, const rw_introduction *self);
+void rw_control_start(rw_control *control, const rw_hello *self);
 void rw_control_stop(rw_control *control);
 
 /* Waits until the first attempt to connect has ended. Fails if the coordinator refused us. */

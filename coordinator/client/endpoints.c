@@ -4,7 +4,7 @@
 
 static const rw_time lookup_period = 2 * RW_SECOND;
 
-struct rw_lineup {
+struct rw_endpoint_list {
   rw_pool *pool;
   rw_endpoints names;
   rw_task lookup;
@@ -17,15 +17,16 @@ struct rw_lineup {
   bool looking_up;
 };
 
-rw_status rw_lineup_resolve(rw_lineup *lineup, size_t *first, rw_error *error) {
+rw_status rw_endpoint_list_resolve(rw_endpoint_list *endpoint_list, size_t *first,
+                                   rw_error *error) {
   rw_status status = RW_UNAVAILABLE;
-  for (size_t i = 0; i < lineup->names.count; i++) {
+  for (size_t i = 0; i < endpoint_list->names.count; i++) {
     rw_address address;
-    rw_status resolved = rw_endpoint_resolve(&lineup->names.each[i], &address, error);
+    rw_status resolved = rw_endpoint_resolve(&endpoint_list->names.each[i], &address, error);
     if (resolved == RW_OK) {
-      pthread_mutex_lock(&lineup->lock);
-      lineup->addresses[i] = address;
-      pthread_mutex_unlock(&lineup->lock);
+      pthread_mutex_lock(&endpoint_list->lock);
+      endpoint_list->addresses[i] = address;
+      pthread_mutex_unlock(&endpoint_list->lock);
     }
     if (status != RW_OK && first != NULL) {
       *first = i;
@@ -36,51 +37,53 @@ rw_status rw_lineup_resolve(rw_lineup *lineup, size_t *first, rw_error *error) {
 }
 
 static void look_up(rw_task *lookup) {
-  rw_lineup *lineup = RW_CONTAINER(lookup, rw_lineup, lookup);
+  rw_endpoint_list *endpoint_list = RW_CONTAINER(lookup, rw_endpoint_list, lookup);
   /* After a failure, the old addresses are the best that there are. */
-  bool found = rw_lineup_resolve(lineup, NULL, NULL) == RW_OK;
-  pthread_mutex_lock(&lineup->lock);
-  lineup->next_lookup = rw_after(found ? lookup_period : lookup_period / 2);
-  lineup->looking_up = false;
-  pthread_cond_signal(&lineup->looked_up);
-  pthread_mutex_unlock(&lineup->lock);
+  bool found = rw_endpoint_list_resolve(endpoint_list, NULL, NULL) == RW_OK;
+  pthread_mutex_lock(&endpoint_list->lock);
+  endpoint_list->next_lookup = rw_after(found ? lookup_period : lookup_period / 2);
+  endpoint_list->looking_up = false;
+  pthread_cond_signal(&endpoint_list->looked_up);
+  pthread_mutex_unlock(&endpoint_list->lock);
 }
 
-rw_lineup *rw_lineup_create(rw_pool *pool, const rw_endpoints *coordinators) {
-  rw_lineup *lineup = RW_NEW(rw_lineup);
-  lineup->pool = pool;
-  lineup->names = *coordinators;
-  lineup->lookup.run = look_up;
-  lineup->next_lookup = rw_after(lookup_period);
-  pthread_mutex_init(&lineup->lock, NULL);
-  pthread_cond_init(&lineup->looked_up, NULL);
-  return lineup;
+rw_endpoint_list *rw_endpoint_list_create(rw_pool *pool, const rw_endpoints *coordinators) {
+  rw_endpoint_list *endpoint_list = RW_NEW(rw_endpoint_list);
+  endpoint_list->pool = pool;
+  endpoint_list->names = *coordinators;
+  endpoint_list->lookup.run = look_up;
+  endpoint_list->next_lookup = rw_after(lookup_period);
+  pthread_mutex_init(&endpoint_list->lock, NULL);
+  pthread_cond_init(&endpoint_list->looked_up, NULL);
+  return endpoint_list;
 }
 
-void rw_lineup_destroy(rw_lineup *lineup) {
-  if (lineup == NULL) {
+void rw_endpoint_list_destroy(rw_endpoint_list *endpoint_list) {
+  if (endpoint_list == NULL) {
     return;
   }
-  pthread_mutex_lock(&lineup->lock);
-  while (lineup->looking_up) {
-    rw_pool_wait(lineup->pool, &lineup->looked_up, &lineup->lock, RW_NEVER);
+  pthread_mutex_lock(&endpoint_list->lock);
+  while (endpoint_list->looking_up) {
+    rw_pool_wait(endpoint_list->pool, &endpoint_list->looked_up, &endpoint_list->lock, RW_NEVER);
   }
-  pthread_mutex_unlock(&lineup->lock);
-  free(lineup);
+  pthread_mutex_unlock(&endpoint_list->lock);
+  free(endpoint_list);
 }
 
-rw_address rw_lineup_next(rw_lineup *lineup) {
-  pthread_mutex_lock(&lineup->lock);
+rw_address rw_endpoint_list_next(rw_endpoint_list *endpoint_list) {
+  pthread_mutex_lock(&endpoint_list->lock);
   rw_address address = {0};
   while (address.port == 0) {
-    address = lineup->addresses[lineup->next++ % lineup->names.count];
+    address = endpoint_list->addresses[endpoint_list->next++ % endpoint_list->names.count];
   }
-  if (!lineup->looking_up && rw_now() >= lineup->next_lookup) {
-    lineup->looking_up = true;
-    rw_pool_submit(lineup->pool, RW_TASK_CALLBACK, &lineup->lookup);
+  if (!endpoint_list->looking_up && rw_now() >= endpoint_list->next_lookup) {
+    endpoint_list->looking_up = true;
+    rw_pool_submit(endpoint_list->pool, RW_TASK_CALLBACK, &endpoint_list->lookup);
   }
-  pthread_mutex_unlock(&lineup->lock);
+  pthread_mutex_unlock(&endpoint_list->lock);
   return address;
 }
 
-size_t rw_lineup_size(const rw_lineup *lineup) { return lineup == NULL ? 1 : lineup->names.count; }
+size_t rw_endpoint_list_size(const rw_endpoint_list *endpoint_list) {
+  return endpoint_list == NULL ? 1 : endpoint_list->names.count;
+}

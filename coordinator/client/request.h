@@ -4,8 +4,8 @@
 
 #include "coordinator/client/control.h"
 
-/* It lives on its asker's stack, from rw_question_init to rw_question_free. */
-typedef struct rw_question {
+/* It lives on its asker's stack, from rw_request_init to rw_request_free. */
+typedef struct rw_request {
   upb_Arena *arena;             /* holds `request`, until it is posted */
   rankwire_v1_Request *request; /* for the asker to fill */
   const rankwire_v1_Response *response;
@@ -18,21 +18,21 @@ typedef struct rw_question {
   pthread_cond_t answered;
   atomic_bool has_response;
   bool slept_on;
-  TAILQ_ENTRY(rw_question) questions;
+  TAILQ_ENTRY(rw_request) requests;
   rw_control *control; /* once it is posted */
-} rw_question;
+} rw_request;
 
-void rw_question_init(rw_question *question);
-void rw_question_free(rw_question *question);
+void rw_request_init(rw_request *pending);
+void rw_request_free(rw_request *pending);
 
-void rw_question_post(rw_question *question, rw_control *control);
+void rw_request_post(rw_request *pending, rw_control *control);
 /* Returns whether the wait is over, before `deadline`. */
-bool rw_question_wait(rw_question *question, rw_time deadline);
+bool rw_request_wait(rw_request *pending, rw_time deadline);
 /* Waits, and withdraws the question at `deadline`: RW_DEADLINE_EXCEEDED then says what was missing.
  * On success `response` is set. */
-RW_MUST_USE rw_status rw_question_settle(rw_question *question, rw_time deadline, rw_error *error);
+RW_MUST_USE rw_status rw_request_settle(rw_request *pending, rw_time deadline, rw_error *error);
 
 /* Describes, in `answer`, what a posted question is waiting for. False if nothing. */
-bool rw_question_explain(const rw_question *question, rw_error *answer);
+bool rw_request_explain(const rw_request *pending, rw_error *answer);
 
 #endif

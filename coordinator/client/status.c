@@ -48,7 +48,7 @@ static rw_buffer *encode_request(const rw_inquiry *about) {
   upb_Arena *arena = rw_arena_create();
   rankwire_v1_StatusRequest *request = rankwire_v1_StatusRequest_new(arena);
   /* Only a job that the user named: a certificate for many jobs may read whichever is there. */
-  rankwire_v1_StatusRequest_set_job(request, rw_view(about->node->settings.job));
+  rankwire_v1_StatusRequest_set_job(request, rw_view(about->runtime->settings.job));
   rankwire_v1_StatusRequest_set_tenant(request, rw_view(about->tenant ? about->tenant : ""));
   rankwire_v1_StatusRequest_set_launch(request, rw_view(about->launch ? about->launch : ""));
   return rw_message_encode(request, &rankwire__v1__StatusRequest_msg_init, arena);
@@ -56,24 +56,24 @@ static rw_buffer *encode_request(const rw_inquiry *about) {
 
 static rw_status ask_one(const rw_inquiry *about, const rw_endpoint *coordinator, const char *path,
                          upb_Arena *arena, upb_StringView *reply, rw_error *error) {
-  rw_node *node = about->node;
+  rw_runtime *runtime = about->runtime;
   static const rw_stream_events events = {.received = on_received, .closed = on_closed};
   rw_address address;
   RW_TRY(rw_endpoint_resolve(coordinator, &address, error));
   exchange asked = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, .arena = arena};
   rw_dial dial = {.address = &address, RW_EXPECT_COORDINATOR, path, .brief = true};
-  rw_stream *stream = rw_stream_dial(node, &dial);
+  rw_stream *stream = rw_stream_dial(runtime, &dial);
   rw_stream_start(stream, &events, &asked);
   rw_buffer *request = encode_request(about);
   rw_stream_send(stream, request);
   rw_buffer_unref(request);
   rw_stream_finish(stream, NULL);
 
-  rw_time deadline = rw_after(RW_MIN(node->settings.connect_timeout,
+  rw_time deadline = rw_after(RW_MIN(runtime->settings.connect_timeout,
                                      about->coordinators->count > 1 ? turn_time : RW_NEVER));
   pthread_mutex_lock(&asked.lock);
   while (!asked.closed) {
-    if (!rw_pool_wait(node->pool, &asked.done, &asked.lock, deadline)) {
+    if (!rw_pool_wait(runtime->pool, &asked.done, &asked.lock, deadline)) {
       rw_stream_cancel(stream);
       deadline = RW_NEVER;
     }
@@ -99,8 +99,8 @@ static rw_status ask_one(const rw_inquiry *about, const rw_endpoint *coordinator
     return rw_fail(error, asked.code, "the coordinator at %s refused us: %s", where.text,
                    asked.details);
   }
-  if (rw_credentials_explain(node->credentials, where.text, asked.details, &failure) ||
-      rw_credentials_probe(node->credentials, where.text, asked.details, &failure)) {
+  if (rw_credentials_explain(runtime->credentials, where.text, asked.details, &failure) ||
+      rw_credentials_probe(runtime->credentials, where.text, asked.details, &failure)) {
     return rw_fail_with(error, &failure);
   }
   return rw_fail(
@@ -130,7 +130,7 @@ static rw_status ask(const rw_inquiry *about, const char *path, upb_Arena *arena
     if (!rw_status_is_standby(&best) || rw_now() >= deadline) {
       return rw_fail_with(error, &best);
     }
-    rw_pool_sleep(about->node->pool, rw_after(RW_SECOND / 4));
+    rw_pool_sleep(about->runtime->pool, rw_after(RW_SECOND / 4));
   }
 }
 

@@ -5,9 +5,9 @@
 #include "common/runtime/runtime.h"
 #include "proto/coordinator.upb.h"
 
-/* The job that it is about is the one in the node's settings, or else any. */
+/* The job that it is about is the one in the runtime's settings, or else any. */
 typedef struct rw_inquiry {
-  rw_node *node;
+  rw_runtime *runtime;
   const rw_endpoints *coordinators; /* asked in turn, until one leads */
   const char *tenant;               /* NULL for any */
   const char *launch;               /* the same */

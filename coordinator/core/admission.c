@@ -213,8 +213,8 @@ static rw_status check_place(const rw_job *job, const rankwire_v1_Hello *hello,
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "a job takes %d names at most", RW_MAX_WORLD);
   }
   if (*late) {
-    RW_TRY(rw_meter_check(job->config.meter, RW_QUOTA_WORKERS, namesake == NULL, error));
-    RW_TRY(rw_meter_check(job->config.meter, RW_QUOTA_STORE_BYTES, RW_MEMBER_FOOTPRINT, error));
+    RW_TRY(rw_usage_check(job->config.usage, RW_QUOTA_WORKERS, namesake == NULL, error));
+    RW_TRY(rw_usage_check(job->config.usage, RW_QUOTA_STORE_BYTES, RW_MEMBER_FOOTPRINT, error));
   }
   if (!*late && check_founder(job, hello, info, error) != RW_OK) {
     return asks && job->generation == 0
@@ -244,14 +244,14 @@ static void join(rw_job *job, rw_line *line, const rw_worker_row *row) {
   upb_inttable_insert(&job->by_incarnation, row->incarnation, upb_value_ptr(member), job->arena);
   job->present++;
   member->late = late;
-  rw_meter_add(job->config.meter, RW_QUOTA_STORE_BYTES, late ? RW_MEMBER_FOOTPRINT : 0);
+  rw_usage_add(job->config.usage, RW_QUOTA_STORE_BYTES, late ? RW_MEMBER_FOOTPRINT : 0);
   member->origin = line->origin;
   job->heartbeat_timeout =
       RW_MAX(job->heartbeat_timeout, RW_SPACINGS * rw_heartbeat_spacing(job->seat_count));
   rw_member_record(job, member, RW_WORKER_JOINED);
   welcome(job, member, &member->main, line);
   if (from_table) {
-    rw_tidings_catch_up(job, member);
+    rw_table_updates_catch_up(job, member);
   }
   rw_member_set_state(job, member, late ? RW_UNINITED : RW_RUNNING, "");
 }

@@ -15,7 +15,7 @@ static uint8_t bit_of(rw_rank rank) { return (uint8_t)(1U << ((unsigned)rank % 8
 static void forget(rw_job *job, rw_failed_round *round) {
   TAILQ_REMOVE(&job->failed_rounds, round, order);
   job->failed_round_count--;
-  rw_meter_add(job->config.meter, RW_QUOTA_BYTES_IN_FLIGHT, -(int64_t)footprint(job));
+  rw_usage_add(job->config.usage, RW_QUOTA_BYTES_IN_FLIGHT, -(int64_t)footprint(job));
   free(round);
 }
 
@@ -40,7 +40,7 @@ rw_failed_round *rw_failed_round_add(rw_job *job, upb_StringView name, const rw_
   TAILQ_INSERT_TAIL(&job->failed_rounds, round, order);
   job->failed_round_count++;
   /* No quota may refuse it: the failure is often that of a quota. */
-  rw_meter_add(job->config.meter, RW_QUOTA_BYTES_IN_FLIGHT, (int64_t)footprint(job));
+  rw_usage_add(job->config.usage, RW_QUOTA_BYTES_IN_FLIGHT, (int64_t)footprint(job));
   return round;
 }
 

@@ -53,7 +53,7 @@ static void form(rw_job *job, int32_t size) {
   rw_fail(&stale, RW_ABORTED, "the job has regrouped");
   rw_rounds_fail(job, &stale);
   rw_failed_rounds_clear(job);
-  rw_tidings_flush(job);
+  rw_table_updates_flush(job);
   for (rw_rank rank = 0; rank < job->size; rank++) {
     job->members[rank]->row.info.rank = RW_NO_RANK;
     rw_member_touch(job, job->members[rank]);
@@ -78,7 +78,7 @@ static void form(rw_job *job, int32_t size) {
   job->waiting = 0;
   job->wanted = 0;
   job->regroup_memo.subject = job->obstacle_memo.subject = 0;
-  rw_tidings_send_table(job);
+  rw_table_updates_send_table(job);
   for (rw_rank rank = 0; rank < job->size; rank++) {
     rw_member_respond(job, job->members[rank], job->members[rank]->regroup.id, NULL);
     job->members[rank]->regroup.id = 0;
@@ -156,11 +156,11 @@ static void describe_shortfall(const rw_job *job, int32_t present, int32_t wante
 }
 
 static void describe_wait(const rw_job *job, const rw_member *member, rw_error *answer) {
-  rw_absentees absent = {.since = member->regroup.stamp};
+  rw_missing_ranks absent = {.since = member->regroup.stamp};
   for (rw_rank rank = 0; rank < job->size; rank++) {
     const rw_member *other = job->members[rank];
     if (other == NULL || (!is_waiting(other) && !rw_worker_is_gone(other->row.info.state))) {
-      rw_absentees_add(&absent, rank, other == NULL ? 0 : other->regroup.stamp);
+      rw_missing_ranks_add(&absent, rank, other == NULL ? 0 : other->regroup.stamp);
     }
   }
   int32_t wanted = count_wanted(job);
@@ -168,8 +168,8 @@ static void describe_wait(const rw_job *job, const rw_member *member, rw_error *
   if (absent.missing.count == 0 && (absent.gave_up.count == 0 || present < wanted)) {
     describe_shortfall(job, present, wanted, answer);
   } else {
-    rw_absentees_describe(&absent, job->size - job->lost - job->completed,
-                          job->generation == 0 ? "joined" : "have called regroup", answer);
+    rw_missing_ranks_describe(&absent, job->size - job->lost - job->completed,
+                              job->generation == 0 ? "joined" : "have called regroup", answer);
   }
 }
 

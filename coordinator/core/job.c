@@ -16,9 +16,9 @@ rw_job *rw_job_create(const rw_job_config *config, const rw_job_output *output) 
   job->seat_count = job->size;
   job->members = (rw_member **)gpr_zalloc((size_t)job->size * sizeof(rw_member *));
   job->seats = (rw_member **)gpr_zalloc((size_t)job->size * sizeof(rw_member *));
-  rw_meter_add(config->meter, RW_QUOTA_WORKERS, job->size);
+  rw_usage_add(config->usage, RW_QUOTA_WORKERS, job->size);
   job->first_lost = RW_NO_RANK;
-  STAILQ_INIT(&job->tidings);
+  STAILQ_INIT(&job->table_updates);
   TAILQ_INIT(&job->failed_rounds);
   job->journal = config->durable ? rw_journal_create() : NULL;
   rw_watch_init(&job->watch, rw_heartbeat_tick(RW_NEVER));
@@ -45,7 +45,7 @@ void rw_job_destroy(rw_job *job) {
     free(member);
   }
   rw_journal_destroy(job);
-  rw_meter_clear(job->config.meter, RW_QUOTA_WORKERS);
+  rw_usage_clear(job->config.usage, RW_QUOTA_WORKERS);
   free((void *)job->members);
   free((void *)job->seats);
   free(job->failure);

@@ -49,7 +49,7 @@ typedef struct rw_job_config {
   bool durable;   /* it keeps track of its changes, for durable/saving.h */
   uint64_t group; /* of the coordinators that share a durable job; else 0 */
   uint64_t max_value;
-  rw_meter *meter; /* for this job alone; the caller has checked that its workers fit */
+  rw_usage *usage; /* for this job alone; the caller has checked that its workers fit */
   /* The workers, if the job starts from a table. One that has not joined within `join_timeout` is
    * then lost. */
   const rw_worker_table *workers;

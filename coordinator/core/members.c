@@ -32,7 +32,7 @@ static int32_t find_seat(rw_job *job, const rw_worker_info *info) {
   }
   job->seats = (rw_member **)gpr_realloc((void *)job->seats,
                                          ((size_t)job->seat_count + 1) * sizeof(rw_member *));
-  rw_meter_add(job->config.meter, RW_QUOTA_WORKERS, 1);
+  rw_usage_add(job->config.usage, RW_QUOTA_WORKERS, 1);
   return job->seat_count++;
 }
 
@@ -207,7 +207,7 @@ void rw_member_set_state(rw_job *job, rw_member *member, rw_worker_state state, 
   member->row.info.state = state;
   rw_member_touch(job, member);
   if (job->generation > 0) {
-    rw_tidings_add(job, member);
+    rw_table_updates_add(job, member);
   }
   if (state == RW_LOST) {
     rw_member_cut_off(job, member); /* if it lives, it learns why when it tries to resume */
@@ -301,7 +301,7 @@ void rw_job_abandon(rw_job *job, rw_rank rank) {
   member->abandoned = rw_worker_is_gone(member->row.info.state);
 }
 
-static void lose_absentees(rw_job *job) {
+static void lose_missing_ranks(rw_job *job) {
   char cause[RW_CAUSE_SIZE];
   (void)snprintf(cause, sizeof cause, "it did not start within %g s",
                  rw_seconds(job->config.join_timeout));
@@ -340,11 +340,11 @@ rw_time rw_job_tick(rw_job *job, rw_time now) {
                    rw_seconds(job->heartbeat_timeout));
     rw_member_set_state(job, RW_CONTAINER(silent, rw_member, pulse), RW_LOST, cause);
   }
-  rw_tidings_tick(job);
+  rw_table_updates_tick(job);
   probe_offline(job);
   if (job->config.workers != NULL && !job->join_overdue &&
       job->watch.awake > job->config.join_timeout) {
-    lose_absentees(job);
+    lose_missing_ranks(job);
   }
   rw_rounds_check_stuck(job);
   rw_hopeless_waits_tick(job);

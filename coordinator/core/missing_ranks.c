@@ -4,12 +4,12 @@
 
 #include "common/base/error.h"
 
-void rw_absentees_add(rw_absentees *absent, rw_rank rank, uint64_t withdrew) {
+void rw_missing_ranks_add(rw_missing_ranks *absent, rw_rank rank, uint64_t withdrew) {
   rw_rank_list_add(withdrew > absent->since ? &absent->gave_up : &absent->missing, rank);
 }
 
-void rw_absentees_describe(const rw_absentees *absent, int32_t expected, const char *verb,
-                           rw_error *error) {
+void rw_missing_ranks_describe(const rw_missing_ranks *absent, int32_t expected, const char *verb,
+                               rw_error *error) {
   bool all_came = absent->missing.count == 0;
   const rw_rank_list *blamed = all_came ? &absent->gave_up : &absent->missing;
   rw_fail(error, RW_DEADLINE_EXCEEDED, "%zu of %d workers %s; missing %s%s",

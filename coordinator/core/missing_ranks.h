@@ -7,18 +7,18 @@
 #include "common/base/ranks.h"
 
 /* Stamps put arrivals and withdrawals in order. Start from {.since = ...}. */
-typedef struct rw_absentees {
+typedef struct rw_missing_ranks {
   uint64_t since; /* the stamp of the asker's arrival */
   rw_rank_list missing;
   rw_rank_list gave_up; /* they were there while the asker was */
-} rw_absentees;
+} rw_missing_ranks;
 
 /* `withdrew` is the stamp of that worker's last withdrawal, or 0. */
-void rw_absentees_add(rw_absentees *absent, rw_rank rank, uint64_t withdrew);
+void rw_missing_ranks_add(rw_missing_ranks *absent, rw_rank rank, uint64_t withdrew);
 
 /* "6 of 8 workers joined; missing ranks 3, 5". Somebody must be absent. */
-void rw_absentees_describe(const rw_absentees *absent, int32_t expected, const char *verb,
-                           rw_error *error);
+void rw_missing_ranks_describe(const rw_missing_ranks *absent, int32_t expected, const char *verb,
+                               rw_error *error);
 
 /* Finding whom to blame takes a look at every rank, and every rank may ask. So a large job gives
  * the same answer until its next tick. Start from {0}. */

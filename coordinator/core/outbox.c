@@ -20,7 +20,7 @@ rw_buffer *rw_draft_encode(rw_job *job, rw_draft draft) {
   /* A large one lies beside the smaller buffers that upb tried first. */
   size_t size = rw_buffer_size(message);
   size = size > RW_MESSAGE_FOOTPRINT ? upb_Arena_SpaceAllocated(draft.arena, NULL) : size;
-  rw_buffer *held = rw_meter_hold(job->config.meter, message, size);
+  rw_buffer *held = rw_usage_hold(job->config.usage, message, size);
   rw_buffer_unref(message);
   return held;
 }
@@ -35,14 +35,14 @@ rw_buffer *rw_job_encode_farewell(const rw_error *reason, bool removal) {
 }
 
 void rw_line_send(rw_job *job, rw_line *line, rw_buffer *message) {
-  rw_buffer *held = rw_meter_hold(job->config.meter, message, 0);
+  rw_buffer *held = rw_usage_hold(job->config.usage, message, 0);
   job->output.send(job->output.context, line, held);
   rw_buffer_unref(held);
 }
 
 /* A message that many share is charged once, and its place in each queue besides. */
 static void deliver(rw_job *job, rw_member *member, rw_channel *channel, rw_buffer *message) {
-  rw_buffer *held = rw_meter_hold(job->config.meter, message, 0);
+  rw_buffer *held = rw_usage_hold(job->config.usage, message, 0);
   const rw_kept_message *kept = rw_session_keep(&channel->session, held);
   if (channel->session.sent == channel->saved_sent + 1) {
     channel->first_unsaved = kept;
@@ -145,7 +145,7 @@ rw_buffer *rw_job_encode_values(rw_job *job, const rw_bytes *values, size_t coun
     out =
         mempcpy(out + put_field(out, VALUES_FIELD, values[i].size), values[i].data, values[i].size);
   }
-  rw_buffer *held = rw_meter_hold(job->config.meter, message, size);
+  rw_buffer *held = rw_usage_hold(job->config.usage, message, size);
   rw_buffer_unref(message);
   return held;
 }

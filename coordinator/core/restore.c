@@ -112,7 +112,7 @@ static void restore_place(rw_job *job, rw_member *member, const rankwire_storage
     job->seats = (rw_member **)gpr_realloc((void *)job->seats,
                                            ((size_t)member->seat + 1) * sizeof(rw_member *));
     memset((void *)(job->seats + job->seat_count), 0, more * sizeof(rw_member *));
-    rw_meter_add(job->config.meter, RW_QUOTA_WORKERS, (int64_t)more);
+    rw_usage_add(job->config.usage, RW_QUOTA_WORKERS, (int64_t)more);
     job->seat_count = member->seat + 1;
   }
   if (rankwire_storage_Member_holds_seat(saved)) {
@@ -269,16 +269,16 @@ static rw_status resume_member(rw_job *job, rw_member *member, rw_error *error) 
   if (info->state == RW_STALLED) {
     member->progress = (rw_progress){true, member->progress.value, -job->stall_timeout - 1};
   }
-  rw_meter_add(job->config.meter, RW_QUOTA_STORE_BYTES, member->late ? RW_MEMBER_FOOTPRINT : 0);
+  rw_usage_add(job->config.usage, RW_QUOTA_STORE_BYTES, member->late ? RW_MEMBER_FOOTPRINT : 0);
   return RW_OK;
 }
 
-/* A name's successor may be among the tidings too, and must come after it. */
-static void resume_tidings(rw_job *job, bool gone) {
+/* A name's successor may be among the table updates too, and must come after it. */
+static void resume_table_updates(rw_job *job, bool gone) {
   rw_member *member = NULL;
   SLIST_FOREACH (member, &job->everyone, everyone) {
     if (member->untold && rw_worker_is_gone(member->row.info.state) == gone) {
-      STAILQ_INSERT_TAIL(&job->tidings, member, tidings);
+      STAILQ_INSERT_TAIL(&job->table_updates, member, table_updates);
     }
   }
 }
@@ -314,8 +314,8 @@ rw_status rw_job_resume(rw_job *job, rw_error *error) {
       return fail_damaged("its table", error);
     }
   }
-  resume_tidings(job, true);
-  resume_tidings(job, false);
+  resume_table_updates(job, true);
+  resume_table_updates(job, false);
   /* Serving one may answer others, so each goes to the back first, until all have had their turn.
    */
   for (rw_wait *wait = NULL; (wait = TAILQ_FIRST(&journal->waits)) != NULL && !wait->saved;) {

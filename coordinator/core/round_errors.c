@@ -87,13 +87,13 @@ rw_status rw_round_check_agreed(const rw_job *job, const rw_round *round, rw_err
 
 void rw_round_describe_wait(const rw_job *job, const rw_round *round, const rw_member *member,
                             rw_error *answer) {
-  rw_absentees absent = {.since = round->places[member->row.info.rank].stamp};
+  rw_missing_ranks absent = {.since = round->places[member->row.info.rank].stamp};
   for (rw_rank rank = 0; rank < job->size; rank++) {
     if (round->places[rank].request == 0 && state_of(job, rank) != RW_COMPLETED) {
-      rw_absentees_add(&absent, rank, round->places[rank].stamp);
+      rw_missing_ranks_add(&absent, rank, round->places[rank].stamp);
     }
   }
-  rw_absentees_describe(&absent, job->size, "arrived", answer);
+  rw_missing_ranks_describe(&absent, job->size, "arrived", answer);
   const rw_round *other = NULL;
   LIST_FOREACH (other, &job->rounds, rounds) {
     if (other != round && other->places[answer->ranks[0]].request != 0) {

@@ -35,9 +35,9 @@ static size_t footprint(const rw_job *job) {
 static bool is_collective(int32_t kind) { return kind < rankwire_v1_Arrival_READY; }
 
 static void charge(rw_job *job, const rw_round *round, int64_t arrivals, int64_t bytes) {
-  rw_meter_add(job->config.meter, RW_QUOTA_WAITING_REQUESTS,
+  rw_usage_add(job->config.usage, RW_QUOTA_WAITING_REQUESTS,
                is_collective(round->group) ? arrivals : 0);
-  rw_meter_add(job->config.meter, RW_QUOTA_BYTES_IN_FLIGHT, bytes);
+  rw_usage_add(job->config.usage, RW_QUOTA_BYTES_IN_FLIGHT, bytes);
 }
 
 static void vacate(rw_job *job, rw_round *round, rw_place *at) {
@@ -154,7 +154,7 @@ static rw_status open_round(rw_job *job, int32_t group, upb_StringView name, rw_
                    "workers are waiting under %d names already: use fewer at once", MAX_ROUNDS);
   }
   if (is_collective(group)) {
-    RW_TRY(rw_meter_check(job->config.meter, RW_QUOTA_BYTES_IN_FLIGHT, footprint(job), error));
+    RW_TRY(rw_usage_check(job->config.usage, RW_QUOTA_BYTES_IN_FLIGHT, footprint(job), error));
   }
   *round = gpr_zalloc(footprint(job));
   (*round)->group = group;
@@ -208,9 +208,9 @@ static rw_status take_place(rw_job *job, rw_round *round, rw_rank rank, uint64_t
                  .main_thread = rankwire_v1_Arrival_main_thread(arrival)};
   upb_StringView value = rankwire_v1_Arrival_value(arrival);
   RW_TRY(
-      rw_meter_check(job->config.meter, RW_QUOTA_WAITING_REQUESTS, is_collective(at.kind), error));
+      rw_usage_check(job->config.usage, RW_QUOTA_WAITING_REQUESTS, is_collective(at.kind), error));
   if (takes_value(arrival, rank)) {
-    RW_TRY(rw_meter_check(job->config.meter, RW_QUOTA_BYTES_IN_FLIGHT, value.size, error));
+    RW_TRY(rw_usage_check(job->config.usage, RW_QUOTA_BYTES_IN_FLIGHT, value.size, error));
     at.value =
         round->bytes + value.size > RW_MAX_RESPONSE ? NULL : rw_buffer_copy(value.data, value.size);
     if (at.value == NULL) {

@@ -39,8 +39,8 @@ typedef struct rw_member {
   bool bulk_invited;
   rw_address origin; /* of the stream that it joined on */
 
-  STAILQ_ENTRY(rw_member) tidings;
-  bool untold; /* it is among the job's tidings */
+  STAILQ_ENTRY(rw_member) table_updates;
+  bool untold; /* it is among the job's table updates */
 
   SLIST_ENTRY(rw_member) changes;
   bool changed;   /* since the last save */
@@ -102,7 +102,7 @@ struct rw_job {
   rw_time stall_timeout;
   char progress_name[RW_MAX_NAME + 1];
 
-  STAILQ_HEAD(, rw_member) tidings; /* those whose change the others have yet to hear of */
+  STAILQ_HEAD(, rw_member) table_updates; /* those whose change the others have yet to hear of */
   int32_t news_debt;
   rw_memo regroup_memo;
   rw_memo obstacle_memo;
@@ -194,15 +194,15 @@ rw_buffer *rw_job_encode_values(rw_job *job, const rw_bytes *values, size_t coun
 void rw_member_respond_shared(rw_job *job, rw_member *member, uint64_t id, rw_buffer *shared);
 void rw_job_describe_pace(const rw_job *job, rankwire_v1_Pace *pace);
 
-/* tidings.c */
+/* table updates.c */
 
 /* The member's state has changed. The others hear of it at once, or within a few ticks. */
-void rw_tidings_add(rw_job *job, rw_member *member);
-void rw_tidings_flush(rw_job *job);
-void rw_tidings_tick(rw_job *job);
+void rw_table_updates_add(rw_job *job, rw_member *member);
+void rw_table_updates_flush(rw_job *job);
+void rw_table_updates_tick(rw_job *job);
 /* One that started from a table has the addresses, and lacks only the states. */
-void rw_tidings_catch_up(rw_job *job, rw_member *member);
-void rw_tidings_send_table(rw_job *job);
+void rw_table_updates_catch_up(rw_job *job, rw_member *member);
+void rw_table_updates_send_table(rw_job *job);
 
 /* job.c */
 

@@ -8,7 +8,7 @@
 #include "common/base/message.h"
 
 static void charge(const rw_job *job, int64_t bytes) {
-  rw_meter_add(job->config.meter, RW_QUOTA_STORE_BYTES, bytes);
+  rw_usage_add(job->config.usage, RW_QUOTA_STORE_BYTES, bytes);
 }
 
 static int compare_keys(const void *left, const void *right) {
@@ -185,5 +185,5 @@ void rw_job_clear_store(rw_job *job) {
   job->keys = NULL;
   job->key_count = 0;
   SLIST_INIT(&job->changed_entries);
-  rw_meter_clear(job->config.meter, RW_QUOTA_STORE_BYTES);
+  rw_usage_clear(job->config.usage, RW_QUOTA_STORE_BYTES);
 }

@@ -23,7 +23,7 @@ typedef struct task {
 /* Whether `size` more bytes under `key` fit, with a new entry if that takes one. */
 static rw_status check_room(const task *to, size_t size, rw_error *error) {
   size += rw_entry_cost(rw_entry_find(to->job, to->keys[0]), to->keys[0]);
-  return rw_meter_check(to->job->config.meter, RW_QUOTA_STORE_BYTES, size, error);
+  return rw_usage_check(to->job->config.usage, RW_QUOTA_STORE_BYTES, size, error);
 }
 
 static size_t growth(const rw_entry *at, size_t size) {
@@ -36,7 +36,7 @@ static rw_status set(const task *to, rw_error *error) {
     const rw_entry *at = rw_entry_find(to->job, to->keys[i]);
     more += growth(at, to->values[i].size) + rw_entry_cost(at, to->keys[i]);
   }
-  RW_TRY(rw_meter_check(to->job->config.meter, RW_QUOTA_STORE_BYTES, more, error));
+  RW_TRY(rw_usage_check(to->job->config.usage, RW_QUOTA_STORE_BYTES, more, error));
   return rw_entries_set(to->job, to->keys, to->values, to->key_count, error);
 }
 
@@ -83,7 +83,7 @@ static rw_status append(const task *to, rw_error *error) {
 static rw_status compare_set(const task *to, rw_error *error) {
   const rw_entry *before = rw_entry_find(to->job, to->keys[0]);
   RW_TRY(check_room(to, growth(before, to->values[1].size), error));
-  RW_TRY(rw_meter_check(to->job->config.meter, RW_QUOTA_BYTES_IN_FLIGHT,
+  RW_TRY(rw_usage_check(to->job->config.usage, RW_QUOTA_BYTES_IN_FLIGHT,
                         RW_MAX(before == NULL ? 0 : before->size, to->values[1].size), error));
   rw_entry *at = rw_entry_find_or_add(to->job, to->keys[0]);
   bool swap = upb_StringView_IsEqual((upb_StringView){at->value, at->size}, to->values[0]);

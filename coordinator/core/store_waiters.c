@@ -16,7 +16,7 @@ typedef struct rw_waiter {
   size_t key_count;
   size_t lacking; /* the key that it is parked on */
   rw_entry *parked;
-  rw_meter *meter;
+  rw_usage *usage;
   size_t footprint;
   TAILQ_ENTRY(rw_waiter) of_entry;
   LIST_ENTRY(rw_waiter) of_member;
@@ -57,7 +57,7 @@ static rw_status answer_get(rw_job *job, const rw_waiter *waiter, rw_error *erro
       bytes > RW_MAX_RESPONSE
           ? rw_fail(error, RW_RESOURCE_EXHAUSTED,
                     "the values pass 1 GiB together: get fewer at once")
-          : rw_meter_check(job->config.meter, RW_QUOTA_BYTES_IN_FLIGHT, bytes, error);
+          : rw_usage_check(job->config.usage, RW_QUOTA_BYTES_IN_FLIGHT, bytes, error);
   rw_buffer *message =
       status == RW_OK ? rw_job_encode_values(job, values, waiter->key_count) : NULL;
   free(values);
@@ -104,8 +104,8 @@ static void unpark(rw_waiter *waiter) {
 }
 
 static void free_waiter(rw_waiter *waiter) {
-  rw_meter_add(waiter->meter, RW_QUOTA_WAITING_REQUESTS, -1);
-  rw_meter_add(waiter->meter, RW_QUOTA_BYTES_IN_FLIGHT, -(int64_t)waiter->footprint);
+  rw_usage_add(waiter->usage, RW_QUOTA_WAITING_REQUESTS, -1);
+  rw_usage_add(waiter->usage, RW_QUOTA_BYTES_IN_FLIGHT, -(int64_t)waiter->footprint);
   LIST_REMOVE(waiter, of_member);
   upb_Arena_Free(waiter->arena);
 }
@@ -173,15 +173,15 @@ rw_status rw_store_await(rw_job *job, rw_member *member, uint64_t id,
   wait.thread = thread_of(request);
   wait.limit = limit_of(job, request);
   wait.endless = rankwire_v1_StoreRequest_no_timeout(request);
-  wait.meter = job->config.meter;
+  wait.usage = job->config.usage;
   wait.footprint = RW_MESSAGE_FOOTPRINT;
   for (size_t i = 0; i < wait.key_count; i++) {
     wait.footprint += RW_ENTRY_FOOTPRINT + wait.keys[i].size;
   }
-  RW_TRY(rw_meter_check(wait.meter, RW_QUOTA_WAITING_REQUESTS, 1, error));
-  RW_TRY(rw_meter_check(wait.meter, RW_QUOTA_BYTES_IN_FLIGHT, wait.footprint, error));
-  rw_meter_add(wait.meter, RW_QUOTA_WAITING_REQUESTS, 1);
-  rw_meter_add(wait.meter, RW_QUOTA_BYTES_IN_FLIGHT, (int64_t)wait.footprint);
+  RW_TRY(rw_usage_check(wait.usage, RW_QUOTA_WAITING_REQUESTS, 1, error));
+  RW_TRY(rw_usage_check(wait.usage, RW_QUOTA_BYTES_IN_FLIGHT, wait.footprint, error));
+  rw_usage_add(wait.usage, RW_QUOTA_WAITING_REQUESTS, 1);
+  rw_usage_add(wait.usage, RW_QUOTA_BYTES_IN_FLIGHT, (int64_t)wait.footprint);
   wait.arena = rw_arena_create();
   upb_StringView *keys = upb_Arena_Malloc(wait.arena, wait.key_count * sizeof *keys);
   for (size_t i = 0; i < wait.key_count; i++) {

@@ -14,46 +14,46 @@ static rw_row_writer news_writer(rw_draft draft) {
 static void queue(rw_job *job, rw_member *member) {
   if (!member->untold) {
     member->untold = true;
-    STAILQ_INSERT_TAIL(&job->tidings, member, tidings);
+    STAILQ_INSERT_TAIL(&job->table_updates, member, table_updates);
   }
 }
 
-void rw_tidings_flush(rw_job *job) {
-  if (STAILQ_EMPTY(&job->tidings)) {
+void rw_table_updates_flush(rw_job *job) {
+  if (STAILQ_EMPTY(&job->table_updates)) {
     return;
   }
   rw_draft draft = rw_draft_begin();
   rw_row_writer writer = news_writer(draft);
   rw_member *member = NULL;
-  STAILQ_FOREACH (member, &job->tidings, tidings) {
+  STAILQ_FOREACH (member, &job->table_updates, table_updates) {
     rw_rows_write(&writer, &member->row);
     member->untold = false;
     rw_member_touch(job, member);
   }
-  STAILQ_INIT(&job->tidings);
+  STAILQ_INIT(&job->table_updates);
   job->news_debt += job->size;
   rw_draft_broadcast(job, draft);
 }
 
-void rw_tidings_add(rw_job *job, rw_member *member) {
+void rw_table_updates_add(rw_job *job, rw_member *member) {
   queue(job, member);
   /* The first to go fails the others' waits, and they must then find it gone. */
   const rw_worker_info *info = &member->row.info;
   bool first_to_go = info->rank != RW_NO_RANK && rw_worker_is_gone(info->state) &&
                      (info->state == RW_LOST ? job->lost : job->completed) == 0;
   if (first_to_go || job->news_debt < NEWS_PER_TICK) {
-    rw_tidings_flush(job);
+    rw_table_updates_flush(job);
   }
 }
 
-void rw_tidings_tick(rw_job *job) {
+void rw_table_updates_tick(rw_job *job) {
   job->news_debt = RW_MAX(job->news_debt - NEWS_PER_TICK, 0);
   if (job->news_debt < NEWS_PER_TICK) {
-    rw_tidings_flush(job);
+    rw_table_updates_flush(job);
   }
 }
 
-void rw_tidings_catch_up(rw_job *job, rw_member *member) {
+void rw_table_updates_catch_up(rw_job *job, rw_member *member) {
   rw_draft draft = rw_draft_begin();
   rw_row_writer writer = news_writer(draft);
   for (rw_rank rank = 0; rank < job->size; rank++) {
@@ -64,7 +64,7 @@ void rw_tidings_catch_up(rw_job *job, rw_member *member) {
   rw_draft_send_main(job, member, draft);
 }
 
-void rw_tidings_send_table(rw_job *job) {
+void rw_table_updates_send_table(rw_job *job) {
   rw_draft draft = rw_draft_begin();
   rw_row_writer writer = {.table = rankwire_v1_ToWorker_mutable_table(draft.message, draft.arena),
                           .arena = draft.arena};

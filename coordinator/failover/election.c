@@ -17,7 +17,7 @@ static const rw_time modesty = 500 * RW_MILLISECOND;
 /* etcd's members take turns to fail, each in its own words. */
 static const rw_time complaint_period = 10 * RW_SECOND;
 
-static rw_status commit_next(const rw_succession *self, rw_batch_log *log, rw_time *proved_at,
+static rw_status commit_next(const rw_election *self, rw_batch_log *log, rw_time *proved_at,
                              rw_error *error) {
   rw_coordinator_await_work(self->coordinator, rw_after(idle_period));
   RW_TRY(rw_term_check(log->term, error));
@@ -38,7 +38,7 @@ static rw_status commit_next(const rw_succession *self, rw_batch_log *log, rw_ti
 }
 
 /* RW_OK once the process is to stop. */
-static rw_status lead(const rw_succession *self, rw_term *term, rw_error *error) {
+static rw_status lead(const rw_election *self, rw_term *term, rw_error *error) {
   rw_batch_log log = {
       .etcd = self->etcd, .prefix = self->prefix, .term = term, .quota = self->quota};
   rw_coordinator_elected(self->coordinator, rw_term_group(term));
@@ -60,7 +60,7 @@ static rw_status lead(const rw_succession *self, rw_term *term, rw_error *error)
   return RW_OK;
 }
 
-static rw_status take_part(const rw_succession *self, rw_term *term, rw_error *error) {
+static rw_status take_part(const rw_election *self, rw_term *term, rw_error *error) {
   rw_error said = {0};
   rw_time said_at = 0;
   for (rw_time pause = 0; !self->stops_within(pause);) {
@@ -86,7 +86,7 @@ static rw_status take_part(const rw_succession *self, rw_term *term, rw_error *e
   return RW_OK;
 }
 
-rw_status rw_succession_run(const rw_succession *self, rw_error *error) {
+rw_status rw_election_run(const rw_election *self, rw_error *error) {
   rw_term *term = NULL;
   RW_TRY(rw_term_create(self->etcd, self->prefix, self->name, &term, error));
   rw_status status = take_part(self, term, error);

@@ -5,7 +5,7 @@
 #include "coordinator/failover/etcd.h"
 #include "coordinator/service/leader.h"
 
-typedef struct rw_succession {
+typedef struct rw_election {
   rw_coordinator *coordinator; /* a durable one */
   rw_etcd *etcd;
   const char *prefix;
@@ -13,10 +13,10 @@ typedef struct rw_succession {
   uint64_t quota;   /* of etcd's database */
   /* Waits that long at most, and returns whether the process is to stop. */
   bool (*stops_within)(rw_time span);
-} rw_succession;
+} rw_election;
 
 /* Returns once the process is to stop, as a standby. It fails only if the stored jobs cannot be
  * read. */
-RW_MUST_USE rw_status rw_succession_run(const rw_succession *self, rw_error *error);
+RW_MUST_USE rw_status rw_election_run(const rw_election *self, rw_error *error);
 
 #endif

@@ -5,61 +5,62 @@
 #include "coordinator/core/persistence.h"
 #include "coordinator/service/state.h"
 
-static void begin_batch(rw_ledger *ledger) {
-  ledger->arena = rw_arena_create();
-  ledger->next = rankwire_storage_Batch_new(ledger->arena);
+static void begin_batch(rw_change_log *change_log) {
+  change_log->arena = rw_arena_create();
+  change_log->next = rankwire_storage_Batch_new(change_log->arena);
 }
 
-rw_ledger *rw_ledger_create(uint64_t etcd_quota) {
-  rw_ledger *ledger = RW_NEW(rw_ledger);
-  ledger->ceiling = rw_meter_create_ceiling(etcd_quota);
-  rw_fail(&ledger->excuse, RW_UNAVAILABLE, RW_STANDING_BY ", as it has only just started");
-  pthread_cond_init(&ledger->work, NULL);
-  TAILQ_INIT(&ledger->gated);
-  TAILQ_INIT(&ledger->kept);
-  begin_batch(ledger);
-  return ledger;
+rw_change_log *rw_change_log_create(uint64_t etcd_quota) {
+  rw_change_log *change_log = RW_NEW(rw_change_log);
+  change_log->ceiling = rw_usage_create_ceiling(etcd_quota);
+  rw_fail(&change_log->excuse, RW_UNAVAILABLE, RW_STANDING_BY ", as it has only just started");
+  pthread_cond_init(&change_log->work, NULL);
+  TAILQ_INIT(&change_log->gated);
+  TAILQ_INIT(&change_log->kept);
+  begin_batch(change_log);
+  return change_log;
 }
 
-void rw_ledger_destroy(rw_ledger *ledger) {
-  if (ledger != NULL) {
-    rw_meter_unref(ledger->ceiling);
-    upb_Arena_Free(ledger->arena);
-    free(ledger);
+void rw_change_log_destroy(rw_change_log *change_log) {
+  if (change_log != NULL) {
+    rw_usage_unref(change_log->ceiling);
+    upb_Arena_Free(change_log->arena);
+    free(change_log);
   }
 }
 
-void rw_ledger_note_ending(rw_ledger *ledger, const rw_tenant *tenant, uint64_t instance,
-                           const rw_error *removal) {
-  if (ledger == NULL || !ledger->leading) {
+void rw_change_log_note_ending(rw_change_log *change_log, const rw_tenant *tenant,
+                               uint64_t instance, const rw_error *removal) {
+  if (change_log == NULL || !change_log->leading) {
     return;
   }
-  rankwire_storage_Ending *ending = rankwire_storage_Batch_add_endings(ledger->next, ledger->arena);
+  rankwire_storage_Ending *ending =
+      rankwire_storage_Batch_add_endings(change_log->next, change_log->arena);
   rankwire_storage_Ending_set_tenant(ending, rw_view(tenant->name));
   rankwire_storage_Ending_set_instance(ending, instance);
   if (removal != NULL) {
-    rw_failure_save(removal, rankwire_storage_Ending_mutable_removal(ending, ledger->arena),
-                    ledger->arena);
+    rw_failure_save(removal, rankwire_storage_Ending_mutable_removal(ending, change_log->arena),
+                    change_log->arena);
   }
 }
 
-static void drop_batch(rw_ledger *ledger) {
-  upb_Arena_Free(ledger->arena);
-  begin_batch(ledger);
+static void drop_batch(rw_change_log *change_log) {
+  upb_Arena_Free(change_log->arena);
+  begin_batch(change_log);
 }
 
 void rw_coordinator_stand_by(rw_coordinator *coordinator, const char *why) {
-  rw_ledger *ledger = coordinator->ledger;
+  rw_change_log *change_log = coordinator->change_log;
   pthread_mutex_lock(&coordinator->lock);
-  rw_fail(&ledger->excuse, RW_UNAVAILABLE, RW_STANDING_BY ", as %s", why);
-  if (ledger->leading) {
-    ledger->leading = false;
-    rw_attendee *each = NULL;
-    LIST_FOREACH (each, &coordinator->attendees, attendees) {
-      rw_gate_forget(each);
-      rw_attendee_finish(each, &ledger->excuse);
+  rw_fail(&change_log->excuse, RW_UNAVAILABLE, RW_STANDING_BY ", as %s", why);
+  if (change_log->leading) {
+    change_log->leading = false;
+    rw_worker_stream *each = NULL;
+    LIST_FOREACH (each, &coordinator->worker_streams, worker_streams) {
+      rw_commit_queue_forget(each);
+      rw_worker_stream_finish(each, &change_log->excuse);
     }
-    drop_batch(ledger);
+    drop_batch(change_log);
   }
   rw_jobs_drop_all(coordinator);
   pthread_mutex_unlock(&coordinator->lock);
@@ -81,9 +82,9 @@ static rw_tenant *tenant_named(rw_coordinator *coordinator, upb_StringView given
 static void load_ending(rw_coordinator *coordinator, const rankwire_storage_Ending *ending) {
   rw_tenant *tenant = tenant_named(coordinator, rankwire_storage_Ending_tenant(ending));
   uint64_t instance = rankwire_storage_Ending_instance(ending);
-  rw_hosted *hosted = rw_jobs_find_run(tenant, instance);
-  if (hosted != NULL) {
-    rw_hosted_destroy(hosted);
+  rw_job_driver *driver = rw_jobs_find_run(tenant, instance);
+  if (driver != NULL) {
+    rw_job_driver_destroy(driver);
   }
   if (rankwire_storage_Ending_has_removal(ending)) {
     rw_error reason;
@@ -92,9 +93,9 @@ static void load_ending(rw_coordinator *coordinator, const rankwire_storage_Endi
   }
 }
 
-static rw_status name_job(const rw_hosted *hosted, rw_status status, rw_error *error) {
+static rw_status name_job(const rw_job_driver *driver, rw_status status, rw_error *error) {
   if (status != RW_OK) {
-    rw_error_prefix(error, "job \"%s\" of tenant \"%s\"", hosted->name, hosted->tenant->name);
+    rw_error_prefix(error, "job \"%s\" of tenant \"%s\"", driver->name, driver->tenant->name);
   }
   return status;
 }
@@ -104,17 +105,17 @@ static rw_status load_job(rw_coordinator *coordinator, const rankwire_storage_Jo
   rw_tenant *tenant = tenant_named(coordinator, rankwire_storage_Job_tenant(saved));
   uint64_t instance = rankwire_storage_Job_instance(saved);
   int32_t world_size = rankwire_storage_Job_world_size(saved);
-  rw_hosted *hosted = rw_jobs_find_run(tenant, instance);
+  rw_job_driver *driver = rw_jobs_find_run(tenant, instance);
   if (world_size < 1 || world_size > RW_MAX_WORLD) {
     return rw_fail(error, RW_DATA_LOSS, "a job has %d workers", world_size);
   }
-  if (hosted == NULL) {
+  if (driver == NULL) {
     char name[RW_MAX_NAME + 1];
     rw_view_to_string(name, sizeof name, rankwire_storage_Job_name(saved));
-    hosted = rw_hosted_create(coordinator, tenant, name, rankwire_storage_Job_launch(saved),
-                              world_size, instance);
+    driver = rw_job_driver_create(coordinator, tenant, name, rankwire_storage_Job_launch(saved),
+                                  world_size, instance);
   }
-  return name_job(hosted, rw_job_restore(hosted->job, saved, error), error);
+  return name_job(driver, rw_job_restore(driver->job, saved, error), error);
 }
 
 rw_status rw_coordinator_load(rw_coordinator *coordinator, upb_StringView batch, rw_error *error) {
@@ -144,14 +145,14 @@ rw_status rw_coordinator_load(rw_coordinator *coordinator, upb_StringView batch,
 rw_status rw_coordinator_lead(rw_coordinator *coordinator, rw_error *error) {
   rw_status status = RW_OK;
   pthread_mutex_lock(&coordinator->lock);
-  for (rw_hosted *each = rw_jobs_next(coordinator, NULL); each != NULL && status == RW_OK;
+  for (rw_job_driver *each = rw_jobs_next(coordinator, NULL); each != NULL && status == RW_OK;
        each = rw_jobs_next(coordinator, each)) {
     status = name_job(each, rw_job_resume(each->job, error), error);
   }
   if (status == RW_OK) {
-    coordinator->ledger->leading = true;
-    coordinator->ledger->committing_since = RW_NEVER;
-    rw_standby_serve_kept(coordinator->ledger, RW_NEVER);
+    coordinator->change_log->leading = true;
+    coordinator->change_log->committing_since = RW_NEVER;
+    rw_standby_serve_kept(coordinator->change_log, RW_NEVER);
   }
   pthread_mutex_unlock(&coordinator->lock);
   return status;
@@ -160,55 +161,57 @@ rw_status rw_coordinator_lead(rw_coordinator *coordinator, rw_error *error) {
 int32_t rw_coordinator_workers(rw_coordinator *coordinator) {
   uint64_t workers = 0;
   pthread_mutex_lock(&coordinator->lock);
-  for (const rw_hosted *each = rw_jobs_next(coordinator, NULL); each != NULL;
+  for (const rw_job_driver *each = rw_jobs_next(coordinator, NULL); each != NULL;
        each = rw_jobs_next(coordinator, each)) {
-    workers += rw_meter_used(each->meter, RW_QUOTA_WORKERS);
+    workers += rw_usage_used(each->usage, RW_QUOTA_WORKERS);
   }
   pthread_mutex_unlock(&coordinator->lock);
   return (int32_t)RW_MIN(workers, (uint64_t)RW_MAX_WORLD);
 }
 
 void rw_coordinator_await_work(rw_coordinator *coordinator, rw_time deadline) {
-  rw_ledger *ledger = coordinator->ledger;
+  rw_change_log *change_log = coordinator->change_log;
   pthread_mutex_lock(&coordinator->lock);
-  while (!ledger->awaited && rw_cond_wait_until(&ledger->work, &coordinator->lock, deadline)) {
+  while (!change_log->awaited &&
+         rw_cond_wait_until(&change_log->work, &coordinator->lock, deadline)) {
   }
   pthread_mutex_unlock(&coordinator->lock);
 }
 
 static void save_jobs(rw_coordinator *coordinator, bool whole) {
-  rw_ledger *ledger = coordinator->ledger;
-  for (rw_hosted *each = rw_jobs_next(coordinator, NULL); each != NULL;
+  rw_change_log *change_log = coordinator->change_log;
+  for (rw_job_driver *each = rw_jobs_next(coordinator, NULL); each != NULL;
        each = rw_jobs_next(coordinator, each)) {
     if (whole || rw_job_has_changed(each->job)) {
-      rankwire_storage_Job *saved = rankwire_storage_Batch_add_jobs(ledger->next, ledger->arena);
+      rankwire_storage_Job *saved =
+          rankwire_storage_Batch_add_jobs(change_log->next, change_log->arena);
       rankwire_storage_Job_set_tenant(saved, rw_view(each->tenant->name));
       rankwire_storage_Job_set_name(saved, rw_view(each->name));
-      rw_job_save(each->job, whole, saved, ledger->arena);
+      rw_job_save(each->job, whole, saved, change_log->arena);
     }
   }
 }
 
 rw_status rw_coordinator_save(rw_coordinator *coordinator, bool whole, rw_buffer **batch,
                               bool *awaited, rw_error *error) {
-  rw_ledger *ledger = coordinator->ledger;
+  rw_change_log *change_log = coordinator->change_log;
   pthread_mutex_lock(&coordinator->lock);
   if (whole) {
-    drop_batch(ledger);
+    drop_batch(change_log);
     const rw_removal *each = NULL;
     STAILQ_FOREACH (each, &coordinator->removals, removals) {
-      rw_ledger_note_ending(ledger, each->tenant, each->instance, &each->reason);
+      rw_change_log_note_ending(change_log, each->tenant, each->instance, &each->reason);
     }
   }
   save_jobs(coordinator, whole);
   upb_StringView bytes;
-  bytes.data = rankwire_storage_Batch_serialize(ledger->next, ledger->arena, &bytes.size);
-  *batch = rw_buffer_from_arena(bytes, ledger->arena);
-  begin_batch(ledger);
-  ledger->batches++;
-  ledger->committing_since = rw_now();
-  *awaited = ledger->awaited;
-  ledger->awaited = false;
+  bytes.data = rankwire_storage_Batch_serialize(change_log->next, change_log->arena, &bytes.size);
+  *batch = rw_buffer_from_arena(bytes, change_log->arena);
+  begin_batch(change_log);
+  change_log->batches++;
+  change_log->committing_since = rw_now();
+  *awaited = change_log->awaited;
+  change_log->awaited = false;
   pthread_mutex_unlock(&coordinator->lock);
   return bytes.data != NULL
              ? RW_OK
@@ -217,11 +220,11 @@ rw_status rw_coordinator_save(rw_coordinator *coordinator, bool whole, rw_buffer
 
 void rw_coordinator_committed(rw_coordinator *coordinator) {
   pthread_mutex_lock(&coordinator->lock);
-  for (rw_hosted *each = rw_jobs_next(coordinator, NULL); each != NULL;
+  for (rw_job_driver *each = rw_jobs_next(coordinator, NULL); each != NULL;
        each = rw_jobs_next(coordinator, each)) {
     rw_job_committed(each->job);
   }
-  coordinator->ledger->committing_since = RW_NEVER;
-  rw_gate_release(coordinator->ledger);
+  coordinator->change_log->committing_since = RW_NEVER;
+  rw_commit_queue_release(coordinator->change_log);
   pthread_mutex_unlock(&coordinator->lock);
 }

@@ -10,35 +10,35 @@ typedef struct rw_held {
   rw_error *failure;
 } rw_held;
 
-bool rw_gate_hold(rw_attendee *to, rw_buffer *message, const rw_error *failure) {
-  rw_ledger *ledger = to->coordinator->ledger;
-  if (ledger == NULL || !ledger->leading) {
+bool rw_commit_queue_hold(rw_worker_stream *to, rw_buffer *message, const rw_error *failure) {
+  rw_change_log *change_log = to->coordinator->change_log;
+  if (change_log == NULL || !change_log->leading) {
     return false;
   }
   rw_held *held = RW_NEW(rw_held);
-  held->batch = ledger->batches + 1;
+  held->batch = change_log->batches + 1;
   held->message = message == NULL ? NULL : rw_buffer_ref(message);
   if (failure != NULL) {
     held->failure = RW_NEW(rw_error);
     *held->failure = *failure;
   }
   if (STAILQ_EMPTY(&to->held)) {
-    TAILQ_INSERT_TAIL(&ledger->gated, to, gated);
+    TAILQ_INSERT_TAIL(&change_log->gated, to, gated);
   }
   STAILQ_INSERT_TAIL(&to->held, held, next);
-  if (!ledger->awaited) {
-    ledger->awaited = true;
-    pthread_cond_signal(&ledger->work);
+  if (!change_log->awaited) {
+    change_log->awaited = true;
+    pthread_cond_signal(&change_log->work);
   }
   return true;
 }
 
-static void take_held(rw_attendee *to, uint64_t batch, bool deliver) {
+static void take_held(rw_worker_stream *to, uint64_t batch, bool deliver) {
   rw_held *held = NULL;
   while ((held = STAILQ_FIRST(&to->held)) != NULL && held->batch <= batch) {
     STAILQ_REMOVE_HEAD(&to->held, next);
     if (deliver && held->message != NULL) {
-      rw_attendee_send_now(to, held->message);
+      rw_worker_stream_send_now(to, held->message);
     } else if (deliver) {
       rw_stream_finish(to->stream, held->failure);
     }
@@ -46,17 +46,17 @@ static void take_held(rw_attendee *to, uint64_t batch, bool deliver) {
     free(held->failure);
     free(held);
     if (STAILQ_EMPTY(&to->held)) {
-      TAILQ_REMOVE(&to->coordinator->ledger->gated, to, gated);
+      TAILQ_REMOVE(&to->coordinator->change_log->gated, to, gated);
     }
   }
 }
 
-void rw_gate_release(rw_ledger *ledger) {
-  for (rw_attendee *each = TAILQ_FIRST(&ledger->gated); each != NULL;) {
-    rw_attendee *following = TAILQ_NEXT(each, gated);
-    take_held(each, ledger->batches, true);
+void rw_commit_queue_release(rw_change_log *change_log) {
+  for (rw_worker_stream *each = TAILQ_FIRST(&change_log->gated); each != NULL;) {
+    rw_worker_stream *following = TAILQ_NEXT(each, gated);
+    take_held(each, change_log->batches, true);
     each = following;
   }
 }
 
-void rw_gate_forget(rw_attendee *to) { take_held(to, UINT64_MAX, false); }
+void rw_commit_queue_forget(rw_worker_stream *to) { take_held(to, UINT64_MAX, false); }

@@ -15,25 +15,25 @@ static void tick(rw_timer *ticker) {
   if (rw_standby_excuse(coordinator) == NULL) {
     period = rw_jobs_tick(coordinator, now);
   } else {
-    rw_standby_serve_kept(coordinator->ledger, now);
+    rw_standby_serve_kept(coordinator->change_log, now);
   }
-  rw_attendees_tick(coordinator, now);
+  rw_worker_streams_tick(coordinator, now);
   pthread_mutex_unlock(&coordinator->lock);
-  rw_timer_start(coordinator->node->heartbeats, ticker, rw_after(period));
+  rw_timer_start(coordinator->runtime->heartbeats, ticker, rw_after(period));
 }
 
-static rw_coordinator *create(rw_node *node, const rw_job_config *config,
+static rw_coordinator *create(rw_runtime *runtime, const rw_job_config *config,
                               const rw_tenancy *tenancy) {
   rw_coordinator *created = RW_NEW(rw_coordinator);
-  created->node = node;
+  created->runtime = runtime;
   created->config = *config;
   created->tenancy = tenancy;
   if (tenancy != NULL && config->durable) {
-    created->ledger = rw_ledger_create(tenancy->etcd_quota);
+    created->change_log = rw_change_log_create(tenancy->etcd_quota);
   }
-  created->prober = rw_prober_create(node->heartbeats, rw_hosted_probed, created);
+  created->prober = rw_prober_create(runtime->heartbeats, rw_job_driver_probed, created);
   created->ticker.fire = tick;
-  rw_turns_init(created);
+  rw_fair_share_init(created);
   pthread_mutex_init(&created->lock, NULL);
   pthread_cond_init(&created->quiet, NULL);
   TAILQ_INIT(&created->tenants);
@@ -42,28 +42,30 @@ static rw_coordinator *create(rw_node *node, const rw_job_config *config,
     rw_jobs_start_only(created);
   }
   tick(&created->ticker);
-  rw_telemetry_add_source(node->telemetry, rw_query_gauges, created);
+  rw_telemetry_add_source(runtime->telemetry, rw_query_gauges, created);
   return created;
 }
 
-rw_coordinator *rw_coordinator_create_shared(rw_node *node, const rw_tenancy *tenancy) {
-  return create(node, &(rw_job_config){.reusable = true, .max_value = node->settings.max_value},
+rw_coordinator *rw_coordinator_create_shared(rw_runtime *runtime, const rw_tenancy *tenancy) {
+  return create(runtime,
+                &(rw_job_config){.reusable = true, .max_value = runtime->settings.max_value},
                 tenancy);
 }
 
-rw_coordinator *rw_coordinator_create_durable(rw_node *node, const rw_tenancy *tenancy) {
-  rw_job_config config = {.reusable = true, .durable = true, .max_value = node->settings.max_value};
-  return create(node, &config, tenancy);
+rw_coordinator *rw_coordinator_create_durable(rw_runtime *runtime, const rw_tenancy *tenancy) {
+  rw_job_config config = {
+      .reusable = true, .durable = true, .max_value = runtime->settings.max_value};
+  return create(runtime, &config, tenancy);
 }
 
-rw_status rw_coordinator_create(rw_node *node, const rw_coordinator_options *options,
+rw_status rw_coordinator_create(rw_runtime *runtime, const rw_coordinator_options *options,
                                 rw_coordinator **coordinator, rw_error *error) {
   rw_job_config config = {.world_size = options->world_size,
                           .in_rank_zero = options->in_rank_zero,
                           .elastic = options->elastic,
-                          .max_value = node->settings.max_value,
+                          .max_value = runtime->settings.max_value,
                           .workers = options->workers,
-                          .join_timeout = node->settings.join_timeout};
+                          .join_timeout = runtime->settings.join_timeout};
   if (options->world_size < 1 || options->world_size > RW_MAX_WORLD) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "a job has 1 to %d workers, not %d", RW_MAX_WORLD,
                    options->world_size);
@@ -78,7 +80,7 @@ rw_status rw_coordinator_create(rw_node *node, const rw_coordinator_options *opt
   if (options->workers != NULL) {
     RW_TRY(rw_worker_table_digest(options->workers, &config.instance, error));
   }
-  *coordinator = create(node, &config, NULL);
+  *coordinator = create(runtime, &config, NULL);
   return RW_OK;
 }
 
@@ -86,24 +88,25 @@ void rw_coordinator_attach(rw_coordinator *coordinator, rw_listener *listener) {
   static const rw_method methods[] = {RW_METHOD_ATTEND, RW_METHOD_GET_STATUS, RW_METHOD_LIST_JOBS,
                                       RW_METHOD_REMOVE_JOB};
   for (size_t i = 0; i < RW_COUNT(methods); i++) {
-    rw_listener_route(listener, methods[i], RW_MAX_PART_MESSAGE, rw_attendees_serve, coordinator);
+    rw_listener_route(listener, methods[i], RW_MAX_PART_MESSAGE, rw_worker_streams_serve,
+                      coordinator);
   }
 }
 
-static rw_meter *meter_of(void *context, const rw_identity *caller) {
+static rw_usage *usage_of(void *context, const rw_identity *caller) {
   rw_coordinator *coordinator = context;
   pthread_mutex_lock(&coordinator->lock);
-  rw_meter *meter = rw_tenant_of(coordinator, caller->tenant)->meter;
+  rw_usage *usage = rw_tenant_of(coordinator, caller->tenant)->usage;
   pthread_mutex_unlock(&coordinator->lock);
-  return meter;
+  return usage;
 }
 
 rw_listener *rw_coordinator_listener(rw_coordinator *coordinator) {
   if (coordinator->listener == NULL) {
-    coordinator->listener = rw_listener_create(coordinator->node);
+    coordinator->listener = rw_listener_create(coordinator->runtime);
     rw_coordinator_attach(coordinator, coordinator->listener);
     if (coordinator->tenancy != NULL) {
-      rw_listener_share(coordinator->listener, coordinator->tenancy->connections, meter_of,
+      rw_listener_share(coordinator->listener, coordinator->tenancy->connections, usage_of,
                         coordinator);
     }
   }
@@ -176,21 +179,22 @@ rw_rank rw_coordinator_first_lost(rw_coordinator *coordinator) {
 
 static void wait_for_streams(rw_coordinator *coordinator, rw_time deadline) {
   pthread_mutex_lock(&coordinator->lock);
-  while ((!LIST_EMPTY(&coordinator->attendees) || coordinator->taking_turns) &&
-         rw_pool_wait(coordinator->node->pool, &coordinator->quiet, &coordinator->lock, deadline)) {
+  while (
+      (!LIST_EMPTY(&coordinator->worker_streams) || coordinator->taking_turns) &&
+      rw_pool_wait(coordinator->runtime->pool, &coordinator->quiet, &coordinator->lock, deadline)) {
   }
   pthread_mutex_unlock(&coordinator->lock);
 }
 
 void rw_coordinator_drain(rw_coordinator *coordinator) {
-  wait_for_streams(coordinator, rw_after(coordinator->node->settings.close_wait));
+  wait_for_streams(coordinator, rw_after(coordinator->runtime->settings.close_wait));
 }
 
 void rw_coordinator_stop(rw_coordinator *coordinator) {
   pthread_mutex_lock(&coordinator->lock);
   coordinator->stopping = true;
-  rw_attendee *each = NULL;
-  LIST_FOREACH (each, &coordinator->attendees, attendees) {
+  rw_worker_stream *each = NULL;
+  LIST_FOREACH (each, &coordinator->worker_streams, worker_streams) {
     rw_stream_finish(each->stream, NULL);
   }
   pthread_mutex_unlock(&coordinator->lock);
@@ -200,14 +204,14 @@ void rw_coordinator_destroy(rw_coordinator *coordinator) {
   if (coordinator == NULL) {
     return;
   }
-  rw_telemetry_remove_source(coordinator->node->telemetry, coordinator);
-  rw_timer_finish(coordinator->node->heartbeats, &coordinator->ticker);
+  rw_telemetry_remove_source(coordinator->runtime->telemetry, coordinator);
+  rw_timer_finish(coordinator->runtime->heartbeats, &coordinator->ticker);
   rw_coordinator_stop(coordinator);
   rw_listener_destroy(coordinator->listener, rw_after(RW_LISTENER_FAREWELL));
   wait_for_streams(coordinator, RW_NEVER);
-  rw_timer_finish(coordinator->node->timers, &coordinator->turn_timer);
+  rw_timer_finish(coordinator->runtime->timers, &coordinator->turn_timer);
   rw_prober_destroy(coordinator->prober);
   rw_jobs_clear(coordinator);
-  rw_ledger_destroy(coordinator->ledger);
+  rw_change_log_destroy(coordinator->change_log);
   free(coordinator);
 }

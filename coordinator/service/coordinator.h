@@ -20,8 +20,9 @@ typedef struct rw_coordinator_options {
   const char *launch;
 } rw_coordinator_options;
 
-/* Serves the job of `node`, which must outlive it. Free it with rw_coordinator_destroy. */
-RW_MUST_USE rw_status rw_coordinator_create(rw_node *node, const rw_coordinator_options *options,
+/* Serves the job of `runtime`, which must outlive it. Free it with rw_coordinator_destroy. */
+RW_MUST_USE rw_status rw_coordinator_create(rw_runtime *runtime,
+                                            const rw_coordinator_options *options,
                                             rw_coordinator **coordinator, rw_error *error);
 
 typedef struct rw_tenant_quotas {
@@ -38,9 +39,9 @@ typedef struct rw_tenancy {
   uint64_t etcd_quota; /* the limit on etcd's database, for a durable coordinator */
 } rw_tenancy;
 
-/* Serves any job of any tenant, from its first worker's arrival. `node` and `tenancy` must outlive
- * it. Of the functions below it takes only listen, stop and destroy. */
-rw_coordinator *rw_coordinator_create_shared(rw_node *node, const rw_tenancy *tenancy);
+/* Serves any job of any tenant, from its first worker's arrival. `runtime` and `tenancy` must
+ * outlive it. Of the functions below it takes only listen, stop and destroy. */
+rw_coordinator *rw_coordinator_create_shared(rw_runtime *runtime, const rw_tenancy *tenancy);
 
 /* Listens on a port of its own. Port 0 takes any, and `address` then gets it. RW_ALREADY_EXISTS
  * if the port is taken; another may then be tried. */

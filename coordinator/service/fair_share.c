@@ -10,17 +10,17 @@ static const rw_time allowance = 50 * RW_MILLISECOND;
 static bool is_due(const rw_tenant *tenant) { return tenant->paid_until - allowance <= rw_now(); }
 
 static bool is_alone(const rw_coordinator *coordinator, const rw_tenant *tenant) {
-  return coordinator->job_count == rw_meter_used(tenant->meter, RW_QUOTA_JOBS);
+  return coordinator->job_count == rw_usage_used(tenant->usage, RW_QUOTA_JOBS);
 }
 
 /* Time that nobody else wanted is not held against a tenant. */
-void rw_turns_charge(const rw_coordinator *coordinator, rw_tenant *tenant, rw_time start) {
+void rw_fair_share_charge(const rw_coordinator *coordinator, rw_tenant *tenant, rw_time start) {
   tenant->paid_until = is_alone(coordinator, tenant)
                            ? 0
                            : RW_MAX(tenant->paid_until, start) + (2 * (rw_now() - start));
 }
 
-bool rw_turns_park(rw_attendee *from) {
+bool rw_fair_share_park(rw_worker_stream *from) {
   rw_coordinator *coordinator = from->coordinator;
   rw_tenant *tenant = from->tenant;
   if (TAILQ_EMPTY(&tenant->turns) && (coordinator->stopping || is_due(tenant))) {
@@ -30,12 +30,12 @@ bool rw_turns_park(rw_attendee *from) {
   TAILQ_INSERT_TAIL(&tenant->turns, from, turns);
   if (!coordinator->taking_turns) {
     coordinator->taking_turns = true;
-    rw_timer_start(coordinator->node->timers, &coordinator->turn_timer, 0);
+    rw_timer_start(coordinator->runtime->timers, &coordinator->turn_timer, 0);
   }
   return true;
 }
 
-void rw_turns_forget(rw_attendee *from) {
+void rw_fair_share_forget(rw_worker_stream *from) {
   if (from->parked) {
     from->parked = false;
     TAILQ_REMOVE(&from->tenant->turns, from, turns);
@@ -45,13 +45,13 @@ void rw_turns_forget(rw_attendee *from) {
 /* Serves what is due, and lets go of the lock in between. */
 static void take_turns(rw_coordinator *coordinator, rw_tenant *tenant) {
   rw_time end = rw_after(allowance / 10);
-  rw_attendee *next = NULL;
+  rw_worker_stream *next = NULL;
   while ((next = TAILQ_FIRST(&tenant->turns)) != NULL && is_due(tenant) && rw_now() < end) {
     rw_time start = rw_now();
-    rw_turns_forget(next);
-    rw_attendee_handle(next);
-    rw_attendee_read_on(next);
-    rw_turns_charge(coordinator, tenant, start);
+    rw_fair_share_forget(next);
+    rw_worker_stream_handle(next);
+    rw_worker_stream_read_on(next);
+    rw_fair_share_charge(coordinator, tenant, start);
     pthread_mutex_unlock(&coordinator->lock);
     pthread_mutex_lock(&coordinator->lock);
   }
@@ -69,7 +69,8 @@ static void run(rw_task *task) {
     coordinator->taking_turns |= !TAILQ_EMPTY(&tenant->turns);
   }
   if (coordinator->taking_turns) {
-    rw_timer_start(coordinator->node->timers, &coordinator->turn_timer, rw_after(RW_MILLISECOND));
+    rw_timer_start(coordinator->runtime->timers, &coordinator->turn_timer,
+                   rw_after(RW_MILLISECOND));
   }
   pthread_cond_broadcast(&coordinator->quiet);
   pthread_mutex_unlock(&coordinator->lock);
@@ -77,10 +78,10 @@ static void run(rw_task *task) {
 
 static void fire(rw_timer *timer) {
   rw_coordinator *coordinator = RW_CONTAINER(timer, rw_coordinator, turn_timer);
-  rw_pool_submit(coordinator->node->pool, RW_TASK_CALLBACK, &coordinator->turn_task);
+  rw_pool_submit(coordinator->runtime->pool, RW_TASK_CALLBACK, &coordinator->turn_task);
 }
 
-void rw_turns_init(rw_coordinator *coordinator) {
+void rw_fair_share_init(rw_coordinator *coordinator) {
   coordinator->turn_timer.fire = fire;
   coordinator->turn_task.run = run;
 }

@@ -14,29 +14,32 @@ static const rw_time removal_memory = 600 * RW_SECOND;
 /* No tenant's heartbeat timeout makes every job tick more often than this. */
 static const rw_time shortest_tick = 5 * RW_MILLISECOND;
 
-static void record(const rw_hosted *hosted, rw_job_event event) {
-  rw_telemetry_job(hosted->coordinator->node->telemetry, event, hosted->tenant->name, hosted->name);
+static void record(const rw_job_driver *driver, rw_job_event event) {
+  rw_telemetry_job(driver->coordinator->runtime->telemetry, event, driver->tenant->name,
+                   driver->name);
 }
 
-static rw_hosted *create(rw_coordinator *coordinator, rw_tenant *tenant, const char *name,
-                         upb_StringView launch, int32_t world_size) {
+static rw_job_driver *create(rw_coordinator *coordinator, rw_tenant *tenant, const char *name,
+                             upb_StringView launch, int32_t world_size) {
   const rw_job_config *config = &coordinator->config;
-  rw_hosted *hosted = rw_hosted_create(coordinator, tenant, name, launch, world_size,
-                                       config->workers == NULL ? rw_random_id() : config->instance);
-  record(hosted, RW_JOB_CREATED);
-  return hosted;
+  rw_job_driver *driver =
+      rw_job_driver_create(coordinator, tenant, name, launch, world_size,
+                           config->workers == NULL ? rw_random_id() : config->instance);
+  record(driver, RW_JOB_CREATED);
+  return driver;
 }
 
-static void collect(rw_hosted *hosted) {
-  record(hosted, RW_JOB_COLLECTED);
-  rw_ledger_note_ending(hosted->coordinator->ledger, hosted->tenant, hosted->instance, NULL);
-  rw_hosted_destroy(hosted);
+static void collect(rw_job_driver *driver) {
+  record(driver, RW_JOB_COLLECTED);
+  rw_change_log_note_ending(driver->coordinator->change_log, driver->tenant, driver->instance,
+                            NULL);
+  rw_job_driver_destroy(driver);
 }
 
 void rw_jobs_start_only(rw_coordinator *coordinator) {
-  const rw_identity *self = rw_credentials_self(coordinator->node->credentials);
+  const rw_identity *self = rw_credentials_self(coordinator->runtime->credentials);
   if (coordinator->only != NULL) {
-    rw_hosted_destroy(coordinator->only);
+    rw_job_driver_destroy(coordinator->only);
   }
   coordinator->only = create(coordinator, rw_tenant_of(coordinator, self->tenant), self->job,
                              rw_view(coordinator->config.launch), coordinator->config.world_size);
@@ -49,23 +52,24 @@ void rw_jobs_remember_removal(rw_coordinator *coordinator, const rw_tenant *tena
   STAILQ_INSERT_TAIL(&coordinator->removals, removal, removals);
 }
 
-void rw_hosted_remove(rw_hosted *hosted, const rw_attendee *admin, const rw_error *reason) {
-  rw_coordinator *coordinator = hosted->coordinator;
-  rw_jobs_remember_removal(coordinator, hosted->tenant, hosted->instance, reason);
-  rw_ledger_note_ending(coordinator->ledger, hosted->tenant, hosted->instance, reason);
-  rw_telemetry_removal(coordinator->node->telemetry, hosted->tenant->name, hosted->name,
+void rw_job_driver_remove(rw_job_driver *driver, const rw_worker_stream *admin,
+                          const rw_error *reason) {
+  rw_coordinator *coordinator = driver->coordinator;
+  rw_jobs_remember_removal(coordinator, driver->tenant, driver->instance, reason);
+  rw_change_log_note_ending(coordinator->change_log, driver->tenant, driver->instance, reason);
+  rw_telemetry_removal(coordinator->runtime->telemetry, driver->tenant->name, driver->name,
                        admin == NULL ? NULL : &admin->caller,
                        admin == NULL ? NULL : &admin->line.origin, reason->message);
-  rw_job_announce_removal(hosted->job, reason);
-  if (hosted == coordinator->only) {
+  rw_job_announce_removal(driver->job, reason);
+  if (driver == coordinator->only) {
     rw_jobs_start_only(coordinator);
   } else {
-    rw_hosted_destroy(hosted);
+    rw_job_driver_destroy(driver);
   }
 }
 
-rw_hosted *rw_jobs_find_run(const rw_tenant *tenant, uint64_t instance) {
-  rw_hosted *each = TAILQ_FIRST(&tenant->jobs);
+rw_job_driver *rw_jobs_find_run(const rw_tenant *tenant, uint64_t instance) {
+  rw_job_driver *each = TAILQ_FIRST(&tenant->jobs);
   while (each != NULL && each->instance != instance) {
     each = TAILQ_NEXT(each, jobs);
   }
@@ -73,7 +77,7 @@ rw_hosted *rw_jobs_find_run(const rw_tenant *tenant, uint64_t instance) {
 }
 
 /* The job's own coordinators may yet answer, so the worker is to try again. */
-rw_status rw_jobs_check_group(const rw_attendee *from, const rankwire_v1_Hello *hello,
+rw_status rw_jobs_check_group(const rw_worker_stream *from, const rankwire_v1_Hello *hello,
                               rw_error *error) {
   uint64_t group = rankwire_v1_Hello_group(hello);
   if (group == 0 || group == from->coordinator->config.group ||
@@ -84,7 +88,7 @@ rw_status rw_jobs_check_group(const rw_attendee *from, const rankwire_v1_Hello *
                  "one does not have the --etcd and --etcd-prefix that the job is kept under");
 }
 
-const rw_error *rw_jobs_removal(const rw_attendee *from, uint64_t instance) {
+const rw_error *rw_jobs_removal(const rw_worker_stream *from, uint64_t instance) {
   const rw_removal *each = NULL;
   STAILQ_FOREACH (each, &from->coordinator->removals, removals) {
     if (each->tenant == from->tenant && each->instance == instance) {
@@ -95,8 +99,8 @@ const rw_error *rw_jobs_removal(const rw_attendee *from, uint64_t instance) {
 }
 
 static rw_status check_room(rw_tenant *tenant, int32_t world_size, rw_error *error) {
-  RW_TRY(rw_meter_check(tenant->meter, RW_QUOTA_JOBS, 1, error));
-  return rw_meter_check(tenant->meter, RW_QUOTA_WORKERS, (uint64_t)world_size, error);
+  RW_TRY(rw_usage_check(tenant->usage, RW_QUOTA_JOBS, 1, error));
+  return rw_usage_check(tenant->usage, RW_QUOTA_WORKERS, (uint64_t)world_size, error);
 }
 
 /* Jobs that have ended are kept only to be looked at, so they give way. */
@@ -105,9 +109,9 @@ static rw_status make_room(rw_tenant *tenant, int32_t world_size, rw_error *erro
     return rw_fail(error, RW_INVALID_ARGUMENT, "a job has 1 to %d workers, not %d", RW_MAX_WORLD,
                    world_size);
   }
-  for (rw_hosted *each = TAILQ_FIRST(&tenant->jobs);
+  for (rw_job_driver *each = TAILQ_FIRST(&tenant->jobs);
        each != NULL && check_room(tenant, world_size, NULL) != RW_OK;) {
-    rw_hosted *following = TAILQ_NEXT(each, jobs);
+    rw_job_driver *following = TAILQ_NEXT(each, jobs);
     if (rw_job_is_deserted(each->job)) {
       collect(each);
     }
@@ -118,16 +122,16 @@ static rw_status make_room(rw_tenant *tenant, int32_t world_size, rw_error *erro
 
 /* The jobs of one name, as they stand to a Hello. */
 typedef struct namesakes {
-  rw_hosted *own;    /* the one that it has joined; else the running one of its launch */
-  rw_hosted *sought; /* a running one of another launch */
+  rw_job_driver *own;    /* the one that it has joined; else the running one of its launch */
+  rw_job_driver *sought; /* a running one of another launch */
   int sought_count;
-  rw_hosted *ended; /* one that is not to give way to it */
+  rw_job_driver *ended; /* one that is not to give way to it */
 } namesakes;
 
 static namesakes find_namesakes(const rw_tenant *tenant, const char *name,
                                 const rankwire_v1_Hello *hello) {
   namesakes found = {0};
-  rw_hosted *each = NULL;
+  rw_job_driver *each = NULL;
   TAILQ_FOREACH (each, &tenant->jobs, jobs) {
     if (strcmp(each->name, name) != 0) {
       continue;
@@ -148,8 +152,8 @@ static namesakes find_namesakes(const rw_tenant *tenant, const char *name,
 }
 
 static void collect_ended(const rw_tenant *tenant, const char *name) {
-  for (rw_hosted *each = TAILQ_FIRST(&tenant->jobs); each != NULL;) {
-    rw_hosted *following = TAILQ_NEXT(each, jobs);
+  for (rw_job_driver *each = TAILQ_FIRST(&tenant->jobs); each != NULL;) {
+    rw_job_driver *following = TAILQ_NEXT(each, jobs);
     if (strcmp(each->name, name) == 0 && rw_job_is_deserted(each->job)) {
       collect(each);
     }
@@ -167,8 +171,8 @@ static rw_status check_launch_name(upb_StringView launch, rw_error *error) {
   return rw_scope_check("launch", name, error);
 }
 
-static rw_status find_shared(const rw_attendee *from, const rankwire_v1_Hello *hello,
-                             rw_hosted **hosted, rw_error *error) {
+static rw_status find_shared(const rw_worker_stream *from, const rankwire_v1_Hello *hello,
+                             rw_job_driver **driver, rw_error *error) {
   upb_StringView given = rankwire_v1_Hello_job(hello);
   char name[RW_MAX_NAME + 1];
   RW_TRY(rw_name_check("job", given.data, given.size, error));
@@ -184,9 +188,9 @@ static rw_status find_shared(const rw_attendee *from, const rankwire_v1_Hello *h
         "to join, which `rankwire status --list` shows",
         found.sought_count, name);
   }
-  *hosted = found.sought != NULL ? found.sought : found.ended;
-  *hosted = found.own != NULL ? found.own : *hosted;
-  if (*hosted != NULL) {
+  *driver = found.sought != NULL ? found.sought : found.ended;
+  *driver = found.own != NULL ? found.own : *driver;
+  if (*driver != NULL) {
     return RW_OK;
   }
   if (rankwire_v1_Hello_instance(hello) != 0) {
@@ -199,35 +203,35 @@ static rw_status find_shared(const rw_attendee *from, const rankwire_v1_Hello *h
   RW_TRY(rw_descriptors_check(rankwire_v1_Hello_world_size(hello),
                               connections > 0 ? connections : rw_descriptors_for_connections(),
                               error));
-  *hosted = create(from->coordinator, from->tenant, name, rankwire_v1_Hello_launch(hello),
+  *driver = create(from->coordinator, from->tenant, name, rankwire_v1_Hello_launch(hello),
                    rankwire_v1_Hello_world_size(hello));
   return RW_OK;
 }
 
-rw_status rw_jobs_find(const rw_attendee *from, const rankwire_v1_Hello *hello, rw_hosted **hosted,
-                       rw_error *error) {
+rw_status rw_jobs_find(const rw_worker_stream *from, const rankwire_v1_Hello *hello,
+                       rw_job_driver **driver, rw_error *error) {
   rw_coordinator *coordinator = from->coordinator;
   if (coordinator->tenancy != NULL) {
-    return find_shared(from, hello, hosted, error);
+    return find_shared(from, hello, driver, error);
   }
   RW_TRY(rw_access_check_job(rankwire_v1_Hello_job(hello),
-                             rw_credentials_self(coordinator->node->credentials), error));
+                             rw_credentials_self(coordinator->runtime->credentials), error));
   if (!coordinator->config.in_rank_zero && rw_job_has_ended(coordinator->only->job) &&
       rankwire_v1_Hello_instance(hello) == 0 && !rankwire_v1_Hello_join_running(hello)) {
     rw_jobs_start_only(coordinator);
   }
-  *hosted = coordinator->only;
+  *driver = coordinator->only;
   return RW_OK;
 }
 
-static void collect_if_due(rw_hosted *hosted, rw_time now) {
-  if (!rw_job_is_deserted(hosted->job)) {
-    hosted->deserted_at = RW_NEVER;
-  } else if (hosted->deserted_at == RW_NEVER) {
-    hosted->deserted_at = now;
-    rw_job_clear_store(hosted->job);
-  } else if (now - hosted->deserted_at >= hosted->coordinator->tenancy->keep_ended) {
-    collect(hosted);
+static void collect_if_due(rw_job_driver *driver, rw_time now) {
+  if (!rw_job_is_deserted(driver->job)) {
+    driver->deserted_at = RW_NEVER;
+  } else if (driver->deserted_at == RW_NEVER) {
+    driver->deserted_at = now;
+    rw_job_clear_store(driver->job);
+  } else if (now - driver->deserted_at >= driver->coordinator->tenancy->keep_ended) {
+    collect(driver);
   }
 }
 
@@ -243,17 +247,17 @@ rw_time rw_jobs_tick(rw_coordinator *coordinator, rw_time now) {
   rw_time period = rw_heartbeat_tick(RW_NEVER);
   rw_tenant *tenant = NULL;
   TAILQ_FOREACH (tenant, &coordinator->tenants, tenants) {
-    for (rw_hosted *each = TAILQ_FIRST(&tenant->jobs); each != NULL;) {
-      rw_hosted *following = TAILQ_NEXT(each, jobs);
+    for (rw_job_driver *each = TAILQ_FIRST(&tenant->jobs); each != NULL;) {
+      rw_job_driver *following = TAILQ_NEXT(each, jobs);
       if (now + (shortest_tick / 2) >= each->next_tick) {
         rw_time start = rw_now();
         /* A worker whose Welcome waits for a slow commit cannot beat, so the job's clock stops. */
-        if (coordinator->ledger == NULL || each->period == 0 ||
-            now - each->period < coordinator->ledger->committing_since) {
+        if (coordinator->change_log == NULL || each->period == 0 ||
+            now - each->period < coordinator->change_log->committing_since) {
           each->period = rw_job_tick(each->job, now);
         }
         each->next_tick = now + each->period;
-        rw_turns_charge(coordinator, tenant, start);
+        rw_fair_share_charge(coordinator, tenant, start);
       }
       period = RW_MIN(period, each->next_tick - now);
       if (coordinator->tenancy != NULL) {
@@ -267,7 +271,7 @@ rw_time rw_jobs_tick(rw_coordinator *coordinator, rw_time now) {
   return RW_MAX(period, shortest_tick);
 }
 
-rw_hosted *rw_jobs_next(const rw_coordinator *coordinator, const rw_hosted *after) {
+rw_job_driver *rw_jobs_next(const rw_coordinator *coordinator, const rw_job_driver *after) {
   if (after != NULL && TAILQ_NEXT(after, jobs) != NULL) {
     return TAILQ_NEXT(after, jobs);
   }
@@ -280,9 +284,9 @@ rw_hosted *rw_jobs_next(const rw_coordinator *coordinator, const rw_hosted *afte
 }
 
 void rw_jobs_drop_all(rw_coordinator *coordinator) {
-  for (rw_hosted *each = rw_jobs_next(coordinator, NULL); each != NULL;) {
-    rw_hosted *following = rw_jobs_next(coordinator, each);
-    rw_hosted_destroy(each);
+  for (rw_job_driver *each = rw_jobs_next(coordinator, NULL); each != NULL;) {
+    rw_job_driver *following = rw_jobs_next(coordinator, each);
+    rw_job_driver_destroy(each);
     each = following;
   }
   forget_removals(coordinator, RW_NEVER);
@@ -292,9 +296,9 @@ void rw_jobs_clear(rw_coordinator *coordinator) {
   rw_jobs_drop_all(coordinator);
   for (rw_tenant *tenant = TAILQ_FIRST(&coordinator->tenants); tenant != NULL;) {
     rw_tenant *next_tenant = TAILQ_NEXT(tenant, tenants);
-    rw_meter_unref(tenant->meter);
+    rw_usage_unref(tenant->usage);
     free(tenant);
     tenant = next_tenant;
   }
-  rw_hosted_forget_probes(coordinator);
+  rw_job_driver_forget_probes(coordinator);
 }

@@ -7,7 +7,7 @@
 #include "coordinator/service/coordinator.h"
 
 /* As rw_coordinator_create_shared. It starts as a standby. */
-rw_coordinator *rw_coordinator_create_durable(rw_node *node, const rw_tenancy *tenancy);
+rw_coordinator *rw_coordinator_create_durable(rw_runtime *runtime, const rw_tenancy *tenancy);
 
 /* Drops every job, and what was not committed. Callers are turned away, and told `why`. */
 void rw_coordinator_stand_by(rw_coordinator *coordinator, const char *why);

@@ -6,7 +6,7 @@
 #include "coordinator/service/state.h"
 
 typedef struct query {
-  rw_attendee *from;
+  rw_worker_stream *from;
   char tenant[RW_MAX_NAME + 1]; /* these three are empty to match any */
   char job[RW_MAX_NAME + 1];
   char launch[RW_MAX_NAME + 1];
@@ -24,11 +24,11 @@ static rw_status read_name(const char *what, upb_StringView given, char *name, r
 }
 
 static rw_status read_request(query *asked, rw_error *error) {
-  const rw_attendee *from = asked->from;
+  const rw_worker_stream *from = asked->from;
   const rw_identity *caller = &from->caller;
-  upb_StringView bytes = from->parcel.bytes;
+  upb_StringView bytes = from->fragments.bytes;
   const rankwire_v1_StatusRequest *request =
-      rankwire_v1_StatusRequest_parse(bytes.data, bytes.size, from->parcel.arena);
+      rankwire_v1_StatusRequest_parse(bytes.data, bytes.size, from->fragments.arena);
   if (request == NULL) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "the message is no rankwire.v1.StatusRequest");
   }
@@ -36,68 +36,69 @@ static rw_status read_request(query *asked, rw_error *error) {
   RW_TRY(read_name("job", rankwire_v1_StatusRequest_job(request), asked->job, error));
   RW_TRY(read_name("launch", rankwire_v1_StatusRequest_launch(request), asked->launch, error));
   if (from->coordinator->tenancy == NULL) {
-    RW_TRY(rw_access_check_job(rw_view(asked->job),
-                               rw_credentials_self(from->coordinator->node->credentials), error));
+    RW_TRY(rw_access_check_job(
+        rw_view(asked->job), rw_credentials_self(from->coordinator->runtime->credentials), error));
   }
   return rw_access_check_scope(caller, asked->tenant[0] != '\0' ? asked->tenant : caller->tenant,
                                asked->job[0] != '\0' ? asked->job : caller->job, error);
 }
 
-static bool matches(const query *asked, const rw_hosted *hosted) {
-  const char *launch = rw_job_launch(hosted->job);
+static bool matches(const query *asked, const rw_job_driver *driver) {
+  const char *launch = rw_job_launch(driver->job);
   return (asked->launch[0] == '\0' ||
           strcmp(asked->launch, launch[0] == '\0' ? "-" : launch) == 0) &&
-         rw_identity_covers(&asked->from->caller, hosted->tenant->name, hosted->name) &&
-         (asked->tenant[0] == '\0' || strcmp(asked->tenant, hosted->tenant->name) == 0) &&
-         (asked->job[0] == '\0' || strcmp(asked->job, hosted->name) == 0);
+         rw_identity_covers(&asked->from->caller, driver->tenant->name, driver->name) &&
+         (asked->tenant[0] == '\0' || strcmp(asked->tenant, driver->tenant->name) == 0) &&
+         (asked->job[0] == '\0' || strcmp(asked->job, driver->name) == 0);
 }
 
 /* The first match after `after`, or with NULL the first of all. */
-static rw_hosted *next_match(const query *asked, const rw_hosted *after) {
-  rw_hosted *each = rw_jobs_next(asked->from->coordinator, after);
+static rw_job_driver *next_match(const query *asked, const rw_job_driver *after) {
+  rw_job_driver *each = rw_jobs_next(asked->from->coordinator, after);
   while (each != NULL && !matches(asked, each)) {
     each = rw_jobs_next(asked->from->coordinator, each);
   }
   return each;
 }
 
-static rw_status find_one(const query *asked, rw_hosted **hosted, rw_error *error) {
+static rw_status find_one(const query *asked, rw_job_driver **driver, rw_error *error) {
   const char *job = asked->job[0] != '\0' ? asked->job : asked->from->caller.job;
-  *hosted = next_match(asked, NULL);
-  if (*hosted == NULL) {
+  *driver = next_match(asked, NULL);
+  if (*driver == NULL) {
     return rw_fail(error, RW_NOT_FOUND,
                    "there is no job %s%s%sthat the caller may see: check that it has started",
                    job[0] != '\0' ? "\"" : "", job, job[0] != '\0' ? "\" " : "");
   }
   /* Among launches of one name, a running one is meant rather than those that have ended. */
-  int running = !rw_job_is_deserted((*hosted)->job);
+  int running = !rw_job_is_deserted((*driver)->job);
   int launches = 1;
-  for (rw_hosted *each = next_match(asked, *hosted); each != NULL; each = next_match(asked, each)) {
-    if (each->tenant != (*hosted)->tenant || strcmp(each->name, (*hosted)->name) != 0) {
+  for (rw_job_driver *each = next_match(asked, *driver); each != NULL;
+       each = next_match(asked, each)) {
+    if (each->tenant != (*driver)->tenant || strcmp(each->name, (*driver)->name) != 0) {
       return rw_fail(error, RW_INVALID_ARGUMENT, "several jobs match: name the %s",
                      job[0] != '\0' ? "tenant" : "job");
     }
     launches++;
     if (!rw_job_is_deserted(each->job)) {
       running++;
-      *hosted = each;
+      *driver = each;
     }
   }
   if (launches > 1 && running != 1) {
     return rw_fail(error, RW_INVALID_ARGUMENT,
                    "%d jobs are called \"%s\": name the launch, which the list of jobs shows",
-                   launches, (*hosted)->name);
+                   launches, (*driver)->name);
   }
   return RW_OK;
 }
 
 static rw_status get_status(query *asked, rw_error *error) {
-  rw_hosted *hosted = NULL;
-  RW_TRY(find_one(asked, &hosted, error));
+  rw_job_driver *driver = NULL;
+  RW_TRY(find_one(asked, &driver, error));
   rankwire_v1_JobStatus *status = rankwire_v1_JobStatus_new(asked->arena);
-  rankwire_v1_JobStatus_set_tenant(status, rw_view(hosted->tenant->name));
-  rankwire_v1_JobStatus_set_job(status, rw_view(hosted->name));
-  rw_job_describe(hosted->job, status, asked->arena);
+  rankwire_v1_JobStatus_set_tenant(status, rw_view(driver->tenant->name));
+  rankwire_v1_JobStatus_set_job(status, rw_view(driver->name));
+  rw_job_describe(driver->job, status, asked->arena);
   asked->reply = status;
   asked->layout = &rankwire__v1__JobStatus_msg_init;
   return RW_OK;
@@ -105,7 +106,8 @@ static rw_status get_status(query *asked, rw_error *error) {
 
 static void list_jobs(query *asked) {
   rankwire_v1_JobList *list = rankwire_v1_JobList_new(asked->arena);
-  for (rw_hosted *each = next_match(asked, NULL); each != NULL; each = next_match(asked, each)) {
+  for (rw_job_driver *each = next_match(asked, NULL); each != NULL;
+       each = next_match(asked, each)) {
     rankwire_v1_JobSummary *summary = rankwire_v1_JobList_add_jobs(list, asked->arena);
     rankwire_v1_JobSummary_set_tenant(summary, rw_view(each->tenant->name));
     rankwire_v1_JobSummary_set_job(summary, rw_view(each->name));
@@ -121,14 +123,14 @@ static void list_jobs(query *asked) {
 }
 
 static rw_status remove_job(query *asked, rw_error *error) {
-  rw_hosted *hosted = NULL;
+  rw_job_driver *driver = NULL;
   if (asked->tenant[0] == '\0' || asked->job[0] == '\0') {
     return rw_fail(error, RW_INVALID_ARGUMENT, "name both the tenant and the job to remove");
   }
-  RW_TRY(find_one(asked, &hosted, error));
+  RW_TRY(find_one(asked, &driver, error));
   rw_error reason;
-  rw_fail(&reason, RW_ABORTED, "an admin has removed job \"%s\"", hosted->name);
-  rw_hosted_remove(hosted, asked->from, &reason);
+  rw_fail(&reason, RW_ABORTED, "an admin has removed job \"%s\"", driver->name);
+  rw_job_driver_remove(driver, asked->from, &reason);
   asked->reply = rankwire_v1_Empty_new(asked->arena);
   asked->layout = &rankwire__v1__Empty_msg_init;
   return RW_OK;
@@ -143,7 +145,7 @@ static rw_status run(query *asked, rw_error *error) {
   if (asked->from->method == RW_METHOD_REMOVE_JOB) {
     return remove_job(asked, error);
   }
-  RW_TRY(rw_meter_check(asked->from->tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT, 1, error));
+  RW_TRY(rw_usage_check(asked->from->tenant->usage, RW_QUOTA_BYTES_IN_FLIGHT, 1, error));
   if (asked->from->method == RW_METHOD_GET_STATUS) {
     return get_status(asked, error);
   }
@@ -151,34 +153,34 @@ static rw_status run(query *asked, rw_error *error) {
   return RW_OK;
 }
 
-void rw_query_answer(rw_attendee *from) {
-  query asked = {.from = from, .arena = from->parcel.arena};
+void rw_query_answer(rw_worker_stream *from) {
+  query asked = {.from = from, .arena = from->fragments.arena};
   rw_error error;
   rw_status status = run(&asked, &error);
   if (status == RW_OK) {
     rw_buffer *reply = rw_message_encode(asked.reply, asked.layout, rw_arena_create());
-    rw_buffer *held = rw_meter_hold(from->tenant->meter, reply, rw_buffer_size(reply));
-    rw_attendee_send(from, held);
+    rw_buffer *held = rw_usage_hold(from->tenant->usage, reply, rw_buffer_size(reply));
+    rw_worker_stream_send(from, held);
     rw_buffer_unref(held);
     rw_buffer_unref(reply);
   } else if (status == RW_PERMISSION_DENIED || status == RW_RESOURCE_EXHAUSTED) {
-    rw_attendee_record_refusal(from, &error);
+    rw_worker_stream_record_refusal(from, &error);
   }
-  rw_telemetry_call(from->coordinator->node->telemetry, from->tenant->name,
+  rw_telemetry_call(from->coordinator->runtime->telemetry, from->tenant->name,
                     rw_method_path(from->method), status, rw_now() - from->arrived_at);
-  rw_attendee_finish(from, status == RW_OK ? NULL : &error);
+  rw_worker_stream_finish(from, status == RW_OK ? NULL : &error);
 }
 
 void rw_query_gauges(void *context, rw_scrape *scrape) {
   rw_coordinator *coordinator = context;
   pthread_mutex_lock(&coordinator->lock);
   bool leading = rw_standby_excuse(coordinator) == NULL;
-  if (coordinator->ledger != NULL) {
+  if (coordinator->change_log != NULL) {
     rw_scrape_leading(scrape, leading);
   }
   for (const rw_tenant *tenant = TAILQ_FIRST(&coordinator->tenants); tenant != NULL && leading;
        tenant = TAILQ_NEXT(tenant, tenants)) {
-    const rw_hosted *each = NULL;
+    const rw_job_driver *each = NULL;
     TAILQ_FOREACH (each, &tenant->jobs, jobs) {
       uint32_t counts[RW_LOST + 1];
       rw_job_count_states(each->job, counts);
@@ -187,7 +189,7 @@ void rw_query_gauges(void *context, rw_scrape *scrape) {
     for (rw_quota quota = RW_QUOTA_JOBS; coordinator->tenancy != NULL && quota < RW_QUOTAS;
          quota++) {
       rw_scrape_quota(scrape, tenant->name, rw_quota_name(quota),
-                      rw_meter_used(tenant->meter, quota), rw_meter_limit(tenant->meter, quota));
+                      rw_usage_used(tenant->usage, quota), rw_usage_limit(tenant->usage, quota));
     }
   }
   pthread_mutex_unlock(&coordinator->lock);

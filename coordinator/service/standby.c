@@ -15,35 +15,35 @@ static rw_time hope_for(const rankwire_v1_Hello *hello) {
 }
 
 const rw_error *rw_standby_excuse(const rw_coordinator *coordinator) {
-  const rw_ledger *ledger = coordinator->ledger;
-  return ledger == NULL || ledger->leading ? NULL : &ledger->excuse;
+  const rw_change_log *change_log = coordinator->change_log;
+  return change_log == NULL || change_log->leading ? NULL : &change_log->excuse;
 }
 
-bool rw_standby_keep(rw_attendee *from, const rankwire_v1_Hello *hello) {
+bool rw_standby_keep(rw_worker_stream *from, const rankwire_v1_Hello *hello) {
   if (rankwire_v1_Hello_instance(hello) == 0 || from->kept_until != 0 ||
-      from->parcel.bytes.size > RW_MAX_MAIN_MESSAGE) {
+      from->fragments.bytes.size > RW_MAX_MAIN_MESSAGE) {
     return false;
   }
   from->kept = true;
   from->kept_until = rw_after(hope_for(hello));
-  TAILQ_INSERT_TAIL(&from->coordinator->ledger->kept, from, keeping);
+  TAILQ_INSERT_TAIL(&from->coordinator->change_log->kept, from, keeping);
   return true;
 }
 
-void rw_standby_forget(rw_attendee *from) {
+void rw_standby_forget(rw_worker_stream *from) {
   if (from->kept) {
     from->kept = false;
-    TAILQ_REMOVE(&from->coordinator->ledger->kept, from, keeping);
+    TAILQ_REMOVE(&from->coordinator->change_log->kept, from, keeping);
   }
 }
 
-void rw_standby_serve_kept(rw_ledger *ledger, rw_time now) {
-  for (rw_attendee *each = TAILQ_FIRST(&ledger->kept); each != NULL;) {
-    rw_attendee *following = TAILQ_NEXT(each, keeping);
+void rw_standby_serve_kept(rw_change_log *change_log, rw_time now) {
+  for (rw_worker_stream *each = TAILQ_FIRST(&change_log->kept); each != NULL;) {
+    rw_worker_stream *following = TAILQ_NEXT(each, keeping);
     if (each->kept_until <= now) {
       rw_standby_forget(each);
-      rw_attendee_handle(each);
-      rw_attendee_read_on(each);
+      rw_worker_stream_handle(each);
+      rw_worker_stream_read_on(each);
     }
     each = following;
   }

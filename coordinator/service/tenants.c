@@ -33,9 +33,9 @@ rw_tenant *rw_tenant_of(rw_coordinator *coordinator, const char *name) {
   rw_tenant *tenant = RW_NEW(rw_tenant);
   rw_quotas quotas = quotas_of(coordinator->tenancy, name);
   rw_text_copy(tenant->name, sizeof tenant->name, name);
-  tenant->meter = rw_meter_create(name, &quotas);
-  if (coordinator->ledger != NULL) {
-    rw_meter_put_under(tenant->meter, coordinator->ledger->ceiling);
+  tenant->usage = rw_usage_create(name, &quotas);
+  if (coordinator->change_log != NULL) {
+    rw_usage_put_under(tenant->usage, coordinator->change_log->ceiling);
   }
   TAILQ_INIT(&tenant->jobs);
   TAILQ_INIT(&tenant->turns);
@@ -50,28 +50,28 @@ rw_tenant *rw_tenant_of(rw_coordinator *coordinator, const char *name) {
 /* Requests are refused at the quota. But each refusal, like each piece of news, is one more message
  * for a worker that reads none. */
 void rw_tenant_enforce(rw_tenant *tenant) {
-  uint64_t limit = rw_meter_limit(tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT);
-  uint64_t in_flight = rw_meter_used(tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT);
+  uint64_t limit = rw_usage_limit(tenant->usage, RW_QUOTA_BYTES_IN_FLIGHT);
+  uint64_t in_flight = rw_usage_used(tenant->usage, RW_QUOTA_BYTES_IN_FLIGHT);
   if (in_flight / 2 <= limit) {
     tenant->within_bounds_at = rw_now();
   }
   if (in_flight / 4 <= limit && rw_now() - tenant->within_bounds_at < overdraft_time) {
     return;
   }
-  rw_hosted *worst = NULL;
-  rw_hosted *each = NULL;
+  rw_job_driver *worst = NULL;
+  rw_job_driver *each = NULL;
   uint64_t most = 0;
   uint64_t total = 0; /* without that of jobs which are gone, and whose streams are closing */
   TAILQ_FOREACH (each, &tenant->jobs, jobs) {
-    uint64_t used = rw_meter_used(each->meter, RW_QUOTA_BYTES_IN_FLIGHT);
+    uint64_t used = rw_usage_used(each->usage, RW_QUOTA_BYTES_IN_FLIGHT);
     total += used;
     worst = used > most ? each : worst;
     most = RW_MAX(most, used);
   }
   rw_error reason;
   if (total > limit &&
-      rw_meter_check(tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT, 1, &reason) != RW_OK) {
+      rw_usage_check(tenant->usage, RW_QUOTA_BYTES_IN_FLIGHT, 1, &reason) != RW_OK) {
     rw_error_prefix(&reason, "the job was removed, since its workers do not read their answers");
-    rw_hosted_remove(worst, NULL, &reason);
+    rw_job_driver_remove(worst, NULL, &reason);
   }
 }

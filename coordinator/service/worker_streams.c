@@ -14,36 +14,36 @@ static const rw_time free_beat_period = 250 * RW_MILLISECOND;
 /* What decoding one request may take of a shared coordinator: enough for 65,536 keys and values. */
 #define DECODING_ROOM (8 * RW_MIB)
 
-static rw_telemetry *telemetry_of(const rw_attendee *from) {
-  return from->coordinator->node->telemetry;
+static rw_telemetry *telemetry_of(const rw_worker_stream *from) {
+  return from->coordinator->runtime->telemetry;
 }
 
-void rw_attendee_send_now(rw_attendee *to, rw_buffer *message) {
+void rw_worker_stream_send_now(rw_worker_stream *to, rw_buffer *message) {
   rw_telemetry_bytes(telemetry_of(to), to->tenant->name, 0, rw_buffer_size(message));
   if (to->method == RW_METHOD_ATTEND) {
-    rw_parcel_send(to->stream, message);
+    rw_fragments_send(to->stream, message);
   } else {
     rw_stream_send(to->stream, message);
   }
 }
 
-void rw_attendee_send(rw_attendee *to, rw_buffer *message) {
-  if (!rw_gate_hold(to, message, NULL)) {
-    rw_attendee_send_now(to, message);
+void rw_worker_stream_send(rw_worker_stream *to, rw_buffer *message) {
+  if (!rw_commit_queue_hold(to, message, NULL)) {
+    rw_worker_stream_send_now(to, message);
   }
 }
 
-static bool is_reading(const rw_attendee *from) {
+static bool is_reading(const rw_worker_stream *from) {
   return !from->line.hung_up && !from->parked && !from->kept;
 }
 
-void rw_attendee_read_on(const rw_attendee *from) {
+void rw_worker_stream_read_on(const rw_worker_stream *from) {
   if (is_reading(from)) {
     rw_stream_read_on(from->stream);
   }
 }
 
-static void end_silence(rw_attendee *from) {
+static void end_silence(rw_worker_stream *from) {
   if (from->silent) {
     from->silent = false;
     from->cancel_at = 0;
@@ -51,10 +51,10 @@ static void end_silence(rw_attendee *from) {
   }
 }
 
-void rw_attendee_finish(rw_attendee *to, const rw_error *failure) {
+void rw_worker_stream_finish(rw_worker_stream *to, const rw_error *failure) {
   end_silence(to);
   to->line.hung_up = true;
-  if (!rw_gate_hold(to, NULL, failure)) {
+  if (!rw_commit_queue_hold(to, NULL, failure)) {
     rw_stream_finish(to->stream, failure);
   }
   if (to->cancel_at == 0 && to->coordinator->tenancy != NULL) {
@@ -63,15 +63,15 @@ void rw_attendee_finish(rw_attendee *to, const rw_error *failure) {
   }
 }
 
-void rw_attendees_tick(rw_coordinator *coordinator, rw_time now) {
-  for (rw_attendee *each = LIST_FIRST(&coordinator->leaving); each != NULL;) {
-    rw_attendee *following = LIST_NEXT(each, leaving);
+void rw_worker_streams_tick(rw_coordinator *coordinator, rw_time now) {
+  for (rw_worker_stream *each = LIST_FIRST(&coordinator->leaving); each != NULL;) {
+    rw_worker_stream *following = LIST_NEXT(each, leaving);
     if (each->cancel_at <= now && each->silent) {
       rw_error error;
       rw_fail(&error, RW_DEADLINE_EXCEEDED, "the call's first message did not come within %g s",
               rw_seconds(first_words));
-      rw_attendee_record_refusal(each, &error);
-      rw_attendee_finish(each, &error);
+      rw_worker_stream_record_refusal(each, &error);
+      rw_worker_stream_finish(each, &error);
     } else if (each->cancel_at <= now) {
       each->cancel_at = RW_NEVER;
       rw_stream_cancel(each->stream);
@@ -80,7 +80,7 @@ void rw_attendees_tick(rw_coordinator *coordinator, rw_time now) {
   }
 }
 
-void rw_attendee_record_refusal(const rw_attendee *from, const rw_error *reason) {
+void rw_worker_stream_record_refusal(const rw_worker_stream *from, const rw_error *reason) {
   /* That one only asks the worker to try again. */
   if (reason->code != RW_UNAVAILABLE) {
     const rw_address *origin = &from->line.origin;
@@ -89,19 +89,19 @@ void rw_attendee_record_refusal(const rw_attendee *from, const rw_error *reason)
   }
 }
 
-static void turn_away(rw_attendee *from, const rw_error *reason, bool removal) {
+static void turn_away(rw_worker_stream *from, const rw_error *reason, bool removal) {
   if (from->line.member != NULL) {
-    rw_job_refuse(from->hosted->job, &from->line, reason);
+    rw_job_refuse(from->driver->job, &from->line, reason);
     return;
   }
   rw_buffer *message = rw_job_encode_farewell(reason, removal);
-  rw_attendee_record_refusal(from, reason);
-  rw_attendee_send(from, message);
-  rw_attendee_finish(from, NULL);
+  rw_worker_stream_record_refusal(from, reason);
+  rw_worker_stream_send(from, message);
+  rw_worker_stream_finish(from, NULL);
   rw_buffer_unref(message);
 }
 
-static void greet(rw_attendee *from, const rankwire_v1_Hello *hello) {
+static void greet(rw_worker_stream *from, const rankwire_v1_Hello *hello) {
   rw_error error;
   const rw_error *removal = rw_jobs_removal(from, rankwire_v1_Hello_instance(hello));
   const rw_error *excuse = rw_standby_excuse(from->coordinator);
@@ -112,21 +112,21 @@ static void greet(rw_attendee *from, const rankwire_v1_Hello *hello) {
   } else if (removal != NULL) {
     turn_away(from, removal, true);
   } else if (rw_jobs_check_group(from, hello, &error) != RW_OK ||
-             rw_jobs_find(from, hello, &from->hosted, &error) != RW_OK) {
+             rw_jobs_find(from, hello, &from->driver, &error) != RW_OK) {
     turn_away(from, &error, false);
   } else {
-    rw_job_receive(from->hosted->job, &from->line, from->message, from->parcel.bytes.size);
+    rw_job_receive(from->driver->job, &from->line, from->message, from->fragments.bytes.size);
   }
 }
 
-static void take_control_message(rw_attendee *from) {
+static void take_control_message(rw_worker_stream *from) {
   bool admitted = from->line.member != NULL;
   rw_error error;
   if (admitted && from->declined != NULL && from->declined_id != 0) {
-    rw_job_decline(from->hosted->job, &from->line, from->declined_id, from->parcel.bytes.size,
+    rw_job_decline(from->driver->job, &from->line, from->declined_id, from->fragments.bytes.size,
                    from->declined);
   } else if (admitted && from->message != NULL) {
-    rw_job_receive(from->hosted->job, &from->line, from->message, from->parcel.bytes.size);
+    rw_job_receive(from->driver->job, &from->line, from->message, from->fragments.bytes.size);
   } else if (from->message != NULL && rankwire_v1_FromWorker_has_hello(from->message)) {
     greet(from, rankwire_v1_FromWorker_hello(from->message));
   } else {
@@ -150,16 +150,16 @@ static const char *label_of(const rankwire_v1_FromWorker *message) {
   return rankwire_v1_Request_has_arrival(request) ? "coordinator.collective" : "coordinator.other";
 }
 
-static void clear_message(rw_attendee *from) {
-  rw_meter_add(from->tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT, -from->charged);
-  rw_parcel_clear(&from->parcel);
+static void clear_message(rw_worker_stream *from) {
+  rw_usage_add(from->tenant->usage, RW_QUOTA_BYTES_IN_FLIGHT, -from->charged);
+  rw_fragments_clear(&from->fragments);
   free(from->declined);
   from->declined = NULL;
   from->message = NULL;
   from->charged = 0;
 }
 
-static void decline(rw_attendee *from, const rw_error *reason, upb_StringView start) {
+static void decline(rw_worker_stream *from, const rw_error *reason, upb_StringView start) {
   from->declined = RW_NEW(rw_error);
   *from->declined = *reason;
   from->declined_id = rw_request_id_from_start(start);
@@ -172,14 +172,14 @@ static void decline_for_memory(void *context, upb_StringView start) {
 }
 
 static bool has_room_for(void *context, size_t size, upb_StringView start) {
-  rw_attendee *from = context;
+  rw_worker_stream *from = context;
   rw_error error;
-  if (rw_meter_check(from->tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT, size, &error) != RW_OK) {
+  if (rw_usage_check(from->tenant->usage, RW_QUOTA_BYTES_IN_FLIGHT, size, &error) != RW_OK) {
     decline(from, &error, start);
     return false;
   }
   from->charged = (int64_t)size;
-  rw_meter_add(from->tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT, from->charged);
+  rw_usage_add(from->tenant->usage, RW_QUOTA_BYTES_IN_FLIGHT, from->charged);
   return true;
 }
 
@@ -195,43 +195,43 @@ static void *give_nothing(upb_alloc *self, void *old, size_t old_size, size_t si
 }
 
 /* Two bytes on the wire can take sixteen decoded, so a large message gets a fixed room. */
-static void decode(rw_attendee *from) {
-  rw_parcel *parcel = &from->parcel;
-  bool confined = from->coordinator->tenancy != NULL && parcel->bytes.size > RW_MAX_PART_MESSAGE;
-  upb_Arena *arena = parcel->arena;
+static void decode(rw_worker_stream *from) {
+  rw_fragments *fragments = &from->fragments;
+  bool confined = from->coordinator->tenancy != NULL && fragments->bytes.size > RW_MAX_PART_MESSAGE;
+  upb_Arena *arena = fragments->arena;
   if (confined) {
     static upb_alloc no_more = {give_nothing};
-    size_t room = RW_MIN(DECODING_ROOM, 32 * parcel->bytes.size);
-    void *memory = rw_arena_try_malloc(parcel->arena, room);
+    size_t room = RW_MIN(DECODING_ROOM, 32 * fragments->bytes.size);
+    void *memory = rw_arena_try_malloc(fragments->arena, room);
     if (memory == NULL) {
-      decline_for_memory(from, parcel->bytes);
+      decline_for_memory(from, fragments->bytes);
       return;
     }
     arena = upb_Arena_Init(memory, room, &no_more);
   }
   rankwire_v1_FromWorker *message = rankwire_v1_FromWorker_new(arena);
   rw_status status =
-      rw_message_try_decode(parcel->bytes, message, &rankwire__v1__FromWorker_msg_init, arena);
+      rw_message_try_decode(fragments->bytes, message, &rankwire__v1__FromWorker_msg_init, arena);
   from->message = status == RW_OK ? message : NULL;
   if (status == RW_RESOURCE_EXHAUSTED && !confined) {
-    decline_for_memory(from, parcel->bytes);
+    decline_for_memory(from, fragments->bytes);
   } else if (status != RW_OK && confined) {
     rw_error error;
     rw_fail(&error, RW_RESOURCE_EXHAUSTED,
             "a shared coordinator takes 65,536 keys in one request: use fewer at once");
-    decline(from, &error, parcel->bytes);
+    decline(from, &error, fragments->bytes);
   }
 }
 
-void rw_attendee_handle(rw_attendee *from) {
+void rw_worker_stream_handle(rw_worker_stream *from) {
   /* Its contents are about to be charged to whatever keeps them. */
-  rw_meter_add(from->tenant->meter, RW_QUOTA_BYTES_IN_FLIGHT, -from->charged);
+  rw_usage_add(from->tenant->usage, RW_QUOTA_BYTES_IN_FLIGHT, -from->charged);
   from->charged = 0;
   if (!from->line.hung_up && from->method != RW_METHOD_ATTEND) {
     rw_query_answer(from);
   } else if (!from->line.hung_up) {
     from->line.outcome = RW_OK;
-    if (from->state == RW_PARCEL_WHOLE) {
+    if (from->state == RW_FRAGMENTS_WHOLE) {
       decode(from);
     }
     take_control_message(from);
@@ -251,40 +251,40 @@ void rw_attendee_handle(rw_attendee *from) {
 }
 
 /* Returns whether there is a whole message to act on. */
-static bool take_in(rw_attendee *from, const grpc_byte_buffer *slices) {
-  rw_parcel *parcel = &from->parcel;
+static bool take_in(rw_worker_stream *from, const grpc_byte_buffer *slices) {
+  rw_fragments *fragments = &from->fragments;
   if (from->method != RW_METHOD_ATTEND) {
-    parcel->arena = rw_arena_create();
-    parcel->bytes = slices == NULL ? rw_view("") : rw_slices_flatten(slices, parcel->arena);
+    fragments->arena = rw_arena_create();
+    fragments->bytes = slices == NULL ? rw_view("") : rw_slices_flatten(slices, fragments->arena);
     return true;
   }
-  rw_parcel_terms terms = {rw_max_request_size(from->coordinator->config.max_value), has_room_for,
-                           from, decline_for_memory};
-  from->state = rw_parcel_add(parcel, slices, &terms);
-  if (from->state == RW_PARCEL_REFUSED) {
+  rw_fragments_terms terms = {rw_max_request_size(from->coordinator->config.max_value),
+                              has_room_for, from, decline_for_memory};
+  from->state = rw_fragments_add(fragments, slices, &terms);
+  if (from->state == RW_FRAGMENTS_REFUSED) {
     from->declined_id = 0;
   }
-  return from->state != RW_PARCEL_PARTIAL;
+  return from->state != RW_FRAGMENTS_PARTIAL;
 }
 
 /* A message is decoded only in its turn, which a short Beat now and then need not wait for. */
-static bool is_beat(const rw_attendee *from) {
+static bool is_beat(const rw_worker_stream *from) {
   enum { BEAT_TAG = (2 << 3) | 2 };
-  const uint8_t *bytes = (const uint8_t *)from->parcel.bytes.data;
-  size_t size = from->parcel.bytes.size;
-  return from->state == RW_PARCEL_WHOLE && size >= 2 && bytes[0] == BEAT_TAG && bytes[1] < 0x80 &&
-         bytes[1] == size - 2;
+  const uint8_t *bytes = (const uint8_t *)from->fragments.bytes.data;
+  size_t size = from->fragments.bytes.size;
+  return from->state == RW_FRAGMENTS_WHOLE && size >= 2 && bytes[0] == BEAT_TAG &&
+         bytes[1] < 0x80 && bytes[1] == size - 2;
 }
 
 static bool on_message(void *context, const grpc_byte_buffer *slices) {
-  rw_attendee *from = context;
+  rw_worker_stream *from = context;
   rw_coordinator *coordinator = from->coordinator;
   if (slices == NULL && from->method == RW_METHOD_ATTEND) {
     pthread_mutex_lock(&coordinator->lock);
     if (from->line.member != NULL) {
-      rw_job_disconnected(from->hosted->job, &from->line);
+      rw_job_disconnected(from->driver->job, &from->line);
     }
-    rw_attendee_finish(from, NULL);
+    rw_worker_stream_finish(from, NULL);
     pthread_mutex_unlock(&coordinator->lock);
     return false;
   }
@@ -302,10 +302,10 @@ static bool on_message(void *context, const grpc_byte_buffer *slices) {
   if (whole) {
     end_silence(from);
   }
-  if (whole && (passes || !rw_turns_park(from))) {
-    rw_attendee_handle(from);
+  if (whole && (passes || !rw_fair_share_park(from))) {
+    rw_worker_stream_handle(from);
   }
-  rw_turns_charge(coordinator, from->tenant, start);
+  rw_fair_share_charge(coordinator, from->tenant, start);
   bool read_on = is_reading(from);
   pthread_mutex_unlock(&coordinator->lock);
   return read_on;
@@ -314,17 +314,17 @@ static bool on_message(void *context, const grpc_byte_buffer *slices) {
 static void on_closed(void *context, rw_status code, const char *details) {
   (void)code;
   (void)details;
-  rw_attendee *from = context;
+  rw_worker_stream *from = context;
   rw_coordinator *coordinator = from->coordinator;
   pthread_mutex_lock(&coordinator->lock);
   if (from->line.member != NULL) {
-    rw_job_disconnected(from->hosted->job, &from->line);
+    rw_job_disconnected(from->driver->job, &from->line);
   }
-  rw_turns_forget(from);
+  rw_fair_share_forget(from);
   rw_standby_forget(from);
-  rw_gate_forget(from);
+  rw_commit_queue_forget(from);
   clear_message(from);
-  LIST_REMOVE(from, attendees);
+  LIST_REMOVE(from, worker_streams);
   if (from->cancel_at != 0) {
     LIST_REMOVE(from, leaving);
   }
@@ -334,10 +334,10 @@ static void on_closed(void *context, rw_status code, const char *details) {
   free(from);
 }
 
-void rw_attendees_serve(void *context, const rw_incoming *incoming) {
+void rw_worker_streams_serve(void *context, const rw_incoming *incoming) {
   static const rw_stream_events events = {.received = on_message, .closed = on_closed};
   rw_coordinator *coordinator = context;
-  rw_attendee *from = RW_NEW(rw_attendee);
+  rw_worker_stream *from = RW_NEW(rw_worker_stream);
   from->coordinator = coordinator;
   from->stream = incoming->stream;
   from->method = incoming->method;
@@ -349,9 +349,9 @@ void rw_attendees_serve(void *context, const rw_incoming *incoming) {
   rw_stream_start(from->stream, &events, from);
   pthread_mutex_lock(&coordinator->lock);
   from->tenant = rw_tenant_of(coordinator, incoming->caller.tenant);
-  LIST_INSERT_HEAD(&coordinator->attendees, from, attendees);
+  LIST_INSERT_HEAD(&coordinator->worker_streams, from, worker_streams);
   if (coordinator->stopping) {
-    rw_attendee_finish(from, NULL);
+    rw_worker_stream_finish(from, NULL);
   } else if (coordinator->tenancy != NULL) {
     from->silent = true;
     from->cancel_at = rw_after(first_words);

@@ -12,7 +12,7 @@
 typedef struct follower {
   rw_node_role role;
   rw_launcher launcher;
-  rw_tie *head; /* NULL between attempts */
+  rw_launcher_link *head; /* NULL between attempts */
   bool ended;
   rw_time dial_at;
   rw_time remind_at;
@@ -20,15 +20,15 @@ typedef struct follower {
 } follower;
 
 /* There is nobody to give orders any more, so the last two are ours. */
-static void give_up(follower *self, int exit_status, rw_note outcome) {
+static void give_up(follower *self, int exit_status, rw_launcher_message outcome) {
   self->ended = true;
   outcome.exit_status = exit_status;
-  rw_mailbox_post(self->launcher.mailbox, (rw_note){.kind = RW_ORDER_STOP});
+  rw_mailbox_post(self->launcher.mailbox, (rw_launcher_message){.kind = RW_ORDER_STOP});
   rw_mailbox_post(self->launcher.mailbox, outcome);
 }
 
 static bool has_met_head(const follower *self) {
-  return self->head != NULL && rw_tie_was_heard(self->head);
+  return self->head != NULL && rw_launcher_link_was_heard(self->head);
 }
 
 static void on_closed(follower *self, const rw_letter *letter) {
@@ -36,16 +36,19 @@ static void on_closed(follower *self, const rw_letter *letter) {
   const char *details = letter->note.text;
   rw_error error;
   if (rw_stream_was_refused(letter->code)) {
-    give_up(self, RW_EXIT_FAILED,
-            rw_note_with_text(RW_ORDER_OUTCOME, "refused at %s: %s", where.text, details));
+    give_up(
+        self, RW_EXIT_FAILED,
+        rw_launcher_message_with_text(RW_ORDER_OUTCOME, "refused at %s: %s", where.text, details));
   } else if (has_met_head(self)) {
     give_up(self, RW_EXIT_FAILED,
-            rw_note_with_text(RW_ORDER_OUTCOME, "lost the launcher of node 0 (%s): %s", where.text,
-                              rw_tie_fate(self->head)));
-  } else if (rw_credentials_explain(self->launcher.node->credentials, where.text, details,
+            rw_launcher_message_with_text(RW_ORDER_OUTCOME, "lost the launcher of node 0 (%s): %s",
+                                          where.text, rw_launcher_link_fate(self->head)));
+  } else if (rw_credentials_explain(self->launcher.runtime->credentials, where.text, details,
                                     &error) ||
-             rw_credentials_probe(self->launcher.node->credentials, where.text, details, &error)) {
-    give_up(self, RW_EXIT_FAILED, rw_note_with_text(RW_ORDER_OUTCOME, "%s", error.message));
+             rw_credentials_probe(self->launcher.runtime->credentials, where.text, details,
+                                  &error)) {
+    give_up(self, RW_EXIT_FAILED,
+            rw_launcher_message_with_text(RW_ORDER_OUTCOME, "%s", error.message));
   } else {
     rw_text_copy(self->last_failure, sizeof self->last_failure,
                  letter->code == RW_OK ? "it hung up" : rw_stream_failure_cause(details));
@@ -53,14 +56,15 @@ static void on_closed(follower *self, const rw_letter *letter) {
   self->head = NULL;
 }
 
-static void pass_report(follower *self, const rw_note *report) {
+static void pass_report(follower *self, const rw_launcher_message *report) {
   if (self->head != NULL) {
-    rw_tie_send(self->head, report);
+    rw_launcher_link_send(self->head, report);
   }
   if (report->kind == RW_REPORT_SIGNALLED && !has_met_head(self)) {
     give_up(self, 128 + report->signal,
-            rw_note_with_text(RW_ORDER_OUTCOME, "got signal %d (%s) before the workers started",
-                              report->signal, strsignal(report->signal)));
+            rw_launcher_message_with_text(RW_ORDER_OUTCOME,
+                                          "got signal %d (%s) before the workers started",
+                                          report->signal, strsignal(report->signal)));
   }
 }
 
@@ -73,7 +77,7 @@ static void take(rw_node_role *role, const rw_letter *letter) {
     pass_report(self, &letter->note);
   } else if (letter->closed) {
     on_closed(self, letter);
-  } else if (rw_note_is_order(&letter->note)) {
+  } else if (rw_launcher_message_is_order(&letter->note)) {
     self->ended = letter->note.kind == RW_ORDER_OUTCOME;
     rw_mailbox_post(self->launcher.mailbox, letter->note);
   }
@@ -87,11 +91,11 @@ static void dial(follower *self) {
     rw_text_copy(self->last_failure, sizeof self->last_failure, error.message);
     return;
   }
-  rw_note hello = rw_note_with_text(RW_REPORT_HELLO, "%s",
-                                    rw_credentials_self(self->launcher.node->credentials)->job);
+  rw_launcher_message hello = rw_launcher_message_with_text(
+      RW_REPORT_HELLO, "%s", rw_credentials_self(self->launcher.runtime->credentials)->job);
   hello.plan = self->launcher.options->plan;
-  self->head = rw_ties_dial(self->launcher.ties, &address);
-  rw_tie_send(self->head, &hello);
+  self->head = rw_launcher_links_dial(self->launcher.links, &address);
+  rw_launcher_link_send(self->head, &hello);
 }
 
 static void tick(rw_node_role *role, rw_time awake) {
@@ -99,13 +103,13 @@ static void tick(rw_node_role *role, rw_time awake) {
   if (self->ended || has_met_head(self)) {
     return;
   }
-  rw_time timeout = self->launcher.node->settings.join_timeout;
+  rw_time timeout = self->launcher.runtime->settings.join_timeout;
   if (awake > timeout) {
-    give_up(self, RW_EXIT_FAILED,
-            rw_note_with_text(RW_ORDER_OUTCOME,
-                              "timed out after %g s waiting for the launcher of node 0 at %s: %s",
-                              rw_seconds(timeout), rw_endpoint_format(&role->coordinator).text,
-                              self->last_failure));
+    give_up(
+        self, RW_EXIT_FAILED,
+        rw_launcher_message_with_text(
+            RW_ORDER_OUTCOME, "timed out after %g s waiting for the launcher of node 0 at %s: %s",
+            rw_seconds(timeout), rw_endpoint_format(&role->coordinator).text, self->last_failure));
     return;
   }
   if (awake >= self->remind_at) {

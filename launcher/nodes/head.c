@@ -13,7 +13,7 @@
 
 typedef struct seat {
   bool taken;
-  rw_tie *tie; /* NULL for our own, and once it has closed */
+  rw_launcher_link *link; /* NULL for our own, and once it has closed */
 } seat;
 
 typedef struct head {
@@ -28,12 +28,12 @@ typedef struct head {
   rw_time remind_at;
 } head;
 
-static void send_order(void *context, int32_t node, const rw_note *order) {
+static void send_order(void *context, int32_t node, const rw_launcher_message *order) {
   head *self = context;
   if (node == 0) {
     rw_mailbox_post(self->launcher.mailbox, *order);
-  } else if (self->seats[node].tie != NULL) {
-    rw_tie_send(self->seats[node].tie, order);
+  } else if (self->seats[node].link != NULL) {
+    rw_launcher_link_send(self->seats[node].link, order);
   }
 }
 
@@ -50,7 +50,7 @@ static rw_status check_hello(const head *self, const rw_letter *hello, rw_error 
   const rw_plan *theirs = &hello->note.plan;
   const rw_plan *ours = self->plan;
   RW_TRY(rw_access_check_job(rw_view(hello->note.text),
-                             rw_credentials_self(self->launcher.node->credentials), error));
+                             rw_credentials_self(self->launcher.runtime->credentials), error));
   if (theirs->outer_launch[0] != '\0' && ours->outer_launch[0] != '\0' &&
       strcmp(theirs->outer_launch, ours->outer_launch) != 0) {
     return rw_fail(error, RW_FAILED_PRECONDITION,
@@ -72,11 +72,12 @@ static rw_status check_hello(const head *self, const rw_letter *hello, rw_error 
                    theirs->node_rank, ours->nodes - 1);
   }
   const seat *wanted = &self->seats[theirs->node_rank];
-  if (wanted->tie != NULL) {
+  if (wanted->link != NULL) {
     return rw_fail(error, RW_FAILED_PRECONDITION,
                    "this launcher (%s) has --node-rank %d, and so has the one at %s: give each "
                    "node its own",
-                   rw_tie_origin(hello->from), theirs->node_rank, rw_tie_origin(wanted->tie));
+                   rw_launcher_link_origin(hello->from), theirs->node_rank,
+                   rw_launcher_link_origin(wanted->link));
   }
   if (wanted->taken) {
     return rw_fail(error, RW_FAILED_PRECONDITION,
@@ -86,19 +87,20 @@ static rw_status check_hello(const head *self, const rw_letter *hello, rw_error 
   return RW_OK;
 }
 
-static void fill_seat(head *self, int32_t node, rw_tie *tie) {
+static void fill_seat(head *self, int32_t node, rw_launcher_link *link) {
   const rw_plan *plan = self->plan;
-  self->seats[node] = (seat){.taken = true, .tie = tie};
+  self->seats[node] = (seat){.taken = true, .link = link};
   int32_t world_size = rw_plan_world_size(plan);
-  const char *job = rw_credentials_self(self->launcher.node->credentials)->job;
+  const char *job = rw_credentials_self(self->launcher.runtime->credentials)->job;
   rw_address_text where = rw_endpoint_format(&self->role.coordinator);
-  rw_note greeting =
+  rw_launcher_message greeting =
       plan->nodes == 1
-          ? rw_note_with_text(RW_ORDER_SAY, "job \"%s\": %d worker%s, coordinator at %s", job,
-                              world_size, world_size == 1 ? "" : "s", where.text)
-          : rw_note_with_text(RW_ORDER_SAY,
-                              "job \"%s\": %d workers, node %d of %d, coordinator at %s", job,
-                              world_size, node, plan->nodes, where.text);
+          ? rw_launcher_message_with_text(RW_ORDER_SAY,
+                                          "job \"%s\": %d worker%s, coordinator at %s", job,
+                                          world_size, world_size == 1 ? "" : "s", where.text)
+          : rw_launcher_message_with_text(
+                RW_ORDER_SAY, "job \"%s\": %d workers, node %d of %d, coordinator at %s", job,
+                world_size, node, plan->nodes, where.text);
   send_order(self, node, &greeting);
   if (--self->vacant == 0) {
     rw_policy_begin(self->policy);
@@ -108,28 +110,29 @@ static void fill_seat(head *self, int32_t node, rw_tie *tie) {
 static void admit(head *self, const rw_letter *hello) {
   rw_error error;
   if (check_hello(self, hello, &error) != RW_OK) {
-    rw_tie_refuse(hello->from, &error);
-    rw_mailbox_post(self->launcher.mailbox,
-                    rw_note_with_text(RW_ORDER_SAY, "refused a launcher at %s, and told it: %s",
-                                      rw_tie_origin(hello->from), error.message));
+    rw_launcher_link_refuse(hello->from, &error);
+    rw_mailbox_post(
+        self->launcher.mailbox,
+        rw_launcher_message_with_text(RW_ORDER_SAY, "refused a launcher at %s, and told it: %s",
+                                      rw_launcher_link_origin(hello->from), error.message));
     return;
   }
-  rw_tie_set_node(hello->from, hello->note.plan.node_rank);
+  rw_launcher_link_set_node(hello->from, hello->note.plan.node_rank);
   fill_seat(self, hello->note.plan.node_rank, hello->from);
 }
 
 static void take(rw_node_role *role, const rw_letter *letter) {
   head *self = RW_CONTAINER(role, head, role);
-  int32_t node = letter->from == NULL ? 0 : rw_tie_node(letter->from);
+  int32_t node = letter->from == NULL ? 0 : rw_launcher_link_node(letter->from);
   if (letter->from != NULL && node == 0) {
     if (letter->note.kind == RW_REPORT_HELLO) {
       admit(self, letter);
     }
   } else if (letter->closed) {
-    self->seats[node].tie = NULL;
+    self->seats[node].link = NULL;
     rw_error loss;
     rw_fail(&loss, RW_UNAVAILABLE, "lost the launcher of node %d (%s): %s", node,
-            rw_tie_origin(letter->from), rw_tie_fate(letter->from));
+            rw_launcher_link_origin(letter->from), rw_launcher_link_fate(letter->from));
     rw_policy_lose_node(self->policy, node, loss.message);
   } else {
     rw_policy_report(self->policy, node, &letter->note);
@@ -149,7 +152,7 @@ static rw_rank_text missing_nodes(const head *self) {
 static void tick(rw_node_role *role, rw_time awake) {
   head *self = RW_CONTAINER(role, head, role);
   rw_policy_tick(self->policy, awake);
-  rw_time timeout = self->launcher.node->settings.join_timeout;
+  rw_time timeout = self->launcher.runtime->settings.join_timeout;
   if (self->vacant > 0 && awake > timeout) {
     rw_error error;
     rw_fail(&error, RW_DEADLINE_EXCEEDED,
@@ -158,8 +161,8 @@ static void tick(rw_node_role *role, rw_time awake) {
     rw_policy_abort(self->policy, error.message);
   } else if (self->vacant > 0 && awake >= self->remind_at) {
     self->remind_at = awake + RW_WAIT_REMINDER;
-    rw_note reminder = rw_note_with_text(RW_ORDER_SAY, "waiting for launchers: missing node %s",
-                                         missing_nodes(self).text);
+    rw_launcher_message reminder = rw_launcher_message_with_text(
+        RW_ORDER_SAY, "waiting for launchers: missing node %s", missing_nodes(self).text);
     for (int32_t node = 0; node < self->plan->nodes; node++) {
       send_order(self, node, &reminder);
     }
@@ -205,10 +208,10 @@ static rw_status equip(head *self, rw_error *error) {
   rw_coordinator_options coordination = {.launch = self->launch,
                                          .world_size = rw_plan_world_size(plan),
                                          .elastic = plan->elastic && plan->max_restarts > 0};
-  RW_TRY(rw_coordinator_create(self->launcher.node, &coordination, &self->coordinator, error));
+  RW_TRY(rw_coordinator_create(self->launcher.runtime, &coordination, &self->coordinator, error));
   RW_TRY(rw_policy_create(plan, self->launch, self->coordinator, send_order, self, &self->policy,
                           error));
-  rw_ties_serve(self->launcher.ties, rw_coordinator_listener(self->coordinator));
+  rw_launcher_links_serve(self->launcher.links, rw_coordinator_listener(self->coordinator));
   RW_TRY(open_port(self, error));
   fill_seat(self, 0, NULL);
   return RW_OK;

@@ -9,41 +9,41 @@
 #include "common/grpc/stream.h"
 #include "common/membership/heartbeat.h"
 
-struct rw_ties {
-  rw_node *node;
+struct rw_launcher_links {
+  rw_runtime *runtime;
   rw_mailbox *mailbox;
   rw_timer ticker;
 
   pthread_mutex_t lock;
-  pthread_cond_t tie_closed;
-  LIST_HEAD(, rw_tie) all;
+  pthread_cond_t link_closed;
+  LIST_HEAD(, rw_launcher_link) all;
   size_t open;
   bool finishing;
   rw_watch watch; /* for its clock, which stands still while we are suspended */
   rw_time beat_at;
 };
 
-struct rw_tie {
-  rw_ties *ties;
+struct rw_launcher_link {
+  rw_launcher_links *links;
   rw_stream *stream;
   rw_address origin;
   int32_t node; /* the main thread's */
   atomic_bool heard;
 
   /* Under the lock. */
-  LIST_ENTRY(rw_tie) all;
+  LIST_ENTRY(rw_launcher_link) all;
   bool closed;
   rw_time heard_at;
   rw_time timeout;
   char fate[64];
 };
 
-void rw_tie_send(rw_tie *tie, const rw_note *note) {
+void rw_launcher_link_send(rw_launcher_link *link, const rw_launcher_message *note) {
   upb_Arena *arena = rw_arena_create();
   rankwire_v1_LauncherNote *message = rankwire_v1_LauncherNote_new(arena);
   rankwire_v1_LauncherNote_set_kind(message, (int32_t)note->kind);
   rankwire_v1_LauncherNote_set_heartbeat_timeout(
-      message, rw_seconds(tie->ties->node->settings.heartbeat_timeout));
+      message, rw_seconds(link->links->runtime->settings.heartbeat_timeout));
   rankwire_v1_LauncherNote_set_rank(message, note->rank);
   rankwire_v1_LauncherNote_set_exit_status(message, note->exit_status);
   rankwire_v1_LauncherNote_set_signal(message, note->signal);
@@ -62,17 +62,18 @@ void rw_tie_send(rw_tie *tie, const rw_note *note) {
     rankwire_v1_LauncherNote_set_text(message, rw_view(note->text));
   }
   rw_buffer *encoded = rw_message_encode(message, &rankwire__v1__LauncherNote_msg_init, arena);
-  rw_stream_send(tie->stream, encoded);
+  rw_stream_send(link->stream, encoded);
   rw_buffer_unref(encoded);
 }
 
-static rw_note from_wire(const rankwire_v1_LauncherNote *message) {
-  rw_note note = {.kind = (rw_note_kind)rankwire_v1_LauncherNote_kind(message),
-                  .rank = rankwire_v1_LauncherNote_rank(message),
-                  .exit_status = rankwire_v1_LauncherNote_exit_status(message),
-                  .signal = rankwire_v1_LauncherNote_signal(message),
-                  .restart_count = rankwire_v1_LauncherNote_restart_count(message),
-                  .master_port = (uint16_t)rankwire_v1_LauncherNote_master_port(message)};
+static rw_launcher_message from_wire(const rankwire_v1_LauncherNote *message) {
+  rw_launcher_message note = {
+      .kind = (rw_launcher_message_kind)rankwire_v1_LauncherNote_kind(message),
+      .rank = rankwire_v1_LauncherNote_rank(message),
+      .exit_status = rankwire_v1_LauncherNote_exit_status(message),
+      .signal = rankwire_v1_LauncherNote_signal(message),
+      .restart_count = rankwire_v1_LauncherNote_restart_count(message),
+      .master_port = (uint16_t)rankwire_v1_LauncherNote_master_port(message)};
   upb_StringView text = rankwire_v1_LauncherNote_text(message);
   const rankwire_v1_LaunchPlan *plan = rankwire_v1_LauncherNote_plan(message);
   if (plan != NULL) {
@@ -89,24 +90,24 @@ static rw_note from_wire(const rankwire_v1_LauncherNote *message) {
   return note;
 }
 
-static void take(rw_tie *tie, const rankwire_v1_LauncherNote *message) {
-  rw_ties *ties = tie->ties;
-  pthread_mutex_lock(&ties->lock);
-  tie->heard = true;
-  tie->heard_at = ties->watch.awake;
-  tie->timeout = RW_MAX(ties->node->settings.heartbeat_timeout,
-                        rw_span(rankwire_v1_LauncherNote_heartbeat_timeout(message)));
-  pthread_mutex_unlock(&ties->lock);
-  rw_letter letter = {.from = tie, .note = from_wire(message)};
+static void take(rw_launcher_link *link, const rankwire_v1_LauncherNote *message) {
+  rw_launcher_links *links = link->links;
+  pthread_mutex_lock(&links->lock);
+  link->heard = true;
+  link->heard_at = links->watch.awake;
+  link->timeout = RW_MAX(links->runtime->settings.heartbeat_timeout,
+                         rw_span(rankwire_v1_LauncherNote_heartbeat_timeout(message)));
+  pthread_mutex_unlock(&links->lock);
+  rw_letter letter = {.from = link, .note = from_wire(message)};
   if (letter.note.kind != RW_NOTE_BEAT) {
-    rw_mailbox_deliver(ties->mailbox, &letter);
+    rw_mailbox_deliver(links->mailbox, &letter);
   }
 }
 
 static bool on_received(void *context, const grpc_byte_buffer *slices) {
-  rw_tie *tie = context;
+  rw_launcher_link *link = context;
   if (slices == NULL) {
-    rw_stream_finish(tie->stream, NULL);
+    rw_stream_finish(link->stream, NULL);
     return false;
   }
   upb_Arena *arena = rw_arena_create();
@@ -114,146 +115,149 @@ static bool on_received(void *context, const grpc_byte_buffer *slices) {
   const rankwire_v1_LauncherNote *message =
       rankwire_v1_LauncherNote_parse(bytes.data, bytes.size, arena);
   if (message != NULL) {
-    take(tie, message);
+    take(link, message);
   } else {
     rw_error error;
     rw_fail(&error, RW_INVALID_ARGUMENT, "the message is no rankwire.v1.LauncherNote");
-    rw_tie_refuse(tie, &error);
+    rw_launcher_link_refuse(link, &error);
   }
   upb_Arena_Free(arena);
   return true;
 }
 
 static void on_closed(void *context, rw_status code, const char *details) {
-  rw_tie *tie = context;
-  rw_ties *ties = tie->ties;
-  rw_letter letter = {.from = tie, .closed = true, .code = code};
+  rw_launcher_link *link = context;
+  rw_launcher_links *links = link->links;
+  rw_letter letter = {.from = link, .closed = true, .code = code};
   rw_text_copy(letter.note.text, sizeof letter.note.text, details);
-  pthread_mutex_lock(&ties->lock);
-  tie->closed = true;
-  ties->open--;
-  rw_mailbox_deliver(ties->mailbox, &letter);
-  pthread_cond_signal(&ties->tie_closed);
-  pthread_mutex_unlock(&ties->lock);
+  pthread_mutex_lock(&links->lock);
+  link->closed = true;
+  links->open--;
+  rw_mailbox_deliver(links->mailbox, &letter);
+  pthread_cond_signal(&links->link_closed);
+  pthread_mutex_unlock(&links->lock);
 }
 
-static rw_tie *start_tie(rw_ties *ties, rw_stream *stream, const rw_address *origin) {
+static rw_launcher_link *start_link(rw_launcher_links *links, rw_stream *stream,
+                                    const rw_address *origin) {
   static const rw_stream_events events = {.received = on_received, .closed = on_closed};
-  rw_tie *tie = RW_NEW(rw_tie);
-  *tie =
-      (rw_tie){.ties = ties, .stream = stream, .origin = *origin, .fate = "its connection closed"};
-  pthread_mutex_lock(&ties->lock);
-  LIST_INSERT_HEAD(&ties->all, tie, all);
-  ties->open++;
-  rw_stream_start(stream, &events, tie);
-  if (ties->finishing) {
+  rw_launcher_link *link = RW_NEW(rw_launcher_link);
+  *link = (rw_launcher_link){
+      .links = links, .stream = stream, .origin = *origin, .fate = "its connection closed"};
+  pthread_mutex_lock(&links->lock);
+  LIST_INSERT_HEAD(&links->all, link, all);
+  links->open++;
+  rw_stream_start(stream, &events, link);
+  if (links->finishing) {
     rw_stream_finish(stream, NULL);
   }
-  pthread_mutex_unlock(&ties->lock);
-  return tie;
+  pthread_mutex_unlock(&links->lock);
+  return link;
 }
 
-static void serve(void *ties, const rw_incoming *incoming) {
+static void serve(void *links, const rw_incoming *incoming) {
   rw_address origin;
   if (!rw_incoming_origin(incoming, &origin)) {
     origin = (rw_address){.ip = "unknown"};
   }
-  (void)start_tie(ties, incoming->stream, &origin);
+  (void)start_link(links, incoming->stream, &origin);
 }
 
-void rw_ties_serve(rw_ties *ties, rw_listener *listener) {
-  rw_listener_route(listener, RW_METHOD_FOLLOW, 4 * RW_KIB, serve, ties);
+void rw_launcher_links_serve(rw_launcher_links *links, rw_listener *listener) {
+  rw_listener_route(listener, RW_METHOD_FOLLOW, 4 * RW_KIB, serve, links);
 }
 
-rw_tie *rw_ties_dial(rw_ties *ties, const rw_address *address) {
+rw_launcher_link *rw_launcher_links_dial(rw_launcher_links *links, const rw_address *address) {
   /* Node 0 starts processes on our host, so a mere coordinator will not do. */
   rw_dial dial = {.address = address, .expected = RW_EXPECT_WORKER, .method = RW_PATH_FOLLOW};
-  return start_tie(ties, rw_stream_dial(ties->node, &dial), address);
+  return start_link(links, rw_stream_dial(links->runtime, &dial), address);
 }
 
 static void tick(rw_timer *ticker) {
-  rw_ties *ties = RW_CONTAINER(ticker, rw_ties, ticker);
-  pthread_mutex_lock(&ties->lock);
-  rw_watch_tick(&ties->watch, rw_now());
-  rw_time now = ties->watch.awake;
-  bool beat = now >= ties->beat_at;
+  rw_launcher_links *links = RW_CONTAINER(ticker, rw_launcher_links, ticker);
+  pthread_mutex_lock(&links->lock);
+  rw_watch_tick(&links->watch, rw_now());
+  rw_time now = links->watch.awake;
+  bool beat = now >= links->beat_at;
   if (beat) {
-    ties->beat_at = now + rw_heartbeat_interval(ties->node->settings.heartbeat_timeout);
+    links->beat_at = now + rw_heartbeat_interval(links->runtime->settings.heartbeat_timeout);
   }
-  rw_tie *tie = NULL;
-  LIST_FOREACH (tie, &ties->all, all) {
-    if (!tie->heard || tie->closed) {
+  rw_launcher_link *link = NULL;
+  LIST_FOREACH (link, &links->all, all) {
+    if (!link->heard || link->closed) {
       continue;
     }
-    if (now - tie->heard_at > tie->timeout) {
-      (void)snprintf(tie->fate, sizeof tie->fate, "it was silent for %g s",
-                     rw_seconds(tie->timeout));
-      rw_stream_cancel(tie->stream);
+    if (now - link->heard_at > link->timeout) {
+      (void)snprintf(link->fate, sizeof link->fate, "it was silent for %g s",
+                     rw_seconds(link->timeout));
+      rw_stream_cancel(link->stream);
     } else if (beat) {
-      rw_tie_send(tie, &(rw_note){.kind = RW_NOTE_BEAT});
+      rw_launcher_link_send(link, &(rw_launcher_message){.kind = RW_NOTE_BEAT});
     }
   }
-  pthread_mutex_unlock(&ties->lock);
-  rw_timer_start(ties->node->heartbeats, ticker, rw_after(ties->watch.period));
+  pthread_mutex_unlock(&links->lock);
+  rw_timer_start(links->runtime->heartbeats, ticker, rw_after(links->watch.period));
 }
 
-rw_ties *rw_ties_create(rw_node *node, rw_mailbox *mailbox) {
-  rw_ties *ties = RW_NEW(rw_ties);
-  *ties = (rw_ties){.node = node, .mailbox = mailbox, .ticker.fire = tick};
-  pthread_mutex_init(&ties->lock, NULL);
-  pthread_cond_init(&ties->tie_closed, NULL);
-  rw_watch_init(&ties->watch, rw_heartbeat_tick(node->settings.heartbeat_timeout));
-  tick(&ties->ticker);
-  return ties;
+rw_launcher_links *rw_launcher_links_create(rw_runtime *runtime, rw_mailbox *mailbox) {
+  rw_launcher_links *links = RW_NEW(rw_launcher_links);
+  *links = (rw_launcher_links){.runtime = runtime, .mailbox = mailbox, .ticker.fire = tick};
+  pthread_mutex_init(&links->lock, NULL);
+  pthread_cond_init(&links->link_closed, NULL);
+  rw_watch_init(&links->watch, rw_heartbeat_tick(runtime->settings.heartbeat_timeout));
+  tick(&links->ticker);
+  return links;
 }
 
-static void end_all(rw_ties *ties, bool cancel, rw_time deadline) {
-  pthread_mutex_lock(&ties->lock);
-  ties->finishing = true;
-  rw_tie *tie = NULL;
-  LIST_FOREACH (tie, &ties->all, all) {
+static void end_all(rw_launcher_links *links, bool cancel, rw_time deadline) {
+  pthread_mutex_lock(&links->lock);
+  links->finishing = true;
+  rw_launcher_link *link = NULL;
+  LIST_FOREACH (link, &links->all, all) {
     if (cancel) {
-      rw_stream_cancel(tie->stream);
+      rw_stream_cancel(link->stream);
     } else {
-      rw_stream_finish(tie->stream, NULL);
+      rw_stream_finish(link->stream, NULL);
     }
   }
-  while (ties->open > 0 &&
-         rw_pool_wait(ties->node->pool, &ties->tie_closed, &ties->lock, deadline)) {
+  while (links->open > 0 &&
+         rw_pool_wait(links->runtime->pool, &links->link_closed, &links->lock, deadline)) {
   }
-  pthread_mutex_unlock(&ties->lock);
+  pthread_mutex_unlock(&links->lock);
 }
 
-void rw_ties_finish(rw_ties *ties) {
-  end_all(ties, false, rw_after(ties->node->settings.close_wait));
+void rw_launcher_links_finish(rw_launcher_links *links) {
+  end_all(links, false, rw_after(links->runtime->settings.close_wait));
 }
 
-void rw_ties_destroy(rw_ties *ties) {
-  rw_timer_finish(ties->node->heartbeats, &ties->ticker);
-  end_all(ties, true, RW_NEVER);
-  for (rw_tie *tie = LIST_FIRST(&ties->all), *next = NULL; tie != NULL; tie = next) {
-    next = LIST_NEXT(tie, all);
-    rw_tie_release(tie);
+void rw_launcher_links_destroy(rw_launcher_links *links) {
+  rw_timer_finish(links->runtime->heartbeats, &links->ticker);
+  end_all(links, true, RW_NEVER);
+  for (rw_launcher_link *link = LIST_FIRST(&links->all), *next = NULL; link != NULL; link = next) {
+    next = LIST_NEXT(link, all);
+    rw_launcher_link_release(link);
   }
-  free(ties);
+  free(links);
 }
 
-void rw_tie_refuse(rw_tie *tie, const rw_error *reason) { rw_stream_finish(tie->stream, reason); }
+void rw_launcher_link_refuse(rw_launcher_link *link, const rw_error *reason) {
+  rw_stream_finish(link->stream, reason);
+}
 
-const char *rw_tie_origin(const rw_tie *tie) { return tie->origin.ip; }
+const char *rw_launcher_link_origin(const rw_launcher_link *link) { return link->origin.ip; }
 
-bool rw_tie_was_heard(const rw_tie *tie) { return tie->heard; }
+bool rw_launcher_link_was_heard(const rw_launcher_link *link) { return link->heard; }
 
-const char *rw_tie_fate(const rw_tie *tie) { return tie->fate; }
+const char *rw_launcher_link_fate(const rw_launcher_link *link) { return link->fate; }
 
-int32_t rw_tie_node(const rw_tie *tie) { return tie->node; }
+int32_t rw_launcher_link_node(const rw_launcher_link *link) { return link->node; }
 
-void rw_tie_set_node(rw_tie *tie, int32_t node) { tie->node = node; }
+void rw_launcher_link_set_node(rw_launcher_link *link, int32_t node) { link->node = node; }
 
-void rw_tie_release(rw_tie *tie) {
-  pthread_mutex_lock(&tie->ties->lock);
-  LIST_REMOVE(tie, all);
-  pthread_mutex_unlock(&tie->ties->lock);
-  rw_stream_release(tie->stream);
-  free(tie);
+void rw_launcher_link_release(rw_launcher_link *link) {
+  pthread_mutex_lock(&link->links->lock);
+  LIST_REMOVE(link, all);
+  pthread_mutex_unlock(&link->links->lock);
+  rw_stream_release(link->stream);
+  free(link);
 }

@@ -7,34 +7,34 @@
 #include "launcher/message.h"
 #include "server/listener.h"
 
-typedef struct rw_ties rw_ties;
+typedef struct rw_launcher_links rw_launcher_links;
 
-rw_ties *rw_ties_create(rw_node *node, rw_mailbox *mailbox);
+rw_launcher_links *rw_launcher_links_create(rw_runtime *runtime, rw_mailbox *mailbox);
 
 /* Accepts the other launchers on `listener`, which must not have started. */
-void rw_ties_serve(rw_ties *ties, rw_listener *listener);
-rw_tie *rw_ties_dial(rw_ties *ties, const rw_address *address);
+void rw_launcher_links_serve(rw_launcher_links *links, rw_listener *listener);
+rw_launcher_link *rw_launcher_links_dial(rw_launcher_links *links, const rw_address *address);
 
-/* Ends every tie, and waits a moment for what was sent to arrive. */
-void rw_ties_finish(rw_ties *ties);
-/* After the listener's end. Frees the ties that were not released, too. */
-void rw_ties_destroy(rw_ties *ties);
+/* Ends every link, and waits a moment for what was sent to arrive. */
+void rw_launcher_links_finish(rw_launcher_links *links);
+/* After the listener's end. Frees the links that were not released, too. */
+void rw_launcher_links_destroy(rw_launcher_links *links);
 
-void rw_tie_send(rw_tie *tie, const rw_note *note);
-void rw_tie_refuse(rw_tie *tie, const rw_error *reason);
+void rw_launcher_link_send(rw_launcher_link *link, const rw_launcher_message *note);
+void rw_launcher_link_refuse(rw_launcher_link *link, const rw_error *reason);
 
 /* The IP address at the other end. */
-const char *rw_tie_origin(const rw_tie *tie);
+const char *rw_launcher_link_origin(const rw_launcher_link *link);
 /* Whether a launcher has ever spoken on it. */
-bool rw_tie_was_heard(const rw_tie *tie);
+bool rw_launcher_link_was_heard(const rw_launcher_link *link);
 /* Once it has closed: "it was silent for 5 s", or "its connection closed". */
-const char *rw_tie_fate(const rw_tie *tie);
+const char *rw_launcher_link_fate(const rw_launcher_link *link);
 
 /* The node that node 0 has let in on it, or 0. */
-int32_t rw_tie_node(const rw_tie *tie);
-void rw_tie_set_node(rw_tie *tie, int32_t node);
+int32_t rw_launcher_link_node(const rw_launcher_link *link);
+void rw_launcher_link_set_node(rw_launcher_link *link, int32_t node);
 
 /* After its last letter. */
-void rw_tie_release(rw_tie *tie);
+void rw_launcher_link_release(rw_launcher_link *link);
 
 #endif

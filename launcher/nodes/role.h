@@ -11,15 +11,15 @@
 /* Borrowed. */
 typedef struct rw_launcher {
   const rw_run_options *options;
-  rw_node *node;
+  rw_runtime *runtime;
   rw_mailbox *mailbox;
-  rw_ties *ties;
+  rw_launcher_links *links;
 } rw_launcher;
 
 typedef struct rw_node_role rw_node_role;
 struct rw_node_role {
   rw_endpoint coordinator; /* as the workers dial it */
-  /* A report of our supervisor's, or anything from a tie. The caller releases a closed one. */
+  /* A report of our supervisor's, or anything from a link. The caller releases a closed one. */
   void (*take)(rw_node_role *role, const rw_letter *letter);
   /* At least ten times a second. `awake` is the time since the start, less any suspension. */
   void (*tick)(rw_node_role *role, rw_time awake);

@@ -7,7 +7,7 @@
 
 bool py_agent_check(const py_agent *self) {
   rw_error error;
-  if (rw_runtime_check(&error) != RW_OK ||
+  if (rw_check_not_forked(&error) != RW_OK ||
       (self->closed && rw_fail(&error, RW_FAILED_PRECONDITION, "the agent has shut down"))) {
     py_raise(&error);
     return false;

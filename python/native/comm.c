@@ -42,7 +42,7 @@ static bool refuse(const char *reason) {
 
 static bool check_not_forked(void) {
   rw_error error;
-  return rw_runtime_check(&error) == RW_OK || py_raise(&error) != NULL;
+  return rw_check_not_forked(&error) == RW_OK || py_raise(&error) != NULL;
 }
 
 static bool check_open(const py_comm *self) {
@@ -134,7 +134,7 @@ static void comm_free(py_comm *self) {
 
 static PyObject *comm_close(py_comm *self, PyObject *unused) {
   (void)unused;
-  if (rw_runtime_forked() || atomic_exchange(&self->closed, true)) {
+  if (rw_is_forked_child() || atomic_exchange(&self->closed, true)) {
     Py_RETURN_NONE;
   }
   if (has_handle(self) || !await_users(self, 0)) {

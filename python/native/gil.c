@@ -83,7 +83,7 @@ PyObject *py_retire(PyObject *module, PyObject *unused) {
   (void)unused;
   retired = true;
   PyThreadState *thread = PyEval_SaveThread();
-  while (entering > 0 && !rw_runtime_forked()) {
+  while (entering > 0 && !rw_is_forked_child()) {
     usleep(100);
   }
   PyEval_RestoreThread(thread);

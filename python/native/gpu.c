@@ -69,7 +69,7 @@ PyObject *py_agent_interface(py_agent *self, PyObject *unused) {
   if (!py_agent_check(self)) {
     return NULL;
   }
-  const char *name = self->agent->node->settings.ifname;
+  const char *name = self->agent->runtime->settings.ifname;
   char for_nccl[IF_NAMESIZE + 1];
   return Py_BuildValue("sz", name, rw_nccl_needs_interface(name, for_nccl) ? for_nccl : NULL);
 }

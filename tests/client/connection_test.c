@@ -119,15 +119,15 @@ static void record_status(void *context, rw_status code, const char *details) {
 /* Sends one raw message on a stream of its own, and returns how the server ends that. */
 static rw_status exchange(const void *bytes, size_t size) {
   static const rw_stream_events events = {.received = read_on, .closed = record_status};
-  rw_node *node = NULL;
-  rw_stream *stream = dial_server(caller_role(), (rw_bytes){0}, &node);
+  rw_runtime *runtime = NULL;
+  rw_stream *stream = dial_server(caller_role(), (rw_bytes){0}, &runtime);
   rw_stream_start(stream, &events, NULL);
   rw_buffer *message = rw_buffer_copy(bytes, size);
   rw_stream_send(stream, message);
   rw_buffer_unref(message);
   await(&released);
   rw_stream_release(stream);
-  rw_node_destroy(node);
+  rw_runtime_destroy(runtime);
   return error.code;
 }
 

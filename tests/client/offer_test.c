@@ -14,18 +14,18 @@
 #include "tests/support/transport.h"
 
 static rw_segment *segment;
-static rw_region bell;
+static rw_region doorbell;
 
 static void set_up(void) {
   start_server(test_options());
   ASSERT_OK(rw_segment_open(NULL, &segment, &error));
-  ASSERT_OK(rw_region_create(&bell, RW_BELL_SIZE, &error));
+  ASSERT_OK(rw_region_create(&doorbell, RW_DOORBELL_SIZE, &error));
 }
 
 static void tear_down(void) {
   stop_pair();
   rw_segment_close(segment);
-  rw_region_close(&bell);
+  rw_region_close(&doorbell);
 }
 
 TestSuite(offer, .init = set_up, .fini = tear_down);
@@ -52,29 +52,29 @@ static void note_end(void *context, rw_status code, const char *details) {
 }
 
 /* A server that declines sends its credit, which takes two frames. */
-static bool is_taken(rw_role role, rw_region_name segment_name, rw_region_name bell_name) {
+static bool is_taken(rw_role role, rw_region_name segment_name, rw_region_name doorbell_name) {
   static const rw_stream_events events = {.received = note_first, .closed = note_end};
   upb_Arena *arena = rw_arena_create();
   rankwire_v1_PeerHello *hello = rankwire_v1_PeerHello_new(arena);
   set_region(rankwire_v1_PeerHello_mutable_segment(hello, arena), segment_name);
-  set_region(rankwire_v1_PeerHello_mutable_bell(hello, arena), bell_name);
+  set_region(rankwire_v1_PeerHello_mutable_bell(hello, arena), doorbell_name);
   rw_buffer *encoded = rw_message_encode(hello, &rankwire__v1__PeerHello_msg_init, arena);
-  rw_node *node = NULL;
-  rw_stream *stream = dial_server(role, rw_buffer_segment(encoded, 0), &node);
+  rw_runtime *runtime = NULL;
+  rw_stream *stream = dial_server(role, rw_buffer_segment(encoded, 0), &runtime);
   size_t size = SIZE_MAX;
   rw_stream_start(stream, &events, &size);
   await(&entered);
   rw_stream_cancel(stream);
   await(&released);
   rw_stream_release(stream);
-  rw_node_destroy(node);
+  rw_runtime_destroy(runtime);
   rw_buffer_unref(encoded);
   return size < 32;
 }
 
 Test(offer, is_taken_from_a_worker_and_never_from_a_client) {
-  cr_assert_not(is_taken(RW_ROLE_CLIENT, segment->region.name, bell.name));
-  cr_assert(is_taken(RW_ROLE_WORKER, segment->region.name, bell.name));
+  cr_assert_not(is_taken(RW_ROLE_CLIENT, segment->region.name, doorbell.name));
+  cr_assert(is_taken(RW_ROLE_WORKER, segment->region.name, doorbell.name));
 }
 
 Test(offer, is_not_made_by_a_client) {
@@ -101,10 +101,10 @@ Test(offer, that_names_anything_else_is_declined) {
       {real.process, real.descriptor, real.nonce + 1},
       {real.process, -1, real.nonce},
       {-1, real.descriptor, real.nonce},
-      bell.name,
+      doorbell.name,
   };
   for (size_t i = 0; i < RW_COUNT(others); i++) {
-    cr_assert_not(is_taken(RW_ROLE_WORKER, others[i], bell.name), "case %zu", i);
+    cr_assert_not(is_taken(RW_ROLE_WORKER, others[i], doorbell.name), "case %zu", i);
   }
   cr_assert_not(is_taken(RW_ROLE_WORKER, real, real));
   cr_assert_eq(transport_count_segments(getpid()), 1, "only the test's own should be mapped");

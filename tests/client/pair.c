@@ -76,10 +76,10 @@ void start_client_as(rw_role role, rw_options options, const char *address) {
   if (role == RW_ROLE_CLIENT) {
     ASSERT_OK(rw_client_create(&options, &client, &error));
   } else {
-    rw_node *node = NULL;
-    ASSERT_OK(rw_node_create(&options, role, &node, &error));
-    client = rw_client_create_on(node);
-    client->owns_node = true;
+    rw_runtime *runtime = NULL;
+    ASSERT_OK(rw_runtime_create(&options, role, &runtime, &error));
+    client = rw_client_create_on(runtime);
+    client->owns_runtime = true;
   }
   rw_worker_table_destroy(table);
 }
@@ -96,18 +96,18 @@ void stop_pair(void) {
   server = NULL;
 }
 
-rw_stream *dial_server(rw_role role, rw_bytes hello, rw_node **node) {
+rw_stream *dial_server(rw_role role, rw_bytes hello, rw_runtime **runtime) {
   rw_options options = test_options();
   rw_endpoint endpoint;
   rw_address address;
-  ASSERT_OK(rw_node_create(&options, role, node, &error));
+  ASSERT_OK(rw_runtime_create(&options, role, runtime, &error));
   ASSERT_OK(rw_endpoint_parse("", rw_server_address(server), RW_PORT_REQUIRED, &endpoint, &error));
   ASSERT_OK(rw_endpoint_resolve(&endpoint, &address, &error));
-  return rw_stream_dial(*node, &(rw_dial){.address = &address,
-                                          .expected = RW_EXPECT_WORKER,
-                                          .method = RW_PATH_EXCHANGE,
-                                          .header_key = hello.size > 0 ? RW_KEY_HELLO : NULL,
-                                          .header = hello});
+  return rw_stream_dial(*runtime, &(rw_dial){.address = &address,
+                                             .expected = RW_EXPECT_WORKER,
+                                             .method = RW_PATH_EXCHANGE,
+                                             .header_key = hello.size > 0 ? RW_KEY_HELLO : NULL,
+                                             .header = hello});
 }
 
 void check_failure(const char *file, int line, rw_status status, rw_status code,

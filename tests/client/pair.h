@@ -35,8 +35,8 @@ void start_client_as(rw_role role, rw_options options, const char *address);
 /* Both, with the same options. */
 void start_pair(rw_options options);
 void stop_pair(void);
-/* A raw stream to the server, from a new `*node`. `hello` may be empty. */
-rw_stream *dial_server(rw_role role, rw_bytes hello, rw_node **node);
+/* A raw stream to the server, from a new `*runtime`. `hello` may be empty. */
+rw_stream *dial_server(rw_role role, rw_bytes hello, rw_runtime **runtime);
 
 void check_failure(const char *file, int line, rw_status status, rw_status code, const char *piece);
 void await(sem_t *semaphore);

@@ -29,7 +29,7 @@ enum { ELASTIC = 4, REUSABLE = 8, IN_RANK_ZERO = 16, FROM_TABLE = 32, ROOMY = 64
 
 typedef struct host {
   rw_job *job;
-  rw_meter *meter;
+  rw_usage *usage;
   rw_line *lines[LINES];
   rw_buffer *unread[MAX_UNREAD]; /* the latest that were sent, as a stream's queue holds them */
   size_t sent;
@@ -172,8 +172,8 @@ static void act(host *on, action what, rw_line *line, upb_StringView *input) {
 
 static void review(host *on) {
   for (rw_quota quota = RW_QUOTA_JOBS; quota < RW_QUOTAS; quota++) {
-    uint64_t used = rw_meter_used(on->meter, quota);
-    uint64_t limit = rw_meter_limit(on->meter, quota);
+    uint64_t used = rw_usage_used(on->usage, quota);
+    uint64_t limit = rw_usage_limit(on->usage, quota);
     /* Answers that nobody confirms pile up until the service, which is not here, ends the job. */
     REQUIRE(used <= (quota == RW_QUOTA_BYTES_IN_FLIGHT ? INT32_MAX : limit));
   }
@@ -214,13 +214,13 @@ static rw_worker_table *make_table(int32_t size) {
   return table;
 }
 
-static rw_job_config configure(unsigned shape, rw_meter **tenant) {
+static rw_job_config configure(unsigned shape, rw_usage **tenant) {
   bool roomy = (shape & ROOMY) != 0;
   rw_quotas quotas = {{[RW_QUOTA_WORKERS] = 5,
                        [RW_QUOTA_STORE_BYTES] = roomy ? 200 * RW_KIB : 3 * RW_KIB,
                        [RW_QUOTA_WAITING_REQUESTS] = 4,
                        [RW_QUOTA_BYTES_IN_FLIGHT] = roomy ? 512 * RW_KIB : 64 * RW_KIB}};
-  *tenant = rw_meter_create("tenant", &quotas);
+  *tenant = rw_usage_create("tenant", &quotas);
   int32_t size = 1 + (int32_t)(shape % 4);
   return (rw_job_config){.instance = 7,
                          .launch = "ours",
@@ -229,7 +229,7 @@ static rw_job_config configure(unsigned shape, rw_meter **tenant) {
                          .reusable = (shape & REUSABLE) != 0,
                          .elastic = (shape & ELASTIC) != 0,
                          .max_value = roomy ? 100 * RW_KIB : 100,
-                         .meter = rw_meter_create_part(*tenant),
+                         .usage = rw_usage_create_part(*tenant),
                          .workers = (shape & FROM_TABLE) != 0 ? make_table(size) : NULL,
                          .join_timeout = 5 * RW_SECOND};
 }
@@ -244,15 +244,15 @@ static void tear_down(host *on) {
     rw_buffer_unref(on->unread[i]);
   }
   for (rw_quota quota = RW_QUOTA_JOBS; quota < RW_QUOTAS; quota++) {
-    REQUIRE(rw_meter_used(on->meter, quota) == 0);
+    REQUIRE(rw_usage_used(on->usage, quota) == 0);
   }
-  rw_meter_unref(on->meter);
+  rw_usage_unref(on->usage);
 }
 
 bool fuzz_one(upb_StringView input) {
   REQUIRE(rw_log_set_level("error", NULL) == RW_OK);
   host on = {.now = RW_SECOND};
-  rw_job_config config = configure(fuzz_take_byte(&input), &on.meter);
+  rw_job_config config = configure(fuzz_take_byte(&input), &on.usage);
   on.job = rw_job_create(&config, &(rw_job_output){on_send, on_hang_up, on_probe, .context = &on});
   tick(&on, 1);
   for (int steps = 0; steps < MAX_STEPS && input.size > 0; steps++) {
@@ -267,7 +267,7 @@ bool fuzz_one(upb_StringView input) {
   }
   check_status(&on);
   tear_down(&on);
-  rw_meter_unref(config.meter);
+  rw_usage_unref(config.usage);
   rw_worker_table_destroy((rw_worker_table *)config.workers);
   return !on.refused;
 }

@@ -163,16 +163,18 @@ static rw_status want_most(void *context, const rw_envelope *envelope, uint64_t 
   return RW_OK;
 }
 
-static void require_on_shelf(void *context, uint64_t id, rw_status code, rw_buffer *payload) {
+static void require_on_payload_arena(void *context, uint64_t id, rw_status code,
+                                     rw_buffer *payload) {
   (void)context;
   (void)id;
   (void)code;
   const rw_segment *segment = shared_segment(NULL);
-  bool lent = !LIST_EMPTY(&segment->loans);
+  bool lent = !LIST_EMPTY(&segment->leases);
   for (size_t i = 0; lent && i < rw_buffer_count(payload); i++) {
     rw_bytes bytes = rw_buffer_segment(payload, i);
-    size_t offset = (uintptr_t)bytes.data - (uintptr_t)segment->region.memory - segment->in_shelf;
-    REQUIRE(offset <= RW_SHELF_SIZE && bytes.size <= RW_SHELF_SIZE - offset);
+    size_t offset =
+        (uintptr_t)bytes.data - (uintptr_t)segment->region.memory - segment->in_payload_arena;
+    REQUIRE(offset <= RW_PAYLOAD_ARENA_SIZE && bytes.size <= RW_PAYLOAD_ARENA_SIZE - offset);
     REQUIRE(offset % RW_SEGMENT_ALIGNMENT == 0);
   }
   rw_buffer_unref(payload);
@@ -189,8 +191,8 @@ static rw_status ignore_signal(void *context, rw_frame_kind kind, uint8_t code, 
 }
 
 /* Here the bytes come through shared memory, where they may place payloads. */
-static void require_places_on_the_peers_shelf(upb_StringView stream) {
-  static const rw_reader_events events = {want_most, require_on_shelf, ignore_signal};
+static void require_places_on_the_peers_payload_arena(upb_StringView stream) {
+  static const rw_reader_events events = {want_most, require_on_payload_arena, ignore_signal};
   static const rw_transport_methods methods = {.segment = shared_segment};
   rw_transport transport = {.methods = &methods, .shared = true};
   rw_reader reader;
@@ -201,7 +203,7 @@ static void require_places_on_the_peers_shelf(upb_StringView stream) {
     fuzz_require_error(&error, RW_INVALID_ARGUMENT);
   }
   rw_reader_clear(&reader);
-  REQUIRE(LIST_EMPTY(&shared_segment(NULL)->loans));
+  REQUIRE(LIST_EMPTY(&shared_segment(NULL)->leases));
 }
 
 static void collect(void *context, const uint8_t *data, size_t size) {
@@ -266,7 +268,7 @@ bool fuzz_one(upb_StringView input) {
   }
   require_same_when_cut(&whole, stream, cuts);
   require_same_when_written_again(&whole);
-  require_places_on_the_peers_shelf(stream);
+  require_places_on_the_peers_payload_arena(stream);
   rw_reader_clear(&whole.reader);
   rw_writer_clear(&echo);
   return whole.status == RW_OK;

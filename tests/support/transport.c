@@ -20,8 +20,8 @@ int transport_count_segments(pid_t process) {
   while (fgets(line, sizeof line, maps) != NULL) {
     char *end = NULL;
     unsigned long start = strtoul(line, &end, 16);
-    bool is_bell = strtoul(end + 1, NULL, 16) - start <= 65536;
-    count += strstr(line, "/memfd:rankwire-") != NULL && !is_bell;
+    bool is_doorbell = strtoul(end + 1, NULL, 16) - start <= 65536;
+    count += strstr(line, "/memfd:rankwire-") != NULL && !is_doorbell;
   }
   (void)fclose(maps);
   return count;

@@ -4,20 +4,20 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-void rw_bell_ring(rw_bell *bell) {
-  bell->rung = 1;
-  if (bell->sleeping) {
-    syscall(SYS_futex, &bell->rung, FUTEX_WAKE, 1, NULL, NULL, 0);
+void rw_doorbell_signal(rw_doorbell *doorbell) {
+  doorbell->rung = 1;
+  if (doorbell->sleeping) {
+    syscall(SYS_futex, &doorbell->rung, FUTEX_WAKE, 1, NULL, NULL, 0);
   }
 }
 
-bool rw_bell_listen(rw_bell *bell, rw_time deadline) {
-  if (!bell->rung && deadline != 0) {
+bool rw_doorbell_wait(rw_doorbell *doorbell, rw_time deadline) {
+  if (!doorbell->rung && deadline != 0) {
     struct timespec until = {deadline / RW_SECOND, deadline % RW_SECOND};
-    bell->sleeping = 1;
-    syscall(SYS_futex, &bell->rung, FUTEX_WAIT_BITSET, 0, deadline == RW_NEVER ? NULL : &until,
+    doorbell->sleeping = 1;
+    syscall(SYS_futex, &doorbell->rung, FUTEX_WAIT_BITSET, 0, deadline == RW_NEVER ? NULL : &until,
             NULL, FUTEX_BITSET_MATCH_ANY);
-    bell->sleeping = 0;
+    doorbell->sleeping = 0;
   }
-  return bell->rung && atomic_exchange(&bell->rung, 0);
+  return doorbell->rung && atomic_exchange(&doorbell->rung, 0);
 }

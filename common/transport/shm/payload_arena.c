@@ -1,4 +1,4 @@
-/* The places on our shelf: finding one, filling it, and lending it. */
+/* The places on our payload arena: finding one, filling it, and lending it. */
 #include <fcntl.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -19,7 +19,7 @@ static const size_t write_step = 4 * RW_MIB;
 
 static size_t shelved; /* the bytes of all our blocks */
 
-void rw_shelves_forget(void) { shelved = 0; }
+void rw_payload_arenas_forget(void) { shelved = 0; }
 
 static size_t slot_of(const rw_block *block) { return (size_t)(block - block->segment->blocks); }
 
@@ -35,14 +35,16 @@ static void forget(rw_block *block) {
 
 static void discard(rw_block *block) {
   block->staged = true;
-  rw_segment_discard(block->segment, block->segment->out_shelf + block->offset, block->size);
+  rw_segment_discard(block->segment, block->segment->out_payload_arena + block->offset,
+                     block->size);
   forget(block);
 }
 
-bool rw_shelf_trim(rw_segment *segment, rw_time before, bool act) {
+bool rw_payload_arena_trim(rw_segment *segment, rw_time before, bool act) {
   rw_time now = rw_now();
   bool any = false;
-  for (rw_block *block = segment->blocks; block < segment->blocks + RW_SHELF_SLOTS; block++) {
+  for (rw_block *block = segment->blocks; block < segment->blocks + RW_PAYLOAD_ARENA_SLOTS;
+       block++) {
     if (!is_idle(block)) {
       block->used = now;
     } else if (block->used < before) {
@@ -55,26 +57,28 @@ bool rw_shelf_trim(rw_segment *segment, rw_time before, bool act) {
   return any;
 }
 
-void rw_shelf_close(rw_segment *segment) {
-  for (rw_block *block = segment->blocks; block < segment->blocks + RW_SHELF_SLOTS; block++) {
+void rw_payload_arena_close(rw_segment *segment) {
+  for (rw_block *block = segment->blocks; block < segment->blocks + RW_PAYLOAD_ARENA_SLOTS;
+       block++) {
     if (block->size > 0 && !block->staged) {
       (is_idle(block) ? discard : forget)(block);
     }
   }
 }
 
-bool rw_shelf_is_empty(const rw_segment *segment) {
+bool rw_payload_arena_is_empty(const rw_segment *segment) {
   size_t slot = 0;
-  while (slot < RW_SHELF_SLOTS && segment->blocks[slot].size == 0) {
+  while (slot < RW_PAYLOAD_ARENA_SLOTS && segment->blocks[slot].size == 0) {
     slot++;
   }
-  return slot == RW_SHELF_SLOTS;
+  return slot == RW_PAYLOAD_ARENA_SLOTS;
 }
 
 /* The one used last is the likeliest to be in a cache. */
 static rw_block *find_idle(rw_segment *segment, size_t size, size_t *idle_bytes) {
   rw_block *best = NULL;
-  for (rw_block *block = segment->blocks; block < segment->blocks + RW_SHELF_SLOTS; block++) {
+  for (rw_block *block = segment->blocks; block < segment->blocks + RW_PAYLOAD_ARENA_SLOTS;
+       block++) {
     if (is_idle(block)) {
       *idle_bytes += block->size;
       bool fits = block->size >= size && block->size <= 2 * size;
@@ -89,7 +93,8 @@ static rw_block *add_block(rw_segment *segment, size_t size) {
   size_t offset = 0;
   for (bool moved = true; moved;) {
     moved = false;
-    for (rw_block *block = segment->blocks; block < segment->blocks + RW_SHELF_SLOTS; block++) {
+    for (rw_block *block = segment->blocks; block < segment->blocks + RW_PAYLOAD_ARENA_SLOTS;
+         block++) {
       vacant = vacant == NULL && block->size == 0 ? block : vacant;
       if (block->size > 0 && block->offset < offset + size &&
           offset < block->offset + block->size) {
@@ -98,7 +103,7 @@ static rw_block *add_block(rw_segment *segment, size_t size) {
       }
     }
   }
-  if (vacant == NULL || offset + size > RW_SHELF_SIZE || shelved + size > process_limit) {
+  if (vacant == NULL || offset + size > RW_PAYLOAD_ARENA_SIZE || shelved + size > process_limit) {
     return NULL;
   }
   *vacant = (rw_block){.segment = segment, .offset = offset, .size = size};
@@ -115,7 +120,7 @@ static rw_block *take_block(rw_segment *segment, size_t size, bool *fresh) {
     block = add_block(segment, size);
   }
   if (block == NULL) {
-    rw_shelf_trim(segment, RW_NEVER, true);
+    rw_payload_arena_trim(segment, RW_NEVER, true);
     block = add_block(segment, size);
   }
   if (block != NULL) {
@@ -152,7 +157,7 @@ static bool write_all(int descriptor, rw_bytes bytes, size_t offset) {
 
 static bool fill(const rw_block *block, const rw_buffer *payload, bool fresh) {
   const rw_region *region = &block->segment->region;
-  size_t at = block->segment->out_shelf + block->offset;
+  size_t at = block->segment->out_payload_arena + block->offset;
   bool mapped = block->size <= mapped_limit;
   /* A page that cannot be had is an error here, and would be SIGBUS in the copy. */
   if (fresh && mapped) {
@@ -181,12 +186,13 @@ rw_buffer *rw_segment_stage(rw_segment *segment, const rw_buffer *payload) {
   }
   size_t size = rw_round_up(rw_buffer_room(sizes, count), RW_PAGE);
   bool fresh = false;
-  bool fits = size <= RW_SHELF_SIZE / 2 && segment->lent - segment->out->borrowed <= unread_limit;
+  bool fits =
+      size <= RW_PAYLOAD_ARENA_SIZE / 2 && segment->lent - segment->out->borrowed <= unread_limit;
   rw_block *block = !fits ? NULL : take_block(segment, size, &fresh);
   rw_buffer *staged = NULL;
   if (block != NULL && fill(block, payload, fresh)) {
-    staged = rw_buffer_over(segment->region.memory + segment->out_shelf + block->offset, sizes,
-                            count, unstage, block);
+    staged = rw_buffer_over(segment->region.memory + segment->out_payload_arena + block->offset,
+                            sizes, count, unstage, block);
   }
   if (block != NULL && staged == NULL) {
     pthread_mutex_lock(&rw_segments_lock);

@@ -1,10 +1,10 @@
-/* The payloads on the peer's shelf that the program holds. */
+/* The payloads on the peer's payload arena that the program holds. */
 #include <sys/mman.h>
 
 #include "common/base/buffer.h"
 #include "common/transport/shm/segment_internal.h"
 
-typedef struct rw_loan {
+typedef struct rw_payload_lease {
   rw_segment *segment;
   uint8_t *memory;
   size_t slot;
@@ -12,59 +12,59 @@ typedef struct rw_loan {
   size_t size;
   bool forked;   /* it is mapped privately */
   bool released; /* by this process; a child may still hold it */
-  LIST_ENTRY(rw_loan) loans;
-} rw_loan;
+  LIST_ENTRY(rw_payload_lease) leases;
+} rw_payload_lease;
 
 /* A received payload must behave in a fork as any other memory does. Mapped privately, and not
  * written by its sender until the last child has let go of it, it does. */
-void rw_loans_before_fork(rw_segment *segment) {
-  rw_loan *loan = NULL;
-  LIST_FOREACH (loan, &segment->loans, loans) {
-    if (!loan->forked) {
-      loan->forked = true;
-      rw_region_make_private(&segment->region, loan->offset, loan->size);
+void rw_payload_leases_before_fork(rw_segment *segment) {
+  rw_payload_lease *lease = NULL;
+  LIST_FOREACH (lease, &segment->leases, leases) {
+    if (!lease->forked) {
+      lease->forked = true;
+      rw_region_make_private(&segment->region, lease->offset, lease->size);
     }
   }
 }
 
-static void end_loan(rw_loan *loan) {
-  rw_segment *segment = loan->segment;
-  LIST_REMOVE(loan, loans);
+static void end_lease(rw_payload_lease *lease) {
+  rw_segment *segment = lease->segment;
+  LIST_REMOVE(lease, leases);
   if (segment->closed) {
-    rw_segment_discard(segment, loan->offset, loan->size);
+    rw_segment_discard(segment, lease->offset, lease->size);
   }
-  segment->in->lent[loan->slot] = 0;
+  segment->in->lent[lease->slot] = 0;
   segment->references--;
-  free(loan);
+  free(lease);
 }
 
-static rw_loan *find_returned(const rw_segment *segment) {
-  rw_loan *loan = LIST_FIRST(&segment->loans);
-  while (loan != NULL &&
+static rw_payload_lease *find_returned(const rw_segment *segment) {
+  rw_payload_lease *lease = LIST_FIRST(&segment->leases);
+  while (lease != NULL &&
          // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): one that has ended is off the list.
-         (!loan->released || rw_region_is_held(&segment->region, loan->offset, loan->size))) {
-    loan = LIST_NEXT(loan, loans);
+         (!lease->released || rw_region_is_held(&segment->region, lease->offset, lease->size))) {
+    lease = LIST_NEXT(lease, leases);
   }
-  return loan;
+  return lease;
 }
 
-bool rw_loans_review(rw_segment *segment, bool act) {
+bool rw_payload_leases_review(rw_segment *segment, bool act) {
   bool any = find_returned(segment) != NULL;
-  for (rw_loan *loan = NULL; act && (loan = find_returned(segment)) != NULL;) {
-    end_loan(loan);
+  for (rw_payload_lease *lease = NULL; act && (lease = find_returned(segment)) != NULL;) {
+    end_lease(lease);
   }
   return any;
 }
 
-void rw_loans_sweep(rw_segment *segment) {
-  for (size_t at = segment->in_shelf, end = at + RW_SHELF_SIZE; at < end;) {
+void rw_payload_leases_sweep(rw_segment *segment) {
+  for (size_t at = segment->in_payload_arena, end = at + RW_PAYLOAD_ARENA_SIZE; at < end;) {
     size_t gap_end = end;
     size_t next = end;
-    const rw_loan *loan = NULL;
-    LIST_FOREACH (loan, &segment->loans, loans) {
-      if (loan->offset >= at && loan->offset < gap_end) {
-        gap_end = loan->offset;
-        next = gap_end + loan->size;
+    const rw_payload_lease *lease = NULL;
+    LIST_FOREACH (lease, &segment->leases, leases) {
+      if (lease->offset >= at && lease->offset < gap_end) {
+        gap_end = lease->offset;
+        next = gap_end + lease->size;
       }
     }
     rw_segment_discard(segment, at, gap_end - at);
@@ -73,21 +73,21 @@ void rw_loans_sweep(rw_segment *segment) {
 }
 
 static void give_back(void *context) {
-  rw_loan *loan = context;
-  rw_segment *segment = loan->segment;
+  rw_payload_lease *lease = context;
+  rw_segment *segment = lease->segment;
   pthread_mutex_lock(&rw_segments_lock);
   segment->references++;
   if (rw_segment_is_inherited(segment)) {
-    munmap(loan->memory, loan->size);
-    LIST_REMOVE(loan, loans);
+    munmap(lease->memory, lease->size);
+    LIST_REMOVE(lease, leases);
     segment->references--;
-    free(loan);
-  } else if (loan->forked) {
-    rw_region_make_shared(&segment->region, loan->offset, loan->size);
-    loan->released = true;
-    rw_loans_review(segment, true);
+    free(lease);
+  } else if (lease->forked) {
+    rw_region_make_shared(&segment->region, lease->offset, lease->size);
+    lease->released = true;
+    rw_payload_leases_review(segment, true);
   } else {
-    end_loan(loan);
+    end_lease(lease);
   }
   rw_segment_unref_and_unlock(segment);
 }
@@ -97,21 +97,21 @@ rw_buffer *rw_segment_borrow(rw_segment *segment, uint64_t token, const size_t *
   size_t slot = token % RW_PAGE;
   size_t offset = token - slot;
   size_t size = rw_round_up(rw_buffer_room(sizes, count), RW_PAGE);
-  if (size == 0 || slot >= RW_SHELF_SLOTS || offset > RW_SHELF_SIZE ||
-      size > RW_SHELF_SIZE - offset) {
+  if (size == 0 || slot >= RW_PAYLOAD_ARENA_SLOTS || offset > RW_PAYLOAD_ARENA_SIZE ||
+      size > RW_PAYLOAD_ARENA_SIZE - offset) {
     return NULL;
   }
-  rw_loan *loan = RW_NEW(rw_loan);
-  *loan = (rw_loan){
-      .segment = segment, .slot = slot, .offset = segment->in_shelf + offset, .size = size};
-  loan->memory = segment->region.memory + loan->offset;
+  rw_payload_lease *lease = RW_NEW(rw_payload_lease);
+  *lease = (rw_payload_lease){
+      .segment = segment, .slot = slot, .offset = segment->in_payload_arena + offset, .size = size};
+  lease->memory = segment->region.memory + lease->offset;
   pthread_mutex_lock(&rw_segments_lock);
   segment->references++;
-  LIST_INSERT_HEAD(&segment->loans, loan, loans);
+  LIST_INSERT_HEAD(&segment->leases, lease, leases);
   pthread_mutex_unlock(&rw_segments_lock);
-  rw_buffer *payload = rw_buffer_over(loan->memory, sizes, count, give_back, loan);
+  rw_buffer *payload = rw_buffer_over(lease->memory, sizes, count, give_back, lease);
   if (payload == NULL) {
-    give_back(loan);
+    give_back(lease);
   }
   segment->in->borrowed += rw_buffer_size(payload);
   return payload;

@@ -2,30 +2,32 @@
 
 #include "common/base/memory.h"
 
-struct rw_switchboard {
+struct rw_shm_poller {
   rw_source source;
   rw_pool *pool;
   pthread_mutex_t lock; /* for the opening */
-  rw_region bell;
+  rw_region doorbell;
   _Atomic(rw_plug *) arrivals;
   rw_plug *plugs; /* the polling thread's */
 };
 
-static rw_bell *bell_of(const rw_switchboard *board) { return (rw_bell *)board->bell.memory; }
+static rw_doorbell *doorbell_of(const rw_shm_poller *poller) {
+  return (rw_doorbell *)poller->doorbell.memory;
+}
 
 static bool poll_plugs(rw_source *source, rw_time deadline) {
-  rw_switchboard *board = RW_CONTAINER(source, rw_switchboard, source);
-  if (!rw_bell_listen(bell_of(board), deadline)) {
+  rw_shm_poller *poller = RW_CONTAINER(source, rw_shm_poller, source);
+  if (!rw_doorbell_wait(doorbell_of(poller), deadline)) {
     return false;
   }
-  for (rw_plug *added = board->arrivals == NULL ? NULL : atomic_exchange(&board->arrivals, NULL);
+  for (rw_plug *added = poller->arrivals == NULL ? NULL : atomic_exchange(&poller->arrivals, NULL);
        added != NULL;) {
     rw_plug *following = added->next;
-    added->next = board->plugs;
-    board->plugs = added;
+    added->next = poller->plugs;
+    poller->plugs = added;
     added = following;
   }
-  for (rw_plug **link = &board->plugs; *link != NULL;) {
+  for (rw_plug **link = &poller->plugs; *link != NULL;) {
     rw_plug *each = *link;
     rw_plug *following = each->next;
     if (each->serve(each)) {
@@ -38,37 +40,38 @@ static bool poll_plugs(rw_source *source, rw_time deadline) {
 }
 
 static void wake(rw_source *source) {
-  rw_bell_ring(bell_of(RW_CONTAINER(source, rw_switchboard, source)));
+  rw_doorbell_signal(doorbell_of(RW_CONTAINER(source, rw_shm_poller, source)));
 }
 
-rw_switchboard *rw_switchboard_create(rw_pool *pool) {
-  rw_switchboard *board = RW_NEW(rw_switchboard);
-  board->source = (rw_source){poll_plugs, wake};
-  board->pool = pool;
-  pthread_mutex_init(&board->lock, NULL);
-  return board;
+rw_shm_poller *rw_shm_poller_create(rw_pool *pool) {
+  rw_shm_poller *poller = RW_NEW(rw_shm_poller);
+  poller->source = (rw_source){poll_plugs, wake};
+  poller->pool = pool;
+  pthread_mutex_init(&poller->lock, NULL);
+  return poller;
 }
 
-void rw_switchboard_destroy(rw_switchboard *board) {
-  if (board != NULL) {
-    rw_region_close(&board->bell);
-    free(board);
+void rw_shm_poller_destroy(rw_shm_poller *poller) {
+  if (poller != NULL) {
+    rw_region_close(&poller->doorbell);
+    free(poller);
   }
 }
 
-rw_status rw_switchboard_open(rw_switchboard *board, const rw_region **bell, rw_error *error) {
-  pthread_mutex_lock(&board->lock);
-  rw_status status =
-      board->bell.memory != NULL ? RW_OK : rw_region_create(&board->bell, RW_BELL_SIZE, error);
-  pthread_mutex_unlock(&board->lock);
-  *bell = &board->bell;
+rw_status rw_shm_poller_open(rw_shm_poller *poller, const rw_region **doorbell, rw_error *error) {
+  pthread_mutex_lock(&poller->lock);
+  rw_status status = poller->doorbell.memory != NULL
+                         ? RW_OK
+                         : rw_region_create(&poller->doorbell, RW_DOORBELL_SIZE, error);
+  pthread_mutex_unlock(&poller->lock);
+  *doorbell = &poller->doorbell;
   return status;
 }
 
-void rw_switchboard_plug(rw_switchboard *board, rw_plug *plug) {
-  plug->next = board->arrivals;
-  while (!atomic_compare_exchange_weak(&board->arrivals, &plug->next, plug)) {
+void rw_shm_poller_plug(rw_shm_poller *poller, rw_plug *plug) {
+  plug->next = poller->arrivals;
+  while (!atomic_compare_exchange_weak(&poller->arrivals, &plug->next, plug)) {
   }
-  rw_pool_add_source(board->pool, &board->source);
-  wake(&board->source);
+  rw_pool_add_source(poller->pool, &poller->source);
+  wake(&poller->source);
 }

@@ -1,4 +1,4 @@
-/* A node's connections through shared memory, as a second source of events for its pool. */
+/* A runtime's connections through shared memory, as a second source of events for its pool. */
 #ifndef RW_COMMON_TRANSPORT_SHM_POLLER_H
 #define RW_COMMON_TRANSPORT_SHM_POLLER_H
 
@@ -6,7 +6,7 @@
 #include "common/transport/shm/doorbell.h"
 #include "common/transport/shm/region.h"
 
-typedef struct rw_switchboard rw_switchboard;
+typedef struct rw_shm_poller rw_shm_poller;
 
 /* Embedded in a connection. */
 typedef struct rw_plug {
@@ -16,17 +16,17 @@ typedef struct rw_plug {
   struct rw_plug *next;
 } rw_plug;
 
-/* It takes nothing until it is opened. Free it with rw_switchboard_destroy, after the pool. */
-rw_switchboard *rw_switchboard_create(rw_pool *pool);
-void rw_switchboard_destroy(rw_switchboard *board);
+/* It takes nothing until it is opened. Free it with rw_shm_poller_destroy, after the pool. */
+rw_shm_poller *rw_shm_poller_create(rw_pool *pool);
+void rw_shm_poller_destroy(rw_shm_poller *poller);
 
 /* The rest are safe from any thread, and under any lock. */
 
-/* The region of its bell, which it makes on first use. */
-RW_MUST_USE rw_status rw_switchboard_open(rw_switchboard *board, const rw_region **bell,
-                                          rw_error *error);
+/* The region of its doorbell, which it makes on first use. */
+RW_MUST_USE rw_status rw_shm_poller_open(rw_shm_poller *poller, const rw_region **doorbell,
+                                         rw_error *error);
 
-/* `plug` is served at once, and after each ring of the bell. */
-void rw_switchboard_plug(rw_switchboard *board, rw_plug *plug);
+/* `plug` is served at once, and after each ring of the doorbell. */
+void rw_shm_poller_plug(rw_shm_poller *poller, rw_plug *plug);
 
 #endif

@@ -1,8 +1,8 @@
 /* A segment's life, which goes on after its connection for as long as a payload lies in it. */
 #include "common/transport/shm/segment_internal.h"
 
-#define FIRST_SHELF (2 * RW_MIB)
-_Static_assert(sizeof(rw_segment_memory) <= FIRST_SHELF, "the shelves follow the rings");
+#define FIRST_PAYLOAD_ARENA (2 * RW_MIB)
+_Static_assert(sizeof(rw_segment_memory) <= FIRST_PAYLOAD_ARENA, "the shelves follow the rings");
 
 static const rw_time idle_lifetime = 2 * RW_SECOND;
 
@@ -13,7 +13,7 @@ static void before_fork(void) {
   pthread_mutex_lock(&rw_segments_lock);
   rw_segment *segment = NULL;
   LIST_FOREACH (segment, &segments, segments) {
-    rw_loans_before_fork(segment);
+    rw_payload_leases_before_fork(segment);
   }
 }
 
@@ -21,7 +21,7 @@ static void in_parent(void) { pthread_mutex_unlock(&rw_segments_lock); }
 
 static void in_child(void) {
   LIST_INIT(&segments);
-  rw_shelves_forget();
+  rw_payload_arenas_forget();
   pthread_mutex_unlock(&rw_segments_lock);
 }
 
@@ -29,7 +29,7 @@ static void watch_forks(void) { (void)pthread_atfork(before_fork, in_parent, in_
 
 rw_status rw_segment_open(const rw_region_name *name, rw_segment **segment, rw_error *error) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
-  const size_t size = FIRST_SHELF + (2 * RW_SHELF_SIZE);
+  const size_t size = FIRST_PAYLOAD_ARENA + (2 * RW_PAYLOAD_ARENA_SIZE);
   rw_segment *opened = RW_NEW(rw_segment);
   rw_status status = name == NULL ? rw_region_create(&opened->region, size, error)
                                   : rw_region_open(&opened->region, name, size, error);
@@ -44,8 +44,8 @@ rw_status rw_segment_open(const rw_region_name *name, rw_segment **segment, rw_e
   opened->memory = (rw_segment_memory *)opened->region.memory;
   opened->out = &opened->memory->lanes[ours];
   opened->in = &opened->memory->lanes[1 - ours];
-  opened->out_shelf = FIRST_SHELF + (ours * RW_SHELF_SIZE);
-  opened->in_shelf = FIRST_SHELF + ((1 - ours) * RW_SHELF_SIZE);
+  opened->out_payload_arena = FIRST_PAYLOAD_ARENA + (ours * RW_PAYLOAD_ARENA_SIZE);
+  opened->in_payload_arena = FIRST_PAYLOAD_ARENA + ((1 - ours) * RW_PAYLOAD_ARENA_SIZE);
   pthread_once(&once, watch_forks);
   pthread_mutex_lock(&rw_segments_lock);
   LIST_INSERT_HEAD(&segments, opened, segments);
@@ -75,16 +75,16 @@ void rw_segment_discard(const rw_segment *segment, size_t offset, size_t size) {
 void rw_segment_close(rw_segment *segment) {
   pthread_mutex_lock(&rw_segments_lock);
   segment->closed = true;
-  rw_shelf_close(segment);
+  rw_payload_arena_close(segment);
   rw_segment_unref_and_unlock(segment);
 }
 
 /* A peer that was killed has discarded nothing, and one payload that we keep would hold it all.
  * Each end holds a byte of the region for as long as it has it. */
 static bool needs_sweep(const rw_segment *segment) {
-  return segment->closed && !segment->swept && rw_shelf_is_empty(segment) &&
+  return segment->closed && !segment->swept && rw_payload_arena_is_empty(segment) &&
          !rw_region_is_held(&segment->region, 0, 2) &&
-         !rw_region_is_held(&segment->region, segment->out_shelf, RW_SHELF_SIZE);
+         !rw_region_is_held(&segment->region, segment->out_payload_arena, RW_PAYLOAD_ARENA_SIZE);
 }
 
 /* Returns whether there is, or was, anything to discard. */
@@ -92,11 +92,11 @@ static bool trim(rw_segment *segment, bool act) {
   bool sweeps = needs_sweep(segment);
   if (sweeps && act) {
     segment->swept = true;
-    rw_segment_discard(segment, segment->out_shelf, RW_SHELF_SIZE);
-    rw_loans_sweep(segment);
+    rw_segment_discard(segment, segment->out_payload_arena, RW_PAYLOAD_ARENA_SIZE);
+    rw_payload_leases_sweep(segment);
   }
-  bool returns = rw_loans_review(segment, act);
-  return rw_shelf_trim(segment, rw_now() - idle_lifetime, act) || sweeps || returns;
+  bool returns = rw_payload_leases_review(segment, act);
+  return rw_payload_arena_trim(segment, rw_now() - idle_lifetime, act) || sweeps || returns;
 }
 
 bool rw_segments_need_trim(void) {

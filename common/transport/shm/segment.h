@@ -1,5 +1,5 @@
-/* The memory of one connection. In each direction it has a ring of bytes, and a shelf on which
- * large payloads are handed over in place. */
+/* The memory of one connection. In each direction it has a ring of bytes, and a payload arena on
+ * which large payloads are handed over in place. */
 #ifndef RW_COMMON_TRANSPORT_SHM_SEGMENT_H
 #define RW_COMMON_TRANSPORT_SHM_SEGMENT_H
 
@@ -11,8 +11,8 @@
 #include "common/base/memory.h"
 #include "common/transport/shm/region.h"
 
-enum { RW_RING_SIZE = 512 * 1024, RW_SHELF_SLOTS = 256, RW_PAGE = 64 * 1024 };
-#define RW_SHELF_SIZE (4 * RW_GIB)
+enum { RW_FIFO_SIZE = 512 * 1024, RW_PAYLOAD_ARENA_SLOTS = 256, RW_PAGE = 64 * 1024 };
+#define RW_PAYLOAD_ARENA_SIZE (4 * RW_GIB)
 
 /* One direction, as both processes see it. The counts only grow. A writer moves `written` after it
  * has copied, so one that dies on the way has sent nothing. */
@@ -20,18 +20,19 @@ typedef struct rw_lane_memory {
   _Alignas(128) _Atomic uint64_t written;
   _Alignas(128) _Atomic uint64_t read;
   _Atomic uint32_t writer_waits;
-  _Alignas(
-      128) _Atomic uint8_t lent[RW_SHELF_SLOTS]; /* set by the sender, cleared by the receiver */
-  _Atomic uint64_t borrowed; /* the bytes of all that the receiver has picked up from the shelf */
-  _Alignas(4096) uint8_t ring[RW_RING_SIZE];
+  _Alignas(128) _Atomic uint8_t
+      lent[RW_PAYLOAD_ARENA_SLOTS]; /* set by the sender, cleared by the receiver */
+  _Atomic uint64_t
+      borrowed; /* the bytes of all that the receiver has picked up from the payload arena */
+  _Alignas(4096) uint8_t fifo[RW_FIFO_SIZE];
 } rw_lane_memory;
 
 typedef struct rw_segment_memory {
-  rw_region_name server_bell;
+  rw_region_name server_doorbell;
   rw_lane_memory lanes[2]; /* the caller's, and the server's */
 } rw_segment_memory;
 
-/* A place on our shelf. */
+/* A place on our payload arena. */
 typedef struct rw_block {
   struct rw_segment *segment;
   size_t offset;
@@ -46,8 +47,8 @@ typedef struct rw_segment {
   rw_segment_memory *memory;
   rw_lane_memory *out;
   rw_lane_memory *in;
-  size_t out_shelf; /* these two are offsets in the region */
-  size_t in_shelf;
+  size_t out_payload_arena; /* these two are offsets in the region */
+  size_t in_payload_arena;
 
   _Atomic uint64_t lent; /* the bytes of all that we have handed over */
 
@@ -55,8 +56,8 @@ typedef struct rw_segment {
   size_t references;
   bool closed;
   bool swept; /* its peer is gone, and what that left has been discarded */
-  rw_block blocks[RW_SHELF_SLOTS];
-  LIST_HEAD(, rw_loan) loans;
+  rw_block blocks[RW_PAYLOAD_ARENA_SLOTS];
+  LIST_HEAD(, rw_payload_lease) leases;
   LIST_ENTRY(rw_segment) segments;
 } rw_segment;
 
@@ -67,14 +68,14 @@ RW_MUST_USE rw_status rw_segment_open(const rw_region_name *name, rw_segment **s
 /* Gives back the memory of all but the payloads that are still held. */
 void rw_segment_close(rw_segment *segment);
 
-/* A copy of `payload` on our shelf, which the caller owns; or NULL if there is no room. */
+/* A copy of `payload` on our payload arena, which the caller owns; or NULL if there is no room. */
 rw_buffer *rw_segment_stage(rw_segment *segment, const rw_buffer *payload);
 
 /* Hands a staged payload over, once. False for any other. The receiver finds it by `*token`. */
 bool rw_segment_lend(rw_segment *segment, const rw_buffer *payload, uint64_t *token);
 
 /* The payload that the peer has lent, whose segments have these sizes; or NULL if it is not on the
- * peer's shelf. */
+ * peer's payload arena. */
 rw_buffer *rw_segment_borrow(rw_segment *segment, uint64_t token, const size_t *sizes,
                              size_t count);
 

@@ -1,5 +1,5 @@
-/* What segment.c, shelf.c and loans.c share. These functions need the lock, which is the same for
- * all segments; those that discard memory let go of it meanwhile. */
+/* What segment.c, payload arena.c and leases.c share. These functions need the lock, which is the
+ * same for all segments; those that discard memory let go of it meanwhile. */
 #ifndef RW_COMMON_TRANSPORT_SHM_SEGMENT_INTERNAL_H
 #define RW_COMMON_TRANSPORT_SHM_SEGMENT_INTERNAL_H
 
@@ -19,23 +19,23 @@ static inline bool rw_segment_is_inherited(const rw_segment *segment) {
 void rw_segment_unref_and_unlock(rw_segment *segment);
 void rw_segment_discard(const rw_segment *segment, size_t offset, size_t size);
 
-/* shelf.c: what we send. */
+/* payload arena.c: what we send. */
 
 /* Discards the blocks that have been idle since `before`. Without `act` it only says whether there
  * are any. */
-bool rw_shelf_trim(rw_segment *segment, rw_time before, bool act);
+bool rw_payload_arena_trim(rw_segment *segment, rw_time before, bool act);
 /* Forgets the blocks that the peer holds. */
-void rw_shelf_close(rw_segment *segment);
-bool rw_shelf_is_empty(const rw_segment *segment);
-void rw_shelves_forget(void);
+void rw_payload_arena_close(rw_segment *segment);
+bool rw_payload_arena_is_empty(const rw_segment *segment);
+void rw_payload_arenas_forget(void);
 
-/* loans.c: what we have received. */
+/* leases.c: what we have received. */
 
-void rw_loans_before_fork(rw_segment *segment);
+void rw_payload_leases_before_fork(rw_segment *segment);
 /* Gives back what forked children no longer hold. The caller has a reference. `act` is as
  * above. */
-bool rw_loans_review(rw_segment *segment, bool act);
-/* Discards all of the peer's shelf but the loans. */
-void rw_loans_sweep(rw_segment *segment);
+bool rw_payload_leases_review(rw_segment *segment, bool act);
+/* Discards all of the peer's payload arena but the leases. */
+void rw_payload_leases_sweep(rw_segment *segment);
 
 #endif

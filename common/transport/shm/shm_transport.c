@@ -12,9 +12,9 @@ typedef struct shared_pipe {
   rw_transport base;
   rw_plug plug;
   rw_transport *stream;
-  rw_switchboard *board;
-  rw_bell *own_bell;
-  rw_region peer_bell;
+  rw_shm_poller *poller;
+  rw_doorbell *own_doorbell;
+  rw_region peer_doorbell;
   rw_segment *segment; /* NULL once declined */
   const rw_transport_events *events;
   void *context;
@@ -40,12 +40,14 @@ static shared_pipe *pipe_of(rw_transport *transport) {
   return RW_CONTAINER(transport, shared_pipe, base);
 }
 
-static void ring_peer(const shared_pipe *pipe) { rw_bell_ring((rw_bell *)pipe->peer_bell.memory); }
+static void fifo_peer(const shared_pipe *pipe) {
+  rw_doorbell_signal((rw_doorbell *)pipe->peer_doorbell.memory);
+}
 
 static size_t room_for(shared_pipe *pipe, size_t wanted) {
   if (pipe->room_end - pipe->written < wanted) {
     uint64_t unread = pipe->written - pipe->segment->out->read;
-    pipe->room_end = pipe->written + RW_RING_SIZE - RW_MIN(unread, (uint64_t)RW_RING_SIZE);
+    pipe->room_end = pipe->written + RW_FIFO_SIZE - RW_MIN(unread, (uint64_t)RW_FIFO_SIZE);
   }
   return RW_MIN(wanted, pipe->room_end - pipe->written);
 }
@@ -57,12 +59,12 @@ static bool copy_in(shared_pipe *pipe, const rw_batch *batch) {
   while (pipe->part <= batch->piece_count) {
     rw_bytes bytes =
         pipe->part == 0 ? rw_buffer_segment(batch->frames, 0) : batch->pieces[pipe->part - 1];
-    size_t at = pipe->written % RW_RING_SIZE;
-    size_t step = room_for(pipe, RW_MIN(bytes.size - pipe->offset, RW_RING_SIZE - at));
+    size_t at = pipe->written % RW_FIFO_SIZE;
+    size_t step = room_for(pipe, RW_MIN(bytes.size - pipe->offset, RW_FIFO_SIZE - at));
     if (step == 0 && pipe->offset < bytes.size) {
       break;
     }
-    memcpy(out->ring + at, (const char *)bytes.data + pipe->offset, step);
+    memcpy(out->fifo + at, (const char *)bytes.data + pipe->offset, step);
     pipe->written += step;
     pipe->offset += step;
     if (pipe->offset == bytes.size) {
@@ -72,7 +74,7 @@ static bool copy_in(shared_pipe *pipe, const rw_batch *batch) {
   }
   if (pipe->written != before) {
     out->written = pipe->written;
-    ring_peer(pipe);
+    fifo_peer(pipe);
   }
   return pipe->part > batch->piece_count;
 }
@@ -95,10 +97,10 @@ static void continue_write(shared_pipe *pipe) {
   }
 }
 
-static void read_ring(shared_pipe *pipe) {
+static void read_fifo(shared_pipe *pipe) {
   rw_lane_memory *in = pipe->segment->in;
   uint64_t end = in->written;
-  if (end - pipe->read > RW_RING_SIZE) {
+  if (end - pipe->read > RW_FIFO_SIZE) {
     pipe->stream->methods->abort(pipe->stream);
     return;
   }
@@ -106,13 +108,13 @@ static void read_ring(shared_pipe *pipe) {
     return;
   }
   while (pipe->read < end) {
-    size_t at = pipe->read % RW_RING_SIZE;
-    size_t step = RW_MIN(RW_MIN(end - pipe->read, RW_RING_SIZE - at), (size_t)RW_RING_SIZE / 4);
-    pipe->events->received(pipe->context, in->ring + at, step);
+    size_t at = pipe->read % RW_FIFO_SIZE;
+    size_t step = RW_MIN(RW_MIN(end - pipe->read, RW_FIFO_SIZE - at), (size_t)RW_FIFO_SIZE / 4);
+    pipe->events->received(pipe->context, in->fifo + at, step);
     pipe->read += step;
     in->read = pipe->read;
     if (in->writer_waits && atomic_exchange(&in->writer_waits, 0)) {
-      ring_peer(pipe);
+      fifo_peer(pipe);
     }
   }
   pipe->events->caught_up(pipe->context);
@@ -122,7 +124,7 @@ static void read_ring(shared_pipe *pipe) {
 static bool serve(rw_plug *plug) {
   shared_pipe *pipe = RW_CONTAINER(plug, shared_pipe, plug);
   bool closed = pipe->closed;
-  read_ring(pipe);
+  read_fifo(pipe);
   if (closed) {
     pipe->events->closed(pipe->context, pipe->code, pipe->details);
   } else if (pipe->writing) {
@@ -134,7 +136,7 @@ static bool serve(rw_plug *plug) {
 static void begin_sharing(shared_pipe *pipe) {
   pipe->state = SHARING;
   pipe->base.shared = true;
-  rw_switchboard_plug(pipe->board, &pipe->plug);
+  rw_shm_poller_plug(pipe->poller, &pipe->plug);
 }
 
 static void on_received(void *context, const uint8_t *data, size_t size) {
@@ -154,9 +156,9 @@ static void on_caught_up(void *context) {
   if (pipe->state == DECLINED) {
     pipe->events->caught_up(pipe->context);
   } else if (pipe->state == OFFERED) {
-    rw_region_name bell = pipe->segment->memory->server_bell;
+    rw_region_name doorbell = pipe->segment->memory->server_doorbell;
     rw_error error;
-    if (rw_region_open(&pipe->peer_bell, &bell, RW_BELL_SIZE, &error) == RW_OK) {
+    if (rw_region_open(&pipe->peer_doorbell, &doorbell, RW_DOORBELL_SIZE, &error) == RW_OK) {
       begin_sharing(pipe);
       return;
     }
@@ -179,11 +181,11 @@ static void on_closed(void *context, rw_status code, const char *details) {
     pipe->events->closed(pipe->context, code, details);
     return;
   }
-  rw_bell *bell = pipe->own_bell;
+  rw_doorbell *doorbell = pipe->own_doorbell;
   pipe->code = code;
   rw_text_copy(pipe->details, sizeof pipe->details, details);
   pipe->closed = true;
-  rw_bell_ring(bell);
+  rw_doorbell_signal(doorbell);
 }
 
 static void start(rw_transport *transport, const rw_transport_events *events, void *context) {
@@ -215,7 +217,7 @@ static bool write_batch(rw_transport *transport, const rw_batch *batch) {
   rw_buffer_ref(batch->frames);
   rw_buffer_ref(batch->payload);
   pipe->writing = true;
-  rw_bell_ring(pipe->own_bell);
+  rw_doorbell_signal(pipe->own_doorbell);
   return false;
 }
 
@@ -240,7 +242,7 @@ static void destroy(rw_transport *transport) {
   if (pipe->segment != NULL) {
     rw_segment_close(pipe->segment);
   }
-  rw_region_close(&pipe->peer_bell);
+  rw_region_close(&pipe->peer_doorbell);
   free(pipe);
 }
 
@@ -250,30 +252,30 @@ static const rw_transport_methods methods = {start,      write_batch, finish,
                                              abort_pipe, destroy,     segment_of};
 
 /* `theirs` is NULL for a caller. */
-static shared_pipe *open_pipe(rw_switchboard *board, const rw_offer *theirs,
-                              rw_region_name *own_bell) {
+static shared_pipe *open_pipe(rw_shm_poller *poller, const rw_offer *theirs,
+                              rw_region_name *own_doorbell) {
   shared_pipe *pipe = RW_NEW(shared_pipe);
   pipe->base.methods = &methods;
   pipe->plug.serve = serve;
-  pipe->board = board;
-  const rw_region *bell = NULL;
+  pipe->poller = poller;
+  const rw_region *doorbell = NULL;
   rw_error error;
   if (rw_segment_open(theirs == NULL ? NULL : &theirs->segment, &pipe->segment, &error) != RW_OK ||
-      (theirs != NULL &&
-       rw_region_open(&pipe->peer_bell, &theirs->bell, RW_BELL_SIZE, &error) != RW_OK) ||
-      rw_switchboard_open(pipe->board, &bell, &error) != RW_OK) {
+      (theirs != NULL && rw_region_open(&pipe->peer_doorbell, &theirs->doorbell, RW_DOORBELL_SIZE,
+                                        &error) != RW_OK) ||
+      rw_shm_poller_open(pipe->poller, &doorbell, &error) != RW_OK) {
     rw_log(RW_LOG_INFO, "%s through gRPC: %s", theirs == NULL ? "calling" : "serving",
            error.message);
     destroy(&pipe->base);
     return NULL;
   }
-  pipe->own_bell = (rw_bell *)bell->memory;
-  *own_bell = bell->name;
+  pipe->own_doorbell = (rw_doorbell *)doorbell->memory;
+  *own_doorbell = doorbell->name;
   return pipe;
 }
 
-rw_transport *rw_shared_transport_offer(rw_switchboard *board, rw_offer *offer) {
-  shared_pipe *pipe = open_pipe(board, NULL, &offer->bell);
+rw_transport *rw_shm_transport_offer(rw_shm_poller *poller, rw_offer *offer) {
+  shared_pipe *pipe = open_pipe(poller, NULL, &offer->doorbell);
   if (pipe == NULL) {
     return NULL;
   }
@@ -281,23 +283,23 @@ rw_transport *rw_shared_transport_offer(rw_switchboard *board, rw_offer *offer) 
   return &pipe->base;
 }
 
-void rw_shared_transport_attach(rw_transport *transport, rw_transport *stream) {
+void rw_shm_transport_attach(rw_transport *transport, rw_transport *stream) {
   pipe_of(transport)->stream = stream;
 }
 
-bool rw_shared_transport_failed(const rw_transport *transport) {
+bool rw_shm_transport_failed(const rw_transport *transport) {
   return transport->methods == &methods &&
          RW_CONTAINER(transport, shared_pipe, base)->state == FAILED;
 }
 
-rw_transport *rw_shared_transport_accept(rw_switchboard *board, const rw_offer *offer,
-                                         rw_transport *stream) {
-  rw_region_name bell;
-  shared_pipe *pipe = open_pipe(board, offer, &bell);
+rw_transport *rw_shm_transport_accept(rw_shm_poller *poller, const rw_offer *offer,
+                                      rw_transport *stream) {
+  rw_region_name doorbell;
+  shared_pipe *pipe = open_pipe(poller, offer, &doorbell);
   if (pipe == NULL) {
     return stream;
   }
-  pipe->segment->memory->server_bell = bell;
+  pipe->segment->memory->server_doorbell = doorbell;
   pipe->stream = stream;
   pipe->state = SHARING;
   return &pipe->base;

@@ -12,19 +12,19 @@
 
 typedef struct rw_offer {
   rw_region_name segment;
-  rw_region_name bell;
+  rw_region_name doorbell;
 } rw_offer;
 
 /* A caller's. NULL where shared memory cannot be had. Give it the stream's transport with
- * rw_shared_transport_attach, before the start. */
-rw_transport *rw_shared_transport_offer(rw_switchboard *board, rw_offer *offer);
-void rw_shared_transport_attach(rw_transport *transport, rw_transport *stream);
+ * rw_shm_transport_attach, before the start. */
+rw_transport *rw_shm_transport_offer(rw_shm_poller *poller, rw_offer *offer);
+void rw_shm_transport_attach(rw_transport *transport, rw_transport *stream);
 
 /* Whether the server took the offer, and we could not follow. Dial again without one. */
-bool rw_shared_transport_failed(const rw_transport *transport);
+bool rw_shm_transport_failed(const rw_transport *transport);
 
 /* A server's. It takes over `stream`, and is that itself if the offer cannot be taken. */
-rw_transport *rw_shared_transport_accept(rw_switchboard *board, const rw_offer *offer,
-                                         rw_transport *stream);
+rw_transport *rw_shm_transport_accept(rw_shm_poller *poller, const rw_offer *offer,
+                                      rw_transport *stream);
 
 #endif

@@ -117,7 +117,7 @@ static void destroy(rw_transport *transport) {
   free(pipe_of(transport));
 }
 
-rw_transport *rw_grpc_transport_create(rw_stream *stream) {
+rw_transport *rw_stream_transport_create(rw_stream *stream) {
   static const rw_transport_methods methods = {start,      write_batch, finish,
                                                abort_pipe, destroy,     NULL};
   grpc_pipe *pipe = RW_NEW(grpc_pipe);

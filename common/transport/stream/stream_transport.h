@@ -6,7 +6,7 @@
 #include "common/transport/transport.h"
 
 /* Takes over a stream that has not been started. */
-rw_transport *rw_grpc_transport_create(rw_stream *stream);
+rw_transport *rw_stream_transport_create(rw_stream *stream);
 
 /* Gives `received` the bytes inside a rankwire.v1.Frames, without a copy. False, with none given,
  * unless that field is all that `message` holds. */

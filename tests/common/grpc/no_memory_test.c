@@ -27,21 +27,22 @@ static void lift_limit(void) { setrlimit(RLIMIT_AS, &before); }
 
 TestSuite(no_memory, .init = limit_memory, .fini = lift_limit);
 
-static rw_parcel_state add_to_parcel(rw_bytes bytes) {
-  rw_parcel parcel = {0};
+static rw_fragments_state add_to_fragments(rw_bytes bytes) {
+  rw_fragments fragments = {0};
   grpc_byte_buffer *slices = rw_slices_create();
   rw_slices_append(slices, bytes, NULL);
-  rw_parcel_state state = rw_parcel_add(&parcel, slices, &(rw_parcel_terms){.limit = INT32_MAX});
+  rw_fragments_state state =
+      rw_fragments_add(&fragments, slices, &(rw_fragments_terms){.limit = INT32_MAX});
   grpc_byte_buffer_destroy(slices);
-  rw_parcel_clear(&parcel);
+  rw_fragments_clear(&fragments);
   return state;
 }
 
 Test(no_memory, a_control_message_is_refused_whether_announced_or_whole) {
   static const char announces_a_gibibyte[] = "p\x80\x80\x80\x80\4z\1x";
-  cr_assert_eq(add_to_parcel((rw_bytes){announces_a_gibibyte, sizeof announces_a_gibibyte - 1}),
-               RW_PARCEL_REFUSED);
-  cr_assert_eq(add_to_parcel((rw_bytes){large, LARGE}), RW_PARCEL_REFUSED);
+  cr_assert_eq(add_to_fragments((rw_bytes){announces_a_gibibyte, sizeof announces_a_gibibyte - 1}),
+               RW_FRAGMENTS_REFUSED);
+  cr_assert_eq(add_to_fragments((rw_bytes){large, LARGE}), RW_FRAGMENTS_REFUSED);
 }
 
 Test(no_memory, a_failed_encoding_is_no_empty_message_and_leaves_the_arena_usable) {

@@ -14,9 +14,9 @@ Test(runtime, leaves_the_environment_untouched) {
   static char *variables[] = {entry, NULL};
   char **before = environ;
   environ = variables;
-  cr_assert_eq(rw_runtime_acquire(NULL), RW_OK);
+  cr_assert_eq(rw_grpc_acquire(NULL), RW_OK);
   cr_expect(environ == variables && variables[0] == entry);
-  rw_runtime_release();
+  rw_grpc_release();
   environ = before;
 }
 
@@ -27,7 +27,7 @@ static bool is_readable(int connection, int milliseconds) {
 /* By default gRPC's own threads would answer a new connection. */
 Test(runtime, only_a_thread_that_polls_does_the_io) {
   setenv("GRPC_EXPERIMENTS", "event_engine_listener", 1);
-  cr_assert_eq(rw_runtime_acquire(NULL), RW_OK);
+  cr_assert_eq(rw_grpc_acquire(NULL), RW_OK);
   grpc_completion_queue *queue = grpc_completion_queue_create_for_pluck(NULL);
   grpc_server_credentials *plain = grpc_insecure_server_credentials_create();
   grpc_server *server = grpc_server_create(NULL, NULL);
@@ -51,5 +51,5 @@ Test(runtime, only_a_thread_that_polls_does_the_io) {
   grpc_server_destroy(server);
   grpc_server_credentials_release(plain);
   grpc_completion_queue_destroy(queue);
-  rw_runtime_release();
+  rw_grpc_release();
 }

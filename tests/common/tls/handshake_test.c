@@ -61,13 +61,13 @@ static rw_credentials *as(const char *path) {
 
 static void start(void) {
   enter_scratch_folder();
-  cr_assert_eq(rw_runtime_acquire(NULL), RW_OK);
+  cr_assert_eq(rw_grpc_acquire(NULL), RW_OK);
 }
 
 static void finish(void) {
   stop_server();
   /* It waits for gRPC's threads. The memory of one that is ending would be taken for a leak. */
-  rw_runtime_release();
+  rw_grpc_release();
   leave_scratch_folder();
 }
 

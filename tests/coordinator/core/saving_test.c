@@ -62,8 +62,8 @@ Test(saving, a_job_that_is_taken_over_answers_as_one_that_is_not) {
     stage_save(shaken, false);
     cr_assert(steady->actors[0].digest == shaken->actors[0].digest &&
                   steady->actors[1].digest == shaken->actors[1].digest &&
-                  rw_meter_used(steady->config.meter, RW_QUOTA_STORE_BYTES) ==
-                      rw_meter_used(shaken->config.meter, RW_QUOTA_STORE_BYTES),
+                  rw_usage_used(steady->config.usage, RW_QUOTA_STORE_BYTES) ==
+                      rw_usage_used(shaken->config.usage, RW_QUOTA_STORE_BYTES),
               "seed %d", (int)seed);
     stage_destroy(steady);
     stage_destroy(shaken);
@@ -115,7 +115,7 @@ static size_t change_key(stage *on, int32_t operation, upb_StringView key, size_
     rankwire_v1_StoreRequest_add_values(store, (upb_StringView){value, size}, on->arena);
   }
   stage_send(on, 0, message);
-  return rw_meter_used(on->config.meter, RW_QUOTA_STORE_BYTES);
+  return rw_usage_used(on->config.usage, RW_QUOTA_STORE_BYTES);
 }
 
 Test(saving, an_append_saves_only_what_is_new) {
@@ -135,7 +135,7 @@ Test(saving, a_deleted_key_is_charged_until_it_is_saved) {
       change_key(on, rankwire_v1_StoreRequest_DELETE, (upb_StringView){key, sizeof key}, 0),
       sizeof key);
   stage_save(on, false);
-  cr_assert_eq(rw_meter_used(on->config.meter, RW_QUOTA_STORE_BYTES), 0);
+  cr_assert_eq(rw_usage_used(on->config.usage, RW_QUOTA_STORE_BYTES), 0);
   stage_destroy(on);
 }
 
@@ -153,7 +153,7 @@ Test(saving, a_waiting_value_is_charged_once_before_and_after_a_takeover) {
   stage_send(on, 1, message);
   cr_assert_eq(on->actors[1].failure, RW_INVALID_ARGUMENT, "only the root's value is charged");
   for (int turn = 0; turn < 2; turn++) {
-    cr_assert_eq(rw_meter_used(on->config.meter, RW_QUOTA_BYTES_IN_FLIGHT) / sizeof value, 1);
+    cr_assert_eq(rw_usage_used(on->config.usage, RW_QUOTA_BYTES_IN_FLIGHT) / sizeof value, 1);
     stage_take_over(on);
   }
   stage_destroy(on);
@@ -161,16 +161,16 @@ Test(saving, a_waiting_value_is_charged_once_before_and_after_a_takeover) {
 
 Test(saving, a_tenant_that_is_past_its_share_of_etcd_stores_no_more_and_leaves_the_others_theirs) {
   rw_quotas quotas = rw_quotas_default();
-  rw_meter *ceiling = rw_meter_create_ceiling(12 * RW_MIB);
-  rw_meter *tenants[] = {rw_meter_create("greedy", &quotas), rw_meter_create("modest", &quotas)};
-  rw_meter_put_under(tenants[0], ceiling);
-  rw_meter_put_under(tenants[1], ceiling);
-  rw_meter_add(tenants[0], RW_QUOTA_BYTES_IN_FLIGHT, 2 * RW_MIB);
-  cr_assert_eq(rw_meter_check(tenants[0], RW_QUOTA_STORE_BYTES, 1, NULL), RW_RESOURCE_EXHAUSTED);
-  cr_assert_eq(rw_meter_check(tenants[1], RW_QUOTA_BYTES_IN_FLIGHT, RW_MIB, NULL), RW_OK);
-  rw_meter_clear(tenants[0], RW_QUOTA_BYTES_IN_FLIGHT);
-  cr_assert_eq(rw_meter_used(ceiling, RW_QUOTA_BYTES_IN_FLIGHT), 0);
-  rw_meter_unref(tenants[0]);
-  rw_meter_unref(tenants[1]);
-  rw_meter_unref(ceiling);
+  rw_usage *ceiling = rw_usage_create_ceiling(12 * RW_MIB);
+  rw_usage *tenants[] = {rw_usage_create("greedy", &quotas), rw_usage_create("modest", &quotas)};
+  rw_usage_put_under(tenants[0], ceiling);
+  rw_usage_put_under(tenants[1], ceiling);
+  rw_usage_add(tenants[0], RW_QUOTA_BYTES_IN_FLIGHT, 2 * RW_MIB);
+  cr_assert_eq(rw_usage_check(tenants[0], RW_QUOTA_STORE_BYTES, 1, NULL), RW_RESOURCE_EXHAUSTED);
+  cr_assert_eq(rw_usage_check(tenants[1], RW_QUOTA_BYTES_IN_FLIGHT, RW_MIB, NULL), RW_OK);
+  rw_usage_clear(tenants[0], RW_QUOTA_BYTES_IN_FLIGHT);
+  cr_assert_eq(rw_usage_used(ceiling, RW_QUOTA_BYTES_IN_FLIGHT), 0);
+  rw_usage_unref(tenants[0]);
+  rw_usage_unref(tenants[1]);
+  rw_usage_unref(ceiling);
 }

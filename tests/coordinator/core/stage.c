@@ -91,7 +91,7 @@ stage *stage_create(int32_t size) {
                                .world_size = size,
                                .durable = true,
                                .max_value = RW_MIB,
-                               .meter = rw_meter_create("tenant", &quotas)};
+                               .usage = rw_usage_create("tenant", &quotas)};
   on->actors = calloc((size_t)size, sizeof(actor));
   on->arena = rw_arena_create();
   create_job(on);
@@ -109,7 +109,7 @@ stage *stage_create(int32_t size) {
 
 void stage_destroy(stage *on) {
   rw_job_destroy(on->job);
-  rw_meter_unref(on->config.meter);
+  rw_usage_unref(on->config.usage);
   upb_Arena_Free(on->arena);
   free(on->actors);
   free(on);

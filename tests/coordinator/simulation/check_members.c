@@ -30,8 +30,8 @@ static const worker *live_namesake(const simulation *sim, const worker *of) {
 }
 
 static bool succeeds_a_lost_member(const simulation *sim, const worker *of) {
-  for (rw_rank rank = 0; rank < sim->roster->size; rank++) {
-    const worker *member = sim->roster->members[rank];
+  for (rw_rank rank = 0; rank < sim->registry->size; rank++) {
+    const worker *member = sim->registry->members[rank];
     if (member->state == RW_LOST && strcmp(member->name, of->name) == 0) {
       return true;
     }
@@ -41,8 +41,8 @@ static bool succeeds_a_lost_member(const simulation *sim, const worker *of) {
 
 static int count_live_members(const simulation *sim) {
   int count = 0;
-  for (rw_rank rank = 0; rank < sim->roster->size; rank++) {
-    count += rw_worker_is_live(sim->roster->members[rank]->state);
+  for (rw_rank rank = 0; rank < sim->registry->size; rank++) {
+    count += rw_worker_is_live(sim->registry->members[rank]->state);
   }
   return count;
 }
@@ -51,7 +51,7 @@ bool members_must_admit(const simulation *sim, const worker *applicant) {
   if (applicant->role >= IMPOSTOR || sim->join_failed || live_namesake(sim, applicant) != NULL) {
     return false;
   }
-  return sim->roster->generation == 0 ||
+  return sim->registry->generation == 0 ||
          (count_live_members(sim) > 0 &&
           (applicant->join_running || succeeds_a_lost_member(sim, applicant)));
 }
@@ -121,9 +121,9 @@ static void review_loss(simulation *sim, worker *lost) {
   lost->state = RW_LOST;
   lost->lost_at = sim->step;
   verdicts_worker_gone(sim, lost);
-  if (sim->roster->generation == 0 && sim->config.elastic) {
+  if (sim->registry->generation == 0 && sim->config.elastic) {
     sim->reached->place_freed++;
-  } else if (sim->roster->generation == 0) {
+  } else if (sim->registry->generation == 0) {
     verdicts_fail_join(sim);
   }
 }
@@ -150,7 +150,7 @@ static void review_state(simulation *sim, const report *status, worker *who) {
   }
 }
 
-static void seat(simulation *sim, roster *next, worker *member) {
+static void seat(simulation *sim, registry *next, worker *member) {
   request *wait = member->waits[MAIN_THREAD];
   if (!verdict_is_open(wait, REGROUP)) {
     sim_fail(sim, "generation %d has %s#%d, who was not waiting for it", (int)next->generation,
@@ -173,8 +173,8 @@ static void seat(simulation *sim, roster *next, worker *member) {
 
 static void review_generation(simulation *sim, const report *status) {
   TRACE(sim, "generation %d forms, with %zu workers", (int)status->generation, status->size);
-  roster *next = SIM_NEW(sim, roster);
-  *next = (roster){.earlier = sim->roster, .generation = sim->roster->generation + 1};
+  registry *next = SIM_NEW(sim, registry);
+  *next = (registry){.earlier = sim->registry, .generation = sim->registry->generation + 1};
   for (size_t rank = 0; rank < status->size; rank++) {
     uint64_t incarnation =
         rankwire_v1_Worker_incarnation(rankwire_v1_WorkerStatus_worker(status->table[rank]));
@@ -195,14 +195,14 @@ static void review_generation(simulation *sim, const report *status) {
     verdicts_decide(sim, wait, RW_OK);
     next->members[rank]->rank = rank;
   }
-  sim->roster = next;
+  sim->registry = next;
   ++*(next->generation == 1 ? &sim->reached->job_formed : &sim->reached->regrouped);
 }
 
 static void check_no_regroup_is_due(simulation *sim) {
   int waiting = 0;
   int members = 0;
-  int needed = sim->roster->generation == 0 ? sim->config.world_size : 0;
+  int needed = sim->registry->generation == 0 ? sim->config.world_size : 0;
   FOR_EACH_WORKER(each, sim) {
     if (verdict_is_open(each->waits[MAIN_THREAD], REGROUP)) {
       waiting++;
@@ -210,9 +210,9 @@ static void check_no_regroup_is_due(simulation *sim) {
       needed = RW_MAX(needed, each->waits[MAIN_THREAD]->amount);
     }
   }
-  if (sim->roster->generation == 0 || (members > 0 && members == count_live_members(sim))) {
+  if (sim->registry->generation == 0 || (members > 0 && members == count_live_members(sim))) {
     CHECK(sim, waiting < needed, "everyone waits for generation %d, and it does not form",
-          (int)sim->roster->generation + 1);
+          (int)sim->registry->generation + 1);
     sim->reached->regroup_short_of_workers += members > 0;
   }
 }
@@ -221,16 +221,16 @@ void members_review(simulation *sim) {
   char memory[8192]; /* saves an allocation at every step */
   upb_Arena *arena = upb_Arena_Init(memory, sizeof memory, &upb_alloc_global);
   report status = read_report(sim, arena);
-  if (status.generation != sim->roster->generation) {
+  if (status.generation != sim->registry->generation) {
     review_generation(sim, &status);
-    CHECK(sim, status.generation == sim->roster->generation, "the job jumped to generation %d",
+    CHECK(sim, status.generation == sim->registry->generation, "the job jumped to generation %d",
           (int)status.generation);
   }
   FOR_EACH_WORKER(each, sim) { review_state(sim, &status, each); }
   upb_Arena_Free(arena);
   verdicts_settle(sim);
   check_no_regroup_is_due(sim);
-  if (sim->roster->generation > 0 && count_live_members(sim) == 0) {
+  if (sim->registry->generation > 0 && count_live_members(sim) == 0) {
     /* Nobody is left to let the candidates in. */
     FOR_EACH_WORKER(each, sim) { verdicts_worker_gone(sim, each); }
   }

@@ -31,7 +31,7 @@ static void review_refusal(simulation *sim, const stream *on, const rankwire_v1_
 
 static void review_table(simulation *sim, const worker *to, const rankwire_v1_Table *table) {
   uint64_t generation = rankwire_v1_Table_generation(table);
-  const roster *agreed = sim->roster;
+  const registry *agreed = sim->registry;
   while (agreed->generation > generation) {
     agreed = agreed->earlier;
   }
@@ -116,7 +116,8 @@ static void review_response(simulation *sim, const worker *to, const rankwire_v1
              RW_VIEW(reason));
   } else if ((wait->verdict.codes & code_bit(code)) == 0) {
     sim_fail(sim, "request %d of %s#%d (generation %d of %d) must not end with %s %.*s", id,
-             WHO(to), (int)wait->generation, (int)sim->roster->generation, status, RW_VIEW(reason));
+             WHO(to), (int)wait->generation, (int)sim->registry->generation, status,
+             RW_VIEW(reason));
   } else if (failure == NULL) {
     review_result(sim, wait, got);
   } else {

@@ -46,8 +46,8 @@ void verdicts_worker_gone(simulation *sim, worker *gone) {
 
 void verdicts_excuse_pop(simulation *sim, request *pop) {
   uint32_t lost = 0;
-  for (rw_rank rank = 0; rank < sim->roster->size; rank++) {
-    lost |= sim->roster->members[rank]->state == RW_LOST ? 1U << rank : 0;
+  for (rw_rank rank = 0; rank < sim->registry->size; rank++) {
+    lost |= sim->registry->members[rank]->state == RW_LOST ? 1U << rank : 0;
   }
   bool alone =
       lost != 0 && !sim->config.elastic && !verdict_is_open(pop->from->waits[MAIN_THREAD], REGROUP);
@@ -67,8 +67,8 @@ static bool meets(const request *other, const request *arrival) {
 /* The set of ranks that the arrival waits for. */
 static uint32_t missing(const simulation *sim, const request *arrival) {
   uint32_t ranks = 0;
-  for (rw_rank rank = 0; rank < sim->roster->size; rank++) {
-    const worker *member = sim->roster->members[rank];
+  for (rw_rank rank = 0; rank < sim->registry->size; rank++) {
+    const worker *member = sim->registry->members[rank];
     if (!meets(member->waits[MAIN_THREAD], arrival) && member->state != RW_COMPLETED) {
       ranks |= 1U << rank;
     }
@@ -79,8 +79,8 @@ static uint32_t missing(const simulation *sim, const request *arrival) {
 /* Where several causes hold, any of them may be given. */
 static bool fail_if_hopeless(simulation *sim, request *arrival) {
   uint32_t codes = 0;
-  for (rw_rank rank = 0; rank < sim->roster->size; rank++) {
-    const worker *member = sim->roster->members[rank];
+  for (rw_rank rank = 0; rank < sim->registry->size; rank++) {
+    const worker *member = sim->registry->members[rank];
     if (member->state == RW_LOST) {
       codes |= code_bit(RW_WORKER_LOST);
       arrival->verdict.blamed |= 1U << rank;
@@ -101,9 +101,9 @@ static bool fail_if_hopeless(simulation *sim, request *arrival) {
 
 static verdict outcome(simulation *sim, const request *arrival) {
   verdict result = {.decided = true, .codes = code_bit(RW_OK)};
-  upb_StringView *values = sim_allocate(sim, (size_t)sim->roster->size * sizeof *values);
-  for (rw_rank rank = 0; rank < sim->roster->size; rank++) {
-    const request *other = sim->roster->members[rank]->waits[MAIN_THREAD];
+  upb_StringView *values = sim_allocate(sim, (size_t)sim->registry->size * sizeof *values);
+  for (rw_rank rank = 0; rank < sim->registry->size; rank++) {
+    const request *other = sim->registry->members[rank]->waits[MAIN_THREAD];
     if (meets(other, arrival)) {
       CHECK(sim, other->round == rankwire_v1_Arrival_SETTLE || other->position == arrival->position,
             "steps %d and %d have met", other->position, arrival->position);
@@ -113,7 +113,7 @@ static verdict outcome(simulation *sim, const request *arrival) {
   }
   result.values = values + arrival->root;
   if (arrival->round == rankwire_v1_Arrival_ALL_GATHER) {
-    result.value_count = (size_t)sim->roster->size;
+    result.value_count = (size_t)sim->registry->size;
     sim->reached->gathered++;
   } else if (arrival->round == rankwire_v1_Arrival_BROADCAST) {
     result.value_count = 1;
@@ -129,8 +129,8 @@ static void release(simulation *sim, const request *arrival) {
   sim->reached->barrier_released += arrival->round == rankwire_v1_Arrival_BARRIER;
   sim->reached->restless_wave += result.flag;
   sim->reached->job_completed += completes;
-  for (rw_rank rank = 0; rank < sim->roster->size; rank++) {
-    worker *member = sim->roster->members[rank];
+  for (rw_rank rank = 0; rank < sim->registry->size; rank++) {
+    worker *member = sim->registry->members[rank];
     if (meets(member->waits[MAIN_THREAD], arrival)) {
       member->waits[MAIN_THREAD]->verdict = result;
     }
@@ -245,7 +245,7 @@ void verdicts_take(simulation *sim, request *wait) {
     fail_somehow(sim, wait);
   } else if (wait->kind != ARRIVAL && wait->kind != REGROUP && wait->kind != ABSTENTION) {
     take_store_request(sim, wait);
-  } else if (from->rank != RW_NO_RANK && wait->generation != sim->roster->generation) {
+  } else if (from->rank != RW_NO_RANK && wait->generation != sim->registry->generation) {
     verdicts_decide(sim, wait, RW_ABORTED);
     sim->reached->old_generation_refused++;
   } else if (wait->kind == ABSTENTION) {
@@ -270,8 +270,8 @@ static bool gave_up_since(const simulation *sim, const worker *member, const req
 static uint32_t to_blame(const simulation *sim, const request *arrival) {
   uint32_t absent = missing(sim, arrival);
   uint32_t never_came = absent;
-  for (rw_rank rank = 0; rank < sim->roster->size; rank++) {
-    if (gave_up_since(sim, sim->roster->members[rank], arrival)) {
+  for (rw_rank rank = 0; rank < sim->registry->size; rank++) {
+    if (gave_up_since(sim, sim->registry->members[rank], arrival)) {
       never_came &= ~(1U << rank);
     }
   }
@@ -288,7 +288,7 @@ void verdicts_withdraw(simulation *sim, request *wait) {
   wait->withdrawn_at = sim->step;
   wait->verdict.blamed = wait->kind == ARRIVAL ? to_blame(sim, wait) : 0;
   verdicts_decide(sim, wait, RW_DEADLINE_EXCEEDED);
-  if (sim->roster->generation == 0) {
+  if (sim->registry->generation == 0) {
     verdicts_fail_join(sim);
   }
 }

@@ -97,7 +97,7 @@ static void add_newcomer(simulation *sim, worker *unused) {
   char name[32];
   snprintf(name, sizeof name, "newcomer%d", sim->worker_count);
   worker *newcomer =
-      sim->roster->generation == 0 ? NULL : worker_create(sim, NEWCOMER, name, sim->worker_count);
+      sim->registry->generation == 0 ? NULL : worker_create(sim, NEWCOMER, name, sim->worker_count);
   if (newcomer != NULL) {
     worker_start(sim, newcomer);
   }

@@ -109,7 +109,7 @@ void host_replace_job(simulation *sim) {
 }
 
 void host_start(simulation *sim) {
-  sim->roster = SIM_NEW(sim, roster);
+  sim->registry = SIM_NEW(sim, registry);
   sim->step = 1;
   sim->replies_end = &sim->replies;
   create_job(sim);
@@ -160,7 +160,7 @@ void host_exited(simulation *sim, void *subject) {
       sim->reached->lost_by_exit++;
     }
   }
-  if (sim->roster->generation == 0 && !sim->config.elastic) {
+  if (sim->registry->generation == 0 && !sim->config.elastic) {
     verdicts_fail_join(sim);
   }
   rw_job_exited(sim->job, dead->launch_rank, "was killed by SIGKILL");

@@ -175,12 +175,12 @@ struct worker {
   const stream *line; /* the control stream that the core holds for it, if any */
 };
 
-typedef struct roster {
-  struct roster *earlier;
+typedef struct registry {
+  struct registry *earlier;
   uint64_t generation;
   int32_t size;
   worker *members[MAX_WORKERS];
-} roster;
+} registry;
 
 typedef struct queue_item {
   struct queue_item *next;
@@ -219,7 +219,7 @@ struct simulation {
   uint64_t taken_over_at; /* the step */
 
   /* The referee's. */
-  roster *roster; /* generation 0, and empty, until the job has formed */
+  registry *registry; /* generation 0, and empty, until the job has formed */
   bool join_failed;
   int64_t sum;
   queue_item *queue;

@@ -25,7 +25,7 @@ static void name_the_seed(int number) {
 static void set_up(simulation *sim) {
   sim->config = (rw_job_config){.instance = INSTANCE, .max_value = RW_MIB};
   rw_quotas quotas = rw_quotas_default();
-  sim->config.meter = rw_meter_create("tenant", &quotas);
+  sim->config.usage = rw_usage_create("tenant", &quotas);
   sim->config.world_size = 1 + (int32_t)sim_below(sim, 6);
   sim->config.elastic = sim_chance(sim, 40);
   sim->config.durable = sim_chance(sim, 50);
@@ -55,7 +55,7 @@ static void play(simulation *sim) {
   while (sim->failure[0] == '\0' && sim_advance(sim)) {
     const worker *straggler = find_straggler(sim);
     if (straggler == NULL) {
-      CHECK(sim, rw_job_has_ended(sim->job) == (sim->roster->generation > 0),
+      CHECK(sim, rw_job_has_ended(sim->job) == (sim->registry->generation > 0),
             "every worker is gone, and the core is wrong about whether the job has ended");
       return;
     }
@@ -74,10 +74,10 @@ static void run_seed(uint64_t seed, bool tracing, milestones *reached) {
   play(&sim);
   rw_job_destroy(sim.job);
   for (rw_quota quota = RW_QUOTA_JOBS; quota < RW_QUOTAS; quota++) {
-    CHECK(&sim, rw_meter_used(sim.config.meter, quota) == 0, "the job has not given back its %s",
+    CHECK(&sim, rw_usage_used(sim.config.usage, quota) == 0, "the job has not given back its %s",
           rw_quota_name(quota));
   }
-  rw_meter_unref(sim.config.meter);
+  rw_usage_unref(sim.config.usage);
   upb_Arena_Free(sim.arena);
   cr_assert(sim.failure[0] == '\0', "SIMULATION_SEED=%llu, at %.4f s: %s", (unsigned long long)seed,
             rw_seconds(sim.now), sim.failure);
