@@ -1,6 +1,5 @@
 /* How a layer above the agent, such as gpu/, follows its life without the agent knowing of it. */
-#ifndef RW_AGENT_EXTENSION_H
-#define RW_AGENT_EXTENSION_H
+#pragma once
 
 #include <rankwire/agent.h>
 
@@ -22,5 +21,3 @@ struct rw_extension {
 /* An agent has at most one, which it destroys. NULL until rw_agent_extend. */
 rw_extension *rw_agent_extension(const rw_agent *agent);
 void rw_agent_extend(rw_agent *agent, rw_extension *extension);
-
-#endif

@@ -1,6 +1,5 @@
 /* The structure that the agent's files share. */
-#ifndef RW_AGENT_STATE_H
-#define RW_AGENT_STATE_H
+#pragma once
 
 #include <rankwire/agent.h>
 #include <rankwire/collective.h>
@@ -97,5 +96,3 @@ void rw_wait_log_give(rw_wait_log *wait_log, const char *watchers);
 /* Waits for the next generation, and until every member of it has its table. */
 RW_MUST_USE rw_status rw_agent_form(rw_agent *agent, int32_t min_workers, rw_time deadline,
                                     rw_wait_log *wait_log, rw_error *error);
-
-#endif

@@ -1,6 +1,5 @@
 /* Telling the log and the program's watchers of changes in the worker table. */
-#ifndef RW_AGENT_WATCHERS_H
-#define RW_AGENT_WATCHERS_H
+#pragma once
 
 #include <rankwire/membership.h>
 
@@ -20,5 +19,3 @@ void rw_watchers_publish(rw_watchers *watchers, const rw_worker_row *row);
 
 /* Whether a watcher's callback is queued or running. */
 bool rw_watchers_is_pending(rw_watchers *watchers);
-
-#endif

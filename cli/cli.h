@@ -1,6 +1,5 @@
 /* The subcommands of `rankwire`, and the messages and exit statuses that they share. */
-#ifndef RW_CLI_CLI_H
-#define RW_CLI_CLI_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -34,5 +33,3 @@ int rw_cli_help(const char *text);
 
 /* Prints `"key": "text", `, with null for empty text. It must have been through rw_text_clean. */
 void rw_cli_print_json_text(const char *key, const char *cleaned);
-
-#endif

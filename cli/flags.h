@@ -1,6 +1,5 @@
 /* Reading a subcommand's flags, and those of them that mirror RANKWIRE_ variables. */
-#ifndef RW_CLI_FLAGS_H
-#define RW_CLI_FLAGS_H
+#pragma once
 
 #include <getopt.h>
 #include <rankwire/options.h>
@@ -49,5 +48,3 @@ bool rw_flags_next(rw_flags *flags, int argc, char **argv);
 
 /* In place. A script that was saved with CRLF ends its last word with a CR. */
 char *rw_flags_trim(char *word);
-
-#endif

@@ -1,6 +1,5 @@
 /* A running job, or a list of jobs, as seen from outside: what the coordinator says. */
-#ifndef RW_CLI_JOB_VIEW_H
-#define RW_CLI_JOB_VIEW_H
+#pragma once
 
 #include "common/base/text.h"
 #include "coordinator/client/status.h"
@@ -66,5 +65,3 @@ rw_text_line rw_job_view_summary(const rw_job_view *view);
 
 /* Copies a string from the coordinator, cleaned by rw_text_clean. */
 void rw_job_view_text(char out[RW_MAX_NAME + 1], upb_StringView text);
-
-#endif

@@ -1,6 +1,5 @@
 /* A client as part of an agent. */
-#ifndef RW_CLIENT_CLIENT_H
-#define RW_CLIENT_CLIENT_H
+#pragma once
 
 #include <rankwire/client.h>
 
@@ -29,5 +28,3 @@ void rw_client_review(rw_client *client);
 
 /* How many calls are under way. Adds how many there have been to `*total`. */
 size_t rw_client_activity(rw_client *client, uint64_t *total);
-
-#endif

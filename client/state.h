@@ -1,7 +1,6 @@
 /* The structures that the client's files share. The client's lock guards them all, and every
  * function here needs it unless it says otherwise. */
-#ifndef RW_CLIENT_STATE_H
-#define RW_CLIENT_STATE_H
+#pragma once
 
 #include <upb/hash/int_table.h>
 #include <upb/hash/str_table.h>
@@ -146,5 +145,3 @@ rw_connection *rw_connection_dial(rw_peer *peer);
 rw_future *rw_connection_next(const rw_connection *connection, rw_lane lane);
 /* Tells the server that nobody waits for `future`, which is on this connection. */
 void rw_connection_withdraw(rw_connection *connection, const rw_future *future);
-
-#endif

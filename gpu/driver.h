@@ -1,6 +1,5 @@
 /* The CUDA driver. Unlike the runtime it is one library for every version of the toolkit. */
-#ifndef RW_GPU_DRIVER_H
-#define RW_GPU_DRIVER_H
+#pragma once
 
 #include <cuda.h>
 
@@ -53,5 +52,3 @@ void rw_device_leave(const rw_device *device);
 /* The device's stream for uploads, which waits for no other stream, not even the default one. It is
  * kept for the life of the process. */
 RW_MUST_USE rw_status rw_device_upload_stream(int ordinal, CUstream *stream, rw_error *error);
-
-#endif

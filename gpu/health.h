@@ -7,8 +7,7 @@
  * the members' answers on demand. A message that is late or lost delays a wait, or fails it.
  *
  * The notices of a break or a close only serve to stop the others' kernels early. */
-#ifndef RW_GPU_HEALTH_H
-#define RW_GPU_HEALTH_H
+#pragma once
 
 #include "agent/ring/setup.h"
 #include "gpu/watchdog.h"
@@ -27,5 +26,3 @@ void rw_health_close(rw_health *health);
 void rw_health_renew_lease(rw_health *health);
 /* Whether no member can have stopped its kernels by `instant`. */
 bool rw_health_lease_covers(rw_health *health, rw_time instant);
-
-#endif

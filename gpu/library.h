@@ -1,6 +1,5 @@
 /* Loading a vendor's library at run time, so that one build runs with or without it. */
-#ifndef RW_GPU_LIBRARY_H
-#define RW_GPU_LIBRARY_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -18,5 +17,3 @@ void *rw_library_open(const char *soname, const char *symbol);
 bool rw_library_bind(void *library, const char *name, void *pointer);
 
 const char *rw_library_path(void *library);
-
-#endif

@@ -1,6 +1,5 @@
 /* The NCCL library. */
-#ifndef RW_GPU_NCCL_LIBRARY_H
-#define RW_GPU_NCCL_LIBRARY_H
+#pragma once
 
 #include <nccl.h>
 #include <net/if.h>
@@ -40,5 +39,3 @@ void rw_nccl_use_interface(const char *ifname);
 
 /* The error for a `result` that is neither ncclSuccess nor ncclInProgress. */
 rw_status rw_nccl_fail(const rw_nccl *nccl, ncclResult_t result, rw_error *error);
-
-#endif

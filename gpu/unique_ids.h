@@ -1,11 +1,8 @@
 /* NCCL ids as a outcome. */
-#ifndef RW_GPU_UNIQUE_IDS_H
-#define RW_GPU_UNIQUE_IDS_H
+#pragma once
 
 #include "agent/ring/setup.h"
 
 /* On the root: makes the ids of the set-up, unless it has them. The caller owns `*ids`. `ids` may
  * be NULL. */
 RW_MUST_USE rw_status rw_setup_offer_nccl_ids(rw_setup *setup, rw_buffer **ids, rw_error *error);
-
-#endif

@@ -3,8 +3,7 @@
  * NCCL lets one thread at a time use a communicator, so the handle is lent under a guard. Its
  * initialization, abort and destruction can block, and the abort of one communicator can wait for
  * the kernels of another. So each has a thread, and nobody else waits without a limit. */
-#ifndef RW_GPU_WATCHDOG_H
-#define RW_GPU_WATCHDOG_H
+#pragma once
 
 #include "common/runtime/runtime.h"
 #include "gpu/driver.h"
@@ -58,5 +57,3 @@ RW_MUST_USE rw_status rw_watchdog_check_borrower(rw_watchdog *dog, rw_error *err
 /* For the borrower: whether NCCL is still at work on its last call. */
 bool rw_watchdog_is_in_progress(rw_watchdog *dog);
 void rw_watchdog_take_back(rw_watchdog *dog);
-
-#endif

@@ -1,6 +1,5 @@
 /* The variables that tell a worker its place in the job. */
-#ifndef RW_LAUNCHER_ENVIRONMENT_H
-#define RW_LAUNCHER_ENVIRONMENT_H
+#pragma once
 
 #include "common/net/address.h"
 #include "launcher/options.h"
@@ -22,5 +21,3 @@ RW_MUST_USE rw_status rw_environment_choose_port(uint16_t *port, rw_error *error
 /* Ours, less what an outer launcher left in it, plus the worker's place. The array ends with NULL
  * and is one allocation, to be released with free(). NULL if memory ran out. */
 char **rw_environment_for_worker(const rw_environment *environment, rw_rank local_rank);
-
-#endif

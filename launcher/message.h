@@ -1,8 +1,7 @@
 /* What the parts of a launcher, and the launchers of a job, tell each other. A supervisor on each
  * node reports on its processes, and obeys the policy on node 0. proto/launcher.proto says which
  * fields each kind uses. */
-#ifndef RW_LAUNCHER_MESSAGE_H
-#define RW_LAUNCHER_MESSAGE_H
+#pragma once
 
 #include "common/base/error.h"
 #include "launcher/options.h"
@@ -67,5 +66,3 @@ int rw_mailbox_fd(const rw_mailbox *mailbox);
 void rw_mailbox_deliver(rw_mailbox *mailbox, const rw_letter *letter);
 void rw_mailbox_post(rw_mailbox *mailbox, rw_launcher_message note);
 bool rw_mailbox_take(rw_mailbox *mailbox, rw_letter *letter);
-
-#endif

@@ -1,6 +1,5 @@
 /* What `rankwire run` has been asked to start. */
-#ifndef RW_LAUNCHER_OPTIONS_H
-#define RW_LAUNCHER_OPTIONS_H
+#pragma once
 
 #include <rankwire/options.h>
 
@@ -27,5 +26,3 @@ typedef struct rw_run_options {
 static inline int32_t rw_plan_world_size(const rw_plan *plan) {
   return plan->nodes * plan->workers;
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* Relays the workers' output in whole lines, each behind its rank. A thread of its own does the
  * writing, so a slow reader holds back the workers that print, and never their supervision. */
-#ifndef RW_LAUNCHER_OUTPUT_H
-#define RW_LAUNCHER_OUTPUT_H
+#pragma once
 
 #include <rankwire/error.h>
 
@@ -24,5 +23,3 @@ void rw_output_close(rw_output *output);
 /* Waits for the relay to end, for `span` at most. If it has, this frees it, sets `*lost` to whether
  * a write failed for another reason than that nobody reads any more, and returns true. */
 bool rw_output_finish(rw_output *output, rw_time span, bool *lost);
-
-#endif

@@ -1,6 +1,5 @@
 /* Starting and ending child processes. */
-#ifndef RW_LAUNCHER_PROCESS_H
-#define RW_LAUNCHER_PROCESS_H
+#pragma once
 
 #include <rankwire/error.h>
 #include <stdbool.h>
@@ -33,5 +32,3 @@ typedef struct rw_process_end {
 } rw_process_end;
 
 rw_process_end rw_process_describe(int wait_status);
-
-#endif

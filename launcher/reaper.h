@@ -1,8 +1,7 @@
 /* No process can clean up after its own SIGKILL, so `rankwire run` is two. The one that the user
  * started, the reaper, only passes signals on to its child, the launcher, which does the work in a
  * session of its own. Both adopt orphans, and whichever outlives the other kills what is left. */
-#ifndef RW_LAUNCHER_REAPER_H
-#define RW_LAUNCHER_REAPER_H
+#pragma once
 
 #include <stdbool.h>
 #include <sys/types.h>
@@ -20,5 +19,3 @@ typedef struct rw_reaper {
 bool rw_reaper_split(rw_reaper *reaper, int *exit_status);
 
 bool rw_reaper_alive(const rw_reaper *reaper);
-
-#endif

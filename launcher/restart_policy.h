@@ -1,7 +1,6 @@
 /* What follows from each exit: stop, restart, replace or go on, and whom to blame. It runs on node
  * 0 only, and touches no process: reports go in, and orders for the nodes come out. */
-#ifndef RW_LAUNCHER_RESTART_POLICY_H
-#define RW_LAUNCHER_RESTART_POLICY_H
+#pragma once
 
 #include "coordinator/service/coordinator.h"
 #include "launcher/message.h"
@@ -28,5 +27,3 @@ void rw_policy_abort(rw_policy *policy, const char *message);
 
 /* Looks for workers that the job has lost, but whose processes stay. */
 void rw_policy_tick(rw_policy *policy, rw_time awake);
-
-#endif

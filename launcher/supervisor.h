@@ -1,7 +1,6 @@
 /* The processes of one node: it starts and ends them as ordered, passes signals on, and reports
  * through the mailbox. What should follow from an exit is for policy.h. Main thread only. */
-#ifndef RW_LAUNCHER_SUPERVISOR_H
-#define RW_LAUNCHER_SUPERVISOR_H
+#pragma once
 
 #include "launcher/environment.h"
 #include "launcher/message.h"
@@ -38,5 +37,3 @@ bool rw_supervisor_finished(const rw_supervisor *supervisor, rw_outcome *outcome
 
 /* For the time after that: reads the pending signals, and returns whether one asks us to stop. */
 bool rw_supervisor_told_to_stop(const rw_reaper *reaper);
-
-#endif

@@ -1,6 +1,5 @@
 /* Who may call which gRPC method. What is not listed here is not served. */
-#ifndef RW_SERVER_AUTHORIZATION_H
-#define RW_SERVER_AUTHORIZATION_H
+#pragma once
 
 #include <rankwire/identity.h>
 #include <upb/base/string_view.h>
@@ -37,5 +36,3 @@ RW_MUST_USE rw_status rw_access_check_scope(const rw_identity *caller, const cha
 /* Whether the job that a request names, if it names one, is ours. */
 RW_MUST_USE rw_status rw_access_check_job(upb_StringView job, const rw_identity *self,
                                           rw_error *error);
-
-#endif

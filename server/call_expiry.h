@@ -1,7 +1,6 @@
 /* The open calls of a port. Each lasts as long as its caller's certificate, or a renewal of it; see
  * proto/pass.proto. */
-#ifndef RW_SERVER_CALL_EXPIRY_H
-#define RW_SERVER_CALL_EXPIRY_H
+#pragma once
 
 #include "server/listener.h"
 
@@ -21,5 +20,3 @@ void rw_call_expiry_issue(rw_call_expiry *call_expiry, const rw_incoming *incomi
 
 /* The service of RW_METHOD_RENEW, with the passes as its context. */
 void rw_call_expiry_serve(void *context, const rw_incoming *incoming);
-
-#endif

@@ -5,8 +5,7 @@
  * There is a queue for each caller, depth and lane, and one that has no call open always lets the
  * next in. So neither a nested call nor another caller's waits for a full one.
  * Every function needs the server's lock. */
-#ifndef RW_SERVER_CALL_QUEUE_H
-#define RW_SERVER_CALL_QUEUE_H
+#pragma once
 
 #include <rankwire/server.h>
 #include <sys/queue.h>
@@ -34,5 +33,3 @@ rw_call *rw_call_queue_pop(rw_call_queue *queue);
 bool rw_call_queue_task_ended(const rw_call *call);
 /* A call is about to be freed. */
 void rw_call_queue_call_ended(const rw_call *call);
-
-#endif

@@ -1,7 +1,6 @@
 /* Where both ways in meet: a request finds its function, waits for a slot, runs, and is answered.
  */
-#ifndef RW_SERVER_DISPATCH_H
-#define RW_SERVER_DISPATCH_H
+#pragma once
 
 #include <stdatomic.h>
 #include <upb/hash/str_table.h>
@@ -134,5 +133,3 @@ void rw_dispatch_cancel(rw_call *call, const rw_error *reason);
 
 /* An error's message as the payload of an answer. */
 rw_buffer *rw_error_payload(const rw_error *error);
-
-#endif

@@ -1,6 +1,5 @@
 /* A port: it accepts gRPC calls, authorizes them, and hands each to its method's service. */
-#ifndef RW_SERVER_LISTENER_H
-#define RW_SERVER_LISTENER_H
+#pragma once
 
 #include "common/grpc/stream.h"
 #include "server/authorization.h"
@@ -57,5 +56,3 @@ void rw_incoming_refuse(const rw_runtime *runtime, const rw_incoming *incoming,
 
 /* The IP address that the call came from. */
 bool rw_incoming_origin(const rw_incoming *incoming, rw_address *address);
-
-#endif

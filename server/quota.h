@@ -1,6 +1,5 @@
 /* What a tenant uses of a coordinator, against its quotas. Safe from any thread. */
-#ifndef RW_SERVER_QUOTA_H
-#define RW_SERVER_QUOTA_H
+#pragma once
 
 #include <rankwire/buffer.h>
 #include <stdbool.h>
@@ -57,5 +56,3 @@ enum { RW_MESSAGE_FOOTPRINT = 768 };
 /* A reference to the contents of `message`, which has two segments at most. While it lasts, `bytes`
  * and the footprint are in flight. */
 rw_buffer *rw_usage_hold(rw_usage *usage, rw_buffer *message, size_t bytes);
-
-#endif

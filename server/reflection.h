@@ -1,6 +1,5 @@
 /* The answers of server reflection, from the descriptors that the build embeds. */
-#ifndef RW_SERVER_REFLECTION_H
-#define RW_SERVER_REFLECTION_H
+#pragma once
 
 #include "common/base/message.h"
 #include "server/authorization.h"
@@ -13,5 +12,3 @@ typedef struct rw_service_names {
 
 /* The encoded response to `request`, or NULL if that is no ServerReflectionRequest. */
 rw_buffer *rw_reflection_answer(upb_StringView request, const rw_service_names *services);
-
-#endif

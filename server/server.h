@@ -1,6 +1,5 @@
 /* A server as part of an agent. */
-#ifndef RW_SERVER_SERVER_H
-#define RW_SERVER_SERVER_H
+#pragma once
 
 #include <rankwire/server.h>
 
@@ -34,5 +33,3 @@ void rw_server_bar(rw_server *server, const rw_error *reason);
 /* How many calls from the job's workers are under way. Adds how many there have been to `*total`.
  */
 size_t rw_server_activity(rw_server *server, uint64_t *total);
-
-#endif

@@ -1,6 +1,5 @@
 /* The gRPC services through which requests reach the dispatcher. */
-#ifndef RW_SERVER_SERVICES_H
-#define RW_SERVER_SERVICES_H
+#pragma once
 
 #include "server/dispatch.h"
 
@@ -17,5 +16,3 @@ void rw_peer_service_attach(rw_server *server);
 /* Whether the worker `name` of that incarnation is still one of ours. */
 RW_MUST_USE rw_status rw_peer_check_member(const rw_worker_table *workers, const char *name,
                                            uint64_t incarnation, rw_error *error);
-
-#endif

@@ -1,6 +1,5 @@
 /* gRPC's standard services on one port: health checking and server reflection. */
-#ifndef RW_SERVER_STANDARD_SERVICES_H
-#define RW_SERVER_STANDARD_SERVICES_H
+#pragma once
 
 #include "server/listener.h"
 
@@ -22,5 +21,3 @@ void rw_standard_serve(void *context, const rw_incoming *incoming);
  * and ends the calls, which their callers might keep open for ever. */
 void rw_standard_report_stopping(rw_standard *standard);
 void rw_standard_close(rw_standard *standard);
-
-#endif

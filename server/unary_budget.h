@@ -2,8 +2,7 @@
  * buffered all of it, so a request counts as the largest allowed while it is read, and is read only
  * when its caller has room. Until then HTTP/2's flow control holds it back. A reply counts until it
  * has left. All of this needs the server's lock. */
-#ifndef RW_SERVER_UNARY_BUDGET_H
-#define RW_SERVER_UNARY_BUDGET_H
+#pragma once
 
 #include <sys/queue.h>
 
@@ -34,5 +33,3 @@ RW_MUST_USE rw_status rw_unary_enter(rw_unary_budget *budget, rw_unary_share *sh
 /* What the call holds from now on. */
 void rw_unary_hold(rw_unary_budget *budget, rw_unary_share *share, uint64_t bytes);
 void rw_unary_leave(rw_unary_budget *budget, rw_unary_share *share);
-
-#endif

@@ -1,11 +1,8 @@
 /* For a layer above the public collectives, in which a call can fail before it reaches them. */
-#ifndef RW_AGENT_COORDINATION_COLLECTIVE_H
-#define RW_AGENT_COORDINATION_COLLECTIVE_H
+#pragma once
 
 #include <rankwire/agent.h>
 
 /* Stands for this worker's next barrier, all-gather or broadcast under `name`, and has the matching
  * call of every other worker fail with `cause`. It waits for the coordinator alone. */
 void rw_agent_abstain(rw_agent *agent, const char *name, const rw_error *cause);
-
-#endif

@@ -1,6 +1,5 @@
 /* Who has come to which set-up of one ring, as its root records it. No I/O and no lock. */
-#ifndef RW_AGENT_RING_ARRIVALS_H
-#define RW_AGENT_RING_ARRIVALS_H
+#pragma once
 
 #include <rankwire/server.h>
 #include <sys/queue.h>
@@ -52,5 +51,3 @@ void rw_setup_record_blame(const rankwire_v1_Ring *named, const arrivals *ring,
 /* A member that times out before all have come is as if it had not, or it would be a set-up ahead
  * of the latecomers for ever. */
 void rw_setup_record_withdraw(setup_record *at, int32_t member);
-
-#endif

@@ -1,6 +1,5 @@
 /* Handing a root's ids to the members of its ring, whatever library has made them. */
-#ifndef RW_AGENT_RING_IDS_H
-#define RW_AGENT_RING_IDS_H
+#pragma once
 
 #include "agent/ring/setup.h"
 
@@ -8,5 +7,3 @@ RW_MUST_USE rw_status rw_ids_check_count(size_t count, rw_error *error);
 /* On the root: reads the outcome that stands, and takes it over. */
 RW_MUST_USE rw_status rw_ids_conclude(rw_setup *setup, rw_buffer *outcome, rw_buffer **ids,
                                       rw_error *error);
-
-#endif

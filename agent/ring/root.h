@@ -1,8 +1,7 @@
 /* Where the members of the rings that this worker is the root of meet. Safe from any thread.
  *
  * The outcome of a set-up is its outcome: an encoded Response with the ids, or with a failure. */
-#ifndef RW_AGENT_RING_ROOT_H
-#define RW_AGENT_RING_ROOT_H
+#pragma once
 
 #include <rankwire/client.h>
 #include <rankwire/server.h>
@@ -42,5 +41,3 @@ rw_buffer *rw_ring_result_of_failure(const rw_error *failure, bool withdrawn);
 /* The caller owns `*ids`. `ids` and `withdrawn` may be NULL. */
 RW_MUST_USE rw_status rw_ring_result_read(const rw_buffer *outcome, rw_buffer **ids,
                                           bool *withdrawn, rw_error *error);
-
-#endif

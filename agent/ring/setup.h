@@ -1,6 +1,5 @@
 /* One member's part in one set-up of a ring. */
-#ifndef RW_AGENT_RING_SETUP_H
-#define RW_AGENT_RING_SETUP_H
+#pragma once
 
 #include <rankwire/ring.h>
 #include <upb/hash/str_table.h>
@@ -63,5 +62,3 @@ rw_error rw_setup_attribute(const rw_setup *setup, const rw_error *failure);
 /* Tells the root that the set-up has failed here. Returns the caller's call for the outcome, or
  * NULL if none could be made. */
 rw_future *rw_setup_report(const rw_setup *setup, const rw_error *failure);
-
-#endif

@@ -1,7 +1,6 @@
 /* What the two ends of the bare gRPC echo share. They borrow Rankwire's certificates and TLS
  * settings, and nothing else of it. */
-#ifndef RW_BENCH_CALLS_BARE_H
-#define RW_BENCH_CALLS_BARE_H
+#pragma once
 
 #include <grpc/grpc.h>
 
@@ -21,5 +20,3 @@ void bare_start(grpc_call *call, const grpc_op *ops, size_t count, void *tag);
 /* With `spin`, it looks for the event as Rankwire's pollers do, before it sleeps. For one thread.
  */
 grpc_event bare_next(grpc_completion_queue *queue, bool spin);
-
-#endif

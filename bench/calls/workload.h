@@ -1,7 +1,6 @@
 /* The workloads, shared so that every contender is driven and timed by the same code. Each prints
  * its figures as lines of "name value", in seconds or calls a second. */
-#ifndef RW_BENCH_CALLS_WORKLOAD_H
-#define RW_BENCH_CALLS_WORKLOAD_H
+#pragma once
 
 #include <rankwire/buffer.h>
 #include <stdbool.h>
@@ -37,5 +36,3 @@ static inline void bench_require(bool condition, const char *message) {
 
 /* If `rest` starts with these bytes, moves past them and returns true. */
 bool bench_consume(rw_bytes *rest, const void *data, size_t size);
-
-#endif

@@ -1,7 +1,6 @@
 /* One file to which every process of the soak appends what happens, so that the record outlasts a
  * kill. journal.py reads it. */
-#ifndef RW_BENCH_CHAOS_JOURNAL_H
-#define RW_BENCH_CHAOS_JOURNAL_H
+#pragma once
 
 #include <stdint.h>
 
@@ -25,5 +24,3 @@ typedef enum event {
 void journal_open(const char *path);
 /* Safe from any thread. */
 void journal_add(event what, ticket call, int detail);
-
-#endif

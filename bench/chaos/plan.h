@@ -1,7 +1,6 @@
 /* What a call carries and what is done with it. All of it follows from the seed and the ticket, so
  * each end can check what the other sent. */
-#ifndef RW_BENCH_CHAOS_PLAN_H
-#define RW_BENCH_CHAOS_PLAN_H
+#pragma once
 
 #include <rankwire/rankwire.h>
 
@@ -41,5 +40,3 @@ rw_buffer *payload_wrap(const payload *contents, ticket call);
 bool payload_matches(const payload *contents, ticket call, const rw_buffer *buffer);
 /* How many of payload_wrap's buffers are yet to be released. */
 long payloads_held(void);
-
-#endif

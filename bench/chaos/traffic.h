@@ -1,7 +1,6 @@
 /* A worker's calls and its handler. Both write to the journal, and end the process at a payload or
  * an outcome that the call's plan rules out. */
-#ifndef RW_BENCH_CHAOS_TRAFFIC_H
-#define RW_BENCH_CHAOS_TRAFFIC_H
+#pragma once
 
 #include <rankwire/rankwire.h>
 
@@ -12,5 +11,3 @@ void traffic_start(void);
 void traffic_stop(void);
 /* After the agent is destroyed: ends the calls that handlers kept. */
 void traffic_finish(void);
-
-#endif

@@ -1,6 +1,5 @@
 /* A benchmark's worker ends at the first thing that is not as it should be. */
-#ifndef RW_BENCH_FAULTS_REQUIRE_H
-#define RW_BENCH_FAULTS_REQUIRE_H
+#pragma once
 
 #include <rankwire/rankwire.h>
 #include <stdio.h>
@@ -25,5 +24,3 @@ static inline rw_rank own_rank(const rw_agent *agent) {
   require_ok(rw_worker_table_current(rw_agent_workers(agent), &me, &error), &error);
   return me.rank;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* What each rank of a generated job says of itself, so that any member can check the table. */
-#ifndef RW_BENCH_SCALE_EXPECTED_TABLE_H
-#define RW_BENCH_SCALE_EXPECTED_TABLE_H
+#pragma once
 
 #include "common/membership/worker_table.h"
 #include "proto/coordinator.upb.h"
@@ -15,5 +14,3 @@ rw_worker_row expected_table_row(const expected_table *ranks, rw_rank rank, uint
 /* Ends the process unless the table has exactly the first `size` ranks, all running. */
 void expected_table_check(const expected_table *ranks, const rankwire_v1_Table *table,
                           int32_t size);
-
-#endif

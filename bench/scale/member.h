@@ -1,7 +1,6 @@
 /* A worker reduced to its control stream: the real control session, with no server, client or
  * table. */
-#ifndef RW_BENCH_SCALE_MEMBER_H
-#define RW_BENCH_SCALE_MEMBER_H
+#pragma once
 
 #include "bench/scale/expected_table.h"
 #include "bench/scale/step_stats.h"
@@ -30,5 +29,3 @@ void member_barrier(member *self);
 /* Waits to hear that all of `count` ranks from `first` are lost. */
 void member_listen(member *self, rw_rank first, int32_t count);
 void member_leave(member *self);
-
-#endif

@@ -1,7 +1,6 @@
 /* The loopback port that the members of a process advertise. The coordinator probes it, and takes
  * a refusal as proof that they have died. */
-#ifndef RW_BENCH_SCALE_PROBE_PORT_H
-#define RW_BENCH_SCALE_PROBE_PORT_H
+#pragma once
 
 #include <pthread.h>
 #include <stdint.h>
@@ -14,5 +13,3 @@ typedef struct probe_port {
 
 void probe_port_start(probe_port *self);
 void probe_port_stop(probe_port *self);
-
-#endif

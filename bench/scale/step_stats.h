@@ -1,7 +1,6 @@
 /* What the members of one process have to report of the step that they are taking together. Safe
  * from any thread, and under a member's lock. */
-#ifndef RW_BENCH_SCALE_STEP_STATS_H
-#define RW_BENCH_SCALE_STEP_STATS_H
+#pragma once
 
 #include <rankwire/worker_table.h>
 
@@ -30,5 +29,3 @@ void step_stats_finish(step_stats *counts, const char *failure);
 /* Waits until every member has finished, and prints one line of JSON. Its instants are seconds of
  * the monotonic clock, which all processes share. */
 void step_stats_report(step_stats *counts);
-
-#endif

@@ -1,6 +1,5 @@
 /* What each kind of flood sends. */
-#ifndef RW_BENCH_TENANTS_FLOODS_H
-#define RW_BENCH_TENANTS_FLOODS_H
+#pragma once
 
 #include "proto/coordinator.upb.h"
 
@@ -43,5 +42,3 @@ const flood *flood_named(const char *name);
 upb_StringView flood_ballast(const flood *kind, upb_Arena *arena);
 message flood_message(const flood *kind, const sender *from, upb_Arena *arena);
 upb_StringView flood_status_request(upb_Arena *arena);
-
-#endif

@@ -1,6 +1,5 @@
 /* The checks of `rankwire doctor`, and what they hand on to one another. */
-#ifndef RW_CLI_DOCTOR_REPORT_H
-#define RW_CLI_DOCTOR_REPORT_H
+#pragma once
 
 #include "common/base/error.h"
 #include "common/config/settings.h"
@@ -41,5 +40,3 @@ void rw_check_address(rw_diagnosis *diagnosis);
 void rw_check_coordinator(rw_diagnosis *diagnosis);
 void rw_check_cuda(rw_diagnosis *diagnosis);
 void rw_check_nccl(rw_diagnosis *diagnosis);
-
-#endif

@@ -1,7 +1,6 @@
 /* Large blocks of memory, kept for reuse: writing to fresh pages is several times slower than
  * writing to warm ones. Lock-free, so a forked child can still release its buffers. */
-#ifndef RW_COMMON_BASE_BLOCK_CACHE_H
-#define RW_COMMON_BASE_BLOCK_CACHE_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -15,5 +14,3 @@ void rw_block_cache_trim(void);
 
 /* Blocks are kept only while the cache is enabled, that is, while somebody trims it. */
 void rw_block_cache_enable(bool enable);
-
-#endif

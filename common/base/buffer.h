@@ -1,6 +1,5 @@
 /* Making buffers to receive into, and keeping them no longer than their memory is valid. */
-#ifndef RW_COMMON_BASE_BUFFER_H
-#define RW_COMMON_BASE_BUFFER_H
+#pragma once
 
 #include <rankwire/buffer.h>
 
@@ -51,5 +50,3 @@ uint8_t *rw_buffer_writable(rw_buffer *buffer, size_t index);
 
 /* Copies all segments, one after the other, to `out`, and returns the end. */
 uint8_t *rw_buffer_flatten(const rw_buffer *buffer, uint8_t *out);
-
-#endif

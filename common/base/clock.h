@@ -1,6 +1,5 @@
 /* Monotonic time, and waiting for it. */
-#ifndef RW_COMMON_BASE_CLOCK_H
-#define RW_COMMON_BASE_CLOCK_H
+#pragma once
 
 #include <pthread.h>
 #include <rankwire/error.h>
@@ -29,5 +28,3 @@ rw_time rw_after(rw_time span);
 
 /* Waits for one signal. Returns false if `deadline` came first. */
 bool rw_cond_wait_until(pthread_cond_t *condition, pthread_mutex_t *mutex, rw_time deadline);
-
-#endif

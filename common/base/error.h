@@ -1,6 +1,5 @@
 /* Making errors. */
-#ifndef RW_COMMON_BASE_ERROR_H
-#define RW_COMMON_BASE_ERROR_H
+#pragma once
 
 #include <rankwire/error.h>
 
@@ -31,5 +30,3 @@ void rw_error_blame(rw_error *error, rw_rank rank);
 
 /* The status that a number from a peer stands for: RW_UNKNOWN if it is none of ours. */
 rw_status rw_status_from_number(int64_t number);
-
-#endif

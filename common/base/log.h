@@ -1,6 +1,5 @@
 /* Messages to standard error, filtered by RANKWIRE_LOG. */
-#ifndef RW_COMMON_BASE_LOG_H
-#define RW_COMMON_BASE_LOG_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -17,5 +16,3 @@ RW_PRINTF(2) void rw_log(rw_log_level level, const char *format, ...);
 
 /* For the command: writes "rankwire: ..." as one cleaned line, whatever the level. */
 RW_PRINTF(1) void rw_say(const char *format, ...);
-
-#endif

@@ -1,6 +1,5 @@
 /* Memory for bookkeeping. */
-#ifndef RW_COMMON_BASE_MEMORY_H
-#define RW_COMMON_BASE_MEMORY_H
+#pragma once
 
 #include <grpc/support/alloc.h>
 #include <stddef.h>
@@ -19,5 +18,3 @@
 #define RW_KIB ((size_t)1 << 10)
 #define RW_MIB ((size_t)1 << 20)
 #define RW_GIB ((size_t)1 << 30)
-
-#endif

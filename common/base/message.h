@@ -1,6 +1,5 @@
 /* upb messages and their strings. */
-#ifndef RW_COMMON_BASE_MESSAGE_H
-#define RW_COMMON_BASE_MESSAGE_H
+#pragma once
 
 #include <rankwire/buffer.h>
 #include <stdbool.h>
@@ -39,5 +38,3 @@ bool rw_view_equals(upb_StringView view, const char *text);
 
 /* Copies as much as fits, always terminated. */
 void rw_view_to_string(char *out, size_t capacity, upb_StringView view);
-
-#endif

@@ -1,6 +1,5 @@
 /* Lists of ranks in messages. */
-#ifndef RW_COMMON_BASE_RANKS_H
-#define RW_COMMON_BASE_RANKS_H
+#pragma once
 
 #include <rankwire/error.h>
 
@@ -21,5 +20,3 @@ rw_rank_text rw_rank_list_format(const rw_rank_list *list);
 
 /* Records the list in `error`, and returns its code. */
 rw_status rw_rank_list_blame(const rw_rank_list *list, rw_error *error);
-
-#endif

@@ -1,6 +1,5 @@
 /* Text that came from a peer or a user. */
-#ifndef RW_COMMON_BASE_TEXT_H
-#define RW_COMMON_BASE_TEXT_H
+#pragma once
 
 #include <rankwire/error.h>
 #include <stdarg.h>
@@ -34,5 +33,3 @@ uint64_t rw_text_digest(uint64_t digest, const char *text);
 
 /* False unless `text` is a whole decimal number from `min` to `max`. */
 bool rw_text_to_integer(const char *text, long min, long max, long *value);
-
-#endif

@@ -1,6 +1,5 @@
 /* The library's threads. */
-#ifndef RW_COMMON_BASE_THREAD_H
-#define RW_COMMON_BASE_THREAD_H
+#pragma once
 
 #include <pthread.h>
 #include <rankwire/error.h>
@@ -14,5 +13,3 @@ RW_MUST_USE rw_status rw_thread_start(pthread_t *thread, const char *name, void 
  * Returns the mask to restore. */
 sigset_t rw_signals_block(void);
 void rw_signals_restore(const sigset_t *mask);
-
-#endif

@@ -1,7 +1,6 @@
 /* For each launcher, what all the processes of one launch have in common and other launches do not.
  * Each function returns a digest of that, or 0 if the launcher has given nothing to go by. */
-#ifndef RW_COMMON_CONFIG_LAUNCH_ID_H
-#define RW_COMMON_CONFIG_LAUNCH_ID_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -13,5 +12,3 @@ uint64_t rw_launch_id_torch_master(bool any_host);
 uint64_t rw_launch_id_open_mpi(void);
 uint64_t rw_launch_id_pmi(void);
 uint64_t rw_launch_id_slurm_job(void);
-
-#endif

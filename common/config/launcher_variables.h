@@ -1,6 +1,5 @@
 /* What other projects' launchers say through the environment. */
-#ifndef RW_COMMON_CONFIG_LAUNCHER_VARIABLES_H
-#define RW_COMMON_CONFIG_LAUNCHER_VARIABLES_H
+#pragma once
 
 #include "common/config/value.h"
 
@@ -37,5 +36,3 @@ RW_MUST_USE rw_status rw_launcher_find_master(rw_endpoint *master, rw_error *err
 /* The first host of a compressed list such as "gpu[07-09,12],login". */
 RW_MUST_USE rw_status rw_slurm_first_node(rw_value nodes, char host[RW_MAX_NAME + 1],
                                           rw_error *error);
-
-#endif

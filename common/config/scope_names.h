@@ -1,6 +1,5 @@
 /* The names of jobs and tenants, which must fit in a SPIFFE path as they are. */
-#ifndef RW_COMMON_CONFIG_SCOPE_NAMES_H
-#define RW_COMMON_CONFIG_SCOPE_NAMES_H
+#pragma once
 
 #include <rankwire/identity.h>
 
@@ -12,5 +11,3 @@ RW_MUST_USE rw_status rw_scope_check(const char *what, const char *name, rw_erro
 
 /* Makes a valid name of any text that is not empty, by cutting it and replacing characters. */
 void rw_scope_from_text(const char *text, size_t size, char name[RW_MAX_NAME + 1]);
-
-#endif

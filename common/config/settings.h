@@ -1,6 +1,5 @@
 /* rw_options, RANKWIRE_ variables, launchers' variables and defaults, merged and checked. */
-#ifndef RW_COMMON_CONFIG_SETTINGS_H
-#define RW_COMMON_CONFIG_SETTINGS_H
+#pragma once
 
 #include <limits.h>
 #include <net/if.h>
@@ -91,5 +90,3 @@ RW_MUST_USE rw_status rw_secret_accept(const char *source, const char *text,
  * other. */
 RW_MUST_USE rw_status rw_placement_resolve(const rw_options *options, rw_placement *placement,
                                            rw_error *error);
-
-#endif

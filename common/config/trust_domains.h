@@ -1,6 +1,5 @@
 /* SPIFFE trust domains: the part of an identity's URI between "spiffe://" and the path. */
-#ifndef RW_COMMON_CONFIG_TRUST_DOMAINS_H
-#define RW_COMMON_CONFIG_TRUST_DOMAINS_H
+#pragma once
 
 #include <rankwire/identity.h>
 
@@ -18,5 +17,3 @@ RW_MUST_USE rw_status rw_trust_domains_parse(rw_value value, rw_trust_domains *d
                                              rw_error *error);
 
 bool rw_trust_domains_contain(const rw_trust_domains *domains, const char *name);
-
-#endif

@@ -1,6 +1,5 @@
 /* The text of one setting, and where it came from. */
-#ifndef RW_COMMON_CONFIG_VALUE_H
-#define RW_COMMON_CONFIG_VALUE_H
+#pragma once
 
 #include "common/net/address.h"
 
@@ -31,5 +30,3 @@ RW_MUST_USE rw_status rw_value_integer(rw_value value, int64_t low, int64_t high
                                        rw_error *error);
 RW_MUST_USE rw_status rw_value_endpoint(rw_value value, rw_port_rule rule, rw_endpoint *endpoint,
                                         rw_error *error);
-
-#endif

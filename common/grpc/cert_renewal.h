@@ -1,7 +1,6 @@
 /* A caller's side of proto/pass.proto. It keeps a stream open while both ends renew their
  * certificates, and cancels it when the server's has expired. */
-#ifndef RW_COMMON_GRPC_CERT_RENEWAL_H
-#define RW_COMMON_GRPC_CERT_RENEWAL_H
+#pragma once
 
 #include "common/grpc/stream.h"
 
@@ -9,5 +8,3 @@ enum { RW_PASS_TOKEN_SIZE = 16 };
 
 /* For a stream that has been dialled and not started. It ends with the stream. */
 void rw_renewal_attach(rw_stream *stream, const rw_runtime *runtime, const rw_dial *dial);
-
-#endif

@@ -1,6 +1,5 @@
 /* How our gRPC channels and servers are tuned. */
-#ifndef RW_COMMON_GRPC_CHANNEL_H
-#define RW_COMMON_GRPC_CHANNEL_H
+#pragma once
 
 #include "common/runtime/runtime.h"
 
@@ -15,5 +14,3 @@ typedef struct rw_port_limits {
 } rw_port_limits;
 
 grpc_server *rw_grpc_server_create(const rw_runtime *runtime, const rw_port_limits *limits);
-
-#endif

@@ -1,7 +1,6 @@
 /* Control messages of any size. gRPC would encrypt, and we would copy, a large one in a single step
  * of the polling thread, during which no heartbeat passes. So it travels in parts. */
-#ifndef RW_COMMON_GRPC_FRAGMENTS_H
-#define RW_COMMON_GRPC_FRAGMENTS_H
+#pragma once
 
 #include "common/base/message.h"
 #include "common/grpc/stream.h"
@@ -45,5 +44,3 @@ rw_fragments_state rw_fragments_add(rw_fragments *fragments, const grpc_byte_buf
 
 /* Frees `arena`, unless that has been taken and set to NULL. */
 void rw_fragments_clear(rw_fragments *fragments);
-
-#endif

@@ -1,6 +1,5 @@
 /* The names by which gRPC knows the methods in proto/, and their metadata. */
-#ifndef RW_COMMON_GRPC_METHODS_H
-#define RW_COMMON_GRPC_METHODS_H
+#pragma once
 
 #define RW_PATH_SEND "/paddle.distributed.RpcBaseService/Send"
 #define RW_PATH_INVOKE "/paddle.distributed.RpcBaseService/InvokeRpc"
@@ -18,5 +17,3 @@
 
 /* Begins the message with which a coordinator that does not lead turns a call away. */
 #define RW_STANDING_BY "it stands by"
-
-#endif

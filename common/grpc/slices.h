@@ -1,6 +1,5 @@
 /* Our buffers as gRPC's, and back. */
-#ifndef RW_COMMON_GRPC_SLICES_H
-#define RW_COMMON_GRPC_SLICES_H
+#pragma once
 
 #include <grpc/byte_buffer.h>
 #include <grpc/slice.h>
@@ -32,5 +31,3 @@ RW_MUST_USE bool rw_slices_try_flatten(const grpc_byte_buffer *message, upb_Aren
 static inline upb_StringView rw_slice_view(const grpc_slice *slice) {
   return (upb_StringView){(const char *)GRPC_SLICE_START_PTR(*slice), GRPC_SLICE_LENGTH(*slice)};
 }
-
-#endif

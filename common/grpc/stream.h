@@ -1,6 +1,5 @@
 /* One gRPC call, at either end, unary or streaming, as messages in and messages out. */
-#ifndef RW_COMMON_GRPC_STREAM_H
-#define RW_COMMON_GRPC_STREAM_H
+#pragma once
 
 #include <rankwire/buffer.h>
 
@@ -89,5 +88,3 @@ bool rw_stream_was_refused(rw_status code);
 
 /* The part of gRPC's `details` of a failed connection that a person can use. */
 const char *rw_stream_failure_cause(const char *details);
-
-#endif

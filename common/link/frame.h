@@ -1,6 +1,5 @@
 /* The frames of the fast path, which docs/wire.md describes. */
-#ifndef RW_COMMON_LINK_FRAME_H
-#define RW_COMMON_LINK_FRAME_H
+#pragma once
 
 #include <rankwire/buffer.h>
 #include <rankwire/identity.h>
@@ -61,5 +60,3 @@ static inline rw_lane rw_lane_of(uint64_t payload_size) {
 static inline int64_t rw_request_cost(uint64_t payload_size, size_t segments) {
   return (int64_t)(payload_size + (segments * RW_SEGMENT_ALIGNMENT) + 512);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Turning a peer's bytes back into requests, replies and signals. No I/O and no lock. */
-#ifndef RW_COMMON_LINK_FRAME_READER_H
-#define RW_COMMON_LINK_FRAME_READER_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -50,5 +49,3 @@ void rw_reader_clear(rw_reader *reader);
 /* After a failure, only clear the reader. */
 RW_MUST_USE rw_status rw_reader_feed(rw_reader *reader, const uint8_t *data, size_t size,
                                      rw_error *error);
-
-#endif

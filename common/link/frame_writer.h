@@ -1,6 +1,5 @@
 /* Turning requests and replies into batches of frames. No I/O and no lock. */
-#ifndef RW_COMMON_LINK_FRAME_WRITER_H
-#define RW_COMMON_LINK_FRAME_WRITER_H
+#pragma once
 
 #include <sys/queue.h>
 
@@ -37,5 +36,3 @@ size_t rw_writer_backlog(const rw_writer *writer);
 /* The next write, unless the writer is empty: a page of frames, and one chunk. The caller releases
  * both of its buffers. If memory runs out, it aborts the transport and gives no more. */
 bool rw_writer_take(rw_writer *writer, rw_batch *batch);
-
-#endif

@@ -1,8 +1,7 @@
 /* One end of the fast path: a writer and a reader on a transport. One write is under way at a time,
  * and whatever was queued meanwhile leaves in the next. So a lone call waits for no timer, and a
  * burst costs one write. */
-#ifndef RW_COMMON_LINK_LINK_H
-#define RW_COMMON_LINK_LINK_H
+#pragma once
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -64,5 +63,3 @@ rw_buffer *rw_link_stage(rw_link *link, rw_buffer *payload);
 void rw_link_finish(rw_link *link, const rw_error *reason);
 /* With the lock. Closes at once, and reads no queued payload any more. */
 void rw_link_abort(rw_link *link);
-
-#endif

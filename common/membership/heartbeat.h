@@ -1,8 +1,7 @@
 /* Telling who has been silent for too long. No thread, lock or clock: the owner brings all three.
  * The coordinator watches its workers with it, a worker its coordinator, and a client the peers
  * that it is calling. */
-#ifndef RW_COMMON_MEMBERSHIP_HEARTBEAT_H
-#define RW_COMMON_MEMBERSHIP_HEARTBEAT_H
+#pragma once
 
 #include <sys/queue.h>
 
@@ -45,5 +44,3 @@ rw_time rw_watch_silence(const rw_watch *watch, const rw_pulse *pulse);
 
 /* Forgets and returns one pulse that has been silent for more than `timeout`, or NULL. */
 rw_pulse *rw_watch_take_overdue(rw_watch *watch, rw_time timeout);
-
-#endif

@@ -1,6 +1,5 @@
 /* Telling a worker that is alive from one that is also getting somewhere. */
-#ifndef RW_COMMON_MEMBERSHIP_PROGRESS_H
-#define RW_COMMON_MEMBERSHIP_PROGRESS_H
+#pragma once
 
 #include <rankwire/worker_table.h>
 
@@ -19,5 +18,3 @@ void rw_progress_report(rw_progress *progress, uint64_t value, rw_time now);
 
 /* RUNNING or STALLED. */
 rw_worker_state rw_progress_state(const rw_progress *progress, rw_time now, rw_time stall_timeout);
-
-#endif

@@ -1,7 +1,6 @@
 /* Many workers in one message. Neighbours in rank mostly share a host and a state, and are numbered
  * by their names, so a worker takes about 14 bytes. */
-#ifndef RW_COMMON_MEMBERSHIP_ROWS_H
-#define RW_COMMON_MEMBERSHIP_ROWS_H
+#pragma once
 
 #include "common/membership/worker_table.h"
 #include "proto/coordinator.upb.h"
@@ -27,5 +26,3 @@ typedef struct rw_row_reader {
 /* The next row, which lies in the reader. NULL at the end, where the code of `error` is RW_OK, or
  * if the table is malformed. */
 const rw_worker_row *rw_rows_read(rw_row_reader *reader, rw_error *error);
-
-#endif

@@ -2,8 +2,7 @@
  * carry it. Each end counts the messages that it receives, and keeps those that it sent until the
  * other's count covers them. After a reconnect it sends the rest again, so every message arrives
  * once and in order. No I/O and no lock. */
-#ifndef RW_COMMON_MEMBERSHIP_SESSION_H
-#define RW_COMMON_MEMBERSHIP_SESSION_H
+#pragma once
 
 #include <rankwire/buffer.h>
 #include <stdbool.h>
@@ -41,5 +40,3 @@ bool rw_session_receive(rw_session *session, size_t size);
 
 /* The count to tell the other end. */
 uint64_t rw_session_report(rw_session *session);
-
-#endif

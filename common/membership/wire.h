@@ -1,6 +1,5 @@
 /* Workers and errors as the coordinator's messages carry them. */
-#ifndef RW_COMMON_MEMBERSHIP_WIRE_H
-#define RW_COMMON_MEMBERSHIP_WIRE_H
+#pragma once
 
 #include <rankwire/buffer.h>
 
@@ -37,5 +36,3 @@ uint64_t rw_request_id_from_start(upb_StringView start);
 /* The values as the segments of a buffer that the caller owns. `values` may be NULL. */
 RW_MUST_USE rw_status rw_values_from_wire(const rankwire_v1_Response *response, rw_buffer **values,
                                           rw_error *error);
-
-#endif

@@ -1,6 +1,5 @@
 /* The worker table, as the library sees and changes it. */
-#ifndef RW_COMMON_MEMBERSHIP_WORKER_TABLE_H
-#define RW_COMMON_MEMBERSHIP_WORKER_TABLE_H
+#pragma once
 
 #include <rankwire/worker_table.h>
 
@@ -75,5 +74,3 @@ static inline bool rw_worker_is_live(rw_worker_state state) {
 static inline bool rw_worker_is_gone(rw_worker_state state) {
   return state == RW_COMPLETED || state == RW_LOST;
 }
-
-#endif

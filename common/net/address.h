@@ -1,6 +1,5 @@
 /* Network addresses: as users type them, and resolved. */
-#ifndef RW_COMMON_NET_ADDRESS_H
-#define RW_COMMON_NET_ADDRESS_H
+#pragma once
 
 #include <netinet/in.h>
 #include <rankwire/worker_table.h>
@@ -69,5 +68,3 @@ bool rw_address_is_ipv6(const rw_address *address);
 /* The address of this host from which it would reach `target`. False if there is no route. Sends no
  * packet. */
 bool rw_address_route(const rw_address *target, rw_address *source);
-
-#endif

@@ -1,6 +1,5 @@
 /* The limit on file descriptors, of which each connection takes one. */
-#ifndef RW_COMMON_NET_DESCRIPTOR_LIMIT_H
-#define RW_COMMON_NET_DESCRIPTOR_LIMIT_H
+#pragma once
 
 #include <rankwire/error.h>
 
@@ -15,5 +14,3 @@ RW_MUST_USE rw_status rw_descriptors_check(int32_t workers, int connections, rw_
 
 /* gRPC aborts if it cannot open the few that it starts with. */
 RW_MUST_USE rw_status rw_descriptors_check_spare(rw_error *error);
-
-#endif

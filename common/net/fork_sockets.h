@@ -1,8 +1,7 @@
 /* Which of the process's sockets are ours. A forked child closes them: were it to keep them open,
  * nobody would notice when its parent dies. gRPC does not show its descriptors, so they are known
  * by their addresses. */
-#ifndef RW_COMMON_NET_FORK_SOCKETS_H
-#define RW_COMMON_NET_FORK_SOCKETS_H
+#pragma once
 
 #include <sys/queue.h>
 
@@ -20,5 +19,3 @@ void rw_sockets_drop(rw_socket_claim *claim);
 
 void rw_sockets_before_fork(void);
 void rw_sockets_after_fork(bool close_ours);
-
-#endif

@@ -1,6 +1,5 @@
 /* Choosing the address at which this host listens, and the one that it tells its peers. */
-#ifndef RW_COMMON_NET_HOST_H
-#define RW_COMMON_NET_HOST_H
+#pragma once
 
 #include "common/net/address.h"
 
@@ -28,5 +27,3 @@ RW_MUST_USE rw_status rw_host_choose(const rw_host_request *request, rw_host_cho
  * often resolves its own name differently from its peers (127.0.1.1). */
 RW_MUST_USE rw_status rw_host_bind_address(const rw_endpoint *endpoint, rw_address *address,
                                            rw_error *error);
-
-#endif

@@ -1,6 +1,5 @@
 /* This host's network interfaces, and which of their addresses peers are likeliest to reach. */
-#ifndef RW_COMMON_NET_INTERFACE_H
-#define RW_COMMON_NET_INTERFACE_H
+#pragma once
 
 #include <net/if.h>
 
@@ -27,5 +26,3 @@ typedef struct rw_interface_wish {
  * route, then the route's family, then IPv4, then the first. NULL if there is none. */
 const rw_interface *rw_interface_pick(const rw_interface *interfaces, size_t count,
                                       rw_interface_wish wish);
-
-#endif

@@ -1,7 +1,6 @@
 /* Asking whether anything listens at an address. A port that answered and now refuses proves that
  * its process is gone, long before a heartbeat timeout could. */
-#ifndef RW_COMMON_NET_PORT_PROBER_H
-#define RW_COMMON_NET_PORT_PROBER_H
+#pragma once
 
 #include "common/net/address.h"
 #include "common/threads/timers.h"
@@ -26,5 +25,3 @@ void rw_prober_destroy(rw_prober *prober);
  * before or after its port, so with `suspect` an answer is checked a few times. Safe under any
  * lock. */
 void rw_prober_start(rw_prober *prober, const rw_address *address, bool suspect, uint64_t token);
-
-#endif

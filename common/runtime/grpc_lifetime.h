@@ -1,7 +1,6 @@
 /* gRPC's process-wide state. It lives from the first runtime to the last, so a process, or a child
  * that it forks in between, can start afresh. */
-#ifndef RW_COMMON_RUNTIME_GRPC_LIFETIME_H
-#define RW_COMMON_RUNTIME_GRPC_LIFETIME_H
+#pragma once
 
 #include <rankwire/error.h>
 #include <stdbool.h>
@@ -17,5 +16,3 @@ void rw_grpc_exit(void);
  * may be held, so every public function asks this before it touches either. */
 bool rw_is_forked_child(void);
 RW_MUST_USE rw_status rw_check_not_forked(rw_error *error);
-
-#endif

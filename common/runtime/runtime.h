@@ -1,7 +1,6 @@
 /* What a server, a client and a coordinator in one worker share: gRPC, the settings, the
  * credentials, the threads and the worker table. */
-#ifndef RW_COMMON_RUNTIME_RUNTIME_H
-#define RW_COMMON_RUNTIME_RUNTIME_H
+#pragma once
 
 #include "common/config/settings.h"
 #include "common/net/fork_sockets.h"
@@ -36,5 +35,3 @@ void rw_runtime_destroy(rw_runtime *runtime);
  * runtime that serves calls this, before it does: a command that inherits RANKWIRE_METRICS must
  * leave the port alone. rw_runtime_create does it for the coordinator role. */
 RW_MUST_USE rw_status rw_runtime_observe(rw_runtime *runtime, int port_offset, rw_error *error);
-
-#endif

@@ -1,6 +1,5 @@
 /* The audit log: JSON lines, rationed by tenant, and appended by a thread of its own. */
-#ifndef RW_COMMON_TELEMETRY_AUDIT_H
-#define RW_COMMON_TELEMETRY_AUDIT_H
+#pragma once
 
 #include <rankwire/error.h>
 #include <stdint.h>
@@ -28,5 +27,3 @@ void rw_audit_close(rw_audit *audit);
 /* These two are safe from any thread, and never wait for the file. */
 void rw_audit_record(rw_audit *audit, rw_audit_kind kind, const rw_audit_entry *entry);
 uint64_t rw_audit_dropped(const rw_audit *audit);
-
-#endif

@@ -1,6 +1,5 @@
 /* Serves the page /metrics, on a thread of its own. */
-#ifndef RW_COMMON_TELEMETRY_HTTP_H
-#define RW_COMMON_TELEMETRY_HTTP_H
+#pragma once
 
 #include <event2/buffer.h>
 
@@ -13,5 +12,3 @@ typedef void (*rw_page_fn)(void *context, struct evbuffer *page);
 RW_MUST_USE rw_status rw_http_create(const rw_address *address, rw_page_fn write_page,
                                      void *context, rw_http **http, rw_error *error);
 void rw_http_destroy(rw_http *http);
-
-#endif

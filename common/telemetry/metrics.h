@@ -1,6 +1,5 @@
 /* Counters and gauges, and Prometheus's text format. */
-#ifndef RW_COMMON_TELEMETRY_METRICS_H
-#define RW_COMMON_TELEMETRY_METRICS_H
+#pragma once
 
 #include <event2/buffer.h>
 
@@ -27,5 +26,3 @@ rw_scrape *rw_scrape_create(void);
 void rw_scrape_next_source(rw_scrape *scrape);
 /* Frees `scrape`. */
 void rw_scrape_finish(rw_scrape *scrape, struct evbuffer *out);
-
-#endif

@@ -1,6 +1,5 @@
 /* Anybody's text, as a string of JSON or the value of a Prometheus label. */
-#ifndef RW_COMMON_TELEMETRY_QUOTE_H
-#define RW_COMMON_TELEMETRY_QUOTE_H
+#pragma once
 
 #include <rankwire/error.h>
 
@@ -11,5 +10,3 @@ typedef struct rw_quoted {
 /* With the quotation marks. The text is cleaned by rw_text_clean, after which the two formats have
  * the same escapes. */
 rw_quoted rw_quote(const char *text);
-
-#endif

@@ -1,6 +1,5 @@
 /* Records that are found by name, made on first use and never removed. Not thread-safe. */
-#ifndef RW_COMMON_TELEMETRY_REGISTRY_H
-#define RW_COMMON_TELEMETRY_REGISTRY_H
+#pragma once
 
 #include <rankwire/identity.h>
 #include <upb/hash/str_table.h>
@@ -30,5 +29,3 @@ void rw_registry_free(rw_registry *registry);
 
 /* Never NULL. A new record is zero but for its names. */
 void *rw_registry_get(rw_registry *registry, const char *tenant, const char *name);
-
-#endif

@@ -3,8 +3,7 @@
  * Every function but the first does nothing with a NULL `telemetry`, which is what a process that
  * has neither gets. Those that record are safe from any thread and under any lock, never wait for a
  * file or a socket, and keep their memory bounded whatever a peer sends. */
-#ifndef RW_COMMON_TELEMETRY_TELEMETRY_H
-#define RW_COMMON_TELEMETRY_TELEMETRY_H
+#pragma once
 
 #include <rankwire/identity.h>
 
@@ -66,5 +65,3 @@ void rw_scrape_workers(rw_scrape *scrape, const char *tenant, const char *job,
 void rw_scrape_leading(rw_scrape *scrape, bool leading);
 void rw_scrape_quota(rw_scrape *scrape, const char *tenant, const char *quota, uint64_t used,
                      uint64_t limit);
-
-#endif

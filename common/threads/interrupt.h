@@ -1,7 +1,6 @@
 /* Letting a language binding end a thread's waits, as on Ctrl-C. An interrupted wait acts as if its
  * deadline had come, so what it was waiting for is withdrawn in the usual way. */
-#ifndef RW_COMMON_THREADS_INTERRUPT_H
-#define RW_COMMON_THREADS_INTERRUPT_H
+#pragma once
 
 #include "common/base/clock.h"
 
@@ -26,5 +25,3 @@ bool rw_overdue(rw_time deadline);
 /* For rw_pool_wait: when to wake at the latest, and then, with `mutex`, whether to wait on. */
 rw_time rw_interrupt_wake_time(rw_time deadline);
 bool rw_interrupt_wait_on(pthread_mutex_t *mutex, rw_time deadline);
-
-#endif

@@ -1,8 +1,7 @@
 /* How deeply a call is nested: 0 if the program made it, and if a handler made it, one more than
  * that handler's own call. Each depth has queues and limits of its own at both ends. A handler that
  * waits for a call therefore never waits behind calls that are held back because of it. */
-#ifndef RW_COMMON_THREADS_NESTING_H
-#define RW_COMMON_THREADS_NESTING_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -38,5 +37,3 @@ unsigned rw_nesting_open_levels(void);
 
 /* The depth of a call that this thread starts now. */
 unsigned rw_nesting_call_depth(bool blocking);
-
-#endif

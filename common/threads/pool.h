@@ -4,8 +4,7 @@
  * tasks, the same thread runs them and then polls again, which spares a quick handler the cost of
  * waking another thread. If tasks keep it from the queue for a millisecond, or block, or have
  * lately been slow, other threads take over. */
-#ifndef RW_COMMON_THREADS_POOL_H
-#define RW_COMMON_THREADS_POOL_H
+#pragma once
 
 #include <grpc/grpc.h>
 #include <stdatomic.h>
@@ -96,5 +95,3 @@ void rw_pool_poll_for(rw_pool *pool, rw_source_kind kind, const atomic_bool *fin
  * with `burst`, from a program that has been polling for its replies. If this returns true, the
  * next thread to poll first runs `task`, which must not block. Safe under any lock. */
 bool rw_pool_defer(rw_pool *pool, rw_task *task, bool burst);
-
-#endif

@@ -1,6 +1,5 @@
 /* What pool.c and pool_waits.c share. A function that takes the pool needs its lock. */
-#ifndef RW_COMMON_THREADS_POOL_STATE_H
-#define RW_COMMON_THREADS_POOL_STATE_H
+#pragma once
 
 #include <signal.h>
 
@@ -108,5 +107,3 @@ void rw_pool_call_for_help(rw_pool *pool);
 void rw_pool_poll_once(rw_pool *pool, post *at, rw_time deadline);
 bool rw_pool_reserve_for_guest(rw_pool *pool, post *at);
 void rw_pool_release_kept(void);
-
-#endif

@@ -1,8 +1,7 @@
 /* Looking for an event for a moment before going to sleep, since being woken can take longer than a
  * call. It gives way to any thread that wants the core, and is tried ever more rarely while it does
  * not pay. */
-#ifndef RW_COMMON_THREADS_SPINNER_H
-#define RW_COMMON_THREADS_SPINNER_H
+#pragma once
 
 #include "common/threads/pool.h"
 
@@ -16,5 +15,3 @@ typedef struct rw_spinner {
 
 /* Returns whether it has handled an event. */
 bool rw_spin(rw_spinner *spinner, rw_source *source);
-
-#endif

@@ -1,6 +1,5 @@
 /* A thread that runs timers. gRPC's C API has no alarm. */
-#ifndef RW_COMMON_THREADS_TIMERS_H
-#define RW_COMMON_THREADS_TIMERS_H
+#pragma once
 
 #include <rankwire/error.h>
 
@@ -28,5 +27,3 @@ bool rw_timer_stop(rw_timers *timers, rw_timer *timer);
 
 /* Stops `timer` and waits for a `fire` that is under way, so hold no lock that `fire` takes. */
 void rw_timer_finish(rw_timers *timers, rw_timer *timer);
-
-#endif

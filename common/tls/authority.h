@@ -1,6 +1,5 @@
 /* A certificate authority, and the certificates that it issues. */
-#ifndef RW_COMMON_TLS_AUTHORITY_H
-#define RW_COMMON_TLS_AUTHORITY_H
+#pragma once
 
 #include <time.h>
 
@@ -49,5 +48,3 @@ RW_MUST_USE rw_status rw_authority_issue(const rw_authority *authority,
                                          const rw_certificate_request *request, rw_bundle *bundle,
                                          rw_error *error);
 void rw_bundle_release(rw_bundle *bundle);
-
-#endif

@@ -1,6 +1,5 @@
 /* What goes into our X.509 certificates. */
-#ifndef RW_COMMON_TLS_CERTIFICATE_H
-#define RW_COMMON_TLS_CERTIFICATE_H
+#pragma once
 
 #include <openssl/x509v3.h>
 #include <rankwire/buffer.h>
@@ -19,5 +18,3 @@ RW_MUST_USE rw_status rw_certificate_identity(const X509 *certificate, rw_identi
 
 /* Empty for a name of another kind. */
 rw_bytes rw_certificate_uri(const GENERAL_NAME *name);
-
-#endif

@@ -1,6 +1,5 @@
 /* A folder of certificates, laid out like a Kubernetes TLS secret. */
-#ifndef RW_COMMON_TLS_CERTIFICATE_FOLDER_H
-#define RW_COMMON_TLS_CERTIFICATE_FOLDER_H
+#pragma once
 
 #include "common/tls/authority.h"
 #include "common/tls/secret_file.h"
@@ -35,5 +34,3 @@ RW_MUST_USE rw_status rw_folder_check_renewal(const char *path, const rw_identit
 
 /* Makes the folder, or renews it under running processes. Never an authority's own folder. */
 RW_MUST_USE rw_status rw_folder_write(const char *path, const rw_bundle *bundle, rw_error *error);
-
-#endif

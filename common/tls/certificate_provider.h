@@ -1,7 +1,6 @@
 /* Hands our certificates to gRPC, and their renewals too. gRPC's own file watcher takes a file
  * whose modification time is 0 for a missing one, and uses a key that does not match. */
-#ifndef RW_COMMON_TLS_CERTIFICATE_PROVIDER_H
-#define RW_COMMON_TLS_CERTIFICATE_PROVIDER_H
+#pragma once
 
 #include <grpc/credentials.h>
 
@@ -24,5 +23,3 @@ void rw_provider_attach(const rw_provider *provider, grpc_tls_credentials_option
 
 /* The roots that are in use. Free with rw_chain_destroy. */
 rw_chain *rw_provider_roots(rw_provider *provider);
-
-#endif

@@ -1,6 +1,5 @@
 /* What we demand of a certificate chain, beyond what TLS has verified. */
-#ifndef RW_COMMON_TLS_CHAIN_H
-#define RW_COMMON_TLS_CHAIN_H
+#pragma once
 
 #include "common/config/trust_domains.h"
 #include "common/tls/identity.h"
@@ -24,5 +23,3 @@ typedef struct rw_accepted_domains {
 RW_MUST_USE rw_status rw_chain_identify(X509 *leaf, const rw_chain *issuers,
                                         const rw_accepted_domains *domains, const char *acceptor,
                                         rw_identity *peer, rw_error *error);
-
-#endif

@@ -1,6 +1,5 @@
 /* This process's certificate and authority, and gRPC's TLS set up from them. */
-#ifndef RW_COMMON_TLS_CREDENTIALS_H
-#define RW_COMMON_TLS_CREDENTIALS_H
+#pragma once
 
 #include <grpc/credentials.h>
 #include <grpc/grpc.h>
@@ -55,5 +54,3 @@ bool rw_credentials_explain(const rw_credentials *credentials, const char *addre
  * is only for a first connection, and for a thread that no running job needs. */
 bool rw_credentials_probe(const rw_credentials *credentials, const char *address,
                           const char *details, rw_error *error);
-
-#endif

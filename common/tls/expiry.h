@@ -1,6 +1,5 @@
 /* When the certificate at the other end of a call expires. */
-#ifndef RW_COMMON_TLS_EXPIRY_H
-#define RW_COMMON_TLS_EXPIRY_H
+#pragma once
 
 #include <grpc/grpc.h>
 #include <time.h>
@@ -9,5 +8,3 @@
 
 /* RW_NO_EXPIRY without TLS. Safe from any thread. */
 time_t rw_peer_expiry(grpc_call *call);
-
-#endif

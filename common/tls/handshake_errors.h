@@ -1,6 +1,5 @@
 /* Turning gRPC's account of a failed handshake into a cause and a remedy. */
-#ifndef RW_COMMON_TLS_HANDSHAKE_ERRORS_H
-#define RW_COMMON_TLS_HANDSHAKE_ERRORS_H
+#pragma once
 
 #include "common/tls/certificate_folder.h"
 
@@ -20,5 +19,3 @@ bool rw_refusal_explain(rw_dialer dialer, const char *address, const char *detai
 bool rw_refusal_is_drop(const char *details);
 /* As rw_credentials_probe. */
 bool rw_refusal_probe(rw_dialer dialer, const char *address, const char *details, rw_error *error);
-
-#endif

@@ -1,6 +1,5 @@
 /* A handshake made without gRPC, which keeps to itself why a server has hung up. */
-#ifndef RW_COMMON_TLS_HANDSHAKE_PROBE_H
-#define RW_COMMON_TLS_HANDSHAKE_PROBE_H
+#pragma once
 
 #include "common/net/address.h"
 #include "common/tls/certificate_folder.h"
@@ -15,5 +14,3 @@ typedef struct rw_handshake {
  * their authority. It sends no data. It blocks for two round trips, and for a second at most. */
 rw_handshake rw_probe_tls(const rw_address *address, const rw_folder *folder,
                           const rw_bundle *bundle);
-
-#endif

@@ -1,6 +1,5 @@
 /* Identities as certificates spell them: spiffe://<domain>/tenant/<t>/job/<j>/<role> and kin. */
-#ifndef RW_COMMON_TLS_IDENTITY_H
-#define RW_COMMON_TLS_IDENTITY_H
+#pragma once
 
 #include <rankwire/identity.h>
 #include <stdbool.h>
@@ -44,5 +43,3 @@ RW_MUST_USE rw_status rw_role_parse(const char *name, rw_role *role, rw_error *e
 
 /* False for the coordinator and admin roles, which belong to no tenant and no job. */
 bool rw_role_has_tenant(rw_role role);
-
-#endif

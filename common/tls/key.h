@@ -1,6 +1,5 @@
 /* P-256 keys, which every TLS library accepts. Both functions give NULL if OpenSSL fails. */
-#ifndef RW_COMMON_TLS_KEY_H
-#define RW_COMMON_TLS_KEY_H
+#pragma once
 
 #include <openssl/evp.h>
 
@@ -10,5 +9,3 @@ EVP_PKEY *rw_key_generate(void);
  *   seed = HKDF-SHA256(key: secret, salt: "rankwire", info: "authority key 1", 48 bytes)
  *   d    = seed, read big-endian, mod (n - 1), plus 1 */
 EVP_PKEY *rw_key_derive(const char *secret);
-
-#endif

@@ -1,6 +1,5 @@
 /* The certificates that the other end of a connection has shown. Safe from any thread. */
-#ifndef RW_COMMON_TLS_PEER_CERTIFICATES_H
-#define RW_COMMON_TLS_PEER_CERTIFICATES_H
+#pragma once
 
 #include <grpc/grpc.h>
 #include <stdbool.h>
@@ -18,5 +17,3 @@ rw_peer_certificates rw_peer_certificates_of_call(grpc_call *call);
 /* Either text may be NULL. */
 rw_peer_certificates rw_peer_certificates_from_pem(const char *leaf, const char *issuers);
 void rw_peer_certificates_release(rw_peer_certificates *certificates);
-
-#endif

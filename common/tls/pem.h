@@ -1,6 +1,5 @@
 /* OpenSSL's objects from and to PEM. */
-#ifndef RW_COMMON_TLS_PEM_H
-#define RW_COMMON_TLS_PEM_H
+#pragma once
 
 #include <openssl/x509.h>
 #include <rankwire/error.h>
@@ -30,5 +29,3 @@ char *rw_pem_from_certificate(const X509 *certificate);
 char *rw_pem_from_chain(const rw_chain *chain);
 char *rw_pem_from_key(const EVP_PKEY *key);
 void rw_pem_destroy(char *pem);
-
-#endif

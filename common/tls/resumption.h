@@ -2,8 +2,7 @@
  * rw_chain_check refuses could connect twice and be let in. gRPC cannot turn resumption off. So a
  * server remembers the intermediates that it has accepted, and a resumed session must lead to a
  * root through those. */
-#ifndef RW_COMMON_TLS_RESUMPTION_H
-#define RW_COMMON_TLS_RESUMPTION_H
+#pragma once
 
 #include "common/tls/certificate_provider.h"
 #include "common/tls/peer_certificates.h"
@@ -17,5 +16,3 @@ void rw_intermediates_destroy(rw_intermediates *intermediates);
 /* For certificates that have passed rw_chain_check. */
 RW_MUST_USE rw_status rw_resumption_check(rw_intermediates *intermediates, rw_provider *provider,
                                           const rw_peer_certificates *shown, rw_error *error);
-
-#endif

@@ -1,6 +1,5 @@
 /* The file that holds the user's secret when no setting gives one. */
-#ifndef RW_COMMON_TLS_SECRET_H
-#define RW_COMMON_TLS_SECRET_H
+#pragma once
 
 #include "common/config/settings.h"
 #include "common/tls/secret_file.h"
@@ -12,5 +11,3 @@ RW_MUST_USE rw_status rw_secret_path(rw_path *path, rw_error *error);
  * would go in RANKWIRE_SECRET. The caller wipes `secret`. */
 RW_MUST_USE rw_status rw_secret_load(const rw_path *path, char secret[RW_MAX_SECRET + 1],
                                      rw_error *error);
-
-#endif

@@ -1,6 +1,5 @@
 /* Small files that hold secrets, keys and certificates: read whole, and published whole. */
-#ifndef RW_COMMON_TLS_SECRET_FILE_H
-#define RW_COMMON_TLS_SECRET_FILE_H
+#pragma once
 
 #include <limits.h>
 #include <rankwire/error.h>
@@ -38,5 +37,3 @@ RW_MUST_USE rw_status rw_file_stage(const char *path, const char *text, mode_t m
  * one: of any number of processes that try at once, on NFS too, one wins. */
 RW_MUST_USE rw_status rw_file_create(const char *path, const char *text, mode_t mode,
                                      rw_error *error);
-
-#endif

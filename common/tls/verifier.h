@@ -1,6 +1,5 @@
 /* A client's check of a server: by the identity in its certificate, not by a host name. */
-#ifndef RW_COMMON_TLS_VERIFIER_H
-#define RW_COMMON_TLS_VERIFIER_H
+#pragma once
 
 #include "common/tls/chain.h"
 #include "common/tls/credentials.h"
@@ -15,5 +14,3 @@
 grpc_tls_certificate_verifier *rw_verifier_create(const rw_identity *self,
                                                   const rw_accepted_domains *domains,
                                                   rw_expected_server expected);
-
-#endif

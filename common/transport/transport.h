@@ -1,6 +1,5 @@
 /* What carries frames between two workers: a reliable, ordered pipe of bytes in each direction. */
-#ifndef RW_COMMON_TRANSPORT_TRANSPORT_H
-#define RW_COMMON_TRANSPORT_TRANSPORT_H
+#pragma once
 
 #include <rankwire/buffer.h>
 #include <stdatomic.h>
@@ -51,5 +50,3 @@ struct rw_transport {
 static inline struct rw_segment *rw_transport_segment(rw_transport *transport) {
   return transport != NULL && transport->shared ? transport->methods->segment(transport) : NULL;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Asking the coordinator, and keeping the worker table as it says. Safe from any thread. */
-#ifndef RW_COORDINATOR_CLIENT_CONTROL_H
-#define RW_COORDINATOR_CLIENT_CONTROL_H
+#pragma once
 
 #include "coordinator/client/control_session.h"
 
@@ -35,5 +34,3 @@ bool rw_control_is_unanswered(rw_control *control);
 
 /* Checks the size of a value against our limit and the coordinator's. */
 RW_MUST_USE rw_status rw_control_check_value(rw_control *control, uint64_t size, rw_error *error);
-
-#endif

@@ -1,8 +1,7 @@
 /* A worker's session with its coordinator: it dials, beats, resumes after a broken stream, and
  * turns to a standby or decides that the coordinator is gone. It runs on the heartbeat thread and
  * the polling thread. */
-#ifndef RW_COORDINATOR_CLIENT_CONTROL_SESSION_H
-#define RW_COORDINATOR_CLIENT_CONTROL_SESSION_H
+#pragma once
 
 #include "common/grpc/fragments.h"
 #include "common/membership/heartbeat.h"
@@ -95,5 +94,3 @@ void rw_control_session_send(rw_control_session *control_session, rw_buffer *mes
 void rw_control_session_end(rw_control_session *control_session);
 /* Without the lock. Ends it, and frees what it holds. */
 void rw_control_session_finish(rw_control_session *control_session);
-
-#endif

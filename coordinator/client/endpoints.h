@@ -1,6 +1,5 @@
 /* The coordinators that a worker may turn to, in turn. Safe from any thread. */
-#ifndef RW_COORDINATOR_CLIENT_ENDPOINTS_H
-#define RW_COORDINATOR_CLIENT_ENDPOINTS_H
+#pragma once
 
 #include "common/net/address.h"
 #include "common/threads/pool.h"
@@ -23,5 +22,3 @@ rw_address rw_endpoint_list_next(rw_endpoint_list *endpoint_list);
 
 /* 1 for NULL. */
 size_t rw_endpoint_list_size(const rw_endpoint_list *endpoint_list);
-
-#endif

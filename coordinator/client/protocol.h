@@ -1,7 +1,6 @@
 /* The half of an control session that speaks the protocol, for the half that connects. All but
  * rw_protocol_received run with the lock. */
-#ifndef RW_COORDINATOR_CLIENT_PROTOCOL_H
-#define RW_COORDINATOR_CLIENT_PROTOCOL_H
+#pragma once
 
 #include "coordinator/client/control_session.h"
 
@@ -24,5 +23,3 @@ bool rw_protocol_received(void *context, const grpc_byte_buffer *slices);
 /* Ends the session, and tells the owner as `ended` describes. */
 void rw_protocol_end(rw_control_session *control_session, const rw_error *refusal,
                      const char *cause);
-
-#endif

@@ -1,6 +1,5 @@
 /* One request to the coordinator, and the wait for its response. */
-#ifndef RW_COORDINATOR_CLIENT_REQUEST_H
-#define RW_COORDINATOR_CLIENT_REQUEST_H
+#pragma once
 
 #include "coordinator/client/control.h"
 
@@ -34,5 +33,3 @@ RW_MUST_USE rw_status rw_request_settle(rw_request *pending, rw_time deadline, r
 
 /* Describes, in `answer`, what a posted question is waiting for. False if nothing. */
 bool rw_request_explain(const rw_request *pending, rw_error *answer);
-
-#endif

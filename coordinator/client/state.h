@@ -1,6 +1,5 @@
 /* The structure that control.c and question.c share. */
-#ifndef RW_COORDINATOR_CLIENT_STATE_H
-#define RW_COORDINATOR_CLIENT_STATE_H
+#pragma once
 
 #include "coordinator/client/request.h"
 
@@ -23,5 +22,3 @@ struct rw_control {
 
 /* With the lock, while `fate` is RW_OK. Opens it on first use. */
 rw_control_session *rw_control_bulk(rw_control *control);
-
-#endif

@@ -1,6 +1,5 @@
 /* Asking a coordinator about its jobs, from outside. */
-#ifndef RW_COORDINATOR_CLIENT_STATUS_H
-#define RW_COORDINATOR_CLIENT_STATUS_H
+#pragma once
 
 #include "common/runtime/runtime.h"
 #include "proto/coordinator.upb.h"
@@ -25,5 +24,3 @@ RW_MUST_USE rw_status rw_status_remove(const rw_inquiry *about, rw_error *error)
 
 /* Whether one of these failed because its coordinator does not lead. */
 bool rw_status_is_standby(const rw_error *failure);
-
-#endif

@@ -1,7 +1,6 @@
 /* Collectives that have failed on one member. Calls meet in the order in which each member makes
  * them, so the failure is kept until it has been the answer to one call of every other member. */
-#ifndef RW_COORDINATOR_CORE_FAILED_ROUNDS_H
-#define RW_COORDINATOR_CORE_FAILED_ROUNDS_H
+#pragma once
 
 #include "coordinator/core/state.h"
 
@@ -30,5 +29,3 @@ RW_MUST_USE rw_status rw_failed_rounds_take(rw_job *job, upb_StringView name, rw
 
 /* While the job still has the size that they were made for. */
 void rw_failed_rounds_clear(rw_job *job);
-
-#endif

@@ -1,7 +1,6 @@
 /* One job as its coordinator holds it. A state machine with no I/O, thread, lock or clock: events
  * and the time go in, and what to send comes out. */
-#ifndef RW_COORDINATOR_CORE_JOB_H
-#define RW_COORDINATOR_CORE_JOB_H
+#pragma once
 
 #include "common/base/clock.h"
 #include "common/membership/worker_table.h"
@@ -109,5 +108,3 @@ void rw_job_clear_store(rw_job *job);
 uint64_t rw_job_generation(const rw_job *job);
 void rw_job_count_states(const rw_job *job, uint32_t counts[RW_LOST + 1]);
 void rw_job_describe(const rw_job *job, rankwire_v1_JobStatus *status, upb_Arena *arena);
-
-#endif

@@ -1,6 +1,5 @@
 /* What a durable job keeps track of, to save it. For any other job these functions do nothing. */
-#ifndef RW_COORDINATOR_CORE_JOURNAL_H
-#define RW_COORDINATOR_CORE_JOURNAL_H
+#pragma once
 
 #include "coordinator/core/persistence.h"
 #include "coordinator/core/state.h"
@@ -59,5 +58,3 @@ uint64_t rw_journal_report(const rw_job *job, rw_channel *channel);
 void rw_entries_save(rw_job *job, bool whole, rankwire_storage_Job *saved, upb_Arena *arena);
 RW_MUST_USE rw_status rw_entries_restore(rw_job *job, const rankwire_storage_Job *saved,
                                          rw_error *error);
-
-#endif

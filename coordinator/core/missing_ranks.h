@@ -1,7 +1,6 @@
 /* Whom a wait that timed out should blame. Workers that share a timeout withdraw one after the
  * other, and the last of them must not blame the first. */
-#ifndef RW_COORDINATOR_CORE_MISSING_RANKS_H
-#define RW_COORDINATOR_CORE_MISSING_RANKS_H
+#pragma once
 
 #include "common/base/clock.h"
 #include "common/base/ranks.h"
@@ -30,5 +29,3 @@ typedef struct rw_memo {
 
 /* Whether `answer` is still good. If not, the caller is to write it anew. */
 bool rw_memo_holds(rw_memo *memo, int64_t subject, int32_t ranks, rw_time now);
-
-#endif

@@ -1,7 +1,6 @@
 /* A durable job's state, as changes that can be stored, and back. Like the rest of the state
  * machine, this does no I/O. */
-#ifndef RW_COORDINATOR_CORE_PERSISTENCE_H
-#define RW_COORDINATOR_CORE_PERSISTENCE_H
+#pragma once
 
 #include "coordinator/core/job.h"
 #include "proto/storage/state.upb.h"
@@ -23,5 +22,3 @@ RW_MUST_USE rw_status rw_job_resume(rw_job *job, rw_error *error);
 
 void rw_failure_save(const rw_error *failure, rankwire_storage_Failure *saved, upb_Arena *arena);
 void rw_failure_restore(const rankwire_storage_Failure *saved, rw_error *failure);
-
-#endif

@@ -1,6 +1,5 @@
 /* What rounds.c and round_faults.c share. */
-#ifndef RW_COORDINATOR_CORE_ROUND_H
-#define RW_COORDINATOR_CORE_ROUND_H
+#pragma once
 
 #include "coordinator/core/state.h"
 
@@ -39,5 +38,3 @@ RW_MUST_USE rw_status rw_round_check_apart(rw_job *job, rw_error *error);
 /* Whom `member` is waiting for. */
 void rw_round_describe_wait(const rw_job *job, const rw_round *round, const rw_member *member,
                             rw_error *answer);
-
-#endif

@@ -1,6 +1,5 @@
 /* The structures that the files of the job's state machine share. */
-#ifndef RW_COORDINATOR_CORE_STATE_H
-#define RW_COORDINATOR_CORE_STATE_H
+#pragma once
 
 #include <upb/hash/int_table.h>
 #include <upb/hash/str_table.h>
@@ -276,5 +275,3 @@ void rw_store_fail_waits(rw_job *job, rw_member *member, unsigned which, rw_time
 /* The member has handled or made a call. */
 void rw_hopeless_waits_note_call(rw_job *job, const rw_member *member);
 void rw_hopeless_waits_tick(rw_job *job);
-
-#endif

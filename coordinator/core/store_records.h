@@ -1,6 +1,5 @@
 /* The job's key-value store, as its files share it. Each function keeps the meter right. */
-#ifndef RW_COORDINATOR_CORE_STORE_RECORDS_H
-#define RW_COORDINATOR_CORE_STORE_RECORDS_H
+#pragma once
 
 #include "coordinator/core/state.h"
 
@@ -73,5 +72,3 @@ RW_MUST_USE rw_status rw_store_await(rw_job *job, rw_member *member, uint64_t id
 void rw_store_settle(rw_job *job, upb_StringView key);
 /* Frees them without an answer. */
 void rw_entry_drop_waiters(rw_entry *at);
-
-#endif

@@ -1,6 +1,5 @@
 /* Standing by, taking over, and leading for as long as etcd agrees. */
-#ifndef RW_COORDINATOR_FAILOVER_ELECTION_H
-#define RW_COORDINATOR_FAILOVER_ELECTION_H
+#pragma once
 
 #include "coordinator/failover/etcd.h"
 #include "coordinator/service/leader.h"
@@ -18,5 +17,3 @@ typedef struct rw_election {
 /* Returns once the process is to stop, as a standby. It fails only if the stored jobs cannot be
  * read. */
 RW_MUST_USE rw_status rw_election_run(const rw_election *self, rw_error *error);
-
-#endif

@@ -1,7 +1,6 @@
 /* Calls to an etcd cluster's v3 API. They block, and are safe from any thread. They have their own
  * completion queues, so that a busy pool does not cost a leader its lease. */
-#ifndef RW_COORDINATOR_FAILOVER_ETCD_H
-#define RW_COORDINATOR_FAILOVER_ETCD_H
+#pragma once
 
 #include "common/base/clock.h"
 #include "common/base/message.h"
@@ -48,5 +47,3 @@ RW_MUST_USE rw_status rw_etcd_revoke(rw_etcd *etcd, int64_t lease, rw_error *err
 const etcd_Pair *const *rw_etcd_pairs(const etcd_TxnResult *result, size_t index, size_t *count);
 /* The first of them, or NULL. */
 const etcd_Pair *rw_etcd_pair(const etcd_TxnResult *result, size_t index);
-
-#endif

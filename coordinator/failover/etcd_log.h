@@ -1,6 +1,5 @@
 /* The coordinator's batches in etcd, for one term. */
-#ifndef RW_COORDINATOR_FAILOVER_ETCD_LOG_H
-#define RW_COORDINATOR_FAILOVER_ETCD_LOG_H
+#pragma once
 
 #include "coordinator/failover/term.h"
 #include "coordinator/service/leader.h"
@@ -39,5 +38,3 @@ bool rw_batch_log_wants_whole(const rw_batch_log *log);
  * may or may not be committed, and the term must end. */
 RW_MUST_USE rw_status rw_batch_log_commit(rw_batch_log *log, rw_bytes batch, bool whole,
                                           rw_error *error);
-
-#endif

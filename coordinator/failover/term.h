@@ -1,6 +1,5 @@
 /* A term as the leader: a key in etcd that lasts as long as we renew its lease. */
-#ifndef RW_COORDINATOR_FAILOVER_TERM_H
-#define RW_COORDINATOR_FAILOVER_TERM_H
+#pragma once
 
 #include "coordinator/failover/etcd.h"
 
@@ -36,5 +35,3 @@ etcd_Txn *rw_term_begin(const rw_term *term, upb_Arena *arena);
  * result that did not hold is due to a condition of the caller's. */
 RW_MUST_USE rw_status rw_term_transact(rw_term *term, const etcd_Txn *txn, upb_Arena *arena,
                                        const etcd_TxnResult **result, rw_error *error);
-
-#endif

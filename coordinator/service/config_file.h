@@ -1,6 +1,5 @@
 /* The configuration file of `rankwire coordinator`. docs/deployment.md describes it. */
-#ifndef RW_COORDINATOR_SERVICE_CONFIG_FILE_H
-#define RW_COORDINATOR_SERVICE_CONFIG_FILE_H
+#pragma once
 
 #include "coordinator/service/coordinator.h"
 
@@ -15,5 +14,3 @@ typedef struct rw_config {
  * messages. On success, free `config->tenancy.tenants`. */
 RW_MUST_USE rw_status rw_config_parse(const char *file, const char *text, size_t size,
                                       rw_config *config, rw_error *error);
-
-#endif

@@ -1,6 +1,5 @@
 /* The coordinator of one job or of many, as a gRPC service around the state machine in job.h. */
-#ifndef RW_COORDINATOR_SERVICE_COORDINATOR_H
-#define RW_COORDINATOR_SERVICE_COORDINATOR_H
+#pragma once
 
 #include "common/runtime/runtime.h"
 #include "server/quota.h"
@@ -93,5 +92,3 @@ void rw_coordinator_drain(rw_coordinator *coordinator);
 void rw_coordinator_stop(rw_coordinator *coordinator);
 
 void rw_coordinator_destroy(rw_coordinator *coordinator);
-
-#endif

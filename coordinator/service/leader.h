@@ -1,7 +1,6 @@
 /* One of several shared coordinators, which keep their jobs in one place and take turns to lead.
  * Its owner holds the election and does the storing, from one thread. */
-#ifndef RW_COORDINATOR_SERVICE_LEADER_H
-#define RW_COORDINATOR_SERVICE_LEADER_H
+#pragma once
 
 #include "common/base/message.h"
 #include "coordinator/service/coordinator.h"
@@ -32,5 +31,3 @@ RW_MUST_USE rw_status rw_coordinator_save(rw_coordinator *coordinator, bool whol
 
 /* That batch is stored, and this coordinator still led after it was saved. Sends what waited. */
 void rw_coordinator_committed(rw_coordinator *coordinator);
-
-#endif

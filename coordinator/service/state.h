@@ -1,8 +1,7 @@
 /* The structures that the files of the coordinator's gRPC service share. All are guarded by the
  * coordinator's lock, which the functions here need unless they say otherwise. A `context` is the
  * coordinator. */
-#ifndef RW_COORDINATOR_SERVICE_STATE_H
-#define RW_COORDINATOR_SERVICE_STATE_H
+#pragma once
 
 #include "common/grpc/fragments.h"
 #include "coordinator/core/job.h"
@@ -219,5 +218,3 @@ void rw_standby_serve_kept(rw_change_log *change_log, rw_time now);
 void rw_query_answer(rw_worker_stream *from);
 /* An rw_collect_fn, without the lock. */
 void rw_query_gauges(void *context, rw_scrape *scrape);
-
-#endif

@@ -1,8 +1,7 @@
 /* The streams between a job's launchers. They carry notes, and end when the other side falls
  * silent. Their heartbeats have their own thread, since the main one may wait long for a process to
  * start or to die. What arrives goes to the mailbox; the functions are for the main thread. */
-#ifndef RW_LAUNCHER_NODES_LINKS_H
-#define RW_LAUNCHER_NODES_LINKS_H
+#pragma once
 
 #include "launcher/message.h"
 #include "server/listener.h"
@@ -36,5 +35,3 @@ void rw_launcher_link_set_node(rw_launcher_link *link, int32_t node);
 
 /* After its last letter. */
 void rw_launcher_link_release(rw_launcher_link *link);
-
-#endif

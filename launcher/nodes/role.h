@@ -1,7 +1,6 @@
 /* A launcher is the head of its job if it is node 0, and otherwise follows that one. Either way it
  * takes its supervisor's reports from the mailbox, and puts orders there. */
-#ifndef RW_LAUNCHER_NODES_ROLE_H
-#define RW_LAUNCHER_NODES_ROLE_H
+#pragma once
 
 #include "launcher/nodes/links.h"
 
@@ -32,5 +31,3 @@ RW_MUST_USE rw_status rw_head_create(const rw_launcher *launcher, rw_node_role *
 
 /* Dials the head until it answers, and relays notes both ways. */
 rw_node_role *rw_follower_create(const rw_launcher *launcher);
-
-#endif

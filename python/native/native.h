@@ -1,7 +1,6 @@
 /* What the files of the extension `rankwire._native` share. _native.pyi describes it for Python.
  * A function needs the GIL unless it says otherwise, and sets an exception if it fails. */
-#ifndef RW_PYTHON_NATIVE_NATIVE_H
-#define RW_PYTHON_NATIVE_NATIVE_H
+#pragma once
 
 #define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN
@@ -234,5 +233,3 @@ PyObject *py_cuda_upload_stream(PyObject *module, PyObject *arguments);
 
 bool py_comm_init(PyObject *module);
 PyObject *py_agent_comm(py_agent *agent, PyObject *arguments);
-
-#endif

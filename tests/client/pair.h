@@ -1,7 +1,6 @@
 /* A server and a client in the test's own process. Under RANKWIRE_TRANSPORT=grpc they use loopback
  * and TLS. Otherwise the client has the role of a worker, so that they share memory. */
-#ifndef RW_TESTS_CLIENT_PAIR_H
-#define RW_TESTS_CLIENT_PAIR_H
+#pragma once
 
 #include <criterion/criterion.h>
 #include <rankwire/rankwire.h>
@@ -46,5 +45,3 @@ rw_future *start_call(const char *function, rw_buffer *request, double timeout);
 rw_status finish_call(rw_future *future);
 /* Returns once the server has dealt with all that was sent before. */
 void round_trip(void);
-
-#endif

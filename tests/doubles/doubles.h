@@ -4,8 +4,7 @@
  * Put this package's output folder in LD_LIBRARY_PATH, after its subfolder no_revoke for an NCCL
  * without ncclCommRevoke. A broken rule aborts the process, saying which. Beyond the vendors'
  * functions, they export those below. */
-#ifndef RW_TESTS_DOUBLES_DOUBLES_H
-#define RW_TESTS_DOUBLES_DOUBLES_H
+#pragma once
 
 #include <cuda.h>
 #include <stdbool.h>
@@ -46,5 +45,3 @@ typedef struct nccl_double_counts {
 } nccl_double_counts;
 
 nccl_double_counts nccl_double_count(void);
-
-#endif

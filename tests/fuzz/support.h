@@ -1,6 +1,5 @@
 /* What the fuzz targets share. */
-#ifndef RW_TESTS_FUZZ_SUPPORT_H
-#define RW_TESTS_FUZZ_SUPPORT_H
+#pragma once
 
 #include <grpc/byte_buffer.h>
 #include <stdbool.h>
@@ -37,5 +36,3 @@ bool fuzz_is_printable(const char *text);
 
 /* Requires an error to have this code, and a message that is safe to print. */
 void fuzz_require_error(const rw_error *error, rw_status code);
-
-#endif

@@ -1,6 +1,5 @@
 /* Jobs of scripted workers (worker/worker.h), and checks of their answers. */
-#ifndef RW_TESTS_SUPPORT_JOB_H
-#define RW_TESTS_SUPPORT_JOB_H
+#pragma once
 
 #include <string.h>
 
@@ -84,5 +83,3 @@ void job_work_and_leave(const test_job *job);
 /* Makes the folder `out` for a worker, from the authority in the folder "ca", which is made on
  * first use. */
 void issue_worker_certificate(const char *tenant, const char *job, const char *out);
-
-#endif

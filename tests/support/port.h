@@ -1,6 +1,5 @@
 /* Loopback ports that no other test can take. They are held until the test ends. */
-#ifndef RW_TESTS_SUPPORT_PORT_H
-#define RW_TESTS_SUPPORT_PORT_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -17,5 +16,3 @@ bool port_was_dialled(int listener);
 
 /* A socket connected to "127.0.0.1:PORT". */
 int port_connect(const char *address);
-
-#endif

@@ -1,6 +1,5 @@
 /* Real processes under a Criterion test. Every wait is bounded, and fails the test if it ends. */
-#ifndef RW_TESTS_SUPPORT_PROCESS_H
-#define RW_TESTS_SUPPORT_PROCESS_H
+#pragma once
 
 #include <criterion/criterion.h>
 #include <sys/types.h>
@@ -65,5 +64,3 @@ void process_resume(const test_process *process);
 
 /* Counts the entries of /proc/PID/`folder`: "task" or "fd". */
 int process_count(const test_process *process, const char *folder);
-
-#endif

@@ -1,6 +1,5 @@
 /* Which transport a test is meant to use, and which it does. */
-#ifndef RW_TESTS_SUPPORT_TRANSPORT_H
-#define RW_TESTS_SUPPORT_TRANSPORT_H
+#pragma once
 
 #include <stdbool.h>
 #include <sys/types.h>
@@ -10,5 +9,3 @@ bool transport_is_shared(void);
 
 /* How many ends of connections the process has mapped. */
 int transport_count_segments(pid_t process);
-
-#endif

@@ -1,7 +1,6 @@
 /* How the processes on a host tell one of them that there is something to read. Each has one
  * doorbell, for all its peers, in a region of its own. One thread at a time listens to it. */
-#ifndef RW_COMMON_TRANSPORT_SHM_DOORBELL_H
-#define RW_COMMON_TRANSPORT_SHM_DOORBELL_H
+#pragma once
 
 #include <stdatomic.h>
 
@@ -22,5 +21,3 @@ void rw_doorbell_signal(rw_doorbell *doorbell);
 /* Whether it has rung since the last time that this said so. It sleeps until `deadline`, unless
  * that is 0, and may return early. */
 bool rw_doorbell_wait(rw_doorbell *doorbell, rw_time deadline);
-
-#endif

@@ -1,6 +1,5 @@
 /* A runtime's connections through shared memory, as a second source of events for its pool. */
-#ifndef RW_COMMON_TRANSPORT_SHM_POLLER_H
-#define RW_COMMON_TRANSPORT_SHM_POLLER_H
+#pragma once
 
 #include "common/threads/pool.h"
 #include "common/transport/shm/doorbell.h"
@@ -28,5 +27,3 @@ RW_MUST_USE rw_status rw_shm_poller_open(rw_shm_poller *poller, const rw_region 
 
 /* `plug` is served at once, and after each ring of the doorbell. */
 void rw_shm_poller_plug(rw_shm_poller *poller, rw_plug *plug);
-
-#endif

@@ -1,8 +1,7 @@
 /* Anonymous memory that another process of this user on this host can map. It has no name in any
  * file system, so it ends with the last process that holds it. A forked child does not inherit it.
  */
-#ifndef RW_COMMON_TRANSPORT_SHM_REGION_H
-#define RW_COMMON_TRANSPORT_SHM_REGION_H
+#pragma once
 
 #include <rankwire/error.h>
 #include <stdbool.h>
@@ -50,5 +49,3 @@ void rw_region_make_shared(rw_region *region, size_t offset, size_t size);
 
 /* Whether any of a range is held, other than by this process's rw_region_hold. */
 bool rw_region_is_held(const rw_region *region, size_t offset, size_t size);
-
-#endif

@@ -1,7 +1,6 @@
 /* The memory of one connection. In each direction it has a ring of bytes, and a payload arena on
  * which large payloads are handed over in place. */
-#ifndef RW_COMMON_TRANSPORT_SHM_SEGMENT_H
-#define RW_COMMON_TRANSPORT_SHM_SEGMENT_H
+#pragma once
 
 #include <rankwire/buffer.h>
 #include <stdatomic.h>
@@ -83,5 +82,3 @@ rw_buffer *rw_segment_borrow(rw_segment *segment, uint64_t token, const size_t *
  * gone, in every segment. That can take long, so ask first whether there is any. */
 bool rw_segments_need_trim(void);
 void rw_segments_trim(void);
-
-#endif

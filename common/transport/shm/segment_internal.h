@@ -1,7 +1,6 @@
 /* What segment.c, payload arena.c and leases.c share. These functions need the lock, which is the
  * same for all segments; those that discard memory let go of it meanwhile. */
-#ifndef RW_COMMON_TRANSPORT_SHM_SEGMENT_INTERNAL_H
-#define RW_COMMON_TRANSPORT_SHM_SEGMENT_INTERNAL_H
+#pragma once
 
 #include "common/transport/shm/segment.h"
 
@@ -37,5 +36,3 @@ void rw_payload_leases_before_fork(rw_segment *segment);
 bool rw_payload_leases_review(rw_segment *segment, bool act);
 /* Discards all of the peer's payload arena but the leases. */
 void rw_payload_leases_sweep(rw_segment *segment);
-
-#endif

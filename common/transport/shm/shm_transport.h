@@ -3,8 +3,7 @@
  * The gRPC stream stays: it has proved who the peer is, and its end is the end of the connection.
  * The caller offers a segment in its hello. A server that can open it answers with an empty
  * message, and from then on both use the segment. Any other first message declines it. */
-#ifndef RW_COMMON_TRANSPORT_SHM_SHM_TRANSPORT_H
-#define RW_COMMON_TRANSPORT_SHM_SHM_TRANSPORT_H
+#pragma once
 
 #include "common/transport/shm/poller.h"
 #include "common/transport/shm/region.h"
@@ -26,5 +25,3 @@ bool rw_shm_transport_failed(const rw_transport *transport);
 /* A server's. It takes over `stream`, and is that itself if the offer cannot be taken. */
 rw_transport *rw_shm_transport_accept(rw_shm_poller *poller, const rw_offer *offer,
                                       rw_transport *stream);
-
-#endif

@@ -1,6 +1,5 @@
 /* The transport over rankwire.v1.Peer/Exchange. */
-#ifndef RW_COMMON_TRANSPORT_STREAM_STREAM_TRANSPORT_H
-#define RW_COMMON_TRANSPORT_STREAM_STREAM_TRANSPORT_H
+#pragma once
 
 #include "common/grpc/stream.h"
 #include "common/transport/transport.h"
@@ -13,5 +12,3 @@ rw_transport *rw_stream_transport_create(rw_stream *stream);
 bool rw_frames_unwrap(const grpc_byte_buffer *message,
                       void (*received)(void *context, const uint8_t *data, size_t size),
                       void *context);
-
-#endif

@@ -1,7 +1,6 @@
 /* A job of real agents in the test's own process, over loopback and TLS. Member 0 hosts the
  * coordinator. Members keep their numbers when ranks change. Only the test's thread asserts. */
-#ifndef RW_TESTS_AGENT_COORDINATION_TEAM_H
-#define RW_TESTS_AGENT_COORDINATION_TEAM_H
+#pragma once
 
 #include <criterion/criterion.h>
 #include <pthread.h>
@@ -97,5 +96,3 @@ bool same_bytes(rw_bytes left, rw_bytes right);
 void check_status(const char *file, int line, rw_status status, rw_status code, const char *piece);
 void check_text(const char *file, int line, const char *actual, const char *expected);
 const char *error_ranks(void);
-
-#endif

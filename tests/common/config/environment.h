@@ -1,5 +1,4 @@
-#ifndef RW_TESTS_COMMON_CONFIG_ENVIRONMENT_H
-#define RW_TESTS_COMMON_CONFIG_ENVIRONMENT_H
+#pragma once
 
 #include <criterion/criterion.h>
 #include <stdlib.h>
@@ -19,5 +18,3 @@ static inline void set_environment(const char *assignments) {
 static inline void expect_part(const char *text, const char *part) {
   cr_expect_not_null(strstr(text, part), "\"%s\" lacks \"%s\"", text, part);
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* A bare gRPC server that answers each call with ABORTED, and its caller's identity as the details.
  */
-#ifndef RW_TESTS_COMMON_TLS_MIRROR_H
-#define RW_TESTS_COMMON_TLS_MIRROR_H
+#pragma once
 
 #include "common/tls/credentials.h"
 
@@ -13,5 +12,3 @@ void stop_server(void);
 
 /* Calls `server_address` over a new connection. */
 grpc_status_code call_once(grpc_channel_credentials *credentials, char details[RW_ERROR_SIZE]);
-
-#endif

@@ -1,6 +1,5 @@
 /* Each test runs in a process of its own, inside a new empty folder. */
-#ifndef RW_TESTS_COMMON_TLS_SUPPORT_H
-#define RW_TESTS_COMMON_TLS_SUPPORT_H
+#pragma once
 
 #include <criterion/criterion.h>
 
@@ -27,5 +26,3 @@ void expect_part(const char *text, const char *part);
 void issue_between(const char *folder, const char *secret, const char *path, time_t start,
                    time_t end);
 void issue(const char *folder, const char *path);
-
-#endif

@@ -1,6 +1,5 @@
 /* A durable job's state machine, whose workers are only what it has sent to each. */
-#ifndef RW_TESTS_COORDINATOR_CORE_STAGE_H
-#define RW_TESTS_COORDINATOR_CORE_STAGE_H
+#pragma once
 
 #include "common/base/message.h"
 #include "coordinator/core/job.h"
@@ -41,5 +40,3 @@ size_t stage_save(stage *on, bool whole);
 /* Saves, and goes on with a job that is made from the log. Every worker that is not lost resumes.
  */
 void stage_take_over(stage *on);
-
-#endif

@@ -1,7 +1,6 @@
 /* One job on simulated time: the real coordinator core, modelled workers, a faulty network between
  * them, and a referee that sees every input and output of the core. A seed decides all of it. */
-#ifndef RW_TESTS_COORDINATOR_SIMULATION_SIMULATION_H
-#define RW_TESTS_COORDINATOR_SIMULATION_SIMULATION_H
+#pragma once
 
 #include "common/base/memory.h"
 #include "common/base/message.h"
@@ -323,5 +322,3 @@ void verdicts_excuse_pop(simulation *sim, request *pop);
 void verdicts_fail_join(simulation *sim);
 /* Decides the rounds that a change of the members, or a regroup, has made full or hopeless. */
 void verdicts_settle(simulation *sim);
-
-#endif

@@ -1,6 +1,5 @@
 /* Jobs whose workers (worker/comms.c) run on the test doubles. Ranks are given as digits. */
-#ifndef RW_TESTS_GPU_RINGS_COMM_JOB_H
-#define RW_TESTS_GPU_RINGS_COMM_JOB_H
+#pragma once
 
 #include "tests/support/job.h"
 
@@ -25,5 +24,3 @@ void set_up(const test_job *job, const char *ranks, const char *ring);
 void assert_reduces(const test_job *job, const char *ranks, int ring);
 /* Frees the communicator, after which NCCL must hold none. */
 void free_last(const test_job *job, const char *ranks, int ring);
-
-#endif

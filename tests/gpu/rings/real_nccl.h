@@ -1,5 +1,4 @@
-#ifndef RW_TESTS_GPU_RINGS_REAL_NCCL_H
-#define RW_TESTS_GPU_RINGS_REAL_NCCL_H
+#pragma once
 
 #include "tests/support/job.h"
 
@@ -17,5 +16,3 @@ void use_real_nccl(void);
     suite##_##name##_body();               \
   }                                        \
   static void suite##_##name##_body(void)
-
-#endif

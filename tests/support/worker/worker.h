@@ -2,8 +2,7 @@
  * then the lines of its standard input, and answers each with one line: "OK TEXT", or
  * "STATUS [RANKS] MESSAGE". An argument that fails ends it with status 1. main.c lists the
  * commands, and functions.c what it serves. */
-#ifndef RW_TESTS_SUPPORT_WORKER_WORKER_H
-#define RW_TESTS_SUPPORT_WORKER_WORKER_H
+#pragma once
 
 #include <rankwire/rankwire.h>
 #include <stdatomic.h>
@@ -59,5 +58,3 @@ rw_status worker_cycles(rw_error *error);
 rw_status worker_fork_and_use(rw_error *error);
 rw_status worker_fork_and_linger(rw_error *error);
 rw_status worker_fork_and_cycle(rw_error *error);
-
-#endif
