@@ -92,7 +92,7 @@ static rw_status take_place(rw_runtime *runtime, const rw_placement *placement, 
 
 static void serve_rings(rw_agent *agent) {
   agent->ring_root = rw_ring_root_create(agent->runtime, agent->client);
-  pthread_mutex_init(&agent->ring_counts.lock, NULL);
+  rw_mutex_init(&agent->ring_counts.lock, RW_LOCK_RING_COUNTS);
   /* A new server has no function that this could clash with. */
   rw_server_register_internal(agent->server, RW_RING_FUNCTION, rw_ring_root_handle,
                               agent->ring_root);
@@ -118,7 +118,7 @@ rw_status rw_agent_create(const rw_options *options, rw_agent **agent, rw_error 
   created->control = rw_control_create(runtime, rw_agent_fill_beat, created);
   created->watchers = rw_watchers_create(runtime->pool);
   created->store.agent = created;
-  pthread_mutex_init(&created->heartbeat_report.lock, NULL);
+  rw_mutex_init(&created->heartbeat_report.lock, RW_LOCK_HEARTBEAT_REPORT);
   created->review.fire = review;
   serve_rings(created);
   rw_worker_table_observe(runtime->workers, on_change, created);

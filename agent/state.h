@@ -26,7 +26,7 @@ enum { RW_MAX_COUNTERS = 16 };
 
 /* What the heartbeats say of this worker. */
 typedef struct rw_heartbeat_report {
-  pthread_mutex_t lock;
+  rw_mutex lock;
   size_t count;
   struct {
     char name[RW_MAX_NAME + 1];

@@ -2,6 +2,7 @@
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 
 /* The list only grows at its head, so what an item saw of it stays as it was. */
 typedef struct watcher {
@@ -19,7 +20,7 @@ typedef struct item {
 struct rw_watchers {
   rw_pool *pool;
   rw_task task;
-  pthread_mutex_t lock;
+  rw_mutex lock;
   const watcher *watchers;
   STAILQ_HEAD(, item) items; /* the task is queued or running while there are any */
 };
@@ -41,23 +42,23 @@ static void tell(const item *told) {
 
 static void tell_all(rw_task *task) {
   rw_watchers *watchers = RW_CONTAINER(task, rw_watchers, task);
-  pthread_mutex_lock(&watchers->lock);
+  rw_lock(&watchers->lock);
   while (!STAILQ_EMPTY(&watchers->items)) {
     item *first = STAILQ_FIRST(&watchers->items);
-    pthread_mutex_unlock(&watchers->lock);
+    rw_unlock(&watchers->lock);
     tell(first);
-    pthread_mutex_lock(&watchers->lock);
+    rw_lock(&watchers->lock);
     STAILQ_REMOVE_HEAD(&watchers->items, next);
     free(first);
   }
-  pthread_mutex_unlock(&watchers->lock);
+  rw_unlock(&watchers->lock);
 }
 
 rw_watchers *rw_watchers_create(rw_pool *pool) {
   rw_watchers *watchers = RW_NEW(rw_watchers);
   watchers->pool = pool;
   watchers->task.run = tell_all;
-  pthread_mutex_init(&watchers->lock, NULL);
+  rw_mutex_init(&watchers->lock, RW_LOCK_WATCHERS);
   STAILQ_INIT(&watchers->items);
   return watchers;
 }
@@ -73,27 +74,27 @@ void rw_watchers_destroy(rw_watchers *watchers) {
 
 void rw_watchers_subscribe(rw_watchers *watchers, rw_change_fn changed, void *context) {
   watcher *added = RW_NEW(watcher);
-  pthread_mutex_lock(&watchers->lock);
+  rw_lock(&watchers->lock);
   *added = (watcher){watchers->watchers, changed, context};
   watchers->watchers = added;
-  pthread_mutex_unlock(&watchers->lock);
+  rw_unlock(&watchers->lock);
 }
 
 bool rw_watchers_is_pending(rw_watchers *watchers) {
-  pthread_mutex_lock(&watchers->lock);
+  rw_lock(&watchers->lock);
   bool pending = !STAILQ_EMPTY(&watchers->items);
-  pthread_mutex_unlock(&watchers->lock);
+  rw_unlock(&watchers->lock);
   return pending;
 }
 
 void rw_watchers_publish(rw_watchers *watchers, const rw_worker_row *row) {
   item *added = RW_NEW(item);
   added->row = *row;
-  pthread_mutex_lock(&watchers->lock);
+  rw_lock(&watchers->lock);
   added->watchers = watchers->watchers;
   if (STAILQ_EMPTY(&watchers->items)) {
     rw_pool_submit(watchers->pool, RW_TASK_CALLBACK, &watchers->task);
   }
   STAILQ_INSERT_TAIL(&watchers->items, added, next);
-  pthread_mutex_unlock(&watchers->lock);
+  rw_unlock(&watchers->lock);
 }

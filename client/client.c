@@ -16,7 +16,7 @@ rw_client *rw_client_create_on(rw_runtime *runtime) {
   client->arena = rw_arena_create();
   upb_strtable_init(&client->peers_by_name, 8, client->arena);
   upb_inttable_init(&client->futures, client->arena);
-  pthread_mutex_init(&client->lock, NULL);
+  rw_mutex_init(&client->lock, RW_LOCK_CLIENT);
   pthread_cond_init(&client->changed, NULL);
   /* Twice as often as heartbeats need, since the ticks also pace the retries. */
   rw_watch_init(&client->watch, rw_heartbeat_tick(runtime->settings.heartbeat_timeout) / 2);
@@ -53,22 +53,22 @@ static void abandon_all(rw_client *client, const rw_error *reason) {
 }
 
 void rw_client_bar(rw_client *client, const rw_error *reason) {
-  pthread_mutex_lock(&client->lock);
+  rw_lock(&client->lock);
   client->barred = *reason;
   abandon_all(client, reason);
-  pthread_mutex_unlock(&client->lock);
+  rw_unlock(&client->lock);
 }
 
 void rw_client_stop(rw_client *client) {
   rw_error error;
   rw_fail(&error, RW_CANCELLED, "the call was cancelled, because its caller has stopped");
-  pthread_mutex_lock(&client->lock);
+  rw_lock(&client->lock);
   client->stopped = true;
   abandon_all(client, &error);
   while (client->open_connections > 0 || client->waiting_for_room > 0) {
     rw_pool_wait(client->runtime->pool, &client->changed, &client->lock, RW_NEVER);
   }
-  pthread_mutex_unlock(&client->lock);
+  rw_unlock(&client->lock);
   rw_timer_finish(client->runtime->heartbeats, &client->ticker);
 }
 
@@ -84,19 +84,19 @@ void rw_client_destroy(rw_client *client) {
 }
 
 void rw_client_review(rw_client *client) {
-  pthread_mutex_lock(&client->lock);
+  rw_lock(&client->lock);
   rw_peer *peer = NULL;
   SLIST_FOREACH (peer, &client->peers, peers) {
     rw_peer_review(peer);
   }
-  pthread_mutex_unlock(&client->lock);
+  rw_unlock(&client->lock);
 }
 
 size_t rw_client_activity(rw_client *client, uint64_t *total) {
-  pthread_mutex_lock(&client->lock);
+  rw_lock(&client->lock);
   size_t busy = client->busy;
   *total += client->last_id;
-  pthread_mutex_unlock(&client->lock);
+  rw_unlock(&client->lock);
   return busy;
 }
 
@@ -187,12 +187,12 @@ static rw_status take_request(rw_target to, rw_future *future, rw_buffer *reques
     rw_link_ref(link);
   }
   client->waiting_for_room++;
-  pthread_mutex_unlock(&client->lock);
+  rw_unlock(&client->lock);
   future->request = shares ? rw_link_stage(link, request) : rw_buffer_keep(request);
   if (shares) {
     rw_link_unref(link);
   }
-  pthread_mutex_lock(&client->lock);
+  rw_lock(&client->lock);
   stop_waiting(client);
   if (future->request == NULL) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED,
@@ -223,13 +223,13 @@ rw_status rw_client_start(rw_client *client, rw_target to, const char *function,
   call->context = context;
   pthread_cond_init(&call->completion, NULL);
 
-  pthread_mutex_lock(&client->lock);
+  rw_lock(&client->lock);
   rw_status status = find_room(client, to, call, error);
   if (status == RW_OK) {
     status = take_request(to, call, request, error);
   }
   if (status != RW_OK) {
-    pthread_mutex_unlock(&client->lock);
+    rw_unlock(&client->lock);
     rw_buffer_unref(call->request);
     free(call);
     return status;

@@ -93,7 +93,7 @@ static rw_status on_announced(void *context, const rw_envelope *envelope, uint64
   if (!too_large && rw_lane_of(size) == RW_LANE_SMALL) {
     return RW_OK; /* cheaper to receive than to look up twice */
   }
-  pthread_mutex_lock(connection->link.lock);
+  rw_lock(connection->link.lock);
   rw_future *future = find_sent(connection, envelope->id);
   *wanted = future != NULL && !too_large;
   if (future != NULL && too_large) {
@@ -105,7 +105,7 @@ static rw_status on_announced(void *context, const rw_envelope *envelope, uint64
     rw_connection_withdraw(connection, future);
     rw_future_fail(future, RW_RESOURCE_EXHAUSTED, cause);
   }
-  pthread_mutex_unlock(connection->link.lock);
+  rw_unlock(connection->link.lock);
   return RW_OK;
 }
 
@@ -130,12 +130,12 @@ static void deliver(rw_connection *connection, rw_future *future, rw_status code
 
 static void on_arrived(void *context, uint64_t id, rw_status code, rw_buffer *payload) {
   rw_connection *connection = of_link(context);
-  pthread_mutex_lock(connection->link.lock);
+  rw_lock(connection->link.lock);
   rw_future *future = find_sent(connection, id);
   if (future != NULL) {
     deliver(connection, future, code, payload);
   }
-  pthread_mutex_unlock(connection->link.lock);
+  rw_unlock(connection->link.lock);
   rw_buffer_unref(payload);
 }
 
@@ -159,12 +159,12 @@ static rw_status on_signalled(void *context, rw_frame_kind kind, uint8_t code, u
                    kind);
   }
   rw_connection *connection = of_link(context);
-  pthread_mutex_lock(connection->link.lock);
+  rw_lock(connection->link.lock);
   add_credit(connection, code, (int64_t)id);
   if (!connection->ready && !connection->disowned) {
     rw_peer_connected(connection);
   }
-  pthread_mutex_unlock(connection->link.lock);
+  rw_unlock(connection->link.lock);
   return RW_OK;
 }
 

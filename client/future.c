@@ -43,9 +43,9 @@ static void run_callback(rw_task *task) {
   rw_this_nesting.depth = rw_queue_depth(future->queue);
   future->done(future->reply, future->error, future->context);
   rw_this_nesting.depth = 0;
-  pthread_mutex_lock(&client->lock);
+  rw_lock(&client->lock);
   client->busy--;
-  pthread_mutex_unlock(&client->lock);
+  rw_unlock(&client->lock);
   rw_future_release(future);
 }
 
@@ -109,9 +109,9 @@ static void describe_timeout(const rw_future *future, char *out, size_t capacity
 /* Ends a call from our side. The caller holds a reference, and not the lock. */
 static bool give_up(rw_future *future, rw_status code) {
   rw_client *client = future->client;
-  pthread_mutex_lock(&client->lock);
+  rw_lock(&client->lock);
   if (future->completed) {
-    pthread_mutex_unlock(&client->lock);
+    rw_unlock(&client->lock);
     return false;
   }
   char cause[RW_ERROR_SIZE] = "cancelled";
@@ -126,7 +126,7 @@ static bool give_up(rw_future *future, rw_status code) {
   if (connection != NULL) {
     rw_link_flush_and_unlock(&connection->link);
   } else {
-    pthread_mutex_unlock(&client->lock);
+    rw_unlock(&client->lock);
   }
   return true;
 }
@@ -164,13 +164,13 @@ bool rw_future_notify(rw_future *future, rw_reply_fn done, void *context) {
   if (rw_is_forked_child()) {
     return false;
   }
-  pthread_mutex_lock(&future->client->lock);
+  rw_lock(&future->client->lock);
   bool pending = !future->completed;
   if (pending) {
     future->done = done;
     future->context = context;
   }
-  pthread_mutex_unlock(&future->client->lock);
+  rw_unlock(&future->client->lock);
   return pending;
 }
 
@@ -181,7 +181,7 @@ bool rw_future_wait(rw_future *future, double seconds) {
   if (seconds > 0) {
     rw_time deadline = rw_after(rw_span(seconds));
     rw_client *client = future->client;
-    pthread_mutex_lock(&client->lock);
+    rw_lock(&client->lock);
     /* The runtime lives at least until the call completes. */
     if (!future->completed) {
       rw_pool_poll_for(client->runtime->pool,
@@ -192,7 +192,7 @@ bool rw_future_wait(rw_future *future, double seconds) {
       future->slept_on = true;
       in_time = rw_pool_wait(client->runtime->pool, &future->completion, &client->lock, deadline);
     }
-    pthread_mutex_unlock(&client->lock);
+    rw_unlock(&client->lock);
   }
   return future->completed;
 }

@@ -184,7 +184,7 @@ void rw_peer_pump_and_unlock(rw_peer *peer) {
       return;
     }
   }
-  pthread_mutex_unlock(&client->lock);
+  rw_unlock(&client->lock);
 }
 
 static void fail_orphans(rw_peer *peer, rw_status code, const char *cause) {
@@ -305,7 +305,7 @@ static void tick(rw_peer *peer) {
 
 void rw_peers_tick(rw_timer *ticker) {
   rw_client *client = RW_CONTAINER(ticker, rw_client, ticker);
-  pthread_mutex_lock(&client->lock);
+  rw_lock(&client->lock);
   rw_watch_tick(&client->watch, rw_now());
   for (rw_pulse *pulse = TAILQ_FIRST(&client->watch.pulses); pulse != NULL;) {
     rw_pulse *following = TAILQ_NEXT(pulse, order);
@@ -316,5 +316,5 @@ void rw_peers_tick(rw_timer *ticker) {
   if (client->ticking) {
     rw_timer_start(client->runtime->heartbeats, ticker, rw_after(client->watch.period));
   }
-  pthread_mutex_unlock(&client->lock);
+  rw_unlock(&client->lock);
 }

@@ -6,6 +6,7 @@
 #include <upb/hash/str_table.h>
 
 #include "client/client.h"
+#include "common/base/mutex.h"
 #include "common/link/link.h"
 #include "common/membership/heartbeat.h"
 #include "common/membership/worker_table.h"
@@ -93,7 +94,7 @@ struct rw_client {
   bool owns_runtime;
   atomic_size_t references;
 
-  pthread_mutex_t lock;
+  rw_mutex lock;
   pthread_cond_t changed; /* a queue has room, or a connection has closed */
   upb_Arena *arena;       /* holds the two tables and the peers */
   upb_strtable peers_by_name;

@@ -1,11 +1,11 @@
 #include "gpu/driver.h"
 
 #include <dlfcn.h>
-#include <pthread.h>
 
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static rw_mutex lock = RW_MUTEX(RW_LOCK_CUDA_DRIVER);
 static rw_driver loaded;
 static CUcontext *contexts;      /* by ordinal; NULL until the driver is loaded */
 static CUstream *upload_streams; /* likewise */
@@ -75,13 +75,13 @@ static rw_status load(rw_driver *driver, rw_error *error) {
 }
 
 rw_status rw_driver_load(const rw_driver **driver, rw_error *error) {
-  pthread_mutex_lock(&lock);
+  rw_lock(&lock);
   rw_status status = contexts != NULL ? RW_OK : load(&loaded, error);
   if (status == RW_OK && contexts == NULL) {
     contexts = (CUcontext *)gpr_zalloc((size_t)loaded.devices * sizeof(CUcontext));
     upload_streams = (CUstream *)gpr_zalloc((size_t)loaded.devices * sizeof(CUstream));
   }
-  pthread_mutex_unlock(&lock);
+  rw_unlock(&lock);
   *driver = &loaded;
   return status;
 }
@@ -94,7 +94,7 @@ rw_status rw_device_open(int ordinal, rw_device *device, rw_error *error) {
                    "there is no CUDA device %d: use 0 to %d, or check CUDA_VISIBLE_DEVICES",
                    ordinal, driver->devices - 1);
   }
-  pthread_mutex_lock(&lock);
+  rw_lock(&lock);
   CUresult result = CUDA_SUCCESS;
   if (contexts[ordinal] == NULL) {
     CUdevice found = 0;
@@ -104,7 +104,7 @@ rw_status rw_device_open(int ordinal, rw_device *device, rw_error *error) {
     contexts[ordinal] = result == CUDA_SUCCESS ? context : NULL;
   }
   *device = (rw_device){driver, ordinal, contexts[ordinal]};
-  pthread_mutex_unlock(&lock);
+  rw_unlock(&lock);
   return rw_driver_check(driver, result, "opening the device", error);
 }
 
@@ -122,12 +122,12 @@ rw_status rw_device_upload_stream(int ordinal, CUstream *stream, rw_error *error
   rw_device device = {.driver = &loaded};
   RW_TRY(rw_device_open(ordinal, &device, error));
   RW_TRY(rw_device_enter(&device, error));
-  pthread_mutex_lock(&lock);
+  rw_lock(&lock);
   *stream = upload_streams[ordinal];
   CUresult result = *stream != NULL ? CUDA_SUCCESS
                                     : device.driver->cuStreamCreate(stream, CU_STREAM_NON_BLOCKING);
   upload_streams[ordinal] = result == CUDA_SUCCESS ? *stream : NULL;
-  pthread_mutex_unlock(&lock);
+  rw_unlock(&lock);
   rw_device_leave(&device);
   return rw_driver_check(device.driver, result, "making a stream", error);
 }

@@ -5,6 +5,7 @@
 #include "agent/state.h"
 #include "client/client.h"
 #include "common/base/message.h"
+#include "common/base/mutex.h"
 #include "common/membership/wire.h"
 #include "server/server.h"
 
@@ -22,7 +23,7 @@ typedef struct lease_request {
 /* An agent's communicators. */
 typedef struct rw_comms {
   rw_extension extension;
-  pthread_mutex_t lock;
+  rw_mutex lock;
   LIST_HEAD(, rw_health) list;
 } rw_comms;
 
@@ -34,7 +35,7 @@ struct rw_health {
   atomic_bool break_relayed;
   atomic_bool close_relayed;
 
-  pthread_mutex_t renewing; /* guards these three */
+  rw_mutex renewing; /* guards these three */
   rw_future *renewal;
   rw_time asked_at;
   rw_time retry_at;
@@ -56,9 +57,9 @@ static rw_comms *comms_of(const rw_health *health) {
 
 static void put(rw_health *health) {
   rw_comms *comms = comms_of(health);
-  pthread_mutex_lock(&comms->lock);
+  rw_lock(&comms->lock);
   health->users--;
-  pthread_mutex_unlock(&comms->lock);
+  rw_unlock(&comms->lock);
 }
 
 static void destroy(rw_health *health) {
@@ -72,7 +73,7 @@ static void destroy(rw_health *health) {
 
 /* Gives up `previous`, and returns the next for the caller to use without the lock. */
 static rw_health *take_next(rw_comms *comms, rw_health *previous) {
-  pthread_mutex_lock(&comms->lock);
+  rw_lock(&comms->lock);
   rw_health *next = previous == NULL ? LIST_FIRST(&comms->list) : LIST_NEXT(previous, list);
   if (previous != NULL) {
     previous->users--;
@@ -80,7 +81,7 @@ static rw_health *take_next(rw_comms *comms, rw_health *previous) {
   if (next != NULL) {
     next->users++;
   }
-  pthread_mutex_unlock(&comms->lock);
+  rw_unlock(&comms->lock);
   return next;
 }
 
@@ -215,10 +216,10 @@ static void grant_lease(rw_health *health, rw_call *call) {
   }
   lease_request *request = RW_NEW(lease_request);
   request->call = call;
-  pthread_mutex_lock(&comms->lock);
+  rw_lock(&comms->lock);
   bool first = SLIST_EMPTY(&health->requests);
   SLIST_INSERT_HEAD(&health->requests, request, next);
-  pthread_mutex_unlock(&comms->lock);
+  rw_unlock(&comms->lock);
   if (!first) {
     return;
   }
@@ -226,10 +227,10 @@ static void grant_lease(rw_health *health, rw_call *call) {
       rw_watchdog_check(health->dog, NULL) == RW_OK) {
     advance_lease(health, start);
   }
-  pthread_mutex_lock(&comms->lock);
+  rw_lock(&comms->lock);
   request = SLIST_FIRST(&health->requests);
   SLIST_INIT(&health->requests);
-  pthread_mutex_unlock(&comms->lock);
+  rw_unlock(&comms->lock);
   while (request != NULL) {
     lease_request *following = SLIST_NEXT(request, next);
     answer(health, request->call);
@@ -239,7 +240,7 @@ static void grant_lease(rw_health *health, rw_call *call) {
 }
 
 void rw_health_renew_lease(rw_health *health) {
-  if (health->setup.size == 1 || pthread_mutex_trylock(&health->renewing) != 0) {
+  if (health->setup.size == 1 || !rw_try_lock(&health->renewing)) {
     return;
   }
   rw_time now = rw_now();
@@ -262,7 +263,7 @@ void rw_health_renew_lease(rw_health *health) {
     }
     health->renewal = NULL;
   }
-  pthread_mutex_unlock(&health->renewing);
+  rw_unlock(&health->renewing);
 }
 
 bool rw_health_lease_covers(rw_health *health, rw_time instant) {
@@ -295,7 +296,7 @@ static rw_health *take_named(rw_comms *comms, const rankwire_v1_RingRequest *req
                              upb_Arena *arena) {
   upb_StringView key;
   key.data = rankwire_v1_Ring_serialize(rankwire_v1_RingRequest_ring(request), arena, &key.size);
-  pthread_mutex_lock(&comms->lock);
+  rw_lock(&comms->lock);
   rw_health *health = NULL;
   /* A set-up that timed out is tried again under the same sequence, and the newest is first. */
   LIST_FOREACH (health, &comms->list, list) {
@@ -305,7 +306,7 @@ static rw_health *take_named(rw_comms *comms, const rankwire_v1_RingRequest *req
       break;
     }
   }
-  pthread_mutex_unlock(&comms->lock);
+  rw_unlock(&comms->lock);
   return health;
 }
 
@@ -333,7 +334,7 @@ void rw_health_set_ready(rw_health *health) { rw_watchdog_report_to(health->dog,
 
 static void destroy_expired(rw_comms *comms, rw_time now) {
   LIST_HEAD(, rw_health) expired = {0};
-  pthread_mutex_lock(&comms->lock);
+  rw_lock(&comms->lock);
   for (rw_health *each = LIST_FIRST(&comms->list); each != NULL;) {
     rw_health *following = LIST_NEXT(each, list);
     if (each->users == 0 && each->expiry <= now) {
@@ -342,7 +343,7 @@ static void destroy_expired(rw_comms *comms, rw_time now) {
     }
     each = following;
   }
-  pthread_mutex_unlock(&comms->lock);
+  rw_unlock(&comms->lock);
   for (rw_health *each = LIST_FIRST(&expired); each != NULL;) {
     rw_health *following = LIST_NEXT(each, list);
     destroy(each);
@@ -369,7 +370,7 @@ static void on_worker_gone(rw_extension *extension, const rw_worker_row *row) {
   rw_comms *comms = comms_in(extension);
   rw_error cause;
   rw_worker_fail_gone(row, &cause);
-  pthread_mutex_lock(&comms->lock);
+  rw_lock(&comms->lock);
   rw_health *health = NULL;
   LIST_FOREACH (health, &comms->list, list) {
     for (int32_t place = 0; place < health->setup.size; place++) {
@@ -383,7 +384,7 @@ static void on_worker_gone(rw_extension *extension, const rw_worker_row *row) {
       }
     }
   }
-  pthread_mutex_unlock(&comms->lock);
+  rw_unlock(&comms->lock);
 }
 
 static void give_up(rw_health *health) {
@@ -423,16 +424,16 @@ static void on_destroy(rw_extension *extension) {
 
 /* The first communicator extends the agent. */
 static rw_comms *attach(rw_agent *agent) {
-  static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-  pthread_mutex_lock(&lock);
+  static rw_mutex lock = RW_MUTEX(RW_LOCK_GPU_ATTACH);
+  rw_lock(&lock);
   if (rw_agent_extension(agent) == NULL) {
     rw_comms *comms = RW_NEW(rw_comms);
     comms->extension = (rw_extension){on_worker_gone, on_leaving, on_stopped, on_destroy};
-    pthread_mutex_init(&comms->lock, NULL);
+    rw_mutex_init(&comms->lock, RW_LOCK_COMMS);
     rw_agent_extend(agent, &comms->extension);
     rw_server_register_internal(rw_agent_server(agent), RW_RING_HEALTH_FUNCTION, handle, comms);
   }
-  pthread_mutex_unlock(&lock);
+  rw_unlock(&lock);
   return comms_in(rw_agent_extension(agent));
 }
 
@@ -445,9 +446,9 @@ rw_health *rw_health_open(const rw_setup *setup, rw_watchdog *dog) {
   health->dog = dog;
   health->left = gpr_zalloc((size_t)setup->size * sizeof *health->left);
   health->users = 1;
-  pthread_mutex_init(&health->renewing, NULL);
-  pthread_mutex_lock(&comms->lock);
+  rw_mutex_init(&health->renewing, RW_LOCK_LEASE_RENEWAL);
+  rw_lock(&comms->lock);
   LIST_INSERT_HEAD(&comms->list, health, list);
-  pthread_mutex_unlock(&comms->lock);
+  rw_unlock(&comms->lock);
   return health;
 }

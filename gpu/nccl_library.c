@@ -2,12 +2,13 @@
 
 #include <dlfcn.h>
 #include <limits.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+#include "common/base/mutex.h"
+
+static rw_mutex lock = RW_MUTEX(RW_LOCK_NCCL_LIBRARY);
 static rw_nccl loaded;
 
 static rw_status load(rw_nccl *nccl, rw_error *error) {
@@ -33,9 +34,9 @@ static rw_status load(rw_nccl *nccl, rw_error *error) {
 }
 
 rw_status rw_nccl_load(const rw_nccl **nccl, rw_error *error) {
-  pthread_mutex_lock(&lock);
+  rw_lock(&lock);
   rw_status status = loaded.path != NULL ? RW_OK : load(&loaded, error);
-  pthread_mutex_unlock(&lock);
+  rw_unlock(&lock);
   *nccl = &loaded;
   return status;
 }

@@ -8,6 +8,7 @@
 #include "agent/state.h"
 #include "common/base/buffer.h"
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 #include "common/runtime/grpc_lifetime.h"
 #include "gpu/driver.h"
 
@@ -27,7 +28,7 @@ typedef struct transfer {
   size_t size;
 } transfer;
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static rw_mutex lock = RW_MUTEX(RW_LOCK_STAGING);
 static SLIST_HEAD(, stage) spares;
 
 rw_status rw_cuda_default_device(rw_agent *agent, int *device, rw_error *error) {
@@ -39,12 +40,12 @@ rw_status rw_cuda_default_device(rw_agent *agent, int *device, rw_error *error) 
 }
 
 static rw_status take_stage(const rw_driver *driver, stage **taken, rw_error *error) {
-  pthread_mutex_lock(&lock);
+  rw_lock(&lock);
   *taken = SLIST_FIRST(&spares);
   if (*taken != NULL) {
     SLIST_REMOVE_HEAD(&spares, spares);
   }
-  pthread_mutex_unlock(&lock);
+  rw_unlock(&lock);
   if (*taken == NULL) {
     void *chunks = NULL;
     RW_TRY(rw_driver_check(driver,
@@ -57,9 +58,9 @@ static rw_status take_stage(const rw_driver *driver, stage **taken, rw_error *er
 }
 
 static void give_stage(stage *used) {
-  pthread_mutex_lock(&lock);
+  rw_lock(&lock);
   SLIST_INSERT_HEAD(&spares, used, spares);
-  pthread_mutex_unlock(&lock);
+  rw_unlock(&lock);
 }
 
 static uint8_t *chunk_at(const transfer *move, size_t offset) {

@@ -4,6 +4,7 @@
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 #include "common/base/thread.h"
 
 static const rw_time watch_period = 100 * RW_MILLISECOND;
@@ -24,11 +25,11 @@ struct rw_watchdog {
   bool finalizing;
   ncclComm_t handle; /* the borrower's, or else the thread's */
 
-  pthread_mutex_t report_lock; /* held during a report */
+  rw_mutex report_lock; /* held during a report */
   rw_report_fn report;
   void *report_context;
 
-  pthread_mutex_t lock;
+  rw_mutex lock;
   pthread_cond_t changed; /* for all but the guard */
   pthread_cond_t returned;
   bool started;
@@ -76,35 +77,35 @@ static void set_failure(rw_watchdog *dog, const rw_error *cause, bool local) {
 }
 
 void rw_watchdog_break(rw_watchdog *dog, const rw_error *cause, bool local) {
-  pthread_mutex_lock(&dog->lock);
+  rw_lock(&dog->lock);
   set_failure(dog, cause, local);
-  pthread_mutex_unlock(&dog->lock);
+  rw_unlock(&dog->lock);
 }
 
 void rw_watchdog_wind_down(rw_watchdog *dog, const rw_error *cause) {
-  pthread_mutex_lock(&dog->lock);
+  rw_lock(&dog->lock);
   if (dog->ending.code == RW_OK) {
     dog->ending = *cause;
     dog->ending_at = rw_now();
   }
-  pthread_mutex_unlock(&dog->lock);
+  rw_unlock(&dog->lock);
 }
 
 void rw_watchdog_note_wait(rw_watchdog *dog, rw_time start) {
-  pthread_mutex_lock(&dog->lock);
+  rw_lock(&dog->lock);
   dog->waited_at = RW_MAX(dog->waited_at, start);
-  pthread_mutex_unlock(&dog->lock);
+  rw_unlock(&dog->lock);
 }
 
 static void break_for(rw_watchdog *dog, ncclResult_t result) {
   rw_error cause;
   rw_nccl_fail(dog->nccl, result, &cause);
   rw_time deadline = cause.code == RW_UNAVAILABLE ? rw_after(outcome_wait) : 0;
-  pthread_mutex_lock(&dog->lock);
+  rw_lock(&dog->lock);
   while (!is_over(dog) && rw_cond_wait_until(&dog->changed, &dog->lock, deadline)) {
   }
   set_failure(dog, &cause, true);
-  pthread_mutex_unlock(&dog->lock);
+  rw_unlock(&dog->lock);
 }
 
 static ncclResult_t state_of(const rw_watchdog *dog) {
@@ -123,7 +124,7 @@ bool rw_watchdog_is_in_progress(rw_watchdog *dog) {
 
 /* Returns whether there is more to wait for. */
 static bool pause_for(rw_watchdog *dog, rw_time period) {
-  pthread_mutex_lock(&dog->lock);
+  rw_lock(&dog->lock);
   if (!is_over(dog)) {
     rw_cond_wait_until(&dog->changed, &dog->lock, rw_after(period));
   }
@@ -131,7 +132,7 @@ static bool pause_for(rw_watchdog *dog, rw_time period) {
     set_failure(dog, &dog->ending, false);
   }
   bool more = !is_over(dog);
-  pthread_mutex_unlock(&dog->lock);
+  rw_unlock(&dog->lock);
   return more;
 }
 
@@ -146,15 +147,15 @@ static void initialize(rw_watchdog *dog) {
   }
   while (rw_watchdog_is_in_progress(dog) && pause_for(dog, progress_period)) {
   }
-  pthread_mutex_lock(&dog->lock);
+  rw_lock(&dog->lock);
   dog->ready = !is_over(dog);
   pthread_cond_broadcast(&dog->changed);
-  pthread_mutex_unlock(&dog->lock);
+  rw_unlock(&dog->lock);
 }
 
 /* The thread's own turn at the handle. Returns whether it came before `deadline`. */
 static bool borrow(rw_watchdog *dog, rw_time deadline) {
-  pthread_mutex_lock(&dog->lock);
+  rw_lock(&dog->lock);
   while (dog->lent && rw_cond_wait_until(&dog->returned, &dog->lock, deadline)) {
   }
   bool ours = !dog->lent;
@@ -162,40 +163,40 @@ static bool borrow(rw_watchdog *dog, rw_time deadline) {
     dog->lent = true;
     dog->borrower = pthread_self();
   }
-  pthread_mutex_unlock(&dog->lock);
+  rw_unlock(&dog->lock);
   return ours;
 }
 
 static void end_loan(rw_watchdog *dog, bool by_program) {
-  pthread_mutex_lock(&dog->lock);
+  rw_lock(&dog->lock);
   dog->lent = false;
   dog->used_at = by_program ? rw_now() : dog->used_at;
   pthread_cond_broadcast(&dog->returned);
-  pthread_mutex_unlock(&dog->lock);
+  rw_unlock(&dog->lock);
 }
 
 void rw_watchdog_take_back(rw_watchdog *dog) { end_loan(dog, true); }
 
 static void report(rw_watchdog *dog) {
-  pthread_mutex_lock(&dog->lock);
+  rw_lock(&dog->lock);
   rw_error failure = dog->failure;
   bool local = dog->local;
-  pthread_mutex_unlock(&dog->lock);
-  pthread_mutex_lock(&dog->report_lock);
+  rw_unlock(&dog->lock);
+  rw_lock(&dog->report_lock);
   if (local && dog->report != NULL) {
     dog->report(dog->report_context, &failure);
   }
-  pthread_mutex_unlock(&dog->report_lock);
+  rw_unlock(&dog->report_lock);
 }
 
 /* Returns the deadline for the rest. */
 static rw_time await_close(rw_watchdog *dog) {
-  pthread_mutex_lock(&dog->lock);
+  rw_lock(&dog->lock);
   while (dog->closed_at == 0) {
-    pthread_cond_wait(&dog->changed, &dog->lock);
+    rw_cond_wait_until(&dog->changed, &dog->lock, RW_NEVER);
   }
   rw_time deadline = deadline_after(dog, dog->closed_at);
-  pthread_mutex_unlock(&dog->lock);
+  rw_unlock(&dog->lock);
   return deadline;
 }
 
@@ -280,11 +281,11 @@ static void *run(void *argument) {
   } else {
     rw_watchdog_break(dog, &error, true);
   }
-  pthread_mutex_lock(&dog->lock);
+  rw_lock(&dog->lock);
   dog->finished = true;
   bool abandoned = dog->abandoned;
   pthread_cond_broadcast(&dog->changed);
-  pthread_mutex_unlock(&dog->lock);
+  rw_unlock(&dog->lock);
   if (abandoned) {
     free(dog);
   }
@@ -298,8 +299,8 @@ rw_watchdog *rw_watchdog_create(const rw_nccl *nccl, const rw_device *device,
   dog->device = *device;
   dog->pool = runtime->pool;
   dog->patience = runtime->patience;
-  pthread_mutex_init(&dog->report_lock, NULL);
-  pthread_mutex_init(&dog->lock, NULL);
+  rw_mutex_init(&dog->report_lock, RW_LOCK_WATCHDOG_REPORT);
+  rw_mutex_init(&dog->lock, RW_LOCK_WATCHDOG);
   pthread_cond_init(&dog->changed, NULL);
   pthread_cond_init(&dog->returned, NULL);
   return dog;
@@ -307,17 +308,17 @@ rw_watchdog *rw_watchdog_create(const rw_nccl *nccl, const rw_device *device,
 
 static rw_status check_and_unlock(rw_watchdog *dog, rw_error *error) {
   rw_status status = is_broken(dog) ? rw_fail_with(error, &dog->failure) : RW_OK;
-  pthread_mutex_unlock(&dog->lock);
+  rw_unlock(&dog->lock);
   return status;
 }
 
 rw_status rw_watchdog_check(rw_watchdog *dog, rw_error *error) {
-  pthread_mutex_lock(&dog->lock);
+  rw_lock(&dog->lock);
   return check_and_unlock(dog, error);
 }
 
 bool rw_watchdog_is_broken(rw_watchdog *dog, rw_error *cause, bool *local) {
-  pthread_mutex_lock(&dog->lock);
+  rw_lock(&dog->lock);
   *local = dog->local;
   return check_and_unlock(dog, cause) != RW_OK;
 }
@@ -325,7 +326,7 @@ bool rw_watchdog_is_broken(rw_watchdog *dog, rw_error *cause, bool *local) {
 rw_status rw_watchdog_start(rw_watchdog *dog, const ncclUniqueId *id, int size, int rank,
                             rw_time deadline, rw_error *error) {
   pthread_t thread;
-  pthread_mutex_lock(&dog->lock);
+  rw_lock(&dog->lock);
   dog->id = *id;
   dog->size = size;
   dog->rank = rank;
@@ -342,10 +343,10 @@ rw_status rw_watchdog_start(rw_watchdog *dog, const ncclUniqueId *id, int size, 
 }
 
 void rw_watchdog_report_to(rw_watchdog *dog, rw_report_fn report_fn, void *context) {
-  pthread_mutex_lock(&dog->report_lock);
+  rw_lock(&dog->report_lock);
   dog->report = report_fn;
   dog->report_context = context;
-  pthread_mutex_unlock(&dog->report_lock);
+  rw_unlock(&dog->report_lock);
 }
 
 static bool is_borrower(const rw_watchdog *dog) {
@@ -353,11 +354,11 @@ static bool is_borrower(const rw_watchdog *dog) {
 }
 
 void rw_watchdog_close(rw_watchdog *dog) {
-  pthread_mutex_lock(&dog->lock);
+  rw_lock(&dog->lock);
   dog->closed_at = dog->closed_at == 0 ? rw_now() : dog->closed_at;
   pthread_cond_broadcast(&dog->changed);
   pthread_cond_broadcast(&dog->returned);
-  pthread_mutex_unlock(&dog->lock);
+  rw_unlock(&dog->lock);
 }
 
 static bool is_running(const rw_watchdog *dog) { return dog->started && !dog->finished; }
@@ -371,13 +372,13 @@ static rw_time end_of_wait(const rw_watchdog *dog, rw_time start) {
 
 bool rw_watchdog_await_end(rw_watchdog *dog) {
   rw_time start = rw_now();
-  pthread_mutex_lock(&dog->lock);
+  rw_lock(&dog->lock);
   while (is_running(dog) &&
          rw_pool_wait(dog->pool, &dog->changed, &dog->lock, end_of_wait(dog, start))) {
   }
   bool ended = !is_running(dog);
   bool stuck = !ended && !may_linger(dog);
-  pthread_mutex_unlock(&dog->lock);
+  rw_unlock(&dog->lock);
   if (stuck) {
     rw_log(RW_LOG_WARNING, "NCCL has not freed a communicator yet; going on without it");
   }
@@ -386,16 +387,16 @@ bool rw_watchdog_await_end(rw_watchdog *dog) {
 
 void rw_watchdog_destroy(rw_watchdog *dog) {
   rw_watchdog_report_to(dog, NULL, NULL);
-  pthread_mutex_lock(&dog->lock);
+  rw_lock(&dog->lock);
   bool abandoned = dog->abandoned = is_running(dog);
-  pthread_mutex_unlock(&dog->lock);
+  rw_unlock(&dog->lock);
   if (!abandoned) {
     free(dog);
   }
 }
 
 rw_status rw_watchdog_lend(rw_watchdog *dog, ncclComm_t *handle, rw_error *error) {
-  pthread_mutex_lock(&dog->lock);
+  rw_lock(&dog->lock);
   bool again = is_borrower(dog);
   while (!again && dog->lent && !is_over(dog) &&
          rw_pool_wait(dog->pool, &dog->returned, &dog->lock, RW_NEVER)) {
@@ -416,14 +417,14 @@ rw_status rw_watchdog_lend(rw_watchdog *dog, ncclComm_t *handle, rw_error *error
     dog->used_at = rw_now();
     *handle = dog->handle;
   }
-  pthread_mutex_unlock(&dog->lock);
+  rw_unlock(&dog->lock);
   return status;
 }
 
 rw_status rw_watchdog_check_borrower(rw_watchdog *dog, rw_error *error) {
-  pthread_mutex_lock(&dog->lock);
+  rw_lock(&dog->lock);
   bool holds = is_borrower(dog);
-  pthread_mutex_unlock(&dog->lock);
+  rw_unlock(&dog->lock);
   return holds ? RW_OK
                : rw_fail(error, RW_FAILED_PRECONDITION,
                          "this thread does not hold the communicator's handle: acquire it first");

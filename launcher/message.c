@@ -1,7 +1,6 @@
 #include "launcher/message.h"
 
 #include <errno.h>
-#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -10,6 +9,7 @@
 #include <unistd.h>
 
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 #include "common/base/text.h"
 
 typedef struct entry {
@@ -19,7 +19,7 @@ typedef struct entry {
 
 struct rw_mailbox {
   int doorbell;
-  pthread_mutex_t lock;
+  rw_mutex lock;
   STAILQ_HEAD(, entry) entries;
 };
 
@@ -43,7 +43,7 @@ rw_status rw_mailbox_create(rw_mailbox **mailbox, rw_error *error) {
   }
   rw_mailbox *created = RW_NEW(rw_mailbox);
   created->doorbell = doorbell;
-  pthread_mutex_init(&created->lock, NULL);
+  rw_mutex_init(&created->lock, RW_LOCK_MAILBOX);
   STAILQ_INIT(&created->entries);
   *mailbox = created;
   return RW_OK;
@@ -61,10 +61,10 @@ int rw_mailbox_fd(const rw_mailbox *mailbox) { return mailbox->doorbell; }
 void rw_mailbox_deliver(rw_mailbox *mailbox, const rw_letter *letter) {
   entry *added = RW_NEW(entry);
   added->letter = *letter;
-  pthread_mutex_lock(&mailbox->lock);
+  rw_lock(&mailbox->lock);
   STAILQ_INSERT_TAIL(&mailbox->entries, added, next);
   eventfd_write(mailbox->doorbell, 1);
-  pthread_mutex_unlock(&mailbox->lock);
+  rw_unlock(&mailbox->lock);
 }
 
 void rw_mailbox_post(rw_mailbox *mailbox, rw_launcher_message note) {
@@ -72,7 +72,7 @@ void rw_mailbox_post(rw_mailbox *mailbox, rw_launcher_message note) {
 }
 
 bool rw_mailbox_take(rw_mailbox *mailbox, rw_letter *letter) {
-  pthread_mutex_lock(&mailbox->lock);
+  rw_lock(&mailbox->lock);
   entry *first = STAILQ_FIRST(&mailbox->entries);
   bool found = first != NULL;
   if (found) {
@@ -83,6 +83,6 @@ bool rw_mailbox_take(rw_mailbox *mailbox, rw_letter *letter) {
     eventfd_t rings = 0;
     eventfd_read(mailbox->doorbell, &rings);
   }
-  pthread_mutex_unlock(&mailbox->lock);
+  rw_unlock(&mailbox->lock);
   return found;
 }

@@ -82,7 +82,7 @@ static void flush_and_unlock(rw_origin *origin) {
   unary *call = unary_of(origin);
   bool due = call->answer_due;
   call->answer_due = false;
-  pthread_mutex_unlock(&origin->server->lock);
+  rw_unlock(&origin->server->lock);
   if (due) {
     send_answer(call);
   }
@@ -156,7 +156,7 @@ static bool on_request(void *context, const grpc_byte_buffer *message) {
   upb_StringView name = paddle_distributed_RpcRequest_function(request);
   upb_StringView body = paddle_distributed_RpcRequest_message(request);
   rw_buffer *payload = status == RW_OK ? rw_buffer_copy(body.data, body.size) : NULL;
-  pthread_mutex_lock(&call->origin.server->lock);
+  rw_lock(&call->origin.server->lock);
   if (status == RW_OK) {
     status = enqueue(call, name.size > 0 ? name : rw_view(call->name), body.size, payload, &error);
   }
@@ -176,10 +176,10 @@ static void on_closed(void *context, rw_status code, const char *details) {
   (void)details;
   unary *call = context;
   rw_origin *origin = &call->origin;
-  pthread_mutex_lock(&origin->server->lock);
+  rw_lock(&origin->server->lock);
   rw_origin_closed(origin);
   rw_unary_leave(call->service->budget, &call->share);
-  pthread_mutex_unlock(&origin->server->lock);
+  rw_unlock(&origin->server->lock);
   unref(origin);
 }
 
@@ -211,12 +211,12 @@ static void serve(void *context, const rw_incoming *incoming) {
   call->origin.max_reply = RW_MIN(settings->max_payload, (uint64_t)INT32_MAX - REQUEST_OVERHEAD);
   rw_stream_start_paused(call->stream, &events, call);
   rw_error error;
-  pthread_mutex_lock(&server->lock);
+  rw_lock(&server->lock);
   rw_origin_open(&call->origin, &methods, server, &incoming->caller);
   if (rw_unary_enter(self->budget, &call->share, incoming, &error) != RW_OK) {
     rw_stream_finish(call->stream, &error);
   }
-  pthread_mutex_unlock(&server->lock);
+  rw_unlock(&server->lock);
 }
 
 void rw_base_service_attach(rw_server *server) {

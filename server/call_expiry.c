@@ -6,6 +6,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 #include "common/grpc/cert_renewal.h"
 #include "common/grpc/methods.h"
 
@@ -29,7 +30,7 @@ typedef struct pass {
 struct rw_call_expiry {
   rw_runtime *runtime;
   rw_timer sweeper;
-  pthread_mutex_t lock;
+  rw_mutex lock;
   LIST_HEAD(, pass) list;
   void *index; /* a tree of <search.h> */
   bool destroyed;
@@ -59,7 +60,7 @@ rw_status rw_pass_check(time_t end, rw_error *error) {
 static void sweep(rw_timer *sweeper) {
   rw_call_expiry *call_expiry = RW_CONTAINER(sweeper, rw_call_expiry, sweeper);
   time_t now = time(NULL);
-  pthread_mutex_lock(&call_expiry->lock);
+  rw_lock(&call_expiry->lock);
   pass *each = NULL;
   LIST_FOREACH (each, &call_expiry->list, list) {
     rw_error reason;
@@ -70,7 +71,7 @@ static void sweep(rw_timer *sweeper) {
       rw_stream_cancel_with(each->stream, &reason);
     }
   }
-  pthread_mutex_unlock(&call_expiry->lock);
+  rw_unlock(&call_expiry->lock);
   rw_timer_start(call_expiry->runtime->timers, sweeper, rw_after(sweep_period));
 }
 
@@ -78,14 +79,14 @@ rw_call_expiry *rw_call_expiry_create(rw_runtime *runtime) {
   rw_call_expiry *call_expiry = RW_NEW(rw_call_expiry);
   call_expiry->runtime = runtime;
   call_expiry->sweeper.fire = sweep;
-  pthread_mutex_init(&call_expiry->lock, NULL);
+  rw_mutex_init(&call_expiry->lock, RW_LOCK_CALL_EXPIRY);
   sweep(&call_expiry->sweeper);
   return call_expiry;
 }
 
 static void free_if_unused_and_unlock(rw_call_expiry *call_expiry) {
   bool unused = call_expiry->destroyed && LIST_EMPTY(&call_expiry->list);
-  pthread_mutex_unlock(&call_expiry->lock);
+  rw_unlock(&call_expiry->lock);
   if (unused) {
     free(call_expiry);
   }
@@ -93,7 +94,7 @@ static void free_if_unused_and_unlock(rw_call_expiry *call_expiry) {
 
 void rw_call_expiry_destroy(rw_call_expiry *call_expiry) {
   rw_timer_finish(call_expiry->runtime->timers, &call_expiry->sweeper);
-  pthread_mutex_lock(&call_expiry->lock);
+  rw_lock(&call_expiry->lock);
   call_expiry->destroyed = true;
   free_if_unused_and_unlock(call_expiry);
 }
@@ -105,7 +106,7 @@ static void on_gone(rw_escort *escort) {
     rw_usage_add(ended->usage, RW_QUOTA_OPEN_CALLS, -1);
     rw_usage_unref(ended->usage);
   }
-  pthread_mutex_lock(&call_expiry->lock);
+  rw_lock(&call_expiry->lock);
   LIST_REMOVE(ended, list);
   if (ended->indexed) {
     tdelete(ended, &call_expiry->index, compare);
@@ -145,26 +146,26 @@ void rw_call_expiry_issue(rw_call_expiry *call_expiry, const rw_incoming *incomi
     state_terms(incoming->stream, issued->end);
   }
   rw_stream_escort(incoming->stream, &issued->escort);
-  pthread_mutex_lock(&call_expiry->lock);
+  rw_lock(&call_expiry->lock);
   LIST_INSERT_HEAD(&call_expiry->list, issued, list);
   pass *const *entry =
       renewable ? (pass *const *)tsearch(issued, &call_expiry->index, compare) : NULL;
   issued->indexed = entry != NULL && *entry == issued;
-  pthread_mutex_unlock(&call_expiry->lock);
+  rw_unlock(&call_expiry->lock);
 }
 
 void rw_call_expiry_serve(void *context, const rw_incoming *incoming) {
   rw_call_expiry *call_expiry = context;
   pass wanted = {0};
   bool named = read_token(incoming, &wanted);
-  pthread_mutex_lock(&call_expiry->lock);
+  rw_lock(&call_expiry->lock);
   pass *const *found = named ? (pass *const *)tfind(&wanted, &call_expiry->index, compare) : NULL;
   bool open = found != NULL && !(*found)->expired;
   if (open) {
     (*found)->end = RW_MAX((*found)->end, incoming->expiry);
     state_terms(incoming->stream, (*found)->end);
   }
-  pthread_mutex_unlock(&call_expiry->lock);
+  rw_unlock(&call_expiry->lock);
   rw_error error;
   rw_fail(&error, RW_NOT_FOUND, "this identity has no open call with that " RW_KEY_PASS);
   rw_stream_dismiss(incoming->stream, open ? NULL : &error);

@@ -237,10 +237,10 @@ static void run(rw_task *task) {
   rw_origin *origin = call->origin;
   rw_server *server = origin->server;
   rw_error error;
-  pthread_mutex_lock(&server->lock);
+  rw_lock(&server->lock);
   if (call->awaited && is_congested(origin)) {
     STAILQ_INSERT_TAIL(&origin->parked, task, next);
-    pthread_mutex_unlock(&server->lock);
+    rw_unlock(&server->lock);
     return;
   }
   origin->methods->ref(origin);
@@ -260,7 +260,7 @@ static void run(rw_task *task) {
     function.handler(call, function.context);
     rw_this_nesting.depth = 0;
   }
-  pthread_mutex_lock(&server->lock);
+  rw_lock(&server->lock);
   call->function->running -= wanted;
   if (call->function->handler == NULL) {
     pthread_cond_broadcast(&server->calls_changed);
@@ -274,7 +274,7 @@ static void run(rw_task *task) {
     let_in(server, queue, rw_pool_submit_at_task_end);
     queue = following;
   }
-  pthread_mutex_unlock(&server->lock);
+  rw_unlock(&server->lock);
   origin->methods->unref(origin);
 }
 
@@ -300,7 +300,7 @@ static void end_call(rw_call *call, rw_buffer *reply, const rw_error *error) {
   rw_call_queue *queue = rw_call_queue_of(call);
   rw_nesting_count_open(rw_queue_depth(call->queue), -1);
   origin->methods->ref(origin);
-  pthread_mutex_lock(&origin->server->lock);
+  rw_lock(&origin->server->lock);
   if (call->awaited) {
     count_answer(call, error == NULL ? RW_OK : error->code, reply);
     if (error == NULL) {
@@ -372,11 +372,11 @@ bool rw_call_wait_cancelled(rw_call *call, double seconds) {
   if (!rw_call_cancelled(call)) {
     rw_server *server = call->origin->server;
     rw_time deadline = rw_after(rw_span(seconds));
-    pthread_mutex_lock(&server->lock);
+    rw_lock(&server->lock);
     while (!call->cancelled &&
            rw_pool_wait(server->runtime->pool, &server->calls_changed, &server->lock, deadline)) {
     }
-    pthread_mutex_unlock(&server->lock);
+    rw_unlock(&server->lock);
   }
   return rw_call_cancelled(call);
 }

@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 #include <upb/hash/str_table.h>
 
+#include "common/base/mutex.h"
 #include "common/link/frame.h"
 #include "server/call_queue.h"
 #include "server/server.h"
@@ -88,7 +89,7 @@ struct rw_server {
   rw_address_text address;
   atomic_size_t references;
 
-  pthread_mutex_t lock; /* guards the rest, and every origin and call */
+  rw_mutex lock; /* guards the rest, and every origin and call */
   pthread_cond_t calls_changed;
   upb_Arena *arena; /* holds the functions */
   upb_strtable functions;

@@ -7,6 +7,7 @@
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 #include "common/grpc/channel.h"
 #include "common/grpc/slices.h"
 #include "common/net/fork_sockets.h"
@@ -39,7 +40,7 @@ struct rw_listener {
   acceptor acceptors[8];
   rw_operation shutdown;
 
-  pthread_mutex_t lock;
+  rw_mutex lock;
   pthread_cond_t quiet;
   bool stopping;
   size_t operations;
@@ -48,7 +49,7 @@ struct rw_listener {
 rw_listener *rw_listener_create(rw_runtime *runtime) {
   rw_listener *listener = RW_NEW(rw_listener);
   listener->runtime = runtime;
-  pthread_mutex_init(&listener->lock, NULL);
+  rw_mutex_init(&listener->lock, RW_LOCK_LISTENER);
   pthread_cond_init(&listener->quiet, NULL);
   listener->call_expiry = rw_call_expiry_create(runtime);
   listener->standard = rw_standard_create();
@@ -142,7 +143,7 @@ static void end_operation_and_unlock(rw_listener *listener) {
   if (--listener->operations == 0) {
     pthread_cond_signal(&listener->quiet);
   }
-  pthread_mutex_unlock(&listener->lock);
+  rw_unlock(&listener->lock);
 }
 
 static void on_call(rw_operation *operation, bool ok) {
@@ -163,7 +164,7 @@ static void on_call(rw_operation *operation, bool ok) {
   }
   grpc_call_details_destroy(&from->details);
   grpc_metadata_array_destroy(&from->metadata);
-  pthread_mutex_lock(&listener->lock);
+  rw_lock(&listener->lock);
   if (!listener->stopping) {
     request_call(from);
   }
@@ -208,29 +209,29 @@ rw_status rw_listener_start(rw_listener *listener, rw_address *address, rw_error
   rw_sockets_claim(&listener->claim);
   grpc_server_register_completion_queue(server, rw_pool_queue(runtime->pool), NULL);
   grpc_server_start(server);
-  pthread_mutex_lock(&listener->lock);
+  rw_lock(&listener->lock);
   for (size_t i = 0; i < RW_COUNT(listener->acceptors); i++) {
     listener->acceptors[i] = (acceptor){.operation.done = on_call, .listener = listener};
     request_call(&listener->acceptors[i]);
   }
-  pthread_mutex_unlock(&listener->lock);
+  rw_unlock(&listener->lock);
   return RW_OK;
 }
 
 static void on_shutdown(rw_operation *operation, bool ok) {
   (void)ok;
   rw_listener *listener = RW_CONTAINER(operation, rw_listener, shutdown);
-  pthread_mutex_lock(&listener->lock);
+  rw_lock(&listener->lock);
   end_operation_and_unlock(listener);
 }
 
 static bool wait_until_quiet(rw_listener *listener, rw_time deadline) {
-  pthread_mutex_lock(&listener->lock);
+  rw_lock(&listener->lock);
   while (listener->operations > 0 &&
          rw_pool_wait(listener->runtime->pool, &listener->quiet, &listener->lock, deadline)) {
   }
   bool quiet = listener->operations == 0;
-  pthread_mutex_unlock(&listener->lock);
+  rw_unlock(&listener->lock);
   return quiet;
 }
 
@@ -243,10 +244,10 @@ void rw_listener_destroy(rw_listener *listener, rw_time deadline) {
     return;
   }
   if (listener->server != NULL) {
-    pthread_mutex_lock(&listener->lock);
+    rw_lock(&listener->lock);
     listener->stopping = true;
     listener->operations++;
-    pthread_mutex_unlock(&listener->lock);
+    rw_unlock(&listener->lock);
     rw_standard_close(listener->standard);
     listener->shutdown.done = on_shutdown;
     grpc_server_shutdown_and_notify(listener->server, rw_pool_queue(listener->runtime->pool),

@@ -112,23 +112,23 @@ static rw_status begin_request(caller *from, const rw_envelope *envelope, uint64
 static rw_status on_announced(void *context, const rw_envelope *envelope, uint64_t size,
                               size_t segments, bool *wanted, rw_error *error) {
   rw_link *link = context;
-  pthread_mutex_lock(link->lock);
+  rw_lock(link->lock);
   rw_status status = begin_request(of_link(link), envelope, size, segments, wanted, error);
-  pthread_mutex_unlock(link->lock);
+  rw_unlock(link->lock);
   return status;
 }
 
 static void on_arrived(void *context, uint64_t id, rw_status code, rw_buffer *payload) {
   (void)code;
   rw_link *link = context;
-  pthread_mutex_lock(link->lock);
+  rw_lock(link->lock);
   rw_call *call = find_call(of_link(link), id);
   if (call != NULL && call->request == NULL) {
     rw_dispatch_submit(call, payload);
   } else {
     rw_buffer_unref(payload);
   }
-  pthread_mutex_unlock(link->lock);
+  rw_unlock(link->lock);
 }
 
 static rw_status on_signalled(void *context, rw_frame_kind kind, uint8_t code, uint64_t id,
@@ -138,7 +138,7 @@ static rw_status on_signalled(void *context, rw_frame_kind kind, uint8_t code, u
     return rw_fail(error, RW_INVALID_ARGUMENT, "malformed frame: a caller sends no kind %d", kind);
   }
   rw_link *link = context;
-  pthread_mutex_lock(link->lock);
+  rw_lock(link->lock);
   rw_call *call = find_call(of_link(link), id);
   if (kind == RW_FRAME_PING) {
     of_link(link)->pong_due = true;
@@ -147,7 +147,7 @@ static rw_status on_signalled(void *context, rw_frame_kind kind, uint8_t code, u
   } else {
     rw_writer_abandon(&link->writer, id);
   }
-  pthread_mutex_unlock(link->lock);
+  rw_unlock(link->lock);
   return RW_OK;
 }
 
@@ -266,12 +266,12 @@ static void serve(void *context, const rw_incoming *incoming) {
   const rankwire_v1_PeerHello *hello =
       rankwire_v1_PeerHello_parse(bytes.data, bytes.size, from->arena);
   rw_error error;
-  pthread_mutex_lock(&server->lock);
+  rw_lock(&server->lock);
   rw_status status = server->phase == RW_SERVING
                          ? greet(server->runtime, incoming, hello, from, &error)
                          : rw_fail(&error, RW_UNAVAILABLE, "the server is stopping");
   if (status != RW_OK) {
-    pthread_mutex_unlock(&server->lock);
+    rw_unlock(&server->lock);
     rw_incoming_refuse(server->runtime, incoming, &error);
     upb_Arena_Free(from->arena);
     free(from);

@@ -16,7 +16,7 @@ rw_server *rw_server_create_on(rw_runtime *runtime) {
   rw_call_queues_init(&server->unary_queue, 1);
   server->arena = rw_arena_create();
   upb_strtable_init(&server->functions, 8, server->arena);
-  pthread_mutex_init(&server->lock, NULL);
+  rw_mutex_init(&server->lock, RW_LOCK_SERVER);
   pthread_cond_init(&server->calls_changed, NULL);
   server->listener = rw_listener_create(runtime);
   rw_base_service_attach(server);
@@ -50,13 +50,13 @@ static rw_function *find_function(const rw_server *server, const char *name) {
 }
 
 void rw_server_unregister(rw_server *server, const char *function) {
-  pthread_mutex_lock(&server->lock);
+  rw_lock(&server->lock);
   rw_function *entry = find_function(server, function);
   entry->handler = NULL;
   while (entry->running > 0) {
     rw_pool_wait(server->runtime->pool, &server->calls_changed, &server->lock, RW_NEVER);
   }
-  pthread_mutex_unlock(&server->lock);
+  rw_unlock(&server->lock);
 }
 
 typedef enum callers { ANYONE, WORKERS, WORKERS_LIBRARY } callers;
@@ -71,7 +71,7 @@ static rw_status add_function(rw_server *server, const char *function, rw_handle
   if (handler == NULL) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "the handler for \"%s\" is NULL", name);
   }
-  pthread_mutex_lock(&server->lock);
+  rw_lock(&server->lock);
   rw_function *entry = find_function(server, name);
   bool taken = entry != NULL && entry->handler != NULL;
   if (entry == NULL) {
@@ -86,7 +86,7 @@ static rw_status add_function(rw_server *server, const char *function, rw_handle
     entry->workers_only = from != ANYONE;
     entry->internal = from == WORKERS_LIBRARY;
   }
-  pthread_mutex_unlock(&server->lock);
+  rw_unlock(&server->lock);
   if (taken) {
     return rw_fail(error, RW_ALREADY_EXISTS, "\"%s\" is registered already: choose another name",
                    function == NULL ? "the default handler" : function);
@@ -144,7 +144,7 @@ static void close_origin(rw_origin *origin, const rw_error *reason) {
 }
 
 void rw_server_review(rw_server *server) {
-  pthread_mutex_lock(&server->lock);
+  rw_lock(&server->lock);
   rw_origin *origin = NULL;
   LIST_FOREACH (origin, &server->origins, origins) {
     rw_error error;
@@ -153,24 +153,24 @@ void rw_server_review(rw_server *server) {
       close_origin(origin, &error);
     }
   }
-  pthread_mutex_unlock(&server->lock);
+  rw_unlock(&server->lock);
 }
 
 void rw_server_bar(rw_server *server, const rw_error *reason) {
-  pthread_mutex_lock(&server->lock);
+  rw_lock(&server->lock);
   server->barred = *reason;
   rw_origin *origin = NULL;
   LIST_FOREACH (origin, &server->origins, origins) {
     close_origin(origin, reason);
   }
-  pthread_mutex_unlock(&server->lock);
+  rw_unlock(&server->lock);
 }
 
 size_t rw_server_activity(rw_server *server, uint64_t *total) {
-  pthread_mutex_lock(&server->lock);
+  rw_lock(&server->lock);
   size_t busy = server->busy;
   *total += server->received;
-  pthread_mutex_unlock(&server->lock);
+  rw_unlock(&server->lock);
   return busy;
 }
 
@@ -178,12 +178,12 @@ void rw_server_stop(rw_server *server) {
   if (rw_is_forked_child()) {
     return;
   }
-  pthread_mutex_lock(&server->lock);
+  rw_lock(&server->lock);
   if (server->phase != RW_SERVING) {
     while (server->phase != RW_STOPPED) {
       rw_pool_wait(server->runtime->pool, &server->calls_changed, &server->lock, RW_NEVER);
     }
-    pthread_mutex_unlock(&server->lock);
+    rw_unlock(&server->lock);
     return;
   }
   server->phase = RW_DRAINING;
@@ -198,18 +198,18 @@ void rw_server_stop(rw_server *server) {
   LIST_FOREACH (origin, &server->origins, origins) {
     close_origin(origin, &reason);
   }
-  pthread_mutex_unlock(&server->lock);
+  rw_unlock(&server->lock);
 
   rw_listener_destroy(server->listener, RW_MAX(deadline, rw_after(RW_LISTENER_FAREWELL)));
 
-  pthread_mutex_lock(&server->lock);
+  rw_lock(&server->lock);
   while (!LIST_EMPTY(&server->origins)) {
     rw_pool_wait(server->runtime->pool, &server->calls_changed, &server->lock, RW_NEVER);
   }
   server->listener = NULL;
   server->phase = RW_STOPPED;
   pthread_cond_broadcast(&server->calls_changed);
-  pthread_mutex_unlock(&server->lock);
+  rw_unlock(&server->lock);
 }
 
 void rw_server_destroy(rw_server *server) {

@@ -4,6 +4,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 #include "common/grpc/slices.h"
 #include "proto/standard/health.upb.h"
 #include "server/reflection.h"
@@ -18,7 +19,7 @@ typedef struct standard_call {
 
 struct rw_standard {
   rw_service_names services;
-  pthread_mutex_t lock;
+  rw_mutex lock;
   LIST_HEAD(, standard_call) calls;
   bool stopping;
   bool closed;
@@ -29,20 +30,20 @@ static const rw_error port_closed = {.code = RW_UNAVAILABLE, .message = "the ser
 
 rw_standard *rw_standard_create(void) {
   rw_standard *standard = RW_NEW(rw_standard);
-  pthread_mutex_init(&standard->lock, NULL);
+  rw_mutex_init(&standard->lock, RW_LOCK_STANDARD_SERVICES);
   return standard;
 }
 
 static void free_if_unused_and_unlock(rw_standard *standard) {
   bool unused = standard->destroyed && LIST_EMPTY(&standard->calls);
-  pthread_mutex_unlock(&standard->lock);
+  rw_unlock(&standard->lock);
   if (unused) {
     free(standard);
   }
 }
 
 void rw_standard_destroy(rw_standard *standard) {
-  pthread_mutex_lock(&standard->lock);
+  rw_lock(&standard->lock);
   standard->destroyed = true;
   free_if_unused_and_unlock(standard);
 }
@@ -88,7 +89,7 @@ static rw_status answer_health(standard_call *call, upb_StringView bytes, upb_Ar
         error, RW_NOT_FOUND,
         "this port has no such service: give a full name that reflection lists, or none");
   }
-  pthread_mutex_lock(&standard->lock);
+  rw_lock(&standard->lock);
   if (!known) {
     send_health(call, grpc_health_v1_HealthCheckResponse_SERVICE_UNKNOWN);
   } else if (standard->stopping) {
@@ -99,7 +100,7 @@ static rw_status answer_health(standard_call *call, upb_StringView bytes, upb_Ar
   if (call->method == RW_METHOD_HEALTH_CHECK) {
     rw_stream_finish(call->stream, NULL);
   }
-  pthread_mutex_unlock(&standard->lock);
+  rw_unlock(&standard->lock);
   return RW_OK;
 }
 
@@ -159,7 +160,7 @@ static void on_closed(void *context, rw_status code, const char *details) {
   (void)code;
   (void)details;
   standard_call *call = context;
-  pthread_mutex_lock(&call->standard->lock);
+  rw_lock(&call->standard->lock);
   LIST_REMOVE(call, calls);
   free_if_unused_and_unlock(call->standard);
   rw_stream_release(call->stream);
@@ -174,16 +175,16 @@ void rw_standard_serve(void *context, const rw_incoming *incoming) {
   call->stream = incoming->stream;
   call->method = incoming->method;
   rw_stream_start(call->stream, &events, call);
-  pthread_mutex_lock(&standard->lock);
+  rw_lock(&standard->lock);
   LIST_INSERT_HEAD(&standard->calls, call, calls);
   if (standard->closed) {
     rw_stream_finish(call->stream, &port_closed);
   }
-  pthread_mutex_unlock(&standard->lock);
+  rw_unlock(&standard->lock);
 }
 
 void rw_standard_report_stopping(rw_standard *standard) {
-  pthread_mutex_lock(&standard->lock);
+  rw_lock(&standard->lock);
   standard->stopping = true;
   standard_call *each = NULL;
   LIST_FOREACH (each, &standard->calls, calls) {
@@ -191,12 +192,12 @@ void rw_standard_report_stopping(rw_standard *standard) {
       send_health(each, grpc_health_v1_HealthCheckResponse_NOT_SERVING);
     }
   }
-  pthread_mutex_unlock(&standard->lock);
+  rw_unlock(&standard->lock);
 }
 
 void rw_standard_close(rw_standard *standard) {
   rw_standard_report_stopping(standard);
-  pthread_mutex_lock(&standard->lock);
+  rw_lock(&standard->lock);
   standard->closed = true;
   standard_call *each = NULL;
   LIST_FOREACH (each, &standard->calls, calls) {
@@ -207,5 +208,5 @@ void rw_standard_close(rw_standard *standard) {
       rw_stream_finish(each->stream, &port_closed);
     }
   }
-  pthread_mutex_unlock(&standard->lock);
+  rw_unlock(&standard->lock);
 }

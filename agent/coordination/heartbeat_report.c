@@ -15,7 +15,7 @@ rw_status rw_agent_progress(rw_agent *agent, const char *name, uint64_t value, r
   RW_TRY(rw_check_not_forked(error));
   RW_TRY(rw_name_check_string("counter", name, error));
   rw_heartbeat_report *heartbeat_report = &agent->heartbeat_report;
-  pthread_mutex_lock(&heartbeat_report->lock);
+  rw_lock(&heartbeat_report->lock);
   size_t at = 0;
   while (at < heartbeat_report->count && strcmp(heartbeat_report->counters[at].name, name) != 0) {
     at++;
@@ -26,7 +26,7 @@ rw_status rw_agent_progress(rw_agent *agent, const char *name, uint64_t value, r
     heartbeat_report->counters[at].value = value;
     heartbeat_report->count += at == heartbeat_report->count;
   }
-  pthread_mutex_unlock(&heartbeat_report->lock);
+  rw_unlock(&heartbeat_report->lock);
   if (at == RW_MAX_COUNTERS) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED,
                    "\"%s\" would be one more than the %d counters that a worker may have: use the "
@@ -43,7 +43,7 @@ void rw_agent_fill_beat(void *agent, rankwire_v1_Beat *beat, upb_Arena *arena) {
   size_t serving = rw_server_activity(self->server, &calls);
   size_t calling = rw_client_activity(self->client, &calls); /* until their callbacks return */
   bool busy = serving + calling > 0 || rw_watchers_is_pending(self->watchers);
-  pthread_mutex_lock(&heartbeat_report->lock);
+  rw_lock(&heartbeat_report->lock);
   rankwire_v1_Beat_set_busy(beat, busy || calls != heartbeat_report->calls_reported);
   heartbeat_report->calls_reported = calls;
   for (size_t i = 0; i < heartbeat_report->count; i++) {
@@ -51,5 +51,5 @@ void rw_agent_fill_beat(void *agent, rankwire_v1_Beat *beat, upb_Arena *arena) {
     rankwire_v1_Counter_set_name(counter, rw_view_copy(heartbeat_report->counters[i].name, arena));
     rankwire_v1_Counter_set_value(counter, heartbeat_report->counters[i].value);
   }
-  pthread_mutex_unlock(&heartbeat_report->lock);
+  rw_unlock(&heartbeat_report->lock);
 }

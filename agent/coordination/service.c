@@ -8,6 +8,7 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/message.h"
+#include "common/base/mutex.h"
 #include "common/base/text.h"
 #include "common/runtime/grpc_lifetime.h"
 #include "server/server.h"
@@ -32,7 +33,7 @@ struct rw_service {
   char name[RW_MAX_SERVICE_NAME + 1];
   char function[RW_MAX_NAME + 1];
 
-  pthread_mutex_t lock;
+  rw_mutex lock;
   pthread_cond_t idle;
   LIST_HEAD(, outstanding) requests; /* those that have a future */
   size_t busy;                       /* requests outstanding, and handlers running */
@@ -43,11 +44,11 @@ struct rw_service {
 static _Thread_local const rw_service *current_service;
 
 static bool begin_work(rw_service *service) {
-  pthread_mutex_lock(&service->lock);
+  rw_lock(&service->lock);
   bool open = !service->closed;
   service->busy += open;
   service->total += open;
-  pthread_mutex_unlock(&service->lock);
+  rw_unlock(&service->lock);
   return open;
 }
 
@@ -55,7 +56,7 @@ static void end_work_and_unlock(rw_service *service) {
   if (--service->busy == 0) {
     pthread_cond_signal(&service->idle);
   }
-  pthread_mutex_unlock(&service->lock);
+  rw_unlock(&service->lock);
 }
 
 static void handle(rw_call *call, void *context) {
@@ -68,7 +69,7 @@ static void handle(rw_call *call, void *context) {
     current_service = service;
     service->handler(call, service->context);
     current_service = NULL;
-    pthread_mutex_lock(&service->lock);
+    rw_lock(&service->lock);
     end_work_and_unlock(service);
   }
 }
@@ -76,7 +77,7 @@ static void handle(rw_call *call, void *context) {
 static void let_go_and_unlock(outstanding *sent) {
   rw_service *service = sent->service;
   if (--sent->holders > 0) {
-    pthread_mutex_unlock(&service->lock);
+    rw_unlock(&service->lock);
     return;
   }
   if (sent->future != NULL) {
@@ -94,7 +95,7 @@ static void on_reply(rw_buffer *reply, const rw_error *error, void *context) {
     sent->done(reply, error, sent->tag);
     current_service = NULL;
   }
-  pthread_mutex_lock(&sent->service->lock);
+  rw_lock(&sent->service->lock);
   let_go_and_unlock(sent);
 }
 
@@ -115,7 +116,7 @@ rw_status rw_service_send(rw_service *service, rw_rank to, rw_buffer *request, d
   rw_future *future = NULL;
   rw_status status = rw_client_start(service->agent->client, rw_to_rank(to), service->function,
                                      request, timeout, on_reply, sent, &future, error);
-  pthread_mutex_lock(&service->lock);
+  rw_lock(&service->lock);
   if (status == RW_OK) {
     sent->future = future;
     LIST_INSERT_HEAD(&service->requests, sent, requests);
@@ -151,7 +152,7 @@ static rw_status dismantle(rw_service *service, rw_status status, const char *ve
     (void)snprintf(doing, sizeof doing, "%s service \"%s\"", verb, service->name);
     rw_agent_explain(error, doing, span);
   }
-  pthread_mutex_lock(&service->lock);
+  rw_lock(&service->lock);
   service->closed = true;
   const outstanding *sent = NULL;
   LIST_FOREACH (sent, &service->requests, requests) {
@@ -160,7 +161,7 @@ static rw_status dismantle(rw_service *service, rw_status status, const char *ve
   while (service->busy > 0) {
     rw_pool_wait(service->agent->runtime->pool, &service->idle, &service->lock, RW_NEVER);
   }
-  pthread_mutex_unlock(&service->lock);
+  rw_unlock(&service->lock);
   rw_server_unregister(service->agent->server, service->function);
   free(service);
   return status;
@@ -182,7 +183,7 @@ rw_status rw_service_add(rw_agent *agent, const char *name, rw_handler_fn handle
   rw_text_copy(added->name, sizeof added->name, name);
   (void)snprintf(added->function, sizeof added->function, "rankwire.service/%" PRIu64 "/%s",
                  added->generation, name);
-  pthread_mutex_init(&added->lock, NULL);
+  rw_mutex_init(&added->lock, RW_LOCK_SERVICE);
   pthread_cond_init(&added->idle, NULL);
   if (rw_server_register_for_workers(agent->server, added->function, handle, added, NULL) !=
       RW_OK) {
@@ -205,14 +206,14 @@ static rw_status wait_until_idle(rw_service *service, rw_time deadline, uint64_t
                                  rw_error *error) {
   rw_runtime *runtime = service->agent->runtime;
   for (;;) {
-    pthread_mutex_lock(&service->lock);
+    rw_lock(&service->lock);
     if (service->busy > 0) {
       rw_pool_wait(runtime->pool, &service->idle, &service->lock,
                    RW_MIN(deadline, rw_after(loss_check_period)));
     }
     size_t busy = service->busy;
     *total = service->total;
-    pthread_mutex_unlock(&service->lock);
+    rw_unlock(&service->lock);
     if (busy == 0) {
       return RW_OK;
     }

@@ -7,6 +7,7 @@
 #include "client/client.h"
 #include "common/base/error.h"
 #include "common/base/message.h"
+#include "common/base/mutex.h"
 #include "common/membership/wire.h"
 
 /* A kept call is not told of its cancellation, so they are looked through. */
@@ -18,7 +19,7 @@ struct rw_ring_root {
   rw_timer sweeper;
   _Atomic uint64_t regrouping;
 
-  pthread_mutex_t lock;
+  rw_mutex lock;
   uint64_t generation; /* of every book */
   void *index;         /* a tree of <search.h> */
   SLIST_HEAD(, arrivals) rings;
@@ -72,7 +73,7 @@ static void clear(rw_ring_root *ring_root) {
 }
 
 static void lock_in_current_generation(rw_ring_root *ring_root) {
-  pthread_mutex_lock(&ring_root->lock);
+  rw_lock(&ring_root->lock);
   uint64_t generation = rw_worker_table_generation(ring_root->runtime->workers);
   if (ring_root->generation != generation) {
     clear(ring_root);
@@ -97,7 +98,7 @@ static void sweep(rw_timer *sweeper) {
   if (ring_root->waiting > 0) {
     rw_timer_start(ring_root->runtime->timers, sweeper, rw_after(sweep_period));
   }
-  pthread_mutex_unlock(&ring_root->lock);
+  rw_unlock(&ring_root->lock);
 }
 
 rw_ring_root *rw_ring_root_create(rw_runtime *runtime, rw_client *client) {
@@ -105,7 +106,7 @@ rw_ring_root *rw_ring_root_create(rw_runtime *runtime, rw_client *client) {
   ring_root->runtime = runtime;
   ring_root->client = client;
   ring_root->sweeper.fire = sweep;
-  pthread_mutex_init(&ring_root->lock, NULL);
+  rw_mutex_init(&ring_root->lock, RW_LOCK_RING_ROOT);
   return ring_root;
 }
 
@@ -171,7 +172,7 @@ rw_buffer *rw_ring_root_offer(rw_ring_root *ring_root, const rankwire_v1_RingReq
     }
     standing = rw_buffer_ref(at->outcome);
   }
-  pthread_mutex_unlock(&ring_root->lock);
+  rw_unlock(&ring_root->lock);
   return standing;
 }
 
@@ -193,7 +194,7 @@ const rankwire_v1_RingRequest *rw_ring_root_demand(rw_ring_root *ring_root, upb_
       }
     }
   }
-  pthread_mutex_unlock(&ring_root->lock);
+  rw_unlock(&ring_root->lock);
   return request;
 }
 
@@ -286,7 +287,7 @@ void rw_ring_root_handle(rw_call *call, void *context) {
     rw_call_reply(call, reply);
     rw_buffer_unref(reply);
   }
-  pthread_mutex_unlock(&ring_root->lock);
+  rw_unlock(&ring_root->lock);
   if (tell) {
     tell_members(ring_root, request, arena);
   } else {

@@ -16,7 +16,7 @@ static const rw_time redial_pause = 100 * RW_MILLISECOND;
 static uint64_t move_count(const rw_setup *setup, const uint64_t *undo) {
   rw_ring_counts *counts = &setup->agent->ring_counts;
   uint64_t generation = rankwire_v1_Ring_generation(setup->ring);
-  pthread_mutex_lock(&counts->lock);
+  rw_lock(&counts->lock);
   if (counts->generation < generation) {
     if (counts->arena != NULL) {
       upb_Arena_Free(counts->arena);
@@ -35,7 +35,7 @@ static uint64_t move_count(const rw_setup *setup, const uint64_t *undo) {
   uint64_t *count = upb_value_getptr(found);
   uint64_t before = *count;
   *count = undo == NULL ? before + 1 : before - (before == *undo + 1);
-  pthread_mutex_unlock(&counts->lock);
+  rw_unlock(&counts->lock);
   return before;
 }
 

@@ -8,7 +8,7 @@
 
 /* How many set-ups of each ring this worker has begun. Start from {0}, and initialize `lock`. */
 typedef struct rw_ring_counts {
-  pthread_mutex_t lock;
+  rw_mutex lock;
   uint64_t generation;
   upb_Arena *arena; /* NULL until the first */
   upb_strtable by_ring;

@@ -5,6 +5,7 @@
 #include "bench/faults/require.h"
 #include "common/base/memory.h"
 #include "common/base/message.h"
+#include "common/base/mutex.h"
 #include "common/membership/rows.h"
 #include "common/membership/wire.h"
 
@@ -15,7 +16,7 @@ struct member {
   rw_rank rank;
   rw_endpoint_list *endpoint_list;
 
-  pthread_mutex_t lock;
+  rw_mutex lock;
   rw_control_session control_session;
   bool started;
   activity doing;
@@ -180,7 +181,7 @@ member *member_create(const crowd *all, rw_rank rank) {
   self->all = all;
   self->rank = rank;
   self->endpoint_list = rw_endpoint_list_create(all->runtime->pool, &all->coordinators);
-  pthread_mutex_init(&self->lock, NULL);
+  rw_mutex_init(&self->lock, RW_LOCK_CONTROL);
   rw_error error;
   require_ok(rw_endpoint_list_resolve(self->endpoint_list, NULL, &error), &error);
   return self;
@@ -206,7 +207,7 @@ static void start(member *self) {
 }
 
 void member_form(member *self, int32_t size) {
-  pthread_mutex_lock(&self->lock);
+  rw_lock(&self->lock);
   if (!self->started) {
     start(self);
   }
@@ -215,17 +216,17 @@ void member_form(member *self, int32_t size) {
   rankwire_v1_Regroup_set_generation(rankwire_v1_Request_mutable_regroup(made.request, made.arena),
                                      self->generation);
   post(self, made, REGROUPING);
-  pthread_mutex_unlock(&self->lock);
+  rw_unlock(&self->lock);
 }
 
 void member_barrier(member *self) {
-  pthread_mutex_lock(&self->lock);
+  rw_lock(&self->lock);
   arrive(self, rankwire_v1_Arrival_BARRIER);
-  pthread_mutex_unlock(&self->lock);
+  rw_unlock(&self->lock);
 }
 
 void member_listen(member *self, rw_rank first, int32_t count) {
-  pthread_mutex_lock(&self->lock);
+  rw_lock(&self->lock);
   self->first_awaited = first;
   self->awaited = count;
   self->unheard = 0;
@@ -236,13 +237,13 @@ void member_listen(member *self, rw_rank first, int32_t count) {
   if (self->unheard == 0) {
     finish(self, NULL);
   }
-  pthread_mutex_unlock(&self->lock);
+  rw_unlock(&self->lock);
 }
 
 void member_leave(member *self) {
-  pthread_mutex_lock(&self->lock);
+  rw_lock(&self->lock);
   draft made = begin_request(self);
   rankwire_v1_Request_mutable_leave(made.request, made.arena);
   post(self, made, LEAVING);
-  pthread_mutex_unlock(&self->lock);
+  rw_unlock(&self->lock);
 }

@@ -1,6 +1,5 @@
 #include "common/base/clock.h"
 
-#include <errno.h>
 #include <math.h>
 #include <time.h>
 
@@ -37,13 +36,4 @@ rw_status rw_timeout_resolve(double seconds, rw_time *span, rw_error *error) {
 rw_time rw_after(rw_time span) {
   rw_time now = rw_now();
   return span > RW_NEVER - now ? RW_NEVER : now + span;
-}
-
-bool rw_cond_wait_until(pthread_cond_t *condition, pthread_mutex_t *mutex, rw_time deadline) {
-  if (deadline == RW_NEVER) {
-    pthread_cond_wait(condition, mutex);
-    return true;
-  }
-  struct timespec until = {.tv_sec = deadline / RW_SECOND, .tv_nsec = deadline % RW_SECOND};
-  return pthread_cond_clockwait(condition, mutex, CLOCK_MONOTONIC, &until) != ETIMEDOUT;
 }

@@ -1,7 +1,6 @@
-/* Monotonic time, and waiting for it. */
+/* Monotonic time, deadlines and timeouts. */
 #pragma once
 
-#include <pthread.h>
 #include <rankwire/error.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -25,6 +24,3 @@ RW_MUST_USE rw_status rw_timeout_resolve(double seconds, rw_time *span, rw_error
 
 /* The instant `span` from now, where RW_NEVER stays RW_NEVER. */
 rw_time rw_after(rw_time span);
-
-/* Waits for one signal. Returns false if `deadline` came first. */
-bool rw_cond_wait_until(pthread_cond_t *condition, pthread_mutex_t *mutex, rw_time deadline);

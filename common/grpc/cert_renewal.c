@@ -5,6 +5,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 #include "common/base/random.h"
 #include "common/grpc/methods.h"
 #include "common/grpc/slices.h"
@@ -24,7 +25,7 @@ typedef struct renewal {
   uint64_t token[RW_PASS_TOKEN_SIZE / sizeof(uint64_t)];
   rw_timer timer;
 
-  pthread_mutex_t lock;
+  rw_mutex lock;
   time_t server_end;
   time_t own_end; /* as the server will judge it, on our clock */
   rw_stream *attempt;
@@ -49,13 +50,13 @@ static void take_terms(renewal *self, grpc_call *call, const grpc_metadata_array
     return;
   }
   time_t server_end = rw_peer_expiry(call);
-  pthread_mutex_lock(&self->lock);
+  rw_lock(&self->lock);
   self->server_end = RW_MAX(self->server_end, server_end);
   self->own_end = time(NULL) + (time_t)left;
   if (!self->ending) {
     schedule(self);
   }
-  pthread_mutex_unlock(&self->lock);
+  rw_unlock(&self->lock);
 }
 
 static void on_opened(rw_escort *escort, grpc_call *call, const grpc_metadata_array *metadata) {
@@ -76,10 +77,10 @@ static void on_attempt_closed(void *context, rw_status code, const char *details
   (void)code;
   (void)details;
   renewal *self = context;
-  pthread_mutex_lock(&self->lock);
+  rw_lock(&self->lock);
   rw_stream_release(self->attempt);
   self->attempt = NULL;
-  pthread_mutex_unlock(&self->lock);
+  rw_unlock(&self->lock);
   rw_stream_let_close(self->stream);
 }
 
@@ -100,7 +101,7 @@ static void attempt(renewal *self) {
 static void fire(rw_timer *timer) {
   renewal *self = RW_CONTAINER(timer, renewal, timer);
   time_t now = time(NULL);
-  pthread_mutex_lock(&self->lock);
+  rw_lock(&self->lock);
   if (!self->ending && now > self->server_end) {
     rw_error reason;
     rw_fail(&reason, RW_UNAUTHENTICATED,
@@ -114,17 +115,17 @@ static void fire(rw_timer *timer) {
     }
     schedule(self);
   }
-  pthread_mutex_unlock(&self->lock);
+  rw_unlock(&self->lock);
 }
 
 static void on_ending(rw_escort *escort) {
   renewal *self = RW_CONTAINER(escort, renewal, escort);
-  pthread_mutex_lock(&self->lock);
+  rw_lock(&self->lock);
   self->ending = true;
   if (self->attempt != NULL) {
     rw_stream_cancel(self->attempt);
   }
-  pthread_mutex_unlock(&self->lock);
+  rw_unlock(&self->lock);
 }
 
 static void on_gone(rw_escort *escort) {
@@ -143,7 +144,7 @@ void rw_renewal_attach(rw_stream *stream, const rw_runtime *runtime, const rw_di
                     .expected = dial->expected,
                     .token = {rw_random_id(), rw_random_id()},
                     .timer.fire = fire};
-  pthread_mutex_init(&self->lock, NULL);
+  rw_mutex_init(&self->lock, RW_LOCK_CERT_RENEWAL);
   rw_stream_add_header(stream, RW_KEY_PASS, (rw_bytes){self->token, sizeof self->token});
   rw_stream_escort(stream, &self->escort);
 }

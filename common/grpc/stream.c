@@ -5,6 +5,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 #include "common/grpc/cert_renewal.h"
 #include "common/grpc/channel.h"
 #include "common/grpc/slices.h"
@@ -42,7 +43,7 @@ struct rw_stream {
   rw_operation writing;
   rw_operation closing;
 
-  pthread_mutex_t lock;
+  rw_mutex lock;
   grpc_call *call; /* NULL once closed */
   int operations;  /* the stream closes when the last ends */
   STAILQ_HEAD(, outgoing) queue;
@@ -104,23 +105,23 @@ static void close_stream(rw_stream *stream, grpc_call *call) {
 
 static void end_operation(rw_stream *stream) {
   grpc_call *closed = NULL;
-  pthread_mutex_lock(&stream->lock);
+  rw_lock(&stream->lock);
   if (--stream->operations == 0) {
     closed = stream->call;
     stream->call = NULL;
     stream->no_more_writes = true;
   }
-  pthread_mutex_unlock(&stream->lock);
+  rw_unlock(&stream->lock);
   if (closed != NULL) {
     close_stream(stream, closed);
   }
 }
 
 bool rw_stream_hold_open(rw_stream *stream) {
-  pthread_mutex_lock(&stream->lock);
+  rw_lock(&stream->lock);
   bool open = stream->call != NULL;
   stream->operations += open;
-  pthread_mutex_unlock(&stream->lock);
+  rw_unlock(&stream->lock);
   return open;
 }
 
@@ -138,7 +139,7 @@ static grpc_op send_headers(rw_stream *stream) {
 static void write_next_and_unlock(rw_stream *stream) {
   outgoing *entry = STAILQ_FIRST(&stream->queue);
   if (stream->write_under_way || stream->no_more_writes || (entry == NULL && !stream->finishing)) {
-    pthread_mutex_unlock(&stream->lock);
+    rw_unlock(&stream->lock);
     return;
   }
   grpc_op steps[3] = {0};
@@ -169,7 +170,7 @@ static void write_next_and_unlock(rw_stream *stream) {
   /* The batch may end, and the stream close, before gRPC has returned from starting it. */
   grpc_call_ref(call);
   rw_grpc_enter();
-  pthread_mutex_unlock(&stream->lock);
+  rw_unlock(&stream->lock);
   start_batch(call, steps, count, &stream->writing);
   grpc_call_unref(call);
   rw_grpc_exit();
@@ -177,7 +178,7 @@ static void write_next_and_unlock(rw_stream *stream) {
 
 static void on_written(rw_operation *operation, bool ok) {
   rw_stream *stream = RW_CONTAINER(operation, rw_stream, writing);
-  pthread_mutex_lock(&stream->lock);
+  rw_lock(&stream->lock);
   outgoing *sent = stream->in_flight;
   stream->write_under_way = false;
   stream->no_more_writes |= !ok;
@@ -246,7 +247,7 @@ rw_stream *rw_stream_adopt(grpc_call *call) {
   stream->reading.done = on_read;
   stream->writing.done = on_written;
   stream->closing.done = on_closing;
-  pthread_mutex_init(&stream->lock, NULL);
+  rw_mutex_init(&stream->lock, RW_LOCK_STREAM);
   STAILQ_INIT(&stream->queue);
   return stream;
 }
@@ -338,9 +339,9 @@ void rw_stream_dismiss(rw_stream *stream, const rw_error *reason) {
 }
 
 void rw_stream_write(rw_stream *stream, grpc_byte_buffer *message) {
-  pthread_mutex_lock(&stream->lock);
+  rw_lock(&stream->lock);
   if (stream->finishing || stream->no_more_writes) {
-    pthread_mutex_unlock(&stream->lock);
+    rw_unlock(&stream->lock);
     grpc_byte_buffer_destroy(message);
     return;
   }
@@ -363,7 +364,7 @@ void rw_stream_send(rw_stream *stream, rw_buffer *message) {
 }
 
 void rw_stream_finish(rw_stream *stream, const rw_error *failure) {
-  pthread_mutex_lock(&stream->lock);
+  rw_lock(&stream->lock);
   if (!stream->finishing && !stream->no_more_writes && failure != NULL) {
     stream->final_code = (grpc_status_code)failure->code;
     stream->final_details = grpc_slice_from_copied_string(failure->message);
@@ -373,20 +374,20 @@ void rw_stream_finish(rw_stream *stream, const rw_error *failure) {
 }
 
 void rw_stream_cancel(rw_stream *stream) {
-  pthread_mutex_lock(&stream->lock);
+  rw_lock(&stream->lock);
   if (stream->call != NULL) {
     grpc_call_cancel(stream->call, NULL);
   }
-  pthread_mutex_unlock(&stream->lock);
+  rw_unlock(&stream->lock);
 }
 
 void rw_stream_cancel_with(rw_stream *stream, const rw_error *reason) {
-  pthread_mutex_lock(&stream->lock);
+  rw_lock(&stream->lock);
   if (stream->call != NULL) {
     grpc_call_cancel_with_status(stream->call, (grpc_status_code)reason->code, reason->message,
                                  NULL);
   }
-  pthread_mutex_unlock(&stream->lock);
+  rw_unlock(&stream->lock);
 }
 
 bool rw_stream_was_refused(rw_status code) {

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "common/base/mutex.h"
 #include "common/transport/shm/segment.h"
 
 void rw_link_ref(rw_link *link) { link->references++; }
@@ -81,18 +82,18 @@ void rw_link_flush_and_unlock(rw_link *link) {
     rw_link_flush(link); /* a copy costs less than taking the lock again */
   }
   if (shared || !prepare_write(link, &batch)) {
-    pthread_mutex_unlock(link->lock);
+    rw_unlock(link->lock);
     return;
   }
   rw_link_ref(link);
-  pthread_mutex_unlock(link->lock);
+  rw_unlock(link->lock);
   write_batch(link, &batch);
   rw_link_unref(link);
 }
 
 static void flush_deferred(rw_task *task) {
   rw_link *link = RW_CONTAINER(task, rw_link, deferred_flush);
-  pthread_mutex_lock(link->lock);
+  rw_lock(link->lock);
   link->deferred = false;
   rw_link_flush_and_unlock(link);
   rw_link_unref(link);
@@ -105,7 +106,7 @@ void rw_link_flush_soon_and_unlock(rw_link *link, bool burst) {
     rw_link_ref(link);
   }
   if (link->deferred) {
-    pthread_mutex_unlock(link->lock);
+    rw_unlock(link->lock);
   } else {
     rw_link_flush_and_unlock(link);
   }
@@ -135,16 +136,16 @@ static void on_received(void *context, const uint8_t *data, size_t size) {
   rw_error error;
   if (!link->deaf && rw_reader_feed(&link->reader, data, size, &error) != RW_OK) {
     link->deaf = true;
-    pthread_mutex_lock(link->lock);
+    rw_lock(link->lock);
     rw_writer_clear(&link->writer);
     rw_link_finish(link, &error);
-    pthread_mutex_unlock(link->lock);
+    rw_unlock(link->lock);
   }
 }
 
 static void on_caught_up(void *context) {
   rw_link *link = context;
-  pthread_mutex_lock(link->lock);
+  rw_lock(link->lock);
   if (link->events->heard != NULL && !link->deaf) {
     link->events->heard(link);
   }
@@ -153,7 +154,7 @@ static void on_caught_up(void *context) {
 
 static void on_written(void *context) {
   rw_link *link = context;
-  pthread_mutex_lock(link->lock);
+  rw_lock(link->lock);
   link->writing = false;
   rw_link_flush_and_unlock(link);
 }
@@ -161,7 +162,7 @@ static void on_written(void *context) {
 static void on_closed(void *context, rw_status code, const char *details) {
   rw_link *link = context;
   rw_reader_clear(&link->reader);
-  pthread_mutex_lock(link->lock);
+  rw_lock(link->lock);
   link->closed = true;
   rw_writer_clear(&link->writer);
   if (link->ending != NULL) {
@@ -169,12 +170,12 @@ static void on_closed(void *context, rw_status code, const char *details) {
   } else {
     link->events->closed(link, code, details);
   }
-  pthread_mutex_unlock(link->lock);
+  rw_unlock(link->lock);
   rw_link_unref(link);
 }
 
 void rw_link_start(rw_link *link, rw_transport *transport, const rw_link_events *events,
-                   pthread_mutex_t *lock, rw_pool *pool) {
+                   rw_mutex *lock, rw_pool *pool) {
   static const rw_transport_events transport_events = {on_received, on_caught_up, on_written,
                                                        on_closed};
   *link = (rw_link){.events = events,

@@ -3,9 +3,9 @@
  * burst costs one write. */
 #pragma once
 
-#include <pthread.h>
 #include <stdatomic.h>
 
+#include "common/base/mutex.h"
 #include "common/link/frame_reader.h"
 #include "common/link/frame_writer.h"
 #include "common/threads/pool.h"
@@ -29,7 +29,7 @@ typedef struct rw_link_events {
 struct rw_link {
   const rw_link_events *events;
   rw_transport *transport;
-  pthread_mutex_t *lock;
+  rw_mutex *lock;
   rw_pool *pool;
   atomic_size_t references;
   rw_reader reader; /* only the transport's events touch it */
@@ -44,7 +44,7 @@ struct rw_link {
 
 /* With the lock. Takes over `transport`. The link holds a reference to itself until `closed`. */
 void rw_link_start(rw_link *link, rw_transport *transport, const rw_link_events *events,
-                   pthread_mutex_t *lock, rw_pool *pool);
+                   rw_mutex *lock, rw_pool *pool);
 void rw_link_ref(rw_link *link);
 void rw_link_unref(rw_link *link);
 

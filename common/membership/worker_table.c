@@ -1,12 +1,12 @@
 #include "common/membership/worker_table.h"
 
-#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 #include <upb/hash/str_table.h>
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 #include "common/base/text.h"
 
 /* A row without the room for the longest name, since a table may hold a million. */
@@ -36,10 +36,10 @@ struct rw_worker_table {
 };
 
 /* One lock for all tables, so that it can be held across a fork: the child may still read them. */
-static pthread_mutex_t tables_lock = PTHREAD_MUTEX_INITIALIZER;
+static rw_mutex tables_lock = RW_MUTEX(RW_LOCK_WORKER_TABLE);
 
-static void lock(void) { pthread_mutex_lock(&tables_lock); }
-static void unlock(void) { pthread_mutex_unlock(&tables_lock); }
+static void lock(void) { rw_lock(&tables_lock); }
+static void unlock(void) { rw_unlock(&tables_lock); }
 static void survive_forks(void) { (void)pthread_atfork(lock, unlock, unlock); }
 
 const char *rw_worker_state_name(rw_worker_state state) {

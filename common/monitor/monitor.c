@@ -3,6 +3,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 #include "common/base/text.h"
 #include "common/membership/heartbeat.h"
 #include "common/membership/progress.h"
@@ -32,7 +33,7 @@ struct rw_monitor {
   rw_timer ticker;
   rw_timer teller;
 
-  pthread_mutex_t lock;
+  rw_mutex lock;
   rw_watch watch;
   STAILQ_HEAD(, change) untold;
   ward *workers;
@@ -50,21 +51,21 @@ static void set_state(rw_monitor *monitor, ward *who, rw_worker_state state) {
 
 static void tell(rw_timer *teller) {
   rw_monitor *monitor = RW_CONTAINER(teller, rw_monitor, teller);
-  pthread_mutex_lock(&monitor->lock);
+  rw_lock(&monitor->lock);
   while (!STAILQ_EMPTY(&monitor->untold)) {
     change *news = STAILQ_FIRST(&monitor->untold);
     STAILQ_REMOVE_HEAD(&monitor->untold, next);
-    pthread_mutex_unlock(&monitor->lock);
+    rw_unlock(&monitor->lock);
     monitor->options.changed(news->rank, news->state, monitor->options.context);
     free(news);
-    pthread_mutex_lock(&monitor->lock);
+    rw_lock(&monitor->lock);
   }
-  pthread_mutex_unlock(&monitor->lock);
+  rw_unlock(&monitor->lock);
 }
 
 static void tick(rw_timer *ticker) {
   rw_monitor *monitor = RW_CONTAINER(ticker, rw_monitor, ticker);
-  pthread_mutex_lock(&monitor->lock);
+  rw_lock(&monitor->lock);
   rw_watch_tick(&monitor->watch, rw_now());
   rw_pulse *silent = NULL;
   while ((silent = rw_watch_take_overdue(&monitor->watch, monitor->heartbeat_timeout)) != NULL) {
@@ -77,7 +78,7 @@ static void tick(rw_timer *ticker) {
     set_state(monitor, who,
               rw_progress_state(&who->progress, monitor->watch.awake, monitor->stall_timeout));
   }
-  pthread_mutex_unlock(&monitor->lock);
+  rw_unlock(&monitor->lock);
   rw_timer_start(monitor->watching, ticker, rw_after(monitor->watch.period));
 }
 
@@ -108,7 +109,7 @@ static rw_status configure(rw_monitor *monitor, const rw_monitor_options *given,
 rw_status rw_monitor_create(const rw_monitor_options *options, rw_monitor **monitor,
                             rw_error *error) {
   rw_monitor *created = RW_NEW(rw_monitor);
-  pthread_mutex_init(&created->lock, NULL);
+  rw_mutex_init(&created->lock, RW_LOCK_MONITOR);
   STAILQ_INIT(&created->untold);
   created->ticker.fire = tick;
   created->teller.fire = tell;
@@ -150,7 +151,7 @@ static rw_status update(rw_monitor *monitor, rw_rank rank, const uint64_t *value
   RW_TRY(check_rank(monitor, rank, error));
   ward *who = &monitor->workers[rank];
   rw_status status = RW_OK;
-  pthread_mutex_lock(&monitor->lock);
+  rw_lock(&monitor->lock);
   rw_time now = monitor->watch.awake;
   if (rw_worker_is_gone(who->state)) {
     status = rw_fail(error, who->state == RW_LOST ? RW_WORKER_LOST : RW_FAILED_PRECONDITION,
@@ -166,7 +167,7 @@ static rw_status update(rw_monitor *monitor, rw_rank rank, const uint64_t *value
     }
     set_state(monitor, who, rw_progress_state(&who->progress, now, monitor->stall_timeout));
   }
-  pthread_mutex_unlock(&monitor->lock);
+  rw_unlock(&monitor->lock);
   return status;
 }
 
@@ -187,8 +188,8 @@ rw_status rw_monitor_complete(rw_monitor *monitor, rw_rank worker, rw_error *err
 rw_status rw_monitor_state(rw_monitor *monitor, rw_rank worker, rw_worker_state *state,
                            rw_error *error) {
   RW_TRY(check_rank(monitor, worker, error));
-  pthread_mutex_lock(&monitor->lock);
+  rw_lock(&monitor->lock);
   *state = monitor->workers[worker].state;
-  pthread_mutex_unlock(&monitor->lock);
+  rw_unlock(&monitor->lock);
   return RW_OK;
 }

@@ -2,26 +2,27 @@
 
 #include <dirent.h>
 #include <fcntl.h>
-#include <pthread.h>
 #include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-static pthread_mutex_t claims_lock = PTHREAD_MUTEX_INITIALIZER;
+#include "common/base/mutex.h"
+
+static rw_mutex claims_lock = RW_MUTEX(RW_LOCK_FORK_SOCKETS);
 static LIST_HEAD(, rw_socket_claim) claims;
 
 void rw_sockets_claim(rw_socket_claim *claim) {
-  pthread_mutex_lock(&claims_lock);
+  rw_lock(&claims_lock);
   LIST_INSERT_HEAD(&claims, claim, claims);
-  pthread_mutex_unlock(&claims_lock);
+  rw_unlock(&claims_lock);
 }
 
 void rw_sockets_drop(rw_socket_claim *claim) {
-  pthread_mutex_lock(&claims_lock);
+  rw_lock(&claims_lock);
   LIST_REMOVE(claim, claims);
-  pthread_mutex_unlock(&claims_lock);
+  rw_unlock(&claims_lock);
 }
 
 static bool is_claimed(int descriptor, bool listening) {
@@ -78,11 +79,11 @@ static void close_claimed(void) {
   close(folder);
 }
 
-void rw_sockets_before_fork(void) { pthread_mutex_lock(&claims_lock); }
+void rw_sockets_before_fork(void) { rw_lock(&claims_lock); }
 
 void rw_sockets_after_fork(bool close_ours) {
   if (close_ours) {
     close_claimed();
   }
-  pthread_mutex_unlock(&claims_lock);
+  rw_unlock(&claims_lock);
 }

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 
 static const rw_time period = 2 * RW_MILLISECOND;
 enum { PATIENCE = 500, SUSPECT_TRIES = 4 }; /* periods; connections */
@@ -27,7 +28,7 @@ struct rw_prober {
   rw_timer timer;
   rw_probed_fn done;
   void *context;
-  pthread_mutex_t lock;
+  rw_mutex lock;
   probe_list probes;
 };
 
@@ -85,9 +86,9 @@ static void advance_all(rw_timer *timer) {
   rw_prober *prober = RW_CONTAINER(timer, rw_prober, timer);
   probe_list due = STAILQ_HEAD_INITIALIZER(due);
   probe_list open = STAILQ_HEAD_INITIALIZER(open);
-  pthread_mutex_lock(&prober->lock);
+  rw_lock(&prober->lock);
   STAILQ_CONCAT(&due, &prober->probes);
-  pthread_mutex_unlock(&prober->lock);
+  rw_unlock(&prober->lock);
   while (!STAILQ_EMPTY(&due)) {
     probe *attempt = STAILQ_FIRST(&due);
     STAILQ_REMOVE_HEAD(&due, next);
@@ -99,12 +100,12 @@ static void advance_all(rw_timer *timer) {
       STAILQ_INSERT_TAIL(&open, attempt, next);
     }
   }
-  pthread_mutex_lock(&prober->lock);
+  rw_lock(&prober->lock);
   STAILQ_CONCAT(&prober->probes, &open);
   if (!STAILQ_EMPTY(&prober->probes)) {
     rw_timer_start(prober->timers, timer, rw_after(period));
   }
-  pthread_mutex_unlock(&prober->lock);
+  rw_unlock(&prober->lock);
 }
 
 rw_prober *rw_prober_create(rw_timers *timers, rw_probed_fn done, void *context) {
@@ -113,7 +114,7 @@ rw_prober *rw_prober_create(rw_timers *timers, rw_probed_fn done, void *context)
   prober->timer.fire = advance_all;
   prober->done = done;
   prober->context = context;
-  pthread_mutex_init(&prober->lock, NULL);
+  rw_mutex_init(&prober->lock, RW_LOCK_PORT_PROBER);
   STAILQ_INIT(&prober->probes);
   return prober;
 }
@@ -137,10 +138,10 @@ void rw_prober_start(rw_prober *prober, const rw_address *address, bool suspect,
                      .tries_left = suspect ? SUSPECT_TRIES : 1};
   /* Now, so that it asks before whatever the caller sends next can lead the process to end. */
   dial(attempt);
-  pthread_mutex_lock(&prober->lock);
+  rw_lock(&prober->lock);
   if (STAILQ_EMPTY(&prober->probes)) {
     rw_timer_start(prober->timers, &prober->timer, rw_now());
   }
   STAILQ_INSERT_TAIL(&prober->probes, attempt, next);
-  pthread_mutex_unlock(&prober->lock);
+  rw_unlock(&prober->lock);
 }

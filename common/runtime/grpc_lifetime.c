@@ -12,13 +12,14 @@
 #include "common/base/block_cache.h"
 #include "common/base/clock.h"
 #include "common/base/error.h"
+#include "common/base/mutex.h"
 #include "common/base/thread.h"
 #include "common/net/descriptor_limit.h"
 #include "common/net/fork_sockets.h"
 #include "common/runtime/grpc_flags.h"
 #include "common/tls/pem.h"
 
-static pthread_mutex_t lifetime_lock = PTHREAD_MUTEX_INITIALIZER;
+static rw_mutex lifetime_lock = RW_MUTEX(RW_LOCK_GRPC_LIFETIME);
 static int users;
 static size_t foreign_threads;
 static atomic_int threads_inside;
@@ -60,19 +61,19 @@ static void outwait_grpc_threads(void) {
 }
 
 static void before_fork(void) {
-  pthread_mutex_lock(&lifetime_lock);
+  rw_lock(&lifetime_lock);
   rw_sockets_before_fork();
 }
 
 static void in_parent(void) {
   rw_sockets_after_fork(false);
-  pthread_mutex_unlock(&lifetime_lock);
+  rw_unlock(&lifetime_lock);
 }
 
 static void in_child(void) {
   rw_sockets_after_fork(users > 0 && !forked);
   forked = users > 0;
-  pthread_mutex_unlock(&lifetime_lock);
+  rw_unlock(&lifetime_lock);
 }
 
 static void initialize_first(void) {
@@ -86,7 +87,7 @@ rw_status rw_grpc_acquire(rw_error *error) {
   static bool initialized_before;
   RW_TRY(rw_check_not_forked(error));
   RW_TRY(rw_descriptors_check_spare(error));
-  pthread_mutex_lock(&lifetime_lock);
+  rw_lock(&lifetime_lock);
   if (users++ == 0) {
     foreign_threads = count_grpc_threads();
     sigset_t mask = rw_signals_block();
@@ -99,12 +100,12 @@ rw_status rw_grpc_acquire(rw_error *error) {
     initialized_before = true;
     rw_block_cache_enable(true);
   }
-  pthread_mutex_unlock(&lifetime_lock);
+  rw_unlock(&lifetime_lock);
   return RW_OK;
 }
 
 void rw_grpc_release(void) {
-  pthread_mutex_lock(&lifetime_lock);
+  rw_lock(&lifetime_lock);
   if (--users == 0) {
     while (threads_inside > 0) {
       sched_yield();
@@ -113,7 +114,7 @@ void rw_grpc_release(void) {
     outwait_grpc_threads();
     rw_block_cache_enable(false);
   }
-  pthread_mutex_unlock(&lifetime_lock);
+  rw_unlock(&lifetime_lock);
 }
 
 void rw_grpc_enter(void) { threads_inside++; }

@@ -14,6 +14,7 @@
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 #include "common/base/thread.h"
 #include "common/telemetry/quote.h"
 #include "common/telemetry/registry.h"
@@ -55,7 +56,7 @@ struct rw_audit {
   bool torn;    /* the file ends in a part of a line */
   _Atomic uint64_t dropped;
 
-  pthread_mutex_t lock; /* guards the rest */
+  rw_mutex lock; /* guards the rest */
   pthread_cond_t changed;
   rw_registry accounts;
   STAILQ_HEAD(, line) queue;
@@ -122,7 +123,7 @@ static void note_drops(rw_audit *audit, account *owner, uint64_t count) {
 }
 
 void rw_audit_record(rw_audit *audit, rw_audit_kind kind, const rw_audit_entry *entry) {
-  pthread_mutex_lock(&audit->lock);
+  rw_lock(&audit->lock);
   account *owner =
       rw_registry_get(&audit->accounts, entry->payer != NULL ? entry->payer : entry->tenant, "");
   if (has_room(audit, owner) && spend(owner, kind)) {
@@ -131,7 +132,7 @@ void rw_audit_record(rw_audit *audit, rw_audit_kind kind, const rw_audit_entry *
     audit->dropped++;
     note_drops(audit, owner, 1);
   }
-  pthread_mutex_unlock(&audit->lock);
+  rw_unlock(&audit->lock);
 }
 
 uint64_t rw_audit_dropped(const rw_audit *audit) { return audit->dropped; }
@@ -182,9 +183,9 @@ static void write_first(rw_audit *audit) {
   line *next = STAILQ_FIRST(&audit->queue);
   STAILQ_REMOVE_HEAD(&audit->queue, lines);
   rw_time give_up = audit->give_up;
-  pthread_mutex_unlock(&audit->lock);
+  rw_unlock(&audit->lock);
   bool written = write_line(audit, next, give_up);
-  pthread_mutex_lock(&audit->lock);
+  rw_lock(&audit->lock);
   next->owner->queued -= next->size;
   audit->queued -= next->size;
   if (!written) {
@@ -196,7 +197,7 @@ static void write_first(rw_audit *audit) {
 
 static void *write_lines(void *context) {
   rw_audit *audit = context;
-  pthread_mutex_lock(&audit->lock);
+  rw_lock(&audit->lock);
   while (audit->give_up == RW_NEVER) {
     if (audit->next_report <= rw_now()) {
       report_drops(audit);
@@ -211,7 +212,7 @@ static void *write_lines(void *context) {
   while (!STAILQ_EMPTY(&audit->queue)) {
     write_first(audit);
   }
-  pthread_mutex_unlock(&audit->lock);
+  rw_unlock(&audit->lock);
   return NULL;
 }
 
@@ -233,7 +234,7 @@ rw_status rw_audit_open(const char *path, rw_audit **audit, rw_error *error) {
   created->file = file;
   created->next_report = RW_NEVER;
   created->give_up = RW_NEVER;
-  pthread_mutex_init(&created->lock, NULL);
+  rw_mutex_init(&created->lock, RW_LOCK_AUDIT);
   pthread_cond_init(&created->changed, NULL);
   rw_registry_init(&created->accounts, sizeof(account), RW_MAX_TENANT_RECORDS);
   STAILQ_INIT(&created->queue);
@@ -250,10 +251,10 @@ void rw_audit_close(rw_audit *audit) {
   if (audit == NULL) {
     return;
   }
-  pthread_mutex_lock(&audit->lock);
+  rw_lock(&audit->lock);
   audit->give_up = rw_after(RW_SECOND);
   pthread_cond_signal(&audit->changed);
-  pthread_mutex_unlock(&audit->lock);
+  rw_unlock(&audit->lock);
   pthread_join(audit->thread, NULL);
   release(audit);
 }

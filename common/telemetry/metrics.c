@@ -6,6 +6,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 #include "common/telemetry/quote.h"
 #include "common/telemetry/registry.h"
 
@@ -50,14 +51,14 @@ typedef struct tenant_record {
 } tenant_record;
 
 struct rw_metrics {
-  pthread_mutex_t lock; /* guards the rosters, but not their records: a scrape delays no call */
+  rw_mutex lock; /* guards the rosters, but not their records: a scrape delays no call */
   rw_registry functions;
   rw_registry tenants;
 };
 
 rw_metrics *rw_metrics_create(void) {
   rw_metrics *metrics = RW_NEW(rw_metrics);
-  pthread_mutex_init(&metrics->lock, NULL);
+  rw_mutex_init(&metrics->lock, RW_LOCK_METRICS);
   rw_registry_init(&metrics->functions, sizeof(function_record), MAX_FUNCTIONS);
   rw_registry_init(&metrics->tenants, sizeof(tenant_record), RW_MAX_TENANT_RECORDS);
   return metrics;
@@ -80,17 +81,17 @@ static const char *code_name(size_t index) {
 }
 
 static tenant_record *find_tenant(rw_metrics *metrics, const char *tenant) {
-  pthread_mutex_lock(&metrics->lock);
+  rw_lock(&metrics->lock);
   tenant_record *record = rw_registry_get(&metrics->tenants, tenant, "");
-  pthread_mutex_unlock(&metrics->lock);
+  rw_unlock(&metrics->lock);
   return record;
 }
 
 void rw_metrics_call(rw_metrics *metrics, const char *tenant, const char *function, rw_status code,
                      rw_time latency) {
-  pthread_mutex_lock(&metrics->lock);
+  rw_lock(&metrics->lock);
   function_record *record = rw_registry_get(&metrics->functions, tenant, function);
-  pthread_mutex_unlock(&metrics->lock);
+  rw_unlock(&metrics->lock);
   size_t bucket = 0;
   while (latency > buckets[bucket].most) {
     bucket++;
@@ -195,10 +196,10 @@ static void write_tenants(struct evbuffer *out, void *const *records, size_t cou
 }
 
 void rw_metrics_write(rw_metrics *metrics, struct evbuffer *out) {
-  pthread_mutex_lock(&metrics->lock);
+  rw_lock(&metrics->lock);
   size_t functions = metrics->functions.count;
   size_t tenants = metrics->tenants.count;
-  pthread_mutex_unlock(&metrics->lock);
+  rw_unlock(&metrics->lock);
   write_functions(out, metrics->functions.records, functions);
   write_tenants(out, metrics->tenants.records, tenants);
 }

@@ -5,6 +5,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 #include "common/telemetry/audit.h"
 #include "common/telemetry/http.h"
 #include "common/telemetry/metrics.h"
@@ -21,19 +22,19 @@ struct rw_telemetry {
   rw_metrics *metrics; /* each of these three may be NULL */
   rw_http *http;
   rw_audit *audit;
-  pthread_mutex_t sources_lock; /* held while they are read */
-  LIST_HEAD(, source) sources;  /* the newest first */
+  rw_mutex sources_lock;       /* held while they are read */
+  LIST_HEAD(, source) sources; /* the newest first */
 };
 
 static void write_gauges(rw_telemetry *telemetry, struct evbuffer *page) {
   rw_scrape *scrape = rw_scrape_create();
-  pthread_mutex_lock(&telemetry->sources_lock);
+  rw_lock(&telemetry->sources_lock);
   const source *each = NULL;
   LIST_FOREACH (each, &telemetry->sources, sources) {
     rw_scrape_next_source(scrape);
     each->collect(each->context, scrape);
   }
-  pthread_mutex_unlock(&telemetry->sources_lock);
+  rw_unlock(&telemetry->sources_lock);
   rw_scrape_finish(scrape, page);
 }
 
@@ -82,7 +83,7 @@ rw_status rw_telemetry_create(const rw_address *metrics, const char *audit_log,
   }
   rw_telemetry *created = RW_NEW(rw_telemetry);
   created->credentials = credentials;
-  pthread_mutex_init(&created->sources_lock, NULL);
+  rw_mutex_init(&created->sources_lock, RW_LOCK_METRIC_SOURCES);
   rw_status status = start(created, metrics, audit_log, error);
   if (status != RW_OK) {
     rw_telemetry_destroy(created);
@@ -201,9 +202,9 @@ void rw_telemetry_add_source(rw_telemetry *telemetry, rw_collect_fn collect, voi
   if (counts(telemetry)) {
     source *added = RW_NEW(source);
     *added = (source){.collect = collect, .context = context};
-    pthread_mutex_lock(&telemetry->sources_lock);
+    rw_lock(&telemetry->sources_lock);
     LIST_INSERT_HEAD(&telemetry->sources, added, sources);
-    pthread_mutex_unlock(&telemetry->sources_lock);
+    rw_unlock(&telemetry->sources_lock);
   }
 }
 
@@ -211,7 +212,7 @@ void rw_telemetry_remove_source(rw_telemetry *telemetry, const void *context) {
   if (!counts(telemetry)) {
     return;
   }
-  pthread_mutex_lock(&telemetry->sources_lock);
+  rw_lock(&telemetry->sources_lock);
   source *each = LIST_FIRST(&telemetry->sources);
   while (each != NULL && each->context != context) {
     each = LIST_NEXT(each, sources);
@@ -220,5 +221,5 @@ void rw_telemetry_remove_source(rw_telemetry *telemetry, const void *context) {
     LIST_REMOVE(each, sources);
     free(each);
   }
-  pthread_mutex_unlock(&telemetry->sources_lock);
+  rw_unlock(&telemetry->sources_lock);
 }

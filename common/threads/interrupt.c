@@ -1,6 +1,7 @@
 #include "common/threads/interrupt.h"
 
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 
 static const rw_time check_period = 50 * RW_MILLISECOND;
 /* For the waits that tidy up after an interrupted one, all together. */
@@ -32,7 +33,7 @@ rw_time rw_interrupt_wake_time(rw_time deadline) {
   return RW_MIN(deadline, current->next_check);
 }
 
-bool rw_interrupt_wait_on(pthread_mutex_t *mutex, rw_time deadline) {
+bool rw_interrupt_wait_on(rw_mutex *mutex, rw_time deadline) {
   rw_interrupt *interrupt = current;
   rw_time now = rw_now();
   if (interrupt == NULL || now < interrupt->next_check) {
@@ -42,10 +43,10 @@ bool rw_interrupt_wait_on(pthread_mutex_t *mutex, rw_time deadline) {
   if (interrupt->grace_end != 0) {
     return now < RW_MIN(deadline, interrupt->grace_end);
   }
-  pthread_mutex_unlock(mutex);
+  rw_unlock(mutex);
   if (interrupt->check(interrupt)) {
     interrupt->grace_end = rw_after(grace);
   }
-  pthread_mutex_lock(mutex);
+  rw_lock(mutex);
   return !rw_overdue(deadline);
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/base/clock.h"
+#include "common/base/mutex.h"
 
 /* It lives on the waiting thread's stack. */
 typedef struct rw_interrupt {
@@ -24,4 +25,4 @@ bool rw_overdue(rw_time deadline);
 
 /* For rw_pool_wait: when to wake at the latest, and then, with `mutex`, whether to wait on. */
 rw_time rw_interrupt_wake_time(rw_time deadline);
-bool rw_interrupt_wait_on(pthread_mutex_t *mutex, rw_time deadline);
+bool rw_interrupt_wait_on(rw_mutex *mutex, rw_time deadline);

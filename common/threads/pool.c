@@ -68,7 +68,7 @@ void rw_pool_call_for_help(rw_pool *pool) {
 
 static void watch(rw_timer *timer) {
   rw_pool *pool = RW_CONTAINER(timer, rw_pool, watchdog);
-  pthread_mutex_lock(&pool->lock);
+  rw_lock(&pool->lock);
   bool neglected = tasks_waiting(pool) > 0 && !pool->attended;
   pool->attended = tasks_waiting(pool) == 0;
   for (post *at = pool->posts; at < pool->posts + RW_SOURCES; at++) {
@@ -85,7 +85,7 @@ static void watch(rw_timer *timer) {
   if (pool->watch_left > 0 && !pool->drained) {
     rw_timer_start(pool->timers, timer, rw_after(watch_period));
   }
-  pthread_mutex_unlock(&pool->lock);
+  rw_unlock(&pool->lock);
 }
 
 /* The processes and threads that a task starts inherit its signal mask, so a task has the
@@ -121,7 +121,7 @@ static bool run_one_task(rw_pool *pool) {
   } else if (threads_wanted(pool) > 0) {
     arm_watchdog(pool);
   }
-  pthread_mutex_unlock(&pool->lock);
+  rw_unlock(&pool->lock);
 
   take_program_mask(pool);
   rw_this_thread.lane = from;
@@ -130,7 +130,7 @@ static bool run_one_task(rw_pool *pool) {
   bool slow = rw_now() - start > slow_task;
   rw_this_thread.lane = NULL;
 
-  pthread_mutex_lock(&pool->lock);
+  rw_lock(&pool->lock);
   from->running--;
   pool->eager = slow ? EAGER_TASKS : RW_MAX(pool->eager - 1, 0);
   pool->batching |= rw_this_thread.kept != NULL && !slow;
@@ -157,14 +157,14 @@ static bool poll_queue(rw_source *source, rw_time deadline) {
     rw_operation *operation = event.tag;
     operation->done(operation, event.success != 0);
   } else if (event.type == GRPC_QUEUE_SHUTDOWN) {
-    pthread_mutex_lock(&pool->lock);
+    rw_lock(&pool->lock);
     pool->drained = true;
     pthread_cond_broadcast(&pool->work);
     rw_source *other = pool->posts[RW_SOURCE_MEMORY].source;
     if (other != NULL) {
       other->wake(other);
     }
-    pthread_mutex_unlock(&pool->lock);
+    rw_unlock(&pool->lock);
   }
   return event.type != GRPC_QUEUE_TIMEOUT;
 }
@@ -177,7 +177,7 @@ void rw_pool_poll_once(rw_pool *pool, post *at, rw_time deadline) {
   if (deferred != NULL) {
     STAILQ_REMOVE_HEAD(&pool->deferred, next);
   }
-  pthread_mutex_unlock(&pool->lock);
+  rw_unlock(&pool->lock);
   rw_pool_release_kept();
   rw_this_thread.post = at;
   if (deferred != NULL) {
@@ -187,7 +187,7 @@ void rw_pool_poll_once(rw_pool *pool, post *at, rw_time deadline) {
     at->source->poll(at->source, deadline);
   }
   rw_this_thread.post = NULL;
-  pthread_mutex_lock(&pool->lock);
+  rw_lock(&pool->lock);
   at->polling = false;
 }
 
@@ -227,7 +227,7 @@ static bool rest(rw_pool *pool) {
 static void *run_thread(void *argument) {
   rw_pool *pool = argument;
   rw_this_thread.pool = pool;
-  pthread_mutex_lock(&pool->lock);
+  rw_lock(&pool->lock);
   pool->starting--;
   for (bool needed = true; needed;) {
     if (run_one_task(pool)) {
@@ -240,9 +240,9 @@ static void *run_thread(void *argument) {
         rw_pool_reserve_for_guest(pool, at);
       }
     } else if (rw_this_thread.kept != NULL) {
-      pthread_mutex_unlock(&pool->lock);
+      rw_unlock(&pool->lock);
       rw_pool_release_kept();
-      pthread_mutex_lock(&pool->lock);
+      rw_lock(&pool->lock);
     } else {
       needed = !pool->drained && rest(pool);
     }
@@ -253,7 +253,7 @@ static void *run_thread(void *argument) {
   pool->any_ended = true;
   pool->threads--;
   pthread_cond_signal(&pool->thread_ended);
-  pthread_mutex_unlock(&pool->lock);
+  rw_unlock(&pool->lock);
   if (rw_this_thread.at_end != NULL) {
     rw_this_thread.at_end();
   }
@@ -272,16 +272,16 @@ rw_status rw_pool_create(int slots, rw_timers *timers, rw_pool **pool, rw_error 
   created->slots = (size_t)slots;
   created->watchdog.fire = watch;
   pthread_sigmask(SIG_SETMASK, NULL, &created->program_mask);
-  pthread_mutex_init(&created->lock, NULL);
+  rw_mutex_init(&created->lock, RW_LOCK_POOL);
   pthread_cond_init(&created->work, NULL);
   pthread_cond_init(&created->thread_ended, NULL);
   for (size_t kind = 0; kind < RW_TASK_KINDS; kind++) {
     STAILQ_INIT(&created->lanes[kind].tasks);
   }
   STAILQ_INIT(&created->deferred);
-  pthread_mutex_lock(&created->lock);
+  rw_lock(&created->lock);
   rw_status status = start_thread(created, error);
-  pthread_mutex_unlock(&created->lock);
+  rw_unlock(&created->lock);
   if (status != RW_OK) {
     rw_pool_destroy(created);
     return status;
@@ -295,13 +295,13 @@ void rw_pool_destroy(rw_pool *pool) {
     return;
   }
   grpc_completion_queue_shutdown(pool->queue);
-  pthread_mutex_lock(&pool->lock);
+  rw_lock(&pool->lock);
   pool->stopping = true;
   rw_pool_call_for_help(pool);
   while (pool->threads + pool->guests > 0) {
-    pthread_cond_wait(&pool->thread_ended, &pool->lock);
+    rw_cond_wait_until(&pool->thread_ended, &pool->lock, RW_NEVER);
   }
-  pthread_mutex_unlock(&pool->lock);
+  rw_unlock(&pool->lock);
   if (pool->any_ended) {
     pthread_join(pool->last_ended, NULL);
   }
@@ -313,22 +313,22 @@ void rw_pool_destroy(rw_pool *pool) {
 grpc_completion_queue *rw_pool_queue(const rw_pool *pool) { return pool->queue; }
 
 void rw_pool_add_source(rw_pool *pool, rw_source *source) {
-  pthread_mutex_lock(&pool->lock);
+  rw_lock(&pool->lock);
   if (pool->posts[RW_SOURCE_MEMORY].source == NULL) {
     pool->posts[RW_SOURCE_MEMORY].source = source;
     rw_pool_call_for_help(pool);
   }
-  pthread_mutex_unlock(&pool->lock);
+  rw_unlock(&pool->lock);
 }
 
 static void submit(rw_pool *pool, rw_task_kind kind, rw_task *task, bool runs_next_here) {
-  pthread_mutex_lock(&pool->lock);
+  rw_lock(&pool->lock);
   STAILQ_INSERT_TAIL(&pool->lanes[kind].tasks, task, next);
   pool->lanes[kind].queued++;
   if (!runs_next_here) {
     rw_pool_call_for_help(pool);
   }
-  pthread_mutex_unlock(&pool->lock);
+  rw_unlock(&pool->lock);
 }
 
 void rw_pool_submit(rw_pool *pool, rw_task_kind kind, rw_task *task) {

@@ -10,6 +10,7 @@
 #include <stdatomic.h>
 #include <sys/queue.h>
 
+#include "common/base/mutex.h"
 #include "common/threads/interrupt.h"
 #include "common/threads/timers.h"
 
@@ -74,8 +75,7 @@ bool rw_pool_is_current(const rw_pool *pool);
 /* rw_cond_wait_until for any wait that depends on the pool, or that a task might make: the task
  * gives up its slot meanwhile. The pool is not freed under a waiter. It may return
  * early, and returns false once the deadline has come or the thread has been interrupted. */
-bool rw_pool_wait(rw_pool *pool, pthread_cond_t *condition, pthread_mutex_t *mutex,
-                  rw_time deadline);
+bool rw_pool_wait(rw_pool *pool, pthread_cond_t *condition, rw_mutex *mutex, rw_time deadline);
 void rw_pool_sleep(rw_pool *pool, rw_time deadline);
 
 /* A task gives up its slot between these two, around a wait that is not the library's. Off the pool
@@ -89,7 +89,7 @@ void rw_pool_step_back(void);
  * `*finished`. The caller then waits for the rest as usual. */
 void rw_pool_offer(rw_pool *pool);
 void rw_pool_poll_for(rw_pool *pool, rw_source_kind kind, const atomic_bool *finished,
-                      pthread_mutex_t *mutex, rw_time deadline);
+                      rw_mutex *mutex, rw_time deadline);
 
 /* Lets a write wait for more that is known to follow: from the tasks queued behind this one, or,
  * with `burst`, from a program that has been polling for its replies. If this returns true, the

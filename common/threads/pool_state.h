@@ -4,6 +4,7 @@
 #include <signal.h>
 
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 #include "common/threads/spinner.h"
 
 typedef struct lane {
@@ -30,7 +31,7 @@ struct rw_pool {
   sigset_t program_mask; /* the signals that the thread which made the pool had blocked */
   atomic_size_t waiting;
 
-  pthread_mutex_t lock; /* guards the rest, and is taken after every lock but the timers' */
+  rw_mutex lock; /* guards the rest, and is taken after every lock but the timers' */
   pthread_cond_t work;
   pthread_cond_t thread_ended;
   lane lanes[RW_TASK_KINDS];

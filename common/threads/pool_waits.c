@@ -1,5 +1,6 @@
 /* Threads that wait for the pool: its own tasks, and the program's threads, its guests. */
 #include "common/base/error.h"
+#include "common/base/mutex.h"
 #include "common/threads/pool_state.h"
 
 /* Beside a longer wait, the cost of being woken does not matter. */
@@ -28,21 +29,21 @@ static void guest_leaves(rw_pool *pool) {
 static void begin_wait(rw_pool *pool) {
   rw_pool_release_kept();
   if (rw_this_thread.lane != NULL) {
-    pthread_mutex_lock(&rw_this_thread.pool->lock);
+    rw_lock(&rw_this_thread.pool->lock);
     rw_this_thread.lane->running--;
     rw_this_thread.pool->waiting++;
     rw_pool_call_for_help(rw_this_thread.pool);
-    pthread_mutex_unlock(&rw_this_thread.pool->lock);
+    rw_unlock(&rw_this_thread.pool->lock);
   }
   if (pool != rw_this_thread.pool) {
-    pthread_mutex_lock(&pool->lock);
+    rw_lock(&pool->lock);
     pool->guests++;
     pool->posts[RW_SOURCE_GRPC].offered = false;
     pool->posts[RW_SOURCE_MEMORY].offered = false;
     if (is_reserved(pool)) {
       rw_pool_call_for_help(pool);
     }
-    pthread_mutex_unlock(&pool->lock);
+    rw_unlock(&pool->lock);
   }
 }
 
@@ -50,15 +51,15 @@ static void begin_wait(rw_pool *pool) {
  * locks could deadlock. */
 static void end_wait(rw_pool *pool) {
   if (rw_this_thread.lane != NULL) {
-    pthread_mutex_lock(&rw_this_thread.pool->lock);
+    rw_lock(&rw_this_thread.pool->lock);
     rw_this_thread.lane->running++;
     rw_this_thread.pool->waiting--;
-    pthread_mutex_unlock(&rw_this_thread.pool->lock);
+    rw_unlock(&rw_this_thread.pool->lock);
   }
   if (pool != rw_this_thread.pool) {
-    pthread_mutex_lock(&pool->lock);
+    rw_lock(&pool->lock);
     guest_leaves(pool);
-    pthread_mutex_unlock(&pool->lock);
+    rw_unlock(&pool->lock);
   }
 }
 
@@ -68,25 +69,24 @@ void rw_pool_step_back(void) { end_wait(rw_this_thread.pool); }
 
 /* When the system has no thread left to give, a waiting task must poll, or nothing would ever be
  * read again. Returns whether it did. */
-static bool poll_as_last_resort(rw_pool *pool, pthread_mutex_t *mutex, rw_time deadline) {
-  pthread_mutex_lock(&pool->lock);
+static bool poll_as_last_resort(rw_pool *pool, rw_mutex *mutex, rw_time deadline) {
+  rw_lock(&pool->lock);
   static _Thread_local unsigned turn;
   post *at = &pool->posts[++turn % RW_SOURCES];
   at = is_vacant(pool, at) ? at : open_post(pool);
   bool needed = at != NULL && pool->roused + pool->starting < threads_wanted(pool);
   if (needed) {
-    pthread_mutex_unlock(mutex);
+    rw_unlock(mutex);
     rw_pool_poll_once(pool, at, RW_MIN(deadline, rw_after(guest_turn)));
   }
-  pthread_mutex_unlock(&pool->lock);
+  rw_unlock(&pool->lock);
   if (needed) {
-    pthread_mutex_lock(mutex);
+    rw_lock(mutex);
   }
   return needed;
 }
 
-bool rw_pool_wait(rw_pool *pool, pthread_cond_t *condition, pthread_mutex_t *mutex,
-                  rw_time deadline) {
+bool rw_pool_wait(rw_pool *pool, pthread_cond_t *condition, rw_mutex *mutex, rw_time deadline) {
   begin_wait(pool);
   if (rw_this_thread.lane == NULL || !poll_as_last_resort(rw_this_thread.pool, mutex, deadline)) {
     rw_cond_wait_until(condition, mutex, rw_interrupt_wake_time(deadline));
@@ -96,18 +96,18 @@ bool rw_pool_wait(rw_pool *pool, pthread_cond_t *condition, pthread_mutex_t *mut
 }
 
 void rw_pool_poll_for(rw_pool *pool, rw_source_kind kind, const atomic_bool *finished,
-                      pthread_mutex_t *mutex, rw_time deadline) {
+                      rw_mutex *mutex, rw_time deadline) {
   if (rw_this_thread.pool != NULL) {
     return;
   }
-  pthread_mutex_lock(&pool->lock);
+  rw_lock(&pool->lock);
   post *at = &pool->posts[kind];
   if (!at->reserved) {
-    pthread_mutex_unlock(&pool->lock);
+    rw_unlock(&pool->lock);
     return;
   }
   pool->guests++;
-  pthread_mutex_unlock(mutex);
+  rw_unlock(mutex);
   deadline = RW_MIN(deadline, rw_after(guest_turn));
   do {
     rw_pool_poll_once(pool, at, deadline);
@@ -116,15 +116,15 @@ void rw_pool_poll_for(rw_pool *pool, rw_source_kind kind, const atomic_bool *fin
     rw_pool_call_for_help(pool);
   }
   guest_leaves(pool);
-  pthread_mutex_unlock(&pool->lock);
-  pthread_mutex_lock(mutex);
+  rw_unlock(&pool->lock);
+  rw_lock(mutex);
 }
 
 void rw_pool_offer(rw_pool *pool) {
   if (rw_this_thread.pool == pool && rw_this_thread.post != NULL) {
-    pthread_mutex_lock(&pool->lock);
+    rw_lock(&pool->lock);
     rw_this_thread.post->offered = pool->guests == 1;
-    pthread_mutex_unlock(&pool->lock);
+    rw_unlock(&pool->lock);
   }
 }
 
@@ -133,21 +133,21 @@ bool rw_pool_defer(rw_pool *pool, rw_task *task, bool burst) {
   if (!in_task && !burst) {
     return false;
   }
-  pthread_mutex_lock(&pool->lock);
+  rw_lock(&pool->lock);
   const post *at = &pool->posts[RW_SOURCE_GRPC];
   bool defer = in_task ? !at->polling && tasks_waiting(pool) > 0 : at->reserved;
   if (defer) {
     STAILQ_INSERT_TAIL(&pool->deferred, task, next);
   }
-  pthread_mutex_unlock(&pool->lock);
+  rw_unlock(&pool->lock);
   return defer;
 }
 
 void rw_pool_sleep(rw_pool *pool, rw_time deadline) {
-  pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+  rw_mutex lock = RW_MUTEX(RW_LOCK_POOL_SLEEP);
   pthread_cond_t never = PTHREAD_COND_INITIALIZER;
-  pthread_mutex_lock(&lock);
+  rw_lock(&lock);
   while (rw_pool_wait(pool, &never, &lock, deadline)) {
   }
-  pthread_mutex_unlock(&lock);
+  rw_unlock(&lock);
 }

@@ -1,11 +1,12 @@
 #include "common/threads/timers.h"
 
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 #include "common/base/thread.h"
 
 struct rw_timers {
   pthread_t thread;
-  pthread_mutex_t lock;
+  rw_mutex lock;
   pthread_cond_t wake;
   pthread_cond_t fired;
   rw_timer **heap; /* a binary heap by deadline, from index 1 */
@@ -51,7 +52,7 @@ static bool disarm(rw_timers *timers, rw_timer *timer) {
 
 static void *run(void *argument) {
   rw_timers *timers = argument;
-  pthread_mutex_lock(&timers->lock);
+  rw_lock(&timers->lock);
   while (!timers->stopping) {
     rw_timer *first = timers->count == 0 ? NULL : timers->heap[1];
     if (first == NULL || first->deadline > rw_now()) {
@@ -62,19 +63,19 @@ static void *run(void *argument) {
     }
     disarm(timers, first);
     timers->firing = first;
-    pthread_mutex_unlock(&timers->lock);
+    rw_unlock(&timers->lock);
     first->fire(first);
-    pthread_mutex_lock(&timers->lock);
+    rw_lock(&timers->lock);
     timers->firing = NULL;
     pthread_cond_broadcast(&timers->fired);
   }
-  pthread_mutex_unlock(&timers->lock);
+  rw_unlock(&timers->lock);
   return NULL;
 }
 
 rw_status rw_timers_create(const char *thread_name, rw_timers **timers, rw_error *error) {
   rw_timers *created = RW_NEW(rw_timers);
-  pthread_mutex_init(&created->lock, NULL);
+  rw_mutex_init(&created->lock, RW_LOCK_TIMERS);
   pthread_cond_init(&created->wake, NULL);
   pthread_cond_init(&created->fired, NULL);
   rw_status status = rw_thread_start(&created->thread, thread_name, run, created, error);
@@ -90,17 +91,17 @@ void rw_timers_destroy(rw_timers *timers) {
   if (timers == NULL) {
     return;
   }
-  pthread_mutex_lock(&timers->lock);
+  rw_lock(&timers->lock);
   timers->stopping = true;
   pthread_cond_signal(&timers->wake);
-  pthread_mutex_unlock(&timers->lock);
+  rw_unlock(&timers->lock);
   pthread_join(timers->thread, NULL);
   free((void *)timers->heap);
   free(timers);
 }
 
 void rw_timer_start(rw_timers *timers, rw_timer *timer, rw_time deadline) {
-  pthread_mutex_lock(&timers->lock);
+  rw_lock(&timers->lock);
   if (timers->count + 1 >= timers->capacity) {
     timers->capacity = RW_MAX(2 * timers->capacity, (size_t)64);
     timers->heap =
@@ -111,21 +112,21 @@ void rw_timer_start(rw_timers *timers, rw_timer *timer, rw_time deadline) {
   if (deadline < timers->sleeping_until) {
     pthread_cond_signal(&timers->wake);
   }
-  pthread_mutex_unlock(&timers->lock);
+  rw_unlock(&timers->lock);
 }
 
 bool rw_timer_stop(rw_timers *timers, rw_timer *timer) {
-  pthread_mutex_lock(&timers->lock);
+  rw_lock(&timers->lock);
   bool armed = disarm(timers, timer);
-  pthread_mutex_unlock(&timers->lock);
+  rw_unlock(&timers->lock);
   return armed;
 }
 
 void rw_timer_finish(rw_timers *timers, rw_timer *timer) {
-  pthread_mutex_lock(&timers->lock);
+  rw_lock(&timers->lock);
   while (timers->firing == timer) {
-    pthread_cond_wait(&timers->fired, &timers->lock);
+    rw_cond_wait_until(&timers->fired, &timers->lock, RW_NEVER);
   }
   disarm(timers, timer);
-  pthread_mutex_unlock(&timers->lock);
+  rw_unlock(&timers->lock);
 }

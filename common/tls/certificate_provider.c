@@ -8,6 +8,7 @@
 #include "common/base/error.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 #include "common/base/thread.h"
 #include "common/tls/chain.h"
 
@@ -32,7 +33,7 @@ struct rw_provider {
   bool watching;
   pthread_t watcher;
 
-  pthread_mutex_t lock;
+  rw_mutex lock;
   pthread_cond_t woken;
   rw_chain *roots;
   bool stopping;
@@ -50,10 +51,10 @@ static rw_status use_roots(rw_provider *provider, rw_chain *roots, const char *n
   bool used = pem != NULL &&
               grpc_tls_certificate_provider_in_memory_set_root_certificate(provider->grpc, pem);
   rw_pem_destroy(pem);
-  pthread_mutex_lock(&provider->lock);
+  rw_lock(&provider->lock);
   rw_chain *unused = used ? provider->roots : roots;
   provider->roots = used ? roots : provider->roots;
-  pthread_mutex_unlock(&provider->lock);
+  rw_unlock(&provider->lock);
   rw_chain_destroy(unused);
   return used ? RW_OK : rw_fail(error, RW_FAILED_PRECONDITION, "%s holds no usable root", name);
 }
@@ -125,19 +126,19 @@ static void reload_if_changed(rw_provider *provider, const rw_path *path, watche
 static void *watch(void *context) {
   rw_provider *provider = context;
   const rw_folder *folder = &provider->folder;
-  pthread_mutex_lock(&provider->lock);
+  rw_lock(&provider->lock);
   while (!provider->stopping) {
     if (rw_cond_wait_until(&provider->woken, &provider->lock, rw_after(refresh_period))) {
       continue;
     }
-    pthread_mutex_unlock(&provider->lock);
+    rw_unlock(&provider->lock);
     reload_if_changed(provider, &folder->authority, &provider->authority, load_roots);
     if (provider->identity) {
       reload_if_changed(provider, &folder->certificate, &provider->certificate, load_pair);
     }
-    pthread_mutex_lock(&provider->lock);
+    rw_lock(&provider->lock);
   }
-  pthread_mutex_unlock(&provider->lock);
+  rw_unlock(&provider->lock);
   return NULL;
 }
 
@@ -145,7 +146,7 @@ static rw_provider *create(bool identity) {
   rw_provider *provider = RW_NEW(rw_provider);
   provider->grpc = grpc_tls_certificate_provider_in_memory_create();
   provider->identity = identity;
-  pthread_mutex_init(&provider->lock, NULL);
+  rw_mutex_init(&provider->lock, RW_LOCK_CERTIFICATE_PROVIDER);
   pthread_cond_init(&provider->woken, NULL);
   return provider;
 }
@@ -198,10 +199,10 @@ void rw_provider_destroy(rw_provider *provider) {
     return;
   }
   if (provider->watching) {
-    pthread_mutex_lock(&provider->lock);
+    rw_lock(&provider->lock);
     provider->stopping = true;
     pthread_cond_signal(&provider->woken);
-    pthread_mutex_unlock(&provider->lock);
+    rw_unlock(&provider->lock);
     pthread_join(provider->watcher, NULL);
   }
   grpc_tls_certificate_provider_release(provider->grpc);
@@ -217,8 +218,8 @@ void rw_provider_attach(const rw_provider *provider, grpc_tls_credentials_option
 }
 
 rw_chain *rw_provider_roots(rw_provider *provider) {
-  pthread_mutex_lock(&provider->lock);
+  rw_lock(&provider->lock);
   rw_chain *roots = X509_chain_up_ref(provider->roots);
-  pthread_mutex_unlock(&provider->lock);
+  rw_unlock(&provider->lock);
   return roots;
 }

@@ -2,11 +2,12 @@
 
 #include <grpc/grpc_security.h>
 #include <openssl/sha.h>
-#include <pthread.h>
 #include <string.h>
 
+#include "common/base/mutex.h"
+
 /* Parsing a certificate takes longer than a unary call, so the last ones are remembered. */
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static rw_mutex lock = RW_MUTEX(RW_LOCK_PEER_CERTIFICATES);
 static struct {
   uint8_t digest[SHA256_DIGEST_LENGTH];
   rw_chain *chain;
@@ -19,7 +20,7 @@ static rw_chain *look_up(const char *pem) {
   }
   uint8_t digest[SHA256_DIGEST_LENGTH];
   SHA256((const uint8_t *)pem, strlen(pem), digest);
-  pthread_mutex_lock(&lock);
+  rw_lock(&lock);
   rw_chain **chain = &known[digest[0]].chain;
   if (*chain == NULL || memcmp(known[digest[0]].digest, digest, sizeof digest) != 0) {
     memcpy(known[digest[0]].digest, digest, sizeof digest);
@@ -29,7 +30,7 @@ static rw_chain *look_up(const char *pem) {
     }
   }
   rw_chain *copy = *chain == NULL ? NULL : X509_chain_up_ref(*chain);
-  pthread_mutex_unlock(&lock);
+  rw_unlock(&lock);
   return copy;
 }
 

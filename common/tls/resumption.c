@@ -1,21 +1,21 @@
 #include "common/tls/resumption.h"
 
 #include <openssl/err.h>
-#include <pthread.h>
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 
 enum { MAX_INTERMEDIATES = 256 };
 
 struct rw_intermediates {
-  pthread_mutex_t lock;
+  rw_mutex lock;
   rw_chain *accepted; /* the oldest first */
 };
 
 rw_intermediates *rw_intermediates_create(void) {
   rw_intermediates *intermediates = RW_NEW(rw_intermediates);
-  pthread_mutex_init(&intermediates->lock, NULL);
+  rw_mutex_init(&intermediates->lock, RW_LOCK_RESUMPTION);
   intermediates->accepted = sk_X509_new_null();
   return intermediates;
 }
@@ -72,7 +72,7 @@ static void remember(rw_chain *accepted, const rw_chain *path) {
 
 rw_status rw_resumption_check(rw_intermediates *intermediates, rw_provider *provider,
                               const rw_peer_certificates *shown, rw_error *error) {
-  pthread_mutex_lock(&intermediates->lock);
+  rw_lock(&intermediates->lock);
   rw_chain *path = NULL;
   if (shown->resumed) {
     path = find_path(shown->leaf, intermediates->accepted, provider);
@@ -80,7 +80,7 @@ rw_status rw_resumption_check(rw_intermediates *intermediates, rw_provider *prov
     path = find_path(shown->leaf, shown->issuers, provider);
     remember(intermediates->accepted, path);
   }
-  pthread_mutex_unlock(&intermediates->lock);
+  rw_unlock(&intermediates->lock);
   bool refused = shown->resumed && path == NULL;
   rw_chain_destroy(path);
   return refused ? rw_fail(error, RW_UNAUTHENTICATED,

@@ -211,7 +211,7 @@ rw_control *rw_control_create(rw_runtime *runtime, rw_beat_fn fill_beat, void *c
   control->runtime = runtime;
   control->fill_beat = fill_beat;
   control->beat_context = context;
-  pthread_mutex_init(&control->lock, NULL);
+  rw_mutex_init(&control->lock, RW_LOCK_CONTROL);
   pthread_cond_init(&control->attempt_ended, NULL);
   TAILQ_INIT(&control->requests);
   rw_fail(&control->fate, RW_FAILED_PRECONDITION, "the agent has not started");
@@ -219,19 +219,19 @@ rw_control *rw_control_create(rw_runtime *runtime, rw_beat_fn fill_beat, void *c
 }
 
 void rw_control_start(rw_control *control, const rw_hello *self) {
-  pthread_mutex_lock(&control->lock);
+  rw_lock(&control->lock);
   control->started = true;
   control->fate.code = RW_OK;
   rw_control_session_start(&control->main, control->runtime, self, &events, &control->lock);
-  pthread_mutex_unlock(&control->lock);
+  rw_unlock(&control->lock);
 }
 
 void rw_control_stop(rw_control *control) {
   rw_error fate;
   rw_fail(&fate, RW_FAILED_PRECONDITION, "the agent has shut down");
-  pthread_mutex_lock(&control->lock);
+  rw_lock(&control->lock);
   seal_fate(control, &fate);
-  pthread_mutex_unlock(&control->lock);
+  rw_unlock(&control->lock);
   if (control->started) {
     rw_control_session_finish(&control->main);
   }
@@ -244,17 +244,17 @@ void rw_control_destroy(rw_control *control) { free(control); }
 
 static rw_status check_and_unlock(rw_control *control, rw_error *error) {
   rw_status status = control->fate.code == RW_OK ? RW_OK : rw_fail_with(error, &control->fate);
-  pthread_mutex_unlock(&control->lock);
+  rw_unlock(&control->lock);
   return status;
 }
 
 rw_status rw_control_check(rw_control *control, rw_error *error) {
-  pthread_mutex_lock(&control->lock);
+  rw_lock(&control->lock);
   return check_and_unlock(control, error);
 }
 
 rw_status rw_control_await_attempt(rw_control *control, rw_time deadline, rw_error *error) {
-  pthread_mutex_lock(&control->lock);
+  rw_lock(&control->lock);
   while (!control->attempted && control->fate.code == RW_OK &&
          rw_pool_wait(control->runtime->pool, &control->attempt_ended, &control->lock, deadline)) {
   }
@@ -262,32 +262,32 @@ rw_status rw_control_await_attempt(rw_control *control, rw_time deadline, rw_err
 }
 
 rw_status rw_control_check_removal(rw_control *control, rw_error *error) {
-  pthread_mutex_lock(&control->lock);
+  rw_lock(&control->lock);
   if (control->main.removed || control->bulk.removed) {
     return check_and_unlock(control, error);
   }
-  pthread_mutex_unlock(&control->lock);
+  rw_unlock(&control->lock);
   return RW_OK;
 }
 
 bool rw_control_has_joined(rw_control *control) {
-  pthread_mutex_lock(&control->lock);
+  rw_lock(&control->lock);
   bool joined = control->main.joined;
-  pthread_mutex_unlock(&control->lock);
+  rw_unlock(&control->lock);
   return joined;
 }
 
 bool rw_control_is_unanswered(rw_control *control) {
-  pthread_mutex_lock(&control->lock);
+  rw_lock(&control->lock);
   bool unanswered = !control->main.joined && !control->main.turned_away;
-  pthread_mutex_unlock(&control->lock);
+  rw_unlock(&control->lock);
   return unanswered;
 }
 
 rw_status rw_control_check_value(rw_control *control, uint64_t size, rw_error *error) {
   uint64_t limit = control->runtime->settings.max_value;
-  pthread_mutex_lock(&control->lock);
+  rw_lock(&control->lock);
   limit = control->main.joined ? RW_MIN(limit, control->main.max_value) : limit;
-  pthread_mutex_unlock(&control->lock);
+  rw_unlock(&control->lock);
   return rw_value_check_size(size, limit, error);
 }

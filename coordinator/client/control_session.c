@@ -6,6 +6,7 @@
 #include "common/base/error.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 #include "common/base/text.h"
 #include "common/grpc/methods.h"
 #include "common/tls/handshake_errors.h"
@@ -38,7 +39,7 @@ static bool is_queueing(const rw_control_session *control_session) {
 
 static void on_probed(void *context, uint64_t reason, rw_probe_result result) {
   rw_control_session *control_session = context;
-  pthread_mutex_lock(control_session->lock);
+  rw_lock(control_session->lock);
   if (reason == PROBE_IN_SILENCE) {
     control_session->path_works = result == RW_PROBE_ANSWERED;
   } else if (reason == PROBE_AFTER_BREAK && result == RW_PROBE_REFUSED &&
@@ -49,7 +50,7 @@ static void on_probed(void *context, uint64_t reason, rw_probe_result result) {
   } else if (control_session->rebuffed_since == RW_NEVER) {
     control_session->rebuffed_since = control_session->watch.awake;
   }
-  pthread_mutex_unlock(control_session->lock);
+  rw_unlock(control_session->lock);
 }
 
 static void plan_retry(rw_control_session *control_session, rw_status code, const char *details) {
@@ -111,7 +112,7 @@ static void inquire(rw_task *inquiry) {
   rw_error error;
   bool named = rw_credentials_probe(control_session->runtime->credentials, where.text,
                                     control_session->dropped, &error);
-  pthread_mutex_lock(control_session->lock);
+  rw_lock(control_session->lock);
   if (named && !control_session->ended) {
     take_rejection(control_session, &error);
   } else if (!control_session->ended) {
@@ -121,12 +122,12 @@ static void inquire(rw_task *inquiry) {
   gpr_free(control_session->dropped);
   control_session->dropped = NULL;
   pthread_cond_signal(&control_session->stream_closed);
-  pthread_mutex_unlock(control_session->lock);
+  rw_unlock(control_session->lock);
 }
 
 static void on_closed(void *context, rw_status code, const char *details) {
   rw_control_session *control_session = context;
-  pthread_mutex_lock(control_session->lock);
+  rw_lock(control_session->lock);
   rw_fragments_clear(&control_session->fragments);
   rw_stream_release(control_session->stream);
   control_session->stream = NULL;
@@ -159,7 +160,7 @@ static void on_closed(void *context, rw_status code, const char *details) {
     plan_retry(control_session, code, details);
     control_session->events->attempted(control_session);
   }
-  pthread_mutex_unlock(control_session->lock);
+  rw_unlock(control_session->lock);
 }
 
 static void dial(rw_control_session *control_session) {
@@ -269,7 +270,7 @@ static void advance(rw_control_session *control_session) {
 
 static void tick(rw_timer *ticker) {
   rw_control_session *control_session = RW_CONTAINER(ticker, rw_control_session, ticker);
-  pthread_mutex_lock(control_session->lock);
+  rw_lock(control_session->lock);
   rw_watch_tick(&control_session->watch, rw_now());
   if (!control_session->ended) {
     probe_if_silent(control_session);
@@ -277,12 +278,12 @@ static void tick(rw_timer *ticker) {
     rw_timer_start(control_session->runtime->heartbeats, ticker,
                    rw_after(control_session->watch.period));
   }
-  pthread_mutex_unlock(control_session->lock);
+  rw_unlock(control_session->lock);
 }
 
 void rw_control_session_start(rw_control_session *control_session, rw_runtime *runtime,
                               const rw_hello *self, const rw_control_session_events *events,
-                              pthread_mutex_t *lock) {
+                              rw_mutex *lock) {
   *control_session = (rw_control_session){
       .runtime = runtime,
       .lock = lock,
@@ -308,14 +309,14 @@ void rw_control_session_start(rw_control_session *control_session, rw_runtime *r
 }
 
 void rw_control_session_finish(rw_control_session *control_session) {
-  pthread_mutex_lock(control_session->lock);
+  rw_lock(control_session->lock);
   rw_control_session_end(control_session);
   while (control_session->stream != NULL || control_session->dropped != NULL) {
     rw_pool_wait(control_session->runtime->pool, &control_session->stream_closed,
                  control_session->lock, RW_NEVER);
   }
   rw_session_clear(&control_session->session);
-  pthread_mutex_unlock(control_session->lock);
+  rw_unlock(control_session->lock);
   rw_timer_finish(control_session->runtime->heartbeats, &control_session->ticker);
   rw_prober_destroy(control_session->prober);
 }

@@ -3,6 +3,7 @@
  * the polling thread. */
 #pragma once
 
+#include "common/base/mutex.h"
 #include "common/grpc/fragments.h"
 #include "common/membership/heartbeat.h"
 #include "common/membership/session.h"
@@ -45,7 +46,7 @@ typedef struct rw_control_session_events {
 /* Embedded in its owner, and guarded by the owner's lock. */
 struct rw_control_session {
   rw_runtime *runtime;
-  pthread_mutex_t *lock;
+  rw_mutex *lock;
   const rw_control_session_events *events;
   rw_hello self;
   rw_session session;
@@ -87,7 +88,7 @@ struct rw_control_session {
 /* With the lock. */
 void rw_control_session_start(rw_control_session *control_session, rw_runtime *runtime,
                               const rw_hello *self, const rw_control_session_events *events,
-                              pthread_mutex_t *lock);
+                              rw_mutex *lock);
 /* With the lock. Sends an encoded FromWorker with a Request, now or once connected. */
 void rw_control_session_send(rw_control_session *control_session, rw_buffer *message);
 /* With the lock. Ends the session without an event. */

@@ -1,6 +1,7 @@
 #include "coordinator/client/endpoints.h"
 
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 
 static const rw_time lookup_period = 2 * RW_SECOND;
 
@@ -9,7 +10,7 @@ struct rw_endpoint_list {
   rw_endpoints names;
   rw_task lookup;
 
-  pthread_mutex_t lock;
+  rw_mutex lock;
   pthread_cond_t looked_up;
   rw_address addresses[RW_MAX_ENDPOINTS]; /* with port 0 until the name has resolved */
   size_t next;
@@ -24,9 +25,9 @@ rw_status rw_endpoint_list_resolve(rw_endpoint_list *endpoint_list, size_t *firs
     rw_address address;
     rw_status resolved = rw_endpoint_resolve(&endpoint_list->names.each[i], &address, error);
     if (resolved == RW_OK) {
-      pthread_mutex_lock(&endpoint_list->lock);
+      rw_lock(&endpoint_list->lock);
       endpoint_list->addresses[i] = address;
-      pthread_mutex_unlock(&endpoint_list->lock);
+      rw_unlock(&endpoint_list->lock);
     }
     if (status != RW_OK && first != NULL) {
       *first = i;
@@ -40,11 +41,11 @@ static void look_up(rw_task *lookup) {
   rw_endpoint_list *endpoint_list = RW_CONTAINER(lookup, rw_endpoint_list, lookup);
   /* After a failure, the old addresses are the best that there are. */
   bool found = rw_endpoint_list_resolve(endpoint_list, NULL, NULL) == RW_OK;
-  pthread_mutex_lock(&endpoint_list->lock);
+  rw_lock(&endpoint_list->lock);
   endpoint_list->next_lookup = rw_after(found ? lookup_period : lookup_period / 2);
   endpoint_list->looking_up = false;
   pthread_cond_signal(&endpoint_list->looked_up);
-  pthread_mutex_unlock(&endpoint_list->lock);
+  rw_unlock(&endpoint_list->lock);
 }
 
 rw_endpoint_list *rw_endpoint_list_create(rw_pool *pool, const rw_endpoints *coordinators) {
@@ -53,7 +54,7 @@ rw_endpoint_list *rw_endpoint_list_create(rw_pool *pool, const rw_endpoints *coo
   endpoint_list->names = *coordinators;
   endpoint_list->lookup.run = look_up;
   endpoint_list->next_lookup = rw_after(lookup_period);
-  pthread_mutex_init(&endpoint_list->lock, NULL);
+  rw_mutex_init(&endpoint_list->lock, RW_LOCK_ENDPOINTS);
   pthread_cond_init(&endpoint_list->looked_up, NULL);
   return endpoint_list;
 }
@@ -62,16 +63,16 @@ void rw_endpoint_list_destroy(rw_endpoint_list *endpoint_list) {
   if (endpoint_list == NULL) {
     return;
   }
-  pthread_mutex_lock(&endpoint_list->lock);
+  rw_lock(&endpoint_list->lock);
   while (endpoint_list->looking_up) {
     rw_pool_wait(endpoint_list->pool, &endpoint_list->looked_up, &endpoint_list->lock, RW_NEVER);
   }
-  pthread_mutex_unlock(&endpoint_list->lock);
+  rw_unlock(&endpoint_list->lock);
   free(endpoint_list);
 }
 
 rw_address rw_endpoint_list_next(rw_endpoint_list *endpoint_list) {
-  pthread_mutex_lock(&endpoint_list->lock);
+  rw_lock(&endpoint_list->lock);
   rw_address address = {0};
   while (address.port == 0) {
     address = endpoint_list->addresses[endpoint_list->next++ % endpoint_list->names.count];
@@ -80,7 +81,7 @@ rw_address rw_endpoint_list_next(rw_endpoint_list *endpoint_list) {
     endpoint_list->looking_up = true;
     rw_pool_submit(endpoint_list->pool, RW_TASK_CALLBACK, &endpoint_list->lookup);
   }
-  pthread_mutex_unlock(&endpoint_list->lock);
+  rw_unlock(&endpoint_list->lock);
   return address;
 }
 

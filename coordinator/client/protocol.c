@@ -175,7 +175,7 @@ bool rw_protocol_received(void *context, const grpc_byte_buffer *slices) {
           ? NULL
           : rankwire_v1_ToWorker_parse_ex(bytes.data, bytes.size, NULL,
                                           kUpb_DecodeOption_AliasString, fragments->arena);
-  pthread_mutex_lock(control_session->lock);
+  rw_lock(control_session->lock);
   if (!control_session->ended && state != RW_FRAGMENTS_PARTIAL &&
       (message == NULL || !take(control_session, message, bytes.size, &fragments->arena))) {
     rw_error error;
@@ -186,7 +186,7 @@ bool rw_protocol_received(void *context, const grpc_byte_buffer *slices) {
     rw_watch_heard(&control_session->watch, &control_session->pulse);
     control_session->path_probed = false;
   }
-  pthread_mutex_unlock(control_session->lock);
+  rw_unlock(control_session->lock);
   if (state != RW_FRAGMENTS_PARTIAL) {
     rw_fragments_clear(fragments);
   }

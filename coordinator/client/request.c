@@ -16,11 +16,11 @@ void rw_request_free(rw_request *pending) {
     upb_Arena_Free(pending->arena);
     return;
   }
-  pthread_mutex_lock(&control->lock);
+  rw_lock(&control->lock);
   if (pending->response == NULL) {
     TAILQ_REMOVE(&control->requests, pending, requests);
   }
-  pthread_mutex_unlock(&control->lock);
+  rw_unlock(&control->lock);
   if (pending->response_arena != NULL) {
     upb_Arena_Free(pending->response_arena);
   }
@@ -50,18 +50,18 @@ void rw_request_post(rw_request *pending, rw_control *control) {
   }
   pending->bulk |= rw_buffer_size(message) > RW_MAX_MAIN_MESSAGE;
   pending->message = message;
-  pthread_mutex_lock(&control->lock);
+  rw_lock(&control->lock);
   TAILQ_INSERT_TAIL(&control->requests, pending, requests);
   if (control->fate.code == RW_OK) {
     rw_control_session_send(pending->bulk ? rw_control_bulk(control) : &control->main, message);
   }
-  pthread_mutex_unlock(&control->lock);
+  rw_unlock(&control->lock);
   rw_buffer_unref(message);
 }
 
 bool rw_request_wait(rw_request *pending, rw_time deadline) {
   rw_control *control = pending->control;
-  pthread_mutex_lock(&control->lock);
+  rw_lock(&control->lock);
   if (pending->response == NULL && control->fate.code == RW_OK) {
     rw_pool_poll_for(control->runtime->pool, RW_SOURCE_GRPC, &pending->has_response, &control->lock,
                      deadline);
@@ -72,7 +72,7 @@ bool rw_request_wait(rw_request *pending, rw_time deadline) {
     in_time = rw_pool_wait(control->runtime->pool, &pending->answered, &control->lock, deadline);
     over = pending->response != NULL || control->fate.code != RW_OK;
   }
-  pthread_mutex_unlock(&control->lock);
+  rw_unlock(&control->lock);
   return over;
 }
 
@@ -84,7 +84,7 @@ static rw_control_session *control_session_of(const rw_request *pending) {
 static rw_status conclude(const rw_request *pending, rw_error *error) {
   rw_control *control = pending->control;
   const rw_control_session *control_session = control_session_of(pending);
-  pthread_mutex_lock(&control->lock);
+  rw_lock(&control->lock);
   rw_status status = RW_OK;
   if (pending->response == NULL && control->fate.code != RW_OK) {
     status = rw_fail_with(error, &control->fate);
@@ -108,7 +108,7 @@ static rw_status conclude(const rw_request *pending, rw_error *error) {
   } else if (rankwire_v1_Response_has_failure(pending->response)) {
     status = rw_error_from_wire(rankwire_v1_Response_failure(pending->response), error);
   }
-  pthread_mutex_unlock(&control->lock);
+  rw_unlock(&control->lock);
   return status;
 }
 
@@ -116,7 +116,7 @@ static rw_status conclude(const rw_request *pending, rw_error *error) {
  * bulk stream that is only opening is waited for, so that the coordinator says what was missing. */
 static bool retract(rw_request *pending) {
   rw_control *control = pending->control;
-  pthread_mutex_lock(&control->lock);
+  rw_lock(&control->lock);
   rw_control_session *control_session = control_session_of(pending);
   bool unsent = control->fate.code == RW_OK && !control_session->joined &&
                 (!control->main.welcomed || control_session->turned_away);
@@ -124,7 +124,7 @@ static bool retract(rw_request *pending) {
     rw_session_retract(&control_session->session, pending->message);
     pending->message = NULL;
   }
-  pthread_mutex_unlock(&control->lock);
+  rw_unlock(&control->lock);
   return unsent;
 }
 

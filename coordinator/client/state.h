@@ -8,7 +8,7 @@ struct rw_control {
   rw_beat_fn fill_beat;
   void *beat_context;
 
-  pthread_mutex_t lock;
+  rw_mutex lock;
   pthread_cond_t attempt_ended;
   rw_control_session main;
   rw_control_session bulk;

@@ -4,6 +4,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 #include "common/base/text.h"
 #include "common/grpc/methods.h"
 #include "common/grpc/slices.h"
@@ -14,7 +15,7 @@ static const rw_time turn_time = 3 * RW_SECOND;
 static const rw_time takeover_time = 5 * RW_SECOND;
 
 typedef struct exchange {
-  pthread_mutex_t lock;
+  rw_mutex lock;
   pthread_cond_t done;
   upb_Arena *arena;
   upb_StringView reply;
@@ -36,12 +37,12 @@ static bool on_received(void *context, const grpc_byte_buffer *message) {
 
 static void on_closed(void *context, rw_status code, const char *details) {
   exchange *asked = context;
-  pthread_mutex_lock(&asked->lock);
+  rw_lock(&asked->lock);
   asked->closed = true;
   asked->code = code;
   rw_text_copy(asked->details, sizeof asked->details, details);
   pthread_cond_signal(&asked->done);
-  pthread_mutex_unlock(&asked->lock);
+  rw_unlock(&asked->lock);
 }
 
 static rw_buffer *encode_request(const rw_inquiry *about) {
@@ -60,7 +61,7 @@ static rw_status ask_one(const rw_inquiry *about, const rw_endpoint *coordinator
   static const rw_stream_events events = {.received = on_received, .closed = on_closed};
   rw_address address;
   RW_TRY(rw_endpoint_resolve(coordinator, &address, error));
-  exchange asked = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, .arena = arena};
+  exchange asked = {RW_MUTEX(RW_LOCK_STATUS_QUERY), PTHREAD_COND_INITIALIZER, .arena = arena};
   rw_dial dial = {.address = &address, RW_EXPECT_COORDINATOR, path, .brief = true};
   rw_stream *stream = rw_stream_dial(runtime, &dial);
   rw_stream_start(stream, &events, &asked);
@@ -71,14 +72,14 @@ static rw_status ask_one(const rw_inquiry *about, const rw_endpoint *coordinator
 
   rw_time deadline = rw_after(RW_MIN(runtime->settings.connect_timeout,
                                      about->coordinators->count > 1 ? turn_time : RW_NEVER));
-  pthread_mutex_lock(&asked.lock);
+  rw_lock(&asked.lock);
   while (!asked.closed) {
     if (!rw_pool_wait(runtime->pool, &asked.done, &asked.lock, deadline)) {
       rw_stream_cancel(stream);
       deadline = RW_NEVER;
     }
   }
-  pthread_mutex_unlock(&asked.lock);
+  rw_unlock(&asked.lock);
   rw_stream_release(stream);
 
   rw_address_text where = rw_endpoint_format(coordinator);

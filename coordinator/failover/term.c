@@ -6,6 +6,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 #include "common/base/text.h"
 #include "common/base/thread.h"
 
@@ -28,7 +29,7 @@ struct rw_term {
   rw_time asked_life; /* etcd may have granted more */
   pthread_t renewer;
 
-  pthread_mutex_t lock;
+  rw_mutex lock;
   pthread_cond_t woken;
   int64_t lease; /* 0 outside a term */
   rw_time life;
@@ -41,9 +42,9 @@ static void renew(rw_term *term) {
   int64_t lease = term->lease;
   rw_time asked_at = rw_now();
   rw_error error;
-  pthread_mutex_unlock(&term->lock);
+  rw_unlock(&term->lock);
   rw_status status = rw_etcd_renew(term->etcd, lease, &error);
-  pthread_mutex_lock(&term->lock);
+  rw_lock(&term->lock);
   if (lease != term->lease) {
     return;
   }
@@ -58,7 +59,7 @@ static void renew(rw_term *term) {
 
 static void *keep_renewing(void *context) {
   rw_term *term = context;
-  pthread_mutex_lock(&term->lock);
+  rw_lock(&term->lock);
   while (!term->stopping) {
     if (term->lease != 0) {
       renew(term);
@@ -68,7 +69,7 @@ static void *keep_renewing(void *context) {
       rw_cond_wait_until(&term->woken, &term->lock, rw_after(hurry ? retry_pause : renewal_period));
     }
   }
-  pthread_mutex_unlock(&term->lock);
+  rw_unlock(&term->lock);
   return NULL;
 }
 
@@ -76,7 +77,7 @@ rw_status rw_term_create(rw_etcd *etcd, const char *prefix, const char *name, rw
                          rw_error *error) {
   rw_term *created = RW_NEW(rw_term);
   *created = (rw_term){.etcd = etcd, .prefix = prefix, .name = name};
-  pthread_mutex_init(&created->lock, NULL);
+  rw_mutex_init(&created->lock, RW_LOCK_TERM);
   pthread_cond_init(&created->woken, NULL);
   if (rw_thread_start(&created->renewer, "rw-lease", keep_renewing, created, error) != RW_OK) {
     free(created);
@@ -87,10 +88,10 @@ rw_status rw_term_create(rw_etcd *etcd, const char *prefix, const char *name, rw
 }
 
 void rw_term_destroy(rw_term *term) {
-  pthread_mutex_lock(&term->lock);
+  rw_lock(&term->lock);
   term->stopping = true;
   pthread_cond_signal(&term->woken);
-  pthread_mutex_unlock(&term->lock);
+  rw_unlock(&term->lock);
   pthread_join(term->renewer, NULL);
   free(term);
 }
@@ -135,14 +136,14 @@ etcd_Txn *rw_term_begin(const rw_term *term, upb_Arena *arena) {
 }
 
 rw_status rw_term_check(rw_term *term, rw_error *error) {
-  pthread_mutex_lock(&term->lock);
+  rw_lock(&term->lock);
   rw_status status = RW_OK;
   if (rw_now() >= term->ends_at) {
     status = rw_fail(error, RW_UNAVAILABLE, "%s",
                      term->trouble.code != RW_OK ? term->trouble.message
                                                  : "it was held up for longer than its lease");
   }
-  pthread_mutex_unlock(&term->lock);
+  rw_unlock(&term->lock);
   return status;
 }
 
@@ -211,12 +212,12 @@ static rw_status find_vacancy(rw_term *term, upb_Arena *arena, int64_t *formatte
 }
 
 static void hold(rw_term *term, int64_t lease, rw_time life, rw_time asked_at) {
-  pthread_mutex_lock(&term->lock);
+  rw_lock(&term->lock);
   term->lease = lease;
   term->life = RW_MIN(life, 3600 * RW_SECOND);
   term->ends_at = asked_at + term->life + benefit_of_doubt;
   term->trouble.code = RW_OK;
-  pthread_mutex_unlock(&term->lock);
+  rw_unlock(&term->lock);
 }
 
 static rw_status campaign(rw_term *term, upb_Arena *arena, rw_error *error) {
@@ -281,9 +282,9 @@ rw_status rw_term_fit(rw_term *term, int32_t workers, rw_error *error) {
 }
 
 void rw_term_resign(rw_term *term) {
-  pthread_mutex_lock(&term->lock);
+  rw_lock(&term->lock);
   term->lease = 0;
-  pthread_mutex_unlock(&term->lock);
+  rw_unlock(&term->lock);
   rw_error ignored; /* the next campaign tries again, and the lease runs out anyway */
   (void)revoke_spent(term, &ignored);
 }

@@ -51,7 +51,7 @@ static void drop_batch(rw_change_log *change_log) {
 
 void rw_coordinator_stand_by(rw_coordinator *coordinator, const char *why) {
   rw_change_log *change_log = coordinator->change_log;
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   rw_fail(&change_log->excuse, RW_UNAVAILABLE, RW_STANDING_BY ", as %s", why);
   if (change_log->leading) {
     change_log->leading = false;
@@ -63,14 +63,14 @@ void rw_coordinator_stand_by(rw_coordinator *coordinator, const char *why) {
     drop_batch(change_log);
   }
   rw_jobs_drop_all(coordinator);
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
 }
 
 void rw_coordinator_elected(rw_coordinator *coordinator, uint64_t group) {
   rw_coordinator_stand_by(coordinator, "it is still reading the jobs from etcd");
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   coordinator->config.group = group;
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
 }
 
 static rw_tenant *tenant_named(rw_coordinator *coordinator, upb_StringView given) {
@@ -126,7 +126,7 @@ rw_status rw_coordinator_load(rw_coordinator *coordinator, upb_StringView batch,
     upb_Arena_Free(arena);
     return rw_fail(error, RW_DATA_LOSS, "it is no rankwire.storage.Batch");
   }
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   size_t count = 0;
   const rankwire_storage_Ending *const *endings = rankwire_storage_Batch_endings(parsed, &count);
   for (size_t i = 0; i < count; i++) {
@@ -137,14 +137,14 @@ rw_status rw_coordinator_load(rw_coordinator *coordinator, upb_StringView batch,
   for (size_t i = 0; i < count && status == RW_OK; i++) {
     status = load_job(coordinator, jobs[i], error);
   }
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
   upb_Arena_Free(arena);
   return status;
 }
 
 rw_status rw_coordinator_lead(rw_coordinator *coordinator, rw_error *error) {
   rw_status status = RW_OK;
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   for (rw_job_driver *each = rw_jobs_next(coordinator, NULL); each != NULL && status == RW_OK;
        each = rw_jobs_next(coordinator, each)) {
     status = name_job(each, rw_job_resume(each->job, error), error);
@@ -154,28 +154,28 @@ rw_status rw_coordinator_lead(rw_coordinator *coordinator, rw_error *error) {
     coordinator->change_log->committing_since = RW_NEVER;
     rw_standby_serve_kept(coordinator->change_log, RW_NEVER);
   }
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
   return status;
 }
 
 int32_t rw_coordinator_workers(rw_coordinator *coordinator) {
   uint64_t workers = 0;
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   for (const rw_job_driver *each = rw_jobs_next(coordinator, NULL); each != NULL;
        each = rw_jobs_next(coordinator, each)) {
     workers += rw_usage_used(each->usage, RW_QUOTA_WORKERS);
   }
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
   return (int32_t)RW_MIN(workers, (uint64_t)RW_MAX_WORLD);
 }
 
 void rw_coordinator_await_work(rw_coordinator *coordinator, rw_time deadline) {
   rw_change_log *change_log = coordinator->change_log;
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   while (!change_log->awaited &&
          rw_cond_wait_until(&change_log->work, &coordinator->lock, deadline)) {
   }
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
 }
 
 static void save_jobs(rw_coordinator *coordinator, bool whole) {
@@ -195,7 +195,7 @@ static void save_jobs(rw_coordinator *coordinator, bool whole) {
 rw_status rw_coordinator_save(rw_coordinator *coordinator, bool whole, rw_buffer **batch,
                               bool *awaited, rw_error *error) {
   rw_change_log *change_log = coordinator->change_log;
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   if (whole) {
     drop_batch(change_log);
     const rw_removal *each = NULL;
@@ -212,19 +212,19 @@ rw_status rw_coordinator_save(rw_coordinator *coordinator, bool whole, rw_buffer
   change_log->committing_since = rw_now();
   *awaited = change_log->awaited;
   change_log->awaited = false;
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
   return bytes.data != NULL
              ? RW_OK
              : rw_fail(error, RW_RESOURCE_EXHAUSTED, "the jobs' changes are too large to encode");
 }
 
 void rw_coordinator_committed(rw_coordinator *coordinator) {
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   for (rw_job_driver *each = rw_jobs_next(coordinator, NULL); each != NULL;
        each = rw_jobs_next(coordinator, each)) {
     rw_job_committed(each->job);
   }
   coordinator->change_log->committing_since = RW_NEVER;
   rw_commit_queue_release(coordinator->change_log);
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
 }

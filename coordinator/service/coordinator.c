@@ -9,7 +9,7 @@
 
 static void tick(rw_timer *ticker) {
   rw_coordinator *coordinator = RW_CONTAINER(ticker, rw_coordinator, ticker);
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   rw_time now = rw_now();
   rw_time period = rw_heartbeat_tick(RW_NEVER);
   if (rw_standby_excuse(coordinator) == NULL) {
@@ -18,7 +18,7 @@ static void tick(rw_timer *ticker) {
     rw_standby_serve_kept(coordinator->change_log, now);
   }
   rw_worker_streams_tick(coordinator, now);
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
   rw_timer_start(coordinator->runtime->heartbeats, ticker, rw_after(period));
 }
 
@@ -34,7 +34,7 @@ static rw_coordinator *create(rw_runtime *runtime, const rw_job_config *config,
   created->prober = rw_prober_create(runtime->heartbeats, rw_job_driver_probed, created);
   created->ticker.fire = tick;
   rw_fair_share_init(created);
-  pthread_mutex_init(&created->lock, NULL);
+  rw_mutex_init(&created->lock, RW_LOCK_COORDINATOR);
   pthread_cond_init(&created->quiet, NULL);
   TAILQ_INIT(&created->tenants);
   STAILQ_INIT(&created->removals);
@@ -95,9 +95,9 @@ void rw_coordinator_attach(rw_coordinator *coordinator, rw_listener *listener) {
 
 static rw_usage *usage_of(void *context, const rw_identity *caller) {
   rw_coordinator *coordinator = context;
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   rw_usage *usage = rw_tenant_of(coordinator, caller->tenant)->usage;
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
   return usage;
 }
 
@@ -118,15 +118,15 @@ rw_status rw_coordinator_listen(rw_coordinator *coordinator, rw_address *address
 }
 
 void rw_coordinator_restart(rw_coordinator *coordinator) {
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   rw_jobs_start_only(coordinator);
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
 }
 
 static bool ask(rw_coordinator *coordinator, bool (*question)(const rw_job *)) {
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   bool answer = question(coordinator->only->job);
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
   return answer;
 }
 
@@ -139,51 +139,51 @@ bool rw_coordinator_has_completed(rw_coordinator *coordinator) {
 }
 
 bool rw_coordinator_is_lost(rw_coordinator *coordinator, rw_rank started_as) {
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   bool lost = rw_job_state_of(coordinator->only->job, started_as) == RW_LOST;
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
   return lost;
 }
 
 bool rw_coordinator_is_completed(rw_coordinator *coordinator, rw_rank started_as) {
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   bool left = rw_job_has_left(coordinator->only->job, started_as);
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
   return left;
 }
 
 void rw_coordinator_abandon(rw_coordinator *coordinator, rw_rank rank) {
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   rw_job_abandon(coordinator->only->job, rank);
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
 }
 
 void rw_coordinator_expect_no_replacement(rw_coordinator *coordinator) {
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   rw_job_expect_no_replacement(coordinator->only->job);
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
 }
 
 void rw_coordinator_exited(rw_coordinator *coordinator, rw_rank rank, const char *how) {
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   rw_job_exited(coordinator->only->job, rank, how);
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
 }
 
 rw_rank rw_coordinator_first_lost(rw_coordinator *coordinator) {
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   rw_rank rank = rw_job_first_lost(coordinator->only->job);
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
   return rank;
 }
 
 static void wait_for_streams(rw_coordinator *coordinator, rw_time deadline) {
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   while (
       (!LIST_EMPTY(&coordinator->worker_streams) || coordinator->taking_turns) &&
       rw_pool_wait(coordinator->runtime->pool, &coordinator->quiet, &coordinator->lock, deadline)) {
   }
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
 }
 
 void rw_coordinator_drain(rw_coordinator *coordinator) {
@@ -191,13 +191,13 @@ void rw_coordinator_drain(rw_coordinator *coordinator) {
 }
 
 void rw_coordinator_stop(rw_coordinator *coordinator) {
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   coordinator->stopping = true;
   rw_worker_stream *each = NULL;
   LIST_FOREACH (each, &coordinator->worker_streams, worker_streams) {
     rw_stream_finish(each->stream, NULL);
   }
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
 }
 
 void rw_coordinator_destroy(rw_coordinator *coordinator) {

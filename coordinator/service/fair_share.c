@@ -52,15 +52,15 @@ static void take_turns(rw_coordinator *coordinator, rw_tenant *tenant) {
     rw_worker_stream_handle(next);
     rw_worker_stream_read_on(next);
     rw_fair_share_charge(coordinator, tenant, start);
-    pthread_mutex_unlock(&coordinator->lock);
-    pthread_mutex_lock(&coordinator->lock);
+    rw_unlock(&coordinator->lock);
+    rw_lock(&coordinator->lock);
   }
 }
 
 static void run(rw_task *task) {
   rw_coordinator *coordinator = RW_CONTAINER(task, rw_coordinator, turn_task);
   rw_tenant *tenant = NULL;
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   TAILQ_FOREACH (tenant, &coordinator->tenants, tenants) {
     take_turns(coordinator, tenant);
   }
@@ -73,7 +73,7 @@ static void run(rw_task *task) {
                    rw_after(RW_MILLISECOND));
   }
   pthread_cond_broadcast(&coordinator->quiet);
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
 }
 
 static void fire(rw_timer *timer) {

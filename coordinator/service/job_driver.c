@@ -44,12 +44,12 @@ static void probe(void *context, const rw_address *address, bool suspect, uint64
 void rw_job_driver_probed(void *context, uint64_t token, rw_probe_result result) {
   rw_coordinator *coordinator = context;
   rw_probe *ended = (rw_probe *)(uintptr_t)token;  // NOLINT(performance-no-int-to-ptr)
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   LIST_REMOVE(ended, probes);
   if (ended->driver != NULL) {
     rw_job_probed(ended->driver->job, ended->incarnation, result);
   }
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
   free(ended);
 }
 

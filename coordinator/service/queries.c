@@ -173,7 +173,7 @@ void rw_query_answer(rw_worker_stream *from) {
 
 void rw_query_gauges(void *context, rw_scrape *scrape) {
   rw_coordinator *coordinator = context;
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   bool leading = rw_standby_excuse(coordinator) == NULL;
   if (coordinator->change_log != NULL) {
     rw_scrape_leading(scrape, leading);
@@ -192,5 +192,5 @@ void rw_query_gauges(void *context, rw_scrape *scrape) {
                       rw_usage_used(tenant->usage, quota), rw_usage_limit(tenant->usage, quota));
     }
   }
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
 }

@@ -3,6 +3,7 @@
  * coordinator. */
 #pragma once
 
+#include "common/base/mutex.h"
 #include "common/grpc/fragments.h"
 #include "coordinator/core/job.h"
 #include "coordinator/service/leader.h"
@@ -105,7 +106,7 @@ struct rw_coordinator {
   rw_job_config config;
   rw_change_log *change_log; /* NULL unless it is durable */
 
-  pthread_mutex_t lock;
+  rw_mutex lock;
   pthread_cond_t quiet;
   TAILQ_HEAD(, rw_tenant) tenants; /* by name */
   size_t job_count;

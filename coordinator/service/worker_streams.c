@@ -280,12 +280,12 @@ static bool on_message(void *context, const grpc_byte_buffer *slices) {
   rw_worker_stream *from = context;
   rw_coordinator *coordinator = from->coordinator;
   if (slices == NULL && from->method == RW_METHOD_ATTEND) {
-    pthread_mutex_lock(&coordinator->lock);
+    rw_lock(&coordinator->lock);
     if (from->line.member != NULL) {
       rw_job_disconnected(from->driver->job, &from->line);
     }
     rw_worker_stream_finish(from, NULL);
-    pthread_mutex_unlock(&coordinator->lock);
+    rw_unlock(&coordinator->lock);
     return false;
   }
   from->arrived_at = rw_now();
@@ -297,7 +297,7 @@ static bool on_message(void *context, const grpc_byte_buffer *slices) {
   if (passes) {
     from->next_free_beat = from->arrived_at + free_beat_period;
   }
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   rw_time start = rw_now() - taken; /* the wait for the lock was another tenant's time */
   if (whole) {
     end_silence(from);
@@ -307,7 +307,7 @@ static bool on_message(void *context, const grpc_byte_buffer *slices) {
   }
   rw_fair_share_charge(coordinator, from->tenant, start);
   bool read_on = is_reading(from);
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
   return read_on;
 }
 
@@ -316,7 +316,7 @@ static void on_closed(void *context, rw_status code, const char *details) {
   (void)details;
   rw_worker_stream *from = context;
   rw_coordinator *coordinator = from->coordinator;
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   if (from->line.member != NULL) {
     rw_job_disconnected(from->driver->job, &from->line);
   }
@@ -329,7 +329,7 @@ static void on_closed(void *context, rw_status code, const char *details) {
     LIST_REMOVE(from, leaving);
   }
   pthread_cond_broadcast(&coordinator->quiet);
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
   rw_stream_release(from->stream);
   free(from);
 }
@@ -347,7 +347,7 @@ void rw_worker_streams_serve(void *context, const rw_incoming *incoming) {
     from->line.origin = (rw_address){0};
   }
   rw_stream_start(from->stream, &events, from);
-  pthread_mutex_lock(&coordinator->lock);
+  rw_lock(&coordinator->lock);
   from->tenant = rw_tenant_of(coordinator, incoming->caller.tenant);
   LIST_INSERT_HEAD(&coordinator->worker_streams, from, worker_streams);
   if (coordinator->stopping) {
@@ -357,5 +357,5 @@ void rw_worker_streams_serve(void *context, const rw_incoming *incoming) {
     from->cancel_at = rw_after(first_words);
     LIST_INSERT_HEAD(&coordinator->leaving, from, leaving);
   }
-  pthread_mutex_unlock(&coordinator->lock);
+  rw_unlock(&coordinator->lock);
 }

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 #include "common/base/text.h"
 #include "common/grpc/methods.h"
 #include "common/grpc/slices.h"
@@ -14,7 +15,7 @@ struct rw_launcher_links {
   rw_mailbox *mailbox;
   rw_timer ticker;
 
-  pthread_mutex_t lock;
+  rw_mutex lock;
   pthread_cond_t link_closed;
   LIST_HEAD(, rw_launcher_link) all;
   size_t open;
@@ -92,12 +93,12 @@ static rw_launcher_message from_wire(const rankwire_v1_LauncherNote *message) {
 
 static void take(rw_launcher_link *link, const rankwire_v1_LauncherNote *message) {
   rw_launcher_links *links = link->links;
-  pthread_mutex_lock(&links->lock);
+  rw_lock(&links->lock);
   link->heard = true;
   link->heard_at = links->watch.awake;
   link->timeout = RW_MAX(links->runtime->settings.heartbeat_timeout,
                          rw_span(rankwire_v1_LauncherNote_heartbeat_timeout(message)));
-  pthread_mutex_unlock(&links->lock);
+  rw_unlock(&links->lock);
   rw_letter letter = {.from = link, .note = from_wire(message)};
   if (letter.note.kind != RW_NOTE_BEAT) {
     rw_mailbox_deliver(links->mailbox, &letter);
@@ -130,12 +131,12 @@ static void on_closed(void *context, rw_status code, const char *details) {
   rw_launcher_links *links = link->links;
   rw_letter letter = {.from = link, .closed = true, .code = code};
   rw_text_copy(letter.note.text, sizeof letter.note.text, details);
-  pthread_mutex_lock(&links->lock);
+  rw_lock(&links->lock);
   link->closed = true;
   links->open--;
   rw_mailbox_deliver(links->mailbox, &letter);
   pthread_cond_signal(&links->link_closed);
-  pthread_mutex_unlock(&links->lock);
+  rw_unlock(&links->lock);
 }
 
 static rw_launcher_link *start_link(rw_launcher_links *links, rw_stream *stream,
@@ -144,14 +145,14 @@ static rw_launcher_link *start_link(rw_launcher_links *links, rw_stream *stream,
   rw_launcher_link *link = RW_NEW(rw_launcher_link);
   *link = (rw_launcher_link){
       .links = links, .stream = stream, .origin = *origin, .fate = "its connection closed"};
-  pthread_mutex_lock(&links->lock);
+  rw_lock(&links->lock);
   LIST_INSERT_HEAD(&links->all, link, all);
   links->open++;
   rw_stream_start(stream, &events, link);
   if (links->finishing) {
     rw_stream_finish(stream, NULL);
   }
-  pthread_mutex_unlock(&links->lock);
+  rw_unlock(&links->lock);
   return link;
 }
 
@@ -175,7 +176,7 @@ rw_launcher_link *rw_launcher_links_dial(rw_launcher_links *links, const rw_addr
 
 static void tick(rw_timer *ticker) {
   rw_launcher_links *links = RW_CONTAINER(ticker, rw_launcher_links, ticker);
-  pthread_mutex_lock(&links->lock);
+  rw_lock(&links->lock);
   rw_watch_tick(&links->watch, rw_now());
   rw_time now = links->watch.awake;
   bool beat = now >= links->beat_at;
@@ -195,14 +196,14 @@ static void tick(rw_timer *ticker) {
       rw_launcher_link_send(link, &(rw_launcher_message){.kind = RW_NOTE_BEAT});
     }
   }
-  pthread_mutex_unlock(&links->lock);
+  rw_unlock(&links->lock);
   rw_timer_start(links->runtime->heartbeats, ticker, rw_after(links->watch.period));
 }
 
 rw_launcher_links *rw_launcher_links_create(rw_runtime *runtime, rw_mailbox *mailbox) {
   rw_launcher_links *links = RW_NEW(rw_launcher_links);
   *links = (rw_launcher_links){.runtime = runtime, .mailbox = mailbox, .ticker.fire = tick};
-  pthread_mutex_init(&links->lock, NULL);
+  rw_mutex_init(&links->lock, RW_LOCK_LAUNCHER_LINKS);
   pthread_cond_init(&links->link_closed, NULL);
   rw_watch_init(&links->watch, rw_heartbeat_tick(runtime->settings.heartbeat_timeout));
   tick(&links->ticker);
@@ -210,7 +211,7 @@ rw_launcher_links *rw_launcher_links_create(rw_runtime *runtime, rw_mailbox *mai
 }
 
 static void end_all(rw_launcher_links *links, bool cancel, rw_time deadline) {
-  pthread_mutex_lock(&links->lock);
+  rw_lock(&links->lock);
   links->finishing = true;
   rw_launcher_link *link = NULL;
   LIST_FOREACH (link, &links->all, all) {
@@ -223,7 +224,7 @@ static void end_all(rw_launcher_links *links, bool cancel, rw_time deadline) {
   while (links->open > 0 &&
          rw_pool_wait(links->runtime->pool, &links->link_closed, &links->lock, deadline)) {
   }
-  pthread_mutex_unlock(&links->lock);
+  rw_unlock(&links->lock);
 }
 
 void rw_launcher_links_finish(rw_launcher_links *links) {
@@ -255,9 +256,9 @@ int32_t rw_launcher_link_node(const rw_launcher_link *link) { return link->node;
 void rw_launcher_link_set_node(rw_launcher_link *link, int32_t node) { link->node = node; }
 
 void rw_launcher_link_release(rw_launcher_link *link) {
-  pthread_mutex_lock(&link->links->lock);
+  rw_lock(&link->links->lock);
   LIST_REMOVE(link, all);
-  pthread_mutex_unlock(&link->links->lock);
+  rw_unlock(&link->links->lock);
   rw_stream_release(link->stream);
   free(link);
 }

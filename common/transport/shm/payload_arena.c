@@ -113,7 +113,7 @@ static rw_block *add_block(rw_segment *segment, size_t size) {
 
 static rw_block *take_block(rw_segment *segment, size_t size, bool *fresh) {
   size_t idle_bytes = 0;
-  pthread_mutex_lock(&rw_segments_lock);
+  rw_lock(&rw_segments_lock);
   rw_block *block = find_idle(segment, size, &idle_bytes);
   *fresh = block == NULL;
   if (block == NULL && idle_bytes <= idle_limit) {
@@ -128,14 +128,14 @@ static rw_block *take_block(rw_segment *segment, size_t size, bool *fresh) {
     block->used = rw_now();
     segment->references++;
   }
-  pthread_mutex_unlock(&rw_segments_lock);
+  rw_unlock(&rw_segments_lock);
   return block;
 }
 
 static void unstage(void *context) {
   rw_block *block = context;
   rw_segment *segment = block->segment;
-  pthread_mutex_lock(&rw_segments_lock);
+  rw_lock(&rw_segments_lock);
   block->staged = false;
   if (segment->closed && !rw_segment_is_inherited(segment)) {
     (is_idle(block) ? discard : forget)(block);
@@ -195,7 +195,7 @@ rw_buffer *rw_segment_stage(rw_segment *segment, const rw_buffer *payload) {
                             sizes, count, unstage, block);
   }
   if (block != NULL && staged == NULL) {
-    pthread_mutex_lock(&rw_segments_lock);
+    rw_lock(&rw_segments_lock);
     discard(block);
     rw_segment_unref_and_unlock(segment);
   }

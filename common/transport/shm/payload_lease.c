@@ -75,7 +75,7 @@ void rw_payload_leases_sweep(rw_segment *segment) {
 static void give_back(void *context) {
   rw_payload_lease *lease = context;
   rw_segment *segment = lease->segment;
-  pthread_mutex_lock(&rw_segments_lock);
+  rw_lock(&rw_segments_lock);
   segment->references++;
   if (rw_segment_is_inherited(segment)) {
     munmap(lease->memory, lease->size);
@@ -105,10 +105,10 @@ rw_buffer *rw_segment_borrow(rw_segment *segment, uint64_t token, const size_t *
   *lease = (rw_payload_lease){
       .segment = segment, .slot = slot, .offset = segment->in_payload_arena + offset, .size = size};
   lease->memory = segment->region.memory + lease->offset;
-  pthread_mutex_lock(&rw_segments_lock);
+  rw_lock(&rw_segments_lock);
   segment->references++;
   LIST_INSERT_HEAD(&segment->leases, lease, leases);
-  pthread_mutex_unlock(&rw_segments_lock);
+  rw_unlock(&rw_segments_lock);
   rw_buffer *payload = rw_buffer_over(lease->memory, sizes, count, give_back, lease);
   if (payload == NULL) {
     give_back(lease);

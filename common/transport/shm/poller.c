@@ -1,11 +1,12 @@
 #include "common/transport/shm/poller.h"
 
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 
 struct rw_shm_poller {
   rw_source source;
   rw_pool *pool;
-  pthread_mutex_t lock; /* for the opening */
+  rw_mutex lock; /* for the opening */
   rw_region doorbell;
   _Atomic(rw_plug *) arrivals;
   rw_plug *plugs; /* the polling thread's */
@@ -47,7 +48,7 @@ rw_shm_poller *rw_shm_poller_create(rw_pool *pool) {
   rw_shm_poller *poller = RW_NEW(rw_shm_poller);
   poller->source = (rw_source){poll_plugs, wake};
   poller->pool = pool;
-  pthread_mutex_init(&poller->lock, NULL);
+  rw_mutex_init(&poller->lock, RW_LOCK_SHM_POLLER);
   return poller;
 }
 
@@ -59,11 +60,11 @@ void rw_shm_poller_destroy(rw_shm_poller *poller) {
 }
 
 rw_status rw_shm_poller_open(rw_shm_poller *poller, const rw_region **doorbell, rw_error *error) {
-  pthread_mutex_lock(&poller->lock);
+  rw_lock(&poller->lock);
   rw_status status = poller->doorbell.memory != NULL
                          ? RW_OK
                          : rw_region_create(&poller->doorbell, RW_DOORBELL_SIZE, error);
-  pthread_mutex_unlock(&poller->lock);
+  rw_unlock(&poller->lock);
   *doorbell = &poller->doorbell;
   return status;
 }

@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <pthread.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
@@ -15,6 +14,7 @@
 #include "common/base/error.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 #include "common/base/random.h"
 
 #define LABEL "rankwire-%016" PRIx64
@@ -29,12 +29,12 @@ typedef struct rw_failed_range {
   struct rw_failed_range *next;
 } rw_failed_range;
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static rw_mutex lock = RW_MUTEX(RW_LOCK_REGIONS);
 static LIST_HEAD(, rw_region) regions;
 
-static void before_fork(void) { pthread_mutex_lock(&lock); }
+static void before_fork(void) { rw_lock(&lock); }
 
-static void in_parent(void) { pthread_mutex_unlock(&lock); }
+static void in_parent(void) { rw_unlock(&lock); }
 
 static void in_child(void) {
   rw_region *each = NULL;
@@ -49,7 +49,7 @@ static void in_child(void) {
     each->memory = NULL;
   }
   LIST_INIT(&regions);
-  pthread_mutex_unlock(&lock);
+  rw_unlock(&lock);
 }
 
 static void watch_forks(void) { (void)pthread_atfork(before_fork, in_parent, in_child); }
@@ -90,9 +90,9 @@ static rw_status map(rw_region *region, int descriptor, uint64_t nonce, size_t s
     return fail_and_close(descriptor, "map", error);
   }
   *region = (rw_region){.memory = memory, .size = size, .name = {getpid(), descriptor, nonce}};
-  pthread_mutex_lock(&lock);
+  rw_lock(&lock);
   LIST_INSERT_HEAD(&regions, region, regions);
-  pthread_mutex_unlock(&lock);
+  rw_unlock(&lock);
   return RW_OK;
 }
 
@@ -155,13 +155,13 @@ rw_status rw_region_open(rw_region *region, const rw_region_name *name, size_t s
 }
 
 void rw_region_close(rw_region *region) {
-  pthread_mutex_lock(&lock);
+  rw_lock(&lock);
   uint8_t *memory = region->memory;
   if (memory != NULL) {
     LIST_REMOVE(region, regions);
     region->memory = NULL;
   }
-  pthread_mutex_unlock(&lock);
+  rw_unlock(&lock);
   if (memory != NULL) {
     munmap(memory, region->size);
     close(region->name.descriptor);

@@ -1,4 +1,5 @@
 /* A segment's life, which goes on after its connection for as long as a payload lies in it. */
+#include "common/base/mutex.h"
 #include "common/transport/shm/segment_internal.h"
 
 #define FIRST_PAYLOAD_ARENA (2 * RW_MIB)
@@ -6,23 +7,23 @@ _Static_assert(sizeof(rw_segment_memory) <= FIRST_PAYLOAD_ARENA, "the shelves fo
 
 static const rw_time idle_lifetime = 2 * RW_SECOND;
 
-pthread_mutex_t rw_segments_lock = PTHREAD_MUTEX_INITIALIZER;
+rw_mutex rw_segments_lock = RW_MUTEX(RW_LOCK_SEGMENTS);
 static LIST_HEAD(, rw_segment) segments;
 
 static void before_fork(void) {
-  pthread_mutex_lock(&rw_segments_lock);
+  rw_lock(&rw_segments_lock);
   rw_segment *segment = NULL;
   LIST_FOREACH (segment, &segments, segments) {
     rw_payload_leases_before_fork(segment);
   }
 }
 
-static void in_parent(void) { pthread_mutex_unlock(&rw_segments_lock); }
+static void in_parent(void) { rw_unlock(&rw_segments_lock); }
 
 static void in_child(void) {
   LIST_INIT(&segments);
   rw_payload_arenas_forget();
-  pthread_mutex_unlock(&rw_segments_lock);
+  rw_unlock(&rw_segments_lock);
 }
 
 static void watch_forks(void) { (void)pthread_atfork(before_fork, in_parent, in_child); }
@@ -47,9 +48,9 @@ rw_status rw_segment_open(const rw_region_name *name, rw_segment **segment, rw_e
   opened->out_payload_arena = FIRST_PAYLOAD_ARENA + (ours * RW_PAYLOAD_ARENA_SIZE);
   opened->in_payload_arena = FIRST_PAYLOAD_ARENA + ((1 - ours) * RW_PAYLOAD_ARENA_SIZE);
   pthread_once(&once, watch_forks);
-  pthread_mutex_lock(&rw_segments_lock);
+  rw_lock(&rw_segments_lock);
   LIST_INSERT_HEAD(&segments, opened, segments);
-  pthread_mutex_unlock(&rw_segments_lock);
+  rw_unlock(&rw_segments_lock);
   *segment = opened;
   return RW_OK;
 }
@@ -59,7 +60,7 @@ void rw_segment_unref_and_unlock(rw_segment *segment) {
   if (last && !rw_segment_is_inherited(segment)) {
     LIST_REMOVE(segment, segments);
   }
-  pthread_mutex_unlock(&rw_segments_lock);
+  rw_unlock(&rw_segments_lock);
   if (last) {
     rw_region_close(&segment->region);
     free(segment);
@@ -67,13 +68,13 @@ void rw_segment_unref_and_unlock(rw_segment *segment) {
 }
 
 void rw_segment_discard(const rw_segment *segment, size_t offset, size_t size) {
-  pthread_mutex_unlock(&rw_segments_lock);
+  rw_unlock(&rw_segments_lock);
   rw_region_discard(&segment->region, offset, size);
-  pthread_mutex_lock(&rw_segments_lock);
+  rw_lock(&rw_segments_lock);
 }
 
 void rw_segment_close(rw_segment *segment) {
-  pthread_mutex_lock(&rw_segments_lock);
+  rw_lock(&rw_segments_lock);
   segment->closed = true;
   rw_payload_arena_close(segment);
   rw_segment_unref_and_unlock(segment);
@@ -101,25 +102,25 @@ static bool trim(rw_segment *segment, bool act) {
 
 bool rw_segments_need_trim(void) {
   bool any = false;
-  pthread_mutex_lock(&rw_segments_lock);
+  rw_lock(&rw_segments_lock);
   rw_segment *segment = NULL;
   LIST_FOREACH (segment, &segments, segments) {
     any |= trim(segment, false);
   }
-  pthread_mutex_unlock(&rw_segments_lock);
+  rw_unlock(&rw_segments_lock);
   return any;
 }
 
 /* The list may change while memory is discarded, so each segment is looked for afresh. */
 void rw_segments_trim(void) {
   for (;;) {
-    pthread_mutex_lock(&rw_segments_lock);
+    rw_lock(&rw_segments_lock);
     rw_segment *segment = LIST_FIRST(&segments);
     while (segment != NULL && !trim(segment, false)) {
       segment = LIST_NEXT(segment, segments);
     }
     if (segment == NULL) {
-      pthread_mutex_unlock(&rw_segments_lock);
+      rw_unlock(&rw_segments_lock);
       return;
     }
     segment->references++;

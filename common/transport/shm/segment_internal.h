@@ -2,9 +2,10 @@
  * same for all segments; those that discard memory let go of it meanwhile. */
 #pragma once
 
+#include "common/base/mutex.h"
 #include "common/transport/shm/segment.h"
 
-extern pthread_mutex_t rw_segments_lock;
+extern rw_mutex rw_segments_lock;
 
 static inline size_t rw_round_up(size_t size, size_t unit) {
   return (size + unit - 1) / unit * unit;

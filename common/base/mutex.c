@@ -1,0 +1,54 @@
+/* Mutexes, and the record of which ones each thread holds. */
+#include "common/base/mutex.h"
+
+#include <errno.h>
+
+/* By rank, since a thread holds at most one of each. */
+static _Thread_local const rw_mutex *held[RW_LOCK_RANKS];
+
+bool rw_mutex_is_held(const rw_mutex *mutex) { return held[mutex->rank] == mutex; }
+
+static int held_from(rw_lock_rank first) {
+  int count = 0;
+  for (rw_lock_rank rank = first; rank < RW_LOCK_RANKS; rank++) {
+    count += held[rank] != NULL;
+  }
+  return count;
+}
+
+int rw_mutexes_held(void) { return held_from(RW_LOCK_UNINITIALIZED); }
+
+static void record(rw_lock_rank rank, const rw_mutex *mutex) {
+  if (RW_CHECKS) {
+    held[rank] = mutex;
+  }
+}
+
+void rw_mutex_init(rw_mutex *mutex, rw_lock_rank rank) { *mutex = (rw_mutex)RW_MUTEX(rank); }
+
+void rw_lock(rw_mutex *mutex) {
+  pthread_mutex_lock(&mutex->handle);
+  record(mutex->rank, mutex);
+}
+
+bool rw_try_lock(rw_mutex *mutex) {
+  if (pthread_mutex_trylock(&mutex->handle) != 0) {
+    return false;
+  }
+  record(mutex->rank, mutex);
+  return true;
+}
+
+void rw_unlock(rw_mutex *mutex) {
+  record(mutex->rank, NULL);
+  pthread_mutex_unlock(&mutex->handle);
+}
+
+bool rw_cond_wait_until(pthread_cond_t *condition, rw_mutex *mutex, rw_time deadline) {
+  if (deadline == RW_NEVER) {
+    pthread_cond_wait(condition, &mutex->handle);
+    return true;
+  }
+  struct timespec until = {.tv_sec = deadline / RW_SECOND, .tv_nsec = deadline % RW_SECOND};
+  return pthread_cond_clockwait(condition, &mutex->handle, CLOCK_MONOTONIC, &until) != ETIMEDOUT;
+}

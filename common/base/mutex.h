@@ -1,0 +1,32 @@
+/* Mutexes that know their place in the lock order. Builds with RW_CHECKS enforce it. */
+#pragma once
+
+#include <pthread.h>
+
+#include "common/base/assert.h"
+#include "common/base/clock.h"
+#include "common/base/lock_ranks.h"
+
+/* It needs no destruction. */
+typedef struct rw_mutex {
+  pthread_mutex_t handle;
+  rw_lock_rank rank;
+} rw_mutex;
+
+#define RW_MUTEX(rank) {PTHREAD_MUTEX_INITIALIZER, (rank)}
+
+#define RW_ASSERT_HELD(mutex) RW_ASSERT(rw_mutex_is_held(mutex))
+/* Before the program's code runs, and before a wait that no lock should span. */
+#define RW_ASSERT_NO_LOCKS() RW_ASSERT(rw_mutexes_held() == 0)
+
+void rw_mutex_init(rw_mutex *mutex, rw_lock_rank rank);
+void rw_lock(rw_mutex *mutex);
+bool rw_try_lock(rw_mutex *mutex);
+void rw_unlock(rw_mutex *mutex);
+
+/* Waits for one signal. Returns false if `deadline` came first. */
+bool rw_cond_wait_until(pthread_cond_t *condition, rw_mutex *mutex, rw_time deadline);
+
+/* What the calling thread holds. Only builds with RW_CHECKS keep track. */
+bool rw_mutex_is_held(const rw_mutex *mutex);
+int rw_mutexes_held(void);
