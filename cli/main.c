@@ -6,8 +6,9 @@
 
 #include "cli/cli.h"
 #include "common/base/memory.h"
+#include "common/membership/features.h"
 
-static const char version[] = "rankwire 0.1.0\n";
+static const char version[] = "rankwire " RW_VERSION "\n";
 
 static const char help[] =
     "Usage: rankwire COMMAND [ARGUMENT]...\n"

@@ -1,5 +1,7 @@
 #include "bench/scale/step_stats.h"
 
+#include <pthread.h>
+
 #include "bench/faults/require.h"
 #include "common/base/memory.h"
 

@@ -46,7 +46,7 @@ from rankwire._serving import Call, Deferred, current_call, function
 from rankwire._store import Store, store
 from rankwire._workers import WorkerInfo, generation, me, progress, regroup, watch, worker, workers
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Call",

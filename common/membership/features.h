@@ -1,0 +1,21 @@
+/* This release's version, and the features that it announces in each hello and its answer. A peer
+ * ignores the bits that it does not know, and uses a feature only if both ends have it. */
+#pragma once
+
+#define RW_VERSION "0.2.0"
+/* The version of a peer that announces none. */
+#define RW_FIRST_VERSION "0.1.0"
+
+enum {
+  /* A request has a nesting depth, and a pickled call carries memory layouts. The workers of one
+   * job must agree on this. */
+  RW_FEATURE_CALLS_2 = 1 << 0,
+  /* A request may carry metadata. */
+  RW_FEATURE_METADATA = 1 << 1,
+  /* The coordinator keeps launches apart, and fails a collective for all. Workers require it. */
+  RW_FEATURE_LAUNCHES = 1 << 2,
+
+  RW_FEATURES = RW_FEATURE_CALLS_2 | RW_FEATURE_METADATA | RW_FEATURE_LAUNCHES,
+  RW_FEATURES_JOB_WIDE = RW_FEATURE_CALLS_2,
+  RW_FEATURES_OF_COORDINATOR = RW_FEATURE_LAUNCHES,
+};
