@@ -5,6 +5,7 @@
 #include "common/base/memory.h"
 #include "common/base/message.h"
 #include "common/base/text.h"
+#include "common/membership/features.h"
 #include "common/membership/wire.h"
 #include "coordinator/core/state.h"
 
@@ -17,6 +18,8 @@ static void welcome(rw_job *job, rw_member *member, rw_channel *channel, rw_line
   rankwire_v1_Welcome_set_in_rank_zero(message, job->config.in_rank_zero);
   rankwire_v1_Welcome_set_max_value(message, job->config.max_value);
   rankwire_v1_Welcome_set_group(message, job->config.group);
+  rankwire_v1_Welcome_set_version(message, rw_view(RW_VERSION));
+  rankwire_v1_Welcome_set_features(message, RW_FEATURES);
   rw_job_describe_pace(job, rankwire_v1_Welcome_mutable_pace(message, draft.arena));
   rw_draft_send_once(job, line, draft);
   const rw_kept_message *kept = NULL;
