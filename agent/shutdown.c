@@ -40,7 +40,7 @@ static rw_status wait_until_idle(rw_agent *agent, rw_time deadline, uint64_t *to
 static rw_status report(rw_agent *agent, bool *restless, rw_time deadline, rw_error *error) {
   rw_request pending;
   rankwire_v1_Arrival *arrival = rw_agent_arrival(agent, &pending, rankwire_v1_Arrival_SETTLE);
-  rankwire_v1_Arrival_set_restless(arrival, *restless);
+  rankwire_v1_Arrival_set_had_calls(arrival, *restless);
   rw_request_post(&pending, agent->control);
   /* From a table, this may be the first time that we need rank 0. */
   rw_time patience = rw_after(agent->runtime->settings.join_timeout);

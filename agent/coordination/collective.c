@@ -41,11 +41,11 @@ void rw_agent_abstain(rw_agent *agent, const char *name, const rw_error *cause) 
   rw_request pending;
   rw_request_init(&pending);
   upb_Arena *arena = pending.arena;
-  rankwire_v1_Abstention *abstention =
-      rankwire_v1_Request_mutable_abstention(pending.request, arena);
-  rankwire_v1_Abstention_set_generation(abstention, rw_agent_generation(agent));
-  rankwire_v1_Abstention_set_name(abstention, rw_view(name == NULL ? "" : name));
-  rw_error_to_wire(cause, rankwire_v1_Abstention_mutable_failure(abstention, arena), arena);
+  rankwire_v1_CollectiveAbort *abstention =
+      rankwire_v1_Request_mutable_collective_abort(pending.request, arena);
+  rankwire_v1_CollectiveAbort_set_generation(abstention, rw_agent_generation(agent));
+  rankwire_v1_CollectiveAbort_set_name(abstention, rw_view(name == NULL ? "" : name));
+  rw_error_to_wire(cause, rankwire_v1_CollectiveAbort_mutable_failure(abstention, arena), arena);
   rw_request_post(&pending, agent->control);
   /* Our next arrival may take the bulk stream, and must not overtake this. It is never withdrawn.
    */

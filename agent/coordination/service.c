@@ -136,7 +136,7 @@ static rw_status meet(rw_service *service, rankwire_v1_Arrival_Round round, bool
   rankwire_v1_Arrival *arrival = rw_agent_arrival(service->agent, &pending, round);
   rankwire_v1_Arrival_set_generation(arrival, service->generation);
   rankwire_v1_Arrival_set_name(arrival, rw_view(service->name));
-  rankwire_v1_Arrival_set_restless(arrival, *restless);
+  rankwire_v1_Arrival_set_had_calls(arrival, *restless);
   rw_request_post(&pending, service->agent->control);
   rw_status status = rw_request_settle(&pending, deadline, error);
   *restless = status == RW_OK && rankwire_v1_Response_flag(pending.response);

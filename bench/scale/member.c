@@ -147,8 +147,8 @@ static void on_received(rw_control_session *control_session, const rankwire_v1_T
   } else if (rankwire_v1_ToWorker_has_table(message)) {
     take_table(self, rankwire_v1_ToWorker_table(message));
   } else {
-    require(rankwire_v1_ToWorker_has_news(message), "a light member has no bulk stream");
-    take_news(self, rankwire_v1_ToWorker_news(message));
+    require(rankwire_v1_ToWorker_has_table_update(message), "a light member has no bulk stream");
+    take_news(self, rankwire_v1_ToWorker_table_update(message));
   }
 }
 

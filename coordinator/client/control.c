@@ -182,8 +182,8 @@ static void on_received(rw_control_session *control_session, const rankwire_v1_T
     take_response(control, rankwire_v1_ToWorker_response(message), arena);
   } else if (rankwire_v1_ToWorker_has_table(message)) {
     status = take_table(control, rankwire_v1_ToWorker_table(message), &error);
-  } else if (rankwire_v1_ToWorker_has_news(message)) {
-    status = take_news(control, rankwire_v1_ToWorker_news(message), &error);
+  } else if (rankwire_v1_ToWorker_has_table_update(message)) {
+    status = take_news(control, rankwire_v1_ToWorker_table_update(message), &error);
   } else if (rankwire_v1_ToWorker_has_open_bulk(message)) {
     rw_control_bulk(control);
   }

@@ -152,7 +152,7 @@ bool rw_request_explain(const rw_request *pending, rw_error *answer) {
   }
   rw_request inquiry;
   rw_request_init(&inquiry);
-  rankwire_v1_Request_set_inquire(inquiry.request, pending->id);
+  rankwire_v1_Request_set_describe_wait(inquiry.request, pending->id);
   rw_request_post(&inquiry, pending->control);
   rw_request_wait(&inquiry, rw_after(RW_SECOND));
   bool waiting = conclude(&inquiry, answer) == RW_DEADLINE_EXCEEDED;

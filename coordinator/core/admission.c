@@ -9,7 +9,7 @@
 #include "common/membership/wire.h"
 #include "coordinator/core/state.h"
 
-static void welcome(rw_job *job, rw_member *member, rw_channel *channel, rw_line *line) {
+static void welcome(rw_job *job, rw_member *member, rw_channel *channel, rw_job_stream *line) {
   rw_member_attach(job, member, channel, line);
   rw_draft draft = rw_draft_begin();
   rankwire_v1_Welcome *message = rankwire_v1_ToWorker_mutable_welcome(draft.message, draft.arena);
@@ -24,11 +24,11 @@ static void welcome(rw_job *job, rw_member *member, rw_channel *channel, rw_line
   rw_draft_send_once(job, line, draft);
   const rw_kept_message *kept = NULL;
   STAILQ_FOREACH (kept, &channel->session.kept, next) {
-    rw_line_send(job, line, kept->message);
+    rw_job_send(job, line, kept->message);
   }
 }
 
-static rw_status resume(rw_job *job, rw_member *member, rw_line *line,
+static rw_status resume(rw_job *job, rw_member *member, rw_job_stream *line,
                         const rankwire_v1_Hello *hello, rw_error *error) {
   rw_channel *channel = rankwire_v1_Hello_bulk(hello) ? &member->bulk : &member->main;
   if (member->row.info.state == RW_LOST) {
@@ -239,7 +239,7 @@ static void adopt_monitoring(rw_job *job, const rankwire_v1_Hello *hello) {
   }
 }
 
-static void join(rw_job *job, rw_line *line, const rw_worker_row *row) {
+static void join(rw_job *job, rw_job_stream *line, const rw_worker_row *row) {
   bool late = row->info.rank == RW_NO_RANK;
   bool from_table = job->config.workers != NULL;
   rw_member *member = from_table ? job->seats[row->info.rank] : rw_member_add(job, row);
@@ -259,7 +259,7 @@ static void join(rw_job *job, rw_line *line, const rw_worker_row *row) {
   rw_member_set_state(job, member, late ? RW_UNINITED : RW_RUNNING, "");
 }
 
-static rw_status admit(rw_job *job, rw_line *line, const rankwire_v1_Hello *hello,
+static rw_status admit(rw_job *job, rw_job_stream *line, const rankwire_v1_Hello *hello,
                        rw_error *error) {
   const rankwire_v1_Worker *worker = rankwire_v1_Hello_worker(hello);
   if (worker == NULL || rankwire_v1_Worker_incarnation(worker) == 0) {
@@ -282,7 +282,7 @@ static rw_status admit(rw_job *job, rw_line *line, const rankwire_v1_Hello *hell
   return RW_OK;
 }
 
-void rw_job_admit(rw_job *job, rw_line *line, const rankwire_v1_Hello *hello) {
+void rw_job_admit(rw_job *job, rw_job_stream *line, const rankwire_v1_Hello *hello) {
   rw_error error;
   if (admit(job, line, hello, &error) != RW_OK) {
     rw_job_refuse(job, line, &error);

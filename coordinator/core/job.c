@@ -53,7 +53,7 @@ void rw_job_destroy(rw_job *job) {
   free(job);
 }
 
-static void record_refusal(rw_job *job, rw_line *line, const rw_error *reason) {
+static void record_refusal(rw_job *job, rw_job_stream *line, const rw_error *reason) {
   if (job->output.refusal != NULL) {
     job->output.refusal(job->output.context, line, reason);
   }
@@ -64,17 +64,17 @@ void rw_job_announce_removal(rw_job *job, const rw_error *reason) {
   const rw_member *member = NULL;
   SLIST_FOREACH (member, &job->everyone, everyone) {
     if (member->main.line != NULL) {
-      rw_line_send(job, member->main.line, message);
+      rw_job_send(job, member->main.line, message);
     }
   }
   rw_buffer_unref(message);
 }
 
-void rw_job_refuse(rw_job *job, rw_line *line, const rw_error *reason) {
+void rw_job_refuse(rw_job *job, rw_job_stream *line, const rw_error *reason) {
   rw_buffer *message = rw_job_encode_farewell(reason, false);
   line->outcome = reason->code;
   record_refusal(job, line, reason);
-  rw_line_send(job, line, message);
+  rw_job_send(job, line, message);
   rw_buffer_unref(message);
   rw_job_disconnected(job, line);
   job->output.hang_up(job->output.context, line);
@@ -102,7 +102,7 @@ bool rw_job_has_completed(const rw_job *job) {
   return rw_job_has_ended(job) && job->last_left_well;
 }
 
-bool rw_job_is_deserted(const rw_job *job) { return job->present == 0; }
+bool rw_job_is_empty(const rw_job *job) { return job->present == 0; }
 
 bool rw_job_knows(const rw_job *job, const rankwire_v1_Hello *hello) {
   const rankwire_v1_Worker *worker = rankwire_v1_Hello_worker(hello);
@@ -110,7 +110,7 @@ bool rw_job_knows(const rw_job *job, const rankwire_v1_Hello *hello) {
 }
 
 bool rw_job_is_outlived_by(const rw_job *job, const rankwire_v1_Hello *hello) {
-  return rw_job_is_deserted(job) && rankwire_v1_Hello_instance(hello) == 0 &&
+  return rw_job_is_empty(job) && rankwire_v1_Hello_instance(hello) == 0 &&
          !(rw_job_has_ended(job) && rankwire_v1_Hello_join_running(hello)) &&
          rankwire_v1_Hello_has_worker(hello) && !rw_job_knows(job, hello);
 }
@@ -119,7 +119,7 @@ const char *rw_job_launch(const rw_job *job) { return job->config.launch; }
 
 uint64_t rw_job_generation(const rw_job *job) { return job->generation; }
 
-static void send_beat(rw_job *job, rw_line *line) {
+static void send_beat(rw_job *job, rw_job_stream *line) {
   rw_draft draft = rw_draft_begin();
   rankwire_v1_Beat *beat = rankwire_v1_ToWorker_mutable_beat(draft.message, draft.arena);
   rankwire_v1_Beat_set_received(beat, rw_journal_report(job, line->channel));
@@ -130,7 +130,7 @@ static void send_beat(rw_job *job, rw_line *line) {
   rw_buffer_unref(message);
 }
 
-static void fail_request(rw_job *job, rw_line *line, uint64_t id, const rw_error *reason) {
+static void fail_request(rw_job *job, rw_job_stream *line, uint64_t id, const rw_error *reason) {
   line->outcome = reason->code;
   if (reason->code == RW_RESOURCE_EXHAUSTED) {
     record_refusal(job, line, reason);
@@ -174,21 +174,22 @@ rw_status rw_job_serve(rw_job *job, rw_member *member, const rankwire_v1_Request
   switch (kind) {
     case rankwire_v1_Request_kind_arrival:
       return rw_rounds_arrive(job, member, id, rankwire_v1_Request_arrival(request), error);
-    case rankwire_v1_Request_kind_abstention:
-      return rw_rounds_abstain(job, member, id, rankwire_v1_Request_abstention(request), error);
+    case rankwire_v1_Request_kind_collective_abort:
+      return rw_rounds_abstain(job, member, id, rankwire_v1_Request_collective_abort(request),
+                               error);
     case rankwire_v1_Request_kind_regroup:
       return rw_regroup_arrive(job, member, id, rankwire_v1_Request_regroup(request), error);
     case rankwire_v1_Request_kind_store:
       return rw_store_serve(job, member, id, rankwire_v1_Request_store(request), error);
-    case rankwire_v1_Request_kind_inquire:
-      return inquire(job, member, rankwire_v1_Request_inquire(request), error);
+    case rankwire_v1_Request_kind_describe_wait:
+      return inquire(job, member, rankwire_v1_Request_describe_wait(request), error);
     default:
       return rw_fail(error, RW_UNIMPLEMENTED,
                      "the coordinator does not know this request: upgrade it");
   }
 }
 
-void rw_job_receive(rw_job *job, rw_line *line, const rankwire_v1_FromWorker *message,
+void rw_job_receive(rw_job *job, rw_job_stream *line, const rankwire_v1_FromWorker *message,
                     size_t size) {
   if (line->hung_up) {
     return;
@@ -225,7 +226,8 @@ void rw_job_receive(rw_job *job, rw_line *line, const rankwire_v1_FromWorker *me
   rw_journal_end_request(job, request);
 }
 
-void rw_job_decline(rw_job *job, rw_line *line, uint64_t id, size_t size, const rw_error *reason) {
+void rw_job_decline(rw_job *job, rw_job_stream *line, uint64_t id, size_t size,
+                    const rw_error *reason) {
   if (rw_session_receive(&line->channel->session, size)) {
     send_beat(job, line);
   }

@@ -66,7 +66,7 @@ void rw_member_touch(rw_job *job, rw_member *member) {
   }
 }
 
-static void detach(rw_line *line) {
+static void detach(rw_job_stream *line) {
   if (line->channel != NULL) {
     line->channel->line = NULL;
   }
@@ -76,7 +76,7 @@ static void detach(rw_line *line) {
 }
 
 static void hang_up(rw_job *job, const rw_channel *channel) {
-  rw_line *line = channel->line;
+  rw_job_stream *line = channel->line;
   if (line != NULL) {
     detach(line);
     job->output.hang_up(job->output.context, line);
@@ -126,7 +126,7 @@ static void probe(rw_job *job, rw_member *member, bool suspect) {
   }
 }
 
-void rw_member_attach(rw_job *job, rw_member *member, rw_channel *channel, rw_line *line) {
+void rw_member_attach(rw_job *job, rw_member *member, rw_channel *channel, rw_job_stream *line) {
   hang_up(job, channel);
   channel->line = line;
   line->member = member;
@@ -162,7 +162,7 @@ static void allow_for_standbys(rw_job *job, rw_member *member) {
   }
 }
 
-void rw_job_disconnected(rw_job *job, rw_line *line) {
+void rw_job_disconnected(rw_job *job, rw_job_stream *line) {
   rw_member *member = line->member;
   bool was_main = member != NULL && line->channel == &member->main;
   detach(line);

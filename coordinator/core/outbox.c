@@ -34,7 +34,7 @@ rw_buffer *rw_job_encode_farewell(const rw_error *reason, bool removal) {
   return encode(draft);
 }
 
-void rw_line_send(rw_job *job, rw_line *line, rw_buffer *message) {
+void rw_job_send(rw_job *job, rw_job_stream *line, rw_buffer *message) {
   rw_buffer *held = rw_usage_hold(job->config.usage, message, 0);
   job->output.send(job->output.context, line, held);
   rw_buffer_unref(held);
@@ -75,7 +75,7 @@ static void route(rw_job *job, rw_member *member, rw_buffer *message) {
   rw_buffer_unref(message);
 }
 
-void rw_draft_send_once(rw_job *job, rw_line *line, rw_draft draft) {
+void rw_draft_send_once(rw_job *job, rw_job_stream *line, rw_draft draft) {
   rw_buffer *message = rw_draft_encode(job, draft);
   job->output.send(job->output.context, line, message);
   rw_buffer_unref(message);

@@ -204,7 +204,7 @@ static rw_status take_place(rw_job *job, rw_round *round, rw_rank rank, uint64_t
   rw_place at = {.request = id,
                  .kind = rankwire_v1_Arrival_round(arrival),
                  .root = rankwire_v1_Arrival_root(arrival),
-                 .restless = rankwire_v1_Arrival_restless(arrival),
+                 .restless = rankwire_v1_Arrival_had_calls(arrival),
                  .main_thread = rankwire_v1_Arrival_main_thread(arrival)};
   upb_StringView value = rankwire_v1_Arrival_value(arrival);
   RW_TRY(
@@ -287,12 +287,13 @@ rw_status rw_rounds_arrive(rw_job *job, rw_member *member, uint64_t id,
 }
 
 rw_status rw_rounds_abstain(rw_job *job, rw_member *member, uint64_t id,
-                            const rankwire_v1_Abstention *abstention, rw_error *error) {
+                            const rankwire_v1_CollectiveAbort *abstention, rw_error *error) {
   rw_rank rank = member->row.info.rank;
-  upb_StringView name = rankwire_v1_Abstention_name(abstention);
-  RW_TRY(rw_generation_check(job, member, rankwire_v1_Abstention_generation(abstention), error));
+  upb_StringView name = rankwire_v1_CollectiveAbort_name(abstention);
+  RW_TRY(
+      rw_generation_check(job, member, rankwire_v1_CollectiveAbort_generation(abstention), error));
   RW_TRY(check_name(rankwire_v1_Arrival_BARRIER, name, error));
-  if (!rankwire_v1_Abstention_has_failure(abstention)) {
+  if (!rankwire_v1_CollectiveAbort_has_failure(abstention)) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "the abstention gives no cause");
   }
   rw_round *round = find_by_name(job, rankwire_v1_Arrival_BARRIER, name);
@@ -301,7 +302,7 @@ rw_status rw_rounds_abstain(rw_job *job, rw_member *member, uint64_t id,
   /* If it has failed on another member before, the rest will hear of that. */
   if (rw_failed_rounds_take(job, name, rank, NULL) == RW_OK) {
     rw_error cause;
-    rw_error_from_wire(rankwire_v1_Abstention_failure(abstention), &cause);
+    rw_error_from_wire(rankwire_v1_CollectiveAbort_failure(abstention), &cause);
     fail_for_all(job, round, name, rank, &cause);
   }
   rw_member_respond(job, member, id, NULL);

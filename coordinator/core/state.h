@@ -12,7 +12,7 @@
 #include "coordinator/core/missing_ranks.h"
 
 typedef struct rw_channel {
-  rw_line *line; /* NULL between streams */
+  rw_job_stream *line; /* NULL between streams */
   rw_session session;
 
   /* In a durable job. */
@@ -143,7 +143,7 @@ rw_member *rw_member_named(const rw_job *job, const char *name);
 void rw_member_set_state(rw_job *job, rw_member *member, rw_worker_state state, const char *cause);
 /* Moves every live member to COMPLETED. They hear of it from their last round. */
 void rw_job_complete(rw_job *job);
-void rw_member_attach(rw_job *job, rw_member *member, rw_channel *channel, rw_line *line);
+void rw_member_attach(rw_job *job, rw_member *member, rw_channel *channel, rw_job_stream *line);
 /* A message has come on its main line. `beat` is NULL unless it was one. */
 void rw_member_beat(rw_job *job, rw_member *member, const rankwire_v1_Beat *beat);
 /* Reports to the output, for the record. */
@@ -175,7 +175,7 @@ rw_draft rw_draft_response(uint64_t id, rankwire_v1_Response **response);
 /* Each of these ends the draft. An encoded message is in flight for as long as it lasts. */
 rw_buffer *rw_draft_encode(rw_job *job, rw_draft draft);
 /* For a message that is not counted. */
-void rw_draft_send_once(rw_job *job, rw_line *line, rw_draft draft);
+void rw_draft_send_once(rw_job *job, rw_job_stream *line, rw_draft draft);
 /* For a Response. */
 void rw_draft_send(rw_job *job, rw_member *member, rw_draft draft);
 /* For one that must keep its place among the news, however large it is. */
@@ -183,7 +183,7 @@ void rw_draft_send_main(rw_job *job, rw_member *member, rw_draft draft);
 void rw_draft_broadcast(rw_job *job, rw_draft draft);
 
 /* For a message that was kept, or is not counted. */
-void rw_line_send(rw_job *job, rw_line *line, rw_buffer *message);
+void rw_job_send(rw_job *job, rw_job_stream *line, rw_buffer *message);
 
 /* Success if `failure` is NULL. */
 void rw_member_respond(rw_job *job, rw_member *member, uint64_t id, const rw_error *failure);
@@ -211,7 +211,7 @@ RW_MUST_USE rw_status rw_job_serve(rw_job *job, rw_member *member,
 
 /* admission.c */
 
-void rw_job_admit(rw_job *job, rw_line *line, const rankwire_v1_Hello *hello);
+void rw_job_admit(rw_job *job, rw_job_stream *line, const rankwire_v1_Hello *hello);
 
 /* In the rest, a function that takes a request answers it, now or later, unless it fails. One that
  * withdraws or describes a request returns whether that was waiting there. */
@@ -235,7 +235,8 @@ RW_MUST_USE rw_status rw_generation_check(const rw_job *job, const rw_member *me
 RW_MUST_USE rw_status rw_rounds_arrive(rw_job *job, rw_member *member, uint64_t id,
                                        const rankwire_v1_Arrival *arrival, rw_error *error);
 RW_MUST_USE rw_status rw_rounds_abstain(rw_job *job, rw_member *member, uint64_t id,
-                                        const rankwire_v1_Abstention *abstention, rw_error *error);
+                                        const rankwire_v1_CollectiveAbort *abstention,
+                                        rw_error *error);
 bool rw_rounds_withdraw(rw_job *job, rw_member *member, uint64_t id);
 bool rw_rounds_describe(const rw_job *job, const rw_member *member, uint64_t id, rw_error *answer);
 /* Ends the rounds that no longer can end well, or now have: `member` is gone, or is regrouping. */

@@ -7,8 +7,9 @@
 enum { NEWS_PER_TICK = 2048 };
 
 static rw_row_writer news_writer(rw_draft draft) {
-  return (rw_row_writer){.table = rankwire_v1_ToWorker_mutable_news(draft.message, draft.arena),
-                         .arena = draft.arena};
+  return (rw_row_writer){
+      .table = rankwire_v1_ToWorker_mutable_table_update(draft.message, draft.arena),
+      .arena = draft.arena};
 }
 
 static void queue(rw_job *job, rw_member *member) {

@@ -11,21 +11,21 @@ typedef struct rw_probe {
   LIST_ENTRY(rw_probe) probes;
 } rw_probe;
 
-static rw_worker_stream *worker_stream_of(rw_line *line) {
+static rw_worker_stream *worker_stream_of(rw_job_stream *line) {
   return RW_CONTAINER(line, rw_worker_stream, line);
 }
 
-static void send_message(void *driver, rw_line *line, rw_buffer *message) {
+static void send_message(void *driver, rw_job_stream *line, rw_buffer *message) {
   (void)driver;
   rw_worker_stream_send(worker_stream_of(line), message);
 }
 
-static void send_now(void *driver, rw_line *line, rw_buffer *message) {
+static void send_now(void *driver, rw_job_stream *line, rw_buffer *message) {
   (void)driver;
   rw_worker_stream_send_now(worker_stream_of(line), message);
 }
 
-static void hang_up(void *driver, rw_line *line) {
+static void hang_up(void *driver, rw_job_stream *line) {
   (void)driver;
   rw_worker_stream_finish(worker_stream_of(line), NULL);
 }
@@ -60,7 +60,7 @@ static void on_worker(void *context, rw_worker_event event, const rw_worker_row 
                       driver->name, row, origin);
 }
 
-static void on_refusal(void *driver, rw_line *line, const rw_error *reason) {
+static void on_refusal(void *driver, rw_job_stream *line, const rw_error *reason) {
   (void)driver;
   rw_worker_stream_record_refusal(worker_stream_of(line), reason);
 }

@@ -112,7 +112,7 @@ static rw_status make_room(rw_tenant *tenant, int32_t world_size, rw_error *erro
   for (rw_job_driver *each = TAILQ_FIRST(&tenant->jobs);
        each != NULL && check_room(tenant, world_size, NULL) != RW_OK;) {
     rw_job_driver *following = TAILQ_NEXT(each, jobs);
-    if (rw_job_is_deserted(each->job)) {
+    if (rw_job_is_empty(each->job)) {
       collect(each);
     }
     each = following;
@@ -139,7 +139,7 @@ static namesakes find_namesakes(const rw_tenant *tenant, const char *name,
     if (each->instance == rankwire_v1_Hello_instance(hello) || rw_job_knows(each->job, hello)) {
       return (namesakes){.own = each};
     }
-    if (rw_job_is_deserted(each->job)) {
+    if (rw_job_is_empty(each->job)) {
       found.ended = rw_job_is_outlived_by(each->job, hello) ? found.ended : each;
     } else if (rw_view_equals(rankwire_v1_Hello_launch(hello), rw_job_launch(each->job))) {
       found.own = each;
@@ -154,7 +154,7 @@ static namesakes find_namesakes(const rw_tenant *tenant, const char *name,
 static void collect_ended(const rw_tenant *tenant, const char *name) {
   for (rw_job_driver *each = TAILQ_FIRST(&tenant->jobs); each != NULL;) {
     rw_job_driver *following = TAILQ_NEXT(each, jobs);
-    if (strcmp(each->name, name) == 0 && rw_job_is_deserted(each->job)) {
+    if (strcmp(each->name, name) == 0 && rw_job_is_empty(each->job)) {
       collect(each);
     }
     each = following;
@@ -225,7 +225,7 @@ rw_status rw_jobs_find(const rw_worker_stream *from, const rankwire_v1_Hello *he
 }
 
 static void collect_if_due(rw_job_driver *driver, rw_time now) {
-  if (!rw_job_is_deserted(driver->job)) {
+  if (!rw_job_is_empty(driver->job)) {
     driver->deserted_at = RW_NEVER;
   } else if (driver->deserted_at == RW_NEVER) {
     driver->deserted_at = now;

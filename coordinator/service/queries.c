@@ -70,7 +70,7 @@ static rw_status find_one(const query *asked, rw_job_driver **driver, rw_error *
                    job[0] != '\0' ? "\"" : "", job, job[0] != '\0' ? "\" " : "");
   }
   /* Among launches of one name, a running one is meant rather than those that have ended. */
-  int running = !rw_job_is_deserted((*driver)->job);
+  int running = !rw_job_is_empty((*driver)->job);
   int launches = 1;
   for (rw_job_driver *each = next_match(asked, *driver); each != NULL;
        each = next_match(asked, each)) {
@@ -79,7 +79,7 @@ static rw_status find_one(const query *asked, rw_job_driver **driver, rw_error *
                      job[0] != '\0' ? "tenant" : "job");
     }
     launches++;
-    if (!rw_job_is_deserted(each->job)) {
+    if (!rw_job_is_empty(each->job)) {
       running++;
       *driver = each;
     }

@@ -28,7 +28,7 @@ typedef struct rw_job_driver {
 
 /* An open call: a control stream, or a query. */
 typedef struct rw_worker_stream {
-  rw_line line;
+  rw_job_stream line;
   rw_coordinator *coordinator;
   rw_stream *stream;
   rw_method method;

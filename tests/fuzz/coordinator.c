@@ -30,7 +30,7 @@ enum { ELASTIC = 4, REUSABLE = 8, IN_RANK_ZERO = 16, FROM_TABLE = 32, ROOMY = 64
 typedef struct host {
   rw_job *job;
   rw_usage *usage;
-  rw_line *lines[LINES];
+  rw_job_stream *lines[LINES];
   rw_buffer *unread[MAX_UNREAD]; /* the latest that were sent, as a stream's queue holds them */
   size_t sent;
   rw_time now;
@@ -80,7 +80,7 @@ static void check_sent(host *on, const rankwire_v1_ToWorker *message) {
   }
 }
 
-static void on_send(void *context, rw_line *line, rw_buffer *message) {
+static void on_send(void *context, rw_job_stream *line, rw_buffer *message) {
   host *on = context;
   REQUIRE(line->origin.port != 0);
   upb_Arena *arena = rw_arena_create();
@@ -95,7 +95,7 @@ static void on_send(void *context, rw_line *line, rw_buffer *message) {
 }
 
 /* A port of 0 marks a line as closed. */
-static void on_hang_up(void *context, rw_line *line) {
+static void on_hang_up(void *context, rw_job_stream *line) {
   (void)context;
   REQUIRE(line->origin.port != 0);
   line->origin.port = 0;
@@ -121,7 +121,7 @@ static void enlarge(rankwire_v1_Request *request, upb_Arena *arena) {
 }
 
 /* In an arena of its own, so that the sanitizer sees a pointer that the core keeps. */
-static void receive(host *on, rw_line *line, upb_StringView bytes, bool large) {
+static void receive(host *on, rw_job_stream *line, upb_StringView bytes, bool large) {
   upb_Arena *arena = rw_arena_create();
   rankwire_v1_FromWorker *message = rankwire_v1_FromWorker_parse(bytes.data, bytes.size, arena);
   if (message != NULL && rankwire_v1_FromWorker_has_request(message)) {
@@ -145,7 +145,7 @@ static void tick(host *on, unsigned times) {
   }
 }
 
-static void act(host *on, action what, rw_line *line, upb_StringView *input) {
+static void act(host *on, action what, rw_job_stream *line, upb_StringView *input) {
   static const rw_error reason = {.code = RW_RESOURCE_EXHAUSTED, .message = "no room"};
   uint8_t number = fuzz_take_byte(input);
   if (what == RECEIVE || what == RECEIVE_LARGE) {
@@ -199,7 +199,7 @@ static void check_status(const host *on) {
   uint32_t counts[RW_LOST + 1];
   rw_job_count_states(on->job, counts);
   uint32_t live = counts[RW_RUNNING] + counts[RW_STALLED];
-  REQUIRE(live == 0 || !rw_job_is_deserted(on->job));
+  REQUIRE(live == 0 || !rw_job_is_empty(on->job));
   REQUIRE(rw_job_has_ended(on->job) == (on->generation > 0 && live + counts[RW_UNINITED] == 0));
 }
 
@@ -257,9 +257,9 @@ bool fuzz_one(upb_StringView input) {
   tick(&on, 1);
   for (int steps = 0; steps < MAX_STEPS && input.size > 0; steps++) {
     unsigned first = fuzz_take_byte(&input);
-    rw_line **line = &on.lines[first % LINES];
+    rw_job_stream **line = &on.lines[first % LINES];
     if (*line == NULL) {
-      *line = RW_NEW(rw_line);
+      *line = RW_NEW(rw_job_stream);
       (*line)->origin = (rw_address){"127.0.0.1", 1};
     }
     act(&on, (action)(first / LINES % ACTIONS), *line, &input);

@@ -10,8 +10,8 @@
 
 static void take(actor *to, const rankwire_v1_ToWorker *message) {
   rw_error error;
-  if (rankwire_v1_ToWorker_has_news(message)) {
-    rw_row_reader reader = {.table = rankwire_v1_ToWorker_news(message)};
+  if (rankwire_v1_ToWorker_has_table_update(message)) {
+    rw_row_reader reader = {.table = rankwire_v1_ToWorker_table_update(message)};
     for (const rw_worker_row *row = NULL; (row = rw_rows_read(&reader, &error)) != NULL;) {
       to->losses_heard += row->info.state == RW_LOST;
     }
@@ -23,7 +23,7 @@ static void take(actor *to, const rankwire_v1_ToWorker *message) {
   }
 }
 
-static void on_send(void *context, rw_line *line, rw_buffer *encoded) {
+static void on_send(void *context, rw_job_stream *line, rw_buffer *encoded) {
   stage *on = context;
   actor *to = RW_CONTAINER(line, actor, line);
   upb_Arena *arena = rw_arena_create();
@@ -49,7 +49,7 @@ static void on_send(void *context, rw_line *line, rw_buffer *encoded) {
   upb_Arena_Free(arena);
 }
 
-static void on_hang_up(void *context, rw_line *line) {
+static void on_hang_up(void *context, rw_job_stream *line) {
   (void)context;
   (void)line;
 }
@@ -80,7 +80,7 @@ static void say_hello(stage *on, rw_rank rank) {
   rankwire_v1_Hello_set_received(hello, on->actors[rank].counted);
   rankwire_v1_Hello_set_heartbeat_timeout(hello, 2);
   rankwire_v1_Hello_set_stall_timeout(hello, 3);
-  on->actors[rank].line = (rw_line){0};
+  on->actors[rank].line = (rw_job_stream){0};
   stage_send(on, rank, message);
 }
 

@@ -5,7 +5,7 @@
 #include "coordinator/core/job.h"
 
 typedef struct actor {
-  rw_line line;
+  rw_job_stream line;
   uint64_t counted; /* messages */
   uint64_t digest;  /* of their bytes */
   int32_t losses_heard;

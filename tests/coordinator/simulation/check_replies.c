@@ -142,8 +142,8 @@ void replies_review(simulation *sim, const reply *sent) {
     review_welcome(sim, sent->stream);
   } else if (rankwire_v1_ToWorker_has_table(message)) {
     review_table(sim, to, rankwire_v1_ToWorker_table(message));
-  } else if (rankwire_v1_ToWorker_has_news(message)) {
-    review_news(sim, to, rankwire_v1_ToWorker_news(message));
+  } else if (rankwire_v1_ToWorker_has_table_update(message)) {
+    review_news(sim, to, rankwire_v1_ToWorker_table_update(message));
   } else if (rankwire_v1_ToWorker_has_response(message)) {
     sim->reached->bulk_response += of->bulk;
     review_response(sim, to, rankwire_v1_ToWorker_response(message));

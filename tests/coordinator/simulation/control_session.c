@@ -95,7 +95,7 @@ static void fill(simulation *sim, const request *wait, rankwire_v1_Request *mess
   if (wait->kind == ARRIVAL) {
     rankwire_v1_Arrival *arrival = rankwire_v1_Request_mutable_arrival(message, sim->arena);
     rankwire_v1_Arrival_set_round(arrival, wait->round);
-    rankwire_v1_Arrival_set_restless(arrival, wait->restless);
+    rankwire_v1_Arrival_set_had_calls(arrival, wait->restless);
     rankwire_v1_Arrival_set_generation(arrival, wait->generation);
     rankwire_v1_Arrival_set_name(arrival, rw_view(wait->name));
     rankwire_v1_Arrival_set_root(arrival, wait->root);
@@ -105,12 +105,12 @@ static void fill(simulation *sim, const request *wait, rankwire_v1_Request *mess
     rankwire_v1_Regroup_set_min_workers(regroup, wait->amount);
     rankwire_v1_Regroup_set_generation(regroup, wait->generation);
   } else if (wait->kind == ABSTENTION) {
-    rankwire_v1_Abstention *abstention =
-        rankwire_v1_Request_mutable_abstention(message, sim->arena);
-    rankwire_v1_Abstention_set_generation(abstention, wait->generation);
-    rankwire_v1_Abstention_set_name(abstention, rw_view(wait->name));
-    rankwire_v1_Failure_set_code(rankwire_v1_Abstention_mutable_failure(abstention, sim->arena),
-                                 RW_UNKNOWN);
+    rankwire_v1_CollectiveAbort *abstention =
+        rankwire_v1_Request_mutable_collective_abort(message, sim->arena);
+    rankwire_v1_CollectiveAbort_set_generation(abstention, wait->generation);
+    rankwire_v1_CollectiveAbort_set_name(abstention, rw_view(wait->name));
+    rankwire_v1_Failure_set_code(
+        rankwire_v1_CollectiveAbort_mutable_failure(abstention, sim->arena), RW_UNKNOWN);
   } else if (wait->kind == LEAVE) {
     rankwire_v1_Request_mutable_leave(message, sim->arena);
   } else {

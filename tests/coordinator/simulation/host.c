@@ -15,7 +15,7 @@ static const rankwire_v1_ToWorker *decode(simulation *sim, const rw_buffer *mess
                                        sim->arena);
 }
 
-static void on_send(void *context, rw_line *line, rw_buffer *message) {
+static void on_send(void *context, rw_job_stream *line, rw_buffer *message) {
   simulation *sim = context;
   stream *on = RW_CONTAINER(line, stream, line);
   CHECK(sim, !on->closed_at_core, "the core sent on stream %d, which has ended", on->number);
@@ -37,7 +37,7 @@ static void close_at_core(stream *on) {
   }
 }
 
-static void on_hang_up(void *context, rw_line *line) {
+static void on_hang_up(void *context, rw_job_stream *line) {
   simulation *sim = context;
   stream *on = RW_CONTAINER(line, stream, line);
   CHECK(sim, !on->closed_at_core, "the core hung up on stream %d, which has ended", on->number);

@@ -117,7 +117,7 @@ typedef struct session {
 } session;
 
 typedef struct stream {
-  rw_line line;
+  rw_job_stream line;
   session *session;
   int number;
   rw_time up_at; /* when the last message in each direction arrives */
