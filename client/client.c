@@ -14,8 +14,6 @@ rw_client *rw_client_create_on(rw_runtime *runtime) {
   client->runtime = runtime;
   client->references = 1;
   client->arena = rw_arena_create();
-  upb_strtable_init(&client->peers_by_name, 8, client->arena);
-  upb_inttable_init(&client->futures, client->arena);
   rw_mutex_init(&client->lock, RW_LOCK_CLIENT);
   pthread_cond_init(&client->changed, NULL);
   /* Twice as often as heartbeats need, since the ticks also pace the retries. */
@@ -39,6 +37,8 @@ rw_status rw_client_create(const rw_options *options, rw_client **client, rw_err
 
 void rw_client_unref(rw_client *client) {
   if (--client->references == 0) {
+    RW_ASSERT(client->futures.root == NULL);
+    rw_map_clear(&client->peers_by_name);
     upb_Arena_Free(client->arena);
     free(client);
   }
@@ -160,7 +160,7 @@ static rw_status find_room(rw_client *client, rw_target to, rw_future *future, r
       return rw_fail(error, RW_DEADLINE_EXCEEDED,
                      "calling \"%s\" on worker \"%s\" (rank %d): timed out after %g s before it "
                      "could be sent; the worker's queue is full",
-                     future->function, worker->name, worker->rank, rw_seconds(future->timeout));
+                     future->label, worker->name, worker->rank, rw_seconds(future->timeout));
     }
     client->waiting_for_room++;
     rw_time until = RW_MIN(future->deadline, serves_many ? rw_after(serving_check) : RW_NEVER);
@@ -202,31 +202,37 @@ static rw_status take_request(rw_target to, rw_future *future, rw_buffer *reques
   return find_room(client, to, future, error);
 }
 
-rw_status rw_client_start(rw_client *client, rw_target to, const char *function, rw_buffer *request,
-                          double timeout, rw_reply_fn done, void *context, rw_future **future,
-                          rw_error *error) {
+rw_status rw_client_start_call(rw_client *client, const rw_call_options *options,
+                               rw_buffer *request, rw_future **future, rw_error *error) {
+  RW_ASSERT(options->depth <= RW_MAX_DEPTH);
   RW_TRY(rw_check_not_forked(error));
   const rw_settings *settings = &client->runtime->settings;
   rw_time span = settings->call_timeout;
-  RW_TRY(rw_timeout_resolve(timeout, &span, error));
-  RW_TRY(check_call(settings, function, request, error));
-  size_t name_size = function == NULL ? 1 : strlen(function) + 1;
-  rw_future *call = gpr_zalloc(sizeof *call + name_size);
-  rw_text_copy(call->function, name_size, function);
+  RW_TRY(rw_timeout_resolve(options->timeout, &span, error));
+  RW_TRY(check_call(settings, options->function, request, error));
+  size_t name_size = options->function == NULL ? 1 : strlen(options->function) + 1;
+  size_t label_size = options->label == NULL ? 0 : strnlen(options->label, RW_MAX_LABEL) + 1;
+  rw_future *call = gpr_zalloc(sizeof *call + name_size + label_size);
+  rw_text_copy(call->function, name_size, options->function);
+  call->label = call->function;
+  if (label_size > 0) {
+    rw_text_copy(call->function + name_size, label_size, options->label);
+    call->label += name_size;
+  }
   call->references = 1;
   call->client = client;
-  call->queue = rw_queue_of(rw_nesting_call_depth(false), rw_lane_of(rw_buffer_size(request)));
+  call->queue = rw_queue_of(options->depth, rw_lane_of(rw_buffer_size(request)));
   call->cost = rw_request_cost(rw_buffer_size(request), rw_buffer_count(request));
   call->timeout = span;
   call->deadline = rw_after(span);
-  call->done = done;
-  call->context = context;
+  call->done = options->done;
+  call->context = options->context;
   pthread_cond_init(&call->completion, NULL);
 
   rw_lock(&client->lock);
-  rw_status status = find_room(client, to, call, error);
+  rw_status status = find_room(client, options->to, call, error);
   if (status == RW_OK) {
-    status = take_request(to, call, request, error);
+    status = take_request(options->to, call, request, error);
   }
   if (status != RW_OK) {
     rw_unlock(&client->lock);
@@ -245,25 +251,28 @@ rw_status rw_client_start(rw_client *client, rw_target to, const char *function,
   return RW_OK;
 }
 
+rw_status rw_client_start(rw_client *client, rw_target to, const char *function, rw_buffer *request,
+                          double timeout, rw_reply_fn done, void *context, rw_future **future,
+                          rw_error *error) {
+  rw_call_options options = {to,      function, NULL,   rw_nesting_call_depth(false),
+                             timeout, done,     context};
+  return rw_client_start_call(client, &options, request, future, error);
+}
+
 rw_status rw_client_start_internal(rw_client *client, rw_target to, const char *function,
                                    rw_buffer *request, double timeout, rw_future **future,
                                    rw_error *error) {
-  unsigned outer = rw_nesting_swap(RW_MAX_DEPTH);
-  rw_status status =
-      rw_client_start(client, to, function, request, timeout, NULL, NULL, future, error);
-  rw_nesting_swap(outer);
-  return status;
+  rw_call_options options = {to, function, .depth = RW_MAX_DEPTH, .timeout = timeout};
+  return rw_client_start_call(client, &options, request, future, error);
 }
 
 rw_status rw_client_call(rw_client *client, rw_target to, const char *function, rw_buffer *request,
                          double timeout, rw_buffer **reply, rw_error *error) {
+  rw_call_options options = {to, function, .depth = rw_nesting_call_depth(true),
+                             .timeout = timeout};
   rw_future *future = NULL;
   RW_TRY(rw_pool_check_waiters(error));
-  unsigned outer = rw_nesting_swap(rw_nesting_call_depth(true));
-  rw_status started =
-      rw_client_start(client, to, function, request, timeout, NULL, NULL, &future, error);
-  rw_nesting_swap(outer);
-  RW_TRY(started);
+  RW_TRY(rw_client_start_call(client, &options, request, &future, error));
   rw_status status = rw_future_result(future, reply, error);
   rw_future_release(future);
   return status;

@@ -15,6 +15,22 @@ void rw_client_stop(rw_client *client);
 /* Fails the calls in flight, and all later ones, with `reason`. It does not block. */
 void rw_client_bar(rw_client *client, const rw_error *reason);
 
+typedef struct rw_call_options {
+  rw_target to;
+  const char *function;
+  /* Stands for `function` in errors and in the server's metrics, where one function carries many
+   * of the program's. May be NULL. It is cut to RW_MAX_LABEL bytes. */
+  const char *label;
+  unsigned depth; /* see rw_nesting_call_depth */
+  double timeout;
+  rw_reply_fn done;
+  void *context;
+} rw_call_options;
+
+/* rw_client_start, with all its options. */
+RW_MUST_USE rw_status rw_client_start_call(rw_client *client, const rw_call_options *options,
+                                           rw_buffer *request, rw_future **future, rw_error *error);
+
 /* Starts a call of the library's own, which is not held back behind the program's. */
 RW_MUST_USE rw_status rw_client_start_internal(rw_client *client, rw_target to,
                                                const char *function, rw_buffer *request,

@@ -7,6 +7,7 @@
 #include "common/base/error.h"
 #include "common/base/message.h"
 #include "common/grpc/methods.h"
+#include "common/membership/features.h"
 #include "common/transport/shm/shm_transport.h"
 #include "common/transport/stream/stream_transport.h"
 #include "proto/peer.upb.h"
@@ -19,12 +20,8 @@ enum { MIN_SHARE = 16 };
 static rw_connection *of_link(rw_link *link) { return RW_CONTAINER(link, rw_connection, link); }
 
 static rw_future *find_sent(const rw_connection *connection, uint64_t id) {
-  upb_value found;
-  if (!upb_inttable_lookup(&connection->peer->client->futures, id, &found)) {
-    return NULL;
-  }
-  rw_future *future = upb_value_getptr(found);
-  return future->connection == connection ? future : NULL;
+  rw_future *future = rw_map_get(&connection->peer->client->futures, RW_ID_KEY(id));
+  return future != NULL && future->connection == connection ? future : NULL;
 }
 
 static void send_request(rw_connection *connection, rw_future *future, rw_time now) {
@@ -33,6 +30,9 @@ static void send_request(rw_connection *connection, rw_future *future, rw_time n
                           .code = (rw_status)rw_queue_depth(future->queue),
                           .function = future->function,
                           .generation = future->generation};
+  if (future->label != future->function && (connection->features & RW_FEATURE_METADATA)) {
+    envelope.label = (rw_bytes){future->label, strlen(future->label)};
+  }
   if (future->deadline != RW_NEVER) {
     envelope.timeout_us = (uint64_t)(RW_MAX(future->deadline - now, 0) / RW_MICROSECOND) + 1;
   }
@@ -147,6 +147,9 @@ static void add_credit(rw_connection *connection, unsigned queue, int64_t amount
     connection->credit[queue] = RW_MIN(connection->credit[queue] + amount, max_credit);
     queue += RW_LANES;
   } while (first && queue < RW_QUEUES);
+  if (!connection->ready && !connection->disowned) {
+    rw_peer_connected(connection);
+  }
 }
 
 static rw_status on_signalled(void *context, rw_frame_kind kind, uint8_t code, uint64_t id,
@@ -154,15 +157,17 @@ static rw_status on_signalled(void *context, rw_frame_kind kind, uint8_t code, u
   if (kind == RW_FRAME_PONG || kind == RW_FRAME_ABANDON) {
     return RW_OK;
   }
-  if (kind != RW_FRAME_CREDIT || code >= RW_QUEUES || id > (uint64_t)max_credit) {
+  if (kind != RW_FRAME_FEATURES &&
+      (kind != RW_FRAME_CREDIT || code >= RW_QUEUES || id > (uint64_t)max_credit)) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "malformed frame: a server sends no such kind %d",
                    kind);
   }
   rw_connection *connection = of_link(context);
   rw_lock(connection->link.lock);
-  add_credit(connection, code, (int64_t)id);
-  if (!connection->ready && !connection->disowned) {
-    rw_peer_connected(connection);
+  if (kind == RW_FRAME_FEATURES) {
+    connection->features = id;
+  } else {
+    add_credit(connection, code, (int64_t)id);
   }
   rw_unlock(connection->link.lock);
   return RW_OK;
@@ -205,9 +210,11 @@ static rw_buffer *encode_hello(const rw_peer *peer, const rw_offer *offer) {
   rankwire_v1_PeerHello_set_from_incarnation(hello, self.incarnation);
   rankwire_v1_PeerHello_set_to_name(hello, rw_view(peer->worker.info.name));
   rankwire_v1_PeerHello_set_to_incarnation(hello, peer->worker.incarnation);
+  rankwire_v1_PeerHello_set_version(hello, rw_view(RW_VERSION));
+  rankwire_v1_PeerHello_set_features(hello, RW_FEATURES);
   if (offer != NULL) {
     set_region(rankwire_v1_PeerHello_mutable_segment(hello, arena), &offer->segment);
-    set_region(rankwire_v1_PeerHello_mutable_bell(hello, arena), &offer->doorbell);
+    set_region(rankwire_v1_PeerHello_mutable_doorbell(hello, arena), &offer->doorbell);
   }
   return rw_message_encode(hello, &rankwire__v1__PeerHello_msg_init, arena);
 }

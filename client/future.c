@@ -52,7 +52,7 @@ static void run_callback(rw_task *task) {
 void rw_future_complete(rw_future *future, rw_buffer *reply, const rw_error *error) {
   rw_client *client = future->client;
   rw_future_move(future, NULL);
-  upb_inttable_remove(&client->futures, future->id, NULL);
+  rw_map_remove(&client->futures, RW_ID_KEY(future->id));
   future->peer->calls--;
   if (future->deadline != RW_NEVER && rw_timer_stop(client->runtime->timers, &future->timer)) {
     future->references--;
@@ -87,7 +87,7 @@ void rw_future_fail_all(rw_future_list *list, const rw_error *error) {
 void rw_future_fail(rw_future *future, rw_status code, const char *cause) {
   const rw_worker_info *worker = &future->peer->worker.info;
   rw_error error;
-  rw_fail(&error, code, "calling \"%s\" on worker \"%s\" (rank %d): %s", future->function,
+  rw_fail(&error, code, "calling \"%s\" on worker \"%s\" (rank %d): %s", future->label,
           worker->name, worker->rank, cause);
   if (code == RW_DEADLINE_EXCEEDED) {
     rw_error_blame(&error, worker->rank);
@@ -142,7 +142,7 @@ void rw_future_enqueue(rw_future *future) {
   rw_peer *peer = future->peer;
   future->references++; /* until it has completed, and its callback has returned */
   future->id = ++client->last_id;
-  upb_inttable_insert(&client->futures, future->id, upb_value_ptr(future), client->arena);
+  rw_map_put(&client->futures, RW_ID_KEY(future->id), future);
   future->list = &peer->unsent[future->queue];
   TAILQ_INSERT_TAIL(future->list, future, order);
   peer->unsent_bytes[future->queue] += future->cost;

@@ -67,13 +67,12 @@ static void follow(rw_peer *peer, const rw_worker_row *row) {
 }
 
 rw_peer *rw_peer_get(rw_client *client, const rw_worker_row *row) {
-  const char *name = row->info.name;
-  upb_value found;
-  if (upb_strtable_lookup(&client->peers_by_name, name, &found)) {
-    follow(upb_value_getptr(found), row);
-    return upb_value_getptr(found);
+  rw_peer *peer = rw_map_get(&client->peers_by_name, RW_TEXT_KEY(row->info.name));
+  if (peer != NULL) {
+    follow(peer, row);
+    return peer;
   }
-  rw_peer *peer = upb_Arena_Malloc(client->arena, sizeof *peer);
+  peer = upb_Arena_Malloc(client->arena, sizeof *peer);
   *peer = (rw_peer){.client = client, .worker = *row};
   for (unsigned queue = 0; queue < RW_QUEUES; queue++) {
     TAILQ_INIT(&peer->unsent[queue]);
@@ -81,8 +80,7 @@ rw_peer *rw_peer_get(rw_client *client, const rw_worker_row *row) {
   TAILQ_INIT(&peer->orphans);
   TAILQ_INIT(&peer->connections);
   SLIST_INSERT_HEAD(&client->peers, peer, peers);
-  upb_strtable_insert(&client->peers_by_name, name, strlen(name), upb_value_ptr(peer),
-                      client->arena);
+  rw_map_put(&client->peers_by_name, RW_TEXT_KEY(row->info.name), peer);
   return peer;
 }
 

@@ -2,10 +2,10 @@
  * function here needs it unless it says otherwise. */
 #pragma once
 
-#include <upb/hash/int_table.h>
-#include <upb/hash/str_table.h>
+#include <upb/mem/arena.h>
 
 #include "client/client.h"
+#include "common/base/map.h"
 #include "common/base/mutex.h"
 #include "common/link/link.h"
 #include "common/membership/heartbeat.h"
@@ -45,6 +45,7 @@ struct rw_future {
   rw_buffer *reply;
   rw_error *error; /* NULL on success */
 
+  const char *label; /* for errors: `function`, or the label that is stored behind it */
   char function[];
 };
 
@@ -54,6 +55,7 @@ struct rw_connection {
   TAILQ_ENTRY(rw_connection) order;
   rw_future_list sent;
   int64_t credit[RW_QUEUES];
+  uint64_t features;      /* the server's */
   bool granted[RW_LANES]; /* the lane's first credit has come */
   bool ready;             /* the server has accepted it */
   bool disowned;          /* it is closing, and no longer on its peer's list */
@@ -96,9 +98,9 @@ struct rw_client {
 
   rw_mutex lock;
   pthread_cond_t changed; /* a queue has room, or a connection has closed */
-  upb_Arena *arena;       /* holds the two tables and the peers */
-  upb_strtable peers_by_name;
-  upb_inttable futures; /* by id, until they complete */
+  upb_Arena *arena;       /* holds the peers */
+  rw_map peers_by_name;
+  rw_map futures; /* by id, until they complete */
   SLIST_HEAD(, rw_peer) peers;
   uint64_t last_id;
   size_t busy; /* calls that have not completed, or whose callback has not returned */

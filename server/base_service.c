@@ -120,9 +120,9 @@ static bool start_reading(rw_unary_share *share) {
 static rw_status enqueue(unary *call, upb_StringView name, size_t size, rw_buffer *payload,
                          rw_error *error) {
   rw_server *server = call->origin.server;
-  RW_TRY(rw_dispatch_admit(&call->origin, name, size, &call->function, error));
+  RW_TRY(rw_dispatch_admit(&call->origin, name, "", size, &call->function, error));
   RW_TRY(check_backlog(call->service, error));
-  rw_call *queued = rw_dispatch_begin(&call->origin, call->function, call->deadline);
+  rw_call *queued = rw_dispatch_begin(&call->origin, call->function, "", call->deadline);
   queued->cost = (int64_t)(size + CALL_FOOTPRINT);
   server->unary_backlog += queued->cost;
   rw_dispatch_submit(queued, rw_buffer_ref(payload));

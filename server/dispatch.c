@@ -89,13 +89,11 @@ static rw_status admit(const rw_origin *origin, upb_StringView name, uint64_t si
                        ? "max_payload"
                        : "max_client_payload");
   }
-  upb_value found;
   if (*function != NULL) {
     return RW_OK;
   }
-  if (upb_strtable_lookup2(&server->functions, name.size == 0 ? "" : name.data, name.size,
-                           &found)) {
-    *function = upb_value_getptr(found);
+  *function = rw_map_get(&server->functions, (rw_key){name.data, name.size});
+  if (*function != NULL) {
     return check_permitted(origin, *function, error);
   }
   if (name.size == 0) {
@@ -110,10 +108,10 @@ static rw_status admit(const rw_origin *origin, upb_StringView name, uint64_t si
                  RW_VIEW(name));
 }
 
-/* The function's label is never text that the caller chose, so their number is bounded. */
-static void count_call(const rw_origin *origin, const rw_function *function, rw_status code,
-                       rw_time latency) {
+static void count_call(const rw_origin *origin, const rw_function *function, const char *label,
+                       rw_status code, rw_time latency) {
   const char *name = function == NULL ? "(unknown)" : function->name;
+  name = label[0] == '\0' ? name : label;
   rw_telemetry_call(origin->server->runtime->telemetry, origin->identity.tenant,
                     name[0] == '\0' ? "(default)" : name, code, latency);
 }
@@ -122,28 +120,31 @@ static void count_answer(const rw_call *call, rw_status code, const rw_buffer *r
   const rw_origin *origin = call->origin;
   rw_telemetry *telemetry = origin->server->runtime->telemetry;
   if (telemetry != NULL) {
-    count_call(origin, call->function, code, rw_now() - call->arrival);
+    count_call(origin, call->function, call->label, code, rw_now() - call->arrival);
     rw_telemetry_bytes(telemetry, origin->identity.tenant,
                        call->request == NULL ? 0 : rw_buffer_size(call->request),
                        reply == NULL ? 0 : rw_buffer_size(reply));
   }
 }
 
-rw_status rw_dispatch_admit(const rw_origin *origin, upb_StringView name, uint64_t size,
-                            rw_function **function, rw_error *error) {
+rw_status rw_dispatch_admit(const rw_origin *origin, upb_StringView name, const char *label,
+                            uint64_t size, rw_function **function, rw_error *error) {
   rw_status status = admit(origin, name, size, function, error);
   if (status != RW_OK && origin->server->phase != RW_STOPPED) {
-    count_call(origin, *function, status, 0);
+    count_call(origin, *function, label, status, 0);
   }
   return status;
 }
 
 static bool from_member(const rw_call *call) { return call->origin->worker[0] != '\0'; }
 
-rw_call *rw_dispatch_begin(rw_origin *origin, rw_function *function, rw_time deadline) {
+rw_call *rw_dispatch_begin(rw_origin *origin, rw_function *function, const char *label,
+                           rw_time deadline) {
   rw_server *server = origin->server;
-  rw_call *call = RW_NEW(rw_call);
+  size_t label_size = strlen(label) + 1;
+  rw_call *call = gpr_malloc(sizeof *call + label_size);
   *call = (rw_call){.origin = origin, .function = function, .deadline = deadline, .awaited = true};
+  memcpy(call->label, label, label_size);
   call->arrival = server->runtime->telemetry == NULL ? 0 : rw_now();
   origin->methods->ref(origin);
   LIST_INSERT_HEAD(&origin->calls, call, calls);

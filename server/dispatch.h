@@ -3,8 +3,8 @@
 #pragma once
 
 #include <stdatomic.h>
-#include <upb/hash/str_table.h>
 
+#include "common/base/map.h"
 #include "common/base/mutex.h"
 #include "common/link/frame.h"
 #include "server/call_queue.h"
@@ -77,6 +77,7 @@ struct rw_call {
   bool in_hand; /* its handler has it, and has not ended it */
   bool dequeued;
   atomic_bool cancelled;
+  char label[]; /* for the metrics; empty if the caller gave none */
 };
 
 typedef enum rw_server_phase { RW_SERVING, RW_DRAINING, RW_STOPPED } rw_server_phase;
@@ -92,7 +93,7 @@ struct rw_server {
   rw_mutex lock; /* guards the rest, and every origin and call */
   pthread_cond_t calls_changed;
   upb_Arena *arena; /* holds the functions */
-  upb_strtable functions;
+  rw_map functions;
   rw_function send; /* RpcBaseService's echo */
   rw_server_phase phase;
   rw_error barred; /* unless its code is RW_OK, why calls are refused */
@@ -120,11 +121,13 @@ void rw_origin_closed(rw_origin *origin);
 
 /* Finds the reason to refuse a request of `size` bytes, or else, unless `*function` is set already,
  * the function of that name. */
-RW_MUST_USE rw_status rw_dispatch_admit(const rw_origin *origin, upb_StringView name, uint64_t size,
-                                        rw_function **function, rw_error *error);
+RW_MUST_USE rw_status rw_dispatch_admit(const rw_origin *origin, upb_StringView name,
+                                        const char *label, uint64_t size, rw_function **function,
+                                        rw_error *error);
 
 /* A call whose request is yet to arrive. */
-rw_call *rw_dispatch_begin(rw_origin *origin, rw_function *function, rw_time deadline);
+rw_call *rw_dispatch_begin(rw_origin *origin, rw_function *function, const char *label,
+                           rw_time deadline);
 /* Takes over `request`; NULL means that there was no memory for it. */
 void rw_dispatch_submit(rw_call *call, rw_buffer *request);
 

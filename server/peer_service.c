@@ -1,8 +1,8 @@
-#include <upb/hash/int_table.h>
-
+/* rankwire.v1.Peer: the server's end of the stream on which a worker's calls arrive as frames. */
 #include "common/base/log.h"
 #include "common/grpc/methods.h"
 #include "common/link/link.h"
+#include "common/membership/features.h"
 #include "common/membership/worker_table.h"
 #include "common/transport/shm/shm_transport.h"
 #include "common/transport/stream/stream_transport.h"
@@ -17,8 +17,7 @@ static const size_t max_frames_message = 2 * RW_MIB;
 typedef struct caller {
   rw_link link;
   rw_origin origin;
-  upb_Arena *arena; /* holds `calls` */
-  upb_inttable calls;
+  rw_map calls; /* by id, while the caller waits for them */
   int64_t window;
   rw_call_queue queues[RW_QUEUES];
   int64_t credit[RW_QUEUES]; /* what the caller has been given, less what it has used */
@@ -29,9 +28,12 @@ typedef struct caller {
 static caller *of_link(rw_link *link) { return RW_CONTAINER(link, caller, link); }
 static caller *of_origin(rw_origin *origin) { return RW_CONTAINER(origin, caller, origin); }
 
+static const char *describe(const caller *from) {
+  return from->origin.worker[0] != '\0' ? from->origin.worker : "a caller outside the job";
+}
+
 static rw_call *find_call(const caller *from, uint64_t id) {
-  upb_value found;
-  return upb_inttable_lookup(&from->calls, id, &found) ? upb_value_getptr(found) : NULL;
+  return rw_map_get(&from->calls, RW_ID_KEY(id));
 }
 
 static void queue_answer(caller *to, uint64_t id, rw_status code, rw_buffer *payload) {
@@ -44,7 +46,7 @@ static void dequeued(rw_origin *origin, const rw_call *call) {
 }
 
 static void forget(rw_origin *origin, const rw_call *call) {
-  upb_inttable_remove(&of_origin(origin)->calls, call->id, NULL);
+  rw_map_remove(&of_origin(origin)->calls, RW_ID_KEY(call->id));
 }
 
 static bool congested(const rw_origin *origin) {
@@ -88,9 +90,15 @@ static rw_status begin_request(caller *from, const rw_envelope *envelope, uint64
   }
   int64_t cost = rw_request_cost(size, segments);
   from->credit[queue] -= cost;
+  /* Labels take room in the metrics, so only the job's own workers may choose them. */
+  char label[RW_MAX_LABEL + 1];
+  bool labelled = from->origin.server->runtime->telemetry != NULL &&
+                  from->origin.identity.role == RW_ROLE_WORKER;
+  rw_view_to_string(label, sizeof label,
+                    (upb_StringView){envelope->label.data, labelled ? envelope->label.size : 0});
   rw_function *function = NULL;
   rw_error refusal;
-  *wanted = rw_dispatch_admit(&from->origin, rw_view(envelope->function), size, &function,
+  *wanted = rw_dispatch_admit(&from->origin, rw_view(envelope->function), label, size, &function,
                               &refusal) == RW_OK;
   if (!*wanted) {
     rw_buffer *message = rw_error_payload(&refusal);
@@ -100,12 +108,12 @@ static rw_status begin_request(caller *from, const rw_envelope *envelope, uint64
     return RW_OK;
   }
   rw_time span = envelope->timeout_us == 0 ? RW_NEVER : rw_span((double)envelope->timeout_us / 1e6);
-  rw_call *call = rw_dispatch_begin(&from->origin, function, rw_after(span));
+  rw_call *call = rw_dispatch_begin(&from->origin, function, label, rw_after(span));
   call->id = envelope->id;
   call->generation = envelope->generation;
   call->cost = cost;
   call->queue = queue;
-  upb_inttable_insert(&from->calls, call->id, upb_value_ptr(call), from->arena);
+  rw_map_put(&from->calls, RW_ID_KEY(call->id), call);
   return RW_OK;
 }
 
@@ -172,15 +180,14 @@ static void fill(rw_link *link) {
 }
 
 static void on_closed(rw_link *link, rw_status code, const char *details) {
-  if (code == RW_INVALID_ARGUMENT) {
-    rw_log(RW_LOG_INFO, "closed the stream of a caller: %s", details);
-  }
+  rw_log(code == RW_INVALID_ARGUMENT ? RW_LOG_INFO : RW_LOG_DEBUG,
+         "the connection from %s has closed: %s", describe(of_link(link)), details);
   rw_origin_closed(&of_link(link)->origin);
 }
 
 static void destroy(rw_link *link) {
   caller *from = of_link(link);
-  upb_Arena_Free(from->arena);
+  RW_ASSERT(from->calls.root == NULL);
   rw_server_unref(from->origin.server);
   free(from);
 }
@@ -213,16 +220,28 @@ static rw_transport *choose_transport(rw_runtime *runtime, const rw_incoming *in
                                       const rankwire_v1_PeerHello *hello) {
   rw_transport *stream = rw_stream_transport_create(incoming->stream);
   if (runtime->settings.grpc_only || incoming->caller.role != RW_ROLE_WORKER ||
-      !rankwire_v1_PeerHello_has_segment(hello) || !rankwire_v1_PeerHello_has_bell(hello)) {
+      !rankwire_v1_PeerHello_has_segment(hello) || !rankwire_v1_PeerHello_has_doorbell(hello)) {
     return stream;
   }
   rw_offer offer = {name_of(rankwire_v1_PeerHello_segment(hello)),
-                    name_of(rankwire_v1_PeerHello_bell(hello))};
+                    name_of(rankwire_v1_PeerHello_doorbell(hello))};
   return rw_shm_transport_accept(runtime->shm_poller, &offer, stream);
 }
 
-static rw_status greet(const rw_runtime *runtime, const rw_incoming *incoming,
-                       const rankwire_v1_PeerHello *hello, caller *from, rw_error *error) {
+static rw_status check_release(const rankwire_v1_PeerHello *hello, rw_error *error) {
+  if (((rankwire_v1_PeerHello_features(hello) ^ RW_FEATURES) & RW_FEATURES_JOB_WIDE) == 0) {
+    return RW_OK;
+  }
+  char version[32];
+  rw_view_to_string(version, sizeof version, rankwire_v1_PeerHello_version(hello));
+  return rw_fail(error, RW_FAILED_PRECONDITION,
+                 "the caller runs Rankwire %s and this worker " RW_VERSION
+                 ": run one release on all the workers of a job",
+                 version[0] == '\0' ? RW_FIRST_VERSION : version);
+}
+
+static rw_status check_hello(const rw_runtime *runtime, const rw_incoming *incoming,
+                             const rankwire_v1_PeerHello *hello, caller *from, rw_error *error) {
   if (hello == NULL) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "%s holds no rankwire.v1.PeerHello", RW_KEY_HELLO);
   }
@@ -245,6 +264,7 @@ static rw_status greet(const rw_runtime *runtime, const rw_incoming *incoming,
   if (name.size == 0 || incoming->caller.role != RW_ROLE_WORKER) {
     return RW_OK;
   }
+  RW_TRY(check_release(hello, error));
   rw_view_to_string(from->origin.worker, sizeof from->origin.worker, name);
   from->origin.incarnation = rankwire_v1_PeerHello_from_incarnation(hello);
   return rw_peer_check_member(runtime->workers, from->origin.worker, from->origin.incarnation,
@@ -261,23 +281,21 @@ static void serve(void *context, const rw_incoming *incoming) {
   rw_server *server = context;
   const rw_settings *settings = &server->runtime->settings;
   caller *from = RW_NEW(caller);
-  from->arena = rw_arena_create();
+  upb_Arena *arena = rw_arena_create();
   upb_StringView bytes = rw_metadata_find(incoming->metadata, RW_KEY_HELLO);
-  const rankwire_v1_PeerHello *hello =
-      rankwire_v1_PeerHello_parse(bytes.data, bytes.size, from->arena);
+  const rankwire_v1_PeerHello *hello = rankwire_v1_PeerHello_parse(bytes.data, bytes.size, arena);
   rw_error error;
   rw_lock(&server->lock);
   rw_status status = server->phase == RW_SERVING
-                         ? greet(server->runtime, incoming, hello, from, &error)
+                         ? check_hello(server->runtime, incoming, hello, from, &error)
                          : rw_fail(&error, RW_UNAVAILABLE, "the server is stopping");
   if (status != RW_OK) {
     rw_unlock(&server->lock);
     rw_incoming_refuse(server->runtime, incoming, &error);
-    upb_Arena_Free(from->arena);
+    upb_Arena_Free(arena);
     free(from);
     return;
   }
-  upb_inttable_init(&from->calls, from->arena);
   from->window = (int64_t)settings->queue_bytes;
   /* The first credit of each lane is for every depth, so only that of depth 0 is sent. */
   for (unsigned queue = 0; queue < RW_QUEUES; queue++) {
@@ -291,7 +309,13 @@ static void serve(void *context, const rw_incoming *incoming) {
   rw_origin_open(&from->origin, &methods, server, &incoming->caller);
   rw_link_start(&from->link, choose_transport(server->runtime, incoming, hello), &events,
                 &server->lock, server->runtime->pool);
+  if (rankwire_v1_PeerHello_features(hello) != 0) {
+    rw_writer_signal(&from->link.writer, RW_FRAME_FEATURES, 0, RW_FEATURES);
+  }
+  rw_log(RW_LOG_DEBUG, "accepted a connection from %s, over %s", describe(from),
+         from->link.transport->shared ? "shared memory" : "gRPC");
   rw_link_flush_and_unlock(&from->link);
+  upb_Arena_Free(arena);
 }
 
 void rw_peer_service_attach(rw_server *server) {

@@ -15,7 +15,6 @@ rw_server *rw_server_create_on(rw_runtime *runtime) {
   server->references = 1;
   rw_call_queues_init(&server->unary_queue, 1);
   server->arena = rw_arena_create();
-  upb_strtable_init(&server->functions, 8, server->arena);
   rw_mutex_init(&server->lock, RW_LOCK_SERVER);
   pthread_cond_init(&server->calls_changed, NULL);
   server->listener = rw_listener_create(runtime);
@@ -39,19 +38,15 @@ rw_status rw_server_create(const rw_options *options, rw_server **server, rw_err
 
 void rw_server_unref(rw_server *server) {
   if (--server->references == 0) {
+    rw_map_clear(&server->functions);
     upb_Arena_Free(server->arena);
     free(server);
   }
 }
 
-static rw_function *find_function(const rw_server *server, const char *name) {
-  upb_value found;
-  return upb_strtable_lookup(&server->functions, name, &found) ? upb_value_getptr(found) : NULL;
-}
-
 void rw_server_unregister(rw_server *server, const char *function) {
   rw_lock(&server->lock);
-  rw_function *entry = find_function(server, function);
+  rw_function *entry = rw_map_get(&server->functions, RW_TEXT_KEY(function));
   entry->handler = NULL;
   while (entry->running > 0) {
     rw_pool_wait(server->runtime->pool, &server->calls_changed, &server->lock, RW_NEVER);
@@ -72,13 +67,12 @@ static rw_status add_function(rw_server *server, const char *function, rw_handle
     return rw_fail(error, RW_INVALID_ARGUMENT, "the handler for \"%s\" is NULL", name);
   }
   rw_lock(&server->lock);
-  rw_function *entry = find_function(server, name);
+  rw_function *entry = rw_map_get(&server->functions, RW_TEXT_KEY(name));
   bool taken = entry != NULL && entry->handler != NULL;
   if (entry == NULL) {
     entry = upb_Arena_Malloc(server->arena, sizeof *entry);
     *entry = (rw_function){.name = rw_view_copy(name, server->arena).data};
-    upb_strtable_insert(&server->functions, name, strlen(name), upb_value_ptr(entry),
-                        server->arena);
+    rw_map_put(&server->functions, RW_TEXT_KEY(name), entry);
   }
   if (!taken) {
     entry->handler = handler;

@@ -17,7 +17,8 @@ typedef enum rw_frame_kind {
   RW_FRAME_CREDIT = 6,  /* `id` more bytes of requests may be sent from queue `code` */
   RW_FRAME_PING = 7,
   RW_FRAME_PONG = 8,
-  RW_FRAME_PLACE = 9, /* the next frame's payload lies in shared memory, at `id` */
+  RW_FRAME_PLACE = 9,     /* the next frame's payload lies in shared memory, at `id` */
+  RW_FRAME_FEATURES = 10, /* `id` holds the server's feature bits */
 } rw_frame_kind;
 
 /* A small payload follows its frame at once. A large one comes in chunks, between which other
@@ -38,18 +39,37 @@ enum {
   RW_FRAME_HEADER_SIZE = 16,
   RW_FRAME_FIXED_BODY_SIZE = 16,
   RW_MAX_SMALL_PAYLOAD = 64 * 1024,
+  RW_MAX_METADATA = UINT8_MAX,
+  RW_MAX_LABEL = 160,
 };
+
+/* A request's metadata is a list of entries: one of these bytes, the value's size, and the value.
+ * A reader skips the keys that it does not know. */
+enum { RW_METADATA_LABEL = 1 };
+
+typedef struct rw_frame_header {
+  uint8_t kind;
+  uint8_t code;
+  uint8_t name_size;
+  uint8_t metadata_size;
+  size_t body_size;
+  uint64_t id;
+} rw_frame_header;
+
+static inline size_t rw_envelope_size(size_t name_size, size_t metadata_size, size_t segments) {
+  return RW_FRAME_FIXED_BODY_SIZE + name_size + metadata_size + (segments * sizeof(uint64_t));
+}
 
 /* What precedes the payload of a request or a reply. */
 typedef struct rw_envelope {
   rw_frame_kind kind;
   uint64_t id;
-  /* A request's depth; or a reply's status, and unless that is RW_OK, its payload is the message.
-   */
+  /* A request's depth, or a reply's status. A failed reply's payload is the error's message. */
   rw_status code;
   uint64_t timeout_us;  /* of a request; 0 for none */
   const char *function; /* of a request; never NULL; empty for the default handler */
   uint32_t generation;  /* of a request: the caller's, when it made the call */
+  rw_bytes label;       /* of a request, or empty: see rw_call_options */
 } rw_envelope;
 
 static inline rw_lane rw_lane_of(uint64_t payload_size) {

@@ -9,14 +9,6 @@
 /* Past any real limit, and low enough that sums and costs cannot overflow. */
 static const uint64_t absurd_size = (uint64_t)1 << 46U;
 
-typedef struct header {
-  uint8_t kind;
-  uint8_t code;
-  size_t name_size;
-  size_t body_size;
-  uint64_t id;
-} header;
-
 static uint32_t get32(const uint8_t *in) {
   uint32_t value = 0;
   memcpy(&value, in, sizeof value);
@@ -29,11 +21,11 @@ static uint64_t get64(const uint8_t *in) {
   return le64toh(value);
 }
 
-static header parse_header(const uint8_t *in) {
-  return (header){in[0], in[1], in[2], get32(in + 4), get64(in + 8)};
+static rw_frame_header parse_header(const uint8_t *in) {
+  return (rw_frame_header){in[0], in[1], in[2], in[3], get32(in + 4), get64(in + 8)};
 }
 
-static bool has_envelope(const header *frame) {
+static bool has_envelope(const rw_frame_header *frame) {
   return frame->kind == RW_FRAME_REQUEST || frame->kind == RW_FRAME_REPLY;
 }
 
@@ -113,18 +105,31 @@ static rw_status take_placed(rw_reader *reader, const rw_envelope *envelope, con
   return RW_OK;
 }
 
-static rw_status begin_message(rw_reader *reader, const header *frame, rw_error *error) {
+static rw_status read_metadata(const uint8_t *entry, const uint8_t *end, rw_envelope *envelope,
+                               rw_error *error) {
+  for (; entry < end; entry += 2 + entry[1]) {
+    if (end - entry < 2 || end - entry - 2 < entry[1]) {
+      return malformed(error, "an entry of its metadata is cut short");
+    }
+    if (entry[0] == RW_METADATA_LABEL) {
+      envelope->label = (rw_bytes){entry + 2, entry[1]};
+    }
+  }
+  return RW_OK;
+}
+
+static rw_status begin_message(rw_reader *reader, const rw_frame_header *frame, rw_error *error) {
   const uint8_t *body = reader->frame + RW_FRAME_HEADER_SIZE;
   const uint8_t *name = body + RW_FRAME_FIXED_BODY_SIZE;
   size_t count = get32(body + 8);
-  if (count > RW_MAX_SEGMENTS || frame->body_size != RW_FRAME_FIXED_BODY_SIZE + frame->name_size +
-                                                         (count * sizeof(uint64_t))) {
+  if (count > RW_MAX_SEGMENTS ||
+      frame->body_size != rw_envelope_size(frame->name_size, frame->metadata_size, count)) {
     return malformed(error, "its size does not fit its name and its list of segments");
   }
   if (memchr(name, '\0', frame->name_size) != NULL) {
     return malformed(error, "the function's name holds a NUL");
   }
-  const uint8_t *sizes = name + frame->name_size;
+  const uint8_t *sizes = name + frame->name_size + frame->metadata_size;
   uint64_t total = 0;
   for (size_t i = 0; i < count; i++) {
     total += RW_MIN(get64(sizes + (i * sizeof(uint64_t))), absurd_size);
@@ -138,12 +143,13 @@ static rw_status begin_message(rw_reader *reader, const header *frame, rw_error 
   }
   char function[RW_MAX_NAME + 1];
   *(char *)mempcpy(function, name, frame->name_size) = '\0';
-  rw_envelope envelope = {(rw_frame_kind)frame->kind,
-                          frame->id,
-                          rw_status_from_number(frame->code),
-                          get64(body),
-                          function,
-                          get32(body + 12)};
+  rw_envelope envelope = {.kind = (rw_frame_kind)frame->kind,
+                          .id = frame->id,
+                          .code = rw_status_from_number(frame->code),
+                          .timeout_us = get64(body),
+                          .function = function,
+                          .generation = get32(body + 12)};
+  RW_TRY(read_metadata(name + frame->name_size, sizes, &envelope, error));
   bool wanted = true;
   RW_TRY(reader->events->announced(reader->context, &envelope, total, count, &wanted, error));
   if (reader->placed) {
@@ -160,7 +166,7 @@ static rw_status begin_message(rw_reader *reader, const header *frame, rw_error 
   return RW_OK;
 }
 
-static rw_status handle_bodiless(rw_reader *reader, const header *frame, rw_error *error) {
+static rw_status handle_bodiless(rw_reader *reader, const rw_frame_header *frame, rw_error *error) {
   rw_intake *large = &reader->intakes[RW_LANE_LARGE];
   bool continues = frame->kind == RW_FRAME_CHUNK || frame->kind == RW_FRAME_ABANDON;
   if (continues && (large->left == 0 || large->id != frame->id || frame->body_size > large->left)) {
@@ -177,7 +183,8 @@ static rw_status handle_bodiless(rw_reader *reader, const header *frame, rw_erro
     reader->place = frame->id;
     return RW_OK;
   }
-  if (frame->kind < RW_FRAME_ABANDON || frame->kind > RW_FRAME_PONG || frame->body_size != 0) {
+  if (frame->kind < RW_FRAME_ABANDON || frame->kind > RW_FRAME_FEATURES ||
+      frame->kind == RW_FRAME_PLACE || frame->body_size != 0) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "malformed frame: kind %u with a body of %zu bytes",
                    frame->kind, frame->body_size);
   }
@@ -197,9 +204,9 @@ static size_t frame_goal(const rw_reader *reader) {
 }
 
 static rw_status handle_buffered(rw_reader *reader, rw_error *error) {
-  header frame = parse_header(reader->frame);
+  rw_frame_header frame = parse_header(reader->frame);
   if (has_envelope(&frame) && reader->frame_size == RW_FRAME_HEADER_SIZE) {
-    size_t most = RW_FRAME_FIXED_BODY_SIZE + RW_MAX_NAME + (RW_MAX_SEGMENTS * sizeof(uint64_t));
+    size_t most = rw_envelope_size(RW_MAX_NAME, RW_MAX_METADATA, RW_MAX_SEGMENTS);
     bool possible = frame.body_size >= RW_FRAME_FIXED_BODY_SIZE && frame.body_size <= most;
     return possible ? RW_OK : malformed(error, "no request or reply has a body of that size");
   }

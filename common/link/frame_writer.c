@@ -3,7 +3,7 @@
 #include <endian.h>
 #include <string.h>
 
-#include "common/base/text.h"
+#include "common/base/assert.h"
 #include "common/transport/shm/segment.h"
 
 /* A page takes no further frame once it holds this much. */
@@ -22,10 +22,9 @@ typedef struct rw_page {
 
 typedef struct rw_transfer {
   TAILQ_ENTRY(rw_transfer) order;
-  rw_envelope envelope;
-  char function[RW_MAX_NAME + 1];
+  uint64_t id;
+  rw_page envelope;   /* encoded; empty once it has been written */
   rw_buffer *payload; /* NULL once abandoned */
-  bool announced;
   size_t segment;
   size_t offset;
   size_t size;
@@ -49,24 +48,32 @@ static uint8_t *put64(uint8_t *out, uint64_t value) {
   return mempcpy(out, &(uint64_t){htole64(value)}, sizeof(uint64_t));
 }
 
-static void put_header(rw_page *page, rw_frame_kind kind, uint8_t code, size_t name_size,
-                       size_t body_size, uint64_t id) {
+static void put_header(rw_page *page, rw_frame_header header) {
   uint8_t *out = extend(page, RW_FRAME_HEADER_SIZE);
-  out[0] = (uint8_t)kind;
-  out[1] = code;
-  out[2] = (uint8_t)name_size;
-  out[3] = 0;
-  put64(put32(out + 4, body_size), id);
+  out[0] = header.kind;
+  out[1] = header.code;
+  out[2] = header.name_size;
+  out[3] = header.metadata_size;
+  put64(put32(out + 4, header.body_size), header.id);
 }
 
 static void put_envelope(rw_page *page, const rw_envelope *envelope, const rw_buffer *payload) {
   size_t name_size = strlen(envelope->function);
   size_t count = rw_buffer_count(payload);
-  size_t body_size = RW_FRAME_FIXED_BODY_SIZE + name_size + (count * sizeof(uint64_t));
-  put_header(page, envelope->kind, (uint8_t)envelope->code, name_size, body_size, envelope->id);
+  rw_bytes label = envelope->label;
+  RW_ASSERT(name_size <= RW_MAX_NAME && 2 + label.size <= RW_MAX_METADATA);
+  size_t metadata_size = label.size == 0 ? 0 : 2 + label.size;
+  size_t body_size = rw_envelope_size(name_size, metadata_size, count);
+  put_header(page, (rw_frame_header){envelope->kind, envelope->code, name_size, metadata_size,
+                                     body_size, envelope->id});
   uint8_t *out = put32(put64(extend(page, body_size), envelope->timeout_us), count);
   out = put32(out, envelope->generation);
   out = mempcpy(out, envelope->function, name_size);
+  if (label.size > 0) {
+    *out++ = RW_METADATA_LABEL;
+    *out++ = (uint8_t)label.size;
+    out = mempcpy(out, label.data, label.size);
+  }
   for (size_t i = 0; i < count; i++) {
     out = put64(out, rw_buffer_segment(payload, i).size);
   }
@@ -85,6 +92,7 @@ static void drop_transfer(rw_writer *writer, rw_transfer *transfer) {
   TAILQ_REMOVE(&writer->transfers, transfer, order);
   writer->bytes -= transfer->size;
   rw_buffer_unref(transfer->payload);
+  free(transfer->envelope.bytes);
   free(transfer);
 }
 
@@ -112,17 +120,17 @@ void rw_writer_clear(rw_writer *writer) {
 }
 
 void rw_writer_signal(rw_writer *writer, rw_frame_kind kind, uint8_t code, uint64_t id) {
-  put_header(open_page(writer), kind, code, 0, 0, id);
+  put_header(open_page(writer), (rw_frame_header){.kind = kind, .code = code, .id = id});
 }
 
 void rw_writer_message(rw_writer *writer, const rw_envelope *envelope, rw_buffer *payload) {
   size_t size = rw_buffer_size(payload);
-  rw_segment *payload_arena =
+  rw_segment *segment =
       rw_lane_of(size) == RW_LANE_LARGE ? rw_transport_segment(writer->transport) : NULL;
   uint64_t token = 0;
-  if (payload_arena != NULL && rw_segment_lend(payload_arena, payload, &token)) {
+  if (segment != NULL && rw_segment_lend(segment, payload, &token)) {
     rw_page *page = open_page(writer);
-    put_header(page, RW_FRAME_PLACE, 0, 0, 0, token);
+    put_header(page, (rw_frame_header){.kind = RW_FRAME_PLACE, .id = token});
     put_envelope(page, envelope, payload);
     return;
   }
@@ -135,9 +143,8 @@ void rw_writer_message(rw_writer *writer, const rw_envelope *envelope, rw_buffer
     return;
   }
   rw_transfer *transfer = RW_NEW(rw_transfer);
-  rw_text_copy(transfer->function, sizeof transfer->function, envelope->function);
-  transfer->envelope = *envelope;
-  transfer->envelope.function = transfer->function;
+  transfer->id = envelope->id;
+  put_envelope(&transfer->envelope, envelope, payload);
   transfer->payload = rw_buffer_ref(payload);
   transfer->size = size;
   transfer->left = size;
@@ -147,11 +154,11 @@ void rw_writer_message(rw_writer *writer, const rw_envelope *envelope, rw_buffer
 bool rw_writer_abandon(rw_writer *writer, uint64_t id) {
   rw_transfer *transfer = NULL;
   TAILQ_FOREACH (transfer, &writer->transfers, order) {
-    if (transfer->envelope.id == id && !transfer->announced) {
+    if (transfer->id == id && transfer->envelope.size > 0) {
       drop_transfer(writer, transfer);
       return true;
     }
-    if (transfer->envelope.id == id) {
+    if (transfer->id == id) {
       rw_buffer_unref(transfer->payload);
       transfer->payload = NULL;
       break;
@@ -196,17 +203,19 @@ static size_t cut_chunk(rw_transfer *transfer, rw_batch *batch) {
 
 static void advance_transfer(rw_writer *writer, rw_page *page, rw_batch *batch) {
   rw_transfer *transfer = TAILQ_FIRST(&writer->transfers);
-  uint64_t id = transfer->envelope.id;
+  uint64_t id = transfer->id;
   if (transfer->payload == NULL) {
-    put_header(page, RW_FRAME_ABANDON, 0, 0, 0, id);
+    put_header(page, (rw_frame_header){.kind = RW_FRAME_ABANDON, .id = id});
     drop_transfer(writer, transfer);
     return;
   }
-  if (!transfer->announced) {
-    put_envelope(page, &transfer->envelope, transfer->payload);
-    transfer->announced = true;
+  if (transfer->envelope.size > 0) {
+    memcpy(extend(page, transfer->envelope.size), transfer->envelope.bytes,
+           transfer->envelope.size);
+    transfer->envelope.size = 0;
   }
-  put_header(page, RW_FRAME_CHUNK, 0, 0, cut_chunk(transfer, batch), id);
+  size_t size = cut_chunk(transfer, batch);
+  put_header(page, (rw_frame_header){.kind = RW_FRAME_CHUNK, .body_size = size, .id = id});
   if (transfer->left == 0) {
     drop_transfer(writer, transfer);
   }

@@ -57,7 +57,7 @@ static bool is_taken(rw_role role, rw_region_name segment_name, rw_region_name d
   upb_Arena *arena = rw_arena_create();
   rankwire_v1_PeerHello *hello = rankwire_v1_PeerHello_new(arena);
   set_region(rankwire_v1_PeerHello_mutable_segment(hello, arena), segment_name);
-  set_region(rankwire_v1_PeerHello_mutable_bell(hello, arena), doorbell_name);
+  set_region(rankwire_v1_PeerHello_mutable_doorbell(hello, arena), doorbell_name);
   rw_buffer *encoded = rw_message_encode(hello, &rankwire__v1__PeerHello_msg_init, arena);
   rw_runtime *runtime = NULL;
   rw_stream *stream = dial_server(role, rw_buffer_segment(encoded, 0), &runtime);

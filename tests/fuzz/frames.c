@@ -19,6 +19,7 @@ typedef struct announcement {
   uint64_t size;
   size_t segments;
   bool awaited;
+  char label[RW_MAX_METADATA];
 } announcement;
 
 typedef struct receiver {
@@ -59,9 +60,13 @@ static rw_status on_announced(void *context, const rw_envelope *envelope, uint64
   announcement *message = &to->lanes[rw_lane_of(size)];
   REQUIRE(!message->awaited);
   *wanted = size <= MAX_WANTED && envelope->id != UNWANTED_ID;
-  *message = (announcement){*envelope, "", size, segments, *wanted};
+  *message = (announcement){*envelope, "", size, segments, *wanted, {0}};
   memcpy(message->function, envelope->function, strlen(envelope->function));
   message->envelope.function = message->function;
+  if (envelope->label.size > 0) {
+    message->envelope.label.data =
+        memcpy(message->label, envelope->label.data, envelope->label.size);
+  }
   to->events = mix(to->events, digest_of(message));
   return RW_OK;
 }
@@ -92,7 +97,7 @@ static rw_status on_signalled(void *context, rw_frame_kind kind, uint8_t code, u
                               rw_error *error) {
   (void)error;
   receiver *to = context;
-  REQUIRE(kind >= RW_FRAME_ABANDON && kind <= RW_FRAME_PONG);
+  REQUIRE((kind >= RW_FRAME_ABANDON && kind <= RW_FRAME_PONG) || kind == RW_FRAME_FEATURES);
   if (kind == RW_FRAME_ABANDON) {
     REQUIRE(id == to->lanes[RW_LANE_LARGE].envelope.id);
     to->lanes[RW_LANE_LARGE].awaited = false;
@@ -112,8 +117,8 @@ static void feed(void *context, const uint8_t *data, size_t size) {
   if (to->status == RW_OK) {
     to->status = rw_reader_feed(&to->reader, data, size, &to->error);
   }
-  REQUIRE(to->reader.frame_capacity <= RW_FRAME_HEADER_SIZE + RW_FRAME_FIXED_BODY_SIZE +
-                                           RW_MAX_NAME + (RW_MAX_SEGMENTS * sizeof(uint64_t)));
+  REQUIRE(to->reader.frame_capacity <=
+          RW_FRAME_HEADER_SIZE + rw_envelope_size(RW_MAX_NAME, RW_MAX_METADATA, RW_MAX_SEGMENTS));
 }
 
 static void require_same_when_cut(const receiver *whole, upb_StringView stream, unsigned state) {

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/base/message.h"
 #include "common/link/frame_reader.h"
 #include "common/link/frame_writer.h"
 
@@ -13,12 +14,15 @@ typedef struct inbox {
   size_t arrivals;
   size_t abandoned;
   uint64_t limit;
+  char label[RW_MAX_METADATA]; /* of the last message */
 } inbox;
 
 static rw_status announced(void *context, const rw_envelope *envelope, uint64_t size,
                            size_t segments, bool *wanted, rw_error *error) {
   (void)segments;
   (void)error;
+  rw_view_to_string(((inbox *)context)->label, RW_MAX_METADATA,
+                    (upb_StringView){envelope->label.data, envelope->label.size});
   *wanted = envelope->id < MESSAGES && size <= ((inbox *)context)->limit;
   return RW_OK;
 }
@@ -195,6 +199,35 @@ Test(frames, an_abandoned_or_unwanted_payload_does_not_disturb_the_next) {
   close_pipe(&ends);
 }
 
+Test(frames, a_label_travels_with_a_payload_of_either_lane) {
+  pipe_ends ends;
+  open_pipe(&ends, 1);
+  for (size_t id = 0; id < 2; id++) {
+    char label[] = {'m', '.', (char)('a' + id), '\0'};
+    rw_envelope envelope = {RW_FRAME_REQUEST, id, .function = "f", .label = {label, 3}};
+    rw_buffer *payload = rw_buffer_wrap(&(rw_bytes){noise, 1 + (id * RW_MIB)}, 1, NULL, NULL);
+    rw_writer_message(&ends.writer, &envelope, payload);
+    label[0] = '?';
+    while (carry_one_write(&ends)) {
+    }
+    cr_assert_str_eq(ends.box.label, id == 0 ? "m.a" : "m.b");
+    cr_assert_eq(rw_buffer_size(ends.box.payloads[id]), rw_buffer_size(payload));
+    rw_buffer_unref(payload);
+  }
+  close_pipe(&ends);
+}
+
+Test(frames, metadata_of_an_unknown_key_is_skipped) {
+  static const uint8_t request[] = {RW_FRAME_REQUEST,  [3] = 7, 23, [32] = 200, 2, 'x', 'y',
+                                    RW_METADATA_LABEL, 1,       'f'};
+  pipe_ends ends;
+  open_pipe(&ends, 1);
+  feed_in_scraps(&ends, (rw_bytes){request, sizeof request});
+  cr_assert_eq(ends.box.arrivals, 1);
+  cr_assert_str_eq(ends.box.label, "f");
+  close_pipe(&ends);
+}
+
 static void assert_malformed(const char *cause, const void *bytes, size_t size) {
   pipe_ends ends;
   open_pipe(&ends, 1);
@@ -211,6 +244,8 @@ Test(frames, each_malformed_frame_is_named) {
   assert_malformed("a chunk does not belong", (uint8_t[16]){RW_FRAME_CHUNK, [4] = 1}, 16);
   assert_malformed("does not fit", (uint8_t[32]){RW_FRAME_REQUEST, [4] = 16, [24] = 1}, 32);
   assert_malformed("NUL", (uint8_t[33]){RW_FRAME_REQUEST, [2] = 1, [4] = 17}, 33);
+  assert_malformed("cut short", (uint8_t[33]){RW_FRAME_REQUEST, [3] = 1, 17}, 33);
+  assert_malformed("cut short", (uint8_t[34]){RW_FRAME_REQUEST, [3] = 2, 18, [33] = 1}, 34);
   assert_malformed("64 TiB", (uint8_t[40]){RW_FRAME_REQUEST, [4] = 24, [24] = 1, [39] = 0xff}, 40);
 }
 
