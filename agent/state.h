@@ -9,7 +9,7 @@
 #include <stdatomic.h>
 
 #include "agent/extension.h"
-#include "agent/ring/setup.h"
+#include "agent/ring_setup.h"
 #include "agent/watchers.h"
 #include "coordinator/client/request.h"
 #include "coordinator/service/coordinator.h"

@@ -6,7 +6,7 @@
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/membership/heartbeat.h"
-#include "launcher/nodes/role.h"
+#include "launcher/role.h"
 #include "launcher/supervisor.h"
 
 #define TICK (50 * RW_MILLISECOND)

@@ -9,7 +9,7 @@
  * The notices of a break or a close only serve to stop the others' kernels early. */
 #pragma once
 
-#include "agent/ring/setup.h"
+#include "agent/ring_setup.h"
 #include "gpu/watchdog.h"
 
 /* Of one set-up. It outlives the communicator by RW_LINGER_TIME, to answer slower members. */

@@ -2,7 +2,7 @@
 
 #include <rankwire/nccl.h>
 
-#include "agent/ring/ids.h"
+#include "agent/ring_ids.h"
 #include "agent/state.h"
 #include "common/base/buffer.h"
 #include "common/base/message.h"

@@ -1,7 +1,7 @@
 /* NCCL ids as a outcome. */
 #pragma once
 
-#include "agent/ring/setup.h"
+#include "agent/ring_setup.h"
 
 /* On the root: makes the ids of the set-up, unless it has them. The caller owns `*ids`. `ids` may
  * be NULL. */

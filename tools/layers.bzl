@@ -21,8 +21,7 @@ _LAYERS = [
     ["coordinator/service"],
     ["coordinator/failover"],
     ["agent"],
-    ["gpu", "launcher"],
-    ["launcher/nodes"],
+    ["agent/coordination", "gpu", "launcher"],
     ["cli", "python"],
 ]
 
@@ -43,8 +42,8 @@ def rw_part(public = False, **kwargs):
 
     rw_library(
         name = folder.rpartition("/")[2],
-        srcs = native.glob(["**/*.c"], allow_empty = True),
-        hdrs = native.glob(["**/*.h"]),
+        srcs = native.glob(["*.c"], allow_empty = True),
+        hdrs = native.glob(["*.h", "include/rankwire/*.h"], allow_empty = True),
         includes = native.glob(["include"], exclude_directories = 0, allow_empty = True),
         visibility = [":users"],
         **kwargs

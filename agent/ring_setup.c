@@ -1,4 +1,4 @@
-#include "agent/ring/setup.h"
+#include "agent/ring_setup.h"
 
 #include <stdio.h>
 

@@ -1,7 +1,7 @@
 /* Handing a root's ids to the members of its ring, whatever library has made them. */
 #pragma once
 
-#include "agent/ring/setup.h"
+#include "agent/ring_setup.h"
 
 RW_MUST_USE rw_status rw_ids_check_count(size_t count, rw_error *error);
 /* On the root: reads the outcome that stands, and takes it over. */

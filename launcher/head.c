@@ -8,8 +8,8 @@
 #include "common/base/ranks.h"
 #include "common/base/text.h"
 #include "common/net/host.h"
-#include "launcher/nodes/role.h"
 #include "launcher/restart_policy.h"
+#include "launcher/role.h"
 
 typedef struct seat {
   bool taken;

@@ -1,4 +1,4 @@
-#include "agent/ring/arrivals.h"
+#include "agent/ring_arrivals.h"
 
 #include "common/base/error.h"
 #include "common/base/memory.h"

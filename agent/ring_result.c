@@ -1,5 +1,5 @@
 /* The outcome of a ring's set-up, as it travels. */
-#include "agent/ring/root.h"
+#include "agent/ring_root.h"
 #include "common/base/error.h"
 #include "common/base/message.h"
 #include "common/membership/wire.h"

@@ -1,9 +1,9 @@
-#include "agent/ring/root.h"
+#include "agent/ring_root.h"
 
 #include <search.h>
 #include <string.h>
 
-#include "agent/ring/arrivals.h"
+#include "agent/ring_arrivals.h"
 #include "client/client.h"
 #include "common/base/error.h"
 #include "common/base/message.h"

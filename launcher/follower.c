@@ -5,7 +5,7 @@
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/grpc/stream.h"
-#include "launcher/nodes/role.h"
+#include "launcher/role.h"
 
 #define RETRY_PAUSE (200 * RW_MILLISECOND)
 

@@ -4,7 +4,7 @@
 #include <rankwire/ring.h>
 #include <upb/hash/str_table.h>
 
-#include "agent/ring/root.h"
+#include "agent/ring_root.h"
 
 /* How many set-ups of each ring this worker has begun. Start from {0}, and initialize `lock`. */
 typedef struct rw_ring_counts {

@@ -1,4 +1,4 @@
-#include "launcher/nodes/links.h"
+#include "launcher/links.h"
 
 #include <stdio.h>
 

@@ -1,4 +1,4 @@
-#include "agent/ring/ids.h"
+#include "agent/ring_ids.h"
 
 #include "agent/state.h"
 #include "common/base/error.h"
