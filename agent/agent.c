@@ -74,7 +74,7 @@ rw_status rw_agent_watch(rw_agent *agent, rw_change_fn changed, void *context, r
   return RW_OK;
 }
 
-static rw_status take_place(rw_runtime *runtime, const rw_placement *placement, rw_error *error) {
+static rw_status set_identity(rw_runtime *runtime, const rw_placement *placement, rw_error *error) {
   const rw_identity *identity = rw_credentials_self(runtime->credentials);
   if (identity->role != RW_ROLE_WORKER) {
     return rw_fail(error, RW_PERMISSION_DENIED,
@@ -104,7 +104,7 @@ rw_status rw_agent_create(const rw_options *options, rw_agent **agent, rw_error 
   RW_TRY(rw_check_not_forked(error));
   RW_TRY(rw_placement_resolve(options, &placement, error));
   RW_TRY(rw_runtime_create(options, RW_ROLE_WORKER, &runtime, error));
-  rw_status status = take_place(runtime, &placement, error);
+  rw_status status = set_identity(runtime, &placement, error);
   if (status != RW_OK) {
     rw_runtime_destroy(runtime);
     return status;
@@ -137,7 +137,7 @@ rw_extension *rw_agent_extension(const rw_agent *agent) { return agent->extensio
 
 void rw_agent_extend(rw_agent *agent, rw_extension *extension) { agent->extension = extension; }
 
-static void say_goodbye(rw_agent *agent) {
+static void send_leave(rw_agent *agent) {
   if (rw_control_has_joined(agent->control)) {
     rw_time patience = 2 * agent->runtime->patience;
     rw_request pending;
@@ -190,7 +190,7 @@ rw_status rw_agent_start(rw_agent *agent, rw_error *error) {
   agent->main_thread = pthread_self();
   rw_error failure;
   if (rw_agent_join(agent, &failure) != RW_OK) {
-    say_goodbye(agent);
+    send_leave(agent);
     stop(agent, true);
     return rw_fail_with(error, &failure);
   }
@@ -213,7 +213,7 @@ rw_status rw_agent_shutdown(rw_agent *agent, double timeout, rw_error *error) {
   RW_TRY(enter(agent, RW_AGENT_RUNNING, RW_AGENT_STOPPING, "shut down", error));
   rw_error failure;
   if (rw_agent_settle(agent, span, &failure) != RW_OK) {
-    say_goodbye(agent);
+    send_leave(agent);
     stop(agent, true);
     rw_agent_explain(&failure, "shutting down", span);
     return rw_fail_with(error, &failure);
@@ -228,7 +228,7 @@ rw_status rw_agent_leave(rw_agent *agent, rw_error *error) {
   if (agent->extension != NULL) {
     agent->extension->leaving(agent->extension);
   }
-  say_goodbye(agent);
+  send_leave(agent);
   stop(agent, true);
   return RW_OK;
 }

@@ -14,19 +14,18 @@ rw_status rw_agent_progress(rw_agent *agent, const char *name, uint64_t value, r
   name = name == NULL ? RW_DEFAULT_COUNTER : name;
   RW_TRY(rw_check_not_forked(error));
   RW_TRY(rw_name_check_string("counter", name, error));
-  rw_heartbeat_report *heartbeat_report = &agent->heartbeat_report;
-  rw_lock(&heartbeat_report->lock);
+  rw_heartbeat_report *report = &agent->heartbeat_report;
+  rw_lock(&report->lock);
   size_t at = 0;
-  while (at < heartbeat_report->count && strcmp(heartbeat_report->counters[at].name, name) != 0) {
+  while (at < report->count && strcmp(report->counters[at].name, name) != 0) {
     at++;
   }
   if (at < RW_MAX_COUNTERS) {
-    rw_text_copy(heartbeat_report->counters[at].name, sizeof heartbeat_report->counters[at].name,
-                 name);
-    heartbeat_report->counters[at].value = value;
-    heartbeat_report->count += at == heartbeat_report->count;
+    rw_text_copy(report->counters[at].name, sizeof report->counters[at].name, name);
+    report->counters[at].value = value;
+    report->count += at == report->count;
   }
-  rw_unlock(&heartbeat_report->lock);
+  rw_unlock(&report->lock);
   if (at == RW_MAX_COUNTERS) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED,
                    "\"%s\" would be one more than the %d counters that a worker may have: use the "
@@ -38,18 +37,18 @@ rw_status rw_agent_progress(rw_agent *agent, const char *name, uint64_t value, r
 
 void rw_agent_fill_beat(void *agent, rankwire_v1_Beat *beat, upb_Arena *arena) {
   rw_agent *self = agent;
-  rw_heartbeat_report *heartbeat_report = &self->heartbeat_report;
+  rw_heartbeat_report *report = &self->heartbeat_report;
   uint64_t calls = 0;
   size_t serving = rw_server_activity(self->server, &calls);
   size_t calling = rw_client_activity(self->client, &calls); /* until their callbacks return */
   bool busy = serving + calling > 0 || rw_watchers_is_pending(self->watchers);
-  rw_lock(&heartbeat_report->lock);
-  rankwire_v1_Beat_set_busy(beat, busy || calls != heartbeat_report->calls_reported);
-  heartbeat_report->calls_reported = calls;
-  for (size_t i = 0; i < heartbeat_report->count; i++) {
+  rw_lock(&report->lock);
+  rankwire_v1_Beat_set_busy(beat, busy || calls != report->calls_reported);
+  report->calls_reported = calls;
+  for (size_t i = 0; i < report->count; i++) {
     rankwire_v1_Counter *counter = rankwire_v1_Beat_add_counters(beat, arena);
-    rankwire_v1_Counter_set_name(counter, rw_view_copy(heartbeat_report->counters[i].name, arena));
-    rankwire_v1_Counter_set_value(counter, heartbeat_report->counters[i].value);
+    rankwire_v1_Counter_set_name(counter, rw_view_copy(report->counters[i].name, arena));
+    rankwire_v1_Counter_set_value(counter, report->counters[i].value);
   }
-  rw_unlock(&heartbeat_report->lock);
+  rw_unlock(&report->lock);
 }

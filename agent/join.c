@@ -29,7 +29,7 @@ static rw_status resolve_coordinator(joining *join, rw_error *error) {
     if (status != RW_UNAVAILABLE || rw_overdue(join->deadline)) {
       return status;
     }
-    rw_wait_log_give(&join->wait_log, error->message);
+    rw_wait_log_write(&join->wait_log, error->message);
     rw_pool_sleep(join->agent->runtime->pool, RW_MIN(rw_after(RW_SECOND / 4), join->deadline));
   }
 }
@@ -57,7 +57,7 @@ static rw_status find_coordinator(joining *join, rw_error *error) {
   return resolve_coordinator(join, error);
 }
 
-static void introduce(joining *join, const rw_address *address) {
+static void start_control(joining *join, const rw_address *address) {
   rw_worker_row *worker = &join->self.worker;
   rw_text_copy(worker->info.ip, sizeof worker->info.ip, address->ip);
   worker->info.port = address->port;
@@ -82,8 +82,8 @@ static rw_status join_through_coordinator(joining *join, rw_error *error) {
            "RANKWIRE_IFNAME or RANKWIRE_ADVERTISE",
            agent->placement.name);
   }
-  introduce(join, &choice.advertise);
-  rw_status status = rw_agent_form(agent, 0, join->deadline, &join->wait_log, error);
+  start_control(join, &choice.advertise);
+  rw_status status = rw_agent_form_generation(agent, 0, join->deadline, &join->wait_log, error);
   if (status == RW_DEADLINE_EXCEEDED && rw_control_is_unanswered(agent->control) &&
       agent->placement.discovery == RW_DISCOVER_MASTER) {
     rw_error_append(error, "; missing rank 0, which hosts it");
@@ -116,7 +116,7 @@ static rw_status start_from_table(joining *join, rw_error *error) {
     rw_coordinator_attach(agent->coordinator, rw_server_listener(agent->server));
   }
   RW_TRY(rw_server_listen(agent->server, &choice, error));
-  introduce(join, &choice.advertise);
+  start_control(join, &choice.advertise);
   return rw_control_await_attempt(agent->control, rw_after(RW_SECOND), error);
 }
 

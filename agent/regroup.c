@@ -4,17 +4,17 @@
 #include "common/base/memory.h"
 #include "common/runtime/grpc_lifetime.h"
 
-static const rw_time first_notice = 2 * RW_SECOND;
-static const rw_time max_notice_interval = 60 * RW_SECOND;
+static const rw_time first_interval = 2 * RW_SECOND;
+static const rw_time max_interval = 60 * RW_SECOND;
 
 rw_wait_log rw_wait_log_begin(const char *doing) {
-  return (rw_wait_log){doing, rw_after(first_notice), first_notice};
+  return (rw_wait_log){doing, rw_after(first_interval), first_interval};
 }
 
-void rw_wait_log_give(rw_wait_log *wait_log, const char *news) {
+void rw_wait_log_write(rw_wait_log *wait_log, const char *progress) {
   if (rw_now() >= wait_log->next) {
-    rw_log(RW_LOG_WARNING, "%s: %s", wait_log->doing, news);
-    wait_log->interval = RW_MIN(4 * wait_log->interval, max_notice_interval);
+    rw_log(RW_LOG_WARNING, "%s: %s", wait_log->doing, progress);
+    wait_log->interval = RW_MIN(4 * wait_log->interval, max_interval);
     wait_log->next = rw_after(wait_log->interval);
   }
 }
@@ -23,18 +23,18 @@ void rw_wait_log_give(rw_wait_log *wait_log, const char *news) {
 static rw_status ask(rw_agent *agent, rw_request *pending, rw_time deadline, rw_wait_log *wait_log,
                      rw_error *error) {
   rw_request_post(pending, agent->control);
-  rw_error news;
+  rw_error progress;
   while (wait_log->next < deadline && !rw_request_wait(pending, wait_log->next) &&
-         !rw_interrupted() && rw_request_explain(pending, &news)) {
-    rw_wait_log_give(wait_log, news.message);
+         !rw_interrupted() && rw_request_explain(pending, &progress)) {
+    rw_wait_log_write(wait_log, progress.message);
   }
   rw_status status = rw_request_settle(pending, rw_interrupted() ? 0 : deadline, error);
   rw_request_free(pending);
   return status;
 }
 
-rw_status rw_agent_form(rw_agent *agent, int32_t min_workers, rw_time deadline,
-                        rw_wait_log *wait_log, rw_error *error) {
+rw_status rw_agent_form_generation(rw_agent *agent, int32_t min_workers, rw_time deadline,
+                                   rw_wait_log *wait_log, rw_error *error) {
   for (;;) {
     rw_request pending;
     rw_request_init(&pending);
@@ -75,7 +75,7 @@ rw_status rw_agent_regroup(rw_agent *agent, int32_t min_workers, double timeout,
   rw_error failure;
   rw_ring_root_set_regrouping(agent->ring_root, rw_agent_generation(agent));
   rw_time deadline = rw_after(span);
-  rw_status status = rw_agent_form(agent, min_workers, deadline, &wait_log, &failure);
+  rw_status status = rw_agent_form_generation(agent, min_workers, deadline, &wait_log, &failure);
   rw_ring_root_set_regrouping(agent->ring_root, 0);
   if (status != RW_OK) {
     /* The coordinator ends a wait early if no replacement can come. */

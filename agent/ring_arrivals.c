@@ -5,12 +5,12 @@
 #include "common/base/ranks.h"
 
 bool rw_setup_record_can_answer(const arrivals *ring, const setup_record *at, int32_t step) {
-  return at->outcome != NULL && (at->failed || step == FETCH || at->taken[step] == ring->size);
+  return at->result != NULL && (at->failed || step == FETCH || at->taken[step] == ring->size);
 }
 
 void rw_arrivals_forget(arrivals *ring, setup_record *over) {
   TAILQ_REMOVE(&ring->records, over, records);
-  rw_buffer_unref(over->outcome);
+  rw_buffer_unref(over->result);
   free(over);
 }
 
@@ -41,7 +41,7 @@ static setup_record *find_setup_record(arrivals *ring, uint64_t sequence) {
 static void forget_before(arrivals *ring, const setup_record *attended) {
   for (setup_record *at = TAILQ_FIRST(&ring->records); at != NULL;) {
     setup_record *following = TAILQ_NEXT(at, records);
-    if (at->sequence < attended->sequence && at->visitors == ring->size &&
+    if (at->sequence < attended->sequence && at->members_seen == ring->size &&
         rw_setup_record_can_answer(
             ring, at, ring->purpose == rankwire_v1_Ring_COMMUNICATOR ? READY : FETCH) &&
         SLIST_EMPTY(&at->waiters)) {
@@ -79,7 +79,7 @@ setup_record *rw_arrivals_attend(arrivals *ring, uint64_t sequence, int32_t memb
     bool first = at->steps[member] == 0;
     at->steps[member] |= bit;
     at->taken[step]++;
-    if (first && ++at->visitors == ring->size) {
+    if (first && ++at->members_seen == ring->size) {
       forget_before(ring, at);
     }
   }

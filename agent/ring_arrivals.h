@@ -19,10 +19,10 @@ typedef struct waiter {
 typedef struct setup_record {
   TAILQ_ENTRY(setup_record) records;
   uint64_t sequence;
-  rw_buffer *outcome;
+  rw_buffer *result;
   bool failed;
   SLIST_HEAD(, waiter) waiters;
-  int32_t visitors;
+  int32_t members_seen;
   int32_t taken[STEPS];
   uint8_t steps[]; /* by member, a bit for each */
 } setup_record;

@@ -22,10 +22,10 @@ rw_buffer *rw_ring_result_of_failure(const rw_error *failure, bool withdrawn) {
   return rw_message_encode(response, &rankwire__v1__Response_msg_init, arena);
 }
 
-rw_status rw_ring_result_read(const rw_buffer *outcome, rw_buffer **ids, bool *withdrawn,
+rw_status rw_ring_result_read(const rw_buffer *result, rw_buffer **ids, bool *withdrawn,
                               rw_error *error) {
   upb_Arena *arena = rw_arena_create();
-  rw_bytes bytes = rw_buffer_segment(outcome, 0);
+  rw_bytes bytes = rw_buffer_segment(result, 0);
   const rankwire_v1_Response *response = rankwire_v1_Response_parse_ex(
       bytes.data, bytes.size, NULL, kUpb_DecodeOption_AliasString, arena);
   rw_status status = RW_OK;

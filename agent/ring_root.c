@@ -33,11 +33,11 @@ static int compare_rings(const void *one, const void *other) {
 }
 
 /* Ends the waits that can end, and with a `refusal` the others too. */
-static void answer(rw_ring_root *ring_root, const arrivals *ring, setup_record *at,
-                   rw_buffer *refusal) {
+static void answer(rw_ring_root *self, const arrivals *ring, setup_record *at,
+                   rw_buffer *fallback) {
   for (waiter **link = &SLIST_FIRST(&at->waiters); *link != NULL;) {
     waiter *each = *link;
-    rw_buffer *reply = rw_setup_record_can_answer(ring, at, each->step) ? at->outcome : refusal;
+    rw_buffer *reply = rw_setup_record_can_answer(ring, at, each->step) ? at->result : fallback;
     if (reply == NULL && !rw_call_cancelled(each->call)) {
       link = &SLIST_NEXT(each, next);
       continue;
@@ -45,85 +45,84 @@ static void answer(rw_ring_root *ring_root, const arrivals *ring, setup_record *
     *link = SLIST_NEXT(each, next);
     rw_call_reply(each->call, reply);
     free(each);
-    ring_root->waiting--;
+    self->waiting--;
   }
 }
 
-static rw_buffer *abortion(const char *cause) {
+static rw_buffer *aborted(const char *cause) {
   rw_error error;
   rw_fail(&error, RW_ABORTED, "%s", cause);
   return rw_ring_result_of_failure(&error, false);
 }
 
-static void clear(rw_ring_root *ring_root) {
-  rw_buffer *refusal = abortion("the job has regrouped");
+static void clear(rw_ring_root *self) {
+  rw_buffer *fallback = aborted("the job has regrouped");
   arrivals *ring = NULL;
-  SLIST_FOREACH (ring, &ring_root->rings, rings) {
+  SLIST_FOREACH (ring, &self->rings, rings) {
     for (setup_record *at = TAILQ_FIRST(&ring->records); at != NULL;) {
       setup_record *following = TAILQ_NEXT(at, records);
-      answer(ring_root, ring, at, refusal);
+      answer(self, ring, at, fallback);
       rw_arrivals_forget(ring, at);
       at = following;
     }
   }
-  rw_buffer_unref(refusal);
-  tdestroy(ring_root->index, free);
-  ring_root->index = NULL;
-  SLIST_INIT(&ring_root->rings);
+  rw_buffer_unref(fallback);
+  tdestroy(self->index, free);
+  self->index = NULL;
+  SLIST_INIT(&self->rings);
 }
 
-static void lock_in_current_generation(rw_ring_root *ring_root) {
-  rw_lock(&ring_root->lock);
-  uint64_t generation = rw_worker_table_generation(ring_root->runtime->workers);
-  if (ring_root->generation != generation) {
-    clear(ring_root);
-    ring_root->generation = generation;
+static void lock_in_current_generation(rw_ring_root *self) {
+  rw_lock(&self->lock);
+  uint64_t generation = rw_worker_table_generation(self->runtime->workers);
+  if (self->generation != generation) {
+    clear(self);
+    self->generation = generation;
   }
 }
 
 static void sweep(rw_timer *sweeper) {
-  rw_ring_root *ring_root = RW_CONTAINER(sweeper, rw_ring_root, sweeper);
-  lock_in_current_generation(ring_root);
-  rw_buffer *refusal = ring_root->regrouping == ring_root->generation
-                           ? abortion("its root has called regroup")
-                           : NULL;
+  rw_ring_root *self = RW_CONTAINER(sweeper, rw_ring_root, sweeper);
+  lock_in_current_generation(self);
+  rw_buffer *fallback =
+      self->regrouping == self->generation ? aborted("its root has called regroup") : NULL;
   arrivals *ring = NULL;
   setup_record *at = NULL;
-  SLIST_FOREACH (ring, &ring_root->rings, rings) {
+  SLIST_FOREACH (ring, &self->rings, rings) {
     TAILQ_FOREACH (at, &ring->records, records) {
-      answer(ring_root, ring, at, at->outcome == NULL ? refusal : NULL);
+      answer(self, ring, at, at->result == NULL ? fallback : NULL);
     }
   }
-  rw_buffer_unref(refusal);
-  if (ring_root->waiting > 0) {
-    rw_timer_start(ring_root->runtime->timers, sweeper, rw_after(sweep_period));
+  rw_buffer_unref(fallback);
+  if (self->waiting > 0) {
+    rw_timer_start(self->runtime->timers, sweeper, rw_after(sweep_period));
   }
-  rw_unlock(&ring_root->lock);
+  rw_unlock(&self->lock);
 }
 
 rw_ring_root *rw_ring_root_create(rw_runtime *runtime, rw_client *client) {
-  rw_ring_root *ring_root = RW_NEW(rw_ring_root);
-  ring_root->runtime = runtime;
-  ring_root->client = client;
-  ring_root->sweeper.fire = sweep;
-  rw_mutex_init(&ring_root->lock, RW_LOCK_RING_ROOT);
-  return ring_root;
+  rw_ring_root *self = RW_NEW(rw_ring_root);
+  self->runtime = runtime;
+  self->client = client;
+  self->sweeper.fire = sweep;
+  rw_mutex_init(&self->lock, RW_LOCK_RING_ROOT);
+  return self;
 }
 
-void rw_ring_root_destroy(rw_ring_root *ring_root) {
-  clear(ring_root);
-  free(ring_root);
+void rw_ring_root_destroy(rw_ring_root *self) {
+  clear(self);
+  free(self);
 }
 
-void rw_ring_root_set_regrouping(rw_ring_root *ring_root, uint64_t generation) {
-  ring_root->regrouping = generation;
+void rw_ring_root_set_regrouping(rw_ring_root *self, uint64_t generation) {
+  self->regrouping = generation;
 }
 
-static arrivals *find_arrivals(rw_ring_root *ring_root, const rankwire_v1_Ring *ring) {
+static arrivals *find_arrivals(rw_ring_root *self, const rankwire_v1_Ring *ring) {
   upb_Arena *arena = rw_arena_create();
   arrivals wanted = {0};
   wanted.key.data = rankwire_v1_Ring_serialize(ring, arena, &wanted.key.size);
-  arrivals *const *found = (arrivals *const *)tfind(&wanted, &ring_root->index, compare_rings);
+  arrivals *const *found = (arrivals *const *)tfind(&wanted, &self->index, compare_rings);
   arrivals *result = found != NULL ? *found : gpr_zalloc(sizeof(arrivals) + wanted.key.size);
   if (found == NULL) {
     size_t count = 0;
@@ -131,25 +130,25 @@ static arrivals *find_arrivals(rw_ring_root *ring_root, const rankwire_v1_Ring *
     result->key =
         (upb_StringView){memcpy(result + 1, wanted.key.data, wanted.key.size), wanted.key.size};
     result->purpose = rankwire_v1_Ring_purpose(ring);
-    result->size = (int32_t)(count > 0 ? count : rw_worker_table_size(ring_root->runtime->workers));
+    result->size = (int32_t)(count > 0 ? count : rw_worker_table_size(self->runtime->workers));
     TAILQ_INIT(&result->records);
-    SLIST_INSERT_HEAD(&ring_root->rings, result, rings);
-    tsearch(result, &ring_root->index, compare_rings);
+    SLIST_INSERT_HEAD(&self->rings, result, rings);
+    tsearch(result, &self->index, compare_rings);
   }
   upb_Arena_Free(arena);
   return result;
 }
 
 /* Records the request's step. `*at` is NULL if its setup record is over. */
-static rw_status visit(rw_ring_root *ring_root, const rankwire_v1_RingRequest *request,
-                       arrivals **ring, setup_record **at, rw_error *error) {
+static rw_status record_request(rw_ring_root *self, const rankwire_v1_RingRequest *request,
+                                arrivals **ring, setup_record **at, rw_error *error) {
   const rankwire_v1_Ring *named = rankwire_v1_RingRequest_ring(request);
   int32_t member = rankwire_v1_RingRequest_member(request);
   int32_t step = rankwire_v1_RingRequest_step(request);
-  if (rankwire_v1_Ring_generation(named) != ring_root->generation || ring_root->generation == 0) {
+  if (rankwire_v1_Ring_generation(named) != self->generation || self->generation == 0) {
     return rw_fail(error, RW_ABORTED, "the job has regrouped");
   }
-  *ring = find_arrivals(ring_root, named);
+  *ring = find_arrivals(self, named);
   if (member < 0 || member >= (*ring)->size || step < 0 || step >= STEPS) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "the root knows no such member or step");
   }
@@ -157,23 +156,23 @@ static rw_status visit(rw_ring_root *ring_root, const rankwire_v1_RingRequest *r
   return RW_OK;
 }
 
-rw_buffer *rw_ring_root_offer(rw_ring_root *ring_root, const rankwire_v1_RingRequest *request,
-                              rw_buffer *outcome) {
+rw_buffer *rw_ring_root_offer(rw_ring_root *self, const rankwire_v1_RingRequest *request,
+                              rw_buffer *result) {
   arrivals *ring = NULL;
   setup_record *at = NULL;
-  rw_buffer *standing = NULL;
-  lock_in_current_generation(ring_root);
-  if (visit(ring_root, request, &ring, &at, NULL) != RW_OK || at == NULL) {
-    standing = abortion("the job has regrouped");
+  rw_buffer *kept = NULL;
+  lock_in_current_generation(self);
+  if (record_request(self, request, &ring, &at, NULL) != RW_OK || at == NULL) {
+    kept = aborted("the job has regrouped");
   } else {
-    if (at->outcome == NULL && outcome != NULL) {
-      at->outcome = rw_buffer_ref(outcome);
-      answer(ring_root, ring, at, NULL);
+    if (at->result == NULL && result != NULL) {
+      at->result = rw_buffer_ref(result);
+      answer(self, ring, at, NULL);
     }
-    standing = rw_buffer_ref(at->outcome);
+    kept = rw_buffer_ref(at->result);
   }
-  rw_unlock(&ring_root->lock);
-  return standing;
+  rw_unlock(&self->lock);
+  return kept;
 }
 
 static rankwire_v1_RingRequest *parse(const rw_call *call, upb_Arena *arena) {
@@ -181,29 +180,29 @@ static rankwire_v1_RingRequest *parse(const rw_call *call, upb_Arena *arena) {
   return rankwire_v1_RingRequest_parse(bytes.data, bytes.size, arena);
 }
 
-const rankwire_v1_RingRequest *rw_ring_root_demand(rw_ring_root *ring_root, upb_Arena *arena) {
+const rankwire_v1_RingRequest *rw_ring_root_next_waiting(rw_ring_root *self, upb_Arena *arena) {
   const rankwire_v1_RingRequest *request = NULL;
-  lock_in_current_generation(ring_root);
+  lock_in_current_generation(self);
   arrivals *ring = NULL;
   setup_record *at = NULL;
-  SLIST_FOREACH (ring, &ring_root->rings, rings) {
+  SLIST_FOREACH (ring, &self->rings, rings) {
     TAILQ_FOREACH (at, &ring->records, records) {
-      if (request == NULL && ring->purpose == rankwire_v1_Ring_NCCL_IDS && at->outcome == NULL &&
-          !SLIST_EMPTY(&at->waiters)) {
+      if (request == NULL && ring->purpose == rankwire_v1_Ring_GENERATED_IDS &&
+          at->result == NULL && !SLIST_EMPTY(&at->waiters)) {
         request = parse(SLIST_FIRST(&at->waiters)->call, arena);
       }
     }
   }
-  rw_unlock(&ring_root->lock);
+  rw_unlock(&self->lock);
   return request;
 }
 
 /* Returns the answer, and sets `*tell` if the members need telling as they no longer wait here. */
-static rw_buffer *take_failure(rw_ring_root *ring_root, rankwire_v1_RingRequest *request,
+static rw_buffer *take_failure(rw_ring_root *self, rankwire_v1_RingRequest *request,
                                const arrivals *ring, setup_record *at, upb_Arena *arena,
-                               bool *tell) {
+                               bool *relay) {
   if (at->failed) {
-    return rw_buffer_ref(at->outcome);
+    return rw_buffer_ref(at->result);
   }
   rw_error failure;
   rw_status code =
@@ -219,23 +218,22 @@ static rw_buffer *take_failure(rw_ring_root *ring_root, rankwire_v1_RingRequest 
     rw_error_to_wire(&failure, named, arena);
     rankwire_v1_RingRequest_set_failure(request, named);
   }
-  rw_buffer_unref(at->outcome);
-  at->outcome = rw_ring_result_of_failure(&failure, false);
+  rw_buffer_unref(at->result);
+  at->result = rw_ring_result_of_failure(&failure, false);
   at->failed = true;
-  answer(ring_root, ring, at, NULL);
-  *tell = started;
-  return rw_buffer_ref(at->outcome);
+  answer(self, ring, at, NULL);
+  *relay = started;
+  return rw_buffer_ref(at->result);
 }
 
 /* Takes over `arena`. The root's own communicator passes it on to the other members. */
-static void tell_members(rw_ring_root *ring_root, const rankwire_v1_RingRequest *request,
-                         upb_Arena *arena) {
+static void relay_failure(rw_ring_root *self, const rankwire_v1_RingRequest *request,
+                          upb_Arena *arena) {
   rw_target root = rw_to_rank(rankwire_v1_Ring_root(rankwire_v1_RingRequest_ring(request)));
-  rw_buffer *news = rw_message_encode(request, &rankwire__v1__RingRequest_msg_init, arena);
-  (void)!rw_client_start_internal(ring_root->client, root, RW_RING_HEALTH_FUNCTION, news,
-                                  rw_seconds(ring_root->runtime->settings.connect_timeout), NULL,
-                                  NULL);
-  rw_buffer_unref(news);
+  rw_buffer *message = rw_message_encode(request, &rankwire__v1__RingRequest_msg_init, arena);
+  (void)!rw_client_start_internal(self->client, root, RW_RING_HEALTH_FUNCTION, message,
+                                  rw_seconds(self->runtime->settings.connect_timeout), NULL, NULL);
+  rw_buffer_unref(message);
 }
 
 rankwire_v1_RingRequest *rw_ring_request_of(rw_call *call, upb_Arena *arena) {
@@ -251,21 +249,21 @@ rankwire_v1_RingRequest *rw_ring_request_of(rw_call *call, upb_Arena *arena) {
   return request;
 }
 
-static void keep_waiting(rw_ring_root *ring_root, const arrivals *ring, setup_record *at,
-                         rw_call *call, int32_t step) {
+static void keep_waiting(rw_ring_root *self, const arrivals *ring, setup_record *at, rw_call *call,
+                         int32_t step) {
   waiter *added = RW_NEW(waiter);
   *added = (waiter){.call = call, .step = step};
   SLIST_INSERT_HEAD(&at->waiters, added, next);
-  ring_root->waiting++;
+  self->waiting++;
   if (rw_setup_record_can_answer(ring, at, step)) {
-    answer(ring_root, ring, at, NULL);
-  } else if (ring_root->waiting == 1) {
-    rw_timer_start(ring_root->runtime->timers, &ring_root->sweeper, rw_after(sweep_period));
+    answer(self, ring, at, NULL);
+  } else if (self->waiting == 1) {
+    rw_timer_start(self->runtime->timers, &self->sweeper, rw_after(sweep_period));
   }
 }
 
 void rw_ring_root_handle(rw_call *call, void *context) {
-  rw_ring_root *ring_root = context;
+  rw_ring_root *self = context;
   upb_Arena *arena = rw_arena_create();
   rankwire_v1_RingRequest *request = rw_ring_request_of(call, arena);
   if (request == NULL) {
@@ -276,20 +274,20 @@ void rw_ring_root_handle(rw_call *call, void *context) {
   arrivals *ring = NULL;
   setup_record *at = NULL;
   rw_error error;
-  lock_in_current_generation(ring_root);
-  bool known = visit(ring_root, request, &ring, &at, &error) == RW_OK;
-  bool tell = false;
+  lock_in_current_generation(self);
+  bool known = record_request(self, request, &ring, &at, &error) == RW_OK;
+  bool relay = false;
   if (at != NULL && step != FAIL) {
-    keep_waiting(ring_root, ring, at, call, step);
+    keep_waiting(self, ring, at, call, step);
   } else {
-    rw_buffer *reply = at != NULL ? take_failure(ring_root, request, ring, at, arena, &tell)
-                                  : abortion(known ? "that set-up is over" : error.message);
+    rw_buffer *reply = at != NULL ? take_failure(self, request, ring, at, arena, &relay)
+                                  : aborted(known ? "that set-up is over" : error.message);
     rw_call_reply(call, reply);
     rw_buffer_unref(reply);
   }
-  rw_unlock(&ring_root->lock);
-  if (tell) {
-    tell_members(ring_root, request, arena);
+  rw_unlock(&self->lock);
+  if (relay) {
+    relay_failure(self, request, arena);
   } else {
     upb_Arena_Free(arena);
   }

@@ -159,22 +159,22 @@ rw_status rw_setup_check_members(rw_setup *setup, rw_error *error) {
   /* One that has its ids may leave before we ask for ours. */
   bool all_must_stay = rankwire_v1_Ring_purpose(setup->ring) == rankwire_v1_Ring_COMMUNICATOR;
   rw_rank_list lost = {0};
-  rw_worker_row culprit = {0};
+  rw_worker_row first_gone = {0};
   for (int32_t place = 0; place < setup->size; place++) {
     rw_worker_row row;
     RW_TRY(rw_worker_table_find(setup->agent->runtime->workers, setup->members[place].name, 0, &row,
                                 error));
     if (lost.count == 0 &&
         (row.info.state == RW_LOST || (all_must_stay && row.info.state == RW_COMPLETED))) {
-      culprit = row;
+      first_gone = row;
     }
     if (row.info.state == RW_LOST) {
       rw_rank_list_add(&lost, row.info.rank);
     }
   }
-  if (rw_worker_is_gone(culprit.info.state)) {
-    return lost.count > 0 ? rw_worker_fail_lost(&culprit, &lost, error)
-                          : rw_worker_fail_gone(&culprit, error);
+  if (rw_worker_is_gone(first_gone.info.state)) {
+    return lost.count > 0 ? rw_worker_fail_lost(&first_gone, &lost, error)
+                          : rw_worker_fail_gone(&first_gone, error);
   }
   setup->departures = departures;
   return RW_OK;
@@ -226,26 +226,26 @@ static rw_status check_in_time(const rw_setup *setup, rw_error *error) {
   return RW_DEADLINE_EXCEEDED;
 }
 
-static rw_status await_answer(rw_setup *setup, rw_future *future, rw_buffer **outcome,
+static rw_status await_answer(rw_setup *setup, rw_future *future, rw_buffer **result,
                               rw_error *error) {
   while (!rw_future_wait(future, check_seconds)) {
     RW_TRY(rw_setup_check_members(setup, error));
     RW_TRY(check_in_time(setup, error));
-    if (setup->meanwhile != NULL) {
-      setup->meanwhile(setup);
+    if (setup->on_wait != NULL) {
+      setup->on_wait(setup);
     }
   }
-  return rw_future_result(future, outcome, error);
+  return rw_future_result(future, result, error);
 }
 
-rw_status rw_setup_ask(rw_setup *setup, rankwire_v1_RingRequest_Step step, rw_buffer **ids,
-                       rw_error *error) {
-  rw_buffer *outcome = NULL;
+rw_status rw_setup_step(rw_setup *setup, rankwire_v1_RingRequest_Step step, rw_buffer **ids,
+                        rw_error *error) {
+  rw_buffer *result = NULL;
   for (;;) {
     rw_future *future = NULL;
     RW_TRY(rw_setup_check_members(setup, error));
     RW_TRY(call_root(setup, step, NULL, &future, error));
-    rw_status status = await_answer(setup, future, &outcome, error);
+    rw_status status = await_answer(setup, future, &result, error);
     rw_future_cancel(future);
     rw_future_release(future);
     if (status == RW_OK) {
@@ -259,8 +259,8 @@ rw_status rw_setup_ask(rw_setup *setup, rankwire_v1_RingRequest_Step step, rw_bu
     RW_TRY(check_in_time(setup, error));
     rw_pool_sleep(setup->agent->runtime->pool, rw_after(redial_pause));
   }
-  rw_status status = rw_ring_result_read(outcome, ids, NULL, error);
-  rw_buffer_unref(outcome);
+  rw_status status = rw_ring_result_read(result, ids, NULL, error);
+  rw_buffer_unref(result);
   setup->concluded |= status != RW_ABORTED;
   return status;
 }

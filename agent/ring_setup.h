@@ -28,7 +28,7 @@ typedef struct rw_setup {
   rw_time span;
   rw_time deadline;
   /* Runs now and then during a wait. May be NULL. */
-  void (*meanwhile)(struct rw_setup *setup);
+  void (*on_wait)(struct rw_setup *setup);
   uint64_t departures; /* the agent's, when the members were last found alive */
   bool concluded;      /* the root has a outcome, so the next set-up is another */
 } rw_setup;
@@ -53,8 +53,8 @@ rw_buffer *rw_setup_encode(const rw_setup *setup, rankwire_v1_RingRequest_Step s
                            const rw_error *failure);
 
 /* Takes a step, and waits for the root's answer. The caller owns `*ids`. `ids` may be NULL. */
-RW_MUST_USE rw_status rw_setup_ask(rw_setup *setup, rankwire_v1_RingRequest_Step step,
-                                   rw_buffer **ids, rw_error *error);
+RW_MUST_USE rw_status rw_setup_step(rw_setup *setup, rankwire_v1_RingRequest_Step step,
+                                    rw_buffer **ids, rw_error *error);
 
 /* A failure here as the other members are told it, with this worker's rank. */
 rw_error rw_setup_attribute(const rw_setup *setup, const rw_error *failure);

@@ -91,8 +91,9 @@ typedef struct rw_wait_log {
 } rw_wait_log;
 
 rw_wait_log rw_wait_log_begin(const char *doing);
-void rw_wait_log_give(rw_wait_log *wait_log, const char *watchers);
+void rw_wait_log_write(rw_wait_log *wait_log, const char *watchers);
 
 /* Waits for the next generation, and until every member of it has its table. */
-RW_MUST_USE rw_status rw_agent_form(rw_agent *agent, int32_t min_workers, rw_time deadline,
-                                    rw_wait_log *wait_log, rw_error *error);
+RW_MUST_USE rw_status rw_agent_form_generation(rw_agent *agent, int32_t min_workers,
+                                               rw_time deadline, rw_wait_log *wait_log,
+                                               rw_error *error);

@@ -25,8 +25,8 @@ struct rw_watchers {
   STAILQ_HEAD(, item) items; /* the task is queued or running while there are any */
 };
 
-static void tell(const item *told) {
-  const rw_worker_row *row = &told->row;
+static void notify(const item *change) {
+  const rw_worker_row *row = &change->row;
   if (row->info.state == RW_LOST) {
     rw_error loss;
     rw_worker_fail_gone(row, &loss);
@@ -35,18 +35,18 @@ static void tell(const item *told) {
     rw_log(RW_LOG_INFO, "worker \"%s\" is %s", row->info.name,
            rw_worker_state_name(row->info.state));
   }
-  for (const watcher *each = told->watchers; each != NULL; each = each->earlier) {
+  for (const watcher *each = change->watchers; each != NULL; each = each->earlier) {
     each->changed(&row->info, row->cause, each->context);
   }
 }
 
-static void tell_all(rw_task *task) {
+static void notify_all(rw_task *task) {
   rw_watchers *watchers = RW_CONTAINER(task, rw_watchers, task);
   rw_lock(&watchers->lock);
   while (!STAILQ_EMPTY(&watchers->items)) {
     item *first = STAILQ_FIRST(&watchers->items);
     rw_unlock(&watchers->lock);
-    tell(first);
+    notify(first);
     rw_lock(&watchers->lock);
     STAILQ_REMOVE_HEAD(&watchers->items, next);
     free(first);
@@ -57,7 +57,7 @@ static void tell_all(rw_task *task) {
 rw_watchers *rw_watchers_create(rw_pool *pool) {
   rw_watchers *watchers = RW_NEW(rw_watchers);
   watchers->pool = pool;
-  watchers->task.run = tell_all;
+  watchers->task.run = notify_all;
   rw_mutex_init(&watchers->lock, RW_LOCK_WATCHERS);
   STAILQ_INIT(&watchers->items);
   return watchers;

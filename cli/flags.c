@@ -6,7 +6,7 @@
 #include "common/config/scope_names.h"
 #include "common/config/value.h"
 
-static rw_status refuse_flag(int flag, const char *word, rw_error *error) {
+static rw_status fail_flag(int flag, const char *word, rw_error *error) {
   if (flag == ':') {
     return rw_fail(error, RW_INVALID_ARGUMENT, "%s needs a value", word);
   }
@@ -67,10 +67,10 @@ static rw_status take_shared(int flag, rw_options *options, rw_error *error) {
 
 static rw_status read_flag(rw_flags *flags, int argc, char **argv, rw_error *error) {
   int index = -1;
-  const char *letters = flags->letters != NULL ? flags->letters : ":h";
-  flags->flag = getopt_long(argc, argv, letters, flags->table, &index);
+  const char *short_options = flags->short_options != NULL ? flags->short_options : ":h";
+  flags->flag = getopt_long(argc, argv, short_options, flags->table, &index);
   if (flags->flag == '?' || flags->flag == ':') {
-    return refuse_flag(flags->flag, argv[optind - 1], error);
+    return fail_flag(flags->flag, argv[optind - 1], error);
   }
   if (flags->flag == -1 && optind < argc && !flags->takes_arguments) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "unexpected argument \"%s\"", argv[optind]);

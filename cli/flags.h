@@ -33,8 +33,8 @@ typedef struct rw_flags {
   const char *command; /* as in "certs issue" */
   const char *help;
   const struct option *table;
-  const char *letters; /* for getopt_long, if not ":h" */
-  rw_options *options; /* gets the flags above, if the table has any */
+  const char *short_options; /* for getopt_long, if not ":h" */
+  rw_options *options;       /* gets the flags above, if the table has any */
   bool takes_arguments;
 
   int flag;

@@ -11,14 +11,15 @@
 
 #define TICK (50 * RW_MILLISECOND)
 
-static void dispatch(rw_supervisor *supervisor, rw_node_role *role, const rw_letter *letter) {
-  if (letter->from == NULL && rw_launcher_message_is_order(&letter->note)) {
-    rw_supervisor_obey(supervisor, &letter->note);
+static void dispatch(rw_supervisor *supervisor, rw_node_role *role,
+                     const rw_launcher_event *event) {
+  if (event->from == NULL && rw_launcher_message_is_order(&event->message)) {
+    rw_supervisor_execute(supervisor, &event->message);
     return;
   }
-  role->take(role, letter);
-  if (letter->closed) {
-    rw_launcher_link_release(letter->from);
+  role->take(role, event);
+  if (event->closed) {
+    rw_launcher_link_release(event->from);
   }
 }
 
@@ -38,9 +39,9 @@ static rw_status supervise(const rw_supervision *job, rw_node_role *role, rw_out
     }
     poll(sources, RW_COUNT(sources), TICK / RW_MILLISECOND);
     /* One letter at a time, so that a signal is seen before the order to restart. */
-    rw_letter letter;
-    if (rw_mailbox_take(job->mailbox, &letter)) {
-      dispatch(supervisor, role, &letter);
+    rw_launcher_event event;
+    if (rw_mailbox_take(job->mailbox, &event)) {
+      dispatch(supervisor, role, &event);
     }
     rw_supervisor_advance(supervisor);
   }
@@ -138,5 +139,5 @@ int rw_cli_run(int argc, char **argv) {
   rw_text_copy(options.plan.outer_launch, sizeof options.plan.outer_launch,
                outer.by_hand ? "" : outer.id);
   rw_reaper reaper;
-  return rw_reaper_split(&reaper, &exit_status) ? launch(&options, &reaper) : exit_status;
+  return rw_reaper_fork(&reaper, &exit_status) ? launch(&options, &reaper) : exit_status;
 }

@@ -45,9 +45,9 @@ static void print_row(const rw_job_row *row, int name_width, int address_width) 
   printf("%-4s  %-*s  %-*s  %-9s  %-9s  %s", rank, name_width, or_else(row->name, "-"),
          address_width, address_of(row).text, rw_worker_state_name(row->state), age,
          or_else(row->progress, "-"));
-  const char *note = or_else(row->cause, row->rank == RW_NO_RANK ? "waits for a regroup" : "");
-  if (note[0] != '\0') {
-    printf("  (%s)", note);
+  const char *remark = or_else(row->cause, row->rank == RW_NO_RANK ? "waits for a regroup" : "");
+  if (remark[0] != '\0') {
+    printf("  (%s)", remark);
   }
   putchar('\n');
 }

@@ -8,7 +8,7 @@
 #include "gpu/health.h"
 #include "gpu/unique_ids.h"
 
-static const double outcome_seconds = 2;
+static const double result_seconds = 2;
 static const rw_time spin_time = 200 * RW_MICROSECOND;
 static const rw_time max_pause = RW_MILLISECOND;
 
@@ -18,8 +18,8 @@ struct rw_comm {
   int ordinal;
   rw_device device;
   rw_health *health;
-  rw_watchdog *dog; /* both are NULL after a set-up that failed */
-  rw_error failure; /* why it did */
+  rw_watchdog *watchdog; /* both are NULL after a set-up that failed */
+  rw_error failure;      /* why it did */
 };
 
 static rw_status open_watchdog(rw_comm *comm, rw_error *error) {
@@ -37,19 +37,19 @@ static rw_status open_watchdog(rw_comm *comm, rw_error *error) {
     RW_TRY(rw_cuda_default_device(agent, &comm->ordinal, error));
   }
   RW_TRY(rw_device_open(comm->ordinal, &comm->device, error));
-  comm->dog = rw_watchdog_create(nccl, &comm->device, agent->runtime);
-  comm->health = rw_health_open(&comm->setup, comm->dog);
+  comm->watchdog = rw_watchdog_create(nccl, &comm->device, agent->runtime);
+  comm->health = rw_health_open(&comm->setup, comm->watchdog);
   return RW_OK;
 }
 
 static void close_watchdog(rw_comm *comm) {
-  if (comm->dog != NULL) {
-    if (rw_watchdog_check_borrower(comm->dog, NULL) == RW_OK) {
-      rw_watchdog_take_back(comm->dog);
+  if (comm->watchdog != NULL) {
+    if (rw_watchdog_check_holder(comm->watchdog, NULL) == RW_OK) {
+      rw_watchdog_release(comm->watchdog);
     }
     rw_health_close(comm->health);
     comm->health = NULL;
-    comm->dog = NULL;
+    comm->watchdog = NULL;
   }
 }
 
@@ -63,32 +63,32 @@ static rw_status initialize(rw_comm *comm, rw_error *error) {
     RW_TRY(rw_setup_offer_nccl_ids(setup, NULL, error));
   }
   rw_buffer *ids = NULL;
-  RW_TRY(rw_setup_ask(setup, rankwire_v1_RingRequest_ARRIVE, &ids, error));
+  RW_TRY(rw_setup_step(setup, rankwire_v1_RingRequest_ARRIVE, &ids, error));
   rw_bytes id = rw_buffer_segment(ids, 0);
-  rw_status status =
-      id.size == sizeof(ncclUniqueId)
-          ? rw_watchdog_start(comm->dog, id.data, setup->size, setup->me, setup->deadline, error)
-          : rw_fail(error, RW_INTERNAL, "the root sent an id of %zu bytes", id.size);
+  rw_status status = id.size == sizeof(ncclUniqueId)
+                         ? rw_watchdog_start(comm->watchdog, id.data, setup->size, setup->me,
+                                             setup->deadline, error)
+                         : rw_fail(error, RW_INTERNAL, "the root sent an id of %zu bytes", id.size);
   rw_buffer_unref(ids);
   RW_TRY(status);
-  return rw_setup_ask(setup, rankwire_v1_RingRequest_READY, NULL, error);
+  return rw_setup_step(setup, rankwire_v1_RingRequest_READY, NULL, error);
 }
 
 /* Fails the set-up for the other members too. After a timeout, learns whom it waited for. */
 static void give_up(rw_setup *setup, rw_error *failure) {
-  rw_buffer *outcome = NULL;
+  rw_buffer *result = NULL;
   if (failure->code == RW_WORKER_LOST || failure->code == RW_ABORTED) {
     return;
   }
   rw_future *future = rw_setup_report(setup, failure);
-  if (future != NULL && rw_future_wait(future, outcome_seconds) &&
-      rw_future_result(future, &outcome, NULL) == RW_OK) {
+  if (future != NULL && rw_future_wait(future, result_seconds) &&
+      rw_future_result(future, &result, NULL) == RW_OK) {
     bool withdrawn = false;
-    (void)!rw_ring_result_read(outcome, NULL, &withdrawn,
+    (void)!rw_ring_result_read(result, NULL, &withdrawn,
                                failure->code == RW_DEADLINE_EXCEEDED ? failure : NULL);
     setup->concluded = !withdrawn;
   }
-  rw_buffer_unref(outcome);
+  rw_buffer_unref(result);
   rw_future_release(future);
 }
 
@@ -99,8 +99,8 @@ static rw_status set_up(rw_comm *comm, rw_error *error) {
     return rw_setup_end(&comm->setup, RW_OK, error);
   }
   give_up(&comm->setup, &comm->failure);
-  if (comm->dog != NULL) {
-    rw_watchdog_break(comm->dog, &comm->failure, false);
+  if (comm->watchdog != NULL) {
+    rw_watchdog_break(comm->watchdog, &comm->failure, false);
   }
   close_watchdog(comm);
   rw_setup_end(&comm->setup, comm->failure.code, &comm->failure);
@@ -170,7 +170,7 @@ int rw_comm_device(const rw_comm *comm) { return comm->ordinal; }
 
 static rw_status check_open(const rw_comm *comm, rw_error *error) {
   RW_TRY(rw_check_not_forked(error));
-  return comm->dog == NULL ? rw_fail_with(error, &comm->failure) : RW_OK;
+  return comm->watchdog == NULL ? rw_fail_with(error, &comm->failure) : RW_OK;
 }
 
 static rw_status name_ring(const rw_comm *comm, rw_status status, rw_error *error) {
@@ -182,7 +182,7 @@ static rw_status name_ring(const rw_comm *comm, rw_status status, rw_error *erro
 
 rw_status rw_comm_acquire(rw_comm *comm, struct ncclComm **handle, rw_error *error) {
   RW_TRY(check_open(comm, error));
-  return name_ring(comm, rw_watchdog_lend(comm->dog, handle, error), error);
+  return name_ring(comm, rw_watchdog_acquire(comm->watchdog, handle, error), error);
 }
 
 typedef struct progress {
@@ -199,7 +199,7 @@ static rw_status poll(rw_comm *comm, bool (*is_busy)(rw_comm *, progress *), pro
   RW_TRY(rw_timeout_resolve(timeout, &span, error));
   rw_time start = rw_now();
   rw_time deadline = rw_after(span);
-  while (rw_watchdog_check(comm->dog, NULL) == RW_OK && is_busy(comm, work)) {
+  while (rw_watchdog_check(comm->watchdog, NULL) == RW_OK && is_busy(comm, work)) {
     rw_time waited = rw_now() - start;
     if (rw_overdue(deadline)) {
       const char *why = work->finished_at == 0
@@ -208,26 +208,26 @@ static rw_status poll(rw_comm *comm, bool (*is_busy)(rw_comm *, progress *), pro
       rw_error cause;
       rw_fail(&cause, RW_DEADLINE_EXCEEDED, "an operation was given up after %.3g s: %s",
               rw_seconds(waited), rw_interrupted() ? "the wait for it was interrupted" : why);
-      rw_watchdog_break(comm->dog, &cause, true);
+      rw_watchdog_break(comm->watchdog, &cause, true);
     } else if (waited < spin_time) {
       sched_yield();
     } else {
       rw_pool_sleep(runtime->pool, rw_after(RW_MIN(waited / 8, max_pause)));
     }
   }
-  return name_ring(comm, rw_watchdog_check(comm->dog, error), error);
+  return name_ring(comm, rw_watchdog_check(comm->watchdog, error), error);
 }
 
 static bool is_enqueueing(rw_comm *comm, progress *work) {
   (void)work;
-  return rw_watchdog_is_in_progress(comm->dog);
+  return rw_watchdog_is_in_progress(comm->watchdog);
 }
 
 rw_status rw_comm_release(rw_comm *comm, double timeout, rw_error *error) {
   RW_TRY(check_open(comm, error));
-  RW_TRY(rw_watchdog_check_borrower(comm->dog, error));
+  RW_TRY(rw_watchdog_check_holder(comm->watchdog, error));
   rw_status status = poll(comm, is_enqueueing, &(progress){0}, timeout, error);
-  rw_watchdog_take_back(comm->dog);
+  rw_watchdog_release(comm->watchdog);
   return status;
 }
 
@@ -237,7 +237,7 @@ static bool is_running(rw_comm *comm, CUstream stream) {
   rw_error cause;
   if (result != CUDA_ERROR_NOT_READY &&
       rw_driver_check(driver, result, "on the stream", &cause) != RW_OK) {
-    rw_watchdog_break(comm->dog, &cause, true);
+    rw_watchdog_break(comm->watchdog, &cause, true);
   }
   return result == CUDA_ERROR_NOT_READY;
 }
@@ -254,7 +254,7 @@ static bool is_unconfirmed(rw_comm *comm, progress *work) {
 static rw_status confirm(rw_comm *comm, progress work, double timeout, rw_error *error) {
   rw_time start = rw_now();
   RW_TRY(poll(comm, is_unconfirmed, &work, timeout, error));
-  rw_watchdog_note_wait(comm->dog, start);
+  rw_watchdog_record_wait(comm->watchdog, start);
   return RW_OK;
 }
 
@@ -265,7 +265,7 @@ rw_status rw_comm_check(rw_comm *comm, rw_error *error) {
 
 rw_status rw_comm_wait(rw_comm *comm, struct CUstream_st *stream, double timeout, rw_error *error) {
   RW_TRY(check_open(comm, error));
-  if (rw_watchdog_check_borrower(comm->dog, NULL) == RW_OK) {
+  if (rw_watchdog_check_holder(comm->watchdog, NULL) == RW_OK) {
     return rw_fail(error, RW_FAILED_PRECONDITION,
                    "release the communicator's handle before waiting: until then its work may not "
                    "be on the stream");

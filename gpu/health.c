@@ -29,7 +29,7 @@ typedef struct rw_comms {
 
 struct rw_health {
   rw_setup setup; /* a copy, which keeps the original's arena alive */
-  rw_watchdog *dog;
+  rw_watchdog *watchdog;
   _Atomic rw_time intact_at; /* every member was intact at this instant, or later */
   atomic_bool *left;         /* by place: it has finalized its handle, and answers no more */
   atomic_bool break_relayed;
@@ -55,7 +55,7 @@ static rw_comms *comms_of(const rw_health *health) {
   return comms_in(rw_agent_extension(health->setup.agent));
 }
 
-static void put(rw_health *health) {
+static void unref(rw_health *health) {
   rw_comms *comms = comms_of(health);
   rw_lock(&comms->lock);
   health->users--;
@@ -64,7 +64,7 @@ static void put(rw_health *health) {
 
 static void destroy(rw_health *health) {
   LIST_REMOVE(health, list);
-  rw_watchdog_destroy(health->dog);
+  rw_watchdog_destroy(health->watchdog);
   rw_future_release(health->renewal);
   rw_setup_free(&health->setup);
   free(health->left);
@@ -114,20 +114,20 @@ static void send_to_root(const rw_health *health, rankwire_v1_RingRequest_Step s
 static void relay(rw_health *health, rankwire_v1_RingRequest_Step step, const rw_error *cause) {
   bool closes = step == rankwire_v1_RingRequest_CLOSE;
   if (!atomic_exchange(closes ? &health->close_relayed : &health->break_relayed, true)) {
-    rw_buffer *notice = rw_setup_encode(&health->setup, step, cause);
+    rw_buffer *message = rw_setup_encode(&health->setup, step, cause);
     for (int32_t place = 0; place < health->setup.size; place++) {
       if (is_present_peer(health, place)) {
-        send_to(health, place, notice, NULL);
+        send_to(health, place, message, NULL);
       }
     }
-    rw_buffer_unref(notice);
+    rw_buffer_unref(message);
   }
 }
 
 static void report(void *context, const rw_error *failure) {
   const rw_health *health = context;
-  rw_error told = rw_setup_attribute(&health->setup, failure);
-  send_to_root(health, rankwire_v1_RingRequest_FAIL, &told, NULL);
+  rw_error attributed = rw_setup_attribute(&health->setup, failure);
+  send_to_root(health, rankwire_v1_RingRequest_FAIL, &attributed, NULL);
 }
 
 static void advance_lease(rw_health *health, rw_time instant) {
@@ -155,7 +155,7 @@ static bool take_answer(rw_health *health, rw_future *future, rw_time *age) {
     *age = rw_span(rankwire_v1_RingHealth_age(answer));
   } else if (answer != NULL) {
     rw_error_from_wire(rankwire_v1_RingHealth_failure(answer), &failure);
-    rw_watchdog_break(health->dog, &failure, false);
+    rw_watchdog_break(health->watchdog, &failure, false);
   }
   upb_Arena_Free(arena);
   rw_buffer_unref(reply);
@@ -197,7 +197,7 @@ static void reply_with(rw_call *call, const rw_error *failure, rw_time age) {
 static void answer(rw_health *health, rw_call *call) {
   rw_error failure;
   bool local = false;
-  bool broken = rw_watchdog_is_broken(health->dog, &failure, &local);
+  bool broken = rw_watchdog_is_broken(health->watchdog, &failure, &local);
   if (broken && local) {
     failure = rw_setup_attribute(&health->setup, &failure);
   }
@@ -210,7 +210,7 @@ static void grant_lease(rw_health *health, rw_call *call) {
   rw_comms *comms = comms_of(health);
   rw_time start = rw_now();
   if (start - health->intact_at < renewal_age / 2 ||
-      rw_watchdog_check(health->dog, NULL) != RW_OK) {
+      rw_watchdog_check(health->watchdog, NULL) != RW_OK) {
     answer(health, call);
     return;
   }
@@ -224,7 +224,7 @@ static void grant_lease(rw_health *health, rw_call *call) {
     return;
   }
   if (ask_peers(health, rankwire_v1_RingRequest_PROBE) &&
-      rw_watchdog_check(health->dog, NULL) == RW_OK) {
+      rw_watchdog_check(health->watchdog, NULL) == RW_OK) {
     advance_lease(health, start);
   }
   rw_lock(&comms->lock);
@@ -249,7 +249,7 @@ void rw_health_renew_lease(rw_health *health) {
     rw_fail(&cause, RW_FAILED_PRECONDITION,
             "the agent has stopped, so nothing says that the results are good: wait for them "
             "before you shut down or leave");
-    rw_watchdog_break(health->dog, &cause, false);
+    rw_watchdog_break(health->watchdog, &cause, false);
   } else if (health->renewal == NULL) {
     if (now - health->intact_at >= renewal_age && now >= health->retry_at) {
       health->asked_at = now;
@@ -270,7 +270,7 @@ bool rw_health_lease_covers(rw_health *health, rw_time instant) {
   return health->setup.size == 1 || instant - health->intact_at < lease_time;
 }
 
-static void take_notice(rw_health *health, rankwire_v1_RingRequest *request, upb_Arena *arena) {
+static void apply_request(rw_health *health, rankwire_v1_RingRequest *request, upb_Arena *arena) {
   const rw_setup *setup = &health->setup;
   rankwire_v1_RingRequest_Step step = rankwire_v1_RingRequest_step(request);
   int32_t sender = rankwire_v1_RingRequest_member(request);
@@ -283,9 +283,9 @@ static void take_notice(rw_health *health, rankwire_v1_RingRequest *request, upb
   rw_error cause;
   rw_error_from_wire(rankwire_v1_RingRequest_mutable_failure(request, arena), &cause);
   if (step == rankwire_v1_RingRequest_CLOSE) {
-    rw_watchdog_wind_down(health->dog, &cause);
+    rw_watchdog_peer_closed(health->watchdog, &cause);
   } else {
-    rw_watchdog_break(health->dog, &cause, false);
+    rw_watchdog_break(health->watchdog, &cause, false);
   }
   if (setup->me == setup->root || setup->me == sender) {
     relay(health, step, &cause);
@@ -318,10 +318,10 @@ static void handle(rw_call *call, void *context) {
     if (rankwire_v1_RingRequest_step(request) == rankwire_v1_RingRequest_LEASE) {
       grant_lease(health, call);
     } else {
-      take_notice(health, request, arena);
+      apply_request(health, request, arena);
       answer(health, call);
     }
-    put(health);
+    unref(health);
   } else if (request != NULL) {
     rw_error unknown;
     rw_fail(&unknown, RW_UNAVAILABLE, "a member destroyed its communicator long ago");
@@ -330,7 +330,9 @@ static void handle(rw_call *call, void *context) {
   upb_Arena_Free(arena);
 }
 
-void rw_health_set_ready(rw_health *health) { rw_watchdog_report_to(health->dog, report, health); }
+void rw_health_set_ready(rw_health *health) {
+  rw_watchdog_report_to(health->watchdog, report, health);
+}
 
 static void destroy_expired(rw_comms *comms, rw_time now) {
   LIST_HEAD(, rw_health) expired = {0};
@@ -353,16 +355,16 @@ static void destroy_expired(rw_comms *comms, rw_time now) {
 
 void rw_health_close(rw_health *health) {
   rw_comms *comms = comms_of(health);
-  if (rw_watchdog_check(health->dog, NULL) == RW_OK) {
-    rw_error notice;
-    rw_fail(&notice, RW_UNAVAILABLE, "the communicator has been destroyed or renewed");
-    notice = rw_setup_attribute(&health->setup, &notice);
-    send_to_root(health, rankwire_v1_RingRequest_CLOSE, &notice, NULL);
+  if (rw_watchdog_check(health->watchdog, NULL) == RW_OK) {
+    rw_error message;
+    rw_fail(&message, RW_UNAVAILABLE, "the communicator has been destroyed or renewed");
+    message = rw_setup_attribute(&health->setup, &message);
+    send_to_root(health, rankwire_v1_RingRequest_CLOSE, &message, NULL);
   }
-  rw_watchdog_close(health->dog);
-  rw_watchdog_await_end(health->dog);
+  rw_watchdog_close(health->watchdog);
+  rw_watchdog_await_end(health->watchdog);
   health->expiry = rw_after(RW_LINGER_TIME);
-  put(health);
+  unref(health);
   destroy_expired(comms, rw_now());
 }
 
@@ -378,9 +380,9 @@ static void on_worker_gone(rw_extension *extension, const rw_worker_row *row) {
         continue;
       }
       if (row->info.state == RW_COMPLETED && (health->left[place] || place == health->setup.me)) {
-        rw_watchdog_wind_down(health->dog, &cause);
+        rw_watchdog_peer_closed(health->watchdog, &cause);
       } else {
-        rw_watchdog_break(health->dog, &cause, false);
+        rw_watchdog_break(health->watchdog, &cause, false);
       }
     }
   }
@@ -390,20 +392,20 @@ static void on_worker_gone(rw_extension *extension, const rw_worker_row *row) {
 static void give_up(rw_health *health) {
   rw_error cause;
   rw_fail(&cause, RW_UNAVAILABLE, "the agent has stopped");
-  rw_watchdog_break(health->dog, &cause, false);
-  rw_watchdog_await_end(health->dog);
+  rw_watchdog_break(health->watchdog, &cause, false);
+  rw_watchdog_await_end(health->watchdog);
 }
 
 /* Closes all communicators, and tells the members of each that ends cleanly. */
 static void on_leaving(rw_extension *extension) {
   rw_comms *comms = comms_in(extension);
   for (rw_health *each = NULL; (each = take_next(comms, each)) != NULL;) {
-    rw_watchdog_close(each->dog);
+    rw_watchdog_close(each->watchdog);
   }
   for (rw_health *each = NULL; (each = take_next(comms, each)) != NULL;) {
-    if (!rw_watchdog_await_end(each->dog)) {
+    if (!rw_watchdog_await_end(each->watchdog)) {
       give_up(each);
-    } else if (rw_watchdog_check(each->dog, NULL) == RW_OK) {
+    } else if (rw_watchdog_check(each->watchdog, NULL) == RW_OK) {
       ask_peers(each, rankwire_v1_RingRequest_LEAVE);
     }
   }
@@ -412,7 +414,7 @@ static void on_leaving(rw_extension *extension) {
 static void on_stopped(rw_extension *extension) {
   rw_comms *comms = comms_in(extension);
   for (rw_health *each = NULL; (each = take_next(comms, each)) != NULL;) {
-    rw_watchdog_report_to(each->dog, NULL, NULL);
+    rw_watchdog_report_to(each->watchdog, NULL, NULL);
     give_up(each);
   }
 }
@@ -437,13 +439,13 @@ static rw_comms *attach(rw_agent *agent) {
   return comms_in(rw_agent_extension(agent));
 }
 
-rw_health *rw_health_open(const rw_setup *setup, rw_watchdog *dog) {
+rw_health *rw_health_open(const rw_setup *setup, rw_watchdog *watchdog) {
   rw_comms *comms = attach(setup->agent);
   rw_health *health = RW_NEW(rw_health);
   health->setup = *setup;
   health->setup.arena = rw_arena_create();
   upb_Arena_Fuse(health->setup.arena, setup->arena);
-  health->dog = dog;
+  health->watchdog = watchdog;
   health->left = gpr_zalloc((size_t)setup->size * sizeof *health->left);
   health->users = 1;
   rw_mutex_init(&health->renewing, RW_LOCK_LEASE_RENEWAL);

@@ -16,7 +16,7 @@
 typedef struct rw_health rw_health;
 
 /* Takes over `dog`, which stays valid until rw_health_close. */
-rw_health *rw_health_open(const rw_setup *setup, rw_watchdog *dog);
+rw_health *rw_health_open(const rw_setup *setup, rw_watchdog *watchdog);
 /* The set-up has succeeded, so the other members are to hear of this one's failures. */
 void rw_health_set_ready(rw_health *health);
 /* Tells the other members, closes the watchdog and waits for it. */

@@ -14,10 +14,10 @@
 
 #define CHUNK (4 * RW_MIB)
 
-typedef struct stage {
-  SLIST_ENTRY(stage) spares;
+typedef struct pinned_buffer {
+  SLIST_ENTRY(pinned_buffer) spares;
   uint8_t *chunks;
-} stage;
+} pinned_buffer;
 
 typedef struct transfer {
   rw_device device;
@@ -29,7 +29,7 @@ typedef struct transfer {
 } transfer;
 
 static rw_mutex lock = RW_MUTEX(RW_LOCK_STAGING);
-static SLIST_HEAD(, stage) spares;
+static SLIST_HEAD(, pinned_buffer) spares;
 
 rw_status rw_cuda_default_device(rw_agent *agent, int *device, rw_error *error) {
   const rw_driver *driver = NULL;
@@ -39,7 +39,7 @@ rw_status rw_cuda_default_device(rw_agent *agent, int *device, rw_error *error) 
   return RW_OK;
 }
 
-static rw_status take_stage(const rw_driver *driver, stage **taken, rw_error *error) {
+static rw_status take_buffer(const rw_driver *driver, pinned_buffer **taken, rw_error *error) {
   rw_lock(&lock);
   *taken = SLIST_FIRST(&spares);
   if (*taken != NULL) {
@@ -51,13 +51,13 @@ static rw_status take_stage(const rw_driver *driver, stage **taken, rw_error *er
     RW_TRY(rw_driver_check(driver,
                            driver->cuMemHostAlloc(&chunks, 2 * CHUNK, CU_MEMHOSTALLOC_PORTABLE),
                            "pinning 8 MiB", error));
-    *taken = RW_NEW(stage);
+    *taken = RW_NEW(pinned_buffer);
     (*taken)->chunks = chunks;
   }
   return RW_OK;
 }
 
-static void give_stage(stage *used) {
+static void return_buffer(pinned_buffer *used) {
   rw_lock(&lock);
   SLIST_INSERT_HEAD(&spares, used, spares);
   rw_unlock(&lock);
@@ -107,14 +107,14 @@ static rw_status perform(transfer move, int ordinal, CUresult (*direction)(const
                          rw_error *error) {
   RW_TRY(rw_device_open(ordinal, &move.device, error));
   RW_TRY(rw_device_enter(&move.device, error));
-  stage *taken = NULL;
-  rw_status status = take_stage(move.device.driver, &taken, error);
+  pinned_buffer *taken = NULL;
+  rw_status status = take_buffer(move.device.driver, &taken, error);
   if (status == RW_OK) {
     move.chunks = taken->chunks;
     status = rw_driver_check(
         move.device.driver, direction(&move),
         direction == to_host ? "copying from the device" : "copying to the device", error);
-    give_stage(taken);
+    return_buffer(taken);
   }
   rw_device_leave(&move.device);
   return status;

@@ -9,7 +9,7 @@
 #include "gpu/nccl_library.h"
 
 /* A failure as the root's members are told it. */
-static rw_buffer *outcome_of_own_failure(rw_rank root, rw_error *failure) {
+static rw_buffer *result_of_own_failure(rw_rank root, rw_error *failure) {
   rw_error_prefix(failure, "on its root, rank %d", root);
   rw_error_blame(failure, root);
   return rw_ring_result_of_failure(failure, false);
@@ -17,7 +17,7 @@ static rw_buffer *outcome_of_own_failure(rw_rank root, rw_error *failure) {
 
 static rw_status make_ids(size_t count, rw_buffer **ids, rw_error *error) {
   const rw_nccl *nccl = NULL;
-  RW_TRY(rw_ids_check_count(count, error));
+  RW_TRY(rw_ring_check_id_count(count, error));
   RW_TRY(rw_nccl_load(&nccl, error));
   size_t sizes[RW_MAX_RING_IDS];
   for (size_t i = 0; i < count; i++) {
@@ -39,29 +39,29 @@ static rw_status make_ids(size_t count, rw_buffer **ids, rw_error *error) {
 }
 
 /* Each id holds a thread and a socket until it is used, so none is made in vain. */
-static rw_buffer *supply(rw_ring_root *ring_root, const rankwire_v1_RingRequest *request) {
-  rw_buffer *standing = rw_ring_root_offer(ring_root, request, NULL);
-  if (standing != NULL) {
-    return standing;
+static rw_buffer *generate(rw_ring_root *ring_root, const rankwire_v1_RingRequest *request) {
+  rw_buffer *kept = rw_ring_root_offer(ring_root, request, NULL);
+  if (kept != NULL) {
+    return kept;
   }
   rw_buffer *ids = NULL;
   rw_error failure;
   rw_rank root = rankwire_v1_Ring_root(rankwire_v1_RingRequest_ring(request));
-  rw_buffer *outcome = make_ids(rankwire_v1_RingRequest_count(request), &ids, &failure) == RW_OK
-                           ? rw_ring_result_of_ids(ids)
-                           : outcome_of_own_failure(root, &failure);
-  standing = rw_ring_root_offer(ring_root, request, outcome);
-  rw_buffer_unref(outcome);
+  rw_buffer *result = make_ids(rankwire_v1_RingRequest_count(request), &ids, &failure) == RW_OK
+                          ? rw_ring_result_of_ids(ids)
+                          : result_of_own_failure(root, &failure);
+  kept = rw_ring_root_offer(ring_root, request, result);
+  rw_buffer_unref(result);
   rw_buffer_unref(ids);
-  return standing;
+  return kept;
 }
 
 /* The root that we wait for may itself be waiting for a ring of ours. */
-static void supply_demands(rw_setup *setup) {
+static void generate_for_waiters(rw_setup *setup) {
   upb_Arena *arena = rw_arena_create();
-  const rankwire_v1_RingRequest *demand = NULL;
-  while ((demand = rw_ring_root_demand(setup->agent->ring_root, arena)) != NULL) {
-    rw_buffer_unref(supply(setup->agent->ring_root, demand));
+  const rankwire_v1_RingRequest *request = NULL;
+  while ((request = rw_ring_root_next_waiting(setup->agent->ring_root, arena)) != NULL) {
+    rw_buffer_unref(generate(setup->agent->ring_root, request));
   }
   upb_Arena_Free(arena);
 }
@@ -70,7 +70,7 @@ rw_status rw_setup_offer_nccl_ids(rw_setup *setup, rw_buffer **ids, rw_error *er
   RW_TRY(rw_setup_check_members(setup, error));
   rankwire_v1_RingRequest *request =
       rw_setup_request(setup, rankwire_v1_RingRequest_FETCH, setup->arena);
-  return rw_ids_conclude(setup, supply(setup->agent->ring_root, request), ids, error);
+  return rw_setup_conclude(setup, generate(setup->agent->ring_root, request), ids, error);
 }
 
 static rw_status exchange_nccl_ids(rw_setup *setup, rw_buffer **ids, rw_error *error) {
@@ -79,8 +79,8 @@ static rw_status exchange_nccl_ids(rw_setup *setup, rw_buffer **ids, rw_error *e
     RW_TRY(rw_setup_offer_nccl_ids(setup, ids, error));
   } else {
     RW_TRY(rw_nccl_load(&nccl, error));
-    setup->meanwhile = supply_demands;
-    RW_TRY(rw_setup_ask(setup, rankwire_v1_RingRequest_FETCH, ids, error));
+    setup->on_wait = generate_for_waiters;
+    RW_TRY(rw_setup_step(setup, rankwire_v1_RingRequest_FETCH, ids, error));
   }
   size_t made = rw_buffer_count(*ids);
   if (made != setup->count) {
@@ -96,8 +96,8 @@ static rw_status exchange_nccl_ids(rw_setup *setup, rw_buffer **ids, rw_error *e
 rw_status rw_nccl_unique_ids(rw_agent *agent, rw_ring ring, size_t count, double timeout,
                              rw_buffer **ids, rw_error *error) {
   rw_setup setup;
-  RW_TRY(rw_ids_check_count(count, error));
-  RW_TRY(rw_setup_begin(&setup, agent, ring, rankwire_v1_Ring_NCCL_IDS, timeout, error));
+  RW_TRY(rw_ring_check_id_count(count, error));
+  RW_TRY(rw_setup_begin(&setup, agent, ring, rankwire_v1_Ring_GENERATED_IDS, timeout, error));
   rw_nccl_use_interface(agent->runtime->settings.ifname);
   setup.count = (uint32_t)count;
   rw_status status = rw_setup_end(&setup, exchange_nccl_ids(&setup, ids, error), error);

@@ -23,63 +23,60 @@ typedef struct follower {
 static void give_up(follower *self, int exit_status, rw_launcher_message outcome) {
   self->ended = true;
   outcome.exit_status = exit_status;
-  rw_mailbox_post(self->launcher.mailbox, (rw_launcher_message){.kind = RW_ORDER_STOP});
-  rw_mailbox_post(self->launcher.mailbox, outcome);
+  rw_mailbox_put(self->launcher.mailbox, (rw_launcher_message){.kind = RW_ORDER_STOP});
+  rw_mailbox_put(self->launcher.mailbox, outcome);
 }
 
-static bool has_met_head(const follower *self) {
+static bool is_connected(const follower *self) {
   return self->head != NULL && rw_launcher_link_was_heard(self->head);
 }
 
-static void on_closed(follower *self, const rw_letter *letter) {
+static void on_closed(follower *self, const rw_launcher_event *event) {
   rw_address_text where = rw_endpoint_format(&self->role.coordinator);
-  const char *details = letter->note.text;
+  const char *details = event->message.text;
   rw_error error;
-  if (rw_stream_was_refused(letter->code)) {
-    give_up(
-        self, RW_EXIT_FAILED,
-        rw_launcher_message_with_text(RW_ORDER_OUTCOME, "refused at %s: %s", where.text, details));
-  } else if (has_met_head(self)) {
+  if (rw_stream_was_refused(event->code)) {
     give_up(self, RW_EXIT_FAILED,
-            rw_launcher_message_with_text(RW_ORDER_OUTCOME, "lost the launcher of node 0 (%s): %s",
-                                          where.text, rw_launcher_link_fate(self->head)));
+            rw_launcher_format(RW_ORDER_OUTCOME, "refused at %s: %s", where.text, details));
+  } else if (is_connected(self)) {
+    give_up(self, RW_EXIT_FAILED,
+            rw_launcher_format(RW_ORDER_OUTCOME, "lost the launcher of node 0 (%s): %s", where.text,
+                               rw_launcher_link_close_reason(self->head)));
   } else if (rw_credentials_explain(self->launcher.runtime->credentials, where.text, details,
                                     &error) ||
              rw_credentials_probe(self->launcher.runtime->credentials, where.text, details,
                                   &error)) {
-    give_up(self, RW_EXIT_FAILED,
-            rw_launcher_message_with_text(RW_ORDER_OUTCOME, "%s", error.message));
+    give_up(self, RW_EXIT_FAILED, rw_launcher_format(RW_ORDER_OUTCOME, "%s", error.message));
   } else {
     rw_text_copy(self->last_failure, sizeof self->last_failure,
-                 letter->code == RW_OK ? "it hung up" : rw_stream_failure_cause(details));
+                 event->code == RW_OK ? "it hung up" : rw_stream_failure_cause(details));
   }
   self->head = NULL;
 }
 
-static void pass_report(follower *self, const rw_launcher_message *report) {
+static void forward_report(follower *self, const rw_launcher_message *report) {
   if (self->head != NULL) {
     rw_launcher_link_send(self->head, report);
   }
-  if (report->kind == RW_REPORT_SIGNALLED && !has_met_head(self)) {
+  if (report->kind == RW_REPORT_SIGNALLED && !is_connected(self)) {
     give_up(self, 128 + report->signal,
-            rw_launcher_message_with_text(RW_ORDER_OUTCOME,
-                                          "got signal %d (%s) before the workers started",
-                                          report->signal, strsignal(report->signal)));
+            rw_launcher_format(RW_ORDER_OUTCOME, "got signal %d (%s) before the workers started",
+                               report->signal, strsignal(report->signal)));
   }
 }
 
-static void take(rw_node_role *role, const rw_letter *letter) {
+static void take(rw_node_role *role, const rw_launcher_event *event) {
   follower *self = RW_CONTAINER(role, follower, role);
   if (self->ended) {
     return;
   }
-  if (letter->from == NULL) {
-    pass_report(self, &letter->note);
-  } else if (letter->closed) {
-    on_closed(self, letter);
-  } else if (rw_launcher_message_is_order(&letter->note)) {
-    self->ended = letter->note.kind == RW_ORDER_OUTCOME;
-    rw_mailbox_post(self->launcher.mailbox, letter->note);
+  if (event->from == NULL) {
+    forward_report(self, &event->message);
+  } else if (event->closed) {
+    on_closed(self, event);
+  } else if (rw_launcher_message_is_order(&event->message)) {
+    self->ended = event->message.kind == RW_ORDER_OUTCOME;
+    rw_mailbox_put(self->launcher.mailbox, event->message);
   }
 }
 
@@ -91,7 +88,7 @@ static void dial(follower *self) {
     rw_text_copy(self->last_failure, sizeof self->last_failure, error.message);
     return;
   }
-  rw_launcher_message hello = rw_launcher_message_with_text(
+  rw_launcher_message hello = rw_launcher_format(
       RW_REPORT_HELLO, "%s", rw_credentials_self(self->launcher.runtime->credentials)->job);
   hello.plan = self->launcher.options->plan;
   self->head = rw_launcher_links_dial(self->launcher.links, &address);
@@ -100,16 +97,16 @@ static void dial(follower *self) {
 
 static void tick(rw_node_role *role, rw_time awake) {
   follower *self = RW_CONTAINER(role, follower, role);
-  if (self->ended || has_met_head(self)) {
+  if (self->ended || is_connected(self)) {
     return;
   }
   rw_time timeout = self->launcher.runtime->settings.join_timeout;
   if (awake > timeout) {
-    give_up(
-        self, RW_EXIT_FAILED,
-        rw_launcher_message_with_text(
-            RW_ORDER_OUTCOME, "timed out after %g s waiting for the launcher of node 0 at %s: %s",
-            rw_seconds(timeout), rw_endpoint_format(&role->coordinator).text, self->last_failure));
+    give_up(self, RW_EXIT_FAILED,
+            rw_launcher_format(RW_ORDER_OUTCOME,
+                               "timed out after %g s waiting for the launcher of node 0 at %s: %s",
+                               rw_seconds(timeout), rw_endpoint_format(&role->coordinator).text,
+                               self->last_failure));
     return;
   }
   if (awake >= self->remind_at) {

@@ -11,10 +11,10 @@
 #include "launcher/restart_policy.h"
 #include "launcher/role.h"
 
-typedef struct seat {
-  bool taken;
+typedef struct node_slot {
+  bool joined;
   rw_launcher_link *link; /* NULL for our own, and once it has closed */
-} seat;
+} node_slot;
 
 typedef struct head {
   rw_node_role role;
@@ -23,17 +23,17 @@ typedef struct head {
   char launch[RW_MAX_NAME + 1]; /* of the workers */
   rw_coordinator *coordinator;
   rw_policy *policy;
-  seat *seats; /* by node */
-  int32_t vacant;
+  node_slot *nodes; /* by node */
+  int32_t missing;
   rw_time remind_at;
 } head;
 
 static void send_order(void *context, int32_t node, const rw_launcher_message *order) {
   head *self = context;
   if (node == 0) {
-    rw_mailbox_post(self->launcher.mailbox, *order);
-  } else if (self->seats[node].link != NULL) {
-    rw_launcher_link_send(self->seats[node].link, order);
+    rw_mailbox_put(self->launcher.mailbox, *order);
+  } else if (self->nodes[node].link != NULL) {
+    rw_launcher_link_send(self->nodes[node].link, order);
   }
 }
 
@@ -46,10 +46,10 @@ static rw_status check_flag(const char *flag, int32_t theirs, int32_t ours, rw_e
                  theirs, flag, ours);
 }
 
-static rw_status check_hello(const head *self, const rw_letter *hello, rw_error *error) {
-  const rw_plan *theirs = &hello->note.plan;
+static rw_status check_hello(const head *self, const rw_launcher_event *hello, rw_error *error) {
+  const rw_plan *theirs = &hello->message.plan;
   const rw_plan *ours = self->plan;
-  RW_TRY(rw_access_check_job(rw_view(hello->note.text),
+  RW_TRY(rw_access_check_job(rw_view(hello->message.text),
                              rw_credentials_self(self->launcher.runtime->credentials), error));
   if (theirs->outer_launch[0] != '\0' && ours->outer_launch[0] != '\0' &&
       strcmp(theirs->outer_launch, ours->outer_launch) != 0) {
@@ -71,7 +71,7 @@ static rw_status check_hello(const head *self, const rw_letter *hello, rw_error 
     return rw_fail(error, RW_INVALID_ARGUMENT, "--node-rank %d is not from 1 to %d",
                    theirs->node_rank, ours->nodes - 1);
   }
-  const seat *wanted = &self->seats[theirs->node_rank];
+  const node_slot *wanted = &self->nodes[theirs->node_rank];
   if (wanted->link != NULL) {
     return rw_fail(error, RW_FAILED_PRECONDITION,
                    "this launcher (%s) has --node-rank %d, and so has the one at %s: give each "
@@ -79,7 +79,7 @@ static rw_status check_hello(const head *self, const rw_letter *hello, rw_error 
                    rw_launcher_link_origin(hello->from), theirs->node_rank,
                    rw_launcher_link_origin(wanted->link));
   }
-  if (wanted->taken) {
+  if (wanted->joined) {
     return rw_fail(error, RW_FAILED_PRECONDITION,
                    "node %d was lost, and a launcher cannot come back to a job that runs",
                    theirs->node_rank);
@@ -87,81 +87,79 @@ static rw_status check_hello(const head *self, const rw_letter *hello, rw_error 
   return RW_OK;
 }
 
-static void fill_seat(head *self, int32_t node, rw_launcher_link *link) {
+static void add_node(head *self, int32_t node, rw_launcher_link *link) {
   const rw_plan *plan = self->plan;
-  self->seats[node] = (seat){.taken = true, .link = link};
+  self->nodes[node] = (node_slot){.joined = true, .link = link};
   int32_t world_size = rw_plan_world_size(plan);
   const char *job = rw_credentials_self(self->launcher.runtime->credentials)->job;
   rw_address_text where = rw_endpoint_format(&self->role.coordinator);
   rw_launcher_message greeting =
       plan->nodes == 1
-          ? rw_launcher_message_with_text(RW_ORDER_SAY,
-                                          "job \"%s\": %d worker%s, coordinator at %s", job,
-                                          world_size, world_size == 1 ? "" : "s", where.text)
-          : rw_launcher_message_with_text(
-                RW_ORDER_SAY, "job \"%s\": %d workers, node %d of %d, coordinator at %s", job,
-                world_size, node, plan->nodes, where.text);
+          ? rw_launcher_format(RW_ORDER_SAY, "job \"%s\": %d worker%s, coordinator at %s", job,
+                               world_size, world_size == 1 ? "" : "s", where.text)
+          : rw_launcher_format(RW_ORDER_SAY,
+                               "job \"%s\": %d workers, node %d of %d, coordinator at %s", job,
+                               world_size, node, plan->nodes, where.text);
   send_order(self, node, &greeting);
-  if (--self->vacant == 0) {
+  if (--self->missing == 0) {
     rw_policy_begin(self->policy);
   }
 }
 
-static void admit(head *self, const rw_letter *hello) {
+static void admit(head *self, const rw_launcher_event *hello) {
   rw_error error;
   if (check_hello(self, hello, &error) != RW_OK) {
-    rw_launcher_link_refuse(hello->from, &error);
-    rw_mailbox_post(
-        self->launcher.mailbox,
-        rw_launcher_message_with_text(RW_ORDER_SAY, "refused a launcher at %s, and told it: %s",
+    rw_launcher_link_reject(hello->from, &error);
+    rw_mailbox_put(self->launcher.mailbox,
+                   rw_launcher_format(RW_ORDER_SAY, "refused a launcher at %s, and told it: %s",
                                       rw_launcher_link_origin(hello->from), error.message));
     return;
   }
-  rw_launcher_link_set_node(hello->from, hello->note.plan.node_rank);
-  fill_seat(self, hello->note.plan.node_rank, hello->from);
+  rw_launcher_link_set_node(hello->from, hello->message.plan.node_rank);
+  add_node(self, hello->message.plan.node_rank, hello->from);
 }
 
-static void take(rw_node_role *role, const rw_letter *letter) {
+static void take(rw_node_role *role, const rw_launcher_event *event) {
   head *self = RW_CONTAINER(role, head, role);
-  int32_t node = letter->from == NULL ? 0 : rw_launcher_link_node(letter->from);
-  if (letter->from != NULL && node == 0) {
-    if (letter->note.kind == RW_REPORT_HELLO) {
-      admit(self, letter);
+  int32_t node = event->from == NULL ? 0 : rw_launcher_link_node(event->from);
+  if (event->from != NULL && node == 0) {
+    if (event->message.kind == RW_REPORT_HELLO) {
+      admit(self, event);
     }
-  } else if (letter->closed) {
-    self->seats[node].link = NULL;
+  } else if (event->closed) {
+    self->nodes[node].link = NULL;
     rw_error loss;
     rw_fail(&loss, RW_UNAVAILABLE, "lost the launcher of node %d (%s): %s", node,
-            rw_launcher_link_origin(letter->from), rw_launcher_link_fate(letter->from));
+            rw_launcher_link_origin(event->from), rw_launcher_link_close_reason(event->from));
     rw_policy_lose_node(self->policy, node, loss.message);
   } else {
-    rw_policy_report(self->policy, node, &letter->note);
+    rw_policy_report(self->policy, node, &event->message);
   }
 }
 
 static rw_rank_text missing_nodes(const head *self) {
-  rw_rank_list missing = {0};
+  rw_rank_list ranks = {0};
   for (int32_t node = 0; node < self->plan->nodes; node++) {
-    if (!self->seats[node].taken) {
-      rw_rank_list_add(&missing, node);
+    if (!self->nodes[node].joined) {
+      rw_rank_list_add(&ranks, node);
     }
   }
-  return rw_rank_list_format(&missing);
+  return rw_rank_list_format(&ranks);
 }
 
 static void tick(rw_node_role *role, rw_time awake) {
   head *self = RW_CONTAINER(role, head, role);
   rw_policy_tick(self->policy, awake);
   rw_time timeout = self->launcher.runtime->settings.join_timeout;
-  if (self->vacant > 0 && awake > timeout) {
+  if (self->missing > 0 && awake > timeout) {
     rw_error error;
     rw_fail(&error, RW_DEADLINE_EXCEEDED,
             "timed out after %g s waiting for launchers: missing node %s", rw_seconds(timeout),
             missing_nodes(self).text);
     rw_policy_abort(self->policy, error.message);
-  } else if (self->vacant > 0 && awake >= self->remind_at) {
+  } else if (self->missing > 0 && awake >= self->remind_at) {
     self->remind_at = awake + RW_WAIT_REMINDER;
-    rw_launcher_message reminder = rw_launcher_message_with_text(
+    rw_launcher_message reminder = rw_launcher_format(
         RW_ORDER_SAY, "waiting for launchers: missing node %s", missing_nodes(self).text);
     for (int32_t node = 0; node < self->plan->nodes; node++) {
       send_order(self, node, &reminder);
@@ -173,7 +171,7 @@ static void destroy(rw_node_role *role) {
   head *self = RW_CONTAINER(role, head, role);
   rw_policy_destroy(self->policy);
   rw_coordinator_destroy(self->coordinator);
-  free(self->seats);
+  free(self->nodes);
   free(self);
 }
 
@@ -194,10 +192,10 @@ static rw_status open_port(head *self, rw_error *error) {
   return status;
 }
 
-static rw_status equip(head *self, rw_error *error) {
+static rw_status start(head *self, rw_error *error) {
   const rw_plan *plan = self->plan;
-  self->seats = calloc((size_t)plan->nodes, sizeof *self->seats);
-  if (self->seats == NULL) {
+  self->nodes = calloc((size_t)plan->nodes, sizeof *self->nodes);
+  if (self->nodes == NULL) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "no memory for %d nodes", plan->nodes);
   }
   RW_TRY(rw_value_copy(rw_value_from_variable("RANKWIRE_LAUNCH"), self->launch, sizeof self->launch,
@@ -213,7 +211,7 @@ static rw_status equip(head *self, rw_error *error) {
                           error));
   rw_launcher_links_serve(self->launcher.links, rw_coordinator_listener(self->coordinator));
   RW_TRY(open_port(self, error));
-  fill_seat(self, 0, NULL);
+  add_node(self, 0, NULL);
   return RW_OK;
 }
 
@@ -222,9 +220,9 @@ rw_status rw_head_create(const rw_launcher *launcher, rw_node_role **role, rw_er
   *self = (head){.role = {launcher->options->master, take, tick, destroy},
                  .launcher = *launcher,
                  .plan = &launcher->options->plan,
-                 .vacant = launcher->options->plan.nodes,
+                 .missing = launcher->options->plan.nodes,
                  .remind_at = RW_WAIT_REMINDER};
-  rw_status status = equip(self, error);
+  rw_status status = start(self, error);
   if (status != RW_OK) {
     destroy(&self->role);
     return status;

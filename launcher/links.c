@@ -36,72 +36,72 @@ struct rw_launcher_link {
   bool closed;
   rw_time heard_at;
   rw_time timeout;
-  char fate[64];
+  char close_reason[64];
 };
 
-void rw_launcher_link_send(rw_launcher_link *link, const rw_launcher_message *note) {
+void rw_launcher_link_send(rw_launcher_link *link, const rw_launcher_message *message) {
   upb_Arena *arena = rw_arena_create();
-  rankwire_v1_LauncherNote *message = rankwire_v1_LauncherNote_new(arena);
-  rankwire_v1_LauncherNote_set_kind(message, (int32_t)note->kind);
-  rankwire_v1_LauncherNote_set_heartbeat_timeout(
-      message, rw_seconds(link->links->runtime->settings.heartbeat_timeout));
-  rankwire_v1_LauncherNote_set_rank(message, note->rank);
-  rankwire_v1_LauncherNote_set_exit_status(message, note->exit_status);
-  rankwire_v1_LauncherNote_set_signal(message, note->signal);
-  rankwire_v1_LauncherNote_set_restart_count(message, note->restart_count);
-  rankwire_v1_LauncherNote_set_master_port(message, note->master_port);
-  if (note->kind == RW_REPORT_HELLO) {
-    rankwire_v1_LaunchPlan *plan = rankwire_v1_LauncherNote_mutable_plan(message, arena);
-    rankwire_v1_LaunchPlan_set_job(plan, rw_view(note->text));
-    rankwire_v1_LaunchPlan_set_node_rank(plan, note->plan.node_rank);
-    rankwire_v1_LaunchPlan_set_nodes(plan, note->plan.nodes);
-    rankwire_v1_LaunchPlan_set_workers(plan, note->plan.workers);
-    rankwire_v1_LaunchPlan_set_max_restarts(plan, note->plan.max_restarts);
-    rankwire_v1_LaunchPlan_set_elastic(plan, note->plan.elastic);
-    rankwire_v1_LaunchPlan_set_outer_launch(plan, rw_view(note->plan.outer_launch));
+  rankwire_v1_LauncherMessage *wire = rankwire_v1_LauncherMessage_new(arena);
+  rankwire_v1_LauncherMessage_set_kind(wire, (int32_t)message->kind);
+  rankwire_v1_LauncherMessage_set_heartbeat_timeout(
+      wire, rw_seconds(link->links->runtime->settings.heartbeat_timeout));
+  rankwire_v1_LauncherMessage_set_rank(wire, message->rank);
+  rankwire_v1_LauncherMessage_set_exit_status(wire, message->exit_status);
+  rankwire_v1_LauncherMessage_set_signal(wire, message->signal);
+  rankwire_v1_LauncherMessage_set_restart_count(wire, message->restart_count);
+  rankwire_v1_LauncherMessage_set_master_port(wire, message->master_port);
+  if (message->kind == RW_REPORT_HELLO) {
+    rankwire_v1_LaunchPlan *plan = rankwire_v1_LauncherMessage_mutable_plan(wire, arena);
+    rankwire_v1_LaunchPlan_set_job(plan, rw_view(message->text));
+    rankwire_v1_LaunchPlan_set_node_rank(plan, message->plan.node_rank);
+    rankwire_v1_LaunchPlan_set_nodes(plan, message->plan.nodes);
+    rankwire_v1_LaunchPlan_set_workers(plan, message->plan.workers);
+    rankwire_v1_LaunchPlan_set_max_restarts(plan, message->plan.max_restarts);
+    rankwire_v1_LaunchPlan_set_elastic(plan, message->plan.elastic);
+    rankwire_v1_LaunchPlan_set_outer_launch(plan, rw_view(message->plan.outer_launch));
   } else {
-    rankwire_v1_LauncherNote_set_text(message, rw_view(note->text));
+    rankwire_v1_LauncherMessage_set_text(wire, rw_view(message->text));
   }
-  rw_buffer *encoded = rw_message_encode(message, &rankwire__v1__LauncherNote_msg_init, arena);
+  rw_buffer *encoded = rw_message_encode(wire, &rankwire__v1__LauncherMessage_msg_init, arena);
   rw_stream_send(link->stream, encoded);
   rw_buffer_unref(encoded);
 }
 
-static rw_launcher_message from_wire(const rankwire_v1_LauncherNote *message) {
-  rw_launcher_message note = {
-      .kind = (rw_launcher_message_kind)rankwire_v1_LauncherNote_kind(message),
-      .rank = rankwire_v1_LauncherNote_rank(message),
-      .exit_status = rankwire_v1_LauncherNote_exit_status(message),
-      .signal = rankwire_v1_LauncherNote_signal(message),
-      .restart_count = rankwire_v1_LauncherNote_restart_count(message),
-      .master_port = (uint16_t)rankwire_v1_LauncherNote_master_port(message)};
-  upb_StringView text = rankwire_v1_LauncherNote_text(message);
-  const rankwire_v1_LaunchPlan *plan = rankwire_v1_LauncherNote_plan(message);
+static rw_launcher_message from_wire(const rankwire_v1_LauncherMessage *wire) {
+  rw_launcher_message message = {
+      .kind = (rw_launcher_message_kind)rankwire_v1_LauncherMessage_kind(wire),
+      .rank = rankwire_v1_LauncherMessage_rank(wire),
+      .exit_status = rankwire_v1_LauncherMessage_exit_status(wire),
+      .signal = rankwire_v1_LauncherMessage_signal(wire),
+      .restart_count = rankwire_v1_LauncherMessage_restart_count(wire),
+      .master_port = (uint16_t)rankwire_v1_LauncherMessage_master_port(wire)};
+  upb_StringView text = rankwire_v1_LauncherMessage_text(wire);
+  const rankwire_v1_LaunchPlan *plan = rankwire_v1_LauncherMessage_plan(wire);
   if (plan != NULL) {
     text = rankwire_v1_LaunchPlan_job(plan);
-    note.plan = (rw_plan){.node_rank = rankwire_v1_LaunchPlan_node_rank(plan),
-                          .nodes = rankwire_v1_LaunchPlan_nodes(plan),
-                          .workers = rankwire_v1_LaunchPlan_workers(plan),
-                          .max_restarts = rankwire_v1_LaunchPlan_max_restarts(plan),
-                          .elastic = rankwire_v1_LaunchPlan_elastic(plan)};
-    rw_view_to_string(note.plan.outer_launch, sizeof note.plan.outer_launch,
+    message.plan = (rw_plan){.node_rank = rankwire_v1_LaunchPlan_node_rank(plan),
+                             .nodes = rankwire_v1_LaunchPlan_nodes(plan),
+                             .workers = rankwire_v1_LaunchPlan_workers(plan),
+                             .max_restarts = rankwire_v1_LaunchPlan_max_restarts(plan),
+                             .elastic = rankwire_v1_LaunchPlan_elastic(plan)};
+    rw_view_to_string(message.plan.outer_launch, sizeof message.plan.outer_launch,
                       rankwire_v1_LaunchPlan_outer_launch(plan));
   }
-  rw_view_to_string(note.text, sizeof note.text, text);
-  return note;
+  rw_view_to_string(message.text, sizeof message.text, text);
+  return message;
 }
 
-static void take(rw_launcher_link *link, const rankwire_v1_LauncherNote *message) {
+static void take(rw_launcher_link *link, const rankwire_v1_LauncherMessage *wire) {
   rw_launcher_links *links = link->links;
   rw_lock(&links->lock);
   link->heard = true;
   link->heard_at = links->watch.awake;
   link->timeout = RW_MAX(links->runtime->settings.heartbeat_timeout,
-                         rw_span(rankwire_v1_LauncherNote_heartbeat_timeout(message)));
+                         rw_span(rankwire_v1_LauncherMessage_heartbeat_timeout(wire)));
   rw_unlock(&links->lock);
-  rw_letter letter = {.from = link, .note = from_wire(message)};
-  if (letter.note.kind != RW_NOTE_BEAT) {
-    rw_mailbox_deliver(links->mailbox, &letter);
+  rw_launcher_event event = {.from = link, .message = from_wire(wire)};
+  if (event.message.kind != RW_LAUNCHER_BEAT) {
+    rw_mailbox_put_event(links->mailbox, &event);
   }
 }
 
@@ -113,14 +113,14 @@ static bool on_received(void *context, const grpc_byte_buffer *slices) {
   }
   upb_Arena *arena = rw_arena_create();
   upb_StringView bytes = rw_slices_flatten(slices, arena);
-  const rankwire_v1_LauncherNote *message =
-      rankwire_v1_LauncherNote_parse(bytes.data, bytes.size, arena);
-  if (message != NULL) {
-    take(link, message);
+  const rankwire_v1_LauncherMessage *wire =
+      rankwire_v1_LauncherMessage_parse(bytes.data, bytes.size, arena);
+  if (wire != NULL) {
+    take(link, wire);
   } else {
     rw_error error;
-    rw_fail(&error, RW_INVALID_ARGUMENT, "the message is no rankwire.v1.LauncherNote");
-    rw_launcher_link_refuse(link, &error);
+    rw_fail(&error, RW_INVALID_ARGUMENT, "the message is no rankwire.v1.LauncherMessage");
+    rw_launcher_link_reject(link, &error);
   }
   upb_Arena_Free(arena);
   return true;
@@ -129,12 +129,12 @@ static bool on_received(void *context, const grpc_byte_buffer *slices) {
 static void on_closed(void *context, rw_status code, const char *details) {
   rw_launcher_link *link = context;
   rw_launcher_links *links = link->links;
-  rw_letter letter = {.from = link, .closed = true, .code = code};
-  rw_text_copy(letter.note.text, sizeof letter.note.text, details);
+  rw_launcher_event event = {.from = link, .closed = true, .code = code};
+  rw_text_copy(event.message.text, sizeof event.message.text, details);
   rw_lock(&links->lock);
   link->closed = true;
   links->open--;
-  rw_mailbox_deliver(links->mailbox, &letter);
+  rw_mailbox_put_event(links->mailbox, &event);
   pthread_cond_signal(&links->link_closed);
   rw_unlock(&links->lock);
 }
@@ -144,7 +144,7 @@ static rw_launcher_link *start_link(rw_launcher_links *links, rw_stream *stream,
   static const rw_stream_events events = {.received = on_received, .closed = on_closed};
   rw_launcher_link *link = RW_NEW(rw_launcher_link);
   *link = (rw_launcher_link){
-      .links = links, .stream = stream, .origin = *origin, .fate = "its connection closed"};
+      .links = links, .stream = stream, .origin = *origin, .close_reason = "its connection closed"};
   rw_lock(&links->lock);
   LIST_INSERT_HEAD(&links->all, link, all);
   links->open++;
@@ -189,11 +189,11 @@ static void tick(rw_timer *ticker) {
       continue;
     }
     if (now - link->heard_at > link->timeout) {
-      (void)snprintf(link->fate, sizeof link->fate, "it was silent for %g s",
+      (void)snprintf(link->close_reason, sizeof link->close_reason, "it was silent for %g s",
                      rw_seconds(link->timeout));
       rw_stream_cancel(link->stream);
     } else if (beat) {
-      rw_launcher_link_send(link, &(rw_launcher_message){.kind = RW_NOTE_BEAT});
+      rw_launcher_link_send(link, &(rw_launcher_message){.kind = RW_LAUNCHER_BEAT});
     }
   }
   rw_unlock(&links->lock);
@@ -241,7 +241,7 @@ void rw_launcher_links_destroy(rw_launcher_links *links) {
   free(links);
 }
 
-void rw_launcher_link_refuse(rw_launcher_link *link, const rw_error *reason) {
+void rw_launcher_link_reject(rw_launcher_link *link, const rw_error *reason) {
   rw_stream_finish(link->stream, reason);
 }
 
@@ -249,7 +249,9 @@ const char *rw_launcher_link_origin(const rw_launcher_link *link) { return link-
 
 bool rw_launcher_link_was_heard(const rw_launcher_link *link) { return link->heard; }
 
-const char *rw_launcher_link_fate(const rw_launcher_link *link) { return link->fate; }
+const char *rw_launcher_link_close_reason(const rw_launcher_link *link) {
+  return link->close_reason;
+}
 
 int32_t rw_launcher_link_node(const rw_launcher_link *link) { return link->node; }
 

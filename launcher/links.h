@@ -19,15 +19,15 @@ void rw_launcher_links_finish(rw_launcher_links *links);
 /* After the listener's end. Frees the links that were not released, too. */
 void rw_launcher_links_destroy(rw_launcher_links *links);
 
-void rw_launcher_link_send(rw_launcher_link *link, const rw_launcher_message *note);
-void rw_launcher_link_refuse(rw_launcher_link *link, const rw_error *reason);
+void rw_launcher_link_send(rw_launcher_link *link, const rw_launcher_message *message);
+void rw_launcher_link_reject(rw_launcher_link *link, const rw_error *reason);
 
 /* The IP address at the other end. */
 const char *rw_launcher_link_origin(const rw_launcher_link *link);
 /* Whether a launcher has ever spoken on it. */
 bool rw_launcher_link_was_heard(const rw_launcher_link *link);
 /* Once it has closed: "it was silent for 5 s", or "its connection closed". */
-const char *rw_launcher_link_fate(const rw_launcher_link *link);
+const char *rw_launcher_link_close_reason(const rw_launcher_link *link);
 
 /* The node that node 0 has let in on it, or 0. */
 int32_t rw_launcher_link_node(const rw_launcher_link *link);

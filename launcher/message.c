@@ -14,35 +14,34 @@
 
 typedef struct entry {
   STAILQ_ENTRY(entry) next;
-  rw_letter letter;
+  rw_launcher_event event;
 } entry;
 
 struct rw_mailbox {
-  int doorbell;
+  int wakeup;
   rw_mutex lock;
   STAILQ_HEAD(, entry) entries;
 };
 
-rw_launcher_message rw_launcher_message_with_text(rw_launcher_message_kind kind, const char *format,
-                                                  ...) {
-  rw_launcher_message note = {.kind = kind};
-  char raw[2 * sizeof note.text];
+rw_launcher_message rw_launcher_format(rw_launcher_message_kind kind, const char *format, ...) {
+  rw_launcher_message message = {.kind = kind};
+  char raw[2 * sizeof message.text];
   va_list arguments;
   va_start(arguments, format);
   (void)vsnprintf(raw, sizeof raw, format, arguments);
   va_end(arguments);
   /* A protobuf string must be whole UTF-8. */
-  rw_text_clean(note.text, sizeof note.text, raw);
-  return note;
+  rw_text_clean(message.text, sizeof message.text, raw);
+  return message;
 }
 
 rw_status rw_mailbox_create(rw_mailbox **mailbox, rw_error *error) {
-  int doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-  if (doorbell < 0) {
+  int wakeup = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+  if (wakeup < 0) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "cannot start the launcher: %s", strerror(errno));
   }
   rw_mailbox *created = RW_NEW(rw_mailbox);
-  created->doorbell = doorbell;
+  created->wakeup = wakeup;
   rw_mutex_init(&created->lock, RW_LOCK_MAILBOX);
   STAILQ_INIT(&created->entries);
   *mailbox = created;
@@ -50,38 +49,38 @@ rw_status rw_mailbox_create(rw_mailbox **mailbox, rw_error *error) {
 }
 
 void rw_mailbox_destroy(rw_mailbox *mailbox) {
-  for (rw_letter letter; rw_mailbox_take(mailbox, &letter);) {
+  for (rw_launcher_event event; rw_mailbox_take(mailbox, &event);) {
   }
-  close(mailbox->doorbell);
+  close(mailbox->wakeup);
   free(mailbox);
 }
 
-int rw_mailbox_fd(const rw_mailbox *mailbox) { return mailbox->doorbell; }
+int rw_mailbox_fd(const rw_mailbox *mailbox) { return mailbox->wakeup; }
 
-void rw_mailbox_deliver(rw_mailbox *mailbox, const rw_letter *letter) {
+void rw_mailbox_put_event(rw_mailbox *mailbox, const rw_launcher_event *event) {
   entry *added = RW_NEW(entry);
-  added->letter = *letter;
+  added->event = *event;
   rw_lock(&mailbox->lock);
   STAILQ_INSERT_TAIL(&mailbox->entries, added, next);
-  eventfd_write(mailbox->doorbell, 1);
+  eventfd_write(mailbox->wakeup, 1);
   rw_unlock(&mailbox->lock);
 }
 
-void rw_mailbox_post(rw_mailbox *mailbox, rw_launcher_message note) {
-  rw_mailbox_deliver(mailbox, &(rw_letter){.note = note});
+void rw_mailbox_put(rw_mailbox *mailbox, rw_launcher_message message) {
+  rw_mailbox_put_event(mailbox, &(rw_launcher_event){.message = message});
 }
 
-bool rw_mailbox_take(rw_mailbox *mailbox, rw_letter *letter) {
+bool rw_mailbox_take(rw_mailbox *mailbox, rw_launcher_event *event) {
   rw_lock(&mailbox->lock);
   entry *first = STAILQ_FIRST(&mailbox->entries);
   bool found = first != NULL;
   if (found) {
     STAILQ_REMOVE_HEAD(&mailbox->entries, next);
-    *letter = first->letter;
+    *event = first->event;
     free(first);
   } else {
-    eventfd_t rings = 0;
-    eventfd_read(mailbox->doorbell, &rings);
+    eventfd_t count = 0;
+    eventfd_read(mailbox->wakeup, &count);
   }
   rw_unlock(&mailbox->lock);
   return found;

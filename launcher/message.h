@@ -8,18 +8,18 @@
 #include "proto/launcher.upb.h"
 
 typedef enum rw_launcher_message_kind {
-  RW_NOTE_BEAT = rankwire_v1_LauncherNote_BEAT,
-  RW_REPORT_HELLO = rankwire_v1_LauncherNote_HELLO,
-  RW_REPORT_EXITED = rankwire_v1_LauncherNote_EXITED,
-  RW_REPORT_CANNOT_START = rankwire_v1_LauncherNote_CANNOT_START,
-  RW_REPORT_SIGNALLED = rankwire_v1_LauncherNote_SIGNALLED,
-  RW_REPORT_IDLE = rankwire_v1_LauncherNote_IDLE,
-  RW_ORDER_START = rankwire_v1_LauncherNote_START,
-  RW_ORDER_REPLACE = rankwire_v1_LauncherNote_REPLACE,
-  RW_ORDER_KILL = rankwire_v1_LauncherNote_KILL,
-  RW_ORDER_STOP = rankwire_v1_LauncherNote_STOP,
-  RW_ORDER_SAY = rankwire_v1_LauncherNote_SAY,
-  RW_ORDER_OUTCOME = rankwire_v1_LauncherNote_OUTCOME,
+  RW_LAUNCHER_BEAT = rankwire_v1_LauncherMessage_BEAT,
+  RW_REPORT_HELLO = rankwire_v1_LauncherMessage_HELLO,
+  RW_REPORT_EXITED = rankwire_v1_LauncherMessage_EXITED,
+  RW_REPORT_CANNOT_START = rankwire_v1_LauncherMessage_CANNOT_START,
+  RW_REPORT_SIGNALLED = rankwire_v1_LauncherMessage_SIGNALLED,
+  RW_REPORT_IDLE = rankwire_v1_LauncherMessage_IDLE,
+  RW_ORDER_START = rankwire_v1_LauncherMessage_START,
+  RW_ORDER_REPLACE = rankwire_v1_LauncherMessage_REPLACE,
+  RW_ORDER_KILL = rankwire_v1_LauncherMessage_KILL,
+  RW_ORDER_STOP = rankwire_v1_LauncherMessage_STOP,
+  RW_ORDER_SAY = rankwire_v1_LauncherMessage_SAY,
+  RW_ORDER_OUTCOME = rankwire_v1_LauncherMessage_OUTCOME,
 } rw_launcher_message_kind;
 
 typedef struct rw_launcher_message {
@@ -33,24 +33,23 @@ typedef struct rw_launcher_message {
   char text[RW_ERROR_SIZE]; /* of a HELLO, the job */
 } rw_launcher_message;
 
-static inline bool rw_launcher_message_is_order(const rw_launcher_message *note) {
-  return note->kind >= RW_ORDER_START;
+static inline bool rw_launcher_message_is_order(const rw_launcher_message *message) {
+  return message->kind >= RW_ORDER_START;
 }
 
 RW_PRINTF(2)
-rw_launcher_message
-    rw_launcher_message_with_text(rw_launcher_message_kind kind, const char *format, ...);
+rw_launcher_message rw_launcher_format(rw_launcher_message_kind kind, const char *format, ...);
 
 /* A stream to another launcher; see nodes/links.h. */
 typedef struct rw_launcher_link rw_launcher_link;
 
-typedef struct rw_letter {
+typedef struct rw_launcher_event {
   rw_launcher_link *from; /* NULL: this launcher */
   /* The last letter from a link. `note.text` then has the details of `code`. */
   bool closed;
   rw_status code;
-  rw_launcher_message note;
-} rw_letter;
+  rw_launcher_message message;
+} rw_launcher_event;
 
 /* The main thread's queue, so that all decisions are taken on that one thread, in order. */
 typedef struct rw_mailbox rw_mailbox;
@@ -63,6 +62,6 @@ void rw_mailbox_destroy(rw_mailbox *mailbox);
 int rw_mailbox_fd(const rw_mailbox *mailbox);
 
 /* These are safe from any thread. The second is for a note of this launcher's. */
-void rw_mailbox_deliver(rw_mailbox *mailbox, const rw_letter *letter);
-void rw_mailbox_post(rw_mailbox *mailbox, rw_launcher_message note);
-bool rw_mailbox_take(rw_mailbox *mailbox, rw_letter *letter);
+void rw_mailbox_put_event(rw_mailbox *mailbox, const rw_launcher_event *event);
+void rw_mailbox_put(rw_mailbox *mailbox, rw_launcher_message message);
+bool rw_mailbox_take(rw_mailbox *mailbox, rw_launcher_event *event);

@@ -16,7 +16,7 @@
 
 /* Runs between fork and exec in a process that had threads, so it is async-signal-safe (as glibc's
  * execvpe is). It returns only on failure, with errno set. */
-static void become(const rw_process_plan *plan, pid_t parent) {
+static void exec_child(const rw_process_plan *plan, pid_t parent) {
   if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent || setpgid(0, 0) != 0) {
     return;
   }
@@ -55,7 +55,7 @@ rw_status rw_process_start(const rw_process_plan *plan, pid_t *pid, rw_error *er
   pid_t parent = getpid();
   pid_t child = fork();
   if (child == 0) {
-    become(plan, parent);
+    exec_child(plan, parent);
     int cause = errno;
     _exit(write(report[1], &cause, sizeof cause) < 0 ? 126 : 127);
   }
@@ -73,8 +73,8 @@ rw_status rw_process_start(const rw_process_plan *plan, pid_t *pid, rw_error *er
 }
 
 bool rw_process_signal(pid_t pid, int signal_number) {
-  bool leads = getpgid(pid) == pid;
-  return kill(leads ? -pid : pid, signal_number) == 0;
+  bool is_leader = getpgid(pid) == pid;
+  return kill(is_leader ? -pid : pid, signal_number) == 0;
 }
 
 /* A child keeps its id until we reap it, so the answer cannot go stale. */

@@ -14,16 +14,16 @@
 #include "launcher/process.h"
 
 static sigset_t block_signals(void) {
-  static const int passed_on[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGTSTP};
+  static const int forwarded[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGTSTP};
   sigset_t watched;
   sigemptyset(&watched);
   sigaddset(&watched, SIGCHLD);
   sigaddset(&watched, SIGCONT);
-  for (size_t i = 0; i < RW_COUNT(passed_on); i++) {
+  for (size_t i = 0; i < RW_COUNT(forwarded); i++) {
     /* What nohup or a shell has set to be ignored stays ignored. */
     struct sigaction action;
-    if (sigaction(passed_on[i], NULL, &action) == 0 && action.sa_handler != SIG_IGN) {
-      sigaddset(&watched, passed_on[i]);
+    if (sigaction(forwarded[i], NULL, &action) == 0 && action.sa_handler != SIG_IGN) {
+      sigaddset(&watched, forwarded[i]);
     }
   }
   /* If it were ignored, the kernel would discard exit statuses. */
@@ -50,7 +50,7 @@ static int wait_for_launcher(pid_t launcher, const sigset_t *watched) {
   }
 }
 
-static int keep_reaper(pid_t launcher, const sigset_t *watched) {
+static int run_reaper(pid_t launcher, const sigset_t *watched) {
   int wait_status = wait_for_launcher(launcher, watched);
   rw_process_end end = rw_process_describe(wait_status);
   /* Only then: a child that the shell left us, as in `> >(tee log)`, would be killed too. */
@@ -61,7 +61,7 @@ static int keep_reaper(pid_t launcher, const sigset_t *watched) {
   return end.exit_status;
 }
 
-bool rw_reaper_split(rw_reaper *reaper, int *exit_status) {
+bool rw_reaper_fork(rw_reaper *reaper, int *exit_status) {
   sigset_t watched = block_signals();
   reaper->pid = getpid();
   reaper->signals = signalfd(-1, &watched, SFD_CLOEXEC | SFD_NONBLOCK);
@@ -73,7 +73,7 @@ bool rw_reaper_split(rw_reaper *reaper, int *exit_status) {
   }
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   if (launcher > 0) {
-    *exit_status = keep_reaper(launcher, &watched);
+    *exit_status = run_reaper(launcher, &watched);
     return false;
   }
   setsid();

@@ -16,6 +16,6 @@ typedef struct rw_reaper {
 
 /* Forks, so it must precede every thread. Returns true in the launcher. In the reaper it returns
  * false, with the status to exit with, once the launcher has ended. */
-bool rw_reaper_split(rw_reaper *reaper, int *exit_status);
+bool rw_reaper_fork(rw_reaper *reaper, int *exit_status);
 
 bool rw_reaper_alive(const rw_reaper *reaper);

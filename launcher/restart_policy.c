@@ -75,14 +75,14 @@ static rw_launcher_message outcome_of(const rw_policy *self, const worker_end *e
   if (self->plan->nodes > 1) {
     (void)snprintf(node, sizeof node, " on node %d", end->rank / self->plan->workers);
   }
-  rw_launcher_message outcome = rw_launcher_message_with_text(
+  rw_launcher_message outcome = rw_launcher_format(
       RW_ORDER_OUTCOME, "rank %d%s failed first: it %s", end->rank, node, end->how);
   outcome.exit_status = end->exit_status;
   return outcome;
 }
 
 /* The failure that decides the job's, or NULL if it succeeded. */
-static const worker_end *culprit(const rw_policy *self) {
+static const worker_end *deciding_failure(const rw_policy *self) {
   bool completed = self->plan->elastic && rw_coordinator_has_completed(self->coordinator);
   const worker_end *failed = NULL;
   for (rw_rank rank = 0; failed == NULL && rank < rw_plan_world_size(self->plan); rank++) {
@@ -98,15 +98,14 @@ static rw_launcher_message outcome(const rw_policy *self) {
   if (self->aborted.text[0] != '\0') {
     return self->aborted;
   }
-  const worker_end *end = culprit(self);
+  const worker_end *end = deciding_failure(self);
   if (end != NULL) {
     return outcome_of(self, end);
   }
   rw_launcher_message result = {.kind = RW_ORDER_OUTCOME};
   if (self->signal != 0 && (self->phase == GATHERING || self->running > 0)) {
-    result = rw_launcher_message_with_text(RW_ORDER_OUTCOME,
-                                           "got signal %d (%s) before the workers started",
-                                           self->signal, strsignal(self->signal));
+    result = rw_launcher_format(RW_ORDER_OUTCOME, "got signal %d (%s) before the workers started",
+                                self->signal, strsignal(self->signal));
     result.exit_status = 128 + self->signal;
   }
   return result;
@@ -119,7 +118,7 @@ static void finish(rw_policy *self) {
 
 static void record_abort(rw_policy *self, const char *message) {
   if (self->aborted.text[0] == '\0') {
-    self->aborted = rw_launcher_message_with_text(RW_ORDER_OUTCOME, "%s", message);
+    self->aborted = rw_launcher_format(RW_ORDER_OUTCOME, "%s", message);
     self->aborted.exit_status = RW_EXIT_FAILED;
   }
 }
@@ -141,7 +140,7 @@ static void start(rw_policy *self) {
   for (int32_t node = 0; node < self->plan->nodes; node++) {
     self->nodes[node] = NODE_BUSY;
   }
-  rw_launcher_message order = rw_launcher_message_with_text(RW_ORDER_START, "%s", self->launch);
+  rw_launcher_message order = rw_launcher_format(RW_ORDER_START, "%s", self->launch);
   order.restart_count = self->restarts;
   order.master_port = self->master_port;
   tell_all(self, order);
@@ -159,21 +158,21 @@ static void settle(rw_policy *self) {
   bool may_restart = whole && self->phase == STOPPING && !self->plan->elastic &&
                      self->signal == 0 && self->aborted.text[0] == '\0' &&
                      self->restarts < self->plan->max_restarts;
-  const worker_end *end = may_restart ? culprit(self) : NULL;
+  const worker_end *end = may_restart ? deciding_failure(self) : NULL;
   if (end == NULL) {
     finish(self);
     return;
   }
   self->restarts++;
-  tell_all(self, rw_launcher_message_with_text(RW_ORDER_SAY, "%s; restarting the job (%d of %d)",
-                                               outcome_of(self, end).text, self->restarts,
-                                               self->plan->max_restarts));
+  tell_all(self, rw_launcher_format(RW_ORDER_SAY, "%s; restarting the job (%d of %d)",
+                                    outcome_of(self, end).text, self->restarts,
+                                    self->plan->max_restarts));
   rw_coordinator_restart(self->coordinator);
   start(self);
 }
 
 /* Records the end of a process, and tells the coordinator. */
-static void bury(rw_policy *self, rw_rank rank, int exit_status, const char *how) {
+static void record_exit(rw_policy *self, rw_rank rank, int exit_status, const char *how) {
   slot *place = &self->slots[rank];
   bool lingered = exit_status > 128 && self->now - ELASTIC_LINGER / 2 > place->out_since;
   place->running = false;
@@ -197,9 +196,8 @@ static void bury(rw_policy *self, rw_rank rank, int exit_status, const char *how
 static void replace(rw_policy *self, rw_rank rank) {
   slot *place = &self->slots[rank];
   self->restarts++;
-  tell_all(self,
-           rw_launcher_message_with_text(RW_ORDER_SAY, "rank %d %s; replacing it (%d of %d)", rank,
-                                         place->end.how, self->restarts, self->plan->max_restarts));
+  tell_all(self, rw_launcher_format(RW_ORDER_SAY, "rank %d %s; replacing it (%d of %d)", rank,
+                                    place->end.how, self->restarts, self->plan->max_restarts));
   *place = (slot){.running = true,
                   .joining = true,
                   .replacements = place->replacements + 1,
@@ -217,16 +215,16 @@ static void on_elastic_exit(rw_policy *self, const rw_launcher_message *exit) {
   if (!needed || !allowed) {
     rw_coordinator_expect_no_replacement(coordinator);
   }
-  bury(self, exit->rank, exit->exit_status, exit->text);
+  record_exit(self, exit->rank, exit->exit_status, exit->text);
   if (!needed || rw_coordinator_has_ended(coordinator)) {
     return;
   }
   if (allowed) {
     replace(self, exit->rank);
   } else if (self->running > 0) {
-    tell_all(self, rw_launcher_message_with_text(
-                       RW_ORDER_SAY, "rank %d %s; no replacement is left, so the rest go on",
-                       exit->rank, self->slots[exit->rank].end.how));
+    tell_all(self, rw_launcher_format(RW_ORDER_SAY,
+                                      "rank %d %s; no replacement is left, so the rest go on",
+                                      exit->rank, self->slots[exit->rank].end.how));
   }
 }
 
@@ -238,13 +236,13 @@ static void on_exited(rw_policy *self, int32_t node, const rw_launcher_message *
   if (self->plan->elastic && self->phase == RUNNING) {
     on_elastic_exit(self, exit);
   } else {
-    bury(self, exit->rank, exit->exit_status, exit->text);
+    record_exit(self, exit->rank, exit->exit_status, exit->text);
   }
   if (self->phase == RUNNING && self->running == 0) {
     stop(self, 0);
   } else if (self->phase == RUNNING && !self->plan->elastic && exit->exit_status != 0) {
-    tell_all(self, rw_launcher_message_with_text(RW_ORDER_SAY, "rank %d %s; stopping the job",
-                                                 exit->rank, self->slots[exit->rank].end.how));
+    tell_all(self, rw_launcher_format(RW_ORDER_SAY, "rank %d %s; stopping the job", exit->rank,
+                                      self->slots[exit->rank].end.how));
     stop(self, 0);
   }
 }
@@ -277,7 +275,7 @@ void rw_policy_report(rw_policy *policy, int32_t node, const rw_launcher_message
     on_signalled(policy, report->signal);
   } else if (report->kind == RW_REPORT_CANNOT_START) {
     rw_launcher_message placed =
-        rw_launcher_message_with_text(RW_ORDER_SAY, "node %d: %s", node, report->text);
+        rw_launcher_format(RW_ORDER_SAY, "node %d: %s", node, report->text);
     rw_policy_abort(policy, policy->plan->nodes > 1 ? placed.text : report->text);
     stop(policy, SIGKILL);
   } else if (report->kind == RW_REPORT_IDLE && policy->phase == STOPPING) {
@@ -298,14 +296,14 @@ void rw_policy_lose_node(rw_policy *policy, int32_t node, const char *message) {
     rw_rank rank = (node * policy->plan->workers) + local;
     if (policy->slots[rank].running) {
       had_workers = true;
-      bury(policy, rank, RW_EXIT_FAILED, "was lost with its launcher");
+      record_exit(policy, rank, RW_EXIT_FAILED, "was lost with its launcher");
     }
   }
   if (policy->phase == GATHERING || (had_workers && !goes_on)) {
     rw_policy_abort(policy, message);
     return;
   }
-  tell_all(policy, rw_launcher_message_with_text(RW_ORDER_SAY, "%s; the rest go on", message));
+  tell_all(policy, rw_launcher_format(RW_ORDER_SAY, "%s; the rest go on", message));
   if (policy->phase == STOPPING) {
     settle(policy);
   } else if (policy->running == 0) {
@@ -323,10 +321,10 @@ static void watch_slot(rw_policy *self, rw_rank rank, bool job_ended) {
   rw_time linger = self->plan->elastic ? ELASTIC_LINGER : LINGER;
   if (self->phase == RUNNING && self->now - linger > place->out_since) {
     place->killed = true;
-    tell_all(self, rw_launcher_message_with_text(RW_ORDER_SAY, "rank %d %s; killing it", rank,
-                                                 job_ended && place->replacements > 0
-                                                     ? "is a replacement for a job that has ended"
-                                                     : "is lost, but its process is still there"));
+    tell_all(self, rw_launcher_format(RW_ORDER_SAY, "rank %d %s; killing it", rank,
+                                      job_ended && place->replacements > 0
+                                          ? "is a replacement for a job that has ended"
+                                          : "is lost, but its process is still there"));
     tell_node_of(self, (rw_launcher_message){.kind = RW_ORDER_KILL, .rank = rank});
   }
 }

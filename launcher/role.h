@@ -19,7 +19,7 @@ typedef struct rw_node_role rw_node_role;
 struct rw_node_role {
   rw_endpoint coordinator; /* as the workers dial it */
   /* A report of our supervisor's, or anything from a link. The caller releases a closed one. */
-  void (*take)(rw_node_role *role, const rw_letter *letter);
+  void (*take)(rw_node_role *role, const rw_launcher_event *event);
   /* At least ten times a second. `awake` is the time since the start, less any suspension. */
   void (*tick)(rw_node_role *role, rw_time awake);
   void (*destroy)(rw_node_role *role);

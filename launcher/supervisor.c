@@ -12,7 +12,7 @@
 #include "launcher/process.h"
 
 /* Time to notice a loss, report it and exit, before SIGTERM. */
-#define NOTICE_GRACE (2 * RW_SECOND)
+#define EXIT_GRACE (2 * RW_SECOND)
 /* Time from our SIGTERM to SIGKILL. */
 #define TERM_GRACE (5 * RW_SECOND)
 /* Time from the user's or the scheduler's signal to SIGKILL: enough for a checkpoint. */
@@ -59,17 +59,16 @@ static void report_exit(rw_supervisor *self, int32_t local, int exit_status,
                         rw_launcher_message exit) {
   exit.rank = self->first_rank + local;
   exit.exit_status = exit_status;
-  rw_mailbox_post(self->job.mailbox, exit);
+  rw_mailbox_put(self->job.mailbox, exit);
 }
 
 static void on_worker_exit(rw_supervisor *self, int32_t local, int wait_status) {
   rw_process_end end = rw_process_describe(wait_status);
   self->workers[local].running = false;
-  report_exit(self, local, end.exit_status,
-              rw_launcher_message_with_text(RW_REPORT_EXITED, "%s", end.how));
+  report_exit(self, local, end.exit_status, rw_launcher_format(RW_REPORT_EXITED, "%s", end.how));
   if (--self->running == 0 && self->next_signal != 0) {
     /* What the workers left behind may be about to end by itself, as a `tee` is. */
-    schedule(self, SIGTERM, NOTICE_GRACE);
+    schedule(self, SIGTERM, EXIT_GRACE);
   }
 }
 
@@ -91,7 +90,7 @@ static bool asks_to_stop(int signal_number) {
          signal_number == SIGTERM;
 }
 
-static void pass_stop_signal(rw_supervisor *self, int signal_number) {
+static void forward_stop_signal(rw_supervisor *self, int signal_number) {
   signal_workers(self, signal_number);
   if (self->next_signal == 0) {
     schedule(self, SIGKILL, STOP_GRACE);
@@ -105,11 +104,11 @@ static void on_stop_signal(rw_supervisor *self, int signal_number) {
     schedule(self, SIGKILL, 0);
     report.signal = SIGKILL;
   } else if (signal_number != self->relayed) {
-    pass_stop_signal(self, signal_number);
+    forward_stop_signal(self, signal_number);
   }
   self->relayed = 0;
   self->interrupted |= signal_number == SIGINT;
-  rw_mailbox_post(self->job.mailbox, report);
+  rw_mailbox_put(self->job.mailbox, report);
 }
 
 /* The coordinator stops with the workers, or it would find them silent. */
@@ -181,8 +180,8 @@ static void start_workers(rw_supervisor *self, const rw_launcher_message *order)
   rw_error error;
   for (int32_t local = 0; local < self->count; local++) {
     if (start_worker(self, local, &error) != RW_OK) {
-      rw_mailbox_post(self->job.mailbox,
-                      rw_launcher_message_with_text(RW_REPORT_CANNOT_START, "%s", error.message));
+      rw_mailbox_put(self->job.mailbox,
+                     rw_launcher_format(RW_REPORT_CANNOT_START, "%s", error.message));
       return;
     }
   }
@@ -202,26 +201,25 @@ static void replace_worker(rw_supervisor *self, int32_t local, const rw_launcher
   self->job.environment.restart_count = order->restart_count;
   rw_error error;
   if (start_worker(self, local, &error) != RW_OK) {
-    report_exit(
-        self, local, RW_EXIT_FAILED,
-        rw_launcher_message_with_text(RW_REPORT_EXITED, "did not start: %s", error.message));
+    report_exit(self, local, RW_EXIT_FAILED,
+                rw_launcher_format(RW_REPORT_EXITED, "did not start: %s", error.message));
   }
 }
 
 static void stop_workers(rw_supervisor *self, int signal_number) {
   if (asks_to_stop(signal_number) && !self->outcome.told_to_stop) {
-    pass_stop_signal(self, signal_number);
+    forward_stop_signal(self, signal_number);
     self->relayed = signal_number;
   }
   if (signal_number == SIGKILL) {
     schedule(self, SIGKILL, 0);
   } else if (self->next_signal == 0 || (self->running == 0 && !self->stopping)) {
-    schedule(self, SIGTERM, NOTICE_GRACE);
+    schedule(self, SIGTERM, EXIT_GRACE);
   }
   self->stopping = true;
 }
 
-void rw_supervisor_obey(rw_supervisor *supervisor, const rw_launcher_message *order) {
+void rw_supervisor_execute(rw_supervisor *supervisor, const rw_launcher_message *order) {
   int64_t local = (int64_t)order->rank - supervisor->first_rank;
   bool ours = local >= 0 && local < supervisor->count;
   if (order->kind == RW_ORDER_START) {
@@ -279,7 +277,7 @@ void rw_supervisor_advance(rw_supervisor *supervisor) {
   }
   if (supervisor->stopping && supervisor->childless && !supervisor->idle_reported) {
     supervisor->idle_reported = true;
-    rw_mailbox_post(supervisor->job.mailbox, (rw_launcher_message){.kind = RW_REPORT_IDLE});
+    rw_mailbox_put(supervisor->job.mailbox, (rw_launcher_message){.kind = RW_REPORT_IDLE});
   }
 }
 

@@ -27,7 +27,7 @@ RW_MUST_USE rw_status rw_supervisor_create(const rw_supervision *job, rw_supervi
                                            rw_error *error);
 void rw_supervisor_destroy(rw_supervisor *supervisor);
 
-void rw_supervisor_obey(rw_supervisor *supervisor, const rw_launcher_message *order);
+void rw_supervisor_execute(rw_supervisor *supervisor, const rw_launcher_message *order);
 
 /* Acts on the reaper's pending signals, on exits, and on the time. */
 void rw_supervisor_advance(rw_supervisor *supervisor);

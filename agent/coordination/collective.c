@@ -34,7 +34,7 @@ typedef struct collective {
   const rw_buffer *value;
 } collective;
 
-void rw_agent_abstain(rw_agent *agent, const char *name, const rw_error *cause) {
+void rw_agent_abort_collective(rw_agent *agent, const char *name, const rw_error *cause) {
   if (name != NULL && rw_name_check_string("collective", name, NULL) != RW_OK) {
     return;
   }
@@ -69,8 +69,8 @@ static rw_status prepare(rw_agent *agent, const rw_buffer *value, rw_buffer **jo
   return RW_OK;
 }
 
-static rw_status take_part(rw_agent *agent, collective call, rw_time span, rw_buffer **result,
-                           rw_error *error) {
+static rw_status send_arrival(rw_agent *agent, collective call, rw_time span, rw_buffer **result,
+                              rw_error *error) {
   rw_bytes value = rw_buffer_segment(call.value, 0);
   rw_request pending;
   rankwire_v1_Arrival *arrival = rw_agent_arrival(agent, &pending, call.round);
@@ -83,7 +83,7 @@ static rw_status take_part(rw_agent *agent, collective call, rw_time span, rw_bu
   /* The request was never sent, or was refused unread, so the coordinator does not know what it was
    * for. A failure that has ended the collective for all names a rank. */
   if (status == RW_RESOURCE_EXHAUSTED && failure.rank_count == 0) {
-    rw_agent_abstain(agent, call.name, &failure);
+    rw_agent_abort_collective(agent, call.name, &failure);
   }
   status = status == RW_OK ? rw_values_from_wire(pending.response, result, error)
                            : rw_fail_with(error, &failure);
@@ -102,11 +102,11 @@ static rw_status run(rw_agent *agent, collective call, double timeout, rw_buffer
   rw_error cause;
   if (rw_timeout_resolve(timeout, &span, &cause) != RW_OK ||
       prepare(agent, call.value, &joined, &cause) != RW_OK) {
-    rw_agent_abstain(agent, call.name, &cause);
+    rw_agent_abort_collective(agent, call.name, &cause);
     return rw_fail_with(error, &cause);
   }
   call.value = joined != NULL ? joined : call.value;
-  rw_status status = take_part(agent, call, span, result, error);
+  rw_status status = send_arrival(agent, call, span, result, error);
   rw_buffer_unref(joined);
   if (status != RW_OK && error != NULL) {
     char doing[RW_MAX_NAME + 32];

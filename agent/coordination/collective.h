@@ -5,4 +5,4 @@
 
 /* Stands for this worker's next barrier, all-gather or broadcast under `name`, and has the matching
  * call of every other worker fail with `cause`. It waits for the coordinator alone. */
-void rw_agent_abstain(rw_agent *agent, const char *name, const rw_error *cause);
+void rw_agent_abort_collective(rw_agent *agent, const char *name, const rw_error *cause);

@@ -21,7 +21,7 @@ typedef struct outstanding {
   rw_reply_fn done;
   void *tag;
   rw_future *future;
-  int holders; /* the sender, and the callback */
+  int refs; /* the sender, and the callback */
   LIST_ENTRY(outstanding) requests;
 } outstanding;
 
@@ -74,9 +74,9 @@ static void handle(rw_call *call, void *context) {
   }
 }
 
-static void let_go_and_unlock(outstanding *sent) {
+static void unref_and_unlock(outstanding *sent) {
   rw_service *service = sent->service;
-  if (--sent->holders > 0) {
+  if (--sent->refs > 0) {
     rw_unlock(&service->lock);
     return;
   }
@@ -96,7 +96,7 @@ static void on_reply(rw_buffer *reply, const rw_error *error, void *context) {
     current_service = NULL;
   }
   rw_lock(&sent->service->lock);
-  let_go_and_unlock(sent);
+  unref_and_unlock(sent);
 }
 
 rw_status rw_service_send(rw_service *service, rw_rank to, rw_buffer *request, double timeout,
@@ -112,7 +112,7 @@ rw_status rw_service_send(rw_service *service, rw_rank to, rw_buffer *request, d
     return rw_fail(error, RW_FAILED_PRECONDITION, "service \"%s\" has been removed", service->name);
   }
   outstanding *sent = RW_NEW(outstanding);
-  *sent = (outstanding){.service = service, .done = done, .tag = tag, .holders = 2};
+  *sent = (outstanding){.service = service, .done = done, .tag = tag, .refs = 2};
   rw_future *future = NULL;
   rw_status status = rw_client_start(service->agent->client, rw_to_rank(to), service->function,
                                      request, timeout, on_reply, sent, &future, error);
@@ -124,14 +124,14 @@ rw_status rw_service_send(rw_service *service, rw_rank to, rw_buffer *request, d
       rw_future_cancel(future);
     }
   } else {
-    sent->holders--;
+    sent->refs--;
   }
-  let_go_and_unlock(sent);
+  unref_and_unlock(sent);
   return status;
 }
 
-static rw_status meet(rw_service *service, rankwire_v1_Arrival_Round round, bool *restless,
-                      rw_time deadline, rw_error *error) {
+static rw_status arrive(rw_service *service, rankwire_v1_Arrival_Round round, bool *restless,
+                        rw_time deadline, rw_error *error) {
   rw_request pending;
   rankwire_v1_Arrival *arrival = rw_agent_arrival(service->agent, &pending, round);
   rankwire_v1_Arrival_set_generation(arrival, service->generation);
@@ -145,8 +145,8 @@ static rw_status meet(rw_service *service, rankwire_v1_Arrival_Round round, bool
 }
 
 /* Frees the service, and on a failure says what was being done. */
-static rw_status dismantle(rw_service *service, rw_status status, const char *verb, rw_time span,
-                           rw_error *error) {
+static rw_status destroy(rw_service *service, rw_status status, const char *verb, rw_time span,
+                         rw_error *error) {
   if (status != RW_OK && error != NULL) {
     char doing[RW_MAX_NAME];
     (void)snprintf(doing, sizeof doing, "%s service \"%s\"", verb, service->name);
@@ -194,10 +194,10 @@ rw_status rw_service_add(rw_agent *agent, const char *name, rw_handler_fn handle
   rw_service *before = *service;
   *service = added;
   rw_status status =
-      meet(added, rankwire_v1_Arrival_SERVICE_ADD, &(bool){false}, rw_after(span), error);
+      arrive(added, rankwire_v1_Arrival_SERVICE_ADD, &(bool){false}, rw_after(span), error);
   if (status != RW_OK) {
     *service = before;
-    return dismantle(added, status, "adding", span, error);
+    return destroy(added, status, "adding", span, error);
   }
   return RW_OK;
 }
@@ -233,7 +233,7 @@ static rw_status drain(rw_service *service, rw_time deadline, rw_error *error) {
     RW_TRY(wait_until_idle(service, deadline, &total, error));
     restless = total != reported;
     reported = total;
-    RW_TRY(meet(service, rankwire_v1_Arrival_SERVICE_SETTLE, &restless, deadline, error));
+    RW_TRY(arrive(service, rankwire_v1_Arrival_SERVICE_SETTLE, &restless, deadline, error));
   }
   return RW_OK;
 }
@@ -251,5 +251,5 @@ rw_status rw_service_remove(rw_service *service, double timeout, rw_error *error
   if (status == RW_OK && service->generation == rw_agent_generation(service->agent)) {
     status = drain(service, rw_after(span), error);
   }
-  return dismantle(service, status, "removing", span, error);
+  return destroy(service, status, "removing", span, error);
 }

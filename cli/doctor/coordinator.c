@@ -30,78 +30,79 @@ static int probe_tcp(const rw_address *address) {
 }
 
 /* What is at the default port may be somebody else's, and `rankwire run` then takes another. */
-static rw_verdict fault(const rw_diagnosis *diagnosis) {
-  return diagnosis->coordinator_given ? RW_PROBLEM : RW_WARNING;
+static rw_severity fault(const rw_report *report) {
+  return report->coordinator_given ? RW_PROBLEM : RW_WARNING;
 }
 
-void rw_check_coordinator_name(rw_diagnosis *diagnosis) {
-  if (diagnosis->coordinators.count == 0) {
-    rw_report(diagnosis, RW_NOTE, "not checked, since its variable is bad");
+void rw_check_coordinator_name(rw_report *report) {
+  if (report->coordinators.count == 0) {
+    rw_report_add(report, RW_INFO, "not checked, since its variable is bad");
   }
-  for (size_t i = 0; i < diagnosis->coordinators.count; i++) {
+  for (size_t i = 0; i < report->coordinators.count; i++) {
     rw_error error;
     rw_address address;
-    if (rw_endpoint_resolve(&diagnosis->coordinators.each[i], &address, &error) != RW_OK) {
-      rw_report(diagnosis, RW_PROBLEM, "%s", error.message);
-    } else if (diagnosis->coordinator_address.port == 0) {
-      diagnosis->coordinator = diagnosis->coordinators.each[i];
-      diagnosis->coordinator_address = address;
+    if (rw_endpoint_resolve(&report->coordinators.each[i], &address, &error) != RW_OK) {
+      rw_report_add(report, RW_PROBLEM, "%s", error.message);
+    } else if (report->coordinator_address.port == 0) {
+      report->coordinator = report->coordinators.each[i];
+      report->coordinator_address = address;
     }
   }
 }
 
 /* Nothing listens before rank 0 starts, so that is no fault where we are rank 0. */
-static bool report_as_host(rw_diagnosis *diagnosis, const char *where) {
-  const rw_placement *place = &diagnosis->placement;
-  if (!diagnosis->placed || place->discovery != RW_DISCOVER_MASTER || place->rank != 0) {
+static bool report_as_host(rw_report *report, const char *where) {
+  const rw_placement *place = &report->placement;
+  if (!report->placed || place->discovery != RW_DISCOVER_MASTER || place->rank != 0) {
     return false;
   }
   rw_address bound;
   rw_error error;
-  if (rw_host_bind_address(&diagnosis->coordinator, &bound, &error) == RW_OK) {
-    rw_report(diagnosis, RW_NOTE, "nothing listens at %s yet: as rank 0, this worker would host it",
-              where);
+  if (rw_host_bind_address(&report->coordinator, &bound, &error) == RW_OK) {
+    rw_report_add(report, RW_INFO,
+                  "nothing listens at %s yet: as rank 0, this worker would host it", where);
     return true;
   }
   if (place->world_size > 1) {
-    rw_report(diagnosis, RW_PROBLEM, "%s", error.message);
+    rw_report_add(report, RW_PROBLEM, "%s", error.message);
   }
   return place->world_size > 1;
 }
 
-static void report_unconnected(rw_diagnosis *diagnosis, const char *where, int cause) {
-  if (!diagnosis->coordinator_given) {
-    rw_report(diagnosis, RW_NOTE, "no job runs at %s", where);
+static void report_unconnected(rw_report *report, const char *where, int cause) {
+  if (!report->coordinator_given) {
+    rw_report_add(report, RW_INFO, "no job runs at %s", where);
   } else if (cause == ETIMEDOUT) {
-    rw_report(diagnosis, RW_PROBLEM,
-              "connecting to %s timed out after %d s: check the address, that the host is up, and "
-              "that no firewall drops the port",
-              where, PROBE_SECONDS);
+    rw_report_add(
+        report, RW_PROBLEM,
+        "connecting to %s timed out after %d s: check the address, that the host is up, and "
+        "that no firewall drops the port",
+        where, PROBE_SECONDS);
   } else if (cause != ECONNREFUSED) {
-    rw_report(
-        diagnosis, RW_PROBLEM,
+    rw_report_add(
+        report, RW_PROBLEM,
         "cannot connect to %s (%s): check the address, and this host's routes with `ip route`",
         where, strerror(cause));
-  } else if (!report_as_host(diagnosis, where)) {
-    rw_report(diagnosis, RW_PROBLEM,
-              "the connection to %s was refused: start the job, or check the host and the port",
-              where);
+  } else if (!report_as_host(report, where)) {
+    rw_report_add(report, RW_PROBLEM,
+                  "the connection to %s was refused: start the job, or check the host and the port",
+                  where);
   }
 }
 
-static void report_job(rw_diagnosis *diagnosis, const char *where, const rw_job_view *view) {
+static void report_job(rw_report *report, const char *where, const rw_job_view *view) {
   size_t counts[RW_LOST + 1];
   rw_job_view_count(view, counts);
-  rw_report(diagnosis, RW_FINE, "%s answers: %s", where, rw_job_view_summary(view).text);
+  rw_report_add(report, RW_FINE, "%s answers: %s", where, rw_job_view_summary(view).text);
   if (counts[RW_LOST] + counts[RW_STALLED] > 0) {
-    rw_report(diagnosis, RW_WARNING,
-              "the job has lost or stalled workers: `rankwire status` shows which, and why");
+    rw_report_add(report, RW_WARNING,
+                  "the job has lost or stalled workers: `rankwire status` shows which, and why");
   }
 }
 
-static void ask(rw_diagnosis *diagnosis, const char *where) {
-  rw_options options = diagnosis->options;
-  rw_address_text resolved = rw_address_format(&diagnosis->coordinator_address);
+static void ask(rw_report *report, const char *where) {
+  rw_options options = report->options;
+  rw_address_text resolved = rw_address_format(&report->coordinator_address);
   options.coordinator = resolved.text;
   options.connect_timeout = PROBE_SECONDS;
   rw_job_view view = {.listing = RW_LIST_UNLESS_ONE};
@@ -109,80 +110,83 @@ static void ask(rw_diagnosis *diagnosis, const char *where) {
   rw_time deadline = rw_after(PROBE_SECONDS * RW_SECOND);
   rw_status status = rw_job_view_open(&view, &options, RW_ROLE_WORKER, &error);
   if (status == RW_OK) {
-    report_job(diagnosis, where, &view);
+    report_job(report, where, &view);
   } else if (status == RW_NOT_FOUND) {
-    rw_report(diagnosis, RW_FINE, "%s answers: job \"%s\" has not started", where,
-              view.runtime->settings.job);
+    rw_report_add(report, RW_FINE, "%s answers: job \"%s\" has not started", where,
+                  view.runtime->settings.job);
   } else if (status == RW_UNIMPLEMENTED) {
-    rw_report(diagnosis, fault(diagnosis),
-              "the server at %s speaks gRPC, but is no coordinator: give the address that "
-              "`rankwire run` printed, or that of the job's RANKWIRE_MASTER",
-              where);
+    rw_report_add(report, fault(report),
+                  "the server at %s speaks gRPC, but is no coordinator: give the address that "
+                  "`rankwire run` printed, or that of the job's RANKWIRE_MASTER",
+                  where);
   } else if (status != RW_UNAVAILABLE || rw_status_is_standby(&error)) {
-    rw_report(diagnosis, fault(diagnosis), "%s", error.message);
+    rw_report_add(report, fault(report), "%s", error.message);
   } else if (rw_now() >= deadline) {
-    rw_report(diagnosis, fault(diagnosis),
-              "the server at %s takes connections, but was silent for %d s: check that it is the "
-              "coordinator, and that its process is not stopped",
-              where, PROBE_SECONDS);
+    rw_report_add(
+        report, fault(report),
+        "the server at %s takes connections, but was silent for %d s: check that it is the "
+        "coordinator, and that its process is not stopped",
+        where, PROBE_SECONDS);
   } else {
-    rw_report(diagnosis, fault(diagnosis),
-              "the server at %s does not answer as a coordinator does: check the address, and set "
-              "RANKWIRE_INSECURE for every process of a job or for none",
-              where);
+    rw_report_add(
+        report, fault(report),
+        "the server at %s does not answer as a coordinator does: check the address, and set "
+        "RANKWIRE_INSECURE for every process of a job or for none",
+        where);
   }
   rw_job_view_close(&view);
 }
 
 /* A job needs one of them to lead, and should have another to fall back on. */
-static void check_each(rw_diagnosis *diagnosis) {
-  const rw_endpoints *all = &diagnosis->coordinators;
+static void check_each(rw_report *report) {
+  const rw_endpoints *all = &report->coordinators;
   int leaders = 0;
   for (size_t i = 0; i < all->count; i++) {
     rw_address_text where = rw_endpoint_format(&all->each[i]);
-    rw_options options = diagnosis->options;
+    rw_options options = report->options;
     options.coordinator = where.text;
     options.connect_timeout = 2.0 * PROBE_SECONDS / (double)all->count;
     rw_job_view view = {.listing = RW_LIST_ALWAYS};
     rw_error error;
     if (rw_job_view_open(&view, &options, RW_ROLE_WORKER, &error) == RW_OK) {
-      rw_report(diagnosis, RW_FINE, "%s leads: %s", where.text, rw_job_view_summary(&view).text);
+      rw_report_add(report, RW_FINE, "%s leads: %s", where.text, rw_job_view_summary(&view).text);
       leaders++;
     } else {
-      rw_report(diagnosis, rw_status_is_standby(&error) ? RW_NOTE : RW_WARNING, "%s",
-                error.message);
+      rw_report_add(report, rw_status_is_standby(&error) ? RW_INFO : RW_WARNING, "%s",
+                    error.message);
     }
     rw_job_view_close(&view);
   }
   if (leaders > 1) {
-    rw_report(diagnosis, RW_PROBLEM, "several lead: give all the same --etcd and --etcd-prefix");
+    rw_report_add(report, RW_PROBLEM, "several lead: give all the same --etcd and --etcd-prefix");
   } else if (leaders == 0) {
-    rw_report(diagnosis, RW_PROBLEM, "none of them leads: see their logs, and check their etcd");
+    rw_report_add(report, RW_PROBLEM, "none of them leads: see their logs, and check their etcd");
   }
 }
 
-void rw_check_coordinator(rw_diagnosis *diagnosis) {
-  if (diagnosis->coordinator_address.port == 0) {
+void rw_check_coordinator(rw_report *report) {
+  if (report->coordinator_address.port == 0) {
     return;
   }
-  if (diagnosis->coordinators.count > 1 && diagnosis->has_credentials) {
-    check_each(diagnosis);
+  if (report->coordinators.count > 1 && report->has_credentials) {
+    check_each(report);
     return;
   }
-  if (!diagnosis->coordinator_given) {
-    rw_report(diagnosis, RW_NOTE,
-              "no address is set: to check a job elsewhere, give --coordinator or RANKWIRE_MASTER");
+  if (!report->coordinator_given) {
+    rw_report_add(
+        report, RW_INFO,
+        "no address is set: to check a job elsewhere, give --coordinator or RANKWIRE_MASTER");
   }
-  rw_address_text where = rw_endpoint_format(&diagnosis->coordinator);
-  int cause = probe_tcp(&diagnosis->coordinator_address);
+  rw_address_text where = rw_endpoint_format(&report->coordinator);
+  int cause = probe_tcp(&report->coordinator_address);
   if (cause != 0) {
-    report_unconnected(diagnosis, where.text, cause);
-  } else if (diagnosis->has_credentials) {
-    ask(diagnosis, where.text);
+    report_unconnected(report, where.text, cause);
+  } else if (report->has_credentials) {
+    ask(report, where.text);
   } else {
-    rw_report(diagnosis, fault(diagnosis),
-              "something listens at %s, but there are no credentials to ask it with: give this "
-              "host the job's secret or a certificate",
-              where.text);
+    rw_report_add(report, fault(report),
+                  "something listens at %s, but there are no credentials to ask it with: give this "
+                  "host the job's secret or a certificate",
+                  where.text);
   }
 }

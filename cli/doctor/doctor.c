@@ -25,7 +25,7 @@ static const char help[] =
 
 typedef struct check {
   const char *topic;
-  void (*run)(rw_diagnosis *diagnosis);
+  void (*run)(rw_report *report);
   int seconds;
   const char *remedy; /* if it hangs or crashes */
 } check;
@@ -43,47 +43,47 @@ static const check checks[] = {
     {"nccl", rw_check_nccl, 10, "install NCCL again, and check LD_LIBRARY_PATH"},
 };
 
-void rw_report(rw_diagnosis *diagnosis, rw_verdict verdict, const char *format, ...) {
-  static const char *const names[RW_VERDICTS] = {"ok", "note", "warning", "problem"};
+void rw_report_add(rw_report *report, rw_severity severity, const char *format, ...) {
+  static const char *const names[RW_SEVERITIES] = {"ok", "note", "warning", "problem"};
   va_list arguments;
   va_start(arguments, format);
   rw_text_line line = rw_text_format(format, arguments);
   va_end(arguments);
-  diagnosis->counts[verdict]++;
-  printf("%-7s  %-11s  %s\n", names[verdict], diagnosis->topic, line.text);
+  report->counts[severity]++;
+  printf("%-7s  %-11s  %s\n", names[severity], report->topic, line.text);
   (void)fflush(stdout);
 }
 
 /* `ended` hangs up when the child has exited. */
-static void await_check(rw_diagnosis *diagnosis, const check *which, pid_t child, int ended) {
+static void await_check(rw_report *report, const check *which, pid_t child, int ended) {
   if (poll(&(struct pollfd){.fd = ended}, 1, which->seconds * 1000) == 0) {
     /* It is not waited for: inside a stuck driver, even SIGKILL may not end it. */
     kill(child, SIGKILL);
-    rw_report(diagnosis, RW_PROBLEM, "the check did not end within %d s: %s", which->seconds,
-              which->remedy);
+    rw_report_add(report, RW_PROBLEM, "the check did not end within %d s: %s", which->seconds,
+                  which->remedy);
     return;
   }
   int status = 0;
   waitpid(child, &status, 0);
   if (status != 0) {
-    rw_report(diagnosis, RW_PROBLEM, "the check crashed (%s): %s",
-              WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : "it exited", which->remedy);
+    rw_report_add(report, RW_PROBLEM, "the check crashed (%s): %s",
+                  WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : "it exited", which->remedy);
   }
 }
 
 /* A resolver, a file system or a driver that hangs or crashes is then one more finding. */
-static rw_status run_apart(rw_diagnosis *diagnosis, const check *which, rw_error *error) {
+static rw_status run_in_child(rw_report *report, const check *which, rw_error *error) {
   int ends[2];
   if (pipe2(ends, O_CLOEXEC) != 0) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "cannot make a pipe: %s", strerror(errno));
   }
-  diagnosis->topic = which->topic;
+  report->topic = which->topic;
   pid_t child = fork();
   if (child == 0) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     /* A server may hang up on us. */
     (void)signal(SIGPIPE, SIG_IGN);
-    which->run(diagnosis);
+    which->run(report);
     _exit(0);
   }
   rw_status status = child > 0 ? RW_OK
@@ -91,27 +91,27 @@ static rw_status run_apart(rw_diagnosis *diagnosis, const check *which, rw_error
                                          strerror(errno));
   close(ends[1]);
   if (status == RW_OK) {
-    await_check(diagnosis, which, child, ends[0]);
+    await_check(report, which, child, ends[0]);
   }
   close(ends[0]);
   return status;
 }
 
-static int examine(rw_diagnosis *diagnosis) {
+static int run_checks(rw_report *report) {
   rw_error error;
-  diagnosis->topic = "settings";
-  if (rw_check_settings(diagnosis, &error) != RW_OK) {
+  report->topic = "settings";
+  if (rw_check_settings(report, &error) != RW_OK) {
     return rw_cli_usage("doctor", "%s", error.message);
   }
   /* If it were ignored, a child's status would be lost. */
   (void)signal(SIGCHLD, SIG_DFL);
   for (size_t i = 0; i < RW_COUNT(checks); i++) {
-    if (run_apart(diagnosis, &checks[i], &error) != RW_OK) {
+    if (run_in_child(report, &checks[i], &error) != RW_OK) {
       return rw_cli_failed(&error);
     }
   }
-  int problems = diagnosis->counts[RW_PROBLEM];
-  int warnings = diagnosis->counts[RW_WARNING];
+  int problems = report->counts[RW_PROBLEM];
+  int warnings = report->counts[RW_WARNING];
   printf("%d problem%s, %d warning%s\n", problems, problems == 1 ? "" : "s", warnings,
          warnings == 1 ? "" : "s");
   return problems == 0 ? RW_EXIT_DONE : RW_EXIT_FAILED;
@@ -127,15 +127,15 @@ int rw_cli_doctor(int argc, char **argv) {
     return flags.exit_status;
   }
 
-  rw_diagnosis *diagnosis =
-      mmap(NULL, sizeof *diagnosis, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  if (diagnosis == MAP_FAILED) {
+  rw_report *report =
+      mmap(NULL, sizeof *report, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (report == MAP_FAILED) {
     rw_say("cannot map memory: %s", strerror(errno));
     return RW_EXIT_FAILED;
   }
-  diagnosis->options = options;
-  int status = examine(diagnosis);
-  rw_settings_cleanse(&diagnosis->settings);
-  munmap(diagnosis, sizeof *diagnosis);
+  report->options = options;
+  int status = run_checks(report);
+  rw_settings_cleanse(&report->settings);
+  munmap(report, sizeof *report);
   return status;
 }

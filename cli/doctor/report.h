@@ -4,17 +4,17 @@
 #include "common/base/error.h"
 #include "common/config/settings.h"
 
-typedef enum rw_verdict { RW_FINE, RW_NOTE, RW_WARNING, RW_PROBLEM, RW_VERDICTS } rw_verdict;
+typedef enum rw_severity { RW_FINE, RW_INFO, RW_WARNING, RW_PROBLEM, RW_SEVERITIES } rw_severity;
 
 /* Checks run in child processes, one at a time, with this in shared memory. So a check must store
  * no pointer in it. */
-typedef struct rw_diagnosis {
+typedef struct rw_report {
   const char *topic; /* of the check that is running */
-  int counts[RW_VERDICTS];
+  int counts[RW_SEVERITIES];
 
   rw_options options;
   rw_settings settings;
-  bool trust_refused; /* a variable that chooses the credentials was bad */
+  bool bad_credentials_variable; /* a variable that chooses the credentials was bad */
   rw_placement placement;
   bool placed;
   bool has_credentials; /* they load, and loading them makes no file */
@@ -25,18 +25,18 @@ typedef struct rw_diagnosis {
   rw_address coordinator_address; /* with port 0 unless the name has resolved */
 
   bool has_gpu;
-} rw_diagnosis;
+} rw_report;
 
 /* Prints one line of the report, cleaned by rw_text_clean. A warning or a problem has a remedy. */
-RW_PRINTF(3) void rw_report(rw_diagnosis *diagnosis, rw_verdict verdict, const char *format, ...);
+RW_PRINTF(3) void rw_report_add(rw_report *report, rw_severity severity, const char *format, ...);
 
 /* Runs first, in the parent. It fails only for a bad flag. A bad variable is reported and unset. */
-RW_MUST_USE rw_status rw_check_settings(rw_diagnosis *diagnosis, rw_error *error);
+RW_MUST_USE rw_status rw_check_settings(rw_report *report, rw_error *error);
 
 /* Each needs those above it to have run. */
-void rw_check_credentials(rw_diagnosis *diagnosis);
-void rw_check_coordinator_name(rw_diagnosis *diagnosis);
-void rw_check_address(rw_diagnosis *diagnosis);
-void rw_check_coordinator(rw_diagnosis *diagnosis);
-void rw_check_cuda(rw_diagnosis *diagnosis);
-void rw_check_nccl(rw_diagnosis *diagnosis);
+void rw_check_credentials(rw_report *report);
+void rw_check_coordinator_name(rw_report *report);
+void rw_check_address(rw_report *report);
+void rw_check_coordinator(rw_report *report);
+void rw_check_cuda(rw_report *report);
+void rw_check_nccl(rw_report *report);

@@ -58,7 +58,7 @@ PyObject *py_agent_abstain(py_agent *self, PyObject *arguments) {
   /* RW_UNKNOWN is the code of a SerializationError. */
   rw_error cause;
   rw_fail(&cause, for_value ? RW_UNKNOWN : RW_INVALID_ARGUMENT, "%s", message);
-  rw_agent_abstain(self->agent, name, &cause);
+  rw_agent_abort_collective(self->agent, name, &cause);
   return py_wait_end(&wait, RW_OK) ? Py_NewRef(Py_None) : NULL;
 }
 

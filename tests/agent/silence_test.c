@@ -75,7 +75,7 @@ PROCESS_TEST(silence, an_idle_job_stays_up_and_keeps_its_connections) {
 }
 
 /* Rank 2 is slow for longer than the timeout, which is no loss, and then silent, which is one. */
-static void expect_silent_peer_noticed(const test_job *job) {
+static void expect_silent_peer_lost(const test_job *job) {
   process_tell(job->workers[1], "call 2 hold");
   await_answer(job->workers[2], "holding", "OK 1");
   outlast_timeouts(1.25);
@@ -95,12 +95,12 @@ PROCESS_TEST(silence, a_job_from_a_table_notices_a_silent_peer_before_rank_zero_
     }
     ASSERT_OK(ask(job.workers[rank], "start"));
   }
-  expect_silent_peer_noticed(&job);
+  expect_silent_peer_lost(&job);
 }
 
 PROCESS_TEST(silence, a_job_whose_coordinator_has_gone_notices_a_silent_peer) {
   test_job job = job_start(3, HASTY);
   process_kill(job.workers[0]);
   await_answer(job.workers[1], "states", "OK LOST RUNNING RUNNING");
-  expect_silent_peer_noticed(&job);
+  expect_silent_peer_lost(&job);
 }

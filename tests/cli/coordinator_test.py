@@ -23,8 +23,8 @@ workers = 7
 
 
 def workers_quota(cluster, tenant):
-    refused = cluster.worker(tenant, "train", 0, 5000).ask("start")
-    return int(re.search(r'quota workers of tenant "\w+" is (\d+)', refused)[1])
+    error = cluster.worker(tenant, "train", 0, 5000).ask("start")
+    return int(re.search(r'quota workers of tenant "\w+" is (\d+)', error)[1])
 
 
 @pytest.mark.parametrize(

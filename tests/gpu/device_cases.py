@@ -14,7 +14,7 @@ from pathlib import Path
 from unittest import SkipTest
 
 _PROGRAMS = Path(__file__).with_name("programs")
-_PATIENCE = 240
+_TIMEOUT = 240
 _SKIPPED = 77
 
 _COUNT_DEVICES = """
@@ -36,7 +36,7 @@ _AS_HOSTS = ("sh", "-c", 'NCCL_HOSTID=rank$RANKWIRE_RANK NCCL_NET=Socket exec "$
 def count_devices():
     """Asks in another process, so that this one never loads the driver."""
     probe = [sys.executable, "-c", _COUNT_DEVICES]
-    done = subprocess.run(probe, capture_output=True, text=True, timeout=_PATIENCE, check=False)
+    done = subprocess.run(probe, capture_output=True, text=True, timeout=_TIMEOUT, check=False)
     if done.returncode != 0:
         raise SkipTest(done.stderr.strip())
     return int(done.stdout)
@@ -66,10 +66,10 @@ class Machine:
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
-                    timeout=_PATIENCE,
+                    timeout=_TIMEOUT,
                 )
             except subprocess.TimeoutExpired:
-                status = f"none after {_PATIENCE} s"
+                status = f"none after {_TIMEOUT} s"
             output = Path(log.name).read_text(errors="replace")
         if status == _SKIPPED:
             raise SkipTest(re.search(r"skip: (.*)", output)[1])

@@ -11,7 +11,7 @@
 #include <time.h>
 
 /* The odd size takes several rounds of staging, and a part of one. */
-enum { FLOATS = 4099, BYTES = (20 << 20) + 13, SLOW_COPIES = 16, PATIENCE = 60, VICTIM = 0 };
+enum { FLOATS = 4099, BYTES = (20 << 20) + 13, SLOW_COPIES = 16, TIMEOUT = 60, VICTIM = 0 };
 
 static _Thread_local rw_error error;
 static rw_agent *agent;
@@ -51,7 +51,7 @@ static int world(void) { return (int)rw_worker_table_size(rw_agent_workers(agent
 
 static rw_comm *create(rw_ring ring) {
   rw_comm *comm = NULL;
-  OK(rw_comm_create(agent, ring, RW_DEFAULT_DEVICE, PATIENCE, &comm, &error));
+  OK(rw_comm_create(agent, ring, RW_DEFAULT_DEVICE, TIMEOUT, &comm, &error));
   return comm;
 }
 
@@ -67,14 +67,14 @@ static void start_sum(rw_comm *comm) {
   ncclResult_t result =
       ncclAllReduce(address(memory), sums, FLOATS, ncclFloat, ncclSum, handle, stream);
   OK(result == ncclInProgress ? ncclSuccess : result);
-  OK(rw_comm_release(comm, PATIENCE, &error));
+  OK(rw_comm_release(comm, TIMEOUT, &error));
 }
 
 static void check_sum(rw_comm *comm) {
   float sums[FLOATS] = {0};
   OK(rw_cuda_upload((rw_bytes){sums, sizeof sums}, address(memory + sizeof sums), stream, &error));
   start_sum(comm);
-  OK(rw_comm_wait(comm, stream, PATIENCE, &error));
+  OK(rw_comm_wait(comm, stream, TIMEOUT, &error));
   OK(cuMemcpyDtoH(sums, memory + sizeof sums, sizeof sums));
   int factor = rw_comm_size(comm) * (rw_comm_size(comm) + 1) / 2;
   for (int i = 0; i < FLOATS; i++) {
@@ -96,7 +96,7 @@ static void set_up(void) {
     rw_comm_destroy(pair);
   }
   OK(rw_comm_check(all, &error));
-  OK(rw_agent_barrier(agent, NULL, PATIENCE, &error));
+  OK(rw_agent_barrier(agent, NULL, TIMEOUT, &error));
   rw_comm_destroy(all);
 }
 
@@ -109,7 +109,7 @@ static void all_reduce(void) {
 static void renew(void) {
   rw_comm *comm = create(rw_ring_of_all(0));
   check_sum(comm);
-  OK(rw_comm_renew(comm, PATIENCE, &error));
+  OK(rw_comm_renew(comm, TIMEOUT, &error));
   check_sum(comm);
   rw_comm_destroy(comm);
 }
@@ -125,7 +125,7 @@ static void lose(void) {
   rw_comm *comm = create(rw_ring_of_all(0));
   check_sum(comm);
   if (own_rank() == VICTIM) {
-    OK(rw_agent_barrier(agent, NULL, PATIENCE, &error));
+    OK(rw_agent_barrier(agent, NULL, TIMEOUT, &error));
     (void)raise(SIGKILL);
   }
   start_sum(comm);
@@ -136,14 +136,14 @@ static void lose(void) {
   soon.tv_sec += soon.tv_nsec >= 900000000;
   soon.tv_nsec = (soon.tv_nsec + 100000000) % 1000000000;
   REQUIRE(pthread_timedjoin_np(blocked, NULL, &soon) != 0);
-  OK(rw_agent_barrier(agent, NULL, PATIENCE, &error));
+  OK(rw_agent_barrier(agent, NULL, TIMEOUT, &error));
   OK(pthread_join(blocked, NULL));
   REQUIRE(rw_comm_check(comm, &error) == RW_WORKER_LOST);
   REQUIRE(error.rank_count == 1 && error.ranks[0] == VICTIM);
 
   int before = world();
-  OK(rw_agent_regroup(agent, 0, PATIENCE, NULL, &error));
-  OK(rw_comm_renew(comm, PATIENCE, &error));
+  OK(rw_agent_regroup(agent, 0, TIMEOUT, NULL, &error));
+  OK(rw_comm_renew(comm, TIMEOUT, &error));
   REQUIRE(rw_comm_size(comm) == before - 1);
   check_sum(comm);
   rw_comm_destroy(comm);
@@ -153,23 +153,23 @@ static void lose(void) {
 static void time_out(void) {
   rw_comm *comm = create(rw_ring_of_all(0));
   check_sum(comm);
-  OK(rw_agent_regroup(agent, 0, PATIENCE, NULL, &error));
+  OK(rw_agent_regroup(agent, 0, TIMEOUT, NULL, &error));
   if (own_rank() < 2) {
     start_sum(comm);
   }
-  OK(rw_agent_barrier(agent, NULL, PATIENCE, &error));
+  OK(rw_agent_barrier(agent, NULL, TIMEOUT, &error));
   if (own_rank() < 2) {
-    double timeout = own_rank() == 0 ? 0.1 : PATIENCE;
+    double timeout = own_rank() == 0 ? 0.1 : TIMEOUT;
     REQUIRE(rw_comm_wait(comm, stream, timeout, &error) == RW_DEADLINE_EXCEEDED);
     REQUIRE(own_rank() == 0 || strstr(error.message, "on rank 0") != NULL);
   }
-  OK(rw_agent_barrier(agent, NULL, PATIENCE, &error));
-  OK(rw_comm_renew(comm, PATIENCE, &error));
+  OK(rw_agent_barrier(agent, NULL, TIMEOUT, &error));
+  OK(rw_comm_renew(comm, TIMEOUT, &error));
   check_sum(comm);
   rw_comm_destroy(comm);
 }
 
-static void pass_on(rw_comm *comm, float sent) {
+static void send_to_next(rw_comm *comm, float sent) {
   bool sends = own_rank() == 0;
   float value = sends ? sent : 0;
   OK(rw_cuda_upload((rw_bytes){&value, sizeof value}, address(memory), stream, &error));
@@ -178,8 +178,8 @@ static void pass_on(rw_comm *comm, float sent) {
   ncclResult_t result = sends ? ncclSend(address(memory), 1, ncclFloat, 1, handle, stream)
                               : ncclRecv(address(memory), 1, ncclFloat, 0, handle, stream);
   OK(result == ncclInProgress ? ncclSuccess : result);
-  OK(rw_comm_release(comm, PATIENCE, &error));
-  OK(rw_comm_wait(comm, stream, PATIENCE, &error));
+  OK(rw_comm_release(comm, TIMEOUT, &error));
+  OK(rw_comm_wait(comm, stream, TIMEOUT, &error));
   OK(cuMemcpyDtoH(&value, memory, sizeof value));
   REQUIRE(value == sent);
 }
@@ -187,15 +187,15 @@ static void pass_on(rw_comm *comm, float sent) {
 /* The first message makes NCCL's connection. The second is received after its sender's close. */
 static void close_early(void) {
   rw_comm *comm = create(rw_ring_of_all(0));
-  pass_on(comm, 1);
-  OK(rw_agent_barrier(agent, NULL, PATIENCE, &error));
+  send_to_next(comm, 1);
+  OK(rw_agent_barrier(agent, NULL, TIMEOUT, &error));
   if (own_rank() == 1) {
-    OK(rw_agent_barrier(agent, NULL, PATIENCE, &error));
+    OK(rw_agent_barrier(agent, NULL, TIMEOUT, &error));
   }
-  pass_on(comm, 2);
+  send_to_next(comm, 2);
   rw_comm_destroy(comm);
   if (own_rank() == 0) {
-    OK(rw_agent_barrier(agent, NULL, PATIENCE, &error));
+    OK(rw_agent_barrier(agent, NULL, TIMEOUT, &error));
   }
 }
 
@@ -232,7 +232,7 @@ static void round_trip(void) {
   }
   rw_buffer *request = download();
   rw_buffer *reply = NULL;
-  OK(rw_client_call(rw_agent_client(agent), rw_to_rank(1), "echo", request, PATIENCE, &reply,
+  OK(rw_client_call(rw_agent_client(agent), rw_to_rank(1), "echo", request, TIMEOUT, &reply,
                     &error));
   REQUIRE(rw_buffer_size(reply) == BYTES);
   /* And these would overwrite an upload that did not wait. */
@@ -281,9 +281,9 @@ int main(int argc, char **argv) {
   OK(rw_server_register(rw_agent_server(agent), "echo", echo_through_device, NULL, &error));
   OK(rw_agent_start(agent, &error));
   open_device();
-  OK(rw_agent_barrier(agent, "open", PATIENCE, &error));
+  OK(rw_agent_barrier(agent, "open", TIMEOUT, &error));
   scenarios[chosen].run();
-  OK(rw_agent_shutdown(agent, PATIENCE, &error));
+  OK(rw_agent_shutdown(agent, TIMEOUT, &error));
   OK(cuMemFree(memory));
   OK(cuStreamDestroy(stream));
   rw_agent_destroy(agent);

@@ -36,8 +36,8 @@ def pid(job):
 
 
 def inner_process(job):
-    guard = job.process.pid
-    return int(Path(f"/proc/{guard}/task/{guard}/children").read_text())
+    reaper = job.process.pid
+    return int(Path(f"/proc/{reaper}/task/{reaper}/children").read_text())
 
 
 def last_line(job):
@@ -151,16 +151,17 @@ def test_a_program_that_one_node_lacks_stops_them_all(node):
 
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize(
-    ("number", "fate"), [(signal.SIGKILL, "connection closed"), (signal.SIGSTOP, "silent for 2 s")]
+    ("number", "reason"),
+    [(signal.SIGKILL, "connection closed"), (signal.SIGSTOP, "silent for 2 s")],
 )
-def test_a_launcher_that_is_lost_is_named_by_the_others(node, monkeypatch, victim, number, fate):
+def test_a_launcher_that_is_lost_is_named_by_the_others(node, monkeypatch, victim, number, reason):
     monkeypatch.setenv("RANKWIRE_HEARTBEAT_TIMEOUT", "2")
     jobs = [node(rank, "--max-restarts", 1, *SLEEPER, nodes=3) for rank in range(3)]
     workers = [pid(job) for job in jobs]
     os.kill(inner_process(jobs[victim]), number)
     for rank in {0, 1, 2} - {victim}:
         assert jobs[rank].wait() == 1
-        assert re.search(f"lost the launcher of node {victim} .*{fate}", last_line(jobs[rank]))
+        assert re.search(f"lost the launcher of node {victim} .*{reason}", last_line(jobs[rank]))
         assert not process_state(workers[rank])
 
 

@@ -177,16 +177,16 @@ Test(collective, a_timeout_before_the_bulk_stream_is_open_lists_the_absent_too) 
   ASSERT_RANKS("0");
 }
 
-static void assert_both_refused(task *left, task *right, const char *piece) {
+static void assert_both_fail(task *left, task *right, const char *piece) {
   ASSERT_FAILS(finish(left), RW_FAILED_PRECONDITION, piece);
   ASSERT_FAILS(finish(right), RW_FAILED_PRECONDITION, piece);
 }
 
 Test(collective, different_operations_or_roots_under_one_name_are_refused) {
   team_start(2, team_options());
-  assert_both_refused(BEGIN(0, do_barrier, "epoch"), BEGIN(1, do_all_gather, "epoch"), "epoch");
-  assert_both_refused(BEGIN(0, do_broadcast, "epoch", .number = 0),
-                      BEGIN(1, do_broadcast, "epoch", .number = 1), "epoch");
+  assert_both_fail(BEGIN(0, do_barrier, "epoch"), BEGIN(1, do_all_gather, "epoch"), "epoch");
+  assert_both_fail(BEGIN(0, do_broadcast, "epoch", .number = 0),
+                   BEGIN(1, do_broadcast, "epoch", .number = 1), "epoch");
   ALL(do_barrier, "epoch");
 }
 
@@ -197,7 +197,7 @@ Test(collective, a_worker_that_comes_late_to_a_mismatch_is_refused_too) {
   await_waiting(barrier);
   await_waiting(gather);
   ASSERT_FAILS(RUN(2, do_barrier, "epoch"), RW_FAILED_PRECONDITION, "epoch");
-  assert_both_refused(barrier, gather, "epoch");
+  assert_both_fail(barrier, gather, "epoch");
 }
 
 static rw_options impatient(void) {
@@ -208,7 +208,7 @@ static rw_options impatient(void) {
 
 Test(collective, main_threads_that_wait_under_different_names_get_an_error) {
   team_start(2, impatient());
-  assert_both_refused(BEGIN(0, do_barrier, "load"), BEGIN(1, do_barrier, "save"), "save");
+  assert_both_fail(BEGIN(0, do_barrier, "load"), BEGIN(1, do_barrier, "save"), "save");
   ALL(do_barrier, "load");
 }
 

@@ -266,9 +266,9 @@ Test(membership, a_running_job_refuses_a_stray_and_the_name_of_a_live_worker) {
   team_start(2, team_options());
   rw_options stray = placed(team_options(), 1, 2);
   stray.name = "stray";
-  rw_options refused[] = {stray, newcomer("worker1")};
-  for (size_t i = 0; i < RW_COUNT(refused); i++) {
-    member_create(2, refused[i]);
+  rw_options rejected[] = {stray, newcomer("worker1")};
+  for (size_t i = 0; i < RW_COUNT(rejected); i++) {
+    member_create(2, rejected[i]);
     ASSERT_FAILS(RUN(2, do_start), RW_ALREADY_EXISTS, "worker1");
     member_destroy(2);
   }

@@ -22,7 +22,7 @@ static rw_service **service_of(const rw_agent *agent) {
   return &services[member];
 }
 
-static void note(rw_buffer *reply, const rw_error *failure, void *tag) {
+static void record_reply(rw_buffer *reply, const rw_error *failure, void *tag) {
   outcome *out = tag;
   if (failure != NULL) {
     out->error = *failure;
@@ -69,7 +69,7 @@ static void start(int size) {
 }
 
 static void send_to_keep(int from, rw_rank to, outcome *out) {
-  ASSERT_OK(rw_service_send(services[from], to, buffer_of("keep"), 0, note, out, &error));
+  ASSERT_OK(rw_service_send(services[from], to, buffer_of("keep"), 0, record_reply, out, &error));
   WAIT_UNTIL(kept != NULL, "the handler") {}
 }
 
@@ -77,10 +77,11 @@ Test(service, each_reply_comes_back_with_its_own_tag) {
   start(3);
   static outcome outcomes[3][3];
   for (int i = 0; i < 9; i++) {
-    ASSERT_OK(
-        rw_service_send(services[i / 3], i % 3, NULL, 0, note, &outcomes[i / 3][i % 3], &error));
+    ASSERT_OK(rw_service_send(services[i / 3], i % 3, NULL, 0, record_reply,
+                              &outcomes[i / 3][i % 3], &error));
   }
-  ASSERT_FAILS(rw_service_send(services[0], 3, NULL, 0, note, NULL, &error), RW_NOT_FOUND, "3");
+  ASSERT_FAILS(rw_service_send(services[0], 3, NULL, 0, record_reply, NULL, &error), RW_NOT_FOUND,
+               "3");
   ALL(do_remove);
   for (int i = 0; i < 9; i++) {
     cr_assert_eq(outcomes[i / 3][i % 3].told, 1);
@@ -146,7 +147,7 @@ Test(service, a_removal_that_times_out_cancels_its_requests) {
   cr_assert(rw_call_wait_cancelled(kept, 30));
   rw_call_reply(kept, NULL);
   static outcome too_late;
-  ASSERT_OK(rw_service_send(services[1], 0, NULL, 0, note, &too_late, &error));
+  ASSERT_OK(rw_service_send(services[1], 0, NULL, 0, record_reply, &too_late, &error));
   WAIT_UNTIL(too_late.told, "the refusal") {}
   cr_assert(too_late.error.code != RW_OK && handled == 1);
   ASSERT_FAILS(RUN(1, do_remove, .timeout = BRIEF), RW_DEADLINE_EXCEEDED, "shard");
@@ -163,7 +164,7 @@ Test(service, a_loss_fails_the_request_and_the_removal) {
   cr_assert_not_null(strstr(out.error.message, "worker1"), "%s", out.error.message);
   WAIT_UNTIL(state_of(0, 1) == RW_LOST, "the loss") {}
   static outcome after;
-  if (rw_service_send(services[0], 1, NULL, 0, note, &after, &after.error) == RW_OK) {
+  if (rw_service_send(services[0], 1, NULL, 0, record_reply, &after, &after.error) == RW_OK) {
     WAIT_UNTIL(after.told, "the second failure") {}
   }
   cr_assert_eq(after.error.code, RW_WORKER_LOST, "%s", after.error.message);

@@ -28,12 +28,12 @@ def test_a_broken_driver_is_a_problem(doctor, tmp_path):
     doctor(LD_LIBRARY_PATH=tmp_path).expect("problem", "cuda", "too short.*install NVIDIA's driver")
 
 
-@pytest.mark.parametrize(("devices", "verdict"), [(1, "problem"), (0, "note")])
-def test_only_a_gpu_needs_nccl(doctor, tmp_path, devices, verdict):
+@pytest.mark.parametrize(("devices", "severity"), [(1, "problem"), (0, "note")])
+def test_only_a_gpu_needs_nccl(doctor, tmp_path, devices, severity):
     (tmp_path / "libcuda.so.1").symlink_to(binary("tests/doubles/libcuda.so.1"))
     (tmp_path / "libnccl.so.2").touch()
     report = doctor(LD_LIBRARY_PATH=tmp_path, CUDA_DOUBLE_DEVICES=devices)
-    report.expect(verdict, "nccl", "no NCCL library.*install NCCL")
+    report.expect(severity, "nccl", "no NCCL library.*install NCCL")
 
 
 def test_a_library_that_crashes_is_a_finding(doctor, tmp_path):
