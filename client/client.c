@@ -54,7 +54,7 @@ static void abandon_all(rw_client *client, const rw_error *reason) {
 
 void rw_client_bar(rw_client *client, const rw_error *reason) {
   rw_lock(&client->lock);
-  client->barred = *reason;
+  client->refusal = *reason;
   abandon_all(client, reason);
   rw_unlock(&client->lock);
 }
@@ -123,8 +123,8 @@ static rw_status find_peer(rw_client *client, rw_target to, rw_peer **peer, rw_e
   if (client->stopped) {
     return rw_fail(error, RW_FAILED_PRECONDITION, "cannot make a call after the shutdown");
   }
-  if (client->barred.code != RW_OK) {
-    return rw_fail_with(error, &client->barred);
+  if (client->refusal.code != RW_OK) {
+    return rw_fail_with(error, &client->refusal);
   }
   rw_worker_row row;
   RW_TRY(rw_worker_table_find(client->runtime->workers, to.name, to.rank, &row, error));

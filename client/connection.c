@@ -15,7 +15,7 @@
 /* No server gives this much, and sums of it cannot overflow. */
 static const int64_t max_credit = INT64_MAX / 4;
 
-enum { MIN_SHARE = 16 };
+enum { MIN_BATCH = 16 };
 
 static rw_connection *of_link(rw_link *link) { return RW_CONTAINER(link, rw_connection, link); }
 
@@ -40,7 +40,7 @@ static void send_request(rw_connection *connection, rw_future *future, rw_time n
   connection->credit[future->queue] -= future->cost;
   rw_future_move(future, &connection->sent);
   future->connection = connection;
-  connection->peer->owes_sign = true;
+  connection->peer->answer_due = true;
 }
 
 rw_future *rw_connection_next(const rw_connection *connection, rw_lane lane) {
@@ -58,11 +58,11 @@ rw_future *rw_connection_next(const rw_connection *connection, rw_lane lane) {
 static void fill(rw_link *link) {
   rw_connection *connection = of_link(link);
   rw_time now = rw_now();
-  for (rw_lane lane = RW_LANE_SMALL; lane < RW_LANES && !connection->disowned; lane++) {
+  for (rw_lane lane = RW_LANE_SMALL; lane < RW_LANES && !connection->detached; lane++) {
     /* With many calls in flight a write takes half of them at most, so that the server works on one
      * half while we work on the other. */
-    size_t share = RW_MAX((connection->peer->calls + 1) / 2, (size_t)MIN_SHARE);
-    for (; share > 0 && rw_writer_has_room(&link->writer, lane); share--) {
+    size_t most = RW_MAX((connection->peer->calls + 1) / 2, (size_t)MIN_BATCH);
+    for (; most > 0 && rw_writer_has_room(&link->writer, lane); most--) {
       rw_future *next = rw_connection_next(connection, lane);
       if (next == NULL) {
         break;
@@ -147,7 +147,7 @@ static void add_credit(rw_connection *connection, unsigned queue, int64_t amount
     connection->credit[queue] = RW_MIN(connection->credit[queue] + amount, max_credit);
     queue += RW_LANES;
   } while (first && queue < RW_QUEUES);
-  if (!connection->ready && !connection->disowned) {
+  if (!connection->ready && !connection->detached) {
     rw_peer_connected(connection);
   }
 }
@@ -174,7 +174,7 @@ static rw_status on_signalled(void *context, rw_frame_kind kind, uint8_t code, u
 }
 
 static void on_heard(rw_link *link) {
-  if (!of_link(link)->disowned) {
+  if (!of_link(link)->detached) {
     rw_peer_heard(of_link(link)->peer);
   }
 }
@@ -183,7 +183,7 @@ static void on_closed(rw_link *link, rw_status code, const char *details) {
   rw_connection *connection = of_link(link);
   rw_client *client = connection->peer->client;
   connection->peer->cannot_share |= rw_shm_transport_failed(link->transport);
-  if (!connection->disowned) {
+  if (!connection->detached) {
     rw_peer_disconnected(connection, code, details);
   }
   client->open_connections--;
@@ -199,7 +199,7 @@ static void set_region(rankwire_v1_Region *region, const rw_region_name *name) {
 }
 
 /* `offer` may be NULL. */
-static rw_buffer *encode_hello(const rw_peer *peer, const rw_offer *offer) {
+static rw_buffer *encode_hello(const rw_peer *peer, const rw_shm_offer *offer) {
   const rw_runtime *runtime = peer->client->runtime;
   rw_worker_self self = rw_worker_table_self(runtime->workers);
   upb_Arena *arena = rw_arena_create();
@@ -236,7 +236,7 @@ rw_connection *rw_connection_dial(rw_peer *peer) {
                                         .destroy = destroy};
   rw_client *client = peer->client;
   rw_address address = rw_worker_address(&peer->worker.info);
-  rw_offer offer;
+  rw_shm_offer offer;
   rw_transport *shared = may_share(peer, &address)
                              ? rw_shm_transport_offer(client->runtime->shm_poller, &offer)
                              : NULL;

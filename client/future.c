@@ -64,7 +64,7 @@ void rw_future_complete(rw_future *future, rw_buffer *reply, const rw_error *err
   }
   future->completed = true;
   if (future->slept_on) {
-    rw_pool_offer(client->runtime->pool);
+    rw_pool_waking_waiter(client->runtime->pool);
     pthread_cond_broadcast(&future->completion);
   }
   if (future->done != NULL) {

@@ -12,23 +12,23 @@ static const rw_time first_backoff = 25 * RW_MILLISECOND;
 
 /* While a coordinator watches, a silence is its to judge. This many heartbeat timeouts later it
  * evidently still hears the worker, and only the way between us is cut. */
-enum { SUPERVISED_PATIENCE = 4 };
+enum { SUPERVISED_TIMEOUTS = 4 };
 
-static void disown(rw_connection *connection) {
+static void detach(rw_connection *connection) {
   rw_peer *peer = connection->peer;
-  connection->disowned = true;
+  connection->detached = true;
   TAILQ_REMOVE(&peer->connections, connection, order);
   peer->ready_connections -= connection->ready;
   if (peer->dialling == connection) {
     peer->dialling = NULL;
   }
   while (!TAILQ_EMPTY(&connection->sent)) {
-    rw_future_move(TAILQ_FIRST(&connection->sent), &peer->orphans);
+    rw_future_move(TAILQ_FIRST(&connection->sent), &peer->in_doubt);
   }
 }
 
 static void fail_waiting(rw_peer *peer, const rw_error *error) {
-  rw_future_fail_all(&peer->orphans, error);
+  rw_future_fail_all(&peer->in_doubt, error);
   for (unsigned queue = 0; queue < peer->queues_used; queue++) {
     rw_future_fail_all(&peer->unsent[queue], error);
   }
@@ -40,11 +40,11 @@ static void fail_waiting(rw_peer *peer, const rw_error *error) {
 void rw_peer_abandon(rw_peer *peer, const rw_error *error) {
   while (!TAILQ_EMPTY(&peer->connections)) {
     rw_connection *connection = TAILQ_FIRST(&peer->connections);
-    disown(connection);
+    detach(connection);
     rw_link_abort(&connection->link);
   }
   fail_waiting(peer, error);
-  peer->owes_sign = false;
+  peer->answer_due = false;
   rw_watch_forget(&peer->client->watch, &peer->pulse);
 }
 
@@ -59,7 +59,7 @@ static void abandon_as_replaced(rw_peer *peer) {
   peer->cannot_share = false;
 }
 
-static void follow(rw_peer *peer, const rw_worker_row *row) {
+static void update_row(rw_peer *peer, const rw_worker_row *row) {
   if (peer->worker.incarnation != 0 && peer->worker.incarnation != row->incarnation) {
     abandon_as_replaced(peer);
   }
@@ -69,7 +69,7 @@ static void follow(rw_peer *peer, const rw_worker_row *row) {
 rw_peer *rw_peer_get(rw_client *client, const rw_worker_row *row) {
   rw_peer *peer = rw_map_get(&client->peers_by_name, RW_TEXT_KEY(row->info.name));
   if (peer != NULL) {
-    follow(peer, row);
+    update_row(peer, row);
     return peer;
   }
   peer = upb_Arena_Malloc(client->arena, sizeof *peer);
@@ -77,7 +77,7 @@ rw_peer *rw_peer_get(rw_client *client, const rw_worker_row *row) {
   for (unsigned queue = 0; queue < RW_QUEUES; queue++) {
     TAILQ_INIT(&peer->unsent[queue]);
   }
-  TAILQ_INIT(&peer->orphans);
+  TAILQ_INIT(&peer->in_doubt);
   TAILQ_INIT(&peer->connections);
   SLIST_INSERT_HEAD(&client->peers, peer, peers);
   rw_map_put(&client->peers_by_name, RW_TEXT_KEY(row->info.name), peer);
@@ -91,7 +91,7 @@ void rw_peer_review(rw_peer *peer) {
     abandon_as_replaced(peer);
     return;
   }
-  follow(peer, &row);
+  update_row(peer, &row);
   if (rw_worker_is_gone(row.info.state)) {
     rw_error error;
     rw_worker_fail_gone(&row, &error);
@@ -145,13 +145,13 @@ static void connect_if_due(rw_peer *peer) {
   }
   if (peer->dialling == NULL && client->watch.awake >= peer->retry_at) {
     peer->dialling = rw_connection_dial(peer);
-    peer->owes_sign = true;
+    peer->answer_due = true;
     TAILQ_INSERT_TAIL(&peer->connections, peer->dialling, order);
   }
 }
 
 void rw_peer_heard(rw_peer *peer) {
-  peer->owes_sign = false;
+  peer->answer_due = false;
   peer->pinged = false;
   if (peer->pulse.watched) {
     rw_watch_heard(&peer->client->watch, &peer->pulse);
@@ -185,8 +185,8 @@ void rw_peer_pump_and_unlock(rw_peer *peer) {
   rw_unlock(&client->lock);
 }
 
-static void fail_orphans(rw_peer *peer, rw_status code, const char *cause) {
-  for (rw_future *future = TAILQ_FIRST(&peer->orphans); future != NULL;) {
+static void fail_in_doubt(rw_peer *peer, rw_status code, const char *cause) {
+  for (rw_future *future = TAILQ_FIRST(&peer->in_doubt); future != NULL;) {
     rw_future *following = TAILQ_NEXT(future, order);
     rw_future_fail(future, code, cause);
     future = following;
@@ -205,7 +205,7 @@ void rw_peer_connected(rw_connection *connection) {
   peer->connecting = false;
   peer->failures = 0;
   peer->retry_at = 0;
-  fail_orphans(peer, RW_UNAVAILABLE, broke);
+  fail_in_doubt(peer, RW_UNAVAILABLE, broke);
   connect_if_due(peer);
 }
 
@@ -216,7 +216,7 @@ static void plan_retry(rw_peer *peer, const char *details) {
   peer->failures += has_started(peer);
   peer->retry_at = client->watch.awake + (first_backoff << RW_MIN(peer->failures, 6));
   if (peer->ready_connections > 0) {
-    fail_orphans(peer, RW_UNAVAILABLE, broke);
+    fail_in_doubt(peer, RW_UNAVAILABLE, broke);
   } else if (peer->failures > client->runtime->settings.connect_retries) {
     char cause[sizeof peer->last_failure + 32];
     (void)snprintf(cause, sizeof cause, "connecting failed (%s)", peer->last_failure);
@@ -242,7 +242,7 @@ void rw_peer_disconnected(rw_connection *connection, rw_status code, const char 
   const rw_worker_info *worker = &peer->worker.info;
   rw_address address = rw_worker_address(worker);
   rw_address_text where = rw_address_format(&address);
-  disown(connection);
+  detach(connection);
   rw_peer_review(peer);
   rw_error error;
   if (rw_stream_was_refused(code)) {
@@ -278,10 +278,10 @@ static void tick(rw_peer *peer) {
   rw_time silence = rw_watch_silence(&client->watch, &peer->pulse);
   rw_time patience = client->runtime->patience;
   if (silence > patience && is_supervised(peer)) {
-    patience *= SUPERVISED_PATIENCE;
+    patience *= SUPERVISED_TIMEOUTS;
   }
   char cause[sizeof peer->last_failure + 64];
-  if (peer->calls == 0 && (!peer->owes_sign || TAILQ_EMPTY(&peer->connections))) {
+  if (peer->calls == 0 && (!peer->answer_due || TAILQ_EMPTY(&peer->connections))) {
     peer->connecting = false;
     peer->failures = 0;
     rw_watch_forget(&client->watch, &peer->pulse);

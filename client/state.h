@@ -17,7 +17,7 @@ typedef struct rw_connection rw_connection;
 typedef TAILQ_HEAD(rw_future_list, rw_future) rw_future_list;
 
 /* A call. Until it completes it is on one list: its peer's `unsent`, its connection's `sent`, or
- * its peer's `orphans`. It only moves forward through them, so it is sent at most once. */
+ * its peer's `in_doubt`. It only moves forward through them, so it is sent at most once. */
 struct rw_future {
   atomic_int references;
   rw_client *client;
@@ -58,7 +58,7 @@ struct rw_connection {
   uint64_t features;      /* the server's */
   bool granted[RW_LANES]; /* the lane's first credit has come */
   bool ready;             /* the server has accepted it */
-  bool disowned;          /* it is closing, and no longer on its peer's list */
+  bool detached;          /* it is closing, and no longer on its peer's list */
 };
 
 struct rw_peer {
@@ -70,7 +70,7 @@ struct rw_peer {
   int64_t unsent_bytes[RW_QUEUES];
   unsigned queues_used; /* those from this one on have always been empty */
   /* Sent on a connection that broke. They wait to learn whether the worker is gone. */
-  rw_future_list orphans;
+  rw_future_list in_doubt;
 
   TAILQ_HEAD(, rw_connection) connections;
   int ready_connections;
@@ -86,7 +86,7 @@ struct rw_peer {
   char last_failure[256];
 
   rw_pulse pulse; /* watched while it has calls, or owes a sign of life */
-  bool owes_sign;
+  bool answer_due;
   bool pinged;
 };
 
@@ -106,7 +106,7 @@ struct rw_client {
   size_t busy; /* calls that have not completed, or whose callback has not returned */
   size_t open_connections;
   size_t waiting_for_room;
-  rw_error barred; /* unless its code is RW_OK, why calls fail */
+  rw_error refusal; /* unless its code is RW_OK, why calls fail */
   bool stopped;
 
   rw_watch watch;

@@ -8,15 +8,14 @@ typedef struct rw_call_expiry rw_call_expiry;
 
 /* Free it with rw_call_expiry_destroy, before `runtime`. Calls may still close after that. */
 rw_call_expiry *rw_call_expiry_create(rw_runtime *runtime);
-void rw_call_expiry_destroy(rw_call_expiry *call_expiry);
+void rw_call_expiry_destroy(rw_call_expiry *expiry);
 
 /* Fails if the certificate has expired since the connection was made. */
-RW_MUST_USE rw_status rw_pass_check(time_t end, rw_error *error);
+RW_MUST_USE rw_status rw_certificate_check_unexpired(time_t end, rw_error *error);
 
 /* Escorts the stream, which has not started. It counts as an open call of `usage`, unless that is
  * NULL. */
-void rw_call_expiry_issue(rw_call_expiry *call_expiry, const rw_incoming *incoming,
-                          rw_usage *usage);
+void rw_call_expiry_track(rw_call_expiry *expiry, const rw_incoming *incoming, rw_usage *usage);
 
 /* The service of RW_METHOD_RENEW, with the passes as its context. */
 void rw_call_expiry_serve(void *context, const rw_incoming *incoming);

@@ -28,16 +28,16 @@ void rw_call_queue_push(rw_call *call) {
   if (TAILQ_EMPTY(&queue->waiting)) {
     LIST_INSERT_HEAD(&call->origin->server->backlogs, queue, backlogs);
   }
-  call->stage = RW_CALL_WAITING;
+  call->queue_state = RW_CALL_WAITING;
   TAILQ_INSERT_TAIL(&queue->waiting, call, order);
 }
 
 bool rw_call_queue_withdraw(rw_call *call) {
-  if (call->stage != RW_CALL_WAITING) {
+  if (call->queue_state != RW_CALL_WAITING) {
     return false;
   }
   rw_call_queue *queue = rw_call_queue_of(call);
-  call->stage = RW_CALL_UNQUEUED;
+  call->queue_state = RW_CALL_UNQUEUED;
   TAILQ_REMOVE(&queue->waiting, call, order);
   if (TAILQ_EMPTY(&queue->waiting)) {
     LIST_REMOVE(queue, backlogs);
@@ -63,7 +63,7 @@ rw_call *rw_call_queue_pop(rw_call_queue *queue) {
     return NULL;
   }
   rw_call_queue_withdraw(call);
-  call->stage = RW_CALL_LET_IN;
+  call->queue_state = RW_CALL_SUBMITTED;
   call->origin->server->queues_in_pool += queue->in_pool++ == 0;
   queue->open++;
   queue->open_bytes += charge(call);
@@ -81,7 +81,7 @@ bool rw_call_queue_task_ended(const rw_call *call) {
 }
 
 void rw_call_queue_call_ended(const rw_call *call) {
-  if (call->stage == RW_CALL_LET_IN) {
+  if (call->queue_state == RW_CALL_SUBMITTED) {
     rw_call_queue *queue = rw_call_queue_of(call);
     queue->open--;
     queue->open_bytes -= charge(call);

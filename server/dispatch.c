@@ -77,8 +77,8 @@ static rw_status admit(const rw_origin *origin, upb_StringView name, uint64_t si
   if (server->phase != RW_SERVING) {
     return rw_fail(error, RW_UNAVAILABLE, "the server is stopping, and did not run the call");
   }
-  if (server->barred.code != RW_OK) {
-    return rw_fail_with(error, &server->barred);
+  if (server->refusal.code != RW_OK) {
+    return rw_fail_with(error, &server->refusal);
   }
   if (size > origin->max_request) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED,
@@ -162,14 +162,14 @@ static void dequeue(rw_call *call) {
 }
 
 /* Ends one of the three holds on a call. The caller has a reference of its own to the origin. */
-static void let_go(rw_call *call, bool *hold) {
+static void drop_hold(rw_call *call, bool *hold) {
   rw_origin *origin = call->origin;
   *hold = false;
   bool busy = call->awaited || call->in_pool;
-  if (!busy && hold != &call->in_hand) {
+  if (!busy && hold != &call->in_handler) {
     origin->server->busy -= from_member(call);
   }
-  if (!busy && !call->in_hand) {
+  if (!busy && !call->in_handler) {
     dequeue(call);
     rw_call_queue_call_ended(call);
     rw_buffer_unref(call->request);
@@ -189,7 +189,7 @@ static void stop_awaiting(rw_call *call) {
   if (call->cancelled || server->phase != RW_SERVING) {
     pthread_cond_broadcast(&server->calls_changed);
   }
-  let_go(call, &call->awaited);
+  drop_hold(call, &call->awaited);
 }
 
 static void answer_with_error(rw_call *call, const rw_error *error) {
@@ -226,8 +226,8 @@ static rw_status check_runnable(const rw_call *call, rw_error *error) {
 }
 
 /* Gives the pool the calls for which their queue has room. */
-static void let_in(rw_server *server, rw_call_queue *queue,
-                   void (*submit)(rw_pool *, rw_task_kind, rw_task *)) {
+static void submit_ready(rw_server *server, rw_call_queue *queue,
+                         void (*submit)(rw_pool *, rw_task_kind, rw_task *)) {
   for (rw_call *call = NULL; (call = rw_call_queue_pop(queue)) != NULL;) {
     submit(server->runtime->pool, kind_of(call), &call->task);
   }
@@ -251,7 +251,7 @@ static void run(rw_task *task) {
     rw_dispatch_cancel(call, &error);
   }
   bool wanted = call->awaited;  // NOLINT(clang-analyzer-unix.Malloc): `in_pool` holds it
-  call->in_hand = wanted;
+  call->in_handler = wanted;
   rw_function function = *call->function;
   call->function->running += wanted;
   origin->methods->flush_and_unlock(origin);
@@ -268,11 +268,11 @@ static void run(rw_task *task) {
   }
   rw_call_queue *queue = rw_call_queue_of(call);
   bool shares_grew = rw_call_queue_task_ended(call);
-  let_go(call, &call->in_pool);
-  let_in(server, queue, rw_pool_submit_at_task_end);
+  drop_hold(call, &call->in_pool);
+  submit_ready(server, queue, rw_pool_submit_at_task_end);
   for (queue = shares_grew ? LIST_FIRST(&server->backlogs) : NULL; queue != NULL;) {
     rw_call_queue *following = LIST_NEXT(queue, backlogs);
-    let_in(server, queue, rw_pool_submit_at_task_end);
+    submit_ready(server, queue, rw_pool_submit_at_task_end);
     queue = following;
   }
   rw_unlock(&server->lock);
@@ -290,7 +290,7 @@ void rw_dispatch_submit(rw_call *call, rw_buffer *request) {
   call->in_pool = true;
   call->task.run = run;
   rw_call_queue_push(call);
-  let_in(call->origin->server, rw_call_queue_of(call), rw_pool_submit);
+  submit_ready(call->origin->server, rw_call_queue_of(call), rw_pool_submit);
 }
 
 static void end_call(rw_call *call, rw_buffer *reply, const rw_error *error) {
@@ -311,8 +311,8 @@ static void end_call(rw_call *call, rw_buffer *reply, const rw_error *error) {
     }
     stop_awaiting(call);
   }
-  let_go(call, &call->in_hand);  // NOLINT(clang-analyzer-unix.Malloc): `in_hand` held it
-  let_in(origin->server, queue, rw_pool_submit);
+  drop_hold(call, &call->in_handler);  // NOLINT(clang-analyzer-unix.Malloc): `in_handler` held it
+  submit_ready(origin->server, queue, rw_pool_submit);
   origin->methods->flush_and_unlock(origin);
   origin->methods->unref(origin);
 }

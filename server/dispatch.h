@@ -67,14 +67,18 @@ struct rw_call {
   uint64_t id;         /* the origin's own */
   int64_t cost;        /* likewise */
   unsigned queue;      /* see rw_queue_of */
-  enum { RW_CALL_UNQUEUED, RW_CALL_WAITING, RW_CALL_LET_IN } stage; /* in its rw_call_queue */
-  TAILQ_ENTRY(rw_call) order;                                       /* likewise */
+  enum {
+    RW_CALL_UNQUEUED,
+    RW_CALL_WAITING,
+    RW_CALL_SUBMITTED
+  } queue_state;              /* in its rw_call_queue */
+  TAILQ_ENTRY(rw_call) order; /* likewise */
   rw_task task;
   LIST_ENTRY(rw_call) calls;
   /* It is freed when none of these three holds. */
   bool awaited;
-  bool in_pool; /* queued, or its handler is running */
-  bool in_hand; /* its handler has it, and has not ended it */
+  bool in_pool;    /* queued, or its handler is running */
+  bool in_handler; /* its handler has it, and has not ended it */
   bool dequeued;
   atomic_bool cancelled;
   char label[]; /* for the metrics; empty if the caller gave none */
@@ -96,7 +100,7 @@ struct rw_server {
   rw_map functions;
   rw_function send; /* RpcBaseService's echo */
   rw_server_phase phase;
-  rw_error barred; /* unless its code is RW_OK, why calls are refused */
+  rw_error refusal; /* unless its code is RW_OK, why calls are refused */
   LIST_HEAD(, rw_origin) origins;
   size_t awaited;
   size_t queues_in_pool;               /* the rw_call_queues that have a call there */

@@ -93,7 +93,7 @@ static rw_status authorize(const acceptor *from, rw_incoming *incoming, rw_error
   incoming->method = rw_method_find(path);
   RW_TRY(rw_credentials_peer(credentials, from->call, &incoming->caller, error));
   incoming->expiry = rw_peer_expiry(from->call);
-  RW_TRY(rw_pass_check(incoming->expiry, error));
+  RW_TRY(rw_certificate_check_unexpired(incoming->expiry, error));
   if (!listener->limits.shared) {
     RW_TRY(rw_access_check_scope(&incoming->caller, self->tenant, self->job, error));
   }
@@ -114,7 +114,7 @@ static rw_status admit(const acceptor *from, rw_incoming *incoming, rw_error *er
     /* A renewal is answered at once, and without it a call that is open already would fail. */
     RW_TRY(rw_usage_check(usage, RW_QUOTA_OPEN_CALLS, incoming->method != RW_METHOD_RENEW, error));
   }
-  rw_call_expiry_issue(listener->call_expiry, incoming, usage);
+  rw_call_expiry_track(listener->call_expiry, incoming, usage);
   return RW_OK;
 }
 

@@ -223,8 +223,8 @@ static rw_transport *choose_transport(rw_runtime *runtime, const rw_incoming *in
       !rankwire_v1_PeerHello_has_segment(hello) || !rankwire_v1_PeerHello_has_doorbell(hello)) {
     return stream;
   }
-  rw_offer offer = {name_of(rankwire_v1_PeerHello_segment(hello)),
-                    name_of(rankwire_v1_PeerHello_doorbell(hello))};
+  rw_shm_offer offer = {name_of(rankwire_v1_PeerHello_segment(hello)),
+                        name_of(rankwire_v1_PeerHello_doorbell(hello))};
   return rw_shm_transport_accept(runtime->shm_poller, &offer, stream);
 }
 

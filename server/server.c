@@ -152,7 +152,7 @@ void rw_server_review(rw_server *server) {
 
 void rw_server_bar(rw_server *server, const rw_error *reason) {
   rw_lock(&server->lock);
-  server->barred = *reason;
+  server->refusal = *reason;
   rw_origin *origin = NULL;
   LIST_FOREACH (origin, &server->origins, origins) {
     close_origin(origin, reason);

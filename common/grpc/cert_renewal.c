@@ -16,13 +16,13 @@ enum { RENEWAL_WINDOW = 3600 };
 static const rw_time shortest_pause = 500 * RW_MILLISECOND;
 
 typedef struct renewal {
-  rw_escort escort;
-  rw_escort attempt_escort;
+  rw_stream_observer observer;
+  rw_stream_observer attempt_observer;
   const rw_runtime *runtime;
   rw_stream *stream;
   rw_address address;
   rw_expected_server expected;
-  uint64_t token[RW_PASS_TOKEN_SIZE / sizeof(uint64_t)];
+  uint64_t token[RW_RENEWAL_TOKEN_SIZE / sizeof(uint64_t)];
   rw_timer timer;
 
   rw_mutex lock;
@@ -39,9 +39,9 @@ static void schedule(renewal *self) {
 }
 
 /* A server that accepts the token says so in its metadata. */
-static void take_terms(renewal *self, grpc_call *call, const grpc_metadata_array *metadata,
-                       bool first) {
-  upb_StringView terms = rw_metadata_find(metadata, RW_KEY_PASS);
+static void read_expiry(renewal *self, grpc_call *call, const grpc_metadata_array *metadata,
+                        bool first) {
+  upb_StringView terms = rw_metadata_find(metadata, RW_KEY_RENEWAL);
   uint64_t left = UINT32_MAX;
   if (terms.size == sizeof left) {
     memcpy(&left, terms.data, sizeof left);
@@ -59,12 +59,14 @@ static void take_terms(renewal *self, grpc_call *call, const grpc_metadata_array
   rw_unlock(&self->lock);
 }
 
-static void on_opened(rw_escort *escort, grpc_call *call, const grpc_metadata_array *metadata) {
-  take_terms(RW_CONTAINER(escort, renewal, escort), call, metadata, true);
+static void on_opened(rw_stream_observer *observer, grpc_call *call,
+                      const grpc_metadata_array *metadata) {
+  read_expiry(RW_CONTAINER(observer, renewal, observer), call, metadata, true);
 }
 
-static void on_renewed(rw_escort *escort, grpc_call *call, const grpc_metadata_array *metadata) {
-  take_terms(RW_CONTAINER(escort, renewal, attempt_escort), call, metadata, false);
+static void on_renewed(rw_stream_observer *observer, grpc_call *call,
+                       const grpc_metadata_array *metadata) {
+  read_expiry(RW_CONTAINER(observer, renewal, attempt_observer), call, metadata, false);
 }
 
 static bool read_on(void *context, const grpc_byte_buffer *message) {
@@ -91,8 +93,8 @@ static void attempt(renewal *self) {
                   .method = RW_PATH_RENEW,
                   .brief = true};
   self->attempt = rw_stream_dial(self->runtime, &dial);
-  rw_stream_add_header(self->attempt, RW_KEY_PASS, (rw_bytes){self->token, sizeof self->token});
-  rw_stream_escort(self->attempt, &self->attempt_escort);
+  rw_stream_add_header(self->attempt, RW_KEY_RENEWAL, (rw_bytes){self->token, sizeof self->token});
+  rw_stream_observe(self->attempt, &self->attempt_observer);
   rw_stream_start(self->attempt, &events, self);
   rw_stream_write(self->attempt, rw_slices_create());
   rw_stream_finish(self->attempt, NULL);
@@ -118,8 +120,8 @@ static void fire(rw_timer *timer) {
   rw_unlock(&self->lock);
 }
 
-static void on_ending(rw_escort *escort) {
-  renewal *self = RW_CONTAINER(escort, renewal, escort);
+static void on_ending(rw_stream_observer *observer) {
+  renewal *self = RW_CONTAINER(observer, renewal, observer);
   rw_lock(&self->lock);
   self->ending = true;
   if (self->attempt != NULL) {
@@ -128,16 +130,16 @@ static void on_ending(rw_escort *escort) {
   rw_unlock(&self->lock);
 }
 
-static void on_gone(rw_escort *escort) {
-  renewal *self = RW_CONTAINER(escort, renewal, escort);
+static void on_gone(rw_stream_observer *observer) {
+  renewal *self = RW_CONTAINER(observer, renewal, observer);
   rw_timer_finish(self->runtime->timers, &self->timer);
   free(self);
 }
 
 void rw_renewal_attach(rw_stream *stream, const rw_runtime *runtime, const rw_dial *dial) {
   renewal *self = RW_NEW(renewal);
-  *self = (renewal){.escort = {on_opened, on_ending, on_gone},
-                    .attempt_escort.opened = on_renewed,
+  *self = (renewal){.observer = {on_opened, on_ending, on_gone},
+                    .attempt_observer.opened = on_renewed,
                     .runtime = runtime,
                     .stream = stream,
                     .address = *dial->address,
@@ -145,6 +147,6 @@ void rw_renewal_attach(rw_stream *stream, const rw_runtime *runtime, const rw_di
                     .token = {rw_random_id(), rw_random_id()},
                     .timer.fire = fire};
   rw_mutex_init(&self->lock, RW_LOCK_CERT_RENEWAL);
-  rw_stream_add_header(stream, RW_KEY_PASS, (rw_bytes){self->token, sizeof self->token});
-  rw_stream_escort(stream, &self->escort);
+  rw_stream_add_header(stream, RW_KEY_RENEWAL, (rw_bytes){self->token, sizeof self->token});
+  rw_stream_observe(stream, &self->observer);
 }

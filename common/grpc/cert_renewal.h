@@ -4,7 +4,7 @@
 
 #include "common/grpc/stream.h"
 
-enum { RW_PASS_TOKEN_SIZE = 16 };
+enum { RW_RENEWAL_TOKEN_SIZE = 16 };
 
 /* For a stream that has been dialled and not started. It ends with the stream. */
 void rw_renewal_attach(rw_stream *stream, const rw_runtime *runtime, const rw_dial *dial);

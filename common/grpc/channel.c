@@ -31,7 +31,7 @@ static grpc_arg integer(const char *key, int64_t value) {
 /* gRPC closes a connection whose ping goes unanswered, and a frozen worker that is not yet lost
  * must keep its calls. The floor is for a large job, whose timeout is known only later. */
 #define PING_TIMEOUT_MS "grpc.http2.ping_timeout_ms"
-static int64_t ping_patience_ms(const rw_runtime *runtime) {
+static int64_t ping_timeout_ms(const rw_runtime *runtime) {
   return 2 * RW_MAX(runtime->patience / RW_MILLISECOND, 300 * 1000);
 }
 
@@ -50,8 +50,8 @@ grpc_channel *rw_channel_create(const rw_runtime *runtime, const rw_address *add
       integer(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS,
               RW_MAX(runtime->settings.connect_timeout / RW_MILLISECOND, 20 * 1000)),
       integer(GRPC_ARG_KEEPALIVE_TIME_MS, KEEPALIVE_MS),
-      integer(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, ping_patience_ms(runtime)),
-      integer(PING_TIMEOUT_MS, ping_patience_ms(runtime)),
+      integer(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, ping_timeout_ms(runtime)),
+      integer(PING_TIMEOUT_MS, ping_timeout_ms(runtime)),
       integer(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0),
   };
   char target[sizeof(rw_address_text) + sizeof "ipv6:"];
@@ -90,8 +90,8 @@ grpc_server *rw_grpc_server_create(const rw_runtime *runtime, const rw_port_limi
       integer(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS,
               RW_MAX(runtime->settings.connect_timeout / RW_MILLISECOND, 20 * 1000)),
       integer(GRPC_ARG_KEEPALIVE_TIME_MS, KEEPALIVE_MS),
-      integer(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, ping_patience_ms(runtime)),
-      integer(PING_TIMEOUT_MS, ping_patience_ms(runtime)),
+      integer(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, ping_timeout_ms(runtime)),
+      integer(PING_TIMEOUT_MS, ping_timeout_ms(runtime)),
       integer(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1),
       integer(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0),
       /* No limit, so never `too_many_pings`. */

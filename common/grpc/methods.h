@@ -13,7 +13,7 @@
 
 #define RW_KEY_FUNCTION "rankwire-function"
 #define RW_KEY_HELLO "rankwire-hello-bin"
-#define RW_KEY_PASS "rankwire-pass-bin"
+#define RW_KEY_RENEWAL "rankwire-pass-bin"
 
 /* Begins the message with which a coordinator that does not lead turns a call away. */
 #define RW_STANDING_BY "it stands by"

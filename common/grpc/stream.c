@@ -22,7 +22,7 @@ struct rw_stream {
   void *context;
   atomic_int references;
 
-  rw_escort *escort;
+  rw_stream_observer *observer;
   grpc_metadata headers[2];
   size_t header_count;
 
@@ -95,8 +95,8 @@ static void close_stream(rw_stream *stream, grpc_call *call) {
     grpc_channel_destroy(stream->channel);
     rw_sockets_drop(&stream->claim);
   }
-  if (stream->escort != NULL && stream->escort->gone != NULL) {
-    stream->escort->gone(stream->escort);
+  if (stream->observer != NULL && stream->observer->gone != NULL) {
+    stream->observer->gone(stream->observer);
   }
   stream->events->closed(stream->context, code, details);
   free(details);
@@ -222,8 +222,8 @@ static void on_read(rw_operation *operation, bool ok) {
 
 static void on_opened(rw_operation *operation, bool ok) {
   rw_stream *stream = RW_CONTAINER(operation, rw_stream, opening);
-  if (ok && stream->escort != NULL && stream->escort->opened != NULL) {
-    stream->escort->opened(stream->escort, stream->call, &stream->initial_metadata);
+  if (ok && stream->observer != NULL && stream->observer->opened != NULL) {
+    stream->observer->opened(stream->observer, stream->call, &stream->initial_metadata);
   }
   end_operation(stream);
 }
@@ -231,8 +231,8 @@ static void on_opened(rw_operation *operation, bool ok) {
 static void on_closing(rw_operation *operation, bool ok) {
   (void)ok;
   rw_stream *stream = RW_CONTAINER(operation, rw_stream, closing);
-  if (stream->escort != NULL && stream->escort->ending != NULL) {
-    stream->escort->ending(stream->escort);
+  if (stream->observer != NULL && stream->observer->ending != NULL) {
+    stream->observer->ending(stream->observer);
   }
   end_operation(stream);
 }
@@ -271,7 +271,9 @@ rw_stream *rw_stream_dial(const rw_runtime *runtime, const rw_dial *dial) {
   return stream;
 }
 
-void rw_stream_escort(rw_stream *stream, rw_escort *escort) { stream->escort = escort; }
+void rw_stream_observe(rw_stream *stream, rw_stream_observer *observer) {
+  stream->observer = observer;
+}
 
 void rw_stream_add_header(rw_stream *stream, const char *key, rw_bytes value) {
   stream->headers[stream->header_count++] =

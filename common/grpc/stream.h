@@ -40,17 +40,18 @@ void rw_stream_start_paused(rw_stream *stream, const rw_stream_events *events, v
 void rw_stream_release(rw_stream *stream);
 
 /* Follows a stream beside its owner, on the polling thread. Each function may be NULL. */
-typedef struct rw_escort {
+typedef struct rw_stream_observer {
   /* A client has the server's initial metadata, which is empty if the call failed. */
-  void (*opened)(struct rw_escort *escort, grpc_call *call, const grpc_metadata_array *metadata);
+  void (*opened)(struct rw_stream_observer *observer, grpc_call *call,
+                 const grpc_metadata_array *metadata);
   /* The call is over, and the stream will close once nothing holds it open. */
-  void (*ending)(struct rw_escort *escort);
+  void (*ending)(struct rw_stream_observer *observer);
   /* Just before `closed`. */
-  void (*gone)(struct rw_escort *escort);
-} rw_escort;
+  void (*gone)(struct rw_stream_observer *observer);
+} rw_stream_observer;
 
 /* These two come before the start. `key` is static, and a stream takes two. */
-void rw_stream_escort(rw_stream *stream, rw_escort *escort);
+void rw_stream_observe(rw_stream *stream, rw_stream_observer *observer);
 void rw_stream_add_header(rw_stream *stream, const char *key, rw_bytes value);
 
 /* Takes over a server's stream that has not started, and ends it without reading from it: with

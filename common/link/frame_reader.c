@@ -37,40 +37,40 @@ void rw_reader_init(rw_reader *reader, const rw_reader_events *events, void *con
   *reader = (rw_reader){.events = events, .context = context};
 }
 
-static void drop_intake(rw_intake *intake) {
-  rw_buffer_unref(intake->payload);
-  *intake = (rw_intake){0};
+static void drop_partial(rw_partial_payload *partial) {
+  rw_buffer_unref(partial->payload);
+  *partial = (rw_partial_payload){0};
 }
 
 void rw_reader_clear(rw_reader *reader) {
-  drop_intake(&reader->intakes[RW_LANE_SMALL]);
-  drop_intake(&reader->intakes[RW_LANE_LARGE]);
+  drop_partial(&reader->partials[RW_LANE_SMALL]);
+  drop_partial(&reader->partials[RW_LANE_LARGE]);
   free(reader->frame);
   rw_reader_init(reader, reader->events, reader->context);
 }
 
-static void deliver_if_whole(rw_reader *reader, rw_intake *intake) {
-  if (intake->left == 0 && intake->payload != NULL) {
-    rw_buffer *payload = intake->payload;
-    intake->payload = NULL;
-    reader->events->arrived(reader->context, intake->id, intake->code, payload);
+static void deliver_if_whole(rw_reader *reader, rw_partial_payload *partial) {
+  if (partial->left == 0 && partial->payload != NULL) {
+    rw_buffer *payload = partial->payload;
+    partial->payload = NULL;
+    reader->events->arrived(reader->context, partial->id, partial->code, payload);
   }
 }
 
 static void fill(rw_reader *reader, const uint8_t *data, size_t size) {
-  rw_intake *intake = reader->filling;
+  rw_partial_payload *partial = reader->filling;
   reader->fill_left -= size;
-  intake->left -= size;
-  while (intake->payload != NULL && size > 0) {
-    size_t room = rw_buffer_segment(intake->payload, intake->segment).size - intake->offset;
+  partial->left -= size;
+  while (partial->payload != NULL && size > 0) {
+    size_t room = rw_buffer_segment(partial->payload, partial->segment).size - partial->offset;
     size_t step = RW_MIN(room, size);
-    memcpy(rw_buffer_writable(intake->payload, intake->segment) + intake->offset, data, step);
+    memcpy(rw_buffer_writable(partial->payload, partial->segment) + partial->offset, data, step);
     data += step;
     size -= step;
-    intake->offset = step == room ? 0 : intake->offset + step;
-    intake->segment += step == room;
+    partial->offset = step == room ? 0 : partial->offset + step;
+    partial->segment += step == room;
   }
-  deliver_if_whole(reader, intake);
+  deliver_if_whole(reader, partial);
 }
 
 static rw_buffer *make_payload(const rw_reader *reader, const uint8_t *encoded_sizes,
@@ -80,8 +80,8 @@ static rw_buffer *make_payload(const rw_reader *reader, const uint8_t *encoded_s
   for (size_t i = 0; i < count; i++) {
     sizes[i] = get64(encoded_sizes + (i * sizeof(uint64_t)));
   }
-  rw_buffer *payload = reader->placed ? rw_segment_borrow(rw_transport_segment(reader->transport),
-                                                          reader->place, sizes, count)
+  rw_buffer *payload = reader->placed ? rw_shm_borrow(rw_transport_shm(reader->transport),
+                                                      reader->place, sizes, count)
                                       : rw_buffer_allocate(sizes, count);
   if (sizes != few) {
     free(sizes);
@@ -137,8 +137,8 @@ static rw_status begin_message(rw_reader *reader, const rw_frame_header *frame, 
   if (total >= absurd_size) {
     return malformed(error, "its segments add up to 64 TiB or more");
   }
-  rw_intake *intake = &reader->intakes[rw_lane_of(total)];
-  if (intake->left > 0 && !reader->placed) {
+  rw_partial_payload *partial = &reader->partials[rw_lane_of(total)];
+  if (partial->left > 0 && !reader->placed) {
     return malformed(error, "a large payload begins before the last has ended");
   }
   char function[RW_MAX_NAME + 1];
@@ -155,19 +155,19 @@ static rw_status begin_message(rw_reader *reader, const rw_frame_header *frame, 
   if (reader->placed) {
     return take_placed(reader, &envelope, sizes, count, wanted, error);
   }
-  *intake = (rw_intake){.id = frame->id, .code = envelope.code, .left = total};
-  intake->payload = wanted ? make_payload(reader, sizes, count) : NULL;
-  if (wanted && intake->payload == NULL) {
+  *partial = (rw_partial_payload){.id = frame->id, .code = envelope.code, .left = total};
+  partial->payload = wanted ? make_payload(reader, sizes, count) : NULL;
+  if (wanted && partial->payload == NULL) {
     reader->events->arrived(reader->context, frame->id, envelope.code, NULL);
   }
-  reader->filling = intake;
+  reader->filling = partial;
   reader->fill_left = rw_lane_of(total) == RW_LANE_SMALL ? total : 0;
-  deliver_if_whole(reader, intake);
+  deliver_if_whole(reader, partial);
   return RW_OK;
 }
 
 static rw_status handle_bodiless(rw_reader *reader, const rw_frame_header *frame, rw_error *error) {
-  rw_intake *large = &reader->intakes[RW_LANE_LARGE];
+  rw_partial_payload *large = &reader->partials[RW_LANE_LARGE];
   bool continues = frame->kind == RW_FRAME_CHUNK || frame->kind == RW_FRAME_ABANDON;
   if (continues && (large->left == 0 || large->id != frame->id || frame->body_size > large->left)) {
     return malformed(error, "a chunk does not belong to the payload that is under way");
@@ -178,7 +178,7 @@ static rw_status handle_bodiless(rw_reader *reader, const rw_frame_header *frame
     return RW_OK;
   }
   if (frame->kind == RW_FRAME_PLACE && frame->body_size == 0 &&
-      rw_transport_segment(reader->transport) != NULL) {
+      rw_transport_shm(reader->transport) != NULL) {
     reader->placed = true;
     reader->place = frame->id;
     return RW_OK;
@@ -189,7 +189,7 @@ static rw_status handle_bodiless(rw_reader *reader, const rw_frame_header *frame
                    frame->kind, frame->body_size);
   }
   if (frame->kind == RW_FRAME_ABANDON) {
-    drop_intake(large);
+    drop_partial(large);
   }
   return reader->events->signalled(reader->context, (rw_frame_kind)frame->kind, frame->code,
                                    frame->id, error);

@@ -20,14 +20,14 @@ typedef struct rw_reader_events {
 } rw_reader_events;
 
 /* A payload on its way in. */
-typedef struct rw_intake {
+typedef struct rw_partial_payload {
   uint64_t id;
   rw_status code;
   rw_buffer *payload; /* NULL while it is skipped */
   uint64_t left;
   size_t segment;
   size_t offset;
-} rw_intake;
+} rw_partial_payload;
 
 typedef struct rw_reader {
   const rw_reader_events *events;
@@ -35,8 +35,8 @@ typedef struct rw_reader {
   uint8_t *frame; /* the header and body read so far */
   size_t frame_size;
   size_t frame_capacity;
-  rw_intake intakes[RW_LANES];
-  rw_intake *filling; /* takes the next `fill_left` bytes */
+  rw_partial_payload partials[RW_LANES];
+  rw_partial_payload *filling; /* takes the next `fill_left` bytes */
   uint64_t fill_left;
   rw_transport *transport; /* may be NULL */
   bool placed;             /* the last frame said where the next one's payload lies */

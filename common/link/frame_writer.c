@@ -125,10 +125,10 @@ void rw_writer_signal(rw_writer *writer, rw_frame_kind kind, uint8_t code, uint6
 
 void rw_writer_message(rw_writer *writer, const rw_envelope *envelope, rw_buffer *payload) {
   size_t size = rw_buffer_size(payload);
-  rw_segment *segment =
-      rw_lane_of(size) == RW_LANE_LARGE ? rw_transport_segment(writer->transport) : NULL;
+  rw_shm_segment *segment =
+      rw_lane_of(size) == RW_LANE_LARGE ? rw_transport_shm(writer->transport) : NULL;
   uint64_t token = 0;
-  if (segment != NULL && rw_segment_lend(segment, payload, &token)) {
+  if (segment != NULL && rw_shm_lend(segment, payload, &token)) {
     rw_page *page = open_page(writer);
     put_header(page, (rw_frame_header){.kind = RW_FRAME_PLACE, .id = token});
     put_envelope(page, envelope, payload);

@@ -121,8 +121,8 @@ void rw_link_finish(rw_link *link, const rw_error *reason) {
 }
 
 rw_buffer *rw_link_stage(rw_link *link, rw_buffer *payload) {
-  rw_segment *segment = rw_transport_segment(link->transport);
-  rw_buffer *staged = segment == NULL ? NULL : rw_segment_stage(segment, payload);
+  rw_shm_segment *segment = rw_transport_shm(link->transport);
+  rw_buffer *staged = segment == NULL ? NULL : rw_shm_stage(segment, payload);
   return staged != NULL ? staged : rw_buffer_keep(payload);
 }
 
@@ -134,8 +134,8 @@ void rw_link_abort(rw_link *link) {
 static void on_received(void *context, const uint8_t *data, size_t size) {
   rw_link *link = context;
   rw_error error;
-  if (!link->deaf && rw_reader_feed(&link->reader, data, size, &error) != RW_OK) {
-    link->deaf = true;
+  if (!link->read_failed && rw_reader_feed(&link->reader, data, size, &error) != RW_OK) {
+    link->read_failed = true;
     rw_lock(link->lock);
     rw_writer_clear(&link->writer);
     rw_link_finish(link, &error);
@@ -146,7 +146,7 @@ static void on_received(void *context, const uint8_t *data, size_t size) {
 static void on_caught_up(void *context) {
   rw_link *link = context;
   rw_lock(link->lock);
-  if (link->events->heard != NULL && !link->deaf) {
+  if (link->events->heard != NULL && !link->read_failed) {
     link->events->heard(link);
   }
   rw_link_flush_and_unlock(link);

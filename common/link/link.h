@@ -38,7 +38,7 @@ struct rw_link {
   bool deferred;
   bool writing;
   bool closed;
-  bool deaf;        /* a frame was refused, so the rest cannot be read */
+  bool read_failed; /* a frame was refused, so the rest cannot be read */
   rw_error *ending; /* why we end it; or NULL */
 };
 

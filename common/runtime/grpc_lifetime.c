@@ -53,7 +53,7 @@ static size_t count_grpc_threads(void) {
 
 /* gRPC does not join its threads, and a child that is forked next must not inherit a lock that one
  * of them holds. The wait is bounded, since another copy of gRPC names its threads alike. */
-static void outwait_grpc_threads(void) {
+static void await_grpc_threads(void) {
   rw_time deadline = rw_after(RW_SECOND);
   while (count_grpc_threads() > foreign_threads && rw_now() < deadline) {
     usleep(200);
@@ -111,7 +111,7 @@ void rw_grpc_release(void) {
       sched_yield();
     }
     grpc_shutdown_blocking();
-    outwait_grpc_threads();
+    await_grpc_threads();
     rw_block_cache_enable(false);
   }
   rw_unlock(&lifetime_lock);

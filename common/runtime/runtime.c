@@ -8,14 +8,14 @@
 #include "common/transport/shm/segment.h"
 
 static void discard(rw_task *task) {
-  rw_segments_trim();
+  rw_shm_trim();
   RW_CONTAINER(task, rw_runtime, discarding)->discards = false;
 }
 
 static void trim(rw_timer *timer) {
   rw_runtime *runtime = RW_CONTAINER(timer, rw_runtime, trimming);
   rw_block_cache_trim();
-  if (rw_segments_need_trim() && !atomic_exchange(&runtime->discards, true)) {
+  if (rw_shm_needs_trim() && !atomic_exchange(&runtime->discards, true)) {
     rw_pool_submit(runtime->pool, RW_TASK_CALLBACK, &runtime->discarding);
   }
   rw_timer_start(runtime->timers, timer, rw_after(RW_SECOND));
@@ -51,8 +51,8 @@ rw_status rw_runtime_observe(rw_runtime *runtime, int port_offset, rw_error *err
                              &runtime->telemetry, error);
 }
 
-static rw_status equip(rw_runtime *runtime, const rw_worker_table *workers, rw_role role,
-                       rw_error *error) {
+static rw_status create_parts(rw_runtime *runtime, const rw_worker_table *workers, rw_role role,
+                              rw_error *error) {
   if (workers != NULL) {
     RW_TRY(rw_worker_table_copy(runtime->workers, workers, error));
   }
@@ -80,7 +80,7 @@ rw_status rw_runtime_create(const rw_options *options, rw_role role, rw_runtime 
   created->patience = settings.heartbeat_timeout;
   rw_settings_cleanse(&settings);
   created->workers = rw_worker_table_create();
-  rw_status status = equip(created, complete.workers, role, error);
+  rw_status status = create_parts(created, complete.workers, role, error);
   if (status != RW_OK) {
     rw_runtime_destroy(created);
     return status;

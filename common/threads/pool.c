@@ -22,7 +22,7 @@ enum {
    * source may wait for this many periods. */
   BATCH_PERIODS = 8,
   /* How many chances to leave the queue to a guest are passed up, after a sign that it costs. */
-  SHY_TURNS = 8,
+  RESERVE_BACKOFF = 8,
 };
 
 _Thread_local rw_thread_role rw_this_thread;
@@ -39,23 +39,23 @@ static rw_status start_thread(rw_pool *pool, rw_error *error) {
 
 static void arm_watchdog(rw_pool *pool) {
   if (pool->watch_left == 0 && !pool->drained) {
-    pool->attended = false;
-    pool->posts[RW_SOURCE_GRPC].attended = false;
-    pool->posts[RW_SOURCE_MEMORY].attended = false;
+    pool->serviced = false;
+    pool->polls[RW_SOURCE_GRPC].serviced = false;
+    pool->polls[RW_SOURCE_MEMORY].serviced = false;
     rw_timer_start(pool->timers, &pool->watchdog, rw_after(watch_period));
   }
   pool->watch_left = WATCH_LINGER;
 }
 
 /* Finds a thread for each task that could run, and one to poll each source. */
-void rw_pool_call_for_help(rw_pool *pool) {
-  pool->posts[RW_SOURCE_GRPC].reserved = false;
-  pool->posts[RW_SOURCE_MEMORY].reserved = false;
-  for (size_t wanted = threads_wanted(pool); pool->roused + pool->starting < wanted;) {
+void rw_pool_wake_threads(rw_pool *pool) {
+  pool->polls[RW_SOURCE_GRPC].reserved = false;
+  pool->polls[RW_SOURCE_MEMORY].reserved = false;
+  for (size_t wanted = threads_wanted(pool); pool->signalled + pool->starting < wanted;) {
     rw_error error;
     if (pool->idle > 0) {
       pool->idle--;
-      pool->roused++;
+      pool->signalled++;
       pthread_cond_signal(&pool->work);
     } else if (start_thread(pool, &error) != RW_OK) {
       rw_log(pool->warned ? RW_LOG_DEBUG : RW_LOG_WARNING, "handlers must wait: %s", error.message);
@@ -69,16 +69,16 @@ void rw_pool_call_for_help(rw_pool *pool) {
 static void watch(rw_timer *timer) {
   rw_pool *pool = RW_CONTAINER(timer, rw_pool, watchdog);
   rw_lock(&pool->lock);
-  bool neglected = tasks_waiting(pool) > 0 && !pool->attended;
-  pool->attended = tasks_waiting(pool) == 0;
-  for (post *at = pool->posts; at < pool->posts + RW_SOURCES; at++) {
-    neglected |= is_vacant(pool, at) && !at->attended;
-    at->attended = !is_vacant(pool, at);
+  bool starved = tasks_waiting(pool) > 0 && !pool->serviced;
+  pool->serviced = tasks_waiting(pool) == 0;
+  for (poll_state *at = pool->polls; at < pool->polls + RW_SOURCES; at++) {
+    starved |= is_unpolled(pool, at) && !at->serviced;
+    at->serviced = !is_unpolled(pool, at);
   }
-  pool->batch_periods = neglected && pool->batching ? pool->batch_periods + 1 : 0;
-  if (neglected && (!pool->batching || pool->batch_periods > BATCH_PERIODS)) {
-    pool->shy = is_reserved(pool) ? SHY_TURNS : pool->shy;
-    rw_pool_call_for_help(pool);
+  pool->batch_periods = starved && pool->batching ? pool->batch_periods + 1 : 0;
+  if (starved && (!pool->batching || pool->batch_periods > BATCH_PERIODS)) {
+    pool->reserve_backoff = is_reserved(pool) ? RESERVE_BACKOFF : pool->reserve_backoff;
+    rw_pool_wake_threads(pool);
   }
   pool->batching = false;
   pool->watch_left = threads_wanted(pool) > 0 ? WATCH_LINGER : pool->watch_left - 1;
@@ -98,16 +98,16 @@ static void take_program_mask(const rw_pool *pool) {
 }
 
 static void block_signals_before_sleep(void) {
-  if (rw_this_thread.has_program_mask && rw_this_thread.lane == NULL) {
+  if (rw_this_thread.has_program_mask && rw_this_thread.task_queue == NULL) {
     rw_signals_block();
     rw_this_thread.has_program_mask = false;
   }
 }
 
 static bool run_one_task(rw_pool *pool) {
-  lane *from = pool->lanes;
+  task_queue *from = pool->task_queues;
   while (runnable(pool, from) == 0) {
-    if (++from == pool->lanes + RW_TASK_KINDS) {
+    if (++from == pool->task_queues + RW_TASK_KINDS) {
       return false;
     }
   }
@@ -115,20 +115,20 @@ static bool run_one_task(rw_pool *pool) {
   STAILQ_REMOVE_HEAD(&from->tasks, next);
   from->queued--;
   from->running++;
-  pool->shy = SHY_TURNS;
+  pool->reserve_backoff = RESERVE_BACKOFF;
   if (pool->eager > 0) {
-    rw_pool_call_for_help(pool);
+    rw_pool_wake_threads(pool);
   } else if (threads_wanted(pool) > 0) {
     arm_watchdog(pool);
   }
   rw_unlock(&pool->lock);
 
   take_program_mask(pool);
-  rw_this_thread.lane = from;
+  rw_this_thread.task_queue = from;
   rw_time start = rw_now();
   task->run(task);
   bool slow = rw_now() - start > slow_task;
-  rw_this_thread.lane = NULL;
+  rw_this_thread.task_queue = NULL;
 
   rw_lock(&pool->lock);
   from->running--;
@@ -160,7 +160,7 @@ static bool poll_queue(rw_source *source, rw_time deadline) {
     rw_lock(&pool->lock);
     pool->drained = true;
     pthread_cond_broadcast(&pool->work);
-    rw_source *other = pool->posts[RW_SOURCE_MEMORY].source;
+    rw_source *other = pool->polls[RW_SOURCE_MEMORY].source;
     if (other != NULL) {
       other->wake(other);
     }
@@ -170,35 +170,35 @@ static bool poll_queue(rw_source *source, rw_time deadline) {
 }
 
 /* Does one thing as a source's polling thread: what was deferred, or else the next events. */
-void rw_pool_poll_once(rw_pool *pool, post *at, rw_time deadline) {
-  *at = (post){at->source, .polling = true, .attended = true, .spinner = at->spinner};
-  pool->attended |= tasks_waiting(pool) == 0;
+void rw_pool_poll_once(rw_pool *pool, poll_state *at, rw_time deadline) {
+  *at = (poll_state){at->source, .polling = true, .serviced = true, .spinner = at->spinner};
+  pool->serviced |= tasks_waiting(pool) == 0;
   rw_task *deferred = at->source == &pool->grpc ? STAILQ_FIRST(&pool->deferred) : NULL;
   if (deferred != NULL) {
     STAILQ_REMOVE_HEAD(&pool->deferred, next);
   }
   rw_unlock(&pool->lock);
   rw_pool_release_kept();
-  rw_this_thread.post = at;
+  rw_this_thread.poll_state = at;
   if (deferred != NULL) {
     deferred->run(deferred);
   } else if (!rw_spin(&at->spinner, at->source)) {
     block_signals_before_sleep();
     at->source->poll(at->source, deadline);
   }
-  rw_this_thread.post = NULL;
+  rw_this_thread.poll_state = NULL;
   rw_lock(&pool->lock);
   at->polling = false;
 }
 
 /* A guest that makes one blocking call after another is best served by polling for itself. So the
  * source is kept free for it, unless anybody else would have to wait for the watchdog. */
-bool rw_pool_reserve_for_guest(rw_pool *pool, post *at) {
-  if (pool->guests > 1 || threads_wanted(pool) != 1 || at->polling || pool->stopping) {
+bool rw_pool_reserve_for_waiter(rw_pool *pool, poll_state *at) {
+  if (pool->waiters > 1 || threads_wanted(pool) != 1 || at->polling || pool->stopping) {
     return false;
   }
-  if (pool->shy > 0) {
-    pool->shy--;
+  if (pool->reserve_backoff > 0) {
+    pool->reserve_backoff--;
     return false;
   }
   at->reserved = true;
@@ -208,16 +208,16 @@ bool rw_pool_reserve_for_guest(rw_pool *pool, post *at) {
 
 /* Returns whether the thread is still needed. Threads are alike, so it does not matter which of
  * those that wake takes up a rousing. */
-static bool rest(rw_pool *pool) {
+static bool sleep_while_idle(rw_pool *pool) {
   block_signals_before_sleep();
   pool->idle++;
   rw_time deadline = rw_after(idle_lifetime);
   bool in_time = true;
   do {
     in_time = rw_cond_wait_until(&pool->work, &pool->lock, deadline);
-  } while (in_time && pool->roused == 0 && !pool->drained);
-  if (pool->roused > 0) {
-    pool->roused--;
+  } while (in_time && pool->signalled == 0 && !pool->drained);
+  if (pool->signalled > 0) {
+    pool->signalled--;
     return true;
   }
   pool->idle--;
@@ -233,18 +233,18 @@ static void *run_thread(void *argument) {
     if (run_one_task(pool)) {
       continue;
     }
-    post *at = open_post(pool);
+    poll_state *at = next_to_poll(pool);
     if (at != NULL) {
       rw_pool_poll_once(pool, at, RW_NEVER);
-      if (at->offered) {
-        rw_pool_reserve_for_guest(pool, at);
+      if (at->woke_waiter) {
+        rw_pool_reserve_for_waiter(pool, at);
       }
     } else if (rw_this_thread.kept != NULL) {
       rw_unlock(&pool->lock);
       rw_pool_release_kept();
       rw_lock(&pool->lock);
     } else {
-      needed = !pool->drained && rest(pool);
+      needed = !pool->drained && sleep_while_idle(pool);
     }
   }
   pthread_t earlier = pool->last_ended;
@@ -267,7 +267,7 @@ rw_status rw_pool_create(int slots, rw_timers *timers, rw_pool **pool, rw_error 
   rw_pool *created = RW_NEW(rw_pool);
   created->queue = grpc_completion_queue_create_for_next(NULL);
   created->grpc.poll = poll_queue;
-  created->posts[RW_SOURCE_GRPC].source = &created->grpc;
+  created->polls[RW_SOURCE_GRPC].source = &created->grpc;
   created->timers = timers;
   created->slots = (size_t)slots;
   created->watchdog.fire = watch;
@@ -276,7 +276,7 @@ rw_status rw_pool_create(int slots, rw_timers *timers, rw_pool **pool, rw_error 
   pthread_cond_init(&created->work, NULL);
   pthread_cond_init(&created->thread_ended, NULL);
   for (size_t kind = 0; kind < RW_TASK_KINDS; kind++) {
-    STAILQ_INIT(&created->lanes[kind].tasks);
+    STAILQ_INIT(&created->task_queues[kind].tasks);
   }
   STAILQ_INIT(&created->deferred);
   rw_lock(&created->lock);
@@ -297,8 +297,8 @@ void rw_pool_destroy(rw_pool *pool) {
   grpc_completion_queue_shutdown(pool->queue);
   rw_lock(&pool->lock);
   pool->stopping = true;
-  rw_pool_call_for_help(pool);
-  while (pool->threads + pool->guests > 0) {
+  rw_pool_wake_threads(pool);
+  while (pool->threads + pool->waiters > 0) {
     rw_cond_wait_until(&pool->thread_ended, &pool->lock, RW_NEVER);
   }
   rw_unlock(&pool->lock);
@@ -314,25 +314,25 @@ grpc_completion_queue *rw_pool_queue(const rw_pool *pool) { return pool->queue; 
 
 void rw_pool_add_source(rw_pool *pool, rw_source *source) {
   rw_lock(&pool->lock);
-  if (pool->posts[RW_SOURCE_MEMORY].source == NULL) {
-    pool->posts[RW_SOURCE_MEMORY].source = source;
-    rw_pool_call_for_help(pool);
+  if (pool->polls[RW_SOURCE_MEMORY].source == NULL) {
+    pool->polls[RW_SOURCE_MEMORY].source = source;
+    rw_pool_wake_threads(pool);
   }
   rw_unlock(&pool->lock);
 }
 
 static void submit(rw_pool *pool, rw_task_kind kind, rw_task *task, bool runs_next_here) {
   rw_lock(&pool->lock);
-  STAILQ_INSERT_TAIL(&pool->lanes[kind].tasks, task, next);
-  pool->lanes[kind].queued++;
+  STAILQ_INSERT_TAIL(&pool->task_queues[kind].tasks, task, next);
+  pool->task_queues[kind].queued++;
   if (!runs_next_here) {
-    rw_pool_call_for_help(pool);
+    rw_pool_wake_threads(pool);
   }
   rw_unlock(&pool->lock);
 }
 
 void rw_pool_submit(rw_pool *pool, rw_task_kind kind, rw_task *task) {
-  submit(pool, kind, task, rw_this_thread.pool == pool && rw_this_thread.lane == NULL);
+  submit(pool, kind, task, rw_this_thread.pool == pool && rw_this_thread.task_queue == NULL);
 }
 
 void rw_pool_submit_at_task_end(rw_pool *pool, rw_task_kind kind, rw_task *task) {

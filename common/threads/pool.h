@@ -84,10 +84,11 @@ void rw_pool_step_aside(void);
 void rw_pool_step_back(void);
 
 /* A thread of the program's that waits for a reply can poll for it, and spare itself a wake-up.
- * Whoever completes what it sleeps on calls rw_pool_offer, and the pool may then keep that source
- * free for its next wait. If so, rw_pool_poll_for releases `mutex` and polls for a moment, or until
+ * Whoever completes what it sleeps on calls rw_pool_waking_waiter, and the pool may then keep that
+ * source free for its next wait. If so, rw_pool_poll_for releases `mutex` and polls for a moment,
+ * or until
  * `*finished`. The caller then waits for the rest as usual. */
-void rw_pool_offer(rw_pool *pool);
+void rw_pool_waking_waiter(rw_pool *pool);
 void rw_pool_poll_for(rw_pool *pool, rw_source_kind kind, const atomic_bool *finished,
                       rw_mutex *mutex, rw_time deadline);
 

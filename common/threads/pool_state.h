@@ -7,21 +7,21 @@
 #include "common/base/mutex.h"
 #include "common/threads/spinner.h"
 
-typedef struct lane {
+typedef struct task_queue {
   STAILQ_HEAD(, rw_task) tasks;
   size_t queued;
   size_t running;
-} lane;
+} task_queue;
 
 /* The polling of one source. */
-typedef struct post {
+typedef struct poll_state {
   rw_source *source; /* NULL while there is none */
   bool polling;
-  bool offered;  /* the poller has just woken a guest */
-  bool reserved; /* nobody polls, in the hope that a guest soon will again */
-  bool attended; /* it was not left waiting through all of this period */
+  bool woke_waiter; /* the poller has just woken a guest */
+  bool reserved;    /* nobody polls, in the hope that a guest soon will again */
+  bool serviced;    /* it was not left waiting through all of this period */
   rw_spinner spinner;
-} post;
+} poll_state;
 
 struct rw_pool {
   rw_source grpc;
@@ -29,30 +29,30 @@ struct rw_pool {
   rw_timers *timers;
   size_t slots;
   sigset_t program_mask; /* the signals that the thread which made the pool had blocked */
-  atomic_size_t waiting;
+  atomic_size_t blocked_tasks;
 
   rw_mutex lock; /* guards the rest, and is taken after every lock but the timers' */
   pthread_cond_t work;
   pthread_cond_t thread_ended;
-  lane lanes[RW_TASK_KINDS];
-  post posts[RW_SOURCES];
+  task_queue task_queues[RW_TASK_KINDS];
+  poll_state polls[RW_SOURCES];
   bool warned;
   bool stopping;
   bool drained; /* the completion queue has shut down */
   size_t threads;
-  size_t idle;     /* waiting for `work`, and not signalled */
-  size_t roused;   /* signalled, and yet to wake */
-  size_t starting; /* yet to run */
+  size_t idle;      /* waiting for `work`, and not signalled */
+  size_t signalled; /* signalled, and yet to wake */
+  size_t starting;  /* yet to run */
   int eager;
   STAILQ_HEAD(, rw_task) deferred;
 
   /* Guests: threads inside one of the waits below, other than our own. */
-  size_t guests;
-  int shy;
+  size_t waiters;
+  int reserve_backoff;
 
   rw_timer watchdog;
   int watch_left; /* periods until it turns off; 0 when it is off */
-  bool attended;  /* no task was left waiting at some time in this period */
+  bool serviced;  /* no task was left waiting at some time in this period */
   bool batching;  /* a quick task has passed a lock on in this period */
   int batch_periods;
 
@@ -62,9 +62,9 @@ struct rw_pool {
 };
 
 typedef struct rw_thread_role {
-  rw_pool *pool; /* NULL unless it is a pool's */
-  lane *lane;    /* NULL unless it is running a task */
-  post *post;    /* NULL unless it is polling */
+  rw_pool *pool;          /* NULL unless it is a pool's */
+  task_queue *task_queue; /* NULL unless it is running a task */
+  poll_state *poll_state; /* NULL unless it is polling */
   void (*kept)(void);
   void (*at_end)(void);
   bool has_program_mask;
@@ -72,39 +72,39 @@ typedef struct rw_thread_role {
 
 extern _Thread_local rw_thread_role rw_this_thread;
 
-static inline size_t runnable(const rw_pool *pool, const lane *in) {
+static inline size_t runnable(const rw_pool *pool, const task_queue *in) {
   return in->running >= pool->slots ? 0 : RW_MIN(in->queued, pool->slots - in->running);
 }
 
 static inline size_t tasks_waiting(const rw_pool *pool) {
-  return runnable(pool, &pool->lanes[RW_TASK_CALLBACK]) +
-         runnable(pool, &pool->lanes[RW_TASK_HANDLER]);
+  return runnable(pool, &pool->task_queues[RW_TASK_CALLBACK]) +
+         runnable(pool, &pool->task_queues[RW_TASK_HANDLER]);
 }
 
-static inline bool is_vacant(const rw_pool *pool, const post *at) {
+static inline bool is_unpolled(const rw_pool *pool, const poll_state *at) {
   return at->source != NULL && !at->polling && !pool->drained;
 }
 
 static inline size_t threads_wanted(const rw_pool *pool) {
-  return tasks_waiting(pool) + is_vacant(pool, &pool->posts[RW_SOURCE_GRPC]) +
-         is_vacant(pool, &pool->posts[RW_SOURCE_MEMORY]);
+  return tasks_waiting(pool) + is_unpolled(pool, &pool->polls[RW_SOURCE_GRPC]) +
+         is_unpolled(pool, &pool->polls[RW_SOURCE_MEMORY]);
 }
 
 static inline bool is_reserved(const rw_pool *pool) {
-  return pool->posts[RW_SOURCE_GRPC].reserved || pool->posts[RW_SOURCE_MEMORY].reserved;
+  return pool->polls[RW_SOURCE_GRPC].reserved || pool->polls[RW_SOURCE_MEMORY].reserved;
 }
 
 /* One for a thread of ours to take; or NULL. */
-static inline post *open_post(rw_pool *pool) {
-  for (post *at = pool->posts; at < pool->posts + RW_SOURCES; at++) {
-    if (is_vacant(pool, at) && !at->reserved) {
+static inline poll_state *next_to_poll(rw_pool *pool) {
+  for (poll_state *at = pool->polls; at < pool->polls + RW_SOURCES; at++) {
+    if (is_unpolled(pool, at) && !at->reserved) {
       return at;
     }
   }
   return NULL;
 }
 
-void rw_pool_call_for_help(rw_pool *pool);
-void rw_pool_poll_once(rw_pool *pool, post *at, rw_time deadline);
-bool rw_pool_reserve_for_guest(rw_pool *pool, post *at);
+void rw_pool_wake_threads(rw_pool *pool);
+void rw_pool_poll_once(rw_pool *pool, poll_state *at, rw_time deadline);
+bool rw_pool_reserve_for_waiter(rw_pool *pool, poll_state *at);
 void rw_pool_release_kept(void);

@@ -4,12 +4,12 @@
 #include "common/threads/pool_state.h"
 
 /* Beside a longer wait, the cost of being woken does not matter. */
-static const rw_time guest_turn = 2 * RW_MILLISECOND;
+static const rw_time waiter_poll_time = 2 * RW_MILLISECOND;
 
 enum { MAX_WAITING_TASKS = 4096 };
 
 rw_status rw_pool_check_waiters(rw_error *error) {
-  if (rw_this_thread.pool == NULL || rw_this_thread.pool->waiting < MAX_WAITING_TASKS) {
+  if (rw_this_thread.pool == NULL || rw_this_thread.pool->blocked_tasks < MAX_WAITING_TASKS) {
     return RW_OK;
   }
   return rw_fail(
@@ -19,8 +19,8 @@ rw_status rw_pool_check_waiters(rw_error *error) {
       MAX_WAITING_TASKS);
 }
 
-static void guest_leaves(rw_pool *pool) {
-  if (--pool->guests == 0 && pool->stopping) {
+static void end_waiter(rw_pool *pool) {
+  if (--pool->waiters == 0 && pool->stopping) {
     pthread_cond_signal(&pool->thread_ended);
   }
 }
@@ -28,20 +28,20 @@ static void guest_leaves(rw_pool *pool) {
 /* A task gives up its slot in its own pool, whichever pool it waits for. */
 static void begin_wait(rw_pool *pool) {
   rw_pool_release_kept();
-  if (rw_this_thread.lane != NULL) {
+  if (rw_this_thread.task_queue != NULL) {
     rw_lock(&rw_this_thread.pool->lock);
-    rw_this_thread.lane->running--;
-    rw_this_thread.pool->waiting++;
-    rw_pool_call_for_help(rw_this_thread.pool);
+    rw_this_thread.task_queue->running--;
+    rw_this_thread.pool->blocked_tasks++;
+    rw_pool_wake_threads(rw_this_thread.pool);
     rw_unlock(&rw_this_thread.pool->lock);
   }
   if (pool != rw_this_thread.pool) {
     rw_lock(&pool->lock);
-    pool->guests++;
-    pool->posts[RW_SOURCE_GRPC].offered = false;
-    pool->posts[RW_SOURCE_MEMORY].offered = false;
+    pool->waiters++;
+    pool->polls[RW_SOURCE_GRPC].woke_waiter = false;
+    pool->polls[RW_SOURCE_MEMORY].woke_waiter = false;
     if (is_reserved(pool)) {
-      rw_pool_call_for_help(pool);
+      rw_pool_wake_threads(pool);
     }
     rw_unlock(&pool->lock);
   }
@@ -50,15 +50,15 @@ static void begin_wait(rw_pool *pool) {
 /* A task goes on at once, even past the limit: to wait for a slot while it holds the program's
  * locks could deadlock. */
 static void end_wait(rw_pool *pool) {
-  if (rw_this_thread.lane != NULL) {
+  if (rw_this_thread.task_queue != NULL) {
     rw_lock(&rw_this_thread.pool->lock);
-    rw_this_thread.lane->running++;
-    rw_this_thread.pool->waiting--;
+    rw_this_thread.task_queue->running++;
+    rw_this_thread.pool->blocked_tasks--;
     rw_unlock(&rw_this_thread.pool->lock);
   }
   if (pool != rw_this_thread.pool) {
     rw_lock(&pool->lock);
-    guest_leaves(pool);
+    end_waiter(pool);
     rw_unlock(&pool->lock);
   }
 }
@@ -71,13 +71,13 @@ void rw_pool_step_back(void) { end_wait(rw_this_thread.pool); }
  * read again. Returns whether it did. */
 static bool poll_as_last_resort(rw_pool *pool, rw_mutex *mutex, rw_time deadline) {
   rw_lock(&pool->lock);
-  static _Thread_local unsigned turn;
-  post *at = &pool->posts[++turn % RW_SOURCES];
-  at = is_vacant(pool, at) ? at : open_post(pool);
-  bool needed = at != NULL && pool->roused + pool->starting < threads_wanted(pool);
+  static _Thread_local unsigned rotation;
+  poll_state *at = &pool->polls[++rotation % RW_SOURCES];
+  at = is_unpolled(pool, at) ? at : next_to_poll(pool);
+  bool needed = at != NULL && pool->signalled + pool->starting < threads_wanted(pool);
   if (needed) {
     rw_unlock(mutex);
-    rw_pool_poll_once(pool, at, RW_MIN(deadline, rw_after(guest_turn)));
+    rw_pool_poll_once(pool, at, RW_MIN(deadline, rw_after(waiter_poll_time)));
   }
   rw_unlock(&pool->lock);
   if (needed) {
@@ -88,7 +88,8 @@ static bool poll_as_last_resort(rw_pool *pool, rw_mutex *mutex, rw_time deadline
 
 bool rw_pool_wait(rw_pool *pool, pthread_cond_t *condition, rw_mutex *mutex, rw_time deadline) {
   begin_wait(pool);
-  if (rw_this_thread.lane == NULL || !poll_as_last_resort(rw_this_thread.pool, mutex, deadline)) {
+  if (rw_this_thread.task_queue == NULL ||
+      !poll_as_last_resort(rw_this_thread.pool, mutex, deadline)) {
     rw_cond_wait_until(condition, mutex, rw_interrupt_wake_time(deadline));
   }
   end_wait(pool);
@@ -101,40 +102,40 @@ void rw_pool_poll_for(rw_pool *pool, rw_source_kind kind, const atomic_bool *fin
     return;
   }
   rw_lock(&pool->lock);
-  post *at = &pool->posts[kind];
+  poll_state *at = &pool->polls[kind];
   if (!at->reserved) {
     rw_unlock(&pool->lock);
     return;
   }
-  pool->guests++;
+  pool->waiters++;
   rw_unlock(mutex);
-  deadline = RW_MIN(deadline, rw_after(guest_turn));
+  deadline = RW_MIN(deadline, rw_after(waiter_poll_time));
   do {
     rw_pool_poll_once(pool, at, deadline);
   } while (!*finished && !pool->stopping && rw_now() < deadline);
-  if (!*finished || !rw_pool_reserve_for_guest(pool, at)) {
-    rw_pool_call_for_help(pool);
+  if (!*finished || !rw_pool_reserve_for_waiter(pool, at)) {
+    rw_pool_wake_threads(pool);
   }
-  guest_leaves(pool);
+  end_waiter(pool);
   rw_unlock(&pool->lock);
   rw_lock(mutex);
 }
 
-void rw_pool_offer(rw_pool *pool) {
-  if (rw_this_thread.pool == pool && rw_this_thread.post != NULL) {
+void rw_pool_waking_waiter(rw_pool *pool) {
+  if (rw_this_thread.pool == pool && rw_this_thread.poll_state != NULL) {
     rw_lock(&pool->lock);
-    rw_this_thread.post->offered = pool->guests == 1;
+    rw_this_thread.poll_state->woke_waiter = pool->waiters == 1;
     rw_unlock(&pool->lock);
   }
 }
 
 bool rw_pool_defer(rw_pool *pool, rw_task *task, bool burst) {
-  bool in_task = rw_this_thread.pool == pool && rw_this_thread.lane != NULL;
+  bool in_task = rw_this_thread.pool == pool && rw_this_thread.task_queue != NULL;
   if (!in_task && !burst) {
     return false;
   }
   rw_lock(&pool->lock);
-  const post *at = &pool->posts[RW_SOURCE_GRPC];
+  const poll_state *at = &pool->polls[RW_SOURCE_GRPC];
   bool defer = in_task ? !at->polling && tasks_waiting(pool) > 0 : at->reserved;
   if (defer) {
     STAILQ_INSERT_TAIL(&pool->deferred, task, next);

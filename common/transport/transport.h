@@ -39,7 +39,7 @@ typedef struct rw_transport_methods {
   void (*abort)(rw_transport *transport);
   void (*destroy)(rw_transport *transport);
   /* While it is `shared`: where large payloads can be handed over in place. */
-  struct rw_segment *(*segment)(rw_transport *transport);
+  struct rw_shm_segment *(*segment)(rw_transport *transport);
 } rw_transport_methods;
 
 struct rw_transport {
@@ -47,6 +47,6 @@ struct rw_transport {
   atomic_bool shared; /* it is shared memory, from before its first bytes arrive */
 };
 
-static inline struct rw_segment *rw_transport_segment(rw_transport *transport) {
+static inline struct rw_shm_segment *rw_transport_shm(rw_transport *transport) {
   return transport != NULL && transport->shared ? transport->methods->segment(transport) : NULL;
 }

@@ -17,7 +17,7 @@ static void answer(rw_request *pending, const rankwire_v1_Response *response, up
   pending->response_arena = arena;
   pending->has_response = true;
   if (pending->slept_on) {
-    rw_pool_offer(pending->control->runtime->pool);
+    rw_pool_waking_waiter(pending->control->runtime->pool);
     pthread_cond_signal(&pending->answered);
   }
 }

@@ -13,18 +13,18 @@
 #include "tests/client/pair.h"
 #include "tests/support/transport.h"
 
-static rw_segment *segment;
+static rw_shm_segment *segment;
 static rw_region doorbell;
 
 static void set_up(void) {
   start_server(test_options());
-  ASSERT_OK(rw_segment_open(NULL, &segment, &error));
+  ASSERT_OK(rw_shm_open(NULL, &segment, &error));
   ASSERT_OK(rw_region_create(&doorbell, RW_DOORBELL_SIZE, &error));
 }
 
 static void tear_down(void) {
   stop_pair();
-  rw_segment_close(segment);
+  rw_shm_close(segment);
   rw_region_close(&doorbell);
 }
 
@@ -36,7 +36,7 @@ static void set_region(rankwire_v1_Region *region, rw_region_name name) {
   rankwire_v1_Region_set_nonce(region, name.nonce);
 }
 
-static bool note_first(void *size, const grpc_byte_buffer *message) {
+static bool record_first(void *size, const grpc_byte_buffer *message) {
   if (message != NULL && *(size_t *)size == SIZE_MAX) {
     *(size_t *)size = message->data.raw.slice_buffer.length;
     sem_post(&entered);
@@ -44,7 +44,7 @@ static bool note_first(void *size, const grpc_byte_buffer *message) {
   return true;
 }
 
-static void note_end(void *context, rw_status code, const char *details) {
+static void signal_end(void *context, rw_status code, const char *details) {
   (void)context;
   (void)code;
   (void)details;
@@ -53,7 +53,7 @@ static void note_end(void *context, rw_status code, const char *details) {
 
 /* A server that declines sends its credit, which takes two frames. */
 static bool is_taken(rw_role role, rw_region_name segment_name, rw_region_name doorbell_name) {
-  static const rw_stream_events events = {.received = note_first, .closed = note_end};
+  static const rw_stream_events events = {.received = record_first, .closed = signal_end};
   upb_Arena *arena = rw_arena_create();
   rankwire_v1_PeerHello *hello = rankwire_v1_PeerHello_new(arena);
   set_region(rankwire_v1_PeerHello_mutable_segment(hello, arena), segment_name);

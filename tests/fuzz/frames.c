@@ -152,10 +152,10 @@ static void require_same_when_written_again(const receiver *first) {
   rw_reader_clear(&second.reader);
 }
 
-static rw_segment *shared_segment(rw_transport *transport) {
+static rw_shm_segment *shared_segment(rw_transport *transport) {
   (void)transport;
-  static rw_segment *segment;
-  REQUIRE(segment != NULL || rw_segment_open(NULL, &segment, NULL) == RW_OK);
+  static rw_shm_segment *segment;
+  REQUIRE(segment != NULL || rw_shm_open(NULL, &segment, NULL) == RW_OK);
   return segment;
 }
 
@@ -173,13 +173,12 @@ static void require_on_payload_arena(void *context, uint64_t id, rw_status code,
   (void)context;
   (void)id;
   (void)code;
-  const rw_segment *segment = shared_segment(NULL);
+  const rw_shm_segment *segment = shared_segment(NULL);
   bool lent = !LIST_EMPTY(&segment->leases);
   for (size_t i = 0; lent && i < rw_buffer_count(payload); i++) {
     rw_bytes bytes = rw_buffer_segment(payload, i);
-    size_t offset =
-        (uintptr_t)bytes.data - (uintptr_t)segment->region.memory - segment->in_payload_arena;
-    REQUIRE(offset <= RW_PAYLOAD_ARENA_SIZE && bytes.size <= RW_PAYLOAD_ARENA_SIZE - offset);
+    size_t offset = (uintptr_t)bytes.data - (uintptr_t)segment->region.memory - segment->in_arena;
+    REQUIRE(offset <= RW_SHM_ARENA_SIZE && bytes.size <= RW_SHM_ARENA_SIZE - offset);
     REQUIRE(offset % RW_SEGMENT_ALIGNMENT == 0);
   }
   rw_buffer_unref(payload);

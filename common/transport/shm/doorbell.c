@@ -6,19 +6,19 @@
 #include <unistd.h>
 
 void rw_doorbell_signal(rw_doorbell *doorbell) {
-  doorbell->rung = 1;
+  doorbell->signalled = 1;
   if (doorbell->sleeping) {
-    syscall(SYS_futex, &doorbell->rung, FUTEX_WAKE, 1, NULL, NULL, 0);
+    syscall(SYS_futex, &doorbell->signalled, FUTEX_WAKE, 1, NULL, NULL, 0);
   }
 }
 
 bool rw_doorbell_wait(rw_doorbell *doorbell, rw_time deadline) {
-  if (!doorbell->rung && deadline != 0) {
+  if (!doorbell->signalled && deadline != 0) {
     struct timespec until = {deadline / RW_SECOND, deadline % RW_SECOND};
     doorbell->sleeping = 1;
-    syscall(SYS_futex, &doorbell->rung, FUTEX_WAIT_BITSET, 0, deadline == RW_NEVER ? NULL : &until,
-            NULL, FUTEX_BITSET_MATCH_ANY);
+    syscall(SYS_futex, &doorbell->signalled, FUTEX_WAIT_BITSET, 0,
+            deadline == RW_NEVER ? NULL : &until, NULL, FUTEX_BITSET_MATCH_ANY);
     doorbell->sleeping = 0;
   }
-  return doorbell->rung && atomic_exchange(&doorbell->rung, 0);
+  return doorbell->signalled && atomic_exchange(&doorbell->signalled, 0);
 }

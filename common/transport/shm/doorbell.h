@@ -7,7 +7,7 @@
 #include "common/base/clock.h"
 
 typedef struct rw_doorbell {
-  _Atomic uint32_t rung;
+  _Atomic uint32_t signalled;
   /* Only the listener changes this, so a peer that stops in mid-ring keeps no other from waking it.
    */
   _Atomic uint32_t sleeping;

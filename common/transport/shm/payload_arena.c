@@ -17,9 +17,9 @@ static const size_t mapped_limit = 96 * RW_MIB;
 /* A write holds the file's lock, which the peer may need. */
 static const size_t write_step = 4 * RW_MIB;
 
-static size_t shelved; /* the bytes of all our blocks */
+static size_t total_size; /* the bytes of all our blocks */
 
-void rw_payload_arenas_forget(void) { shelved = 0; }
+void rw_payload_arenas_forget(void) { total_size = 0; }
 
 static size_t slot_of(const rw_block *block) { return (size_t)(block - block->segment->blocks); }
 
@@ -28,23 +28,21 @@ static bool is_idle(const rw_block *block) {
 }
 
 static void forget(rw_block *block) {
-  shelved -= block->size;
+  total_size -= block->size;
   block->size = 0;
   block->staged = false;
 }
 
 static void discard(rw_block *block) {
   block->staged = true;
-  rw_segment_discard(block->segment, block->segment->out_payload_arena + block->offset,
-                     block->size);
+  rw_shm_discard(block->segment, block->segment->out_arena + block->offset, block->size);
   forget(block);
 }
 
-bool rw_payload_arena_trim(rw_segment *segment, rw_time before, bool act) {
+bool rw_payload_arena_trim(rw_shm_segment *segment, rw_time before, bool act) {
   rw_time now = rw_now();
   bool any = false;
-  for (rw_block *block = segment->blocks; block < segment->blocks + RW_PAYLOAD_ARENA_SLOTS;
-       block++) {
+  for (rw_block *block = segment->blocks; block < segment->blocks + RW_SHM_SLOTS; block++) {
     if (!is_idle(block)) {
       block->used = now;
     } else if (block->used < before) {
@@ -57,28 +55,26 @@ bool rw_payload_arena_trim(rw_segment *segment, rw_time before, bool act) {
   return any;
 }
 
-void rw_payload_arena_close(rw_segment *segment) {
-  for (rw_block *block = segment->blocks; block < segment->blocks + RW_PAYLOAD_ARENA_SLOTS;
-       block++) {
+void rw_payload_arena_close(rw_shm_segment *segment) {
+  for (rw_block *block = segment->blocks; block < segment->blocks + RW_SHM_SLOTS; block++) {
     if (block->size > 0 && !block->staged) {
       (is_idle(block) ? discard : forget)(block);
     }
   }
 }
 
-bool rw_payload_arena_is_empty(const rw_segment *segment) {
+bool rw_payload_arena_is_empty(const rw_shm_segment *segment) {
   size_t slot = 0;
-  while (slot < RW_PAYLOAD_ARENA_SLOTS && segment->blocks[slot].size == 0) {
+  while (slot < RW_SHM_SLOTS && segment->blocks[slot].size == 0) {
     slot++;
   }
-  return slot == RW_PAYLOAD_ARENA_SLOTS;
+  return slot == RW_SHM_SLOTS;
 }
 
 /* The one used last is the likeliest to be in a cache. */
-static rw_block *find_idle(rw_segment *segment, size_t size, size_t *idle_bytes) {
+static rw_block *find_idle(rw_shm_segment *segment, size_t size, size_t *idle_bytes) {
   rw_block *best = NULL;
-  for (rw_block *block = segment->blocks; block < segment->blocks + RW_PAYLOAD_ARENA_SLOTS;
-       block++) {
+  for (rw_block *block = segment->blocks; block < segment->blocks + RW_SHM_SLOTS; block++) {
     if (is_idle(block)) {
       *idle_bytes += block->size;
       bool fits = block->size >= size && block->size <= 2 * size;
@@ -88,13 +84,12 @@ static rw_block *find_idle(rw_segment *segment, size_t size, size_t *idle_bytes)
   return best;
 }
 
-static rw_block *add_block(rw_segment *segment, size_t size) {
+static rw_block *add_block(rw_shm_segment *segment, size_t size) {
   rw_block *vacant = NULL;
   size_t offset = 0;
   for (bool moved = true; moved;) {
     moved = false;
-    for (rw_block *block = segment->blocks; block < segment->blocks + RW_PAYLOAD_ARENA_SLOTS;
-         block++) {
+    for (rw_block *block = segment->blocks; block < segment->blocks + RW_SHM_SLOTS; block++) {
       vacant = vacant == NULL && block->size == 0 ? block : vacant;
       if (block->size > 0 && block->offset < offset + size &&
           offset < block->offset + block->size) {
@@ -103,17 +98,17 @@ static rw_block *add_block(rw_segment *segment, size_t size) {
       }
     }
   }
-  if (vacant == NULL || offset + size > RW_PAYLOAD_ARENA_SIZE || shelved + size > process_limit) {
+  if (vacant == NULL || offset + size > RW_SHM_ARENA_SIZE || total_size + size > process_limit) {
     return NULL;
   }
   *vacant = (rw_block){.segment = segment, .offset = offset, .size = size};
-  shelved += size;
+  total_size += size;
   return vacant;
 }
 
-static rw_block *take_block(rw_segment *segment, size_t size, bool *fresh) {
+static rw_block *take_block(rw_shm_segment *segment, size_t size, bool *fresh) {
   size_t idle_bytes = 0;
-  rw_lock(&rw_segments_lock);
+  rw_lock(&rw_shm_lock);
   rw_block *block = find_idle(segment, size, &idle_bytes);
   *fresh = block == NULL;
   if (block == NULL && idle_bytes <= idle_limit) {
@@ -128,19 +123,19 @@ static rw_block *take_block(rw_segment *segment, size_t size, bool *fresh) {
     block->used = rw_now();
     segment->references++;
   }
-  rw_unlock(&rw_segments_lock);
+  rw_unlock(&rw_shm_lock);
   return block;
 }
 
 static void unstage(void *context) {
   rw_block *block = context;
-  rw_segment *segment = block->segment;
-  rw_lock(&rw_segments_lock);
+  rw_shm_segment *segment = block->segment;
+  rw_lock(&rw_shm_lock);
   block->staged = false;
-  if (segment->closed && !rw_segment_is_inherited(segment)) {
+  if (segment->closed && !rw_shm_is_inherited(segment)) {
     (is_idle(block) ? discard : forget)(block);
   }
-  rw_segment_unref_and_unlock(segment);
+  rw_shm_unref_and_unlock(segment);
 }
 
 static bool write_all(int descriptor, rw_bytes bytes, size_t offset) {
@@ -157,7 +152,7 @@ static bool write_all(int descriptor, rw_bytes bytes, size_t offset) {
 
 static bool fill(const rw_block *block, const rw_buffer *payload, bool fresh) {
   const rw_region *region = &block->segment->region;
-  size_t at = block->segment->out_payload_arena + block->offset;
+  size_t at = block->segment->out_arena + block->offset;
   bool mapped = block->size <= mapped_limit;
   /* A page that cannot be had is an error here, and would be SIGBUS in the copy. */
   if (fresh && mapped) {
@@ -178,7 +173,7 @@ static bool fill(const rw_block *block, const rw_buffer *payload, bool fresh) {
   return true;
 }
 
-rw_buffer *rw_segment_stage(rw_segment *segment, const rw_buffer *payload) {
+rw_buffer *rw_shm_stage(rw_shm_segment *segment, const rw_buffer *payload) {
   size_t count = rw_buffer_count(payload);
   size_t *sizes = gpr_malloc(count * sizeof *sizes);
   for (size_t i = 0; i < count; i++) {
@@ -187,23 +182,23 @@ rw_buffer *rw_segment_stage(rw_segment *segment, const rw_buffer *payload) {
   size_t size = rw_round_up(rw_buffer_room(sizes, count), RW_PAGE);
   bool fresh = false;
   bool fits =
-      size <= RW_PAYLOAD_ARENA_SIZE / 2 && segment->lent - segment->out->borrowed <= unread_limit;
+      size <= RW_SHM_ARENA_SIZE / 2 && segment->lent - segment->out->borrowed <= unread_limit;
   rw_block *block = !fits ? NULL : take_block(segment, size, &fresh);
   rw_buffer *staged = NULL;
   if (block != NULL && fill(block, payload, fresh)) {
-    staged = rw_buffer_over(segment->region.memory + segment->out_payload_arena + block->offset,
-                            sizes, count, unstage, block);
+    staged = rw_buffer_over(segment->region.memory + segment->out_arena + block->offset, sizes,
+                            count, unstage, block);
   }
   if (block != NULL && staged == NULL) {
-    rw_lock(&rw_segments_lock);
+    rw_lock(&rw_shm_lock);
     discard(block);
-    rw_segment_unref_and_unlock(segment);
+    rw_shm_unref_and_unlock(segment);
   }
   free(sizes);
   return staged;
 }
 
-bool rw_segment_lend(rw_segment *segment, const rw_buffer *payload, uint64_t *token) {
+bool rw_shm_lend(rw_shm_segment *segment, const rw_buffer *payload, uint64_t *token) {
   const rw_block *block = rw_buffer_context(payload, unstage);
   if (block == NULL || block->segment != segment) {
     return false;

@@ -5,7 +5,7 @@
 #include "common/transport/shm/segment_internal.h"
 
 typedef struct rw_payload_lease {
-  rw_segment *segment;
+  rw_shm_segment *segment;
   uint8_t *memory;
   size_t slot;
   size_t offset; /* in the region */
@@ -17,7 +17,7 @@ typedef struct rw_payload_lease {
 
 /* A received payload must behave in a fork as any other memory does. Mapped privately, and not
  * written by its sender until the last child has let go of it, it does. */
-void rw_payload_leases_before_fork(rw_segment *segment) {
+void rw_payload_leases_before_fork(rw_shm_segment *segment) {
   rw_payload_lease *lease = NULL;
   LIST_FOREACH (lease, &segment->leases, leases) {
     if (!lease->forked) {
@@ -28,17 +28,17 @@ void rw_payload_leases_before_fork(rw_segment *segment) {
 }
 
 static void end_lease(rw_payload_lease *lease) {
-  rw_segment *segment = lease->segment;
+  rw_shm_segment *segment = lease->segment;
   LIST_REMOVE(lease, leases);
   if (segment->closed) {
-    rw_segment_discard(segment, lease->offset, lease->size);
+    rw_shm_discard(segment, lease->offset, lease->size);
   }
   segment->in->lent[lease->slot] = 0;
   segment->references--;
   free(lease);
 }
 
-static rw_payload_lease *find_returned(const rw_segment *segment) {
+static rw_payload_lease *find_returned(const rw_shm_segment *segment) {
   rw_payload_lease *lease = LIST_FIRST(&segment->leases);
   while (lease != NULL &&
          // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): one that has ended is off the list.
@@ -48,7 +48,7 @@ static rw_payload_lease *find_returned(const rw_segment *segment) {
   return lease;
 }
 
-bool rw_payload_leases_review(rw_segment *segment, bool act) {
+bool rw_payload_leases_collect(rw_shm_segment *segment, bool act) {
   bool any = find_returned(segment) != NULL;
   for (rw_payload_lease *lease = NULL; act && (lease = find_returned(segment)) != NULL;) {
     end_lease(lease);
@@ -56,8 +56,8 @@ bool rw_payload_leases_review(rw_segment *segment, bool act) {
   return any;
 }
 
-void rw_payload_leases_sweep(rw_segment *segment) {
-  for (size_t at = segment->in_payload_arena, end = at + RW_PAYLOAD_ARENA_SIZE; at < end;) {
+void rw_payload_leases_sweep(rw_shm_segment *segment) {
+  for (size_t at = segment->in_arena, end = at + RW_SHM_ARENA_SIZE; at < end;) {
     size_t gap_end = end;
     size_t next = end;
     const rw_payload_lease *lease = NULL;
@@ -67,17 +67,17 @@ void rw_payload_leases_sweep(rw_segment *segment) {
         next = gap_end + lease->size;
       }
     }
-    rw_segment_discard(segment, at, gap_end - at);
+    rw_shm_discard(segment, at, gap_end - at);
     at = next;
   }
 }
 
 static void give_back(void *context) {
   rw_payload_lease *lease = context;
-  rw_segment *segment = lease->segment;
-  rw_lock(&rw_segments_lock);
+  rw_shm_segment *segment = lease->segment;
+  rw_lock(&rw_shm_lock);
   segment->references++;
-  if (rw_segment_is_inherited(segment)) {
+  if (rw_shm_is_inherited(segment)) {
     munmap(lease->memory, lease->size);
     LIST_REMOVE(lease, leases);
     segment->references--;
@@ -85,30 +85,30 @@ static void give_back(void *context) {
   } else if (lease->forked) {
     rw_region_make_shared(&segment->region, lease->offset, lease->size);
     lease->released = true;
-    rw_payload_leases_review(segment, true);
+    rw_payload_leases_collect(segment, true);
   } else {
     end_lease(lease);
   }
-  rw_segment_unref_and_unlock(segment);
+  rw_shm_unref_and_unlock(segment);
 }
 
-rw_buffer *rw_segment_borrow(rw_segment *segment, uint64_t token, const size_t *sizes,
-                             size_t count) {
+rw_buffer *rw_shm_borrow(rw_shm_segment *segment, uint64_t token, const size_t *sizes,
+                         size_t count) {
   size_t slot = token % RW_PAGE;
   size_t offset = token - slot;
   size_t size = rw_round_up(rw_buffer_room(sizes, count), RW_PAGE);
-  if (size == 0 || slot >= RW_PAYLOAD_ARENA_SLOTS || offset > RW_PAYLOAD_ARENA_SIZE ||
-      size > RW_PAYLOAD_ARENA_SIZE - offset) {
+  if (size == 0 || slot >= RW_SHM_SLOTS || offset > RW_SHM_ARENA_SIZE ||
+      size > RW_SHM_ARENA_SIZE - offset) {
     return NULL;
   }
   rw_payload_lease *lease = RW_NEW(rw_payload_lease);
   *lease = (rw_payload_lease){
-      .segment = segment, .slot = slot, .offset = segment->in_payload_arena + offset, .size = size};
+      .segment = segment, .slot = slot, .offset = segment->in_arena + offset, .size = size};
   lease->memory = segment->region.memory + lease->offset;
-  rw_lock(&rw_segments_lock);
+  rw_lock(&rw_shm_lock);
   segment->references++;
   LIST_INSERT_HEAD(&segment->leases, lease, leases);
-  rw_unlock(&rw_segments_lock);
+  rw_unlock(&rw_shm_lock);
   rw_buffer *payload = rw_buffer_over(lease->memory, sizes, count, give_back, lease);
   if (payload == NULL) {
     give_back(lease);

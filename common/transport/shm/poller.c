@@ -8,29 +8,30 @@ struct rw_shm_poller {
   rw_pool *pool;
   rw_mutex lock; /* for the opening */
   rw_region doorbell;
-  _Atomic(rw_plug *) arrivals;
-  rw_plug *plugs; /* the polling thread's */
+  _Atomic(rw_shm_client *) added_clients;
+  rw_shm_client *clients; /* the polling thread's */
 };
 
 static rw_doorbell *doorbell_of(const rw_shm_poller *poller) {
   return (rw_doorbell *)poller->doorbell.memory;
 }
 
-static bool poll_plugs(rw_source *source, rw_time deadline) {
+static bool poll_clients(rw_source *source, rw_time deadline) {
   rw_shm_poller *poller = RW_CONTAINER(source, rw_shm_poller, source);
   if (!rw_doorbell_wait(doorbell_of(poller), deadline)) {
     return false;
   }
-  for (rw_plug *added = poller->arrivals == NULL ? NULL : atomic_exchange(&poller->arrivals, NULL);
+  for (rw_shm_client *added =
+           poller->added_clients == NULL ? NULL : atomic_exchange(&poller->added_clients, NULL);
        added != NULL;) {
-    rw_plug *following = added->next;
-    added->next = poller->plugs;
-    poller->plugs = added;
+    rw_shm_client *following = added->next;
+    added->next = poller->clients;
+    poller->clients = added;
     added = following;
   }
-  for (rw_plug **link = &poller->plugs; *link != NULL;) {
-    rw_plug *each = *link;
-    rw_plug *following = each->next;
+  for (rw_shm_client **link = &poller->clients; *link != NULL;) {
+    rw_shm_client *each = *link;
+    rw_shm_client *following = each->next;
     if (each->serve(each)) {
       link = &each->next;
     } else {
@@ -46,7 +47,7 @@ static void wake(rw_source *source) {
 
 rw_shm_poller *rw_shm_poller_create(rw_pool *pool) {
   rw_shm_poller *poller = RW_NEW(rw_shm_poller);
-  poller->source = (rw_source){poll_plugs, wake};
+  poller->source = (rw_source){poll_clients, wake};
   poller->pool = pool;
   rw_mutex_init(&poller->lock, RW_LOCK_SHM_POLLER);
   return poller;
@@ -69,9 +70,9 @@ rw_status rw_shm_poller_open(rw_shm_poller *poller, const rw_region **doorbell, 
   return status;
 }
 
-void rw_shm_poller_plug(rw_shm_poller *poller, rw_plug *plug) {
-  plug->next = poller->arrivals;
-  while (!atomic_compare_exchange_weak(&poller->arrivals, &plug->next, plug)) {
+void rw_shm_poller_add(rw_shm_poller *poller, rw_shm_client *client) {
+  client->next = poller->added_clients;
+  while (!atomic_compare_exchange_weak(&poller->added_clients, &client->next, client)) {
   }
   rw_pool_add_source(poller->pool, &poller->source);
   wake(&poller->source);

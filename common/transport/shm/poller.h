@@ -8,12 +8,12 @@
 typedef struct rw_shm_poller rw_shm_poller;
 
 /* Embedded in a connection. */
-typedef struct rw_plug {
+typedef struct rw_shm_client {
   /* Does what there is to do, on the polling thread. False unplugs it, and it may be gone by then.
    */
-  bool (*serve)(struct rw_plug *plug);
-  struct rw_plug *next;
-} rw_plug;
+  bool (*serve)(struct rw_shm_client *client);
+  struct rw_shm_client *next;
+} rw_shm_client;
 
 /* It takes nothing until it is opened. Free it with rw_shm_poller_destroy, after the pool. */
 rw_shm_poller *rw_shm_poller_create(rw_pool *pool);
@@ -25,5 +25,5 @@ void rw_shm_poller_destroy(rw_shm_poller *poller);
 RW_MUST_USE rw_status rw_shm_poller_open(rw_shm_poller *poller, const rw_region **doorbell,
                                          rw_error *error);
 
-/* `plug` is served at once, and after each ring of the doorbell. */
-void rw_shm_poller_plug(rw_shm_poller *poller, rw_plug *plug);
+/* `client` is served at once, and after each ring of the doorbell. */
+void rw_shm_poller_add(rw_shm_poller *poller, rw_shm_client *client);

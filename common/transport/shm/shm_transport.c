@@ -8,14 +8,14 @@
 
 typedef enum pipe_state { OFFERED, DECLINED, SHARING, FAILED } pipe_state;
 
-typedef struct shared_pipe {
+typedef struct shm_pipe {
   rw_transport base;
-  rw_plug plug;
+  rw_shm_client client;
   rw_transport *stream;
   rw_shm_poller *poller;
   rw_doorbell *own_doorbell;
   rw_region peer_doorbell;
-  rw_segment *segment; /* NULL once declined */
+  rw_shm_segment *segment; /* NULL once declined */
   const rw_transport_events *events;
   void *context;
   _Atomic pipe_state state;
@@ -34,17 +34,17 @@ typedef struct shared_pipe {
   atomic_bool closed; /* then the next two are final */
   rw_status code;
   char details[RW_ERROR_SIZE];
-} shared_pipe;
+} shm_pipe;
 
-static shared_pipe *pipe_of(rw_transport *transport) {
-  return RW_CONTAINER(transport, shared_pipe, base);
+static shm_pipe *pipe_of(rw_transport *transport) {
+  return RW_CONTAINER(transport, shm_pipe, base);
 }
 
-static void fifo_peer(const shared_pipe *pipe) {
+static void signal_peer(const shm_pipe *pipe) {
   rw_doorbell_signal((rw_doorbell *)pipe->peer_doorbell.memory);
 }
 
-static size_t room_for(shared_pipe *pipe, size_t wanted) {
+static size_t room_for(shm_pipe *pipe, size_t wanted) {
   if (pipe->room_end - pipe->written < wanted) {
     uint64_t unread = pipe->written - pipe->segment->out->read;
     pipe->room_end = pipe->written + RW_FIFO_SIZE - RW_MIN(unread, (uint64_t)RW_FIFO_SIZE);
@@ -53,8 +53,8 @@ static size_t room_for(shared_pipe *pipe, size_t wanted) {
 }
 
 /* Copies as much of the batch as fits, and returns whether that was all. */
-static bool copy_in(shared_pipe *pipe, const rw_batch *batch) {
-  rw_lane_memory *out = pipe->segment->out;
+static bool copy_in(shm_pipe *pipe, const rw_batch *batch) {
+  rw_shm_direction *out = pipe->segment->out;
   uint64_t before = pipe->written;
   while (pipe->part <= batch->piece_count) {
     rw_bytes bytes =
@@ -74,18 +74,18 @@ static bool copy_in(shared_pipe *pipe, const rw_batch *batch) {
   }
   if (pipe->written != before) {
     out->written = pipe->written;
-    fifo_peer(pipe);
+    signal_peer(pipe);
   }
   return pipe->part > batch->piece_count;
 }
 
-static void drop_batch(shared_pipe *pipe) {
+static void drop_batch(shm_pipe *pipe) {
   rw_buffer_unref(pipe->batch.frames);
   rw_buffer_unref(pipe->batch.payload);
   pipe->writing = false;
 }
 
-static void continue_write(shared_pipe *pipe) {
+static void continue_write(shm_pipe *pipe) {
   bool done = copy_in(pipe, &pipe->batch);
   if (!done) {
     pipe->segment->out->writer_waits = 1;
@@ -97,8 +97,8 @@ static void continue_write(shared_pipe *pipe) {
   }
 }
 
-static void read_fifo(shared_pipe *pipe) {
-  rw_lane_memory *in = pipe->segment->in;
+static void read_fifo(shm_pipe *pipe) {
+  rw_shm_direction *in = pipe->segment->in;
   uint64_t end = in->written;
   if (end - pipe->read > RW_FIFO_SIZE) {
     pipe->stream->methods->abort(pipe->stream);
@@ -114,15 +114,15 @@ static void read_fifo(shared_pipe *pipe) {
     pipe->read += step;
     in->read = pipe->read;
     if (in->writer_waits && atomic_exchange(&in->writer_waits, 0)) {
-      fifo_peer(pipe);
+      signal_peer(pipe);
     }
   }
   pipe->events->caught_up(pipe->context);
 }
 
 /* What the peer wrote before it closed the stream is read first. */
-static bool serve(rw_plug *plug) {
-  shared_pipe *pipe = RW_CONTAINER(plug, shared_pipe, plug);
+static bool serve(rw_shm_client *client) {
+  shm_pipe *pipe = RW_CONTAINER(client, shm_pipe, client);
   bool closed = pipe->closed;
   read_fifo(pipe);
   if (closed) {
@@ -133,17 +133,17 @@ static bool serve(rw_plug *plug) {
   return !closed;
 }
 
-static void begin_sharing(shared_pipe *pipe) {
+static void begin_sharing(shm_pipe *pipe) {
   pipe->state = SHARING;
   pipe->base.shared = true;
-  rw_shm_poller_plug(pipe->poller, &pipe->plug);
+  rw_shm_poller_add(pipe->poller, &pipe->client);
 }
 
 static void on_received(void *context, const uint8_t *data, size_t size) {
-  shared_pipe *pipe = context;
+  shm_pipe *pipe = context;
   if (pipe->state == OFFERED) {
     pipe->state = DECLINED;
-    rw_segment_close(pipe->segment);
+    rw_shm_close(pipe->segment);
     pipe->segment = NULL;
   }
   if (pipe->state == DECLINED) {
@@ -152,7 +152,7 @@ static void on_received(void *context, const uint8_t *data, size_t size) {
 }
 
 static void on_caught_up(void *context) {
-  shared_pipe *pipe = context;
+  shm_pipe *pipe = context;
   if (pipe->state == DECLINED) {
     pipe->events->caught_up(pipe->context);
   } else if (pipe->state == OFFERED) {
@@ -169,14 +169,14 @@ static void on_caught_up(void *context) {
 }
 
 static void on_written(void *context) {
-  shared_pipe *pipe = context;
+  shm_pipe *pipe = context;
   if (pipe->state == DECLINED) {
     pipe->events->written(pipe->context);
   }
 }
 
 static void on_closed(void *context, rw_status code, const char *details) {
-  shared_pipe *pipe = context;
+  shm_pipe *pipe = context;
   if (pipe->state != SHARING) {
     pipe->events->closed(pipe->context, code, details);
     return;
@@ -191,7 +191,7 @@ static void on_closed(void *context, rw_status code, const char *details) {
 static void start(rw_transport *transport, const rw_transport_events *events, void *context) {
   static const rw_transport_events stream_events = {on_received, on_caught_up, on_written,
                                                     on_closed};
-  shared_pipe *pipe = pipe_of(transport);
+  shm_pipe *pipe = pipe_of(transport);
   pipe->events = events;
   pipe->context = context;
   bool serving = pipe->state == SHARING;
@@ -204,7 +204,7 @@ static void start(rw_transport *transport, const rw_transport_events *events, vo
 
 /* A large payload that goes through the ring takes turns with all else that is polled for. */
 static bool write_batch(rw_transport *transport, const rw_batch *batch) {
-  shared_pipe *pipe = pipe_of(transport);
+  shm_pipe *pipe = pipe_of(transport);
   if (pipe->state != SHARING) {
     return pipe->stream->methods->write(pipe->stream, batch);
   }
@@ -232,7 +232,7 @@ static void abort_pipe(rw_transport *transport) {
 }
 
 static void destroy(rw_transport *transport) {
-  shared_pipe *pipe = pipe_of(transport);
+  shm_pipe *pipe = pipe_of(transport);
   if (pipe->writing) {
     drop_batch(pipe);
   }
@@ -240,27 +240,27 @@ static void destroy(rw_transport *transport) {
     pipe->stream->methods->destroy(pipe->stream);
   }
   if (pipe->segment != NULL) {
-    rw_segment_close(pipe->segment);
+    rw_shm_close(pipe->segment);
   }
   rw_region_close(&pipe->peer_doorbell);
   free(pipe);
 }
 
-static rw_segment *segment_of(rw_transport *transport) { return pipe_of(transport)->segment; }
+static rw_shm_segment *segment_of(rw_transport *transport) { return pipe_of(transport)->segment; }
 
 static const rw_transport_methods methods = {start,      write_batch, finish,
                                              abort_pipe, destroy,     segment_of};
 
 /* `theirs` is NULL for a caller. */
-static shared_pipe *open_pipe(rw_shm_poller *poller, const rw_offer *theirs,
-                              rw_region_name *own_doorbell) {
-  shared_pipe *pipe = RW_NEW(shared_pipe);
+static shm_pipe *open_pipe(rw_shm_poller *poller, const rw_shm_offer *theirs,
+                           rw_region_name *own_doorbell) {
+  shm_pipe *pipe = RW_NEW(shm_pipe);
   pipe->base.methods = &methods;
-  pipe->plug.serve = serve;
+  pipe->client.serve = serve;
   pipe->poller = poller;
   const rw_region *doorbell = NULL;
   rw_error error;
-  if (rw_segment_open(theirs == NULL ? NULL : &theirs->segment, &pipe->segment, &error) != RW_OK ||
+  if (rw_shm_open(theirs == NULL ? NULL : &theirs->segment, &pipe->segment, &error) != RW_OK ||
       (theirs != NULL && rw_region_open(&pipe->peer_doorbell, &theirs->doorbell, RW_DOORBELL_SIZE,
                                         &error) != RW_OK) ||
       rw_shm_poller_open(pipe->poller, &doorbell, &error) != RW_OK) {
@@ -274,8 +274,8 @@ static shared_pipe *open_pipe(rw_shm_poller *poller, const rw_offer *theirs,
   return pipe;
 }
 
-rw_transport *rw_shm_transport_offer(rw_shm_poller *poller, rw_offer *offer) {
-  shared_pipe *pipe = open_pipe(poller, NULL, &offer->doorbell);
+rw_transport *rw_shm_transport_offer(rw_shm_poller *poller, rw_shm_offer *offer) {
+  shm_pipe *pipe = open_pipe(poller, NULL, &offer->doorbell);
   if (pipe == NULL) {
     return NULL;
   }
@@ -288,14 +288,13 @@ void rw_shm_transport_attach(rw_transport *transport, rw_transport *stream) {
 }
 
 bool rw_shm_transport_failed(const rw_transport *transport) {
-  return transport->methods == &methods &&
-         RW_CONTAINER(transport, shared_pipe, base)->state == FAILED;
+  return transport->methods == &methods && RW_CONTAINER(transport, shm_pipe, base)->state == FAILED;
 }
 
-rw_transport *rw_shm_transport_accept(rw_shm_poller *poller, const rw_offer *offer,
+rw_transport *rw_shm_transport_accept(rw_shm_poller *poller, const rw_shm_offer *offer,
                                       rw_transport *stream) {
   rw_region_name doorbell;
-  shared_pipe *pipe = open_pipe(poller, offer, &doorbell);
+  shm_pipe *pipe = open_pipe(poller, offer, &doorbell);
   if (pipe == NULL) {
     return stream;
   }

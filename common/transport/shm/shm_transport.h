@@ -9,19 +9,19 @@
 #include "common/transport/shm/region.h"
 #include "common/transport/transport.h"
 
-typedef struct rw_offer {
+typedef struct rw_shm_offer {
   rw_region_name segment;
   rw_region_name doorbell;
-} rw_offer;
+} rw_shm_offer;
 
 /* A caller's. NULL where shared memory cannot be had. Give it the stream's transport with
  * rw_shm_transport_attach, before the start. */
-rw_transport *rw_shm_transport_offer(rw_shm_poller *poller, rw_offer *offer);
+rw_transport *rw_shm_transport_offer(rw_shm_poller *poller, rw_shm_offer *offer);
 void rw_shm_transport_attach(rw_transport *transport, rw_transport *stream);
 
 /* Whether the server took the offer, and we could not follow. Dial again without one. */
 bool rw_shm_transport_failed(const rw_transport *transport);
 
 /* A server's. It takes over `stream`, and is that itself if the offer cannot be taken. */
-rw_transport *rw_shm_transport_accept(rw_shm_poller *poller, const rw_offer *offer,
+rw_transport *rw_shm_transport_accept(rw_shm_poller *poller, const rw_shm_offer *offer,
                                       rw_transport *stream);

@@ -25,8 +25,8 @@ Test(timers, fire_in_deadline_order_unless_stopped) {
   cr_assert_eq(rw_timers_create("test", &thread, NULL), RW_OK);
   sem_init(&entered, 0, 0);
   sem_init(&go_on, 0, 0);
-  rw_timer gate = {.fire = hold};
-  rw_timer_start(thread, &gate, 0);
+  rw_timer blocker = {.fire = hold};
+  rw_timer_start(thread, &blocker, 0);
   sem_wait(&entered);
 
   unsigned seed = 1;
@@ -38,7 +38,7 @@ Test(timers, fire_in_deadline_order_unless_stopped) {
     cr_assert(rw_timer_stop(thread, &timers[i]));
     cr_assert_not(rw_timer_stop(thread, &timers[i]));
   }
-  rw_timer_start(thread, &gate, rw_after(RW_MILLISECOND));
+  rw_timer_start(thread, &blocker, rw_after(RW_MILLISECOND));
   sem_post(&go_on);
   sem_wait(&entered);
 

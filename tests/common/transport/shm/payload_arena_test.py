@@ -22,7 +22,7 @@ SLOTS = 256
 RINGS = 2 * MIB  # above all that a segment uses besides its shelves
 
 
-def fill_shelf(sender):
+def fill_arena(sender):
     return post(sender, 0, "keep", 65 * KIB, range(SLOTS))
 
 
@@ -82,9 +82,9 @@ def test_payloads_that_nobody_wants_give_their_slots_back(job):
     leave(server, caller)
 
 
-def test_past_a_full_shelf_payloads_take_the_ring_until_it_has_room_again(job):
+def test_past_a_full_arena_payloads_take_the_fifo_until_it_has_room_again(job):
     server, caller = job()
-    assert all(in_place(server, fill_shelf(caller)))
+    assert all(in_place(server, fill_arena(caller)))
     caller.do("traffic 0")
     assert not any(in_place(server, post(caller, 0, "keep", 3 * MIB, range(SLOTS, SLOTS + 3))))
     caller.do("quiet")
@@ -95,7 +95,7 @@ def test_past_a_full_shelf_payloads_take_the_ring_until_it_has_room_again(job):
 
 
 @pytest.mark.slow
-def test_a_payload_that_is_too_large_for_the_shelf_takes_the_ring_and_small_calls_pass_it(job):
+def test_a_payload_that_is_too_large_for_the_arena_takes_the_fifo_and_small_calls_pass_it(job):
     server, caller = job()
     freeze(server)
     caller.do(f"aside post 0 keep {2049 * MIB} 1 1")
@@ -174,7 +174,7 @@ def test_a_child_sees_neither_later_payloads_nor_the_end_of_the_connection(job):
 
 def test_a_payload_that_was_held_in_a_fork_goes_back_once_both_have_done_with_it(job):
     server, caller = job()
-    fill_shelf(caller)
+    fill_arena(caller)
     server.do("fork")
     server.do("drop")
     server.do("child 0")
@@ -188,7 +188,7 @@ def test_a_payload_that_was_held_in_a_fork_goes_back_once_both_have_done_with_it
     leave(server, caller)
 
 
-@pytest.mark.parametrize("way", ["shelf", "ring"])
+@pytest.mark.parametrize("way", ["arena", "fifo"])
 @pytest.mark.parametrize("end", ["killed", pytest.param("resumed", marks=pytest.mark.slow)])
 def test_a_sender_that_stops_in_mid_copy_corrupts_nothing_and_holds_up_nobody(job, way, end):
     size = 4 * MIB
@@ -197,7 +197,7 @@ def test_a_sender_that_stops_in_mid_copy_corrupts_nothing_and_holds_up_nobody(jo
     whole = 0
     for sender, offset in zip(senders, offsets, strict=True):
         post(sender, 0, "keep", MIB, [1])
-        whole += 1 + (len(fill_shelf(sender)) if way == "ring" else 0)
+        whole += 1 + (len(fill_arena(sender)) if way == "fifo" else 0)
         sender.do(f"trap {offset}")
         sender.tell(f"post 0 check {size} 2 1")
         await_stop(sender)
@@ -206,12 +206,12 @@ def test_a_sender_that_stops_in_mid_copy_corrupts_nothing_and_holds_up_nobody(jo
         whole += 1
         if end == "resumed":
             sender.signal(signal.SIGCONT)
-            assert in_place(server, addresses(sender.result(), [2])) == [way == "shelf"]
+            assert in_place(server, addresses(sender.result(), [2])) == [way == "arena"]
             whole += 1
         else:
             sender.kill()
         server.do("drop 1")
-    assert server.do("verdict") == f"{whole} whole, 0 broken"
+    assert server.do("totals") == f"{whole} whole, 0 broken"
     addresses(server.do("held"), [1])
     if end == "killed":
         # The connections to and from `other` remain, and the payload that is held.
@@ -239,7 +239,7 @@ def test_a_frozen_caller_makes_its_server_hold_only_so_many_replies(job):
     caller.do("pile 0 300")
     freeze(caller)
     server.signal(signal.SIGCONT)
-    # 128 MiB on the shelf and as much for the ring, and then one for each of 16 threads.
+    # 128 MiB on the arena and as much for the FIFO, and then one for each of 16 threads.
     wait_until(lambda: int(other.do("call 0 replied")) >= 64)
     assert in_place(server, post(other, 0, "check", MIB, [1])) == [True]
     assert int(other.do("call 0 replied")) < 128

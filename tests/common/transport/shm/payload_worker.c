@@ -202,7 +202,7 @@ static rw_status drop(rw_error *error) {
   return RW_OK;
 }
 
-static rw_status verdict(rw_error *error) {
+static rw_status report_totals(rw_error *error) {
   (void)error;
   worker_answer("%d whole, %d broken", whole_count, broken_count);
   return RW_OK;
@@ -273,7 +273,7 @@ const worker_command worker_more_commands[] = {
     {"held", list},       /* describes each */
     {"rewrite", rewrite}, /* SEED: all that are held */
     {"drop", drop},       /* [SPARED]: the first so many stay */
-    {"verdict", verdict},
+    {"totals", report_totals},
     {"trap", set_trap}, /* OFFSET: we stop when that byte of the next payload is read */
     {"fork", fork_child},
     {"child", ask_child}, /* SEED: it describes the first payload and rewrites all; 0 ends it */

@@ -62,10 +62,10 @@ Test(region, memory_that_a_child_would_inherit_is_not_used) {
 
 /* Its peer would take it for dead, and erase the payloads that it holds. */
 Test(region, a_segment_that_cannot_be_held_is_not_used) {
-  rw_segment *segment = NULL;
+  rw_shm_segment *segment = NULL;
   rw_error error;
   fail_when(SYS_fcntl, 1, F_OFD_SETLK);
-  cr_assert_eq(rw_segment_open(NULL, &segment, &error), RW_UNAVAILABLE);
+  cr_assert_eq(rw_shm_open(NULL, &segment, &error), RW_UNAVAILABLE);
   cr_assert_not_null(strstr(error.message, "cannot lock shared memory"));
 }
 
