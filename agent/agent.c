@@ -1,22 +1,58 @@
-/* The life of an agent. */
-#include "agent/state.h"
+/* Creates, starts, stops and destroys an agent, and connects its parts to each other. */
+#include "agent/agent.h"
+
+#include <stdatomic.h>
+
+#include "agent/heartbeat_report.h"
+#include "agent/join.h"
+#include "agent/quiescence.h"
+#include "agent/ring_setup.h"
 #include "client/client.h"
 #include "common/base/error.h"
+#include "common/base/log.h"
 #include "common/base/memory.h"
+#include "common/base/message.h"
 #include "common/base/random.h"
 #include "common/base/text.h"
 #include "common/runtime/grpc_lifetime.h"
 #include "server/server.h"
 
-rw_status rw_agent_explain(rw_error *error, const char *doing, rw_time timeout) {
-  if (error->code != RW_DEADLINE_EXCEEDED) {
-    rw_error_prefix(error, "%s", doing);
-  } else if (timeout == RW_NEVER) {
-    rw_error_prefix(error, "timed out %s", doing);
-  } else {
-    rw_error_prefix(error, "timed out after %g s %s", rw_seconds(timeout), doing);
+typedef enum agent_phase { CREATED, STARTING, RUNNING, STOPPING, STOPPED } agent_phase;
+
+/* The thread that moves `phase` to STARTING or STOPPING is the only one to start or stop parts. */
+struct rw_agent {
+  rw_runtime *runtime;
+  rw_placement placement;
+  rw_server *server;
+  rw_client *client;
+  rw_control *control;
+  rw_join_result joined;
+  rw_watchers *watchers;
+  rw_heartbeat_report report;
+  rw_rings rings;
+  rw_extension *_Atomic extension;
+  rw_timer review; /* has the server and the client act on a change of the table */
+  _Atomic pthread_t main_thread;
+  _Atomic agent_phase phase;
+};
+
+rw_status rw_agent_explain(rw_status status, rw_error *error, rw_time timeout, const char *doing,
+                           ...) {
+  if (status == RW_OK || error == NULL) {
+    return status;
   }
-  return error->code;
+  va_list arguments;
+  va_start(arguments, doing);
+  rw_text_line line = rw_text_format(doing, arguments);
+  va_end(arguments);
+  if (status != RW_DEADLINE_EXCEEDED) {
+    rw_error_prefix(error, "%s", line.text);
+  } else if (timeout == RW_NEVER) {
+    rw_error_prefix(error, "timed out %s", line.text);
+  } else {
+    rw_error_prefix(error, "timed out after %g s %s", rw_seconds(timeout), line.text);
+  }
+  return status;
 }
 
 static void review(rw_timer *timer) {
@@ -56,7 +92,7 @@ static void on_change(void *context, const rw_worker_row *row) {
     count_loss(agent);
   }
   if (rw_worker_is_gone(row->info.state)) {
-    agent->departures++;
+    agent->rings.departures++;
     if (agent->extension != NULL) {
       agent->extension->worker_gone(agent->extension, row);
     }
@@ -72,6 +108,10 @@ rw_status rw_agent_watch(rw_agent *agent, rw_change_fn changed, void *context, r
   }
   rw_watchers_subscribe(agent->watchers, changed, context);
   return RW_OK;
+}
+
+rw_status rw_agent_progress(rw_agent *agent, const char *name, uint64_t value, rw_error *error) {
+  return rw_heartbeat_report_set(&agent->report, name, value, error);
 }
 
 static rw_status set_identity(rw_runtime *runtime, const rw_placement *placement, rw_error *error) {
@@ -90,12 +130,14 @@ static rw_status set_identity(rw_runtime *runtime, const rw_placement *placement
   return rw_runtime_observe(runtime, RW_MAX(placement->local_rank, 0), error);
 }
 
-static void serve_rings(rw_agent *agent) {
-  agent->ring_root = rw_ring_root_create(agent->runtime, agent->client);
-  rw_mutex_init(&agent->ring_counts.lock, RW_LOCK_RING_COUNTS);
-  /* A new server has no function that this could clash with. */
-  rw_server_register_internal(agent->server, RW_RING_FUNCTION, rw_ring_root_handle,
-                              agent->ring_root);
+/* Registered from the start, so that the program can neither take the name nor get its calls. */
+static void handle_ring_health(rw_call *call, void *context) {
+  rw_extension *extension = ((rw_agent *)context)->extension;
+  if (extension != NULL) {
+    extension->ring_health(extension, call);
+  } else {
+    rw_call_fail(call, RW_UNAVAILABLE, "this worker has made no communicator");
+  }
 }
 
 rw_status rw_agent_create(const rw_options *options, rw_agent **agent, rw_error *error) {
@@ -115,12 +157,15 @@ rw_status rw_agent_create(const rw_options *options, rw_agent **agent, rw_error 
   created->placement.workers = NULL;
   created->server = rw_server_create_on(runtime);
   created->client = rw_client_create_on(runtime);
-  created->control = rw_control_create(runtime, rw_agent_fill_beat, created);
+  created->control = rw_control_create(runtime, rw_heartbeat_report_fill, &created->report);
   created->watchers = rw_watchers_create(runtime->pool);
-  created->store.agent = created;
-  rw_mutex_init(&created->heartbeat_report.lock, RW_LOCK_HEARTBEAT_REPORT);
+  created->report = (rw_heartbeat_report){created->server, created->client, created->watchers,
+                                          .lock = RW_MUTEX(RW_LOCK_HEARTBEAT_REPORT)};
+  created->rings = (rw_rings){rw_ring_root_create(runtime, created->client, created->server),
+                              .lock = RW_MUTEX(RW_LOCK_RING_COUNTS)};
   created->review.fire = review;
-  serve_rings(created);
+  rw_server_register_internal(created->server, RW_RING_HEALTH_FUNCTION, handle_ring_health,
+                              created);
   rw_worker_table_observe(runtime->workers, on_change, created);
   rw_telemetry_add_source(runtime->telemetry, report_workers, runtime);
   *agent = created;
@@ -133,41 +178,71 @@ rw_client *rw_agent_client(rw_agent *agent) { return agent->client; }
 
 const rw_worker_table *rw_agent_workers(const rw_agent *agent) { return agent->runtime->workers; }
 
-rw_extension *rw_agent_extension(const rw_agent *agent) { return agent->extension; }
+rw_runtime *rw_agent_runtime(const rw_agent *agent) { return agent->runtime; }
 
-void rw_agent_extend(rw_agent *agent, rw_extension *extension) { agent->extension = extension; }
+const rw_placement *rw_agent_placement(const rw_agent *agent) { return &agent->placement; }
+
+rw_control *rw_agent_control(const rw_agent *agent) { return agent->control; }
+
+rw_rings *rw_agent_rings(rw_agent *agent) { return &agent->rings; }
+
+bool rw_agent_is_active(const rw_agent *agent) {
+  return agent->phase != CREATED && agent->phase != STOPPED;
+}
+
+bool rw_agent_in_main_thread(const rw_agent *agent) {
+  return pthread_equal(agent->main_thread, pthread_self());
+}
+
+rw_extension *rw_agent_extend(rw_agent *agent, rw_extension *extension) {
+  rw_extension *present = NULL;
+  return atomic_compare_exchange_strong(&agent->extension, &present, extension) ? extension
+                                                                                : present;
+}
+
+rankwire_v1_Arrival *rw_agent_arrival(const rw_agent *agent, rw_request *request,
+                                      rankwire_v1_Arrival_Round round, const char *name) {
+  rw_request_init(request);
+  rankwire_v1_Arrival *arrival =
+      rankwire_v1_Request_mutable_arrival(request->request, request->arena);
+  rankwire_v1_Arrival_set_round(arrival, (int32_t)round);
+  rankwire_v1_Arrival_set_name(arrival, rw_view(name == NULL ? "" : name));
+  rankwire_v1_Arrival_set_generation(arrival, rw_agent_generation(agent));
+  rankwire_v1_Arrival_set_main_thread(arrival, rw_agent_in_main_thread(agent));
+  return arrival;
+}
 
 static void send_leave(rw_agent *agent) {
   if (rw_control_has_joined(agent->control)) {
-    rw_time patience = 2 * agent->runtime->patience;
-    rw_request pending;
-    rw_request_init(&pending);
-    rankwire_v1_Request_mutable_leave(pending.request, pending.arena);
-    rw_request_post(&pending, agent->control);
-    rw_request_wait(&pending, rw_after(patience));
-    rw_request_free(&pending);
+    rw_log(RW_LOG_DEBUG, "%s tells the coordinator that it leaves the job", agent->placement.name);
+    rw_request request;
+    rw_request_init(&request);
+    rankwire_v1_Request_mutable_leave(request.request, request.arena);
+    rw_request_post(&request, agent->control);
+    rw_request_wait(&request, rw_after(2 * agent->runtime->patience));
+    rw_request_free(&request);
   }
 }
 
 /* The server stops before the client, since handlers that drain may still make calls. */
 static void stop(rw_agent *agent, bool orderly) {
+  RW_ASSERT(agent->phase != STOPPED);
+  rw_coordinator *coordinator = agent->joined.coordinator;
   rw_control_stop(agent->control);
-  rw_endpoint_list_destroy(agent->endpoint_list);
-  agent->endpoint_list = NULL;
-  if (agent->coordinator != NULL) {
+  rw_endpoint_list_destroy(agent->joined.endpoint_list);
+  if (coordinator != NULL) {
     if (orderly) {
-      rw_coordinator_drain(agent->coordinator);
+      rw_coordinator_drain(coordinator);
     }
-    rw_coordinator_stop(agent->coordinator);
+    rw_coordinator_stop(coordinator);
   }
   rw_server_stop(agent->server);
-  rw_coordinator_destroy(agent->coordinator);
-  agent->coordinator = NULL;
+  rw_coordinator_destroy(coordinator);
   rw_client_stop(agent->client);
-  agent->phase = RW_AGENT_STOPPED;
+  agent->phase = STOPPED;
 }
 
-static rw_status enter(rw_agent *agent, rw_agent_phase from, rw_agent_phase to, const char *verb,
+static rw_status enter(rw_agent *agent, agent_phase from, agent_phase to, const char *verb,
                        rw_error *error) {
   static const char *const situations[] = {"has not started", "is starting", "is running already",
                                            "is shutting down", "has stopped: create another"};
@@ -186,15 +261,15 @@ static rw_status enter(rw_agent *agent, rw_agent_phase from, rw_agent_phase to, 
 }
 
 rw_status rw_agent_start(rw_agent *agent, rw_error *error) {
-  RW_TRY(enter(agent, RW_AGENT_CREATED, RW_AGENT_STARTING, "start", error));
+  RW_TRY(enter(agent, CREATED, STARTING, "start", error));
   agent->main_thread = pthread_self();
   rw_error failure;
-  if (rw_agent_join(agent, &failure) != RW_OK) {
+  if (rw_agent_join(agent, &agent->joined, &failure) != RW_OK) {
     send_leave(agent);
     stop(agent, true);
     return rw_fail_with(error, &failure);
   }
-  agent->phase = RW_AGENT_RUNNING;
+  agent->phase = RUNNING;
   return RW_OK;
 }
 
@@ -207,16 +282,34 @@ static void mark_all_completed(rw_worker_table *workers) {
   }
 }
 
+/* A handler may start a call and end, and a callback may end a kept call. So the counts, which are
+ * read one after the other, are valid only if no call has begun meanwhile. */
+static rw_status check_no_calls(void *context, uint64_t *total, rw_error *error) {
+  const rw_agent *agent = context;
+  uint64_t before = 0;
+  rw_client_activity(agent->client, &before);
+  rw_server_activity(agent->server, &before);
+  *total = 0;
+  size_t serving = rw_server_activity(agent->server, total);
+  size_t calling = rw_client_activity(agent->client, total);
+  if (serving + calling == 0 && before == *total) {
+    return RW_OK;
+  }
+  return rw_fail(error, RW_DEADLINE_EXCEEDED,
+                 "this worker is still handling %zu calls, and waiting for %zu of its own", serving,
+                 calling);
+}
+
 rw_status rw_agent_shutdown(rw_agent *agent, double timeout, rw_error *error) {
   rw_time span = RW_NEVER;
   RW_TRY(rw_timeout_resolve(timeout, &span, error));
-  RW_TRY(enter(agent, RW_AGENT_RUNNING, RW_AGENT_STOPPING, "shut down", error));
+  RW_TRY(enter(agent, RUNNING, STOPPING, "shut down", error));
   rw_error failure;
-  if (rw_agent_settle(agent, span, &failure) != RW_OK) {
+  rw_quiescence calls = {check_no_calls, agent, .round = rankwire_v1_Arrival_SETTLE};
+  if (rw_quiescence_await(agent, &calls, rw_after(span), &failure) != RW_OK) {
     send_leave(agent);
     stop(agent, true);
-    rw_agent_explain(&failure, "shutting down", span);
-    return rw_fail_with(error, &failure);
+    return rw_agent_explain(rw_fail_with(error, &failure), error, span, "shutting down");
   }
   stop(agent, true);
   mark_all_completed(agent->runtime->workers);
@@ -224,7 +317,7 @@ rw_status rw_agent_shutdown(rw_agent *agent, double timeout, rw_error *error) {
 }
 
 rw_status rw_agent_leave(rw_agent *agent, rw_error *error) {
-  RW_TRY(enter(agent, RW_AGENT_RUNNING, RW_AGENT_STOPPING, "leave with", error));
+  RW_TRY(enter(agent, RUNNING, STOPPING, "leave with", error));
   if (agent->extension != NULL) {
     agent->extension->leaving(agent->extension);
   }
@@ -237,7 +330,7 @@ void rw_agent_destroy(rw_agent *agent) {
   if (agent == NULL || rw_is_forked_child()) {
     return;
   }
-  if (agent->phase != RW_AGENT_STOPPED) {
+  if (agent->phase != STOPPED) {
     stop(agent, false);
   }
   if (agent->extension != NULL) {
@@ -250,12 +343,10 @@ void rw_agent_destroy(rw_agent *agent) {
   rw_runtime_destroy(agent->runtime);
   rw_control_destroy(agent->control);
   rw_watchers_destroy(agent->watchers);
-  rw_ring_root_destroy(agent->ring_root);
+  rw_ring_root_destroy(agent->rings.root);
+  rw_map_clear(&agent->rings.counts);
   if (agent->extension != NULL) {
     agent->extension->destroy(agent->extension);
-  }
-  if (agent->ring_counts.arena != NULL) {
-    upb_Arena_Free(agent->ring_counts.arena);
   }
   rw_client_unref(agent->client);
   rw_server_unref(agent->server);

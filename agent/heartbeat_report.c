@@ -1,7 +1,8 @@
-/* What a worker's heartbeats carry. */
+/* Keeps the progress counters, and writes them into each heartbeat. */
+#include "agent/heartbeat_report.h"
+
 #include <string.h>
 
-#include "agent/state.h"
 #include "client/client.h"
 #include "common/base/error.h"
 #include "common/base/message.h"
@@ -10,11 +11,11 @@
 #include "common/runtime/grpc_lifetime.h"
 #include "server/server.h"
 
-rw_status rw_agent_progress(rw_agent *agent, const char *name, uint64_t value, rw_error *error) {
+rw_status rw_heartbeat_report_set(rw_heartbeat_report *report, const char *name, uint64_t value,
+                                  rw_error *error) {
   name = name == NULL ? RW_DEFAULT_COUNTER : name;
   RW_TRY(rw_check_not_forked(error));
   RW_TRY(rw_name_check_string("counter", name, error));
-  rw_heartbeat_report *report = &agent->heartbeat_report;
   rw_lock(&report->lock);
   size_t at = 0;
   while (at < report->count && strcmp(report->counters[at].name, name) != 0) {
@@ -35,13 +36,12 @@ rw_status rw_agent_progress(rw_agent *agent, const char *name, uint64_t value, r
   return RW_OK;
 }
 
-void rw_agent_fill_beat(void *agent, rankwire_v1_Beat *beat, upb_Arena *arena) {
-  rw_agent *self = agent;
-  rw_heartbeat_report *report = &self->heartbeat_report;
+void rw_heartbeat_report_fill(void *context, rankwire_v1_Beat *beat, upb_Arena *arena) {
+  rw_heartbeat_report *report = context;
   uint64_t calls = 0;
-  size_t serving = rw_server_activity(self->server, &calls);
-  size_t calling = rw_client_activity(self->client, &calls); /* until their callbacks return */
-  bool busy = serving + calling > 0 || rw_watchers_is_pending(self->watchers);
+  size_t serving = rw_server_activity(report->server, &calls);
+  size_t calling = rw_client_activity(report->client, &calls); /* until their callbacks return */
+  bool busy = serving + calling > 0 || rw_watchers_is_pending(report->watchers);
   rw_lock(&report->lock);
   rankwire_v1_Beat_set_busy(beat, busy || calls != report->calls_reported);
   report->calls_reported = calls;

@@ -1,7 +1,10 @@
-/* From a created agent to a member of a job. */
+/* Finds or hosts the coordinator, starts the server and the control stream, and waits for the job.
+ */
+#include "agent/join.h"
+
 #include <stdio.h>
 
-#include "agent/state.h"
+#include "agent/regroup.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
@@ -9,6 +12,9 @@
 
 typedef struct joining {
   rw_agent *agent;
+  rw_runtime *runtime;
+  const rw_placement *placement;
+  rw_join_result *result;
   rw_endpoints coordinators;
   size_t known; /* one of them whose name has resolved */
   rw_hello self;
@@ -18,9 +24,8 @@ typedef struct joining {
 
 /* A scheduler may publish the coordinator's name only after our start. */
 static rw_status resolve_coordinator(joining *join, rw_error *error) {
-  join->agent->endpoint_list =
-      rw_endpoint_list_create(join->agent->runtime->pool, &join->coordinators);
-  join->self.endpoint_list = join->agent->endpoint_list;
+  join->result->endpoint_list = rw_endpoint_list_create(join->runtime->pool, &join->coordinators);
+  join->self.endpoint_list = join->result->endpoint_list;
   for (;;) {
     rw_status status = rw_endpoint_list_resolve(join->self.endpoint_list, &join->known, error);
     if (status == RW_OK) {
@@ -30,29 +35,29 @@ static rw_status resolve_coordinator(joining *join, rw_error *error) {
       return status;
     }
     rw_wait_log_write(&join->wait_log, error->message);
-    rw_pool_sleep(join->agent->runtime->pool, RW_MIN(rw_after(RW_SECOND / 4), join->deadline));
+    rw_pool_sleep(join->runtime->pool, RW_MIN(rw_after(RW_SECOND / 4), join->deadline));
   }
 }
 
-static rw_status create_coordinator(rw_agent *agent, const rw_worker_table *workers,
+static rw_status create_coordinator(joining *join, const rw_worker_table *workers,
                                     rw_error *error) {
-  rw_coordinator_options options = {.world_size = agent->placement.world_size,
+  rw_coordinator_options options = {.world_size = join->placement->world_size,
                                     .in_rank_zero = true,
                                     .workers = workers,
-                                    .launch = agent->placement.launch.id};
-  return rw_coordinator_create(agent->runtime, &options, &agent->coordinator, error);
+                                    .launch = join->placement->launch.id};
+  return rw_coordinator_create(join->runtime, &options, &join->result->coordinator, error);
 }
 
 static rw_status find_coordinator(joining *join, rw_error *error) {
-  rw_agent *agent = join->agent;
-  const rw_placement *placement = &agent->placement;
-  if (placement->rank != 0 || placement->discovery == RW_DISCOVER_COORDINATOR) {
+  if (join->placement->rank != 0 || join->placement->discovery == RW_DISCOVER_COORDINATOR) {
     return resolve_coordinator(join, error);
   }
   rw_address bound;
   RW_TRY(rw_host_bind_address(&join->coordinators.each[0], &bound, error));
-  RW_TRY(create_coordinator(agent, NULL, error));
-  RW_TRY(rw_coordinator_listen(agent->coordinator, &bound, error));
+  RW_TRY(create_coordinator(join, NULL, error));
+  RW_TRY(rw_coordinator_listen(join->result->coordinator, &bound, error));
+  rw_log(RW_LOG_DEBUG, "%s hosts the coordinator at %s, since it is rank 0", join->placement->name,
+         rw_address_format(&bound).text);
   join->coordinators.each[0].port = bound.port;
   return resolve_coordinator(join, error);
 }
@@ -61,46 +66,49 @@ static void start_control(joining *join, const rw_address *address) {
   rw_worker_row *worker = &join->self.worker;
   rw_text_copy(worker->info.ip, sizeof worker->info.ip, address->ip);
   worker->info.port = address->port;
-  rw_control_start(join->agent->control, &join->self);
+  rw_log(RW_LOG_DEBUG, "%s joins as rank %d of %d, through the coordinator at %s",
+         worker->info.name, worker->info.rank, join->self.world_size,
+         rw_address_format(&join->self.coordinator).text);
+  rw_control_start(rw_agent_control(join->agent), &join->self);
 }
 
 static rw_status join_through_coordinator(joining *join, rw_error *error) {
   rw_agent *agent = join->agent;
-  const rw_settings *settings = &agent->runtime->settings;
+  const rw_settings *settings = &join->runtime->settings;
   RW_TRY(find_coordinator(join, error));
   rw_host_request request = {&settings->listen, &settings->advertise, settings->ifname,
                              &join->coordinators.each[join->known]};
   rw_host_choice choice;
   RW_TRY(rw_host_choose(&request, &choice, error));
-  RW_TRY(rw_server_listen(agent->server, &choice, error));
-  rw_log(RW_LOG_INFO, "%s listens at %s: %s", agent->placement.name,
-         rw_server_address(agent->server), choice.reason);
+  RW_TRY(rw_server_listen(rw_agent_server(agent), &choice, error));
+  rw_log(RW_LOG_INFO, "%s listens at %s: %s", join->placement->name,
+         rw_server_address(rw_agent_server(agent)), choice.reason);
   if (rw_address_is_loopback(&choice.advertise) &&
       !rw_address_is_loopback(&join->self.coordinator)) {
     rw_log(RW_LOG_WARNING,
            "%s tells its peers a loopback address, which other hosts cannot reach: set "
            "RANKWIRE_IFNAME or RANKWIRE_ADVERTISE",
-           agent->placement.name);
+           join->placement->name);
   }
   start_control(join, &choice.advertise);
   rw_status status = rw_agent_form_generation(agent, 0, join->deadline, &join->wait_log, error);
-  if (status == RW_DEADLINE_EXCEEDED && rw_control_is_unanswered(agent->control) &&
-      agent->placement.discovery == RW_DISCOVER_MASTER) {
+  if (status == RW_DEADLINE_EXCEEDED && rw_control_is_unanswered(rw_agent_control(agent)) &&
+      join->placement->discovery == RW_DISCOVER_MASTER) {
     rw_error_append(error, "; missing rank 0, which hosts it");
     rw_error_blame(error, 0);
   } else if (status == RW_DEADLINE_EXCEEDED && error->rank_count > 0 &&
-             agent->placement.discovery == RW_DISCOVER_COORDINATOR &&
-             !agent->placement.launch.given) {
+             join->placement->discovery == RW_DISCOVER_COORDINATOR &&
+             !join->placement->launch.given) {
     rw_error_append(error, "; if they were started apart, give all workers one RANKWIRE_LAUNCH");
   }
   return status;
 }
 
-/* Rank 0 does the coordinator's work on its own port, and nobody waits for it. */
+/* Rank 0 hosts the coordinator on its server's port, and no worker waits for it to start. */
 static rw_status start_from_table(joining *join, rw_error *error) {
-  rw_agent *agent = join->agent;
-  const rw_worker_table *workers = agent->runtime->workers;
-  const rw_endpoint *listen = &agent->runtime->settings.listen;
+  rw_server *server = rw_agent_server(join->agent);
+  const rw_worker_table *workers = join->runtime->workers;
+  const rw_endpoint *listen = &join->runtime->settings.listen;
   rw_worker_info me;
   rw_worker_info first;
   RW_TRY(rw_worker_table_current(workers, &me, error));
@@ -112,17 +120,17 @@ static rw_status start_from_table(joining *join, rw_error *error) {
     choice.listen.port = listen->port == 0 ? me.port : listen->port;
   }
   if (me.rank == 0) {
-    RW_TRY(create_coordinator(agent, workers, error));
-    rw_coordinator_attach(agent->coordinator, rw_server_listener(agent->server));
+    RW_TRY(create_coordinator(join, workers, error));
+    rw_coordinator_attach(join->result->coordinator, rw_server_listener(server));
   }
-  RW_TRY(rw_server_listen(agent->server, &choice, error));
+  RW_TRY(rw_server_listen(server, &choice, error));
   start_control(join, &choice.advertise);
-  return rw_control_await_attempt(agent->control, rw_after(RW_SECOND), error);
+  return rw_control_await_attempt(rw_agent_control(join->agent), rw_after(RW_SECOND), error);
 }
 
-rw_status rw_agent_join(rw_agent *agent, rw_error *error) {
-  const rw_placement *placement = &agent->placement;
-  rw_runtime *runtime = agent->runtime;
+rw_status rw_agent_join(rw_agent *agent, rw_join_result *result, rw_error *error) {
+  const rw_placement *placement = rw_agent_placement(agent);
+  rw_runtime *runtime = rw_agent_runtime(agent);
   bool from_table = placement->discovery == RW_DISCOVER_TABLE;
   rw_worker_self self = rw_worker_table_self(runtime->workers);
   const char *job = rw_credentials_self(runtime->credentials)->job;
@@ -130,6 +138,9 @@ rw_status rw_agent_join(rw_agent *agent, rw_error *error) {
   (void)snprintf(waiting, sizeof waiting, "%s is waiting to join job \"%s\"", placement->name, job);
   joining join = {
       .agent = agent,
+      .runtime = runtime,
+      .placement = placement,
+      .result = result,
       .coordinators = placement->coordinators,
       .self = {.worker = {.info.rank = placement->rank, .incarnation = self.incarnation},
                .world_size = placement->world_size,
@@ -141,13 +152,9 @@ rw_status rw_agent_join(rw_agent *agent, rw_error *error) {
       .wait_log = rw_wait_log_begin(waiting)};
   rw_text_copy(join.self.worker.info.name, sizeof join.self.worker.info.name, placement->name);
   rw_status status = (from_table ? start_from_table : join_through_coordinator)(&join, error);
-  if (status != RW_OK) {
-    char doing[RW_ERROR_SIZE];
-    (void)snprintf(doing, sizeof doing, "joining job \"%s\"%s%s", job, from_table ? "" : " at ",
-                   from_table ? "" : rw_endpoints_format(&join.coordinators).text);
-    /* It may have been another worker's patience that ran out. */
-    rw_agent_explain(error, doing,
-                     rw_now() >= join.deadline ? runtime->settings.join_timeout : RW_NEVER);
-  }
-  return status;
+  /* The timeout may have been another worker's. */
+  rw_time waited = rw_now() >= join.deadline ? runtime->settings.join_timeout : RW_NEVER;
+  return rw_agent_explain(status, error, waited, "joining job \"%s\"%s%s", job,
+                          from_table ? "" : " at ",
+                          from_table ? "" : rw_endpoints_format(&join.coordinators).text);
 }

@@ -1,5 +1,9 @@
-/* Getting into the next generation. */
-#include "agent/state.h"
+/* Asks the coordinator for the next generation, and waits for it. */
+#include "agent/regroup.h"
+
+#include <inttypes.h>
+
+#include "agent/ring_setup.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/runtime/grpc_lifetime.h"
@@ -19,37 +23,41 @@ void rw_wait_log_write(rw_wait_log *wait_log, const char *progress) {
   }
 }
 
-/* Frees the question. */
-static rw_status ask(rw_agent *agent, rw_request *pending, rw_time deadline, rw_wait_log *wait_log,
+/* Sends the request, waits for its response, and frees it. */
+static rw_status ask(rw_agent *agent, rw_request *request, rw_time deadline, rw_wait_log *wait_log,
                      rw_error *error) {
-  rw_request_post(pending, agent->control);
+  rw_request_post(request, rw_agent_control(agent));
   rw_error progress;
-  while (wait_log->next < deadline && !rw_request_wait(pending, wait_log->next) &&
-         !rw_interrupted() && rw_request_explain(pending, &progress)) {
+  while (wait_log->next < deadline && !rw_request_wait(request, wait_log->next) &&
+         !rw_interrupted() && rw_request_explain(request, &progress)) {
     rw_wait_log_write(wait_log, progress.message);
   }
-  rw_status status = rw_request_settle(pending, rw_interrupted() ? 0 : deadline, error);
-  rw_request_free(pending);
+  rw_status status = rw_request_settle(request, rw_interrupted() ? 0 : deadline, error);
+  rw_request_free(request);
   return status;
 }
 
 rw_status rw_agent_form_generation(rw_agent *agent, int32_t min_workers, rw_time deadline,
                                    rw_wait_log *wait_log, rw_error *error) {
   for (;;) {
-    rw_request pending;
-    rw_request_init(&pending);
+    rw_request request;
+    rw_request_init(&request);
     rankwire_v1_Regroup *regroup =
-        rankwire_v1_Request_mutable_regroup(pending.request, pending.arena);
+        rankwire_v1_Request_mutable_regroup(request.request, request.arena);
     rankwire_v1_Regroup_set_min_workers(regroup, min_workers);
     rankwire_v1_Regroup_set_generation(regroup, rw_agent_generation(agent));
     rankwire_v1_Regroup_set_main_thread(regroup, rw_agent_in_main_thread(agent));
-    RW_TRY(ask(agent, &pending, deadline, wait_log, error));
+    RW_TRY(ask(agent, &request, deadline, wait_log, error));
 
-    /* Nobody calls until everybody has the table, so a handler can rely on it. The others count on
-     * us by now, however late it is. */
-    rw_agent_arrival(agent, &pending, rankwire_v1_Arrival_READY);
-    rw_time grace = rw_after(2 * agent->runtime->patience);
-    rw_status status = ask(agent, &pending, RW_MAX(deadline, grace), wait_log, error);
+    /* Nobody calls until everybody has the table, so a handler can rely on it. The others already
+     * count this worker in, so it waits a little even past its deadline. */
+    rw_log(RW_LOG_DEBUG,
+           "%s is in generation %" PRIu64 ", and waits until all %zu members have its table",
+           rw_agent_placement(agent)->name, rw_agent_generation(agent),
+           rw_worker_table_size(rw_agent_workers(agent)));
+    rw_agent_arrival(agent, &request, rankwire_v1_Arrival_READY, NULL);
+    rw_time grace = rw_after(2 * rw_agent_runtime(agent)->patience);
+    rw_status status = ask(agent, &request, RW_MAX(deadline, grace), wait_log, error);
     bool changed_again =
         status == RW_WORKER_LOST || status == RW_UNAVAILABLE || status == RW_ABORTED;
     if (!changed_again || rw_interrupted() || rw_agent_generation(agent) == 1) {
@@ -59,12 +67,12 @@ rw_status rw_agent_form_generation(rw_agent *agent, int32_t min_workers, rw_time
 }
 
 uint64_t rw_agent_generation(const rw_agent *agent) {
-  return rw_worker_table_generation(agent->runtime->workers);
+  return rw_worker_table_generation(rw_agent_workers(agent));
 }
 
 rw_status rw_agent_regroup(rw_agent *agent, int32_t min_workers, double timeout,
                            uint64_t *generation, rw_error *error) {
-  rw_time span = agent->runtime->settings.join_timeout;
+  rw_time span = rw_agent_runtime(agent)->settings.join_timeout;
   RW_TRY(rw_check_not_forked(error));
   RW_TRY(rw_timeout_resolve(timeout, &span, error));
   if (min_workers < 0 || min_workers > RW_MAX_WORLD) {
@@ -73,14 +81,15 @@ rw_status rw_agent_regroup(rw_agent *agent, int32_t min_workers, double timeout,
   }
   rw_wait_log wait_log = rw_wait_log_begin("waiting to regroup");
   rw_error failure;
-  rw_ring_root_set_regrouping(agent->ring_root, rw_agent_generation(agent));
+  rw_ring_root *root = rw_agent_rings(agent)->root;
+  rw_ring_root_set_regrouping(root, rw_agent_generation(agent));
   rw_time deadline = rw_after(span);
   rw_status status = rw_agent_form_generation(agent, min_workers, deadline, &wait_log, &failure);
-  rw_ring_root_set_regrouping(agent->ring_root, 0);
+  rw_ring_root_set_regrouping(root, 0);
   if (status != RW_OK) {
     /* The coordinator ends a wait early if no replacement can come. */
-    rw_agent_explain(&failure, "regrouping", rw_now() >= deadline ? span : RW_NEVER);
-    return rw_fail_with(error, &failure);
+    rw_time waited = rw_now() >= deadline ? span : RW_NEVER;
+    return rw_agent_explain(rw_fail_with(error, &failure), error, waited, "regrouping");
   }
   if (generation != NULL) {
     *generation = rw_agent_generation(agent);

@@ -1,6 +1,5 @@
-#include "agent/ring_ids.h"
-
-#include "agent/state.h"
+/* Shares ids that the root's program has made with the other members of its ring. */
+#include "agent/ring_setup.h"
 #include "common/base/error.h"
 #include "common/membership/wire.h"
 
@@ -22,12 +21,11 @@ rw_status rw_setup_conclude(rw_setup *setup, rw_buffer *result, rw_buffer **ids,
 static rw_status offer_own(rw_setup *setup, const rw_buffer *own, rw_buffer **ids,
                            rw_error *error) {
   RW_TRY(rw_ring_check_id_count(rw_buffer_count(own), error));
-  RW_TRY(
-      rw_value_check_size(rw_buffer_size(own), setup->agent->runtime->settings.max_value, error));
+  RW_TRY(rw_value_check_size(rw_buffer_size(own), setup->runtime->settings.max_value, error));
   RW_TRY(rw_setup_check_members(setup, error));
   rw_buffer *result = rw_ring_result_of_ids(own);
   rw_buffer *kept = rw_ring_root_offer(
-      setup->agent->ring_root, rw_setup_request(setup, rankwire_v1_RingRequest_FETCH, setup->arena),
+      setup->rings->root, rw_setup_request(setup, rankwire_v1_RingRequest_FETCH, setup->arena),
       result);
   rw_buffer_unref(result);
   return rw_setup_conclude(setup, kept, ids, error);

@@ -1,4 +1,4 @@
-/* The outcome of a ring's set-up, as it travels. */
+/* Encodes and decodes the result of a ring's set-up. */
 #include "agent/ring_root.h"
 #include "common/base/error.h"
 #include "common/base/message.h"

@@ -1,8 +1,7 @@
+/* A member's side of setting a ring up: checks the ring, calls its root, and waits. */
 #include "agent/ring_setup.h"
 
-#include <stdio.h>
-
-#include "agent/state.h"
+#include "agent/agent.h"
 #include "client/client.h"
 #include "common/base/error.h"
 #include "common/base/message.h"
@@ -12,30 +11,21 @@
 static const double check_seconds = 0.01;
 static const rw_time redial_pause = 100 * RW_MILLISECOND;
 
-/* Returns the count, and moves it: up, or else back if it is just past `*undo`. */
-static uint64_t move_count(const rw_setup *setup, const uint64_t *undo) {
-  rw_ring_counts *counts = &setup->agent->ring_counts;
+/* Returns how many set-ups of the ring have begun, and counts this one. With `undo` it takes this
+ * one back instead, unless another has begun since. */
+static uint64_t count_setup(const rw_setup *setup, bool undo) {
+  rw_rings *rings = setup->rings;
   uint64_t generation = rankwire_v1_Ring_generation(setup->ring);
-  rw_lock(&counts->lock);
-  if (counts->generation < generation) {
-    if (counts->arena != NULL) {
-      upb_Arena_Free(counts->arena);
-    }
-    counts->generation = generation;
-    counts->arena = rw_arena_create();
-    upb_strtable_init(&counts->by_ring, 8, counts->arena);
+  rw_key key = {setup->key.data, setup->key.size};
+  rw_lock(&rings->lock);
+  if (rings->generation < generation) {
+    rings->generation = generation;
+    rw_map_clear(&rings->counts);
   }
-  upb_value found;
-  if (!upb_strtable_lookup2(&counts->by_ring, setup->key.data, setup->key.size, &found)) {
-    uint64_t *added = upb_Arena_Malloc(counts->arena, sizeof *added);
-    *added = 0;
-    found = upb_value_ptr(added);
-    upb_strtable_insert(&counts->by_ring, setup->key.data, setup->key.size, found, counts->arena);
-  }
-  uint64_t *count = upb_value_getptr(found);
-  uint64_t before = *count;
-  *count = undo == NULL ? before + 1 : before - (before == *undo + 1);
-  rw_unlock(&counts->lock);
+  uintptr_t before = (uintptr_t)rw_map_get(&rings->counts, key);
+  uintptr_t after = undo ? before - (before == setup->sequence + 1) : before + 1;
+  rw_map_put(&rings->counts, key, (void *)after); /* NOLINT(performance-no-int-to-ptr) */
+  rw_unlock(&rings->lock);
   return before;
 }
 
@@ -60,7 +50,7 @@ static int32_t place_of(const rw_setup *setup, rw_rank rank) {
 }
 
 static rw_status find_members(rw_setup *setup, rw_ring ring, rw_error *error) {
-  const rw_worker_table *workers = setup->agent->runtime->workers;
+  const rw_worker_table *workers = setup->runtime->workers;
   size_t world = rw_worker_table_size(workers);
   size_t size = ring.ranks == NULL ? world : ring.size;
   if (size == 0 || size > world) {
@@ -99,21 +89,20 @@ static rw_status find_members(rw_setup *setup, rw_ring ring, rw_error *error) {
 }
 
 static rw_status explain(const rw_setup *setup, rw_status status, rw_error *error) {
-  char doing[64];
-  (void)snprintf(doing, sizeof doing, "setting up ring %d", rankwire_v1_Ring_id(setup->ring));
-  /* It may have been another member's patience that ran out. */
-  return status == RW_OK || error == NULL
-             ? status
-             : rw_agent_explain(error, doing, rw_now() >= setup->deadline ? setup->span : RW_NEVER);
+  /* The timeout may have been another member's. */
+  return rw_agent_explain(status, error, rw_now() >= setup->deadline ? setup->span : RW_NEVER,
+                          "setting up ring %d", rankwire_v1_Ring_id(setup->ring));
 }
 
 rw_status rw_setup_begin(rw_setup *setup, rw_agent *agent, rw_ring ring,
                          rankwire_v1_Ring_Purpose purpose, double timeout, rw_error *error) {
-  *setup = (rw_setup){.agent = agent, .span = agent->runtime->settings.join_timeout};
+  rw_runtime *runtime = rw_agent_runtime(agent);
+  *setup =
+      (rw_setup){agent, runtime, rw_agent_rings(agent), .span = runtime->settings.join_timeout};
   RW_TRY(rw_check_not_forked(error));
   RW_TRY(rw_timeout_resolve(timeout, &setup->span, error));
   uint64_t generation = rw_agent_generation(agent);
-  if (generation == 0 || agent->phase == RW_AGENT_CREATED || agent->phase == RW_AGENT_STOPPED) {
+  if (generation == 0 || !rw_agent_is_active(agent)) {
     return rw_fail(error, RW_FAILED_PRECONDITION, "a ring needs an agent that is running");
   }
   setup->deadline = rw_after(setup->span);
@@ -130,13 +119,13 @@ rw_status rw_setup_begin(rw_setup *setup, rw_agent *agent, rw_ring ring,
   }
   rankwire_v1_Ring_set_root(setup->ring, setup->members[setup->root].rank);
   setup->key.data = rankwire_v1_Ring_serialize(setup->ring, setup->arena, &setup->key.size);
-  setup->sequence = move_count(setup, NULL);
+  setup->sequence = count_setup(setup, false);
   return RW_OK;
 }
 
 rw_status rw_setup_end(rw_setup *setup, rw_status status, rw_error *error) {
   if (!setup->concluded) {
-    move_count(setup, &setup->sequence);
+    count_setup(setup, true);
   }
   return explain(setup, status, error);
 }
@@ -149,21 +138,21 @@ void rw_setup_free(rw_setup *setup) {
 }
 
 rw_status rw_setup_check_members(rw_setup *setup, rw_error *error) {
-  uint64_t departures = setup->agent->departures;
+  uint64_t departures = setup->rings->departures;
   if (rankwire_v1_Ring_generation(setup->ring) != rw_agent_generation(setup->agent)) {
     return rw_fail(error, RW_ABORTED, "the job has regrouped");
   }
   if (departures == setup->departures) {
     return RW_OK;
   }
-  /* One that has its ids may leave before we ask for ours. */
+  /* In an exchange of ids, a member that has them may leave before we ask for them. */
   bool all_must_stay = rankwire_v1_Ring_purpose(setup->ring) == rankwire_v1_Ring_COMMUNICATOR;
   rw_rank_list lost = {0};
   rw_worker_row first_gone = {0};
   for (int32_t place = 0; place < setup->size; place++) {
     rw_worker_row row;
-    RW_TRY(rw_worker_table_find(setup->agent->runtime->workers, setup->members[place].name, 0, &row,
-                                error));
+    RW_TRY(
+        rw_worker_table_find(setup->runtime->workers, setup->members[place].name, 0, &row, error));
     if (lost.count == 0 &&
         (row.info.state == RW_LOST || (all_must_stay && row.info.state == RW_COMPLETED))) {
       first_gone = row;
@@ -204,11 +193,11 @@ rw_buffer *rw_setup_encode(const rw_setup *setup, rankwire_v1_RingRequest_Step s
 static rw_status call_root(const rw_setup *setup, rankwire_v1_RingRequest_Step step,
                            const rw_error *failure, rw_future **future, rw_error *error) {
   double timeout =
-      failure == NULL ? RW_NO_TIMEOUT : rw_seconds(setup->agent->runtime->settings.connect_timeout);
+      failure == NULL ? RW_NO_TIMEOUT : rw_seconds(setup->runtime->settings.connect_timeout);
   rw_buffer *payload = rw_setup_encode(setup, step, failure);
-  rw_status status =
-      rw_client_start_internal(setup->agent->client, rw_to_name(setup->members[setup->root].name),
-                               RW_RING_FUNCTION, payload, timeout, future, error);
+  rw_status status = rw_client_start_internal(rw_agent_client(setup->agent),
+                                              rw_to_name(setup->members[setup->root].name),
+                                              RW_RING_FUNCTION, payload, timeout, future, error);
   rw_buffer_unref(payload);
   return status;
 }
@@ -257,7 +246,7 @@ rw_status rw_setup_step(rw_setup *setup, rankwire_v1_RingRequest_Step step, rw_b
     }
     RW_TRY(rw_setup_check_members(setup, error));
     RW_TRY(check_in_time(setup, error));
-    rw_pool_sleep(setup->agent->runtime->pool, rw_after(redial_pause));
+    rw_pool_sleep(setup->runtime->pool, rw_after(redial_pause));
   }
   rw_status status = rw_ring_result_read(result, ids, NULL, error);
   rw_buffer_unref(result);
@@ -267,15 +256,16 @@ rw_status rw_setup_step(rw_setup *setup, rankwire_v1_RingRequest_Step step, rw_b
 
 rw_error rw_setup_attribute(const rw_setup *setup, const rw_error *failure) {
   rw_rank me = setup->members[setup->me].rank;
-  rw_error told;
-  rw_fail(&told, failure->code, "on rank %d: %s", me, failure->message);
-  rw_error_blame(&told, me);
-  return told;
+  rw_error attributed;
+  rw_fail(&attributed, failure->code, "on rank %d: %s", me, failure->message);
+  rw_error_blame(&attributed, me);
+  return attributed;
 }
 
 rw_future *rw_setup_report(const rw_setup *setup, const rw_error *failure) {
-  rw_error told = rw_setup_attribute(setup, failure);
+  rw_error attributed = rw_setup_attribute(setup, failure);
   rw_future *future = NULL;
-  return call_root(setup, rankwire_v1_RingRequest_FAIL, &told, &future, NULL) == RW_OK ? future
-                                                                                       : NULL;
+  return call_root(setup, rankwire_v1_RingRequest_FAIL, &attributed, &future, NULL) == RW_OK
+             ? future
+             : NULL;
 }

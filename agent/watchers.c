@@ -1,10 +1,12 @@
+/* Queues each change of the worker table, and delivers it on a pool thread. */
 #include "agent/watchers.h"
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/mutex.h"
 
-/* The list only grows at its head, so what an item saw of it stays as it was. */
+/* The list grows only at its head, so an item can keep a pointer into it and read without the lock.
+ */
 typedef struct watcher {
   const struct watcher *earlier;
   rw_change_fn changed;
@@ -26,6 +28,7 @@ struct rw_watchers {
 };
 
 static void notify(const item *change) {
+  RW_ASSERT_NO_LOCKS();
   const rw_worker_row *row = &change->row;
   if (row->info.state == RW_LOST) {
     rw_error loss;

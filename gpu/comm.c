@@ -1,8 +1,9 @@
-/* A communicator as the program sees it: its set-up, its loans and its waits. */
+/* A communicator as the program sees it: setting it up, acquiring its handle, and waiting for it.
+ */
 #include <rankwire/nccl.h>
 #include <sched.h>
 
-#include "agent/state.h"
+#include "agent/extension.h"
 #include "common/base/memory.h"
 #include "common/runtime/grpc_lifetime.h"
 #include "gpu/health.h"
@@ -23,21 +24,21 @@ struct rw_comm {
 };
 
 static rw_status open_watchdog(rw_comm *comm, rw_error *error) {
-  rw_agent *agent = comm->setup.agent;
+  rw_runtime *runtime = comm->setup.runtime;
   const rw_nccl *nccl = NULL;
   const char *blocking = getenv("NCCL_COMM_BLOCKING");
   if (blocking != NULL && strtol(blocking, NULL, 0) == 1) {
     return rw_fail(error, RW_FAILED_PRECONDITION,
                    "NCCL_COMM_BLOCKING=1 would let NCCL's calls hang on a dead rank: unset it");
   }
-  rw_nccl_use_interface(agent->runtime->settings.ifname);
+  rw_nccl_use_interface(runtime->settings.ifname);
   RW_TRY(rw_nccl_load(&nccl, error));
   RW_TRY(rw_nccl_check_version(nccl, error));
   if (comm->ordinal == RW_DEFAULT_DEVICE) {
-    RW_TRY(rw_cuda_default_device(agent, &comm->ordinal, error));
+    RW_TRY(rw_cuda_default_device(comm->setup.agent, &comm->ordinal, error));
   }
   RW_TRY(rw_device_open(comm->ordinal, &comm->device, error));
-  comm->watchdog = rw_watchdog_create(nccl, &comm->device, agent->runtime);
+  comm->watchdog = rw_watchdog_create(nccl, &comm->device, runtime);
   comm->health = rw_health_open(&comm->setup, comm->watchdog);
   return RW_OK;
 }
@@ -53,9 +54,8 @@ static void close_watchdog(rw_comm *comm) {
   }
 }
 
-/* NCCL is started only once every member is known to be about to, since it cannot say who is not.
- */
-static rw_status initialize(rw_comm *comm, rw_error *error) {
+/* NCCL cannot say which member is missing, so it is started only when all have arrived. */
+static rw_status initialize(rw_comm *comm, bool *nccl_started, rw_error *error) {
   rw_setup *setup = &comm->setup;
   setup->count = 1;
   RW_TRY(open_watchdog(comm, error));
@@ -64,6 +64,7 @@ static rw_status initialize(rw_comm *comm, rw_error *error) {
   }
   rw_buffer *ids = NULL;
   RW_TRY(rw_setup_step(setup, rankwire_v1_RingRequest_ARRIVE, &ids, error));
+  *nccl_started = true;
   rw_bytes id = rw_buffer_segment(ids, 0);
   rw_status status = id.size == sizeof(ncclUniqueId)
                          ? rw_watchdog_start(comm->watchdog, id.data, setup->size, setup->me,
@@ -74,7 +75,7 @@ static rw_status initialize(rw_comm *comm, rw_error *error) {
   return rw_setup_step(setup, rankwire_v1_RingRequest_READY, NULL, error);
 }
 
-/* Fails the set-up for the other members too. After a timeout, learns whom it waited for. */
+/* Fails the set-up for the other members too. After a timeout, the root says who was missing. */
 static void give_up(rw_setup *setup, rw_error *failure) {
   rw_buffer *result = NULL;
   if (failure->code == RW_WORKER_LOST || failure->code == RW_ABORTED) {
@@ -93,12 +94,16 @@ static void give_up(rw_setup *setup, rw_error *failure) {
 }
 
 static rw_status set_up(rw_comm *comm, rw_error *error) {
-  rw_status status = initialize(comm, &comm->failure);
+  bool nccl_started = false;
+  rw_status status = initialize(comm, &nccl_started, &comm->failure);
   if (status == RW_OK) {
     rw_health_set_ready(comm->health);
     return rw_setup_end(&comm->setup, RW_OK, error);
   }
   give_up(&comm->setup, &comm->failure);
+  if (nccl_started && comm->failure.code == RW_DEADLINE_EXCEEDED) {
+    rw_error_append(&comm->failure, "; run with NCCL_DEBUG=INFO");
+  }
   if (comm->watchdog != NULL) {
     rw_watchdog_break(comm->watchdog, &comm->failure, false);
   }
@@ -122,14 +127,14 @@ rw_status rw_comm_create(rw_agent *agent, rw_ring ring, int device, double timeo
   return RW_OK;
 }
 
-/* The ring's members by their ranks of today, which `ranks` has room for. */
+/* The ring's members by their current ranks, which go into `ranks`. */
 static rw_ring current_ring(const rw_comm *comm, rw_rank *ranks) {
   const rw_setup *old = &comm->setup;
   rw_ring ring = rw_ring_of(rankwire_v1_Ring_id(old->ring), comm->whole_job ? NULL : ranks, 0);
   for (int32_t place = 0; place < old->size; place++) {
     rw_worker_info now;
-    if (rw_worker_table_by_name(old->agent->runtime->workers, old->members[place].name, &now,
-                                NULL) == RW_OK) {
+    if (rw_worker_table_by_name(old->runtime->workers, old->members[place].name, &now, NULL) ==
+        RW_OK) {
       ranks[ring.size++] = now.rank;
       /* A newcomer that names no root takes the first member. */
       ring.root = place == old->root && place > 0 ? now.rank : ring.root;
@@ -194,7 +199,7 @@ typedef struct progress {
  * break the communicator. */
 static rw_status poll(rw_comm *comm, bool (*is_busy)(rw_comm *, progress *), progress *work,
                       double timeout, rw_error *error) {
-  rw_runtime *runtime = comm->setup.agent->runtime;
+  rw_runtime *runtime = comm->setup.runtime;
   rw_time span = runtime->settings.call_timeout;
   RW_TRY(rw_timeout_resolve(timeout, &span, error));
   rw_time start = rw_now();

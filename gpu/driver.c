@@ -1,6 +1,8 @@
+/* Loads the CUDA driver, and keeps each device's context and upload stream. */
 #include "gpu/driver.h"
 
 #include <dlfcn.h>
+#include <string.h>
 
 #include "common/base/memory.h"
 #include "common/base/mutex.h"
@@ -48,22 +50,27 @@ static rw_status fail_no_device(rw_error *error) {
 }
 
 static rw_status load(rw_driver *driver, rw_error *error) {
+  RW_ASSERT_HELD(&lock);
   static const char remedy[] =
       "install NVIDIA's driver, or start the container with access to the GPUs";
   void *library = rw_library_open("libcuda.so.1", "cuInit");
   if (library == NULL) {
-    return rw_fail(error, RW_FAILED_PRECONDITION, "there is no CUDA driver (%s): %s", dlerror(),
+    const char *cause = dlerror();
+    driver->absent = strstr(cause, "libcuda.so.1: cannot open shared object file") == cause;
+    return rw_fail(error, RW_FAILED_PRECONDITION, "there is no CUDA driver (%s): %s", cause,
                    remedy);
   }
   RW_TRY(bind_functions(library, driver, error));
   CUresult result = driver->cuInit(0);
   result = result == CUDA_SUCCESS ? driver->cuDeviceGetCount(&driver->devices) : result;
+  driver->absent = result == CUDA_ERROR_STUB_LIBRARY || result == CUDA_ERROR_NO_DEVICE ||
+                   (result == CUDA_SUCCESS && driver->devices == 0);
   if (result == CUDA_ERROR_STUB_LIBRARY) {
     return rw_fail(error, RW_FAILED_PRECONDITION,
                    "there is no CUDA driver (%s is the toolkit's stub): %s",
                    rw_library_path(library), remedy);
   }
-  if (result == CUDA_ERROR_NO_DEVICE || (result == CUDA_SUCCESS && driver->devices == 0)) {
+  if (driver->absent) {
     return fail_no_device(error);
   }
   rw_error cause;

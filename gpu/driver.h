@@ -28,12 +28,13 @@ typedef struct rw_driver {
   RW_DRIVER_FUNCTIONS(RW_FUNCTION_POINTER)
   int version; /* 12040 for CUDA 12.4 */
   int devices; /* at least one */
+  bool absent; /* after a failed load: there is no driver or no device, and nothing is broken */
 } rw_driver;
 
 /* Loads and initializes it, once. The error says whether the driver or a device is missing. */
 RW_MUST_USE rw_status rw_driver_load(const rw_driver **driver, rw_error *error);
 
-/* RW_OK for CUDA_SUCCESS; or else an error that says what `doing` met. */
+/* RW_OK for CUDA_SUCCESS; or else an error that names `doing`. */
 RW_MUST_USE rw_status rw_driver_check(const rw_driver *driver, CUresult result, const char *doing,
                                       rw_error *error);
 

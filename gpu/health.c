@@ -1,13 +1,13 @@
+/* Keeps the members of each communicator told of each other's health, and grants their leases. */
 #include "gpu/health.h"
 
 #include <string.h>
 
-#include "agent/state.h"
+#include "agent/extension.h"
 #include "client/client.h"
 #include "common/base/message.h"
 #include "common/base/mutex.h"
 #include "common/membership/wire.h"
-#include "server/server.h"
 
 /* Less than the delay, since hosts' clocks differ in rate. */
 static const rw_time lease_time = RW_STOP_DELAY / 5 * 4;
@@ -29,6 +29,7 @@ typedef struct rw_comms {
 
 struct rw_health {
   rw_setup setup; /* a copy, which keeps the original's arena alive */
+  rw_comms *comms;
   rw_watchdog *watchdog;
   _Atomic rw_time intact_at; /* every member was intact at this instant, or later */
   atomic_bool *left;         /* by place: it has finalized its handle, and answers no more */
@@ -51,19 +52,15 @@ static rw_comms *comms_in(rw_extension *extension) {
   return RW_CONTAINER(extension, rw_comms, extension);
 }
 
-static rw_comms *comms_of(const rw_health *health) {
-  return comms_in(rw_agent_extension(health->setup.agent));
-}
-
 static void unref(rw_health *health) {
-  rw_comms *comms = comms_of(health);
-  rw_lock(&comms->lock);
+  rw_lock(&health->comms->lock);
+  RW_ASSERT(health->users > 0);
   health->users--;
-  rw_unlock(&comms->lock);
+  rw_unlock(&health->comms->lock);
 }
 
 static void destroy(rw_health *health) {
-  LIST_REMOVE(health, list);
+  RW_ASSERT(health->users == 0);
   rw_watchdog_destroy(health->watchdog);
   rw_future_release(health->renewal);
   rw_setup_free(&health->setup);
@@ -71,7 +68,7 @@ static void destroy(rw_health *health) {
   free(health);
 }
 
-/* Gives up `previous`, and returns the next for the caller to use without the lock. */
+/* Releases `previous`, and returns the next with a reference, for use without the lock. */
 static rw_health *take_next(rw_comms *comms, rw_health *previous) {
   rw_lock(&comms->lock);
   rw_health *next = previous == NULL ? LIST_FIRST(&comms->list) : LIST_NEXT(previous, list);
@@ -88,10 +85,11 @@ static rw_health *take_next(rw_comms *comms, rw_health *previous) {
 /* With `future`, `*future` is NULL if the call could not be made. */
 static void send_to(const rw_health *health, int32_t place, rw_buffer *request,
                     rw_future **future) {
-  rw_agent *agent = health->setup.agent;
-  if (rw_client_start_internal(
-          agent->client, rw_to_name(health->setup.members[place].name), RW_RING_HEALTH_FUNCTION,
-          request, rw_seconds(agent->runtime->settings.connect_timeout), future, NULL) != RW_OK &&
+  const rw_setup *setup = &health->setup;
+  if (rw_client_start_internal(rw_agent_client(setup->agent),
+                               rw_to_name(setup->members[place].name), RW_RING_HEALTH_FUNCTION,
+                               request, rw_seconds(setup->runtime->settings.connect_timeout),
+                               future, NULL) != RW_OK &&
       future != NULL) {
     *future = NULL;
   }
@@ -101,7 +99,7 @@ static bool is_present_peer(const rw_health *health, int32_t place) {
   return place != health->setup.me && !health->left[place];
 }
 
-/* Each member stands in for a root that has left. */
+/* Once the root has left, each member acts as its own root. */
 static void send_to_root(const rw_health *health, rankwire_v1_RingRequest_Step step,
                          const rw_error *failure, rw_future **future) {
   const rw_setup *setup = &health->setup;
@@ -110,7 +108,7 @@ static void send_to_root(const rw_health *health, rankwire_v1_RingRequest_Step s
   rw_buffer_unref(request);
 }
 
-/* A break that only the root hears of is passed on, once. So is a close. */
+/* Sends a member's failure, or its close, on to the other members: each at most once. */
 static void relay(rw_health *health, rankwire_v1_RingRequest_Step step, const rw_error *cause) {
   bool closes = step == rankwire_v1_RingRequest_CLOSE;
   if (!atomic_exchange(closes ? &health->close_relayed : &health->break_relayed, true)) {
@@ -205,9 +203,9 @@ static void answer(rw_health *health, rw_call *call) {
   reply_with(call, broken ? &failure : NULL, rw_now() - intact_at);
 }
 
-/* The first request probes the members, and those that come meanwhile share the outcome. */
+/* The first request probes the members, and those that come meanwhile share the answer. */
 static void grant_lease(rw_health *health, rw_call *call) {
-  rw_comms *comms = comms_of(health);
+  rw_comms *comms = health->comms;
   rw_time start = rw_now();
   if (start - health->intact_at < renewal_age / 2 ||
       rw_watchdog_check(health->watchdog, NULL) != RW_OK) {
@@ -244,7 +242,7 @@ void rw_health_renew_lease(rw_health *health) {
     return;
   }
   rw_time now = rw_now();
-  if (health->setup.agent->phase == RW_AGENT_STOPPED) {
+  if (!rw_agent_is_active(health->setup.agent)) {
     rw_error cause;
     rw_fail(&cause, RW_FAILED_PRECONDITION,
             "the agent has stopped, so nothing says that the results are good: wait for them "
@@ -310,10 +308,10 @@ static rw_health *take_named(rw_comms *comms, const rankwire_v1_RingRequest *req
   return health;
 }
 
-static void handle(rw_call *call, void *context) {
+static void handle(rw_extension *extension, rw_call *call) {
   upb_Arena *arena = rw_arena_create();
   rankwire_v1_RingRequest *request = rw_ring_request_of(call, arena);
-  rw_health *health = request == NULL ? NULL : take_named(context, request, arena);
+  rw_health *health = request == NULL ? NULL : take_named(comms_in(extension), request, arena);
   if (health != NULL) {
     if (rankwire_v1_RingRequest_step(request) == rankwire_v1_RingRequest_LEASE) {
       grant_lease(health, call);
@@ -354,7 +352,7 @@ static void destroy_expired(rw_comms *comms, rw_time now) {
 }
 
 void rw_health_close(rw_health *health) {
-  rw_comms *comms = comms_of(health);
+  rw_comms *comms = health->comms;
   if (rw_watchdog_check(health->watchdog, NULL) == RW_OK) {
     rw_error message;
     rw_fail(&message, RW_UNAVAILABLE, "the communicator has been destroyed or renewed");
@@ -426,17 +424,14 @@ static void on_destroy(rw_extension *extension) {
 
 /* The first communicator extends the agent. */
 static rw_comms *attach(rw_agent *agent) {
-  static rw_mutex lock = RW_MUTEX(RW_LOCK_GPU_ATTACH);
-  rw_lock(&lock);
-  if (rw_agent_extension(agent) == NULL) {
-    rw_comms *comms = RW_NEW(rw_comms);
-    comms->extension = (rw_extension){on_worker_gone, on_leaving, on_stopped, on_destroy};
-    rw_mutex_init(&comms->lock, RW_LOCK_COMMS);
-    rw_agent_extend(agent, &comms->extension);
-    rw_server_register_internal(rw_agent_server(agent), RW_RING_HEALTH_FUNCTION, handle, comms);
+  rw_comms *comms = RW_NEW(rw_comms);
+  *comms = (rw_comms){{handle, on_worker_gone, on_leaving, on_stopped, on_destroy},
+                      .lock = RW_MUTEX(RW_LOCK_COMMS)};
+  rw_extension *attached = rw_agent_extend(agent, &comms->extension);
+  if (attached != &comms->extension) {
+    free(comms);
   }
-  rw_unlock(&lock);
-  return comms_in(rw_agent_extension(agent));
+  return comms_in(attached);
 }
 
 rw_health *rw_health_open(const rw_setup *setup, rw_watchdog *watchdog) {
@@ -445,6 +440,7 @@ rw_health *rw_health_open(const rw_setup *setup, rw_watchdog *watchdog) {
   health->setup = *setup;
   health->setup.arena = rw_arena_create();
   upb_Arena_Fuse(health->setup.arena, setup->arena);
+  health->comms = comms;
   health->watchdog = watchdog;
   health->left = gpr_zalloc((size_t)setup->size * sizeof *health->left);
   health->users = 1;

@@ -1,3 +1,4 @@
+/* Finds a vendor's shared library, and the functions in it. */
 #include "gpu/library.h"
 
 #include <dlfcn.h>

@@ -1,3 +1,4 @@
+/* Loads NCCL, tells it which interface to use, and turns its results into errors. */
 #include "gpu/nccl_library.h"
 
 #include <dlfcn.h>

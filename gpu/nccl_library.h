@@ -1,4 +1,4 @@
-/* The NCCL library. */
+/* The functions of NCCL, which is loaded on first use. */
 #pragma once
 
 #include <nccl.h>

@@ -1,11 +1,9 @@
-/* Device memory to payloads and back. Pinning is slow and scarce, so a transfer of any size passes
- * through two reused pinned chunks: the device fills or empties one while the host copies the
- * other.
- */
+/* Copies device memory to payloads and back. Pinning is slow and scarce, so every transfer goes
+ * through two reused pinned chunks: the device works on one while the host copies the other. */
 #include <rankwire/cuda.h>
 #include <string.h>
 
-#include "agent/state.h"
+#include "agent/extension.h"
 #include "common/base/buffer.h"
 #include "common/base/memory.h"
 #include "common/base/mutex.h"
@@ -35,7 +33,7 @@ rw_status rw_cuda_default_device(rw_agent *agent, int *device, rw_error *error) 
   const rw_driver *driver = NULL;
   RW_TRY(rw_check_not_forked(error));
   RW_TRY(rw_driver_load(&driver, error));
-  *device = RW_MAX(agent->placement.gpu, 0) % driver->devices;
+  *device = RW_MAX(rw_agent_placement(agent)->gpu, 0) % driver->devices;
   return RW_OK;
 }
 

@@ -1,14 +1,13 @@
+/* Generates NCCL's unique ids on a ring's root, and fetches them on the other members. */
 #include "gpu/unique_ids.h"
 
 #include <rankwire/nccl.h>
 
-#include "agent/ring_ids.h"
-#include "agent/state.h"
 #include "common/base/buffer.h"
 #include "common/base/message.h"
 #include "gpu/nccl_library.h"
 
-/* A failure as the root's members are told it. */
+/* The root's failure, with its rank added for the other members. */
 static rw_buffer *result_of_own_failure(rw_rank root, rw_error *failure) {
   rw_error_prefix(failure, "on its root, rank %d", root);
   rw_error_blame(failure, root);
@@ -38,7 +37,8 @@ static rw_status make_ids(size_t count, rw_buffer **ids, rw_error *error) {
   return RW_OK;
 }
 
-/* Each id holds a thread and a socket until it is used, so none is made in vain. */
+/* Each id holds a thread and a socket until it is used, so none is made if the set-up has a result.
+ */
 static rw_buffer *generate(rw_ring_root *ring_root, const rankwire_v1_RingRequest *request) {
   rw_buffer *kept = rw_ring_root_offer(ring_root, request, NULL);
   if (kept != NULL) {
@@ -60,8 +60,8 @@ static rw_buffer *generate(rw_ring_root *ring_root, const rankwire_v1_RingReques
 static void generate_for_waiters(rw_setup *setup) {
   upb_Arena *arena = rw_arena_create();
   const rankwire_v1_RingRequest *request = NULL;
-  while ((request = rw_ring_root_next_waiting(setup->agent->ring_root, arena)) != NULL) {
-    rw_buffer_unref(generate(setup->agent->ring_root, request));
+  while ((request = rw_ring_root_next_waiting(setup->rings->root, arena)) != NULL) {
+    rw_buffer_unref(generate(setup->rings->root, request));
   }
   upb_Arena_Free(arena);
 }
@@ -70,7 +70,7 @@ rw_status rw_setup_offer_nccl_ids(rw_setup *setup, rw_buffer **ids, rw_error *er
   RW_TRY(rw_setup_check_members(setup, error));
   rankwire_v1_RingRequest *request =
       rw_setup_request(setup, rankwire_v1_RingRequest_FETCH, setup->arena);
-  return rw_setup_conclude(setup, generate(setup->agent->ring_root, request), ids, error);
+  return rw_setup_conclude(setup, generate(setup->rings->root, request), ids, error);
 }
 
 static rw_status exchange_nccl_ids(rw_setup *setup, rw_buffer **ids, rw_error *error) {
@@ -98,7 +98,7 @@ rw_status rw_nccl_unique_ids(rw_agent *agent, rw_ring ring, size_t count, double
   rw_setup setup;
   RW_TRY(rw_ring_check_id_count(count, error));
   RW_TRY(rw_setup_begin(&setup, agent, ring, rankwire_v1_Ring_GENERATED_IDS, timeout, error));
-  rw_nccl_use_interface(agent->runtime->settings.ifname);
+  rw_nccl_use_interface(setup.runtime->settings.ifname);
   setup.count = (uint32_t)count;
   rw_status status = rw_setup_end(&setup, exchange_nccl_ids(&setup, ids, error), error);
   rw_setup_free(&setup);

@@ -1,4 +1,4 @@
-/* NCCL ids as a outcome. */
+/* NCCL's unique ids as the result of a ring's set-up. */
 #pragma once
 
 #include "agent/ring_setup.h"

@@ -1,3 +1,4 @@
+/* The thread that initializes, polls, stops and frees one NCCL communicator. */
 #include "gpu/watchdog.h"
 
 #include <time.h>
@@ -11,7 +12,7 @@ static const rw_time watch_period = 100 * RW_MILLISECOND;
 static const rw_time progress_period = RW_MILLISECOND;
 /* NCCL may meet a dead peer's closed socket before the coordinator can say who died. */
 static const rw_time loss_wait = RW_SECOND;
-/* No call on a non-blocking communicator takes this long, so a borrower is waiting for a kernel. */
+/* No call on a non-blocking communicator takes this long, so a holder is waiting for a kernel. */
 static const rw_time holder_wait = RW_SECOND;
 
 struct rw_watchdog {
@@ -23,14 +24,14 @@ struct rw_watchdog {
   int size;
   int rank;
   bool finalizing;
-  ncclComm_t handle; /* the borrower's, or else the thread's */
+  ncclComm_t handle; /* used by its holder, or else by the thread */
 
   rw_mutex report_lock; /* held during a report */
   rw_report_fn report;
   void *report_context;
 
   rw_mutex lock;
-  pthread_cond_t changed; /* for all but the guard */
+  pthread_cond_t changed; /* for every change but a release */
   pthread_cond_t released;
   bool started;
   bool ready;
@@ -58,6 +59,7 @@ static bool is_over(const rw_watchdog *self) { return is_broken(self) || self->c
 
 /* Whether a close waits only for the other members, and none of our kernels can be running. */
 static bool may_linger(const rw_watchdog *self) {
+  RW_ASSERT_HELD(&self->lock);
   return self->size > 1 && self->waited_at >= self->used_at && !is_broken(self);
 }
 
@@ -68,7 +70,9 @@ static rw_time deadline_after(const rw_watchdog *self, rw_time close) {
 }
 
 static void set_failure(rw_watchdog *self, const rw_error *cause, bool local) {
+  RW_ASSERT_HELD(&self->lock);
   if (!is_broken(self) || (cause->code == RW_WORKER_LOST && self->failure.code != RW_WORKER_LOST)) {
+    rw_log(RW_LOG_DEBUG, "an NCCL communicator is broken: %s", cause->message);
     self->broken_at = is_broken(self) ? self->broken_at : rw_now();
     self->failure = *cause;
     self->local = local;
@@ -154,7 +158,7 @@ static void initialize(rw_watchdog *self) {
   rw_unlock(&self->lock);
 }
 
-/* The thread's own turn at the handle. Returns whether it came before `deadline`. */
+/* Acquires the handle for the watchdog's thread. Returns whether it did before `deadline`. */
 static bool acquire(rw_watchdog *self, rw_time deadline) {
   rw_lock(&self->lock);
   while (self->held && rw_cond_wait_until(&self->released, &self->lock, deadline)) {
@@ -170,6 +174,7 @@ static bool acquire(rw_watchdog *self, rw_time deadline) {
 
 static void release(rw_watchdog *self, bool by_program) {
   rw_lock(&self->lock);
+  RW_ASSERT(self->held);
   self->held = false;
   self->used_at = by_program ? rw_now() : self->used_at;
   pthread_cond_broadcast(&self->released);
@@ -308,6 +313,7 @@ rw_watchdog *rw_watchdog_create(const rw_nccl *nccl, const rw_device *device,
 }
 
 static rw_status check_and_unlock(rw_watchdog *self, rw_error *error) {
+  RW_ASSERT_HELD(&self->lock);
   rw_status status = is_broken(self) ? rw_fail_with(error, &self->failure) : RW_OK;
   rw_unlock(&self->lock);
   return status;

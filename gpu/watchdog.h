@@ -1,6 +1,6 @@
 /* The life of one ncclComm_t, on a thread of its own.
  *
- * NCCL lets one thread at a time use a communicator, so the handle is lent under a guard. Its
+ * NCCL lets one thread at a time use a communicator, so a thread must acquire the handle. Its
  * initialization, abort and destruction can block, and the abort of one communicator can wait for
  * the kernels of another. So each has a thread, and nobody else waits without a limit. */
 #pragma once
@@ -16,7 +16,7 @@
 
 typedef struct rw_watchdog rw_watchdog;
 
-/* Hears, on the watchdog's thread, of a failure that the other members cannot know of. */
+/* Is called, on the watchdog's thread, with a failure that the other members cannot know of. */
 typedef void (*rw_report_fn)(void *context, const rw_error *failure);
 
 /* Free it with rw_watchdog_destroy. The thread does not use `runtime`, and may outlive it. */
@@ -29,7 +29,7 @@ void rw_watchdog_close(rw_watchdog *watchdog);
 /* After the close: waits for the end, but for slower members only for the heartbeat timeout.
  * Returns whether the thread has ended. */
 bool rw_watchdog_await_end(rw_watchdog *watchdog);
-/* After the close. A thread that NCCL still holds is left to it. */
+/* After the close. If its thread is still blocked in NCCL, that thread frees it later. */
 void rw_watchdog_destroy(rw_watchdog *watchdog);
 
 /* Initializes the handle and waits. RW_DEADLINE_EXCEEDED leaves it initializing. */
@@ -37,7 +37,7 @@ RW_MUST_USE rw_status rw_watchdog_start(rw_watchdog *watchdog, const ncclUniqueI
                                         int rank, rw_time deadline, rw_error *error);
 void rw_watchdog_report_to(rw_watchdog *watchdog, rw_report_fn report, void *context);
 
-/* Has the kernels stopped. The first cause stands, unless a later one is a loss. Safe under any
+/* Has the kernels stopped. The first cause is kept, unless a later one is a loss. Safe under any
  * lock. */
 void rw_watchdog_break(rw_watchdog *watchdog, const rw_error *cause, bool local);
 
@@ -55,6 +55,6 @@ bool rw_watchdog_is_broken(rw_watchdog *watchdog, rw_error *cause, bool *local);
 RW_MUST_USE rw_status rw_watchdog_acquire(rw_watchdog *watchdog, ncclComm_t *handle,
                                           rw_error *error);
 RW_MUST_USE rw_status rw_watchdog_check_holder(rw_watchdog *watchdog, rw_error *error);
-/* For the borrower: whether NCCL is still at work on its last call. */
+/* For the holder: whether NCCL is still at work on its last call. */
 bool rw_watchdog_is_in_progress(rw_watchdog *watchdog);
 void rw_watchdog_release(rw_watchdog *watchdog);

@@ -1,30 +1,15 @@
 /* Barrier, all-gather and broadcast. */
 #include "agent/coordination/collective.h"
 
-#include <stdio.h>
+#include <rankwire/collective.h>
 
-#include "agent/state.h"
+#include "agent/agent.h"
 #include "common/base/buffer.h"
 #include "common/base/error.h"
 #include "common/base/message.h"
 #include "common/base/text.h"
 #include "common/membership/wire.h"
 #include "common/runtime/grpc_lifetime.h"
-
-bool rw_agent_in_main_thread(const rw_agent *agent) {
-  return pthread_equal(agent->main_thread, pthread_self());
-}
-
-rankwire_v1_Arrival *rw_agent_arrival(const rw_agent *agent, rw_request *pending,
-                                      rankwire_v1_Arrival_Round round) {
-  rw_request_init(pending);
-  rankwire_v1_Arrival *arrival =
-      rankwire_v1_Request_mutable_arrival(pending->request, pending->arena);
-  rankwire_v1_Arrival_set_round(arrival, (int32_t)round);
-  rankwire_v1_Arrival_set_generation(arrival, rw_agent_generation(agent));
-  rankwire_v1_Arrival_set_main_thread(arrival, rw_agent_in_main_thread(agent));
-  return arrival;
-}
 
 typedef struct collective {
   const char *operation;
@@ -38,26 +23,25 @@ void rw_agent_abort_collective(rw_agent *agent, const char *name, const rw_error
   if (name != NULL && rw_name_check_string("collective", name, NULL) != RW_OK) {
     return;
   }
-  rw_request pending;
-  rw_request_init(&pending);
-  upb_Arena *arena = pending.arena;
-  rankwire_v1_CollectiveAbort *abstention =
-      rankwire_v1_Request_mutable_collective_abort(pending.request, arena);
-  rankwire_v1_CollectiveAbort_set_generation(abstention, rw_agent_generation(agent));
-  rankwire_v1_CollectiveAbort_set_name(abstention, rw_view(name == NULL ? "" : name));
-  rw_error_to_wire(cause, rankwire_v1_CollectiveAbort_mutable_failure(abstention, arena), arena);
-  rw_request_post(&pending, agent->control);
-  /* Our next arrival may take the bulk stream, and must not overtake this. It is never withdrawn.
-   */
-  rw_request_wait(&pending, rw_after(2 * agent->runtime->patience));
-  rw_request_free(&pending);
+  rw_request request;
+  rw_request_init(&request);
+  upb_Arena *arena = request.arena;
+  rankwire_v1_CollectiveAbort *message =
+      rankwire_v1_Request_mutable_collective_abort(request.request, arena);
+  rankwire_v1_CollectiveAbort_set_generation(message, rw_agent_generation(agent));
+  rankwire_v1_CollectiveAbort_set_name(message, rw_view(name == NULL ? "" : name));
+  rw_error_to_wire(cause, rankwire_v1_CollectiveAbort_mutable_failure(message, arena), arena);
+  rw_request_post(&request, rw_agent_control(agent));
+  /* Our next arrival may take the bulk stream, and must not overtake this. */
+  rw_request_wait(&request, rw_after(2 * rw_agent_runtime(agent)->patience));
+  rw_request_free(&request);
 }
 
 /* Checks the value. If it is not all in its first segment, `*joined` gets a copy that is. */
 static rw_status prepare(rw_agent *agent, const rw_buffer *value, rw_buffer **joined,
                          rw_error *error) {
   size_t size = rw_buffer_size(value);
-  RW_TRY(rw_control_check_value(agent->control, size, error));
+  RW_TRY(rw_control_check_value(rw_agent_control(agent), size, error));
   if (rw_buffer_segment(value, 0).size == size) {
     return RW_OK;
   }
@@ -72,28 +56,27 @@ static rw_status prepare(rw_agent *agent, const rw_buffer *value, rw_buffer **jo
 static rw_status send_arrival(rw_agent *agent, collective call, rw_time span, rw_buffer **result,
                               rw_error *error) {
   rw_bytes value = rw_buffer_segment(call.value, 0);
-  rw_request pending;
-  rankwire_v1_Arrival *arrival = rw_agent_arrival(agent, &pending, call.round);
-  rankwire_v1_Arrival_set_name(arrival, rw_view(call.name == NULL ? "" : call.name));
+  rw_request request;
+  rankwire_v1_Arrival *arrival = rw_agent_arrival(agent, &request, call.round, call.name);
   rankwire_v1_Arrival_set_root(arrival, call.root);
   rankwire_v1_Arrival_set_value(arrival, (upb_StringView){value.data, value.size});
-  rw_request_post(&pending, agent->control);
+  rw_request_post(&request, rw_agent_control(agent));
   rw_error failure;
-  rw_status status = rw_request_settle(&pending, rw_after(span), &failure);
-  /* The request was never sent, or was refused unread, so the coordinator does not know what it was
-   * for. A failure that has ended the collective for all names a rank. */
+  rw_status status = rw_request_settle(&request, rw_after(span), &failure);
+  /* The request was never sent, or the coordinator rejected it unread, so the other workers have
+   * not been told. A failure that they have been told of names a rank. */
   if (status == RW_RESOURCE_EXHAUSTED && failure.rank_count == 0) {
     rw_agent_abort_collective(agent, call.name, &failure);
   }
-  status = status == RW_OK ? rw_values_from_wire(pending.response, result, error)
+  status = status == RW_OK ? rw_values_from_wire(request.response, result, error)
                            : rw_fail_with(error, &failure);
-  rw_request_free(&pending);
+  rw_request_free(&request);
   return status;
 }
 
 static rw_status run(rw_agent *agent, collective call, double timeout, rw_buffer **result,
                      rw_error *error) {
-  rw_time span = agent->runtime->settings.join_timeout;
+  rw_time span = rw_agent_runtime(agent)->settings.join_timeout;
   RW_TRY(rw_check_not_forked(error));
   if (call.name != NULL) {
     RW_TRY(rw_name_check_string("collective", call.name, error));
@@ -108,13 +91,8 @@ static rw_status run(rw_agent *agent, collective call, double timeout, rw_buffer
   call.value = joined != NULL ? joined : call.value;
   rw_status status = send_arrival(agent, call, span, result, error);
   rw_buffer_unref(joined);
-  if (status != RW_OK && error != NULL) {
-    char doing[RW_MAX_NAME + 32];
-    (void)snprintf(doing, sizeof doing, call.name == NULL ? "in %s" : "in %s \"%s\"",
-                   call.operation, call.name);
-    rw_agent_explain(error, doing, span);
-  }
-  return status;
+  return rw_agent_explain(status, error, span, call.name == NULL ? "in %s" : "in %s \"%s\"",
+                          call.operation, call.name);
 }
 
 rw_status rw_agent_barrier(rw_agent *agent, const char *name, double timeout, rw_error *error) {
@@ -132,7 +110,7 @@ rw_status rw_agent_broadcast(rw_agent *agent, const char *name, rw_rank root, rw
                              double timeout, rw_buffer **result, rw_error *error) {
   rw_worker_info me;
   bool is_root =
-      rw_worker_table_current(agent->runtime->workers, &me, NULL) == RW_OK && me.rank == root;
+      rw_worker_table_current(rw_agent_workers(agent), &me, NULL) == RW_OK && me.rank == root;
   collective call = {"broadcast", rankwire_v1_Arrival_BROADCAST, name, root,
                      is_root ? value : NULL};
   return run(agent, call, timeout, result, error);

@@ -1,20 +1,17 @@
-/* Collective services: an ordinary function, added at a barrier, and removed in waves like those of
- * the shutdown. */
+/* Services: a function that all workers add at a barrier, and remove once its requests have ended.
+ */
 #include <inttypes.h>
+#include <rankwire/service.h>
 #include <stdio.h>
 #include <string.h>
 
-#include "agent/state.h"
+#include "agent/quiescence.h"
 #include "common/base/error.h"
 #include "common/base/memory.h"
-#include "common/base/message.h"
 #include "common/base/mutex.h"
 #include "common/base/text.h"
 #include "common/runtime/grpc_lifetime.h"
 #include "server/server.h"
-
-/* How soon a removal that waits for its own requests notices a loss elsewhere. */
-static const rw_time loss_check_period = 10 * RW_MILLISECOND;
 
 typedef struct outstanding {
   rw_service *service;
@@ -53,6 +50,8 @@ static bool begin_work(rw_service *service) {
 }
 
 static void end_work_and_unlock(rw_service *service) {
+  RW_ASSERT_HELD(&service->lock);
+  RW_ASSERT(service->busy > 0);
   if (--service->busy == 0) {
     pthread_cond_signal(&service->idle);
   }
@@ -66,6 +65,7 @@ static void handle(rw_call *call, void *context) {
   } else if (service->generation != rw_agent_generation(service->agent) || !begin_work(service)) {
     rw_call_fail(call, RW_ABORTED, "the service has been removed, or the job has regrouped");
   } else {
+    RW_ASSERT_NO_LOCKS();
     current_service = service;
     service->handler(call, service->context);
     current_service = NULL;
@@ -76,6 +76,7 @@ static void handle(rw_call *call, void *context) {
 
 static void unref_and_unlock(outstanding *sent) {
   rw_service *service = sent->service;
+  RW_ASSERT_HELD(&service->lock);
   if (--sent->refs > 0) {
     rw_unlock(&service->lock);
     return;
@@ -91,6 +92,7 @@ static void unref_and_unlock(outstanding *sent) {
 static void on_reply(rw_buffer *reply, const rw_error *error, void *context) {
   outstanding *sent = context;
   if (sent->done != NULL) {
+    RW_ASSERT_NO_LOCKS();
     current_service = sent->service;
     sent->done(reply, error, sent->tag);
     current_service = NULL;
@@ -114,8 +116,9 @@ rw_status rw_service_send(rw_service *service, rw_rank to, rw_buffer *request, d
   outstanding *sent = RW_NEW(outstanding);
   *sent = (outstanding){.service = service, .done = done, .tag = tag, .refs = 2};
   rw_future *future = NULL;
-  rw_status status = rw_client_start(service->agent->client, rw_to_rank(to), service->function,
-                                     request, timeout, on_reply, sent, &future, error);
+  rw_status status =
+      rw_client_start(rw_agent_client(service->agent), rw_to_rank(to), service->function, request,
+                      timeout, on_reply, sent, &future, error);
   rw_lock(&service->lock);
   if (status == RW_OK) {
     sent->future = future;
@@ -130,28 +133,21 @@ rw_status rw_service_send(rw_service *service, rw_rank to, rw_buffer *request, d
   return status;
 }
 
-static rw_status arrive(rw_service *service, rankwire_v1_Arrival_Round round, bool *restless,
-                        rw_time deadline, rw_error *error) {
-  rw_request pending;
-  rankwire_v1_Arrival *arrival = rw_agent_arrival(service->agent, &pending, round);
+static rw_status await_all_added(rw_service *service, rw_time deadline, rw_error *error) {
+  rw_request request;
+  rankwire_v1_Arrival *arrival =
+      rw_agent_arrival(service->agent, &request, rankwire_v1_Arrival_SERVICE_ADD, service->name);
   rankwire_v1_Arrival_set_generation(arrival, service->generation);
-  rankwire_v1_Arrival_set_name(arrival, rw_view(service->name));
-  rankwire_v1_Arrival_set_had_calls(arrival, *restless);
-  rw_request_post(&pending, service->agent->control);
-  rw_status status = rw_request_settle(&pending, deadline, error);
-  *restless = status == RW_OK && rankwire_v1_Response_flag(pending.response);
-  rw_request_free(&pending);
+  rw_request_post(&request, rw_agent_control(service->agent));
+  rw_status status = rw_request_settle(&request, deadline, error);
+  rw_request_free(&request);
   return status;
 }
 
 /* Frees the service, and on a failure says what was being done. */
 static rw_status destroy(rw_service *service, rw_status status, const char *verb, rw_time span,
                          rw_error *error) {
-  if (status != RW_OK && error != NULL) {
-    char doing[RW_MAX_NAME];
-    (void)snprintf(doing, sizeof doing, "%s service \"%s\"", verb, service->name);
-    rw_agent_explain(error, doing, span);
-  }
+  rw_agent_explain(status, error, span, "%s service \"%s\"", verb, service->name);
   rw_lock(&service->lock);
   service->closed = true;
   const outstanding *sent = NULL;
@@ -159,17 +155,17 @@ static rw_status destroy(rw_service *service, rw_status status, const char *verb
     rw_future_cancel(sent->future);
   }
   while (service->busy > 0) {
-    rw_pool_wait(service->agent->runtime->pool, &service->idle, &service->lock, RW_NEVER);
+    rw_pool_wait(rw_agent_runtime(service->agent)->pool, &service->idle, &service->lock, RW_NEVER);
   }
   rw_unlock(&service->lock);
-  rw_server_unregister(service->agent->server, service->function);
+  rw_server_unregister(rw_agent_server(service->agent), service->function);
   free(service);
   return status;
 }
 
 rw_status rw_service_add(rw_agent *agent, const char *name, rw_handler_fn handler, void *context,
                          double timeout, rw_service **service, rw_error *error) {
-  rw_time span = agent->runtime->settings.join_timeout;
+  rw_time span = rw_agent_runtime(agent)->settings.join_timeout;
   RW_TRY(rw_check_not_forked(error));
   RW_TRY(rw_timeout_resolve(timeout, &span, error));
   RW_TRY(rw_name_check_string("service", name, error));
@@ -185,16 +181,15 @@ rw_status rw_service_add(rw_agent *agent, const char *name, rw_handler_fn handle
                  added->generation, name);
   rw_mutex_init(&added->lock, RW_LOCK_SERVICE);
   pthread_cond_init(&added->idle, NULL);
-  if (rw_server_register_for_workers(agent->server, added->function, handle, added, NULL) !=
-      RW_OK) {
+  if (rw_server_register_for_workers(rw_agent_server(agent), added->function, handle, added,
+                                     NULL) != RW_OK) {
     free(added);
     return rw_fail(error, RW_ALREADY_EXISTS, "service \"%s\" has been added already", name);
   }
   /* Nobody can send before we have arrived. */
   rw_service *before = *service;
   *service = added;
-  rw_status status =
-      arrive(added, rankwire_v1_Arrival_SERVICE_ADD, &(bool){false}, rw_after(span), error);
+  rw_status status = await_all_added(added, rw_after(span), error);
   if (status != RW_OK) {
     *service = before;
     return destroy(added, status, "adding", span, error);
@@ -202,44 +197,19 @@ rw_status rw_service_add(rw_agent *agent, const char *name, rw_handler_fn handle
   return RW_OK;
 }
 
-static rw_status wait_until_idle(rw_service *service, rw_time deadline, uint64_t *total,
-                                 rw_error *error) {
-  rw_runtime *runtime = service->agent->runtime;
-  for (;;) {
-    rw_lock(&service->lock);
-    if (service->busy > 0) {
-      rw_pool_wait(runtime->pool, &service->idle, &service->lock,
-                   RW_MIN(deadline, rw_after(loss_check_period)));
-    }
-    size_t busy = service->busy;
-    *total = service->total;
-    rw_unlock(&service->lock);
-    if (busy == 0) {
-      return RW_OK;
-    }
-    RW_TRY(rw_control_check(service->agent->control, error));
-    RW_TRY(rw_worker_table_check_losses(runtime->workers, error));
-    if (rw_overdue(deadline)) {
-      return rw_fail(error, RW_DEADLINE_EXCEEDED, "%zu requests are outstanding at this worker",
-                     busy);
-    }
-  }
-}
-
-static rw_status drain(rw_service *service, rw_time deadline, rw_error *error) {
-  uint64_t reported = UINT64_MAX;
-  for (bool restless = true; restless;) {
-    uint64_t total = 0;
-    RW_TRY(wait_until_idle(service, deadline, &total, error));
-    restless = total != reported;
-    reported = total;
-    RW_TRY(arrive(service, rankwire_v1_Arrival_SERVICE_SETTLE, &restless, deadline, error));
-  }
-  return RW_OK;
+static rw_status check_idle(void *context, uint64_t *total, rw_error *error) {
+  rw_service *service = context;
+  rw_lock(&service->lock);
+  size_t busy = service->busy;
+  *total = service->total;
+  rw_unlock(&service->lock);
+  return busy == 0 ? RW_OK
+                   : rw_fail(error, RW_DEADLINE_EXCEEDED,
+                             "%zu requests are outstanding at this worker", busy);
 }
 
 rw_status rw_service_remove(rw_service *service, double timeout, rw_error *error) {
-  rw_time span = service->agent->runtime->settings.join_timeout;
+  rw_time span = rw_agent_runtime(service->agent)->settings.join_timeout;
   RW_TRY(rw_check_not_forked(error));
   if (current_service == service) {
     return rw_fail(error, RW_FAILED_PRECONDITION,
@@ -249,7 +219,9 @@ rw_status rw_service_remove(rw_service *service, double timeout, rw_error *error
   }
   rw_status status = rw_timeout_resolve(timeout, &span, error);
   if (status == RW_OK && service->generation == rw_agent_generation(service->agent)) {
-    status = drain(service, rw_after(span), error);
+    rw_quiescence requests = {check_idle, service, rankwire_v1_Arrival_SERVICE_SETTLE,
+                              service->name, service->generation};
+    status = rw_quiescence_await(service->agent, &requests, rw_after(span), error);
   }
   return destroy(service, status, "removing", span, error);
 }

@@ -1,8 +1,8 @@
-/* The store, as a worker uses it. */
-#include <stdio.h>
+/* The operations of the job's key-value store, each as one request to the coordinator. */
+#include <rankwire/store.h>
 #include <string.h>
 
-#include "agent/state.h"
+#include "agent/agent.h"
 #include "common/base/error.h"
 #include "common/base/message.h"
 #include "common/membership/wire.h"
@@ -30,7 +30,8 @@ typedef struct operation {
 /* What protobuf adds to a key and its value, at most. */
 enum { FIELD_OVERHEAD = 12 };
 
-rw_store *rw_agent_store(rw_agent *agent) { return &agent->store; }
+/* A store has no state of its own in a worker, so it is the agent under another type. */
+rw_store *rw_agent_store(rw_agent *agent) { return (rw_store *)agent; }
 
 static rw_status check_sizes(rw_agent *agent, const operation *op, rw_error *error) {
   size_t key_bytes = 0;
@@ -50,68 +51,65 @@ static rw_status check_sizes(rw_agent *agent, const operation *op, rw_error *err
   for (size_t i = 0; i < op->value_count; i++) {
     bool summed = op->code == rankwire_v1_StoreRequest_SET;
     total = op->values[i].size + (summed ? total : 0);
-    RW_TRY(rw_control_check_value(agent->control, RW_MAX(total, op->values[i].size), error));
+    RW_TRY(
+        rw_control_check_value(rw_agent_control(agent), RW_MAX(total, op->values[i].size), error));
   }
   return RW_OK;
 }
 
-static rw_status take_answer(const rw_request *pending, const operation *op, rw_error *error) {
+static rw_status take_answer(const rw_request *request, const operation *op, rw_error *error) {
   if (op->flag != NULL) {
-    *op->flag = rankwire_v1_Response_flag(pending->response);
+    *op->flag = rankwire_v1_Response_flag(request->response);
   }
   if (op->number != NULL) {
-    *op->number = rankwire_v1_Response_number(pending->response);
+    *op->number = rankwire_v1_Response_number(request->response);
   }
   size_t count = 0;
-  rankwire_v1_Response_values(pending->response, &count);
+  rankwire_v1_Response_values(request->response, &count);
   if (op->result != NULL && count == 0 && op->key_count > 0) {
     *op->result = NULL;
     return RW_OK;
   }
-  return rw_values_from_wire(pending->response, op->result, error);
+  return rw_values_from_wire(request->response, op->result, error);
 }
 
 static rw_status ask(rw_agent *agent, const operation *op, rw_time span, rw_error *error) {
   RW_TRY(check_sizes(agent, op, error));
-  rw_request pending;
-  rw_request_init(&pending);
-  upb_Arena *arena = pending.arena;
-  rankwire_v1_StoreRequest *request = rankwire_v1_Request_mutable_store(pending.request, arena);
-  rankwire_v1_StoreRequest_set_operation(request, (int32_t)op->code);
-  rankwire_v1_StoreRequest_set_amount(request, op->amount);
-  rankwire_v1_StoreRequest_set_main_thread(request, rw_agent_in_main_thread(agent));
-  rankwire_v1_StoreRequest_set_no_timeout(request, span == RW_NEVER);
-  rankwire_v1_StoreRequest_set_timeout(request, span == RW_NEVER ? 0 : rw_seconds(span));
+  rw_request request;
+  rw_request_init(&request);
+  upb_Arena *arena = request.arena;
+  rankwire_v1_StoreRequest *store = rankwire_v1_Request_mutable_store(request.request, arena);
+  rankwire_v1_StoreRequest_set_operation(store, (int32_t)op->code);
+  rankwire_v1_StoreRequest_set_amount(store, op->amount);
+  rankwire_v1_StoreRequest_set_main_thread(store, rw_agent_in_main_thread(agent));
+  rankwire_v1_StoreRequest_set_no_timeout(store, span == RW_NEVER);
+  rankwire_v1_StoreRequest_set_timeout(store, span == RW_NEVER ? 0 : rw_seconds(span));
   for (size_t i = 0; i < op->key_count; i++) {
-    rankwire_v1_StoreRequest_add_keys(request, rw_view(op->keys[i]), arena);
+    rankwire_v1_StoreRequest_add_keys(store, rw_view(op->keys[i]), arena);
   }
   for (size_t i = 0; i < op->value_count; i++) {
     upb_StringView value = {op->values[i].data, op->values[i].size};
-    rankwire_v1_StoreRequest_add_values(request, value, arena);
+    rankwire_v1_StoreRequest_add_values(store, value, arena);
   }
-  rw_request_post(&pending, agent->control);
-  rw_status status = rw_request_settle(&pending, rw_after(span), error);
-  status = status == RW_OK ? take_answer(&pending, op, error) : status;
-  rw_request_free(&pending);
+  rw_request_post(&request, rw_agent_control(agent));
+  rw_status status = rw_request_settle(&request, rw_after(span), error);
+  status = status == RW_OK ? take_answer(&request, op, error) : status;
+  rw_request_free(&request);
   return status;
 }
 
 static rw_status run(rw_store *store, operation op, rw_error *error) {
-  rw_time span = store->agent->runtime->settings.call_timeout;
+  rw_agent *agent = (rw_agent *)store;
+  rw_time span = rw_agent_runtime(agent)->settings.call_timeout;
   RW_TRY(rw_check_not_forked(error));
   RW_TRY(rw_timeout_resolve(op.timeout, &span, error));
   rw_time deadline = rw_after(span);
-  rw_status status = ask(store->agent, &op, span, error);
-  if (status != RW_OK && error != NULL) {
-    bool one = op.key_count == 1 && op.keys[0] != NULL;
-    char doing[RW_MAX_NAME + 64];
-    (void)snprintf(doing, sizeof doing,
-                   one ? "in the store's %s of \"%.255s\"" : "in the store's %s", op.name,
-                   one ? op.keys[0] : "");
-    /* The coordinator ends a wait early if nobody is left to set the key. */
-    rw_agent_explain(error, doing, rw_now() >= deadline ? span : RW_NEVER);
-  }
-  return status;
+  rw_status status = ask(agent, &op, span, error);
+  bool one = op.key_count == 1 && op.keys[0] != NULL;
+  /* The coordinator ends a wait early if nobody is left to set the key. */
+  return rw_agent_explain(status, error, rw_now() >= deadline ? span : RW_NEVER,
+                          one ? "in the store's %s of \"%.255s\"" : "in the store's %s", op.name,
+                          one ? op.keys[0] : "");
 }
 
 rw_status rw_store_set(rw_store *store, const char *key, rw_bytes value, rw_error *error) {

@@ -1,30 +1,8 @@
 /* The CUDA driver, its devices and NCCL. Calls need none of them, so their absence is a note. */
-#include <dlfcn.h>
-#include <string.h>
-
 #include "cli/doctor/report.h"
 #include "common/base/memory.h"
 #include "gpu/driver.h"
 #include "gpu/nccl_library.h"
-
-/* After a load has failed: whether there is just no driver or no device, and nothing is broken. */
-static bool has_no_gpu(void) {
-  static const char not_found[] = "libcuda.so.1: cannot open shared object file";
-  void *library = rw_library_open("libcuda.so.1", "cuInit");
-  if (library == NULL) {
-    const char *cause = dlerror();
-    return cause != NULL && strncmp(cause, not_found, strlen(not_found)) == 0;
-  }
-  rw_driver driver;
-  if (!rw_library_bind(library, "cuInit", (void *)&driver.cuInit) ||
-      !rw_library_bind(library, "cuDeviceGetCount", (void *)&driver.cuDeviceGetCount)) {
-    return false;
-  }
-  CUresult result = driver.cuInit(0);
-  result = result == CUDA_SUCCESS ? driver.cuDeviceGetCount(&driver.devices) : result;
-  return result == CUDA_ERROR_NO_DEVICE || result == CUDA_ERROR_STUB_LIBRARY ||
-         (result == CUDA_SUCCESS && driver.devices == 0);
-}
 
 static void check_device(rw_report *report, const rw_driver *driver, int ordinal) {
   CUdevice device = 0;
@@ -46,7 +24,7 @@ void rw_check_cuda(rw_report *report) {
   const rw_driver *driver = NULL;
   rw_error error;
   if (rw_driver_load(&driver, &error) != RW_OK) {
-    if (has_no_gpu()) {
+    if (driver->absent) {
       rw_report_add(report, RW_INFO, "calls need no GPU, but for NCCL rings %s", error.message);
     } else {
       rw_report_add(report, RW_PROBLEM, "%s", error.message);

@@ -1,5 +1,5 @@
 /* The ids of rings, and copies to and from a CUDA device. */
-#include "agent/state.h"
+#include "agent/extension.h"
 #include "gpu/driver.h"
 #include "gpu/nccl_library.h"
 #include "python/native/native.h"
@@ -69,7 +69,7 @@ PyObject *py_agent_interface(py_agent *self, PyObject *unused) {
   if (!py_agent_check(self)) {
     return NULL;
   }
-  const char *name = self->agent->runtime->settings.ifname;
+  const char *name = rw_agent_runtime(self->agent)->settings.ifname;
   char for_nccl[IF_NAMESIZE + 1];
   return Py_BuildValue("sz", name, rw_nccl_needs_interface(name, for_nccl) ? for_nccl : NULL);
 }

@@ -115,3 +115,21 @@ Test(edge, the_monitor_finds_a_stall_without_a_further_update) {
   cr_assert_eq(state, RW_STALLED);
   rw_monitor_destroy(monitor);
 }
+
+static void reply_empty(rw_call *call, void *context) {
+  (void)context;
+  rw_call_reply(call, NULL);
+}
+
+Test(edge, a_communicators_calls_never_reach_the_program_of_a_worker_that_has_none) {
+  team_start(2, team_options());
+  const char *function = "rankwire.ring.health";
+  rw_server *server = rw_agent_server(agents[1]);
+  ASSERT_OK(rw_server_register(server, NULL, reply_empty, NULL, &error));
+  ASSERT_FAILS(rw_server_register(server, function, reply_empty, NULL, &error), RW_ALREADY_EXISTS,
+               function);
+  rw_buffer *reply = NULL;
+  ASSERT_FAILS(
+      rw_client_call(rw_agent_client(agents[0]), rw_to_rank(1), function, NULL, 0, &reply, &error),
+      RW_UNAVAILABLE, "no communicator");
+}

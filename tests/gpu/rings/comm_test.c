@@ -156,7 +156,7 @@ PROCESS_TEST(comm, one_timeout_in_an_initialization_that_hangs_ends_it_for_all) 
   WAIT_UNTIL(strstr(answer = ask(job.workers[2], "comm 0 0 1"), "had not begun") == NULL,
              "the other members to begin") {}
   ASSERT_HAS(answer, "DEADLINE_EXCEEDED");
-  EXPECT(&job, "01", "DEADLINE_EXCEEDED", "initialization");
+  EXPECT(&job, "01", "DEADLINE_EXCEEDED", "initialization; run with NCCL_DEBUG=INFO");
   assert_can_try_again(&job);
 }
 

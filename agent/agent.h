@@ -1,0 +1,24 @@
+/* What the agent's own files may ask of it. Its structure is private to agent.c. */
+#pragma once
+
+#include <rankwire/membership.h>
+
+#include "agent/extension.h"
+#include "common/base/error.h"
+#include "coordinator/client/request.h"
+
+rw_control *rw_agent_control(const rw_agent *agent);
+struct rw_rings *rw_agent_rings(rw_agent *agent);
+/* Whether the caller is the thread that started the agent. */
+bool rw_agent_in_main_thread(const rw_agent *agent);
+
+/* Initializes `request` as this worker's arrival at a round of the current generation. `name` may
+ * be NULL. */
+rankwire_v1_Arrival *rw_agent_arrival(const rw_agent *agent, rw_request *request,
+                                      rankwire_v1_Arrival_Round round, const char *name);
+
+/* Puts `doing` before the message of `error`, which may be NULL, and for a timeout how long that
+ * was, unless it is RW_NEVER. Returns `status`, and does nothing if that is RW_OK. */
+RW_PRINTF(4)
+rw_status rw_agent_explain(rw_status status, rw_error *error, rw_time timeout, const char *doing,
+                           ...);
