@@ -15,6 +15,17 @@ from support.interpreters import (  # noqa: E402, F401
     training,
 )
 
+# These start first, so that no long file is left to run beside an idle core at the end.
+_LONGEST = (
+    *("tests/python/python_api", "tests/coordinator/failover/", "tests/frameworks/torch_tensors"),
+    *("tests/packaging/wheel", "tests/docs/guide_", "tests/hosts/", "tests/chaos/"),
+    *("tests/coordinator/", "tests/launcher/", "tests/python/", "tests/frameworks/"),
+)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [*map(item.nodeid.startswith, _LONGEST), True].index(True))
+
 
 @pytest.fixture(autouse=True, scope="session")
 def private_home(tmp_path_factory):

@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -14,14 +15,17 @@ PATIENCE = 60
 def binary(path):
     folder = os.environ.get("RANKWIRE_TEST_BIN")
     assert folder, "RANKWIRE_TEST_BIN must name Bazel's output folder, as it does under ./dev test"
+    sys.audit("support.binary", str(Path(folder, path)))  # For result_cache.py.
     return str(Path(folder, path))
 
 
 def tool(name):
     """The path that this function of tools/dev/toolchain.py returns, having installed the tool."""
-    find = f"from tools.dev import toolchain; print(toolchain.{name}())"
-    python, root = os.environ["RANKWIRE_TEST_PYTHON"], Path(__file__).parents[2]
-    return subprocess.check_output([python, "-c", find], cwd=root, text=True).strip()
+    # Given the checkout itself, the result cache would take every file for an input.
+    find = "import os, sys; sys.path.insert(0, os.path.dirname(sys.argv[1]))\n"
+    find += f"from tools.dev import toolchain; print(toolchain.{name}())"
+    python, tools = os.environ["RANKWIRE_TEST_PYTHON"], Path(__file__).parents[2] / "tools"
+    return subprocess.check_output([python, "-c", find, tools], text=True).strip()
 
 
 def worker(*commands):

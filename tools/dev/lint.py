@@ -7,21 +7,14 @@ from pathlib import Path
 
 from tools.dev import pins, process, tidy, toolchain
 from tools.dev.bazel import Bazel
-from tools.dev.process import ROOT, DevError, say
+from tools.dev.process import DevError, say
 
 
-def _files(paths: list[str]) -> list[str]:
-    """Returns the files under these paths, committed or not, that Git does not ignore."""
+def run(bazel: Bazel, paths: list[str], *, fix: bool, cached: bool) -> bool:
     for path in paths:
         if not Path(path).exists():
             raise DevError(f"cannot lint {path}: no such file or folder")
-    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", "--"]
-    listed = process.output([*command, *(Path(path).resolve() for path in paths)])
-    return sorted({name for name in listed.split("\0") if (ROOT / name).is_file()})
-
-
-def run(bazel: Bazel, paths: list[str], *, fix: bool) -> bool:
-    files = _files(paths)
+    files = process.checkout_files([Path(path).resolve() for path in paths])
     c = [name for name in files if name.endswith((".c", ".h"))]
     starlark = [name for name in files if name.endswith((".bazel", ".bzl", ".BUILD", "WORKSPACE"))]
     python = [name for name in files if name.endswith((".py", ".pyi")) or name == "dev"]
@@ -51,7 +44,7 @@ def run(bazel: Bazel, paths: list[str], *, fix: bool) -> bool:
         if names and process.run([tools / tool, *checking, *names], env) != 0
     }
     sources = [name for name in c if name.endswith(".c")]
-    if sources and not tidy.run(bazel, tools / "clang-tidy", sources):
+    if sources and not tidy.run(bazel, tools / "clang-tidy", sources, cached=cached):
         failed.add("clang-tidy")
 
     say(f"lint failed: {', '.join(sorted(failed))}" if failed else "lint passed")

@@ -31,8 +31,11 @@ def _parser() -> argparse.ArgumentParser:
     command = add("test", "run the tests, then again under ASan and UBSan")
     command.add_argument("pattern", nargs="?", help="a part of a test's name or path")
     command.add_argument("--all", action="store_true", help="include the tests marked slow")
+    command.add_argument("--no-cache", action="store_true", help="rerun what has passed before")
+    command.add_argument(
+        "--quick", action="store_true", help="leave out the sanitizers; with --tsan, most tests"
+    )
     kind = command.add_mutually_exclusive_group()
-    kind.add_argument("--quick", action="store_true", help="leave out the sanitizers")
     kind.add_argument("--tsan", action="store_true", help="only under ThreadSanitizer")
     kind.add_argument("--gpu", action="store_true", help="only the tests that need a GPU")
     command.add_argument("--pack", metavar="FILE", help="with --gpu: write them to a .tar.gz")
@@ -40,6 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     command = add("lint", "run the formatters, the linters and the type checker")
     command.add_argument("paths", nargs="*", help="files or folders; by default, all")
     command.add_argument("--fix", action="store_true", help="reformat, and apply safe fixes")
+    command.add_argument("--no-cache", action="store_true", help="rerun what has passed before")
 
     command = add("fuzz", "run libFuzzer on the parsers, under ASan and UBSan")
     command.add_argument("names", nargs="*", help=f"of {', '.join(fuzz.names())}; by default, all")
@@ -83,9 +87,9 @@ def _test(bazel: Bazel, args: argparse.Namespace) -> bool:
         gpu_tests.pack(bazel, Path(args.pack).resolve())
         say(f"unpack {args.pack} on a machine with a GPU, and start rankwire-gpu-tests/run")
         return True
-    select = test.Selection(args.pattern, args.all)
+    select = test.Selection(args.pattern, args.all, not args.no_cache)
     if args.tsan:
-        return test.run_for_races(bazel, select)
+        return test.run_for_races(bazel, select, quick=args.quick)
     return test.run_on_gpu(bazel, select) if args.gpu else test.run(bazel, select, quick=args.quick)
 
 
@@ -99,7 +103,7 @@ def _run(argv: list[str]) -> bool:
     if args.command == "test":
         return _test(bazel, args)
     if args.command == "lint":
-        return lint.run(bazel, args.paths, fix=args.fix)
+        return lint.run(bazel, args.paths, fix=args.fix, cached=not args.no_cache)
     if args.command == "fuzz":
         return fuzz.run(bazel, args.names, args.seconds)
     if args.command == "wheel":

@@ -38,6 +38,12 @@ def output(command: Command, env: Mapping[str, str] | None = None) -> str:
     return done.stdout
 
 
+def checkout_files(paths: Command = ()) -> list[str]:
+    """Returns the files under these paths, committed or not, that Git does not ignore."""
+    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", "--", *paths]
+    return sorted({name for name in output(command).split("\0") if (ROOT / name).is_file()})
+
+
 # The variables by which a user or a launcher places a process in a job.
 _JOB_PREFIXES = (
     "RANKWIRE_",

@@ -9,12 +9,16 @@ from xml.etree import ElementTree
 
 Outcome = Literal["passed", "failed", "skipped"]
 
+# The reason with which pytest skips a test that has passed before.
+CACHED = "passed before, and its inputs have not changed"
+
 
 @dataclass(frozen=True)
 class Case:
     name: str
     outcome: Outcome
     reason: str = ""
+    cached: bool = False
 
 
 def _case(program: str, element: ElementTree.Element) -> Case:
@@ -23,6 +27,8 @@ def _case(program: str, element: ElementTree.Element) -> Case:
     if element.find("failure") is not None or element.find("error") is not None:
         return Case(name, "failed")
     if (skipped := element.find("skipped")) is not None:
+        if skipped.get("message") == CACHED:
+            return Case(name, "passed", cached=True)
         # For a whole module, pytest gives the reason as the text.
         return Case(name, "skipped", skipped.text or skipped.get("message") or "")
     return Case(name, "passed")
@@ -44,13 +50,15 @@ def read_report(program: str, report: Path | None, failure: str | None) -> list[
 
 
 def summarize(cases: list[Case]) -> str:
-    """Returns a line for each skip and each failure, and then the totals."""
+    """Returns a line for each skip and each failure, the use of the cache, and the totals."""
     lines = [
         f"{outcome.upper()} {case.name}{': ' if case.reason else ''}{case.reason}"
         for outcome in ("skipped", "failed")
         for case in cases
         if case.outcome == outcome
     ]
+    if cached := sum(case.cached for case in cases):
+        lines.append(f"{cached} of {len(cases)} results came from the cache; --no-cache reruns all")
     totals = (
         f"{sum(case.outcome == outcome for case in cases)} {outcome}"
         for outcome in ("passed", "failed", "skipped")

@@ -34,11 +34,20 @@ _NOT_SANITIZED = (
     _ON_A_GPU,  # CUDA wants addresses that ASan keeps for itself.
 )
 
+# What `--tsan --quick` builds and runs: calls on both transports, the pool, and coordination.
+_QUICK_FOR_RACES = (
+    "//tests/client:calls_on_grpc_test",
+    "//tests/client:calls_on_shared_memory_test",
+    "//tests/common/threads/...",
+    "//tests/agent/coordination/...",
+)
+
 
 @dataclass(frozen=True)
 class Selection:
     pattern: str | None
     slow: bool
+    cached: bool
 
 
 def _read_events(events: Path) -> list[Case]:
@@ -54,22 +63,27 @@ def _read_events(events: Path) -> list[Case]:
             status = result["status"]
             failure = None if status == "PASSED" else f"{status}; see {outputs.get('test.log')}"
             label = event["id"]["testResult"]["label"]
-            cases += read_report(label, outputs.get("test.xml"), failure)
+            cached = "cachedLocally" in result or "cachedRemotely" in result.get(
+                "executionInfo", {}
+            )
+            report = read_report(label, outputs.get("test.xml"), failure)
+            cases += [replace(case, cached=cached) for case in report]
     return cases
 
 
-def _criterion(bazel: Bazel, flags: Sequence[str], select: Selection, scratch: Path) -> list[Case]:
+def _criterion(
+    bazel: Bazel, arguments: Sequence[str], select: Selection, scratch: Path
+) -> list[Case]:
     events = scratch / "events.json"
     status = bazel.run(
         "test",
-        *flags,
-        "--cache_test_results=no",
+        f"--cache_test_results={'auto' if select.cached else 'no'}",
         "--show_result=0",
         "--test_summary=terse",
         f"--build_event_json_file={events}",
         *([f"--test_filter={select.pattern}"] if select.pattern else []),
         *([] if select.slow else ["--test_tag_filters=-slow"]),
-        "//tests/...",
+        *arguments,
     )
     if status not in (0, _BAZEL_TESTS_FAILED, _BAZEL_NO_TESTS):
         return [Case("bazel test", "failed", f"exit status {status}")]
@@ -85,6 +99,8 @@ def _environment(bazel: Bazel, binaries: Path, scratch: Path) -> dict[str, str]:
         "RANKWIRE_TEST_OUTPUT_BASE": bazel.output("info", "output_base").strip(),
         "RANKWIRE_TEST_PYTHON": sys.executable,
     }
+    # Or each of the tests' hundreds of Pythons would compile what it imports again.
+    env.pop("PYTHONDONTWRITEBYTECODE", None)
     # Tests get another home folder, but their pip must still find the user's package index.
     config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
     for file in (config / "pip/pip.conf", Path.home() / ".pip/pip.conf"):
@@ -98,14 +114,16 @@ def _pytest(
 ) -> list[Case]:
     prefix = toolchain.conda_prefix("test-tools", pins.TEST_TOOLS)
     cases = []
-    # Most tests mainly wait, so several run at once.
+    # Most tests mainly wait, so more files run at once than there are cores.
+    together = ["-n", "5", "--dist=loadfile", "--no-loadscope-reorder"]
     for report, flags in (
-        (scratch / "together.xml", ["-n", "3", "--dist=loadfile", "-m", "not alone and not slow"]),
+        (scratch / "together.xml", [*together, "-m", "not alone and not slow"]),
         (scratch / "alone.xml", ["-m", "alone or slow" if select.slow else "alone and not slow"]),
     ):
         status = process.run(
             [
                 *(prefix / "bin/python", "-E", "-s", "-m", "pytest", f"--junitxml={report}"),
+                *("-p", "tests.support.result_cache", *([] if select.cached else ["--rerun-all"])),
                 *(["-k", select.pattern] if select.pattern else []),
                 *flags,
                 *paths,
@@ -131,7 +149,7 @@ def _configuration(bazel: Bazel, select: Selection, sanitizer: str | None = None
         return [Case("bazel build", "failed", str(error))]
     with tempfile.TemporaryDirectory(prefix="rankwire-test-") as folder:
         scratch = Path(folder)
-        cases = _criterion(bazel, flags, select, scratch)
+        cases = _criterion(bazel, [*flags, "//tests/..."], select, scratch)
         env = _environment(bazel, binaries, scratch)
         ignored = list(_NOT_SANITIZED) if sanitizer else []
         if sanitizer == "asan":
@@ -152,12 +170,18 @@ def run_on_gpu(bazel: Bazel, select: Selection) -> bool:
     binaries = bazel.build(gpu_tests.TARGETS)
     with tempfile.TemporaryDirectory(prefix="rankwire-test-") as folder:
         env = _environment(bazel, binaries, Path(folder))
-        return _report(_pytest(env, [_ON_A_GPU], select, Path(folder)), select)
+        # No file tells that the driver or the device has changed.
+        cases = _pytest(env, [_ON_A_GPU], replace(select, cached=False), Path(folder))
+    return _report(cases, select)
 
 
-def run_for_races(bazel: Bazel, select: Selection) -> bool:
+def run_for_races(bazel: Bazel, select: Selection, *, quick: bool) -> bool:
     toolchain.require_criterion()
-    return _report(_configuration(bazel, select, "tsan"), select)
+    if not quick:
+        return _report(_configuration(bazel, select, "tsan"), select)
+    with tempfile.TemporaryDirectory(prefix="rankwire-test-") as folder:
+        arguments = ["--config=tsan", "--build_tests_only", *_QUICK_FOR_RACES]
+        return _report(_criterion(bazel, arguments, select, Path(folder)), select)
 
 
 def run(bazel: Bazel, select: Selection, *, quick: bool) -> bool:

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tools.dev import toolchain
 from tools.dev.bazel import Bazel
+from tools.dev.cache import Cache
 from tools.dev.process import ROOT, say
 
 # What Criterion's macros expand to is beyond a test's control.
 _NOT_IN_TESTS = "-clang-analyzer-*,-readability-function-cognitive-complexity"
+
+# How many steps the analyzer may take in one function. Its default, 225,000, takes three times as
+# long on our code, and goes to other paths through blocks that it has already reached.
+_ANALYZER_BUDGET = ["-Xclang", "-analyzer-config", "-Xclang", "max-nodes=40000"]
 
 
 def _package(source: str) -> str:
@@ -23,7 +30,7 @@ def _package(source: str) -> str:
     return "//:all"
 
 
-def _clang_flags(arguments: list[str]) -> list[str]:
+def _clang_flags(arguments: list[str], output_base: Path, generated: Path) -> list[str]:
     """Keeps the flags that decide what the source means, since some others are GCC's alone."""
     flags = []
     rest = iter(arguments)
@@ -32,10 +39,21 @@ def _clang_flags(arguments: list[str]) -> list[str]:
             folder = next(rest)
             # Bazel passes our public headers as system ones, about which clang-tidy is silent.
             ours = argument == "-isystem" and "external/" not in folder
-            flags += ["-I" if ours else argument, folder]
+            # Not through Bazel's execution root, whose links another build may be replacing.
+            homes = {"external": output_base, "bazel-out": generated.parent}
+            flags += [
+                "-I" if ours else argument,
+                str(homes.get(folder.split("/")[0], ROOT) / folder),
+            ]
         elif argument.startswith(("-D", "-I", "-std=")):
             flags.append(argument)
-    return [*flags, "-UNDEBUG", "-U_FORTIFY_SOURCE", "-Wno-builtin-macro-redefined"]
+    return [
+        *flags,
+        "-UNDEBUG",
+        "-DRW_CHECKS=1",
+        "-U_FORTIFY_SOURCE",
+        "-Wno-builtin-macro-redefined",
+    ]
 
 
 def _compilations(bazel: Bazel, sources: list[str]) -> dict[str, list[str]]:
@@ -45,32 +63,52 @@ def _compilations(bazel: Bazel, sources: list[str]) -> dict[str, list[str]]:
     query = f"mnemonic(CppCompile, {' + '.join(packages)})"
     actions = json.loads(bazel.output("aquery", "--output=jsonproto", query)).get("actions", [])
     commands = [action["arguments"] for action in actions]
-    return {command[command.index("-c") + 1]: _clang_flags(command) for command in commands}
+    info = bazel.output("info", "output_base", "output_path").splitlines()
+    folders = [Path(line.partition(": ")[2]) for line in sorted(info)]
+    return {each[each.index("-c") + 1]: _clang_flags(each, *folders) for each in commands}
 
 
-def run(bazel: Bazel, clang_tidy: Path, sources: list[str]) -> bool:
+def _dependencies(rule: str) -> set[str]:
+    """Returns the prerequisites of a Makefile rule, as the compiler's -MD writes it."""
+    words = re.findall(r"(?:\\.|[^\s\\])+", rule.partition(": ")[2])
+    return {re.sub(r"\\([ #])|\$(\$)", r"\1\2", word) for word in words}
+
+
+def run(bazel: Bazel, clang_tidy: Path, sources: list[str], *, cached: bool) -> bool:
     toolchain.require_criterion()
     flags = _compilations(bazel, sources)
-    folder = bazel.output("info", "execution_root").strip()
+    config = str(ROOT / ".clang-tidy")
+    cache = Cache("clang-tidy")
+    unchanged = []
 
     def check(source: str) -> bool:
         if source not in flags:
             say(f"{source} is in no Bazel target: add it to one, or delete it")
             return False
         checks = [f"--checks={_NOT_IN_TESTS}"] if source.startswith("tests/") else []
-        options = ["--quiet", f"--config-file={ROOT / '.clang-tidy'}", *checks]
-        done = subprocess.run(
-            [clang_tidy, *options, ROOT / source, "--", *flags[source]],
-            cwd=folder,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            check=False,
-        )
-        if done.returncode != 0:
-            print(done.stdout or done.stderr, end="", flush=True)
+        # The tool's path holds a digest of its version.
+        command = [str(clang_tidy), "--quiet", f"--config-file={config}", *checks]
+        command += [str(ROOT / source), "--", *flags[source], *_ANALYZER_BUDGET]
+        if cached and cache.load(source, command)[0]:
+            unchanged.append(source)
+            return True
+        cache.forget(source)
+        with tempfile.NamedTemporaryFile("r") as rule:
+            done = subprocess.run(
+                [*command, f"-Wp,-MD,{rule.name}"],
+                capture_output=True,
+                text=True,
+                errors="replace",
+                check=False,
+            )
+            if done.returncode == 0:
+                read = _dependencies(Path(rule.name).read_text())
+                cache.save(source, command, {source}, {config, *read})
+            else:
+                print(done.stdout or done.stderr, end="", flush=True)
         return done.returncode == 0
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = list(pool.map(check, sources))
+    say(f"clang-tidy: {len(unchanged)} of {len(sources)} results came from the cache")
     return all(results)
