@@ -82,7 +82,7 @@ def chosen(rows: Collection[str], contenders: Collection[str]) -> tuple[list[str
     return keep(rows), keep(contenders)
 
 
-def in_turns(contenders: Mapping[str, Callable[[], Figures]], rounds: int) -> dict[str, Samples]:
+def interleaved(contenders: Mapping[str, Callable[[], Figures]], rounds: int) -> dict[str, Samples]:
     """Runs each contender once a round, a different one first each time, so drift favours none."""
     names = list(contenders)
     results: dict[str, Samples] = {name: {} for name in names}
@@ -111,11 +111,11 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 
 class Report:
-    """A run's figures by contender, and the verdicts on them. What was not run is left out."""
+    """A run's figures by contender, and how they compare with the targets. What was not run is left out."""
 
     def __init__(self, results: Mapping[str, Samples]) -> None:
         self._results = results
-        self._verdicts: list[tuple[str, ...]] = []
+        self._comparisons: list[tuple[str, ...]] = []
 
     def median(self, metric: Metric, contender: str) -> float | None:
         samples = self._results.get(contender, {})
@@ -142,7 +142,7 @@ class Report:
         if target is not None:
             words, _, bound = target.rpartition(" ")
             result = "met" if _COMPARISONS[words](value, float(bound)) else "MISSED"
-        self._verdicts.append((path, figure, what, f"{value:,.2f}", target or "", result))
+        self._comparisons.append((path, figure, what, f"{value:,.2f}", target or "", result))
 
     def limit(self, path: str, metric: Metric, ours: str, target: str) -> None:
         if (value := self.median(metric, ours)) is not None:
@@ -164,7 +164,7 @@ class Report:
         elif (value := self.median(metric, ours)) and (peer := self.best(metric, peers)):
             self.judge(path, metric.title, f"{peer[1]} ÷ {ours}", peer[0] / value, target)
 
-    def print_verdicts(self) -> None:
-        if self._verdicts:
-            rows = sorted(self._verdicts, key=lambda row: row[0] != SAME_HOST)
+    def print_comparisons(self) -> None:
+        if self._comparisons:
+            rows = sorted(self._comparisons, key=lambda row: row[0] != SAME_HOST)
             print_table(("path", "figure", "of", "value", "target", "result"), rows)

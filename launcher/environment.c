@@ -10,7 +10,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
-#include "common/tls/secret_file.h"
+#include "common/tls/files.h"
 
 /* These would give a worker another coordinator, place or port. Slurm's and MPI's stay: ours win
  * over them, and programs need them for other things. */

@@ -19,7 +19,7 @@ from bench.report import (
     Metric,
     Report,
     chosen,
-    in_turns,
+    interleaved,
     machine,
     round_count,
 )
@@ -139,7 +139,7 @@ def _print(report: Report) -> None:
     for path, ours in ((SAME_HOST, SHM), (NETWORK, TLS)):
         report.limit(path, IDLE_MEMORY, ours, "under 40")
         report.limit(path, IDLE_CPU, ours, "under 1")
-    report.print_verdicts()
+    report.print_comparisons()
 
 
 def run(bazel: Bazel) -> None:
@@ -147,5 +147,5 @@ def run(bazel: Bazel) -> None:
     print(f"Two C processes; gRPC is on loopback, with mutual TLS 1.3; {machine()}", flush=True)
     with tempfile.TemporaryDirectory(prefix="rankwire-bench-") as folder:
         env = isolated_environment(Path(folder)) | {"RANKWIRE_SECRET": secrets.token_hex(32)}
-        results = in_turns(_Contenders(programs, env).chosen_runs(), round_count(ROUNDS))
+        results = interleaved(_Contenders(programs, env).chosen_runs(), round_count(ROUNDS))
     _print(Report(results))

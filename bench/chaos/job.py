@@ -26,13 +26,13 @@ LONGEST_SHORT_FREEZE = HEARTBEAT_TIMEOUT / 3
 Process = subprocess.Popen[str]
 
 
-def _tell(processes: Iterable[Process], letter: str) -> None:
-    """The letters are those of worker.c."""
+def _tell(processes: Iterable[Process], command: str) -> None:
+    """The commands are those of worker.c."""
     for process in processes:
         assert process.stdin
         if process.poll() is not None:
             raise DevError(f"{process.args!r} ended with status {process.returncode}")
-        process.stdin.write(letter)
+        process.stdin.write(command)
         process.stdin.flush()
 
 
@@ -64,8 +64,8 @@ class Job:
         for process in self.workers.values():
             await_ready(process)
 
-    def step(self, letter: str) -> None:
-        _tell(self.workers.values(), letter)
+    def step(self, command: str) -> None:
+        _tell(self.workers.values(), command)
         self._await_all()
 
     def _replace(self, chance: random.Random, blow: signal.Signals) -> None:

@@ -12,13 +12,13 @@ typedef struct ticket {
 
 /* Each with the meaning of its detail. */
 typedef enum event {
-  STARTED,   /* the worker that is called */
-  REFUSED,   /* the status with which the call did not start */
-  RAN,       /* the worker whose handler runs; an empty request has no ticket, so that is zero */
-  COMPLETED, /* the status */
-  SAW_LOST,  /* the worker that this life was told is lost */
-  EMPTY,     /* none; the call that has just started has an empty request */
-  HEAP,      /* none; the serial is the KiB that this life has allocated and not freed */
+  STARTED,     /* the worker that is called */
+  NOT_STARTED, /* the status with which the call did not start */
+  RAN,         /* the worker whose handler runs; an empty request has no ticket, so that is zero */
+  COMPLETED,   /* the status */
+  SAW_LOST,    /* the worker that this life was told is lost */
+  EMPTY,       /* none; the call that has just started has an empty request */
+  HEAP,        /* none; the serial is the KiB that this life has allocated and not freed */
 } event;
 
 void journal_open(const char *path);

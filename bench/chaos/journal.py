@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 # No call waits for anything slower than a loss, so one that takes longer has hung. Milliseconds.
-PATIENCE = 30_000
+CALL_TIMEOUT = 30_000
 
 OK, CANCELLED, TIMED_OUT, ABORTED, FAILED, UNAVAILABLE, LOST = 0, 1, 4, 10, 11, 14, 100
 OUTCOMES = {
@@ -28,7 +28,7 @@ OUTCOMES = {
 
 class Event(IntEnum):
     STARTED = 0
-    REFUSED = 1
+    NOT_STARTED = 1
     RAN = 2
     COMPLETED = 3
     SAW_LOST = 4
@@ -60,7 +60,7 @@ class _Call:
     target: int
     begin: int
     empty: bool = False
-    refused: bool = False
+    not_started: bool = False
     runs: int = 0
     ends: list[Record] = field(default_factory=list)
 
@@ -108,11 +108,11 @@ def _fault_of(life: int, call: _Call, losses: Sequence[Loss]) -> str | None:
         return f"completed {len(call.ends)} times"
     if not call.ends:
         deaths = (loss.begin for loss in losses if loss.killed and loss.life == life)
-        return None if any(at - call.begin < PATIENCE for at in deaths) else "never completed"
+        return None if any(at - call.begin < CALL_TIMEOUT for at in deaths) else "never completed"
     end = call.ends[0]
-    if end.time - call.begin > PATIENCE:
+    if end.time - call.begin > CALL_TIMEOUT:
         return f"took {end.time - call.begin} ms"
-    if call.runs and (call.refused or end.detail == ABORTED):
+    if call.runs and (call.not_started or end.detail == ABORTED):
         return "ran, though its caller was told that it had not"
     if end.detail in (OK, FAILED) and not call.runs and not call.empty:
         return "was answered, but never ran"
@@ -121,10 +121,12 @@ def _fault_of(life: int, call: _Call, losses: Sequence[Loss]) -> str | None:
     return None
 
 
-def _check_news(news: Sequence[Record], losses: Sequence[Loss], steady: range) -> Iterator[str]:
+def _check_loss_reports(
+    reports: Sequence[Record], losses: Sequence[Loss], steady: range
+) -> Iterator[str]:
     """Nobody hears of a loss that was not caused, and those who last hear of each one once."""
     heard = defaultdict(list)
-    for told in news:
+    for told in reports:
         heard[told.life].append(told.detail)
         caused = any(loss.worker == told.detail and loss.begin <= told.time for loss in losses)
         if not caused and not _is_outcast(told.life, told.time, losses):
@@ -137,7 +139,7 @@ def _check_news(news: Sequence[Record], losses: Sequence[Loss], steady: range) -
 
 def _check_empty(calls: Iterable[_Call], runs: Counter[int]) -> Iterator[str]:
     """An empty request cannot say which call it is, so these are only counted."""
-    sent = [call for call in calls if call.empty and not call.refused]
+    sent = [call for call in calls if call.empty and not call.not_started]
     most = Counter(call.target for call in sent)
     least = Counter(call.target for call in sent if call.ends and call.ends[0].detail == OK)
     for worker in sorted(most | runs):
@@ -150,7 +152,7 @@ def audit(records: Iterable[Record], losses: Sequence[Loss], steady: range) -> A
     """`steady` has the lives that lasted from start to end."""
     found = Audit()
     calls: dict[tuple[int, int], _Call] = {}
-    news = []
+    reports = []
     empty_runs: Counter[int] = Counter()
     for record in records:
         ticket = (record.life, record.serial)
@@ -159,21 +161,21 @@ def audit(records: Iterable[Record], losses: Sequence[Loss], steady: range) -> A
         elif record.event == Event.EMPTY:
             calls[ticket].empty = True
         elif record.event == Event.SAW_LOST:
-            news.append(record)
+            reports.append(record)
         elif record.event == Event.RAN and record.serial == 0:
             empty_runs[record.detail] += 1
         elif record.event == Event.RAN:
             calls[ticket].runs += 1
             if record.detail != calls[ticket].target:
                 found.faults.append(f"call {record.serial} of life {record.life} went astray")
-        elif record.event in (Event.COMPLETED, Event.REFUSED):
+        elif record.event in (Event.COMPLETED, Event.NOT_STARTED):
             calls[ticket].ends.append(record)
-            calls[ticket].refused |= record.event == Event.REFUSED
+            calls[ticket].not_started |= record.event == Event.NOT_STARTED
             found.outcomes[record.detail] += 1
     for (life, serial), call in calls.items():
         if fault := _fault_of(life, call, losses):
             found.faults.append(f"call {serial} of life {life}, to worker {call.target}, {fault}")
-    found.faults += _check_news(news, losses, steady)
+    found.faults += _check_loss_reports(reports, losses, steady)
     found.faults += _check_empty(calls.values(), empty_runs)
     found.calls = len(calls)
     found.runs = sum(call.runs for call in calls.values()) + sum(empty_runs.values())

@@ -8,7 +8,7 @@
 #include "bench/chaos/plan.h"
 #include "bench/faults/require.h"
 
-enum { CALLERS = 3, MAX_BURST = 16, MAX_PAUSE_MICROSECONDS = 400000, PATIENCE_SECONDS = 30 };
+enum { CALLERS = 3, MAX_BURST = 16, MAX_PAUSE_MICROSECONDS = 400000, TIMEOUT_SECONDS = 30 };
 
 static const char refusal[] = "failing as planned";
 
@@ -77,7 +77,7 @@ static void send_request(const plan *call, rw_target to, rw_buffer *request) {
     rw_buffer_unref(reply);
   } else if (rw_client_start(client, to, NULL, request, call->timeout, complete, serial,
                              call->manner == CANCEL ? &future : NULL, &error) != RW_OK) {
-    journal_add(REFUSED, call->call, (int)error.code);
+    journal_add(NOT_STARTED, call->call, (int)error.code);
     check_outcome(call, NULL, &error);
     in_flight--;
   } else if (future != NULL) {
@@ -185,7 +185,7 @@ void traffic_stop(void) {
     pthread_join(callers[i], NULL);
   }
   for (int waited = 0; in_flight > 0; waited++) {
-    require(waited < PATIENCE_SECONDS * 1000, "a call never completed");
+    require(waited < TIMEOUT_SECONDS * 1000, "a call never completed");
     usleep(1000);
   }
 }

@@ -1,5 +1,6 @@
 /* One process of the soak: worker JOURNAL SEED LIFE, placed by RANKWIRE_ variables. It joins, calls
- * and serves, and meanwhile obeys the letters on its input. It prints "ready" after each step. */
+ * and serves, and meanwhile runs the one-letter commands on its input. It prints "ready" after each
+ * step. */
 #include <malloc.h>
 #include <string.h>
 
@@ -7,7 +8,7 @@
 #include "bench/chaos/traffic.h"
 #include "bench/faults/require.h"
 
-static const double patience = 30;
+static const double timeout = 30;
 
 static uint32_t life;
 
@@ -17,7 +18,7 @@ static int number_in(const char *variable) {
   return (int)strtol(text, NULL, 10);
 }
 
-static void note_loss(const rw_worker_info *worker, const char *cause, void *unused) {
+static void on_loss(const rw_worker_info *worker, const char *cause, void *unused) {
   (void)cause;
   (void)unused;
   if (worker->state == RW_LOST) {
@@ -28,18 +29,18 @@ static void note_loss(const rw_worker_info *worker, const char *cause, void *unu
 
 static void meet(rw_agent *agent) {
   rw_error error = {0};
-  require_ok(rw_agent_barrier(agent, "whole", patience, &error), &error);
+  require_ok(rw_agent_barrier(agent, "whole", timeout, &error), &error);
 }
 
 /* Returns whether the process goes on. */
-static bool obey(rw_agent *agent, int letter, int workers) {
+static bool execute(rw_agent *agent, int command, int workers) {
   rw_error error = {0};
-  switch (letter) {
+  switch (command) {
     case 'l': /* wait for a loss */
-      require(rw_agent_barrier(agent, "broken", patience, &error) == RW_WORKER_LOST, error.message);
+      require(rw_agent_barrier(agent, "broken", timeout, &error) == RW_WORKER_LOST, error.message);
       return true;
     case 'r':
-      require_ok(rw_agent_regroup(agent, workers, patience, NULL, &error), &error);
+      require_ok(rw_agent_regroup(agent, workers, timeout, NULL, &error), &error);
       meet(agent);
       return true;
     case 'p': /* pause */
@@ -54,10 +55,10 @@ static bool obey(rw_agent *agent, int letter, int workers) {
       return true;
     }
     case 's':
-      require_ok(rw_agent_shutdown(agent, patience, &error), &error);
+      require_ok(rw_agent_shutdown(agent, timeout, &error), &error);
       return false;
     case 'q': /* quit, having been lost */
-      require(rw_agent_barrier(agent, "whole", patience, &error) != RW_OK, "a lost worker is back");
+      require(rw_agent_barrier(agent, "whole", timeout, &error) != RW_OK, "a lost worker is back");
       require(error.code != RW_DEADLINE_EXCEEDED, "a lost worker was never told so");
       traffic_stop();
       return false;
@@ -77,13 +78,13 @@ int main(int argc, char **argv) {
   rw_error error = {0};
   require_ok(rw_agent_create(NULL, &agent, &error), &error);
   traffic_serve(agent, life, number_in("RANKWIRE_RANK"));
-  require_ok(rw_agent_watch(agent, note_loss, NULL, &error), &error);
+  require_ok(rw_agent_watch(agent, on_loss, NULL, &error), &error);
   require_ok(rw_agent_start(agent, &error), &error);
   traffic_start();
   meet(agent);
   do {
     say_ready();
-  } while (obey(agent, getchar(), workers));
+  } while (execute(agent, getchar(), workers));
   rw_agent_destroy(agent);
   traffic_finish();
   require(payloads_held() == 0, "a buffer was never released");

@@ -58,7 +58,7 @@ static void require_loss(rw_status status, rw_rank victim) {
           error.message);
 }
 
-static void notice_loss(rw_agent *agent, rw_rank victim) {
+static void await_loss(rw_agent *agent, rw_rank victim) {
   rw_future *call = NULL;
   require_ok(rw_client_start(rw_agent_client(agent), rw_to_rank(victim), "hold", NULL,
                              RW_DEFAULT_TIMEOUT, NULL, NULL, &call, &error),
@@ -85,7 +85,7 @@ int main(int argc, char **argv) {
   if (own_rank(agent) == victim) {
     await_signal(strcmp(argv[2], "fork") == 0);
   }
-  notice_loss(agent, victim);
+  await_loss(agent, victim);
   /* The coordinator went with rank 0. */
   if (victim != 0) {
     go_on(agent);

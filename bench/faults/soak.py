@@ -74,5 +74,5 @@ def run(bazel: Bazel) -> None:
         rows = _soak(binaries, seconds)
     except DevError as error:
         raise DevError(f"{target}: MISSED: {error}") from error
-    verdict = "met" if seconds >= SECONDS else f"none in a run of only {seconds} s"
-    print_table(("figure", "result"), [*rows, (target, verdict)])
+    outcome = "met" if seconds >= SECONDS else f"none in a run of only {seconds} s"
+    print_table(("figure", "result"), [*rows, (target, outcome)])

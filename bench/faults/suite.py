@@ -16,7 +16,7 @@ from bench.report import (
     Metric,
     Samples,
     count_from_environment,
-    in_turns,
+    interleaved,
     machine,
     print_table,
 )
@@ -87,6 +87,6 @@ def run(bazel: Bazel) -> None:
     trials = count_from_environment("RANKWIRE_BENCH_TRIALS", TRIALS)
     program = bazel.build(["//bench/faults:loss_worker"]) / "bench/faults/loss_worker"
     print(f"{WORKERS} processes on loopback, default settings; {machine()}", flush=True)
-    kills = in_turns({fault.title: partial(_trial, program, fault) for fault in KILLS}, trials)
-    stops = in_turns({STOP.title: partial(_trial, program, STOP)}, min(trials, STOP_TRIALS))
+    kills = interleaved({fault.title: partial(_trial, program, fault) for fault in KILLS}, trials)
+    stops = interleaved({STOP.title: partial(_trial, program, STOP)}, min(trials, STOP_TRIALS))
     _report(kills | stops)

@@ -17,7 +17,7 @@ from bench.report import (
     Metric,
     Report,
     chosen,
-    in_turns,
+    interleaved,
     machine,
     round_count,
 )
@@ -99,12 +99,12 @@ def main() -> None:
     rows, names = chosen(ROWS, (*OURS, *TORCH_ANY))
     rounds = round_count(ROUNDS)
     print(f"Python processes; {prepare(names)}; {machine()}", flush=True)
-    report = Report(in_turns({name: partial(_jobs, name, rows) for name in names}, rounds))
+    report = Report(interleaved({name: partial(_jobs, name, rows) for name in names}, rounds))
     report.table(SAME_HOST, TABLE, (OURS_SHM, TORCH_ANY[0]))
     report.table(NETWORK, TABLE, (OURS_TLS, *TORCH_TCP))
     _judge(report, SAME_HOST, OURS_SHM, TORCH_ANY)
     _judge(report, NETWORK, OURS_TLS, TORCH_TCP)
-    report.print_verdicts()
+    report.print_comparisons()
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ from bench.report import (
     Metric,
     Report,
     chosen,
-    in_turns,
+    interleaved,
     machine,
     round_count,
 )
@@ -99,7 +99,7 @@ def _print(report: Report) -> None:
     for row in ROWS:
         report.lead(SAME_HOST, row, OURS_SHM, [PADDLE], "at least 2")
         report.lead(NETWORK, row, OURS_PLAIN, [PADDLE], "over 1")
-    report.print_verdicts()
+    report.print_comparisons()
 
 
 def main() -> None:
@@ -110,7 +110,7 @@ def main() -> None:
     rounds = round_count(ROUNDS)
     setting = f"{prepare(names)}; {machine()}"
     print(f"Two Python processes; {setting}", flush=True)
-    report = Report(in_turns({name: partial(_job, name, rows) for name in names}, rounds))
+    report = Report(interleaved({name: partial(_job, name, rows) for name in names}, rounds))
     _print(report)
     if drawing:
         path = ROOT / Path(drawing)

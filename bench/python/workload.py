@@ -21,7 +21,7 @@ WARM_UP = 0.2
 MEASURED = 0.5
 # A slow step is timed this many times, unless that takes longer than so many seconds.
 _FEWEST = 3
-_PATIENCE = 2
+_LONGEST = 2
 
 # Each request has a number of its own, so that a stale or crossed reply is noticed.
 numbers = itertools.count()
@@ -43,7 +43,7 @@ def median_time(step: Callable[[], float]) -> float:
         step()
     samples: list[float] = []
     start = perf_counter()
-    while perf_counter() - start < (MEASURED if len(samples) >= _FEWEST else _PATIENCE):
+    while perf_counter() - start < (MEASURED if len(samples) >= _FEWEST else _LONGEST):
         samples.append(step())
     return statistics.median(samples)
 

@@ -23,7 +23,7 @@ import rankwire.nccl
 from torch.distributed import TCPStore
 
 from bench.processes import TIMEOUT, free_address
-from bench.report import Figures, Metric, Samples, in_turns, machine, print_table, round_count
+from bench.report import Figures, Metric, Samples, interleaved, machine, print_table, round_count
 from tools.dev.process import DevError
 
 RANKS = 16
@@ -126,9 +126,9 @@ def _job(contender: Contender, roots: list[int]) -> Figures:
 def _row(layout: str, metric: Metric, results: dict[str, Samples]) -> list[str]:
     ours, theirs = results["Rankwire"], results["TCPStore"]
     ratio = metric.median(ours) / metric.median(theirs)
-    verdict = [f"at most {TARGET}", "met" if ratio <= TARGET else "MISSED"]
+    outcome = [f"at most {TARGET}", "met" if ratio <= TARGET else "MISSED"]
     figures = [metric.cell(ours), metric.cell(theirs), f"{ratio:.2f}"]
-    return [f"{layout}, {metric.title}", *figures, *(verdict if metric is CONNECTED else ["", ""])]
+    return [f"{layout}, {metric.title}", *figures, *(outcome if metric is CONNECTED else ["", ""])]
 
 
 def main() -> None:
@@ -139,7 +139,7 @@ def main() -> None:
     rows = []
     for layout, roots in LAYOUTS.items():
         jobs = {name: partial(_job, contender, roots) for name, contender in contenders.items()}
-        results = in_turns(jobs, round_count(ROUNDS))
+        results = interleaved(jobs, round_count(ROUNDS))
         rows += [_row(layout, metric, results) for metric in (COLD, CONNECTED)]
     header = ("until the last rank has all", "Rankwire, ms", "TCPStore, ms", "ratio")
     print_table((*header, "target", "result"), rows)

@@ -17,7 +17,7 @@ from bench.report import (
     Report,
     Samples,
     chosen,
-    in_turns,
+    interleaved,
     machine,
     parse_figures,
     round_count,
@@ -149,7 +149,7 @@ def run(bazel: Bazel) -> None:
         contenders = {name: partial(_ours, stage, ours, n) for n, name in columns.items() if ours}
         if THEIRS in names and COMPARED_AT in columns:
             contenders[THEIRS] = partial(_theirs, Path(folder))
-        results = in_turns(contenders, rounds)
+        results = interleaved(contenders, rounds)
     report = Report(results)
     report.table("the job", MAIN, columns.values())
     report.table("the join", JOINING, columns.values())
@@ -157,7 +157,7 @@ def run(bazel: Bazel) -> None:
     if THEIRS in results:
         report.table("beside TCPStore", [JOIN], [_column(COMPARED_AT), THEIRS])
     _judge(report, results, columns)
-    report.print_verdicts()
+    report.print_comparisons()
     if drawing:
         path = ROOT / Path(drawing)
         path.write_text(curve.draw(report, PANELS, columns, f"{setting}."), encoding="utf-8")

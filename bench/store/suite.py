@@ -15,7 +15,7 @@ from bench.processes import TIMEOUT
 from bench.python.contenders import CONTENDERS, OURS_PLAIN, OURS_SHM, OURS_TLS, prepare
 from bench.python.jobs import Join, Place, fork, run_job, run_suite
 from bench.python.workload import check, median_time, numbers
-from bench.report import NETWORK, Figures, Metric, Report, chosen, in_turns, machine, round_count
+from bench.report import NETWORK, Figures, Metric, Report, chosen, interleaved, machine, round_count
 
 # isort: split
 # After Rankwire, which contenders.py has imported.
@@ -147,12 +147,12 @@ def main() -> None:
     rows, names = chosen(ROWS, JOINS)
     rounds = round_count(ROUNDS)
     print(f"Python processes on loopback; {prepare(names)}; {machine()}", flush=True)
-    report = Report(in_turns({name: partial(_jobs, name, rows) for name in names}, rounds))
+    report = Report(interleaved({name: partial(_jobs, name, rows) for name in names}, rounds))
     report.table(NETWORK, TARGETS, JOINS)
     for metric, target in TARGETS.items():
         report.lead(NETWORK, metric, OURS_TLS, [THEIRS], target)
     report.lead(NETWORK, BARRIER, OURS_TLS, [THEIRS_NATIVE], TARGETS[BARRIER])
-    report.print_verdicts()
+    report.print_comparisons()
 
 
 if __name__ == "__main__":

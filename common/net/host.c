@@ -52,36 +52,36 @@ static rw_status resolve_setting(const rw_endpoint *endpoint, rw_address *addres
 /* Sets `choice->advertise` and the reason from the interfaces. */
 static rw_status detect(const rw_host_request *request, bool ipv4_only, rw_host_choice *choice,
                         rw_error *error) {
-  rw_interface_wish wish = {.ipv4_only = ipv4_only};
-  wish.name = request->ifname != NULL && request->ifname[0] != '\0' ? request->ifname : NULL;
+  rw_interface_criteria criteria = {.ipv4_only = ipv4_only};
+  criteria.name = request->ifname != NULL && request->ifname[0] != '\0' ? request->ifname : NULL;
   rw_address coordinator;
   rw_address route;
   if (is_set(request->coordinator) &&
       rw_endpoint_resolve(request->coordinator, &coordinator, NULL) == RW_OK) {
-    if (wish.name == NULL && rw_endpoint_is_local(request->coordinator)) {
+    if (criteria.name == NULL && rw_endpoint_is_local(request->coordinator)) {
       choice->advertise = rw_address_is_ipv6(&coordinator) && !ipv4_only ? coordinator : loopback;
       choice->reason = "the job's address is loopback";
       return RW_OK;
     }
-    wish.route = rw_address_route(&coordinator, &route) ? &route : NULL;
+    criteria.route = rw_address_route(&coordinator, &route) ? &route : NULL;
   }
   rw_interface *interfaces = NULL;
   size_t count = 0;
   RW_TRY(rw_interface_list(&interfaces, &count, error));
-  const rw_interface *picked = rw_interface_pick(interfaces, count, wish);
+  const rw_interface *picked = rw_interface_pick(interfaces, count, criteria);
   bool found = picked != NULL;
   choice->advertise = found ? picked->address : loopback;
   free(interfaces);
-  if (wish.name != NULL && !found) {
+  if (criteria.name != NULL && !found) {
     return rw_fail(
         error, RW_INVALID_ARGUMENT,
-        "the interface \"%s\" (RANKWIRE_IFNAME) %s; `ip address` lists this host's", wish.name,
-        if_nametoindex(wish.name) == 0 ? "does not exist"
-                                       : "is down, or has no address that peers can use");
+        "the interface \"%s\" (RANKWIRE_IFNAME) %s; `ip address` lists this host's", criteria.name,
+        if_nametoindex(criteria.name) == 0 ? "does not exist"
+                                           : "is down, or has no address that peers can use");
   }
-  if (wish.name != NULL) {
+  if (criteria.name != NULL) {
     choice->reason = "it is the address of the interface that was named";
-  } else if (wish.route != NULL && strcmp(route.ip, choice->advertise.ip) == 0) {
+  } else if (criteria.route != NULL && strcmp(route.ip, choice->advertise.ip) == 0) {
     choice->reason = "it routes to the coordinator";
   } else {
     choice->reason = found ? "it is this host's best interface" : "this host has no other address";
@@ -135,11 +135,11 @@ rw_status rw_host_choose(const rw_host_request *request, rw_host_choice *choice,
 }
 
 rw_status rw_host_bind_address(const rw_endpoint *endpoint, rw_address *address, rw_error *error) {
-  bool as_it_is = rw_endpoint_is_local(endpoint) ||
-                  rw_address_from_ip(endpoint->host, strlen(endpoint->host), 0, address);
+  bool literal = rw_endpoint_is_local(endpoint) ||
+                 rw_address_from_ip(endpoint->host, strlen(endpoint->host), 0, address);
   char own_name[HOST_NAME_MAX + 1] = "";
   (void)gethostname(own_name, sizeof own_name - 1);
-  if (as_it_is || strcasecmp(endpoint->host, own_name) != 0) {
+  if (literal || strcasecmp(endpoint->host, own_name) != 0) {
     RW_TRY(rw_endpoint_resolve(endpoint, address, error));
     if (!is_ours(*address)) {
       return rw_fail(error, RW_INVALID_ARGUMENT,
@@ -148,7 +148,7 @@ rw_status rw_host_bind_address(const rw_endpoint *endpoint, rw_address *address,
                      rw_endpoint_format(endpoint).text, address->ip, own_name);
     }
   }
-  if (!as_it_is) {
+  if (!literal) {
     *address = wildcard();
     address->port = endpoint->port;
   }

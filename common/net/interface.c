@@ -53,15 +53,15 @@ static bool is_internal(const char *name) {
 }
 
 /* Higher is better, and 0 is of no use. */
-static int merit(const rw_interface *interface, rw_interface_wish wish) {
+static int score(const rw_interface *interface, rw_interface_criteria criteria) {
   const rw_address *address = &interface->address;
   bool ipv6 = rw_address_is_ipv6(address);
-  if (!interface->up || rw_address_is_link_local(address) || (ipv6 && wish.ipv4_only)) {
+  if (!interface->up || rw_address_is_link_local(address) || (ipv6 && criteria.ipv4_only)) {
     return 0;
   }
-  bool routed = wish.route != NULL && strcmp(wish.route->ip, address->ip) == 0;
-  if (wish.name != NULL) {
-    if (strcmp(wish.name, interface->name) != 0) {
+  bool routed = criteria.route != NULL && strcmp(criteria.route->ip, address->ip) == 0;
+  if (criteria.name != NULL) {
+    if (strcmp(criteria.name, interface->name) != 0) {
       return 0;
     }
   } else if (rw_address_is_loopback(address)) {
@@ -75,18 +75,18 @@ static int merit(const rw_interface *interface, rw_interface_wish wish) {
   if (routed) {
     return 4;
   }
-  return ipv6 == (wish.route != NULL && rw_address_is_ipv6(wish.route)) ? 3 : 2;
+  return ipv6 == (criteria.route != NULL && rw_address_is_ipv6(criteria.route)) ? 3 : 2;
 }
 
 const rw_interface *rw_interface_pick(const rw_interface *interfaces, size_t count,
-                                      rw_interface_wish wish) {
+                                      rw_interface_criteria criteria) {
   const rw_interface *best = NULL;
-  int best_merit = 0;
+  int best_score = 0;
   for (size_t i = 0; i < count; i++) {
-    int candidate = merit(&interfaces[i], wish);
-    if (candidate > best_merit) {
+    int candidate = score(&interfaces[i], criteria);
+    if (candidate > best_score) {
       best = &interfaces[i];
-      best_merit = candidate;
+      best_score = candidate;
     }
   }
   return best;

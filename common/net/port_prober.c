@@ -9,7 +9,7 @@
 #include "common/base/mutex.h"
 
 static const rw_time period = 2 * RW_MILLISECOND;
-enum { PATIENCE = 500, SUSPECT_TRIES = 4 }; /* periods; connections */
+enum { TIMEOUT_PERIODS = 500, SUSPECT_TRIES = 4 }; /* periods; connections */
 
 typedef struct probe {
   STAILQ_ENTRY(probe) next;
@@ -32,7 +32,7 @@ struct rw_prober {
   probe_list probes;
 };
 
-static void hang_up(probe *attempt) {
+static void close_socket(probe *attempt) {
   if (attempt->descriptor >= 0) {
     close(attempt->descriptor);
     attempt->descriptor = -1;
@@ -68,10 +68,10 @@ static int connection_error(probe *attempt) {
 /* Returns whether the probe has ended. */
 static bool advance(probe *attempt, rw_probe_result *result) {
   int failure = connection_error(attempt);
-  if (failure == EINPROGRESS && ++attempt->periods < PATIENCE) {
+  if (failure == EINPROGRESS && ++attempt->periods < TIMEOUT_PERIODS) {
     return false;
   }
-  hang_up(attempt);
+  close_socket(attempt);
   *result = RW_PROBE_UNKNOWN;
   if (failure == ECONNREFUSED) {
     *result = RW_PROBE_REFUSED;
@@ -124,7 +124,7 @@ void rw_prober_destroy(rw_prober *prober) {
   while (!STAILQ_EMPTY(&prober->probes)) {
     probe *attempt = STAILQ_FIRST(&prober->probes);
     STAILQ_REMOVE_HEAD(&prober->probes, next);
-    hang_up(attempt);
+    close_socket(attempt);
     free(attempt);
   }
   free(prober);

@@ -23,7 +23,7 @@
 static const struct {
   int64_t burst;
   rw_time interval;
-} rations[RW_AUDIT_KINDS] = {
+} rate_limits[RW_AUDIT_KINDS] = {
     [RW_AUDIT_MEMBERSHIP] = {20000, RW_SECOND / 20},
     [RW_AUDIT_REFUSAL] = {200, RW_SECOND / 2},
     [RW_AUDIT_REMOVAL] = {20000, RW_SECOND / 20},
@@ -34,16 +34,16 @@ static const struct {
 #define TENANT_LIMIT (8 * RW_MIB)
 #define SHARED_LIMIT (32 * RW_MIB)
 
-typedef struct account {
+typedef struct tenant_state {
   rw_record key;
-  rw_time spent_until[RW_AUDIT_KINDS]; /* when the ration is whole again */
+  rw_time refilled_at[RW_AUDIT_KINDS]; /* when the ration is whole again */
   size_t queued;
   uint64_t unreported; /* lines that were dropped */
-} account;
+} tenant_state;
 
 typedef struct line {
   STAILQ_ENTRY(line) lines;
-  account *owner;
+  tenant_state *owner;
   uint64_t lost; /* the dropped lines that it reports; 0 for an ordinary one */
   size_t size;
   char text[];
@@ -58,11 +58,11 @@ struct rw_audit {
 
   rw_mutex lock; /* guards the rest */
   pthread_cond_t changed;
-  rw_registry accounts;
+  rw_registry tenants;
   STAILQ_HEAD(, line) queue;
   size_t queued;
-  rw_time next_report; /* of drops; RW_NEVER while there are none */
-  rw_time give_up;     /* RW_NEVER until the log is closed */
+  rw_time next_report;    /* of drops; RW_NEVER while there are none */
+  rw_time close_deadline; /* RW_NEVER until the log is closed */
 };
 
 static char *put_time(char *out) {
@@ -74,7 +74,8 @@ static char *put_time(char *out) {
   return out + snprintf(out, room, ".%03dZ\"", (int)(now.tv_nsec / RW_MILLISECOND));
 }
 
-static void enqueue(rw_audit *audit, account *owner, const rw_audit_entry *entry, uint64_t lost) {
+static void enqueue(rw_audit *audit, tenant_state *owner, const rw_audit_entry *entry,
+                    uint64_t lost) {
   const char *const fields[][2] = {
       {"event", entry->event},   {"tenant", entry->tenant}, {"job", entry->job},
       {"worker", entry->worker}, {"role", entry->role},     {"address", entry->address},
@@ -99,22 +100,22 @@ static void enqueue(rw_audit *audit, account *owner, const rw_audit_entry *entry
   pthread_cond_signal(&audit->changed);
 }
 
-static bool has_room(const rw_audit *audit, const account *owner) {
+static bool has_room(const rw_audit *audit, const tenant_state *owner) {
   return owner->queued < TENANT_RESERVE ||
          (owner->queued < TENANT_LIMIT && audit->queued < SHARED_LIMIT);
 }
 
-static bool spend(account *owner, rw_audit_kind kind) {
+static bool take_token(tenant_state *owner, rw_audit_kind kind) {
   rw_time now = rw_now();
-  rw_time until = RW_MAX(owner->spent_until[kind], now) + rations[kind].interval;
-  if (until - now > rations[kind].burst * rations[kind].interval) {
+  rw_time until = RW_MAX(owner->refilled_at[kind], now) + rate_limits[kind].interval;
+  if (until - now > rate_limits[kind].burst * rate_limits[kind].interval) {
     return false;
   }
-  owner->spent_until[kind] = until;
+  owner->refilled_at[kind] = until;
   return true;
 }
 
-static void note_drops(rw_audit *audit, account *owner, uint64_t count) {
+static void count_drops(rw_audit *audit, tenant_state *owner, uint64_t count) {
   owner->unreported += count;
   if (audit->next_report == RW_NEVER) {
     audit->next_report = rw_after(RW_SECOND);
@@ -124,13 +125,13 @@ static void note_drops(rw_audit *audit, account *owner, uint64_t count) {
 
 void rw_audit_record(rw_audit *audit, rw_audit_kind kind, const rw_audit_entry *entry) {
   rw_lock(&audit->lock);
-  account *owner =
-      rw_registry_get(&audit->accounts, entry->payer != NULL ? entry->payer : entry->tenant, "");
-  if (has_room(audit, owner) && spend(owner, kind)) {
+  tenant_state *owner = rw_registry_get(
+      &audit->tenants, entry->charged_tenant != NULL ? entry->charged_tenant : entry->tenant, "");
+  if (has_room(audit, owner) && take_token(owner, kind)) {
     enqueue(audit, owner, entry, 0);
   } else {
     audit->dropped++;
-    note_drops(audit, owner, 1);
+    count_drops(audit, owner, 1);
   }
   rw_unlock(&audit->lock);
 }
@@ -138,8 +139,8 @@ void rw_audit_record(rw_audit *audit, rw_audit_kind kind, const rw_audit_entry *
 uint64_t rw_audit_dropped(const rw_audit *audit) { return audit->dropped; }
 
 static void report_drops(rw_audit *audit) {
-  for (size_t i = 0; i < audit->accounts.count; i++) {
-    account *each = audit->accounts.records[i];
+  for (size_t i = 0; i < audit->tenants.count; i++) {
+    tenant_state *each = audit->tenants.records[i];
     if (each->unreported > 0) {
       enqueue(audit, each, &(rw_audit_entry){.event = "dropped", .tenant = each->key.tenant},
               each->unreported);
@@ -149,8 +150,8 @@ static void report_drops(rw_audit *audit) {
   audit->next_report = RW_NEVER;
 }
 
-/* A pipe's reader gets a second for each line, until `give_up`. */
-static bool write_all(rw_audit *audit, const char *text, size_t size, rw_time give_up) {
+/* A pipe's reader gets a second for each line, until `close_deadline`. */
+static bool write_all(rw_audit *audit, const char *text, size_t size, rw_time close_deadline) {
   struct pollfd room = {.fd = audit->file, .events = POLLOUT};
   while (size > 0) {
     ssize_t written = write(audit->file, text, size);
@@ -158,7 +159,7 @@ static bool write_all(rw_audit *audit, const char *text, size_t size, rw_time gi
       audit->torn = text[written - 1] != '\n';
       text += written;
       size -= (size_t)written;
-    } else if (errno != EAGAIN || rw_now() >= give_up || poll(&room, 1, 1000) == 0) {
+    } else if (errno != EAGAIN || rw_now() >= close_deadline || poll(&room, 1, 1000) == 0) {
       return false;
     }
   }
@@ -167,9 +168,9 @@ static bool write_all(rw_audit *audit, const char *text, size_t size, rw_time gi
 
 /* One write for a line, to a file that is open for appending: other processes' lines cannot land
  * inside it, and it follows a truncation. */
-static bool write_line(rw_audit *audit, const line *next, rw_time give_up) {
-  bool written = (!audit->torn || write_all(audit, "\n", 1, give_up)) &&
-                 write_all(audit, next->text, next->size, give_up);
+static bool write_line(rw_audit *audit, const line *next, rw_time close_deadline) {
+  bool written = (!audit->torn || write_all(audit, "\n", 1, close_deadline)) &&
+                 write_all(audit, next->text, next->size, close_deadline);
   if (!written && !audit->failing) {
     rw_log(RW_LOG_WARNING, "cannot write the audit log, so its lines are dropped: %s",
            strerror(errno));
@@ -182,15 +183,15 @@ static bool write_line(rw_audit *audit, const line *next, rw_time give_up) {
 static void write_first(rw_audit *audit) {
   line *next = STAILQ_FIRST(&audit->queue);
   STAILQ_REMOVE_HEAD(&audit->queue, lines);
-  rw_time give_up = audit->give_up;
+  rw_time close_deadline = audit->close_deadline;
   rw_unlock(&audit->lock);
-  bool written = write_line(audit, next, give_up);
+  bool written = write_line(audit, next, close_deadline);
   rw_lock(&audit->lock);
   next->owner->queued -= next->size;
   audit->queued -= next->size;
   if (!written) {
     audit->dropped += next->lost == 0;
-    note_drops(audit, next->owner, RW_MAX(next->lost, 1));
+    count_drops(audit, next->owner, RW_MAX(next->lost, 1));
   }
   free(next);
 }
@@ -198,7 +199,7 @@ static void write_first(rw_audit *audit) {
 static void *write_lines(void *context) {
   rw_audit *audit = context;
   rw_lock(&audit->lock);
-  while (audit->give_up == RW_NEVER) {
+  while (audit->close_deadline == RW_NEVER) {
     if (audit->next_report <= rw_now()) {
       report_drops(audit);
     }
@@ -218,7 +219,7 @@ static void *write_lines(void *context) {
 
 static void release(rw_audit *audit) {
   close(audit->file);
-  rw_registry_free(&audit->accounts);
+  rw_registry_free(&audit->tenants);
   free(audit);
 }
 
@@ -233,10 +234,10 @@ rw_status rw_audit_open(const char *path, rw_audit **audit, rw_error *error) {
   rw_audit *created = RW_NEW(rw_audit);
   created->file = file;
   created->next_report = RW_NEVER;
-  created->give_up = RW_NEVER;
+  created->close_deadline = RW_NEVER;
   rw_mutex_init(&created->lock, RW_LOCK_AUDIT);
   pthread_cond_init(&created->changed, NULL);
-  rw_registry_init(&created->accounts, sizeof(account), RW_MAX_TENANT_RECORDS);
+  rw_registry_init(&created->tenants, sizeof(tenant_state), RW_MAX_TENANT_RECORDS);
   STAILQ_INIT(&created->queue);
   rw_status status = rw_thread_start(&created->thread, "rw-audit", write_lines, created, error);
   if (status != RW_OK) {
@@ -252,7 +253,7 @@ void rw_audit_close(rw_audit *audit) {
     return;
   }
   rw_lock(&audit->lock);
-  audit->give_up = rw_after(RW_SECOND);
+  audit->close_deadline = rw_after(RW_SECOND);
   pthread_cond_signal(&audit->changed);
   rw_unlock(&audit->lock);
   pthread_join(audit->thread, NULL);

@@ -17,7 +17,7 @@ typedef enum rw_audit_kind {
 /* What is NULL or empty is left out of the line. Only `event` and `tenant` must not be NULL. */
 typedef struct rw_audit_entry {
   const char *event, *tenant, *job, *worker, *role, *address, *origin, *method, *code, *cause;
-  const char *payer; /* the tenant whose ration it takes, if that is not `tenant` */
+  const char *charged_tenant; /* the tenant whose ration it takes, if that is not `tenant` */
 } rw_audit_entry;
 
 /* Free it with rw_audit_close, which writes what is queued. */

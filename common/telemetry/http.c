@@ -19,7 +19,7 @@ enum { MAX_CONNECTIONS = 16, MAX_HEADERS = 8192, LIFE_SECONDS = 10 };
 /* evhttp limits neither the number of connections nor their whole time, and does not say when one
  * ends. So we keep a reference to each, and end it ourselves. */
 typedef struct connection {
-  struct bufferevent *stream; /* NULL: a free place */
+  struct bufferevent *stream; /* NULL: a free slot */
   rw_time deadline;
 } connection;
 
@@ -36,7 +36,7 @@ struct rw_http {
   connection connections[MAX_CONNECTIONS];
 };
 
-static void hang_up(connection *each) {
+static void close_connection(connection *each) {
   if (each->stream != NULL) {
     /* This does nothing if evhttp has finished with it. */
     bufferevent_trigger_event(each->stream, BEV_EVENT_READING | BEV_EVENT_TIMEOUT, 0);
@@ -45,14 +45,14 @@ static void hang_up(connection *each) {
   }
 }
 
-static void sweep(rw_http *http, rw_time now) {
+static void close_stale(rw_http *http, rw_time now) {
   for (connection *each = http->connections; each < http->connections + MAX_CONNECTIONS; each++) {
     bufferevent_event_cb in_use = NULL;
     if (each->stream != NULL) {
       bufferevent_getcb(each->stream, NULL, NULL, &in_use, NULL);
     }
     if (in_use == NULL || each->deadline <= now) {
-      hang_up(each);
+      close_connection(each);
     }
   }
 }
@@ -60,17 +60,17 @@ static void sweep(rw_http *http, rw_time now) {
 /* The oldest makes room, so that idle connections cannot keep a scrape out. */
 static struct bufferevent *on_connection(struct event_base *base, void *context) {
   rw_http *http = context;
-  sweep(http, rw_now());
-  connection *place = http->connections;
-  for (connection *each = place; each < http->connections + MAX_CONNECTIONS; each++) {
-    place = each->deadline < place->deadline ? each : place;
+  close_stale(http, rw_now());
+  connection *slot = http->connections;
+  for (connection *each = slot; each < http->connections + MAX_CONNECTIONS; each++) {
+    slot = each->deadline < slot->deadline ? each : slot;
   }
-  hang_up(place);
+  close_connection(slot);
   struct bufferevent *stream = bufferevent_socket_new(base, -1, BEV_OPT_CLOSE_ON_FREE);
   if (stream != NULL) {
     bufferevent_setwatermark(stream, EV_READ, 0, (size_t)2 * MAX_HEADERS);
     bufferevent_incref(stream);
-    *place = (connection){stream, rw_after(LIFE_SECONDS * RW_SECOND)};
+    *slot = (connection){stream, rw_after(LIFE_SECONDS * RW_SECOND)};
   }
   return stream;
 }
@@ -94,10 +94,10 @@ static void on_tick(evutil_socket_t descriptor, short what, void *context) {
   (void)descriptor;
   rw_http *http = context;
   if ((what & EV_READ) != 0) {
-    sweep(http, RW_NEVER);
+    close_stale(http, RW_NEVER);
     event_base_loopbreak(http->base);
   } else {
-    sweep(http, rw_now());
+    close_stale(http, rw_now());
     evconnlistener_enable(http->listener);
   }
 }

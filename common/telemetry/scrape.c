@@ -24,8 +24,8 @@ struct rw_scrape {
   int source; /* from 1 */
   rw_registry jobs;
   rw_registry quotas;
-  bool elects;
-  bool leading;
+  bool has_election;
+  bool is_leader;
 };
 
 rw_scrape *rw_scrape_create(void) {
@@ -48,9 +48,9 @@ void rw_scrape_workers(rw_scrape *scrape, const char *tenant, const char *job,
   }
 }
 
-void rw_scrape_leading(rw_scrape *scrape, bool leading) {
-  scrape->elects = true;
-  scrape->leading = leading;
+void rw_scrape_is_leader(rw_scrape *scrape, bool is_leader) {
+  scrape->has_election = true;
+  scrape->is_leader = is_leader;
 }
 
 void rw_scrape_quota(rw_scrape *scrape, const char *tenant, const char *quota, uint64_t used,
@@ -86,9 +86,9 @@ static void write_quotas(const rw_registry *quotas, bool limits, struct evbuffer
 }
 
 void rw_scrape_finish(rw_scrape *scrape, struct evbuffer *out) {
-  if (scrape->elects) {
+  if (scrape->has_election) {
     rw_metric_begin(out, "leading", "gauge", "Whether this coordinator leads those of its etcd.");
-    evbuffer_add_printf(out, "rankwire_leading %d\n", scrape->leading);
+    evbuffer_add_printf(out, "rankwire_leading %d\n", scrape->is_leader);
   }
   write_jobs(&scrape->jobs, out);
   write_quotas(&scrape->quotas, false, out);

@@ -193,7 +193,7 @@ void rw_telemetry_removal(rw_telemetry *telemetry, const char *tenant, const cha
                             .role = admin == NULL ? NULL : rw_role_name(admin->role),
                             .origin = ip_of(origin),
                             .cause = cause,
-                            .payer = admin == NULL ? NULL : admin->tenant};
+                            .charged_tenant = admin == NULL ? NULL : admin->tenant};
     rw_audit_record(telemetry->audit, RW_AUDIT_REMOVAL, &entry);
   }
 }

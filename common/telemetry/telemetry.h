@@ -62,6 +62,6 @@ void rw_telemetry_remove_source(rw_telemetry *telemetry, const void *context);
 /* `counts` is by rw_worker_state. If two sources report one job, the one added last stands. */
 void rw_scrape_workers(rw_scrape *scrape, const char *tenant, const char *job,
                        const uint32_t counts[RW_LOST + 1]);
-void rw_scrape_leading(rw_scrape *scrape, bool leading);
+void rw_scrape_is_leader(rw_scrape *scrape, bool is_leader);
 void rw_scrape_quota(rw_scrape *scrape, const char *tenant, const char *quota, uint64_t used,
                      uint64_t limit);

@@ -88,8 +88,8 @@ rw_status rw_authority_init(const char *folder, rw_error *error) {
 }
 
 /* While one authority replaces another, ca.crt holds both: ours is the one that fits the key. */
-static rw_status adopt(rw_authority *authority, const rw_chain *trusted, const char *path,
-                       rw_error *error) {
+static rw_status select_certificate(rw_authority *authority, const rw_chain *trusted,
+                                    const char *path, rw_error *error) {
   for (int i = 0; authority->certificate == NULL && i < sk_X509_num(trusted); i++) {
     X509 *candidate = sk_X509_value(trusted, i);
     if (X509_check_private_key(candidate, authority->key) == 1 && X509_check_ca(candidate) != 0 &&
@@ -120,7 +120,7 @@ static rw_status read_folder(const char *folder, rw_authority *authority, rw_err
   RW_TRY(rw_pem_read_key(path.text, &authority->key, error));
   RW_TRY(rw_path_join(folder, RW_AUTHORITY_FILE, &path, error));
   RW_TRY(rw_pem_read_chain(path.text, &trusted, error));
-  rw_status status = adopt(authority, trusted, path.text, error);
+  rw_status status = select_certificate(authority, trusted, path.text, error);
   rw_chain_destroy(trusted);
   return status;
 }

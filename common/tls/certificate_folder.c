@@ -52,17 +52,17 @@ static rw_status fail_on_date(const char *path, const X509 *certificate, bool ex
                  expired ? "expired on" : "is not valid until", date_of(limit).date);
 }
 
-static rw_status explain_verdict(const rw_folder *folder, const X509_STORE_CTX *context,
-                                 int purpose, rw_error *error) {
-  int verdict = X509_STORE_CTX_get_error(context);
+static rw_status explain_verify_error(const rw_folder *folder, const X509_STORE_CTX *context,
+                                      int purpose, rw_error *error) {
+  int reason = X509_STORE_CTX_get_error(context);
   bool in_authority =
       X509_STORE_CTX_get_error_depth(context) >= X509_STORE_CTX_get_num_untrusted(context);
   const char *path = in_authority ? folder->authority.text : folder->certificate.text;
-  switch (verdict) {
+  switch (reason) {
     case X509_V_ERR_CERT_HAS_EXPIRED:
     case X509_V_ERR_CERT_NOT_YET_VALID:
       return fail_on_date(path, X509_STORE_CTX_get_current_cert(context),
-                          verdict == X509_V_ERR_CERT_HAS_EXPIRED, error);
+                          reason == X509_V_ERR_CERT_HAS_EXPIRED, error);
     case X509_V_ERR_INVALID_PURPOSE:
       return rw_fail(error, RW_UNAUTHENTICATED,
                      "the certificate in %s may not be used by a TLS %s: have it issued with the "
@@ -72,13 +72,13 @@ static rw_status explain_verdict(const rw_folder *folder, const X509_STORE_CTX *
     case X509_V_ERR_CA_KEY_TOO_SMALL:
     case X509_V_ERR_CA_MD_TOO_WEAK:
       return rw_fail(error, RW_UNAUTHENTICATED, "the certificate in %s is too weak (%s): " REISSUE,
-                     path, X509_verify_cert_error_string(verdict));
+                     path, X509_verify_cert_error_string(reason));
     default:
       return rw_fail(error, RW_UNAUTHENTICATED,
                      "%s is not signed by the authority in %s (%s): ca.crt must hold its root, and "
                      "tls.crt any intermediates after the certificate itself",
                      folder->certificate.text, folder->authority.text,
-                     X509_verify_cert_error_string(verdict));
+                     X509_verify_cert_error_string(reason));
   }
 }
 
@@ -103,7 +103,7 @@ static rw_status verify(const rw_folder *folder, const contents *found, int purp
   X509_VERIFY_PARAM_set_auth_level(X509_STORE_CTX_get0_param(context), SECURITY_LEVEL);
   rw_status status = X509_verify_cert(context) == 1
                          ? check_chain(folder, X509_STORE_CTX_get0_chain(context), error)
-                         : explain_verdict(folder, context, purpose, error);
+                         : explain_verify_error(folder, context, purpose, error);
   X509_STORE_CTX_free(context);
   return status;
 }
@@ -253,7 +253,7 @@ typedef struct replacement {
   const char *path;
   const char *text;
   mode_t mode;
-  rw_path staged;
+  rw_path temporary;
 } replacement;
 
 /* No signal, and no other issuer, comes between the renames and leaves a key without its
@@ -271,7 +271,7 @@ static rw_status rename_all(const char *folder, const replacement *files, size_t
   pthread_sigmask(SIG_BLOCK, &all, &before);
   rw_status status = RW_OK;
   for (size_t i = 0; status == RW_OK && i < count; i++) {
-    if (rename(files[i].staged.text, files[i].path) != 0) {
+    if (rename(files[i].temporary.text, files[i].path) != 0) {
       status = rw_fail(error, RW_FAILED_PRECONDITION, "cannot replace %s: %s", files[i].path,
                        strerror(errno));
     }
@@ -302,15 +302,15 @@ rw_status rw_folder_write(const char *path, const rw_bundle *bundle, rw_error *e
   };
   /* All are written before any is replaced, so a full disk leaves the old set as it was. */
   rw_status status = RW_OK;
-  size_t staged = 0;
-  while (status == RW_OK && staged < RW_COUNT(files)) {
-    replacement *file = &files[staged];
-    status = rw_file_stage(file->path, file->text, file->mode, &file->staged, error);
-    staged += status == RW_OK;
+  size_t written = 0;
+  while (status == RW_OK && written < RW_COUNT(files)) {
+    replacement *file = &files[written];
+    status = rw_file_write_temporary(file->path, file->text, file->mode, &file->temporary, error);
+    written += status == RW_OK;
   }
-  status = status == RW_OK ? rename_all(path, files, staged, error) : status;
-  for (size_t i = 0; status != RW_OK && i < staged; i++) {
-    unlink(files[i].staged.text);
+  status = status == RW_OK ? rename_all(path, files, written, error) : status;
+  for (size_t i = 0; status != RW_OK && i < written; i++) {
+    unlink(files[i].temporary.text);
   }
   return status;
 }

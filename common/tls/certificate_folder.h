@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/tls/authority.h"
-#include "common/tls/secret_file.h"
+#include "common/tls/files.h"
 
 typedef struct rw_folder {
   rw_path authority;   /* ca.crt */

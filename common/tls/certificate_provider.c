@@ -151,7 +151,7 @@ static rw_provider *create(bool identity) {
   return provider;
 }
 
-static rw_status hand_over(rw_status status, rw_provider *created, rw_provider **provider) {
+static rw_status finish_create(rw_status status, rw_provider *created, rw_provider **provider) {
   if (status == RW_OK) {
     *provider = created;
   } else {
@@ -177,7 +177,7 @@ rw_status rw_provider_watch(const rw_folder *folder, bool identity, rw_provider 
                             rw_error *error) {
   rw_provider *created = create(identity);
   created->folder = *folder;
-  return hand_over(start_watching(created, error), created, provider);
+  return finish_create(start_watching(created, error), created, provider);
 }
 
 static rw_status use_bundle(rw_provider *provider, const rw_bundle *bundle, rw_error *error) {
@@ -191,7 +191,7 @@ static rw_status use_bundle(rw_provider *provider, const rw_bundle *bundle, rw_e
 rw_status rw_provider_from_bundle(const rw_bundle *bundle, rw_provider **provider,
                                   rw_error *error) {
   rw_provider *created = create(true);
-  return hand_over(use_bundle(created, bundle, error), created, provider);
+  return finish_create(use_bundle(created, bundle, error), created, provider);
 }
 
 void rw_provider_destroy(rw_provider *provider) {

@@ -224,10 +224,10 @@ static rw_dialer dialer_of(const rw_credentials *credentials) {
 
 bool rw_credentials_explain(const rw_credentials *credentials, const char *address,
                             const char *details, rw_error *error) {
-  return details != NULL && rw_refusal_explain(dialer_of(credentials), address, details, error);
+  return details != NULL && rw_handshake_explain(dialer_of(credentials), address, details, error);
 }
 
 bool rw_credentials_probe(const rw_credentials *credentials, const char *address,
                           const char *details, rw_error *error) {
-  return details != NULL && rw_refusal_probe(dialer_of(credentials), address, details, error);
+  return details != NULL && rw_handshake_diagnose(dialer_of(credentials), address, details, error);
 }

@@ -13,10 +13,10 @@ static bool mentions(const char *details, const char *words) {
   return strcasestr(details, words) != NULL;
 }
 
-static void explain_verdict(const rw_identity *self, const char *address, const char *verdict,
-                            rw_error *error) {
-  const char *end = strstr(verdict, RW_VERDICT_END);
-  size_t size = end == NULL ? strlen(verdict) : (size_t)(end - verdict);
+static void explain_rejection(const rw_identity *self, const char *address, const char *rejection,
+                              rw_error *error) {
+  const char *end = strstr(rejection, RW_REJECTION_END);
+  size_t size = end == NULL ? strlen(rejection) : (size_t)(end - rejection);
   rw_identity server;
   if (size == 0) {
     rw_fail(error, RW_PERMISSION_DENIED,
@@ -25,9 +25,9 @@ static void explain_verdict(const rw_identity *self, const char *address, const 
             address);
     return;
   }
-  if (rw_identity_parse(verdict, size, &server, NULL) != RW_OK) {
+  if (rw_identity_parse(rejection, size, &server, NULL) != RW_OK) {
     rw_fail(error, RW_UNAUTHENTICATED, "the server at %s is refused: %.*s", address, (int)size,
-            verdict);
+            rejection);
     return;
   }
   bool other_job = server.role == RW_ROLE_WORKER && strcmp(server.tenant, self->tenant) == 0;
@@ -37,7 +37,7 @@ static void explain_verdict(const rw_identity *self, const char *address, const 
                     : "check the address, and the role and tenant of both certificates");
 }
 
-static void explain_stranger(rw_dialer dialer, const char *address, rw_error *error) {
+static void explain_unknown_authority(rw_dialer dialer, const char *address, rw_error *error) {
   if (dialer.folder != NULL) {
     rw_fail(error, RW_UNAUTHENTICATED,
             "the server at %s has a certificate from a different authority than the one in %s: "
@@ -65,7 +65,7 @@ static void explain_certificate(rw_dialer dialer, const char *address, const cha
             "the certificate of the server at %s %s: check both hosts' clocks, or renew it",
             address, expired ? "has expired" : "is not valid yet");
   } else {
-    explain_stranger(dialer, address, error);
+    explain_unknown_authority(dialer, address, error);
   }
 }
 
@@ -105,7 +105,8 @@ bool rw_refusal_is_drop(const char *details) {
 
 /* In TLS 1.3 a server judges our certificate after our side of the handshake has ended, and gRPC
  * reports only a closed socket, as it does if the server has died. A second try tells which. */
-bool rw_refusal_probe(rw_dialer dialer, const char *address, const char *details, rw_error *error) {
+bool rw_handshake_diagnose(rw_dialer dialer, const char *address, const char *details,
+                           rw_error *error) {
   rw_endpoint endpoint;
   rw_address resolved;
   if (!rw_refusal_is_drop(details) ||
@@ -128,11 +129,11 @@ bool rw_refusal_probe(rw_dialer dialer, const char *address, const char *details
   return found.rejected;
 }
 
-bool rw_refusal_explain(rw_dialer dialer, const char *address, const char *details,
-                        rw_error *error) {
-  const char *verdict = strstr(details, RW_VERDICT_START);
-  if (verdict != NULL) {
-    explain_verdict(dialer.self, address, verdict + strlen(RW_VERDICT_START), error);
+bool rw_handshake_explain(rw_dialer dialer, const char *address, const char *details,
+                          rw_error *error) {
+  const char *rejection = strstr(details, RW_REJECTION_START);
+  if (rejection != NULL) {
+    explain_rejection(dialer.self, address, rejection + strlen(RW_REJECTION_START), error);
   } else if (mentions(details, "certificate verify failed")) {
     explain_certificate(dialer, address, details, error);
   } else if (mentions(details, "wrong version number")) {

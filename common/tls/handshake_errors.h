@@ -12,10 +12,11 @@ typedef struct rw_dialer {
 } rw_dialer;
 
 /* As rw_credentials_explain. */
-bool rw_refusal_explain(rw_dialer dialer, const char *address, const char *details,
-                        rw_error *error);
+bool rw_handshake_explain(rw_dialer dialer, const char *address, const char *details,
+                          rw_error *error);
 
 /* Whether the server took the connection, and any handshake of ours, and never spoke HTTP/2. */
 bool rw_refusal_is_drop(const char *details);
 /* As rw_credentials_probe. */
-bool rw_refusal_probe(rw_dialer dialer, const char *address, const char *details, rw_error *error);
+bool rw_handshake_diagnose(rw_dialer dialer, const char *address, const char *details,
+                           rw_error *error);

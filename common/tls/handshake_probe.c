@@ -9,7 +9,7 @@
 
 #include "common/base/clock.h"
 
-static const rw_time patience = RW_SECOND;
+static const rw_time timeout = RW_SECOND;
 
 static bool trust(SSL *tls, BIO *authorities) {
   X509_STORE *store = SSL_CTX_get_cert_store(SSL_get_SSL_CTX(tls));
@@ -45,7 +45,7 @@ static bool use_folder(SSL *tls, const rw_folder *folder) {
          SSL_check_private_key(tls) == 1 && trust(tls, BIO_new_file(folder->authority.text, "r"));
 }
 
-static bool equip(SSL *tls, const rw_folder *folder, const rw_bundle *bundle) {
+static bool configure(SSL *tls, const rw_folder *folder, const rw_bundle *bundle) {
   static const unsigned char http2[] = {2, 'h', '2'};
   /* In memory, since OpenSSL's own writes to a socket can raise SIGPIPE. */
   SSL_set_bio(tls, BIO_new(BIO_s_mem()), BIO_new(BIO_s_mem()));
@@ -63,40 +63,40 @@ static bool is_ready(int connection, short event, rw_time deadline) {
                           (int)(left / RW_MILLISECOND)) == 1;
 }
 
-typedef enum step { MOVED, HUNG_UP, SILENT } step;
+typedef enum step { PROGRESSED, CLOSED, TIMED_OUT } step;
 
 /* Sends what OpenSSL has written, and gives it what comes back. */
-static step trade(SSL *tls, int connection, rw_time deadline) {
+static step exchange(SSL *tls, int connection, rw_time deadline) {
   char bytes[4096];
   for (int size; (size = BIO_read(SSL_get_wbio(tls), bytes, sizeof bytes)) > 0;) {
     if (!is_ready(connection, POLLOUT, deadline)) {
-      return SILENT;
+      return TIMED_OUT;
     }
     /* After a failure, there may still be an alert to read. */
     (void)send(connection, bytes, (size_t)size, MSG_NOSIGNAL);
   }
   if (!is_ready(connection, POLLIN, deadline)) {
-    return SILENT;
+    return TIMED_OUT;
   }
   ssize_t size = recv(connection, bytes, sizeof bytes, 0);
-  return size > 0 && BIO_write(SSL_get_rbio(tls), bytes, (int)size) > 0 ? MOVED : HUNG_UP;
+  return size > 0 && BIO_write(SSL_get_rbio(tls), bytes, (int)size) > 0 ? PROGRESSED : CLOSED;
 }
 
 /* In TLS 1.3 the verdict on our certificate comes with the first read. A gRPC server that accepts
  * it speaks first. */
-static rw_handshake shake(SSL *tls, int connection) {
-  rw_time deadline = rw_after(patience);
+static rw_handshake run_handshake(SSL *tls, int connection) {
+  rw_time deadline = rw_after(timeout);
   char byte = 0;
   int result = 0;
-  step last = MOVED;
-  while (last == MOVED && (result = SSL_read(tls, &byte, 1)) <= 0) {
-    last = SSL_want_read(tls) ? trade(tls, connection, deadline) : HUNG_UP;
+  step last = PROGRESSED;
+  while (last == PROGRESSED && (result = SSL_read(tls, &byte, 1)) <= 0) {
+    last = SSL_want_read(tls) ? exchange(tls, connection, deadline) : CLOSED;
   }
   rw_handshake outcome = {.speaks_tls = SSL_get0_peer_certificate(tls) != NULL};
   /* We finish only once the server has proved that its certificate is its own. */
   bool verified =
       SSL_get_verify_mode(tls) == SSL_VERIFY_PEER && SSL_get_finished(tls, &byte, 1) > 0;
-  outcome.rejected = verified && result <= 0 && last == HUNG_UP;
+  outcome.rejected = verified && result <= 0 && last == CLOSED;
   unsigned long failure = ERR_peek_last_error();
   if (ERR_GET_LIB(failure) == ERR_LIB_SSL && ERR_GET_REASON(failure) > SSL_AD_REASON_OFFSET &&
       ERR_GET_REASON(failure) <= SSL_AD_REASON_OFFSET + UINT8_MAX) {
@@ -116,9 +116,9 @@ rw_handshake rw_probe_tls(const rw_address *address, const rw_folder *folder,
   }
   SSL_CTX *context = SSL_CTX_new(TLS_client_method());
   SSL *tls = SSL_new(context);
-  if (tls != NULL && equip(tls, folder, bundle) &&
+  if (tls != NULL && configure(tls, folder, bundle) &&
       (connect(connection, (struct sockaddr *)&to, size) == 0 || errno == EINPROGRESS)) {
-    outcome = shake(tls, connection);
+    outcome = run_handshake(tls, connection);
   }
   ERR_clear_error();
   SSL_free(tls);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/config/settings.h"
-#include "common/tls/secret_file.h"
+#include "common/tls/files.h"
 
 /* $XDG_CONFIG_HOME/rankwire/secret, or the same under ~/.config. */
 RW_MUST_USE rw_status rw_secret_path(rw_path *path, rw_error *error);

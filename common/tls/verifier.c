@@ -26,8 +26,8 @@ static bool accepts(const verifier *check, const rw_identity *server) {
 }
 
 /* NULL if the server is accepted; else gRPC's details, which it frees. */
-static char *judge(const verifier *check, const rw_peer_certificates *shown) {
-  static const char format[] = RW_VERDICT_START "%s" RW_VERDICT_END;
+static char *check_server(const verifier *check, const rw_peer_certificates *shown) {
+  static const char format[] = RW_REJECTION_START "%s" RW_REJECTION_END;
   rw_identity server;
   rw_domain domain;
   rw_error error;
@@ -51,7 +51,7 @@ static int verify(void *context, grpc_tls_custom_verification_check_request *req
   (void)callback_argument;
   rw_peer_certificates shown = rw_peer_certificates_from_pem(
       request->peer_info.peer_cert, request->peer_info.peer_cert_full_chain);
-  *details = judge(context, &shown);
+  *details = check_server(context, &shown);
   *status = *details == NULL ? GRPC_STATUS_OK : GRPC_STATUS_UNAUTHENTICATED;
   rw_peer_certificates_release(&shown);
   return true;

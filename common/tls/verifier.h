@@ -7,8 +7,8 @@
 /* A refusal comes back inside gRPC's details of the failed connection, between these two: the
  * URI of a server that is not the one expected, the message of rw_chain_identify, or nothing if the
  * server has no identity. None of them can hold the second. */
-#define RW_VERDICT_START "rankwire<<"
-#define RW_VERDICT_END ">>"
+#define RW_REJECTION_START "rankwire<<"
+#define RW_REJECTION_END ">>"
 
 /* Copies `self` and `domains`. Free with grpc_tls_certificate_verifier_release. */
 grpc_tls_certificate_verifier *rw_verifier_create(const rw_identity *self,

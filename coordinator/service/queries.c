@@ -176,7 +176,7 @@ void rw_query_gauges(void *context, rw_scrape *scrape) {
   rw_lock(&coordinator->lock);
   bool leading = rw_standby_excuse(coordinator) == NULL;
   if (coordinator->change_log != NULL) {
-    rw_scrape_leading(scrape, leading);
+    rw_scrape_is_leader(scrape, leading);
   }
   for (const rw_tenant *tenant = TAILQ_FIRST(&coordinator->tenants); tenant != NULL && leading;
        tenant = TAILQ_NEXT(tenant, tenants)) {

@@ -22,8 +22,8 @@ class Report:
         assert done.returncode == min(problems, 1), self.text + done.stderr
         self.problems = problems
 
-    def expect(self, verdict, topic, pattern):
-        found = re.search(rf"^{verdict} +{topic} +.*{pattern}", self.text, re.MULTILINE)
+    def expect(self, level, topic, pattern):
+        found = re.search(rf"^{level} +{topic} +.*{pattern}", self.text, re.MULTILINE)
         assert found, self.text
         return self
 

@@ -17,9 +17,9 @@ const char *__asan_default_options(void) {
 const char *__ubsan_default_options(void) { return "abort_on_error=1:print_stacktrace=1"; }
 // NOLINTEND(bugprone-reserved-identifier,misc-use-internal-linkage)
 
-/* A launcher gets SIGCONT when its guard dies. That would cancel the SIGSTOP with which the leak
+/* A launcher gets SIGCONT when its reaper dies. That would cancel the SIGSTOP with which the leak
  * check attaches, and the check would then spin for ever. Destructors run before it. */
-__attribute__((destructor)) static void outlive_the_guard(void) {
+__attribute__((destructor)) static void outlive_the_reaper(void) {
   int number = 0;
   if (prctl(PR_GET_PDEATHSIG, &number) == 0 && number == SIGCONT) {
     prctl(PR_SET_PDEATHSIG, 0);

@@ -76,12 +76,12 @@ static rw_endpoint endpoint(const char *text) {
   return parsed;
 }
 
-typedef struct wish {
+typedef struct criteria {
   const char *listen, *advertise, *ifname, *coordinator;
-} wish;
+} criteria;
 
 /* "LISTEN ADVERTISE", or the error's message. */
-static const char *choose(wish given) {
+static const char *choose(criteria given) {
   static rw_error result;
   rw_endpoint listen = endpoint(given.listen);
   rw_endpoint advertise = endpoint(given.advertise);
@@ -114,58 +114,60 @@ static void expect(const char *result, const char *start) {
   cr_expect_eq(strncmp(result, start, strlen(start)), 0, "\"%s\" is not \"%s\"", result, start);
 }
 
-Test(host, passes_over_a_docker_bridge_and_a_name_that_resolves_to_127_0_1_1) {
+Test(host, skips_a_docker_bridge_and_a_name_that_resolves_to_127_0_1_1) {
   become_host(IPV4 " && ip address del 10.1.0.2/24 dev ib0");
-  expect(choose((wish){0}), "10.0.0.2:0 10.0.0.2:0");
-  expect(choose((wish){.coordinator = "node1:1"}), "10.0.0.2:0 10.0.0.2:0");
-  expect(choose((wish){.coordinator = "172.17.0.5:1"}), "10.0.0.2:0 10.0.0.2:0");
-  expect(choose((wish){.coordinator = "not-known-yet:1"}), "10.0.0.2:0 10.0.0.2:0");
-  expect(choose((wish){.listen = "node1:7"}), "10.0.0.2:7 10.0.0.2:0");
-  expect(choose((wish){.advertise = "node1"}), "10.0.0.2:0 10.0.0.2:0");
+  expect(choose((criteria){0}), "10.0.0.2:0 10.0.0.2:0");
+  expect(choose((criteria){.coordinator = "node1:1"}), "10.0.0.2:0 10.0.0.2:0");
+  expect(choose((criteria){.coordinator = "172.17.0.5:1"}), "10.0.0.2:0 10.0.0.2:0");
+  expect(choose((criteria){.coordinator = "not-known-yet:1"}), "10.0.0.2:0 10.0.0.2:0");
+  expect(choose((criteria){.listen = "node1:7"}), "10.0.0.2:7 10.0.0.2:0");
+  expect(choose((criteria){.advertise = "node1"}), "10.0.0.2:0 10.0.0.2:0");
 }
 
 Test(host, takes_the_address_that_routes_to_the_coordinator) {
   become_host(IPV4);
-  expect(choose((wish){.coordinator = "node2:1"}), "10.1.0.2:0 10.1.0.2:0");
-  expect(choose((wish){.coordinator = "10.0.0.9:1"}), "10.0.0.2:0 10.0.0.2:0");
+  expect(choose((criteria){.coordinator = "node2:1"}), "10.1.0.2:0 10.1.0.2:0");
+  expect(choose((criteria){.coordinator = "10.0.0.9:1"}), "10.0.0.2:0 10.0.0.2:0");
 }
 
 Test(host, a_local_job_stays_on_loopback) {
   become_host(IPV4);
-  expect(choose((wish){.coordinator = "localhost:1"}), "127.0.0.1:0 127.0.0.1:0");
-  expect(choose((wish){.coordinator = "[::1]:1"}), "[::1]:0 [::1]:0");
+  expect(choose((criteria){.coordinator = "localhost:1"}), "127.0.0.1:0 127.0.0.1:0");
+  expect(choose((criteria){.coordinator = "[::1]:1"}), "[::1]:0 [::1]:0");
 }
 
 Test(host, one_without_a_network_uses_loopback) {
   become_host("true");
-  expect(choose((wish){.coordinator = "node1:1"}), "127.0.0.1:0 127.0.0.1:0");
+  expect(choose((criteria){.coordinator = "node1:1"}), "127.0.0.1:0 127.0.0.1:0");
 }
 
 Test(host, one_with_only_ipv6_uses_it) {
   become_host(IPV6);
-  expect(choose((wish){0}), "[fd00::2]:0 [fd00::2]:0");
-  expect(choose((wish){.coordinator = "node1:1"}), "[fd00::2]:0 [fd00::2]:0");
+  expect(choose((criteria){0}), "[fd00::2]:0 [fd00::2]:0");
+  expect(choose((criteria){.coordinator = "node1:1"}), "[fd00::2]:0 [fd00::2]:0");
   expect(address_from(rw_endpoint_resolve, "many:5"), "[fd00::7]:5");
 }
 
 Test(host, the_settings_win) {
   become_host(IPV4);
-  expect(choose((wish){.listen = "10.0.0.2:7", .coordinator = "node2:1"}), "10.0.0.2:7 10.0.0.2:0");
-  expect(choose((wish){.listen = "0.0.0.0", .coordinator = "node2:1"}), "0.0.0.0:0 10.1.0.2:0");
-  expect(choose((wish){.ifname = "ib0", .coordinator = "localhost:1"}), "10.1.0.2:0 10.1.0.2:0");
-  expect(choose((wish){.advertise = "node1-ib"}), "10.1.0.2:0 10.1.0.2:0");
-  expect(choose((wish){.advertise = "192.0.2.1:9"}), "[::]:9 192.0.2.1:9");
-  expect(choose((wish){.advertise = "192.0.2.1", .ifname = "ib0"}), "10.1.0.2:0 192.0.2.1:0");
-  expect(choose((wish){.listen = "[::]:7", .advertise = "192.0.2.1:9"}), "[::]:7 192.0.2.1:9");
+  expect(choose((criteria){.listen = "10.0.0.2:7", .coordinator = "node2:1"}),
+         "10.0.0.2:7 10.0.0.2:0");
+  expect(choose((criteria){.listen = "0.0.0.0", .coordinator = "node2:1"}), "0.0.0.0:0 10.1.0.2:0");
+  expect(choose((criteria){.ifname = "ib0", .coordinator = "localhost:1"}),
+         "10.1.0.2:0 10.1.0.2:0");
+  expect(choose((criteria){.advertise = "node1-ib"}), "10.1.0.2:0 10.1.0.2:0");
+  expect(choose((criteria){.advertise = "192.0.2.1:9"}), "[::]:9 192.0.2.1:9");
+  expect(choose((criteria){.advertise = "192.0.2.1", .ifname = "ib0"}), "10.1.0.2:0 192.0.2.1:0");
+  expect(choose((criteria){.listen = "[::]:7", .advertise = "192.0.2.1:9"}), "[::]:7 192.0.2.1:9");
 }
 
 Test(host, a_setting_that_cannot_work_names_its_cause) {
   become_host(IPV4);
-  expect(choose((wish){.listen = "node2"}), "cannot listen at 10.1.0.9");
-  expect(choose((wish){.listen = "nobody"}), "cannot resolve the host name \"nobody\"");
-  expect(choose((wish){.advertise = "0.0.0.0"}), "cannot advertise 0.0.0.0");
-  expect(choose((wish){.ifname = "eth9"}), "the interface \"eth9\" (RANKWIRE_IFNAME) does not");
-  expect(choose((wish){.ifname = "p0"}),
+  expect(choose((criteria){.listen = "node2"}), "cannot listen at 10.1.0.9");
+  expect(choose((criteria){.listen = "nobody"}), "cannot resolve the host name \"nobody\"");
+  expect(choose((criteria){.advertise = "0.0.0.0"}), "cannot advertise 0.0.0.0");
+  expect(choose((criteria){.ifname = "eth9"}), "the interface \"eth9\" (RANKWIRE_IFNAME) does not");
+  expect(choose((criteria){.ifname = "p0"}),
          "the interface \"p0\" (RANKWIRE_IFNAME) is down, or has no");
 }
 

@@ -18,23 +18,23 @@ static const rw_interface host[] = {
     UP("ib0", "10.1.0.2"),         UP("lo", "10.255.0.2"),
 };
 
-static const char *pick(size_t count, rw_interface_wish wish) {
-  const rw_interface *picked = rw_interface_pick(host, count, wish);
+static const char *pick(size_t count, rw_interface_criteria criteria) {
+  const rw_interface *picked = rw_interface_pick(host, count, criteria);
   return picked == NULL ? "none" : picked->address.ip;
 }
 
 static const char *pick_routed(size_t count, rw_address route) {
-  return pick(count, (rw_interface_wish){.route = &route});
+  return pick(count, (rw_interface_criteria){.route = &route});
 }
 
 Test(interface, skips_bridges_loopback_link_local_and_down) {
-  cr_expect_str_eq(pick(USELESS, (rw_interface_wish){0}), "none");
-  cr_expect_str_eq(pick(RW_COUNT(host), (rw_interface_wish){0}), "10.0.0.2");
+  cr_expect_str_eq(pick(USELESS, (rw_interface_criteria){0}), "none");
+  cr_expect_str_eq(pick(RW_COUNT(host), (rw_interface_criteria){0}), "10.0.0.2");
 }
 
 Test(interface, takes_ipv6_where_there_is_nothing_else) {
-  cr_expect_str_eq(pick(USELESS + 1, (rw_interface_wish){0}), "fd00::2");
-  cr_expect_str_eq(pick(USELESS + 1, (rw_interface_wish){.ipv4_only = true}), "none");
+  cr_expect_str_eq(pick(USELESS + 1, (rw_interface_criteria){0}), "fd00::2");
+  cr_expect_str_eq(pick(USELESS + 1, (rw_interface_criteria){.ipv4_only = true}), "none");
 }
 
 Test(interface, follows_the_route_to_the_coordinator) {
@@ -50,7 +50,7 @@ Test(interface, leaves_a_route_over_loopback_or_a_bridge_if_it_can) {
 }
 
 Test(interface, a_named_one_is_taken_whatever_its_kind) {
-  cr_expect_str_eq(pick(RW_COUNT(host), (rw_interface_wish){.name = "docker0"}), "172.17.0.1");
-  cr_expect_str_eq(pick(RW_COUNT(host), (rw_interface_wish){.name = "lo"}), "127.0.0.1");
-  cr_expect_str_eq(pick(RW_COUNT(host), (rw_interface_wish){.name = "eno1"}), "none");
+  cr_expect_str_eq(pick(RW_COUNT(host), (rw_interface_criteria){.name = "docker0"}), "172.17.0.1");
+  cr_expect_str_eq(pick(RW_COUNT(host), (rw_interface_criteria){.name = "lo"}), "127.0.0.1");
+  cr_expect_str_eq(pick(RW_COUNT(host), (rw_interface_criteria){.name = "eno1"}), "none");
 }

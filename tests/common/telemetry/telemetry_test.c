@@ -26,7 +26,7 @@ static void record(rw_audit *audit, rw_audit_kind kind, const char *event, const
 }
 
 /* The number of lines that hold `text`, where one that has a count stands for so many. */
-static long tally(int file, const char *text) {
+static long count_events(int file, const char *text) {
   FILE *lines = fdopen(dup(file), "r");
   cr_assert_eq(fseek(lines, 0, SEEK_SET), 0);
   long total = 0;
@@ -50,25 +50,25 @@ Test(audit, a_flood_is_rationed_and_reported_and_costs_others_nothing) {
   record(audit, RW_AUDIT_REFUSAL, "refused", "quiet", 3);
   long dropped = (long)rw_audit_dropped(audit);
   rw_audit_close(audit);
-  cr_assert_eq(tally(file, "\"joined\",\"tenant\":\"quiet\""), 4096);
-  cr_assert_eq(tally(file, "\"refused\",\"tenant\":\"quiet\""), 3);
-  cr_assert_eq(tally(file, "\"lost\""), 1);
-  cr_assert_lt(tally(file, "\"refused\",\"tenant\":\"loud\""), 400);
-  cr_assert_lt(tally(file, "\"joined\",\"tenant\":\"loud\""), 22000);
-  cr_assert_eq(tally(file, "\"dropped\",\"tenant\":\"loud\""), dropped);
-  cr_assert_eq(tally(file, "\"loud\""), 100001);
+  cr_assert_eq(count_events(file, "\"joined\",\"tenant\":\"quiet\""), 4096);
+  cr_assert_eq(count_events(file, "\"refused\",\"tenant\":\"quiet\""), 3);
+  cr_assert_eq(count_events(file, "\"lost\""), 1);
+  cr_assert_lt(count_events(file, "\"refused\",\"tenant\":\"loud\""), 400);
+  cr_assert_lt(count_events(file, "\"joined\",\"tenant\":\"loud\""), 22000);
+  cr_assert_eq(count_events(file, "\"dropped\",\"tenant\":\"loud\""), dropped);
+  cr_assert_eq(count_events(file, "\"loud\""), 100001);
 }
 
 Test(audit, a_tenant_cannot_spend_the_ration_of_the_admin_who_removes_its_job) {
   int file = memfd_create("audit", 0);
   rw_audit *audit = open_on(file);
   record(audit, RW_AUDIT_REMOVAL, "own", "loud", 50000);
-  rw_audit_entry removal = {.event = "job_removed", .tenant = "loud", .payer = ""};
+  rw_audit_entry removal = {.event = "job_removed", .tenant = "loud", .charged_tenant = ""};
   for (int i = 0; i < 100; i++) {
     rw_audit_record(audit, RW_AUDIT_REMOVAL, &removal);
   }
   rw_audit_close(audit);
-  cr_assert_eq(tally(file, "\"job_removed\",\"tenant\":\"loud\""), 100);
+  cr_assert_eq(count_events(file, "\"job_removed\",\"tenant\":\"loud\""), 100);
 }
 
 Test(audit, two_writers_of_one_file_keep_their_lines_whole) {
@@ -79,7 +79,7 @@ Test(audit, two_writers_of_one_file_keep_their_lines_whole) {
   }
   rw_audit_close(writers[0]);
   rw_audit_close(writers[1]);
-  cr_assert_eq(tally(file, "Z\",\"event\":\"joined\",\"tenant\":\"a\"}\n"), 4000);
+  cr_assert_eq(count_events(file, "Z\",\"event\":\"joined\",\"tenant\":\"a\"}\n"), 4000);
 }
 
 Test(audit, any_text_stays_inside_its_string) {
@@ -87,7 +87,8 @@ Test(audit, any_text_stays_inside_its_string) {
   rw_audit *audit = open_on(file);
   record(audit, RW_AUDIT_REFUSAL, "\"}\n\\\xff\xc3\xa9", "a", 1);
   rw_audit_close(audit);
-  cr_assert_eq(tally(file, "\"event\":\"\\\"}\\\\x0a\\\\\\\\xff\xc3\xa9\",\"tenant\":\"a\"}"), 1);
+  cr_assert_eq(
+      count_events(file, "\"event\":\"\\\"}\\\\x0a\\\\\\\\xff\xc3\xa9\",\"tenant\":\"a\"}"), 1);
 }
 
 Test(audit, a_pipe_that_nobody_reads_does_not_hang_the_exit, .timeout = 60) {

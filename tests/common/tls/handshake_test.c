@@ -16,7 +16,7 @@
 
 #define WORKER "tenant/t/job/j/worker"
 
-/* "served CALLER", "CODE: explanation" for a lasting failure, or "passing: details". */
+/* "served CALLER", "CODE: explanation" for a lasting failure, or "transient: details". */
 static const char *outcome(const rw_credentials *credentials, rw_expected_server expected) {
   static char words[2 * RW_ERROR_SIZE];
   char details[RW_ERROR_SIZE];
@@ -28,7 +28,7 @@ static const char *outcome(const rw_credentials *credentials, rw_expected_server
              rw_credentials_probe(credentials, server_address, details, &error)) {
     (void)snprintf(words, sizeof words, "%s: %s", rw_status_name(error.code), error.message);
   } else {
-    (void)snprintf(words, sizeof words, "passing: %s", details);
+    (void)snprintf(words, sizeof words, "transient: %s", details);
   }
   return words;
 }
@@ -151,10 +151,10 @@ Test(handshake, a_caller_without_a_trusted_certificate_is_not_served) {
     if (with_certificate) {
       grpc_tls_credentials_options_set_identity_certificate_provider(options, provider);
     }
-    grpc_channel_credentials *stranger = grpc_tls_credentials_create(options);
+    grpc_channel_credentials *untrusted = grpc_tls_credentials_create(options);
     char details[RW_ERROR_SIZE];
-    cr_expect_eq(call_once(stranger, details), GRPC_STATUS_UNAVAILABLE, "%s", details);
-    grpc_channel_credentials_release(stranger);
+    cr_expect_eq(call_once(untrusted, details), GRPC_STATUS_UNAVAILABLE, "%s", details);
+    grpc_channel_credentials_release(untrusted);
     grpc_tls_certificate_provider_release(provider);
     grpc_tls_certificate_verifier_release(verifier);
   }
@@ -202,11 +202,11 @@ Test(handshake, a_server_without_tls_1_3_is_named) {
 
 Test(handshake, a_refused_or_reset_connection_is_worth_another_try) {
   int listener = bind_stand_in();
-  expect_part(dial(as(WORKER), RW_EXPECT_WORKER), "passing");
+  expect_part(dial(as(WORKER), RW_EXPECT_WORKER), "transient");
   pthread_t thread;
   cr_assert_eq(listen(listener, 1), 0);
   pthread_create(&thread, NULL, reset_one_connection, &listener);
-  expect_part(dial(as(WORKER), RW_EXPECT_WORKER), "passing");
+  expect_part(dial(as(WORKER), RW_EXPECT_WORKER), "transient");
   pthread_join(thread, NULL);
   close(listener);
 }

@@ -56,19 +56,19 @@ enum { PROCESSES = 64 };
 typedef char secret_text[RW_MAX_SECRET + 1];
 
 static void load_at_once(const rw_path *path, secret_text *secrets) {
-  int gate[2];
+  int start_pipe[2];
   pid_t children[PROCESSES];
-  cr_assert_eq(pipe(gate), 0);
+  cr_assert_eq(pipe(start_pipe), 0);
   for (int i = 0; i < PROCESSES; i++) {
     children[i] = fork();
     if (children[i] == 0) {
       char byte;
-      close(gate[1]);
-      _exit(read(gate[0], &byte, 1) != 0 || rw_secret_load(path, secrets[i], NULL) != RW_OK);
+      close(start_pipe[1]);
+      _exit(read(start_pipe[0], &byte, 1) != 0 || rw_secret_load(path, secrets[i], NULL) != RW_OK);
     }
   }
-  close(gate[1]);
-  close(gate[0]);
+  close(start_pipe[1]);
+  close(start_pipe[0]);
   for (int i = 0; i < PROCESSES; i++) {
     int status = -1;
     cr_expect(children[i] > 0 && waitpid(children[i], &status, 0) > 0 && status == 0);

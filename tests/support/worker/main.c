@@ -315,7 +315,7 @@ static rw_status run_command(rw_error *error) {
   return worker_fail(error, "no command \"%s\"", name);
 }
 
-static bool obey(char *line) {
+static bool execute(char *line) {
   words = line;
   answer[0] = '\0';
   rw_error error;
@@ -333,11 +333,11 @@ static bool obey(char *line) {
 int main(int argc, char **argv) {
   bool going = true;
   for (int i = 1; going && i < argc; i++) {
-    going = obey(argv[i]);
+    going = execute(argv[i]);
   }
   for (char line[4096]; going && fgets(line, sizeof line, stdin) != NULL;) {
     *strchrnul(line, '\n') = '\0';
-    (void)obey(line);
+    (void)execute(line);
   }
   rw_agent_destroy(worker_agent);
   worker_agent = NULL;

@@ -30,8 +30,8 @@ void rw_file_release(rw_file *file);
 RW_MUST_USE rw_status rw_folder_make(const char *folder, mode_t mode, rw_error *error);
 
 /* Writes `text` through to the disk, in a new file beside `path` that the caller renames. */
-RW_MUST_USE rw_status rw_file_stage(const char *path, const char *text, mode_t mode,
-                                    rw_path *staged, rw_error *error);
+RW_MUST_USE rw_status rw_file_write_temporary(const char *path, const char *text, mode_t mode,
+                                              rw_path *temporary, rw_error *error);
 
 /* Makes a file that is complete from the instant that it exists. RW_ALREADY_EXISTS if there is
  * one: of any number of processes that try at once, on NFS too, one wins. */

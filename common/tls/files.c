@@ -1,4 +1,4 @@
-#include "common/tls/secret_file.h"
+#include "common/tls/files.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -15,9 +15,9 @@ static rw_status fail_errno(rw_error *error, const char *verb, const char *path)
                  verb, path, strerror(errno));
 }
 
-static rw_status concatenate(const char *head, const char *joint, const char *tail, rw_path *path,
-                             rw_error *error) {
-  if (snprintf(path->text, sizeof path->text, "%s%s%s", head, joint, tail) >= PATH_MAX) {
+static rw_status concatenate(const char *head, const char *separator, const char *tail,
+                             rw_path *path, rw_error *error) {
+  if (snprintf(path->text, sizeof path->text, "%s%s%s", head, separator, tail) >= PATH_MAX) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "the path %.100s... is too long", head);
   }
   return RW_OK;
@@ -92,10 +92,10 @@ rw_status rw_folder_make(const char *folder, mode_t mode, rw_error *error) {
   return RW_OK;
 }
 
-rw_status rw_file_stage(const char *path, const char *text, mode_t mode, rw_path *staged,
-                        rw_error *error) {
-  RW_TRY(concatenate(path, ".", "XXXXXX", staged, error));
-  int descriptor = mkostemp(staged->text, O_CLOEXEC);
+rw_status rw_file_write_temporary(const char *path, const char *text, mode_t mode,
+                                  rw_path *temporary, rw_error *error) {
+  RW_TRY(concatenate(path, ".", "XXXXXX", temporary, error));
+  int descriptor = mkostemp(temporary->text, O_CLOEXEC);
   if (descriptor < 0) {
     return fail_errno(error, "write", path);
   }
@@ -107,20 +107,20 @@ rw_status rw_file_stage(const char *path, const char *text, mode_t mode, rw_path
   rw_status status = RW_OK;
   if (put < 0 || fchmod(descriptor, mode) != 0 || fsync(descriptor) != 0) {
     status = fail_errno(error, "write", path);
-    unlink(staged->text);
+    unlink(temporary->text);
   }
   close(descriptor);
   return status;
 }
 
 rw_status rw_file_create(const char *path, const char *text, mode_t mode, rw_error *error) {
-  rw_path staged;
-  RW_TRY(rw_file_stage(path, text, mode, &staged, error));
+  rw_path temporary;
+  RW_TRY(rw_file_write_temporary(path, text, mode, &temporary, error));
   rw_status status = RW_OK;
-  if (link(staged.text, path) != 0) {
+  if (link(temporary.text, path) != 0) {
     status = errno == EEXIST ? rw_fail(error, RW_ALREADY_EXISTS, "%s already exists", path)
                              : fail_errno(error, "write", path);
   }
-  unlink(staged.text);
+  unlink(temporary.text);
   return status;
 }
