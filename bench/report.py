@@ -111,7 +111,7 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 
 class Report:
-    """A run's figures by contender, and how they compare with the targets. What was not run is left out."""
+    """A run's figures by contender, and their comparisons. What was not run is left out."""
 
     def __init__(self, results: Mapping[str, Samples]) -> None:
         self._results = results

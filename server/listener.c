@@ -11,7 +11,7 @@
 #include "common/grpc/channel.h"
 #include "common/grpc/slices.h"
 #include "common/net/fork_sockets.h"
-#include "common/tls/expiry.h"
+#include "common/tls/peer_certificates.h"
 #include "server/call_expiry.h"
 #include "server/standard_services.h"
 

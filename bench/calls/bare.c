@@ -1,3 +1,4 @@
+/* What the client and the server on bare gRPC share. */
 #include "bench/calls/bare.h"
 
 #include "bench/calls/workload.h"

@@ -1,3 +1,4 @@
+/* The timed calls that every contender makes. */
 #include "bench/calls/workload.h"
 
 #include <errno.h>

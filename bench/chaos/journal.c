@@ -1,3 +1,4 @@
+/* Appends a worker's events to the file that journal.py checks. */
 #include "bench/chaos/journal.h"
 
 #include <fcntl.h>

@@ -1,3 +1,4 @@
+/* Draws each call's size, timeout and behaviour from its number. */
 #include "bench/chaos/plan.h"
 
 #include <stdatomic.h>

@@ -1,3 +1,4 @@
+/* The threads that make random calls, and the handler that serves them. */
 #include "bench/chaos/traffic.h"
 
 #include <pthread.h>

@@ -9,7 +9,7 @@
 #include "common/base/random.h"
 #include "common/grpc/methods.h"
 #include "common/grpc/slices.h"
-#include "common/tls/expiry.h"
+#include "common/tls/peer_certificates.h"
 
 /* Renewals are tried within this many seconds of the end, each after half of what is left. */
 enum { RENEWAL_WINDOW = 3600 };

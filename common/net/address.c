@@ -1,3 +1,4 @@
+/* Parses, resolves and formats network addresses. */
 #include "common/net/address.h"
 
 #include <arpa/inet.h>
@@ -173,7 +174,7 @@ bool rw_endpoint_is_local(const rw_endpoint *endpoint) {
   return fixed_address(endpoint, &address) && rw_address_is_loopback(&address);
 }
 
-/* An address without a route is the last resort: that of a dual-stack name on an IPv6-only host. */
+/* Higher is better. A name may have an address with no route, such as IPv4 on an IPv6-only host. */
 static int preference(const rw_address *address) {
   rw_address source;
   if (!rw_address_route(address, &source)) {
@@ -234,19 +235,15 @@ bool rw_address_from_ip(const char *ip, size_t size, uint16_t port, rw_address *
 }
 
 bool rw_address_from_socket(const struct sockaddr *socket_address, rw_address *address) {
-  if (socket_address->sa_family == AF_INET) {
-    struct sockaddr_in ipv4;
-    memcpy(&ipv4, socket_address, sizeof ipv4);
-    set_ip(AF_INET, &ipv4.sin_addr, ntohs(ipv4.sin_port), address);
-    return true;
+  int family = socket_address->sa_family;
+  if (family == AF_INET) {
+    const struct sockaddr_in *ipv4 = (const struct sockaddr_in *)socket_address;
+    set_ip(family, &ipv4->sin_addr, ntohs(ipv4->sin_port), address);
+  } else if (family == AF_INET6) {
+    const struct sockaddr_in6 *ipv6 = (const struct sockaddr_in6 *)socket_address;
+    set_ip(family, &ipv6->sin6_addr, ntohs(ipv6->sin6_port), address);
   }
-  if (socket_address->sa_family == AF_INET6) {
-    struct sockaddr_in6 ipv6;
-    memcpy(&ipv6, socket_address, sizeof ipv6);
-    set_ip(AF_INET6, &ipv6.sin6_addr, ntohs(ipv6.sin6_port), address);
-    return true;
-  }
-  return false;
+  return family == AF_INET || family == AF_INET6;
 }
 
 socklen_t rw_address_to_socket(const rw_address *address, struct sockaddr_storage *socket_address) {
@@ -272,12 +269,6 @@ bool rw_address_is_loopback(const rw_address *address) {
 
 bool rw_address_is_wildcard(const rw_address *address) {
   return strcmp(address->ip, "0.0.0.0") == 0 || strcmp(address->ip, "::") == 0;
-}
-
-bool rw_address_is_link_local(const rw_address *address) {
-  struct in6_addr bytes;
-  return strncmp(address->ip, "169.254.", 8) == 0 ||
-         (inet_pton(AF_INET6, address->ip, &bytes) == 1 && IN6_IS_ADDR_LINKLOCAL(&bytes));
 }
 
 bool rw_address_is_ipv6(const rw_address *address) { return strchr(address->ip, ':') != NULL; }

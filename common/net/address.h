@@ -33,7 +33,7 @@ rw_address_text rw_endpoint_format(const rw_endpoint *endpoint);
 
 enum { RW_MAX_ENDPOINTS = 8 };
 
-/* Servers that stand in for each other. */
+/* The addresses of replicas of one server. */
 typedef struct rw_endpoints {
   size_t count;
   rw_endpoint each[RW_MAX_ENDPOINTS];
@@ -62,7 +62,6 @@ socklen_t rw_address_to_socket(const rw_address *address, struct sockaddr_storag
 rw_address_text rw_address_format(const rw_address *address);
 bool rw_address_is_loopback(const rw_address *address);
 bool rw_address_is_wildcard(const rw_address *address);
-bool rw_address_is_link_local(const rw_address *address);
 bool rw_address_is_ipv6(const rw_address *address);
 
 /* The address of this host from which it would reach `target`. False if there is no route. Sends no

@@ -1,3 +1,4 @@
+/* Reads, raises and checks the process's limit on file descriptors. */
 #include "common/net/descriptor_limit.h"
 
 #include <limits.h>

@@ -12,5 +12,6 @@ void rw_descriptors_raise(void);
 /* Fails if a coordinator with room for `connections` cannot serve a job of `workers`. */
 RW_MUST_USE rw_status rw_descriptors_check(int32_t workers, int connections, rw_error *error);
 
-/* gRPC aborts if it cannot open the few that it starts with. */
+/* Fails unless a few more can be opened. gRPC aborts if it cannot open those that it starts with.
+ */
 RW_MUST_USE rw_status rw_descriptors_check_spare(rw_error *error);

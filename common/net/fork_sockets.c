@@ -1,3 +1,4 @@
+/* Finds our sockets in /proc/self/fd, and closes them in a forked child. */
 #include "common/net/fork_sockets.h"
 
 #include <dirent.h>
@@ -5,7 +6,6 @@
 #include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "common/base/mutex.h"
@@ -45,17 +45,12 @@ static bool is_claimed(int descriptor, bool listening) {
   return false;
 }
 
-static bool is_tcp(int descriptor) {
-  int protocol = 0;
-  socklen_t size = sizeof protocol;
-  return getsockopt(descriptor, SOL_SOCKET, SO_PROTOCOL, &protocol, &size) == 0 &&
-         protocol == IPPROTO_TCP;
-}
-
 static void close_if_claimed(const char *name) {
   int descriptor = name[0] == '.' ? -1 : (int)strtol(name, NULL, 10);
-  if (descriptor >= 0 && is_tcp(descriptor) &&
-      (is_claimed(descriptor, true) || is_claimed(descriptor, false))) {
+  int protocol = 0;
+  socklen_t size = sizeof protocol;
+  if (getsockopt(descriptor, SOL_SOCKET, SO_PROTOCOL, &protocol, &size) == 0 &&
+      protocol == IPPROTO_TCP && (is_claimed(descriptor, true) || is_claimed(descriptor, false))) {
     close(descriptor);
   }
 }
@@ -63,13 +58,14 @@ static void close_if_claimed(const char *name) {
 /* It must not allocate, as opendir does: another thread may have held the allocator's lock at the
  * fork, and not every allocator frees that lock in the child. */
 static void close_claimed(void) {
+  RW_ASSERT_HELD(&claims_lock);
   int folder = open("/proc/self/fd", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (folder < 0) {
     return;
   }
   char entries[2048];
-  for (long size = 0; (size = syscall(SYS_getdents64, folder, entries, sizeof entries)) > 0;) {
-    for (long at = 0; at < size;) {
+  for (ssize_t size = 0; (size = getdents64(folder, entries, sizeof entries)) > 0;) {
+    for (ssize_t at = 0; at < size;) {
       unsigned short length = 0;
       memcpy(&length, entries + at + offsetof(struct dirent64, d_reclen), sizeof length);
       close_if_claimed(entries + at + offsetof(struct dirent64, d_name));

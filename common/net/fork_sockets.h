@@ -1,5 +1,5 @@
 /* Which of the process's sockets are ours. A forked child closes them: were it to keep them open,
- * nobody would notice when its parent dies. gRPC does not show its descriptors, so they are known
+ * no peer would detect its parent's death. gRPC does not show its descriptors, so they are known
  * by their addresses. */
 #pragma once
 

@@ -1,3 +1,4 @@
+/* Chooses this host's addresses from its settings, routes and interfaces. */
 #include "common/net/host.h"
 
 #include <errno.h>
@@ -16,8 +17,8 @@ static bool is_set(const rw_endpoint *endpoint) {
   return endpoint != NULL && endpoint->host[0] != '\0';
 }
 
-/* False only if the kernel says so: any other trouble is for the real bind to report. */
-static bool is_ours(rw_address address) {
+/* False only if the kernel says so. The real bind reports any other failure. */
+static bool is_local_address(rw_address address) {
   address.port = 0;
   struct sockaddr_storage storage;
   socklen_t size = rw_address_to_socket(&address, &storage);
@@ -32,11 +33,11 @@ static bool is_ours(rw_address address) {
 
 static rw_address wildcard(void) {
   rw_address both_families = {.ip = "::"};
-  return is_ours(both_families) ? both_families : (rw_address){.ip = "0.0.0.0"};
+  return is_local_address(both_families) ? both_families : (rw_address){.ip = "0.0.0.0"};
 }
 
-/* Resolves a setting. The IP stays empty if there is none, or if it is a name that this host alone
- * takes for loopback, as Debian does its own. */
+/* Resolves a setting. The IP stays empty if there is none, or if it is a name that resolves to
+ * loopback only here, as a Debian host's own name does. */
 static rw_status resolve_setting(const rw_endpoint *endpoint, rw_address *address,
                                  rw_error *error) {
   *address = (rw_address){0};
@@ -50,16 +51,15 @@ static rw_status resolve_setting(const rw_endpoint *endpoint, rw_address *addres
 }
 
 /* Sets `choice->advertise` and the reason from the interfaces. */
-static rw_status detect(const rw_host_request *request, bool ipv4_only, rw_host_choice *choice,
-                        rw_error *error) {
-  rw_interface_criteria criteria = {.ipv4_only = ipv4_only};
-  criteria.name = request->ifname != NULL && request->ifname[0] != '\0' ? request->ifname : NULL;
+static rw_status detect(const rw_host_request *request, rw_interface_criteria criteria,
+                        rw_host_choice *choice, rw_error *error) {
   rw_address coordinator;
   rw_address route;
   if (is_set(request->coordinator) &&
       rw_endpoint_resolve(request->coordinator, &coordinator, NULL) == RW_OK) {
     if (criteria.name == NULL && rw_endpoint_is_local(request->coordinator)) {
-      choice->advertise = rw_address_is_ipv6(&coordinator) && !ipv4_only ? coordinator : loopback;
+      choice->advertise =
+          rw_address_is_ipv6(&coordinator) && !criteria.ipv4_only ? coordinator : loopback;
       choice->reason = "the job's address is loopback";
       return RW_OK;
     }
@@ -97,7 +97,7 @@ static rw_status check_settings(const rw_address *listen, const rw_address *adve
                    "or leave it unset",
                    advertise->ip);
   }
-  if (listen->ip[0] != '\0' && !is_ours(*listen)) {
+  if (listen->ip[0] != '\0' && !is_local_address(*listen)) {
     return rw_fail(error, RW_INVALID_ARGUMENT,
                    "cannot listen at %s, which is not an address of this host: correct "
                    "RANKWIRE_LISTEN, or give a translated address as RANKWIRE_ADVERTISE",
@@ -117,13 +117,15 @@ rw_status rw_host_choose(const rw_host_request *request, rw_host_choice *choice,
   rw_host_choice chosen = {.advertise = listen, .reason = "it is the address to listen at"};
   if (advertise.ip[0] == '\0' ? listen.ip[0] == '\0' || rw_address_is_wildcard(&listen)
                               : listen.ip[0] == '\0' && named_interface) {
-    RW_TRY(detect(request, strcmp(listen.ip, "0.0.0.0") == 0, &chosen, error));
+    rw_interface_criteria criteria = {.name = named_interface ? request->ifname : NULL,
+                                      .ipv4_only = strcmp(listen.ip, "0.0.0.0") == 0};
+    RW_TRY(detect(request, criteria, &chosen, error));
   }
   chosen.listen = listen.ip[0] != '\0' ? listen : chosen.advertise;
   if (advertise.ip[0] != '\0') {
     if (chosen.listen.ip[0] == '\0') {
       /* Behind address translation, nothing says at which interface the peers will arrive. */
-      chosen.listen = is_ours(advertise) ? advertise : wildcard();
+      chosen.listen = is_local_address(advertise) ? advertise : wildcard();
     }
     chosen.advertise = advertise;
     chosen.reason = "it is the address to advertise";
@@ -141,7 +143,7 @@ rw_status rw_host_bind_address(const rw_endpoint *endpoint, rw_address *address,
   (void)gethostname(own_name, sizeof own_name - 1);
   if (literal || strcasecmp(endpoint->host, own_name) != 0) {
     RW_TRY(rw_endpoint_resolve(endpoint, address, error));
-    if (!is_ours(*address)) {
+    if (!is_local_address(*address)) {
       return rw_fail(error, RW_INVALID_ARGUMENT,
                      "cannot host the coordinator at %s, since %s is not an address of this host "
                      "(%s): give the address of the host that runs rank 0",

@@ -1,5 +1,7 @@
+/* Lists this host's network interfaces, and ranks their addresses. */
 #include "common/net/interface.h"
 
+#include <arpa/inet.h>
 #include <errno.h>
 #include <ifaddrs.h>
 #include <linux/if.h>
@@ -56,7 +58,11 @@ static bool is_internal(const char *name) {
 static int score(const rw_interface *interface, rw_interface_criteria criteria) {
   const rw_address *address = &interface->address;
   bool ipv6 = rw_address_is_ipv6(address);
-  if (!interface->up || rw_address_is_link_local(address) || (ipv6 && criteria.ipv4_only)) {
+  struct in6_addr bytes;
+  bool link_local =
+      strncmp(address->ip, "169.254.", 8) == 0 ||
+      (inet_pton(AF_INET6, address->ip, &bytes) == 1 && IN6_IS_ADDR_LINKLOCAL(&bytes));
+  if (!interface->up || link_local || (ipv6 && criteria.ipv4_only)) {
     return 0;
   }
   bool routed = criteria.route != NULL && strcmp(criteria.route->ip, address->ip) == 0;

@@ -1,3 +1,4 @@
+/* Probes ports with non-blocking connections, which a timer polls. */
 #include "common/net/port_prober.h"
 
 #include <errno.h>
@@ -9,7 +10,7 @@
 #include "common/base/mutex.h"
 
 static const rw_time period = 2 * RW_MILLISECOND;
-enum { TIMEOUT_PERIODS = 500, SUSPECT_TRIES = 4 }; /* periods; connections */
+enum { TIMEOUT_PERIODS = 500, SUSPECT_TRIES = 4 };
 
 typedef struct probe {
   STAILQ_ENTRY(probe) next;
@@ -40,6 +41,7 @@ static void close_socket(probe *attempt) {
 }
 
 static void dial(probe *attempt) {
+  RW_ASSERT(attempt->descriptor < 0);
   struct sockaddr_storage to;
   socklen_t size = rw_address_to_socket(&attempt->address, &to);
   attempt->descriptor = socket(to.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
@@ -83,6 +85,7 @@ static bool advance(probe *attempt, rw_probe_result *result) {
 }
 
 static void advance_all(rw_timer *timer) {
+  RW_ASSERT_NO_LOCKS();
   rw_prober *prober = RW_CONTAINER(timer, rw_prober, timer);
   probe_list due = STAILQ_HEAD_INITIALIZER(due);
   probe_list open = STAILQ_HEAD_INITIALIZER(open);
@@ -110,10 +113,8 @@ static void advance_all(rw_timer *timer) {
 
 rw_prober *rw_prober_create(rw_timers *timers, rw_probed_fn done, void *context) {
   rw_prober *prober = RW_NEW(rw_prober);
-  prober->timers = timers;
-  prober->timer.fire = advance_all;
-  prober->done = done;
-  prober->context = context;
+  *prober =
+      (rw_prober){.timers = timers, .timer.fire = advance_all, .done = done, .context = context};
   rw_mutex_init(&prober->lock, RW_LOCK_PORT_PROBER);
   STAILQ_INIT(&prober->probes);
   return prober;
@@ -136,7 +137,7 @@ void rw_prober_start(rw_prober *prober, const rw_address *address, bool suspect,
                      .token = token,
                      .descriptor = -1,
                      .tries_left = suspect ? SUSPECT_TRIES : 1};
-  /* Now, so that it asks before whatever the caller sends next can lead the process to end. */
+  /* Not on the timer: the caller's next message may make the probed process exit. */
   dial(attempt);
   rw_lock(&prober->lock);
   if (STAILQ_EMPTY(&prober->probes)) {

@@ -1,4 +1,4 @@
-/* Asking whether anything listens at an address. A port that answered and now refuses proves that
+/* Probes whether anything listens at an address. A port that answered and now refuses proves that
  * its process is gone, long before a heartbeat timeout could. */
 #pragma once
 

@@ -1,3 +1,4 @@
+/* The audit log's rate limits, its queue, and the thread that writes it. */
 #include "common/telemetry/audit.h"
 
 #include <errno.h>
@@ -19,7 +20,8 @@
 #include "common/telemetry/quote.h"
 #include "common/telemetry/registry.h"
 
-/* A burst of membership holds the joins and the leaves of two jobs of 4,096 workers. */
+/* Token buckets. The burst for membership holds the joins and the leaves of two jobs of 4,096
+ * workers. */
 static const struct {
   int64_t burst;
   rw_time interval;
@@ -36,7 +38,7 @@ static const struct {
 
 typedef struct tenant_state {
   rw_record key;
-  rw_time refilled_at[RW_AUDIT_KINDS]; /* when the ration is whole again */
+  rw_time refilled_at[RW_AUDIT_KINDS]; /* when each token bucket is full again */
   size_t queued;
   uint64_t unreported; /* lines that were dropped */
 } tenant_state;
@@ -52,11 +54,11 @@ typedef struct line {
 struct rw_audit {
   int file;
   pthread_t thread;
-  bool failing; /* the thread's own, as is the next */
+  bool failing; /* the last write failed; only the thread uses this and `torn` */
   bool torn;    /* the file ends in a part of a line */
   _Atomic uint64_t dropped;
 
-  rw_mutex lock; /* guards the rest */
+  rw_mutex lock; /* protects the rest */
   pthread_cond_t changed;
   rw_registry tenants;
   STAILQ_HEAD(, line) queue;
@@ -76,6 +78,7 @@ static char *put_time(char *out) {
 
 static void enqueue(rw_audit *audit, tenant_state *owner, const rw_audit_entry *entry,
                     uint64_t lost) {
+  RW_ASSERT_HELD(&audit->lock);
   const char *const fields[][2] = {
       {"event", entry->event},   {"tenant", entry->tenant}, {"job", entry->job},
       {"worker", entry->worker}, {"role", entry->role},     {"address", entry->address},
@@ -116,6 +119,7 @@ static bool take_token(tenant_state *owner, rw_audit_kind kind) {
 }
 
 static void count_drops(rw_audit *audit, tenant_state *owner, uint64_t count) {
+  RW_ASSERT_HELD(&audit->lock);
   owner->unreported += count;
   if (audit->next_report == RW_NEVER) {
     audit->next_report = rw_after(RW_SECOND);
@@ -169,6 +173,7 @@ static bool write_all(rw_audit *audit, const char *text, size_t size, rw_time cl
 /* One write for a line, to a file that is open for appending: other processes' lines cannot land
  * inside it, and it follows a truncation. */
 static bool write_line(rw_audit *audit, const line *next, rw_time close_deadline) {
+  RW_ASSERT_NO_LOCKS();
   bool written = (!audit->torn || write_all(audit, "\n", 1, close_deadline)) &&
                  write_all(audit, next->text, next->size, close_deadline);
   if (!written && !audit->failing) {
@@ -179,14 +184,16 @@ static bool write_line(rw_audit *audit, const line *next, rw_time close_deadline
   return written;
 }
 
-/* Lets go of the lock meanwhile. */
+/* Releases the lock during the write. */
 static void write_first(rw_audit *audit) {
+  RW_ASSERT_HELD(&audit->lock);
   line *next = STAILQ_FIRST(&audit->queue);
   STAILQ_REMOVE_HEAD(&audit->queue, lines);
   rw_time close_deadline = audit->close_deadline;
   rw_unlock(&audit->lock);
   bool written = write_line(audit, next, close_deadline);
   rw_lock(&audit->lock);
+  RW_ASSERT(next->size <= next->owner->queued && next->owner->queued <= audit->queued);
   next->owner->queued -= next->size;
   audit->queued -= next->size;
   if (!written) {
@@ -232,9 +239,7 @@ rw_status rw_audit_open(const char *path, rw_audit **audit, rw_error *error) {
                    path, strerror(errno));
   }
   rw_audit *created = RW_NEW(rw_audit);
-  created->file = file;
-  created->next_report = RW_NEVER;
-  created->close_deadline = RW_NEVER;
+  *created = (rw_audit){.file = file, .next_report = RW_NEVER, .close_deadline = RW_NEVER};
   rw_mutex_init(&created->lock, RW_LOCK_AUDIT);
   pthread_cond_init(&created->changed, NULL);
   rw_registry_init(&created->tenants, sizeof(tenant_state), RW_MAX_TENANT_RECORDS);

@@ -1,4 +1,4 @@
-/* The audit log: JSON lines, rationed by tenant, and appended by a thread of its own. */
+/* The audit log: JSON lines, rate-limited by tenant, and appended by a thread of its own. */
 #pragma once
 
 #include <rankwire/error.h>
@@ -6,7 +6,7 @@
 
 typedef struct rw_audit rw_audit;
 
-/* A tenant has a ration for each, so that its refusals do not cost it the record of a loss. */
+/* A tenant has a rate limit for each kind, so that many refusals cannot displace a loss. */
 typedef enum rw_audit_kind {
   RW_AUDIT_MEMBERSHIP,
   RW_AUDIT_REFUSAL,
@@ -17,7 +17,7 @@ typedef enum rw_audit_kind {
 /* What is NULL or empty is left out of the line. Only `event` and `tenant` must not be NULL. */
 typedef struct rw_audit_entry {
   const char *event, *tenant, *job, *worker, *role, *address, *origin, *method, *code, *cause;
-  const char *charged_tenant; /* the tenant whose ration it takes, if that is not `tenant` */
+  const char *charged_tenant; /* whose rate limit applies, if not that of `tenant` */
 } rw_audit_entry;
 
 /* Free it with rw_audit_close, which writes what is queued. */

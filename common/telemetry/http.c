@@ -1,3 +1,4 @@
+/* The metrics port, on libevent's HTTP server. */
 #include "common/telemetry/http.h"
 
 #include <errno.h>

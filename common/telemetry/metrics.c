@@ -1,3 +1,4 @@
+/* Counts calls, bytes, refusals and losses, and writes them in Prometheus's text format. */
 #include "common/telemetry/metrics.h"
 
 #include <inttypes.h>
@@ -51,7 +52,7 @@ typedef struct tenant_record {
 } tenant_record;
 
 struct rw_metrics {
-  rw_mutex lock; /* guards the rosters, but not their records: a scrape delays no call */
+  rw_mutex lock; /* protects the registries, but not their records: a scrape delays no call */
   rw_registry functions;
   rw_registry tenants;
 };
@@ -76,10 +77,6 @@ static size_t index_of(rw_status code) {
   return code == RW_WORKER_LOST ? CODES - 1 : (size_t)rw_status_from_number(code);
 }
 
-static const char *code_name(size_t index) {
-  return rw_status_name(index == CODES - 1 ? RW_WORKER_LOST : (rw_status)index);
-}
-
 static tenant_record *find_tenant(rw_metrics *metrics, const char *tenant) {
   rw_lock(&metrics->lock);
   tenant_record *record = rw_registry_get(&metrics->tenants, tenant, "");
@@ -101,18 +98,16 @@ void rw_metrics_call(rw_metrics *metrics, const char *tenant, const char *functi
   record->microseconds += (uint64_t)((RW_MAX(latency, 0) + (RW_MICROSECOND / 2)) / RW_MICROSECOND);
 }
 
-void rw_metrics_bytes(rw_metrics *metrics, const char *tenant, uint64_t received, uint64_t sent) {
+void rw_metrics_add(rw_metrics *metrics, const char *tenant, uint64_t received, uint64_t sent,
+                    uint64_t losses) {
   tenant_record *record = find_tenant(metrics, tenant);
   record->totals[RECEIVED] += received;
   record->totals[SENT] += sent;
+  record->totals[LOSSES] += losses;
 }
 
 void rw_metrics_refusal(rw_metrics *metrics, const char *tenant, rw_status code) {
   find_tenant(metrics, tenant)->refusals[index_of(code)]++;
-}
-
-void rw_metrics_loss(rw_metrics *metrics, const char *tenant) {
-  find_tenant(metrics, tenant)->totals[LOSSES]++;
 }
 
 void rw_metric_begin(struct evbuffer *out, const char *name, const char *type, const char *help) {
@@ -137,7 +132,8 @@ static void write_codes(struct evbuffer *out, const char *name, const char *othe
     uint64_t count = counts[code];
     if (count > 0) {
       evbuffer_add_printf(out, "rankwire_%s{%s,code=\"%s\"} %" PRIu64 "\n", name, others,
-                          code_name(code), count);
+                          rw_status_name(code == CODES - 1 ? RW_WORKER_LOST : (rw_status)code),
+                          count);
     }
   }
 }
@@ -186,7 +182,7 @@ static void write_tenants(struct evbuffer *out, void *const *records, size_t cou
                           rw_quote(record->key.tenant).text, (uint64_t)record->totals[which]);
     }
   }
-  rw_metric_begin(out, "refusals_total", "counter", "Callers that were turned away or cut off.");
+  rw_metric_begin(out, "refusals_total", "counter", "Callers that were refused or disconnected.");
   for (size_t i = 0; i < count; i++) {
     const tenant_record *record = records[i];
     labels key;

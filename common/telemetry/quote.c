@@ -1,3 +1,4 @@
+/* Escapes text for JSON and for Prometheus labels. */
 #include "common/telemetry/quote.h"
 
 #include "common/base/text.h"

@@ -2,9 +2,10 @@
 #pragma once
 
 #include <rankwire/identity.h>
-#include <upb/hash/str_table.h>
 
-/* Both names of the one record that is shared by all that came too late. No tenant has it. */
+#include "common/base/map.h"
+
+/* Both names of the overflow record, which all keys past the limit share. No tenant has it. */
 #define RW_OTHERS "(other)"
 
 enum { RW_MAX_TENANT_RECORDS = 1024 };
@@ -16,12 +17,11 @@ typedef struct rw_record {
 } rw_record;
 
 typedef struct rw_registry {
-  upb_Arena *arena;
-  upb_strtable index;
+  rw_map index;
   size_t record_size;
   size_t limit;
   size_t count;
-  void **records; /* in the order of their making; neither the array nor a record ever moves */
+  void **records; /* oldest first; neither the array nor a record ever moves */
 } rw_registry;
 
 void rw_registry_init(rw_registry *registry, size_t record_size, size_t limit);

@@ -1,4 +1,4 @@
-/* Sources report under their own locks, so the numbers are only copied then, and written later. */
+/* The gauges of one scrape. Sources report under their own locks, so formatting comes later. */
 #include <inttypes.h>
 
 #include "common/base/memory.h"
@@ -24,8 +24,7 @@ struct rw_scrape {
   int source; /* from 1 */
   rw_registry jobs;
   rw_registry quotas;
-  bool has_election;
-  bool is_leader;
+  const char *leader_value; /* "1" or "0"; NULL if the process is in no election */
 };
 
 rw_scrape *rw_scrape_create(void) {
@@ -49,8 +48,7 @@ void rw_scrape_workers(rw_scrape *scrape, const char *tenant, const char *job,
 }
 
 void rw_scrape_is_leader(rw_scrape *scrape, bool is_leader) {
-  scrape->has_election = true;
-  scrape->is_leader = is_leader;
+  scrape->leader_value = is_leader ? "1" : "0";
 }
 
 void rw_scrape_quota(rw_scrape *scrape, const char *tenant, const char *quota, uint64_t used,
@@ -76,7 +74,7 @@ static void write_quotas(const rw_registry *quotas, bool limits, struct evbuffer
   const char *name = limits ? "quota_limit" : "quota_used";
   rw_metric_begin(out, name, "gauge",
                   limits ? "How much a tenant may use." : "How much of a quota a tenant uses.");
-  /* Different quotas do not add up, so the record that the rest share is left out. */
+  /* Different quotas do not add up, so the overflow record is left out. */
   for (size_t i = 0; i < RW_MIN(quotas->count, quotas->limit); i++) {
     const quota_record *record = quotas->records[i];
     evbuffer_add_printf(out, "rankwire_%s{tenant=%s,quota=%s} %" PRIu64 "\n", name,
@@ -86,9 +84,9 @@ static void write_quotas(const rw_registry *quotas, bool limits, struct evbuffer
 }
 
 void rw_scrape_finish(rw_scrape *scrape, struct evbuffer *out) {
-  if (scrape->has_election) {
+  if (scrape->leader_value != NULL) {
     rw_metric_begin(out, "leading", "gauge", "Whether this coordinator leads those of its etcd.");
-    evbuffer_add_printf(out, "rankwire_leading %d\n", scrape->is_leader);
+    evbuffer_add_printf(out, "rankwire_leading %s\n", scrape->leader_value);
   }
   write_jobs(&scrape->jobs, out);
   write_quotas(&scrape->quotas, false, out);

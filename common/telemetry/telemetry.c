@@ -1,3 +1,4 @@
+/* Routes each event to the metrics, the audit log, or both. */
 #include "common/telemetry/telemetry.h"
 
 #include <inttypes.h>
@@ -9,7 +10,7 @@
 #include "common/telemetry/audit.h"
 #include "common/telemetry/http.h"
 #include "common/telemetry/metrics.h"
-#include "common/tls/expiry.h"
+#include "common/tls/peer_certificates.h"
 
 typedef struct source {
   LIST_ENTRY(source) sources;
@@ -66,10 +67,10 @@ static rw_status start(rw_telemetry *telemetry, const rw_address *metrics, const
     return RW_OK;
   }
   telemetry->metrics = rw_metrics_create();
-  /* An alert on the first loss needs the zero before it. */
+  /* Prometheus can alert on a counter's first increase only if it has seen the counter at zero. */
   const char *tenant = rw_credentials_self(telemetry->credentials)->tenant;
   if (tenant[0] != '\0') {
-    rw_metrics_bytes(telemetry->metrics, tenant, 0, 0);
+    rw_metrics_add(telemetry->metrics, tenant, 0, 0, 0);
   }
   return rw_http_create(metrics, write_page, telemetry, &telemetry->http, error);
 }
@@ -120,7 +121,7 @@ void rw_telemetry_call(rw_telemetry *telemetry, const char *tenant, const char *
 void rw_telemetry_bytes(rw_telemetry *telemetry, const char *tenant, uint64_t received,
                         uint64_t sent) {
   if (counts(telemetry)) {
-    rw_metrics_bytes(telemetry->metrics, tenant, received, sent);
+    rw_metrics_add(telemetry->metrics, tenant, received, sent, 0);
   }
 }
 
@@ -148,7 +149,7 @@ void rw_telemetry_refusal(rw_telemetry *telemetry, const rw_identity *caller,
 
 void rw_telemetry_loss(rw_telemetry *telemetry, const char *tenant) {
   if (counts(telemetry)) {
-    rw_metrics_loss(telemetry->metrics, tenant);
+    rw_metrics_add(telemetry->metrics, tenant, 0, 0, 1);
   }
 }
 
@@ -213,13 +214,13 @@ void rw_telemetry_remove_source(rw_telemetry *telemetry, const void *context) {
     return;
   }
   rw_lock(&telemetry->sources_lock);
-  source *each = LIST_FIRST(&telemetry->sources);
-  while (each != NULL && each->context != context) {
-    each = LIST_NEXT(each, sources);
-  }
-  if (each != NULL) {
-    LIST_REMOVE(each, sources);
-    free(each);
+  source *each = NULL;
+  LIST_FOREACH (each, &telemetry->sources, sources) {
+    if (each->context == context) {
+      LIST_REMOVE(each, sources);
+      free(each);
+      break;
+    }
   }
   rw_unlock(&telemetry->sources_lock);
 }

@@ -25,7 +25,7 @@ void rw_telemetry_call(rw_telemetry *telemetry, const char *tenant, const char *
 void rw_telemetry_bytes(rw_telemetry *telemetry, const char *tenant, uint64_t received,
                         uint64_t sent);
 
-/* A caller was turned away, or cut off. `caller` and `origin` are NULL if they are not known.
+/* A caller was refused, or disconnected. `caller` and `origin` are NULL if they are not known.
  * `method` is the gRPC path or the function. */
 void rw_telemetry_refusal(rw_telemetry *telemetry, const rw_identity *caller,
                           const rw_address *origin, const char *method, const rw_error *reason);
@@ -51,7 +51,7 @@ void rw_telemetry_job(rw_telemetry *telemetry, rw_job_event event, const char *t
 void rw_telemetry_removal(rw_telemetry *telemetry, const char *tenant, const char *job,
                           const rw_identity *admin, const rw_address *origin, const char *cause);
 
-/* Gauges are read at each scrape, on the thread that serves it, with no lock held. */
+/* Gauges are read at each scrape, on its thread, which holds only RW_LOCK_METRIC_SOURCES. */
 typedef struct rw_scrape rw_scrape;
 typedef void (*rw_collect_fn)(void *context, rw_scrape *scrape);
 
@@ -59,7 +59,7 @@ void rw_telemetry_add_source(rw_telemetry *telemetry, rw_collect_fn collect, voi
 /* Waits for a scrape that is under way, so hold no lock that `collect` takes. */
 void rw_telemetry_remove_source(rw_telemetry *telemetry, const void *context);
 
-/* `counts` is by rw_worker_state. If two sources report one job, the one added last stands. */
+/* `counts` is by rw_worker_state. If two sources report one job, the one added last wins. */
 void rw_scrape_workers(rw_scrape *scrape, const char *tenant, const char *job,
                        const uint32_t counts[RW_LOST + 1]);
 void rw_scrape_is_leader(rw_scrape *scrape, bool is_leader);

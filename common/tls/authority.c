@@ -1,3 +1,4 @@
+/* Makes, derives and opens certificate authorities, and issues certificates from them. */
 #include "common/tls/authority.h"
 
 #include <openssl/err.h>
@@ -33,7 +34,7 @@ void rw_authority_destroy(rw_authority *authority) {
   }
 }
 
-/* Takes over `key`. NULL if that is, or if OpenSSL fails. */
+/* Takes over `key`. Returns NULL if `key` is NULL, or if OpenSSL fails. */
 static rw_authority *self_signed(EVP_PKEY *key, time_t start, time_t end) {
   rw_authority *made = RW_NEW(rw_authority);
   made->key = key;

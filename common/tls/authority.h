@@ -14,8 +14,7 @@
 /* Free with rw_authority_destroy. */
 typedef struct rw_authority rw_authority;
 
-/* The same authority for everyone who holds `secret`. If that is empty, the user's file gives it.
- */
+/* The same authority for everyone who holds `secret`. If empty, it is read from its file. */
 RW_MUST_USE rw_status rw_authority_from_secret(const char *secret, rw_authority **authority,
                                                rw_error *error);
 RW_MUST_USE rw_status rw_authority_open(const char *folder, rw_authority **authority,

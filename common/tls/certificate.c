@@ -1,3 +1,4 @@
+/* Builds and signs X.509 certificates, and reads the identity in one. */
 #include "common/tls/certificate.h"
 
 #include <openssl/core_names.h>
@@ -39,8 +40,8 @@ static bool add_name(GENERAL_NAMES *names, int type, const char *text) {
   return true;
 }
 
-/* A stock client believes this name as ours believe the URI. So only a worker has it, and not one
- * of a tenant such as "b.c", whose job "a" would pass for job "a.b" of tenant "c". */
+/* Adds JOB.TENANT.rankwire, which stock clients verify in place of the URI. Only workers get it,
+ * and not in a tenant such as "b.c", whose job "a" would share it with job "a.b" of tenant "c". */
 static bool add_job_name(GENERAL_NAMES *names, const rw_identity *identity) {
   rw_identity_text name;
   (void)snprintf(name.text, sizeof name.text, "%s.%s.rankwire",
@@ -104,8 +105,7 @@ static bool set_subject(X509 *certificate, const char *common_name) {
                                     0) == 1;
 }
 
-/* With RFC 6979's nonces, an authority's certificate is the same in every process that derives it.
- */
+/* RFC 6979's nonces give every process that derives an authority the same certificate. */
 static bool sign(X509 *certificate, EVP_PKEY *key) {
   unsigned int deterministic = 1;
   const OSSL_PARAM parameters[] = {
@@ -201,7 +201,12 @@ rw_status rw_certificate_identity(const X509 *certificate, rw_identity *identity
       uri = rw_certificate_uri(name);
     }
   }
-  rw_status status = rw_identity_of_certificate(count, uri.data, uri.size, identity, error);
+  rw_status status =
+      count == 1 ? rw_identity_parse(uri.data, uri.size, identity, error)
+                 : rw_fail(error, RW_UNAUTHENTICATED,
+                           "the certificate has %zu URI names, and a Rankwire identity is exactly "
+                           "one, such as spiffe://DOMAIN/tenant/TENANT/job/JOB/worker",
+                           count);
   if (status == RW_OK) {
     *domain = rw_identity_domain(uri.data);
   }

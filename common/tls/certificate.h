@@ -13,6 +13,7 @@ RW_MUST_USE rw_status rw_certificate_for_identity(const rw_certificate_request *
                                                   EVP_PKEY *key, X509 *issuer, EVP_PKEY *issuer_key,
                                                   X509 **certificate, rw_error *error);
 
+/* As in SPIFFE, the certificate must have exactly one URI name. */
 RW_MUST_USE rw_status rw_certificate_identity(const X509 *certificate, rw_identity *identity,
                                               rw_domain *domain, rw_error *error);
 

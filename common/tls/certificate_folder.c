@@ -1,3 +1,4 @@
+/* Checks and writes the folder that RANKWIRE_CERTS names. */
 #include "common/tls/certificate_folder.h"
 
 #include <errno.h>
@@ -167,7 +168,7 @@ static rw_status check_once(const rw_folder *folder, rw_identity *identity, rw_d
 rw_status rw_folder_check(const rw_folder *folder, rw_identity *identity, rw_domain *domain,
                           rw_error *error) {
   rw_openssl_init();
-  /* The first look may have caught a renewal between two files. */
+  /* The first try may have read some files from before a renewal, and some from after. */
   return check_once(folder, identity, domain, NULL) == RW_OK
              ? RW_OK
              : check_once(folder, identity, domain, error);
@@ -197,9 +198,8 @@ static rw_status find_expiry(const contents *found, rw_expiry *expiry, rw_error 
 
 rw_status rw_folder_expiry(const rw_folder *folder, rw_expiry *expiry, rw_error *error) {
   contents found = {0};
-  rw_status status = rw_pem_read_chain(folder->authority.text, &found.trusted, error);
-  status =
-      status == RW_OK ? rw_pem_read_chain(folder->certificate.text, &found.chain, error) : status;
+  RW_TRY(rw_pem_read_chain(folder->authority.text, &found.trusted, error));
+  rw_status status = rw_pem_read_chain(folder->certificate.text, &found.chain, error);
   status = status == RW_OK ? find_expiry(&found, expiry, error) : status;
   rw_chain_destroy(found.trusted);
   rw_chain_destroy(found.chain);
@@ -256,8 +256,8 @@ typedef struct replacement {
   rw_path temporary;
 } replacement;
 
-/* No signal, and no other issuer, comes between the renames and leaves a key without its
- * certificate. A watcher that looks in that instant is put right by its next look. */
+/* Blocks signals and other issuers during the renames, which could leave a key without its
+ * certificate. A provider that reads a mixed set meanwhile reads it again later. */
 static rw_status rename_all(const char *folder, const replacement *files, size_t count,
                             rw_error *error) {
   /* Where a folder cannot be locked, as on NFS, a lone issuer is still right. */

@@ -1,3 +1,4 @@
+/* Loads certificates into gRPC's in-memory provider, and reloads them when their files change. */
 #include "common/tls/certificate_provider.h"
 
 #include <openssl/err.h>
@@ -114,11 +115,12 @@ static digest digest_of(const rw_path *path) {
 /* Parsing a long ca.crt takes many milliseconds, so an unchanged file is not parsed again. */
 static void reload_if_changed(rw_provider *provider, const rw_path *path, watched_file *file,
                               rw_status (*load)(rw_provider *, rw_error *)) {
+  RW_ASSERT_NO_LOCKS();
   digest now = digest_of(path);
   rw_error error;
   if (memcmp(&now, &file->in_use, sizeof now) == 0 || load(provider, &error) == RW_OK) {
     *file = (watched_file){.in_use = now};
-  } else if (++file->failures == 2) { /* One look may catch a renewal between two files. */
+  } else if (++file->failures == 2) { /* One failure may be a renewal in progress. */
     rw_log(RW_LOG_WARNING, "keeping the certificates from before, since %s", error.message);
   }
 }
@@ -164,7 +166,7 @@ static rw_status start_watching(rw_provider *provider, rw_error *error) {
   provider->authority.in_use = digest_of(&provider->folder.authority);
   provider->certificate.in_use = digest_of(&provider->folder.certificate);
   RW_TRY(load_roots(provider, error));
-  /* The first look may have caught a renewal between two files. */
+  /* The first try may have read one file from before a renewal, and one from after. */
   if (provider->identity && load_pair(provider, NULL) != RW_OK) {
     RW_TRY(load_pair(provider, error));
   }

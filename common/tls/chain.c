@@ -1,3 +1,4 @@
+/* Checks a peer's chain for authorities with an identity, and for its trust domain. */
 #include "common/tls/chain.h"
 
 #include <openssl/x509v3.h>
@@ -6,7 +7,7 @@
 #include "common/base/error.h"
 #include "common/tls/certificate.h"
 
-/* Either is enough: CA:TRUE, or what OpenSSL takes for an authority in a certificate without it. */
+/* True for CA:TRUE, and for the older forms that OpenSSL also accepts as an authority. */
 static bool is_authority(X509 *certificate) {
   return (X509_get_extension_flags(certificate) & EXFLAG_CA) != 0 ||
          X509_check_ca(certificate) != 0;

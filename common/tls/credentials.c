@@ -1,3 +1,4 @@
+/* Builds gRPC's credentials from a certificate folder or the secret, and identifies callers. */
 #include "common/tls/credentials.h"
 
 #include <grpc/grpc_security.h>
@@ -7,7 +8,6 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
-#include "common/tls/expiry.h"
 #include "common/tls/handshake_errors.h"
 #include "common/tls/resumption.h"
 #include "common/tls/secret.h"
@@ -17,9 +17,10 @@ struct rw_credentials {
   rw_identity self;
   rw_accepted_domains domains;
   bool insecure;
-  rw_folder *folder;    /* or NULL */
-  rw_path *secret_file; /* or NULL */
-  rw_bundle bundle;     /* made from the secret, or empty */
+  rw_folder folder;
+  rw_path secret_file;
+  rw_bundle bundle;
+  rw_dialer dialer; /* points to those of the three above that are in use */
   rw_provider *provider;
   rw_intermediates *intermediates;
   grpc_server_credentials *server;
@@ -64,7 +65,8 @@ static void choose_job(const rw_settings *settings, rw_identity *self) {
 
 static rw_status load_folder(const rw_settings *settings, rw_credentials *credentials,
                              rw_error *error) {
-  rw_folder *folder = credentials->folder = RW_NEW(rw_folder);
+  rw_folder *folder = &credentials->folder;
+  credentials->dialer.folder = folder;
   rw_identity *self = &credentials->self;
   RW_TRY(rw_folder_locate(settings->certs, folder, error));
   RW_TRY(rw_folder_check(folder, self, &credentials->domains.own, error));
@@ -82,8 +84,8 @@ static rw_status load_folder(const rw_settings *settings, rw_credentials *creden
 static rw_status load_secret(const rw_settings *settings, rw_credentials *credentials,
                              rw_error *error) {
   if (settings->secret[0] == '\0') {
-    credentials->secret_file = RW_NEW(rw_path);
-    RW_TRY(rw_secret_path(credentials->secret_file, error));
+    RW_TRY(rw_secret_path(&credentials->secret_file, error));
+    credentials->dialer.secret_file = credentials->secret_file.text;
   }
   rw_authority *authority = NULL;
   RW_TRY(rw_authority_from_secret(settings->secret, &authority, error));
@@ -99,6 +101,7 @@ static rw_status load_secret(const rw_settings *settings, rw_credentials *creden
   rw_status status = rw_authority_issue(authority, &request, &credentials->bundle, error);
   rw_authority_destroy(authority);
   RW_TRY(status);
+  credentials->dialer.bundle = &credentials->bundle;
   credentials->domains.own = (rw_domain){RW_ISSUED_DOMAIN};
   RW_TRY(rw_provider_from_bundle(&credentials->bundle, &credentials->provider, error));
   return use_tls(credentials, error);
@@ -136,6 +139,7 @@ static rw_status load(const rw_settings *settings, rw_role role, rw_credentials 
 rw_status rw_credentials_load(const rw_settings *settings, rw_role role,
                               rw_credentials **credentials, rw_error *error) {
   rw_credentials *loaded = RW_NEW(rw_credentials);
+  loaded->dialer.self = &loaded->self;
   loaded->domains.listed = settings->trust_domains;
   rw_status status = load(settings, role, loaded, error);
   if (status != RW_OK) {
@@ -157,8 +161,6 @@ void rw_credentials_destroy(rw_credentials *credentials) {
   rw_intermediates_destroy(credentials->intermediates);
   rw_provider_destroy(credentials->provider);
   rw_bundle_release(&credentials->bundle);
-  free(credentials->folder);
-  free(credentials->secret_file);
   free(credentials);
 }
 
@@ -170,8 +172,8 @@ bool rw_credentials_insecure(const rw_credentials *credentials) { return credent
 
 time_t rw_credentials_expiry(const rw_credentials *credentials) {
   rw_expiry expiry;
-  bool known =
-      credentials->folder != NULL && rw_folder_expiry(credentials->folder, &expiry, NULL) == RW_OK;
+  const rw_folder *folder = credentials->dialer.folder;
+  bool known = folder != NULL && rw_folder_expiry(folder, &expiry, NULL) == RW_OK;
   return known ? expiry.end : RW_NO_EXPIRY;
 }
 
@@ -213,21 +215,16 @@ rw_status rw_credentials_peer(const rw_credentials *credentials, grpc_call *call
                          : rw_fail(error, status, "the caller is refused: %s", cause.message);
 }
 
-static rw_dialer dialer_of(const rw_credentials *credentials) {
-  return (rw_dialer){
-      .self = &credentials->self,
-      .folder = credentials->folder,
-      .bundle = credentials->bundle.key == NULL ? NULL : &credentials->bundle,
-      .secret_file = credentials->secret_file == NULL ? NULL : credentials->secret_file->text,
-  };
-}
-
 bool rw_credentials_explain(const rw_credentials *credentials, const char *address,
                             const char *details, rw_error *error) {
-  return details != NULL && rw_handshake_explain(dialer_of(credentials), address, details, error);
+  if (details != NULL &&
+      (strcasestr(details, "handshake") != NULL || strstr(details, RW_REJECTION_START) != NULL)) {
+    rw_log(RW_LOG_DEBUG, "the TLS handshake with %s failed: %s", address, details);
+  }
+  return details != NULL && rw_handshake_explain(credentials->dialer, address, details, error);
 }
 
 bool rw_credentials_probe(const rw_credentials *credentials, const char *address,
                           const char *details, rw_error *error) {
-  return details != NULL && rw_handshake_diagnose(dialer_of(credentials), address, details, error);
+  return details != NULL && rw_handshake_diagnose(credentials->dialer, address, details, error);
 }

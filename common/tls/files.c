@@ -1,3 +1,4 @@
+/* Reads small files whole, and creates them atomically. */
 #include "common/tls/files.h"
 
 #include <errno.h>

@@ -1,4 +1,4 @@
-/* Small files that hold secrets, keys and certificates: read whole, and published whole. */
+/* Small files that hold secrets, keys and certificates: read whole, and created atomically. */
 #pragma once
 
 #include <limits.h>

@@ -1,9 +1,10 @@
+/* Matches gRPC's text for a failed handshake, and words the error for each cause. */
 #include "common/tls/handshake_errors.h"
 
 #include <openssl/ssl.h>
 #include <string.h>
 
-#include "common/base/error.h"
+#include "common/base/log.h"
 #include "common/tls/handshake_probe.h"
 #include "common/tls/verifier.h"
 
@@ -103,7 +104,7 @@ bool rw_refusal_is_drop(const char *details) {
          !mentions(details, "handshake") && !mentions(details, "timed out");
 }
 
-/* In TLS 1.3 a server judges our certificate after our side of the handshake has ended, and gRPC
+/* In TLS 1.3 a server checks our certificate after our side of the handshake has ended, and gRPC
  * reports only a closed socket, as it does if the server has died. A second try tells which. */
 bool rw_handshake_diagnose(rw_dialer dialer, const char *address, const char *details,
                            rw_error *error) {
@@ -115,6 +116,8 @@ bool rw_handshake_diagnose(rw_dialer dialer, const char *address, const char *de
     return false;
   }
   rw_handshake found = rw_probe_tls(&resolved, dialer.folder, dialer.bundle);
+  rw_log(RW_LOG_DEBUG, "%s closed our connection; in a second TLS handshake it %s our certificate",
+         address, found.rejected ? "rejected" : "did not reject");
   if (found.speaks_tls && dialer.folder == NULL && dialer.bundle == NULL) {
     rw_fail(error, RW_UNAUTHENTICATED,
             "the server at %s speaks TLS, which is off here: drop RANKWIRE_INSECURE and --insecure",

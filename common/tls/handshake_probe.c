@@ -1,3 +1,4 @@
+/* Runs one TLS handshake with OpenSSL alone, to learn why a server closes connections. */
 #include "common/tls/handshake_probe.h"
 
 #include <errno.h>
@@ -82,8 +83,8 @@ static step exchange(SSL *tls, int connection, rw_time deadline) {
   return size > 0 && BIO_write(SSL_get_rbio(tls), bytes, (int)size) > 0 ? PROGRESSED : CLOSED;
 }
 
-/* In TLS 1.3 the verdict on our certificate comes with the first read. A gRPC server that accepts
- * it speaks first. */
+/* In TLS 1.3 only the first read tells whether the server accepts our certificate. A gRPC server
+ * that does sends data unasked. */
 static rw_handshake run_handshake(SSL *tls, int connection) {
   rw_time deadline = rw_after(timeout);
   char byte = 0;

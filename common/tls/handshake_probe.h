@@ -1,4 +1,4 @@
-/* A handshake made without gRPC, which keeps to itself why a server has hung up. */
+/* A handshake made without gRPC, which does not report why a server closed a connection. */
 #pragma once
 
 #include "common/net/address.h"
@@ -6,7 +6,7 @@
 
 typedef struct rw_handshake {
   bool speaks_tls; /* the server has shown a certificate */
-  bool rejected;   /* one of our authority, and has then ended the connection without any data */
+  bool rejected;   /* it proved to be of our authority, and then closed without any data */
   int alert;       /* the SSL_AD_ number that it gave as its reason, or 0 */
 } rw_handshake;
 

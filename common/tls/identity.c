@@ -1,3 +1,4 @@
+/* Parses, formats and compares SPIFFE identities. */
 #include "common/tls/identity.h"
 
 #include <stdio.h>
@@ -80,18 +81,6 @@ rw_status rw_identity_parse(const char *uri, size_t size, rw_identity *identity,
   }
   *identity = parsed;
   return RW_OK;
-}
-
-rw_status rw_identity_of_certificate(size_t count, const char *uri, size_t size,
-                                     rw_identity *identity, rw_error *error) {
-  if (count != 1) {
-    return rw_fail(
-        error, RW_UNAUTHENTICATED,
-        "the certificate has %zu URI names, and a Rankwire identity is exactly one, such "
-        "as " SCHEME "DOMAIN/tenant/TENANT/job/JOB/worker",
-        count);
-  }
-  return rw_identity_parse(uri, size, identity, error);
 }
 
 rw_domain rw_identity_domain(const char *uri) {

@@ -1,4 +1,4 @@
-/* Identities as certificates spell them: spiffe://<domain>/tenant/<t>/job/<j>/<role> and kin. */
+/* Identities as certificates spell them: spiffe://<domain>/tenant/<t>/job/<j>/<role> and so on. */
 #pragma once
 
 #include <rankwire/identity.h>
@@ -20,11 +20,6 @@ typedef struct rw_identity_text {
 /* `uri` need not be terminated. RW_UNAUTHENTICATED if it is no Rankwire identity. */
 RW_MUST_USE rw_status rw_identity_parse(const char *uri, size_t size, rw_identity *identity,
                                         rw_error *error);
-
-/* The identity of a certificate with `count` URI names, of which `uri` is any one: as in SPIFFE,
- * there must be exactly one. */
-RW_MUST_USE rw_status rw_identity_of_certificate(size_t count, const char *uri, size_t size,
-                                                 rw_identity *identity, rw_error *error);
 
 /* The trust domain of a URI that rw_identity_parse has accepted. */
 rw_domain rw_identity_domain(const char *uri);

@@ -1,3 +1,4 @@
+/* Generates P-256 keys, and derives one from a secret. */
 #include "common/tls/key.h"
 
 #include <openssl/core_names.h>

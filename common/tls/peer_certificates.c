@@ -1,3 +1,4 @@
+/* Parses the certificates that gRPC reports for a peer, through a cache. */
 #include "common/tls/peer_certificates.h"
 
 #include <grpc/grpc_security.h>
@@ -36,7 +37,7 @@ static rw_chain *look_up(const char *pem) {
 
 rw_peer_certificates rw_peer_certificates_from_pem(const char *leaf, const char *issuers) {
   rw_peer_certificates found = {.issuers = look_up(issuers)};
-  /* Issuers that cannot be read must not pass for none. */
+  /* Unreadable issuers must not look like a chain without any, so the leaf stays NULL. */
   if (found.issuers != NULL || issuers == NULL || issuers[0] == '\0') {
     rw_chain *single = look_up(leaf);
     found.leaf = sk_X509_shift(single);
@@ -66,4 +67,15 @@ rw_peer_certificates rw_peer_certificates_of_call(grpc_call *call) {
 void rw_peer_certificates_release(rw_peer_certificates *certificates) {
   X509_free(certificates->leaf);
   rw_chain_destroy(certificates->issuers);
+}
+
+time_t rw_peer_expiry(grpc_call *call) {
+  rw_peer_certificates shown = rw_peer_certificates_of_call(call);
+  time_t end = RW_NO_EXPIRY;
+  if (shown.leaf != NULL) {
+    struct tm date = {0};
+    end = ASN1_TIME_to_tm(X509_get0_notAfter(shown.leaf), &date) == 1 ? timegm(&date) : 0;
+  }
+  rw_peer_certificates_release(&shown);
+  return end;
 }

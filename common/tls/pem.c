@@ -1,3 +1,4 @@
+/* Reads and writes certificates and keys as PEM. */
 #include "common/tls/pem.h"
 
 #include <openssl/err.h>
@@ -26,7 +27,7 @@ static int refuse_passphrase(char *buffer, int size, int writing, void *asked) {
   return -1;
 }
 
-/* OpenSSL passes over these without a word: a block that was pasted from YAML or saved with CR
+/* OpenSSL silently skips these: a block that was pasted from YAML or saved with CR
  * alone, and all of a file in UTF-16. */
 static rw_status check_text(const char *path, const rw_file *file, rw_error *error) {
   if (memmem(file->text, file->size, "B\0E\0G\0I\0N", 9) != NULL) {

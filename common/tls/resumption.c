@@ -1,3 +1,4 @@
+/* Checks a resumed TLS session against the intermediates that this server has accepted. */
 #include "common/tls/resumption.h"
 
 #include <openssl/err.h>
@@ -45,7 +46,7 @@ static bool are_known(const rw_chain *issuers, const rw_chain *accepted) {
   return true;
 }
 
-/* From `leaf` to a root, or NULL. The handshake has checked the dates. */
+/* Returns the chain from `leaf` to a trusted root, or NULL. The handshake has checked the dates. */
 static rw_chain *find_path(X509 *leaf, rw_chain *intermediates, rw_provider *provider) {
   rw_chain *roots = rw_provider_roots(provider);
   X509_STORE_CTX *context = X509_STORE_CTX_new();

@@ -1,4 +1,6 @@
-/* A caller that resumes a TLS session shows its certificate without the intermediates, so one that
+/* The check of a resumed TLS session.
+ *
+ * A caller that resumes a TLS session shows its certificate without the intermediates, so one that
  * rw_chain_check refuses could connect twice and be let in. gRPC cannot turn resumption off. So a
  * server remembers the intermediates that it has accepted, and a resumed session must lead to a
  * root through those. */

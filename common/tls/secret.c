@@ -1,3 +1,4 @@
+/* Finds, makes and reads the user's secret file. */
 #include "common/tls/secret.h"
 
 #include <errno.h>
@@ -77,7 +78,7 @@ rw_status rw_secret_load(const rw_path *path, char secret[RW_MAX_SECRET + 1], rw
   rw_file file;
   rw_error cause;
   rw_status status = rw_file_read(path->text, &file, &cause);
-  /* Whoever made it, every process takes what it then reads from the file. */
+  /* Several processes may create it at once, so each uses what it reads back. */
   if (status == RW_NOT_FOUND && create(path, &cause) == RW_OK) {
     status = rw_file_read(path->text, &file, &cause);
   }

@@ -1,3 +1,4 @@
+/* gRPC's callback that checks a server's identity during the handshake. */
 #include "common/tls/verifier.h"
 
 #include <grpc/support/string_util.h>
@@ -57,7 +58,7 @@ static int verify(void *context, grpc_tls_custom_verification_check_request *req
   return true;
 }
 
-/* Never called, as every verdict is given at once. */
+/* Never called, since `verify` always answers at once. */
 static void cancel(void *context, grpc_tls_custom_verification_check_request *request) {
   (void)context;
   (void)request;

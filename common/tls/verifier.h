@@ -4,7 +4,7 @@
 #include "common/tls/chain.h"
 #include "common/tls/credentials.h"
 
-/* A refusal comes back inside gRPC's details of the failed connection, between these two: the
+/* gRPC's details of the failed connection carry the reason for a rejection between these two: the
  * URI of a server that is not the one expected, the message of rw_chain_identify, or nothing if the
  * server has no identity. None of them can hold the second. */
 #define RW_REJECTION_START "rankwire<<"

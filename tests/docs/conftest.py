@@ -1,3 +1,5 @@
+"""The fixture in which the manual's commands run."""
+
 import pytest
 
 pytest.register_assert_rewrite("support.terminal")

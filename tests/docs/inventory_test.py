@@ -1,3 +1,5 @@
+"""No code block of the manual goes untested."""
+
 import importlib
 from pathlib import Path
 

@@ -1,3 +1,5 @@
+"""The wheel, installed in a new virtual environment."""
+
 import importlib.metadata
 import re
 import shutil

@@ -1,3 +1,4 @@
+/* Starts jobs of scripted workers, and checks their answers. */
 #include "tests/support/job.h"
 
 #include <unistd.h>

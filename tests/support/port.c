@@ -1,3 +1,4 @@
+/* Reserves, occupies and dials loopback ports. */
 #include "tests/support/port.h"
 
 #include <netinet/in.h>

@@ -1,3 +1,4 @@
+/* Starts a test's processes, reads their output, and reaps them. */
 #include "tests/support/process.h"
 
 #include <dirent.h>

@@ -1,3 +1,4 @@
+/* Finds shared-memory connections in a process's mappings. */
 #include "tests/support/transport.h"
 
 #include <stdio.h>

@@ -1,3 +1,4 @@
+/* Parsing, formatting and resolving addresses. */
 #include "common/net/address.h"
 
 #include <criterion/criterion.h>

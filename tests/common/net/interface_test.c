@@ -1,3 +1,4 @@
+/* Which of a host's interfaces is chosen. */
 #include "common/net/interface.h"
 
 #include <criterion/criterion.h>

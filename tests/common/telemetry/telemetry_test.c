@@ -1,3 +1,4 @@
+/* The audit log's limits and escapes, and the bounds on metrics. */
 #include <criterion/criterion.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -107,7 +108,7 @@ Test(metrics, tenants_and_functions_past_the_limits_are_added_up) {
     char tenant[16];
     (void)snprintf(tenant, sizeof tenant, "t%d", i);
     rw_metrics_call(metrics, tenant, "f", RW_WORKER_LOST, 2 * RW_MILLISECOND);
-    rw_metrics_loss(metrics, tenant);
+    rw_metrics_add(metrics, tenant, 0, 0, 1);
   }
   struct evbuffer *page = evbuffer_new();
   rw_metrics_write(metrics, page);

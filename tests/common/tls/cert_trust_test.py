@@ -94,10 +94,12 @@ def test_a_server_with_a_bad_chain_is_refused(ca, tmp_path, kind):
     server.start()
     try:
         certs = ca.issue().mount(tmp_path / "certs")
-        done = rankwire("status", "--certs", certs, "--coordinator", f"127.0.0.1:{port}")
+        flags = ["--certs", certs, "--coordinator", f"127.0.0.1:{port}"]
+        done = rankwire("status", *flags, env={"RANKWIRE_LOG": "debug"})
     finally:
         server.stop(0).wait()
     assert re.search(f"the server at 127.0.0.1:{port} is refused: {cause}", done.stderr)
+    assert f"the TLS handshake with 127.0.0.1:{port} failed: " in done.stderr
 
 
 def test_resuming_a_tls_session_hides_no_bad_chain_and_breaks_no_good_one(

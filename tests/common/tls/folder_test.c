@@ -1,3 +1,4 @@
+/* What the check of a certificate folder says about each kind of bad file. */
 #include <openssl/pem.h>
 #include <openssl/x509v3.h>
 #include <stdio.h>
@@ -96,6 +97,8 @@ Test(folder, dates_are_checked_with_a_day_for_slow_clocks) {
 Test(folder, a_certificate_that_could_not_serve_its_role_is_refused) {
   issue_foreign("f", "DNS:a.example", "serverAuth,clientAuth", 1024);
   expect_part(check_folder(), "f/tls.crt: the certificate has 0 URI names");
+  issue_foreign("f", "URI:spiffe://a/admin,URI:spiffe://b/admin", "serverAuth,clientAuth", 1024);
+  expect_part(check_folder(), "f/tls.crt: the certificate has 2 URI names");
   issue_foreign("f", "URI:spiffe://a/web", "serverAuth,clientAuth", 1024);
   expect_part(check_folder(), "\"spiffe://a/web\" is no Rankwire identity");
   issue_foreign("f", "URI:spiffe://a/admin", "clientAuth", 1024);

@@ -1,3 +1,4 @@
+/* Makes certificates as another issuer would. */
 #include "tests/common/tls/foreign.h"
 
 #include <openssl/pem.h>

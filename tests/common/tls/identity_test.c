@@ -1,3 +1,4 @@
+/* Which URIs are identities, and what each covers. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -55,7 +56,6 @@ Test(identity, a_near_miss_is_no_identity) {
   }
   static const char hidden[] = "spiffe://a/admin\0/x";
   cr_expect_neq(rw_identity_parse(hidden, sizeof hidden - 1, &identity, NULL), RW_OK);
-  cr_expect_neq(rw_identity_of_certificate(2, hidden, strlen(hidden), &identity, NULL), RW_OK);
 }
 
 Test(identity, whatever_parses_is_spelled_the_same_again) {

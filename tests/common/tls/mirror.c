@@ -1,3 +1,4 @@
+/* A gRPC server that answers each call with its caller's identity. */
 #include "tests/common/tls/mirror.h"
 
 #include <criterion/criterion.h>

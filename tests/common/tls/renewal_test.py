@@ -1,3 +1,5 @@
+"""Renewing a certificate under a running job."""
+
 import socket
 import ssl
 

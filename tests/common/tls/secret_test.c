@@ -1,3 +1,4 @@
+/* The secret file, and the authority that is derived from it. */
 #include "common/tls/secret.h"
 
 #include <glob.h>

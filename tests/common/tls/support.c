@@ -1,3 +1,4 @@
+/* Folders and certificates for the TLS tests. */
 #include "tests/common/tls/support.h"
 
 #include <ftw.h>

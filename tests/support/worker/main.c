@@ -1,3 +1,4 @@
+/* The scripted worker's command loop, and its basic commands. */
 #include <pthread.h>
 #include <signal.h>
 #include <stdarg.h>
