@@ -1,4 +1,4 @@
-/* A client as part of an agent. */
+/* The client's functions that only the library uses. */
 #pragma once
 
 #include <rankwire/client.h>

@@ -25,6 +25,7 @@ static rw_future *find_sent(const rw_connection *connection, uint64_t id) {
 }
 
 static void send_request(rw_connection *connection, rw_future *future, rw_time now) {
+  RW_ASSERT(connection->credit[future->queue] > 0 && future->connection == NULL);
   rw_envelope envelope = {.kind = RW_FRAME_REQUEST,
                           .id = future->id,
                           .code = (rw_status)rw_queue_depth(future->queue),
@@ -73,6 +74,7 @@ static void fill(rw_link *link) {
 }
 
 void rw_connection_withdraw(rw_connection *connection, const rw_future *future) {
+  RW_ASSERT(future->connection == connection);
   if (rw_queue_lane(future->queue) == RW_LANE_LARGE &&
       rw_writer_abandon(&connection->link.writer, future->id)) {
     connection->credit[future->queue] += future->cost;

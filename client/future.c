@@ -1,3 +1,4 @@
+/* A call from its queueing to its completion: timeouts, cancellation, callbacks and waiting. */
 #include <stdio.h>
 
 #include "client/state.h"
@@ -19,6 +20,7 @@ static bool is_unsent(const rw_future *future) {
 }
 
 void rw_future_move(rw_future *future, rw_future_list *list) {
+  RW_ASSERT_HELD(&future->client->lock);
   rw_client *client = future->client;
   if (is_unsent(future)) {
     future->peer->unsent_bytes[future->queue] -= future->cost;
@@ -39,7 +41,7 @@ void rw_future_move(rw_future *future, rw_future_list *list) {
 static void run_callback(rw_task *task) {
   rw_future *future = RW_CONTAINER(task, rw_future, task);
   rw_client *client = future->client;
-  /* A callback continues whatever started its call. */
+  /* Calls that the callback makes have the depth of this one. */
   rw_this_nesting.depth = rw_queue_depth(future->queue);
   future->done(future->reply, future->error, future->context);
   rw_this_nesting.depth = 0;
@@ -50,6 +52,7 @@ static void run_callback(rw_task *task) {
 }
 
 void rw_future_complete(rw_future *future, rw_buffer *reply, const rw_error *error) {
+  RW_ASSERT(!future->completed && (reply == NULL) == (error != NULL));
   rw_client *client = future->client;
   rw_future_move(future, NULL);
   rw_map_remove(&client->futures, RW_ID_KEY(future->id));
@@ -138,6 +141,7 @@ static void expire(rw_timer *timer) {
 }
 
 void rw_future_enqueue(rw_future *future) {
+  RW_ASSERT_HELD(&future->client->lock);
   rw_client *client = future->client;
   rw_peer *peer = future->peer;
   future->references++; /* until it has completed, and its callback has returned */

@@ -1,20 +1,21 @@
-/* One worker as the client sees it: connecting, trying again, and deciding that it is gone. */
+/* The client's view of one worker: dialling it, retrying, and giving up when it cannot be reached.
+ */
 #include <stdio.h>
-#include <string.h>
 
 #include "client/state.h"
-#include "common/base/error.h"
+#include "common/base/log.h"
 #include "common/base/text.h"
 #include "common/grpc/stream.h"
 #include "common/transport/shm/shm_transport.h"
 
 static const rw_time first_backoff = 25 * RW_MILLISECOND;
 
-/* While a coordinator watches, a silence is its to judge. This many heartbeat timeouts later it
- * evidently still hears the worker, and only the way between us is cut. */
+/* With a coordinator, only that declares a silent worker lost. If it has not after this many
+ * heartbeat timeouts, it still hears the worker, and only our path to it is broken. */
 enum { SUPERVISED_TIMEOUTS = 4 };
 
 static void detach(rw_connection *connection) {
+  RW_ASSERT(!connection->detached);
   rw_peer *peer = connection->peer;
   connection->detached = true;
   TAILQ_REMOVE(&peer->connections, connection, order);
@@ -27,17 +28,26 @@ static void detach(rw_connection *connection) {
   }
 }
 
-static void fail_waiting(rw_peer *peer, const rw_error *error) {
-  rw_future_fail_all(&peer->in_doubt, error);
-  for (unsigned queue = 0; queue < peer->queues_used; queue++) {
-    rw_future_fail_all(&peer->unsent[queue], error);
-  }
+static void stop_connecting(rw_peer *peer) {
   peer->connecting = false;
   peer->failures = 0;
   peer->retry_at = 0;
 }
 
+static void fail_waiting(rw_peer *peer, const rw_error *error) {
+  rw_future_fail_all(&peer->in_doubt, error);
+  for (unsigned queue = 0; queue < peer->queues_used; queue++) {
+    rw_future_fail_all(&peer->unsent[queue], error);
+  }
+  stop_connecting(peer);
+}
+
 void rw_peer_abandon(rw_peer *peer, const rw_error *error) {
+  RW_ASSERT_HELD(&peer->client->lock);
+  if (peer->calls > 0) {
+    rw_log(RW_LOG_DEBUG, "failing %zu calls to %s: %s", peer->calls, peer->worker.info.name,
+           error->message);
+  }
   while (!TAILQ_EMPTY(&peer->connections)) {
     rw_connection *connection = TAILQ_FIRST(&peer->connections);
     detach(connection);
@@ -67,6 +77,7 @@ static void update_row(rw_peer *peer, const rw_worker_row *row) {
 }
 
 rw_peer *rw_peer_get(rw_client *client, const rw_worker_row *row) {
+  RW_ASSERT_HELD(&client->lock);
   rw_peer *peer = rw_map_get(&client->peers_by_name, RW_TEXT_KEY(row->info.name));
   if (peer != NULL) {
     update_row(peer, row);
@@ -85,6 +96,7 @@ rw_peer *rw_peer_get(rw_client *client, const rw_worker_row *row) {
 }
 
 void rw_peer_review(rw_peer *peer) {
+  RW_ASSERT_HELD(&peer->client->lock);
   rw_worker_row row;
   if (rw_worker_table_find(peer->client->runtime->workers, peer->worker.info.name, RW_NO_RANK, &row,
                            NULL) != RW_OK) {
@@ -109,7 +121,8 @@ static bool is_supervised(const rw_peer *peer) {
          rw_worker_table_self(peer->client->runtime->workers).supervised;
 }
 
-/* With no coordinator to say so, a worker that has started and cannot be reached is lost. */
+/* Fails the peer's calls. Where there is no coordinator, this is also where a worker that has
+ * started and cannot be reached is declared lost. */
 static void give_up(rw_peer *peer, const char *cause) {
   rw_worker_table *workers = peer->client->runtime->workers;
   rw_worker_row row = peer->worker;
@@ -133,6 +146,7 @@ static void give_up(rw_peer *peer, const char *cause) {
 }
 
 static void connect_if_due(rw_peer *peer) {
+  RW_ASSERT_HELD(&peer->client->lock);
   rw_client *client = peer->client;
   int wanted = peer->shares ? 1 : client->runtime->settings.connections;
   if (peer->calls == 0 || peer->ready_connections >= wanted) {
@@ -145,12 +159,15 @@ static void connect_if_due(rw_peer *peer) {
   }
   if (peer->dialling == NULL && client->watch.awake >= peer->retry_at) {
     peer->dialling = rw_connection_dial(peer);
+    rw_log(RW_LOG_DEBUG, "dialling %s at %s port %d", peer->worker.info.name, peer->worker.info.ip,
+           peer->worker.info.port);
     peer->answer_due = true;
     TAILQ_INSERT_TAIL(&peer->connections, peer->dialling, order);
   }
 }
 
 void rw_peer_heard(rw_peer *peer) {
+  RW_ASSERT_HELD(&peer->client->lock);
   peer->answer_due = false;
   peer->pinged = false;
   if (peer->pulse.watched) {
@@ -159,6 +176,7 @@ void rw_peer_heard(rw_peer *peer) {
 }
 
 void rw_peer_pump_and_unlock(rw_peer *peer) {
+  RW_ASSERT_HELD(&peer->client->lock);
   rw_client *client = peer->client;
   if (!client->ticking) {
     client->ticking = true;
@@ -196,15 +214,16 @@ static void fail_in_doubt(rw_peer *peer, rw_status code, const char *cause) {
 static const char broke[] = "the connection broke; the call may have run, and was not sent again";
 
 void rw_peer_connected(rw_connection *connection) {
+  RW_ASSERT(!connection->detached);
   rw_peer *peer = connection->peer;
   connection->ready = true;
   peer->ready_connections++;
   peer->dialling = NULL;
   peer->reached = true;
   peer->shares = connection->link.transport->shared;
-  peer->connecting = false;
-  peer->failures = 0;
-  peer->retry_at = 0;
+  rw_log(RW_LOG_DEBUG, "connected to %s, over %s", peer->worker.info.name,
+         peer->shares ? "shared memory" : "gRPC");
+  stop_connecting(peer);
   fail_in_doubt(peer, RW_UNAVAILABLE, broke);
   connect_if_due(peer);
 }
@@ -224,7 +243,8 @@ static void plan_retry(rw_peer *peer, const char *details) {
   }
 }
 
-/* A probe holds up the polling thread, so it is only for a client that is connected to nobody. */
+/* Finds out why a TLS handshake failed. A probe blocks the polling thread, so only a client that is
+ * connected to nobody makes one. */
 static bool explain(const rw_client *client, const char *where, const char *details,
                     rw_error *error) {
   const rw_credentials *credentials = client->runtime->credentials;
@@ -242,6 +262,8 @@ void rw_peer_disconnected(rw_connection *connection, rw_status code, const char 
   const rw_worker_info *worker = &peer->worker.info;
   rw_address address = rw_worker_address(worker);
   rw_address_text where = rw_address_format(&address);
+  rw_log(RW_LOG_DEBUG, "the connection to %s has closed: %s", worker->name,
+         details[0] == '\0' ? rw_status_name(code) : details);
   detach(connection);
   rw_peer_review(peer);
   rw_error error;

@@ -85,8 +85,8 @@ struct rw_peer {
   int failures;
   char last_failure[256];
 
-  rw_pulse pulse; /* watched while it has calls, or owes a sign of life */
-  bool answer_due;
+  rw_pulse pulse;  /* watched while it has calls, or `answer_due` */
+  bool answer_due; /* we have dialled or sent a request, and heard nothing since */
   bool pinged;
 };
 
@@ -129,7 +129,7 @@ void rw_future_fail(rw_future *future, rw_status code, const char *cause);
 
 /* The peer for the worker in `row`. Calls to an earlier process of that name fail. */
 rw_peer *rw_peer_get(rw_client *client, const rw_worker_row *row);
-/* Sees that the peer's calls get on their way, and releases the lock. */
+/* Dials or writes, as the peer's queued calls need, and releases the lock. */
 void rw_peer_pump_and_unlock(rw_peer *peer);
 /* Fails every call, and closes the connections. */
 void rw_peer_abandon(rw_peer *peer, const rw_error *error);

@@ -1,3 +1,4 @@
+/* The table of methods and the roles that may call them, and the checks of tenant and job. */
 #include "server/authorization.h"
 
 #include <string.h>

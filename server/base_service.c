@@ -1,3 +1,4 @@
+/* RpcBaseService: unary calls from stock gRPC clients. */
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/grpc/methods.h"

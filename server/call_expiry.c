@@ -1,3 +1,4 @@
+/* Cancels open calls whose caller's certificate has expired, and serves their renewals. */
 #include "server/call_expiry.h"
 
 #include <endian.h>

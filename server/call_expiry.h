@@ -13,9 +13,9 @@ void rw_call_expiry_destroy(rw_call_expiry *expiry);
 /* Fails if the certificate has expired since the connection was made. */
 RW_MUST_USE rw_status rw_certificate_check_unexpired(time_t end, rw_error *error);
 
-/* Escorts the stream, which has not started. It counts as an open call of `usage`, unless that is
- * NULL. */
+/* Tracks the call, whose stream has not started. It counts as an open call of `usage`, unless that
+ * is NULL. */
 void rw_call_expiry_track(rw_call_expiry *expiry, const rw_incoming *incoming, rw_usage *usage);
 
-/* The service of RW_METHOD_RENEW, with the passes as its context. */
+/* The service of RW_METHOD_RENEW, whose context is the rw_call_expiry. */
 void rw_call_expiry_serve(void *context, const rw_incoming *incoming);

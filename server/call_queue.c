@@ -1,3 +1,4 @@
+/* Decides when a queued request may go to the pool. */
 #include "server/call_queue.h"
 
 #include "common/base/memory.h"
@@ -24,6 +25,7 @@ rw_call_queue *rw_call_queue_of(const rw_call *call) {
 }
 
 void rw_call_queue_push(rw_call *call) {
+  RW_ASSERT(call->queue_state == RW_CALL_UNQUEUED);
   rw_call_queue *queue = rw_call_queue_of(call);
   if (TAILQ_EMPTY(&queue->waiting)) {
     LIST_INSERT_HEAD(&call->origin->server->backlogs, queue, backlogs);
@@ -71,6 +73,7 @@ rw_call *rw_call_queue_pop(rw_call_queue *queue) {
 }
 
 bool rw_call_queue_task_ended(const rw_call *call) {
+  RW_ASSERT(call->queue_state == RW_CALL_SUBMITTED);
   rw_server *server = call->origin->server;
   if (--rw_call_queue_of(call)->in_pool > 0) {
     return false;

@@ -13,8 +13,8 @@
 typedef struct rw_call_queue {
   TAILQ_HEAD(, rw_call) waiting;
   LIST_ENTRY(rw_call_queue) backlogs; /* while any is waiting */
-  size_t in_pool;                     /* let in, and their handlers have not returned */
-  size_t open;                        /* let in, and not yet freed */
+  size_t in_pool; /* submitted to the pool, and their handlers have not returned */
+  size_t open;    /* submitted, and not yet freed */
   uint64_t open_bytes;
 } rw_call_queue;
 

@@ -1,3 +1,4 @@
+/* A request's life in the server, and the rw_call functions that handlers use. */
 #include "server/dispatch.h"
 
 #include <inttypes.h>
@@ -25,6 +26,7 @@ static bool is_congested(const rw_origin *origin) {
 }
 
 void rw_origin_resume(rw_origin *origin) {
+  RW_ASSERT_HELD(&origin->server->lock);
   if (!STAILQ_EMPTY(&origin->parked) && !is_congested(origin)) {
     unpark(origin);
   }
@@ -41,6 +43,7 @@ void rw_origin_open(rw_origin *origin, const rw_origin_methods *methods, rw_serv
 }
 
 void rw_origin_closed(rw_origin *origin) {
+  RW_ASSERT_HELD(&origin->server->lock);
   for (rw_call *call = LIST_FIRST(&origin->calls); call != NULL;) {
     rw_call *following = LIST_NEXT(call, calls);
     rw_dispatch_cancel(call, NULL);
@@ -129,6 +132,7 @@ static void count_answer(const rw_call *call, rw_status code, const rw_buffer *r
 
 rw_status rw_dispatch_admit(const rw_origin *origin, upb_StringView name, const char *label,
                             uint64_t size, rw_function **function, rw_error *error) {
+  RW_ASSERT_HELD(&origin->server->lock);
   rw_status status = admit(origin, name, size, function, error);
   if (status != RW_OK && origin->server->phase != RW_STOPPED) {
     count_call(origin, *function, label, status, 0);
@@ -140,6 +144,7 @@ static bool from_member(const rw_call *call) { return call->origin->worker[0] !=
 
 rw_call *rw_dispatch_begin(rw_origin *origin, rw_function *function, const char *label,
                            rw_time deadline) {
+  RW_ASSERT_HELD(&origin->server->lock);
   rw_server *server = origin->server;
   size_t label_size = strlen(label) + 1;
   rw_call *call = gpr_malloc(sizeof *call + label_size);
@@ -163,6 +168,8 @@ static void dequeue(rw_call *call) {
 
 /* Ends one of the three holds on a call. The caller has a reference of its own to the origin. */
 static void drop_hold(rw_call *call, bool *hold) {
+  RW_ASSERT_HELD(&call->origin->server->lock);
+  RW_ASSERT(*hold);
   rw_origin *origin = call->origin;
   *hold = false;
   bool busy = call->awaited || call->in_pool;
@@ -199,6 +206,7 @@ static void answer_with_error(rw_call *call, const rw_error *error) {
 }
 
 void rw_dispatch_cancel(rw_call *call, const rw_error *reason) {
+  RW_ASSERT(call->awaited);
   count_answer(call, reason == NULL ? RW_CANCELLED : reason->code, NULL);
   if (reason != NULL) {
     answer_with_error(call, reason);
@@ -280,6 +288,8 @@ static void run(rw_task *task) {
 }
 
 void rw_dispatch_submit(rw_call *call, rw_buffer *request) {
+  RW_ASSERT_HELD(&call->origin->server->lock);
+  RW_ASSERT(call->awaited);
   if (request == NULL) {
     rw_error error;
     rw_fail(&error, RW_RESOURCE_EXHAUSTED, "the server has no memory for the request: send less");

@@ -1,5 +1,5 @@
-/* Where both ways in meet: a request finds its function, waits for a slot, runs, and is answered.
- */
+/* The dispatcher. Requests from both services come here: each is matched to its function, queued,
+ * run on the pool, and answered. */
 #pragma once
 
 #include <stdatomic.h>
@@ -75,8 +75,8 @@ struct rw_call {
   TAILQ_ENTRY(rw_call) order; /* likewise */
   rw_task task;
   LIST_ENTRY(rw_call) calls;
-  /* It is freed when none of these three holds. */
-  bool awaited;
+  /* Three holds keep a call alive. It is freed when all are false. */
+  bool awaited;    /* the caller waits for its answer */
   bool in_pool;    /* queued, or its handler is running */
   bool in_handler; /* its handler has it, and has not ended it */
   bool dequeued;

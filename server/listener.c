@@ -1,3 +1,4 @@
+/* Accepts gRPC calls on a port. `authorize` checks the caller of every one. */
 #include "server/listener.h"
 
 #include <errno.h>
@@ -15,7 +16,7 @@
 #include "server/call_expiry.h"
 #include "server/standard_services.h"
 
-/* A standing request for the next call. */
+/* One outstanding grpc_server_request_call. */
 typedef struct acceptor {
   rw_operation operation;
   rw_listener *listener;

@@ -28,7 +28,7 @@ rw_listener *rw_listener_create(rw_runtime *runtime);
 void rw_listener_route(rw_listener *listener, rw_method method, size_t max_message,
                        rw_service_fn service, void *context);
 
-/* The meter of a caller's tenant, borrowed. Runs on the polling thread. */
+/* What the caller's tenant uses of its quotas, borrowed. Runs on the polling thread. */
 typedef rw_usage *(*rw_usage_fn)(void *context, const rw_identity *caller);
 
 /* Before the start. The port then serves every tenant, not the runtime's own job alone, so its

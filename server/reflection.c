@@ -1,3 +1,4 @@
+/* Looks up files, symbols and services for gRPC's server reflection. */
 #include "server/reflection.h"
 
 #include <google/protobuf/descriptor.upb.h>

@@ -1,3 +1,4 @@
+/* A server's life: registering functions, listening, and stopping. */
 #include "server/server.h"
 
 #include <string.h>

@@ -1,4 +1,4 @@
-/* A server as part of an agent. */
+/* The server's functions that only the library uses. */
 #pragma once
 
 #include <rankwire/server.h>

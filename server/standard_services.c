@@ -1,3 +1,4 @@
+/* Serves the calls of health checking and reflection. */
 #include "server/standard_services.h"
 
 #include <string.h>

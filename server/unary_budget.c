@@ -1,9 +1,8 @@
+/* Counts the bytes of unary calls by connection and identity, and starts the reads that fit. */
 #include "server/unary_budget.h"
 
-#include <search.h>
-#include <string.h>
-
 #include "common/base/error.h"
+#include "common/base/map.h"
 #include "common/base/memory.h"
 
 /* gRPC holds up to a flow-control window for each call that waits. As many may wait as one
@@ -20,7 +19,7 @@ typedef struct rw_identity_budget {
   uint64_t bytes;
   size_t waiting;
   TAILQ_HEAD(, rw_unary_share) queue;
-  void *connections; /* a tree of <search.h> */
+  rw_map connections; /* by peer */
 } rw_identity_budget;
 
 struct rw_unary_budget {
@@ -67,21 +66,15 @@ static void read_what_fits(const rw_unary_budget *budget, rw_identity_budget *id
   }
 }
 
-static int compare_peers(const void *one, const void *other) {
-  return strcmp(((const rw_connection_budget *)one)->peer,
-                ((const rw_connection_budget *)other)->peer);
-}
-
 static rw_connection_budget *join_connection(rw_identity_budget *identity, grpc_call *call) {
-  rw_connection_budget wanted = {.peer = grpc_call_get_peer(call)};
-  rw_connection_budget *const *found =
-      (rw_connection_budget *const *)tfind(&wanted, &identity->connections, compare_peers);
-  rw_connection_budget *connection = found != NULL ? *found : RW_NEW(rw_connection_budget);
-  if (found != NULL) {
-    free(wanted.peer);
+  char *peer = grpc_call_get_peer(call);
+  rw_connection_budget *connection = rw_map_get(&identity->connections, RW_TEXT_KEY(peer));
+  if (connection != NULL) {
+    free(peer);
   } else {
-    *connection = wanted;
-    tsearch(connection, &identity->connections, compare_peers);
+    connection = RW_NEW(rw_connection_budget);
+    connection->peer = peer;
+    rw_map_put(&identity->connections, RW_TEXT_KEY(peer), connection);
   }
   connection->calls++;
   return connection;
@@ -122,7 +115,7 @@ void rw_unary_leave(rw_unary_budget *budget, rw_unary_share *share) {
   stop_waiting(share);
   rw_unary_hold(budget, share, 0);
   if (--share->connection->calls == 0) {
-    tdelete(share->connection, &share->identity->connections, compare_peers);
+    rw_map_remove(&share->identity->connections, RW_TEXT_KEY(share->connection->peer));
     free(share->connection->peer);
     free(share->connection);
   }

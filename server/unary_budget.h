@@ -17,7 +17,7 @@ typedef struct rw_unary_share {
   TAILQ_ENTRY(rw_unary_share) order;
 } rw_unary_share;
 
-/* The share's turn has come. Returns whether its request is now being read. */
+/* There is room to read the call's request. Returns whether its request is now being read. */
 typedef bool (*rw_read_fn)(rw_unary_share *share);
 
 typedef struct rw_unary_budget rw_unary_budget;
@@ -27,7 +27,8 @@ typedef struct rw_unary_budget rw_unary_budget;
 rw_unary_budget *rw_unary_budget_create(uint64_t max_request, uint64_t per_connection,
                                         rw_read_fn read, upb_Arena *arena);
 
-/* Queues the call for its turn, which may come at once. Success or not, end with rw_unary_leave. */
+/* Queues the call until there is room to read it, which may be at once. Success or not, end with
+ * rw_unary_leave. */
 RW_MUST_USE rw_status rw_unary_enter(rw_unary_budget *budget, rw_unary_share *share,
                                      const rw_incoming *incoming, rw_error *error);
 /* What the call holds from now on. */

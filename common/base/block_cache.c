@@ -1,3 +1,4 @@
+/* A fixed array of atomic slots that holds freed blocks for up to a second. */
 #include "common/base/block_cache.h"
 
 #include <stdatomic.h>

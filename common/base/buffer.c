@@ -1,3 +1,4 @@
+/* rw_buffer: a reference-counted list of byte segments. */
 #include "common/base/buffer.h"
 
 #include <stdatomic.h>
@@ -184,12 +185,21 @@ uint8_t *rw_buffer_writable(rw_buffer *buffer, size_t index) {
   return (uint8_t *)buffer->segments[index].data;
 }
 
-rw_buffer *rw_buffer_copy(const void *data, size_t size) {
+rw_buffer *rw_buffer_concatenate(const rw_bytes *pieces, size_t count) {
+  size_t size = 0;
+  for (size_t i = 0; i < count; i++) {
+    size += pieces[i].size;
+  }
   rw_buffer *buffer = rw_buffer_allocate(&size, 1);
-  if (buffer != NULL && size > 0) {
-    memcpy(rw_buffer_writable(buffer, 0), data, size);
+  uint8_t *out = buffer == NULL || size == 0 ? NULL : rw_buffer_writable(buffer, 0);
+  for (size_t i = 0; out != NULL && i < count; i++) {
+    out = mempcpy(out, pieces[i].data, pieces[i].size);
   }
   return buffer;
+}
+
+rw_buffer *rw_buffer_copy(const void *data, size_t size) {
+  return rw_buffer_concatenate(&(rw_bytes){data, size}, 1);
 }
 
 rw_buffer *rw_buffer_wrap(const rw_bytes *segments, size_t count, rw_release_fn release,

@@ -16,7 +16,10 @@ typedef enum rw_lifetime {
 void rw_buffer_set_lifetime(rw_buffer *buffer, rw_lifetime lifetime);
 rw_lifetime rw_buffer_lifetime(const rw_buffer *buffer);
 
-/* These three return NULL if memory ran out. */
+/* These four return NULL if memory ran out. */
+
+/* A copy of these pieces, as one segment. */
+RW_MUST_USE rw_buffer *rw_buffer_concatenate(const rw_bytes *pieces, size_t count);
 
 /* A copy of these segments. */
 RW_MUST_USE rw_buffer *rw_buffer_copy_segments(const rw_bytes *segments, size_t count);

@@ -1,3 +1,4 @@
+/* Reading the monotonic clock, and converting to and from seconds. */
 #include "common/base/clock.h"
 
 #include <math.h>

@@ -1,3 +1,4 @@
+/* Status names, and building the message of an rw_error. */
 #include "common/base/error.h"
 
 #include <stdarg.h>

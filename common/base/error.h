@@ -1,4 +1,4 @@
-/* Making errors. */
+/* Filling in and passing on an rw_error. */
 #pragma once
 
 #include <rankwire/error.h>

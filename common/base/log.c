@@ -1,3 +1,4 @@
+/* Writing log lines, and the level that filters them. */
 #include "common/base/log.h"
 
 #include <stdarg.h>

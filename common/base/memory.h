@@ -1,4 +1,4 @@
-/* Memory for bookkeeping. */
+/* Allocating small records, and a few macros that every file needs. */
 #pragma once
 
 #include <grpc/support/alloc.h>

@@ -1,3 +1,4 @@
+/* upb's arenas, encoder and decoder, with our handling of a lack of memory. */
 #include "common/base/message.h"
 
 #include <string.h>

@@ -1,3 +1,4 @@
+/* Random ids, from the kernel. */
 #include "common/base/random.h"
 
 #include <errno.h>

@@ -1,3 +1,4 @@
+/* Random ids. */
 #pragma once
 
 #include <stdint.h>

@@ -1,3 +1,4 @@
+/* Collecting and formatting the ranks that an error is about. */
 #include "common/base/ranks.h"
 
 #include <stdio.h>

@@ -1,3 +1,4 @@
+/* Checking, cleaning and copying text that came from outside. */
 #include "common/base/text.h"
 
 #include <errno.h>

@@ -1,4 +1,4 @@
-/* Text that came from a peer or a user. */
+/* Making a peer's or a user's text safe to print, and checking names. */
 #pragma once
 
 #include <rankwire/error.h>

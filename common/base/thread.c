@@ -1,3 +1,4 @@
+/* Starting threads with the program's signals blocked. */
 #include "common/base/thread.h"
 
 #include <string.h>

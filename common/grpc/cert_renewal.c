@@ -1,3 +1,4 @@
+/* Proves a renewed certificate on a second, short connection, so that a stream can stay open. */
 #include "common/grpc/cert_renewal.h"
 
 #include <endian.h>

@@ -1,3 +1,4 @@
+/* The arguments of our gRPC channels and servers, each with its reason. */
 #include "common/grpc/channel.h"
 
 #include <grpc/impl/channel_arg_names.h>

@@ -1,3 +1,4 @@
+/* Splitting a large control message into parts, and reassembling it. */
 #include "common/grpc/fragments.h"
 
 #include <string.h>

@@ -15,5 +15,5 @@
 #define RW_KEY_HELLO "rankwire-hello-bin"
 #define RW_KEY_RENEWAL "rankwire-pass-bin"
 
-/* Begins the message with which a coordinator that does not lead turns a call away. */
+/* Begins the message with which a standby coordinator rejects a call. */
 #define RW_STANDING_BY "it stands by"

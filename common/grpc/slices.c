@@ -1,3 +1,4 @@
+/* Building and reading gRPC's byte buffers. */
 #include "common/grpc/slices.h"
 
 #include <grpc/slice_buffer.h>

@@ -1,3 +1,4 @@
+/* Drives the batches of one grpc_call: one read and one write at a time, and then its status. */
 #include "common/grpc/stream.h"
 
 #include <stdatomic.h>
@@ -71,8 +72,8 @@ void rw_stream_release(rw_stream *stream) {
 
 /* The caller has counted the operation, which keeps `call` alive. */
 static void start_batch(grpc_call *call, const grpc_op *steps, size_t count, rw_operation *tag) {
-  /* Only a mistake in this file, such as two reads at once, can make gRPC refuse a batch. */
-  (void)grpc_call_start_batch(call, steps, count, tag, NULL);
+  grpc_call_error result = grpc_call_start_batch(call, steps, count, tag, NULL);
+  RW_ASSERT(result == GRPC_CALL_OK);
 }
 
 static void close_stream(rw_stream *stream, grpc_call *call) {
@@ -137,6 +138,7 @@ static grpc_op send_headers(rw_stream *stream) {
 /* Starts the next write if none is under way. Called with the lock, which it releases: gRPC may
  * encrypt and send on this very thread. */
 static void write_next_and_unlock(rw_stream *stream) {
+  RW_ASSERT_HELD(&stream->lock);
   outgoing *entry = STAILQ_FIRST(&stream->queue);
   if (stream->write_under_way || stream->no_more_writes || (entry == NULL && !stream->finishing)) {
     rw_unlock(&stream->lock);
@@ -276,6 +278,7 @@ void rw_stream_observe(rw_stream *stream, rw_stream_observer *observer) {
 }
 
 void rw_stream_add_header(rw_stream *stream, const char *key, rw_bytes value) {
+  RW_ASSERT(stream->header_count < RW_COUNT(stream->headers));
   stream->headers[stream->header_count++] =
       (grpc_metadata){.key = grpc_slice_from_static_string(key),
                       .value = grpc_slice_from_copied_buffer(value.data, value.size)};
@@ -291,6 +294,7 @@ upb_StringView rw_metadata_find(const grpc_metadata_array *metadata, const char 
 }
 
 static void start(rw_stream *stream, const rw_stream_events *events, void *context, bool reads) {
+  RW_ASSERT(stream->events == NULL);
   bool client = stream->channel != NULL;
   stream->events = events;
   stream->context = context;

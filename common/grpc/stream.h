@@ -39,7 +39,8 @@ void rw_stream_start(rw_stream *stream, const rw_stream_events *events, void *co
 void rw_stream_start_paused(rw_stream *stream, const rw_stream_events *events, void *context);
 void rw_stream_release(rw_stream *stream);
 
-/* Follows a stream beside its owner, on the polling thread. Each function may be NULL. */
+/* Callbacks for a second party, such as certificate renewal, beside the stream's owner. They run on
+ * the polling thread. Each function may be NULL. */
 typedef struct rw_stream_observer {
   /* A client has the server's initial metadata, which is empty if the call failed. */
   void (*opened)(struct rw_stream_observer *observer, grpc_call *call,
@@ -50,7 +51,7 @@ typedef struct rw_stream_observer {
   void (*gone)(struct rw_stream_observer *observer);
 } rw_stream_observer;
 
-/* These two come before the start. `key` is static, and a stream takes two. */
+/* These two come before the start. `key` is static, and a stream takes at most two headers. */
 void rw_stream_observe(rw_stream *stream, rw_stream_observer *observer);
 void rw_stream_add_header(rw_stream *stream, const char *key, rw_bytes value);
 
@@ -83,7 +84,7 @@ void rw_stream_read_on(rw_stream *stream);
 bool rw_stream_hold_open(rw_stream *stream);
 void rw_stream_let_close(rw_stream *stream);
 
-/* Whether a client's stream that closed with `code` was turned away by the server, so that trying
+/* Whether a client's stream that closed with `code` was rejected by the server, so that trying
  * again is pointless. */
 bool rw_stream_was_refused(rw_status code);
 

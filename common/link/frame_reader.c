@@ -1,3 +1,4 @@
+/* Parses and checks incoming frames, and copies payloads into their buffers. */
 #include "common/link/frame_reader.h"
 
 #include <endian.h>
@@ -89,7 +90,8 @@ static rw_buffer *make_payload(const rw_reader *reader, const uint8_t *encoded_s
   return payload;
 }
 
-/* One that is not wanted is taken all the same, since that is how it goes back. */
+/* Takes a payload that lies in shared memory. An unwanted one is taken too, because only releasing
+ * it frees the sender's block. */
 static rw_status take_placed(rw_reader *reader, const rw_envelope *envelope, const uint8_t *sizes,
                              size_t count, bool wanted, rw_error *error) {
   rw_buffer *payload = make_payload(reader, sizes, count);

@@ -1,4 +1,4 @@
-/* Turning a peer's bytes back into requests, replies and signals. No I/O and no lock. */
+/* Decodes a peer's bytes into requests, replies and frames without a body. No I/O and no lock. */
 #pragma once
 
 #include <stdbool.h>

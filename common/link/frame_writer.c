@@ -1,3 +1,4 @@
+/* Encodes outgoing frames, and cuts large payloads into chunks. */
 #include "common/link/frame_writer.h"
 
 #include <endian.h>

@@ -1,4 +1,4 @@
-/* Turning requests and replies into batches of frames. No I/O and no lock. */
+/* Encodes requests and replies as batches of frames. No I/O and no lock. */
 #pragma once
 
 #include <sys/queue.h>
@@ -30,7 +30,7 @@ bool rw_writer_abandon(rw_writer *writer, uint64_t id);
 /* Whether a message added to `lane` now would leave in the next write. */
 bool rw_writer_has_room(const rw_writer *writer, rw_lane lane);
 
-/* The bytes of the payloads that wait, not counting the large one whose turn it is. */
+/* The bytes of the payloads that wait, not counting the large one that is being sent. */
 size_t rw_writer_backlog(const rw_writer *writer);
 
 /* The next write, unless the writer is empty: a page of frames, and one chunk. The caller releases

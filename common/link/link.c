@@ -1,8 +1,7 @@
+/* Feeds a transport's bytes to the frame reader, and the frame writer's batches to the transport.
+ */
 #include "common/link/link.h"
 
-#include <string.h>
-
-#include "common/base/mutex.h"
 #include "common/transport/shm/segment.h"
 
 void rw_link_ref(rw_link *link) { link->references++; }
@@ -18,17 +17,9 @@ void rw_link_unref(rw_link *link) {
 /* A transport reads a chunk whenever its peer lets it, which may be long after the call has timed
  * out. So it gets a copy of memory that does not last that long. */
 static bool copy_chunk(rw_batch *batch) {
-  size_t size = 0;
-  for (size_t i = 0; i < batch->piece_count; i++) {
-    size += batch->pieces[i].size;
-  }
-  rw_buffer *copy = rw_buffer_allocate(&size, 1);
+  rw_buffer *copy = rw_buffer_concatenate(batch->pieces, batch->piece_count);
   if (copy == NULL) {
     return false;
-  }
-  uint8_t *out = rw_buffer_writable(copy, 0);
-  for (size_t i = 0; i < batch->piece_count; i++) {
-    out = mempcpy(out, batch->pieces[i].data, batch->pieces[i].size);
   }
   rw_buffer_unref(batch->payload);
   batch->payload = copy;
@@ -43,6 +34,7 @@ static void release_batch(const rw_batch *batch) {
 }
 
 static bool prepare_write(rw_link *link, rw_batch *batch) {
+  RW_ASSERT_HELD(link->lock);
   if (link->writing || link->closed) {
     return false;
   }
@@ -100,6 +92,7 @@ static void flush_deferred(rw_task *task) {
 }
 
 void rw_link_flush_soon_and_unlock(rw_link *link, bool burst) {
+  RW_ASSERT_HELD(link->lock);
   if (!link->deferred && !link->writing && !link->closed && !link->transport->shared &&
       rw_pool_defer(link->pool, &link->deferred_flush, burst)) {
     link->deferred = true;
@@ -113,6 +106,7 @@ void rw_link_flush_soon_and_unlock(rw_link *link, bool burst) {
 }
 
 void rw_link_finish(rw_link *link, const rw_error *reason) {
+  RW_ASSERT_HELD(link->lock);
   if (link->ending == NULL) {
     link->ending = RW_NEW(rw_error);
     *link->ending = *reason;
@@ -127,6 +121,7 @@ rw_buffer *rw_link_stage(rw_link *link, rw_buffer *payload) {
 }
 
 void rw_link_abort(rw_link *link) {
+  RW_ASSERT_HELD(link->lock);
   rw_writer_clear(&link->writer);
   link->transport->methods->abort(link->transport);
 }

@@ -1,3 +1,4 @@
+/* Sets gRPC's flags through Abseil. */
 #include "common/runtime/grpc_flags.h"
 
 #include <absl/base/options.h>

@@ -1,3 +1,4 @@
+/* Initializes and shuts down gRPC, and handles a fork while it is live. */
 #include "common/runtime/grpc_lifetime.h"
 
 #include <dirent.h>

@@ -1,3 +1,4 @@
+/* Creates and destroys a runtime's parts, and frees unused payload memory once a second. */
 #include "common/runtime/runtime.h"
 
 #include "common/base/block_cache.h"

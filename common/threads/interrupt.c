@@ -1,3 +1,4 @@
+/* Runs a thread's interrupt check during its waits. */
 #include "common/threads/interrupt.h"
 
 #include "common/base/memory.h"

@@ -1,3 +1,4 @@
+/* Works out the nesting depth of a new call. */
 #include "common/threads/nesting.h"
 
 #include <stdatomic.h>
@@ -5,8 +6,8 @@
 
 #include "common/base/memory.h"
 
-/* Two workers that keep each other busy would raise their guesses without end. Here the guesses
- * stop, at a depth that still has limits. */
+/* The limit on a guessed depth (see rw_nesting_call_depth). Without it, two workers that keep each
+ * other busy would raise each other's guesses until no limit on open calls applied. */
 static const unsigned deepest_guess = 4;
 
 _Thread_local rw_nesting rw_this_nesting;

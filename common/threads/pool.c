@@ -1,3 +1,4 @@
+/* The pool's threads: polling, running tasks, and the watchdog that wakes more of them. */
 #include "common/threads/pool.h"
 
 #include <grpc/support/time.h>
@@ -7,21 +8,21 @@
 #include "common/base/thread.h"
 #include "common/threads/pool_state.h"
 
-/* The watchdog's period: it calls for help when work has waited through a whole one. */
+/* The watchdog's period: it wakes more threads when work has waited through a whole one. */
 static const rw_time watch_period = 500 * RW_MICROSECOND;
 /* A task that takes longer than this is worth waking a thread for. */
 static const rw_time slow_task = 200 * RW_MICROSECOND;
 static const rw_time idle_lifetime = 2 * RW_SECOND;
 
 enum {
-  /* After a slow task, this many quick ones pass before help is again called only when needed. */
+  /* After a slow task, other threads are woken at once for this many quick ones. */
   EAGER_TASKS = 4,
   /* The watchdog stays on for this many idle periods, since turning it on wakes a thread. */
   WATCH_LINGER = 4,
-  /* Tasks that pass a lock on to each other gain nothing from more threads. While they are quick, a
-   * source may wait for this many periods. */
+  /* Tasks that share a lock through rw_pool_keep gain nothing from more threads. While they are
+   * quick, a source may wait for this many periods. */
   BATCH_PERIODS = 8,
-  /* How many chances to leave the queue to a guest are passed up, after a sign that it costs. */
+  /* How many chances to reserve a source for a waiter are skipped, after other work was delayed. */
   RESERVE_BACKOFF = 8,
 };
 
@@ -38,6 +39,7 @@ static rw_status start_thread(rw_pool *pool, rw_error *error) {
 }
 
 static void arm_watchdog(rw_pool *pool) {
+  RW_ASSERT_HELD(&pool->lock);
   if (pool->watch_left == 0 && !pool->drained) {
     pool->serviced = false;
     pool->polls[RW_SOURCE_GRPC].serviced = false;
@@ -49,6 +51,7 @@ static void arm_watchdog(rw_pool *pool) {
 
 /* Finds a thread for each task that could run, and one to poll each source. */
 void rw_pool_wake_threads(rw_pool *pool) {
+  RW_ASSERT_HELD(&pool->lock);
   pool->polls[RW_SOURCE_GRPC].reserved = false;
   pool->polls[RW_SOURCE_MEMORY].reserved = false;
   for (size_t wanted = threads_wanted(pool); pool->signalled + pool->starting < wanted;) {
@@ -105,6 +108,7 @@ static void block_signals_before_sleep(void) {
 }
 
 static bool run_one_task(rw_pool *pool) {
+  RW_ASSERT_HELD(&pool->lock);
   task_queue *from = pool->task_queues;
   while (runnable(pool, from) == 0) {
     if (++from == pool->task_queues + RW_TASK_KINDS) {
@@ -126,7 +130,9 @@ static bool run_one_task(rw_pool *pool) {
   take_program_mask(pool);
   rw_this_thread.task_queue = from;
   rw_time start = rw_now();
+  RW_ASSERT_NO_LOCKS();
   task->run(task);
+  RW_ASSERT_NO_LOCKS();
   bool slow = rw_now() - start > slow_task;
   rw_this_thread.task_queue = NULL;
 
@@ -171,6 +177,7 @@ static bool poll_queue(rw_source *source, rw_time deadline) {
 
 /* Does one thing as a source's polling thread: what was deferred, or else the next events. */
 void rw_pool_poll_once(rw_pool *pool, poll_state *at, rw_time deadline) {
+  RW_ASSERT(!at->polling);
   *at = (poll_state){at->source, .polling = true, .serviced = true, .spinner = at->spinner};
   pool->serviced |= tasks_waiting(pool) == 0;
   rw_task *deferred = at->source == &pool->grpc ? STAILQ_FIRST(&pool->deferred) : NULL;
@@ -191,9 +198,10 @@ void rw_pool_poll_once(rw_pool *pool, poll_state *at, rw_time deadline) {
   at->polling = false;
 }
 
-/* A guest that makes one blocking call after another is best served by polling for itself. So the
+/* A waiter that makes one blocking call after another is best served by polling for itself. So the
  * source is kept free for it, unless anybody else would have to wait for the watchdog. */
 bool rw_pool_reserve_for_waiter(rw_pool *pool, poll_state *at) {
+  RW_ASSERT_HELD(&pool->lock);
   if (pool->waiters > 1 || threads_wanted(pool) != 1 || at->polling || pool->stopping) {
     return false;
   }
@@ -206,8 +214,8 @@ bool rw_pool_reserve_for_waiter(rw_pool *pool, poll_state *at) {
   return true;
 }
 
-/* Returns whether the thread is still needed. Threads are alike, so it does not matter which of
- * those that wake takes up a rousing. */
+/* Returns whether the thread is still needed. Threads are alike, so any that wakes may consume a
+ * signal. */
 static bool sleep_while_idle(rw_pool *pool) {
   block_signals_before_sleep();
   pool->idle++;

@@ -65,7 +65,7 @@ RW_MUST_USE rw_status rw_pool_check_waiters(rw_error *error);
 void rw_pool_at_thread_end(void (*cleanup)(void));
 
 /* From a task that ends with a lock such as Python's, which the next is likely to need: `release`
- * runs before this thread polls, waits or rests. It must not block or call the library. NULL takes
+ * runs before this thread polls, waits or sleeps. It must not block or call the library. NULL takes
  * that back. Returns whether a release was due. */
 bool rw_pool_keep(void (*release)(void));
 
@@ -83,10 +83,9 @@ void rw_pool_sleep(rw_pool *pool, rw_time deadline);
 void rw_pool_step_aside(void);
 void rw_pool_step_back(void);
 
-/* A thread of the program's that waits for a reply can poll for it, and spare itself a wake-up.
- * Whoever completes what it sleeps on calls rw_pool_waking_waiter, and the pool may then keep that
- * source free for its next wait. If so, rw_pool_poll_for releases `mutex` and polls for a moment,
- * or until
+/* A thread of the program that waits for a reply can poll for it, and so avoid a wake-up. The code
+ * that wakes it calls rw_pool_waking_waiter, and the pool may then keep that source free for its
+ * next wait. If so, rw_pool_poll_for releases `mutex` and polls for a moment, or until
  * `*finished`. The caller then waits for the rest as usual. */
 void rw_pool_waking_waiter(rw_pool *pool);
 void rw_pool_poll_for(rw_pool *pool, rw_source_kind kind, const atomic_bool *finished,

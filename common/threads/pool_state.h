@@ -13,13 +13,13 @@ typedef struct task_queue {
   size_t running;
 } task_queue;
 
-/* The polling of one source. */
+/* Who is polling one source. */
 typedef struct poll_state {
   rw_source *source; /* NULL while there is none */
   bool polling;
-  bool woke_waiter; /* the poller has just woken a guest */
-  bool reserved;    /* nobody polls, in the hope that a guest soon will again */
-  bool serviced;    /* it was not left waiting through all of this period */
+  bool woke_waiter; /* the poller has just completed what a waiter sleeps on */
+  bool reserved;    /* kept free for a waiter, which is expected to poll it itself */
+  bool serviced;    /* it was polled at some time in this period of the watchdog */
   rw_spinner spinner;
 } poll_state;
 
@@ -31,7 +31,7 @@ struct rw_pool {
   sigset_t program_mask; /* the signals that the thread which made the pool had blocked */
   atomic_size_t blocked_tasks;
 
-  rw_mutex lock; /* guards the rest, and is taken after every lock but the timers' */
+  rw_mutex lock; /* guards the rest */
   pthread_cond_t work;
   pthread_cond_t thread_ended;
   task_queue task_queues[RW_TASK_KINDS];
@@ -43,17 +43,17 @@ struct rw_pool {
   size_t idle;      /* waiting for `work`, and not signalled */
   size_t signalled; /* signalled, and yet to wake */
   size_t starting;  /* yet to run */
-  int eager;
+  int eager;        /* for this many more tasks, other threads are woken at once */
   STAILQ_HEAD(, rw_task) deferred;
 
-  /* Guests: threads inside one of the waits below, other than our own. */
+  /* A waiter is a thread of the program that is inside rw_pool_wait or rw_pool_poll_for. */
   size_t waiters;
-  int reserve_backoff;
+  int reserve_backoff; /* how many more chances to reserve a source are skipped */
 
   rw_timer watchdog;
   int watch_left; /* periods until it turns off; 0 when it is off */
   bool serviced;  /* no task was left waiting at some time in this period */
-  bool batching;  /* a quick task has passed a lock on in this period */
+  bool batching;  /* a quick task has used rw_pool_keep in this period */
   int batch_periods;
 
   /* Each thread that ends joins the one that ended before it. */
@@ -62,7 +62,7 @@ struct rw_pool {
 };
 
 typedef struct rw_thread_role {
-  rw_pool *pool;          /* NULL unless it is a pool's */
+  rw_pool *pool;          /* NULL unless it is a pool thread */
   task_queue *task_queue; /* NULL unless it is running a task */
   poll_state *poll_state; /* NULL unless it is polling */
   void (*kept)(void);
@@ -94,7 +94,7 @@ static inline bool is_reserved(const rw_pool *pool) {
   return pool->polls[RW_SOURCE_GRPC].reserved || pool->polls[RW_SOURCE_MEMORY].reserved;
 }
 
-/* One for a thread of ours to take; or NULL. */
+/* A source that a pool thread should poll now; or NULL. */
 static inline poll_state *next_to_poll(rw_pool *pool) {
   for (poll_state *at = pool->polls; at < pool->polls + RW_SOURCES; at++) {
     if (is_unpolled(pool, at) && !at->reserved) {

@@ -1,9 +1,9 @@
-/* Threads that wait for the pool: its own tasks, and the program's threads, its guests. */
+/* Waiting on the pool, by its own tasks and by the program's threads. */
 #include "common/base/error.h"
 #include "common/base/mutex.h"
 #include "common/threads/pool_state.h"
 
-/* Beside a longer wait, the cost of being woken does not matter. */
+/* How long a waiter polls for itself. In a longer wait, the cost of being woken does not matter. */
 static const rw_time waiter_poll_time = 2 * RW_MILLISECOND;
 
 enum { MAX_WAITING_TASKS = 4096 };

@@ -1,3 +1,4 @@
+/* Busy-polling with backoff. */
 #include "common/threads/spinner.h"
 
 #include <sched.h>

@@ -1,3 +1,4 @@
+/* Timers in a binary heap, fired by one thread. */
 #include "common/threads/timers.h"
 
 #include "common/base/memory.h"
@@ -65,6 +66,7 @@ static void *run(void *argument) {
     timers->firing = first;
     rw_unlock(&timers->lock);
     first->fire(first);
+    RW_ASSERT_NO_LOCKS();
     rw_lock(&timers->lock);
     timers->firing = NULL;
     pthread_cond_broadcast(&timers->fired);

@@ -1,3 +1,4 @@
+/* The doorbell, as a futex. */
 #include "common/transport/shm/doorbell.h"
 
 #include <linux/futex.h>

@@ -1,4 +1,5 @@
-/* The places on our payload arena: finding one, filling it, and lending it. */
+/* Writing a large payload into shared memory: finding a block in our payload arena, copying the
+ * payload there, and lending it to the peer. */
 #include <fcntl.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -7,10 +8,11 @@
 #include "common/base/buffer.h"
 #include "common/transport/shm/segment_internal.h"
 
-/* What all of a process's shelves may hold, and how much of one may lie idle while it grows. */
+/* What all of a process's payload arenas may hold, and how much of one may lie idle while it grows.
+ */
 static const size_t process_limit = 4 * RW_GIB;
 static const size_t idle_limit = 256 * RW_MIB;
-/* Past this much that the peer has not picked up, payloads wait their turn at the ring. */
+/* Past this much that the peer has not picked up, payloads go through the FIFO in chunks. */
 static const size_t unread_limit = 128 * RW_MIB;
 /* A larger payload is written through the descriptor, so that it never counts as the sender's. */
 static const size_t mapped_limit = 96 * RW_MIB;
@@ -28,6 +30,7 @@ static bool is_idle(const rw_block *block) {
 }
 
 static void forget(rw_block *block) {
+  RW_ASSERT_HELD(&rw_shm_lock);
   total_size -= block->size;
   block->size = 0;
   block->staged = false;
@@ -40,6 +43,7 @@ static void discard(rw_block *block) {
 }
 
 bool rw_payload_arena_trim(rw_shm_segment *segment, rw_time before, bool act) {
+  RW_ASSERT_HELD(&rw_shm_lock);
   rw_time now = rw_now();
   bool any = false;
   for (rw_block *block = segment->blocks; block < segment->blocks + RW_SHM_SLOTS; block++) {
@@ -85,6 +89,7 @@ static rw_block *find_idle(rw_shm_segment *segment, size_t size, size_t *idle_by
 }
 
 static rw_block *add_block(rw_shm_segment *segment, size_t size) {
+  RW_ASSERT_HELD(&rw_shm_lock);
   rw_block *vacant = NULL;
   size_t offset = 0;
   for (bool moved = true; moved;) {

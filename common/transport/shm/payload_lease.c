@@ -1,4 +1,5 @@
-/* The payloads on the peer's payload arena that the program holds. */
+/* Received payloads that still lie in the peer's payload arena. Releasing one ends its lease, and
+ * lets the peer reuse the block. */
 #include <sys/mman.h>
 
 #include "common/base/buffer.h"
@@ -28,6 +29,7 @@ void rw_payload_leases_before_fork(rw_shm_segment *segment) {
 }
 
 static void end_lease(rw_payload_lease *lease) {
+  RW_ASSERT_HELD(&rw_shm_lock);
   rw_shm_segment *segment = lease->segment;
   LIST_REMOVE(lease, leases);
   if (segment->closed) {
@@ -57,6 +59,7 @@ bool rw_payload_leases_collect(rw_shm_segment *segment, bool act) {
 }
 
 void rw_payload_leases_sweep(rw_shm_segment *segment) {
+  RW_ASSERT_HELD(&rw_shm_lock);
   for (size_t at = segment->in_arena, end = at + RW_SHM_ARENA_SIZE; at < end;) {
     size_t gap_end = end;
     size_t next = end;

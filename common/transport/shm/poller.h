@@ -9,7 +9,8 @@ typedef struct rw_shm_poller rw_shm_poller;
 
 /* Embedded in a connection. */
 typedef struct rw_shm_client {
-  /* Does what there is to do, on the polling thread. False unplugs it, and it may be gone by then.
+  /* Does what there is to do, on the polling thread. False removes the client, which may be freed
+   * by then.
    */
   bool (*serve)(struct rw_shm_client *client);
   struct rw_shm_client *next;
@@ -25,5 +26,5 @@ void rw_shm_poller_destroy(rw_shm_poller *poller);
 RW_MUST_USE rw_status rw_shm_poller_open(rw_shm_poller *poller, const rw_region **doorbell,
                                          rw_error *error);
 
-/* `client` is served at once, and after each ring of the doorbell. */
+/* `client` is served at once, and after each signal of the doorbell. */
 void rw_shm_poller_add(rw_shm_poller *poller, rw_shm_client *client);

@@ -1,3 +1,4 @@
+/* Creating, opening and mapping memfds, and remapping their ranges around a fork. */
 #include "common/transport/shm/region.h"
 
 #include <errno.h>

@@ -1,9 +1,10 @@
-/* A segment's life, which goes on after its connection for as long as a payload lies in it. */
+/* Opening, trimming and closing a segment, which outlives its connection while a payload lies in
+ * it. */
 #include "common/base/mutex.h"
 #include "common/transport/shm/segment_internal.h"
 
 #define FIRST_ARENA (2 * RW_MIB)
-_Static_assert(sizeof(rw_shm_layout) <= FIRST_ARENA, "the shelves follow the rings");
+_Static_assert(sizeof(rw_shm_layout) <= FIRST_ARENA, "the payload arenas follow the FIFOs");
 
 static const rw_time idle_lifetime = 2 * RW_SECOND;
 
@@ -80,8 +81,8 @@ void rw_shm_close(rw_shm_segment *segment) {
   rw_shm_unref_and_unlock(segment);
 }
 
-/* A peer that was killed has discarded nothing, and one payload that we keep would hold it all.
- * Each end holds a byte of the region for as long as it has it. */
+/* Whether the peer has died and left its blocks allocated, which one payload that we keep would
+ * pin. Each end locks one byte of the region while it has it open, which shows that it lives. */
 static bool needs_sweep(const rw_shm_segment *segment) {
   return segment->closed && !segment->swept && rw_payload_arena_is_empty(segment) &&
          !rw_region_is_held(&segment->region, 0, 2) &&

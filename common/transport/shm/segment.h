@@ -1,5 +1,5 @@
-/* The memory of one connection. In each direction it has a ring of bytes, and a payload arena on
- * which large payloads are handed over in place. */
+/* The shared memory of one connection. In each direction it has a FIFO for frames, and a payload
+ * arena in which the sender puts large payloads for the receiver to use in place. */
 #pragma once
 
 #include <rankwire/buffer.h>
@@ -20,8 +20,7 @@ typedef struct rw_shm_direction {
   _Alignas(128) _Atomic uint64_t read;
   _Atomic uint32_t writer_waits;
   _Alignas(128) _Atomic uint8_t lent[RW_SHM_SLOTS]; /* set by the sender, cleared by the receiver */
-  _Atomic uint64_t
-      borrowed; /* the bytes of all that the receiver has picked up from the payload arena */
+  _Atomic uint64_t borrowed; /* the bytes of all that the receiver has taken */
   _Alignas(4096) uint8_t fifo[RW_FIFO_SIZE];
 } rw_shm_direction;
 
@@ -30,7 +29,7 @@ typedef struct rw_shm_layout {
   rw_shm_direction directions[2]; /* the caller's, and the server's */
 } rw_shm_layout;
 
-/* A place on our payload arena. */
+/* A block in our payload arena. */
 typedef struct rw_block {
   struct rw_shm_segment *segment;
   size_t offset;
@@ -53,7 +52,7 @@ typedef struct rw_shm_segment {
   /* Guarded by rw_shm_lock. */
   size_t references;
   bool closed;
-  bool swept; /* its peer is gone, and what that left has been discarded */
+  bool swept; /* its peer has died, and the peer's blocks have been discarded */
   rw_block blocks[RW_SHM_SLOTS];
   LIST_HEAD(, rw_payload_lease) leases;
   LIST_ENTRY(rw_shm_segment) segments;
@@ -66,18 +65,18 @@ RW_MUST_USE rw_status rw_shm_open(const rw_region_name *name, rw_shm_segment **s
 /* Gives back the memory of all but the payloads that are still held. */
 void rw_shm_close(rw_shm_segment *segment);
 
-/* A copy of `payload` on our payload arena, which the caller owns; or NULL if there is no room. */
+/* A copy of `payload` in our payload arena, which the caller owns; or NULL if there is no room. */
 rw_buffer *rw_shm_stage(rw_shm_segment *segment, const rw_buffer *payload);
 
 /* Hands a staged payload over, once. False for any other. The receiver finds it by `*token`. */
 bool rw_shm_lend(rw_shm_segment *segment, const rw_buffer *payload, uint64_t *token);
 
-/* The payload that the peer has lent, whose segments have these sizes; or NULL if it is not on the
+/* The payload that the peer has lent, whose segments have these sizes; or NULL if it is not in the
  * peer's payload arena. */
 rw_buffer *rw_shm_borrow(rw_shm_segment *segment, uint64_t token, const size_t *sizes,
                          size_t count);
 
-/* Gives back the memory of places that have lain unused for two seconds, and of peers that are
+/* Gives back the memory of blocks that have lain unused for two seconds, and of peers that are
  * gone, in every segment. That can take long, so ask first whether there is any. */
 bool rw_shm_needs_trim(void);
 void rw_shm_trim(void);

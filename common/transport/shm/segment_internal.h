@@ -1,5 +1,5 @@
-/* What segment.c, payload arena.c and leases.c share. These functions need the lock, which is the
- * same for all segments; those that discard memory let go of it meanwhile. */
+/* What segment.c, payload_arena.c and payload_lease.c share. These functions need rw_shm_lock.
+ * Those that discard memory release it meanwhile. */
 #pragma once
 
 #include "common/base/mutex.h"
@@ -19,7 +19,7 @@ static inline bool rw_shm_is_inherited(const rw_shm_segment *segment) {
 void rw_shm_unref_and_unlock(rw_shm_segment *segment);
 void rw_shm_discard(const rw_shm_segment *segment, size_t offset, size_t size);
 
-/* payload arena.c: what we send. */
+/* payload_arena.c: what we send. */
 
 /* Discards the blocks that have been idle since `before`. Without `act` it only says whether there
  * are any. */
@@ -29,7 +29,7 @@ void rw_payload_arena_close(rw_shm_segment *segment);
 bool rw_payload_arena_is_empty(const rw_shm_segment *segment);
 void rw_payload_arenas_forget(void);
 
-/* leases.c: what we have received. */
+/* payload_lease.c: what we have received. */
 
 void rw_payload_leases_before_fork(rw_shm_segment *segment);
 /* Gives back what forked children no longer hold. The caller has a reference. `act` is as

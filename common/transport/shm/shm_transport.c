@@ -1,3 +1,4 @@
+/* The offer of shared memory and its answer, and copying frames through the FIFOs. */
 #include "common/transport/shm/shm_transport.h"
 
 #include <string.h>
@@ -202,7 +203,8 @@ static void start(rw_transport *transport, const rw_transport_events *events, vo
   }
 }
 
-/* A large payload that goes through the ring takes turns with all else that is polled for. */
+/* After each chunk of a large payload, the polling thread goes on with the write, so that other
+ * connections are served between chunks. */
 static bool write_batch(rw_transport *transport, const rw_batch *batch) {
   shm_pipe *pipe = pipe_of(transport);
   if (pipe->state != SHARING) {

@@ -1,3 +1,4 @@
+/* Wraps each batch of frames in a rankwire.v1.Frames message, and unwraps those that arrive. */
 #include "common/transport/stream/stream_transport.h"
 
 #include "common/base/error.h"
