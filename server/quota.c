@@ -11,9 +11,9 @@
 
 struct rw_usage {
   atomic_size_t references;
-  rw_usage *whole;     /* itself, for a tenant's */
-  rw_usage *ceiling;   /* a tenant's, with etcd */
-  uint64_t etcd_quota; /* a ceiling's */
+  rw_usage *parent;      /* itself, for a tenant's */
+  rw_usage *etcd_budget; /* a tenant's, with etcd */
+  uint64_t etcd_quota;   /* a ceiling's */
   char tenant[RW_MAX_NAME + 1];
   rw_quotas quotas;
   _Atomic uint64_t used[RW_QUOTAS];
@@ -53,37 +53,37 @@ rw_quotas rw_quotas_of_own_coordinator(void) {
 rw_usage *rw_usage_create(const char *tenant, const rw_quotas *limits) {
   rw_usage *usage = RW_NEW(rw_usage);
   usage->references = 1;
-  usage->whole = usage;
+  usage->parent = usage;
   usage->quotas = *limits;
   rw_text_copy(usage->tenant, sizeof usage->tenant, tenant);
   return usage;
 }
 
-rw_usage *rw_usage_create_part(rw_usage *whole) {
-  rw_usage *part = rw_usage_create(whole->tenant, &whole->quotas);
-  part->whole = rw_usage_ref(whole);
-  return part;
+rw_usage *rw_usage_create_child(rw_usage *parent) {
+  rw_usage *child = rw_usage_create(parent->tenant, &parent->quotas);
+  child->parent = rw_usage_ref(parent);
+  return child;
 }
 
 /* etcd holds both of these, and while they are rewritten two and a half times. */
 static const rw_quota stored[] = {RW_QUOTA_STORE_BYTES, RW_QUOTA_BYTES_IN_FLIGHT};
 
-rw_usage *rw_usage_create_ceiling(uint64_t etcd_quota) {
+rw_usage *rw_usage_create_etcd_budget(uint64_t etcd_quota) {
   rw_quotas limits = rw_quotas_of_own_coordinator();
   for (size_t i = 0; i < RW_COUNT(stored); i++) {
     /* Together they must also fit in one protobuf message. */
     limits.limits[stored[i]] = RW_MIN(etcd_quota / 6, 768 * RW_MIB);
   }
-  rw_usage *ceiling = rw_usage_create("", &limits);
-  ceiling->etcd_quota = etcd_quota;
-  return ceiling;
+  rw_usage *etcd_budget = rw_usage_create("", &limits);
+  etcd_budget->etcd_quota = etcd_quota;
+  return etcd_budget;
 }
 
-void rw_usage_put_under(rw_usage *tenant, rw_usage *ceiling) {
-  tenant->ceiling = rw_usage_ref(ceiling);
+void rw_usage_share_etcd_budget(rw_usage *tenant, rw_usage *etcd_budget) {
+  tenant->etcd_budget = rw_usage_ref(etcd_budget);
   for (size_t i = 0; i < RW_COUNT(stored); i++) {
     uint64_t *limit = &tenant->quotas.limits[stored[i]];
-    *limit = RW_MIN(*limit, ceiling->quotas.limits[stored[i]] / 2);
+    *limit = RW_MIN(*limit, etcd_budget->quotas.limits[stored[i]] / 2);
   }
 }
 
@@ -94,7 +94,7 @@ rw_usage *rw_usage_ref(rw_usage *usage) {
 
 void rw_usage_unref(rw_usage *usage) {
   while (usage != NULL && --usage->references == 0) {
-    rw_usage *above = usage->whole == usage ? usage->ceiling : usage->whole;
+    rw_usage *above = usage->parent == usage ? usage->etcd_budget : usage->parent;
     free(usage);
     usage = above;
   }
@@ -111,9 +111,10 @@ static bool has_room(uint64_t used, uint64_t limit, uint64_t more) {
 }
 
 /* It does not say what the other tenants use. */
-static rw_status check_ceiling(const rw_usage *ceiling, rw_quota quota, uint64_t more,
-                               rw_error *error) {
-  if (ceiling == NULL || has_room(ceiling->used[quota], ceiling->quotas.limits[quota], more)) {
+static rw_status check_etcd_budget(const rw_usage *etcd_budget, rw_quota quota, uint64_t more,
+                                   rw_error *error) {
+  if (etcd_budget == NULL ||
+      has_room(etcd_budget->used[quota], etcd_budget->quotas.limits[quota], more)) {
     return RW_OK;
   }
   return rw_fail(error, RW_RESOURCE_EXHAUSTED,
@@ -121,21 +122,21 @@ static rw_status check_ceiling(const rw_usage *ceiling, rw_quota quota, uint64_t
                  " bytes (etcd_quota), which leaves %" PRIu64
                  " for the %s of all tenants, and %" PRIu64
                  " more do not fit: %s, or ask the coordinator's operator to raise it",
-                 ceiling->etcd_quota, ceiling->quotas.limits[quota], quotas[quota].name, more,
-                 quotas[quota].remedy);
+                 etcd_budget->etcd_quota, etcd_budget->quotas.limits[quota], quotas[quota].name,
+                 more, quotas[quota].remedy);
 }
 
 static rw_status check_own(const rw_usage *usage, rw_quota quota, uint64_t more, rw_error *error) {
-  uint64_t used = usage->whole->used[quota];
+  uint64_t used = usage->parent->used[quota];
   uint64_t limit = usage->quotas.limits[quota];
-  const rw_usage *ceiling = usage->whole->ceiling;
+  const rw_usage *etcd_budget = usage->parent->etcd_budget;
   if (has_room(used, limit, more)) {
     return RW_OK;
   }
   char cap[96] = "";
-  if (ceiling != NULL && limit == ceiling->quotas.limits[quota] / 2) {
+  if (etcd_budget != NULL && limit == etcd_budget->quotas.limits[quota] / 2) {
     (void)snprintf(cap, sizeof cap, ", its share of etcd's database of %" PRIu64 " (etcd_quota)",
-                   ceiling->etcd_quota);
+                   etcd_budget->etcd_quota);
   }
   bool shared = usage->quotas.limits[RW_QUOTA_JOBS] != RW_UNLIMITED;
   return rw_fail(error, RW_RESOURCE_EXHAUSTED,
@@ -146,24 +147,24 @@ static rw_status check_own(const rw_usage *usage, rw_quota quota, uint64_t more,
 }
 
 rw_status rw_usage_check(const rw_usage *usage, rw_quota quota, uint64_t more, rw_error *error) {
-  const rw_usage *ceiling = usage->whole->ceiling;
+  const rw_usage *etcd_budget = usage->parent->etcd_budget;
   /* A pop is never refused, so a tenant could move any amount through its store into flight. */
-  if (ceiling != NULL && quota == RW_QUOTA_STORE_BYTES && more > 0) {
+  if (etcd_budget != NULL && quota == RW_QUOTA_STORE_BYTES && more > 0) {
     RW_TRY(check_own(usage, RW_QUOTA_BYTES_IN_FLIGHT, 1, error));
   }
   RW_TRY(check_own(usage, quota, more, error));
-  return check_ceiling(ceiling, quota, more, error);
+  return check_etcd_budget(etcd_budget, quota, more, error);
 }
 
 void rw_usage_add(rw_usage *usage, rw_quota quota, int64_t amount) {
-  if (usage->whole != usage) {
+  if (usage->parent != usage) {
     usage->used[quota] += (uint64_t)amount;
   }
-  uint64_t before = atomic_fetch_add(&usage->whole->used[quota], (uint64_t)amount);
-  if (usage->whole->ceiling != NULL) {
+  uint64_t before = atomic_fetch_add(&usage->parent->used[quota], (uint64_t)amount);
+  if (usage->parent->etcd_budget != NULL) {
     /* A tenant's overdraft must not take the others' room. */
     uint64_t limit = usage->quotas.limits[quota];
-    usage->whole->ceiling->used[quota] +=
+    usage->parent->etcd_budget->used[quota] +=
         RW_MIN(before + (uint64_t)amount, limit) - RW_MIN(before, limit);
   }
 }

@@ -7,40 +7,41 @@
 #include "common/base/text.h"
 #include "common/membership/features.h"
 #include "common/membership/wire.h"
-#include "coordinator/core/state.h"
+#include "coordinator/core/job_internal.h"
 
-static void welcome(rw_job *job, rw_member *member, rw_channel *channel, rw_job_stream *line) {
-  rw_member_attach(job, member, channel, line);
+static void welcome(rw_job *job, rw_member *member, rw_member_session *session,
+                    rw_job_stream *stream) {
+  rw_member_attach(job, member, session, stream);
   rw_draft draft = rw_draft_begin();
   rankwire_v1_Welcome *message = rankwire_v1_ToWorker_mutable_welcome(draft.message, draft.arena);
   rankwire_v1_Welcome_set_instance(message, job->config.instance);
-  rankwire_v1_Welcome_set_received(message, rw_session_report(&channel->session));
+  rankwire_v1_Welcome_set_received(message, rw_session_report(&session->base));
   rankwire_v1_Welcome_set_in_rank_zero(message, job->config.in_rank_zero);
   rankwire_v1_Welcome_set_max_value(message, job->config.max_value);
   rankwire_v1_Welcome_set_group(message, job->config.group);
   rankwire_v1_Welcome_set_version(message, rw_view(RW_VERSION));
   rankwire_v1_Welcome_set_features(message, RW_FEATURES);
   rw_job_describe_pace(job, rankwire_v1_Welcome_mutable_pace(message, draft.arena));
-  rw_draft_send_once(job, line, draft);
+  rw_draft_send_once(job, stream, draft);
   const rw_kept_message *kept = NULL;
-  STAILQ_FOREACH (kept, &channel->session.kept, next) {
-    rw_job_send(job, line, kept->message);
+  STAILQ_FOREACH (kept, &session->base.kept, next) {
+    rw_job_send(job, stream, kept->message);
   }
 }
 
-static rw_status resume(rw_job *job, rw_member *member, rw_job_stream *line,
+static rw_status resume(rw_job *job, rw_member *member, rw_job_stream *stream,
                         const rankwire_v1_Hello *hello, rw_error *error) {
-  rw_channel *channel = rankwire_v1_Hello_bulk(hello) ? &member->bulk : &member->main;
+  rw_member_session *session = rankwire_v1_Hello_bulk(hello) ? &member->bulk : &member->main;
   if (member->row.info.state == RW_LOST) {
     return rw_fail(error, RW_ABORTED,
                    "the job has declared this worker (\"%s\") lost, because %s: restart it",
                    member->row.info.name, member->row.cause);
   }
-  if (!rw_session_confirm(&channel->session, rankwire_v1_Hello_received(hello))) {
+  if (!rw_session_confirm(&session->base, rankwire_v1_Hello_received(hello))) {
     /* A Hello that was overtaken by a later one. */
     return rw_fail(error, RW_UNAVAILABLE, "the control stream is out of date");
   }
-  welcome(job, member, channel, line);
+  welcome(job, member, session, stream);
   return RW_OK;
 }
 
@@ -67,7 +68,7 @@ static rw_status check_run(const rw_job *job, const rankwire_v1_Hello *hello, co
 
 /* Whether a process of this name is a replacement. */
 static bool is_vacant(const rw_member *namesake) {
-  return namesake != NULL && (namesake->row.info.state == RW_LOST || !namesake->let_in);
+  return namesake != NULL && (namesake->row.info.state == RW_LOST || !namesake->had_rank);
 }
 
 /* Whether the job runs in the allocation of a worker that was started by hand; see Hello. One with
@@ -80,7 +81,7 @@ static bool shares_allocation(const rw_job *job, upb_StringView launch) {
          (master == NULL || job->config.launch[size] == '.');
 }
 
-bool rw_job_is_sought_by(const rw_job *job, const rankwire_v1_Hello *hello) {
+bool rw_job_is_requested_by(const rw_job *job, const rankwire_v1_Hello *hello) {
   const rankwire_v1_Worker *worker = rankwire_v1_Hello_worker(hello);
   char name[RW_MAX_NAME + 1];
   rw_view_to_string(name, sizeof name,
@@ -104,14 +105,14 @@ static rw_status check_launch(const rw_job *job, const rankwire_v1_Hello *hello,
   }
   if (launch.size == 0) {
     bool replaces = job->generation > 0 && is_vacant(rw_member_named(job, name));
-    return !replaces || rw_job_is_sought_by(job, hello)
+    return !replaces || rw_job_is_requested_by(job, hello)
                ? RW_OK
                : rw_fail(error, RW_INVALID_ARGUMENT,
                          "worker \"%s\" has a world size of %d, and the job has %d: to replace its "
                          "namesake there, set join_running",
                          name, rankwire_v1_Hello_world_size(hello), job->size);
   }
-  if (!rw_job_is_sought_by(job, hello)) {
+  if (!rw_job_is_requested_by(job, hello)) {
     return rw_fail(
         error, RW_ALREADY_EXISTS,
         "worker \"%s\" is of the launch %.*s, and the job at this address is of %s: give "
@@ -168,8 +169,8 @@ static rw_status check_name_free(const rw_job *job, const rw_worker_info *info, 
 }
 
 /* For one of the workers that the job starts with. */
-static rw_status check_founder(const rw_job *job, const rankwire_v1_Hello *hello,
-                               const rw_worker_info *info, rw_error *error) {
+static rw_status check_initial_worker(const rw_job *job, const rankwire_v1_Hello *hello,
+                                      const rw_worker_info *info, rw_error *error) {
   int32_t world_size = rankwire_v1_Hello_world_size(hello);
   if (world_size != job->config.world_size) {
     return rw_fail(error, RW_INVALID_ARGUMENT,
@@ -186,7 +187,7 @@ static rw_status check_founder(const rw_job *job, const rankwire_v1_Hello *hello
                    info->name, info->rank, world_size);
   }
   const rw_member *holder =
-      job->generation == 0 ? job->members[info->rank] : job->seats[info->rank];
+      job->generation == 0 ? job->members[info->rank] : job->slots[info->rank];
   if (holder != NULL && holder->row.info.state == RW_COMPLETED) {
     return rw_fail(error, RW_UNAVAILABLE,
                    "\"%s\" has left a job that still runs; to return to it, set join_running",
@@ -212,14 +213,14 @@ static rw_status check_place(const rw_job *job, const rankwire_v1_Hello *hello,
   const rw_member *namesake = rw_member_named(job, info->name);
   bool asks = rankwire_v1_Hello_join_running(hello);
   *late = job->generation > 0 && job->config.workers == NULL && (asks || is_vacant(namesake));
-  if (*late && namesake == NULL && job->seat_count >= RW_MAX_WORLD) {
+  if (*late && namesake == NULL && job->slot_count >= RW_MAX_WORLD) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "a job takes %d names at most", RW_MAX_WORLD);
   }
   if (*late) {
     RW_TRY(rw_usage_check(job->config.usage, RW_QUOTA_WORKERS, namesake == NULL, error));
     RW_TRY(rw_usage_check(job->config.usage, RW_QUOTA_STORE_BYTES, RW_MEMBER_FOOTPRINT, error));
   }
-  if (!*late && check_founder(job, hello, info, error) != RW_OK) {
+  if (!*late && check_initial_worker(job, hello, info, error) != RW_OK) {
     return asks && job->generation == 0
                ? rw_fail(error, RW_UNAVAILABLE, "the job's first workers are still joining")
                : error->code;
@@ -239,27 +240,27 @@ static void adopt_monitoring(rw_job *job, const rankwire_v1_Hello *hello) {
   }
 }
 
-static void join(rw_job *job, rw_job_stream *line, const rw_worker_row *row) {
+static void join(rw_job *job, rw_job_stream *stream, const rw_worker_row *row) {
   bool late = row->info.rank == RW_NO_RANK;
   bool from_table = job->config.workers != NULL;
-  rw_member *member = from_table ? job->seats[row->info.rank] : rw_member_add(job, row);
+  rw_member *member = from_table ? job->slots[row->info.rank] : rw_member_add(job, row);
   member->row.incarnation = row->incarnation;
   upb_inttable_insert(&job->by_incarnation, row->incarnation, upb_value_ptr(member), job->arena);
   job->present++;
   member->late = late;
   rw_usage_add(job->config.usage, RW_QUOTA_STORE_BYTES, late ? RW_MEMBER_FOOTPRINT : 0);
-  member->origin = line->origin;
+  member->origin = stream->origin;
   job->heartbeat_timeout =
-      RW_MAX(job->heartbeat_timeout, RW_SPACINGS * rw_heartbeat_spacing(job->seat_count));
-  rw_member_record(job, member, RW_WORKER_JOINED);
-  welcome(job, member, &member->main, line);
+      RW_MAX(job->heartbeat_timeout, RW_SPACINGS * rw_heartbeat_spacing(job->slot_count));
+  rw_member_report(job, member, RW_WORKER_JOINED);
+  welcome(job, member, &member->main, stream);
   if (from_table) {
     rw_table_updates_catch_up(job, member);
   }
   rw_member_set_state(job, member, late ? RW_UNINITED : RW_RUNNING, "");
 }
 
-static rw_status admit(rw_job *job, rw_job_stream *line, const rankwire_v1_Hello *hello,
+static rw_status admit(rw_job *job, rw_job_stream *stream, const rankwire_v1_Hello *hello,
                        rw_error *error) {
   const rankwire_v1_Worker *worker = rankwire_v1_Hello_worker(hello);
   if (worker == NULL || rankwire_v1_Worker_incarnation(worker) == 0) {
@@ -269,7 +270,7 @@ static rw_status admit(rw_job *job, rw_job_stream *line, const rankwire_v1_Hello
   RW_TRY(rw_worker_from_wire(worker, &row, error));
   rw_member *known = rw_member_find(job, row.incarnation);
   if (known != NULL) {
-    return resume(job, known, line, hello, error);
+    return resume(job, known, stream, hello, error);
   }
   bool late = false;
   RW_TRY(check_run(job, hello, row.info.name, error));
@@ -278,13 +279,13 @@ static rw_status admit(rw_job *job, rw_job_stream *line, const rankwire_v1_Hello
   RW_TRY(check_monitoring(job, hello, row.info.name, error));
   adopt_monitoring(job, hello);
   row.info.rank = late ? RW_NO_RANK : row.info.rank;
-  join(job, line, &row);
+  join(job, stream, &row);
   return RW_OK;
 }
 
-void rw_job_admit(rw_job *job, rw_job_stream *line, const rankwire_v1_Hello *hello) {
+void rw_job_admit(rw_job *job, rw_job_stream *stream, const rankwire_v1_Hello *hello) {
   rw_error error;
-  if (admit(job, line, hello, &error) != RW_OK) {
-    rw_job_refuse(job, line, &error);
+  if (admit(job, stream, hello, &error) != RW_OK) {
+    rw_job_refuse(job, stream, &error);
   }
 }

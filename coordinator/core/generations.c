@@ -3,7 +3,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
-#include "coordinator/core/failed_rounds.h"
+#include "coordinator/core/failed_collectives.h"
 
 static bool has_rank(const rw_member *member) { return member->row.info.rank != RW_NO_RANK; }
 
@@ -21,9 +21,9 @@ static void end_wait(rw_job *job, rw_member *member, const rw_error *failure) {
 }
 
 static void fail_waits(rw_job *job, bool candidates, const rw_error *error) {
-  for (int32_t seat = 0; seat < job->seat_count && job->waiting > 0; seat++) {
-    if (is_waiting(job->seats[seat]) && has_rank(job->seats[seat]) != candidates) {
-      end_wait(job, job->seats[seat], error);
+  for (int32_t slot = 0; slot < job->slot_count && job->waiting > 0; slot++) {
+    if (is_waiting(job->slots[slot]) && has_rank(job->slots[slot]) != candidates) {
+      end_wait(job, job->slots[slot], error);
     }
   }
 }
@@ -40,9 +40,9 @@ static void fail_join(rw_job *job, const rw_error *error) {
 /* How many workers the most demanding of those that wait wants. */
 static int32_t count_wanted(const rw_job *job) {
   int32_t wanted = 1;
-  for (int32_t seat = 0; seat < job->seat_count; seat++) {
-    if (is_waiting(job->seats[seat])) {
-      wanted = RW_MAX(wanted, job->seats[seat]->regroup.min_workers);
+  for (int32_t slot = 0; slot < job->slot_count; slot++) {
+    if (is_waiting(job->slots[slot])) {
+      wanted = RW_MAX(wanted, job->slots[slot]->regroup.min_workers);
     }
   }
   return wanted;
@@ -56,18 +56,18 @@ static void form(rw_job *job, int32_t size) {
   rw_table_updates_flush(job);
   for (rw_rank rank = 0; rank < job->size; rank++) {
     job->members[rank]->row.info.rank = RW_NO_RANK;
-    rw_member_touch(job, job->members[rank]);
+    rw_member_mark_changed(job, job->members[rank]);
   }
   job->members =
       (rw_member **)gpr_realloc((void *)job->members, (size_t)size * sizeof(rw_member *));
   job->size = 0;
-  for (int32_t seat = 0; seat < job->seat_count; seat++) {
-    rw_member *member = job->seats[seat];
+  for (int32_t slot = 0; slot < job->slot_count; slot++) {
+    rw_member *member = job->slots[slot];
     if (is_waiting(member)) {
       rw_worker_info *info = &member->row.info;
       info->state = info->state == RW_UNINITED ? RW_RUNNING : info->state;
       info->rank = job->size;
-      member->let_in = true;
+      member->had_rank = true;
       job->members[job->size++] = member;
     }
   }
@@ -147,7 +147,7 @@ static void describe_shortfall(const rw_job *job, int32_t present, int32_t wante
   for (rw_rank rank = 0; rank < job->size; rank++) {
     const rw_member *former = job->members[rank];
     if (former != NULL && former->row.info.state == RW_LOST &&
-        !is_waiting(job->seats[former->seat])) {
+        !is_waiting(job->slots[former->slot])) {
       rw_fail(answer, answer->code, "%s; nobody has replaced \"%s\"", answer->message,
               former->row.info.name);
       return;

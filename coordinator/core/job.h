@@ -15,7 +15,7 @@ typedef struct rw_job rw_job;
 typedef struct rw_job_stream {
   rw_address origin; /* where it came from; an empty IP if that is not known */
   struct rw_member *member;
-  struct rw_channel *channel;
+  struct rw_member_session *session;
   bool hung_up;
   rw_status outcome; /* set when a message of its fails at once */
 } rw_job_stream;
@@ -23,19 +23,19 @@ typedef struct rw_job_stream {
 /* None of these may call back into the job. */
 typedef struct rw_job_output {
   /* `message` is an encoded ToWorker, and borrowed. */
-  void (*send)(void *context, rw_job_stream *line, rw_buffer *message);
+  void (*send)(void *context, rw_job_stream *stream, rw_buffer *message);
   /* Ends the stream after what was sent. The job has forgotten the line. */
-  void (*hang_up)(void *context, rw_job_stream *line);
+  void (*hang_up)(void *context, rw_job_stream *stream);
   /* To be answered through rw_job_probed. */
   void (*probe)(void *context, const rw_address *address, bool suspect, uint64_t incarnation);
   void *context;
   /* For the record. These may be NULL. */
   void (*worker)(void *context, rw_worker_event event, const rw_worker_row *row,
                  const rw_address *origin);
-  void (*refusal)(void *context, rw_job_stream *line, const rw_error *reason);
+  void (*refusal)(void *context, rw_job_stream *stream, const rw_error *reason);
   /* In a durable job, `send` and `hang_up` must take effect only once the next save is committed.
    * This sends a message that need not wait, and may overtake those. */
-  void (*send_now)(void *context, rw_job_stream *line, rw_buffer *message);
+  void (*send_now)(void *context, rw_job_stream *stream, rw_buffer *message);
 } rw_job_output;
 
 typedef struct rw_job_config {
@@ -60,19 +60,19 @@ rw_job *rw_job_create(const rw_job_config *config, const rw_job_output *output);
 void rw_job_destroy(rw_job *job);
 
 /* `size` is that of the encoded message. */
-void rw_job_receive(rw_job *job, rw_job_stream *line, const rankwire_v1_FromWorker *message,
+void rw_job_receive(rw_job *job, rw_job_stream *stream, const rankwire_v1_FromWorker *message,
                     size_t size);
 /* Tells the line why it is not served, and hangs up. */
-void rw_job_refuse(rw_job *job, rw_job_stream *line, const rw_error *reason);
+void rw_job_refuse(rw_job *job, rw_job_stream *stream, const rw_error *reason);
 /* Fails the request `id` of `size` bytes, which an admitted line has sent and nobody has read. */
-void rw_job_decline(rw_job *job, rw_job_stream *line, uint64_t id, size_t size,
+void rw_job_decline(rw_job *job, rw_job_stream *stream, uint64_t id, size_t size,
                     const rw_error *reason);
 /* Tells the workers to cancel their calls. The job is then to be destroyed. */
 void rw_job_announce_removal(rw_job *job, const rw_error *reason);
 /* A ToWorker with a refusal, or a removal. */
-rw_buffer *rw_job_encode_farewell(const rw_error *reason, bool removal);
+rw_buffer *rw_job_encode_refusal(const rw_error *reason, bool removal);
 /* The line's stream has ended. Not needed after `hang_up`. */
-void rw_job_disconnected(rw_job *job, rw_job_stream *line);
+void rw_job_disconnected(rw_job *job, rw_job_stream *stream);
 void rw_job_probed(rw_job *job, uint64_t incarnation, rw_probe_result result);
 /* The process that was started as `rank` has ended. */
 void rw_job_exited(rw_job *job, rw_rank rank, const char *how);
@@ -99,11 +99,11 @@ bool rw_job_has_completed(const rw_job *job);
 /* Whether no worker is in it, or waits to be. */
 bool rw_job_is_empty(const rw_job *job);
 /* Whether this Hello is the first of another run, to which a deserted job should give way. */
-bool rw_job_is_outlived_by(const rw_job *job, const rankwire_v1_Hello *hello);
+bool rw_job_is_superseded_by(const rw_job *job, const rankwire_v1_Hello *hello);
 /* Whether this Hello's process has joined the job before. */
 bool rw_job_knows(const rw_job *job, const rankwire_v1_Hello *hello);
 /* Whether the Hello asks for a place in this job, even though it may be of another launch. */
-bool rw_job_is_sought_by(const rw_job *job, const rankwire_v1_Hello *hello);
+bool rw_job_is_requested_by(const rw_job *job, const rankwire_v1_Hello *hello);
 const char *rw_job_launch(const rw_job *job);
 void rw_job_clear_store(rw_job *job);
 

@@ -75,14 +75,14 @@ rw_wait *rw_journal_add_wait(rw_job *job, rw_member *member, uint64_t id, upb_St
 
 void rw_journal_begin_request(rw_job *job, rw_member *member, const rankwire_v1_Request *request) {
   if (job->journal != NULL && !rankwire_v1_Request_has_withdraw(request)) {
-    job->journal->asker = member;
-    job->journal->asked = rankwire_v1_Request_id(request);
+    job->journal->requester = member;
+    job->journal->request_id = rankwire_v1_Request_id(request);
   }
 }
 
 void rw_journal_end_request(rw_job *job, const rankwire_v1_Request *request) {
   rw_journal *journal = job->journal;
-  if (journal == NULL || journal->asker == NULL) {
+  if (journal == NULL || journal->requester == NULL) {
     return;
   }
   upb_Arena *arena = rw_arena_create();
@@ -90,9 +90,9 @@ void rw_journal_end_request(rw_job *job, const rankwire_v1_Request *request) {
   /* What is left, the round or the store has charged. */
   bytes.data =
       rankwire_v1_Request_serialize_ex(request, kUpb_EncodeOption_SkipUnknown, arena, &bytes.size);
-  rw_journal_add_wait(job, journal->asker, journal->asked, bytes);
+  rw_journal_add_wait(job, journal->requester, journal->request_id, bytes);
   upb_Arena_Free(arena);
-  journal->asker = NULL;
+  journal->requester = NULL;
 }
 
 void rw_journal_answer(rw_job *job, rw_member *member, uint64_t id) {
@@ -100,8 +100,8 @@ void rw_journal_answer(rw_job *job, rw_member *member, uint64_t id) {
   if (journal == NULL) {
     return;
   }
-  if (journal->asker == member && journal->asked == id) {
-    journal->asker = NULL;
+  if (journal->requester == member && journal->request_id == id) {
+    journal->requester = NULL;
   }
   rw_wait wanted = {.member = member, .id = id};
   rw_wait *const *found = (rw_wait *const *)tfind(&wanted, &journal->wait_index, compare_waits);
@@ -115,16 +115,16 @@ void rw_journal_answer(rw_job *job, rw_member *member, uint64_t id) {
     rw_wait *ended = RW_NEW(rw_wait);
     *ended = wanted;
     TAILQ_INSERT_TAIL(&journal->ended_waits, ended, order);
-    rw_member_touch(job, member);
+    rw_member_mark_changed(job, member);
   }
   free(wait);
 }
 
-uint64_t rw_journal_report(const rw_job *job, rw_channel *channel) {
-  uint64_t received = rw_session_report(&channel->session);
+uint64_t rw_journal_report(const rw_job *job, rw_member_session *session) {
+  uint64_t received = rw_session_report(&session->base);
   if (job->journal == NULL) {
     return received;
   }
-  return channel->saved_in <= job->journal->commits ? channel->saved_received
-                                                    : channel->earlier_received;
+  return session->saved_in <= job->journal->commits ? session->saved_received
+                                                    : session->earlier_received;
 }

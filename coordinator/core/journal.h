@@ -1,8 +1,8 @@
 /* What a durable job keeps track of, to save it. For any other job these functions do nothing. */
 #pragma once
 
+#include "coordinator/core/job_internal.h"
 #include "coordinator/core/persistence.h"
-#include "coordinator/core/state.h"
 
 /* A request that has yet to be answered. A restored job serves it again, and so comes to the same
  * rounds, regroup and waiters. */
@@ -23,8 +23,8 @@ typedef struct rw_journal {
   void *wait_index; /* a tree of <search.h> */
   TAILQ_HEAD(rw_wait_list, rw_wait) waits;
   struct rw_wait_list ended_waits; /* that were saved; without their requests */
-  rw_member *asker;                /* of the request that is being served, until it is answered */
-  uint64_t asked;
+  rw_member *requester;            /* of the request that is being served, until it is answered */
+  uint64_t request_id;
 
   /* Since the last whole save. */
   upb_Arena *arena;
@@ -51,7 +51,7 @@ rw_wait *rw_journal_add_wait(rw_job *job, rw_member *member, uint64_t id, upb_St
 void rw_journal_forget_ended_waits(rw_journal *journal);
 
 /* The count of received messages that a Beat may confirm: those that no takeover can undo. */
-uint64_t rw_journal_report(const rw_job *job, rw_channel *channel);
+uint64_t rw_journal_report(const rw_job *job, rw_member_session *session);
 
 /* entries.c */
 

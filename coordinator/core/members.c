@@ -5,14 +5,14 @@
 #include "common/base/memory.h"
 #include "common/base/message.h"
 #include "common/base/text.h"
-#include "coordinator/core/state.h"
+#include "coordinator/core/job_internal.h"
 
 /* What one tick may set off, so that it is short whatever has happened. The rest waits for the
  * next. */
 enum { LOSSES_PER_TICK = 1024, PROBES_PER_TICK = 32 };
 
 /* After a takeover, a worker may first wait in vain at other coordinators. */
-static const rw_time homecoming_time = 5 * RW_SECOND;
+static const rw_time reconnect_time = 5 * RW_SECOND;
 
 rw_member *rw_member_find(const rw_job *job, uint64_t incarnation) {
   upb_value found;
@@ -25,15 +25,15 @@ rw_member *rw_member_named(const rw_job *job, const char *name) {
   return upb_strtable_lookup(&job->by_name, name, &found) ? upb_value_getptr(found) : NULL;
 }
 
-static int32_t find_seat(rw_job *job, const rw_worker_info *info) {
+static int32_t find_slot(rw_job *job, const rw_worker_info *info) {
   const rw_member *namesake = rw_member_named(job, info->name);
   if (info->rank != RW_NO_RANK || namesake != NULL) {
-    return info->rank != RW_NO_RANK ? info->rank : namesake->seat;
+    return info->rank != RW_NO_RANK ? info->rank : namesake->slot;
   }
-  job->seats = (rw_member **)gpr_realloc((void *)job->seats,
-                                         ((size_t)job->seat_count + 1) * sizeof(rw_member *));
+  job->slots = (rw_member **)gpr_realloc((void *)job->slots,
+                                         ((size_t)job->slot_count + 1) * sizeof(rw_member *));
   rw_usage_add(job->config.usage, RW_QUOTA_WORKERS, 1);
-  return job->seat_count++;
+  return job->slot_count++;
 }
 
 rw_member *rw_member_add(rw_job *job, const rw_worker_row *row) {
@@ -42,14 +42,14 @@ rw_member *rw_member_add(rw_job *job, const rw_worker_row *row) {
   member->row = *row;
   member->row.info.state = RW_UNINITED;
   member->row.cause[0] = '\0';
-  rw_session_init(&member->main.session);
-  rw_session_init(&member->bulk.session);
-  SLIST_INSERT_HEAD(&job->everyone, member, everyone);
-  member->seat = find_seat(job, &row->info);
-  job->seats[member->seat] = member;
+  rw_session_init(&member->main.base);
+  rw_session_init(&member->bulk.base);
+  SLIST_INSERT_HEAD(&job->all_members, member, all_members);
+  member->slot = find_slot(job, &row->info);
+  job->slots[member->slot] = member;
   if (row->info.rank != RW_NO_RANK) {
     job->members[row->info.rank] = member;
-    member->let_in = true;
+    member->had_rank = true;
   }
   const char *name = row->info.name;
   if (name[0] != '\0') {
@@ -59,33 +59,33 @@ rw_member *rw_member_add(rw_job *job, const rw_worker_row *row) {
   return member;
 }
 
-void rw_member_touch(rw_job *job, rw_member *member) {
+void rw_member_mark_changed(rw_job *job, rw_member *member) {
   if (job->journal != NULL && !member->changed) {
     member->changed = true;
     SLIST_INSERT_HEAD(&job->changed_members, member, changes);
   }
 }
 
-static void detach(rw_job_stream *line) {
-  if (line->channel != NULL) {
-    line->channel->line = NULL;
+static void detach(rw_job_stream *stream) {
+  if (stream->session != NULL) {
+    stream->session->stream = NULL;
   }
-  line->member = NULL;
-  line->channel = NULL;
-  line->hung_up = true;
+  stream->member = NULL;
+  stream->session = NULL;
+  stream->hung_up = true;
 }
 
-static void hang_up(rw_job *job, const rw_channel *channel) {
-  rw_job_stream *line = channel->line;
-  if (line != NULL) {
-    detach(line);
-    job->output.hang_up(job->output.context, line);
+static void hang_up(rw_job *job, const rw_member_session *session) {
+  rw_job_stream *stream = session->stream;
+  if (stream != NULL) {
+    detach(stream);
+    job->output.hang_up(job->output.context, stream);
   }
 }
 
-void rw_member_cut_off(rw_job *job, rw_member *member) {
-  rw_session_clear(&member->main.session);
-  rw_session_clear(&member->bulk.session);
+void rw_member_disconnect(rw_job *job, rw_member *member) {
+  rw_session_clear(&member->main.base);
+  rw_session_clear(&member->bulk.base);
   hang_up(job, &member->main);
   hang_up(job, &member->bulk);
 }
@@ -101,22 +101,23 @@ static void set_offline(rw_job *job, rw_member *member, bool offline) {
   member->is_offline = offline;
 }
 
-void rw_member_expect_back(rw_job *job, rw_member *member) {
-  member->returning = true;
+void rw_member_await_reconnect(rw_job *job, rw_member *member) {
+  member->reconnecting = true;
   set_offline(job, member, true);
-  rw_time noticing = 2 * rw_heartbeat_spacing(job->config.world_size);
-  job->homecoming = RW_MAX(job->homecoming, homecoming_time + noticing) + RW_HANDSHAKE_TIME;
+  rw_time detection = 2 * rw_heartbeat_spacing(job->config.world_size);
+  job->reconnect_deadline =
+      RW_MAX(job->reconnect_deadline, reconnect_time + detection) + RW_HANDSHAKE_TIME;
 }
 
-static void end_homecoming(rw_job *job) {
+static void end_reconnect_period(rw_job *job) {
   rw_member *member = NULL;
   LIST_FOREACH (member, &job->offline, offline) {
-    if (member->returning) {
-      member->returning = false;
+    if (member->reconnecting) {
+      member->reconnecting = false;
       rw_watch_heard(&job->watch, &member->pulse);
     }
   }
-  job->homecoming = 0;
+  job->reconnect_deadline = 0;
 }
 
 static void probe(rw_job *job, rw_member *member, bool suspect) {
@@ -126,27 +127,29 @@ static void probe(rw_job *job, rw_member *member, bool suspect) {
   }
 }
 
-void rw_member_attach(rw_job *job, rw_member *member, rw_channel *channel, rw_job_stream *line) {
-  hang_up(job, channel);
-  channel->line = line;
-  line->member = member;
-  line->channel = channel;
-  if (channel == &member->bulk) {
+void rw_member_attach(rw_job *job, rw_member *member, rw_member_session *session,
+                      rw_job_stream *stream) {
+  hang_up(job, session);
+  session->stream = stream;
+  stream->member = member;
+  stream->session = session;
+  if (session == &member->bulk) {
     member->bulk_invited = true;
     return;
   }
   set_offline(job, member, false);
-  if (member->returning) {
+  if (member->reconnecting) {
     /* The rest may be queued behind this one. */
-    member->returning = false;
-    job->homecoming = RW_MAX(job->homecoming, job->watch.awake + RW_SECOND +
-                                                  rw_heartbeat_spacing(job->config.world_size));
+    member->reconnecting = false;
+    job->reconnect_deadline =
+        RW_MAX(job->reconnect_deadline,
+               job->watch.awake + RW_SECOND + rw_heartbeat_spacing(job->config.world_size));
   }
   if (member->row.info.state != RW_COMPLETED) {
     rw_watch_heard(&job->watch, &member->pulse);
   }
   if (!member->port_answered && !member->probing) {
-    member->port = line->origin;
+    member->port = stream->origin;
     member->port.port = member->row.info.port;
     probe(job, member, false);
   }
@@ -156,16 +159,16 @@ void rw_member_attach(rw_job *job, rw_member *member, rw_channel *channel, rw_jo
 static void allow_for_standbys(rw_job *job, rw_member *member) {
   rw_time queue = job->config.world_size * RW_HANDSHAKE_TIME;
   if (job->config.durable && queue > rw_heartbeat_interval(job->heartbeat_timeout)) {
-    member->returning = true;
+    member->reconnecting = true;
     rw_watch_forget(&job->watch, &member->pulse);
-    job->homecoming = RW_MAX(job->homecoming, job->watch.awake + queue);
+    job->reconnect_deadline = RW_MAX(job->reconnect_deadline, job->watch.awake + queue);
   }
 }
 
-void rw_job_disconnected(rw_job *job, rw_job_stream *line) {
-  rw_member *member = line->member;
-  bool was_main = member != NULL && line->channel == &member->main;
-  detach(line);
+void rw_job_disconnected(rw_job *job, rw_job_stream *stream) {
+  rw_member *member = stream->member;
+  bool was_main = member != NULL && stream->session == &member->main;
+  detach(stream);
   if (was_main && !rw_worker_is_gone(member->row.info.state)) {
     set_offline(job, member, true);
     allow_for_standbys(job, member);
@@ -175,7 +178,7 @@ void rw_job_disconnected(rw_job *job, rw_job_stream *line) {
   }
 }
 
-void rw_member_record(rw_job *job, const rw_member *member, rw_worker_event event) {
+void rw_member_report(rw_job *job, const rw_member *member, rw_worker_event event) {
   if (job->output.worker != NULL) {
     job->output.worker(job->output.context, event, &member->row, &member->origin);
   }
@@ -184,18 +187,18 @@ void rw_member_record(rw_job *job, const rw_member *member, rw_worker_event even
 static void retire(rw_job *job, rw_member *member, rw_worker_state state) {
   rw_worker_info *info = &member->row.info;
   info->state = state;
-  member->returning = false;
-  rw_member_touch(job, member);
+  member->reconnecting = false;
+  rw_member_mark_changed(job, member);
   job->present -= member->row.incarnation != 0;
-  rw_member_record(job, member, state == RW_LOST ? RW_WORKER_WAS_LOST : RW_WORKER_LEFT);
+  rw_member_report(job, member, state == RW_LOST ? RW_WORKER_WAS_LOST : RW_WORKER_LEFT);
   rw_watch_forget(&job->watch, &member->pulse);
   set_offline(job, member, false);
   rw_store_member_gone(job, member);
   if (info->rank == RW_NO_RANK) {
     return;
   }
-  if (state == RW_LOST && job->first_lost == RW_NO_RANK && member->seat < job->config.world_size) {
-    job->first_lost = member->seat;
+  if (state == RW_LOST && job->first_lost == RW_NO_RANK && member->slot < job->config.world_size) {
+    job->first_lost = member->slot;
   }
   job->lost += state == RW_LOST;
   job->completed += state == RW_COMPLETED;
@@ -205,12 +208,12 @@ static void retire(rw_job *job, rw_member *member, rw_worker_state state) {
 void rw_member_set_state(rw_job *job, rw_member *member, rw_worker_state state, const char *cause) {
   rw_text_clean(member->row.cause, sizeof member->row.cause, cause);
   member->row.info.state = state;
-  rw_member_touch(job, member);
+  rw_member_mark_changed(job, member);
   if (job->generation > 0) {
     rw_table_updates_add(job, member);
   }
   if (state == RW_LOST) {
-    rw_member_cut_off(job, member); /* if it lives, it learns why when it tries to resume */
+    rw_member_disconnect(job, member); /* if it lives, it learns why when it tries to resume */
   }
   if (rw_worker_is_gone(state)) {
     retire(job, member, state);
@@ -237,8 +240,8 @@ void rw_member_beat(rw_job *job, rw_member *member, const rankwire_v1_Beat *beat
   }
   rw_time now = job->watch.awake;
   if (rankwire_v1_Beat_busy(beat)) {
-    job->last_stir = now;
-    rw_hopeless_waits_note_call(job, member);
+    job->last_activity = now;
+    rw_deadlocks_on_call(job, member);
   }
   const char *monitored = job->progress_name[0] == '\0' ? RW_DEFAULT_COUNTER : job->progress_name;
   size_t count = 0;
@@ -276,7 +279,7 @@ void rw_job_exited(rw_job *job, rw_rank rank, const char *how) {
   if (rank < 0 || rank >= job->config.world_size) {
     return;
   }
-  rw_member *member = job->generation == 0 ? job->members[rank] : job->seats[rank];
+  rw_member *member = job->generation == 0 ? job->members[rank] : job->slots[rank];
   char cause[RW_CAUSE_SIZE];
   (void)snprintf(cause, sizeof cause, "its process %s%s", how,
                  member == NULL ? " before it joined" : "");
@@ -297,7 +300,7 @@ void rw_job_abandon(rw_job *job, rw_rank rank) {
     rw_job_expect_no_replacement(job);
     rw_job_exited(job, rank, "ended");
   }
-  rw_member *member = job->seats[rank];
+  rw_member *member = job->slots[rank];
   member->abandoned = rw_worker_is_gone(member->row.info.state);
 }
 
@@ -305,9 +308,9 @@ static void lose_missing_ranks(rw_job *job) {
   char cause[RW_CAUSE_SIZE];
   (void)snprintf(cause, sizeof cause, "it did not start within %g s",
                  rw_seconds(job->config.join_timeout));
-  for (int32_t seat = 0; seat < job->config.world_size; seat++) {
-    if (job->seats[seat]->row.incarnation == 0 && job->seats[seat]->row.info.state == RW_UNINITED) {
-      rw_member_set_state(job, job->seats[seat], RW_LOST, cause);
+  for (int32_t slot = 0; slot < job->config.world_size; slot++) {
+    if (job->slots[slot]->row.incarnation == 0 && job->slots[slot]->row.info.state == RW_UNINITED) {
+      rw_member_set_state(job, job->slots[slot], RW_LOST, cause);
     }
   }
   job->join_overdue = true;
@@ -328,8 +331,8 @@ static void probe_offline(rw_job *job) {
 
 rw_time rw_job_tick(rw_job *job, rw_time now) {
   rw_watch_tick(&job->watch, now);
-  if (job->homecoming != 0 && job->watch.awake > job->homecoming) {
-    end_homecoming(job);
+  if (job->reconnect_deadline != 0 && job->watch.awake > job->reconnect_deadline) {
+    end_reconnect_period(job);
   }
   rw_pulse *silent = NULL;
   for (int32_t losses = LOSSES_PER_TICK;
@@ -347,6 +350,6 @@ rw_time rw_job_tick(rw_job *job, rw_time now) {
     lose_missing_ranks(job);
   }
   rw_rounds_check_stuck(job);
-  rw_hopeless_waits_tick(job);
+  rw_deadlocks_tick(job);
   return job->watch.period;
 }

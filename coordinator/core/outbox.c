@@ -25,7 +25,7 @@ rw_buffer *rw_draft_encode(rw_job *job, rw_draft draft) {
   return held;
 }
 
-rw_buffer *rw_job_encode_farewell(const rw_error *reason, bool removal) {
+rw_buffer *rw_job_encode_refusal(const rw_error *reason, bool removal) {
   rw_draft draft = rw_draft_begin();
   rw_error_to_wire(reason,
                    removal ? rankwire_v1_ToWorker_mutable_removal(draft.message, draft.arena)
@@ -34,22 +34,23 @@ rw_buffer *rw_job_encode_farewell(const rw_error *reason, bool removal) {
   return encode(draft);
 }
 
-void rw_job_send(rw_job *job, rw_job_stream *line, rw_buffer *message) {
+void rw_job_send(rw_job *job, rw_job_stream *stream, rw_buffer *message) {
   rw_buffer *held = rw_usage_hold(job->config.usage, message, 0);
-  job->output.send(job->output.context, line, held);
+  job->output.send(job->output.context, stream, held);
   rw_buffer_unref(held);
 }
 
 /* A message that many share is charged once, and its place in each queue besides. */
-static void deliver(rw_job *job, rw_member *member, rw_channel *channel, rw_buffer *message) {
+static void deliver(rw_job *job, rw_member *member, rw_member_session *session,
+                    rw_buffer *message) {
   rw_buffer *held = rw_usage_hold(job->config.usage, message, 0);
-  const rw_kept_message *kept = rw_session_keep(&channel->session, held);
-  if (channel->session.sent == channel->saved_sent + 1) {
-    channel->first_unsaved = kept;
+  const rw_kept_message *kept = rw_session_keep(&session->base, held);
+  if (session->base.sent == session->saved_sent + 1) {
+    session->first_unsaved = kept;
   }
-  rw_member_touch(job, member);
-  if (channel->line != NULL) {
-    job->output.send(job->output.context, channel->line, held);
+  rw_member_mark_changed(job, member);
+  if (session->stream != NULL) {
+    job->output.send(job->output.context, session->stream, held);
   }
   rw_buffer_unref(held);
 }
@@ -75,9 +76,9 @@ static void route(rw_job *job, rw_member *member, rw_buffer *message) {
   rw_buffer_unref(message);
 }
 
-void rw_draft_send_once(rw_job *job, rw_job_stream *line, rw_draft draft) {
+void rw_draft_send_once(rw_job *job, rw_job_stream *stream, rw_draft draft) {
   rw_buffer *message = rw_draft_encode(job, draft);
-  job->output.send(job->output.context, line, message);
+  job->output.send(job->output.context, stream, message);
   rw_buffer_unref(message);
 }
 
@@ -161,7 +162,7 @@ void rw_member_respond_shared(rw_job *job, rw_member *member, uint64_t id, rw_bu
 
 void rw_job_describe_pace(const rw_job *job, rankwire_v1_Pace *pace) {
   rankwire_v1_Pace_set_heartbeat_timeout(pace, rw_seconds(job->heartbeat_timeout));
-  rankwire_v1_Pace_set_heartbeat_spacing(pace, rw_seconds(rw_heartbeat_spacing(job->seat_count)));
+  rankwire_v1_Pace_set_heartbeat_spacing(pace, rw_seconds(rw_heartbeat_spacing(job->slot_count)));
 }
 
 static void describe(const rw_job *job, const rw_member *member, rankwire_v1_WorkerStatus *status,
@@ -190,9 +191,9 @@ void rw_job_describe(const rw_job *job, rankwire_v1_JobStatus *status, upb_Arena
     describe(job, member != NULL ? member : &(rw_member){.row.info.rank = rank},
              rankwire_v1_JobStatus_add_workers(status, arena), arena);
   }
-  for (int32_t seat = 0; seat < job->seat_count; seat++) {
-    if (rw_member_is_candidate(job->seats[seat])) {
-      describe(job, job->seats[seat], rankwire_v1_JobStatus_add_candidates(status, arena), arena);
+  for (int32_t slot = 0; slot < job->slot_count; slot++) {
+    if (rw_member_is_candidate(job->slots[slot])) {
+      describe(job, job->slots[slot], rankwire_v1_JobStatus_add_candidates(status, arena), arena);
     }
   }
 }

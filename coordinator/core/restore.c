@@ -4,7 +4,7 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/message.h"
-#include "coordinator/core/failed_rounds.h"
+#include "coordinator/core/failed_collectives.h"
 #include "coordinator/core/journal.h"
 
 static rw_status fail_damaged(const char *what, rw_error *error) {
@@ -30,7 +30,7 @@ static rw_status restore_blobs(rw_job *job, const rankwire_storage_Job *saved, r
   return RW_OK;
 }
 
-static rw_status restore_message(const rw_job *job, rw_session *session,
+static rw_status restore_message(const rw_job *job, rw_session *base,
                                  const rankwire_storage_Message *saved, rw_error *error) {
   uint64_t blob = rankwire_storage_Message_blob(saved);
   if (blob > job->journal->blob_count) {
@@ -42,35 +42,35 @@ static rw_status restore_message(const rw_job *job, rw_session *session,
   }
   rw_buffer *message =
       blob == 0 ? rw_buffer_ref(rest) : rw_buffer_pair(job->journal->blobs[blob - 1], rest);
-  rw_session_keep(session, message);
+  rw_session_keep(base, message);
   rw_buffer_unref(message);
   rw_buffer_unref(rest);
   return RW_OK;
 }
 
-static rw_status restore_channel(const rw_job *job, rw_channel *channel,
+static rw_status restore_session(const rw_job *job, rw_member_session *session,
                                  const rankwire_storage_Session *saved, rw_error *error) {
   if (saved == NULL) {
     return fail_damaged("a session", error);
   }
-  rw_session *session = &channel->session;
+  rw_session *base = &session->base;
   size_t count = 0;
   const rankwire_storage_Message *const *messages =
       rankwire_storage_Session_messages(saved, &count);
   uint64_t sent = rankwire_storage_Session_sent(saved);
   uint64_t confirmed = rankwire_storage_Session_confirmed(saved);
-  if (confirmed > session->sent) {
-    rw_session_clear(session);
-    session->sent = session->confirmed = confirmed;
+  if (confirmed > base->sent) {
+    rw_session_clear(base);
+    base->sent = base->confirmed = confirmed;
   }
-  if (session->sent + count != sent || !rw_session_confirm(session, confirmed)) {
+  if (base->sent + count != sent || !rw_session_confirm(base, confirmed)) {
     return fail_damaged("a session", error);
   }
   for (size_t i = 0; i < count; i++) {
-    RW_TRY(restore_message(job, session, messages[i], error));
+    RW_TRY(restore_message(job, base, messages[i], error));
   }
-  session->received = channel->saved_received = rankwire_storage_Session_received(saved);
-  channel->saved_sent = sent;
+  base->received = session->saved_received = rankwire_storage_Session_received(saved);
+  session->saved_sent = sent;
   return RW_OK;
 }
 
@@ -85,9 +85,9 @@ static rw_member *find_or_add_member(rw_job *job, uint64_t serial) {
   if (member == NULL) {
     member = RW_NEW(rw_member);
     member->serial = serial;
-    rw_session_init(&member->main.session);
-    rw_session_init(&member->bulk.session);
-    SLIST_INSERT_HEAD(&job->everyone, member, everyone);
+    rw_session_init(&member->main.base);
+    rw_session_init(&member->bulk.base);
+    SLIST_INSERT_HEAD(&job->all_members, member, all_members);
     upb_inttable_insert(&job->journal->by_serial, serial, upb_value_ptr(member),
                         job->journal->arena);
     job->last_serial = RW_MAX(job->last_serial, serial);
@@ -106,17 +106,17 @@ static void restore_row(rw_worker_row *row, const rankwire_storage_Member *saved
 }
 
 static void restore_place(rw_job *job, rw_member *member, const rankwire_storage_Member *saved) {
-  member->seat = rankwire_storage_Member_seat(saved);
-  if (member->seat >= job->seat_count) {
-    size_t more = (size_t)member->seat + 1 - (size_t)job->seat_count;
-    job->seats = (rw_member **)gpr_realloc((void *)job->seats,
-                                           ((size_t)member->seat + 1) * sizeof(rw_member *));
-    memset((void *)(job->seats + job->seat_count), 0, more * sizeof(rw_member *));
+  member->slot = rankwire_storage_Member_slot(saved);
+  if (member->slot >= job->slot_count) {
+    size_t more = (size_t)member->slot + 1 - (size_t)job->slot_count;
+    job->slots = (rw_member **)gpr_realloc((void *)job->slots,
+                                           ((size_t)member->slot + 1) * sizeof(rw_member *));
+    memset((void *)(job->slots + job->slot_count), 0, more * sizeof(rw_member *));
     rw_usage_add(job->config.usage, RW_QUOTA_WORKERS, (int64_t)more);
-    job->seat_count = member->seat + 1;
+    job->slot_count = member->slot + 1;
   }
-  if (rankwire_storage_Member_holds_seat(saved)) {
-    job->seats[member->seat] = member;
+  if (rankwire_storage_Member_holds_slot(saved)) {
+    job->slots[member->slot] = member;
   }
   const char *name = member->row.info.name;
   bool holds_name = rankwire_storage_Member_holds_name(saved);
@@ -130,7 +130,7 @@ static void restore_place(rw_job *job, rw_member *member, const rankwire_storage
 
 static rw_status restore_member(rw_job *job, const rankwire_storage_Member *saved,
                                 rw_error *error) {
-  if ((uint32_t)rankwire_storage_Member_seat(saved) >= RW_MAX_WORLD ||
+  if ((uint32_t)rankwire_storage_Member_slot(saved) >= RW_MAX_WORLD ||
       (uint32_t)rankwire_storage_Member_state(saved) > RW_LOST) {
     return fail_damaged("a worker", error);
   }
@@ -139,13 +139,13 @@ static rw_status restore_member(rw_job *job, const rankwire_storage_Member *save
   restore_place(job, member, saved);
   rw_view_to_string(member->origin.ip, sizeof member->origin.ip,
                     rankwire_storage_Member_origin(saved));
-  member->let_in = rankwire_storage_Member_let_in(saved);
+  member->had_rank = rankwire_storage_Member_had_rank(saved);
   member->late = rankwire_storage_Member_late(saved);
-  member->untold = rankwire_storage_Member_untold(saved);
+  member->update_pending = rankwire_storage_Member_update_pending(saved);
   member->bulk_invited = rankwire_storage_Member_bulk_invited(saved);
   member->progress.value = rankwire_storage_Member_progress(saved);
-  RW_TRY(restore_channel(job, &member->main, rankwire_storage_Member_main(saved), error));
-  return restore_channel(job, &member->bulk, rankwire_storage_Member_bulk(saved), error);
+  RW_TRY(restore_session(job, &member->main, rankwire_storage_Member_main(saved), error));
+  return restore_session(job, &member->bulk, rankwire_storage_Member_bulk(saved), error);
 }
 
 static rw_status restore_waits(rw_job *job, const rankwire_storage_Wait *const *waits, size_t count,
@@ -264,7 +264,7 @@ static rw_status resume_member(rw_job *job, rw_member *member, rw_error *error) 
   }
   if (incarnation != 0 && !rw_worker_is_gone(info->state)) {
     job->present++;
-    rw_member_expect_back(job, member);
+    rw_member_await_reconnect(job, member);
   }
   if (info->state == RW_STALLED) {
     member->progress = (rw_progress){true, member->progress.value, -job->stall_timeout - 1};
@@ -276,8 +276,8 @@ static rw_status resume_member(rw_job *job, rw_member *member, rw_error *error) 
 /* A name's successor may be among the table updates too, and must come after it. */
 static void resume_table_updates(rw_job *job, bool gone) {
   rw_member *member = NULL;
-  SLIST_FOREACH (member, &job->everyone, everyone) {
-    if (member->untold && rw_worker_is_gone(member->row.info.state) == gone) {
+  SLIST_FOREACH (member, &job->all_members, all_members) {
+    if (member->update_pending && rw_worker_is_gone(member->row.info.state) == gone) {
       STAILQ_INSERT_TAIL(&job->table_updates, member, table_updates);
     }
   }
@@ -290,7 +290,7 @@ static rw_status resume_wait(rw_job *job, rw_wait *wait, rw_error *error) {
   rw_member *member = wait->member;
   uint64_t id = wait->id;
   bool sound = request != NULL && rankwire_v1_Request_id(request) == id &&
-               !rankwire_v1_Request_has_withdraw(request) && member->returning;
+               !rankwire_v1_Request_has_withdraw(request) && member->reconnecting;
   rw_error refusal;
   if (sound && rw_job_serve(job, member, request, &refusal) != RW_OK) {
     rw_member_respond(job, member, id, &refusal);
@@ -306,7 +306,7 @@ rw_status rw_job_resume(rw_job *job, rw_error *error) {
     job->watch.period = rw_heartbeat_tick(job->heartbeat_timeout);
   }
   rw_member *member = NULL;
-  SLIST_FOREACH (member, &job->everyone, everyone) {
+  SLIST_FOREACH (member, &job->all_members, all_members) {
     RW_TRY(resume_member(job, member, error));
   }
   for (rw_rank rank = 0; job->generation > 0 && rank < job->size; rank++) {

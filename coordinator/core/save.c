@@ -2,7 +2,7 @@
 
 #include "common/base/buffer.h"
 #include "common/base/message.h"
-#include "coordinator/core/failed_rounds.h"
+#include "coordinator/core/failed_collectives.h"
 #include "coordinator/core/journal.h"
 
 /* A shorter message is saved in each session that has it. */
@@ -46,22 +46,22 @@ static void save_message(saving *to, const rw_buffer *message, rankwire_storage_
   rankwire_storage_Message_set_rest(saved, (upb_StringView){rest.data, rest.size});
 }
 
-static void save_channel(saving *to, rw_channel *channel, rankwire_storage_Session *saved) {
-  const rw_session *session = &channel->session;
-  rankwire_storage_Session_set_received(saved, session->received);
-  rankwire_storage_Session_set_sent(saved, session->sent);
-  rankwire_storage_Session_set_confirmed(saved, session->confirmed);
-  for (const rw_kept_message *kept = to->whole || session->confirmed >= channel->saved_sent
-                                         ? STAILQ_FIRST(&session->kept)
-                                         : channel->first_unsaved;
+static void save_session(saving *to, rw_member_session *session, rankwire_storage_Session *saved) {
+  const rw_session *base = &session->base;
+  rankwire_storage_Session_set_received(saved, base->received);
+  rankwire_storage_Session_set_sent(saved, base->sent);
+  rankwire_storage_Session_set_confirmed(saved, base->confirmed);
+  for (const rw_kept_message *kept = to->whole || base->confirmed >= session->saved_sent
+                                         ? STAILQ_FIRST(&base->kept)
+                                         : session->first_unsaved;
        kept != NULL; kept = STAILQ_NEXT(kept, next)) {
     save_message(to, kept->message, rankwire_storage_Session_add_messages(saved, to->arena));
   }
-  channel->first_unsaved = NULL;
-  channel->saved_sent = session->sent;
-  channel->earlier_received = channel->saved_received;
-  channel->saved_received = session->received;
-  channel->saved_in = to->job->journal->saves;
+  session->first_unsaved = NULL;
+  session->saved_sent = base->sent;
+  session->earlier_received = session->saved_received;
+  session->saved_received = base->received;
+  session->saved_in = to->job->journal->saves;
 }
 
 static void save_member(saving *to, rw_member *member) {
@@ -76,17 +76,17 @@ static void save_member(saving *to, rw_member *member) {
   rankwire_storage_Member_set_incarnation(saved, member->row.incarnation);
   rankwire_storage_Member_set_cause(saved, rw_view(member->row.cause));
   rankwire_storage_Member_set_origin(saved, rw_view(member->origin.ip));
-  rankwire_storage_Member_set_seat(saved, member->seat);
-  rankwire_storage_Member_set_holds_seat(saved, to->job->seats[member->seat] == member);
+  rankwire_storage_Member_set_slot(saved, member->slot);
+  rankwire_storage_Member_set_holds_slot(saved, to->job->slots[member->slot] == member);
   rankwire_storage_Member_set_holds_name(saved, rw_member_named(to->job, info->name) == member);
-  rankwire_storage_Member_set_let_in(saved, member->let_in);
+  rankwire_storage_Member_set_had_rank(saved, member->had_rank);
   rankwire_storage_Member_set_late(saved, member->late);
-  rankwire_storage_Member_set_untold(saved, member->untold);
+  rankwire_storage_Member_set_update_pending(saved, member->update_pending);
   rankwire_storage_Member_set_bulk_invited(saved, member->bulk_invited);
   rankwire_storage_Member_set_progress(saved,
                                        info->state == RW_STALLED ? member->progress.value : 0);
-  save_channel(to, &member->main, rankwire_storage_Member_mutable_main(saved, to->arena));
-  save_channel(to, &member->bulk, rankwire_storage_Member_mutable_bulk(saved, to->arena));
+  save_session(to, &member->main, rankwire_storage_Member_mutable_main(saved, to->arena));
+  save_session(to, &member->bulk, rankwire_storage_Member_mutable_bulk(saved, to->arena));
   member->changed = false;
 }
 
@@ -94,7 +94,7 @@ static void save_members(saving *to) {
   rw_job *job = to->job;
   rw_member *member = NULL;
   if (to->whole) {
-    SLIST_FOREACH (member, &job->everyone, everyone) {
+    SLIST_FOREACH (member, &job->all_members, all_members) {
       save_member(to, member);
     }
   } else {

@@ -5,7 +5,7 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "coordinator/core/journal.h"
-#include "coordinator/core/store_records.h"
+#include "coordinator/core/store_entries.h"
 
 typedef struct saving {
   bool whole;
@@ -33,15 +33,15 @@ static void save_entry(const saving *to, const rw_entry *at) {
   }
 }
 
-static void visit(const void *node, VISIT turn, void *to) {
-  const rw_entry *at = *(rw_entry *const *)node;
-  if ((turn == postorder || turn == leaf) && (at->value != NULL || at->queue_size > 0)) {
+static void visit(const void *tree_entry, VISIT order, void *to) {
+  const rw_entry *at = *(rw_entry *const *)tree_entry;
+  if ((order == postorder || order == leaf) && (at->value != NULL || at->queue_size > 0)) {
     save_entry(to, at);
   }
 }
 
 /* With NULL, they are as they were saved. */
-static void settle_changes(rw_job *job, const saving *to) {
+static void flush_changes(rw_job *job, const saving *to) {
   while (!SLIST_EMPTY(&job->changed_entries)) {
     rw_entry *at = SLIST_FIRST(&job->changed_entries);
     SLIST_REMOVE_HEAD(&job->changed_entries, changes);
@@ -54,7 +54,7 @@ static void settle_changes(rw_job *job, const saving *to) {
 
 void rw_entries_save(rw_job *job, bool whole, rankwire_storage_Job *saved, upb_Arena *arena) {
   saving to = {whole, saved, arena};
-  settle_changes(job, whole ? NULL : &to);
+  flush_changes(job, whole ? NULL : &to);
   if (whole) {
     twalk_r(job->keys, visit, &to);
   }
@@ -91,6 +91,6 @@ rw_status rw_entries_restore(rw_job *job, const rankwire_storage_Job *saved, rw_
   for (size_t i = 0; i < count; i++) {
     RW_TRY(restore_entry(job, entries[i], error));
   }
-  settle_changes(job, NULL);
+  flush_changes(job, NULL);
   return RW_OK;
 }

@@ -7,7 +7,7 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/message.h"
-#include "coordinator/core/store_records.h"
+#include "coordinator/core/store_entries.h"
 
 /* A request that is answered at once. */
 typedef struct task {
@@ -192,7 +192,7 @@ rw_status rw_store_serve(rw_job *job, rw_member *member, uint64_t id,
     upb_Arena_Free(draft.arena);
   }
   for (size_t i = 0; i < to.key_count; i++) {
-    rw_store_settle(job, to.keys[i]);
+    rw_store_wake(job, to.keys[i]);
   }
   return status;
 }

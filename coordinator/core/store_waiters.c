@@ -2,7 +2,7 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/message.h"
-#include "coordinator/core/store_records.h"
+#include "coordinator/core/store_entries.h"
 
 typedef struct rw_waiter {
   rw_member *member;
@@ -14,7 +14,7 @@ typedef struct rw_waiter {
   upb_Arena *arena; /* holds this and the keys */
   const upb_StringView *keys;
   size_t key_count;
-  size_t lacking; /* the key that it is parked on */
+  size_t missing; /* the key that it is parked on */
   rw_entry *parked;
   rw_usage *usage;
   size_t footprint;
@@ -32,12 +32,12 @@ static bool satisfies(const rw_entry *at, int32_t operation) {
 }
 
 /* Moves `lacking` to a key that the waiter lacks. False if there is none. */
-static bool find_lack(const rw_job *job, rw_waiter *waiter) {
+static bool find_missing(const rw_job *job, rw_waiter *waiter) {
   for (size_t checked = 0; checked < waiter->key_count; checked++) {
-    if (!satisfies(rw_entry_find(job, waiter->keys[waiter->lacking]), waiter->operation)) {
+    if (!satisfies(rw_entry_find(job, waiter->keys[waiter->missing]), waiter->operation)) {
       return true;
     }
-    waiter->lacking = (waiter->lacking + 1) % waiter->key_count;
+    waiter->missing = (waiter->missing + 1) % waiter->key_count;
   }
   return false;
 }
@@ -93,7 +93,7 @@ static struct rw_waiter_list *list_of(const rw_waiter *waiter) {
 }
 
 static void park(rw_job *job, rw_waiter *waiter) {
-  waiter->parked = rw_entry_find_or_add(job, waiter->keys[waiter->lacking]);
+  waiter->parked = rw_entry_find_or_add(job, waiter->keys[waiter->missing]);
   waiter->parked->waiter_count++;
   TAILQ_INSERT_TAIL(list_of(waiter), waiter, of_entry);
 }
@@ -112,7 +112,7 @@ static void free_waiter(rw_waiter *waiter) {
 
 static void advance(rw_job *job, rw_waiter *waiter) {
   unpark(waiter);
-  if (find_lack(job, waiter)) {
+  if (find_missing(job, waiter)) {
     park(job, waiter);
     return;
   }
@@ -123,7 +123,7 @@ static void advance(rw_job *job, rw_waiter *waiter) {
   free_waiter(waiter);
 }
 
-void rw_store_settle(rw_job *job, upb_StringView key) {
+void rw_store_wake(rw_job *job, upb_StringView key) {
   rw_entry *at = rw_entry_find(job, key);
   for (size_t kind = 0; at != NULL && kind < RW_WAIT_KINDS; kind++) {
     for (rw_waiter *waiter = TAILQ_FIRST(&at->waiters[kind]);
@@ -138,7 +138,7 @@ void rw_store_settle(rw_job *job, upb_StringView key) {
 
 bool rw_store_has_all(const rw_job *job, const upb_StringView *keys, size_t count) {
   rw_waiter probe = {.operation = rankwire_v1_StoreRequest_CHECK, .keys = keys, .key_count = count};
-  return !find_lack(job, &probe);
+  return !find_missing(job, &probe);
 }
 
 static unsigned thread_of(const rankwire_v1_StoreRequest *request) {
@@ -163,7 +163,7 @@ rw_status rw_store_await(rw_job *job, rw_member *member, uint64_t id,
   rw_waiter wait = {
       .member = member, .id = id, .operation = rankwire_v1_StoreRequest_operation(request)};
   wait.keys = rankwire_v1_StoreRequest_keys(request, &wait.key_count);
-  if (!find_lack(job, &wait)) {
+  if (!find_missing(job, &wait)) {
     RW_TRY(answer(job, &wait, error));
     if (wait.operation == rankwire_v1_StoreRequest_QUEUE_POP) {
       rw_entry_drop_if_empty(job, rw_entry_find(job, wait.keys[0]));
@@ -205,8 +205,8 @@ static void end_wait(rw_job *job, rw_waiter *waiter, const rw_error *reason) {
 }
 
 /* Cut for a message. */
-static upb_StringView lacking_key(const rw_waiter *waiter) {
-  upb_StringView key = waiter->keys[waiter->lacking];
+static upb_StringView missing_key(const rw_waiter *waiter) {
+  upb_StringView key = waiter->keys[waiter->missing];
   key.size = RW_MIN(key.size, (size_t)RW_MAX_NAME);
   return key;
 }
@@ -234,7 +234,7 @@ void rw_store_fail_waits(rw_job *job, rw_member *member, unsigned which, rw_time
     rw_waiter *following = LIST_NEXT(waiter, of_member);
     if ((waiter->thread & which) != 0 && waiter->limit.timeout == timeout) {
       bool queue = waiter->operation == rankwire_v1_StoreRequest_QUEUE_POP;
-      upb_StringView key = lacking_key(waiter);
+      upb_StringView key = missing_key(waiter);
       rw_error error = *cause;
       /* A program that gave a timeout is ready for that outcome, and may be for no other. */
       error.code = waiter->endless ? error.code : RW_DEADLINE_EXCEEDED;
@@ -251,7 +251,7 @@ bool rw_store_withdraw(rw_job *job, rw_member *member, uint64_t id) {
   LIST_FOREACH (waiter, &member->store_waits, of_member) {
     if (waiter->id == id) {
       bool queue = waiter->operation == rankwire_v1_StoreRequest_QUEUE_POP;
-      upb_StringView key = lacking_key(waiter);
+      upb_StringView key = missing_key(waiter);
       rw_error error;
       rw_fail(&error, RW_DEADLINE_EXCEEDED, "nobody %s \"%.*s\"%s", queue ? "pushed to" : "set",
               RW_VIEW(key), job->lost > 0 ? "; a worker is lost" : "");

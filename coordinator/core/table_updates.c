@@ -1,20 +1,20 @@
 /* Telling the members about each other. In a large job, changes that follow each other closely
  * share a message, or many losses would cost the square of its size. */
 #include "common/membership/rows.h"
-#include "coordinator/core/state.h"
+#include "coordinator/core/job_internal.h"
 
 /* The deliveries that a tick pays for. */
-enum { NEWS_PER_TICK = 2048 };
+enum { UPDATES_PER_TICK = 2048 };
 
-static rw_row_writer news_writer(rw_draft draft) {
+static rw_row_writer update_writer(rw_draft draft) {
   return (rw_row_writer){
       .table = rankwire_v1_ToWorker_mutable_table_update(draft.message, draft.arena),
       .arena = draft.arena};
 }
 
 static void queue(rw_job *job, rw_member *member) {
-  if (!member->untold) {
-    member->untold = true;
+  if (!member->update_pending) {
+    member->update_pending = true;
     STAILQ_INSERT_TAIL(&job->table_updates, member, table_updates);
   }
 }
@@ -24,15 +24,15 @@ void rw_table_updates_flush(rw_job *job) {
     return;
   }
   rw_draft draft = rw_draft_begin();
-  rw_row_writer writer = news_writer(draft);
+  rw_row_writer writer = update_writer(draft);
   rw_member *member = NULL;
   STAILQ_FOREACH (member, &job->table_updates, table_updates) {
     rw_rows_write(&writer, &member->row);
-    member->untold = false;
-    rw_member_touch(job, member);
+    member->update_pending = false;
+    rw_member_mark_changed(job, member);
   }
   STAILQ_INIT(&job->table_updates);
-  job->news_debt += job->size;
+  job->update_debt += job->size;
   rw_draft_broadcast(job, draft);
 }
 
@@ -42,21 +42,21 @@ void rw_table_updates_add(rw_job *job, rw_member *member) {
   const rw_worker_info *info = &member->row.info;
   bool first_to_go = info->rank != RW_NO_RANK && rw_worker_is_gone(info->state) &&
                      (info->state == RW_LOST ? job->lost : job->completed) == 0;
-  if (first_to_go || job->news_debt < NEWS_PER_TICK) {
+  if (first_to_go || job->update_debt < UPDATES_PER_TICK) {
     rw_table_updates_flush(job);
   }
 }
 
 void rw_table_updates_tick(rw_job *job) {
-  job->news_debt = RW_MAX(job->news_debt - NEWS_PER_TICK, 0);
-  if (job->news_debt < NEWS_PER_TICK) {
+  job->update_debt = RW_MAX(job->update_debt - UPDATES_PER_TICK, 0);
+  if (job->update_debt < UPDATES_PER_TICK) {
     rw_table_updates_flush(job);
   }
 }
 
 void rw_table_updates_catch_up(rw_job *job, rw_member *member) {
   rw_draft draft = rw_draft_begin();
-  rw_row_writer writer = news_writer(draft);
+  rw_row_writer writer = update_writer(draft);
   for (rw_rank rank = 0; rank < job->size; rank++) {
     if (job->members[rank]->row.info.state != RW_UNINITED) {
       rw_rows_write(&writer, &job->members[rank]->row);

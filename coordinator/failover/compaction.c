@@ -14,7 +14,7 @@
 /* Outside its log, a prefix has three keys. So more than KEY_LIMIT include one of someone else. */
 enum { MAX_PREFIXES = 64, KEY_LIMIT = (3 * MAX_PREFIXES) + 1, STEPS = 3 };
 
-static const rw_time patience = 5 * RW_SECOND;
+static const rw_time timeout = 5 * RW_SECOND;
 
 typedef struct search {
   rw_etcd *etcd;
@@ -55,7 +55,7 @@ static bool is_known(const search *self, upb_StringView key, const char *name) {
 }
 
 static etcd_Range *add_get(etcd_Txn *txn, upb_StringView key, int64_t revision, upb_Arena *arena) {
-  etcd_Range *range = etcd_Step_mutable_get(etcd_Txn_add_then(txn, arena), arena);
+  etcd_Range *range = etcd_Step_mutable_get(etcd_Txn_add_success(txn, arena), arena);
   etcd_Range_set_key(range, key);
   etcd_Range_set_revision(range, revision);
   return range;
@@ -89,7 +89,7 @@ static rw_status take_unknown(search *self, upb_StringView key, int64_t revision
     etcd_Txn *txn = etcd_Txn_new(arena);
     add_get(txn, key, revision, arena);
     const etcd_TxnResult *result = NULL;
-    RW_TRY(rw_etcd_transact(self->etcd, txn, patience, arena, &result, error));
+    RW_TRY(rw_etcd_transact(self->etcd, txn, timeout, arena, &result, error));
     const etcd_Pair *format = rw_etcd_pair(result, 0);
     if (format != NULL && rw_view_equals(etcd_Pair_value(format), RW_STORED_FORMAT)) {
       add_prefix(self, prefix);
@@ -112,7 +112,7 @@ static rw_status read_gaps(search *self, snapshot *at, upb_Arena *arena, rw_erro
       for (size_t i = gap; i < gap + STEPS && i <= self->count; i++) {
         get_gap(self, i, at->revision, txn, arena);
       }
-      RW_TRY(rw_etcd_transact(self->etcd, txn, patience, arena, &result, error));
+      RW_TRY(rw_etcd_transact(self->etcd, txn, timeout, arena, &result, error));
     }
     size_t count = 0;
     const etcd_Pair *const *pairs = rw_etcd_pairs(result, gap % STEPS, &count);

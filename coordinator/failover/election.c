@@ -13,22 +13,22 @@ static const rw_time idle_period = 250 * RW_MILLISECOND;
  */
 static const rw_time proof_period = RW_SECOND;
 /* After a term that has failed, a healthier coordinator gets the first try. */
-static const rw_time modesty = 500 * RW_MILLISECOND;
+static const rw_time backoff = 500 * RW_MILLISECOND;
 /* etcd's members take turns to fail, each in its own words. */
-static const rw_time complaint_period = 10 * RW_SECOND;
+static const rw_time log_period = 10 * RW_SECOND;
 
-static rw_status commit_next(const rw_election *self, rw_batch_log *log, rw_time *proved_at,
+static rw_status commit_next(const rw_election *self, rw_etcd_log *log, rw_time *proved_at,
                              rw_error *error) {
   rw_coordinator_await_work(self->coordinator, rw_after(idle_period));
   RW_TRY(rw_term_check(log->term, error));
   RW_TRY(rw_term_fit(log->term, rw_coordinator_workers(self->coordinator), error));
-  bool whole = rw_batch_log_wants_whole(log);
+  bool whole = rw_etcd_log_wants_whole(log);
   bool awaited = false;
   rw_buffer *batch = NULL;
   rw_status status = rw_coordinator_save(self->coordinator, whole, &batch, &awaited, error);
   if (status == RW_OK &&
       (awaited || whole || rw_buffer_size(batch) > 0 || rw_now() - *proved_at > proof_period)) {
-    status = rw_batch_log_commit(log, rw_buffer_segment(batch, 0), whole, error);
+    status = rw_etcd_log_commit(log, rw_buffer_segment(batch, 0), whole, error);
     *proved_at = rw_now();
   }
   rw_buffer_unref(batch);
@@ -39,10 +39,10 @@ static rw_status commit_next(const rw_election *self, rw_batch_log *log, rw_time
 
 /* RW_OK once the process is to stop. */
 static rw_status lead(const rw_election *self, rw_term *term, rw_error *error) {
-  rw_batch_log log = {
+  rw_etcd_log log = {
       .etcd = self->etcd, .prefix = self->prefix, .term = term, .quota = self->quota};
   rw_coordinator_elected(self->coordinator, rw_term_group(term));
-  rw_status status = rw_batch_log_replay(&log, self->coordinator, error);
+  rw_status status = rw_etcd_log_replay(&log, self->coordinator, error);
   status = status == RW_OK ? rw_term_fit(term, rw_coordinator_workers(self->coordinator), error)
                            : status;
   status = status == RW_OK ? rw_coordinator_lead(self->coordinator, error) : status;
@@ -60,7 +60,7 @@ static rw_status lead(const rw_election *self, rw_term *term, rw_error *error) {
   return RW_OK;
 }
 
-static rw_status take_part(const rw_election *self, rw_term *term, rw_error *error) {
+static rw_status campaign_until_stopped(const rw_election *self, rw_term *term, rw_error *error) {
   rw_error said = {0};
   rw_time said_at = 0;
   for (rw_time pause = 0; !self->stops_within(pause);) {
@@ -74,14 +74,14 @@ static rw_status take_part(const rw_election *self, rw_term *term, rw_error *err
     }
     rw_coordinator_stand_by(self->coordinator, error->message);
     rw_term_resign(term);
-    bool same_trouble =
-        status == RW_UNAVAILABLE && said.code == status && rw_now() < said_at + complaint_period;
-    if (elected || (!same_trouble && strcmp(error->message, said.message) != 0)) {
+    bool same_error =
+        status == RW_UNAVAILABLE && said.code == status && rw_now() < said_at + log_period;
+    if (elected || (!same_error && strcmp(error->message, said.message) != 0)) {
       rw_say("standing by, as %s", error->message);
       said = *error;
       said_at = rw_now();
     }
-    pause = elected ? modesty : campaign_period;
+    pause = elected ? backoff : campaign_period;
   }
   return RW_OK;
 }
@@ -89,7 +89,7 @@ static rw_status take_part(const rw_election *self, rw_term *term, rw_error *err
 rw_status rw_election_run(const rw_election *self, rw_error *error) {
   rw_term *term = NULL;
   RW_TRY(rw_term_create(self->etcd, self->prefix, self->name, &term, error));
-  rw_status status = take_part(self, term, error);
+  rw_status status = campaign_until_stopped(self, term, error);
   rw_coordinator_stand_by(self->coordinator, "it is stopping");
   rw_term_resign(term);
   rw_term_destroy(term);

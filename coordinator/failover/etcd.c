@@ -17,7 +17,7 @@
 #include "common/tls/certificate_provider.h"
 
 /* For all but a transaction. It leaves time to renew a lease at a second member. */
-static const rw_time usual_patience = RW_SECOND;
+static const rw_time usual_timeout = RW_SECOND;
 
 enum { RECONNECT_MS = 250, KEEPALIVE_MS = 10 * 1000 };
 
@@ -114,13 +114,13 @@ typedef struct exchange {
   const char *method;
   const void *request;
   const upb_MiniTable *layout;
-  rw_time patience;
+  rw_time timeout;
   upb_Arena *arena;
   upb_StringView reply;
 } exchange;
 
 /* One message each way, which suits the stream that renews a lease too. Free `*details`. */
-static grpc_status_code converse(grpc_channel *channel, exchange *asked, char **details) {
+static grpc_status_code call_once(grpc_channel *channel, exchange *asked, char **details) {
   rw_buffer *encoded = rw_message_encode(asked->request, asked->layout, rw_arena_create());
   if (encoded == NULL) {
     *details = gpr_strdup("no memory here for the request");
@@ -129,19 +129,19 @@ static grpc_status_code converse(grpc_channel *channel, exchange *asked, char **
   grpc_completion_queue *queue = grpc_completion_queue_create_for_pluck(NULL);
   grpc_call *call = grpc_channel_create_call(
       channel, NULL, GRPC_PROPAGATE_DEFAULTS, queue, grpc_slice_from_static_string(asked->method),
-      NULL, gpr_time_from_nanos(asked->patience, GPR_TIMESPAN), NULL);
+      NULL, gpr_time_from_nanos(asked->timeout, GPR_TIMESPAN), NULL);
   grpc_byte_buffer *request = rw_slices_create();
   rw_slices_append_all(request, encoded);
   /* A member that is cut off from the others then fails at once. */
-  grpc_metadata demand = {.key = grpc_slice_from_static_string("hasleader"),
-                          .value = grpc_slice_from_static_string("true")};
+  grpc_metadata require_leader = {.key = grpc_slice_from_static_string("hasleader"),
+                                  .value = grpc_slice_from_static_string("true")};
   grpc_metadata_array headers = {0};
   grpc_metadata_array trailers = {0};
   grpc_byte_buffer *reply = NULL;
   grpc_status_code code = GRPC_STATUS_INTERNAL;
   grpc_slice text = grpc_empty_slice();
   grpc_op steps[] = {
-      {GRPC_OP_SEND_INITIAL_METADATA, .data.send_initial_metadata = {1, &demand}},
+      {GRPC_OP_SEND_INITIAL_METADATA, .data.send_initial_metadata = {1, &require_leader}},
       {GRPC_OP_SEND_MESSAGE, .data.send_message.send_message = request},
       {.op = GRPC_OP_SEND_CLOSE_FROM_CLIENT},
       {GRPC_OP_RECV_INITIAL_METADATA, .data.recv_initial_metadata = {&headers}},
@@ -208,7 +208,7 @@ static rw_status explain(const rw_etcd *etcd, grpc_status_code code, const char 
 static rw_status ask(rw_etcd *etcd, exchange *asked, rw_error *error) {
   size_t index = etcd->current;
   char *details = NULL;
-  grpc_status_code code = converse(etcd->channels[index], asked, &details);
+  grpc_status_code code = call_once(etcd->channels[index], asked, &details);
   rw_status status = code == GRPC_STATUS_OK ? RW_OK : explain(etcd, code, details, error);
   free(details);
   if (status != RW_OK) {
@@ -228,9 +228,9 @@ static rw_status check_parsed(const void *reply, rw_error *error) {
                                  "the answer is not etcd's: check its address");
 }
 
-rw_status rw_etcd_transact(rw_etcd *etcd, const etcd_Txn *txn, rw_time patience, upb_Arena *arena,
+rw_status rw_etcd_transact(rw_etcd *etcd, const etcd_Txn *txn, rw_time timeout, upb_Arena *arena,
                            const etcd_TxnResult **result, rw_error *error) {
-  exchange asked = {"/etcdserverpb.KV/Txn", txn, &etcd__Txn_msg_init, patience, .arena = arena};
+  exchange asked = {"/etcdserverpb.KV/Txn", txn, &etcd__Txn_msg_init, timeout, .arena = arena};
   RW_TRY(ask(etcd, &asked, error));
   *result = etcd_TxnResult_parse_ex(asked.reply.data, asked.reply.size, NULL,
                                     kUpb_DecodeOption_AliasString, arena);
@@ -240,14 +240,14 @@ rw_status rw_etcd_transact(rw_etcd *etcd, const etcd_Txn *txn, rw_time patience,
 /* Frees `arena`. `lease` may be NULL; otherwise the reply is a Lease. */
 static rw_status ask_briefly(rw_etcd *etcd, const char *method, const void *request,
                              const upb_MiniTable *layout, upb_Arena *arena, int64_t *lease,
-                             rw_time *life, rw_error *error) {
-  exchange asked = {method, request, layout, usual_patience, .arena = arena};
+                             rw_time *ttl, rw_error *error) {
+  exchange asked = {method, request, layout, usual_timeout, .arena = arena};
   rw_status status = ask(etcd, &asked, error);
   if (status == RW_OK && lease != NULL) {
     const etcd_Lease *reply = etcd_Lease_parse(asked.reply.data, asked.reply.size, arena);
     status = check_parsed(reply, error);
     *lease = reply == NULL ? 0 : etcd_Lease_id(reply);
-    *life = reply == NULL ? 0 : rw_span((double)etcd_Lease_seconds(reply));
+    *ttl = reply == NULL ? 0 : rw_span((double)etcd_Lease_seconds(reply));
   }
   upb_Arena_Free(arena);
   return status;
@@ -261,28 +261,28 @@ rw_status rw_etcd_compact(rw_etcd *etcd, int64_t revision, rw_error *error) {
                      NULL, NULL, error);
 }
 
-rw_status rw_etcd_grant(rw_etcd *etcd, rw_time *life, int64_t *lease, rw_error *error) {
+rw_status rw_etcd_grant(rw_etcd *etcd, rw_time *ttl, int64_t *lease, rw_error *error) {
   upb_Arena *arena = rw_arena_create();
-  etcd_LeaseWish *request = etcd_LeaseWish_new(arena);
-  etcd_LeaseWish_set_seconds(request, *life / RW_SECOND);
-  return ask_briefly(etcd, "/etcdserverpb.Lease/LeaseGrant", request, &etcd__LeaseWish_msg_init,
-                     arena, lease, life, error);
+  etcd_LeaseGrantRequest *request = etcd_LeaseGrantRequest_new(arena);
+  etcd_LeaseGrantRequest_set_seconds(request, *ttl / RW_SECOND);
+  return ask_briefly(etcd, "/etcdserverpb.Lease/LeaseGrant", request,
+                     &etcd__LeaseGrantRequest_msg_init, arena, lease, ttl, error);
 }
 
 /* With `life`, the reply is a Lease. */
-static rw_status ask_about(rw_etcd *etcd, const char *method, int64_t lease, rw_time *life,
+static rw_status ask_about(rw_etcd *etcd, const char *method, int64_t lease, rw_time *ttl,
                            rw_error *error) {
   upb_Arena *arena = rw_arena_create();
-  etcd_LeaseName *request = etcd_LeaseName_new(arena);
-  etcd_LeaseName_set_id(request, lease);
-  return ask_briefly(etcd, method, request, &etcd__LeaseName_msg_init, arena,
-                     life == NULL ? NULL : &lease, life, error);
+  etcd_LeaseId *request = etcd_LeaseId_new(arena);
+  etcd_LeaseId_set_id(request, lease);
+  return ask_briefly(etcd, method, request, &etcd__LeaseId_msg_init, arena,
+                     ttl == NULL ? NULL : &lease, ttl, error);
 }
 
 rw_status rw_etcd_renew(rw_etcd *etcd, int64_t lease, rw_error *error) {
-  rw_time life = 0;
-  RW_TRY(ask_about(etcd, "/etcdserverpb.Lease/LeaseKeepAlive", lease, &life, error));
-  return life > 0 ? RW_OK : rw_fail(error, RW_NOT_FOUND, "etcd has let our lease run out");
+  rw_time ttl = 0;
+  RW_TRY(ask_about(etcd, "/etcdserverpb.Lease/LeaseKeepAlive", lease, &ttl, error));
+  return ttl > 0 ? RW_OK : rw_fail(error, RW_NOT_FOUND, "etcd has let our lease run out");
 }
 
 rw_status rw_etcd_revoke(rw_etcd *etcd, int64_t lease, rw_error *error) {

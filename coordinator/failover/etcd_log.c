@@ -22,19 +22,19 @@ enum {
   CHUNK_COST = 4096,
 };
 
-static upb_StringView chunk_key(const rw_batch_log *log, uint64_t number, upb_Arena *arena) {
+static upb_StringView chunk_key(const rw_etcd_log *log, uint64_t number, upb_Arena *arena) {
   char name[32];
   (void)snprintf(name, sizeof name, "log/%020" PRIu64, number);
   return rw_term_key(log->term, name, arena);
 }
 
-static void set_range(const rw_batch_log *log, etcd_Range *range, uint64_t first, uint64_t end,
+static void set_range(const rw_etcd_log *log, etcd_Range *range, uint64_t first, uint64_t end,
                       upb_Arena *arena) {
   etcd_Range_set_key(range, chunk_key(log, first, arena));
   etcd_Range_set_end(range, chunk_key(log, end, arena));
 }
 
-static void get_head(const rw_batch_log *log, etcd_Step *step, upb_Arena *arena) {
+static void get_head(const rw_etcd_log *log, etcd_Step *step, upb_Arena *arena) {
   etcd_Range_set_key(etcd_Step_mutable_get(step, arena), rw_term_key(log->term, "head", arena));
 }
 
@@ -43,9 +43,9 @@ static void format_head(const rw_log_head *head, char text[static 64]) {
                  head->history);
 }
 
-static rw_status read_head(rw_batch_log *log, upb_Arena *arena, rw_error *error) {
+static rw_status read_head(rw_etcd_log *log, upb_Arena *arena, rw_error *error) {
   etcd_Txn *txn = rw_term_begin(log->term, arena);
-  get_head(log, etcd_Txn_add_then(txn, arena), arena);
+  get_head(log, etcd_Txn_add_success(txn, arena), arena);
   const etcd_TxnResult *result = NULL;
   RW_TRY(rw_term_transact(log->term, txn, arena, &result, error));
   const etcd_Pair *stored = rw_etcd_pair(result, 0);
@@ -65,7 +65,7 @@ static rw_status read_head(rw_batch_log *log, upb_Arena *arena, rw_error *error)
 }
 
 typedef struct replay {
-  rw_batch_log *log;
+  rw_etcd_log *log;
   rw_coordinator *coordinator;
   uint64_t next;
   char *batch; /* its chunks so far */
@@ -107,10 +107,10 @@ static rw_status take_chunk(replay *self, const etcd_Pair *pair, upb_Arena *aren
 }
 
 static rw_status read_chunks(replay *self, upb_Arena *arena, rw_error *error) {
-  const rw_batch_log *log = self->log;
+  const rw_etcd_log *log = self->log;
   uint64_t wanted = RW_MIN(log->head.end - self->next, (uint64_t)CHUNKS_PER_READ);
   etcd_Txn *txn = rw_term_begin(log->term, arena);
-  set_range(log, etcd_Step_mutable_get(etcd_Txn_add_then(txn, arena), arena), self->next,
+  set_range(log, etcd_Step_mutable_get(etcd_Txn_add_success(txn, arena), arena), self->next,
             self->next + wanted, arena);
   const etcd_TxnResult *result = NULL;
   RW_TRY(rw_term_transact(log->term, txn, arena, &result, error));
@@ -126,7 +126,7 @@ static rw_status read_chunks(replay *self, upb_Arena *arena, rw_error *error) {
   return RW_OK;
 }
 
-rw_status rw_batch_log_replay(rw_batch_log *log, rw_coordinator *coordinator, rw_error *error) {
+rw_status rw_etcd_log_replay(rw_etcd_log *log, rw_coordinator *coordinator, rw_error *error) {
   log->chunk_size = LARGEST_CHUNK;
   upb_Arena *arena = rw_arena_create();
   rw_status status = read_head(log, arena, error);
@@ -142,18 +142,18 @@ rw_status rw_batch_log_replay(rw_batch_log *log, rw_coordinator *coordinator, rw
 }
 
 /* etcd then holds two and a half times the jobs' size at most, and a byte is written thrice. */
-bool rw_batch_log_wants_whole(const rw_batch_log *log) {
+bool rw_etcd_log_wants_whole(const rw_etcd_log *log) {
   return log->later_cost > RW_MAX(log->first_size / 2, RW_MIN(16 * RW_MIB, log->quota / 32));
 }
 
 static void put(etcd_Txn *txn, upb_StringView key, upb_StringView value, upb_Arena *arena) {
-  etcd_Put *step = etcd_Step_mutable_put(etcd_Txn_add_then(txn, arena), arena);
+  etcd_Put *step = etcd_Step_mutable_put(etcd_Txn_add_success(txn, arena), arena);
   etcd_Put_set_key(step, key);
   etcd_Put_set_value(step, value);
 }
 
 /* An attempt that was given up on may arrive after later ones, and must not move the head back. */
-static void move_head(const rw_batch_log *log, etcd_Txn *txn, const char *text, upb_Arena *arena) {
+static void move_head(const rw_etcd_log *log, etcd_Txn *txn, const char *text, upb_Arena *arena) {
   upb_StringView key = rw_term_key(log->term, "head", arena);
   etcd_Condition *unmoved = etcd_Txn_add_conditions(txn, arena);
   etcd_Condition_set_key(unmoved, key);
@@ -165,11 +165,11 @@ static void move_head(const rw_batch_log *log, etcd_Txn *txn, const char *text, 
     etcd_Condition_set_value(unmoved, rw_view(log->stored_head));
   }
   put(txn, key, rw_view(text), arena);
-  get_head(log, etcd_Txn_add_otherwise(txn, arena), arena);
+  get_head(log, etcd_Txn_add_failure(txn, arena), arena);
 }
 
 /* Writes chunk `next->end - 1`, and with the last of a batch `next` itself. */
-static rw_status write_chunk(rw_batch_log *log, const rw_log_head *next, upb_StringView data,
+static rw_status write_chunk(rw_etcd_log *log, const rw_log_head *next, upb_StringView data,
                              bool last, upb_Arena *arena, int64_t *revision, rw_error *error) {
   rankwire_storage_Chunk *chunk = rankwire_storage_Chunk_new(arena);
   rankwire_storage_Chunk_set_data(chunk, data);
@@ -187,13 +187,13 @@ static rw_status write_chunk(rw_batch_log *log, const rw_log_head *next, upb_Str
     put(txn, rw_term_key(log->term, "format", arena), rw_view(RW_STORED_FORMAT), arena);
   }
   if (last && next->first != log->head.first) {
-    set_range(log, etcd_Step_mutable_erase(etcd_Txn_add_then(txn, arena), arena), 0, next->first,
+    set_range(log, etcd_Step_mutable_erase(etcd_Txn_add_success(txn, arena), arena), 0, next->first,
               arena);
   }
   const etcd_TxnResult *result = NULL;
   RW_TRY(rw_term_transact(log->term, txn, arena, &result, error));
   const etcd_Pair *head = rw_etcd_pair(result, 1);
-  if (!etcd_TxnResult_held(result) &&
+  if (!etcd_TxnResult_succeeded(result) &&
       (head == NULL || !rw_view_equals(etcd_Pair_value(head), text))) {
     return rw_fail(error, RW_ABORTED, "something else has changed its keys in etcd");
   }
@@ -206,7 +206,7 @@ static rw_status write_chunk(rw_batch_log *log, const rw_log_head *next, upb_Str
   return RW_OK;
 }
 
-static rw_status prove_term(const rw_batch_log *log, rw_error *error) {
+static rw_status prove_term(const rw_etcd_log *log, rw_error *error) {
   upb_Arena *arena = rw_arena_create();
   const etcd_TxnResult *result = NULL;
   rw_status status =
@@ -216,7 +216,7 @@ static rw_status prove_term(const rw_batch_log *log, rw_error *error) {
 }
 
 /* etcd keeps what was erased, by default for ever. */
-static void compact_if_due(rw_batch_log *log, int64_t revision) {
+static void compact_if_due(rw_etcd_log *log, int64_t revision) {
   rw_error error;
   if (log->head.history < log->quota / 16) {
     return;
@@ -236,7 +236,7 @@ static void compact_if_due(rw_batch_log *log, int64_t revision) {
   log->warned = failed;
 }
 
-rw_status rw_batch_log_commit(rw_batch_log *log, rw_bytes batch, bool whole, rw_error *error) {
+rw_status rw_etcd_log_commit(rw_etcd_log *log, rw_bytes batch, bool whole, rw_error *error) {
   if (batch.size == 0 && !whole) {
     return prove_term(log, error);
   }

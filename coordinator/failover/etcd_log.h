@@ -12,7 +12,7 @@ typedef struct rw_log_head {
 } rw_log_head;
 
 /* Start from {etcd, prefix, term, quota}. */
-typedef struct rw_batch_log {
+typedef struct rw_etcd_log {
   rw_etcd *etcd;
   const char *prefix;
   rw_term *term;
@@ -25,16 +25,16 @@ typedef struct rw_batch_log {
   size_t chunk_size;
   int64_t shared_at; /* for rw_compact_if_ours */
   bool warned;       /* that compaction has failed */
-} rw_batch_log;
+} rw_etcd_log;
 
 /* Hands every committed batch to the coordinator. RW_DATA_LOSS if one is damaged. */
-RW_MUST_USE rw_status rw_batch_log_replay(rw_batch_log *log, rw_coordinator *coordinator,
-                                          rw_error *error);
+RW_MUST_USE rw_status rw_etcd_log_replay(rw_etcd_log *log, rw_coordinator *coordinator,
+                                         rw_error *error);
 
 /* Whether the next batch is to have everything, and so replace the log. */
-bool rw_batch_log_wants_whole(const rw_batch_log *log);
+bool rw_etcd_log_wants_whole(const rw_etcd_log *log);
 
 /* Success also proves that the term still lasted, for an empty batch too. After a failure the batch
  * may or may not be committed, and the term must end. */
-RW_MUST_USE rw_status rw_batch_log_commit(rw_batch_log *log, rw_bytes batch, bool whole,
-                                          rw_error *error);
+RW_MUST_USE rw_status rw_etcd_log_commit(rw_etcd_log *log, rw_bytes batch, bool whole,
+                                         rw_error *error);

@@ -10,10 +10,10 @@
 #include "common/base/text.h"
 #include "common/base/thread.h"
 
-static const rw_time lease_life = 3 * RW_SECOND;
+static const rw_time lease_ttl = 3 * RW_SECOND;
 static const rw_time renewal_period = 500 * RW_MILLISECOND;
 /* While etcd elects a leader of its own it renews nothing, but then extends every lease. */
-static const rw_time benefit_of_doubt = RW_SECOND;
+static const rw_time lease_grace = RW_SECOND;
 static const rw_time attempt_time = 2 * RW_SECOND;
 /* A member may renew leases, and yet get nothing written. */
 static const rw_time transaction_time = 15 * RW_SECOND;
@@ -25,16 +25,16 @@ struct rw_term {
   const char *name;
   int64_t revision; /* that created our key */
   uint64_t cluster;
-  int64_t spent;      /* a lease of ours that is yet to be revoked; or 0 */
-  rw_time asked_life; /* etcd may have granted more */
+  int64_t lease_to_revoke; /* a lease of ours that is yet to be revoked; or 0 */
+  rw_time requested_ttl;   /* etcd may have granted more */
   pthread_t renewer;
 
   rw_mutex lock;
   pthread_cond_t woken;
   int64_t lease; /* 0 outside a term */
-  rw_time life;
+  rw_time ttl;
   rw_time ends_at;
-  rw_error trouble; /* with the last renewal */
+  rw_error renewal_error; /* with the last renewal */
   bool stopping;
 };
 
@@ -49,12 +49,12 @@ static void renew(rw_term *term) {
     return;
   }
   if (status == RW_OK) {
-    term->ends_at = asked_at + term->life + benefit_of_doubt;
+    term->ends_at = asked_at + term->ttl + lease_grace;
   } else {
     term->ends_at = status == RW_NOT_FOUND ? 0 : term->ends_at;
-    term->trouble = error;
+    term->renewal_error = error;
   }
-  term->trouble.code = status;
+  term->renewal_error.code = status;
 }
 
 static void *keep_renewing(void *context) {
@@ -64,7 +64,7 @@ static void *keep_renewing(void *context) {
     if (term->lease != 0) {
       renew(term);
     }
-    bool hurry = term->lease != 0 && term->trouble.code != RW_OK;
+    bool hurry = term->lease != 0 && term->renewal_error.code != RW_OK;
     if (!term->stopping) {
       rw_cond_wait_until(&term->woken, &term->lock, rw_after(hurry ? retry_pause : renewal_period));
     }
@@ -121,7 +121,7 @@ static void get(const rw_term *term, etcd_Step *step, const char *name, upb_Aren
 
 static etcd_Put *put(const rw_term *term, etcd_Txn *txn, const char *name, const char *value,
                      upb_Arena *arena) {
-  etcd_Put *step = etcd_Step_mutable_put(etcd_Txn_add_then(txn, arena), arena);
+  etcd_Put *step = etcd_Step_mutable_put(etcd_Txn_add_success(txn, arena), arena);
   etcd_Put_set_key(step, rw_term_key(term, name, arena));
   etcd_Put_set_value(step, rw_view(value));
   return step;
@@ -131,7 +131,7 @@ etcd_Txn *rw_term_begin(const rw_term *term, upb_Arena *arena) {
   etcd_Txn *txn = etcd_Txn_new(arena);
   require_created_at(term, txn, "leader", term->revision, arena);
   /* Without a read in it, etcd would let a member that lags judge the condition. */
-  get(term, etcd_Txn_add_otherwise(txn, arena), "leader", arena);
+  get(term, etcd_Txn_add_failure(txn, arena), "leader", arena);
   return txn;
 }
 
@@ -139,9 +139,10 @@ rw_status rw_term_check(rw_term *term, rw_error *error) {
   rw_lock(&term->lock);
   rw_status status = RW_OK;
   if (rw_now() >= term->ends_at) {
-    status = rw_fail(error, RW_UNAVAILABLE, "%s",
-                     term->trouble.code != RW_OK ? term->trouble.message
-                                                 : "it was held up for longer than its lease");
+    status =
+        rw_fail(error, RW_UNAVAILABLE, "%s",
+                term->renewal_error.code != RW_OK ? term->renewal_error.message
+                                                  : "it was held up for longer than its lease");
   }
   rw_unlock(&term->lock);
   return status;
@@ -152,20 +153,20 @@ rw_status rw_term_transact(rw_term *term, const etcd_Txn *txn, upb_Arena *arena,
   rw_time deadline = rw_after(transaction_time);
   rw_status status = RW_OK;
   /* A slow disk needs longer attempts, not more of them. */
-  for (rw_time patience = attempt_time;; patience += attempt_time / 2) {
+  for (rw_time timeout = attempt_time;; timeout += attempt_time / 2) {
     rw_time started = rw_now();
-    status = rw_etcd_transact(term->etcd, txn, patience, arena, result, error);
+    status = rw_etcd_transact(term->etcd, txn, timeout, arena, result, error);
     if (status != RW_UNAVAILABLE || rw_now() > deadline || rw_term_check(term, NULL) != RW_OK) {
       break;
     }
-    if (rw_now() - started < patience) {
-      patience -= attempt_time / 2;
+    if (rw_now() - started < timeout) {
+      timeout -= attempt_time / 2;
       usleep(retry_pause / RW_MICROSECOND);
     }
   }
   RW_TRY(status);
   const etcd_Pair *leader = rw_etcd_pair(*result, 0);
-  if (!etcd_TxnResult_held(*result) &&
+  if (!etcd_TxnResult_succeeded(*result) &&
       (leader == NULL || etcd_Pair_create_revision(leader) != term->revision)) {
     return rw_fail(error, RW_ABORTED, "its key in etcd is gone");
   }
@@ -185,21 +186,22 @@ static rw_status check_format(const rw_term *term, const etcd_Pair *format, rw_e
                  term->prefix, RW_VIEW(value));
 }
 
-static rw_status revoke_spent(rw_term *term, rw_error *error) {
-  rw_status status = term->spent == 0 ? RW_OK : rw_etcd_revoke(term->etcd, term->spent, error);
+static rw_status revoke_lease(rw_term *term, rw_error *error) {
+  rw_status status =
+      term->lease_to_revoke == 0 ? RW_OK : rw_etcd_revoke(term->etcd, term->lease_to_revoke, error);
   if (status != RW_OK && status != RW_NOT_FOUND) {
     return status;
   }
-  term->spent = 0;
+  term->lease_to_revoke = 0;
   return RW_OK;
 }
 
 /* Gives the revision at which the key of the format was created, or 0. */
-static rw_status find_vacancy(rw_term *term, upb_Arena *arena, int64_t *formatted,
-                              rw_error *error) {
+static rw_status check_no_leader(rw_term *term, upb_Arena *arena, int64_t *formatted,
+                                 rw_error *error) {
   etcd_Txn *txn = etcd_Txn_new(arena);
-  get(term, etcd_Txn_add_then(txn, arena), "format", arena);
-  get(term, etcd_Txn_add_then(txn, arena), "leader", arena);
+  get(term, etcd_Txn_add_success(txn, arena), "format", arena);
+  get(term, etcd_Txn_add_success(txn, arena), "leader", arena);
   const etcd_TxnResult *result = NULL;
   RW_TRY(rw_etcd_transact(term->etcd, txn, attempt_time / 2, arena, &result, error));
   const etcd_Pair *format = rw_etcd_pair(result, 0);
@@ -211,42 +213,42 @@ static rw_status find_vacancy(rw_term *term, upb_Arena *arena, int64_t *formatte
              : rw_fail(error, RW_ALREADY_EXISTS, "%.*s leads", RW_VIEW(etcd_Pair_value(leader)));
 }
 
-static void hold(rw_term *term, int64_t lease, rw_time life, rw_time asked_at) {
+static void adopt_lease(rw_term *term, int64_t lease, rw_time ttl, rw_time asked_at) {
   rw_lock(&term->lock);
   term->lease = lease;
-  term->life = RW_MIN(life, 3600 * RW_SECOND);
-  term->ends_at = asked_at + term->life + benefit_of_doubt;
-  term->trouble.code = RW_OK;
+  term->ttl = RW_MIN(ttl, 3600 * RW_SECOND);
+  term->ends_at = asked_at + term->ttl + lease_grace;
+  term->renewal_error.code = RW_OK;
   rw_unlock(&term->lock);
 }
 
 static rw_status campaign(rw_term *term, upb_Arena *arena, rw_error *error) {
   int64_t formatted = 0;
-  RW_TRY(revoke_spent(term, error));
-  RW_TRY(find_vacancy(term, arena, &formatted, error));
-  rw_time life = lease_life;
+  RW_TRY(revoke_lease(term, error));
+  RW_TRY(check_no_leader(term, arena, &formatted, error));
+  rw_time ttl = lease_ttl;
   rw_time asked_at = rw_now();
-  RW_TRY(rw_etcd_grant(term->etcd, &life, &term->spent, error));
+  RW_TRY(rw_etcd_grant(term->etcd, &ttl, &term->lease_to_revoke, error));
 
   etcd_Txn *txn = etcd_Txn_new(arena);
   require_created_at(term, txn, "leader", 0, arena);
-  etcd_Put_set_lease(put(term, txn, "leader", term->name, arena), term->spent);
+  etcd_Put_set_lease(put(term, txn, "leader", term->name, arena), term->lease_to_revoke);
   /* A newer release may have led since we looked. */
   if (formatted == 0) {
     require_created_at(term, txn, "format", 0, arena);
     put(term, txn, "format", RW_STORED_FORMAT, arena);
   }
-  get(term, etcd_Txn_add_then(txn, arena), "format", arena);
+  get(term, etcd_Txn_add_success(txn, arena), "format", arena);
   const etcd_TxnResult *result = NULL;
   RW_TRY(rw_etcd_transact(term->etcd, txn, attempt_time, arena, &result, error));
-  if (!etcd_TxnResult_held(result) || !etcd_TxnResult_has_header(result)) {
+  if (!etcd_TxnResult_succeeded(result) || !etcd_TxnResult_has_header(result)) {
     return rw_fail(error, RW_ALREADY_EXISTS, "another has just been elected");
   }
   RW_TRY(check_format(term, rw_etcd_pair(result, 1), error));
   term->revision = etcd_Header_revision(etcd_TxnResult_header(result));
   term->cluster = etcd_Header_cluster(etcd_TxnResult_header(result));
-  term->asked_life = lease_life;
-  hold(term, term->spent, life, asked_at);
+  term->requested_ttl = lease_ttl;
+  adopt_lease(term, term->lease_to_revoke, ttl, asked_at);
   return RW_OK;
 }
 
@@ -261,11 +263,11 @@ rw_status rw_term_campaign(rw_term *term, rw_error *error) {
  * etcd's answers wait behind their handshakes. To lose the lease then would make them all start
  * again. */
 rw_status rw_term_fit(rw_term *term, int32_t workers, rw_error *error) {
-  rw_time wanted = lease_life + (RW_MAX(workers - 1, 0) / 1000 * RW_SECOND);
-  rw_time life = wanted;
+  rw_time wanted = lease_ttl + (RW_MAX(workers - 1, 0) / 1000 * RW_SECOND);
+  rw_time ttl = wanted;
   rw_time asked_at = rw_now();
   int64_t lease = 0;
-  if (wanted == term->asked_life || rw_etcd_grant(term->etcd, &life, &lease, error) != RW_OK) {
+  if (wanted == term->requested_ttl || rw_etcd_grant(term->etcd, &ttl, &lease, error) != RW_OK) {
     return RW_OK;
   }
   upb_Arena *arena = rw_arena_create();
@@ -274,10 +276,10 @@ rw_status rw_term_fit(rw_term *term, int32_t workers, rw_error *error) {
   const etcd_TxnResult *result = NULL;
   rw_status status = rw_term_transact(term, txn, arena, &result, error);
   upb_Arena_Free(arena);
-  term->spent = lease; /* the other runs out by itself */
-  term->asked_life = wanted;
+  term->lease_to_revoke = lease; /* the other runs out by itself */
+  term->requested_ttl = wanted;
   RW_TRY(status);
-  hold(term, lease, life, asked_at);
+  adopt_lease(term, lease, ttl, asked_at);
   return RW_OK;
 }
 
@@ -286,5 +288,5 @@ void rw_term_resign(rw_term *term) {
   term->lease = 0;
   rw_unlock(&term->lock);
   rw_error ignored; /* the next campaign tries again, and the lease runs out anyway */
-  (void)revoke_spent(term, &ignored);
+  (void)revoke_lease(term, &ignored);
 }

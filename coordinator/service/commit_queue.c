@@ -1,7 +1,7 @@
 /* A leader says nothing that a takeover could make untrue, or that it has no right to say any more.
  * So all but its heartbeats wait for the commit of the next batch. */
 #include "common/base/memory.h"
-#include "coordinator/service/state.h"
+#include "coordinator/service/coordinator_internal.h"
 
 typedef struct rw_held {
   STAILQ_ENTRY(rw_held) next;
@@ -11,24 +11,24 @@ typedef struct rw_held {
 } rw_held;
 
 bool rw_commit_queue_hold(rw_worker_stream *to, rw_buffer *message, const rw_error *failure) {
-  rw_change_log *change_log = to->coordinator->change_log;
-  if (change_log == NULL || !change_log->leading) {
+  rw_failover *failover = to->coordinator->failover;
+  if (failover == NULL || !failover->is_leader) {
     return false;
   }
   rw_held *held = RW_NEW(rw_held);
-  held->batch = change_log->batches + 1;
+  held->batch = failover->batches + 1;
   held->message = message == NULL ? NULL : rw_buffer_ref(message);
   if (failure != NULL) {
     held->failure = RW_NEW(rw_error);
     *held->failure = *failure;
   }
   if (STAILQ_EMPTY(&to->held)) {
-    TAILQ_INSERT_TAIL(&change_log->gated, to, gated);
+    TAILQ_INSERT_TAIL(&failover->awaiting_commit, to, awaiting_commit);
   }
   STAILQ_INSERT_TAIL(&to->held, held, next);
-  if (!change_log->awaited) {
-    change_log->awaited = true;
-    pthread_cond_signal(&change_log->work);
+  if (!failover->awaited) {
+    failover->awaited = true;
+    pthread_cond_signal(&failover->work);
   }
   return true;
 }
@@ -46,15 +46,15 @@ static void take_held(rw_worker_stream *to, uint64_t batch, bool deliver) {
     free(held->failure);
     free(held);
     if (STAILQ_EMPTY(&to->held)) {
-      TAILQ_REMOVE(&to->coordinator->change_log->gated, to, gated);
+      TAILQ_REMOVE(&to->coordinator->failover->awaiting_commit, to, awaiting_commit);
     }
   }
 }
 
-void rw_commit_queue_release(rw_change_log *change_log) {
-  for (rw_worker_stream *each = TAILQ_FIRST(&change_log->gated); each != NULL;) {
-    rw_worker_stream *following = TAILQ_NEXT(each, gated);
-    take_held(each, change_log->batches, true);
+void rw_commit_queue_release(rw_failover *failover) {
+  for (rw_worker_stream *each = TAILQ_FIRST(&failover->awaiting_commit); each != NULL;) {
+    rw_worker_stream *following = TAILQ_NEXT(each, awaiting_commit);
+    take_held(each, failover->batches, true);
     each = following;
   }
 }

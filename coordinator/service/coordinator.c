@@ -5,17 +5,17 @@
 #include "common/base/text.h"
 #include "common/membership/heartbeat.h"
 #include "common/net/descriptor_limit.h"
-#include "coordinator/service/state.h"
+#include "coordinator/service/coordinator_internal.h"
 
 static void tick(rw_timer *ticker) {
   rw_coordinator *coordinator = RW_CONTAINER(ticker, rw_coordinator, ticker);
   rw_lock(&coordinator->lock);
   rw_time now = rw_now();
   rw_time period = rw_heartbeat_tick(RW_NEVER);
-  if (rw_standby_excuse(coordinator) == NULL) {
+  if (rw_standby_reason(coordinator) == NULL) {
     period = rw_jobs_tick(coordinator, now);
   } else {
-    rw_standby_serve_kept(coordinator->change_log, now);
+    rw_standby_serve_deferred(coordinator->failover, now);
   }
   rw_worker_streams_tick(coordinator, now);
   rw_unlock(&coordinator->lock);
@@ -29,13 +29,13 @@ static rw_coordinator *create(rw_runtime *runtime, const rw_job_config *config,
   created->config = *config;
   created->tenancy = tenancy;
   if (tenancy != NULL && config->durable) {
-    created->change_log = rw_change_log_create(tenancy->etcd_quota);
+    created->failover = rw_failover_create(tenancy->etcd_quota);
   }
   created->prober = rw_prober_create(runtime->heartbeats, rw_job_driver_probed, created);
   created->ticker.fire = tick;
   rw_fair_share_init(created);
   rw_mutex_init(&created->lock, RW_LOCK_COORDINATOR);
-  pthread_cond_init(&created->quiet, NULL);
+  pthread_cond_init(&created->idle, NULL);
   TAILQ_INIT(&created->tenants);
   STAILQ_INIT(&created->removals);
   if (tenancy == NULL) {
@@ -123,9 +123,9 @@ void rw_coordinator_restart(rw_coordinator *coordinator) {
   rw_unlock(&coordinator->lock);
 }
 
-static bool ask(rw_coordinator *coordinator, bool (*question)(const rw_job *)) {
+static bool ask(rw_coordinator *coordinator, bool (*predicate)(const rw_job *)) {
   rw_lock(&coordinator->lock);
-  bool answer = question(coordinator->only->job);
+  bool answer = predicate(coordinator->only->job);
   rw_unlock(&coordinator->lock);
   return answer;
 }
@@ -180,8 +180,8 @@ rw_rank rw_coordinator_first_lost(rw_coordinator *coordinator) {
 static void wait_for_streams(rw_coordinator *coordinator, rw_time deadline) {
   rw_lock(&coordinator->lock);
   while (
-      (!LIST_EMPTY(&coordinator->worker_streams) || coordinator->taking_turns) &&
-      rw_pool_wait(coordinator->runtime->pool, &coordinator->quiet, &coordinator->lock, deadline)) {
+      (!LIST_EMPTY(&coordinator->worker_streams) || coordinator->serving_backlog) &&
+      rw_pool_wait(coordinator->runtime->pool, &coordinator->idle, &coordinator->lock, deadline)) {
   }
   rw_unlock(&coordinator->lock);
 }
@@ -209,9 +209,9 @@ void rw_coordinator_destroy(rw_coordinator *coordinator) {
   rw_coordinator_stop(coordinator);
   rw_listener_destroy(coordinator->listener, rw_after(RW_LISTENER_FAREWELL));
   wait_for_streams(coordinator, RW_NEVER);
-  rw_timer_finish(coordinator->runtime->timers, &coordinator->turn_timer);
+  rw_timer_finish(coordinator->runtime->timers, &coordinator->backlog_timer);
   rw_prober_destroy(coordinator->prober);
   rw_jobs_clear(coordinator);
-  rw_change_log_destroy(coordinator->change_log);
+  rw_failover_destroy(coordinator->failover);
   free(coordinator);
 }

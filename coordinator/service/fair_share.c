@@ -2,7 +2,7 @@
  * keep the others' heartbeats waiting. While others have jobs, a tenant's requests get half of the
  * time at most. */
 #include "common/base/memory.h"
-#include "coordinator/service/state.h"
+#include "coordinator/service/coordinator_internal.h"
 
 /* How far a tenant may be ahead of its share. */
 static const rw_time allowance = 50 * RW_MILLISECOND;
@@ -20,33 +20,33 @@ void rw_fair_share_charge(const rw_coordinator *coordinator, rw_tenant *tenant, 
                            : RW_MAX(tenant->paid_until, start) + (2 * (rw_now() - start));
 }
 
-bool rw_fair_share_park(rw_worker_stream *from) {
+bool rw_fair_share_defer(rw_worker_stream *from) {
   rw_coordinator *coordinator = from->coordinator;
   rw_tenant *tenant = from->tenant;
-  if (TAILQ_EMPTY(&tenant->turns) && (coordinator->stopping || is_due(tenant))) {
+  if (TAILQ_EMPTY(&tenant->backlog) && (coordinator->stopping || is_due(tenant))) {
     return false;
   }
-  from->parked = true;
-  TAILQ_INSERT_TAIL(&tenant->turns, from, turns);
-  if (!coordinator->taking_turns) {
-    coordinator->taking_turns = true;
-    rw_timer_start(coordinator->runtime->timers, &coordinator->turn_timer, 0);
+  from->deferred = true;
+  TAILQ_INSERT_TAIL(&tenant->backlog, from, backlog);
+  if (!coordinator->serving_backlog) {
+    coordinator->serving_backlog = true;
+    rw_timer_start(coordinator->runtime->timers, &coordinator->backlog_timer, 0);
   }
   return true;
 }
 
 void rw_fair_share_forget(rw_worker_stream *from) {
-  if (from->parked) {
-    from->parked = false;
-    TAILQ_REMOVE(&from->tenant->turns, from, turns);
+  if (from->deferred) {
+    from->deferred = false;
+    TAILQ_REMOVE(&from->tenant->backlog, from, backlog);
   }
 }
 
 /* Serves what is due, and lets go of the lock in between. */
-static void take_turns(rw_coordinator *coordinator, rw_tenant *tenant) {
+static void serve_backlog(rw_coordinator *coordinator, rw_tenant *tenant) {
   rw_time end = rw_after(allowance / 10);
   rw_worker_stream *next = NULL;
-  while ((next = TAILQ_FIRST(&tenant->turns)) != NULL && is_due(tenant) && rw_now() < end) {
+  while ((next = TAILQ_FIRST(&tenant->backlog)) != NULL && is_due(tenant) && rw_now() < end) {
     rw_time start = rw_now();
     rw_fair_share_forget(next);
     rw_worker_stream_handle(next);
@@ -58,30 +58,30 @@ static void take_turns(rw_coordinator *coordinator, rw_tenant *tenant) {
 }
 
 static void run(rw_task *task) {
-  rw_coordinator *coordinator = RW_CONTAINER(task, rw_coordinator, turn_task);
+  rw_coordinator *coordinator = RW_CONTAINER(task, rw_coordinator, backlog_task);
   rw_tenant *tenant = NULL;
   rw_lock(&coordinator->lock);
   TAILQ_FOREACH (tenant, &coordinator->tenants, tenants) {
-    take_turns(coordinator, tenant);
+    serve_backlog(coordinator, tenant);
   }
-  coordinator->taking_turns = false;
+  coordinator->serving_backlog = false;
   TAILQ_FOREACH (tenant, &coordinator->tenants, tenants) {
-    coordinator->taking_turns |= !TAILQ_EMPTY(&tenant->turns);
+    coordinator->serving_backlog |= !TAILQ_EMPTY(&tenant->backlog);
   }
-  if (coordinator->taking_turns) {
-    rw_timer_start(coordinator->runtime->timers, &coordinator->turn_timer,
+  if (coordinator->serving_backlog) {
+    rw_timer_start(coordinator->runtime->timers, &coordinator->backlog_timer,
                    rw_after(RW_MILLISECOND));
   }
-  pthread_cond_broadcast(&coordinator->quiet);
+  pthread_cond_broadcast(&coordinator->idle);
   rw_unlock(&coordinator->lock);
 }
 
 static void fire(rw_timer *timer) {
-  rw_coordinator *coordinator = RW_CONTAINER(timer, rw_coordinator, turn_timer);
-  rw_pool_submit(coordinator->runtime->pool, RW_TASK_CALLBACK, &coordinator->turn_task);
+  rw_coordinator *coordinator = RW_CONTAINER(timer, rw_coordinator, backlog_timer);
+  rw_pool_submit(coordinator->runtime->pool, RW_TASK_CALLBACK, &coordinator->backlog_task);
 }
 
 void rw_fair_share_init(rw_coordinator *coordinator) {
-  coordinator->turn_timer.fire = fire;
-  coordinator->turn_task.run = run;
+  coordinator->backlog_timer.fire = fire;
+  coordinator->backlog_task.run = run;
 }

@@ -3,7 +3,7 @@
 
 #include "common/base/memory.h"
 #include "common/base/text.h"
-#include "coordinator/service/state.h"
+#include "coordinator/service/coordinator_internal.h"
 
 typedef struct rw_probe {
   rw_job_driver *driver; /* NULL once that is gone */
@@ -11,23 +11,23 @@ typedef struct rw_probe {
   LIST_ENTRY(rw_probe) probes;
 } rw_probe;
 
-static rw_worker_stream *worker_stream_of(rw_job_stream *line) {
-  return RW_CONTAINER(line, rw_worker_stream, line);
+static rw_worker_stream *worker_stream_of(rw_job_stream *job_stream) {
+  return RW_CONTAINER(job_stream, rw_worker_stream, job_stream);
 }
 
-static void send_message(void *driver, rw_job_stream *line, rw_buffer *message) {
+static void send_message(void *driver, rw_job_stream *job_stream, rw_buffer *message) {
   (void)driver;
-  rw_worker_stream_send(worker_stream_of(line), message);
+  rw_worker_stream_send(worker_stream_of(job_stream), message);
 }
 
-static void send_now(void *driver, rw_job_stream *line, rw_buffer *message) {
+static void send_now(void *driver, rw_job_stream *job_stream, rw_buffer *message) {
   (void)driver;
-  rw_worker_stream_send_now(worker_stream_of(line), message);
+  rw_worker_stream_send_now(worker_stream_of(job_stream), message);
 }
 
-static void hang_up(void *driver, rw_job_stream *line) {
+static void hang_up(void *driver, rw_job_stream *job_stream) {
   (void)driver;
-  rw_worker_stream_finish(worker_stream_of(line), NULL);
+  rw_worker_stream_finish(worker_stream_of(job_stream), NULL);
 }
 
 static void probe(void *context, const rw_address *address, bool suspect, uint64_t incarnation) {
@@ -60,9 +60,9 @@ static void on_worker(void *context, rw_worker_event event, const rw_worker_row 
                       driver->name, row, origin);
 }
 
-static void on_refusal(void *driver, rw_job_stream *line, const rw_error *reason) {
+static void on_refusal(void *driver, rw_job_stream *job_stream, const rw_error *reason) {
   (void)driver;
-  rw_worker_stream_record_refusal(worker_stream_of(line), reason);
+  rw_worker_stream_record_refusal(worker_stream_of(job_stream), reason);
 }
 
 rw_job_driver *rw_job_driver_create(rw_coordinator *coordinator, rw_tenant *tenant,
@@ -73,12 +73,12 @@ rw_job_driver *rw_job_driver_create(rw_coordinator *coordinator, rw_tenant *tena
   config.world_size = world_size;
   config.instance = instance;
   rw_view_to_string(config.launch, sizeof config.launch, launch);
-  config.usage = rw_usage_create_part(tenant->usage);
+  config.usage = rw_usage_create_child(tenant->usage);
   *driver = (rw_job_driver){.coordinator = coordinator,
                             .tenant = tenant,
                             .instance = config.instance,
                             .usage = config.usage,
-                            .deserted_at = RW_NEVER};
+                            .empty_since = RW_NEVER};
   rw_text_copy(driver->name, sizeof driver->name, name);
   rw_job_output output = {send_message, hang_up, probe, driver, on_worker, on_refusal, send_now};
   driver->job = rw_job_create(&config, &output);

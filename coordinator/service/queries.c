@@ -3,7 +3,7 @@
 
 #include "common/base/error.h"
 #include "common/base/text.h"
-#include "coordinator/service/state.h"
+#include "coordinator/service/coordinator_internal.h"
 
 typedef struct query {
   rw_worker_stream *from;
@@ -138,9 +138,9 @@ static rw_status remove_job(query *asked, rw_error *error) {
 
 static rw_status run(query *asked, rw_error *error) {
   RW_TRY(read_request(asked, error));
-  const rw_error *excuse = rw_standby_excuse(asked->from->coordinator);
-  if (excuse != NULL) {
-    return rw_fail_with(error, excuse);
+  const rw_error *standby_reason = rw_standby_reason(asked->from->coordinator);
+  if (standby_reason != NULL) {
+    return rw_fail_with(error, standby_reason);
   }
   if (asked->from->method == RW_METHOD_REMOVE_JOB) {
     return remove_job(asked, error);
@@ -174,11 +174,11 @@ void rw_query_answer(rw_worker_stream *from) {
 void rw_query_gauges(void *context, rw_scrape *scrape) {
   rw_coordinator *coordinator = context;
   rw_lock(&coordinator->lock);
-  bool leading = rw_standby_excuse(coordinator) == NULL;
-  if (coordinator->change_log != NULL) {
-    rw_scrape_is_leader(scrape, leading);
+  bool is_leader = rw_standby_reason(coordinator) == NULL;
+  if (coordinator->failover != NULL) {
+    rw_scrape_is_leader(scrape, is_leader);
   }
-  for (const rw_tenant *tenant = TAILQ_FIRST(&coordinator->tenants); tenant != NULL && leading;
+  for (const rw_tenant *tenant = TAILQ_FIRST(&coordinator->tenants); tenant != NULL && is_leader;
        tenant = TAILQ_NEXT(tenant, tenants)) {
     const rw_job_driver *each = NULL;
     TAILQ_FOREACH (each, &tenant->jobs, jobs) {

@@ -4,11 +4,11 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
-#include "coordinator/service/state.h"
+#include "coordinator/service/coordinator_internal.h"
 
 /* A burst of news may take a tenant past twice its bytes in flight for this long, up to four times.
  */
-static const rw_time overdraft_time = 2 * RW_SECOND;
+static const rw_time burst_time = 2 * RW_SECOND;
 
 static rw_quotas quotas_of(const rw_tenancy *tenancy, const char *name) {
   if (tenancy == NULL) {
@@ -34,11 +34,11 @@ rw_tenant *rw_tenant_of(rw_coordinator *coordinator, const char *name) {
   rw_quotas quotas = quotas_of(coordinator->tenancy, name);
   rw_text_copy(tenant->name, sizeof tenant->name, name);
   tenant->usage = rw_usage_create(name, &quotas);
-  if (coordinator->change_log != NULL) {
-    rw_usage_put_under(tenant->usage, coordinator->change_log->ceiling);
+  if (coordinator->failover != NULL) {
+    rw_usage_share_etcd_budget(tenant->usage, coordinator->failover->etcd_budget);
   }
   TAILQ_INIT(&tenant->jobs);
-  TAILQ_INIT(&tenant->turns);
+  TAILQ_INIT(&tenant->backlog);
   if (next == NULL) {
     TAILQ_INSERT_TAIL(&coordinator->tenants, tenant, tenants);
   } else {
@@ -55,7 +55,7 @@ void rw_tenant_enforce(rw_tenant *tenant) {
   if (in_flight / 2 <= limit) {
     tenant->within_bounds_at = rw_now();
   }
-  if (in_flight / 4 <= limit && rw_now() - tenant->within_bounds_at < overdraft_time) {
+  if (in_flight / 4 <= limit && rw_now() - tenant->within_bounds_at < burst_time) {
     return;
   }
   rw_job_driver *worst = NULL;

@@ -2,14 +2,14 @@
 #include "common/base/memory.h"
 #include "common/grpc/slices.h"
 #include "common/membership/wire.h"
-#include "coordinator/service/state.h"
+#include "coordinator/service/coordinator_internal.h"
 
 /* Until a first message is whole, gRPC holds its start, and no byte quota counts that. */
-static const rw_time first_words = 10 * RW_SECOND;
+static const rw_time first_message_timeout = 10 * RW_SECOND;
 /* A caller that has been hung up on gets this long to read what it was sent. */
-static const rw_time last_words = 5 * RW_SECOND;
+static const rw_time linger_time = 5 * RW_SECOND;
 
-static const rw_time free_beat_period = 250 * RW_MILLISECOND;
+static const rw_time priority_beat_period = 250 * RW_MILLISECOND;
 
 /* What decoding one request may take of a shared coordinator: enough for 65,536 keys and values. */
 #define DECODING_ROOM (8 * RW_MIB)
@@ -34,7 +34,7 @@ void rw_worker_stream_send(rw_worker_stream *to, rw_buffer *message) {
 }
 
 static bool is_reading(const rw_worker_stream *from) {
-  return !from->line.hung_up && !from->parked && !from->kept;
+  return !from->job_stream.hung_up && !from->deferred && !from->awaiting_leader;
 }
 
 void rw_worker_stream_read_on(const rw_worker_stream *from) {
@@ -43,33 +43,33 @@ void rw_worker_stream_read_on(const rw_worker_stream *from) {
   }
 }
 
-static void end_silence(rw_worker_stream *from) {
-  if (from->silent) {
-    from->silent = false;
+static void clear_first_message_deadline(rw_worker_stream *from) {
+  if (from->awaiting_first_message) {
+    from->awaiting_first_message = false;
     from->cancel_at = 0;
-    LIST_REMOVE(from, leaving);
+    LIST_REMOVE(from, with_deadline);
   }
 }
 
 void rw_worker_stream_finish(rw_worker_stream *to, const rw_error *failure) {
-  end_silence(to);
-  to->line.hung_up = true;
+  clear_first_message_deadline(to);
+  to->job_stream.hung_up = true;
   if (!rw_commit_queue_hold(to, NULL, failure)) {
     rw_stream_finish(to->stream, failure);
   }
   if (to->cancel_at == 0 && to->coordinator->tenancy != NULL) {
-    to->cancel_at = rw_after(last_words);
-    LIST_INSERT_HEAD(&to->coordinator->leaving, to, leaving);
+    to->cancel_at = rw_after(linger_time);
+    LIST_INSERT_HEAD(&to->coordinator->with_deadline, to, with_deadline);
   }
 }
 
 void rw_worker_streams_tick(rw_coordinator *coordinator, rw_time now) {
-  for (rw_worker_stream *each = LIST_FIRST(&coordinator->leaving); each != NULL;) {
-    rw_worker_stream *following = LIST_NEXT(each, leaving);
-    if (each->cancel_at <= now && each->silent) {
+  for (rw_worker_stream *each = LIST_FIRST(&coordinator->with_deadline); each != NULL;) {
+    rw_worker_stream *following = LIST_NEXT(each, with_deadline);
+    if (each->cancel_at <= now && each->awaiting_first_message) {
       rw_error error;
       rw_fail(&error, RW_DEADLINE_EXCEEDED, "the call's first message did not come within %g s",
-              rw_seconds(first_words));
+              rw_seconds(first_message_timeout));
       rw_worker_stream_record_refusal(each, &error);
       rw_worker_stream_finish(each, &error);
     } else if (each->cancel_at <= now) {
@@ -83,59 +83,59 @@ void rw_worker_streams_tick(rw_coordinator *coordinator, rw_time now) {
 void rw_worker_stream_record_refusal(const rw_worker_stream *from, const rw_error *reason) {
   /* That one only asks the worker to try again. */
   if (reason->code != RW_UNAVAILABLE) {
-    const rw_address *origin = &from->line.origin;
+    const rw_address *origin = &from->job_stream.origin;
     rw_telemetry_refusal(telemetry_of(from), &from->caller, origin->ip[0] == '\0' ? NULL : origin,
                          rw_method_path(from->method), reason);
   }
 }
 
-static void turn_away(rw_worker_stream *from, const rw_error *reason, bool removal) {
-  if (from->line.member != NULL) {
-    rw_job_refuse(from->driver->job, &from->line, reason);
+static void refuse(rw_worker_stream *from, const rw_error *reason, bool removal) {
+  if (from->job_stream.member != NULL) {
+    rw_job_refuse(from->driver->job, &from->job_stream, reason);
     return;
   }
-  rw_buffer *message = rw_job_encode_farewell(reason, removal);
+  rw_buffer *message = rw_job_encode_refusal(reason, removal);
   rw_worker_stream_record_refusal(from, reason);
   rw_worker_stream_send(from, message);
   rw_worker_stream_finish(from, NULL);
   rw_buffer_unref(message);
 }
 
-static void greet(rw_worker_stream *from, const rankwire_v1_Hello *hello) {
+static void handle_hello(rw_worker_stream *from, const rankwire_v1_Hello *hello) {
   rw_error error;
   const rw_error *removal = rw_jobs_removal(from, rankwire_v1_Hello_instance(hello));
-  const rw_error *excuse = rw_standby_excuse(from->coordinator);
-  if (excuse != NULL) {
-    if (!rw_standby_keep(from, hello)) {
-      turn_away(from, excuse, false);
+  const rw_error *standby_reason = rw_standby_reason(from->coordinator);
+  if (standby_reason != NULL) {
+    if (!rw_standby_defer(from, hello)) {
+      refuse(from, standby_reason, false);
     }
   } else if (removal != NULL) {
-    turn_away(from, removal, true);
+    refuse(from, removal, true);
   } else if (rw_jobs_check_group(from, hello, &error) != RW_OK ||
              rw_jobs_find(from, hello, &from->driver, &error) != RW_OK) {
-    turn_away(from, &error, false);
+    refuse(from, &error, false);
   } else {
-    rw_job_receive(from->driver->job, &from->line, from->message, from->fragments.bytes.size);
+    rw_job_receive(from->driver->job, &from->job_stream, from->message, from->fragments.bytes.size);
   }
 }
 
 static void take_control_message(rw_worker_stream *from) {
-  bool admitted = from->line.member != NULL;
+  bool admitted = from->job_stream.member != NULL;
   rw_error error;
   if (admitted && from->declined != NULL && from->declined_id != 0) {
-    rw_job_decline(from->driver->job, &from->line, from->declined_id, from->fragments.bytes.size,
-                   from->declined);
+    rw_job_decline(from->driver->job, &from->job_stream, from->declined_id,
+                   from->fragments.bytes.size, from->declined);
   } else if (admitted && from->message != NULL) {
-    rw_job_receive(from->driver->job, &from->line, from->message, from->fragments.bytes.size);
+    rw_job_receive(from->driver->job, &from->job_stream, from->message, from->fragments.bytes.size);
   } else if (from->message != NULL && rankwire_v1_FromWorker_has_hello(from->message)) {
-    greet(from, rankwire_v1_FromWorker_hello(from->message));
+    handle_hello(from, rankwire_v1_FromWorker_hello(from->message));
   } else {
     rw_fail(
         &error, RW_INVALID_ARGUMENT,
         from->message != NULL
             ? "the control stream broke its protocol"
             : "the message is no rankwire.v1.FromWorker, or is past the coordinator's max_value");
-    turn_away(from, &error, false);
+    refuse(from, &error, false);
   }
 }
 
@@ -185,7 +185,8 @@ static bool has_room_for(void *context, size_t size, upb_StringView start) {
 
 /* upb allows an arena without an allocator, but calls that all the same once the arena is full. */
 // NOLINTNEXTLINE(readability-non-const-parameter): upb's signature.
-static void *give_nothing(upb_alloc *self, void *old, size_t old_size, size_t size, size_t *given) {
+static void *refuse_allocation(upb_alloc *self, void *old, size_t old_size, size_t size,
+                               size_t *given) {
   (void)self;
   (void)old;
   (void)old_size;
@@ -200,7 +201,7 @@ static void decode(rw_worker_stream *from) {
   bool confined = from->coordinator->tenancy != NULL && fragments->bytes.size > RW_MAX_PART_MESSAGE;
   upb_Arena *arena = fragments->arena;
   if (confined) {
-    static upb_alloc no_more = {give_nothing};
+    static upb_alloc no_more = {refuse_allocation};
     size_t room = RW_MIN(DECODING_ROOM, 32 * fragments->bytes.size);
     void *memory = rw_arena_try_malloc(fragments->arena, room);
     if (memory == NULL) {
@@ -227,31 +228,31 @@ void rw_worker_stream_handle(rw_worker_stream *from) {
   /* Its contents are about to be charged to whatever keeps them. */
   rw_usage_add(from->tenant->usage, RW_QUOTA_BYTES_IN_FLIGHT, -from->charged);
   from->charged = 0;
-  if (!from->line.hung_up && from->method != RW_METHOD_ATTEND) {
+  if (!from->job_stream.hung_up && from->method != RW_METHOD_ATTEND) {
     rw_query_answer(from);
-  } else if (!from->line.hung_up) {
-    from->line.outcome = RW_OK;
+  } else if (!from->job_stream.hung_up) {
+    from->job_stream.outcome = RW_OK;
     if (from->state == RW_FRAGMENTS_WHOLE) {
       decode(from);
     }
     take_control_message(from);
-    if (from->kept) {
+    if (from->awaiting_leader) {
       return;
     }
     const char *label = from->message == NULL ? NULL : label_of(from->message);
     if (label != NULL) {
-      rw_telemetry_call(telemetry_of(from), from->tenant->name, label, from->line.outcome,
+      rw_telemetry_call(telemetry_of(from), from->tenant->name, label, from->job_stream.outcome,
                         rw_now() - from->arrived_at);
     }
   }
   clear_message(from);
-  if (rw_standby_excuse(from->coordinator) == NULL) {
+  if (rw_standby_reason(from->coordinator) == NULL) {
     rw_tenant_enforce(from->tenant);
   }
 }
 
 /* Returns whether there is a whole message to act on. */
-static bool take_in(rw_worker_stream *from, const grpc_byte_buffer *slices) {
+static bool add_fragment(rw_worker_stream *from, const grpc_byte_buffer *slices) {
   rw_fragments *fragments = &from->fragments;
   if (from->method != RW_METHOD_ATTEND) {
     fragments->arena = rw_arena_create();
@@ -281,8 +282,8 @@ static bool on_message(void *context, const grpc_byte_buffer *slices) {
   rw_coordinator *coordinator = from->coordinator;
   if (slices == NULL && from->method == RW_METHOD_ATTEND) {
     rw_lock(&coordinator->lock);
-    if (from->line.member != NULL) {
-      rw_job_disconnected(from->driver->job, &from->line);
+    if (from->job_stream.member != NULL) {
+      rw_job_disconnected(from->driver->job, &from->job_stream);
     }
     rw_worker_stream_finish(from, NULL);
     rw_unlock(&coordinator->lock);
@@ -291,18 +292,18 @@ static bool on_message(void *context, const grpc_byte_buffer *slices) {
   from->arrived_at = rw_now();
   rw_telemetry_bytes(telemetry_of(from), from->tenant->name,
                      slices == NULL ? 0 : slices->data.raw.slice_buffer.length, 0);
-  bool whole = take_in(from, slices);
+  bool whole = add_fragment(from, slices);
   rw_time taken = rw_now() - from->arrived_at;
-  bool passes = is_beat(from) && from->arrived_at >= from->next_free_beat;
-  if (passes) {
-    from->next_free_beat = from->arrived_at + free_beat_period;
+  bool skips_backlog = is_beat(from) && from->arrived_at >= from->next_priority_beat;
+  if (skips_backlog) {
+    from->next_priority_beat = from->arrived_at + priority_beat_period;
   }
   rw_lock(&coordinator->lock);
   rw_time start = rw_now() - taken; /* the wait for the lock was another tenant's time */
   if (whole) {
-    end_silence(from);
+    clear_first_message_deadline(from);
   }
-  if (whole && (passes || !rw_fair_share_park(from))) {
+  if (whole && (skips_backlog || !rw_fair_share_defer(from))) {
     rw_worker_stream_handle(from);
   }
   rw_fair_share_charge(coordinator, from->tenant, start);
@@ -317,8 +318,8 @@ static void on_closed(void *context, rw_status code, const char *details) {
   rw_worker_stream *from = context;
   rw_coordinator *coordinator = from->coordinator;
   rw_lock(&coordinator->lock);
-  if (from->line.member != NULL) {
-    rw_job_disconnected(from->driver->job, &from->line);
+  if (from->job_stream.member != NULL) {
+    rw_job_disconnected(from->driver->job, &from->job_stream);
   }
   rw_fair_share_forget(from);
   rw_standby_forget(from);
@@ -326,9 +327,9 @@ static void on_closed(void *context, rw_status code, const char *details) {
   clear_message(from);
   LIST_REMOVE(from, worker_streams);
   if (from->cancel_at != 0) {
-    LIST_REMOVE(from, leaving);
+    LIST_REMOVE(from, with_deadline);
   }
-  pthread_cond_broadcast(&coordinator->quiet);
+  pthread_cond_broadcast(&coordinator->idle);
   rw_unlock(&coordinator->lock);
   rw_stream_release(from->stream);
   free(from);
@@ -343,8 +344,8 @@ void rw_worker_streams_serve(void *context, const rw_incoming *incoming) {
   from->method = incoming->method;
   from->caller = incoming->caller;
   STAILQ_INIT(&from->held);
-  if (!rw_incoming_origin(incoming, &from->line.origin)) {
-    from->line.origin = (rw_address){0};
+  if (!rw_incoming_origin(incoming, &from->job_stream.origin)) {
+    from->job_stream.origin = (rw_address){0};
   }
   rw_stream_start(from->stream, &events, from);
   rw_lock(&coordinator->lock);
@@ -353,9 +354,9 @@ void rw_worker_streams_serve(void *context, const rw_incoming *incoming) {
   if (coordinator->stopping) {
     rw_worker_stream_finish(from, NULL);
   } else if (coordinator->tenancy != NULL) {
-    from->silent = true;
-    from->cancel_at = rw_after(first_words);
-    LIST_INSERT_HEAD(&coordinator->leaving, from, leaving);
+    from->awaiting_first_message = true;
+    from->cancel_at = rw_after(first_message_timeout);
+    LIST_INSERT_HEAD(&coordinator->with_deadline, from, with_deadline);
   }
   rw_unlock(&coordinator->lock);
 }

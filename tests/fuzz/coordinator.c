@@ -10,7 +10,7 @@
 #include "coordinator/core/job.h"
 #include "tests/fuzz/support.h"
 
-enum { LINES = 8, MAX_UNREAD = 16, MAX_STEPS = 200, LARGE_VALUE = 66 * 1024 };
+enum { STREAMS = 8, MAX_UNREAD = 16, MAX_STEPS = 200, LARGE_VALUE = 66 * 1024 };
 
 typedef enum action {
   RECEIVE,
@@ -30,13 +30,13 @@ enum { ELASTIC = 4, REUSABLE = 8, IN_RANK_ZERO = 16, FROM_TABLE = 32, ROOMY = 64
 typedef struct host {
   rw_job *job;
   rw_usage *usage;
-  rw_job_stream *lines[LINES];
+  rw_job_stream *streams[STREAMS];
   rw_buffer *unread[MAX_UNREAD]; /* the latest that were sent, as a stream's queue holds them */
   size_t sent;
   rw_time now;
   uint64_t generation;
   uint64_t ids_asked; /* a bit for each, modulo 64 */
-  bool refused;
+  bool got_refusal;
 } host;
 
 static void require_printable(upb_StringView view) {
@@ -69,7 +69,7 @@ static void check_table(const rankwire_v1_Table *table) {
 static void check_sent(host *on, const rankwire_v1_ToWorker *message) {
   REQUIRE(message != NULL && rankwire_v1_ToWorker_kind_case(message) != 0);
   check_failure(rankwire_v1_ToWorker_refusal(message));
-  on->refused |= rankwire_v1_ToWorker_has_refusal(message);
+  on->got_refusal |= rankwire_v1_ToWorker_has_refusal(message);
   if (rankwire_v1_ToWorker_has_table(message)) {
     check_table(rankwire_v1_ToWorker_table(message));
   }
@@ -80,9 +80,9 @@ static void check_sent(host *on, const rankwire_v1_ToWorker *message) {
   }
 }
 
-static void on_send(void *context, rw_job_stream *line, rw_buffer *message) {
+static void on_send(void *context, rw_job_stream *stream, rw_buffer *message) {
   host *on = context;
-  REQUIRE(line->origin.port != 0);
+  REQUIRE(stream->origin.port != 0);
   upb_Arena *arena = rw_arena_create();
   char *bytes = upb_Arena_Malloc(arena, rw_buffer_size(message));
   (void)rw_buffer_flatten(message, (uint8_t *)bytes);
@@ -95,10 +95,10 @@ static void on_send(void *context, rw_job_stream *line, rw_buffer *message) {
 }
 
 /* A port of 0 marks a line as closed. */
-static void on_hang_up(void *context, rw_job_stream *line) {
+static void on_hang_up(void *context, rw_job_stream *stream) {
   (void)context;
-  REQUIRE(line->origin.port != 0);
-  line->origin.port = 0;
+  REQUIRE(stream->origin.port != 0);
+  stream->origin.port = 0;
 }
 
 static void on_probe(void *context, const rw_address *address, bool suspect, uint64_t incarnation) {
@@ -121,7 +121,7 @@ static void enlarge(rankwire_v1_Request *request, upb_Arena *arena) {
 }
 
 /* In an arena of its own, so that the sanitizer sees a pointer that the core keeps. */
-static void receive(host *on, rw_job_stream *line, upb_StringView bytes, bool large) {
+static void receive(host *on, rw_job_stream *stream, upb_StringView bytes, bool large) {
   upb_Arena *arena = rw_arena_create();
   rankwire_v1_FromWorker *message = rankwire_v1_FromWorker_parse(bytes.data, bytes.size, arena);
   if (message != NULL && rankwire_v1_FromWorker_has_request(message)) {
@@ -132,7 +132,7 @@ static void receive(host *on, rw_job_stream *line, upb_StringView bytes, bool la
     }
   }
   if (message != NULL) {
-    rw_job_receive(on->job, line, message, bytes.size + (large ? LARGE_VALUE : 0));
+    rw_job_receive(on->job, stream, message, bytes.size + (large ? LARGE_VALUE : 0));
   }
   upb_Arena_Free(arena);
 }
@@ -145,17 +145,17 @@ static void tick(host *on, unsigned times) {
   }
 }
 
-static void act(host *on, action what, rw_job_stream *line, upb_StringView *input) {
+static void act(host *on, action what, rw_job_stream *stream, upb_StringView *input) {
   static const rw_error reason = {.code = RW_RESOURCE_EXHAUSTED, .message = "no room"};
   uint8_t number = fuzz_take_byte(input);
   if (what == RECEIVE || what == RECEIVE_LARGE) {
-    receive(on, line, fuzz_take(input, number), what == RECEIVE_LARGE);
-  } else if (what == DECLINE && line->member != NULL) {
+    receive(on, stream, fuzz_take(input, number), what == RECEIVE_LARGE);
+  } else if (what == DECLINE && stream->member != NULL) {
     on->ids_asked |= (uint64_t)1 << (number % 64U);
-    rw_job_decline(on->job, line, number, LARGE_VALUE, &reason);
+    rw_job_decline(on->job, stream, number, LARGE_VALUE, &reason);
   } else if (what == DISCONNECT) {
-    line->origin.port = 0;
-    rw_job_disconnected(on->job, line);
+    stream->origin.port = 0;
+    rw_job_disconnected(on->job, stream);
   } else if (what == TICK) {
     tick(on, number % 64U);
   } else if (what == PROBE) {
@@ -179,11 +179,11 @@ static void review(host *on) {
   }
   REQUIRE(rw_job_generation(on->job) >= on->generation);
   on->generation = rw_job_generation(on->job);
-  for (size_t i = 0; i < LINES; i++) {
-    if (on->lines[i] != NULL && on->lines[i]->origin.port == 0) {
-      REQUIRE(on->lines[i]->member == NULL);
-      free(on->lines[i]);
-      on->lines[i] = NULL;
+  for (size_t i = 0; i < STREAMS; i++) {
+    if (on->streams[i] != NULL && on->streams[i]->origin.port == 0) {
+      REQUIRE(on->streams[i]->member == NULL);
+      free(on->streams[i]);
+      on->streams[i] = NULL;
     }
   }
 }
@@ -229,16 +229,16 @@ static rw_job_config configure(unsigned shape, rw_usage **tenant) {
                          .reusable = (shape & REUSABLE) != 0,
                          .elastic = (shape & ELASTIC) != 0,
                          .max_value = roomy ? 100 * RW_KIB : 100,
-                         .usage = rw_usage_create_part(*tenant),
+                         .usage = rw_usage_create_child(*tenant),
                          .workers = (shape & FROM_TABLE) != 0 ? make_table(size) : NULL,
                          .join_timeout = 5 * RW_SECOND};
 }
 
 static void tear_down(host *on) {
   rw_job_destroy(on->job);
-  for (size_t i = 0; i < LINES; i++) {
-    REQUIRE(on->lines[i] == NULL || on->lines[i]->member == NULL);
-    free(on->lines[i]);
+  for (size_t i = 0; i < STREAMS; i++) {
+    REQUIRE(on->streams[i] == NULL || on->streams[i]->member == NULL);
+    free(on->streams[i]);
   }
   for (size_t i = 0; i < MAX_UNREAD; i++) {
     rw_buffer_unref(on->unread[i]);
@@ -257,17 +257,17 @@ bool fuzz_one(upb_StringView input) {
   tick(&on, 1);
   for (int steps = 0; steps < MAX_STEPS && input.size > 0; steps++) {
     unsigned first = fuzz_take_byte(&input);
-    rw_job_stream **line = &on.lines[first % LINES];
-    if (*line == NULL) {
-      *line = RW_NEW(rw_job_stream);
-      (*line)->origin = (rw_address){"127.0.0.1", 1};
+    rw_job_stream **stream = &on.streams[first % STREAMS];
+    if (*stream == NULL) {
+      *stream = RW_NEW(rw_job_stream);
+      (*stream)->origin = (rw_address){"127.0.0.1", 1};
     }
-    act(&on, (action)(first / LINES % ACTIONS), *line, &input);
+    act(&on, (action)(first / STREAMS % ACTIONS), *stream, &input);
     review(&on);
   }
   check_status(&on);
   tear_down(&on);
   rw_usage_unref(config.usage);
   rw_worker_table_destroy((rw_worker_table *)config.workers);
-  return !on.refused;
+  return !on.got_refusal;
 }

@@ -1,4 +1,4 @@
-#include "coordinator/core/failed_rounds.h"
+#include "coordinator/core/failed_collectives.h"
 
 #include "common/base/error.h"
 #include "common/base/memory.h"

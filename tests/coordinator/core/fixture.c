@@ -1,4 +1,4 @@
-#include "tests/coordinator/core/stage.h"
+#include "tests/coordinator/core/fixture.h"
 
 #include <criterion/criterion.h>
 #include <stdio.h>
@@ -8,7 +8,7 @@
 #include "common/membership/rows.h"
 #include "coordinator/core/persistence.h"
 
-static void take(actor *to, const rankwire_v1_ToWorker *message) {
+static void take(fake_worker *to, const rankwire_v1_ToWorker *message) {
   rw_error error;
   if (rankwire_v1_ToWorker_has_table_update(message)) {
     rw_row_reader reader = {.table = rankwire_v1_ToWorker_table_update(message)};
@@ -23,9 +23,9 @@ static void take(actor *to, const rankwire_v1_ToWorker *message) {
   }
 }
 
-static void on_send(void *context, rw_job_stream *line, rw_buffer *encoded) {
-  stage *on = context;
-  actor *to = RW_CONTAINER(line, actor, line);
+static void on_send(void *context, rw_job_stream *stream, rw_buffer *encoded) {
+  fixture *on = context;
+  fake_worker *to = RW_CONTAINER(stream, fake_worker, stream);
   upb_Arena *arena = rw_arena_create();
   size_t size = rw_buffer_size(encoded);
   uint8_t *bytes = upb_Arena_Malloc(arena, size + 1);
@@ -49,26 +49,28 @@ static void on_send(void *context, rw_job_stream *line, rw_buffer *encoded) {
   upb_Arena_Free(arena);
 }
 
-static void on_hang_up(void *context, rw_job_stream *line) {
+static void on_hang_up(void *context, rw_job_stream *stream) {
   (void)context;
-  (void)line;
+  (void)stream;
 }
 
-static void create_job(stage *on) {
+static void create_job(fixture *on) {
   on->job = rw_job_create(
       &on->config, &(rw_job_output){on_send, on_hang_up, .context = on, .send_now = on_send});
 }
 
-rankwire_v1_FromWorker *stage_message(stage *on) { return rankwire_v1_FromWorker_new(on->arena); }
-
-void stage_send(stage *on, rw_rank from, const rankwire_v1_FromWorker *message) {
-  rw_job_receive(on->job, &on->actors[from].line, message, 1);
+rankwire_v1_FromWorker *fixture_message(fixture *on) {
+  return rankwire_v1_FromWorker_new(on->arena);
 }
 
-static void say_hello(stage *on, rw_rank rank) {
+void fixture_send(fixture *on, rw_rank from, const rankwire_v1_FromWorker *message) {
+  rw_job_receive(on->job, &on->workers[from].stream, message, 1);
+}
+
+static void say_hello(fixture *on, rw_rank rank) {
   char name[32];
   snprintf(name, sizeof name, "worker%d", rank);
-  rankwire_v1_FromWorker *message = stage_message(on);
+  rankwire_v1_FromWorker *message = fixture_message(on);
   rankwire_v1_Hello *hello = rankwire_v1_FromWorker_mutable_hello(message, on->arena);
   rankwire_v1_Worker *row = rankwire_v1_Hello_mutable_worker(hello, on->arena);
   rankwire_v1_Worker_set_name(row, rw_view(name));
@@ -77,46 +79,46 @@ static void say_hello(stage *on, rw_rank rank) {
   rankwire_v1_Worker_set_port(row, 9000);
   rankwire_v1_Worker_set_incarnation(row, (uint64_t)rank + 1);
   rankwire_v1_Hello_set_world_size(hello, on->config.world_size);
-  rankwire_v1_Hello_set_received(hello, on->actors[rank].counted);
+  rankwire_v1_Hello_set_received(hello, on->workers[rank].counted);
   rankwire_v1_Hello_set_heartbeat_timeout(hello, 2);
   rankwire_v1_Hello_set_stall_timeout(hello, 3);
-  on->actors[rank].line = (rw_job_stream){0};
-  stage_send(on, rank, message);
+  on->workers[rank].stream = (rw_job_stream){0};
+  fixture_send(on, rank, message);
 }
 
-stage *stage_create(int32_t size) {
-  stage *on = RW_NEW(stage);
+fixture *fixture_create(int32_t size) {
+  fixture *on = RW_NEW(fixture);
   rw_quotas quotas = rw_quotas_default();
   on->config = (rw_job_config){.instance = 1,
                                .world_size = size,
                                .durable = true,
                                .max_value = RW_MIB,
                                .usage = rw_usage_create("tenant", &quotas)};
-  on->actors = calloc((size_t)size, sizeof(actor));
+  on->workers = calloc((size_t)size, sizeof(fake_worker));
   on->arena = rw_arena_create();
   create_job(on);
-  rankwire_v1_FromWorker *join = stage_message(on);
+  rankwire_v1_FromWorker *join = fixture_message(on);
   rankwire_v1_Request *request = rankwire_v1_FromWorker_mutable_request(join, on->arena);
   rankwire_v1_Request_set_id(request, 1);
   rankwire_v1_Request_mutable_regroup(request, on->arena);
   for (rw_rank rank = 0; rank < size; rank++) {
     say_hello(on, rank);
-    stage_send(on, rank, join);
+    fixture_send(on, rank, join);
   }
   cr_assert_eq(rw_job_generation(on->job), 1);
   return on;
 }
 
-void stage_destroy(stage *on) {
+void fixture_destroy(fixture *on) {
   rw_job_destroy(on->job);
   rw_usage_unref(on->config.usage);
   upb_Arena_Free(on->arena);
-  free(on->actors);
+  free(on->workers);
   free(on);
 }
 
-void stage_run(stage *on, rw_time span, uint64_t step) {
-  rankwire_v1_FromWorker *message = stage_message(on);
+void fixture_run(fixture *on, rw_time span, uint64_t step) {
+  rankwire_v1_FromWorker *message = fixture_message(on);
   rankwire_v1_Beat *beat = rankwire_v1_FromWorker_mutable_beat(message, on->arena);
   rankwire_v1_Counter *counter = rankwire_v1_Beat_add_counters(beat, on->arena);
   rankwire_v1_Counter_set_name(counter, rw_view("step"));
@@ -124,13 +126,13 @@ void stage_run(stage *on, rw_time span, uint64_t step) {
   for (rw_time end = on->now + span; on->now < end;) {
     on->now += rw_job_tick(on->job, on->now);
     for (rw_rank rank = 0; rank < on->config.world_size; rank++) {
-      rankwire_v1_Beat_set_received(beat, on->actors[rank].counted);
-      stage_send(on, rank, message);
+      rankwire_v1_Beat_set_received(beat, on->workers[rank].counted);
+      fixture_send(on, rank, message);
     }
   }
 }
 
-size_t stage_save(stage *on, bool whole) {
+size_t fixture_save(fixture *on, bool whole) {
   if (!whole && !rw_job_has_changed(on->job)) {
     return 0;
   }
@@ -144,8 +146,8 @@ size_t stage_save(stage *on, bool whole) {
   return bytes->size;
 }
 
-void stage_take_over(stage *on) {
-  stage_save(on, false);
+void fixture_take_over(fixture *on) {
+  fixture_save(on, false);
   rw_job_destroy(on->job);
   create_job(on);
   rw_error error;

@@ -1,11 +1,12 @@
 /* Waits that end when every member has arrived: barriers, gathers and their kin. */
 
+#include "coordinator/core/collective_rounds.h"
+
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/message.h"
 #include "common/base/text.h"
-#include "coordinator/core/failed_rounds.h"
-#include "coordinator/core/round.h"
+#include "coordinator/core/failed_collectives.h"
 
 /* Rounds that may be open at once. Each takes memory for every rank. */
 enum { MAX_ROUNDS = 1024 };
@@ -27,7 +28,7 @@ static const struct {
 const char *rw_round_kind_name(int32_t kind) { return kinds[kind].name; }
 
 static size_t footprint(const rw_job *job) {
-  return sizeof(rw_round) + ((size_t)job->size * sizeof(rw_place));
+  return sizeof(rw_round) + ((size_t)job->size * sizeof(rw_round_entry));
 }
 
 /* No quota keeps a job from starting, regrouping or shutting down. Those rounds have no name, so a
@@ -40,19 +41,19 @@ static void charge(rw_job *job, const rw_round *round, int64_t arrivals, int64_t
   rw_usage_add(job->config.usage, RW_QUOTA_BYTES_IN_FLIGHT, bytes);
 }
 
-static void vacate(rw_job *job, rw_round *round, rw_place *at) {
+static void vacate(rw_job *job, rw_round *round, rw_round_entry *at) {
   charge(job, round, -1, -(int64_t)rw_buffer_size(at->value));
   round->arrivals--;
   round->main_threads -= at->main_thread;
   round->bytes -= rw_buffer_size(at->value);
   rw_buffer_unref(at->value);
-  *at = (rw_place){.stamp = ++round->last_stamp};
+  *at = (rw_round_entry){.stamp = ++round->last_stamp};
 }
 
 /* Answers those that have arrived with `result` or `failure`, unless both are NULL. */
 static void end_round(rw_job *job, rw_round *round, rw_buffer *result, const rw_error *failure) {
   for (rw_rank rank = 0; rank < job->size; rank++) {
-    const rw_place *at = &round->places[rank];
+    const rw_round_entry *at = &round->by_rank[rank];
     if (at->request != 0 && result != NULL) {
       rw_member_respond_shared(job, job->members[rank], at->request, result);
     } else if (at->request != 0 && failure != NULL) {
@@ -75,11 +76,11 @@ void rw_rounds_fail(rw_job *job, const rw_error *error) {
 
 void rw_rounds_clear(rw_job *job) { rw_rounds_fail(job, NULL); }
 
-static rw_buffer *encode_result(rw_job *job, const rw_round *round, bool *restless) {
+static rw_buffer *encode_result(rw_job *job, const rw_round *round, bool *had_calls) {
   rw_bytes *values = gpr_malloc((size_t)job->size * sizeof *values);
   size_t count = 0;
-  for (const rw_place *at = round->places; at < round->places + job->size; at++) {
-    *restless |= at->restless;
+  for (const rw_round_entry *at = round->by_rank; at < round->by_rank + job->size; at++) {
+    *had_calls |= at->had_calls;
     if (at->value != NULL) {
       values[count++] = rw_buffer_segment(at->value, 0);
     }
@@ -89,7 +90,7 @@ static rw_buffer *encode_result(rw_job *job, const rw_round *round, bool *restle
   if (count == 0) {
     rankwire_v1_Response *response = NULL;
     rw_draft draft = rw_draft_response(0, &response);
-    rankwire_v1_Response_set_flag(response, *restless);
+    rankwire_v1_Response_set_flag(response, *had_calls);
     result = rw_draft_encode(job, draft);
   }
   return result;
@@ -98,7 +99,8 @@ static rw_buffer *encode_result(rw_job *job, const rw_round *round, bool *restle
 static rw_rank rank_of_largest_value(const rw_job *job, const rw_round *round) {
   rw_rank largest = 0;
   for (rw_rank rank = 1; rank < job->size; rank++) {
-    if (rw_buffer_size(round->places[rank].value) > rw_buffer_size(round->places[largest].value)) {
+    if (rw_buffer_size(round->by_rank[rank].value) >
+        rw_buffer_size(round->by_rank[largest].value)) {
       largest = rank;
     }
   }
@@ -115,8 +117,8 @@ static void finish_if_full(rw_job *job, rw_round *round) {
     end_round(job, round, NULL, &error);
     return;
   }
-  bool restless = false;
-  rw_buffer *result = encode_result(job, round, &restless);
+  bool had_calls = false;
+  rw_buffer *result = encode_result(job, round, &had_calls);
   if (result == NULL) {
     /* Without a rank, a worker would take this for a request that was refused unread. */
     rw_fail(&error, RW_RESOURCE_EXHAUSTED, "the coordinator is out of memory for the values");
@@ -124,7 +126,7 @@ static void finish_if_full(rw_job *job, rw_round *round) {
   }
   end_round(job, round, result, &error);
   rw_buffer_unref(result);
-  if (shutdown && !restless) {
+  if (shutdown && !had_calls) {
     rw_error gone;
     rw_fail(&gone, RW_UNAVAILABLE, "the job has shut down");
     rw_rounds_fail(job, &gone);
@@ -181,8 +183,8 @@ static rw_status check_name(int32_t kind, upb_StringView name, rw_error *error) 
 }
 
 /* `round` may be NULL. */
-static rw_status check_place_free(const rw_round *round, rw_rank rank, rw_error *error) {
-  if (round != NULL && round->places[rank].request != 0) {
+static rw_status check_not_arrived(const rw_round *round, rw_rank rank, rw_error *error) {
+  if (round != NULL && round->by_rank[rank].request != 0) {
     return rw_fail(error, RW_FAILED_PRECONDITION,
                    "another thread of this worker is waiting under this name: give each its own");
   }
@@ -199,13 +201,13 @@ static rw_status check_arguments(const rw_job *job, const rankwire_v1_Arrival *a
   return rw_value_check_size(rankwire_v1_Arrival_value(arrival).size, job->config.max_value, error);
 }
 
-static rw_status take_place(rw_job *job, rw_round *round, rw_rank rank, uint64_t id,
-                            const rankwire_v1_Arrival *arrival, rw_error *error) {
-  rw_place at = {.request = id,
-                 .kind = rankwire_v1_Arrival_round(arrival),
-                 .root = rankwire_v1_Arrival_root(arrival),
-                 .restless = rankwire_v1_Arrival_had_calls(arrival),
-                 .main_thread = rankwire_v1_Arrival_main_thread(arrival)};
+static rw_status record_arrival(rw_job *job, rw_round *round, rw_rank rank, uint64_t id,
+                                const rankwire_v1_Arrival *arrival, rw_error *error) {
+  rw_round_entry at = {.request = id,
+                       .kind = rankwire_v1_Arrival_round(arrival),
+                       .root = rankwire_v1_Arrival_root(arrival),
+                       .had_calls = rankwire_v1_Arrival_had_calls(arrival),
+                       .main_thread = rankwire_v1_Arrival_main_thread(arrival)};
   upb_StringView value = rankwire_v1_Arrival_value(arrival);
   RW_TRY(
       rw_usage_check(job->config.usage, RW_QUOTA_WAITING_REQUESTS, is_collective(at.kind), error));
@@ -219,7 +221,7 @@ static rw_status take_place(rw_job *job, rw_round *round, rw_rank rank, uint64_t
     }
   }
   at.stamp = ++round->last_stamp;
-  round->places[rank] = at;
+  round->by_rank[rank] = at;
   round->arrivals++;
   round->main_threads += at.main_thread;
   round->bytes += rw_buffer_size(at.value);
@@ -236,7 +238,7 @@ static void fail_for_all(rw_job *job, rw_round *round, upb_StringView name, rw_r
   bool others_to_come = (round == NULL ? 0 : round->arrivals) + 1 < job->size;
   rw_failed_round *failed = others_to_come ? rw_failed_round_add(job, name, cause) : NULL;
   for (rw_rank other = 0; failed != NULL && other < job->size; other++) {
-    if (other != rank && (round == NULL || round->places[other].request == 0)) {
+    if (other != rank && (round == NULL || round->by_rank[other].request == 0)) {
       rw_failed_round_expect(failed, other);
     }
   }
@@ -253,7 +255,7 @@ static rw_status enter(rw_job *job, rw_round **round, rw_rank rank, uint64_t id,
     RW_TRY(open_round(job, kinds[rankwire_v1_Arrival_round(arrival)].group,
                       rankwire_v1_Arrival_name(arrival), round, error));
   }
-  return take_place(job, *round, rank, id, arrival, error);
+  return record_arrival(job, *round, rank, id, arrival, error);
 }
 
 rw_status rw_rounds_arrive(rw_job *job, rw_member *member, uint64_t id,
@@ -269,12 +271,12 @@ rw_status rw_rounds_arrive(rw_job *job, rw_member *member, uint64_t id,
   }
   int32_t group = kinds[kind].group;
   rw_round *round = find_by_name(job, group, name);
-  RW_TRY(check_place_free(round, rank, error));
+  RW_TRY(check_not_arrived(round, rank, error));
   if (group == rankwire_v1_Arrival_BARRIER) {
     RW_TRY(rw_failed_rounds_take(job, name, rank, error));
   }
   RW_TRY(rw_round_check_feasible(job, group, error));
-  job->last_stir = job->watch.awake;
+  job->last_activity = job->watch.awake;
   rw_status status = enter(job, &round, rank, id, arrival, error);
   if (status == RW_OK) {
     finish_if_full(job, round);
@@ -286,23 +288,22 @@ rw_status rw_rounds_arrive(rw_job *job, rw_member *member, uint64_t id,
   return status;
 }
 
-rw_status rw_rounds_abstain(rw_job *job, rw_member *member, uint64_t id,
-                            const rankwire_v1_CollectiveAbort *abstention, rw_error *error) {
+rw_status rw_rounds_abort(rw_job *job, rw_member *member, uint64_t id,
+                          const rankwire_v1_CollectiveAbort *aborted, rw_error *error) {
   rw_rank rank = member->row.info.rank;
-  upb_StringView name = rankwire_v1_CollectiveAbort_name(abstention);
-  RW_TRY(
-      rw_generation_check(job, member, rankwire_v1_CollectiveAbort_generation(abstention), error));
+  upb_StringView name = rankwire_v1_CollectiveAbort_name(aborted);
+  RW_TRY(rw_generation_check(job, member, rankwire_v1_CollectiveAbort_generation(aborted), error));
   RW_TRY(check_name(rankwire_v1_Arrival_BARRIER, name, error));
-  if (!rankwire_v1_CollectiveAbort_has_failure(abstention)) {
+  if (!rankwire_v1_CollectiveAbort_has_failure(aborted)) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "the abstention gives no cause");
   }
   rw_round *round = find_by_name(job, rankwire_v1_Arrival_BARRIER, name);
-  RW_TRY(check_place_free(round, rank, error));
-  job->last_stir = job->watch.awake;
+  RW_TRY(check_not_arrived(round, rank, error));
+  job->last_activity = job->watch.awake;
   /* If it has failed on another member before, the rest will hear of that. */
   if (rw_failed_rounds_take(job, name, rank, NULL) == RW_OK) {
     rw_error cause;
-    rw_error_from_wire(rankwire_v1_CollectiveAbort_failure(abstention), &cause);
+    rw_error_from_wire(rankwire_v1_CollectiveAbort_failure(aborted), &cause);
     fail_for_all(job, round, name, rank, &cause);
   }
   rw_member_respond(job, member, id, NULL);
@@ -313,7 +314,7 @@ static rw_round *find_by_request(const rw_job *job, const rw_member *member, uin
   rw_rank rank = member->row.info.rank;
   rw_round *round = NULL;
   LIST_FOREACH (round, &job->rounds, rounds) {
-    if (id != 0 && rank != RW_NO_RANK && round->places[rank].request == id) {
+    if (id != 0 && rank != RW_NO_RANK && round->by_rank[rank].request == id) {
       break;
     }
   }
@@ -332,8 +333,9 @@ bool rw_rounds_describe(const rw_job *job, const rw_member *member, uint64_t id,
   return true;
 }
 
-static void take_back(rw_job *job, rw_round *round, rw_member *member, const rw_error *reason) {
-  rw_place *at = &round->places[member->row.info.rank];
+static void cancel_arrival(rw_job *job, rw_round *round, rw_member *member,
+                           const rw_error *reason) {
+  rw_round_entry *at = &round->by_rank[member->row.info.rank];
   rw_member_respond(job, member, at->request, reason);
   vacate(job, round, at);
 }
@@ -344,7 +346,7 @@ bool rw_rounds_withdraw(rw_job *job, rw_member *member, uint64_t id) {
     return false;
   }
   rw_round *round = find_by_request(job, member, id);
-  take_back(job, round, member, &error);
+  cancel_arrival(job, round, member, &error);
   if (round->arrivals == 0) {
     end_round(job, round, NULL, NULL);
   }
@@ -367,9 +369,9 @@ void rw_rounds_review(rw_job *job, rw_member *member) {
     return;
   }
   rw_rank rank = member->row.info.rank;
-  if (rank != RW_NO_RANK && shutdown->places[rank].request != 0) {
+  if (rank != RW_NO_RANK && shutdown->by_rank[rank].request != 0) {
     rw_worker_fail_gone(&member->row, &error);
-    take_back(job, shutdown, member, &error);
+    cancel_arrival(job, shutdown, member, &error);
   }
   if (shutdown->arrivals == 0) {
     end_round(job, shutdown, NULL, NULL);

@@ -3,64 +3,65 @@
 #include "common/base/memory.h"
 #include "common/grpc/methods.h"
 #include "coordinator/core/persistence.h"
-#include "coordinator/service/state.h"
+#include "coordinator/service/coordinator_internal.h"
 
-static void begin_batch(rw_change_log *change_log) {
-  change_log->arena = rw_arena_create();
-  change_log->next = rankwire_storage_Batch_new(change_log->arena);
+static void begin_batch(rw_failover *failover) {
+  failover->arena = rw_arena_create();
+  failover->next = rankwire_storage_Batch_new(failover->arena);
 }
 
-rw_change_log *rw_change_log_create(uint64_t etcd_quota) {
-  rw_change_log *change_log = RW_NEW(rw_change_log);
-  change_log->ceiling = rw_usage_create_ceiling(etcd_quota);
-  rw_fail(&change_log->excuse, RW_UNAVAILABLE, RW_STANDING_BY ", as it has only just started");
-  pthread_cond_init(&change_log->work, NULL);
-  TAILQ_INIT(&change_log->gated);
-  TAILQ_INIT(&change_log->kept);
-  begin_batch(change_log);
-  return change_log;
+rw_failover *rw_failover_create(uint64_t etcd_quota) {
+  rw_failover *failover = RW_NEW(rw_failover);
+  failover->etcd_budget = rw_usage_create_etcd_budget(etcd_quota);
+  rw_fail(&failover->standby_reason, RW_UNAVAILABLE,
+          RW_STANDING_BY ", as it has only just started");
+  pthread_cond_init(&failover->work, NULL);
+  TAILQ_INIT(&failover->awaiting_commit);
+  TAILQ_INIT(&failover->awaiting_leader);
+  begin_batch(failover);
+  return failover;
 }
 
-void rw_change_log_destroy(rw_change_log *change_log) {
-  if (change_log != NULL) {
-    rw_usage_unref(change_log->ceiling);
-    upb_Arena_Free(change_log->arena);
-    free(change_log);
+void rw_failover_destroy(rw_failover *failover) {
+  if (failover != NULL) {
+    rw_usage_unref(failover->etcd_budget);
+    upb_Arena_Free(failover->arena);
+    free(failover);
   }
 }
 
-void rw_change_log_note_ending(rw_change_log *change_log, const rw_tenant *tenant,
-                               uint64_t instance, const rw_error *removal) {
-  if (change_log == NULL || !change_log->leading) {
+void rw_failover_record_ending(rw_failover *failover, const rw_tenant *tenant, uint64_t instance,
+                               const rw_error *removal) {
+  if (failover == NULL || !failover->is_leader) {
     return;
   }
   rankwire_storage_Ending *ending =
-      rankwire_storage_Batch_add_endings(change_log->next, change_log->arena);
+      rankwire_storage_Batch_add_endings(failover->next, failover->arena);
   rankwire_storage_Ending_set_tenant(ending, rw_view(tenant->name));
   rankwire_storage_Ending_set_instance(ending, instance);
   if (removal != NULL) {
-    rw_failure_save(removal, rankwire_storage_Ending_mutable_removal(ending, change_log->arena),
-                    change_log->arena);
+    rw_failure_save(removal, rankwire_storage_Ending_mutable_removal(ending, failover->arena),
+                    failover->arena);
   }
 }
 
-static void drop_batch(rw_change_log *change_log) {
-  upb_Arena_Free(change_log->arena);
-  begin_batch(change_log);
+static void drop_batch(rw_failover *failover) {
+  upb_Arena_Free(failover->arena);
+  begin_batch(failover);
 }
 
 void rw_coordinator_stand_by(rw_coordinator *coordinator, const char *why) {
-  rw_change_log *change_log = coordinator->change_log;
+  rw_failover *failover = coordinator->failover;
   rw_lock(&coordinator->lock);
-  rw_fail(&change_log->excuse, RW_UNAVAILABLE, RW_STANDING_BY ", as %s", why);
-  if (change_log->leading) {
-    change_log->leading = false;
+  rw_fail(&failover->standby_reason, RW_UNAVAILABLE, RW_STANDING_BY ", as %s", why);
+  if (failover->is_leader) {
+    failover->is_leader = false;
     rw_worker_stream *each = NULL;
     LIST_FOREACH (each, &coordinator->worker_streams, worker_streams) {
       rw_commit_queue_forget(each);
-      rw_worker_stream_finish(each, &change_log->excuse);
+      rw_worker_stream_finish(each, &failover->standby_reason);
     }
-    drop_batch(change_log);
+    drop_batch(failover);
   }
   rw_jobs_drop_all(coordinator);
   rw_unlock(&coordinator->lock);
@@ -150,9 +151,9 @@ rw_status rw_coordinator_lead(rw_coordinator *coordinator, rw_error *error) {
     status = name_job(each, rw_job_resume(each->job, error), error);
   }
   if (status == RW_OK) {
-    coordinator->change_log->leading = true;
-    coordinator->change_log->committing_since = RW_NEVER;
-    rw_standby_serve_kept(coordinator->change_log, RW_NEVER);
+    coordinator->failover->is_leader = true;
+    coordinator->failover->committing_since = RW_NEVER;
+    rw_standby_serve_deferred(coordinator->failover, RW_NEVER);
   }
   rw_unlock(&coordinator->lock);
   return status;
@@ -170,48 +171,47 @@ int32_t rw_coordinator_workers(rw_coordinator *coordinator) {
 }
 
 void rw_coordinator_await_work(rw_coordinator *coordinator, rw_time deadline) {
-  rw_change_log *change_log = coordinator->change_log;
+  rw_failover *failover = coordinator->failover;
   rw_lock(&coordinator->lock);
-  while (!change_log->awaited &&
-         rw_cond_wait_until(&change_log->work, &coordinator->lock, deadline)) {
+  while (!failover->awaited && rw_cond_wait_until(&failover->work, &coordinator->lock, deadline)) {
   }
   rw_unlock(&coordinator->lock);
 }
 
 static void save_jobs(rw_coordinator *coordinator, bool whole) {
-  rw_change_log *change_log = coordinator->change_log;
+  rw_failover *failover = coordinator->failover;
   for (rw_job_driver *each = rw_jobs_next(coordinator, NULL); each != NULL;
        each = rw_jobs_next(coordinator, each)) {
     if (whole || rw_job_has_changed(each->job)) {
       rankwire_storage_Job *saved =
-          rankwire_storage_Batch_add_jobs(change_log->next, change_log->arena);
+          rankwire_storage_Batch_add_jobs(failover->next, failover->arena);
       rankwire_storage_Job_set_tenant(saved, rw_view(each->tenant->name));
       rankwire_storage_Job_set_name(saved, rw_view(each->name));
-      rw_job_save(each->job, whole, saved, change_log->arena);
+      rw_job_save(each->job, whole, saved, failover->arena);
     }
   }
 }
 
 rw_status rw_coordinator_save(rw_coordinator *coordinator, bool whole, rw_buffer **batch,
                               bool *awaited, rw_error *error) {
-  rw_change_log *change_log = coordinator->change_log;
+  rw_failover *failover = coordinator->failover;
   rw_lock(&coordinator->lock);
   if (whole) {
-    drop_batch(change_log);
+    drop_batch(failover);
     const rw_removal *each = NULL;
     STAILQ_FOREACH (each, &coordinator->removals, removals) {
-      rw_change_log_note_ending(change_log, each->tenant, each->instance, &each->reason);
+      rw_failover_record_ending(failover, each->tenant, each->instance, &each->reason);
     }
   }
   save_jobs(coordinator, whole);
   upb_StringView bytes;
-  bytes.data = rankwire_storage_Batch_serialize(change_log->next, change_log->arena, &bytes.size);
-  *batch = rw_buffer_from_arena(bytes, change_log->arena);
-  begin_batch(change_log);
-  change_log->batches++;
-  change_log->committing_since = rw_now();
-  *awaited = change_log->awaited;
-  change_log->awaited = false;
+  bytes.data = rankwire_storage_Batch_serialize(failover->next, failover->arena, &bytes.size);
+  *batch = rw_buffer_from_arena(bytes, failover->arena);
+  begin_batch(failover);
+  failover->batches++;
+  failover->committing_since = rw_now();
+  *awaited = failover->awaited;
+  failover->awaited = false;
   rw_unlock(&coordinator->lock);
   return bytes.data != NULL
              ? RW_OK
@@ -224,7 +224,7 @@ void rw_coordinator_committed(rw_coordinator *coordinator) {
        each = rw_jobs_next(coordinator, each)) {
     rw_job_committed(each->job);
   }
-  coordinator->change_log->committing_since = RW_NEVER;
-  rw_commit_queue_release(coordinator->change_log);
+  coordinator->failover->committing_since = RW_NEVER;
+  rw_commit_queue_release(coordinator->failover);
   rw_unlock(&coordinator->lock);
 }

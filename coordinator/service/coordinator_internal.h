@@ -22,13 +22,13 @@ typedef struct rw_job_driver {
   rw_usage *usage;
   rw_time next_tick;
   rw_time period;
-  rw_time deserted_at; /* RW_NEVER while anybody is in it */
+  rw_time empty_since; /* RW_NEVER while anybody is in it */
   TAILQ_ENTRY(rw_job_driver) jobs;
 } rw_job_driver;
 
 /* An open call: a control stream, or a query. */
 typedef struct rw_worker_stream {
-  rw_job_stream line;
+  rw_job_stream job_stream;
   rw_coordinator *coordinator;
   rw_stream *stream;
   rw_method method;
@@ -36,9 +36,9 @@ typedef struct rw_worker_stream {
   rw_tenant *tenant;
   rw_job_driver *driver; /* only while `line` has a member */
   LIST_ENTRY(rw_worker_stream) worker_streams;
-  bool silent;       /* it owes its first message */
-  rw_time cancel_at; /* 0 unless it is silent, or has been hung up on */
-  LIST_ENTRY(rw_worker_stream) leaving;
+  bool awaiting_first_message; /* it owes its first message */
+  rw_time cancel_at;           /* 0 unless it is silent, or has been hung up on */
+  LIST_ENTRY(rw_worker_stream) with_deadline;
 
   /* The message that is arriving, or waits for its turn. While it arrives, only the polling thread
    * touches these. */
@@ -46,18 +46,18 @@ typedef struct rw_worker_stream {
   rw_fragments_state state;
   int64_t charged;
   rw_time arrived_at;
-  rw_time next_free_beat;                /* when a Beat may next pass those that wait */
+  rw_time next_priority_beat;            /* when a Beat may next pass those that wait */
   const rankwire_v1_FromWorker *message; /* NULL for a query, and for one that was not read */
   rw_error *declined;                    /* why it was not; or NULL if it is malformed */
   uint64_t declined_id;
-  bool parked;
-  TAILQ_ENTRY(rw_worker_stream) turns;
+  bool deferred;
+  TAILQ_ENTRY(rw_worker_stream) backlog;
 
   STAILQ_HEAD(, rw_held) held; /* what waits for a commit */
-  TAILQ_ENTRY(rw_worker_stream) gated;
-  bool kept;          /* its Hello waits for this standby to lead */
-  rw_time kept_until; /* 0 unless it does, or has */
-  TAILQ_ENTRY(rw_worker_stream) keeping;
+  TAILQ_ENTRY(rw_worker_stream) awaiting_commit;
+  bool awaiting_leader;    /* its Hello waits for this standby to lead */
+  rw_time leader_deadline; /* 0 unless it does, or has */
+  TAILQ_ENTRY(rw_worker_stream) leader_queue;
 } rw_worker_stream;
 
 typedef struct rw_removal {
@@ -69,11 +69,11 @@ typedef struct rw_removal {
 } rw_removal;
 
 /* What only a durable coordinator has. */
-typedef struct rw_change_log {
-  rw_usage *ceiling;
-  bool leading;
-  rw_error excuse; /* unless it is */
-  TAILQ_HEAD(, rw_worker_stream) kept;
+typedef struct rw_failover {
+  rw_usage *etcd_budget;
+  bool is_leader;
+  rw_error standby_reason; /* unless it is */
+  TAILQ_HEAD(, rw_worker_stream) awaiting_leader;
 
   uint64_t batches;         /* that have been saved */
   rw_time committing_since; /* RW_NEVER between batches */
@@ -81,8 +81,8 @@ typedef struct rw_change_log {
   rankwire_storage_Batch *next; /* with the endings so far */
   bool awaited;                 /* something is held for it */
   pthread_cond_t work;
-  TAILQ_HEAD(, rw_worker_stream) gated;
-} rw_change_log;
+  TAILQ_HEAD(, rw_worker_stream) awaiting_commit;
+} rw_failover;
 
 /* It lasts as long as the coordinator. Callers without a tenant share the one named "". */
 struct rw_tenant {
@@ -91,7 +91,7 @@ struct rw_tenant {
   TAILQ_HEAD(, rw_job_driver) jobs; /* by name */
   TAILQ_ENTRY(rw_tenant) tenants;
   rw_time paid_until; /* when the time that it has taken will have been its fair share */
-  TAILQ_HEAD(, rw_worker_stream) turns;
+  TAILQ_HEAD(, rw_worker_stream) backlog;
   rw_time within_bounds_at; /* when it last had no more than twice its bytes in flight */
 };
 
@@ -100,22 +100,22 @@ struct rw_coordinator {
   rw_listener *listener; /* NULL if it shares a worker's */
   rw_prober *prober;
   rw_timer ticker;
-  rw_timer turn_timer;
-  rw_task turn_task;
+  rw_timer backlog_timer;
+  rw_task backlog_task;
   const rw_tenancy *tenancy; /* NULL if it serves one job */
   rw_job_config config;
-  rw_change_log *change_log; /* NULL unless it is durable */
+  rw_failover *failover; /* NULL unless it is durable */
 
   rw_mutex lock;
-  pthread_cond_t quiet;
+  pthread_cond_t idle;
   TAILQ_HEAD(, rw_tenant) tenants; /* by name */
   size_t job_count;
   rw_job_driver *only; /* without a tenancy */
   LIST_HEAD(, rw_probe) probes;
   STAILQ_HEAD(, rw_removal) removals;
   LIST_HEAD(, rw_worker_stream) worker_streams;
-  LIST_HEAD(, rw_worker_stream) leaving;
-  bool taking_turns; /* `turn_timer` is armed, or `turn_task` is yet to end */
+  LIST_HEAD(, rw_worker_stream) with_deadline;
+  bool serving_backlog; /* `turn_timer` is armed, or `turn_task` is yet to end */
   bool stopping;
 };
 
@@ -183,36 +183,36 @@ void rw_worker_streams_tick(rw_coordinator *coordinator, rw_time now);
 
 void rw_fair_share_init(rw_coordinator *coordinator);
 /* Keeps the worker stream's message for later, if its tenant has had more than its share. */
-bool rw_fair_share_park(rw_worker_stream *from);
+bool rw_fair_share_defer(rw_worker_stream *from);
 void rw_fair_share_forget(rw_worker_stream *from);
 /* For the time from `start` until now. */
 void rw_fair_share_charge(const rw_coordinator *coordinator, rw_tenant *tenant, rw_time start);
 
 /* change log.c: the functions of leading.h. */
 
-rw_change_log *rw_change_log_create(uint64_t etcd_quota);
-void rw_change_log_destroy(rw_change_log *change_log);
+rw_failover *rw_failover_create(uint64_t etcd_quota);
+void rw_failover_destroy(rw_failover *failover);
 /* `change_log` may be NULL, and so is `removal` for a job that was merely collected. */
-void rw_change_log_note_ending(rw_change_log *change_log, const rw_tenant *tenant,
-                               uint64_t instance, const rw_error *removal);
+void rw_failover_record_ending(rw_failover *failover, const rw_tenant *tenant, uint64_t instance,
+                               const rw_error *removal);
 
 /* gate.c: what a leader holds back until a commit. */
 
 /* `message`, or if that is NULL the end of the call. False if it need not wait. */
 bool rw_commit_queue_hold(rw_worker_stream *to, rw_buffer *message, const rw_error *failure);
 /* The last batch that was saved is committed. */
-void rw_commit_queue_release(rw_change_log *change_log);
+void rw_commit_queue_release(rw_failover *failover);
 void rw_commit_queue_forget(rw_worker_stream *to);
 
 /* standby.c */
 
 /* What to tell callers, or NULL if this coordinator serves them. */
-const rw_error *rw_standby_excuse(const rw_coordinator *coordinator);
+const rw_error *rw_standby_reason(const rw_coordinator *coordinator);
 /* Keeps the worker stream's message for later, or returns false. */
-bool rw_standby_keep(rw_worker_stream *from, const rankwire_v1_Hello *hello);
+bool rw_standby_defer(rw_worker_stream *from, const rankwire_v1_Hello *hello);
 void rw_standby_forget(rw_worker_stream *from);
 /* Handles those whose time is up at `now`. */
-void rw_standby_serve_kept(rw_change_log *change_log, rw_time now);
+void rw_standby_serve_deferred(rw_failover *failover, rw_time now);
 
 /* queries.c */
 

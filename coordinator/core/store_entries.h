@@ -1,7 +1,7 @@
 /* The job's key-value store, as its files share it. Each function keeps the meter right. */
 #pragma once
 
-#include "coordinator/core/state.h"
+#include "coordinator/core/job_internal.h"
 
 typedef struct rw_item {
   STAILQ_ENTRY(rw_item) next;
@@ -69,6 +69,6 @@ bool rw_store_has_all(const rw_job *job, const upb_StringView *keys, size_t coun
 RW_MUST_USE rw_status rw_store_await(rw_job *job, rw_member *member, uint64_t id,
                                      const rankwire_v1_StoreRequest *request, rw_error *error);
 /* After any change of a key. */
-void rw_store_settle(rw_job *job, upb_StringView key);
+void rw_store_wake(rw_job *job, upb_StringView key);
 /* Frees them without an answer. */
 void rw_entry_drop_waiters(rw_entry *at);

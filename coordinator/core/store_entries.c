@@ -1,4 +1,4 @@
-#include "coordinator/core/store_records.h"
+#include "coordinator/core/store_entries.h"
 
 #include <search.h>
 #include <string.h>
@@ -53,7 +53,7 @@ void rw_entry_drop_if_empty(rw_job *job, rw_entry *at) {
   }
 }
 
-static void touch(rw_job *job, rw_entry *at) {
+static void mark_changed(rw_job *job, rw_entry *at) {
   job->store_viable_at = job->watch.awake;
   if (job->journal == NULL) {
     return;
@@ -86,7 +86,7 @@ static void install(rw_job *job, rw_entry *at, char *value, size_t kept, upb_Str
   rw_view_to_string(at->value + kept, bytes.size + 1, bytes);
   at->value_kept = RW_MIN(at->value_kept, kept);
   at->value_changed = true;
-  touch(job, at);
+  mark_changed(job, at);
 }
 
 static rw_status fail_for_memory(rw_error *error) {
@@ -135,7 +135,7 @@ bool rw_entry_delete(rw_job *job, rw_entry *at) {
   charge(job, -(int64_t)(rw_entry_cost(at, at->key) + at->size));
   at->size = at->value_kept = 0;
   at->value_changed = true;
-  touch(job, at);
+  mark_changed(job, at);
   return true;
 }
 
@@ -151,7 +151,7 @@ rw_status rw_entry_push(rw_job *job, upb_StringView key, upb_StringView bytes, r
   STAILQ_INSERT_TAIL(&at->queue, added, next);
   at->queue_size++;
   at->first_pushed = at->pushes++ == 0 ? added : at->first_pushed;
-  touch(job, at);
+  mark_changed(job, at);
   return RW_OK;
 }
 
@@ -165,7 +165,7 @@ void rw_entry_pop(rw_job *job, rw_entry *at, rankwire_v1_Response *response, upb
     rankwire_v1_Response_add_values(response, (upb_StringView){copy, first->size}, arena);
   }
   free(first);
-  touch(job, at);
+  mark_changed(job, at);
 }
 
 static void free_entry(void *pointer) {

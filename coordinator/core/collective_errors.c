@@ -2,27 +2,27 @@
 #include <stdio.h>
 
 #include "common/base/error.h"
-#include "coordinator/core/round.h"
+#include "coordinator/core/collective_rounds.h"
 
-typedef struct whereabouts {
+typedef struct location {
   char text[RW_MAX_NAME + 96];
-} whereabouts;
+} location;
 
 /* `rank 2 is in broadcast "lr" from rank 0` */
-static whereabouts locate(const rw_round *round, rw_rank rank) {
-  const rw_place *at = &round->places[rank];
+static location locate(const rw_round *round, rw_rank rank) {
+  const rw_round_entry *at = &round->by_rank[rank];
   const char *quote = round->name[0] == '\0' ? "" : "\"";
   char root[32] = "";
   if (at->kind == rankwire_v1_Arrival_BROADCAST) {
     (void)snprintf(root, sizeof root, " from rank %d", at->root);
   }
-  whereabouts out;
+  location out;
   (void)snprintf(out.text, sizeof out.text, "rank %d is in %s%s%s%s%s%s", rank,
                  rw_round_kind_name(at->kind), *quote ? " " : "", quote, round->name, quote, root);
   return out;
 }
 
-static rw_status fail_apart(whereabouts one, whereabouts other, rw_error *error) {
+static rw_status fail_apart(location one, location other, rw_error *error) {
   return rw_fail(error, RW_FAILED_PRECONDITION,
                  "%s, but %s: all workers must call the same operations in the same order",
                  one.text, other.text);
@@ -30,7 +30,7 @@ static rw_status fail_apart(whereabouts one, whereabouts other, rw_error *error)
 
 static rw_rank first_arrived(const rw_round *round) {
   rw_rank rank = 0;
-  while (round->places[rank].request == 0) {
+  while (round->by_rank[rank].request == 0) {
     rank++;
   }
   return rank;
@@ -61,11 +61,11 @@ static void describe_obstacle(const rw_job *job, rw_worker_state culprit, rw_err
 }
 
 rw_status rw_round_check_feasible(rw_job *job, int32_t group, rw_error *error) {
-  bool deserted = group != rankwire_v1_Arrival_SETTLE && job->completed > 0;
-  if (job->lost + job->regrouping == 0 && !deserted) {
+  bool member_left = group != rankwire_v1_Arrival_SETTLE && job->completed > 0;
+  if (job->lost + job->regrouping == 0 && !member_left) {
     return RW_OK;
   }
-  rw_worker_state culprit = deserted ? RW_COMPLETED : RW_RUNNING;
+  rw_worker_state culprit = member_left ? RW_COMPLETED : RW_RUNNING;
   culprit = job->lost > 0 ? RW_LOST : culprit;
   if (!rw_memo_holds(&job->obstacle_memo, culprit, job->size, job->watch.awake)) {
     describe_obstacle(job, culprit, &job->obstacle_memo.answer);
@@ -76,9 +76,9 @@ rw_status rw_round_check_feasible(rw_job *job, int32_t group, rw_error *error) {
 rw_status rw_round_check_agreed(const rw_job *job, const rw_round *round, rw_error *error) {
   rw_rank first = first_arrived(round);
   for (rw_rank rank = first + 1; rank < job->size; rank++) {
-    const rw_place *at = &round->places[rank];
+    const rw_round_entry *at = &round->by_rank[rank];
     if (at->request != 0 &&
-        (at->kind != round->places[first].kind || at->root != round->places[first].root)) {
+        (at->kind != round->by_rank[first].kind || at->root != round->by_rank[first].root)) {
       return fail_apart(locate(round, first), locate(round, rank), error);
     }
   }
@@ -87,16 +87,16 @@ rw_status rw_round_check_agreed(const rw_job *job, const rw_round *round, rw_err
 
 void rw_round_describe_wait(const rw_job *job, const rw_round *round, const rw_member *member,
                             rw_error *answer) {
-  rw_missing_ranks absent = {.since = round->places[member->row.info.rank].stamp};
+  rw_missing_ranks absent = {.since = round->by_rank[member->row.info.rank].stamp};
   for (rw_rank rank = 0; rank < job->size; rank++) {
-    if (round->places[rank].request == 0 && state_of(job, rank) != RW_COMPLETED) {
-      rw_missing_ranks_add(&absent, rank, round->places[rank].stamp);
+    if (round->by_rank[rank].request == 0 && state_of(job, rank) != RW_COMPLETED) {
+      rw_missing_ranks_add(&absent, rank, round->by_rank[rank].stamp);
     }
   }
   rw_missing_ranks_describe(&absent, job->size, "arrived", answer);
   const rw_round *other = NULL;
   LIST_FOREACH (other, &job->rounds, rounds) {
-    if (other != round && other->places[answer->ranks[0]].request != 0) {
+    if (other != round && other->by_rank[answer->ranks[0]].request != 0) {
       rw_error_append(answer, "; ");
       rw_error_append(answer, locate(other, answer->ranks[0]).text);
       break;
@@ -115,10 +115,10 @@ rw_status rw_round_check_apart(rw_job *job, rw_error *error) {
     }
   }
   if (apart[1] == NULL || waiting < job->size - job->lost - job->completed) {
-    job->last_stir = job->watch.awake;
+    job->last_activity = job->watch.awake;
     return RW_OK;
   }
-  if (job->watch.awake - job->last_stir <= job->heartbeat_timeout) {
+  if (job->watch.awake - job->last_activity <= job->heartbeat_timeout) {
     return RW_OK;
   }
   return fail_apart(locate(apart[0], first_arrived(apart[0])),

@@ -6,18 +6,18 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
-#include "coordinator/core/round.h"
+#include "coordinator/core/collective_rounds.h"
 
 /* Long enough for several heartbeats, which say whether a worker is busy. */
 static rw_time grace_period(const rw_job *job) {
-  rw_time heartbeats = RW_SPACINGS * rw_heartbeat_spacing(job->seat_count);
+  rw_time heartbeats = RW_SPACINGS * rw_heartbeat_spacing(job->slot_count);
   return RW_MIN(job->heartbeat_timeout, RW_MAX(5 * RW_SECOND, heartbeats));
 }
 
 /* Returns whether the grace period is over, and if so begins the next. */
-static bool is_due(const rw_job *job, bool hopeless, rw_time *viable_at) {
-  bool due = hopeless && job->watch.awake - *viable_at > grace_period(job);
-  if (due || !hopeless) {
+static bool is_due(const rw_job *job, bool deadlocked, rw_time *viable_at) {
+  bool due = deadlocked && job->watch.awake - *viable_at > grace_period(job);
+  if (due || !deadlocked) {
     *viable_at = job->watch.awake;
   }
   return due;
@@ -36,7 +36,7 @@ static bool is_blocked(const rw_job *job, const rw_member *member) {
                  rw_store_is_awaited(member, main_thread_waits(job));
   const rw_round *round = NULL;
   LIST_FOREACH (round, &job->rounds, rounds) {
-    blocked |= round->places[member->row.info.rank].main_thread;
+    blocked |= round->by_rank[member->row.info.rank].main_thread;
   }
   return blocked;
 }
@@ -51,7 +51,7 @@ static const rw_round *find_shutdown(const rw_job *job) {
 
 /* The waits that look hopeless, as a set of RW_WAIT_ bits. While every member is still at work,
  * none does: a thread that we cannot see is the likelier explanation. */
-static unsigned find_hopeless_store_waits(const rw_job *job) {
+static unsigned find_deadlocked_store_waits(const rw_job *job) {
   if (job->lost + job->completed + job->regrouping == 0 && find_shutdown(job) == NULL) {
     return 0;
   }
@@ -88,7 +88,7 @@ static void fail_store_waits(rw_job *job, unsigned which) {
     const rw_round *shutdown = find_shutdown(job);
     rw_rank_list ranks = {0};
     for (rw_rank rank = 0; rank < job->size; rank++) {
-      if (shutdown->places[rank].request != 0) {
+      if (shutdown->by_rank[rank].request != 0) {
         rw_rank_list_add(&ranks, rank);
       }
     }
@@ -103,7 +103,7 @@ static void fail_store_waits(rw_job *job, unsigned which) {
   }
 }
 
-void rw_hopeless_waits_note_call(rw_job *job, const rw_member *member) {
+void rw_deadlocks_on_call(rw_job *job, const rw_member *member) {
   /* A handler may set the key, unless it is itself what waits for a lost worker. */
   if (job->lost == 0 || !rw_store_is_awaited(member, RW_WAIT_OTHER_THREAD)) {
     job->store_viable_at = job->watch.awake;
@@ -112,19 +112,19 @@ void rw_hopeless_waits_note_call(rw_job *job, const rw_member *member) {
 
 /* Regroups. */
 
-typedef struct outlook {
+typedef struct forecast {
   int32_t possible; /* workers that are there, or may yet be replaced */
   int32_t most;     /* a regroup that wants more than these counts on newcomers */
   const rw_member *missed;
-} outlook;
+} forecast;
 
-static outlook count_possible_workers(const rw_job *job) {
+static forecast count_possible_workers(const rw_job *job) {
   bool closed = job->config.workers != NULL;
-  outlook result = {0};
-  for (int32_t seat = 0; seat < job->seat_count; seat++) {
-    const rw_member *member = job->seats[seat];
+  forecast result = {0};
+  for (int32_t slot = 0; slot < job->slot_count; slot++) {
+    const rw_member *member = job->slots[slot];
     bool gone = rw_worker_is_gone(member->row.info.state);
-    bool left = member->row.info.state == RW_COMPLETED && member->let_in;
+    bool left = member->row.info.state == RW_COMPLETED && member->had_rank;
     if (!gone || !(left || member->abandoned || closed)) {
       result.possible++;
       result.most++;
@@ -138,14 +138,14 @@ static outlook count_possible_workers(const rw_job *job) {
 }
 
 static void review_regroups(rw_job *job) {
-  outlook ahead = job->regrouping > 0 ? count_possible_workers(job) : (outlook){0};
-  bool hopeless = false;
+  forecast ahead = job->regrouping > 0 ? count_possible_workers(job) : (forecast){0};
+  bool deadlocked = false;
   for (rw_rank rank = 0; ahead.possible < ahead.most && rank < job->size; rank++) {
     const rw_member *member = job->members[rank];
-    hopeless |= member->regroup.id != 0 && member->regroup.min_workers > ahead.possible &&
-                member->regroup.min_workers <= ahead.most;
+    deadlocked |= member->regroup.id != 0 && member->regroup.min_workers > ahead.possible &&
+                  member->regroup.min_workers <= ahead.most;
   }
-  if (is_due(job, hopeless, &job->regroup_viable_at)) {
+  if (is_due(job, deadlocked, &job->regroup_viable_at)) {
     char reason[RW_MAX_NAME + 64] = "it started from a table, and takes no newcomers";
     if (ahead.missed != NULL) {
       (void)snprintf(reason, sizeof reason, "the launcher will not replace \"%s\"",
@@ -155,13 +155,13 @@ static void review_regroups(rw_job *job) {
   }
 }
 
-void rw_hopeless_waits_tick(rw_job *job) {
+void rw_deadlocks_tick(rw_job *job) {
   if (job->generation == 0) {
     job->store_viable_at = job->regroup_viable_at = job->watch.awake;
     return;
   }
   review_regroups(job);
-  unsigned which = find_hopeless_store_waits(job);
+  unsigned which = find_deadlocked_store_waits(job);
   if (is_due(job, which != 0, &job->store_viable_at)) {
     fail_store_waits(job, which);
   }

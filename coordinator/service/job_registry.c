@@ -7,7 +7,7 @@
 #include "common/base/text.h"
 #include "common/membership/heartbeat.h"
 #include "common/net/descriptor_limit.h"
-#include "coordinator/service/state.h"
+#include "coordinator/service/coordinator_internal.h"
 
 /* A worker that was cut off meanwhile has this long to come back and hear of its job's removal. */
 static const rw_time removal_memory = 600 * RW_SECOND;
@@ -31,8 +31,7 @@ static rw_job_driver *create(rw_coordinator *coordinator, rw_tenant *tenant, con
 
 static void collect(rw_job_driver *driver) {
   record(driver, RW_JOB_COLLECTED);
-  rw_change_log_note_ending(driver->coordinator->change_log, driver->tenant, driver->instance,
-                            NULL);
+  rw_failover_record_ending(driver->coordinator->failover, driver->tenant, driver->instance, NULL);
   rw_job_driver_destroy(driver);
 }
 
@@ -56,10 +55,10 @@ void rw_job_driver_remove(rw_job_driver *driver, const rw_worker_stream *admin,
                           const rw_error *reason) {
   rw_coordinator *coordinator = driver->coordinator;
   rw_jobs_remember_removal(coordinator, driver->tenant, driver->instance, reason);
-  rw_change_log_note_ending(coordinator->change_log, driver->tenant, driver->instance, reason);
+  rw_failover_record_ending(coordinator->failover, driver->tenant, driver->instance, reason);
   rw_telemetry_removal(coordinator->runtime->telemetry, driver->tenant->name, driver->name,
                        admin == NULL ? NULL : &admin->caller,
-                       admin == NULL ? NULL : &admin->line.origin, reason->message);
+                       admin == NULL ? NULL : &admin->job_stream.origin, reason->message);
   rw_job_announce_removal(driver->job, reason);
   if (driver == coordinator->only) {
     rw_jobs_start_only(coordinator);
@@ -122,9 +121,9 @@ static rw_status make_room(rw_tenant *tenant, int32_t world_size, rw_error *erro
 
 /* The jobs of one name, as they stand to a Hello. */
 typedef struct namesakes {
-  rw_job_driver *own;    /* the one that it has joined; else the running one of its launch */
-  rw_job_driver *sought; /* a running one of another launch */
-  int sought_count;
+  rw_job_driver *own;       /* the one that it has joined; else the running one of its launch */
+  rw_job_driver *requested; /* a running one of another launch */
+  int requested_count;
   rw_job_driver *ended; /* one that is not to give way to it */
 } namesakes;
 
@@ -140,12 +139,12 @@ static namesakes find_namesakes(const rw_tenant *tenant, const char *name,
       return (namesakes){.own = each};
     }
     if (rw_job_is_empty(each->job)) {
-      found.ended = rw_job_is_outlived_by(each->job, hello) ? found.ended : each;
+      found.ended = rw_job_is_superseded_by(each->job, hello) ? found.ended : each;
     } else if (rw_view_equals(rankwire_v1_Hello_launch(hello), rw_job_launch(each->job))) {
       found.own = each;
-    } else if (rw_job_is_sought_by(each->job, hello)) {
-      found.sought = each;
-      found.sought_count++;
+    } else if (rw_job_is_requested_by(each->job, hello)) {
+      found.requested = each;
+      found.requested_count++;
     }
   }
   return found;
@@ -181,14 +180,14 @@ static rw_status find_shared(const rw_worker_stream *from, const rankwire_v1_Hel
   RW_TRY(rw_access_check_scope(&from->caller, from->tenant->name, name, error));
   RW_TRY(check_launch_name(rankwire_v1_Hello_launch(hello), error));
   namesakes found = find_namesakes(from->tenant, name, hello);
-  if (found.own == NULL && found.sought_count > 1 && rankwire_v1_Hello_instance(hello) == 0) {
+  if (found.own == NULL && found.requested_count > 1 && rankwire_v1_Hello_instance(hello) == 0) {
     return rw_fail(
         error, RW_INVALID_ARGUMENT,
         "%d running jobs are called \"%s\": set RANKWIRE_LAUNCH to the launch of the one "
         "to join, which `rankwire status --list` shows",
-        found.sought_count, name);
+        found.requested_count, name);
   }
-  *driver = found.sought != NULL ? found.sought : found.ended;
+  *driver = found.requested != NULL ? found.requested : found.ended;
   *driver = found.own != NULL ? found.own : *driver;
   if (*driver != NULL) {
     return RW_OK;
@@ -226,11 +225,11 @@ rw_status rw_jobs_find(const rw_worker_stream *from, const rankwire_v1_Hello *he
 
 static void collect_if_due(rw_job_driver *driver, rw_time now) {
   if (!rw_job_is_empty(driver->job)) {
-    driver->deserted_at = RW_NEVER;
-  } else if (driver->deserted_at == RW_NEVER) {
-    driver->deserted_at = now;
+    driver->empty_since = RW_NEVER;
+  } else if (driver->empty_since == RW_NEVER) {
+    driver->empty_since = now;
     rw_job_clear_store(driver->job);
-  } else if (now - driver->deserted_at >= driver->coordinator->tenancy->keep_ended) {
+  } else if (now - driver->empty_since >= driver->coordinator->tenancy->keep_ended) {
     collect(driver);
   }
 }
@@ -252,8 +251,8 @@ rw_time rw_jobs_tick(rw_coordinator *coordinator, rw_time now) {
       if (now + (shortest_tick / 2) >= each->next_tick) {
         rw_time start = rw_now();
         /* A worker whose Welcome waits for a slow commit cannot beat, so the job's clock stops. */
-        if (coordinator->change_log == NULL || each->period == 0 ||
-            now - each->period < coordinator->change_log->committing_since) {
+        if (coordinator->failover == NULL || each->period == 0 ||
+            now - each->period < coordinator->failover->committing_since) {
           each->period = rw_job_tick(each->job, now);
         }
         each->next_tick = now + each->period;

@@ -2,7 +2,7 @@
  * them, so the failure is kept until it has been the answer to one call of every other member. */
 #pragma once
 
-#include "coordinator/core/state.h"
+#include "coordinator/core/job_internal.h"
 
 typedef struct rw_failed_round {
   TAILQ_ENTRY(rw_failed_round) order;

@@ -1,17 +1,17 @@
 /* What rounds.c and round_faults.c share. */
 #pragma once
 
-#include "coordinator/core/state.h"
+#include "coordinator/core/job_internal.h"
 
-typedef struct rw_place {
+typedef struct rw_round_entry {
   uint64_t request; /* 0 for a worker that has not arrived */
   uint64_t stamp;   /* of its arrival, or else of its last withdrawal */
   rw_buffer *value;
   int32_t kind;
   rw_rank root;
-  bool restless;
+  bool had_calls;
   bool main_thread;
-} rw_place;
+} rw_round_entry;
 
 struct rw_round {
   LIST_ENTRY(rw_round) rounds;
@@ -22,7 +22,7 @@ struct rw_round {
   uint64_t last_stamp;
   size_t bytes;
   rw_memo memo;
-  rw_place places[]; /* by rank */
+  rw_round_entry by_rank[]; /* by rank */
 };
 
 /* `kind` is a rankwire.v1.Arrival.Round that we know. */

@@ -1,7 +1,7 @@
 /* Which waits the coordinator ends because nobody is left to end them, and which it leaves. */
 #include <criterion/criterion.h>
 
-#include "tests/coordinator/core/stage.h"
+#include "tests/coordinator/core/fixture.h"
 
 /* The stage's heartbeat timeout is 2 s, and so is the grace period. */
 #define WITHIN_GRACE (3 * RW_SECOND / 2)
@@ -10,12 +10,12 @@
 
 typedef enum thread { MAIN, MAIN_ENDLESS, OTHER } thread;
 
-static stage *on;
+static fixture *on;
 static uint64_t last_id = 1;
 
 static double timeout = 500;
 
-static void tear_down(void) { stage_destroy(on); }
+static void tear_down(void) { fixture_destroy(on); }
 
 TestSuite(hopeless, .fini = tear_down);
 
@@ -26,7 +26,7 @@ static rankwire_v1_Request *request_in(rankwire_v1_FromWorker *message) {
 }
 
 static void use_store(rw_rank rank, int32_t operation, const char *key, thread from) {
-  rankwire_v1_FromWorker *message = stage_message(on);
+  rankwire_v1_FromWorker *message = fixture_message(on);
   rankwire_v1_StoreRequest *store =
       rankwire_v1_Request_mutable_store(request_in(message), on->arena);
   rankwire_v1_StoreRequest_set_operation(store, operation);
@@ -34,7 +34,7 @@ static void use_store(rw_rank rank, int32_t operation, const char *key, thread f
   rankwire_v1_StoreRequest_set_main_thread(store, from != OTHER);
   rankwire_v1_StoreRequest_set_no_timeout(store, from == MAIN_ENDLESS);
   rankwire_v1_StoreRequest_set_timeout(store, from == MAIN_ENDLESS ? 0 : timeout);
-  stage_send(on, rank, message);
+  fixture_send(on, rank, message);
 }
 
 static void get(rw_rank rank, thread from) {
@@ -42,75 +42,75 @@ static void get(rw_rank rank, thread from) {
 }
 
 static void regroup(rw_rank rank, int32_t min_workers) {
-  rankwire_v1_FromWorker *message = stage_message(on);
+  rankwire_v1_FromWorker *message = fixture_message(on);
   rankwire_v1_Regroup *body = rankwire_v1_Request_mutable_regroup(request_in(message), on->arena);
   rankwire_v1_Regroup_set_generation(body, rw_job_generation(on->job));
   rankwire_v1_Regroup_set_min_workers(body, min_workers);
   rankwire_v1_Regroup_set_main_thread(body, true);
-  stage_send(on, rank, message);
+  fixture_send(on, rank, message);
 }
 
 static void shut_down(rw_rank rank) {
-  rankwire_v1_FromWorker *message = stage_message(on);
+  rankwire_v1_FromWorker *message = fixture_message(on);
   rankwire_v1_Arrival *body = rankwire_v1_Request_mutable_arrival(request_in(message), on->arena);
   rankwire_v1_Arrival_set_round(body, rankwire_v1_Arrival_SETTLE);
   rankwire_v1_Arrival_set_generation(body, rw_job_generation(on->job));
   rankwire_v1_Arrival_set_main_thread(body, true);
-  stage_send(on, rank, message);
+  fixture_send(on, rank, message);
 }
 
 static void leave(rw_rank rank) {
-  rankwire_v1_FromWorker *message = stage_message(on);
+  rankwire_v1_FromWorker *message = fixture_message(on);
   rankwire_v1_Request_mutable_leave(request_in(message), on->arena);
-  stage_send(on, rank, message);
+  fixture_send(on, rank, message);
 }
 
 static void lose(rw_rank rank) { rw_job_exited(on->job, rank, "was killed"); }
 
 static void report_a_call(rw_rank rank) {
-  rankwire_v1_FromWorker *message = stage_message(on);
+  rankwire_v1_FromWorker *message = fixture_message(on);
   rankwire_v1_Beat *beat = rankwire_v1_FromWorker_mutable_beat(message, on->arena);
-  rankwire_v1_Beat_set_received(beat, on->actors[rank].counted);
+  rankwire_v1_Beat_set_received(beat, on->workers[rank].counted);
   rankwire_v1_Beat_set_busy(beat, true);
-  stage_send(on, rank, message);
+  fixture_send(on, rank, message);
 }
 
 /* The code with which a request of rank 0 fails in that time, or RW_OK. */
 static rw_status failure_after(rw_time span) {
-  on->actors[0].failure = RW_OK;
-  stage_run(on, span, 0);
-  return (rw_status)on->actors[0].failure;
+  on->workers[0].failure = RW_OK;
+  fixture_run(on, span, 0);
+  return (rw_status)on->workers[0].failure;
 }
 
 Test(hopeless, a_store_wait_fails_once_the_last_survivor_waits_too) {
-  on = stage_create(3);
+  on = fixture_create(3);
   get(0, MAIN_ENDLESS);
   lose(2);
   cr_assert_eq(failure_after(AGES), RW_OK);
   use_store(1, rankwire_v1_StoreRequest_QUEUE_POP, "queue", MAIN);
   cr_assert_eq(failure_after(WITHIN_GRACE), RW_OK);
   cr_assert_eq(failure_after(WITHIN_GRACE), RW_OK);
-  cr_assert_eq(on->actors[1].failure, RW_DEADLINE_EXCEEDED);
+  cr_assert_eq(on->workers[1].failure, RW_DEADLINE_EXCEEDED);
   regroup(1, 0);
   cr_assert_eq(failure_after(PAST_GRACE), RW_WORKER_LOST);
 }
 
 Test(hopeless, a_worker_that_polls_keeps_the_waits_of_others_going) {
-  on = stage_create(3);
+  on = fixture_create(3);
   shut_down(2);
   get(0, MAIN);
-  for (int turn = 0; turn < 8; turn++) {
+  for (int attempt = 0; attempt < 8; attempt++) {
     use_store(1, rankwire_v1_StoreRequest_GET, "cancel", MAIN);
     cr_assert_eq(failure_after(RW_SECOND), RW_OK);
     uint64_t poll = last_id;
-    rankwire_v1_FromWorker *message = stage_message(on);
+    rankwire_v1_FromWorker *message = fixture_message(on);
     rankwire_v1_Request_set_withdraw(request_in(message), poll);
-    stage_send(on, 1, message);
+    fixture_send(on, 1, message);
   }
 }
 
 Test(hopeless, only_the_waits_with_the_timeout_that_would_pass_first_end) {
-  on = stage_create(4);
+  on = fixture_create(4);
   shut_down(3);
   get(0, MAIN);
   timeout = 60;
@@ -118,12 +118,12 @@ Test(hopeless, only_the_waits_with_the_timeout_that_would_pass_first_end) {
   cr_assert_eq(failure_after(RW_SECOND), RW_OK);
   get(2, MAIN);
   cr_assert_eq(failure_after(AGES), RW_OK);
-  cr_assert_eq(on->actors[1].failure, RW_DEADLINE_EXCEEDED);
-  cr_assert_eq(on->actors[2].failure, RW_DEADLINE_EXCEEDED);
+  cr_assert_eq(on->workers[1].failure, RW_DEADLINE_EXCEEDED);
+  cr_assert_eq(on->workers[2].failure, RW_DEADLINE_EXCEEDED);
 }
 
 Test(hopeless, without_a_loss_a_wait_that_is_nearly_over_runs_to_its_end) {
-  on = stage_create(2);
+  on = fixture_create(2);
   shut_down(1);
   timeout = 3.5;
   get(0, MAIN);
@@ -131,22 +131,22 @@ Test(hopeless, without_a_loss_a_wait_that_is_nearly_over_runs_to_its_end) {
 }
 
 Test(hopeless, a_store_wait_fails_when_the_other_survivors_regroup) {
-  on = stage_create(3);
+  on = fixture_create(3);
   lose(2);
   regroup(1, 0);
   get(0, MAIN);
-  stage_take_over(on);
+  fixture_take_over(on);
   cr_assert_eq(failure_after(PAST_GRACE), RW_DEADLINE_EXCEEDED);
-  cr_assert_eq(on->actors[1].failure, RW_OK);
+  cr_assert_eq(on->workers[1].failure, RW_OK);
 }
 
 Test(hopeless, without_a_loss_only_a_wait_with_a_timeout_in_the_main_thread_fails) {
   for (int way = 0; way < 3; way++) {
     for (thread from = MAIN; from <= OTHER; from++) {
       if (on != NULL) {
-        stage_destroy(on);
+        fixture_destroy(on);
       }
-      on = stage_create(2);
+      on = fixture_create(2);
       get(0, from);
       if (way == 2) {
         regroup(1, 0);
@@ -160,7 +160,7 @@ Test(hopeless, without_a_loss_only_a_wait_with_a_timeout_in_the_main_thread_fail
 }
 
 Test(hopeless, the_waits_of_a_whole_job_or_of_a_job_of_one_go_on) {
-  on = stage_create(2);
+  on = fixture_create(2);
   get(0, MAIN);
   get(1, MAIN);
   cr_assert_eq(failure_after(AGES), RW_OK);
@@ -170,12 +170,12 @@ Test(hopeless, the_waits_of_a_whole_job_or_of_a_job_of_one_go_on) {
 }
 
 Test(hopeless, calls_and_writes_keep_a_store_wait_going) {
-  on = stage_create(2);
+  on = fixture_create(2);
   lose(1);
   get(0, MAIN);
-  for (int turn = 0; turn < 6; turn++) {
+  for (int attempt = 0; attempt < 6; attempt++) {
     cr_assert_eq(failure_after(WITHIN_GRACE), RW_OK);
-    if (turn % 2 == 0) {
+    if (attempt % 2 == 0) {
       report_a_call(0);
     } else {
       use_store(0, rankwire_v1_StoreRequest_ADD, "other", OTHER);
@@ -185,7 +185,7 @@ Test(hopeless, calls_and_writes_keep_a_store_wait_going) {
 }
 
 Test(hopeless, a_handlers_wait_fails_only_in_a_sole_survivor_that_is_not_regrouping) {
-  on = stage_create(3);
+  on = fixture_create(3);
   get(0, OTHER);
   get(1, OTHER);
   lose(2);
@@ -200,7 +200,7 @@ Test(hopeless, a_handlers_wait_fails_only_in_a_sole_survivor_that_is_not_regroup
 }
 
 Test(hopeless, a_regroup_fails_only_if_it_needs_a_worker_that_will_not_be_replaced) {
-  on = stage_create(3);
+  on = fixture_create(3);
   lose(1);
   lose(2);
   rw_job_abandon(on->job, 2);
@@ -214,7 +214,7 @@ Test(hopeless, a_regroup_fails_only_if_it_needs_a_worker_that_will_not_be_replac
 }
 
 Test(hopeless, a_job_that_has_shrunk_by_choice_may_wait_to_grow_again) {
-  on = stage_create(2);
+  on = fixture_create(2);
   leave(1);
   rw_job_abandon(on->job, 1);
   regroup(0, 2);

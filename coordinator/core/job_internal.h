@@ -11,9 +11,9 @@
 #include "coordinator/core/job.h"
 #include "coordinator/core/missing_ranks.h"
 
-typedef struct rw_channel {
-  rw_job_stream *line; /* NULL between streams */
-  rw_session session;
+typedef struct rw_member_session {
+  rw_job_stream *stream; /* NULL between streams */
+  rw_session base;
 
   /* In a durable job. */
   const rw_kept_message *first_unsaved; /* it may have been confirmed, and freed */
@@ -21,29 +21,29 @@ typedef struct rw_channel {
   uint64_t saved_received;
   uint64_t saved_in;         /* the number of that save */
   uint64_t earlier_received; /* as of the save before */
-} rw_channel;
+} rw_member_session;
 
 /* One process that has, or had, or waits for, a place in the job. Only a member of the current
  * generation has a rank. */
 typedef struct rw_member {
   rw_worker_row row;
   uint64_t serial;
-  int32_t seat;
+  int32_t slot;
   bool late;
-  bool let_in;    /* it has had a rank; one that never had leaves its seat open, however it ends */
+  bool had_rank;  /* it has had a rank; one that never had leaves its seat open, however it ends */
   bool abandoned; /* it is gone, and the launcher will start no other process in its seat */
-  SLIST_ENTRY(rw_member) everyone;
-  rw_channel main;
-  rw_channel bulk;
+  SLIST_ENTRY(rw_member) all_members;
+  rw_member_session main;
+  rw_member_session bulk;
   bool bulk_invited;
   rw_address origin; /* of the stream that it joined on */
 
   STAILQ_ENTRY(rw_member) table_updates;
-  bool untold; /* it is among the job's table updates */
+  bool update_pending; /* it is among the job's table updates */
 
   SLIST_ENTRY(rw_member) changes;
-  bool changed;   /* since the last save */
-  bool returning; /* it may be on its way from another coordinator */
+  bool changed;      /* since the last save */
+  bool reconnecting; /* it may be on its way from another coordinator */
 
   rw_pulse pulse;
   rw_progress progress;
@@ -74,11 +74,11 @@ struct rw_job {
   upb_Arena *arena;     /* holds the two tables */
   upb_strtable by_name; /* the latest process of each name */
   upb_inttable by_incarnation;
-  SLIST_HEAD(, rw_member) everyone;
+  SLIST_HEAD(, rw_member) all_members;
   /* The latest process of each name again, in the order that ranks are given in. The first seats
    * are the ranks that the job started with. NULL where nothing is known yet. */
-  rw_member **seats;
-  int32_t seat_count;
+  rw_member **slots;
+  int32_t slot_count;
   int32_t present; /* processes that have joined, and are not gone */
 
   /* The current generation; or, while that is 0, the workers that have joined. */
@@ -102,7 +102,7 @@ struct rw_job {
   char progress_name[RW_MAX_NAME + 1];
 
   STAILQ_HEAD(, rw_member) table_updates; /* those whose change the others have yet to hear of */
-  int32_t news_debt;
+  int32_t update_debt;
   rw_memo regroup_memo;
   rw_memo obstacle_memo;
 
@@ -111,7 +111,7 @@ struct rw_job {
   bool join_overdue;
 
   LIST_HEAD(, rw_round) rounds;
-  rw_time last_stir; /* when it was last plain that the job is not stuck */
+  rw_time last_activity; /* when it was last plain that the job is not stuck */
   TAILQ_HEAD(, rw_failed_round) failed_rounds; /* the oldest first */
   int32_t failed_round_count;
   bool out_of_step; /* there were too many to keep, so collectives fail until a regroup */
@@ -127,7 +127,8 @@ struct rw_job {
   struct rw_journal *journal; /* NULL unless it is durable */
   SLIST_HEAD(, rw_member) changed_members;
   SLIST_HEAD(, rw_entry) changed_entries;
-  rw_time homecoming; /* until then, silence is not held against those that are returning; or 0 */
+  rw_time reconnect_deadline; /* until then, silence is not held against those that are returning;
+                                 or 0 */
 };
 
 /* What a process that joins late costs the store's quota, since the job remembers it to the end. */
@@ -143,17 +144,18 @@ rw_member *rw_member_named(const rw_job *job, const char *name);
 void rw_member_set_state(rw_job *job, rw_member *member, rw_worker_state state, const char *cause);
 /* Moves every live member to COMPLETED. They hear of it from their last round. */
 void rw_job_complete(rw_job *job);
-void rw_member_attach(rw_job *job, rw_member *member, rw_channel *channel, rw_job_stream *line);
+void rw_member_attach(rw_job *job, rw_member *member, rw_member_session *session,
+                      rw_job_stream *stream);
 /* A message has come on its main line. `beat` is NULL unless it was one. */
 void rw_member_beat(rw_job *job, rw_member *member, const rankwire_v1_Beat *beat);
 /* Reports to the output, for the record. */
-void rw_member_record(rw_job *job, const rw_member *member, rw_worker_event event);
+void rw_member_report(rw_job *job, const rw_member *member, rw_worker_event event);
 /* Something of it that a durable job saves has changed. */
-void rw_member_touch(rw_job *job, rw_member *member);
+void rw_member_mark_changed(rw_job *job, rw_member *member);
 /* It belonged to the job under another coordinator, and has no stream yet. */
-void rw_member_expect_back(rw_job *job, rw_member *member);
+void rw_member_await_reconnect(rw_job *job, rw_member *member);
 /* Forgets its messages, and hangs up on it. */
-void rw_member_cut_off(rw_job *job, rw_member *member);
+void rw_member_disconnect(rw_job *job, rw_member *member);
 
 static inline bool rw_member_is_candidate(const rw_member *member) {
   return member != NULL && member->row.info.rank == RW_NO_RANK &&
@@ -175,7 +177,7 @@ rw_draft rw_draft_response(uint64_t id, rankwire_v1_Response **response);
 /* Each of these ends the draft. An encoded message is in flight for as long as it lasts. */
 rw_buffer *rw_draft_encode(rw_job *job, rw_draft draft);
 /* For a message that is not counted. */
-void rw_draft_send_once(rw_job *job, rw_job_stream *line, rw_draft draft);
+void rw_draft_send_once(rw_job *job, rw_job_stream *stream, rw_draft draft);
 /* For a Response. */
 void rw_draft_send(rw_job *job, rw_member *member, rw_draft draft);
 /* For one that must keep its place among the news, however large it is. */
@@ -183,7 +185,7 @@ void rw_draft_send_main(rw_job *job, rw_member *member, rw_draft draft);
 void rw_draft_broadcast(rw_job *job, rw_draft draft);
 
 /* For a message that was kept, or is not counted. */
-void rw_job_send(rw_job *job, rw_job_stream *line, rw_buffer *message);
+void rw_job_send(rw_job *job, rw_job_stream *stream, rw_buffer *message);
 
 /* Success if `failure` is NULL. */
 void rw_member_respond(rw_job *job, rw_member *member, uint64_t id, const rw_error *failure);
@@ -211,7 +213,7 @@ RW_MUST_USE rw_status rw_job_serve(rw_job *job, rw_member *member,
 
 /* admission.c */
 
-void rw_job_admit(rw_job *job, rw_job_stream *line, const rankwire_v1_Hello *hello);
+void rw_job_admit(rw_job *job, rw_job_stream *stream, const rankwire_v1_Hello *hello);
 
 /* In the rest, a function that takes a request answers it, now or later, unless it fails. One that
  * withdraws or describes a request returns whether that was waiting there. */
@@ -234,9 +236,8 @@ RW_MUST_USE rw_status rw_generation_check(const rw_job *job, const rw_member *me
 
 RW_MUST_USE rw_status rw_rounds_arrive(rw_job *job, rw_member *member, uint64_t id,
                                        const rankwire_v1_Arrival *arrival, rw_error *error);
-RW_MUST_USE rw_status rw_rounds_abstain(rw_job *job, rw_member *member, uint64_t id,
-                                        const rankwire_v1_CollectiveAbort *abstention,
-                                        rw_error *error);
+RW_MUST_USE rw_status rw_rounds_abort(rw_job *job, rw_member *member, uint64_t id,
+                                      const rankwire_v1_CollectiveAbort *aborted, rw_error *error);
 bool rw_rounds_withdraw(rw_job *job, rw_member *member, uint64_t id);
 bool rw_rounds_describe(const rw_job *job, const rw_member *member, uint64_t id, rw_error *answer);
 /* Ends the rounds that no longer can end well, or now have: `member` is gone, or is regrouping. */
@@ -274,5 +275,5 @@ void rw_store_fail_waits(rw_job *job, rw_member *member, unsigned which, rw_time
 /* hopeless_waits.c */
 
 /* The member has handled or made a call. */
-void rw_hopeless_waits_note_call(rw_job *job, const rw_member *member);
-void rw_hopeless_waits_tick(rw_job *job);
+void rw_deadlocks_on_call(rw_job *job, const rw_member *member);
+void rw_deadlocks_tick(rw_job *job);
