@@ -1,3 +1,4 @@
+/* Counts what each job and tenant uses, and checks it against the quotas. */
 #include "server/quota.h"
 
 #include <inttypes.h>
@@ -5,6 +6,7 @@
 #include <stdatomic.h>
 #include <stdio.h>
 
+#include "common/base/assert.h"
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
@@ -12,8 +14,8 @@
 struct rw_usage {
   atomic_size_t references;
   rw_usage *parent;      /* itself, for a tenant's */
-  rw_usage *etcd_budget; /* a tenant's, with etcd */
-  uint64_t etcd_quota;   /* a ceiling's */
+  rw_usage *etcd_budget; /* of a tenant, if the coordinator has etcd */
+  uint64_t etcd_quota;   /* of the etcd budget itself */
   char tenant[RW_MAX_NAME + 1];
   rw_quotas quotas;
   _Atomic uint64_t used[RW_QUOTAS];
@@ -65,7 +67,7 @@ rw_usage *rw_usage_create_child(rw_usage *parent) {
   return child;
 }
 
-/* etcd holds both of these, and while they are rewritten two and a half times. */
+/* The quotas whose bytes are in etcd, which holds up to 2.5 times as much during a rewrite. */
 static const rw_quota stored[] = {RW_QUOTA_STORE_BYTES, RW_QUOTA_BYTES_IN_FLIGHT};
 
 rw_usage *rw_usage_create_etcd_budget(uint64_t etcd_quota) {
@@ -161,8 +163,9 @@ void rw_usage_add(rw_usage *usage, rw_quota quota, int64_t amount) {
     usage->used[quota] += (uint64_t)amount;
   }
   uint64_t before = atomic_fetch_add(&usage->parent->used[quota], (uint64_t)amount);
+  RW_ASSERT(amount >= 0 || before >= (uint64_t)-amount);
   if (usage->parent->etcd_budget != NULL) {
-    /* A tenant's overdraft must not take the others' room. */
+    /* What a tenant uses beyond its limit must not take the others' room. */
     uint64_t limit = usage->quotas.limits[quota];
     usage->parent->etcd_budget->used[quota] +=
         RW_MIN(before + (uint64_t)amount, limit) - RW_MIN(before, limit);

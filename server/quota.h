@@ -29,12 +29,13 @@ rw_quotas rw_quotas_of_own_coordinator(void);
 
 typedef struct rw_usage rw_usage;
 
-/* Each gives a reference. What a part is charged counts in its whole too, whose limits hold. */
+/* Each gives a reference. A child, such as a job's, also counts in its parent, whose limits hold.
+ */
 rw_usage *rw_usage_create(const char *tenant, const rw_quotas *limits);
 rw_usage *rw_usage_create_child(rw_usage *parent);
 /* The room that all tenants share in an etcd with this limit on its database. */
 rw_usage *rw_usage_create_etcd_budget(uint64_t etcd_quota);
-/* Before a tenant's meter is used. It then gets half of that room at most. */
+/* Call it before anything is charged to `tenant`, which then gets half of that room at most. */
 void rw_usage_share_etcd_budget(rw_usage *tenant, rw_usage *etcd_budget);
 
 rw_usage *rw_usage_ref(rw_usage *usage);

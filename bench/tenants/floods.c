@@ -1,3 +1,4 @@
+/* Builds the messages of each kind of flood. */
 #include "bench/tenants/floods.h"
 
 #include <inttypes.h>

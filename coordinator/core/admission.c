@@ -1,12 +1,8 @@
-/* Who gets a place in the job, and who may resume one. */
+/* Answers a Hello: lets a new worker join, resumes a known one's session, or refuses it. */
 #include <string.h>
 
-#include "common/base/error.h"
-#include "common/base/memory.h"
-#include "common/base/message.h"
 #include "common/base/text.h"
 #include "common/membership/features.h"
-#include "common/membership/wire.h"
 #include "coordinator/core/job_internal.h"
 
 static void welcome(rw_job *job, rw_member *member, rw_member_session *session,
@@ -22,7 +18,7 @@ static void welcome(rw_job *job, rw_member *member, rw_member_session *session,
   rankwire_v1_Welcome_set_version(message, rw_view(RW_VERSION));
   rankwire_v1_Welcome_set_features(message, RW_FEATURES);
   rw_job_describe_pace(job, rankwire_v1_Welcome_mutable_pace(message, draft.arena));
-  rw_draft_send_once(job, stream, draft);
+  rw_draft_send_once(job, stream, draft, job->output.send);
   const rw_kept_message *kept = NULL;
   STAILQ_FOREACH (kept, &session->base.kept, next) {
     rw_job_send(job, stream, kept->message);
@@ -55,18 +51,16 @@ static rw_status check_run(const rw_job *job, const rankwire_v1_Hello *hello, co
   if (rankwire_v1_Hello_bulk(hello)) {
     return rw_fail(error, RW_UNAVAILABLE, "worker \"%s\" has not joined yet", name);
   }
-  if (rw_job_has_ended(job)) {
-    return rankwire_v1_Hello_join_running(hello)
-               ? rw_fail(error, RW_ABORTED, "the job has ended")
-               : rw_fail(error, RW_UNAVAILABLE, "the last run of the job is still ending");
+  if (rw_job_has_ended(job) && rankwire_v1_Hello_join_running(hello)) {
+    return rw_fail(error, RW_ABORTED, "the job has ended");
   }
-  if (job->failure != NULL && job->config.reusable) {
+  if (rw_job_has_ended(job) || (job->failure != NULL && job->config.reusable)) {
     return rw_fail(error, RW_UNAVAILABLE, "the last run of the job is still ending");
   }
   return job->failure == NULL ? RW_OK : rw_fail_with(error, job->failure);
 }
 
-/* Whether a process of this name is a replacement. */
+/* Whether a new process with this member's name would be its replacement. */
 static bool is_vacant(const rw_member *namesake) {
   return namesake != NULL && (namesake->row.info.state == RW_LOST || !namesake->had_rank);
 }
@@ -245,7 +239,7 @@ static void join(rw_job *job, rw_job_stream *stream, const rw_worker_row *row) {
   bool from_table = job->config.workers != NULL;
   rw_member *member = from_table ? job->slots[row->info.rank] : rw_member_add(job, row);
   member->row.incarnation = row->incarnation;
-  upb_inttable_insert(&job->by_incarnation, row->incarnation, upb_value_ptr(member), job->arena);
+  rw_map_put(&job->by_incarnation, RW_ID_KEY(row->incarnation), member);
   job->present++;
   member->late = late;
   rw_usage_add(job->config.usage, RW_QUOTA_STORE_BYTES, late ? RW_MEMBER_FOOTPRINT : 0);
@@ -260,7 +254,7 @@ static void join(rw_job *job, rw_job_stream *stream, const rw_worker_row *row) {
   rw_member_set_state(job, member, late ? RW_UNINITED : RW_RUNNING, "");
 }
 
-static rw_status admit(rw_job *job, rw_job_stream *stream, const rankwire_v1_Hello *hello,
+rw_status rw_job_admit(rw_job *job, rw_job_stream *stream, const rankwire_v1_Hello *hello,
                        rw_error *error) {
   const rankwire_v1_Worker *worker = rankwire_v1_Hello_worker(hello);
   if (worker == NULL || rankwire_v1_Worker_incarnation(worker) == 0) {
@@ -281,11 +275,4 @@ static rw_status admit(rw_job *job, rw_job_stream *stream, const rankwire_v1_Hel
   row.info.rank = late ? RW_NO_RANK : row.info.rank;
   join(job, stream, &row);
   return RW_OK;
-}
-
-void rw_job_admit(rw_job *job, rw_job_stream *stream, const rankwire_v1_Hello *hello) {
-  rw_error error;
-  if (admit(job, stream, hello, &error) != RW_OK) {
-    rw_job_refuse(job, stream, &error);
-  }
 }

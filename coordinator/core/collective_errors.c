@@ -1,7 +1,6 @@
-/* Why a round cannot end, or has not yet. */
+/* The errors of a collective that cannot complete, or has timed out. */
 #include <stdio.h>
 
-#include "common/base/error.h"
 #include "coordinator/core/collective_rounds.h"
 
 typedef struct location {
@@ -29,6 +28,7 @@ static rw_status fail_apart(location one, location other, rw_error *error) {
 }
 
 static rw_rank first_arrived(const rw_round *round) {
+  RW_ASSERT(round->arrivals > 0);
   rw_rank rank = 0;
   while (round->by_rank[rank].request == 0) {
     rank++;

@@ -1,10 +1,6 @@
-/* Waits that end when every member has arrived: barriers, gathers and their kin. */
-
+/* Serves barriers, gathers, broadcasts and the other waits that end when every member arrives. */
 #include "coordinator/core/collective_rounds.h"
 
-#include "common/base/error.h"
-#include "common/base/memory.h"
-#include "common/base/message.h"
 #include "common/base/text.h"
 #include "coordinator/core/failed_collectives.h"
 
@@ -31,8 +27,8 @@ static size_t footprint(const rw_job *job) {
   return sizeof(rw_round) + ((size_t)job->size * sizeof(rw_round_entry));
 }
 
-/* No quota keeps a job from starting, regrouping or shutting down. Those rounds have no name, so a
- * worker waits in two at most. */
+/* Only collectives count against quotas, so that a job can always start, regroup and shut down. The
+ * other rounds have no name, so a worker waits in two of them at most. */
 static bool is_collective(int32_t kind) { return kind < rankwire_v1_Arrival_READY; }
 
 static void charge(rw_job *job, const rw_round *round, int64_t arrivals, int64_t bytes) {
@@ -42,6 +38,7 @@ static void charge(rw_job *job, const rw_round *round, int64_t arrivals, int64_t
 }
 
 static void vacate(rw_job *job, rw_round *round, rw_round_entry *at) {
+  RW_ASSERT(at->request != 0 && round->arrivals > 0);
   charge(job, round, -1, -(int64_t)rw_buffer_size(at->value));
   round->arrivals--;
   round->main_threads -= at->main_thread;
@@ -67,14 +64,10 @@ static void end_round(rw_job *job, rw_round *round, rw_buffer *result, const rw_
 }
 
 void rw_rounds_fail(rw_job *job, const rw_error *error) {
-  for (rw_round *round = LIST_FIRST(&job->rounds); round != NULL;) {
-    rw_round *following = LIST_NEXT(round, rounds);
+  LIST_FOREACH_SAFE (round, &job->rounds, rounds) {
     end_round(job, round, NULL, error);
-    round = following;
   }
 }
-
-void rw_rounds_clear(rw_job *job) { rw_rounds_fail(job, NULL); }
 
 static rw_buffer *encode_result(rw_job *job, const rw_round *round, bool *had_calls) {
   rw_bytes *values = gpr_malloc((size_t)job->size * sizeof *values);
@@ -295,7 +288,7 @@ rw_status rw_rounds_abort(rw_job *job, rw_member *member, uint64_t id,
   RW_TRY(rw_generation_check(job, member, rankwire_v1_CollectiveAbort_generation(aborted), error));
   RW_TRY(check_name(rankwire_v1_Arrival_BARRIER, name, error));
   if (!rankwire_v1_CollectiveAbort_has_failure(aborted)) {
-    return rw_fail(error, RW_INVALID_ARGUMENT, "the abstention gives no cause");
+    return rw_fail(error, RW_INVALID_ARGUMENT, "the abort gives no cause");
   }
   rw_round *round = find_by_name(job, rankwire_v1_Arrival_BARRIER, name);
   RW_TRY(check_not_arrived(round, rank, error));
@@ -356,14 +349,12 @@ bool rw_rounds_withdraw(rw_job *job, rw_member *member, uint64_t id) {
 void rw_rounds_review(rw_job *job, rw_member *member) {
   rw_round *shutdown = NULL;
   rw_error error;
-  for (rw_round *round = LIST_FIRST(&job->rounds); round != NULL;) {
-    rw_round *following = LIST_NEXT(round, rounds);
+  LIST_FOREACH_SAFE (round, &job->rounds, rounds) {
     if (rw_round_check_feasible(job, round->group, &error) != RW_OK) {
       end_round(job, round, NULL, &error);
     } else if (round->group == rankwire_v1_Arrival_SETTLE) {
       shutdown = round;
     }
-    round = following;
   }
   if (shutdown == NULL) {
     return;
@@ -385,12 +376,10 @@ void rw_rounds_check_stuck(rw_job *job) {
   if (rw_round_check_apart(job, &error) == RW_OK) {
     return;
   }
-  /* A shutdown waits on: the others will get there once they have their error. */
-  for (rw_round *round = LIST_FIRST(&job->rounds); round != NULL;) {
-    rw_round *following = LIST_NEXT(round, rounds);
+  /* A shutdown keeps waiting: the others will join it once they have their error. */
+  LIST_FOREACH_SAFE (round, &job->rounds, rounds) {
     if (round->group != rankwire_v1_Arrival_SETTLE) {
       end_round(job, round, NULL, &error);
     }
-    round = following;
   }
 }

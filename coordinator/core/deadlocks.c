@@ -1,11 +1,9 @@
-/* Ending the waits, for a key or for more workers, that nobody is left to end.
+/* Fails the waits, for a key or for more workers, that no remaining worker can satisfy.
  *
  * The coordinator cannot see a worker's other threads, nor a process that somebody starts by hand.
- * So a wait fails only after it has looked hopeless for a grace period. */
+ * So a wait fails only after it has looked deadlocked for a grace period. */
 #include <stdio.h>
 
-#include "common/base/error.h"
-#include "common/base/memory.h"
 #include "coordinator/core/collective_rounds.h"
 
 /* Long enough for several heartbeats, which say whether a worker is busy. */
@@ -49,8 +47,8 @@ static const rw_round *find_shutdown(const rw_job *job) {
   return round;
 }
 
-/* The waits that look hopeless, as a set of RW_WAIT_ bits. While every member is still at work,
- * none does: a thread that we cannot see is the likelier explanation. */
+/* The waits that look deadlocked, as a set of RW_WAIT_ bits. None does until a member is gone,
+ * regrouping or shutting down: before that, a thread that we cannot see may well set the key. */
 static unsigned find_deadlocked_store_waits(const rw_job *job) {
   if (job->lost + job->completed + job->regrouping == 0 && find_shutdown(job) == NULL) {
     return 0;
@@ -156,6 +154,7 @@ static void review_regroups(rw_job *job) {
 }
 
 void rw_deadlocks_tick(rw_job *job) {
+  rw_rounds_check_stuck(job);
   if (job->generation == 0) {
     job->store_viable_at = job->regroup_viable_at = job->watch.awake;
     return;

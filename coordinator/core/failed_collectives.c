@@ -1,8 +1,5 @@
+/* Remembers a collective that failed on one member, until the others have called it. */
 #include "coordinator/core/failed_collectives.h"
-
-#include "common/base/error.h"
-#include "common/base/memory.h"
-#include "common/base/message.h"
 
 enum { MAX_FAILED_ROUNDS = 1024 };
 
@@ -20,10 +17,8 @@ static void forget(rw_job *job, rw_failed_round *round) {
 }
 
 void rw_failed_rounds_clear(rw_job *job) {
-  for (rw_failed_round *round = TAILQ_FIRST(&job->failed_rounds); round != NULL;) {
-    rw_failed_round *following = TAILQ_NEXT(round, order);
+  TAILQ_FOREACH_SAFE (round, &job->failed_rounds, order) {
     forget(job, round);
-    round = following;
   }
   job->out_of_step = false;
 }

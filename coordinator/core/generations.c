@@ -1,8 +1,6 @@
-/* Agreeing on who is in the job: at its start, and at each regroup. */
+/* Forms each generation, which gives the workers their ranks: at the start, and at each regroup. */
 #include <inttypes.h>
 
-#include "common/base/error.h"
-#include "common/base/memory.h"
 #include "coordinator/core/failed_collectives.h"
 
 static bool has_rank(const rw_member *member) { return member->row.info.rank != RW_NO_RANK; }
@@ -12,6 +10,7 @@ static bool is_waiting(const rw_member *member) {
 }
 
 static void end_wait(rw_job *job, rw_member *member, const rw_error *failure) {
+  RW_ASSERT(is_waiting(member) && job->waiting > 0);
   rw_member_respond(job, member, member->regroup.id, failure);
   member->regroup.id = 0;
   member->regroup.stamp = ++job->last_stamp;
@@ -37,7 +36,7 @@ static void fail_join(rw_job *job, const rw_error *error) {
   fail_waits(job, false, job->failure);
 }
 
-/* How many workers the most demanding of those that wait wants. */
+/* The highest min_workers among those that wait. */
 static int32_t count_wanted(const rw_job *job) {
   int32_t wanted = 1;
   for (int32_t slot = 0; slot < job->slot_count; slot++) {
@@ -71,6 +70,7 @@ static void form(rw_job *job, int32_t size) {
       job->members[job->size++] = member;
     }
   }
+  RW_ASSERT(job->size == size);
   job->generation++;
   job->lost = 0;
   job->completed = 0;
@@ -215,14 +215,14 @@ void rw_regroup_fail_short(rw_job *job, int32_t possible, int32_t most, const ch
   }
 }
 
-/* The launcher will start another in its place. */
+/* Frees its rank and name before the first generation, for the launcher to start another. */
 static void vacate(rw_job *job, rw_member *member) {
   rw_worker_info *info = &member->row.info;
   job->lost -= info->state == RW_LOST;
   job->completed -= info->state == RW_COMPLETED;
   job->members[info->rank] = NULL;
   info->rank = RW_NO_RANK;
-  upb_strtable_remove(&job->by_name, info->name, NULL);
+  rw_map_remove(&job->by_name, RW_TEXT_KEY(info->name));
 }
 
 void rw_regroup_member_gone(rw_job *job, rw_member *member) {

@@ -1,22 +1,25 @@
-/* A job's life, and the requests that come in. */
-#include "common/base/error.h"
-#include "common/base/memory.h"
-#include "common/base/message.h"
+/* Creates, ticks and destroys a job, and dispatches each message from a worker. */
 #include "coordinator/core/failed_collectives.h"
 #include "coordinator/core/journal.h"
+
+rw_status rw_job_check_world_size(int32_t size, rw_error *error) {
+  return size >= 1 && size <= RW_MAX_WORLD
+             ? RW_OK
+             : rw_fail(error, RW_INVALID_ARGUMENT, "a job has 1 to %d workers, not %d",
+                       RW_MAX_WORLD, size);
+}
+
+rw_status rw_job_fail_for_memory(rw_error *error) {
+  return rw_fail(error, RW_RESOURCE_EXHAUSTED, "the coordinator is out of memory");
+}
 
 rw_job *rw_job_create(const rw_job_config *config, const rw_job_output *output) {
   rw_job *job = RW_NEW(rw_job);
   job->config = *config;
   job->output = *output;
-  job->arena = rw_arena_create();
-  upb_strtable_init(&job->by_name, 8, job->arena);
-  upb_inttable_init(&job->by_incarnation, job->arena);
   job->size = config->world_size;
-  job->slot_count = job->size;
   job->members = (rw_member **)gpr_zalloc((size_t)job->size * sizeof(rw_member *));
-  job->slots = (rw_member **)gpr_zalloc((size_t)job->size * sizeof(rw_member *));
-  rw_usage_add(config->usage, RW_QUOTA_WORKERS, job->size);
+  rw_job_grow_slots(job, job->size);
   job->first_lost = RW_NO_RANK;
   STAILQ_INIT(&job->table_updates);
   TAILQ_INIT(&job->failed_rounds);
@@ -35,7 +38,7 @@ rw_job *rw_job_create(const rw_job_config *config, const rw_job_output *output) 
 }
 
 void rw_job_destroy(rw_job *job) {
-  rw_rounds_clear(job);
+  rw_rounds_fail(job, NULL);
   rw_failed_rounds_clear(job);
   rw_job_clear_store(job);
   while (!SLIST_EMPTY(&job->all_members)) {
@@ -49,8 +52,17 @@ void rw_job_destroy(rw_job *job) {
   free((void *)job->members);
   free((void *)job->slots);
   free(job->failure);
-  upb_Arena_Free(job->arena);
+  rw_map_clear(&job->by_name);
+  rw_map_clear(&job->by_incarnation);
   free(job);
+}
+
+rw_time rw_job_tick(rw_job *job, rw_time now) {
+  rw_watch_tick(&job->watch, now);
+  rw_loss_detection_tick(job);
+  rw_table_updates_tick(job);
+  rw_deadlocks_tick(job);
+  return job->watch.period;
 }
 
 static void record_refusal(rw_job *job, rw_job_stream *stream, const rw_error *reason) {
@@ -124,10 +136,8 @@ static void send_beat(rw_job *job, rw_job_stream *stream) {
   rankwire_v1_Beat *beat = rankwire_v1_ToWorker_mutable_beat(draft.message, draft.arena);
   rankwire_v1_Beat_set_received(beat, rw_journal_report(job, stream->session));
   rw_job_describe_pace(job, rankwire_v1_Beat_mutable_pace(beat, draft.arena));
-  rw_buffer *message = rw_draft_encode(job, draft);
-  (job->config.durable ? job->output.send_now : job->output.send)(job->output.context, stream,
-                                                                  message);
-  rw_buffer_unref(message);
+  rw_draft_send_once(job, stream, draft,
+                     job->config.durable ? job->output.send_now : job->output.send);
 }
 
 static void fail_request(rw_job *job, rw_job_stream *stream, uint64_t id, const rw_error *reason) {
@@ -199,7 +209,9 @@ void rw_job_receive(rw_job *job, rw_job_stream *stream, const rankwire_v1_FromWo
   const rankwire_v1_Request *request = rankwire_v1_FromWorker_request(message);
   rw_error error;
   if (member == NULL && rankwire_v1_FromWorker_has_hello(message)) {
-    rw_job_admit(job, stream, rankwire_v1_FromWorker_hello(message));
+    if (rw_job_admit(job, stream, rankwire_v1_FromWorker_hello(message), &error) != RW_OK) {
+      rw_job_refuse(job, stream, &error);
+    }
     return;
   }
   if (member == NULL || rankwire_v1_FromWorker_has_hello(message) ||
@@ -228,6 +240,7 @@ void rw_job_receive(rw_job *job, rw_job_stream *stream, const rankwire_v1_FromWo
 
 void rw_job_decline(rw_job *job, rw_job_stream *stream, uint64_t id, size_t size,
                     const rw_error *reason) {
+  RW_ASSERT(stream->member != NULL);
   if (rw_session_receive(&stream->session->base, size)) {
     send_beat(job, stream);
   }

@@ -1,22 +1,13 @@
+/* Keeps a durable job's unanswered requests, so that a save can include them. */
 #include "coordinator/core/journal.h"
 
-#include <search.h>
-
-#include "common/base/memory.h"
-#include "common/base/message.h"
-
-static void begin_blobs(rw_journal *journal) {
-  journal->arena = rw_arena_create();
-  upb_strtable_init(&journal->blob_numbers, 8, journal->arena);
-  upb_inttable_init(&journal->by_serial, journal->arena);
-}
+#define WAIT_KEY(member, id) ((rw_key){(uint64_t[]){(member)->serial, (id)}, 2 * sizeof(uint64_t)})
 
 rw_journal *rw_journal_create(void) {
   rw_journal *journal = RW_NEW(rw_journal);
   journal->is_new = true;
   TAILQ_INIT(&journal->waits);
   TAILQ_INIT(&journal->ended_waits);
-  begin_blobs(journal);
   return journal;
 }
 
@@ -26,15 +17,13 @@ void rw_journal_forget_blobs(rw_journal *journal) {
   }
   free((void *)journal->blobs);
   journal->blobs = NULL;
-  upb_Arena_Free(journal->arena);
-  begin_blobs(journal);
+  rw_map_clear(&journal->blob_numbers);
+  rw_map_clear(&journal->by_serial);
 }
 
 void rw_journal_forget_ended_waits(rw_journal *journal) {
-  for (rw_wait *wait = TAILQ_FIRST(&journal->ended_waits); wait != NULL;) {
-    rw_wait *following = TAILQ_NEXT(wait, order);
+  TAILQ_FOREACH_SAFE (wait, &journal->ended_waits, order) {
     free(wait);
-    wait = following;
   }
   TAILQ_INIT(&journal->ended_waits);
 }
@@ -44,30 +33,21 @@ void rw_journal_destroy(rw_job *job) {
   if (journal == NULL) {
     return;
   }
-  tdestroy(journal->wait_index, free);
+  rw_map_clear(&journal->wait_index);
+  TAILQ_CONCAT(&journal->ended_waits, &journal->waits, order);
   rw_journal_forget_ended_waits(journal);
   rw_journal_forget_blobs(journal);
-  upb_Arena_Free(journal->arena);
   free(journal);
-}
-
-static int compare_waits(const void *left, const void *right) {
-  const rw_wait *a = left;
-  const rw_wait *b = right;
-  if (a->member != b->member) {
-    return a->member->serial < b->member->serial ? -1 : 1;
-  }
-  return (a->id > b->id) - (a->id < b->id);
 }
 
 rw_wait *rw_journal_add_wait(rw_job *job, rw_member *member, uint64_t id, upb_StringView request) {
   rw_journal *journal = job->journal;
-  rw_wait *wait = gpr_malloc(sizeof *wait + request.size + 1);
-  *wait = (rw_wait){.member = member, .id = id, .size = request.size};
-  if (*(rw_wait **)tsearch(wait, &journal->wait_index, compare_waits) != wait) {
-    free(wait);
+  if (rw_map_get(&journal->wait_index, WAIT_KEY(member, id)) != NULL) {
     return NULL;
   }
+  rw_wait *wait = gpr_malloc(sizeof *wait + request.size + 1);
+  *wait = (rw_wait){.member = member, .id = id, .size = request.size};
+  rw_map_put(&journal->wait_index, WAIT_KEY(member, id), wait);
   rw_view_to_string(wait->request, request.size + 1, request);
   TAILQ_INSERT_TAIL(&journal->waits, wait, order);
   return wait;
@@ -87,7 +67,7 @@ void rw_journal_end_request(rw_job *job, const rankwire_v1_Request *request) {
   }
   upb_Arena *arena = rw_arena_create();
   upb_StringView bytes;
-  /* What is left, the round or the store has charged. */
+  /* Unknown fields are dropped, since no quota was charged for them. */
   bytes.data =
       rankwire_v1_Request_serialize_ex(request, kUpb_EncodeOption_SkipUnknown, arena, &bytes.size);
   rw_journal_add_wait(job, journal->requester, journal->request_id, bytes);
@@ -103,17 +83,15 @@ void rw_journal_answer(rw_job *job, rw_member *member, uint64_t id) {
   if (journal->requester == member && journal->request_id == id) {
     journal->requester = NULL;
   }
-  rw_wait wanted = {.member = member, .id = id};
-  rw_wait *const *found = (rw_wait *const *)tfind(&wanted, &journal->wait_index, compare_waits);
-  if (found == NULL) {
+  rw_wait *wait = rw_map_get(&journal->wait_index, WAIT_KEY(member, id));
+  if (wait == NULL) {
     return;
   }
-  rw_wait *wait = *found;
-  tdelete(wait, &journal->wait_index, compare_waits);
+  rw_map_remove(&journal->wait_index, WAIT_KEY(member, id));
   TAILQ_REMOVE(&journal->waits, wait, order);
   if (wait->saved) {
     rw_wait *ended = RW_NEW(rw_wait);
-    *ended = wanted;
+    *ended = (rw_wait){.member = member, .id = id};
     TAILQ_INSERT_TAIL(&journal->ended_waits, ended, order);
     rw_member_mark_changed(job, member);
   }

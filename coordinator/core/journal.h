@@ -1,4 +1,4 @@
-/* What a durable job keeps track of, to save it. For any other job these functions do nothing. */
+/* What a durable job keeps between saves. For any other job these functions do nothing. */
 #pragma once
 
 #include "coordinator/core/job_internal.h"
@@ -20,28 +20,27 @@ typedef struct rw_journal {
   uint64_t commits;
   bool is_new; /* it has been neither saved nor restored */
 
-  void *wait_index; /* a tree of <search.h> */
+  rw_map wait_index; /* by the member's serial and the request's id */
   TAILQ_HEAD(rw_wait_list, rw_wait) waits;
   struct rw_wait_list ended_waits; /* that were saved; without their requests */
   rw_member *requester;            /* of the request that is being served, until it is answered */
   uint64_t request_id;
 
   /* Since the last whole save. */
-  upb_Arena *arena;
-  upb_strtable blob_numbers; /* by digest */
+  rw_map blob_numbers; /* by digest */
   uint64_t blob_count;
 
   /* While it is being restored. */
-  upb_inttable by_serial;
+  rw_map by_serial;
   rw_buffer **blobs;
 } rw_journal;
 
 rw_journal *rw_journal_create(void);
 void rw_journal_destroy(rw_job *job);
-/* Frees `blobs`, and the tables. */
+/* Frees `blobs`, and clears `blob_numbers` and `by_serial`. */
 void rw_journal_forget_blobs(rw_journal *journal);
 
-/* Around the serving of a request. */
+/* Around rw_job_serve. A request that is not answered in between becomes an rw_wait. */
 void rw_journal_begin_request(rw_job *job, rw_member *member, const rankwire_v1_Request *request);
 void rw_journal_end_request(rw_job *job, const rankwire_v1_Request *request);
 void rw_journal_answer(rw_job *job, rw_member *member, uint64_t id);
@@ -53,7 +52,7 @@ void rw_journal_forget_ended_waits(rw_journal *journal);
 /* The count of received messages that a Beat may confirm: those that no takeover can undo. */
 uint64_t rw_journal_report(const rw_job *job, rw_member_session *session);
 
-/* entries.c */
+/* store_persistence.c */
 
 void rw_entries_save(rw_job *job, bool whole, rankwire_storage_Job *saved, upb_Arena *arena);
 RW_MUST_USE rw_status rw_entries_restore(rw_job *job, const rankwire_storage_Job *saved,

@@ -1,6 +1,5 @@
+/* Builds the "missing ranks" message of a wait that timed out. */
 #include "coordinator/core/missing_ranks.h"
-
-#include <stdbool.h>
 
 #include "common/base/error.h"
 

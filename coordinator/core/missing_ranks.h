@@ -1,5 +1,5 @@
-/* Whom a wait that timed out should blame. Workers that share a timeout withdraw one after the
- * other, and the last of them must not blame the first. */
+/* The ranks that had not arrived when a wait timed out, for its error message. Workers that share a
+ * timeout withdraw one after the other, and the last of them must not name the first as missing. */
 #pragma once
 
 #include "common/base/clock.h"
@@ -7,9 +7,9 @@
 
 /* Stamps put arrivals and withdrawals in order. Start from {.since = ...}. */
 typedef struct rw_missing_ranks {
-  uint64_t since; /* the stamp of the asker's arrival */
+  uint64_t since; /* the stamp of the arrival that timed out */
   rw_rank_list missing;
-  rw_rank_list gave_up; /* they were there while the asker was */
+  rw_rank_list gave_up; /* ranks that arrived, and withdrew after `since` */
 } rw_missing_ranks;
 
 /* `withdrew` is the stamp of that worker's last withdrawal, or 0. */
@@ -19,8 +19,8 @@ void rw_missing_ranks_add(rw_missing_ranks *absent, rw_rank rank, uint64_t withd
 void rw_missing_ranks_describe(const rw_missing_ranks *absent, int32_t expected, const char *verb,
                                rw_error *error);
 
-/* Finding whom to blame takes a look at every rank, and every rank may ask. So a large job gives
- * the same answer until its next tick. Start from {0}. */
+/* A cached error. Finding the ranks to name means reading every rank, and every rank may ask, so a
+ * large job gives the same answer until its next tick. Start from {0}. */
 typedef struct rw_memo {
   int64_t subject; /* never 0 once it holds an answer */
   rw_time at;

@@ -1,9 +1,7 @@
-/* The messages that a job sends. */
+/* Encodes a job's messages and its status, charges them to its quota, and sends them. */
 #include <string.h>
 
 #include "common/base/buffer.h"
-#include "common/base/message.h"
-#include "common/membership/wire.h"
 #include "coordinator/core/journal.h"
 
 rw_draft rw_draft_begin(void) {
@@ -17,7 +15,7 @@ static rw_buffer *encode(rw_draft draft) {
 
 rw_buffer *rw_draft_encode(rw_job *job, rw_draft draft) {
   rw_buffer *message = encode(draft);
-  /* A large one lies beside the smaller buffers that upb tried first. */
+  /* For a large message, the arena also holds the smaller buffers that upb tried first. */
   size_t size = rw_buffer_size(message);
   size = size > RW_MESSAGE_FOOTPRINT ? upb_Arena_SpaceAllocated(draft.arena, NULL) : size;
   rw_buffer *held = rw_usage_hold(job->config.usage, message, size);
@@ -61,7 +59,7 @@ void rw_draft_send_main(rw_job *job, rw_member *member, rw_draft draft) {
   rw_buffer_unref(message);
 }
 
-/* Takes over `message`. A large one goes where it delays no heartbeat and no news of a loss. */
+/* Takes over `message`. A large one goes on the bulk stream, where it delays no heartbeat. */
 static void route(rw_job *job, rw_member *member, rw_buffer *message) {
   bool large = rw_buffer_size(message) > RW_MAX_MAIN_MESSAGE;
   if (member->row.info.state != RW_LOST) {
@@ -76,9 +74,9 @@ static void route(rw_job *job, rw_member *member, rw_buffer *message) {
   rw_buffer_unref(message);
 }
 
-void rw_draft_send_once(rw_job *job, rw_job_stream *stream, rw_draft draft) {
+void rw_draft_send_once(rw_job *job, rw_job_stream *stream, rw_draft draft, rw_send_fn *send) {
   rw_buffer *message = rw_draft_encode(job, draft);
-  job->output.send(job->output.context, stream, message);
+  send(job->output.context, stream, message);
   rw_buffer_unref(message);
 }
 
@@ -127,7 +125,7 @@ static size_t put_field(uint8_t *out, unsigned number, size_t length) {
   return size;
 }
 
-/* upb would copy the values several times, as it doubles its buffer, and keep every copy. */
+/* Encodes by hand: upb would copy the values each time that it doubles its buffer. */
 rw_buffer *rw_job_encode_values(rw_job *job, const rw_bytes *values, size_t count) {
   enum { RESPONSE_FIELD = 6, VALUES_FIELD = 4 };
   uint8_t scratch[16];
@@ -192,8 +190,10 @@ void rw_job_describe(const rw_job *job, rankwire_v1_JobStatus *status, upb_Arena
              rankwire_v1_JobStatus_add_workers(status, arena), arena);
   }
   for (int32_t slot = 0; slot < job->slot_count; slot++) {
-    if (rw_member_is_candidate(job->slots[slot])) {
-      describe(job, job->slots[slot], rankwire_v1_JobStatus_add_candidates(status, arena), arena);
+    const rw_member *member = job->slots[slot];
+    if (member != NULL && member->row.info.rank == RW_NO_RANK &&
+        member->row.info.state == RW_UNINITED) {
+      describe(job, member, rankwire_v1_JobStatus_add_candidates(status, arena), arena);
     }
   }
 }

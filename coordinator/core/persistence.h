@@ -1,5 +1,4 @@
-/* A durable job's state, as changes that can be stored, and back. Like the rest of the state
- * machine, this does no I/O. */
+/* Saves a durable job's state as changes that etcd can store, and restores it. This does no I/O. */
 #pragma once
 
 #include "coordinator/core/job.h"
@@ -11,7 +10,7 @@ bool rw_job_has_changed(const rw_job *job);
  * everything, and no earlier save is needed any more. It leaves the tenant and the name alone.
  * `saved` points into the job, so encode it before the next event. */
 void rw_job_save(rw_job *job, bool whole, rankwire_storage_Job *saved, upb_Arena *arena);
-/* The last save is safe. */
+/* The last save is stored. */
 void rw_job_committed(rw_job *job);
 
 /* A new job takes the saves of an old one, in order, from a whole one on, and then resumes. After a

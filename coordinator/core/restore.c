@@ -1,9 +1,5 @@
-#include <string.h>
-
+/* Rebuilds a job from its saves after a takeover, and serves its waiting requests again. */
 #include "common/base/buffer.h"
-#include "common/base/error.h"
-#include "common/base/memory.h"
-#include "common/base/message.h"
 #include "coordinator/core/failed_collectives.h"
 #include "coordinator/core/journal.h"
 
@@ -23,7 +19,7 @@ static rw_status restore_blobs(rw_job *job, const rankwire_storage_Job *saved, r
   for (size_t i = 0; i < count; i++) {
     rw_buffer *blob = copy_of(blobs[i]);
     if (blob == NULL) {
-      return rw_fail(error, RW_RESOURCE_EXHAUSTED, "the coordinator is out of memory");
+      return rw_job_fail_for_memory(error);
     }
     journal->blobs[journal->blob_count++] = blob;
   }
@@ -38,7 +34,7 @@ static rw_status restore_message(const rw_job *job, rw_session *base,
   }
   rw_buffer *rest = copy_of(rankwire_storage_Message_rest(saved));
   if (rest == NULL) {
-    return rw_fail(error, RW_RESOURCE_EXHAUSTED, "the coordinator is out of memory");
+    return rw_job_fail_for_memory(error);
   }
   rw_buffer *message =
       blob == 0 ? rw_buffer_ref(rest) : rw_buffer_pair(job->journal->blobs[blob - 1], rest);
@@ -74,27 +70,6 @@ static rw_status restore_session(const rw_job *job, rw_member_session *session,
   return RW_OK;
 }
 
-static rw_member *find_member(const rw_job *job, uint64_t serial) {
-  upb_value found;
-  return upb_inttable_lookup(&job->journal->by_serial, serial, &found) ? upb_value_getptr(found)
-                                                                       : NULL;
-}
-
-static rw_member *find_or_add_member(rw_job *job, uint64_t serial) {
-  rw_member *member = find_member(job, serial);
-  if (member == NULL) {
-    member = RW_NEW(rw_member);
-    member->serial = serial;
-    rw_session_init(&member->main.base);
-    rw_session_init(&member->bulk.base);
-    SLIST_INSERT_HEAD(&job->all_members, member, all_members);
-    upb_inttable_insert(&job->journal->by_serial, serial, upb_value_ptr(member),
-                        job->journal->arena);
-    job->last_serial = RW_MAX(job->last_serial, serial);
-  }
-  return member;
-}
-
 static void restore_row(rw_worker_row *row, const rankwire_storage_Member *saved) {
   rw_view_to_string(row->info.name, sizeof row->info.name, rankwire_storage_Member_name(saved));
   rw_view_to_string(row->info.ip, sizeof row->info.ip, rankwire_storage_Member_ip(saved));
@@ -108,23 +83,16 @@ static void restore_row(rw_worker_row *row, const rankwire_storage_Member *saved
 static void restore_place(rw_job *job, rw_member *member, const rankwire_storage_Member *saved) {
   member->slot = rankwire_storage_Member_slot(saved);
   if (member->slot >= job->slot_count) {
-    size_t more = (size_t)member->slot + 1 - (size_t)job->slot_count;
-    job->slots = (rw_member **)gpr_realloc((void *)job->slots,
-                                           ((size_t)member->slot + 1) * sizeof(rw_member *));
-    memset((void *)(job->slots + job->slot_count), 0, more * sizeof(rw_member *));
-    rw_usage_add(job->config.usage, RW_QUOTA_WORKERS, (int64_t)more);
-    job->slot_count = member->slot + 1;
+    rw_job_grow_slots(job, member->slot + 1);
   }
   if (rankwire_storage_Member_holds_slot(saved)) {
     job->slots[member->slot] = member;
   }
   const char *name = member->row.info.name;
-  bool holds_name = rankwire_storage_Member_holds_name(saved);
-  if (holds_name != (rw_member_named(job, name) == member)) {
-    upb_strtable_remove(&job->by_name, name, NULL);
-    if (holds_name) {
-      upb_strtable_insert(&job->by_name, name, strlen(name), upb_value_ptr(member), job->arena);
-    }
+  if (rankwire_storage_Member_holds_name(saved)) {
+    rw_map_put(&job->by_name, RW_TEXT_KEY(name), member);
+  } else if (rw_member_named(job, name) == member) {
+    rw_map_remove(&job->by_name, RW_TEXT_KEY(name));
   }
 }
 
@@ -134,7 +102,12 @@ static rw_status restore_member(rw_job *job, const rankwire_storage_Member *save
       (uint32_t)rankwire_storage_Member_state(saved) > RW_LOST) {
     return fail_damaged("a worker", error);
   }
-  rw_member *member = find_or_add_member(job, rankwire_storage_Member_serial(saved));
+  uint64_t serial = rankwire_storage_Member_serial(saved);
+  rw_member *member = rw_map_get(&job->journal->by_serial, RW_ID_KEY(serial));
+  if (member == NULL) {
+    member = rw_member_create(job, serial);
+    rw_map_put(&job->journal->by_serial, RW_ID_KEY(serial), member);
+  }
   restore_row(&member->row, saved);
   restore_place(job, member, saved);
   rw_view_to_string(member->origin.ip, sizeof member->origin.ip,
@@ -151,7 +124,8 @@ static rw_status restore_member(rw_job *job, const rankwire_storage_Member *save
 static rw_status restore_waits(rw_job *job, const rankwire_storage_Wait *const *waits, size_t count,
                                bool ended, rw_error *error) {
   for (size_t i = 0; i < count; i++) {
-    rw_member *member = find_member(job, rankwire_storage_Wait_member(waits[i]));
+    rw_member *member =
+        rw_map_get(&job->journal->by_serial, RW_ID_KEY(rankwire_storage_Wait_member(waits[i])));
     uint64_t id = rankwire_storage_Wait_id(waits[i]);
     if (member != NULL && ended) {
       rw_journal_answer(job, member, id);
@@ -260,7 +234,7 @@ static rw_status resume_member(rw_job *job, rw_member *member, rw_error *error) 
     return fail_damaged("its table", error);
   }
   if (incarnation != 0) {
-    upb_inttable_insert(&job->by_incarnation, incarnation, upb_value_ptr(member), job->arena);
+    rw_map_put(&job->by_incarnation, RW_ID_KEY(incarnation), member);
   }
   if (incarnation != 0 && !rw_worker_is_gone(info->state)) {
     job->present++;
@@ -273,7 +247,8 @@ static rw_status resume_member(rw_job *job, rw_member *member, rw_error *error) 
   return RW_OK;
 }
 
-/* A name's successor may be among the table updates too, and must come after it. */
+/* A worker and its replacement may both have an update pending, and the one that is gone is first.
+ */
 static void resume_table_updates(rw_job *job, bool gone) {
   rw_member *member = NULL;
   SLIST_FOREACH (member, &job->all_members, all_members) {
@@ -283,7 +258,7 @@ static void resume_table_updates(rw_job *job, bool gone) {
   }
 }
 
-/* It comes to wait as before, unless a limit is lower now. */
+/* The request waits as it did before, unless a quota is lower now. */
 static rw_status resume_wait(rw_job *job, rw_wait *wait, rw_error *error) {
   upb_Arena *arena = rw_arena_create();
   const rankwire_v1_Request *request = rankwire_v1_Request_parse(wait->request, wait->size, arena);
@@ -316,8 +291,7 @@ rw_status rw_job_resume(rw_job *job, rw_error *error) {
   }
   resume_table_updates(job, true);
   resume_table_updates(job, false);
-  /* Serving one may answer others, so each goes to the back first, until all have had their turn.
-   */
+  /* Serving one may answer and free others, so take each from the front and move it to the back. */
   for (rw_wait *wait = NULL; (wait = TAILQ_FIRST(&journal->waits)) != NULL && !wait->saved;) {
     wait->saved = true;
     TAILQ_REMOVE(&journal->waits, wait, order);

@@ -1,7 +1,7 @@
+/* Writes a job, or what has changed in it, as a rankwire.storage.Job. */
 #include <openssl/sha.h>
 
 #include "common/base/buffer.h"
-#include "common/base/message.h"
 #include "coordinator/core/failed_collectives.h"
 #include "coordinator/core/journal.h"
 
@@ -13,29 +13,33 @@ typedef struct saving {
   bool whole;
   rankwire_storage_Job *saved;
   upb_Arena *arena;
-  upb_inttable blob_numbers; /* by address, so that a message to all is hashed once */
+  rw_map blob_numbers; /* by address, so that a message to all is hashed once */
 } saving;
 
 /* Every rank may get one large value, each in an answer of its own, and etcd should get it once. */
 static uint64_t save_blob(saving *to, rw_bytes bytes) {
   rw_journal *journal = to->job->journal;
-  upb_value number;
-  if (upb_inttable_lookup(&to->blob_numbers, (uintptr_t)bytes.data, &number)) {
-    return number.val;
+  rw_key address = RW_ID_KEY((uintptr_t)bytes.data);
+  void *number = rw_map_get(&to->blob_numbers, address);
+  if (number != NULL) {
+    return (uintptr_t)number;
   }
-  char digest[SHA256_DIGEST_LENGTH];
-  SHA256(bytes.data, bytes.size, (unsigned char *)digest);
-  if (!upb_strtable_lookup2(&journal->blob_numbers, digest, sizeof digest, &number)) {
-    number = upb_value_uint64(++journal->blob_count);
-    upb_strtable_insert(&journal->blob_numbers, digest, sizeof digest, number, journal->arena);
+  unsigned char digest[SHA256_DIGEST_LENGTH];
+  rw_key content = {digest, sizeof digest};
+  SHA256(bytes.data, bytes.size, digest);
+  number = rw_map_get(&journal->blob_numbers, content);
+  if (number == NULL) {
+    number = (void *)(uintptr_t)++journal->blob_count;  // NOLINT(performance-no-int-to-ptr)
+    rw_map_put(&journal->blob_numbers, content, number);
     rankwire_storage_Job_add_blobs(to->saved, (upb_StringView){bytes.data, bytes.size}, to->arena);
   }
-  upb_inttable_insert(&to->blob_numbers, (uintptr_t)bytes.data, number, to->arena);
-  return number.val;
+  rw_map_put(&to->blob_numbers, address, number);
+  return (uintptr_t)number;
 }
 
 /* A message has two segments at most, and others may share the first. */
 static void save_message(saving *to, const rw_buffer *message, rankwire_storage_Message *saved) {
+  RW_ASSERT(rw_buffer_count(message) <= 2);
   rw_bytes rest = rw_buffer_segment(message, 1);
   if (rw_buffer_segment(message, 0).size >= SHORTEST_BLOB) {
     rankwire_storage_Message_set_blob(saved, save_blob(to, rw_buffer_segment(message, 0)));
@@ -170,12 +174,13 @@ static void save_failed_rounds(const rw_job *job, rankwire_storage_Job *saved, u
   }
 }
 
-/* Whatever else changes does so on behalf of a member. */
+/* Every other change also marks a member as changed. */
 bool rw_job_has_changed(const rw_job *job) {
   return job->journal->is_new || !SLIST_EMPTY(&job->changed_members);
 }
 
 void rw_job_save(rw_job *job, bool whole, rankwire_storage_Job *saved, upb_Arena *arena) {
+  RW_ASSERT(job->config.durable);
   rw_journal *journal = job->journal;
   if (whole) {
     rw_journal_forget_blobs(journal);
@@ -184,10 +189,10 @@ void rw_job_save(rw_job *job, bool whole, rankwire_storage_Job *saved, upb_Arena
   journal->is_new = false;
   journal->saves++;
   saving to = {.job = job, .whole = whole, .saved = saved, .arena = arena};
-  upb_inttable_init(&to.blob_numbers, arena);
   save_header(job, saved, arena);
   save_failed_rounds(job, saved, arena);
   save_members(&to);
+  rw_map_clear(&to.blob_numbers);
   save_waits(&to);
   rw_entries_save(job, whole, saved, arena);
 }

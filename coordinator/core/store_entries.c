@@ -1,11 +1,8 @@
+/* Holds the store's keys, values and queues, and charges their bytes to the quota. */
 #include "coordinator/core/store_entries.h"
 
 #include <search.h>
 #include <string.h>
-
-#include "common/base/error.h"
-#include "common/base/memory.h"
-#include "common/base/message.h"
 
 static void charge(const rw_job *job, int64_t bytes) {
   rw_usage_add(job->config.usage, RW_QUOTA_STORE_BYTES, bytes);
@@ -62,7 +59,7 @@ static void mark_changed(rw_job *job, rw_entry *at) {
     at->changed = true;
     SLIST_INSERT_HEAD(&job->changed_entries, at, changes);
   }
-  /* Or keys that come and go would make a batch of any size. */
+  /* An emptied key is charged until it is saved, so that the quota also bounds a batch. */
   charge(job, (int64_t)rw_entry_cost(at, at->key) - (int64_t)at->remains);
   at->remains = rw_entry_cost(at, at->key);
 }
@@ -89,15 +86,12 @@ static void install(rw_job *job, rw_entry *at, char *value, size_t kept, upb_Str
   mark_changed(job, at);
 }
 
-static rw_status fail_for_memory(rw_error *error) {
-  return rw_fail(error, RW_RESOURCE_EXHAUSTED, "the coordinator is out of memory");
-}
-
 rw_status rw_entry_write(rw_job *job, rw_entry *at, size_t kept, upb_StringView bytes,
                          rw_error *error) {
+  RW_ASSERT(kept <= at->size);
   char *value = realloc(at->value, kept + bytes.size + 1);
   if (value == NULL) {
-    return fail_for_memory(error);
+    return rw_job_fail_for_memory(error);
   }
   /* It may have moved; and until it is installed, NULL says that the key is new. */
   at->value = at->value == NULL ? NULL : value;
@@ -122,7 +116,7 @@ rw_status rw_entries_set(rw_job *job, const upb_StringView *keys, const upb_Stri
     free(unused);
   }
   free((void *)room);
-  return made == count ? RW_OK : fail_for_memory(error);
+  return made == count ? RW_OK : rw_job_fail_for_memory(error);
 }
 
 bool rw_entry_delete(rw_job *job, rw_entry *at) {
@@ -142,7 +136,7 @@ bool rw_entry_delete(rw_job *job, rw_entry *at) {
 rw_status rw_entry_push(rw_job *job, upb_StringView key, upb_StringView bytes, rw_error *error) {
   rw_item *added = malloc(sizeof *added + bytes.size + 1);
   if (added == NULL) {
-    return fail_for_memory(error);
+    return rw_job_fail_for_memory(error);
   }
   added->size = bytes.size;
   rw_view_to_string(added->bytes, added->size + 1, bytes);
@@ -156,6 +150,7 @@ rw_status rw_entry_push(rw_job *job, upb_StringView key, upb_StringView bytes, r
 }
 
 void rw_entry_pop(rw_job *job, rw_entry *at, rankwire_v1_Response *response, upb_Arena *arena) {
+  RW_ASSERT(at->queue_size > 0);
   rw_item *first = STAILQ_FIRST(&at->queue);
   STAILQ_REMOVE_HEAD(&at->queue, next);
   at->queue_size--;

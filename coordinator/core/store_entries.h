@@ -1,4 +1,4 @@
-/* The job's key-value store, as its files share it. Each function keeps the meter right. */
+/* The entries of a job's key-value store. Each function keeps the quota's count right. */
 #pragma once
 
 #include "coordinator/core/job_internal.h"
@@ -18,7 +18,7 @@ typedef struct rw_entry {
   size_t size;
   STAILQ_HEAD(, rw_item) queue;
   int64_t queue_size;
-  /* By what they wait for, so that the first of each list speaks for all of it. */
+  /* By what they wait for, so that if the first of a list must still wait, so must the rest. */
   TAILQ_HEAD(rw_waiter_list, rw_waiter) waiters[RW_WAIT_KINDS];
   size_t waiter_count;
 
@@ -35,7 +35,7 @@ typedef struct rw_entry {
 /* What an entry, an item or a waiter's key takes beside its bytes. */
 enum { RW_ENTRY_FOOTPRINT = 192 };
 
-/* records.c */
+/* store_entries.c */
 
 rw_entry *rw_entry_find(const rw_job *job, upb_StringView key);
 rw_entry *rw_entry_find_or_add(rw_job *job, upb_StringView key);
@@ -61,14 +61,14 @@ RW_MUST_USE rw_status rw_entry_push(rw_job *job, upb_StringView key, upb_StringV
 /* The queue must have an item, which goes into `response` unless that is NULL. */
 void rw_entry_pop(rw_job *job, rw_entry *at, rankwire_v1_Response *response, upb_Arena *arena);
 
-/* waiters.c */
+/* store_waiters.c */
 
 /* Whether each key has a value or an item. */
 bool rw_store_has_all(const rw_job *job, const upb_StringView *keys, size_t count);
 /* Answers a GET, WAIT or QUEUE_POP, now or later. */
 RW_MUST_USE rw_status rw_store_await(rw_job *job, rw_member *member, uint64_t id,
                                      const rankwire_v1_StoreRequest *request, rw_error *error);
-/* After any change of a key. */
+/* Call it after any change of a key: it answers the waiters that are now satisfied. */
 void rw_store_wake(rw_job *job, upb_StringView key);
 /* Frees them without an answer. */
 void rw_entry_drop_waiters(rw_entry *at);

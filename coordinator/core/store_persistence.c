@@ -1,9 +1,7 @@
-/* Saving and restoring the store. */
+/* Saves and restores the key-value store of a durable job. */
 #include <search.h>
 #include <string.h>
 
-#include "common/base/error.h"
-#include "common/base/memory.h"
 #include "coordinator/core/journal.h"
 #include "coordinator/core/store_entries.h"
 
@@ -40,7 +38,7 @@ static void visit(const void *tree_entry, VISIT order, void *to) {
   }
 }
 
-/* With NULL, they are as they were saved. */
+/* Marks the changed entries as saved, and saves them first unless `to` is NULL. */
 static void flush_changes(rw_job *job, const saving *to) {
   while (!SLIST_EMPTY(&job->changed_entries)) {
     rw_entry *at = SLIST_FIRST(&job->changed_entries);

@@ -1,12 +1,9 @@
-/* The store's requests. */
+/* Checks each store request, and serves those that need not wait. */
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
-#include "common/base/error.h"
-#include "common/base/memory.h"
-#include "common/base/message.h"
 #include "coordinator/core/store_entries.h"
 
 /* A request that is answered at once. */
@@ -131,7 +128,7 @@ static rw_status key_count(const task *to, rw_error *error) {
   return RW_OK;
 }
 
-enum { ANY = -1 }; /* keys; and as many values as keys */
+enum { ANY = -1 }; /* any number of keys; or, for values, one for each key */
 
 static const struct {
   int keys;

@@ -1,7 +1,4 @@
-/* A request that must wait is parked on the first key that it lacks. */
-#include "common/base/error.h"
-#include "common/base/memory.h"
-#include "common/base/message.h"
+/* Serves the store requests that can wait. Each is parked on the first key that it lacks. */
 #include "coordinator/core/store_entries.h"
 
 typedef struct rw_waiter {
@@ -14,7 +11,7 @@ typedef struct rw_waiter {
   upb_Arena *arena; /* holds this and the keys */
   const upb_StringView *keys;
   size_t key_count;
-  size_t missing; /* the key that it is parked on */
+  size_t missing; /* the index of the key that it is parked on */
   rw_entry *parked;
   rw_usage *usage;
   size_t footprint;
@@ -31,7 +28,7 @@ static bool satisfies(const rw_entry *at, int32_t operation) {
   return operation == rankwire_v1_StoreRequest_QUEUE_POP ? items : value || items;
 }
 
-/* Moves `lacking` to a key that the waiter lacks. False if there is none. */
+/* Moves `missing` to a key that the waiter lacks. False if there is none. */
 static bool find_missing(const rw_job *job, rw_waiter *waiter) {
   for (size_t checked = 0; checked < waiter->key_count; checked++) {
     if (!satisfies(rw_entry_find(job, waiter->keys[waiter->missing]), waiter->operation)) {
@@ -45,7 +42,7 @@ static bool find_missing(const rw_job *job, rw_waiter *waiter) {
 static rw_status answer_get(rw_job *job, const rw_waiter *waiter, rw_error *error) {
   rw_bytes *values = malloc((waiter->key_count + 1) * sizeof *values);
   if (values == NULL) {
-    return rw_fail(error, RW_RESOURCE_EXHAUSTED, "the coordinator is out of memory");
+    return rw_job_fail_for_memory(error);
   }
   size_t bytes = 0;
   for (size_t i = 0; i < waiter->key_count; i++) {
@@ -63,7 +60,7 @@ static rw_status answer_get(rw_job *job, const rw_waiter *waiter, rw_error *erro
   free(values);
   RW_TRY(status);
   if (message == NULL) {
-    return rw_fail(error, RW_RESOURCE_EXHAUSTED, "the coordinator is out of memory");
+    return rw_job_fail_for_memory(error);
   }
   rw_member_respond_shared(job, waiter->member, waiter->id, message);
   rw_buffer_unref(message);
@@ -204,7 +201,7 @@ static void end_wait(rw_job *job, rw_waiter *waiter, const rw_error *reason) {
   free_waiter(waiter);
 }
 
-/* Cut for a message. */
+/* Shortened to fit in an error message. */
 static upb_StringView missing_key(const rw_waiter *waiter) {
   upb_StringView key = waiter->keys[waiter->missing];
   key.size = RW_MIN(key.size, (size_t)RW_MAX_NAME);
@@ -230,8 +227,7 @@ void rw_store_find_first_limit(const rw_member *member, unsigned which, rw_wait_
 
 void rw_store_fail_waits(rw_job *job, rw_member *member, unsigned which, rw_time timeout,
                          const rw_error *cause) {
-  for (rw_waiter *waiter = LIST_FIRST(&member->store_waits); waiter != NULL;) {
-    rw_waiter *following = LIST_NEXT(waiter, of_member);
+  LIST_FOREACH_SAFE (waiter, &member->store_waits, of_member) {
     if ((waiter->thread & which) != 0 && waiter->limit.timeout == timeout) {
       bool queue = waiter->operation == rankwire_v1_StoreRequest_QUEUE_POP;
       upb_StringView key = missing_key(waiter);
@@ -242,7 +238,6 @@ void rw_store_fail_waits(rw_job *job, rw_member *member, unsigned which, rw_time
                       RW_VIEW(key));
       end_wait(job, waiter, &error);
     }
-    waiter = following;
   }
 }
 
@@ -263,21 +258,17 @@ bool rw_store_withdraw(rw_job *job, rw_member *member, uint64_t id) {
 }
 
 void rw_store_member_gone(rw_job *job, rw_member *member) {
-  for (rw_waiter *waiter = LIST_FIRST(&member->store_waits); waiter != NULL;) {
-    rw_waiter *following = LIST_NEXT(waiter, of_member);
+  LIST_FOREACH_SAFE (waiter, &member->store_waits, of_member) {
     rw_error error;
     rw_worker_fail_gone(&member->row, &error);
     end_wait(job, waiter, &error);
-    waiter = following;
   }
 }
 
 void rw_entry_drop_waiters(rw_entry *at) {
   for (size_t kind = 0; kind < RW_WAIT_KINDS; kind++) {
-    for (rw_waiter *waiter = TAILQ_FIRST(&at->waiters[kind]); waiter != NULL;) {
-      rw_waiter *following = TAILQ_NEXT(waiter, of_entry);
+    TAILQ_FOREACH_SAFE (waiter, &at->waiters[kind], of_entry) {
       free_waiter(waiter);
-      waiter = following;
     }
   }
 }

@@ -1,9 +1,9 @@
-/* Telling the members about each other. In a large job, changes that follow each other closely
- * share a message, or many losses would cost the square of its size. */
+/* Sends the worker table, and each change of a worker's state, to all members. In a large job close
+ * changes share a message, since many losses would otherwise cost the square of its size. */
 #include "common/membership/rows.h"
 #include "coordinator/core/job_internal.h"
 
-/* The deliveries that a tick pays for. */
+/* Past this many messages in one tick, changes are batched. */
 enum { UPDATES_PER_TICK = 2048 };
 
 static rw_row_writer update_writer(rw_draft draft) {
@@ -38,7 +38,7 @@ void rw_table_updates_flush(rw_job *job) {
 
 void rw_table_updates_add(rw_job *job, rw_member *member) {
   queue(job, member);
-  /* The first to go fails the others' waits, and they must then find it gone. */
+  /* The first loss or departure fails the others' waits, so they must hear of it before that. */
   const rw_worker_info *info = &member->row.info;
   bool first_to_go = info->rank != RW_NO_RANK && rw_worker_is_gone(info->state) &&
                      (info->state == RW_LOST ? job->lost : job->completed) == 0;

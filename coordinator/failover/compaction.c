@@ -1,4 +1,6 @@
-/* Reading every revision would take too long. But most revisions are a coordinator's chunks, each
+/* Searches etcd's history for keys of other programs, and compacts it if there are none.
+ *
+ * Reading every revision would take too long. But most revisions are a coordinator's chunks, each
  * of which adds one to the version of its key "head" or "format". So the versions at two revisions
  * tell how many others lie between them, and a binary search looks only at those. */
 #include "coordinator/failover/compaction.h"

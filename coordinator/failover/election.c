@@ -1,20 +1,19 @@
+/* The main loop of a coordinator with etcd: campaign, load the jobs, and commit their changes. */
 #include "coordinator/failover/election.h"
 
 #include <string.h>
 
 #include "common/base/log.h"
-#include "common/base/memory.h"
 #include "coordinator/failover/etcd_log.h"
 
 static const rw_time campaign_period = 100 * RW_MILLISECOND;
 /* Changes that nobody waits for are committed this often. It also bounds the wait for a signal. */
 static const rw_time idle_period = 250 * RW_MILLISECOND;
-/* Our key may be deleted while its lease goes on, and heartbeats alone would keep our workers here.
- */
+/* An idle leader checks its key this often, since that may be deleted while the lease goes on. */
 static const rw_time proof_period = RW_SECOND;
 /* After a term that has failed, a healthier coordinator gets the first try. */
 static const rw_time backoff = 500 * RW_MILLISECOND;
-/* etcd's members take turns to fail, each in its own words. */
+/* Each member of an unreachable etcd fails with its own message, so log one only this often. */
 static const rw_time log_period = 10 * RW_SECOND;
 
 static rw_status commit_next(const rw_election *self, rw_etcd_log *log, rw_time *proved_at,

@@ -1,4 +1,4 @@
-/* Standing by, taking over, and leading for as long as etcd agrees. */
+/* Runs a coordinator as a standby, and as the leader whenever it wins the election in etcd. */
 #pragma once
 
 #include "coordinator/failover/etcd.h"

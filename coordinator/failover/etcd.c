@@ -1,3 +1,4 @@
+/* A client of etcd's v3 API, on gRPC's C core. */
 #include "coordinator/failover/etcd.h"
 
 #include <grpc/credentials.h>
@@ -7,11 +8,11 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
-#include <strings.h>
 #include <unistd.h>
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/base/mutex.h"
 #include "common/grpc/slices.h"
 #include "common/grpc/stream.h"
 #include "common/tls/certificate_provider.h"
@@ -70,8 +71,8 @@ static grpc_channel *open_channel(const rw_endpoint *member,
       {GRPC_ARG_INTEGER,
        GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS,
        {.integer = 4 * RECONNECT_MS}},
-      /* Or a connection to a host that has vanished would be used for many minutes. etcd takes a
-       * ping every 5 s at most. */
+      /* Without these, a connection to a host that has vanished would be used for many minutes.
+       * etcd takes a ping every 5 s at most. */
       {GRPC_ARG_INTEGER, GRPC_ARG_KEEPALIVE_TIME_MS, {.integer = KEEPALIVE_MS}},
       {GRPC_ARG_INTEGER, GRPC_ARG_KEEPALIVE_TIMEOUT_MS, {.integer = KEEPALIVE_MS}},
   };
@@ -206,6 +207,7 @@ static rw_status explain(const rw_etcd *etcd, grpc_status_code code, const char 
 }
 
 static rw_status ask(rw_etcd *etcd, exchange *asked, rw_error *error) {
+  RW_ASSERT_NO_LOCKS();
   size_t index = etcd->current;
   char *details = NULL;
   grpc_status_code code = call_once(etcd->channels[index], asked, &details);
@@ -237,7 +239,7 @@ rw_status rw_etcd_transact(rw_etcd *etcd, const etcd_Txn *txn, rw_time timeout, 
   return check_parsed(*result, error);
 }
 
-/* Frees `arena`. `lease` may be NULL; otherwise the reply is a Lease. */
+/* Frees `arena`. Unless `lease` is NULL, the reply is a Lease, which fills `*lease` and `*ttl`. */
 static rw_status ask_briefly(rw_etcd *etcd, const char *method, const void *request,
                              const upb_MiniTable *layout, upb_Arena *arena, int64_t *lease,
                              rw_time *ttl, rw_error *error) {

@@ -30,14 +30,14 @@ void rw_etcd_destroy(rw_etcd *etcd);
  * the next goes to another member. */
 
 /* The result lives in `arena`. RW_OUT_OF_RANGE if the request is past etcd's limit, and
- * RW_RESOURCE_EXHAUSTED if its database is full. These two give RW_NOT_FOUND for a revision that
- * has been compacted. */
+ * RW_RESOURCE_EXHAUSTED if its database is full. Both functions give RW_NOT_FOUND for a revision
+ * that has been compacted. */
 RW_MUST_USE rw_status rw_etcd_transact(rw_etcd *etcd, const etcd_Txn *txn, rw_time timeout,
                                        upb_Arena *arena, const etcd_TxnResult **result,
                                        rw_error *error);
 RW_MUST_USE rw_status rw_etcd_compact(rw_etcd *etcd, int64_t revision, rw_error *error);
 
-/* `*life` is the least that is asked for, and then what was granted. */
+/* `*ttl` is the least that is asked for, and then what was granted. */
 RW_MUST_USE rw_status rw_etcd_grant(rw_etcd *etcd, rw_time *ttl, int64_t *lease, rw_error *error);
 /* These two give RW_NOT_FOUND for a lease that has run out. */
 RW_MUST_USE rw_status rw_etcd_renew(rw_etcd *etcd, int64_t lease, rw_error *error);

@@ -1,6 +1,6 @@
-/* One batch can change more than an etcd transaction may hold, which is 128 steps and 1.5 MiB. So
- * it is written in chunks, to the keys "log/N", and counts once the last of them has moved "head".
- */
+/* Writes batches to etcd and reads them back. One batch can exceed etcd's limit on a transaction,
+ * so it is written in chunks, to the keys "log/N", and counts once the last of them has moved
+ * "head". */
 #include "coordinator/failover/etcd_log.h"
 
 #include <inttypes.h>
@@ -17,14 +17,15 @@ enum {
   LARGEST_CHUNK = 512 * 1024,
   SMALLEST_CHUNK = 1024,
   CHUNKS_PER_READ = 64,
-  /* What a chunk takes in etcd beside its bytes, and what it is worth in the time of a takeover. */
-  CHUNK_OVERHEAD = 512,
-  CHUNK_COST = 4096,
+  CHUNK_OVERHEAD = 512, /* the bytes that a chunk takes in etcd beside its data */
+  CHUNK_COST = 4096,    /* a chunk delays a takeover as much as this many bytes more */
 };
+
+#define CHUNK_NAME "log/%020" PRIu64
 
 static upb_StringView chunk_key(const rw_etcd_log *log, uint64_t number, upb_Arena *arena) {
   char name[32];
-  (void)snprintf(name, sizeof name, "log/%020" PRIu64, number);
+  (void)snprintf(name, sizeof name, CHUNK_NAME, number);
   return rw_term_key(log->term, name, arena);
 }
 
@@ -34,10 +35,6 @@ static void set_range(const rw_etcd_log *log, etcd_Range *range, uint64_t first,
   etcd_Range_set_end(range, chunk_key(log, end, arena));
 }
 
-static void get_head(const rw_etcd_log *log, etcd_Step *step, upb_Arena *arena) {
-  etcd_Range_set_key(etcd_Step_mutable_get(step, arena), rw_term_key(log->term, "head", arena));
-}
-
 static void format_head(const rw_log_head *head, char text[static 64]) {
   (void)snprintf(text, 64, "%" PRIu64 " %" PRIu64 " %" PRIu64, head->first, head->end,
                  head->history);
@@ -45,7 +42,7 @@ static void format_head(const rw_log_head *head, char text[static 64]) {
 
 static rw_status read_head(rw_etcd_log *log, upb_Arena *arena, rw_error *error) {
   etcd_Txn *txn = rw_term_begin(log->term, arena);
-  get_head(log, etcd_Txn_add_success(txn, arena), arena);
+  rw_term_get(log->term, etcd_Txn_add_success(txn, arena), "head", arena);
   const etcd_TxnResult *result = NULL;
   RW_TRY(rw_term_transact(log->term, txn, arena, &result, error));
   const etcd_Pair *stored = rw_etcd_pair(result, 0);
@@ -141,22 +138,15 @@ rw_status rw_etcd_log_replay(rw_etcd_log *log, rw_coordinator *coordinator, rw_e
   return status;
 }
 
-/* etcd then holds two and a half times the jobs' size at most, and a byte is written thrice. */
+/* With this rule etcd holds 2.5 times the jobs' size at most, and a byte is written 3 times. */
 bool rw_etcd_log_wants_whole(const rw_etcd_log *log) {
   return log->later_cost > RW_MAX(log->first_size / 2, RW_MIN(16 * RW_MIB, log->quota / 32));
 }
 
-static void put(etcd_Txn *txn, upb_StringView key, upb_StringView value, upb_Arena *arena) {
-  etcd_Put *step = etcd_Step_mutable_put(etcd_Txn_add_success(txn, arena), arena);
-  etcd_Put_set_key(step, key);
-  etcd_Put_set_value(step, value);
-}
-
 /* An attempt that was given up on may arrive after later ones, and must not move the head back. */
 static void move_head(const rw_etcd_log *log, etcd_Txn *txn, const char *text, upb_Arena *arena) {
-  upb_StringView key = rw_term_key(log->term, "head", arena);
   etcd_Condition *unmoved = etcd_Txn_add_conditions(txn, arena);
-  etcd_Condition_set_key(unmoved, key);
+  etcd_Condition_set_key(unmoved, rw_term_key(log->term, "head", arena));
   if (log->stored_head[0] == '\0') {
     etcd_Condition_set_target(unmoved, etcd_Condition_CREATE);
     etcd_Condition_set_create_revision(unmoved, 0);
@@ -164,8 +154,8 @@ static void move_head(const rw_etcd_log *log, etcd_Txn *txn, const char *text, u
     etcd_Condition_set_target(unmoved, etcd_Condition_VALUE);
     etcd_Condition_set_value(unmoved, rw_view(log->stored_head));
   }
-  put(txn, key, rw_view(text), arena);
-  get_head(log, etcd_Txn_add_failure(txn, arena), arena);
+  rw_term_put(log->term, txn, "head", rw_view(text), arena);
+  rw_term_get(log->term, etcd_Txn_add_failure(txn, arena), "head", arena);
 }
 
 /* Writes chunk `next->end - 1`, and with the last of a batch `next` itself. */
@@ -177,14 +167,16 @@ static rw_status write_chunk(rw_etcd_log *log, const rw_log_head *next, upb_Stri
   upb_StringView value;
   value.data = rankwire_storage_Chunk_serialize(chunk, arena, &value.size);
   etcd_Txn *txn = rw_term_begin(log->term, arena);
-  put(txn, chunk_key(log, next->end - 1, arena), value, arena);
+  char name[32];
+  (void)snprintf(name, sizeof name, CHUNK_NAME, next->end - 1);
+  rw_term_put(log->term, txn, name, value, arena);
   char text[sizeof log->stored_head];
   format_head(next, text);
   if (last) {
     move_head(log, txn, text, arena);
   } else {
     /* Unchanged but for its version, by which compaction.c knows this revision for ours. */
-    put(txn, rw_term_key(log->term, "format", arena), rw_view(RW_STORED_FORMAT), arena);
+    rw_term_put(log->term, txn, "format", rw_view(RW_STORED_FORMAT), arena);
   }
   if (last && next->first != log->head.first) {
     set_range(log, etcd_Step_mutable_erase(etcd_Txn_add_success(txn, arena), arena), 0, next->first,
@@ -206,6 +198,7 @@ static rw_status write_chunk(rw_etcd_log *log, const rw_log_head *next, upb_Stri
   return RW_OK;
 }
 
+/* Fails unless our key is still in etcd. */
 static rw_status prove_term(const rw_etcd_log *log, rw_error *error) {
   upb_Arena *arena = rw_arena_create();
   const etcd_TxnResult *result = NULL;

@@ -1,4 +1,4 @@
-/* The coordinator's batches in etcd, for one term. */
+/* The log of the coordinator's batches in etcd, as one term reads and extends it. */
 #pragma once
 
 #include "coordinator/failover/term.h"

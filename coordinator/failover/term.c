@@ -1,3 +1,4 @@
+/* Campaigns for the key "leader" in etcd, renews its lease, and makes writes conditional on it. */
 #include "coordinator/failover/term.h"
 
 #include <stdio.h>
@@ -25,7 +26,7 @@ struct rw_term {
   const char *name;
   int64_t revision; /* that created our key */
   uint64_t cluster;
-  int64_t lease_to_revoke; /* a lease of ours that is yet to be revoked; or 0 */
+  int64_t lease_to_revoke; /* or 0 */
   rw_time requested_ttl;   /* etcd may have granted more */
   pthread_t renewer;
 
@@ -34,11 +35,12 @@ struct rw_term {
   int64_t lease; /* 0 outside a term */
   rw_time ttl;
   rw_time ends_at;
-  rw_error renewal_error; /* with the last renewal */
+  rw_error renewal_error;
   bool stopping;
 };
 
 static void renew(rw_term *term) {
+  RW_ASSERT_HELD(&term->lock);
   int64_t lease = term->lease;
   rw_time asked_at = rw_now();
   rw_error error;
@@ -115,15 +117,15 @@ static void require_created_at(const rw_term *term, etcd_Txn *txn, const char *n
   etcd_Condition_set_create_revision(condition, revision);
 }
 
-static void get(const rw_term *term, etcd_Step *step, const char *name, upb_Arena *arena) {
+void rw_term_get(const rw_term *term, etcd_Step *step, const char *name, upb_Arena *arena) {
   etcd_Range_set_key(etcd_Step_mutable_get(step, arena), rw_term_key(term, name, arena));
 }
 
-static etcd_Put *put(const rw_term *term, etcd_Txn *txn, const char *name, const char *value,
-                     upb_Arena *arena) {
+etcd_Put *rw_term_put(const rw_term *term, etcd_Txn *txn, const char *name, upb_StringView value,
+                      upb_Arena *arena) {
   etcd_Put *step = etcd_Step_mutable_put(etcd_Txn_add_success(txn, arena), arena);
   etcd_Put_set_key(step, rw_term_key(term, name, arena));
-  etcd_Put_set_value(step, rw_view(value));
+  etcd_Put_set_value(step, value);
   return step;
 }
 
@@ -131,7 +133,7 @@ etcd_Txn *rw_term_begin(const rw_term *term, upb_Arena *arena) {
   etcd_Txn *txn = etcd_Txn_new(arena);
   require_created_at(term, txn, "leader", term->revision, arena);
   /* Without a read in it, etcd would let a member that lags judge the condition. */
-  get(term, etcd_Txn_add_failure(txn, arena), "leader", arena);
+  rw_term_get(term, etcd_Txn_add_failure(txn, arena), "leader", arena);
   return txn;
 }
 
@@ -196,12 +198,12 @@ static rw_status revoke_lease(rw_term *term, rw_error *error) {
   return RW_OK;
 }
 
-/* Gives the revision at which the key of the format was created, or 0. */
+/* `*formatted` gets the revision at which the key "format" was created, or 0. */
 static rw_status check_no_leader(rw_term *term, upb_Arena *arena, int64_t *formatted,
                                  rw_error *error) {
   etcd_Txn *txn = etcd_Txn_new(arena);
-  get(term, etcd_Txn_add_success(txn, arena), "format", arena);
-  get(term, etcd_Txn_add_success(txn, arena), "leader", arena);
+  rw_term_get(term, etcd_Txn_add_success(txn, arena), "format", arena);
+  rw_term_get(term, etcd_Txn_add_success(txn, arena), "leader", arena);
   const etcd_TxnResult *result = NULL;
   RW_TRY(rw_etcd_transact(term->etcd, txn, attempt_time / 2, arena, &result, error));
   const etcd_Pair *format = rw_etcd_pair(result, 0);
@@ -232,13 +234,14 @@ static rw_status campaign(rw_term *term, upb_Arena *arena, rw_error *error) {
 
   etcd_Txn *txn = etcd_Txn_new(arena);
   require_created_at(term, txn, "leader", 0, arena);
-  etcd_Put_set_lease(put(term, txn, "leader", term->name, arena), term->lease_to_revoke);
+  etcd_Put_set_lease(rw_term_put(term, txn, "leader", rw_view(term->name), arena),
+                     term->lease_to_revoke);
   /* A newer release may have led since we looked. */
   if (formatted == 0) {
     require_created_at(term, txn, "format", 0, arena);
-    put(term, txn, "format", RW_STORED_FORMAT, arena);
+    rw_term_put(term, txn, "format", rw_view(RW_STORED_FORMAT), arena);
   }
-  get(term, etcd_Txn_add_success(txn, arena), "format", arena);
+  rw_term_get(term, etcd_Txn_add_success(txn, arena), "format", arena);
   const etcd_TxnResult *result = NULL;
   RW_TRY(rw_etcd_transact(term->etcd, txn, attempt_time, arena, &result, error));
   if (!etcd_TxnResult_succeeded(result) || !etcd_TxnResult_has_header(result)) {
@@ -259,7 +262,7 @@ rw_status rw_term_campaign(rw_term *term, rw_error *error) {
   return status;
 }
 
-/* gRPC serves all of a process's sockets in turn, so when thousands of workers dial together,
+/* gRPC polls all of a process's sockets together, so when thousands of workers dial together,
  * etcd's answers wait behind their handshakes. To lose the lease then would make them all start
  * again. */
 rw_status rw_term_fit(rw_term *term, int32_t workers, rw_error *error) {
@@ -272,7 +275,7 @@ rw_status rw_term_fit(rw_term *term, int32_t workers, rw_error *error) {
   }
   upb_Arena *arena = rw_arena_create();
   etcd_Txn *txn = rw_term_begin(term, arena);
-  etcd_Put_set_lease(put(term, txn, "leader", term->name, arena), lease);
+  etcd_Put_set_lease(rw_term_put(term, txn, "leader", rw_view(term->name), arena), lease);
   const etcd_TxnResult *result = NULL;
   rw_status status = rw_term_transact(term, txn, arena, &result, error);
   upb_Arena_Free(arena);

@@ -3,7 +3,7 @@
 
 #include "coordinator/failover/etcd.h"
 
-/* Of proto/storage/state.proto, and of the keys in log.c. */
+/* Of proto/storage/state.proto, and of the keys in etcd_log.c. */
 #define RW_STORED_FORMAT "1"
 
 typedef struct rw_term rw_term;
@@ -26,12 +26,15 @@ void rw_term_resign(rw_term *term);
 /* Tells our etcd and prefix from others, once elected. Never 0. */
 uint64_t rw_term_group(const rw_term *term);
 
-/* The key with this name, in `arena`. */
+/* The key with this name under our prefix, and steps that read and write it. */
 upb_StringView rw_term_key(const rw_term *term, const char *name, upb_Arena *arena);
+void rw_term_get(const rw_term *term, etcd_Step *step, const char *name, upb_Arena *arena);
+etcd_Put *rw_term_put(const rw_term *term, etcd_Txn *txn, const char *name, upb_StringView value,
+                      upb_Arena *arena);
 
-/* A transaction whose `then` happens only within this term. Its first `otherwise` is taken. */
+/* A transaction whose `success` steps run only within this term. It has one `failure` step. */
 etcd_Txn *rw_term_begin(const rw_term *term, upb_Arena *arena);
 /* Tries it until etcd answers, so it must be safe to repeat. It fails if the term is over, and a
- * result that did not hold is due to a condition of the caller's. */
+ * result without `succeeded` is due to a condition of the caller's. */
 RW_MUST_USE rw_status rw_term_transact(rw_term *term, const etcd_Txn *txn, upb_Arena *arena,
                                        const etcd_TxnResult **result, rw_error *error);

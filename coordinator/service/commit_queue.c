@@ -1,6 +1,5 @@
-/* A leader says nothing that a takeover could make untrue, or that it has no right to say any more.
- * So all but its heartbeats wait for the commit of the next batch. */
-#include "common/base/memory.h"
+/* Holds a leader's output, but for heartbeats, until the next batch is committed in etcd. So no
+ * worker hears of a change that a takeover could undo, or from a leader that has been deposed. */
 #include "coordinator/service/coordinator_internal.h"
 
 typedef struct rw_held {
@@ -11,6 +10,7 @@ typedef struct rw_held {
 } rw_held;
 
 bool rw_commit_queue_hold(rw_worker_stream *to, rw_buffer *message, const rw_error *failure) {
+  RW_ASSERT_HELD(&to->coordinator->lock);
   rw_failover *failover = to->coordinator->failover;
   if (failover == NULL || !failover->is_leader) {
     return false;
@@ -34,6 +34,7 @@ bool rw_commit_queue_hold(rw_worker_stream *to, rw_buffer *message, const rw_err
 }
 
 static void take_held(rw_worker_stream *to, uint64_t batch, bool deliver) {
+  RW_ASSERT_HELD(&to->coordinator->lock);
   rw_held *held = NULL;
   while ((held = STAILQ_FIRST(&to->held)) != NULL && held->batch <= batch) {
     STAILQ_REMOVE_HEAD(&to->held, next);
@@ -52,10 +53,8 @@ static void take_held(rw_worker_stream *to, uint64_t batch, bool deliver) {
 }
 
 void rw_commit_queue_release(rw_failover *failover) {
-  for (rw_worker_stream *each = TAILQ_FIRST(&failover->awaiting_commit); each != NULL;) {
-    rw_worker_stream *following = TAILQ_NEXT(each, awaiting_commit);
+  TAILQ_FOREACH_SAFE (each, &failover->awaiting_commit, awaiting_commit) {
     take_held(each, failover->batches, true);
-    each = following;
   }
 }
 

@@ -1,3 +1,4 @@
+/* Parses the configuration file of `rankwire coordinator`. */
 #include "coordinator/service/config_file.h"
 
 #include <limits.h>
@@ -236,7 +237,7 @@ static rw_status read_line(parser *state, const char *text, size_t size, rw_erro
   for (char *at = copy; (at = strstr(at, "\xc2\xa0")) != NULL;) {
     at[0] = at[1] = ' ';
   }
-  /* Files that were joined have a mark in the middle. */
+  /* Files that were joined have a byte order mark in the middle. */
   char *line = trim(copy + (strncmp(copy, mark, strlen(mark)) == 0 ? strlen(mark) : 0));
   if (line[0] == '\0') {
     return RW_OK;

@@ -1,8 +1,7 @@
+/* Creates, ticks and stops a coordinator, and answers the launcher's questions about its one job.
+ */
 #include "coordinator/service/coordinator.h"
 
-#include "common/base/error.h"
-#include "common/base/memory.h"
-#include "common/base/text.h"
 #include "common/membership/heartbeat.h"
 #include "common/net/descriptor_limit.h"
 #include "coordinator/service/coordinator_internal.h"
@@ -39,7 +38,7 @@ static rw_coordinator *create(rw_runtime *runtime, const rw_job_config *config,
   TAILQ_INIT(&created->tenants);
   STAILQ_INIT(&created->removals);
   if (tenancy == NULL) {
-    rw_jobs_start_only(created);
+    rw_coordinator_restart(created);
   }
   tick(&created->ticker);
   rw_telemetry_add_source(runtime->telemetry, rw_query_gauges, created);
@@ -66,12 +65,8 @@ rw_status rw_coordinator_create(rw_runtime *runtime, const rw_coordinator_option
                           .max_value = runtime->settings.max_value,
                           .workers = options->workers,
                           .join_timeout = runtime->settings.join_timeout};
-  if (options->world_size < 1 || options->world_size > RW_MAX_WORLD) {
-    return rw_fail(error, RW_INVALID_ARGUMENT, "a job has 1 to %d workers, not %d", RW_MAX_WORLD,
-                   options->world_size);
-  }
-  /* A worker may open a second connection. The limit is the program's, so it stays if it will do.
-   */
+  RW_TRY(rw_job_check_world_size(options->world_size, error));
+  /* A worker may open a second connection. The limit is the program's, so raise it only on need. */
   if (2 * options->world_size > rw_descriptors_for_connections()) {
     rw_descriptors_raise();
   }
@@ -211,7 +206,16 @@ void rw_coordinator_destroy(rw_coordinator *coordinator) {
   wait_for_streams(coordinator, RW_NEVER);
   rw_timer_finish(coordinator->runtime->timers, &coordinator->backlog_timer);
   rw_prober_destroy(coordinator->prober);
-  rw_jobs_clear(coordinator);
+  rw_lock(&coordinator->lock);
+  rw_jobs_drop_all(coordinator);
+  rw_unlock(&coordinator->lock);
+  LIST_FOREACH_SAFE (probe, &coordinator->probes, probes) {
+    free(probe);
+  }
+  TAILQ_FOREACH_SAFE (tenant, &coordinator->tenants, tenants) {
+    rw_usage_unref(tenant->usage);
+    free(tenant);
+  }
   rw_failover_destroy(coordinator->failover);
   free(coordinator);
 }

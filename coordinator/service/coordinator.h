@@ -1,4 +1,4 @@
-/* The coordinator of one job or of many, as a gRPC service around the state machine in job.h. */
+/* The coordinator of one job or of many: a gRPC service around the state machine of core/job.h. */
 #pragma once
 
 #include "common/runtime/runtime.h"
@@ -34,7 +34,7 @@ typedef struct rw_tenancy {
   rw_tenant_quotas *tenants;
   size_t tenant_count;
   int connections;     /* 0 for as many as there are descriptors */
-  rw_time keep_ended;  /* how long a job that nobody is in can still be looked at */
+  rw_time keep_ended;  /* how long the status of a job that has ended is kept */
   uint64_t etcd_quota; /* the limit on etcd's database, for a durable coordinator */
 } rw_tenancy;
 
@@ -60,7 +60,7 @@ void rw_coordinator_attach(rw_coordinator *coordinator, rw_listener *listener);
 void rw_coordinator_exited(rw_coordinator *coordinator, rw_rank rank, const char *how);
 
 /* The launcher has no process of this rank left, and will start none. A regroup or a join that
- * needs one then fails. Say it again after each tick, since workers can begin another run. */
+ * needs one then fails. Repeat this call, since workers can begin another run of the job. */
 void rw_coordinator_abandon(rw_coordinator *coordinator, rw_rank rank);
 
 /* Starts the job afresh, with a new instance and an empty store. Workers of the old one are
@@ -70,12 +70,12 @@ void rw_coordinator_restart(rw_coordinator *coordinator);
 /* Whether the job has formed, and every member of its latest generation is COMPLETED or LOST. No
  * replacement can then be let in. */
 bool rw_coordinator_has_ended(rw_coordinator *coordinator);
-/* That, and the last of them to go is COMPLETED. */
+/* Whether it has ended, and the last member to go is COMPLETED. */
 bool rw_coordinator_has_completed(rw_coordinator *coordinator);
 
 /* True from that worker's loss until a replacement has joined. */
 bool rw_coordinator_is_lost(rw_coordinator *coordinator, rw_rank started_as);
-/* False for a replacement that gave up before it was let in. */
+/* Whether that worker is COMPLETED. False for a replacement that gave up before it got a rank. */
 bool rw_coordinator_is_completed(rw_coordinator *coordinator, rw_rank started_as);
 
 /* Turns `elastic` off, so that the next loss fails a join that is still under way. */

@@ -1,18 +1,22 @@
-/* The structures that the files of the coordinator's gRPC service share. All are guarded by the
- * coordinator's lock, which the functions here need unless they say otherwise. A `context` is the
- * coordinator. */
+/* The structures of the coordinator, its tenants, jobs and streams, and the functions that the
+ * files of this folder share. The coordinator's lock protects them all. A function with a
+ * `context`, which is the coordinator, takes that lock itself. */
 #pragma once
 
+#include "common/base/error.h"
+#include "common/base/memory.h"
 #include "common/base/mutex.h"
+#include "common/base/text.h"
 #include "common/grpc/fragments.h"
 #include "coordinator/core/job.h"
+#include "coordinator/core/list.h"
 #include "coordinator/service/leader.h"
 #include "proto/storage/state.upb.h"
 #include "server/listener.h"
 
 typedef struct rw_tenant rw_tenant;
 
-/* One run of a job. */
+/* One run of a job: its state machine, and what it takes to drive that. */
 typedef struct rw_job_driver {
   rw_coordinator *coordinator;
   rw_tenant *tenant;
@@ -26,6 +30,13 @@ typedef struct rw_job_driver {
   TAILQ_ENTRY(rw_job_driver) jobs;
 } rw_job_driver;
 
+/* A probe of a worker's port that has not ended. */
+typedef struct rw_probe {
+  rw_job_driver *driver; /* NULL once that is gone */
+  uint64_t incarnation;
+  LIST_ENTRY(rw_probe) probes;
+} rw_probe;
+
 /* An open call: a control stream, or a query. */
 typedef struct rw_worker_stream {
   rw_job_stream job_stream;
@@ -34,32 +45,33 @@ typedef struct rw_worker_stream {
   rw_method method;
   rw_identity caller;
   rw_tenant *tenant;
-  rw_job_driver *driver; /* only while `line` has a member */
+  rw_job_driver *driver; /* valid only while `job_stream` has a member */
   LIST_ENTRY(rw_worker_stream) worker_streams;
-  bool awaiting_first_message; /* it owes its first message */
-  rw_time cancel_at;           /* 0 unless it is silent, or has been hung up on */
+  bool awaiting_first_message;
+  rw_time cancel_at; /* 0 unless it awaits its first message, or has been hung up on */
   LIST_ENTRY(rw_worker_stream) with_deadline;
 
-  /* The message that is arriving, or waits for its turn. While it arrives, only the polling thread
-   * touches these. */
+  /* The message that is arriving, or is deferred. While it arrives, only the polling thread uses
+   * these. */
   rw_fragments fragments;
   rw_fragments_state state;
-  int64_t charged;
+  int64_t charged; /* to the tenant's bytes in flight */
   rw_time arrived_at;
-  rw_time next_priority_beat;            /* when a Beat may next pass those that wait */
+  rw_time next_priority_beat;            /* when a Beat may next skip the tenant's backlog */
   const rankwire_v1_FromWorker *message; /* NULL for a query, and for one that was not read */
-  rw_error *declined;                    /* why it was not; or NULL if it is malformed */
+  rw_error *declined;                    /* why it was not read; NULL if it is malformed */
   uint64_t declined_id;
-  bool deferred;
+  bool deferred; /* it is in the tenant's backlog */
   TAILQ_ENTRY(rw_worker_stream) backlog;
 
-  STAILQ_HEAD(, rw_held) held; /* what waits for a commit */
+  STAILQ_HEAD(, rw_held) held; /* output that waits for a commit */
   TAILQ_ENTRY(rw_worker_stream) awaiting_commit;
-  bool awaiting_leader;    /* its Hello waits for this standby to lead */
-  rw_time leader_deadline; /* 0 unless it does, or has */
+  bool awaiting_leader;    /* its Hello waits for this standby to be elected */
+  rw_time leader_deadline; /* 0 until its Hello has begun to wait, which it does once */
   TAILQ_ENTRY(rw_worker_stream) leader_queue;
 } rw_worker_stream;
 
+/* A job that was removed, remembered for its workers that have yet to hear of it. */
 typedef struct rw_removal {
   const rw_tenant *tenant;
   uint64_t instance;
@@ -68,18 +80,18 @@ typedef struct rw_removal {
   STAILQ_ENTRY(rw_removal) removals;
 } rw_removal;
 
-/* What only a durable coordinator has. */
+/* What only a coordinator with etcd has. */
 typedef struct rw_failover {
   rw_usage *etcd_budget;
   bool is_leader;
-  rw_error standby_reason; /* unless it is */
+  rw_error standby_reason;
   TAILQ_HEAD(, rw_worker_stream) awaiting_leader;
 
-  uint64_t batches;         /* that have been saved */
+  uint64_t batches;         /* how many have been saved */
   rw_time committing_since; /* RW_NEVER between batches */
   upb_Arena *arena;
-  rankwire_storage_Batch *next; /* with the endings so far */
-  bool awaited;                 /* something is held for it */
+  rankwire_storage_Batch *next; /* so far it has only the jobs that have ended */
+  bool awaited;                 /* some output waits for its commit */
   pthread_cond_t work;
   TAILQ_HEAD(, rw_worker_stream) awaiting_commit;
 } rw_failover;
@@ -90,7 +102,7 @@ struct rw_tenant {
   rw_usage *usage;
   TAILQ_HEAD(, rw_job_driver) jobs; /* by name */
   TAILQ_ENTRY(rw_tenant) tenants;
-  rw_time paid_until; /* when the time that it has taken will have been its fair share */
+  rw_time paid_until; /* until then it has had more than its share of the coordinator's time */
   TAILQ_HEAD(, rw_worker_stream) backlog;
   rw_time within_bounds_at; /* when it last had no more than twice its bytes in flight */
 };
@@ -103,44 +115,42 @@ struct rw_coordinator {
   rw_timer backlog_timer;
   rw_task backlog_task;
   const rw_tenancy *tenancy; /* NULL if it serves one job */
-  rw_job_config config;
-  rw_failover *failover; /* NULL unless it is durable */
+  rw_job_config config;      /* what each job's starts from */
+  rw_failover *failover;     /* NULL without etcd */
 
   rw_mutex lock;
-  pthread_cond_t idle;
+  pthread_cond_t idle;             /* a stream has closed, or `backlog_task` has ended */
   TAILQ_HEAD(, rw_tenant) tenants; /* by name */
   size_t job_count;
-  rw_job_driver *only; /* without a tenancy */
+  rw_job_driver *only; /* the one job, without a tenancy */
   LIST_HEAD(, rw_probe) probes;
   STAILQ_HEAD(, rw_removal) removals;
   LIST_HEAD(, rw_worker_stream) worker_streams;
   LIST_HEAD(, rw_worker_stream) with_deadline;
-  bool serving_backlog; /* `turn_timer` is armed, or `turn_task` is yet to end */
+  bool serving_backlog; /* `backlog_timer` is armed, or `backlog_task` is yet to end */
   bool stopping;
 };
 
 /* tenants.c */
 
+/* Adds the tenant if it is new. */
 rw_tenant *rw_tenant_of(rw_coordinator *coordinator, const char *name);
 /* Removes a job of a tenant that is far past its bytes in flight. */
 void rw_tenant_enforce(rw_tenant *tenant);
 
-/* hosted.c: one run of a job. These leave no record. */
+/* job_driver.c. These write nothing to the audit log or to etcd. */
 
 rw_job_driver *rw_job_driver_create(rw_coordinator *coordinator, rw_tenant *tenant,
                                     const char *name, upb_StringView launch, int32_t world_size,
                                     uint64_t instance);
 void rw_job_driver_destroy(rw_job_driver *driver);
-/* An rw_probed_fn, without the lock. */
 void rw_job_driver_probed(void *context, uint64_t token, rw_probe_result result);
-/* Once the prober has stopped. */
-void rw_job_driver_forget_probes(rw_coordinator *coordinator);
 
-/* jobs.c: the jobs from creation to collection. */
+/* job_registry.c */
 
 /* The job after `after`, of any tenant; or with NULL the first. */
 rw_job_driver *rw_jobs_next(const rw_coordinator *coordinator, const rw_job_driver *after);
-/* It leaves no record. */
+/* Frees them, and writes nothing to the audit log or to etcd. */
 void rw_jobs_drop_all(rw_coordinator *coordinator);
 void rw_jobs_remember_removal(rw_coordinator *coordinator, const rw_tenant *tenant,
                               uint64_t instance, const rw_error *reason);
@@ -149,9 +159,6 @@ void rw_jobs_start_only(rw_coordinator *coordinator);
 /* The job that a Hello is for, which it may create. */
 RW_MUST_USE rw_status rw_jobs_find(const rw_worker_stream *from, const rankwire_v1_Hello *hello,
                                    rw_job_driver **driver, rw_error *error);
-/* Fails for a worker whose job is kept by other coordinators. */
-RW_MUST_USE rw_status rw_jobs_check_group(const rw_worker_stream *from,
-                                          const rankwire_v1_Hello *hello, rw_error *error);
 /* NULL if the tenant has no such run. */
 rw_job_driver *rw_jobs_find_run(const rw_tenant *tenant, uint64_t instance);
 /* Why that run of a job was removed; or NULL. */
@@ -161,44 +168,44 @@ void rw_job_driver_remove(rw_job_driver *driver, const rw_worker_stream *admin,
                           const rw_error *reason);
 /* Returns how long to wait before the next tick. */
 rw_time rw_jobs_tick(rw_coordinator *coordinator, rw_time now);
-void rw_jobs_clear(rw_coordinator *coordinator);
 
-/* worker streams.c: messages in and out. */
+/* worker_streams.c */
 
-/* An rw_service_fn, without the lock. */
 void rw_worker_streams_serve(void *context, const rw_incoming *incoming);
 /* Acts on the message that has arrived, and clears it. */
 void rw_worker_stream_handle(rw_worker_stream *from);
+/* The same for one that was deferred; it then reads the next. */
+void rw_worker_stream_resume(rw_worker_stream *from);
 /* Ends the call after what was sent, or cancels it if that is not read soon. */
 void rw_worker_stream_finish(rw_worker_stream *to, const rw_error *failure);
 void rw_worker_stream_send(rw_worker_stream *to, rw_buffer *message);
-/* Past the gate. */
+/* Without waiting for a commit. */
 void rw_worker_stream_send_now(rw_worker_stream *to, rw_buffer *message);
-/* After a message that had to wait has been handled. */
-void rw_worker_stream_read_on(const rw_worker_stream *from);
 void rw_worker_stream_record_refusal(const rw_worker_stream *from, const rw_error *reason);
 void rw_worker_streams_tick(rw_coordinator *coordinator, rw_time now);
 
-/* turns.c: sharing the coordinator's time among the tenants. */
+/* fair_share.c */
 
 void rw_fair_share_init(rw_coordinator *coordinator);
-/* Keeps the worker stream's message for later, if its tenant has had more than its share. */
+/* Puts the stream in its tenant's backlog, and returns true, if that has had more than its share.
+ */
 bool rw_fair_share_defer(rw_worker_stream *from);
 void rw_fair_share_forget(rw_worker_stream *from);
 /* For the time from `start` until now. */
 void rw_fair_share_charge(const rw_coordinator *coordinator, rw_tenant *tenant, rw_time start);
 
-/* change log.c: the functions of leading.h. */
+/* leader.c */
 
 rw_failover *rw_failover_create(uint64_t etcd_quota);
 void rw_failover_destroy(rw_failover *failover);
-/* `change_log` may be NULL, and so is `removal` for a job that was merely collected. */
+/* Adds a job's end to the next batch. `failover` may be NULL; `removal` is, unless it was removed.
+ */
 void rw_failover_record_ending(rw_failover *failover, const rw_tenant *tenant, uint64_t instance,
                                const rw_error *removal);
 
-/* gate.c: what a leader holds back until a commit. */
+/* commit_queue.c */
 
-/* `message`, or if that is NULL the end of the call. False if it need not wait. */
+/* Holds `message`, or if that is NULL the end of the call. False if it need not wait. */
 bool rw_commit_queue_hold(rw_worker_stream *to, rw_buffer *message, const rw_error *failure);
 /* The last batch that was saved is committed. */
 void rw_commit_queue_release(rw_failover *failover);
@@ -206,16 +213,15 @@ void rw_commit_queue_forget(rw_worker_stream *to);
 
 /* standby.c */
 
-/* What to tell callers, or NULL if this coordinator serves them. */
+/* Why this coordinator does not serve callers; or NULL if it does. */
 const rw_error *rw_standby_reason(const rw_coordinator *coordinator);
-/* Keeps the worker stream's message for later, or returns false. */
+/* Keeps the Hello for a moment in case we are elected, or returns false. */
 bool rw_standby_defer(rw_worker_stream *from, const rankwire_v1_Hello *hello);
 void rw_standby_forget(rw_worker_stream *from);
-/* Handles those whose time is up at `now`. */
+/* Handles the Hellos whose time is up at `now`. */
 void rw_standby_serve_deferred(rw_failover *failover, rw_time now);
 
 /* queries.c */
 
 void rw_query_answer(rw_worker_stream *from);
-/* An rw_collect_fn, without the lock. */
 void rw_query_gauges(void *context, rw_scrape *scrape);

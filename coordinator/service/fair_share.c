@@ -1,7 +1,5 @@
-/* One thread serves every stream in turn, so a tenant with many streams of costly requests would
- * keep the others' heartbeats waiting. While others have jobs, a tenant's requests get half of the
- * time at most. */
-#include "common/base/memory.h"
+/* Limits a tenant's requests to half of the coordinator's time while other tenants have jobs. One
+ * thread reads all streams, so costly requests would otherwise delay the others' heartbeats. */
 #include "coordinator/service/coordinator_internal.h"
 
 /* How far a tenant may be ahead of its share. */
@@ -15,12 +13,14 @@ static bool is_alone(const rw_coordinator *coordinator, const rw_tenant *tenant)
 
 /* Time that nobody else wanted is not held against a tenant. */
 void rw_fair_share_charge(const rw_coordinator *coordinator, rw_tenant *tenant, rw_time start) {
+  RW_ASSERT_HELD(&coordinator->lock);
   tenant->paid_until = is_alone(coordinator, tenant)
                            ? 0
                            : RW_MAX(tenant->paid_until, start) + (2 * (rw_now() - start));
 }
 
 bool rw_fair_share_defer(rw_worker_stream *from) {
+  RW_ASSERT_HELD(&from->coordinator->lock);
   rw_coordinator *coordinator = from->coordinator;
   rw_tenant *tenant = from->tenant;
   if (TAILQ_EMPTY(&tenant->backlog) && (coordinator->stopping || is_due(tenant))) {
@@ -36,21 +36,22 @@ bool rw_fair_share_defer(rw_worker_stream *from) {
 }
 
 void rw_fair_share_forget(rw_worker_stream *from) {
+  RW_ASSERT_HELD(&from->coordinator->lock);
   if (from->deferred) {
     from->deferred = false;
     TAILQ_REMOVE(&from->tenant->backlog, from, backlog);
   }
 }
 
-/* Serves what is due, and lets go of the lock in between. */
+/* Handles messages while the tenant is within its share, and releases the lock between them. */
 static void serve_backlog(rw_coordinator *coordinator, rw_tenant *tenant) {
+  RW_ASSERT_HELD(&coordinator->lock);
   rw_time end = rw_after(allowance / 10);
   rw_worker_stream *next = NULL;
   while ((next = TAILQ_FIRST(&tenant->backlog)) != NULL && is_due(tenant) && rw_now() < end) {
     rw_time start = rw_now();
     rw_fair_share_forget(next);
-    rw_worker_stream_handle(next);
-    rw_worker_stream_read_on(next);
+    rw_worker_stream_resume(next);
     rw_fair_share_charge(coordinator, tenant, start);
     rw_unlock(&coordinator->lock);
     rw_lock(&coordinator->lock);

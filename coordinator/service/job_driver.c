@@ -1,15 +1,7 @@
-/* What joins one job's state machine to streams, probes and telemetry. */
+/* Does the I/O of one job's state machine: its streams, probes, telemetry and debug log. */
 #include <string.h>
 
-#include "common/base/memory.h"
-#include "common/base/text.h"
 #include "coordinator/service/coordinator_internal.h"
-
-typedef struct rw_probe {
-  rw_job_driver *driver; /* NULL once that is gone */
-  uint64_t incarnation;
-  LIST_ENTRY(rw_probe) probes;
-} rw_probe;
 
 static rw_worker_stream *worker_stream_of(rw_job_stream *job_stream) {
   return RW_CONTAINER(job_stream, rw_worker_stream, job_stream);
@@ -31,6 +23,7 @@ static void hang_up(void *driver, rw_job_stream *job_stream) {
 }
 
 static void probe(void *context, const rw_address *address, bool suspect, uint64_t incarnation) {
+  RW_ASSERT_HELD(&((rw_job_driver *)context)->coordinator->lock);
   rw_job_driver *driver = context;
   rw_coordinator *coordinator = driver->coordinator;
   if (!coordinator->stopping) {
@@ -68,6 +61,7 @@ static void on_refusal(void *driver, rw_job_stream *job_stream, const rw_error *
 rw_job_driver *rw_job_driver_create(rw_coordinator *coordinator, rw_tenant *tenant,
                                     const char *name, upb_StringView launch, int32_t world_size,
                                     uint64_t instance) {
+  RW_ASSERT_HELD(&coordinator->lock);
   rw_job_driver *driver = RW_NEW(rw_job_driver);
   rw_job_config config = coordinator->config;
   config.world_size = world_size;
@@ -97,6 +91,7 @@ rw_job_driver *rw_job_driver_create(rw_coordinator *coordinator, rw_tenant *tena
 }
 
 void rw_job_driver_destroy(rw_job_driver *driver) {
+  RW_ASSERT_HELD(&driver->coordinator->lock);
   rw_coordinator *coordinator = driver->coordinator;
   rw_probe *each = NULL;
   LIST_FOREACH (each, &coordinator->probes, probes) {
@@ -108,12 +103,4 @@ void rw_job_driver_destroy(rw_job_driver *driver) {
   TAILQ_REMOVE(&driver->tenant->jobs, driver, jobs);
   coordinator->job_count--;
   free(driver);
-}
-
-void rw_job_driver_forget_probes(rw_coordinator *coordinator) {
-  for (rw_probe *each = LIST_FIRST(&coordinator->probes); each != NULL;) {
-    rw_probe *following = LIST_NEXT(each, probes);
-    free(each);
-    each = following;
-  }
 }

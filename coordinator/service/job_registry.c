@@ -1,10 +1,8 @@
-/* Which job a worker belongs to, and when jobs end. */
+/* Finds or creates the job that a Hello is for, ticks the jobs, and removes those that have ended.
+ */
 #include <string.h>
 
-#include "common/base/error.h"
-#include "common/base/memory.h"
 #include "common/base/random.h"
-#include "common/base/text.h"
 #include "common/membership/heartbeat.h"
 #include "common/net/descriptor_limit.h"
 #include "coordinator/service/coordinator_internal.h"
@@ -36,6 +34,7 @@ static void collect(rw_job_driver *driver) {
 }
 
 void rw_jobs_start_only(rw_coordinator *coordinator) {
+  RW_ASSERT_HELD(&coordinator->lock);
   const rw_identity *self = rw_credentials_self(coordinator->runtime->credentials);
   if (coordinator->only != NULL) {
     rw_job_driver_destroy(coordinator->only);
@@ -46,6 +45,7 @@ void rw_jobs_start_only(rw_coordinator *coordinator) {
 
 void rw_jobs_remember_removal(rw_coordinator *coordinator, const rw_tenant *tenant,
                               uint64_t instance, const rw_error *reason) {
+  RW_ASSERT_HELD(&coordinator->lock);
   rw_removal *removal = RW_NEW(rw_removal);
   *removal = (rw_removal){tenant, instance, rw_after(removal_memory), *reason, {0}};
   STAILQ_INSERT_TAIL(&coordinator->removals, removal, removals);
@@ -75,9 +75,10 @@ rw_job_driver *rw_jobs_find_run(const rw_tenant *tenant, uint64_t instance) {
   return each;
 }
 
-/* The job's own coordinators may yet answer, so the worker is to try again. */
-rw_status rw_jobs_check_group(const rw_worker_stream *from, const rankwire_v1_Hello *hello,
-                              rw_error *error) {
+/* Fails for a worker whose job is kept by other coordinators. Those may yet answer, so the worker
+ * is to try again. */
+static rw_status check_group(const rw_worker_stream *from, const rankwire_v1_Hello *hello,
+                             rw_error *error) {
   uint64_t group = rankwire_v1_Hello_group(hello);
   if (group == 0 || group == from->coordinator->config.group ||
       rw_jobs_find_run(from->tenant, rankwire_v1_Hello_instance(hello)) != NULL) {
@@ -88,6 +89,7 @@ rw_status rw_jobs_check_group(const rw_worker_stream *from, const rankwire_v1_He
 }
 
 const rw_error *rw_jobs_removal(const rw_worker_stream *from, uint64_t instance) {
+  RW_ASSERT_HELD(&from->coordinator->lock);
   const rw_removal *each = NULL;
   STAILQ_FOREACH (each, &from->coordinator->removals, removals) {
     if (each->tenant == from->tenant && each->instance == instance) {
@@ -102,29 +104,23 @@ static rw_status check_room(rw_tenant *tenant, int32_t world_size, rw_error *err
   return rw_usage_check(tenant->usage, RW_QUOTA_WORKERS, (uint64_t)world_size, error);
 }
 
-/* Jobs that have ended are kept only to be looked at, so they give way. */
+/* Jobs that have ended are kept only for their status, so they are collected first. */
 static rw_status make_room(rw_tenant *tenant, int32_t world_size, rw_error *error) {
-  if (world_size < 1 || world_size > RW_MAX_WORLD) {
-    return rw_fail(error, RW_INVALID_ARGUMENT, "a job has 1 to %d workers, not %d", RW_MAX_WORLD,
-                   world_size);
-  }
-  for (rw_job_driver *each = TAILQ_FIRST(&tenant->jobs);
-       each != NULL && check_room(tenant, world_size, NULL) != RW_OK;) {
-    rw_job_driver *following = TAILQ_NEXT(each, jobs);
-    if (rw_job_is_empty(each->job)) {
+  RW_TRY(rw_job_check_world_size(world_size, error));
+  TAILQ_FOREACH_SAFE (each, &tenant->jobs, jobs) {
+    if (rw_job_is_empty(each->job) && check_room(tenant, world_size, NULL) != RW_OK) {
       collect(each);
     }
-    each = following;
   }
   return check_room(tenant, world_size, error);
 }
 
-/* The jobs of one name, as they stand to a Hello. */
+/* The jobs that have the name which a Hello gives. */
 typedef struct namesakes {
   rw_job_driver *own;       /* the one that it has joined; else the running one of its launch */
-  rw_job_driver *requested; /* a running one of another launch */
+  rw_job_driver *requested; /* a running one of another launch, which it asks to join */
   int requested_count;
-  rw_job_driver *ended; /* one that is not to give way to it */
+  rw_job_driver *ended; /* one that has ended, and that it does not supersede */
 } namesakes;
 
 static namesakes find_namesakes(const rw_tenant *tenant, const char *name,
@@ -150,35 +146,30 @@ static namesakes find_namesakes(const rw_tenant *tenant, const char *name,
   return found;
 }
 
-static void collect_ended(const rw_tenant *tenant, const char *name) {
-  for (rw_job_driver *each = TAILQ_FIRST(&tenant->jobs); each != NULL;) {
-    rw_job_driver *following = TAILQ_NEXT(each, jobs);
+static void collect_ended(rw_tenant *tenant, const char *name) {
+  TAILQ_FOREACH_SAFE (each, &tenant->jobs, jobs) {
     if (strcmp(each->name, name) == 0 && rw_job_is_empty(each->job)) {
       collect(each);
     }
-    each = following;
   }
 }
 
-static rw_status check_launch_name(upb_StringView launch, rw_error *error) {
-  char name[RW_MAX_NAME + 1];
-  if (launch.size == 0) {
-    return RW_OK;
-  }
-  RW_TRY(rw_name_check("launch", launch.data, launch.size, error));
-  rw_view_to_string(name, sizeof name, launch);
-  return rw_scope_check("launch", name, error);
+/* Checks the name of a job or a launch, and copies it to `name`. */
+static rw_status read_scope(const char *what, upb_StringView given, char *name, rw_error *error) {
+  RW_TRY(rw_name_check(what, given.data, given.size, error));
+  rw_view_to_string(name, RW_MAX_NAME + 1, given);
+  return rw_scope_check(what, name, error);
 }
 
 static rw_status find_shared(const rw_worker_stream *from, const rankwire_v1_Hello *hello,
                              rw_job_driver **driver, rw_error *error) {
-  upb_StringView given = rankwire_v1_Hello_job(hello);
   char name[RW_MAX_NAME + 1];
-  RW_TRY(rw_name_check("job", given.data, given.size, error));
-  rw_view_to_string(name, sizeof name, given);
-  RW_TRY(rw_scope_check("job", name, error));
+  char launch[RW_MAX_NAME + 1];
+  RW_TRY(read_scope("job", rankwire_v1_Hello_job(hello), name, error));
   RW_TRY(rw_access_check_scope(&from->caller, from->tenant->name, name, error));
-  RW_TRY(check_launch_name(rankwire_v1_Hello_launch(hello), error));
+  if (rankwire_v1_Hello_launch(hello).size > 0) {
+    RW_TRY(read_scope("launch", rankwire_v1_Hello_launch(hello), launch, error));
+  }
   namesakes found = find_namesakes(from->tenant, name, hello);
   if (found.own == NULL && found.requested_count > 1 && rankwire_v1_Hello_instance(hello) == 0) {
     return rw_fail(
@@ -209,7 +200,9 @@ static rw_status find_shared(const rw_worker_stream *from, const rankwire_v1_Hel
 
 rw_status rw_jobs_find(const rw_worker_stream *from, const rankwire_v1_Hello *hello,
                        rw_job_driver **driver, rw_error *error) {
+  RW_ASSERT_HELD(&from->coordinator->lock);
   rw_coordinator *coordinator = from->coordinator;
+  RW_TRY(check_group(from, hello, error));
   if (coordinator->tenancy != NULL) {
     return find_shared(from, hello, driver, error);
   }
@@ -243,11 +236,11 @@ static void forget_removals(rw_coordinator *coordinator, rw_time now) {
 }
 
 rw_time rw_jobs_tick(rw_coordinator *coordinator, rw_time now) {
+  RW_ASSERT_HELD(&coordinator->lock);
   rw_time period = rw_heartbeat_tick(RW_NEVER);
   rw_tenant *tenant = NULL;
   TAILQ_FOREACH (tenant, &coordinator->tenants, tenants) {
-    for (rw_job_driver *each = TAILQ_FIRST(&tenant->jobs); each != NULL;) {
-      rw_job_driver *following = TAILQ_NEXT(each, jobs);
+    TAILQ_FOREACH_SAFE (each, &tenant->jobs, jobs) {
       if (now + (shortest_tick / 2) >= each->next_tick) {
         rw_time start = rw_now();
         /* A worker whose Welcome waits for a slow commit cannot beat, so the job's clock stops. */
@@ -262,7 +255,6 @@ rw_time rw_jobs_tick(rw_coordinator *coordinator, rw_time now) {
       if (coordinator->tenancy != NULL) {
         collect_if_due(each, now);
       }
-      each = following;
     }
     rw_tenant_enforce(tenant);
   }
@@ -271,6 +263,7 @@ rw_time rw_jobs_tick(rw_coordinator *coordinator, rw_time now) {
 }
 
 rw_job_driver *rw_jobs_next(const rw_coordinator *coordinator, const rw_job_driver *after) {
+  RW_ASSERT_HELD(&coordinator->lock);
   if (after != NULL && TAILQ_NEXT(after, jobs) != NULL) {
     return TAILQ_NEXT(after, jobs);
   }
@@ -283,21 +276,12 @@ rw_job_driver *rw_jobs_next(const rw_coordinator *coordinator, const rw_job_driv
 }
 
 void rw_jobs_drop_all(rw_coordinator *coordinator) {
-  for (rw_job_driver *each = rw_jobs_next(coordinator, NULL); each != NULL;) {
-    rw_job_driver *following = rw_jobs_next(coordinator, each);
-    rw_job_driver_destroy(each);
-    each = following;
+  RW_ASSERT_HELD(&coordinator->lock);
+  rw_tenant *tenant = NULL;
+  TAILQ_FOREACH (tenant, &coordinator->tenants, tenants) {
+    TAILQ_FOREACH_SAFE (each, &tenant->jobs, jobs) {
+      rw_job_driver_destroy(each);
+    }
   }
   forget_removals(coordinator, RW_NEVER);
-}
-
-void rw_jobs_clear(rw_coordinator *coordinator) {
-  rw_jobs_drop_all(coordinator);
-  for (rw_tenant *tenant = TAILQ_FIRST(&coordinator->tenants); tenant != NULL;) {
-    rw_tenant *next_tenant = TAILQ_NEXT(tenant, tenants);
-    rw_usage_unref(tenant->usage);
-    free(tenant);
-    tenant = next_tenant;
-  }
-  rw_job_driver_forget_probes(coordinator);
 }

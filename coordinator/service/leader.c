@@ -1,6 +1,4 @@
-/* All jobs as batches of changes, and the change of roles between leader and standby. */
-#include "common/base/error.h"
-#include "common/base/memory.h"
+/* Changes between standby and leader, and loads and saves all jobs as batches of changes. */
 #include "common/grpc/methods.h"
 #include "coordinator/core/persistence.h"
 #include "coordinator/service/coordinator_internal.h"
@@ -103,6 +101,7 @@ static rw_status name_job(const rw_job_driver *driver, rw_status status, rw_erro
 
 static rw_status load_job(rw_coordinator *coordinator, const rankwire_storage_Job *saved,
                           rw_error *error) {
+  RW_ASSERT(!coordinator->failover->is_leader);
   rw_tenant *tenant = tenant_named(coordinator, rankwire_storage_Job_tenant(saved));
   uint64_t instance = rankwire_storage_Job_instance(saved);
   int32_t world_size = rankwire_storage_Job_world_size(saved);
@@ -179,6 +178,7 @@ void rw_coordinator_await_work(rw_coordinator *coordinator, rw_time deadline) {
 }
 
 static void save_jobs(rw_coordinator *coordinator, bool whole) {
+  RW_ASSERT_HELD(&coordinator->lock);
   rw_failover *failover = coordinator->failover;
   for (rw_job_driver *each = rw_jobs_next(coordinator, NULL); each != NULL;
        each = rw_jobs_next(coordinator, each)) {

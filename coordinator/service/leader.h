@@ -1,5 +1,5 @@
-/* One of several shared coordinators, which keep their jobs in one place and take turns to lead.
- * Its owner holds the election and does the storing, from one thread. */
+/* A shared coordinator that keeps its jobs in etcd, as the leader or as a standby. The code in
+ * failover/ holds the election and does the storing, and calls these from one thread. */
 #pragma once
 
 #include "common/base/message.h"
@@ -8,7 +8,7 @@
 /* As rw_coordinator_create_shared. It starts as a standby. */
 rw_coordinator *rw_coordinator_create_durable(rw_runtime *runtime, const rw_tenancy *tenancy);
 
-/* Drops every job, and what was not committed. Callers are turned away, and told `why`. */
+/* Drops every job, and what was not committed. Callers are refused, and told `why`. */
 void rw_coordinator_stand_by(rw_coordinator *coordinator, const char *why);
 
 /* A standby that is elected takes the stored batches, in order, and then leads. After a failure it
@@ -21,7 +21,7 @@ RW_MUST_USE rw_status rw_coordinator_lead(rw_coordinator *coordinator, rw_error 
 /* Returns early once the leader has something to send, which waits for a commit. */
 void rw_coordinator_await_work(rw_coordinator *coordinator, rw_time deadline);
 
-/* The places in all of its jobs. */
+/* The number of workers in all of its jobs. */
 int32_t rw_coordinator_workers(rw_coordinator *coordinator);
 
 /* An encoded rankwire.storage.Batch of the changes since the last, or with `whole` of everything.
@@ -29,5 +29,6 @@ int32_t rw_coordinator_workers(rw_coordinator *coordinator);
 RW_MUST_USE rw_status rw_coordinator_save(rw_coordinator *coordinator, bool whole,
                                           rw_buffer **batch, bool *awaited, rw_error *error);
 
-/* That batch is stored, and this coordinator still led after it was saved. Sends what waited. */
+/* That batch is stored, and this coordinator still led after it was saved. Sends the output
+ * that waited for it. */
 void rw_coordinator_committed(rw_coordinator *coordinator);

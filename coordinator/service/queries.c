@@ -1,8 +1,6 @@
-/* What the coordinator tells of its jobs, and their removal. */
+/* Answers GetStatus, ListJobs and RemoveJob, and gives the coordinator's gauges to a scrape. */
 #include <string.h>
 
-#include "common/base/error.h"
-#include "common/base/text.h"
 #include "coordinator/service/coordinator_internal.h"
 
 typedef struct query {
@@ -154,6 +152,7 @@ static rw_status run(query *asked, rw_error *error) {
 }
 
 void rw_query_answer(rw_worker_stream *from) {
+  RW_ASSERT_HELD(&from->coordinator->lock);
   query asked = {.from = from, .arena = from->fragments.arena};
   rw_error error;
   rw_status status = run(&asked, &error);

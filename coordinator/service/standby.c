@@ -1,5 +1,4 @@
-/* Callers of a coordinator that does not lead. */
-#include "common/base/memory.h"
+/* What a standby does with a Hello: it waits a moment in case it is elected, and then refuses. */
 #include "common/membership/heartbeat.h"
 #include "common/membership/wire.h"
 #include "coordinator/service/coordinator_internal.h"
@@ -15,11 +14,13 @@ static rw_time time_to_wait(const rankwire_v1_Hello *hello) {
 }
 
 const rw_error *rw_standby_reason(const rw_coordinator *coordinator) {
+  RW_ASSERT_HELD(&coordinator->lock);
   const rw_failover *failover = coordinator->failover;
   return failover == NULL || failover->is_leader ? NULL : &failover->standby_reason;
 }
 
 bool rw_standby_defer(rw_worker_stream *from, const rankwire_v1_Hello *hello) {
+  RW_ASSERT_HELD(&from->coordinator->lock);
   if (rankwire_v1_Hello_instance(hello) == 0 || from->leader_deadline != 0 ||
       from->fragments.bytes.size > RW_MAX_MAIN_MESSAGE) {
     return false;
@@ -31,6 +32,7 @@ bool rw_standby_defer(rw_worker_stream *from, const rankwire_v1_Hello *hello) {
 }
 
 void rw_standby_forget(rw_worker_stream *from) {
+  RW_ASSERT_HELD(&from->coordinator->lock);
   if (from->awaiting_leader) {
     from->awaiting_leader = false;
     TAILQ_REMOVE(&from->coordinator->failover->awaiting_leader, from, leader_queue);
@@ -38,13 +40,10 @@ void rw_standby_forget(rw_worker_stream *from) {
 }
 
 void rw_standby_serve_deferred(rw_failover *failover, rw_time now) {
-  for (rw_worker_stream *each = TAILQ_FIRST(&failover->awaiting_leader); each != NULL;) {
-    rw_worker_stream *following = TAILQ_NEXT(each, leader_queue);
+  TAILQ_FOREACH_SAFE (each, &failover->awaiting_leader, leader_queue) {
     if (each->leader_deadline <= now) {
       rw_standby_forget(each);
-      rw_worker_stream_handle(each);
-      rw_worker_stream_read_on(each);
+      rw_worker_stream_resume(each);
     }
-    each = following;
   }
 }

@@ -1,13 +1,9 @@
-/* The tenants that a coordinator has met, and their quotas. */
+/* The coordinator's list of tenants, and the removal of jobs that stay far past a quota. */
 #include <string.h>
 
-#include "common/base/error.h"
-#include "common/base/memory.h"
-#include "common/base/text.h"
 #include "coordinator/service/coordinator_internal.h"
 
-/* A burst of news may take a tenant past twice its bytes in flight for this long, up to four times.
- */
+/* A burst of table updates may keep a tenant at 2 to 4 times its bytes in flight for this long. */
 static const rw_time burst_time = 2 * RW_SECOND;
 
 static rw_quotas quotas_of(const rw_tenancy *tenancy, const char *name) {
@@ -23,6 +19,7 @@ static rw_quotas quotas_of(const rw_tenancy *tenancy, const char *name) {
 }
 
 rw_tenant *rw_tenant_of(rw_coordinator *coordinator, const char *name) {
+  RW_ASSERT_HELD(&coordinator->lock);
   rw_tenant *next = TAILQ_FIRST(&coordinator->tenants);
   while (next != NULL && strcmp(next->name, name) < 0) {
     next = TAILQ_NEXT(next, tenants);
@@ -47,7 +44,7 @@ rw_tenant *rw_tenant_of(rw_coordinator *coordinator, const char *name) {
   return tenant;
 }
 
-/* Requests are refused at the quota. But each refusal, like each piece of news, is one more message
+/* Requests are refused at the quota. But each refusal, like each table update, is one more message
  * for a worker that reads none. */
 void rw_tenant_enforce(rw_tenant *tenant) {
   uint64_t limit = rw_usage_limit(tenant->usage, RW_QUOTA_BYTES_IN_FLIGHT);

@@ -1,5 +1,5 @@
-#include "common/base/error.h"
-#include "common/base/memory.h"
+/* The coordinator's end of each gRPC call: reads and decodes messages, hands them to their job, and
+ * sends the answers. */
 #include "common/grpc/slices.h"
 #include "common/membership/wire.h"
 #include "coordinator/service/coordinator_internal.h"
@@ -11,7 +11,7 @@ static const rw_time linger_time = 5 * RW_SECOND;
 
 static const rw_time priority_beat_period = 250 * RW_MILLISECOND;
 
-/* What decoding one request may take of a shared coordinator: enough for 65,536 keys and values. */
+/* The memory that a shared coordinator gives to decode one request: enough for 65,536 keys. */
 #define DECODING_ROOM (8 * RW_MIB)
 
 static rw_telemetry *telemetry_of(const rw_worker_stream *from) {
@@ -19,6 +19,7 @@ static rw_telemetry *telemetry_of(const rw_worker_stream *from) {
 }
 
 void rw_worker_stream_send_now(rw_worker_stream *to, rw_buffer *message) {
+  RW_ASSERT_HELD(&to->coordinator->lock);
   rw_telemetry_bytes(telemetry_of(to), to->tenant->name, 0, rw_buffer_size(message));
   if (to->method == RW_METHOD_ATTEND) {
     rw_fragments_send(to->stream, message);
@@ -37,7 +38,8 @@ static bool is_reading(const rw_worker_stream *from) {
   return !from->job_stream.hung_up && !from->deferred && !from->awaiting_leader;
 }
 
-void rw_worker_stream_read_on(const rw_worker_stream *from) {
+void rw_worker_stream_resume(rw_worker_stream *from) {
+  rw_worker_stream_handle(from);
   if (is_reading(from)) {
     rw_stream_read_on(from->stream);
   }
@@ -52,6 +54,7 @@ static void clear_first_message_deadline(rw_worker_stream *from) {
 }
 
 void rw_worker_stream_finish(rw_worker_stream *to, const rw_error *failure) {
+  RW_ASSERT_HELD(&to->coordinator->lock);
   clear_first_message_deadline(to);
   to->job_stream.hung_up = true;
   if (!rw_commit_queue_hold(to, NULL, failure)) {
@@ -64,8 +67,8 @@ void rw_worker_stream_finish(rw_worker_stream *to, const rw_error *failure) {
 }
 
 void rw_worker_streams_tick(rw_coordinator *coordinator, rw_time now) {
-  for (rw_worker_stream *each = LIST_FIRST(&coordinator->with_deadline); each != NULL;) {
-    rw_worker_stream *following = LIST_NEXT(each, with_deadline);
+  RW_ASSERT_HELD(&coordinator->lock);
+  LIST_FOREACH_SAFE (each, &coordinator->with_deadline, with_deadline) {
     if (each->cancel_at <= now && each->awaiting_first_message) {
       rw_error error;
       rw_fail(&error, RW_DEADLINE_EXCEEDED, "the call's first message did not come within %g s",
@@ -76,12 +79,11 @@ void rw_worker_streams_tick(rw_coordinator *coordinator, rw_time now) {
       each->cancel_at = RW_NEVER;
       rw_stream_cancel(each->stream);
     }
-    each = following;
   }
 }
 
 void rw_worker_stream_record_refusal(const rw_worker_stream *from, const rw_error *reason) {
-  /* That one only asks the worker to try again. */
+  /* UNAVAILABLE only asks the worker to try again. */
   if (reason->code != RW_UNAVAILABLE) {
     const rw_address *origin = &from->job_stream.origin;
     rw_telemetry_refusal(telemetry_of(from), &from->caller, origin->ip[0] == '\0' ? NULL : origin,
@@ -111,8 +113,7 @@ static void handle_hello(rw_worker_stream *from, const rankwire_v1_Hello *hello)
     }
   } else if (removal != NULL) {
     refuse(from, removal, true);
-  } else if (rw_jobs_check_group(from, hello, &error) != RW_OK ||
-             rw_jobs_find(from, hello, &from->driver, &error) != RW_OK) {
+  } else if (rw_jobs_find(from, hello, &from->driver, &error) != RW_OK) {
     refuse(from, &error, false);
   } else {
     rw_job_receive(from->driver->job, &from->job_stream, from->message, from->fragments.bytes.size);
@@ -167,7 +168,7 @@ static void decline(rw_worker_stream *from, const rw_error *reason, upb_StringVi
 
 static void decline_for_memory(void *context, upb_StringView start) {
   rw_error error;
-  rw_fail(&error, RW_RESOURCE_EXHAUSTED, "the coordinator is out of memory");
+  rw_job_fail_for_memory(&error);
   decline(context, &error, start);
 }
 
@@ -195,7 +196,8 @@ static void *refuse_allocation(upb_alloc *self, void *old, size_t old_size, size
   return NULL;
 }
 
-/* Two bytes on the wire can take sixteen decoded, so a large message gets a fixed room. */
+/* Two bytes on the wire can take sixteen decoded, so a large message gets an arena of fixed size.
+ */
 static void decode(rw_worker_stream *from) {
   rw_fragments *fragments = &from->fragments;
   bool confined = from->coordinator->tenancy != NULL && fragments->bytes.size > RW_MAX_PART_MESSAGE;
@@ -225,6 +227,7 @@ static void decode(rw_worker_stream *from) {
 }
 
 void rw_worker_stream_handle(rw_worker_stream *from) {
+  RW_ASSERT_HELD(&from->coordinator->lock);
   /* Its contents are about to be charged to whatever keeps them. */
   rw_usage_add(from->tenant->usage, RW_QUOTA_BYTES_IN_FLIGHT, -from->charged);
   from->charged = 0;
@@ -268,7 +271,7 @@ static bool add_fragment(rw_worker_stream *from, const grpc_byte_buffer *slices)
   return from->state != RW_FRAGMENTS_PARTIAL;
 }
 
-/* A message is decoded only in its turn, which a short Beat now and then need not wait for. */
+/* Tells a short Beat by its first bytes, since a message in the backlog is not decoded yet. */
 static bool is_beat(const rw_worker_stream *from) {
   enum { BEAT_TAG = (2 << 3) | 2 };
   const uint8_t *bytes = (const uint8_t *)from->fragments.bytes.data;

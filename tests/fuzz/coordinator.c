@@ -1,6 +1,6 @@
 /* The coordinator's core under small quotas, with workers that say anything at all. The input is a
- * byte that shapes the job, and then steps: a byte with an action and a line, a byte N, and for the
- * actions that take one, a FromWorker of N bytes. */
+ * byte that shapes the job, and then steps: a byte with an action and a stream, a byte N, and for
+ * the actions that take one, a FromWorker of N bytes. */
 #include <stdio.h>
 #include <string.h>
 
@@ -94,7 +94,7 @@ static void on_send(void *context, rw_job_stream *stream, rw_buffer *message) {
   *slot = rw_buffer_ref(message);
 }
 
-/* A port of 0 marks a line as closed. */
+/* A port of 0 marks a stream as closed. */
 static void on_hang_up(void *context, rw_job_stream *stream) {
   (void)context;
   REQUIRE(stream->origin.port != 0);

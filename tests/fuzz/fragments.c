@@ -122,11 +122,11 @@ bool fuzz_one(upb_StringView input) {
   stream on = {.limit = fuzz_take_byte(&input)};
   on.cuts = fuzz_take_byte(&input);
   upb_Arena *arena = rw_arena_create();
-  bool refused = false;
-  while (input.size > 0 && !refused) {
-    refused = step(&on, fuzz_take(&input, fuzz_take_byte(&input)), arena) == RW_FRAGMENTS_REFUSED;
+  bool too_large = false;
+  while (input.size > 0 && !too_large) {
+    too_large = step(&on, fuzz_take(&input, fuzz_take_byte(&input)), arena) == RW_FRAGMENTS_REFUSED;
   }
   rw_fragments_clear(&on.fragments);
   upb_Arena_Free(arena);
-  return !refused;
+  return !too_large;
 }

@@ -1,3 +1,4 @@
+/* libFuzzer's entry point, which calls the target's fuzz_one. */
 #include "tests/fuzz/support.h"
 
 // NOLINTBEGIN(readability-identifier-naming,misc-use-internal-linkage): libFuzzer's name.

@@ -1,3 +1,4 @@
+/* Helpers with which the fuzz targets split their input and check text. */
 #include "tests/fuzz/support.h"
 
 #include <grpc/slice_buffer.h>

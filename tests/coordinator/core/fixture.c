@@ -1,3 +1,4 @@
+/* Feeds a job's state machine with messages and time, and records what it sends. */
 #include "tests/coordinator/core/fixture.h"
 
 #include <criterion/criterion.h>

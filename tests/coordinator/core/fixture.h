@@ -1,4 +1,4 @@
-/* A durable job's state machine, whose workers are only what it has sent to each. */
+/* A durable job's state machine on simulated time, with a record of what it sent to each worker. */
 #pragma once
 
 #include "common/base/message.h"
@@ -26,7 +26,7 @@ typedef struct fixture {
   size_t saves;
 } fixture;
 
-/* With its first generation formed. Free it with stage_destroy. */
+/* With its first generation formed. Free it with fixture_destroy. */
 fixture *fixture_create(int32_t size);
 void fixture_destroy(fixture *on);
 

@@ -1,3 +1,4 @@
+/* A job of thousands of workers: its heartbeat timing, and how its table updates are batched. */
 #include <criterion/criterion.h>
 
 #include "tests/coordinator/core/fixture.h"

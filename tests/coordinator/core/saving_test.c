@@ -1,3 +1,4 @@
+/* What a durable job saves, and that it answers the same after a takeover. */
 #include <criterion/criterion.h>
 
 #include "common/base/memory.h"

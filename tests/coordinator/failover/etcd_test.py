@@ -13,15 +13,15 @@ MIB = 1 << 20
 
 def test_the_leading_member_of_three_is_killed_during_adds(cluster):
     etcd = Etcd(cluster, 3)
-    leading = etcd.leader()
+    first = etcd.leader()
     # The coordinators start with the first URL, so it is their own member too.
-    etcd.urls = ",".join(etcd.clients[leading:] + etcd.clients[:leading])
+    etcd.urls = ",".join(etcd.clients[first:] + etcd.clients[:first])
     Standbys(cluster, etcd)
     workers = cluster.job("vision", "train", 2)
     for each in workers:
         each.do("aside count-until total end")
     wait_until(lambda: int(workers[0].do("add total 0")) > 20)
-    etcd.members[leading].kill()
+    etcd.members[first].kill()
     workers[0].do("put end 0")
     assert sum(map(int, together(workers, "outcome"))) == int(workers[0].do("add total 0"))
     assert cluster.jobs() == {"vision/train": {"RUNNING": 2}}
@@ -38,7 +38,7 @@ def test_without_etcd_calls_go_on_and_writes_wait_or_say_why(cluster):
     wait_until(lambda: "does not answer" in standbys.role(leader))
 
     def excuse():
-        """A worker learns the cause once the coordinator has turned it away."""
+        """A worker learns the cause once the coordinator has refused it."""
         failure = second.ask("get nothing 0.1")
         assert failure.startswith("DEADLINE_EXCEEDED")
         return f"it stands by, as etcd at {etcd.urls.removeprefix('http://')} does not" in failure

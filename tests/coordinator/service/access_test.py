@@ -35,7 +35,7 @@ OUR_JOB = {"tenant": TENANT, "job": JOB}
 ECHO = {"message": b"x", "function": "echo"}
 
 # The ports that serve a method, the roles that may call it, a request, and what those roles get.
-# A request that would change the job is one that the service itself turns down.
+# A request that would change the job is one that the service itself rejects.
 RULES = {
     "/paddle.distributed.RpcBaseService/Send": ("worker", "worker client", ECHO, "OK"),
     "/paddle.distributed.RpcBaseService/InvokeRpc": ("worker", "worker client", ECHO, "OK"),

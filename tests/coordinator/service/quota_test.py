@@ -38,7 +38,7 @@ class Tenants:
         wait_until(lambda: self.used(quota) == amount)
 
 
-def assert_refused(answer, quota):
+def assert_over_quota(answer, quota):
     assert answer.startswith("RESOURCE_EXHAUSTED"), answer
     assert f'the quota {quota} of tenant "small"' in answer
     assert "ask the coordinator's operator" in answer
@@ -47,7 +47,7 @@ def assert_refused(answer, quota):
 def test_jobs(cluster):
     tenants = Tenants(cluster, jobs=1)
     (first,) = tenants.job()
-    assert_refused(cluster.worker("small", "second").ask("start"), "jobs")
+    assert_over_quota(cluster.worker("small", "second").ask("start"), "jobs")
     tenants.job("large")
     tenants.job("large", "second")
     first.do("shutdown")
@@ -57,11 +57,11 @@ def test_jobs(cluster):
 
 def test_workers(cluster):
     tenants = Tenants(cluster, workers=2)
-    assert_refused(cluster.worker("small", "wide", 0, 3).ask("start"), "workers")
+    assert_over_quota(cluster.worker("small", "wide", 0, 3).ask("start"), "workers")
     pair = tenants.job(size=2)
-    assert_refused(cluster.worker("small", "second").ask("start"), "workers")
+    assert_over_quota(cluster.worker("small", "second").ask("start"), "workers")
     late = cluster.worker("small", "train", 2, 3, env={"RANKWIRE_JOIN_RUNNING": "1"})
-    assert_refused(late.ask("start"), "workers")
+    assert_over_quota(late.ask("start"), "workers")
     tenants.job("large", size=3)
     together(pair, "shutdown")
     tenants.job(name="second")
@@ -80,7 +80,7 @@ def test_store_bytes_by_every_operation_that_grows_the_store(cluster):
     growing = ["put new 1", "put kept 1001", "append kept 1", "append other 1", "add sum 1"]
     growing += ["swap kept 1001 1002", "swap absent 0 1", "push queue 1", "put-many 2"]
     for command in [*growing, "add count 1"]:
-        assert_refused(small.ask(command), "store_bytes")
+        assert_over_quota(small.ask(command), "store_bytes")
     large.do(f"put filler {MIB}")
 
     assert tenants.used("store_bytes") == 64 * KIB
@@ -100,7 +100,7 @@ def test_a_tenants_jobs_share_its_quota(cluster):
     tenants = Tenants(cluster, store_bytes="64 KiB")
     (first,), (second,) = tenants.job(), tenants.job(name="second")
     first.do("put key 40000")
-    assert_refused(second.ask("put key 40000"), "store_bytes")
+    assert_over_quota(second.ask("put key 40000"), "store_bytes")
     assert cluster.command("remove", "--tenant", "small", "--job", "train").returncode == 0
     second.do("put key 40000")
 
@@ -112,7 +112,7 @@ def test_waiting_requests(cluster):
     small.do("aside pop queue")
     tenants.await_used("waiting_requests", 2)
     for command in ("get other", "pop other", "barrier", "gather"):
-        assert_refused(small.ask(command), "waiting_requests")
+        assert_over_quota(small.ask(command), "waiting_requests")
     assert large.ask("pop other 0.01").startswith("DEADLINE_EXCEEDED")
 
     small.do("put key 3")
@@ -129,16 +129,16 @@ def test_bytes_in_flight_of_a_set_a_get_and_a_gather(cluster):
     for key in "abc":
         small.do(f"put {key} {400 * KIB}")
     for command in (f"put a {2 * MIB}", "get-all a b c", f"share {2 * MIB}"):
-        assert_refused(small.ask(command), "bytes_in_flight")
-    assert_refused(failure := other.ask("share 1"), "bytes_in_flight")
+        assert_over_quota(small.ask(command), "bytes_in_flight")
+    assert_over_quota(failure := other.ask("share 1"), "bytes_in_flight")
     assert "rank 0 could not take part" in failure
     large.do(f"put a {2 * MIB}")
     assert large.do("get a") == str(2 * MIB)
 
     small.do(f"aside share {700 * KIB}")
     tenants.await_used("waiting_requests", 1)
-    assert_refused(other.ask(f"share {700 * KIB}"), "bytes_in_flight")
-    assert_refused(failure := small.ask("outcome"), "bytes_in_flight")
+    assert_over_quota(other.ask(f"share {700 * KIB}"), "bytes_in_flight")
+    assert_over_quota(failure := small.ask("outcome"), "bytes_in_flight")
     assert "rank 1 could not take part" in failure
     assert together([small, other], "share 1") == ["2", "2"]
     wait_until(lambda: tenants.used("bytes_in_flight") < 128 * KIB)
@@ -158,9 +158,9 @@ def test_a_worker_that_reads_its_answers_can_fetch_more_than_the_quota_in_a_row(
 def test_open_calls(cluster):
     tenants = Tenants(cluster, open_calls=2)
     (first,), (second,) = tenants.job(), tenants.job(name="second")
-    assert_refused(cluster.worker("small", "third").ask("start"), "open_calls")
-    refused = cluster.command("status", by=("observer", "small"))
-    assert 'the quota open_calls of tenant "small"' in refused.stderr
+    assert_over_quota(cluster.worker("small", "third").ask("start"), "open_calls")
+    refusal = cluster.command("status", by=("observer", "small"))
+    assert 'the quota open_calls of tenant "small"' in refusal.stderr
     tenants.job("large", size=3)
     assert first.do("add steps 1") == "1"
     second.do("shutdown")
@@ -171,7 +171,7 @@ def test_open_calls(cluster):
 def test_a_large_request_without_room_for_its_call_is_refused_and_has_no_effect(cluster):
     tenants = Tenants(cluster, open_calls=2)
     (first,), (second,) = tenants.job(), tenants.job(name="second")
-    assert_refused(first.ask(f"put refused {MIB}"), "open_calls")
+    assert_over_quota(first.ask(f"put refused {MIB}"), "open_calls")
     second.do("shutdown")
     wait_until(lambda: first.ask(f"put kept {MIB}") == "OK")
     assert first.do("keys") == "1"
@@ -193,9 +193,9 @@ def test_a_tenant_at_its_quotas_can_still_shut_down(cluster):
 def test_a_request_takes_65536_keys_and_far_more_are_refused(cluster):
     count = 65536
     (worker,) = Tenants(cluster).job()
-    refused = worker.ask(f"put-many {8 * count}")
-    assert refused.startswith("RESOURCE_EXHAUSTED")
-    assert "65,536 keys in one request: use fewer at once" in refused
+    refusal = worker.ask(f"put-many {8 * count}")
+    assert refusal.startswith("RESOURCE_EXHAUSTED")
+    assert "65,536 keys in one request: use fewer at once" in refusal
     assert worker.do("keys") == "0"
     worker.do(f"put-many {count}")
     assert worker.do("keys") == str(count)

@@ -111,10 +111,10 @@ def test_removal_cancels_a_jobs_waits_and_calls_and_no_other_jobs(cluster):
         stock = invoke.future(b"\x0a\x00", metadata=[("rankwire-function", "hold")])
         wait_until(lambda: second.do("holding") == "2")
 
-        refused = cluster.command(
+        refusal = cluster.command(
             "remove", "--tenant", "vision", "--job", "train", by=("worker", "vision", "train")
         )
-        assert "the worker role may not call" in refused.stderr
+        assert "the worker role may not call" in refusal.stderr
         assert second.do("holding") == "2"
         assert cluster.command("remove", "--tenant", "vision", "--job", "train").returncode == 0
         assert stock.exception(PATIENCE).code() == grpc.StatusCode.ABORTED

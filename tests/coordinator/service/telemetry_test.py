@@ -135,10 +135,10 @@ def test_a_coordinator_records_joins_a_refusal_a_loss_and_a_removal(cluster, por
     job = {"tenant": "vision", "job": "train"}
     who = {"worker": "worker1", "role": "worker", "address": address}
     assert lost == {"event": "lost", **job, **who}
-    refused = events(log, "refused")[0]
-    assert (refused["tenant"], refused["role"]) == ("speech", "observer")
-    assert refused["origin"] == "127.0.0.1"
-    assert "Remove" in refused["method"]
+    refusal = events(log, "refused")[0]
+    assert (refusal["tenant"], refusal["role"]) == ("speech", "observer")
+    assert refusal["origin"] == "127.0.0.1"
+    assert "Remove" in refusal["method"]
     (removed,) = events(log, "job_removed")
     assert removed["role"] == "admin"
     assert removed["origin"] == "127.0.0.1"
