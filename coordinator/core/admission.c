@@ -25,6 +25,27 @@ static void welcome(rw_job *job, rw_member *member, rw_member_session *session,
   }
 }
 
+void rw_version_read(char out[static RW_VERSION_SIZE], upb_StringView version) {
+  char given[RW_VERSION_SIZE];
+  rw_view_to_string(given, sizeof given, version);
+  rw_text_clean(out, RW_VERSION_SIZE, given[0] == '\0' ? RW_FIRST_VERSION : given);
+}
+
+/* A worker must be able to work with those that are present. Those that are gone do not matter. */
+static rw_status check_release(const rw_job *job, const rankwire_v1_Hello *hello, const char *name,
+                               rw_error *error) {
+  uint64_t differences = rankwire_v1_Hello_features(hello) ^ job->features;
+  if (job->present == 0 || (differences & RW_FEATURES_JOB_WIDE) == 0) {
+    return RW_OK;
+  }
+  char version[RW_VERSION_SIZE];
+  rw_version_read(version, rankwire_v1_Hello_version(hello));
+  return rw_fail(error, RW_INVALID_ARGUMENT,
+                 "worker \"%s\" runs Rankwire %s, and the job runs %s: these cannot work together, "
+                 "so install the same release for all of the job's workers",
+                 name, version, job->version);
+}
+
 static rw_status resume(rw_job *job, rw_member *member, rw_job_stream *stream,
                         const rankwire_v1_Hello *hello, rw_error *error) {
   rw_member_session *session = rankwire_v1_Hello_bulk(hello) ? &member->bulk : &member->main;
@@ -32,6 +53,10 @@ static rw_status resume(rw_job *job, rw_member *member, rw_job_stream *stream,
     return rw_fail(error, RW_ABORTED,
                    "the job has declared this worker (\"%s\") lost, because %s: restart it",
                    member->row.info.name, member->row.cause);
+  }
+  if (session == &member->main) {
+    /* A coordinator of the first release may have admitted it unchecked, before a takeover. */
+    RW_TRY(check_release(job, hello, member->row.info.name, error));
   }
   if (!rw_session_confirm(&session->base, rankwire_v1_Hello_received(hello))) {
     /* A Hello that was overtaken by a later one. */
@@ -271,7 +296,12 @@ rw_status rw_job_admit(rw_job *job, rw_job_stream *stream, const rankwire_v1_Hel
   RW_TRY(check_launch(job, hello, row.info.name, error));
   RW_TRY(check_place(job, hello, &row.info, &late, error));
   RW_TRY(check_monitoring(job, hello, row.info.name, error));
+  RW_TRY(check_release(job, hello, row.info.name, error));
   adopt_monitoring(job, hello);
+  if (job->present == 0) {
+    rw_version_read(job->version, rankwire_v1_Hello_version(hello));
+    job->features = rankwire_v1_Hello_features(hello);
+  }
   row.info.rank = late ? RW_NO_RANK : row.info.rank;
   join(job, stream, &row);
   return RW_OK;
