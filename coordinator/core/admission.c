@@ -62,6 +62,9 @@ static rw_status resume(rw_job *job, rw_member *member, rw_job_stream *stream,
     /* A Hello that was overtaken by a later one. */
     return rw_fail(error, RW_UNAVAILABLE, "the control stream is out of date");
   }
+  rw_member_trace(
+      job, member,
+      session == &member->main ? "has resumed its session" : "has opened its bulk stream");
   welcome(job, member, session, stream);
   return RW_OK;
 }

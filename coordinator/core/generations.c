@@ -82,6 +82,7 @@ static void form(rw_job *job, int32_t size) {
   for (rw_rank rank = 0; rank < job->size; rank++) {
     rw_member_respond(job, job->members[rank], job->members[rank]->regroup.id, NULL);
     job->members[rank]->regroup.id = 0;
+    rw_member_trace(job, job->members[rank], "is a member of this new generation");
   }
 }
 

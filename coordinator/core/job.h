@@ -38,6 +38,8 @@ typedef struct rw_job_output {
   /* In a durable job, `send` and `hang_up` must take effect only once the next save is committed.
    * This sends a message that need not wait, and may overtake those. */
   rw_send_fn *send_now;
+  /* For the debug log: `event` continues a sentence about the worker. It may be NULL. */
+  void (*trace)(void *context, const rw_worker_row *row, const char *event);
 } rw_job_output;
 
 typedef struct rw_job_config {

@@ -158,8 +158,9 @@ void rw_member_attach(rw_job *job, rw_member *member, rw_member_session *session
                       rw_job_stream *stream);
 /* Drops its unconfirmed messages, and hangs up on it. */
 void rw_member_disconnect(rw_job *job, rw_member *member);
-/* Calls the output's `worker`, if there is one. */
+/* These call the output's `worker` and `trace`, if it has them. */
 void rw_member_report(rw_job *job, const rw_member *member, rw_worker_event event);
+void rw_member_trace(rw_job *job, const rw_member *member, const char *event);
 /* Puts it in a durable job's next save. */
 void rw_member_mark_changed(rw_job *job, rw_member *member);
 

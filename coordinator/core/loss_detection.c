@@ -73,6 +73,10 @@ void rw_loss_detection_connected(rw_job *job, rw_member *member) {
 }
 
 void rw_loss_detection_disconnected(rw_job *job, rw_member *member) {
+  rw_member_trace(job, member,
+                  member->port_answered
+                      ? "has lost its control stream, so its port is probed"
+                      : "has lost its control stream, and its port has never answered a probe");
   set_offline(job, member, true);
   /* A worker that finds us slow tries the standbys, and in a large job it queues for them first. */
   rw_time queue = job->config.world_size * RW_HANDSHAKE_TIME;

@@ -117,6 +117,12 @@ void rw_member_report(rw_job *job, const rw_member *member, rw_worker_event even
   }
 }
 
+void rw_member_trace(rw_job *job, const rw_member *member, const char *event) {
+  if (job->output.trace != NULL) {
+    job->output.trace(job->output.context, &member->row, event);
+  }
+}
+
 static void retire(rw_job *job, rw_member *member, rw_worker_state state) {
   rw_worker_info *info = &member->row.info;
   info->state = state;

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/base/error.h"
+#include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/mutex.h"
 #include "common/base/text.h"

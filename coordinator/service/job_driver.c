@@ -1,4 +1,5 @@
 /* Does the I/O of one job's state machine: its streams, probes, telemetry and debug log. */
+#include <inttypes.h>
 #include <string.h>
 
 #include "coordinator/service/coordinator_internal.h"
@@ -46,9 +47,22 @@ void rw_job_driver_probed(void *context, uint64_t token, rw_probe_result result)
   free(ended);
 }
 
+static void trace(void *context, const rw_worker_row *row, const char *event) {
+  const rw_job_driver *driver = context;
+  rw_log(RW_LOG_DEBUG,
+         "coordinator: job \"%s\" of tenant \"%s\", generation %" PRIu64
+         ": worker \"%s\" (rank %d) %s%s",
+         driver->name, driver->tenant->name, rw_job_generation(driver->job), row->info.name,
+         row->info.rank, event, row->cause);
+}
+
 static void on_worker(void *context, rw_worker_event event, const rw_worker_row *row,
                       const rw_address *origin) {
+  static const char *const events[] = {[RW_WORKER_JOINED] = "has joined",
+                                       [RW_WORKER_LEFT] = "has left",
+                                       [RW_WORKER_WAS_LOST] = "is LOST, because "};
   const rw_job_driver *driver = context;
+  trace(context, row, events[event]);
   rw_telemetry_worker(driver->coordinator->runtime->telemetry, event, driver->tenant->name,
                       driver->name, row, origin);
 }
@@ -74,7 +88,8 @@ rw_job_driver *rw_job_driver_create(rw_coordinator *coordinator, rw_tenant *tena
                             .usage = config.usage,
                             .empty_since = RW_NEVER};
   rw_text_copy(driver->name, sizeof driver->name, name);
-  rw_job_output output = {send_message, hang_up, probe, driver, on_worker, on_refusal, send_now};
+  rw_job_output output = {send_message, hang_up,    probe,    driver,
+                          on_worker,    on_refusal, send_now, trace};
   driver->job = rw_job_create(&config, &output);
   rw_usage_add(driver->usage, RW_QUOTA_JOBS, 1);
   rw_job_driver *next = TAILQ_FIRST(&tenant->jobs);

@@ -83,9 +83,10 @@ void rw_worker_streams_tick(rw_coordinator *coordinator, rw_time now) {
 }
 
 void rw_worker_stream_record_refusal(const rw_worker_stream *from, const rw_error *reason) {
+  const rw_address *origin = &from->job_stream.origin;
+  rw_log(RW_LOG_DEBUG, "coordinator: refused a caller at %s: %s", origin->ip, reason->message);
   /* UNAVAILABLE only asks the worker to try again. */
   if (reason->code != RW_UNAVAILABLE) {
-    const rw_address *origin = &from->job_stream.origin;
     rw_telemetry_refusal(telemetry_of(from), &from->caller, origin->ip[0] == '\0' ? NULL : origin,
                          rw_method_path(from->method), reason);
   }
@@ -104,6 +105,9 @@ static void refuse(rw_worker_stream *from, const rw_error *reason, bool removal)
 }
 
 static void handle_hello(rw_worker_stream *from, const rankwire_v1_Hello *hello) {
+  rw_log(RW_LOG_DEBUG, "coordinator: a Hello from %s for job \"%.*s\", with the version \"%.*s\"",
+         from->job_stream.origin.ip, RW_VIEW(rankwire_v1_Hello_job(hello)),
+         RW_VIEW(rankwire_v1_Hello_version(hello)));
   rw_error error;
   const rw_error *removal = rw_jobs_removal(from, rankwire_v1_Hello_instance(hello));
   const rw_error *standby_reason = rw_standby_reason(from->coordinator);
