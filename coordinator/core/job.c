@@ -150,14 +150,6 @@ static void fail_request(rw_job *job, rw_job_stream *stream, uint64_t id, const 
   }
 }
 
-static rw_status describe_wait(rw_job *job, const rw_member *member, uint64_t id,
-                               rw_error *answer) {
-  if (rw_regroup_describe(job, member, id, answer) || rw_rounds_describe(job, member, id, answer)) {
-    return answer->code;
-  }
-  return rw_fail(answer, RW_NOT_FOUND, "the wait is over");
-}
-
 rw_status rw_job_serve(rw_job *job, rw_member *member, const rankwire_v1_Request *request,
                        rw_error *error) {
   uint64_t id = rankwire_v1_Request_id(request);
@@ -191,8 +183,12 @@ rw_status rw_job_serve(rw_job *job, rw_member *member, const rankwire_v1_Request
       return rw_regroup_arrive(job, member, id, rankwire_v1_Request_regroup(request), error);
     case rankwire_v1_Request_kind_store:
       return rw_store_serve(job, member, id, rankwire_v1_Request_store(request), error);
-    case rankwire_v1_Request_kind_describe_wait:
-      return describe_wait(job, member, rankwire_v1_Request_describe_wait(request), error);
+    case rankwire_v1_Request_kind_describe_wait: {
+      uint64_t target = rankwire_v1_Request_describe_wait(request);
+      bool waits = rw_regroup_describe(job, member, target, error) ||
+                   rw_rounds_describe(job, member, target, error);
+      return waits ? error->code : rw_fail(error, RW_NOT_FOUND, "the wait is over");
+    }
     default:
       return rw_fail(error, RW_UNIMPLEMENTED,
                      "the coordinator does not know this request: upgrade it");

@@ -7,9 +7,7 @@ static rw_status fail_damaged(const char *what, rw_error *error) {
   return rw_fail(error, RW_DATA_LOSS, "%s is damaged", what);
 }
 
-/* No quota is charged, since most of these were confirmed after their save. */
-static rw_buffer *copy_of(upb_StringView bytes) { return rw_buffer_copy(bytes.data, bytes.size); }
-
+/* No quota is charged for restored messages, since most were confirmed after their save. */
 static rw_status restore_blobs(rw_job *job, const rankwire_storage_Job *saved, rw_error *error) {
   rw_journal *journal = job->journal;
   size_t count = 0;
@@ -17,7 +15,7 @@ static rw_status restore_blobs(rw_job *job, const rankwire_storage_Job *saved, r
   journal->blobs = (rw_buffer **)gpr_realloc(
       (void *)journal->blobs, (journal->blob_count + count + 1) * sizeof(rw_buffer *));
   for (size_t i = 0; i < count; i++) {
-    rw_buffer *blob = copy_of(blobs[i]);
+    rw_buffer *blob = rw_buffer_copy(blobs[i].data, blobs[i].size);
     if (blob == NULL) {
       return rw_job_fail_for_memory(error);
     }
@@ -32,7 +30,8 @@ static rw_status restore_message(const rw_job *job, rw_session *base,
   if (blob > job->journal->blob_count) {
     return fail_damaged("a message", error);
   }
-  rw_buffer *rest = copy_of(rankwire_storage_Message_rest(saved));
+  upb_StringView bytes = rankwire_storage_Message_rest(saved);
+  rw_buffer *rest = rw_buffer_copy(bytes.data, bytes.size);
   if (rest == NULL) {
     return rw_job_fail_for_memory(error);
   }

@@ -12,13 +12,6 @@ static rw_row_writer update_writer(rw_draft draft) {
       .arena = draft.arena};
 }
 
-static void queue(rw_job *job, rw_member *member) {
-  if (!member->update_pending) {
-    member->update_pending = true;
-    STAILQ_INSERT_TAIL(&job->table_updates, member, table_updates);
-  }
-}
-
 void rw_table_updates_flush(rw_job *job) {
   if (STAILQ_EMPTY(&job->table_updates)) {
     return;
@@ -37,7 +30,10 @@ void rw_table_updates_flush(rw_job *job) {
 }
 
 void rw_table_updates_add(rw_job *job, rw_member *member) {
-  queue(job, member);
+  if (!member->update_pending) {
+    member->update_pending = true;
+    STAILQ_INSERT_TAIL(&job->table_updates, member, table_updates);
+  }
   /* The first loss or departure fails the others' waits, so they must hear of it before that. */
   const rw_worker_info *info = &member->row.info;
   bool first_to_go = info->rank != RW_NO_RANK && rw_worker_is_gone(info->state) &&
