@@ -25,11 +25,10 @@ typedef struct joining {
 /* A scheduler may publish the coordinator's name only after our start. */
 static rw_status resolve_coordinator(joining *join, rw_error *error) {
   join->result->endpoint_list = rw_endpoint_list_create(join->runtime->pool, &join->coordinators);
-  join->self.endpoint_list = join->result->endpoint_list;
   for (;;) {
-    rw_status status = rw_endpoint_list_resolve(join->self.endpoint_list, &join->known, error);
+    rw_status status = rw_endpoint_list_resolve(join->result->endpoint_list, &join->known, error);
     if (status == RW_OK) {
-      join->self.coordinator = rw_endpoint_list_next(join->self.endpoint_list);
+      join->self.coordinator = rw_endpoint_list_next(join->result->endpoint_list);
     }
     if (status != RW_UNAVAILABLE || rw_overdue(join->deadline)) {
       return status;
@@ -69,7 +68,7 @@ static void start_control(joining *join, const rw_address *address) {
   rw_log(RW_LOG_DEBUG, "%s joins as rank %d of %d, through the coordinator at %s",
          worker->info.name, worker->info.rank, join->self.world_size,
          rw_address_format(&join->self.coordinator).text);
-  rw_control_start(rw_agent_control(join->agent), &join->self);
+  rw_control_start(rw_agent_control(join->agent), &join->self, join->result->endpoint_list);
 }
 
 static rw_status join_through_coordinator(joining *join, rw_error *error) {

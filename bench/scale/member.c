@@ -17,8 +17,7 @@ struct member {
   rw_endpoint_list *endpoint_list;
 
   rw_mutex lock;
-  rw_control_session control_session;
-  bool started;
+  rw_control_session session;
   activity doing;
   uint64_t last_id;
   uint64_t generation;
@@ -52,7 +51,7 @@ static void finish(member *self, const char *failure) {
 
 static void take_up(member *self, activity doing) {
   self->doing = doing;
-  if (self->control_session.ended) {
+  if (rw_protocol_has_ended(&self->session.protocol)) {
     finish(self, "its session had ended");
   }
 }
@@ -62,8 +61,8 @@ static void post(member *self, draft made, activity doing) {
       rw_message_encode(made.envelope, &rankwire__v1__FromWorker_msg_init, made.arena);
   take_up(self, doing);
   step_stats_note(self->all->step_stats, MILESTONE_ASKED);
-  if (!self->control_session.ended) {
-    rw_control_session_send(&self->control_session, message);
+  if (!rw_protocol_has_ended(&self->session.protocol)) {
+    rw_protocol_send(&self->session.protocol, message);
   }
   rw_buffer_unref(message);
 }
@@ -89,7 +88,7 @@ static void take_table(member *self, const rankwire_v1_Table *table) {
   expected_table_check(self->all->expected_table, table, self->table_size);
   self->generation++;
   self->table_size = 0;
-  step_stats_table(self->all->step_stats, self->control_session.fragments.bytes.size,
+  step_stats_table(self->all->step_stats, self->session.fragments.bytes.size,
                    thread_time() - start);
 }
 
@@ -132,16 +131,16 @@ static void take_response(member *self, const rankwire_v1_Response *response) {
     arrive(self, rankwire_v1_Arrival_READY);
   } else {
     if (self->doing == LEAVING) {
-      rw_control_session_end(&self->control_session);
+      rw_protocol_stop(&self->session.protocol);
     }
     finish(self, NULL);
   }
 }
 
-static void on_received(rw_control_session *control_session, const rankwire_v1_ToWorker *message,
+static void on_received(rw_protocol *protocol, const rankwire_v1_ToWorker *message,
                         upb_Arena **arena) {
   (void)arena;
-  member *self = RW_CONTAINER(control_session, member, control_session);
+  member *self = RW_CONTAINER(protocol, member, session.protocol);
   if (rankwire_v1_ToWorker_has_response(message)) {
     take_response(self, rankwire_v1_ToWorker_response(message));
   } else if (rankwire_v1_ToWorker_has_table(message)) {
@@ -152,27 +151,21 @@ static void on_received(rw_control_session *control_session, const rankwire_v1_T
   }
 }
 
-static void on_attempted(rw_control_session *control_session) {
-  if (control_session->welcomed) {
-    step_stats_note(RW_CONTAINER(control_session, member, control_session)->all->step_stats,
+static void on_attempted(rw_protocol *protocol, rw_status code) {
+  (void)code;
+  if (protocol->state == RW_PROTOCOL_READY) {
+    step_stats_note(RW_CONTAINER(protocol, member, session.protocol)->all->step_stats,
                     MILESTONE_CONNECTED);
   }
 }
 
-static void on_beat(rw_control_session *control_session, rankwire_v1_Beat *beat, upb_Arena *arena) {
-  (void)control_session;
-  (void)beat;
-  (void)arena;
-}
-
 /* Whichever end gave the other up, a live member is out of its job. */
-static void on_ended(rw_control_session *control_session, const rw_error *refusal,
-                     const char *cause) {
-  member *self = RW_CONTAINER(control_session, member, control_session);
-  if (control_session->joined) {
+static void on_ended(rw_protocol *protocol, const rw_error *reason) {
+  member *self = RW_CONTAINER(protocol, member, session.protocol);
+  if (protocol->joined) {
     step_stats_loss(self->all->step_stats, self->rank);
   }
-  finish(self, refusal == NULL ? cause : refusal->message);
+  finish(self, reason->message);
 }
 
 member *member_create(const crowd *all, rw_rank rank) {
@@ -181,6 +174,7 @@ member *member_create(const crowd *all, rw_rank rank) {
   self->all = all;
   self->rank = rank;
   self->endpoint_list = rw_endpoint_list_create(all->runtime->pool, &all->coordinators);
+  self->session = (rw_control_session){all->runtime, .lock = &self->lock};
   rw_mutex_init(&self->lock, RW_LOCK_CONTROL);
   rw_error error;
   require_ok(rw_endpoint_list_resolve(self->endpoint_list, NULL, &error), &error);
@@ -188,27 +182,23 @@ member *member_create(const crowd *all, rw_rank rank) {
 }
 
 void member_destroy(member *self) {
-  if (self->started) {
-    rw_control_session_finish(&self->control_session);
-  }
+  rw_control_session_finish(&self->session);
   rw_endpoint_list_destroy(self->endpoint_list);
   free(self);
 }
 
 static void start(member *self) {
-  static const rw_control_session_events events = {on_attempted, on_beat, on_received, on_ended};
+  static const rw_protocol_events events = {on_attempted, NULL, on_received, on_ended};
   const crowd *all = self->all;
   rw_hello hello = {.coordinator = rw_endpoint_list_next(self->endpoint_list),
-                    .endpoint_list = self->endpoint_list,
                     .worker = expected_table_row(all->expected_table, self->rank, all->port),
                     .world_size = all->world_size};
-  self->started = true;
-  rw_control_session_start(&self->control_session, all->runtime, &hello, &events, &self->lock);
+  rw_control_session_start(&self->session, &hello, self->endpoint_list, &events);
 }
 
 void member_form(member *self, int32_t size) {
   rw_lock(&self->lock);
-  if (!self->started) {
+  if (self->session.protocol.state == RW_PROTOCOL_IDLE) {
     start(self);
   }
   self->table_size = size;

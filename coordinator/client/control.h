@@ -1,4 +1,5 @@
-/* Asking the coordinator, and keeping the worker table as it says. Safe from any thread. */
+/* A worker's client of its coordinator. It carries the requests of request.h, and keeps the worker
+ * table as the coordinator says. Safe from any thread. */
 #pragma once
 
 #include "coordinator/client/control_session.h"
@@ -8,12 +9,13 @@ typedef struct rw_control rw_control;
 /* Adds what the worker has to say to a heartbeat. Runs on the heartbeat thread. */
 typedef void (*rw_beat_fn)(void *context, rankwire_v1_Beat *beat, upb_Arena *arena);
 
-/* Free it with rw_control_destroy, when no question is left. */
+/* Free it with rw_control_destroy, when no request is left. */
 rw_control *rw_control_create(rw_runtime *runtime, rw_beat_fn fill_beat, void *context);
 void rw_control_destroy(rw_control *control);
 
-/* Connects in the background. Until then, and after rw_control_stop, every question fails. */
-void rw_control_start(rw_control *control, const rw_hello *self);
+/* Connects in the background. Until then, and after rw_control_stop, every request fails.
+ * `endpoints` is as in rw_control_session_start. */
+void rw_control_start(rw_control *control, const rw_hello *hello, rw_endpoint_list *endpoints);
 void rw_control_stop(rw_control *control);
 
 /* Waits until the first attempt to connect has ended. Fails if the coordinator refused us. */
@@ -22,14 +24,12 @@ RW_MUST_USE rw_status rw_control_await_attempt(rw_control *control, rw_time dead
 
 /* Fails if the coordinator is gone, or has refused us. */
 RW_MUST_USE rw_status rw_control_check(rw_control *control, rw_error *error);
-
 /* Fails if the coordinator has removed the job. */
 RW_MUST_USE rw_status rw_control_check_removal(rw_control *control, rw_error *error);
 
 /* Whether the coordinator has ever accepted us. */
 bool rw_control_has_joined(rw_control *control);
-
-/* Whether nothing at all has come from its address. */
+/* Whether nothing at all has come from the coordinator's address. */
 bool rw_control_is_unanswered(rw_control *control);
 
 /* Checks the size of a value against our limit and the coordinator's. */

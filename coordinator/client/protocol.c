@@ -1,194 +1,478 @@
-/* What is said on an control session's stream. */
+/* The state machine of a worker's control stream. */
 #include "coordinator/client/protocol.h"
 
-#include "common/base/error.h"
-#include "common/base/memory.h"
+#include "common/base/assert.h"
 #include "common/base/text.h"
+#include "common/grpc/stream.h"
+#include "common/membership/features.h"
 #include "common/membership/wire.h"
+#include "common/tls/handshake_errors.h"
 
-static void send_once(rw_control_session *control_session, const rankwire_v1_FromWorker *message,
-                      upb_Arena *arena) {
+/* Where each state may lead, besides to a final one. */
+#define TO(state) (1U << RW_PROTOCOL_##state)
+static const unsigned transitions[RW_PROTOCOL_STOPPED] = {
+    [RW_PROTOCOL_IDLE] = TO(BACKOFF),
+    [RW_PROTOCOL_BACKOFF] = TO(CONNECTING),
+    [RW_PROTOCOL_CONNECTING] =
+        TO(READY) | TO(BACKOFF) | TO(DRAINING) | TO(CHECKING_TLS) | TO(LEAVING),
+    [RW_PROTOCOL_READY] = TO(BACKOFF) | TO(DRAINING),
+    [RW_PROTOCOL_DRAINING] = TO(BACKOFF),
+    [RW_PROTOCOL_CHECKING_TLS] = TO(BACKOFF)};
+static const unsigned states_with_stream = TO(CONNECTING) | TO(READY) | TO(DRAINING) | TO(LEAVING);
+
+/* Between attempts to connect: short at first, since a job's workers start together. */
+static const rw_time first_backoff = 10 * RW_MILLISECOND;
+static const rw_time max_backoff = 320 * RW_MILLISECOND;
+/* With etcd, another coordinator may lead once the lease of a silent one has run out. */
+static const rw_time lease_time = 3 * RW_SECOND;
+/* How long to wait for a Welcome, if there are standbys to try. */
+static const rw_time failover_connect_timeout = 2 * RW_SECOND;
+/* More handshakes than this at once time out, and starve the heartbeats of those who are in. */
+enum { DIALS_AT_ONCE = 1000 };
+
+/* Why the coordinator's port is probed. */
+enum { PROBE_BEFORE_JOIN, PROBE_AFTER_BREAK, PROBE_IN_SILENCE };
+
+#define LOG_DEBUG(self, format, ...)                                                            \
+  (self)->actions->log(RW_LOG_DEBUG, "%s's %s stream to the coordinator at %s: " format,        \
+                       (self)->hello.worker.info.name, (self)->hello.bulk ? "bulk" : "control", \
+                       rw_address_format(&(self)->hello.coordinator).text, __VA_ARGS__)
+
+static bool is_durable(const rw_protocol *self) { return self->hello.group != 0; }
+
+static rw_time usual_interval(const rw_protocol *self) {
+  return rw_heartbeat_interval(self->settings->heartbeat_timeout);
+}
+
+/* How long this many workers take to get in, beyond those that may dial at once. */
+static rw_time queueing_time(int32_t workers) {
+  return RW_MAX(workers - DIALS_AT_ONCE, 0) * RW_HANDSHAKE_TIME;
+}
+
+/* The first workers of a large job dial in the order of their ranks. */
+static bool is_queueing(const rw_protocol *self) {
+  return !self->joined && !self->hello.bulk && !self->hello.join_running && !self->hello.from_table;
+}
+
+static void enter(rw_protocol *self, rw_protocol_state next) {
+  RW_ASSERT(!rw_protocol_has_ended(self));
+  RW_ASSERT(next >= RW_PROTOCOL_STOPPED || (transitions[self->state] & (1U << next)) != 0);
+  self->state = next;
+}
+
+static void cancel_stream(rw_protocol *self) {
+  if ((states_with_stream & (1U << self->state)) != 0) {
+    self->actions->cancel(self);
+  }
+}
+
+static void end(rw_protocol *self, rw_protocol_state final, const rw_error *reason) {
+  LOG_DEBUG(self, "giving up: %s", reason->message);
+  cancel_stream(self);
+  enter(self, final);
+  self->events->ended(self, reason);
+}
+
+/* Ends with an error that is made as by rw_fail. */
+#define END(self, final, ...)      \
+  do {                             \
+    rw_error reason;               \
+    rw_fail(&reason, __VA_ARGS__); \
+    end(self, final, &reason);     \
+  } while (0)
+
+static void set_last_failure(rw_protocol *self, const char *text) {
+  rw_text_copy(self->last_failure, sizeof self->last_failure, text);
+}
+
+/* Sends a message that is not counted or kept, and takes over `arena`. */
+static void send_once(rw_protocol *self, const rankwire_v1_FromWorker *message, upb_Arena *arena) {
   rw_buffer *encoded = rw_message_encode(message, &rankwire__v1__FromWorker_msg_init, arena);
-  rw_stream_send(control_session->stream, encoded);
+  self->actions->send(self, encoded);
   rw_buffer_unref(encoded);
 }
 
-void rw_protocol_hello(rw_control_session *control_session) {
+static void send_hello(rw_protocol *self) {
   upb_Arena *arena = rw_arena_create();
   rankwire_v1_FromWorker *message = rankwire_v1_FromWorker_new(arena);
   rankwire_v1_Hello *hello = rankwire_v1_FromWorker_mutable_hello(message, arena);
-  rankwire_v1_Hello_set_job(
-      hello, rw_view(rw_credentials_self(control_session->runtime->credentials)->job));
-  rw_worker_to_wire(&control_session->self.worker, rankwire_v1_Hello_mutable_worker(hello, arena),
-                    arena);
-  rankwire_v1_Hello_set_world_size(hello, control_session->self.world_size);
-  rankwire_v1_Hello_set_instance(hello, control_session->self.instance);
-  rankwire_v1_Hello_set_group(hello, control_session->self.group);
-  rankwire_v1_Hello_set_received(hello, rw_session_report(&control_session->session));
-  const rw_settings *settings = &control_session->runtime->settings;
-  rankwire_v1_Hello_set_heartbeat_timeout(hello, rw_seconds(settings->heartbeat_timeout));
-  rankwire_v1_Hello_set_stall_timeout(hello, rw_seconds(settings->stall_timeout));
-  rankwire_v1_Hello_set_progress_name(hello, rw_view(settings->progress_name));
-  rankwire_v1_Hello_set_bulk(hello, control_session->self.bulk);
-  rankwire_v1_Hello_set_join_running(hello, control_session->self.join_running);
-  rankwire_v1_Hello_set_launch(hello, rw_view(control_session->self.launch.id));
-  rankwire_v1_Hello_set_by_hand(hello, control_session->self.launch.by_hand);
-  send_once(control_session, message, arena);
+  rankwire_v1_Hello_set_job(hello, rw_view(self->job));
+  rw_worker_to_wire(&self->hello.worker, rankwire_v1_Hello_mutable_worker(hello, arena), arena);
+  rankwire_v1_Hello_set_world_size(hello, self->hello.world_size);
+  rankwire_v1_Hello_set_instance(hello, self->hello.instance);
+  rankwire_v1_Hello_set_group(hello, self->hello.group);
+  rankwire_v1_Hello_set_received(hello, rw_session_report(&self->session));
+  rankwire_v1_Hello_set_heartbeat_timeout(hello, rw_seconds(self->settings->heartbeat_timeout));
+  rankwire_v1_Hello_set_stall_timeout(hello, rw_seconds(self->settings->stall_timeout));
+  rankwire_v1_Hello_set_progress_name(hello, rw_view(self->settings->progress_name));
+  rankwire_v1_Hello_set_bulk(hello, self->hello.bulk);
+  rankwire_v1_Hello_set_join_running(hello, self->hello.join_running);
+  rankwire_v1_Hello_set_launch(hello, rw_view(self->hello.launch.id));
+  rankwire_v1_Hello_set_by_hand(hello, self->hello.launch.by_hand);
+  rankwire_v1_Hello_set_version(hello, rw_view(RW_VERSION));
+  rankwire_v1_Hello_set_features(hello, RW_FEATURES);
+  send_once(self, message, arena);
 }
 
-void rw_protocol_beat(rw_control_session *control_session) {
+static void send_beat(rw_protocol *self) {
   upb_Arena *arena = rw_arena_create();
   rankwire_v1_FromWorker *message = rankwire_v1_FromWorker_new(arena);
   rankwire_v1_Beat *beat = rankwire_v1_FromWorker_mutable_beat(message, arena);
-  rankwire_v1_Beat_set_received(beat, rw_session_report(&control_session->session));
-  control_session->events->beat(control_session, beat, arena);
-  send_once(control_session, message, arena);
-  control_session->beat_at = control_session->watch.awake + control_session->interval;
-  control_session->beat_unanswered = true;
+  rankwire_v1_Beat_set_received(beat, rw_session_report(&self->session));
+  if (!self->hello.bulk && self->events->beat != NULL) {
+    self->events->beat(self, beat, arena);
+  }
+  send_once(self, message, arena);
+  self->beat_at = self->watch.awake + self->interval;
+  self->beat_unanswered = true;
 }
 
-void rw_control_session_send(rw_control_session *control_session, rw_buffer *message) {
-  rw_session_keep(&control_session->session, message);
-  if (control_session->welcomed) {
-    rw_fragments_send(control_session->stream, message);
+static void dial(rw_protocol *self) {
+  rw_time timeout = self->endpoints > 1 ? failover_connect_timeout
+                                        : RW_MIN(self->settings->connect_timeout, RW_NEVER / 2);
+  enter(self, RW_PROTOCOL_CONNECTING);
+  self->deadline = self->watch.awake + timeout + (self->hello.world_size * RW_HANDSHAKE_TIME);
+  self->attempts++;
+  LOG_DEBUG(self, "dialling (attempt %d), with a Hello to %s job \"%s\"", self->attempts,
+            self->joined || self->hello.bulk ? "resume" : "join", self->job);
+  self->actions->dial(self);
+  send_hello(self);
+}
+
+/* Plans the next attempt. `refusal` says that a coordinator has just given `last_failure`. */
+static void back_off(rw_protocol *self, rw_status code, const char *details, bool refusal) {
+  const char *cause = code == RW_OK ? "it hung up" : rw_stream_failure_cause(details);
+  enter(self, RW_PROTOCOL_BACKOFF);
+  LOG_DEBUG(self, "closed: %s", refusal ? self->last_failure : cause);
+  /* What a standby has said explains more than that another is down. */
+  self->failure_is_refusal = refusal || (self->failure_is_refusal && self->endpoints > 1);
+  if (code == RW_RESOURCE_EXHAUSTED) {
+    set_last_failure(self, details);
+  }
+  if (self->failure_is_refusal || code == RW_CANCELLED || self->hello.bulk) {
+    self->hangups_since = RW_NEVER;
+  } else {
+    set_last_failure(self, cause);
+    self->actions->probe(self, self->joined, self->joined ? PROBE_AFTER_BREAK : PROBE_BEFORE_JOIN);
+  }
+  rw_time backoff = RW_MIN(first_backoff << RW_MIN(self->attempts, 8), max_backoff);
+  backoff = RW_MIN(backoff, usual_interval(self));
+  if (is_queueing(self)) {
+    /* The same for all, which keeps them apart for when the coordinator comes up. */
+    backoff = RW_MAX(backoff, queueing_time(self->hello.world_size));
+  }
+  backoff /= (rw_time)RW_MAX(self->endpoints, 1);
+  /* A stream that merely broke gets a second try at the same coordinator. */
+  if (self->endpoints > 0 && (self->attempts > 0 || code == RW_CANCELLED)) {
+    self->hello.coordinator = self->actions->next_endpoint(self);
+    if (self->endpoints > 1) {
+      LOG_DEBUG(self, "turning to this one of %zu, which may lead", self->endpoints);
+    }
+    /* The whole job is probably moving to a new leader, which allows for the queue. */
+    if (is_durable(self) && !self->has_queued) {
+      self->has_queued = true;
+      backoff += queueing_time(self->hello.worker.info.rank);
+    }
+  }
+  self->deadline = self->watch.awake + backoff;
+  self->actions->set_timer(self, RW_MIN(backoff, self->watch.period));
+}
+
+/* One standby with a bad certificate must not end a job that the others could serve. */
+static void take_rejection(rw_protocol *self, rw_status code, const char *text) {
+  if (self->hello.bulk ? is_durable(self) : ++self->rejections < self->endpoints) {
+    set_last_failure(self, text);
+    back_off(self, code, text, true);
+  } else {
+    END(self, RW_PROTOCOL_FAILED, code, "%s", text);
   }
 }
 
-void rw_control_session_end(rw_control_session *control_session) {
-  control_session->ended = true;
-  if (control_session->stream != NULL) {
-    rw_stream_cancel(control_session->stream);
+static void finish_leaving(rw_protocol *self) {
+  END(self, RW_PROTOCOL_FAILED, RW_FAILED_PRECONDITION, "%s", self->last_failure);
+}
+
+void rw_protocol_closed(rw_protocol *self, rw_status code, const char *details,
+                        const rw_error *tls_error) {
+  if (rw_protocol_has_ended(self)) {
+    return;
+  }
+  RW_ASSERT((states_with_stream & (1U << self->state)) != 0);
+  bool joining = !self->joined && !self->hello.bulk;
+  /* A quota ends a join. A worker that has joined has more to lose, and tries again. */
+  bool rejected = rw_stream_was_refused(code) || (joining && code == RW_RESOURCE_EXHAUSTED);
+  if (self->state == RW_PROTOCOL_LEAVING) {
+    finish_leaving(self);
+  } else if (rejected && !self->joined) {
+    END(self, RW_PROTOCOL_FAILED, code, "%s", details);
+  } else if (rejected) {
+    take_rejection(self, code, details);
+  } else if (tls_error != NULL) {
+    take_rejection(self, tls_error->code, tls_error->message);
+  } else if (joining && self->state == RW_PROTOCOL_CONNECTING && rw_refusal_is_drop(details)) {
+    enter(self, RW_PROTOCOL_CHECKING_TLS);
+    self->actions->check_tls(self, details);
+  } else {
+    /* A job that runs waits for this coordinator to come back. A join should fail quickly. */
+    self->rejections = self->joined ? 0 : self->rejections;
+    back_off(self, code, details, self->state == RW_PROTOCOL_DRAINING);
+    self->events->attempted(self, code);
   }
 }
 
-void rw_protocol_end(rw_control_session *control_session, const rw_error *refusal,
-                     const char *cause) {
-  if (!control_session->ended) {
-    rw_control_session_end(control_session);
-    control_session->events->ended(control_session, refusal, cause);
+void rw_protocol_tls_checked(rw_protocol *self, const char *details, const rw_error *tls_error) {
+  RW_ASSERT(self->state == RW_PROTOCOL_CHECKING_TLS || rw_protocol_has_ended(self));
+  if (self->state == RW_PROTOCOL_CHECKING_TLS && tls_error != NULL) {
+    take_rejection(self, tls_error->code, tls_error->message);
+  } else if (self->state == RW_PROTOCOL_CHECKING_TLS) {
+    back_off(self, RW_UNAVAILABLE, details, false);
+    self->events->attempted(self, RW_UNAVAILABLE);
   }
 }
 
-static void take_pace(rw_control_session *control_session, const rankwire_v1_Pace *pace) {
+void rw_protocol_probed(rw_protocol *self, uint64_t token, rw_probe_result result) {
+  if (token == PROBE_IN_SILENCE) {
+    if (self->path != RW_PATH_UNPROBED) {
+      self->path = result == RW_PROBE_ANSWERED ? RW_PATH_WORKS : RW_PATH_IN_DOUBT;
+    }
+  } else if (token == PROBE_AFTER_BREAK && result == RW_PROBE_REFUSED && !is_durable(self) &&
+             self->state != RW_PROTOCOL_READY && !rw_protocol_has_ended(self)) {
+    END(self, RW_PROTOCOL_COORDINATOR_GONE, RW_UNAVAILABLE,
+        "its process has ended, or has closed its port");
+  } else {
+    self->hangups_since =
+        result == RW_PROBE_ANSWERED ? RW_MIN(self->hangups_since, self->watch.awake) : RW_NEVER;
+  }
+}
+
+static void take_pace(rw_protocol *self, const rankwire_v1_Pace *pace) {
   rw_time timeout = pace == NULL ? RW_NEVER : rw_span(rankwire_v1_Pace_heartbeat_timeout(pace));
   if (timeout != RW_NEVER) {
     rw_time spacing = rw_span(rankwire_v1_Pace_heartbeat_spacing(pace));
-    control_session->runtime->patience = RW_MAX(timeout, control_session->runtime->patience);
-    control_session->interval =
-        RW_MAX(usual_interval(control_session), RW_MIN(spacing, timeout / RW_SPACINGS));
+    self->timeout = RW_MAX(timeout, self->timeout);
+    self->interval = RW_MAX(usual_interval(self), RW_MIN(spacing, timeout / RW_SPACINGS));
   }
 }
 
-static bool take_welcome(rw_control_session *control_session, const rankwire_v1_Welcome *welcome) {
-  if (!rw_session_confirm(&control_session->session, rankwire_v1_Welcome_received(welcome))) {
+/* The coordinator has given a joining worker a place, and must be told not to wait for it. A job
+ * that runs has met an old standby, and waits for a newer one to lead. */
+static void decline_old_coordinator(rw_protocol *self, upb_StringView version) {
+  version = version.size == 0 ? rw_view(RW_FIRST_VERSION) : version;
+  rw_error error;
+  rw_fail(&error, RW_FAILED_PRECONDITION,
+          "the coordinator is version %.*s, which is too old for this worker's " RW_VERSION
+          ": upgrade the coordinator first; or, if it lives in rank 0 or a launcher, run one "
+          "release on all hosts",
+          (int)RW_MIN(version.size, 32), version.data);
+  set_last_failure(self, error.message);
+  if (self->joined || self->hello.bulk) {
+    enter(self, RW_PROTOCOL_DRAINING);
+    cancel_stream(self);
+    return;
+  }
+  enter(self, RW_PROTOCOL_LEAVING);
+  self->deadline = self->watch.awake + RW_SECOND;
+  upb_Arena *arena = rw_arena_create();
+  rankwire_v1_FromWorker *message = rankwire_v1_FromWorker_new(arena);
+  rankwire_v1_Request *request = rankwire_v1_FromWorker_mutable_request(message, arena);
+  rankwire_v1_Request_set_id(request, 1);
+  rankwire_v1_Request_mutable_leave(request, arena);
+  send_once(self, message, arena);
+}
+
+static bool take_welcome(rw_protocol *self, const rankwire_v1_Welcome *welcome) {
+  if ((RW_FEATURES_OF_COORDINATOR & ~rankwire_v1_Welcome_features(welcome)) != 0) {
+    decline_old_coordinator(self, rankwire_v1_Welcome_version(welcome));
+    return true;
+  }
+  if (!rw_session_confirm(&self->session, rankwire_v1_Welcome_received(welcome))) {
     return false;
   }
-  control_session->welcomed = true;
-  control_session->joined = true;
-  control_session->beat_unanswered = false;
-  control_session->turned_away = false;
-  control_session->over_quota = false;
-  control_session->attempts = 0;
-  control_session->has_queued = false;
-  control_session->rejections = 0;
-  control_session->self.group = rankwire_v1_Welcome_group(welcome);
-  control_session->self.instance = rankwire_v1_Welcome_instance(welcome);
-  control_session->in_rank_zero = rankwire_v1_Welcome_in_rank_zero(welcome);
-  control_session->max_value = rankwire_v1_Welcome_max_value(welcome);
-  take_pace(control_session, rankwire_v1_Welcome_pace(welcome));
+  enter(self, RW_PROTOCOL_READY);
+  LOG_DEBUG(self, "%s by a Welcome of version %.*s; requests to send: %d",
+            self->joined ? "resumed" : "opened", RW_VIEW(rankwire_v1_Welcome_version(welcome)),
+            (int)(self->session.sent - self->session.confirmed));
+  self->joined = true;
+  self->beat_unanswered = false;
+  self->failure_is_refusal = false;
+  self->has_queued = false;
+  self->attempts = 0;
+  self->rejections = 0;
+  self->hello.group = rankwire_v1_Welcome_group(welcome);
+  self->hello.instance = rankwire_v1_Welcome_instance(welcome);
+  self->in_rank_zero = rankwire_v1_Welcome_in_rank_zero(welcome);
+  self->max_value = rankwire_v1_Welcome_max_value(welcome);
+  take_pace(self, rankwire_v1_Welcome_pace(welcome));
   const rw_kept_message *kept = NULL;
-  STAILQ_FOREACH (kept, &control_session->session.kept, next) {
-    rw_fragments_send(control_session->stream, kept->message);
+  STAILQ_FOREACH (kept, &self->session.kept, next) {
+    self->actions->send(self, kept->message);
   }
-  control_session->events->attempted(control_session);
-  if (has_standbys(control_session) && !is_durable(control_session)) {
-    rw_error error;
-    rw_fail(&error, RW_INVALID_ARGUMENT,
-            "the coordinator at %s runs without --etcd, so the others that are listed cannot stand "
-            "in for it: list it alone, or give them all one etcd",
-            rw_address_format(&control_session->self.coordinator).text);
-    rw_protocol_end(control_session, &error, NULL);
+  self->events->attempted(self, RW_OK);
+  if (self->endpoints > 1 && !is_durable(self) && !rw_protocol_has_ended(self)) {
+    END(self, RW_PROTOCOL_FAILED, RW_INVALID_ARGUMENT,
+        "the coordinator at %s runs without --etcd, so the others that are listed cannot stand in "
+        "for it: list it alone, or give them all one etcd",
+        rw_address_format(&self->hello.coordinator).text);
   }
   return true;
 }
 
-static bool take_beat(rw_control_session *control_session, const rankwire_v1_Beat *beat) {
-  control_session->beat_unanswered = false;
-  take_pace(control_session, rankwire_v1_Beat_pace(beat));
-  return rw_session_confirm(&control_session->session, rankwire_v1_Beat_received(beat));
-}
-
-static void take_refusal(rw_control_session *control_session, const rankwire_v1_Failure *refusal) {
+/* False if the message breaks the protocol. */
+static bool take(rw_protocol *self, const rankwire_v1_ToWorker *message, size_t size,
+                 upb_Arena **arena) {
   rw_error error;
-  if (rw_error_from_wire(refusal, &error) == RW_UNAVAILABLE) {
-    control_session->refused = true;
-    control_session->rejections = 0;
-    rw_text_copy(control_session->last_failure, sizeof control_session->last_failure,
-                 error.message);
-  } else {
-    rw_protocol_end(control_session, &error, NULL);
-  }
-}
-
-static void take_removal(rw_control_session *control_session, const rankwire_v1_Failure *removal) {
-  rw_error error;
-  rw_error_from_wire(removal, &error);
-  control_session->removed = true;
-  rw_protocol_end(control_session, &error, NULL);
-}
-
-/* False if the message makes no sense. */
-static bool take(rw_control_session *control_session, const rankwire_v1_ToWorker *message,
-                 size_t size, upb_Arena **arena) {
   switch (rankwire_v1_ToWorker_kind_case(message)) {
     case rankwire_v1_ToWorker_kind_refusal:
-      take_refusal(control_session, rankwire_v1_ToWorker_refusal(message));
+      if (rw_error_from_wire(rankwire_v1_ToWorker_refusal(message), &error) == RW_UNAVAILABLE) {
+        enter(self, RW_PROTOCOL_DRAINING);
+        self->rejections = 0;
+        set_last_failure(self, error.message);
+      } else {
+        end(self, RW_PROTOCOL_FAILED, &error);
+      }
       return true;
     case rankwire_v1_ToWorker_kind_removal:
-      take_removal(control_session, rankwire_v1_ToWorker_removal(message));
+      rw_error_from_wire(rankwire_v1_ToWorker_removal(message), &error);
+      end(self, RW_PROTOCOL_JOB_REMOVED, &error);
       return true;
     case rankwire_v1_ToWorker_kind_welcome:
-      return !control_session->welcomed &&
-             take_welcome(control_session, rankwire_v1_ToWorker_welcome(message));
-    case rankwire_v1_ToWorker_kind_beat:
-      return take_beat(control_session, rankwire_v1_ToWorker_beat(message));
+      return self->state == RW_PROTOCOL_CONNECTING &&
+             take_welcome(self, rankwire_v1_ToWorker_welcome(message));
+    case rankwire_v1_ToWorker_kind_beat: {
+      const rankwire_v1_Beat *beat = rankwire_v1_ToWorker_beat(message);
+      self->beat_unanswered = false;
+      take_pace(self, rankwire_v1_Beat_pace(beat));
+      return rw_session_confirm(&self->session, rankwire_v1_Beat_received(beat));
+    }
     default:
-      if (rw_session_receive(&control_session->session, size)) {
-        rw_protocol_beat(control_session);
+      if (self->state != RW_PROTOCOL_READY) {
+        return false;
       }
-      control_session->events->received(control_session, message, arena);
-      return control_session->welcomed;
+      if (rw_session_receive(&self->session, size)) {
+        send_beat(self);
+      }
+      self->events->received(self, message, arena);
+      return true;
   }
 }
 
-bool rw_protocol_received(void *context, const grpc_byte_buffer *slices) {
-  rw_control_session *control_session = context;
-  if (slices == NULL) {
-    return false;
+void rw_protocol_heard(rw_protocol *self) {
+  if (self->state == RW_PROTOCOL_READY && !self->hello.bulk) {
+    rw_watch_heard(&self->watch, &self->pulse);
+    self->path = RW_PATH_UNPROBED;
   }
-  rw_fragments *fragments = &control_session->fragments;
-  rw_fragments_state state =
-      rw_fragments_add(fragments, slices, &(rw_fragments_terms){.limit = INT32_MAX});
-  upb_StringView bytes = fragments->bytes;
-  const rankwire_v1_ToWorker *message =
-      state != RW_FRAGMENTS_WHOLE
-          ? NULL
-          : rankwire_v1_ToWorker_parse_ex(bytes.data, bytes.size, NULL,
-                                          kUpb_DecodeOption_AliasString, fragments->arena);
-  rw_lock(control_session->lock);
-  if (!control_session->ended && state != RW_FRAGMENTS_PARTIAL &&
-      (message == NULL || !take(control_session, message, bytes.size, &fragments->arena))) {
-    rw_error error;
-    rw_fail(&error, RW_INTERNAL, "the coordinator broke the protocol of the control stream");
-    rw_protocol_end(control_session, &error, NULL);
+}
+
+void rw_protocol_receive(rw_protocol *self, const rankwire_v1_ToWorker *message, size_t size,
+                         upb_Arena **arena) {
+  if (self->state == RW_PROTOCOL_CONNECTING || self->state == RW_PROTOCOL_READY) {
+    if (message == NULL || !take(self, message, size, arena)) {
+      END(self, RW_PROTOCOL_FAILED, RW_INTERNAL,
+          "the coordinator broke the protocol of the control stream");
+    }
+    rw_protocol_heard(self);
+  } else if (self->state == RW_PROTOCOL_LEAVING &&
+             (message == NULL || rankwire_v1_ToWorker_has_response(message))) {
+    finish_leaving(self);
   }
-  if (control_session->welcomed && !control_session->self.bulk) {
-    rw_watch_heard(&control_session->watch, &control_session->pulse);
-    control_session->path_probed = false;
+}
+
+/* Why to give a READY stream up for a new one, or NULL. After a partition, TCP can take as long
+ * again to retransmit, whereas a new connection works at once. But if a probe shows that the path
+ * works, the coordinator is only slow, and a handshake would cost it more than a heartbeat. */
+static const char *judge_silence(rw_protocol *self) {
+  /* A large job's heartbeats are rarer by `extra`. Its leader is also late whenever it sends a
+   * table, and to leave it then would make it later. */
+  rw_time extra = self->interval - usual_interval(self);
+  rw_time lateness = rw_watch_silence(&self->watch, &self->pulse) - extra;
+  if (!is_durable(self) || extra == 0) {
+    if (self->path == RW_PATH_UNPROBED && lateness > self->timeout / 4) {
+      self->path = RW_PATH_IN_DOUBT;
+      self->actions->probe(self, false, PROBE_IN_SILENCE);
+    }
+    if (self->path != RW_PATH_WORKS && lateness > self->timeout / 2) {
+      return "it is silent, and so is its port";
+    }
   }
-  rw_unlock(control_session->lock);
-  if (state != RW_FRAGMENTS_PARTIAL) {
-    rw_fragments_clear(fragments);
+  return is_durable(self) && lateness > RW_MIN(lease_time + (RW_SPACINGS * extra), self->timeout)
+             ? "it is silent, and another may lead by now"
+             : NULL;
+}
+
+static void tick_ready(rw_protocol *self) {
+  const char *trouble = self->hello.bulk ? NULL : judge_silence(self);
+  /* A coordinator that has not answered the last heartbeat gets only as many as the timeout needs.
+   * At the usual rate, one that is short of CPU would fall ever further behind. */
+  rw_time delay = self->beat_unanswered ? (self->timeout / RW_SPACINGS) - self->interval : 0;
+  if (trouble != NULL) {
+    LOG_DEBUG(self, "cancelling: %s", trouble);
+    cancel_stream(self);
+  } else if (self->watch.awake >= self->beat_at + RW_MAX(delay, 0)) {
+    send_beat(self);
   }
-  return true;
+}
+
+void rw_protocol_tick(rw_protocol *self, rw_time now) {
+  if (rw_protocol_has_ended(self)) {
+    return;
+  }
+  self->actions->set_timer(self, self->watch.period);
+  rw_watch_tick(&self->watch, now);
+  rw_time awake = self->watch.awake;
+  bool silent = rw_watch_take_overdue(&self->watch, self->timeout) != NULL;
+  if (silent && is_durable(self)) {
+    /* Once for a job is enough for its log. */
+    self->actions->log(
+        self->hello.worker.info.rank == 0 ? RW_LOG_WARNING : RW_LOG_INFO,
+        "no coordinator has served this job for %g s (%s): calls go on, and coordination waits",
+        rw_seconds(self->timeout), self->last_failure);
+  } else if (silent) {
+    END(self, RW_PROTOCOL_COORDINATOR_GONE, RW_UNAVAILABLE, "it was silent for %g s",
+        rw_seconds(self->timeout));
+  } else if (!self->joined && self->hangups_since != RW_NEVER &&
+             awake - self->hangups_since - (2 * queueing_time(self->hello.world_size)) >
+                 self->settings->connect_timeout) {
+    END(self, RW_PROTOCOL_FAILED, RW_UNAUTHENTICATED,
+        "what listens there hangs up on us (%s): it is no coordinator, or does not trust our "
+        "certificate, or only one of us has RANKWIRE_INSECURE set",
+        self->last_failure);
+  } else if (self->state == RW_PROTOCOL_READY) {
+    tick_ready(self);
+  } else if (self->state == RW_PROTOCOL_BACKOFF && awake >= self->deadline) {
+    dial(self);
+  } else if (awake > self->deadline) {
+    cancel_stream(self);
+  }
+}
+
+void rw_protocol_start(rw_protocol *self, rw_time now) {
+  enter(self, RW_PROTOCOL_BACKOFF);
+  self->deadline = is_queueing(self) ? queueing_time(self->hello.worker.info.rank) : 0;
+  self->timeout = self->settings->heartbeat_timeout;
+  self->interval = usual_interval(self);
+  self->hangups_since = RW_NEVER;
+  set_last_failure(self, "it has not answered");
+  rw_session_init(&self->session);
+  rw_watch_init(&self->watch, rw_heartbeat_tick(self->timeout));
+  rw_protocol_tick(self, now);
+}
+
+void rw_protocol_stop(rw_protocol *self) {
+  if (!rw_protocol_has_ended(self)) {
+    cancel_stream(self);
+    enter(self, RW_PROTOCOL_STOPPED);
+  }
+}
+
+void rw_protocol_send(rw_protocol *self, rw_buffer *message) {
+  RW_ASSERT(self->state != RW_PROTOCOL_IDLE && !rw_protocol_has_ended(self));
+  rw_session_keep(&self->session, message);
+  if (self->state == RW_PROTOCOL_READY) {
+    self->actions->send(self, message);
+  }
+}
+
+void rw_protocol_redirect(rw_protocol *self, const rw_address *coordinator) {
+  self->hello.coordinator = *coordinator;
+  cancel_stream(self);
 }

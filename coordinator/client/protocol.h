@@ -1,25 +1,128 @@
-/* The half of an control session that speaks the protocol, for the half that connects. All but
- * rw_protocol_received run with the lock. */
+/* A worker's side of the control protocol: it dials, sends heartbeats, resumes after a broken
+ * stream, turns to a standby, and decides that the coordinator is gone. A state machine with no
+ * I/O, thread, lock or clock: events and the time go in, and actions come out. */
 #pragma once
 
-#include "coordinator/client/control_session.h"
+#include "common/base/log.h"
+#include "common/config/settings.h"
+#include "common/membership/heartbeat.h"
+#include "common/membership/session.h"
+#include "common/membership/worker_table.h"
+#include "common/net/port_prober.h"
+#include "proto/coordinator.upb.h"
 
-static inline bool is_durable(const rw_control_session *control_session) {
-  return control_session->self.group != 0;
+typedef struct rw_protocol rw_protocol;
+
+/* protocol.c begins with the table of transitions. */
+typedef enum rw_protocol_state {
+  RW_PROTOCOL_IDLE,       /* not started */
+  RW_PROTOCOL_BACKOFF,    /* waits to dial */
+  RW_PROTOCOL_CONNECTING, /* has dialled and sent a Hello, and waits for the Welcome */
+  RW_PROTOCOL_READY,      /* has had the Welcome: requests and heartbeats flow */
+  RW_PROTOCOL_DRAINING,   /* this coordinator cannot serve us now; waits for the stream to close */
+  RW_PROTOCOL_CHECKING_TLS, /* a first connection was dropped; asks whether TLS is the reason */
+  RW_PROTOCOL_LEAVING,      /* has joined a coordinator that is too old, and asked to leave */
+  /* The rest are final. */
+  RW_PROTOCOL_STOPPED,         /* by its owner */
+  RW_PROTOCOL_FAILED,          /* one end has rejected the other */
+  RW_PROTOCOL_JOB_REMOVED,     /* by an administrator */
+  RW_PROTOCOL_COORDINATOR_GONE /* its port refuses, or it was silent for the heartbeat timeout */
+} rw_protocol_state;
+
+/* What a worker says of itself, and to whom. */
+typedef struct rw_hello {
+  rw_address coordinator;
+  uint64_t group; /* 0 unless a Welcome has said that the job outlives its coordinator */
+  rw_worker_row worker;
+  int32_t world_size;
+  uint64_t instance; /* from a Welcome, or of the table that the job starts from; or 0 */
+  bool from_table;
+  bool join_running;
+  rw_launch launch;
+  bool bulk; /* the second stream, for large messages: silence on it means nothing */
+} rw_hello;
+
+/* What the state machine asks of its driver. None of these may call back into it. */
+typedef struct rw_protocol_actions {
+  /* Opens a stream to `hello.coordinator`. rw_protocol_closed must follow, even after `cancel`. */
+  void (*dial)(rw_protocol *self);
+  void (*send)(rw_protocol *self, rw_buffer *message); /* an encoded FromWorker, borrowed */
+  void (*cancel)(rw_protocol *self);
+  /* rw_protocol_tick is due after `delay`, and no longer when it was. */
+  void (*set_timer)(rw_protocol *self, rw_time delay);
+  /* These two are answered by rw_protocol_probed and rw_protocol_tls_checked. */
+  void (*probe)(rw_protocol *self, bool suspect, uint64_t token);
+  void (*check_tls)(rw_protocol *self, const char *details);
+  rw_address (*next_endpoint)(rw_protocol *self);
+  RW_PRINTF(2) void (*log)(rw_log_level level, const char *format, ...);
+} rw_protocol_actions;
+
+/* What it tells its owner. These may call rw_protocol_send and rw_protocol_stop. */
+typedef struct rw_protocol_events {
+  /* It is READY, or else a stream has closed with `code` and it will dial again. */
+  void (*attempted)(rw_protocol *self, rw_status code);
+  /* A heartbeat is about to leave on the main stream. May be NULL. */
+  void (*beat)(rw_protocol *self, rankwire_v1_Beat *beat, upb_Arena *arena);
+  /* A counted message, once and in order. To keep its arena, set `*arena` to NULL. */
+  void (*received)(rw_protocol *self, const rankwire_v1_ToWorker *message, upb_Arena **arena);
+  /* It has reached a final state other than STOPPED. */
+  void (*ended)(rw_protocol *self, const rw_error *reason);
+} rw_protocol_events;
+
+/* Embedded in its driver, which zeroes it and sets the first group of fields. */
+struct rw_protocol {
+  const rw_protocol_actions *actions;
+  const rw_protocol_events *events;
+  const rw_settings *settings;
+  const char *job;
+  rw_hello hello;
+  size_t
+      endpoints; /* how many coordinators `next_endpoint` goes through; 0 if it is not to be used */
+
+  rw_protocol_state state;
+  rw_session session;
+  bool joined; /* it has been READY. The next four are what the coordinator then said. */
+  bool in_rank_zero;
+  uint64_t max_value;
+  rw_time timeout;  /* of heartbeats: the job's, or ours if that is longer */
+  rw_time interval; /* between them */
+
+  int attempts;            /* dials since the last Welcome */
+  size_t rejections;       /* coordinators in a row with which there can be no trust */
+  bool has_queued;         /* it has waited its turn at a new leader, since the last Welcome */
+  char last_failure[256];  /* why an attempt failed */
+  bool failure_is_refusal; /* a coordinator said so, and not the network */
+  enum { RW_PATH_UNPROBED, RW_PATH_IN_DOUBT, RW_PATH_WORKS } path; /* in the present silence */
+
+  rw_watch watch; /* the times below are on its clock */
+  rw_pulse pulse;
+  rw_time deadline; /* to dial, in BACKOFF; to cancel the stream, unless it is READY */
+  rw_time beat_at;
+  bool beat_unanswered;
+  rw_time hangups_since; /* something listens at the address, and hangs up; or RW_NEVER */
+};
+
+static inline bool rw_protocol_has_ended(const rw_protocol *self) {
+  return self->state >= RW_PROTOCOL_STOPPED;
 }
 
-static inline bool has_standbys(const rw_control_session *control_session) {
-  return rw_endpoint_list_size(control_session->self.endpoint_list) > 1;
-}
+/* From the owner. After the end, rw_session_clear frees the messages that are kept. */
+void rw_protocol_start(rw_protocol *self, rw_time now);
+void rw_protocol_stop(rw_protocol *self);
+/* Sends an encoded FromWorker with a Request, now or once it is READY. */
+void rw_protocol_send(rw_protocol *self, rw_buffer *message);
+/* Drops the stream, if there is one, and dials `coordinator` from now on. */
+void rw_protocol_redirect(rw_protocol *self, const rw_address *coordinator);
 
-static inline rw_time usual_interval(const rw_control_session *control_session) {
-  return rw_heartbeat_interval(control_session->runtime->settings.heartbeat_timeout);
-}
-
-void rw_protocol_hello(rw_control_session *control_session);
-void rw_protocol_beat(rw_control_session *control_session);
-/* The stream's `received`, whose context is the control session. */
-bool rw_protocol_received(void *context, const grpc_byte_buffer *slices);
-/* Ends the session, and tells the owner as `ended` describes. */
-void rw_protocol_end(rw_control_session *control_session, const rw_error *refusal,
-                     const char *cause);
+/* From the driver. They do nothing after the end. */
+void rw_protocol_tick(rw_protocol *self, rw_time now);
+/* A part of a message has come. */
+void rw_protocol_heard(rw_protocol *self);
+/* `message` lives in `*arena`, took `size` bytes, and is NULL if they were malformed. */
+void rw_protocol_receive(rw_protocol *self, const rankwire_v1_ToWorker *message, size_t size,
+                         upb_Arena **arena);
+/* `details` are gRPC's. `tls_error` is NULL unless TLS rejected either end. */
+void rw_protocol_closed(rw_protocol *self, rw_status code, const char *details,
+                        const rw_error *tls_error);
+void rw_protocol_tls_checked(rw_protocol *self, const char *details, const rw_error *tls_error);
+void rw_protocol_probed(rw_protocol *self, uint64_t token, rw_probe_result result);

@@ -3,22 +3,21 @@
 
 #include "coordinator/client/control.h"
 
-/* It lives on its asker's stack, from rw_request_init to rw_request_free. */
+/* It lives on its caller's stack, from rw_request_init to rw_request_free. */
 typedef struct rw_request {
-  upb_Arena *arena;             /* holds `request`, until it is posted */
-  rankwire_v1_Request *request; /* for the asker to fill */
+  upb_Arena *arena;             /* holds `request` until it is sent, and later `response` */
+  rankwire_v1_Request *request; /* for the caller to fill */
   const rankwire_v1_Response *response;
 
   rankwire_v1_FromWorker *envelope;
   uint64_t id;
   bool bulk;
-  const rw_buffer *message; /* to tell it from others: the session owns it; NULL if taken back */
-  upb_Arena *response_arena;
+  const rw_buffer *message; /* identifies it in the session, which owns it; NULL if retracted */
   pthread_cond_t answered;
   atomic_bool has_response;
-  bool slept_on;
+  bool slept_on; /* its caller has stopped polling, and needs a signal */
   TAILQ_ENTRY(rw_request) requests;
-  rw_control *control; /* once it is posted */
+  rw_control *control; /* once it is sent */
 } rw_request;
 
 void rw_request_init(rw_request *pending);
@@ -27,9 +26,9 @@ void rw_request_free(rw_request *pending);
 void rw_request_post(rw_request *pending, rw_control *control);
 /* Returns whether the wait is over, before `deadline`. */
 bool rw_request_wait(rw_request *pending, rw_time deadline);
-/* Waits, and withdraws the question at `deadline`: RW_DEADLINE_EXCEEDED then says what was missing.
+/* Waits, and withdraws the request at `deadline`: RW_DEADLINE_EXCEEDED then says what was missing.
  * On success `response` is set. */
 RW_MUST_USE rw_status rw_request_settle(rw_request *pending, rw_time deadline, rw_error *error);
 
-/* Describes, in `answer`, what a posted question is waiting for. False if nothing. */
+/* Describes, in `answer`, what a request that was sent is waiting for. False if nothing. */
 bool rw_request_explain(const rw_request *pending, rw_error *answer);

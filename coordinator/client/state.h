@@ -1,4 +1,4 @@
-/* The structure that control.c and question.c share. */
+/* The structure that control.c and request.c share. */
 #pragma once
 
 #include "coordinator/client/request.h"
@@ -7,18 +7,18 @@ struct rw_control {
   rw_runtime *runtime;
   rw_beat_fn fill_beat;
   void *beat_context;
+  _Atomic uint64_t last_id;
 
   rw_mutex lock;
-  pthread_cond_t attempt_ended;
   rw_control_session main;
   rw_control_session bulk;
-  bool started;
-  bool bulk_started;
-  bool attempted;
-  rw_error fate; /* unless its code is RW_OK, why questions fail */
-  _Atomic uint64_t last_id;
-  TAILQ_HEAD(, rw_request) requests; /* posted, and not answered */
+  bool attempted; /* the first attempt to connect has ended */
+  pthread_cond_t attempt_ended;
+  rw_error failure;                  /* unless its code is RW_OK, why every request fails */
+  TAILQ_HEAD(, rw_request) requests; /* sent, and not answered */
 };
 
-/* With the lock, while `fate` is RW_OK. Opens it on first use. */
-rw_control_session *rw_control_bulk(rw_control *control);
+/* Opens the bulk stream on first use. */
+rw_protocol *rw_control_bulk(rw_control *control);
+/* Answers a request here, as the coordinator would refuse it. */
+void rw_control_refuse(rw_request *pending, const rw_error *reason);
