@@ -30,8 +30,8 @@ static const worker *live_namesake(const simulation *sim, const worker *of) {
 }
 
 static bool succeeds_a_lost_member(const simulation *sim, const worker *of) {
-  for (rw_rank rank = 0; rank < sim->registry->size; rank++) {
-    const worker *member = sim->registry->members[rank];
+  for (rw_rank rank = 0; rank < sim->table->size; rank++) {
+    const worker *member = sim->table->members[rank];
     if (member->state == RW_LOST && strcmp(member->name, of->name) == 0) {
       return true;
     }
@@ -41,8 +41,8 @@ static bool succeeds_a_lost_member(const simulation *sim, const worker *of) {
 
 static int count_live_members(const simulation *sim) {
   int count = 0;
-  for (rw_rank rank = 0; rank < sim->registry->size; rank++) {
-    count += rw_worker_is_live(sim->registry->members[rank]->state);
+  for (rw_rank rank = 0; rank < sim->table->size; rank++) {
+    count += rw_worker_is_live(sim->table->members[rank]->state);
   }
   return count;
 }
@@ -51,7 +51,7 @@ bool members_must_admit(const simulation *sim, const worker *applicant) {
   if (applicant->role >= IMPOSTOR || sim->join_failed || live_namesake(sim, applicant) != NULL) {
     return false;
   }
-  return sim->registry->generation == 0 ||
+  return sim->table->generation == 0 ||
          (count_live_members(sim) > 0 &&
           (applicant->join_running || succeeds_a_lost_member(sim, applicant)));
 }
@@ -64,7 +64,7 @@ void members_heard(simulation *sim, const stream *on) {
           "%s#%d was let in with the name or rank of a live worker", WHO(from));
     from->state = RW_RUNNING;
   }
-  from->line = on;
+  from->held_by_core = on;
   from->heard_running = running_time(sim);
   from->heard_charged = charged_time(sim);
 }
@@ -120,11 +120,11 @@ static void review_loss(simulation *sim, worker *lost) {
   sim->reached->lost_alive += !lost->process.ended;
   lost->state = RW_LOST;
   lost->lost_at = sim->step;
-  verdicts_worker_gone(sim, lost);
-  if (sim->registry->generation == 0 && sim->config.elastic) {
+  expect_failures_of(sim, lost);
+  if (sim->table->generation == 0 && sim->config.elastic) {
     sim->reached->place_freed++;
-  } else if (sim->registry->generation == 0) {
-    verdicts_fail_join(sim);
+  } else if (sim->table->generation == 0) {
+    expect_failed_join(sim);
   }
 }
 
@@ -150,9 +150,9 @@ static void review_state(simulation *sim, const report *status, worker *who) {
   }
 }
 
-static void seat(simulation *sim, registry *next, worker *member) {
+static void add_member(simulation *sim, member_table *next, worker *member) {
   request *wait = member->waits[MAIN_THREAD];
-  if (!verdict_is_open(wait, REGROUP)) {
+  if (!is_open(wait, REGROUP)) {
     sim_fail(sim, "generation %d has %s#%d, who was not waiting for it", (int)next->generation,
              WHO(member));
     return;
@@ -173,8 +173,8 @@ static void seat(simulation *sim, registry *next, worker *member) {
 
 static void review_generation(simulation *sim, const report *status) {
   TRACE(sim, "generation %d forms, with %zu workers", (int)status->generation, status->size);
-  registry *next = SIM_NEW(sim, registry);
-  *next = (registry){.earlier = sim->registry, .generation = sim->registry->generation + 1};
+  member_table *next = SIM_NEW(sim, member_table);
+  *next = (member_table){.earlier = sim->table, .generation = sim->table->generation + 1};
   for (size_t rank = 0; rank < status->size; rank++) {
     uint64_t incarnation =
         rankwire_v1_Worker_incarnation(rankwire_v1_WorkerStatus_worker(status->table[rank]));
@@ -182,7 +182,7 @@ static void review_generation(simulation *sim, const report *status) {
       sim_fail(sim, "nobody has rank %zu of generation %d", rank, (int)next->generation);
       return;
     }
-    seat(sim, next, sim->workers[incarnation - 1]);
+    add_member(sim, next, sim->workers[incarnation - 1]);
   }
   CHECK(sim, next->generation > 1 || next->size == sim->config.world_size,
         "the job formed with %d workers", next->size);
@@ -192,27 +192,27 @@ static void review_generation(simulation *sim, const report *status) {
     request *wait = next->members[rank]->waits[MAIN_THREAD];
     CHECK(sim, next->size >= wait->amount, "generation %d has %d workers, and %s asked for %d",
           (int)next->generation, next->size, wait->from->name, wait->amount);
-    verdicts_decide(sim, wait, RW_OK);
+    expect_code(sim, wait, RW_OK);
     next->members[rank]->rank = rank;
   }
-  sim->registry = next;
+  sim->table = next;
   ++*(next->generation == 1 ? &sim->reached->job_formed : &sim->reached->regrouped);
 }
 
 static void check_no_regroup_is_due(simulation *sim) {
   int waiting = 0;
   int members = 0;
-  int needed = sim->registry->generation == 0 ? sim->config.world_size : 0;
+  int needed = sim->table->generation == 0 ? sim->config.world_size : 0;
   FOR_EACH_WORKER(each, sim) {
-    if (verdict_is_open(each->waits[MAIN_THREAD], REGROUP)) {
+    if (is_open(each->waits[MAIN_THREAD], REGROUP)) {
       waiting++;
       members += each->rank != RW_NO_RANK;
       needed = RW_MAX(needed, each->waits[MAIN_THREAD]->amount);
     }
   }
-  if (sim->registry->generation == 0 || (members > 0 && members == count_live_members(sim))) {
+  if (sim->table->generation == 0 || (members > 0 && members == count_live_members(sim))) {
     CHECK(sim, waiting < needed, "everyone waits for generation %d, and it does not form",
-          (int)sim->registry->generation + 1);
+          (int)sim->table->generation + 1);
     sim->reached->regroup_short_of_workers += members > 0;
   }
 }
@@ -221,17 +221,17 @@ void members_review(simulation *sim) {
   char memory[8192]; /* saves an allocation at every step */
   upb_Arena *arena = upb_Arena_Init(memory, sizeof memory, &upb_alloc_global);
   report status = read_report(sim, arena);
-  if (status.generation != sim->registry->generation) {
+  if (status.generation != sim->table->generation) {
     review_generation(sim, &status);
-    CHECK(sim, status.generation == sim->registry->generation, "the job jumped to generation %d",
+    CHECK(sim, status.generation == sim->table->generation, "the job jumped to generation %d",
           (int)status.generation);
   }
   FOR_EACH_WORKER(each, sim) { review_state(sim, &status, each); }
   upb_Arena_Free(arena);
-  verdicts_settle(sim);
+  expect_for_rounds(sim);
   check_no_regroup_is_due(sim);
-  if (sim->registry->generation > 0 && count_live_members(sim) == 0) {
+  if (sim->table->generation > 0 && count_live_members(sim) == 0) {
     /* Nobody is left to let the candidates in. */
-    FOR_EACH_WORKER(each, sim) { verdicts_worker_gone(sim, each); }
+    FOR_EACH_WORKER(each, sim) { expect_failures_of(sim, each); }
   }
 }

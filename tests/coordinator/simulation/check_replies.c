@@ -31,7 +31,7 @@ static void review_refusal(simulation *sim, const stream *on, const rankwire_v1_
 
 static void review_table(simulation *sim, const worker *to, const rankwire_v1_Table *table) {
   uint64_t generation = rankwire_v1_Table_generation(table);
-  const registry *agreed = sim->registry;
+  const member_table *agreed = sim->table;
   while (agreed->generation > generation) {
     agreed = agreed->earlier;
   }
@@ -53,8 +53,9 @@ static void review_table(simulation *sim, const worker *to, const rankwire_v1_Ta
         (int)generation);
 }
 
-static void review_news(simulation *sim, const worker *to, const rankwire_v1_Table *news) {
-  rw_row_reader reader = {.table = news};
+static void review_table_update(simulation *sim, const worker *to,
+                                const rankwire_v1_Table *update) {
+  rw_row_reader reader = {.table = update};
   rw_error error;
   for (const rw_worker_row *row = NULL; (row = rw_rows_read(&reader, &error)) != NULL;) {
     uint64_t incarnation = row->incarnation;
@@ -65,7 +66,7 @@ static void review_news(simulation *sim, const worker *to, const rankwire_v1_Tab
           "%s#%d was told that #%d is in state %d, which is untrue", WHO(to), (int)incarnation,
           state);
   }
-  CHECK(sim, error.code == RW_OK, "%s#%d got bad news: %s", WHO(to), error.message);
+  CHECK(sim, error.code == RW_OK, "%s#%d got a bad table update: %s", WHO(to), error.message);
 }
 
 static void review_blame(simulation *sim, const request *wait, const rankwire_v1_Failure *failure) {
@@ -75,7 +76,7 @@ static void review_blame(simulation *sim, const request *wait, const rankwire_v1
   for (size_t i = 0; i < count; i++) {
     named |= 1U << (uint32_t)ranks[i] % 32;
   }
-  uint32_t blamed = wait->verdict.blamed;
+  uint32_t blamed = wait->expected.blamed;
   int32_t code = rankwire_v1_Failure_code(failure);
   bool right = code == RW_WORKER_LOST
                    ? named != 0 && (named & ~blamed) == 0
@@ -85,7 +86,7 @@ static void review_blame(simulation *sim, const request *wait, const rankwire_v1
 }
 
 static void review_result(simulation *sim, const request *wait, const rankwire_v1_Response *got) {
-  const verdict *expected = &wait->verdict;
+  const expectation *expected = &wait->expected;
   size_t count = 0;
   const upb_StringView *values = rankwire_v1_Response_values(got, &count);
   bool same = count == expected->value_count;
@@ -97,7 +98,7 @@ static void review_result(simulation *sim, const request *wait, const rankwire_v
         "request %d got the sum %d, and not %d", (int)wait->id,
         (int)rankwire_v1_Response_number(got), (int)expected->number);
   CHECK(sim, wait->kind != ARRIVAL || rankwire_v1_Response_flag(got) == expected->flag,
-        "request %d was told wrongly whether anyone is restless", (int)wait->id);
+        "request %d was told wrongly whether anyone had calls", (int)wait->id);
 }
 
 static void review_response(simulation *sim, const worker *to, const rankwire_v1_Response *got) {
@@ -108,16 +109,15 @@ static void review_response(simulation *sim, const worker *to, const rankwire_v1
   const char *status = rw_status_name((rw_status)code);
   upb_StringView reason = failure == NULL ? rw_view("") : rankwire_v1_Failure_message(failure);
   TRACE(sim, "core answers request %d of %s#%d: %s %.*s", id, WHO(to), status, RW_VIEW(reason));
-  if (verdict_is_open(wait, POP)) {
-    verdicts_excuse_pop(sim, wait);
+  if (is_open(wait, POP)) {
+    expect_failed_pop(sim, wait);
   }
-  if (wait == NULL || !wait->verdict.decided) {
+  if (wait == NULL || !wait->expected.decided) {
     sim_fail(sim, "request %d of %s#%d ended early, with %s %.*s", id, WHO(to), status,
              RW_VIEW(reason));
-  } else if ((wait->verdict.codes & code_bit(code)) == 0) {
+  } else if ((wait->expected.codes & code_bit(code)) == 0) {
     sim_fail(sim, "request %d of %s#%d (generation %d of %d) must not end with %s %.*s", id,
-             WHO(to), (int)wait->generation, (int)sim->registry->generation, status,
-             RW_VIEW(reason));
+             WHO(to), (int)wait->generation, (int)sim->table->generation, status, RW_VIEW(reason));
   } else if (failure == NULL) {
     review_result(sim, wait, got);
   } else {
@@ -143,7 +143,7 @@ void replies_review(simulation *sim, const reply *sent) {
   } else if (rankwire_v1_ToWorker_has_table(message)) {
     review_table(sim, to, rankwire_v1_ToWorker_table(message));
   } else if (rankwire_v1_ToWorker_has_table_update(message)) {
-    review_news(sim, to, rankwire_v1_ToWorker_table_update(message));
+    review_table_update(sim, to, rankwire_v1_ToWorker_table_update(message));
   } else if (rankwire_v1_ToWorker_has_response(message)) {
     sim->reached->bulk_response += of->bulk;
     review_response(sim, to, rankwire_v1_ToWorker_response(message));

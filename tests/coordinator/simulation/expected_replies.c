@@ -6,18 +6,18 @@
 
 uint32_t code_bit(int32_t code) { return 1U << (code == RW_WORKER_LOST ? 31 : code % 31); }
 
-bool verdict_is_open(const request *wait, request_kind kind) {
-  return wait != NULL && wait->kind == kind && wait->taken_at != 0 && !wait->verdict.decided;
+bool is_open(const request *wait, request_kind kind) {
+  return wait != NULL && wait->kind == kind && wait->taken_at != 0 && !wait->expected.decided;
 }
 
 static void decide_among(simulation *sim, request *wait, uint32_t codes) {
   TRACE(sim, "request %d of %s#%d must end, with a code in the set %#x", (int)wait->id,
         WHO(wait->from), codes);
-  wait->verdict.decided = true;
-  wait->verdict.codes = codes;
+  wait->expected.decided = true;
+  wait->expected.codes = codes;
 }
 
-void verdicts_decide(simulation *sim, request *wait, rw_status code) {
+void expect_code(simulation *sim, request *wait, rw_status code) {
   decide_among(sim, wait, code_bit(code));
 }
 
@@ -25,50 +25,50 @@ static void fail_somehow(simulation *sim, request *wait) {
   decide_among(sim, wait, ~code_bit(RW_OK));
 }
 
-void verdicts_fail_join(simulation *sim) {
+void expect_failed_join(simulation *sim) {
   sim->reached->join_failed += !sim->join_failed;
   sim->join_failed = true;
   FOR_EACH_WORKER(each, sim) {
-    if (verdict_is_open(each->waits[MAIN_THREAD], REGROUP)) {
+    if (is_open(each->waits[MAIN_THREAD], REGROUP)) {
       fail_somehow(sim, each->waits[MAIN_THREAD]);
     }
   }
 }
 
-void verdicts_worker_gone(simulation *sim, worker *gone) {
+void expect_failures_of(simulation *sim, worker *gone) {
   for (int thread = 0; thread < THREADS; thread++) {
     request *wait = gone->waits[thread];
-    if (wait != NULL && verdict_is_open(wait, wait->kind)) {
+    if (wait != NULL && is_open(wait, wait->kind)) {
       fail_somehow(sim, wait);
     }
   }
 }
 
-void verdicts_excuse_pop(simulation *sim, request *pop) {
+void expect_failed_pop(simulation *sim, request *pop) {
   uint32_t lost = 0;
-  for (rw_rank rank = 0; rank < sim->registry->size; rank++) {
-    lost |= sim->registry->members[rank]->state == RW_LOST ? 1U << rank : 0;
+  for (rw_rank rank = 0; rank < sim->table->size; rank++) {
+    lost |= sim->table->members[rank]->state == RW_LOST ? 1U << rank : 0;
   }
   bool alone =
-      lost != 0 && !sim->config.elastic && !verdict_is_open(pop->from->waits[MAIN_THREAD], REGROUP);
+      lost != 0 && !sim->config.elastic && !is_open(pop->from->waits[MAIN_THREAD], REGROUP);
   FOR_EACH_WORKER(each, sim) { alone &= each == pop->from || !rw_worker_is_live(each->state); }
   if (alone) {
-    verdicts_decide(sim, pop, RW_DEADLINE_EXCEEDED);
-    pop->verdict.blamed = lost;
+    expect_code(sim, pop, RW_DEADLINE_EXCEEDED);
+    pop->expected.blamed = lost;
     sim->reached->pop_failed_in_sole_survivor++;
   }
 }
 
 static bool meets(const request *other, const request *arrival) {
-  return verdict_is_open(other, ARRIVAL) && other->round == arrival->round &&
+  return is_open(other, ARRIVAL) && other->round == arrival->round &&
          strcmp(other->name, arrival->name) == 0;
 }
 
 /* The set of ranks that the arrival waits for. */
 static uint32_t missing(const simulation *sim, const request *arrival) {
   uint32_t ranks = 0;
-  for (rw_rank rank = 0; rank < sim->registry->size; rank++) {
-    const worker *member = sim->registry->members[rank];
+  for (rw_rank rank = 0; rank < sim->table->size; rank++) {
+    const worker *member = sim->table->members[rank];
     if (!meets(member->waits[MAIN_THREAD], arrival) && member->state != RW_COMPLETED) {
       ranks |= 1U << rank;
     }
@@ -79,14 +79,14 @@ static uint32_t missing(const simulation *sim, const request *arrival) {
 /* Where several causes hold, any of them may be given. */
 static bool fail_if_hopeless(simulation *sim, request *arrival) {
   uint32_t codes = 0;
-  for (rw_rank rank = 0; rank < sim->registry->size; rank++) {
-    const worker *member = sim->registry->members[rank];
+  for (rw_rank rank = 0; rank < sim->table->size; rank++) {
+    const worker *member = sim->table->members[rank];
     if (member->state == RW_LOST) {
       codes |= code_bit(RW_WORKER_LOST);
-      arrival->verdict.blamed |= 1U << rank;
+      arrival->expected.blamed |= 1U << rank;
     } else if (member->state == RW_COMPLETED && arrival->round != rankwire_v1_Arrival_SETTLE) {
       codes |= code_bit(RW_UNAVAILABLE);
-    } else if (verdict_is_open(member->waits[MAIN_THREAD], REGROUP)) {
+    } else if (is_open(member->waits[MAIN_THREAD], REGROUP)) {
       codes |= code_bit(RW_ABORTED);
     }
   }
@@ -99,21 +99,21 @@ static bool fail_if_hopeless(simulation *sim, request *arrival) {
   return codes != 0;
 }
 
-static verdict outcome(simulation *sim, const request *arrival) {
-  verdict result = {.decided = true, .codes = code_bit(RW_OK)};
-  upb_StringView *values = sim_allocate(sim, (size_t)sim->registry->size * sizeof *values);
-  for (rw_rank rank = 0; rank < sim->registry->size; rank++) {
-    const request *other = sim->registry->members[rank]->waits[MAIN_THREAD];
+static expectation outcome(simulation *sim, const request *arrival) {
+  expectation result = {.decided = true, .codes = code_bit(RW_OK)};
+  upb_StringView *values = sim_allocate(sim, (size_t)sim->table->size * sizeof *values);
+  for (rw_rank rank = 0; rank < sim->table->size; rank++) {
+    const request *other = sim->table->members[rank]->waits[MAIN_THREAD];
     if (meets(other, arrival)) {
       CHECK(sim, other->round == rankwire_v1_Arrival_SETTLE || other->position == arrival->position,
             "steps %d and %d have met", other->position, arrival->position);
       values[rank] = other->value;
-      result.flag |= other->restless;
+      result.flag |= other->had_calls;
     }
   }
   result.values = values + arrival->root;
   if (arrival->round == rankwire_v1_Arrival_ALL_GATHER) {
-    result.value_count = (size_t)sim->registry->size;
+    result.value_count = (size_t)sim->table->size;
     sim->reached->gathered++;
   } else if (arrival->round == rankwire_v1_Arrival_BROADCAST) {
     result.value_count = 1;
@@ -124,29 +124,29 @@ static verdict outcome(simulation *sim, const request *arrival) {
 
 static void release(simulation *sim, const request *arrival) {
   TRACE(sim, "the round of request %d is full", (int)arrival->id);
-  verdict result = outcome(sim, arrival);
+  expectation result = outcome(sim, arrival);
   bool completes = arrival->round == rankwire_v1_Arrival_SETTLE && !result.flag;
   sim->reached->barrier_released += arrival->round == rankwire_v1_Arrival_BARRIER;
-  sim->reached->restless_wave += result.flag;
+  sim->reached->wave_had_calls += result.flag;
   sim->reached->job_completed += completes;
-  for (rw_rank rank = 0; rank < sim->registry->size; rank++) {
-    worker *member = sim->registry->members[rank];
+  for (rw_rank rank = 0; rank < sim->table->size; rank++) {
+    worker *member = sim->table->members[rank];
     if (meets(member->waits[MAIN_THREAD], arrival)) {
-      member->waits[MAIN_THREAD]->verdict = result;
+      member->waits[MAIN_THREAD]->expected = result;
     }
     if (completes) {
       member->state = RW_COMPLETED;
-      verdicts_worker_gone(sim, member);
+      expect_failures_of(sim, member);
     }
   }
 }
 
 /* The first that the core got for this step of the program, from any worker; or NULL. */
-static const request *first_abstention(const simulation *sim, const request *arrival) {
+static const request *first_abort(const simulation *sim, const request *arrival) {
   const request *first = NULL;
   FOR_EACH_WORKER(each, sim) {
     for (const request *other = each->latest; other != NULL; other = other->earlier) {
-      if (other->kind == ABSTENTION && other->verdict.codes == code_bit(RW_OK) &&
+      if (other->kind == COLLECTIVE_ABORT && other->expected.codes == code_bit(RW_OK) &&
           other->generation == arrival->generation && other->position == arrival->position &&
           (first == NULL || other->taken_at < first->taken_at)) {
         first = other;
@@ -156,36 +156,36 @@ static const request *first_abstention(const simulation *sim, const request *arr
   return first;
 }
 
-static void fail_if_abstained(simulation *sim, request *arrival) {
-  const request *abstention =
-      arrival->round <= rankwire_v1_Arrival_BROADCAST ? first_abstention(sim, arrival) : NULL;
-  if (abstention != NULL) {
-    verdicts_decide(sim, arrival, RW_UNKNOWN);
-    arrival->verdict.blamed = 1U << abstention->from->rank;
-    sim->reached->abstained_before_others += abstention->taken_at < arrival->taken_at;
-    sim->reached->abstained_after_others += abstention->taken_at > arrival->taken_at;
-    sim->reached->abstention_outlived_coordinator += abstention->taken_at < sim->taken_over_at;
+static void fail_if_aborted(simulation *sim, request *arrival) {
+  const request *aborted =
+      arrival->round <= rankwire_v1_Arrival_BROADCAST ? first_abort(sim, arrival) : NULL;
+  if (aborted != NULL) {
+    expect_code(sim, arrival, RW_UNKNOWN);
+    arrival->expected.blamed = 1U << aborted->from->rank;
+    sim->reached->aborted_before_others += aborted->taken_at < arrival->taken_at;
+    sim->reached->aborted_after_others += aborted->taken_at > arrival->taken_at;
+    sim->reached->abort_outlived_coordinator += aborted->taken_at < sim->taken_over_at;
   }
 }
 
-void verdicts_settle(simulation *sim) {
+void expect_for_rounds(simulation *sim) {
   FOR_EACH_WORKER(each, sim) {
-    if (verdict_is_open(each->waits[MAIN_THREAD], ARRIVAL)) {
-      fail_if_abstained(sim, each->waits[MAIN_THREAD]);
+    if (is_open(each->waits[MAIN_THREAD], ARRIVAL)) {
+      fail_if_aborted(sim, each->waits[MAIN_THREAD]);
     }
   }
   FOR_EACH_WORKER(each, sim) {
     request *wait = each->waits[MAIN_THREAD];
-    if (verdict_is_open(wait, ARRIVAL) && !fail_if_hopeless(sim, wait) && missing(sim, wait) == 0) {
+    if (is_open(wait, ARRIVAL) && !fail_if_hopeless(sim, wait) && missing(sim, wait) == 0) {
       release(sim, wait);
     }
   }
 }
 
 static void hand_over_item(simulation *sim, request *pop) {
-  verdicts_decide(sim, pop, RW_OK);
-  pop->verdict.values = &sim->queue->value;
-  pop->verdict.value_count = 1;
+  expect_code(sim, pop, RW_OK);
+  pop->expected.values = &sim->queue->value;
+  pop->expected.value_count = 1;
   sim->queue = sim->queue->next;
   sim->reached->popped++;
 }
@@ -197,11 +197,11 @@ static void push(simulation *sim, request *wait) {
   }
   *end = SIM_NEW(sim, queue_item);
   (*end)->value = wait->value;
-  verdicts_decide(sim, wait, RW_OK);
+  expect_code(sim, wait, RW_OK);
   request *first = NULL;
   FOR_EACH_WORKER(each, sim) {
     request *pop = each->waits[SIDE_THREAD];
-    if (verdict_is_open(pop, POP) && (first == NULL || pop->taken_at < first->taken_at)) {
+    if (is_open(pop, POP) && (first == NULL || pop->taken_at < first->taken_at)) {
       first = pop;
     }
   }
@@ -214,21 +214,21 @@ static void push(simulation *sim, request *wait) {
 static void take_store_request(simulation *sim, request *wait) {
   if (wait->kind == ADD) {
     sim->sum += wait->amount;
-    wait->verdict.number = sim->sum;
-    verdicts_decide(sim, wait, RW_OK);
+    wait->expected.number = sim->sum;
+    expect_code(sim, wait, RW_OK);
     sim->reached->added++;
   } else if (wait->kind == PUSH) {
     push(sim, wait);
   } else if (sim->queue != NULL) {
     hand_over_item(sim, wait);
   } else if (wait->kind == TRY_POP) {
-    verdicts_decide(sim, wait, RW_OK);
+    expect_code(sim, wait, RW_OK);
   }
 }
 
-void verdicts_take(simulation *sim, request *wait) {
+void expect_for_request(simulation *sim, request *wait) {
   static const char *const kinds[] = {"arrival", "regroup", "leave",   "add",
-                                      "push",    "pop",     "try-pop", "abstention"};
+                                      "push",    "pop",     "try-pop", "abort"};
   worker *from = wait->from;
   TRACE(sim, "core gets request %d of %s#%d: %s, round %d, generation %d, amount %d, %zu bytes",
         (int)wait->id, WHO(from), kinds[wait->kind], wait->round, (int)wait->generation,
@@ -237,21 +237,21 @@ void verdicts_take(simulation *sim, request *wait) {
   CHECK(sim, from->state != RW_LOST, "the core still reads from %s#%d, who is lost", WHO(from));
   wait->taken_at = sim->step;
   if (wait->kind == LEAVE) {
-    verdicts_decide(sim, wait, RW_OK);
+    expect_code(sim, wait, RW_OK);
     from->state = RW_COMPLETED;
-    verdicts_worker_gone(sim, from);
+    expect_failures_of(sim, from);
     sim->reached->left++;
   } else if (from->state == RW_COMPLETED || sim->join_failed) {
     fail_somehow(sim, wait);
-  } else if (wait->kind != ARRIVAL && wait->kind != REGROUP && wait->kind != ABSTENTION) {
+  } else if (wait->kind != ARRIVAL && wait->kind != REGROUP && wait->kind != COLLECTIVE_ABORT) {
     take_store_request(sim, wait);
-  } else if (from->rank != RW_NO_RANK && wait->generation != sim->registry->generation) {
-    verdicts_decide(sim, wait, RW_ABORTED);
+  } else if (from->rank != RW_NO_RANK && wait->generation != sim->table->generation) {
+    expect_code(sim, wait, RW_ABORTED);
     sim->reached->old_generation_refused++;
-  } else if (wait->kind == ABSTENTION) {
-    verdicts_decide(sim, wait, RW_OK);
+  } else if (wait->kind == COLLECTIVE_ABORT) {
+    expect_code(sim, wait, RW_OK);
   }
-  verdicts_settle(sim);
+  expect_for_rounds(sim);
 }
 
 /* A new coordinator does not know who gave up before it. */
@@ -270,25 +270,25 @@ static bool gave_up_since(const simulation *sim, const worker *member, const req
 static uint32_t to_blame(const simulation *sim, const request *arrival) {
   uint32_t absent = missing(sim, arrival);
   uint32_t never_came = absent;
-  for (rw_rank rank = 0; rank < sim->registry->size; rank++) {
-    if (gave_up_since(sim, sim->registry->members[rank], arrival)) {
+  for (rw_rank rank = 0; rank < sim->table->size; rank++) {
+    if (gave_up_since(sim, sim->table->members[rank], arrival)) {
       never_came &= ~(1U << rank);
     }
   }
   return never_came != 0 ? never_came : absent;
 }
 
-void verdicts_withdraw(simulation *sim, request *wait) {
+void expect_for_withdrawal(simulation *sim, request *wait) {
   TRACE(sim, "core gets the withdrawal of request %d", (int)wait->id);
-  if (wait->verdict.decided) {
+  if (wait->expected.decided) {
     sim->reached->withdrawn_too_late++;
     return;
   }
   sim->reached->withdrawn++;
   wait->withdrawn_at = sim->step;
-  wait->verdict.blamed = wait->kind == ARRIVAL ? to_blame(sim, wait) : 0;
-  verdicts_decide(sim, wait, RW_DEADLINE_EXCEEDED);
-  if (sim->registry->generation == 0) {
-    verdicts_fail_join(sim);
+  wait->expected.blamed = wait->kind == ARRIVAL ? to_blame(sim, wait) : 0;
+  expect_code(sim, wait, RW_DEADLINE_EXCEEDED);
+  if (sim->table->generation == 0) {
+    expect_failed_join(sim);
   }
 }

@@ -31,7 +31,7 @@ static void partition(simulation *sim, worker *victim) {
 
 static void duplicate_hello(simulation *sim, worker *victim) {
   session *of = either_session(sim, victim);
-  network_cancel(sim, network_dial(sim, of, uplink_hello(sim, of)));
+  network_cancel(sim, network_dial(sim, of, session_hello(sim, of)));
 }
 
 static void suspend(simulation *sim, worker *victim, rw_time span) {
@@ -46,7 +46,7 @@ static void pause_coordinator(simulation *sim, worker *unused) {
   if (!is_paused(sim)) {
     rw_time span = outage(sim);
     sim->reached->coordinator_paused_past_timeout += span > HEARTBEAT_TIMEOUT;
-    host_pause(sim, span);
+    coordinator_pause(sim, span);
   }
 }
 
@@ -54,7 +54,8 @@ static void fail_over(simulation *sim, worker *unused) {
   (void)unused;
   if (sim->config.durable && !is_paused(sim)) {
     takeover_happen(sim);
-    host_pause(sim, sim_below(sim, sim_chance(sim, 25) ? 2 * HEARTBEAT_TIMEOUT : RW_SECOND / 10));
+    coordinator_pause(sim,
+                      sim_below(sim, sim_chance(sim, 25) ? 2 * HEARTBEAT_TIMEOUT : RW_SECOND / 10));
   }
 }
 
@@ -63,7 +64,7 @@ static void pause_job(simulation *sim, worker *unused) {
   if (!is_paused(sim)) {
     rw_time span = outage(sim);
     sim->reached->job_paused_past_timeout += span > HEARTBEAT_TIMEOUT;
-    host_pause(sim, span);
+    coordinator_pause(sim, span);
     FOR_EACH_WORKER(each, sim) { suspend(sim, each, span); }
   }
 }
@@ -80,7 +81,8 @@ static void kill_worker(simulation *sim, worker *victim) {
   victim->vanished = sim_chance(sim, 30);
   worker_end(sim, victim, victim->vanished ? "dies with its host" : "is killed");
   if (victim->launch_rank < sim->config.world_size && sim_chance(sim, 40)) {
-    sim_after(sim, sim_below(sim, 50 * RW_MILLISECOND), &sim->coordinator, host_exited, victim);
+    sim_after(sim, sim_below(sim, 50 * RW_MILLISECOND), &sim->coordinator, coordinator_exited,
+              victim);
   }
   if (sim_chance(sim, 60)) {
     sim_after(sim, sim_below(sim, RW_SECOND), NULL, replace, victim);
@@ -97,7 +99,7 @@ static void add_newcomer(simulation *sim, worker *unused) {
   char name[32];
   snprintf(name, sizeof name, "newcomer%d", sim->worker_count);
   worker *newcomer =
-      sim->registry->generation == 0 ? NULL : worker_create(sim, NEWCOMER, name, sim->worker_count);
+      sim->table->generation == 0 ? NULL : worker_create(sim, NEWCOMER, name, sim->worker_count);
   if (newcomer != NULL) {
     worker_start(sim, newcomer);
   }
@@ -117,7 +119,7 @@ static void add_impostor(simulation *sim, worker *victim) {
     impostor->process.ended = true;
     stream *on = SIM_NEW(sim, stream);
     *on = (stream){.session = &impostor->control, .number = ++sim->stream_count};
-    host_receive(sim, on, uplink_hello(sim, on->session));
+    coordinator_receive(sim, on, session_hello(sim, on->session));
   }
 }
 
@@ -134,7 +136,7 @@ static void add_stray(simulation *sim, worker *unused) {
   }
 }
 
-void faults_strike(simulation *sim, void *unused) {
+void faults_inject(simulation *sim, void *unused) {
   static void (*const faults[])(simulation *, worker *) = {
       break_stream,    break_stream,    break_stream, break_stream, break_stream,
       duplicate_hello, duplicate_hello, partition,    freeze,       pause_coordinator,
@@ -147,5 +149,5 @@ void faults_strike(simulation *sim, void *unused) {
   if (!victim->process.ended && victim->control.wanted) {
     faults[sim_below(sim, RW_COUNT(faults))](sim, victim);
   }
-  sim_after(sim, sim_below(sim, 2 * sim->fault_gap), NULL, faults_strike, unused);
+  sim_after(sim, sim_below(sim, 2 * sim->fault_gap), NULL, faults_inject, unused);
 }

@@ -23,7 +23,7 @@ static void arrive_up(simulation *sim, void *subject) {
   if (message->stream->broken) {
     sim->reached->message_dropped++;
   } else {
-    host_receive(sim, message->stream, message->packet);
+    coordinator_receive(sim, message->stream, message->packet);
   }
 }
 
@@ -32,7 +32,7 @@ static void arrive_down(simulation *sim, void *subject) {
   if (message->stream->broken) {
     sim->reached->response_dropped += rankwire_v1_ToWorker_has_response(message->message);
   } else {
-    uplink_receive(sim, subject);
+    session_receive(sim, subject);
   }
 }
 
@@ -49,27 +49,28 @@ void network_send_down(simulation *sim, reply *message) {
 }
 
 void network_cancel(simulation *sim, stream *on) {
-  sim_after(sim, queue_behind(sim, &on->up_at), &sim->coordinator, host_disconnected, on);
+  sim_after(sim, queue_behind(sim, &on->up_at), &sim->coordinator, coordinator_disconnected, on);
 }
 
 void network_hang_up(simulation *sim, stream *on) {
-  sim_after(sim, queue_behind(sim, &on->down_at), &on->session->owner->process, uplink_closed, on);
+  sim_after(sim, queue_behind(sim, &on->down_at), &on->session->owner->process, session_closed, on);
 }
 
-static rw_time time_to_notice(simulation *sim) {
+static rw_time time_to_detect(simulation *sim) {
   return sim_below(sim, sim_chance(sim, 25) ? HEARTBEAT_TIMEOUT : 30 * RW_MILLISECOND);
 }
 
 void network_break(simulation *sim, stream *on) {
   TRACE(sim, "stream %d breaks", on->number);
   on->broken = true;
-  sim_after(sim, time_to_notice(sim), &sim->coordinator, host_disconnected, on);
-  sim_after(sim, time_to_notice(sim), &on->session->owner->process, uplink_closed, on);
+  sim_after(sim, time_to_detect(sim), &sim->coordinator, coordinator_disconnected, on);
+  sim_after(sim, time_to_detect(sim), &on->session->owner->process, session_closed, on);
 }
 
 stream *network_dial(simulation *sim, session *from, const packet *hello) {
   stream *opened = SIM_NEW(sim, stream);
-  *opened = (stream){.line.origin.ip = "192.0.2.1", .session = from, .number = ++sim->stream_count};
+  *opened =
+      (stream){.at_core.origin.ip = "192.0.2.1", .session = from, .number = ++sim->stream_count};
   TRACE(sim, "%s#%d dials %s stream %d", WHO(from->owner), from->bulk ? "bulk" : "control",
         opened->number);
   if (!sim_is_calm(sim) && sim_chance(sim, 8)) {

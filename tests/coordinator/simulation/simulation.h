@@ -16,7 +16,7 @@ enum { MAX_WORKERS = 24, MAX_EVENTS = 4096, BULK_THRESHOLD = 64 << 10 };
 /* clang-format off */
 #define MILESTONES(X)                                                                             \
   X(job_formed) X(join_failed) X(place_freed) X(regrouped) X(regroup_short_of_workers)            \
-  X(job_completed) X(restless_wave) X(barrier_released) X(gathered) X(broadcast)                  \
+  X(job_completed) X(wave_had_calls) X(barrier_released) X(gathered) X(broadcast)                  \
   X(round_failed_by_loss) X(round_failed_by_leave) X(round_failed_by_regroup) X(withdrawn)        \
   X(withdrawn_too_late) X(added) X(popped) X(waiter_woken) X(request_resent) X(response_dropped)  \
   X(message_dropped) X(bulk_request) X(bulk_response) X(bulk_resumed) X(late_hello_welcomed)      \
@@ -24,8 +24,8 @@ enum { MAX_WORKERS = 24, MAX_EVENTS = 4096, BULK_THRESHOLD = 64 << 10 };
   X(old_generation_refused) X(lost_by_probe) X(lost_by_exit) X(lost_by_silence) X(lost_alive)     \
   X(coordinator_paused_past_timeout) X(job_paused_past_timeout) X(left) X(replacement_let_in)     \
   X(newcomer_let_in) X(takeover_in_join) X(takeover_in_round) X(takeover_in_regroup)              \
-  X(takeover_in_pop) X(takeover_before_sum) X(abstained_before_others) X(abstained_after_others)  \
-  X(abstention_outlived_coordinator) X(pop_failed_in_sole_survivor)
+  X(takeover_in_pop) X(takeover_before_sum) X(aborted_before_others) X(aborted_after_others)  \
+  X(abort_outlived_coordinator) X(pop_failed_in_sole_survivor)
 /* clang-format on */
 
 typedef struct milestones {
@@ -61,11 +61,11 @@ typedef enum request_kind {
   PUSH,
   POP,
   TRY_POP,
-  ABSTENTION,
+  COLLECTIVE_ABORT,
 } request_kind;
 
 /* The answer that the referee expects. It is fixed at the step in which the core must fix it. */
-typedef struct verdict {
+typedef struct expectation {
   bool decided;
   uint32_t codes;  /* a set of code_bit() */
   uint32_t blamed; /* a set of ranks: all that a timeout names, or any that a loss may name */
@@ -73,7 +73,7 @@ typedef struct verdict {
   int64_t number;
   const upb_StringView *values;
   size_t value_count;
-} verdict;
+} expectation;
 
 typedef struct request {
   struct request *earlier; /* of the same worker */
@@ -85,13 +85,13 @@ typedef struct request {
   int32_t round;
   const char *name;
   rw_rank root;
-  bool restless;
+  bool had_calls;
   int32_t amount; /* to add; or a regroup's min_workers */
   upb_StringView value;
   bool answered;
   uint64_t taken_at;     /* the step in which the core got it; 0 before */
   uint64_t withdrawn_at; /* the step in which a withdrawal ended it, if one did */
-  verdict verdict;
+  expectation expected;
 } request;
 
 /* An encoded FromWorker, and what it means. */
@@ -117,7 +117,7 @@ typedef struct session {
 } session;
 
 typedef struct stream {
-  rw_job_stream line;
+  rw_job_stream at_core;
   session *session;
   int number;
   rw_time up_at; /* when the last message in each direction arrives */
@@ -171,15 +171,15 @@ struct worker {
   rw_time heard_charged;
   bool port_answered;
   bool proven_dead;
-  const stream *line; /* the control stream that the core holds for it, if any */
+  const stream *held_by_core; /* the control stream that the core holds for it, if any */
 };
 
-typedef struct registry {
-  struct registry *earlier;
+typedef struct member_table {
+  struct member_table *earlier;
   uint64_t generation;
   int32_t size;
   worker *members[MAX_WORKERS];
-} registry;
+} member_table;
 
 typedef struct queue_item {
   struct queue_item *next;
@@ -218,7 +218,7 @@ struct simulation {
   uint64_t taken_over_at; /* the step */
 
   /* The referee's. */
-  registry *registry; /* generation 0, and empty, until the job has formed */
+  member_table *table; /* generation 0, and empty, until the job has formed */
   bool join_failed;
   int64_t sum;
   queue_item *queue;
@@ -259,28 +259,28 @@ void network_hang_up(simulation *sim, stream *on);
 /* Loses what is in flight. Each end notices in its own time. */
 void network_break(simulation *sim, stream *on);
 
-/* host.c: the process that runs the core */
+/* coordinator.c: the process that runs the core */
 
-void host_start(simulation *sim);
-void host_receive(simulation *sim, stream *on, const packet *message);
-void host_disconnected(simulation *sim, void *subject);
-void host_exited(simulation *sim, void *subject);
-void host_pause(simulation *sim, rw_time span);
+void coordinator_start(simulation *sim);
+void coordinator_receive(simulation *sim, stream *on, const packet *message);
+void coordinator_disconnected(simulation *sim, void *subject);
+void coordinator_exited(simulation *sim, void *subject);
+void coordinator_pause(simulation *sim, rw_time span);
 /* Breaks every stream, and makes an empty job. */
-void host_replace_job(simulation *sim);
+void coordinator_replace_job(simulation *sim);
 
 /* takeover.c */
 
 void takeover_commit(simulation *sim);
 void takeover_happen(simulation *sim);
 
-/* uplink.c: a worker's sessions */
+/* sessions.c: a worker's sessions */
 
-void uplink_start(simulation *sim, worker *self);
-packet *uplink_hello(simulation *sim, const session *of);
-void uplink_send(simulation *sim, request *wait, bool withdraw);
-void uplink_receive(simulation *sim, void *subject);
-void uplink_closed(simulation *sim, void *subject);
+void session_start(simulation *sim, worker *self);
+packet *session_hello(simulation *sim, const session *of);
+void session_send(simulation *sim, request *wait, bool withdraw);
+void session_receive(simulation *sim, void *subject);
+void session_closed(simulation *sim, void *subject);
 
 /* worker.c: a worker's program */
 
@@ -294,7 +294,7 @@ request *worker_find_request(const worker *self, uint64_t id);
 
 /* faults.c */
 
-void faults_strike(simulation *sim, void *unused);
+void faults_inject(simulation *sim, void *unused);
 
 /* check_members.c: who is in the job, and in what state */
 
@@ -309,16 +309,16 @@ bool members_must_admit(const simulation *sim, const worker *applicant);
 
 void replies_review(simulation *sim, const reply *sent);
 
-/* verdicts.c: the answer that each request must get */
+/* expected_replies.c: the answer that each request must get */
 
 uint32_t code_bit(int32_t code);
-bool verdict_is_open(const request *wait, request_kind kind);
-void verdicts_decide(simulation *sim, request *wait, rw_status code);
-void verdicts_take(simulation *sim, request *wait);
-void verdicts_withdraw(simulation *sim, request *wait);
-void verdicts_worker_gone(simulation *sim, worker *gone);
+bool is_open(const request *wait, request_kind kind);
+void expect_code(simulation *sim, request *wait, rw_status code);
+void expect_for_request(simulation *sim, request *wait);
+void expect_for_withdrawal(simulation *sim, request *wait);
+void expect_failures_of(simulation *sim, worker *gone);
 /* The core has failed a pop that nobody withdrew, which it may do only in a sole survivor. */
-void verdicts_excuse_pop(simulation *sim, request *pop);
-void verdicts_fail_join(simulation *sim);
+void expect_failed_pop(simulation *sim, request *pop);
+void expect_failed_join(simulation *sim);
 /* Decides the rounds that a change of the members, or a regroup, has made full or hopeless. */
-void verdicts_settle(simulation *sim);
+void expect_for_rounds(simulation *sim);

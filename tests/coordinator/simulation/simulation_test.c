@@ -9,15 +9,15 @@
 enum { SEEDS = 5000 };
 
 /* Long enough for every outage to end, and for several timeouts in a row after that. */
-static const rw_time patience = FAULTS_END + 30 * HEARTBEAT_TIMEOUT;
+static const rw_time time_limit = FAULTS_END + 30 * HEARTBEAT_TIMEOUT;
 
-static char crash_note[64];
+static char crash_message[64];
 static struct sigaction usual[NSIG];
 
 /* The fault comes again when this returns, and then goes to the usual handler. */
 static void name_the_seed(int number) {
   sigaction(number, &usual[number], NULL);
-  if (write(STDERR_FILENO, crash_note, strlen(crash_note)) < 0) {
+  if (write(STDERR_FILENO, crash_message, strlen(crash_message)) < 0) {
     _exit(1);
   }
 }
@@ -31,18 +31,18 @@ static void set_up(simulation *sim) {
   sim->config.durable = sim_chance(sim, 50);
   sim->program = (uint64_t)sim_below(sim, INT64_MAX);
   sim->fault_gap = (60 * RW_MILLISECOND) << sim_below(sim, 5);
-  host_start(sim);
+  coordinator_start(sim);
   for (rw_rank rank = 0; rank < sim->config.world_size; rank++) {
     char name[32];
     snprintf(name, sizeof name, "worker%d", rank);
     sim_after(sim, sim_below(sim, RW_SECOND / 4), NULL, worker_start,
               worker_create(sim, FOUNDER, name, rank));
   }
-  sim_after(sim, sim_below(sim, RW_SECOND), NULL, faults_strike, NULL);
+  sim_after(sim, sim_below(sim, RW_SECOND), NULL, faults_inject, NULL);
 }
 
 /* One whose process runs, or whose death the core has yet to notice. */
-static const worker *find_straggler(const simulation *sim) {
+static const worker *find_unfinished(const simulation *sim) {
   FOR_EACH_WORKER(each, sim) {
     if (!each->process.ended || rw_worker_is_live(each->state)) {
       return each;
@@ -53,20 +53,20 @@ static const worker *find_straggler(const simulation *sim) {
 
 static void play(simulation *sim) {
   while (sim->failure[0] == '\0' && sim_advance(sim)) {
-    const worker *straggler = find_straggler(sim);
-    if (straggler == NULL) {
-      CHECK(sim, rw_job_has_ended(sim->job) == (sim->registry->generation > 0),
+    const worker *unfinished = find_unfinished(sim);
+    if (unfinished == NULL) {
+      CHECK(sim, rw_job_has_ended(sim->job) == (sim->table->generation > 0),
             "every worker is gone, and the core is wrong about whether the job has ended");
       return;
     }
-    CHECK(sim, sim->now < patience, "%s#%d has not finished; its last request was %d",
-          WHO(straggler), (int)straggler->latest->id);
+    CHECK(sim, sim->now < time_limit, "%s#%d has not finished; its last request was %d",
+          WHO(unfinished), (int)unfinished->latest->id);
   }
 }
 
 static void run_seed(uint64_t seed, bool tracing, milestones *reached) {
   static simulation sim;
-  snprintf(crash_note, sizeof crash_note, "crashed with SIMULATION_SEED=%llu\n",
+  snprintf(crash_message, sizeof crash_message, "crashed with SIMULATION_SEED=%llu\n",
            (unsigned long long)seed);
   sim = (simulation){
       .random = sim_mix(seed), .tracing = tracing, .reached = reached, .arena = rw_arena_create()};

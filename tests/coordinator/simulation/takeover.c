@@ -36,15 +36,15 @@ static void restore(simulation *sim) {
 
 static void count_occasions(simulation *sim, const worker *each) {
   milestones *reached = sim->reached;
-  reached->takeover_in_join += sim->registry->generation == 0;
-  reached->takeover_in_round += verdict_is_open(each->waits[MAIN_THREAD], ARRIVAL);
+  reached->takeover_in_join += sim->table->generation == 0;
+  reached->takeover_in_round += is_open(each->waits[MAIN_THREAD], ARRIVAL);
   reached->takeover_in_regroup +=
-      sim->registry->generation > 0 && verdict_is_open(each->waits[MAIN_THREAD], REGROUP);
+      sim->table->generation > 0 && is_open(each->waits[MAIN_THREAD], REGROUP);
   for (int thread = 0; thread < THREADS; thread++) {
     const request *wait = each->waits[thread];
-    reached->takeover_in_pop += verdict_is_open(wait, POP);
+    reached->takeover_in_pop += is_open(wait, POP);
     reached->takeover_before_sum +=
-        wait != NULL && wait->kind == ADD && wait->verdict.decided && !wait->answered;
+        wait != NULL && wait->kind == ADD && wait->expected.decided && !wait->answered;
   }
 }
 
@@ -53,13 +53,13 @@ void takeover_happen(simulation *sim) {
   takeover_commit(sim);
   uint64_t stored = rw_usage_used(sim->config.usage, RW_QUOTA_STORE_BYTES);
   uint64_t waiting = rw_usage_used(sim->config.usage, RW_QUOTA_WAITING_REQUESTS);
-  uint64_t seats = rw_usage_used(sim->config.usage, RW_QUOTA_WORKERS);
-  host_replace_job(sim);
+  uint64_t workers = rw_usage_used(sim->config.usage, RW_QUOTA_WORKERS);
+  coordinator_replace_job(sim);
   restore(sim);
   CHECK(sim,
         stored == rw_usage_used(sim->config.usage, RW_QUOTA_STORE_BYTES) &&
             waiting == rw_usage_used(sim->config.usage, RW_QUOTA_WAITING_REQUESTS) &&
-            seats == rw_usage_used(sim->config.usage, RW_QUOTA_WORKERS),
+            workers == rw_usage_used(sim->config.usage, RW_QUOTA_WORKERS),
         "the restored job is charged differently");
   sim->taken_over_at = sim->step;
   FOR_EACH_WORKER(each, sim) {

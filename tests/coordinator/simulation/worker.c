@@ -60,7 +60,7 @@ static upb_StringView make_value(simulation *sim) {
 static void time_out(simulation *sim, void *subject) {
   request *wait = subject;
   if (!wait->answered) {
-    uplink_send(sim, wait, true);
+    session_send(sim, wait, true);
   }
 }
 
@@ -80,7 +80,7 @@ static void submit(simulation *sim, worker *self, int thread, request content) {
   wait->from = self;
   wait->id = ++sim->last_id;
   self->latest = self->waits[thread] = wait;
-  uplink_send(sim, wait, false);
+  session_send(sim, wait, false);
   /* Only these wait: the answer to any other must come unasked. */
   if (wait->kind == ARRIVAL || wait->kind == REGROUP || wait->kind == POP) {
     sim_after(sim, choose_timeout(sim, wait), &self->process, time_out, wait);
@@ -102,7 +102,7 @@ static request next_in_program(simulation *sim, const worker *self) {
     next.round = rankwire_v1_Arrival_READY;
   } else if (sim_is_calm(sim) || choice % 64 == 0) {
     next.round = rankwire_v1_Arrival_SETTLE;
-    next.restless = sim_chance(sim, 15);
+    next.had_calls = sim_chance(sim, 15);
   } else if (choice % 64 < 6) {
     next = regroup(sim, self);
   } else {
@@ -114,7 +114,7 @@ static request next_in_program(simulation *sim, const worker *self) {
     if (next.round == rankwire_v1_Arrival_ALL_GATHER ||
         (next.round == rankwire_v1_Arrival_BROADCAST && next.root == self->table_rank)) {
       next.value = make_value(sim);
-      next.kind = sim_chance(sim, 10) ? ABSTENTION : ARRIVAL;
+      next.kind = sim_chance(sim, 10) ? COLLECTIVE_ABORT : ARRIVAL;
     }
   }
   return next;
@@ -157,7 +157,7 @@ static void run_side(simulation *sim, void *subject) {
 }
 
 void worker_start(simulation *sim, void *subject) {
-  uplink_start(sim, subject);
+  session_start(sim, subject);
   run_main(sim, subject);
 }
 

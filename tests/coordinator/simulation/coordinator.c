@@ -15,9 +15,9 @@ static const rankwire_v1_ToWorker *decode(simulation *sim, const rw_buffer *mess
                                        sim->arena);
 }
 
-static void on_send(void *context, rw_job_stream *line, rw_buffer *message) {
+static void on_send(void *context, rw_job_stream *at_core, rw_buffer *message) {
   simulation *sim = context;
-  stream *on = RW_CONTAINER(line, stream, line);
+  stream *on = RW_CONTAINER(at_core, stream, at_core);
   CHECK(sim, !on->closed_at_core, "the core sent on stream %d, which has ended", on->number);
   reply *sent = SIM_NEW(sim, reply);
   *sent = (reply){.stream = on, .message = decode(sim, message), .size = rw_buffer_size(message)};
@@ -32,14 +32,14 @@ static void on_send(void *context, rw_job_stream *line, rw_buffer *message) {
 
 static void close_at_core(stream *on) {
   on->closed_at_core = true;
-  if (on->session->owner->line == on) {
-    on->session->owner->line = NULL;
+  if (on->session->owner->held_by_core == on) {
+    on->session->owner->held_by_core = NULL;
   }
 }
 
-static void on_hang_up(void *context, rw_job_stream *line) {
+static void on_hang_up(void *context, rw_job_stream *at_core) {
   simulation *sim = context;
-  stream *on = RW_CONTAINER(line, stream, line);
+  stream *on = RW_CONTAINER(at_core, stream, at_core);
   CHECK(sim, !on->closed_at_core, "the core hung up on stream %d, which has ended", on->number);
   TRACE(sim, "core hangs up on stream %d", on->number);
   close_at_core(on);
@@ -62,7 +62,7 @@ static void end_step(simulation *sim) {
   }
 }
 
-static rw_probe_result knock(const simulation *sim, const worker *target) {
+static rw_probe_result probe_result(const simulation *sim, const worker *target) {
   if (target->vanished || target->cut_off_until > sim->now) {
     return RW_PROBE_UNKNOWN;
   }
@@ -71,8 +71,8 @@ static rw_probe_result knock(const simulation *sim, const worker *target) {
 
 static void finish_probe(simulation *sim, void *subject) {
   worker *target = subject;
-  rw_probe_result result = knock(sim, target);
-  if (result == RW_PROBE_REFUSED && target->port_answered && target->line == NULL &&
+  rw_probe_result result = probe_result(sim, target);
+  if (result == RW_PROBE_REFUSED && target->port_answered && target->held_by_core == NULL &&
       rw_worker_is_live(target->state)) {
     TRACE(sim, "the port of %s#%d refuses", WHO(target));
     target->proven_dead = true;
@@ -101,29 +101,29 @@ static void create_job(simulation *sim) {
   sim->job = rw_job_create(&sim->config, &output);
 }
 
-void host_replace_job(simulation *sim) {
+void coordinator_replace_job(simulation *sim) {
   sim->dying = true;
   rw_job_destroy(sim->job);
   sim->dying = false;
   create_job(sim);
 }
 
-void host_start(simulation *sim) {
-  sim->registry = SIM_NEW(sim, registry);
+void coordinator_start(simulation *sim) {
+  sim->table = SIM_NEW(sim, member_table);
   sim->step = 1;
   sim->replies_end = &sim->replies;
   create_job(sim);
   tick(sim, NULL);
 }
 
-void host_receive(simulation *sim, stream *on, const packet *message) {
+void coordinator_receive(simulation *sim, stream *on, const packet *message) {
   /* What is read from a stream that has ended goes in too, and must count for nothing. */
   if (!on->closed_at_core && message->request != NULL) {
-    (message->withdraws ? verdicts_withdraw : verdicts_take)(sim, message->request);
+    (message->withdraws ? expect_for_withdrawal : expect_for_request)(sim, message->request);
   }
   /* An arena of its own, so that the sanitizer sees a pointer that the core keeps. */
   upb_Arena *arena = rw_arena_create();
-  rw_job_receive(sim->job, &on->line,
+  rw_job_receive(sim->job, &on->at_core,
                  rankwire_v1_FromWorker_parse(message->bytes.data, message->bytes.size, arena),
                  message->bytes.size);
   upb_Arena_Free(arena);
@@ -133,17 +133,17 @@ void host_receive(simulation *sim, stream *on, const packet *message) {
   end_step(sim);
 }
 
-void host_disconnected(simulation *sim, void *subject) {
+void coordinator_disconnected(simulation *sim, void *subject) {
   stream *on = subject;
   if (!on->closed_at_core) {
     TRACE(sim, "core sees stream %d end", on->number);
     close_at_core(on);
-    rw_job_disconnected(sim->job, &on->line);
+    rw_job_disconnected(sim->job, &on->at_core);
     end_step(sim);
   }
 }
 
-void host_exited(simulation *sim, void *subject) {
+void coordinator_exited(simulation *sim, void *subject) {
   worker *dead = subject;
   /* A launcher reports an exit before it starts another process as that rank. */
   FOR_EACH_WORKER(other, sim) {
@@ -160,14 +160,14 @@ void host_exited(simulation *sim, void *subject) {
       sim->reached->lost_by_exit++;
     }
   }
-  if (sim->registry->generation == 0 && !sim->config.elastic) {
-    verdicts_fail_join(sim);
+  if (sim->table->generation == 0 && !sim->config.elastic) {
+    expect_failed_join(sim);
   }
   rw_job_exited(sim->job, dead->launch_rank, "was killed by SIGKILL");
   end_step(sim);
 }
 
-void host_pause(simulation *sim, rw_time span) {
+void coordinator_pause(simulation *sim, rw_time span) {
   TRACE(sim, "the coordinator is suspended for %.3f s", rw_seconds(span));
   sim->coordinator.suspended_until = sim->now + span;
   sim->paused_for += span;

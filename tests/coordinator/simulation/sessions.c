@@ -10,7 +10,7 @@ static packet *encode(simulation *sim, const rankwire_v1_FromWorker *message) {
   return encoded;
 }
 
-packet *uplink_hello(simulation *sim, const session *of) {
+packet *session_hello(simulation *sim, const session *of) {
   const worker *self = of->owner;
   rankwire_v1_FromWorker *message = rankwire_v1_FromWorker_new(sim->arena);
   rankwire_v1_Hello *hello = rankwire_v1_FromWorker_mutable_hello(message, sim->arena);
@@ -32,7 +32,7 @@ packet *uplink_hello(simulation *sim, const session *of) {
 static void dial(simulation *sim, void *subject) {
   session *of = subject;
   if (of->stream == NULL) {
-    of->stream = network_dial(sim, of, uplink_hello(sim, of));
+    of->stream = network_dial(sim, of, session_hello(sim, of));
     of->heard_at = sim->now;
   }
 }
@@ -44,7 +44,7 @@ static void want(simulation *sim, session *of) {
   }
 }
 
-void uplink_closed(simulation *sim, void *subject) {
+void session_closed(simulation *sim, void *subject) {
   const stream *on = subject;
   session *of = on->session;
   if (of->stream == on) {
@@ -65,14 +65,14 @@ static void tick(simulation *sim, void *subject) {
   session *control = subject;
   if (control->stream != NULL && sim->now - control->heard_at > HEARTBEAT_TIMEOUT / 2) {
     network_cancel(sim, control->stream);
-    uplink_closed(sim, control->stream);
+    session_closed(sim, control->stream);
   } else if (control->welcomed) {
     send_beat(sim, control);
   }
   sim_after(sim, beat_interval, &control->owner->process, tick, control);
 }
 
-void uplink_start(simulation *sim, worker *self) {
+void session_start(simulation *sim, worker *self) {
   want(sim, &self->control);
   tick(sim, &self->control);
 }
@@ -95,7 +95,7 @@ static void fill(simulation *sim, const request *wait, rankwire_v1_Request *mess
   if (wait->kind == ARRIVAL) {
     rankwire_v1_Arrival *arrival = rankwire_v1_Request_mutable_arrival(message, sim->arena);
     rankwire_v1_Arrival_set_round(arrival, wait->round);
-    rankwire_v1_Arrival_set_had_calls(arrival, wait->restless);
+    rankwire_v1_Arrival_set_had_calls(arrival, wait->had_calls);
     rankwire_v1_Arrival_set_generation(arrival, wait->generation);
     rankwire_v1_Arrival_set_name(arrival, rw_view(wait->name));
     rankwire_v1_Arrival_set_root(arrival, wait->root);
@@ -104,13 +104,13 @@ static void fill(simulation *sim, const request *wait, rankwire_v1_Request *mess
     rankwire_v1_Regroup *regroup = rankwire_v1_Request_mutable_regroup(message, sim->arena);
     rankwire_v1_Regroup_set_min_workers(regroup, wait->amount);
     rankwire_v1_Regroup_set_generation(regroup, wait->generation);
-  } else if (wait->kind == ABSTENTION) {
-    rankwire_v1_CollectiveAbort *abstention =
+  } else if (wait->kind == COLLECTIVE_ABORT) {
+    rankwire_v1_CollectiveAbort *aborted =
         rankwire_v1_Request_mutable_collective_abort(message, sim->arena);
-    rankwire_v1_CollectiveAbort_set_generation(abstention, wait->generation);
-    rankwire_v1_CollectiveAbort_set_name(abstention, rw_view(wait->name));
-    rankwire_v1_Failure_set_code(
-        rankwire_v1_CollectiveAbort_mutable_failure(abstention, sim->arena), RW_UNKNOWN);
+    rankwire_v1_CollectiveAbort_set_generation(aborted, wait->generation);
+    rankwire_v1_CollectiveAbort_set_name(aborted, rw_view(wait->name));
+    rankwire_v1_Failure_set_code(rankwire_v1_CollectiveAbort_mutable_failure(aborted, sim->arena),
+                                 RW_UNKNOWN);
   } else if (wait->kind == LEAVE) {
     rankwire_v1_Request_mutable_leave(message, sim->arena);
   } else {
@@ -124,7 +124,7 @@ static void transmit(simulation *sim, const session *of, packet *kept) {
   network_send_up(sim, of->stream, kept);
 }
 
-void uplink_send(simulation *sim, request *wait, bool withdraw) {
+void session_send(simulation *sim, request *wait, bool withdraw) {
   rankwire_v1_FromWorker *message = rankwire_v1_FromWorker_new(sim->arena);
   rankwire_v1_Request *body = rankwire_v1_FromWorker_mutable_request(message, sim->arena);
   if (withdraw) {
@@ -181,7 +181,7 @@ static void take_counted(simulation *sim, session *of, const rankwire_v1_ToWorke
   }
 }
 
-void uplink_receive(simulation *sim, void *subject) {
+void session_receive(simulation *sim, void *subject) {
   const reply *arrived = subject;
   const rankwire_v1_ToWorker *message = arrived->message;
   session *of = arrived->stream->session;
