@@ -1,3 +1,4 @@
+/* Generates the names, addresses and incarnations of a job, and checks tables against them. */
 #include "bench/scale/expected_table.h"
 
 #include <string.h>
@@ -16,14 +17,14 @@ struct expected_table {
   } each[];
 };
 
-/* Only its own process knows a member's port, so the incarnation vouches for it. */
+/* Only its own process knows a member's port, so others check it against the incarnation. */
 static uint64_t incarnation_of(rw_rank rank, uint16_t port) {
   return ((((uint64_t)rank + 1) << 16) | port) * UINT64_C(0x9e3779b97f4a7c15);
 }
 
 expected_table *expected_table_create(int32_t world_size) {
   expected_table *ranks = malloc(sizeof *ranks + ((size_t)world_size * sizeof ranks->each[0]));
-  require(ranks != NULL, "no memory for the roll");
+  require(ranks != NULL, "no memory for the expected table");
   ranks->size = world_size;
   for (rw_rank rank = 0; rank < world_size; rank++) {
     int host = rank / RANKS_PER_HOST;

@@ -11,7 +11,7 @@ from pathlib import Path
 from bench.processes import free_address
 from bench.report import Figures
 from bench.scale.simulated_job import Members, split
-from bench.scale.stage import Coordinator, Stage, wait_until
+from bench.scale.testbed import Coordinator, Testbed, wait_until
 from bench.scale.trials import PROCESSES, barrier_times, counting_losses
 from tools.dev import toolchain
 
@@ -19,8 +19,8 @@ from tools.dev import toolchain
 MOST_FROZEN = 1_000
 
 
-def _start_etcd(stage: Stage, stack: ExitStack) -> str:
-    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=stage.folder)))
+def _start_etcd(testbed: Testbed, stack: ExitStack) -> str:
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=testbed.folder)))
     clients, peers = f"http://{free_address()}", f"http://{free_address()}"
     settings = {
         "data-dir": folder / "data",
@@ -31,7 +31,7 @@ def _start_etcd(stage: Stage, stack: ExitStack) -> str:
         "initial-cluster": f"default={peers}",
     }
     flags = [f"--{name}={value}" for name, value in settings.items()]
-    stage.spawn(stack, [str(toolchain.etcd() / "bin/etcd"), *flags], folder / "log")
+    testbed.spawn(stack, [str(toolchain.etcd() / "bin/etcd"), *flags], folder / "log")
     return clients
 
 
@@ -44,18 +44,18 @@ def _outage(members: Members, leader: Coordinator, how: signal.Signals) -> float
     return seconds
 
 
-def trial(stage: Stage, ranks: int) -> Figures:
+def trial(testbed: Testbed, ranks: int) -> Figures:
     with ExitStack() as stack:
-        etcd = _start_etcd(stage, stack)
+        etcd = _start_etcd(testbed, stack)
 
         def start(address: str, role: str) -> Coordinator:
-            started = stage.coordinator(stack, ranks, address, "--etcd", etcd)
+            started = testbed.coordinator(stack, ranks, address, "--etcd", etcd)
             wait_until(lambda: started.has_said(f"rankwire: {role}"), f"a coordinator {role}")
             return started
 
         first = start(free_address(), "leading")
         second = start(free_address(), "standing by")
-        members = stage.members(stack, [first, second], split(ranks, PROCESSES))
+        members = testbed.members(stack, [first, second], split(ranks, PROCESSES))
         figures: Figures = {}
         with counting_losses(members, figures):
             figures["etcd_join"] = members.form().until("done")

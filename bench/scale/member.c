@@ -1,3 +1,4 @@
+/* One simulated worker: it sends the requests of each step, and checks what comes back. */
 #include "bench/scale/member.h"
 
 #include <time.h>
@@ -12,9 +13,9 @@
 typedef enum activity { IDLE, REGROUPING, ASKING, LEAVING, LISTENING } activity;
 
 struct member {
-  const crowd *all;
+  const simulated_workers *all;
   rw_rank rank;
-  rw_endpoint_list *endpoint_list;
+  rw_endpoint_list *endpoints;
 
   rw_mutex lock;
   rw_control_session session;
@@ -49,18 +50,18 @@ static void finish(member *self, const char *failure) {
   }
 }
 
-static void take_up(member *self, activity doing) {
+static void begin_activity(member *self, activity doing) {
   self->doing = doing;
   if (rw_protocol_has_ended(&self->session.protocol)) {
     finish(self, "its session had ended");
   }
 }
 
-static void post(member *self, draft made, activity doing) {
+static void send_request(member *self, draft made, activity doing) {
   rw_buffer *message =
       rw_message_encode(made.envelope, &rankwire__v1__FromWorker_msg_init, made.arena);
-  take_up(self, doing);
-  step_stats_note(self->all->step_stats, MILESTONE_ASKED);
+  begin_activity(self, doing);
+  step_stats_record(self->all->step_stats, MILESTONE_ASKED);
   if (!rw_protocol_has_ended(&self->session.protocol)) {
     rw_protocol_send(&self->session.protocol, message);
   }
@@ -73,7 +74,7 @@ static void arrive(member *self, rankwire_v1_Arrival_Round round) {
   rankwire_v1_Arrival_set_round(arrival, (int32_t)round);
   rankwire_v1_Arrival_set_generation(arrival, self->generation);
   rankwire_v1_Arrival_set_main_thread(arrival, true);
-  post(self, made, ASKING);
+  send_request(self, made, ASKING);
 }
 
 static rw_time thread_time(void) {
@@ -84,7 +85,7 @@ static rw_time thread_time(void) {
 
 static void take_table(member *self, const rankwire_v1_Table *table) {
   rw_time start = thread_time();
-  require(rankwire_v1_Table_generation(table) == self->generation + 1, "a table is out of turn");
+  require(rankwire_v1_Table_generation(table) == self->generation + 1, "a table is out of order");
   expected_table_check(self->all->expected_table, table, self->table_size);
   self->generation++;
   self->table_size = 0;
@@ -97,7 +98,7 @@ static bool has_heard_of(const member *self, rw_rank rank) {
 }
 
 static void take_loss(member *self, rw_rank rank) {
-  require(rank >= 0 && rank < self->all->world_size, "a stranger was lost");
+  require(rank >= 0 && rank < self->all->world_size, "a rank outside the job was lost");
   require(!has_heard_of(self, rank), "a loss was told twice");
   self->lost[rank / 8] |= (uint8_t)(1 << (rank % 8));
   step_stats_loss(self->all->step_stats, rank);
@@ -107,8 +108,8 @@ static void take_loss(member *self, rw_rank rank) {
   }
 }
 
-static void take_news(member *self, const rankwire_v1_Table *news) {
-  rw_row_reader reader = {.table = news};
+static void take_table_update(member *self, const rankwire_v1_Table *update) {
+  rw_row_reader reader = {.table = update};
   rw_error error;
   for (const rw_worker_row *row = NULL; (row = rw_rows_read(&reader, &error)) != NULL;) {
     if (row->info.state == RW_LOST) {
@@ -146,16 +147,17 @@ static void on_received(rw_protocol *protocol, const rankwire_v1_ToWorker *messa
   } else if (rankwire_v1_ToWorker_has_table(message)) {
     take_table(self, rankwire_v1_ToWorker_table(message));
   } else {
-    require(rankwire_v1_ToWorker_has_table_update(message), "a light member has no bulk stream");
-    take_news(self, rankwire_v1_ToWorker_table_update(message));
+    require(rankwire_v1_ToWorker_has_table_update(message),
+            "a simulated worker has no bulk stream");
+    take_table_update(self, rankwire_v1_ToWorker_table_update(message));
   }
 }
 
 static void on_attempted(rw_protocol *protocol, rw_status code) {
   (void)code;
   if (protocol->state == RW_PROTOCOL_READY) {
-    step_stats_note(RW_CONTAINER(protocol, member, session.protocol)->all->step_stats,
-                    MILESTONE_CONNECTED);
+    step_stats_record(RW_CONTAINER(protocol, member, session.protocol)->all->step_stats,
+                      MILESTONE_CONNECTED);
   }
 }
 
@@ -168,32 +170,32 @@ static void on_ended(rw_protocol *protocol, const rw_error *reason) {
   finish(self, reason->message);
 }
 
-member *member_create(const crowd *all, rw_rank rank) {
+member *member_create(const simulated_workers *all, rw_rank rank) {
   member *self = calloc(1, sizeof *self + ((size_t)all->world_size / 8) + 1);
   require(self != NULL, "no memory for a member");
   self->all = all;
   self->rank = rank;
-  self->endpoint_list = rw_endpoint_list_create(all->runtime->pool, &all->coordinators);
+  self->endpoints = rw_endpoint_list_create(all->runtime->pool, &all->coordinators);
   self->session = (rw_control_session){all->runtime, .lock = &self->lock};
   rw_mutex_init(&self->lock, RW_LOCK_CONTROL);
   rw_error error;
-  require_ok(rw_endpoint_list_resolve(self->endpoint_list, NULL, &error), &error);
+  require_ok(rw_endpoint_list_resolve(self->endpoints, NULL, &error), &error);
   return self;
 }
 
 void member_destroy(member *self) {
   rw_control_session_finish(&self->session);
-  rw_endpoint_list_destroy(self->endpoint_list);
+  rw_endpoint_list_destroy(self->endpoints);
   free(self);
 }
 
 static void start(member *self) {
   static const rw_protocol_events events = {on_attempted, NULL, on_received, on_ended};
-  const crowd *all = self->all;
-  rw_hello hello = {.coordinator = rw_endpoint_list_next(self->endpoint_list),
+  const simulated_workers *all = self->all;
+  rw_hello hello = {.coordinator = rw_endpoint_list_next(self->endpoints),
                     .worker = expected_table_row(all->expected_table, self->rank, all->port),
                     .world_size = all->world_size};
-  rw_control_session_start(&self->session, &hello, self->endpoint_list, &events);
+  rw_control_session_start(&self->session, &hello, self->endpoints, &events);
 }
 
 void member_form(member *self, int32_t size) {
@@ -205,7 +207,7 @@ void member_form(member *self, int32_t size) {
   draft made = begin_request(self);
   rankwire_v1_Regroup_set_generation(rankwire_v1_Request_mutable_regroup(made.request, made.arena),
                                      self->generation);
-  post(self, made, REGROUPING);
+  send_request(self, made, REGROUPING);
   rw_unlock(&self->lock);
 }
 
@@ -223,7 +225,7 @@ void member_listen(member *self, rw_rank first, int32_t count) {
   for (rw_rank rank = first; rank < first + count; rank++) {
     self->unheard += !has_heard_of(self, rank);
   }
-  take_up(self, LISTENING);
+  begin_activity(self, LISTENING);
   if (self->unheard == 0) {
     finish(self, NULL);
   }
@@ -234,6 +236,6 @@ void member_leave(member *self) {
   rw_lock(&self->lock);
   draft made = begin_request(self);
   rankwire_v1_Request_mutable_leave(made.request, made.arena);
-  post(self, made, LEAVING);
+  send_request(self, made, LEAVING);
   rw_unlock(&self->lock);
 }

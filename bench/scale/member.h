@@ -7,18 +7,18 @@
 #include "coordinator/client/control_session.h"
 
 /* What the members of a process share. It must outlive them. */
-typedef struct crowd {
+typedef struct simulated_workers {
   rw_runtime *runtime;
   rw_endpoints coordinators;
   int32_t world_size;
   uint16_t port;
   expected_table *expected_table;
   step_stats *step_stats;
-} crowd;
+} simulated_workers;
 
 typedef struct member member;
 
-member *member_create(const crowd *all, rw_rank rank);
+member *member_create(const simulated_workers *all, rw_rank rank);
 void member_destroy(member *self);
 
 /* Each of these starts a step, whose end the member reports to the step stats. */

@@ -1,3 +1,4 @@
+/* A thread that accepts connections and closes them at once. */
 #include "bench/scale/probe_port.h"
 
 #include <errno.h>
@@ -32,7 +33,7 @@ void probe_port_start(probe_port *self) {
           "cannot listen on loopback");
   self->port = ntohs(address.sin_port);
   rw_error error;
-  require_ok(rw_thread_start(&self->thread, "doorman", answer, self, &error), &error);
+  require_ok(rw_thread_start(&self->thread, "probe-port", answer, self, &error), &error);
 }
 
 void probe_port_stop(probe_port *self) {

@@ -1,4 +1,4 @@
-"""A job of light members, in a few processes of crowd.c."""
+"""A job of simulated workers, in a few processes of simulated_workers.c."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any
 
 from tools.dev.process import DevError
 
-PATIENCE = 180
+STEP_TIMEOUT = 180
 
 
 class StepError(DevError):
@@ -39,7 +39,7 @@ class Step:
         return self.most(f"last_{milestone}") - self.start
 
 
-class _Crowd:
+class _Process:
     def __init__(self, child: subprocess.Popen[bytes], ranks: range) -> None:
         self.child, self.ranks = child, ranks
         self._unread = b""
@@ -51,8 +51,8 @@ class _Crowd:
     def read_line(self) -> bytes:
         assert self.child.stdout
         while b"\n" not in self._unread:
-            if not select.select([self.child.stdout], [], [], PATIENCE)[0]:
-                raise DevError(f"the members of {self.ranks} did not answer in {PATIENCE} s")
+            if not select.select([self.child.stdout], [], [], STEP_TIMEOUT)[0]:
+                raise DevError(f"the members of {self.ranks} did not answer in {STEP_TIMEOUT} s")
             if not (more := self.child.stdout.read(1 << 16)):
                 raise DevError(f"the members of {self.ranks} failed; see the messages above")
             self._unread += more
@@ -72,7 +72,7 @@ class Members:
         env: Mapping[str, str],
     ) -> None:
         self.size = shares[-1].stop
-        self._crowds = []
+        self._processes = []
         self._lost: set[int] = set()
         for ranks in shares:
             place = (program, ",".join(coordinators), self.size, ranks.start, len(ranks))
@@ -80,7 +80,7 @@ class Members:
             child = subprocess.Popen(list(map(str, place)), 0, stdin=pipe, stdout=pipe, env=env)
             stack.enter_context(child)
             stack.callback(child.kill)
-            self._crowds.append(_Crowd(child, ranks))
+            self._processes.append(_Process(child, ranks))
         self._await_ready()
 
     @property
@@ -89,16 +89,16 @@ class Members:
         return sum(rank < self.size for rank in self._lost)
 
     def _await_ready(self) -> None:
-        for crowd in self._crowds:
-            if crowd.read_line() != b"ready":
-                raise DevError(f"the members of {crowd.ranks} did not get ready")
+        for process in self._processes:
+            if process.read_line() != b"ready":
+                raise DevError(f"the members of {process.ranks} did not get ready")
 
     def _tell(self, command: str) -> None:
-        for crowd in self._crowds:
-            crowd.tell(command)
+        for process in self._processes:
+            process.tell(command)
 
     def _collect(self, what: str, start: float) -> Step:
-        step = Step(start, [json.loads(crowd.read_line()) for crowd in self._crowds])
+        step = Step(start, [json.loads(process.read_line()) for process in self._processes])
         self._lost.update(*(answer["lost"] for answer in step.answers))
         if failures := step.total("failures"):
             raise StepError(f"{what} failed for {failures:,.0f} of {self.size:,} members")
@@ -120,7 +120,7 @@ class Members:
 
     def kill(self, processes: int) -> Step:
         """Kills the last processes, and waits until every survivor has heard of all their ranks."""
-        self._crowds, victims = self._crowds[:-processes], self._crowds[-processes:]
+        self._processes, victims = self._processes[:-processes], self._processes[-processes:]
         first = victims[0].ranks.start
         self._tell(f"listen {first} {self.size - first}")
         self._await_ready()

@@ -1,9 +1,9 @@
 /* Many members of one job in one process, each with a connection of its own:
  *
- *   crowd COORDINATORS WORLD_SIZE FIRST_RANK COUNT
+ *   simulated_workers COORDINATORS WORLD_SIZE FIRST_RANK COUNT
  *
  * It says "ready", and then has all of them take the step that each line of its input names. The
- * answer is a line of step stats.h.
+ * answer is a line of JSON, from step_stats_report.
  *
  *   form SIZE           join, or regroup, and check a table of SIZE ranks
  *   barrier
@@ -27,7 +27,8 @@ static int32_t number(const char *text, int32_t most) {
 
 static const char *next_word(char **rest) { return strsep(rest, " \n"); }
 
-static void take_step(const crowd *all, member *const *members, int32_t count, char *line) {
+static void take_step(const simulated_workers *all, member *const *members, int32_t count,
+                      char *line) {
   const char *verb = next_word(&line);
   step_stats_begin(all->step_stats, count);
   if (strcmp(verb, "form") == 0) {
@@ -52,7 +53,7 @@ static void take_step(const crowd *all, member *const *members, int32_t count, c
   step_stats_report(all->step_stats);
 }
 
-static void serve(const crowd *all, rw_rank first, int32_t count) {
+static void serve(const simulated_workers *all, rw_rank first, int32_t count) {
   member **members = (member **)calloc((size_t)count, sizeof(member *));
   require(members != NULL, "no memory for the members");
   for (int32_t i = 0; i < count; i++) {
@@ -69,24 +70,24 @@ static void serve(const crowd *all, rw_rank first, int32_t count) {
 }
 
 int main(int argc, char **argv) {
-  require(argc == 5, "usage: crowd COORDINATORS WORLD_SIZE FIRST_RANK COUNT");
-  crowd all = {.world_size = number(argv[2], RW_MAX_WORLD)};
+  require(argc == 5, "usage: simulated_workers COORDINATORS WORLD_SIZE FIRST_RANK COUNT");
+  simulated_workers all = {.world_size = number(argv[2], RW_MAX_WORLD)};
   rw_rank first = number(argv[3], all.world_size);
   int32_t count = number(argv[4], all.world_size - first);
-  require(count > 0, "a crowd needs a member");
+  require(count > 0, "COUNT must be 1 or more");
   rw_error error;
   require_ok(rw_endpoints_parse("COORDINATORS", argv[1], "", &all.coordinators, &error), &error);
   rw_descriptors_raise();
   require_ok(rw_runtime_create(NULL, RW_ROLE_WORKER, &all.runtime, &error), &error);
-  probe_port door;
-  probe_port_start(&door);
-  all.port = door.port;
+  probe_port port;
+  probe_port_start(&port);
+  all.port = port.port;
   all.expected_table = expected_table_create(all.world_size);
   all.step_stats = step_stats_create(all.world_size);
   serve(&all, first, count);
   step_stats_destroy(all.step_stats);
   free(all.expected_table);
-  probe_port_stop(&door);
+  probe_port_stop(&port);
   rw_runtime_destroy(all.runtime);
   return EXIT_SUCCESS;
 }

@@ -1,3 +1,4 @@
+/* Collects the times and failures of one step, and prints them as JSON. */
 #include "bench/scale/step_stats.h"
 
 #include <pthread.h>
@@ -24,7 +25,7 @@ struct step_stats {
 
 step_stats *step_stats_create(int32_t world_size) {
   step_stats *counts = calloc(1, sizeof *counts + ((size_t)world_size * sizeof(bool)));
-  require(counts != NULL, "no memory for the tally");
+  require(counts != NULL, "no memory for the statistics");
   pthread_mutex_init(&counts->lock, NULL);
   pthread_cond_init(&counts->finished, NULL);
   counts->world_size = world_size;
@@ -39,7 +40,7 @@ void step_stats_begin(step_stats *counts, int32_t members) {
   pthread_mutex_unlock(&counts->lock);
 }
 
-void step_stats_note(step_stats *counts, milestone reached) {
+void step_stats_record(step_stats *counts, milestone reached) {
   pthread_mutex_lock(&counts->lock);
   counts->step.last[reached] = rw_now();
   if (counts->step.first[reached] == 0) {
@@ -49,7 +50,7 @@ void step_stats_note(step_stats *counts, milestone reached) {
 }
 
 void step_stats_table(step_stats *counts, size_t bytes, rw_time reading) {
-  step_stats_note(counts, MILESTONE_TABLE);
+  step_stats_record(counts, MILESTONE_TABLE);
   pthread_mutex_lock(&counts->lock);
   counts->step.table_bytes = RW_MAX(counts->step.table_bytes, bytes);
   counts->step.reading += reading;
@@ -63,7 +64,7 @@ void step_stats_loss(step_stats *counts, rw_rank rank) {
 }
 
 void step_stats_finish(step_stats *counts, const char *failure) {
-  step_stats_note(counts, MILESTONE_DONE);
+  step_stats_record(counts, MILESTONE_DONE);
   pthread_mutex_lock(&counts->lock);
   if (failure != NULL && counts->step.failures++ == 0) {
     (void)fprintf(stderr, "a member failed: %s\n", failure);

@@ -20,7 +20,7 @@ step_stats *step_stats_create(int32_t world_size);
 void step_stats_destroy(step_stats *counts);
 
 void step_stats_begin(step_stats *counts, int32_t members);
-void step_stats_note(step_stats *counts, milestone reached);
+void step_stats_record(step_stats *counts, milestone reached);
 void step_stats_table(step_stats *counts, size_t bytes, rw_time reading);
 void step_stats_loss(step_stats *counts, rw_rank rank);
 /* Each member does this once in each step. `failure` is NULL if all went well. */

@@ -23,7 +23,7 @@ from bench.report import (
     round_count,
 )
 from bench.scale import curve, failover, trials
-from bench.scale.stage import Stage
+from bench.scale.testbed import Testbed
 from tools.dev.bazel import Bazel
 from tools.dev.process import ROOT, DevError, output, say
 
@@ -60,7 +60,7 @@ MAIN = (
 JOINING = (
     Metric("table_bytes", "the table (KiB)", 1 / KIB, 1),
     Metric("connecting_share", "time until the last handshake has ended (%)", 100),
-    Metric("tabling_share", "time from then until all have read the table (%)", 100),
+    Metric("sending_table_share", "time from then until all have read the table (%)", 100),
     Metric("reading", "members' CPU for reading rows (s)", decimals=2),
     Metric("join_cpu", "coordinator's CPU (s)", decimals=2),
     Metric("handshake_cpu_share", "of that, for connections and handshakes (%)", 100),
@@ -97,18 +97,18 @@ def _derived(measured: Figures, ranks: int) -> Figures:
         STEADY_EACH.key: (measured["steady"] - measured["empty"]) / ranks,
         PEAK_EACH.key: (measured["peak"] - measured["empty"]) / ranks,
         "connecting_share": measured["connecting"] / join,
-        "tabling_share": measured["tabling"] / join,
+        "sending_table_share": measured["sending_table"] / join,
         "handshake_cpu_share": (cpu - regroup_cpu) / cpu,
         "table_cpu_share": (regroup_cpu - 2 * measured["barrier_cpu"]) / cpu,
     }
 
 
-def _ours(stage: Stage, names: list[str], ranks: int) -> Figures:
+def _ours(testbed: Testbed, names: list[str], ranks: int) -> Figures:
     figures: Figures = {}
     losses = 0.0
     for name in names:
         say(f"{_column(ranks)}: {name}")
-        figures |= TRIALS[name](stage, ranks)
+        figures |= TRIALS[name](testbed, ranks)
         losses += figures[FALSE_LOSSES.key]
     return figures | _derived(figures, ranks) | {FALSE_LOSSES.key: losses}
 
@@ -144,9 +144,9 @@ def run(bazel: Bazel) -> None:
     setting = f"Members and coordinator share one host, over mutual TLS on loopback; {machine()}"
     print(setting, flush=True)
     with tempfile.TemporaryDirectory(prefix="rankwire-bench-") as folder:
-        stage = Stage(binaries, Path(folder))
+        testbed = Testbed(binaries, Path(folder))
         ours = [name for name in names if name != THEIRS]
-        contenders = {name: partial(_ours, stage, ours, n) for n, name in columns.items() if ours}
+        contenders = {name: partial(_ours, testbed, ours, n) for n, name in columns.items() if ours}
         if THEIRS in names and COMPARED_AT in columns:
             contenders[THEIRS] = partial(_theirs, Path(folder))
         results = interleaved(contenders, rounds)

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from bench.processes import free_address
 from bench.report import Figures
 from bench.scale.simulated_job import Members, StepError, split
-from bench.scale.stage import Coordinator, Stage
+from bench.scale.testbed import Coordinator, Testbed
 from tools.dev.process import say
 
 PROCESSES = 4
@@ -45,7 +45,7 @@ def _join(members: Members, coordinator: Coordinator) -> Figures:
         "join": step.until("done"),
         "join_cpu": coordinator.cpu_time() - before,
         "connecting": step.until("connected"),
-        "tabling": step.until("table") - step.until("connected"),
+        "sending_table": step.until("table") - step.until("connected"),
         "reading": step.total("reading"),
         "table_bytes": step.most("table_bytes"),
     }
@@ -73,12 +73,12 @@ def _regroup(members: Members, coordinator: Coordinator) -> Figures:
     return {"regroup": seconds, "regroup_cpu": coordinator.cpu_time() - before}
 
 
-def life(stage: Stage, ranks: int) -> Figures:
+def life(testbed: Testbed, ranks: int) -> Figures:
     """The job joins, meets, idles, loses its last rank, regroups and leaves."""
     with ExitStack() as stack:
-        coordinator = stage.coordinator(stack, ranks, free_address())
+        coordinator = testbed.coordinator(stack, ranks, free_address())
         shares = [*split(ranks - 1, PROCESSES), range(ranks - 1, ranks)]
-        members = stage.members(stack, [coordinator], shares)
+        members = testbed.members(stack, [coordinator], shares)
         figures: Figures = {"empty": coordinator.memory("VmRSS")}
         with counting_losses(members, figures):
             for phase in (_join, _barriers, _idle):
@@ -90,11 +90,11 @@ def life(stage: Stage, ranks: int) -> Figures:
     return figures
 
 
-def halving(stage: Stage, ranks: int) -> Figures:
+def halving(testbed: Testbed, ranks: int) -> Figures:
     """Half of the job is killed at once, and the rest must be able to go on."""
     with ExitStack() as stack:
-        coordinator = stage.coordinator(stack, ranks, free_address())
-        members = stage.members(stack, [coordinator], split(ranks, PROCESSES))
+        coordinator = testbed.coordinator(stack, ranks, free_address())
+        members = testbed.members(stack, [coordinator], split(ranks, PROCESSES))
         figures: Figures = {}
         with counting_losses(members, figures):
             members.form()

@@ -1,3 +1,4 @@
+/* The worker table, the failure detector and the resumable session. */
 #include <criterion/criterion.h>
 #include <stdio.h>
 #include <string.h>
@@ -36,7 +37,7 @@ Test(worker_table, finds_workers_by_name_and_rank_in_whatever_order_they_came) {
   cr_assert(first[0].rank == 0 && first[1].rank == 1);
 }
 
-Test(worker_table, refuses_a_twin_and_names_both) {
+Test(worker_table, refuses_a_duplicate_and_names_both) {
   add("a", 0, "127.0.0.1:1");
   cr_assert_eq(rw_worker_table_add(table, "a", 1, "127.0.0.1:2", &error), RW_ALREADY_EXISTS);
   cr_assert_not_null(strstr(error.message, "ranks 0 and 1"));
@@ -104,8 +105,8 @@ Test(heartbeat, time_in_which_the_watcher_was_suspended_does_not_count) {
 Test(session, keeps_what_is_not_confirmed_and_disbelieves_impossible_counts) {
   rw_session session;
   rw_session_init(&session);
-  for (const char *letter = "abc"; *letter != '\0'; letter++) {
-    rw_buffer *message = rw_buffer_copy(letter, 1);
+  for (const char *text = "abc"; *text != '\0'; text++) {
+    rw_buffer *message = rw_buffer_copy(text, 1);
     rw_session_keep(&session, message);
     rw_buffer_unref(message);
   }

@@ -1,3 +1,4 @@
+/* The compact encoding of many workers in one message. */
 #include "common/membership/rows.h"
 
 #include <criterion/criterion.h>

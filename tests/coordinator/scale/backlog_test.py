@@ -1,4 +1,4 @@
-"""Heartbeats must not bury a coordinator that is behind."""
+"""Heartbeats must not pile up at a coordinator that is behind."""
 
 import signal
 from pathlib import Path

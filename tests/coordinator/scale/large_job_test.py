@@ -1,4 +1,4 @@
-"""A job large enough for spaced heartbeats and batched news, made of bench/scale's members."""
+"""A job large enough for spaced heartbeats and batched table updates, of simulated workers."""
 
 import json
 
@@ -11,10 +11,10 @@ SURVIVORS = 1000
 # Handshakes are slow under the sanitizers. The deaths are found by probe, without this timeout.
 SETTINGS = {"RANKWIRE_HEARTBEAT_TIMEOUT": "600"}
 # A step is the work of all 1,100 members, and a busy machine gives it only a part of its cores.
-STEP_PATIENCE = 300
+STEP_TIMEOUT = 300
 
 
-def crowd(cluster: Cluster, first: int, count: int) -> Worker:
+def start_workers(cluster: Cluster, first: int, count: int) -> Worker:
     command = [binary("bench/scale/simulated_workers"), cluster.address, SIZE, first, count]
     certs = {"RANKWIRE_CERTS": str(cluster.certs("worker", "vision", "train"))}
     started: Worker = cluster.spawn(command, Worker, env=SETTINGS | certs)
@@ -22,27 +22,27 @@ def crowd(cluster: Cluster, first: int, count: int) -> Worker:
     return started
 
 
-def answers(crowds: list[Worker], lost: range) -> list[dict[str, float]]:
-    found = [json.loads(each.read_line(STEP_PATIENCE)) for each in crowds]
-    for each, answer in zip(crowds, found, strict=True):
+def answers(processes: list[Worker], lost: range) -> list[dict[str, float]]:
+    found = [json.loads(each.read_line(STEP_TIMEOUT)) for each in processes]
+    for each, answer in zip(processes, found, strict=True):
         assert answer["failures"] == 0, each.log
         assert answer["lost"] == list(lost)
     return found
 
 
-def step(crowds: list[Worker], command: str, lost: range = range(0)) -> list[dict[str, float]]:
-    for each in crowds:
+def step(processes: list[Worker], command: str, lost: range = range(0)) -> list[dict[str, float]]:
+    for each in processes:
         each.tell(command)
-    return answers(crowds, lost)
+    return answers(processes, lost)
 
 
 @pytest.mark.alone
-@pytest.mark.timeout(3 * STEP_PATIENCE)
+@pytest.mark.timeout(3 * STEP_TIMEOUT)
 def test_a_large_job_forms_meets_and_loses_only_those_that_died(cluster: Cluster) -> None:
     cluster.start()
-    survivors = [crowd(cluster, first, SURVIVORS // 2) for first in (0, SURVIVORS // 2)]
+    survivors = [start_workers(cluster, first, SURVIVORS // 2) for first in (0, SURVIVORS // 2)]
     dead = range(SURVIVORS, SIZE)
-    victim = crowd(cluster, dead.start, len(dead))
+    victim = start_workers(cluster, dead.start, len(dead))
 
     # Each member checks every row, and its process ends at a wrong one.
     formed = step([*survivors, victim], f"form {SIZE}")

@@ -1,4 +1,4 @@
-"""An authority, and the coordinators and members that a trial starts under it."""
+"""Makes certificates, and starts the coordinators and simulated workers of a trial."""
 
 from __future__ import annotations
 
@@ -47,12 +47,12 @@ class Coordinator:
         return time.clock_gettime((~self.process.pid << 3) | 2)
 
 
-class Stage:
+class Testbed:
     def __init__(self, binaries: Path, folder: Path) -> None:
         self.folder = folder
         self.env = isolated_environment(folder)
         self._command = str(binaries / "cli/rankwire")
-        self._crowd = binaries / "bench/scale/simulated_workers"
+        self._workers = binaries / "bench/scale/simulated_workers"
         output([self._command, "certs", "init", folder / "ca"], self.env)
         for name, identity in {
             "coordinator": ["--role", "coordinator", "--host", "127.0.0.1"],
@@ -81,7 +81,7 @@ class Stage:
         self, stack: ExitStack, coordinators: Sequence[Coordinator], shares: Sequence[range]
     ) -> Members:
         env = self.env | {"RANKWIRE_CERTS": str(self.folder / "worker"), "RANKWIRE_LOG": "error"}
-        return Members(stack, self._crowd, [each.address for each in coordinators], shares, env)
+        return Members(stack, self._workers, [each.address for each in coordinators], shares, env)
 
 
 def quotas(ranks: int) -> str:
