@@ -1,7 +1,6 @@
 /* After each step: who is lost, and whether that is right; and how each generation comes about. */
 #include <string.h>
 
-#include "common/membership/heartbeat.h"
 #include "tests/coordinator/simulation/simulation.h"
 
 /* The core's status, by incarnation. */
@@ -11,14 +10,6 @@ typedef struct report {
   const rankwire_v1_WorkerStatus *const *table;
   size_t size;
 } report;
-
-/* The time for which the coordinator has run. */
-static rw_time running_time(const simulation *sim) { return sim->now - sim->paused_for; }
-
-/* The most that it may count: a pause can pass for a late tick. */
-static rw_time charged_time(const simulation *sim) {
-  return running_time(sim) + 2 * rw_heartbeat_tick(HEARTBEAT_TIMEOUT) * sim->pauses;
-}
 
 static const worker *live_namesake(const simulation *sim, const worker *of) {
   FOR_EACH_WORKER(other, sim) {
@@ -65,14 +56,15 @@ void members_heard(simulation *sim, const stream *on) {
     from->state = RW_RUNNING;
   }
   from->held_by_core = on;
-  from->heard_running = running_time(sim);
-  from->heard_charged = charged_time(sim);
+  from->heard_running = sim_running_time(sim, &sim->coordinator);
+  from->heard_charged = sim_charged_time(sim, &sim->coordinator);
 }
 
 /* Its silence counts only 5 s after the takeover, and a second later for each that returns. */
 void members_expect_back(simulation *sim, worker *member) {
-  member->heard_charged = charged_time(sim) + (5 * RW_SECOND);
-  member->heard_running = running_time(sim) + ((6 + sim->worker_count) * RW_SECOND);
+  member->heard_charged = sim_charged_time(sim, &sim->coordinator) + (5 * RW_SECOND);
+  member->heard_running =
+      sim_running_time(sim, &sim->coordinator) + ((6 + sim->worker_count) * RW_SECOND);
   member->port_answered = false;
 }
 
@@ -110,12 +102,12 @@ static bool is_reported_lost(const report *status, const worker *who) {
 
 static void review_loss(simulation *sim, worker *lost) {
   TRACE(sim, "%s#%d is LOST", WHO(lost));
-  rw_time silence = charged_time(sim) - lost->heard_charged;
+  rw_time silence = sim_charged_time(sim, &sim->coordinator) - lost->heard_charged;
   /* The core dates a message by the tick before it, which a pause can leave two periods behind. */
-  rw_time allowed = HEARTBEAT_TIMEOUT - 2 * rw_heartbeat_tick(HEARTBEAT_TIMEOUT);
+  rw_time allowed = HEARTBEAT_TIMEOUT - (2 * TICK);
   CHECK(sim, lost->proven_dead || silence > allowed,
         "%s#%d is LOST without proof, after a silence of only %.3f s", WHO(lost),
-        rw_seconds(running_time(sim) - lost->heard_running));
+        rw_seconds(sim_running_time(sim, &sim->coordinator) - lost->heard_running));
   sim->reached->lost_by_silence += !lost->proven_dead;
   sim->reached->lost_alive += !lost->process.ended;
   lost->state = RW_LOST;
@@ -129,9 +121,9 @@ static void review_loss(simulation *sim, worker *lost) {
 }
 
 static void review_survivor(simulation *sim, const worker *live) {
-  rw_time silence = running_time(sim) - live->heard_running;
+  rw_time silence = sim_running_time(sim, &sim->coordinator) - live->heard_running;
   CHECK(sim, !live->proven_dead, "%s#%d is proven dead, and not LOST", WHO(live));
-  CHECK(sim, silence <= HEARTBEAT_TIMEOUT + 3 * rw_heartbeat_tick(HEARTBEAT_TIMEOUT),
+  CHECK(sim, silence <= HEARTBEAT_TIMEOUT + (3 * TICK),
         "%s#%d has been silent for %.3f s, and is not LOST", WHO(live), rw_seconds(silence));
 }
 
@@ -217,7 +209,17 @@ static void check_no_regroup_is_due(simulation *sim) {
   }
 }
 
-void members_review(simulation *sim) {
+void members_review(simulation *sim, bool quiet) {
+  /* Most steps are quiet, and to read the status is most of the cost of one. The next step that is
+   * not quiet would still show a change. */
+  if (quiet) {
+    FOR_EACH_WORKER(each, sim) {
+      if (rw_worker_is_live(each->state)) {
+        review_survivor(sim, each);
+      }
+    }
+    return;
+  }
   char memory[8192]; /* saves an allocation at every step */
   upb_Arena *arena = upb_Arena_Init(memory, sizeof memory, &upb_alloc_global);
   report status = read_report(sim, arena);

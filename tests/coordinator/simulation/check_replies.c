@@ -14,7 +14,7 @@ static void review_welcome(simulation *sim, const stream *on) {
 static void review_refusal(simulation *sim, const stream *on, const rankwire_v1_Failure *refusal) {
   const worker *to = on->session->owner;
   upb_StringView reason = rankwire_v1_Failure_message(refusal);
-  bool given_up = on->session->stream != on;
+  bool given_up = on->session->stream != on || on->cancelled;
   TRACE(sim, "core refuses stream %d: %.*s", on->number, RW_VIEW(reason));
   if (rw_worker_is_live(to->state)) {
     CHECK(sim, given_up && rankwire_v1_Failure_code(refusal) == RW_UNAVAILABLE,
@@ -136,8 +136,8 @@ void replies_review(simulation *sim, const reply *sent) {
   CHECK(sim, to->state != RW_LOST || to->lost_at == sim->step,
         "the core still serves %s#%d, who is lost", WHO(to));
   /* The threshold is on the values, so a message may pass it by its framing. */
-  CHECK(sim, of->bulk || sent->size <= BULK_THRESHOLD + 256,
-        "%zu bytes went on the control stream of %s#%d", sent->size, WHO(to));
+  CHECK(sim, of->bulk || sent->bytes.size <= BULK_THRESHOLD + 256,
+        "%zu bytes went on the control stream of %s#%d", sent->bytes.size, WHO(to));
   if (rankwire_v1_ToWorker_has_welcome(message)) {
     review_welcome(sim, sent->stream);
   } else if (rankwire_v1_ToWorker_has_table(message)) {

@@ -1,18 +1,11 @@
 /* The process that runs the core. Each input is one step, which the referee then reviews. */
-#include <string.h>
-
+#include "common/base/buffer.h"
 #include "tests/coordinator/simulation/simulation.h"
 
-static const rankwire_v1_ToWorker *decode(simulation *sim, const rw_buffer *message) {
+static upb_StringView flatten(simulation *sim, const rw_buffer *message) {
   char *joined = upb_Arena_Malloc(sim->arena, rw_buffer_size(message));
-  size_t size = 0;
-  for (size_t i = 0; i < rw_buffer_count(message); i++) {
-    rw_bytes segment = rw_buffer_segment(message, i);
-    memcpy(joined + size, segment.data, segment.size);
-    size += segment.size;
-  }
-  return rankwire_v1_ToWorker_parse_ex(joined, size, NULL, kUpb_DecodeOption_AliasString,
-                                       sim->arena);
+  rw_buffer_flatten(message, (uint8_t *)joined);
+  return (upb_StringView){joined, rw_buffer_size(message)};
 }
 
 static void on_send(void *context, rw_job_stream *at_core, rw_buffer *message) {
@@ -20,10 +13,16 @@ static void on_send(void *context, rw_job_stream *at_core, rw_buffer *message) {
   stream *on = RW_CONTAINER(at_core, stream, at_core);
   CHECK(sim, !on->closed_at_core, "the core sent on stream %d, which has ended", on->number);
   reply *sent = SIM_NEW(sim, reply);
-  *sent = (reply){.stream = on, .message = decode(sim, message), .size = rw_buffer_size(message)};
+  *sent = (reply){.stream = on, .bytes = flatten(sim, message)};
+  sent->message = rankwire_v1_ToWorker_parse_ex(sent->bytes.data, sent->bytes.size, NULL,
+                                                kUpb_DecodeOption_AliasString, sim->arena);
   if (sent->message == NULL) {
     sim_fail(sim, "the core sent something that is no ToWorker");
     return;
+  }
+  sim->quiet &= rankwire_v1_ToWorker_has_beat(sent->message);
+  if (is_counted(sent->message)) {
+    sessions_core_sends(sim, sent);
   }
   *sim->replies_end = sent;
   sim->replies_end = &sent->next;
@@ -49,7 +48,8 @@ static void on_hang_up(void *context, rw_job_stream *at_core) {
 static void end_step(simulation *sim) {
   /* A later Beat confirms what is committed, and a Welcome leaves only once its count is. */
   bool commits = sim_chance(sim, 20);
-  members_review(sim);
+  members_review(sim, sim->quiet);
+  sim->quiet = false;
   for (const reply *sent = sim->replies; sent != NULL; sent = sent->next) {
     replies_review(sim, sent);
     commits |= rankwire_v1_ToWorker_has_welcome(sent->message);
@@ -91,13 +91,23 @@ static void on_probe(void *context, const rw_address *address, bool suspect, uin
 }
 
 static void tick(simulation *sim, void *unused) {
+  sim->quiet = true;
   rw_time wait = rw_job_tick(sim->job, sim->now);
   end_step(sim);
   sim_after(sim, wait, &sim->coordinator, tick, unused);
 }
 
+static void on_worker(void *context, rw_worker_event what, const rw_worker_row *row,
+                      const rw_address *origin) {
+  (void)what;
+  (void)row;
+  (void)origin;
+  ((simulation *)context)->quiet = false;
+}
+
 static void create_job(simulation *sim) {
-  rw_job_output output = {on_send, on_hang_up, on_probe, .context = sim, .send_now = on_send};
+  rw_job_output output = {on_send,        on_hang_up,          on_probe,
+                          .context = sim, .worker = on_worker, .send_now = on_send};
   sim->job = rw_job_create(&sim->config, &output);
 }
 
@@ -117,15 +127,19 @@ void coordinator_start(simulation *sim) {
 }
 
 void coordinator_receive(simulation *sim, stream *on, const packet *message) {
+  /* An arena of its own, so that the sanitizer sees a pointer that the core keeps. */
+  upb_Arena *arena = rw_arena_create();
+  const rankwire_v1_FromWorker *parsed =
+      rankwire_v1_FromWorker_parse(message->bytes.data, message->bytes.size, arena);
   /* What is read from a stream that has ended goes in too, and must count for nothing. */
+  if (!on->closed_at_core) {
+    sessions_core_gets(sim, on, message, parsed);
+  }
   if (!on->closed_at_core && message->request != NULL) {
     (message->withdraws ? expect_for_withdrawal : expect_for_request)(sim, message->request);
   }
-  /* An arena of its own, so that the sanitizer sees a pointer that the core keeps. */
-  upb_Arena *arena = rw_arena_create();
-  rw_job_receive(sim->job, &on->at_core,
-                 rankwire_v1_FromWorker_parse(message->bytes.data, message->bytes.size, arena),
-                 message->bytes.size);
+  sim->quiet = rankwire_v1_FromWorker_has_beat(parsed);
+  rw_job_receive(sim->job, &on->at_core, parsed, message->bytes.size);
   upb_Arena_Free(arena);
   if (!on->closed_at_core && !on->session->bulk) {
     members_heard(sim, on);
@@ -169,7 +183,5 @@ void coordinator_exited(simulation *sim, void *subject) {
 
 void coordinator_pause(simulation *sim, rw_time span) {
   TRACE(sim, "the coordinator is suspended for %.3f s", rw_seconds(span));
-  sim->coordinator.suspended_until = sim->now + span;
-  sim->paused_for += span;
-  sim->pauses++;
+  sim_suspend(sim, &sim->coordinator, span);
 }

@@ -8,8 +8,10 @@ static rw_time outage(simulation *sim) { return sim_below(sim, 2 * HEARTBEAT_TIM
 
 static bool is_paused(const simulation *sim) { return sim->coordinator.suspended_until > sim->now; }
 
+static bool has_started(const session *of) { return of->protocol.state != RW_PROTOCOL_IDLE; }
+
 static session *either_session(simulation *sim, worker *of) {
-  return of->bulk.wanted && sim_chance(sim, 50) ? &of->bulk : &of->control;
+  return has_started(&of->bulk) && sim_chance(sim, 50) ? &of->bulk : &of->control;
 }
 
 static void break_session(simulation *sim, const session *of) {
@@ -29,14 +31,19 @@ static void partition(simulation *sim, worker *victim) {
   break_session(sim, &victim->bulk);
 }
 
+static void send_lone_hello(simulation *sim, session *of) {
+  stream *on = network_dial(sim, of, sim->leader);
+  network_send_up(sim, on, session_forge_hello(sim, of));
+  network_cancel(sim, on);
+}
+
 static void duplicate_hello(simulation *sim, worker *victim) {
-  session *of = either_session(sim, victim);
-  network_cancel(sim, network_dial(sim, of, session_hello(sim, of)));
+  send_lone_hello(sim, either_session(sim, victim));
 }
 
 static void suspend(simulation *sim, worker *victim, rw_time span) {
   TRACE(sim, "%s#%d is suspended for %.3f s", WHO(victim), rw_seconds(span));
-  victim->process.suspended_until = RW_MAX(victim->process.suspended_until, sim->now + span);
+  sim_suspend(sim, &victim->process, span);
 }
 
 static void freeze(simulation *sim, worker *victim) { suspend(sim, victim, outage(sim)); }
@@ -50,9 +57,23 @@ static void pause_coordinator(simulation *sim, worker *unused) {
   }
 }
 
-static void fail_over(simulation *sim, worker *unused) {
+static void end_coordinator(simulation *sim) {
+  sim->coordinator.ended = true;
+  sim->coordinator_vanished = sim_chance(sim, 30);
+  TRACE(sim, "the coordinator %s", sim->coordinator_vanished ? "dies with its host" : "is killed");
+  FOR_EACH_WORKER(each, sim) {
+    if (!sim->coordinator_vanished) {
+      break_session(sim, &each->control);
+      break_session(sim, &each->bulk);
+    }
+  }
+}
+
+static void kill_coordinator(simulation *sim, worker *unused) {
   (void)unused;
-  if (sim->config.durable && !is_paused(sim)) {
+  if (!sim->config.durable && sim_chance(sim, 5)) {
+    end_coordinator(sim);
+  } else if (sim->config.durable && !is_paused(sim)) {
     takeover_happen(sim);
     coordinator_pause(sim,
                       sim_below(sim, sim_chance(sim, 25) ? 2 * HEARTBEAT_TIMEOUT : RW_SECOND / 10));
@@ -119,7 +140,7 @@ static void add_impostor(simulation *sim, worker *victim) {
     impostor->process.ended = true;
     stream *on = SIM_NEW(sim, stream);
     *on = (stream){.session = &impostor->control, .number = ++sim->stream_count};
-    coordinator_receive(sim, on, session_hello(sim, on->session));
+    coordinator_receive(sim, on, session_forge_hello(sim, on->session));
   }
 }
 
@@ -130,23 +151,25 @@ static void add_stray(simulation *sim, worker *unused) {
   if (stray != NULL) {
     stray->instance = INSTANCE + 1;
     stray->join_running = sim_chance(sim, 50);
-    stray->bulk.wanted = sim_chance(sim, 50);
-    duplicate_hello(sim, stray);
+    send_lone_hello(sim, sim_chance(sim, 25) ? &stray->bulk : &stray->control);
     stray->process.ended = true;
   }
 }
 
 void faults_inject(simulation *sim, void *unused) {
   static void (*const faults[])(simulation *, worker *) = {
-      break_stream,    break_stream,    break_stream, break_stream, break_stream,
-      duplicate_hello, duplicate_hello, partition,    freeze,       pause_coordinator,
-      pause_job,       kill_worker,     kill_worker,  leave,        add_newcomer,
-      add_impostor,    add_stray,       fail_over,    fail_over,    fail_over};
-  if (sim_is_calm(sim)) {
+      break_stream,      break_stream,    break_stream,
+      break_stream,      break_stream,    duplicate_hello,
+      duplicate_hello,   partition,       freeze,
+      pause_coordinator, pause_job,       kill_worker,
+      kill_worker,       leave,           add_newcomer,
+      add_impostor,      add_stray,       kill_coordinator,
+      kill_coordinator,  kill_coordinator};
+  if (sim_is_calm(sim) || sim->coordinator.ended) {
     return;
   }
   worker *victim = sim->workers[sim_below(sim, sim->worker_count)];
-  if (!victim->process.ended && victim->control.wanted) {
+  if (!victim->process.ended && has_started(&victim->control)) {
     faults[sim_below(sim, RW_COUNT(faults))](sim, victim);
   }
   sim_after(sim, sim_below(sim, 2 * sim->fault_gap), NULL, faults_inject, unused);

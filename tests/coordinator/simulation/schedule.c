@@ -21,6 +21,21 @@ bool sim_chance(simulation *sim, int percent) { return sim_below(sim, 100) < per
 
 bool sim_is_calm(const simulation *sim) { return sim->now >= FAULTS_END; }
 
+void sim_suspend(simulation *sim, process *who, rw_time span) {
+  rw_time from = RW_MAX(who->suspended_until, sim->now);
+  who->suspended_until = RW_MAX(who->suspended_until, sim->now + span);
+  who->suspended_for += who->suspended_until - from;
+  who->suspensions++;
+}
+
+rw_time sim_running_time(const simulation *sim, const process *who) {
+  return sim->now - who->suspended_for;
+}
+
+rw_time sim_charged_time(const simulation *sim, const process *who) {
+  return sim_running_time(sim, who) + (2 * TICK * who->suspensions);
+}
+
 void *sim_allocate(simulation *sim, size_t size) {
   return memset(upb_Arena_Malloc(sim->arena, size), 0, size);
 }

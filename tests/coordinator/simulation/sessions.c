@@ -1,8 +1,23 @@
-/* A worker's two sessions. They are written apart from rw_session, so that a fault in the core's
- * counting cannot cancel out against the same fault here. */
+/* Drives the real state machines of a worker's control and bulk streams on the simulated network,
+ * as coordinator/client/control_session.c does on gRPC. */
+#include <string.h>
+
+#include "common/base/text.h"
+#include "common/membership/features.h"
+#include "common/membership/wire.h"
 #include "tests/coordinator/simulation/simulation.h"
 
-static const rw_time beat_interval = HEARTBEAT_TIMEOUT / 5;
+/* A probe or a TLS check that is under way. */
+typedef struct check {
+  session *of;
+  uint16_t endpoint;
+  uint64_t token;
+  const char *details;
+} check;
+
+static session *session_of(rw_protocol *protocol) {
+  return RW_CONTAINER(protocol, session, protocol);
+}
 
 static packet *encode(simulation *sim, const rankwire_v1_FromWorker *message) {
   packet *encoded = SIM_NEW(sim, packet);
@@ -10,71 +25,222 @@ static packet *encode(simulation *sim, const rankwire_v1_FromWorker *message) {
   return encoded;
 }
 
-packet *session_hello(simulation *sim, const session *of) {
+static rw_hello describe(const simulation *sim, const session *of) {
   const worker *self = of->owner;
+  rw_hello hello = {.coordinator = {.ip = "192.0.2.2"},
+                    .worker = {.info = {.rank = self->launch_rank,
+                                        .ip = "192.0.2.1",
+                                        .port = (uint16_t)(9000 + self->incarnation)},
+                               .incarnation = self->incarnation},
+                    .world_size = RW_MAX(sim->config.world_size, self->launch_rank + 1),
+                    .instance = self->instance,
+                    .join_running = self->join_running};
+  rw_text_copy(hello.worker.info.name, sizeof hello.worker.info.name, self->name);
+  return hello;
+}
+
+packet *session_forge_hello(simulation *sim, const session *of) {
+  rw_hello self = describe(sim, of);
   rankwire_v1_FromWorker *message = rankwire_v1_FromWorker_new(sim->arena);
   rankwire_v1_Hello *hello = rankwire_v1_FromWorker_mutable_hello(message, sim->arena);
-  rankwire_v1_Worker *row = rankwire_v1_Hello_mutable_worker(hello, sim->arena);
-  rankwire_v1_Worker_set_name(row, rw_view(self->name));
-  rankwire_v1_Worker_set_rank(row, self->launch_rank);
-  rankwire_v1_Worker_set_ip(row, rw_view("192.0.2.1"));
-  rankwire_v1_Worker_set_port(row, 9000 + self->incarnation);
-  rankwire_v1_Worker_set_incarnation(row, self->incarnation);
-  rankwire_v1_Hello_set_world_size(hello, RW_MAX(sim->config.world_size, self->launch_rank + 1));
-  rankwire_v1_Hello_set_instance(hello, self->instance);
-  rankwire_v1_Hello_set_received(hello, of->received);
+  rw_worker_to_wire(&self.worker, rankwire_v1_Hello_mutable_worker(hello, sim->arena), sim->arena);
+  rankwire_v1_Hello_set_world_size(hello, self.world_size);
+  rankwire_v1_Hello_set_instance(hello, self.instance);
+  rankwire_v1_Hello_set_received(hello, of->replies_arrived);
   rankwire_v1_Hello_set_heartbeat_timeout(hello, rw_seconds(HEARTBEAT_TIMEOUT));
   rankwire_v1_Hello_set_bulk(hello, of->bulk);
-  rankwire_v1_Hello_set_join_running(hello, self->join_running);
-  return encode(sim, message);
+  rankwire_v1_Hello_set_join_running(hello, self.join_running);
+  rankwire_v1_Hello_set_features(hello, RW_FEATURES);
+  packet *forged = encode(sim, message);
+  forged->number = of->replies_arrived;
+  return forged;
 }
 
-static void dial(simulation *sim, void *subject) {
-  session *of = subject;
+static void dial(rw_protocol *protocol) {
+  session *of = session_of(protocol);
+  CHECK(of->sim, of->stream == NULL, "%s#%d dials with a stream open", WHO(of->owner));
+  of->stream = network_dial(of->sim, of, protocol->hello.coordinator.port);
+}
+
+static void send_message(rw_protocol *protocol, rw_buffer *message) {
+  session *of = session_of(protocol);
+  simulation *sim = of->sim;
+  rw_bytes bytes = rw_buffer_segment(message, 0);
+  packet *sent = of->latest;
+  while (sent != NULL && sent->bytes.data != bytes.data) {
+    sent = sent->earlier;
+  }
+  if (sent == NULL) {
+    sent = SIM_NEW(sim, packet);
+    sent->bytes =
+        (upb_StringView){memcpy(sim_allocate(sim, bytes.size), bytes.data, bytes.size), bytes.size};
+    sent->number = of->replies_arrived;
+    if (!of->bulk) {
+      of->owner->beat_running = sim_running_time(sim, &of->owner->process);
+    }
+  }
+  sim->reached->request_resent += sent->sent;
+  sent->sent = true;
   if (of->stream == NULL) {
-    of->stream = network_dial(sim, of, session_hello(sim, of));
-    of->heard_at = sim->now;
+    sim_fail(sim, "%s#%d sends without a stream", WHO(of->owner));
+  } else if (!of->stream->cancelled) {
+    network_send_up(sim, of->stream, sent);
   }
 }
 
-static void want(simulation *sim, session *of) {
-  if (!of->wanted) {
-    of->wanted = true;
-    dial(sim, of);
-  }
+static void finish_cancel(simulation *sim, void *subject) {
+  session_closed(sim, subject, RW_CANCELLED, "CANCELLED");
 }
 
-void session_closed(simulation *sim, void *subject) {
-  const stream *on = subject;
-  session *of = on->session;
-  if (of->stream == on) {
-    of->stream = NULL;
-    of->welcomed = false;
-    sim_after(sim, sim_below(sim, beat_interval / 2), &of->owner->process, dial, of);
+static void cancel(rw_protocol *protocol) {
+  session *of = session_of(protocol);
+  simulation *sim = of->sim;
+  if (of->stream != NULL && !of->stream->cancelled) {
+    sim->reached->silent_stream_cancelled +=
+        !of->bulk && of->stream->open_at_worker && of->stream->broken;
+    of->stream->cancelled = true;
+    network_cancel(sim, of->stream);
+    sim_after(sim, sim_below(sim, 5 * RW_MILLISECOND), &of->owner->process, finish_cancel,
+              of->stream);
   }
-}
-
-static void send_beat(simulation *sim, session *of) {
-  rankwire_v1_FromWorker *message = rankwire_v1_FromWorker_new(sim->arena);
-  rankwire_v1_Beat_set_received(rankwire_v1_FromWorker_mutable_beat(message, sim->arena),
-                                of->received);
-  network_send_up(sim, of->stream, encode(sim, message));
 }
 
 static void tick(simulation *sim, void *subject) {
-  session *control = subject;
-  if (control->stream != NULL && sim->now - control->heard_at > HEARTBEAT_TIMEOUT / 2) {
-    network_cancel(sim, control->stream);
-    session_closed(sim, control->stream);
-  } else if (control->welcomed) {
-    send_beat(sim, control);
+  session *of = subject;
+  if (sim->now >= of->tick_at) { /* or else the timer has been moved */
+    of->tick_at = RW_NEVER;
+    rw_protocol_tick(&of->protocol, sim->now);
+    sessions_review(sim, of);
   }
-  sim_after(sim, beat_interval, &control->owner->process, tick, control);
 }
 
-void session_start(simulation *sim, worker *self) {
-  want(sim, &self->control);
-  tick(sim, &self->control);
+static void set_timer(rw_protocol *protocol, rw_time delay) {
+  session *of = session_of(protocol);
+  of->tick_at = of->sim->now + delay;
+  sim_after(of->sim, delay, &of->owner->process, tick, of);
+}
+
+static void finish_probe(simulation *sim, void *subject) {
+  const check *probe = subject;
+  worker *self = probe->of->owner;
+  rw_probe_result result = network_probe_coordinator(sim, self, probe->endpoint);
+  if (result == RW_PROBE_ANSWERED) {
+    self->port_answered_charged =
+        RW_MIN(self->port_answered_charged, sim_charged_time(sim, &self->process));
+  } else if (result == RW_PROBE_REFUSED && self->joined) {
+    sim->reached->outlived_refusing_port += sim->config.durable;
+    self->coordinator_proven_dead = !sim->config.durable;
+  }
+  rw_protocol_probed(&probe->of->protocol, probe->token, result);
+  sessions_review(sim, probe->of);
+}
+
+static void probe(rw_protocol *protocol, bool suspect, uint64_t token) {
+  session *of = session_of(protocol);
+  check *started = SIM_NEW(of->sim, check);
+  *started = (check){of, protocol->hello.coordinator.port, .token = token};
+  sim_after(of->sim, sim_below(of->sim, (suspect ? 200 : 30) * RW_MILLISECOND), &of->owner->process,
+            finish_probe, started);
+}
+
+static void finish_tls_check(simulation *sim, void *subject) {
+  const check *done = subject;
+  sim->reached->tls_checked++;
+  rw_protocol_tls_checked(&done->of->protocol, done->details, NULL);
+}
+
+static void check_tls(rw_protocol *protocol, const char *details) {
+  session *of = session_of(protocol);
+  check *started = SIM_NEW(of->sim, check);
+  *started = (check){of, .details = details};
+  sim_after(of->sim, sim_below(of->sim, RW_SECOND / 4), &of->owner->process, finish_tls_check,
+            started);
+}
+
+static rw_address next_endpoint(rw_protocol *protocol) {
+  rw_address next = protocol->hello.coordinator;
+  next.port = (uint16_t)((next.port + 1) % protocol->endpoints);
+  return next;
+}
+
+RW_PRINTF(2) static void log_nothing(rw_log_level level, const char *format, ...) {
+  (void)level;
+  (void)format;
+}
+
+static void on_attempted(rw_protocol *protocol, rw_status code) {
+  (void)code;
+  session *of = session_of(protocol);
+  simulation *sim = of->sim;
+  worker *self = of->owner;
+  if (of->bulk) {
+    return;
+  }
+  if (protocol->state == RW_PROTOCOL_READY) {
+    self->instance = protocol->hello.instance;
+    rw_protocol_redirect(&self->bulk.protocol, &protocol->hello.coordinator);
+  } else if (sim_is_calm(sim) && !self->joined &&
+             (sim->coordinator.ended || self->refused_by_core)) {
+    worker_end(sim, self, "cannot join, and exits");
+  }
+}
+
+static void on_received(rw_protocol *protocol, const rankwire_v1_ToWorker *message,
+                        upb_Arena **arena) {
+  (void)arena;
+  session *of = session_of(protocol);
+  of->replies_taken++;
+  if (rankwire_v1_ToWorker_has_open_bulk(message)) {
+    session_start(of->sim, &of->owner->bulk);
+  } else if (rankwire_v1_ToWorker_has_table(message)) {
+    worker_take_table(of->sim, of->owner, rankwire_v1_ToWorker_table(message));
+  } else if (rankwire_v1_ToWorker_has_response(message)) {
+    worker_take_response(of->sim, of->owner, rankwire_v1_ToWorker_response(message));
+  }
+}
+
+static void on_ended(rw_protocol *protocol, const rw_error *reason) {
+  session *of = session_of(protocol);
+  sessions_review_end(of->sim, of, reason);
+  worker_end(of->sim, of->owner, "has no coordinator, and exits");
+}
+
+void session_start(simulation *sim, session *of) {
+  static const rw_settings settings = {.heartbeat_timeout = HEARTBEAT_TIMEOUT,
+                                       .connect_timeout = CONNECT_TIMEOUT};
+  static const rw_protocol_events events = {on_attempted, NULL, on_received, on_ended};
+  static rw_protocol_actions actions = {dial,  send_message, cancel,        set_timer,
+                                        probe, check_tls,    next_endpoint, NULL};
+  actions.log = sim->tracing ? rw_log : log_nothing;
+  if (of->protocol.state == RW_PROTOCOL_IDLE) {
+    of->sim = sim;
+    of->protocol = (rw_protocol){&actions,
+                                 &events,
+                                 &settings,
+                                 "",
+                                 of->bulk ? of->owner->control.protocol.hello : describe(sim, of),
+                                 .endpoints = of->bulk ? 0 : sim->endpoints};
+    of->protocol.hello.bulk = of->bulk;
+    rw_protocol_start(&of->protocol, sim->now);
+  }
+}
+
+void session_receive(simulation *sim, const reply *arrived) {
+  session *of = arrived->stream->session;
+  if (of->stream == arrived->stream) {
+    sessions_worker_gets(sim, arrived);
+    rw_protocol_receive(&of->protocol, arrived->message, arrived->bytes.size, NULL);
+    sessions_review(sim, of);
+  }
+}
+
+void session_closed(simulation *sim, const stream *on, rw_status code, const char *details) {
+  session *of = on->session;
+  if (of->stream == on) {
+    of->stream = NULL;
+    rw_protocol_closed(&of->protocol, code, details, NULL);
+    sessions_review(sim, of);
+  }
 }
 
 static void fill_store(simulation *sim, const request *wait, rankwire_v1_StoreRequest *store) {
@@ -118,11 +284,8 @@ static void fill(simulation *sim, const request *wait, rankwire_v1_Request *mess
   }
 }
 
-static void transmit(simulation *sim, const session *of, packet *kept) {
-  sim->reached->request_resent += kept->sent;
-  kept->sent = true;
-  network_send_up(sim, of->stream, kept);
-}
+/* They lie in the run's arena. */
+static void keep_bytes(void *unused) { (void)unused; }
 
 void session_send(simulation *sim, request *wait, bool withdraw) {
   rankwire_v1_FromWorker *message = rankwire_v1_FromWorker_new(sim->arena);
@@ -132,71 +295,14 @@ void session_send(simulation *sim, request *wait, bool withdraw) {
   } else {
     fill(sim, wait, body);
   }
-  packet *kept = encode(sim, message);
-  kept->request = wait;
-  kept->withdraws = withdraw;
   session *of = wait->value.size > BULK_THRESHOLD ? &wait->from->bulk : &wait->from->control;
   sim->reached->bulk_request += of->bulk;
-  *of->end = kept;
-  of->end = &kept->next;
-  want(sim, of);
-  if (of->welcomed) {
-    transmit(sim, of, kept);
-  }
-}
-
-static void confirm(simulation *sim, session *of, uint64_t count) {
-  for (; of->confirmed < count && of->unconfirmed != NULL; of->confirmed++) {
-    of->unconfirmed = of->unconfirmed->next;
-  }
-  if (of->unconfirmed == NULL) {
-    of->end = &of->unconfirmed;
-  }
-  CHECK(sim, of->confirmed == count, "%s#%d was told that %d messages arrived, which cannot be",
-        WHO(of->owner), (int)count);
-}
-
-static void take_welcome(simulation *sim, session *of, const rankwire_v1_Welcome *welcome) {
-  confirm(sim, of, rankwire_v1_Welcome_received(welcome));
-  of->owner->instance = rankwire_v1_Welcome_instance(welcome);
-  of->welcomed = true;
-  sim->reached->bulk_resumed += of->bulk && of->received + of->confirmed > 0;
-  for (packet *kept = of->unconfirmed; kept != NULL; kept = kept->next) {
-    transmit(sim, of, kept);
-  }
-}
-
-static void take_counted(simulation *sim, session *of, const rankwire_v1_ToWorker *message) {
-  CHECK(sim, of->welcomed, "%s#%d got a message before its Welcome", WHO(of->owner));
-  of->received++;
-  if (of->bulk && sim_chance(sim, 50)) {
-    send_beat(sim, of);
-  }
-  if (rankwire_v1_ToWorker_has_open_bulk(message)) {
-    want(sim, &of->owner->bulk);
-  } else if (rankwire_v1_ToWorker_has_table(message)) {
-    worker_take_table(sim, of->owner, rankwire_v1_ToWorker_table(message));
-  } else if (rankwire_v1_ToWorker_has_response(message)) {
-    worker_take_response(sim, of->owner, rankwire_v1_ToWorker_response(message));
-  }
-}
-
-void session_receive(simulation *sim, void *subject) {
-  const reply *arrived = subject;
-  const rankwire_v1_ToWorker *message = arrived->message;
-  session *of = arrived->stream->session;
-  if (of->stream != arrived->stream) {
-    return;
-  }
-  of->heard_at = sim->now;
-  if (rankwire_v1_ToWorker_has_welcome(message)) {
-    take_welcome(sim, of, rankwire_v1_ToWorker_welcome(message));
-  } else if (rankwire_v1_ToWorker_has_beat(message)) {
-    confirm(sim, of, rankwire_v1_Beat_received(rankwire_v1_ToWorker_beat(message)));
-  } else if (!rankwire_v1_ToWorker_has_refusal(message)) {
-    take_counted(sim, of, message);
-  } else if (rankwire_v1_Failure_code(rankwire_v1_ToWorker_refusal(message)) != RW_UNAVAILABLE ||
-             (sim_is_calm(sim) && of->owner->state == RW_UNINITED)) {
-    worker_end(sim, of->owner, "is refused, and exits");
-  }
+  packet *sent = encode(sim, message);
+  *sent = (packet){of->latest, sent->bytes, wait, of->requests++, .withdraws = withdraw};
+  of->latest = sent;
+  session_start(sim, of);
+  rw_buffer *bytes =
+      rw_buffer_wrap(&(rw_bytes){sent->bytes.data, sent->bytes.size}, 1, keep_bytes, NULL);
+  rw_protocol_send(&of->protocol, bytes);
+  rw_buffer_unref(bytes);
 }

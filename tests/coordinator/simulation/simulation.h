@@ -1,18 +1,22 @@
-/* One job on simulated time: the real coordinator core, modelled workers, a faulty network between
- * them, and a referee that sees every input and output of the core. A seed decides all of it. */
+/* One job on simulated time: the real coordinator core, the real state machine of each worker's
+ * control streams, a faulty network between them, and a referee that sees every input and output of
+ * both. Only the workers' programs are modelled. A seed decides all of it. */
 #pragma once
 
 #include "common/base/memory.h"
 #include "common/base/message.h"
+#include "coordinator/client/protocol.h"
 #include "coordinator/core/job.h"
 
 #define HEARTBEAT_TIMEOUT (2 * RW_SECOND)
+#define TICK (HEARTBEAT_TIMEOUT / 20)
+#define CONNECT_TIMEOUT (3 * RW_SECOND / 2)
 #define FAULTS_END (6 * RW_SECOND)
 #define INSTANCE ((uint64_t)0x1257a9ce)
 
 enum { MAX_WORKERS = 24, MAX_EVENTS = 4096, BULK_THRESHOLD = 64 << 10 };
 
-/* What the seeds must reach between them, or the checks would hold for want of occasion. */
+/* Events that the seeds must reach between them, or some check would pass without being tried. */
 /* clang-format off */
 #define MILESTONES(X)                                                                             \
   X(job_formed) X(join_failed) X(place_freed) X(regrouped) X(regroup_short_of_workers)            \
@@ -25,7 +29,10 @@ enum { MAX_WORKERS = 24, MAX_EVENTS = 4096, BULK_THRESHOLD = 64 << 10 };
   X(coordinator_paused_past_timeout) X(job_paused_past_timeout) X(left) X(replacement_let_in)     \
   X(newcomer_let_in) X(takeover_in_join) X(takeover_in_round) X(takeover_in_regroup)              \
   X(takeover_in_pop) X(takeover_before_sum) X(aborted_before_others) X(aborted_after_others)  \
-  X(abort_outlived_coordinator) X(pop_failed_in_sole_survivor)
+  X(abort_outlived_coordinator) X(pop_failed_in_sole_survivor)                                    \
+  X(gone_by_probe) X(gone_by_silence) X(outlived_refusing_port) X(outlived_silence)               \
+  X(resumed_at_standby) X(standby_refused) X(silent_stream_cancelled) X(tls_checked)              \
+  X(response_resent)
 /* clang-format on */
 
 typedef struct milestones {
@@ -40,6 +47,8 @@ typedef struct worker worker;
 /* A process. Its events wait while it is suspended, and are dropped once it has ended. */
 typedef struct process {
   rw_time suspended_until;
+  rw_time suspended_for; /* in all */
+  int suspensions;
   bool ended;
 } process;
 
@@ -96,24 +105,32 @@ typedef struct request {
 
 /* An encoded FromWorker, and what it means. */
 typedef struct packet {
-  struct packet *next; /* in its session */
+  struct packet *earlier; /* request of its session */
   upb_StringView bytes;
-  request *request;
+  request *request; /* NULL for a Hello or a Beat */
+  /* A request's place in its session; or the count of received messages that the others must give.
+   */
+  uint64_t number;
   bool withdraws;
   bool sent;
 } packet;
 
+/* One of a worker's two state machines, and its driver. */
 typedef struct session {
+  rw_protocol protocol;
+  simulation *sim;
   worker *owner;
   bool bulk;
-  bool wanted;
   struct stream *stream; /* NULL between streams */
-  bool welcomed;
-  rw_time heard_at;
-  packet *unconfirmed;
-  packet **end;
-  uint64_t confirmed;
-  uint64_t received;
+  rw_time tick_at;
+  packet *latest; /* request */
+
+  /* The referee's own counts, which share no code with rw_session. */
+  uint64_t requests;
+  uint64_t requests_arrived;
+  const struct reply *latest_reply;
+  uint64_t replies_arrived;
+  uint64_t replies_taken; /* by the worker's program */
 } session;
 
 typedef struct stream {
@@ -122,6 +139,11 @@ typedef struct stream {
   int number;
   rw_time up_at; /* when the last message in each direction arrives */
   rw_time down_at;
+  uint16_t endpoint;    /* the coordinator that was dialled */
+  uint64_t next_number; /* of the counted messages that the core sends on it */
+  bool open_at_worker;  /* the worker has had a Welcome on it, and no refusal since */
+  bool cancelled;       /* by the worker */
+  bool misses_core;     /* it leads to a standby, or to nothing */
   bool broken;
   bool closed_at_core;
 } stream;
@@ -131,7 +153,9 @@ typedef struct reply {
   struct reply *next; /* of the same step */
   stream *stream;
   const rankwire_v1_ToWorker *message;
-  size_t size;
+  upb_StringView bytes;
+  uint64_t number;             /* its place in its session, if it is counted */
+  const struct reply *earlier; /* the counted one before it */
 } reply;
 
 typedef enum role { FOUNDER, REPLACEMENT, NEWCOMER, IMPOSTOR, STRAY } role;
@@ -171,7 +195,17 @@ struct worker {
   rw_time heard_charged;
   bool port_answered;
   bool proven_dead;
-  const stream *held_by_core; /* the control stream that the core holds for it, if any */
+  const stream *held_by_core; /* its control stream there, if any */
+
+  /* What the referee has seen the worker itself be told. Times are its process's. */
+  bool joined;
+  bool refused_by_core; /* while it had no place in the job */
+  bool rejected;        /* for good */
+  bool coordinator_proven_dead;
+  rw_time coordinator_heard_running;
+  rw_time coordinator_heard_charged;
+  rw_time port_answered_charged; /* when a probe first found the coordinator's port; or RW_NEVER */
+  rw_time beat_running;
 };
 
 typedef struct member_table {
@@ -208,10 +242,13 @@ struct simulation {
   process coordinator;
   rw_job *job;
   uint64_t step;
+  bool quiet; /* this step, so far */
   reply *replies;
   reply **replies_end;
-  rw_time paused_for;
-  int pauses;
+  size_t endpoints;           /* 2 if there is a standby */
+  uint16_t leader;            /* the endpoint at which `job` runs */
+  rw_time standby_down_until; /* after it has led, and died */
+  bool coordinator_vanished;  /* it died with its host */
   bool dying;
   queue_item *log; /* of a durable job */
   queue_item *log_end;
@@ -242,6 +279,11 @@ void sim_after(simulation *sim, rw_time delay, const process *in, action act, vo
 /* False if there is no event left. */
 bool sim_advance(simulation *sim);
 bool sim_is_calm(const simulation *sim);
+void sim_suspend(simulation *sim, process *who, rw_time span);
+/* For how long a process that is running has run; and the most of that which its clock may count,
+ * since a suspension can look like a late tick. */
+rw_time sim_running_time(const simulation *sim, const process *who);
+rw_time sim_charged_time(const simulation *sim, const process *who);
 void *sim_allocate(simulation *sim, size_t size);
 /* Keeps the first failure, which ends the run after this event. */
 __attribute__((format(printf, 2, 3))) void sim_fail(simulation *sim, const char *format, ...);
@@ -250,13 +292,15 @@ __attribute__((format(printf, 2, 3))) void sim_trace(const simulation *sim, cons
 
 /* network.c: streams */
 
-stream *network_dial(simulation *sim, session *from, const packet *hello);
+stream *network_dial(simulation *sim, session *from, uint16_t endpoint);
+rw_probe_result network_probe_coordinator(const simulation *sim, const worker *from,
+                                          uint16_t endpoint);
 void network_send_up(simulation *sim, stream *on, const packet *message);
 void network_send_down(simulation *sim, reply *message);
 /* The other end learns of these two after what was sent. */
 void network_cancel(simulation *sim, stream *on);
 void network_hang_up(simulation *sim, stream *on);
-/* Loses what is in flight. Each end notices in its own time. */
+/* Loses what is in flight. Each end finds out in its own time. */
 void network_break(simulation *sim, stream *on);
 
 /* coordinator.c: the process that runs the core */
@@ -269,22 +313,23 @@ void coordinator_pause(simulation *sim, rw_time span);
 /* Breaks every stream, and makes an empty job. */
 void coordinator_replace_job(simulation *sim);
 
-/* takeover.c */
+/* takeover.c: saving the job, and restoring it in another coordinator */
 
 void takeover_commit(simulation *sim);
 void takeover_happen(simulation *sim);
 
-/* sessions.c: a worker's sessions */
+/* sessions.c: the driver of a worker's state machines */
 
-void session_start(simulation *sim, worker *self);
-packet *session_hello(simulation *sim, const session *of);
+void session_start(simulation *sim, session *of);
+/* A Hello for the session as it stands, made without its state machine. */
+packet *session_forge_hello(simulation *sim, const session *of);
 void session_send(simulation *sim, request *wait, bool withdraw);
-void session_receive(simulation *sim, void *subject);
-void session_closed(simulation *sim, void *subject);
+void session_receive(simulation *sim, const reply *arrived);
+void session_closed(simulation *sim, const stream *on, rw_status code, const char *details);
 
 /* worker.c: a worker's program */
 
-/* NULL if the run has had its fill of workers. */
+/* NULL if the run has too many workers. */
 worker *worker_create(simulation *sim, role kind, const char *name, rw_rank rank);
 void worker_start(simulation *sim, void *subject);
 void worker_end(simulation *sim, worker *self, const char *how);
@@ -292,7 +337,7 @@ void worker_take_table(simulation *sim, worker *self, const rankwire_v1_Table *t
 void worker_take_response(simulation *sim, worker *self, const rankwire_v1_Response *response);
 request *worker_find_request(const worker *self, uint64_t id);
 
-/* faults.c */
+/* faults.c: what goes wrong */
 
 void faults_inject(simulation *sim, void *unused);
 
@@ -300,10 +345,22 @@ void faults_inject(simulation *sim, void *unused);
 
 void members_heard(simulation *sim, const stream *on);
 void members_expect_back(simulation *sim, worker *member);
-/* Compares the core's state after a step with what the step allows. */
-void members_review(simulation *sim);
+/* Compares the core's state after a step with what the step allows. A `quiet` step was a tick or a
+ * heartbeat in which the core reported no event and sent nothing but a Beat. */
+void members_review(simulation *sim, bool quiet);
 /* Whether the first Hello of `applicant` has a right to a Welcome. */
 bool members_must_admit(const simulation *sim, const worker *applicant);
+
+/* check_sessions.c: that no message is lost or repeated, and when a worker gives up */
+
+bool is_counted(const rankwire_v1_ToWorker *message);
+void sessions_core_gets(simulation *sim, stream *on, const packet *sent,
+                        const rankwire_v1_FromWorker *message);
+void sessions_core_sends(simulation *sim, reply *sent);
+void sessions_worker_gets(simulation *sim, const reply *arrived);
+/* Checks a worker after each input to the state machine of one of its sessions. */
+void sessions_review(simulation *sim, const session *of);
+void sessions_review_end(simulation *sim, const session *of, const rw_error *reason);
 
 /* check_replies.c: what the core sends */
 

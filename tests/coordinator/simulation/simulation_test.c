@@ -1,3 +1,4 @@
+/* Runs the simulation for many seeds, or for the one in SIMULATION_SEED. */
 #include "tests/coordinator/simulation/simulation.h"
 
 #include <criterion/criterion.h>
@@ -29,6 +30,8 @@ static void set_up(simulation *sim) {
   sim->config.world_size = 1 + (int32_t)sim_below(sim, 6);
   sim->config.elastic = sim_chance(sim, 40);
   sim->config.durable = sim_chance(sim, 50);
+  sim->config.group = sim->config.durable;
+  sim->endpoints = sim->config.durable && sim_chance(sim, 70) ? 2 : 1;
   sim->program = (uint64_t)sim_below(sim, INT64_MAX);
   sim->fault_gap = (60 * RW_MILLISECOND) << sim_below(sim, 5);
   coordinator_start(sim);
@@ -41,10 +44,10 @@ static void set_up(simulation *sim) {
   sim_after(sim, sim_below(sim, RW_SECOND), NULL, faults_inject, NULL);
 }
 
-/* One whose process runs, or whose death the core has yet to notice. */
+/* One whose process runs, or whose death the core has yet to detect. */
 static const worker *find_unfinished(const simulation *sim) {
   FOR_EACH_WORKER(each, sim) {
-    if (!each->process.ended || rw_worker_is_live(each->state)) {
+    if (!each->process.ended || (rw_worker_is_live(each->state) && !sim->coordinator.ended)) {
       return each;
     }
   }
@@ -55,7 +58,8 @@ static void play(simulation *sim) {
   while (sim->failure[0] == '\0' && sim_advance(sim)) {
     const worker *unfinished = find_unfinished(sim);
     if (unfinished == NULL) {
-      CHECK(sim, rw_job_has_ended(sim->job) == (sim->table->generation > 0),
+      CHECK(sim,
+            sim->coordinator.ended || rw_job_has_ended(sim->job) == (sim->table->generation > 0),
             "every worker is gone, and the core is wrong about whether the job has ended");
       return;
     }
@@ -73,6 +77,10 @@ static void run_seed(uint64_t seed, bool tracing, milestones *reached) {
   set_up(&sim);
   play(&sim);
   rw_job_destroy(sim.job);
+  FOR_EACH_WORKER(each, &sim) {
+    rw_session_clear(&each->control.protocol.session);
+    rw_session_clear(&each->bulk.protocol.session);
+  }
   for (rw_quota quota = RW_QUOTA_JOBS; quota < RW_QUOTAS; quota++) {
     CHECK(&sim, rw_usage_used(sim.config.usage, quota) == 0, "the job has not given back its %s",
           rw_quota_name(quota));
@@ -83,7 +91,7 @@ static void run_seed(uint64_t seed, bool tracing, milestones *reached) {
             rw_seconds(sim.now), sim.failure);
 }
 
-Test(simulation, the_coordinator_keeps_its_promises_through_faults) {
+Test(simulation, the_coordinator_and_its_workers_keep_their_promises_through_faults) {
   sigaction(SIGSEGV, &(struct sigaction){.sa_handler = name_the_seed}, &usual[SIGSEGV]);
   sigaction(SIGABRT, &(struct sigaction){.sa_handler = name_the_seed}, &usual[SIGABRT]);
   milestones reached = {0};
@@ -92,6 +100,7 @@ Test(simulation, the_coordinator_keeps_its_promises_through_faults) {
     char *end = NULL;
     uint64_t seed = strtoull(chosen, &end, 10);
     cr_assert(end != chosen && *end == '\0', "SIMULATION_SEED must be a number");
+    cr_assert_eq(rw_log_set_level("debug", NULL), RW_OK);
     run_seed(seed, true, &reached);
     return;
   }

@@ -55,6 +55,8 @@ void takeover_happen(simulation *sim) {
   uint64_t waiting = rw_usage_used(sim->config.usage, RW_QUOTA_WAITING_REQUESTS);
   uint64_t workers = rw_usage_used(sim->config.usage, RW_QUOTA_WORKERS);
   coordinator_replace_job(sim);
+  sim->leader = (uint16_t)((sim->leader + 1) % sim->endpoints);
+  sim->standby_down_until = sim->now + sim_below(sim, 2 * HEARTBEAT_TIMEOUT);
   restore(sim);
   CHECK(sim,
         stored == rw_usage_used(sim->config.usage, RW_QUOTA_STORE_BYTES) &&

@@ -17,9 +17,10 @@ worker *worker_create(simulation *sim, role kind, const char *name, rw_rank rank
                    .incarnation = (uint64_t)sim->worker_count,
                    .join_running = kind == NEWCOMER,
                    .firewalled = sim_chance(sim, 10),
-                   .control = {.owner = self, .end = &self->control.unconfirmed},
-                   .bulk = {.owner = self, .bulk = true, .end = &self->bulk.unconfirmed},
+                   .control = {.owner = self},
+                   .bulk = {.owner = self, .bulk = true},
                    .must_regroup = true,
+                   .port_answered_charged = RW_NEVER,
                    .rank = RW_NO_RANK};
   return self;
 }
@@ -157,7 +158,7 @@ static void run_side(simulation *sim, void *subject) {
 }
 
 void worker_start(simulation *sim, void *subject) {
-  session_start(sim, subject);
+  session_start(sim, &((worker *)subject)->control);
   run_main(sim, subject);
 }
 
