@@ -1,3 +1,4 @@
+/* Heartbeat periods, and a list of peers ordered by their last sign of life. */
 #include "common/membership/heartbeat.h"
 
 #include "common/base/memory.h"

@@ -1,3 +1,4 @@
+/* Decides whether a worker's progress counter has stalled. */
 #include "common/membership/progress.h"
 
 void rw_progress_report(rw_progress *progress, uint64_t value, rw_time now) {

@@ -1,3 +1,4 @@
+/* Encodes and decodes the runs of workers in a Table message. */
 #include "common/membership/rows.h"
 
 #include <string.h>
@@ -6,7 +7,7 @@
 #include "common/membership/wire.h"
 
 /* "worker9" becomes "worker10", and "w09" becomes "w10". False if no name follows it. */
-static bool count_on(char name[RW_MAX_NAME + 1]) {
+static bool increment_name(char name[RW_MAX_NAME + 1]) {
   size_t size = strlen(name);
   size_t at = size;
   for (; at > 0 && name[at - 1] == '9'; at--) {
@@ -25,12 +26,12 @@ static bool count_on(char name[RW_MAX_NAME + 1]) {
   return true;
 }
 
-static bool step(rw_worker_info *info) {
+static bool advance(rw_worker_info *info) {
   if (info->rank < 0 || info->rank >= RW_MAX_WORLD) {
     return false;
   }
   info->rank++;
-  return count_on(info->name);
+  return increment_name(info->name);
 }
 
 static bool is_alike(const rw_worker_row *a, const rw_worker_row *b) {
@@ -49,7 +50,7 @@ void rw_rows_write(rw_row_writer *writer, const rw_worker_row *row) {
     rw_worker_to_wire(row, rankwire_v1_Run_mutable_first(writer->run, arena), arena);
     writer->next = *row;
   }
-  if (!step(&writer->next.info)) {
+  if (!advance(&writer->next.info)) {
     writer->run = NULL;
   }
 }
@@ -68,7 +69,8 @@ const rw_worker_row *rw_rows_read(rw_row_reader *reader, rw_error *error) {
   const uint64_t *incarnations = rankwire_v1_Run_incarnations(run, &incarnation_count);
   size_t at = reader->offset++;
   if (!rankwire_v1_Run_has_first(run) || others != incarnation_count ||
-      (at > 0 && (ports[at - 1] == 0 || ports[at - 1] > UINT16_MAX || !step(&reader->row.info)))) {
+      (at > 0 &&
+       (ports[at - 1] == 0 || ports[at - 1] > UINT16_MAX || !advance(&reader->row.info)))) {
     rw_fail(error, RW_INVALID_ARGUMENT, "run %zu of its workers is malformed", reader->run);
     return NULL;
   }

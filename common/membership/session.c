@@ -1,5 +1,7 @@
+/* Counts messages, and keeps those that are not confirmed. */
 #include "common/membership/session.h"
 
+#include "common/base/assert.h"
 #include "common/base/memory.h"
 
 void rw_session_init(rw_session *session) {
@@ -8,6 +10,7 @@ void rw_session_init(rw_session *session) {
 }
 
 static void drop_until(rw_session *session, uint64_t count) {
+  RW_ASSERT(count <= session->sent);
   for (; session->confirmed < count; session->confirmed++) {
     rw_kept_message *first = STAILQ_FIRST(&session->kept);
     STAILQ_REMOVE_HEAD(&session->kept, next);
@@ -27,6 +30,7 @@ const rw_kept_message *rw_session_keep(rw_session *session, rw_buffer *message) 
 }
 
 void rw_session_retract(rw_session *session, const rw_buffer *message) {
+  RW_ASSERT(session->confirmed == 0 && session->sent > 0);
   rw_kept_message *kept = STAILQ_FIRST(&session->kept);
   while (kept->message != message) {
     kept = STAILQ_NEXT(kept, next);

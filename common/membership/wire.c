@@ -1,3 +1,4 @@
+/* Converts workers, errors and values to and from the coordinator's messages. */
 #include "common/membership/wire.h"
 
 #include <inttypes.h>
@@ -82,19 +83,14 @@ rw_status rw_values_from_wire(const rankwire_v1_Response *response, rw_buffer **
   }
   size_t count = 0;
   const upb_StringView *views = rankwire_v1_Response_values(response, &count);
-  size_t *sizes = gpr_zalloc((count + 1) * sizeof *sizes);
+  rw_bytes *segments = gpr_zalloc((count + 1) * sizeof *segments);
   for (size_t i = 0; i < count; i++) {
-    sizes[i] = views[i].size;
+    segments[i] = (rw_bytes){views[i].data, views[i].size};
   }
-  rw_buffer *buffer = rw_buffer_allocate(sizes, count);
-  free(sizes);
+  rw_buffer *buffer = rw_buffer_copy_segments(segments, count);
+  free(segments);
   if (buffer == NULL) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "out of memory for the values");
-  }
-  for (size_t i = 0; i < count; i++) {
-    if (views[i].size > 0) {
-      memcpy(rw_buffer_writable(buffer, i), views[i].data, views[i].size);
-    }
   }
   *values = buffer;
   return RW_OK;

@@ -1,10 +1,12 @@
+/* The worker table, indexed by name and by rank. */
 #include "common/membership/worker_table.h"
 
+#include <grpc/support/string_util.h>
 #include <stdio.h>
 #include <string.h>
-#include <upb/hash/str_table.h>
 
 #include "common/base/error.h"
+#include "common/base/map.h"
 #include "common/base/memory.h"
 #include "common/base/mutex.h"
 #include "common/base/text.h"
@@ -12,7 +14,7 @@
 /* A row without the room for the longest name, since a table may hold a million. */
 typedef struct entry {
   uint64_t incarnation;
-  const char *cause; /* or NULL */
+  char *cause; /* or NULL */
   rw_address address;
   rw_rank rank;
   rw_worker_state state;
@@ -20,9 +22,8 @@ typedef struct entry {
 } entry;
 
 typedef struct rows {
-  upb_Arena *arena; /* holds the entries and `by_name` */
-  upb_strtable by_name;
-  entry **by_rank; /* NULL where a rank has not been added */
+  rw_map by_name;
+  entry **by_rank; /* owns them; NULL where a rank has not been added */
   size_t capacity;
   size_t count;
 } rows;
@@ -40,7 +41,7 @@ static rw_mutex tables_lock = RW_MUTEX(RW_LOCK_WORKER_TABLE);
 
 static void lock(void) { rw_lock(&tables_lock); }
 static void unlock(void) { rw_unlock(&tables_lock); }
-static void survive_forks(void) { (void)pthread_atfork(lock, unlock, unlock); }
+static void lock_across_forks(void) { (void)pthread_atfork(lock, unlock, unlock); }
 
 const char *rw_worker_state_name(rw_worker_state state) {
   static const char *const names[] = {"UNINITED", "RUNNING", "STALLED", "COMPLETED", "LOST"};
@@ -49,27 +50,29 @@ const char *rw_worker_state_name(rw_worker_state state) {
 
 rw_worker_table *rw_worker_table_create(void) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, survive_forks);
-  rw_worker_table *table = RW_NEW(rw_worker_table);
-  table->rows.arena = upb_Arena_New();
-  upb_strtable_init(&table->rows.by_name, 8, table->rows.arena);
-  return table;
+  pthread_once(&once, lock_across_forks);
+  return RW_NEW(rw_worker_table);
 }
 
 void rw_worker_table_destroy(rw_worker_table *table) {
   if (table != NULL) {
-    upb_Arena_Free(table->rows.arena);
+    for (size_t rank = 0; rank < table->rows.capacity; rank++) {
+      free(table->rows.by_rank[rank] == NULL ? NULL : table->rows.by_rank[rank]->cause);
+      free(table->rows.by_rank[rank]);
+    }
+    rw_map_clear(&table->rows.by_name);
     free((void *)table->rows.by_rank);
     free(table);
   }
 }
 
 static entry *by_name(const rows *all, const char *name) {
-  upb_value value;
-  return upb_strtable_lookup(&all->by_name, name, &value) ? upb_value_getptr(value) : NULL;
+  RW_ASSERT_HELD(&tables_lock);
+  return rw_map_get(&all->by_name, RW_TEXT_KEY(name));
 }
 
 static entry *by_rank(const rows *all, rw_rank rank) {
+  RW_ASSERT_HELD(&tables_lock);
   return rank >= 0 && (size_t)rank < all->capacity ? all->by_rank[rank] : NULL;
 }
 
@@ -87,14 +90,11 @@ static void fill_row(const entry *from, rw_worker_row *row) {
   rw_text_copy(row->cause, sizeof row->cause, from->cause);
 }
 
-static void set_state(rows *all, entry *to, const rw_worker_row *row) {
+static void set_state(entry *to, const rw_worker_row *row) {
   to->state = row->info.state;
   to->incarnation = row->incarnation;
-  char *cause = row->cause[0] == '\0' ? NULL : upb_Arena_Malloc(all->arena, RW_CAUSE_SIZE);
-  if (cause != NULL) {
-    rw_text_copy(cause, RW_CAUSE_SIZE, row->cause);
-  }
-  to->cause = cause;
+  free(to->cause);
+  to->cause = row->cause[0] == '\0' ? NULL : gpr_strdup(row->cause);
 }
 
 static bool make_room(rows *all, rw_rank rank) {
@@ -118,29 +118,28 @@ static rw_status insert(rows *all, const rw_worker_row *row, rw_error *error) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "worker \"%s\" has rank %d: use 0 to %d", info->name,
                    info->rank, RW_MAX_WORLD - 1);
   }
-  const entry *twin = by_name(all, info->name);
-  if (twin != NULL) {
+  const entry *duplicate = by_name(all, info->name);
+  if (duplicate != NULL) {
     return rw_fail(error, RW_ALREADY_EXISTS,
                    "ranks %d and %d are both named \"%s\": give each worker its own name",
-                   twin->rank, info->rank, info->name);
+                   duplicate->rank, info->rank, info->name);
   }
-  twin = by_rank(all, info->rank);
-  if (twin != NULL) {
+  duplicate = by_rank(all, info->rank);
+  if (duplicate != NULL) {
     return rw_fail(error, RW_ALREADY_EXISTS,
-                   "\"%s\" and \"%s\" both have rank %d: give each worker its own rank", twin->name,
-                   info->name, info->rank);
+                   "\"%s\" and \"%s\" both have rank %d: give each worker its own rank",
+                   duplicate->name, info->name, info->rank);
   }
   size_t name_size = strlen(info->name);
-  entry *added = upb_Arena_Malloc(all->arena, sizeof(entry) + name_size + 1);
-  if (added == NULL || !make_room(all, info->rank) ||
-      !upb_strtable_insert(&all->by_name, info->name, name_size, upb_value_ptr(added),
-                           all->arena)) {
+  entry *added = make_room(all, info->rank) ? calloc(1, sizeof(entry) + name_size + 1) : NULL;
+  if (added == NULL) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "out of memory for the worker table");
   }
+  rw_map_put(&all->by_name, RW_TEXT_KEY(info->name), added);
   memcpy(added->name, info->name, name_size + 1);
   added->address = rw_worker_address(info);
   added->rank = info->rank;
-  set_state(all, added, row);
+  set_state(added, row);
   all->by_rank[info->rank] = added;
   all->count++;
   return RW_OK;
@@ -250,7 +249,8 @@ size_t rw_worker_table_all(const rw_worker_table *table, rw_worker_info *infos, 
   return count;
 }
 
-static void tell_observer(const rw_worker_table *table, const entry *changed) {
+static void notify_observer(const rw_worker_table *table, const entry *changed) {
+  RW_ASSERT_HELD(&tables_lock);
   if (table->observer != NULL) {
     rw_worker_row row;
     fill_row(changed, &row);
@@ -262,8 +262,8 @@ void rw_worker_table_update(rw_worker_table *table, const rw_worker_row *row) {
   lock();
   entry *found = by_name(&table->rows, row->info.name);
   if (found != NULL && found->state != row->info.state) {
-    set_state(&table->rows, found, row);
-    tell_observer(table, found);
+    set_state(found, row);
+    notify_observer(table, found);
   }
   unlock();
 }
@@ -294,7 +294,7 @@ void rw_worker_table_replace(rw_worker_table *table, rw_worker_table *next, uint
     const entry *now = table->rows.by_rank[rank];
     const entry *then = now == NULL ? NULL : by_name(&before, now->name);
     if (now != NULL && (then == NULL || then->incarnation != now->incarnation)) {
-      tell_observer(table, now);
+      notify_observer(table, now);
     }
   }
   unlock();

@@ -1,3 +1,4 @@
+/* The heartbeat monitor of <rankwire/monitor.h>, which needs no job and no network. */
 #include <rankwire/monitor.h>
 #include <string.h>
 
@@ -10,11 +11,11 @@
 #include "common/membership/worker_table.h"
 #include "common/threads/timers.h"
 
-typedef struct ward {
+typedef struct worker_entry {
   rw_pulse pulse;
   rw_progress progress;
   rw_worker_state state;
-} ward;
+} worker_entry;
 
 typedef struct change {
   STAILQ_ENTRY(change) next;
@@ -27,37 +28,39 @@ struct rw_monitor {
   char progress_name[RW_MAX_NAME + 1];
   rw_time heartbeat_timeout;
   rw_time stall_timeout;
-  /* Two threads, so that a slow callback does not delay a verdict. */
-  rw_timers *watching;
-  rw_timers *telling;
+  /* Two threads, so that a slow callback does not delay the detection of a loss. */
+  rw_timers *ticks;
+  rw_timers *callbacks;
   rw_timer ticker;
-  rw_timer teller;
+  rw_timer notifier;
 
   rw_mutex lock;
   rw_watch watch;
-  STAILQ_HEAD(, change) untold;
-  ward *workers;
+  STAILQ_HEAD(, change) changes; /* for which the callback has yet to run */
+  worker_entry *workers;
 };
 
-static void set_state(rw_monitor *monitor, ward *who, rw_worker_state state) {
+static void set_state(rw_monitor *monitor, worker_entry *who, rw_worker_state state) {
+  RW_ASSERT_HELD(&monitor->lock);
+  RW_ASSERT(!rw_worker_is_gone(who->state));
   if (who->state != state && monitor->options.changed != NULL) {
-    change *news = RW_NEW(change);
-    *news = (change){.rank = (rw_rank)(who - monitor->workers), .state = state};
-    STAILQ_INSERT_TAIL(&monitor->untold, news, next);
-    rw_timer_start(monitor->telling, &monitor->teller, 0);
+    change *event = RW_NEW(change);
+    *event = (change){.rank = (rw_rank)(who - monitor->workers), .state = state};
+    STAILQ_INSERT_TAIL(&monitor->changes, event, next);
+    rw_timer_start(monitor->callbacks, &monitor->notifier, 0);
   }
   who->state = state;
 }
 
-static void tell(rw_timer *teller) {
-  rw_monitor *monitor = RW_CONTAINER(teller, rw_monitor, teller);
+static void notify(rw_timer *notifier) {
+  rw_monitor *monitor = RW_CONTAINER(notifier, rw_monitor, notifier);
   rw_lock(&monitor->lock);
-  while (!STAILQ_EMPTY(&monitor->untold)) {
-    change *news = STAILQ_FIRST(&monitor->untold);
-    STAILQ_REMOVE_HEAD(&monitor->untold, next);
+  for (change *event = NULL; (event = STAILQ_FIRST(&monitor->changes)) != NULL;) {
+    STAILQ_REMOVE_HEAD(&monitor->changes, next);
     rw_unlock(&monitor->lock);
-    monitor->options.changed(news->rank, news->state, monitor->options.context);
-    free(news);
+    RW_ASSERT_NO_LOCKS();
+    monitor->options.changed(event->rank, event->state, monitor->options.context);
+    free(event);
     rw_lock(&monitor->lock);
   }
   rw_unlock(&monitor->lock);
@@ -69,17 +72,17 @@ static void tick(rw_timer *ticker) {
   rw_watch_tick(&monitor->watch, rw_now());
   rw_pulse *silent = NULL;
   while ((silent = rw_watch_take_overdue(&monitor->watch, monitor->heartbeat_timeout)) != NULL) {
-    set_state(monitor, RW_CONTAINER(silent, ward, pulse), RW_LOST);
+    set_state(monitor, RW_CONTAINER(silent, worker_entry, pulse), RW_LOST);
   }
   /* Progress may be all that a worker reports, so a stall cannot wait for its next update. */
   rw_pulse *pulse = monitor->stall_timeout == RW_NEVER ? NULL : TAILQ_FIRST(&monitor->watch.pulses);
   for (; pulse != NULL; pulse = TAILQ_NEXT(pulse, order)) {
-    ward *who = RW_CONTAINER(pulse, ward, pulse);
+    worker_entry *who = RW_CONTAINER(pulse, worker_entry, pulse);
     set_state(monitor, who,
               rw_progress_state(&who->progress, monitor->watch.awake, monitor->stall_timeout));
   }
   rw_unlock(&monitor->lock);
-  rw_timer_start(monitor->watching, ticker, rw_after(monitor->watch.period));
+  rw_timer_start(monitor->ticks, ticker, rw_after(monitor->watch.period));
 }
 
 static rw_status configure(rw_monitor *monitor, const rw_monitor_options *given, rw_error *error) {
@@ -101,18 +104,18 @@ static rw_status configure(rw_monitor *monitor, const rw_monitor_options *given,
   RW_TRY(rw_timeout_resolve(options->stall_timeout, &monitor->stall_timeout, error));
   rw_time period = rw_heartbeat_tick(RW_MIN(monitor->heartbeat_timeout, monitor->stall_timeout));
   rw_watch_init(&monitor->watch, RW_MAX(period, RW_MILLISECOND));
-  monitor->workers = gpr_zalloc((size_t)options->workers * sizeof(ward));
-  RW_TRY(rw_timers_create("rw-monitor", &monitor->telling, error));
-  return rw_timers_create("rw-heartbeat", &monitor->watching, error);
+  monitor->workers = gpr_zalloc((size_t)options->workers * sizeof(worker_entry));
+  RW_TRY(rw_timers_create("rw-monitor", &monitor->callbacks, error));
+  return rw_timers_create("rw-heartbeat", &monitor->ticks, error);
 }
 
 rw_status rw_monitor_create(const rw_monitor_options *options, rw_monitor **monitor,
                             rw_error *error) {
   rw_monitor *created = RW_NEW(rw_monitor);
   rw_mutex_init(&created->lock, RW_LOCK_MONITOR);
-  STAILQ_INIT(&created->untold);
+  STAILQ_INIT(&created->changes);
   created->ticker.fire = tick;
-  created->teller.fire = tell;
+  created->notifier.fire = notify;
   rw_status status = configure(created, options, error);
   if (status != RW_OK) {
     rw_monitor_destroy(created);
@@ -127,12 +130,11 @@ void rw_monitor_destroy(rw_monitor *monitor) {
   if (monitor == NULL) {
     return;
   }
-  rw_timers_destroy(monitor->watching);
-  rw_timers_destroy(monitor->telling);
-  while (!STAILQ_EMPTY(&monitor->untold)) {
-    change *news = STAILQ_FIRST(&monitor->untold);
-    STAILQ_REMOVE_HEAD(&monitor->untold, next);
-    free(news);
+  rw_timers_destroy(monitor->ticks);
+  rw_timers_destroy(monitor->callbacks);
+  for (change *event = NULL; (event = STAILQ_FIRST(&monitor->changes)) != NULL;) {
+    STAILQ_REMOVE_HEAD(&monitor->changes, next);
+    free(event);
   }
   free(monitor->workers);
   free(monitor);
@@ -149,7 +151,7 @@ static rw_status check_rank(const rw_monitor *monitor, rw_rank rank, rw_error *e
 static rw_status update(rw_monitor *monitor, rw_rank rank, const uint64_t *value, bool completed,
                         rw_error *error) {
   RW_TRY(check_rank(monitor, rank, error));
-  ward *who = &monitor->workers[rank];
+  worker_entry *who = &monitor->workers[rank];
   rw_status status = RW_OK;
   rw_lock(&monitor->lock);
   rw_time now = monitor->watch.awake;

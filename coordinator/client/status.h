@@ -1,13 +1,13 @@
-/* Asking a coordinator about its jobs, from outside. */
+/* Asking a coordinator about its jobs, from outside any of them. */
 #pragma once
 
 #include "common/runtime/runtime.h"
 #include "proto/coordinator.upb.h"
 
-/* The job that it is about is the one in the runtime's settings, or else any. */
+/* The job that it concerns is the one in the runtime's settings, or else any. */
 typedef struct rw_inquiry {
   rw_runtime *runtime;
-  const rw_endpoints *coordinators; /* asked in turn, until one leads */
+  const rw_endpoints *coordinators; /* asked one by one, until one leads */
   const char *tenant;               /* NULL for any */
   const char *launch;               /* the same */
 } rw_inquiry;
@@ -16,11 +16,11 @@ typedef struct rw_inquiry {
  * listens. Their results live in `arena`. */
 
 /* RW_NOT_FOUND if no job matches, and RW_INVALID_ARGUMENT if several do. */
-RW_MUST_USE rw_status rw_status_fetch(const rw_inquiry *about, upb_Arena *arena,
+RW_MUST_USE rw_status rw_status_fetch(const rw_inquiry *query, upb_Arena *arena,
                                       const rankwire_v1_JobStatus **status, rw_error *error);
-RW_MUST_USE rw_status rw_status_list(const rw_inquiry *about, upb_Arena *arena,
+RW_MUST_USE rw_status rw_status_list(const rw_inquiry *query, upb_Arena *arena,
                                      const rankwire_v1_JobList **list, rw_error *error);
-RW_MUST_USE rw_status rw_status_remove(const rw_inquiry *about, rw_error *error);
+RW_MUST_USE rw_status rw_status_remove(const rw_inquiry *query, rw_error *error);
 
 /* Whether one of these failed because its coordinator does not lead. */
 bool rw_status_is_standby(const rw_error *failure);
