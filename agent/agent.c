@@ -218,7 +218,7 @@ static void send_leave(rw_agent *agent) {
     rw_request request;
     rw_request_init(&request);
     rankwire_v1_Request_mutable_leave(request.request, request.arena);
-    rw_request_post(&request, agent->control);
+    rw_request_send(&request, agent->control);
     rw_request_wait(&request, rw_after(2 * agent->runtime->patience));
     rw_request_free(&request);
   }

@@ -32,14 +32,14 @@ static rw_status report(rw_agent *agent, const rw_quiescence *work, bool *had_ca
     rankwire_v1_Arrival_set_generation(arrival, work->generation);
   }
   rankwire_v1_Arrival_set_had_calls(arrival, *had_calls);
-  rw_request_post(&request, rw_agent_control(agent));
+  rw_request_send(&request, rw_agent_control(agent));
   /* From a table, this may be the first time that we need rank 0. */
   rw_time join_deadline = rw_after(rw_agent_runtime(agent)->settings.join_timeout);
   if (!rw_request_wait(&request, RW_MIN(join_deadline, deadline)) &&
       (rw_interrupted() || !rw_control_has_joined(rw_agent_control(agent)))) {
     deadline = 0;
   }
-  rw_status status = rw_request_settle(&request, deadline, error);
+  rw_status status = rw_request_finish(&request, deadline, error);
   *had_calls = status == RW_OK && rankwire_v1_Response_flag(request.response);
   rw_request_free(&request);
   return status;

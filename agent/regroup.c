@@ -26,13 +26,13 @@ void rw_wait_log_write(rw_wait_log *wait_log, const char *progress) {
 /* Sends the request, waits for its response, and frees it. */
 static rw_status ask(rw_agent *agent, rw_request *request, rw_time deadline, rw_wait_log *wait_log,
                      rw_error *error) {
-  rw_request_post(request, rw_agent_control(agent));
+  rw_request_send(request, rw_agent_control(agent));
   rw_error progress;
   while (wait_log->next < deadline && !rw_request_wait(request, wait_log->next) &&
          !rw_interrupted() && rw_request_explain(request, &progress)) {
     rw_wait_log_write(wait_log, progress.message);
   }
-  rw_status status = rw_request_settle(request, rw_interrupted() ? 0 : deadline, error);
+  rw_status status = rw_request_finish(request, rw_interrupted() ? 0 : deadline, error);
   rw_request_free(request);
   return status;
 }

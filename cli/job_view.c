@@ -40,7 +40,7 @@ rw_status rw_job_view_open(rw_job_view *view, const rw_options *options, rw_role
 
 static rw_status fetch(const rw_job_view *view, upb_Arena *arena, const rankwire_v1_JobStatus **job,
                        const rankwire_v1_JobList **list, rw_error *error) {
-  rw_inquiry about = {view->runtime, &view->coordinators, view->tenant, view->launch};
+  rw_status_query about = {view->runtime, &view->coordinators, view->tenant, view->launch};
   if (view->listing != RW_LIST_ALWAYS) {
     rw_status status = rw_status_fetch(&about, arena, job, error);
     bool named = view->runtime->settings.job[0] != '\0';

@@ -20,7 +20,8 @@ static rw_status remove_job(const rw_options *options, const char *tenant, const
   RW_TRY(rw_job_view_find(options, &coordinators, &given, error));
   rw_runtime *runtime = NULL;
   RW_TRY(rw_runtime_create(options, RW_ROLE_ADMIN, &runtime, error));
-  rw_status status = rw_status_remove(&(rw_inquiry){runtime, &coordinators, tenant, launch}, error);
+  rw_status status =
+      rw_status_remove(&(rw_status_query){runtime, &coordinators, tenant, launch}, error);
   rw_runtime_destroy(runtime);
   if (status == RW_NOT_FOUND) {
     return rw_fail(error, status,

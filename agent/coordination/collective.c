@@ -31,7 +31,7 @@ void rw_agent_abort_collective(rw_agent *agent, const char *name, const rw_error
   rankwire_v1_CollectiveAbort_set_generation(message, rw_agent_generation(agent));
   rankwire_v1_CollectiveAbort_set_name(message, rw_view(name == NULL ? "" : name));
   rw_error_to_wire(cause, rankwire_v1_CollectiveAbort_mutable_failure(message, arena), arena);
-  rw_request_post(&request, rw_agent_control(agent));
+  rw_request_send(&request, rw_agent_control(agent));
   /* Our next arrival may take the bulk stream, and must not overtake this. */
   rw_request_wait(&request, rw_after(2 * rw_agent_runtime(agent)->patience));
   rw_request_free(&request);
@@ -60,9 +60,9 @@ static rw_status send_arrival(rw_agent *agent, collective call, rw_time span, rw
   rankwire_v1_Arrival *arrival = rw_agent_arrival(agent, &request, call.round, call.name);
   rankwire_v1_Arrival_set_root(arrival, call.root);
   rankwire_v1_Arrival_set_value(arrival, (upb_StringView){value.data, value.size});
-  rw_request_post(&request, rw_agent_control(agent));
+  rw_request_send(&request, rw_agent_control(agent));
   rw_error failure;
-  rw_status status = rw_request_settle(&request, rw_after(span), &failure);
+  rw_status status = rw_request_finish(&request, rw_after(span), &failure);
   /* The request was never sent, or the coordinator rejected it unread, so the other workers have
    * not been told. A failure that they have been told of names a rank. */
   if (status == RW_RESOURCE_EXHAUSTED && failure.rank_count == 0) {

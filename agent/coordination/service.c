@@ -138,8 +138,8 @@ static rw_status await_all_added(rw_service *service, rw_time deadline, rw_error
   rankwire_v1_Arrival *arrival =
       rw_agent_arrival(service->agent, &request, rankwire_v1_Arrival_SERVICE_ADD, service->name);
   rankwire_v1_Arrival_set_generation(arrival, service->generation);
-  rw_request_post(&request, rw_agent_control(service->agent));
-  rw_status status = rw_request_settle(&request, deadline, error);
+  rw_request_send(&request, rw_agent_control(service->agent));
+  rw_status status = rw_request_finish(&request, deadline, error);
   rw_request_free(&request);
   return status;
 }

@@ -91,8 +91,8 @@ static rw_status ask(rw_agent *agent, const operation *op, rw_time span, rw_erro
     upb_StringView value = {op->values[i].data, op->values[i].size};
     rankwire_v1_StoreRequest_add_values(store, value, arena);
   }
-  rw_request_post(&request, rw_agent_control(agent));
-  rw_status status = rw_request_settle(&request, rw_after(span), error);
+  rw_request_send(&request, rw_agent_control(agent));
+  rw_status status = rw_request_finish(&request, rw_after(span), error);
   status = status == RW_OK ? take_answer(&request, op, error) : status;
   rw_request_free(&request);
   return status;

@@ -22,7 +22,7 @@ void rw_request_free(rw_request *pending) {
   }
 }
 
-void rw_request_post(rw_request *pending, rw_control *control) {
+void rw_request_send(rw_request *pending, rw_control *control) {
   RW_ASSERT(pending->control == NULL);
   pending->control = control;
   pending->id = ++control->last_id;
@@ -121,14 +121,14 @@ static bool retract(rw_request *pending) {
   return unsent;
 }
 
-rw_status rw_request_settle(rw_request *pending, rw_time deadline, rw_error *error) {
+rw_status rw_request_finish(rw_request *pending, rw_time deadline, rw_error *error) {
   if (!rw_request_wait(pending, deadline) && !retract(pending)) {
     const rw_runtime *runtime = pending->control->runtime;
     rw_request withdrawal;
     rw_request_init(&withdrawal);
     withdrawal.bulk = pending->bulk; /* so that it cannot overtake the request */
     rankwire_v1_Request_set_withdraw(withdrawal.request, pending->id);
-    rw_request_post(&withdrawal, pending->control);
+    rw_request_send(&withdrawal, pending->control);
     rw_request_free(&withdrawal);
     /* Only the coordinator knows whether it came in time, and an item that it has popped must not
      * be dropped. If it stays silent, the heartbeat timeout ends this wait. */
@@ -145,7 +145,7 @@ bool rw_request_explain(const rw_request *pending, rw_error *answer) {
   rw_request describe;
   rw_request_init(&describe);
   rankwire_v1_Request_set_describe_wait(describe.request, pending->id);
-  rw_request_post(&describe, pending->control);
+  rw_request_send(&describe, pending->control);
   rw_request_wait(&describe, rw_after(RW_SECOND));
   bool waiting = get_outcome(&describe, answer) == RW_DEADLINE_EXCEEDED;
   rw_request_free(&describe);

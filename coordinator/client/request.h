@@ -23,12 +23,12 @@ typedef struct rw_request {
 void rw_request_init(rw_request *pending);
 void rw_request_free(rw_request *pending);
 
-void rw_request_post(rw_request *pending, rw_control *control);
+void rw_request_send(rw_request *pending, rw_control *control);
 /* Returns whether the wait is over, before `deadline`. */
 bool rw_request_wait(rw_request *pending, rw_time deadline);
 /* Waits, and withdraws the request at `deadline`: RW_DEADLINE_EXCEEDED then says what was missing.
  * On success `response` is set. */
-RW_MUST_USE rw_status rw_request_settle(rw_request *pending, rw_time deadline, rw_error *error);
+RW_MUST_USE rw_status rw_request_finish(rw_request *pending, rw_time deadline, rw_error *error);
 
 /* Describes, in `answer`, what a request that was sent is waiting for. False if nothing. */
 bool rw_request_explain(const rw_request *pending, rw_error *answer);

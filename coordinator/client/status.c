@@ -46,7 +46,7 @@ static void on_closed(void *context, rw_status code, const char *details) {
   rw_unlock(&call->lock);
 }
 
-static rw_buffer *encode_request(const rw_inquiry *query) {
+static rw_buffer *encode_request(const rw_status_query *query) {
   upb_Arena *arena = rw_arena_create();
   rankwire_v1_StatusRequest *request = rankwire_v1_StatusRequest_new(arena);
   /* Only a job that the user named: a certificate for many jobs may read whichever is there. */
@@ -56,8 +56,9 @@ static rw_buffer *encode_request(const rw_inquiry *query) {
   return rw_message_encode(request, &rankwire__v1__StatusRequest_msg_init, arena);
 }
 
-static rw_status ask_one(const rw_inquiry *query, const rw_endpoint *coordinator, const char *path,
-                         upb_Arena *arena, upb_StringView *reply, rw_error *error) {
+static rw_status ask_one(const rw_status_query *query, const rw_endpoint *coordinator,
+                         const char *path, upb_Arena *arena, upb_StringView *reply,
+                         rw_error *error) {
   rw_runtime *runtime = query->runtime;
   static const rw_stream_events events = {.received = on_received, .closed = on_closed};
   rw_address address;
@@ -111,7 +112,7 @@ static rw_status ask_one(const rw_inquiry *query, const rw_endpoint *coordinator
       where.text, call.code == RW_CANCELLED ? "timed out" : rw_stream_failure_cause(call.details));
 }
 
-static rw_status ask(const rw_inquiry *query, const char *path, upb_Arena *arena,
+static rw_status ask(const rw_status_query *query, const char *path, upb_Arena *arena,
                      upb_StringView *reply, rw_error *error) {
   const rw_endpoints *all = query->coordinators;
   rw_time deadline = rw_after(all->count > 1 ? takeover_time : 0);
@@ -139,14 +140,14 @@ bool rw_status_is_standby(const rw_error *failure) {
   return failure->code == RW_UNAVAILABLE && strstr(failure->message, RW_STANDING_BY) != NULL;
 }
 
-static rw_status check_parsed(const rw_inquiry *query, const void *parsed, rw_error *error) {
+static rw_status check_parsed(const rw_status_query *query, const void *parsed, rw_error *error) {
   return parsed != NULL ? RW_OK
                         : rw_fail(error, RW_UNAVAILABLE,
                                   "the answer from %s is no coordinator's: check the address",
                                   rw_endpoints_format(query->coordinators).text);
 }
 
-rw_status rw_status_fetch(const rw_inquiry *query, upb_Arena *arena,
+rw_status rw_status_fetch(const rw_status_query *query, upb_Arena *arena,
                           const rankwire_v1_JobStatus **status, rw_error *error) {
   upb_StringView reply = {0};
   RW_TRY(ask(query, RW_PATH_GET_STATUS, arena, &reply, error));
@@ -154,7 +155,7 @@ rw_status rw_status_fetch(const rw_inquiry *query, upb_Arena *arena,
   return check_parsed(query, *status, error);
 }
 
-rw_status rw_status_list(const rw_inquiry *query, upb_Arena *arena,
+rw_status rw_status_list(const rw_status_query *query, upb_Arena *arena,
                          const rankwire_v1_JobList **list, rw_error *error) {
   upb_StringView reply = {0};
   RW_TRY(ask(query, RW_PATH_LIST_JOBS, arena, &reply, error));
@@ -162,7 +163,7 @@ rw_status rw_status_list(const rw_inquiry *query, upb_Arena *arena,
   return check_parsed(query, *list, error);
 }
 
-rw_status rw_status_remove(const rw_inquiry *query, rw_error *error) {
+rw_status rw_status_remove(const rw_status_query *query, rw_error *error) {
   upb_Arena *arena = rw_arena_create();
   upb_StringView reply = {0};
   rw_status status = ask(query, RW_PATH_REMOVE_JOB, arena, &reply, error);
