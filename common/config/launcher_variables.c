@@ -107,7 +107,7 @@ static bool has_started(launcher which, int32_t world_size) {
          size == world_size;
 }
 
-static launcher find_starter(int32_t world_size) {
+static launcher find_job_launcher(int32_t world_size) {
   launcher which = find_launcher();
   /* Without a run id, torchrun's variables are often a script's copies of srun's or mpirun's. */
   bool copied = which == TORCHRUN && rw_value_from_variable(variables[which].job).size == 0;
@@ -149,7 +149,7 @@ rw_status rw_launcher_find_launch(int32_t world_size, bool any_host, rw_launch *
                ? RW_OK
                : rw_value_refuse(given, "use only letters, digits, '.', '_' and '-'", error);
   }
-  launcher which = find_starter(world_size);
+  launcher which = find_job_launcher(world_size);
   uint64_t id = launch_id(which, any_host);
   launch->by_hand = which == NO_LAUNCHER;
   uint64_t master = launch->by_hand ? rw_launch_id_torch_master(any_host) : 0;

@@ -55,7 +55,8 @@ static rw_status check_place(number rank, number size, rw_error *error) {
 }
 
 /* Completes `rank` and `size` from the launcher, and checks them against each other. */
-static rw_status settle(number rank, number size, rw_placement *placement, rw_error *error) {
+static rw_status resolve_rank_and_size(number rank, number size, rw_placement *placement,
+                                       rw_error *error) {
   rw_launcher_place launcher = rw_launcher_find_place();
   /* Half of a launcher's pair completes the user's half, but alone it is a leftover. */
   bool whole = launcher.rank.size > 0 && launcher.world_size.size > 0;
@@ -97,7 +98,7 @@ static rw_status place_in_table(const rw_options *options, rw_placement *placeme
   if (placement->name[0] == '\0') {
     number rank;
     RW_TRY(own_rank(options, &rank, error));
-    RW_TRY(settle(rank, size, placement, error));
+    RW_TRY(resolve_rank_and_size(rank, size, placement, error));
     RW_TRY(rw_worker_table_by_rank(options->workers, placement->rank, &row, error));
   } else if (rw_worker_table_by_name(options->workers, placement->name, &row, NULL) != RW_OK) {
     return rw_fail(error, RW_INVALID_ARGUMENT,
@@ -161,7 +162,7 @@ static rw_status place_by_number(const rw_options *options, rw_placement *placem
   RW_TRY(own_rank(options, &rank, error));
   RW_TRY(own_number("the option world_size", options->world_size, "RANKWIRE_WORLD_SIZE", 1, &size,
                     error));
-  RW_TRY(settle(rank, size, placement, error));
+  RW_TRY(resolve_rank_and_size(rank, size, placement, error));
   if (placement->name[0] == '\0') {
     (void)snprintf(placement->name, sizeof placement->name, "worker%d", placement->rank);
   }

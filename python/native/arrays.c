@@ -105,10 +105,10 @@ static PyObject *compact(const char *first, PyObject *shape, PyObject **strides,
 
 /* Takes `memory`, which may be NULL. */
 static PyObject *out_of_band(PyObject *memory) {
-  return PyObject_CallFunction(py_imports.pickle_buffer, "(N)", memory);
+  return PyObject_CallFunction(py_hooks.pickle_buffer, "(N)", memory);
 }
 
-static PyObject *reduce_array(PyObject *array, PyObject *facts) {
+static PyObject *reduce_array(PyObject *array, PyObject *fields) {
   int has_objects = 0;
   int builtin = 0;
   PyObject *code = NULL;
@@ -117,7 +117,7 @@ static PyObject *reduce_array(PyObject *array, PyObject *facts) {
   PyObject *shape = NULL;
   PyObject *strides = NULL;
   span found;
-  if (!PyArg_ParseTuple(facts, "piOOnOO", &has_objects, &builtin, &code, &dtype, &itemsize, &shape,
+  if (!PyArg_ParseTuple(fields, "piOOnOO", &has_objects, &builtin, &code, &dtype, &itemsize, &shape,
                         &strides) ||
       !measure(shape, strides, 1, itemsize, &found)) {
     return NULL;
@@ -134,15 +134,15 @@ static PyObject *reduce_array(PyObject *array, PyObject *facts) {
                                 : py_memory_new((char *)view.buf + found.start, found.size, array);
   PyBuffer_Release(&view);
   /* A dtype takes longer to pickle than all the rest, so a built-in one goes as its code. */
-  return Py_BuildValue("O(NnOON)", py_imports.rebuild_array, out_of_band(memory),
+  return Py_BuildValue("O(NnOON)", py_hooks.rebuild_array, out_of_band(memory),
                        found.thin ? 0 : -found.start, builtin == 1 ? code : dtype, shape, strides);
 }
 
 PyObject *py_reduce_array(PyObject *module, PyObject *array) {
   (void)module;
-  PyObject *facts = PyObject_CallFunctionObjArgs(py_imports.array_facts, array, NULL);
-  PyObject *reduction = facts == NULL ? NULL : reduce_array(array, facts);
-  Py_XDECREF(facts);
+  PyObject *fields = PyObject_CallFunctionObjArgs(py_hooks.array_fields, array, NULL);
+  PyObject *reduction = fields == NULL ? NULL : reduce_array(array, fields);
+  Py_XDECREF(fields);
   return reduction;
 }
 
@@ -189,7 +189,7 @@ static PyObject *tensor_memory(PyObject *tensor, PyObject *shape, PyObject **str
 }
 
 /* NULL, with or without an exception, for a tensor of any other kind. */
-static PyObject *reduce_dense(PyObject *const *given, PyObject *facts) {
+static PyObject *reduce_dense(PyObject *const *given, PyObject *fields) {
   PyObject *tensor = given[TENSOR];
   PyObject *layout = NULL;
   int on_cpu = 0;
@@ -199,7 +199,7 @@ static PyObject *reduce_dense(PyObject *const *given, PyObject *facts) {
   PyObject *shape = NULL;
   PyObject *requires_grad = NULL;
   PyObject *attributes = NULL;
-  if (!PyArg_ParseTuple(facts, "OppOnOOO", &layout, &on_cpu, &quantized, &dtype, &itemsize, &shape,
+  if (!PyArg_ParseTuple(fields, "OppOnOOO", &layout, &on_cpu, &quantized, &dtype, &itemsize, &shape,
                         &requires_grad, &attributes) ||
       layout != given[STRIDED] || !on_cpu || quantized) {
     return NULL;
@@ -214,11 +214,11 @@ static PyObject *reduce_dense(PyObject *const *given, PyObject *facts) {
   PyObject *reduction =
       memory == NULL
           ? NULL
-          : Py_BuildValue("O(NN(NOO)OO)OOOO", py_imports.rebuild_dense, memory, PyObject_Str(dtype),
+          : Py_BuildValue("O(NN(NOO)OO)OOOO", py_hooks.rebuild_dense, memory, PyObject_Str(dtype),
                           PyTuple_GetSlice(shape, 0, PY_SSIZE_T_MAX), strides, flags,
                           given[IS_PARAMETER], requires_grad,
                           PyDict_Size(attributes) > 0 ? attributes : Py_None, Py_None, Py_None,
-                          py_imports.set_attributes);
+                          py_hooks.set_attributes);
   Py_XDECREF(strides);
   Py_XDECREF(flags);
   return reduction;
@@ -229,14 +229,14 @@ PyObject *py_reduce_tensor(PyObject *module, PyObject *const *arguments, Py_ssiz
   if (!py_check_count(count, TENSOR_ARGUMENTS)) {
     return NULL;
   }
-  PyObject *facts = PyObject_CallFunctionObjArgs(py_imports.tensor_facts, arguments[TENSOR], NULL);
-  PyObject *reduction = facts == NULL ? NULL : reduce_dense(arguments, facts);
-  Py_XDECREF(facts);
+  PyObject *fields = PyObject_CallFunctionObjArgs(py_hooks.tensor_fields, arguments[TENSOR], NULL);
+  PyObject *reduction = fields == NULL ? NULL : reduce_dense(arguments, fields);
+  Py_XDECREF(fields);
   if (reduction != NULL || (PyErr_Occurred() != NULL && !PyErr_ExceptionMatches(PyExc_Exception))) {
     return reduction;
   }
   PyErr_Clear(); /* A nested tensor, for one, has no shape. */
-  return PyObject_CallFunctionObjArgs(py_imports.reduce_other, arguments[TENSOR], NULL);
+  return PyObject_CallFunctionObjArgs(py_hooks.reduce_other, arguments[TENSOR], NULL);
 }
 
 /* The start of PyTorch's c10::StorageImpl. */

@@ -11,7 +11,7 @@ typedef struct outgoing {
   rw_buffer *request;
   double timeout;
   unsigned depth;
-  py_reading reading;
+  py_reply_reader reader;
   PyObject *located; /* these two own the strings above, where the arguments do not */
   PyObject *named;
 } outgoing;
@@ -33,7 +33,7 @@ static bool parse_target(PyObject *to, outgoing *call) {
   if (PyLong_CheckExact(to)) {
     return PyArg_Parse(to, "i", &call->to.rank);
   }
-  call->located = PyObject_CallFunctionObjArgs(py_imports.locate, to, NULL);
+  call->located = PyObject_CallFunctionObjArgs(py_hooks.locate, to, NULL);
   return call->located != NULL &&
          PyArg_ParseTuple(call->located, "zi", &call->to.name, &call->to.rank);
 }
@@ -42,14 +42,14 @@ static bool parse_timeout(PyObject *timeout, outgoing *call) {
   if (timeout == Py_None) {
     return true;
   }
-  PyObject *seconds = PyObject_CallFunctionObjArgs(py_imports.seconds, timeout, NULL);
+  PyObject *seconds = PyObject_CallFunctionObjArgs(py_hooks.seconds, timeout, NULL);
   bool parsed = seconds != NULL && PyArg_Parse(seconds, "d", &call->timeout);
   Py_XDECREF(seconds);
   return parsed;
 }
 
 static rw_buffer *named_request(PyObject *const *given, rw_lifetime lifetime, outgoing *call) {
-  call->named = PyObject_CallFunctionObjArgs(py_imports.by_name, given[FUNCTION], given[ARGS],
+  call->named = PyObject_CallFunctionObjArgs(py_hooks.by_name, given[FUNCTION], given[ARGS],
                                              given[KWARGS], given[RAW], NULL);
   PyObject *segments = NULL;
   PyObject *decode = NULL;
@@ -57,20 +57,20 @@ static rw_buffer *named_request(PyObject *const *given, rw_lifetime lifetime, ou
       !PyArg_ParseTuple(call->named, "sOO", &call->function, &segments, &decode)) {
     return NULL;
   }
-  call->reading.decode = Py_NewRef(decode);
+  call->reader.decode = Py_NewRef(decode);
   return py_borrow(segments, lifetime);
 }
 
 static rw_buffer *pickled_request(PyObject *const *given, rw_lifetime lifetime, outgoing *call) {
   call->function = PY_PICKLE_FUNCTION;
-  py_reading *reading = &call->reading;
-  reading->number = PyLong_FromLongLong(++last_number);
-  if (reading->number == NULL || PySet_Add(awaited, reading->number) != 0) {
+  py_reply_reader *reader = &call->reader;
+  reader->number = PyLong_FromLongLong(++last_number);
+  if (reader->number == NULL || PySet_Add(awaited, reader->number) != 0) {
     return NULL;
   }
   PyObject *request =
-      py_request(given[FUNCTION], given[ARGS], given[KWARGS], reading->number, &reading->label);
-  rw_buffer *buffer = request == NULL ? NULL : py_dump_request(request, lifetime, &reading->pins);
+      py_request(given[FUNCTION], given[ARGS], given[KWARGS], reader->number, &reader->label);
+  rw_buffer *buffer = request == NULL ? NULL : py_dump_request(request, lifetime, &reader->pins);
   Py_XDECREF(request);
   return buffer;
 }
@@ -93,30 +93,30 @@ static bool prepare(PyObject *const *given, Py_ssize_t count, rw_lifetime lifeti
 
 static void clear(outgoing *call) {
   rw_buffer_unref(call->request);
-  py_reading_clear(&call->reading);
+  py_reply_reader_clear(&call->reader);
   Py_XDECREF(call->located);
   Py_XDECREF(call->named);
   py_release_pins();
 }
 
-void py_reading_clear(py_reading *reading) {
-  Py_CLEAR(reading->decode);
-  Py_CLEAR(reading->label);
-  if (reading->number != NULL) {
-    PySet_Discard(awaited, reading->number);
-    Py_CLEAR(reading->number);
+void py_reply_reader_clear(py_reply_reader *reader) {
+  Py_CLEAR(reader->decode);
+  Py_CLEAR(reader->label);
+  if (reader->number != NULL) {
+    PySet_Discard(awaited, reader->number);
+    Py_CLEAR(reader->number);
   }
-  Py_CLEAR(reading->pins);
+  Py_CLEAR(reader->pins);
 }
 
-PyObject *py_read_reply(const py_reading *reading, rw_buffer *reply, const rw_error *error) {
+PyObject *py_read_reply(const py_reply_reader *reader, rw_buffer *reply, const rw_error *error) {
   if (error != NULL) {
-    return py_raise_about(error, reading->label);
+    return py_raise_about(error, reader->label);
   }
-  if (reading->decode == NULL) {
+  if (reader->decode == NULL) {
     return py_load_result(reply);
   }
-  return PyObject_CallFunction(reading->decode, "(N)", py_segments(reply));
+  return PyObject_CallFunction(reader->decode, "(N)", py_segments(reply));
 }
 
 PyObject *py_agent_call(py_agent *self, PyObject *const *arguments, Py_ssize_t count) {
@@ -130,7 +130,7 @@ PyObject *py_agent_call(py_agent *self, PyObject *const *arguments, Py_ssize_t c
                                       call.request, call.timeout, &reply, &wait.error);
     rw_nesting_swap(outer);
     if (py_wait_end(&wait, RW_OK)) {
-      result = py_read_reply(&call.reading, reply, status == RW_OK ? NULL : &wait.error);
+      result = py_read_reply(&call.reader, reply, status == RW_OK ? NULL : &wait.error);
     }
     rw_buffer_unref(reply);
   }
@@ -154,9 +154,9 @@ PyObject *py_agent_start_call(py_agent *self, PyObject *const *arguments, Py_ssi
     if (!py_wait_end(&wait, RW_OK)) {
       rw_future_release(future);
     } else if (status != RW_OK) {
-      py_raise_about(&wait.error, call.reading.label);
+      py_raise_about(&wait.error, call.reader.label);
     } else {
-      started = py_future_new(future, &call.reading);
+      started = py_future_new(future, &call.reader);
     }
   }
   clear(&call);

@@ -10,7 +10,7 @@
 typedef struct pending {
   PyObject ob_base;
   rw_future *future;
-  py_reading reading;
+  py_reply_reader reader;
   PyObject *result; /* NULL unless it was read before the future was watched */
   int waiters;      /* threads that use `future` without the GIL */
   bool claimed;     /* a thread has begun to read the reply */
@@ -32,19 +32,19 @@ static bool notify(pending *self) {
   return self->notified;
 }
 
-PyObject *py_future_new(rw_future *future, py_reading *reading) {
-  pending *self = (pending *)PyType_GenericAlloc((PyTypeObject *)py_imports.future, 0);
+PyObject *py_future_new(rw_future *future, py_reply_reader *reader) {
+  pending *self = (pending *)PyType_GenericAlloc((PyTypeObject *)py_hooks.future, 0);
   if (self == NULL) {
     rw_future_release(future);
     return NULL;
   }
   LIST_INSERT_HEAD(&unclaimed, self, link);
   self->future = future;
-  self->reading = *reading;
-  *reading = (py_reading){0};
+  self->reader = *reader;
+  *reader = (py_reply_reader){0};
   /* The pins must last as long as the call, whether the future is dropped or never read. */
-  if (self->reading.pins != NULL && !notify(self)) {
-    Py_CLEAR(self->reading.pins);
+  if (self->reader.pins != NULL && !notify(self)) {
+    Py_CLEAR(self->reader.pins);
   }
   return (PyObject *)self;
 }
@@ -67,7 +67,7 @@ static void pending_free(pending *self) {
     LIST_REMOVE(self, link);
   }
   rw_future_release(self->future);
-  py_reading_clear(&self->reading);
+  py_reply_reader_clear(&self->reader);
   pending_clear(self);
   PyObject_GC_Del(self);
   Py_DECREF((PyObject *)type);
@@ -91,7 +91,7 @@ static void drop_reply(pending *self) {
 }
 
 /* Reads the reply of a call that has completed, unless another thread has begun to. */
-static bool settle(pending *self) {
+static bool read_reply(pending *self) {
   if (self->claimed) {
     return true;
   }
@@ -102,9 +102,9 @@ static bool settle(pending *self) {
   rw_error error;
   rw_status status = rw_future_result(self->future, &reply, &error);
   drop_reply(self);
-  PyObject *result = py_read_reply(&self->reading, reply, status == RW_OK ? NULL : &error);
+  PyObject *result = py_read_reply(&self->reader, reply, status == RW_OK ? NULL : &error);
   rw_buffer_unref(reply);
-  py_reading_clear(&self->reading);
+  py_reply_reader_clear(&self->reader);
   if (result != NULL && !self->watched) {
     self->result = result;
     return true;
@@ -119,7 +119,7 @@ static void on_reply(rw_buffer *reply, const rw_error *error, void *context) {
   (void)error;
   PyGILState_STATE state;
   if (py_enter(&state)) {
-    if (!settle(context)) {
+    if (!read_reply(context)) {
       PyErr_WriteUnraisable(context);
     }
     Py_DECREF((PyObject *)context);
@@ -133,7 +133,7 @@ static bool has_completed(const pending *self) {
 
 static bool is_among(const pending *self, PyObject *numbers) {
   return numbers == Py_None ||
-         (self->reading.number != NULL && PySet_Contains(numbers, self->reading.number) == 1);
+         (self->reader.number != NULL && PySet_Contains(numbers, self->reader.number) == 1);
 }
 
 PyObject *py_read_replies(PyObject *module, PyObject *arguments) {
@@ -144,22 +144,22 @@ PyObject *py_read_replies(PyObject *module, PyObject *arguments) {
   }
   /* Reading one runs code that may change the list. */
   PyObject *completed = PyList_New(0);
-  bool well = completed != NULL;
-  for (pending *each = LIST_FIRST(&unclaimed); well && each != NULL; each = LIST_NEXT(each, link)) {
+  bool ok = completed != NULL;
+  for (pending *each = LIST_FIRST(&unclaimed); ok && each != NULL; each = LIST_NEXT(each, link)) {
     bool wanted = Py_REFCNT((PyObject *)each) > 0 && is_among(each, numbers) && has_completed(each);
-    well = !wanted || PyList_Append(completed, (PyObject *)each) == 0;
+    ok = !wanted || PyList_Append(completed, (PyObject *)each) == 0;
   }
-  for (Py_ssize_t i = 0; well && i < PyList_Size(completed); i++) {
-    well = settle((pending *)PyList_GetItem(completed, i));
+  for (Py_ssize_t i = 0; ok && i < PyList_Size(completed); i++) {
+    ok = read_reply((pending *)PyList_GetItem(completed, i));
   }
   Py_XDECREF(completed);
-  return well ? Py_NewRef(Py_None) : NULL;
+  return ok ? Py_NewRef(Py_None) : NULL;
 }
 
 /* Waits in the library, where a handler gives up its slot meanwhile. */
 static bool complete(pending *self, PyObject *timeout) {
   if (has_completed(self)) {
-    return settle(self);
+    return read_reply(self);
   }
   double seconds = RW_NO_TIMEOUT;
   py_wait wait;
@@ -176,7 +176,7 @@ static bool complete(pending *self, PyObject *timeout) {
   bool completed = py_wait_end(&wait, status);
   self->waiters--;
   drop_reply(self);
-  return completed && settle(self);
+  return completed && read_reply(self);
 }
 
 static PyObject *pending_result(pending *self, PyObject *arguments, PyObject *keywords) {
@@ -191,7 +191,7 @@ static PyObject *pending_result(pending *self, PyObject *arguments, PyObject *ke
   }
   /* Another thread may still be reading the reply, and need a slot of ours for that. */
   rw_pool_step_aside();
-  PyObject *result = PyObject_CallMethod(py_imports.base_future, "result", "(O)", self);
+  PyObject *result = PyObject_CallMethod(py_hooks.base_future, "result", "(O)", self);
   rw_pool_step_back();
   return result;
 }
@@ -199,7 +199,7 @@ static PyObject *pending_result(pending *self, PyObject *arguments, PyObject *ke
 static PyObject *pending_done(pending *self, PyObject *unused) {
   (void)unused;
   return self->watched || (self->claimed && self->result == NULL)
-             ? PyObject_CallMethod(py_imports.base_future, "done", "(O)", self)
+             ? PyObject_CallMethod(py_hooks.base_future, "done", "(O)", self)
              : PyBool_FromLong(has_completed(self));
 }
 
@@ -213,7 +213,7 @@ static PyObject *pending_watch(pending *self, PyObject *unused) {
   if (!has_completed(self) && notify(self)) {
     Py_RETURN_NONE;
   }
-  bool published = self->result != NULL ? publish(self, self->result) : settle(self);
+  bool published = self->result != NULL ? publish(self, self->result) : read_reply(self);
   return published ? Py_NewRef(Py_None) : NULL;
 }
 

@@ -7,7 +7,7 @@
 #include "common/threads/pool.h"
 #include "python/native/native.h"
 
-static atomic_bool retired;
+static atomic_bool callbacks_stopped;
 static atomic_int entering;
 
 static _Thread_local bool has_thread_state;
@@ -40,14 +40,14 @@ static void drop_thread_state(void) {
 
 bool py_enter(PyGILState_STATE *state) {
   if (rw_pool_keep(NULL)) {
-    if (!retired) {
+    if (!callbacks_stopped) {
       *state = PyGILState_UNLOCKED;
       return true;
     }
     release_gil();
   }
   entering++;
-  bool open = !retired;
+  bool open = !callbacks_stopped;
   if (open) {
     *state = PyGILState_Ensure();
   }
@@ -78,10 +78,10 @@ void py_leave_task(PyGILState_STATE state) {
 
 /* A thread that asks a finalized interpreter for the GIL crashes. One that already has a thread
  * state is stopped, as a daemon thread is. */
-PyObject *py_retire(PyObject *module, PyObject *unused) {
+PyObject *py_stop_callbacks(PyObject *module, PyObject *unused) {
   (void)module;
   (void)unused;
-  retired = true;
+  callbacks_stopped = true;
   PyThreadState *thread = PyEval_SaveThread();
   while (entering > 0 && !rw_is_forked_child()) {
     usleep(100);
@@ -90,7 +90,7 @@ PyObject *py_retire(PyObject *module, PyObject *unused) {
   Py_RETURN_NONE;
 }
 
-PyObject *py_aside(PyObject *module, PyObject *wait) {
+PyObject *py_run_blocking(PyObject *module, PyObject *wait) {
   (void)module;
   rw_pool_step_aside();
   PyObject *result = PyObject_CallNoArgs(wait);
@@ -100,7 +100,7 @@ PyObject *py_aside(PyObject *module, PyObject *wait) {
 
 static bool should_end(rw_interrupt *interrupt) {
   py_wait *wait = (py_wait *)interrupt;
-  if (wait->hears_signals) {
+  if (wait->checks_signals) {
     PyEval_RestoreThread(wait->thread);
     py_release_pins();
     wait->raised = PyErr_CheckSignals() != 0;
@@ -115,8 +115,8 @@ static void begin(py_wait *wait, py_agent *agent, const atomic_bool *stop) {
   wait->raised = false;
   /* Only the main thread runs signal handlers. Another must not ask for the GIL in the middle of a
    * wait, since an exiting interpreter would stop it there. */
-  wait->hears_signals = is_main_thread();
-  if (wait->hears_signals || stop != NULL) {
+  wait->checks_signals = is_main_thread();
+  if (wait->checks_signals || stop != NULL) {
     rw_interrupt_push(&wait->interrupt, should_end);
   }
   wait->thread = NULL;
@@ -166,7 +166,7 @@ bool py_wait_end(py_wait *wait, rw_status status) {
   if (wait->agent != NULL) {
     wait->agent->waits--;
   }
-  if ((wait->hears_signals || wait->stop != NULL) && rw_interrupt_pop(&wait->interrupt) &&
+  if ((wait->checks_signals || wait->stop != NULL) && rw_interrupt_pop(&wait->interrupt) &&
       wait->raised) {
     return false;
   }

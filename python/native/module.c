@@ -4,7 +4,7 @@
 
 static PyObject *error_from_status;
 
-struct py_imports py_imports;
+struct py_hooks py_hooks;
 struct py_names py_names;
 
 #define INTERN(name) ((py_names.name = PyUnicode_InternFromString(#name)) != NULL)
@@ -30,37 +30,37 @@ bool py_find_imports(void) {
     const char *name;
     PyObject **found;
   } wanted[] = {
-      {"concurrent.futures", "Future", &py_imports.base_future},
-      {"contextvars", "Context", &py_imports.context},
-      {"io", "BytesIO", &py_imports.bytes_io},
-      {"pickle", "PickleBuffer", &py_imports.pickle_buffer},
-      {"pickle", "dumps", &py_imports.plain_dumps},
-      {"pickle", "loads", &py_imports.plain_loads},
-      {"rankwire._calls", "by_name", &py_imports.by_name},
-      {"rankwire._future", "Future", &py_imports.future},
-      {"rankwire._lending", "BEGIN", &py_imports.lent_begin},
-      {"rankwire._lending", "END", &py_imports.lent_end},
-      {"rankwire._ref_envelopes", "pack", &py_imports.pack},
-      {"rankwire._pickling", "Carried", &py_imports.carried},
-      {"rankwire._pickling", "Pickler", &py_imports.pickler},
-      {"rankwire._pickling", "carry", &py_imports.carry},
-      {"rankwire._pickling", "dump_with_code", &py_imports.dump_with_code},
-      {"rankwire._pickling", "loads", &py_imports.loads},
-      {"rankwire._pickling", "nest", &py_imports.nest},
-      {"rankwire._pickling", "raise_failure", &py_imports.raise_failure},
-      {"rankwire._pickling", "unreadable", &py_imports.unreadable},
-      {"rankwire._serving", "run_in_context", &py_imports.run_in_context},
-      {"rankwire._serving", "running_call", &py_imports.running_call},
-      {"rankwire._session", "seconds", &py_imports.seconds},
-      {"rankwire._tensors", "array_facts", &py_imports.array_facts},
-      {"rankwire._tensors", "own_memory", &py_imports.own_memory},
-      {"rankwire._tensors", "rebuild_array", &py_imports.rebuild_array},
-      {"rankwire._tensors", "reducer_for", &py_imports.reducer_for},
-      {"rankwire._torch_tensors", "rebuild_dense", &py_imports.rebuild_dense},
-      {"rankwire._torch_tensors", "reduce_other", &py_imports.reduce_other},
-      {"rankwire._torch_tensors", "set_attributes", &py_imports.set_attributes},
-      {"rankwire._torch_tensors", "tensor_facts", &py_imports.tensor_facts},
-      {"rankwire._workers", "locate", &py_imports.locate},
+      {"concurrent.futures", "Future", &py_hooks.base_future},
+      {"contextvars", "Context", &py_hooks.context},
+      {"io", "BytesIO", &py_hooks.bytes_io},
+      {"pickle", "PickleBuffer", &py_hooks.pickle_buffer},
+      {"pickle", "dumps", &py_hooks.plain_dumps},
+      {"pickle", "loads", &py_hooks.plain_loads},
+      {"rankwire._calls", "by_name", &py_hooks.by_name},
+      {"rankwire._future", "Future", &py_hooks.future},
+      {"rankwire._lending", "BEGIN", &py_hooks.lent_begin},
+      {"rankwire._lending", "END", &py_hooks.lent_end},
+      {"rankwire._ref_envelopes", "pack", &py_hooks.pack},
+      {"rankwire._pickling", "Reference", &py_hooks.reference_type},
+      {"rankwire._pickling", "Pickler", &py_hooks.pickler},
+      {"rankwire._pickling", "add_reference", &py_hooks.add_reference},
+      {"rankwire._pickling", "dump_with_code", &py_hooks.dump_with_code},
+      {"rankwire._pickling", "loads", &py_hooks.loads},
+      {"rankwire._pickling", "nest", &py_hooks.nest},
+      {"rankwire._pickling", "raise_failure", &py_hooks.raise_failure},
+      {"rankwire._pickling", "raise_unpickling_error", &py_hooks.raise_unpickling_error},
+      {"rankwire._serving", "run_in_context", &py_hooks.run_in_context},
+      {"rankwire._serving", "running_call", &py_hooks.running_call},
+      {"rankwire._session", "seconds", &py_hooks.seconds},
+      {"rankwire._tensors", "array_fields", &py_hooks.array_fields},
+      {"rankwire._tensors", "own_memory", &py_hooks.own_memory},
+      {"rankwire._tensors", "rebuild_array", &py_hooks.rebuild_array},
+      {"rankwire._tensors", "reducer_for", &py_hooks.reducer_for},
+      {"rankwire._torch_tensors", "rebuild_dense", &py_hooks.rebuild_dense},
+      {"rankwire._torch_tensors", "reduce_other", &py_hooks.reduce_other},
+      {"rankwire._torch_tensors", "set_attributes", &py_hooks.set_attributes},
+      {"rankwire._torch_tensors", "tensor_fields", &py_hooks.tensor_fields},
+      {"rankwire._workers", "locate", &py_hooks.locate},
   };
   for (size_t i = 0; i < RW_COUNT(wanted); i++) {
     if (!import(wanted[i].module, wanted[i].name, wanted[i].found)) {
@@ -151,8 +151,8 @@ static PyMethodDef functions[] = {
     {"cuda_upload", py_cuda_upload, METH_VARARGS, NULL},
     {"cuda_upload_stream", py_cuda_upload_stream, METH_VARARGS, NULL},
     {"read_replies", py_read_replies, METH_VARARGS, NULL},
-    {"retire", py_retire, METH_NOARGS, NULL},
-    {"aside", py_aside, METH_O, NULL},
+    {"stop_callbacks", py_stop_callbacks, METH_NOARGS, NULL},
+    {"run_blocking", py_run_blocking, METH_O, NULL},
     {"warn", warn, METH_O, NULL},
     {0},
 };

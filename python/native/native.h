@@ -32,14 +32,15 @@ enum { PY_SMALL_PAYLOAD = 64 * 1024 };
 
 /* What calls use of Python's code. Much of that imports this module, so the first agent finds it.
  */
-extern struct py_imports {
-  PyObject *plain_dumps, *plain_loads, *pack, *loads, *unreadable, *raise_failure;
-  PyObject *bytes_io, *pickle_buffer, *pickler, *dump_with_code, *nest, *carried, *carry;
-  PyObject *reducer_for, *lent_begin, *lent_end, *array_facts, *rebuild_array;
-  PyObject *tensor_facts, *rebuild_dense, *reduce_other, *set_attributes;
+extern struct py_hooks {
+  PyObject *plain_dumps, *plain_loads, *pack, *loads, *raise_unpickling_error, *raise_failure;
+  PyObject *bytes_io, *pickle_buffer, *pickler, *dump_with_code, *nest, *reference_type,
+      *add_reference;
+  PyObject *reducer_for, *lent_begin, *lent_end, *array_fields, *rebuild_array;
+  PyObject *tensor_fields, *rebuild_dense, *reduce_other, *set_attributes;
   PyObject *own_memory, *context, *run_in_context, *running_call;
   PyObject *locate, *seconds, *by_name, *future, *base_future;
-} py_imports;
+} py_hooks;
 bool py_find_imports(void);
 
 /* Attribute names. Only an interned string is found in a type's cache. */
@@ -73,8 +74,8 @@ bool py_enter(PyGILState_STATE *state);
 void py_leave(PyGILState_STATE state);
 /* The same at the end of a pool's task, which leaves the GIL to the next on this thread. */
 void py_leave_task(PyGILState_STATE state);
-PyObject *py_retire(PyObject *module, PyObject *unused);
-PyObject *py_aside(PyObject *module, PyObject *wait);
+PyObject *py_stop_callbacks(PyObject *module, PyObject *unused);
+PyObject *py_run_blocking(PyObject *module, PyObject *wait);
 
 typedef struct py_agent py_agent;
 
@@ -84,7 +85,7 @@ typedef struct py_wait {
   PyThreadState *thread; /* NULL while it has the GIL */
   py_agent *agent;
   const atomic_bool *stop;
-  bool hears_signals;
+  bool checks_signals;
   bool raised;
   rw_error error;
 } py_wait;
@@ -179,25 +180,25 @@ PyObject *py_load_result(rw_buffer *reply);
 /* calls.c */
 
 /* How to read a call's reply. */
-typedef struct py_reading {
+typedef struct py_reply_reader {
   PyObject *decode; /* takes its segments; NULL for a pickle */
   PyObject *label;  /* NULL unless it is a pickle */
   PyObject *number; /* likewise. It is in AWAITED until this is cleared */
   PyObject *pins;   /* the remote references in the request, or NULL */
-} py_reading;
+} py_reply_reader;
 
 bool py_calls_init(PyObject *module);
-void py_reading_clear(py_reading *reading);
+void py_reply_reader_clear(py_reply_reader *reader);
 /* `error` is NULL if there is a reply. */
-PyObject *py_read_reply(const py_reading *reading, rw_buffer *reply, const rw_error *error);
+PyObject *py_read_reply(const py_reply_reader *reader, rw_buffer *reply, const rw_error *error);
 PyObject *py_agent_call(py_agent *self, PyObject *const *arguments, Py_ssize_t count);
 PyObject *py_agent_start_call(py_agent *self, PyObject *const *arguments, Py_ssize_t count);
 
 /* future.c */
 
 bool py_future_init(PyObject *module);
-/* A `rankwire.Future`. It takes `future`, and the contents of `reading`. */
-PyObject *py_future_new(rw_future *future, py_reading *reading);
+/* A `rankwire.Future`. It takes `future`, and the contents of `reader`. */
+PyObject *py_future_new(rw_future *future, py_reply_reader *reader);
 PyObject *py_read_replies(PyObject *module, PyObject *arguments);
 
 /* serving.c */

@@ -9,8 +9,8 @@
 /* How many objects are looked at. It also ends a cycle. */
 enum { PLAIN_OBJECTS = 256 };
 
-static const char request_noun[] = "the function or its arguments";
-static const char result_noun[] = "the result";
+static const char request_phrase[] = "the function or its arguments";
+static const char result_phrase[] = "the result";
 
 static PyObject *protocol;
 static PyObject *module_key;
@@ -46,35 +46,37 @@ static bool has_other_referrers(PyObject *value, PyObject *arguments) {
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): the budget bounds it.
-static bool passes(PyObject *value, walk *state) {
+static bool walk_value(PyObject *value, walk *state) {
   if (--state->budget < 0) {
     return false;
   }
   if (is_scalar(value)) {
     return true;
   }
-  bool well = state->others == NULL || !has_other_referrers(value, state->arguments);
+  bool ok = state->others == NULL || !has_other_referrers(value, state->arguments);
   if (PyTuple_CheckExact(value)) {
-    for (Py_ssize_t i = 0; well && i < Py_SIZE(value); i++) {
-      well = passes(PyTuple_GetItem(value, i), state);
+    for (Py_ssize_t i = 0; ok && i < Py_SIZE(value); i++) {
+      ok = walk_value(PyTuple_GetItem(value, i), state);
     }
   } else if (PyList_CheckExact(value)) {
-    for (Py_ssize_t i = 0; well && i < Py_SIZE(value); i++) {
-      well = passes(PyList_GetItem(value, i), state);
+    for (Py_ssize_t i = 0; ok && i < Py_SIZE(value); i++) {
+      ok = walk_value(PyList_GetItem(value, i), state);
     }
   } else if (PyDict_CheckExact(value)) {
     PyObject *key = NULL;
     PyObject *item = NULL;
-    for (Py_ssize_t at = 0; well && PyDict_Next(value, &at, &key, &item);) {
-      well = passes(key, state) && passes(item, state);
+    for (Py_ssize_t at = 0; ok && PyDict_Next(value, &at, &key, &item);) {
+      ok = walk_value(key, state) && walk_value(item, state);
     }
   } else {
-    well = well && state->others != NULL && PyList_Append(state->others, value) == 0;
+    ok = ok && state->others != NULL && PyList_Append(state->others, value) == 0;
   }
-  return well;
+  return ok;
 }
 
-static bool is_plain(PyObject *value) { return passes(value, &(walk){.budget = PLAIN_OBJECTS}); }
+static bool is_plain(PyObject *value) {
+  return walk_value(value, &(walk){.budget = PLAIN_OBJECTS});
+}
 
 /* Whether no other code can reach the memory of a result, as that of one which its function has
  * just computed. It then needs no copy. */
@@ -83,8 +85,8 @@ static bool is_private(PyObject *outcome, PyObject *arguments) {
     return false;
   }
   walk state = {PLAIN_OBJECTS, PyList_New(0), arguments};
-  PyObject *answer = state.others != NULL && passes(outcome, &state)
-                         ? PyObject_CallFunctionObjArgs(py_imports.own_memory, state.others, NULL)
+  PyObject *answer = state.others != NULL && walk_value(outcome, &state)
+                         ? PyObject_CallFunctionObjArgs(py_hooks.own_memory, state.others, NULL)
                          : NULL;
   bool only_ours = answer == Py_True;
   Py_XDECREF(answer);
@@ -93,14 +95,14 @@ static bool is_private(PyObject *outcome, PyObject *arguments) {
   return only_ours;
 }
 
-/* A pickler's reducer_override. `carried` is the list for remote references, or None. */
-static PyObject *reduce(PyObject *carried, PyObject *value) {
-  if (carried != Py_None && PyObject_TypeCheck(value, (PyTypeObject *)py_imports.carried)) {
-    return PyObject_CallFunctionObjArgs(py_imports.carry, value, carried, NULL);
+/* A pickler's reducer_override. `references` is the list for remote references, or None. */
+static PyObject *reduce(PyObject *references, PyObject *value) {
+  if (references != Py_None && PyObject_TypeCheck(value, (PyTypeObject *)py_hooks.reference_type)) {
+    return PyObject_CallFunctionObjArgs(py_hooks.add_reference, value, references, NULL);
   }
   PyObject *kind = PyWeakref_NewRef((PyObject *)Py_TYPE(value), NULL);
   PyObject *reducer =
-      kind == NULL ? NULL : PyObject_CallFunctionObjArgs(py_imports.reducer_for, kind, NULL);
+      kind == NULL ? NULL : PyObject_CallFunctionObjArgs(py_hooks.reducer_for, kind, NULL);
   PyObject *reduction = NULL;
   if (reducer != NULL) {
     reduction = reducer == Py_None ? Py_NewRef(Py_NotImplemented)
@@ -113,10 +115,10 @@ static PyObject *reduce(PyObject *carried, PyObject *value) {
 
 /* Returns the pickle, and appends its out-of-band buffers to `buffers`. */
 static PyObject *run_pickler(PyObject *value, PyObject *reducer, PyObject *buffers) {
-  PyObject *stream = PyObject_CallNoArgs(py_imports.bytes_io);
+  PyObject *stream = PyObject_CallNoArgs(py_hooks.bytes_io);
   PyObject *pickler =
       stream == NULL ? NULL
-                     : PyObject_CallFunction(py_imports.pickler, "OOON", stream, protocol, Py_True,
+                     : PyObject_CallFunction(py_hooks.pickler, "OOON", stream, protocol, Py_True,
                                              PyObject_GetAttr(buffers, py_names.append));
   PyObject *dumped =
       pickler == NULL || PyObject_SetAttr(pickler, py_names.reducer_override, reducer) != 0
@@ -129,19 +131,18 @@ static PyObject *run_pickler(PyObject *value, PyObject *reducer, PyObject *buffe
   return pickle;
 }
 
-static PyObject *pickle_value(PyObject *value, const char *noun, PyObject *carried,
+static PyObject *pickle_value(PyObject *value, const char *what, PyObject *references,
                               PyObject *buffers) {
   static PyMethodDef reducer_override = METHOD("reducer_override", reduce, METH_O);
-  PyObject *reducer = PyCFunction_NewEx(&reducer_override, carried, NULL);
+  PyObject *reducer = PyCFunction_NewEx(&reducer_override, references, NULL);
   PyObject *pickle = reducer == NULL ? NULL : run_pickler(value, reducer, buffers);
   if (reducer != NULL && pickle == NULL && PyErr_ExceptionMatches(PyExc_Exception)) {
     PyErr_Clear();
     PyList_SetSlice(buffers, 0, PY_SSIZE_T_MAX, NULL);
-    if (carried != Py_None) {
-      PyList_SetSlice(carried, 0, PY_SSIZE_T_MAX, NULL);
+    if (references != Py_None) {
+      PyList_SetSlice(references, 0, PY_SSIZE_T_MAX, NULL);
     }
-    pickle =
-        PyObject_CallFunction(py_imports.dump_with_code, "OsOO", value, noun, reducer, buffers);
+    pickle = PyObject_CallFunction(py_hooks.dump_with_code, "OsOO", value, what, reducer, buffers);
   }
   Py_XDECREF(reducer);
   return pickle;
@@ -150,12 +151,12 @@ static PyObject *pickle_value(PyObject *value, const char *noun, PyObject *carri
 PyObject *py_dump(PyObject *module, PyObject *arguments) {
   (void)module;
   PyObject *value = NULL;
-  const char *noun = NULL;
-  if (!PyArg_ParseTuple(arguments, "Os", &value, &noun) || !py_find_imports()) {
+  const char *what = NULL;
+  if (!PyArg_ParseTuple(arguments, "Os", &value, &what) || !py_find_imports()) {
     return NULL;
   }
   PyObject *buffers = PyList_New(0);
-  PyObject *pickle = buffers == NULL ? NULL : pickle_value(value, noun, Py_None, buffers);
+  PyObject *pickle = buffers == NULL ? NULL : pickle_value(value, what, Py_None, buffers);
   PyObject *segments = pickle == NULL ? NULL : py_message_segments(pickle, buffers, NULL);
   Py_XDECREF(pickle);
   Py_XDECREF(buffers);
@@ -164,40 +165,40 @@ PyObject *py_dump(PyObject *module, PyObject *arguments) {
 
 /* A request has `pins`, and a reply has the `call` that it answers. `lent` is as for
  * py_message_segments. */
-static PyObject *dump_segments(PyObject *value, const char *noun, PyObject *call, PyObject **pins,
+static PyObject *dump_segments(PyObject *value, const char *what, PyObject *call, PyObject **pins,
                                bool *lent) {
-  PyObject *carried = PyList_New(0);
-  PyObject *buffers = carried == NULL ? NULL : PyList_New(0);
-  PyObject *pickle = buffers == NULL ? NULL : pickle_value(value, noun, carried, buffers);
-  if (pickle != NULL && PyList_Size(carried) > 0) {
-    pickle = PyObject_CallFunction(py_imports.pack, "NOOsO", pickle, buffers, carried, noun, call);
+  PyObject *references = PyList_New(0);
+  PyObject *buffers = references == NULL ? NULL : PyList_New(0);
+  PyObject *pickle = buffers == NULL ? NULL : pickle_value(value, what, references, buffers);
+  if (pickle != NULL && PyList_Size(references) > 0) {
+    pickle = PyObject_CallFunction(py_hooks.pack, "NOOsO", pickle, buffers, references, what, call);
     if (pins != NULL) {
-      *pins = Py_NewRef(carried);
+      *pins = Py_NewRef(references);
     }
   }
   PyObject *segments = pickle == NULL ? NULL : py_message_segments(pickle, buffers, lent);
   if (segments != NULL && PyList_Size(segments) > RW_MAX_SEGMENTS) {
-    segments = PyObject_CallFunction(py_imports.nest, "Ni", segments, RW_MAX_SEGMENTS);
+    segments = PyObject_CallFunction(py_hooks.nest, "Ni", segments, RW_MAX_SEGMENTS);
   }
   Py_XDECREF(pickle);
   Py_XDECREF(buffers);
-  Py_XDECREF(carried);
+  Py_XDECREF(references);
   return segments;
 }
 
 static rw_buffer *dump_plain(PyObject *value) {
-  PyObject *pickle = PyObject_CallFunctionObjArgs(py_imports.plain_dumps, value, protocol, NULL);
+  PyObject *pickle = PyObject_CallFunctionObjArgs(py_hooks.plain_dumps, value, protocol, NULL);
   rw_buffer *buffer = pickle == NULL ? NULL : py_buffer_of_bytes(pickle);
   Py_XDECREF(pickle);
   return buffer;
 }
 
 /* The value's memory lasts for `lifetime`, and what it lends for `lent_lifetime`. */
-static rw_buffer *dump(PyObject *value, const char *noun, PyObject *call, PyObject **pins,
+static rw_buffer *dump(PyObject *value, const char *what, PyObject *call, PyObject **pins,
                        rw_lifetime lifetime, rw_lifetime lent_lifetime) {
   bool lent = false;
   PyObject *segments =
-      dump_segments(value, noun, call, pins, lifetime == lent_lifetime ? NULL : &lent);
+      dump_segments(value, what, call, pins, lifetime == lent_lifetime ? NULL : &lent);
   rw_buffer *buffer =
       segments == NULL ? NULL : py_borrow(segments, lent ? lent_lifetime : lifetime);
   Py_XDECREF(segments);
@@ -207,7 +208,7 @@ static rw_buffer *dump(PyObject *value, const char *noun, PyObject *call, PyObje
 rw_buffer *py_dump_request(PyObject *request, rw_lifetime lifetime, PyObject **pins) {
   return is_plain(request)
              ? dump_plain(request)
-             : dump(request, request_noun, Py_None, pins, lifetime, RW_UNTIL_COMPLETED);
+             : dump(request, request_phrase, Py_None, pins, lifetime, RW_UNTIL_COMPLETED);
 }
 
 rw_buffer *py_dump_outcome(PyObject *outcome, PyObject *arguments, PyObject *call) {
@@ -217,7 +218,7 @@ rw_buffer *py_dump_outcome(PyObject *outcome, PyObject *arguments, PyObject *cal
   /* A collection that frees a tensor would release the GIL before the result has been copied. */
   bool collecting = PyGC_Disable();
   rw_lifetime lifetime = is_private(outcome, arguments) ? RW_UNTIL_RELEASED : RW_UNTIL_RETURN;
-  rw_buffer *reply = dump(outcome, result_noun, call, NULL, lifetime, RW_UNTIL_RELEASED);
+  rw_buffer *reply = dump(outcome, result_phrase, call, NULL, lifetime, RW_UNTIL_RELEASED);
   if (collecting) {
     PyGC_Enable();
   }
@@ -225,61 +226,61 @@ rw_buffer *py_dump_outcome(PyObject *outcome, PyObject *arguments, PyObject *cal
 }
 
 /* Replaces the exception that is set with one that says what could not be unpickled. */
-static PyObject *explain(const char *noun) {
-  return PyObject_CallFunction(py_imports.unreadable, "Ns", py_take_exception(), noun);
+static PyObject *fail_unpickling(const char *what) {
+  return PyObject_CallFunction(py_hooks.raise_unpickling_error, "Ns", py_take_exception(), what);
 }
 
 /* Returns a tuple of `size` items. */
-static PyObject *load(rw_buffer *buffer, const char *noun, Py_ssize_t size) {
+static PyObject *load(rw_buffer *buffer, const char *what, Py_ssize_t size) {
   PyObject *value = NULL;
   if (rw_buffer_count(buffer) == 1) {
     PyObject *data = py_segment(buffer, 0);
-    value = data == NULL ? NULL : PyObject_CallFunctionObjArgs(py_imports.plain_loads, data, NULL);
+    value = data == NULL ? NULL : PyObject_CallFunctionObjArgs(py_hooks.plain_loads, data, NULL);
     Py_XDECREF(data);
   } else {
-    value = PyObject_CallFunction(py_imports.loads, "Ns", py_segments_apart(buffer), noun);
+    value = PyObject_CallFunction(py_hooks.loads, "Ns", py_segments_apart(buffer), what);
   }
   if (value != NULL && !(PyTuple_CheckExact(value) && Py_SIZE(value) == size)) {
     Py_CLEAR(value);
     PyErr_SetString(PyExc_ValueError, "it is not from this version of Rankwire");
   }
-  return value != NULL ? value : explain(noun);
+  return value != NULL ? value : fail_unpickling(what);
 }
 
 PyObject *py_load_result(rw_buffer *reply) {
-  PyObject *outcome = load(reply, result_noun, 2);
+  PyObject *outcome = load(reply, result_phrase, 2);
   if (outcome == NULL) {
     return NULL;
   }
   PyObject *value = PyTuple_GetItem(outcome, 1);
   PyObject *result = PyTuple_GetItem(outcome, 0) == Py_True
                          ? Py_NewRef(value)
-                         : PyObject_CallFunctionObjArgs(py_imports.raise_failure, value, NULL);
+                         : PyObject_CallFunctionObjArgs(py_hooks.raise_failure, value, NULL);
   Py_DECREF(outcome);
   return result;
 }
 
 /* The name of the module in which `function` is `name`, or NULL. It sets no exception. */
-static PyObject *home_of(PyObject *function, PyObject *name) {
-  PyObject *home = PyObject_GetAttr(function, module_key);
-  if (home == NULL) {
+static PyObject *module_name_of(PyObject *function, PyObject *name) {
+  PyObject *module_name = PyObject_GetAttr(function, module_key);
+  if (module_name == NULL) {
     PyErr_Clear();
     return NULL;
   }
-  PyObject *module = PyDict_GetItem(PyImport_GetModuleDict(), home);
+  PyObject *module = PyDict_GetItem(PyImport_GetModuleDict(), module_name);
   if (module == NULL || !PyModule_Check(module) ||
       PyDict_GetItem(PyModule_GetDict(module), name) != function) {
-    Py_CLEAR(home);
+    Py_CLEAR(module_name);
   }
-  return home;
+  return module_name;
 }
 
 PyObject *py_request(PyObject *function, PyObject *args, PyObject *kwargs, PyObject *number,
                      PyObject **label) {
-  PyObject *home = NULL;
+  PyObject *module_name = NULL;
   *label = PyObject_GetAttr(function, name_key);
   if (*label != NULL && PyUnicode_CheckExact(*label)) {
-    home = home_of(function, *label);
+    module_name = module_name_of(function, *label);
   } else {
     PyErr_Clear();
     Py_XDECREF(*label);
@@ -294,42 +295,45 @@ PyObject *py_request(PyObject *function, PyObject *args, PyObject *kwargs, PyObj
   }
   PyObject *request = NULL;
   if (keywords != NULL) {
-    request = home != NULL ? PyTuple_Pack(5, home, *label, positional, keywords, number)
-                           : PyTuple_Pack(5, Py_None, function, positional, keywords, number);
+    request = module_name != NULL
+                  ? PyTuple_Pack(5, module_name, *label, positional, keywords, number)
+                  : PyTuple_Pack(5, Py_None, function, positional, keywords, number);
   }
-  Py_XDECREF(home);
+  Py_XDECREF(module_name);
   Py_XDECREF(positional);
   Py_XDECREF(keywords);
   return request;
 }
 
 /* Looked up for each call, since it may have been redefined. */
-static PyObject *find(PyObject *home, PyObject *name) {
+static PyObject *find(PyObject *module_name, PyObject *name) {
   /* PyImport_GetModule waits for another thread's import, and is slow for what was not imported. */
-  bool is_main = PyUnicode_Check(home) && PyUnicode_CompareWithASCIIString(home, "__main__") == 0;
-  PyObject *module = is_main ? Py_XNewRef(PyDict_GetItem(PyImport_GetModuleDict(), home))
-                             : PyImport_GetModule(home);
+  bool is_main = PyUnicode_Check(module_name) &&
+                 PyUnicode_CompareWithASCIIString(module_name, "__main__") == 0;
+  PyObject *module = is_main ? Py_XNewRef(PyDict_GetItem(PyImport_GetModuleDict(), module_name))
+                             : PyImport_GetModule(module_name);
   if (module == NULL && PyErr_Occurred() == NULL) {
-    module = PyImport_Import(home);
+    module = PyImport_Import(module_name);
   }
   PyObject *function = module == NULL ? NULL : PyObject_GetAttr(module, name);
   Py_XDECREF(module);
-  return function != NULL ? function : explain(request_noun);
+  return function != NULL ? function : fail_unpickling(request_phrase);
 }
 
 PyObject *py_load_request(rw_buffer *request, long long *number) {
-  PyObject *given = load(request, request_noun, 5);
-  PyObject *home = NULL;
+  PyObject *given = load(request, request_phrase, 5);
+  PyObject *module_name = NULL;
   PyObject *function = NULL;
   PyObject *args = NULL;
   PyObject *kwargs = NULL;
   if (given == NULL ||
-      !PyArg_ParseTuple(given, "OOO!OL", &home, &function, &PyTuple_Type, &args, &kwargs, number) ||
+      !PyArg_ParseTuple(given, "OOO!OL", &module_name, &function, &PyTuple_Type, &args, &kwargs,
+                        number) ||
       (kwargs != Py_None && !PyArg_Parse(kwargs, "O!", &PyDict_Type, &kwargs))) {
     Py_XDECREF(given);
     return NULL;
   }
-  function = home == Py_None ? Py_NewRef(function) : find(home, function);
+  function = module_name == Py_None ? Py_NewRef(function) : find(module_name, function);
   PyObject *loaded = function == NULL ? NULL : PyTuple_Pack(3, function, args, kwargs);
   Py_XDECREF(function);
   Py_DECREF(given);

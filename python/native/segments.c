@@ -3,18 +3,18 @@
  * Other buffers stay apart: pandas, for one, shares memory between objects that are independent.
  *
  * A message is the pickle alone; or the pickle, the memory, and a table. The table is empty if each
- * buffer is a segment, in order. Otherwise it has a `place` for each. _pickling.py reads it. */
+ * buffer is a segment, in order. Otherwise it has a `location` for each. _pickling.py reads it. */
 #include "common/base/memory.h"
 #include "python/native/native.h"
 
 /* No element needs more. Memory that is shared keeps its alignment to this. */
 static const uintptr_t element_alignment = 16;
 
-typedef struct place {
+typedef struct location {
   uint64_t segment; /* among those of memory */
   uint64_t offset;
   uint64_t size;
-} place;
+} location;
 
 /* One buffer. Those that overlap are a group, which the one with the lowest address describes. */
 typedef struct extent {
@@ -38,7 +38,7 @@ static int read_extents(PyObject *buffers, extent *extents, size_t count) {
         0) {
       return -1;
     }
-    lending += (view.obj == py_imports.lent_begin) - (view.obj == py_imports.lent_end);
+    lending += (view.obj == py_hooks.lent_begin) - (view.obj == py_hooks.lent_end);
     extent *each = &extents[i];
     *each = (extent){view.buf,
                      (size_t)view.len,
@@ -92,7 +92,7 @@ static bool append(PyObject *list, PyObject *taken) {
 }
 
 static bool add_memory(PyObject *segments, PyObject *buffers, extent *extents, size_t count,
-                       place *table, bool copy_unless_lent) {
+                       location *table, bool copy_unless_lent) {
   for (size_t i = 0; i < count; i++) {
     extent *group = extents[i].group;
     Py_ssize_t size = group->group_end - group->group_start;
@@ -104,8 +104,8 @@ static bool add_memory(PyObject *segments, PyObject *buffers, extent *extents, s
         return false;
       }
     }
-    table[i] = (place){(uint64_t)group->segment - 1,
-                       (uint64_t)(extents[i].start - group->group_start), extents[i].size};
+    table[i] = (location){(uint64_t)group->segment - 1,
+                          (uint64_t)(extents[i].start - group->group_start), extents[i].size};
   }
   return true;
 }
@@ -118,7 +118,7 @@ PyObject *py_message_segments(PyObject *pickle, PyObject *buffers, bool *lent) {
   }
   extent *extents = calloc(count, sizeof *extents);
   extent **sorted = (extent **)calloc(count, sizeof(extent *));
-  place *table = calloc(count, sizeof *table);
+  location *table = calloc(count, sizeof *table);
   int any_lent = -1;
   if (extents == NULL || sorted == NULL || table == NULL) {
     PyErr_NoMemory();

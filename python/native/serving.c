@@ -30,7 +30,7 @@ PyObject *py_become_event_loop(PyObject *module, PyObject *unused) {
 unsigned py_call_depth(void) {
   unsigned depth = rw_this_nesting.depth;
   PyObject *running =
-      rw_nesting_open_levels() == 0 ? NULL : PyObject_CallNoArgs(py_imports.running_call);
+      rw_nesting_open_levels() == 0 ? NULL : PyObject_CallNoArgs(py_hooks.running_call);
   if (running != NULL && Py_IS_TYPE(running, incoming_type) &&
       ((incoming *)running)->call != NULL) {
     depth = RW_MAX(depth, ((incoming *)running)->inner_depth);
@@ -166,9 +166,9 @@ static void handle(rw_call *call, void *handler) {
     wrapped->inner_depth = rw_this_nesting.depth;
     PyObject *member = rw_call_worker(call) != NULL ? Py_True : Py_False;
     /* An empty context, so that no context variable passes from one call to the next. */
-    PyObject *context = PyObject_CallNoArgs(py_imports.context);
+    PyObject *context = PyObject_CallNoArgs(py_hooks.context);
     result = context == NULL ? NULL
-                             : PyObject_CallFunctionObjArgs(py_imports.run_in_context, context,
+                             : PyObject_CallFunctionObjArgs(py_hooks.run_in_context, context,
                                                             handler, wrapped, member, NULL);
     Py_XDECREF(context);
   }

@@ -25,7 +25,7 @@ def upload(memory: Buffer, address: int, stream: int) -> None:
 
 
 @contextlib.contextmanager
-def arrival(framework: str, has_cuda: bool) -> Iterator[int]:
+def receiving_device(framework: str, has_cuda: bool) -> Iterator[int]:
     """Gives the device on which tensors arrive, and explains a failure to put one there."""
     session = _session.current()
     try:
@@ -49,7 +49,7 @@ def torch_storage(memory: Buffer) -> torch.UntypedStorage:
 
     # A new thread's device is 0. Leaving `torch.cuda.stream` selects the thread's device again,
     # which makes a context there; leaving `torch.cuda.device` makes none.
-    with arrival("PyTorch", torch.backends.cuda.is_built()) as device:
+    with receiving_device("PyTorch", torch.backends.cuda.is_built()) as device:
         # Any stream of PyTorch's may hold a collective that is waiting for the sender.
         stream = _native.cuda_upload_stream(device)
         with torch.cuda.device(device):

@@ -57,7 +57,7 @@ class Future(_native.Pending, concurrent.futures.Future[T]):
         """Returns the call's exception, or None if it succeeded."""
         self._complete(timeout)
         if not self.done():  # Another thread is still reading the reply.
-            _native.aside(super().exception)
+            _native.run_blocking(super().exception)
         return super().exception()
 
     def cancel(self) -> bool:

@@ -9,7 +9,7 @@ from rankwire import _native, _options, _serving, _session
 from rankwire._errors import ConfigError, Error, from_status
 
 # The codes with which a job refuses a worker for its settings.
-_DISAGREEMENTS = {"INVALID_ARGUMENT", "ALREADY_EXISTS", "NOT_FOUND"}
+_CONFIG_CODES = {"INVALID_ARGUMENT", "ALREADY_EXISTS", "NOT_FOUND"}
 
 
 def init(
@@ -51,7 +51,9 @@ def init(
         Timeout: Its ``ranks`` have not joined.
     """
     if cuda_device is not None and not (isinstance(cuda_device, int) and cuda_device >= 0):
-        raise _options.refusal(f"cuda_device is {cuda_device!r}: give a CUDA ordinal, such as 0")
+        raise _options.config_error(
+            f"cuda_device is {cuda_device!r}: give a CUDA ordinal, such as 0"
+        )
     if not isinstance(allow_pickle, int):
         raise TypeError(f"init's allow_pickle must be True or False, not {allow_pickle!r}")
     place = {"name": name, "rank": rank, "world_size": world_size}
@@ -67,7 +69,7 @@ def init(
         session.agent.start()
     except BaseException as error:
         _end(session, "rankwire.init() has failed: call it again")
-        if isinstance(error, Error) and error.code in _DISAGREEMENTS:
+        if isinstance(error, Error) and error.code in _CONFIG_CODES:
             raise _as_config_error(error) from None
         raise
 
@@ -83,8 +85,8 @@ def _create_agent(options: dict[str, Any]) -> _native.Agent:
         raise _as_config_error(error) from None
 
 
-def _end(session: _session.Session, absence: str) -> None:
-    _session.end(session, absence)
+def _end(session: _session.Session, reason: str) -> None:
+    _session.end(session, reason)
     _serving.coroutines.stop()
 
 

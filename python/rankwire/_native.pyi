@@ -180,11 +180,11 @@ def cuda_upload_stream(device: int, /) -> int: ...
 def read_replies(numbers: set[int] | None = ..., /) -> None:
     """Reads the replies that have arrived for futures, and that nobody has asked for yet."""
 
-def aside(wait: Callable[[], Any], /) -> Any:
+def run_blocking(wait: Callable[[], Any], /) -> Any:
     """Runs a wait that is not Rankwire's. A handler gives up its slot meanwhile."""
 
 def warn(message: str, /) -> None:
     """Logs as the library does."""
 
-def retire() -> None:
+def stop_callbacks() -> None:
     """From now on, the library's threads stay out of the interpreter."""

@@ -61,7 +61,7 @@ _KINDS: dict[type, tuple[type, str]] = {
 }
 
 
-def refusal(message: str) -> Error:
+def config_error(message: str) -> Error:
     return from_status("INVALID_ARGUMENT", message, kind=ConfigError)
 
 
@@ -80,7 +80,7 @@ def checked(given: Mapping[str, object]) -> dict[str, Any]:
                 # Only the type, since the value may be a secret.
                 raise TypeError(f"init's {key} must be {noun}, not {type(value).__name__}")
             if key in _SIZES and options[key] < 0:
-                raise refusal(f"init's {key} is {value}: give a number of bytes")
+                raise config_error(f"init's {key} is {value}: give a number of bytes")
     _keep_tls(options)
     return options
 
@@ -90,7 +90,7 @@ def _keep_tls(options: Mapping[str, Any]) -> None:
     if options.get("insecure", True) or any(_tidy(options.get(key, "")) for key in _CREDENTIALS):
         return
     if _tidy(os.environ.get("RANKWIRE_INSECURE", "")) not in ("", "0"):
-        raise refusal(
+        raise config_error(
             "init's insecure=False asks for TLS, and RANKWIRE_INSECURE is set: "
             "unset it, or give secret or certs"
         )
@@ -110,7 +110,7 @@ def _row(position: int, entry: Row) -> tuple[str, int, str]:
         name, rank, ip, port = map(_tidy, entry[:4])
         return name, int(rank), f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"
     except (TypeError, ValueError, LookupError):
-        raise refusal(
+        raise config_error(
             f'workers[{position}] is {entry!r}: give "host:port", or (name, rank, ip, port)'
         ) from None
 
@@ -118,7 +118,7 @@ def _row(position: int, entry: Row) -> tuple[str, int, str]:
 def table(workers: Iterable[Row]) -> list[tuple[str, int, str]]:
     """Returns each worker's name, rank and address. Blank lines do not count."""
     if isinstance(workers, str | bytes | Mapping | Set) or not isinstance(workers, Iterable):
-        raise refusal(
+        raise config_error(
             f'workers is {workers!r}: give a list of "host:port", or of (name, rank, ip, port)'
         )
     entries = [each for each in workers if not isinstance(each, str) or _tidy(each)]

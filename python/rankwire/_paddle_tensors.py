@@ -14,7 +14,7 @@ from rankwire._lending import lend
 _import = functools.cache(importlib.import_module)
 
 # The NumPy types through which Paddle adopts memory, where their names differ from its own.
-_PADDLE_CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
+_NUMPY_TYPES = {"bfloat16": "uint16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
 
 
 def reduce(tensor: Any) -> Any:
@@ -57,16 +57,16 @@ def _allocate_paddle(dtype: str, shape: list[int], device: int | None) -> Any:
     return paddle._C_ops.empty(shape, getattr(paddle, dtype), place)
 
 
-def _paddle_arrival() -> AbstractContextManager[int]:
+def _paddle_device() -> AbstractContextManager[int]:
     paddle = _import("paddle")
-    return _cuda.arrival("Paddle", paddle.is_compiled_with_cuda())
+    return _cuda.receiving_device("Paddle", paddle.is_compiled_with_cuda())
 
 
 def _rebuild_paddle(
     memory: Any, offset: int, dtype: str, shape: list[int], strides: list[int], stop_gradient: bool
 ) -> Any:
     numpy, paddle = _import("numpy"), _import("paddle")
-    elements = numpy.frombuffer(memory, _PADDLE_CARRIERS.get(dtype, dtype))
+    elements = numpy.frombuffer(memory, _NUMPY_TYPES.get(dtype, dtype))
     tensor = paddle.Tensor(value=elements, place=paddle.CPUPlace(), zero_copy=True)
     if tensor.dtype != getattr(paddle, dtype):
         tensor = tensor.view(dtype)
@@ -79,7 +79,7 @@ def _rebuild_cuda_paddle(
     memory: Any, offset: int, dtype: str, shape: list[int], strides: list[int], stop_gradient: bool
 ) -> Any:
     length = 1 + sum(abs(step) * (count - 1) for count, step in zip(shape, strides, strict=True))
-    with _paddle_arrival() as device:
+    with _paddle_device() as device:
         elements = _allocate_paddle(dtype, [length], device)
         _cuda.upload(memory, elements.data_ptr(), _paddle_stream(device))
     tensor = elements.as_strided(shape, strides, offset)
@@ -88,7 +88,7 @@ def _rebuild_cuda_paddle(
 
 
 def _rebuild_empty_paddle(dtype: str, shape: list[int], stop_gradient: bool, cuda: bool) -> Any:
-    with _paddle_arrival() if cuda else nullcontext() as device:
+    with _paddle_device() if cuda else nullcontext() as device:
         tensor = _allocate_paddle(dtype, shape, device)
     tensor.stop_gradient = stop_gradient
     return tensor

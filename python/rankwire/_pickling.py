@@ -33,7 +33,7 @@ _PLACE = struct.Struct("=3Q")
 Failure = tuple[bytes | None, str, str]
 
 
-class Carried:
+class Reference:
     """What only a call can carry: a remote reference."""
 
     def _reduce_in_call(self, index: int) -> Any:
@@ -41,9 +41,9 @@ class Carried:
         raise NotImplementedError
 
 
-def carry(value: Carried, carried: list[Carried]) -> Any:
-    carried.append(value)
-    return value._reduce_in_call(len(carried) - 1)
+def add_reference(value: Reference, references: list[Reference]) -> Any:
+    references.append(value)
+    return value._reduce_in_call(len(references) - 1)
 
 
 class Pickler(pickle.Pickler):
@@ -136,7 +136,7 @@ def dumps(value: object, what: str, most_segments: int = _MAX_SEGMENTS) -> list[
     return segments if len(segments) <= most_segments else nest(segments, most_segments)
 
 
-def unreadable(error: BaseException, what: str) -> NoReturn:
+def raise_unpickling_error(error: BaseException, what: str) -> NoReturn:
     """Raises what the user should see of an error in unpickling."""
     try:
         # An Error is such as that there is no GPU for a tensor, which no import would mend.
@@ -162,14 +162,14 @@ def loads(segments: Sequence[Buffer], what: str) -> Any:
     try:
         return _load(segments)
     except Exception as error:
-        unreadable(error, what)
+        raise_unpickling_error(error, what)
 
 
 class _RemoteTraceback(Exception):  # noqa: N818
     """The cause of a remote exception, whose text Python then prints above it."""
 
 
-class _Bare:
+class _AsBuiltin:
     """Pickles an exception as its built-in base would, since its own constructor may differ."""
 
     def __init__(self, error: BaseException) -> None:
@@ -178,7 +178,7 @@ class _Bare:
     def __reduce__(self) -> _tensors.Reduction:
         kind = type(self._error)
         _, args, *state = _builtin_base(kind).__reduce__(self._error)
-        return _rebuild_bare, (kind, args, *state)
+        return _rebuild_as_builtin, (kind, args, *state)
 
 
 def _builtin_base(kind: type[BaseException]) -> Any:
@@ -189,7 +189,9 @@ def _builtin_base(kind: type[BaseException]) -> Any:
     )
 
 
-def _rebuild_bare(kind: type[BaseException], args: tuple[object, ...], state: object = None) -> Any:
+def _rebuild_as_builtin(
+    kind: type[BaseException], args: tuple[object, ...], state: object = None
+) -> Any:
     base = _builtin_base(kind)
     error = base.__new__(kind, *args)
     base.__init__(error, *args)
@@ -199,7 +201,7 @@ def _rebuild_bare(kind: type[BaseException], args: tuple[object, ...], state: ob
 
 def _pickle_faithfully(error: BaseException) -> bytes | None:
     # SystemExit and its kin would end the caller, which is not what the callee meant.
-    for candidate in (error, _Bare(error)) if isinstance(error, Exception) else ():
+    for candidate in (error, _AsBuiltin(error)) if isinstance(error, Exception) else ():
         try:
             (data,) = dumps(candidate, "the exception", most_segments=1)
             copy = loads([data], "the exception")

@@ -1,9 +1,9 @@
 """References in a call's request or reply.
 
-Such a message is a parcel: a list of its references, and the pickle. Its sender keeps them until
+Such a message is a envelope: a list of its references, and the pickle. Its sender keeps them until
 the call completes, or until the caller no longer awaits the reply. Its receiver has the owners
 grant it holds before it reads the pickle. If an object is gone by then, so is the sender or its
-interest in the call, and the parcel is refused. So no reference to a freed object is given out.
+interest in the call, and the envelope is refused. So no reference to a freed object is given out.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from rankwire import _native, _references
 from rankwire._errors import Error, SerializationError, Timeout
 from rankwire._pickling import Failure
-from rankwire._references import Cell, Handle, Hold, Key, Ledger
+from rankwire._references import Handle, Hold, Key, Owned, Tracker
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -34,7 +34,7 @@ _ATTEMPTS = 5
 _opened: contextvars.ContextVar[list[Handle]] = contextvars.ContextVar("opened")
 
 
-class _Parcel:
+class _Envelope:
     def __init__(self, *contents: object) -> None:
         self._contents = contents
 
@@ -45,14 +45,14 @@ class _Parcel:
 def pack(
     data: bytes,
     buffers: list[pickle.PickleBuffer],
-    carried: list[Any],
+    references: list[Any],
     what: str,
     answering: _native.Call | None,
 ) -> bytes:
-    """Returns a pickle that has the same buffers as `data`, and tells the owners of `carried`."""
-    ledger = _references.current()
-    handles: list[Handle] = [each._handle for each in carried]
-    if any(each.ledger is not ledger for each in handles):
+    """Returns a pickle that has the same buffers as `data`, and tells the owners of `references`."""
+    tracker = _references.current()
+    handles: list[Handle] = [each._handle for each in references]
+    if any(each.tracker is not tracker for each in handles):
         raise SerializationError(
             f"cannot pickle {what}: a reference in it is from before the last shutdown()"
         )
@@ -60,73 +60,75 @@ def pack(
         (each.key, each.owner, each.owner_token, getattr(each, "failure", None)) for each in handles
     ]
     if answering is not None:
-        ledger.pin(answering.caller()[0] or "", answering.number(), handles)
-    parcel = _Parcel(ledger.name, entries, data, buffers)
-    return pickle.dumps(parcel, protocol=5, buffer_callback=lambda _: False)
+        tracker.pin(answering.caller()[0] or "", answering.number(), handles)
+    envelope = _Envelope(tracker.name, entries, data, buffers)
+    return pickle.dumps(envelope, protocol=5, buffer_callback=lambda _: False)
 
 
 def attach(kind: Any, index: int) -> Any:
-    """Unpickles the reference at `index` in the parcel that is being opened."""
+    """Unpickles the reference at `index` in the envelope that is being opened."""
     reference = object.__new__(kind)
     reference._handle = _opened.get()[index]
     return reference
 
 
 def _open(sender: str, entries: list[_Entry], data: bytes, buffers: list[Buffer]) -> Any:
-    token = _opened.set(_admit(_references.current(), sender, entries))
+    token = _opened.set(_acquire(_references.current(), sender, entries))
     try:
         return pickle.loads(data, buffers=buffers)
     finally:
         _opened.reset(token)
 
 
-def _admit(ledger: Ledger, sender: str, entries: list[_Entry]) -> list[Handle]:
+def _acquire(tracker: Tracker, sender: str, entries: list[_Entry]) -> list[Handle]:
     handles: dict[Key, Handle] = {}
     wanted: defaultdict[str, list[Hold]] = defaultdict(list)
     for key, owner, owner_token, failure in entries:
-        handle = handles.get(key) or ledger.handles.get(key)
+        handle = handles.get(key) or tracker.handles.get(key)
         if handle is None:
-            handle = Hold(ledger, owner, key)
+            handle = Hold(tracker, owner, key)
             handle.owner_token, handle.failure = owner_token, failure
             if failure is None:
                 wanted[owner].append(handle)
         handles[key] = handle
     for owner, holds in wanted.items():
-        _claim(ledger, sender, owner, holds)
+        _claim(tracker, sender, owner, holds)
         for hold in holds:
             if hold.failure is None:
-                # This finds the cell of an object of our own that was created meanwhile.
-                handles[hold.key] = ledger.handles.setdefault(hold.key, hold)
+                # This finds the owned of an object of our own that was created meanwhile.
+                handles[hold.key] = tracker.handles.setdefault(hold.key, hold)
     return [handles[entry[0]] for entry in entries]
 
 
-def _claim(ledger: Ledger, sender: str, owner: str, holds: list[Hold]) -> None:
+def _claim(tracker: Tracker, sender: str, owner: str, holds: list[Hold]) -> None:
     """Returns once each of `holds` is granted, or has a failure."""
     pause = _FIRST_PAUSE
-    while holds := _ask_owner(ledger, owner, holds):
+    while holds := _request_holds(tracker, owner, holds):
         # Only the worker that asked for an object can send a reference without the owner's token.
         # It knows whether the object is still to come.
         unconfirmed = all(each.owner_token is None for each in holds)
         keys = [each.key for each in holds]
         states = (
-            ask(ledger, sender, _creations, (keys, pause), internal=True) if unconfirmed else None
+            call_with_retries(tracker, sender, _creations, (keys, pause), internal=True)
+            if unconfirmed
+            else None
         )
         if states is None:
-            raise ledger.lost(sender, "which sent a reference, went before it was handed over")
+            raise tracker.lost(sender, "which sent a reference, went before it was handed over")
         for hold, (owner_token, failure) in zip(holds, states, strict=True):
             hold.owner_token, hold.failure = owner_token, failure
         holds = [each for each in holds if each.failure is None]
         pause = min(2 * pause, _LONGEST_PAUSE)
 
 
-def _ask_owner(ledger: Ledger, owner: str, holds: list[Hold]) -> list[Hold]:
+def _request_holds(tracker: Tracker, owner: str, holds: list[Hold]) -> list[Hold]:
     """Returns those for which the owner has no object."""
     if not holds:
         return []
     claims = [(each.key, each.number) for each in holds]
     try:
-        token, missing = ask(
-            ledger, owner, _grant, (ledger.name, ledger.token, claims), internal=True
+        token, missing = call_with_retries(
+            tracker, owner, _grant, (tracker.name, tracker.token, claims), internal=True
         )
     except Error as error:
         if isinstance(error, Timeout):
@@ -137,14 +139,14 @@ def _ask_owner(ledger: Ledger, owner: str, holds: list[Hold]) -> list[Hold]:
         return []
     for hold in holds:
         if hold.owner_token not in {None, token}:
-            hold.fail(ledger.lost(owner, "which owned the object, has been replaced"))
+            hold.fail(tracker.lost(owner, "which owned the object, has been replaced"))
         elif hold.number not in missing:
             hold.owner_token = token
     return [each for each in holds if each.number in missing and each.failure is None]
 
 
-def ask(
-    ledger: Ledger,
+def call_with_retries(
+    tracker: Tracker,
     worker: str,
     function: Callable[..., Any],
     args: tuple[Any, ...],
@@ -156,11 +158,11 @@ def ask(
     attempts = 0
     while True:
         try:
-            agent = ledger.session.agent
+            agent = tracker.session.agent
             return agent.call(worker, function, args, None, timeout, True, False, internal)
         except Error as error:
-            if ledger.has_departed(worker, error):
-                raise ledger.lost(worker) from None
+            if tracker.has_departed(worker, error):
+                raise tracker.lost(worker) from None
             attempts += 1
             if error.code not in {"ABORTED", "UNAVAILABLE"} or attempts == _ATTEMPTS:
                 raise
@@ -168,15 +170,15 @@ def ask(
 
 
 def _grant(name: str, token: int, claims: list[tuple[Key, int]]) -> tuple[int, set[int]]:
-    ledger = _references.current()
+    tracker = _references.current()
     missing = set()
     for key, number in claims:
-        cell = ledger.handles.get(key)
-        if isinstance(cell, Cell):
-            ledger.grant(name, token, number, cell)
+        owned = tracker.handles.get(key)
+        if isinstance(owned, Owned):
+            tracker.grant(name, token, number, owned)
         else:
             missing.add(number)
-    return ledger.token, missing
+    return tracker.token, missing
 
 
 def _creations(keys: list[Key], pause: float) -> list[tuple[int | None, Failure | None]] | None:

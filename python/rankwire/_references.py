@@ -1,6 +1,6 @@
 """Who holds which object. _ref_envelopes.py is how a reference changes hands.
 
-An owner keeps an object's `Cell` for each `Hold` that another worker has told it of. Python's own
+An owner keeps an object's `Owned` for each `Hold` that another worker has told it of. Python's own
 counting does the rest, at both ends. Calls overtake each other, so every message here says only
 what stays true for ever: that a hold has ended, that a reply is no longer awaited, or that a
 process is gone.
@@ -25,25 +25,25 @@ from rankwire._errors import Error, from_status
 from rankwire._pickling import Failure
 from rankwire._workers import WorkerInfo
 
-# An object's, in the whole job: the token of the ledger that asked for it, and a number of that.
+# An object's, in the whole job: the token of the tracker that asked for it, and a number of that.
 Key = tuple[int, int]
 # An object, or else why there is none.
 Outcome = tuple[Any, Failure | None]
 
-# The seconds for which news is gathered, and the most of each kind that one message takes.
+# The seconds for which updates is gathered, and the most of each kind that one message takes.
 TICK = 0.01
 _BATCH = 4096
 _GONE = ("LOST", "COMPLETED")
 
 
-class Cell:
+class Owned:
     """An object, at its owner."""
 
-    def __init__(self, ledger: Ledger, key: Key) -> None:
-        self.ledger = ledger
+    def __init__(self, tracker: Tracker, key: Key) -> None:
+        self.tracker = tracker
         self.key = key
-        self.owner = ledger.name
-        self.owner_token = ledger.token
+        self.owner = tracker.name
+        self.owner_token = tracker.token
         self.outcome: concurrent.futures.Future[Outcome] = concurrent.futures.Future()
 
     def finish(self, value: object, error: BaseException | None) -> None:
@@ -57,35 +57,35 @@ class Hold:
     """A worker's hold on another's object.
 
     Attributes:
-        owner_token: None until the owner is known to have the object's cell.
+        owner_token: None until the owner is known to have the object's owned.
         creation: The call that makes the object, on the worker that made it, until it completes.
         failure: Why the object is out of reach.
     """
 
-    def __init__(self, ledger: Ledger, owner: str, key: Key | None = None) -> None:
-        self.ledger = ledger
+    def __init__(self, tracker: Tracker, owner: str, key: Key | None = None) -> None:
+        self.tracker = tracker
         self.owner = owner
-        self.number = next(ledger.numbers)
-        self.key = key or (ledger.token, self.number)
+        self.number = next(tracker.numbers)
+        self.key = key or (tracker.token, self.number)
         self.owner_token: int | None = None
         self.creation: concurrent.futures.Future[int] | None = None
         self.failure: Failure | None = None
-        ledger.live.add(self.number)
+        tracker.live.add(self.number)
 
     def __del__(self) -> None:
         # This runs on any thread and under any lock, so it takes none.
-        self.ledger.live.discard(self.number)
-        self.ledger.news.put((self.owner, _Peer.drop, self.number))
+        self.tracker.live.discard(self.number)
+        self.tracker.updates.put((self.owner, _Peer.drop, self.number))
 
     def fail(self, error: BaseException) -> None:
-        self.failure = _pickling.failure(error, self.ledger.name)
+        self.failure = _pickling.failure(error, self.tracker.name)
 
     def created(self, creation: concurrent.futures.Future[int]) -> None:
         error = creation.exception()
         if error is None:
             self.owner_token = creation.result()
-        elif self.ledger.has_departed(self.owner, error):
-            self.fail(self.ledger.lost(self.owner))
+        elif self.tracker.has_departed(self.owner, error):
+            self.fail(self.tracker.lost(self.owner))
         else:
             self.fail(error)
         self.creation = None
@@ -97,49 +97,51 @@ class Hold:
             self.created(creation)  # Its callback may not have run yet.
 
 
-Handle = Cell | Hold
+Handle = Owned | Hold
 
 
 @dataclass
 class _Peer:
-    """What is to be settled with one worker. Only the ledger's thread uses it."""
+    """What is to be settled with one worker. Only the tracker's thread uses it."""
 
     drops: list[int] = field(default_factory=list)  # Our holds on its objects that have ended.
-    doubts: list[tuple[int, int]] = field(default_factory=list)  # Its new holds, by token.
+    unverified: list[tuple[int, int]] = field(default_factory=list)  # Its new holds, by token.
     pins: list[tuple[int, list[Handle]]] = field(default_factory=list)  # By the call's number.
-    suspect: bool = False
+    needs_probe: bool = False
     busy: bool = False
 
     def drop(self, number: int) -> None:
         self.drops.append(number)
 
-    def doubt(self, hold: tuple[int, int]) -> None:
-        self.doubts.append(hold)
+    def verify(self, hold: tuple[int, int]) -> None:
+        self.unverified.append(hold)
 
     def pin(self, pinned: tuple[int, list[Handle]]) -> None:
         self.pins.append(pinned)
 
-    def accuse(self, _: None) -> None:
-        self.suspect = True
+    def probe(self, _: None) -> None:
+        self.needs_probe = True
 
     def resume(self, left: _Peer) -> None:
         self.drops += left.drops
-        self.doubts += left.doubts
+        self.unverified += left.unverified
         self.pins += left.pins
-        self.suspect |= left.suspect
+        self.needs_probe |= left.needs_probe
         self.busy = False
 
     def is_due(self) -> bool:
-        return bool(self.drops or self.doubts or self.pins or self.suspect)
+        return bool(self.drops or self.unverified or self.pins or self.needs_probe)
 
     def take(self) -> _Peer:
-        batch = _Peer(self.drops[:_BATCH], self.doubts[:_BATCH], self.pins[:_BATCH], self.suspect)
-        del self.drops[:_BATCH], self.doubts[:_BATCH], self.pins[:_BATCH]
-        self.suspect, self.busy = False, True
+        batch = _Peer(
+            self.drops[:_BATCH], self.unverified[:_BATCH], self.pins[:_BATCH], self.needs_probe
+        )
+        del self.drops[:_BATCH], self.unverified[:_BATCH], self.pins[:_BATCH]
+        self.needs_probe, self.busy = False, True
         return batch
 
 
-class Ledger:
+class Tracker:
     """One session's references. Its token tells it from any other worker of the same name."""
 
     def __init__(self, session: _session.Session) -> None:
@@ -149,13 +151,13 @@ class Ledger:
         self.numbers = itertools.count()
         self.handles: weakref.WeakValueDictionary[Key, Handle] = weakref.WeakValueDictionary()
         self.live: set[int] = set()  # The numbers of this worker's holds.
-        self.news: queue.SimpleQueue[tuple[str, Callable[[_Peer, Any], None], Any] | None]
-        self.news = queue.SimpleQueue()
+        self.updates: queue.SimpleQueue[tuple[str, Callable[[_Peer, Any], None], Any] | None]
+        self.updates = queue.SimpleQueue()
         self._closed = threading.Event()
         self._peers: dict[str, _Peer] = {}
-        # The others' holds, by name, token and number. No cell is let go of under the lock, since
+        # The others' holds, by name, token and number. No owned is let go of under the lock, since
         # the object's destructor is the program's code.
-        self._holds: dict[str, dict[int, dict[int, Cell]]] = {}
+        self._holds: dict[str, dict[int, dict[int, Owned]]] = {}
         self._lock = threading.Lock()
         session.agent.watch(self._changed)
         self._thread = threading.Thread(target=self._run, name="rankwire-references", daemon=True)
@@ -163,7 +165,7 @@ class Ledger:
 
     def close(self) -> None:
         self._closed.set()
-        self.news.put(None)
+        self.updates.put(None)
         self._thread.join(1)
         with self._lock:
             holds, self._holds = self._holds, {}
@@ -187,20 +189,20 @@ class Ledger:
     def has_departed(self, name: str, error: BaseException) -> bool:
         """Whether a call failed because its worker has left, or been regrouped away."""
         with contextlib.suppress(Error):  # The agent has shut down.
-            vague = getattr(error, "code", None) in {"NOT_FOUND", "UNAVAILABLE"}
-            return vague and self.is_gone(name)
+            ambiguous = getattr(error, "code", None) in {"NOT_FOUND", "UNAVAILABLE"}
+            return ambiguous and self.is_gone(name)
         return False
 
-    def new_cell(self, key: Key | None = None) -> Cell:
-        cell = Cell(self, key or (self.token, next(self.numbers)))
-        self.handles[cell.key] = cell
-        return cell
+    def new_owned(self, key: Key | None = None) -> Owned:
+        owned = Owned(self, key or (self.token, next(self.numbers)))
+        self.handles[owned.key] = owned
+        return owned
 
-    def grant(self, name: str, token: int, number: int, cell: Cell) -> None:
+    def grant(self, name: str, token: int, number: int, owned: Owned) -> None:
         with self._lock:
-            self._holds.setdefault(name, {}).setdefault(token, {})[number] = cell
+            self._holds.setdefault(name, {}).setdefault(token, {})[number] = owned
         # The hold's end, or its worker's, may have overtaken the request for it.
-        self.news.put((name, _Peer.doubt, (token, number)))
+        self.updates.put((name, _Peer.verify, (token, number)))
 
     def revoke(self, name: str, token: int, numbers: list[int] | None = None) -> None:
         """Ends these holds of a worker, or all."""
@@ -214,30 +216,30 @@ class Ledger:
 
     def pin(self, caller: str, call: int, handles: list[Handle]) -> None:
         """Keeps `handles` for as long as `caller` may yet read the reply to this call."""
-        self.news.put((caller, _Peer.pin, (call, handles)))
+        self.updates.put((caller, _Peer.pin, (call, handles)))
 
     def _changed(self, row: tuple[str, int, str, int, str], _: str) -> None:
         # Only a call can tell whether the name is a replacement's by now.
         if row[4] in _GONE:
-            self.news.put((row[0], _Peer.accuse, None))
+            self.updates.put((row[0], _Peer.probe, None))
 
     def _run(self) -> None:
-        # It is silent unless there is news, since a shutdown waits for a pause in all calls.
+        # It is silent unless there is updates, since a shutdown waits for a pause in all calls.
         while not self._closed.is_set():  # The last batch may have taken the wake-up of `close`.
-            self._note(self.news.get())
+            self._apply(self.updates.get())
             if self._closed.wait(TICK):
                 break
-            for _ in range(self.news.qsize()):
-                self._note(self.news.get())
+            for _ in range(self.updates.qsize()):
+                self._apply(self.updates.get())
             for name in list(self._peers):
                 self._send(name)
         self._peers.clear()
-        while not self.news.empty():
-            self.news.get()
+        while not self.updates.empty():
+            self.updates.get()
 
-    def _note(self, news: tuple[str, Callable[[_Peer, Any], None], Any] | None) -> None:
-        if news is not None:
-            name, apply, item = news
+    def _apply(self, updates: tuple[str, Callable[[_Peer, Any], None], Any] | None) -> None:
+        if updates is not None:
+            name, apply, item = updates
             if name not in self._peers:
                 self._peers[name] = _Peer()
             apply(self._peers[name], item)
@@ -253,10 +255,10 @@ class Ledger:
         with self._lock:
             tokens = list(self._holds.get(name, ()))  # None of these is newer than the callee.
         calls = [call for call, _ in batch.pins]
-        args = (self.name, self.token, batch.drops, batch.doubts, calls)
+        args = (self.name, self.token, batch.drops, batch.unverified, calls)
         try:
             future = self.session.agent.start_call(
-                name, _settle, args, None, None, True, False, True
+                name, _reconcile, args, None, None, True, False, True
             )
         except Error as error:
             self._failed(name, tokens, batch, error)
@@ -275,7 +277,9 @@ class Ledger:
         for replaced in set(tokens) - {token}:
             self.revoke(name, replaced)
         pins, batch.pins = batch.pins, []
-        self.news.put((name, _Peer.resume, _Peer(pins=[pin for pin in pins if pin[0] in awaited])))
+        self.updates.put(
+            (name, _Peer.resume, _Peer(pins=[pin for pin in pins if pin[0] in awaited]))
+        )
 
     def _failed(self, name: str, tokens: list[int], batch: _Peer, error: BaseException) -> None:
         try:
@@ -284,40 +288,42 @@ class Ledger:
             return
         for token in tokens if gone else ():
             self.revoke(name, token)
-        hopeless = gone or getattr(error, "code", None) == "PERMISSION_DENIED"
-        self.news.put((name, _Peer.resume, _Peer() if hopeless else batch))
+        give_up = gone or getattr(error, "code", None) == "PERMISSION_DENIED"
+        self.updates.put((name, _Peer.resume, _Peer() if give_up else batch))
 
     def counts(self) -> dict[str, int]:
         handles = [each() for each in self.handles.valuerefs()]
         return {
-            "owned": sum(isinstance(each, Cell) for each in handles),
+            "owned": sum(isinstance(each, Owned) for each in handles),
             "held": len(self.live),
             "pinned": sum(len(peer.pins) for peer in list(self._peers.values())),
         }
 
 
-def _settle(
-    name: str, token: int, drops: list[int], doubts: list[tuple[int, int]], calls: list[int]
+def _reconcile(
+    name: str, token: int, drops: list[int], unverified: list[tuple[int, int]], calls: list[int]
 ) -> tuple[int, list[int], set[int]]:
-    """Returns our token, the `doubts` that we no longer hold, and the `calls` that we await."""
-    ledger = current()
-    ledger.revoke(name, token, drops)
+    """Returns our token, the `unverified` that we no longer hold, and the `calls` that we await."""
+    tracker = current()
+    tracker.revoke(name, token, drops)
     awaited = _native.AWAITED.intersection(calls)
     if awaited:
         # A future that is kept and never read would have its callee asking for ever.
         _native.read_replies(awaited)
-    ended = [number for of, number in doubts if of == ledger.token and number not in ledger.live]
-    return ledger.token, ended, awaited & _native.AWAITED
+    ended = [
+        number for of, number in unverified if of == tracker.token and number not in tracker.live
+    ]
+    return tracker.token, ended, awaited & _native.AWAITED
 
 
-def current() -> Ledger:
-    """Returns the session's ledger, which starts with the first use."""
+def current() -> Tracker:
+    """Returns the session's tracker, which starts with the first use."""
     session = _session.current()
-    if not session.ledgers:
+    if not session.trackers:
         with session.lock:
-            if not session.ledgers:
-                session.ledgers.append(Ledger(session))
-    return session.ledgers[0]
+            if not session.trackers:
+                session.trackers.append(Tracker(session))
+    return session.trackers[0]
 
 
 def counts() -> dict[str, int]:

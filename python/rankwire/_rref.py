@@ -11,14 +11,14 @@ from typing import Any, Generic, NoReturn, Self, TypeVar, cast
 
 from rankwire import _calls, _lending, _pickling, _ref_envelopes, _references, _serving, _session
 from rankwire._errors import SerializationError, from_status
-from rankwire._references import Cell, Handle, Hold, Key, Ledger, Outcome
+from rankwire._references import Handle, Hold, Key, Outcome, Owned, Tracker
 from rankwire._serving import Deferred
 from rankwire._workers import Target, WorkerInfo, worker
 
 T = TypeVar("T")
 
 
-def _ledger() -> Ledger:
+def _tracker() -> Tracker:
     if not _session.current().allow_pickle:
         raise from_status(
             "PERMISSION_DENIED",
@@ -28,7 +28,7 @@ def _ledger() -> Ledger:
     return _references.current()
 
 
-class RRef(_pickling.Carried, Generic[T]):
+class RRef(_pickling.Reference, Generic[T]):
     """A reference to an object that stays on one worker, its owner.
 
     `remote` gives one, and ``RRef(value)`` makes one for an object of this worker's. It can be sent
@@ -39,9 +39,9 @@ class RRef(_pickling.Carried, Generic[T]):
     _handle: Handle
 
     def __init__(self, value: T) -> None:
-        cell = _ledger().new_cell()
-        cell.finish(value, None)
-        self._handle = cell
+        owned = _tracker().new_owned()
+        owned.finish(value, None)
+        self._handle = owned
 
     @classmethod
     def _remote(
@@ -52,15 +52,15 @@ class RRef(_pickling.Carried, Generic[T]):
         kwargs: Mapping[str, Any] | None,
         timeout: float | None,
     ) -> Self:
-        ledger = _ledger()
+        tracker = _tracker()
         if not callable(fn):
             raise TypeError(f"fn must be a function, not {fn!r}")
         owner = worker(to).name
-        handle = ledger.new_cell() if owner == ledger.name else Hold(ledger, owner)
-        ledger.handles[handle.key] = handle
+        handle = tracker.new_owned() if owner == tracker.name else Hold(tracker, owner)
+        tracker.handles[handle.key] = handle
         work = (fn, () if args is None else tuple(args), {} if kwargs is None else dict(kwargs))
-        creation = ledger.session.agent.start_call(
-            owner, _create, (ledger.name, handle.key, *work), None, timeout, True, False, False
+        creation = tracker.session.agent.start_call(
+            owner, _create, (tracker.name, handle.key, *work), None, timeout, True, False, False
         )
         if isinstance(handle, Hold):
             handle.creation = creation
@@ -84,20 +84,22 @@ class RRef(_pickling.Carried, Generic[T]):
         """
         handle = self._handle
         _session.seconds(timeout)
-        if isinstance(handle, Cell):
+        if isinstance(handle, Owned):
             if not handle.outcome.done():
                 # In a call, a handler gives up its slot, which the object's function may need.
-                _ref_envelopes.ask(
-                    _ledger_of(handle), handle.owner, _await_object, (self,), timeout
+                _ref_envelopes.call_with_retries(
+                    _tracker_of(handle), handle.owner, _await_object, (self,), timeout
                 )
             value, failure = handle.outcome.result()
         else:
-            ledger, began = _ledger_of(handle), time.monotonic()
+            tracker, began = _tracker_of(handle), time.monotonic()
             handle.await_creation(timeout)
             value, failure = None, handle.failure
             if failure is None:
                 left = timeout and max(timeout - (time.monotonic() - began), 0)
-                value, failure = _ref_envelopes.ask(ledger, handle.owner, _to_here, (self,), left)
+                value, failure = _ref_envelopes.call_with_retries(
+                    tracker, handle.owner, _to_here, (self,), left
+                )
         if failure is not None:
             _pickling.raise_failure(failure)
         return cast(T, value)
@@ -108,7 +110,7 @@ class RRef(_pickling.Carried, Generic[T]):
 
     def _local_value(self, timeout: float) -> T:
         handle = self._handle
-        if isinstance(handle, Hold) and handle.owner != handle.ledger.name:
+        if isinstance(handle, Hold) and handle.owner != handle.tracker.name:
             raise _session.misuse(
                 f'the object is on worker "{handle.owner}", not here: use to_here() for a copy'
             )
@@ -116,7 +118,7 @@ class RRef(_pickling.Carried, Generic[T]):
 
     def owner(self) -> WorkerInfo:
         """Returns the worker that has the object. After a regroup without it, its rank is -1."""
-        return _ledger_of(self._handle).worker(self._handle.owner)
+        return _tracker_of(self._handle).worker(self._handle.owner)
 
     def owner_name(self) -> str:
         """Returns the name of the worker that has the object."""
@@ -124,7 +126,7 @@ class RRef(_pickling.Carried, Generic[T]):
 
     def is_owner(self) -> bool:
         """Returns whether this worker has the object."""
-        return isinstance(self._handle, Cell)
+        return isinstance(self._handle, Owned)
 
     def confirmed_by_owner(self) -> bool:
         """Returns whether the owner is known to count this reference.
@@ -192,9 +194,9 @@ class _Proxy:
 
         def method(*args: Any, **kwargs: Any) -> Any:
             owner = reference._handle.owner
-            ledger = _ledger_of(reference._handle)
-            if ledger.is_gone(owner):
-                raise ledger.lost(owner)
+            tracker = _tracker_of(reference._handle)
+            if tracker.is_gone(owner):
+                raise tracker.lost(owner)
             return reference._call_method(how, name, args, kwargs, timeout)
 
         return method
@@ -215,15 +217,15 @@ def remote(
     return RRef._remote(to, fn, *_calls.arguments(args, kwargs), timeout)
 
 
-def _ledger_of(handle: Handle) -> Ledger:
-    if handle.ledger.session is not _session.current():
+def _tracker_of(handle: Handle) -> Tracker:
+    if handle.tracker.session is not _session.current():
         raise _session.misuse("this reference is from before the last shutdown(): make a new one")
-    return handle.ledger
+    return handle.tracker
 
 
-def _after(cell: Cell, result: object) -> Deferred:
+def _after(owned: Owned, result: object) -> Deferred:
     future: concurrent.futures.Future[object] = concurrent.futures.Future()
-    cell.outcome.add_done_callback(lambda _: future.set_result(result))
+    owned.outcome.add_done_callback(lambda _: future.set_result(result))
     return Deferred(future)
 
 
@@ -231,34 +233,34 @@ def _create(
     creator: str, key: Key, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> int | Deferred:
     """Its call stays open until the object is made, so that a shutdown waits for that."""
-    ledger = _references.current()
-    found = ledger.handles.get(key)
-    cell = found if isinstance(found, Cell) else ledger.new_cell(key)
-    if key[0] != ledger.token:
-        ledger.grant(creator, *key, cell)
+    tracker = _references.current()
+    found = tracker.handles.get(key)
+    owned = found if isinstance(found, Owned) else tracker.new_owned(key)
+    if key[0] != tracker.token:
+        tracker.grant(creator, *key, owned)
     _lending.result_stays.set(True)
-    _serving.run_to_end(functools.partial(fn, *args, **kwargs), cell.finish)
-    if cell.outcome.done():
-        return ledger.token
-    later = _after(cell, ledger.token)
+    _serving.run_to_end(functools.partial(fn, *args, **kwargs), owned.finish)
+    if owned.outcome.done():
+        return tracker.token
+    later = _after(owned, tracker.token)
     # The function runs on after a timeout, so its call goes on counting against its caller.
     later._ends_with_call = False
     return later
 
 
-def _created_here(cell: Cell, creation: concurrent.futures.Future[int]) -> None:
+def _created_here(owned: Owned, creation: concurrent.futures.Future[int]) -> None:
     error = creation.exception()
     if error is not None:
-        cell.finish(None, error)
+        owned.finish(None, error)
 
 
 def _await_object(reference: RRef[Any]) -> Deferred:
-    return _after(cast(Cell, reference._handle), None)
+    return _after(cast(Owned, reference._handle), None)
 
 
 def _to_here(reference: RRef[Any]) -> Outcome | Deferred:
     handle = reference._handle
-    return Deferred(handle.outcome) if isinstance(handle, Cell) else (None, handle.failure)
+    return Deferred(handle.outcome) if isinstance(handle, Owned) else (None, handle.failure)
 
 
 def _run_method(

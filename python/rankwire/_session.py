@@ -15,7 +15,7 @@ from rankwire import _native
 from rankwire._errors import Error, from_status
 
 if TYPE_CHECKING:
-    from rankwire._references import Ledger
+    from rankwire._references import Tracker
 
 # How long an ending waits for handlers that are still running, before it leaves them to finish.
 _CLOSE_WAIT = 2.0
@@ -27,7 +27,7 @@ class Session:
     allow_pickle: bool
     cuda_device: int | None
     communicators: dict[_native.Comm, int] = field(default_factory=dict)  # With their ring ids.
-    ledgers: list[Ledger] = field(default_factory=list)  # One, once references are used.
+    trackers: list[Tracker] = field(default_factory=list)  # One, once references are used.
     lock: threading.Lock = field(default_factory=threading.Lock)  # For adding that.
 
     def close_communicators(self) -> None:
@@ -39,7 +39,7 @@ class Session:
 
 _lock = threading.Lock()
 _current: Session | None = None
-_absence = "Rankwire is not initialized: call rankwire.init() first"
+_not_running = "Rankwire is not initialized: call rankwire.init() first"
 
 
 def misuse(message: str) -> Error:
@@ -65,7 +65,7 @@ def peek() -> Session | None:
 def current() -> Session:
     session = _current
     if session is None:
-        raise misuse(_absence)
+        raise misuse(_not_running)
     return session
 
 
@@ -78,19 +78,19 @@ def begin(create: Callable[[], Session]) -> Session:
         return _current
 
 
-def end(session: Session, absence: str) -> None:
-    """Frees a session whose agent is not running. Later uses are told `absence`."""
-    global _current, _absence
+def end(session: Session, reason: str) -> None:
+    """Frees a session whose agent is not running. Later uses are told `reason`."""
+    global _current, _not_running
     with _lock:
         if _current is not session:
             return
-        _current, _absence = None, absence
+        _current, _not_running = None, reason
     try:
         session.close_communicators()
     finally:
         _close(session.agent)
-        for ledger in session.ledgers:
-            ledger.close()
+        for tracker in session.trackers:
+            tracker.close()
 
 
 def _close(agent: _native.Agent) -> None:
@@ -103,11 +103,11 @@ def _close(agent: _native.Agent) -> None:
 
 
 def _after_fork() -> None:
-    global _current, _absence, _lock  # noqa: PLW0603
+    global _current, _not_running, _lock  # noqa: PLW0603
     _lock = threading.Lock()
     if _current is not None:
         _current = None
-        _absence = (
+        _not_running = (
             "this process was forked while an agent was live, so it cannot use Rankwire: fork "
             "before init() or after shutdown(), or spawn the process instead"
         )
@@ -127,5 +127,5 @@ def _others_are_running(agent: _native.Agent) -> bool:
 
 
 os.register_at_fork(after_in_child=_after_fork)
-atexit.register(_native.retire)
+atexit.register(_native.stop_callbacks)
 atexit.register(_at_exit)

@@ -33,7 +33,7 @@ class Store:
     def __init__(self, agent: _native.Agent) -> None:
         self._agent = agent
 
-    def _ask(
+    def _request(
         self,
         operation: str,
         keys: str | Iterable[str],
@@ -58,68 +58,68 @@ class Store:
 
     def set(self, key: str, value: Value) -> None:
         """Sets a key's value."""
-        self._ask("set", [key], [value])
+        self._request("set", [key], [value])
 
     def multi_set(self, keys: Iterable[str], values: Iterable[Value]) -> None:
         """Sets the values of several keys at one instant."""
         if isinstance(values, Value):
             raise TypeError("multi_set takes a list of values, one for each key")
-        self._ask("set", keys, values)
+        self._request("set", keys, values)
 
     def get(self, key: str, timeout: float | None = None) -> bytes:
         """Returns a key's value, once it has one."""
-        return self._ask("get", [key], timeout=timeout)[2][0]
+        return self._request("get", [key], timeout=timeout)[2][0]
 
     def multi_get(self, keys: Iterable[str], timeout: float | None = None) -> list[bytes]:
         """Returns the values of several keys, once all have one."""
-        return self._ask("get", keys, timeout=timeout)[2]
+        return self._request("get", keys, timeout=timeout)[2]
 
     def check(self, keys: str | Iterable[str]) -> bool:
         """Returns whether each key has a value, or a queue that is not empty."""
-        return self._ask("check", keys)[0]
+        return self._request("check", keys)[0]
 
     def wait(self, keys: str | Iterable[str], timeout: float | None = None) -> None:
         """Waits until `check` would return True."""
-        self._ask("wait", keys, timeout=timeout)
+        self._request("wait", keys, timeout=timeout)
 
     def add(self, key: str, amount: int = 1) -> int:
         """Adds to a value that is kept as decimal text, and returns the sum. A missing one is 0."""
-        return self._ask("add", [key], amount=amount)[1]
+        return self._request("add", [key], amount=amount)[1]
 
     def append(self, key: str, value: Value) -> None:
         """Appends to a value. A missing one counts as empty."""
-        self._ask("append", [key], [value])
+        self._request("append", [key], [value])
 
     def compare_set(self, key: str, expected: Value, desired: Value) -> bytes | None:
         """Sets `desired` if the value is `expected`, where a missing one counts as empty.
 
         Returns the value afterwards, or None if there is none.
         """
-        return next(iter(self._ask("compare_set", [key], [expected, desired])[2]), None)
+        return next(iter(self._request("compare_set", [key], [expected, desired])[2]), None)
 
     def delete(self, key: str) -> bool:
         """Deletes a key's value, and returns whether it had one."""
-        return self._ask("delete", [key])[0]
+        return self._request("delete", [key])[0]
 
     def key_count(self) -> int:
         """Returns how many keys have a value."""
-        return self._ask("key_count", [])[1]
+        return self._request("key_count", [])[1]
 
     def queue_push(self, key: str, value: Value) -> None:
         """Adds an item to the queue that each key has beside its value."""
-        self._ask("queue_push", [key], [value])
+        self._request("queue_push", [key], [value])
 
     def queue_pop(self, key: str, timeout: float | None = None) -> bytes:
         """Takes the oldest item, once there is one."""
-        return self._ask("queue_pop", [key], timeout=timeout)[2][0]
+        return self._request("queue_pop", [key], timeout=timeout)[2][0]
 
     def queue_try_pop(self, key: str) -> bytes | None:
         """Takes the oldest item, or returns None if there is none."""
-        return next(iter(self._ask("queue_try_pop", [key])[2]), None)
+        return next(iter(self._request("queue_try_pop", [key])[2]), None)
 
     def queue_size(self, key: str) -> int:
         """Returns how many items the queue holds."""
-        return self._ask("queue_size", [key])[1]
+        return self._request("queue_size", [key])[1]
 
 
 def store() -> Store:

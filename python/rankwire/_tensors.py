@@ -25,7 +25,7 @@ _nbytes = operator.attrgetter("nbytes")
 _WORTH_CHECKING = 256 * 1024
 
 # What the extension reads of an array, in its order.
-array_facts = operator.attrgetter(
+array_fields = operator.attrgetter(
     *("dtype.hasobject", "dtype.isbuiltin", "dtype.char", "dtype", "itemsize", "shape", "strides")
 )
 

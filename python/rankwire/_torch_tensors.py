@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _Layout = tuple[tuple[int, ...], tuple[int, ...], dict[str, bool]]
 
 # What the extension reads of a tensor, in its order.
-tensor_facts = operator.attrgetter(
+tensor_fields = operator.attrgetter(
     *("layout", "is_cpu", "is_quantized", "dtype", "itemsize", "shape", "requires_grad", "__dict__")
 )
 

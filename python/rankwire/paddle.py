@@ -46,7 +46,7 @@ def _join_timeout() -> float | None:
         timeout = math.nan
     if timeout is not None and not timeout > 0:
         message = f"FLAGS_stop_check_timeout is {text!r}: use a positive number of seconds"
-        raise _options.refusal(message)
+        raise _options.config_error(message)
     return timeout
 
 

@@ -102,7 +102,7 @@ def test_torchscript_and_distributed_autograd_say_that_they_are_out_of_scope(own
     ],
 )
 def test_what_cannot_be_honoured_is_refused(own, case, words):
-    said = own["refused"][0][case]
+    said = own["unsupported options"][0][case]
     assert said.startswith("ConfigError")
     assert words in said
 

@@ -27,7 +27,7 @@ _SMALL_INDEX = 256
 
 # Seconds between looks for a loss, and that a backend's error waits to be explained by one.
 _POLL = 0.1
-_VERDICT_WAIT = 1.0
+_LOSS_WAIT = 1.0
 
 
 class MemberLost(WorkerLost, DistStoreError):  # noqa: N818
@@ -95,7 +95,7 @@ class Generation:
         while not concurrent.futures.wait([outcome], _POLL).done:
             self.check_members(doing)
         # It may have met a dead peer's closed socket before the coordinator could say who died.
-        deadline = time.monotonic() + _VERDICT_WAIT
+        deadline = time.monotonic() + _LOSS_WAIT
         while isinstance(outcome.exception(), RuntimeError) and time.monotonic() < deadline:
             self.check_members(doing)
             time.sleep(_POLL)

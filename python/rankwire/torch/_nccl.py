@@ -76,7 +76,7 @@ class Watchdog:
         """The answer to a worker that cannot reach the store."""
         return b"" if self._aborting or not self.generation.is_current() else self._key.encode()
 
-    def note_group(self) -> None:
+    def start_monitor(self) -> None:
         if not self.has_groups:
             self.has_groups = True
             # No daemon: an interpreter that exits while a thread is inside PyTorch crashes.
@@ -190,7 +190,7 @@ class Watchdog:
             raise
         self._unconfirmed = False
 
-    def note_work(self, work: dist.Work | None) -> None:
+    def track_work(self, work: dist.Work | None) -> None:
         # While Python holds this object, PyTorch hands the same one to the collective's caller.
         _newest[threading.get_ident()] = work
         if work is not None:
@@ -211,7 +211,7 @@ class Watchdog:
         self._check_current()
         self._unconfirmed = True
         backward = torch._C._current_graph_task_id()
-        self.note_work(issued.work if issued.async_op else None)
+        self.track_work(issued.work if issued.async_op else None)
         if not issued.async_op:
             _confirm_collective()
         elif backward not in (-1, self._backward):
@@ -267,7 +267,7 @@ def _end_coalescing(end: Callable[..., Any], group: dist.ProcessGroup, *args: An
     """Its operation, which `batch_isend_irecv` returns, passes no hook."""
     work = end(group, *args)
     if group in _hooked and _latest is not None and _latest._is_active():
-        _latest.note_work(work)
+        _latest.track_work(work)
     return work
 
 
@@ -301,7 +301,7 @@ def _connect(
     if (interface := watchdog.generation.session.agent.interface()[1]) is not None:
         os.environ["NCCL_SOCKET_IFNAME"] = interface
     _install_confirmation()
-    watchdog.note_group()
+    watchdog.start_monitor()
     with _recording_errors_only():
         watchdog.generation.connect(
             lambda: init(backend, store, *args, **keywords), "connecting an NCCL group"

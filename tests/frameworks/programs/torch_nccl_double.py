@@ -24,10 +24,10 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
     def __init__(self, store, rank, size, timeout):
         self.mode = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3")
         self.interface, self.error = os.environ.get("NCCL_SOCKET_IFNAME"), "SUCCESS"
-        meeting = Path(f"group-{size}-{len(backends)}")
-        meeting.mkdir(exist_ok=True)
-        (meeting / str(rank)).touch()
-        while len(list(meeting.iterdir())) < size:
+        rendezvous = Path(f"group-{size}-{len(backends)}")
+        rendezvous.mkdir(exist_ok=True)
+        (rendezvous / str(rank)).touch()
+        while len(list(rendezvous.iterdir())) < size:
             time.sleep(0.01)
         super().__init__(store, rank, size, timeout=timeout)
         backends.append(self)

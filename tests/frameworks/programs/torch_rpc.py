@@ -323,7 +323,7 @@ def deferred():
     }
 
 
-def note_late(name):
+def record_late(name):
     time.sleep(0.2)  # Gives a wrong shutdown the time to finish.
     late.append(name)
 
@@ -334,7 +334,7 @@ def main_job(rank):
     if rank == 0:
         for group in (facts, calls, failures, futures, references, deferred):
             seen.update({name: outcome(action) for name, action in group().items()})
-        rpc.rpc_async("b", note_late, args=("a",))
+        rpc.rpc_async("b", record_late, args=("a",))
     seen["shutdown"] = outcome(rpc.shutdown)
     seen["after shutdown"] = outcome(lambda: rpc.rpc_sync("a", echo)), outcome(rpc.shutdown)
     return {**seen, "served during shutdown": late}

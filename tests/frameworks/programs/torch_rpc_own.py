@@ -96,7 +96,7 @@ def out_of_scope(_):
     return {**seen, "context afterwards": message(enter_context)}
 
 
-def refused(_):
+def unsupported_options(_):
     mapped, their_mapped = Options(), theirs.TensorPipeRpcBackendOptions()
     mapped.set_device_map("b", {0: 1})
     their_mapped.set_device_map("b", {"cpu": "cpu"})
@@ -229,7 +229,7 @@ jobs = {
     "one thread": run_job(one_thread, 2),
     "crossed references": run_job(crossed_references, 3),
     "out of scope": run_job(out_of_scope, 1),
-    "refused": run_job(refused, 1),
+    "unsupported options": run_job(unsupported_options, 1),
     "their objects": run_job(their_objects, 2),
     "restarted": run_job(restarted, 1),
     "rpc first": run_job(sharing(rpc_first=True), 2),

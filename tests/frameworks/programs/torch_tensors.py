@@ -91,7 +91,7 @@ def random_tensor(draw, storages):
         tensor = tensor.detach().requires_grad_()
         tensor = tensor.clone() if plain and not dense and draw.random() < 0.5 else tensor
     if draw.random() < 0.2:
-        tensor.note = {"step": draw.randrange(9), "owner": tensor if plain else None}
+        tensor.extra = {"step": draw.randrange(9), "owner": tensor if plain else None}
     return tensor
 
 
@@ -111,10 +111,10 @@ def contents(tensor):
 
 
 def describe(tensor):
-    note = getattr(tensor, "note", None)
-    note = note and (note["step"], note["owner"] is tensor)
+    extra = getattr(tensor, "extra", None)
+    extra = extra and (extra["step"], extra["owner"] is tensor)
     kind = type(tensor), tensor.dtype, tensor.layout, tensor.device, tensor.requires_grad
-    return repr((kind, note, tensor.is_inference(), contents(tensor.detach())))
+    return repr((kind, extra, tensor.is_inference(), contents(tensor.detach())))
 
 
 def is_dense(tensor):

@@ -269,30 +269,30 @@ RESULTS = {
     "weakly kept": (keep_weakly, False),
     "over foreign memory": (lambda _: np.frombuffer(memoryview(served)), False),
 }
-verdicts = []
+answers = []
 
 
-def record_verdict(frame, event, value):
+def record_answer(frame, event, value):
     if event == "return" and frame.f_code is _tensors.own_memory.__code__:
-        verdicts.append(value)
+        answers.append(value)
         sys.setprofile(None)
 
 
 def give_result(name, array):
-    verdicts.clear()
-    sys.setprofile(record_verdict)
+    answers.clear()
+    sys.setprofile(record_answer)
     return RESULTS[name][0](array)
 
 
 @pytest.mark.parametrize("name", RESULTS)
 def test_only_a_result_that_nothing_else_can_reach_goes_without_a_copy(name):
     rpc_sync(0, give_result, (name, served))
-    assert any(verdicts) == RESULTS[name][1]
+    assert any(answers) == RESULTS[name][1]
 
 
 def test_so_does_that_of_a_function_without_arguments():
     rpc_sync(0, functools.partial(give_result, "new", served))
-    assert verdicts == [True]
+    assert answers == [True]
 
 
 def rollout():

@@ -47,12 +47,12 @@ async def bounce_awaiting(depth):
 
 
 @functools.cache
-def meeting(size):
+def barrier_of(size):
     return asyncio.Barrier(size)
 
 
 async def meet(size):
-    await meeting(size).wait()
+    await barrier_of(size).wait()
     return rankwire.current_call().worker
 
 

@@ -38,9 +38,9 @@ def test_a_gather_is_in_rank_order():
 
 def test_a_broadcast_reads_only_the_roots_value():
     def share():
-        return rankwire.broadcast("news" if rankwire.me().rank == 2 else threading.Lock(), root=2)
+        return rankwire.broadcast("shared" if rankwire.me().rank == 2 else threading.Lock(), root=2)
 
-    assert everywhere(share) == ["news"] * 3
+    assert everywhere(share) == ["shared"] * 3
 
 
 class Unsendable:
@@ -92,11 +92,11 @@ def test_a_value_that_fails_on_one_worker_fails_on_all_and_the_next_step_is_in_s
 )
 def test_a_broadcast_that_fails_on_one_worker_fails_on_those_that_come_later(mistake, own, others):
     with pytest.raises(own):
-        rankwire.broadcast(**mistake, name="news")
+        rankwire.broadcast(**mistake, name="shared")
     for rank in (1, 2):
         with pytest.raises(others, match="rank 0 could not take part"):
-            rpc_async(rank, lambda: rankwire.broadcast(name="news")).wait()
-    assert everywhere(lambda: rankwire.broadcast("next", name="news")) == ["next"] * 3
+            rpc_async(rank, lambda: rankwire.broadcast(name="shared")).wait()
+    assert everywhere(lambda: rankwire.broadcast("next", name="shared")) == ["next"] * 3
 
 
 def test_a_collective_refuses_bad_input_without_waiting():

@@ -94,52 +94,52 @@ def test_a_daemon_process_does_not_keep_the_job_from_ending():
     assert rpc_sync(2, leave_a_daemon_process)
 
 
-begun, gate = [], concurrent.futures.Future()
+begun, release = [], concurrent.futures.Future()
 
 
-async def await_gate(_):
+async def await_release(_):
     begun.append(None)
-    await asyncio.shield(asyncio.wrap_future(gate))
+    await asyncio.shield(asyncio.wrap_future(release))
 
 
-def defer_to_gate(_):
+def defer_to_release(_):
     begun.append(None)
-    return rankwire.Deferred(gate)
+    return rankwire.Deferred(release)
 
 
 def count_begun():
     return len(begun)
 
 
-def open_gate():
+def release_all():
     """Returns how many calls had begun."""
     count = len(begun)
-    gate.set_result(None)
+    release.set_result(None)
     return count
 
 
-def reset_gate():
+def reset_release():
     begun.clear()
-    globals()["gate"] = concurrent.futures.Future()
+    globals()["release"] = concurrent.futures.Future()
 
 
-@pytest.mark.parametrize("function", [await_gate, defer_to_gate])
+@pytest.mark.parametrize("function", [await_release, defer_to_release])
 def test_calls_wait_while_unanswered_ones_hold_much_memory(function):
-    rpc_sync(1, reset_gate)
+    rpc_sync(1, reset_release)
     batch = np.zeros(MIB, "u1")
     futures = [rpc_async(1, function, (batch,)) for _ in range(OPEN_MIB + 48)]
     wait_until(lambda: rpc_sync(1, count_begun) >= OPEN_MIB)
-    assert rpc_sync(1, open_gate) == OPEN_MIB
+    assert rpc_sync(1, release_all) == OPEN_MIB
     assert [each.wait() for each in futures] == [None] * len(futures)
 
 
-def wait_for_gate():
-    gate.result()
+def wait_for_release():
+    release.result()
 
 
 def ask_busy_worker():
     begun.append(None)
-    rpc_sync(2, wait_for_gate)
+    rpc_sync(2, wait_for_release)
 
 
 def count_threads():
@@ -147,8 +147,8 @@ def count_threads():
 
 
 def test_calls_wait_while_many_functions_wait_for_a_busy_worker():
-    rpc_sync(1, reset_gate)
-    rpc_sync(2, reset_gate)
+    rpc_sync(1, reset_release)
+    rpc_sync(2, reset_release)
     opener = rpc_sync(2, start_opener)
     futures = [rpc_async(1, ask_busy_worker) for _ in range(1500)]
     # These two are nested, so they pass the calls that are held back.
@@ -159,8 +159,8 @@ def test_calls_wait_while_many_functions_wait_for_a_busy_worker():
 
 
 def start_opener():
-    """The gate opens from a thread, since calls will have taken every slot."""
-    threading.Thread(target=lambda: (rankwire.store().get("open"), open_gate())).start()
+    """The release comes from a thread, since calls will have taken every slot."""
+    threading.Thread(target=lambda: (rankwire.store().get("open"), release_all())).start()
     return "open"
 
 
@@ -187,7 +187,7 @@ executor = concurrent.futures.ThreadPoolExecutor(1)
 
 def ask_through_executor(wait, batch):
     def work():
-        gate.result()
+        release.result()
         return rpc_async(0, len, (batch,)).wait() if wait else rpc_sync(0, len, (batch,))
 
     begun.append(None)
@@ -197,24 +197,24 @@ def ask_through_executor(wait, batch):
 @pytest.mark.parametrize("wait", [False, True])
 def test_an_executors_calls_pass_those_that_wait_for_it(wait):
     """This worker calls itself, so its executor's calls could join the queue that is full."""
-    reset_gate()
+    reset_release()
     batch = np.zeros(MIB, "u1")
     futures = [rpc_async(0, ask_through_executor, (wait, batch)) for _ in range(OPEN_MIB + 8)]
     wait_until(lambda: len(begun) == OPEN_MIB)
-    open_gate()
+    release_all()
     assert [each.wait() for each in futures] == [MIB] * len(futures)
 
 
 def test_functions_that_outlast_the_timeout_of_remote_still_hold_calls_back():
-    rpc_sync(1, reset_gate)
+    rpc_sync(1, reset_release)
     batch = np.zeros(MIB, "u1")
-    references = [rankwire.remote(1, await_gate, (batch,)) for _ in range(OPEN_MIB)]
+    references = [rankwire.remote(1, await_release, (batch,)) for _ in range(OPEN_MIB)]
     wait_until(lambda: rpc_sync(1, count_begun) == OPEN_MIB)
     for each in references:
         each._handle.creation.cancel()  # As its timeout would.
     with pytest.raises(rankwire.Timeout):
-        rpc_sync(1, await_gate, (batch,), timeout=0.3)
-    assert rpc_sync(1, open_gate) == OPEN_MIB
+        rpc_sync(1, await_release, (batch,), timeout=0.3)
+    assert rpc_sync(1, release_all) == OPEN_MIB
 
 
 def add_one(previous):

@@ -9,7 +9,16 @@ import threading
 
 import numpy as np
 import pytest
-from references import Thing, alive, books, drop_kept, keep, kept_names, name_of, times_kept
+from references import (
+    Thing,
+    alive,
+    drop_kept,
+    keep,
+    kept_names,
+    name_of,
+    reference_counts,
+    times_kept,
+)
 from scenario import PATIENCE, await_key, echo, wait_until
 
 import rankwire
@@ -46,7 +55,7 @@ def everything_is_freed():
     gc.collect()  # An exception that a check has caught refers to the check's frame.
     for rank in range(3):
         rpc_sync(rank, drop_kept)
-    wait_until(lambda: not any(any(rpc_sync(rank, books)) for rank in range(3)))
+    wait_until(lambda: not any(any(rpc_sync(rank, reference_counts)) for rank in range(3)))
 
 
 def release(key):
@@ -177,7 +186,7 @@ def test_a_creation_that_runs_after_its_timeout_leaves_nothing():
     gc.collect()
     # An object that is dropped later is freed no sooner, so the first drop has come by then.
     assert name_of(remote(1, Thing, ("marker",))) == "marker"
-    wait_until(lambda: not any(books()) and not any(rpc_sync(1, books)))
+    wait_until(lambda: not any(reference_counts()) and not any(rpc_sync(1, reference_counts)))
     release("timed out")
     if rankwire.store().check("timed out begun"):
         wait_until(lambda: rpc_sync(1, times_kept))
@@ -206,7 +215,7 @@ def test_the_last_holder_frees_the_object():
     reference = remote(1, Thing, ("shared",))
     rpc_async(2, keep, (reference,))
     del reference
-    wait_until(lambda: not any(books()))
+    wait_until(lambda: not any(reference_counts()))
     assert rpc_sync(2, kept_names) == ["shared"]
     rpc_sync(2, drop_kept)
     wait_until(lambda: "shared" not in rpc_sync(1, alive))
@@ -214,7 +223,7 @@ def test_the_last_holder_frees_the_object():
 
 def test_a_result_that_is_read_late_is_still_good():
     future = rpc_async(2, remote, (1, Thing, ("patient",)))
-    wait_until(lambda: future.done() and not any(rpc_sync(2, books)))
+    wait_until(lambda: future.done() and not any(rpc_sync(2, reference_counts)))
     assert name_of(future.wait()) == "patient"
 
 
@@ -233,7 +242,7 @@ def test_a_call_that_nobody_waits_for_leaves_nothing(how):
     release(key)
     if rankwire.store().check(f"{key} begun"):
         wait_until(lambda: rpc_sync(2, times_kept))
-    wait_until(lambda: not any(any(rpc_sync(rank, books)) for rank in range(3)))
+    wait_until(lambda: not any(any(rpc_sync(rank, reference_counts)) for rank in range(3)))
 
 
 def test_a_message_that_cannot_be_unpickled_leaves_nothing():

@@ -36,7 +36,7 @@ def alive():
         return {each.name for each in things}
 
 
-def books():
+def reference_counts():
     return len(things), *_references.counts().values()
 
 
@@ -115,7 +115,7 @@ def shuffle(seed):
     rankwire.barrier()
     assert all(name_of(reference) == name for name, reference in list(kept))
     # A `keep` may still be on its way, and an object may be another worker's.
-    wait_until(lambda: not any(rankwire.all_gather(drop_kept() or any(books()))))
+    wait_until(lambda: not any(rankwire.all_gather(drop_kept() or any(reference_counts()))))
     rankwire.shutdown()
 
 
@@ -206,19 +206,19 @@ def sender_dies(moment):
     """The receiver's claim is held back, or its function is, until the owner knows of the death."""
     rankwire.init()
     if RANK == 0:
-        admit, outcomes = _ref_envelopes._admit, []
+        acquire, outcomes = _ref_envelopes._acquire, []
 
-        def admit_late(*args):
-            _ref_envelopes._admit = admit
+        def acquire_late(*args):
+            _ref_envelopes._acquire = acquire
             await_key("sender dead")
             try:
-                return admit(*args)
+                return acquire(*args)
             except rankwire.WorkerLost as error:
                 outcomes.append(str(error))
                 raise
 
         if moment == "before_the_claim":
-            _ref_envelopes._admit = admit_late
+            _ref_envelopes._acquire = acquire_late
         rpc_sync(2, pass_on)
         rankwire.store().wait("sender dead begun")
         kill("worker2")
@@ -231,7 +231,7 @@ def sender_dies(moment):
         else:
             assert kept_names() == ["passed"]
             drop_kept()
-        wait_until(lambda: not any(books() + rpc_sync(1, books)))
+        wait_until(lambda: not any(reference_counts() + rpc_sync(1, reference_counts)))
     regroup_after_checks()
     rankwire.shutdown()
 
@@ -284,13 +284,13 @@ def churn(count, holder):
             print(f"made {made} for {holder}")
         rpc_sync(holder, drop_kept)
         references = [remote("worker1", Thing, (number, 4096)) for number in range(100)]
-        passes = [rpc_async(holder, keep, references[at : at + 10]) for at in range(0, 100, 10)]
-        for each in passes:
+        handovers = [rpc_async(holder, keep, references[at : at + 10]) for at in range(0, 100, 10)]
+        for each in handovers:
             each.wait()
 
 
 def owner_memory_when_empty():
-    wait_until(lambda: not any(rpc_sync("worker1", books)))
+    wait_until(lambda: not any(rpc_sync("worker1", reference_counts)))
     return rpc_sync("worker1", memory)
 
 
@@ -318,7 +318,7 @@ def many(count):
         rpc_sync("worker2", drop_kept)
         await_memory_of(before)
         churn(half, "worker3")
-        wait_until(lambda: rpc_sync("worker1", books)[0] == 100)
+        wait_until(lambda: rpc_sync("worker1", reference_counts)[0] == 100)
         kill("worker3")
         await_memory_of(before)
     regroup_after_checks()

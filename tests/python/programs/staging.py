@@ -30,7 +30,7 @@ class Block:
 
 
 def rebuild(memory):
-    with _cuda.arrival("Block", True) as ordinal:
+    with _cuda.receiving_device("Block", True) as ordinal:
         block = Block(bytes(len(memory)), ordinal)
         # As PyTorch does, it gives the default stream, on a thread with no current device.
         assert cuda.cuCtxSetCurrent(None) == 0

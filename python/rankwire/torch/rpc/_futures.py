@@ -32,9 +32,11 @@ def as_pytorch_raises(error: BaseException) -> BaseException:
 
 
 def _copied(error: BaseException) -> BaseException:
-    twin: Any = copy.copy(error if isinstance(error, rankwire.Error) else _pickling._Bare(error))
-    twin.__cause__ = error.__cause__
-    return twin  # type: ignore[no-any-return]
+    duplicate: Any = copy.copy(
+        error if isinstance(error, rankwire.Error) else _pickling._AsBuiltin(error)
+    )
+    duplicate.__cause__ = error.__cause__
+    return duplicate  # type: ignore[no-any-return]
 
 
 def _relay(source: Any, target: Any) -> None:
@@ -63,7 +65,7 @@ class Future(torch.futures.Future):
             call.exception()
         if self.done():
             return self.value()
-        return _native.aside(lambda: self._outcome(torch.Future.wait))
+        return _native.run_blocking(lambda: self._outcome(torch.Future.wait))
 
     def value(self) -> Any:
         return self._outcome(torch.Future.value)
@@ -83,7 +85,7 @@ class Future(torch.futures.Future):
         self._call = None
         _relay(source, self)
 
-    def _settle(self, call: concurrent.futures.Future[Any]) -> None:
+    def _complete(self, call: concurrent.futures.Future[Any]) -> None:
         self._call = None  # The call keeps its callbacks, and so this future.
         error = call.exception()
         if error is None:
@@ -94,7 +96,7 @@ class Future(torch.futures.Future):
 
 def following(call: rankwire.Future[Any]) -> Future:
     future = Future(call)
-    call.add_done_callback(future._settle)
+    call.add_done_callback(future._complete)
     return future
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import rankwire
 from rankwire import _session
-from rankwire._options import refusal
+from rankwire._options import config_error
 from rankwire.torch.rpc import _options, _scope
 
 UNSET_TIMEOUT = -1.0
@@ -76,13 +76,13 @@ def current() -> Group:
 def _publish(group: Group | None) -> None:
     global _group  # noqa: PLW0603
     _group = group
-    _scope.guard_autograd(group is not None)
+    _scope.patch_autograd(group is not None)
 
 
 def _start(name: str, rank: int | None, world_size: int | None, options: Any) -> None:
     sized = world_size or any(map(os.environ.get, ("WORLD_SIZE", "RANKWIRE_WORLD_SIZE")))
     if rank is not None and not sized:
-        raise refusal(
+        raise config_error(
             "init_rpc has a rank and no world_size, and dynamic groups are not supported: give "
             "world_size. To replace workers, use `rankwire run --elastic` and rankwire.regroup()"
         )
@@ -95,14 +95,14 @@ def _start(name: str, rank: int | None, world_size: int | None, options: Any) ->
 def _adopt(name: str, rank: int | None, world_size: int | None, options: Any) -> None:
     me, size = rankwire.me(), len(rankwire.workers())
     if rank not in (None, me.rank) or world_size not in (None, size):
-        raise refusal(
+        raise config_error(
             f"init_rpc has rank={rank} and world_size={world_size}, but this process has already "
             f"joined as rank {me.rank} of {size}: give those, or neither"
         )
     group = Group(options.rpc_timeout, _session.current())
     for rpc_name, agent_name in rankwire.all_gather((name, me.name), name="torch.rpc.names"):
         if group.agent_names.setdefault(rpc_name, agent_name) != agent_name:
-            raise refusal(f'two workers are named "{rpc_name}": give each its own name')
+            raise config_error(f'two workers are named "{rpc_name}": give each its own name')
         group.rpc_names[agent_name] = rpc_name
     _publish(group)
     rankwire.barrier(name="torch.rpc.ready")  # So that no call finds a worker without the names.
@@ -128,7 +128,7 @@ def init_rpc(
         options = _options.TensorPipeRpcBackendOptions()
     _options.check(backend, options)
     if not isinstance(name, str):
-        raise refusal(f"the name is {name!r}: give a string")
+        raise config_error(f"the name is {name!r}: give a string")
     own_rank = None if rank == -1 else operator.index(rank)
     size = operator.index(world_size) if world_size and world_size != -1 else None
     with _starting:

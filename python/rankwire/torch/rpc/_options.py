@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
-from rankwire._options import refusal
+from rankwire._options import config_error
 
 
 class BackendType(enum.Enum):
@@ -65,27 +65,27 @@ def check(backend: Any, options: Any) -> None:
             f"rpc_backend_options is {options!r}: give a TensorPipeRpcBackendOptions, or None"
         )
     if any(options.device_maps.values()) or options.devices:
-        raise refusal(
+        raise config_error(
             "device_maps and devices are not supported: remove them. A CUDA tensor arrives on the "
             "device of the receiver's local rank, or on the one that rankwire.init(cuda_device=) "
             "has chosen before init_rpc"
         )
     if options.num_worker_threads < 1:
-        raise refusal(f"num_worker_threads is {options.num_worker_threads}: give 1 or more")
+        raise config_error(f"num_worker_threads is {options.num_worker_threads}: give 1 or more")
     if not options.rpc_timeout >= 0:
-        raise refusal(f"rpc_timeout is {options.rpc_timeout}: give seconds, or 0 for no limit")
+        raise config_error(f"rpc_timeout is {options.rpc_timeout}: give seconds, or 0 for no limit")
 
 
 def master(init_method: str) -> str | None:
     """Returns where rank 0 hosts the coordinator, or None if the environment says."""
     url = urlsplit(init_method.strip())
     if url.scheme not in {"env", "tcp"}:
-        raise refusal(
+        raise config_error(
             f"the init_method {init_method!r} is not supported: use env://, or tcp://host:port "
             "with rank 0's host and a port that is free there"
         )
     if url.query:
-        raise refusal(
+        raise config_error(
             f"the init_method {init_method!r} has a query: remove it, and give rank and "
             "world_size to init_rpc"
         )

@@ -26,6 +26,6 @@ def refuse_script(func: object) -> None:
         )
 
 
-def guard_autograd(guarded: bool) -> None:
+def patch_autograd(refusing: bool) -> None:
     """A context never reaches our code, and PyTorch's error would say to initialize it."""
-    torch.distributed.autograd.context.__enter__ = refuse_autograd if guarded else _enter_context
+    torch.distributed.autograd.context.__enter__ = refuse_autograd if refusing else _enter_context
