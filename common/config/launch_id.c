@@ -1,3 +1,4 @@
+/* Hashes the variables that identify one launch of each launcher. */
 #include "common/config/launch_id.h"
 
 #include <fcntl.h>
@@ -66,7 +67,7 @@ static uint64_t mix_torch_master(uint64_t digest, bool any_host) {
   return mix_variable(digest, "MASTER_PORT");
 }
 
-/* Workers that meet there have it in common anyway. */
+/* With `any_host` the workers meet at this master, so it cannot tell two launches apart. */
 uint64_t rw_launch_id_torch_master(bool any_host) {
   return any_host ? 0 : mix_torch_master(0, false);
 }
@@ -74,9 +75,7 @@ uint64_t rw_launch_id_torch_master(bool any_host) {
 uint64_t rw_launch_id_torchrun(bool any_host) {
   rw_value run_id = rw_value_from_variable("TORCHELASTIC_RUN_ID");
   rw_value local_size = rw_value_from_variable("LOCAL_WORLD_SIZE");
-  rw_value size = rw_value_from_variable("WORLD_SIZE");
-  bool one_node =
-      local_size.size == size.size && memcmp(local_size.text, size.text, size.size) == 0;
+  bool one_node = rw_value_equals(local_size, rw_value_from_variable("WORLD_SIZE"));
   /* Nodes that share a run id, or meet at torchrun's master, may be in different allocations. */
   bool named = run_id.size > 0 && (any_host || !rw_value_is(run_id, "none"));
   uint64_t digest = one_node || !named ? rw_launch_id_slurm_job() : 0;

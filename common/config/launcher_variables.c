@@ -1,3 +1,4 @@
+/* Reads the variables of Paddle's launcher, torchrun, Open MPI, PMI and Slurm. */
 #include "common/config/launcher_variables.h"
 
 #include <inttypes.h>
@@ -13,15 +14,16 @@
 typedef enum launcher { PADDLE, TORCHRUN, OPEN_MPI, PMI, SLURM, NO_LAUNCHER } launcher;
 
 static const struct {
-  const char *rank, *world_size, *local_rank, *job;
+  const char *name, *rank, *world_size, *local_rank, *job;
 } variables[] = {
-    [PADDLE] = {"PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_RANK_IN_NODE", "PADDLE_JOB_ID"},
-    [TORCHRUN] = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "TORCHELASTIC_RUN_ID"},
-    [OPEN_MPI] = {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
-                  "PMIX_NAMESPACE"},
-    [PMI] = {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "PMI_JOBID"},
-    [SLURM] = {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_JOB_ID"},
-    [NO_LAUNCHER] = {NULL, NULL, NULL, NULL},
+    [PADDLE] = {"paddle", "PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_RANK_IN_NODE",
+                "PADDLE_JOB_ID"},
+    [TORCHRUN] = {"torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "TORCHELASTIC_RUN_ID"},
+    [OPEN_MPI] = {"mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+                  "OMPI_COMM_WORLD_LOCAL_RANK", "PMIX_NAMESPACE"},
+    [PMI] = {"mpiexec", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "PMI_JOBID"},
+    [SLURM] = {"slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_JOB_ID"},
+    [NO_LAUNCHER] = {.name = "slurm"}, /* such workers can only share an allocation */
 };
 
 enum {
@@ -52,10 +54,6 @@ static rw_launcher_place place_of(launcher which) {
   };
 }
 
-static bool same(rw_value a, rw_value b) {
-  return a.size == b.size && memcmp(a.text, b.text, a.size) == 0;
-}
-
 static launcher find_launcher_from(launcher innermost) {
   for (launcher which = innermost; which < NO_LAUNCHER; which++) {
     rw_launcher_place place = place_of(which);
@@ -64,8 +62,9 @@ static launcher find_launcher_from(launcher innermost) {
     }
     /* With --mpi=pmi2, srun repeats itself in PMI's variables, and its own say more. */
     rw_launcher_place slurm = place_of(SLURM);
-    bool is_srun = which == PMI && place.local_rank.size == 0 && same(place.rank, slurm.rank) &&
-                   same(place.world_size, slurm.world_size);
+    bool is_srun = which == PMI && place.local_rank.size == 0 &&
+                   rw_value_equals(place.rank, slurm.rank) &&
+                   rw_value_equals(place.world_size, slurm.world_size);
     return is_srun ? SLURM : which;
   }
   return NO_LAUNCHER;
@@ -107,6 +106,7 @@ static bool has_started(launcher which, int32_t world_size) {
          size == world_size;
 }
 
+/* The launcher that started all `world_size` workers. It may be an outer one, or none. */
 static launcher find_job_launcher(int32_t world_size) {
   launcher which = find_launcher();
   /* Without a run id, torchrun's variables are often a script's copies of srun's or mpirun's. */
@@ -137,9 +137,6 @@ static uint64_t launch_id(launcher which, bool any_host) {
 
 rw_status rw_launcher_find_launch(int32_t world_size, bool any_host, rw_launch *launch,
                                   rw_error *error) {
-  static const char *const names[] = {[PADDLE] = "paddle",   [TORCHRUN] = "torchrun",
-                                      [OPEN_MPI] = "mpirun", [PMI] = "mpiexec",
-                                      [SLURM] = "slurm",     [NO_LAUNCHER] = "slurm"};
   *launch = (rw_launch){0};
   rw_value given = rw_value_from_variable("RANKWIRE_LAUNCH");
   launch->given = given.size > 0;
@@ -153,7 +150,7 @@ rw_status rw_launcher_find_launch(int32_t world_size, bool any_host, rw_launch *
   uint64_t id = launch_id(which, any_host);
   launch->by_hand = which == NO_LAUNCHER;
   uint64_t master = launch->by_hand ? rw_launch_id_torch_master(any_host) : 0;
-  /* An id in an allocation continues the allocation's, so that a coordinator can tell. */
+  /* The ids in one Slurm allocation share a prefix, by which a coordinator relates them. */
   char rest[24] = "";
   if (which == SLURM) {
     (void)snprintf(rest, sizeof rest, ".%" PRId64, slurm_step());
@@ -161,7 +158,8 @@ rw_status rw_launcher_find_launch(int32_t world_size, bool any_host, rw_launch *
     (void)snprintf(rest, sizeof rest, "_%016" PRIx64, master);
   }
   if (id != 0) {
-    (void)snprintf(launch->id, sizeof launch->id, "%s-%016" PRIx64 "%s", names[which], id, rest);
+    (void)snprintf(launch->id, sizeof launch->id, "%s-%016" PRIx64 "%s", variables[which].name, id,
+                   rest);
   } else if (master != 0) {
     (void)snprintf(launch->id, sizeof launch->id, "master-%016" PRIx64, master);
   }

@@ -1,4 +1,4 @@
-/* What other projects' launchers say through the environment. */
+/* A worker's rank, job, launch and master, from the variables of other projects' launchers. */
 #pragma once
 
 #include "common/config/value.h"
@@ -16,9 +16,9 @@ rw_launcher_place rw_launcher_find_place(void);
 /* That launcher's id of the job, as a valid job name, or empty. */
 void rw_launcher_find_job(char job[RW_MAX_NAME + 1]);
 
-/* Tells the workers that were started together from all others, whatever their job is called. */
+/* Identifies the workers that were started together, whatever their job is called. */
 typedef struct rw_launch {
-  char id[RW_MAX_NAME + 1]; /* empty if nothing tells */
+  char id[RW_MAX_NAME + 1]; /* empty if it is unknown */
   bool given;               /* `id` is RANKWIRE_LAUNCH */
   bool by_hand; /* no launcher started the job: `id` is from the allocation and MASTER_ADDR */
 } rw_launch;

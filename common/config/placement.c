@@ -1,14 +1,14 @@
+/* Resolves an agent's name, rank and world size, and how it finds its coordinator. */
 #include <stdio.h>
 #include <string.h>
 
 #include "common/base/error.h"
 #include "common/base/text.h"
-#include "common/config/launcher_variables.h"
 #include "common/config/settings.h"
 
 typedef struct number {
   int32_t value;
-  const char *source; /* NULL: nobody said */
+  const char *source; /* NULL if it is not set */
 } number;
 
 static rw_status number_from_value(rw_value value, int32_t low, number *out, rw_error *error) {
@@ -20,7 +20,7 @@ static rw_status number_from_value(rw_value value, int32_t low, number *out, rw_
   return RW_OK;
 }
 
-/* A rank counts from a `low` of 0 and a world size from 1. An option just below that is not set. */
+/* Reads an option or its variable. `low` is 0 for a rank and 1 for a size; one less means unset. */
 static rw_status own_number(const char *source, int32_t option, const char *variable, int32_t low,
                             number *out, rw_error *error) {
   char text[16];
@@ -31,9 +31,8 @@ static rw_status own_number(const char *source, int32_t option, const char *vari
       error);
 }
 
-static rw_status own_rank(const rw_options *options, number *rank, rw_error *error) {
-  return own_number("the option rank", options->rank, "RANKWIRE_RANK", 0, rank, error);
-}
+#define OWN_NUMBER(options, field, ...) \
+  own_number("the option " #field, (options)->field, rw_variables.field, __VA_ARGS__)
 
 static rw_status check_place(number rank, number size, rw_error *error) {
   if (rank.source == NULL && size.value > 1) {
@@ -58,7 +57,7 @@ static rw_status check_place(number rank, number size, rw_error *error) {
 static rw_status resolve_rank_and_size(number rank, number size, rw_placement *placement,
                                        rw_error *error) {
   rw_launcher_place launcher = rw_launcher_find_place();
-  /* Half of a launcher's pair completes the user's half, but alone it is a leftover. */
+  /* A lone RANK or WORLD_SIZE counts only if the user has set the other. Else it is a leftover. */
   bool whole = launcher.rank.size > 0 && launcher.world_size.size > 0;
   if ((whole || rank.source != NULL || size.source != NULL) && size.value != 1) {
     RW_TRY(number_from_value(launcher.rank, 0, &rank, error));
@@ -97,7 +96,7 @@ static rw_status place_in_table(const rw_options *options, rw_placement *placeme
   rw_worker_info row;
   if (placement->name[0] == '\0') {
     number rank;
-    RW_TRY(own_rank(options, &rank, error));
+    RW_TRY(OWN_NUMBER(options, rank, 0, &rank, error));
     RW_TRY(resolve_rank_and_size(rank, size, placement, error));
     RW_TRY(rw_worker_table_by_rank(options->workers, placement->rank, &row, error));
   } else if (rw_worker_table_by_name(options->workers, placement->name, &row, NULL) != RW_OK) {
@@ -120,7 +119,7 @@ static rw_status place_in_table(const rw_options *options, rw_placement *placeme
 static rw_status find_coordinator(rw_value master, rw_value coordinator, rw_placement *placement,
                                   rw_error *error) {
   if (master.size == 0) {
-    coordinator = rw_value_or(coordinator, rw_value_from_variable("RANKWIRE_COORDINATOR"));
+    coordinator = rw_value_or(coordinator, RW_FROM_VARIABLE(coordinator));
   }
   if (coordinator.size > 0) {
     placement->discovery = RW_DISCOVER_COORDINATOR;
@@ -129,7 +128,7 @@ static rw_status find_coordinator(rw_value master, rw_value coordinator, rw_plac
   }
   rw_endpoint *only = &placement->coordinators.each[0];
   placement->coordinators.count = 1;
-  master = rw_value_or(master, rw_value_from_variable("RANKWIRE_MASTER"));
+  master = rw_value_or(master, RW_FROM_VARIABLE(master));
   master = rw_value_or(master, rw_value_from_variable("PADDLE_MASTER_ENDPOINT"));
   placement->discovery = placement->join_running ? RW_DISCOVER_COORDINATOR : RW_DISCOVER_MASTER;
   if (master.size > 0) {
@@ -159,9 +158,8 @@ static rw_status place_by_number(const rw_options *options, rw_placement *placem
                                  rw_error *error) {
   number rank;
   number size;
-  RW_TRY(own_rank(options, &rank, error));
-  RW_TRY(own_number("the option world_size", options->world_size, "RANKWIRE_WORLD_SIZE", 1, &size,
-                    error));
+  RW_TRY(OWN_NUMBER(options, rank, 0, &rank, error));
+  RW_TRY(OWN_NUMBER(options, world_size, 1, &size, error));
   RW_TRY(resolve_rank_and_size(rank, size, placement, error));
   if (placement->name[0] == '\0') {
     (void)snprintf(placement->name, sizeof placement->name, "worker%d", placement->rank);
@@ -172,8 +170,7 @@ static rw_status place_by_number(const rw_options *options, rw_placement *placem
 static rw_status place_on_host(const rw_options *options, rw_placement *placement,
                                rw_error *error) {
   number local;
-  RW_TRY(own_number("the option local_rank", options->local_rank, "RANKWIRE_LOCAL_RANK", 0, &local,
-                    error));
+  RW_TRY(OWN_NUMBER(options, local_rank, 0, &local, error));
   /* Paddle's launcher leaves every device visible, and lists the worker's own. */
   number gpu = local;
   rw_value first_selected = rw_value_from_variable("FLAGS_selected_gpus");
@@ -193,8 +190,8 @@ rw_status rw_placement_resolve(const rw_options *options, rw_placement *placemen
                                rw_error *error) {
   rw_options given;
   RW_TRY(rw_options_complete(options, &given, error));
-  rw_value master = rw_value_of("the option master", given.master);
-  rw_value coordinator = rw_value_of("the option coordinator", given.coordinator);
+  rw_value master = RW_FROM_OPTION(&given, master);
+  rw_value coordinator = RW_FROM_OPTION(&given, coordinator);
   if ((master.size > 0) + (coordinator.size > 0) + (given.workers != NULL) > 1) {
     return rw_fail(error, RW_INVALID_ARGUMENT,
                    "give at most one of the options master, coordinator and workers");
@@ -206,10 +203,7 @@ rw_status rw_placement_resolve(const rw_options *options, rw_placement *placemen
   }
   RW_TRY(place_on_host(&given, placement, error));
   int64_t join_running = 0;
-  rw_value variable = rw_value_from_variable("RANKWIRE_JOIN_RUNNING");
-  if (variable.size > 0) {
-    RW_TRY(rw_value_integer(variable, 0, 1, &join_running, error));
-  }
+  RW_TRY(rw_value_integer(RW_FROM_VARIABLE(join_running), 0, 1, &join_running, error));
   placement->join_running = given.join_running || join_running;
   if (given.workers != NULL && given.join_running) {
     return rw_fail(error, RW_INVALID_ARGUMENT,
@@ -220,9 +214,8 @@ rw_status rw_placement_resolve(const rw_options *options, rw_placement *placemen
   }
   RW_TRY(place_by_number(&given, placement, error));
   RW_TRY(find_coordinator(master, coordinator, placement, error));
-  bool meets_at_launchers_master =
-      placement->discovery == RW_DISCOVER_MASTER &&
-      rw_value_or(master, rw_value_from_variable("RANKWIRE_MASTER")).size == 0;
+  bool meets_at_launchers_master = placement->discovery == RW_DISCOVER_MASTER &&
+                                   rw_value_or(master, RW_FROM_VARIABLE(master)).size == 0;
   return rw_launcher_find_launch(placement->world_size, meets_at_launchers_master,
                                  &placement->launch, error);
 }

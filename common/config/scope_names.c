@@ -1,3 +1,4 @@
+/* Checks and makes the names of jobs and tenants. */
 #include "common/config/scope_names.h"
 
 #include <stdbool.h>

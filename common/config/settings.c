@@ -1,32 +1,31 @@
+/* Resolves the settings that an agent, a server and a client have in common. */
 #include "common/config/settings.h"
 
 #include <inttypes.h>
 #include <locale.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
-#include "common/config/launcher_variables.h"
 #include "common/config/scope_names.h"
 
-/* The option `field` if it is set, else the variable. */
-#define SETTING(options, field, variable) \
-  rw_value_or(rw_value_of("the option " #field, (options)->field), rw_value_from_variable(variable))
+#define VARIABLE_OF(field, variable, ...) variable,
+const struct rw_variables rw_variables = {RW_OPTIONS(VARIABLE_OF)};
 
 rw_status rw_options_complete(const rw_options *options, rw_options *complete, rw_error *error) {
-  rw_options whole = RW_OPTIONS_INIT;
+  *complete = (rw_options)RW_OPTIONS_INIT;
   if (options != NULL) {
-    if (options->size < sizeof options->size || options->size > sizeof whole) {
+    if (options->size < sizeof options->size || options->size > sizeof *complete) {
       return rw_fail(error, RW_INVALID_ARGUMENT,
                      "rw_options.size is %zu, and this library expects %zu: start from "
                      "RW_OPTIONS_INIT, with headers no newer than the library",
-                     options->size, sizeof whole);
+                     options->size, sizeof *complete);
     }
-    memcpy(&whole, options, options->size);
-    whole.size = sizeof whole;
+    memcpy(complete, options, options->size);
+    complete->size = sizeof *complete;
   }
-  *complete = whole;
   return RW_OK;
 }
 
@@ -37,7 +36,7 @@ static rw_status resolve_log(rw_error *error) {
 }
 
 static rw_status resolve_job(const rw_options *options, rw_settings *settings, rw_error *error) {
-  rw_value job = SETTING(options, job, "RANKWIRE_JOB");
+  rw_value job = RW_FROM_EITHER(options, job);
   RW_TRY(rw_value_copy(job, settings->job, sizeof settings->job, error));
   rw_error cause;
   if (job.size > 0 && rw_scope_check("job", settings->job, &cause) != RW_OK) {
@@ -49,16 +48,16 @@ static rw_status resolve_job(const rw_options *options, rw_settings *settings, r
 
 static rw_status resolve_network(const rw_options *options, rw_settings *settings,
                                  rw_error *error) {
-  rw_value ifname = SETTING(options, ifname, "RANKWIRE_IFNAME");
-  rw_value listen = SETTING(options, listen, "RANKWIRE_LISTEN");
+  rw_value ifname = RW_FROM_EITHER(options, ifname);
+  rw_value listen = RW_FROM_EITHER(options, listen);
   if (ifname.size == 0) {
     listen = rw_value_or(listen, rw_value_from_variable("PADDLE_WORKER_ENDPOINT"));
   }
   RW_TRY(rw_value_copy(ifname, settings->ifname, sizeof settings->ifname, error));
   RW_TRY(rw_value_endpoint(listen, RW_PORT_OPTIONAL, &settings->listen, error));
-  RW_TRY(rw_value_endpoint(SETTING(options, advertise, "RANKWIRE_ADVERTISE"), RW_PORT_OPTIONAL,
+  RW_TRY(rw_value_endpoint(RW_FROM_EITHER(options, advertise), RW_PORT_OPTIONAL,
                            &settings->advertise, error));
-  rw_value transport = SETTING(options, transport, "RANKWIRE_TRANSPORT");
+  rw_value transport = RW_FROM_EITHER(options, transport);
   settings->grpc_only = rw_value_is(transport, "grpc");
   if (transport.size > 0 && !settings->grpc_only && !rw_value_is(transport, "auto")) {
     return rw_value_refuse(transport, "use auto or grpc", error);
@@ -73,27 +72,23 @@ rw_status rw_secret_accept(const char *source, const char *text, char secret[RW_
    * are on what is kept. */
   size_t kept = 0;
   for (size_t i = 0; i < value.size; i++) {
+    secret[RW_MIN(kept, (size_t)RW_MAX_SECRET)] = value.text[i];
     kept += value.text[i] != '\r';
   }
   if (kept > 0 && (kept < RW_MIN_SECRET || kept > RW_MAX_SECRET)) {
+    explicit_bzero(secret, RW_MAX_SECRET + 1);
     return rw_fail(
         error, RW_INVALID_ARGUMENT,
         "%s has %zu characters, and a secret takes %d to %d: make one with `openssl rand "
         "-hex 32`",
         source, kept, RW_MIN_SECRET, RW_MAX_SECRET);
   }
-  size_t size = 0;
-  for (size_t i = 0; i < value.size; i++) {
-    if (value.text[i] != '\r') {
-      secret[size++] = value.text[i];
-    }
-  }
-  secret[size] = '\0';
+  secret[kept] = '\0';
   return RW_OK;
 }
 
 static rw_status insecure_from_variable(bool *insecure, rw_error *error) {
-  rw_value value = rw_value_from_variable("RANKWIRE_INSECURE");
+  rw_value value = RW_FROM_VARIABLE(insecure);
   *insecure = rw_value_is(value, "1");
   if (value.size > 0 && !*insecure && !rw_value_is(value, "0")) {
     return rw_value_refuse(value, "use 1 to turn TLS off, or 0", error);
@@ -101,10 +96,10 @@ static rw_status insecure_from_variable(bool *insecure, rw_error *error) {
   return RW_OK;
 }
 
-/* Leaves at most one of the three set. */
+/* Sets at most one of `secret`, `certs` and `insecure`. */
 static rw_status resolve_trust(const rw_options *options, rw_settings *settings, rw_error *error) {
-  rw_value secret = rw_value_of("the option secret", options->secret);
-  rw_value certs = rw_value_of("the option certs", options->certs);
+  rw_value secret = RW_FROM_OPTION(options, secret);
+  rw_value certs = RW_FROM_OPTION(options, certs);
   settings->insecure = options->insecure;
   if (secret.size > 0 || certs.size > 0) {
     if (options->insecure) {
@@ -113,8 +108,8 @@ static rw_status resolve_trust(const rw_options *options, rw_settings *settings,
                      rw_value_or(certs, secret).source);
     }
   } else if (!options->insecure) {
-    secret = rw_value_from_variable("RANKWIRE_SECRET");
-    certs = rw_value_from_variable("RANKWIRE_CERTS");
+    secret = RW_FROM_VARIABLE(secret);
+    certs = RW_FROM_VARIABLE(certs);
     RW_TRY(insecure_from_variable(&settings->insecure, error));
   }
   if (settings->insecure) {
@@ -124,56 +119,28 @@ static rw_status resolve_trust(const rw_options *options, rw_settings *settings,
                         : rw_secret_accept(secret.source, secret.text, settings->secret, error);
 }
 
-/* An option just below `low` is not set. */
-static rw_status resolve_count(const char *name, int32_t option, int low, int high, int fallback,
-                               int *count, rw_error *error) {
+/* A row of RW_NUMERIC_OPTIONS. */
+typedef struct number_rule {
+  const char *name, *variable;
+  double fallback, low, high;
+} number_rule;
+
+static rw_status resolve_integer(const number_rule *rule, int64_t option, int64_t *number,
+                                 rw_error *error) {
+  int64_t low = (int64_t)rule->low;
+  int64_t high = (int64_t)rule->high;
   if (option < low - 1 || option > high) {
-    return rw_fail(error, RW_INVALID_ARGUMENT, "the option %s is %d: use %d to %d", name, option,
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "the option %s is %" PRId64 ": use %" PRId64 " to %" PRId64, rule->name, option,
                    low, high);
   }
-  *count = option < low ? fallback : option;
-  return RW_OK;
+  bool given = option >= low;
+  *number = given ? option : (int64_t)rule->fallback;
+  return given ? RW_OK
+               : rw_value_integer(rw_value_from_variable(rule->variable), low, high, number, error);
 }
 
-static rw_status resolve_bytes(const char *name, uint64_t option, uint64_t high, uint64_t fallback,
-                               uint64_t *bytes, rw_error *error) {
-  if (option > high) {
-    return rw_fail(error, RW_INVALID_ARGUMENT,
-                   "the option %s is %" PRIu64 ": use at most %" PRIu64 " bytes", name, option,
-                   high);
-  }
-  *bytes = option == 0 ? fallback : option;
-  return RW_OK;
-}
-
-static rw_status resolve_sizes(const rw_options *options, rw_settings *settings, rw_error *error) {
-  const uint64_t tebibyte = 1024 * RW_GIB;
-  RW_TRY(resolve_count("threads", options->threads, 1, 4096, 16, &settings->threads, error));
-  RW_TRY(
-      resolve_count("connections", options->connections, 1, 64, 1, &settings->connections, error));
-  RW_TRY(resolve_count("connect_retries", options->connect_retries, 0, 1000000, 5,
-                       &settings->connect_retries, error));
-  RW_TRY(resolve_bytes("max_payload", options->max_payload, tebibyte, 16 * RW_GIB,
-                       &settings->max_payload, error));
-  RW_TRY(resolve_bytes("max_client_payload", options->max_client_payload, RW_GIB, 64 * RW_MIB,
-                       &settings->max_client_payload, error));
-  return resolve_bytes("queue_bytes", options->queue_bytes, tebibyte, 32 * RW_MIB,
-                       &settings->queue_bytes, error);
-}
-
-static rw_status resolve_span(const char *name, double option, double fallback, rw_time *span,
-                              rw_error *error) {
-  if (!(option >= 0)) {
-    return rw_fail(
-        error, RW_INVALID_ARGUMENT,
-        "the option %s is %g: use a positive number of seconds, or infinity for no limit", name,
-        option);
-  }
-  *span = rw_span(option > 0 ? option : fallback);
-  return RW_OK;
-}
-
-/* NaN if it is no number. The host program's locale may write 0.5 otherwise; the variable never. */
+/* NaN if it is not a number. It ignores the program's locale, which may have a decimal comma. */
 static double parse_seconds(rw_value value) {
   locale_t plain = newlocale(LC_ALL_MASK, "C", NULL);
   char *end = NULL;
@@ -182,56 +149,44 @@ static double parse_seconds(rw_value value) {
   return end == value.text + value.size ? seconds : (double)NAN;
 }
 
-static rw_status resolve_heartbeat(double option, rw_time *timeout, rw_error *error) {
-  static const char advice[] = "use a number of seconds from 0.1 to 86400";
-  rw_value variable = rw_value_from_variable("RANKWIRE_HEARTBEAT_TIMEOUT");
+static rw_status resolve_seconds(const number_rule *rule, double option, rw_time *span,
+                                 rw_error *error) {
+  rw_value variable = rw_value_from_variable(rule->variable);
   bool given = option != RW_DEFAULT_TIMEOUT;
   double seconds = option;
   if (!given) {
-    seconds = variable.size > 0 ? parse_seconds(variable) : 5;
+    seconds = variable.size > 0 ? parse_seconds(variable) : rule->fallback;
   }
-  if (!(seconds >= 0.1 && seconds <= 86400)) {
-    return given ? rw_fail(error, RW_INVALID_ARGUMENT, "the option heartbeat_timeout is %g: %s",
-                           option, advice)
-                 : rw_value_refuse(variable, advice, error);
+  if (seconds >= rule->low && seconds <= rule->high) {
+    *span = rw_span(seconds);
+    return RW_OK;
   }
-  *timeout = rw_span(seconds);
-  return RW_OK;
+  char advice[64] = "use a positive number of seconds, or infinity for no limit";
+  if (isfinite(rule->high)) {
+    (void)snprintf(advice, sizeof advice, "use a number of seconds from %g to %g", rule->low,
+                   rule->high);
+  }
+  return given ? rw_fail(error, RW_INVALID_ARGUMENT, "the option %s is %g: %s", rule->name, option,
+                         advice)
+               : rw_value_refuse(variable, advice, error);
 }
 
-static rw_status resolve_coordination(const rw_options *options, rw_settings *settings,
-                                      rw_error *error) {
-  const uint64_t most = 512 * RW_MIB;
-  rw_value variable = rw_value_from_variable("RANKWIRE_MAX_VALUE");
-  int64_t fallback = 64 * RW_MIB;
-  if (options->max_value == 0 && variable.size > 0) {
-    RW_TRY(rw_value_integer(variable, 1, (int64_t)most, &fallback, error));
-  }
-  RW_TRY(resolve_bytes("max_value", options->max_value, most, (uint64_t)fallback,
-                       &settings->max_value, error));
+static rw_status resolve_monitoring(const rw_options *options, rw_settings *settings,
+                                    rw_error *error) {
   if (options->progress_name != NULL) {
     RW_TRY(rw_name_check_string("counter", options->progress_name, error));
     rw_text_copy(settings->progress_name, sizeof settings->progress_name, options->progress_name);
   }
-  return resolve_span("stall_timeout", options->stall_timeout, 0, &settings->stall_timeout, error);
-}
-
-static rw_status resolve_times(const rw_options *options, rw_settings *settings, rw_error *error) {
-  RW_TRY(resolve_span("join_timeout", options->join_timeout, 900, &settings->join_timeout, error));
-  RW_TRY(resolve_span("connect_timeout", options->connect_timeout, 10, &settings->connect_timeout,
-                      error));
-  RW_TRY(resolve_span("call_timeout", options->call_timeout, 500, &settings->call_timeout, error));
-  RW_TRY(resolve_span("close_wait", options->close_wait, 1, &settings->close_wait, error));
-  return resolve_heartbeat(options->heartbeat_timeout, &settings->heartbeat_timeout, error);
-}
-
-static rw_status resolve_telemetry(const rw_options *options, rw_settings *settings,
-                                   rw_error *error) {
-  RW_TRY(rw_value_endpoint(SETTING(options, metrics, "RANKWIRE_METRICS"), RW_PORT_REQUIRED,
-                           &settings->metrics, error));
-  return rw_value_copy(SETTING(options, audit_log, "RANKWIRE_AUDIT_LOG"), settings->audit_log,
+  RW_TRY(rw_value_endpoint(RW_FROM_EITHER(options, metrics), RW_PORT_REQUIRED, &settings->metrics,
+                           error));
+  return rw_value_copy(RW_FROM_EITHER(options, audit_log), settings->audit_log,
                        sizeof settings->audit_log, error);
 }
+
+#define RESOLVE_NUMBER(field, variable, type, ...)                                  \
+  RW_TRY(_Generic(given.field, double: resolve_seconds, default: resolve_integer)(  \
+      &(number_rule){#field, variable, __VA_ARGS__}, given.field, &number, error)); \
+  settings->field = (type)number;
 
 rw_status rw_settings_resolve(const rw_options *options, rw_settings *settings, rw_error *error) {
   rw_options given = RW_OPTIONS_INIT;
@@ -240,12 +195,11 @@ rw_status rw_settings_resolve(const rw_options *options, rw_settings *settings, 
   RW_TRY(resolve_log(error));
   RW_TRY(resolve_job(&given, settings, error));
   RW_TRY(resolve_network(&given, settings, error));
-  RW_TRY(resolve_sizes(&given, settings, error));
-  RW_TRY(resolve_times(&given, settings, error));
-  RW_TRY(resolve_coordination(&given, settings, error));
-  RW_TRY(resolve_telemetry(&given, settings, error));
-  RW_TRY(rw_trust_domains_parse(SETTING(&given, trust_domains, "RANKWIRE_TRUST_DOMAINS"),
-                                &settings->trust_domains, error));
+  int64_t number = 0;
+  RW_NUMERIC_OPTIONS(RESOLVE_NUMBER)
+  RW_TRY(resolve_monitoring(&given, settings, error));
+  RW_TRY(rw_trust_domains_parse(RW_FROM_EITHER(&given, trust_domains), &settings->trust_domains,
+                                error));
   /* Last, so that a failure leaves no secret behind. */
   return resolve_trust(&given, settings, error);
 }

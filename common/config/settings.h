@@ -1,4 +1,4 @@
-/* rw_options, RANKWIRE_ variables, launchers' variables and defaults, merged and checked. */
+/* The checked result of merging rw_options, RANKWIRE_ and launchers' variables, and defaults. */
 #pragma once
 
 #include <limits.h>
@@ -7,11 +7,14 @@
 
 #include "common/base/clock.h"
 #include "common/config/launcher_variables.h"
+#include "common/config/option_table.h"
 #include "common/config/trust_domains.h"
 #include "common/net/address.h"
 
 /* The loopback port that `rankwire run` takes when it is free. */
 enum { RW_DEFAULT_PORT = 29777, RW_MIN_SECRET = 32, RW_MAX_SECRET = 1024 };
+
+#define RW_SETTING_FIELD(field, variable, type, ...) type field;
 
 /* Plain data. An empty string or host means "not set". */
 typedef struct rw_settings {
@@ -30,24 +33,11 @@ typedef struct rw_settings {
 
   rw_trust_domains trust_domains; /* accepted besides that of our own certificate */
 
-  int threads;
-  int connections;
-  int connect_retries;
-  rw_time join_timeout;
-  rw_time connect_timeout;
-  rw_time call_timeout;
-  rw_time close_wait;
-  rw_time heartbeat_timeout; /* 0.1 s to a day */
-  uint64_t max_payload;
-  uint64_t max_client_payload; /* at most 1 GiB */
-  uint64_t queue_bytes;
-  uint64_t max_value; /* at most 512 MiB */
-
-  rw_time stall_timeout; /* 0: not set */
   char progress_name[RW_MAX_NAME + 1];
-
   rw_endpoint metrics;
   char audit_log[PATH_MAX];
+
+  RW_NUMERIC_OPTIONS(RW_SETTING_FIELD)
 } rw_settings;
 
 typedef enum rw_discovery {
@@ -57,12 +47,12 @@ typedef enum rw_discovery {
   RW_DISCOVER_TABLE,       /* `workers` */
 } rw_discovery;
 
-/* What only an agent needs: where it stands in its job, and how it finds the others. */
+/* What only an agent needs: its name and rank in its job, and how it finds the others. */
 typedef struct rw_placement {
   char name[RW_MAX_NAME + 1];
   rw_rank rank;
   int32_t world_size;
-  rw_rank local_rank; /* RW_NO_RANK if nobody said */
+  rw_rank local_rank; /* RW_NO_RANK if it is not set */
   rw_rank gpu;        /* the same, unless Paddle's launcher has named one */
   bool join_running;
   rw_launch launch; /* none with a table */

@@ -1,3 +1,4 @@
+/* Parses and searches a list of trust domains. */
 #include "common/config/trust_domains.h"
 
 #include <string.h>

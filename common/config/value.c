@@ -1,3 +1,4 @@
+/* Trims, compares and parses the text of a setting. */
 #include "common/config/value.h"
 
 #include <inttypes.h>
@@ -28,6 +29,10 @@ rw_value rw_value_from_variable(const char *variable) {
 }
 
 rw_value rw_value_or(rw_value first, rw_value second) { return first.size > 0 ? first : second; }
+
+bool rw_value_equals(rw_value a, rw_value b) {
+  return a.size == b.size && memcmp(a.text, b.text, a.size) == 0;
+}
 
 bool rw_value_is(rw_value value, const char *word) {
   return value.size == strlen(word) && strncasecmp(value.text, word, value.size) == 0;

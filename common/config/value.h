@@ -18,6 +18,7 @@ rw_value rw_value_from_variable(const char *variable);
 /* The first if it is set. */
 rw_value rw_value_or(rw_value first, rw_value second);
 
+bool rw_value_equals(rw_value a, rw_value b);
 /* Ignores case. */
 bool rw_value_is(rw_value value, const char *word);
 

@@ -52,8 +52,7 @@ typedef struct rw_options {
   uint64_t max_payload;        /* bytes in a request or reply between workers; 16 GiB */
   uint64_t max_client_payload; /* bytes in a request from the client role or a stock one; 64 MiB */
   uint64_t queue_bytes;        /* requests that may wait for one peer, at each end; 32 MiB */
-  uint64_t
-      max_value; /* RANKWIRE_MAX_VALUE: bytes in a value of the store or a collective; 64 MiB */
+  uint64_t max_value; /* RANKWIRE_MAX_VALUE: bytes in a store or collective value; 64 MiB */
 
   /* The job takes these two from whichever workers set them, and refuses one that disagrees. */
   double stall_timeout;      /* the time without progress after which a worker is STALLED; never */

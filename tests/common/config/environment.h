@@ -1,3 +1,4 @@
+/* Helpers for the tests of common/config. */
 #pragma once
 
 #include <criterion/criterion.h>

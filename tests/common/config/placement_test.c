@@ -1,3 +1,4 @@
+/* An agent's rank, coordinator and launch, from options and from each launcher's variables. */
 #include <stdio.h>
 #include <unistd.h>
 

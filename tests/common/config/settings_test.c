@@ -1,3 +1,4 @@
+/* Settings from options, variables and defaults, and the errors for bad values. */
 #include "common/config/settings.h"
 
 #include <stdio.h>
@@ -33,6 +34,14 @@ Test(settings, the_defaults_are_those_documented) {
   cr_expect(s.heartbeat_timeout == 5 * RW_SECOND && s.queue_bytes == 32 * RW_MIB);
   cr_expect(s.max_payload == 16 * RW_GIB && s.max_client_payload == 64 * RW_MIB);
   cr_expect(!s.insecure && !s.grpc_only && !s.job[0] && !s.secret[0] && !s.listen.host[0]);
+}
+
+Test(settings, an_integer_comes_from_its_variable_unless_the_option_is_set) {
+  rw_options options = RW_OPTIONS_INIT;
+  cr_expect_eq(resolve("RANKWIRE_MAX_VALUE= 100", &options).max_value, 100);
+  expect_part(refusal("RANKWIRE_MAX_VALUE=0", &options), "RANKWIRE_MAX_VALUE is \"0\"");
+  options.max_value = 7;
+  cr_expect_eq(resolve("RANKWIRE_MAX_VALUE=junk", &options).max_value, 7);
 }
 
 Test(settings, variables_are_trimmed) {
