@@ -1,18 +1,16 @@
-/* The type `Agent`: its life, its table and its membership. */
-#include <unistd.h>
+/* The type `Agent`: creating and stopping it, its worker table, and changes of membership. */
+#include "python/native/agent.h"
 
-#include "common/base/error.h"
-#include "common/runtime/grpc_lifetime.h"
-#include "python/native/native.h"
+#include "common/config/option_table.h"
+#include "python/native/gil.h"
+#include "python/native/memory.h"
+#include "python/native/module.h"
+
+static PyTypeObject *agent_type;
 
 bool py_agent_check(const py_agent *self) {
-  rw_error error;
-  if (rw_check_not_forked(&error) != RW_OK ||
-      (self->closed && rw_fail(&error, RW_FAILED_PRECONDITION, "the agent has shut down"))) {
-    py_raise(&error);
-    return false;
-  }
-  return true;
+  return py_check_not_forked() &&
+         (!self->closed || py_fail_precondition("the agent has shut down"));
 }
 
 static bool fill_table(rw_worker_table *table, PyObject *rows) {
@@ -32,64 +30,28 @@ static bool fill_table(rw_worker_table *table, PyObject *rows) {
   return true;
 }
 
-static bool parse_options(PyObject *arguments, PyObject *keywords, rw_options *to,
-                          PyObject **rows) {
-  static char *names[] = {"name",
-                          "rank",
-                          "world_size",
-                          "local_rank",
-                          "job",
-                          "master",
-                          "coordinator",
-                          "workers",
-                          "listen",
-                          "ifname",
-                          "advertise",
-                          "transport",
-                          "secret",
-                          "certs",
-                          "insecure",
-                          "threads",
-                          "connections",
-                          "connect_retries",
-                          "join_timeout",
-                          "connect_timeout",
-                          "call_timeout",
-                          "close_wait",
-                          "heartbeat_timeout",
-                          "max_payload",
-                          "max_client_payload",
-                          "queue_bytes",
-                          "max_value",
-                          "stall_timeout",
-                          "progress_name",
-                          "join_running",
-                          "metrics",
-                          "audit_log",
-                          "trust_domains",
-                          NULL};
-  int insecure = 0;
-  int join_running = 0;
-  bool parsed = PyArg_ParseTupleAndKeywords(
-      arguments, keywords, "|$siiisssO!sssssspiiidddddkkkkdspsss:init", names, &to->name, &to->rank,
-      &to->world_size, &to->local_rank, &to->job, &to->master, &to->coordinator, &PyList_Type, rows,
-      &to->listen, &to->ifname, &to->advertise, &to->transport, &to->secret, &to->certs, &insecure,
-      &to->threads, &to->connections, &to->connect_retries, &to->join_timeout, &to->connect_timeout,
-      &to->call_timeout, &to->close_wait, &to->heartbeat_timeout, &to->max_payload,
-      &to->max_client_payload, &to->queue_bytes, &to->max_value, &to->stall_timeout,
-      &to->progress_name, &join_running, &to->metrics, &to->audit_log, &to->trust_domains);
-  to->insecure = insecure;
-  to->join_running = join_running;
-  return parsed;
+/* `format` is that of PyArg_Parse, where "b" stands for a bool. */
+static bool read_option(PyObject *given, const char *name, const char *format, void *field) {
+  PyObject *value = PyDict_GetItemString(given, name);
+  if (value != NULL && *format == 'b') {
+    value = PyObject_IsTrue(value) == 1 ? Py_True : Py_False;
+  }
+  return value == NULL || (PyErr_Occurred() == NULL && PyArg_Parse(value, format, field));
 }
 
-static PyObject *agent_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
+#define FORMAT_OF(field) \
+  _Generic(field, const char *: "s", bool: "b", int32_t: "i", uint64_t: "L", double: "d")
+#define AND_READ(field, ...) \
+  &&read_option(given, #field, FORMAT_OF(options.field), (void *)&options.field)
+
+static PyObject *agent_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
   rw_options options = RW_OPTIONS_INIT;
+  PyObject *given = NULL;
   PyObject *rows = NULL;
-  if (!py_find_imports() || !parse_options(arguments, keywords, &options, &rows)) {
+  if (!(PyArg_ParseTuple(arguments, "O!O", &PyDict_Type, &given, &rows) RW_OPTIONS(AND_READ))) {
     return NULL;
   }
-  rw_worker_table *table = rows == NULL ? NULL : rw_worker_table_create();
+  rw_worker_table *table = rows == Py_None ? NULL : rw_worker_table_create();
   options.workers = table;
   py_agent *self = NULL;
   if (table == NULL || fill_table(table, rows)) {
@@ -107,7 +69,7 @@ static PyObject *agent_new(PyTypeObject *type, PyObject *arguments, PyObject *ke
   return (PyObject *)self;
 }
 
-/* One that was never closed stays as it is, with its callbacks: the process is exiting. */
+/* An agent that was never closed is left running, with its callbacks: the process is exiting. */
 static void agent_free(py_agent *self) {
   if (self->agent == NULL) {
     Py_XDECREF(self->callbacks);
@@ -115,16 +77,13 @@ static void agent_free(py_agent *self) {
   py_free_object((PyObject *)self);
 }
 
-static PyObject *agent_close(py_agent *self, PyObject *unused) {
-  (void)unused;
+static PyObject *agent_close(py_agent *self, PyObject *Py_UNUSED(unused)) {
   if (!py_agent_check(self)) {
     return NULL;
   }
   self->closed = true;
-  while (self->waits > 0) {
-    PyThreadState *thread = PyEval_SaveThread();
-    usleep(1000);
-    PyEval_RestoreThread(thread);
+  while (self->users > 0) {
+    py_sleep_briefly();
   }
   PyThreadState *thread = PyEval_SaveThread();
   rw_agent_destroy(self->agent);
@@ -142,13 +101,11 @@ static PyObject *run_step(py_agent *self, rw_status (*step)(rw_agent *, rw_error
              : NULL;
 }
 
-static PyObject *agent_start(py_agent *self, PyObject *unused) {
-  (void)unused;
+static PyObject *agent_start(py_agent *self, PyObject *Py_UNUSED(unused)) {
   return run_step(self, rw_agent_start);
 }
 
-static PyObject *agent_leave(py_agent *self, PyObject *unused) {
-  (void)unused;
+static PyObject *agent_leave(py_agent *self, PyObject *Py_UNUSED(unused)) {
   return run_step(self, rw_agent_leave);
 }
 
@@ -172,8 +129,7 @@ static PyObject *agent_regroup(py_agent *self, PyObject *arguments) {
   return done ? PyLong_FromUnsignedLongLong(generation) : NULL;
 }
 
-static PyObject *agent_generation(py_agent *self, PyObject *unused) {
-  (void)unused;
+static PyObject *agent_generation(py_agent *self, PyObject *Py_UNUSED(unused)) {
   return py_agent_check(self) ? PyLong_FromUnsignedLongLong(rw_agent_generation(self->agent))
                               : NULL;
 }
@@ -213,8 +169,7 @@ static PyObject *agent_worker(py_agent *self, PyObject *arguments) {
   return status == RW_OK ? row_of(&info) : py_raise(&error);
 }
 
-static PyObject *agent_workers(py_agent *self, PyObject *unused) {
-  (void)unused;
+static PyObject *agent_workers(py_agent *self, PyObject *Py_UNUSED(unused)) {
   if (!py_agent_check(self)) {
     return NULL;
   }
@@ -273,25 +228,22 @@ bool py_agent_init(PyObject *module) {
       METHOD("progress", agent_progress, METH_VARARGS),
       METHOD("generation", agent_generation, METH_NOARGS),
       METHOD("regroup", agent_regroup, METH_VARARGS),
-      METHOD("register", py_agent_register, METH_VARARGS),
-      METHOD("call", py_agent_call, METH_FASTCALL),
-      METHOD("start_call", py_agent_start_call, METH_FASTCALL),
-      METHOD("barrier", py_agent_barrier, METH_VARARGS),
-      METHOD("all_gather", py_agent_all_gather, METH_VARARGS),
-      METHOD("broadcast", py_agent_broadcast, METH_VARARGS),
-      METHOD("abstain", py_agent_abstain, METH_VARARGS),
-      METHOD("store", py_agent_store, METH_VARARGS),
-      METHOD("unique_ids", py_agent_unique_ids, METH_VARARGS),
-      METHOD("share_ids", py_agent_share_ids, METH_VARARGS),
-      METHOD("comm", py_agent_comm, METH_VARARGS),
-      METHOD("cuda_device", py_agent_cuda_device, METH_NOARGS),
-      METHOD("interface", py_agent_interface, METH_NOARGS),
       {0},
   };
   static PyType_Slot slots[] = {
       {Py_tp_new, agent_new}, {Py_tp_dealloc, agent_free}, {Py_tp_methods, methods}, {0}};
   static PyType_Spec spec = {"rankwire._native.Agent", sizeof(py_agent), 0, Py_TPFLAGS_DEFAULT,
                              slots};
-  static PyTypeObject *type;
-  return py_add_type(module, &spec, &type);
+  return py_add_type(module, &spec, &agent_type);
+}
+
+bool py_agent_add_methods(PyMethodDef *methods) {
+  bool added = true;
+  for (PyMethodDef *each = methods; added && each->ml_name != NULL; each++) {
+    PyObject *method = PyDescr_NewMethod(agent_type, each);
+    added = method != NULL &&
+            PyObject_SetAttrString((PyObject *)agent_type, each->ml_name, method) == 0;
+    Py_XDECREF(method);
+  }
+  return added;
 }

@@ -5,7 +5,9 @@
  * the handler has just given up. So only attributes and methods that keep the GIL are used here.
  * _tensors.py and _torch_tensors.py rebuild these, and pickle all other kinds. */
 #include "common/base/memory.h"
-#include "python/native/native.h"
+#include "python/native/hooks.h"
+#include "python/native/memory.h"
+#include "python/native/module.h"
 
 /* A view keeps its strides by travelling with the gaps between its elements. It is thin, and is
  * compacted instead, if that would take more than this many bytes and this many times its own. */
@@ -37,8 +39,7 @@ static bool measure(PyObject *shape, PyObject *strides, Py_ssize_t unit, Py_ssiz
   return PyErr_Occurred() == NULL;
 }
 
-PyObject *py_span(PyObject *module, PyObject *arguments) {
-  (void)module;
+static PyObject *span_of(PyObject *Py_UNUSED(module), PyObject *arguments) {
   PyObject *shape = NULL;
   PyObject *strides = NULL;
   Py_ssize_t itemsize = 0;
@@ -51,7 +52,7 @@ PyObject *py_span(PyObject *module, PyObject *arguments) {
   return Py_BuildValue("nnN", found.start, found.size, PyBool_FromLong(found.thin));
 }
 
-/* No array has more. */
+/* NumPy's limit. */
 enum { MAX_DIMENSIONS = 64 };
 
 // NOLINTNEXTLINE(misc-no-recursion): `count` bounds it.
@@ -103,12 +104,12 @@ static PyObject *compact(const char *first, PyObject *shape, PyObject **strides,
   return memory;
 }
 
-/* Takes `memory`, which may be NULL. */
+/* Wraps `memory` in a PickleBuffer, and takes its reference. It may be NULL. */
 static PyObject *out_of_band(PyObject *memory) {
-  return PyObject_CallFunction(py_hooks.pickle_buffer, "(N)", memory);
+  return PyObject_CallFunction(py_hooks.PickleBuffer, "(N)", memory);
 }
 
-static PyObject *reduce_array(PyObject *array, PyObject *fields) {
+static PyObject *reduce_with_fields(PyObject *array, PyObject *fields) {
   int has_objects = 0;
   int builtin = 0;
   PyObject *code = NULL;
@@ -138,17 +139,15 @@ static PyObject *reduce_array(PyObject *array, PyObject *fields) {
                        found.thin ? 0 : -found.start, builtin == 1 ? code : dtype, shape, strides);
 }
 
-PyObject *py_reduce_array(PyObject *module, PyObject *array) {
-  (void)module;
+static PyObject *reduce_array(PyObject *Py_UNUSED(module), PyObject *array) {
   PyObject *fields = PyObject_CallFunctionObjArgs(py_hooks.array_fields, array, NULL);
-  PyObject *reduction = fields == NULL ? NULL : reduce_array(array, fields);
+  PyObject *reduction = fields == NULL ? NULL : reduce_with_fields(array, fields);
   Py_XDECREF(fields);
   return reduction;
 }
 
-/* A state_dict is one, and its own __reduce__ runs bytecode. */
-PyObject *py_reduce_ordered_dict(PyObject *module, PyObject *dict) {
-  (void)module;
+/* A state_dict is an OrderedDict, whose own __reduce__ runs bytecode. */
+static PyObject *reduce_ordered_dict(PyObject *Py_UNUSED(module), PyObject *dict) {
   PyObject *items = py_call_method(dict, py_names.items);
   PyObject *reduction =
       items == NULL ? NULL
@@ -161,7 +160,7 @@ PyObject *py_reduce_ordered_dict(PyObject *module, PyObject *dict) {
 /* The arguments of reduce_tensor. */
 enum { STRIDED, FLAGS_OF, IS_PARAMETER, TENSOR, TENSOR_ARGUMENTS };
 
-/* A thin view's `*strides` are replaced. */
+/* Returns the tensor's bytes as a `Memory`. A thin view is compacted, with new `*strides`. */
 static PyObject *tensor_memory(PyObject *tensor, PyObject *shape, PyObject **strides,
                                Py_ssize_t itemsize) {
   span found;
@@ -214,7 +213,7 @@ static PyObject *reduce_dense(PyObject *const *given, PyObject *fields) {
   PyObject *reduction =
       memory == NULL
           ? NULL
-          : Py_BuildValue("O(NN(NOO)OO)OOOO", py_hooks.rebuild_dense, memory, PyObject_Str(dtype),
+          : Py_BuildValue("O(NNNOOOO)OOOO", py_hooks.rebuild_dense, memory, PyObject_Str(dtype),
                           PyTuple_GetSlice(shape, 0, PY_SSIZE_T_MAX), strides, flags,
                           given[IS_PARAMETER], requires_grad,
                           PyDict_Size(attributes) > 0 ? attributes : Py_None, Py_None, Py_None,
@@ -224,8 +223,8 @@ static PyObject *reduce_dense(PyObject *const *given, PyObject *fields) {
   return reduction;
 }
 
-PyObject *py_reduce_tensor(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-  (void)module;
+static PyObject *reduce_tensor(PyObject *Py_UNUSED(module), PyObject *const *arguments,
+                               Py_ssize_t count) {
   if (!py_check_count(count, TENSOR_ARGUMENTS)) {
     return NULL;
   }
@@ -252,8 +251,7 @@ typedef struct storage_impl {
 
 static void release_buffer(void *buffer) { rw_buffer_unref(buffer); }
 
-PyObject *py_knows_storage(PyObject *module, PyObject *arguments) {
-  (void)module;
+static PyObject *knows_storage(PyObject *Py_UNUSED(module), PyObject *arguments) {
   void *pointer = NULL;
   void *address = NULL;
   long long size = 0;
@@ -270,8 +268,8 @@ PyObject *py_knows_storage(PyObject *module, PyObject *arguments) {
 
 /* PyTorch has no function that makes a resizable storage from existing memory, and to copy a large
  * tensor into fresh pages takes several times as long as its call. */
-PyObject *py_fill_storage(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-  (void)module;
+static PyObject *fill_storage(PyObject *Py_UNUSED(module), PyObject *const *arguments,
+                              Py_ssize_t count) {
   void *pointer = NULL;
   if (!py_check_count(count, 2) || !py_to_pointer(arguments[0], &pointer)) {
     return NULL;
@@ -288,4 +286,17 @@ PyObject *py_fill_storage(PyObject *module, PyObject *const *arguments, Py_ssize
   storage->context = buffer;
   storage->size = (int64_t)bytes.size;
   Py_RETURN_NONE;
+}
+
+bool py_arrays_init(PyObject *module) {
+  static PyMethodDef functions[] = {
+      METHOD("span", span_of, METH_VARARGS),
+      METHOD("reduce_array", reduce_array, METH_O),
+      METHOD("reduce_ordered_dict", reduce_ordered_dict, METH_O),
+      METHOD("reduce_tensor", reduce_tensor, METH_FASTCALL),
+      METHOD("knows_storage", knows_storage, METH_VARARGS),
+      METHOD("fill_storage", fill_storage, METH_FASTCALL),
+      {0},
+  };
+  return PyModule_AddFunctions(module, functions) == 0;
 }

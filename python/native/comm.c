@@ -1,11 +1,12 @@
 /* The type `Comm`. The library lets nobody use a communicator that is being renewed or destroyed,
  * so its users are counted here, under the GIL. */
 #include <pthread.h>
-#include <unistd.h>
 
 #include "common/base/error.h"
 #include "common/runtime/grpc_lifetime.h"
-#include "python/native/native.h"
+#include "python/native/gil.h"
+#include "python/native/gpu.h"
+#include "python/native/module.h"
 
 /* How long a close or a renewal waits for the other users to finish. */
 enum { USERS_WAIT_MS = 2000 };
@@ -13,10 +14,10 @@ enum { USERS_WAIT_MS = 2000 };
 typedef struct py_comm {
   PyObject ob_base;
   rw_comm *comm;
-  py_agent *agent; /* which counts `comm` among its waits, and so outlives it */
-  size_t users;    /* calls in progress, and the loan of the handle */
-  pthread_t borrower;
-  bool lent;
+  py_agent *agent; /* which counts `comm` among its users, and so outlives it */
+  size_t users;    /* calls in progress, and one while the handle is acquired */
+  pthread_t holder;
+  bool acquired;
   bool renewing;
   atomic_bool closed;
   bool abandoned; /* close has given up waiting, so the last user destroys it */
@@ -30,37 +31,25 @@ static void destroy(py_comm *self) {
   PyThreadState *thread = PyEval_SaveThread();
   rw_comm_destroy(comm);
   PyEval_RestoreThread(thread);
-  self->agent->waits--;
-}
-
-static bool refuse(const char *reason) {
-  rw_error error;
-  (void)rw_fail(&error, RW_FAILED_PRECONDITION, "%s", reason);
-  py_raise(&error);
-  return false;
-}
-
-static bool check_not_forked(void) {
-  rw_error error;
-  return rw_check_not_forked(&error) == RW_OK || py_raise(&error) != NULL;
-}
-
-static bool check_open(const py_comm *self) {
-  return !self->closed || refuse("the communicator is closed: make a new one");
+  self->agent->users--;
 }
 
 static bool has_handle(const py_comm *self) {
-  return self->lent && pthread_equal(self->borrower, pthread_self());
+  return self->acquired && pthread_equal(self->holder, pthread_self());
 }
 
 static bool begin_use(py_comm *self) {
-  bool usable = check_not_forked() && check_open(self) &&
-                (!self->renewing || refuse("the communicator is being renewed: wait for renew()"));
+  bool usable =
+      py_check_not_forked() &&
+      (!self->closed || py_fail_precondition("the communicator is closed: make a new one")) &&
+      (!self->renewing ||
+       py_fail_precondition("the communicator is being renewed: wait for renew()"));
   self->users += usable ? 1 : 0;
   return usable;
 }
 
 static void end_use(py_comm *self) {
+  RW_ASSERT(self->users > 0);
   if (--self->users == 0 && self->abandoned) {
     destroy(self);
   }
@@ -69,14 +58,12 @@ static void end_use(py_comm *self) {
 /* Returns whether the users have become as few as `most`. */
 static bool await_users(const py_comm *self, size_t most) {
   for (int waited = 0; self->users > most && waited < USERS_WAIT_MS; waited++) {
-    PyThreadState *thread = PyEval_SaveThread();
-    usleep(1000);
-    PyEval_RestoreThread(thread);
+    py_sleep_briefly();
   }
   return self->users <= most;
 }
 
-/* A wait that a close ends, and that says so. */
+/* A close ends this wait, and end_wait then reports that as the cause. */
 static void begin_wait(py_comm *self, py_wait *wait) { py_wait_begin_until(wait, &self->closed); }
 
 static bool end_wait(const py_comm *self, py_wait *wait, rw_status status) {
@@ -92,11 +79,11 @@ static PyObject *finish_use(py_comm *self, py_wait *wait, rw_status status) {
   return done ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyObject *place_of(const rw_comm *comm) {
+static PyObject *rank_size_device(const rw_comm *comm) {
   return Py_BuildValue("iii", rw_comm_rank(comm), rw_comm_size(comm), rw_comm_device(comm));
 }
 
-PyObject *py_agent_comm(py_agent *agent, PyObject *arguments) {
+static PyObject *agent_comm(py_agent *agent, PyObject *arguments) {
   rw_ring ring;
   int device = 0;
   double timeout = 0;
@@ -108,23 +95,24 @@ PyObject *py_agent_comm(py_agent *agent, PyObject *arguments) {
     return NULL;
   }
   self->agent = (py_agent *)Py_NewRef((PyObject *)agent);
-  agent->waits++;
+  agent->users++;
   py_wait wait;
   if (py_wait_begin(&wait, agent) &&
       py_wait_end(&wait,
                   rw_comm_create(agent->agent, ring, device, timeout, &self->comm, &wait.error))) {
-    return Py_BuildValue("NN", self, place_of(self->comm));
+    return Py_BuildValue("NN", self, rank_size_device(self->comm));
   }
   if (self->comm != NULL) { /* Ctrl-C came as it succeeded */
     destroy(self);
   } else {
-    agent->waits--;
+    agent->users--;
   }
   Py_DECREF((PyObject *)self);
   return NULL;
 }
 
-/* One that was never closed stays as it is: the process is exiting, or is a forked child. */
+/* A communicator that was never closed is left open: the process is exiting, or is a forked child.
+ */
 static void comm_free(py_comm *self) {
   if (self->comm == NULL) {
     Py_XDECREF((PyObject *)self->agent);
@@ -132,8 +120,7 @@ static void comm_free(py_comm *self) {
   py_free_object((PyObject *)self);
 }
 
-static PyObject *comm_close(py_comm *self, PyObject *unused) {
-  (void)unused;
+static PyObject *comm_close(py_comm *self, PyObject *Py_UNUSED(unused)) {
   if (rw_is_forked_child() || atomic_exchange(&self->closed, true)) {
     Py_RETURN_NONE;
   }
@@ -146,7 +133,7 @@ static PyObject *comm_close(py_comm *self, PyObject *unused) {
   rw_comm_destroy(self->comm);
   bool done = py_wait_end(&wait, RW_OK);
   self->comm = NULL;
-  self->agent->waits--;
+  self->agent->users--;
   return done ? Py_NewRef(Py_None) : NULL;
 }
 
@@ -158,21 +145,21 @@ static PyObject *comm_renew(py_comm *self, PyObject *arguments) {
   self->renewing = true;
   bool done =
       (!has_handle(self) && await_users(self, 1)) ||
-      refuse("cannot renew a communicator that is in use: release its handle and end its waits");
+      py_fail_precondition(
+          "cannot renew a communicator that is in use: release its handle and end its waits");
   if (done) {
     py_wait wait;
     begin_wait(self, &wait);
     done = end_wait(self, &wait, rw_comm_renew(self->comm, timeout, &wait.error));
   }
-  PyObject *place = done ? place_of(self->comm) : NULL;
+  PyObject *place = done ? rank_size_device(self->comm) : NULL;
   self->renewing = false;
   end_use(self);
   return place;
 }
 
 /* If it succeeds, its use lasts until comm_release. */
-static PyObject *comm_acquire(py_comm *self, PyObject *unused) {
-  (void)unused;
+static PyObject *comm_acquire(py_comm *self, PyObject *Py_UNUSED(unused)) {
   if (!begin_use(self)) {
     return NULL;
   }
@@ -189,17 +176,17 @@ static PyObject *comm_acquire(py_comm *self, PyObject *unused) {
     end_use(self);
     return NULL;
   }
-  self->lent = true;
-  self->borrower = pthread_self();
+  self->acquired = true;
+  self->holder = pthread_self();
   return address;
 }
 
 static PyObject *comm_release(py_comm *self, PyObject *arguments) {
   double timeout = 0;
-  if (!PyArg_ParseTuple(arguments, "d", &timeout) || !check_not_forked()) {
+  if (!PyArg_ParseTuple(arguments, "d", &timeout) || !py_check_not_forked()) {
     return NULL;
   }
-  self->lent = false;
+  self->acquired = false;
   py_wait wait;
   begin_wait(self, &wait);
   return finish_use(self, &wait, rw_comm_release(self->comm, timeout, &wait.error));
@@ -216,8 +203,7 @@ static PyObject *comm_wait(py_comm *self, PyObject *arguments) {
   return finish_use(self, &wait, rw_comm_wait(self->comm, stream, timeout, &wait.error));
 }
 
-static PyObject *comm_check(py_comm *self, PyObject *unused) {
-  (void)unused;
+static PyObject *comm_check(py_comm *self, PyObject *Py_UNUSED(unused)) {
   if (!begin_use(self)) {
     return NULL;
   }
@@ -239,5 +225,6 @@ bool py_comm_init(PyObject *module) {
   static PyType_Slot slots[] = {{Py_tp_dealloc, comm_free}, {Py_tp_methods, methods}, {0}};
   static PyType_Spec spec = {"rankwire._native.Comm", sizeof(py_comm), 0,
                              Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
-  return py_add_type(module, &spec, &comm_type);
+  static PyMethodDef agent_methods[] = {METHOD("comm", agent_comm, METH_VARARGS), {0}};
+  return py_add_type(module, &spec, &comm_type) && py_agent_add_methods(agent_methods);
 }

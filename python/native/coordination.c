@@ -1,9 +1,11 @@
-/* The collectives and the store of an `Agent`. */
+/* The methods of `Agent` for the collectives and the store. */
 #include "agent/coordination/collective.h"
 #include "common/base/error.h"
-#include "python/native/native.h"
+#include "python/native/gil.h"
+#include "python/native/memory.h"
+#include "python/native/module.h"
 
-PyObject *py_agent_barrier(py_agent *self, PyObject *arguments) {
+static PyObject *barrier(py_agent *self, PyObject *arguments) {
   const char *name = NULL;
   double timeout = 0;
   py_wait wait;
@@ -12,7 +14,8 @@ PyObject *py_agent_barrier(py_agent *self, PyObject *arguments) {
   return done ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyObject *exchange(py_agent *self, PyObject *arguments, bool from_root) {
+/* An all-gather, or with a root a broadcast. */
+static PyObject *exchange(py_agent *self, PyObject *arguments) {
   const char *name = NULL;
   PyObject *pieces = NULL;
   double timeout = 0;
@@ -26,7 +29,7 @@ static PyObject *exchange(py_agent *self, PyObject *arguments, bool from_root) {
   bool done = value != NULL && py_wait_begin(&wait, self);
   if (done) {
     rw_status status =
-        from_root
+        PyTuple_Size(arguments) == 4
             ? rw_agent_broadcast(self->agent, name, root, value, timeout, &result, &wait.error)
             : rw_agent_all_gather(self->agent, name, value, timeout, &result, &wait.error);
     done = py_wait_end(&wait, status);
@@ -37,15 +40,7 @@ static PyObject *exchange(py_agent *self, PyObject *arguments, bool from_root) {
   return segments;
 }
 
-PyObject *py_agent_all_gather(py_agent *self, PyObject *arguments) {
-  return exchange(self, arguments, false);
-}
-
-PyObject *py_agent_broadcast(py_agent *self, PyObject *arguments) {
-  return exchange(self, arguments, true);
-}
-
-PyObject *py_agent_abstain(py_agent *self, PyObject *arguments) {
+static PyObject *abort_collective(py_agent *self, PyObject *arguments) {
   const char *name = NULL;
   const char *message = NULL;
   Py_ssize_t size = 0;
@@ -155,7 +150,7 @@ static bool borrow_arguments(store_call *call, PyObject *keys, PyObject *values)
   return true;
 }
 
-PyObject *py_agent_store(py_agent *self, PyObject *arguments) {
+static PyObject *store_request(py_agent *self, PyObject *arguments) {
   store_call call = {0};
   PyObject *keys = NULL;
   PyObject *values = NULL;
@@ -171,4 +166,16 @@ PyObject *py_agent_store(py_agent *self, PyObject *arguments) {
   free((void *)call.keys);
   free(call.values);
   return answer;
+}
+
+bool py_coordination_init(void) {
+  static PyMethodDef methods[] = {
+      METHOD("barrier", barrier, METH_VARARGS),
+      METHOD("all_gather", exchange, METH_VARARGS),
+      METHOD("broadcast", exchange, METH_VARARGS),
+      METHOD("abort_collective", abort_collective, METH_VARARGS),
+      METHOD("store", store_request, METH_VARARGS),
+      {0},
+  };
+  return py_agent_add_methods(methods);
 }

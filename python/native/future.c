@@ -1,11 +1,19 @@
-/* The type `Pending`: the part of `rankwire.Future` that a call needs if it is only waited for, and
- * succeeds. For anything else the future is "watched", and _future.py holds its outcome. */
+/* Reading replies, and the type `Pending`: the part of `rankwire.Future` that suffices for a call
+ * which is only waited for, and succeeds. Any other use makes the future "watched", and _future.py
+ * then holds its outcome. */
+#include "python/native/future.h"
+
 #include <sys/queue.h>
 
 #include "client/client.h"
+#include "common/base/assert.h"
 #include "common/base/error.h"
 #include "common/threads/pool.h"
-#include "python/native/native.h"
+#include "python/native/gil.h"
+#include "python/native/hooks.h"
+#include "python/native/memory.h"
+#include "python/native/module.h"
+#include "python/native/pickles.h"
 
 typedef struct pending {
   PyObject ob_base;
@@ -21,9 +29,37 @@ typedef struct pending {
 
 static LIST_HEAD(, pending) unclaimed;
 
+/* A callee keeps the remote references in a reply for as long as its call's number is here. */
+static PyObject *awaited;
+static long long last_number;
+
+bool py_reply_reader_await(py_reply_reader *reader) {
+  reader->number = PyLong_FromLongLong(++last_number);
+  return reader->number != NULL && PySet_Add(awaited, reader->number) == 0;
+}
+
+void py_reply_reader_clear(py_reply_reader *reader) {
+  Py_CLEAR(reader->decode);
+  if (reader->number != NULL) {
+    PySet_Discard(awaited, reader->number);
+    Py_CLEAR(reader->number);
+  }
+  Py_CLEAR(reader->pins);
+}
+
+PyObject *py_read_reply(const py_reply_reader *reader, rw_buffer *reply, const rw_error *error) {
+  if (error != NULL) {
+    return py_raise(error);
+  }
+  if (reader->decode == NULL) {
+    return py_load_result(reply);
+  }
+  return PyObject_CallFunction(reader->decode, "(N)", py_segments(reply));
+}
+
 static void on_reply(rw_buffer *reply, const rw_error *error, void *context);
 
-/* Returns false if the call has completed, and on_reply was not asked for in time. */
+/* Has on_reply run when the call completes. Returns false if it is too late for that. */
 static bool notify(pending *self) {
   if (!self->notified && rw_future_notify(self->future, on_reply, self)) {
     self->notified = true;
@@ -33,7 +69,7 @@ static bool notify(pending *self) {
 }
 
 PyObject *py_future_new(rw_future *future, py_reply_reader *reader) {
-  pending *self = (pending *)PyType_GenericAlloc((PyTypeObject *)py_hooks.future, 0);
+  pending *self = (pending *)PyType_GenericAlloc((PyTypeObject *)py_hooks.Future, 0);
   if (self == NULL) {
     rw_future_release(future);
     return NULL;
@@ -95,6 +131,7 @@ static bool read_reply(pending *self) {
   if (self->claimed) {
     return true;
   }
+  RW_ASSERT(self->future != NULL);
   self->claimed = true;
   LIST_REMOVE(self, link);
   py_release_pins();
@@ -114,9 +151,7 @@ static bool read_reply(pending *self) {
   return published;
 }
 
-static void on_reply(rw_buffer *reply, const rw_error *error, void *context) {
-  (void)reply;
-  (void)error;
+static void on_reply(rw_buffer *Py_UNUSED(reply), const rw_error *Py_UNUSED(error), void *context) {
   PyGILState_STATE state;
   if (py_enter(&state)) {
     if (!read_reply(context)) {
@@ -136,13 +171,12 @@ static bool is_among(const pending *self, PyObject *numbers) {
          (self->reader.number != NULL && PySet_Contains(numbers, self->reader.number) == 1);
 }
 
-PyObject *py_read_replies(PyObject *module, PyObject *arguments) {
-  (void)module;
+static PyObject *read_replies(PyObject *Py_UNUSED(module), PyObject *arguments) {
   PyObject *numbers = Py_None;
   if (!PyArg_ParseTuple(arguments, "|O", &numbers)) {
     return NULL;
   }
-  /* Reading one runs code that may change the list. */
+  /* Collected first, since reading a reply runs code that may change `unclaimed`. */
   PyObject *completed = PyList_New(0);
   bool ok = completed != NULL;
   for (pending *each = LIST_FIRST(&unclaimed); ok && each != NULL; each = LIST_NEXT(each, link)) {
@@ -191,15 +225,14 @@ static PyObject *pending_result(pending *self, PyObject *arguments, PyObject *ke
   }
   /* Another thread may still be reading the reply, and need a slot of ours for that. */
   rw_pool_step_aside();
-  PyObject *result = PyObject_CallMethod(py_hooks.base_future, "result", "(O)", self);
+  PyObject *result = PyObject_CallMethod(py_hooks.BaseFuture, "result", "(O)", self);
   rw_pool_step_back();
   return result;
 }
 
-static PyObject *pending_done(pending *self, PyObject *unused) {
-  (void)unused;
+static PyObject *pending_done(pending *self, PyObject *Py_UNUSED(unused)) {
   return self->watched || (self->claimed && self->result == NULL)
-             ? PyObject_CallMethod(py_hooks.base_future, "done", "(O)", self)
+             ? PyObject_CallMethod(py_hooks.BaseFuture, "done", "(O)", self)
              : PyBool_FromLong(has_completed(self));
 }
 
@@ -207,8 +240,7 @@ static PyObject *pending_complete(pending *self, PyObject *timeout) {
   return complete(self, timeout) ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyObject *pending_watch(pending *self, PyObject *unused) {
-  (void)unused;
+static PyObject *pending_watch(pending *self, PyObject *Py_UNUSED(unused)) {
   self->watched = true;
   if (!has_completed(self) && notify(self)) {
     Py_RETURN_NONE;
@@ -217,8 +249,7 @@ static PyObject *pending_watch(pending *self, PyObject *unused) {
   return published ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyObject *pending_cancel(pending *self, PyObject *unused) {
-  (void)unused;
+static PyObject *pending_cancel(pending *self, PyObject *Py_UNUSED(unused)) {
   return PyBool_FromLong(!self->claimed && rw_future_cancel(self->future));
 }
 
@@ -245,6 +276,9 @@ bool py_future_init(PyObject *module) {
                              Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC |
                                  Py_TPFLAGS_DISALLOW_INSTANTIATION,
                              slots};
+  static PyMethodDef functions[] = {METHOD("read_replies", read_replies, METH_VARARGS), {0}};
   static PyTypeObject *type;
-  return py_add_type(module, &spec, &type);
+  awaited = PySet_New(NULL);
+  return awaited != NULL && PyModule_AddObjectRef(module, "AWAITED", awaited) == 0 &&
+         py_add_type(module, &spec, &type) && PyModule_AddFunctions(module, functions) == 0;
 }

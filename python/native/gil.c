@@ -1,22 +1,22 @@
-/* Taking the GIL on the library's threads, and releasing it on Python's. */
+/* The GIL and thread states of the library's threads, and waits that run signal handlers. */
+#include "python/native/gil.h"
+
 #include <pthread.h>
-#include <stdatomic.h>
 #include <unistd.h>
 
 #include "common/runtime/grpc_lifetime.h"
 #include "common/threads/pool.h"
-#include "python/native/native.h"
+#include "python/native/memory.h"
+#include "python/native/module.h"
 
 static atomic_bool callbacks_stopped;
-static atomic_int entering;
+static atomic_int entering; /* threads that are waiting for the GIL in py_enter */
 
 static _Thread_local bool has_thread_state;
 static _Thread_local enum { ROLE_UNKNOWN, ROLE_MAIN, ROLE_OTHER } role;
 static _Thread_local py_wait *lazy_wait;
 
 static void forget_role(void) { role = ROLE_UNKNOWN; }
-
-void py_gil_init(void) { pthread_atfork(NULL, NULL, forget_role); }
 
 static bool is_main_thread(void) {
   if (role == ROLE_UNKNOWN) {
@@ -39,6 +39,7 @@ static void drop_thread_state(void) {
 }
 
 bool py_enter(PyGILState_STATE *state) {
+  RW_ASSERT_NO_LOCKS();
   if (rw_pool_keep(NULL)) {
     if (!callbacks_stopped) {
       *state = PyGILState_UNLOCKED;
@@ -52,8 +53,7 @@ bool py_enter(PyGILState_STATE *state) {
     *state = PyGILState_Ensure();
   }
   entering--;
-  /* A second hold keeps the thread's state, and so its threading.local, from one call to the next.
-   */
+  /* A second Ensure keeps the thread's state, and so its threading.local, between calls. */
   if (open && !has_thread_state) {
     has_thread_state = true;
     PyGILState_Ensure();
@@ -76,22 +76,23 @@ void py_leave_task(PyGILState_STATE state) {
   }
 }
 
+void py_sleep_briefly(void) {
+  PyThreadState *thread = PyEval_SaveThread();
+  usleep(1000);
+  PyEval_RestoreThread(thread);
+}
+
 /* A thread that asks a finalized interpreter for the GIL crashes. One that already has a thread
  * state is stopped, as a daemon thread is. */
-PyObject *py_stop_callbacks(PyObject *module, PyObject *unused) {
-  (void)module;
-  (void)unused;
+static PyObject *stop_callbacks(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
   callbacks_stopped = true;
-  PyThreadState *thread = PyEval_SaveThread();
   while (entering > 0 && !rw_is_forked_child()) {
-    usleep(100);
+    py_sleep_briefly();
   }
-  PyEval_RestoreThread(thread);
   Py_RETURN_NONE;
 }
 
-PyObject *py_run_blocking(PyObject *module, PyObject *wait) {
-  (void)module;
+static PyObject *run_blocking(PyObject *Py_UNUSED(module), PyObject *wait) {
   rw_pool_step_aside();
   PyObject *result = PyObject_CallNoArgs(wait);
   rw_pool_step_back();
@@ -101,6 +102,7 @@ PyObject *py_run_blocking(PyObject *module, PyObject *wait) {
 static bool should_end(rw_interrupt *interrupt) {
   py_wait *wait = (py_wait *)interrupt;
   if (wait->checks_signals) {
+    RW_ASSERT_NO_LOCKS();
     PyEval_RestoreThread(wait->thread);
     py_release_pins();
     wait->raised = PyErr_CheckSignals() != 0;
@@ -109,7 +111,13 @@ static bool should_end(rw_interrupt *interrupt) {
   return wait->raised || (wait->stop != NULL && *wait->stop);
 }
 
-static void begin(py_wait *wait, py_agent *agent, const atomic_bool *stop) {
+static bool begin(py_wait *wait, py_agent *agent, const atomic_bool *stop) {
+  if (agent != NULL) {
+    if (!py_agent_check(agent)) {
+      return false;
+    }
+    agent->users++;
+  }
   wait->agent = agent;
   wait->stop = stop;
   wait->raised = false;
@@ -120,21 +128,11 @@ static void begin(py_wait *wait, py_agent *agent, const atomic_bool *stop) {
     rw_interrupt_push(&wait->interrupt, should_end);
   }
   wait->thread = NULL;
-}
-
-static bool begin_with(py_wait *wait, py_agent *agent) {
-  if (agent != NULL) {
-    if (!py_agent_check(agent)) {
-      return false;
-    }
-    agent->waits++;
-  }
-  begin(wait, agent, NULL);
   return true;
 }
 
 bool py_wait_begin(py_wait *wait, py_agent *agent) {
-  if (!begin_with(wait, agent)) {
+  if (!begin(wait, agent, NULL)) {
     return false;
   }
   wait->thread = PyEval_SaveThread();
@@ -144,7 +142,7 @@ bool py_wait_begin(py_wait *wait, py_agent *agent) {
 static void release_for_lazy_wait(void) { lazy_wait->thread = PyEval_SaveThread(); }
 
 bool py_wait_begin_lazily(py_wait *wait, py_agent *agent) {
-  if (!begin_with(wait, agent)) {
+  if (!begin(wait, agent, NULL)) {
     return false;
   }
   lazy_wait = wait;
@@ -164,7 +162,8 @@ bool py_wait_end(py_wait *wait, rw_status status) {
     rw_pool_keep(NULL);
   }
   if (wait->agent != NULL) {
-    wait->agent->waits--;
+    RW_ASSERT(wait->agent->users > 0);
+    wait->agent->users--;
   }
   if ((wait->checks_signals || wait->stop != NULL) && rw_interrupt_pop(&wait->interrupt) &&
       wait->raised) {
@@ -175,4 +174,14 @@ bool py_wait_end(py_wait *wait, rw_status status) {
     py_raise(&wait->error);
   }
   return status == RW_OK;
+}
+
+bool py_gil_init(PyObject *module) {
+  static PyMethodDef functions[] = {
+      METHOD("stop_callbacks", stop_callbacks, METH_NOARGS),
+      METHOD("run_blocking", run_blocking, METH_O),
+      {0},
+  };
+  pthread_atfork(NULL, NULL, forget_role);
+  return PyModule_AddFunctions(module, functions) == 0;
 }

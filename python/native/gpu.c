@@ -1,8 +1,12 @@
-/* The ids of rings, and copies to and from a CUDA device. */
+/* Exchanging NCCL ids, and copying to and from a CUDA device. */
+#include "python/native/gpu.h"
+
 #include "agent/extension.h"
 #include "gpu/driver.h"
 #include "gpu/nccl_library.h"
-#include "python/native/native.h"
+#include "python/native/gil.h"
+#include "python/native/memory.h"
+#include "python/native/module.h"
 
 int py_to_ring(PyObject *tuple, void *address) {
   rw_ring *ring = address;
@@ -14,13 +18,7 @@ int py_to_ring(PyObject *tuple, void *address) {
   return parsed;
 }
 
-int py_to_pointer(PyObject *number, void *address) {
-  void *pointer = PyLong_AsVoidPtr(number);
-  memcpy(address, (const void *)&pointer, sizeof pointer);
-  return PyErr_Occurred() == NULL;
-}
-
-PyObject *py_agent_unique_ids(py_agent *self, PyObject *arguments) {
+static PyObject *unique_ids(py_agent *self, PyObject *arguments) {
   rw_ring ring;
   Py_ssize_t count = 0;
   double timeout = 0;
@@ -35,7 +33,7 @@ PyObject *py_agent_unique_ids(py_agent *self, PyObject *arguments) {
   return list;
 }
 
-PyObject *py_agent_share_ids(py_agent *self, PyObject *arguments) {
+static PyObject *share_ids(py_agent *self, PyObject *arguments) {
   rw_ring ring;
   PyObject *pieces = NULL;
   double timeout = 0;
@@ -55,8 +53,7 @@ PyObject *py_agent_share_ids(py_agent *self, PyObject *arguments) {
   return list;
 }
 
-PyObject *py_agent_cuda_device(py_agent *self, PyObject *unused) {
-  (void)unused;
+static PyObject *cuda_device(py_agent *self, PyObject *Py_UNUSED(unused)) {
   int device = 0;
   py_wait wait;
   bool done = py_wait_begin(&wait, self) &&
@@ -64,8 +61,7 @@ PyObject *py_agent_cuda_device(py_agent *self, PyObject *unused) {
   return done ? PyLong_FromLong(device) : NULL;
 }
 
-PyObject *py_agent_interface(py_agent *self, PyObject *unused) {
-  (void)unused;
+static PyObject *interface(py_agent *self, PyObject *Py_UNUSED(unused)) {
   if (!py_agent_check(self)) {
     return NULL;
   }
@@ -74,8 +70,7 @@ PyObject *py_agent_interface(py_agent *self, PyObject *unused) {
   return Py_BuildValue("sz", name, rw_nccl_needs_interface(name, for_nccl) ? for_nccl : NULL);
 }
 
-PyObject *py_cuda_download(PyObject *module, PyObject *arguments) {
-  (void)module;
+static PyObject *download(PyObject *Py_UNUSED(module), PyObject *arguments) {
   void *source = NULL;
   Py_ssize_t size = 0;
   struct CUstream_st *stream = NULL;
@@ -91,8 +86,7 @@ PyObject *py_cuda_download(PyObject *module, PyObject *arguments) {
   return segments;
 }
 
-PyObject *py_cuda_upload(PyObject *module, PyObject *arguments) {
-  (void)module;
+static PyObject *upload(PyObject *Py_UNUSED(module), PyObject *arguments) {
   Py_buffer source;
   void *destination = NULL;
   struct CUstream_st *stream = NULL;
@@ -108,12 +102,28 @@ PyObject *py_cuda_upload(PyObject *module, PyObject *arguments) {
   return done ? Py_NewRef(Py_None) : NULL;
 }
 
-PyObject *py_cuda_upload_stream(PyObject *module, PyObject *arguments) {
-  (void)module;
+static PyObject *upload_stream(PyObject *Py_UNUSED(module), PyObject *arguments) {
   int device = 0;
   CUstream stream = NULL;
   py_wait wait;
   bool done = PyArg_ParseTuple(arguments, "i", &device) && py_wait_begin(&wait, NULL) &&
               py_wait_end(&wait, rw_device_upload_stream(device, &stream, &wait.error));
   return done ? PyLong_FromVoidPtr(stream) : NULL;
+}
+
+bool py_gpu_init(PyObject *module) {
+  static PyMethodDef methods[] = {
+      METHOD("unique_ids", unique_ids, METH_VARARGS),
+      METHOD("share_ids", share_ids, METH_VARARGS),
+      METHOD("cuda_device", cuda_device, METH_NOARGS),
+      METHOD("interface", interface, METH_NOARGS),
+      {0},
+  };
+  static PyMethodDef functions[] = {
+      METHOD("cuda_download", download, METH_VARARGS),
+      METHOD("cuda_upload", upload, METH_VARARGS),
+      METHOD("cuda_upload_stream", upload_stream, METH_VARARGS),
+      {0},
+  };
+  return py_agent_add_methods(methods) && PyModule_AddFunctions(module, functions) == 0;
 }

@@ -1,8 +1,10 @@
-/* Python's buffers as ours, and ours as Python's, without copying. */
+/* The type `Memory`, which shows C memory to Python, and the pins that do the reverse. */
+#include "python/native/memory.h"
+
 #include <stdatomic.h>
 
-#include "common/base/buffer.h"
-#include "python/native/native.h"
+#include "python/native/hooks.h"
+#include "python/native/module.h"
 
 /* Writable bytes that belong to `buffer` or to `owner`. */
 typedef struct memory {
@@ -19,7 +21,8 @@ typedef struct memory {
 
 static PyTypeObject *memory_type;
 
-static PyObject *memory_new(void *data, Py_ssize_t size, rw_buffer *buffer, PyObject *owner) {
+static PyObject *memory_new(void *data, Py_ssize_t size, rw_buffer *buffer, PyObject *owner,
+                            bool of_tensor) {
   memory *self = (memory *)PyType_GenericAlloc(memory_type, 0);
   if (self != NULL) {
     self->data = size == 0 ? (void *)"" : data;
@@ -27,12 +30,13 @@ static PyObject *memory_new(void *data, Py_ssize_t size, rw_buffer *buffer, PyOb
     self->buffer = rw_buffer_ref(buffer);
     self->owner = Py_XNewRef(owner);
     self->storage_offset = -1;
+    self->of_tensor = of_tensor;
   }
   return (PyObject *)self;
 }
 
 PyObject *py_memory_new(void *data, Py_ssize_t size, PyObject *owner) {
-  return memory_new(data, size, NULL, owner);
+  return memory_new(data, size, NULL, owner, false);
 }
 
 /* Takes `buffer`, which has one segment, or is NULL if memory ran out. */
@@ -46,13 +50,6 @@ bool py_is_tensor_memory(PyObject *exporter) {
   return Py_IS_TYPE(exporter, memory_type) && ((memory *)exporter)->of_tensor;
 }
 
-static PyObject *mark_as_tensors(PyObject *made) {
-  if (made != NULL) {
-    ((memory *)made)->of_tensor = true;
-  }
-  return made;
-}
-
 PyObject *py_memory_copy(const void *data, size_t size) {
   return memory_of(rw_buffer_copy(data, size));
 }
@@ -64,11 +61,11 @@ PyObject *py_memory_allocate(size_t size, char **data) {
 }
 
 PyObject *py_memory_in_storage(PyObject *storage, Py_ssize_t offset, Py_ssize_t size) {
-  memory *self = (memory *)memory_new(NULL, size, NULL, storage);
+  memory *self = (memory *)memory_new(NULL, size, NULL, storage, true);
   if (self != NULL && size > 0) {
     self->storage_offset = offset;
   }
-  return mark_as_tensors((PyObject *)self);
+  return (PyObject *)self;
 }
 
 static bool find_in_storage(memory *self) {
@@ -103,33 +100,17 @@ static int memory_view(memory *self, Py_buffer *view, int flags) {
 
 static Py_ssize_t memory_length(const memory *self) { return self->size; }
 
-static PyObject *memory_owner(memory *self, void *unused) {
-  (void)unused;
+static PyObject *memory_owner(memory *self, void *Py_UNUSED(unused)) {
   return Py_NewRef(self->owner == NULL ? Py_None : self->owner);
 }
 
-bool py_memory_init(PyObject *module) {
-  static PyGetSetDef attributes[] = {{.name = "owner", .get = (getter)memory_owner}, {0}};
-  static PyType_Slot slots[] = {{Py_tp_dealloc, memory_free},
-                                {Py_tp_getset, attributes},
-                                {Py_bf_getbuffer, memory_view},
-                                {Py_sq_length, memory_length},
-                                {0}};
-  static PyType_Spec spec = {"rankwire._native.Memory", sizeof(memory), 0,
-                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
-  return py_add_type(module, &spec, &memory_type);
-}
-
-PyObject *py_memory_at(PyObject *module, PyObject *arguments) {
-  (void)module;
-  PyObject *address = NULL;
+static PyObject *memory_at(PyObject *Py_UNUSED(module), PyObject *arguments) {
+  void *data = NULL;
   Py_ssize_t size = 0;
   PyObject *owner = NULL;
-  if (!PyArg_ParseTuple(arguments, "OnO", &address, &size, &owner)) {
-    return NULL;
-  }
-  void *data = PyLong_AsVoidPtr(address);
-  return PyErr_Occurred() != NULL ? NULL : mark_as_tensors(memory_new(data, size, NULL, owner));
+  return PyArg_ParseTuple(arguments, "O&nO", py_to_pointer, &data, &size, &owner)
+             ? memory_new(data, size, NULL, owner, true)
+             : NULL;
 }
 
 rw_buffer *py_lasting_buffer(PyObject *exporter) {
@@ -149,14 +130,12 @@ rw_buffer *py_lasting_buffer(PyObject *exporter) {
   return buffer;
 }
 
-PyObject *py_lasting_memory(PyObject *module, PyObject *exporter) {
-  (void)module;
+static PyObject *lasting_memory(PyObject *Py_UNUSED(module), PyObject *exporter) {
   rw_buffer *buffer = py_lasting_buffer(exporter);
   return buffer == NULL ? NULL : memory_of(buffer);
 }
 
-PyObject *py_memory_in(PyObject *module, PyObject *arguments) {
-  (void)module;
+static PyObject *memory_in(PyObject *Py_UNUSED(module), PyObject *arguments) {
   PyObject *storage = NULL;
   Py_ssize_t offset = 0;
   Py_ssize_t size = 0;
@@ -165,8 +144,7 @@ PyObject *py_memory_in(PyObject *module, PyObject *arguments) {
              : NULL;
 }
 
-PyObject *py_address_of(PyObject *module, PyObject *exporter) {
-  (void)module;
+static PyObject *address_of(PyObject *Py_UNUSED(module), PyObject *exporter) {
   Py_buffer view;
   if (PyObject_GetBuffer(exporter, &view, PyBUF_SIMPLE) != 0) {
     return NULL;
@@ -176,31 +154,24 @@ PyObject *py_address_of(PyObject *module, PyObject *exporter) {
   return address;
 }
 
-static PyObject *to_list(const rw_buffer *buffer, rw_buffer *shared) {
-  PyObject *list = PyList_New((Py_ssize_t)rw_buffer_count(buffer));
-  for (size_t i = 0; list != NULL && i < rw_buffer_count(buffer); i++) {
-    rw_bytes bytes = rw_buffer_segment(buffer, i);
-    PyObject *item = shared != NULL
-                         ? memory_new((void *)bytes.data, (Py_ssize_t)bytes.size, shared, NULL)
-                         : PyBytes_FromStringAndSize(bytes.data, (Py_ssize_t)bytes.size);
-    if (item == NULL || PyList_SetItem(list, (Py_ssize_t)i, item) != 0) {
-      Py_CLEAR(list);
-    }
-  }
-  return list;
-}
-
-PyObject *py_segments(rw_buffer *buffer) { return to_list(buffer, buffer); }
-
 PyObject *py_segment(rw_buffer *buffer, size_t index) {
   rw_bytes bytes = rw_buffer_segment(buffer, index);
-  return memory_new((void *)bytes.data, (Py_ssize_t)bytes.size, buffer, NULL);
+  return memory_new((void *)bytes.data, (Py_ssize_t)bytes.size, buffer, NULL, false);
 }
 
-PyObject *py_segments_apart(rw_buffer *buffer) {
+static PyObject *segment_apart(rw_buffer *buffer, size_t index) {
+  return index == 0 ? py_segment(buffer, index) : memory_of(rw_buffer_extract(buffer, index));
+}
+
+static PyObject *segment_copy(rw_buffer *buffer, size_t index) {
+  rw_bytes bytes = rw_buffer_segment(buffer, index);
+  return PyBytes_FromStringAndSize(bytes.data, (Py_ssize_t)bytes.size);
+}
+
+static PyObject *to_list(rw_buffer *buffer, PyObject *(*convert)(rw_buffer *, size_t)) {
   PyObject *list = PyList_New((Py_ssize_t)rw_buffer_count(buffer));
   for (size_t i = 0; list != NULL && i < rw_buffer_count(buffer); i++) {
-    PyObject *item = i == 0 ? py_segment(buffer, i) : memory_of(rw_buffer_extract(buffer, i));
+    PyObject *item = convert(buffer, i);
     if (item == NULL || PyList_SetItem(list, (Py_ssize_t)i, item) != 0) {
       Py_CLEAR(list);
     }
@@ -208,7 +179,11 @@ PyObject *py_segments_apart(rw_buffer *buffer) {
   return list;
 }
 
-PyObject *py_copies(const rw_buffer *buffer) { return to_list(buffer, NULL); }
+PyObject *py_segments(rw_buffer *buffer) { return to_list(buffer, py_segment); }
+
+PyObject *py_segments_apart(rw_buffer *buffer) { return to_list(buffer, segment_apart); }
+
+PyObject *py_copies(rw_buffer *buffer) { return to_list(buffer, segment_copy); }
 
 /* Views that keep their objects' memory in place. */
 typedef struct pin {
@@ -218,7 +193,7 @@ typedef struct pin {
 } pin;
 
 /* The library finishes with memory on any thread and under its locks, where the GIL cannot be had.
- * So pins wait here for the next thread that passes through the extension. */
+ * So pins wait here for the next thread that calls py_release_pins. */
 static _Atomic(pin *) finished_pins;
 
 static void finish_pin(void *context) {
@@ -313,4 +288,23 @@ rw_buffer *py_buffer_of_bytes(PyObject *bytes) {
     PyErr_NoMemory();
   }
   return buffer;
+}
+
+bool py_memory_init(PyObject *module) {
+  static PyGetSetDef attributes[] = {{.name = "owner", .get = (getter)memory_owner}, {0}};
+  static PyType_Slot slots[] = {{Py_tp_dealloc, memory_free},
+                                {Py_tp_getset, attributes},
+                                {Py_bf_getbuffer, memory_view},
+                                {Py_sq_length, memory_length},
+                                {0}};
+  static PyType_Spec spec = {"rankwire._native.Memory", sizeof(memory), 0,
+                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+  static PyMethodDef functions[] = {
+      METHOD("memory_at", memory_at, METH_VARARGS),
+      METHOD("memory_in", memory_in, METH_VARARGS),
+      METHOD("address_of", address_of, METH_O),
+      METHOD("lasting_memory", lasting_memory, METH_O),
+      {0},
+  };
+  return py_add_type(module, &spec, &memory_type) && PyModule_AddFunctions(module, functions) == 0;
 }

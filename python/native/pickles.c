@@ -1,33 +1,30 @@
-/* The pickles of a call. CPython's pickler is run from here, for the reason in arrays.c. What it
+/* Runs CPython's pickler from C, so that no bytecode runs (see arrays.c). What it
  * cannot pickle goes through _pickling.py, and remote references through _ref_envelopes.py.
  *
  * A request is (module, function, args, kwargs, number). With a module, the function is its
  * name there, which spares both ends the import that a pickled function costs. A reply is (True,
  * result), or (False, failure). */
-#include "python/native/native.h"
+#include "python/native/pickles.h"
 
-/* How many objects are looked at. It also ends a cycle. */
-enum { PLAIN_OBJECTS = 256 };
+#include "python/native/hooks.h"
+#include "python/native/memory.h"
+#include "python/native/module.h"
+#include "python/native/segments.h"
+
+/* The most objects that one walk visits. This also ends a walk of a cycle. */
+enum { WALK_BUDGET = 256 };
 
 static const char request_phrase[] = "the function or its arguments";
 static const char result_phrase[] = "the result";
 
 static PyObject *protocol;
-static PyObject *module_key;
-static PyObject *name_key;
 
-bool py_pickles_init(void) {
-  protocol = PyLong_FromLong(5);
-  module_key = PyUnicode_InternFromString("__module__");
-  name_key = PyUnicode_InternFromString("__qualname__");
-  return protocol != NULL && module_key != NULL && name_key != NULL;
-}
-
-/* A look through a value's tuples, lists and dicts. */
+/* The state of a walk through a value's tuples, lists and dicts. */
 typedef struct walk {
   int budget;
-  /* Without this, all else must be plain data. With it, all else is added to it, and nothing but
-   * its container and `arguments` may refer to any container or any such object. */
+  /* If NULL, the walk fails at any leaf that is not a scalar. Otherwise such leaves are added to
+   * this list, and the walk fails at a container or a leaf that has a referrer besides its parent
+   * and `arguments`. */
   PyObject *others;
   PyObject *arguments; /* a tuple */
 } walk;
@@ -74,9 +71,7 @@ static bool walk_value(PyObject *value, walk *state) {
   return ok;
 }
 
-static bool is_plain(PyObject *value) {
-  return walk_value(value, &(walk){.budget = PLAIN_OBJECTS});
-}
+static bool is_plain(PyObject *value) { return walk_value(value, &(walk){.budget = WALK_BUDGET}); }
 
 /* Whether no other code can reach the memory of a result, as that of one which its function has
  * just computed. It then needs no copy. */
@@ -84,7 +79,7 @@ static bool is_private(PyObject *outcome, PyObject *arguments) {
   if (arguments == NULL || (Py_SIZE(arguments) > 0 && Py_REFCNT(arguments) > 1)) {
     return false;
   }
-  walk state = {PLAIN_OBJECTS, PyList_New(0), arguments};
+  walk state = {WALK_BUDGET, PyList_New(0), arguments};
   PyObject *answer = state.others != NULL && walk_value(outcome, &state)
                          ? PyObject_CallFunctionObjArgs(py_hooks.own_memory, state.others, NULL)
                          : NULL;
@@ -97,7 +92,7 @@ static bool is_private(PyObject *outcome, PyObject *arguments) {
 
 /* A pickler's reducer_override. `references` is the list for remote references, or None. */
 static PyObject *reduce(PyObject *references, PyObject *value) {
-  if (references != Py_None && PyObject_TypeCheck(value, (PyTypeObject *)py_hooks.reference_type)) {
+  if (references != Py_None && PyObject_TypeCheck(value, (PyTypeObject *)py_hooks.RRef)) {
     return PyObject_CallFunctionObjArgs(py_hooks.add_reference, value, references, NULL);
   }
   PyObject *kind = PyWeakref_NewRef((PyObject *)Py_TYPE(value), NULL);
@@ -115,10 +110,10 @@ static PyObject *reduce(PyObject *references, PyObject *value) {
 
 /* Returns the pickle, and appends its out-of-band buffers to `buffers`. */
 static PyObject *run_pickler(PyObject *value, PyObject *reducer, PyObject *buffers) {
-  PyObject *stream = PyObject_CallNoArgs(py_hooks.bytes_io);
+  PyObject *stream = PyObject_CallNoArgs(py_hooks.BytesIO);
   PyObject *pickler =
       stream == NULL ? NULL
-                     : PyObject_CallFunction(py_hooks.pickler, "OOON", stream, protocol, Py_True,
+                     : PyObject_CallFunction(py_hooks.Pickler, "OOON", stream, protocol, Py_True,
                                              PyObject_GetAttr(buffers, py_names.append));
   PyObject *dumped =
       pickler == NULL || PyObject_SetAttr(pickler, py_names.reducer_override, reducer) != 0
@@ -148,42 +143,27 @@ static PyObject *pickle_value(PyObject *value, const char *what, PyObject *refer
   return pickle;
 }
 
-PyObject *py_dump(PyObject *module, PyObject *arguments) {
-  (void)module;
-  PyObject *value = NULL;
-  const char *what = NULL;
-  if (!PyArg_ParseTuple(arguments, "Os", &value, &what) || !py_find_imports()) {
-    return NULL;
-  }
+/* `references` is as for `reduce`, `call` is the one that a reply answers, and `lent` is as for
+ * py_message_segments. */
+static PyObject *dump_segments(PyObject *value, const char *what, PyObject *references,
+                               PyObject *call, bool *lent) {
   PyObject *buffers = PyList_New(0);
-  PyObject *pickle = buffers == NULL ? NULL : pickle_value(value, what, Py_None, buffers);
-  PyObject *segments = pickle == NULL ? NULL : py_message_segments(pickle, buffers, NULL);
+  PyObject *pickle = buffers == NULL ? NULL : pickle_value(value, what, references, buffers);
+  if (pickle != NULL && references != Py_None && PyList_Size(references) > 0) {
+    pickle = PyObject_CallFunction(py_hooks.pack, "NOOsO", pickle, buffers, references, what, call);
+  }
+  PyObject *segments = pickle == NULL ? NULL : py_message_segments(pickle, buffers, lent);
   Py_XDECREF(pickle);
   Py_XDECREF(buffers);
   return segments;
 }
 
-/* A request has `pins`, and a reply has the `call` that it answers. `lent` is as for
- * py_message_segments. */
-static PyObject *dump_segments(PyObject *value, const char *what, PyObject *call, PyObject **pins,
-                               bool *lent) {
-  PyObject *references = PyList_New(0);
-  PyObject *buffers = references == NULL ? NULL : PyList_New(0);
-  PyObject *pickle = buffers == NULL ? NULL : pickle_value(value, what, references, buffers);
-  if (pickle != NULL && PyList_Size(references) > 0) {
-    pickle = PyObject_CallFunction(py_hooks.pack, "NOOsO", pickle, buffers, references, what, call);
-    if (pins != NULL) {
-      *pins = Py_NewRef(references);
-    }
-  }
-  PyObject *segments = pickle == NULL ? NULL : py_message_segments(pickle, buffers, lent);
-  if (segments != NULL && PyList_Size(segments) > RW_MAX_SEGMENTS) {
-    segments = PyObject_CallFunction(py_hooks.nest, "Ni", segments, RW_MAX_SEGMENTS);
-  }
-  Py_XDECREF(pickle);
-  Py_XDECREF(buffers);
-  Py_XDECREF(references);
-  return segments;
+static PyObject *dump_value(PyObject *Py_UNUSED(module), PyObject *arguments) {
+  PyObject *value = NULL;
+  const char *what = NULL;
+  return PyArg_ParseTuple(arguments, "Os", &value, &what)
+             ? dump_segments(value, what, Py_None, NULL, NULL)
+             : NULL;
 }
 
 static rw_buffer *dump_plain(PyObject *value) {
@@ -193,12 +173,22 @@ static rw_buffer *dump_plain(PyObject *value) {
   return buffer;
 }
 
-/* The value's memory lasts for `lifetime`, and what it lends for `lent_lifetime`. */
+/* The value's memory lasts for `lifetime`, and what it lends for `lent_lifetime`. A request has
+ * `pins`, and a reply has a `call`. */
 static rw_buffer *dump(PyObject *value, const char *what, PyObject *call, PyObject **pins,
                        rw_lifetime lifetime, rw_lifetime lent_lifetime) {
   bool lent = false;
-  PyObject *segments =
-      dump_segments(value, what, call, pins, lifetime == lent_lifetime ? NULL : &lent);
+  PyObject *references = PyList_New(0);
+  PyObject *segments = references == NULL ? NULL
+                                          : dump_segments(value, what, references, call,
+                                                          lifetime == lent_lifetime ? NULL : &lent);
+  if (segments != NULL && pins != NULL && PyList_Size(references) > 0) {
+    *pins = Py_NewRef(references);
+  }
+  Py_XDECREF(references);
+  if (segments != NULL && PyList_Size(segments) > RW_MAX_SEGMENTS) {
+    segments = PyObject_CallFunction(py_hooks.nest, "Ni", segments, RW_MAX_SEGMENTS);
+  }
   rw_buffer *buffer =
       segments == NULL ? NULL : py_borrow(segments, lent ? lent_lifetime : lifetime);
   Py_XDECREF(segments);
@@ -215,7 +205,8 @@ rw_buffer *py_dump_outcome(PyObject *outcome, PyObject *arguments, PyObject *cal
   if (is_plain(outcome)) {
     return dump_plain(outcome);
   }
-  /* A collection that frees a tensor would release the GIL before the result has been copied. */
+  /* A garbage collection that frees a tensor would release the GIL before the result has been
+   * copied. */
   bool collecting = PyGC_Disable();
   rw_lifetime lifetime = is_private(outcome, arguments) ? RW_UNTIL_RELEASED : RW_UNTIL_RETURN;
   rw_buffer *reply = dump(outcome, result_phrase, call, NULL, lifetime, RW_UNTIL_RELEASED);
@@ -227,7 +218,7 @@ rw_buffer *py_dump_outcome(PyObject *outcome, PyObject *arguments, PyObject *cal
 
 /* Replaces the exception that is set with one that says what could not be unpickled. */
 static PyObject *fail_unpickling(const char *what) {
-  return PyObject_CallFunction(py_hooks.raise_unpickling_error, "Ns", py_take_exception(), what);
+  return PyObject_CallFunction(py_hooks.raise_unreadable, "Ns", py_take_exception(), what);
 }
 
 /* Returns a tuple of `size` items. */
@@ -260,14 +251,11 @@ PyObject *py_load_result(rw_buffer *reply) {
   return result;
 }
 
-/* The name of the module in which `function` is `name`, or NULL. It sets no exception. */
+/* The name of the module whose global `name` is `function`, or NULL. It sets no exception. */
 static PyObject *module_name_of(PyObject *function, PyObject *name) {
-  PyObject *module_name = PyObject_GetAttr(function, module_key);
-  if (module_name == NULL) {
-    PyErr_Clear();
-    return NULL;
-  }
-  PyObject *module = PyDict_GetItem(PyImport_GetModuleDict(), module_name);
+  PyObject *module_name = name == NULL ? NULL : py_text_attribute(function, py_names.module);
+  PyObject *module =
+      module_name == NULL ? NULL : PyDict_GetItem(PyImport_GetModuleDict(), module_name);
   if (module == NULL || !PyModule_Check(module) ||
       PyDict_GetItem(PyModule_GetDict(module), name) != function) {
     Py_CLEAR(module_name);
@@ -275,17 +263,9 @@ static PyObject *module_name_of(PyObject *function, PyObject *name) {
   return module_name;
 }
 
-PyObject *py_request(PyObject *function, PyObject *args, PyObject *kwargs, PyObject *number,
-                     PyObject **label) {
-  PyObject *module_name = NULL;
-  *label = PyObject_GetAttr(function, name_key);
-  if (*label != NULL && PyUnicode_CheckExact(*label)) {
-    module_name = module_name_of(function, *label);
-  } else {
-    PyErr_Clear();
-    Py_XDECREF(*label);
-    *label = PyType_GetQualName(Py_TYPE(function));
-  }
+PyObject *py_request(PyObject *function, PyObject *args, PyObject *kwargs, PyObject *number) {
+  PyObject *name = py_text_attribute(function, py_names.qualname);
+  PyObject *module_name = module_name_of(function, name);
   PyObject *positional = args == Py_None ? PyTuple_New(0) : PySequence_Tuple(args);
   PyObject *keywords = NULL;
   if (positional != NULL) {
@@ -296,17 +276,18 @@ PyObject *py_request(PyObject *function, PyObject *args, PyObject *kwargs, PyObj
   PyObject *request = NULL;
   if (keywords != NULL) {
     request = module_name != NULL
-                  ? PyTuple_Pack(5, module_name, *label, positional, keywords, number)
+                  ? PyTuple_Pack(5, module_name, name, positional, keywords, number)
                   : PyTuple_Pack(5, Py_None, function, positional, keywords, number);
   }
+  Py_XDECREF(name);
   Py_XDECREF(module_name);
   Py_XDECREF(positional);
   Py_XDECREF(keywords);
   return request;
 }
 
-/* Looked up for each call, since it may have been redefined. */
-static PyObject *find(PyObject *module_name, PyObject *name) {
+/* The function is looked up for each call, since it may have been redefined. */
+static PyObject *find_function(PyObject *module_name, PyObject *name) {
   /* PyImport_GetModule waits for another thread's import, and is slow for what was not imported. */
   bool is_main = PyUnicode_Check(module_name) &&
                  PyUnicode_CompareWithASCIIString(module_name, "__main__") == 0;
@@ -333,9 +314,16 @@ PyObject *py_load_request(rw_buffer *request, long long *number) {
     Py_XDECREF(given);
     return NULL;
   }
-  function = module_name == Py_None ? Py_NewRef(function) : find(module_name, function);
+  function = module_name == Py_None ? Py_NewRef(function) : find_function(module_name, function);
   PyObject *loaded = function == NULL ? NULL : PyTuple_Pack(3, function, args, kwargs);
   Py_XDECREF(function);
   Py_DECREF(given);
   return loaded;
+}
+
+bool py_pickles_init(PyObject *module) {
+  static PyMethodDef functions[] = {METHOD("dump", dump_value, METH_VARARGS), {0}};
+  protocol = PyLong_FromLong(5);
+  return protocol != NULL && PyModule_AddFunctions(module, functions) == 0 &&
+         PyModule_AddStringConstant(module, "PICKLE_FUNCTION", PY_PICKLE_FUNCTION) == 0;
 }

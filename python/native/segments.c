@@ -1,17 +1,21 @@
-/* From a pickle and its out-of-band buffers to the segments of a message. Tensors whose memory
- * overlaps, as that of tied weights does, become one segment, and so travel once and arrive as one.
- * Other buffers stay apart: pandas, for one, shares memory between objects that are independent.
+/* Finds the out-of-band buffers that share a segment. Tensors whose memory overlaps, as that of
+ * tied weights does, become one segment, and so travel once and still overlap on arrival. Other
+ * buffers stay apart: pandas, for one, shares memory between objects that are independent.
  *
  * A message is the pickle alone; or the pickle, the memory, and a table. The table is empty if each
  * buffer is a segment, in order. Otherwise it has a `location` for each. _pickling.py reads it. */
-#include "common/base/memory.h"
-#include "python/native/native.h"
+#include "python/native/segments.h"
 
-/* No element needs more. Memory that is shared keeps its alignment to this. */
+#include "common/base/memory.h"
+#include "python/native/hooks.h"
+#include "python/native/memory.h"
+
+/* The largest alignment of any dtype. Buffers that share a segment keep their offsets modulo this.
+ */
 static const uintptr_t element_alignment = 16;
 
 typedef struct location {
-  uint64_t segment; /* among those of memory */
+  uint64_t segment; /* not counting the pickle */
   uint64_t offset;
   uint64_t size;
 } location;
@@ -28,7 +32,7 @@ typedef struct extent {
   Py_ssize_t segment; /* its index in the message; 0 until it has one */
 } extent;
 
-/* Returns whether any is lent, or -1. */
+/* Returns whether any buffer is lent, or -1 on failure. */
 static int read_extents(PyObject *buffers, extent *extents, size_t count) {
   int lending = 0;
   bool any_lent = false;
@@ -38,7 +42,7 @@ static int read_extents(PyObject *buffers, extent *extents, size_t count) {
         0) {
       return -1;
     }
-    lending += (view.obj == py_hooks.lent_begin) - (view.obj == py_hooks.lent_end);
+    lending += (view.obj == py_hooks.BEGIN) - (view.obj == py_hooks.END);
     extent *each = &extents[i];
     *each = (extent){view.buf,
                      (size_t)view.len,

@@ -1,7 +1,14 @@
-/* The type `Call`, a request that we are handling. */
+/* Running Python handlers, and the type `Call`: a request that one of them is handling. */
+#include "python/native/serving.h"
+
+#include "common/base/assert.h"
 #include "common/base/memory.h"
 #include "common/threads/nesting.h"
-#include "python/native/native.h"
+#include "python/native/gil.h"
+#include "python/native/hooks.h"
+#include "python/native/memory.h"
+#include "python/native/module.h"
+#include "python/native/pickles.h"
 
 typedef struct incoming {
   PyObject ob_base;
@@ -14,20 +21,19 @@ static PyTypeObject *incoming_type;
 
 /* The caller must end what this returns. */
 static rw_call *take_call(incoming *self) {
+  RW_ASSERT(self->call != NULL);
   rw_call *call = self->call;
   self->call = NULL;
   return call;
 }
 
-PyObject *py_become_event_loop(PyObject *module, PyObject *unused) {
-  (void)module;
-  (void)unused;
+static PyObject *become_event_loop(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
   rw_this_nesting.serves_many = true;
   Py_RETURN_NONE;
 }
 
-/* A coroutine, or a thread that was given the context, runs for a call without being its task. */
-unsigned py_call_depth(void) {
+/* A coroutine, or a thread that inherited a context, has its depth from the context variable. */
+unsigned py_call_depth(bool blocking) {
   unsigned depth = rw_this_nesting.depth;
   PyObject *running =
       rw_nesting_open_levels() == 0 ? NULL : PyObject_CallNoArgs(py_hooks.running_call);
@@ -36,7 +42,7 @@ unsigned py_call_depth(void) {
     depth = RW_MAX(depth, ((incoming *)running)->inner_depth);
   }
   Py_XDECREF(running);
-  return depth;
+  return depth > 0 ? depth : rw_nesting_call_depth(blocking);
 }
 
 static void incoming_free(incoming *self) {
@@ -53,13 +59,11 @@ static bool check_open(const incoming *self) {
   return self->call != NULL;
 }
 
-static PyObject *incoming_segments(incoming *self, PyObject *unused) {
-  (void)unused;
+static PyObject *incoming_segments(incoming *self, PyObject *Py_UNUSED(unused)) {
   return check_open(self) ? py_segments(rw_call_request(self->call)) : NULL;
 }
 
-static PyObject *incoming_number(incoming *self, PyObject *unused) {
-  (void)unused;
+static PyObject *incoming_number(incoming *self, PyObject *Py_UNUSED(unused)) {
   return PyLong_FromLongLong(self->number);
 }
 
@@ -131,8 +135,7 @@ static PyObject *incoming_fail(incoming *self, PyObject *arguments) {
   Py_RETURN_NONE;
 }
 
-static PyObject *incoming_caller(incoming *self, PyObject *unused) {
-  (void)unused;
+static PyObject *incoming_caller(incoming *self, PyObject *Py_UNUSED(unused)) {
   if (!check_open(self)) {
     return NULL;
   }
@@ -141,13 +144,11 @@ static PyObject *incoming_caller(incoming *self, PyObject *unused) {
                        identity->tenant, identity->job);
 }
 
-static PyObject *incoming_time_left(incoming *self, PyObject *unused) {
-  (void)unused;
+static PyObject *incoming_time_left(incoming *self, PyObject *Py_UNUSED(unused)) {
   return PyFloat_FromDouble(self->call == NULL ? 0 : rw_call_time_left(self->call));
 }
 
-static PyObject *incoming_cancelled(incoming *self, PyObject *unused) {
-  (void)unused;
+static PyObject *incoming_cancelled(incoming *self, PyObject *Py_UNUSED(unused)) {
   return PyBool_FromLong(self->call == NULL || rw_call_cancelled(self->call));
 }
 
@@ -166,7 +167,7 @@ static void handle(rw_call *call, void *handler) {
     wrapped->inner_depth = rw_this_nesting.depth;
     PyObject *member = rw_call_worker(call) != NULL ? Py_True : Py_False;
     /* An empty context, so that no context variable passes from one call to the next. */
-    PyObject *context = PyObject_CallNoArgs(py_hooks.context);
+    PyObject *context = PyObject_CallNoArgs(py_hooks.Context);
     result = context == NULL ? NULL
                              : PyObject_CallFunctionObjArgs(py_hooks.run_in_context, context,
                                                             handler, wrapped, member, NULL);
@@ -180,7 +181,7 @@ static void handle(rw_call *call, void *handler) {
   py_leave_task(state);
 }
 
-PyObject *py_agent_register(py_agent *self, PyObject *arguments) {
+static PyObject *agent_register(py_agent *self, PyObject *arguments) {
   const char *name = NULL;
   PyObject *handler = NULL;
   int workers_only = 0;
@@ -210,5 +211,9 @@ bool py_serving_init(PyObject *module) {
   static PyType_Slot slots[] = {{Py_tp_dealloc, incoming_free}, {Py_tp_methods, methods}, {0}};
   static PyType_Spec spec = {"rankwire._native.Call", sizeof(incoming), 0,
                              Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
-  return py_add_type(module, &spec, &incoming_type);
+  static PyMethodDef agent_methods[] = {METHOD("register", agent_register, METH_VARARGS), {0}};
+  static PyMethodDef functions[] = {METHOD("become_event_loop", become_event_loop, METH_NOARGS),
+                                    {0}};
+  return py_add_type(module, &spec, &incoming_type) && py_agent_add_methods(agent_methods) &&
+         PyModule_AddFunctions(module, functions) == 0;
 }

@@ -26,7 +26,7 @@ except ModuleNotFoundError as error:
         "`./dev bazel build //python` and put bazel-bin/python on PYTHONPATH"
     ) from None
 
-from rankwire import nccl
+from rankwire import _hooks, nccl  # noqa: F401
 from rankwire._calls import rpc_async, rpc_sync
 from rankwire._collectives import all_gather, barrier, broadcast
 from rankwire._errors import (

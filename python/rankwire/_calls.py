@@ -36,11 +36,6 @@ def arguments(
     return () if args is None else tuple(args), None if kwargs is None else dict(kwargs)
 
 
-def _require_name(fn: Function) -> None:
-    if not isinstance(fn, str):
-        raise TypeError(f"raw=True takes the name of a registered function, not {fn!r}")
-
-
 def _decode_json(segments: list[_native.Memory]) -> Any:
     try:
         return json.loads(b"".join(segments))
@@ -66,11 +61,13 @@ def _encode(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], raw: bool)
 def by_name(
     fn: Function, args: Iterable[Any] | None, kwargs: Mapping[str, Any] | None, raw: bool
 ) -> _Named:
-    """The extension asks this about every call that it does not pickle."""
+    """Encodes a call that is not pickled. The extension calls this."""
     positional = () if args is None else tuple(args)
     keywords = {} if kwargs is None else dict(kwargs)
     if isinstance(fn, str):
         return _encode(fn, positional, keywords, raw)
+    if raw:
+        raise TypeError(f"raw=True takes the name of a registered function, not {fn!r}")
     if not callable(fn):
         raise TypeError(f"fn must be a function, or the name of a registered one, not {fn!r}")
     for entry in _serving.registry.values():
@@ -109,11 +106,9 @@ def rpc_sync(
         Exception: Whatever `fn` raised, with the remote traceback as its cause.
     """
     session = _session.current()
-    if raw:
-        _require_name(fn)
     if kwargs is not None or (args is not None and type(args) is not tuple):
         args, kwargs = arguments(args, kwargs)
-    return session.agent.call(to, fn, args, kwargs, timeout, session.allow_pickle, raw, False)
+    return session.agent.call(to, fn, args, kwargs, timeout, fn, session.allow_pickle, raw, False)
 
 
 def rpc_async(
@@ -131,8 +126,8 @@ def rpc_async(
     that copy. This blocks only while the queue to that worker is full.
     """
     session = _session.current()
-    if raw:
-        _require_name(fn)
     if kwargs is not None or (args is not None and type(args) is not tuple):
         args, kwargs = arguments(args, kwargs)
-    return session.agent.start_call(to, fn, args, kwargs, timeout, session.allow_pickle, raw, False)
+    return session.agent.start_call(
+        to, fn, args, kwargs, timeout, fn, session.allow_pickle, raw, False
+    )  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""Operations that every worker calls."""
+"""The collectives: `barrier`, `all_gather` and `broadcast`."""
 
 from __future__ import annotations
 
@@ -46,13 +46,13 @@ def _decode(session: _session.Session, data: _native.Memory, rank: int) -> Any:
 
 @contextlib.contextmanager
 def _preparing(session: _session.Session, name: str | None) -> Iterator[None]:
-    """Passes a failure on to the others, who would else meet this worker's next call."""
+    """Fails the collective for the others too, or this worker's next call would complete it."""
     try:
         yield
     except BaseException as error:
         for_value = isinstance(error, SerializationError)
         cause = str(error) if for_value else _pickling.describe(error)
-        session.agent.abstain(name, cause.encode(errors="backslashreplace"), for_value)
+        session.agent.abort_collective(name, cause.encode(errors="backslashreplace"), for_value)
         raise
 
 

@@ -1,4 +1,4 @@
-"""The memory of CUDA tensors, on its way out of one worker and into another."""
+"""Copies CUDA tensors' memory to the host to send it, and to a device when it arrives."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The exceptions."""
+"""Rankwire's exceptions, and which one each status of the C library raises."""
 
 # ruff: noqa: N818
 
@@ -50,7 +50,7 @@ _CLASSES: dict[str, type[Error]] = {
     "PERMISSION_DENIED": PermissionDenied,
     "UNAUTHENTICATED": PermissionDenied,
 }
-# The library has no code of its own for a part that this machine lacks.
+# The messages for a missing NCCL, driver or device, which have no status code of their own.
 _MISSING = re.compile(r"there is no (NCCL|CUDA) | has no (nccl|cu)\w+: |starting the driver")
 
 
@@ -64,6 +64,10 @@ def from_status(
     error.code = code
     error.ranks = ranks
     return error
+
+
+def config_error(message: str) -> Error:
+    return from_status("INVALID_ARGUMENT", message, kind=ConfigError)
 
 
 for _class in (Error, *Error.__subclasses__()):

@@ -1,4 +1,4 @@
-"""A call that has been started."""
+"""`Future`, the result of `rpc_async`."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from rankwire import _native
 T = TypeVar("T")
 
 
-class _Watch:
-    """Stands in for a future's condition, with which every use of its standard base begins.
+class _LazyCondition:
+    """Sets up a future's ``concurrent.futures.Future`` state on first use, to keep `wait` cheap.
 
-    Only then does the future get that base's state, and ask to be told when its call completes.
+    Every method of that base reads ``_condition`` first. From then on the extension publishes the
+    call's outcome as soon as there is one.
     """
 
     def __get__(self, future: Future[Any] | None, kind: object = None) -> Any:
@@ -39,7 +40,7 @@ class Future(_native.Pending, concurrent.futures.Future[T]):
     Callbacks usually run on one of Rankwire's threads.
     """
 
-    _condition = _Watch()
+    _condition = _LazyCondition()
     _cancelling = False
 
     if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Unpack
 
 from rankwire import _native, _options, _serving, _session
-from rankwire._errors import ConfigError, Error, from_status
+from rankwire._errors import ConfigError, Error, config_error, from_status
 
 # The codes with which a job refuses a worker for its settings.
 _CONFIG_CODES = {"INVALID_ARGUMENT", "ALREADY_EXISTS", "NOT_FOUND"}
@@ -51,18 +51,15 @@ def init(
         Timeout: Its ``ranks`` have not joined.
     """
     if cuda_device is not None and not (isinstance(cuda_device, int) and cuda_device >= 0):
-        raise _options.config_error(
-            f"cuda_device is {cuda_device!r}: give a CUDA ordinal, such as 0"
-        )
+        raise config_error(f"cuda_device is {cuda_device!r}: give a CUDA ordinal, such as 0")
     if not isinstance(allow_pickle, int):
         raise TypeError(f"init's allow_pickle must be True or False, not {allow_pickle!r}")
     place = {"name": name, "rank": rank, "world_size": world_size}
     options = _options.checked({**place, "master": master, "coordinator": coordinator, **settings})
     options["join_timeout"] = _session.seconds(timeout)
-    if workers is not None:
-        options["workers"] = _options.table(workers)
+    table = None if workers is None else _options.table(workers)
     session = _session.begin(
-        lambda: _session.Session(_create_agent(options), allow_pickle, cuda_device)
+        lambda: _session.Session(_create_agent(options, table), allow_pickle, cuda_device)
     )
     try:
         _serving.serve(session)
@@ -78,9 +75,9 @@ def _as_config_error(error: Error) -> Error:
     return from_status(error.code, str(error), error.ranks, ConfigError)
 
 
-def _create_agent(options: dict[str, Any]) -> _native.Agent:
+def _create_agent(options: dict[str, Any], table: Any) -> _native.Agent:
     try:
-        return _native.Agent(**options)
+        return _native.Agent(options, table)
     except Error as error:
         raise _as_config_error(error) from None
 

@@ -1,20 +1,23 @@
-"""The C library. A timeout is in seconds, with 0 for the default."""
+"""The types of the extension in python/native. A timeout is in seconds, with 0 for the default."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias, final
 
 from typing_extensions import Buffer
 
-from rankwire._future import Future
-from rankwire._workers import Target
-
 PICKLE_FUNCTION: str
 # The numbers of the pickled calls whose replies may yet be read.
 AWAITED: set[int]
 
+_Args: TypeAlias = Iterable[Any] | None
+_Kwargs: TypeAlias = Mapping[str, Any] | None
 _Row: TypeAlias = tuple[str, int, str, int, str]
-# Its id, its members as C ints, and its root.
+# A ring's id, its members as C ints, and its root.
 _Ring: TypeAlias = tuple[int, bytes | None, int]
+# to, fn, args, kwargs, timeout, label, allow_pickle, raw and internal.
+_CallArguments: TypeAlias = tuple[
+    object, object, _Args, _Kwargs, float | None, object, bool, bool, bool
+]
 # A communicator's rank, size and device.
 _Place: TypeAlias = tuple[int, int, int]
 
@@ -45,7 +48,7 @@ class Call:
         """Runs a pickled request, and replies. A result of these types is returned instead."""
 
     def number(self) -> int:
-        """Once it runs: what the caller has in its `AWAITED` for this call."""
+        """Returns the number under which the caller has it in `AWAITED`. It is set by `run`."""
 
     def reply(self, segments: list[Buffer], /) -> None: ...
     def succeed(self, result: object, /) -> None: ...
@@ -67,7 +70,9 @@ class Comm:
 
 @final
 class Agent:
-    def __new__(cls, **options: Any) -> Agent: ...
+    def __new__(
+        cls, options: dict[str, Any], workers: list[tuple[str, int, str]] | None, /
+    ) -> Agent: ...
     def start(self) -> None: ...
     def shutdown(self, timeout: float, /) -> None: ...
     def leave(self) -> None: ...
@@ -81,40 +86,17 @@ class Agent:
     def generation(self) -> int: ...
     def regroup(self, min_workers: int, timeout: float, /) -> int: ...
     def register(
-        self,
-        name: str,
-        handler: Callable[[Call, bool], object],
-        workers_only: bool,
-        /,
+        self, name: str, handler: Callable[[Call, bool], object], workers_only: bool, /
     ) -> None:
         """The handler's last argument says whether the caller is a member of the job."""
 
-    def call(
-        self,
-        to: Target,
-        fn: Callable[..., Any] | str,
-        args: Iterable[Any] | None,
-        kwargs: Mapping[str, Any] | None,
-        timeout: float | None,
-        allow_pickle: bool,
-        raw: bool,
-        internal: bool,
-        /,
-    ) -> Any:
-        """As `rpc_sync`. An `internal` call is quick, and waits behind none of the program's."""
+    def call(self, *arguments: *_CallArguments) -> Any:
+        """As `rpc_sync`. `label` names a pickled call in errors and metrics: it is a str, or the
+        function to name it after. An `internal` call waits behind none of the program's."""
 
-    def start_call(
-        self,
-        to: Target,
-        fn: Callable[..., Any] | str,
-        args: Iterable[Any] | None,
-        kwargs: Mapping[str, Any] | None,
-        timeout: float | None,
-        allow_pickle: bool,
-        raw: bool,
-        internal: bool,
-        /,
-    ) -> Future[Any]: ...
+    def start_call(self, *arguments: *_CallArguments) -> Any:
+        """As `call`, but returns a `Future`."""
+
     def barrier(self, name: str | None, timeout: float, /) -> None: ...
     def all_gather(
         self, name: str | None, value: list[Buffer], timeout: float, /
@@ -122,7 +104,7 @@ class Agent:
     def broadcast(
         self, name: str | None, value: list[Buffer], timeout: float, root: int, /
     ) -> list[Memory]: ...
-    def abstain(self, name: str | None, cause: bytes, for_value: bool, /) -> None: ...
+    def abort_collective(self, name: str | None, cause: bytes, for_value: bool, /) -> None: ...
     def store(
         self,
         operation: str,
@@ -137,8 +119,9 @@ class Agent:
     def comm(self, ring: _Ring, device: int, timeout: float, /) -> tuple[Comm, _Place]: ...
     def cuda_device(self) -> int: ...
     def interface(self) -> tuple[str, str | None]:
-        """The one that the user named, or "", and the NCCL_SOCKET_IFNAME to set for it, if any."""
+        """Returns the `ifname` setting or "", and the NCCL_SOCKET_IFNAME to set for it, if any."""
 
+def set_hooks(source: object, /) -> None: ...
 def memory_at(address: int, size: int, owner: object, /) -> Memory:
     """A tensor's bytes at `address`, which `owner` keeps valid."""
 
@@ -172,7 +155,7 @@ def dump(value: object, what: str, /) -> list[Buffer]:
     """Returns the segments of a value that holds no remote reference."""
 
 def become_event_loop() -> None:
-    """This thread will serve many calls at once, so it must not wait behind them."""
+    """Marks this thread as serving many calls at once, so its own calls never queue behind them."""
 
 def cuda_download(address: int, size: int, stream: int, /) -> list[Memory]: ...
 def cuda_upload(source: Buffer, address: int, stream: int, /) -> None: ...

@@ -1,4 +1,4 @@
-"""From the arguments of `init` to the C library's options."""
+"""Checks the arguments of `init`, which become the C library's options."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Mapping, Set
 from typing import Any, SupportsFloat, SupportsIndex, TypedDict, get_args, get_type_hints
 
-from rankwire._errors import ConfigError, Error, from_status
+from rankwire._errors import config_error
 from rankwire._workers import WorkerInfo
 
 Row = str | tuple[str, int | str, str, int | str] | WorkerInfo
@@ -49,10 +49,9 @@ _HINTS: dict[str, Any] = {
     **dict.fromkeys(["name", "master", "coordinator"], str),
     **dict.fromkeys(["rank", "world_size"], int),
 }
-_SIZES = ("max_payload", "max_client_payload", "queue_bytes", "max_value")
 _CREDENTIALS = ("secret", "certs")
 _OTHERS = ("timeout", "workers", "cuda_device", "allow_pickle")
-# For each declared type, what passes for it and its name. Text is no bool: "0" would be true.
+# For each declared type, what is accepted and its name in errors. As a bool, "0" would be true.
 _KINDS: dict[type, tuple[type, str]] = {
     str: (str, "a str"),
     int: (SupportsIndex, "an int"),
@@ -61,12 +60,8 @@ _KINDS: dict[type, tuple[type, str]] = {
 }
 
 
-def config_error(message: str) -> Error:
-    return from_status("INVALID_ARGUMENT", message, kind=ConfigError)
-
-
 def checked(given: Mapping[str, object]) -> dict[str, Any]:
-    """Leaves out what is None. The extension's own errors would not say which argument is wrong."""
+    """Checks the names and the types of `init`'s keywords, and leaves out those that are None."""
     options: dict[str, Any] = {}
     for key, value in given.items():
         if key not in _HINTS:
@@ -79,14 +74,12 @@ def checked(given: Mapping[str, object]) -> dict[str, Any]:
             if not isinstance(options[key], accepted):
                 # Only the type, since the value may be a secret.
                 raise TypeError(f"init's {key} must be {noun}, not {type(value).__name__}")
-            if key in _SIZES and options[key] < 0:
-                raise config_error(f"init's {key} is {value}: give a number of bytes")
     _keep_tls(options)
     return options
 
 
 def _keep_tls(options: Mapping[str, Any]) -> None:
-    """To the C library false is unset, so the variable would turn TLS off against the argument."""
+    """The C library takes insecure=False as unset, so RANKWIRE_INSECURE would override it."""
     if options.get("insecure", True) or any(_tidy(options.get(key, "")) for key in _CREDENTIALS):
         return
     if _tidy(os.environ.get("RANKWIRE_INSECURE", "")) not in ("", "0"):

@@ -1,4 +1,4 @@
-"""Python objects as lists of segments, which python/native/segments.c describes."""
+"""Pickling code and exceptions, and reading the segments that python/native/segments.c lays out."""
 
 from __future__ import annotations
 
@@ -23,27 +23,14 @@ if TYPE_CHECKING:
 
     from typing_extensions import Buffer
 
-# Where there are too many segments, those below this size are the ones to give up.
+# In a message with too many segments, those below this size are copied into the pickle.
 _SMALL_SEGMENT = 64 * 1024
 _MAX_SEGMENTS = 65536
 # An out-of-band buffer's segment, offset and size.
-_PLACE = struct.Struct("=3Q")
+_LOCATION = struct.Struct("=3Q")
 
 # An exception's pickle, its summary and its traceback.
 Failure = tuple[bytes | None, str, str]
-
-
-class Reference:
-    """What only a call can carry: a remote reference."""
-
-    def _reduce_in_call(self, index: int) -> Any:
-        """`index` is its place in the message's list."""
-        raise NotImplementedError
-
-
-def add_reference(value: Reference, references: list[Reference]) -> Any:
-    references.append(value)
-    return value._reduce_in_call(len(references) - 1)
 
 
 class Pickler(pickle.Pickler):
@@ -131,15 +118,15 @@ def nest(segments: list[Buffer], most: int) -> list[Buffer]:
 
 
 def dumps(value: object, what: str, most_segments: int = _MAX_SEGMENTS) -> list[Buffer]:
-    """For a value outside a call, where remote references are refused."""
+    """Pickles a value outside a call, where it can hold no remote reference."""
     segments = _native.dump(value, what)
     return segments if len(segments) <= most_segments else nest(segments, most_segments)
 
 
-def raise_unpickling_error(error: BaseException, what: str) -> NoReturn:
+def raise_unreadable(error: BaseException, what: str) -> NoReturn:
     """Raises what the user should see of an error in unpickling."""
     try:
-        # An Error is such as that there is no GPU for a tensor, which no import would mend.
+        # Our own errors, such as a missing GPU, already name their cause.
         if isinstance(error, Error) or not isinstance(error, Exception):
             raise error
         raise SerializationError(
@@ -154,7 +141,9 @@ def _load(segments: Sequence[Buffer]) -> Any:
     buffers = segments[1:-1]
     if buffers and segments[-1]:
         shared = [_torch_tensors.SharedMemory(each) for each in buffers]
-        buffers = [shared[index].part(*part) for index, *part in _PLACE.iter_unpack(segments[-1])]
+        buffers = [
+            shared[index].part(*part) for index, *part in _LOCATION.iter_unpack(segments[-1])
+        ]
     return pickle.loads(segments[0], buffers=buffers)
 
 
@@ -162,7 +151,7 @@ def loads(segments: Sequence[Buffer], what: str) -> Any:
     try:
         return _load(segments)
     except Exception as error:
-        raise_unpickling_error(error, what)
+        raise_unreadable(error, what)
 
 
 class _RemoteTraceback(Exception):  # noqa: N818
@@ -200,7 +189,8 @@ def _rebuild_as_builtin(
 
 
 def _pickle_faithfully(error: BaseException) -> bytes | None:
-    # SystemExit and its kin would end the caller, which is not what the callee meant.
+    """Returns a pickle that loads as the same exception, or None if there is none."""
+    # SystemExit and KeyboardInterrupt would end the caller, which is not what the callee meant.
     for candidate in (error, _AsBuiltin(error)) if isinstance(error, Exception) else ():
         try:
             (data,) = dumps(candidate, "the exception", most_segments=1)
@@ -216,10 +206,6 @@ def failure(error: BaseException, worker: str) -> Failure:
     """Returns an exception in a form that can be sent, and that keeps no frame alive."""
     trace = f'on worker "{worker}"\n' + "".join(traceback.format_exception(error)).rstrip()
     return _pickle_faithfully(error), describe(error), trace
-
-
-def dump_failure(error: BaseException, worker: str) -> list[Buffer]:
-    return dumps((False, failure(error, worker)), "the exception")
 
 
 def raise_failure(sent: Failure) -> NoReturn:

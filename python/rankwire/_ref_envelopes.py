@@ -1,9 +1,9 @@
-"""References in a call's request or reply.
+"""Sending remote references in a call's request or reply.
 
-Such a message is a envelope: a list of its references, and the pickle. Its sender keeps them until
-the call completes, or until the caller no longer awaits the reply. Its receiver has the owners
-grant it holds before it reads the pickle. If an object is gone by then, so is the sender or its
-interest in the call, and the envelope is refused. So no reference to a freed object is given out.
+Such a message is an envelope: a list of its references, and the pickle. Its sender keeps the
+references until the call completes, or until the caller no longer awaits the reply. Its receiver
+asks the owners for holds before it reads the pickle. If an object is gone by then, the sender has
+died or given up the call, and reading fails. So nobody gets a reference to a freed object.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 # A reference on the wire: its key, its owner and the owner's token, and its failure.
 _Entry = tuple[Key, str, int | None, Failure | None]
 
-# The seconds between claims on an object whose creation they have overtaken.
+# The seconds between requests for a hold on an object that has not been created yet.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
 _ATTEMPTS = 5
 
@@ -49,7 +49,7 @@ def pack(
     what: str,
     answering: _native.Call | None,
 ) -> bytes:
-    """Returns a pickle that has the same buffers as `data`, and tells the owners of `references`."""
+    """Returns the pickle of an envelope around `data`. It has the same out-of-band buffers."""
     tracker = _references.current()
     handles: list[Handle] = [each._handle for each in references]
     if any(each.tracker is not tracker for each in handles):
@@ -65,7 +65,13 @@ def pack(
     return pickle.dumps(envelope, protocol=5, buffer_callback=lambda _: False)
 
 
-def attach(kind: Any, index: int) -> Any:
+def add_reference(reference: object, references: list[object]) -> tuple[Any, ...]:
+    """Pickles an `RRef` as its index in the message's list."""
+    references.append(reference)
+    return _attach, (type(reference), len(references) - 1)
+
+
+def _attach(kind: Any, index: int) -> Any:
     """Unpickles the reference at `index` in the envelope that is being opened."""
     reference = object.__new__(kind)
     reference._handle = _opened.get()[index]
@@ -95,7 +101,7 @@ def _acquire(tracker: Tracker, sender: str, entries: list[_Entry]) -> list[Handl
         _claim(tracker, sender, owner, holds)
         for hold in holds:
             if hold.failure is None:
-                # This finds the owned of an object of our own that was created meanwhile.
+                # If we own the object, and it was created meanwhile, this finds its `Owned`.
                 handles[hold.key] = tracker.handles.setdefault(hold.key, hold)
     return [handles[entry[0]] for entry in entries]
 
@@ -109,9 +115,7 @@ def _claim(tracker: Tracker, sender: str, owner: str, holds: list[Hold]) -> None
         unconfirmed = all(each.owner_token is None for each in holds)
         keys = [each.key for each in holds]
         states = (
-            call_with_retries(tracker, sender, _creations, (keys, pause), internal=True)
-            if unconfirmed
-            else None
+            call_with_retries(tracker, sender, _creations, (keys, pause)) if unconfirmed else None
         )
         if states is None:
             raise tracker.lost(sender, "which sent a reference, went before it was handed over")
@@ -122,13 +126,13 @@ def _claim(tracker: Tracker, sender: str, owner: str, holds: list[Hold]) -> None
 
 
 def _request_holds(tracker: Tracker, owner: str, holds: list[Hold]) -> list[Hold]:
-    """Returns those for which the owner has no object."""
+    """Asks the owner to count these holds. Returns those for which it has no object."""
     if not holds:
         return []
     claims = [(each.key, each.number) for each in holds]
     try:
         token, missing = call_with_retries(
-            tracker, owner, _grant, (tracker.name, tracker.token, claims), internal=True
+            tracker, owner, _grant, (tracker.name, tracker.token, claims)
         )
     except Error as error:
         if isinstance(error, Timeout):
@@ -151,15 +155,17 @@ def call_with_retries(
     function: Callable[..., Any],
     args: tuple[Any, ...],
     timeout: float | None = None,
-    *,
-    internal: bool = False,
+    label: str | None = None,
 ) -> Any:
-    """Makes a call that may be repeated, as it is after a regroup or a broken connection."""
+    """Makes a call that is safe to repeat, and repeats it after a regroup or a broken connection.
+
+    One with a `label` is made for the program. One without is internal.
+    """
     attempts = 0
     while True:
         try:
-            agent = tracker.session.agent
-            return agent.call(worker, function, args, None, timeout, True, False, internal)
+            call = worker, function, args, None, timeout, label or function
+            return tracker.session.agent.call(*call, True, False, label is None)
         except Error as error:
             if tracker.has_departed(worker, error):
                 raise tracker.lost(worker) from None
@@ -170,6 +176,7 @@ def call_with_retries(
 
 
 def _grant(name: str, token: int, claims: list[tuple[Key, int]]) -> tuple[int, set[int]]:
+    """Runs on the owner. Returns its token, and the holds for which it has no object."""
     tracker = _references.current()
     missing = set()
     for key, number in claims:
@@ -182,7 +189,7 @@ def _grant(name: str, token: int, claims: list[tuple[Key, int]]) -> tuple[int, s
 
 
 def _creations(keys: list[Key], pause: float) -> list[tuple[int | None, Failure | None]] | None:
-    """Returns how the creation of each object stands, or None if we have let go of one."""
+    """Returns each object's owner token and failure so far, or None if we have dropped one."""
     handles = _references.current().handles
     holds = [each for each in map(handles.get, keys) if isinstance(each, Hold)]
     if len(holds) < len(keys):

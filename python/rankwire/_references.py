@@ -1,9 +1,9 @@
-"""Who holds which object. _ref_envelopes.py is how a reference changes hands.
+"""Distributed reference counting for `RRef`. _ref_envelopes.py sends references in calls.
 
-An owner keeps an object's `Owned` for each `Hold` that another worker has told it of. Python's own
-counting does the rest, at both ends. Calls overtake each other, so every message here says only
-what stays true for ever: that a hold has ended, that a reply is no longer awaited, or that a
-process is gone.
+An owner keeps an object's `Owned` alive for each `Hold` that another worker has told it of.
+Python's own counting does the rest, at both ends. Calls may arrive out of order, so every message
+here says only what stays true for ever: that a hold has ended, that a reply is no longer awaited,
+or that a process is gone.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import queue
 import secrets
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,12 +26,12 @@ from rankwire._errors import Error, from_status
 from rankwire._pickling import Failure
 from rankwire._workers import WorkerInfo
 
-# An object's, in the whole job: the token of the tracker that asked for it, and a number of that.
+# An object's id in the job: the token of the tracker that asked for it, and a number from there.
 Key = tuple[int, int]
 # An object, or else why there is none.
 Outcome = tuple[Any, Failure | None]
 
-# The seconds for which updates is gathered, and the most of each kind that one message takes.
+# The seconds for which updates are gathered, and the most of each kind that one message takes.
 TICK = 0.01
 _BATCH = 4096
 _GONE = ("LOST", "COMPLETED")
@@ -57,7 +58,7 @@ class Hold:
     """A worker's hold on another's object.
 
     Attributes:
-        owner_token: None until the owner is known to have the object's owned.
+        owner_token: None until the owner is known to have the object.
         creation: The call that makes the object, on the worker that made it, until it completes.
         failure: Why the object is out of reach.
     """
@@ -102,13 +103,13 @@ Handle = Owned | Hold
 
 @dataclass
 class _Peer:
-    """What is to be settled with one worker. Only the tracker's thread uses it."""
+    """What the next message to one worker must cover. Only the tracker's thread uses it."""
 
     drops: list[int] = field(default_factory=list)  # Our holds on its objects that have ended.
     unverified: list[tuple[int, int]] = field(default_factory=list)  # Its new holds, by token.
     pins: list[tuple[int, list[Handle]]] = field(default_factory=list)  # By the call's number.
-    needs_probe: bool = False
-    busy: bool = False
+    needs_probe: bool = False  # The table has said that it is gone.
+    busy: bool = False  # A message to it is in flight.
 
     def drop(self, number: int) -> None:
         self.drops.append(number)
@@ -141,6 +142,10 @@ class _Peer:
         return batch
 
 
+# A worker's name, a method of `_Peer`, and its argument.
+_Update = tuple[str, Callable[[_Peer, Any], None], Any]
+
+
 class Tracker:
     """One session's references. Its token tells it from any other worker of the same name."""
 
@@ -151,12 +156,11 @@ class Tracker:
         self.numbers = itertools.count()
         self.handles: weakref.WeakValueDictionary[Key, Handle] = weakref.WeakValueDictionary()
         self.live: set[int] = set()  # The numbers of this worker's holds.
-        self.updates: queue.SimpleQueue[tuple[str, Callable[[_Peer, Any], None], Any] | None]
-        self.updates = queue.SimpleQueue()
+        self.updates: queue.SimpleQueue[_Update | None] = queue.SimpleQueue()
         self._closed = threading.Event()
-        self._peers: dict[str, _Peer] = {}
-        # The others' holds, by name, token and number. No owned is let go of under the lock, since
-        # the object's destructor is the program's code.
+        self._peers: defaultdict[str, _Peer] = defaultdict(_Peer)
+        # The others' holds, by name, token and number. No object is released under the lock, since
+        # its destructor is the program's code.
         self._holds: dict[str, dict[int, dict[int, Owned]]] = {}
         self._lock = threading.Lock()
         session.agent.watch(self._changed)
@@ -201,7 +205,7 @@ class Tracker:
     def grant(self, name: str, token: int, number: int, owned: Owned) -> None:
         with self._lock:
             self._holds.setdefault(name, {}).setdefault(token, {})[number] = owned
-        # The hold's end, or its worker's, may have overtaken the request for it.
+        # The hold may have ended, or its worker died, before this request for it arrived.
         self.updates.put((name, _Peer.verify, (token, number)))
 
     def revoke(self, name: str, token: int, numbers: list[int] | None = None) -> None:
@@ -219,12 +223,12 @@ class Tracker:
         self.updates.put((caller, _Peer.pin, (call, handles)))
 
     def _changed(self, row: tuple[str, int, str, int, str], _: str) -> None:
-        # Only a call can tell whether the name is a replacement's by now.
+        # A replacement may have the name by now, and only a call can tell.
         if row[4] in _GONE:
             self.updates.put((row[0], _Peer.probe, None))
 
     def _run(self) -> None:
-        # It is silent unless there is updates, since a shutdown waits for a pause in all calls.
+        # It sends nothing without an update, since a shutdown waits for a pause in all calls.
         while not self._closed.is_set():  # The last batch may have taken the wake-up of `close`.
             self._apply(self.updates.get())
             if self._closed.wait(TICK):
@@ -237,11 +241,9 @@ class Tracker:
         while not self.updates.empty():
             self.updates.get()
 
-    def _apply(self, updates: tuple[str, Callable[[_Peer, Any], None], Any] | None) -> None:
-        if updates is not None:
-            name, apply, item = updates
-            if name not in self._peers:
-                self._peers[name] = _Peer()
+    def _apply(self, update: _Update | None) -> None:
+        if update is not None:
+            name, apply, item = update
             apply(self._peers[name], item)
 
     def _send(self, name: str) -> None:
@@ -253,12 +255,12 @@ class Tracker:
             return
         batch = peer.take()
         with self._lock:
-            tokens = list(self._holds.get(name, ()))  # None of these is newer than the callee.
+            tokens = list(self._holds.get(name, ()))  # Any but the callee's is an older worker's.
         calls = [call for call, _ in batch.pins]
         args = (self.name, self.token, batch.drops, batch.unverified, calls)
         try:
             future = self.session.agent.start_call(
-                name, _reconcile, args, None, None, True, False, True
+                name, _reconcile, args, None, None, _reconcile, True, False, True
             )
         except Error as error:
             self._failed(name, tokens, batch, error)
@@ -292,6 +294,7 @@ class Tracker:
         self.updates.put((name, _Peer.resume, _Peer() if give_up else batch))
 
     def counts(self) -> dict[str, int]:
+        """Returns how many objects this worker owns, holds, and keeps for replies in flight."""
         handles = [each() for each in self.handles.valuerefs()]
         return {
             "owned": sum(isinstance(each, Owned) for each in handles),
@@ -303,7 +306,7 @@ class Tracker:
 def _reconcile(
     name: str, token: int, drops: list[int], unverified: list[tuple[int, int]], calls: list[int]
 ) -> tuple[int, list[int], set[int]]:
-    """Returns our token, the `unverified` that we no longer hold, and the `calls` that we await."""
+    """Returns our token, the `unverified` holds that have ended, and the `calls` that we await."""
     tracker = current()
     tracker.revoke(name, token, drops)
     awaited = _native.AWAITED.intersection(calls)
@@ -318,14 +321,4 @@ def _reconcile(
 
 def current() -> Tracker:
     """Returns the session's tracker, which starts with the first use."""
-    session = _session.current()
-    if not session.trackers:
-        with session.lock:
-            if not session.trackers:
-                session.trackers.append(Tracker(session))
-    return session.trackers[0]
-
-
-def counts() -> dict[str, int]:
-    """Returns how many objects this worker owns, holds, and keeps for replies on their way."""
-    return current().counts()
+    return _session.current().part(Tracker)

@@ -16,6 +16,10 @@ from rankwire._serving import Deferred
 from rankwire._workers import Target, WorkerInfo, worker
 
 T = TypeVar("T")
+# A method's name, and its arguments.
+_Method = tuple[str, tuple[Any, ...], dict[str, Any]]
+
+_TO_HERE = "RRef.to_here"
 
 
 def _tracker() -> Tracker:
@@ -28,7 +32,7 @@ def _tracker() -> Tracker:
     return _references.current()
 
 
-class RRef(_pickling.Reference, Generic[T]):
+class RRef(Generic[T]):
     """A reference to an object that stays on one worker, its owner.
 
     `remote` gives one, and ``RRef(value)`` makes one for an object of this worker's. It can be sent
@@ -51,6 +55,7 @@ class RRef(_pickling.Reference, Generic[T]):
         args: Iterable[Any] | None,
         kwargs: Mapping[str, Any] | None,
         timeout: float | None,
+        label: object,
     ) -> Self:
         tracker = _tracker()
         if not callable(fn):
@@ -59,9 +64,8 @@ class RRef(_pickling.Reference, Generic[T]):
         handle = tracker.new_owned() if owner == tracker.name else Hold(tracker, owner)
         tracker.handles[handle.key] = handle
         work = (fn, () if args is None else tuple(args), {} if kwargs is None else dict(kwargs))
-        creation = tracker.session.agent.start_call(
-            owner, _create, (tracker.name, handle.key, *work), None, timeout, True, False, False
-        )
+        call = owner, _create, (tracker.name, handle.key, *work), None, timeout, label
+        creation = tracker.session.agent.start_call(*call, True, False, False)
         if isinstance(handle, Hold):
             handle.creation = creation
             creation.add_done_callback(handle.created)
@@ -88,7 +92,7 @@ class RRef(_pickling.Reference, Generic[T]):
             if not handle.outcome.done():
                 # In a call, a handler gives up its slot, which the object's function may need.
                 _ref_envelopes.call_with_retries(
-                    _tracker_of(handle), handle.owner, _await_object, (self,), timeout
+                    _tracker_of(handle), handle.owner, _await_object, (self,), timeout, _TO_HERE
                 )
             value, failure = handle.outcome.result()
         else:
@@ -98,7 +102,7 @@ class RRef(_pickling.Reference, Generic[T]):
             if failure is None:
                 left = timeout and max(timeout - (time.monotonic() - began), 0)
                 value, failure = _ref_envelopes.call_with_retries(
-                    tracker, handle.owner, _to_here, (self,), left
+                    tracker, handle.owner, _to_here, (self,), left, _TO_HERE
                 )
         if failure is not None:
             _pickling.raise_failure(failure)
@@ -147,24 +151,17 @@ class RRef(_pickling.Reference, Generic[T]):
         """Returns a proxy as `rpc_sync` does, whose methods return an `RRef`."""
         return _Proxy(self, "remote", timeout)
 
-    def _call_method(
-        self,
-        how: str,
-        name: str,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        timeout: float | None,
-    ) -> Any:
-        start: Callable[..., Any] = remote if how == "remote" else getattr(_calls, how)
-        return start(self._handle.owner, _run_method, (self, name, args, kwargs), None, timeout)
+    def _call_method(self, how: str, method: _Method, timeout: float | None) -> Any:
+        call = self._handle.owner, _run_method, (self, *method), None, timeout, f"RRef.{method[0]}"
+        if how == "remote":
+            return RRef._remote(*call)
+        agent = self._handle.tracker.session.agent
+        return (agent.call if how == "rpc_sync" else agent.start_call)(*call, True, False, False)
 
     def _then(self, work: Callable[[T], Any]) -> Any:
         """In a handler on the owner: waits for the object as long as the caller does."""
         call = _serving.current_call()
         return work(self._local_value(math.inf if call is None else call.time_left()))
-
-    def _reduce_in_call(self, index: int) -> tuple[Any, ...]:
-        return _ref_envelopes.attach, (type(self), index)
 
     def __reduce__(self) -> NoReturn:
         raise SerializationError(
@@ -197,7 +194,7 @@ class _Proxy:
             tracker = _tracker_of(reference._handle)
             if tracker.is_gone(owner):
                 raise tracker.lost(owner)
-            return reference._call_method(how, name, args, kwargs, timeout)
+            return reference._call_method(how, (name, args, kwargs), timeout)
 
         return method
 
@@ -214,7 +211,7 @@ def remote(
     The arguments are those of `rpc_async`. The function's exception, or the timeout, is raised by
     each use of the reference.
     """
-    return RRef._remote(to, fn, *_calls.arguments(args, kwargs), timeout)
+    return RRef._remote(to, fn, *_calls.arguments(args, kwargs), timeout, fn)
 
 
 def _tracker_of(handle: Handle) -> Tracker:
@@ -232,7 +229,7 @@ def _after(owned: Owned, result: object) -> Deferred:
 def _create(
     creator: str, key: Key, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> int | Deferred:
-    """Its call stays open until the object is made, so that a shutdown waits for that."""
+    """Runs on the owner. The call stays open until the object is made, to delay a shutdown."""
     tracker = _references.current()
     found = tracker.handles.get(key)
     owned = found if isinstance(found, Owned) else tracker.new_owned(key)

@@ -1,4 +1,4 @@
-"""Running what other workers, and stock gRPC clients, ask for."""
+"""Serving calls: pickled ones, registered functions, coroutines and deferred results."""
 
 from __future__ import annotations
 
@@ -72,10 +72,7 @@ class Deferred:
 _LATER = (CoroutineType, Deferred)
 
 _running: contextvars.ContextVar[_native.Call | None] = contextvars.ContextVar("call", default=None)
-
-# For the extension, which runs each handler in a context of its own.
 running_call = _running.get
-run_in_context = contextvars.Context.run
 
 
 def current_call() -> Call | None:
@@ -136,7 +133,6 @@ async def _finish(
     call: _native.Call | None, coroutine: Coroutine[Any, Any, Any], answer: _Answer
 ) -> None:
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
-
     timer: asyncio.TimerHandle
 
     def check() -> None:
@@ -219,11 +215,12 @@ def _answer_pickle(
     elif call.cancelled():
         _fail(call, _UNKNOWN, "cancelled")
     else:
-        call.reply(_pickling.dump_failure(error, session.agent.worker()[0]))
+        outcome = False, _pickling.failure(error, session.agent.worker()[0])
+        call.reply(_pickling.dumps(outcome, "the exception"))
 
 
 def _serve_pickle(session: _session.Session, call: _native.Call, member: bool) -> None:
-    # The server has refused every other role. This caller has a worker's, but has not joined.
+    # The server admits only the worker role here. Such a caller may still not have joined.
     if not member:
         _fail(call, _PERMISSION_DENIED, "only the job's own workers may send pickles")
         return

@@ -1,4 +1,4 @@
-"""This process's agent."""
+"""The state from `init` to `shutdown`: this process's agent, and what ends with it."""
 
 from __future__ import annotations
 
@@ -9,15 +9,14 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any, TypeVar, cast
 
 from rankwire import _native
 from rankwire._errors import Error, from_status
 
-if TYPE_CHECKING:
-    from rankwire._references import Tracker
+P = TypeVar("P")
 
-# How long an ending waits for handlers that are still running, before it leaves them to finish.
+# The seconds that `end` waits for handlers that are still running, before it leaves them to finish.
 _CLOSE_WAIT = 2.0
 
 
@@ -27,11 +26,19 @@ class Session:
     allow_pickle: bool
     cuda_device: int | None
     communicators: dict[_native.Comm, int] = field(default_factory=dict)  # With their ring ids.
-    trackers: list[Tracker] = field(default_factory=list)  # One, once references are used.
-    lock: threading.Lock = field(default_factory=threading.Lock)  # For adding that.
+    parts: dict[object, Any] = field(default_factory=dict)
+    _parts_lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def part(self, kind: Callable[[Session], P]) -> P:
+        """Returns the session's one `kind`, made on first use. `end` calls its ``close``."""
+        if kind not in self.parts:
+            with self._parts_lock:
+                if kind not in self.parts:
+                    self.parts[kind] = kind(self)
+        return cast(P, self.parts[kind])
 
     def close_communicators(self) -> None:
-        """Members wait for each other in a close, so all go by the ring id."""
+        """Members wait for each other in a close, so all close in the order of the ring ids."""
         with contextlib.ExitStack() as closing:  # Ctrl-C in one does not skip the rest.
             for each, _ in sorted(self.communicators.items(), key=lambda entry: entry[1]):
                 closing.callback(each.close)
@@ -89,8 +96,8 @@ def end(session: Session, reason: str) -> None:
         session.close_communicators()
     finally:
         _close(session.agent)
-        for tracker in session.trackers:
-            tracker.close()
+        for part in list(session.parts.values()):
+            part.close()
 
 
 def _close(agent: _native.Agent) -> None:

@@ -21,10 +21,10 @@ Reduction = tuple[Callable[..., Any], tuple[Any, ...], *tuple[Any, ...]]
 
 _import = functools.cache(importlib.import_module)
 _nbytes = operator.attrgetter("nbytes")
-# Fewer bytes are about as quick to copy.
+# Fewer bytes are about as quick to copy as to check for other referrers.
 _WORTH_CHECKING = 256 * 1024
 
-# What the extension reads of an array, in its order.
+# What arrays.c reads of an array, in this order.
 array_fields = operator.attrgetter(
     *("dtype.hasobject", "dtype.isbuiltin", "dtype.char", "dtype", "itemsize", "shape", "strides")
 )

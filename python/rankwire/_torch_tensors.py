@@ -1,6 +1,6 @@
 """PyTorch's tensors and storages as their memory and a layout.
 
-Every kind comes down to dense tensors and storages. Each arrives as an ordinary tensor: a leaf with
+Every kind is sent as dense tensors and storages. Each arrives as an ordinary tensor: a leaf with
 a resizable storage, whatever mode the receiving thread is in. PyTorch is imported with the first.
 """
 
@@ -21,10 +21,9 @@ from rankwire._lending import lend
 if TYPE_CHECKING:
     from typing_extensions import Buffer
 
-# A shape, strides, and flags for a conjugation or a negation that has not been carried out.
-_Layout = tuple[tuple[int, ...], tuple[int, ...], dict[str, bool]]
+_Sizes = tuple[int, ...]
 
-# What the extension reads of a tensor, in its order.
+# What arrays.c reads of a tensor, in this order.
 tensor_fields = operator.attrgetter(
     *("layout", "is_cpu", "is_quantized", "dtype", "itemsize", "shape", "requires_grad", "__dict__")
 )
@@ -89,13 +88,13 @@ def reduce_other(tensor: Any) -> tuple[Any, ...]:
         rebuild, args = _reduce_strided(values)
     else:
         rebuild, args = _reduce_sparse(values)
-    flags = type(tensor) is torch.nn.Parameter, tensor.requires_grad
+    flags = torch._C._get_tensor_metadata(values) if rebuild is _view else {}
+    finish = flags, type(tensor) is torch.nn.Parameter, tensor.requires_grad
     state = vars(tensor) or None
-    return _rebuild_other, (rebuild, args, *flags), state, None, None, set_attributes
+    return _rebuild_other, (rebuild, args, *finish), state, None, None, set_attributes
 
 
 def _reduce_strided(tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    import torch
 
     _, size, thin = _native.span(tuple(tensor.shape), tensor.stride(), tensor.itemsize)
     storage, start = tensor.untyped_storage(), tensor.storage_offset() * tensor.itemsize
@@ -106,8 +105,7 @@ def _reduce_strided(tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     if 2 * size < storage.nbytes():
         part = storage[start : start + size] if size else storage.new()
         storage, start = _device_parts.setdefault((part.data_ptr(), size), part), 0
-    flags = torch._C._get_tensor_metadata(tensor)
-    return _view, (storage, start, tensor.dtype, (tuple(tensor.shape), tensor.stride(), flags))
+    return _view, (storage, start, tensor.dtype, tuple(tensor.shape), tensor.stride())
 
 
 def _same(value: Any) -> Any:
@@ -155,7 +153,7 @@ def _reduce_subclass(tensor: Any) -> Any:
             rebuild, args, *_ = _dense_reducer(is_parameter=False)(tensor)
         state, set_state = torch._utils._get_obj_state(tensor) or None, torch._utils._set_obj_state
         return _in_default_modes, (_as_subclass, kind, rebuild, args), state, None, None, set_state
-    # One with its own way of pickling keeps it. That usually comes down to tensors or storages.
+    # A subclass with its own way of pickling keeps it. That usually yields tensors or storages.
     rebuild, args, *rest = tensor.__reduce_ex__(5)
     return _in_default_modes, (rebuild, *args), *rest
 
@@ -245,17 +243,16 @@ def _rebuild_storage(memory: Any) -> Any:
     return _in_default_modes(_new_storage, memory)
 
 
-def _view(storage: Any, start: int, dtype: Any, layout: _Layout) -> Any:
+def _view(storage: Any, start: int, dtype: Any, shape: _Sizes, strides: _Sizes) -> Any:
     """Returns a tensor that begins at the byte `start`."""
-    torch, (shape, strides, flags) = sys.modules["torch"], layout
-    tensor = torch.empty(0, dtype=dtype, device=storage.device)
-    tensor.set_(storage, start // dtype.itemsize, shape, strides)
+    tensor = sys.modules["torch"].empty(0, dtype=dtype, device=storage.device)
+    return tensor.set_(storage, start // dtype.itemsize, shape, strides)
+
+
+def _finish(tensor: Any, flags: dict[str, bool], is_parameter: bool, requires_grad: bool) -> Any:
+    """`flags` mark a conjugation or a negation that has not been carried out."""
     if flags:
-        torch._C._set_tensor_metadata(tensor, flags)
-    return tensor
-
-
-def _finish(tensor: Any, is_parameter: bool, requires_grad: bool) -> Any:
+        sys.modules["torch"]._C._set_tensor_metadata(tensor, flags)
     if is_parameter:
         return sys.modules["torch"].nn.Parameter(tensor, requires_grad)
     return tensor.detach().requires_grad_() if requires_grad else tensor
@@ -270,7 +267,7 @@ def _look_up(dtype_name: str) -> tuple[Any, Any, Any]:
 
 
 def rebuild_dense(
-    memory: Any, dtype_name: str, layout: _Layout, is_parameter: bool, requires_grad: bool
+    memory: Any, dtype_name: str, shape: _Sizes, strides: _Sizes, *finish: Any
 ) -> Any:
     torch, dtype, cpu = _look_up(dtype_name)
     if (
@@ -278,25 +275,19 @@ def rebuild_dense(
         or torch._C._len_torch_function_stack()
         or torch._C._len_torch_dispatch_stack()
     ):
-        return _in_default_modes(
-            rebuild_dense, memory, dtype_name, layout, is_parameter, requires_grad
-        )
+        return _in_default_modes(rebuild_dense, memory, dtype_name, shape, strides, *finish)
     shared = getattr(memory, "owner", None)
     if type(shared) is SharedMemory and _native.address_of(memory) % dtype.itemsize == 0:
-        tensor = _view(shared.storage, _native.address_of(memory) - shared.address, dtype, layout)
+        start = _native.address_of(memory) - shared.address
+        tensor = _view(shared.storage, start, dtype, shape, strides)
     else:
-        shape, strides, flags = layout
         tensor = torch.empty_strided(shape, strides, dtype=dtype, device=cpu)
         _fill(tensor.untyped_storage(), memory)
-        if flags:
-            torch._C._set_tensor_metadata(tensor, flags)
-    return _finish(tensor, is_parameter, requires_grad)
+    return _finish(tensor, *finish)
 
 
-def _rebuild_other(
-    rebuild: Callable[..., Any], args: tuple[Any, ...], is_parameter: bool, requires_grad: bool
-) -> Any:
-    return _in_default_modes(lambda: _finish(rebuild(*args), is_parameter, requires_grad))
+def _rebuild_other(rebuild: Callable[..., Any], args: tuple[Any, ...], *finish: Any) -> Any:
+    return _in_default_modes(lambda: _finish(rebuild(*args), *finish))
 
 
 def set_attributes(tensor: object, attributes: dict[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """NCCL ids, and communicators that do not hang on a dead rank.
 
-A ring is told by its `ring_id`, its `ranks` and its `root` together, and every member must give the
+A ring is identified by its `ring_id`, its `ranks` and its `root`, and every member must give the
 same. `ranks` lists the members in the ring's order, and by default is the whole job. `root` is the
 rank of the job that makes the ids, and by default is the first member.
 
@@ -169,7 +169,7 @@ class Communicator:
     def handle(self, timeout: float | None = None) -> Iterator[int]:
         """Lends this thread the ``ncclComm_t``, for one NCCL call or one group of them.
 
-        Another thread waits its turn. A call may return ``ncclInProgress``: the end of the block
+        Another thread waits for it. A call may return ``ncclInProgress``: the end of the block
         waits until its work is on its stream, for `timeout` seconds; by default, the call timeout.
         Do not destroy the handle, keep it, or wait for a stream inside the block.
         """

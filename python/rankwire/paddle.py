@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import rankwire
-from rankwire import _options, _session
+from rankwire import _session
+from rankwire._errors import config_error
 
 __all__ = [
     "get_all_worker_infos",
@@ -46,7 +47,7 @@ def _join_timeout() -> float | None:
         timeout = math.nan
     if timeout is not None and not timeout > 0:
         message = f"FLAGS_stop_check_timeout is {text!r}: use a positive number of seconds"
-        raise _options.config_error(message)
+        raise config_error(message)
     return timeout
 
 
@@ -77,7 +78,7 @@ def rpc_sync(
     `timeout` is in seconds, and 0 or less means none.
     """
     session, seconds = _session.current(), _seconds(timeout)
-    return session.agent.call(to, fn, args, kwargs, seconds, session.allow_pickle, False, False)
+    return session.agent.call(to, fn, args, kwargs, seconds, fn, session.allow_pickle, False, False)
 
 
 def rpc_async(
@@ -92,8 +93,8 @@ def rpc_async(
     As with Paddle, the arguments are copied, and may be changed as soon as this returns.
     """
     session, seconds = _session.current(), _seconds(timeout)
-    return session.agent.start_call(
-        to, fn, args, kwargs, seconds, session.allow_pickle, False, False
+    return session.agent.start_call(  # type: ignore[no-any-return]
+        to, fn, args, kwargs, seconds, fn, session.allow_pickle, False, False
     )
 
 

@@ -131,6 +131,11 @@ def test_every_wait_for_a_killed_worker_raises_worker_lost(own):
     assert [said.partition(":")[0] for said in survivor] == ["WorkerLost"] * 5
 
 
+def test_a_timeout_names_the_programs_function(own):
+    names = [said.split('"')[1] for said in own["labels"][0]]
+    assert names == ["__main__.block", "__main__.never", "__main__.block", "RRef.block"]
+
+
 def test_a_shutdown_that_times_out_still_ends_rpc(own):
     said, afterwards = own["impatient"][0]
     assert said.startswith("Timeout")

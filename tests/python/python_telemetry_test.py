@@ -1,3 +1,5 @@
+"""The metrics and the audit log of a Python worker, and what they call a pickled call."""
+
 import os
 import socket
 import subprocess
@@ -29,3 +31,11 @@ def test_init_passes_on_the_metrics_address_and_the_audit_log(tmp_path):
         )
     assert 'job_name="default",state="RUNNING"} 1\n' in page
     assert '"event":"joined"' in log.read_text()
+
+
+def test_metrics_count_a_pickled_call_under_its_functions_name(run, reserve_address, transport):
+    run("labels.in_metrics", 2, reserve_address())
+
+
+def test_a_timeout_names_the_pickled_function(run):
+    run("labels.in_errors", 2)

@@ -25,7 +25,7 @@ from rankwire._workers import WorkerInfo
 # An index is not searched for deleted keys until it has this many.
 _SMALL_INDEX = 256
 
-# Seconds between looks for a loss, and that a backend's error waits to be explained by one.
+# The seconds between checks for a loss, and for which a backend's error waits for one as its cause.
 _POLL = 0.1
 _LOSS_WAIT = 1.0
 
@@ -39,7 +39,7 @@ def _encode(keys: Iterable[str]) -> str:
 
 
 class Generation:
-    """Safe from any thread."""
+    """The workers and the keys of one generation. Safe from any thread."""
 
     def __init__(self, session: _session.Session) -> None:
         self.session = session
@@ -81,7 +81,7 @@ class Generation:
             raise from_status("WORKER_LOST", message, tuple(each.rank for each in lost), MemberLost)
 
     def connect(self, connect: Callable[[], None], doing: str) -> None:
-        """Nothing ends a backend's wait for a peer, so a loss leaves it behind in a thread."""
+        """Runs `connect` in a thread, which a loss abandons: a backend's wait cannot be ended."""
         outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
 
         def run() -> None:
@@ -134,7 +134,7 @@ class Generation:
         return f"torch/{self.number}:{rank}"
 
     def _peek(self, key: str) -> bytes | None:
-        """Neither waits, nor changes anything, nor takes a queue for a value."""
+        """Returns a key's value or None, without waiting. Unlike `check`, it ignores queues."""
         return self.store.compare_set(key, "-", "-")
 
     def _read(self, index: str) -> list[str]:

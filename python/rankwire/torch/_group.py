@@ -16,10 +16,10 @@ from rankwire import _lifecycle, _session
 from rankwire.torch import _generation, _gloo, _nccl
 from rankwire.torch._store import Store
 
-# Seconds between looks at what announces nothing.
+# The seconds between checks for new groups to abort.
 _POLL = 0.1
 
-# Keeps the aborts after a loss apart from the teardown.
+# Keeps the aborts after a loss from running at the same time as the teardown.
 _aborting = threading.Lock()
 
 

@@ -1,8 +1,8 @@
-"""NCCL's groups: who aborts them, and that no step succeeds on what an abort has left behind.
+"""Aborts NCCL's groups after a failure, and keeps any step from using an aborted result.
 
 A collective returns before its kernel has run, and an abort lets the kernels of every member end on
 undefined data. So results are confirmed, under a lease. A worker writes a key to the job's store
-`ABORT_DELAY` before it aborts. Whatever finishes within that delay of a look that missed the key
+`ABORT_DELAY` before it aborts. Whatever finishes within that delay of a check that found no key
 is therefore good. A worker that cannot reach the store asks every other worker instead.
 """
 
@@ -52,7 +52,7 @@ def _backends_of(group: dist.ProcessGroup) -> list[Any]:
 
 
 class Watchdog:
-    """Of one default group and its subgroups, in the place of PyTorch's. Safe from any thread."""
+    """Replaces PyTorch's watchdog for one default group and its subgroups. Safe from any thread."""
 
     def __init__(self, generation: _generation.Generation, abort: Callable[[], None]) -> None:
         self.generation = generation
@@ -73,7 +73,7 @@ class Watchdog:
                 self.generation.store.set(self._key, "")
 
     def intact_key(self) -> bytes:
-        """The answer to a worker that cannot reach the store."""
+        """Returns our key unless we are aborting, for a worker that cannot reach the store."""
         return b"" if self._aborting or not self.generation.is_current() else self._key.encode()
 
     def start_monitor(self) -> None:
@@ -100,7 +100,7 @@ class Watchdog:
         return left
 
     def _monitor(self) -> None:
-        """PyTorch's watchdog still notices timeouts and NCCL's errors, but only records them.
+        """PyTorch's watchdog still detects timeouts and NCCL's errors, but only records them.
 
         A kernel may be stuck after a regroup or a shutdown too, so this lasts as the groups do.
         """
@@ -124,7 +124,9 @@ class Watchdog:
             # The coordinator may be alive for the others, who abort once it has lost this worker.
             agent = self.generation.session.agent
             calls = [
-                agent.start_call(each.name, _INTACT_FUNCTION, [b""], None, None, False, True, True)
+                agent.start_call(
+                    each.name, _INTACT_FUNCTION, [b""], None, None, None, False, True, True
+                )
                 for each in map(WorkerInfo._make, agent.workers())
                 if each.rank != self.generation.rank and each.state != "COMPLETED"
             ]
@@ -160,7 +162,7 @@ class Watchdog:
             )
 
     def give_up(self) -> None:
-        """What has not been confirmed never will be, and any gradient may have come from it."""
+        """Marks all gradients as undefined if some collective can no longer be confirmed."""
         with _giving_up:
             if self._unconfirmed or self._not_waited_for:
                 _gradients.mark_undefined()
@@ -264,7 +266,7 @@ def _wait(wait: Callable[..., bool], work: dist.Work, *args: Any, **keywords: An
 
 
 def _end_coalescing(end: Callable[..., Any], group: dist.ProcessGroup, *args: Any) -> Any:
-    """Its operation, which `batch_isend_irecv` returns, passes no hook."""
+    """Tracks the operation that `batch_isend_irecv` returns, for which no hook runs."""
     work = end(group, *args)
     if group in _hooked and _latest is not None and _latest._is_active():
         _latest.track_work(work)
@@ -278,8 +280,8 @@ def _watchdog_of(store: dist.Store) -> Watchdog | None:
 
 @contextlib.contextmanager
 def _recording_errors_only() -> Iterator[None]:
-    """A backend reads its mode as it is made. In every other, PyTorch ends the process or aborts
-    unannounced. Other groups, and child processes, keep the user's."""
+    """Turns off PyTorch's error handling, which ends the process or aborts unannounced, for the
+    backends that are made meanwhile. Other groups, and child processes, keep the user's setting."""
     before = os.environ.get(_ERROR_HANDLING)
     os.environ[_ERROR_HANDLING] = "0"
     try:
@@ -365,7 +367,7 @@ def _unregister(unregister: Callable[..., None], *args: Any) -> None:
 
 
 def _at_exit() -> None:
-    """The destructor of a group that is still there aborts it."""
+    """Announces the abort that the destructor of a live group is about to make."""
     _unhook(_hooked.copy())
     _newest.clear()
     if _latest is not None and _latest._is_active() and dist.is_initialized():
@@ -395,7 +397,7 @@ def _install() -> None:
     _patching.wrap(c10d, "_register_pg_in_world", _register)
 
 
-def _say_intact(call: _native.Call, _: bool) -> None:
+def _serve_intact(call: _native.Call, _: bool) -> None:
     call.reply([b"" if _latest is None else _latest.intact_key()])
 
 
@@ -406,6 +408,6 @@ def watch(generation: _generation.Generation, abort: Callable[[], None]) -> Watc
     if _latest is not None:
         _latest.give_up()
     if _latest is None or _latest.generation.session is not generation.session:
-        generation.session.agent.register(_INTACT_FUNCTION, _say_intact, True)
+        generation.session.agent.register(_INTACT_FUNCTION, _serve_intact, True)
     _latest = Watchdog(generation, abort)
     return _latest

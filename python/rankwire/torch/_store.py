@@ -23,7 +23,7 @@ T = TypeVar("T")
 _SLICE = 0.5
 
 # C++ holds only its own half of a store, and nothing says when it lets go. Without the Python half,
-# its calls would fail as "pure virtual". So a store is kept until it has long refused to work.
+# its calls would fail as "pure virtual". So a store is kept for two generations.
 _alive: list[Store] = []
 
 

@@ -1,3 +1,5 @@
+"""How a program hands its results to the test."""
+
 import json
 from pathlib import Path
 

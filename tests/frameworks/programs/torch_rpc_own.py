@@ -183,6 +183,31 @@ def killed(rank):
     return [first, *map(message, waits)]
 
 
+@rpc.functions.async_execution
+def never():
+    return torch.futures.Future()
+
+
+class Blocker:
+    def block(self):
+        block()
+
+
+def labels(_):
+    start(0, 1)
+    ref = rpc.RRef(Blocker())
+    waits = [
+        lambda: rpc.rpc_sync("a", block, timeout=0.01),
+        rpc.rpc_async("a", never, timeout=0.01).wait,
+        rpc.remote("a", block, timeout=0.01).to_here,
+        ref.rpc_sync(timeout=0.01).block,
+    ]
+    seen = [message(wait) for wait in waits]
+    released.set()
+    rpc.shutdown()
+    return seen
+
+
 def impatient(rank):
     start(rank)
     if rank == 0:
@@ -236,6 +261,7 @@ jobs = {
     "process group first": run_job(sharing(rpc_first=False), 2),
     "same name": run_job(same_name, 2),
     "killed": run_job(killed, 2),
+    "labels": run_job(labels, 1),
     "impatient": run_job(impatient, 2),
     "interrupted": run_job(interrupted, 1),
     "forgotten": run_job(forgotten, 1),

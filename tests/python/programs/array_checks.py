@@ -1,3 +1,5 @@
+"""Arrays in calls: what arrives, and when it is copied."""
+
 import collections
 import contextlib
 import functools

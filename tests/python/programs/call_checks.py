@@ -1,3 +1,5 @@
+"""Calls in a healthy job: targets, functions, arguments, nesting and cancellation."""
+
 import asyncio
 import concurrent.futures
 import enum

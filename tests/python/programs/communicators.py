@@ -1,3 +1,5 @@
+"""Communicators over the doubles of NCCL and the CUDA driver."""
+
 import atexit
 import os
 import signal

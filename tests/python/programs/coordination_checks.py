@@ -1,3 +1,5 @@
+"""The collectives, the store and the worker table, in a healthy job."""
+
 import threading
 
 import pytest

@@ -1,3 +1,5 @@
+"""Remote exceptions, and the errors for bad arguments."""
+
 import asyncio
 import errno
 import math

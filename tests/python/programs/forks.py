@@ -1,3 +1,5 @@
+"""Workers that fork, before, during and after their job."""
+
 import asyncio
 import multiprocessing
 import os

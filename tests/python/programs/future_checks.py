@@ -1,3 +1,5 @@
+"""`rankwire.Future`: waiting, callbacks, cancellation and asyncio."""
+
 import asyncio
 import concurrent.futures
 import gc

@@ -1,3 +1,5 @@
+"""Signals during waits, and interpreters that exit while calls run."""
+
 import asyncio
 import contextlib
 import os

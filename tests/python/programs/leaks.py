@@ -1,3 +1,5 @@
+"""Many calls, with memory and reference counts measured before and after."""
+
 import ctypes
 import gc
 import os

@@ -1,3 +1,5 @@
+"""Starting, changing and ending jobs, with good and bad settings."""
+
 import ctypes
 import inspect
 import queue

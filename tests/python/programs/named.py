@@ -1,3 +1,5 @@
+"""A worker that serves registered functions to callers outside its job."""
+
 import os
 import sys
 

@@ -37,7 +37,7 @@ def alive():
 
 
 def reference_counts():
-    return len(things), *_references.counts().values()
+    return len(things), *_references.current().counts().values()
 
 
 def keep(*references):
@@ -128,7 +128,9 @@ def holder_goes(how):
     if RANK == 0:
         shared = remote(1, Thing, ("shared",))
         rpc_sync(2, keep, (shared, remote(1, Thing, ("its alone",)), RRef(Thing("ours"))))
-        wait_until(lambda: _references.counts()["held"] == 1 and len(rpc_sync(1, alive)) == 2)
+        wait_until(
+            lambda: _references.current().counts()["held"] == 1 and len(rpc_sync(1, alive)) == 2
+        )
         assert rpc_sync(2, kept_names) == ["shared", "its alone", "ours"]
         kill("worker2") if how == "dies" else rankwire.store().set("go", "")
         wait_until(lambda: not alive() and rpc_sync(1, alive) == {"shared"})

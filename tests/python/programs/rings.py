@@ -1,3 +1,5 @@
+"""Exchanges of NCCL ids, and of ids of other libraries."""
+
 import ctypes
 import re
 import socket

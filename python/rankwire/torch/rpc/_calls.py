@@ -16,11 +16,13 @@ Function = Callable[..., Any]
 Target = str | int | WorkerInfo
 Args = Iterable[Any] | None
 Kwargs = Mapping[str, Any] | None
+# The extension's first arguments: to, fn, args, kwargs, timeout and label.
+_Call = tuple[str | int, Function, Args, Kwargs, float, object]
 
 
 def _prepare(
-    to: Target, func: Function, args: Args, kwargs: Kwargs, timeout: float
-) -> tuple[str | int, Function, Args, Kwargs, float]:
+    to: Target, func: Function, args: Args, kwargs: Kwargs, timeout: float, label: object
+) -> _Call:
     group = _group.current()
     if not callable(func):
         raise TypeError(f"func must be callable, not {func!r}")
@@ -29,7 +31,26 @@ def _prepare(
     if marked is not None:
         func, args, kwargs = _futures.defer, (func, tuple(args or ()), dict(kwargs or {})), None
     seconds = _session.seconds(group.seconds(timeout))
-    return group.target(to), func, args, kwargs, seconds
+    return group.target(to), func, args, kwargs, seconds, label
+
+
+def _call_sync(call: _Call) -> Any:
+    session = _session.current()
+    try:
+        return session.agent.call(*call, session.allow_pickle, False, False)
+    except Exception as error:
+        if _futures.as_pytorch_raises(error) is error:
+            raise
+        raise _futures.as_pytorch_raises(error) from error
+
+
+def _call_async(call: _Call) -> _futures.Future:
+    session = _session.current()
+    try:
+        started = session.agent.start_call(*call, session.allow_pickle, False, False)
+    except (rankwire.WorkerLost, rankwire.Timeout) as error:
+        return _futures.failed(error)  # Programs look for these around wait().
+    return _futures.following(started)
 
 
 def rpc_sync(
@@ -52,13 +73,7 @@ def rpc_sync(
         ValueError: `func` raised one. So too TypeError.
         RuntimeError: Any other failure, such as `rankwire.Timeout` and `rankwire.WorkerLost`.
     """
-    call, session = _prepare(to, func, args, kwargs, timeout), _session.current()
-    try:
-        return session.agent.call(*call, session.allow_pickle, False, False)
-    except Exception as error:
-        if _futures.as_pytorch_raises(error) is error:
-            raise
-        raise _futures.as_pytorch_raises(error) from error
+    return _call_sync(_prepare(to, func, args, kwargs, timeout, func))
 
 
 def rpc_async(
@@ -72,12 +87,7 @@ def rpc_async(
 
     The arguments are copied, and may be changed as soon as this returns.
     """
-    call, session = _prepare(to, func, args, kwargs, timeout), _session.current()
-    try:
-        started = session.agent.start_call(*call, session.allow_pickle, False, False)
-    except (rankwire.WorkerLost, rankwire.Timeout) as error:
-        return _futures.failed(error)  # Programs look for these around wait().
-    return _futures.following(started)
+    return _call_async(_prepare(to, func, args, kwargs, timeout, func))
 
 
 def remote(
@@ -91,7 +101,7 @@ def remote(
 
     If the call fails, using the reference raises.
     """
-    return RRef._remote(*_prepare(to, func, args, kwargs, timeout))
+    return RRef._remote(*_prepare(to, func, args, kwargs, timeout, func))
 
 
 def _run_method(ref: RRef[Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -105,9 +115,6 @@ def _run_method(ref: RRef[Any], name: str, args: tuple[Any, ...], kwargs: dict[s
         return method(*args, **kwargs)
 
     return ref._then(run)
-
-
-_CALLS: dict[str, Function] = {"rpc_sync": rpc_sync, "rpc_async": rpc_async, "remote": remote}
 
 
 class RRef(rankwire.RRef[T]):
@@ -149,9 +156,12 @@ class RRef(rankwire.RRef[T]):
         """Raises NotImplementedError: distributed autograd is out of scope."""
         _scope.refuse_autograd()
 
-    def _call_method(self, how: str, name: str, args: Any, kwargs: Any, timeout: Any) -> Any:
-        call = _CALLS[how]
-        return call(self.owner_name(), _run_method, (self, name, args, kwargs), None, timeout)
+    def _call_method(self, how: str, method: Any, timeout: Any) -> Any:
+        label = f"RRef.{method[0]}"
+        call = _prepare(self.owner_name(), _run_method, (self, *method), None, timeout, label)
+        if how == "remote":
+            return RRef._remote(*call)
+        return _call_sync(call) if how == "rpc_sync" else _call_async(call)
 
 
 # In PyTorch this is the type that `remote` returns, which programs test for.

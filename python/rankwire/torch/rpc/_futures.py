@@ -1,4 +1,4 @@
-"""Between Rankwire's futures and PyTorch's.
+"""Converts between Rankwire's futures and PyTorch's.
 
 A PyTorch future holds its exception where the garbage collector cannot look. If the exception's
 traceback led back to the future, neither would be freed, nor the references in those frames. So

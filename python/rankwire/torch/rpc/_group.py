@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import os
 import threading
@@ -10,7 +11,7 @@ from typing import Any
 
 import rankwire
 from rankwire import _session
-from rankwire._options import config_error
+from rankwire._errors import config_error
 from rankwire.torch.rpc import _options, _scope
 
 UNSET_TIMEOUT = -1.0
@@ -37,7 +38,8 @@ class Group:
     rpc_names: dict[str, str] = field(default_factory=dict)
 
     def seconds(self, timeout: float) -> float:
-        return _options.limit(self.rpc_timeout if timeout == UNSET_TIMEOUT else timeout)
+        """To PyTorch, a timeout of 0 is none."""
+        return (self.rpc_timeout if timeout == UNSET_TIMEOUT else timeout) or math.inf
 
     def target(self, to: object) -> str | int:
         if isinstance(to, WorkerInfo):

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import enum
-import math
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
-from rankwire._options import config_error
+from rankwire._errors import config_error
 
 
 class BackendType(enum.Enum):
@@ -55,7 +54,7 @@ class TensorPipeRpcBackendOptions:
 
 
 def check(backend: Any, options: Any) -> None:
-    """Goes by names and attributes, so that PyTorch's own objects pass."""
+    """Checks names and attributes rather than types, so that PyTorch's own objects are accepted."""
     if backend is not None and not (
         isinstance(backend, enum.Enum) and backend.name in BackendType.__members__
     ):
@@ -94,8 +93,3 @@ def master(init_method: str) -> str | None:
     if url.port is None:
         raise ValueError(f"the init_method {init_method!r} has no port: use tcp://host:port")
     return url.netloc
-
-
-def limit(seconds: float) -> float:
-    """To PyTorch, a timeout of 0 is none."""
-    return seconds or math.inf

@@ -27,5 +27,5 @@ def refuse_script(func: object) -> None:
 
 
 def patch_autograd(refusing: bool) -> None:
-    """A context never reaches our code, and PyTorch's error would say to initialize it."""
+    """Makes an autograd context raise our error, since PyTorch's would say to initialize RPC."""
     torch.distributed.autograd.context.__enter__ = refuse_autograd if refusing else _enter_context
