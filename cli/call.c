@@ -143,9 +143,10 @@ static void print_reply(const rw_buffer *reply) {
 
 static rw_status call_worker(const call_arguments *arguments, const rw_job_view *view,
                              rw_buffer **reply, rw_error *error) {
-  /* An admin is of no job, so the handshake would blame the worker's certificate. */
+  /* An admin belongs to no job, so the handshake would fail with an error about the worker's
+   * certificate. */
   if (rw_credentials_self(view->runtime->credentials)->role == RW_ROLE_ADMIN) {
-    return rw_cli_wrong_role(view->runtime, RW_ROLE_CLIENT, error);
+    return rw_runtime_check_role(view->runtime, RW_ROLE_CLIENT, error);
   }
   rw_job_row row = {0};
   RW_TRY(find_worker(view, arguments->worker, &row, error));
@@ -154,7 +155,7 @@ static rw_status call_worker(const call_arguments *arguments, const rw_job_view 
   RW_TRY(make_request(arguments->payload, view->runtime->settings.max_client_payload, &request,
                       error));
   rw_client *client = NULL;
-  /* A certificate for all of a tenant's jobs does not say which one the worker is to be of. */
+  /* A certificate for all of a tenant's jobs does not say which job to expect of the worker. */
   char job[RW_MAX_NAME + 1];
   rw_job_view_text(job, rankwire_v1_JobStatus_job(view->status));
   rw_options options = arguments->options;

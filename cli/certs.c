@@ -166,7 +166,7 @@ static int issue(int argc, char **argv) {
   if (write_certificate(&given, &request, &error) != RW_OK) {
     return rw_cli_failed(&error);
   }
-  /* A forgotten --ca is no error, so it has to show. */
+  /* A forgotten --ca is no error, so the message names the signer. */
   rw_say("wrote %s, for %s; signed by %s%s", given.out,
          rw_identity_describe(&request.identity).text,
          given.ca != NULL ? "the authority in " : "the secret, as there is no --ca",

@@ -1,8 +1,8 @@
+/* The error, usage and JSON output that the subcommands share. */
 #include "cli/cli.h"
 
 #include <stdarg.h>
 #include <stdio.h>
-#include <string.h>
 
 #include "common/base/text.h"
 
@@ -19,15 +19,6 @@ int rw_cli_usage(const char *command, const char *format, ...) {
   va_end(arguments);
   rw_say("%s; see `rankwire %s%s--help`", problem, command, command[0] == '\0' ? "" : " ");
   return RW_EXIT_USAGE;
-}
-
-rw_status rw_cli_wrong_role(const rw_runtime *runtime, rw_role needed, rw_error *error) {
-  return rw_fail(error, RW_PERMISSION_DENIED,
-                 "the certificate in %s has the %s role, and this takes the %s role: get one with "
-                 "`rankwire certs issue --role %s`, or from whoever issued it",
-                 runtime->settings.certs,
-                 rw_role_name(rw_credentials_self(runtime->credentials)->role),
-                 rw_role_name(needed), rw_role_name(needed));
 }
 
 int rw_cli_help(const char *text) {

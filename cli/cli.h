@@ -1,8 +1,6 @@
 /* The subcommands of `rankwire`, and the messages and exit statuses that they share. */
 #pragma once
 
-#include <stdbool.h>
-
 #include "common/base/error.h"
 #include "common/base/exit_status.h"
 #include "common/base/log.h"
@@ -24,9 +22,6 @@ int rw_cli_failed(const rw_error *error);
 
 /* Says what is wrong and where the help of `command` ("certs issue") is. Returns RW_EXIT_USAGE. */
 RW_PRINTF(2) int rw_cli_usage(const char *command, const char *format, ...);
-
-/* Fails, saying that the runtime's certificate is not for `needed`, and how to get one that is. */
-rw_status rw_cli_wrong_role(const rw_runtime *runtime, rw_role needed, rw_error *error);
 
 /* Writes `text` to standard output, and returns RW_EXIT_DONE. */
 int rw_cli_help(const char *text);

@@ -77,7 +77,7 @@ static void warn_of_few_calls(const char *name, const rw_quotas *quotas) {
   }
 }
 
-/* A forgotten --certs, or a misspelt tenant, is no error, so it has to show. */
+/* A forgotten --certs, or a misspelt tenant, is no error, so these lines make it visible. */
 static void describe(const rw_runtime *runtime, const rw_tenancy *tenancy) {
   const rw_settings *settings = &runtime->settings;
   if (settings->insecure) {
@@ -116,7 +116,8 @@ static bool stops_within(rw_time span) {
   return received == SIGTERM || received == SIGINT;
 }
 
-/* A wildcard says nothing to the others. */
+/* The other coordinators show this as the leader's address, so a wildcard becomes the host's name.
+ */
 static rw_address_text name_of(const rw_address *address) {
   rw_endpoint host = {.port = address->port};
   return rw_address_is_wildcard(address) && gethostname(host.host, sizeof host.host - 1) == 0
@@ -127,9 +128,7 @@ static rw_address_text name_of(const rw_address *address) {
 /* `etcd` may be NULL. */
 static rw_status serve(const plan *given, rw_runtime *runtime, rw_etcd *etcd, rw_address address,
                        rw_error *error) {
-  if (rw_credentials_self(runtime->credentials)->role != RW_ROLE_COORDINATOR) {
-    return rw_cli_wrong_role(runtime, RW_ROLE_COORDINATOR, error);
-  }
+  RW_TRY(rw_runtime_check_role(runtime, RW_ROLE_COORDINATOR, error));
   rw_coordinator *coordinator = etcd != NULL
                                     ? rw_coordinator_create_durable(runtime, &given->config.tenancy)
                                     : rw_coordinator_create_shared(runtime, &given->config.tenancy);
@@ -196,8 +195,8 @@ static rw_status plan_etcd(const char *urls, const char *prefix, plan *given, rw
 }
 
 int rw_cli_coordinator(int argc, char **argv) {
-  /* With an arena for each thread, what gRPC's threads free after a handshake is of no use to the
-   * one that polls. */
+  /* With a malloc arena for each thread, what gRPC's threads free after a handshake is of no use to
+   * the one that polls. */
   (void)mallopt(M_ARENA_MAX, 1);
   static const struct option table[] = {{"listen", required_argument, NULL, RW_FLAG_OWN},
                                         {"config", required_argument, NULL, RW_FLAG_OWN + 1},

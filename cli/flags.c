@@ -1,3 +1,4 @@
+/* Parses a subcommand's flags with getopt_long, and checks those that all of them share. */
 #include "cli/flags.h"
 
 #include <string.h>
@@ -27,8 +28,8 @@ char *rw_flags_trim(char *word) {
   return start;
 }
 
-/* An unset shell variable leaves an empty value or, unquoted, the next flag. Neither may widen a
- * certificate, drop the audit log, or put the secret in charge. */
+/* An unset shell variable leaves an empty value or, unquoted, the next flag. Either would else
+ * silently widen a certificate, drop the audit log, or fall back on the secret. */
 static rw_status check_value(const char *name, const char *word, rw_error *error) {
   optarg = rw_flags_trim(optarg);
   if (optarg[0] == '\0') {

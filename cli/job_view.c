@@ -1,3 +1,4 @@
+/* Fetches a job's status or a list of jobs from a coordinator, and makes it fit to print. */
 #include "cli/job_view.h"
 
 #include <inttypes.h>
@@ -5,7 +6,7 @@
 #include <string.h>
 
 #include "common/base/error.h"
-#include "common/base/memory.h"
+#include "common/base/message.h"
 #include "common/base/text.h"
 #include "common/config/value.h"
 
@@ -82,10 +83,8 @@ void rw_job_view_close(rw_job_view *view) {
 }
 
 void rw_job_view_text(char out[RW_MAX_NAME + 1], upb_StringView text) {
-  char raw[RW_MAX_NAME + 1] = "";
-  if (text.size > 0) {
-    memcpy(raw, text.data, RW_MIN(text.size, (size_t)RW_MAX_NAME));
-  }
+  char raw[RW_MAX_NAME + 1];
+  rw_view_to_string(raw, sizeof raw, text);
   rw_text_clean(out, sizeof raw, raw);
 }
 

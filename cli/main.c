@@ -1,3 +1,4 @@
+/* The `rankwire` command: runs the subcommand that its first argument names. */
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -55,9 +56,9 @@ static int dispatch(int argc, char **argv) {
 }
 
 int main(int argc, char **argv) {
-  /* A closed standard stream would lend its number to the first socket or pipe, which would then
-   * get our output. Opened in the wrong direction, the stand-in still fails as a closed one does.
-   */
+  /* The first socket or pipe would take the number of a closed standard stream, and get our output.
+   * /dev/null, opened in the wrong direction, holds the number and still fails as a closed one
+   * does. */
   for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++) {
     if (fcntl(fd, F_GETFD) < 0) {
       (void)open("/dev/null", fd == STDIN_FILENO ? O_WRONLY : O_RDONLY);

@@ -1,143 +1,106 @@
-/* `rankwire run`: the workers of one job on this host, and on node 0 its coordinator. */
-#include <poll.h>
-
+/* `rankwire run`: reads the flags, and hands them to the launcher. */
 #include "cli/cli.h"
-#include "cli/run_flags.h"
+#include "cli/flags.h"
 #include "common/base/memory.h"
-#include "common/base/text.h"
-#include "common/membership/heartbeat.h"
-#include "launcher/role.h"
-#include "launcher/supervisor.h"
+#include "launcher/launcher.h"
 
-#define TICK (50 * RW_MILLISECOND)
+static const char help[] =
+    "Usage: rankwire run -n N [OPTION]... [--] PROGRAM [ARGUMENT]...\n"
+    "Hosts a coordinator, and starts N copies of PROGRAM on this host as the workers of one job.\n"
+    "If one fails, it stops the others and exits with that worker's status.\n"
+    "\n"
+    "  -n N                   the number of workers on this host\n"
+    "  --max-restarts K       after a failure start the whole job again, at most K times\n"
+    "  --elastic              instead replace only the worker that failed, at most K times in all\n"
+    "                         (by default as many as the job has workers, and at least 3)\n"
+    "  --nnodes M             the job spans M hosts, each with a `rankwire run` of its own\n"
+    "  --node-rank R          which of them this is, from 0\n"
+    "  --master ADDRESS       host:port where node 0 hosts the coordinator\n" RW_JOB_HELP;
 
-static void dispatch(rw_supervisor *supervisor, rw_node_role *role,
-                     const rw_launcher_event *event) {
-  if (event->from == NULL && rw_launcher_message_is_order(&event->message)) {
-    rw_supervisor_execute(supervisor, &event->message);
-    return;
+enum { MAX_RESTARTS = RW_FLAG_OWN, ELASTIC, NNODES, NODE_RANK, MASTER };
+enum { NOT_GIVEN = -1, MOST_RESTARTS = 1000 * 1000, FEWEST_REPLACEMENTS = 3 };
+
+static int take_number(const char *flag, long min, long max, int32_t *number) {
+  long value = 0;
+  if (!rw_text_to_integer(optarg, min, max, &value)) {
+    return rw_cli_usage("run", "%s takes a number from %ld to %ld, not \"%s\"", flag, min, max,
+                        optarg);
   }
-  role->take(role, event);
-  if (event->closed) {
-    rw_launcher_link_release(event->from);
-  }
+  *number = (int32_t)value;
+  return RW_EXIT_DONE;
 }
 
-static rw_status supervise(const rw_supervision *job, rw_node_role *role, rw_outcome *outcome,
-                           rw_error *error) {
-  rw_supervisor *supervisor = NULL;
-  RW_TRY(rw_supervisor_create(job, &supervisor, error));
-  struct pollfd sources[] = {{.fd = job->reaper->signals, .events = POLLIN},
-                             {.fd = rw_mailbox_fd(job->mailbox), .events = POLLIN}};
-  rw_watch clock;
-  rw_watch_init(&clock, TICK);
-  for (rw_time tick_at = 0; !rw_supervisor_finished(supervisor, outcome);) {
-    rw_watch_tick(&clock, rw_now());
-    if (clock.awake >= tick_at) {
-      tick_at = clock.awake + TICK;
-      role->tick(role, clock.awake);
-    }
-    poll(sources, RW_COUNT(sources), TICK / RW_MILLISECOND);
-    /* One letter at a time, so that a signal is seen before the order to restart. */
-    rw_launcher_event event;
-    if (rw_mailbox_take(job->mailbox, &event)) {
-      dispatch(supervisor, role, &event);
-    }
-    rw_supervisor_advance(supervisor);
-  }
-  rw_supervisor_destroy(supervisor);
-  return RW_OK;
-}
-
-static rw_status take_part(rw_supervision job, rw_runtime *runtime, rw_outcome *outcome,
-                           rw_error *error) {
-  if (rw_credentials_self(runtime->credentials)->role != RW_ROLE_WORKER) {
-    return rw_cli_wrong_role(runtime, RW_ROLE_WORKER, error);
-  }
-  if (job.environment.options->plan.node_rank == 0) {
-    /* It hosts the coordinator. The workers have the ports from the given one up. */
-    RW_TRY(rw_runtime_observe(runtime, -1, error));
-  }
-  rw_launcher launcher = {job.environment.options, runtime, job.mailbox,
-                          rw_launcher_links_create(runtime, job.mailbox)};
-  rw_node_role *role = NULL;
-  rw_status status = RW_OK;
-  if (launcher.options->plan.node_rank == 0) {
-    status = rw_head_create(&launcher, &role, error);
-  } else {
-    role = rw_follower_create(&launcher);
-  }
-  if (status == RW_OK) {
-    job.environment.job = rw_credentials_self(runtime->credentials)->job;
-    job.environment.coordinator = role->coordinator;
-    status = supervise(&job, role, outcome, error);
-    rw_launcher_links_finish(launcher.links);
-    role->destroy(role);
-  }
-  rw_launcher_links_destroy(launcher.links);
-  return status;
-}
-
-static rw_status run_job(rw_supervision job, rw_outcome *outcome, rw_error *error) {
-  RW_TRY(rw_mailbox_create(&job.mailbox, error));
-  rw_runtime *runtime = NULL;
-  rw_status status =
-      rw_runtime_create(&job.environment.options->job, RW_ROLE_WORKER, &runtime, error);
-  if (status == RW_OK) {
-    status = take_part(job, runtime, outcome, error);
-    rw_runtime_destroy(runtime);
-  }
-  rw_mailbox_destroy(job.mailbox);
-  return status;
-}
-
-/* Waits for a slow reader for as long as it takes, unless we are told to stop. */
-static bool finish_output(const rw_supervision *job, bool told_to_stop, bool *lost) {
-  rw_output_close(job->output);
-  while (!told_to_stop) {
-    if (rw_output_finish(job->output, 100 * RW_MILLISECOND, lost)) {
-      return true;
-    }
-    told_to_stop = rw_supervisor_told_to_stop(job->reaper);
-  }
-  return rw_output_finish(job->output, RW_SECOND, lost);
-}
-
-static int launch(const rw_run_options *options, const rw_reaper *reaper) {
-  rw_supervision job = {.reaper = reaper, .environment.options = options};
+static int take_flag(int flag, rw_run_options *options) {
+  rw_plan *plan = &options->plan;
   rw_error error;
-  if (rw_output_create(&job.output, &error) != RW_OK) {
-    return rw_cli_failed(&error);
+  switch (flag) {
+    case 'n':
+      return take_number("-n", 1, RW_MAX_WORLD, &plan->workers);
+    case MAX_RESTARTS:
+      return take_number("--max-restarts", 0, MOST_RESTARTS, &plan->max_restarts);
+    case NNODES:
+      return take_number("--nnodes", 1, RW_MAX_WORLD, &plan->nodes);
+    case NODE_RANK:
+      return take_number("--node-rank", 0, RW_MAX_WORLD - 1, &plan->node_rank);
+    case ELASTIC:
+      plan->elastic = true;
+      return RW_EXIT_DONE;
+    default:
+      return rw_endpoint_parse("--master", optarg, RW_PORT_REQUIRED, &options->master, &error) ==
+                     RW_OK
+                 ? RW_EXIT_DONE
+                 : rw_cli_usage("run", "%s", error.message);
   }
-  rw_outcome outcome = {0};
-  rw_status status = run_job(job, &outcome, &error);
-  int exit_status = outcome.order.exit_status;
-  bool lost = false;
-  if (!finish_output(&job, outcome.told_to_stop, &lost)) {
-    /* Nobody reads, so a last message might block as well. */
-    lost = true;
-  } else if (status != RW_OK) {
-    return rw_cli_failed(&error);
-  } else if (outcome.order.text[0] != '\0') {
-    rw_say("%s", outcome.order.text);
+}
+
+static int complete_plan(rw_run_options *options) {
+  rw_plan *plan = &options->plan;
+  if (plan->workers == 0) {
+    return rw_cli_usage("run", "give the number of workers with -n, before the program");
   }
-  return exit_status == RW_EXIT_DONE && lost ? RW_EXIT_FAILED : exit_status;
+  if (plan->nodes > 1 && (plan->node_rank == NOT_GIVEN || options->master.host[0] == '\0')) {
+    return rw_cli_usage("run", "--nnodes %d needs --node-rank and --master", plan->nodes);
+  }
+  if (plan->node_rank >= plan->nodes) {
+    return rw_cli_usage("run", "--node-rank %d is not below --nnodes %d: ranks count from 0",
+                        plan->node_rank, plan->nodes);
+  }
+  if (plan->workers > RW_MAX_WORLD / plan->nodes) {
+    return rw_cli_usage("run", "%d nodes of %d workers are more than the %d that a job may have",
+                        plan->nodes, plan->workers, RW_MAX_WORLD);
+  }
+  plan->node_rank = RW_MAX(plan->node_rank, 0);
+  if (plan->max_restarts == NOT_GIVEN) {
+    plan->max_restarts = plan->elastic ? RW_MAX(rw_plan_world_size(plan), FEWEST_REPLACEMENTS) : 0;
+  }
+  return RW_EXIT_DONE;
 }
 
 int rw_cli_run(int argc, char **argv) {
-  rw_run_options options;
-  int exit_status = rw_run_options_parse(argc, argv, &options);
-  if (options.program == NULL) {
-    return exit_status;
+  static const struct option table[] = {{"max-restarts", required_argument, NULL, MAX_RESTARTS},
+                                        {"elastic", no_argument, NULL, ELASTIC},
+                                        {"nnodes", required_argument, NULL, NNODES},
+                                        {"node-rank", required_argument, NULL, NODE_RANK},
+                                        {"master", required_argument, NULL, MASTER},
+                                        RW_JOB_FLAGS};
+  rw_run_options options = {
+      .job = RW_OPTIONS_INIT,
+      .plan = {.node_rank = NOT_GIVEN, .nodes = 1, .max_restarts = NOT_GIVEN}};
+  rw_flags flags = {"run", help, table, "+:hn:", .options = &options.job, .takes_arguments = true};
+  while (rw_flags_next(&flags, argc, argv)) {
+    if (take_flag(flags.flag, &options) != RW_EXIT_DONE) {
+      return RW_EXIT_USAGE;
+    }
   }
-  rw_launch outer;
-  rw_error error;
-  if (rw_launcher_find_launch(options.plan.nodes, true, &outer, &error) != RW_OK) {
-    return rw_cli_failed(&error);
+  if (flags.exit) {
+    return flags.exit_status;
   }
-  /* Launchers that were started one by one may be in different allocations. */
-  rw_text_copy(options.plan.outer_launch, sizeof options.plan.outer_launch,
-               outer.by_hand ? "" : outer.id);
-  rw_reaper reaper;
-  return rw_reaper_fork(&reaper, &exit_status) ? launch(&options, &reaper) : exit_status;
+  if (complete_plan(&options) != RW_EXIT_DONE) {
+    return RW_EXIT_USAGE;
+  }
+  if (optind == argc) {
+    return rw_cli_usage("run", "give the program to run");
+  }
+  options.program = argv + optind;
+  return rw_launcher_run(options);
 }

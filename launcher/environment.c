@@ -1,3 +1,4 @@
+/* Builds a worker's environment, and finds a free MASTER_PORT. */
 #include "launcher/environment.h"
 
 #include <argz.h>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/net/address.h"
-#include "launcher/options.h"
+#include "launcher/launcher.h"
 
 /* What the workers of one start have in common. */
 typedef struct rw_environment {

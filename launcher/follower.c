@@ -1,3 +1,4 @@
+/* The role of every node but 0: it connects to node 0, and relays reports and orders. */
 #include <string.h>
 
 #include "common/base/exit_status.h"
@@ -19,7 +20,7 @@ typedef struct follower {
   char last_failure[RW_ERROR_SIZE];
 } follower;
 
-/* There is nobody to give orders any more, so the last two are ours. */
+/* Node 0 will send no more orders, so this gives the last two itself. */
 static void give_up(follower *self, int exit_status, rw_launcher_message outcome) {
   self->ended = true;
   outcome.exit_status = exit_status;
@@ -27,9 +28,7 @@ static void give_up(follower *self, int exit_status, rw_launcher_message outcome
   rw_mailbox_put(self->launcher.mailbox, outcome);
 }
 
-static bool is_connected(const follower *self) {
-  return self->head != NULL && rw_launcher_link_was_heard(self->head);
-}
+static bool is_connected(const follower *self) { return self->head != NULL && self->head->heard; }
 
 static void on_closed(follower *self, const rw_launcher_event *event) {
   rw_address_text where = rw_endpoint_format(&self->role.coordinator);
@@ -41,7 +40,7 @@ static void on_closed(follower *self, const rw_launcher_event *event) {
   } else if (is_connected(self)) {
     give_up(self, RW_EXIT_FAILED,
             rw_launcher_format(RW_ORDER_OUTCOME, "lost the launcher of node 0 (%s): %s", where.text,
-                               rw_launcher_link_close_reason(self->head)));
+                               self->head->close_reason));
   } else if (rw_credentials_explain(self->launcher.runtime->credentials, where.text, details,
                                     &error) ||
              rw_credentials_probe(self->launcher.runtime->credentials, where.text, details,
@@ -67,6 +66,7 @@ static void forward_report(follower *self, const rw_launcher_message *report) {
 
 static void take(rw_node_role *role, const rw_launcher_event *event) {
   follower *self = RW_CONTAINER(role, follower, role);
+  rw_error error;
   if (self->ended) {
     return;
   }
@@ -74,6 +74,12 @@ static void take(rw_node_role *role, const rw_launcher_event *event) {
     forward_report(self, &event->message);
   } else if (event->closed) {
     on_closed(self, event);
+  } else if (event->message.kind == RW_ORDER_START &&
+             rw_launcher_check_version(&event->message, 0, self->launcher.options->plan.node_rank,
+                                       &error) != RW_OK) {
+    /* An older node 0 has admitted us without a check. This has it stop the job, and say why. */
+    rw_launcher_message report = rw_launcher_format(RW_REPORT_CANNOT_START, "%s", error.message);
+    forward_report(self, &report);
   } else if (rw_launcher_message_is_order(&event->message)) {
     self->ended = event->message.kind == RW_ORDER_OUTCOME;
     rw_mailbox_put(self->launcher.mailbox, event->message);

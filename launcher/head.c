@@ -1,7 +1,10 @@
+/* The role of node 0: it hosts the coordinator and the restart policy, and admits the other nodes.
+ */
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
+#include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/message.h"
 #include "common/base/random.h"
@@ -51,6 +54,7 @@ static rw_status check_hello(const head *self, const rw_launcher_event *hello, r
   const rw_plan *ours = self->plan;
   RW_TRY(rw_access_check_job(rw_view(hello->message.text),
                              rw_credentials_self(self->launcher.runtime->credentials), error));
+  RW_TRY(rw_launcher_check_version(&hello->message, theirs->node_rank, 0, error));
   if (theirs->outer_launch[0] != '\0' && ours->outer_launch[0] != '\0' &&
       strcmp(theirs->outer_launch, ours->outer_launch) != 0) {
     return rw_fail(error, RW_FAILED_PRECONDITION,
@@ -76,8 +80,7 @@ static rw_status check_hello(const head *self, const rw_launcher_event *hello, r
     return rw_fail(error, RW_FAILED_PRECONDITION,
                    "this launcher (%s) has --node-rank %d, and so has the one at %s: give each "
                    "node its own",
-                   rw_launcher_link_origin(hello->from), theirs->node_rank,
-                   rw_launcher_link_origin(wanted->link));
+                   hello->from->origin.ip, theirs->node_rank, wanted->link->origin.ip);
   }
   if (wanted->joined) {
     return rw_fail(error, RW_FAILED_PRECONDITION,
@@ -89,6 +92,7 @@ static rw_status check_hello(const head *self, const rw_launcher_event *hello, r
 
 static void add_node(head *self, int32_t node, rw_launcher_link *link) {
   const rw_plan *plan = self->plan;
+  RW_ASSERT(!self->nodes[node].joined && self->missing > 0);
   self->nodes[node] = (node_slot){.joined = true, .link = link};
   int32_t world_size = rw_plan_world_size(plan);
   const char *job = rw_credentials_self(self->launcher.runtime->credentials)->job;
@@ -109,19 +113,21 @@ static void add_node(head *self, int32_t node, rw_launcher_link *link) {
 static void admit(head *self, const rw_launcher_event *hello) {
   rw_error error;
   if (check_hello(self, hello, &error) != RW_OK) {
-    rw_launcher_link_reject(hello->from, &error);
+    rw_stream_finish(hello->from->stream, &error);
     rw_mailbox_put(self->launcher.mailbox,
                    rw_launcher_format(RW_ORDER_SAY, "refused a launcher at %s, and told it: %s",
-                                      rw_launcher_link_origin(hello->from), error.message));
+                                      hello->from->origin.ip, error.message));
     return;
   }
-  rw_launcher_link_set_node(hello->from, hello->message.plan.node_rank);
-  add_node(self, hello->message.plan.node_rank, hello->from);
+  hello->from->node = hello->message.plan.node_rank;
+  rw_log(RW_LOG_DEBUG, "admitted the launcher at %s as node %d", hello->from->origin.ip,
+         hello->from->node);
+  add_node(self, hello->from->node, hello->from);
 }
 
 static void take(rw_node_role *role, const rw_launcher_event *event) {
   head *self = RW_CONTAINER(role, head, role);
-  int32_t node = event->from == NULL ? 0 : rw_launcher_link_node(event->from);
+  int32_t node = event->from == NULL ? 0 : event->from->node;
   if (event->from != NULL && node == 0) {
     if (event->message.kind == RW_REPORT_HELLO) {
       admit(self, event);
@@ -130,7 +136,7 @@ static void take(rw_node_role *role, const rw_launcher_event *event) {
     self->nodes[node].link = NULL;
     rw_error loss;
     rw_fail(&loss, RW_UNAVAILABLE, "lost the launcher of node %d (%s): %s", node,
-            rw_launcher_link_origin(event->from), rw_launcher_link_close_reason(event->from));
+            event->from->origin.ip, event->from->close_reason);
     rw_policy_lose_node(self->policy, node, loss.message);
   } else {
     rw_policy_report(self->policy, node, &event->message);

@@ -1,13 +1,16 @@
+/* Encodes the launchers' messages on gRPC streams, and closes a stream that falls silent. */
 #include "launcher/links.h"
 
 #include <stdio.h>
 
+#include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/mutex.h"
 #include "common/base/text.h"
 #include "common/grpc/methods.h"
 #include "common/grpc/slices.h"
 #include "common/grpc/stream.h"
+#include "common/membership/features.h"
 #include "common/membership/heartbeat.h"
 
 struct rw_launcher_links {
@@ -24,27 +27,14 @@ struct rw_launcher_links {
   rw_time beat_at;
 };
 
-struct rw_launcher_link {
-  rw_launcher_links *links;
-  rw_stream *stream;
-  rw_address origin;
-  int32_t node; /* the main thread's */
-  atomic_bool heard;
-
-  /* Under the lock. */
-  LIST_ENTRY(rw_launcher_link) all;
-  bool closed;
-  rw_time heard_at;
-  rw_time timeout;
-  char close_reason[64];
-};
-
 void rw_launcher_link_send(rw_launcher_link *link, const rw_launcher_message *message) {
   upb_Arena *arena = rw_arena_create();
   rankwire_v1_LauncherMessage *wire = rankwire_v1_LauncherMessage_new(arena);
   rankwire_v1_LauncherMessage_set_kind(wire, (int32_t)message->kind);
   rankwire_v1_LauncherMessage_set_heartbeat_timeout(
       wire, rw_seconds(link->links->runtime->settings.heartbeat_timeout));
+  rankwire_v1_LauncherMessage_set_version(wire, rw_view(RW_VERSION));
+  rankwire_v1_LauncherMessage_set_features(wire, RW_FEATURES);
   rankwire_v1_LauncherMessage_set_rank(wire, message->rank);
   rankwire_v1_LauncherMessage_set_exit_status(wire, message->exit_status);
   rankwire_v1_LauncherMessage_set_signal(wire, message->signal);
@@ -74,7 +64,10 @@ static rw_launcher_message from_wire(const rankwire_v1_LauncherMessage *wire) {
       .exit_status = rankwire_v1_LauncherMessage_exit_status(wire),
       .signal = rankwire_v1_LauncherMessage_signal(wire),
       .restart_count = rankwire_v1_LauncherMessage_restart_count(wire),
+      .features = rankwire_v1_LauncherMessage_features(wire),
       .master_port = (uint16_t)rankwire_v1_LauncherMessage_master_port(wire)};
+  rw_view_to_string(message.version, sizeof message.version,
+                    rankwire_v1_LauncherMessage_version(wire));
   upb_StringView text = rankwire_v1_LauncherMessage_text(wire);
   const rankwire_v1_LaunchPlan *plan = rankwire_v1_LauncherMessage_plan(wire);
   if (plan != NULL) {
@@ -120,7 +113,7 @@ static bool on_received(void *context, const grpc_byte_buffer *slices) {
   } else {
     rw_error error;
     rw_fail(&error, RW_INVALID_ARGUMENT, "the message is no rankwire.v1.LauncherMessage");
-    rw_launcher_link_reject(link, &error);
+    rw_stream_finish(link->stream, &error);
   }
   upb_Arena_Free(arena);
   return true;
@@ -129,9 +122,12 @@ static bool on_received(void *context, const grpc_byte_buffer *slices) {
 static void on_closed(void *context, rw_status code, const char *details) {
   rw_launcher_link *link = context;
   rw_launcher_links *links = link->links;
+  rw_log(RW_LOG_DEBUG, "the stream with the launcher at %s has closed: %s", link->origin.ip,
+         code == RW_OK ? "in good order" : details);
   rw_launcher_event event = {.from = link, .closed = true, .code = code};
   rw_text_copy(event.message.text, sizeof event.message.text, details);
   rw_lock(&links->lock);
+  RW_ASSERT(links->open > 0);
   link->closed = true;
   links->open--;
   rw_mailbox_put_event(links->mailbox, &event);
@@ -169,7 +165,8 @@ void rw_launcher_links_serve(rw_launcher_links *links, rw_listener *listener) {
 }
 
 rw_launcher_link *rw_launcher_links_dial(rw_launcher_links *links, const rw_address *address) {
-  /* Node 0 starts processes on our host, so a mere coordinator will not do. */
+  /* Node 0 starts processes on our host, so it must have the worker role: a coordinator's is not
+   * enough. */
   rw_dial dial = {.address = address, .expected = RW_EXPECT_WORKER, .method = RW_PATH_FOLLOW};
   return start_link(links, rw_stream_dial(links->runtime, &dial), address);
 }
@@ -240,22 +237,6 @@ void rw_launcher_links_destroy(rw_launcher_links *links) {
   }
   free(links);
 }
-
-void rw_launcher_link_reject(rw_launcher_link *link, const rw_error *reason) {
-  rw_stream_finish(link->stream, reason);
-}
-
-const char *rw_launcher_link_origin(const rw_launcher_link *link) { return link->origin.ip; }
-
-bool rw_launcher_link_was_heard(const rw_launcher_link *link) { return link->heard; }
-
-const char *rw_launcher_link_close_reason(const rw_launcher_link *link) {
-  return link->close_reason;
-}
-
-int32_t rw_launcher_link_node(const rw_launcher_link *link) { return link->node; }
-
-void rw_launcher_link_set_node(rw_launcher_link *link, int32_t node) { link->node = node; }
 
 void rw_launcher_link_release(rw_launcher_link *link) {
   rw_lock(&link->links->lock);

@@ -1,4 +1,4 @@
-/* The streams between a job's launchers. They carry notes, and end when the other side falls
+/* The streams between a job's launchers. They carry messages, and end when the other side falls
  * silent. Their heartbeats have their own thread, since the main one may wait long for a process to
  * start or to die. What arrives goes to the mailbox; the functions are for the main thread. */
 #pragma once
@@ -7,6 +7,21 @@
 #include "server/listener.h"
 
 typedef struct rw_launcher_links rw_launcher_links;
+
+struct rw_launcher_link {
+  rw_address origin;     /* of the other end */
+  int32_t node;          /* the one that node 0 has admitted on it, or 0 */
+  atomic_bool heard;     /* a launcher has sent something on it */
+  char close_reason[64]; /* to be read once it has closed */
+
+  /* The links' lock guards the last four. */
+  rw_launcher_links *links;
+  rw_stream *stream;
+  LIST_ENTRY(rw_launcher_link) all;
+  bool closed;
+  rw_time heard_at;
+  rw_time timeout;
+};
 
 rw_launcher_links *rw_launcher_links_create(rw_runtime *runtime, rw_mailbox *mailbox);
 
@@ -20,18 +35,6 @@ void rw_launcher_links_finish(rw_launcher_links *links);
 void rw_launcher_links_destroy(rw_launcher_links *links);
 
 void rw_launcher_link_send(rw_launcher_link *link, const rw_launcher_message *message);
-void rw_launcher_link_reject(rw_launcher_link *link, const rw_error *reason);
 
-/* The IP address at the other end. */
-const char *rw_launcher_link_origin(const rw_launcher_link *link);
-/* Whether a launcher has ever spoken on it. */
-bool rw_launcher_link_was_heard(const rw_launcher_link *link);
-/* Once it has closed: "it was silent for 5 s", or "its connection closed". */
-const char *rw_launcher_link_close_reason(const rw_launcher_link *link);
-
-/* The node that node 0 has let in on it, or 0. */
-int32_t rw_launcher_link_node(const rw_launcher_link *link);
-void rw_launcher_link_set_node(rw_launcher_link *link, int32_t node);
-
-/* After its last letter. */
+/* After its last event. */
 void rw_launcher_link_release(rw_launcher_link *link);

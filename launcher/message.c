@@ -1,8 +1,7 @@
+/* Makes a launcher's messages, and queues them for its main thread. */
 #include "launcher/message.h"
 
 #include <errno.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/queue.h>
@@ -11,6 +10,7 @@
 #include "common/base/memory.h"
 #include "common/base/mutex.h"
 #include "common/base/text.h"
+#include "common/membership/features.h"
 
 typedef struct entry {
   STAILQ_ENTRY(entry) next;
@@ -25,14 +25,25 @@ struct rw_mailbox {
 
 rw_launcher_message rw_launcher_format(rw_launcher_message_kind kind, const char *format, ...) {
   rw_launcher_message message = {.kind = kind};
-  char raw[2 * sizeof message.text];
   va_list arguments;
   va_start(arguments, format);
-  (void)vsnprintf(raw, sizeof raw, format, arguments);
+  /* Cleaned, since a protobuf string must be whole UTF-8. */
+  rw_text_clean(message.text, sizeof message.text, rw_text_format(format, arguments).text);
   va_end(arguments);
-  /* A protobuf string must be whole UTF-8. */
-  rw_text_clean(message.text, sizeof message.text, raw);
   return message;
+}
+
+/* Without launches, a follower would not give its workers the id that node 0 has chosen. */
+rw_status rw_launcher_check_version(const rw_launcher_message *message, int32_t its_node,
+                                    int32_t our_node, rw_error *error) {
+  if ((message->features & RW_FEATURE_LAUNCHES) != 0) {
+    return RW_OK;
+  }
+  return rw_fail(error, RW_FAILED_PRECONDITION,
+                 "the launcher of node %d is Rankwire %s, and that of node %d is " RW_VERSION
+                 ": install the same release on every node",
+                 its_node, message->version[0] == '\0' ? RW_FIRST_VERSION : message->version,
+                 our_node);
 }
 
 rw_status rw_mailbox_create(rw_mailbox **mailbox, rw_error *error) {

@@ -1,10 +1,10 @@
 /* What the parts of a launcher, and the launchers of a job, tell each other. A supervisor on each
- * node reports on its processes, and obeys the policy on node 0. proto/launcher.proto says which
- * fields each kind uses. */
+ * node reports on its processes, and executes the orders of the policy on node 0.
+ * proto/launcher.proto says which fields each kind uses. */
 #pragma once
 
 #include "common/base/error.h"
-#include "launcher/options.h"
+#include "launcher/launcher.h"
 #include "proto/launcher.upb.h"
 
 typedef enum rw_launcher_message_kind {
@@ -31,6 +31,9 @@ typedef struct rw_launcher_message {
   int32_t restart_count;
   uint16_t master_port;
   char text[RW_ERROR_SIZE]; /* of a HELLO, the job */
+  /* The sender's, in a message from another launcher. */
+  char version[32];
+  uint64_t features;
 } rw_launcher_message;
 
 static inline bool rw_launcher_message_is_order(const rw_launcher_message *message) {
@@ -40,12 +43,18 @@ static inline bool rw_launcher_message_is_order(const rw_launcher_message *messa
 RW_PRINTF(2)
 rw_launcher_message rw_launcher_format(rw_launcher_message_kind kind, const char *format, ...);
 
-/* A stream to another launcher; see nodes/links.h. */
+/* Fails, naming both versions, if the launcher that sent `message` cannot be in a job with this
+ * one. */
+RW_MUST_USE rw_status rw_launcher_check_version(const rw_launcher_message *message,
+                                                int32_t its_node, int32_t our_node,
+                                                rw_error *error);
+
+/* A stream to another launcher; see links.h. */
 typedef struct rw_launcher_link rw_launcher_link;
 
 typedef struct rw_launcher_event {
   rw_launcher_link *from; /* NULL: this launcher */
-  /* The last letter from a link. `note.text` then has the details of `code`. */
+  /* The last event of a link. `message.text` then has the details of `code`. */
   bool closed;
   rw_status code;
   rw_launcher_message message;
@@ -58,10 +67,10 @@ typedef struct rw_mailbox rw_mailbox;
 RW_MUST_USE rw_status rw_mailbox_create(rw_mailbox **mailbox, rw_error *error);
 void rw_mailbox_destroy(rw_mailbox *mailbox);
 
-/* Readable while there may be a letter. */
+/* Readable while there may be an event. */
 int rw_mailbox_fd(const rw_mailbox *mailbox);
 
-/* These are safe from any thread. The second is for a note of this launcher's. */
+/* These are safe from any thread. The second is for a message of this launcher's own. */
 void rw_mailbox_put_event(rw_mailbox *mailbox, const rw_launcher_event *event);
 void rw_mailbox_put(rw_mailbox *mailbox, rw_launcher_message message);
 bool rw_mailbox_take(rw_mailbox *mailbox, rw_launcher_event *event);

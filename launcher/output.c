@@ -1,3 +1,4 @@
+/* The thread that reads the workers' pipes, and writes their lines with a rank in front. */
 #include "launcher/output.h"
 
 #include <errno.h>

@@ -1,5 +1,5 @@
-/* Relays the workers' output in whole lines, each behind its rank. A thread of its own does the
- * writing, so a slow reader holds back the workers that print, and never their supervision. */
+/* Relays the workers' output in whole lines, each with its rank in front. A thread of its own does
+ * the writing, so a slow reader holds back the workers that print, and never their supervision. */
 #pragma once
 
 #include <rankwire/error.h>

@@ -1,3 +1,4 @@
+/* Forks and executes a worker, and signals or kills the launcher's children. */
 #include "launcher/process.h"
 
 #include <dirent.h>

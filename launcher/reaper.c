@@ -1,3 +1,4 @@
+/* The outer of the launcher's two processes, which kills the workers if the inner one dies. */
 #include "launcher/reaper.h"
 
 #include <errno.h>
@@ -53,7 +54,7 @@ static int wait_for_launcher(pid_t launcher, const sigset_t *watched) {
 static int run_reaper(pid_t launcher, const sigset_t *watched) {
   int wait_status = wait_for_launcher(launcher, watched);
   rw_process_end end = rw_process_describe(wait_status);
-  /* Only then: a child that the shell left us, as in `> >(tee log)`, would be killed too. */
+  /* Not after a normal exit, since this also kills a child of the shell's, as in `> >(tee log)`. */
   if (WIFSIGNALED(wait_status)) {
     rw_process_kill_descendants();
     rw_say("the launcher %s, so its workers were killed", end.how);

@@ -1,16 +1,15 @@
 /* No process can clean up after its own SIGKILL, so `rankwire run` is two. The one that the user
- * started, the reaper, only passes signals on to its child, the launcher, which does the work in a
+ * started, the reaper, only forwards signals to its child, the launcher, which does the work in a
  * session of its own. Both adopt orphans, and whichever outlives the other kills what is left. */
 #pragma once
 
 #include <stdbool.h>
 #include <sys/types.h>
 
-/* The launcher's end. */
+/* What the launcher knows of its reaper. */
 typedef struct rw_reaper {
   pid_t pid;
-  /* A signalfd that never blocks: SIGCHLD, the signals passed on, and SIGCONT if the reaper dies.
-   */
+  /* A non-blocking signalfd: SIGCHLD, the forwarded signals, and SIGCONT if the reaper dies. */
   int signals;
 } rw_reaper;
 

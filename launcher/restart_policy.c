@@ -1,9 +1,11 @@
+/* Decides, after each exit or loss, whether the job stops, restarts or replaces a worker. */
 #include "launcher/restart_policy.h"
 
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
 
+#include "common/base/assert.h"
 #include "common/base/exit_status.h"
 #include "common/base/memory.h"
 #include "launcher/environment.h"
@@ -46,13 +48,13 @@ struct rw_policy {
 
   job_phase phase;
   int32_t running;
-  int32_t restarts; /* or replacements */
+  int32_t restarts; /* with --elastic, replacements */
   uint16_t master_port;
-  int signal; /* the user's first */
-  rw_launcher_message
-      aborted;              /* the outcome, if it has a text: the job ended for no worker's fault */
+  int signal; /* the first that the user sent */
+  /* If it has a text, the outcome of a job that ended through no worker's fault. */
+  rw_launcher_message aborted;
   worker_end first_failure; /* none yet if its status is 0 */
-  rw_rank lost_before_it;   /* the coordinator's first loss by then, until that one exits */
+  rw_rank lost_before_it;   /* the first that was LOST by then, until its process exits */
 };
 
 static void tell_all(rw_policy *self, rw_launcher_message order) {
@@ -81,7 +83,7 @@ static rw_launcher_message outcome_of(const rw_policy *self, const worker_end *e
   return outcome;
 }
 
-/* The failure that decides the job's, or NULL if it succeeded. */
+/* The failure that decides the job's exit status, or NULL if it succeeded. */
 static const worker_end *deciding_failure(const rw_policy *self) {
   bool completed = self->plan->elastic && rw_coordinator_has_completed(self->coordinator);
   const worker_end *failed = NULL;
@@ -174,6 +176,7 @@ static void settle(rw_policy *self) {
 /* Records the end of a process, and tells the coordinator. */
 static void record_exit(rw_policy *self, rw_rank rank, int exit_status, const char *how) {
   slot *place = &self->slots[rank];
+  RW_ASSERT(place->running && self->running > 0);
   bool lingered = exit_status > 128 && self->now - ELASTIC_LINGER / 2 > place->out_since;
   place->running = false;
   place->left = rw_coordinator_is_completed(self->coordinator, rank);
@@ -249,7 +252,7 @@ static void on_exited(rw_policy *self, int32_t node, const rw_launcher_message *
 
 static void on_signalled(rw_policy *self, int signal_number) {
   if (self->signal == 0 && self->plan->elastic) {
-    /* The job had got over its earlier failures. */
+    /* The job had recovered from its earlier failures, so they do not decide its status. */
     self->first_failure.exit_status = 0;
   }
   self->signal = self->signal != 0 ? self->signal : signal_number;

@@ -7,7 +7,7 @@
 
 typedef struct rw_policy rw_policy;
 
-/* It must not call back into the policy, and drops an order for a node that is not there. */
+/* It must not call back into the policy, and drops an order for a node that is not connected. */
 typedef void (*rw_order_fn)(void *context, int32_t node, const rw_launcher_message *order);
 
 /* `plan`, `launch` and `coordinator` are borrowed. Free it with rw_policy_destroy. */
@@ -16,7 +16,7 @@ RW_MUST_USE rw_status rw_policy_create(const rw_plan *plan, const char *launch,
                                        rw_policy **policy, rw_error *error);
 void rw_policy_destroy(rw_policy *policy);
 
-/* Every node is there. */
+/* Starts the job, once every node has joined. */
 void rw_policy_begin(rw_policy *policy);
 
 void rw_policy_report(rw_policy *policy, int32_t node, const rw_launcher_message *report);

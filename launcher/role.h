@@ -7,7 +7,7 @@
 /* How often a launcher says whom it waits for. */
 #define RW_WAIT_REMINDER (10 * RW_SECOND)
 
-/* Borrowed. */
+/* The parts of a launcher that a role borrows. */
 typedef struct rw_launcher {
   const rw_run_options *options;
   rw_runtime *runtime;
@@ -18,7 +18,7 @@ typedef struct rw_launcher {
 typedef struct rw_node_role rw_node_role;
 struct rw_node_role {
   rw_endpoint coordinator; /* as the workers dial it */
-  /* A report of our supervisor's, or anything from a link. The caller releases a closed one. */
+  /* A report of our supervisor's, or anything from a link. The caller releases a closed link. */
   void (*take)(rw_node_role *role, const rw_launcher_event *event);
   /* At least ten times a second. `awake` is the time since the start, less any suspension. */
   void (*tick)(rw_node_role *role, rw_time awake);
@@ -29,5 +29,5 @@ struct rw_node_role {
 RW_MUST_USE rw_status rw_head_create(const rw_launcher *launcher, rw_node_role **role,
                                      rw_error *error);
 
-/* Dials the head until it answers, and relays notes both ways. */
+/* Dials the head until it answers, and relays messages both ways. */
 rw_node_role *rw_follower_create(const rw_launcher *launcher);

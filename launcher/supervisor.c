@@ -1,3 +1,4 @@
+/* Starts, signals and reaps this node's workers. */
 #include "launcher/supervisor.h"
 
 #include <signal.h>
@@ -11,7 +12,7 @@
 #include "common/base/text.h"
 #include "launcher/process.h"
 
-/* Time to notice a loss, report it and exit, before SIGTERM. */
+/* How long the workers have to learn of a loss, report it and exit, before SIGTERM. */
 #define EXIT_GRACE (2 * RW_SECOND)
 /* Time from our SIGTERM to SIGKILL. */
 #define TERM_GRACE (5 * RW_SECOND)

@@ -1,5 +1,6 @@
-/* The processes of one node: it starts and ends them as ordered, passes signals on, and reports
- * through the mailbox. What should follow from an exit is for policy.h. Main thread only. */
+/* The processes of one node: it starts and ends them as ordered, forwards signals, and reports
+ * through the mailbox. What should follow from an exit is decided in restart_policy.h. Main thread
+ * only. */
 #pragma once
 
 #include "launcher/environment.h"

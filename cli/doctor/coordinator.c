@@ -1,4 +1,4 @@
-/* Whether the coordinator answers, and if not, at which step it fails. */
+/* Checks whether the coordinator answers, and if not, at which step it fails. */
 #include <errno.h>
 #include <string.h>
 #include <unistd.h>
@@ -29,7 +29,8 @@ static int probe_tcp(const rw_address *address) {
   return cause;
 }
 
-/* What is at the default port may be somebody else's, and `rankwire run` then takes another. */
+/* Another program at the default port is only a warning, since `rankwire run` then takes another.
+ */
 static rw_severity fault(const rw_report *report) {
   return report->coordinator_given ? RW_PROBLEM : RW_WARNING;
 }

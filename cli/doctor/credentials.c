@@ -1,4 +1,4 @@
-/* Where the credentials come from, whose they are, and how long they hold. */
+/* Checks where the credentials come from, whose they are, and when they expire. */
 #include <errno.h>
 #include <libgen.h>
 #include <string.h>

@@ -71,7 +71,7 @@ static void await_check(rw_report *report, const check *which, pid_t child, int 
   }
 }
 
-/* A resolver, a file system or a driver that hangs or crashes is then one more finding. */
+/* In a process of its own, a check that hangs or crashes is only one more problem to report. */
 static rw_status run_in_child(rw_report *report, const check *which, rw_error *error) {
   int ends[2];
   if (pipe2(ends, O_CLOEXEC) != 0) {

@@ -1,4 +1,4 @@
-/* The CUDA driver, its devices and NCCL. Calls need none of them, so their absence is a note. */
+/* Checks the CUDA driver, its devices and NCCL. Calls need none, so their absence is no problem. */
 #include "cli/doctor/report.h"
 #include "common/base/memory.h"
 #include "gpu/driver.h"

@@ -1,4 +1,4 @@
-/* The checks of `rankwire doctor`, and what they hand on to one another. */
+/* The checks of `rankwire doctor`, and the report in which they collect what they find. */
 #pragma once
 
 #include "common/base/error.h"
@@ -14,7 +14,7 @@ typedef struct rw_report {
 
   rw_options options;
   rw_settings settings;
-  bool bad_credentials_variable; /* a variable that chooses the credentials was bad */
+  bool bad_credentials_variable;
   rw_placement placement;
   bool placed;
   bool has_credentials; /* they load, and loading them makes no file */

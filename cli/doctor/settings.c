@@ -1,4 +1,4 @@
-/* The variables, the place in the job that they give, and the address that follows from them. */
+/* Checks the variables, the worker's place in the job, and the address that it would listen at. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -7,7 +7,7 @@
 #include "common/base/text.h"
 #include "common/net/host.h"
 
-/* A refusal starts with the name of its setting. False if that is no variable. */
+/* The failure's message starts with the name of its setting. False if that is no variable. */
 static bool unset_bad_variable(rw_report *report, const rw_error *failure) {
   char name[sizeof failure->message];
   rw_text_copy(name, strcspn(failure->message, " :") + 1, failure->message);

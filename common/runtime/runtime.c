@@ -90,6 +90,18 @@ rw_status rw_runtime_create(const rw_options *options, rw_role role, rw_runtime 
   return RW_OK;
 }
 
+rw_status rw_runtime_check_role(const rw_runtime *runtime, rw_role needed, rw_error *error) {
+  rw_role role = rw_credentials_self(runtime->credentials)->role;
+  if (role == needed) {
+    return RW_OK;
+  }
+  return rw_fail(error, RW_PERMISSION_DENIED,
+                 "the certificate in %s has the %s role, and this takes the %s role: get one with "
+                 "`rankwire certs issue --role %s`, or from whoever issued it",
+                 runtime->settings.certs, rw_role_name(role), rw_role_name(needed),
+                 rw_role_name(needed));
+}
+
 void rw_runtime_destroy(rw_runtime *runtime) {
   if (runtime == NULL) {
     return;

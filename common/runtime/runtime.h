@@ -31,6 +31,10 @@ RW_MUST_USE rw_status rw_runtime_create(const rw_options *options, rw_role role,
                                         rw_runtime **runtime, rw_error *error);
 void rw_runtime_destroy(rw_runtime *runtime);
 
+/* For a command: fails unless the certificate has the `needed` role, and says how to get one. */
+RW_MUST_USE rw_status rw_runtime_check_role(const rw_runtime *runtime, rw_role needed,
+                                            rw_error *error);
+
 /* Starts the metrics, `port_offset` above the port of the settings, and the audit log. Only a
  * runtime that serves calls this, before it does: a command that inherits RANKWIRE_METRICS must
  * leave the port alone. rw_runtime_create does it for the coordinator role. */

@@ -1,3 +1,5 @@
+"""The C examples, run as their comments say."""
+
 import re
 
 import pytest

@@ -1,3 +1,5 @@
+"""The command's help, and what it says of wrong usage."""
+
 import pytest
 from support.command import rankwire, succeed
 

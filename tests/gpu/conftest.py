@@ -1,3 +1,5 @@
+"""Fixtures that run the cases of device_cases.py."""
+
 from pathlib import Path
 
 import pytest

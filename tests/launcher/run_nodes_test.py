@@ -5,11 +5,17 @@ import re
 import signal
 import socket
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import pytest
+from google.protobuf import message_factory
+from support import standard_client
 from support.command import PATIENCE, process_state, rankwire, wait_until, worker
 
+FOLLOW = "/rankwire.v1.Launcher/Follow"
 SLEEPER = ["sh", "-c", "echo pid $$; exec sleep 300"]
 
 
@@ -109,6 +115,52 @@ def test_a_launcher_that_disagrees_is_refused_and_the_job_goes_on(node, flags, c
     assert (wrong.wait(), wrong.output) == (1, "")
     assert cause in wrong.log
     assert [node(1, "true").wait(), head.wait()] == [0, 0]
+
+
+def mixed_releases(old_node, new_node):
+    version = rankwire("--version").stdout.split()[-1]
+    return f"node {old_node} is Rankwire 0.1.0, and that of node {new_node} is {version}"
+
+
+def test_a_launcher_of_the_first_release_is_refused_with_both_versions(node, master):
+    head = node(0, "--insecure", "true")
+    plan = {"job": "default", "node_rank": 1, "nodes": 2, "workers": 1}
+    hung_up = threading.Event()
+
+    def hello():
+        yield {"kind": "HELLO", "plan": plan}
+        hung_up.wait(PATIENCE)
+
+    with grpc.insecure_channel(master, [("grpc.enable_http_proxy", 0)]) as channel:
+        call = standard_client.stream(channel, FOLLOW, hello(), wait_for_ready=True)
+        with pytest.raises(grpc.RpcError):
+            list(call)
+        hung_up.set()
+    assert mixed_releases(1, 0) in call.details()
+    assert [node(1, "--insecure", "true").wait(), head.wait()] == [0, 0]
+
+
+def test_no_worker_is_started_for_a_node_0_of_the_first_release(node, master):
+    message = message_factory.GetMessageClass(standard_client.methods()[FOLLOW].input_type)
+
+    def follow(reports, _context):
+        yield message(kind="START")
+        report = next(each for each in reports if each.kind == message.CANNOT_START)
+        yield message(kind="OUTCOME", exit_status=1, text=report.text)
+
+    method = grpc.stream_stream_rpc_method_handler(
+        follow, message.FromString, message.SerializeToString
+    )
+    service = grpc.method_handlers_generic_handler("rankwire.v1.Launcher", {"Follow": method})
+    server = grpc.server(ThreadPoolExecutor(1), [service])
+    server.add_insecure_port(master)
+    server.start()
+    try:
+        job = node(1, "--insecure", "echo", "started")
+        assert (job.wait(), job.output) == (1, "")
+        assert mixed_releases(0, 1) in last_line(job)
+    finally:
+        server.stop(0).wait()
 
 
 def test_a_launcher_that_another_srun_started_is_refused(node):

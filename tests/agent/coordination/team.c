@@ -1,3 +1,4 @@
+/* Runs the agents and the tasks of team.h on threads of the test's process. */
 #include "tests/agent/coordination/team.h"
 
 #include <stdio.h>

@@ -1,3 +1,4 @@
+/* Starts the jobs of comm_job.h, and checks their workers' answers. */
 #include "tests/gpu/rings/comm_job.h"
 
 test_job comm_job(int size, nccl_kind kind, const char *settings) {

@@ -87,7 +87,7 @@ static test_job send_first(const char *sender, int receiver, const char *setting
 static void receive_after_a_close(const char *sender, const char *receiver) {
   test_job job = send_first(sender, *receiver - '0', PATIENT);
   free_last(&job, sender, 0);
-  /* These follow the notice of the close. */
+  /* These follow the message about the close. */
   ALL_ANSWER(&job, sender, "call 0 echo x", "OK x");
   ALL_ANSWER(&job, "0", "call 1 echo x", "OK x");
   ALL_ANSWER(&job, receiver, text("receive 0 0 %s", sender), "OK 7");

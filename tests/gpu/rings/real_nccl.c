@@ -1,3 +1,4 @@
+/* Finds the real NCCL for a test. */
 #include "tests/gpu/rings/real_nccl.h"
 
 #include <stdlib.h>

@@ -1,3 +1,4 @@
+/* Tests that need the real NCCL. */
 #pragma once
 
 #include "tests/support/job.h"

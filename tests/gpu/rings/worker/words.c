@@ -1,3 +1,4 @@
+/* Parses the arguments of the commands about rings. */
 #include "tests/gpu/rings/worker/words.h"
 
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-/* What `rankwire run` has been asked to start. */
+/* The launcher behind `rankwire run`, and what it is asked to start. */
 #pragma once
 
 #include <rankwire/options.h>
@@ -26,3 +26,7 @@ typedef struct rw_run_options {
 static inline int32_t rw_plan_world_size(const rw_plan *plan) {
   return plan->nodes * plan->workers;
 }
+
+/* Runs this node's part of the job to its end, and returns the exit status. It forks, so no thread
+ * may have started, and it returns in both processes. */
+int rw_launcher_run(rw_run_options options);

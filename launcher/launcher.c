@@ -1,0 +1,144 @@
+/* The launcher's main loop, which runs this node's supervisor and its role as head or follower. */
+#include "launcher/launcher.h"
+
+#include <poll.h>
+
+#include "common/base/exit_status.h"
+#include "common/base/log.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
+#include "common/membership/heartbeat.h"
+#include "launcher/role.h"
+#include "launcher/supervisor.h"
+
+#define TICK (50 * RW_MILLISECOND)
+
+static void dispatch(rw_supervisor *supervisor, rw_node_role *role,
+                     const rw_launcher_event *event) {
+  if (event->from == NULL && rw_launcher_message_is_order(&event->message)) {
+    rw_supervisor_execute(supervisor, &event->message);
+    return;
+  }
+  role->take(role, event);
+  if (event->closed) {
+    rw_launcher_link_release(event->from);
+  }
+}
+
+static rw_status supervise(const rw_supervision *job, rw_node_role *role, rw_outcome *outcome,
+                           rw_error *error) {
+  rw_supervisor *supervisor = NULL;
+  RW_TRY(rw_supervisor_create(job, &supervisor, error));
+  struct pollfd sources[] = {{.fd = job->reaper->signals, .events = POLLIN},
+                             {.fd = rw_mailbox_fd(job->mailbox), .events = POLLIN}};
+  rw_watch clock;
+  rw_watch_init(&clock, TICK);
+  for (rw_time tick_at = 0; !rw_supervisor_finished(supervisor, outcome);) {
+    rw_watch_tick(&clock, rw_now());
+    if (clock.awake >= tick_at) {
+      tick_at = clock.awake + TICK;
+      role->tick(role, clock.awake);
+    }
+    poll(sources, RW_COUNT(sources), TICK / RW_MILLISECOND);
+    /* One event at a time, so that a signal is seen before the order to restart. */
+    rw_launcher_event event;
+    if (rw_mailbox_take(job->mailbox, &event)) {
+      dispatch(supervisor, role, &event);
+    }
+    rw_supervisor_advance(supervisor);
+  }
+  rw_supervisor_destroy(supervisor);
+  return RW_OK;
+}
+
+static rw_status run_role(rw_supervision job, rw_runtime *runtime, rw_outcome *outcome,
+                          rw_error *error) {
+  RW_TRY(rw_runtime_check_role(runtime, RW_ROLE_WORKER, error));
+  if (job.environment.options->plan.node_rank == 0) {
+    /* It hosts the coordinator. The workers have the ports from the given one up. */
+    RW_TRY(rw_runtime_observe(runtime, -1, error));
+  }
+  rw_launcher launcher = {job.environment.options, runtime, job.mailbox,
+                          rw_launcher_links_create(runtime, job.mailbox)};
+  rw_node_role *role = NULL;
+  rw_status status = RW_OK;
+  if (launcher.options->plan.node_rank == 0) {
+    status = rw_head_create(&launcher, &role, error);
+  } else {
+    role = rw_follower_create(&launcher);
+  }
+  if (status == RW_OK) {
+    job.environment.job = rw_credentials_self(runtime->credentials)->job;
+    job.environment.coordinator = role->coordinator;
+    status = supervise(&job, role, outcome, error);
+    rw_launcher_links_finish(launcher.links);
+    role->destroy(role);
+  }
+  rw_launcher_links_destroy(launcher.links);
+  return status;
+}
+
+static rw_status run_job(rw_supervision job, rw_outcome *outcome, rw_error *error) {
+  RW_TRY(rw_mailbox_create(&job.mailbox, error));
+  rw_runtime *runtime = NULL;
+  rw_status status =
+      rw_runtime_create(&job.environment.options->job, RW_ROLE_WORKER, &runtime, error);
+  if (status == RW_OK) {
+    status = run_role(job, runtime, outcome, error);
+    rw_runtime_destroy(runtime);
+  }
+  rw_mailbox_destroy(job.mailbox);
+  return status;
+}
+
+/* Waits for a slow reader for as long as it takes, unless we are told to stop. */
+static bool finish_output(const rw_supervision *job, bool told_to_stop, bool *lost) {
+  rw_output_close(job->output);
+  while (!told_to_stop) {
+    if (rw_output_finish(job->output, 100 * RW_MILLISECOND, lost)) {
+      return true;
+    }
+    told_to_stop = rw_supervisor_told_to_stop(job->reaper);
+  }
+  return rw_output_finish(job->output, RW_SECOND, lost);
+}
+
+static int failed(const rw_error *error) {
+  rw_say("%s", error->message);
+  return RW_EXIT_FAILED;
+}
+
+static int launch(const rw_run_options *options, const rw_reaper *reaper) {
+  rw_supervision job = {.reaper = reaper, .environment.options = options};
+  rw_error error;
+  if (rw_output_create(&job.output, &error) != RW_OK) {
+    return failed(&error);
+  }
+  rw_outcome outcome = {0};
+  rw_status status = run_job(job, &outcome, &error);
+  int exit_status = outcome.order.exit_status;
+  bool lost = false;
+  if (!finish_output(&job, outcome.told_to_stop, &lost)) {
+    /* Nobody reads, so a last message might block as well. */
+    lost = true;
+  } else if (status != RW_OK) {
+    return failed(&error);
+  } else if (outcome.order.text[0] != '\0') {
+    rw_say("%s", outcome.order.text);
+  }
+  return exit_status == RW_EXIT_DONE && lost ? RW_EXIT_FAILED : exit_status;
+}
+
+int rw_launcher_run(rw_run_options options) {
+  rw_launch outer;
+  rw_error error;
+  if (rw_launcher_find_launch(options.plan.nodes, true, &outer, &error) != RW_OK) {
+    return failed(&error);
+  }
+  /* Launchers that were started one by one may be in different allocations. */
+  rw_text_copy(options.plan.outer_launch, sizeof options.plan.outer_launch,
+               outer.by_hand ? "" : outer.id);
+  rw_reaper reaper;
+  int exit_status = RW_EXIT_FAILED;
+  return rw_reaper_fork(&reaper, &exit_status) ? launch(&options, &reaper) : exit_status;
+}
