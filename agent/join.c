@@ -1,5 +1,4 @@
-/* Finds or hosts the coordinator, starts the server and the control stream, and waits for the job.
- */
+/* Finds or hosts the coordinator, starts the server, and waits for the job to form. */
 #include "agent/join.h"
 
 #include <stdio.h>

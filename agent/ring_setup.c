@@ -1,6 +1,8 @@
 /* A member's side of setting a ring up: checks the ring, calls its root, and waits. */
 #include "agent/ring_setup.h"
 
+#include <string.h>
+
 #include "agent/agent.h"
 #include "client/client.h"
 #include "common/base/error.h"
@@ -29,26 +31,6 @@ static uint64_t count_setup(const rw_setup *setup, bool undo) {
   return before;
 }
 
-static rw_status check_distinct(const rw_setup *setup, size_t world, rw_error *error) {
-  bool *seen = gpr_zalloc(world * sizeof *seen);
-  int32_t place = 0;
-  while (place < setup->size && !seen[setup->members[place].rank]) {
-    seen[setup->members[place++].rank] = true;
-  }
-  free(seen);
-  return place == setup->size ? RW_OK
-                              : rw_fail(error, RW_INVALID_ARGUMENT, "its ranks have %d twice",
-                                        setup->members[place].rank);
-}
-
-static int32_t place_of(const rw_setup *setup, rw_rank rank) {
-  int32_t place = setup->size - 1;
-  while (place >= 0 && setup->members[place].rank != rank) {
-    place--;
-  }
-  return place;
-}
-
 static rw_status find_members(rw_setup *setup, rw_ring ring, rw_error *error) {
   const rw_worker_table *workers = setup->runtime->workers;
   size_t world = rw_worker_table_size(workers);
@@ -58,6 +40,11 @@ static rw_status find_members(rw_setup *setup, rw_ring ring, rw_error *error) {
   }
   setup->size = (int32_t)size;
   setup->members = upb_Arena_Malloc(setup->arena, size * sizeof(rw_worker_info));
+  bool *seen = memset(upb_Arena_Malloc(setup->arena, world), 0, world);
+  rw_worker_info me;
+  RW_TRY(rw_worker_table_current(workers, &me, error));
+  setup->me = -1;
+  setup->root = ring.root == RW_NO_RANK ? 0 : -1;
   bool whole = size == world;
   for (int32_t place = 0; place < setup->size; place++) {
     rw_rank rank = ring.ranks == NULL ? place : ring.ranks[place];
@@ -65,17 +52,18 @@ static rw_status find_members(rw_setup *setup, rw_ring ring, rw_error *error) {
       return rw_fail(error, RW_INVALID_ARGUMENT, "its ranks have %d: use 0 to %zu", rank,
                      world - 1);
     }
+    if (seen[rank]) {
+      return rw_fail(error, RW_INVALID_ARGUMENT, "its ranks have %d twice", rank);
+    }
+    seen[rank] = true;
+    setup->me = rank == me.rank ? place : setup->me;
+    setup->root = rank == ring.root ? place : setup->root;
     RW_TRY(rw_worker_table_by_rank(workers, rank, &setup->members[place], error));
     whole &= rank == place;
   }
   for (int32_t place = 0; !whole && place < setup->size; place++) {
     rankwire_v1_Ring_add_ranks(setup->ring, setup->members[place].rank, setup->arena);
   }
-  RW_TRY(check_distinct(setup, world, error));
-  rw_worker_info me;
-  RW_TRY(rw_worker_table_current(workers, &me, error));
-  setup->me = place_of(setup, me.rank);
-  setup->root = ring.root == RW_NO_RANK ? 0 : place_of(setup, ring.root);
   if (setup->me < 0) {
     return rw_fail(error, RW_INVALID_ARGUMENT,
                    "this worker, rank %d, is not among its ranks: only members set a ring up",
@@ -130,12 +118,7 @@ rw_status rw_setup_end(rw_setup *setup, rw_status status, rw_error *error) {
   return explain(setup, status, error);
 }
 
-void rw_setup_free(rw_setup *setup) {
-  if (setup->arena != NULL) {
-    upb_Arena_Free(setup->arena);
-    setup->arena = NULL;
-  }
-}
+void rw_setup_free(rw_setup *setup) { upb_Arena_Free(setup->arena); }
 
 rw_status rw_setup_check_members(rw_setup *setup, rw_error *error) {
   uint64_t departures = setup->rings->departures;

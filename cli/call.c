@@ -190,32 +190,24 @@ static int call(const call_arguments *arguments) {
 }
 
 int rw_cli_call(int argc, char **argv) {
-  enum { FLAG_TIMEOUT = RW_FLAG_OWN, FLAG_LAUNCH };
-  static const struct option table[] = {{"timeout", required_argument, NULL, FLAG_TIMEOUT},
-                                        {"launch", required_argument, NULL, FLAG_LAUNCH},
+  static const struct option table[] = {{"timeout", required_argument, NULL, RW_FLAG_OWN},
+                                        RW_LAUNCH_FLAG,
                                         RW_COORDINATOR_FLAG,
                                         RW_JOB_FLAGS};
   call_arguments arguments = {.options = RW_OPTIONS_INIT, .timeout = RW_DEFAULT_TIMEOUT};
   rw_flags flags = {"call", help, table, .options = &arguments.options, .takes_arguments = true};
   while (rw_flags_next(&flags, argc, argv)) {
-    if (flags.flag == FLAG_LAUNCH) {
-      arguments.launch = optarg;
-      continue;
-    }
     char *end = NULL;
     arguments.timeout = strtod(optarg, &end);
     if (*end != '\0' || !(arguments.timeout > 0)) {
-      return rw_cli_usage("call", "--timeout takes a number of seconds above 0, not \"%s\"",
-                          optarg);
+      rw_cli_usage("call", "--timeout takes a number of seconds above 0, not \"%s\"", optarg);
     }
-  }
-  if (flags.exit) {
-    return flags.exit_status;
   }
   int count = argc - optind;
   if (count < 2 || count > 3) {
-    return rw_cli_usage("call", "give a worker, a function and at most one payload");
+    rw_cli_usage("call", "give a worker, a function and at most one payload");
   }
+  arguments.launch = flags.launch;
   arguments.worker = argv[optind];
   arguments.function = argv[optind + 1];
   arguments.payload = count == 3 ? argv[optind + 2] : "";

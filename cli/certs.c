@@ -38,11 +38,8 @@ static int init(int argc, char **argv) {
   static const struct option table[] = {{"help", no_argument, NULL, 'h'}, {0}};
   rw_flags flags = {"certs init", help, table, .takes_arguments = true};
   (void)rw_flags_next(&flags, argc, argv);
-  if (flags.exit) {
-    return flags.exit_status;
-  }
   if (argc - optind != 1 || rw_flags_trim(argv[optind])[0] == '\0') {
-    return rw_cli_usage("certs init", "give one folder for the authority");
+    rw_cli_usage("certs init", "give one folder for the authority");
   }
   const char *folder = rw_flags_trim(argv[optind]);
   rw_error error;
@@ -152,16 +149,13 @@ static int issue(int argc, char **argv) {
     } else if (given.host_count < MAX_HOSTS) {
       given.hosts[given.host_count++] = optarg;
     } else {
-      return rw_cli_usage("certs issue", "give --host at most %d times", MAX_HOSTS);
+      rw_cli_usage("certs issue", "give --host at most %d times", MAX_HOSTS);
     }
-  }
-  if (flags.exit) {
-    return flags.exit_status;
   }
   rw_certificate_request request = {0};
   rw_error error;
   if (request_from_flags(&given, &request, &error) != RW_OK) {
-    return rw_cli_usage("certs issue", "%s", error.message);
+    rw_cli_usage("certs issue", "%s", error.message);
   }
   if (write_certificate(&given, &request, &error) != RW_OK) {
     return rw_cli_failed(&error);
@@ -176,7 +170,7 @@ static int issue(int argc, char **argv) {
 
 int rw_cli_certs(int argc, char **argv) {
   if (argc < 2) {
-    return rw_cli_usage("certs", "say what to do: init or issue");
+    rw_cli_usage("certs", "say what to do: init or issue");
   }
   if (strcmp(argv[1], "init") == 0) {
     return init(argc - 1, argv + 1);
@@ -185,7 +179,7 @@ int rw_cli_certs(int argc, char **argv) {
     return issue(argc - 1, argv + 1);
   }
   if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0) {
-    return rw_cli_help(help);
+    rw_cli_help(help);
   }
-  return rw_cli_usage("certs", "there is no command \"certs %s\": use init or issue", argv[1]);
+  rw_cli_usage("certs", "there is no command \"certs %s\": use init or issue", argv[1]);
 }

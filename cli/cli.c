@@ -1,29 +1,37 @@
 /* The error, usage and JSON output that the subcommands share. */
 #include "cli/cli.h"
 
-#include <stdarg.h>
+#include <errno.h>
 #include <stdio.h>
-
-#include "common/base/text.h"
+#include <stdlib.h>
+#include <string.h>
 
 int rw_cli_failed(const rw_error *error) {
   rw_say("%s", error->message);
   return RW_EXIT_FAILED;
 }
 
-int rw_cli_usage(const char *command, const char *format, ...) {
+void rw_cli_usage(const char *command, const char *format, ...) {
   char problem[RW_ERROR_SIZE];
   va_list arguments;
   va_start(arguments, format);
   (void)vsnprintf(problem, sizeof problem, format, arguments);
   va_end(arguments);
   rw_say("%s; see `rankwire %s%s--help`", problem, command, command[0] == '\0' ? "" : " ");
-  return RW_EXIT_USAGE;
+  exit(RW_EXIT_USAGE);
 }
 
-int rw_cli_help(const char *text) {
+void rw_cli_exit(int status) {
+  if (status == RW_EXIT_DONE && (fflush(stdout) != 0 || ferror(stdout))) {
+    rw_say("cannot write to standard output: %s", strerror(errno));
+    status = RW_EXIT_FAILED;
+  }
+  exit(status);
+}
+
+void rw_cli_help(const char *text) {
   (void)fputs(text, stdout);
-  return RW_EXIT_DONE;
+  rw_cli_exit(RW_EXIT_DONE);
 }
 
 /* Cleaned text is UTF-8 without control characters, which leaves two characters to escape. */

@@ -5,10 +5,9 @@
 #include "common/base/exit_status.h"
 #include "common/base/log.h"
 #include "common/base/text.h"
-#include "common/runtime/runtime.h"
 
 /* `argv[0]` is the subcommand's name, and getopt_long has not been used yet. Each returns the exit
- * status; main then reports a failed write to standard output. */
+ * status. */
 int rw_cli_run(int argc, char **argv);
 int rw_cli_coordinator(int argc, char **argv);
 int rw_cli_status(int argc, char **argv);
@@ -20,11 +19,13 @@ int rw_cli_doctor(int argc, char **argv);
 /* Says the message, and returns RW_EXIT_FAILED. */
 int rw_cli_failed(const rw_error *error);
 
-/* Says what is wrong and where the help of `command` ("certs issue") is. Returns RW_EXIT_USAGE. */
-RW_PRINTF(2) int rw_cli_usage(const char *command, const char *format, ...);
+/* Says what is wrong and where the help of `command` ("certs issue") is, and exits. */
+RW_PRINTF(2) _Noreturn void rw_cli_usage(const char *command, const char *format, ...);
 
-/* Writes `text` to standard output, and returns RW_EXIT_DONE. */
-int rw_cli_help(const char *text);
+/* Exits with `status`, or with RW_EXIT_FAILED if standard output could not be written. */
+_Noreturn void rw_cli_exit(int status);
+/* Writes `text` to standard output, and exits. */
+_Noreturn void rw_cli_help(const char *text);
 
 /* Prints `"key": "text", `, with null for empty text. It must have been through rw_text_clean. */
 void rw_cli_print_json_text(const char *key, const char *cleaned);

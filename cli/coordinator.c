@@ -218,12 +218,8 @@ int rw_cli_coordinator(int argc, char **argv) {
   while (rw_flags_next(&flags, argc, argv)) {
     *values[flags.flag - RW_FLAG_OWN] = optarg;
   }
-  if (flags.exit) {
-    return flags.exit_status;
-  }
   if (listen == NULL) {
-    return rw_cli_usage("coordinator", "--listen is required, as in --listen 0.0.0.0:%d",
-                        RW_DEFAULT_PORT);
+    rw_cli_usage("coordinator", "--listen is required, as in --listen 0.0.0.0:%d", RW_DEFAULT_PORT);
   }
   rw_error error;
   rw_endpoint metrics;
@@ -231,7 +227,7 @@ int rw_cli_coordinator(int argc, char **argv) {
       rw_value_endpoint(rw_value_of("--metrics", given.options.metrics), RW_PORT_REQUIRED, &metrics,
                         &error) != RW_OK ||
       plan_etcd(urls, prefix, &given, &error) != RW_OK) {
-    return rw_cli_usage("coordinator", "%s", error.message);
+    rw_cli_usage("coordinator", "%s", error.message);
   }
   rw_status status = load_config(config, &given.config, &error);
   if (status == RW_OK) {

@@ -42,15 +42,22 @@ static rw_status check_value(const char *name, const char *word, rw_error *error
 }
 
 /* The library checks these too, but would call them options, and fail with status 1. */
-static rw_status take_shared(int flag, rw_options *options, rw_error *error) {
+static rw_status take_shared(rw_flags *flags, rw_error *error) {
+  rw_options *options = flags->options;
   rw_endpoints coordinators;
-  switch (flag) {
+  switch (flags->flag) {
     case RW_FLAG_COORDINATOR:
       options->coordinator = optarg;
       return rw_endpoints_parse("--coordinator", optarg, "", &coordinators, error);
     case RW_FLAG_JOB:
       options->job = optarg;
       return rw_scope_check("job", optarg, error);
+    case RW_FLAG_TENANT:
+      flags->tenant = optarg;
+      return rw_scope_check("tenant", optarg, error);
+    case RW_FLAG_LAUNCH:
+      flags->launch = optarg;
+      return RW_OK;
     case RW_FLAG_CERTS:
       options->certs = optarg;
       break;
@@ -79,19 +86,18 @@ static rw_status read_flag(rw_flags *flags, int argc, char **argv, rw_error *err
   if (index >= 0 && flags->table[index].has_arg == required_argument) {
     RW_TRY(check_value(flags->table[index].name, argv[optind - 1], error));
   }
-  return take_shared(flags->flag, flags->options, error);
+  return take_shared(flags, error);
 }
 
 bool rw_flags_next(rw_flags *flags, int argc, char **argv) {
   rw_error error;
   do {
     if (read_flag(flags, argc, argv, &error) != RW_OK) {
-      flags->exit_status = rw_cli_usage(flags->command, "%s", error.message);
-      flags->exit = true;
-    } else if (flags->flag == 'h') {
-      flags->exit_status = rw_cli_help(flags->help);
-      flags->exit = true;
+      rw_cli_usage(flags->command, "%s", error.message);
     }
-  } while (!flags->exit && flags->flag >= RW_FLAG_COORDINATOR && flags->flag < RW_FLAG_OWN);
-  return !flags->exit && flags->flag != -1;
+    if (flags->flag == 'h') {
+      rw_cli_help(flags->help);
+    }
+  } while (flags->flag >= RW_FLAG_COORDINATOR && flags->flag < RW_FLAG_OWN);
+  return flags->flag != -1;
 }

@@ -1,14 +1,24 @@
-/* Reading a subcommand's flags, and those of them that mirror RANKWIRE_ variables. */
+/* Reading a subcommand's flags, and the flags that several subcommands share. */
 #pragma once
 
 #include <getopt.h>
 #include <rankwire/options.h>
 
 /* A subcommand numbers its own long flags from RW_FLAG_OWN. */
-enum { RW_FLAG_COORDINATOR = 256, RW_FLAG_JOB, RW_FLAG_CERTS, RW_FLAG_INSECURE, RW_FLAG_OWN };
+enum {
+  RW_FLAG_COORDINATOR = 256,
+  RW_FLAG_JOB,
+  RW_FLAG_TENANT,
+  RW_FLAG_LAUNCH,
+  RW_FLAG_CERTS,
+  RW_FLAG_INSECURE,
+  RW_FLAG_OWN
+};
 
 // clang-format off
 #define RW_COORDINATOR_FLAG {"coordinator", required_argument, NULL, RW_FLAG_COORDINATOR}
+#define RW_TENANT_FLAG {"tenant", required_argument, NULL, RW_FLAG_TENANT}
+#define RW_LAUNCH_FLAG {"launch", required_argument, NULL, RW_FLAG_LAUNCH}
 /* These end a table for getopt_long. */
 #define RW_JOB_FLAGS {"job", required_argument, NULL, RW_FLAG_JOB}, RW_TRUST_FLAGS
 #define RW_TRUST_FLAGS                               \
@@ -34,16 +44,16 @@ typedef struct rw_flags {
   const char *help;
   const struct option *table;
   const char *short_options; /* for getopt_long, if not ":h" */
-  rw_options *options;       /* gets the flags above, if the table has any */
+  rw_options *options;       /* gets the shared flags that mirror a variable */
   bool takes_arguments;
 
   int flag;
-  bool exit; /* the help, or what is wrong, has been printed */
-  int exit_status;
+  const char *tenant;
+  const char *launch;
 } rw_flags;
 
-/* Advances to the subcommand's next own flag, whose value is `optarg`. After false, check `exit`;
- * the arguments start at `optind`. */
+/* Advances to the subcommand's next own flag, whose value is `optarg`. After false, the arguments
+ * start at `optind`. It exits after --help, or for wrong usage. */
 bool rw_flags_next(rw_flags *flags, int argc, char **argv);
 
 /* In place. A script that was saved with CRLF ends its last word with a CR. */

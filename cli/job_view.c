@@ -28,7 +28,7 @@ rw_status rw_job_view_open(rw_job_view *view, const rw_options *options, rw_role
   bool given = false;
   RW_TRY(rw_job_view_find(options, &view->coordinators, &given, error));
   RW_TRY(rw_runtime_create(options, role, &view->runtime, error));
-  view->arena = upb_Arena_New();
+  view->arena = rw_arena_create();
   rw_status status = rw_job_view_refresh(view, error);
   if (status == RW_UNAVAILABLE && !given) {
     return rw_fail(error, status,
@@ -54,7 +54,7 @@ static rw_status fetch(const rw_job_view *view, upb_Arena *arena, const rankwire
 }
 
 rw_status rw_job_view_refresh(rw_job_view *view, rw_error *error) {
-  upb_Arena *arena = upb_Arena_New();
+  upb_Arena *arena = rw_arena_create();
   const rankwire_v1_JobStatus *job = NULL;
   const rankwire_v1_JobList *list = NULL;
   rw_status status = fetch(view, arena, &job, &list, error);

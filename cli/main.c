@@ -1,5 +1,4 @@
 /* The `rankwire` command: runs the subcommand that its first argument names. */
-#include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
@@ -41,18 +40,20 @@ static int dispatch(int argc, char **argv) {
   }
   const char *word = argv[1];
   if (strcmp(word, "help") == 0 || strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0) {
-    return rw_cli_help(help);
+    rw_cli_help(help);
   }
   if (strcmp(word, "--version") == 0) {
-    return rw_cli_help(version);
+    rw_cli_help(version);
   }
   for (size_t i = 0; i < RW_COUNT(commands); i++) {
     if (strcmp(word, commands[i].name) == 0) {
       return commands[i].enter(argc - 1, argv + 1);
     }
   }
-  return word[0] == '-' ? rw_cli_usage("", "unknown option %s: a command's options follow it", word)
-                        : rw_cli_usage("", "unknown command %s", word);
+  if (word[0] == '-') {
+    rw_cli_usage("", "unknown option %s: a command's options follow it", word);
+  }
+  rw_cli_usage("", "unknown command %s", word);
 }
 
 int main(int argc, char **argv) {
@@ -64,10 +65,5 @@ int main(int argc, char **argv) {
       (void)open("/dev/null", fd == STDIN_FILENO ? O_WRONLY : O_RDONLY);
     }
   }
-  int status = dispatch(argc, argv);
-  if (status == RW_EXIT_DONE && (fflush(stdout) != 0 || ferror(stdout))) {
-    rw_say("cannot write to standard output: %s", strerror(errno));
-    return RW_EXIT_FAILED;
-  }
-  return status;
+  rw_cli_exit(dispatch(argc, argv));
 }

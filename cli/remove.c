@@ -33,32 +33,19 @@ static rw_status remove_job(const rw_options *options, const char *tenant, const
 }
 
 int rw_cli_remove(int argc, char **argv) {
-  enum { FLAG_TENANT = RW_FLAG_OWN, FLAG_LAUNCH };
-  static const struct option table[] = {{"tenant", required_argument, NULL, FLAG_TENANT},
-                                        {"launch", required_argument, NULL, FLAG_LAUNCH},
-                                        RW_COORDINATOR_FLAG,
+  static const struct option table[] = {RW_TENANT_FLAG, RW_LAUNCH_FLAG, RW_COORDINATOR_FLAG,
                                         RW_JOB_FLAGS};
   rw_options options = RW_OPTIONS_INIT;
-  const char *tenant = RW_DEFAULT_SCOPE;
-  const char *launch = NULL;
-  rw_flags flags = {"remove", help, table, .options = &options};
-  while (rw_flags_next(&flags, argc, argv)) {
-    *(flags.flag == FLAG_TENANT ? &tenant : &launch) = optarg;
-  }
-  if (flags.exit) {
-    return flags.exit_status;
-  }
+  rw_flags flags = {"remove", help, table, .options = &options, .tenant = RW_DEFAULT_SCOPE};
+  (void)rw_flags_next(&flags, argc, argv);
   /* A RANKWIRE_JOB that is left over in the shell must not choose what is removed. */
   if (options.job == NULL) {
-    return rw_cli_usage("remove", "--job is required");
+    rw_cli_usage("remove", "--job is required");
   }
   rw_error error;
-  if (rw_scope_check("tenant", tenant, &error) != RW_OK) {
-    return rw_cli_usage("remove", "%s", error.message);
-  }
-  if (remove_job(&options, tenant, launch, &error) != RW_OK) {
+  if (remove_job(&options, flags.tenant, flags.launch, &error) != RW_OK) {
     return rw_cli_failed(&error);
   }
-  rw_say("removed job \"%s\" of tenant \"%s\"", options.job, tenant);
+  rw_say("removed job \"%s\" of tenant \"%s\"", options.job, flags.tenant);
   return RW_EXIT_DONE;
 }

@@ -12,7 +12,6 @@
 #include "cli/flags.h"
 #include "cli/job_view.h"
 #include "common/base/memory.h"
-#include "common/config/scope_names.h"
 
 static const char help[] =
     "Usage: rankwire status [OPTION]...\n"
@@ -253,25 +252,13 @@ static rw_status watch(rw_job_view *view, bool json, rw_error *error) {
   return RW_OK;
 }
 
-static rw_status show(rw_job_view *view, bool json, bool live, rw_error *error) {
-  if (live) {
-    return watch(view, json, error);
-  }
-  if (json) {
-    print_json(view);
-  } else {
-    print_table(view, SIZE_MAX);
-  }
-  return RW_OK;
-}
-
 int rw_cli_status(int argc, char **argv) {
-  enum { FLAG_JSON = RW_FLAG_OWN, FLAG_WATCH, FLAG_LIST, FLAG_TENANT, FLAG_LAUNCH };
+  enum { FLAG_JSON = RW_FLAG_OWN, FLAG_WATCH, FLAG_LIST };
   static const struct option table[] = {{"json", no_argument, NULL, FLAG_JSON},
                                         {"watch", no_argument, NULL, FLAG_WATCH},
                                         {"list", no_argument, NULL, FLAG_LIST},
-                                        {"tenant", required_argument, NULL, FLAG_TENANT},
-                                        {"launch", required_argument, NULL, FLAG_LAUNCH},
+                                        RW_TENANT_FLAG,
+                                        RW_LAUNCH_FLAG,
                                         RW_COORDINATOR_FLAG,
                                         RW_JOB_FLAGS};
   rw_options options = RW_OPTIONS_INIT;
@@ -280,29 +267,20 @@ int rw_cli_status(int argc, char **argv) {
   bool live = false;
   rw_flags flags = {"status", help, table, .options = &options};
   while (rw_flags_next(&flags, argc, argv)) {
-    if (flags.flag == FLAG_JSON) {
-      json = true;
-    } else if (flags.flag == FLAG_WATCH) {
-      live = true;
-    } else if (flags.flag == FLAG_LIST) {
-      view.listing = RW_LIST_ALWAYS;
-    } else if (flags.flag == FLAG_LAUNCH) {
-      view.launch = optarg;
-    } else {
-      view.tenant = optarg;
-    }
+    json |= flags.flag == FLAG_JSON;
+    live |= flags.flag == FLAG_WATCH;
+    view.listing = flags.flag == FLAG_LIST ? RW_LIST_ALWAYS : view.listing;
   }
-  if (flags.exit) {
-    return flags.exit_status;
-  }
+  view.tenant = flags.tenant;
+  view.launch = flags.launch;
   rw_error error;
-  if (view.tenant != NULL && rw_scope_check("tenant", view.tenant, &error) != RW_OK) {
-    return rw_cli_usage("status", "%s", error.message);
-  }
-
   rw_status status = rw_job_view_open(&view, &options, RW_ROLE_OBSERVER, &error);
-  if (status == RW_OK) {
-    status = show(&view, json, live, &error);
+  if (status == RW_OK && live) {
+    status = watch(&view, json, &error);
+  } else if (status == RW_OK && json) {
+    print_json(&view);
+  } else if (status == RW_OK) {
+    print_table(&view, SIZE_MAX);
   }
   rw_job_view_close(&view);
   return status == RW_OK ? RW_EXIT_DONE : rw_cli_failed(&error);

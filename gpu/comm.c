@@ -45,7 +45,7 @@ static rw_status open_watchdog(rw_comm *comm, rw_error *error) {
 
 static void close_watchdog(rw_comm *comm) {
   if (comm->watchdog != NULL) {
-    if (rw_watchdog_check_holder(comm->watchdog, NULL) == RW_OK) {
+    if (rw_watchdog_is_holder(comm->watchdog)) {
       rw_watchdog_release(comm->watchdog);
     }
     rw_health_close(comm->health);
@@ -230,7 +230,10 @@ static bool is_enqueueing(rw_comm *comm, progress *work) {
 
 rw_status rw_comm_release(rw_comm *comm, double timeout, rw_error *error) {
   RW_TRY(check_open(comm, error));
-  RW_TRY(rw_watchdog_check_holder(comm->watchdog, error));
+  if (!rw_watchdog_is_holder(comm->watchdog)) {
+    return rw_fail(error, RW_FAILED_PRECONDITION,
+                   "this thread does not hold the communicator's handle: acquire it first");
+  }
   rw_status status = poll(comm, is_enqueueing, &(progress){0}, timeout, error);
   rw_watchdog_release(comm->watchdog);
   return status;
@@ -270,7 +273,7 @@ rw_status rw_comm_check(rw_comm *comm, rw_error *error) {
 
 rw_status rw_comm_wait(rw_comm *comm, struct CUstream_st *stream, double timeout, rw_error *error) {
   RW_TRY(check_open(comm, error));
-  if (rw_watchdog_check_holder(comm->watchdog, NULL) == RW_OK) {
+  if (rw_watchdog_is_holder(comm->watchdog)) {
     return rw_fail(error, RW_FAILED_PRECONDITION,
                    "release the communicator's handle before waiting: until then its work may not "
                    "be on the stream");

@@ -59,15 +59,6 @@ static void unref(rw_health *health) {
   rw_unlock(&health->comms->lock);
 }
 
-static void destroy(rw_health *health) {
-  RW_ASSERT(health->users == 0);
-  rw_watchdog_destroy(health->watchdog);
-  rw_future_release(health->renewal);
-  rw_setup_free(&health->setup);
-  free(health->left);
-  free(health);
-}
-
 /* Releases `previous`, and returns the next with a reference, for use without the lock. */
 static rw_health *take_next(rw_comms *comms, rw_health *previous) {
   rw_lock(&comms->lock);
@@ -82,17 +73,14 @@ static rw_health *take_next(rw_comms *comms, rw_health *previous) {
   return next;
 }
 
-/* With `future`, `*future` is NULL if the call could not be made. */
+/* `future` may be NULL. `*future` stays NULL if the call could not be made. */
 static void send_to(const rw_health *health, int32_t place, rw_buffer *request,
                     rw_future **future) {
   const rw_setup *setup = &health->setup;
-  if (rw_client_start_internal(rw_agent_client(setup->agent),
-                               rw_to_name(setup->members[place].name), RW_RING_HEALTH_FUNCTION,
-                               request, rw_seconds(setup->runtime->settings.connect_timeout),
-                               future, NULL) != RW_OK &&
-      future != NULL) {
-    *future = NULL;
-  }
+  (void)!rw_client_start_internal(rw_agent_client(setup->agent),
+                                  rw_to_name(setup->members[place].name), RW_RING_HEALTH_FUNCTION,
+                                  request, rw_seconds(setup->runtime->settings.connect_timeout),
+                                  future, NULL);
 }
 
 static bool is_present_peer(const rw_health *health, int32_t place) {
@@ -332,22 +320,27 @@ void rw_health_set_ready(rw_health *health) {
   rw_watchdog_report_to(health->watchdog, report, health);
 }
 
-static void destroy_expired(rw_comms *comms, rw_time now) {
-  LIST_HEAD(, rw_health) expired = {0};
+/* A watchdog is destroyed without the lock, so they are taken off the list one at a time. */
+static rw_health *take_expired(rw_comms *comms, rw_time now) {
   rw_lock(&comms->lock);
-  for (rw_health *each = LIST_FIRST(&comms->list); each != NULL;) {
-    rw_health *following = LIST_NEXT(each, list);
-    if (each->users == 0 && each->expiry <= now) {
-      LIST_REMOVE(each, list);
-      LIST_INSERT_HEAD(&expired, each, list);
+  rw_health *health = NULL;
+  LIST_FOREACH (health, &comms->list, list) {
+    if (health->users == 0 && health->expiry <= now) {
+      LIST_REMOVE(health, list);
+      break;
     }
-    each = following;
   }
   rw_unlock(&comms->lock);
-  for (rw_health *each = LIST_FIRST(&expired); each != NULL;) {
-    rw_health *following = LIST_NEXT(each, list);
-    destroy(each);
-    each = following;
+  return health;
+}
+
+static void destroy_expired(rw_comms *comms, rw_time now) {
+  for (rw_health *health = NULL; (health = take_expired(comms, now)) != NULL;) {
+    rw_watchdog_destroy(health->watchdog);
+    rw_future_release(health->renewal);
+    rw_setup_free(&health->setup);
+    free(health->left);
+    free(health);
   }
 }
 

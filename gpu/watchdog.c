@@ -184,12 +184,11 @@ static void release(rw_watchdog *self, bool by_program) {
 void rw_watchdog_release(rw_watchdog *self) { release(self, true); }
 
 static void report(rw_watchdog *self) {
-  rw_lock(&self->lock);
-  rw_error failure = self->failure;
-  bool local = self->local;
-  rw_unlock(&self->lock);
+  rw_error failure;
+  bool local = false;
+  bool broken = rw_watchdog_is_broken(self, &failure, &local);
   rw_lock(&self->report_lock);
-  if (local && self->report != NULL) {
+  if (broken && local && self->report != NULL) {
     self->report(self->report_context, &failure);
   }
   rw_unlock(&self->report_lock);
@@ -428,11 +427,9 @@ rw_status rw_watchdog_acquire(rw_watchdog *self, ncclComm_t *handle, rw_error *e
   return status;
 }
 
-rw_status rw_watchdog_check_holder(rw_watchdog *self, rw_error *error) {
+bool rw_watchdog_is_holder(rw_watchdog *self) {
   rw_lock(&self->lock);
   bool holds = is_holder(self);
   rw_unlock(&self->lock);
-  return holds ? RW_OK
-               : rw_fail(error, RW_FAILED_PRECONDITION,
-                         "this thread does not hold the communicator's handle: acquire it first");
+  return holds;
 }

@@ -54,7 +54,7 @@ bool rw_watchdog_is_broken(rw_watchdog *watchdog, rw_error *cause, bool *local);
 
 RW_MUST_USE rw_status rw_watchdog_acquire(rw_watchdog *watchdog, ncclComm_t *handle,
                                           rw_error *error);
-RW_MUST_USE rw_status rw_watchdog_check_holder(rw_watchdog *watchdog, rw_error *error);
+bool rw_watchdog_is_holder(rw_watchdog *watchdog);
 /* For the holder: whether NCCL is still at work on its last call. */
 bool rw_watchdog_is_in_progress(rw_watchdog *watchdog);
 void rw_watchdog_release(rw_watchdog *watchdog);

@@ -26,7 +26,6 @@ typedef struct worker {
 
 struct rw_supervisor {
   rw_supervision job;
-  worker *workers; /* by local rank */
   int32_t count;
   rw_rank first_rank;
   int32_t running;
@@ -41,6 +40,7 @@ struct rw_supervisor {
 
   bool has_outcome;
   rw_outcome outcome;
+  worker workers[]; /* by local rank */
 };
 
 static void schedule(rw_supervisor *self, int signal_number, rw_time span) {
@@ -56,8 +56,8 @@ static void signal_workers(const rw_supervisor *self, int signal_number) {
   }
 }
 
-static void report_exit(rw_supervisor *self, int32_t local, int exit_status,
-                        rw_launcher_message exit) {
+static void report_exit(rw_supervisor *self, int32_t local, int exit_status, const char *how) {
+  rw_launcher_message exit = rw_launcher_format(RW_REPORT_EXITED, "%s", how);
   exit.rank = self->first_rank + local;
   exit.exit_status = exit_status;
   rw_mailbox_put(self->job.mailbox, exit);
@@ -66,7 +66,7 @@ static void report_exit(rw_supervisor *self, int32_t local, int exit_status,
 static void on_worker_exit(rw_supervisor *self, int32_t local, int wait_status) {
   rw_process_end end = rw_process_describe(wait_status);
   self->workers[local].running = false;
-  report_exit(self, local, end.exit_status, rw_launcher_format(RW_REPORT_EXITED, "%s", end.how));
+  report_exit(self, local, end.exit_status, end.how);
   if (--self->running == 0 && self->next_signal != 0) {
     /* What the workers left behind may be about to end by itself, as a `tee` is. */
     schedule(self, SIGTERM, EXIT_GRACE);
@@ -202,8 +202,8 @@ static void replace_worker(rw_supervisor *self, int32_t local, const rw_launcher
   self->job.environment.restart_count = order->restart_count;
   rw_error error;
   if (start_worker(self, local, &error) != RW_OK) {
-    report_exit(self, local, RW_EXIT_FAILED,
-                rw_launcher_format(RW_REPORT_EXITED, "did not start: %s", error.message));
+    rw_error_prefix(&error, "did not start");
+    report_exit(self, local, RW_EXIT_FAILED, error.message);
   }
 }
 
@@ -290,23 +290,18 @@ bool rw_supervisor_finished(const rw_supervisor *supervisor, rw_outcome *outcome
 rw_status rw_supervisor_create(const rw_supervision *job, rw_supervisor **supervisor,
                                rw_error *error) {
   const rw_plan *plan = &job->environment.options->plan;
-  worker *workers = calloc((size_t)plan->workers, sizeof *workers);
-  if (workers == NULL) {
+  *supervisor = calloc(1, sizeof(rw_supervisor) + ((size_t)plan->workers * sizeof(worker)));
+  if (*supervisor == NULL) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "no memory for %d workers", plan->workers);
   }
-  *supervisor = RW_NEW(rw_supervisor);
   **supervisor = (rw_supervisor){.job = *job,
-                                 .workers = workers,
                                  .count = plan->workers,
                                  .first_rank = plan->node_rank * plan->workers,
                                  .childless = true};
   return RW_OK;
 }
 
-void rw_supervisor_destroy(rw_supervisor *supervisor) {
-  free(supervisor->workers);
-  free(supervisor);
-}
+void rw_supervisor_destroy(rw_supervisor *supervisor) { free(supervisor); }
 
 bool rw_supervisor_told_to_stop(const rw_reaper *reaper) {
   bool told = !rw_reaper_alive(reaper);

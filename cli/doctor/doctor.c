@@ -101,7 +101,7 @@ static int run_checks(rw_report *report) {
   rw_error error;
   report->topic = "settings";
   if (rw_check_settings(report, &error) != RW_OK) {
-    return rw_cli_usage("doctor", "%s", error.message);
+    rw_cli_usage("doctor", "%s", error.message);
   }
   /* If it were ignored, a child's status would be lost. */
   (void)signal(SIGCHLD, SIG_DFL);
@@ -123,9 +123,6 @@ int rw_cli_doctor(int argc, char **argv) {
   rw_flags flags = {"doctor", help, table, .options = &options};
   /* It has no flag of its own, so this reads them all. */
   (void)rw_flags_next(&flags, argc, argv);
-  if (flags.exit) {
-    return flags.exit_status;
-  }
 
   rw_report *report =
       mmap(NULL, sizeof *report, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
