@@ -5,8 +5,7 @@
 #include "common/base/memory.h"
 #include "common/base/mutex.h"
 
-/* The list grows only at its head, so an item can keep a pointer into it and read without the lock.
- */
+/* The list grows only at its head, so an item can point into it and read it without the lock. */
 typedef struct watcher {
   const struct watcher *earlier;
   rw_change_fn changed;

@@ -116,8 +116,7 @@ static bool stops_within(rw_time span) {
   return received == SIGTERM || received == SIGINT;
 }
 
-/* The other coordinators show this as the leader's address, so a wildcard becomes the host's name.
- */
+/* The others show this as the leader's address, so a wildcard becomes the host's name. */
 static rw_address_text name_of(const rw_address *address) {
   rw_endpoint host = {.port = address->port};
   return rw_address_is_wildcard(address) && gethostname(host.host, sizeof host.host - 1) == 0

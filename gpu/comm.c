@@ -1,5 +1,4 @@
-/* A communicator as the program sees it: setting it up, acquiring its handle, and waiting for it.
- */
+/* A communicator as the program uses it: its set-up, its handle and its waits. */
 #include <rankwire/nccl.h>
 #include <sched.h>
 

@@ -37,8 +37,7 @@ static rw_status make_ids(size_t count, rw_buffer **ids, rw_error *error) {
   return RW_OK;
 }
 
-/* Each id holds a thread and a socket until it is used, so none is made if the set-up has a result.
- */
+/* An unused id holds a thread and a socket, so none is made if the set-up has a result. */
 static rw_buffer *generate(rw_ring_root *ring_root, const rankwire_v1_RingRequest *request) {
   rw_buffer *kept = rw_ring_root_offer(ring_root, request, NULL);
   if (kept != NULL) {

@@ -1,5 +1,4 @@
-/* The role of node 0: it hosts the coordinator and the restart policy, and admits the other nodes.
- */
+/* The role of node 0: it hosts the coordinator and the restart policy, and admits the others. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>

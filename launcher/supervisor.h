@@ -36,5 +36,6 @@ void rw_supervisor_advance(rw_supervisor *supervisor);
 /* True once the outcome is known and no descendant is left. */
 bool rw_supervisor_finished(const rw_supervisor *supervisor, rw_outcome *outcome);
 
-/* For the time after that: reads the pending signals, and returns whether one asks us to stop. */
+/* For use after the supervisor has finished: reads the pending signals, and returns whether one
+ * asks us to stop. */
 bool rw_supervisor_told_to_stop(const rw_reaper *reaper);

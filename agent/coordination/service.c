@@ -1,5 +1,4 @@
-/* Services: a function that all workers add at a barrier, and remove once its requests have ended.
- */
+/* A service: a function that all workers add together, and remove once its requests have ended. */
 #include <inttypes.h>
 #include <rankwire/service.h>
 #include <stdio.h>

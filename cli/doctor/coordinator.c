@@ -29,8 +29,7 @@ static int probe_tcp(const rw_address *address) {
   return cause;
 }
 
-/* Another program at the default port is only a warning, since `rankwire run` then takes another.
- */
+/* A stranger at the default port is only a warning, since `rankwire run` then takes another. */
 static rw_severity fault(const rw_report *report) {
   return report->coordinator_given ? RW_PROBLEM : RW_WARNING;
 }

@@ -1,7 +1,7 @@
 /* Operations that every worker of the current generation calls.
  *
- * Calls with the same `name` (NULL for the unnamed one) meet, in the order in which each worker
- * makes them. Several threads may wait under different names. RW_DEFAULT_TIMEOUT is the join
+ * Calls with the same `name` (NULL for the unnamed one) are matched, in the order in which each
+ * worker makes them. Several threads may wait under different names. RW_DEFAULT_TIMEOUT is the join
  * timeout.
  *
  *   RW_DEADLINE_EXCEEDED    `ranks` had not arrived. The call is withdrawn, as if never made,

@@ -8,8 +8,8 @@
  * RW_NO_RANK. `cause` says how a worker was LOST, and is otherwise empty. Both are borrowed. */
 typedef void (*rw_change_fn)(const rw_worker_info *worker, const char *cause, void *context);
 
-/* Has `changed` told of each change from now on: in order, one at a time, on a pool thread. The
- * table shows a change before it is told. The start and a good shutdown are not told. `context`
+/* Calls `changed` for each change from now on: in order, one at a time, on a pool thread. The
+ * table shows a change before the call. The start and a good shutdown are not reported. `context`
  * must outlive the agent. There may be several watchers. */
 RW_API RW_MUST_USE rw_status rw_agent_watch(rw_agent *agent, rw_change_fn changed, void *context,
                                             rw_error *error);

@@ -1,9 +1,9 @@
 /* Handing out the ids from which a collective library makes its communicators.
  *
- * A ring is told by its id, its members and its root together, so groups that share no member may
- * use one id. Within a generation, each member's n-th exchange for a ring meets the others' n-th.
- * Different rings do not wait for each other, and the root waits for nobody. RW_DEFAULT_TIMEOUT is
- * the join timeout.
+ * A ring is identified by its id, its members and its root together, so groups that share no member
+ * may use one id. Within a generation, each member's n-th exchange for a ring matches the others'
+ * n-th. Different rings do not wait for each other, and the root waits for nobody.
+ * RW_DEFAULT_TIMEOUT is the join timeout.
  *
  *   RW_DEADLINE_EXCEEDED    the root has not begun. The next exchange takes this one's place.
  *   RW_WORKER_LOST          `ranks` are members, and lost.

@@ -18,8 +18,7 @@ RW_API RW_MUST_USE rw_status rw_service_add(rw_agent *agent, const char *name,
                                             rw_service **service, rw_error *error);
 
 /* Starts a request, as rw_client_start does. `tag` stays in this process, and comes back as the
- * last argument of `done`, which may be NULL. The request is outstanding until that has returned.
- */
+ * last argument of `done`, which may be NULL. The request is outstanding until `done` returns. */
 RW_API RW_MUST_USE rw_status rw_service_send(rw_service *service, rw_rank to, rw_buffer *request,
                                              double timeout, rw_reply_fn done, void *tag,
                                              rw_error *error);

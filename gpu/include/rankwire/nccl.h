@@ -52,10 +52,8 @@ RW_API int rw_comm_size(const rw_comm *comm);
 RW_API int rw_comm_device(const rw_comm *comm);
 
 /* Gives the ncclComm_t to this thread, for one NCCL call or one group of them; any other thread
- * waits until it is released. Do not destroy or abort the handle, use it after rw_comm_release, or
- * wait for a stream while holding it: where NCCL has no ncclCommRevoke, kernels cannot be stopped
- * until the release.
- */
+ * waits. Do not destroy or abort the handle, use it after rw_comm_release, or wait for a stream
+ * while holding it: without ncclCommRevoke, kernels cannot be stopped until the release. */
 RW_API RW_MUST_USE rw_status rw_comm_acquire(rw_comm *comm, struct ncclComm **handle,
                                              rw_error *error);
 
