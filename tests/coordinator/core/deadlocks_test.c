@@ -3,7 +3,7 @@
 
 #include "tests/coordinator/core/fixture.h"
 
-/* The stage's heartbeat timeout is 2 s, and so is the grace period. */
+/* The fixture's heartbeat timeout is 2 s, and so is the grace period. */
 #define WITHIN_GRACE (3 * RW_SECOND / 2)
 #define PAST_GRACE (3 * RW_SECOND)
 #define AGES (30 * RW_SECOND)

@@ -37,13 +37,13 @@ def test_without_etcd_calls_go_on_and_writes_wait_or_say_why(cluster):
     first.do("aside add total 1")
     wait_until(lambda: "does not answer" in standbys.role(leader))
 
-    def excuse():
+    def gives_the_cause():
         """A worker learns the cause once the coordinator has refused it."""
         failure = second.ask("get nothing 0.1")
         assert failure.startswith("DEADLINE_EXCEEDED")
         return f"it stands by, as etcd at {etcd.urls.removeprefix('http://')} does not" in failure
 
-    wait_until(excuse)
+    wait_until(gives_the_cause)
     assert second.ask("barrier 0.1").startswith("DEADLINE_EXCEEDED")
     assert first.do("busy") == "yes"
     first.do("quiet")
