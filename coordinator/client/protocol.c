@@ -429,7 +429,8 @@ void rw_protocol_tick(rw_protocol *self, rw_time now) {
   } else if (silent) {
     END(self, RW_PROTOCOL_COORDINATOR_GONE, RW_UNAVAILABLE, "it was silent for %g s",
         rw_seconds(self->timeout));
-  } else if (!self->joined && self->hangups_since != RW_NEVER &&
+  } else if (self->state == RW_PROTOCOL_BACKOFF && !self->joined &&
+             self->hangups_since != RW_NEVER &&
              awake - self->hangups_since - (2 * queueing_time(self->hello.world_size)) >
                  self->settings->connect_timeout) {
     END(self, RW_PROTOCOL_FAILED, RW_UNAUTHENTICATED,

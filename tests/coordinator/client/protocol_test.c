@@ -1,5 +1,5 @@
-/* What the simulation does not show a worker's state machine: coordinators that are too old, or
- * that break the protocol. */
+/* What the simulation does not show a worker's state machine: coordinators that are too old or
+ * slow, or that break the protocol. */
 #include "coordinator/client/protocol.h"
 
 #include <criterion/criterion.h>
@@ -14,6 +14,7 @@ static rw_time now;
 static const rankwire_v1_FromWorker *last_sent;
 static int sent_count;
 static int cancels;
+static uint64_t probe_token;
 static rw_error reason;
 
 /* NOLINTBEGIN(misc-unused-parameters) */
@@ -22,7 +23,7 @@ static rw_error reason;
 static void dial(rw_protocol *self) {}
 static void cancel(rw_protocol *self) { cancels++; }
 static void set_timer(rw_protocol *self, rw_time delay) {}
-static void probe(rw_protocol *self, bool suspect, uint64_t token) {}
+static void probe(rw_protocol *self, bool suspect, uint64_t token) { probe_token = token; }
 static void attempted(rw_protocol *self, rw_status code) {}
 static void ended(rw_protocol *self, const rw_error *error) { reason = *error; }
 
@@ -128,6 +129,25 @@ Test(protocol, a_running_job_outlasts_an_old_standby_that_takes_over) {
   welcome(RW_VERSION, RW_FEATURES);
   cr_assert(machine.state == RW_PROTOCOL_READY && machine.session.received == 0);
   cr_assert_eq(rankwire_v1_Request_id(rankwire_v1_FromWorker_request(last_sent)), 7);
+}
+
+static void fail_at_an_open_port(const char *details) {
+  rw_protocol_closed(&machine, RW_UNAVAILABLE, details, NULL);
+  rw_protocol_probed(&machine, probe_token, RW_PROBE_ANSWERED);
+}
+
+Test(protocol, a_coordinator_that_has_just_come_up_and_is_slow_is_waited_for) {
+  fail_at_an_open_port("Connection refused");
+  run_for(31 * RW_SECOND);
+  cr_assert(machine.state == RW_PROTOCOL_CONNECTING && cancels > 0, "%s", reason.message);
+}
+
+Test(protocol, a_port_that_hangs_up_for_the_connect_timeout_ends_the_join) {
+  while (!rw_protocol_has_ended(&machine) && now < 60 * RW_SECOND) {
+    fail_at_an_open_port("Socket closed");
+    run_for(RW_SECOND);
+  }
+  cr_assert(reason.code == RW_UNAUTHENTICATED && now > 30 * RW_SECOND && now < 33 * RW_SECOND);
 }
 
 Test(protocol, a_response_before_the_welcome_ends_it) {

@@ -105,9 +105,10 @@ void sessions_review_end(simulation *sim, const session *of, const rw_error *rea
                 (silent || self->coordinator_proven_dead);
     ++*(silent ? &sim->reached->gone_by_silence : &sim->reached->gone_by_probe);
   } else if (of->protocol.state == RW_PROTOCOL_FAILED) {
-    /* Or it has had no Welcome within the connect timeout, from a port that answers. */
-    justified = self->rejected ||
-                (!self->joined && now - CONNECT_TIMEOUT + (2 * TICK) > self->port_answered_charged);
+    /* Or a port that answers has hung up on it for the connect timeout, and has done so again. */
+    justified =
+        self->rejected || (!self->joined && of->stream == NULL &&
+                           now - CONNECT_TIMEOUT + (2 * TICK) > self->port_answered_charged);
   }
   CHECK(sim, justified, "%s#%d gave up without reason: %s", WHO(self), reason->message);
 }
