@@ -13,12 +13,11 @@
 static const unsigned transitions[RW_PROTOCOL_STOPPED] = {
     [RW_PROTOCOL_IDLE] = TO(BACKOFF),
     [RW_PROTOCOL_BACKOFF] = TO(CONNECTING),
-    [RW_PROTOCOL_CONNECTING] =
-        TO(READY) | TO(BACKOFF) | TO(DRAINING) | TO(CHECKING_TLS) | TO(LEAVING),
+    [RW_PROTOCOL_CONNECTING] = TO(READY) | TO(BACKOFF) | TO(DRAINING) | TO(CHECKING_TLS),
     [RW_PROTOCOL_READY] = TO(BACKOFF) | TO(DRAINING),
     [RW_PROTOCOL_DRAINING] = TO(BACKOFF),
     [RW_PROTOCOL_CHECKING_TLS] = TO(BACKOFF)};
-static const unsigned states_with_stream = TO(CONNECTING) | TO(READY) | TO(DRAINING) | TO(LEAVING);
+static const unsigned states_with_stream = TO(CONNECTING) | TO(READY) | TO(DRAINING);
 
 /* Between attempts to connect: short at first, since a job's workers start together. */
 static const rw_time first_backoff = 10 * RW_MILLISECOND;
@@ -188,10 +187,6 @@ static void take_rejection(rw_protocol *self, rw_status code, const char *text) 
   }
 }
 
-static void finish_leaving(rw_protocol *self) {
-  END(self, RW_PROTOCOL_FAILED, RW_FAILED_PRECONDITION, "%s", self->last_failure);
-}
-
 void rw_protocol_closed(rw_protocol *self, rw_status code, const char *details,
                         const rw_error *tls_error) {
   if (rw_protocol_has_ended(self)) {
@@ -201,9 +196,7 @@ void rw_protocol_closed(rw_protocol *self, rw_status code, const char *details,
   bool joining = !self->joined && !self->hello.bulk;
   /* A quota ends a join. A worker that has joined has more to lose, and tries again. */
   bool rejected = rw_stream_was_refused(code) || (joining && code == RW_RESOURCE_EXHAUSTED);
-  if (self->state == RW_PROTOCOL_LEAVING) {
-    finish_leaving(self);
-  } else if (rejected && !self->joined) {
+  if (rejected && !self->joined) {
     END(self, RW_PROTOCOL_FAILED, code, "%s", details);
   } else if (rejected) {
     take_rejection(self, code, details);
@@ -254,8 +247,9 @@ static void take_pace(rw_protocol *self, const rankwire_v1_Pace *pace) {
   }
 }
 
-/* The coordinator has given a joining worker a place, and must be told not to wait for it. A job
- * that runs has met an old standby, and waits for a newer one to lead. */
+/* A job that runs has met an old standby, and waits for a newer one to lead. A worker that joins
+ * fails, and is soon found lost. It must not ask to leave instead: version 0.1.0 would then tell
+ * the job's other workers to try again, until their join timeout. */
 static void decline_old_coordinator(rw_protocol *self, upb_StringView version) {
   version = version.size == 0 ? rw_view(RW_FIRST_VERSION) : version;
   rw_error error;
@@ -264,20 +258,13 @@ static void decline_old_coordinator(rw_protocol *self, upb_StringView version) {
           ": upgrade the coordinator first; or, if it lives in rank 0 or a launcher, run one "
           "release on all hosts",
           (int)RW_MIN(version.size, 32), version.data);
-  set_last_failure(self, error.message);
   if (self->joined || self->hello.bulk) {
+    set_last_failure(self, error.message);
     enter(self, RW_PROTOCOL_DRAINING);
     cancel_stream(self);
-    return;
+  } else {
+    end(self, RW_PROTOCOL_FAILED, &error);
   }
-  enter(self, RW_PROTOCOL_LEAVING);
-  self->deadline = self->watch.awake + RW_SECOND;
-  upb_Arena *arena = rw_arena_create();
-  rankwire_v1_FromWorker *message = rankwire_v1_FromWorker_new(arena);
-  rankwire_v1_Request *request = rankwire_v1_FromWorker_mutable_request(message, arena);
-  rankwire_v1_Request_set_id(request, 1);
-  rankwire_v1_Request_mutable_leave(request, arena);
-  send_once(self, message, arena);
 }
 
 static bool take_welcome(rw_protocol *self, const rankwire_v1_Welcome *welcome) {
@@ -371,9 +358,6 @@ void rw_protocol_receive(rw_protocol *self, const rankwire_v1_ToWorker *message,
           "the coordinator broke the protocol of the control stream");
     }
     rw_protocol_heard(self);
-  } else if (self->state == RW_PROTOCOL_LEAVING &&
-             (message == NULL || rankwire_v1_ToWorker_has_response(message))) {
-    finish_leaving(self);
   }
 }
 

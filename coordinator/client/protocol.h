@@ -21,7 +21,6 @@ typedef enum rw_protocol_state {
   RW_PROTOCOL_READY,      /* has had the Welcome: requests and heartbeats flow */
   RW_PROTOCOL_DRAINING,   /* this coordinator cannot serve us now; waits for the stream to close */
   RW_PROTOCOL_CHECKING_TLS, /* a first connection was dropped; asks whether TLS is the reason */
-  RW_PROTOCOL_LEAVING,      /* has joined a coordinator that is too old, and asked to leave */
   /* The rest are final. */
   RW_PROTOCOL_STOPPED,         /* by its owner */
   RW_PROTOCOL_FAILED,          /* one end has rejected the other */

@@ -100,19 +100,14 @@ Test(protocol, a_newer_coordinator_is_joined) {
   cr_assert_eq(rankwire_v1_Request_id(rankwire_v1_FromWorker_request(last_sent)), 7);
 }
 
-Test(protocol, an_old_coordinator_is_told_only_that_the_worker_leaves) {
+Test(protocol, a_coordinator_of_the_first_release_ends_the_join_at_once) {
   welcome("", 0);
-  cr_assert(sent_count == 2 && cancels == 0);
-  cr_assert(rankwire_v1_Request_has_leave(rankwire_v1_FromWorker_request(last_sent)));
-  respond();
+  cr_assert(sent_count == 1 && cancels == 1);
   assert_too_old("version " RW_FIRST_VERSION);
 }
 
-Test(protocol, an_old_coordinator_that_then_falls_silent_is_not_waited_for) {
-  welcome("0.1.7 and a very long text, which must not crowd the remedy out of the message", 0);
-  run_for(3 * RW_SECOND / 2);
-  cr_assert_gt(cancels, 0);
-  rw_protocol_closed(&machine, RW_CANCELLED, "", NULL);
+Test(protocol, an_old_coordinator_is_named_by_the_version_that_it_gives) {
+  welcome("0.1.7", RW_FEATURES & ~RW_FEATURES_OF_COORDINATOR);
   assert_too_old("version 0.1.7");
 }
 
