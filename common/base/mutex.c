@@ -8,15 +8,13 @@ static _Thread_local const rw_mutex *held[RW_LOCK_RANKS];
 
 bool rw_mutex_is_held(const rw_mutex *mutex) { return held[mutex->rank] == mutex; }
 
-static int held_from(rw_lock_rank first) {
-  int count = 0;
-  for (rw_lock_rank rank = first; rank < RW_LOCK_RANKS; rank++) {
-    count += held[rank] != NULL;
+rw_lock_rank rw_innermost_lock(void) {
+  rw_lock_rank rank = RW_LOCK_RANKS - 1;
+  while (rank > RW_LOCK_UNINITIALIZED && held[rank] == NULL) {
+    rank--;
   }
-  return count;
+  return rank;
 }
-
-int rw_mutexes_held(void) { return held_from(RW_LOCK_UNINITIALIZED); }
 
 static void record(rw_lock_rank rank, const rw_mutex *mutex) {
   if (RW_CHECKS) {
@@ -27,6 +25,7 @@ static void record(rw_lock_rank rank, const rw_mutex *mutex) {
 void rw_mutex_init(rw_mutex *mutex, rw_lock_rank rank) { *mutex = (rw_mutex)RW_MUTEX(rank); }
 
 void rw_lock(rw_mutex *mutex) {
+  RW_ASSERT(mutex->rank > rw_innermost_lock());
   pthread_mutex_lock(&mutex->handle);
   record(mutex->rank, mutex);
 }
@@ -40,11 +39,14 @@ bool rw_try_lock(rw_mutex *mutex) {
 }
 
 void rw_unlock(rw_mutex *mutex) {
+  RW_ASSERT_HELD(mutex);
   record(mutex->rank, NULL);
   pthread_mutex_unlock(&mutex->handle);
 }
 
 bool rw_cond_wait_until(pthread_cond_t *condition, rw_mutex *mutex, rw_time deadline) {
+  RW_ASSERT_HELD(mutex);
+  RW_ASSERT(mutex->rank == rw_innermost_lock());
   if (deadline == RW_NEVER) {
     pthread_cond_wait(condition, &mutex->handle);
     return true;

@@ -41,18 +41,14 @@ static rw_mutex tables_lock = RW_MUTEX(RW_LOCK_WORKER_TABLE);
 
 static void lock(void) { rw_lock(&tables_lock); }
 static void unlock(void) { rw_unlock(&tables_lock); }
-static void lock_across_forks(void) { (void)pthread_atfork(lock, unlock, unlock); }
+RW_AT_FORK(RW_LOCK_WORKER_TABLE, lock, unlock, unlock)
 
 const char *rw_worker_state_name(rw_worker_state state) {
   static const char *const names[] = {"UNINITED", "RUNNING", "STALLED", "COMPLETED", "LOST"};
   return (size_t)state < RW_COUNT(names) ? names[state] : "UNKNOWN";
 }
 
-rw_worker_table *rw_worker_table_create(void) {
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, lock_across_forks);
-  return RW_NEW(rw_worker_table);
-}
+rw_worker_table *rw_worker_table_create(void) { return RW_NEW(rw_worker_table); }
 
 void rw_worker_table_destroy(rw_worker_table *table) {
   if (table != NULL) {

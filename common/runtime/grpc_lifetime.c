@@ -77,12 +77,7 @@ static void in_child(void) {
   rw_unlock(&lifetime_lock);
 }
 
-static void initialize_first(void) {
-  rw_openssl_init();
-  rw_grpc_flags_set();
-  grpc_init();
-  (void)pthread_atfork(before_fork, in_parent, in_child);
-}
+RW_AT_FORK(RW_LOCK_GRPC_LIFETIME, before_fork, in_parent, in_child)
 
 rw_status rw_grpc_acquire(rw_error *error) {
   static bool initialized_before;
@@ -92,11 +87,11 @@ rw_status rw_grpc_acquire(rw_error *error) {
   if (users++ == 0) {
     foreign_threads = count_grpc_threads();
     sigset_t mask = rw_signals_block();
-    if (initialized_before) {
-      grpc_init();
-    } else {
-      initialize_first();
+    if (!initialized_before) {
+      rw_openssl_init();
+      rw_grpc_flags_set();
     }
+    grpc_init();
     rw_signals_restore(&mask);
     initialized_before = true;
     rw_block_cache_enable(true);

@@ -11,7 +11,7 @@ __attribute__((visibility("default"))) const char *__asan_default_options(void);
 __attribute__((visibility("default"))) const char *__ubsan_default_options(void);
 
 const char *__asan_default_options(void) {
-  return "abort_on_error=1:detect_leaks=1:allocator_may_return_null=1";
+  return "abort_on_error=1:handle_abort=1:detect_leaks=1:allocator_may_return_null=1";
 }
 
 const char *__ubsan_default_options(void) { return "abort_on_error=1:print_stacktrace=1"; }

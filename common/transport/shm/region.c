@@ -53,7 +53,7 @@ static void in_child(void) {
   rw_unlock(&lock);
 }
 
-static void watch_forks(void) { (void)pthread_atfork(before_fork, in_parent, in_child); }
+RW_AT_FORK(RW_LOCK_REGIONS, before_fork, in_parent, in_child)
 
 static rw_status fail_and_close(int descriptor, const char *doing, rw_error *error) {
   rw_fail(error, RW_UNAVAILABLE, "cannot %s shared memory: %s", doing, strerror(errno));
@@ -84,8 +84,6 @@ static void *map_shared(void *place, int descriptor, size_t offset, size_t size)
 /* Takes over `descriptor`. */
 static rw_status map(rw_region *region, int descriptor, uint64_t nonce, size_t size,
                      rw_error *error) {
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, watch_forks);
   void *memory = map_shared(NULL, descriptor, 0, size);
   if (memory == NULL) {
     return fail_and_close(descriptor, "map", error);

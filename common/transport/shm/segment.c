@@ -27,10 +27,9 @@ static void in_child(void) {
   rw_unlock(&rw_shm_lock);
 }
 
-static void watch_forks(void) { (void)pthread_atfork(before_fork, in_parent, in_child); }
+RW_AT_FORK(RW_LOCK_SEGMENTS, before_fork, in_parent, in_child)
 
 rw_status rw_shm_open(const rw_region_name *name, rw_shm_segment **segment, rw_error *error) {
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
   const size_t size = FIRST_ARENA + (2 * RW_SHM_ARENA_SIZE);
   rw_shm_segment *opened = RW_NEW(rw_shm_segment);
   rw_status status = name == NULL ? rw_region_create(&opened->region, size, error)
@@ -48,7 +47,6 @@ rw_status rw_shm_open(const rw_region_name *name, rw_shm_segment **segment, rw_e
   opened->in = &opened->memory->directions[1 - ours];
   opened->out_arena = FIRST_ARENA + (ours * RW_SHM_ARENA_SIZE);
   opened->in_arena = FIRST_ARENA + ((1 - ours) * RW_SHM_ARENA_SIZE);
-  pthread_once(&once, watch_forks);
   rw_lock(&rw_shm_lock);
   LIST_INSERT_HEAD(&segments, opened, segments);
   rw_unlock(&rw_shm_lock);
