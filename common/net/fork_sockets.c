@@ -49,7 +49,7 @@ static void close_if_claimed(const char *name) {
   int descriptor = name[0] == '.' ? -1 : (int)strtol(name, NULL, 10);
   int protocol = 0;
   socklen_t size = sizeof protocol;
-  if (getsockopt(descriptor, SOL_SOCKET, SO_PROTOCOL, &protocol, &size) == 0 &&
+  if (descriptor >= 0 && getsockopt(descriptor, SOL_SOCKET, SO_PROTOCOL, &protocol, &size) == 0 &&
       protocol == IPPROTO_TCP && (is_claimed(descriptor, true) || is_claimed(descriptor, false))) {
     close(descriptor);
   }
