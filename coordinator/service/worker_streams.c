@@ -190,8 +190,7 @@ static bool has_room_for(void *context, size_t size, upb_StringView start) {
 
 /* upb allows an arena without an allocator, but calls that all the same once the arena is full. */
 // NOLINTNEXTLINE(readability-non-const-parameter): upb's signature.
-static void *refuse_allocation(upb_alloc *self, void *old, size_t old_size, size_t size,
-                               size_t *given) {
+static void *always_fail(upb_alloc *self, void *old, size_t old_size, size_t size, size_t *given) {
   (void)self;
   (void)old;
   (void)old_size;
@@ -207,7 +206,7 @@ static void decode(rw_worker_stream *from) {
   bool confined = from->coordinator->tenancy != NULL && fragments->bytes.size > RW_MAX_PART_MESSAGE;
   upb_Arena *arena = fragments->arena;
   if (confined) {
-    static upb_alloc no_more = {refuse_allocation};
+    static upb_alloc no_more = {always_fail};
     size_t room = RW_MIN(DECODING_ROOM, 32 * fragments->bytes.size);
     void *memory = rw_arena_try_malloc(fragments->arena, room);
     if (memory == NULL) {
