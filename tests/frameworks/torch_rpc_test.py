@@ -137,7 +137,7 @@ def test_a_timeout_names_the_programs_function(own):
 
 
 def test_a_shutdown_that_times_out_still_ends_rpc(own):
-    said, afterwards = own["impatient"][0]
+    said, afterwards = own["shutdown timeout"][0]
     assert said.startswith("Timeout")
     assert afterwards == "raises RuntimeError"
 

@@ -16,7 +16,7 @@ def await_progress(job, seen):
 
 def run_checks(launch, topic):
     job = launch("-n", 3, sys.executable, PROGRAMS / "run_checks.py", f"{topic}_checks")
-    # Each check gets its own patience, for a busy machine.
+    # Each check gets its own time limit, for a busy machine.
     while job.process.poll() is None:
         await_progress(job, len(job.output))
     assert job.finish() == 0, job.output + job.log
@@ -45,7 +45,7 @@ def test_code_is_refused_between_python_versions_and_both_are_named(start, tmp_p
 
 def test_many_calls_leave_memory_and_reference_counts_flat(start, ordinary_allocator):
     caller, callee = start("leaks.many_calls", 2)
-    # Each stretch gets its own patience, for a busy machine.
+    # Each stretch gets its own time limit, for a busy machine.
     for made in range(0, 100_000, 10_000):
         caller.await_line(f"made {made} of 100000")
     assert "scenario complete" in caller.finish()

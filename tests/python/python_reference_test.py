@@ -46,7 +46,7 @@ def test_many_references_leave_the_owners_memory_flat_though_a_holder_is_killed(
     # What malloc caches for each thread would add a megabyte or two of noise.
     tunables = "glibc.malloc.tcache_count=0:glibc.malloc.arena_max=1"
     *survivors, holder = start("references.many", 4, count, GLIBC_TUNABLES=tunables)
-    # Each stretch gets its own patience, for a busy machine.
+    # Each stretch gets its own time limit, for a busy machine.
     for name in ["worker2", "worker3"]:
         for made in range(0, count // 2, 2000):
             survivors[0].await_line(f"made {made} for {name}")

@@ -208,7 +208,7 @@ def labels(_):
     return seen
 
 
-def impatient(rank):
+def shutdown_timeout(rank):
     start(rank)
     if rank == 0:
         return [message(lambda: rpc.shutdown(timeout=0.2)), outcome(own_name)]
@@ -262,7 +262,7 @@ jobs = {
     "same name": run_job(same_name, 2),
     "killed": run_job(killed, 2),
     "labels": run_job(labels, 1),
-    "impatient": run_job(impatient, 2),
+    "shutdown timeout": run_job(shutdown_timeout, 2),
     "interrupted": run_job(interrupted, 1),
     "forgotten": run_job(forgotten, 1),
 }

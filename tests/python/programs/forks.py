@@ -7,7 +7,7 @@ import signal
 import sys
 import warnings
 
-from scenario import PATIENCE, RANK, await_key, die, echo, main, raises, wait_until
+from scenario import RANK, WAIT_LIMIT, await_key, die, echo, main, raises, wait_until
 
 import rankwire
 from rankwire import rpc_async, rpc_sync
@@ -19,7 +19,7 @@ def in_child(function):
     """The child ends as a program does, with the interpreter's whole clean-up."""
     pid = os.fork()
     if pid == 0:
-        signal.alarm(PATIENCE)
+        signal.alarm(WAIT_LIMIT)
         function()
         sys.exit(0)
     assert os.waitpid(pid, 0)[1] == 0

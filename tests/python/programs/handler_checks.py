@@ -12,7 +12,7 @@ import threading
 
 import numpy as np
 import pytest
-from scenario import PATIENCE, await_key, echo, wait_until
+from scenario import WAIT_LIMIT, await_key, echo, wait_until
 
 import rankwire
 from rankwire import rpc_async, rpc_sync
@@ -63,7 +63,7 @@ def terminate_children():
     child.terminate()
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         in_thread = pool.submit(blocked_signals).result()
-    return child.wait(PATIENCE), blocked_signals() | in_thread
+    return child.wait(WAIT_LIMIT), blocked_signals() | in_thread
 
 
 async def terminate_children_in_coroutine():
@@ -80,7 +80,7 @@ def test_so_do_those_of_a_callback():
     future = rpc_async(1, await_key, ("callback added",))
     future.add_done_callback(lambda _: seen.set_result(blocked_signals()))
     rankwire.store().set("callback added", "")
-    assert seen.result(PATIENCE) == set()
+    assert seen.result(WAIT_LIMIT) == set()
 
 
 def leave_a_daemon_process():

@@ -5,7 +5,7 @@ import inspect
 import queue
 import threading
 
-from scenario import PATIENCE, RANK, await_key, die, echo, main, raises
+from scenario import RANK, WAIT_LIMIT, await_key, die, echo, main, raises
 
 import rankwire
 from rankwire import rpc_async, rpc_sync
@@ -92,7 +92,7 @@ def insisting_on_tls():
 
 def from_table(first, second):
     ip, port = second.split(":")
-    rankwire.init(workers=[first, ("server", 1, ip, int(port))], connect_timeout=PATIENCE)
+    rankwire.init(workers=[first, ("server", 1, ip, int(port))], connect_timeout=WAIT_LIMIT)
     assert [each.name for each in rankwire.workers()] == ["worker0", "server"]
     assert rpc_sync(1 - RANK, rankwire.me).rank == 1 - RANK
     rankwire.shutdown()
@@ -101,7 +101,7 @@ def from_table(first, second):
 def from_untidy_table(first, second):
     ip, port = second.split(":")
     lines = [f"\ufeff {first} \r\n", "\r\n", f" server , 1, {ip} , {port}\r\n".split(","), ""]
-    rankwire.init(workers=lines, connect_timeout=PATIENCE)
+    rankwire.init(workers=lines, connect_timeout=WAIT_LIMIT)
     table = [(each.name, each.rank, f"{each.ip}:{each.port}") for each in rankwire.workers()]
     assert table == [("worker0", 0, first), ("server", 1, second)]
     assert rpc_sync(1 - RANK, rankwire.me).rank == 1 - RANK
@@ -193,7 +193,7 @@ def watch_states():
     events = queue.Queue()
     rankwire.watch(lambda worker, cause: events.put((worker.name, worker.state, cause)))
     rankwire.barrier()
-    return lambda: events.get(timeout=PATIENCE)
+    return lambda: events.get(timeout=WAIT_LIMIT)
 
 
 def stall():

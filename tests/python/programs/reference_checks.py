@@ -19,7 +19,7 @@ from references import (
     reference_counts,
     times_kept,
 )
-from scenario import PATIENCE, await_key, echo, wait_until
+from scenario import WAIT_LIMIT, await_key, echo, wait_until
 
 import rankwire
 from rankwire import Deferred, RRef, remote, rpc_async, rpc_sync
@@ -148,7 +148,7 @@ def test_a_reference_can_overtake_its_creation(receiver):
 def test_proxies_run_methods_on_the_owner():
     reference = remote(1, list, ([3, 1],))
     assert reference.rpc_sync().sort(reverse=False) is None
-    assert reference.rpc_async(timeout=PATIENCE).index(3).wait() == 1
+    assert reference.rpc_async(timeout=WAIT_LIMIT).index(3).wait() == 1
     popped = reference.remote().pop()
     assert (popped.owner().rank, popped.to_here(), reference.to_here()) == (1, 3, [1])
     with pytest.raises(AttributeError, match="absent"):

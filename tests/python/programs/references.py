@@ -11,7 +11,7 @@ import threading
 import weakref
 from pathlib import Path
 
-from scenario import PATIENCE, RANK, await_key, die, echo, main, raises, wait_until
+from scenario import RANK, WAIT_LIMIT, await_key, die, echo, main, raises, wait_until
 
 import rankwire
 from rankwire import RRef, _ref_envelopes, _references, remote, rpc_async, rpc_sync
@@ -182,7 +182,7 @@ def owner_is_replaced():
         assert name_of(remote("worker1", Thing, ("new",))) == "new"
     rankwire.shutdown()
     if RANK == 0:
-        assert child.wait(PATIENCE) == 0
+        assert child.wait(WAIT_LIMIT) == 0
 
 
 def replacement():

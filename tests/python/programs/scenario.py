@@ -8,7 +8,7 @@ import unittest
 
 import rankwire
 
-PATIENCE = 50
+WAIT_LIMIT = 50
 RANK = int(os.environ["RANKWIRE_RANK"])
 
 # Importing pytest would double the time that a worker takes to start.
@@ -16,7 +16,7 @@ raises = unittest.TestCase().assertRaisesRegex
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + WAIT_LIMIT
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.005)

@@ -3,7 +3,7 @@
 import os
 import time
 
-from scenario import PATIENCE, RANK, die, main, raises
+from scenario import RANK, WAIT_LIMIT, die, main, raises
 
 import rankwire
 
@@ -16,7 +16,7 @@ def setter_dies():
     if RANK == 1:
         die()
     try:
-        rankwire.store().get("checkpoint", timeout=PATIENCE)
+        rankwire.store().get("checkpoint", timeout=WAIT_LIMIT)
     except rankwire.Timeout as error:
         outcome = error
     assert isinstance(outcome, rankwire.WorkerLost)
@@ -38,9 +38,9 @@ def callback_sets():
         call = rankwire.rpc_async(1, lambda: rankwire.store().wait("go"))
         call.add_done_callback(set_late)
         store.set("go", "")
-        assert store.get("late", timeout=PATIENCE) == b"value"
+        assert store.get("late", timeout=WAIT_LIMIT) == b"value"
         with raises(rankwire.Timeout, "nobody is left .* rank 1 called shutdown"):
-            store.queue_pop("work", timeout=PATIENCE)
+            store.queue_pop("work", timeout=WAIT_LIMIT)
     rankwire.shutdown()
 
 
@@ -50,7 +50,7 @@ def watcher_sets():
     rankwire.barrier()
     if RANK == 1:
         die()
-    assert rankwire.store().get("late", timeout=PATIENCE) == b"value"
+    assert rankwire.store().get("late", timeout=WAIT_LIMIT) == b"value"
     rankwire.regroup()
     rankwire.shutdown()
 
