@@ -1,5 +1,5 @@
-/* Runs CPython's pickler from C, so that no bytecode runs (see arrays.c). What it
- * cannot pickle goes through _pickling.py, and remote references through _ref_envelopes.py.
+/* Runs CPython's pickler from C, so that no bytecode runs (see arrays.c). What it cannot pickle
+ * goes through _pickling.py, and remote references through _ref_envelopes.py.
  *
  * A request is (module, function, args, kwargs, number). With a module, the function is its
  * name there, which spares both ends the import that a pickled function costs. A reply is (True,

@@ -128,6 +128,6 @@ def rpc_async(
     session = _session.current()
     if kwargs is not None or (args is not None and type(args) is not tuple):
         args, kwargs = arguments(args, kwargs)
-    return session.agent.start_call(
+    return session.agent.start_call(  # type: ignore[no-any-return]
         to, fn, args, kwargs, timeout, fn, session.allow_pickle, raw, False
-    )  # type: ignore[no-any-return]
+    )

@@ -17,7 +17,7 @@ static rw_settings resolve(const char *environment, const rw_options *options) {
   return settings;
 }
 
-static const char *refusal(const char *environment, const rw_options *options) {
+static const char *error_of(const char *environment, const rw_options *options) {
   static rw_error error;
   set_environment(environment);
   rw_settings settings;
@@ -39,7 +39,7 @@ Test(settings, the_defaults_are_those_documented) {
 Test(settings, an_integer_comes_from_its_variable_unless_the_option_is_set) {
   rw_options options = RW_OPTIONS_INIT;
   cr_expect_eq(resolve("RANKWIRE_MAX_VALUE= 100", &options).max_value, 100);
-  expect_part(refusal("RANKWIRE_MAX_VALUE=0", &options), "RANKWIRE_MAX_VALUE is \"0\"");
+  expect_part(error_of("RANKWIRE_MAX_VALUE=0", &options), "RANKWIRE_MAX_VALUE is \"0\"");
   options.max_value = 7;
   cr_expect_eq(resolve("RANKWIRE_MAX_VALUE=junk", &options).max_value, 7);
 }
@@ -83,7 +83,7 @@ Test(settings, one_source_of_credentials_wins) {
   s = resolve(all, &options);
   cr_expect(!s.insecure && !s.certs[0] && strcmp(s.secret, SECRET) == 0);
   options.insecure = true;
-  expect_part(refusal("", &options), "give only one");
+  expect_part(error_of("", &options), "give only one");
 }
 
 Test(settings, trust_domains_are_whole_names_and_the_option_replaces_the_variable) {
@@ -123,7 +123,7 @@ Test(settings, a_bad_variable_names_itself_its_value_and_what_is_expected) {
     char assignment[128];
     (void)snprintf(assignment, sizeof assignment, "%s=%s", cases[i][0], cases[i][1]);
     for (size_t part = 0; part < 3; part++) {
-      expect_part(refusal(assignment, NULL), cases[i][part]);
+      expect_part(error_of(assignment, NULL), cases[i][part]);
     }
   }
 }
@@ -134,7 +134,7 @@ Test(settings, a_secret_of_two_lines_is_the_same_with_crlf) {
 }
 
 Test(settings, carriage_returns_count_towards_neither_limit_of_a_secret) {
-  expect_part(refusal("RANKWIRE_SECRET=0123456789abcde\r\n0123456789abcde", NULL),
+  expect_part(error_of("RANKWIRE_SECRET=0123456789abcde\r\n0123456789abcde", NULL),
               "RANKWIRE_SECRET has 31 characters");
 
   char longest[RW_MAX_SECRET + 2] = "a\r\n";
@@ -144,33 +144,33 @@ Test(settings, carriage_returns_count_towards_neither_limit_of_a_secret) {
   rw_settings s = resolve("", &options);
   cr_expect_eq(strlen(s.secret), RW_MAX_SECRET);
   longest[1] = 'a';
-  expect_part(refusal("", &options), "has 1025 characters");
+  expect_part(error_of("", &options), "has 1025 characters");
 }
 
 Test(settings, a_short_secret_is_refused_without_being_shown) {
-  const char *message = refusal("RANKWIRE_SECRET=hunter2", NULL);
+  const char *message = error_of("RANKWIRE_SECRET=hunter2", NULL);
   expect_part(message, "RANKWIRE_SECRET has 7 characters");
   cr_expect_null(strstr(message, "hunter2"));
 }
 
-#define EXPECT_REFUSED(field, value)                   \
-  do {                                                 \
-    rw_options options = RW_OPTIONS_INIT;              \
-    options.field = (value);                           \
-    expect_part(refusal("", &options), #field " is "); \
+#define EXPECT_INVALID(field, value)                    \
+  do {                                                  \
+    rw_options options = RW_OPTIONS_INIT;               \
+    options.field = (value);                            \
+    expect_part(error_of("", &options), #field " is "); \
   } while (0)
 
 Test(settings, an_option_out_of_range_is_named) {
-  EXPECT_REFUSED(threads, -1);
-  EXPECT_REFUSED(connections, 65);
-  EXPECT_REFUSED(connect_retries, -2);
-  EXPECT_REFUSED(join_timeout, -1);
-  EXPECT_REFUSED(call_timeout, NAN);
-  EXPECT_REFUSED(heartbeat_timeout, RW_NO_TIMEOUT);
-  EXPECT_REFUSED(max_client_payload, RW_GIB + 1);
-  EXPECT_REFUSED(max_payload, UINT64_MAX);
-  EXPECT_REFUSED(size, 0);
-  EXPECT_REFUSED(size, sizeof options + 8);
+  EXPECT_INVALID(threads, -1);
+  EXPECT_INVALID(connections, 65);
+  EXPECT_INVALID(connect_retries, -2);
+  EXPECT_INVALID(join_timeout, -1);
+  EXPECT_INVALID(call_timeout, NAN);
+  EXPECT_INVALID(heartbeat_timeout, RW_NO_TIMEOUT);
+  EXPECT_INVALID(max_client_payload, RW_GIB + 1);
+  EXPECT_INVALID(max_payload, UINT64_MAX);
+  EXPECT_INVALID(size, 0);
+  EXPECT_INVALID(size, sizeof options + 8);
 }
 
 Test(settings, options_from_an_older_header_get_the_defaults_of_newer_fields) {

@@ -121,7 +121,7 @@ def optimizer_step(rank):
 
 
 def timeout(rank):
-    """Nobody is lost. Only rank 2's watchdog notices, and rank 1 is blocked in the driver."""
+    """Nobody is lost. Only rank 2's watchdog detects it, and rank 1 is blocked in the driver."""
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"  # As torchrun sets it.
     start()
     work = dist.all_reduce(torch.ones(1), async_op=True)
