@@ -8,7 +8,7 @@ static void review_welcome(simulation *sim, const stream *on) {
   const worker *to = on->session->owner;
   TRACE(sim, "core welcomes stream %d", on->number);
   CHECK(sim, to->state != RW_UNINITED, "%s#%d has a bulk stream, and never joined", WHO(to));
-  sim->reached->late_hello_welcomed += on->session->stream != on;
+  sim->reached->late_hello_accepted += on->session->stream != on;
 }
 
 static void review_refusal(simulation *sim, const stream *on, const rankwire_v1_Failure *refusal) {
@@ -19,14 +19,14 @@ static void review_refusal(simulation *sim, const stream *on, const rankwire_v1_
   if (rw_worker_is_live(to->state)) {
     CHECK(sim, given_up && rankwire_v1_Failure_code(refusal) == RW_UNAVAILABLE,
           "%s#%d, who is live, was refused: %.*s", WHO(to), RW_VIEW(reason));
-    sim->reached->late_hello_refused++;
+    sim->reached->late_hello_rejected++;
   } else if (to->state == RW_UNINITED) {
     CHECK(sim, !members_must_admit(sim, to), "%s#%d was not let in: %.*s", WHO(to),
           RW_VIEW(reason));
   }
-  sim->reached->impostor_refused += to->role == IMPOSTOR;
-  sim->reached->stray_refused += to->role == STRAY;
-  sim->reached->lost_worker_refused += to->state == RW_LOST && !given_up;
+  sim->reached->impostor_rejected += to->role == IMPOSTOR;
+  sim->reached->stray_rejected += to->role == STRAY;
+  sim->reached->lost_worker_rejected += to->state == RW_LOST && !given_up;
 }
 
 static void review_table(simulation *sim, const worker *to, const rankwire_v1_Table *table) {

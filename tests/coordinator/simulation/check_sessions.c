@@ -50,8 +50,8 @@ void sessions_worker_gets(simulation *sim, const reply *arrived) {
   if (refusal != NULL) {
     on->open_at_worker = false;
     self->rejected = rankwire_v1_Failure_code(refusal) != RW_UNAVAILABLE;
-    self->refused_by_core = !on->misses_core && self->state == RW_UNINITED;
-    sim->reached->standby_refused += on->misses_core;
+    self->deferred_by_core = !on->misses_core && self->state == RW_UNINITED;
+    sim->reached->standby_answered += on->misses_core;
   } else if (rankwire_v1_ToWorker_has_welcome(arrived->message)) {
     on->open_at_worker = true;
     self->joined = true;

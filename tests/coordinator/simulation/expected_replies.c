@@ -247,7 +247,7 @@ void expect_for_request(simulation *sim, request *wait) {
     take_store_request(sim, wait);
   } else if (from->rank != RW_NO_RANK && wait->generation != sim->table->generation) {
     expect_code(sim, wait, RW_ABORTED);
-    sim->reached->old_generation_refused++;
+    sim->reached->old_generation_rejected++;
   } else if (wait->kind == COLLECTIVE_ABORT) {
     expect_code(sim, wait, RW_OK);
   }

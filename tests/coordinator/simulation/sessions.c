@@ -180,7 +180,7 @@ static void on_attempted(rw_protocol *protocol, rw_status code) {
     self->instance = protocol->hello.instance;
     rw_protocol_redirect(&self->bulk.protocol, &protocol->hello.coordinator);
   } else if (sim_is_calm(sim) && !self->joined &&
-             (sim->coordinator.ended || self->refused_by_core)) {
+             (sim->coordinator.ended || self->deferred_by_core)) {
     worker_end(sim, self, "cannot join, and exits");
   }
 }

@@ -20,19 +20,18 @@ enum { MAX_WORKERS = 24, MAX_EVENTS = 4096, BULK_THRESHOLD = 64 << 10 };
 /* clang-format off */
 #define MILESTONES(X)                                                                             \
   X(job_formed) X(join_failed) X(place_freed) X(regrouped) X(regroup_short_of_workers)            \
-  X(job_completed) X(wave_had_calls) X(barrier_released) X(gathered) X(broadcast)                  \
+  X(job_completed) X(wave_had_calls) X(barrier_released) X(gathered) X(broadcast)                 \
   X(round_failed_by_loss) X(round_failed_by_leave) X(round_failed_by_regroup) X(withdrawn)        \
   X(withdrawn_too_late) X(added) X(popped) X(waiter_woken) X(request_resent) X(response_dropped)  \
-  X(message_dropped) X(bulk_request) X(bulk_response) X(bulk_resumed) X(late_hello_welcomed)      \
-  X(late_hello_refused) X(impostor_refused) X(stray_refused) X(lost_worker_refused)               \
-  X(old_generation_refused) X(lost_by_probe) X(lost_by_exit) X(lost_by_silence) X(lost_alive)     \
+  X(message_dropped) X(bulk_request) X(bulk_response) X(bulk_resumed) X(late_hello_accepted)      \
+  X(late_hello_rejected) X(impostor_rejected) X(stray_rejected) X(lost_worker_rejected)           \
+  X(old_generation_rejected) X(lost_by_probe) X(lost_by_exit) X(lost_by_silence) X(lost_alive)    \
   X(coordinator_paused_past_timeout) X(job_paused_past_timeout) X(left) X(replacement_let_in)     \
   X(newcomer_let_in) X(takeover_in_join) X(takeover_in_round) X(takeover_in_regroup)              \
-  X(takeover_in_pop) X(takeover_before_sum) X(aborted_before_others) X(aborted_after_others)  \
-  X(abort_outlived_coordinator) X(pop_failed_in_sole_survivor)                                    \
-  X(gone_by_probe) X(gone_by_silence) X(outlived_refusing_port) X(outlived_silence)               \
-  X(resumed_at_standby) X(standby_refused) X(silent_stream_cancelled) X(tls_checked)              \
-  X(response_resent)
+  X(takeover_in_pop) X(takeover_before_sum) X(aborted_before_others) X(aborted_after_others)      \
+  X(abort_outlived_coordinator) X(pop_failed_in_sole_survivor) X(gone_by_probe)                   \
+  X(gone_by_silence) X(outlived_refusing_port) X(outlived_silence) X(resumed_at_standby)          \
+  X(standby_answered) X(silent_stream_cancelled) X(tls_checked) X(response_resent)
 /* clang-format on */
 
 typedef struct milestones {
@@ -199,8 +198,8 @@ struct worker {
 
   /* What the referee has seen the worker itself be told. Times are its process's. */
   bool joined;
-  bool refused_by_core; /* while it had no place in the job */
-  bool rejected;        /* for good */
+  bool deferred_by_core; /* while it had no place in the job */
+  bool rejected;         /* for good */
   bool coordinator_proven_dead;
   rw_time coordinator_heard_running;
   rw_time coordinator_heard_charged;
