@@ -46,20 +46,21 @@ def exchange(address, certs, function, payload, size=None):
     name = function.encode()
     envelope = struct.pack("<QII", 0, 1, 1) + name + struct.pack("<Q", size or len(payload))
     frame = struct.pack("<BBBxIQ", 1, 0, len(name), len(envelope), 1) + envelope + payload
+    hello = b"\x1a\x07worker1\x50\x01"  # A name, and the features that a job's workers must share.
     outbox = queue.SimpleQueue()
     with connect(address, certs) as channel:
         call = channel.stream_stream("/rankwire.v1.Peer/Exchange")(
-            iter(outbox.get, None), PATIENCE, [("rankwire-hello-bin", b"\x1a\x07worker1")]
+            iter(outbox.get, None), PATIENCE, [("rankwire-hello-bin", hello)]
         )
         try:
-            next(call)  # The credit.
-            outbox.put(field_one(frame))
             frames = BytesValue.FromString(next(call)).value
+            outbox.put(field_one(frame))
+            while frames[0] != 2:  # The features and the credit, of 16 bytes each, precede a reply.
+                frames = frames[16:] or BytesValue.FromString(next(call)).value
         except grpc.RpcError as failure:
             return failure.code().name
         finally:
             outbox.put(None)
-    assert frames[0] == 2, "it is no reply"
     return next(code.name for code in grpc.StatusCode if code.value[0] == frames[1])
 
 
