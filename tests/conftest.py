@@ -61,5 +61,5 @@ def launch(tmp_path):
 @pytest.fixture
 def cluster(tmp_path):
     """An authority, whose coordinator is yet to be started."""
-    with Cluster(tmp_path) as made:
+    with Cluster(tmp_path, authority="shared") as made:
         yield made

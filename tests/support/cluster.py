@@ -93,10 +93,30 @@ def together(workers, command):
     return [each.result() for each in workers]
 
 
-class Cluster:
-    """Call `start`, then `job`. With `secret=True` nobody has a certificate folder."""
+# Folders that `rankwire certs` has made for earlier tests: each file's name, bytes and mode.
+_made = {}
 
-    def __init__(self, folder, secret=False):
+
+def _make_once(out, key, *args):
+    """Runs `rankwire certs ARGS`, which fills `out`, or copies what it made for the same key."""
+    key = (binary("cli/rankwire"), *key)
+    if key not in _made:
+        succeed("certs", *args)
+        _made[key] = [(each.name, each.read_bytes(), each.stat().st_mode) for each in out.iterdir()]
+        return
+    out.mkdir(parents=True)
+    for name, content, mode in _made[key]:
+        (out / name).write_bytes(content)
+        (out / name).chmod(mode)
+
+
+class Cluster:
+    """Call `start`, then `job`. With `secret=True` nobody has a certificate folder.
+
+    Clusters with the same `authority` name have the same authority. By default each has its own.
+    """
+
+    def __init__(self, folder, secret=False, authority=None):
         self.folder = folder
         self.ca = None if secret else folder / "ca"
         self.coordinator = None
@@ -104,7 +124,7 @@ class Cluster:
         self._processes = []
         self._numbers = itertools.count()
         if self.ca:
-            succeed("certs", "init", self.ca)
+            _make_once(self.ca, [authority or folder], "init", self.ca)
 
     def __enter__(self):
         return self
@@ -129,7 +149,10 @@ class Cluster:
         if not out.exists():
             given = {"--ca": self.ca, "--role": role, "--tenant": tenant, "--job": job}
             flags = [word for pair in given.items() if pair[1] for word in pair]
-            succeed("certs", "issue", *flags, "--out", out)
+            signer = (
+                [each.read_bytes() for each in sorted(self.ca.glob("ca.*"))] if self.ca else [out]
+            )
+            _make_once(out, [*signer, role, tenant, job], "issue", *flags, "--out", out)
         return out
 
     def flags(self, role, tenant=None, job=None):
