@@ -82,10 +82,10 @@ rw_status rw_resumption_check(rw_intermediates *intermediates, rw_provider *prov
     remember(intermediates->accepted, path);
   }
   rw_unlock(&intermediates->lock);
-  bool refused = shown->resumed && path == NULL;
+  bool untrusted = shown->resumed && path == NULL;
   rw_chain_destroy(path);
-  return refused ? rw_fail(error, RW_UNAUTHENTICATED,
-                           "the TLS session is resumed, and its certificate is from no authority "
-                           "that has been accepted here: connect again without the session")
-                 : RW_OK;
+  return untrusted ? rw_fail(error, RW_UNAUTHENTICATED,
+                             "the TLS session is resumed, and its certificate is from no authority "
+                             "that has been accepted here: connect again without the session")
+                   : RW_OK;
 }
