@@ -82,7 +82,9 @@ void rw_future_complete(rw_future *future, rw_buffer *reply, const rw_error *err
 void rw_future_fail_all(rw_future_list *list, const rw_error *error) {
   for (rw_future *future = TAILQ_FIRST(list); future != NULL;) {
     rw_future *following = TAILQ_NEXT(future, order);
-    rw_future_complete(future, NULL, error);
+    rw_error named = *error;
+    rw_error_prefix(&named, "calling \"%s\"", future->label);
+    rw_future_complete(future, NULL, &named);
     future = following;
   }
 }

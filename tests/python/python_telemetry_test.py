@@ -37,5 +37,5 @@ def test_metrics_count_a_pickled_call_under_its_functions_name(run, reserve_addr
     run("labels.in_metrics", 2, reserve_address())
 
 
-def test_a_timeout_names_the_pickled_function(run):
-    run("labels.in_errors", 2)
+def test_a_timeout_and_a_loss_name_the_pickled_function(run):
+    run("labels.in_errors", 2, killed=[1])

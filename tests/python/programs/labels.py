@@ -4,7 +4,7 @@ import functools
 import re
 import urllib.request
 
-from scenario import RANK, await_cancellation, await_key, echo, main, raises, wait_until
+from scenario import RANK, await_cancellation, await_key, die, echo, main, raises, wait_until
 
 import rankwire
 import rankwire.paddle
@@ -81,7 +81,9 @@ def in_errors():
         ]:
             with raises(rankwire.Timeout, f'^calling "{name}" on worker "worker1"'):
                 use()
-        rankwire.store().set("never", "")
+        with raises(rankwire.WorkerLost, '^calling "scenario.die": worker "worker1"'):
+            rpc_sync(1, die)
+        rankwire.regroup()
     rankwire.shutdown()
 
 
