@@ -59,11 +59,11 @@ static void review(rw_timer *timer) {
   rw_agent *agent = RW_CONTAINER(timer, rw_agent, review);
   rw_error removal;
   if (rw_control_check_removal(agent->control, &removal) != RW_OK) {
-    rw_client_bar(agent->client, &removal);
-    rw_server_bar(agent->server, &removal);
+    rw_client_fail_all(agent->client, &removal);
+    rw_server_fail_all(agent->server, &removal);
   }
-  rw_client_review(agent->client);
-  rw_server_review(agent->server);
+  rw_client_drop_gone_workers(agent->client);
+  rw_server_drop_gone_workers(agent->server);
 }
 
 static void report_workers(void *context, rw_scrape *scrape) {
@@ -127,7 +127,7 @@ static rw_status set_identity(rw_runtime *runtime, const rw_placement *placement
     RW_TRY(rw_worker_table_digest(runtime->workers, &self.instance, error));
   }
   rw_worker_table_set_self(runtime->workers, &self);
-  return rw_runtime_observe(runtime, RW_MAX(placement->local_rank, 0), error);
+  return rw_runtime_start_telemetry(runtime, RW_MAX(placement->local_rank, 0), error);
 }
 
 /* Registered from the start, so that the program can neither take the name nor get its calls. */
@@ -219,7 +219,7 @@ static void send_leave(rw_agent *agent) {
     rw_request_init(&request);
     rankwire_v1_Request_mutable_leave(request.request, request.arena);
     rw_request_send(&request, agent->control);
-    rw_request_wait(&request, rw_after(2 * agent->runtime->patience));
+    rw_request_wait(&request, rw_after(2 * agent->runtime->job_timeout));
     rw_request_free(&request);
   }
 }

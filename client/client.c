@@ -19,7 +19,7 @@ rw_client *rw_client_create_on(rw_runtime *runtime) {
   rw_mutex_init(&client->lock, RW_LOCK_CLIENT);
   pthread_cond_init(&client->changed, NULL);
   /* Twice as often as heartbeats need, since the ticks also pace the retries. */
-  rw_watch_init(&client->watch, rw_heartbeat_tick(runtime->settings.heartbeat_timeout) / 2);
+  rw_detector_init(&client->detector, rw_heartbeat_tick(runtime->settings.heartbeat_timeout) / 2);
   client->ticker.fire = rw_peers_tick;
   return client;
 }
@@ -54,7 +54,7 @@ static void abandon_all(rw_client *client, const rw_error *reason) {
   pthread_cond_broadcast(&client->changed);
 }
 
-void rw_client_bar(rw_client *client, const rw_error *reason) {
+void rw_client_fail_all(rw_client *client, const rw_error *reason) {
   rw_lock(&client->lock);
   client->refusal = *reason;
   abandon_all(client, reason);
@@ -85,7 +85,7 @@ void rw_client_destroy(rw_client *client) {
   rw_client_unref(client);
 }
 
-void rw_client_review(rw_client *client) {
+void rw_client_drop_gone_workers(rw_client *client) {
   rw_lock(&client->lock);
   rw_peer *peer = NULL;
   SLIST_FOREACH (peer, &client->peers, peers) {

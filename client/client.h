@@ -13,7 +13,7 @@ void rw_client_unref(rw_client *client);
 void rw_client_stop(rw_client *client);
 
 /* Fails the calls in flight, and all later ones, with `reason`. It does not block. */
-void rw_client_bar(rw_client *client, const rw_error *reason);
+void rw_client_fail_all(rw_client *client, const rw_error *reason);
 
 typedef struct rw_call_options {
   rw_target to;
@@ -40,7 +40,7 @@ RW_MUST_USE rw_status rw_client_start_internal(rw_client *client, rw_target to,
 bool rw_future_notify(rw_future *future, rw_reply_fn done, void *context);
 
 /* Fails the calls to workers that the table says are gone. */
-void rw_client_review(rw_client *client);
+void rw_client_drop_gone_workers(rw_client *client);
 
 /* How many calls are under way. Adds how many there have been to `*total`. */
 size_t rw_client_activity(rw_client *client, uint64_t *total);

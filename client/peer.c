@@ -55,7 +55,7 @@ void rw_peer_abandon(rw_peer *peer, const rw_error *error) {
   }
   fail_waiting(peer, error);
   peer->answer_due = false;
-  rw_watch_forget(&peer->client->watch, &peer->pulse);
+  rw_detector_forget(&peer->client->detector, &peer->liveness);
 }
 
 static void abandon_as_replaced(rw_peer *peer) {
@@ -154,10 +154,10 @@ static void connect_if_due(rw_peer *peer) {
   }
   if (peer->ready_connections == 0 && !peer->connecting) {
     peer->connecting = true;
-    peer->connecting_since = client->watch.awake;
+    peer->connecting_since = client->detector.awake;
     rw_text_copy(peer->last_failure, sizeof peer->last_failure, "it has not answered");
   }
-  if (peer->dialling == NULL && client->watch.awake >= peer->retry_at) {
+  if (peer->dialling == NULL && client->detector.awake >= peer->retry_at) {
     peer->dialling = rw_connection_dial(peer);
     rw_log(RW_LOG_DEBUG, "dialling %s at %s port %d", peer->worker.info.name, peer->worker.info.ip,
            peer->worker.info.port);
@@ -170,8 +170,8 @@ void rw_peer_heard(rw_peer *peer) {
   RW_ASSERT_HELD(&peer->client->lock);
   peer->answer_due = false;
   peer->pinged = false;
-  if (peer->pulse.watched) {
-    rw_watch_heard(&peer->client->watch, &peer->pulse);
+  if (peer->liveness.watched) {
+    rw_detector_heard(&peer->client->detector, &peer->liveness);
   }
 }
 
@@ -180,11 +180,11 @@ void rw_peer_pump_and_unlock(rw_peer *peer) {
   rw_client *client = peer->client;
   if (!client->ticking) {
     client->ticking = true;
-    client->watch.last_tick = rw_now();
-    rw_timer_start(client->runtime->heartbeats, &client->ticker, rw_after(client->watch.period));
+    client->detector.last_tick = rw_now();
+    rw_timer_start(client->runtime->heartbeats, &client->ticker, rw_after(client->detector.period));
   }
-  if (!peer->pulse.watched) {
-    rw_watch_heard(&client->watch, &peer->pulse);
+  if (!peer->liveness.watched) {
+    rw_detector_heard(&client->detector, &peer->liveness);
     peer->pinged = false;
   }
   connect_if_due(peer);
@@ -233,7 +233,7 @@ static void plan_retry(rw_peer *peer, const char *details) {
   rw_text_copy(peer->last_failure, sizeof peer->last_failure, rw_stream_failure_cause(details));
   /* One that has not started is waited for, up to the connect timeout, at no cost in retries. */
   peer->failures += has_started(peer);
-  peer->retry_at = client->watch.awake + (first_backoff << RW_MIN(peer->failures, 6));
+  peer->retry_at = client->detector.awake + (first_backoff << RW_MIN(peer->failures, 6));
   if (peer->ready_connections > 0) {
     fail_in_doubt(peer, RW_UNAVAILABLE, broke);
   } else if (peer->failures > client->runtime->settings.connect_retries) {
@@ -267,7 +267,7 @@ void rw_peer_disconnected(rw_connection *connection, rw_status code, const char 
   detach(connection);
   rw_peer_review(peer);
   rw_error error;
-  if (rw_stream_was_refused(code)) {
+  if (rw_stream_was_rejected(code)) {
     rw_fail(&error, code, "worker \"%s\" (rank %d) at %s refused us: %s", worker->name,
             worker->rank, where.text, details);
     rw_peer_abandon(peer, &error);
@@ -295,25 +295,25 @@ static void tick(rw_peer *peer) {
   rw_client *client = peer->client;
   const rw_settings *settings = &client->runtime->settings;
   if (!has_started(peer)) {
-    peer->pulse.heard = client->watch.awake;
+    peer->liveness.heard = client->detector.awake;
   }
-  rw_time silence = rw_watch_silence(&client->watch, &peer->pulse);
-  rw_time patience = client->runtime->patience;
-  if (silence > patience && is_supervised(peer)) {
-    patience *= SUPERVISED_TIMEOUTS;
+  rw_time silence = rw_detector_silence(&client->detector, &peer->liveness);
+  rw_time timeout = client->runtime->job_timeout;
+  if (silence > timeout && is_supervised(peer)) {
+    timeout *= SUPERVISED_TIMEOUTS;
   }
   char cause[sizeof peer->last_failure + 64];
   if (peer->calls == 0 && (!peer->answer_due || TAILQ_EMPTY(&peer->connections))) {
     peer->connecting = false;
     peer->failures = 0;
-    rw_watch_forget(&client->watch, &peer->pulse);
+    rw_detector_forget(&client->detector, &peer->liveness);
   } else if (peer->connecting &&
-             client->watch.awake - peer->connecting_since > settings->connect_timeout) {
+             client->detector.awake - peer->connecting_since > settings->connect_timeout) {
     (void)snprintf(cause, sizeof cause, "connecting timed out after %g s (%s)",
                    rw_seconds(settings->connect_timeout), peer->last_failure);
     give_up(peer, cause);
-  } else if (silence > patience) {
-    (void)snprintf(cause, sizeof cause, "it was silent for %g s", rw_seconds(patience));
+  } else if (silence > timeout) {
+    (void)snprintf(cause, sizeof cause, "it was silent for %g s", rw_seconds(timeout));
     give_up(peer, cause);
   } else {
     connect_if_due(peer);
@@ -326,15 +326,15 @@ static void tick(rw_peer *peer) {
 void rw_peers_tick(rw_timer *ticker) {
   rw_client *client = RW_CONTAINER(ticker, rw_client, ticker);
   rw_lock(&client->lock);
-  rw_watch_tick(&client->watch, rw_now());
-  for (rw_pulse *pulse = TAILQ_FIRST(&client->watch.pulses); pulse != NULL;) {
-    rw_pulse *following = TAILQ_NEXT(pulse, order);
-    tick(RW_CONTAINER(pulse, rw_peer, pulse));
-    pulse = following;
+  rw_detector_tick(&client->detector, rw_now());
+  for (rw_detector_entry *liveness = TAILQ_FIRST(&client->detector.entries); liveness != NULL;) {
+    rw_detector_entry *following = TAILQ_NEXT(liveness, order);
+    tick(RW_CONTAINER(liveness, rw_peer, liveness));
+    liveness = following;
   }
-  client->ticking = !TAILQ_EMPTY(&client->watch.pulses);
+  client->ticking = !TAILQ_EMPTY(&client->detector.entries);
   if (client->ticking) {
-    rw_timer_start(client->runtime->heartbeats, ticker, rw_after(client->watch.period));
+    rw_timer_start(client->runtime->heartbeats, ticker, rw_after(client->detector.period));
   }
   rw_unlock(&client->lock);
 }

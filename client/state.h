@@ -78,15 +78,15 @@ struct rw_peer {
   bool reached;            /* this incarnation has accepted a connection */
   bool shares;             /* the last that it accepted is shared memory */
   bool cannot_share;
-  /* While no connection is ready. These times are on the watch's clock. */
+  /* While no connection is ready. These times are on the detector's clock. */
   bool connecting;
   rw_time connecting_since;
   rw_time retry_at;
   int failures;
   char last_failure[256];
 
-  rw_pulse pulse;  /* watched while it has calls, or `answer_due` */
-  bool answer_due; /* we have dialled or sent a request, and heard nothing since */
+  rw_detector_entry liveness; /* watched while it has calls, or `answer_due` */
+  bool answer_due;            /* we have dialled or sent a request, and heard nothing since */
   bool pinged;
 };
 
@@ -109,7 +109,7 @@ struct rw_client {
   rw_error refusal; /* unless its code is RW_OK, why calls fail */
   bool stopped;
 
-  rw_watch watch;
+  rw_detector detector;
   rw_timer ticker;
   bool ticking;
 };

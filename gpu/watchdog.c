@@ -303,7 +303,7 @@ rw_watchdog *rw_watchdog_create(const rw_nccl *nccl, const rw_device *device,
   self->nccl = nccl;
   self->device = *device;
   self->pool = runtime->pool;
-  self->heartbeat_timeout = runtime->patience;
+  self->heartbeat_timeout = runtime->job_timeout;
   rw_mutex_init(&self->report_lock, RW_LOCK_WATCHDOG_REPORT);
   rw_mutex_init(&self->lock, RW_LOCK_WATCHDOG);
   pthread_cond_init(&self->changed, NULL);

@@ -34,7 +34,7 @@ static void on_closed(follower *self, const rw_launcher_event *event) {
   rw_address_text where = rw_endpoint_format(&self->role.coordinator);
   const char *details = event->message.text;
   rw_error error;
-  if (rw_stream_was_refused(event->code)) {
+  if (rw_stream_was_rejected(event->code)) {
     give_up(self, RW_EXIT_FAILED,
             rw_launcher_format(RW_ORDER_OUTCOME, "refused at %s: %s", where.text, details));
   } else if (is_connected(self)) {

@@ -31,10 +31,10 @@ static rw_status supervise(const rw_supervision *job, rw_node_role *role, rw_out
   RW_TRY(rw_supervisor_create(job, &supervisor, error));
   struct pollfd sources[] = {{.fd = job->reaper->signals, .events = POLLIN},
                              {.fd = rw_mailbox_fd(job->mailbox), .events = POLLIN}};
-  rw_watch clock;
-  rw_watch_init(&clock, TICK);
+  rw_detector clock;
+  rw_detector_init(&clock, TICK);
   for (rw_time tick_at = 0; !rw_supervisor_finished(supervisor, outcome);) {
-    rw_watch_tick(&clock, rw_now());
+    rw_detector_tick(&clock, rw_now());
     if (clock.awake >= tick_at) {
       tick_at = clock.awake + TICK;
       role->tick(role, clock.awake);
@@ -56,7 +56,7 @@ static rw_status run_role(rw_supervision job, rw_runtime *runtime, rw_outcome *o
   RW_TRY(rw_runtime_check_role(runtime, RW_ROLE_WORKER, error));
   if (job.environment.options->plan.node_rank == 0) {
     /* It hosts the coordinator. The workers have the ports from the given one up. */
-    RW_TRY(rw_runtime_observe(runtime, -1, error));
+    RW_TRY(rw_runtime_start_telemetry(runtime, -1, error));
   }
   rw_launcher launcher = {job.environment.options, runtime, job.mailbox,
                           rw_launcher_links_create(runtime, job.mailbox)};

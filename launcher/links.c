@@ -23,7 +23,7 @@ struct rw_launcher_links {
   LIST_HEAD(, rw_launcher_link) all;
   size_t open;
   bool finishing;
-  rw_watch watch; /* for its clock, which stands still while we are suspended */
+  rw_detector detector; /* for its clock, which stands still while we are suspended */
   rw_time beat_at;
 };
 
@@ -88,7 +88,7 @@ static void take(rw_launcher_link *link, const rankwire_v1_LauncherMessage *wire
   rw_launcher_links *links = link->links;
   rw_lock(&links->lock);
   link->heard = true;
-  link->heard_at = links->watch.awake;
+  link->heard_at = links->detector.awake;
   link->timeout = RW_MAX(links->runtime->settings.heartbeat_timeout,
                          rw_span(rankwire_v1_LauncherMessage_heartbeat_timeout(wire)));
   rw_unlock(&links->lock);
@@ -154,7 +154,7 @@ static rw_launcher_link *start_link(rw_launcher_links *links, rw_stream *stream,
 
 static void serve(void *links, const rw_incoming *incoming) {
   rw_address origin;
-  if (!rw_incoming_origin(incoming, &origin)) {
+  if (!rw_incoming_address(incoming, &origin)) {
     origin = (rw_address){.ip = "unknown"};
   }
   (void)start_link(links, incoming->stream, &origin);
@@ -174,8 +174,8 @@ rw_launcher_link *rw_launcher_links_dial(rw_launcher_links *links, const rw_addr
 static void tick(rw_timer *ticker) {
   rw_launcher_links *links = RW_CONTAINER(ticker, rw_launcher_links, ticker);
   rw_lock(&links->lock);
-  rw_watch_tick(&links->watch, rw_now());
-  rw_time now = links->watch.awake;
+  rw_detector_tick(&links->detector, rw_now());
+  rw_time now = links->detector.awake;
   bool beat = now >= links->beat_at;
   if (beat) {
     links->beat_at = now + rw_heartbeat_interval(links->runtime->settings.heartbeat_timeout);
@@ -194,7 +194,7 @@ static void tick(rw_timer *ticker) {
     }
   }
   rw_unlock(&links->lock);
-  rw_timer_start(links->runtime->heartbeats, ticker, rw_after(links->watch.period));
+  rw_timer_start(links->runtime->heartbeats, ticker, rw_after(links->detector.period));
 }
 
 rw_launcher_links *rw_launcher_links_create(rw_runtime *runtime, rw_mailbox *mailbox) {
@@ -202,7 +202,7 @@ rw_launcher_links *rw_launcher_links_create(rw_runtime *runtime, rw_mailbox *mai
   *links = (rw_launcher_links){.runtime = runtime, .mailbox = mailbox, .ticker.fire = tick};
   rw_mutex_init(&links->lock, RW_LOCK_LAUNCHER_LINKS);
   pthread_cond_init(&links->link_closed, NULL);
-  rw_watch_init(&links->watch, rw_heartbeat_tick(runtime->settings.heartbeat_timeout));
+  rw_detector_init(&links->detector, rw_heartbeat_tick(runtime->settings.heartbeat_timeout));
   tick(&links->ticker);
   return links;
 }

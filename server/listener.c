@@ -124,7 +124,7 @@ void rw_incoming_refuse(const rw_runtime *runtime, const rw_incoming *incoming,
   rw_address origin;
   rw_log(RW_LOG_INFO, "refused a call: %s", reason->message);
   rw_telemetry_refusal(runtime->telemetry, incoming->caller.role == 0 ? NULL : &incoming->caller,
-                       rw_incoming_origin(incoming, &origin) ? &origin : NULL,
+                       rw_incoming_address(incoming, &origin) ? &origin : NULL,
                        incoming->method == RW_METHODS ? "" : rw_method_path(incoming->method),
                        reason);
   rw_stream_dismiss(incoming->stream, reason);
@@ -265,7 +265,7 @@ void rw_listener_destroy(rw_listener *listener, rw_time deadline) {
   free(listener);
 }
 
-bool rw_incoming_origin(const rw_incoming *incoming, rw_address *address) {
+bool rw_incoming_address(const rw_incoming *incoming, rw_address *address) {
   /* "ipv4:10.0.0.1:5000" or "ipv6:%5B::1%5D:5000" */
   char *peer = grpc_call_get_peer(incoming->call);
   const char *start = strchr(peer, ':');

@@ -44,7 +44,7 @@ RW_MUST_USE rw_status rw_listener_start(rw_listener *listener, rw_address *addre
 void rw_listener_report_stopping(rw_listener *listener);
 
 /* Time enough for last answers to leave, and too little for a frozen peer to hold up an exit. */
-#define RW_LISTENER_FAREWELL (200 * RW_MILLISECOND)
+#define RW_LISTENER_GRACE (200 * RW_MILLISECOND)
 
 /* Closes the port, lets the calls end until `deadline`, and cancels the rest. When it returns,
  * no call will be accepted, but the last events of some streams may still be to come. */
@@ -55,4 +55,4 @@ void rw_incoming_refuse(const rw_runtime *runtime, const rw_incoming *incoming,
                         const rw_error *reason);
 
 /* The IP address that the call came from. */
-bool rw_incoming_origin(const rw_incoming *incoming, rw_address *address);
+bool rw_incoming_address(const rw_incoming *incoming, rw_address *address);

@@ -27,7 +27,7 @@ rw_server *rw_server_create_on(rw_runtime *runtime) {
 rw_status rw_server_create(const rw_options *options, rw_server **server, rw_error *error) {
   rw_runtime *runtime = NULL;
   RW_TRY(rw_runtime_create(options, RW_ROLE_WORKER, &runtime, error));
-  rw_status status = rw_runtime_observe(runtime, 0, error);
+  rw_status status = rw_runtime_start_telemetry(runtime, 0, error);
   if (status != RW_OK) {
     rw_runtime_destroy(runtime);
     return status;
@@ -138,7 +138,7 @@ static void close_origin(rw_origin *origin, const rw_error *reason) {
   origin->methods->close(origin, reason);
 }
 
-void rw_server_review(rw_server *server) {
+void rw_server_drop_gone_workers(rw_server *server) {
   rw_lock(&server->lock);
   rw_origin *origin = NULL;
   LIST_FOREACH (origin, &server->origins, origins) {
@@ -151,7 +151,7 @@ void rw_server_review(rw_server *server) {
   rw_unlock(&server->lock);
 }
 
-void rw_server_bar(rw_server *server, const rw_error *reason) {
+void rw_server_fail_all(rw_server *server, const rw_error *reason) {
   rw_lock(&server->lock);
   server->refusal = *reason;
   rw_origin *origin = NULL;
@@ -195,7 +195,7 @@ void rw_server_stop(rw_server *server) {
   }
   rw_unlock(&server->lock);
 
-  rw_listener_destroy(server->listener, RW_MAX(deadline, rw_after(RW_LISTENER_FAREWELL)));
+  rw_listener_destroy(server->listener, RW_MAX(deadline, rw_after(RW_LISTENER_GRACE)));
 
   rw_lock(&server->lock);
   while (!LIST_EMPTY(&server->origins)) {

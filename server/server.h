@@ -25,10 +25,10 @@ rw_listener *rw_server_listener(rw_server *server);
 RW_MUST_USE rw_status rw_server_listen(rw_server *server, rw_host_choice *choice, rw_error *error);
 
 /* Closes the streams, and cancels the calls, of callers that the table no longer has. */
-void rw_server_review(rw_server *server);
+void rw_server_drop_gone_workers(rw_server *server);
 
 /* Cancels every call, and refuses all later ones, with `reason`. It does not block. */
-void rw_server_bar(rw_server *server, const rw_error *reason);
+void rw_server_fail_all(rw_server *server, const rw_error *reason);
 
 /* How many calls from the job's workers are under way. Adds how many there have been to `*total`.
  */

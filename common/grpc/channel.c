@@ -33,7 +33,7 @@ static grpc_arg integer(const char *key, int64_t value) {
  * must keep its calls. The floor is for a large job, whose timeout is known only later. */
 #define PING_TIMEOUT_MS "grpc.http2.ping_timeout_ms"
 static int64_t ping_timeout_ms(const rw_runtime *runtime) {
-  return 2 * RW_MAX(runtime->patience / RW_MILLISECOND, 300 * 1000);
+  return 2 * RW_MAX(runtime->job_timeout / RW_MILLISECOND, 300 * 1000);
 }
 
 grpc_channel *rw_channel_create(const rw_runtime *runtime, const rw_address *address,

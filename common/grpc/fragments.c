@@ -32,28 +32,28 @@ void rw_fragments_send(rw_stream *stream, rw_buffer *message) {
 }
 
 static rw_fragments_state add_part(rw_fragments *fragments, const rankwire_v1_Part *part,
-                                   const rw_fragments_terms *terms) {
+                                   const rw_fragments_options *options) {
   uint64_t whole = part == NULL ? 0 : rankwire_v1_Part_whole_size(part);
-  if (whole == 0 || whole > terms->limit ||
+  if (whole == 0 || whole > options->limit ||
       (fragments->arena != NULL && whole != fragments->bytes.size)) {
-    return RW_FRAGMENTS_REFUSED;
+    return RW_FRAGMENTS_REJECTED;
   }
   upb_StringView data = rankwire_v1_Part_data(part);
   if (data.size == 0 || data.size > whole - fragments->filled) {
-    return RW_FRAGMENTS_REFUSED;
+    return RW_FRAGMENTS_REJECTED;
   }
   if (fragments->arena == NULL) {
     fragments->arena = rw_arena_create();
-    fragments->skipped = terms->wanted != NULL && !terms->wanted(terms->context, whole, data);
+    fragments->skipped = options->wanted != NULL && !options->wanted(options->context, whole, data);
     fragments->bytes.data =
         fragments->skipped ? NULL : rw_arena_try_malloc(fragments->arena, whole);
     fragments->bytes.size = whole;
     if (!fragments->skipped && fragments->bytes.data == NULL) {
       fragments->skipped = true;
-      if (terms->no_memory == NULL) {
-        return RW_FRAGMENTS_REFUSED;
+      if (options->no_memory == NULL) {
+        return RW_FRAGMENTS_REJECTED;
       }
-      terms->no_memory(terms->context, data);
+      options->no_memory(options->context, data);
     }
   }
   if (!fragments->skipped) {
@@ -67,12 +67,12 @@ static rw_fragments_state add_part(rw_fragments *fragments, const rankwire_v1_Pa
 }
 
 rw_fragments_state rw_fragments_add(rw_fragments *fragments, const grpc_byte_buffer *slices,
-                                    const rw_fragments_terms *terms) {
+                                    const rw_fragments_options *options) {
   upb_Arena *arena = rw_arena_create();
   upb_StringView bytes;
   if (!rw_slices_try_flatten(slices, arena, &bytes)) {
     upb_Arena_Free(arena);
-    return RW_FRAGMENTS_REFUSED;
+    return RW_FRAGMENTS_REJECTED;
   }
   if (fragments->arena == NULL && (bytes.size == 0 || bytes.data[0] != WHOLE_SIZE_TAG)) {
     *fragments = (rw_fragments){arena, bytes, bytes.size, false};
@@ -81,7 +81,7 @@ rw_fragments_state rw_fragments_add(rw_fragments *fragments, const grpc_byte_buf
   rw_fragments_state state = add_part(
       fragments,
       rankwire_v1_Part_parse_ex(bytes.data, bytes.size, NULL, kUpb_DecodeOption_AliasString, arena),
-      terms);
+      options);
   upb_Arena_Free(arena);
   return state;
 }

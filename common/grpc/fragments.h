@@ -23,10 +23,10 @@ typedef enum rw_fragments_state {
   RW_FRAGMENTS_PARTIAL,
   RW_FRAGMENTS_WHOLE,
   RW_FRAGMENTS_SKIPPED, /* it has passed, and only its size is kept */
-  RW_FRAGMENTS_REFUSED
+  RW_FRAGMENTS_REJECTED
 } rw_fragments_state;
 
-typedef struct rw_fragments_terms {
+typedef struct rw_fragments_options {
   size_t limit;
   /* Whether to keep a message that comes in parts, given its size and its first bytes. May be NULL.
    */
@@ -34,13 +34,13 @@ typedef struct rw_fragments_terms {
   void *context;
   /* Told of a wanted message that is skipped for want of memory. If NULL, that one is refused. */
   void (*no_memory)(void *context, upb_StringView start);
-} rw_fragments_terms;
+} rw_fragments_options;
 
 /* Takes the stream's next message. Once it is whole, `bytes` lies in `arena`: use them, and clear
  * the parcel. One that is malformed, or would pass the limit, is refused before it is buffered, and
  * so is one for which there is no memory. */
 rw_fragments_state rw_fragments_add(rw_fragments *fragments, const grpc_byte_buffer *slices,
-                                    const rw_fragments_terms *terms);
+                                    const rw_fragments_options *options);
 
 /* Frees `arena`, unless that has been taken and set to NULL. */
 void rw_fragments_clear(rw_fragments *fragments);

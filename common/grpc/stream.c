@@ -396,7 +396,7 @@ void rw_stream_cancel_with(rw_stream *stream, const rw_error *reason) {
   rw_unlock(&stream->lock);
 }
 
-bool rw_stream_was_refused(rw_status code) {
+bool rw_stream_was_rejected(rw_status code) {
   return code == RW_PERMISSION_DENIED || code == RW_UNAUTHENTICATED || code == RW_UNIMPLEMENTED ||
          code == RW_FAILED_PRECONDITION || code == RW_INVALID_ARGUMENT;
 }

@@ -86,7 +86,7 @@ void rw_stream_let_close(rw_stream *stream);
 
 /* Whether a client's stream that closed with `code` was rejected by the server, so that trying
  * again is pointless. */
-bool rw_stream_was_refused(rw_status code);
+bool rw_stream_was_rejected(rw_status code);
 
 /* The part of gRPC's `details` of a failed connection that a person can use. */
 const char *rw_stream_failure_cause(const char *details);

@@ -11,41 +11,41 @@ rw_time rw_heartbeat_spacing(int32_t workers) {
   return workers > 1000 ? workers * (RW_SECOND / 2000) : 0;
 }
 
-void rw_watch_init(rw_watch *watch, rw_time period) {
-  *watch = (rw_watch){.period = period, .last_tick = RW_NEVER};
-  TAILQ_INIT(&watch->pulses);
+void rw_detector_init(rw_detector *detector, rw_time period) {
+  *detector = (rw_detector){.period = period, .last_tick = RW_NEVER};
+  TAILQ_INIT(&detector->entries);
 }
 
-void rw_watch_tick(rw_watch *watch, rw_time now) {
-  if (now > watch->last_tick) {
-    watch->awake += RW_MIN(now - watch->last_tick, 2 * watch->period);
+void rw_detector_tick(rw_detector *detector, rw_time now) {
+  if (now > detector->last_tick) {
+    detector->awake += RW_MIN(now - detector->last_tick, 2 * detector->period);
   }
-  watch->last_tick = now;
+  detector->last_tick = now;
 }
 
-void rw_watch_heard(rw_watch *watch, rw_pulse *pulse) {
-  rw_watch_forget(watch, pulse);
-  pulse->heard = watch->awake;
-  pulse->watched = true;
-  TAILQ_INSERT_TAIL(&watch->pulses, pulse, order);
+void rw_detector_heard(rw_detector *detector, rw_detector_entry *liveness) {
+  rw_detector_forget(detector, liveness);
+  liveness->heard = detector->awake;
+  liveness->watched = true;
+  TAILQ_INSERT_TAIL(&detector->entries, liveness, order);
 }
 
-void rw_watch_forget(rw_watch *watch, rw_pulse *pulse) {
-  if (pulse->watched) {
-    TAILQ_REMOVE(&watch->pulses, pulse, order);
-    pulse->watched = false;
+void rw_detector_forget(rw_detector *detector, rw_detector_entry *liveness) {
+  if (liveness->watched) {
+    TAILQ_REMOVE(&detector->entries, liveness, order);
+    liveness->watched = false;
   }
 }
 
-rw_time rw_watch_silence(const rw_watch *watch, const rw_pulse *pulse) {
-  return watch->awake - pulse->heard;
+rw_time rw_detector_silence(const rw_detector *detector, const rw_detector_entry *liveness) {
+  return detector->awake - liveness->heard;
 }
 
-rw_pulse *rw_watch_take_overdue(rw_watch *watch, rw_time timeout) {
-  rw_pulse *oldest = TAILQ_FIRST(&watch->pulses);
-  if (oldest == NULL || rw_watch_silence(watch, oldest) <= timeout) {
+rw_detector_entry *rw_detector_take_overdue(rw_detector *detector, rw_time timeout) {
+  rw_detector_entry *oldest = TAILQ_FIRST(&detector->entries);
+  if (oldest == NULL || rw_detector_silence(detector, oldest) <= timeout) {
     return NULL;
   }
-  rw_watch_forget(watch, oldest);
+  rw_detector_forget(detector, oldest);
   return oldest;
 }

@@ -11,18 +11,18 @@
 #define RW_HANDSHAKE_TIME (4 * RW_MILLISECOND)
 
 /* Embedded in whatever is watched. Start from {0}. */
-typedef struct rw_pulse {
-  TAILQ_ENTRY(rw_pulse) order;
+typedef struct rw_detector_entry {
+  TAILQ_ENTRY(rw_detector_entry) order;
   rw_time heard;
   bool watched;
-} rw_pulse;
+} rw_detector_entry;
 
-typedef struct rw_watch {
-  TAILQ_HEAD(, rw_pulse) pulses; /* the longest silent first */
+typedef struct rw_detector {
+  TAILQ_HEAD(, rw_detector_entry) entries; /* the longest silent first */
   rw_time awake; /* a clock that stands still while the owner is suspended or starved */
   rw_time last_tick;
   rw_time period;
-} rw_watch;
+} rw_detector;
 
 /* How often to tick, and how often to send a heartbeat, for a given timeout. */
 rw_time rw_heartbeat_tick(rw_time timeout);
@@ -34,13 +34,13 @@ rw_time rw_heartbeat_spacing(int32_t workers);
 enum { RW_SPACINGS = 4 };
 
 /* `period` is the time between the owner's ticks. */
-void rw_watch_init(rw_watch *watch, rw_time period);
-void rw_watch_tick(rw_watch *watch, rw_time now);
+void rw_detector_init(rw_detector *detector, rw_time period);
+void rw_detector_tick(rw_detector *detector, rw_time now);
 
-/* Starts watching `pulse` if need be. Constant time, like all of these. */
-void rw_watch_heard(rw_watch *watch, rw_pulse *pulse);
-void rw_watch_forget(rw_watch *watch, rw_pulse *pulse);
-rw_time rw_watch_silence(const rw_watch *watch, const rw_pulse *pulse);
+/* Starts watching `liveness` if need be. Constant time, like all of these. */
+void rw_detector_heard(rw_detector *detector, rw_detector_entry *liveness);
+void rw_detector_forget(rw_detector *detector, rw_detector_entry *liveness);
+rw_time rw_detector_silence(const rw_detector *detector, const rw_detector_entry *liveness);
 
 /* Forgets and returns one pulse that has been silent for more than `timeout`, or NULL. */
-rw_pulse *rw_watch_take_overdue(rw_watch *watch, rw_time timeout);
+rw_detector_entry *rw_detector_take_overdue(rw_detector *detector, rw_time timeout);

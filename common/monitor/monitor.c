@@ -12,7 +12,7 @@
 #include "common/threads/timers.h"
 
 typedef struct worker_entry {
-  rw_pulse pulse;
+  rw_detector_entry liveness;
   rw_progress progress;
   rw_worker_state state;
 } worker_entry;
@@ -35,7 +35,7 @@ struct rw_monitor {
   rw_timer notifier;
 
   rw_mutex lock;
-  rw_watch watch;
+  rw_detector detector;
   STAILQ_HEAD(, change) changes; /* for which the callback has yet to run */
   worker_entry *workers;
 };
@@ -69,20 +69,22 @@ static void notify(rw_timer *notifier) {
 static void tick(rw_timer *ticker) {
   rw_monitor *monitor = RW_CONTAINER(ticker, rw_monitor, ticker);
   rw_lock(&monitor->lock);
-  rw_watch_tick(&monitor->watch, rw_now());
-  rw_pulse *silent = NULL;
-  while ((silent = rw_watch_take_overdue(&monitor->watch, monitor->heartbeat_timeout)) != NULL) {
-    set_state(monitor, RW_CONTAINER(silent, worker_entry, pulse), RW_LOST);
+  rw_detector_tick(&monitor->detector, rw_now());
+  rw_detector_entry *silent = NULL;
+  while ((silent = rw_detector_take_overdue(&monitor->detector, monitor->heartbeat_timeout)) !=
+         NULL) {
+    set_state(monitor, RW_CONTAINER(silent, worker_entry, liveness), RW_LOST);
   }
   /* Progress may be all that a worker reports, so a stall cannot wait for its next update. */
-  rw_pulse *pulse = monitor->stall_timeout == RW_NEVER ? NULL : TAILQ_FIRST(&monitor->watch.pulses);
-  for (; pulse != NULL; pulse = TAILQ_NEXT(pulse, order)) {
-    worker_entry *who = RW_CONTAINER(pulse, worker_entry, pulse);
+  rw_detector_entry *liveness =
+      monitor->stall_timeout == RW_NEVER ? NULL : TAILQ_FIRST(&monitor->detector.entries);
+  for (; liveness != NULL; liveness = TAILQ_NEXT(liveness, order)) {
+    worker_entry *who = RW_CONTAINER(liveness, worker_entry, liveness);
     set_state(monitor, who,
-              rw_progress_state(&who->progress, monitor->watch.awake, monitor->stall_timeout));
+              rw_progress_state(&who->progress, monitor->detector.awake, monitor->stall_timeout));
   }
   rw_unlock(&monitor->lock);
-  rw_timer_start(monitor->ticks, ticker, rw_after(monitor->watch.period));
+  rw_timer_start(monitor->ticks, ticker, rw_after(monitor->detector.period));
 }
 
 static rw_status configure(rw_monitor *monitor, const rw_monitor_options *given, rw_error *error) {
@@ -103,7 +105,7 @@ static rw_status configure(rw_monitor *monitor, const rw_monitor_options *given,
   RW_TRY(rw_timeout_resolve(options->heartbeat_timeout, &monitor->heartbeat_timeout, error));
   RW_TRY(rw_timeout_resolve(options->stall_timeout, &monitor->stall_timeout, error));
   rw_time period = rw_heartbeat_tick(RW_MIN(monitor->heartbeat_timeout, monitor->stall_timeout));
-  rw_watch_init(&monitor->watch, RW_MAX(period, RW_MILLISECOND));
+  rw_detector_init(&monitor->detector, RW_MAX(period, RW_MILLISECOND));
   monitor->workers = gpr_zalloc((size_t)options->workers * sizeof(worker_entry));
   RW_TRY(rw_timers_create("rw-monitor", &monitor->callbacks, error));
   return rw_timers_create("rw-heartbeat", &monitor->ticks, error);
@@ -154,16 +156,16 @@ static rw_status update(rw_monitor *monitor, rw_rank rank, const uint64_t *value
   worker_entry *who = &monitor->workers[rank];
   rw_status status = RW_OK;
   rw_lock(&monitor->lock);
-  rw_time now = monitor->watch.awake;
+  rw_time now = monitor->detector.awake;
   if (rw_worker_is_gone(who->state)) {
     status = rw_fail(error, who->state == RW_LOST ? RW_WORKER_LOST : RW_FAILED_PRECONDITION,
                      "rank %d is %s, and stays so", rank, rw_worker_state_name(who->state));
     rw_error_blame(error, rank);
   } else if (completed) {
-    rw_watch_forget(&monitor->watch, &who->pulse);
+    rw_detector_forget(&monitor->detector, &who->liveness);
     set_state(monitor, who, RW_COMPLETED);
   } else {
-    rw_watch_heard(&monitor->watch, &who->pulse);
+    rw_detector_heard(&monitor->detector, &who->liveness);
     if (value != NULL) {
       rw_progress_report(&who->progress, *value, now);
     }

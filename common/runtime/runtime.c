@@ -42,7 +42,7 @@ static rw_status claim_metrics_address(rw_runtime *runtime, int port_offset, rw_
   return RW_OK;
 }
 
-rw_status rw_runtime_observe(rw_runtime *runtime, int port_offset, rw_error *error) {
+rw_status rw_runtime_start_telemetry(rw_runtime *runtime, int port_offset, rw_error *error) {
   const rw_address *metrics = NULL;
   if (runtime->settings.metrics.host[0] != '\0') {
     RW_TRY(claim_metrics_address(runtime, port_offset, error));
@@ -65,7 +65,7 @@ static rw_status create_parts(rw_runtime *runtime, const rw_worker_table *worker
   runtime->discarding.run = discard;
   runtime->trimming.fire = trim;
   trim(&runtime->trimming);
-  return role == RW_ROLE_COORDINATOR ? rw_runtime_observe(runtime, 0, error) : RW_OK;
+  return role == RW_ROLE_COORDINATOR ? rw_runtime_start_telemetry(runtime, 0, error) : RW_OK;
 }
 
 rw_status rw_runtime_create(const rw_options *options, rw_role role, rw_runtime **runtime,
@@ -78,7 +78,7 @@ rw_status rw_runtime_create(const rw_options *options, rw_role role, rw_runtime 
   RW_TRY(rw_grpc_acquire(error));
   rw_runtime *created = RW_NEW(rw_runtime);
   created->settings = settings;
-  created->patience = settings.heartbeat_timeout;
+  created->job_timeout = settings.heartbeat_timeout;
   rw_settings_cleanse(&settings);
   created->workers = rw_worker_table_create();
   rw_status status = create_parts(created, complete.workers, role, error);

@@ -17,8 +17,8 @@ typedef struct rw_runtime {
   rw_timers *timers;
   rw_timers *heartbeats; /* a thread for nothing else */
   rw_worker_table *workers;
-  rw_telemetry *telemetry;  /* NULL unless there are metrics or an audit log */
-  _Atomic rw_time patience; /* the heartbeat timeout: ours, or the job's if that is longer */
+  rw_telemetry *telemetry;     /* NULL unless there are metrics or an audit log */
+  _Atomic rw_time job_timeout; /* the heartbeat timeout: ours, or the job's if that is longer */
   rw_timer trimming;
   rw_task discarding;
   atomic_bool discards;    /* that task is queued or running */
@@ -38,4 +38,5 @@ RW_MUST_USE rw_status rw_runtime_check_role(const rw_runtime *runtime, rw_role n
 /* Starts the metrics, `port_offset` above the port of the settings, and the audit log. Only a
  * runtime that serves calls this, before it does: a command that inherits RANKWIRE_METRICS must
  * leave the port alone. rw_runtime_create does it for the coordinator role. */
-RW_MUST_USE rw_status rw_runtime_observe(rw_runtime *runtime, int port_offset, rw_error *error);
+RW_MUST_USE rw_status rw_runtime_start_telemetry(rw_runtime *runtime, int port_offset,
+                                                 rw_error *error);

@@ -80,8 +80,8 @@ void rw_pool_sleep(rw_pool *pool, rw_time deadline);
 
 /* A task gives up its slot between these two, around a wait that is not the library's. Off the pool
  * they do nothing. */
-void rw_pool_step_aside(void);
-void rw_pool_step_back(void);
+void rw_pool_begin_blocking(void);
+void rw_pool_end_blocking(void);
 
 /* A thread of the program that waits for a reply can poll for it, and so avoid a wake-up. The code
  * that wakes it calls rw_pool_waking_waiter, and the pool may then keep that source free for its

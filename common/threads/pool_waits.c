@@ -63,9 +63,9 @@ static void end_wait(rw_pool *pool) {
   }
 }
 
-void rw_pool_step_aside(void) { begin_wait(rw_this_thread.pool); }
+void rw_pool_begin_blocking(void) { begin_wait(rw_this_thread.pool); }
 
-void rw_pool_step_back(void) { end_wait(rw_this_thread.pool); }
+void rw_pool_end_blocking(void) { end_wait(rw_this_thread.pool); }
 
 /* When the system has no thread left to give, a waiting task must poll, or nothing would ever be
  * read again. Returns whether it did. */

@@ -98,7 +98,7 @@ static const char *rejection_remedy(int alert) {
   }
 }
 
-bool rw_refusal_is_drop(const char *details) {
+bool rw_handshake_was_dropped(const char *details) {
   return mentions(details, "failed to connect to all addresses") &&
          !mentions(details, "Failed to connect to remote host") &&
          !mentions(details, "handshake") && !mentions(details, "timed out");
@@ -110,7 +110,7 @@ bool rw_handshake_diagnose(rw_dialer dialer, const char *address, const char *de
                            rw_error *error) {
   rw_endpoint endpoint;
   rw_address resolved;
-  if (!rw_refusal_is_drop(details) ||
+  if (!rw_handshake_was_dropped(details) ||
       rw_endpoint_parse("address", address, RW_PORT_REQUIRED, &endpoint, NULL) != RW_OK ||
       rw_endpoint_resolve(&endpoint, &resolved, NULL) != RW_OK) {
     return false;

@@ -16,7 +16,7 @@ bool rw_handshake_explain(rw_dialer dialer, const char *address, const char *det
                           rw_error *error);
 
 /* Whether the server took the connection, and any handshake of ours, and never spoke HTTP/2. */
-bool rw_refusal_is_drop(const char *details);
+bool rw_handshake_was_dropped(const char *details);
 /* As rw_credentials_probe. */
 bool rw_handshake_diagnose(rw_dialer dialer, const char *address, const char *details,
                            rw_error *error);

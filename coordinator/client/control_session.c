@@ -19,7 +19,7 @@ static bool on_received(void *context, const grpc_byte_buffer *slices) {
   }
   rw_fragments *fragments = &session->fragments;
   rw_fragments_state state =
-      rw_fragments_add(fragments, slices, &(rw_fragments_terms){.limit = INT32_MAX});
+      rw_fragments_add(fragments, slices, &(rw_fragments_options){.limit = INT32_MAX});
   const rankwire_v1_ToWorker *message =
       state != RW_FRAGMENTS_WHOLE
           ? NULL
@@ -30,7 +30,8 @@ static bool on_received(void *context, const grpc_byte_buffer *slices) {
     rw_protocol_heard(&session->protocol);
   } else {
     rw_protocol_receive(&session->protocol, message, fragments->bytes.size, &fragments->arena);
-    session->runtime->patience = RW_MAX(session->protocol.timeout, session->runtime->patience);
+    session->runtime->job_timeout =
+        RW_MAX(session->protocol.timeout, session->runtime->job_timeout);
   }
   rw_unlock(session->lock);
   if (state != RW_FRAGMENTS_PARTIAL) {

@@ -122,7 +122,7 @@ static void send_beat(rw_protocol *self) {
     self->events->beat(self, beat, arena);
   }
   send_once(self, message, arena);
-  self->beat_at = self->watch.awake + self->interval;
+  self->beat_at = self->detector.awake + self->interval;
   self->beat_unanswered = true;
 }
 
@@ -130,7 +130,7 @@ static void dial(rw_protocol *self) {
   rw_time timeout = self->endpoints > 1 ? failover_connect_timeout
                                         : RW_MIN(self->settings->connect_timeout, RW_NEVER / 2);
   enter(self, RW_PROTOCOL_CONNECTING);
-  self->deadline = self->watch.awake + timeout + (self->hello.world_size * RW_HANDSHAKE_TIME);
+  self->deadline = self->detector.awake + timeout + (self->hello.world_size * RW_HANDSHAKE_TIME);
   self->attempts++;
   LOG_DEBUG(self, "dialling (attempt %d), with a Hello to %s job \"%s\"", self->attempts,
             self->joined || self->hello.bulk ? "resume" : "join", self->job);
@@ -173,8 +173,8 @@ static void back_off(rw_protocol *self, rw_status code, const char *details, boo
       backoff += queueing_time(self->hello.worker.info.rank);
     }
   }
-  self->deadline = self->watch.awake + backoff;
-  self->actions->set_timer(self, RW_MIN(backoff, self->watch.period));
+  self->deadline = self->detector.awake + backoff;
+  self->actions->set_timer(self, RW_MIN(backoff, self->detector.period));
 }
 
 /* One standby with a bad certificate must not end a job that the others could serve. */
@@ -195,14 +195,15 @@ void rw_protocol_closed(rw_protocol *self, rw_status code, const char *details,
   RW_ASSERT((states_with_stream & (1U << self->state)) != 0);
   bool joining = !self->joined && !self->hello.bulk;
   /* A quota ends a join. A worker that has joined has more to lose, and tries again. */
-  bool rejected = rw_stream_was_refused(code) || (joining && code == RW_RESOURCE_EXHAUSTED);
+  bool rejected = rw_stream_was_rejected(code) || (joining && code == RW_RESOURCE_EXHAUSTED);
   if (rejected && !self->joined) {
     END(self, RW_PROTOCOL_FAILED, code, "%s", details);
   } else if (rejected) {
     take_rejection(self, code, details);
   } else if (tls_error != NULL) {
     take_rejection(self, tls_error->code, tls_error->message);
-  } else if (joining && self->state == RW_PROTOCOL_CONNECTING && rw_refusal_is_drop(details)) {
+  } else if (joining && self->state == RW_PROTOCOL_CONNECTING &&
+             rw_handshake_was_dropped(details)) {
     enter(self, RW_PROTOCOL_CHECKING_TLS);
     self->actions->check_tls(self, details);
   } else {
@@ -234,7 +235,7 @@ void rw_protocol_probed(rw_protocol *self, uint64_t token, rw_probe_result resul
         "its process has ended, or has closed its port");
   } else {
     self->hangups_since =
-        result == RW_PROBE_ANSWERED ? RW_MIN(self->hangups_since, self->watch.awake) : RW_NEVER;
+        result == RW_PROBE_ANSWERED ? RW_MIN(self->hangups_since, self->detector.awake) : RW_NEVER;
   }
 }
 
@@ -345,7 +346,7 @@ static bool take(rw_protocol *self, const rankwire_v1_ToWorker *message, size_t 
 
 void rw_protocol_heard(rw_protocol *self) {
   if (self->state == RW_PROTOCOL_READY && !self->hello.bulk) {
-    rw_watch_heard(&self->watch, &self->pulse);
+    rw_detector_heard(&self->detector, &self->liveness);
     self->path = RW_PATH_UNPROBED;
   }
 }
@@ -368,7 +369,7 @@ static const char *judge_silence(rw_protocol *self) {
   /* A large job's heartbeats are rarer by `extra`. Its leader is also late whenever it sends a
    * table, and to leave it then would make it later. */
   rw_time extra = self->interval - usual_interval(self);
-  rw_time lateness = rw_watch_silence(&self->watch, &self->pulse) - extra;
+  rw_time lateness = rw_detector_silence(&self->detector, &self->liveness) - extra;
   if (!is_durable(self) || extra == 0) {
     if (self->path == RW_PATH_UNPROBED && lateness > self->timeout / 4) {
       self->path = RW_PATH_IN_DOUBT;
@@ -391,7 +392,7 @@ static void tick_ready(rw_protocol *self) {
   if (trouble != NULL) {
     LOG_DEBUG(self, "cancelling: %s", trouble);
     cancel_stream(self);
-  } else if (self->watch.awake >= self->beat_at + RW_MAX(delay, 0)) {
+  } else if (self->detector.awake >= self->beat_at + RW_MAX(delay, 0)) {
     send_beat(self);
   }
 }
@@ -400,10 +401,10 @@ void rw_protocol_tick(rw_protocol *self, rw_time now) {
   if (rw_protocol_has_ended(self)) {
     return;
   }
-  self->actions->set_timer(self, self->watch.period);
-  rw_watch_tick(&self->watch, now);
-  rw_time awake = self->watch.awake;
-  bool silent = rw_watch_take_overdue(&self->watch, self->timeout) != NULL;
+  self->actions->set_timer(self, self->detector.period);
+  rw_detector_tick(&self->detector, now);
+  rw_time awake = self->detector.awake;
+  bool silent = rw_detector_take_overdue(&self->detector, self->timeout) != NULL;
   if (silent && is_durable(self)) {
     /* Once for a job is enough for its log. */
     self->actions->log(
@@ -438,7 +439,7 @@ void rw_protocol_start(rw_protocol *self, rw_time now) {
   self->hangups_since = RW_NEVER;
   set_last_failure(self, "it has not answered");
   rw_session_init(&self->session);
-  rw_watch_init(&self->watch, rw_heartbeat_tick(self->timeout));
+  rw_detector_init(&self->detector, rw_heartbeat_tick(self->timeout));
   rw_protocol_tick(self, now);
 }
 

@@ -93,8 +93,8 @@ struct rw_protocol {
   bool failure_is_refusal; /* a coordinator said so, and not the network */
   enum { RW_PATH_UNPROBED, RW_PATH_IN_DOUBT, RW_PATH_WORKS } path; /* in the present silence */
 
-  rw_watch watch; /* the times below are on its clock */
-  rw_pulse pulse;
+  rw_detector detector; /* the times below are on its clock */
+  rw_detector_entry liveness;
   rw_time deadline; /* to dial, in BACKOFF; to cancel the stream, unless it is READY */
   rw_time beat_at;
   bool beat_unanswered;

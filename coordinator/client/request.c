@@ -133,7 +133,7 @@ rw_status rw_request_finish(rw_request *pending, rw_time deadline, rw_error *err
     /* Only the coordinator knows whether it came in time, and an item that it has popped must not
      * be dropped. If it stays silent, the heartbeat timeout ends this wait. */
     rw_request_wait(pending,
-                    rw_after(RW_MAX(2 * runtime->patience, runtime->settings.connect_timeout)));
+                    rw_after(RW_MAX(2 * runtime->job_timeout, runtime->settings.connect_timeout)));
   }
   return get_outcome(pending, error);
 }

@@ -98,7 +98,7 @@ static rw_status ask_one(const rw_status_query *query, const rw_endpoint *coordi
     return rw_fail(error, call.code, "the coordinator at %s answers, but %s", where.text,
                    call.details);
   }
-  if (rw_stream_was_refused(call.code) || call.code == RW_RESOURCE_EXHAUSTED) {
+  if (rw_stream_was_rejected(call.code) || call.code == RW_RESOURCE_EXHAUSTED) {
     return rw_fail(error, call.code, "the coordinator at %s refused us: %s", where.text,
                    call.details);
   }

@@ -255,7 +255,7 @@ static void adopt_monitoring(rw_job *job, const rankwire_v1_Hello *hello) {
   upb_StringView counter = rankwire_v1_Hello_progress_name(hello);
   job->heartbeat_timeout =
       RW_MAX(job->heartbeat_timeout, rw_span(rankwire_v1_Hello_heartbeat_timeout(hello)));
-  job->watch.period = rw_heartbeat_tick(job->heartbeat_timeout);
+  job->detector.period = rw_heartbeat_tick(job->heartbeat_timeout);
   job->stall_timeout = stall != 0 ? stall : job->stall_timeout;
   if (counter.size > 0) {
     rw_view_to_string(job->progress_name, sizeof job->progress_name, counter);

@@ -67,7 +67,7 @@ rw_status rw_round_check_feasible(rw_job *job, int32_t group, rw_error *error) {
   }
   rw_worker_state culprit = member_left ? RW_COMPLETED : RW_RUNNING;
   culprit = job->lost > 0 ? RW_LOST : culprit;
-  if (!rw_memo_holds(&job->obstacle_memo, culprit, job->size, job->watch.awake)) {
+  if (!rw_memo_holds(&job->obstacle_memo, culprit, job->size, job->detector.awake)) {
     describe_obstacle(job, culprit, &job->obstacle_memo.answer);
   }
   return rw_fail_with(error, &job->obstacle_memo.answer);
@@ -115,10 +115,10 @@ rw_status rw_round_check_apart(rw_job *job, rw_error *error) {
     }
   }
   if (apart[1] == NULL || waiting < job->size - job->lost - job->completed) {
-    job->last_activity = job->watch.awake;
+    job->last_activity = job->detector.awake;
     return RW_OK;
   }
-  if (job->watch.awake - job->last_activity <= job->heartbeat_timeout) {
+  if (job->detector.awake - job->last_activity <= job->heartbeat_timeout) {
     return RW_OK;
   }
   return fail_apart(locate(apart[0], first_arrived(apart[0])),

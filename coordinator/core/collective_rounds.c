@@ -269,7 +269,7 @@ rw_status rw_rounds_arrive(rw_job *job, rw_member *member, uint64_t id,
     RW_TRY(rw_failed_rounds_take(job, name, rank, error));
   }
   RW_TRY(rw_round_check_feasible(job, group, error));
-  job->last_activity = job->watch.awake;
+  job->last_activity = job->detector.awake;
   rw_status status = enter(job, &round, rank, id, arrival, error);
   if (status == RW_OK) {
     finish_if_full(job, round);
@@ -292,7 +292,7 @@ rw_status rw_rounds_abort(rw_job *job, rw_member *member, uint64_t id,
   }
   rw_round *round = find_by_name(job, rankwire_v1_Arrival_BARRIER, name);
   RW_TRY(check_not_arrived(round, rank, error));
-  job->last_activity = job->watch.awake;
+  job->last_activity = job->detector.awake;
   /* If it has failed on another member before, the rest will hear of that. */
   if (rw_failed_rounds_take(job, name, rank, NULL) == RW_OK) {
     rw_error cause;
@@ -319,7 +319,7 @@ bool rw_rounds_describe(const rw_job *job, const rw_member *member, uint64_t id,
   if (round == NULL) {
     return false;
   }
-  if (!rw_memo_holds(&round->memo, 1, job->size, job->watch.awake)) {
+  if (!rw_memo_holds(&round->memo, 1, job->size, job->detector.awake)) {
     rw_round_describe_wait(job, round, member, &round->memo.answer);
   }
   *answer = round->memo.answer;

@@ -14,9 +14,9 @@ static rw_time grace_period(const rw_job *job) {
 
 /* Returns whether the grace period is over, and if so begins the next. */
 static bool is_due(const rw_job *job, bool deadlocked, rw_time *viable_at) {
-  bool due = deadlocked && job->watch.awake - *viable_at > grace_period(job);
+  bool due = deadlocked && job->detector.awake - *viable_at > grace_period(job);
   if (due || !deadlocked) {
-    *viable_at = job->watch.awake;
+    *viable_at = job->detector.awake;
   }
   return due;
 }
@@ -78,7 +78,7 @@ static void fail_store_waits(rw_job *job, unsigned which) {
   for (rw_rank rank = 0; rank < job->size; rank++) {
     rw_store_find_first_limit(job->members[rank], which, &first);
   }
-  if (job->lost == 0 && first.deadline <= job->watch.awake + grace_period(job)) {
+  if (job->lost == 0 && first.deadline <= job->detector.awake + grace_period(job)) {
     return;
   }
   rw_error cause;
@@ -104,7 +104,7 @@ static void fail_store_waits(rw_job *job, unsigned which) {
 void rw_deadlocks_on_call(rw_job *job, const rw_member *member) {
   /* A handler may set the key, unless it is itself what waits for a lost worker. */
   if (job->lost == 0 || !rw_store_is_awaited(member, RW_WAIT_OTHER_THREAD)) {
-    job->store_viable_at = job->watch.awake;
+    job->store_viable_at = job->detector.awake;
   }
 }
 
@@ -156,7 +156,7 @@ static void review_regroups(rw_job *job) {
 void rw_deadlocks_tick(rw_job *job) {
   rw_rounds_check_stuck(job);
   if (job->generation == 0) {
-    job->store_viable_at = job->regroup_viable_at = job->watch.awake;
+    job->store_viable_at = job->regroup_viable_at = job->detector.awake;
     return;
   }
   review_regroups(job);

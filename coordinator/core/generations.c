@@ -178,7 +178,7 @@ bool rw_regroup_describe(rw_job *job, const rw_member *member, uint64_t id, rw_e
   if (!is_waiting(member) || member->regroup.id != id) {
     return false;
   }
-  if (!rw_memo_holds(&job->regroup_memo, 1, job->size, job->watch.awake)) {
+  if (!rw_memo_holds(&job->regroup_memo, 1, job->size, job->detector.awake)) {
     describe_wait(job, member, &job->regroup_memo.answer);
   }
   *answer = job->regroup_memo.answer;

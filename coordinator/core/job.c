@@ -24,7 +24,7 @@ rw_job *rw_job_create(const rw_job_config *config, const rw_job_output *output) 
   STAILQ_INIT(&job->table_updates);
   TAILQ_INIT(&job->failed_rounds);
   job->journal = config->durable ? rw_journal_create() : NULL;
-  rw_watch_init(&job->watch, rw_heartbeat_tick(RW_NEVER));
+  rw_detector_init(&job->detector, rw_heartbeat_tick(RW_NEVER));
   if (config->workers != NULL) {
     job->generation = 1;
     rw_worker_row row;
@@ -58,11 +58,11 @@ void rw_job_destroy(rw_job *job) {
 }
 
 rw_time rw_job_tick(rw_job *job, rw_time now) {
-  rw_watch_tick(&job->watch, now);
+  rw_detector_tick(&job->detector, now);
   rw_loss_detection_tick(job);
   rw_table_updates_tick(job);
   rw_deadlocks_tick(job);
-  return job->watch.period;
+  return job->detector.period;
 }
 
 static void record_refusal(rw_job *job, rw_job_stream *stream, const rw_error *reason) {
@@ -158,7 +158,7 @@ rw_status rw_job_serve(rw_job *job, rw_member *member, const rankwire_v1_Request
     uint64_t target = rankwire_v1_Request_withdraw(request);
     (void)(rw_store_withdraw(job, member, target) || rw_regroup_withdraw(job, member, target) ||
            rw_rounds_withdraw(job, member, target));
-    job->store_viable_at = job->watch.awake; /* the thread that waited may now set a key */
+    job->store_viable_at = job->detector.awake; /* the thread that waited may now set a key */
     return RW_OK;
   }
   if (kind == rankwire_v1_Request_kind_leave) {

@@ -48,8 +48,8 @@ typedef struct rw_member {
   SLIST_ENTRY(rw_member) changes;
   bool changed; /* since the last save */
 
-  /* For loss_detection.c. Times are on the watch's clock. */
-  rw_pulse pulse;
+  /* For loss_detection.c. Times are on the detector's clock. */
+  rw_detector_entry liveness;
   rw_progress progress;
   LIST_ENTRY(rw_member) offline; /* while it is not gone and has no main stream */
   bool is_offline;
@@ -113,7 +113,7 @@ struct rw_job {
   rw_memo regroup_memo;
   rw_memo obstacle_memo;
 
-  rw_watch watch; /* its `awake` is the job's clock */
+  rw_detector detector; /* its `awake` is the job's clock */
   LIST_HEAD(, rw_member) offline;
   bool join_overdue;
   rw_time reconnect_deadline; /* when the silence of reconnecting members starts to count; or 0 */

@@ -19,7 +19,7 @@ RW_PRINTF(3) static void declare_lost(rw_job *job, rw_member *member, const char
 static void set_offline(rw_job *job, rw_member *member, bool offline) {
   if (offline && !member->is_offline) {
     LIST_INSERT_HEAD(&job->offline, member, offline);
-    member->offline_since = job->watch.awake;
+    member->offline_since = job->detector.awake;
     member->next_probe = 0;
   } else if (!offline && member->is_offline) {
     LIST_REMOVE(member, offline);
@@ -40,7 +40,7 @@ static void end_reconnect_period(rw_job *job) {
   LIST_FOREACH (member, &job->offline, offline) {
     if (member->reconnecting) {
       member->reconnecting = false;
-      rw_watch_heard(&job->watch, &member->pulse);
+      rw_detector_heard(&job->detector, &member->liveness);
     }
   }
   job->reconnect_deadline = 0;
@@ -60,10 +60,10 @@ void rw_loss_detection_connected(rw_job *job, rw_member *member) {
     member->reconnecting = false;
     job->reconnect_deadline =
         RW_MAX(job->reconnect_deadline,
-               job->watch.awake + RW_SECOND + rw_heartbeat_spacing(job->config.world_size));
+               job->detector.awake + RW_SECOND + rw_heartbeat_spacing(job->config.world_size));
   }
   if (member->row.info.state != RW_COMPLETED) {
-    rw_watch_heard(&job->watch, &member->pulse);
+    rw_detector_heard(&job->detector, &member->liveness);
   }
   if (!member->port_answered && !member->probing) {
     member->port = member->main.stream->origin;
@@ -82,8 +82,8 @@ void rw_loss_detection_disconnected(rw_job *job, rw_member *member) {
   rw_time queue = job->config.world_size * RW_HANDSHAKE_TIME;
   if (job->config.durable && queue > rw_heartbeat_interval(job->heartbeat_timeout)) {
     member->reconnecting = true;
-    rw_watch_forget(&job->watch, &member->pulse);
-    job->reconnect_deadline = RW_MAX(job->reconnect_deadline, job->watch.awake + queue);
+    rw_detector_forget(&job->detector, &member->liveness);
+    job->reconnect_deadline = RW_MAX(job->reconnect_deadline, job->detector.awake + queue);
   }
   if (member->port_answered) {
     probe(job, member, true);
@@ -92,18 +92,18 @@ void rw_loss_detection_disconnected(rw_job *job, rw_member *member) {
 
 void rw_loss_detection_forget(rw_job *job, rw_member *member) {
   member->reconnecting = false;
-  rw_watch_forget(&job->watch, &member->pulse);
+  rw_detector_forget(&job->detector, &member->liveness);
   set_offline(job, member, false);
 }
 
 void rw_member_beat(rw_job *job, rw_member *member, const rankwire_v1_Beat *beat) {
-  if (member->pulse.watched) {
-    rw_watch_heard(&job->watch, &member->pulse);
+  if (member->liveness.watched) {
+    rw_detector_heard(&job->detector, &member->liveness);
   }
   if (beat == NULL || !rw_worker_is_live(member->row.info.state)) {
     return;
   }
-  rw_time now = job->watch.awake;
+  rw_time now = job->detector.awake;
   if (rankwire_v1_Beat_busy(beat)) {
     job->last_activity = now;
     rw_deadlocks_on_call(job, member);
@@ -178,7 +178,7 @@ static void lose_missing_ranks(rw_job *job) {
 
 /* The interval grows with the time offline, since a heartbeat timeout may be days. */
 static void probe_offline(rw_job *job) {
-  rw_time now = job->watch.awake;
+  rw_time now = job->detector.awake;
   int probes = PROBES_PER_TICK;
   rw_member *member = NULL;
   LIST_FOREACH (member, &job->offline, offline) {
@@ -190,19 +190,20 @@ static void probe_offline(rw_job *job) {
 }
 
 void rw_loss_detection_tick(rw_job *job) {
-  if (job->reconnect_deadline != 0 && job->watch.awake > job->reconnect_deadline) {
+  if (job->reconnect_deadline != 0 && job->detector.awake > job->reconnect_deadline) {
     end_reconnect_period(job);
   }
-  rw_pulse *silent = NULL;
+  rw_detector_entry *silent = NULL;
   for (int32_t losses = LOSSES_PER_TICK;
-       losses > 0 && (silent = rw_watch_take_overdue(&job->watch, job->heartbeat_timeout)) != NULL;
+       losses > 0 &&
+       (silent = rw_detector_take_overdue(&job->detector, job->heartbeat_timeout)) != NULL;
        losses--) {
-    declare_lost(job, RW_CONTAINER(silent, rw_member, pulse), "it was silent for %g s",
+    declare_lost(job, RW_CONTAINER(silent, rw_member, liveness), "it was silent for %g s",
                  rw_seconds(job->heartbeat_timeout));
   }
   probe_offline(job);
   if (job->config.workers != NULL && !job->join_overdue &&
-      job->watch.awake > job->config.join_timeout) {
+      job->detector.awake > job->config.join_timeout) {
     lose_missing_ranks(job);
   }
 }

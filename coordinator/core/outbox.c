@@ -166,9 +166,9 @@ void rw_job_describe_pace(const rw_job *job, rankwire_v1_Pace *pace) {
 static void describe(const rw_job *job, const rw_member *member, rankwire_v1_WorkerStatus *status,
                      upb_Arena *arena) {
   rw_worker_to_wire(&member->row, rankwire_v1_WorkerStatus_mutable_worker(status, arena), arena);
-  if (member->pulse.watched) {
+  if (member->liveness.watched) {
     rankwire_v1_WorkerStatus_set_heartbeat_age(
-        status, rw_seconds(rw_watch_silence(&job->watch, &member->pulse)));
+        status, rw_seconds(rw_detector_silence(&job->detector, &member->liveness)));
   }
   if (member->progress.reported) {
     rankwire_v1_WorkerStatus_set_progress(status, member->progress.value);

@@ -282,7 +282,7 @@ rw_status rw_job_resume(rw_job *job, rw_error *error) {
   rw_journal *journal = job->journal;
   rw_journal_forget_blobs(journal);
   if (job->heartbeat_timeout > 0) {
-    job->watch.period = rw_heartbeat_tick(job->heartbeat_timeout);
+    job->detector.period = rw_heartbeat_tick(job->heartbeat_timeout);
   }
   rw_member *member = NULL;
   SLIST_FOREACH (member, &job->all_members, all_members) {

@@ -51,7 +51,7 @@ void rw_entry_drop_if_empty(rw_job *job, rw_entry *at) {
 }
 
 static void mark_changed(rw_job *job, rw_entry *at) {
-  job->store_viable_at = job->watch.awake;
+  job->store_viable_at = job->detector.awake;
   if (job->journal == NULL) {
     return;
   }

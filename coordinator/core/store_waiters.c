@@ -152,7 +152,7 @@ static rw_wait_limit limit_of(const rw_job *job, const rankwire_v1_StoreRequest 
   if (!(seconds > 0 && seconds < longest)) {
     return (rw_wait_limit){RW_NEVER, RW_NEVER};
   }
-  return (rw_wait_limit){rw_span(seconds), job->watch.awake + rw_span(seconds)};
+  return (rw_wait_limit){rw_span(seconds), job->detector.awake + rw_span(seconds)};
 }
 
 rw_status rw_store_await(rw_job *job, rw_member *member, uint64_t id,

@@ -202,7 +202,7 @@ void rw_coordinator_destroy(rw_coordinator *coordinator) {
   rw_telemetry_remove_source(coordinator->runtime->telemetry, coordinator);
   rw_timer_finish(coordinator->runtime->heartbeats, &coordinator->ticker);
   rw_coordinator_stop(coordinator);
-  rw_listener_destroy(coordinator->listener, rw_after(RW_LISTENER_FAREWELL));
+  rw_listener_destroy(coordinator->listener, rw_after(RW_LISTENER_GRACE));
   wait_for_streams(coordinator, RW_NEVER);
   rw_timer_finish(coordinator->runtime->timers, &coordinator->backlog_timer);
   rw_prober_destroy(coordinator->prober);

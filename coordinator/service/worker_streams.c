@@ -265,10 +265,10 @@ static bool add_fragment(rw_worker_stream *from, const grpc_byte_buffer *slices)
     fragments->bytes = slices == NULL ? rw_view("") : rw_slices_flatten(slices, fragments->arena);
     return true;
   }
-  rw_fragments_terms terms = {rw_max_request_size(from->coordinator->config.max_value),
-                              has_room_for, from, decline_for_memory};
+  rw_fragments_options terms = {rw_max_request_size(from->coordinator->config.max_value),
+                                has_room_for, from, decline_for_memory};
   from->state = rw_fragments_add(fragments, slices, &terms);
-  if (from->state == RW_FRAGMENTS_REFUSED) {
+  if (from->state == RW_FRAGMENTS_REJECTED) {
     from->declined_id = 0;
   }
   return from->state != RW_FRAGMENTS_PARTIAL;
@@ -350,7 +350,7 @@ void rw_worker_streams_serve(void *context, const rw_incoming *incoming) {
   from->method = incoming->method;
   from->caller = incoming->caller;
   STAILQ_INIT(&from->held);
-  if (!rw_incoming_origin(incoming, &from->job_stream.origin)) {
+  if (!rw_incoming_address(incoming, &from->job_stream.origin)) {
     from->job_stream.origin = (rw_address){0};
   }
   rw_stream_start(from->stream, &events, from);

@@ -224,9 +224,9 @@ static PyObject *pending_result(pending *self, PyObject *arguments, PyObject *ke
     return Py_NewRef(self->result);
   }
   /* Another thread may still be reading the reply, and need a slot of ours for that. */
-  rw_pool_step_aside();
+  rw_pool_begin_blocking();
   PyObject *result = PyObject_CallMethod(py_hooks.BaseFuture, "result", "(O)", self);
-  rw_pool_step_back();
+  rw_pool_end_blocking();
   return result;
 }
 

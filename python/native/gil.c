@@ -93,9 +93,9 @@ static PyObject *stop_callbacks(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED
 }
 
 static PyObject *run_blocking(PyObject *Py_UNUSED(module), PyObject *wait) {
-  rw_pool_step_aside();
+  rw_pool_begin_blocking();
   PyObject *result = PyObject_CallNoArgs(wait);
-  rw_pool_step_back();
+  rw_pool_end_blocking();
   return result;
 }
 

@@ -56,7 +56,7 @@ PROCESS_TEST(join, a_job_runs_on_ipv6_loopback) {
 
 /* They also race to create the secret's file. */
 PROCESS_TEST(join, sixty_four_workers_start_at_once_and_half_before_the_coordinator) {
-  test_job job = job_plan(64, PATIENT " threads=2");
+  test_job job = job_plan(64, LONG_TIMEOUT " threads=2");
   for (int rank = 0; rank < job.size; rank++) {
     job.workers[rank] = process_start((const char *[]){
         worker_binary(),

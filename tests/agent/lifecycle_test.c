@@ -11,7 +11,7 @@ enum { BUSY_FORKS = 20, CYCLES = 1000 };
 #endif
 
 PROCESS_TEST(lifecycle, a_fork_with_calls_in_flight_harms_neither_parent_nor_child) {
-  test_job job = job_start(2, PATIENT);
+  test_job job = job_start(2, LONG_TIMEOUT);
   for (int rank = 0; rank < job.size; rank++) {
     ASSERT_OK(ask(job.workers[rank], text("begin %d hold", 1 - rank)));
     await_answer(job.workers[rank], text("call %d held", 1 - rank), "OK 1");

@@ -2,7 +2,7 @@
 #include "tests/support/job.h"
 
 PROCESS_TEST(restart, after_a_crash_there_is_no_old_key_or_arrival) {
-  test_job old = job_start(3, PATIENT);
+  test_job old = job_start(3, LONG_TIMEOUT);
   ASSERT_ANSWER(ask(old.workers[1], "add steps 5"), "OK 5");
   process_tell(old.workers[1], "barrier");
   await_prefix(old.workers[0], "barrier 0.05", "DEADLINE_EXCEEDED [2]");
@@ -11,7 +11,7 @@ PROCESS_TEST(restart, after_a_crash_there_is_no_old_key_or_arrival) {
   process_kill(old.workers[0]);
   process_kill(old.workers[2]);
 
-  test_job job = {.size = 3, .master = old.master, .settings = PATIENT};
+  test_job job = {.size = 3, .master = old.master, .settings = LONG_TIMEOUT};
   job_complete(&job);
   process_resume(old.workers[1]);
   cr_assert_str_neq(process_read(old.workers[1]), "OK");

@@ -4,7 +4,9 @@
 #include "tests/support/job.h"
 
 /* Here the passing of time is the condition. */
-static void outlast_timeouts(double count) { usleep((useconds_t)(count * HASTY_SECONDS * 1e6)); }
+static void outlast_timeouts(double count) {
+  usleep((useconds_t)(count * SHORT_TIMEOUT_SECONDS * 1e6));
+}
 
 static void expect_nobody_lost(const test_job *job) {
   job_tell_all(job, "barrier");
@@ -34,7 +36,7 @@ static void end_held_calls(const test_job *job) {
 }
 
 PROCESS_TEST(silence, a_job_that_is_suspended_whole_wakes_up_whole) {
-  test_job job = job_start(3, HASTY);
+  test_job job = job_start(3, SHORT_TIMEOUT);
   begin_held_calls(&job);
   for (int rank = job.size - 1; rank >= 0; rank--) {
     process_suspend(job.workers[rank]);
@@ -50,7 +52,7 @@ PROCESS_TEST(silence, a_job_that_is_suspended_whole_wakes_up_whole) {
 }
 
 PROCESS_TEST(silence, workers_whose_handlers_take_every_thread_stay_running) {
-  test_job job = job_start(3, HASTY " threads=2");
+  test_job job = job_start(3, SHORT_TIMEOUT " threads=2");
   /* Rank 0, which also hosts the coordinator, and rank 1. */
   for (int i = 0; i < 4; i++) {
     ASSERT_OK(ask(job.workers[2], text("begin %d spin", i % 2)));
@@ -67,7 +69,7 @@ PROCESS_TEST(silence, workers_whose_handlers_take_every_thread_stay_running) {
 }
 
 PROCESS_TEST(silence, an_idle_job_stays_up_and_keeps_its_connections) {
-  test_job job = job_start(3, HASTY);
+  test_job job = job_start(3, SHORT_TIMEOUT);
   begin_held_calls(&job);
   outlast_timeouts(4);
   end_held_calls(&job);
@@ -85,11 +87,11 @@ static void expect_silent_peer_lost(const test_job *job) {
   process_kill(job->workers[2]);
 }
 
-PROCESS_TEST(silence, a_job_from_a_table_notices_a_silent_peer_before_rank_zero_exists) {
+PROCESS_TEST(silence, a_job_from_a_table_detects_a_silent_peer_before_rank_zero_exists) {
   const char *addresses[] = {port_reserve(), port_reserve(), port_reserve()};
   test_job job = {.size = 3};
   for (int rank = 1; rank < job.size; rank++) {
-    job.workers[rank] = worker_new(text(HASTY " rank=%d", rank));
+    job.workers[rank] = worker_new(text(SHORT_TIMEOUT " rank=%d", rank));
     for (int peer = 0; peer < job.size; peer++) {
       ASSERT_OK(ask(job.workers[rank], text("peer worker%d %d %s", peer, peer, addresses[peer])));
     }
@@ -98,8 +100,8 @@ PROCESS_TEST(silence, a_job_from_a_table_notices_a_silent_peer_before_rank_zero_
   expect_silent_peer_lost(&job);
 }
 
-PROCESS_TEST(silence, a_job_whose_coordinator_has_gone_notices_a_silent_peer) {
-  test_job job = job_start(3, HASTY);
+PROCESS_TEST(silence, a_job_whose_coordinator_has_gone_detects_a_silent_peer) {
+  test_job job = job_start(3, SHORT_TIMEOUT);
   process_kill(job.workers[0]);
   await_answer(job.workers[1], "states", "OK LOST RUNNING RUNNING");
   expect_silent_peer_lost(&job);

@@ -6,7 +6,9 @@
 /* When the victim is struck, ranks 0 and 1 are waiting, and the latecomer is not yet. */
 enum { VICTIM = 2, LATECOMER = 3 };
 
-static test_job job_for(int signal) { return job_start(4, signal == SIGKILL ? PATIENT : HASTY); }
+static test_job job_for(int signal) {
+  return job_start(4, signal == SIGKILL ? LONG_TIMEOUT : SHORT_TIMEOUT);
+}
 
 static void strike(const test_job *job, int signal) {
   if (signal == SIGKILL) {
@@ -88,13 +90,13 @@ static void wake_with(test_process *worker, const char *command) {
 }
 
 PROCESS_TEST(survival, stopped_workers_that_come_back_are_refused) {
-  test_job job = job_start(4, HASTY);
-  ASSERT_ANSWER(ask(job.workers[2], "call 1 tally"), "OK 1");
+  test_job job = job_start(4, SHORT_TIMEOUT);
+  ASSERT_ANSWER(ask(job.workers[2], "call 1 count_runs"), "OK 1");
   process_suspend(job.workers[2]);
   process_suspend(job.workers[3]);
   await_answer(job.workers[1], "states", "OK RUNNING RUNNING LOST LOST");
 
-  wake_with(job.workers[2], "fails call 1 tally");
+  wake_with(job.workers[2], "fails call 1 count_runs");
   ASSERT_HAS(process_read(job.workers[2]), "OK ");
   ASSERT_HAS(ask(job.workers[2], "fails add ghost 1"), "OK ", "lost");
   ASSERT_HAS(ask(job.workers[2], "fails regroup"), "OK ", "lost");
@@ -104,15 +106,15 @@ PROCESS_TEST(survival, stopped_workers_that_come_back_are_refused) {
   job_expect_all(&rest, "OK 2");
   wake_with(job.workers[3], "fails add ghost 1");
   ASSERT_HAS(process_read(job.workers[3]), "OK ", "lost");
-  ASSERT_HAS(ask(job.workers[3], "fails call 1 tally"), "OK ", "lost");
+  ASSERT_HAS(ask(job.workers[3], "fails call 1 count_runs"), "OK ", "lost");
 
-  ASSERT_ANSWER(ask(job.workers[0], "call 1 tally"), "OK 2");
+  ASSERT_ANSWER(ask(job.workers[0], "call 1 count_runs"), "OK 2");
   ASSERT_ANSWER(ask(job.workers[0], "keys"), "OK 0");
   job_work_and_leave(&rest);
 }
 
 PROCESS_TEST(survival, each_loss_is_one_warning) {
-  test_job job = job_start(3, PATIENT);
+  test_job job = job_start(3, LONG_TIMEOUT);
   process_kill(job.workers[2]);
   ASSERT_HAS(ask(job.workers[0], "barrier"), "WORKER_LOST [2]");
   ASSERT_ONE_WARNING(job.workers[0], "worker2");
@@ -127,7 +129,7 @@ PROCESS_TEST(survival, each_loss_is_one_warning) {
 }
 
 PROCESS_TEST(survival, without_rank_zero_coordination_fails_at_once_and_calls_go_on) {
-  test_job job = job_start(4, PATIENT);
+  test_job job = job_start(4, LONG_TIMEOUT);
   process_tell(job.workers[1], "barrier");
   process_tell(job.workers[2], "barrier");
   await_prefix(job.workers[0], "barrier 0.05", "DEADLINE_EXCEEDED [3]");
@@ -150,8 +152,8 @@ PROCESS_TEST(survival, without_rank_zero_coordination_fails_at_once_and_calls_go
 PROCESS_TEST(survival, under_the_launcher_the_rest_regroup_without_rank_zero) {
   test_process *launcher =
       RANKWIRE("run", "-n", "3", "--elastic", "--max-restarts", "0", "--", worker_binary(),
-               text("set %s", PATIENT), "start", "on 0 add kept 7", "on 0 die", "fails barrier",
-               "regroup", "gather", "add kept 0", "shutdown");
+               text("set %s", LONG_TIMEOUT), "start", "on 0 add kept 7", "on 0 die",
+               "fails barrier", "regroup", "gather", "add kept 0", "shutdown");
   cr_assert_eq(process_finish(launcher), 0, "%s", process_output(launcher));
   for (int rank = 1; rank < 3; rank++) {
     ASSERT_HAS(process_output(launcher), text("[%d] OK WORKER_LOST [0]", rank),

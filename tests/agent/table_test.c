@@ -16,7 +16,7 @@ static test_process *worker_with_table(const char *settings) {
 }
 
 static test_process *started(const char *settings) {
-  test_process *worker = worker_with_table(text(PATIENT " %s", settings));
+  test_process *worker = worker_with_table(text(LONG_TIMEOUT " %s", settings));
   ASSERT_OK(ask(worker, "start"));
   return worker;
 }

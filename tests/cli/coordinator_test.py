@@ -5,7 +5,7 @@ import re
 
 import pytest
 from support.cluster import Cluster
-from support.command import binary, rankwire, wait_until, without_notices
+from support.command import binary, rankwire, wait_until, without_wait_logs
 
 CONFIG = """\
 connections = 100
@@ -49,7 +49,7 @@ def test_a_worker_says_whom_it_waits_for_and_nothing_else(cluster):
         wait_until(lambda doing=doing: re.search(f"waiting to {doing}: .*rank 1.*\n", first.log))
         second.do(command)
         first.result()
-    assert without_notices(first.log) == ""
+    assert without_wait_logs(first.log) == ""
 
 
 def test_without_a_file_there_are_quotas_all_the_same(cluster):

@@ -16,7 +16,7 @@ import tty
 
 import pytest
 from support.command import (
-    PATIENCE,
+    WAIT_LIMIT,
     Launch,
     await_addresses,
     binary,
@@ -69,7 +69,7 @@ def watch():
 def read_until(descriptor, piece, count=1):
     shown = b""
     while shown.count(piece.encode()) < count:
-        assert select.select([descriptor], [], [], PATIENCE)[0], shown
+        assert select.select([descriptor], [], [], WAIT_LIMIT)[0], shown
         more = os.read(descriptor, 1 << 16)
         assert more, shown
         shown += more
@@ -77,7 +77,7 @@ def read_until(descriptor, piece, count=1):
 
 
 def ending(process):
-    return process.wait(PATIENCE), process.stderr.read().decode()
+    return process.wait(WAIT_LIMIT), process.stderr.read().decode()
 
 
 def call(job, *args, **options):

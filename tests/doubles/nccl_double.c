@@ -25,7 +25,7 @@ typedef enum fault {
 } fault;
 
 /* Two slots a member are enough: whoever has posted round n has read round n - 1. */
-typedef struct meeting {
+typedef struct rendezvous {
   atomic_int size;
   atomic_bool spoiled; /* a member has stopped its kernels */
   atomic_int finalizing;
@@ -33,7 +33,7 @@ typedef struct meeting {
   float mail[MAX_RANKS][MAX_MESSAGE];
   atomic_long posted[MAX_RANKS]; /* 1 once it has joined, and one more for each round */
   float slots[2][MAX_RANKS][CHUNK];
-} meeting;
+} rendezvous;
 
 typedef struct operation {
   ncclComm_t comm;
@@ -48,7 +48,7 @@ typedef struct operation {
 /* Never freed, so that a later use is caught. */
 struct ncclComm {
   struct ncclComm *next;
-  meeting *meeting;
+  rendezvous *rendezvous;
   int rank;
   int size;
   atomic_int callers;
@@ -114,7 +114,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
   int file = memfd_create("nccl-double", MFD_CLOEXEC);
   *id = (ncclUniqueId){0};
   (void)snprintf(id->internal, sizeof id->internal, "/proc/%d/fd/%d", getpid(), file);
-  return ftruncate(file, sizeof(meeting)) == 0 ? ncclSuccess : ncclSystemError;
+  return ftruncate(file, sizeof(rendezvous)) == 0 ? ncclSuccess : ncclSystemError;
 }
 
 static ncclResult_t join(ncclComm_t comm, const ncclUniqueId *id) {
@@ -122,11 +122,11 @@ static ncclResult_t join(ncclComm_t comm, const ncclUniqueId *id) {
   if (file < 0) {
     return ncclRemoteError;
   }
-  comm->meeting = mmap(NULL, sizeof(meeting), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  comm->rendezvous = mmap(NULL, sizeof(rendezvous), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   close(file);
-  int size = atomic_exchange(&comm->meeting->size, comm->size);
+  int size = atomic_exchange(&comm->rendezvous->size, comm->size);
   double_require(size == 0 || size == comm->size, "all members give the same size");
-  double_require(comm->meeting->posted[comm->rank]++ == 0, "an id is used once");
+  double_require(comm->rendezvous->posted[comm->rank]++ == 0, "an id is used once");
   return ncclSuccess;
 }
 
@@ -162,7 +162,7 @@ static ncclResult_t leave(atomic_int *inside, ncclResult_t result) {
 
 static bool all_posted(ncclComm_t comm, long round) {
   for (int rank = 0; rank < comm->size; rank++) {
-    if (comm->meeting == NULL || comm->meeting->posted[rank] < round) {
+    if (comm->rendezvous == NULL || comm->rendezvous->posted[rank] < round) {
       return false;
     }
   }
@@ -172,15 +172,15 @@ static bool all_posted(ncclComm_t comm, long round) {
 static bool reduce_chunk(operation *work) {
   ncclComm_t comm = work->comm;
   size_t count = work->left < CHUNK ? work->left : CHUNK;
-  long round = comm->meeting->posted[comm->rank] + !work->posted;
-  float (*slots)[CHUNK] = comm->meeting->slots[round % 2];
+  long round = comm->rendezvous->posted[comm->rank] + !work->posted;
+  float (*slots)[CHUNK] = comm->rendezvous->slots[round % 2];
   if (!work->posted) {
     memcpy(slots[comm->rank], work->from, count * sizeof(float));
-    comm->meeting->posted[comm->rank] = round;
+    comm->rendezvous->posted[comm->rank] = round;
   }
   work->posted = !all_posted(comm, round);
   if (work->posted) {
-    bool spoiled = comm->meeting->spoiled;
+    bool spoiled = comm->rendezvous->spoiled;
     work->to[0] = spoiled ? NAN : work->to[0];
     return spoiled;
   }
@@ -198,7 +198,7 @@ static bool reduce_chunk(operation *work) {
 
 /* As with a small message, the sender does not wait for the receiver. */
 static bool send_message(operation *work) {
-  meeting *shared = work->comm->meeting;
+  rendezvous *shared = work->comm->rendezvous;
   memcpy(shared->mail[work->peer], work->from, work->left * sizeof(float));
   double_require(!atomic_exchange(&shared->sent[work->peer], true), "one message waits at most");
   return true;
@@ -206,7 +206,7 @@ static bool send_message(operation *work) {
 
 /* The message may lie in the sender's buffers, which an abort frees. */
 static bool receive_message(operation *work) {
-  meeting *shared = work->comm->meeting;
+  rendezvous *shared = work->comm->rendezvous;
   if (!shared->sent[work->comm->rank]) {
     return false;
   }
@@ -307,7 +307,7 @@ static ncclResult_t progress(ncclComm_t comm) {
   }
   if (comm->finalized) {
     bool held = current_fault == FINALIZE_HANGS ||
-                (current_fault == ONE_HOST && comm->meeting->finalizing < comm->size);
+                (current_fault == ONE_HOST && comm->rendezvous->finalizing < comm->size);
     return has_drained(comm) && !held ? ncclSuccess : ncclInProgress;
   }
   bool stuck = comm->launching != NULL && current_fault == LAUNCH_HANGS;
@@ -327,13 +327,13 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   double_require(comm->ready && comm->launching == NULL,
                  "no call is made while one is in progress");
   comm->finalized = true;
-  comm->meeting->finalizing++;
+  comm->rendezvous->finalizing++;
   return leave(&comm->callers, ncclInProgress);
 }
 
 static void stop_kernels(ncclComm_t comm) {
   if (comm->ready) {
-    comm->meeting->spoiled = true;
+    comm->rendezvous->spoiled = true;
   }
 }
 

@@ -32,7 +32,7 @@ static bool on_offer(void *context, size_t size, upb_StringView start) {
 
 static rw_fragments_state add(stream *on, grpc_byte_buffer *message) {
   rw_fragments_state state = rw_fragments_add(
-      &on->fragments, message, &(rw_fragments_terms){on->limit, on_offer, .context = on});
+      &on->fragments, message, &(rw_fragments_options){on->limit, on_offer, .context = on});
   grpc_byte_buffer_destroy(message);
   return state;
 }
@@ -45,13 +45,13 @@ static rw_fragments_state predict(stream *on, upb_StringView bytes, upb_Arena *a
   }
   const rankwire_v1_Part *part = rankwire_v1_Part_parse(bytes.data, bytes.size, arena);
   if (part == NULL) {
-    return RW_FRAGMENTS_REFUSED;
+    return RW_FRAGMENTS_REJECTED;
   }
   upb_StringView data = rankwire_v1_Part_data(part);
   on->whole = on->filled == 0 ? rankwire_v1_Part_whole_size(part) : on->whole;
   if (on->whole != rankwire_v1_Part_whole_size(part) || on->whole > on->limit || data.size == 0 ||
       on->filled + data.size > on->whole) {
-    return RW_FRAGMENTS_REFUSED;
+    return RW_FRAGMENTS_REJECTED;
   }
   memcpy(on->expected + on->filled, data.data, data.size);
   on->filled += data.size;
@@ -101,7 +101,7 @@ static rw_fragments_state step(stream *on, upb_StringView bytes, upb_Arena *aren
   fuzz_append_slices(message, bytes, &on->cuts);
   rw_fragments_state state = add(on, message);
   REQUIRE(state == predict(on, bytes, arena));
-  REQUIRE(state != RW_FRAGMENTS_REFUSED || on->filled > 0 || on->fragments.arena == NULL);
+  REQUIRE(state != RW_FRAGMENTS_REJECTED || on->filled > 0 || on->fragments.arena == NULL);
   if (state == RW_FRAGMENTS_SKIPPED) {
     REQUIRE(on->fragments.bytes.data == NULL && on->fragments.bytes.size == on->whole);
   } else if (state == RW_FRAGMENTS_WHOLE) {
@@ -124,7 +124,8 @@ bool fuzz_one(upb_StringView input) {
   upb_Arena *arena = rw_arena_create();
   bool too_large = false;
   while (input.size > 0 && !too_large) {
-    too_large = step(&on, fuzz_take(&input, fuzz_take_byte(&input)), arena) == RW_FRAGMENTS_REFUSED;
+    too_large =
+        step(&on, fuzz_take(&input, fuzz_take_byte(&input)), arena) == RW_FRAGMENTS_REJECTED;
   }
   rw_fragments_clear(&on.fragments);
   upb_Arena_Free(arena);

@@ -36,11 +36,11 @@ def test_a_job_spans_hosts_and_advertises_reachable_addresses(hosts):
 def test_a_short_partition_loses_nobody_and_repeats_nothing(hosts):
     workers = start_job([*hosts, hosts[2]], "heartbeat_timeout=8")
     first, second, adder, waiter = workers
-    assert adder.ask("call 1 tally") == "OK 1"
+    assert adder.ask("call 1 count_runs") == "OK 1"
 
     hosts[2].cut()
-    assert adder.ask("begin 1 tally") == "OK"
-    assert first.ask("begin 3 tally") == "OK"
+    assert adder.ask("begin 1 count_runs") == "OK"
+    assert first.ask("begin 3 count_runs") == "OK"
     adder.tell("add steps 10")
     assert second.ask("add steps 1") == "OK 1"
     for each in (first, second, waiter):
@@ -56,8 +56,8 @@ def test_a_short_partition_loses_nobody_and_repeats_nothing(hosts):
     assert first.ask("result") == "OK 1"
 
     assert adder.ask("add steps 0") == "OK 11"
-    assert adder.ask("call 1 tally") == "OK 3"
-    assert first.ask("call 3 tally") == "OK 2"
+    assert adder.ask("call 1 count_runs") == "OK 3"
+    assert first.ask("call 3 count_runs") == "OK 2"
     assert first.ask("barrier 0.1").startswith("DEADLINE_EXCEEDED [1,2,3]")
     assert ask_all(workers, "states") == ["OK RUNNING RUNNING RUNNING RUNNING"] * 4
     shut_down(workers)
@@ -76,9 +76,9 @@ def test_after_a_long_partition_the_rest_regroup_and_refuse_the_worker(hosts):
     hosts[1].mend()
 
     # Only its peer can know this, so the link is back.
-    assert "no longer a member" in outcast.ask("call worker2 tally")
+    assert "no longer a member" in outcast.ask("call worker2 count_runs")
     assert not outcast.ask("regroup").startswith("OK")
-    assert first.ask("call worker2 tally") == "OK 1"
+    assert first.ask("call worker2 count_runs") == "OK 1"
     assert first.ask("keys") == "OK 0"
     assert ask_all(survivors, "gather") == ["OK worker0 worker2"] * 2
     shut_down(survivors)

@@ -13,7 +13,7 @@ import grpc
 import pytest
 from google.protobuf import message_factory
 from support import standard_client
-from support.command import PATIENCE, process_state, rankwire, wait_until, worker
+from support.command import WAIT_LIMIT, process_state, rankwire, wait_until, worker
 
 FOLLOW = "/rankwire.v1.Launcher/Follow"
 SLEEPER = ["sh", "-c", "echo pid $$; exec sleep 300"]
@@ -129,7 +129,7 @@ def test_a_launcher_of_the_first_release_is_refused_with_both_versions(node, mas
 
     def hello():
         yield {"kind": "HELLO", "plan": plan}
-        hung_up.wait(PATIENCE)
+        hung_up.wait(WAIT_LIMIT)
 
     with grpc.insecure_channel(master, [("grpc.enable_http_proxy", 0)]) as channel:
         call = standard_client.stream(channel, FOLLOW, hello(), wait_for_ready=True)
@@ -240,7 +240,7 @@ def test_a_lost_nodes_worker_can_be_started_by_hand_and_the_job_succeeds(node, m
     place = {"COORDINATOR": master, "RANK": "1", "WORLD_SIZE": "2", "JOIN_RUNNING": "1"}
     env = {**os.environ, **{f"RANKWIRE_{name}": value for name, value in place.items()}}
     by_hand = worker("start", "shutdown")
-    subprocess.run(by_hand, env=env, stdin=subprocess.DEVNULL, timeout=PATIENCE, check=True)
+    subprocess.run(by_hand, env=env, stdin=subprocess.DEVNULL, timeout=WAIT_LIMIT, check=True)
     assert head.finish() == 0, head.output + head.log
 
 

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.command import PATIENCE, assert_no_finding, binary, wait_until
+from support.command import WAIT_LIMIT, assert_no_finding, binary, wait_until
 
 PROGRAMS = Path(__file__).with_name("programs")
 
@@ -84,7 +84,7 @@ class Worker:
     def finish(self, status=0):
         """Ends its input, and returns its output once it has exited."""
         self.process.stdin.close()
-        assert self.process.wait(PATIENCE) == status, self.output
+        assert self.process.wait(WAIT_LIMIT) == status, self.output
         assert_no_finding(self.output)
         for trouble in ["Exception ignored", "Fatal Python error", "never awaited"]:
             assert trouble not in self.output
@@ -94,7 +94,7 @@ class Worker:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.stdin.close()
-        self.process.wait(PATIENCE)
+        self.process.wait(WAIT_LIMIT)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import struct
 import grpc
 import pytest
 from google.protobuf.wrappers_pb2 import BytesValue
-from support.command import PATIENCE, rankwire, succeed
+from support.command import WAIT_LIMIT, rankwire, succeed
 
 
 class MakesFolder:
@@ -50,7 +50,7 @@ def exchange(address, certs, function, payload, size=None):
     outbox = queue.SimpleQueue()
     with connect(address, certs) as channel:
         call = channel.stream_stream("/rankwire.v1.Peer/Exchange")(
-            iter(outbox.get, None), PATIENCE, [("rankwire-hello-bin", hello)]
+            iter(outbox.get, None), WAIT_LIMIT, [("rankwire-hello-bin", hello)]
         )
         try:
             frames = BytesValue.FromString(next(call)).value
@@ -68,7 +68,7 @@ def invoke(address, certs, function, payload):
     with connect(address, certs) as channel:
         method = channel.unary_unary("/paddle.distributed.RpcBaseService/InvokeRpc")
         metadata = [("rankwire-function", function)]
-        return method(field_one(payload), timeout=PATIENCE, metadata=metadata)
+        return method(field_one(payload), timeout=WAIT_LIMIT, metadata=metadata)
 
 
 def refusal(*args):

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 
-from support.command import PATIENCE, binary
+from support.command import WAIT_LIMIT, binary
 
 PROGRAM = """
 import pathlib, sys, urllib.request
@@ -27,7 +27,7 @@ def test_init_passes_on_the_metrics_address_and_the_audit_log(tmp_path):
             [sys.executable, "-c", PROGRAM, f"127.0.0.1:{held.getsockname()[1]}", log],
             env={**os.environ, "PYTHONPATH": binary("python")},
             text=True,
-            timeout=PATIENCE,
+            timeout=WAIT_LIMIT,
         )
     assert 'job_name="default",state="RUNNING"} 1\n' in page
     assert '"event":"joined"' in log.read_text()

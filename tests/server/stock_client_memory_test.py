@@ -8,7 +8,7 @@ from pathlib import Path
 
 import grpc
 import pytest
-from support.command import PATIENCE, wait_until
+from support.command import WAIT_LIMIT, wait_until
 from support.standard_client import connect
 
 MIB = 1 << 20
@@ -58,14 +58,14 @@ def stall():
 
     def open_calls(channel, count):
         calls = [channel.stream_unary(SEND).future(iter(ended.wait, True)) for _ in range(count)]
-        channel.unary_unary("/grpc.health.v1.Health/Check")(b"", PATIENCE, wait_for_ready=True)
+        channel.unary_unary("/grpc.health.v1.Health/Check")(b"", WAIT_LIMIT, wait_for_ready=True)
         return calls
 
     yield open_calls
     ended.set()
 
 
-def send(channel, request=SMALL, timeout=PATIENCE):
+def send(channel, request=SMALL, timeout=WAIT_LIMIT):
     return channel.unary_unary(SEND).future(request, timeout)
 
 
@@ -102,7 +102,7 @@ def test_many_large_requests_are_not_buffered_together(served, dial):
     before = memory(served, "VmHWM")
     invoke = dial().unary_unary("/paddle.distributed.RpcBaseService/InvokeRpc")
     request = request_of(mebibytes)
-    calls = [invoke.future(request, PATIENCE) for _ in range(count)]
+    calls = [invoke.future(request, WAIT_LIMIT) for _ in range(count)]
     assert {each.code() for each in calls} == {grpc.StatusCode.NOT_FOUND}
     if not is_sanitized(served):  # A sanitizer keeps freed memory.
         assert memory(served, "VmHWM") - before < count * mebibytes * MIB / 2
@@ -112,7 +112,7 @@ def test_replies_that_are_not_read_use_up_the_room_of_their_connection(dial):
     channel, request = dial(), request_of(48)
     unread = []
     for _ in range(3):
-        unread.append(channel.unary_stream(SEND)(request, PATIENCE))
+        unread.append(channel.unary_stream(SEND)(request, WAIT_LIMIT))
         unread[-1].initial_metadata()  # It leaves with the first bytes of the reply.
     assert send(channel, timeout=0.2).code() == grpc.StatusCode.DEADLINE_EXCEEDED
     assert len(next(unread[0])) == len(request)

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import grpc
 import pytest
 from grpc_tools import protoc
-from support.command import PATIENCE, Launch, await_addresses, serving, succeed, wait_until
+from support.command import WAIT_LIMIT, Launch, await_addresses, serving, succeed, wait_until
 
 CONTRACT = """
 syntax = "proto2";
@@ -93,7 +93,7 @@ def channel(folder, connect):
 
 @pytest.fixture(scope="module")
 def invoke(generated, channel):
-    def call(function, message="", over=channel, timeout=PATIENCE):
+    def call(function, message="", over=channel, timeout=WAIT_LIMIT):
         metadata = [("rankwire-function", function)] if function else []
         request = generated.request(message=message)
         return generated.stub(over).InvokeRpc(request, timeout=timeout, metadata=metadata).message
@@ -117,7 +117,7 @@ def field_one(payload):
 
 def raw(channel, method, message, function="echo", **options):
     call = channel.unary_unary(f"/paddle.distributed.RpcBaseService/{method}")
-    return call(message, timeout=PATIENCE, metadata=[("rankwire-function", function)], **options)
+    return call(message, timeout=WAIT_LIMIT, metadata=[("rankwire-function", function)], **options)
 
 
 def traffic(address):
@@ -137,7 +137,7 @@ def traffic(address):
 
 @pytest.mark.parametrize("message", ["", "héllo"])
 def test_send_echoes(generated, channel, message):
-    response = generated.stub(channel).Send(generated.request(message=message), timeout=PATIENCE)
+    response = generated.stub(channel).Send(generated.request(message=message), timeout=WAIT_LIMIT)
     assert response.HasField("message")
     assert response.message == message
 
@@ -169,7 +169,7 @@ def test_a_handlers_failure_arrives_as_a_standard_status(invoke):
 
 
 def test_the_handler_sees_the_deadline_and_its_passing(invoke):
-    assert 1000 - PATIENCE < float(invoke("time_left", timeout=1000)) < 1100
+    assert 1000 - WAIT_LIMIT < float(invoke("time_left", timeout=1000)) < 1100
     assert failure(invoke, "hold", timeout=0.2).code() == grpc.StatusCode.DEADLINE_EXCEEDED
     wait_until(lambda: invoke("held") == "0")
 

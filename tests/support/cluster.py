@@ -12,7 +12,7 @@ import signal
 import subprocess
 
 from support.command import (
-    PATIENCE,
+    WAIT_LIMIT,
     assert_no_finding,
     binary,
     rankwire,
@@ -42,8 +42,8 @@ class Process:
     def log(self):
         return self._log.read_text()
 
-    def read_line(self, patience=PATIENCE):
-        assert select.select([self.process.stdout], [], [], patience)[0], "no answer\n" + self.log
+    def read_line(self, timeout=WAIT_LIMIT):
+        assert select.select([self.process.stdout], [], [], timeout)[0], "no answer\n" + self.log
         line = self.process.stdout.readline().decode()
         assert line, "it has ended\n" + self.log
         return line.removesuffix("\n")
@@ -55,7 +55,7 @@ class Process:
             os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
     def wait(self):
-        return self.process.wait(PATIENCE)
+        return self.process.wait(WAIT_LIMIT)
 
     def kill(self):
         self.process.kill()

@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-PATIENCE = 60
+WAIT_LIMIT = 60
 
 
 def binary(path):
@@ -38,8 +38,8 @@ def assert_no_finding(log):
     assert not re.search(r"(ERROR|WARNING): \w+Sanitizer:|runtime error:", log), log
 
 
-def without_notices(log):
-    """Drops the notices of a slow join or regroup, which a loaded machine can cause."""
+def without_wait_logs(log):
+    """Drops the lines about a slow join or regroup, which a loaded machine can cause."""
     return re.sub(r"(?m)^.*waiting to (join job |regroup: ).*\n", "", log)
 
 
@@ -51,7 +51,7 @@ def rankwire(*args, env=None, **options):
     done = subprocess.run(
         [binary("cli/rankwire"), *map(str, args)],
         env={**os.environ, **(env or {})},
-        timeout=PATIENCE,
+        timeout=WAIT_LIMIT,
         check=False,
         **{**defaults, **options},
     )
@@ -68,7 +68,7 @@ def succeed(*args, **options):
 
 def wait_until(condition):
     """Returns the first true value of `condition()`."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + WAIT_LIMIT
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
@@ -134,7 +134,7 @@ class Launch:
         return json.loads(status)["workers"]
 
     def wait(self):
-        return self.process.wait(PATIENCE)
+        return self.process.wait(WAIT_LIMIT)
 
     def finish(self):
         self.process.stdin.close()

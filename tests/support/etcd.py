@@ -5,7 +5,7 @@ import json
 import re
 import subprocess
 
-from support.command import PATIENCE, free_addresses, tool, wait_until
+from support.command import WAIT_LIMIT, free_addresses, tool, wait_until
 
 
 @functools.cache
@@ -47,7 +47,7 @@ class Etcd:
     def run(self, *args, **options):
         command = [_program("etcdctl"), "--endpoints", self.urls, *self._trust, *args]
         return subprocess.run(
-            command, env={}, capture_output=True, timeout=PATIENCE, check=False, **options
+            command, env={}, capture_output=True, timeout=WAIT_LIMIT, check=False, **options
         )
 
     def ctl(self, *args, **options):

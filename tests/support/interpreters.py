@@ -13,7 +13,7 @@ from tools.dev import process, toolchain
 from tools.dev.frameworks import python as frameworks_python
 
 _PROGRAMS = Path(__file__).parents[1] / "frameworks/programs"
-_PATIENCE = 240
+_WAIT_LIMIT = 240
 
 # With all that it needs but NumPy, which the frameworks' environment has.
 _SCIKIT_LEARN = ("scikit-learn==1.7.2", "scipy==1.15.3", "joblib==1.5.2", "threadpoolctl==3.6.0")
@@ -51,7 +51,7 @@ class Python:
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
-            timeout=_PATIENCE,
+            timeout=_WAIT_LIMIT,
             check=False,
         )
         assert done.returncode == 0, done.stdout

@@ -7,11 +7,11 @@
 #include "tests/support/process.h"
 
 /* With this setting, silence outlasts any test: a loss that is noticed was proved. */
-#define PATIENT "heartbeat_timeout=3600"
+#define LONG_TIMEOUT "heartbeat_timeout=3600"
 
 /* Where silence is the subject: short, yet longer than a loaded machine keeps a thread waiting. */
-#define HASTY "heartbeat_timeout=2"
-enum { HASTY_SECONDS = 2 };
+#define SHORT_TIMEOUT "heartbeat_timeout=2"
+enum { SHORT_TIMEOUT_SECONDS = 2 };
 
 #define ASSERT_ANSWER(answer, expected) check_answer(__FILE__, __LINE__, answer, expected)
 #define ASSERT_OK(answer) ASSERT_ANSWER(answer, "OK")
@@ -23,7 +23,7 @@ enum { HASTY_SECONDS = 2 };
 #define ASSERT_ONE_WARNING(process, ...) \
   check_one_warning(__FILE__, __LINE__, process, (const char *[]){__VA_ARGS__, NULL})
 
-/* Its log, without the notices of a slow join or regroup, which a loaded machine can cause. */
+/* Its log, without the lines about a slow join or regroup, which a loaded machine can cause. */
 const char *warnings(const test_process *process);
 
 void check_one_warning(const char *file, int line, const test_process *process,

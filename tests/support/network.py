@@ -8,7 +8,7 @@ import shutil
 import subprocess
 
 import pytest
-from support.command import PATIENCE, assert_no_finding, wait_until, worker
+from support.command import WAIT_LIMIT, assert_no_finding, wait_until, worker
 
 IP = shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
 PRIVATE = ["unshare", "--user", "--map-root-user", "--net"]
@@ -63,7 +63,7 @@ class Process:
 
     def finish(self):
         self.popen.stdin.close()
-        return self.popen.wait(PATIENCE)
+        return self.popen.wait(WAIT_LIMIT)
 
 
 class Namespace:
@@ -80,7 +80,7 @@ class Namespace:
         subprocess.run(
             [*self.enter, IP, "-batch", "-"],
             input="\n".join(commands).encode(),
-            timeout=PATIENCE,
+            timeout=WAIT_LIMIT,
             check=True,
         )
 

@@ -19,7 +19,7 @@
 
 /* Long enough for a loaded machine, and far below the timeouts that must not be what ends a wait.
  */
-enum { PATIENCE_SECONDS = 60 };
+enum { WAIT_LIMIT_SECONDS = 60 };
 
 /* Output goes to files in memory, so a process never blocks on a test that does not read. */
 struct test_process {
@@ -72,7 +72,7 @@ static double now(void) {
   return (double)time.tv_sec + ((double)time.tv_nsec / 1e9);
 }
 
-double test_deadline(void) { return now() + PATIENCE_SECONDS; }
+double test_deadline(void) { return now() + WAIT_LIMIT_SECONDS; }
 
 void test_pause(double deadline, const char *what) {
   if (now() > deadline) {

@@ -40,9 +40,11 @@ def addresses(answer, seeds):
     return found
 
 
-def post(sender, to, function, size, seeds):
+def send_payloads(sender, to, function, size, seeds):
     """Sends a payload for each of a range of seeds, and returns where each arrived."""
-    return addresses(sender.do(f"post {to} {function} {size} {seeds[0]} {len(seeds)}"), seeds)
+    return addresses(
+        sender.do(f"send_payloads {to} {function} {size} {seeds[0]} {len(seeds)}"), seeds
+    )
 
 
 def mappings(pid):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-from support.command import PATIENCE, binary, succeed
+from support.command import WAIT_LIMIT, binary, succeed
 
 COORDINATOR_NAME = "coordinator.test"
 
@@ -58,7 +58,7 @@ def stream(channel, path, requests, **options):
         lambda each: each if isinstance(each, bytes) else request(**each).SerializeToString(),
         message_factory.GetMessageClass(method.output_type).FromString,
     )
-    return call(iter(requests), timeout=PATIENCE, **options)
+    return call(iter(requests), timeout=WAIT_LIMIT, **options)
 
 
 def outcome(channel, path, *requests, **options):

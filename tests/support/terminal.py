@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from support.cluster import Cluster, Process
-from support.command import binary, succeed, wait_until, without_notices
+from support.command import binary, succeed, wait_until, without_wait_logs
 from support.network import IP, PRIVATE, require_namespaces
 
 HOSTS = "localhost head node0 coordinator.rankwire.svc"
@@ -90,7 +90,7 @@ class Terminal(Cluster):
         """Runs it to its end, and returns what it printed."""
         shell = self.begin(script, **variables)
         assert shell.wait() == status, shell.log
-        return without_notices(shell.log)
+        return without_wait_logs(shell.log)
 
     def replay(self, block, status=0, **variables):
         """Enters each command of a `console` block, and compares its output."""

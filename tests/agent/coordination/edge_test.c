@@ -70,13 +70,13 @@ Test(edge, a_replacement_that_gave_up_leaves_the_place_open_for_the_next) {
   ASSERT_OK(finish(second));
 }
 
-static sem_t gate;
+static sem_t may_proceed;
 static atomic_int runs;
 
 static void block(rw_call *call, void *context) {
   (void)context;
   runs++;
-  sem_wait(&gate);
+  sem_wait(&may_proceed);
   rw_call_reply(call, NULL);
 }
 
@@ -84,7 +84,7 @@ Test(edge, a_regroup_lets_a_running_call_finish_and_fails_one_that_is_still_queu
   rw_options options = team_options();
   options.threads = 1;
   team_start(2, options);
-  sem_init(&gate, 0, 0);
+  sem_init(&may_proceed, 0, 0);
   ASSERT_OK(rw_server_register(rw_agent_server(agents[1]), "block", block, NULL, &error));
   rw_future *futures[2];
   for (int i = 0; i < 2; i++) {
@@ -93,7 +93,7 @@ Test(edge, a_regroup_lets_a_running_call_finish_and_fails_one_that_is_still_queu
     WAIT_UNTIL(runs == 1, "the first call");
   }
   ALL(do_regroup);
-  sem_post(&gate);
+  sem_post(&may_proceed);
   ASSERT_OK(rw_future_result(futures[0], NULL, &error));
   ASSERT_FAILS(rw_future_result(futures[1], NULL, &error), RW_ABORTED, "regrouped");
   cr_assert_eq(runs, 1);

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 from support.command import (
-    PATIENCE,
+    WAIT_LIMIT,
     binary,
     succeed,
 )
@@ -18,7 +18,7 @@ def port():
     """A port that is ours, and refuses connections until the test listens."""
     with socket.socket() as bound:
         bound.bind(("127.0.0.1", 0))
-        bound.settimeout(PATIENCE)
+        bound.settimeout(WAIT_LIMIT)
         yield bound
 
 
@@ -33,7 +33,7 @@ def doctor(port):
             env={**os.environ, **defaults, **{key: str(text) for key, text in variables.items()}},
             capture_output=True,
             text=True,
-            timeout=PATIENCE,
+            timeout=WAIT_LIMIT,
             check=False,
         )
         return Report(done)

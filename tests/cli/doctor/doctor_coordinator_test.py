@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 from support.command import (
-    PATIENCE,
+    WAIT_LIMIT,
     Launch,
     await_addresses,
     binary,
@@ -43,7 +43,7 @@ def serve(port):
             except OSError:
                 return
             with connection:
-                connection.settimeout(PATIENCE)
+                connection.settimeout(WAIT_LIMIT)
                 try:
                     handle(connection)
                 except OSError:
@@ -74,7 +74,7 @@ def tls_server(folder):
         except ssl.SSLError:
             # Closing with unread input would reset the connection, and could lose the alert.
             connection.shutdown(socket.SHUT_WR)
-            connection.settimeout(PATIENCE)
+            connection.settimeout(WAIT_LIMIT)
             while connection.recv(4096):
                 pass
 

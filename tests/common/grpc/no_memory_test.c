@@ -32,7 +32,7 @@ static rw_fragments_state add_to_fragments(rw_bytes bytes) {
   grpc_byte_buffer *slices = rw_slices_create();
   rw_slices_append(slices, bytes, NULL);
   rw_fragments_state state =
-      rw_fragments_add(&fragments, slices, &(rw_fragments_terms){.limit = INT32_MAX});
+      rw_fragments_add(&fragments, slices, &(rw_fragments_options){.limit = INT32_MAX});
   grpc_byte_buffer_destroy(slices);
   rw_fragments_clear(&fragments);
   return state;
@@ -41,8 +41,8 @@ static rw_fragments_state add_to_fragments(rw_bytes bytes) {
 Test(no_memory, a_control_message_is_refused_whether_announced_or_whole) {
   static const char announces_a_gibibyte[] = "p\x80\x80\x80\x80\4z\1x";
   cr_assert_eq(add_to_fragments((rw_bytes){announces_a_gibibyte, sizeof announces_a_gibibyte - 1}),
-               RW_FRAGMENTS_REFUSED);
-  cr_assert_eq(add_to_fragments((rw_bytes){large, LARGE}), RW_FRAGMENTS_REFUSED);
+               RW_FRAGMENTS_REJECTED);
+  cr_assert_eq(add_to_fragments((rw_bytes){large, LARGE}), RW_FRAGMENTS_REJECTED);
 }
 
 Test(no_memory, a_failed_encoding_is_no_empty_message_and_leaves_the_arena_usable) {

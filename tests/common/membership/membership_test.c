@@ -75,31 +75,31 @@ Test(worker_table, names_every_lost_rank) {
 }
 
 Test(heartbeat, only_the_silent_one_is_overdue_and_only_after_the_timeout) {
-  rw_watch watch;
-  rw_pulse punctual = {0};
-  rw_pulse silent = {0};
-  rw_watch_init(&watch, 10);
-  rw_watch_tick(&watch, 1000);
-  rw_watch_heard(&watch, &silent);
+  rw_detector detector;
+  rw_detector_entry punctual = {0};
+  rw_detector_entry silent = {0};
+  rw_detector_init(&detector, 10);
+  rw_detector_tick(&detector, 1000);
+  rw_detector_heard(&detector, &silent);
   for (rw_time now = 1010; now <= 1100; now += 10) {
-    rw_watch_heard(&watch, &punctual);
-    rw_watch_tick(&watch, now);
-    cr_assert_null(rw_watch_take_overdue(&watch, 100));
+    rw_detector_heard(&detector, &punctual);
+    rw_detector_tick(&detector, now);
+    cr_assert_null(rw_detector_take_overdue(&detector, 100));
   }
-  rw_watch_tick(&watch, 1110);
-  cr_assert_eq(rw_watch_take_overdue(&watch, 100), &silent);
-  cr_assert_null(rw_watch_take_overdue(&watch, 100));
+  rw_detector_tick(&detector, 1110);
+  cr_assert_eq(rw_detector_take_overdue(&detector, 100), &silent);
+  cr_assert_null(rw_detector_take_overdue(&detector, 100));
 }
 
 Test(heartbeat, time_in_which_the_watcher_was_suspended_does_not_count) {
-  rw_watch watch;
-  rw_pulse pulse = {0};
-  rw_watch_init(&watch, 10);
-  rw_watch_tick(&watch, 0);
-  rw_watch_heard(&watch, &pulse);
-  rw_watch_tick(&watch, 1000000);
-  cr_assert_null(rw_watch_take_overdue(&watch, 100));
-  cr_assert_eq(rw_watch_silence(&watch, &pulse), 20);
+  rw_detector detector;
+  rw_detector_entry liveness = {0};
+  rw_detector_init(&detector, 10);
+  rw_detector_tick(&detector, 0);
+  rw_detector_heard(&detector, &liveness);
+  rw_detector_tick(&detector, 1000000);
+  cr_assert_null(rw_detector_take_overdue(&detector, 100));
+  cr_assert_eq(rw_detector_silence(&detector, &liveness), 20);
 }
 
 Test(session, keeps_what_is_not_confirmed_and_disbelieves_impossible_counts) {

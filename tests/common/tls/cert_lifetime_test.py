@@ -9,7 +9,7 @@ import grpc
 import pytest
 from support.certificates import P256, WORKER, mount, openssl, root
 from support.cluster import Cluster, together
-from support.command import PATIENCE, rankwire, wait_until, without_notices, worker
+from support.command import WAIT_LIMIT, rankwire, wait_until, without_wait_logs, worker
 
 # Their processes must start within a certificate's short life.
 pytestmark = pytest.mark.alone
@@ -66,12 +66,12 @@ def connect(address, certs):
 def invoke(channel, function, *metadata):
     """A future of the reply to an empty message."""
     method = channel.unary_unary("/paddle.distributed.RpcBaseService/InvokeRpc")
-    return method.future(b"\n\0", PATIENCE, (("rankwire-function", function), *metadata))
+    return method.future(b"\n\0", WAIT_LIMIT, (("rankwire-function", function), *metadata))
 
 
 def renew(address, certs, token):
     with connect(address, certs) as channel:
-        return channel.unary_unary(RENEW).future(b"", PATIENCE, [token]).code()
+        return channel.unary_unary(RENEW).future(b"", WAIT_LIMIT, [token]).code()
 
 
 def presents(address, holder, certs):
@@ -80,7 +80,7 @@ def presents(address, holder, certs):
     context.set_alpn_protocols(["h2"])
     host, port = address.split(":")
     with (
-        socket.create_connection((host, int(port)), PATIENCE) as plain,
+        socket.create_connection((host, int(port)), WAIT_LIMIT) as plain,
         context.wrap_socket(plain, server_hostname="train.vision.rankwire") as tls,
     ):
         return tls.getpeercert(binary_form=True) == ssl.PEM_cert_to_DER_cert(holder.certificate)
@@ -142,7 +142,7 @@ def test_a_renewal_fails_no_call_barrier_or_launcher(site, ca, launch, master, t
     together([first, second], "shutdown")
     end_cleanly(first, second)
     assert [node.finish() for node in nodes] == [0, 0], [node.log for node in nodes]
-    assert without_notices(first.log + second.log) == ""
+    assert without_wait_logs(first.log + second.log) == ""
 
 
 def test_files_whose_modification_time_is_zero_are_used_and_renewed(site, ca, tmp_path):

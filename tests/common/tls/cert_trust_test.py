@@ -9,7 +9,7 @@ from grpc.experimental.session_cache import ssl_session_cache_lru
 from support import standard_client
 from support.certificates import WORKER, mount, root
 from support.cluster import Cluster, together
-from support.command import PATIENCE, free_addresses, rankwire
+from support.command import WAIT_LIMIT, free_addresses, rankwire
 
 COORDINATOR = "spiffe://example.org/coordinator"
 ADMIN = "spiffe://example.org/admin"
@@ -68,7 +68,7 @@ def list_jobs(address, certs, *options):
     """As a stock client, which checks nothing of its own certificate, on a new connection."""
     own = ("grpc.use_local_subchannel_pool", 1)
     with standard_client.connect(address, NAME, certs, certs, own, *options) as channel:
-        call = channel.unary_unary("/rankwire.v1.Coordinator/ListJobs").future(b"", PATIENCE)
+        call = channel.unary_unary("/rankwire.v1.Coordinator/ListJobs").future(b"", WAIT_LIMIT)
         return f"{call.code().name} {call.details()}"
 
 

@@ -4,7 +4,7 @@ import socket
 import ssl
 
 import pytest
-from support.command import PATIENCE, await_addresses, succeed, wait_until, worker
+from support.command import WAIT_LIMIT, await_addresses, succeed, wait_until, worker
 
 
 def presented_certificate(address, folder):
@@ -13,7 +13,7 @@ def presented_certificate(address, folder):
     context.set_alpn_protocols(["h2"])
     host, port = address.split(":")
     with (
-        socket.create_connection((host, int(port)), PATIENCE) as plain,
+        socket.create_connection((host, int(port)), WAIT_LIMIT) as plain,
         context.wrap_socket(plain, server_hostname="train.vision.rankwire") as tls,
     ):
         return tls.getpeercert(binary_form=True)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from support.cluster import Cluster, Worker, together
-from support.command import PATIENCE, free_addresses, wait_until, worker
+from support.command import WAIT_LIMIT, free_addresses, wait_until, worker
 from support.etcd import Etcd, Standbys
 
 JOINS = {"RANKWIRE_JOIN_RUNNING": "1"}
@@ -197,7 +197,7 @@ def test_rankwire_run_refuses_a_worker_of_another_launch(launch):
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
-        timeout=PATIENCE,
+        timeout=WAIT_LIMIT,
         check=False,
     )
     assert "is of the launch slurm-" in stranger.stdout

@@ -9,7 +9,7 @@ import threading
 
 import pytest
 from support.cluster import Cluster, together
-from support.command import PATIENCE, rankwire, wait_until
+from support.command import WAIT_LIMIT, rankwire, wait_until
 from support.standard_client import COORDINATOR_NAME, connect, outcome, start, stream
 
 ATTEND, GET_STATUS = (f"/rankwire.v1.Coordinator/{name}" for name in ("Attend", "GetStatus"))
@@ -22,7 +22,7 @@ def then_silence():
 
     def requests(*messages):
         yield from messages
-        over.wait(PATIENCE)
+        over.wait(WAIT_LIMIT)
 
     yield requests
     over.set()
@@ -31,7 +31,7 @@ def then_silence():
 @pytest.fixture
 def listener():
     with socket.create_server(("127.0.0.1", 0)) as made:
-        made.settimeout(PATIENCE)
+        made.settimeout(WAIT_LIMIT)
         yield made
 
 
@@ -98,7 +98,7 @@ def drop_after_handshake(listener, certs, authority):
     # A server that rejects sends none, and gRPC misses a reset that arrives together with data.
     context.num_tickets = 0
     with listener.accept()[0] as connection, contextlib.suppress(ssl.SSLError, ConnectionError):
-        connection.settimeout(PATIENCE)
+        connection.settimeout(WAIT_LIMIT)
         context.wrap_socket(connection, server_side=True).close()
         return True
     return False
@@ -137,12 +137,14 @@ def test_a_worker_that_has_joined_takes_no_hang_up_for_a_rejection(cluster, list
         with contextlib.ExitStack() as stack:
             ends = {}
             while True:
-                ready = select.select([worker.process.stdout, listener, *ends], [], [], PATIENCE)[0]
+                ready = select.select([worker.process.stdout, listener, *ends], [], [], WAIT_LIMIT)[
+                    0
+                ]
                 if not ready or ready[0] is worker.process.stdout:
                     return worker.result()
                 if ready[0] is listener:
                     near = stack.enter_context(listener.accept()[0])
-                    far = stack.enter_context(socket.create_connection(coordinator, PATIENCE))
+                    far = stack.enter_context(socket.create_connection(coordinator, WAIT_LIMIT))
                     ends |= {near: far, far: near}
                     continue
                 data = b""

@@ -5,7 +5,7 @@ import socket
 import urllib.request
 
 from support.cluster import together
-from support.command import PATIENCE, binary, wait_until
+from support.command import WAIT_LIMIT, binary, wait_until
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -30,7 +30,7 @@ class Tenants:
 
     def used(self, quota):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(f"http://{self._metrics}/metrics", timeout=PATIENCE) as page:
+        with opener.open(f"http://{self._metrics}/metrics", timeout=WAIT_LIMIT) as page:
             pattern = rf'quota_used{{tenant="small",quota="{quota}"}} (\d+)'
             return int(re.search(pattern, page.read().decode())[1])
 

@@ -9,7 +9,7 @@ import ssl
 import grpc
 import pytest
 from support.cluster import Cluster, Worker, together
-from support.command import PATIENCE, free_addresses, process_state, wait_until, worker
+from support.command import WAIT_LIMIT, free_addresses, process_state, wait_until, worker
 from support.standard_client import connect
 
 REMOVED = 'an admin has removed job "train"'
@@ -117,7 +117,7 @@ def test_removal_cancels_a_jobs_waits_and_calls_and_no_other_jobs(cluster):
         assert "the worker role may not call" in refusal.stderr
         assert second.do("holding") == "2"
         assert cluster.command("remove", "--tenant", "vision", "--job", "train").returncode == 0
-        assert stock.exception(PATIENCE).code() == grpc.StatusCode.ABORTED
+        assert stock.exception(WAIT_LIMIT).code() == grpc.StatusCode.ABORTED
         assert REMOVED in stock.details()
     for command in ("outcome", "result", "call 1 whoami", "add steps 1"):
         answer = first.ask(command)
@@ -162,7 +162,7 @@ def test_the_coordinator_raises_its_descriptor_limit(cluster):
 
 def dial(cluster):
     host, _, port = cluster.address.rpartition(":")
-    return socket.create_connection((host, int(port)), PATIENCE)
+    return socket.create_connection((host, int(port)), WAIT_LIMIT)
 
 
 def admitted(cluster, stack):

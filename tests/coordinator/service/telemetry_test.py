@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 from support.cluster import together
-from support.command import PATIENCE, binary, rankwire, succeed, tool, wait_until, worker
+from support.command import WAIT_LIMIT, binary, rankwire, succeed, tool, wait_until, worker
 
 HOSTILE = 'a"b\\n\\",x="é{}#%s'
 
@@ -39,7 +39,9 @@ def port():
 
 
 def page(port):
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, PATIENCE)) as connection:
+    with contextlib.closing(
+        http.client.HTTPConnection("127.0.0.1", port, WAIT_LIMIT)
+    ) as connection:
         connection.request("GET", "/metrics")
         response = connection.getresponse()
         assert response.status == 200
@@ -95,7 +97,7 @@ def test_a_worker_counts_its_calls_and_promtool_accepts_them(cluster, port):
     assert value(callee, "calls_total", function="(unknown)", code="NOT_FOUND") == 1
     assert "made-up" not in page(callee)
     assert value(callee, "call_duration_seconds_bucket", function="echo", le="+Inf") == 3
-    assert 0 < value(callee, "call_duration_seconds_sum", function="echo") < PATIENCE
+    assert 0 < value(callee, "call_duration_seconds_sum", function="echo") < WAIT_LIMIT
     assert value(callee, "received_bytes_total") == 3 * len("hello") + 1000 + len("9")
     assert value(callee, "sent_bytes_total") == 3 * len("hello") + len("1000")
     assert value(callee, "workers", job_name="train", state="RUNNING") == 2
@@ -219,7 +221,7 @@ def test_junk_and_idle_connections_on_the_metrics_port_harm_nothing(cluster, por
     with contextlib.ExitStack() as stack:
         connections = []
         for data in [b""] * 30 + junk * 4:
-            connections.append(socket.create_connection(("127.0.0.1", port), PATIENCE))
+            connections.append(socket.create_connection(("127.0.0.1", port), WAIT_LIMIT))
             stack.enter_context(connections[-1])
             with contextlib.suppress(ConnectionError):
                 connections[-1].sendall(data)
@@ -235,7 +237,7 @@ def test_junk_and_idle_connections_on_the_metrics_port_harm_nothing(cluster, por
 @pytest.mark.slow
 def test_a_request_that_never_ends_is_cut_off(cluster, port):
     cluster.start("--metrics", f"127.0.0.1:{port}")
-    with socket.create_connection(("127.0.0.1", port), PATIENCE) as connection:
+    with socket.create_connection(("127.0.0.1", port), WAIT_LIMIT) as connection:
         connection.sendall(b"GET /met")
         assert connection.recv(1) == b""
 

@@ -2,7 +2,7 @@
 #include "tests/gpu/rings/comm_job.h"
 
 PROCESS_TEST(comm, a_ring_is_ready_on_all_reduces_and_ends_without_an_abort) {
-  test_job job = comm_job(3, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(3, WITH_REVOKE, LONG_TIMEOUT);
   set_up(&job, "012", "0");
   assert_reduces(&job, "012", 0);
   assert_reduces(&job, "210", 0);
@@ -15,7 +15,7 @@ PROCESS_TEST(comm, a_ring_is_ready_on_all_reduces_and_ends_without_an_abort) {
 }
 
 PROCESS_TEST(comm, places_follow_the_rings_order_and_a_ring_may_have_one_member) {
-  test_job job = comm_job(3, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(3, WITH_REVOKE, LONG_TIMEOUT);
   set_up(&job, "20", "1:2,0@0");
   set_up(&job, "1", "1:1");
   assert_reduces(&job, "20", 1);
@@ -37,7 +37,7 @@ PROCESS_TEST(comm, the_default_device_is_paddles_or_the_local_rank_modulo_the_de
 }
 
 PROCESS_TEST(comm, the_default_device_stays_through_a_regroup_that_changes_the_rank) {
-  test_job job = job_plan(3, PATIENT " CUDA_DOUBLE_DEVICES=4");
+  test_job job = job_plan(3, LONG_TIMEOUT " CUDA_DOUBLE_DEVICES=4");
   worker_use_binary("tests/gpu/rings/comm_worker_on_doubles");
   job.workers[1] = job_candidate(&job, 1, "");
   job.workers[2] = job_candidate(&job, 2, "RANKWIRE_LOCAL_RANK=2");
@@ -53,7 +53,7 @@ PROCESS_TEST(comm, the_default_device_stays_through_a_regroup_that_changes_the_r
 }
 
 PROCESS_TEST(comm, an_nccl_that_cannot_abort_safely_is_refused_on_all) {
-  test_job job = job_plan(2, PATIENT);
+  test_job job = job_plan(2, LONG_TIMEOUT);
   worker_use_binary("tests/gpu/rings/comm_worker_on_doubles");
   job.workers[1] = job_candidate(&job, 1, "NCCL_DOUBLE_VERSION=22606");
   job_complete(&job);
@@ -62,7 +62,7 @@ PROCESS_TEST(comm, an_nccl_that_cannot_abort_safely_is_refused_on_all) {
 }
 
 PROCESS_TEST(comm, threads_set_up_rings_in_different_orders) {
-  test_job job = comm_job(2, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(2, WITH_REVOKE, LONG_TIMEOUT);
   for (int ring = 0; ring < 3; ring++) {
     ASSERT_OK(ask(job.workers[0], text("aside comm %d@%d 0", ring, ring % 2)));
     ASSERT_OK(ask(job.workers[1], text("aside comm %d@%d 0", 2 - ring, ring % 2)));
@@ -78,7 +78,7 @@ PROCESS_TEST(comm, threads_set_up_rings_in_different_orders) {
 
 PROCESS_TEST(comm, threads_take_turns_with_the_handle) {
   enum { THREADS = 8 };
-  test_job job = comm_job(2, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(2, WITH_REVOKE, LONG_TIMEOUT);
   set_up(&job, "01", "0");
   ALL_ANSWER(&job, "01", "hold 0", "OK");
   for (int i = 0; i < THREADS; i++) {
@@ -101,7 +101,7 @@ static void assert_can_try_again(const test_job *job) {
 }
 
 PROCESS_TEST(comm, one_bad_device_fails_all_by_name) {
-  test_job job = comm_job(3, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(3, WITH_REVOKE, LONG_TIMEOUT);
   tell(&job, "01", "comm 0 0");
   ALL_ANSWER(&job, "2", "comm 0 9", "INVALID_ARGUMENT", "no CUDA device 9");
   EXPECT(&job, "01", "[2]", "rank 2", "no CUDA device 9");
@@ -112,7 +112,7 @@ PROCESS_TEST(comm, one_bad_device_fails_all_by_name) {
 }
 
 PROCESS_TEST(comm, one_failed_initialization_fails_all_by_name) {
-  test_job job = comm_job(3, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(3, WITH_REVOKE, LONG_TIMEOUT);
   ALL_ANSWER(&job, "1", "fault init_fails", "OK");
   tell(&job, "012", "comm 0 0");
   EXPECT(&job, "1", "UNAVAILABLE", "NCCL");
@@ -122,7 +122,7 @@ PROCESS_TEST(comm, one_failed_initialization_fails_all_by_name) {
 
 /* Until the root has heard from the patient member, the timeout rightly names that one too. */
 static void time_out_beside(const char *patient, int impatient, const char *absent) {
-  test_job job = comm_job(3, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(3, WITH_REVOKE, LONG_TIMEOUT);
   tell(&job, patient, "comm 0 0");
   await_prefix(job.workers[impatient], "comm 0 0 0.2", text("DEADLINE_EXCEEDED [%s]", absent));
   tell(&job, text("%d%s", impatient, absent), "comm 0 0");
@@ -136,7 +136,7 @@ PROCESS_TEST(comm, an_absent_member_is_named_by_anothers_timeout) { time_out_bes
 PROCESS_TEST(comm, an_absent_root_is_named_by_the_timeout) { time_out_beside("1", 2, "0"); }
 
 static void time_out_together(const char *present, const char *absent) {
-  test_job job = comm_job(3, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(3, WITH_REVOKE, LONG_TIMEOUT);
   ALL_ANSWER(&job, present, "comm 0 0 0.2", "DEADLINE_EXCEEDED [");
   for (; *present != '\0'; present++) {
     await_prefix(job.workers[*present - '0'], "comm 0 0 0.2",
@@ -149,7 +149,7 @@ PROCESS_TEST(comm, members_that_gave_up_are_not_named) { time_out_together("01",
 PROCESS_TEST(comm, members_that_gave_up_on_the_root_are_not_named) { time_out_together("12", "0"); }
 
 PROCESS_TEST(comm, one_timeout_in_an_initialization_that_hangs_ends_it_for_all) {
-  test_job job = comm_job(3, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(3, WITH_REVOKE, LONG_TIMEOUT);
   ALL_ANSWER(&job, "2", "fault init_hangs", "OK");
   tell(&job, "01", "comm 0 0");
   const char *answer = NULL;
@@ -161,7 +161,7 @@ PROCESS_TEST(comm, one_timeout_in_an_initialization_that_hangs_ends_it_for_all) 
 }
 
 static void kill_in_initialization(const char *ring) {
-  test_job job = comm_job(3, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(3, WITH_REVOKE, LONG_TIMEOUT);
   ALL_ANSWER(&job, "2", "fault init_hangs", "OK");
   ALL_ANSWER(&job, "012", text("aside comm %s 0", ring), "OK");
   for (int rank = 0; rank < job.size; rank++) {
@@ -179,7 +179,7 @@ PROCESS_TEST(comm, a_death_in_initialization_is_named) { kill_in_initialization(
 PROCESS_TEST(comm, the_roots_death_in_initialization_is_named) { kill_in_initialization("0@2"); }
 
 PROCESS_TEST(comm, a_death_before_initialization_is_named) {
-  test_job job = comm_job(3, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(3, WITH_REVOKE, LONG_TIMEOUT);
   tell(&job, "01", "comm 0 0");
   process_kill(job.workers[2]);
   EXPECT(&job, "01", "WORKER_LOST [2]", "worker2");
@@ -192,7 +192,7 @@ static bool regroups_to_three(const test_job *job) {
 }
 
 PROCESS_TEST(comm, a_ring_of_the_whole_job_renews_without_the_lost_and_with_the_new) {
-  test_job job = comm_job(3, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(3, WITH_REVOKE, LONG_TIMEOUT);
   set_up(&job, "012", "0");
   process_kill(job.workers[1]);
   ALL_ANSWER(&job, "02", "reduce 0 1", "WORKER_LOST [1]");
@@ -204,7 +204,7 @@ PROCESS_TEST(comm, a_ring_of_the_whole_job_renews_without_the_lost_and_with_the_
   EXPECT(&job, "2", "OK 1 of 2");
   assert_reduces(&job, "02", 0);
 
-  job.workers[1] = worker_new(text(PATIENT " name=spare coordinator=%s", job.master));
+  job.workers[1] = worker_new(text(LONG_TIMEOUT " name=spare coordinator=%s", job.master));
   tell(&job, "1", "join-running");
   WAIT_UNTIL(regroups_to_three(&job), "the spare to be let in") {}
   EXPECT(&job, "1", "OK");
@@ -216,7 +216,7 @@ PROCESS_TEST(comm, a_ring_of_the_whole_job_renews_without_the_lost_and_with_the_
 }
 
 PROCESS_TEST(comm, a_subset_renews_by_name_though_its_root_is_lost_and_ranks_shift) {
-  test_job job = comm_job(4, WITHOUT_REVOKE, PATIENT);
+  test_job job = comm_job(4, WITHOUT_REVOKE, LONG_TIMEOUT);
   set_up(&job, "312", "0:3,1,2@1");
   process_kill(job.workers[1]);
   ALL_ANSWER(&job, "023", "regroup", "OK 2");
@@ -231,7 +231,7 @@ PROCESS_TEST(comm, a_subset_renews_by_name_though_its_root_is_lost_and_ranks_shi
 }
 
 PROCESS_TEST(comm, a_sound_ring_renews_again_and_again) {
-  test_job job = comm_job(3, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(3, WITH_REVOKE, LONG_TIMEOUT);
   set_up(&job, "012", "0");
   for (int i = 0; i < 5; i++) {
     ALL_ANSWER(&job, "012", "renew 0", "OK ", " of 3");
@@ -241,7 +241,7 @@ PROCESS_TEST(comm, a_sound_ring_renews_again_and_again) {
 }
 
 PROCESS_TEST(comm, members_meet_again_after_a_renewal_that_one_tried_alone) {
-  test_job job = comm_job(3, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(3, WITH_REVOKE, LONG_TIMEOUT);
   set_up(&job, "012", "0");
   ALL_ANSWER(&job, "0", "renew 0 0.1", "DEADLINE_EXCEEDED [1,2]");
   ALL_ANSWER(&job, "2", "renew 0 0.1", "DEADLINE_EXCEEDED [");
@@ -251,14 +251,14 @@ PROCESS_TEST(comm, members_meet_again_after_a_renewal_that_one_tried_alone) {
 }
 
 PROCESS_TEST(comm, destroy_gives_up_on_a_finalization_that_hangs) {
-  test_job job = comm_job(1, WITH_REVOKE, HASTY);
+  test_job job = comm_job(1, WITH_REVOKE, SHORT_TIMEOUT);
   set_up(&job, "0", "0");
   ALL_ANSWER(&job, "0", "fault finalize_hangs", "OK");
   free_last(&job, "0", 0);
 }
 
 PROCESS_TEST(comm, destroy_lets_started_work_finish) {
-  test_job job = comm_job(2, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(2, WITH_REVOKE, LONG_TIMEOUT);
   set_up(&job, "01", "0");
   ALL_ANSWER(&job, "0", "launch 0 1", "OK");
   tell(&job, "0", "free 0");
@@ -268,7 +268,7 @@ PROCESS_TEST(comm, destroy_lets_started_work_finish) {
 }
 
 PROCESS_TEST(comm, destroy_gives_up_on_work_that_no_peer_joins) {
-  test_job job = comm_job(2, WITH_REVOKE, HASTY);
+  test_job job = comm_job(2, WITH_REVOKE, SHORT_TIMEOUT);
   set_up(&job, "01", "0");
   ALL_ANSWER(&job, "0", "launch 0 1", "OK");
   free_last(&job, "0", 0);
@@ -276,7 +276,7 @@ PROCESS_TEST(comm, destroy_gives_up_on_work_that_no_peer_joins) {
 }
 
 PROCESS_TEST(comm, destroy_returns_when_the_peer_that_it_waits_for_dies) {
-  test_job job = comm_job(2, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(2, WITH_REVOKE, LONG_TIMEOUT);
   set_up(&job, "01", "0");
   ALL_ANSWER(&job, "0", "launch 0 1", "OK");
   ALL_ANSWER(&job, "0", "aside free 0", "OK");
@@ -288,7 +288,7 @@ PROCESS_TEST(comm, destroy_returns_when_the_peer_that_it_waits_for_dies) {
 }
 
 PROCESS_TEST(comm, a_sum_still_on_its_stream_makes_a_round_trip_in_a_call) {
-  test_job job = comm_job(2, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(2, WITH_REVOKE, LONG_TIMEOUT);
   set_up(&job, "01", "0");
   ALL_ANSWER(&job, "01", "comm 1 1", "OK ", "on 1");
   ALL_ANSWER(&job, "01", "launch 0 21", "OK");

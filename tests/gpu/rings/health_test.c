@@ -10,7 +10,7 @@ static void stop_a_kernel(const test_job *job) {
 }
 
 PROCESS_TEST(health, a_break_reaches_the_members_after_the_root_has_regrouped) {
-  test_job job = comm_job(3, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(3, WITH_REVOKE, LONG_TIMEOUT);
   set_up(&job, "012", "0");
   ALL_ANSWER(&job, "012", "regroup", "OK 2");
   stop_a_kernel(&job);
@@ -20,7 +20,7 @@ PROCESS_TEST(health, a_break_reaches_the_members_after_the_root_has_regrouped) {
 }
 
 PROCESS_TEST(health, no_wait_succeeds_while_the_root_cannot_pass_a_break_on) {
-  test_job job = comm_job(4, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(4, WITH_REVOKE, LONG_TIMEOUT);
   set_up(&job, "312", "0:3,1,2");
   assert_reduces(&job, "312", 0);
   process_suspend(job.workers[3]);
@@ -31,7 +31,7 @@ PROCESS_TEST(health, no_wait_succeeds_while_the_root_cannot_pass_a_break_on) {
 }
 
 PROCESS_TEST(health, no_check_succeeds_on_a_member_whose_handlers_are_busy) {
-  test_job job = comm_job(3, WITH_REVOKE, PATIENT " threads=1");
+  test_job job = comm_job(3, WITH_REVOKE, LONG_TIMEOUT " threads=1");
   set_up(&job, "012", "0");
   ALL_ANSWER(&job, "2", "begin 1 spin", "OK");
   await_answer(job.workers[1], "holding", "OK 1");
@@ -42,7 +42,7 @@ PROCESS_TEST(health, no_check_succeeds_on_a_member_whose_handlers_are_busy) {
 }
 
 PROCESS_TEST(health, a_wait_succeeds_while_every_members_handlers_are_busy) {
-  test_job job = comm_job(2, WITH_REVOKE, PATIENT " threads=1");
+  test_job job = comm_job(2, WITH_REVOKE, LONG_TIMEOUT " threads=1");
   set_up(&job, "01", "0");
   for (int rank = 0; rank < job.size; rank++) {
     ASSERT_OK(ask(job.workers[1 - rank], text("begin %d spin", rank)));
@@ -54,7 +54,7 @@ PROCESS_TEST(health, a_wait_succeeds_while_every_members_handlers_are_busy) {
 }
 
 PROCESS_TEST(health, a_member_that_wakes_after_its_loss_trusts_nothing) {
-  test_job job = comm_job(3, WITH_REVOKE, HASTY);
+  test_job job = comm_job(3, WITH_REVOKE, SHORT_TIMEOUT);
   set_up(&job, "012", "0");
   ALL_ANSWER(&job, "12", "launch 0 1", "OK");
   tell(&job, "1", "await 0");
@@ -66,7 +66,7 @@ PROCESS_TEST(health, a_member_that_wakes_after_its_loss_trusts_nothing) {
 }
 
 PROCESS_TEST(health, no_wait_succeeds_once_the_agent_has_shut_down) {
-  test_job job = comm_job(3, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(3, WITH_REVOKE, LONG_TIMEOUT);
   set_up(&job, "012", "0");
   ALL_ANSWER(&job, "012", "shutdown", "OK");
   ALL_ANSWER(&job, "12", "launch 0 1", "OK");
@@ -85,7 +85,7 @@ static test_job send_first(const char *sender, int receiver, const char *setting
 }
 
 static void receive_after_a_close(const char *sender, const char *receiver) {
-  test_job job = send_first(sender, *receiver - '0', PATIENT);
+  test_job job = send_first(sender, *receiver - '0', LONG_TIMEOUT);
   free_last(&job, sender, 0);
   /* These follow the message about the close. */
   ALL_ANSWER(&job, sender, "call 0 echo x", "OK x");
@@ -98,7 +98,7 @@ PROCESS_TEST(health, a_receive_outlasts_the_roots_close) { receive_after_a_close
 PROCESS_TEST(health, a_receive_outlasts_another_members_close) { receive_after_a_close("1", "0"); }
 
 PROCESS_TEST(health, a_close_keeps_its_handle_for_a_member_slower_than_the_heartbeat_timeout) {
-  test_job job = send_first("0", 1, HASTY);
+  test_job job = send_first("0", 1, SHORT_TIMEOUT);
   ALL_ANSWER(&job, "01", "fault one_host", "OK");
   ALL_ANSWER(&job, "0", "free 0", "OK");
   ALL_ANSWER(&job, "0", "counts", "live=1 revoked=0 aborted=0");
@@ -109,7 +109,7 @@ PROCESS_TEST(health, a_close_keeps_its_handle_for_a_member_slower_than_the_heart
 }
 
 PROCESS_TEST(health, a_receive_outlasts_the_departure_of_a_root_that_sent) {
-  test_job job = comm_job(3, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(3, WITH_REVOKE, LONG_TIMEOUT);
   set_up(&job, "120", "0:1,2,0");
   ALL_ANSWER(&job, "1", "transmit 0 7 1", "OK");
   ALL_ANSWER(&job, "1", "leave", "OK");
@@ -122,7 +122,7 @@ PROCESS_TEST(health, a_receive_outlasts_the_departure_of_a_root_that_sent) {
 }
 
 PROCESS_TEST(health, a_departure_that_has_to_abort_fails_the_receive) {
-  test_job job = send_first("1", 0, HASTY);
+  test_job job = send_first("1", 0, SHORT_TIMEOUT);
   ALL_ANSWER(&job, "01", "fault one_host", "OK");
   ALL_ANSWER(&job, "1", "leave", "OK");
   ALL_ANSWER(&job, "0", "receive 0 0 1", "UNAVAILABLE");

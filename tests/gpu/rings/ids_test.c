@@ -34,7 +34,7 @@ static void begin_waiting(test_process *member, int root, const char *command) {
 }
 
 REAL_NCCL_TEST(ids, members_get_the_same_ids_and_each_exchange_gives_new_ones) {
-  test_job job = job_start(3, PATIENT);
+  test_job job = job_start(3, LONG_TIMEOUT);
   const char *ids = exchange(&job, "012", "ids 0 1");
   ids = text("%s %s", ids, exchange(&job, "012", "ids 0 1"));
   ids = text("%s %s", ids, exchange(&job, "210", "ids 0 5"));
@@ -45,7 +45,7 @@ REAL_NCCL_TEST(ids, members_get_the_same_ids_and_each_exchange_gives_new_ones) {
 }
 
 REAL_NCCL_TEST(ids, a_ring_may_be_any_subset_with_any_root) {
-  test_job job = job_start(4, PATIENT);
+  test_job job = job_start(4, LONG_TIMEOUT);
   const char *ids = exchange(&job, "31", "ids 1:3,1 1");
   ids = text("%s %s", ids, exchange(&job, "0123", "ids 1@2 1"));
   ids = text("%s %s", ids, exchange(&job, "2", "ids -5:2 1"));
@@ -61,7 +61,7 @@ REAL_NCCL_TEST(ids, a_ring_may_be_any_subset_with_any_root) {
 }
 
 REAL_NCCL_TEST(ids, groups_that_share_no_member_may_use_one_ring_id) {
-  test_job job = job_start(4, PATIENT);
+  test_job job = job_start(4, LONG_TIMEOUT);
   for (int rank = 0; rank < 4; rank++) {
     process_tell(job.workers[rank], rank % 2 == 0 ? "ids 7:0,2 2" : "ids 7:1,3 2");
   }
@@ -70,7 +70,7 @@ REAL_NCCL_TEST(ids, groups_that_share_no_member_may_use_one_ring_id) {
 
 REAL_NCCL_TEST(ids, threads_set_up_rings_at_once) {
   enum { RINGS = 9 };
-  test_job job = job_start(3, PATIENT);
+  test_job job = job_start(3, LONG_TIMEOUT);
   for (int ring = 0; ring < RINGS; ring++) {
     job_tell_all(&job, text("aside ids %d@%d 1", ring, ring % 3));
   }
@@ -85,7 +85,7 @@ REAL_NCCL_TEST(ids, threads_set_up_rings_at_once) {
 }
 
 static void exchange_in_opposite_orders(const char *first, const char *second) {
-  test_job job = job_start(2, PATIENT);
+  test_job job = job_start(2, LONG_TIMEOUT);
   process_tell(job.workers[0], text("%s\n%s", first, second));
   process_tell(job.workers[1], text("%s\n%s", second, first));
   const char *of_first = process_read(job.workers[0]);
@@ -104,7 +104,7 @@ REAL_NCCL_TEST(ids, roots_that_each_begin_with_the_others_ring_do_not_deadlock) 
 }
 
 REAL_NCCL_TEST(ids, a_root_that_runs_ahead_is_met_in_order) {
-  test_job job = job_start(2, PATIENT);
+  test_job job = job_start(2, LONG_TIMEOUT);
   for (int letter = 'a'; letter < 'e'; letter++) {
     ASSERT_ANSWER(ask(job.workers[0], text("share 0 4%c", letter)), text("OK 4%c", letter));
   }
@@ -114,7 +114,7 @@ REAL_NCCL_TEST(ids, a_root_that_runs_ahead_is_met_in_order) {
 }
 
 REAL_NCCL_TEST(ids, ids_of_any_size_arrive_whole) {
-  test_job job = job_start(2, PATIENT);
+  test_job job = job_start(2, LONG_TIMEOUT);
   process_tell(job.workers[0], "share 0 0,1a,127b,0,4099c\nshare 0 1048576d");
   process_tell(job.workers[1], "share 0 3z\nshare 0 -");
   job_expect_all(&job, "OK 0,1a,127b,0,4099c");
@@ -127,7 +127,7 @@ REAL_NCCL_TEST(ids, a_job_from_a_table_needs_no_rank_zero_and_its_root_may_start
   test_job job = {.size = 3};
   const char *addresses[] = {port_reserve(), port_reserve(), port_reserve()};
   for (int rank = 0; rank < 3; rank++) {
-    job.workers[rank] = worker_new(text(PATIENT " rank=%d", rank));
+    job.workers[rank] = worker_new(text(LONG_TIMEOUT " rank=%d", rank));
     for (int peer = 0; peer < 3; peer++) {
       ASSERT_OK(ask(job.workers[rank], text("peer w%d %d %s", peer, peer, addresses[peer])));
     }
@@ -144,7 +144,7 @@ REAL_NCCL_TEST(ids, a_job_from_a_table_needs_no_rank_zero_and_its_root_may_start
 }
 
 REAL_NCCL_TEST(ids, a_job_restarted_at_the_same_address_reads_no_old_id) {
-  test_job job = job_start(2, PATIENT);
+  test_job job = job_start(2, LONG_TIMEOUT);
   const char *unread = ask(job.workers[0], "ids 0 1");
   job_work_and_leave(&job);
   job_tell_all(&job, "destroy\nstart");
@@ -155,7 +155,7 @@ REAL_NCCL_TEST(ids, a_job_restarted_at_the_same_address_reads_no_old_id) {
 }
 
 REAL_NCCL_TEST(ids, a_new_generation_reads_no_id_of_the_last) {
-  test_job job = job_start(2, PATIENT);
+  test_job job = job_start(2, LONG_TIMEOUT);
   ASSERT_ANSWER(ask(job.workers[0], "share 0 4a"), "OK 4a");
   job_tell_all(&job, "regroup");
   job_expect_all(&job, "OK 2");
@@ -164,7 +164,7 @@ REAL_NCCL_TEST(ids, a_new_generation_reads_no_id_of_the_last) {
 }
 
 REAL_NCCL_TEST(ids, a_root_that_regroups_ends_the_wait_for_it) {
-  test_job job = job_start(2, PATIENT);
+  test_job job = job_start(2, LONG_TIMEOUT);
   begin_waiting(job.workers[1], 0, "share 0 -");
   process_tell(job.workers[0], "regroup");
   ASSERT_HAS(ask(job.workers[1], "outcome"), "ABORTED", "regroup");
@@ -173,7 +173,7 @@ REAL_NCCL_TEST(ids, a_root_that_regroups_ends_the_wait_for_it) {
 }
 
 REAL_NCCL_TEST(ids, the_death_of_the_root_is_named) {
-  test_job job = job_start(3, PATIENT);
+  test_job job = job_start(3, LONG_TIMEOUT);
   begin_waiting(job.workers[1], 2, "ids 0@2 1");
   process_kill(job.workers[2]);
   ASSERT_HAS(ask(job.workers[1], "outcome"), "WORKER_LOST [2]", "worker2");
@@ -181,7 +181,7 @@ REAL_NCCL_TEST(ids, the_death_of_the_root_is_named) {
 }
 
 REAL_NCCL_TEST(ids, the_death_of_a_member_is_named_and_that_of_another_worker_is_not) {
-  test_job job = job_start(3, PATIENT);
+  test_job job = job_start(3, LONG_TIMEOUT);
   begin_waiting(job.workers[1], 0, "ids 1:0,1 1");
   begin_waiting(job.workers[1], 0, "ids 0 1");
   process_kill(job.workers[2]);
@@ -194,14 +194,14 @@ REAL_NCCL_TEST(ids, the_death_of_a_member_is_named_and_that_of_another_worker_is
 }
 
 REAL_NCCL_TEST(ids, a_root_that_leaves_is_named) {
-  test_job job = job_start(2, PATIENT);
+  test_job job = job_start(2, LONG_TIMEOUT);
   begin_waiting(job.workers[0], 1, "share 0@1 -");
   ASSERT_OK(ask(job.workers[1], "leave"));
   ASSERT_HAS(ask(job.workers[0], "outcome"), "UNAVAILABLE", "worker1", "left");
 }
 
 REAL_NCCL_TEST(ids, a_timeout_names_the_root_and_a_retry_meets_the_same_exchange) {
-  test_job job = job_start(2, PATIENT);
+  test_job job = job_start(2, LONG_TIMEOUT);
   for (int i = 0; i < 2; i++) {
     ASSERT_HAS(ask(job.workers[0], "ids 3@1 1 0.05"), "DEADLINE_EXCEEDED [1]", "rank 1", "ring 3");
   }
@@ -209,7 +209,7 @@ REAL_NCCL_TEST(ids, a_timeout_names_the_root_and_a_retry_meets_the_same_exchange
 }
 
 REAL_NCCL_TEST(ids, a_count_that_is_not_the_roots_is_refused) {
-  test_job job = job_start(2, PATIENT);
+  test_job job = job_start(2, LONG_TIMEOUT);
   assert_distinct(ask(job.workers[0], "ids 0 2"), 2);
   ASSERT_HAS(ask(job.workers[1], "ids 0 3"), "FAILED_PRECONDITION", "for 3 ids", "for 2");
   ASSERT_HAS(ask(job.workers[0], "ids 1 0"), "INVALID_ARGUMENT", "1024");
@@ -221,7 +221,7 @@ REAL_NCCL_TEST(ids, a_bad_ring_is_refused_with_its_fault) {
       {"0:0,1,0", "twice"}, {"0:0,3", "have 3"}, {"0:0,-2", "have -2"}, {"0:1,2", "only members"},
       {"0:0,1@2", "root"},  {"0@7", "root"},     {"0:", "0 ranks"},
   };
-  test_job job = job_start(3, PATIENT);
+  test_job job = job_start(3, LONG_TIMEOUT);
   for (size_t i = 0; i < sizeof cases / sizeof cases[0]; i++) {
     ASSERT_HAS(ask(job.workers[0], text("ids %s 1", cases[i][0])), "INVALID_ARGUMENT", cases[i][1]);
     ASSERT_HAS(ask(job.workers[0], text("share %s 1a", cases[i][0])), "INVALID_ARGUMENT");
@@ -243,7 +243,7 @@ REAL_NCCL_TEST(ids, a_client_and_junk_are_refused_and_take_nothing) {
   cr_assert_eq(process_finish(RANKWIRE("certs", "issue", "--ca", "ca", "--role", "client",
                                        "--tenant", "acme", "--job", "train", "--out", "client")),
                0);
-  test_job job = job_start(2, PATIENT " certs=worker job=train");
+  test_job job = job_start(2, LONG_TIMEOUT " certs=worker job=train");
   ASSERT_ANSWER(ask(job.workers[0], "share 0 8a"), "OK 8a");
   test_process *client = worker_new("certs=client job=train");
   ASSERT_OK(ask(client, text("peer worker0 0 %s", worker_address(job.workers[0]))));

@@ -28,7 +28,7 @@ REAL_NCCL_TEST(missing, no_library_is_named_and_bytes_can_still_be_shared) {
 
 REAL_NCCL_TEST(missing, a_root_without_the_library_does_not_leave_the_others_waiting) {
   hide("libnccl.so.2");
-  test_job job = job_start(2, PATIENT);
+  test_job job = job_start(2, LONG_TIMEOUT);
   job_tell_all(&job, "ids 0 1");
   ASSERT_HAS(process_read(job.workers[0]), "FAILED_PRECONDITION", "no NCCL library");
   ASSERT_HAS(process_read(job.workers[1]), "FAILED_PRECONDITION", "no NCCL library");

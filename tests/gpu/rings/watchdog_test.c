@@ -26,13 +26,13 @@ static void assert_freed_by_the_loss(const test_job *job, nccl_kind kind) {
 }
 
 static void lose_by_a_kill(nccl_kind kind) {
-  test_job job = blocked_job(kind, PATIENT);
+  test_job job = blocked_job(kind, LONG_TIMEOUT);
   process_kill(job.workers[2]);
   assert_freed_by_the_loss(&job, kind);
 }
 
 static void lose_by_a_freeze(nccl_kind kind) {
-  test_job job = blocked_job(kind, HASTY);
+  test_job job = blocked_job(kind, SHORT_TIMEOUT);
   process_suspend(job.workers[2]);
   assert_freed_by_the_loss(&job, kind);
   process_kill(job.workers[2]);
@@ -44,14 +44,14 @@ PROCESS_TEST(watchdog, a_freeze_frees_blocked_threads) { lose_by_a_freeze(WITH_R
 PROCESS_TEST(watchdog, a_freeze_frees_them_without_revoke) { lose_by_a_freeze(WITHOUT_REVOKE); }
 
 PROCESS_TEST(watchdog, a_slow_member_is_waited_for) {
-  test_job job = blocked_job(WITH_REVOKE, PATIENT);
+  test_job job = blocked_job(WITH_REVOKE, LONG_TIMEOUT);
   ALL_ANSWER(&job, "2", "reduce 0 5", "OK 7");
   ALL_ANSWER(&job, "01", "outcome", "OK 7");
   free_last(&job, "012", 0);
 }
 
 PROCESS_TEST(watchdog, the_death_of_the_coordinators_host_frees_blocked_threads) {
-  test_job job = comm_job(3, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(3, WITH_REVOKE, LONG_TIMEOUT);
   set_up(&job, "012", "0");
   ALL_ANSWER(&job, "12", "launch 0 1", "OK");
   tell(&job, "12", "synchronize 0");
@@ -61,14 +61,14 @@ PROCESS_TEST(watchdog, the_death_of_the_coordinators_host_frees_blocked_threads)
 }
 
 PROCESS_TEST(watchdog, a_member_that_leaves_frees_blocked_threads) {
-  test_job job = blocked_job(WITH_REVOKE, HASTY);
+  test_job job = blocked_job(WITH_REVOKE, SHORT_TIMEOUT);
   ALL_ANSWER(&job, "2", "leave", "OK");
   ALL_ANSWER(&job, "01", "outcome", "UNAVAILABLE [2]", "worker2", "left");
   free_last(&job, "012", 0);
 }
 
 static test_job lose_while_held(nccl_kind kind) {
-  test_job job = comm_job(2, kind, PATIENT);
+  test_job job = comm_job(2, kind, LONG_TIMEOUT);
   set_up(&job, "01", "0");
   ALL_ANSWER(&job, "0", "launch 0 1", "OK");
   ALL_ANSWER(&job, "0", "hold 0", "OK");
@@ -99,7 +99,7 @@ PROCESS_TEST(watchdog, without_revoke_the_abort_waits_for_the_release) {
 }
 
 PROCESS_TEST(watchdog, a_release_that_waits_for_nccl_returns_on_a_loss) {
-  test_job job = comm_job(2, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(2, WITH_REVOKE, LONG_TIMEOUT);
   set_up(&job, "01", "0");
   ALL_ANSWER(&job, "0", "fault launch_hangs", "OK");
   ALL_ANSWER(&job, "0", "aside launch 0 1", "OK");
@@ -111,7 +111,7 @@ PROCESS_TEST(watchdog, a_release_that_waits_for_nccl_returns_on_a_loss) {
 }
 
 PROCESS_TEST(watchdog, a_handle_that_was_revoked_in_a_call_is_never_touched_again) {
-  test_job job = comm_job(2, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(2, WITH_REVOKE, LONG_TIMEOUT);
   set_up(&job, "01", "0");
   ALL_ANSWER(&job, "0", "fault launch_hangs", "OK");
   ALL_ANSWER(&job, "0", "launch-and-hold 0 1", "OK");
@@ -123,7 +123,7 @@ PROCESS_TEST(watchdog, a_handle_that_was_revoked_in_a_call_is_never_touched_agai
 }
 
 PROCESS_TEST(watchdog, a_member_that_destroys_its_communicator_frees_blocked_threads) {
-  test_job job = blocked_job(WITH_REVOKE, HASTY);
+  test_job job = blocked_job(WITH_REVOKE, SHORT_TIMEOUT);
   free_last(&job, "2", 0);
   ALL_ANSWER(&job, "01", "outcome", "UNAVAILABLE [2]", "rank 2", "destroyed");
   free_last(&job, "01", 0);
@@ -137,7 +137,7 @@ static void assert_renews(const test_job *job) {
 }
 
 PROCESS_TEST(watchdog, an_asynchronous_error_on_an_idle_member_breaks_the_ring_for_all) {
-  test_job job = blocked_job(WITH_REVOKE, PATIENT);
+  test_job job = blocked_job(WITH_REVOKE, LONG_TIMEOUT);
   ALL_ANSWER(&job, "2", "fault async_error", "OK");
   ALL_ANSWER(&job, "01", "outcome", "UNAVAILABLE [2]", "rank 2", "network error");
   ALL_ANSWER(&job, "2", "check 0", "UNAVAILABLE", "network error");
@@ -145,7 +145,7 @@ PROCESS_TEST(watchdog, an_asynchronous_error_on_an_idle_member_breaks_the_ring_f
 }
 
 PROCESS_TEST(watchdog, a_wait_that_times_out_on_one_member_breaks_the_ring_for_all) {
-  test_job job = comm_job(3, WITHOUT_REVOKE, PATIENT);
+  test_job job = comm_job(3, WITHOUT_REVOKE, LONG_TIMEOUT);
   set_up(&job, "012", "0");
   ALL_ANSWER(&job, "12", "launch 0 1", "OK");
   tell(&job, "1", "synchronize 0");
@@ -156,7 +156,7 @@ PROCESS_TEST(watchdog, a_wait_that_times_out_on_one_member_breaks_the_ring_for_a
 }
 
 PROCESS_TEST(watchdog, no_member_trusts_what_a_stopped_kernel_sent) {
-  test_job job = comm_job(3, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(3, WITH_REVOKE, LONG_TIMEOUT);
   set_up(&job, "012", "0");
   ALL_ANSWER(&job, "12", "launch 0 1", "OK");
   tell(&job, "1", "synchronize 0");
@@ -166,7 +166,7 @@ PROCESS_TEST(watchdog, no_member_trusts_what_a_stopped_kernel_sent) {
 }
 
 PROCESS_TEST(watchdog, a_release_that_times_out_breaks_the_ring_for_all) {
-  test_job job = blocked_job(WITH_REVOKE, PATIENT);
+  test_job job = blocked_job(WITH_REVOKE, LONG_TIMEOUT);
   ALL_ANSWER(&job, "2", "fault launch_hangs", "OK");
   ALL_ANSWER(&job, "2", "launch 0 1 0.05", "DEADLINE_EXCEEDED");
   ALL_ANSWER(&job, "01", "outcome", "DEADLINE_EXCEEDED [2]", "rank 2");
@@ -174,7 +174,7 @@ PROCESS_TEST(watchdog, a_release_that_times_out_breaks_the_ring_for_all) {
 }
 
 PROCESS_TEST(watchdog, a_ring_outlives_the_loss_of_another_worker_and_the_regroup) {
-  test_job job = comm_job(4, WITH_REVOKE, PATIENT);
+  test_job job = comm_job(4, WITH_REVOKE, LONG_TIMEOUT);
   set_up(&job, "23", "0:2,3");
   set_up(&job, "12", "1:1,2");
   process_kill(job.workers[1]);

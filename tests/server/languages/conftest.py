@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support.command import PATIENCE
+from support.command import WAIT_LIMIT
 
 from tools.dev import pins, process, toolchain
 
@@ -54,7 +54,7 @@ def client(request, tmp_path_factory):
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",
-            timeout=PATIENCE,
+            timeout=WAIT_LIMIT,
             check=False,
         )
 

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 from support.cluster import Cluster
-from support.command import PATIENCE, succeed
+from support.command import WAIT_LIMIT, succeed
 
 SCOPE = ("vision", "train")
 
@@ -76,7 +76,7 @@ def grpcurl(request, grpcurl_folder, served):
 
     def run(*args):
         command = [grpcurl_folder / "grpcurl", *flags, *args]
-        options = {"capture_output": True, "text": True, "timeout": PATIENCE, "env": {}}
+        options = {"capture_output": True, "text": True, "timeout": WAIT_LIMIT, "env": {}}
         return reply(subprocess.run(command, check=False, **options))
 
     run.server = request.param

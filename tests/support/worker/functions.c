@@ -10,7 +10,7 @@
 static atomic_int holding;
 static atomic_bool released;
 static atomic_int hops;
-static atomic_int tallied;
+static atomic_int runs;
 
 __attribute__((format(printf, 2, 3))) static void reply_text(rw_call *call, const char *format,
                                                              ...) {
@@ -91,9 +91,9 @@ static void spin(rw_call *call, void *agent) {
 }
 
 /* Replies with how often it has run. */
-static void tally(rw_call *call, void *agent) {
+static void count_runs(rw_call *call, void *agent) {
   (void)agent;
-  reply_text(call, "%d", ++tallied);
+  reply_text(call, "%d", ++runs);
 }
 
 static void held(rw_call *call, void *agent) {
@@ -133,9 +133,17 @@ rw_status worker_register_functions(rw_agent *agent, rw_error *error) {
     const char *name;
     rw_handler_fn handler;
   } functions[] = {
-      {"echo", echo},           {"size", size}, {"whoami", whoami}, {"caller", caller},
-      {"fail", fail},           {"hold", hold}, {"held", held},     {"chain", chain},
-      {"time_left", time_left}, {"spin", spin}, {"tally", tally},
+      {"echo", echo},
+      {"size", size},
+      {"whoami", whoami},
+      {"caller", caller},
+      {"fail", fail},
+      {"hold", hold},
+      {"held", held},
+      {"chain", chain},
+      {"time_left", time_left},
+      {"spin", spin},
+      {"count_runs", count_runs},
   };
   rw_status status = RW_OK;
   for (size_t i = 0; status == RW_OK && i < sizeof functions / sizeof functions[0]; i++) {

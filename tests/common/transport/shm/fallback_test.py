@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support.cluster import Worker
-from support.command import PATIENCE, wait_until, without_notices
+from support.command import WAIT_LIMIT, wait_until, without_wait_logs
 from support.regions import (
     KIB,
     MIB,
@@ -16,8 +16,8 @@ from support.regions import (
     in_place,
     mappings,
     payload_worker,
-    post,
     regions,
+    send_payloads,
     start,
 )
 
@@ -31,7 +31,7 @@ BARE_DEV = (
 def require(*command):
     if not shutil.which(command[0]):
         pytest.skip(f"needs {command[0]}: install util-linux")
-    probe = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=False)
+    probe = subprocess.run(command, capture_output=True, text=True, timeout=WAIT_LIMIT, check=False)
     if probe.returncode != 0:
         pytest.skip(f"cannot make the namespace: {probe.stderr.strip()}")
 
@@ -49,7 +49,7 @@ def call_both_ways(workers):
     found = []
     for rank, caller in enumerate(reversed(workers)):
         assert caller.do(f"call {rank} echo ping") == "ping"
-        found.append(post(caller, rank, "keep", MIB, [1]))
+        found.append(send_payloads(caller, rank, "keep", MIB, [1]))
     return found
 
 
@@ -58,7 +58,7 @@ def assert_on_grpc(workers, pids=None):
     for pid in pids or [each.process.pid for each in workers]:
         wait_until(lambda pid=pid: all(len(span) < MIB for span, _ in mappings(pid)))
     for each in workers:
-        assert "warning" not in without_notices(each.log)
+        assert "warning" not in without_wait_logs(each.log)
 
 
 def assert_sharing(workers):
@@ -86,7 +86,7 @@ def test_a_container_needs_no_room_in_dev_shm(host, mount):
     enter.append("--preserve-credentials")
     workers = start(pair(host, enter, enter))
     assert_sharing(workers)
-    assert in_place(workers[0], post(workers[1], 0, "check", 65 * MIB, [2])) == [True]
+    assert in_place(workers[0], send_payloads(workers[1], 0, "check", 65 * MIB, [2])) == [True]
     assert not list(Path(f"/proc/{holder.process.pid}/root/dev").glob("shm/*"))
 
 

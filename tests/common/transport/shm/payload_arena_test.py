@@ -13,9 +13,9 @@ from support.regions import (
     in_place,
     leave,
     mappings,
-    post,
     regions,
     segments,
+    send_payloads,
 )
 
 SLOTS = 256
@@ -23,7 +23,7 @@ RINGS = 2 * MIB  # above all that a segment uses besides its shelves
 
 
 def fill_arena(sender):
-    return post(sender, 0, "keep", 65 * KIB, range(SLOTS))
+    return send_payloads(sender, 0, "keep", 65 * KIB, range(SLOTS))
 
 
 def await_stop(worker):
@@ -37,8 +37,8 @@ def freeze(worker):
 
 def test_requests_and_replies_arrive_in_place_and_are_writable(job):
     server, caller = job()
-    assert in_place(server, post(caller, 0, "keep", MIB, [1])) == [True]
-    caller.do(f"post 0 echo {MIB} 2 1")
+    assert in_place(server, send_payloads(caller, 0, "keep", MIB, [1])) == [True]
+    caller.do(f"send_payloads 0 echo {MIB} 2 1")
     assert in_place(caller, addresses(caller.do("held"), [2])) == [True]
     server.do("rewrite 3")
     caller.do("rewrite 4")
@@ -49,7 +49,7 @@ def test_requests_and_replies_arrive_in_place_and_are_writable(job):
 
 def test_a_payload_that_is_too_large_to_map_in_the_sender_arrives_in_place(job):
     server, caller = job()
-    assert in_place(server, post(caller, 0, "check", 100 * MIB, [1])) == [True]
+    assert in_place(server, send_payloads(caller, 0, "check", 100 * MIB, [1])) == [True]
     status = Path(f"/proc/{caller.process.pid}/status").read_text()
     assert int(status.partition("RssShmem:")[2].split()[0]) * KIB < RINGS
     leave(server, caller)
@@ -57,7 +57,7 @@ def test_a_payload_that_is_too_large_to_map_in_the_sender_arrives_in_place(job):
 
 def test_memory_is_reused(job):
     server, caller = job()
-    found = post(caller, 0, "check", 128 * KIB, range(SLOTS))
+    found = send_payloads(caller, 0, "check", 128 * KIB, range(SLOTS))
     assert all(in_place(server, found))
     assert len(set(found)) < SLOTS / 4
     leave(server, caller)
@@ -66,19 +66,19 @@ def test_memory_is_reused(job):
 @pytest.mark.slow
 def test_memory_goes_back_when_idle_unless_it_is_held(job):
     server, caller = job()
-    post(caller, 0, "keep", MIB, [1])
-    assert in_place(server, post(caller, 0, "check", 4 * MIB, [2])) == [True]
+    send_payloads(caller, 0, "keep", MIB, [1])
+    assert in_place(server, send_payloads(caller, 0, "check", 4 * MIB, [2])) == [True]
     wait_until(lambda: segments(server)[0] < MIB + RINGS)
     addresses(server.do("held"), [1])
-    assert in_place(server, post(caller, 0, "check", 4 * MIB, [2])) == [True]
+    assert in_place(server, send_payloads(caller, 0, "check", 4 * MIB, [2])) == [True]
     leave(server, caller)
 
 
 def test_payloads_that_nobody_wants_give_their_slots_back(job):
     server, caller = job()
     for _ in range(SLOTS + 1):
-        assert caller.ask(f"post 0 nothing {65 * KIB} 1 1").startswith("NOT_FOUND")
-    assert in_place(server, post(caller, 0, "check", MIB, [1])) == [True]
+        assert caller.ask(f"send_payloads 0 nothing {65 * KIB} 1 1").startswith("NOT_FOUND")
+    assert in_place(server, send_payloads(caller, 0, "check", MIB, [1])) == [True]
     leave(server, caller)
 
 
@@ -86,11 +86,13 @@ def test_past_a_full_arena_payloads_take_the_fifo_until_it_has_room_again(job):
     server, caller = job()
     assert all(in_place(server, fill_arena(caller)))
     caller.do("traffic 0")
-    assert not any(in_place(server, post(caller, 0, "keep", 3 * MIB, range(SLOTS, SLOTS + 3))))
+    assert not any(
+        in_place(server, send_payloads(caller, 0, "keep", 3 * MIB, range(SLOTS, SLOTS + 3)))
+    )
     caller.do("quiet")
     addresses(server.do("held"), range(SLOTS + 3))
     server.do("drop")
-    assert in_place(server, post(caller, 0, "check", 3 * MIB, [1])) == [True]
+    assert in_place(server, send_payloads(caller, 0, "check", 3 * MIB, [1])) == [True]
     leave(server, caller)
 
 
@@ -98,7 +100,7 @@ def test_past_a_full_arena_payloads_take_the_fifo_until_it_has_room_again(job):
 def test_a_payload_that_is_too_large_for_the_arena_takes_the_fifo_and_small_calls_pass_it(job):
     server, caller = job()
     freeze(server)
-    caller.do(f"aside post 0 keep {2049 * MIB} 1 1")
+    caller.do(f"aside send_payloads 0 keep {2049 * MIB} 1 1")
     wait_until(lambda: segments(caller)[0] >= 512 * KIB)
     caller.do("begin 0 checked")
     server.signal(signal.SIGCONT)
@@ -110,8 +112,8 @@ def test_a_payload_that_is_too_large_for_the_arena_takes_the_fifo_and_small_call
 def test_a_payload_outlives_its_sender_and_the_agent_and_then_nothing_is_left(job):
     server, caller = job()
     files = set(Path("/dev/shm").iterdir())
-    post(caller, 0, "keep", MIB, [1])
-    post(caller, 0, "check", 16 * MIB, [2])
+    send_payloads(caller, 0, "keep", MIB, [1])
+    send_payloads(caller, 0, "check", 16 * MIB, [2])
     caller.kill()
     wait_until(lambda: segments(server)[0] < MIB + RINGS)
     server.do("destroy")
@@ -127,7 +129,7 @@ def test_a_payload_outlives_its_sender_and_the_agent_and_then_nothing_is_left(jo
 
 def test_a_payload_outlives_a_sender_that_closes_its_connection(job):
     server, caller = job()
-    post(caller, 0, "keep", MIB, [1, 2])
+    send_payloads(caller, 0, "keep", MIB, [1, 2])
     leave(caller)
     addresses(server.do("held"), [1, 2])
     leave(server)
@@ -136,8 +138,8 @@ def test_a_payload_outlives_a_sender_that_closes_its_connection(job):
 @pytest.mark.slow
 def test_one_payload_of_a_killed_peer_pins_nothing_else(job):
     server, caller = job()
-    caller.do(f"post 0 echo {MIB} 1 1")
-    post(caller, 0, "keep", 8 * MIB, [2])
+    caller.do(f"send_payloads 0 echo {MIB} 1 1")
+    send_payloads(caller, 0, "keep", 8 * MIB, [2])
     server.kill()
     wait_until(lambda: segments(caller)[0] < MIB + RINGS)
     addresses(caller.do("held"), [1])
@@ -146,7 +148,7 @@ def test_one_payload_of_a_killed_peer_pins_nothing_else(job):
 
 def test_a_held_payload_behaves_in_a_fork_as_other_memory_does(job):
     server, caller = job()
-    post(caller, 0, "keep", MIB, [1])
+    send_payloads(caller, 0, "keep", MIB, [1])
     child = int(server.do("fork"))
     server.do("rewrite 2")
     addresses(server.do("child 3"), [1])
@@ -159,10 +161,10 @@ def test_a_held_payload_behaves_in_a_fork_as_other_memory_does(job):
 
 def test_a_child_sees_neither_later_payloads_nor_the_end_of_the_connection(job):
     server, caller = job()
-    post(caller, 0, "keep", MIB, [1])
+    send_payloads(caller, 0, "keep", MIB, [1])
     server.do("fork")
     server.do("drop")
-    post(caller, 0, "keep", MIB, range(2, 6))
+    send_payloads(caller, 0, "keep", MIB, range(2, 6))
     addresses(server.do("held"), range(2, 6))
     leave(caller)
     server.do("destroy")
@@ -181,7 +183,7 @@ def test_a_payload_that_was_held_in_a_fork_goes_back_once_both_have_done_with_it
 
     def arrives_in_place():
         server.do("drop")
-        return in_place(server, post(caller, 0, "keep", 65 * KIB, [7])) == [True]
+        return in_place(server, send_payloads(caller, 0, "keep", 65 * KIB, [7])) == [True]
 
     wait_until(arrives_in_place)
     addresses(server.do("held"), [7])
@@ -196,12 +198,12 @@ def test_a_sender_that_stops_in_mid_copy_corrupts_nothing_and_holds_up_nobody(jo
     offsets = random.Random(f"{way} {end}").sample(range(size), len(senders))
     whole = 0
     for sender, offset in zip(senders, offsets, strict=True):
-        post(sender, 0, "keep", MIB, [1])
+        send_payloads(sender, 0, "keep", MIB, [1])
         whole += 1 + (len(fill_arena(sender)) if way == "fifo" else 0)
         sender.do(f"trap {offset}")
-        sender.tell(f"post 0 check {size} 2 1")
+        sender.tell(f"send_payloads 0 check {size} 2 1")
         await_stop(sender)
-        assert in_place(server, post(other, 0, "check", MIB, [3])) == [True]
+        assert in_place(server, send_payloads(other, 0, "check", MIB, [3])) == [True]
         assert server.do("call 1 echo ping") == "ping"
         whole += 1
         if end == "resumed":
@@ -222,9 +224,9 @@ def test_a_sender_that_stops_in_mid_copy_corrupts_nothing_and_holds_up_nobody(jo
 @pytest.mark.slow
 def test_one_payload_does_not_pin_what_its_sender_was_copying_when_it_was_killed(job):
     server, caller = job()
-    post(caller, 0, "keep", MIB, [1])
+    send_payloads(caller, 0, "keep", MIB, [1])
     caller.do(f"trap {7 * MIB}")
-    caller.tell(f"post 0 check {8 * MIB} 2 1")
+    caller.tell(f"send_payloads 0 check {8 * MIB} 2 1")
     await_stop(caller)
     caller.kill()
     wait_until(lambda: segments(server)[0] < MIB + RINGS)
@@ -241,7 +243,7 @@ def test_a_frozen_caller_makes_its_server_hold_only_so_many_replies(job):
     server.signal(signal.SIGCONT)
     # 128 MiB on the arena and as much for the FIFO, and then one for each of 16 threads.
     wait_until(lambda: int(other.do("call 0 replied")) >= 64)
-    assert in_place(server, post(other, 0, "check", MIB, [1])) == [True]
+    assert in_place(server, send_payloads(other, 0, "check", MIB, [1])) == [True]
     assert int(other.do("call 0 replied")) < 128
     assert max(segments(server)) < 256 * MIB
     caller.signal(signal.SIGCONT)

@@ -153,7 +153,7 @@ static rw_status post_one(rw_target to, const char *function, size_t size, uint6
   return status;
 }
 
-static rw_status post(rw_error *error) {
+static rw_status send_payloads(rw_error *error) {
   rw_target to = worker_target();
   const char *function = worker_word();
   size_t size = (size_t)worker_number();
@@ -267,8 +267,9 @@ static rw_status open_path(rw_error *error) {
 }
 
 const worker_command worker_more_commands[] = {
-    {"serve", serve},     /* "check" describes its request, and "keep" also holds it */
-    {"post", post},       /* WORKER FUNCTION SIZE SEED COUNT: a payload that comes back is held */
+    {"serve", serve}, /* "check" describes its request, and "keep" also holds it */
+    {"send_payloads",
+     send_payloads},      /* WORKER FUNCTION SIZE SEED COUNT: a payload that comes back is held */
     {"pile", pile},       /* WORKER COUNT: starts calls that have large replies */
     {"held", list},       /* describes each */
     {"rewrite", rewrite}, /* SEED: all that are held */
