@@ -19,13 +19,6 @@ typedef struct rw_nesting {
 
 extern _Thread_local rw_nesting rw_this_nesting;
 
-/* Sets this thread's depth, and returns the old one. */
-static inline unsigned rw_nesting_swap(unsigned depth) {
-  unsigned before = rw_this_nesting.depth;
-  rw_this_nesting.depth = depth;
-  return before;
-}
-
 static inline unsigned rw_depth_below(unsigned depth) {
   return depth < RW_MAX_DEPTH ? depth + 1 : RW_MAX_DEPTH;
 }
