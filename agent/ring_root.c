@@ -95,15 +95,13 @@ static setup_record *find_setup_record(ring_record *ring, uint64_t sequence) {
 /* A member whose answer was lost asks again, so a record is kept until every member has begun a
  * later set-up. */
 static void forget_before(ring_record *ring, const setup_record *current) {
-  for (setup_record *at = TAILQ_FIRST(&ring->records); at != NULL;) {
-    setup_record *following = TAILQ_NEXT(at, records);
+  TAILQ_EACH_SAFE (at, &ring->records, records) {
     if (at->sequence < current->sequence && at->members_seen == ring->size &&
         can_answer(ring, at, ring->purpose == rankwire_v1_Ring_COMMUNICATOR ? READY : FETCH) &&
         SLIST_EMPTY(&at->waiters)) {
       ring->forgotten = RW_MAX(ring->forgotten, at->sequence + 1);
       forget(ring, at);
     }
-    at = following;
   }
 }
 
@@ -172,8 +170,7 @@ static void answer(rw_ring_root *self, const ring_record *ring, setup_record *at
 }
 
 static rw_buffer *aborted(const char *cause) {
-  rw_error error;
-  rw_fail(&error, RW_ABORTED, "%s", cause);
+  rw_error error = rw_error_of(RW_ABORTED, "%s", cause);
   return rw_ring_result_of_failure(&error, false);
 }
 

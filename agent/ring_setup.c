@@ -239,8 +239,7 @@ rw_status rw_setup_step(rw_setup *setup, rankwire_v1_RingRequest_Step step, rw_b
 
 rw_error rw_setup_attribute(const rw_setup *setup, const rw_error *failure) {
   rw_rank me = setup->members[setup->me].rank;
-  rw_error attributed;
-  rw_fail(&attributed, failure->code, "on rank %d: %s", me, failure->message);
+  rw_error attributed = rw_error_of(failure->code, "on rank %d: %s", me, failure->message);
   rw_error_blame(&attributed, me);
   return attributed;
 }

@@ -47,8 +47,7 @@ void rw_client_unref(rw_client *client) {
 }
 
 static void abandon_all(rw_client *client, const rw_error *reason) {
-  rw_peer *peer = NULL;
-  SLIST_FOREACH (peer, &client->peers, peers) {
+  SLIST_EACH (peer, &client->peers, peers) {
     rw_peer_abandon(peer, reason);
   }
   pthread_cond_broadcast(&client->changed);
@@ -62,8 +61,8 @@ void rw_client_fail_all(rw_client *client, const rw_error *reason) {
 }
 
 void rw_client_stop(rw_client *client) {
-  rw_error error;
-  rw_fail(&error, RW_CANCELLED, "the call was cancelled, because its caller has stopped");
+  rw_error error =
+      rw_error_of(RW_CANCELLED, "the call was cancelled, because its caller has stopped");
   rw_lock(&client->lock);
   client->stopped = true;
   abandon_all(client, &error);
@@ -87,8 +86,7 @@ void rw_client_destroy(rw_client *client) {
 
 void rw_client_drop_gone_workers(rw_client *client) {
   rw_lock(&client->lock);
-  rw_peer *peer = NULL;
-  SLIST_FOREACH (peer, &client->peers, peers) {
+  SLIST_EACH (peer, &client->peers, peers) {
     rw_peer_review(peer);
   }
   rw_unlock(&client->lock);

@@ -80,20 +80,17 @@ void rw_future_complete(rw_future *future, rw_buffer *reply, const rw_error *err
 }
 
 void rw_future_fail_all(rw_future_list *list, const rw_error *error) {
-  for (rw_future *future = TAILQ_FIRST(list); future != NULL;) {
-    rw_future *following = TAILQ_NEXT(future, order);
+  TAILQ_EACH_SAFE (future, list, order) {
     rw_error named = *error;
     rw_error_prefix(&named, "calling \"%s\"", future->label);
     rw_future_complete(future, NULL, &named);
-    future = following;
   }
 }
 
 void rw_future_fail(rw_future *future, rw_status code, const char *cause) {
   const rw_worker_info *worker = &future->peer->worker.info;
-  rw_error error;
-  rw_fail(&error, code, "calling \"%s\" on worker \"%s\" (rank %d): %s", future->label,
-          worker->name, worker->rank, cause);
+  rw_error error = rw_error_of(code, "calling \"%s\" on worker \"%s\" (rank %d): %s", future->label,
+                               worker->name, worker->rank, cause);
   if (code == RW_DEADLINE_EXCEEDED) {
     rw_error_blame(&error, worker->rank);
   }

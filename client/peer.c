@@ -189,8 +189,7 @@ void rw_peer_pump_and_unlock(rw_peer *peer) {
   }
   connect_if_due(peer);
   /* A connection that is writing, or has no credit, takes from the queue when that changes. */
-  rw_connection *connection = NULL;
-  TAILQ_FOREACH (connection, &peer->connections, order) {
+  TAILQ_EACH (connection, &peer->connections, order) {
     bool can_send = rw_connection_next(connection, RW_LANE_SMALL) != NULL ||
                     rw_connection_next(connection, RW_LANE_LARGE) != NULL;
     if (can_send && !connection->link.writing) {
@@ -204,10 +203,8 @@ void rw_peer_pump_and_unlock(rw_peer *peer) {
 }
 
 static void fail_in_doubt(rw_peer *peer, rw_status code, const char *cause) {
-  for (rw_future *future = TAILQ_FIRST(&peer->in_doubt); future != NULL;) {
-    rw_future *following = TAILQ_NEXT(future, order);
+  TAILQ_EACH_SAFE (future, &peer->in_doubt, order) {
     rw_future_fail(future, code, cause);
-    future = following;
   }
 }
 
@@ -249,8 +246,7 @@ static bool explain(const rw_client *client, const char *where, const char *deta
                     rw_error *error) {
   const rw_credentials *credentials = client->runtime->credentials;
   bool isolated = !rw_worker_table_self(client->runtime->workers).supervised;
-  const rw_peer *each = NULL;
-  SLIST_FOREACH (each, &client->peers, peers) {
+  SLIST_EACH (each, &client->peers, peers) {
     isolated &= !each->reached;
   }
   return rw_credentials_explain(credentials, where, details, error) ||
@@ -281,8 +277,7 @@ void rw_peer_disconnected(rw_connection *connection, rw_status code, const char 
 }
 
 static void ping(rw_peer *peer) {
-  rw_connection *connection = NULL;
-  TAILQ_FOREACH (connection, &peer->connections, order) {
+  TAILQ_EACH (connection, &peer->connections, order) {
     if (connection->ready) {
       rw_writer_signal(&connection->link.writer, RW_FRAME_PING, 0, 0);
       rw_link_flush(&connection->link);
@@ -327,10 +322,8 @@ void rw_peers_tick(rw_timer *ticker) {
   rw_client *client = RW_CONTAINER(ticker, rw_client, ticker);
   rw_lock(&client->lock);
   rw_detector_tick(&client->detector, rw_now());
-  for (rw_detector_entry *liveness = TAILQ_FIRST(&client->detector.entries); liveness != NULL;) {
-    rw_detector_entry *following = TAILQ_NEXT(liveness, order);
+  TAILQ_EACH_SAFE (liveness, &client->detector.entries, order) {
     tick(RW_CONTAINER(liveness, rw_peer, liveness));
-    liveness = following;
   }
   client->ticking = !TAILQ_EMPTY(&client->detector.entries);
   if (client->ticking) {

@@ -209,9 +209,9 @@ static rw_status poll(rw_comm *comm, bool (*is_busy)(rw_comm *, progress *), pro
       const char *why = work->finished_at == 0
                             ? "every member must make the same NCCL calls in the same order"
                             : "the other members had not confirmed that its results are good";
-      rw_error cause;
-      rw_fail(&cause, RW_DEADLINE_EXCEEDED, "an operation was given up after %.3g s: %s",
-              rw_seconds(waited), rw_interrupted() ? "the wait for it was interrupted" : why);
+      rw_error cause = rw_error_of(RW_DEADLINE_EXCEEDED,
+                                   "an operation was given up after %.3g s: %s", rw_seconds(waited),
+                                   rw_interrupted() ? "the wait for it was interrupted" : why);
       rw_watchdog_break(comm->watchdog, &cause, true);
     } else if (waited < spin_time) {
       sched_yield();

@@ -231,10 +231,10 @@ void rw_health_renew_lease(rw_health *health) {
   }
   rw_time now = rw_now();
   if (!rw_agent_is_active(health->setup.agent)) {
-    rw_error cause;
-    rw_fail(&cause, RW_FAILED_PRECONDITION,
-            "the agent has stopped, so nothing says that the results are good: wait for them "
-            "before you shut down or leave");
+    rw_error cause = rw_error_of(
+        RW_FAILED_PRECONDITION,
+        "the agent has stopped, so nothing says that the results are good: wait for them "
+        "before you shut down or leave");
     rw_watchdog_break(health->watchdog, &cause, false);
   } else if (health->renewal == NULL) {
     if (now - health->intact_at >= renewal_age && now >= health->retry_at) {
@@ -309,8 +309,7 @@ static void handle(rw_extension *extension, rw_call *call) {
     }
     unref(health);
   } else if (request != NULL) {
-    rw_error unknown;
-    rw_fail(&unknown, RW_UNAVAILABLE, "a member destroyed its communicator long ago");
+    rw_error unknown = rw_error_of(RW_UNAVAILABLE, "a member destroyed its communicator long ago");
     reply_with(call, &unknown, 0);
   }
   upb_Arena_Free(arena);
@@ -347,8 +346,8 @@ static void destroy_expired(rw_comms *comms, rw_time now) {
 void rw_health_close(rw_health *health) {
   rw_comms *comms = health->comms;
   if (rw_watchdog_check(health->watchdog, NULL) == RW_OK) {
-    rw_error message;
-    rw_fail(&message, RW_UNAVAILABLE, "the communicator has been destroyed or renewed");
+    rw_error message =
+        rw_error_of(RW_UNAVAILABLE, "the communicator has been destroyed or renewed");
     message = rw_setup_attribute(&health->setup, &message);
     send_to_root(health, rankwire_v1_RingRequest_CLOSE, &message, NULL);
   }
@@ -364,8 +363,7 @@ static void on_worker_gone(rw_extension *extension, const rw_worker_row *row) {
   rw_error cause;
   rw_worker_fail_gone(row, &cause);
   rw_lock(&comms->lock);
-  rw_health *health = NULL;
-  LIST_FOREACH (health, &comms->list, list) {
+  LIST_EACH (health, &comms->list, list) {
     for (int32_t place = 0; place < health->setup.size; place++) {
       if (strcmp(health->setup.members[place].name, row->info.name) != 0) {
         continue;
@@ -381,8 +379,7 @@ static void on_worker_gone(rw_extension *extension, const rw_worker_row *row) {
 }
 
 static void give_up(rw_health *health) {
-  rw_error cause;
-  rw_fail(&cause, RW_UNAVAILABLE, "the agent has stopped");
+  rw_error cause = rw_error_of(RW_UNAVAILABLE, "the agent has stopped");
   rw_watchdog_break(health->watchdog, &cause, false);
   rw_watchdog_await_end(health->watchdog);
 }

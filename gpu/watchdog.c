@@ -249,8 +249,8 @@ static bool finalize(rw_watchdog *self) {
     self->nccl->ncclCommDestroy(self->handle);
     return true;
   }
-  rw_error cause;
-  rw_fail(&cause, RW_UNAVAILABLE, "the communicator was destroyed before its work had finished");
+  rw_error cause =
+      rw_error_of(RW_UNAVAILABLE, "the communicator was destroyed before its work had finished");
   rw_watchdog_break(self, &cause, true);
   release(self, false);
   self->finalizing = true;

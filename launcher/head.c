@@ -133,9 +133,8 @@ static void take(rw_node_role *role, const rw_launcher_event *event) {
     }
   } else if (event->closed) {
     self->nodes[node].link = NULL;
-    rw_error loss;
-    rw_fail(&loss, RW_UNAVAILABLE, "lost the launcher of node %d (%s): %s", node,
-            event->from->origin.ip, event->from->close_reason);
+    rw_error loss = rw_error_of(RW_UNAVAILABLE, "lost the launcher of node %d (%s): %s", node,
+                                event->from->origin.ip, event->from->close_reason);
     rw_policy_lose_node(self->policy, node, loss.message);
   } else {
     rw_policy_report(self->policy, node, &event->message);
@@ -157,10 +156,9 @@ static void tick(rw_node_role *role, rw_time awake) {
   rw_policy_tick(self->policy, awake);
   rw_time timeout = self->launcher.runtime->settings.join_timeout;
   if (self->missing > 0 && awake > timeout) {
-    rw_error error;
-    rw_fail(&error, RW_DEADLINE_EXCEEDED,
-            "timed out after %g s waiting for launchers: missing node %s", rw_seconds(timeout),
-            missing_nodes(self).text);
+    rw_error error = rw_error_of(RW_DEADLINE_EXCEEDED,
+                                 "timed out after %g s waiting for launchers: missing node %s",
+                                 rw_seconds(timeout), missing_nodes(self).text);
     rw_policy_abort(self->policy, error.message);
   } else if (self->missing > 0 && awake >= self->remind_at) {
     self->remind_at = awake + RW_WAIT_REMINDER;

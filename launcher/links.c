@@ -111,8 +111,8 @@ static bool on_received(void *context, const grpc_byte_buffer *slices) {
   if (wire != NULL) {
     take(link, wire);
   } else {
-    rw_error error;
-    rw_fail(&error, RW_INVALID_ARGUMENT, "the message is no rankwire.v1.LauncherMessage");
+    rw_error error =
+        rw_error_of(RW_INVALID_ARGUMENT, "the message is no rankwire.v1.LauncherMessage");
     rw_stream_finish(link->stream, &error);
   }
   upb_Arena_Free(arena);
@@ -180,8 +180,7 @@ static void tick(rw_timer *ticker) {
   if (beat) {
     links->beat_at = now + rw_heartbeat_interval(links->runtime->settings.heartbeat_timeout);
   }
-  rw_launcher_link *link = NULL;
-  LIST_FOREACH (link, &links->all, all) {
+  LIST_EACH (link, &links->all, all) {
     if (!link->heard || link->closed) {
       continue;
     }
@@ -210,8 +209,7 @@ rw_launcher_links *rw_launcher_links_create(rw_runtime *runtime, rw_mailbox *mai
 static void end_all(rw_launcher_links *links, bool cancel, rw_time deadline) {
   rw_lock(&links->lock);
   links->finishing = true;
-  rw_launcher_link *link = NULL;
-  LIST_FOREACH (link, &links->all, all) {
+  LIST_EACH (link, &links->all, all) {
     if (cancel) {
       rw_stream_cancel(link->stream);
     } else {

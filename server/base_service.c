@@ -74,8 +74,7 @@ static void send_answer(const unary *call) {
     return;
   }
   rw_bytes text = rw_buffer_segment(call->payload, 0);
-  rw_error error;
-  rw_fail(&error, call->code, "%.*s", (int)text.size, (const char *)text.data);
+  rw_error error = rw_error_of(call->code, "%.*s", (int)text.size, (const char *)text.data);
   rw_stream_finish(call->stream, &error);
 }
 

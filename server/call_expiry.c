@@ -62,8 +62,7 @@ static void sweep(rw_timer *sweeper) {
   rw_call_expiry *expiry = RW_CONTAINER(sweeper, rw_call_expiry, sweeper);
   time_t now = time(NULL);
   rw_lock(&expiry->lock);
-  open_call *each = NULL;
-  LIST_FOREACH (each, &expiry->list, list) {
+  LIST_EACH (each, &expiry->list, list) {
     rw_error reason;
     if (each->end < now && !each->expired &&
         rw_certificate_check_unexpired(each->end, &reason) != RW_OK) {
@@ -168,7 +167,7 @@ void rw_call_expiry_serve(void *context, const rw_incoming *incoming) {
     send_expiry(incoming->stream, (*found)->end);
   }
   rw_unlock(&expiry->lock);
-  rw_error error;
-  rw_fail(&error, RW_NOT_FOUND, "this identity has no open call with that " RW_KEY_RENEWAL);
+  rw_error error =
+      rw_error_of(RW_NOT_FOUND, "this identity has no open call with that " RW_KEY_RENEWAL);
   rw_stream_dismiss(incoming->stream, open ? NULL : &error);
 }

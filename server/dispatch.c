@@ -44,10 +44,8 @@ void rw_origin_open(rw_origin *origin, const rw_origin_methods *methods, rw_serv
 
 void rw_origin_closed(rw_origin *origin) {
   RW_ASSERT_HELD(&origin->server->lock);
-  for (rw_call *call = LIST_FIRST(&origin->calls); call != NULL;) {
-    rw_call *following = LIST_NEXT(call, calls);
+  LIST_EACH_SAFE (call, &origin->calls, calls) {
     rw_dispatch_cancel(call, NULL);
-    call = following;
   }
   LIST_REMOVE(origin, origins);
   while (!STAILQ_EMPTY(&origin->parked)) {
@@ -291,8 +289,8 @@ void rw_dispatch_submit(rw_call *call, rw_buffer *request) {
   RW_ASSERT_HELD(&call->origin->server->lock);
   RW_ASSERT(call->awaited);
   if (request == NULL) {
-    rw_error error;
-    rw_fail(&error, RW_RESOURCE_EXHAUSTED, "the server has no memory for the request: send less");
+    rw_error error =
+        rw_error_of(RW_RESOURCE_EXHAUSTED, "the server has no memory for the request: send less");
     rw_dispatch_cancel(call, &error);
     return;
   }

@@ -130,18 +130,15 @@ rw_status rw_server_start(rw_server *server, rw_error *error) {
 const char *rw_server_address(const rw_server *server) { return server->address.text; }
 
 static void close_origin(rw_origin *origin, const rw_error *reason) {
-  for (rw_call *call = LIST_FIRST(&origin->calls); call != NULL;) {
-    rw_call *following = LIST_NEXT(call, calls);
+  LIST_EACH_SAFE (call, &origin->calls, calls) {
     rw_dispatch_cancel(call, reason);
-    call = following;
   }
   origin->methods->close(origin, reason);
 }
 
 void rw_server_drop_gone_workers(rw_server *server) {
   rw_lock(&server->lock);
-  rw_origin *origin = NULL;
-  LIST_FOREACH (origin, &server->origins, origins) {
+  LIST_EACH (origin, &server->origins, origins) {
     rw_error error;
     if (origin->worker[0] != '\0' && rw_peer_check_member(server->runtime->workers, origin->worker,
                                                           origin->incarnation, &error) != RW_OK) {
@@ -154,8 +151,7 @@ void rw_server_drop_gone_workers(rw_server *server) {
 void rw_server_fail_all(rw_server *server, const rw_error *reason) {
   rw_lock(&server->lock);
   server->refusal = *reason;
-  rw_origin *origin = NULL;
-  LIST_FOREACH (origin, &server->origins, origins) {
+  LIST_EACH (origin, &server->origins, origins) {
     close_origin(origin, reason);
   }
   rw_unlock(&server->lock);
@@ -187,10 +183,8 @@ void rw_server_stop(rw_server *server) {
   while (server->awaited > 0 &&
          rw_pool_wait(server->runtime->pool, &server->calls_changed, &server->lock, deadline)) {
   }
-  rw_error reason;
-  rw_fail(&reason, RW_UNAVAILABLE, "the server stopped before the call had finished");
-  rw_origin *origin = NULL;
-  LIST_FOREACH (origin, &server->origins, origins) {
+  rw_error reason = rw_error_of(RW_UNAVAILABLE, "the server stopped before the call had finished");
+  LIST_EACH (origin, &server->origins, origins) {
     close_origin(origin, &reason);
   }
   rw_unlock(&server->lock);

@@ -187,8 +187,7 @@ void rw_standard_serve(void *context, const rw_incoming *incoming) {
 void rw_standard_report_stopping(rw_standard *standard) {
   rw_lock(&standard->lock);
   standard->stopping = true;
-  standard_call *each = NULL;
-  LIST_FOREACH (each, &standard->calls, calls) {
+  LIST_EACH (each, &standard->calls, calls) {
     if (each->awaits_stop) {
       send_health(each, grpc_health_v1_HealthCheckResponse_NOT_SERVING);
     }
@@ -200,8 +199,7 @@ void rw_standard_close(rw_standard *standard) {
   rw_standard_report_stopping(standard);
   rw_lock(&standard->lock);
   standard->closed = true;
-  standard_call *each = NULL;
-  LIST_FOREACH (each, &standard->calls, calls) {
+  LIST_EACH (each, &standard->calls, calls) {
     if (reflects(each)) {
       /* A status would wait behind an answer that the caller does not read. */
       rw_stream_cancel_with(each->stream, &port_closed);

@@ -25,12 +25,12 @@ _LAYERS = [
     ["cli", "python"],
 ]
 
-def rw_part(public = False, **kwargs):
+def rw_part(deps = [], public = False):
     """The library of this folder's C files, named after the folder.
 
     Args:
+      deps: what it uses beyond //common/base, gRPC and upb, which every folder may.
       public: whether other workspaces may depend on it.
-      **kwargs: passed to rw_library.
     """
     folder = native.package_name()
     level = [folder in layer for layer in _LAYERS].index(True)
@@ -46,5 +46,5 @@ def rw_part(public = False, **kwargs):
         hdrs = native.glob(["*.h", "include/rankwire/*.h"], allow_empty = True),
         includes = native.glob(["include"], exclude_directories = 0, allow_empty = True),
         visibility = [":users"],
-        **kwargs
+        deps = deps + (["//common/base"] if folder != "common/base" else []),
     )

@@ -149,8 +149,7 @@ static rw_status destroy(rw_service *service, rw_status status, const char *verb
   rw_agent_explain(status, error, span, "%s service \"%s\"", verb, service->name);
   rw_lock(&service->lock);
   service->closed = true;
-  const outstanding *sent = NULL;
-  LIST_FOREACH (sent, &service->requests, requests) {
+  LIST_EACH (sent, &service->requests, requests) {
     rw_future_cancel(sent->future);
   }
   while (service->busy > 0) {

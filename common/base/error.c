@@ -34,19 +34,32 @@ rw_status rw_status_from_number(int64_t number) {
   return known ? (rw_status)number : RW_UNKNOWN;
 }
 
-rw_status rw_fail(rw_error *error, rw_status code, const char *format, ...) {
-  if (error == NULL) {
-    return code;
-  }
+__attribute__((format(printf, 3, 0))) static void fill(rw_error *error, rw_status code,
+                                                       const char *format, va_list arguments) {
   char raw[RW_ERROR_SIZE];
-  va_list arguments;
-  va_start(arguments, format);
   (void)vsnprintf(raw, sizeof raw, format, arguments);
-  va_end(arguments);
   error->code = code;
   error->rank_count = 0;
   rw_text_clean(error->message, sizeof error->message, raw);
+}
+
+rw_status rw_fail(rw_error *error, rw_status code, const char *format, ...) {
+  if (error != NULL) {
+    va_list arguments;
+    va_start(arguments, format);
+    fill(error, code, format, arguments);
+    va_end(arguments);
+  }
   return code;
+}
+
+rw_error rw_error_of(rw_status code, const char *format, ...) {
+  rw_error error;
+  va_list arguments;
+  va_start(arguments, format);
+  fill(&error, code, format, arguments);
+  va_end(arguments);
+  return error;
 }
 
 rw_status rw_fail_with(rw_error *error, const rw_error *cause) {

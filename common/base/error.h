@@ -18,6 +18,9 @@
  * The message is cleaned by rw_text_clean, so they may hold anything that a peer or user sent. */
 RW_PRINTF(3) rw_status rw_fail(rw_error *error, rw_status code, const char *format, ...);
 
+/* The same, as a value. */
+RW_PRINTF(2) rw_error rw_error_of(rw_status code, const char *format, ...);
+
 /* Copies `cause` to `error`, which may be NULL, and returns its code. */
 rw_status rw_fail_with(rw_error *error, const rw_error *cause);
 

@@ -5,6 +5,8 @@
 #include <stddef.h>
 #include <stdlib.h>
 
+#include "common/base/list.h"
+
 /* Zeroed memory for a record of fixed size, to be released with free(). Like gRPC, which it comes
  * from, it aborts if even that cannot be had. A size that a peer or a user chose goes to malloc,
  * and the result is checked. */

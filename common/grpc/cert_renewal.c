@@ -106,10 +106,9 @@ static void fire(rw_timer *timer) {
   time_t now = time(NULL);
   rw_lock(&self->lock);
   if (!self->ending && now > self->server_end) {
-    rw_error reason;
-    rw_fail(&reason, RW_UNAUTHENTICATED,
-            "the certificate of the server at %s has expired: renew it",
-            rw_address_format(&self->address).text);
+    rw_error reason =
+        rw_error_of(RW_UNAUTHENTICATED, "the certificate of the server at %s has expired: renew it",
+                    rw_address_format(&self->address).text);
     rw_stream_cancel_with(self->stream, &reason);
   } else if (!self->ending) {
     if (self->attempt == NULL && RW_MIN(self->server_end, self->own_end) - now <= RENEWAL_WINDOW &&

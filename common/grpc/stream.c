@@ -77,10 +77,8 @@ static void start_batch(grpc_call *call, const grpc_op *steps, size_t count, rw_
 }
 
 static void close_stream(rw_stream *stream, grpc_call *call) {
-  for (outgoing *entry = STAILQ_FIRST(&stream->queue); entry != NULL;) {
-    outgoing *following = STAILQ_NEXT(entry, next);
+  RW_EACH_SAFE (entry, STAILQ_FIRST(&stream->queue), STAILQ_NEXT(entry, next)) {
     free_outgoing(entry);
-    entry = following;
   }
   rw_status code = stream->cancelled ? RW_CANCELLED : rw_status_from_number(stream->code);
   char *details = grpc_slice_to_c_string(stream->details);
@@ -359,8 +357,7 @@ void rw_stream_write(rw_stream *stream, grpc_byte_buffer *message) {
 
 void rw_stream_send(rw_stream *stream, rw_buffer *message) {
   if (message == NULL) {
-    rw_error reason;
-    rw_fail(&reason, RW_RESOURCE_EXHAUSTED, "there was no memory to encode a message");
+    rw_error reason = rw_error_of(RW_RESOURCE_EXHAUSTED, "there was no memory to encode a message");
     rw_stream_cancel_with(stream, &reason);
     return;
   }

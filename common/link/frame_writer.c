@@ -106,16 +106,12 @@ void rw_writer_init(rw_writer *writer) {
 }
 
 void rw_writer_clear(rw_writer *writer) {
-  for (rw_page *page = TAILQ_FIRST(&writer->pages); page != NULL;) {
-    rw_page *following = TAILQ_NEXT(page, order);
+  TAILQ_EACH_SAFE (page, &writer->pages, order) {
     free(page->bytes);
     free(page);
-    page = following;
   }
-  for (rw_transfer *transfer = TAILQ_FIRST(&writer->transfers); transfer != NULL;) {
-    rw_transfer *following = TAILQ_NEXT(transfer, order);
+  TAILQ_EACH_SAFE (transfer, &writer->transfers, order) {
     drop_transfer(writer, transfer);
-    transfer = following;
   }
   rw_writer_init(writer);
 }
@@ -153,8 +149,7 @@ void rw_writer_message(rw_writer *writer, const rw_envelope *envelope, rw_buffer
 }
 
 bool rw_writer_abandon(rw_writer *writer, uint64_t id) {
-  rw_transfer *transfer = NULL;
-  TAILQ_FOREACH (transfer, &writer->transfers, order) {
+  TAILQ_EACH (transfer, &writer->transfers, order) {
     if (transfer->id == id && transfer->envelope.size > 0) {
       drop_transfer(writer, transfer);
       return true;

@@ -8,6 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "common/base/list.h"
 #include "common/base/mutex.h"
 
 static rw_mutex claims_lock = RW_MUTEX(RW_LOCK_FORK_SOCKETS);
@@ -35,8 +36,7 @@ static bool is_claimed(int descriptor, bool listening) {
       !rw_address_from_socket(generic, &address)) {
     return false;
   }
-  const rw_socket_claim *claim = NULL;
-  LIST_FOREACH (claim, &claims, claims) {
+  LIST_EACH (claim, &claims, claims) {
     if (claim->listening == listening && claim->address.port == address.port &&
         (strcmp(claim->address.ip, address.ip) == 0 || rw_address_is_wildcard(&claim->address))) {
       return true;

@@ -30,8 +30,7 @@ struct rw_telemetry {
 static void write_gauges(rw_telemetry *telemetry, struct evbuffer *page) {
   rw_scrape *scrape = rw_scrape_create();
   rw_lock(&telemetry->sources_lock);
-  const source *each = NULL;
-  LIST_FOREACH (each, &telemetry->sources, sources) {
+  LIST_EACH (each, &telemetry->sources, sources) {
     rw_scrape_next_source(scrape);
     each->collect(each->context, scrape);
   }
@@ -214,8 +213,7 @@ void rw_telemetry_remove_source(rw_telemetry *telemetry, const void *context) {
     return;
   }
   rw_lock(&telemetry->sources_lock);
-  source *each = NULL;
-  LIST_FOREACH (each, &telemetry->sources, sources) {
+  LIST_EACH (each, &telemetry->sources, sources) {
     if (each->context == context) {
       LIST_REMOVE(each, sources);
       free(each);

@@ -39,9 +39,9 @@ static void set_supervised(rw_control *control, bool supervised) {
 
 /* Nothing has left on a bulk stream that has never had a Welcome, so it is safe to take back. */
 static void refuse_bulk_requests(rw_control *control, rw_protocol *bulk) {
-  rw_error error;
-  rw_fail(&error, RW_RESOURCE_EXHAUSTED,
-          "a large request needs a second call to the coordinator: %s", bulk->last_failure);
+  rw_error error =
+      rw_error_of(RW_RESOURCE_EXHAUSTED,
+                  "a large request needs a second call to the coordinator: %s", bulk->last_failure);
   for (rw_request *each = TAILQ_FIRST(&control->requests), *next = NULL; each != NULL;
        each = next) {
     next = TAILQ_NEXT(each, requests);
@@ -79,8 +79,7 @@ static void fail_all(rw_control *control, const rw_error *failure) {
   rw_protocol_stop(&control->bulk.protocol);
   set_supervised(control, false);
   pthread_cond_broadcast(&control->attempt_ended);
-  rw_request *pending = NULL;
-  TAILQ_FOREACH (pending, &control->requests, requests) {
+  TAILQ_EACH (pending, &control->requests, requests) {
     pthread_cond_signal(&pending->answered);
   }
 }
@@ -147,8 +146,7 @@ static void on_received(rw_protocol *protocol, const rankwire_v1_ToWorker *messa
   error.code = RW_OK;
   if (rankwire_v1_ToWorker_has_response(message)) {
     const rankwire_v1_Response *response = rankwire_v1_ToWorker_response(message);
-    rw_request *pending = NULL;
-    TAILQ_FOREACH (pending, &control->requests, requests) {
+    TAILQ_EACH (pending, &control->requests, requests) {
       if (pending->id == rankwire_v1_Response_id(response)) {
         answer(pending, response, *arena);
         *arena = NULL;
@@ -206,8 +204,7 @@ void rw_control_start(rw_control *control, const rw_hello *hello, rw_endpoint_li
 }
 
 void rw_control_stop(rw_control *control) {
-  rw_error failure;
-  rw_fail(&failure, RW_FAILED_PRECONDITION, "the agent has shut down");
+  rw_error failure = rw_error_of(RW_FAILED_PRECONDITION, "the agent has shut down");
   rw_lock(&control->lock);
   fail_all(control, &failure);
   rw_unlock(&control->lock);

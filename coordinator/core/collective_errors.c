@@ -94,8 +94,7 @@ void rw_round_describe_wait(const rw_job *job, const rw_round *round, const rw_m
     }
   }
   rw_missing_ranks_describe(&absent, job->size, "arrived", answer);
-  const rw_round *other = NULL;
-  LIST_FOREACH (other, &job->rounds, rounds) {
+  LIST_EACH (other, &job->rounds, rounds) {
     if (other != round && other->by_rank[answer->ranks[0]].request != 0) {
       rw_error_append(answer, "; ");
       rw_error_append(answer, locate(other, answer->ranks[0]).text);
@@ -107,8 +106,7 @@ void rw_round_describe_wait(const rw_job *job, const rw_round *round, const rw_m
 rw_status rw_round_check_apart(rw_job *job, rw_error *error) {
   int32_t waiting = 0;
   const rw_round *apart[2] = {NULL, NULL};
-  rw_round *round = NULL;
-  LIST_FOREACH (round, &job->rounds, rounds) {
+  LIST_EACH (round, &job->rounds, rounds) {
     waiting += round->main_threads;
     if (round->main_threads > 0) {
       apart[apart[0] != NULL] = round;

@@ -64,7 +64,7 @@ static void end_round(rw_job *job, rw_round *round, rw_buffer *result, const rw_
 }
 
 void rw_rounds_fail(rw_job *job, const rw_error *error) {
-  LIST_FOREACH_SAFE (round, &job->rounds, rounds) {
+  LIST_EACH_SAFE (round, &job->rounds, rounds) {
     end_round(job, round, NULL, error);
   }
 }
@@ -120,8 +120,7 @@ static void finish_if_full(rw_job *job, rw_round *round) {
   end_round(job, round, result, &error);
   rw_buffer_unref(result);
   if (shutdown && !had_calls) {
-    rw_error gone;
-    rw_fail(&gone, RW_UNAVAILABLE, "the job has shut down");
+    rw_error gone = rw_error_of(RW_UNAVAILABLE, "the job has shut down");
     rw_rounds_fail(job, &gone);
     rw_job_complete(job);
   }
@@ -140,8 +139,7 @@ static rw_round *find_by_name(const rw_job *job, int32_t group, upb_StringView n
 static rw_status open_round(rw_job *job, int32_t group, upb_StringView name, rw_round **round,
                             rw_error *error) {
   size_t open = 0;
-  const rw_round *other = NULL;
-  LIST_FOREACH (other, &job->rounds, rounds) {
+  LIST_EACH (other, &job->rounds, rounds) {
     open++;
   }
   if (open >= MAX_ROUNDS) {
@@ -349,7 +347,7 @@ bool rw_rounds_withdraw(rw_job *job, rw_member *member, uint64_t id) {
 void rw_rounds_review(rw_job *job, rw_member *member) {
   rw_round *shutdown = NULL;
   rw_error error;
-  LIST_FOREACH_SAFE (round, &job->rounds, rounds) {
+  LIST_EACH_SAFE (round, &job->rounds, rounds) {
     if (rw_round_check_feasible(job, round->group, &error) != RW_OK) {
       end_round(job, round, NULL, &error);
     } else if (round->group == rankwire_v1_Arrival_SETTLE) {
@@ -377,7 +375,7 @@ void rw_rounds_check_stuck(rw_job *job) {
     return;
   }
   /* A shutdown keeps waiting: the others will join it once they have their error. */
-  LIST_FOREACH_SAFE (round, &job->rounds, rounds) {
+  LIST_EACH_SAFE (round, &job->rounds, rounds) {
     if (round->group != rankwire_v1_Arrival_SETTLE) {
       end_round(job, round, NULL, &error);
     }

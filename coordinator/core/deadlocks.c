@@ -32,8 +32,7 @@ static unsigned main_thread_waits(const rw_job *job) {
 static bool is_blocked(const rw_job *job, const rw_member *member) {
   bool blocked = (member->regroup.id != 0 && member->regroup.main_thread) ||
                  rw_store_is_awaited(member, main_thread_waits(job));
-  const rw_round *round = NULL;
-  LIST_FOREACH (round, &job->rounds, rounds) {
+  LIST_EACH (round, &job->rounds, rounds) {
     blocked |= round->by_rank[member->row.info.rank].main_thread;
   }
   return blocked;

@@ -17,7 +17,7 @@ static void forget(rw_job *job, rw_failed_round *round) {
 }
 
 void rw_failed_rounds_clear(rw_job *job) {
-  TAILQ_FOREACH_SAFE (round, &job->failed_rounds, order) {
+  TAILQ_EACH_SAFE (round, &job->failed_rounds, order) {
     forget(job, round);
   }
   job->out_of_step = false;
@@ -51,8 +51,7 @@ rw_status rw_failed_rounds_take(rw_job *job, upb_StringView name, rw_rank rank, 
                    "them, so the workers are out of step: regroup",
                    MAX_FAILED_ROUNDS);
   }
-  rw_failed_round *round = NULL;
-  TAILQ_FOREACH (round, &job->failed_rounds, order) {
+  TAILQ_EACH (round, &job->failed_rounds, order) {
     if ((round->pending[rank / 8] & bit_of(rank)) != 0 && rw_view_equals(name, round->name)) {
       rw_status status = rw_fail_with(error, &round->failure);
       round->pending[rank / 8] ^= bit_of(rank);

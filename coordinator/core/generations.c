@@ -48,8 +48,7 @@ static int32_t count_wanted(const rw_job *job) {
 }
 
 static void form(rw_job *job, int32_t size) {
-  rw_error stale;
-  rw_fail(&stale, RW_ABORTED, "the job has regrouped");
+  rw_error stale = rw_error_of(RW_ABORTED, "the job has regrouped");
   rw_rounds_fail(job, &stale);
   rw_failed_rounds_clear(job);
   rw_table_updates_flush(job);
@@ -207,10 +206,10 @@ void rw_regroup_fail_short(rw_job *job, int32_t possible, int32_t most, const ch
     int32_t wanted = member->regroup.min_workers;
     if (is_waiting(member) && wanted > possible && wanted <= most) {
       /* The code of a timeout, since the caller has the same choice as after one. */
-      rw_error error;
-      rw_fail(&error, RW_DEADLINE_EXCEEDED,
-              "min_workers is %d, and the job can have %d, since %s: ask for fewer", wanted,
-              possible, reason);
+      rw_error error =
+          rw_error_of(RW_DEADLINE_EXCEEDED,
+                      "min_workers is %d, and the job can have %d, since %s: ask for fewer", wanted,
+                      possible, reason);
       end_wait(job, member, &error);
     }
   }

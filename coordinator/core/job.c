@@ -73,8 +73,7 @@ static void record_refusal(rw_job *job, rw_job_stream *stream, const rw_error *r
 
 void rw_job_announce_removal(rw_job *job, const rw_error *reason) {
   rw_buffer *message = rw_job_encode_refusal(reason, true);
-  const rw_member *member = NULL;
-  SLIST_FOREACH (member, &job->all_members, all_members) {
+  SLIST_EACH (member, &job->all_members, all_members) {
     if (member->main.stream != NULL) {
       rw_job_send(job, member->main.stream, message);
     }

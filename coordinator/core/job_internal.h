@@ -12,7 +12,6 @@
 #include "common/membership/session.h"
 #include "common/membership/wire.h"
 #include "coordinator/core/job.h"
-#include "coordinator/core/list.h"
 #include "coordinator/core/missing_ranks.h"
 
 /* A member's counted messages, which outlast the streams that carry them. */

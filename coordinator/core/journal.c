@@ -22,7 +22,7 @@ void rw_journal_forget_blobs(rw_journal *journal) {
 }
 
 void rw_journal_forget_ended_waits(rw_journal *journal) {
-  TAILQ_FOREACH_SAFE (wait, &journal->ended_waits, order) {
+  TAILQ_EACH_SAFE (wait, &journal->ended_waits, order) {
     free(wait);
   }
   TAILQ_INIT(&journal->ended_waits);

@@ -36,8 +36,7 @@ void rw_member_await_reconnect(rw_job *job, rw_member *member) {
 }
 
 static void end_reconnect_period(rw_job *job) {
-  rw_member *member = NULL;
-  LIST_FOREACH (member, &job->offline, offline) {
+  LIST_EACH (member, &job->offline, offline) {
     if (member->reconnecting) {
       member->reconnecting = false;
       rw_detector_heard(&job->detector, &member->liveness);
@@ -180,8 +179,7 @@ static void lose_missing_ranks(rw_job *job) {
 static void probe_offline(rw_job *job) {
   rw_time now = job->detector.awake;
   int probes = PROBES_PER_TICK;
-  rw_member *member = NULL;
-  LIST_FOREACH (member, &job->offline, offline) {
+  LIST_EACH (member, &job->offline, offline) {
     if (member->port_answered && now >= member->next_probe && probes-- > 0) {
       member->next_probe = now + ((now - member->offline_since) / 4);
       probe(job, member, false);

@@ -254,8 +254,7 @@ static rw_status resume_member(rw_job *job, rw_member *member, rw_error *error) 
 /* A worker and its replacement may both have an update pending, and the one that is gone is first.
  */
 static void resume_table_updates(rw_job *job, bool gone) {
-  rw_member *member = NULL;
-  SLIST_FOREACH (member, &job->all_members, all_members) {
+  SLIST_EACH (member, &job->all_members, all_members) {
     if (member->update_pending && rw_worker_is_gone(member->row.info.state) == gone) {
       STAILQ_INSERT_TAIL(&job->table_updates, member, table_updates);
     }
@@ -284,8 +283,7 @@ rw_status rw_job_resume(rw_job *job, rw_error *error) {
   if (job->heartbeat_timeout > 0) {
     job->detector.period = rw_heartbeat_tick(job->heartbeat_timeout);
   }
-  rw_member *member = NULL;
-  SLIST_FOREACH (member, &job->all_members, all_members) {
+  SLIST_EACH (member, &job->all_members, all_members) {
     RW_TRY(resume_member(job, member, error));
   }
   for (rw_rank rank = 0; job->generation > 0 && rank < job->size; rank++) {

@@ -165,8 +165,7 @@ static void save_header(const rw_job *job, rankwire_storage_Job *saved, upb_Aren
 
 static void save_failed_rounds(const rw_job *job, rankwire_storage_Job *saved, upb_Arena *arena) {
   rankwire_storage_Job_set_out_of_step(saved, job->out_of_step);
-  const rw_failed_round *round = NULL;
-  TAILQ_FOREACH (round, &job->failed_rounds, order) {
+  TAILQ_EACH (round, &job->failed_rounds, order) {
     rankwire_storage_FailedRound *each = rankwire_storage_Job_add_failed_rounds(saved, arena);
     rankwire_storage_FailedRound_set_name(each, rw_view(round->name));
     rw_failure_save(&round->failure, rankwire_storage_FailedRound_mutable_failure(each, arena),

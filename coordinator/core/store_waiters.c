@@ -217,8 +217,7 @@ bool rw_store_is_awaited(const rw_member *member, unsigned which) {
 }
 
 void rw_store_find_first_limit(const rw_member *member, unsigned which, rw_wait_limit *first) {
-  const rw_waiter *waiter = NULL;
-  LIST_FOREACH (waiter, &member->store_waits, of_member) {
+  LIST_EACH (waiter, &member->store_waits, of_member) {
     if ((waiter->thread & which) != 0 && waiter->limit.deadline < first->deadline) {
       *first = waiter->limit;
     }
@@ -227,7 +226,7 @@ void rw_store_find_first_limit(const rw_member *member, unsigned which, rw_wait_
 
 void rw_store_fail_waits(rw_job *job, rw_member *member, unsigned which, rw_time timeout,
                          const rw_error *cause) {
-  LIST_FOREACH_SAFE (waiter, &member->store_waits, of_member) {
+  LIST_EACH_SAFE (waiter, &member->store_waits, of_member) {
     if ((waiter->thread & which) != 0 && waiter->limit.timeout == timeout) {
       bool queue = waiter->operation == rankwire_v1_StoreRequest_QUEUE_POP;
       upb_StringView key = missing_key(waiter);
@@ -242,14 +241,13 @@ void rw_store_fail_waits(rw_job *job, rw_member *member, unsigned which, rw_time
 }
 
 bool rw_store_withdraw(rw_job *job, rw_member *member, uint64_t id) {
-  rw_waiter *waiter = NULL;
-  LIST_FOREACH (waiter, &member->store_waits, of_member) {
+  LIST_EACH (waiter, &member->store_waits, of_member) {
     if (waiter->id == id) {
       bool queue = waiter->operation == rankwire_v1_StoreRequest_QUEUE_POP;
       upb_StringView key = missing_key(waiter);
-      rw_error error;
-      rw_fail(&error, RW_DEADLINE_EXCEEDED, "nobody %s \"%.*s\"%s", queue ? "pushed to" : "set",
-              RW_VIEW(key), job->lost > 0 ? "; a worker is lost" : "");
+      rw_error error =
+          rw_error_of(RW_DEADLINE_EXCEEDED, "nobody %s \"%.*s\"%s", queue ? "pushed to" : "set",
+                      RW_VIEW(key), job->lost > 0 ? "; a worker is lost" : "");
       end_wait(job, waiter, &error);
       return true;
     }
@@ -258,7 +256,7 @@ bool rw_store_withdraw(rw_job *job, rw_member *member, uint64_t id) {
 }
 
 void rw_store_member_gone(rw_job *job, rw_member *member) {
-  LIST_FOREACH_SAFE (waiter, &member->store_waits, of_member) {
+  LIST_EACH_SAFE (waiter, &member->store_waits, of_member) {
     rw_error error;
     rw_worker_fail_gone(&member->row, &error);
     end_wait(job, waiter, &error);
@@ -267,7 +265,7 @@ void rw_store_member_gone(rw_job *job, rw_member *member) {
 
 void rw_entry_drop_waiters(rw_entry *at) {
   for (size_t kind = 0; kind < RW_WAIT_KINDS; kind++) {
-    TAILQ_FOREACH_SAFE (waiter, &at->waiters[kind], of_entry) {
+    TAILQ_EACH_SAFE (waiter, &at->waiters[kind], of_entry) {
       free_waiter(waiter);
     }
   }

@@ -53,7 +53,7 @@ static void take_held(rw_worker_stream *to, uint64_t batch, bool deliver) {
 }
 
 void rw_commit_queue_release(rw_failover *failover) {
-  TAILQ_FOREACH_SAFE (each, &failover->awaiting_commit, awaiting_commit) {
+  TAILQ_EACH_SAFE (each, &failover->awaiting_commit, awaiting_commit) {
     take_held(each, failover->batches, true);
   }
 }

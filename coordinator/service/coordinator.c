@@ -188,8 +188,7 @@ void rw_coordinator_drain(rw_coordinator *coordinator) {
 void rw_coordinator_stop(rw_coordinator *coordinator) {
   rw_lock(&coordinator->lock);
   coordinator->stopping = true;
-  rw_worker_stream *each = NULL;
-  LIST_FOREACH (each, &coordinator->worker_streams, worker_streams) {
+  LIST_EACH (each, &coordinator->worker_streams, worker_streams) {
     rw_stream_finish(each->stream, NULL);
   }
   rw_unlock(&coordinator->lock);
@@ -209,10 +208,10 @@ void rw_coordinator_destroy(rw_coordinator *coordinator) {
   rw_lock(&coordinator->lock);
   rw_jobs_drop_all(coordinator);
   rw_unlock(&coordinator->lock);
-  LIST_FOREACH_SAFE (probe, &coordinator->probes, probes) {
+  LIST_EACH_SAFE (probe, &coordinator->probes, probes) {
     free(probe);
   }
-  TAILQ_FOREACH_SAFE (tenant, &coordinator->tenants, tenants) {
+  TAILQ_EACH_SAFE (tenant, &coordinator->tenants, tenants) {
     rw_usage_unref(tenant->usage);
     free(tenant);
   }

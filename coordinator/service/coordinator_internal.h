@@ -10,7 +10,6 @@
 #include "common/base/text.h"
 #include "common/grpc/fragments.h"
 #include "coordinator/core/job.h"
-#include "coordinator/core/list.h"
 #include "coordinator/service/leader.h"
 #include "proto/storage/state.upb.h"
 #include "server/listener.h"

@@ -108,8 +108,7 @@ rw_job_driver *rw_job_driver_create(rw_coordinator *coordinator, rw_tenant *tena
 void rw_job_driver_destroy(rw_job_driver *driver) {
   RW_ASSERT_HELD(&driver->coordinator->lock);
   rw_coordinator *coordinator = driver->coordinator;
-  rw_probe *each = NULL;
-  LIST_FOREACH (each, &coordinator->probes, probes) {
+  LIST_EACH (each, &coordinator->probes, probes) {
     each->driver = each->driver == driver ? NULL : each->driver;
   }
   rw_job_destroy(driver->job);

@@ -107,7 +107,7 @@ static rw_status check_room(rw_tenant *tenant, int32_t world_size, rw_error *err
 /* Jobs that have ended are kept only for their status, so they are collected first. */
 static rw_status make_room(rw_tenant *tenant, int32_t world_size, rw_error *error) {
   RW_TRY(rw_job_check_world_size(world_size, error));
-  TAILQ_FOREACH_SAFE (each, &tenant->jobs, jobs) {
+  TAILQ_EACH_SAFE (each, &tenant->jobs, jobs) {
     if (rw_job_is_empty(each->job) && check_room(tenant, world_size, NULL) != RW_OK) {
       collect(each);
     }
@@ -126,8 +126,7 @@ typedef struct namesakes {
 static namesakes find_namesakes(const rw_tenant *tenant, const char *name,
                                 const rankwire_v1_Hello *hello) {
   namesakes found = {0};
-  rw_job_driver *each = NULL;
-  TAILQ_FOREACH (each, &tenant->jobs, jobs) {
+  TAILQ_EACH (each, &tenant->jobs, jobs) {
     if (strcmp(each->name, name) != 0) {
       continue;
     }
@@ -147,7 +146,7 @@ static namesakes find_namesakes(const rw_tenant *tenant, const char *name,
 }
 
 static void collect_ended(rw_tenant *tenant, const char *name) {
-  TAILQ_FOREACH_SAFE (each, &tenant->jobs, jobs) {
+  TAILQ_EACH_SAFE (each, &tenant->jobs, jobs) {
     if (strcmp(each->name, name) == 0 && rw_job_is_empty(each->job)) {
       collect(each);
     }
@@ -238,9 +237,8 @@ static void forget_removals(rw_coordinator *coordinator, rw_time now) {
 rw_time rw_jobs_tick(rw_coordinator *coordinator, rw_time now) {
   RW_ASSERT_HELD(&coordinator->lock);
   rw_time period = rw_heartbeat_tick(RW_NEVER);
-  rw_tenant *tenant = NULL;
-  TAILQ_FOREACH (tenant, &coordinator->tenants, tenants) {
-    TAILQ_FOREACH_SAFE (each, &tenant->jobs, jobs) {
+  TAILQ_EACH (tenant, &coordinator->tenants, tenants) {
+    TAILQ_EACH_SAFE (each, &tenant->jobs, jobs) {
       if (now + (shortest_tick / 2) >= each->next_tick) {
         rw_time start = rw_now();
         /* A worker whose Welcome waits for a slow commit cannot beat, so the job's clock stops. */
@@ -277,9 +275,8 @@ rw_job_driver *rw_jobs_next(const rw_coordinator *coordinator, const rw_job_driv
 
 void rw_jobs_drop_all(rw_coordinator *coordinator) {
   RW_ASSERT_HELD(&coordinator->lock);
-  rw_tenant *tenant = NULL;
-  TAILQ_FOREACH (tenant, &coordinator->tenants, tenants) {
-    TAILQ_FOREACH_SAFE (each, &tenant->jobs, jobs) {
+  TAILQ_EACH (tenant, &coordinator->tenants, tenants) {
+    TAILQ_EACH_SAFE (each, &tenant->jobs, jobs) {
       rw_job_driver_destroy(each);
     }
   }

@@ -54,8 +54,7 @@ void rw_coordinator_stand_by(rw_coordinator *coordinator, const char *why) {
   rw_fail(&failover->standby_reason, RW_UNAVAILABLE, RW_STANDING_BY ", as %s", why);
   if (failover->is_leader) {
     failover->is_leader = false;
-    rw_worker_stream *each = NULL;
-    LIST_FOREACH (each, &coordinator->worker_streams, worker_streams) {
+    LIST_EACH (each, &coordinator->worker_streams, worker_streams) {
       rw_commit_queue_forget(each);
       rw_worker_stream_finish(each, &failover->standby_reason);
     }

@@ -126,8 +126,7 @@ static rw_status remove_job(query *asked, rw_error *error) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "name both the tenant and the job to remove");
   }
   RW_TRY(find_one(asked, &driver, error));
-  rw_error reason;
-  rw_fail(&reason, RW_ABORTED, "an admin has removed job \"%s\"", driver->name);
+  rw_error reason = rw_error_of(RW_ABORTED, "an admin has removed job \"%s\"", driver->name);
   rw_job_driver_remove(driver, asked->from, &reason);
   asked->reply = rankwire_v1_Empty_new(asked->arena);
   asked->layout = &rankwire__v1__Empty_msg_init;
@@ -179,8 +178,7 @@ void rw_query_gauges(void *context, rw_scrape *scrape) {
   }
   for (const rw_tenant *tenant = TAILQ_FIRST(&coordinator->tenants); tenant != NULL && is_leader;
        tenant = TAILQ_NEXT(tenant, tenants)) {
-    const rw_job_driver *each = NULL;
-    TAILQ_FOREACH (each, &tenant->jobs, jobs) {
+    TAILQ_EACH (each, &tenant->jobs, jobs) {
       uint32_t counts[RW_LOST + 1];
       rw_job_count_states(each->job, counts);
       rw_scrape_workers(scrape, tenant->name, each->name, counts);

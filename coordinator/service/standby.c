@@ -40,7 +40,7 @@ void rw_standby_forget(rw_worker_stream *from) {
 }
 
 void rw_standby_serve_deferred(rw_failover *failover, rw_time now) {
-  TAILQ_FOREACH_SAFE (each, &failover->awaiting_leader, leader_queue) {
+  TAILQ_EACH_SAFE (each, &failover->awaiting_leader, leader_queue) {
     if (each->leader_deadline <= now) {
       rw_standby_forget(each);
       rw_worker_stream_resume(each);

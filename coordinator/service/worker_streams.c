@@ -68,11 +68,11 @@ void rw_worker_stream_finish(rw_worker_stream *to, const rw_error *failure) {
 
 void rw_worker_streams_tick(rw_coordinator *coordinator, rw_time now) {
   RW_ASSERT_HELD(&coordinator->lock);
-  LIST_FOREACH_SAFE (each, &coordinator->with_deadline, with_deadline) {
+  LIST_EACH_SAFE (each, &coordinator->with_deadline, with_deadline) {
     if (each->cancel_at <= now && each->awaiting_first_message) {
-      rw_error error;
-      rw_fail(&error, RW_DEADLINE_EXCEEDED, "the call's first message did not come within %g s",
-              rw_seconds(first_message_timeout));
+      rw_error error =
+          rw_error_of(RW_DEADLINE_EXCEEDED, "the call's first message did not come within %g s",
+                      rw_seconds(first_message_timeout));
       rw_worker_stream_record_refusal(each, &error);
       rw_worker_stream_finish(each, &error);
     } else if (each->cancel_at <= now) {
@@ -222,9 +222,9 @@ static void decode(rw_worker_stream *from) {
   if (status == RW_RESOURCE_EXHAUSTED && !confined) {
     decline_for_memory(from, fragments->bytes);
   } else if (status != RW_OK && confined) {
-    rw_error error;
-    rw_fail(&error, RW_RESOURCE_EXHAUSTED,
-            "a shared coordinator takes 65,536 keys in one request: use fewer at once");
+    rw_error error =
+        rw_error_of(RW_RESOURCE_EXHAUSTED,
+                    "a shared coordinator takes 65,536 keys in one request: use fewer at once");
     decline(from, &error, fragments->bytes);
   }
 }

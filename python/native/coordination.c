@@ -51,8 +51,7 @@ static PyObject *abort_collective(py_agent *self, PyObject *arguments) {
     return NULL;
   }
   /* RW_UNKNOWN is the code of a SerializationError. */
-  rw_error cause;
-  rw_fail(&cause, for_value ? RW_UNKNOWN : RW_INVALID_ARGUMENT, "%s", message);
+  rw_error cause = rw_error_of(for_value ? RW_UNKNOWN : RW_INVALID_ARGUMENT, "%s", message);
   rw_agent_abort_collective(self->agent, name, &cause);
   return py_wait_end(&wait, RW_OK) ? Py_NewRef(Py_None) : NULL;
 }

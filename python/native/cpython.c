@@ -29,8 +29,7 @@ PyObject *py_raise(const rw_error *error) {
 }
 
 bool py_fail_precondition(const char *message) {
-  rw_error error;
-  rw_fail(&error, RW_FAILED_PRECONDITION, "%s", message);
+  rw_error error = rw_error_of(RW_FAILED_PRECONDITION, "%s", message);
   return py_raise(&error) != NULL;
 }
 

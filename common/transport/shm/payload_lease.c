@@ -19,8 +19,7 @@ typedef struct rw_payload_lease {
 /* A received payload must behave in a fork as any other memory does. Mapped privately, and not
  * written by its sender until the last child has let go of it, it does. */
 void rw_payload_leases_before_fork(rw_shm_segment *segment) {
-  rw_payload_lease *lease = NULL;
-  LIST_FOREACH (lease, &segment->leases, leases) {
+  LIST_EACH (lease, &segment->leases, leases) {
     if (!lease->forked) {
       lease->forked = true;
       rw_region_make_private(&segment->region, lease->offset, lease->size);
@@ -63,8 +62,7 @@ void rw_payload_leases_sweep(rw_shm_segment *segment) {
   for (size_t at = segment->in_arena, end = at + RW_SHM_ARENA_SIZE; at < end;) {
     size_t gap_end = end;
     size_t next = end;
-    const rw_payload_lease *lease = NULL;
-    LIST_FOREACH (lease, &segment->leases, leases) {
+    LIST_EACH (lease, &segment->leases, leases) {
       if (lease->offset >= at && lease->offset < gap_end) {
         gap_end = lease->offset;
         next = gap_end + lease->size;

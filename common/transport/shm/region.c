@@ -38,8 +38,7 @@ static void before_fork(void) { rw_lock(&lock); }
 static void in_parent(void) { rw_unlock(&lock); }
 
 static void in_child(void) {
-  rw_region *each = NULL;
-  LIST_FOREACH (each, &regions, regions) {
+  LIST_EACH (each, &regions, regions) {
     /* Or the child's next mapping could take that place, and pass for the payload. */
     for (const rw_failed_range *range = each->failed; range != NULL; range = range->next) {
       // NOLINTNEXTLINE(bugprone-unused-return-value): nothing is left to try.

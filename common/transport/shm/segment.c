@@ -13,8 +13,7 @@ static LIST_HEAD(, rw_shm_segment) segments;
 
 static void before_fork(void) {
   rw_lock(&rw_shm_lock);
-  rw_shm_segment *segment = NULL;
-  LIST_FOREACH (segment, &segments, segments) {
+  LIST_EACH (segment, &segments, segments) {
     rw_payload_leases_before_fork(segment);
   }
 }
@@ -102,8 +101,7 @@ static bool trim(rw_shm_segment *segment, bool act) {
 bool rw_shm_needs_trim(void) {
   bool any = false;
   rw_lock(&rw_shm_lock);
-  rw_shm_segment *segment = NULL;
-  LIST_FOREACH (segment, &segments, segments) {
+  LIST_EACH (segment, &segments, segments) {
     any |= trim(segment, false);
   }
   rw_unlock(&rw_shm_lock);

@@ -61,9 +61,9 @@ static bool on_received(void *context, const grpc_byte_buffer *message) {
   pipe->malformed =
       pipe->malformed || !rw_frames_unwrap(message, pipe->events->received, pipe->context);
   if (pipe->malformed) {
-    rw_error reason;
-    rw_fail(&reason, RW_INVALID_ARGUMENT,
-            "malformed frame: the message is not a rankwire.v1.Frames with one field");
+    rw_error reason =
+        rw_error_of(RW_INVALID_ARGUMENT,
+                    "malformed frame: the message is not a rankwire.v1.Frames with one field");
     rw_stream_finish(pipe->stream, &reason);
   } else {
     pipe->events->caught_up(pipe->context);
