@@ -5,9 +5,9 @@
 
 #include "client/client.h"
 #include "common/base/error.h"
-#include "common/base/message.h"
+#include "common/base/protobuf.h"
 #include "common/base/text.h"
-#include "common/membership/progress.h"
+#include "common/membership/stall_detector.h"
 #include "common/runtime/grpc_lifetime.h"
 #include "server/server.h"
 

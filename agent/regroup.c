@@ -3,7 +3,7 @@
 
 #include <inttypes.h>
 
-#include "agent/ring_setup.h"
+#include "agent/ring_member.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/runtime/grpc_lifetime.h"

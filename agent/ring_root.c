@@ -6,10 +6,10 @@
 #include "client/client.h"
 #include "common/base/error.h"
 #include "common/base/map.h"
-#include "common/base/message.h"
 #include "common/base/mutex.h"
-#include "common/base/ranks.h"
-#include "common/membership/wire.h"
+#include "common/base/protobuf.h"
+#include "common/base/rank_list.h"
+#include "common/membership/proto_conversions.h"
 #include "server/server.h"
 
 /* Those of rankwire.v1.RingRequest.Step that belong to a set-up. */

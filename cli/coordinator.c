@@ -10,7 +10,7 @@
 
 #include "cli/cli.h"
 #include "cli/flags.h"
-#include "common/config/value.h"
+#include "common/config/setting_text.h"
 #include "common/net/descriptor_limit.h"
 #include "coordinator/failover/election.h"
 #include "coordinator/service/config_file.h"

@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "cli/cli.h"
-#include "common/config/scope_names.h"
-#include "common/config/value.h"
+#include "common/config/job_and_tenant_names.h"
+#include "common/config/setting_text.h"
 
 static rw_status fail_flag(int flag, const char *word, rw_error *error) {
   if (flag == ':') {

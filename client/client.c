@@ -7,7 +7,7 @@
 
 #include "client/state.h"
 #include "common/base/error.h"
-#include "common/base/message.h"
+#include "common/base/protobuf.h"
 #include "common/base/text.h"
 #include "common/runtime/grpc_lifetime.h"
 

@@ -5,7 +5,7 @@
 
 #include "client/state.h"
 #include "common/base/error.h"
-#include "common/base/message.h"
+#include "common/base/protobuf.h"
 #include "common/grpc/methods.h"
 #include "common/membership/features.h"
 #include "common/transport/shm/shm_transport.h"

@@ -5,7 +5,7 @@
 #include "agent/extension.h"
 #include "common/base/memory.h"
 #include "common/runtime/grpc_lifetime.h"
-#include "gpu/health.h"
+#include "gpu/result_lease.h"
 #include "gpu/unique_ids.h"
 
 static const double result_seconds = 2;

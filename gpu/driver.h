@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "gpu/library.h"
+#include "gpu/dynamic_loader.h"
 
 #define RW_DRIVER_FUNCTIONS(EACH) \
   EACH(cuInit)                    \

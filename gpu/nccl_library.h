@@ -4,7 +4,7 @@
 #include <nccl.h>
 #include <net/if.h>
 
-#include "gpu/library.h"
+#include "gpu/dynamic_loader.h"
 
 #define RW_NCCL_FUNCTIONS(EACH) \
   EACH(ncclGetVersion)          \

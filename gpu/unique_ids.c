@@ -4,7 +4,7 @@
 #include <rankwire/nccl.h>
 
 #include "common/base/buffer.h"
-#include "common/base/message.h"
+#include "common/base/protobuf.h"
 #include "gpu/nccl_library.h"
 
 /* The root's failure, with its rank added for the other members. */

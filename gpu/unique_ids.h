@@ -1,7 +1,7 @@
 /* NCCL's unique ids as the result of a ring's set-up. */
 #pragma once
 
-#include "agent/ring_setup.h"
+#include "agent/ring_member.h"
 
 /* On the root: makes the ids of the set-up, unless it has them. The caller owns `*ids`. `ids` may
  * be NULL. */

@@ -9,7 +9,8 @@
 #include "gpu/driver.h"
 #include "gpu/nccl_library.h"
 
-/* Kernels are stopped no sooner than this after a break. Every lease relies on it: see health.h. */
+/* Kernels are stopped no sooner than this after a break. Every lease relies on it: see
+ * result_lease.h. */
 #define RW_STOP_DELAY (500 * RW_MILLISECOND)
 /* How long a communicator that one member has closed stays usable by slower ones. */
 #define RW_LINGER_TIME (600 * RW_SECOND)

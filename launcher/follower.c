@@ -6,7 +6,7 @@
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/grpc/stream.h"
-#include "launcher/role.h"
+#include "launcher/head_or_follower.h"
 
 #define RETRY_PAUSE (200 * RW_MILLISECOND)
 

@@ -5,13 +5,13 @@
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
-#include "common/base/message.h"
+#include "common/base/protobuf.h"
 #include "common/base/random.h"
-#include "common/base/ranks.h"
+#include "common/base/rank_list.h"
 #include "common/base/text.h"
 #include "common/net/host.h"
+#include "launcher/head_or_follower.h"
 #include "launcher/restart_policy.h"
-#include "launcher/role.h"
 
 typedef struct node_slot {
   bool joined;

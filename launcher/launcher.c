@@ -8,7 +8,7 @@
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/membership/heartbeat.h"
-#include "launcher/role.h"
+#include "launcher/head_or_follower.h"
 #include "launcher/supervisor.h"
 
 #define TICK (50 * RW_MILLISECOND)

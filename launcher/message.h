@@ -49,7 +49,7 @@ RW_MUST_USE rw_status rw_launcher_check_version(const rw_launcher_message *messa
                                                 int32_t its_node, int32_t our_node,
                                                 rw_error *error);
 
-/* A stream to another launcher; see links.h. */
+/* A stream to another launcher; see node_links.h. */
 typedef struct rw_launcher_link rw_launcher_link;
 
 typedef struct rw_launcher_event {

@@ -5,7 +5,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
-#include "common/base/message.h"
+#include "common/base/protobuf.h"
 #include "common/grpc/methods.h"
 #include "common/tls/identity.h"
 

@@ -6,7 +6,7 @@
 #include "common/grpc/stream.h"
 #include "proto/rpc.upb.h"
 #include "server/services.h"
-#include "server/unary_budget.h"
+#include "server/unary_memory_budget.h"
 
 /* Room in a request for the function's name and for protobuf's tags. */
 enum { REQUEST_OVERHEAD = 1024 };

@@ -9,7 +9,7 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/mutex.h"
-#include "common/grpc/channel.h"
+#include "common/grpc/channel_and_server.h"
 #include "common/grpc/slices.h"
 #include "common/net/fork_sockets.h"
 #include "common/tls/peer_certificates.h"

@@ -1,7 +1,7 @@
 /* The answers of server reflection, from the descriptors that the build embeds. */
 #pragma once
 
-#include "common/base/message.h"
+#include "common/base/protobuf.h"
 #include "server/authorization.h"
 
 /* The full names of a port's services, which lie in static memory. */

@@ -5,7 +5,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
-#include "common/base/message.h"
+#include "common/base/protobuf.h"
 #include "common/base/text.h"
 #include "common/runtime/grpc_lifetime.h"
 #include "server/services.h"

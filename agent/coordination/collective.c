@@ -6,9 +6,9 @@
 #include "agent/agent.h"
 #include "common/base/buffer.h"
 #include "common/base/error.h"
-#include "common/base/message.h"
+#include "common/base/protobuf.h"
 #include "common/base/text.h"
-#include "common/membership/wire.h"
+#include "common/membership/proto_conversions.h"
 #include "common/runtime/grpc_lifetime.h"
 
 typedef struct collective {

@@ -4,8 +4,8 @@
 
 #include "agent/agent.h"
 #include "common/base/error.h"
-#include "common/base/message.h"
-#include "common/membership/wire.h"
+#include "common/base/protobuf.h"
+#include "common/membership/proto_conversions.h"
 #include "common/runtime/grpc_lifetime.h"
 
 typedef struct operation {

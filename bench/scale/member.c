@@ -5,10 +5,10 @@
 
 #include "bench/faults/require.h"
 #include "common/base/memory.h"
-#include "common/base/message.h"
 #include "common/base/mutex.h"
+#include "common/base/protobuf.h"
+#include "common/membership/proto_conversions.h"
 #include "common/membership/rows.h"
-#include "common/membership/wire.h"
 
 typedef enum activity { IDLE, REGROUPING, ASKING, LEAVING, LISTENING } activity;
 

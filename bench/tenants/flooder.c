@@ -13,7 +13,7 @@
 #include "bench/faults/require.h"
 #include "bench/tenants/floods.h"
 #include "common/base/memory.h"
-#include "common/base/message.h"
+#include "common/base/protobuf.h"
 #include "common/grpc/methods.h"
 #include "common/grpc/slices.h"
 

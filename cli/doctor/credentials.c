@@ -7,7 +7,7 @@
 #include "cli/doctor/report.h"
 #include "common/runtime/runtime.h"
 #include "common/tls/certificate_folder.h"
-#include "common/tls/secret.h"
+#include "common/tls/secret_file.h"
 
 enum { NEAR_DAYS = 14 };
 

@@ -8,7 +8,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "common/config/value.h"
+#include "common/config/setting_text.h"
 
 /* FNV-1a, with a zero after each part. A part that is not set changes nothing. */
 static uint64_t mix(uint64_t digest, rw_value part) {

@@ -6,8 +6,8 @@
 #include <string.h>
 
 #include "common/base/error.h"
+#include "common/config/job_and_tenant_names.h"
 #include "common/config/launch_id.h"
-#include "common/config/scope_names.h"
 
 /* Innermost first: torchrun is often started by mpirun or srun, and mpirun starts its own daemons
  * with srun, whose variables then count those daemons. */

@@ -1,7 +1,7 @@
 /* A worker's rank, job, launch and master, from the variables of other projects' launchers. */
 #pragma once
 
-#include "common/config/value.h"
+#include "common/config/setting_text.h"
 
 typedef struct rw_launcher_place {
   rw_value rank;

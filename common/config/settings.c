@@ -9,7 +9,7 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
-#include "common/config/scope_names.h"
+#include "common/config/job_and_tenant_names.h"
 
 #define VARIABLE_OF(field, variable, ...) variable,
 const struct rw_variables rw_variables = {RW_OPTIONS(VARIABLE_OF)};

@@ -5,7 +5,7 @@
 
 #include "common/base/memory.h"
 #include "common/base/text.h"
-#include "common/config/scope_names.h"
+#include "common/config/job_and_tenant_names.h"
 
 rw_status rw_trust_domains_parse(rw_value value, rw_trust_domains *domains, rw_error *error) {
   static const char separators[] = ", \t\r\n\v\f";

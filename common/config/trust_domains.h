@@ -3,7 +3,7 @@
 
 #include <rankwire/identity.h>
 
-#include "common/config/value.h"
+#include "common/config/setting_text.h"
 
 enum { RW_MAX_TRUST_DOMAINS = 16 };
 

@@ -4,7 +4,7 @@
 #include <grpc/byte_buffer.h>
 #include <grpc/slice.h>
 
-#include "common/base/message.h"
+#include "common/base/protobuf.h"
 
 enum { RW_FIELD_ONE_TAG = 0x0a };
 

@@ -8,7 +8,7 @@
 #include "common/base/memory.h"
 #include "common/base/mutex.h"
 #include "common/grpc/cert_renewal.h"
-#include "common/grpc/channel.h"
+#include "common/grpc/channel_and_server.h"
 #include "common/grpc/slices.h"
 #include "common/net/fork_sockets.h"
 #include "common/runtime/grpc_lifetime.h"

@@ -3,7 +3,7 @@
 
 #include <rankwire/buffer.h>
 
-#include "common/base/message.h"
+#include "common/base/protobuf.h"
 #include "common/runtime/runtime.h"
 
 typedef struct rw_stream rw_stream;

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "common/base/error.h"
-#include "common/membership/wire.h"
+#include "common/membership/proto_conversions.h"
 
 /* "worker9" becomes "worker10", and "w09" becomes "w10". False if no name follows it. */
 static bool increment_name(char name[RW_MAX_NAME + 1]) {

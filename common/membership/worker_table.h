@@ -3,7 +3,7 @@
 
 #include <rankwire/worker_table.h>
 
-#include "common/base/ranks.h"
+#include "common/base/rank_list.h"
 #include "common/net/address.h"
 
 enum { RW_CAUSE_SIZE = 128 };

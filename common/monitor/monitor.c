@@ -7,7 +7,7 @@
 #include "common/base/mutex.h"
 #include "common/base/text.h"
 #include "common/membership/heartbeat.h"
-#include "common/membership/progress.h"
+#include "common/membership/stall_detector.h"
 #include "common/membership/worker_table.h"
 #include "common/threads/timers.h"
 

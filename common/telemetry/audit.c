@@ -17,8 +17,8 @@
 #include "common/base/memory.h"
 #include "common/base/mutex.h"
 #include "common/base/thread.h"
-#include "common/telemetry/quote.h"
-#include "common/telemetry/registry.h"
+#include "common/telemetry/escape.h"
+#include "common/telemetry/metric_registry.h"
 
 /* Token buckets. The burst for membership holds the joins and the leaves of two jobs of 4,096
  * workers. */

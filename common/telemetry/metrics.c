@@ -8,8 +8,8 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/mutex.h"
-#include "common/telemetry/quote.h"
-#include "common/telemetry/registry.h"
+#include "common/telemetry/escape.h"
+#include "common/telemetry/metric_registry.h"
 
 /* As text too, since printf would write a fraction as the program's locale does. */
 static const struct {

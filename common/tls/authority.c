@@ -12,7 +12,7 @@
 #include "common/tls/chain.h"
 #include "common/tls/key.h"
 #include "common/tls/pem.h"
-#include "common/tls/secret.h"
+#include "common/tls/secret_file.h"
 
 /* The life of a secret's authority, which must not depend on who derives it when: from the first
  * day of 2000 to the last of 9999. */

@@ -10,7 +10,7 @@
 #include "common/base/text.h"
 #include "common/tls/handshake_errors.h"
 #include "common/tls/resumption.h"
-#include "common/tls/secret.h"
+#include "common/tls/secret_file.h"
 #include "common/tls/verifier.h"
 
 struct rw_credentials {

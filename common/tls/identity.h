@@ -4,7 +4,7 @@
 #include <rankwire/identity.h>
 #include <stdbool.h>
 
-#include "common/config/scope_names.h"
+#include "common/config/job_and_tenant_names.h"
 
 /* The trust domain of the certificates that we issue. */
 #define RW_ISSUED_DOMAIN "rankwire"

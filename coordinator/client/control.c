@@ -1,7 +1,7 @@
 /* Acts on what the coordinator sends: answers requests, and updates the worker table. */
 #include "common/base/text.h"
+#include "common/membership/proto_conversions.h"
 #include "common/membership/rows.h"
-#include "common/membership/wire.h"
 #include "coordinator/client/state.h"
 
 static rw_control *control_of(rw_protocol *protocol) {

@@ -1,7 +1,7 @@
 /* Runs the state machine of protocol.h on a real stream, timer and port prober. */
 #pragma once
 
-#include "common/grpc/fragments.h"
+#include "common/grpc/message_fragments.h"
 #include "coordinator/client/endpoints.h"
 #include "coordinator/client/protocol.h"
 

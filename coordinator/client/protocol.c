@@ -5,7 +5,7 @@
 #include "common/base/text.h"
 #include "common/grpc/stream.h"
 #include "common/membership/features.h"
-#include "common/membership/wire.h"
+#include "common/membership/proto_conversions.h"
 #include "common/tls/handshake_errors.h"
 
 /* Where each state may lead, besides to a final one. */

@@ -1,5 +1,5 @@
 /* Sends a request, waits for its response, and withdraws it at its deadline. */
-#include "common/membership/wire.h"
+#include "common/membership/proto_conversions.h"
 #include "coordinator/client/state.h"
 
 void rw_request_init(rw_request *pending) {

@@ -1,6 +1,6 @@
 /* Creates, ticks and destroys a job, and dispatches each message from a worker. */
 #include "coordinator/core/failed_collectives.h"
-#include "coordinator/core/journal.h"
+#include "coordinator/core/unsaved_changes.h"
 
 rw_status rw_job_check_world_size(int32_t size, rw_error *error) {
   return size >= 1 && size <= RW_MAX_WORLD

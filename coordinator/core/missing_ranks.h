@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/base/clock.h"
-#include "common/base/ranks.h"
+#include "common/base/rank_list.h"
 
 /* Stamps put arrivals and withdrawals in order. Start from {.since = ...}. */
 typedef struct rw_missing_ranks {

@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "common/base/buffer.h"
-#include "coordinator/core/journal.h"
+#include "coordinator/core/unsaved_changes.h"
 
 rw_draft rw_draft_begin(void) {
   upb_Arena *arena = rw_arena_create();

@@ -1,7 +1,7 @@
 /* Rebuilds a job from its saves after a takeover, and serves its waiting requests again. */
 #include "common/base/buffer.h"
 #include "coordinator/core/failed_collectives.h"
-#include "coordinator/core/journal.h"
+#include "coordinator/core/unsaved_changes.h"
 
 static rw_status fail_damaged(const char *what, rw_error *error) {
   return rw_fail(error, RW_DATA_LOSS, "%s is damaged", what);

@@ -3,7 +3,7 @@
 
 #include "common/base/buffer.h"
 #include "coordinator/core/failed_collectives.h"
-#include "coordinator/core/journal.h"
+#include "coordinator/core/unsaved_changes.h"
 
 /* A shorter message is saved in each session that has it. */
 enum { SHORTEST_BLOB = 256 };

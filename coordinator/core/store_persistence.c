@@ -2,8 +2,8 @@
 #include <search.h>
 #include <string.h>
 
-#include "coordinator/core/journal.h"
 #include "coordinator/core/store_entries.h"
+#include "coordinator/core/unsaved_changes.h"
 
 typedef struct saving {
   bool whole;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/base/clock.h"
-#include "common/base/message.h"
+#include "common/base/protobuf.h"
 #include "common/net/address.h"
 #include "proto/storage/etcd.upb.h"
 

@@ -8,7 +8,7 @@
 #include "common/base/memory.h"
 #include "common/base/mutex.h"
 #include "common/base/text.h"
-#include "common/grpc/fragments.h"
+#include "common/grpc/message_fragments.h"
 #include "coordinator/core/job.h"
 #include "coordinator/service/leader.h"
 #include "proto/storage/state.upb.h"

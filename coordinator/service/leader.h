@@ -2,7 +2,7 @@
  * failover/ holds the election and does the storing, and calls these from one thread. */
 #pragma once
 
-#include "common/base/message.h"
+#include "common/base/protobuf.h"
 #include "coordinator/service/coordinator.h"
 
 /* As rw_coordinator_create_shared. It starts as a standby. */

@@ -1,6 +1,6 @@
 /* What a standby does with a Hello: it waits a moment in case it is elected, and then refuses. */
 #include "common/membership/heartbeat.h"
-#include "common/membership/wire.h"
+#include "common/membership/proto_conversions.h"
 #include "coordinator/service/coordinator_internal.h"
 
 /* A worker of a running job comes here because its leader seems gone, so we may soon lead. To keep

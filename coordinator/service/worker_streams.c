@@ -1,7 +1,7 @@
 /* The coordinator's end of each gRPC call: reads and decodes messages, hands them to their job, and
  * sends the answers. */
 #include "common/grpc/slices.h"
-#include "common/membership/wire.h"
+#include "common/membership/proto_conversions.h"
 #include "coordinator/service/coordinator_internal.h"
 
 /* Until a first message is whole, gRPC holds its start, and no byte quota counts that. */

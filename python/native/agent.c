@@ -2,8 +2,8 @@
 #include "python/native/agent.h"
 
 #include "common/config/option_table.h"
+#include "python/native/buffers.h"
 #include "python/native/gil.h"
-#include "python/native/memory.h"
 #include "python/native/module.h"
 
 static PyTypeObject *agent_type;

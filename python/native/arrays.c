@@ -5,8 +5,8 @@
  * the handler has just given up. So only attributes and methods that keep the GIL are used here.
  * _tensors.py and _torch_tensors.py rebuild these, and pickle all other kinds. */
 #include "common/base/memory.h"
+#include "python/native/buffers.h"
 #include "python/native/hooks.h"
-#include "python/native/memory.h"
 #include "python/native/module.h"
 
 /* A view keeps its strides by travelling with the gaps between its elements. It is thin, and is

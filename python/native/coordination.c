@@ -1,8 +1,8 @@
 /* The methods of `Agent` for the collectives and the store. */
 #include "agent/coordination/collective.h"
 #include "common/base/error.h"
+#include "python/native/buffers.h"
 #include "python/native/gil.h"
-#include "python/native/memory.h"
 #include "python/native/module.h"
 
 static PyObject *barrier(py_agent *self, PyObject *arguments) {

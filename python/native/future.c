@@ -9,9 +9,9 @@
 #include "common/base/assert.h"
 #include "common/base/error.h"
 #include "common/threads/pool.h"
+#include "python/native/buffers.h"
 #include "python/native/gil.h"
 #include "python/native/hooks.h"
-#include "python/native/memory.h"
 #include "python/native/module.h"
 #include "python/native/pickles.h"
 

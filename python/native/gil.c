@@ -6,7 +6,7 @@
 
 #include "common/runtime/grpc_lifetime.h"
 #include "common/threads/pool.h"
-#include "python/native/memory.h"
+#include "python/native/buffers.h"
 #include "python/native/module.h"
 
 static atomic_bool callbacks_stopped;

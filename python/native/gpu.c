@@ -4,8 +4,8 @@
 #include "agent/extension.h"
 #include "gpu/driver.h"
 #include "gpu/nccl_library.h"
+#include "python/native/buffers.h"
 #include "python/native/gil.h"
-#include "python/native/memory.h"
 #include "python/native/module.h"
 
 int py_to_ring(PyObject *tuple, void *address) {

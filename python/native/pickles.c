@@ -1,15 +1,15 @@
 /* Runs CPython's pickler from C, so that no bytecode runs (see arrays.c). What it cannot pickle
- * goes through _pickling.py, and remote references through _ref_envelopes.py.
+ * goes through _pickling.py, and remote references through _rref_sending.py.
  *
  * A request is (module, function, args, kwargs, number). With a module, the function is its
  * name there, which spares both ends the import that a pickled function costs. A reply is (True,
  * result), or (False, failure). */
 #include "python/native/pickles.h"
 
+#include "python/native/buffers.h"
 #include "python/native/hooks.h"
-#include "python/native/memory.h"
 #include "python/native/module.h"
-#include "python/native/segments.h"
+#include "python/native/pickle_segments.h"
 
 /* The most objects that one walk visits. This also ends a walk of a cycle. */
 enum { WALK_BUDGET = 256 };

@@ -4,9 +4,9 @@
 #include "common/base/assert.h"
 #include "common/base/memory.h"
 #include "common/threads/nesting.h"
+#include "python/native/buffers.h"
 #include "python/native/gil.h"
 #include "python/native/hooks.h"
-#include "python/native/memory.h"
 #include "python/native/module.h"
 #include "python/native/pickles.h"
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from rankwire import _lending, _native, _serving, _session
+from rankwire import _lending, _native, _process_state, _serving
 from rankwire._errors import SerializationError, from_status
 from rankwire._future import Future
 from rankwire._workers import Target
@@ -105,7 +105,7 @@ def rpc_sync(
         SerializationError: Something could not be pickled or unpickled.
         Exception: Whatever `fn` raised, with the remote traceback as its cause.
     """
-    session = _session.current()
+    session = _process_state.current()
     if kwargs is not None or (args is not None and type(args) is not tuple):
         args, kwargs = arguments(args, kwargs)
     return session.agent.call(to, fn, args, kwargs, timeout, fn, session.allow_pickle, raw, False)
@@ -125,7 +125,7 @@ def rpc_async(
     The arguments are sent as they are now, and may be changed as soon as this returns; `lend` saves
     that copy. This blocks only while the queue to that worker is full.
     """
-    session = _session.current()
+    session = _process_state.current()
     if kwargs is not None or (args is not None and type(args) is not tuple):
         args, kwargs = arguments(args, kwargs)
     return session.agent.start_call(  # type: ignore[no-any-return]

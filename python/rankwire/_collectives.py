@@ -8,7 +8,7 @@ import operator
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from rankwire import _native, _pickling, _session
+from rankwire import _native, _pickling, _process_state
 from rankwire._errors import Error, SerializationError, from_status
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ _PICKLE = b"\x80"
 _RANK_BITS = 31
 
 
-def _encode(session: _session.Session, value: object) -> list[Buffer]:
+def _encode(session: _process_state.Session, value: object) -> list[Buffer]:
     if session.allow_pickle:
         return _pickling.dumps(value, "the value", most_segments=1)
     try:
@@ -32,7 +32,7 @@ def _encode(session: _session.Session, value: object) -> list[Buffer]:
         ) from None
 
 
-def _decode(session: _session.Session, data: _native.Memory, rank: int) -> Any:
+def _decode(session: _process_state.Session, data: _native.Memory, rank: int) -> Any:
     if memoryview(data)[:1] != _PICKLE:
         try:
             return json.loads(bytes(data))
@@ -45,7 +45,7 @@ def _decode(session: _session.Session, data: _native.Memory, rank: int) -> Any:
 
 
 @contextlib.contextmanager
-def _preparing(session: _session.Session, name: str | None) -> Iterator[None]:
+def _preparing(session: _process_state.Session, name: str | None) -> Iterator[None]:
     """Fails the collective for the others too, or this worker's next call would complete it."""
     try:
         yield
@@ -79,9 +79,9 @@ def barrier(timeout: float | None = None, *, name: str | None = None) -> None:
         Timeout: Its ``ranks`` had not arrived. The call is withdrawn, as if never made, so this
             worker's next call under that name takes its place.
     """
-    session = _session.current()
+    session = _process_state.current()
     with _preparing(session, name):
-        seconds = float(_session.seconds(timeout))
+        seconds = float(_process_state.seconds(timeout))
     session.agent.barrier(name, seconds)
 
 
@@ -90,9 +90,9 @@ def all_gather(obj: T, timeout: float | None = None, *, name: str | None = None)
 
     If one worker's `obj` cannot be pickled, or is too large, the call raises on every worker.
     """
-    session = _session.current()
+    session = _process_state.current()
     with _preparing(session, name):
-        seconds = float(_session.seconds(timeout))
+        seconds = float(_process_state.seconds(timeout))
         value = _encode(session, obj)
     with _waiting():
         values = session.agent.all_gather(name, value, seconds)
@@ -103,14 +103,14 @@ def broadcast(
     obj: Any = None, root: int = 0, timeout: float | None = None, *, name: str | None = None
 ) -> Any:
     """Returns the `obj` of rank `root`. It waits and fails as `all_gather` does."""
-    session = _session.current()
+    session = _process_state.current()
     with _preparing(session, name):
         if not hasattr(root, "__index__"):
             raise TypeError(f"the root is {root!r}: give its rank, such as worker(name).rank")
         root = operator.index(root)
         if root.bit_length() > _RANK_BITS:
             raise from_status("INVALID_ARGUMENT", f"the root is {root}: give a worker's rank")
-        seconds = float(_session.seconds(timeout))
+        seconds = float(_process_state.seconds(timeout))
         value = _encode(session, obj) if session.agent.worker()[1] == root else []
     with _waiting():
         (data,) = session.agent.broadcast(name, value, seconds, root)

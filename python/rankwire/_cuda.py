@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from rankwire import _native, _session
+from rankwire import _native, _process_state
 from rankwire._errors import ConfigError, SerializationError, from_status
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def upload(memory: Buffer, address: int, stream: int) -> None:
 @contextlib.contextmanager
 def receiving_device(framework: str, has_cuda: bool) -> Iterator[int]:
     """Gives the device on which tensors arrive, and explains a failure to put one there."""
-    session = _session.current()
+    session = _process_state.current()
     try:
         default = session.agent.cuda_device()
         if not has_cuda:

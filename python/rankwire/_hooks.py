@@ -17,10 +17,10 @@ from rankwire._errors import from_status
 from rankwire._future import Future
 from rankwire._lending import BEGIN, END
 from rankwire._pickling import Pickler, dump_with_code, loads, nest, raise_failure, raise_unreadable
-from rankwire._ref_envelopes import add_reference, pack
+from rankwire._process_state import seconds
 from rankwire._rref import RRef
+from rankwire._rref_sending import add_reference, pack
 from rankwire._serving import running_call
-from rankwire._session import seconds
 from rankwire._tensors import array_fields, own_memory, rebuild_array, reducer_for
 from rankwire._torch_tensors import rebuild_dense, reduce_other, set_attributes, tensor_fields
 from rankwire._workers import locate

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, Unpack
 
-from rankwire import _native, _options, _serving, _session
+from rankwire import _native, _options, _process_state, _serving
 from rankwire._errors import ConfigError, Error, config_error, from_status
 
 # The codes with which a job refuses a worker for its settings.
@@ -56,10 +56,10 @@ def init(
         raise TypeError(f"init's allow_pickle must be True or False, not {allow_pickle!r}")
     place = {"name": name, "rank": rank, "world_size": world_size}
     options = _options.checked({**place, "master": master, "coordinator": coordinator, **settings})
-    options["join_timeout"] = _session.seconds(timeout)
+    options["join_timeout"] = _process_state.seconds(timeout)
     table = None if workers is None else _options.table(workers)
-    session = _session.begin(
-        lambda: _session.Session(_create_agent(options, table), allow_pickle, cuda_device)
+    session = _process_state.begin(
+        lambda: _process_state.Session(_create_agent(options, table), allow_pickle, cuda_device)
     )
     try:
         _serving.serve(session)
@@ -82,15 +82,15 @@ def _create_agent(options: dict[str, Any], table: Any) -> _native.Agent:
         raise _as_config_error(error) from None
 
 
-def _end(session: _session.Session, reason: str) -> None:
-    _session.end(session, reason)
+def _end(session: _process_state.Session, reason: str) -> None:
+    _process_state.end(session, reason)
     _serving.coroutines.stop()
 
 
 def _stop(how: Callable[[_native.Agent], None]) -> None:
-    session = _session.current()
+    session = _process_state.current()
     if _serving.current_call() is not None:
-        raise _session.misuse("a handler cannot stop its worker: have the main thread do it")
+        raise _process_state.misuse("a handler cannot stop its worker: have the main thread do it")
     stopped = True
     try:
         how(session.agent)
@@ -114,7 +114,7 @@ def shutdown(timeout: float | None = None) -> None:
         WorkerLost: A worker died first.
         Timeout: `timeout` seconds passed; by default it waits for ever.
     """
-    span = _session.seconds(timeout)
+    span = _process_state.seconds(timeout)
     _stop(lambda agent: agent.shutdown(float(span)))
 
 

@@ -9,9 +9,17 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, NoReturn, Self, TypeVar, cast
 
-from rankwire import _calls, _lending, _pickling, _ref_envelopes, _references, _serving, _session
+from rankwire import (
+    _calls,
+    _lending,
+    _pickling,
+    _process_state,
+    _rref_counting,
+    _rref_sending,
+    _serving,
+)
 from rankwire._errors import SerializationError, from_status
-from rankwire._references import Handle, Hold, Key, Outcome, Owned, Tracker
+from rankwire._rref_counting import Handle, Hold, Key, Outcome, Owned, Tracker
 from rankwire._serving import Deferred
 from rankwire._workers import Target, WorkerInfo, worker
 
@@ -23,13 +31,13 @@ _TO_HERE = "RRef.to_here"
 
 
 def _tracker() -> Tracker:
-    if not _session.current().allow_pickle:
+    if not _process_state.current().allow_pickle:
         raise from_status(
             "PERMISSION_DENIED",
             "remote references need pickles, and this worker has allow_pickle=False: keep the "
             "object behind a @rankwire.function",
         )
-    return _references.current()
+    return _rref_counting.current()
 
 
 class RRef(Generic[T]):
@@ -87,11 +95,11 @@ class RRef(Generic[T]):
             Exception: Whatever the function that was to make the object raised.
         """
         handle = self._handle
-        _session.seconds(timeout)
+        _process_state.seconds(timeout)
         if isinstance(handle, Owned):
             if not handle.outcome.done():
                 # In a call, a handler gives up its slot, which the object's function may need.
-                _ref_envelopes.call_with_retries(
+                _rref_sending.call_with_retries(
                     _tracker_of(handle), handle.owner, _await_object, (self,), timeout, _TO_HERE
                 )
             value, failure = handle.outcome.result()
@@ -101,7 +109,7 @@ class RRef(Generic[T]):
             value, failure = None, handle.failure
             if failure is None:
                 left = timeout and max(timeout - (time.monotonic() - began), 0)
-                value, failure = _ref_envelopes.call_with_retries(
+                value, failure = _rref_sending.call_with_retries(
                     tracker, handle.owner, _to_here, (self,), left, _TO_HERE
                 )
         if failure is not None:
@@ -115,7 +123,7 @@ class RRef(Generic[T]):
     def _local_value(self, timeout: float) -> T:
         handle = self._handle
         if isinstance(handle, Hold) and handle.owner != handle.tracker.name:
-            raise _session.misuse(
+            raise _process_state.misuse(
                 f'the object is on worker "{handle.owner}", not here: use to_here() for a copy'
             )
         return RRef.to_here(self, timeout)
@@ -215,8 +223,10 @@ def remote(
 
 
 def _tracker_of(handle: Handle) -> Tracker:
-    if handle.tracker.session is not _session.current():
-        raise _session.misuse("this reference is from before the last shutdown(): make a new one")
+    if handle.tracker.session is not _process_state.current():
+        raise _process_state.misuse(
+            "this reference is from before the last shutdown(): make a new one"
+        )
     return handle.tracker
 
 
@@ -230,7 +240,7 @@ def _create(
     creator: str, key: Key, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> int | Deferred:
     """Runs on the owner. The call stays open until the object is made, to delay a shutdown."""
-    tracker = _references.current()
+    tracker = _rref_counting.current()
     found = tracker.handles.get(key)
     owned = found if isinstance(found, Owned) else tracker.new_owned(key)
     if key[0] != tracker.token:

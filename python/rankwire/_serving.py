@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from types import CoroutineType
 from typing import Any, TypeVar, final, overload
 
-from rankwire import _lending, _native, _pickling, _session
+from rankwire import _lending, _native, _pickling, _process_state
 
 # gRPC's status codes.
 _UNKNOWN, _INVALID_ARGUMENT, _PERMISSION_DENIED = 2, 3, 7
@@ -205,7 +205,7 @@ def _fail(call: _native.Call, code: int, message: str) -> None:
 
 
 def _answer_pickle(
-    session: _session.Session, call: _native.Call, result: Any, error: BaseException | None
+    session: _process_state.Session, call: _native.Call, result: Any, error: BaseException | None
 ) -> None:
     if error is None:
         try:
@@ -219,7 +219,7 @@ def _answer_pickle(
         call.reply(_pickling.dumps(outcome, "the exception"))
 
 
-def _serve_pickle(session: _session.Session, call: _native.Call, member: bool) -> None:
+def _serve_pickle(session: _process_state.Session, call: _native.Call, member: bool) -> None:
     # The server admits only the worker role here. Such a caller may still not have joined.
     if not member:
         _fail(call, _PERMISSION_DENIED, "only the job's own workers may send pickles")
@@ -300,11 +300,11 @@ def _serve_named(name: str, call: _native.Call, _: bool) -> None:
     run_to_end(work, answer, call)
 
 
-def _register(session: _session.Session, name: str) -> None:
+def _register(session: _process_state.Session, name: str) -> None:
     session.agent.register(name, functools.partial(_serve_named, name), registry[name].workers_only)
 
 
-def serve(session: _session.Session) -> None:
+def serve(session: _process_state.Session) -> None:
     session.agent.register(_native.PICKLE_FUNCTION, functools.partial(_serve_pickle, session), True)
     for name in list(registry):
         _register(session, name)
@@ -348,7 +348,7 @@ def function(
                 f"cannot serve a function as {key!r}: give it a name of 1 to 255 printable bytes "
                 'that does not start with "rankwire."'
             )
-        earlier, session = registry.get(key), _session.peek()
+        earlier, session = registry.get(key), _process_state.peek()
         if session is not None and earlier is not None and earlier.workers_only != workers_only:
             raise ValueError(
                 f'"{key}" is being served with workers_only={earlier.workers_only}: keep that, '

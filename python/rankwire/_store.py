@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from rankwire import _native, _session
+from rankwire import _native, _process_state
 from rankwire._errors import Timeout, WorkerLost, from_status
 
 Value = bytes | bytearray | memoryview | str
@@ -49,7 +49,7 @@ class Store:
                 else (keys,),
                 tuple(map(_to_bytes, values)),
                 amount,
-                _session.seconds(timeout),
+                _process_state.seconds(timeout),
             )
         except Timeout as error:
             if not error.ranks:
@@ -124,4 +124,4 @@ class Store:
 
 def store() -> Store:
     """Returns the job's store."""
-    return Store(_session.current().agent)
+    return Store(_process_state.current().agent)

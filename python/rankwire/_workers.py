@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple, SupportsIndex, TypeVar, cast
 
-from rankwire import _session
+from rankwire import _process_state
 
 
 class WorkerInfo(NamedTuple):
@@ -45,17 +45,17 @@ def locate(to: Target) -> tuple[str | None, int]:
 
 def me() -> WorkerInfo:
     """Returns this worker."""
-    return WorkerInfo(*_session.current().agent.worker())
+    return WorkerInfo(*_process_state.current().agent.worker())
 
 
 def worker(which: Target) -> WorkerInfo:
     """Returns the worker of this name or rank."""
-    return WorkerInfo(*_session.current().agent.worker(*locate(which)))
+    return WorkerInfo(*_process_state.current().agent.worker(*locate(which)))
 
 
 def workers() -> list[WorkerInfo]:
     """Returns every worker of the current generation, in rank order."""
-    return [WorkerInfo(*row) for row in _session.current().agent.workers()]
+    return [WorkerInfo(*row) for row in _process_state.current().agent.workers()]
 
 
 def watch(callback: Watcher) -> Watcher:
@@ -66,7 +66,7 @@ def watch(callback: Watcher) -> Watcher:
     """
     if not callable(callback) or inspect.iscoroutinefunction(callback):
         raise TypeError(f"watch takes a plain function of a worker and a cause, not {callback!r}")
-    _session.current().agent.watch(lambda row, cause: callback(WorkerInfo(*row), cause))
+    _process_state.current().agent.watch(lambda row, cause: callback(WorkerInfo(*row), cause))
     return callback
 
 
@@ -78,12 +78,12 @@ def progress(step: int, name: str | None = None) -> None:
     """
     if not 0 <= operator.index(step) < 1 << 64:
         raise ValueError(f"the step is {step}: count from 0, in 64 bits")
-    _session.current().agent.progress(name, operator.index(step))
+    _process_state.current().agent.progress(name, operator.index(step))
 
 
 def generation() -> int:
     """Returns 1 after `init`, and one more after each `regroup`."""
-    return _session.current().agent.generation()
+    return _process_state.current().agent.generation()
 
 
 def regroup(min_workers: int | None = None, timeout: float | None = None) -> int:
@@ -95,4 +95,4 @@ def regroup(min_workers: int | None = None, timeout: float | None = None) -> int
     Raises:
         Timeout: Also early, once the launcher will not replace a worker that `min_workers` needs.
     """
-    return _session.current().agent.regroup(min_workers or 0, _session.seconds(timeout))
+    return _process_state.current().agent.regroup(min_workers or 0, _process_state.seconds(timeout))

@@ -21,7 +21,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, Self, SupportsIndex
 
-from rankwire import _session
+from rankwire import _process_state
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -78,11 +78,11 @@ def unique_ids(
         WorkerLost: A member is gone.
         Timeout: The root has not begun. The call may be made again.
     """
-    agent, ring = _session.current().agent, _ring(ring_id, ranks, root)
+    agent, ring = _process_state.current().agent, _ring(ring_id, ranks, root)
     if count < 1:
         raise ValueError(f"the count is {count}: ask for one id or more")
     _prefer_packaged_nccl()
-    return agent.unique_ids(ring, count, _session.seconds(timeout))
+    return agent.unique_ids(ring, count, _process_state.seconds(timeout))
 
 
 def share_ids(
@@ -100,7 +100,7 @@ def share_ids(
     """
     own = [] if ids is None else list(ids)
     ring = _ring(ring_id, ranks, root)
-    return _session.current().agent.share_ids(ring, own, _session.seconds(timeout))
+    return _process_state.current().agent.share_ids(ring, own, _process_state.seconds(timeout))
 
 
 class Communicator:
@@ -138,16 +138,16 @@ class Communicator:
             WorkerLost: A member is gone.
             Timeout: Its ``ranks`` were not ready.
         """
-        self._session = session = _session.current()
+        self._process_state = session = _process_state.current()
         ring = _ring(ring_id, ranks, root)
         if device is None:
             device = -1 if session.cuda_device is None else session.cuda_device
         elif operator.index(device) < 0:
             raise ValueError(f"the device is {device}: give a CUDA ordinal, or None")
         _prefer_packaged_nccl()
-        self._comm, self._place = session.agent.comm(ring, device, _session.seconds(timeout))
+        self._comm, self._place = session.agent.comm(ring, device, _process_state.seconds(timeout))
         session.communicators[self._comm] = ring_id
-        if _session.peek() is not session:  # Another thread has ended it meanwhile.
+        if _process_state.peek() is not session:  # Another thread has ended it meanwhile.
             self.close()
 
     @property
@@ -173,7 +173,7 @@ class Communicator:
         waits until its work is on its stream, for `timeout` seconds; by default, the call timeout.
         Do not destroy the handle, keep it, or wait for a stream inside the block.
         """
-        span = _session.seconds(timeout)
+        span = _process_state.seconds(timeout)
         pointer = self._comm.acquire()
         try:
             yield pointer
@@ -194,7 +194,7 @@ class Communicator:
         address = getattr(getattr(stream, "stream_base", stream), "cuda_stream", stream)
         if not isinstance(address, SupportsIndex):
             raise TypeError(f"a stream is an int or has a cuda_stream, unlike {stream!r}")
-        self._comm.wait(operator.index(address), _session.seconds(timeout))
+        self._comm.wait(operator.index(address), _process_state.seconds(timeout))
 
     def check(self) -> None:
         """As `wait`, for the work that has finished. Call it after any other wait for a stream."""
@@ -207,7 +207,7 @@ class Communicator:
         there, so read `rank` and `size` again. A worker that has just joined makes a
         `Communicator` instead. Other threads must have left `handle` and `wait`.
         """
-        self._place = self._comm.renew(_session.seconds(timeout))
+        self._place = self._comm.renew(_process_state.seconds(timeout))
 
     def close(self) -> None:
         """Lets the operations that were started finish, for the heartbeat timeout, and frees it.
@@ -215,7 +215,7 @@ class Communicator:
         Other threads' waits on it are interrupted. A handle that is lent stays good until the end
         of its block. A second call does nothing.
         """
-        self._session.communicators.pop(self._comm, None)
+        self._process_state.communicators.pop(self._comm, None)
         self._comm.close()
 
     def __enter__(self) -> Self:

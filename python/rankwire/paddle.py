@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import rankwire
-from rankwire import _session
+from rankwire import _process_state
 from rankwire._errors import config_error
 
 __all__ = [
@@ -77,7 +77,7 @@ def rpc_sync(
 
     `timeout` is in seconds, and 0 or less means none.
     """
-    session, seconds = _session.current(), _seconds(timeout)
+    session, seconds = _process_state.current(), _seconds(timeout)
     return session.agent.call(to, fn, args, kwargs, seconds, fn, session.allow_pickle, False, False)
 
 
@@ -92,7 +92,7 @@ def rpc_async(
 
     As with Paddle, the arguments are copied, and may be changed as soon as this returns.
     """
-    session, seconds = _session.current(), _seconds(timeout)
+    session, seconds = _process_state.current(), _seconds(timeout)
     return session.agent.start_call(  # type: ignore[no-any-return]
         to, fn, args, kwargs, seconds, fn, session.allow_pickle, False, False
     )

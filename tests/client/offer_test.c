@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "common/base/message.h"
+#include "common/base/protobuf.h"
 #include "common/grpc/methods.h"
 #include "common/transport/shm/doorbell.h"
 #include "common/transport/shm/segment.h"

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "common/config/scope_names.h"
+#include "common/config/job_and_tenant_names.h"
 #include "coordinator/service/config_file.h"
 #include "tests/fuzz/support.h"
 

@@ -1,11 +1,10 @@
 /* The control stream, before it is decoded. The input is a limit, a byte that chooses the cuts, and
  * then gRPC messages, each after a byte with its size. */
-#include "common/grpc/fragments.h"
-
 #include <string.h>
 
+#include "common/grpc/message_fragments.h"
 #include "common/grpc/slices.h"
-#include "common/membership/wire.h"
+#include "common/membership/proto_conversions.h"
 #include "tests/fuzz/support.h"
 
 enum { WHOLE_SIZE_TAG = 14 << 3, DATA_TAG = (15 << 3) | 2 };

@@ -8,8 +8,8 @@
 
 #include "common/base/log.h"
 #include "common/base/text.h"
+#include "common/config/job_and_tenant_names.h"
 #include "common/config/launcher_variables.h"
-#include "common/config/scope_names.h"
 #include "common/membership/worker_table.h"
 #include "tests/fuzz/support.h"
 

@@ -7,7 +7,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
-#include "common/base/message.h"
+#include "common/base/protobuf.h"
 
 /* Each target defines this. It aborts if an invariant fails, and returns whether the parser took
  * the input. */

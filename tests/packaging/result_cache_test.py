@@ -31,7 +31,7 @@ def test_edit():
     "page.md": "",
     "edited.md": "",
     "unread.md": "",
-    "library.c": "",
+    "dynamic_loader.c": "",
     "../bin/program": "",
     "../bin/other": "",
     "../bin/cli/rankwire": "",
@@ -73,7 +73,7 @@ def rerun(tmp_path):
 
 
 def test_a_file_runs_again_only_if_something_that_it_uses_has_changed(rerun):
-    assert rerun("unread.md", "library.c", "../bin/other") == set()
+    assert rerun("unread.md", "dynamic_loader.c", "../bin/other") == set()
     assert rerun("page.md") == {"page", "beside_it"}
     assert rerun("../bin/program") == {"program"}
     assert rerun("tests/b/programs/helper.py") == {"program"}

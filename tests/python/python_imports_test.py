@@ -39,7 +39,7 @@ def import_graph(root):
 
 def test_no_module_imports_itself_through_others():
     graph = import_graph(SOURCES)
-    assert "rankwire._native" in graph["rankwire._session"]
+    assert "rankwire._native" in graph["rankwire._process_state"]
     graphlib.TopologicalSorter(graph).prepare()
 
 

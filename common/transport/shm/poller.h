@@ -3,7 +3,7 @@
 
 #include "common/threads/pool.h"
 #include "common/transport/shm/doorbell.h"
-#include "common/transport/shm/region.h"
+#include "common/transport/shm/memfd_region.h"
 
 typedef struct rw_shm_poller rw_shm_poller;
 

@@ -8,7 +8,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/memory.h"
-#include "common/transport/shm/region.h"
+#include "common/transport/shm/memfd_region.h"
 
 enum { RW_FIFO_SIZE = 512 * 1024, RW_SHM_SLOTS = 256, RW_PAGE = 64 * 1024 };
 #define RW_SHM_ARENA_SIZE (4 * RW_GIB)

@@ -5,8 +5,8 @@
  * message, and from then on both use the segment. Any other first message declines it. */
 #pragma once
 
+#include "common/transport/shm/memfd_region.h"
 #include "common/transport/shm/poller.h"
-#include "common/transport/shm/region.h"
 #include "common/transport/transport.h"
 
 typedef struct rw_shm_offer {

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from torch.distributed import DistStoreError, PrefixStore
 
-from rankwire import _session
+from rankwire import _process_state
 from rankwire._errors import Error, WorkerLost, from_status
 from rankwire._store import Store
 from rankwire._workers import WorkerInfo
@@ -41,7 +41,7 @@ def _encode(keys: Iterable[str]) -> str:
 class Generation:
     """The workers and the keys of one generation. Safe from any thread."""
 
-    def __init__(self, session: _session.Session) -> None:
+    def __init__(self, session: _process_state.Session) -> None:
         self.session = session
         self.store = Store(session.agent)
         self.number = session.agent.generation()
@@ -59,7 +59,8 @@ class Generation:
     def is_current(self) -> bool:
         try:
             return (
-                _session.peek() is self.session and self.session.agent.generation() == self.number
+                _process_state.peek() is self.session
+                and self.session.agent.generation() == self.number
             )
         except Error:  # Another thread has just shut down.
             return False
@@ -158,7 +159,7 @@ def _on_change(worker: tuple[object, ...], cause: str) -> None:
 def current() -> Generation:
     """The first call in a generation helps to delete the keys of those before it."""
     global _latest  # noqa: PLW0603
-    session = _session.current()
+    session = _process_state.current()
     with _lock:
         if _latest is None or not _latest.is_current():
             if _latest is not None and _latest.session is session:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankwire import _session
+from rankwire import _process_state
 from rankwire._workers import WorkerInfo
 from rankwire.torch import _generation, _patching
 
@@ -23,7 +23,7 @@ _UNUSED_TAG = 0x7257_0000
 _THREADS = 2
 
 
-def _find_device(session: _session.Session) -> Any:
+def _find_device(session: _process_state.Session) -> Any:
     """Gloo's own choice is the address of the host's name, which is often 127.0.1.1."""
     create = dist.ProcessGroupGloo.create_device
     try:
@@ -34,7 +34,7 @@ def _find_device(session: _session.Session) -> Any:
 
 
 def _options(
-    session: _session.Session, timeout: timedelta = dist.default_pg_timeout, **fields: Any
+    session: _process_state.Session, timeout: timedelta = dist.default_pg_timeout, **fields: Any
 ) -> Any:
     options = dist.ProcessGroupGloo._Options()
     options._devices, options._threads = [_find_device(session)], _THREADS

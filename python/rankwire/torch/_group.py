@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from rankwire import _lifecycle, _session
+from rankwire import _lifecycle, _process_state
 from rankwire.torch import _generation, _gloo, _nccl
 from rankwire.torch._store import Store
 
@@ -94,7 +94,7 @@ def init_process_group(
     """
     if timeout is not None:
         c10d._check_valid_timeout(timeout)
-    if _session.peek() is None:
+    if _process_state.peek() is None:
         _lifecycle.init()
     generation = _generation.current()
     _end_earlier_groups(generation)

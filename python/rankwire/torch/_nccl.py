@@ -24,7 +24,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from rankwire import _native, _session
+from rankwire import _native, _process_state
 from rankwire._errors import Error
 from rankwire._workers import WorkerInfo
 from rankwire.torch import _generation, _gradients, _patching
@@ -149,7 +149,7 @@ class Watchdog:
         self._check_current()
 
     def _check_current(self) -> None:
-        if _session.peek() is not self.generation.session:
+        if _process_state.peek() is not self.generation.session:
             raise dist.DistBackendError(
                 "Rankwire has stopped, so this NCCL group's results cannot be confirmed: wait for "
                 "the last collective before rankwire.shutdown() or leave()"

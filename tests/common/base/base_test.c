@@ -5,7 +5,7 @@
 #include "common/base/buffer.h"
 #include "common/base/clock.h"
 #include "common/base/error.h"
-#include "common/base/ranks.h"
+#include "common/base/rank_list.h"
 #include "common/base/text.h"
 
 Test(error, a_message_stays_one_line_of_text_whatever_a_peer_sent) {

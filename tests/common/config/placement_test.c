@@ -3,8 +3,8 @@
 #include <unistd.h>
 
 #include "common/base/memory.h"
+#include "common/config/job_and_tenant_names.h"
 #include "common/config/launcher_variables.h"
-#include "common/config/scope_names.h"
 #include "common/config/settings.h"
 #include "tests/common/config/environment.h"
 

@@ -1,8 +1,7 @@
-#include "common/grpc/fragments.h"
-
 #include <criterion/criterion.h>
 #include <string.h>
 
+#include "common/grpc/message_fragments.h"
 #include "common/grpc/slices.h"
 
 static rw_fragments_state add(rw_fragments *fragments, const char *bytes, size_t limit) {

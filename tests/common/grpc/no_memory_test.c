@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "common/base/memory.h"
-#include "common/grpc/fragments.h"
+#include "common/grpc/message_fragments.h"
 #include "common/grpc/slices.h"
 #include "proto/coordinator.upb.h"
 

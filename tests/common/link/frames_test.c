@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/base/message.h"
+#include "common/base/protobuf.h"
 #include "common/link/frame_reader.h"
 #include "common/link/frame_writer.h"
 

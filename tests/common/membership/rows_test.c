@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "common/base/message.h"
+#include "common/base/protobuf.h"
 
 static rw_worker_row row_of(const char *name, rw_rank rank) {
   rw_worker_row row = {.info = {.rank = rank, .port = 40000 + (rank % 999), .state = RW_RUNNING},

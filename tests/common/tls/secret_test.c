@@ -1,6 +1,4 @@
 /* The secret file, and the authority that is derived from it. */
-#include "common/tls/secret.h"
-
 #include <glob.h>
 #include <openssl/core_names.h>
 #include <openssl/sha.h>
@@ -12,6 +10,7 @@
 #include <unistd.h>
 
 #include "common/tls/key.h"
+#include "common/tls/secret_file.h"
 #include "tests/common/tls/support.h"
 
 TestSuite(secret, .init = enter_scratch_folder, .fini = leave_scratch_folder);

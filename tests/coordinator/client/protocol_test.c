@@ -5,7 +5,7 @@
 #include <criterion/criterion.h>
 #include <string.h>
 
-#include "common/base/message.h"
+#include "common/base/protobuf.h"
 #include "common/membership/features.h"
 
 static rw_protocol machine;

@@ -1,7 +1,7 @@
 /* A durable job's state machine on simulated time, with a record of what it sent to each worker. */
 #pragma once
 
-#include "common/base/message.h"
+#include "common/base/protobuf.h"
 #include "coordinator/core/job.h"
 
 typedef struct fake_worker {

@@ -2,7 +2,7 @@
 #include <criterion/criterion.h>
 
 #include "common/base/memory.h"
-#include "common/base/message.h"
+#include "common/base/protobuf.h"
 #include "common/membership/features.h"
 #include "coordinator/core/persistence.h"
 

@@ -4,7 +4,7 @@
 
 #include "common/base/text.h"
 #include "common/membership/features.h"
-#include "common/membership/wire.h"
+#include "common/membership/proto_conversions.h"
 #include "tests/coordinator/simulation/simulation.h"
 
 /* A probe or a TLS check that is under way. */

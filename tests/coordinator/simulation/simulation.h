@@ -4,7 +4,7 @@
 #pragma once
 
 #include "common/base/memory.h"
-#include "common/base/message.h"
+#include "common/base/protobuf.h"
 #include "coordinator/client/protocol.h"
 #include "coordinator/core/job.h"
 

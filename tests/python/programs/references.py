@@ -14,7 +14,7 @@ from pathlib import Path
 from scenario import RANK, WAIT_LIMIT, await_key, die, echo, main, raises, wait_until
 
 import rankwire
-from rankwire import RRef, _ref_envelopes, _references, remote, rpc_async, rpc_sync
+from rankwire import RRef, _rref_counting, _rref_sending, remote, rpc_async, rpc_sync
 
 things = weakref.WeakSet()
 things_lock = threading.Lock()
@@ -37,7 +37,7 @@ def alive():
 
 
 def reference_counts():
-    return len(things), *_references.current().counts().values()
+    return len(things), *_rref_counting.current().counts().values()
 
 
 def keep(*references):
@@ -129,7 +129,7 @@ def holder_goes(how):
         shared = remote(1, Thing, ("shared",))
         rpc_sync(2, keep, (shared, remote(1, Thing, ("its alone",)), RRef(Thing("ours"))))
         wait_until(
-            lambda: _references.current().counts()["held"] == 1 and len(rpc_sync(1, alive)) == 2
+            lambda: _rref_counting.current().counts()["held"] == 1 and len(rpc_sync(1, alive)) == 2
         )
         assert rpc_sync(2, kept_names) == ["shared", "its alone", "ours"]
         kill("worker2") if how == "dies" else rankwire.store().set("go", "")
@@ -208,10 +208,10 @@ def sender_dies(moment):
     """The receiver's claim is held back, or its function is, until the owner knows of the death."""
     rankwire.init()
     if RANK == 0:
-        acquire, outcomes = _ref_envelopes._acquire, []
+        acquire, outcomes = _rref_sending._acquire, []
 
         def acquire_late(*args):
-            _ref_envelopes._acquire = acquire
+            _rref_sending._acquire = acquire
             await_key("sender dead")
             try:
                 return acquire(*args)
@@ -220,7 +220,7 @@ def sender_dies(moment):
                 raise
 
         if moment == "before_the_claim":
-            _ref_envelopes._acquire = acquire_late
+            _rref_sending._acquire = acquire_late
         rpc_sync(2, pass_on)
         rankwire.store().wait("sender dead begun")
         kill("worker2")

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn, TypeVar
 
 import rankwire
-from rankwire import _session
-from rankwire.torch.rpc import _futures, _group, _scope
+from rankwire import _process_state
+from rankwire.torch.rpc import _futures, _group, _unsupported
 from rankwire.torch.rpc._group import UNSET_TIMEOUT, WorkerInfo
 from rankwire.torch.rpc.functions import _MARK
 
@@ -27,15 +27,15 @@ def _prepare(
     if not callable(func):
         raise TypeError(f"func must be callable, not {func!r}")
     marked = getattr(func, _MARK, None)
-    _scope.refuse_script(func if marked is None else marked)
+    _unsupported.refuse_script(func if marked is None else marked)
     if marked is not None:
         func, args, kwargs = _futures.defer, (func, tuple(args or ()), dict(kwargs or {})), None
-    seconds = _session.seconds(group.seconds(timeout))
+    seconds = _process_state.seconds(group.seconds(timeout))
     return group.target(to), func, args, kwargs, seconds, label
 
 
 def _call_sync(call: _Call) -> Any:
-    session = _session.current()
+    session = _process_state.current()
     try:
         return session.agent.call(*call, session.allow_pickle, False, False)
     except Exception as error:
@@ -45,7 +45,7 @@ def _call_sync(call: _Call) -> Any:
 
 
 def _call_async(call: _Call) -> _futures.Future:
-    session = _session.current()
+    session = _process_state.current()
     try:
         started = session.agent.start_call(*call, session.allow_pickle, False, False)
     except (rankwire.WorkerLost, rankwire.Timeout) as error:
@@ -154,7 +154,7 @@ class RRef(rankwire.RRef[T]):
 
     def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> NoReturn:
         """Raises NotImplementedError: distributed autograd is out of scope."""
-        _scope.refuse_autograd()
+        _unsupported.refuse_autograd()
 
     def _call_method(self, how: str, method: Any, timeout: Any) -> Any:
         label = f"RRef.{method[0]}"

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import rankwire
-from rankwire import _session
+from rankwire import _process_state
 from rankwire._errors import config_error
-from rankwire.torch.rpc import _options, _scope
+from rankwire.torch.rpc import _options, _unsupported
 
 UNSET_TIMEOUT = -1.0
 
@@ -32,7 +32,7 @@ class WorkerInfo:
 class Group:
     rpc_timeout: float
     # None while `init_rpc` is starting the agent, which may already run handlers.
-    session: _session.Session | None = None
+    session: _process_state.Session | None = None
     # An agent that was running before `init_rpc` keeps its name, so its worker has two.
     agent_names: dict[str, str] = field(default_factory=dict)
     rpc_names: dict[str, str] = field(default_factory=dict)
@@ -60,7 +60,7 @@ _group: Group | None = None
 
 def _live() -> Group | None:
     """`rankwire.shutdown` and a fork also end a group."""
-    group, session = _group, _session.peek()
+    group, session = _group, _process_state.peek()
     if group is None or session is None:
         return None
     return group if group.session is None or group.session is session else None
@@ -69,7 +69,7 @@ def _live() -> Group | None:
 def current() -> Group:
     group = _live()
     if group is None:
-        raise _session.misuse(
+        raise _process_state.misuse(
             "RPC has not been initialized: call rankwire.torch.rpc.init_rpc first"
         )
     return group
@@ -78,7 +78,7 @@ def current() -> Group:
 def _publish(group: Group | None) -> None:
     global _group  # noqa: PLW0603
     _group = group
-    _scope.patch_autograd(group is not None)
+    _unsupported.patch_autograd(group is not None)
 
 
 def _start(name: str, rank: int | None, world_size: int | None, options: Any) -> None:
@@ -91,7 +91,7 @@ def _start(name: str, rank: int | None, world_size: int | None, options: Any) ->
     master = _options.master(options.init_method)
     _publish(Group(options.rpc_timeout))
     rankwire.init(name, rank, world_size, master=master, threads=options.num_worker_threads)
-    current().session = _session.current()
+    current().session = _process_state.current()
 
 
 def _adopt(name: str, rank: int | None, world_size: int | None, options: Any) -> None:
@@ -101,7 +101,7 @@ def _adopt(name: str, rank: int | None, world_size: int | None, options: Any) ->
             f"init_rpc has rank={rank} and world_size={world_size}, but this process has already "
             f"joined as rank {me.rank} of {size}: give those, or neither"
         )
-    group = Group(options.rpc_timeout, _session.current())
+    group = Group(options.rpc_timeout, _process_state.current())
     for rpc_name, agent_name in rankwire.all_gather((name, me.name), name="torch.rpc.names"):
         if group.agent_names.setdefault(rpc_name, agent_name) != agent_name:
             raise config_error(f'two workers are named "{rpc_name}": give each its own name')
@@ -135,9 +135,11 @@ def init_rpc(
     size = operator.index(world_size) if world_size and world_size != -1 else None
     with _starting:
         if _live() is not None:
-            raise _session.misuse("RPC is already initialized: call shutdown() before init_rpc()")
+            raise _process_state.misuse(
+                "RPC is already initialized: call shutdown() before init_rpc()"
+            )
         try:
-            (_start if _session.peek() is None else _adopt)(name, own_rank, size, options)
+            (_start if _process_state.peek() is None else _adopt)(name, own_rank, size, options)
         except BaseException:
             _publish(None)
             raise

@@ -1,6 +1,4 @@
 /* The kernel itself fails the system calls here, by a seccomp filter of the test's process. */
-#include "common/transport/shm/region.h"
-
 #include <criterion/criterion.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -14,6 +12,7 @@
 #include <unistd.h>
 
 #include "common/base/memory.h"
+#include "common/transport/shm/memfd_region.h"
 #include "common/transport/shm/segment.h"
 
 enum { SIZE = 1 << 20, OFFSET = 1 << 16, LENGTH = 1 << 16 };

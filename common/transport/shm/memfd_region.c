@@ -1,5 +1,5 @@
 /* Creating, opening and mapping memfds, and remapping their ranges around a fork. */
-#include "common/transport/shm/region.h"
+#include "common/transport/shm/memfd_region.h"
 
 #include <errno.h>
 #include <fcntl.h>

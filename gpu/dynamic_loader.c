@@ -1,5 +1,5 @@
 /* Finds a vendor's shared library, and the functions in it. */
-#include "gpu/library.h"
+#include "gpu/dynamic_loader.h"
 
 #include <dlfcn.h>
 #include <link.h>

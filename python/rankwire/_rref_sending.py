@@ -16,10 +16,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from rankwire import _native, _references
+from rankwire import _native, _rref_counting
 from rankwire._errors import Error, SerializationError, Timeout
 from rankwire._pickling import Failure
-from rankwire._references import Handle, Hold, Key, Owned, Tracker
+from rankwire._rref_counting import Handle, Hold, Key, Owned, Tracker
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -50,7 +50,7 @@ def pack(
     answering: _native.Call | None,
 ) -> bytes:
     """Returns the pickle of an envelope around `data`. It has the same out-of-band buffers."""
-    tracker = _references.current()
+    tracker = _rref_counting.current()
     handles: list[Handle] = [each._handle for each in references]
     if any(each.tracker is not tracker for each in handles):
         raise SerializationError(
@@ -79,7 +79,7 @@ def _attach(kind: Any, index: int) -> Any:
 
 
 def _open(sender: str, entries: list[_Entry], data: bytes, buffers: list[Buffer]) -> Any:
-    token = _opened.set(_acquire(_references.current(), sender, entries))
+    token = _opened.set(_acquire(_rref_counting.current(), sender, entries))
     try:
         return pickle.loads(data, buffers=buffers)
     finally:
@@ -172,12 +172,12 @@ def call_with_retries(
             attempts += 1
             if error.code not in {"ABORTED", "UNAVAILABLE"} or attempts == _ATTEMPTS:
                 raise
-        time.sleep(_references.TICK * attempts)
+        time.sleep(_rref_counting.TICK * attempts)
 
 
 def _grant(name: str, token: int, claims: list[tuple[Key, int]]) -> tuple[int, set[int]]:
     """Runs on the owner. Returns its token, and the holds for which it has no object."""
-    tracker = _references.current()
+    tracker = _rref_counting.current()
     missing = set()
     for key, number in claims:
         owned = tracker.handles.get(key)
@@ -190,7 +190,7 @@ def _grant(name: str, token: int, claims: list[tuple[Key, int]]) -> tuple[int, s
 
 def _creations(keys: list[Key], pause: float) -> list[tuple[int | None, Failure | None]] | None:
     """Returns each object's owner token and failure so far, or None if we have dropped one."""
-    handles = _references.current().handles
+    handles = _rref_counting.current().handles
     holds = [each for each in map(handles.get, keys) if isinstance(each, Hold)]
     if len(holds) < len(keys):
         return None

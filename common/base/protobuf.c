@@ -1,5 +1,5 @@
 /* upb's arenas, encoder and decoder, with our handling of a lack of memory. */
-#include "common/base/message.h"
+#include "common/base/protobuf.h"
 
 #include <string.h>
 #include <upb/wire/decode.h>

@@ -1,5 +1,5 @@
 /* A bounded set of records, indexed by tenant and name. */
-#include "common/telemetry/registry.h"
+#include "common/telemetry/metric_registry.h"
 
 #include <string.h>
 

@@ -1,5 +1,5 @@
 /* The type `Memory`, which shows C memory to Python, and the pins that do the reverse. */
-#include "python/native/memory.h"
+#include "python/native/buffers.h"
 
 #include <stdatomic.h>
 

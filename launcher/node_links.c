@@ -1,5 +1,5 @@
 /* Encodes the launchers' messages on gRPC streams, and closes a stream that falls silent. */
-#include "launcher/links.h"
+#include "launcher/node_links.h"
 
 #include <stdio.h>
 

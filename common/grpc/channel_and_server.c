@@ -1,5 +1,5 @@
 /* The arguments of our gRPC channels and servers, each with its reason. */
-#include "common/grpc/channel.h"
+#include "common/grpc/channel_and_server.h"
 
 #include <grpc/impl/channel_arg_names.h>
 #include <stdio.h>

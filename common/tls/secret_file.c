@@ -1,5 +1,5 @@
 /* Finds, makes and reads the user's secret file. */
-#include "common/tls/secret.h"
+#include "common/tls/secret_file.h"
 
 #include <errno.h>
 #include <libgen.h>

@@ -1,5 +1,5 @@
 /* Counts the bytes of unary calls by connection and identity, and starts the reads that fit. */
-#include "server/unary_budget.h"
+#include "server/unary_memory_budget.h"
 
 #include "common/base/error.h"
 #include "common/base/map.h"

@@ -2,7 +2,7 @@
  * takes its supervisor's reports from the mailbox, and puts orders there. */
 #pragma once
 
-#include "launcher/links.h"
+#include "launcher/node_links.h"
 
 /* How often a launcher says whom it waits for. */
 #define RW_WAIT_REMINDER (10 * RW_SECOND)

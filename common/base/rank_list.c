@@ -1,5 +1,5 @@
 /* Collecting and formatting the ranks that an error is about. */
-#include "common/base/ranks.h"
+#include "common/base/rank_list.h"
 
 #include <stdio.h>
 

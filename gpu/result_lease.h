@@ -9,7 +9,7 @@
  * The messages about a break or a close serve only to stop the others' kernels early. */
 #pragma once
 
-#include "agent/ring_setup.h"
+#include "agent/ring_member.h"
 #include "gpu/watchdog.h"
 
 /* One for each set-up. It outlives the communicator by RW_LINGER_TIME, to answer slower members. */

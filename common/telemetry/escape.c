@@ -1,5 +1,5 @@
 /* Escapes text for JSON and for Prometheus labels. */
-#include "common/telemetry/quote.h"
+#include "common/telemetry/escape.h"
 
 #include "common/base/text.h"
 

@@ -1,8 +1,8 @@
 /* Encodes and decodes the result of a ring's set-up. */
 #include "agent/ring_root.h"
 #include "common/base/error.h"
-#include "common/base/message.h"
-#include "common/membership/wire.h"
+#include "common/base/protobuf.h"
+#include "common/membership/proto_conversions.h"
 
 rw_buffer *rw_ring_result_of_ids(const rw_buffer *ids) {
   upb_Arena *arena = rw_arena_create();

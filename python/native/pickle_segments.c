@@ -4,11 +4,11 @@
  *
  * A message is the pickle alone; or the pickle, the memory, and a table. The table is empty if each
  * buffer is a segment, in order. Otherwise it has a `location` for each. _pickling.py reads it. */
-#include "python/native/segments.h"
+#include "python/native/pickle_segments.h"
 
 #include "common/base/memory.h"
+#include "python/native/buffers.h"
 #include "python/native/hooks.h"
-#include "python/native/memory.h"
 
 /* The largest alignment of any dtype. Buffers that share a segment keep their offsets modulo this.
  */

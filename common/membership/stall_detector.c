@@ -1,5 +1,5 @@
 /* Decides whether a worker's progress counter has stalled. */
-#include "common/membership/progress.h"
+#include "common/membership/stall_detector.h"
 
 void rw_progress_report(rw_progress *progress, uint64_t value, rw_time now) {
   if (!progress->reported || value != progress->value) {

@@ -1,13 +1,13 @@
 /* A member's side of setting a ring up: checks the ring, calls its root, and waits. */
-#include "agent/ring_setup.h"
+#include "agent/ring_member.h"
 
 #include <string.h>
 
 #include "agent/agent.h"
 #include "client/client.h"
 #include "common/base/error.h"
-#include "common/base/message.h"
-#include "common/membership/wire.h"
+#include "common/base/protobuf.h"
+#include "common/membership/proto_conversions.h"
 #include "common/runtime/grpc_lifetime.h"
 
 static const double check_seconds = 0.01;

@@ -1,5 +1,5 @@
 /* Trims, compares and parses the text of a setting. */
-#include "common/config/value.h"
+#include "common/config/setting_text.h"
 
 #include <inttypes.h>
 #include <stdio.h>

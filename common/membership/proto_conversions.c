@@ -1,12 +1,12 @@
 /* Converts workers, errors and values to and from the coordinator's messages. */
-#include "common/membership/wire.h"
+#include "common/membership/proto_conversions.h"
 
 #include <inttypes.h>
 #include <string.h>
 
 #include "common/base/buffer.h"
 #include "common/base/error.h"
-#include "common/base/message.h"
+#include "common/base/protobuf.h"
 #include "common/base/text.h"
 
 rw_status rw_value_check_size(uint64_t size, uint64_t max_value, rw_error *error) {

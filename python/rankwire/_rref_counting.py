@@ -1,4 +1,4 @@
-"""Distributed reference counting for `RRef`. _ref_envelopes.py sends references in calls.
+"""Distributed reference counting for `RRef`. _rref_sending.py sends references in calls.
 
 An owner keeps an object's `Owned` alive for each `Hold` that another worker has told it of.
 Python's own counting does the rest, at both ends. Calls may arrive out of order, so every message
@@ -21,7 +21,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from rankwire import _native, _pickling, _session
+from rankwire import _native, _pickling, _process_state
 from rankwire._errors import Error, from_status
 from rankwire._pickling import Failure
 from rankwire._workers import WorkerInfo
@@ -149,7 +149,7 @@ _Update = tuple[str, Callable[[_Peer, Any], None], Any]
 class Tracker:
     """One session's references. Its token tells it from any other worker of the same name."""
 
-    def __init__(self, session: _session.Session) -> None:
+    def __init__(self, session: _process_state.Session) -> None:
         self.session = session
         self.name = session.agent.worker()[0]
         self.token = secrets.randbits(63)
@@ -321,4 +321,4 @@ def _reconcile(
 
 def current() -> Tracker:
     """Returns the session's tracker, which starts with the first use."""
-    return _session.current().part(Tracker)
+    return _process_state.current().part(Tracker)

@@ -1,7 +1,7 @@
 /* Shares ids that the root's program has made with the other members of its ring. */
-#include "agent/ring_setup.h"
+#include "agent/ring_member.h"
 #include "common/base/error.h"
-#include "common/membership/wire.h"
+#include "common/membership/proto_conversions.h"
 
 rw_status rw_ring_check_id_count(size_t count, rw_error *error) {
   if (count == 0 || count > RW_MAX_RING_IDS) {

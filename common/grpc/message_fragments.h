@@ -2,7 +2,7 @@
  * of the polling thread, during which no heartbeat passes. So it travels in parts. */
 #pragma once
 
-#include "common/base/message.h"
+#include "common/base/protobuf.h"
 #include "common/grpc/stream.h"
 
 /* No gRPC message that these functions send is larger. */

@@ -2,7 +2,7 @@
 #include "cli/cli.h"
 #include "cli/flags.h"
 #include "cli/job_view.h"
-#include "common/config/scope_names.h"
+#include "common/config/job_and_tenant_names.h"
 
 static const char help[] =
     "Usage: rankwire remove --job NAME [OPTION]...\n"

@@ -1,13 +1,13 @@
 /* Keeps the members of each communicator told of each other's health, and grants their leases. */
-#include "gpu/health.h"
+#include "gpu/result_lease.h"
 
 #include <string.h>
 
 #include "agent/extension.h"
 #include "client/client.h"
-#include "common/base/message.h"
 #include "common/base/mutex.h"
-#include "common/membership/wire.h"
+#include "common/base/protobuf.h"
+#include "common/membership/proto_conversions.h"
 
 /* Less than the delay, since hosts' clocks differ in rate. */
 static const rw_time lease_time = RW_STOP_DELAY / 5 * 4;

@@ -1,5 +1,5 @@
 /* Splitting a large control message into parts, and reassembling it. */
-#include "common/grpc/fragments.h"
+#include "common/grpc/message_fragments.h"
 
 #include <string.h>
 

@@ -1,5 +1,5 @@
 /* Keeps a durable job's unanswered requests, so that a save can include them. */
-#include "coordinator/core/journal.h"
+#include "coordinator/core/unsaved_changes.h"
 
 #define WAIT_KEY(member, id) ((rw_key){(uint64_t[]){(member)->serial, (id)}, 2 * sizeof(uint64_t)})
 

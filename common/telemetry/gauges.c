@@ -2,9 +2,9 @@
 #include <inttypes.h>
 
 #include "common/base/memory.h"
+#include "common/telemetry/escape.h"
+#include "common/telemetry/metric_registry.h"
 #include "common/telemetry/metrics.h"
-#include "common/telemetry/quote.h"
-#include "common/telemetry/registry.h"
 
 enum { MAX_JOBS = 4096, MAX_QUOTAS = 8 * RW_MAX_TENANT_RECORDS };
 

@@ -1,5 +1,5 @@
 /* Checks and makes the names of jobs and tenants. */
-#include "common/config/scope_names.h"
+#include "common/config/job_and_tenant_names.h"
 
 #include <stdbool.h>
 #include <string.h>
