@@ -34,7 +34,7 @@ typedef struct rw_setup {
   /* Runs now and then during a wait. May be NULL. */
   void (*on_wait)(struct rw_setup *setup);
   uint64_t departures; /* that of `rings`, when the members were last found alive */
-  bool concluded;      /* the root has a result, so the next set-up is another */
+  bool concluded;      /* the root has a result, so the next set-up has a new sequence */
 } rw_setup;
 
 /* Checks the ring. If this succeeds, free the set-up with rw_setup_free. */

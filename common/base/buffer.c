@@ -27,13 +27,13 @@ static size_t align(size_t size) {
   return (size + RW_SEGMENT_ALIGNMENT - 1) & ~(size_t)(RW_SEGMENT_ALIGNMENT - 1);
 }
 
-static rw_buffer *create(size_t count, size_t extra) {
+static rw_buffer *create(size_t count, size_t extra, rw_release_fn release, void *context) {
   if (count > SIZE_MAX / 4 / sizeof(rw_bytes)) {
     return NULL;
   }
   rw_buffer *buffer = malloc(sizeof(rw_buffer) + (count * sizeof(rw_bytes)) + extra);
   if (buffer != NULL) {
-    *buffer = (rw_buffer){.references = 1, .count = count};
+    *buffer = (rw_buffer){.references = 1, .count = count, .release = release, .context = context};
   }
   return buffer;
 }
@@ -57,13 +57,8 @@ static rw_buffer *lay_out(rw_buffer *buffer, const char *data, const size_t *siz
 
 rw_buffer *rw_buffer_over(void *data, const size_t *sizes, size_t count, rw_release_fn release,
                           void *context) {
-  rw_buffer *buffer = create(count, 0);
-  if (buffer == NULL) {
-    return NULL;
-  }
-  buffer->release = release;
-  buffer->context = context;
-  return lay_out(buffer, data, sizes);
+  rw_buffer *buffer = create(count, 0, release, context);
+  return buffer == NULL ? NULL : lay_out(buffer, data, sizes);
 }
 
 static rw_buffer *allocate_together(const size_t *sizes, size_t count) {
@@ -77,7 +72,7 @@ static rw_buffer *allocate_together(const size_t *sizes, size_t count) {
     }
     return buffer;
   }
-  rw_buffer *buffer = create(count, room + RW_SEGMENT_ALIGNMENT);
+  rw_buffer *buffer = create(count, room + RW_SEGMENT_ALIGNMENT, NULL, NULL);
   if (buffer == NULL) {
     return NULL;
   }
@@ -101,13 +96,11 @@ static void release_parts(void *context) {
 
 /* Takes over `list`. */
 static rw_buffer *join(part_list *list) {
-  rw_buffer *buffer = create(list->count, 0);
+  rw_buffer *buffer = create(list->count, 0, release_parts, list);
   if (buffer == NULL) {
     release_parts(list);
     return NULL;
   }
-  buffer->release = release_parts;
-  buffer->context = list;
   for (size_t i = 0; i < list->count; i++) {
     buffer->segments[i] = rw_buffer_segment(list->parts[i], 0);
     buffer->size += buffer->segments[i].size;
@@ -204,13 +197,8 @@ rw_buffer *rw_buffer_copy(const void *data, size_t size) {
 
 rw_buffer *rw_buffer_wrap(const rw_bytes *segments, size_t count, rw_release_fn release,
                           void *context) {
-  rw_buffer *buffer = create(count, 0);
-  if (buffer == NULL) {
-    return NULL;
-  }
-  buffer->release = release;
-  buffer->context = context;
-  for (size_t i = 0; i < count; i++) {
+  rw_buffer *buffer = create(count, 0, release, context);
+  for (size_t i = 0; buffer != NULL && i < count; i++) {
     buffer->segments[i] = segments[i].data == NULL ? (rw_bytes){"", 0} : segments[i];
     buffer->size += buffer->segments[i].size;
   }

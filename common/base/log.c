@@ -25,14 +25,13 @@ rw_status rw_log_set_level(const char *name, rw_error *error) {
 bool rw_log_enabled(rw_log_level level) { return level <= threshold; }
 
 void rw_log(rw_log_level level, const char *format, ...) {
-  if (!rw_log_enabled(level)) {
-    return;
+  if (rw_log_enabled(level)) {
+    va_list arguments;
+    va_start(arguments, format);
+    (void)fprintf(stderr, "rankwire: %s: %s\n", level_names[level],
+                  rw_text_format(format, arguments).text);
+    va_end(arguments);
   }
-  va_list arguments;
-  va_start(arguments, format);
-  rw_text_line line = rw_text_format(format, arguments);
-  va_end(arguments);
-  (void)fprintf(stderr, "rankwire: %s: %s\n", level_names[level], line.text);
 }
 
 void rw_say(const char *format, ...) {

@@ -67,7 +67,7 @@ grpc_channel *rw_channel_create(const rw_runtime *runtime, const rw_address *add
 }
 
 /* A stock client shows a renewed certificate only on a new connection, so it is asked to make one
- * now and then. Ours is the best guess at how long its certificates last. */
+ * now and then. The lifetime of its certificates is estimated from that of ours. */
 static int64_t connection_age_ms(const rw_runtime *runtime) {
   time_t life = rw_credentials_expiry(runtime->credentials) - time(NULL);
   return 1000 * RW_MAX(RW_MIN(life / 4, MAX_CONNECTION_AGE_S), 1);

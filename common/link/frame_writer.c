@@ -98,9 +98,7 @@ static void drop_transfer(rw_writer *writer, rw_transfer *transfer) {
 }
 
 void rw_writer_init(rw_writer *writer) {
-  writer->bytes = 0;
-  writer->broken = false;
-  writer->transport = NULL;
+  *writer = (rw_writer){0};
   TAILQ_INIT(&writer->pages);
   TAILQ_INIT(&writer->transfers);
 }

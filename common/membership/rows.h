@@ -1,5 +1,6 @@
-/* Many workers in one message. Neighbours in rank mostly share a host and a state, and are numbered
- * by their names, so a worker takes about 14 bytes. */
+/* Many workers in one message. Neighbours in rank mostly share a host and a state, and have
+ * consecutive names (worker9, worker10), which are stored as runs. So a worker takes about 14
+ * bytes. */
 #pragma once
 
 #include "common/membership/worker_table.h"

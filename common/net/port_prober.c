@@ -137,7 +137,7 @@ void rw_prober_start(rw_prober *prober, const rw_address *address, bool suspect,
                      .token = token,
                      .descriptor = -1,
                      .tries_left = suspect ? SUSPECT_TRIES : 1};
-  /* Not on the timer: the caller's next message may make the probed process exit. */
+  /* Connect now: by the timer's next tick the probed process may have exited. */
   dial(attempt);
   rw_lock(&prober->lock);
   if (STAILQ_EMPTY(&prober->probes)) {

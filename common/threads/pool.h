@@ -64,9 +64,9 @@ RW_MUST_USE rw_status rw_pool_check_waiters(rw_error *error);
 /* From a task: has `cleanup` run when this thread ends, while its thread-local data is intact. */
 void rw_pool_at_thread_end(void (*cleanup)(void));
 
-/* From a task that ends with a lock such as Python's, which the next is likely to need: `release`
- * runs before this thread polls, waits or sleeps. It must not block or call the library. NULL takes
- * that back. Returns whether a release was due. */
+/* Lets a task keep a lock, such as Python's GIL, for the next task. `release` runs before this
+ * thread polls, waits or sleeps, and must not block or call the library. NULL cancels a pending
+ * release. Returns whether one was pending. */
 bool rw_pool_keep(void (*release)(void));
 
 /* Whether the calling thread is one of this pool's. */

@@ -32,8 +32,8 @@ bool rw_spin(rw_spinner *spinner, rw_source *source) {
   rw_time now = start;
   bool found = source->poll(source, 0);
   bool at_once = found;
-  /* A peer on our own core answers during a yield. That pays too: while both can run, the scheduler
-   * soon moves one away, which it does not do for two that wake each other. */
+  /* Spinning helps even if the peer shares our core. It answers during a yield, and Linux soon
+   * moves two runnable threads apart, but not two that wake each other. */
   for (rw_time yielded = start; !found && now - start < spin_time;) {
     if (now - yielded > yield_period) {
       sched_yield();

@@ -167,7 +167,8 @@ static void back_off(rw_protocol *self, rw_status code, const char *details, boo
     if (self->endpoints > 1) {
       LOG_DEBUG(self, "turning to this one of %zu, which may lead", self->endpoints);
     }
-    /* The whole job is probably moving to a new leader, which allows for the queue. */
+    /* The whole job is probably moving to a new leader. Workers dial it in rank order, and it
+     * extends its deadline for that. */
     if (is_durable(self) && !self->has_queued) {
       self->has_queued = true;
       backoff += queueing_time(self->hello.worker.info.rank);

@@ -75,8 +75,7 @@ struct rw_protocol {
   const rw_settings *settings;
   const char *job;
   rw_hello hello;
-  size_t
-      endpoints; /* how many coordinators `next_endpoint` goes through; 0 if it is not to be used */
+  size_t endpoints; /* how many `next_endpoint` goes through; 0 if it is not to be used */
 
   rw_protocol_state state;
   rw_session session;

@@ -105,7 +105,7 @@ static rw_status get_outcome(const rw_request *pending, rw_error *error) {
   return status;
 }
 
-/* Takes the request back if it cannot have left yet, or it would take effect once we connect. A
+/* Drops a request that has never been sent, which would otherwise run after we connect. A
  * bulk stream that is only opening is waited for, so that the coordinator says what was missing. */
 static bool retract(rw_request *pending) {
   rw_control *control = pending->control;

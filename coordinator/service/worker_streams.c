@@ -265,9 +265,9 @@ static bool add_fragment(rw_worker_stream *from, const grpc_byte_buffer *slices)
     fragments->bytes = slices == NULL ? rw_view("") : rw_slices_flatten(slices, fragments->arena);
     return true;
   }
-  rw_fragments_options terms = {rw_max_request_size(from->coordinator->config.max_value),
-                                has_room_for, from, decline_for_memory};
-  from->state = rw_fragments_add(fragments, slices, &terms);
+  rw_fragments_options options = {rw_max_request_size(from->coordinator->config.max_value),
+                                  has_room_for, from, decline_for_memory};
+  from->state = rw_fragments_add(fragments, slices, &options);
   if (from->state == RW_FRAGMENTS_REJECTED) {
     from->declined_id = 0;
   }

@@ -1,4 +1,4 @@
-"""Pickling code and exceptions, and reading the segments that python/native/pickle_segments.c lays out."""
+"""Pickling code and exceptions, and reading the segments that pickle_segments.c lays out."""
 
 from __future__ import annotations
 

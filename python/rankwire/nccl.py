@@ -138,7 +138,7 @@ class Communicator:
             WorkerLost: A member is gone.
             Timeout: Its ``ranks`` were not ready.
         """
-        self._process_state = session = _process_state.current()
+        self._session = session = _process_state.current()
         ring = _ring(ring_id, ranks, root)
         if device is None:
             device = -1 if session.cuda_device is None else session.cuda_device
@@ -215,7 +215,7 @@ class Communicator:
         Other threads' waits on it are interrupted. A handle that is lent stays good until the end
         of its block. A second call does nothing.
         """
-        self._process_state.communicators.pop(self._comm, None)
+        self._session.communicators.pop(self._comm, None)
         self._comm.close()
 
     def __enter__(self) -> Self:

@@ -38,7 +38,7 @@ def connect(address, certs):
     return grpc.secure_channel(address, credentials, options)
 
 
-def exchange(address, certs, function, payload, size=None):
+def exchange(address, certs, function, payload, size=None, features=b"\x50\x01"):
     """Calls on the fast path, under the name of a member, and returns the status's name.
 
     With `size` it only announces a payload.
@@ -46,7 +46,7 @@ def exchange(address, certs, function, payload, size=None):
     name = function.encode()
     envelope = struct.pack("<QII", 0, 1, 1) + name + struct.pack("<Q", size or len(payload))
     frame = struct.pack("<BBBxIQ", 1, 0, len(name), len(envelope), 1) + envelope + payload
-    hello = b"\x1a\x07worker1\x50\x01"  # A name, and the features that a job's workers must share.
+    hello = b"\x1a\x07worker1" + features  # By default, those that a job's workers must share.
     outbox = queue.SimpleQueue()
     with connect(address, certs) as channel:
         call = channel.stream_stream("/rankwire.v1.Peer/Exchange")(
@@ -145,6 +145,9 @@ def test_a_pickle_from_outside_the_job_is_refused_unread(served, tmp_path):
     assert "own workers" in refusal(served[0], member, "rankwire.python", payload)[1]
     command = ["call", "--coordinator", served[1], "worker0", "rankwire.python", "-"]
     assert b"only the job's workers" in rankwire(*command, input=payload, text=False).stderr
+    # A worker of the first release pickles differently.
+    old = exchange(served[0], member, "rankwire.python", payload, features=b"")
+    assert old == "FAILED_PRECONDITION"
     assert not trace.exists()
     exchange(served[0], member, "rankwire.python", payload)
     assert trace.exists()

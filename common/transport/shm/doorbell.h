@@ -1,4 +1,4 @@
-/* How the processes on a host tell one of them that there is something to read. Each has one
+/* How peers on a host tell a runtime that there is something to read. Each runtime has one
  * doorbell, for all its peers, in a region of its own. One thread at a time waits on it. */
 #pragma once
 

@@ -1,4 +1,4 @@
-/* Waits on this process's doorbell, and then serves each shared-memory connection. */
+/* Waits on a runtime's doorbell, and then serves each shared-memory connection. */
 #include "common/transport/shm/poller.h"
 
 #include "common/base/memory.h"

@@ -16,7 +16,8 @@ typedef struct rw_shm_client {
   struct rw_shm_client *next;
 } rw_shm_client;
 
-/* It takes nothing until it is opened. Free it with rw_shm_poller_destroy, after the pool. */
+/* It allocates no shared memory until it is opened. Free it with rw_shm_poller_destroy, after the
+ * pool. */
 rw_shm_poller *rw_shm_poller_create(rw_pool *pool);
 void rw_shm_poller_destroy(rw_shm_poller *poller);
 
