@@ -46,6 +46,11 @@ static rw_status check_release(const rw_job *job, const rankwire_v1_Hello *hello
                  name, version, job->version);
 }
 
+static void adopt_release(rw_job *job, const rankwire_v1_Hello *hello) {
+  rw_version_read(job->version, rankwire_v1_Hello_version(hello));
+  job->features = rankwire_v1_Hello_features(hello);
+}
+
 static rw_status resume(rw_job *job, rw_member *member, rw_job_stream *stream,
                         const rankwire_v1_Hello *hello, rw_error *error) {
   rw_member_session *session = rankwire_v1_Hello_bulk(hello) ? &member->bulk : &member->main;
@@ -53,6 +58,11 @@ static rw_status resume(rw_job *job, rw_member *member, rw_job_stream *stream,
     return rw_fail(error, RW_ABORTED,
                    "the job has declared this worker (\"%s\") lost, because %s: restart it",
                    member->row.info.name, member->row.cause);
+  }
+  /* A snapshot by a leader of the first release forgets the job's release. A later worker has a
+   * group only from a coordinator that checked it, so its own release is the job's. */
+  if (job->features == 0 && rankwire_v1_Hello_group(hello) != 0) {
+    adopt_release(job, hello);
   }
   if (session == &member->main) {
     /* A coordinator of the first release may have admitted it unchecked, before a takeover. */
@@ -302,8 +312,7 @@ rw_status rw_job_admit(rw_job *job, rw_job_stream *stream, const rankwire_v1_Hel
   RW_TRY(check_release(job, hello, row.info.name, error));
   adopt_monitoring(job, hello);
   if (job->present == 0) {
-    rw_version_read(job->version, rankwire_v1_Hello_version(hello));
-    job->features = rankwire_v1_Hello_features(hello);
+    adopt_release(job, hello);
   }
   row.info.rank = late ? RW_NO_RANK : row.info.rank;
   join(job, stream, &row);

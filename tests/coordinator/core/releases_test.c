@@ -13,6 +13,7 @@ static rw_job_config config;
 static rw_job *job;
 static rw_job_stream streams[8];
 static size_t stream_count;
+static uint64_t group; /* that each Hello gives */
 
 static void on_send(void *context, rw_job_stream *stream, rw_buffer *message) {
   (void)context;
@@ -56,6 +57,7 @@ static rw_status say_hello(rw_rank rank, uint64_t incarnation, uint64_t features
   rankwire_v1_Hello_set_world_size(hello, config.world_size);
   rankwire_v1_Hello_set_heartbeat_timeout(hello, 2);
   rankwire_v1_Hello_set_features(hello, features);
+  rankwire_v1_Hello_set_group(hello, group);
   rw_job_stream *stream = &streams[stream_count++];
   rw_job_receive(job, stream, message, 1);
   return stream->outcome;
@@ -114,6 +116,18 @@ Test(releases, a_job_that_the_first_release_saved_is_of_that_release) {
   take_over(saves, RW_COUNT(saves));
   cr_assert_eq(say_hello(0, 1, RW_FEATURES), RW_INVALID_ARGUMENT);
   cr_assert_eq(say_hello(1, 2, 0), RW_OK);
+}
+
+Test(releases, workers_that_were_welcomed_outlive_a_snapshot_without_their_release) {
+  config.durable = true;
+  create_job();
+  cr_assert(say_hello(0, 1, RW_FEATURES) == RW_OK && say_hello(1, 2, RW_FEATURES) == RW_OK);
+  const rankwire_storage_Job *saves[] = {save(false)};
+  take_over(saves, RW_COUNT(saves));
+  group = 7;
+  cr_assert_eq(say_hello(0, 1, RW_FEATURES), RW_OK);
+  cr_assert_eq(say_hello(1, 2, 0), RW_INVALID_ARGUMENT);
+  cr_assert_eq(say_hello(1, 2, RW_FEATURES), RW_OK);
 }
 
 Test(releases, a_later_save_without_a_release_keeps_the_earlier_one) {
