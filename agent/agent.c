@@ -55,13 +55,20 @@ rw_status rw_agent_explain(rw_status status, rw_error *error, rw_time timeout, c
   return status;
 }
 
+static void fill_beat(void *agent, rankwire_v1_Beat *beat, upb_Arena *arena) {
+  rw_heartbeat_report_fill(&((rw_agent *)agent)->report, beat, arena);
+}
+
+static void on_removed(void *context, const rw_error *reason) {
+  const rw_agent *agent = context;
+  rw_client_fail_all(agent->client, reason);
+  rw_server_fail_all(agent->server, reason);
+}
+
+static const rw_control_events control_events = {fill_beat, on_removed};
+
 static void review(rw_timer *timer) {
   rw_agent *agent = RW_CONTAINER(timer, rw_agent, review);
-  rw_error removal;
-  if (rw_control_check_removal(agent->control, &removal) != RW_OK) {
-    rw_client_fail_all(agent->client, &removal);
-    rw_server_fail_all(agent->server, &removal);
-  }
   rw_client_drop_gone_workers(agent->client);
   rw_server_drop_gone_workers(agent->server);
 }
@@ -157,7 +164,7 @@ rw_status rw_agent_create(const rw_options *options, rw_agent **agent, rw_error 
   created->placement.workers = NULL;
   created->server = rw_server_create_on(runtime);
   created->client = rw_client_create_on(runtime);
-  created->control = rw_control_create(runtime, rw_heartbeat_report_fill, &created->report);
+  created->control = rw_control_create(runtime, &control_events, created);
   created->watchers = rw_watchers_create(runtime->pool);
   created->report = (rw_heartbeat_report){created->server, created->client, created->watchers,
                                           .lock = RW_MUTEX(RW_LOCK_HEARTBEAT_REPORT)};

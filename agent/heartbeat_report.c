@@ -36,8 +36,8 @@ rw_status rw_heartbeat_report_set(rw_heartbeat_report *report, const char *name,
   return RW_OK;
 }
 
-void rw_heartbeat_report_fill(void *context, rankwire_v1_Beat *beat, upb_Arena *arena) {
-  rw_heartbeat_report *report = context;
+void rw_heartbeat_report_fill(rw_heartbeat_report *report, rankwire_v1_Beat *beat,
+                              upb_Arena *arena) {
   uint64_t calls = 0;
   size_t serving = rw_server_activity(report->server, &calls);
   size_t calling = rw_client_activity(report->client, &calls); /* until their callbacks return */

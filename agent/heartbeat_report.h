@@ -23,5 +23,5 @@ typedef struct rw_heartbeat_report {
 
 RW_MUST_USE rw_status rw_heartbeat_report_set(rw_heartbeat_report *report, const char *name,
                                               uint64_t value, rw_error *error);
-/* An rw_beat_fn, whose context is the report. */
-void rw_heartbeat_report_fill(void *context, rankwire_v1_Beat *beat, upb_Arena *arena);
+void rw_heartbeat_report_fill(rw_heartbeat_report *report, rankwire_v1_Beat *beat,
+                              upb_Arena *arena);

@@ -68,7 +68,7 @@ static void on_attempted(rw_protocol *protocol, rw_status code) {
 }
 
 static void on_beat(rw_protocol *protocol, rankwire_v1_Beat *beat, upb_Arena *arena) {
-  control_of(protocol)->fill_beat(control_of(protocol)->beat_context, beat, arena);
+  control_of(protocol)->events->fill_beat(control_of(protocol)->context, beat, arena);
 }
 
 /* Stops both streams, and fails every request from now on. */
@@ -101,6 +101,9 @@ static void on_ended(rw_protocol *protocol, const rw_error *reason) {
   rw_worker_table *workers = control->runtime->workers;
   bool gone = protocol->state == RW_PROTOCOL_COORDINATOR_GONE;
   rw_error failure = *reason;
+  if (protocol->state == RW_PROTOCOL_JOB_REMOVED) {
+    control->events->removed(control->context, reason);
+  }
   if (gone && protocol->in_rank_zero) {
     rw_worker_row row = mark_lost(workers, NULL, reason->message);
     if (rw_worker_table_check_losses(workers, &failure) == RW_OK) {
@@ -170,7 +173,7 @@ static void on_received(rw_protocol *protocol, const rankwire_v1_ToWorker *messa
   }
 }
 
-static const rw_protocol_events events = {on_attempted, on_beat, on_received, on_ended};
+static const rw_protocol_events protocol_events = {on_attempted, on_beat, on_received, on_ended};
 
 rw_protocol *rw_control_bulk(rw_control *control) {
   RW_ASSERT(control->failure.code == RW_OK);
@@ -178,17 +181,17 @@ rw_protocol *rw_control_bulk(rw_control *control) {
     rw_hello hello = control->main.protocol.hello;
     hello.bulk = true;
     /* With no endpoints of its own, since it follows the main stream. */
-    rw_control_session_start(&control->bulk, &hello, NULL, &events);
+    rw_control_session_start(&control->bulk, &hello, NULL, &protocol_events);
   }
   return &control->bulk.protocol;
 }
 
-rw_control *rw_control_create(rw_runtime *runtime, rw_beat_fn fill_beat, void *context) {
+rw_control *rw_control_create(rw_runtime *runtime, const rw_control_events *events, void *context) {
   rw_control *control = RW_NEW(rw_control);
   control->runtime = control->main.runtime = control->bulk.runtime = runtime;
   control->main.lock = control->bulk.lock = &control->lock;
-  control->fill_beat = fill_beat;
-  control->beat_context = context;
+  control->events = events;
+  control->context = context;
   rw_mutex_init(&control->lock, RW_LOCK_CONTROL);
   pthread_cond_init(&control->attempt_ended, NULL);
   TAILQ_INIT(&control->requests);
@@ -199,7 +202,7 @@ rw_control *rw_control_create(rw_runtime *runtime, rw_beat_fn fill_beat, void *c
 void rw_control_start(rw_control *control, const rw_hello *hello, rw_endpoint_list *endpoints) {
   rw_lock(&control->lock);
   control->failure.code = RW_OK;
-  rw_control_session_start(&control->main, hello, endpoints, &events);
+  rw_control_session_start(&control->main, hello, endpoints, &protocol_events);
   rw_unlock(&control->lock);
 }
 
@@ -229,14 +232,6 @@ rw_status rw_control_await_attempt(rw_control *control, rw_time deadline, rw_err
   }
   rw_unlock(&control->lock);
   return rw_control_check(control, error);
-}
-
-rw_status rw_control_check_removal(rw_control *control, rw_error *error) {
-  rw_lock(&control->lock);
-  bool removed = control->main.protocol.state == RW_PROTOCOL_JOB_REMOVED ||
-                 control->bulk.protocol.state == RW_PROTOCOL_JOB_REMOVED;
-  rw_unlock(&control->lock);
-  return removed ? rw_control_check(control, error) : RW_OK;
 }
 
 bool rw_control_has_joined(rw_control *control) {

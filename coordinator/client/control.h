@@ -6,11 +6,16 @@
 
 typedef struct rw_control rw_control;
 
-/* Adds what the worker has to say to a heartbeat. Runs on the heartbeat thread. */
-typedef void (*rw_beat_fn)(void *context, rankwire_v1_Beat *beat, upb_Arena *arena);
+/* What the owner does for it. These run under its lock, and must not block. */
+typedef struct rw_control_events {
+  /* Adds what the worker has to say to a heartbeat. */
+  void (*fill_beat)(void *context, rankwire_v1_Beat *beat, upb_Arena *arena);
+  /* The job has been removed. This comes before the table shows it. */
+  void (*removed)(void *context, const rw_error *reason);
+} rw_control_events;
 
 /* Free it with rw_control_destroy, when no request is left. */
-rw_control *rw_control_create(rw_runtime *runtime, rw_beat_fn fill_beat, void *context);
+rw_control *rw_control_create(rw_runtime *runtime, const rw_control_events *events, void *context);
 void rw_control_destroy(rw_control *control);
 
 /* Connects in the background. Until then, and after rw_control_stop, every request fails.
@@ -24,8 +29,6 @@ RW_MUST_USE rw_status rw_control_await_attempt(rw_control *control, rw_time dead
 
 /* Fails if the coordinator is gone, or has refused us. */
 RW_MUST_USE rw_status rw_control_check(rw_control *control, rw_error *error);
-/* Fails if the coordinator has removed the job. */
-RW_MUST_USE rw_status rw_control_check_removal(rw_control *control, rw_error *error);
 
 /* Whether the coordinator has ever accepted us. */
 bool rw_control_has_joined(rw_control *control);

@@ -5,8 +5,8 @@
 
 struct rw_control {
   rw_runtime *runtime;
-  rw_beat_fn fill_beat;
-  void *beat_context;
+  const rw_control_events *events;
+  void *context;
   _Atomic uint64_t last_id;
 
   rw_mutex lock;
