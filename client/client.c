@@ -236,6 +236,7 @@ rw_status rw_client_start_call(rw_client *client, const rw_call_options *options
   }
   if (status != RW_OK) {
     rw_unlock(&client->lock);
+    rw_future_name_error(call, status == RW_WORKER_LOST ? error : NULL);
     rw_buffer_unref(call->request);
     free(call);
     return status;

@@ -79,10 +79,16 @@ void rw_future_complete(rw_future *future, rw_buffer *reply, const rw_error *err
   }
 }
 
+void rw_future_name_error(const rw_future *future, rw_error *error) {
+  if (future->label[0] != '\0') {
+    rw_error_prefix(error, "calling \"%s\"", future->label);
+  }
+}
+
 void rw_future_fail_all(rw_future_list *list, const rw_error *error) {
   TAILQ_EACH_SAFE (future, list, order) {
     rw_error named = *error;
-    rw_error_prefix(&named, "calling \"%s\"", future->label);
+    rw_future_name_error(future, &named);
     rw_future_complete(future, NULL, &named);
   }
 }

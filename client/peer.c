@@ -6,6 +6,7 @@
 #include "common/base/log.h"
 #include "common/base/text.h"
 #include "common/grpc/stream.h"
+#include "common/membership/features.h"
 #include "common/transport/shm/shm_transport.h"
 
 static const rw_time first_backoff = 25 * RW_MILLISECOND;
@@ -45,7 +46,7 @@ static void fail_waiting(rw_peer *peer, const rw_error *error) {
 void rw_peer_abandon(rw_peer *peer, const rw_error *error) {
   RW_ASSERT_HELD(&peer->client->lock);
   if (peer->calls > 0) {
-    rw_log(RW_LOG_DEBUG, "failing %zu calls to %s: %s", peer->calls, peer->worker.info.name,
+    rw_log(RW_LOG_DEBUG, "failing the calls to %s (%zu): %s", peer->worker.info.name, peer->calls,
            error->message);
   }
   while (!TAILQ_EMPTY(&peer->connections)) {
@@ -213,6 +214,16 @@ static const char broke[] = "the connection broke; the call may have run, and wa
 void rw_peer_connected(rw_connection *connection) {
   RW_ASSERT(!connection->detached);
   rw_peer *peer = connection->peer;
+  /* A later release checks a member's features itself. The first announces none. */
+  if (connection->features == 0 && !peer->client->owns_runtime) {
+    rw_error error =
+        rw_error_of(RW_FAILED_PRECONDITION,
+                    "worker \"%s\" runs Rankwire " RW_FIRST_VERSION " and this one " RW_VERSION
+                    ": run one release on all the workers of a job",
+                    peer->worker.info.name);
+    rw_peer_abandon(peer, &error);
+    return;
+  }
   connection->ready = true;
   peer->ready_connections++;
   peer->dialling = NULL;

@@ -121,6 +121,8 @@ void rw_future_enqueue(rw_future *future);
 void rw_future_move(rw_future *future, rw_future_list *list);
 /* Completes a call, which may free it. `reply` is taken over. */
 void rw_future_complete(rw_future *future, rw_buffer *reply, const rw_error *error);
+/* Puts the function's name before the message. */
+void rw_future_name_error(const rw_future *future, rw_error *error);
 void rw_future_fail_all(rw_future_list *list, const rw_error *error);
 /* Completes it with an error that says which call failed, and then `cause`. */
 void rw_future_fail(rw_future *future, rw_status code, const char *cause);

@@ -83,9 +83,12 @@ static void write_label(char label[RW_MAX_LABEL + 1], PyObject *source) {
     append_name(label, Py_NewRef(source));
     return;
   }
-  PyObject *function = Py_IS_TYPE(source, (PyTypeObject *)py_hooks.partial)
-                           ? PyObject_GetAttr(source, py_names.func)
-                           : Py_NewRef(source);
+  PyObject *function = Py_NewRef(source);
+  for (int depth = 0; depth < 8 && Py_IS_TYPE(function, (PyTypeObject *)py_hooks.partial);
+       depth++) {
+    Py_DECREF(function); /* `source` keeps it */
+    function = PyObject_GetAttr(function, py_names.func);
+  }
   append_name(label, py_text_attribute(function, py_names.module));
   PyObject *name = py_text_attribute(function, py_names.qualname);
   append_name(label, name != NULL ? name : PyType_GetQualName(Py_TYPE(function)));

@@ -165,6 +165,20 @@ def test_an_old_worker_is_refused_in_a_job_that_starts_from_a_table(cluster, las
     assert_mismatch(old.ask("start"), LAST_VERSION, version())
 
 
+def test_todays_worker_does_not_call_an_old_one_in_a_job_from_a_table(cluster, last_release):
+    """Rank 0 never starts, so no coordinator can tell them."""
+    table = [f"peer worker{rank} {rank} {at}" for rank, at in enumerate(free_addresses(3))]
+    new = cluster.spawn(worker(*table, "start"), Worker, env={"RANKWIRE_RANK": "1"})
+    with last_release():
+        old = cluster.spawn(worker(*table, "start"), Worker, env={"RANKWIRE_RANK": "2"})
+    for each in (new, old):
+        assert [each.result() for _ in range(4)] == [""] * 4
+    for failure in (new.ask("call worker2 echo x"), old.ask("call worker1 echo x")):
+        assert failure.startswith("FAILED_PRECONDITION")
+        assert LAST_VERSION in failure
+        assert version() in failure
+
+
 def test_todays_workers_refuse_an_old_coordinator(cluster, last_release):
     with last_release():
         cluster.start()

@@ -42,7 +42,9 @@ def in_metrics(address):
         rpc_sync(1, pow, (2, 3))
         rpc_async(1, echo, (1,)).wait()
         rpc_sync(1, lambda: None)
-        rpc_sync(1, functools.partial(divmod, 7), (2,))
+        inner = functools.partial(divmod)
+        inner.attribute = "keeps Python from merging it into the next"
+        rpc_sync(1, functools.partial(inner, 7), (2,))
         rpc_sync(1, Counter())
         rpc_sync(1, Counter().increment)
         rpc_sync(1, [].append, (1,))
@@ -83,6 +85,8 @@ def in_errors():
                 use()
         with raises(rankwire.WorkerLost, '^calling "scenario.die": worker "worker1"'):
             rpc_sync(1, die)
+        with raises(rankwire.WorkerLost, '^calling "scenario.echo": worker "worker1"'):
+            rpc_sync(1, echo, (1,))
         rankwire.regroup()
     rankwire.shutdown()
 
