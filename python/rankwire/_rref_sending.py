@@ -27,8 +27,9 @@ if TYPE_CHECKING:
 # A reference on the wire: its key, its owner and the owner's token, and its failure.
 _Entry = tuple[Key, str, int | None, Failure | None]
 
-# The seconds between requests for a hold on an object that has not been created yet.
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
+# The seconds between requests for a hold on an object that has not been created yet. Hundreds of
+# handlers may be asking, and at a higher rate they starve the calls that they wait for.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 1.0
 _ATTEMPTS = 5
 
 _opened: contextvars.ContextVar[list[Handle]] = contextvars.ContextVar("opened")
