@@ -25,6 +25,7 @@ _LAYERS = [
     ["cli", "python"],
 ]
 
+# buildifier: disable=unnamed-macro
 def rw_part(deps = [], public = False):
     """The library of this folder's C files, named after the folder.
 

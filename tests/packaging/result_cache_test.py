@@ -5,9 +5,13 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
+from support.command import wait_until
 from support.installed import ROOT, run
+
+from tools.dev.cache import Cache
 
 FILES = {
     "tests/a/reads_test.py": """
@@ -31,7 +35,7 @@ def test_edit():
     "page.md": "",
     "edited.md": "",
     "unread.md": "",
-    "dynamic_loader.c": "",
+    "library.c": "",
     "../bin/program": "",
     "../bin/other": "",
     "../bin/cli/rankwire": "",
@@ -73,12 +77,26 @@ def rerun(tmp_path):
 
 
 def test_a_file_runs_again_only_if_something_that_it_uses_has_changed(rerun):
-    assert rerun("unread.md", "dynamic_loader.c", "../bin/other") == set()
+    assert rerun("unread.md", "library.c", "../bin/other") == set()
     assert rerun("page.md") == {"page", "beside_it"}
     assert rerun("../bin/program") == {"program"}
     assert rerun("tests/b/programs/helper.py") == {"program"}
     assert rerun("../bin/cli/rankwire") == ALL
     assert rerun(flags=["--rerun-all"]) == ALL
+
+
+def test_a_file_that_is_removed_during_a_check_is_not_taken_as_absent(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANKWIRE_DEV_CACHE", str(tmp_path / "cache"))
+    read = tmp_path / "inputs/read"
+    read.parent.mkdir()
+    read.touch()
+    cache = Cache("test")
+    # A file's times come from a clock that is coarser than Python's.
+    now = time.time()
+    wait_until(lambda: tmp_path.touch() or tmp_path.stat().st_ctime > now)
+    read.unlink()
+    cache.save("check", [], {"passed"}, {str(read)})
+    assert cache.load("check", []) == (set(), set())
 
 
 def test_nothing_is_kept_of_a_file_with_a_failure(rerun):

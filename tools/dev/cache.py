@@ -23,6 +23,14 @@ def _digest(file: str) -> str:
     return hashlib.sha256(Path(file).read_bytes()).hexdigest() if os.path.isfile(file) else ""
 
 
+def _changed_at(path: Path) -> float:
+    """For a file that is absent, the last change of the folder that it would be in."""
+    try:
+        return path.stat().st_ctime
+    except OSError:
+        return _changed_at(path.parent)
+
+
 class Cache:
     """The records of one kind of check in this checkout. Make it before the checks start."""
 
@@ -45,8 +53,8 @@ class Cache:
     def save(self, name: str, key: Iterable[str], passed: set[str], files: set[str]) -> None:
         """`key` holds the inputs that are not files."""
         digests = {file: _digest(file) for file in files}
-        # The check may have read either version of a file that was edited while it ran.
-        if all(os.stat(file).st_ctime < self._start for file in files if digests[file]):
+        # The check may have read either version of a file that was edited or removed while it ran.
+        if all(_changed_at(Path(file)) < self._start for file in files):
             self._folder.mkdir(parents=True, exist_ok=True)
             self._path(name).write_text(json.dumps([_hash(*key), sorted(passed), digests]))
 
