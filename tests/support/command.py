@@ -69,10 +69,13 @@ def succeed(*args, **options):
 def wait_until(condition):
     """Returns the first true value of `condition()`."""
     deadline = time.monotonic() + WAIT_LIMIT
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
-    return value
+    while True:
+        began = time.monotonic()
+        if value := condition():
+            return value
+        assert began < deadline, "the condition never held"
+        # A condition that starts a process must leave the cores to what it waits for.
+        time.sleep(min(0.01 + 2 * (time.monotonic() - began), 0.25))
 
 
 def free_addresses(count):
