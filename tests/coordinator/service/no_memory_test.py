@@ -40,8 +40,10 @@ def test_a_value_that_finds_no_memory_is_refused(cluster, who, room, words):
 def test_a_result_that_finds_no_memory_fails_its_collective_and_no_later_one(cluster):
     program = [binary("tests/coordinator/service/quota_worker")]
     workers = cluster.start().job("vision", "train", 2, program=program)
-    together(workers, f"share {MIB}")
-    leave_room(cluster.coordinator, 195 * MIB)
+    # This opens the bulk streams. A larger value would leave cached blocks, to be freed later.
+    together(workers, "share 100000")
+    # Receiving both values takes up to 174 MiB, and the result as well takes 205.
+    leave_room(cluster.coordinator, 190 * MIB)
     workers[0].tell(f"share {39 * MIB}")
     for refusal in (workers[1].ask(f"share {40 * MIB}"), workers[0].read_line()):
         assert refusal.startswith("RESOURCE_EXHAUSTED [1]")
