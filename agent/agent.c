@@ -8,7 +8,6 @@
 #include "agent/quiescence.h"
 #include "agent/ring_member.h"
 #include "client/client.h"
-#include "common/base/error.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/protobuf.h"

@@ -204,10 +204,8 @@ static void sweep(rw_timer *sweeper) {
   lock_in_current_generation(self);
   rw_buffer *fallback =
       self->regrouping == self->generation ? aborted("its root has called regroup") : NULL;
-  ring_record *ring = NULL;
-  setup_record *at = NULL;
-  SLIST_FOREACH (ring, &self->rings, rings) {
-    TAILQ_FOREACH (at, &ring->records, records) {
+  SLIST_EACH (ring, &self->rings, rings) {
+    TAILQ_EACH (at, &ring->records, records) {
       answer(self, ring, at, at->result == NULL ? fallback : NULL);
     }
   }
@@ -286,10 +284,8 @@ static rankwire_v1_RingRequest *parse(const rw_call *call, upb_Arena *arena) {
 const rankwire_v1_RingRequest *rw_ring_root_next_waiting(rw_ring_root *self, upb_Arena *arena) {
   const rankwire_v1_RingRequest *request = NULL;
   lock_in_current_generation(self);
-  ring_record *ring = NULL;
-  setup_record *at = NULL;
-  SLIST_FOREACH (ring, &self->rings, rings) {
-    TAILQ_FOREACH (at, &ring->records, records) {
+  SLIST_EACH (ring, &self->rings, rings) {
+    TAILQ_EACH (at, &ring->records, records) {
       if (request == NULL && ring->purpose == rankwire_v1_Ring_GENERATED_IDS &&
           at->result == NULL && !SLIST_EMPTY(&at->waiters)) {
         request = parse(SLIST_FIRST(&at->waiters)->call, arena);

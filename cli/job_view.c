@@ -7,7 +7,6 @@
 
 #include "common/base/error.h"
 #include "common/base/protobuf.h"
-#include "common/base/text.h"
 #include "common/config/setting_text.h"
 
 rw_status rw_job_view_find(const rw_options *options, rw_endpoints *coordinators, bool *given,

@@ -222,10 +222,7 @@ static size_t print_snapshot(const rw_job_view *view, bool json, size_t drawn) {
 }
 
 /* There is nothing to undo, and a coordinator that is slow to answer must not delay the end. */
-static void end_watch(int signal_number) {
-  (void)signal_number;
-  _exit(RW_EXIT_DONE);
-}
+static void end_watch(int signal_number RW_UNUSED) { _exit(RW_EXIT_DONE); }
 
 static rw_status watch(rw_job_view *view, bool json, rw_error *error) {
   (void)signal(SIGINT, end_watch);

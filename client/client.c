@@ -1,6 +1,5 @@
 /* A client's life, and the start of a call: checking it, and waiting for room in its peer's queue.
  */
-#include "client/client.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -84,8 +84,7 @@ void rw_connection_withdraw(rw_connection *connection, const rw_future *future) 
 }
 
 static rw_status on_announced(void *context, const rw_envelope *envelope, uint64_t size,
-                              size_t segments, bool *wanted, rw_error *error) {
-  (void)segments;
+                              size_t segments RW_UNUSED, bool *wanted, rw_error *error) {
   if (envelope->kind != RW_FRAME_REPLY) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "malformed frame: a server sends no request");
   }

@@ -222,8 +222,7 @@ static rw_status poll(rw_comm *comm, bool (*is_busy)(rw_comm *, progress *), pro
   return name_ring(comm, rw_watchdog_check(comm->watchdog, error), error);
 }
 
-static bool is_enqueueing(rw_comm *comm, progress *work) {
-  (void)work;
+static bool is_enqueueing(rw_comm *comm, progress *work RW_UNUSED) {
   return rw_watchdog_is_in_progress(comm->watchdog);
 }
 

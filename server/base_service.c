@@ -55,8 +55,8 @@ static void dequeued(rw_origin *origin, const rw_call *call) {
   origin->server->unary_backlog -= call->cost;
 }
 
-static void answer(rw_origin *origin, const rw_call *answered, rw_status code, rw_buffer *payload) {
-  (void)answered;
+static void answer(rw_origin *origin, const rw_call *answered RW_UNUSED, rw_status code,
+                   rw_buffer *payload) {
   unary *call = unary_of(origin);
   call->answered = true;
   call->answer_due = true;
@@ -171,9 +171,7 @@ static bool on_request(void *context, const grpc_byte_buffer *message) {
   return false;
 }
 
-static void on_closed(void *context, rw_status code, const char *details) {
-  (void)code;
-  (void)details;
+static void on_closed(void *context, rw_status code RW_UNUSED, const char *details RW_UNUSED) {
   unary *call = context;
   rw_origin *origin = &call->origin;
   rw_lock(&origin->server->lock);
@@ -183,8 +181,7 @@ static void on_closed(void *context, rw_status code, const char *details) {
   unref(origin);
 }
 
-static void echo(rw_call *call, void *context) {
-  (void)context;
+static void echo(rw_call *call, void *context RW_UNUSED) {
   rw_call_reply(call, rw_call_request(call));
 }
 

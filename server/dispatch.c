@@ -7,7 +7,6 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/protobuf.h"
-#include "common/link/frame.h"
 #include "common/membership/worker_table.h"
 #include "common/runtime/grpc_lifetime.h"
 

@@ -219,8 +219,7 @@ rw_status rw_listener_start(rw_listener *listener, rw_address *address, rw_error
   return RW_OK;
 }
 
-static void on_shutdown(rw_operation *operation, bool ok) {
-  (void)ok;
+static void on_shutdown(rw_operation *operation, bool ok RW_UNUSED) {
   rw_listener *listener = RW_CONTAINER(operation, rw_listener, shutdown);
   rw_lock(&listener->lock);
   end_operation_and_unlock(listener);

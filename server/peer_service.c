@@ -126,8 +126,7 @@ static rw_status on_announced(void *context, const rw_envelope *envelope, uint64
   return status;
 }
 
-static void on_arrived(void *context, uint64_t id, rw_status code, rw_buffer *payload) {
-  (void)code;
+static void on_arrived(void *context, uint64_t id, rw_status code RW_UNUSED, rw_buffer *payload) {
   rw_link *link = context;
   rw_lock(link->lock);
   rw_call *call = find_call(of_link(link), id);
@@ -139,9 +138,8 @@ static void on_arrived(void *context, uint64_t id, rw_status code, rw_buffer *pa
   rw_unlock(link->lock);
 }
 
-static rw_status on_signalled(void *context, rw_frame_kind kind, uint8_t code, uint64_t id,
-                              rw_error *error) {
-  (void)code;
+static rw_status on_signalled(void *context, rw_frame_kind kind, uint8_t code RW_UNUSED,
+                              uint64_t id, rw_error *error) {
   if (kind != RW_FRAME_PING && kind != RW_FRAME_CANCEL && kind != RW_FRAME_ABANDON) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "malformed frame: a caller sends no kind %d", kind);
   }

@@ -157,9 +157,7 @@ static void on_written(void *context) {
   }
 }
 
-static void on_closed(void *context, rw_status code, const char *details) {
-  (void)code;
-  (void)details;
+static void on_closed(void *context, rw_status code RW_UNUSED, const char *details RW_UNUSED) {
   standard_call *call = context;
   rw_lock(&call->standard->lock);
   LIST_REMOVE(call, calls);

@@ -8,6 +8,7 @@
   for (__typeof__ (&*(first))(each) = (first); (each); (each) = (next))
 #define LIST_EACH(each, head, field) RW_EACH(each, LIST_FIRST(head), LIST_NEXT(each, field))
 #define SLIST_EACH(each, head, field) RW_EACH(each, SLIST_FIRST(head), SLIST_NEXT(each, field))
+#define STAILQ_EACH(each, head, field) RW_EACH(each, STAILQ_FIRST(head), STAILQ_NEXT(each, field))
 #define TAILQ_EACH(each, head, field) RW_EACH(each, TAILQ_FIRST(head), TAILQ_NEXT(each, field))
 
 #define RW_EACH_SAFE(each, first, next)                                                          \

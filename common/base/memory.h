@@ -13,6 +13,7 @@
 #define RW_NEW(type) ((type *)gpr_zalloc(sizeof(type)))
 
 #define RW_CONTAINER(pointer, type, member) ((type *)((char *)(pointer) - offsetof(type, member)))
+#define RW_UNUSED __attribute__((unused))
 #define RW_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define RW_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define RW_MAX(a, b) ((a) > (b) ? (a) : (b))

@@ -1,46 +1,27 @@
-/* Mutexes, and the record of which ones each thread holds. */
+/* rw_mutex, on pthread's. */
 #include "common/base/mutex.h"
 
 #include <errno.h>
-
-/* By rank, since a thread holds at most one of each. */
-static _Thread_local const rw_mutex *held[RW_LOCK_RANKS];
-
-bool rw_mutex_is_held(const rw_mutex *mutex) { return held[mutex->rank] == mutex; }
-
-rw_lock_rank rw_innermost_lock(void) {
-  rw_lock_rank rank = RW_LOCK_RANKS - 1;
-  while (rank > RW_LOCK_UNINITIALIZED && held[rank] == NULL) {
-    rank--;
-  }
-  return rank;
-}
-
-static void record(rw_lock_rank rank, const rw_mutex *mutex) {
-  if (RW_CHECKS) {
-    held[rank] = mutex;
-  }
-}
 
 void rw_mutex_init(rw_mutex *mutex, rw_lock_rank rank) { *mutex = (rw_mutex)RW_MUTEX(rank); }
 
 void rw_lock(rw_mutex *mutex) {
   RW_ASSERT(mutex->rank > rw_innermost_lock());
   pthread_mutex_lock(&mutex->handle);
-  record(mutex->rank, mutex);
+  RW_RECORD_HELD(mutex->rank, mutex);
 }
 
 bool rw_try_lock(rw_mutex *mutex) {
   if (pthread_mutex_trylock(&mutex->handle) != 0) {
     return false;
   }
-  record(mutex->rank, mutex);
+  RW_RECORD_HELD(mutex->rank, mutex);
   return true;
 }
 
 void rw_unlock(rw_mutex *mutex) {
   RW_ASSERT_HELD(mutex);
-  record(mutex->rank, NULL);
+  RW_RECORD_HELD(mutex->rank, NULL);
   pthread_mutex_unlock(&mutex->handle);
 }
 

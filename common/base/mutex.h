@@ -3,9 +3,8 @@
 
 #include <pthread.h>
 
-#include "common/base/assert.h"
 #include "common/base/clock.h"
-#include "common/base/lock_ranks.h"
+#include "common/base/lock_order.h"
 
 /* It needs no destruction. */
 typedef struct rw_mutex {
@@ -14,10 +13,6 @@ typedef struct rw_mutex {
 } rw_mutex;
 
 #define RW_MUTEX(rank) {PTHREAD_MUTEX_INITIALIZER, (rank)}
-
-#define RW_ASSERT_HELD(mutex) RW_ASSERT(rw_mutex_is_held(mutex))
-/* Before the program's code runs, and before a wait that no lock should span. */
-#define RW_ASSERT_NO_LOCKS() RW_ASSERT(rw_innermost_lock() == RW_LOCK_UNINITIALIZED)
 
 /* Registers a file's fork handlers at load time. `before` takes the lock of `rank`, and the
  * priority makes the handlers of all files run in the lock order. */
@@ -33,7 +28,3 @@ void rw_unlock(rw_mutex *mutex);
 
 /* Waits for one signal. Returns false if `deadline` came first. */
 bool rw_cond_wait_until(pthread_cond_t *condition, rw_mutex *mutex, rw_time deadline);
-
-/* What the calling thread holds. Only builds with RW_CHECKS keep track. */
-bool rw_mutex_is_held(const rw_mutex *mutex);
-rw_lock_rank rw_innermost_lock(void);

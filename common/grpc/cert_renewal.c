@@ -70,15 +70,12 @@ static void on_renewed(rw_stream_observer *observer, grpc_call *call,
   read_expiry(RW_CONTAINER(observer, renewal, attempt_observer), call, metadata, false);
 }
 
-static bool read_on(void *context, const grpc_byte_buffer *message) {
-  (void)context;
-  (void)message;
+static bool read_on(void *context RW_UNUSED, const grpc_byte_buffer *message RW_UNUSED) {
   return true;
 }
 
-static void on_attempt_closed(void *context, rw_status code, const char *details) {
-  (void)code;
-  (void)details;
+static void on_attempt_closed(void *context, rw_status code RW_UNUSED,
+                              const char *details RW_UNUSED) {
   renewal *self = context;
   rw_lock(&self->lock);
   rw_stream_release(self->attempt);

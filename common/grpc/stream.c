@@ -228,8 +228,7 @@ static void on_opened(rw_operation *operation, bool ok) {
   end_operation(stream);
 }
 
-static void on_closing(rw_operation *operation, bool ok) {
-  (void)ok;
+static void on_closing(rw_operation *operation, bool ok RW_UNUSED) {
   rw_stream *stream = RW_CONTAINER(operation, rw_stream, closing);
   if (stream->observer != NULL && stream->observer->ending != NULL) {
     stream->observer->ending(stream->observer);
@@ -325,9 +324,8 @@ void rw_stream_start_paused(rw_stream *stream, const rw_stream_events *events, v
   start(stream, events, context, false);
 }
 
-static void release_when_closed(void *stream, rw_status code, const char *details) {
-  (void)code;
-  (void)details;
+static void release_when_closed(void *stream, rw_status code RW_UNUSED,
+                                const char *details RW_UNUSED) {
   rw_stream_release(stream);
 }
 

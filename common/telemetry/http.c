@@ -86,13 +86,11 @@ static void on_request(struct evhttp_request *request, void *context) {
 }
 
 /* With no descriptor left, accept would fail in a busy loop. The next tick tries again. */
-static void on_accept_error(struct evconnlistener *listener, void *context) {
-  (void)context;
+static void on_accept_error(struct evconnlistener *listener, void *context RW_UNUSED) {
   evconnlistener_disable(listener);
 }
 
-static void on_tick(evutil_socket_t descriptor, short what, void *context) {
-  (void)descriptor;
+static void on_tick(evutil_socket_t descriptor RW_UNUSED, short what, void *context) {
   rw_http *http = context;
   if ((what & EV_READ) != 0) {
     close_stale(http, RW_NEVER);

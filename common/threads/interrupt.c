@@ -2,7 +2,6 @@
 #include "common/threads/interrupt.h"
 
 #include "common/base/memory.h"
-#include "common/base/mutex.h"
 
 static const rw_time check_period = 50 * RW_MILLISECOND;
 /* For the waits that tidy up after an interrupted one, all together. */

@@ -4,7 +4,6 @@
 #include <grpc/support/time.h>
 
 #include "common/base/log.h"
-#include "common/base/memory.h"
 #include "common/base/thread.h"
 #include "common/threads/pool_state.h"
 

@@ -1,6 +1,5 @@
 /* Waiting on the pool, by its own tasks and by the program's threads. */
 #include "common/base/error.h"
-#include "common/base/mutex.h"
 #include "common/threads/pool_state.h"
 
 /* How long a waiter polls for itself. In a longer wait, the cost of being woken does not matter. */

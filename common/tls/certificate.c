@@ -3,7 +3,6 @@
 
 #include <openssl/core_names.h>
 #include <openssl/sha.h>
-#include <openssl/x509v3.h>
 #include <stdio.h>
 #include <string.h>
 

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "common/base/error.h"
+#include "common/base/memory.h"
 #include "common/tls/files.h"
 
 void rw_openssl_init(void) { OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, NULL); }
@@ -19,10 +20,8 @@ rw_status rw_openssl_fail(rw_error *error, const char *doing) {
 }
 
 /* NOLINTNEXTLINE(readability-non-const-parameter): OpenSSL fixes the signature. */
-static int refuse_passphrase(char *buffer, int size, int writing, void *asked) {
-  (void)buffer;
-  (void)size;
-  (void)writing;
+static int refuse_passphrase(char *buffer RW_UNUSED, int size RW_UNUSED, int writing RW_UNUSED,
+                             void *asked) {
   *(bool *)asked = true;
   return -1;
 }

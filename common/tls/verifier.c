@@ -46,10 +46,8 @@ static char *check_server(const verifier *check, const rw_peer_certificates *sho
 }
 
 static int verify(void *context, grpc_tls_custom_verification_check_request *request,
-                  grpc_tls_on_custom_verification_check_done_cb callback, void *callback_argument,
-                  grpc_status_code *status, char **details) {
-  (void)callback;
-  (void)callback_argument;
+                  grpc_tls_on_custom_verification_check_done_cb callback RW_UNUSED,
+                  void *callback_argument RW_UNUSED, grpc_status_code *status, char **details) {
   rw_peer_certificates shown = rw_peer_certificates_from_pem(
       request->peer_info.peer_cert, request->peer_info.peer_cert_full_chain);
   *details = check_server(context, &shown);
@@ -59,10 +57,8 @@ static int verify(void *context, grpc_tls_custom_verification_check_request *req
 }
 
 /* Never called, since `verify` always answers at once. */
-static void cancel(void *context, grpc_tls_custom_verification_check_request *request) {
-  (void)context;
-  (void)request;
-}
+static void cancel(void *context RW_UNUSED,
+                   grpc_tls_custom_verification_check_request *request RW_UNUSED) {}
 
 grpc_tls_certificate_verifier *rw_verifier_create(const rw_identity *self,
                                                   const rw_accepted_domains *domains,

@@ -292,8 +292,7 @@ static bool take_welcome(rw_protocol *self, const rankwire_v1_Welcome *welcome) 
   self->in_rank_zero = rankwire_v1_Welcome_in_rank_zero(welcome);
   self->max_value = rankwire_v1_Welcome_max_value(welcome);
   take_pace(self, rankwire_v1_Welcome_pace(welcome));
-  const rw_kept_message *kept = NULL;
-  STAILQ_FOREACH (kept, &self->session.kept, next) {
+  STAILQ_EACH (kept, &self->session.kept, next) {
     self->actions->send(self, kept->message);
   }
   self->events->attempted(self, RW_OK);

@@ -19,8 +19,7 @@ static void welcome(rw_job *job, rw_member *member, rw_member_session *session,
   rankwire_v1_Welcome_set_features(message, RW_FEATURES);
   rw_job_describe_pace(job, rankwire_v1_Welcome_mutable_pace(message, draft.arena));
   rw_draft_send_once(job, stream, draft, job->output.send);
-  const rw_kept_message *kept = NULL;
-  STAILQ_FOREACH (kept, &session->base.kept, next) {
+  STAILQ_EACH (kept, &session->base.kept, next) {
     rw_job_send(job, stream, kept->message);
   }
 }

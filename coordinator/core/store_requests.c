@@ -37,8 +37,7 @@ static rw_status set(const task *to, rw_error *error) {
   return rw_entries_set(to->job, to->keys, to->values, to->key_count, error);
 }
 
-static rw_status check(const task *to, rw_error *error) {
-  (void)error;
+static rw_status check(const task *to, rw_error *error RW_UNUSED) {
   rankwire_v1_Response_set_flag(to->response, rw_store_has_all(to->job, to->keys, to->key_count));
   return RW_OK;
 }
@@ -94,8 +93,7 @@ static rw_status compare_set(const task *to, rw_error *error) {
   return RW_OK;
 }
 
-static rw_status delete_value(const task *to, rw_error *error) {
-  (void)error;
+static rw_status delete_value(const task *to, rw_error *error RW_UNUSED) {
   rankwire_v1_Response_set_flag(to->response,
                                 rw_entry_delete(to->job, rw_entry_find(to->job, to->keys[0])));
   return RW_OK;
@@ -106,8 +104,7 @@ static rw_status push(const task *to, rw_error *error) {
   return rw_entry_push(to->job, to->keys[0], to->values[0], error);
 }
 
-static rw_status try_pop(const task *to, rw_error *error) {
-  (void)error;
+static rw_status try_pop(const task *to, rw_error *error RW_UNUSED) {
   rw_entry *at = rw_entry_find(to->job, to->keys[0]);
   if (at != NULL && at->queue_size > 0) {
     rw_entry_pop(to->job, at, to->response, to->arena);
@@ -115,15 +112,13 @@ static rw_status try_pop(const task *to, rw_error *error) {
   return RW_OK;
 }
 
-static rw_status queue_size(const task *to, rw_error *error) {
-  (void)error;
+static rw_status queue_size(const task *to, rw_error *error RW_UNUSED) {
   const rw_entry *at = rw_entry_find(to->job, to->keys[0]);
   rankwire_v1_Response_set_number(to->response, at == NULL ? 0 : at->queue_size);
   return RW_OK;
 }
 
-static rw_status key_count(const task *to, rw_error *error) {
-  (void)error;
+static rw_status key_count(const task *to, rw_error *error RW_UNUSED) {
   rankwire_v1_Response_set_number(to->response, to->job->key_count);
   return RW_OK;
 }

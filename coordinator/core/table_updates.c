@@ -18,8 +18,7 @@ void rw_table_updates_flush(rw_job *job) {
   }
   rw_draft draft = rw_draft_begin();
   rw_row_writer writer = update_writer(draft);
-  rw_member *member = NULL;
-  STAILQ_FOREACH (member, &job->table_updates, table_updates) {
+  STAILQ_EACH (member, &job->table_updates, table_updates) {
     rw_rows_write(&writer, &member->row);
     member->update_pending = false;
     rw_member_mark_changed(job, member);

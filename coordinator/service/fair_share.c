@@ -60,13 +60,12 @@ static void serve_backlog(rw_coordinator *coordinator, rw_tenant *tenant) {
 
 static void run(rw_task *task) {
   rw_coordinator *coordinator = RW_CONTAINER(task, rw_coordinator, backlog_task);
-  rw_tenant *tenant = NULL;
   rw_lock(&coordinator->lock);
-  TAILQ_FOREACH (tenant, &coordinator->tenants, tenants) {
+  TAILQ_EACH (tenant, &coordinator->tenants, tenants) {
     serve_backlog(coordinator, tenant);
   }
   coordinator->serving_backlog = false;
-  TAILQ_FOREACH (tenant, &coordinator->tenants, tenants) {
+  TAILQ_EACH (tenant, &coordinator->tenants, tenants) {
     coordinator->serving_backlog |= !TAILQ_EMPTY(&tenant->backlog);
   }
   if (coordinator->serving_backlog) {

@@ -8,18 +8,15 @@ static rw_worker_stream *worker_stream_of(rw_job_stream *job_stream) {
   return RW_CONTAINER(job_stream, rw_worker_stream, job_stream);
 }
 
-static void send_message(void *driver, rw_job_stream *job_stream, rw_buffer *message) {
-  (void)driver;
+static void send_message(void *driver RW_UNUSED, rw_job_stream *job_stream, rw_buffer *message) {
   rw_worker_stream_send(worker_stream_of(job_stream), message);
 }
 
-static void send_now(void *driver, rw_job_stream *job_stream, rw_buffer *message) {
-  (void)driver;
+static void send_now(void *driver RW_UNUSED, rw_job_stream *job_stream, rw_buffer *message) {
   rw_worker_stream_send_now(worker_stream_of(job_stream), message);
 }
 
-static void hang_up(void *driver, rw_job_stream *job_stream) {
-  (void)driver;
+static void hang_up(void *driver RW_UNUSED, rw_job_stream *job_stream) {
   rw_worker_stream_finish(worker_stream_of(job_stream), NULL);
 }
 
@@ -67,8 +64,7 @@ static void on_worker(void *context, rw_worker_event event, const rw_worker_row 
                       driver->name, row, origin);
 }
 
-static void on_refusal(void *driver, rw_job_stream *job_stream, const rw_error *reason) {
-  (void)driver;
+static void on_refusal(void *driver RW_UNUSED, rw_job_stream *job_stream, const rw_error *reason) {
   rw_worker_stream_record_refusal(worker_stream_of(job_stream), reason);
 }
 

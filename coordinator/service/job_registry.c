@@ -90,8 +90,7 @@ static rw_status check_group(const rw_worker_stream *from, const rankwire_v1_Hel
 
 const rw_error *rw_jobs_removal(const rw_worker_stream *from, uint64_t instance) {
   RW_ASSERT_HELD(&from->coordinator->lock);
-  const rw_removal *each = NULL;
-  STAILQ_FOREACH (each, &from->coordinator->removals, removals) {
+  STAILQ_EACH (each, &from->coordinator->removals, removals) {
     if (each->tenant == from->tenant && each->instance == instance) {
       return &each->reason;
     }

@@ -197,8 +197,7 @@ rw_status rw_coordinator_save(rw_coordinator *coordinator, bool whole, rw_buffer
   rw_lock(&coordinator->lock);
   if (whole) {
     drop_batch(failover);
-    const rw_removal *each = NULL;
-    STAILQ_FOREACH (each, &coordinator->removals, removals) {
+    STAILQ_EACH (each, &coordinator->removals, removals) {
       rw_failover_record_ending(failover, each->tenant, each->instance, &each->reason);
     }
   }

@@ -56,10 +56,9 @@ void rw_tenant_enforce(rw_tenant *tenant) {
     return;
   }
   rw_job_driver *worst = NULL;
-  rw_job_driver *each = NULL;
   uint64_t most = 0;
   uint64_t total = 0; /* without that of jobs which are gone, and whose streams are closing */
-  TAILQ_FOREACH (each, &tenant->jobs, jobs) {
+  TAILQ_EACH (each, &tenant->jobs, jobs) {
     uint64_t used = rw_usage_used(each->usage, RW_QUOTA_BYTES_IN_FLIGHT);
     total += used;
     worst = used > most ? each : worst;

@@ -190,12 +190,8 @@ static bool has_room_for(void *context, size_t size, upb_StringView start) {
 
 /* upb allows an arena without an allocator, but calls that all the same once the arena is full. */
 // NOLINTNEXTLINE(readability-non-const-parameter): upb's signature.
-static void *always_fail(upb_alloc *self, void *old, size_t old_size, size_t size, size_t *given) {
-  (void)self;
-  (void)old;
-  (void)old_size;
-  (void)size;
-  (void)given;
+static void *always_fail(upb_alloc *self RW_UNUSED, void *old RW_UNUSED, size_t old_size RW_UNUSED,
+                         size_t size RW_UNUSED, size_t *given RW_UNUSED) {
   return NULL;
 }
 
@@ -318,9 +314,7 @@ static bool on_message(void *context, const grpc_byte_buffer *slices) {
   return read_on;
 }
 
-static void on_closed(void *context, rw_status code, const char *details) {
-  (void)code;
-  (void)details;
+static void on_closed(void *context, rw_status code RW_UNUSED, const char *details RW_UNUSED) {
   rw_worker_stream *from = context;
   rw_coordinator *coordinator = from->coordinator;
   rw_lock(&coordinator->lock);

@@ -1,6 +1,5 @@
 /* Opening, trimming and closing a segment, which outlives its connection while a payload lies in
  * it. */
-#include "common/base/mutex.h"
 #include "common/transport/shm/segment_internal.h"
 
 #define FIRST_ARENA (2 * RW_MIB)

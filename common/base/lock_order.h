@@ -1,5 +1,8 @@
-/* The lock order. A thread may take a lock only if it is listed below all those that it holds. */
+/* The lock order, and the assertions about locks that builds with RW_CHECKS make. A thread may take
+ * a lock only if it is listed below all those that it holds. */
 #pragma once
+
+#include "common/base/assert.h"
 
 typedef enum rw_lock_rank {
   RW_LOCK_UNINITIALIZED,
@@ -53,3 +56,13 @@ typedef enum rw_lock_rank {
   RW_LOCK_TIMERS,
   RW_LOCK_RANKS
 } rw_lock_rank;
+
+#define RW_ASSERT_HELD(mutex) RW_ASSERT(rw_held_locks[(mutex)->rank] == (mutex))
+/* Before the program's code runs. */
+#define RW_ASSERT_NO_LOCKS() RW_ASSERT(rw_innermost_lock() == RW_LOCK_UNINITIALIZED)
+#define RW_RECORD_HELD(rank, mutex) (RW_CHECKS ? (void)(rw_held_locks[rank] = (mutex)) : (void)0)
+
+/* The mutexes that this thread holds, by rank. */
+extern _Thread_local const struct rw_mutex *rw_held_locks[RW_LOCK_RANKS];
+
+rw_lock_rank rw_innermost_lock(void);
