@@ -41,8 +41,10 @@ def _clang_flags(arguments: list[str], output_base: Path, generated: Path) -> li
             ours = argument == "-isystem" and "external/" not in folder
             # Not through Bazel's execution root, whose links another build may be replacing.
             homes = {"external": output_base, "bazel-out": generated.parent}
+            # It skips system headers, which saves a third of its time on upb's generated ones.
+            kind = "-isystem" if folder.startswith("bazel-out") else "-I" if ours else argument
             flags += [
-                "-I" if ours else argument,
+                kind,
                 str(homes.get(folder.split("/")[0], ROOT) / folder),
             ]
         elif argument.startswith(("-D", "-I", "-std=")):
