@@ -20,7 +20,8 @@ enum { MIN_BATCH = 16 };
 static rw_connection *of_link(rw_link *link) { return RW_CONTAINER(link, rw_connection, link); }
 
 static rw_future *find_sent(const rw_connection *connection, uint64_t id) {
-  rw_future *future = rw_map_get(&connection->peer->client->futures, RW_ID_KEY(id));
+  uint64_t *found = RW_ID_TABLE_FIND(connection->peer->client->futures, id);
+  rw_future *future = found == NULL ? NULL : RW_CONTAINER(found, rw_future, id);
   return future != NULL && future->connection == connection ? future : NULL;
 }
 

@@ -5,6 +5,7 @@
 #include <upb/mem/arena.h>
 
 #include "client/client.h"
+#include "common/base/id_table.h"
 #include "common/base/map.h"
 #include "common/base/mutex.h"
 #include "common/link/link.h"
@@ -100,7 +101,7 @@ struct rw_client {
   pthread_cond_t changed; /* a queue has room, or a connection has closed */
   upb_Arena *arena;       /* holds the peers */
   rw_map peers_by_name;
-  rw_map futures; /* by id, until they complete */
+  OPENSSL_LHASH *futures; /* by id, until they complete */
   SLIST_HEAD(, rw_peer) peers;
   uint64_t last_id;
   size_t busy; /* calls that have not completed, or whose callback has not returned */

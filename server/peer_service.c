@@ -1,4 +1,5 @@
 /* rankwire.v1.Peer: the server's end of the stream on which a worker's calls arrive as frames. */
+#include "common/base/id_table.h"
 #include "common/base/log.h"
 #include "common/grpc/methods.h"
 #include "common/link/link.h"
@@ -17,7 +18,7 @@ static const size_t max_frames_message = 2 * RW_MIB;
 typedef struct caller {
   rw_link link;
   rw_origin origin;
-  rw_map calls; /* by id, while the caller waits for them */
+  OPENSSL_LHASH *calls; /* by id, while the caller waits for them */
   int64_t window;
   rw_call_queue queues[RW_QUEUES];
   int64_t credit[RW_QUEUES]; /* what the caller has been given, less what it has used */
@@ -33,7 +34,8 @@ static const char *describe(const caller *from) {
 }
 
 static rw_call *find_call(const caller *from, uint64_t id) {
-  return rw_map_get(&from->calls, RW_ID_KEY(id));
+  uint64_t *found = RW_ID_TABLE_FIND(from->calls, id);
+  return found == NULL ? NULL : RW_CONTAINER(found, rw_call, id);
 }
 
 static void queue_answer(caller *to, uint64_t id, rw_status code, rw_buffer *payload) {
@@ -46,7 +48,7 @@ static void dequeued(rw_origin *origin, const rw_call *call) {
 }
 
 static void forget(rw_origin *origin, const rw_call *call) {
-  rw_map_remove(&of_origin(origin)->calls, RW_ID_KEY(call->id));
+  OPENSSL_LH_delete(of_origin(origin)->calls, &call->id);
 }
 
 static bool congested(const rw_origin *origin) {
@@ -113,7 +115,7 @@ static rw_status begin_request(caller *from, const rw_envelope *envelope, uint64
   call->generation = envelope->generation;
   call->cost = cost;
   call->queue = queue;
-  rw_map_put(&from->calls, RW_ID_KEY(call->id), call);
+  rw_id_table_insert(from->calls, &call->id);
   return RW_OK;
 }
 
@@ -185,7 +187,8 @@ static void on_closed(rw_link *link, rw_status code, const char *details) {
 
 static void destroy(rw_link *link) {
   caller *from = of_link(link);
-  RW_ASSERT(from->calls.root == NULL);
+  RW_ASSERT(OPENSSL_LH_num_items(from->calls) == 0);
+  OPENSSL_LH_free(from->calls);
   rw_server_unref(from->origin.server);
   free(from);
 }
@@ -294,6 +297,7 @@ static void serve(void *context, const rw_incoming *incoming) {
     free(from);
     return;
   }
+  from->calls = rw_id_table_create();
   from->window = (int64_t)settings->queue_bytes;
   /* The first credit of each lane is for every depth, so only that of depth 0 is sent. */
   for (unsigned queue = 0; queue < RW_QUEUES; queue++) {

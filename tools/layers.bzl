@@ -30,7 +30,7 @@ def rw_part(deps = [], public = False):
     """The library of this folder's C files, named after the folder.
 
     Args:
-      deps: what it uses beyond //common/base, gRPC and upb, which every folder may.
+      deps: what it uses beyond //common/base, gRPC, OpenSSL and upb, which every folder may.
       public: whether other workspaces may depend on it.
     """
     folder = native.package_name()
