@@ -178,9 +178,10 @@ static rw_status call_root(const rw_setup *setup, rankwire_v1_RingRequest_Step s
   double timeout =
       failure == NULL ? RW_NO_TIMEOUT : rw_seconds(setup->runtime->settings.connect_timeout);
   rw_buffer *payload = rw_setup_encode(setup, step, failure);
-  rw_status status = rw_client_start_internal(rw_agent_client(setup->agent),
-                                              rw_to_name(setup->members[setup->root].name),
-                                              RW_RING_FUNCTION, payload, timeout, future, error);
+  rw_call_options options = {rw_to_name(setup->members[setup->root].name), RW_RING_FUNCTION,
+                             .depth = RW_MAX_DEPTH, .timeout = timeout};
+  rw_status status =
+      rw_client_start_call(rw_agent_client(setup->agent), &options, payload, future, error);
   rw_buffer_unref(payload);
   return status;
 }

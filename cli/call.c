@@ -186,7 +186,7 @@ static int call(const call_arguments *arguments) {
   }
   print_reply(reply);
   rw_buffer_unref(reply);
-  return RW_EXIT_DONE;
+  return EXIT_SUCCESS;
 }
 
 int rw_cli_call(int argc, char **argv) {

@@ -52,7 +52,7 @@ static int init(int argc, char **argv) {
     return rw_cli_failed(&error);
   }
   rw_say("made an authority in %s; whoever can read its ca.key can issue any certificate", folder);
-  return RW_EXIT_DONE;
+  return EXIT_SUCCESS;
 }
 
 static rw_status identity_from_flags(const issue_flags *flags, rw_identity *identity,
@@ -165,7 +165,7 @@ static int issue(int argc, char **argv) {
          rw_identity_describe(&request.identity).text,
          given.ca != NULL ? "the authority in " : "the secret, as there is no --ca",
          given.ca != NULL ? given.ca : "");
-  return RW_EXIT_DONE;
+  return EXIT_SUCCESS;
 }
 
 int rw_cli_certs(int argc, char **argv) {

@@ -8,7 +8,7 @@
 
 int rw_cli_failed(const rw_error *error) {
   rw_say("%s", error->message);
-  return RW_EXIT_FAILED;
+  return EXIT_FAILURE;
 }
 
 void rw_cli_usage(const char *command, const char *format, ...) {
@@ -22,16 +22,16 @@ void rw_cli_usage(const char *command, const char *format, ...) {
 }
 
 void rw_cli_exit(int status) {
-  if (status == RW_EXIT_DONE && (fflush(stdout) != 0 || ferror(stdout))) {
+  if (status == EXIT_SUCCESS && (fflush(stdout) != 0 || ferror(stdout))) {
     rw_say("cannot write to standard output: %s", strerror(errno));
-    status = RW_EXIT_FAILED;
+    status = EXIT_FAILURE;
   }
   exit(status);
 }
 
 void rw_cli_help(const char *text) {
   (void)fputs(text, stdout);
-  rw_cli_exit(RW_EXIT_DONE);
+  rw_cli_exit(EXIT_SUCCESS);
 }
 
 /* Cleaned text is UTF-8 without control characters, which leaves two characters to escape. */

@@ -234,5 +234,5 @@ int rw_cli_coordinator(int argc, char **argv) {
     status = run(&given, &error);
   }
   free(given.config.tenancy.tenants);
-  return status == RW_OK ? RW_EXIT_DONE : rw_cli_failed(&error);
+  return status == RW_OK ? EXIT_SUCCESS : rw_cli_failed(&error);
 }

@@ -47,5 +47,5 @@ int rw_cli_remove(int argc, char **argv) {
     return rw_cli_failed(&error);
   }
   rw_say("removed job \"%s\" of tenant \"%s\"", options.job, flags.tenant);
-  return RW_EXIT_DONE;
+  return EXIT_SUCCESS;
 }

@@ -222,7 +222,7 @@ static size_t print_snapshot(const rw_job_view *view, bool json, size_t drawn) {
 }
 
 /* There is nothing to undo, and a coordinator that is slow to answer must not delay the end. */
-static void end_watch(int signal_number RW_UNUSED) { _exit(RW_EXIT_DONE); }
+static void end_watch(int signal_number RW_UNUSED) { _exit(EXIT_SUCCESS); }
 
 static rw_status watch(rw_job_view *view, bool json, rw_error *error) {
   (void)signal(SIGINT, end_watch);
@@ -280,5 +280,5 @@ int rw_cli_status(int argc, char **argv) {
     print_table(&view, SIZE_MAX);
   }
   rw_job_view_close(&view);
-  return status == RW_OK ? RW_EXIT_DONE : rw_cli_failed(&error);
+  return status == RW_OK ? EXIT_SUCCESS : rw_cli_failed(&error);
 }

@@ -261,13 +261,6 @@ rw_status rw_client_start(rw_client *client, rw_target to, const char *function,
   return rw_client_start_call(client, &options, request, future, error);
 }
 
-rw_status rw_client_start_internal(rw_client *client, rw_target to, const char *function,
-                                   rw_buffer *request, double timeout, rw_future **future,
-                                   rw_error *error) {
-  rw_call_options options = {to, function, .depth = RW_MAX_DEPTH, .timeout = timeout};
-  return rw_client_start_call(client, &options, request, future, error);
-}
-
 rw_status rw_client_call(rw_client *client, rw_target to, const char *function, rw_buffer *request,
                          double timeout, rw_buffer **reply, rw_error *error) {
   rw_call_options options = {to, function, .depth = rw_nesting_call_depth(true),

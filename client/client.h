@@ -4,6 +4,7 @@
 #include <rankwire/client.h>
 
 #include "common/runtime/runtime.h"
+#include "common/threads/nesting.h"
 
 /* Stop it before `runtime` is destroyed, and drop its reference afterwards. */
 rw_client *rw_client_create_on(rw_runtime *runtime);
@@ -21,7 +22,7 @@ typedef struct rw_call_options {
   /* Stands for `function` in errors and in the server's metrics, where one function carries many
    * of the program's. May be NULL. It is cut to RW_MAX_LABEL bytes. */
   const char *label;
-  unsigned depth; /* see rw_nesting_call_depth */
+  unsigned depth; /* rw_nesting_call_depth; or RW_MAX_DEPTH, which is never held back */
   double timeout;
   rw_reply_fn done;
   void *context;
@@ -30,11 +31,6 @@ typedef struct rw_call_options {
 /* rw_client_start, with all its options. */
 RW_MUST_USE rw_status rw_client_start_call(rw_client *client, const rw_call_options *options,
                                            rw_buffer *request, rw_future **future, rw_error *error);
-
-/* Starts a call of the library's own, which is not held back behind the program's. */
-RW_MUST_USE rw_status rw_client_start_internal(rw_client *client, rw_target to,
-                                               const char *function, rw_buffer *request,
-                                               double timeout, rw_future **future, rw_error *error);
 
 /* Gives a call that was started without a callback one. False if it has completed. */
 bool rw_future_notify(rw_future *future, rw_reply_fn done, void *context);

@@ -77,10 +77,10 @@ static rw_health *take_next(rw_comms *comms, rw_health *previous) {
 static void send_to(const rw_health *health, int32_t place, rw_buffer *request,
                     rw_future **future) {
   const rw_setup *setup = &health->setup;
-  (void)!rw_client_start_internal(rw_agent_client(setup->agent),
-                                  rw_to_name(setup->members[place].name), RW_RING_HEALTH_FUNCTION,
-                                  request, rw_seconds(setup->runtime->settings.connect_timeout),
-                                  future, NULL);
+  rw_call_options options = {rw_to_name(setup->members[place].name), RW_RING_HEALTH_FUNCTION,
+                             .depth = RW_MAX_DEPTH,
+                             .timeout = rw_seconds(setup->runtime->settings.connect_timeout)};
+  (void)!rw_client_start_call(rw_agent_client(setup->agent), &options, request, future, NULL);
 }
 
 static bool is_present_peer(const rw_health *health, int32_t place) {

@@ -1,7 +1,6 @@
 /* The role of every node but 0: it connects to node 0, and relays reports and orders. */
 #include <string.h>
 
-#include "common/base/exit_status.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
@@ -35,17 +34,17 @@ static void on_closed(follower *self, const rw_launcher_event *event) {
   const char *details = event->message.text;
   rw_error error;
   if (rw_stream_was_rejected(event->code)) {
-    give_up(self, RW_EXIT_FAILED,
+    give_up(self, EXIT_FAILURE,
             rw_launcher_format(RW_ORDER_OUTCOME, "refused at %s: %s", where.text, details));
   } else if (is_connected(self)) {
-    give_up(self, RW_EXIT_FAILED,
+    give_up(self, EXIT_FAILURE,
             rw_launcher_format(RW_ORDER_OUTCOME, "lost the launcher of node 0 (%s): %s", where.text,
                                self->head->close_reason));
   } else if (rw_credentials_explain(self->launcher.runtime->credentials, where.text, details,
                                     &error) ||
              rw_credentials_probe(self->launcher.runtime->credentials, where.text, details,
                                   &error)) {
-    give_up(self, RW_EXIT_FAILED, rw_launcher_format(RW_ORDER_OUTCOME, "%s", error.message));
+    give_up(self, EXIT_FAILURE, rw_launcher_format(RW_ORDER_OUTCOME, "%s", error.message));
   } else {
     rw_text_copy(self->last_failure, sizeof self->last_failure,
                  event->code == RW_OK ? "it hung up" : rw_stream_failure_cause(details));
@@ -108,7 +107,7 @@ static void tick(rw_node_role *role, rw_time awake) {
   }
   rw_time timeout = self->launcher.runtime->settings.join_timeout;
   if (awake > timeout) {
-    give_up(self, RW_EXIT_FAILED,
+    give_up(self, EXIT_FAILURE,
             rw_launcher_format(RW_ORDER_OUTCOME,
                                "timed out after %g s waiting for the launcher of node 0 at %s: %s",
                                rw_seconds(timeout), rw_endpoint_format(&role->coordinator).text,

@@ -3,7 +3,6 @@
 
 #include <poll.h>
 
-#include "common/base/exit_status.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
@@ -105,7 +104,7 @@ static bool finish_output(const rw_supervision *job, bool told_to_stop, bool *lo
 
 static int failed(const rw_error *error) {
   rw_say("%s", error->message);
-  return RW_EXIT_FAILED;
+  return EXIT_FAILURE;
 }
 
 static int launch(const rw_run_options *options, const rw_reaper *reaper) {
@@ -126,7 +125,7 @@ static int launch(const rw_run_options *options, const rw_reaper *reaper) {
   } else if (outcome.order.text[0] != '\0') {
     rw_say("%s", outcome.order.text);
   }
-  return exit_status == RW_EXIT_DONE && lost ? RW_EXIT_FAILED : exit_status;
+  return exit_status == EXIT_SUCCESS && lost ? EXIT_FAILURE : exit_status;
 }
 
 int rw_launcher_run(rw_run_options options) {
@@ -139,6 +138,6 @@ int rw_launcher_run(rw_run_options options) {
   rw_text_copy(options.plan.outer_launch, sizeof options.plan.outer_launch,
                outer.by_hand ? "" : outer.id);
   rw_reaper reaper;
-  int exit_status = RW_EXIT_FAILED;
+  int exit_status = EXIT_FAILURE;
   return rw_reaper_fork(&reaper, &exit_status) ? launch(&options, &reaper) : exit_status;
 }

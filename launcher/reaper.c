@@ -9,7 +9,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "common/base/exit_status.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "launcher/process.h"
@@ -69,7 +68,7 @@ bool rw_reaper_fork(rw_reaper *reaper, int *exit_status) {
   pid_t launcher = reaper->signals < 0 ? -1 : fork();
   if (launcher < 0) {
     rw_say("cannot start the launcher: %s", strerror(errno));
-    *exit_status = RW_EXIT_FAILED;
+    *exit_status = EXIT_FAILURE;
     return false;
   }
   prctl(PR_SET_CHILD_SUBREAPER, 1);
@@ -80,7 +79,7 @@ bool rw_reaper_fork(rw_reaper *reaper, int *exit_status) {
   setsid();
   /* SIGCONT is the one signal that also reaches a launcher that is suspended. */
   prctl(PR_SET_PDEATHSIG, SIGCONT);
-  *exit_status = RW_EXIT_FAILED;
+  *exit_status = EXIT_FAILURE;
   return rw_reaper_alive(reaper);
 }
 

@@ -6,7 +6,6 @@
 #include <string.h>
 
 #include "common/base/assert.h"
-#include "common/base/exit_status.h"
 #include "common/base/memory.h"
 #include "launcher/environment.h"
 
@@ -121,7 +120,7 @@ static void finish(rw_policy *self) {
 static void record_abort(rw_policy *self, const char *message) {
   if (self->aborted.text[0] == '\0') {
     self->aborted = rw_launcher_format(RW_ORDER_OUTCOME, "%s", message);
-    self->aborted.exit_status = RW_EXIT_FAILED;
+    self->aborted.exit_status = EXIT_FAILURE;
   }
 }
 
@@ -299,7 +298,7 @@ void rw_policy_lose_node(rw_policy *policy, int32_t node, const char *message) {
     rw_rank rank = (node * policy->plan->workers) + local;
     if (policy->slots[rank].running) {
       had_workers = true;
-      record_exit(policy, rank, RW_EXIT_FAILED, "was lost with its launcher");
+      record_exit(policy, rank, EXIT_FAILURE, "was lost with its launcher");
     }
   }
   if (policy->phase == GATHERING || (had_workers && !goes_on)) {

@@ -6,7 +6,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "common/base/exit_status.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
@@ -203,7 +202,7 @@ static void replace_worker(rw_supervisor *self, int32_t local, const rw_launcher
   rw_error error;
   if (start_worker(self, local, &error) != RW_OK) {
     rw_error_prefix(&error, "did not start");
-    report_exit(self, local, RW_EXIT_FAILED, error.message);
+    report_exit(self, local, EXIT_FAILURE, error.message);
   }
 }
 
@@ -271,7 +270,7 @@ void rw_supervisor_advance(rw_supervisor *supervisor) {
   if (!rw_reaper_alive(supervisor->job.reaper)) {
     schedule(supervisor, SIGKILL, 0);
     supervisor->has_outcome = true;
-    supervisor->outcome = (rw_outcome){.order.exit_status = RW_EXIT_FAILED, .told_to_stop = true};
+    supervisor->outcome = (rw_outcome){.order.exit_status = EXIT_FAILURE, .told_to_stop = true};
   }
   if (!supervisor->childless && supervisor->next_signal != 0 && rw_now() >= supervisor->deadline) {
     escalate(supervisor);

@@ -114,7 +114,7 @@ static int run_checks(rw_report *report) {
   int warnings = report->counts[RW_WARNING];
   printf("%d problem%s, %d warning%s\n", problems, problems == 1 ? "" : "s", warnings,
          warnings == 1 ? "" : "s");
-  return problems == 0 ? RW_EXIT_DONE : RW_EXIT_FAILED;
+  return problems == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
 int rw_cli_doctor(int argc, char **argv) {
@@ -128,7 +128,7 @@ int rw_cli_doctor(int argc, char **argv) {
       mmap(NULL, sizeof *report, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   if (report == MAP_FAILED) {
     rw_say("cannot map memory: %s", strerror(errno));
-    return RW_EXIT_FAILED;
+    return EXIT_FAILURE;
   }
   report->options = options;
   int status = run_checks(report);

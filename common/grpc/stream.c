@@ -102,7 +102,7 @@ static void close_stream(rw_stream *stream, grpc_call *call) {
   rw_stream_release(stream);
 }
 
-static void end_operation(rw_stream *stream) {
+void rw_stream_let_close(rw_stream *stream) {
   grpc_call *closed = NULL;
   rw_lock(&stream->lock);
   if (--stream->operations == 0) {
@@ -123,8 +123,6 @@ bool rw_stream_hold_open(rw_stream *stream) {
   rw_unlock(&stream->lock);
   return open;
 }
-
-void rw_stream_let_close(rw_stream *stream) { end_operation(stream); }
 
 static grpc_op send_headers(rw_stream *stream) {
   grpc_op step = {.op = GRPC_OP_SEND_INITIAL_METADATA};
@@ -188,7 +186,7 @@ static void on_written(rw_operation *operation, bool ok) {
   if (notify) {
     stream->events->written(stream->context);
   }
-  end_operation(stream);
+  rw_stream_let_close(stream);
 }
 
 static void read_next(rw_stream *stream) {
@@ -216,7 +214,7 @@ static void on_read(rw_operation *operation, bool ok) {
   if (read_on) {
     read_next(stream);
   } else {
-    end_operation(stream);
+    rw_stream_let_close(stream);
   }
 }
 
@@ -225,7 +223,7 @@ static void on_opened(rw_operation *operation, bool ok) {
   if (ok && stream->observer != NULL && stream->observer->opened != NULL) {
     stream->observer->opened(stream->observer, stream->call, &stream->initial_metadata);
   }
-  end_operation(stream);
+  rw_stream_let_close(stream);
 }
 
 static void on_closing(rw_operation *operation, bool ok RW_UNUSED) {
@@ -233,7 +231,7 @@ static void on_closing(rw_operation *operation, bool ok RW_UNUSED) {
   if (stream->observer != NULL && stream->observer->ending != NULL) {
     stream->observer->ending(stream->observer);
   }
-  end_operation(stream);
+  rw_stream_let_close(stream);
 }
 
 rw_stream *rw_stream_adopt(grpc_call *call) {
