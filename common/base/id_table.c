@@ -17,6 +17,7 @@ OPENSSL_LHASH *rw_id_table_create(void) {
   if (table == NULL) {
     abort();
   }
+  OPENSSL_LH_set_down_load(table, 0); /* it never shrinks, only to grow again */
   return table;
 }
 

@@ -37,7 +37,6 @@ void rw_log(rw_log_level level, const char *format, ...) {
 void rw_say(const char *format, ...) {
   va_list arguments;
   va_start(arguments, format);
-  rw_text_line line = rw_text_format(format, arguments);
+  (void)fprintf(stderr, "rankwire: %s\n", rw_text_format(format, arguments).text);
   va_end(arguments);
-  (void)fprintf(stderr, "rankwire: %s\n", line.text);
 }

@@ -21,10 +21,29 @@ typedef struct rw_mutex {
     (void)pthread_atfork(before, in_parent, in_child);                                   \
   }
 
-void rw_mutex_init(rw_mutex *mutex, rw_lock_rank rank);
-void rw_lock(rw_mutex *mutex);
-bool rw_try_lock(rw_mutex *mutex);
-void rw_unlock(rw_mutex *mutex);
+static inline void rw_mutex_init(rw_mutex *mutex, rw_lock_rank rank) {
+  *mutex = (rw_mutex)RW_MUTEX(rank);
+}
+
+static inline void rw_lock(rw_mutex *mutex) {
+  RW_ASSERT(mutex->rank > rw_innermost_lock());
+  pthread_mutex_lock(&mutex->handle);
+  RW_RECORD_HELD(mutex->rank, mutex);
+}
+
+static inline bool rw_try_lock(rw_mutex *mutex) {
+  if (pthread_mutex_trylock(&mutex->handle) != 0) {
+    return false;
+  }
+  RW_RECORD_HELD(mutex->rank, mutex);
+  return true;
+}
+
+static inline void rw_unlock(rw_mutex *mutex) {
+  RW_ASSERT_HELD(mutex);
+  RW_RECORD_HELD(mutex->rank, NULL);
+  pthread_mutex_unlock(&mutex->handle);
+}
 
 /* Waits for one signal. Returns false if `deadline` came first. */
 bool rw_cond_wait_until(pthread_cond_t *condition, rw_mutex *mutex, rw_time deadline);
