@@ -1,8 +1,6 @@
 /* A server's life: registering functions, listening, and stopping. */
 #include "server/server.h"
 
-#include <string.h>
-
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/protobuf.h"

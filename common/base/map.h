@@ -2,7 +2,6 @@
  * make slow. It has no lock. */
 #pragma once
 
-#include <stddef.h>
 #include <stdint.h>
 #include <string.h>
 
