@@ -37,7 +37,7 @@ typedef struct rw_fragments_options {
 } rw_fragments_options;
 
 /* Takes the stream's next message. Once it is whole, `bytes` lies in `arena`: use them, and clear
- * the parcel. One that is malformed, or would pass the limit, is refused before it is buffered, and
+ * `fragments`. One that is malformed, or past the limit, is refused before it is buffered, and
  * so is one for which there is no memory. */
 rw_fragments_state rw_fragments_add(rw_fragments *fragments, const grpc_byte_buffer *slices,
                                     const rw_fragments_options *options);
