@@ -243,9 +243,11 @@ rw_connection *rw_connection_dial(rw_peer *peer) {
                              ? rw_shm_transport_offer(client->runtime->shm_poller, &offer)
                              : NULL;
   rw_buffer *hello = encode_hello(peer, shared == NULL ? NULL : &offer);
-  rw_dial dial = {
-      &address, RW_EXPECT_WORKER, RW_PATH_EXCHANGE, RW_KEY_HELLO, rw_buffer_segment(hello, 0),
-      false};
+  rw_dial dial = {.address = &address,
+                  RW_EXPECT_WORKER,
+                  RW_PATH_EXCHANGE,
+                  RW_KEY_HELLO,
+                  rw_buffer_segment(hello, 0)};
   rw_connection *connection = RW_NEW(rw_connection);
   connection->peer = peer;
   TAILQ_INIT(&connection->sent);

@@ -197,6 +197,7 @@ rw_status rw_settings_resolve(const rw_options *options, rw_settings *settings, 
   RW_TRY(resolve_network(&given, settings, error));
   int64_t number = 0;
   RW_NUMERIC_OPTIONS(RESOLVE_NUMBER)
+  settings->connect_timeout_given = given.connect_timeout != RW_DEFAULT_TIMEOUT;
   RW_TRY(resolve_monitoring(&given, settings, error));
   RW_TRY(rw_trust_domains_parse(RW_FROM_EITHER(&given, trust_domains), &settings->trust_domains,
                                 error));

@@ -38,6 +38,7 @@ typedef struct rw_settings {
   char audit_log[PATH_MAX];
 
   RW_NUMERIC_OPTIONS(RW_SETTING_FIELD)
+  bool connect_timeout_given;
 } rw_settings;
 
 typedef enum rw_discovery {

@@ -36,8 +36,8 @@ static int64_t ping_timeout_ms(const rw_runtime *runtime) {
   return 2 * RW_MAX(runtime->job_timeout / RW_MILLISECOND, 300 * 1000);
 }
 
-grpc_channel *rw_channel_create(const rw_runtime *runtime, const rw_address *address,
-                                rw_expected_server expected) {
+grpc_channel *rw_channel_create(const rw_runtime *runtime, const rw_dial *dial) {
+  const rw_address *address = dial->address;
   grpc_arg arguments[] = {
       integer(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1),
       integer(GRPC_ARG_ENABLE_HTTP_PROXY, 0),
@@ -51,7 +51,10 @@ grpc_channel *rw_channel_create(const rw_runtime *runtime, const rw_address *add
       integer(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS,
               RW_MAX(runtime->settings.connect_timeout / RW_MILLISECOND, 20 * 1000)),
       integer(GRPC_ARG_KEEPALIVE_TIME_MS, KEEPALIVE_MS),
-      integer(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, ping_timeout_ms(runtime)),
+      /* gRPC makes this the socket's TCP_USER_TIMEOUT too. */
+      integer(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, dial->user_timeout > 0
+                                                 ? dial->user_timeout / RW_MILLISECOND
+                                                 : ping_timeout_ms(runtime)),
       integer(PING_TIMEOUT_MS, ping_timeout_ms(runtime)),
       integer(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0),
   };
@@ -60,7 +63,7 @@ grpc_channel *rw_channel_create(const rw_runtime *runtime, const rw_address *add
                  rw_address_format(address).text);
   sigset_t mask = rw_signals_block(); /* gRPC starts its threads with the first channel or server */
   grpc_channel *channel =
-      grpc_channel_create(target, rw_credentials_for_channel(runtime->credentials, expected),
+      grpc_channel_create(target, rw_credentials_for_channel(runtime->credentials, dial->expected),
                           &(grpc_channel_args){RW_COUNT(arguments), arguments});
   rw_signals_restore(&mask);
   return channel;

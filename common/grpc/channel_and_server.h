@@ -1,11 +1,10 @@
 /* How our gRPC channels and servers are tuned. */
 #pragma once
 
-#include "common/runtime/runtime.h"
+#include "common/grpc/stream.h"
 
 /* A channel with a connection of its own, made when its first call starts. */
-grpc_channel *rw_channel_create(const rw_runtime *runtime, const rw_address *address,
-                                rw_expected_server expected);
+grpc_channel *rw_channel_create(const rw_runtime *runtime, const rw_dial *dial);
 
 typedef struct rw_port_limits {
   size_t max_message;

@@ -250,7 +250,7 @@ rw_stream *rw_stream_adopt(grpc_call *call) {
 }
 
 rw_stream *rw_stream_dial(const rw_runtime *runtime, const rw_dial *dial) {
-  grpc_channel *channel = rw_channel_create(runtime, dial->address, dial->expected);
+  grpc_channel *channel = rw_channel_create(runtime, dial);
   rw_stream *stream = rw_stream_adopt(
       grpc_channel_create_call(channel, NULL, GRPC_PROPAGATE_DEFAULTS, rw_pool_queue(runtime->pool),
                                grpc_slice_from_static_string(dial->method), NULL,

@@ -28,6 +28,9 @@ typedef struct rw_dial {
   const char *header_key; /* static; NULL for no metadata */
   rw_bytes header;
   bool brief; /* it ends within seconds, so no certificate is renewed for it */
+  /* Unless it is 0, the connection fails once the other host has left a segment unacknowledged for
+   * this long. TCP's retransmissions back off, so after an outage a new connection is quicker. */
+  rw_time user_timeout;
 } rw_dial;
 
 /* Each of these gives a stream to be started once and, after `closed`, released. The first makes a

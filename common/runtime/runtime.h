@@ -19,6 +19,8 @@ typedef struct rw_runtime {
   rw_worker_table *workers;
   rw_telemetry *telemetry;     /* NULL unless there are metrics or an audit log */
   _Atomic rw_time job_timeout; /* the heartbeat timeout: ours, or the job's if that is longer */
+  /* For how long the job waits for a host that does not answer. At least `job_timeout`. */
+  _Atomic rw_time outage_timeout;
   rw_timer trimming;
   rw_task discarding;
   atomic_bool discards;    /* that task is queued or running */
