@@ -10,7 +10,6 @@
 #include "common/base/memory.h"
 #include "common/base/mutex.h"
 #include "common/base/text.h"
-#include "common/membership/features.h"
 
 typedef struct entry {
   STAILQ_ENTRY(entry) next;
@@ -42,8 +41,7 @@ rw_status rw_launcher_check_version(const rw_launcher_message *message, int32_t 
   return rw_fail(error, RW_FAILED_PRECONDITION,
                  "the launcher of node %d is Rankwire %s, and that of node %d is " RW_VERSION
                  ": install the same release on every node",
-                 its_node, message->version[0] == '\0' ? RW_FIRST_VERSION : message->version,
-                 our_node);
+                 its_node, message->version.text, our_node);
 }
 
 rw_status rw_mailbox_create(rw_mailbox **mailbox, rw_error *error) {

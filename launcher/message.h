@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/base/error.h"
+#include "common/membership/features.h"
 #include "launcher/launcher.h"
 #include "proto/launcher.upb.h"
 
@@ -32,7 +33,7 @@ typedef struct rw_launcher_message {
   uint16_t master_port;
   char text[RW_ERROR_SIZE]; /* of a HELLO, the job */
   /* The sender's, in a message from another launcher. */
-  char version[32];
+  rw_version version;
   uint64_t features;
 } rw_launcher_message;
 

@@ -64,10 +64,9 @@ static rw_launcher_message from_wire(const rankwire_v1_LauncherMessage *wire) {
       .exit_status = rankwire_v1_LauncherMessage_exit_status(wire),
       .signal = rankwire_v1_LauncherMessage_signal(wire),
       .restart_count = rankwire_v1_LauncherMessage_restart_count(wire),
+      .version = rw_version_read(rankwire_v1_LauncherMessage_version(wire)),
       .features = rankwire_v1_LauncherMessage_features(wire),
       .master_port = (uint16_t)rankwire_v1_LauncherMessage_master_port(wire)};
-  rw_view_to_string(message.version, sizeof message.version,
-                    rankwire_v1_LauncherMessage_version(wire));
   upb_StringView text = rankwire_v1_LauncherMessage_text(wire);
   const rankwire_v1_LaunchPlan *plan = rankwire_v1_LauncherMessage_plan(wire);
   if (plan != NULL) {

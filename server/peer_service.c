@@ -233,12 +233,10 @@ static rw_status check_release(const rankwire_v1_PeerHello *hello, rw_error *err
   if (((rankwire_v1_PeerHello_features(hello) ^ RW_FEATURES) & RW_FEATURES_JOB_WIDE) == 0) {
     return RW_OK;
   }
-  char version[32];
-  rw_view_to_string(version, sizeof version, rankwire_v1_PeerHello_version(hello));
   return rw_fail(error, RW_FAILED_PRECONDITION,
                  "the caller runs Rankwire %s and this worker " RW_VERSION
                  ": run one release on all the workers of a job",
-                 version[0] == '\0' ? RW_FIRST_VERSION : version);
+                 rw_version_read(rankwire_v1_PeerHello_version(hello)).text);
 }
 
 static rw_status check_hello(const rw_runtime *runtime, const rw_incoming *incoming,

@@ -2,9 +2,18 @@
  * ignores the bits that it does not know, and uses a feature only if both ends have it. */
 #pragma once
 
+#include "common/base/protobuf.h"
+
 #define RW_VERSION "0.2.0"
 /* The version of a peer that announces none. */
 #define RW_FIRST_VERSION "0.1.0"
+
+typedef struct rw_version {
+  char text[32];
+} rw_version;
+
+/* A peer's or a saved version as short, printable text. Empty is RW_FIRST_VERSION. */
+rw_version rw_version_read(upb_StringView announced);
 
 enum {
   /* A request has a nesting depth, and a pickled call carries memory layouts. The workers of one

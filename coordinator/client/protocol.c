@@ -253,13 +253,12 @@ static void take_pace(rw_protocol *self, const rankwire_v1_Pace *pace) {
  * fails, and is soon found lost. It must not ask to leave instead: version 0.1.0 would then tell
  * the job's other workers to try again, until their join timeout. */
 static void decline_old_coordinator(rw_protocol *self, upb_StringView version) {
-  version = version.size == 0 ? rw_view(RW_FIRST_VERSION) : version;
   rw_error error = rw_error_of(
       RW_FAILED_PRECONDITION,
-      "the coordinator is version %.*s, which is too old for this worker's " RW_VERSION
+      "the coordinator is version %s, which is too old for this worker's " RW_VERSION
       ": upgrade the coordinator first; or, if it lives in rank 0 or a launcher, run one "
       "release on all hosts",
-      (int)RW_MIN(version.size, 32), version.data);
+      rw_version_read(version).text);
   if (self->joined || self->hello.bulk) {
     set_last_failure(self, error.message);
     enter(self, RW_PROTOCOL_DRAINING);

@@ -24,12 +24,6 @@ static void welcome(rw_job *job, rw_member *member, rw_member_session *session,
   }
 }
 
-void rw_version_read(char out[static RW_VERSION_SIZE], upb_StringView version) {
-  char given[RW_VERSION_SIZE];
-  rw_view_to_string(given, sizeof given, version);
-  rw_text_clean(out, RW_VERSION_SIZE, given[0] == '\0' ? RW_FIRST_VERSION : given);
-}
-
 /* A worker must be able to work with those that are present. Those that are gone do not matter. */
 static rw_status check_release(const rw_job *job, const rankwire_v1_Hello *hello, const char *name,
                                rw_error *error) {
@@ -37,16 +31,14 @@ static rw_status check_release(const rw_job *job, const rankwire_v1_Hello *hello
   if (job->present == 0 || (differences & RW_FEATURES_JOB_WIDE) == 0) {
     return RW_OK;
   }
-  char version[RW_VERSION_SIZE];
-  rw_version_read(version, rankwire_v1_Hello_version(hello));
   return rw_fail(error, RW_INVALID_ARGUMENT,
                  "worker \"%s\" runs Rankwire %s, and the job runs %s: these cannot work together, "
                  "so install the same release for all of the job's workers",
-                 name, version, job->version);
+                 name, rw_version_read(rankwire_v1_Hello_version(hello)).text, job->version.text);
 }
 
 static void adopt_release(rw_job *job, const rankwire_v1_Hello *hello) {
-  rw_version_read(job->version, rankwire_v1_Hello_version(hello));
+  job->version = rw_version_read(rankwire_v1_Hello_version(hello));
   job->features = rankwire_v1_Hello_features(hello);
 }
 

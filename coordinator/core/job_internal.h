@@ -7,6 +7,7 @@
 #include "common/base/map.h"
 #include "common/base/memory.h"
 #include "common/base/protobuf.h"
+#include "common/membership/features.h"
 #include "common/membership/heartbeat.h"
 #include "common/membership/proto_conversions.h"
 #include "common/membership/session.h"
@@ -71,8 +72,6 @@ typedef struct rw_member {
 
 typedef struct rw_round rw_round;
 
-enum { RW_VERSION_SIZE = 32 };
-
 struct rw_job {
   rw_job_config config;
   rw_job_output output;
@@ -104,7 +103,7 @@ struct rw_job {
   rw_time stall_timeout;
   char progress_name[RW_MAX_NAME + 1];
   /* The release of the worker that joined while nobody else was present. */
-  char version[RW_VERSION_SIZE];
+  rw_version version;
   uint64_t features;
 
   STAILQ_HEAD(, rw_member) table_updates; /* members whose new state is yet to be sent */
@@ -219,8 +218,6 @@ void rw_table_updates_send_table(rw_job *job);
 
 /* admission.c */
 
-/* Copies a peer's or a saved version as short, printable text. Empty is RW_FIRST_VERSION. */
-void rw_version_read(char out[static RW_VERSION_SIZE], upb_StringView version);
 /* Sends a Welcome, unless it fails. */
 RW_MUST_USE rw_status rw_job_admit(rw_job *job, rw_job_stream *stream,
                                    const rankwire_v1_Hello *hello, rw_error *error);

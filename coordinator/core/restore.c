@@ -157,8 +157,8 @@ static rw_status restore_header(rw_job *job, const rankwire_storage_Job *saved, 
   rw_view_to_string(job->progress_name, sizeof job->progress_name,
                     rankwire_storage_Job_progress_name(saved));
   /* A leader of the first release saves neither, and that must not undo an earlier save. */
-  if (rankwire_storage_Job_has_version(saved) || job->version[0] == '\0') {
-    rw_version_read(job->version, rankwire_storage_Job_version(saved));
+  if (rankwire_storage_Job_has_version(saved) || job->version.text[0] == '\0') {
+    job->version = rw_version_read(rankwire_storage_Job_version(saved));
     job->features = rankwire_storage_Job_features(saved);
   }
   if (size < 1 || size > RW_MAX_WORLD || (job->generation == 0 && size != job->config.world_size) ||

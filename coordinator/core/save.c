@@ -156,7 +156,7 @@ static void save_header(const rw_job *job, rankwire_storage_Job *saved, upb_Aren
   rankwire_storage_Job_set_heartbeat_timeout(saved, job->heartbeat_timeout);
   rankwire_storage_Job_set_stall_timeout(saved, job->stall_timeout);
   rankwire_storage_Job_set_progress_name(saved, rw_view(job->progress_name));
-  rankwire_storage_Job_set_version(saved, rw_view(job->version));
+  rankwire_storage_Job_set_version(saved, rw_view(job->version.text));
   rankwire_storage_Job_set_features(saved, job->features);
   if (job->failure != NULL) {
     rw_failure_save(job->failure, rankwire_storage_Job_mutable_failure(saved, arena), arena);
