@@ -11,6 +11,9 @@
 #include "common/base/text.h"
 #include "common/config/job_and_tenant_names.h"
 
+/* Plain TCP carries a job through an outage of this length. */
+static const rw_time default_outage_timeout = 30 * RW_SECOND;
+
 #define VARIABLE_OF(field, variable, ...) variable,
 const struct rw_variables rw_variables = {RW_OPTIONS(VARIABLE_OF)};
 
@@ -198,6 +201,10 @@ rw_status rw_settings_resolve(const rw_options *options, rw_settings *settings, 
   int64_t number = 0;
   RW_NUMERIC_OPTIONS(RESOLVE_NUMBER)
   settings->connect_timeout_given = given.connect_timeout != RW_DEFAULT_TIMEOUT;
+  bool heartbeat_timeout_given =
+      given.heartbeat_timeout != RW_DEFAULT_TIMEOUT || RW_FROM_VARIABLE(heartbeat_timeout).size > 0;
+  settings->outage_timeout =
+      heartbeat_timeout_given ? settings->heartbeat_timeout : default_outage_timeout;
   RW_TRY(resolve_monitoring(&given, settings, error));
   RW_TRY(rw_trust_domains_parse(RW_FROM_EITHER(&given, trust_domains), &settings->trust_domains,
                                 error));

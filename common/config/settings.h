@@ -39,6 +39,9 @@ typedef struct rw_settings {
 
   RW_NUMERIC_OPTIONS(RW_SETTING_FIELD)
   bool connect_timeout_given;
+  /* How long to wait for a host that does not answer: `heartbeat_timeout` if the user has set that,
+   * and else 30 s. An elastic job waits only for the heartbeat timeout, whatever this says. */
+  rw_time outage_timeout;
 } rw_settings;
 
 typedef enum rw_discovery {

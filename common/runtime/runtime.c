@@ -79,7 +79,7 @@ rw_status rw_runtime_create(const rw_options *options, rw_role role, rw_runtime 
   rw_runtime *created = RW_NEW(rw_runtime);
   created->settings = settings;
   created->job_timeout = settings.heartbeat_timeout;
-  created->outage_timeout = settings.heartbeat_timeout;
+  created->outage_timeout = settings.outage_timeout;
   rw_settings_cleanse(&settings);
   created->workers = rw_worker_table_create();
   rw_status status = create_parts(created, complete.workers, role, error);
