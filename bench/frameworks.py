@@ -26,13 +26,25 @@ _SETTINGS = {
 }
 
 
-def private_python() -> list[str]:
-    """The command that runs that environment's Python in a network namespace of its own."""
+def ip_program() -> str:
     ip = shutil.which("ip") or shutil.which("/usr/sbin/ip")
     if ip is None or shutil.which("unshare") is None:
         raise process.DevError("this needs ip and unshare: install iproute2 and util-linux")
-    python = str(frameworks.python(sys.executable))
-    return [*_PRIVATE, "sh", "-c", '"$0" link set lo up && exec "$@"', ip, python]
+    return ip
+
+
+def private() -> list[str]:
+    """What goes before a command, to run it in a network namespace of its own."""
+    return [*_PRIVATE, "sh", "-c", '"$0" link set lo up && exec "$@"', ip_program()]
+
+
+def python() -> list[str]:
+    return [str(frameworks.python(sys.executable))]
+
+
+def private_python() -> list[str]:
+    """The command that runs that environment's Python in a network namespace of its own."""
+    return [*private(), *python()]
 
 
 def environment(folder: Path) -> dict[str, str]:
@@ -40,13 +52,12 @@ def environment(folder: Path) -> dict[str, str]:
     return env | {k: v for k, v in os.environ.items() if k.startswith("RANKWIRE_BENCH_")}
 
 
-def suite(module: str) -> Callable[[Bazel], None]:
-    def run(bazel: Bazel) -> None:
-        python = private_python()
-        package = bazel.build(["//python"]) / "python"
-        with tempfile.TemporaryDirectory(prefix="rankwire-bench-") as folder:
-            env = environment(Path(folder)) | {"PYTHONPATH": str(package)}
-            if process.run([*python, "-m", module], env) != 0:
-                raise process.DevError(f"{module} failed; see the messages above")
+def run_module(interpreter: list[str], binaries: Path, module: str, *args: str) -> None:
+    with tempfile.TemporaryDirectory(prefix="rankwire-bench-") as folder:
+        env = environment(Path(folder)) | {"PYTHONPATH": str(binaries / "python")}
+        if process.run([*interpreter, "-m", module, *args], env) != 0:
+            raise process.DevError(f"{module} failed; see the messages above")
 
-    return run
+
+def suite(module: str) -> Callable[[Bazel], None]:
+    return lambda bazel: run_module(private_python(), bazel.build(["//python"]), module)

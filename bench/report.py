@@ -155,6 +155,16 @@ class Report:
         if (value := self.median(metric, ours)) and (peer := self.best(metric, peers)):
             self.judge(path, metric.title, f"{ours} ÷ {peer[1]}", value / peer[0], target)
 
+    def paired_ratio(
+        self, path: str, metric: Metric, ours: str, peers: Iterable[str], target: str | None
+    ) -> None:
+        """Judges the median of each round's own ratio to the best peer, which drift moves less."""
+        if self.median(metric, ours) and (peer := self.best(metric, peers)):
+            mine, theirs = (self._results[name][metric.key] for name in (ours, peer[1]))
+            ratios = [one / other for one, other in zip(mine, theirs, strict=True)]
+            what = f"{ours} ÷ {peer[1]} ({min(ratios):.2f} to {max(ratios):.2f})"
+            self.judge(path, metric.title, what, statistics.median(ratios), target)
+
     def lead(
         self, path: str, metric: Metric, ours: str, peers: Iterable[str], target: str | None
     ) -> None:

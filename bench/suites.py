@@ -9,6 +9,7 @@ from bench.calls import suite as calls
 from bench.chaos import suite as chaos
 from bench.faults import soak
 from bench.faults import suite as faults
+from bench.network import setup as network
 from bench.scale import suite as scale
 from bench.tenants import suite as tenants
 from tools.dev.bazel import Bazel
@@ -20,6 +21,7 @@ SUITES: dict[str, Callable[[Bazel], None]] = {
     "chaos": chaos.run,
     "faults": faults.run,
     "load": frameworks.suite("bench.load.suite"),
+    "network": network.run,
     "python": frameworks.suite("bench.python.suite"),
     "rings": frameworks.suite("bench.rings.exchange"),
     "scale": scale.run,

@@ -1,6 +1,6 @@
-/* Echoes with no RPC layer: over a blocking TCP socket to a child process, or as a copy there and a
- * copy back.
- * Usage: floor tcp|memcpy ROW... */
+/* Echoes with no RPC layer: over a blocking TCP socket to a child process, bare or with TLS, or as
+ * a copy there and a copy back.
+ * Usage: floor tcp|tls|memcpy ROW... */
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <stdlib.h>
@@ -9,6 +9,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "bench/calls/tls_socket.h"
 #include "bench/calls/workload.h"
 
 /* Reused, so that they are warm after the first echo. */
@@ -29,14 +30,38 @@ static bool take(void *context, size_t slot, rw_bytes expected) {
   return bench_consume(&expected, back, expected.size);
 }
 
-static void send_all(int fd, const void *data, size_t size) {
-  bench_require(send(fd, data, size, MSG_NOSIGNAL) == (ssize_t)size, "cannot send");
+typedef struct connection {
+  bool encrypted;
+  int fd;
+  SSL *tls;
+  /* Of the server's messages, or 0 before there is a server. */
+  size_t size;
+} connection;
+
+static void open_end(connection *self, int fd, bool server) {
+  self->fd = fd;
+  self->tls = self->encrypted ? tls_socket_open(fd, server) : NULL;
 }
 
-/* The server is told the size beforehand, so a round trip is one send and one recv at each end. */
-static void serve(int fd, size_t size) {
-  while (recv(fd, there, size, MSG_WAITALL) == (ssize_t)size) {
-    send_all(fd, there, size);
+static void send_message(const connection *self, const void *data) {
+  if (self->encrypted) {
+    tls_socket_send(self->tls, data, self->size);
+  } else {
+    bench_require(send(self->fd, data, self->size, MSG_NOSIGNAL) == (ssize_t)self->size,
+                  "cannot send");
+  }
+}
+
+static bool receive_message(const connection *self, void *data) {
+  return self->encrypted ? tls_socket_receive(self->tls, data, self->size)
+                         : recv(self->fd, data, self->size, MSG_WAITALL) == (ssize_t)self->size;
+}
+
+/* The server is told the size beforehand, so a message has no header. As a handler would, it has
+ * the whole request before it replies. */
+static void serve(const connection *self) {
+  while (receive_message(self, there)) {
+    send_message(self, there);
   }
 }
 
@@ -47,8 +72,8 @@ static int without_delay(int fd) {
   return fd;
 }
 
-/* Returns a connection to a new server, which ends when that closes. */
-static int start_server(size_t size) {
+/* Connects to a new server, which ends when the connection closes. */
+static void start_server(connection *self) {
   struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
   struct sockaddr *name = (struct sockaddr *)&address;
   socklen_t length = sizeof(address);
@@ -63,43 +88,39 @@ static int start_server(size_t size) {
   bench_require(child >= 0, "cannot fork");
   if (child == 0) {
     close(near);
-    serve(far, size);
+    open_end(self, far, true);
+    serve(self);
     _exit(EXIT_SUCCESS);
   }
   close(far);
-  return near;
+  open_end(self, near, false);
 }
-
-typedef struct connection {
-  int fd;
-  /* Of the server's messages, or 0 before there is a server. */
-  size_t size;
-} connection;
 
 static void stop_server(const connection *self) {
   if (self->size != 0) {
+    SSL_free(self->tls);
     close(self->fd);
     wait(NULL);
   }
 }
 
-static void tcp_call(void *context, rw_bytes request) {
+static void socket_call(void *context, rw_bytes request) {
   connection *self = context;
   bench_require(request.size <= sizeof(back), "the request is too large");
   if (self->size != request.size) {
     stop_server(self);
-    *self = (connection){start_server(request.size), request.size};
+    self->size = request.size;
+    start_server(self);
   }
-  send_all(self->fd, request.data, request.size);
-  bench_require(recv(self->fd, back, request.size, MSG_WAITALL) == (ssize_t)request.size,
-                "the server has gone");
+  send_message(self, request.data);
+  bench_require(receive_message(self, back), "the server has gone");
 }
 
 int main(int argc, char **argv) {
-  bench_require(argc >= 2, "usage: floor tcp|memcpy ROW...");
-  connection self = {0};
-  bool tcp = strcmp(argv[1], "tcp") == 0;
-  bench_run(&(bench_echo){.call = tcp ? tcp_call : copy_call, .take = take, .context = &self},
+  bench_require(argc >= 2, "usage: floor tcp|tls|memcpy ROW...");
+  connection self = {.encrypted = strcmp(argv[1], "tls") == 0};
+  bool copies = strcmp(argv[1], "memcpy") == 0;
+  bench_run(&(bench_echo){.call = copies ? copy_call : socket_call, .take = take, .context = &self},
             argv + 2);
   stop_server(&self);
   return 0;

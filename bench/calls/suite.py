@@ -1,4 +1,4 @@
-"""Calls from C, beside a bare gRPC core echo with the same TLS, bare TCP and memcpy."""
+"""Calls from C, beside a bare gRPC core echo with the same TLS, bare sockets and memcpy."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ IDLE = "idle"
 
 SHM, TLS = "rankwire-shm", "rankwire-tls"
 UNARY, STREAM, SPIN = "grpc-unary", "grpc-stream", "grpc-stream-spin"
-TCP, MEMCPY = "tcp", "memcpy"
+TCP, OPENSSL, MEMCPY = "tcp", "openssl-socket", "memcpy"
 
 
 @dataclass(frozen=True)
@@ -108,6 +108,7 @@ class _Contenders:
             TCP: (partial(self.floor, "tcp"), ("small", "echo1", "echo64")),
             MEMCPY: (partial(self.floor, "memcpy"), ("echo1", "echo64")),
             TLS: (partial(self.rankwire, "grpc"), (*BUSY, IDLE)),
+            OPENSSL: (partial(self.floor, "tls"), ("small", "echo1", "echo64")),
             SPIN: (partial(self.bare, "spin"), ("small",)),
             STREAM: (partial(self.bare, "stream"), ("small",)),
             UNARY: (partial(self.bare, "unary"), BUSY),
@@ -122,7 +123,7 @@ class _Contenders:
 
 def _print(report: Report) -> None:
     report.table(SAME_HOST, METRICS, (SHM, TCP, MEMCPY))
-    report.table(NETWORK, METRICS, (TLS, UNARY, STREAM, SPIN))
+    report.table(NETWORK, METRICS, (TLS, OPENSSL, UNARY, STREAM, SPIN))
     report.ratio(SAME_HOST, P50, SHM, [TCP], "at most 1")
     report.ratio(SAME_HOST, ECHO_64, SHM, [MEMCPY], "at most 2")
     for metric, peer, target in (
@@ -134,6 +135,8 @@ def _print(report: Report) -> None:
         (RATE_256, UNARY, "at least 30"),
         (ECHO_1, UNARY, None),
         (ECHO_64, UNARY, "at most 1"),
+        (ECHO_1, OPENSSL, None),
+        (ECHO_64, OPENSSL, None),
     ):
         report.ratio(NETWORK, metric, TLS, [peer], target)
     for path, ours in ((SAME_HOST, SHM), (NETWORK, TLS)):

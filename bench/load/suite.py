@@ -63,7 +63,8 @@ class _Row:
 
 
 ROWS = {
-    "transfer": _Row(workload.transfer),
+    # bench/network has this row with TLS.
+    "transfer": _Row(workload.transfer, contenders=[OURS_SHM]),
     "payloads": _Row(workload.payloads),
     "bursts": _Row(workload.bursts),
     "all-to-all": _Row(workload.all_to_all, 8, (*OURS, *TORCH_ANY), sum),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -35,7 +35,6 @@ PAYLOADS_MIB = (1, 10, 100, 1000)
 DEPTHS = (10, 100, 1000, 10_000)
 
 _PROBE_PERIOD = 0.001
-_WORDS = GIB // 8
 
 # In the receiver.
 _kept: list[Any] = []
@@ -51,16 +50,20 @@ def _reset_peak_memory() -> int:
     return _peak_memory()
 
 
-def _keep(array: Any) -> None:
+def counting_array(size: int) -> Any:
+    return numpy.arange(size // 8, dtype=numpy.int64)
+
+
+def keep(array: Any) -> None:
     _kept.append(array)
 
 
-def _kept_is_whole() -> bool:
+def kept_is_whole(size: int) -> bool:
     """Compares it in pieces, so that the comparison takes no memory to speak of."""
     (array,), piece = _kept, 1 << 15
-    return len(array) == _WORDS and all(
+    return array.nbytes == size and all(
         numpy.array_equal(array[at : at + piece], numpy.arange(at, at + piece))
-        for at in range(0, _WORDS, piece)
+        for at in range(0, len(array), piece)
     )
 
 
@@ -80,12 +83,12 @@ def _probe(rpc: Any, finished: Callable[[], bool], due: float) -> list[float]:
 def transfer(rpc: Any, place: Place) -> Figures:
     if place.rank != 0:
         return {}
-    array = numpy.arange(_WORDS, dtype=numpy.int64)
+    array = counting_array(GIB)
     small_call(rpc)
     sender, receiver = _reset_peak_memory(), rpc.rpc_sync(PEER, _reset_peak_memory)
 
     def send() -> float:
-        rpc.rpc_sync(PEER, _keep, args=(array,))
+        rpc.rpc_sync(PEER, keep, args=(array,))
         return time.perf_counter() - start
 
     with ThreadPoolExecutor(1) as thread:
@@ -94,7 +97,7 @@ def transfer(rpc: Any, place: Place) -> Figures:
         delays = _probe(rpc, sending.done, start)
         took = sending.result()
     # First, since shared pages are not resident in the receiver until it has read them.
-    check(rpc.rpc_sync(PEER, _kept_is_whole))
+    check(rpc.rpc_sync(PEER, kept_is_whole, args=(GIB,)))
     return {
         "transfer": took,
         "p99": delays[len(delays) * 99 // 100],
@@ -126,7 +129,9 @@ def bursts(rpc: Any, place: Place) -> Figures:
     return {f"burst{depth}": median_time(partial(_burst, rpc, depth)) for depth in DEPTHS}
 
 
-def all_to_all(rpc: Any, place: Place) -> Figures:
+def all_to_all(
+    rpc: Any, place: Place, keys: Iterable[str] = ("all_small", "all_tensor")
+) -> Figures:
     """Returns this rank's calls a second. It calls every other rank at once, and waits for all."""
     others = [f"worker{(place.rank + step) % place.size}" for step in range(1, place.size)]
     tensor = to_tensor(rpc, new_array(MIB))
@@ -150,10 +155,10 @@ def all_to_all(rpc: Any, place: Place) -> Figures:
         place.meet()  # So every rank divides by the time of the slowest.
         return steps * len(others) / (time.perf_counter() - start)
 
-    figures = {}
-    for key, step in (("all_small", small), ("all_tensor", large)):
-        rate(step, WARM_UP)
-        figures[key] = rate(step, 2 * MEASURED)
+    steps, figures = {"all_small": small, "all_tensor": large}, {}
+    for key in keys:
+        rate(steps[key], WARM_UP)
+        figures[key] = rate(steps[key], 2 * MEASURED)
     return figures
 
 

@@ -13,13 +13,13 @@ from functools import partial
 from typing import Any
 
 # Unbundled, the extension needs the toolchain's libstdc++, and PyTorch would load the system's.
-import rankwire
+from bench.python.ours import join_rankwire
 
 # isort: split
 import torch
 import torch.distributed.rpc
 
-from bench.processes import TIMEOUT, free_address
+from bench.processes import free_address
 from bench.python.jobs import Join, Place
 
 OURS_SHM = "rankwire-shm"
@@ -30,13 +30,6 @@ TORCH_TCP = ("torch-tcp-basic", "torch-tcp-mpt")
 # On one host, PyTorch is given whichever of its transports did best.
 TORCH_ANY = (TORCH_SHM, *TORCH_TCP)
 PADDLE = "paddle"
-
-
-@contextmanager
-def _rankwire(place: Place, **settings: Any) -> Iterator[Any]:
-    rankwire.init(None, place.rank, place.size, master=place.address, timeout=TIMEOUT, **settings)
-    yield rankwire
-    rankwire.shutdown()
 
 
 @contextmanager
@@ -85,12 +78,12 @@ def to_tensor(rpc: Any, array: Any) -> Any:
 
 
 CONTENDERS: dict[str, Join] = {
-    OURS_SHM: _rankwire,
+    OURS_SHM: join_rankwire,
     # TensorPipe's own choice on one host: shared memory, and cross-memory attach for tensors.
     TORCH_SHM: _torch,
-    OURS_TLS: partial(_rankwire, transport="grpc"),
+    OURS_TLS: partial(join_rankwire, transport="grpc"),
     TORCH_TCP[0]: partial(_torch, _transports=["uv"], _channels=["basic"]),
-    OURS_PLAIN: partial(_rankwire, transport="grpc", insecure=True),
+    OURS_PLAIN: partial(join_rankwire, transport="grpc", insecure=True),
     TORCH_TCP[1]: partial(_torch, _transports=["uv"], _channels=["mpt_uv"]),
     PADDLE: _paddle,
 }

@@ -47,6 +47,9 @@ ETCD = ("etcd==3.4.16",)
 # From Debian, for promtool, which conda-forge's package lacks.
 PROMETHEUS = "prometheus"
 
+# From Debian, since conda-forge does not have it: the program, and the libraries that it loads.
+IPERF3 = ("iperf3", "libiperf0", "libsctp1")
+
 # For the tests of examples/clients. The last two are from Debian, and only for slow tests.
 GRPCURL = ("grpcurl==1.9.3", "jq==1.8.2")
 GO_CLIENT = (

@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -97,20 +98,41 @@ def apt_get(*args: str) -> list[str]:
     return ["flock", "/var/lib/apt/lists", "apt-get", "--option=DPkg::Lock::Timeout=600", *args]
 
 
+def _unpack_from_debian(packages: Sequence[str], folder: Path) -> None:
+    folder.mkdir()
+    if os.geteuid() == 0:
+        output(apt_get("update"))
+    output(["env", "--chdir", folder, *apt_get("download", *packages)])
+    for package in folder.glob("*.deb"):
+        output(["dpkg-deb", "--extract", package, folder])
+
+
+def iperf3() -> Path:
+    """Debian's packages are only unpacked, since installing them can start a server."""
+    if found := shutil.which("iperf3"):
+        return Path(found)
+
+    def install(folder: Path) -> None:
+        _unpack_from_debian(pins.IPERF3, folder)
+        (library,) = folder.glob("usr/lib/*/libiperf.so.0")
+        path, program = (shlex.quote(str(p)) for p in (library.parent, folder / "usr/bin/iperf3"))
+        (folder / "iperf3").write_text(f'#!/bin/sh\nLD_LIBRARY_PATH={path} exec {program} "$@"\n')
+        (folder / "iperf3").chmod(0o755)
+
+    if shutil.which("apt-get") is None:
+        raise DevError("it needs iperf3: put that on the PATH")
+    return install_once("iperf3", pins.IPERF3, install) / "iperf3"
+
+
 def promtool() -> Path:
     """Debian's package is only unpacked, since installing it would start a server."""
     if found := shutil.which("promtool"):
         return Path(found)
 
     def install(folder: Path) -> None:
-        folder.mkdir()
-        if os.geteuid() == 0:
-            output(apt_get("update"))
-        output(["env", "--chdir", folder, *apt_get("download", pins.PROMETHEUS)])
-        (package,) = folder.glob("*.deb")
-        output(["dpkg-deb", "--extract", package, folder])
+        _unpack_from_debian([pins.PROMETHEUS], folder)
         if not (folder / "usr/bin/promtool").exists():
-            raise DevError(f"{package.name} has no promtool: sudo apt-get install promtool")
+            raise DevError(f"{pins.PROMETHEUS} has no promtool: sudo apt-get install promtool")
 
     if shutil.which("apt-get") is None:
         raise DevError("the tests need Prometheus's promtool: put it on the PATH")
