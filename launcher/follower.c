@@ -5,6 +5,7 @@
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/grpc/stream.h"
+#include "common/net/host.h"
 #include "launcher/head_or_follower.h"
 
 #define RETRY_PAUSE (200 * RW_MILLISECOND)
@@ -13,6 +14,8 @@ typedef struct follower {
   rw_node_role role;
   rw_launcher launcher;
   rw_launcher_link *head; /* NULL between attempts */
+  rw_listener *listener;
+  uint16_t port; /* the listener's, or 0 */
   bool ended;
   rw_time dial_at;
   rw_time remind_at;
@@ -39,7 +42,7 @@ static void on_closed(follower *self, const rw_launcher_event *event) {
   } else if (is_connected(self)) {
     give_up(self, EXIT_FAILURE,
             rw_launcher_format(RW_ORDER_OUTCOME, "lost the launcher of node 0 (%s): %s", where.text,
-                               self->head->close_reason));
+                               details));
   } else if (rw_credentials_explain(self->launcher.runtime->credentials, where.text, details,
                                     &error) ||
              rw_credentials_probe(self->launcher.runtime->credentials, where.text, details,
@@ -85,6 +88,22 @@ static void take(rw_node_role *role, const rw_launcher_event *event) {
   }
 }
 
+/* Node 0 probes this port to tell our death from an outage. Without it that only takes longer. */
+static void open_port(follower *self, const rw_address *head) {
+  rw_endpoint unset = {0};
+  rw_endpoint towards = {.port = head->port};
+  rw_text_copy(towards.host, sizeof towards.host, head->ip);
+  rw_host_choice choice;
+  rw_error error;
+  self->listener = rw_listener_create(self->launcher.runtime);
+  if (rw_host_choose(&(rw_host_request){&unset, &unset, "", &towards}, &choice, &error) == RW_OK &&
+      rw_listener_start(self->listener, &choice.listen, &error) == RW_OK) {
+    self->port = choice.listen.port;
+  } else {
+    rw_log(RW_LOG_INFO, "node 0 cannot probe this launcher: %s", error.message);
+  }
+}
+
 /* The name is resolved each time: a scheduler may publish it only once that host is up. */
 static void dial(follower *self) {
   rw_address address;
@@ -96,8 +115,10 @@ static void dial(follower *self) {
   rw_launcher_message hello = rw_launcher_format(
       RW_REPORT_HELLO, "%s", rw_credentials_self(self->launcher.runtime->credentials)->job);
   hello.plan = self->launcher.options->plan;
-  self->head = rw_launcher_links_dial(self->launcher.links, &address);
-  rw_launcher_link_send(self->head, &hello);
+  if (self->listener == NULL) {
+    open_port(self, &address);
+  }
+  self->head = rw_launcher_links_dial(self->launcher.links, &address, self->port, &hello);
 }
 
 static void tick(rw_node_role *role, rw_time awake) {
@@ -127,7 +148,13 @@ static void tick(rw_node_role *role, rw_time awake) {
   }
 }
 
-static void destroy(rw_node_role *role) { free(RW_CONTAINER(role, follower, role)); }
+static void destroy(rw_node_role *role) {
+  follower *self = RW_CONTAINER(role, follower, role);
+  if (self->listener != NULL) {
+    rw_listener_destroy(self->listener, rw_now());
+  }
+  free(self);
+}
 
 rw_node_role *rw_follower_create(const rw_launcher *launcher) {
   follower *self = RW_NEW(follower);

@@ -112,7 +112,7 @@ static void add_node(head *self, int32_t node, rw_launcher_link *link) {
 static void admit(head *self, const rw_launcher_event *hello) {
   rw_error error;
   if (check_hello(self, hello, &error) != RW_OK) {
-    rw_stream_finish(hello->from->stream, &error);
+    rw_launcher_link_refuse(hello->from, &error);
     rw_mailbox_put(self->launcher.mailbox,
                    rw_launcher_format(RW_ORDER_SAY, "refused a launcher at %s, and told it: %s",
                                       hello->from->origin.ip, error.message));
@@ -134,7 +134,7 @@ static void take(rw_node_role *role, const rw_launcher_event *event) {
   } else if (event->closed) {
     self->nodes[node].link = NULL;
     rw_error loss = rw_error_of(RW_UNAVAILABLE, "lost the launcher of node %d (%s): %s", node,
-                                event->from->origin.ip, event->from->close_reason);
+                                event->from->origin.ip, event->message.text);
     rw_policy_lose_node(self->policy, node, loss.message);
   } else {
     rw_policy_report(self->policy, node, &event->message);
@@ -154,6 +154,11 @@ static rw_rank_text missing_nodes(const head *self) {
 static void tick(rw_node_role *role, rw_time awake) {
   head *self = RW_CONTAINER(role, head, role);
   rw_policy_tick(self->policy, awake);
+  for (int32_t node = 1; node < self->plan->nodes; node++) {
+    if (self->nodes[node].link != NULL) {
+      self->nodes[node].link->suspected = rw_policy_has_lost_workers(self->policy, node);
+    }
+  }
   rw_time timeout = self->launcher.runtime->settings.join_timeout;
   if (self->missing > 0 && awake > timeout) {
     rw_error error = rw_error_of(RW_DEADLINE_EXCEEDED,

@@ -2,6 +2,7 @@
 #include "launcher/launcher.h"
 
 #include <poll.h>
+#include <signal.h>
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
@@ -12,11 +13,14 @@
 
 #define TICK (50 * RW_MILLISECOND)
 
-static void dispatch(rw_supervisor *supervisor, rw_node_role *role,
+static void dispatch(rw_supervisor *supervisor, rw_launcher_links *links, rw_node_role *role,
                      const rw_launcher_event *event) {
   if (event->from == NULL && rw_launcher_message_is_order(&event->message)) {
     rw_supervisor_execute(supervisor, &event->message);
     return;
+  }
+  if (event->message.kind == RW_REPORT_SIGNALLED && event->message.signal == SIGKILL) {
+    rw_launcher_links_hurry(links);
   }
   role->take(role, event);
   if (event->closed) {
@@ -24,8 +28,8 @@ static void dispatch(rw_supervisor *supervisor, rw_node_role *role,
   }
 }
 
-static rw_status supervise(const rw_supervision *job, rw_node_role *role, rw_outcome *outcome,
-                           rw_error *error) {
+static rw_status supervise(const rw_supervision *job, rw_launcher_links *links, rw_node_role *role,
+                           rw_outcome *outcome, rw_error *error) {
   rw_supervisor *supervisor = NULL;
   RW_TRY(rw_supervisor_create(job, &supervisor, error));
   struct pollfd sources[] = {{.fd = job->reaper->signals, .events = POLLIN},
@@ -42,12 +46,26 @@ static rw_status supervise(const rw_supervision *job, rw_node_role *role, rw_out
     /* One event at a time, so that a signal is seen before the order to restart. */
     rw_launcher_event event;
     if (rw_mailbox_take(job->mailbox, &event)) {
-      dispatch(supervisor, role, &event);
+      dispatch(supervisor, links, role, &event);
     }
     rw_supervisor_advance(supervisor);
   }
   rw_supervisor_destroy(supervisor);
   return RW_OK;
+}
+
+/* Node 0 stays, through an outage too, until every launcher has the outcome or is lost. */
+static void finish_links(const rw_launcher *launcher, const rw_reaper *reaper,
+                         rw_outcome *outcome) {
+  rw_launcher_links_finish(launcher->links);
+  while (launcher->options->plan.node_rank == 0 &&
+         !rw_launcher_links_wait(launcher->links, rw_after(TICK))) {
+    if (rw_supervisor_told_to_stop(reaper)) {
+      outcome->told_to_stop = true;
+      break;
+    }
+  }
+  rw_launcher_links_drain(launcher->links);
 }
 
 static rw_status run_role(rw_supervision job, rw_runtime *runtime, rw_outcome *outcome,
@@ -59,6 +77,9 @@ static rw_status run_role(rw_supervision job, rw_runtime *runtime, rw_outcome *o
   }
   rw_launcher launcher = {job.environment.options, runtime, job.mailbox,
                           rw_launcher_links_create(runtime, job.mailbox)};
+  if (launcher.options->plan.elastic) {
+    rw_launcher_links_hurry(launcher.links);
+  }
   rw_node_role *role = NULL;
   rw_status status = RW_OK;
   if (launcher.options->plan.node_rank == 0) {
@@ -69,8 +90,8 @@ static rw_status run_role(rw_supervision job, rw_runtime *runtime, rw_outcome *o
   if (status == RW_OK) {
     job.environment.job = rw_credentials_self(runtime->credentials)->job;
     job.environment.coordinator = role->coordinator;
-    status = supervise(&job, role, outcome, error);
-    rw_launcher_links_finish(launcher.links);
+    status = supervise(&job, launcher.links, role, outcome, error);
+    finish_links(&launcher, job.reaper, outcome);
     role->destroy(role);
   }
   rw_launcher_links_destroy(launcher.links);

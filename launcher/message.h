@@ -10,6 +10,7 @@
 
 typedef enum rw_launcher_message_kind {
   RW_LAUNCHER_BEAT = rankwire_v1_LauncherMessage_BEAT,
+  RW_LAUNCHER_BYE = rankwire_v1_LauncherMessage_BYE,
   RW_REPORT_HELLO = rankwire_v1_LauncherMessage_HELLO,
   RW_REPORT_EXITED = rankwire_v1_LauncherMessage_EXITED,
   RW_REPORT_CANNOT_START = rankwire_v1_LauncherMessage_CANNOT_START,
@@ -50,12 +51,13 @@ RW_MUST_USE rw_status rw_launcher_check_version(const rw_launcher_message *messa
                                                 int32_t its_node, int32_t our_node,
                                                 rw_error *error);
 
-/* A stream to another launcher; see node_links.h. */
+/* A link to another launcher; see node_links.h. */
 typedef struct rw_launcher_link rw_launcher_link;
 
 typedef struct rw_launcher_event {
   rw_launcher_link *from; /* NULL: this launcher */
-  /* The last event of a link. `message.text` then has the details of `code`. */
+  /* The last event of a link. `message.text` then has the details of `code`; or, if the other
+   * launcher had been heard and has not rejected us, why it is gone. */
   bool closed;
   rw_status code;
   rw_launcher_message message;

@@ -349,6 +349,19 @@ void rw_policy_tick(rw_policy *policy, rw_time awake) {
   }
 }
 
+bool rw_policy_has_lost_workers(const rw_policy *policy, int32_t node) {
+  bool any = false;
+  for (int32_t local = 0; local < policy->plan->workers; local++) {
+    rw_rank rank = (node * policy->plan->workers) + local;
+    const slot *place = &policy->slots[rank];
+    if (place->running && (place->joining || !rw_coordinator_is_lost(policy->coordinator, rank))) {
+      return false;
+    }
+    any |= place->running;
+  }
+  return any;
+}
+
 void rw_policy_begin(rw_policy *policy) {
   if (policy->phase == GATHERING) {
     start(policy);

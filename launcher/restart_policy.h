@@ -25,5 +25,9 @@ void rw_policy_report(rw_policy *policy, int32_t node, const rw_launcher_message
 void rw_policy_lose_node(rw_policy *policy, int32_t node, const char *message);
 void rw_policy_abort(rw_policy *policy, const char *message);
 
+/* Whether the job has lost every worker of `node` whose exit has not been reported, and there is
+ * one. */
+bool rw_policy_has_lost_workers(const rw_policy *policy, int32_t node);
+
 /* Looks for workers that the job has lost, but whose processes stay. */
 void rw_policy_tick(rw_policy *policy, rw_time awake);

@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -17,24 +16,6 @@ from support.command import WAIT_LIMIT, process_state, rankwire, wait_until, wor
 
 FOLLOW = "/rankwire.v1.Launcher/Follow"
 SLEEPER = ["sh", "-c", "echo pid $$; exec sleep 300"]
-
-
-@pytest.fixture
-def master():
-    """An address whose port only a server that asks for it can take, while the test lasts."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield f"127.0.0.1:{holder.getsockname()[1]}"
-
-
-@pytest.fixture
-def node(launch, master):
-    def start(rank, *args, nodes=2, workers=1, **options):
-        place = ["--nnodes", nodes, "--node-rank", rank, "--master", master]
-        return launch("-n", workers, *place, *args, **options)
-
-    return start
 
 
 def pid(job):
