@@ -31,7 +31,30 @@ from pathlib import Path
 def test_edit():
     Path("edited.md").write_text("the same each time")
 """,
+    "tests/d/conftest.py": """
+import pytest
+from pathlib import Path
+@pytest.fixture(scope="session")
+def page():
+    return Path("shared.md").read_text()
+@pytest.fixture(scope="session")
+def chosen(request):
+    return request.getfixturevalue("page")
+""",
+    "tests/d/1_test.py": "def test_first(chosen): pass",
+    "tests/d/2_test.py": "def test_second(chosen): pass",
+    "tests/d/3_test.py": "def test_by_name(request): request.getfixturevalue('page')",
+    "tests/e/whole_test.py": """
+import subprocess, pytest
+from pathlib import Path
+@pytest.fixture(scope="session")
+def checkout():
+    subprocess.run(["true"], cwd=Path.cwd(), check=True)
+def test_whole(checkout):
+    pass
+""",
     "tests/b/programs/helper.py": "",
+    "shared.md": "",
     "page.md": "",
     "edited.md": "",
     "unread.md": "",
@@ -41,7 +64,7 @@ def test_edit():
     "../bin/cli/rankwire": "",
     ".gitignore": "__pycache__\n.pytest_cache\n",
 }
-ALL = {"page", "beside_it", "program"}
+ALL = {"page", "beside_it", "program", "first", "second", "by_name"}
 
 
 @pytest.fixture
@@ -70,7 +93,8 @@ def rerun(tmp_path):
         ).stdout
         ran = set(re.findall(r"::test_(\w+) (?:PASSED|FAILED)", output))
         assert "edit" in ran, "a file that changed during the run was cached\n" + output
-        return ran - {"edit"}
+        assert "whole" in ran, "a file that uses the whole checkout was cached\n" + output
+        return ran - {"edit", "whole"}
 
     assert change_and_run() == ALL
     return change_and_run
@@ -79,6 +103,7 @@ def rerun(tmp_path):
 def test_a_file_runs_again_only_if_something_that_it_uses_has_changed(rerun):
     assert rerun("unread.md", "library.c", "../bin/other") == set()
     assert rerun("page.md") == {"page", "beside_it"}
+    assert rerun("shared.md") == {"first", "second", "by_name"}
     assert rerun("../bin/program") == {"program"}
     assert rerun("tests/b/programs/helper.py") == {"program"}
     assert rerun("../bin/cli/rankwire") == ALL

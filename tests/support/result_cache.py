@@ -2,7 +2,8 @@
 
 A test file always depends on the files that `_always_counts` selects. It also depends on each
 path of the checkout or the build that its tests open, ask `binary` for, or give to a process in
-an argument or a variable. A folder counts with all that it holds.
+an argument or a variable. A folder counts with all that it holds. What a session's fixture uses
+counts for each file that uses the fixture.
 """
 
 import contextlib
@@ -47,9 +48,11 @@ class ResultCache:
         self._cache = Cache(f"pytest {BIN}")
         self._sources = [f"{ROOT}/{name}" for name in process.checkout_files()]
         self._inherited = dict(os.environ)
-        # What is used on behalf of a folder counts for every test file below it.
+        # A user is a test file, the name of a session's fixture, or a folder. What is used on
+        # behalf of a folder counts for every test file below it.
         self._user = ROOT
         self._used = defaultdict(set, {ROOT: {BIN / "cli/rankwire"}})
+        self._fixtures = defaultdict(set)
         self._records = {}
         self._failed = set()
         sys.addaudithook(self._audit)
@@ -60,8 +63,7 @@ class ResultCache:
             self._add_paths(path if os.path.isabs(path) else os.path.abspath(path))
         elif event in ("os.symlink", "os.link", "os.system", "ctypes.dlopen"):
             self._add_paths(str(args[0]))
-        # A session's fixture only keeps the path, for the tests that then give it to a process.
-        elif event == "support.binary" and self._user != ROOT:
+        elif event == "support.binary":
             self._add_paths(args[0])
         elif event == "subprocess.Popen":
             _, words, cwd, env = args
@@ -88,6 +90,12 @@ class ResultCache:
         files = map(str, path.rglob("*") if path.is_dir() else [path])
         return [file for file in files if not _BY_PRODUCTS.search(file)]
 
+    def _users_for(self, test):
+        users = [test, *test.parents]
+        for user in users:
+            users += self._fixtures[user].difference(users)
+        return users
+
     def _key(self, test):
         """With the names of files, since a new one may matter though no test has read it yet."""
         names = _always_counts(self._sources, test)
@@ -103,9 +111,22 @@ class ResultCache:
             return (yield)
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_fixture_setup(self, fixturedef):
-        with self._on_behalf_of(ROOT if fixturedef.scope in ("session", "package") else self._user):
-            return (yield)
+    def pytest_fixture_setup(self, fixturedef, request):
+        shared = fixturedef.scope in ("session", "package")
+        with self._on_behalf_of(fixturedef.argname if shared else self._user):
+            try:
+                return (yield)
+            finally:
+                # With `request` it may have asked for any that the test has by now.
+                asks = "request" in fixturedef.argnames
+                self._fixtures[self._user].update(
+                    request.fixturenames if asks else fixturedef.argnames
+                )
+
+    @pytest.fixture(autouse=True)
+    def _record_fixtures(self, request):
+        yield
+        self._fixtures[request.path].update(request.fixturenames)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item):
@@ -139,7 +160,7 @@ class ResultCache:
             return
         for test, (passed, files) in self._records.items():
             if test not in self._failed:
-                used = {path for user in (test, *test.parents) for path in self._used[user]}
+                used = {path for user in self._users_for(test) for path in self._used[user]}
                 files.update(file for path in used for file in self._files_in(path))
                 files.update(_always_counts(self._sources, test))
                 self._cache.save(str(test), self._key(test), passed, files)
