@@ -133,6 +133,9 @@ static rw_status set_identity(rw_runtime *runtime, const rw_placement *placement
     RW_TRY(rw_worker_table_digest(runtime->workers, &self.instance, error));
   }
   rw_worker_table_set_self(runtime->workers, &self);
+  if (runtime->settings.bulk_port != 0) {
+    runtime->settings.bulk_port += RW_MAX(placement->local_rank, 0);
+  }
   return rw_runtime_start_telemetry(runtime, RW_MAX(placement->local_rank, 0), error);
 }
 

@@ -6,9 +6,11 @@
 #include "client/state.h"
 #include "common/base/error.h"
 #include "common/base/protobuf.h"
+#include "common/base/random.h"
 #include "common/grpc/methods.h"
 #include "common/membership/features.h"
 #include "common/transport/shm/shm_transport.h"
+#include "common/transport/stream/session_transport.h"
 #include "common/transport/stream/stream_transport.h"
 #include "proto/peer.upb.h"
 
@@ -16,6 +18,9 @@
 static const int64_t max_credit = INT64_MAX / 4;
 
 enum { MIN_BATCH = 16 };
+
+/* A session loses nothing by a new stream, so it does not wait for TCP's retransmissions. */
+static const rw_time session_user_timeout = 3 * RW_SECOND;
 
 static rw_connection *of_link(rw_link *link) { return RW_CONTAINER(link, rw_connection, link); }
 
@@ -43,12 +48,15 @@ static void send_request(rw_connection *connection, rw_future *future, rw_time n
   rw_future_move(future, &connection->sent);
   future->connection = connection;
   connection->peer->answer_due = true;
+  if (rw_queue_lane(future->queue) == RW_LANE_LARGE && connection->link.transport->bulk != NULL) {
+    future->stop_polling = true;
+  }
 }
 
 rw_future *rw_connection_next(const rw_connection *connection, rw_lane lane) {
   const rw_peer *peer = connection->peer;
   rw_future *oldest = NULL;
-  for (unsigned queue = lane; queue < peer->queues_used; queue += RW_LANES) {
+  for (unsigned queue = lane; connection->ready && queue < peer->queues_used; queue += RW_LANES) {
     rw_future *first = connection->credit[queue] > 0 ? TAILQ_FIRST(&peer->unsent[queue]) : NULL;
     if (first != NULL && (oldest == NULL || first->id < oldest->id)) {
       oldest = first;
@@ -98,6 +106,9 @@ static rw_status on_announced(void *context, const rw_envelope *envelope, uint64
   rw_lock(connection->link.lock);
   rw_future *future = find_sent(connection, envelope->id);
   *wanted = future != NULL && !too_large;
+  if (*wanted && connection->link.reader.in_bulk) {
+    future->stop_polling = true;
+  }
   if (future != NULL && too_large) {
     char cause[160];
     (void)snprintf(cause, sizeof cause,
@@ -149,8 +160,18 @@ static void add_credit(rw_connection *connection, unsigned queue, int64_t amount
     connection->credit[queue] = RW_MIN(connection->credit[queue] + amount, max_credit);
     queue += RW_LANES;
   } while (first && queue < RW_QUEUES);
-  if (!connection->ready && !connection->detached) {
+  if (!connection->ready && !connection->detached && !connection->link.interrupted) {
     rw_peer_connected(connection);
+  }
+}
+
+static void take_features(rw_connection *connection, uint64_t features) {
+  rw_runtime *runtime = connection->peer->client->runtime;
+  connection->features = features;
+  if (features & RW_FEATURE_BULK) {
+    rw_address server = rw_worker_address(&connection->peer->worker.info);
+    rw_link_use_bulk(&connection->link, runtime->bulk_poller, &server,
+                     !rw_credentials_insecure(runtime->credentials));
   }
 }
 
@@ -167,7 +188,7 @@ static rw_status on_signalled(void *context, rw_frame_kind kind, uint8_t code, u
   rw_connection *connection = of_link(context);
   rw_lock(connection->link.lock);
   if (kind == RW_FRAME_FEATURES) {
-    connection->features = id;
+    take_features(connection, id);
   } else {
     add_credit(connection, code, (int64_t)id);
   }
@@ -177,6 +198,19 @@ static rw_status on_signalled(void *context, rw_frame_kind kind, uint8_t code, u
 
 static void on_heard(rw_link *link) {
   if (!of_link(link)->detached) {
+    rw_peer_heard(of_link(link)->peer);
+  }
+}
+
+static void on_interrupted(rw_link *link, rw_status code, const char *details) {
+  if (!of_link(link)->detached) {
+    rw_peer_interrupted(of_link(link), code, details);
+  }
+}
+
+static void on_resumed(rw_link *link) {
+  if (!of_link(link)->detached) {
+    rw_peer_connected(of_link(link));
     rw_peer_heard(of_link(link)->peer);
   }
 }
@@ -201,7 +235,8 @@ static void set_region(rankwire_v1_Region *region, const rw_region_name *name) {
 }
 
 /* `offer` may be NULL. */
-static rw_buffer *encode_hello(const rw_peer *peer, const rw_shm_offer *offer) {
+static rw_buffer *encode_hello(const rw_connection *connection, const rw_shm_offer *offer) {
+  const rw_peer *peer = connection->peer;
   const rw_runtime *runtime = peer->client->runtime;
   rw_worker_self self = rw_worker_table_self(runtime->workers);
   upb_Arena *arena = rw_arena_create();
@@ -214,6 +249,8 @@ static rw_buffer *encode_hello(const rw_peer *peer, const rw_shm_offer *offer) {
   rankwire_v1_PeerHello_set_to_incarnation(hello, peer->worker.incarnation);
   rankwire_v1_PeerHello_set_version(hello, rw_view(RW_VERSION));
   rankwire_v1_PeerHello_set_features(hello, RW_FEATURES);
+  rankwire_v1_PeerHello_set_session(hello, connection->session_id);
+  rankwire_v1_PeerHello_set_resume(hello, connection->link.interrupted);
   if (offer != NULL) {
     set_region(rankwire_v1_PeerHello_mutable_segment(hello, arena), &offer->segment);
     set_region(rankwire_v1_PeerHello_mutable_doorbell(hello, arena), &offer->doorbell);
@@ -230,10 +267,33 @@ static bool may_share(const rw_peer *peer, const rw_address *address) {
           (rw_address_route(address, &source) && strcmp(source.ip, address->ip) == 0));
 }
 
+static rw_transport *dial_stream(const rw_connection *connection, const rw_shm_offer *offer) {
+  rw_address address = rw_worker_address(&connection->peer->worker.info);
+  rw_buffer *hello = encode_hello(connection, offer);
+  rw_dial dial = {.address = &address,
+                  .expected = RW_EXPECT_WORKER,
+                  .method = RW_PATH_EXCHANGE,
+                  .header_key = RW_KEY_HELLO,
+                  .header = rw_buffer_segment(hello, 0),
+                  .user_timeout = connection->session_id == 0 ? 0 : session_user_timeout};
+  rw_stream *stream = rw_stream_dial(connection->peer->client->runtime, &dial);
+  rw_buffer_unref(hello);
+  return rw_stream_transport_create(stream);
+}
+
+void rw_connection_resume(rw_connection *connection) {
+  RW_ASSERT(connection->link.interrupted);
+  if (rw_session_transport_prepare(connection->session)) {
+    rw_session_transport_resume(connection->session, dial_stream(connection, NULL));
+  }
+}
+
 rw_connection *rw_connection_dial(rw_peer *peer) {
   static const rw_link_events events = {.frames = {on_announced, on_arrived, on_signalled},
                                         .heard = on_heard,
                                         .fill = fill,
+                                        .interrupted = on_interrupted,
+                                        .resumed = on_resumed,
                                         .closed = on_closed,
                                         .destroy = destroy};
   rw_client *client = peer->client;
@@ -242,22 +302,20 @@ rw_connection *rw_connection_dial(rw_peer *peer) {
   rw_transport *shared = may_share(peer, &address)
                              ? rw_shm_transport_offer(client->runtime->shm_poller, &offer)
                              : NULL;
-  rw_buffer *hello = encode_hello(peer, shared == NULL ? NULL : &offer);
-  rw_dial dial = {.address = &address,
-                  RW_EXPECT_WORKER,
-                  RW_PATH_EXCHANGE,
-                  RW_KEY_HELLO,
-                  rw_buffer_segment(hello, 0)};
   rw_connection *connection = RW_NEW(rw_connection);
   connection->peer = peer;
+  connection->session_id = client->owns_runtime ? 0 : rw_random_id();
   TAILQ_INIT(&connection->sent);
   client->open_connections++;
-  rw_transport *stream = rw_stream_transport_create(rw_stream_dial(client->runtime, &dial));
+  rw_transport *stream = dial_stream(connection, shared == NULL ? NULL : &offer);
+  if (connection->session_id != 0) {
+    stream = connection->session =
+        rw_session_transport_create(stream, client->runtime->timers, false);
+  }
   if (shared != NULL) {
     rw_shm_transport_attach(shared, stream);
   }
   rw_link_start(&connection->link, shared != NULL ? shared : stream, &events, &client->lock,
                 client->runtime->pool);
-  rw_buffer_unref(hello);
   return connection;
 }

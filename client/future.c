@@ -66,6 +66,7 @@ void rw_future_complete(rw_future *future, rw_buffer *reply, const rw_error *err
     *future->error = *error;
   }
   future->completed = true;
+  future->stop_polling = true;
   if (future->slept_on) {
     rw_pool_waking_waiter(client->runtime->pool);
     pthread_cond_broadcast(&future->completion);
@@ -192,10 +193,10 @@ bool rw_future_wait(rw_future *future, double seconds) {
     rw_client *client = future->client;
     rw_lock(&client->lock);
     /* The runtime lives at least until the call completes. */
-    if (!future->completed) {
+    if (!future->stop_polling) {
       rw_pool_poll_for(client->runtime->pool,
-                       future->peer->shares ? RW_SOURCE_MEMORY : RW_SOURCE_GRPC, &future->completed,
-                       &client->lock, deadline);
+                       future->peer->shares ? RW_SOURCE_MEMORY : RW_SOURCE_GRPC,
+                       &future->stop_polling, &client->lock, deadline);
     }
     for (bool in_time = true; in_time && !future->completed;) {
       future->slept_on = true;

@@ -11,19 +11,21 @@
 
 static const rw_time first_backoff = 25 * RW_MILLISECOND;
 
-/* With a coordinator, only that declares a silent worker lost. If it has not after this many
- * heartbeat timeouts, it still hears the worker, and only our path to it is broken. */
-enum { SUPERVISED_TIMEOUTS = 4 };
+static void mark_unready(rw_connection *connection) {
+  rw_peer *peer = connection->peer;
+  peer->ready_connections -= connection->ready;
+  connection->ready = false;
+  if (peer->dialling == connection) {
+    peer->dialling = NULL;
+  }
+}
 
 static void detach(rw_connection *connection) {
   RW_ASSERT(!connection->detached);
   rw_peer *peer = connection->peer;
   connection->detached = true;
   TAILQ_REMOVE(&peer->connections, connection, order);
-  peer->ready_connections -= connection->ready;
-  if (peer->dialling == connection) {
-    peer->dialling = NULL;
-  }
+  mark_unready(connection);
   while (!TAILQ_EMPTY(&connection->sent)) {
     rw_future_move(TAILQ_FIRST(&connection->sent), &peer->in_doubt);
   }
@@ -35,7 +37,29 @@ static void stop_connecting(rw_peer *peer) {
   peer->retry_at = 0;
 }
 
+/* A connection whose stream has broken, and whose calls wait for a new one; or NULL. */
+static rw_connection *find_interrupted(const rw_peer *peer) {
+  TAILQ_EACH (connection, &peer->connections, order) {
+    if (connection->link.interrupted) {
+      return connection;
+    }
+  }
+  return NULL;
+}
+
+static void close_connection(rw_connection *connection) {
+  detach(connection);
+  rw_link_abort(&connection->link);
+}
+
+static void close_interrupted(const rw_peer *peer) {
+  for (rw_connection *connection = NULL; (connection = find_interrupted(peer)) != NULL;) {
+    close_connection(connection);
+  }
+}
+
 static void fail_waiting(rw_peer *peer, const rw_error *error) {
+  close_interrupted(peer);
   rw_future_fail_all(&peer->in_doubt, error);
   for (unsigned queue = 0; queue < peer->queues_used; queue++) {
     rw_future_fail_all(&peer->unsent[queue], error);
@@ -50,9 +74,7 @@ void rw_peer_abandon(rw_peer *peer, const rw_error *error) {
            error->message);
   }
   while (!TAILQ_EMPTY(&peer->connections)) {
-    rw_connection *connection = TAILQ_FIRST(&peer->connections);
-    detach(connection);
-    rw_link_abort(&connection->link);
+    close_connection(TAILQ_FIRST(&peer->connections));
   }
   fail_waiting(peer, error);
   peer->answer_due = false;
@@ -122,6 +144,13 @@ static bool is_supervised(const rw_peer *peer) {
          rw_worker_table_self(peer->client->runtime->workers).supervised;
 }
 
+/* Whether failures to connect are taken for an outage, which the job is to outlast. Were the worker
+ * gone, the coordinator would say so. */
+static bool waits_out_outage(const rw_peer *peer) {
+  return is_supervised(peer) &&
+         (!peer->client->runtime->settings.connect_timeout_given || find_interrupted(peer) != NULL);
+}
+
 /* Fails the peer's calls. Where there is no coordinator, this is also where a worker that has
  * started and cannot be reached is declared lost. */
 static void give_up(rw_peer *peer, const char *cause) {
@@ -150,7 +179,7 @@ static void connect_if_due(rw_peer *peer) {
   RW_ASSERT_HELD(&peer->client->lock);
   rw_client *client = peer->client;
   int wanted = peer->shares ? 1 : client->runtime->settings.connections;
-  if (peer->calls == 0 || peer->ready_connections >= wanted) {
+  if (peer->calls == 0 || (peer->ready_connections >= wanted && find_interrupted(peer) == NULL)) {
     return;
   }
   if (peer->ready_connections == 0 && !peer->connecting) {
@@ -159,11 +188,16 @@ static void connect_if_due(rw_peer *peer) {
     rw_text_copy(peer->last_failure, sizeof peer->last_failure, "it has not answered");
   }
   if (peer->dialling == NULL && client->detector.awake >= peer->retry_at) {
-    peer->dialling = rw_connection_dial(peer);
     rw_log(RW_LOG_DEBUG, "dialling %s at %s port %d", peer->worker.info.name, peer->worker.info.ip,
            peer->worker.info.port);
     peer->answer_due = true;
-    TAILQ_INSERT_TAIL(&peer->connections, peer->dialling, order);
+    peer->dialling = find_interrupted(peer);
+    if (peer->dialling != NULL) {
+      rw_connection_resume(peer->dialling);
+    } else {
+      peer->dialling = rw_connection_dial(peer);
+      TAILQ_INSERT_TAIL(&peer->connections, peer->dialling, order);
+    }
   }
 }
 
@@ -242,9 +276,10 @@ static void plan_retry(rw_peer *peer, const char *details) {
   /* One that has not started is waited for, up to the connect timeout, at no cost in retries. */
   peer->failures += has_started(peer);
   peer->retry_at = client->detector.awake + (first_backoff << RW_MIN(peer->failures, 6));
+  bool in_outage = waits_out_outage(peer) && (peer->reached || !rw_stream_reached_host(details));
   if (peer->ready_connections > 0) {
     fail_in_doubt(peer, RW_UNAVAILABLE, broke);
-  } else if (peer->failures > client->runtime->settings.connect_retries) {
+  } else if (peer->failures > client->runtime->settings.connect_retries && !in_outage) {
     char cause[sizeof peer->last_failure + 32];
     (void)snprintf(cause, sizeof cause, "connecting failed (%s)", peer->last_failure);
     give_up(peer, cause);
@@ -264,27 +299,40 @@ static bool explain(const rw_client *client, const char *where, const char *deta
          (isolated && rw_credentials_probe(credentials, where, details, error));
 }
 
-void rw_peer_disconnected(rw_connection *connection, rw_status code, const char *details) {
+/* Decides what follows a stream that has ended, or could not be made. */
+static void dial_again(rw_connection *connection, bool was_ready, rw_status code,
+                       const char *details) {
   rw_peer *peer = connection->peer;
   const rw_worker_info *worker = &peer->worker.info;
   rw_address address = rw_worker_address(worker);
   rw_address_text where = rw_address_format(&address);
   rw_log(RW_LOG_DEBUG, "the connection to %s has closed: %s", worker->name,
          details[0] == '\0' ? rw_status_name(code) : details);
-  detach(connection);
   rw_peer_review(peer);
   rw_error error;
   if (rw_stream_was_rejected(code)) {
     rw_fail(&error, code, "worker \"%s\" (rank %d) at %s refused us: %s", worker->name,
             worker->rank, where.text, details);
     rw_peer_abandon(peer, &error);
-  } else if (connection->ready || rw_shm_transport_failed(connection->link.transport)) {
+  } else if (was_ready || rw_shm_transport_failed(connection->link.transport)) {
     connect_if_due(peer);
   } else if (explain(peer->client, where.text, details, &error)) {
     rw_peer_abandon(peer, &error);
   } else if (peer->calls > 0) {
     plan_retry(peer, details);
   }
+}
+
+void rw_peer_disconnected(rw_connection *connection, rw_status code, const char *details) {
+  bool was_ready = connection->ready;
+  detach(connection);
+  dial_again(connection, was_ready, code, details);
+}
+
+void rw_peer_interrupted(rw_connection *connection, rw_status code, const char *details) {
+  bool was_ready = connection->ready;
+  (TAILQ_EMPTY(&connection->sent) ? close_connection : mark_unready)(connection);
+  dial_again(connection, was_ready, code, details);
 }
 
 static void ping(rw_peer *peer) {
@@ -306,7 +354,14 @@ static void tick(rw_peer *peer) {
   rw_time silence = rw_detector_silence(&client->detector, &peer->liveness);
   rw_time timeout = client->runtime->job_timeout;
   if (silence > timeout && is_supervised(peer)) {
-    timeout *= SUPERVISED_TIMEOUTS;
+    timeout = rw_runtime_peer_timeout(client->runtime);
+  }
+  rw_time connect_timeout = settings->connect_timeout;
+  if (peer->connecting && waits_out_outage(peer)) {
+    connect_timeout = RW_MAX(connect_timeout, rw_runtime_peer_timeout(client->runtime));
+  }
+  if (peer->calls == 0) {
+    close_interrupted(peer);
   }
   char cause[sizeof peer->last_failure + 64];
   if (peer->calls == 0 && (!peer->answer_due || TAILQ_EMPTY(&peer->connections))) {
@@ -314,9 +369,9 @@ static void tick(rw_peer *peer) {
     peer->failures = 0;
     rw_detector_forget(&client->detector, &peer->liveness);
   } else if (peer->connecting &&
-             client->detector.awake - peer->connecting_since > settings->connect_timeout) {
+             client->detector.awake - peer->connecting_since > connect_timeout) {
     (void)snprintf(cause, sizeof cause, "connecting timed out after %g s (%s)",
-                   rw_seconds(settings->connect_timeout), peer->last_failure);
+                   rw_seconds(connect_timeout), peer->last_failure);
     give_up(peer, cause);
   } else if (silence > timeout) {
     (void)snprintf(cause, sizeof cause, "it was silent for %g s", rw_seconds(timeout));

@@ -42,7 +42,8 @@ struct rw_future {
 
   pthread_cond_t completion;
   bool slept_on;
-  atomic_bool completed; /* then the next two are final, and need no lock */
+  atomic_bool stop_polling; /* it has completed, or the polling thread will not complete it */
+  atomic_bool completed;    /* then the next two are final, and need no lock */
   rw_buffer *reply;
   rw_error *error; /* NULL on success */
 
@@ -55,10 +56,12 @@ struct rw_connection {
   rw_peer *peer;
   TAILQ_ENTRY(rw_connection) order;
   rw_future_list sent;
+  uint64_t session_id;   /* 0 unless it can go on over a new stream */
+  rw_transport *session; /* likewise NULL; is or lies under the link's transport */
   int64_t credit[RW_QUEUES];
   uint64_t features;      /* the server's */
   bool granted[RW_LANES]; /* the lane's first credit has come */
-  bool ready;             /* the server has accepted it */
+  bool ready;             /* the server has accepted its present stream */
   bool detached;          /* it is closing, and no longer on its peer's list */
 };
 
@@ -70,7 +73,7 @@ struct rw_peer {
   rw_future_list unsent[RW_QUEUES];
   int64_t unsent_bytes[RW_QUEUES];
   unsigned queues_used; /* those from this one on have always been empty */
-  /* Sent on a connection that broke. They wait to learn whether the worker is gone. */
+  /* Sent on a connection that has ended. They wait to learn whether the worker is gone. */
   rw_future_list in_doubt;
 
   TAILQ_HEAD(, rw_connection) connections;
@@ -139,6 +142,7 @@ void rw_peer_abandon(rw_peer *peer, const rw_error *error);
 /* Acts on what the table now says of the worker. */
 void rw_peer_review(rw_peer *peer);
 void rw_peer_connected(rw_connection *connection);
+void rw_peer_interrupted(rw_connection *connection, rw_status code, const char *details);
 void rw_peer_disconnected(rw_connection *connection, rw_status code, const char *details);
 void rw_peer_heard(rw_peer *peer);
 /* Takes the lock itself. */
@@ -147,6 +151,8 @@ void rw_peers_tick(rw_timer *ticker);
 /* connection.c */
 
 rw_connection *rw_connection_dial(rw_peer *peer);
+/* Dials a new stream for one that is interrupted. */
+void rw_connection_resume(rw_connection *connection);
 /* The oldest unsent call in `lane` for which the connection has credit; or NULL. */
 rw_future *rw_connection_next(const rw_connection *connection, rw_lane lane);
 /* Tells the server that nobody waits for `future`, which is on this connection. */

@@ -6,6 +6,7 @@
 #include "common/membership/features.h"
 #include "common/membership/worker_table.h"
 #include "common/transport/shm/shm_transport.h"
+#include "common/transport/stream/session_transport.h"
 #include "common/transport/stream/stream_transport.h"
 #include "proto/peer.upb.h"
 #include "server/services.h"
@@ -18,7 +19,9 @@ static const size_t max_frames_message = 2 * RW_MIB;
 typedef struct caller {
   rw_link link;
   rw_origin origin;
-  OPENSSL_LHASH *calls; /* by id, while the caller waits for them */
+  uint64_t session_id;   /* 0 unless it can go on over a new stream */
+  rw_transport *session; /* likewise NULL; is or lies under the link's transport */
+  OPENSSL_LHASH *calls;  /* by id, while the caller waits for them */
   int64_t window;
   rw_call_queue queues[RW_QUEUES];
   int64_t credit[RW_QUEUES]; /* what the caller has been given, less what it has used */
@@ -179,6 +182,25 @@ static void fill(rw_link *link) {
   }
 }
 
+void rw_peer_close_if_left(rw_origin *origin) {
+  rw_worker_row row;
+  if (of_origin(origin)->link.interrupted &&
+      (rw_worker_table_find(origin->server->runtime->workers, origin->worker, RW_NO_RANK, &row,
+                            NULL) != RW_OK ||
+       rw_worker_is_gone(row.info.state))) {
+    rw_link_abort(&of_origin(origin)->link);
+  }
+}
+
+/* Its calls go on, and their replies are kept, for as long as the caller tries to come back. */
+static void on_interrupted(rw_link *link, rw_status code RW_UNUSED, const char *details RW_UNUSED) {
+  caller *from = of_link(link);
+  const rw_runtime *runtime = from->origin.server->runtime;
+  rw_log(RW_LOG_DEBUG, "the connection from %s has broken", describe(from));
+  rw_session_transport_expire(from->session, rw_after(rw_runtime_peer_timeout(runtime)));
+  rw_peer_close_if_left(&from->origin);
+}
+
 static void on_closed(rw_link *link, rw_status code, const char *details) {
   rw_log(code == RW_INVALID_ARGUMENT ? RW_LOG_INFO : RW_LOG_DEBUG,
          "the connection from %s has closed: %s", describe(of_link(link)), details);
@@ -218,8 +240,12 @@ static rw_region_name name_of(const rankwire_v1_Region *region) {
 /* Whoever shares memory with us could change a request after it has been checked, so only a worker
  * of our job, who may run code here anyway, gets to. */
 static rw_transport *choose_transport(rw_runtime *runtime, const rw_incoming *incoming,
-                                      const rankwire_v1_PeerHello *hello) {
+                                      const rankwire_v1_PeerHello *hello, caller *from) {
   rw_transport *stream = rw_stream_transport_create(incoming->stream);
+  if (from->origin.worker[0] != '\0' && rankwire_v1_PeerHello_session(hello) != 0) {
+    from->session_id = rankwire_v1_PeerHello_session(hello);
+    stream = from->session = rw_session_transport_create(stream, runtime->timers, true);
+  }
   if (runtime->settings.grpc_only || incoming->caller.role != RW_ROLE_WORKER ||
       !rankwire_v1_PeerHello_has_segment(hello) || !rankwire_v1_PeerHello_has_doorbell(hello)) {
     return stream;
@@ -270,31 +296,36 @@ static rw_status check_hello(const rw_runtime *runtime, const rw_incoming *incom
                               error);
 }
 
-static void serve(void *context, const rw_incoming *incoming) {
+/* Gives the stream to the session that it is to carry on. */
+static rw_status resume(rw_server *server, const rw_origin *claimed, uint64_t session_id,
+                        rw_stream *stream, rw_error *error) {
+  LIST_EACH (origin, &server->origins, origins) {
+    caller *from = origin->worker[0] == '\0' ? NULL : of_origin(origin);
+    if (from == NULL || from->session == NULL || from->session_id != session_id ||
+        strcmp(origin->worker, claimed->worker) != 0) {
+      continue;
+    }
+    if (!rw_session_transport_prepare(from->session)) {
+      return rw_fail(error, RW_UNAVAILABLE, "its last stream is still closing");
+    }
+    rw_log(RW_LOG_DEBUG, "resuming the connection from %s", describe(from));
+    rw_session_transport_resume(from->session, rw_stream_transport_create(stream));
+    return RW_OK;
+  }
+  return rw_fail(error, RW_NOT_FOUND, "it has ended the calls of the broken connection");
+}
+
+static void open_and_unlock(rw_server *server, const rw_incoming *incoming,
+                            const rankwire_v1_PeerHello *hello, caller *from) {
   static const rw_origin_methods methods = {
       dequeued, forget, congested, answer, flush_and_unlock, close_stream, stage, ref, unref};
   static const rw_link_events events = {.frames = {on_announced, on_arrived, on_signalled},
                                         .fill = fill,
+                                        .interrupted = on_interrupted,
                                         .closed = on_closed,
                                         .destroy = destroy};
-  rw_server *server = context;
-  const rw_settings *settings = &server->runtime->settings;
-  caller *from = RW_NEW(caller);
-  upb_Arena *arena = rw_arena_create();
-  upb_StringView bytes = rw_metadata_find(incoming->metadata, RW_KEY_HELLO);
-  const rankwire_v1_PeerHello *hello = rankwire_v1_PeerHello_parse(bytes.data, bytes.size, arena);
-  rw_error error;
-  rw_lock(&server->lock);
-  rw_status status = server->phase == RW_SERVING
-                         ? check_hello(server->runtime, incoming, hello, from, &error)
-                         : rw_fail(&error, RW_UNAVAILABLE, "the server is stopping");
-  if (status != RW_OK) {
-    rw_unlock(&server->lock);
-    rw_incoming_refuse(server->runtime, incoming, &error);
-    upb_Arena_Free(arena);
-    free(from);
-    return;
-  }
+  rw_runtime *runtime = server->runtime;
+  const rw_settings *settings = &runtime->settings;
   from->calls = rw_id_table_create();
   from->window = (int64_t)settings->queue_bytes;
   /* The first credit of each lane is for every depth, so only that of depth 0 is sent. */
@@ -307,14 +338,49 @@ static void serve(void *context, const rw_incoming *incoming) {
                                                                      : settings->max_client_payload;
   from->origin.max_reply = settings->max_payload;
   rw_origin_open(&from->origin, &methods, server, &incoming->caller);
-  rw_link_start(&from->link, choose_transport(server->runtime, incoming, hello), &events,
-                &server->lock, server->runtime->pool);
+  rw_link_start(&from->link, choose_transport(runtime, incoming, hello, from), &events,
+                &server->lock, runtime->pool);
+  uint64_t features =
+      RW_FEATURES & ~(incoming->caller.role == RW_ROLE_WORKER ? 0 : RW_FEATURE_BULK);
   if (rankwire_v1_PeerHello_features(hello) != 0) {
-    rw_writer_signal(&from->link.writer, RW_FRAME_FEATURES, 0, RW_FEATURES);
+    rw_writer_signal(&from->link.writer, RW_FRAME_FEATURES, 0, features);
+  }
+  if (rankwire_v1_PeerHello_features(hello) & features & RW_FEATURE_BULK) {
+    rw_link_use_bulk(&from->link, runtime->bulk_poller, NULL,
+                     !rw_credentials_insecure(runtime->credentials));
   }
   rw_log(RW_LOG_DEBUG, "accepted a connection from %s, over %s", describe(from),
          from->link.transport->shared ? "shared memory" : "gRPC");
   rw_link_flush_and_unlock(&from->link);
+}
+
+static void serve(void *context, const rw_incoming *incoming) {
+  rw_server *server = context;
+  caller *from = RW_NEW(caller);
+  upb_Arena *arena = rw_arena_create();
+  upb_StringView bytes = rw_metadata_find(incoming->metadata, RW_KEY_HELLO);
+  const rankwire_v1_PeerHello *hello = rankwire_v1_PeerHello_parse(bytes.data, bytes.size, arena);
+  bool resumes = hello != NULL && rankwire_v1_PeerHello_resume(hello);
+  rw_error error;
+  rw_lock(&server->lock);
+  rw_status status = server->phase == RW_SERVING || resumes
+                         ? check_hello(server->runtime, incoming, hello, from, &error)
+                         : rw_fail(&error, RW_UNAVAILABLE, "the server is stopping");
+  if (status == RW_OK && resumes) {
+    status = resume(server, &from->origin, rankwire_v1_PeerHello_session(hello), incoming->stream,
+                    &error);
+  }
+  if (status == RW_OK && !resumes) {
+    open_and_unlock(server, incoming, hello, from);
+  } else {
+    rw_unlock(&server->lock);
+    free(from);
+  }
+  if (resumes && (status == RW_UNAVAILABLE || status == RW_NOT_FOUND)) {
+    rw_stream_dismiss(incoming->stream, &error); /* which is nothing for the audit log */
+  } else if (status != RW_OK) {
+    rw_incoming_refuse(server->runtime, incoming, &error);
+  }
   upb_Arena_Free(arena);
 }
 

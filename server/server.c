@@ -108,6 +108,15 @@ rw_status rw_server_listen(rw_server *server, rw_host_choice *choice, rw_error *
   if (server->listener == NULL || server->address.text[0] != '\0') {
     return rw_fail(error, RW_FAILED_PRECONDITION, "a server starts only once: create another");
   }
+  int bulk_port = server->runtime->settings.bulk_port;
+  if (bulk_port > UINT16_MAX) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "bulk_port plus the local rank is %d, which is no port: choose a lower one",
+                   bulk_port);
+  }
+  rw_address bulk = choice->listen;
+  bulk.port = (uint16_t)bulk_port;
+  rw_bulk_poller_set_address(server->runtime->bulk_poller, &bulk);
   RW_TRY(rw_listener_start(server->listener, &choice->listen, error));
   if (choice->advertise.port == 0) {
     choice->advertise.port = choice->listen.port;
@@ -141,6 +150,8 @@ void rw_server_drop_gone_workers(rw_server *server) {
     if (origin->worker[0] != '\0' && rw_peer_check_member(server->runtime->workers, origin->worker,
                                                           origin->incarnation, &error) != RW_OK) {
       close_origin(origin, &error);
+    } else if (origin->worker[0] != '\0') {
+      rw_peer_close_if_left(origin);
     }
   }
   rw_unlock(&server->lock);
@@ -193,6 +204,7 @@ void rw_server_stop(rw_server *server) {
   while (!LIST_EMPTY(&server->origins)) {
     rw_pool_wait(server->runtime->pool, &server->calls_changed, &server->lock, RW_NEVER);
   }
+  rw_bulk_poller_set_address(server->runtime->bulk_poller, NULL);
   server->listener = NULL;
   server->phase = RW_STOPPED;
   pthread_cond_broadcast(&server->calls_changed);

@@ -16,3 +16,6 @@ void rw_peer_service_attach(rw_server *server);
 /* Whether the worker `name` of that incarnation is still one of ours. */
 RW_MUST_USE rw_status rw_peer_check_member(const rw_worker_table *workers, const char *name,
                                            uint64_t incarnation, rw_error *error);
+
+/* With the server's lock. Ends a member's broken connection if that worker will not come back. */
+void rw_peer_close_if_left(rw_origin *origin);

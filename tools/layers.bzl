@@ -12,7 +12,7 @@ _LAYERS = [
     ["common/config", "common/monitor"],
     ["common/tls"],
     ["common/telemetry", "common/transport"],
-    ["common/transport/shm"],
+    ["common/transport/bulk", "common/transport/shm"],
     ["common/link", "common/runtime"],
     ["common/grpc"],
     ["common/transport/stream"],

@@ -33,6 +33,8 @@ typedef enum rw_lock_rank {
   RW_LOCK_HEARTBEAT_REPORT,
   RW_LOCK_MAILBOX,
   RW_LOCK_GRPC_LIFETIME,
+  RW_LOCK_BULK,
+  RW_LOCK_SESSION,
   RW_LOCK_FORK_SOCKETS,
   /* The worker table, and the observers that it calls. */
   RW_LOCK_WORKER_TABLE,

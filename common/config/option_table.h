@@ -40,6 +40,7 @@
   X(max_payload, NULL, uint64_t, 16 * RW_GIB, 1, 1024 * RW_GIB)              \
   X(max_client_payload, NULL, uint64_t, 64 * RW_MIB, 1, RW_GIB)              \
   X(queue_bytes, NULL, uint64_t, 32 * RW_MIB, 1, 1024 * RW_GIB)              \
+  X(bulk_port, "RANKWIRE_BULK_PORT", int, 0, 1, 65535)                       \
   X(max_value, "RANKWIRE_MAX_VALUE", uint64_t, 64 * RW_MIB, 1, 512 * RW_MIB)
 
 #define RW_OPTIONS(X) RW_SPECIAL_OPTIONS(X) RW_NUMERIC_OPTIONS(X)

@@ -53,6 +53,7 @@ struct rw_stream {
   bool metadata_sent;
   bool finishing;
   bool no_more_writes;
+  rw_status cancel_code;
   grpc_status_code final_code;
   grpc_slice final_details;
 };
@@ -80,7 +81,7 @@ static void close_stream(rw_stream *stream, grpc_call *call) {
   RW_EACH_SAFE (entry, STAILQ_FIRST(&stream->queue), STAILQ_NEXT(entry, next)) {
     free_outgoing(entry);
   }
-  rw_status code = stream->cancelled ? RW_CANCELLED : rw_status_from_number(stream->code);
+  rw_status code = stream->cancelled ? stream->cancel_code : rw_status_from_number(stream->code);
   char *details = grpc_slice_to_c_string(stream->details);
   grpc_slice_unref(stream->details);
   grpc_slice_unref(stream->final_details);
@@ -238,6 +239,7 @@ rw_stream *rw_stream_adopt(grpc_call *call) {
   rw_stream *stream = RW_NEW(rw_stream);
   stream->references = 2; /* the owner's, and one until it has closed */
   stream->call = call;
+  stream->cancel_code = RW_CANCELLED;
   stream->details = grpc_empty_slice();
   stream->final_details = grpc_empty_slice();
   stream->opening.done = on_opened;
@@ -383,6 +385,7 @@ void rw_stream_cancel(rw_stream *stream) {
 void rw_stream_cancel_with(rw_stream *stream, const rw_error *reason) {
   rw_lock(&stream->lock);
   if (stream->call != NULL) {
+    stream->cancel_code = reason->code;
     grpc_call_cancel_with_status(stream->call, (grpc_status_code)reason->code, reason->message,
                                  NULL);
   }
@@ -392,6 +395,11 @@ void rw_stream_cancel_with(rw_stream *stream, const rw_error *reason) {
 bool rw_stream_was_rejected(rw_status code) {
   return code == RW_PERMISSION_DENIED || code == RW_UNAUTHENTICATED || code == RW_UNIMPLEMENTED ||
          code == RW_FAILED_PRECONDITION || code == RW_INVALID_ARGUMENT;
+}
+
+bool rw_stream_reached_host(const char *details) {
+  return strstr(details, "Connection refused") != NULL ||
+         (strcasestr(details, "handshake") != NULL && strstr(details, "timed out") == NULL);
 }
 
 const char *rw_stream_failure_cause(const char *details) {

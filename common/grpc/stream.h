@@ -17,7 +17,7 @@ typedef struct rw_stream_events {
   /* One message has left. */
   void (*written)(void *context);
   /* The last event; it always comes. A client gets the call's status. A server gets RW_OK if it
-   * finished the call, else RW_CANCELLED. */
+   * finished the call, the code of its own rw_stream_cancel_with, or else RW_CANCELLED. */
   void (*closed)(void *context, rw_status code, const char *details);
 } rw_stream_events;
 
@@ -90,6 +90,9 @@ void rw_stream_let_close(rw_stream *stream);
 /* Whether a client's stream that closed with `code` was rejected by the server, so that trying
  * again is pointless. */
 bool rw_stream_was_rejected(rw_status code);
+
+/* Whether gRPC's `details` of a failed connection show that the other host was reached. */
+bool rw_stream_reached_host(const char *details);
 
 /* The part of gRPC's `details` of a failed connection that a person can use. */
 const char *rw_stream_failure_cause(const char *details);

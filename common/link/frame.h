@@ -19,6 +19,7 @@ typedef enum rw_frame_kind {
   RW_FRAME_PONG = 8,
   RW_FRAME_PLACE = 9,     /* the next frame's payload lies in shared memory, at `id` */
   RW_FRAME_FEATURES = 10, /* `id` holds the server's feature bits */
+  RW_FRAME_BULK = 11,     /* an rw_bulk_message */
 } rw_frame_kind;
 
 /* A small payload follows its frame at once. A large one comes in chunks, between which other

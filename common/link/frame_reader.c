@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/base/error.h"
+#include "common/transport/bulk/bulk.h"
 #include "common/transport/shm/segment.h"
 
 /* Past any real limit, and low enough that sums and costs cannot overflow. */
@@ -140,7 +141,10 @@ static rw_status begin_message(rw_reader *reader, const rw_frame_header *frame, 
     return malformed(error, "its segments add up to 64 TiB or more");
   }
   rw_partial_payload *partial = &reader->partials[rw_lane_of(total)];
-  if (partial->left > 0 && !reader->placed) {
+  if (reader->in_bulk && rw_lane_of(total) == RW_LANE_SMALL) {
+    return malformed(error, "a small payload comes as a bulk transfer");
+  }
+  if (partial->left > 0 && !reader->placed && !reader->in_bulk) {
     return malformed(error, "a large payload begins before the last has ended");
   }
   char function[RW_MAX_NAME + 1];
@@ -157,11 +161,16 @@ static rw_status begin_message(rw_reader *reader, const rw_frame_header *frame, 
   if (reader->placed) {
     return take_placed(reader, &envelope, sizes, count, wanted, error);
   }
-  *partial = (rw_partial_payload){.id = frame->id, .code = envelope.code, .left = total};
-  partial->payload = wanted ? make_payload(reader, sizes, count) : NULL;
-  if (wanted && partial->payload == NULL) {
+  rw_buffer *payload = wanted ? make_payload(reader, sizes, count) : NULL;
+  if (wanted && payload == NULL) {
     reader->events->arrived(reader->context, frame->id, envelope.code, NULL);
   }
+  if (reader->in_bulk) {
+    reader->in_bulk = false;
+    rw_bulk_receive(reader->transport->bulk, frame->id, envelope.code, total, payload);
+    return RW_OK;
+  }
+  *partial = (rw_partial_payload){frame->id, envelope.code, payload, .left = total};
   reader->filling = partial;
   reader->fill_left = rw_lane_of(total) == RW_LANE_SMALL ? total : 0;
   deliver_if_whole(reader, partial);
@@ -197,6 +206,17 @@ static rw_status handle_bodiless(rw_reader *reader, const rw_frame_header *frame
                                    frame->id, error);
 }
 
+static rw_status handle_bulk(rw_reader *reader, const rw_frame_header *frame, rw_error *error) {
+  rw_bytes body = {reader->frame + RW_FRAME_HEADER_SIZE, frame->body_size};
+  if (frame->code == RW_BULK_BEGIN && body.size == 0) {
+    reader->in_bulk = true;
+    return RW_OK;
+  }
+  return rw_bulk_handle(reader->transport->bulk, frame->code, frame->id, body)
+             ? RW_OK
+             : malformed(error, "it fits no bulk transfer or offer");
+}
+
 /* How many bytes of the current frame must be buffered before it can be handled. */
 static size_t frame_goal(const rw_reader *reader) {
   if (reader->frame_size < RW_FRAME_HEADER_SIZE) {
@@ -211,6 +231,14 @@ static rw_status handle_buffered(rw_reader *reader, rw_error *error) {
     size_t most = rw_envelope_size(RW_MAX_NAME, RW_MAX_METADATA, RW_MAX_SEGMENTS);
     bool possible = frame.body_size >= RW_FRAME_FIXED_BODY_SIZE && frame.body_size <= most;
     return possible ? RW_OK : malformed(error, "no request or reply has a body of that size");
+  }
+  if (frame.kind == RW_FRAME_BULK && frame.body_size <= RW_BULK_CHUNK_SIZE &&
+      rw_transport_bulk(reader->transport) != NULL) {
+    if (reader->frame_size < frame_goal(reader)) {
+      return RW_OK;
+    }
+    reader->frame_size = 0;
+    return handle_bulk(reader, &frame, error);
   }
   reader->frame_size = 0;
   return has_envelope(&frame) ? begin_message(reader, &frame, error)

@@ -41,6 +41,7 @@ typedef struct rw_reader {
   rw_transport *transport; /* may be NULL */
   bool placed;             /* the last frame said where the next one's payload lies */
   uint64_t place;
+  bool in_bulk; /* the last frame said that the next one's payload is a bulk transfer */
 } rw_reader;
 
 void rw_reader_init(rw_reader *reader, const rw_reader_events *events, void *context);

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/base/assert.h"
+#include "common/transport/bulk/bulk.h"
 #include "common/transport/shm/segment.h"
 
 /* A page takes no further frame once it holds this much. */
@@ -111,7 +112,11 @@ void rw_writer_clear(rw_writer *writer) {
   TAILQ_EACH_SAFE (transfer, &writer->transfers, order) {
     drop_transfer(writer, transfer);
   }
-  rw_writer_init(writer);
+  if (rw_transport_bulk(writer->transport) != NULL) {
+    rw_bulk_abandon_all(writer->transport->bulk);
+  }
+  writer->bytes = 0;
+  TAILQ_INIT(&writer->pages);
 }
 
 void rw_writer_signal(rw_writer *writer, rw_frame_kind kind, uint8_t code, uint64_t id) {
@@ -158,19 +163,26 @@ bool rw_writer_abandon(rw_writer *writer, uint64_t id) {
       break;
     }
   }
+  if (rw_transport_bulk(writer->transport) != NULL) {
+    rw_bulk_abandon(writer->transport->bulk, id);
+  }
   return false;
+}
+
+static bool bulk_has_room(const rw_writer *writer) {
+  return rw_transport_bulk(writer->transport) == NULL || rw_bulk_has_room(writer->transport->bulk);
 }
 
 bool rw_writer_has_room(const rw_writer *writer, rw_lane lane) {
   if (lane == RW_LANE_LARGE) {
-    return TAILQ_EMPTY(&writer->transfers);
+    return TAILQ_EMPTY(&writer->transfers) && bulk_has_room(writer);
   }
   return TAILQ_EMPTY(&writer->pages) || TAILQ_FIRST(&writer->pages)->size < page_limit;
 }
 
 size_t rw_writer_backlog(const rw_writer *writer) {
   const rw_transfer *first = TAILQ_FIRST(&writer->transfers);
-  return writer->bytes - (first == NULL ? 0 : first->size);
+  return writer->bytes - (first == NULL || !bulk_has_room(writer) ? 0 : first->size);
 }
 
 /* Points the batch at the transfer's next bytes, and returns how many those are. */
@@ -195,6 +207,11 @@ static size_t cut_chunk(rw_transfer *transfer, rw_batch *batch) {
   return size;
 }
 
+static void announce(rw_transfer *transfer, rw_page *page) {
+  memcpy(extend(page, transfer->envelope.size), transfer->envelope.bytes, transfer->envelope.size);
+  transfer->envelope.size = 0;
+}
+
 static void advance_transfer(rw_writer *writer, rw_page *page, rw_batch *batch) {
   rw_transfer *transfer = TAILQ_FIRST(&writer->transfers);
   uint64_t id = transfer->id;
@@ -204,9 +221,7 @@ static void advance_transfer(rw_writer *writer, rw_page *page, rw_batch *batch) 
     return;
   }
   if (transfer->envelope.size > 0) {
-    memcpy(extend(page, transfer->envelope.size), transfer->envelope.bytes,
-           transfer->envelope.size);
-    transfer->envelope.size = 0;
+    announce(transfer, page);
   }
   size_t size = cut_chunk(transfer, batch);
   put_header(page, (rw_frame_header){.kind = RW_FRAME_CHUNK, .body_size = size, .id = id});
@@ -215,17 +230,67 @@ static void advance_transfer(rw_writer *writer, rw_page *page, rw_batch *batch) 
   }
 }
 
-bool rw_writer_take(rw_writer *writer, rw_batch *batch) {
-  if (writer->broken || (TAILQ_EMPTY(&writer->pages) && TAILQ_EMPTY(&writer->transfers))) {
+/* Begins the next transfer as a bulk one, unless it is only one chunk, which the stream carries
+ * sooner. */
+static bool begin_in_bulk(rw_writer *writer, rw_bulk *bulk, rw_page *page) {
+  rw_transfer *transfer = TAILQ_FIRST(&writer->transfers);
+  if (transfer->size <= chunk_limit || transfer->envelope.size == 0 ||
+      !rw_bulk_send(bulk, transfer->id, transfer->payload)) {
     return false;
   }
-  rw_page *page = TAILQ_EMPTY(&writer->pages) ? open_page(writer) : TAILQ_FIRST(&writer->pages);
-  TAILQ_REMOVE(&writer->pages, page, order);
-  writer->bytes -= page->payload_bytes;
+  put_header(page, (rw_frame_header){.kind = RW_FRAME_BULK, .code = RW_BULK_BEGIN});
+  announce(transfer, page);
+  drop_transfer(writer, transfer);
+  return true;
+}
+
+/* Only the last frame of a write can have a body. */
+static void add_bulk_frames(rw_bulk *bulk, rw_page *page, rw_batch *batch) {
+  rw_bulk_message message;
+  while (batch->payload == NULL && rw_bulk_next(bulk, page->size > 0, &message)) {
+    put_header(page, (rw_frame_header){RW_FRAME_BULK, message.code,
+                                       .body_size = rw_buffer_size(message.body), message.id});
+    batch->payload = message.body;
+    batch->pieces[0] = rw_buffer_segment(message.body, 0);
+    batch->piece_count = message.body != NULL;
+  }
+}
+
+static void add_large_payloads(rw_writer *writer, rw_page *page, rw_batch *batch) {
+  rw_bulk *bulk = rw_transport_bulk(writer->transport);
+  bool in_chunks = !TAILQ_EMPTY(&writer->transfers) && bulk_has_room(writer);
+  if (bulk != NULL) {
+    in_chunks = in_chunks && !begin_in_bulk(writer, bulk, page);
+    add_bulk_frames(bulk, page, batch);
+  }
+  if (in_chunks && batch->payload == NULL) {
+    advance_transfer(writer, page, batch);
+  }
+}
+
+bool rw_writer_is_confirmed(const rw_writer *writer) {
+  const rw_bulk *bulk = rw_transport_bulk(writer->transport);
+  return bulk == NULL || !rw_bulk_is_sending(bulk);
+}
+
+bool rw_writer_take(rw_writer *writer, rw_batch *batch) {
+  if (writer->broken) {
+    return false;
+  }
+  rw_page taken = {0};
+  rw_page *page = TAILQ_FIRST(&writer->pages);
+  if (page != NULL) {
+    TAILQ_REMOVE(&writer->pages, page, order);
+    writer->bytes -= page->payload_bytes;
+    taken = *page;
+    free(page);
+  }
+  page = &taken;
   batch->payload = NULL;
   batch->piece_count = 0;
-  if (!TAILQ_EMPTY(&writer->transfers)) {
-    advance_transfer(writer, page, batch);
+  add_large_payloads(writer, page, batch);
+  if (page->size == 0) {
+    return false;
   }
   batch->frames = rw_buffer_wrap(&(rw_bytes){page->bytes, page->size}, 1, free, page->bytes);
   if (batch->frames == NULL) {
@@ -237,6 +302,5 @@ bool rw_writer_take(rw_writer *writer, rw_batch *batch) {
       writer->transport->methods->abort(writer->transport);
     }
   }
-  free(page);
   return !writer->broken;
 }

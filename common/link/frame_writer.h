@@ -24,7 +24,8 @@ void rw_writer_signal(rw_writer *writer, rw_frame_kind kind, uint8_t code, uint6
 /* Copies a small payload, hands a staged one over, and keeps a reference to any other. */
 void rw_writer_message(rw_writer *writer, const rw_envelope *envelope, rw_buffer *payload);
 
-/* Stops sending the large message `id`. Returns whether the other end will never hear of it. */
+/* Stops sending the large message `id`. Returns whether the other end will never hear of it. Its
+ * memory is read no more, unless it lasts until it is released. */
 bool rw_writer_abandon(rw_writer *writer, uint64_t id);
 
 /* Whether a message added to `lane` now would leave in the next write. */
@@ -32,6 +33,9 @@ bool rw_writer_has_room(const rw_writer *writer, rw_lane lane);
 
 /* The bytes of the payloads that wait, not counting the large one that is being sent. */
 size_t rw_writer_backlog(const rw_writer *writer);
+
+/* Whether no bulk transfer waits for the other end to confirm it. */
+bool rw_writer_is_confirmed(const rw_writer *writer);
 
 /* The next write, unless the writer is empty: a page of frames, and one chunk. The caller releases
  * both of its buffers. If memory runs out, it aborts the transport and gives no more. */

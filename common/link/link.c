@@ -2,6 +2,7 @@
  */
 #include "common/link/link.h"
 
+#include "common/transport/bulk/bulk.h"
 #include "common/transport/shm/segment.h"
 
 void rw_link_ref(rw_link *link) { link->references++; }
@@ -48,7 +49,7 @@ static bool prepare_write(rw_link *link, rw_batch *batch) {
     rw_link_abort(link);
     return false; /* It counts as writing until it has closed, so nothing follows the gap. */
   }
-  if (!link->writing && link->ending != NULL) {
+  if (!link->writing && link->ending != NULL && rw_writer_is_confirmed(&link->writer)) {
     link->transport->methods->finish(link->transport, link->ending);
   }
   return link->writing;
@@ -110,7 +111,7 @@ void rw_link_finish(rw_link *link, const rw_error *reason) {
   if (link->ending == NULL) {
     link->ending = RW_NEW(rw_error);
     *link->ending = *reason;
-    rw_link_flush(link);
+    (link->interrupted ? rw_link_abort : rw_link_flush)(link);
   }
 }
 
@@ -154,12 +155,64 @@ static void on_written(void *context) {
   rw_link_flush_and_unlock(link);
 }
 
+static void set_interrupted(rw_link *link, bool interrupted) {
+  link->interrupted = interrupted;
+  if (link->transport->bulk != NULL) {
+    rw_bulk_pause(link->transport->bulk, interrupted);
+  }
+}
+
+static void on_interrupted(void *context, rw_status code, const char *details) {
+  rw_link *link = context;
+  rw_lock(link->lock);
+  set_interrupted(link, true);
+  if (link->ending != NULL) {
+    rw_link_abort(link);
+  } else {
+    link->events->interrupted(link, code, details);
+  }
+  rw_unlock(link->lock);
+}
+
+static void on_resumed(void *context) {
+  rw_link *link = context;
+  rw_lock(link->lock);
+  set_interrupted(link, false);
+  if (link->events->resumed != NULL) {
+    link->events->resumed(link);
+  }
+  rw_link_flush_and_unlock(link);
+}
+
+static void flush_for_bulk(void *context) {
+  rw_link *link = context;
+  rw_lock(link->lock);
+  rw_link_flush_and_unlock(link);
+}
+
+void rw_link_use_bulk(rw_link *link, rw_bulk_poller *poller, const rw_address *server,
+                      bool encrypted) {
+  RW_ASSERT_HELD(link->lock);
+  if (!link->transport->shared && link->transport->bulk == NULL) {
+    rw_bulk_events events = {link->events->frames.arrived, flush_for_bulk};
+    link->transport->bulk = rw_bulk_create(poller, server, encrypted, events, link);
+  }
+}
+
 static void on_closed(void *context, rw_status code, const char *details) {
   rw_link *link = context;
+  rw_bulk *bulk = link->transport->bulk;
   rw_reader_clear(&link->reader);
+  if (bulk != NULL) {
+    rw_bulk_stop(bulk);
+  }
   rw_lock(link->lock);
   link->closed = true;
   rw_writer_clear(&link->writer);
+  if (bulk != NULL) {
+    link->transport->bulk = NULL;
+    rw_bulk_destroy(bulk);
+  }
   if (link->ending != NULL) {
     link->events->closed(link, link->ending->code, link->ending->message);
   } else {
@@ -171,8 +224,8 @@ static void on_closed(void *context, rw_status code, const char *details) {
 
 void rw_link_start(rw_link *link, rw_transport *transport, const rw_link_events *events,
                    rw_mutex *lock, rw_pool *pool) {
-  static const rw_transport_events transport_events = {on_received, on_caught_up, on_written,
-                                                       on_closed};
+  static const rw_transport_events transport_events = {on_received, on_caught_up,   on_written,
+                                                       on_closed,   on_interrupted, on_resumed};
   *link = (rw_link){.events = events,
                     .transport = transport,
                     .lock = lock,

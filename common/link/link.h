@@ -9,6 +9,7 @@
 #include "common/link/frame_reader.h"
 #include "common/link/frame_writer.h"
 #include "common/threads/pool.h"
+#include "common/transport/bulk/poller.h"
 
 typedef struct rw_link rw_link;
 
@@ -19,6 +20,9 @@ typedef struct rw_link_events {
   void (*heard)(rw_link *link);
   /* With the lock: a write is about to start, so add what should leave in it. */
   void (*fill)(rw_link *link);
+  /* With the lock: as in rw_transport_events. `resumed` may be NULL. */
+  void (*interrupted)(rw_link *link, rw_status code, const char *details);
+  void (*resumed)(rw_link *link);
   /* With the lock. The last event but `destroy`; it always comes. */
   void (*closed)(rw_link *link, rw_status code, const char *details);
   /* With or without the lock: free the structure that the link is part of. */
@@ -37,6 +41,7 @@ struct rw_link {
   rw_task deferred_flush;
   bool deferred;
   bool writing;
+  bool interrupted;
   bool closed;
   bool read_failed; /* a frame was refused, so the rest cannot be read */
   rw_error *ending; /* why we end it; or NULL */
@@ -47,6 +52,11 @@ void rw_link_start(rw_link *link, rw_transport *transport, const rw_link_events 
                    rw_mutex *lock, rw_pool *pool);
 void rw_link_ref(rw_link *link);
 void rw_link_unref(rw_link *link);
+
+/* With the lock, before any large payload: they go on bulk connections from now on, unless memory
+ * is shared. The arguments are rw_bulk_create's. */
+void rw_link_use_bulk(rw_link *link, rw_bulk_poller *poller, const rw_address *server,
+                      bool encrypted);
 
 /* With the lock. Starts a write unless one is under way. */
 void rw_link_flush(rw_link *link);

@@ -23,8 +23,10 @@ enum {
   RW_FEATURE_METADATA = 1 << 1,
   /* The coordinator keeps launches apart, and fails a collective for all. Workers require it. */
   RW_FEATURE_LAUNCHES = 1 << 2,
+  /* Large payloads may go on bulk connections. A server announces it only to the worker role. */
+  RW_FEATURE_BULK = 1 << 3,
 
-  RW_FEATURES = RW_FEATURE_CALLS_2 | RW_FEATURE_METADATA | RW_FEATURE_LAUNCHES,
+  RW_FEATURES = RW_FEATURE_CALLS_2 | RW_FEATURE_METADATA | RW_FEATURE_LAUNCHES | RW_FEATURE_BULK,
   RW_FEATURES_JOB_WIDE = RW_FEATURE_CALLS_2,
   RW_FEATURES_OF_COORDINATOR = RW_FEATURE_LAUNCHES,
 };

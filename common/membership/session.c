@@ -14,6 +14,7 @@ static void drop_until(rw_session *session, uint64_t count) {
   for (; session->confirmed < count; session->confirmed++) {
     rw_kept_message *first = STAILQ_FIRST(&session->kept);
     STAILQ_REMOVE_HEAD(&session->kept, next);
+    session->kept_bytes -= rw_buffer_size(first->message);
     rw_buffer_unref(first->message);
     free(first);
   }
@@ -25,6 +26,7 @@ const rw_kept_message *rw_session_keep(rw_session *session, rw_buffer *message) 
   rw_kept_message *kept = RW_NEW(rw_kept_message);
   kept->message = rw_buffer_ref(message);
   STAILQ_INSERT_TAIL(&session->kept, kept, next);
+  session->kept_bytes += rw_buffer_size(message);
   session->sent++;
   return kept;
 }
@@ -36,6 +38,7 @@ void rw_session_retract(rw_session *session, const rw_buffer *message) {
     kept = STAILQ_NEXT(kept, next);
   }
   STAILQ_REMOVE(&session->kept, kept, rw_kept_message, next);
+  session->kept_bytes -= rw_buffer_size(message);
   rw_buffer_unref(kept->message);
   free(kept);
   session->sent--;

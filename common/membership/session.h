@@ -1,7 +1,7 @@
-/* One end of a conversation between a worker and its coordinator that outlives the streams that
- * carry it. Each end counts the messages that it receives, and keeps those that it sent until the
- * other's count covers them. After a reconnect it sends the rest again, so every message arrives
- * once and in order. No I/O and no lock. */
+/* One end of a conversation that outlives the streams that carry it: between a worker and its
+ * coordinator, two workers, or two launchers. Each end counts the messages that it receives, and
+ * keeps those that it sent until the other's count covers them. After a reconnect it sends the rest
+ * again, so every message arrives once and in order. No I/O and no lock. */
 #pragma once
 
 #include <rankwire/buffer.h>
@@ -18,6 +18,7 @@ typedef struct rw_session {
   uint64_t sent;
   uint64_t confirmed;
   uint64_t received;
+  size_t kept_bytes;
   size_t unreported_bytes;
 } rw_session;
 

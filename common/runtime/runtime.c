@@ -62,6 +62,7 @@ static rw_status create_parts(rw_runtime *runtime, const rw_worker_table *worker
   RW_TRY(rw_timers_create("rw-heartbeat", &runtime->heartbeats, error));
   RW_TRY(rw_pool_create(runtime->settings.threads, runtime->timers, &runtime->pool, error));
   runtime->shm_poller = rw_shm_poller_create(runtime->pool);
+  runtime->bulk_poller = rw_bulk_poller_create(runtime->timers);
   runtime->discarding.run = discard;
   runtime->trimming.fire = trim;
   trim(&runtime->trimming);
@@ -111,6 +112,7 @@ void rw_runtime_destroy(rw_runtime *runtime) {
     rw_timer_finish(runtime->timers, &runtime->trimming);
   }
   rw_pool_destroy(runtime->pool);
+  rw_bulk_poller_destroy(runtime->bulk_poller);
   rw_shm_poller_destroy(runtime->shm_poller);
   rw_timers_destroy(runtime->heartbeats);
   rw_timers_destroy(runtime->timers);

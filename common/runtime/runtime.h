@@ -7,6 +7,7 @@
 #include "common/telemetry/telemetry.h"
 #include "common/threads/pool.h"
 #include "common/tls/credentials.h"
+#include "common/transport/bulk/poller.h"
 #include "common/transport/shm/poller.h"
 
 typedef struct rw_runtime {
@@ -14,6 +15,7 @@ typedef struct rw_runtime {
   rw_credentials *credentials;
   rw_pool *pool;
   rw_shm_poller *shm_poller;
+  rw_bulk_poller *bulk_poller;
   rw_timers *timers;
   rw_timers *heartbeats; /* a thread for nothing else */
   rw_worker_table *workers;
@@ -32,6 +34,13 @@ typedef struct rw_runtime {
 RW_MUST_USE rw_status rw_runtime_create(const rw_options *options, rw_role role,
                                         rw_runtime **runtime, rw_error *error);
 void rw_runtime_destroy(rw_runtime *runtime);
+
+/* For how long a worker of a job waits for another that it cannot reach. The coordinator declares
+ * a loss sooner, so after that it must still hear both, and only the path between them is broken.
+ */
+static inline rw_time rw_runtime_peer_timeout(const rw_runtime *runtime) {
+  return runtime->outage_timeout + (3 * runtime->job_timeout);
+}
 
 /* For a command: fails unless the certificate has the `needed` role, and says how to get one. */
 RW_MUST_USE rw_status rw_runtime_check_role(const rw_runtime *runtime, rw_role needed,

@@ -24,6 +24,10 @@ typedef struct rw_transport_events {
   void (*written)(void *context);
   /* The last event; it always comes. */
   void (*closed)(void *context, rw_status code, const char *details);
+  /* Only in a session: its stream has broken, or an attempt at a new one has failed; and a new one
+   * carries it on. These two may run beside the events of shared memory. */
+  void (*interrupted)(void *context, rw_status code, const char *details);
+  void (*resumed)(void *context);
 } rw_transport_events;
 
 /* Safe from any thread. Between `closed` and `destroy` the others do nothing. */
@@ -45,7 +49,13 @@ typedef struct rw_transport_methods {
 struct rw_transport {
   const rw_transport_methods *methods;
   atomic_bool shared; /* it is shared memory, from before its first bytes arrive */
+  struct rw_bulk
+      *bulk; /* carries the large payloads, once both ends have agreed on that; or NULL */
 };
+
+static inline struct rw_bulk *rw_transport_bulk(const rw_transport *transport) {
+  return transport == NULL ? NULL : transport->bulk;
+}
 
 static inline struct rw_shm_segment *rw_transport_shm(rw_transport *transport) {
   return transport != NULL && transport->shared ? transport->methods->segment(transport) : NULL;

@@ -21,6 +21,7 @@ class Settings(TypedDict, total=False):
     listen: str | None
     ifname: str | None
     advertise: str | None
+    bulk_port: int | None
     transport: str | None
     secret: str | None
     certs: str | os.PathLike[str] | None

@@ -69,6 +69,9 @@ typedef struct rw_options {
   /* RANKWIRE_TRUST_DOMAINS: SPIFFE trust domains, with commas, whose identities are accepted as
    * well as those of this process's own domain. */
   const char *trust_domains;
+
+  /* RANKWIRE_BULK_PORT: the port for large payloads, to which the local rank is added; any */
+  int32_t bulk_port;
 } rw_options;
 
 #define RW_OPTIONS_INIT \

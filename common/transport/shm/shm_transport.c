@@ -189,9 +189,19 @@ static void on_closed(void *context, rw_status code, const char *details) {
   rw_doorbell_signal(doorbell);
 }
 
+static void on_interrupted(void *context, rw_status code, const char *details) {
+  shm_pipe *pipe = context;
+  pipe->events->interrupted(pipe->context, code, details);
+}
+
+static void on_resumed(void *context) {
+  shm_pipe *pipe = context;
+  pipe->events->resumed(pipe->context);
+}
+
 static void start(rw_transport *transport, const rw_transport_events *events, void *context) {
-  static const rw_transport_events stream_events = {on_received, on_caught_up, on_written,
-                                                    on_closed};
+  static const rw_transport_events stream_events = {on_received, on_caught_up,   on_written,
+                                                    on_closed,   on_interrupted, on_resumed};
   shm_pipe *pipe = pipe_of(transport);
   pipe->events = events;
   pipe->context = context;
