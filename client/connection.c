@@ -170,8 +170,7 @@ static void take_features(rw_connection *connection, uint64_t features) {
   connection->features = features;
   if (features & RW_FEATURE_BULK) {
     rw_address server = rw_worker_address(&connection->peer->worker.info);
-    rw_link_use_bulk(&connection->link, runtime->bulk_poller, &server,
-                     !rw_credentials_insecure(runtime->credentials));
+    rw_link_use_bulk(&connection->link, rw_runtime_bulk_options(runtime, &server));
   }
 }
 

@@ -346,8 +346,7 @@ static void open_and_unlock(rw_server *server, const rw_incoming *incoming,
     rw_writer_signal(&from->link.writer, RW_FRAME_FEATURES, 0, features);
   }
   if (rankwire_v1_PeerHello_features(hello) & features & RW_FEATURE_BULK) {
-    rw_link_use_bulk(&from->link, runtime->bulk_poller, NULL,
-                     !rw_credentials_insecure(runtime->credentials));
+    rw_link_use_bulk(&from->link, rw_runtime_bulk_options(runtime, NULL));
   }
   rw_log(RW_LOG_DEBUG, "accepted a connection from %s, over %s", describe(from),
          from->link.transport->shared ? "shared memory" : "gRPC");

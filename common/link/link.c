@@ -2,7 +2,6 @@
  */
 #include "common/link/link.h"
 
-#include "common/transport/bulk/bulk.h"
 #include "common/transport/shm/segment.h"
 
 void rw_link_ref(rw_link *link) { link->references++; }
@@ -190,12 +189,11 @@ static void flush_for_bulk(void *context) {
   rw_link_flush_and_unlock(link);
 }
 
-void rw_link_use_bulk(rw_link *link, rw_bulk_poller *poller, const rw_address *server,
-                      bool encrypted) {
+void rw_link_use_bulk(rw_link *link, rw_bulk_options options) {
   RW_ASSERT_HELD(link->lock);
   if (!link->transport->shared && link->transport->bulk == NULL) {
     rw_bulk_events events = {link->events->frames.arrived, flush_for_bulk};
-    link->transport->bulk = rw_bulk_create(poller, server, encrypted, events, link);
+    link->transport->bulk = rw_bulk_create(options, events, link);
   }
 }
 

@@ -9,7 +9,7 @@
 #include "common/link/frame_reader.h"
 #include "common/link/frame_writer.h"
 #include "common/threads/pool.h"
-#include "common/transport/bulk/poller.h"
+#include "common/transport/bulk/bulk.h"
 
 typedef struct rw_link rw_link;
 
@@ -54,9 +54,8 @@ void rw_link_ref(rw_link *link);
 void rw_link_unref(rw_link *link);
 
 /* With the lock, before any large payload: they go on bulk connections from now on, unless memory
- * is shared. The arguments are rw_bulk_create's. */
-void rw_link_use_bulk(rw_link *link, rw_bulk_poller *poller, const rw_address *server,
-                      bool encrypted);
+ * is shared. */
+void rw_link_use_bulk(rw_link *link, rw_bulk_options options);
 
 /* With the lock. Starts a write unless one is under way. */
 void rw_link_flush(rw_link *link);

@@ -92,6 +92,12 @@ rw_status rw_runtime_create(const rw_options *options, rw_role role, rw_runtime 
   return RW_OK;
 }
 
+rw_bulk_options rw_runtime_bulk_options(const rw_runtime *runtime, const rw_address *server) {
+  return (rw_bulk_options){runtime->bulk_poller, server,
+                           !rw_credentials_insecure(runtime->credentials),
+                           runtime->settings.queue_bytes};
+}
+
 rw_status rw_runtime_check_role(const rw_runtime *runtime, rw_role needed, rw_error *error) {
   rw_role role = rw_credentials_self(runtime->credentials)->role;
   if (role == needed) {

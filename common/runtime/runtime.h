@@ -7,7 +7,7 @@
 #include "common/telemetry/telemetry.h"
 #include "common/threads/pool.h"
 #include "common/tls/credentials.h"
-#include "common/transport/bulk/poller.h"
+#include "common/transport/bulk/bulk.h"
 #include "common/transport/shm/poller.h"
 
 typedef struct rw_runtime {
@@ -41,6 +41,9 @@ void rw_runtime_destroy(rw_runtime *runtime);
 static inline rw_time rw_runtime_peer_timeout(const rw_runtime *runtime) {
   return runtime->outage_timeout + (3 * runtime->job_timeout);
 }
+
+/* `server` is NULL at the server's end. */
+rw_bulk_options rw_runtime_bulk_options(const rw_runtime *runtime, const rw_address *server);
 
 /* For a command: fails unless the certificate has the `needed` role, and says how to get one. */
 RW_MUST_USE rw_status rw_runtime_check_role(const rw_runtime *runtime, rw_role needed,

@@ -1,5 +1,6 @@
 #include "tests/client/pair.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
@@ -63,7 +64,10 @@ void start_server(rw_options options) {
   ASSERT_OK(rw_server_start(server, &error));
 }
 
-rw_role caller_role(void) { return transport_is_shared() ? RW_ROLE_WORKER : RW_ROLE_CLIENT; }
+rw_role caller_role(void) {
+  return transport_is_shared() || getenv("CALL_AS_WORKER") != NULL ? RW_ROLE_WORKER
+                                                                   : RW_ROLE_CLIENT;
+}
 
 void start_client(rw_options options, const char *address) {
   start_client_as(caller_role(), options, address);

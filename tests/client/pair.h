@@ -1,5 +1,6 @@
 /* A server and a client in the test's own process. Under RANKWIRE_TRANSPORT=grpc they use loopback
- * and TLS. Otherwise the client has the role of a worker, so that they share memory. */
+ * and TLS. Otherwise the client has the role of a worker, so that they share memory. With
+ * CALL_AS_WORKER it has that role on the network too, and so has bulk connections. */
 #pragma once
 
 #include <criterion/criterion.h>

@@ -28,6 +28,9 @@ static const rw_time failure_memory = 10 * RW_SECOND;
  * the kernel lets one connection have only a few MiB in flight. */
 enum { CHUNKS_A_STRIPE = 2 * RW_MIB / RW_BULK_CHUNK_SIZE, MIN_STRIPE_LIMIT = 4 };
 
+/* It bounds the lists of transfers, which are searched from the front. */
+static const size_t max_window = 128 * RW_MIB;
+
 static int stripes_for(const rw_bulk *bulk, size_t chunks) {
   size_t limit = (size_t)RW_MAX(bulk->poller->cores, MIN_STRIPE_LIMIT);
   return (int)RW_MIN((chunks + CHUNKS_A_STRIPE - 1) / CHUNKS_A_STRIPE, limit);
@@ -181,17 +184,18 @@ void rw_bulk_activate(rw_bulk *bulk) {
   dial_if_due(bulk);
 }
 
-rw_bulk *rw_bulk_create(rw_bulk_poller *poller, const rw_address *server, bool encrypted,
-                        rw_bulk_events events, void *context) {
+rw_bulk *rw_bulk_create(rw_bulk_options options, rw_bulk_events events, void *context) {
+  rw_bulk_poller *poller = options.poller;
   rw_bulk *bulk = RW_NEW(rw_bulk);
   *bulk = (rw_bulk){.poller = poller,
                     .events = events,
                     .context = context,
                     .timer.fire = tick,
-                    .encrypted = encrypted,
-                    .serving = server == NULL};
-  if (server != NULL) {
-    bulk->server = *server;
+                    .encrypted = options.encrypted,
+                    .serving = options.server == NULL,
+                    .window = RW_MAX(RW_MIN(options.window, max_window) / RW_BULK_CHUNK_SIZE, 1)};
+  if (options.server != NULL) {
+    bulk->server = *options.server;
   }
   TAILQ_INIT(&bulk->outgoing);
   TAILQ_INIT(&bulk->incoming);

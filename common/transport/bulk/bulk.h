@@ -37,10 +37,14 @@ typedef struct rw_bulk_events {
   void (*flush)(void *context);
 } rw_bulk_events;
 
-/* `server` is the address of the stream's server, or NULL at that end. Without `encrypted`, only a
- * connection's handshake is TLS. */
-rw_bulk *rw_bulk_create(rw_bulk_poller *poller, const rw_address *server, bool encrypted,
-                        rw_bulk_events events, void *context);
+typedef struct rw_bulk_options {
+  rw_bulk_poller *poller;
+  const rw_address *server; /* the stream's; NULL at that end */
+  bool encrypted;           /* or else only a connection's handshake is TLS */
+  size_t window;            /* no transfer begins while this many bytes are unconfirmed */
+} rw_bulk_options;
+
+rw_bulk *rw_bulk_create(rw_bulk_options options, rw_bulk_events events, void *context);
 /* Closes the connections, and waits until no event runs or will. Hold no lock that those take. */
 void rw_bulk_stop(rw_bulk *bulk);
 void rw_bulk_destroy(rw_bulk *bulk);

@@ -5,13 +5,7 @@
 #include "common/base/buffer.h"
 #include "common/transport/bulk/state.h"
 
-/* No transfer begins while this much is unconfirmed. One that has begun is held back only by TCP.
- */
-static const size_t window_chunks = 32 * RW_MIB / RW_BULK_CHUNK_SIZE;
-/* This much is confirmed without waiting for the next tick. */
-static const size_t report_chunks = window_chunks / 4;
-
-bool rw_bulk_has_room(const rw_bulk *bulk) { return bulk->unconfirmed_chunks < window_chunks; }
+bool rw_bulk_has_room(const rw_bulk *bulk) { return bulk->unconfirmed_chunks < bulk->window; }
 
 bool rw_bulk_is_sending(const rw_bulk *bulk) { return bulk->unconfirmed_chunks > 0; }
 
@@ -197,15 +191,17 @@ bool rw_bulk_begin_chunk(rw_bulk *bulk, uint64_t chunk, size_t size, rw_bulk_tra
 void rw_bulk_end_chunk(rw_bulk *bulk, rw_bulk_transfer *transfer, uint64_t chunk, bool whole) {
   if (whole) {
     rw_bulk_transfer_mark_received(transfer, rw_chunk_index(chunk));
-    if (++bulk->unreported_chunks == report_chunks && !bulk->stopped) {
-      rw_timer_start(bulk->poller->timers, &bulk->timer, 0);
-    }
+    bulk->unreported_chunks++;
   }
   /* A chunk that was sent twice may still be written to by another thread, which then delivers. */
   rw_buffer *payload = NULL;
   if (transfer->next == transfer->chunks && transfer->references == 2 && !transfer->abandoned) {
     payload = transfer->payload;
     transfer->payload = NULL;
+  }
+  /* The sender's window, which is usually ours, should not have to wait for the next tick. */
+  if (payload != NULL && bulk->unreported_chunks > bulk->window / 4 && !bulk->stopped) {
+    rw_timer_start(bulk->poller->timers, &bulk->timer, 0);
   }
   uint64_t id = transfer->id;
   rw_status code = transfer->code;

@@ -59,6 +59,7 @@ struct rw_bulk {
   uint64_t received_transfers;
   atomic_bool active;               /* either list has a transfer, or had one at the last tick */
   atomic_size_t unconfirmed_chunks; /* of `outgoing` */
+  size_t window; /* in chunks; a transfer that has begun is held back only by TCP */
   size_t unreported_chunks;
   bool confirmation_due;
   /* Counted in ticks, which stand still while the process is suspended. */
