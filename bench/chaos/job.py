@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import random
+import re
 import signal
 import subprocess
 import time
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from bench.chaos import journal
+from bench.chaos.network import Connection, Host, Network
 from bench.faults.job import await_ready, place, running
 from bench.processes import finish, free_address
 from tools.dev.process import DevError, isolated_environment
@@ -22,6 +25,18 @@ STEADY = range(3)
 MORTAL = range(len(STEADY), len(TRANSPORTS))
 HEARTBEAT_TIMEOUT = 3
 LONGEST_SHORT_FREEZE = HEARTBEAT_TIMEOUT / 3
+# The longest that a job is promised to outlast.
+LONGEST_CUT = HEARTBEAT_TIMEOUT - 1
+MOST_RESETS_IN_A_ROW = 4
+LONGEST_BEFORE_RESET = 0.1
+
+# On a network, these ports tell what a connection is for. Each life listens on one of its own.
+COORDINATOR_PORT = 9999
+WORKER_PORTS = range(10_000, 30_000)
+CONTROL, CALLS, BULK = "control streams", "calls' streams", "bulk connections"
+
+# Of a worker's output, for a failure's message. A sanitizer's report is long.
+SHOWN_IF_FAILED, SHOWN_IF_RUNNING = 20_000, 1_500
 
 Process = subprocess.Popen[str]
 
@@ -36,29 +51,83 @@ def _tell(processes: Iterable[Process], command: str) -> None:
         process.stdin.flush()
 
 
+def _purpose(connection: Connection) -> str:
+    if COORDINATOR_PORT in connection.ports():
+        return CONTROL
+    return CALLS if any(port in WORKER_PORTS for port in connection.ports()) else BULK
+
+
 class Job:
-    def __init__(self, program: Path, seed: int, folder: Path, stack: ExitStack) -> None:
+    """On loopback if it has no `network`. `pace` scales the length of cuts and short freezes."""
+
+    def __init__(
+        self, program: Path, seed: int, folder: Path, network: Network | None, pace: float
+    ) -> None:
         self.journal = folder / "journal"
         self.journal.touch()
         self.losses: list[journal.Loss] = []
+        self.network_faults: list[journal.NetworkFault] = []
+        self.resets: Counter[str] = Counter()
         self.workers: dict[int, Process] = {}
         self._command = [str(program), str(self.journal), str(seed)]
+        self._folder, self._network, self._pace = folder, network, pace
+        self._hosts = network.hosts if network else []
         self._env = isolated_environment(folder)
-        self._address = free_address()
+        self._address = (
+            f"{self._hosts[0].address}:{COORDINATOR_PORT}" if network else free_address()
+        )
         self._lives: dict[int, int] = {}
         self._owners: dict[int, ExitStack] = {}
-        self._stack = stack
-        for worker in range(len(TRANSPORTS)):
-            self._start(worker)
-        self._await_all()
+        # By life: those that have not yet ended as they were meant to.
+        self._processes: dict[int, Process] = {}
+        self._stack = ExitStack()
+
+    @contextmanager
+    def started(self) -> Iterator[None]:
+        """A failure inside gets the workers' own output added to its message."""
+        with self._stack:
+            try:
+                for worker in range(len(TRANSPORTS)):
+                    self._start(worker)
+                self._await_all()
+                yield
+            except (DevError, BrokenPipeError) as error:
+                raise DevError("\n".join([str(error), *self._last_words()])) from error
+
+    def _log(self, life: int) -> Path:
+        return self._folder / f"life{life}.log"
+
+    def _last_words(self) -> Iterator[str]:
+        for life, process in self._processes.items():
+            # Its pipes close a moment before it has a status.
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.1)
+            status = process.returncode
+            state = "still runs" if status is None else f"ended with status {status}"
+            shown = SHOWN_IF_FAILED if status else SHOWN_IF_RUNNING
+            yield f"--- life {life} {state}; the end of its output:"
+            yield self._log(life).read_text(errors="replace")[-shown:].rstrip()
+
+    def error_messages(self) -> dict[str, str]:
+        """By "call N of life M", for each call with an error that its plan does not explain."""
+        logs = "".join(log.read_text(errors="replace") for log in self._folder.glob("life*.log"))
+        return dict(re.findall(r"^(call \d+ of life \d+): (.*)", logs, re.MULTILINE))
 
     def _start(self, worker: int) -> None:
         life = self._lives[worker] = max(self._lives.values(), default=-1) + 1
+        command = [*self._command, str(life)]
         env = self._env | place(self._address, worker, len(TRANSPORTS))
         env["RANKWIRE_TRANSPORT"] = TRANSPORTS[worker]
         env["RANKWIRE_HEARTBEAT_TIMEOUT"] = str(HEARTBEAT_TIMEOUT)
+        env["RANKWIRE_LOG"] = "info"
+        if self._network:
+            host = self._hosts[worker]
+            command = [*host.enter, *command]
+            env["RANKWIRE_LISTEN"] = f"{host.address}:{WORKER_PORTS[life % len(WORKER_PORTS)]}"
         owner = self._owners[worker] = self._stack.enter_context(ExitStack())
-        self.workers[worker] = owner.enter_context(running([*self._command, str(life)], env))
+        with self._log(life).open("wb") as log:
+            process = owner.enter_context(running(command, env, log))
+        self.workers[worker] = self._processes[life] = process
 
     def _await_all(self) -> None:
         for process in self.workers.values():
@@ -89,6 +158,7 @@ class Job:
                 finish(victim)
             elif victim.wait() != -blow:
                 raise DevError(f"life {life} had already ended, with status {victim.returncode}")
+        del self._processes[life]
 
     def kill(self, chance: random.Random) -> None:
         self._replace(chance, signal.SIGKILL)
@@ -100,8 +170,49 @@ class Job:
     def freeze_briefly(self, chance: random.Random) -> None:
         victim = self.workers[chance.randrange(len(TRANSPORTS))]
         victim.send_signal(signal.SIGSTOP)
-        time.sleep(chance.uniform(0, LONGEST_SHORT_FREEZE))
+        time.sleep(chance.uniform(0, LONGEST_SHORT_FREEZE) * self._pace)
         victim.send_signal(signal.SIGCONT)
+
+    @contextmanager
+    def _network_fault(self, name: str) -> Iterator[None]:
+        begin = journal.now()
+        yield
+        self.network_faults.append(journal.NetworkFault(name, begin, journal.now()))
+
+    def _reset(self, host: Host, chance: random.Random) -> None:
+        """One of its connections, about half, or all."""
+        # The number of connections varies, and must not change what the seed draws next.
+        own = random.Random(chance.random())
+        found = host.connections()
+        count = min(own.choice([1, (len(found) + 1) // 2, len(found)]), len(found))
+        with self._network_fault(f"a reset on {host.address}"):
+            self.resets.update(map(_purpose, host.reset(own.sample(found, count))))
+
+    def reset_connections(self, chance: random.Random) -> None:
+        """In quick succession, so that a reset also meets the recovery from the last."""
+        self.step("b")
+        for _ in range(chance.randint(1, MOST_RESETS_IN_A_ROW)):
+            time.sleep(chance.uniform(0, LONGEST_BEFORE_RESET))
+            self._reset(chance.choice(self._hosts), chance)
+
+    def cut_links(self, chance: random.Random, *, reset: bool = False) -> None:
+        assert self._network
+        hosts = chance.sample(self._hosts, chance.choice([1, 1, 2, len(self._hosts)]))
+        length = chance.uniform(0, LONGEST_CUT) * self._pace
+        # Before and after, or this silence and that of another fault could add up to a true loss.
+        self.step("w")
+        self.step("b")
+        end = time.monotonic() + length
+        name = f"a cut of {', '.join(host.address for host in hosts)}"
+        with self._network_fault(name), self._network.cut(hosts):
+            if reset:
+                self._reset(hosts[0], chance)
+            time.sleep(max(0, end - time.monotonic()))
+        self.step("w")
+
+    def reset_during_cut(self, chance: random.Random) -> None:
+        """The resets are lost, so the other ends believe that they are still connected."""
+        self.cut_links(chance, reset=True)
 
     def shut_down(self) -> None:
         """After a pause."""

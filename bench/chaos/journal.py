@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
 import struct
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
@@ -13,6 +14,9 @@ from typing import NamedTuple
 
 # No call waits for anything slower than a loss, so one that takes longer has hung. Milliseconds.
 CALL_TIMEOUT = 30_000
+
+# As in plan.h.
+FIRST_LARGE_SERIAL = 1 << 29
 
 OK, CANCELLED, TIMED_OUT, ABORTED, FAILED, UNAVAILABLE, LOST = 0, 1, 4, 10, 11, 14, 100
 OUTCOMES = {
@@ -55,6 +59,15 @@ class Loss:
     killed: bool
 
 
+@dataclass(frozen=True)
+class NetworkFault:
+    """A reset or a cut. It excuses nothing, and only helps to explain a broken promise."""
+
+    name: str
+    begin: int
+    end: int
+
+
 @dataclass
 class _Call:
     target: int
@@ -71,6 +84,9 @@ class Audit:
     outcomes: Counter[int] = field(default_factory=Counter)
     calls: int = 0
     runs: int = 0
+    # Calls that were under way during a network fault, and got their reply; and the large of those.
+    outlasted: int = 0
+    outlasted_large: int = 0
 
 
 _WRAP = 1 << 32
@@ -92,6 +108,7 @@ def _is_outcast(life: int, when: int, losses: Sequence[Loss]) -> bool:
 
 
 def _is_explained(call: _Call, end: Record, losses: Sequence[Loss]) -> bool:
+    """A call between two workers that both stay alive must succeed, whatever the network does."""
     # The worker has held these to the call's plan.
     if end.detail in (OK, FAILED, TIMED_OUT, CANCELLED) or _is_outcast(end.life, end.time, losses):
         return True
@@ -117,19 +134,21 @@ def _fault_of(life: int, call: _Call, losses: Sequence[Loss]) -> str | None:
     if end.detail in (OK, FAILED) and not call.runs and not call.empty:
         return "was answered, but never ran"
     if not _is_explained(call, end, losses):
-        return f"ended with status {end.detail}, which no fault explains"
+        return f"ended with status {end.detail}, which no loss explains"
     return None
 
 
 def _check_loss_reports(
-    reports: Sequence[Record], losses: Sequence[Loss], steady: range
+    reports: Sequence[Record], losses: Sequence[Loss], steady: range, births: Mapping[int, int]
 ) -> Iterator[str]:
     """Nobody hears of a loss that was not caused, and those who last hear of each one once."""
-    heard = defaultdict(list)
+    heard: dict[int, list[int]] = defaultdict(list)
     for told in reports:
         heard[told.life].append(told.detail)
-        caused = any(loss.worker == told.detail and loss.begin <= told.time for loss in losses)
-        if not caused and not _is_outcast(told.life, told.time, losses):
+        born = births.get(told.life, 0)
+        caused = [loss.worker for loss in losses if born <= loss.end and loss.begin <= told.time]
+        false = heard[told.life].count(told.detail) > caused.count(told.detail)
+        if false and not _is_outcast(told.life, told.time, losses):
             yield f"life {told.life} was told that worker {told.detail} is lost, which was healthy"
     victims = [loss.worker for loss in losses]
     for life in steady:
@@ -148,16 +167,33 @@ def _check_empty(calls: Iterable[_Call], runs: Counter[int]) -> Iterator[str]:
             yield f"worker {worker} ran {runs[worker]} empty requests, not {bounds}"
 
 
-def audit(records: Iterable[Record], losses: Sequence[Loss], steady: range) -> Audit:
+def _met(call: _Call, faults: Sequence[NetworkFault]) -> NetworkFault | None:
+    """Returns the first network fault that the call met. `faults` is in the order of their ends."""
+    first = bisect.bisect_left(faults, call.begin, key=lambda fault: fault.end)
+    # A reset during a cut ends before that, so the next is looked at too.
+    for fault in faults[first : first + 2]:
+        if not call.ends or fault.begin <= call.ends[0].time:
+            return fault
+    return None
+
+
+def audit(
+    records: Iterable[Record],
+    losses: Sequence[Loss],
+    steady: range,
+    network_faults: Sequence[NetworkFault] = (),
+) -> Audit:
     """`steady` has the lives that lasted from start to end."""
     found = Audit()
     calls: dict[tuple[int, int], _Call] = {}
     reports = []
+    births: dict[int, int] = {}
     empty_runs: Counter[int] = Counter()
     for record in records:
         ticket = (record.life, record.serial)
         if record.event == Event.STARTED:
             calls[ticket] = _Call(record.detail, record.time)
+            births.setdefault(record.life, record.time)
         elif record.event == Event.EMPTY:
             calls[ticket].empty = True
         elif record.event == Event.SAW_LOST:
@@ -173,9 +209,14 @@ def audit(records: Iterable[Record], losses: Sequence[Loss], steady: range) -> A
             calls[ticket].not_started |= record.event == Event.NOT_STARTED
             found.outcomes[record.detail] += 1
     for (life, serial), call in calls.items():
+        met = _met(call, network_faults)
         if fault := _fault_of(life, call, losses):
+            fault += f"; it met {met.name}" if met else ""
             found.faults.append(f"call {serial} of life {life}, to worker {call.target}, {fault}")
-    found.faults += _check_loss_reports(reports, losses, steady)
+        elif met and call.ends and call.ends[0].detail == OK:
+            found.outlasted += 1
+            found.outlasted_large += serial >= FIRST_LARGE_SERIAL
+    found.faults += _check_loss_reports(reports, losses, steady, births)
     found.faults += _check_empty(calls.values(), empty_runs)
     found.calls = len(calls)
     found.runs = sum(call.runs for call in calls.values()) + sum(empty_runs.values())

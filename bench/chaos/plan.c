@@ -55,6 +55,16 @@ static payload draw_payload(uint64_t *series, bool huge) {
   return drawn;
 }
 
+static payload draw_large_payload(uint64_t *series, size_t least) {
+  payload drawn = {.count = 1 + draw(series, MAX_PIECES)};
+  size_t whole = least + draw(series, 256UL * KIB << draw(series, 6));
+  for (size_t i = 0; i < drawn.count; i++) {
+    size_t size = whole / drawn.count;
+    drawn.pieces[i] = (rw_bytes){(char *)pattern + draw(series, PATTERN_BYTES - size + 1), size};
+  }
+  return drawn;
+}
+
 plan plan_of(ticket call) {
   static const manner manners[] = {BLOCK, BLOCK, CALL_BACK, CALL_BACK, CALL_BACK, CANCEL};
   static const answer answers[] = {REPLY, REPLY, REPLY, ECHO, ECHO, FAIL, DAWDLE, KEEP, NEST};
@@ -71,6 +81,14 @@ plan plan_of(ticket call) {
   /* Early in each period, so that a short life has them too. */
   drawn.request = draw_payload(&series, call.serial % HUGE_PERIOD == 50);
   drawn.reply = draw_payload(&series, call.serial % HUGE_PERIOD == 150);
+  if (call.serial >= FIRST_LARGE_SERIAL) {
+    drawn.target = (int)(call.serial % (uint32_t)job_size);
+    drawn.manner = CALL_BACK;
+    drawn.timeout = RW_NO_TIMEOUT;
+    drawn.request =
+        draw_large_payload(&series, call.serial >= FIRST_WIDEST_SERIAL ? 17UL * MIB : 256UL * KIB);
+    drawn.reply = draw_large_payload(&series, 256UL * KIB);
+  }
   /* The handler of an empty request cannot know its plan. */
   drawn.answer = drawn.request.empty ? ECHO : drawn.answer;
   drawn.reply = drawn.answer == ECHO ? drawn.request : drawn.reply;

@@ -8,6 +8,11 @@
 
 enum { MAX_PIECES = 5 };
 
+/* Serials from the first of these up name calls that are large both ways, and that nothing ends
+ * early. They go to each worker in turn. From the second up, the request is large enough to be
+ * striped over as many bulk connections as there can be. */
+enum { FIRST_LARGE_SERIAL = 1 << 29, FIRST_WIDEST_SERIAL = 1 << 30 };
+
 /* The ticket, and then pieces of a pattern that all processes have; or nothing at all. */
 typedef struct payload {
   bool empty;

@@ -31,7 +31,8 @@ static void expect(bool holds, ticket call, const char *fault, const char *detai
   }
 }
 
-/* Whether a loss or a regroup explains any other status is for the journal's reader to say. */
+/* Whether a loss or a regroup explains any other status is for the journal's reader to say, which
+ * quotes the message that is printed here. */
 static void check_outcome(const plan *call, const rw_buffer *reply, const rw_error *error) {
   if (error == NULL) {
     expect(call->answer != FAIL && payload_matches(&call->reply, call->call, reply), call->call,
@@ -45,6 +46,8 @@ static void check_outcome(const plan *call, const rw_buffer *reply, const rw_err
     possible = call->manner == CANCEL;
   } else if (error->code == RW_OUT_OF_RANGE) {
     possible = call->answer == FAIL && strstr(error->message, refusal) != NULL;
+  } else {
+    (void)fprintf(stderr, "call %u of life %u: %s\n", call->call.serial, life, error->message);
   }
   expect(possible, call->call, "nothing asked for this error: ", error->message);
 }
@@ -86,9 +89,9 @@ static void send_request(const plan *call, rw_target to, rw_buffer *request) {
   }
 }
 
-static void make_call(void) {
+static void make_numbered_call(uint32_t serial) {
   in_flight++;
-  plan call = plan_of((ticket){life, ++last_serial});
+  plan call = plan_of((ticket){life, serial});
   journal_add(STARTED, call.call, call.target);
   if (call.request.empty) {
     journal_add(EMPTY, call.call, 0);
@@ -98,6 +101,15 @@ static void make_call(void) {
   rw_buffer *request = payload_wrap(&call.request, call.call);
   send_request(&call, rw_to_name(name), request);
   rw_buffer_unref(request);
+}
+
+static void make_call(void) { make_numbered_call(++last_serial); }
+
+void traffic_add_large_calls(uint32_t first_serial, int count) {
+  static uint32_t added;
+  for (int i = 0; i < count; i++) {
+    make_numbered_call(first_serial + added++);
+  }
 }
 
 static void *keep_calling(void *unused) {

@@ -37,7 +37,17 @@ static bool execute(rw_agent *agent, int command, int workers) {
   rw_error error = {0};
   switch (command) {
     case 'l': /* wait for a loss */
-      require(rw_agent_barrier(agent, "broken", timeout, &error) == RW_WORKER_LOST, error.message);
+      require(rw_agent_barrier(agent, "broken", timeout, &error) != RW_OK, "nobody was lost");
+      require(error.code == RW_WORKER_LOST, error.message);
+      return true;
+    case 'w': /* wait until the coordinator has heard from everyone */
+      meet(agent);
+      return true;
+    case 'b': /* a burst of large calls, one to each worker */
+      traffic_add_large_calls(FIRST_LARGE_SERIAL, workers);
+      return true;
+    case 'o': /* open every connection that there can be */
+      traffic_add_large_calls(FIRST_WIDEST_SERIAL, workers);
       return true;
     case 'r':
       require_ok(rw_agent_regroup(agent, workers, timeout, NULL, &error), &error);
@@ -63,7 +73,9 @@ static bool execute(rw_agent *agent, int command, int workers) {
       traffic_stop();
       return false;
     default:
-      _Exit(EXIT_FAILURE);
+      require(false,
+              command == EOF ? "the input ended before the last command" : "no such command");
+      return false;
   }
 }
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from bench.processes import TIMEOUT, free_address
 from tools.dev.process import DevError, isolated_environment
@@ -36,9 +37,13 @@ def place(master: str, rank: int, workers: int) -> dict[str, str]:
 
 
 @contextmanager
-def running(command: Sequence[str], env: Mapping[str, str]) -> Iterator[subprocess.Popen[str]]:
+def running(
+    command: Sequence[str], env: Mapping[str, str], log: IO[bytes] | None = None
+) -> Iterator[subprocess.Popen[str]]:
     pipe = subprocess.PIPE
-    with subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True) as child:
+    with subprocess.Popen(
+        command, env=env, stdin=pipe, stdout=pipe, stderr=log, text=True
+    ) as child:
         try:
             yield child
         finally:
