@@ -168,8 +168,8 @@ rw_status rw_agent_create(const rw_options *options, rw_agent **agent, rw_error 
   created->client = rw_client_create_on(runtime);
   created->control = rw_control_create(runtime, &control_events, created);
   created->watchers = rw_watchers_create(runtime->pool);
-  created->report = (rw_heartbeat_report){created->server, created->client, created->watchers,
-                                          .lock = RW_MUTEX(RW_LOCK_HEARTBEAT_REPORT)};
+  rw_heartbeat_report_init(&created->report, created->server, created->client, created->watchers,
+                           runtime->heartbeats);
   created->rings = (rw_rings){rw_ring_root_create(runtime, created->client, created->server),
                               .lock = RW_MUTEX(RW_LOCK_RING_COUNTS)};
   created->review.fire = review;
@@ -228,7 +228,7 @@ static void send_leave(rw_agent *agent) {
     rw_request_init(&request);
     rankwire_v1_Request_mutable_leave(request.request, request.arena);
     rw_request_send(&request, agent->control);
-    rw_request_wait(&request, rw_after(2 * agent->runtime->job_timeout));
+    rw_request_await_answer(&request, 0);
     rw_request_free(&request);
   }
 }
@@ -348,6 +348,7 @@ void rw_agent_destroy(rw_agent *agent) {
   rw_worker_table_observe(agent->runtime->workers, NULL, NULL);
   rw_telemetry_remove_source(agent->runtime->telemetry, agent->runtime);
   rw_timer_finish(agent->runtime->timers, &agent->review);
+  rw_timer_finish(agent->runtime->heartbeats, &agent->report.sampling);
   /* Joins the threads, and so the handlers and callbacks that may still use the parts. */
   rw_runtime_destroy(agent->runtime);
   rw_control_destroy(agent->control);

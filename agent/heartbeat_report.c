@@ -5,6 +5,7 @@
 
 #include "client/client.h"
 #include "common/base/error.h"
+#include "common/base/memory.h"
 #include "common/base/protobuf.h"
 #include "common/base/text.h"
 #include "common/membership/stall_detector.h"
@@ -36,15 +37,34 @@ rw_status rw_heartbeat_report_set(rw_heartbeat_report *report, const char *name,
   return RW_OK;
 }
 
-void rw_heartbeat_report_fill(rw_heartbeat_report *report, rankwire_v1_Beat *beat,
-                              upb_Arena *arena) {
+static void take_sample(rw_timer *timer) {
+  rw_heartbeat_report *report = RW_CONTAINER(timer, rw_heartbeat_report, sampling);
   uint64_t calls = 0;
   size_t serving = rw_server_activity(report->server, &calls);
   size_t calling = rw_client_activity(report->client, &calls); /* until their callbacks return */
   bool busy = serving + calling > 0 || rw_watchers_is_pending(report->watchers);
   rw_lock(&report->lock);
-  rankwire_v1_Beat_set_busy(beat, busy || calls != report->calls_reported);
-  report->calls_reported = calls;
+  report->sampled_idle = !busy && calls == report->calls;
+  report->calls = calls;
+  rw_unlock(&report->lock);
+}
+
+void rw_heartbeat_report_init(rw_heartbeat_report *report, rw_server *server, rw_client *client,
+                              rw_watchers *watchers, rw_timers *timers) {
+  *report = (rw_heartbeat_report){server,
+                                  client,
+                                  watchers,
+                                  timers,
+                                  .lock = RW_MUTEX(RW_LOCK_HEARTBEAT_REPORT),
+                                  .sampling.fire = take_sample};
+}
+
+void rw_heartbeat_report_fill(rw_heartbeat_report *report, rankwire_v1_Beat *beat,
+                              upb_Arena *arena) {
+  rw_lock(&report->lock);
+  rankwire_v1_Beat_set_busy(beat, !report->sampled_idle);
+  report->sampled_idle = false;
+  rw_timer_start(report->timers, &report->sampling, 0);
   for (size_t i = 0; i < report->count; i++) {
     rankwire_v1_Counter *counter = rankwire_v1_Beat_add_counters(beat, arena);
     rankwire_v1_Counter_set_name(counter, rw_view_copy(report->counters[i].name, arena));

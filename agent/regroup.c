@@ -56,7 +56,8 @@ rw_status rw_agent_form_generation(rw_agent *agent, int32_t min_workers, rw_time
            rw_agent_placement(agent)->name, rw_agent_generation(agent),
            rw_worker_table_size(rw_agent_workers(agent)));
     rw_agent_arrival(agent, &request, rankwire_v1_Arrival_READY, NULL);
-    rw_time grace = rw_after(2 * rw_agent_runtime(agent)->job_timeout);
+    const rw_runtime *runtime = rw_agent_runtime(agent);
+    rw_time grace = rw_after(runtime->outage_timeout + runtime->job_timeout);
     rw_status status = ask(agent, &request, RW_MAX(deadline, grace), wait_log, error);
     bool changed_again =
         status == RW_WORKER_LOST || status == RW_UNAVAILABLE || status == RW_ABORTED;

@@ -176,7 +176,7 @@ rw_buffer *rw_setup_encode(const rw_setup *setup, rankwire_v1_RingRequest_Step s
 static rw_status call_root(const rw_setup *setup, rankwire_v1_RingRequest_Step step,
                            const rw_error *failure, rw_future **future, rw_error *error) {
   double timeout =
-      failure == NULL ? RW_NO_TIMEOUT : rw_seconds(setup->runtime->settings.connect_timeout);
+      failure == NULL ? RW_NO_TIMEOUT : rw_seconds(rw_runtime_delivery_timeout(setup->runtime));
   rw_buffer *payload = rw_setup_encode(setup, step, failure);
   rw_call_options options = {rw_to_name(setup->members[setup->root].name), RW_RING_FUNCTION,
                              .depth = RW_MAX_DEPTH, .timeout = timeout};

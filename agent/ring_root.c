@@ -332,7 +332,7 @@ static void relay_failure(rw_ring_root *self, const rankwire_v1_RingRequest *req
   rw_target root = rw_to_rank(rankwire_v1_Ring_root(rankwire_v1_RingRequest_ring(request)));
   rw_buffer *message = rw_message_encode(request, &rankwire__v1__RingRequest_msg_init, arena);
   rw_call_options options = {root, RW_RING_HEALTH_FUNCTION, .depth = RW_MAX_DEPTH,
-                             .timeout = rw_seconds(self->runtime->settings.connect_timeout)};
+                             .timeout = rw_seconds(rw_runtime_delivery_timeout(self->runtime))};
   (void)!rw_client_start_call(self->client, &options, message, NULL, NULL);
   rw_buffer_unref(message);
 }

@@ -79,7 +79,7 @@ static void send_to(const rw_health *health, int32_t place, rw_buffer *request,
   const rw_setup *setup = &health->setup;
   rw_call_options options = {rw_to_name(setup->members[place].name), RW_RING_HEALTH_FUNCTION,
                              .depth = RW_MAX_DEPTH,
-                             .timeout = rw_seconds(setup->runtime->settings.connect_timeout)};
+                             .timeout = rw_seconds(rw_runtime_delivery_timeout(setup->runtime))};
   (void)!rw_client_start_call(rw_agent_client(setup->agent), &options, request, future, NULL);
 }
 

@@ -271,10 +271,11 @@ bool rw_incoming_address(const rw_incoming *incoming, rw_address *address) {
   const char *end = strrchr(peer, ':');
   bool found = start != end;
   if (found) {
+    uint16_t port = (uint16_t)strtol(end + 1, NULL, 10);
     size_t bracket = start[1] == '%' ? strlen("%5B") : 0;
     start += 1 + bracket;
     end -= bracket;
-    found = start < end && rw_address_from_ip(start, (size_t)(end - start), 0, address);
+    found = start < end && rw_address_from_ip(start, (size_t)(end - start), port, address);
   }
   free(peer);
   return found;

@@ -33,7 +33,7 @@ void rw_agent_abort_collective(rw_agent *agent, const char *name, const rw_error
   rw_error_to_wire(cause, rankwire_v1_CollectiveAbort_mutable_failure(message, arena), arena);
   rw_request_send(&request, rw_agent_control(agent));
   /* Our next arrival may take the bulk stream, and must not overtake this. */
-  rw_request_wait(&request, rw_after(2 * rw_agent_runtime(agent)->job_timeout));
+  rw_request_await_answer(&request, 0);
   rw_request_free(&request);
 }
 

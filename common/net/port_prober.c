@@ -45,6 +45,10 @@ static void dial(probe *attempt) {
   struct sockaddr_storage to;
   socklen_t size = rw_address_to_socket(&attempt->address, &to);
   attempt->descriptor = socket(to.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+  int on = 1;
+  bool v6 = to.ss_family == AF_INET6;
+  (void)setsockopt(attempt->descriptor, v6 ? SOL_IPV6 : SOL_IP, v6 ? IPV6_RECVERR : IP_RECVERR, &on,
+                   sizeof on);
   bool under_way =
       attempt->descriptor >= 0 &&
       (connect(attempt->descriptor, (struct sockaddr *)&to, size) == 0 || errno == EINPROGRESS);
@@ -63,6 +67,12 @@ static int connection_error(probe *attempt) {
   socklen_t size = sizeof failure;
   if (poll(&(struct pollfd){.fd = attempt->descriptor, .events = POLLOUT}, 1, 0) == 1) {
     (void)getsockopt(attempt->descriptor, SOL_SOCKET, SO_ERROR, &failure, &size);
+  }
+  /* A host refuses with a reset. ICMP's "port unreachable" gives the same error, and is a
+   * firewall's. Only that leaves a report in the socket's error queue. */
+  if (failure == ECONNREFUSED &&
+      recvmsg(attempt->descriptor, &(struct msghdr){0}, MSG_ERRQUEUE) >= 0) {
+    return EHOSTUNREACH;
   }
   return failure;
 }

@@ -60,6 +60,9 @@ static rw_status create_parts(rw_runtime *runtime, const rw_worker_table *worker
   RW_TRY(rw_credentials_load(&runtime->settings, role, &runtime->credentials, error));
   RW_TRY(rw_timers_create("rw-timers", &runtime->timers, error));
   RW_TRY(rw_timers_create("rw-heartbeat", &runtime->heartbeats, error));
+  if (role == RW_ROLE_WORKER) {
+    RW_TRY(rw_timers_create("rw-control", &runtime->control, error));
+  }
   RW_TRY(rw_pool_create(runtime->settings.threads, runtime->timers, &runtime->pool, error));
   runtime->shm_poller = rw_shm_poller_create(runtime->pool);
   runtime->bulk_poller = rw_bulk_poller_create(runtime->timers);
@@ -82,6 +85,7 @@ rw_status rw_runtime_create(const rw_options *options, rw_role role, rw_runtime 
   created->job_timeout = settings.heartbeat_timeout;
   created->outage_timeout = settings.outage_timeout;
   rw_settings_cleanse(&settings);
+  rw_mutex_init(&created->unread.lock, RW_LOCK_UNREAD_SOCKETS);
   created->workers = rw_worker_table_create();
   rw_status status = create_parts(created, complete.workers, role, error);
   if (status != RW_OK) {
@@ -96,6 +100,10 @@ rw_bulk_options rw_runtime_bulk_options(const rw_runtime *runtime, const rw_addr
   return (rw_bulk_options){runtime->bulk_poller, server,
                            !rw_credentials_insecure(runtime->credentials),
                            runtime->settings.queue_bytes};
+}
+
+rw_time rw_runtime_delivery_timeout(const rw_runtime *runtime) {
+  return RW_MAX(runtime->outage_timeout + runtime->job_timeout, runtime->settings.connect_timeout);
 }
 
 rw_status rw_runtime_check_role(const rw_runtime *runtime, rw_role needed, rw_error *error) {
@@ -120,8 +128,10 @@ void rw_runtime_destroy(rw_runtime *runtime) {
   rw_pool_destroy(runtime->pool);
   rw_bulk_poller_destroy(runtime->bulk_poller);
   rw_shm_poller_destroy(runtime->shm_poller);
+  rw_timers_destroy(runtime->control);
   rw_timers_destroy(runtime->heartbeats);
   rw_timers_destroy(runtime->timers);
+  rw_unread_sockets_clear(&runtime->unread);
   rw_telemetry_destroy(runtime->telemetry);
   if (runtime->scrapes.address.port != 0) {
     rw_sockets_drop(&runtime->scrapes);

@@ -4,6 +4,7 @@
 
 #include "common/config/settings.h"
 #include "common/net/fork_sockets.h"
+#include "common/net/unread_sockets.h"
 #include "common/telemetry/telemetry.h"
 #include "common/threads/pool.h"
 #include "common/tls/credentials.h"
@@ -17,12 +18,16 @@ typedef struct rw_runtime {
   rw_shm_poller *shm_poller;
   rw_bulk_poller *bulk_poller;
   rw_timers *timers;
-  rw_timers *heartbeats; /* a thread for nothing else */
+  rw_timers *heartbeats; /* for those who watch others: a client, a coordinator, a launcher */
+  /* For a worker's control stream alone, which must not wait for their locks. NULL in other roles.
+   */
+  rw_timers *control;
   rw_worker_table *workers;
   rw_telemetry *telemetry;     /* NULL unless there are metrics or an audit log */
   _Atomic rw_time job_timeout; /* the heartbeat timeout: ours, or the job's if that is longer */
   /* For how long the job waits for a host that does not answer. At least `job_timeout`. */
   _Atomic rw_time outage_timeout;
+  rw_unread_sockets unread;
   rw_timer trimming;
   rw_task discarding;
   atomic_bool discards;    /* that task is queued or running */
@@ -44,6 +49,9 @@ static inline rw_time rw_runtime_peer_timeout(const rw_runtime *runtime) {
 
 /* `server` is NULL at the server's end. */
 rw_bulk_options rw_runtime_bulk_options(const rw_runtime *runtime, const rw_address *server);
+
+/* How long a message to a live process may take: an outage, and the reconnect after it. */
+rw_time rw_runtime_delivery_timeout(const rw_runtime *runtime);
 
 /* For a command: fails unless the certificate has the `needed` role, and says how to get one. */
 RW_MUST_USE rw_status rw_runtime_check_role(const rw_runtime *runtime, rw_role needed,

@@ -12,6 +12,15 @@ static rw_control_session *session_of(rw_protocol *protocol) {
   return session;
 }
 
+static void publish_timeouts(const rw_control_session *session) {
+  const rw_protocol *protocol = &session->protocol;
+  if (!protocol->hello.bulk) {
+    session->runtime->outage_timeout = protocol->limits.outage_timeout;
+    session->runtime->job_timeout =
+        RW_MAX(protocol->limits.heartbeat_timeout, session->runtime->job_timeout);
+  }
+}
+
 static bool on_received(void *context, const grpc_byte_buffer *slices) {
   rw_control_session *session = context;
   if (slices == NULL) {
@@ -30,8 +39,7 @@ static bool on_received(void *context, const grpc_byte_buffer *slices) {
     rw_protocol_heard(&session->protocol);
   } else {
     rw_protocol_receive(&session->protocol, message, fragments->bytes.size, &fragments->arena);
-    session->runtime->job_timeout =
-        RW_MAX(session->protocol.timeout, session->runtime->job_timeout);
+    publish_timeouts(session);
   }
   rw_unlock(session->lock);
   if (state != RW_FRAGMENTS_PARTIAL) {
@@ -87,7 +95,10 @@ static void run_tls_check(rw_task *task) {
 static void dial(rw_protocol *protocol) {
   static const rw_stream_events events = {.received = on_received, .closed = on_closed};
   rw_control_session *session = session_of(protocol);
-  rw_dial to = {.address = &protocol->hello.coordinator, RW_EXPECT_COORDINATOR, RW_PATH_ATTEND};
+  rw_dial to = {.address = &protocol->hello.coordinator,
+                RW_EXPECT_COORDINATOR,
+                RW_PATH_ATTEND,
+                .user_timeout = rw_protocol_user_timeout(protocol)};
   RW_ASSERT(session->stream == NULL);
   session->stream = rw_stream_dial(session->runtime, &to);
   rw_stream_start(session->stream, &events, session);
@@ -101,11 +112,11 @@ static void cancel(rw_protocol *protocol) { rw_stream_cancel(session_of(protocol
 
 static void set_timer(rw_protocol *protocol, rw_time delay) {
   rw_control_session *session = session_of(protocol);
-  rw_timer_start(session->runtime->heartbeats, &session->timer, rw_after(delay));
+  rw_timer_start(session->runtime->control, &session->timer, rw_after(delay));
 }
 
-static void probe(rw_protocol *protocol, bool suspect, uint64_t token) {
-  rw_prober_start(session_of(protocol)->prober, &protocol->hello.coordinator, suspect, token);
+static void probe(rw_protocol *protocol, const rw_address *address, bool suspect, uint64_t token) {
+  rw_prober_start(session_of(protocol)->prober, address, suspect, token);
 }
 
 static void check_tls(rw_protocol *protocol, const char *details) {
@@ -118,10 +129,15 @@ static rw_address next_endpoint(rw_protocol *protocol) {
   return rw_endpoint_list_next(session_of(protocol)->endpoints);
 }
 
+static bool has_unread(rw_protocol *protocol) {
+  return rw_unread_sockets_has(&session_of(protocol)->runtime->unread,
+                               &protocol->hello.coordinator);
+}
+
 void rw_control_session_start(rw_control_session *session, const rw_hello *hello,
                               rw_endpoint_list *endpoints, const rw_protocol_events *events) {
-  static const rw_protocol_actions actions = {dial,  send_message, cancel,        set_timer,
-                                              probe, check_tls,    next_endpoint, rw_log};
+  static const rw_protocol_actions actions = {dial,      send_message,  cancel, set_timer, probe,
+                                              check_tls, next_endpoint, rw_log, has_unread};
   rw_runtime *runtime = session->runtime;
   session->protocol = (rw_protocol){&actions,
                                     events,
@@ -130,7 +146,7 @@ void rw_control_session_start(rw_control_session *session, const rw_hello *hello
                                     *hello,
                                     .endpoints = rw_endpoint_list_size(endpoints)};
   session->endpoints = endpoints;
-  session->prober = rw_prober_create(runtime->heartbeats, on_probed, session);
+  session->prober = rw_prober_create(runtime->control, on_probed, session);
   session->timer.fire = on_timer;
   session->tls_check.run = run_tls_check;
   pthread_cond_init(&session->idle, NULL);
@@ -146,7 +162,7 @@ void rw_control_session_finish(rw_control_session *session) {
   rw_session_clear(&session->protocol.session);
   rw_unlock(session->lock);
   if (session->prober != NULL) {
-    rw_timer_finish(session->runtime->heartbeats, &session->timer);
+    rw_timer_finish(session->runtime->control, &session->timer);
     rw_prober_destroy(session->prober);
   }
 }

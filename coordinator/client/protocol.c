@@ -1,6 +1,8 @@
 /* The state machine of a worker's control stream. */
 #include "coordinator/client/protocol.h"
 
+#include <string.h>
+
 #include "common/base/assert.h"
 #include "common/base/text.h"
 #include "common/grpc/stream.h"
@@ -29,7 +31,7 @@ static const rw_time failover_connect_timeout = 2 * RW_SECOND;
 /* More handshakes than this at once time out, and starve the heartbeats of those who are in. */
 enum { DIALS_AT_ONCE = 1000 };
 
-/* Why the coordinator's port is probed. */
+/* Why the coordinator's port is probed. A probe in a silence adds its number. */
 enum { PROBE_BEFORE_JOIN, PROBE_AFTER_BREAK, PROBE_IN_SILENCE };
 
 #define LOG_DEBUG(self, format, ...)                                                            \
@@ -102,6 +104,8 @@ static void send_hello(rw_protocol *self) {
   rankwire_v1_Hello_set_group(hello, self->hello.group);
   rankwire_v1_Hello_set_received(hello, rw_session_report(&self->session));
   rankwire_v1_Hello_set_heartbeat_timeout(hello, rw_seconds(self->settings->heartbeat_timeout));
+  rankwire_v1_Hello_set_outage_timeout(hello, rw_seconds(self->settings->outage_timeout));
+  rankwire_v1_Hello_set_join_timeout(hello, rw_seconds(self->settings->join_timeout));
   rankwire_v1_Hello_set_stall_timeout(hello, rw_seconds(self->settings->stall_timeout));
   rankwire_v1_Hello_set_progress_name(hello, rw_view(self->settings->progress_name));
   rankwire_v1_Hello_set_bulk(hello, self->hello.bulk);
@@ -122,7 +126,7 @@ static void send_beat(rw_protocol *self) {
     self->events->beat(self, beat, arena);
   }
   send_once(self, message, arena);
-  self->beat_at = self->detector.awake + self->interval;
+  self->beat_at = self->detector.last_tick + self->limits.interval;
   self->beat_unanswered = true;
 }
 
@@ -130,8 +134,12 @@ static void dial(rw_protocol *self) {
   rw_time timeout = self->endpoints > 1 ? failover_connect_timeout
                                         : RW_MIN(self->settings->connect_timeout, RW_NEVER / 2);
   enter(self, RW_PROTOCOL_CONNECTING);
+  if (self->returning) {
+    self->hello.coordinator = self->leader;
+  }
   self->deadline = self->detector.awake + timeout + (self->hello.world_size * RW_HANDSHAKE_TIME);
   self->attempts++;
+  self->returning = false;
   LOG_DEBUG(self, "dialling (attempt %d), with a Hello to %s job \"%s\"", self->attempts,
             self->joined || self->hello.bulk ? "resume" : "join", self->job);
   self->actions->dial(self);
@@ -148,11 +156,13 @@ static void back_off(rw_protocol *self, rw_status code, const char *details, boo
   if (code == RW_RESOURCE_EXHAUSTED) {
     set_last_failure(self, details);
   }
-  if (self->failure_is_refusal || code == RW_CANCELLED || self->hello.bulk) {
+  if (self->failure_is_refusal || code == RW_CANCELLED || self->hello.bulk ||
+      strstr(cause, "timed out") != NULL) {
     self->hangups_since = RW_NEVER;
   } else {
     set_last_failure(self, cause);
-    self->actions->probe(self, self->joined, self->joined ? PROBE_AFTER_BREAK : PROBE_BEFORE_JOIN);
+    self->actions->probe(self, &self->hello.coordinator, self->joined,
+                         self->joined ? PROBE_AFTER_BREAK : PROBE_BEFORE_JOIN);
   }
   rw_time backoff = RW_MIN(first_backoff << RW_MIN(self->attempts, 8), max_backoff);
   backoff = RW_MIN(backoff, usual_interval(self));
@@ -162,7 +172,9 @@ static void back_off(rw_protocol *self, rw_status code, const char *details, boo
   }
   backoff /= (rw_time)RW_MAX(self->endpoints, 1);
   /* A stream that merely broke gets a second try at the same coordinator. */
-  if (self->endpoints > 0 && (self->attempts > 0 || code == RW_CANCELLED)) {
+  if (self->returning) {
+    backoff = 0;
+  } else if (self->endpoints > 0 && (self->attempts > 0 || code == RW_CANCELLED)) {
     self->hello.coordinator = self->actions->next_endpoint(self);
     if (self->endpoints > 1) {
       LOG_DEBUG(self, "turning to this one of %zu, which may lead", self->endpoints);
@@ -225,11 +237,38 @@ void rw_protocol_tls_checked(rw_protocol *self, const char *details, const rw_er
   }
 }
 
-void rw_protocol_probed(rw_protocol *self, uint64_t token, rw_probe_result result) {
-  if (token == PROBE_IN_SILENCE) {
-    if (self->path != RW_PATH_UNPROBED) {
-      self->path = result == RW_PROBE_ANSWERED ? RW_PATH_WORKS : RW_PATH_IN_DOUBT;
+/* After an outage, TCP may take as long again to repeat a segment or a SYN. */
+static void return_to_leader(rw_protocol *self) {
+  LOG_DEBUG(self, "%s answers again", rw_address_format(&self->leader).text);
+  self->returning = true;
+  if (self->state == RW_PROTOCOL_BACKOFF) {
+    dial(self);
+  } else {
+    cancel_stream(self);
+  }
+}
+
+/* A refusal is left to the next dial, which meets it too. */
+static void take_probe_in_silence(rw_protocol *self, uint64_t number, rw_probe_result result) {
+  if (number <= self->newest_result || rw_protocol_has_ended(self)) {
+    return;
+  }
+  /* A probe that a later one overtakes has not got through. */
+  if (result == RW_PROBE_UNKNOWN || number > self->newest_result + 1) {
+    rw_reachability_record(&self->host, false, self->detector.awake);
+  }
+  self->newest_result = number;
+  if (result == RW_PROBE_ANSWERED) {
+    if (self->host.state == RW_HOST_UNREACHABLE) {
+      return_to_leader(self);
     }
+    rw_reachability_record(&self->host, true, self->detector.awake);
+  }
+}
+
+void rw_protocol_probed(rw_protocol *self, uint64_t token, rw_probe_result result) {
+  if (token > PROBE_IN_SILENCE) {
+    take_probe_in_silence(self, token - PROBE_IN_SILENCE, result);
   } else if (token == PROBE_AFTER_BREAK && result == RW_PROBE_REFUSED && !is_durable(self) &&
              self->state != RW_PROTOCOL_READY && !rw_protocol_has_ended(self)) {
     END(self, RW_PROTOCOL_COORDINATOR_GONE, RW_UNAVAILABLE,
@@ -244,8 +283,11 @@ static void take_pace(rw_protocol *self, const rankwire_v1_Pace *pace) {
   rw_time timeout = pace == NULL ? RW_NEVER : rw_span(rankwire_v1_Pace_heartbeat_timeout(pace));
   if (timeout != RW_NEVER) {
     rw_time spacing = rw_span(rankwire_v1_Pace_heartbeat_spacing(pace));
-    self->timeout = RW_MAX(timeout, self->timeout);
-    self->interval = RW_MAX(usual_interval(self), RW_MIN(spacing, timeout / RW_SPACINGS));
+    rw_silence_limits *limits = &self->limits;
+    limits->heartbeat_timeout = RW_MAX(timeout, limits->heartbeat_timeout);
+    rw_time outage = RW_MIN(rw_span(rankwire_v1_Pace_outage_timeout(pace)), RW_NEVER / 4);
+    limits->outage_timeout = RW_MAX(outage, limits->heartbeat_timeout);
+    limits->interval = RW_MAX(usual_interval(self), RW_MIN(spacing, timeout / RW_SPACINGS));
   }
 }
 
@@ -281,6 +323,7 @@ static bool take_welcome(rw_protocol *self, const rankwire_v1_Welcome *welcome) 
             self->joined ? "resumed" : "opened", RW_VIEW(rankwire_v1_Welcome_version(welcome)),
             (int)(self->session.sent - self->session.confirmed));
   self->joined = true;
+  self->leader = self->hello.coordinator;
   self->beat_unanswered = false;
   self->failure_is_refusal = false;
   self->has_queued = false;
@@ -346,7 +389,8 @@ static bool take(rw_protocol *self, const rankwire_v1_ToWorker *message, size_t 
 void rw_protocol_heard(rw_protocol *self) {
   if (self->state == RW_PROTOCOL_READY && !self->hello.bulk) {
     rw_detector_heard(&self->detector, &self->liveness);
-    self->path = RW_PATH_UNPROBED;
+    self->host = (rw_reachability){0};
+    self->newest_result = self->probes_started;
   }
 }
 
@@ -361,37 +405,80 @@ void rw_protocol_receive(rw_protocol *self, const rankwire_v1_ToWorker *message,
   }
 }
 
-/* Why to give a READY stream up for a new one, or NULL. After a partition, TCP can take as long
- * again to retransmit, whereas a new connection works at once. But if a probe shows that the path
- * works, the coordinator is only slow, and a handshake would cost it more than a heartbeat. */
-static const char *judge_silence(rw_protocol *self) {
-  /* A large job's heartbeats are rarer by `extra`. Its leader is also late whenever it sends a
-   * table, and to leave it then would make it later. */
-  rw_time extra = self->interval - usual_interval(self);
-  rw_time lateness = rw_detector_silence(&self->detector, &self->liveness) - extra;
-  if (!is_durable(self) || extra == 0) {
-    if (self->path == RW_PATH_UNPROBED && lateness > self->timeout / 4) {
-      self->path = RW_PATH_IN_DOUBT;
-      self->actions->probe(self, false, PROBE_IN_SILENCE);
-    }
-    if (self->path != RW_PATH_WORKS && lateness > self->timeout / 2) {
-      return "it is silent, and so is its port";
-    }
+/* How much rarer a large job's heartbeats are. */
+static rw_time extra_interval(const rw_protocol *self) {
+  return self->limits.interval - usual_interval(self);
+}
+
+static rw_time lateness_of(const rw_protocol *self) {
+  return rw_detector_silence(&self->detector, &self->liveness) - extra_interval(self);
+}
+
+/* The leader of a large job is late whenever it sends a table, and to leave it then would make it
+ * later. */
+static bool probes_in_silence(const rw_protocol *self) {
+  return self->joined && !self->hello.bulk && (!is_durable(self) || extra_interval(self) == 0);
+}
+
+/* Each probe sends a SYN of its own, so the end of an outage shows within half an interval. */
+static void probe_if_due(rw_protocol *self) {
+  rw_time period = rw_silence_probe_period(&self->limits);
+  bool answers = self->host.state == RW_HOST_ANSWERS && self->newest_result == self->probes_started;
+  rw_time pause = answers ? period : self->limits.interval / 2;
+  if (lateness_of(self) > period && self->detector.awake - self->probed_at >= pause) {
+    self->probed_at = self->detector.awake;
+    self->actions->probe(self, &self->leader, false, PROBE_IN_SILENCE + ++self->probes_started);
   }
-  return is_durable(self) && lateness > RW_MIN(lease_time + (RW_SPACINGS * extra), self->timeout)
+}
+
+/* Why to give a READY stream up for a new one, or NULL. If its host answers, the coordinator is
+ * only slow, and a handshake would cost it more than a heartbeat. */
+static const char *judge_stream(const rw_protocol *self) {
+  rw_time timeout = self->limits.heartbeat_timeout;
+  rw_time lateness = lateness_of(self);
+  if (probes_in_silence(self) && self->host.state != RW_HOST_ANSWERS && lateness > timeout / 2) {
+    return "it is silent, and so is its port";
+  }
+  return is_durable(self) &&
+                 lateness > RW_MIN(lease_time + (RW_SPACINGS * extra_interval(self)), timeout)
              ? "it is silent, and another may lead by now"
              : NULL;
 }
 
-static void tick_ready(rw_protocol *self) {
-  const char *trouble = self->hello.bulk ? NULL : judge_silence(self);
+/* The timeout after which the coordinator's silence has just become too long; or 0. */
+static rw_time judge_coordinator(rw_protocol *self) {
+  rw_silence_limits limits = self->limits;
+  if (is_durable(self)) {
+    bool overdue = rw_detector_take_overdue(&self->detector, limits.heartbeat_timeout) != NULL;
+    return overdue ? limits.heartbeat_timeout : 0;
+  }
+  if (!self->liveness.watched) {
+    return 0;
+  }
+  rw_time silence = rw_detector_silence(&self->detector, &self->liveness);
+  rw_time timeout = rw_silence_verdict(&limits, &self->host, silence, self->detector.awake);
+  /* It may have been suspended with us, and be resumed after all the workers. What we read in the
+   * first interval may have been sent before. */
+  if (timeout != 0 && self->resumed_at != 0 &&
+      self->liveness.heard <= self->resumed_at + limits.interval) {
+    rw_time in_turn = rw_span(limits.workers * rw_seconds(limits.heartbeat_timeout));
+    timeout = RW_MAX(timeout, RW_MIN(in_turn, self->settings->join_timeout));
+    return self->detector.awake - self->resumed_at > timeout ? timeout : 0;
+  }
+  return timeout;
+}
+
+static void tick_ready(rw_protocol *self, rw_time now) {
+  const char *trouble = self->hello.bulk ? NULL : judge_stream(self);
   /* A coordinator that has not answered the last heartbeat gets only as many as the timeout needs.
    * At the usual rate, one that is short of CPU would fall ever further behind. */
-  rw_time delay = self->beat_unanswered ? (self->timeout / RW_SPACINGS) - self->interval : 0;
+  rw_time delay = self->beat_unanswered
+                      ? (self->limits.heartbeat_timeout / RW_SPACINGS) - self->limits.interval
+                      : 0;
   if (trouble != NULL) {
     LOG_DEBUG(self, "cancelling: %s", trouble);
     cancel_stream(self);
-  } else if (self->detector.awake >= self->beat_at + RW_MAX(delay, 0)) {
+  } else if (now >= self->beat_at + RW_MAX(delay, 0)) {
     send_beat(self);
   }
 }
@@ -401,18 +488,31 @@ void rw_protocol_tick(rw_protocol *self, rw_time now) {
     return;
   }
   self->actions->set_timer(self, self->detector.period);
+  bool was_stopped = now - self->limits.heartbeat_timeout > self->detector.last_tick;
   rw_detector_tick(&self->detector, now);
   rw_time awake = self->detector.awake;
-  bool silent = rw_detector_take_overdue(&self->detector, self->timeout) != NULL;
-  if (silent && is_durable(self)) {
+  self->resumed_at = was_stopped ? awake : self->resumed_at;
+  /* Where hundreds of threads compete for the cores, ours may be seconds behind with its reading.
+   */
+  if (self->state == RW_PROTOCOL_READY && !self->hello.bulk &&
+      lateness_of(self) > rw_silence_probe_period(&self->limits) &&
+      self->actions->has_unread(self)) {
+    rw_protocol_heard(self);
+  }
+  if (probes_in_silence(self)) {
+    probe_if_due(self);
+  }
+  rw_time expired = judge_coordinator(self);
+  if (expired != 0 && is_durable(self)) {
     /* Once for a job is enough for its log. */
     self->actions->log(
         self->hello.worker.info.rank == 0 ? RW_LOG_WARNING : RW_LOG_INFO,
         "no coordinator has served this job for %g s (%s): calls go on, and coordination waits",
-        rw_seconds(self->timeout), self->last_failure);
-  } else if (silent) {
-    END(self, RW_PROTOCOL_COORDINATOR_GONE, RW_UNAVAILABLE, "it was silent for %g s",
-        rw_seconds(self->timeout));
+        rw_seconds(expired), self->last_failure);
+  } else if (expired != 0) {
+    END(self, RW_PROTOCOL_COORDINATOR_GONE, RW_UNAVAILABLE, "it was silent for %g s%s",
+        rw_seconds(expired),
+        self->host.state == RW_HOST_UNREACHABLE ? ", and its host does not answer" : "");
   } else if (self->state == RW_PROTOCOL_BACKOFF && !self->joined &&
              self->hangups_since != RW_NEVER &&
              awake - self->hangups_since - (2 * queueing_time(self->hello.world_size)) >
@@ -422,7 +522,7 @@ void rw_protocol_tick(rw_protocol *self, rw_time now) {
         "certificate, or only one of us has RANKWIRE_INSECURE set",
         self->last_failure);
   } else if (self->state == RW_PROTOCOL_READY) {
-    tick_ready(self);
+    tick_ready(self, now);
   } else if (self->state == RW_PROTOCOL_BACKOFF && awake >= self->deadline) {
     dial(self);
   } else if (awake > self->deadline) {
@@ -433,12 +533,13 @@ void rw_protocol_tick(rw_protocol *self, rw_time now) {
 void rw_protocol_start(rw_protocol *self, rw_time now) {
   enter(self, RW_PROTOCOL_BACKOFF);
   self->deadline = is_queueing(self) ? queueing_time(self->hello.worker.info.rank) : 0;
-  self->timeout = self->settings->heartbeat_timeout;
-  self->interval = usual_interval(self);
+  self->limits =
+      (rw_silence_limits){self->settings->heartbeat_timeout, self->settings->outage_timeout,
+                          usual_interval(self), self->hello.world_size};
   self->hangups_since = RW_NEVER;
   set_last_failure(self, "it has not answered");
   rw_session_init(&self->session);
-  rw_detector_init(&self->detector, rw_heartbeat_tick(self->timeout));
+  rw_detector_init(&self->detector, rw_heartbeat_tick(self->limits.heartbeat_timeout));
   rw_protocol_tick(self, now);
 }
 
@@ -455,6 +556,13 @@ void rw_protocol_send(rw_protocol *self, rw_buffer *message) {
   if (self->state == RW_PROTOCOL_READY) {
     self->actions->send(self, message);
   }
+}
+
+rw_time rw_protocol_user_timeout(const rw_protocol *self) {
+  /* Before the first Welcome, a large job's timeout is known only from its size. */
+  rw_time timeout = RW_MAX(self->limits.heartbeat_timeout,
+                           RW_SPACINGS * rw_heartbeat_spacing(self->hello.world_size));
+  return RW_MAX(self->hello.bulk ? timeout : timeout / 2, RW_SECOND);
 }
 
 void rw_protocol_redirect(rw_protocol *self, const rw_address *coordinator) {

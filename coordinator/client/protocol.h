@@ -7,6 +7,7 @@
 #include "common/config/settings.h"
 #include "common/membership/heartbeat.h"
 #include "common/membership/session.h"
+#include "common/membership/silence.h"
 #include "common/membership/worker_table.h"
 #include "common/net/port_prober.h"
 #include "proto/coordinator.upb.h"
@@ -25,7 +26,7 @@ typedef enum rw_protocol_state {
   RW_PROTOCOL_STOPPED,         /* by its owner */
   RW_PROTOCOL_FAILED,          /* one end has rejected the other */
   RW_PROTOCOL_JOB_REMOVED,     /* by an administrator */
-  RW_PROTOCOL_COORDINATOR_GONE /* its port refuses, or it was silent for the heartbeat timeout */
+  RW_PROTOCOL_COORDINATOR_GONE /* its port refuses, or it was silent for too long */
 } rw_protocol_state;
 
 /* What a worker says of itself, and to whom. */
@@ -50,10 +51,12 @@ typedef struct rw_protocol_actions {
   /* rw_protocol_tick is due after `delay`, and no longer when it was. */
   void (*set_timer)(rw_protocol *self, rw_time delay);
   /* These two are answered by rw_protocol_probed and rw_protocol_tls_checked. */
-  void (*probe)(rw_protocol *self, bool suspect, uint64_t token);
+  void (*probe)(rw_protocol *self, const rw_address *address, bool suspect, uint64_t token);
   void (*check_tls)(rw_protocol *self, const char *details);
   rw_address (*next_endpoint)(rw_protocol *self);
   RW_PRINTF(2) void (*log)(rw_log_level level, const char *format, ...);
+  /* Whether bytes have come from `hello.coordinator` that the driver has yet to read. */
+  bool (*has_unread)(rw_protocol *self);
 } rw_protocol_actions;
 
 /* What it tells its owner. These may call rw_protocol_send and rw_protocol_stop. */
@@ -79,25 +82,32 @@ struct rw_protocol {
 
   rw_protocol_state state;
   rw_session session;
-  bool joined; /* it has been READY. The next four are what the coordinator then said. */
+  bool joined; /* it has been READY. The next four are from the coordinator. */
   bool in_rank_zero;
   uint64_t max_value;
-  rw_time timeout;  /* of heartbeats: the job's, or ours if that is longer */
-  rw_time interval; /* between them */
+  rw_address leader;        /* the coordinator that sent the last Welcome */
+  rw_silence_limits limits; /* the job's; its heartbeat timeout is ours if that is longer */
 
   int attempts;            /* dials since the last Welcome */
   size_t rejections;       /* coordinators in a row with which there can be no trust */
   bool has_queued;         /* it has waited its turn at a new leader, since the last Welcome */
   char last_failure[256];  /* why an attempt failed */
   bool failure_is_refusal; /* a coordinator said so, and not the network */
-  enum { RW_PATH_UNPROBED, RW_PATH_IN_DOUBT, RW_PATH_WORKS } path; /* in the present silence */
+  bool returning;          /* an outage has ended, so the next dial is to `leader`, and at once */
 
   rw_detector detector; /* the times below are on its clock */
   rw_detector_entry liveness;
-  rw_time deadline; /* to dial, in BACKOFF; to cancel the stream, unless it is READY */
-  rw_time beat_at;
-  bool beat_unanswered;
+  rw_time deadline;   /* to dial, in BACKOFF; to cancel the stream, unless it is READY */
+  rw_time resumed_at; /* from our own last suspension; or 0 */
+  /* The probes of `leader` in a silence overlap, and are numbered. */
+  rw_reachability host;
+  uint64_t probes_started;
+  uint64_t newest_result;
+  rw_time probed_at;
   rw_time hangups_since; /* something listens at the address, and hangs up; or RW_NEVER */
+
+  rw_time beat_at; /* on the real clock, by which the coordinator expects it */
+  bool beat_unanswered;
 };
 
 static inline bool rw_protocol_has_ended(const rw_protocol *self) {
@@ -111,6 +121,10 @@ void rw_protocol_stop(rw_protocol *self);
 void rw_protocol_send(rw_protocol *self, rw_buffer *message);
 /* Drops the stream, if there is one, and dials `coordinator` from now on. */
 void rw_protocol_redirect(rw_protocol *self, const rw_address *coordinator);
+
+/* For the driver: how long the other host may leave a segment unacknowledged. That ends a stream
+ * whose packets a firewall or a gateway has begun to drop, while new connections get through. */
+rw_time rw_protocol_user_timeout(const rw_protocol *self);
 
 /* From the driver. They do nothing after the end. */
 void rw_protocol_tick(rw_protocol *self, rw_time now);

@@ -70,6 +70,17 @@ bool rw_request_wait(rw_request *pending, rw_time deadline) {
   return over;
 }
 
+void rw_request_await_answer(rw_request *pending, rw_time at_least) {
+  rw_control *control = pending->control;
+  rw_time after_outage = rw_after(rw_runtime_delivery_timeout(control->runtime));
+  if (!rw_request_wait(pending, rw_after(RW_MAX(2 * control->runtime->job_timeout, at_least)))) {
+    rw_lock(&control->lock);
+    bool had_outage = control->main.protocol.host.had_outage;
+    rw_unlock(&control->lock);
+    rw_request_wait(pending, had_outage ? after_outage : 0);
+  }
+}
+
 static rw_protocol *protocol_of(const rw_request *pending) {
   return pending->bulk ? &pending->control->bulk.protocol : &pending->control->main.protocol;
 }
@@ -123,7 +134,6 @@ static bool retract(rw_request *pending) {
 
 rw_status rw_request_finish(rw_request *pending, rw_time deadline, rw_error *error) {
   if (!rw_request_wait(pending, deadline) && !retract(pending)) {
-    const rw_runtime *runtime = pending->control->runtime;
     rw_request withdrawal;
     rw_request_init(&withdrawal);
     withdrawal.bulk = pending->bulk; /* so that it cannot overtake the request */
@@ -131,9 +141,8 @@ rw_status rw_request_finish(rw_request *pending, rw_time deadline, rw_error *err
     rw_request_send(&withdrawal, pending->control);
     rw_request_free(&withdrawal);
     /* Only the coordinator knows whether it came in time, and an item that it has popped must not
-     * be dropped. If it stays silent, the heartbeat timeout ends this wait. */
-    rw_request_wait(pending,
-                    rw_after(RW_MAX(2 * runtime->job_timeout, runtime->settings.connect_timeout)));
+     * be dropped. */
+    rw_request_await_answer(pending, pending->control->runtime->settings.connect_timeout);
   }
   return get_outcome(pending, error);
 }

@@ -26,6 +26,9 @@ void rw_request_free(rw_request *pending);
 void rw_request_send(rw_request *pending, rw_control *control);
 /* Returns whether the wait is over, before `deadline`. */
 bool rw_request_wait(rw_request *pending, rw_time deadline);
+/* Waits for a response that the coordinator gives at once: for two heartbeat timeouts or
+ * `at_least`, and if there is an outage, until that has had time to end. */
+void rw_request_await_answer(rw_request *pending, rw_time at_least);
 /* Waits, and withdraws the request at `deadline`: RW_DEADLINE_EXCEEDED then says what was missing.
  * On success `response` is set. */
 RW_MUST_USE rw_status rw_request_finish(rw_request *pending, rw_time deadline, rw_error *error);

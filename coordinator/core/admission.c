@@ -156,6 +156,13 @@ static rw_status check_monitoring(const rw_job *job, const rankwire_v1_Hello *he
     return rw_fail(error, RW_INVALID_ARGUMENT, "worker \"%s\" has a heartbeat timeout of %g s",
                    name, heartbeat);
   }
+  double outage = rankwire_v1_Hello_outage_timeout(hello);
+  double joining = rankwire_v1_Hello_join_timeout(hello);
+  if (!(outage >= 0 && outage <= 1e6 && joining >= 0)) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "worker \"%s\" has an outage timeout of %g s, and a join timeout of %g s", name,
+                   outage, joining);
+  }
   if (stall != 0 && job->stall_timeout != 0 && stall != job->stall_timeout) {
     return rw_fail(error, RW_INVALID_ARGUMENT,
                    "worker \"%s\" has a stall_timeout of %g s, and the job has %g s: give all the "
@@ -181,7 +188,7 @@ static rw_status check_name_free(const rw_job *job, const rw_worker_info *info, 
       rw_worker_is_gone(namesake->row.info.state)) {
     return RW_OK;
   }
-  if (namesake->is_offline) {
+  if (rw_member_is_unreachable(namesake)) {
     return rw_fail(error, RW_UNAVAILABLE, "the last process of \"%s\" may still come back",
                    info->name);
   }
@@ -216,7 +223,7 @@ static rw_status check_initial_worker(const rw_job *job, const rankwire_v1_Hello
                    "\"%s\" has left a job that still runs; to return to it, set join_running",
                    holder->row.info.name);
   }
-  if (holder != NULL && holder->is_offline) {
+  if (holder != NULL && rw_member_is_unreachable(holder)) {
     return rw_fail(error, RW_UNAVAILABLE, "the last process of rank %d may still come back",
                    info->rank);
   }
@@ -257,6 +264,9 @@ static void adopt_monitoring(rw_job *job, const rankwire_v1_Hello *hello) {
   job->heartbeat_timeout =
       RW_MAX(job->heartbeat_timeout, rw_span(rankwire_v1_Hello_heartbeat_timeout(hello)));
   job->detector.period = rw_heartbeat_tick(job->heartbeat_timeout);
+  job->outage_timeout =
+      RW_MAX(job->outage_timeout, rw_span(rankwire_v1_Hello_outage_timeout(hello)));
+  job->join_timeout = RW_MAX(job->join_timeout, rw_span(rankwire_v1_Hello_join_timeout(hello)));
   job->stall_timeout = stall != 0 ? stall : job->stall_timeout;
   if (counter.size > 0) {
     rw_view_to_string(job->progress_name, sizeof job->progress_name, counter);
@@ -298,6 +308,7 @@ rw_status rw_job_admit(rw_job *job, rw_job_stream *stream, const rankwire_v1_Hel
   bool late = false;
   RW_TRY(check_run(job, hello, row.info.name, error));
   RW_TRY(check_launch(job, hello, row.info.name, error));
+  job->place_claimed = true;
   RW_TRY(check_place(job, hello, &row.info, &late, error));
   RW_TRY(check_monitoring(job, hello, row.info.name, error));
   RW_TRY(check_release(job, hello, row.info.name, error));

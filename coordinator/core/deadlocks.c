@@ -153,6 +153,9 @@ static void review_regroups(rw_job *job) {
 }
 
 void rw_deadlocks_tick(rw_job *job) {
+  if (rw_job_has_silent_member(job)) {
+    job->last_activity = job->store_viable_at = job->detector.awake; /* it may be busy */
+  }
   rw_rounds_check_stuck(job);
   if (job->generation == 0) {
     job->store_viable_at = job->regroup_viable_at = job->detector.awake;

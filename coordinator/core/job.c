@@ -58,8 +58,7 @@ void rw_job_destroy(rw_job *job) {
 }
 
 rw_time rw_job_tick(rw_job *job, rw_time now) {
-  rw_detector_tick(&job->detector, now);
-  rw_loss_detection_tick(job);
+  rw_loss_detection_tick(job, now);
   rw_table_updates_tick(job);
   rw_deadlocks_tick(job);
   return job->detector.period;
@@ -130,7 +129,7 @@ const char *rw_job_launch(const rw_job *job) { return job->config.launch; }
 
 uint64_t rw_job_generation(const rw_job *job) { return job->generation; }
 
-static void send_beat(rw_job *job, rw_job_stream *stream) {
+void rw_job_send_beat(rw_job *job, rw_job_stream *stream) {
   rw_draft draft = rw_draft_begin();
   rankwire_v1_Beat *beat = rankwire_v1_ToWorker_mutable_beat(draft.message, draft.arena);
   rankwire_v1_Beat_set_received(beat, rw_journal_report(job, stream->session));
@@ -217,7 +216,7 @@ void rw_job_receive(rw_job *job, rw_job_stream *stream, const rankwire_v1_FromWo
     return;
   }
   if (beat != NULL || (request != NULL && rw_session_receive(&stream->session->base, size))) {
-    send_beat(job, stream);
+    rw_job_send_beat(job, stream);
   }
   if (stream->session == &member->main) {
     rw_member_beat(job, member, beat);
@@ -237,7 +236,7 @@ void rw_job_decline(rw_job *job, rw_job_stream *stream, uint64_t id, size_t size
                     const rw_error *reason) {
   RW_ASSERT(stream->member != NULL);
   if (rw_session_receive(&stream->session->base, size)) {
-    send_beat(job, stream);
+    rw_job_send_beat(job, stream);
   }
   rw_member_mark_changed(job, stream->member);
   fail_request(job, stream, id, reason);

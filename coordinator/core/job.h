@@ -40,6 +40,8 @@ typedef struct rw_job_output {
   rw_send_fn *send_now;
   /* For the debug log: `event` continues a sentence about the worker. It may be NULL. */
   void (*trace)(void *context, const rw_worker_row *row, const char *event);
+  /* Whether bytes have come on the stream that the caller has yet to read. It may be NULL. */
+  bool (*has_unread)(void *context, const rw_job_stream *stream);
 } rw_job_output;
 
 typedef struct rw_job_config {
@@ -49,8 +51,9 @@ typedef struct rw_job_config {
   bool in_rank_zero;
   bool reusable; /* another run replaces it once it is empty, so early workers are told to retry */
   bool elastic; /* a loss before the first generation frees that rank, and does not fail the join */
-  bool durable; /* it keeps track of its changes, for persistence.h */
-  uint64_t group; /* of the coordinators that share a durable job; else 0 */
+  bool outage_is_loss; /* a host that does not answer gets only the heartbeat timeout */
+  bool durable;        /* it keeps track of its changes, for persistence.h */
+  uint64_t group;      /* of the coordinators that share a durable job; else 0 */
   uint64_t max_value;
   rw_usage *usage; /* for this job alone; the caller has checked that its workers fit */
   /* The workers, if the job starts from a table. One that has not joined within `join_timeout` is

@@ -11,6 +11,7 @@
 #include "common/membership/heartbeat.h"
 #include "common/membership/proto_conversions.h"
 #include "common/membership/session.h"
+#include "common/membership/silence.h"
 #include "common/membership/stall_detector.h"
 #include "coordinator/core/job.h"
 #include "coordinator/core/missing_ranks.h"
@@ -55,7 +56,8 @@ typedef struct rw_member {
   bool is_offline;
   bool reconnecting; /* it may be trying other coordinators, so its silence does not count yet */
   rw_time offline_since;
-  rw_time next_probe;
+  rw_time probed_at;
+  rw_reachability host;
   rw_address port; /* where to probe it: its port, at the address that its stream came from */
   bool port_answered;
   bool probing;
@@ -100,6 +102,8 @@ struct rw_job {
 
   /* These are 0 or empty until a worker has set them. */
   rw_time heartbeat_timeout;
+  rw_time outage_timeout;
+  rw_time join_timeout;
   rw_time stall_timeout;
   char progress_name[RW_MAX_NAME + 1];
   /* The release of the worker that joined while nobody else was present. */
@@ -115,6 +119,10 @@ struct rw_job {
   LIST_HEAD(, rw_member) offline;
   bool join_overdue;
   rw_time reconnect_deadline; /* when the silence of reconnecting members starts to count; or 0 */
+  rw_time last_heard;         /* from any member */
+  rw_time resumed_at;         /* when the job's last suspension ended; or 0 */
+  rw_time last_return;        /* when a member was last heard for the first time since then */
+  bool place_claimed;         /* a new process has asked to join since `last_heard` */
 
   LIST_HEAD(, rw_round) rounds;
   TAILQ_HEAD(, rw_failed_round) failed_rounds; /* the oldest first */
@@ -171,7 +179,13 @@ void rw_member_beat(rw_job *job, rw_member *member, const rankwire_v1_Beat *beat
 /* After a takeover: it joined under another coordinator, and has no stream to this one yet. */
 void rw_member_await_reconnect(rw_job *job, rw_member *member);
 void rw_loss_detection_forget(rw_job *job, rw_member *member);
-void rw_loss_detection_tick(rw_job *job);
+/* It advances the job's clock too. */
+void rw_loss_detection_tick(rw_job *job, rw_time now);
+rw_silence_limits rw_job_limits(const rw_job *job);
+/* Whether some member's heartbeats are overdue, so that what it is doing is not known. */
+bool rw_job_has_silent_member(const rw_job *job);
+/* Whether it has no stream or its host does not answer, so that it may soon be lost. */
+bool rw_member_is_unreachable(const rw_member *member);
 
 /* outbox.c */
 
@@ -227,6 +241,7 @@ RW_MUST_USE rw_status rw_job_admit(rw_job *job, rw_job_stream *stream,
 
 /* job.c */
 
+void rw_job_send_beat(rw_job *job, rw_job_stream *stream);
 RW_MUST_USE rw_status rw_job_serve(rw_job *job, rw_member *member,
                                    const rankwire_v1_Request *request, rw_error *error);
 

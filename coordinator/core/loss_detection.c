@@ -1,10 +1,13 @@
-/* Decides when a worker is LOST: it was silent for the heartbeat timeout, its port refuses a probe
- * after its stream broke, the launcher saw it exit, or it never started. */
+/* Decides when a worker is LOST: it was silent for too long (common/membership/silence.h), its port
+ * refuses a probe, the launcher saw it exit, or it never started. While all the workers are silent
+ * together, the job counts as suspended, and silence loses none of them. */
 #include "common/base/text.h"
 #include "coordinator/core/job_internal.h"
 
 /* The most that one tick does, so that it stays short. The rest waits for the next. */
 enum { LOSSES_PER_TICK = 1024, PROBES_PER_TICK = 32 };
+/* After this many intervals, a heartbeat is missing and not merely late. */
+enum { MISSED_BEATS = 3 };
 
 /* After a takeover, a worker may first wait in vain at other coordinators. */
 static const rw_time reconnect_time = 5 * RW_SECOND;
@@ -16,11 +19,68 @@ RW_PRINTF(3) static void declare_lost(rw_job *job, rw_member *member, const char
   va_end(arguments);
 }
 
+rw_silence_limits rw_job_limits(const rw_job *job) {
+  rw_time timeout = job->heartbeat_timeout;
+  return (rw_silence_limits){
+      timeout, job->config.outage_is_loss ? timeout : RW_MAX(timeout, job->outage_timeout),
+      RW_MAX(rw_heartbeat_interval(timeout), rw_heartbeat_spacing(job->slot_count)), job->present};
+}
+
+static bool has_missed_beats(const rw_job *job, rw_time silence) {
+  return silence > MISSED_BEATS * rw_job_limits(job).interval;
+}
+
+bool rw_job_has_silent_member(const rw_job *job) {
+  const rw_detector_entry *oldest = TAILQ_FIRST(&job->detector.entries);
+  return oldest != NULL && has_missed_beats(job, rw_detector_silence(&job->detector, oldest));
+}
+
+bool rw_member_is_unreachable(const rw_member *member) {
+  return member->is_offline || member->host.state == RW_HOST_UNREACHABLE;
+}
+
+/* The workers may also be cut off from us together. */
+static bool is_suspended(const rw_job *job) {
+  return !TAILQ_EMPTY(&job->detector.entries) &&
+         has_missed_beats(job, job->detector.awake - job->last_heard);
+}
+
+/* What is read in the first interval after our own suspension may have been sent before it. */
+static bool has_yet_to_resume(const rw_job *job, const rw_member *member) {
+  return job->resumed_at != 0 && member->liveness.watched &&
+         member->liveness.heard <= job->resumed_at + rw_job_limits(job).interval;
+}
+
+/* A scheduler resumes the workers one by one, so each that returns gives the rest more time. */
+static rw_time silence_of(const rw_job *job, const rw_member *member) {
+  rw_time silence = rw_detector_silence(&job->detector, &member->liveness);
+  return has_yet_to_resume(job, member) ? RW_MIN(silence, job->detector.awake - job->last_return)
+                                        : silence;
+}
+
+static bool is_silent(const rw_job *job, const rw_member *member) {
+  rw_silence_limits limits = rw_job_limits(job);
+  return member->liveness.watched &&
+         rw_detector_silence(&job->detector, &member->liveness) > rw_silence_probe_period(&limits);
+}
+
+static void hear(rw_job *job, rw_member *member) {
+  rw_time now = job->detector.awake;
+  if (is_suspended(job)) {
+    job->resumed_at = job->last_return = now;
+  } else if (has_yet_to_resume(job, member)) {
+    job->last_return = now;
+  }
+  job->last_heard = now;
+  job->place_claimed = false;
+  member->host = (rw_reachability){0};
+  rw_detector_heard(&job->detector, &member->liveness);
+}
+
 static void set_offline(rw_job *job, rw_member *member, bool offline) {
   if (offline && !member->is_offline) {
     LIST_INSERT_HEAD(&job->offline, member, offline);
     member->offline_since = job->detector.awake;
-    member->next_probe = 0;
   } else if (!offline && member->is_offline) {
     LIST_REMOVE(member, offline);
   }
@@ -29,6 +89,8 @@ static void set_offline(rw_job *job, rw_member *member, bool offline) {
 
 void rw_member_await_reconnect(rw_job *job, rw_member *member) {
   member->reconnecting = true;
+  member->port = member->origin;
+  member->port.port = member->row.info.port;
   set_offline(job, member, true);
   rw_time detection = 2 * rw_heartbeat_spacing(job->config.world_size);
   job->reconnect_deadline =
@@ -48,6 +110,7 @@ static void end_reconnect_period(rw_job *job) {
 static void probe(rw_job *job, rw_member *member, bool suspect) {
   if (!member->probing && member->port.ip[0] != '\0') {
     member->probing = true;
+    member->probed_at = job->detector.awake;
     job->output.probe(job->output.context, &member->port, suspect, member->row.incarnation);
   }
 }
@@ -62,7 +125,7 @@ void rw_loss_detection_connected(rw_job *job, rw_member *member) {
                job->detector.awake + RW_SECOND + rw_heartbeat_spacing(job->config.world_size));
   }
   if (member->row.info.state != RW_COMPLETED) {
-    rw_detector_heard(&job->detector, &member->liveness);
+    hear(job, member);
   }
   if (!member->port_answered && !member->probing) {
     member->port = member->main.stream->origin;
@@ -91,13 +154,14 @@ void rw_loss_detection_disconnected(rw_job *job, rw_member *member) {
 
 void rw_loss_detection_forget(rw_job *job, rw_member *member) {
   member->reconnecting = false;
+  member->host = (rw_reachability){0};
   rw_detector_forget(&job->detector, &member->liveness);
   set_offline(job, member, false);
 }
 
 void rw_member_beat(rw_job *job, rw_member *member, const rankwire_v1_Beat *beat) {
   if (member->liveness.watched) {
-    rw_detector_heard(&job->detector, &member->liveness);
+    hear(job, member);
   }
   if (beat == NULL || !rw_worker_is_live(member->row.info.state)) {
     return;
@@ -128,8 +192,15 @@ void rw_job_probed(rw_job *job, uint64_t incarnation, rw_probe_result result) {
     return;
   }
   member->probing = false;
-  if (result == RW_PROBE_REFUSED && member->port_answered && member->is_offline) {
+  bool missing = member->is_offline || is_silent(job, member);
+  if (missing && result == RW_PROBE_REFUSED && member->port_answered) {
     declare_lost(job, member, "its process has ended, or has closed its port");
+  } else if (missing) {
+    /* A port that has never answered may be refused by a gateway, which says nothing of the host
+     * behind it. But if the stream has closed too, the likely cause is the end of the process. */
+    bool answered =
+        result == RW_PROBE_ANSWERED || (result == RW_PROBE_REFUSED && member->is_offline);
+    rw_reachability_record(&member->host, answered, job->detector.awake);
   }
   if (result == RW_PROBE_ANSWERED && !member->port_answered) {
     member->port_answered = true;
@@ -175,31 +246,90 @@ static void lose_missing_ranks(rw_job *job) {
   job->join_overdue = true;
 }
 
-/* The interval grows with the time offline, since a heartbeat timeout may be days. */
-static void probe_offline(rw_job *job) {
+/* Returns whether it was due. The pause grows with the time since the stream broke. It grows
+ * without bound in a suspended job, whose workers accept no connection until they are resumed. */
+static bool probe_if_due(rw_job *job, rw_member *member) {
+  rw_silence_limits limits = rw_job_limits(job);
   rw_time now = job->detector.awake;
-  int probes = PROBES_PER_TICK;
-  LIST_EACH (member, &job->offline, offline) {
-    if (member->port_answered && now >= member->next_probe && probes-- > 0) {
-      member->next_probe = now + ((now - member->offline_since) / 4);
-      probe(job, member, false);
-    }
+  rw_time pause = rw_silence_probe_period(&limits);
+  if (member->is_offline) {
+    rw_time growing = (now - member->offline_since) / 4;
+    pause = is_suspended(job) ? growing : RW_MIN(pause, growing);
+  } else if (is_suspended(job)) {
+    pause = RW_MAX(pause, (now - member->liveness.heard) / 4);
   }
+  bool due = !member->probing && now - member->probed_at >= pause;
+  if (due) {
+    probe(job, member, false);
+  }
+  return due;
 }
 
-void rw_loss_detection_tick(rw_job *job) {
+/* Whether a member of a suspended job is kept, since nobody waits for the verdict. */
+static bool is_kept(const rw_job *job, const rw_member *member) {
+  bool may_have_ended = member->is_offline && !member->port_answered;
+  /* A job whose hosts have died must not keep its restart out. */
+  bool in_the_way = job->place_claimed && member->host.state != RW_HOST_ANSWERS;
+  return is_suspended(job) && job->detector.awake - job->last_heard <= job->join_timeout &&
+         !may_have_ended && !in_the_way;
+}
+
+/* Where hundreds of threads compete for the cores, ours may be seconds behind with its reading.
+ * That shows early in a silence. */
+static bool is_unread(const rw_job *job, const rw_member *member) {
+  return member->main.stream != NULL && job->output.has_unread != NULL &&
+         silence_of(job, member) < 2 * job->heartbeat_timeout &&
+         job->output.has_unread(job->output.context, member->main.stream);
+}
+
+/* Returns whether it is lost. */
+static bool judge(rw_job *job, rw_member *member) {
+  rw_silence_limits limits = rw_job_limits(job);
+  rw_time timeout =
+      rw_silence_verdict(&limits, &member->host, silence_of(job, member), job->detector.awake);
+  if (timeout == 0 || is_kept(job, member)) {
+    return false;
+  }
+  if (is_suspended(job) && job->detector.awake - job->last_heard > job->join_timeout) {
+    timeout = RW_MAX(timeout, job->join_timeout);
+  }
+  bool unreachable = member->port_answered && member->host.state == RW_HOST_UNREACHABLE;
+  declare_lost(job, member, "it was silent for %g s%s", rw_seconds(timeout),
+               unreachable ? ", and its host does not answer" : "");
+  return true;
+}
+
+void rw_loss_detection_tick(rw_job *job, rw_time now) {
+  bool was_stopped =
+      now > job->detector.last_tick && has_missed_beats(job, now - job->detector.last_tick);
+  rw_detector_tick(&job->detector, now);
+  if (was_stopped && !TAILQ_EMPTY(&job->detector.entries)) {
+    job->resumed_at = job->last_return = job->detector.awake;
+  }
   if (job->reconnect_deadline != 0 && job->detector.awake > job->reconnect_deadline) {
     end_reconnect_period(job);
   }
-  rw_detector_entry *silent = NULL;
-  for (int32_t losses = LOSSES_PER_TICK;
-       losses > 0 &&
-       (silent = rw_detector_take_overdue(&job->detector, job->heartbeat_timeout)) != NULL;
-       losses--) {
-    declare_lost(job, RW_CONTAINER(silent, rw_member, liveness), "it was silent for %g s",
-                 rw_seconds(job->heartbeat_timeout));
+  int probes = PROBES_PER_TICK;
+  LIST_EACH (member, &job->offline, offline) {
+    probes -= probes > 0 && (member->port_answered || is_silent(job, member)) &&
+              probe_if_due(job, member);
   }
-  probe_offline(job);
+  /* Each step moves only its own member in the list. */
+  int losses = LOSSES_PER_TICK;
+  TAILQ_EACH_SAFE (entry, &job->detector.entries, order) {
+    rw_member *member = RW_CONTAINER(entry, rw_member, liveness);
+    if (losses == 0 || !is_silent(job, member)) {
+      break;
+    }
+    if (is_unread(job, member)) {
+      hear(job, member);
+      rw_job_send_beat(job, member->main.stream); /* or it would take us for frozen */
+    } else if (judge(job, member)) {
+      losses--;
+    } else if (probes > 0 && !member->is_offline) {
+      probes -= probe_if_due(job, member);
+    }
+  }
   if (job->config.workers != NULL && !job->join_overdue &&
       job->detector.awake > job->config.join_timeout) {
     lose_missing_ranks(job);

@@ -160,6 +160,7 @@ void rw_member_respond_shared(rw_job *job, rw_member *member, uint64_t id, rw_bu
 
 void rw_job_describe_pace(const rw_job *job, rankwire_v1_Pace *pace) {
   rankwire_v1_Pace_set_heartbeat_timeout(pace, rw_seconds(job->heartbeat_timeout));
+  rankwire_v1_Pace_set_outage_timeout(pace, rw_seconds(rw_job_limits(job).outage_timeout));
   rankwire_v1_Pace_set_heartbeat_spacing(pace, rw_seconds(rw_heartbeat_spacing(job->slot_count)));
 }
 

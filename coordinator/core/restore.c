@@ -161,6 +161,9 @@ static rw_status restore_header(rw_job *job, const rankwire_storage_Job *saved, 
     job->version = rw_version_read(rankwire_storage_Job_version(saved));
     job->features = rankwire_storage_Job_features(saved);
   }
+  /* Nor does it save these two, which only grow. */
+  job->outage_timeout = RW_MAX(job->outage_timeout, rankwire_storage_Job_outage_timeout(saved));
+  job->join_timeout = RW_MAX(job->join_timeout, rankwire_storage_Job_join_timeout(saved));
   if (size < 1 || size > RW_MAX_WORLD || (job->generation == 0 && size != job->config.world_size) ||
       job->heartbeat_timeout < 0 || job->stall_timeout < 0) {
     return fail_damaged("its header", error);

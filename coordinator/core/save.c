@@ -154,6 +154,8 @@ static void save_header(const rw_job *job, rankwire_storage_Job *saved, upb_Aren
   rankwire_storage_Job_set_size(saved, job->size);
   rankwire_storage_Job_set_first_lost(saved, job->first_lost);
   rankwire_storage_Job_set_heartbeat_timeout(saved, job->heartbeat_timeout);
+  rankwire_storage_Job_set_outage_timeout(saved, job->outage_timeout);
+  rankwire_storage_Job_set_join_timeout(saved, job->join_timeout);
   rankwire_storage_Job_set_stall_timeout(saved, job->stall_timeout);
   rankwire_storage_Job_set_progress_name(saved, rw_view(job->progress_name));
   rankwire_storage_Job_set_version(saved, rw_view(job->version.text));

@@ -62,6 +62,7 @@ rw_status rw_coordinator_create(rw_runtime *runtime, const rw_coordinator_option
   rw_job_config config = {.world_size = options->world_size,
                           .in_rank_zero = options->in_rank_zero,
                           .elastic = options->elastic,
+                          .outage_is_loss = options->outage_is_loss,
                           .max_value = runtime->settings.max_value,
                           .workers = options->workers,
                           .join_timeout = runtime->settings.join_timeout};
@@ -182,7 +183,13 @@ static void wait_for_streams(rw_coordinator *coordinator, rw_time deadline) {
 }
 
 void rw_coordinator_drain(rw_coordinator *coordinator) {
-  wait_for_streams(coordinator, rw_after(coordinator->runtime->settings.close_wait));
+  const rw_runtime *runtime = coordinator->runtime;
+  rw_time wait = runtime->settings.close_wait;
+  /* A worker that an outage has kept from hearing of the job's end would take ours for a loss. */
+  if (rw_coordinator_has_completed(coordinator)) {
+    wait = RW_MAX(wait, runtime->outage_timeout);
+  }
+  wait_for_streams(coordinator, rw_after(wait));
 }
 
 void rw_coordinator_stop(rw_coordinator *coordinator) {

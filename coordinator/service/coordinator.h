@@ -15,6 +15,9 @@ typedef struct rw_coordinator_options {
   const rw_worker_table *workers;
   /* A worker that is lost before the first generation will be replaced, so the join goes on. */
   bool elastic;
+  /* The job goes on without a lost worker, so a host that does not answer gets only the heartbeat
+   * timeout. */
+  bool outage_is_loss;
   /* Workers that name another launch are refused. NULL or empty if it is not known. */
   const char *launch;
 } rw_coordinator_options;

@@ -44,6 +44,11 @@ void rw_job_driver_probed(void *context, uint64_t token, rw_probe_result result)
   free(ended);
 }
 
+static bool has_unread(void *context, const rw_job_stream *job_stream) {
+  const rw_job_driver *driver = context;
+  return rw_unread_sockets_has(&driver->coordinator->runtime->unread, &job_stream->origin);
+}
+
 static void trace(void *context, const rw_worker_row *row, const char *event) {
   const rw_job_driver *driver = context;
   rw_log(RW_LOG_DEBUG,
@@ -84,8 +89,8 @@ rw_job_driver *rw_job_driver_create(rw_coordinator *coordinator, rw_tenant *tena
                             .usage = config.usage,
                             .empty_since = RW_NEVER};
   rw_text_copy(driver->name, sizeof driver->name, name);
-  rw_job_output output = {send_message, hang_up,    probe,    driver,
-                          on_worker,    on_refusal, send_now, trace};
+  rw_job_output output = {send_message, hang_up,  probe, driver,    on_worker,
+                          on_refusal,   send_now, trace, has_unread};
   driver->job = rw_job_create(&config, &output);
   rw_usage_add(driver->usage, RW_QUOTA_JOBS, 1);
   rw_job_driver *next = TAILQ_FIRST(&tenant->jobs);

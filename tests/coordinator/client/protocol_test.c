@@ -15,6 +15,8 @@ static const rankwire_v1_FromWorker *last_sent;
 static int sent_count;
 static int cancels;
 static uint64_t probe_token;
+static bool unread;
+static uint64_t group = 1;
 static rw_error reason;
 
 /* NOLINTBEGIN(misc-unused-parameters) */
@@ -23,7 +25,10 @@ static rw_error reason;
 static void dial(rw_protocol *self) {}
 static void cancel(rw_protocol *self) { cancels++; }
 static void set_timer(rw_protocol *self, rw_time delay) {}
-static void probe(rw_protocol *self, bool suspect, uint64_t token) { probe_token = token; }
+static void probe(rw_protocol *self, const rw_address *address, bool suspect, uint64_t token) {
+  probe_token = token;
+}
+static bool has_unread(rw_protocol *self) { return unread; }
 static void attempted(rw_protocol *self, rw_status code) {}
 static void ended(rw_protocol *self, const rw_error *error) { reason = *error; }
 
@@ -38,9 +43,10 @@ static void send_message(rw_protocol *self, rw_buffer *message) {
 /* It has dialled, and has a request to send. */
 static void start(void) {
   static const rw_settings settings = {.heartbeat_timeout = 5 * RW_SECOND,
+                                       .outage_timeout = 5 * RW_SECOND,
                                        .connect_timeout = 30 * RW_SECOND};
-  static const rw_protocol_actions actions = {dial,      send_message, cancel,
-                                              set_timer, probe,        .log = rw_log};
+  static const rw_protocol_actions actions = {dial,  send_message,  cancel,    set_timer,
+                                              probe, .log = rw_log, has_unread};
   static const rw_protocol_events events = {attempted, .ended = ended};
   arena = rw_arena_create();
   machine = (rw_protocol){&actions, &events, &settings, "train", .hello.world_size = 2};
@@ -69,7 +75,7 @@ static void welcome(const char *version, uint64_t features) {
   rankwire_v1_Welcome *body = rankwire_v1_ToWorker_mutable_welcome(message, arena);
   rankwire_v1_Welcome_set_version(body, rw_view(version));
   rankwire_v1_Welcome_set_features(body, features);
-  rankwire_v1_Welcome_set_group(body, 1);
+  rankwire_v1_Welcome_set_group(body, group);
   rw_protocol_receive(&machine, message, 1, NULL);
 }
 
@@ -143,6 +149,27 @@ Test(protocol, a_port_that_hangs_up_for_the_connect_timeout_ends_the_join) {
     run_for(RW_SECOND);
   }
   cr_assert(reason.code == RW_UNAUTHENTICATED && now > 30 * RW_SECOND && now < 33 * RW_SECOND);
+}
+
+Test(protocol, a_coordinator_whose_bytes_wait_unread_is_not_silent) {
+  group = 0;
+  welcome(RW_VERSION, RW_FEATURES);
+  unread = true;
+  run_for(60 * RW_SECOND);
+  cr_assert(machine.state == RW_PROTOCOL_READY && cancels == 0);
+  unread = false;
+  run_for(7 * RW_SECOND);
+  cr_assert_eq(machine.state, RW_PROTOCOL_COORDINATOR_GONE);
+}
+
+Test(protocol, a_worker_that_is_short_of_cpu_sends_a_heartbeat_whenever_it_runs) {
+  welcome(RW_VERSION, RW_FEATURES);
+  int before = sent_count;
+  for (int i = 0; i < 5; i++) {
+    now += 2 * RW_SECOND;
+    rw_protocol_tick(&machine, now);
+  }
+  cr_assert_eq(sent_count - before, 5);
 }
 
 Test(protocol, a_response_before_the_welcome_ends_it) {

@@ -223,3 +223,16 @@ Test(hopeless, a_job_that_has_shrunk_by_choice_may_wait_to_grow_again) {
   regroup(0, 2);
   cr_assert_eq(failure_after(AGES), RW_OK);
 }
+
+Test(hopeless, a_wait_is_left_while_a_worker_that_may_be_busy_is_cut_off) {
+  on = fixture_create(3);
+  lose(2);
+  get(0, MAIN);
+  get(1, MAIN);
+  on->workers[1].silent = on->workers[1].unreachable = true;
+  fixture_run(on, 2 * PAST_GRACE, 0);
+  cr_assert_eq(on->workers[0].failure, RW_OK);
+  on->workers[1].silent = false;
+  fixture_run(on, PAST_GRACE, 0);
+  cr_assert_neq(on->workers[0].failure, RW_OK);
+}

@@ -39,7 +39,9 @@ static void on_send(void *context, rw_job_stream *stream, rw_buffer *encoded) {
     const rankwire_v1_Pace *pace = rankwire_v1_Welcome_pace(rankwire_v1_ToWorker_welcome(message));
     to->timeout = rankwire_v1_Pace_heartbeat_timeout(pace);
     to->spacing = rankwire_v1_Pace_heartbeat_spacing(pace);
-  } else if (!rankwire_v1_ToWorker_has_beat(message)) {
+  } else if (rankwire_v1_ToWorker_has_beat(message)) {
+    to->beats++;
+  } else {
     on->deliveries++;
     to->counted++;
     for (size_t i = 0; i < size; i++) {
@@ -55,9 +57,21 @@ static void on_hang_up(void *context, rw_job_stream *stream) {
   (void)stream;
 }
 
+static void on_probe(void *context, const rw_address *address, bool suspect, uint64_t incarnation) {
+  (void)address;
+  (void)suspect;
+  ((fixture *)context)->workers[incarnation - 1].probed = true;
+}
+
+static bool has_unread(void *context, const rw_job_stream *stream) {
+  (void)context;
+  return RW_CONTAINER(stream, const fake_worker, stream)->unread;
+}
+
 static void create_job(fixture *on) {
-  on->job = rw_job_create(
-      &on->config, &(rw_job_output){on_send, on_hang_up, .context = on, .send_now = on_send});
+  on->job =
+      rw_job_create(&on->config, &(rw_job_output){on_send, on_hang_up, on_probe, on,
+                                                  .send_now = on_send, .has_unread = has_unread});
 }
 
 rankwire_v1_FromWorker *fixture_message(fixture *on) {
@@ -82,8 +96,10 @@ static void say_hello(fixture *on, rw_rank rank) {
   rankwire_v1_Hello_set_world_size(hello, on->config.world_size);
   rankwire_v1_Hello_set_received(hello, on->workers[rank].counted);
   rankwire_v1_Hello_set_heartbeat_timeout(hello, 2);
+  rankwire_v1_Hello_set_outage_timeout(hello, 10);
+  rankwire_v1_Hello_set_join_timeout(hello, 20);
   rankwire_v1_Hello_set_stall_timeout(hello, 3);
-  on->workers[rank].stream = (rw_job_stream){0};
+  on->workers[rank].stream = (rw_job_stream){.origin.ip = "192.0.2.1"};
   fixture_send(on, rank, message);
 }
 
@@ -118,6 +134,18 @@ void fixture_destroy(fixture *on) {
   free(on);
 }
 
+void fixture_tick(fixture *on) {
+  on->now += rw_job_tick(on->job, on->now);
+  for (rw_rank rank = 0; rank < on->config.world_size; rank++) {
+    fake_worker *each = &on->workers[rank];
+    if (each->probed) {
+      each->probed = false;
+      rw_job_probed(on->job, (uint64_t)rank + 1,
+                    each->unreachable ? RW_PROBE_UNKNOWN : RW_PROBE_ANSWERED);
+    }
+  }
+}
+
 void fixture_run(fixture *on, rw_time span, uint64_t step) {
   rankwire_v1_FromWorker *message = fixture_message(on);
   rankwire_v1_Beat *beat = rankwire_v1_FromWorker_mutable_beat(message, on->arena);
@@ -125,10 +153,12 @@ void fixture_run(fixture *on, rw_time span, uint64_t step) {
   rankwire_v1_Counter_set_name(counter, rw_view("step"));
   rankwire_v1_Counter_set_value(counter, step);
   for (rw_time end = on->now + span; on->now < end;) {
-    on->now += rw_job_tick(on->job, on->now);
+    fixture_tick(on);
     for (rw_rank rank = 0; rank < on->config.world_size; rank++) {
       rankwire_v1_Beat_set_received(beat, on->workers[rank].counted);
-      fixture_send(on, rank, message);
+      if (!on->workers[rank].silent) {
+        fixture_send(on, rank, message);
+      }
     }
   }
 }

@@ -6,6 +6,11 @@
 
 typedef struct fake_worker {
   rw_job_stream stream;
+  bool silent;      /* fixture_run sends no heartbeat of its */
+  bool unreachable; /* its port does not answer */
+  bool unread;
+  bool probed;
+  uint64_t beats;
   uint64_t counted; /* messages */
   uint64_t digest;  /* of their bytes */
   int32_t losses_heard;
@@ -32,6 +37,8 @@ void fixture_destroy(fixture *on);
 
 rankwire_v1_FromWorker *fixture_message(fixture *on);
 void fixture_send(fixture *on, rw_rank from, const rankwire_v1_FromWorker *message);
+/* One tick, after which the probes under way end. */
+void fixture_tick(fixture *on);
 /* For that long, with every worker's heartbeats. The counter stands at `step`. */
 void fixture_run(fixture *on, rw_time span, uint64_t step);
 

@@ -70,7 +70,7 @@ static void run_without_one(fixture *on, rw_time span) {
   rankwire_v1_Beat *beat = rankwire_v1_FromWorker_mutable_beat(message, on->arena);
   for (rw_time end = on->now + span; on->now < end;) {
     for (rw_time next = on->now + RW_SECOND; on->now < next;) {
-      on->now += rw_job_tick(on->job, on->now);
+      fixture_tick(on);
     }
     for (rw_rank rank = 0; rank < SIZE; rank += rank == 0 ? 2 : 1) {
       rankwire_v1_Beat_set_received(beat, on->workers[rank].counted);

@@ -56,8 +56,9 @@ void members_heard(simulation *sim, const stream *on) {
     from->state = RW_RUNNING;
   }
   from->held_by_core = on;
-  from->heard_running = sim_running_time(sim, &sim->coordinator);
-  from->heard_charged = sim_charged_time(sim, &sim->coordinator);
+  from->host_answered = sim->place_claimed = false;
+  from->heard_running = sim->heard_running = sim_running_time(sim, &sim->coordinator);
+  from->heard_charged = sim->heard_charged = sim_charged_time(sim, &sim->coordinator);
 }
 
 /* Its silence counts only 5 s after the takeover, and a second later for each that returns. */
@@ -65,7 +66,9 @@ void members_expect_back(simulation *sim, worker *member) {
   member->heard_charged = sim_charged_time(sim, &sim->coordinator) + (5 * RW_SECOND);
   member->heard_running =
       sim_running_time(sim, &sim->coordinator) + ((6 + sim->worker_count) * RW_SECOND);
-  member->port_answered = false;
+  member->port_answered = member->port_refuses = false;
+  sim->heard_running = sim_running_time(sim, &sim->coordinator);
+  sim->heard_charged = sim_charged_time(sim, &sim->coordinator);
 }
 
 static void index_rows(simulation *sim, report *into, const rankwire_v1_WorkerStatus *const *rows,
@@ -100,15 +103,31 @@ static bool is_reported_lost(const report *status, const worker *who) {
   return row == NULL || rankwire_v1_Worker_state(row) == rankwire_v1_LOST;
 }
 
+static void review_loss_by_silence(simulation *sim, const worker *lost) {
+  /* The core dates a message by the tick before it, which a pause can leave two periods behind. */
+  rw_time now = sim_charged_time(sim, &sim->coordinator) + (2 * TICK);
+  rw_time running = sim_running_time(sim, &sim->coordinator);
+  CHECK(sim,
+        now - lost->heard_charged > (lost->host_answered ? HEARTBEAT_TIMEOUT : sim->outage_timeout),
+        "%s#%d is LOST without proof, after a silence of only %.3f s", WHO(lost),
+        rw_seconds(running - lost->heard_running));
+  if (running - sim->heard_running > HEARTBEAT_TIMEOUT / 2 && lost->port_answered) {
+    bool expired = now - sim->heard_charged > JOIN_TIMEOUT;
+    CHECK(sim, expired || sim->place_claimed, "%s#%d is LOST, and the whole job is only suspended",
+          WHO(lost));
+    ++*(expired ? &sim->reached->suspended_job_freed : &sim->reached->restart_let_in);
+  }
+  sim->reached->lost_by_silence++;
+  ++*(lost->host_answered ? &sim->reached->lost_frozen : &sim->reached->lost_unreachable);
+}
+
 static void review_loss(simulation *sim, worker *lost) {
   TRACE(sim, "%s#%d is LOST", WHO(lost));
-  rw_time silence = sim_charged_time(sim, &sim->coordinator) - lost->heard_charged;
-  /* The core dates a message by the tick before it, which a pause can leave two periods behind. */
-  rw_time allowed = HEARTBEAT_TIMEOUT - (2 * TICK);
-  CHECK(sim, lost->proven_dead || silence > allowed,
-        "%s#%d is LOST without proof, after a silence of only %.3f s", WHO(lost),
-        rw_seconds(sim_running_time(sim, &sim->coordinator) - lost->heard_running));
-  sim->reached->lost_by_silence += !lost->proven_dead;
+  if (!lost->proven_dead && !lost->port_refuses) {
+    review_loss_by_silence(sim, lost);
+  }
+  CHECK(sim, !sim->single_fault || lost->lost_by != 0 || lost->process.ended,
+        "%s#%d is LOST, and nothing is wrong with it", WHO(lost));
   sim->reached->lost_alive += !lost->process.ended;
   lost->state = RW_LOST;
   lost->lost_at = sim->step;
@@ -121,10 +140,33 @@ static void review_loss(simulation *sim, worker *lost) {
 }
 
 static void review_survivor(simulation *sim, const worker *live) {
-  rw_time silence = sim_running_time(sim, &sim->coordinator) - live->heard_running;
+  rw_time now = sim_running_time(sim, &sim->coordinator);
+  rw_time silence = now - live->heard_running;
   CHECK(sim, !live->proven_dead, "%s#%d is proven dead, and not LOST", WHO(live));
-  CHECK(sim, silence <= HEARTBEAT_TIMEOUT + (3 * TICK),
-        "%s#%d has been silent for %.3f s, and is not LOST", WHO(live), rw_seconds(silence));
+  /* An outage may end just in time, and the worker then prove frozen. */
+  rw_time allowed = sim->outage_timeout + HEARTBEAT_TIMEOUT + (2 * INTERVAL) + (3 * TICK);
+  if (live->heard_running <= sim->paused_running + INTERVAL + (4 * TICK)) {
+    /* Since a suspension, each worker that has returned has given it more time. */
+    silence = now - RW_MAX(sim->paused_running, live->heard_running);
+    allowed *= sim->worker_count;
+  }
+  bool all_silent = now - sim->heard_running > 2 * INTERVAL;
+  CHECK(sim,
+        silence <= allowed && (live->lost_by == 0 || sim->now <= live->lost_by ||
+                               (all_silent && now - sim->heard_running <= JOIN_TIMEOUT)),
+        "%s#%d has been silent for %.3f s, and is not LOST", WHO(live),
+        rw_seconds(now - live->heard_running));
+}
+
+/* Notes the last time at which the core may have taken the job for suspended. */
+static void review_suspension(simulation *sim) {
+  rw_time now = sim_running_time(sim, &sim->coordinator);
+  rw_time silence = now - sim->heard_running;
+  if ((silence > 2 * INTERVAL && silence <= JOIN_TIMEOUT) ||
+      sim->coordinator.suspensions > sim->suspensions_seen) {
+    sim->paused_running = now;
+  }
+  sim->suspensions_seen = sim->coordinator.suspensions;
 }
 
 static void review_state(simulation *sim, const report *status, worker *who) {
@@ -210,6 +252,7 @@ static void check_no_regroup_is_due(simulation *sim) {
 }
 
 void members_review(simulation *sim, bool quiet) {
+  review_suspension(sim);
   /* Most steps are quiet, and to read the status is most of the cost of one. The next step that is
    * not quiet would still show a change. */
   if (quiet) {

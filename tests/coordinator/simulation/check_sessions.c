@@ -67,6 +67,7 @@ void sessions_worker_gets(simulation *sim, const reply *arrived) {
     rw_time now = sim_running_time(sim, &self->process);
     sim->reached->outlived_silence +=
         of->requests_arrived > 0 && now - self->coordinator_heard_running > 2 * HEARTBEAT_TIMEOUT;
+    self->coordinator_host_answered = false;
     self->coordinator_heard_running = now;
     self->coordinator_heard_charged = sim_charged_time(sim, &self->process);
   }
@@ -87,7 +88,13 @@ void sessions_review(simulation *sim, const session *of) {
   rw_time silence = now - self->coordinator_heard_running;
   bool connected = of->stream != NULL && of->stream->open_at_worker && !of->stream->cancelled;
   /* Without etcd it must have given up by now, and with etcd tried another stream. */
-  CHECK(sim, silence <= HEARTBEAT_TIMEOUT + (3 * TICK) || (sim->config.durable && !connected),
+  rw_time allowed = HEARTBEAT_TIMEOUT + (3 * TICK);
+  if (!sim->config.durable) {
+    allowed += sim->outage_timeout + (2 * INTERVAL) + (self->process.suspensions * JOIN_TIMEOUT);
+  }
+  CHECK(sim,
+        (silence <= allowed || (sim->config.durable && !connected)) &&
+            (sim->given_up_by == 0 || sim->now <= sim->given_up_by),
         "%s#%d still waits for a coordinator that has been silent for %.3f s", WHO(self),
         rw_seconds(silence));
   CHECK(sim, !connected || now - self->beat_running <= (HEARTBEAT_TIMEOUT / 4) + (2 * TICK),
@@ -100,9 +107,11 @@ void sessions_review_end(simulation *sim, const session *of, const rw_error *rea
   bool justified = false;
   if (of->protocol.state == RW_PROTOCOL_COORDINATOR_GONE) {
     /* A message is dated by the tick before it, which a suspension can leave two ticks behind. */
-    bool silent = now - self->coordinator_heard_charged > HEARTBEAT_TIMEOUT - (2 * TICK);
+    bool silent = now - self->coordinator_heard_charged + (2 * TICK) >
+                  (self->coordinator_host_answered ? HEARTBEAT_TIMEOUT : sim->outage_timeout);
     justified = !of->bulk && self->joined && !sim->config.durable &&
-                (silent || self->coordinator_proven_dead);
+                (silent || self->coordinator_proven_dead) &&
+                (!sim->single_fault || sim->given_up_by != 0);
     ++*(silent ? &sim->reached->gone_by_silence : &sim->reached->gone_by_probe);
   } else if (of->protocol.state == RW_PROTOCOL_FAILED) {
     /* Or a port that answers has hung up on it for the connect timeout, and has done so again. */

@@ -72,12 +72,14 @@ static rw_probe_result probe_result(const simulation *sim, const worker *target)
 static void finish_probe(simulation *sim, void *subject) {
   worker *target = subject;
   rw_probe_result result = probe_result(sim, target);
-  if (result == RW_PROBE_REFUSED && target->port_answered && target->held_by_core == NULL &&
-      rw_worker_is_live(target->state)) {
+  if (result == RW_PROBE_REFUSED && target->port_answered && rw_worker_is_live(target->state)) {
     TRACE(sim, "the port of %s#%d refuses", WHO(target));
-    target->proven_dead = true;
+    target->proven_dead = target->held_by_core == NULL;
     sim->reached->lost_by_probe++;
   }
+  target->host_answered |=
+      result == RW_PROBE_ANSWERED || (result == RW_PROBE_REFUSED && target->held_by_core == NULL);
+  target->port_refuses = result == RW_PROBE_REFUSED && target->port_answered;
   target->port_answered |= result == RW_PROBE_ANSWERED;
   rw_job_probed(sim->job, target->incarnation, result);
   end_step(sim);
@@ -86,8 +88,8 @@ static void finish_probe(simulation *sim, void *subject) {
 static void on_probe(void *context, const rw_address *address, bool suspect, uint64_t incarnation) {
   (void)address;
   simulation *sim = context;
-  sim_after(sim, sim_below(sim, (suspect ? 200 : 30) * RW_MILLISECOND), &sim->coordinator,
-            finish_probe, sim->workers[incarnation - 1]);
+  worker *target = sim->workers[incarnation - 1];
+  sim_after(sim, network_probe_time(sim, target, suspect), &sim->coordinator, finish_probe, target);
 }
 
 static void tick(simulation *sim, void *unused) {
@@ -139,6 +141,7 @@ void coordinator_receive(simulation *sim, stream *on, const packet *message) {
     (message->withdraws ? expect_for_withdrawal : expect_for_request)(sim, message->request);
   }
   sim->quiet = rankwire_v1_FromWorker_has_beat(parsed);
+  sim->place_claimed |= on->session->owner->state == RW_UNINITED;
   rw_job_receive(sim->job, &on->at_core, parsed, message->bytes.size);
   upb_Arena_Free(arena);
   if (!on->closed_at_core && !on->session->bulk) {

@@ -25,10 +25,7 @@ static void break_stream(simulation *sim, worker *victim) {
 }
 
 static void partition(simulation *sim, worker *victim) {
-  victim->cut_off_until = sim->now + outage(sim);
-  TRACE(sim, "%s#%d is cut off until %.3f", WHO(victim), rw_seconds(victim->cut_off_until));
-  break_session(sim, &victim->control);
-  break_session(sim, &victim->bulk);
+  network_cut_off(sim, victim, sim_below(sim, 2 * sim->outage_timeout), sim_chance(sim, 50));
 }
 
 static void send_lone_hello(simulation *sim, session *of) {
@@ -88,6 +85,12 @@ static void pause_job(simulation *sim, worker *unused) {
     coordinator_pause(sim, span);
     FOR_EACH_WORKER(each, sim) { suspend(sim, each, span); }
   }
+}
+
+static void pause_workers(simulation *sim, worker *unused) {
+  (void)unused;
+  rw_time span = outage(sim);
+  FOR_EACH_WORKER(each, sim) { suspend(sim, each, span + sim_below(sim, HEARTBEAT_TIMEOUT)); }
 }
 
 static void replace(simulation *sim, void *subject) {
@@ -157,14 +160,17 @@ static void add_stray(simulation *sim, worker *unused) {
 }
 
 void faults_inject(simulation *sim, void *unused) {
-  static void (*const faults[])(simulation *, worker *) = {
-      break_stream,      break_stream,    break_stream,
-      break_stream,      break_stream,    duplicate_hello,
-      duplicate_hello,   partition,       freeze,
-      pause_coordinator, pause_job,       kill_worker,
-      kill_worker,       leave,           add_newcomer,
-      add_impostor,      add_stray,       kill_coordinator,
-      kill_coordinator,  kill_coordinator};
+  static void (*const faults[])(simulation *, worker *) = {break_stream,     break_stream,
+                                                           break_stream,     break_stream,
+                                                           break_stream,     duplicate_hello,
+                                                           duplicate_hello,  partition,
+                                                           freeze,           pause_coordinator,
+                                                           pause_job,        kill_worker,
+                                                           kill_worker,      leave,
+                                                           add_newcomer,     add_impostor,
+                                                           add_stray,        kill_coordinator,
+                                                           kill_coordinator, kill_coordinator,
+                                                           pause_workers};
   if (sim_is_calm(sim) || sim->coordinator.ended) {
     return;
   }

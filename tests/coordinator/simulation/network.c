@@ -6,8 +6,10 @@ typedef struct flight {
   const packet *packet;
 } flight;
 
+static bool is_erratic(const simulation *sim) { return !sim_is_calm(sim) && !sim->single_fault; }
+
 static rw_time latency(simulation *sim) {
-  bool slow = !sim_is_calm(sim) && sim_chance(sim, 4);
+  bool slow = is_erratic(sim) && sim_chance(sim, 4);
   return sim_below(sim, (slow ? 600 : 20) * RW_MILLISECOND);
 }
 
@@ -55,6 +57,9 @@ void network_send_down(simulation *sim, reply *message) {
 }
 
 void network_cancel(simulation *sim, stream *on) {
+  if (on->broken && on->session->owner->cut_off_until > sim->now) {
+    return;
+  }
   sim_after(sim, queue_behind(sim, &on->up_at), &sim->coordinator, coordinator_disconnected, on);
 }
 
@@ -76,7 +81,8 @@ void network_hang_up(simulation *sim, stream *on) {
 }
 
 static rw_time time_to_detect(simulation *sim) {
-  return sim_below(sim, sim_chance(sim, 25) ? HEARTBEAT_TIMEOUT : 30 * RW_MILLISECOND);
+  return sim_below(
+      sim, !sim->single_fault && sim_chance(sim, 25) ? HEARTBEAT_TIMEOUT : 30 * RW_MILLISECOND);
 }
 
 void network_break(simulation *sim, stream *on) {
@@ -84,6 +90,31 @@ void network_break(simulation *sim, stream *on) {
   on->broken = true;
   sim_after(sim, time_to_detect(sim), &sim->coordinator, coordinator_disconnected, on);
   sim_after(sim, time_to_detect(sim), &on->session->owner->process, close_broken, on);
+}
+
+/* Only the worker finds out, when its TCP user timeout ends the connection. */
+static void drop_packets(simulation *sim, stream *on) {
+  on->broken = true;
+  sim_after(sim, INTERVAL + rw_protocol_user_timeout(&on->session->protocol),
+            &on->session->owner->process, close_broken, on);
+}
+
+void network_cut_off(simulation *sim, worker *victim, rw_time span, bool silently) {
+  victim->cut_off_until = sim->now + span;
+  victim->cut_off_silently = silently;
+  TRACE(sim, "%s#%d is cut off until %.3f", WHO(victim), rw_seconds(victim->cut_off_until));
+  stream *open[] = {victim->control.stream, victim->bulk.stream};
+  for (size_t i = 0; i < RW_COUNT(open); i++) {
+    if (open[i] != NULL) {
+      (silently ? drop_packets : network_break)(sim, open[i]);
+    }
+  }
+}
+
+/* A SYN that is dropped is sent once more, just before the prober gives up. */
+rw_time network_probe_time(simulation *sim, const worker *of, bool suspect) {
+  bool dropped = of->cut_off_silently && of->cut_off_until > sim->now;
+  return dropped ? RW_SECOND : sim_below(sim, (suspect ? 200 : 30) * RW_MILLISECOND);
 }
 
 rw_probe_result network_probe_coordinator(const simulation *sim, const worker *from,
@@ -115,12 +146,14 @@ stream *network_dial(simulation *sim, session *from, uint16_t endpoint) {
   TRACE(sim, "%s#%d dials %s stream %d", WHO(from->owner), from->bulk ? "bulk" : "control",
         opened->number);
   opened->misses_core = opened->closed_at_core = endpoint != sim->leader || sim->coordinator.ended;
-  if (!sim_is_calm(sim) && sim_chance(sim, 8)) {
+  if (is_erratic(sim) && sim_chance(sim, 8)) {
     /* Held up for so long that a later Hello may overtake it. */
     opened->up_at = sim->now + sim_below(sim, 2 * HEARTBEAT_TIMEOUT);
   }
   rw_probe_result port = network_probe_coordinator(sim, from->owner, endpoint);
-  if (port != RW_PROBE_ANSWERED && !sim->coordinator_vanished) {
+  if (from->owner->cut_off_silently && from->owner->cut_off_until > sim->now) {
+    drop_packets(sim, opened);
+  } else if (port != RW_PROBE_ANSWERED && !sim->coordinator_vanished) {
     network_break(sim, opened);
   } else if (endpoint != sim->leader) {
     answer_as_standby(sim, opened);

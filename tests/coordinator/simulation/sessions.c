@@ -48,6 +48,8 @@ packet *session_forge_hello(simulation *sim, const session *of) {
   rankwire_v1_Hello_set_instance(hello, self.instance);
   rankwire_v1_Hello_set_received(hello, of->replies_arrived);
   rankwire_v1_Hello_set_heartbeat_timeout(hello, rw_seconds(HEARTBEAT_TIMEOUT));
+  rankwire_v1_Hello_set_outage_timeout(hello, rw_seconds(sim->settings.outage_timeout));
+  rankwire_v1_Hello_set_join_timeout(hello, rw_seconds(JOIN_TIMEOUT));
   rankwire_v1_Hello_set_bulk(hello, of->bulk);
   rankwire_v1_Hello_set_join_running(hello, self.join_running);
   rankwire_v1_Hello_set_features(hello, RW_FEATURES);
@@ -125,6 +127,7 @@ static void finish_probe(simulation *sim, void *subject) {
   worker *self = probe->of->owner;
   rw_probe_result result = network_probe_coordinator(sim, self, probe->endpoint);
   if (result == RW_PROBE_ANSWERED) {
+    self->coordinator_host_answered = true;
     self->port_answered_charged =
         RW_MIN(self->port_answered_charged, sim_charged_time(sim, &self->process));
   } else if (result == RW_PROBE_REFUSED && self->joined) {
@@ -135,11 +138,11 @@ static void finish_probe(simulation *sim, void *subject) {
   sessions_review(sim, probe->of);
 }
 
-static void probe(rw_protocol *protocol, bool suspect, uint64_t token) {
+static void probe(rw_protocol *protocol, const rw_address *address, bool suspect, uint64_t token) {
   session *of = session_of(protocol);
   check *started = SIM_NEW(of->sim, check);
-  *started = (check){of, protocol->hello.coordinator.port, .token = token};
-  sim_after(of->sim, sim_below(of->sim, (suspect ? 200 : 30) * RW_MILLISECOND), &of->owner->process,
+  *started = (check){of, address->port, .token = token};
+  sim_after(of->sim, network_probe_time(of->sim, of->owner, suspect), &of->owner->process,
             finish_probe, started);
 }
 
@@ -166,6 +169,12 @@ static rw_address next_endpoint(rw_protocol *protocol) {
 RW_PRINTF(2) static void log_nothing(rw_log_level level, const char *format, ...) {
   (void)level;
   (void)format;
+}
+
+/* A process that runs reads what arrives at once. */
+static bool has_unread(rw_protocol *protocol) {
+  (void)protocol;
+  return false;
 }
 
 static void on_attempted(rw_protocol *protocol, rw_status code) {
@@ -206,17 +215,15 @@ static void on_ended(rw_protocol *protocol, const rw_error *reason) {
 }
 
 void session_start(simulation *sim, session *of) {
-  static const rw_settings settings = {.heartbeat_timeout = HEARTBEAT_TIMEOUT,
-                                       .connect_timeout = CONNECT_TIMEOUT};
   static const rw_protocol_events events = {on_attempted, NULL, on_received, on_ended};
-  static rw_protocol_actions actions = {dial,  send_message, cancel,        set_timer,
-                                        probe, check_tls,    next_endpoint, NULL};
+  static rw_protocol_actions actions = {dial,      send_message,  cancel, set_timer, probe,
+                                        check_tls, next_endpoint, NULL,   has_unread};
   actions.log = sim->tracing ? rw_log : log_nothing;
   if (of->protocol.state == RW_PROTOCOL_IDLE) {
     of->sim = sim;
     of->protocol = (rw_protocol){&actions,
                                  &events,
-                                 &settings,
+                                 &sim->settings,
                                  "",
                                  of->bulk ? of->owner->control.protocol.hello : describe(sim, of),
                                  .endpoints = of->bulk ? 0 : sim->endpoints};

@@ -10,6 +10,9 @@
 
 #define HEARTBEAT_TIMEOUT (2 * RW_SECOND)
 #define TICK (HEARTBEAT_TIMEOUT / 20)
+#define INTERVAL (HEARTBEAT_TIMEOUT / 10)
+#define LONG_OUTAGE_TIMEOUT (5 * RW_SECOND)
+#define JOIN_TIMEOUT (10 * RW_SECOND)
 #define CONNECT_TIMEOUT (3 * RW_SECOND / 2)
 #define FAULTS_END (6 * RW_SECOND)
 #define INSTANCE ((uint64_t)0x1257a9ce)
@@ -31,7 +34,9 @@ enum { MAX_WORKERS = 24, MAX_EVENTS = 4096, BULK_THRESHOLD = 64 << 10 };
   X(takeover_in_pop) X(takeover_before_sum) X(aborted_before_others) X(aborted_after_others)      \
   X(abort_outlived_coordinator) X(pop_failed_in_sole_survivor) X(gone_by_probe)                   \
   X(gone_by_silence) X(outlived_refusing_port) X(outlived_silence) X(resumed_at_standby)          \
-  X(standby_answered) X(silent_stream_cancelled) X(tls_checked) X(response_resent)
+  X(standby_answered) X(silent_stream_cancelled) X(tls_checked) X(response_resent)               \
+  X(outage_past_timeout) X(lost_frozen) X(lost_unreachable) X(job_resumed_one_by_one)             \
+  X(suspended_job_freed) X(restart_let_in)
 /* clang-format on */
 
 typedef struct milestones {
@@ -173,6 +178,7 @@ struct worker {
   bool firewalled; /* its port refuses the coordinator even while it lives */
   bool vanished;   /* it died with its host, so nothing answers for it */
   rw_time cut_off_until;
+  bool cut_off_silently; /* its packets vanish; or else a router says that there is no route */
   session control;
   session bulk;
 
@@ -193,7 +199,10 @@ struct worker {
   rw_time heard_running;
   rw_time heard_charged;
   bool port_answered;
+  bool host_answered; /* a probe since the core last heard it, as far as the core can tell */
+  bool port_refuses;  /* and has answered before: a proof of death once it is silent too */
   bool proven_dead;
+  rw_time lost_by;            /* with a single fault; 0 if it must not be lost */
   const stream *held_by_core; /* its control stream there, if any */
 
   /* What the referee has seen the worker itself be told. Times are its process's. */
@@ -201,6 +210,7 @@ struct worker {
   bool deferred_by_core; /* while it had no place in the job */
   bool rejected;         /* for good */
   bool coordinator_proven_dead;
+  bool coordinator_host_answered; /* a probe since it last heard the coordinator */
   rw_time coordinator_heard_running;
   rw_time coordinator_heard_charged;
   rw_time port_answered_charged; /* when a probe first found the coordinator's port; or RW_NEVER */
@@ -231,6 +241,9 @@ struct simulation {
   event events[MAX_EVENTS];
 
   rw_job_config config;
+  rw_settings settings;   /* the workers' */
+  rw_time outage_timeout; /* the job's */
+  bool single_fault;
   uint64_t program;
   rw_time fault_gap;
   worker *workers[MAX_WORKERS];
@@ -256,6 +269,12 @@ struct simulation {
   /* The referee's. */
   member_table *table; /* generation 0, and empty, until the job has formed */
   bool join_failed;
+  rw_time heard_running; /* when the core last heard any worker */
+  rw_time heard_charged;
+  rw_time paused_running; /* when the job or the coordinator last seemed suspended */
+  int suspensions_seen;   /* the coordinator's, by then */
+  bool place_claimed;     /* a new process has sent a Hello since the core heard anybody */
+  rw_time given_up_by;    /* with a single fault; 0 if no worker may give its coordinator up */
   int64_t sum;
   queue_item *queue;
 };
@@ -301,6 +320,9 @@ void network_cancel(simulation *sim, stream *on);
 void network_hang_up(simulation *sim, stream *on);
 /* Loses what is in flight. Each end finds out in its own time. */
 void network_break(simulation *sim, stream *on);
+void network_cut_off(simulation *sim, worker *victim, rw_time span, bool silently);
+/* How long a probe between this worker and the coordinator takes, if it starts now. */
+rw_time network_probe_time(simulation *sim, const worker *of, bool suspect);
 
 /* coordinator.c: the process that runs the core */
 
@@ -339,6 +361,10 @@ request *worker_find_request(const worker *self, uint64_t id);
 /* faults.c: what goes wrong */
 
 void faults_inject(simulation *sim, void *unused);
+
+/* single_faults.c */
+
+void faults_inject_one(simulation *sim, void *unused);
 
 /* check_members.c: who is in the job, and in what state */
 

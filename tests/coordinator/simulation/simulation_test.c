@@ -32,6 +32,13 @@ static void set_up(simulation *sim) {
   sim->config.durable = sim_chance(sim, 50);
   sim->config.group = sim->config.durable;
   sim->endpoints = sim->config.durable && sim_chance(sim, 70) ? 2 : 1;
+  sim->settings.heartbeat_timeout = HEARTBEAT_TIMEOUT;
+  sim->settings.outage_timeout = sim_chance(sim, 50) ? LONG_OUTAGE_TIMEOUT : HEARTBEAT_TIMEOUT;
+  sim->settings.join_timeout = JOIN_TIMEOUT;
+  sim->settings.connect_timeout = CONNECT_TIMEOUT;
+  sim->config.outage_is_loss = sim->config.elastic;
+  sim->outage_timeout = sim->config.elastic ? HEARTBEAT_TIMEOUT : sim->settings.outage_timeout;
+  sim->single_fault = sim_chance(sim, 25);
   sim->program = (uint64_t)sim_below(sim, INT64_MAX);
   sim->fault_gap = (60 * RW_MILLISECOND) << sim_below(sim, 5);
   coordinator_start(sim);
@@ -41,7 +48,11 @@ static void set_up(simulation *sim) {
     sim_after(sim, sim_below(sim, RW_SECOND / 4), NULL, worker_start,
               worker_create(sim, FOUNDER, name, rank));
   }
-  sim_after(sim, sim_below(sim, RW_SECOND), NULL, faults_inject, NULL);
+  if (sim->single_fault) {
+    sim_after(sim, RW_SECOND + sim_below(sim, RW_SECOND), NULL, faults_inject_one, NULL);
+  } else {
+    sim_after(sim, sim_below(sim, RW_SECOND), NULL, faults_inject, NULL);
+  }
 }
 
 /* One whose process runs, or whose death the core has yet to detect. */

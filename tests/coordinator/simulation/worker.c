@@ -16,7 +16,7 @@ worker *worker_create(simulation *sim, role kind, const char *name, rw_rank rank
                    .launch_rank = rank,
                    .incarnation = (uint64_t)sim->worker_count,
                    .join_running = kind == NEWCOMER,
-                   .firewalled = sim_chance(sim, 10),
+                   .firewalled = !sim->single_fault && sim_chance(sim, 10),
                    .control = {.owner = self},
                    .bulk = {.owner = self, .bulk = true},
                    .must_regroup = true,
