@@ -86,6 +86,8 @@ def test_calls_succeed_while_the_bulk_port_is_of_no_use_and_return_to_it(run, tm
     [
         "a_request_stalls",
         "a_reply_stalls",
+        "one_connection_stalls_beside_others_that_work",
+        "calls_give_up_sooner_than_a_stall_is_noticed",
     ],
 )
 def test_the_stream_takes_over_from_stalled_bulk_connections(run, check):

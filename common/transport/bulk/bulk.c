@@ -11,8 +11,9 @@
 static const rw_time tick_period = 20 * RW_MILLISECOND;
 enum { TICKS_A_SECOND = 50 };
 
-/* A path may swallow chunks without breaking. So when nothing has been confirmed for this long, the
- * connections are closed, and for twice as long the stream carries what we send. */
+/* A path may swallow chunks without breaking. So when nothing of the oldest transfer has been
+ * confirmed for this long, the connections are closed, and for twice as long the stream carries
+ * what we send. */
 enum { STALL_TICKS = 5 * TICKS_A_SECOND };
 
 /* The caller closes connections that it has not needed for this long. */
@@ -142,8 +143,9 @@ bool rw_bulk_take_offer(rw_bulk *bulk, uint64_t port, rw_bytes body) {
 }
 
 static void check_progress(rw_bulk *bulk) {
-  bool waiting = rw_bulk_uses_connections(bulk) && rw_bulk_is_sending(bulk);
-  bulk->ticks_unconfirmed = waiting ? bulk->ticks_unconfirmed + 1 : 0;
+  /* It adds up over transfers, since each may be abandoned before the limit. */
+  bulk->ticks_unconfirmed =
+      rw_bulk_uses_connections(bulk) ? bulk->ticks_unconfirmed + rw_bulk_is_sending(bulk) : 0;
   if (bulk->ticks_unconfirmed > STALL_TICKS) {
     rw_log(RW_LOG_INFO, "bulk connections have stalled: large payloads go on the stream for now");
     bulk->ticks_on_stream = 2 * STALL_TICKS;
@@ -178,7 +180,6 @@ static void tick(rw_timer *timer) {
 void rw_bulk_activate(rw_bulk *bulk) {
   if (!bulk->active && !bulk->stopped) {
     bulk->active = true;
-    bulk->ticks_unconfirmed = 0;
     rw_timer_start(bulk->poller->timers, &bulk->timer, rw_after(tick_period));
   }
   dial_if_due(bulk);

@@ -234,7 +234,9 @@ static bool take_chunk(rw_bulk *bulk, uint64_t chunk, rw_bytes body) {
 
 static bool take_confirmation(rw_bulk *bulk, uint64_t chunk) {
   rw_bulk_transfer *transfer = rw_bulk_transfer_find(&bulk->outgoing, rw_chunk_transfer(chunk));
-  bulk->ticks_unconfirmed = 0;
+  if (transfer == TAILQ_FIRST(&bulk->outgoing)) {
+    bulk->ticks_unconfirmed = 0; /* Later ones may have taken another connection. */
+  }
   if (transfer != NULL) {
     advance_confirmed(bulk, transfer, rw_chunk_index(chunk));
     if (rw_chunk_index(chunk) >= transfer->chunks) {

@@ -7,6 +7,7 @@ import socket
 import ssl
 import stat
 import threading
+import time
 
 from scenario import RANK, echo, main, raises, wait_until
 from support.tap import in_front_of
@@ -326,6 +327,33 @@ def a_reply_stalls(path):
     path.stuck(10, 4 * MIB).check()
     path.bulk.resume()
     path.await_bulk(MIB // 4)
+
+
+def one_connection_stalls_beside_others_that_work(path):
+    call = path.stuck(8 * MIB)
+    wait_until(lambda: path.bulk.connections >= 4)
+    path.bulk.resume()
+    call.check()
+    path.bulk.swallow(1)
+    # Whichever connection a payload takes, calls go on being answered until one is stuck.
+    calls, before = [], path.stream.carried
+    while path.stream.carried - before < MIB // 4 + 1000 * len(calls):
+        assert len(calls) < 200, "what the connection swallowed was never sent again"
+        calls.append(Call(8 * MIB if not calls else MIB // 4))
+        time.sleep(0.1)  # The pace of the calls.
+    for call in calls:
+        call.check()
+
+
+def calls_give_up_sooner_than_a_stall_is_noticed(path):
+    path.await_bulk()
+    path.bulk.swallow()
+    for _ in range(20):
+        with contextlib.suppress(rankwire.Timeout):
+            Call(MIB // 4, timeout=1).future.wait()
+            return
+        time.sleep(0.1)  # Between two calls nothing is under way.
+    raise AssertionError("every call was given to the stalled connections")
 
 
 def stall(check):
