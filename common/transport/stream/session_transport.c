@@ -50,7 +50,8 @@ struct session_pipe {
   uint64_t transmitted;          /* the number of those before it */
   bool report_due;
   bool written_due; /* the owner waits for `written` */
-  bool notifying;   /* of an interruption, which `closed` must not overtake */
+  int notifying;    /* of interruptions, which `closed` must not overtake */
+  bool serving;
   bool expires;
   bool ending; /* the end of this stream is the end of the session */
   bool closed;
@@ -231,10 +232,13 @@ static void on_written(void *context) {
   proceed_and_unlock(on->pipe);
 }
 
+static bool is_over(const session_pipe *pipe) {
+  return pipe->ending && pipe->carrier == NULL && pipe->notifying == 0 && !pipe->closed;
+}
+
 /* The caller holds a reference. */
 static void close_and_unlock(session_pipe *pipe, rw_status code, const char *details) {
   pipe->closed = true;
-  pipe->ending = true;
   pipe->unsent = NULL;
   rw_session_clear(&pipe->session);
   pipe->references -= rw_timer_stop(pipe->timers, &pipe->timer);
@@ -253,15 +257,15 @@ static void on_closed(void *context, rw_status code, const char *details) {
   session_pipe *pipe = on->pipe;
   rw_lock(&pipe->lock);
   pipe->carrier = NULL;
-  bool resumable = pipe->state == ACCEPTED && !pipe->ending && is_broken(code);
-  if (resumable) {
-    pipe->notifying = true;
+  pipe->ending |= pipe->state != ACCEPTED || !is_broken(code);
+  if (!pipe->ending) {
+    pipe->notifying++;
     rw_unlock(&pipe->lock);
     pipe->events->interrupted(pipe->context, code, details);
     rw_lock(&pipe->lock);
-    pipe->notifying = false;
+    pipe->notifying--;
   }
-  if (pipe->carrier == NULL && (pipe->ending || !resumable)) {
+  if (is_over(pipe)) {
     close_and_unlock(pipe, code, details);
   } else {
     rw_unlock(&pipe->lock);
@@ -273,7 +277,7 @@ static void on_timer(rw_timer *timer) {
   session_pipe *pipe = RW_CONTAINER(timer, session_pipe, timer);
   rw_lock(&pipe->lock);
   pipe->ending |= pipe->expires;
-  if (pipe->ending && pipe->carrier == NULL && !pipe->notifying && !pipe->closed) {
+  if (is_over(pipe)) {
     close_and_unlock(pipe, RW_CANCELLED, "its stream broke, and no other took its place");
   } else {
     rw_unlock(&pipe->lock);
@@ -361,6 +365,7 @@ rw_transport *rw_session_transport_create(rw_transport *stream, rw_timers *timer
   pipe->timers = timers;
   pipe->timer.fire = on_timer;
   pipe->references = 1;
+  pipe->serving = serving;
   pipe->state = serving ? ACCEPTED : UNDECIDED;
   rw_mutex_init(&pipe->lock, RW_LOCK_SESSION);
   rw_session_init(&pipe->session);
@@ -375,8 +380,9 @@ bool rw_session_transport_prepare(rw_transport *transport) {
   if (pipe->carrier != NULL) {
     pipe->carrier->stream->methods->abort(pipe->carrier->stream);
   }
-  pipe->expires = false;
-  bool ready = pipe->carrier == NULL && !pipe->ending;
+  /* A caller resumes from within `interrupted`. A server sets the expiry there. */
+  bool ready = pipe->carrier == NULL && !pipe->ending && !(pipe->serving && pipe->notifying > 0);
+  pipe->expires &= !ready;
   rw_unlock(&pipe->lock);
   return ready;
 }

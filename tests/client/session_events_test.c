@@ -1,0 +1,88 @@
+/* The order of a session's events, when a new stream comes while its owner is still being told of
+ * the last one's end. The owner's callback does here what another thread would. */
+#include <criterion/criterion.h>
+
+#include "common/base/memory.h"
+#include "common/transport/stream/session_transport.h"
+
+typedef struct scripted_stream {
+  rw_transport base;
+  const rw_transport_events *events;
+  void *context;
+} scripted_stream;
+
+static scripted_stream streams[2];
+static rw_timers *timers;
+static rw_transport *session;
+static int closings;
+
+static void start(rw_transport *transport, const rw_transport_events *events, void *context) {
+  scripted_stream *stream = RW_CONTAINER(transport, scripted_stream, base);
+  stream->events = events;
+  stream->context = context;
+}
+
+static bool write_batch(rw_transport *transport RW_UNUSED, const rw_batch *batch RW_UNUSED) {
+  return false;
+}
+
+static void ignore(rw_transport *transport RW_UNUSED) {}
+
+static void end_stream(int number, rw_status code) {
+  streams[number].events->closed(streams[number].context, code, "");
+}
+
+static void on_closed(void *context RW_UNUSED, rw_status code RW_UNUSED,
+                      const char *details RW_UNUSED) {
+  closings++;
+}
+
+static void open_session(bool serving, void (*interrupted)(void *, rw_status, const char *)) {
+  static const rw_transport_methods methods = {
+      .start = start, .write = write_batch, .abort = ignore, .destroy = ignore};
+  static const uint8_t count_of_none[8] = {0x80};
+  static rw_transport_events events = {.closed = on_closed};
+  events.interrupted = interrupted;
+  streams[0].base.methods = streams[1].base.methods = &methods;
+  cr_assert_eq(rw_timers_create("timers", &timers, NULL), RW_OK);
+  session = rw_session_transport_create(&streams[0].base, timers, serving);
+  session->methods->start(session, &events, NULL);
+  streams[0].events->received(streams[0].context, count_of_none, sizeof count_of_none);
+  streams[0].events->caught_up(streams[0].context);
+}
+
+static void close_session(void) {
+  session->methods->destroy(session);
+  rw_timers_destroy(timers);
+}
+
+TestSuite(session_events, .fini = close_session);
+
+static void resume_and_be_refused(void *context RW_UNUSED, rw_status code RW_UNUSED,
+                                  const char *details RW_UNUSED) {
+  cr_assert(rw_session_transport_prepare(session));
+  rw_session_transport_resume(session, &streams[1].base);
+  end_stream(1, RW_NOT_FOUND);
+  cr_assert_eq(closings, 0);
+}
+
+Test(session_events, a_caller_closes_once_and_after_the_interruption) {
+  open_session(false, resume_and_be_refused);
+  end_stream(0, RW_UNAVAILABLE);
+  cr_assert_eq(closings, 1);
+}
+
+static void offer_a_stream(void *context RW_UNUSED, rw_status code RW_UNUSED,
+                           const char *details RW_UNUSED) {
+  cr_assert_not(rw_session_transport_prepare(session));
+}
+
+/* Otherwise the expiry that its owner then sets would apply to the resumed session. */
+Test(session_events, a_server_takes_no_stream_until_it_knows_of_the_interruption) {
+  open_session(true, offer_a_stream);
+  end_stream(0, RW_CANCELLED);
+  cr_assert(rw_session_transport_prepare(session));
+  rw_session_transport_resume(session, &streams[1].base);
+  end_stream(1, RW_OK);
+  cr_assert_eq(closings, 1);
+}
