@@ -26,6 +26,7 @@ typedef struct carrier {
   rw_transport *stream;
   session_pipe *pipe;
   atomic_int references;
+  bool resumes; /* it is not the session's first */
   bool writing;
   bool synchronized; /* we know where the other end's count stands */
   /* The message that is being received. Only the stream's events touch these. */
@@ -200,7 +201,7 @@ static void on_caught_up(void *context) {
     return;
   }
   rw_lock(&pipe->lock);
-  bool resumed = !on->synchronized && pipe->session.received + pipe->session.sent > 0;
+  bool resumed = on->resumes && !on->synchronized;
   on->malformed = on->malformed || !take_count(on);
   on->size = 0;
   if (on->malformed) {
@@ -392,6 +393,7 @@ void rw_session_transport_resume(rw_transport *transport, rw_transport *stream) 
   rw_lock(&pipe->lock);
   RW_ASSERT(pipe->carrier == NULL && !pipe->closed);
   adopt(pipe, stream);
+  pipe->carrier->resumes = true;
   start_stream(pipe->carrier);
   pipe->report_due = true;
   send_next_and_unlock(pipe);
