@@ -33,6 +33,7 @@ typedef struct carrier {
   uint8_t prefix[PREFIX_SIZE];
   size_t size;
   bool malformed;
+  bool stale;
 } carrier;
 
 struct session_pipe {
@@ -168,12 +169,22 @@ static void on_received(void *context, const uint8_t *data, size_t size) {
   }
 }
 
+static uint64_t count_of(const carrier *on) {
+  uint64_t prefix = 0;
+  memcpy(&prefix, on->prefix, sizeof prefix);
+  return le64toh(prefix) >> 8U;
+}
+
+/* An attempt that the caller has given up may arrive after a later one has carried messages. */
+static bool is_stale(const carrier *on) {
+  return !on->synchronized && !on->malformed && on->prefix[0] == COUNT_ONLY &&
+         on->size == PREFIX_SIZE && count_of(on) < on->pipe->session.confirmed;
+}
+
 /* Takes the count of the message that has just ended. False if the message is malformed. */
 static bool take_count(carrier *on) {
   session_pipe *pipe = on->pipe;
-  uint64_t count = 0;
-  memcpy(&count, on->prefix, sizeof count);
-  count = le64toh(count) >> 8U;
+  uint64_t count = count_of(on);
   bool whole = on->prefix[0] == WITH_DATA ? on->size >= PREFIX_SIZE
                                           : on->prefix[0] == COUNT_ONLY && on->size == PREFIX_SIZE;
   if (!whole || (on->synchronized && count > pipe->transmitted) ||
@@ -201,6 +212,12 @@ static void on_caught_up(void *context) {
     return;
   }
   rw_lock(&pipe->lock);
+  on->stale = on->stale || is_stale(on);
+  if (on->stale) {
+    on->stream->methods->abort(on->stream); /* Its prefix stays, so no data follows. */
+    rw_unlock(&pipe->lock);
+    return;
+  }
   bool resumed = on->resumes && !on->synchronized;
   on->malformed = on->malformed || !take_count(on);
   on->size = 0;
