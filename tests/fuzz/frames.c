@@ -1,5 +1,5 @@
-/* The fast path. The input is a byte that chooses the cuts, and then a peer's bytes. Among those,
- * "~~" and a byte N stand for N times 512 bytes, so that a small input reaches the large lane. */
+/* The fast path. The input is a byte that chooses the cuts, and then a peer's bytes, for
+ * fuzz_expand. */
 #include <openssl/sha.h>
 #include <string.h>
 
@@ -11,7 +11,7 @@
 #include "proto/peer.upb.h"
 #include "tests/fuzz/support.h"
 
-enum { MAX_STREAM = 300 * 1024, MAX_WANTED = 200 * 1024, UNWANTED_ID = 13 };
+enum { MAX_WANTED = 200 * 1024, UNWANTED_ID = 13 };
 
 typedef struct announcement {
   rw_envelope envelope;
@@ -236,32 +236,10 @@ static void require_prefix_read_as_protobuf_does(upb_StringView input, unsigned 
   upb_Arena_Free(arena);
 }
 
-static upb_StringView expand(upb_StringView input) {
-  static char stream[MAX_STREAM];
-  static char filler[UINT8_MAX * 512];
-  for (size_t i = filler[1] == 0 ? 0 : sizeof filler; i < sizeof filler; i++) {
-    filler[i] = (char)(i % 251);
-  }
-  size_t size = 0;
-  while (input.size > 0) {
-    const char *mark = memmem(input.data, input.size, "~~", 2);
-    upb_StringView piece =
-        fuzz_take(&input, mark == NULL ? input.size : (size_t)(mark - input.data));
-    if (piece.size == 0) {
-      (void)fuzz_take(&input, 2);
-      piece = (upb_StringView){filler, (size_t)fuzz_take_byte(&input) * 512};
-    }
-    size_t step = RW_MIN(piece.size, sizeof stream - size);
-    memcpy(stream + size, piece.data, step);
-    size += step;
-  }
-  return (upb_StringView){stream, size};
-}
-
 bool fuzz_one(upb_StringView input) {
   unsigned cuts = fuzz_take_byte(&input);
   require_prefix_read_as_protobuf_does(input, cuts);
-  upb_StringView stream = expand(input);
+  upb_StringView stream = fuzz_expand(input);
   rw_writer echo;
   rw_writer_init(&echo);
   receiver whole;

@@ -21,6 +21,28 @@ uint8_t fuzz_take_byte(upb_StringView *input) {
   return input->size == 0 ? 0 : (uint8_t)fuzz_take(input, 1).data[0];
 }
 
+upb_StringView fuzz_expand(upb_StringView input) {
+  static char stream[300 * 1024];
+  static char filler[UINT8_MAX * 512];
+  for (size_t i = filler[1] == 0 ? 0 : sizeof filler; i < sizeof filler; i++) {
+    filler[i] = (char)(i % 251);
+  }
+  size_t size = 0;
+  while (input.size > 0) {
+    const char *mark = memmem(input.data, input.size, "~~", 2);
+    upb_StringView piece =
+        fuzz_take(&input, mark == NULL ? input.size : (size_t)(mark - input.data));
+    if (piece.size == 0) {
+      (void)fuzz_take(&input, 2);
+      piece = (upb_StringView){filler, (size_t)fuzz_take_byte(&input) * 512};
+    }
+    size_t step = RW_MIN(piece.size, sizeof stream - size);
+    memcpy(stream + size, piece.data, step);
+    size += step;
+  }
+  return (upb_StringView){stream, size};
+}
+
 size_t fuzz_below(unsigned *state, size_t bound) { return (size_t)rand_r(state) % bound; }
 
 char *fuzz_string(upb_StringView bytes) { return strndup(bytes.data, bytes.size); }

@@ -20,6 +20,10 @@ _Noreturn void fuzz_fail(const char *file, int line, const char *condition);
 uint8_t fuzz_take_byte(upb_StringView *input);
 upb_StringView fuzz_take(upb_StringView *input, size_t size);
 
+/* In `input`, "~~" and a byte N stand for N times 512 bytes, so that a small input holds a large
+ * payload. The result lasts until the next call. */
+upb_StringView fuzz_expand(upb_StringView input);
+
 /* A number below `bound`, from a sequence that depends only on `*state`. */
 size_t fuzz_below(unsigned *state, size_t bound);
 

@@ -2,9 +2,9 @@
 
 load("//tools:rules.bzl", "rw_binary", "rw_library", "rw_test")
 
-def fuzz_target(name, rounds, deps):
+def fuzz_target(name, rounds, deps, linkopts = []):
     """NAME.c and seeds/NAME give NAME_fuzzer, and NAME_test, which tries `rounds` mutations."""
-    rw_library(name = name, testonly = True, srcs = [name + ".c"], deps = deps + [":support"])
+    rw_library(name = name, testonly = True, srcs = [name + ".c"], linkopts = linkopts, deps = deps + [":support"])
     rw_binary(
         name = name + "_fuzzer",
         testonly = True,
