@@ -169,7 +169,7 @@ rw_status rw_agent_create(const rw_options *options, rw_agent **agent, rw_error 
   created->control = rw_control_create(runtime, &control_events, created);
   created->watchers = rw_watchers_create(runtime->pool);
   rw_heartbeat_report_init(&created->report, created->server, created->client, created->watchers,
-                           runtime->heartbeats);
+                           runtime);
   created->rings = (rw_rings){rw_ring_root_create(runtime, created->client, created->server),
                               .lock = RW_MUTEX(RW_LOCK_RING_COUNTS)};
   created->review.fire = review;

@@ -50,21 +50,25 @@ static void take_sample(rw_timer *timer) {
 }
 
 void rw_heartbeat_report_init(rw_heartbeat_report *report, rw_server *server, rw_client *client,
-                              rw_watchers *watchers, rw_timers *timers) {
+                              rw_watchers *watchers, const rw_runtime *runtime) {
   *report = (rw_heartbeat_report){server,
                                   client,
                                   watchers,
-                                  timers,
+                                  runtime,
                                   .lock = RW_MUTEX(RW_LOCK_HEARTBEAT_REPORT),
                                   .sampling.fire = take_sample};
 }
 
 void rw_heartbeat_report_fill(rw_heartbeat_report *report, rankwire_v1_Beat *beat,
                               upb_Arena *arena) {
+  char problem[RW_BULK_PROBLEM_SIZE];
+  if (rw_bulk_poller_problem(report->runtime->bulk_poller, problem)) {
+    rankwire_v1_Beat_set_bulk_problem(beat, rw_view_copy(problem, arena));
+  }
   rw_lock(&report->lock);
   rankwire_v1_Beat_set_busy(beat, !report->sampled_idle);
   report->sampled_idle = false;
-  rw_timer_start(report->timers, &report->sampling, 0);
+  rw_timer_start(report->runtime->heartbeats, &report->sampling, 0);
   for (size_t i = 0; i < report->count; i++) {
     rankwire_v1_Counter *counter = rankwire_v1_Beat_add_counters(beat, arena);
     rankwire_v1_Counter_set_name(counter, rw_view_copy(report->counters[i].name, arena));

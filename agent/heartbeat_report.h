@@ -1,9 +1,10 @@
-/* What a worker's heartbeats carry: its progress counters, and whether it is busy. */
+/* What a worker's heartbeats carry: its progress counters, whether it is busy, and why its large
+ * payloads are slow. */
 #pragma once
 
 #include "agent/watchers.h"
 #include "common/base/mutex.h"
-#include "common/threads/timers.h"
+#include "common/runtime/runtime.h"
 #include "proto/coordinator.upb.h"
 
 enum { RW_MAX_COUNTERS = 16 };
@@ -12,7 +13,7 @@ typedef struct rw_heartbeat_report {
   rw_server *server;
   rw_client *client;
   rw_watchers *watchers;
-  rw_timers *timers; /* which run `sampling` */
+  const rw_runtime *runtime; /* whose heartbeat thread runs `sampling` */
   rw_mutex lock;
   size_t count;
   struct {
@@ -29,7 +30,7 @@ typedef struct rw_heartbeat_report {
 
 /* After the last heartbeat, the owner ends `sampling` with rw_timer_finish. */
 void rw_heartbeat_report_init(rw_heartbeat_report *report, rw_server *server, rw_client *client,
-                              rw_watchers *watchers, rw_timers *timers);
+                              rw_watchers *watchers, const rw_runtime *runtime);
 
 RW_MUST_USE rw_status rw_heartbeat_report_set(rw_heartbeat_report *report, const char *name,
                                               uint64_t value, rw_error *error);

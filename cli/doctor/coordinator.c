@@ -90,6 +90,27 @@ static void report_unconnected(rw_report *report, const char *where, int cause) 
   }
 }
 
+static void report_bulk_problems(rw_report *report, const rw_job_view *view) {
+  size_t count = 0;
+  size_t first = 0;
+  for (size_t i = view->worker_count; i-- > 0;) {
+    if (rankwire_v1_WorkerStatus_bulk_problem(view->workers[i]).size > 0) {
+      count++;
+      first = i;
+    }
+  }
+  if (count > 0) {
+    char problem[RW_MAX_NAME + 1];
+    rw_job_view_text(problem, rankwire_v1_WorkerStatus_bulk_problem(view->workers[first]));
+    rw_report_add(
+        report, RW_WARNING,
+        "large payloads are slower, since %zu of %zu workers lack bulk connections (\"%s\": "
+        "%s): set RANKWIRE_BULK_PORT to the first of as many free ports as a host has "
+        "workers, and open those between the hosts",
+        count, view->worker_count, rw_job_view_row(view, first).name, problem);
+  }
+}
+
 static void report_job(rw_report *report, const char *where, const rw_job_view *view) {
   size_t counts[RW_LOST + 1];
   rw_job_view_count(view, counts);
@@ -98,6 +119,7 @@ static void report_job(rw_report *report, const char *where, const rw_job_view *
     rw_report_add(report, RW_WARNING,
                   "the job has lost or stalled workers: `rankwire status` shows which, and why");
   }
+  report_bulk_problems(report, view);
 }
 
 static void ask(rw_report *report, const char *where) {
@@ -151,6 +173,10 @@ static void check_each(rw_report *report) {
     if (rw_job_view_open(&view, &options, RW_ROLE_WORKER, &error) == RW_OK) {
       rw_report_add(report, RW_FINE, "%s leads: %s", where.text, rw_job_view_summary(&view).text);
       leaders++;
+      view.listing = RW_LIST_NEVER;
+      if (rw_job_view_refresh(&view, NULL) == RW_OK) {
+        report_bulk_problems(report, &view);
+      }
     } else {
       rw_report_add(report, rw_status_is_standby(&error) ? RW_INFO : RW_WARNING, "%s",
                     error.message);

@@ -43,6 +43,7 @@ typedef struct rw_member {
   rw_member_session bulk; /* for messages above 64 KiB */
   bool bulk_invited;      /* it has opened its bulk stream, or has been told to */
   rw_address origin;      /* of the stream that it joined on */
+  char bulk_problem[160]; /* from its last heartbeat; not saved */
 
   STAILQ_ENTRY(rw_member) table_updates;
   bool update_pending; /* it is on that list */

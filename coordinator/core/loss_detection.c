@@ -167,6 +167,8 @@ void rw_member_beat(rw_job *job, rw_member *member, const rankwire_v1_Beat *beat
     return;
   }
   rw_time now = job->detector.awake;
+  rw_view_to_string(member->bulk_problem, sizeof member->bulk_problem,
+                    rankwire_v1_Beat_bulk_problem(beat));
   if (rankwire_v1_Beat_busy(beat)) {
     job->last_activity = now;
     rw_deadlocks_on_call(job, member);

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "common/base/buffer.h"
+#include "common/base/text.h"
 #include "coordinator/core/unsaved_changes.h"
 
 rw_draft rw_draft_begin(void) {
@@ -170,6 +171,9 @@ static void describe(const rw_job *job, const rw_member *member, rankwire_v1_Wor
   if (member->liveness.watched) {
     rankwire_v1_WorkerStatus_set_heartbeat_age(
         status, rw_seconds(rw_detector_silence(&job->detector, &member->liveness)));
+    char problem[sizeof member->bulk_problem];
+    rw_text_clean(problem, sizeof problem, member->bulk_problem);
+    rankwire_v1_WorkerStatus_set_bulk_problem(status, rw_view_copy(problem, arena));
   }
   if (member->progress.reported) {
     rankwire_v1_WorkerStatus_set_progress(status, member->progress.value);

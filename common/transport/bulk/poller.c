@@ -193,13 +193,21 @@ void rw_bulk_poller_set_address(rw_bulk_poller *poller, const rw_address *addres
   rw_unlock(&poller->lock);
 }
 
-bool rw_bulk_poller_problem(rw_bulk_poller *poller, char *text, size_t capacity) {
+static const char *problem_of(const rw_bulk *bulk) {
+  if (bulk->paused) {
+    return "";
+  }
+  return bulk->ticks_on_stream > 0 ? "its connections have opened, and then carried nothing"
+                                   : bulk->problem;
+}
+
+bool rw_bulk_poller_problem(rw_bulk_poller *poller, char text[RW_BULK_PROBLEM_SIZE]) {
   rw_lock(&poller->lock);
   const char *problem = poller->problem;
   LIST_EACH (bulk, &poller->bulks, order) {
-    problem = problem[0] == '\0' && !bulk->paused ? bulk->problem : problem;
+    problem = problem[0] == '\0' ? problem_of(bulk) : problem;
   }
-  rw_text_copy(text, capacity, problem);
+  rw_text_copy(text, RW_BULK_PROBLEM_SIZE, problem);
   rw_unlock(&poller->lock);
   return text[0] != '\0';
 }

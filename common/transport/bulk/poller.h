@@ -14,5 +14,7 @@ void rw_bulk_poller_destroy(rw_bulk_poller *poller);
 /* Where to listen once that is needed; port 0 takes any. NULL closes the port. */
 void rw_bulk_poller_set_address(rw_bulk_poller *poller, const rw_address *address);
 
+enum { RW_BULK_PROBLEM_SIZE = 160 };
+
 /* Whether some large payloads go on a stream for want of bulk connections; and if so, why. */
-bool rw_bulk_poller_problem(rw_bulk_poller *poller, char *text, size_t capacity);
+bool rw_bulk_poller_problem(rw_bulk_poller *poller, char text[RW_BULK_PROBLEM_SIZE]);

@@ -74,7 +74,7 @@ struct rw_bulk {
   rw_address server;
   int failures;
   rw_time retry_at;
-  char problem[160]; /* why there is no connection; or empty */
+  char problem[RW_BULK_PROBLEM_SIZE]; /* why there is no connection; or empty */
 };
 
 struct rw_bulk_poller {
@@ -99,9 +99,9 @@ struct rw_bulk_poller {
   pthread_t threads[RW_BULK_MAX_STRIPES];
   int thread_count;
   int listener;
-  rw_address address;    /* to listen at; its ip is empty if there is none */
-  rw_socket_claim claim; /* has the port in use */
-  char problem[160];     /* why it cannot listen; or empty */
+  rw_address address;                 /* to listen at; its ip is empty if there is none */
+  rw_socket_claim claim;              /* has the port in use */
+  char problem[RW_BULK_PROBLEM_SIZE]; /* why it cannot listen; or empty */
 };
 
 /* poller.c */
