@@ -150,8 +150,10 @@ static void check_progress(rw_bulk *bulk) {
     rw_log(RW_LOG_INFO, "bulk connections have stalled: large payloads go on the stream for now");
     bulk->ticks_on_stream = 2 * STALL_TICKS;
     close_connections(bulk);
-  } else if (bulk->ticks_on_stream > 0 && --bulk->ticks_on_stream == 0) {
-    rw_bulk_wake_senders(bulk);
+  } else if (bulk->ticks_on_stream > 0) {
+    if (--bulk->ticks_on_stream == 0) {
+      rw_bulk_wake_senders(bulk);
+    }
   }
 }
 
