@@ -94,10 +94,19 @@ static rw_status on_signalled(void *context, rw_frame_kind kind, uint8_t code RW
   return RW_OK;
 }
 
+static void resume(void) {
+  self->deadline = RW_NEVER;
+  CHECK(rw_session_transport_prepare(self->session), "the caller's session takes no stream");
+  rw_session_transport_resume(self->session, stream_dial(true));
+}
+
 static void on_interrupted(rw_link *link, rw_status code RW_UNUSED, const char *details) {
   end_interrupted(link, details);
   sim.ready = false;
   self->deadline = sim_later(sim_chance(10) ? 4 * EXPIRY : EXPIRY / 8);
+  if (!self->stopping && sim_chance(30)) {
+    resume();
+  }
 }
 
 static void on_resumed(rw_link *link) {
@@ -135,9 +144,7 @@ void caller_step(void) {
   }
   rw_lock(&self->lock);
   if (self->interrupted && rw_now() >= self->deadline) {
-    self->deadline = RW_NEVER;
-    CHECK(rw_session_transport_prepare(self->session), "the caller's session takes no stream");
-    rw_session_transport_resume(self->session, stream_dial(true));
+    resume();
   } else if (sim.started_calls < sim.planned_calls) {
     call *started = &sim.calls[sim.started_calls++];
     started->request = payload_choose();

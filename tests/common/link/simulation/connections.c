@@ -51,7 +51,7 @@ void connections_break_one(void) {
   if (!exists(pair, at)) {
     return;
   }
-  if (sim_chance(10)) {
+  if (sim.silences) {
     sim_trace("connection %td falls silent", pair - sim.connections);
     pair->silent = true;
   } else {

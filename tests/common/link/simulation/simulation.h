@@ -93,8 +93,9 @@ typedef struct simulation {
   bool mostly_large;
   bool declines_session; /* as a server does for a caller outside the job */
   bool offers_bulk;
-  bool faulty; /* faults are still being injected */
-  bool doomed; /* something has happened that the session need not outlast */
+  bool silences; /* its bulk connections fall silent, and never break */
+  bool faulty;   /* faults are still being injected */
+  bool doomed;   /* something has happened that the session need not outlast */
 
   end ends[SIDES];
   bool ready; /* the caller may send requests */

@@ -47,6 +47,7 @@ static rates set_up(void) {
   sim.heavy = sim.seed % HEAVY_EVERY == 0;
   sim.declines_session = !sim.heavy && sim_chance(5);
   sim.offers_bulk = sim_chance(80);
+  sim.silences = sim_chance(25);
   sim.mostly_large = sim_chance(25);
   sim.planned_calls = sim.heavy ? MAX_CALLS : 1 + sim_below(24);
   sim.faulty = true;

@@ -32,6 +32,9 @@ struct stream {
   bool resumes;
   bool broken;
   rw_time arrives_at; /* at the server */
+  /* If it is not 0: it is held back until the caller has resumed this often, on other streams, and
+   * the server has again no stream. */
+  uint64_t held_until;
 };
 
 static stream_end *of_transport(rw_transport *transport) {
@@ -92,6 +95,9 @@ static void break_stream(stream *broken) {
   REACHED(broke_before_first_message, early);
   REACHED(broke_while_resuming, broken->resumes && caller->received == 0);
   sim.doomed |= early || sim.declines_session;
+  if (broken->resumes && broken->ends[SERVER].events == NULL && sim_chance(50)) {
+    broken->held_until = sim.resumes + 1;
+  }
   broken->broken = true;
   for (side at = CALLER; at < SIDES; at++) {
     keep_first(&broken->ends[at], sim_below(5));
@@ -166,13 +172,20 @@ rw_transport *stream_dial(bool resumes) {
   return &dialled->ends[CALLER].base;
 }
 
+static bool has_arrived(const stream *dialled) {
+  bool held = dialled->held_until > 0 && sim.faulty &&
+              (sim.resumes < dialled->held_until || !sim.ends[SERVER].interrupted);
+  return !held && rw_now() >= dialled->arrives_at;
+}
+
 static void arrive(stream_end *here) {
   const stream *arrived = here->stream;
   rw_status status = arrived->broken && sim_chance(30)
                          ? RW_UNAVAILABLE
                          : server_accept(&here->base, arrived->resumes);
   sim_trace("stream %d arrives: %s", arrived->number, rw_status_name(status));
-  REACHED(stale_stream_adopted, status == RW_OK && arrived->number < sim.dialled);
+  REACHED(stale_stream_adopted,
+          status == RW_OK && arrived->held_until > 0 && sim.resumes >= arrived->held_until);
   if (status != RW_OK) {
     finish_with(here, status);
     here->closed = true;
@@ -211,7 +224,7 @@ static void deliver(stream_end *here) {
 /* Returns whether anything happened, after which the stream may be gone. */
 static bool step(stream_end *here) {
   bool reads = !STAILQ_EMPTY(&here->inbox) && rw_now() >= sim.ends[here->at].busy_until;
-  if (here->closed || (here->events == NULL && rw_now() < here->stream->arrives_at)) {
+  if (here->closed || (here->events == NULL && !has_arrived(here->stream))) {
     return false;
   }
   if (here->events == NULL) {
