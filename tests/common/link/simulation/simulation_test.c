@@ -7,6 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "common/base/block_cache.h"
 #include "tests/common/transport/simulated_time.h"
 
 enum { SEEDS = 800, HEAVY_EVERY = 100 };
@@ -185,6 +186,7 @@ static void run_seed(uint64_t seed, bool tracing) {
 Test(simulation, each_call_runs_and_completes_once_through_broken_connections) {
   sigaction(SIGSEGV, &(struct sigaction){.sa_handler = name_the_seed}, &usual[SIGSEGV]);
   sigaction(SIGABRT, &(struct sigaction){.sa_handler = name_the_seed}, &usual[SIGABRT]);
+  rw_block_cache_enable(true); /* Fresh pages would take most of the time. */
   const char *chosen = getenv("SIMULATION_SEED");
   if (chosen != NULL) {
     char *rest = NULL;
