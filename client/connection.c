@@ -89,6 +89,7 @@ void rw_connection_withdraw(rw_connection *connection, const rw_future *future) 
     connection->credit[future->queue] += future->cost;
   } else {
     rw_writer_signal(&connection->link.writer, RW_FRAME_CANCEL, 0, future->id);
+    connection->has_cancelled = true;
   }
 }
 

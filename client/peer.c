@@ -144,6 +144,16 @@ static bool is_supervised(const rw_peer *peer) {
          rw_worker_table_self(peer->client->runtime->workers).supervised;
 }
 
+/* Even with no call left, a session is resumed if a handler may have to learn of a cancellation. */
+static bool needs_connection(const rw_peer *peer) {
+  bool needed = peer->calls > 0;
+  TAILQ_EACH (connection, &peer->connections, order) {
+    needed = needed ||
+             (connection->link.interrupted && connection->has_cancelled && is_supervised(peer));
+  }
+  return needed;
+}
+
 /* Whether failures to connect are taken for an outage, which the job is to outlast. Were the worker
  * gone, the coordinator would say so. */
 static bool waits_out_outage(const rw_peer *peer) {
@@ -179,7 +189,8 @@ static void connect_if_due(rw_peer *peer) {
   RW_ASSERT_HELD(&peer->client->lock);
   rw_client *client = peer->client;
   int wanted = peer->shares ? 1 : client->runtime->settings.connections;
-  if (peer->calls == 0 || (peer->ready_connections >= wanted && find_interrupted(peer) == NULL)) {
+  if ((peer->ready_connections >= wanted && find_interrupted(peer) == NULL) ||
+      !needs_connection(peer)) {
     return;
   }
   if (peer->ready_connections == 0 && !peer->connecting) {
@@ -210,8 +221,7 @@ void rw_peer_heard(rw_peer *peer) {
   }
 }
 
-void rw_peer_pump_and_unlock(rw_peer *peer) {
-  RW_ASSERT_HELD(&peer->client->lock);
+static void start_watching(rw_peer *peer) {
   rw_client *client = peer->client;
   if (!client->ticking) {
     client->ticking = true;
@@ -222,6 +232,12 @@ void rw_peer_pump_and_unlock(rw_peer *peer) {
     rw_detector_heard(&client->detector, &peer->liveness);
     peer->pinged = false;
   }
+}
+
+void rw_peer_pump_and_unlock(rw_peer *peer) {
+  RW_ASSERT_HELD(&peer->client->lock);
+  rw_client *client = peer->client;
+  start_watching(peer);
   connect_if_due(peer);
   /* A connection that is writing, or has no credit, takes from the queue when that changes. */
   TAILQ_EACH (connection, &peer->connections, order) {
@@ -318,7 +334,7 @@ static void dial_again(rw_connection *connection, bool was_ready, rw_status code
     connect_if_due(peer);
   } else if (explain(peer->client, where.text, details, &error)) {
     rw_peer_abandon(peer, &error);
-  } else if (peer->calls > 0) {
+  } else if (needs_connection(peer)) {
     plan_retry(peer, details);
   }
 }
@@ -331,7 +347,12 @@ void rw_peer_disconnected(rw_connection *connection, rw_status code, const char 
 
 void rw_peer_interrupted(rw_connection *connection, rw_status code, const char *details) {
   bool was_ready = connection->ready;
-  (TAILQ_EMPTY(&connection->sent) ? close_connection : mark_unready)(connection);
+  if (TAILQ_EMPTY(&connection->sent) && !connection->has_cancelled) {
+    close_connection(connection);
+  } else {
+    mark_unready(connection);
+    start_watching(connection->peer);
+  }
   dial_again(connection, was_ready, code, details);
 }
 
@@ -360,11 +381,12 @@ static void tick(rw_peer *peer) {
   if (peer->connecting && waits_out_outage(peer)) {
     connect_timeout = RW_MAX(connect_timeout, rw_runtime_peer_timeout(client->runtime));
   }
-  if (peer->calls == 0) {
+  bool idle = !needs_connection(peer);
+  if (idle) {
     close_interrupted(peer);
   }
   char cause[sizeof peer->last_failure + 64];
-  if (peer->calls == 0 && (!peer->answer_due || TAILQ_EMPTY(&peer->connections))) {
+  if (idle && (!peer->answer_due || TAILQ_EMPTY(&peer->connections))) {
     peer->connecting = false;
     peer->failures = 0;
     rw_detector_forget(&client->detector, &peer->liveness);

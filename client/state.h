@@ -62,6 +62,7 @@ struct rw_connection {
   uint64_t features;      /* the server's */
   bool granted[RW_LANES]; /* the lane's first credit has come */
   bool ready;             /* the server has accepted its present stream */
+  bool has_cancelled;     /* a call; the server may not have heard that yet */
   bool detached;          /* it is closing, and no longer on its peer's list */
 };
 

@@ -95,6 +95,17 @@ def a_timeout_reaches_the_handler_afterwards(path):
     other.release().check()
 
 
+def so_they_do_when_no_other_call_is_left(path):
+    time_out_during_a_break(path, "alone")
+    future = rpc_async(1, await_cancellation, ("only",))
+    store().wait("only begun")
+    path.stream.pause()
+    assert future.cancel()
+    path.interrupt()
+    path.stream.resume()
+    store().wait("only cancelled", timeout=WAIT_LIMIT)
+
+
 class Tally:
     def __init__(self):
         self.count = 0
@@ -171,6 +182,7 @@ def breaks():
         the_port_refuses_more_often_than_connect_retries,
         a_cancellation_reaches_the_handler_afterwards,
         a_timeout_reaches_the_handler_afterwards,
+        so_they_do_when_no_other_call_is_left,
         references_count_each_message_once,
         *([] if SHARED else on_the_network),
         the_job_ends_right_after_a_cut,
