@@ -36,6 +36,13 @@ static int64_t ping_timeout_ms(const rw_runtime *runtime) {
   return 2 * RW_MAX(runtime->job_timeout / RW_MILLISECOND, 300 * 1000);
 }
 
+/* When a job's workers all dial each other on few cores, their handshakes advance together. If
+ * those timed out before the calls do, all would start again, and none would ever end. */
+static int64_t handshake_timeout_ms(const rw_runtime *runtime, bool within_job) {
+  rw_time timeout = RW_MAX(runtime->settings.connect_timeout, 20 * RW_SECOND);
+  return RW_MAX(timeout, within_job ? rw_runtime_peer_timeout(runtime) : 0) / RW_MILLISECOND;
+}
+
 grpc_channel *rw_channel_create(const rw_runtime *runtime, const rw_dial *dial) {
   const rw_address *address = dial->address;
   grpc_arg arguments[] = {
@@ -49,7 +56,7 @@ grpc_channel *rw_channel_create(const rw_runtime *runtime, const rw_dial *dial) 
       integer(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, INT_MAX),
       /* In spite of its name, the time that one attempt to connect may take. */
       integer(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS,
-              RW_MAX(runtime->settings.connect_timeout / RW_MILLISECOND, 20 * 1000)),
+              handshake_timeout_ms(runtime, dial->user_timeout > 0)),
       integer(GRPC_ARG_KEEPALIVE_TIME_MS, KEEPALIVE_MS),
       /* gRPC makes this the socket's TCP_USER_TIMEOUT too. */
       integer(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, dial->user_timeout > 0
@@ -91,8 +98,7 @@ grpc_server *rw_grpc_server_create(const rw_runtime *runtime, const rw_port_limi
       integer(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, limits->shared ? SHARED_WINDOW : WINDOW),
       integer(GRPC_ARG_TSI_MAX_FRAME_SIZE, limits->shared ? SHARED_RECORD : RECORD),
       integer(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, (int64_t)limits->max_message),
-      integer(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS,
-              RW_MAX(runtime->settings.connect_timeout / RW_MILLISECOND, 20 * 1000)),
+      integer(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, handshake_timeout_ms(runtime, !limits->shared)),
       integer(GRPC_ARG_KEEPALIVE_TIME_MS, KEEPALIVE_MS),
       integer(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, ping_timeout_ms(runtime)),
       integer(PING_TIMEOUT_MS, ping_timeout_ms(runtime)),

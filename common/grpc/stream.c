@@ -13,6 +13,9 @@
 #include "common/net/fork_sockets.h"
 #include "common/runtime/grpc_lifetime.h"
 
+/* A run of larger ones would keep their writer, and the locks that it holds, for too long. */
+enum { MAX_BYPASSING_MESSAGE = 4096 };
+
 typedef struct outgoing {
   STAILQ_ENTRY(outgoing) next;
   grpc_byte_buffer *message;
@@ -23,6 +26,7 @@ struct rw_stream {
   void *context;
   atomic_int references;
 
+  grpc_completion_queue *queue_to_bypass; /* see rw_stream_write_without_polling; or NULL */
   rw_stream_observer *observer;
   grpc_metadata headers[2];
   size_t header_count;
@@ -132,14 +136,57 @@ static grpc_op send_headers(rw_stream *stream) {
   return step;
 }
 
-/* Starts the next write if none is under way. Called with the lock, which it releases: gRPC may
- * encrypt and send on this very thread. */
-static void write_next_and_unlock(rw_stream *stream) {
+/* A completion that was taken on the wrong thread, on its way to the polling thread. */
+typedef struct forwarded {
+  rw_operation base;
+  rw_operation *operation;
+  bool ok;
+} forwarded;
+
+static void on_forwarded(rw_operation *base, bool ok RW_UNUSED) {
+  forwarded event = *RW_CONTAINER(base, forwarded, base);
+  free(RW_CONTAINER(base, forwarded, base));
+  event.operation->done(event.operation, event.ok);
+}
+
+/* An empty batch completes at once. */
+static void forward(grpc_call *call, rw_operation *operation, bool ok) {
+  forwarded *event = RW_NEW(forwarded);
+  *event = (forwarded){{.done = on_forwarded}, operation, ok};
+  start_batch(call, NULL, 0, &event->base);
+}
+
+/* Takes the first completion that starting a write has produced on this thread. Returns whether
+ * that was the write's, and has ended it. Only the polling thread may close the stream. */
+static bool take_own_completion(rw_stream *stream, grpc_call *call) {
+  void *tag = NULL;
+  int ok = 0;
+  if (!grpc_completion_queue_thread_local_cache_flush(stream->queue_to_bypass, &tag, &ok)) {
+    return false;
+  }
+  rw_lock(&stream->lock);
+  bool ends = tag == &stream->writing && ok && stream->operations > 1;
+  outgoing *sent = ends ? stream->in_flight : NULL;
+  if (ends) {
+    stream->write_under_way = false;
+    stream->operations--;
+  }
+  rw_unlock(&stream->lock);
+  free_outgoing(sent);
+  if (!ends) {
+    forward(call, tag, ok != 0);
+  }
+  return ends;
+}
+
+/* Starts the next write if none is under way, and returns whether it has ended too. Called with the
+ * lock, which it releases: gRPC may encrypt and send on this very thread. */
+static bool write_one_and_unlock(rw_stream *stream) {
   RW_ASSERT_HELD(&stream->lock);
   outgoing *entry = STAILQ_FIRST(&stream->queue);
   if (stream->write_under_way || stream->no_more_writes || (entry == NULL && !stream->finishing)) {
     rw_unlock(&stream->lock);
-    return;
+    return false;
   }
   grpc_op steps[3] = {0};
   size_t count = 0;
@@ -169,10 +216,23 @@ static void write_next_and_unlock(rw_stream *stream) {
   /* The batch may end, and the stream close, before gRPC has returned from starting it. */
   grpc_call_ref(call);
   rw_grpc_enter();
+  bool bypasses = stream->queue_to_bypass != NULL && !stream->finishing &&
+                  grpc_byte_buffer_length(entry->message) <= MAX_BYPASSING_MESSAGE;
   rw_unlock(&stream->lock);
+  if (bypasses) {
+    grpc_completion_queue_thread_local_cache_init(stream->queue_to_bypass);
+  }
   start_batch(call, steps, count, &stream->writing);
+  bool ended = bypasses && take_own_completion(stream, call);
   grpc_call_unref(call);
   rw_grpc_exit();
+  return ended;
+}
+
+static void write_next_and_unlock(rw_stream *stream) {
+  while (write_one_and_unlock(stream)) {
+    rw_lock(&stream->lock);
+  }
 }
 
 static void on_written(rw_operation *operation, bool ok) {
@@ -268,6 +328,10 @@ rw_stream *rw_stream_dial(const rw_runtime *runtime, const rw_dial *dial) {
     rw_renewal_attach(stream, runtime, dial);
   }
   return stream;
+}
+
+void rw_stream_write_without_polling(rw_stream *stream, const rw_runtime *runtime) {
+  stream->queue_to_bypass = rw_pool_queue(runtime->pool);
 }
 
 void rw_stream_observe(rw_stream *stream, rw_stream_observer *observer) {

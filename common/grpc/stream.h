@@ -42,6 +42,12 @@ void rw_stream_start(rw_stream *stream, const rw_stream_events *events, void *co
 void rw_stream_start_paused(rw_stream *stream, const rw_stream_events *events, void *context);
 void rw_stream_release(rw_stream *stream);
 
+/* gRPC takes one write at a time, and the polling thread learns of its end. With this, the writer
+ * itself ends a small write that gRPC sends at once, so heartbeats leave however far that thread is
+ * behind. It comes before the start. The stream must have no `written`, and must not be released
+ * during a write. */
+void rw_stream_write_without_polling(rw_stream *stream, const rw_runtime *runtime);
+
 /* Callbacks for a second party, such as certificate renewal, beside the stream's owner. They run on
  * the polling thread. Each function may be NULL. */
 typedef struct rw_stream_observer {

@@ -26,5 +26,8 @@ rw_time rw_silence_verdict(const rw_silence_limits *limits, const rw_reachabilit
   }
   /* After an outage, the whole job may be dialling the coordinator at once. */
   rw_time needed = host->had_outage ? timeout + (limits->workers * RW_HANDSHAKE_TIME) : timeout / 2;
+  if (limits->overloaded_at != 0 && limits->overloaded_at > now - silence - (2 * timeout)) {
+    timeout = limits->outage_timeout;
+  }
   return silence > timeout && now - host->answers_since > needed ? timeout : 0;
 }

@@ -14,6 +14,10 @@ typedef struct rw_silence_limits {
   rw_time outage_timeout; /* at least as long */
   rw_time interval;       /* between heartbeats */
   int32_t workers;
+  /* When one end was last found overloaded, or behind with its reading; or 0. On a host that is so
+   * short of CPU, a healthy process can stand still for seconds, so the outage timeout applies to
+   * it too. */
+  rw_time overloaded_at;
 } rw_silence_limits;
 
 /* What the probes have shown since the process was last heard. Start from {0}. */

@@ -60,7 +60,7 @@ static int connection_error(probe *attempt) {
   if (attempt->descriptor < 0) {
     dial(attempt);
   }
-  if (attempt->dial_error != 0) {
+  if (attempt->descriptor < 0 || attempt->dial_error != 0) {
     return attempt->dial_error;
   }
   int failure = EINPROGRESS;

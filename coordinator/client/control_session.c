@@ -3,6 +3,7 @@
 
 #include <grpc/support/string_util.h>
 
+#include "common/base/load.h"
 #include "common/base/memory.h"
 #include "common/grpc/methods.h"
 
@@ -101,6 +102,7 @@ static void dial(rw_protocol *protocol) {
                 .user_timeout = rw_protocol_user_timeout(protocol)};
   RW_ASSERT(session->stream == NULL);
   session->stream = rw_stream_dial(session->runtime, &to);
+  rw_stream_write_without_polling(session->stream, session->runtime);
   rw_stream_start(session->stream, &events, session);
 }
 
@@ -136,8 +138,9 @@ static bool has_unread(rw_protocol *protocol) {
 
 void rw_control_session_start(rw_control_session *session, const rw_hello *hello,
                               rw_endpoint_list *endpoints, const rw_protocol_events *events) {
-  static const rw_protocol_actions actions = {dial,      send_message,  cancel, set_timer, probe,
-                                              check_tls, next_endpoint, rw_log, has_unread};
+  static const rw_protocol_actions actions = {
+      dial,      send_message,  cancel, set_timer,  probe,
+      check_tls, next_endpoint, rw_log, has_unread, rw_host_is_overloaded};
   rw_runtime *runtime = session->runtime;
   session->protocol = (rw_protocol){&actions,
                                     events,

@@ -371,6 +371,9 @@ static bool take(rw_protocol *self, const rankwire_v1_ToWorker *message, size_t 
     case rankwire_v1_ToWorker_kind_beat: {
       const rankwire_v1_Beat *beat = rankwire_v1_ToWorker_beat(message);
       self->beat_unanswered = false;
+      if (rankwire_v1_Beat_behind(beat)) {
+        self->limits.overloaded_at = self->detector.awake;
+      }
       take_pace(self, rankwire_v1_Beat_pace(beat));
       return rw_session_confirm(&self->session, rankwire_v1_Beat_received(beat));
     }
@@ -427,6 +430,9 @@ static void probe_if_due(rw_protocol *self) {
   rw_time pause = answers ? period : self->limits.interval / 2;
   if (lateness_of(self) > period && self->detector.awake - self->probed_at >= pause) {
     self->probed_at = self->detector.awake;
+    if (self->actions->host_is_overloaded != NULL && self->actions->host_is_overloaded()) {
+      self->limits.overloaded_at = self->detector.awake;
+    }
     self->actions->probe(self, &self->leader, false, PROBE_IN_SILENCE + ++self->probes_started);
   }
 }
@@ -497,6 +503,7 @@ void rw_protocol_tick(rw_protocol *self, rw_time now) {
   if (self->state == RW_PROTOCOL_READY && !self->hello.bulk &&
       lateness_of(self) > rw_silence_probe_period(&self->limits) &&
       self->actions->has_unread(self)) {
+    self->limits.overloaded_at = awake;
     rw_protocol_heard(self);
   }
   if (probes_in_silence(self)) {
@@ -535,7 +542,7 @@ void rw_protocol_start(rw_protocol *self, rw_time now) {
   self->deadline = is_queueing(self) ? queueing_time(self->hello.worker.info.rank) : 0;
   self->limits =
       (rw_silence_limits){self->settings->heartbeat_timeout, self->settings->outage_timeout,
-                          usual_interval(self), self->hello.world_size};
+                          usual_interval(self), .workers = self->hello.world_size};
   self->hangups_since = RW_NEVER;
   set_last_failure(self, "it has not answered");
   rw_session_init(&self->session);

@@ -57,6 +57,7 @@ typedef struct rw_protocol_actions {
   RW_PRINTF(2) void (*log)(rw_log_level level, const char *format, ...);
   /* Whether bytes have come from `hello.coordinator` that the driver has yet to read. */
   bool (*has_unread)(rw_protocol *self);
+  bool (*host_is_overloaded)(void); /* may be NULL */
 } rw_protocol_actions;
 
 /* What it tells its owner. These may call rw_protocol_send and rw_protocol_stop. */

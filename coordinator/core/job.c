@@ -129,10 +129,11 @@ const char *rw_job_launch(const rw_job *job) { return job->config.launch; }
 
 uint64_t rw_job_generation(const rw_job *job) { return job->generation; }
 
-void rw_job_send_beat(rw_job *job, rw_job_stream *stream) {
+void rw_job_send_beat(rw_job *job, rw_job_stream *stream, bool behind) {
   rw_draft draft = rw_draft_begin();
   rankwire_v1_Beat *beat = rankwire_v1_ToWorker_mutable_beat(draft.message, draft.arena);
   rankwire_v1_Beat_set_received(beat, rw_journal_report(job, stream->session));
+  rankwire_v1_Beat_set_behind(beat, behind);
   rw_job_describe_pace(job, rankwire_v1_Beat_mutable_pace(beat, draft.arena));
   rw_draft_send_once(job, stream, draft,
                      job->config.durable ? job->output.send_now : job->output.send);
@@ -216,7 +217,7 @@ void rw_job_receive(rw_job *job, rw_job_stream *stream, const rankwire_v1_FromWo
     return;
   }
   if (beat != NULL || (request != NULL && rw_session_receive(&stream->session->base, size))) {
-    rw_job_send_beat(job, stream);
+    rw_job_send_beat(job, stream, false);
   }
   if (stream->session == &member->main) {
     rw_member_beat(job, member, beat);
@@ -236,7 +237,7 @@ void rw_job_decline(rw_job *job, rw_job_stream *stream, uint64_t id, size_t size
                     const rw_error *reason) {
   RW_ASSERT(stream->member != NULL);
   if (rw_session_receive(&stream->session->base, size)) {
-    rw_job_send_beat(job, stream);
+    rw_job_send_beat(job, stream, false);
   }
   rw_member_mark_changed(job, stream->member);
   fail_request(job, stream, id, reason);

@@ -42,6 +42,7 @@ typedef struct rw_job_output {
   void (*trace)(void *context, const rw_worker_row *row, const char *event);
   /* Whether bytes have come on the stream that the caller has yet to read. It may be NULL. */
   bool (*has_unread)(void *context, const rw_job_stream *stream);
+  bool (*host_is_overloaded)(void); /* It may be NULL. */
 } rw_job_output;
 
 typedef struct rw_job_config {

@@ -123,6 +123,7 @@ struct rw_job {
   rw_time last_heard;         /* from any member */
   rw_time resumed_at;         /* when the job's last suspension ended; or 0 */
   rw_time last_return;        /* when a member was last heard for the first time since then */
+  rw_time overloaded_at;      /* as in rw_silence_limits */
   bool place_claimed;         /* a new process has asked to join since `last_heard` */
 
   LIST_HEAD(, rw_round) rounds;
@@ -242,7 +243,7 @@ RW_MUST_USE rw_status rw_job_admit(rw_job *job, rw_job_stream *stream,
 
 /* job.c */
 
-void rw_job_send_beat(rw_job *job, rw_job_stream *stream);
+void rw_job_send_beat(rw_job *job, rw_job_stream *stream, bool behind);
 RW_MUST_USE rw_status rw_job_serve(rw_job *job, rw_member *member,
                                    const rankwire_v1_Request *request, rw_error *error);
 

@@ -23,7 +23,8 @@ rw_silence_limits rw_job_limits(const rw_job *job) {
   rw_time timeout = job->heartbeat_timeout;
   return (rw_silence_limits){
       timeout, job->config.outage_is_loss ? timeout : RW_MAX(timeout, job->outage_timeout),
-      RW_MAX(rw_heartbeat_interval(timeout), rw_heartbeat_spacing(job->slot_count)), job->present};
+      RW_MAX(rw_heartbeat_interval(timeout), rw_heartbeat_spacing(job->slot_count)), job->present,
+      job->overloaded_at};
 }
 
 static bool has_missed_beats(const rw_job *job, rw_time silence) {
@@ -311,6 +312,10 @@ void rw_loss_detection_tick(rw_job *job, rw_time now) {
   if (job->reconnect_deadline != 0 && job->detector.awake > job->reconnect_deadline) {
     end_reconnect_period(job);
   }
+  if (rw_job_has_silent_member(job) && job->output.host_is_overloaded != NULL &&
+      job->output.host_is_overloaded()) {
+    job->overloaded_at = job->detector.awake;
+  }
   int probes = PROBES_PER_TICK;
   LIST_EACH (member, &job->offline, offline) {
     probes -= probes > 0 && (member->port_answered || is_silent(job, member)) &&
@@ -325,7 +330,8 @@ void rw_loss_detection_tick(rw_job *job, rw_time now) {
     }
     if (is_unread(job, member)) {
       hear(job, member);
-      rw_job_send_beat(job, member->main.stream); /* or it would take us for frozen */
+      job->overloaded_at = job->detector.awake;
+      rw_job_send_beat(job, member->main.stream, true); /* or it would take us for frozen */
     } else if (judge(job, member)) {
       losses--;
     } else if (probes > 0 && !member->is_offline) {

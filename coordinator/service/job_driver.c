@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "common/base/load.h"
 #include "coordinator/service/coordinator_internal.h"
 
 static rw_worker_stream *worker_stream_of(rw_job_stream *job_stream) {
@@ -89,8 +90,8 @@ rw_job_driver *rw_job_driver_create(rw_coordinator *coordinator, rw_tenant *tena
                             .usage = config.usage,
                             .empty_since = RW_NEVER};
   rw_text_copy(driver->name, sizeof driver->name, name);
-  rw_job_output output = {send_message, hang_up,  probe, driver,    on_worker,
-                          on_refusal,   send_now, trace, has_unread};
+  rw_job_output output = {send_message, hang_up,  probe, driver,     on_worker,
+                          on_refusal,   send_now, trace, has_unread, rw_host_is_overloaded};
   driver->job = rw_job_create(&config, &output);
   rw_usage_add(driver->usage, RW_QUOTA_JOBS, 1);
   rw_job_driver *next = TAILQ_FIRST(&tenant->jobs);

@@ -347,6 +347,7 @@ void rw_worker_streams_serve(void *context, const rw_incoming *incoming) {
   if (!rw_incoming_address(incoming, &from->job_stream.origin)) {
     from->job_stream.origin = (rw_address){0};
   }
+  rw_stream_write_without_polling(from->stream, coordinator->runtime);
   rw_stream_start(from->stream, &events, from);
   rw_lock(&coordinator->lock);
   from->tenant = rw_tenant_of(coordinator, incoming->caller.tenant);

@@ -16,6 +16,7 @@ static int sent_count;
 static int cancels;
 static uint64_t probe_token;
 static bool unread;
+static bool overloaded;
 static uint64_t group = 1;
 static rw_error reason;
 
@@ -28,6 +29,7 @@ static void set_timer(rw_protocol *self, rw_time delay) {}
 static void probe(rw_protocol *self, const rw_address *address, bool suspect, uint64_t token) {
   probe_token = token;
 }
+static bool host_is_overloaded(void) { return overloaded; }
 static bool has_unread(rw_protocol *self) { return unread; }
 static void attempted(rw_protocol *self, rw_status code) {}
 static void ended(rw_protocol *self, const rw_error *error) { reason = *error; }
@@ -43,10 +45,10 @@ static void send_message(rw_protocol *self, rw_buffer *message) {
 /* It has dialled, and has a request to send. */
 static void start(void) {
   static const rw_settings settings = {.heartbeat_timeout = 5 * RW_SECOND,
-                                       .outage_timeout = 5 * RW_SECOND,
+                                       .outage_timeout = 10 * RW_SECOND,
                                        .connect_timeout = 30 * RW_SECOND};
-  static const rw_protocol_actions actions = {dial,  send_message,  cancel,    set_timer,
-                                              probe, .log = rw_log, has_unread};
+  static const rw_protocol_actions actions = {dial,  send_message,  cancel,     set_timer,
+                                              probe, .log = rw_log, has_unread, host_is_overloaded};
   static const rw_protocol_events events = {attempted, .ended = ended};
   arena = rw_arena_create();
   machine = (rw_protocol){&actions, &events, &settings, "train", .hello.world_size = 2};
@@ -158,7 +160,24 @@ Test(protocol, a_coordinator_whose_bytes_wait_unread_is_not_silent) {
   run_for(60 * RW_SECOND);
   cr_assert(machine.state == RW_PROTOCOL_READY && cancels == 0);
   unread = false;
-  run_for(7 * RW_SECOND);
+  run_for(12 * RW_SECOND);
+  cr_assert_eq(machine.state, RW_PROTOCOL_COORDINATOR_GONE);
+}
+
+static void run_with_an_open_port(rw_time span) {
+  for (rw_time end = now + span; now < end;) {
+    run_for(RW_SECOND / 10);
+    rw_protocol_probed(&machine, probe_token, RW_PROBE_ANSWERED);
+  }
+}
+
+Test(protocol, on_an_overloaded_host_a_coordinator_that_seems_frozen_gets_the_outage_timeout) {
+  group = 0;
+  overloaded = true;
+  welcome(RW_VERSION, RW_FEATURES);
+  run_with_an_open_port(9 * RW_SECOND);
+  cr_assert_eq(machine.state, RW_PROTOCOL_READY);
+  run_with_an_open_port(2 * RW_SECOND);
   cr_assert_eq(machine.state, RW_PROTOCOL_COORDINATOR_GONE);
 }
 

@@ -18,7 +18,21 @@ Test(silence, a_worker_whose_bytes_wait_unread_is_not_silent_and_gets_heartbeats
   fixture_run(on, 20 * RW_SECOND, 0);
   cr_assert(rw_job_state_of(on->job, 1) != RW_LOST && late->beats >= 20);
   late->unread = false;
-  fixture_run(on, 3 * RW_SECOND, 0);
+  /* So short of CPU, it gets the outage timeout. */
+  fixture_run(on, 9 * RW_SECOND, 0);
+  cr_assert_neq(rw_job_state_of(on->job, 1), RW_LOST);
+  fixture_run(on, 2 * RW_SECOND, 0);
+  cr_assert_eq(rw_job_state_of(on->job, 1), RW_LOST);
+}
+
+Test(silence, a_freeze_is_named_in_the_heartbeat_timeout_once_an_overload_is_over) {
+  fake_worker *late = &on->workers[1];
+  late->silent = late->unread = true;
+  fixture_run(on, RW_SECOND, 0);
+  late->silent = late->unread = false;
+  fixture_run(on, 5 * RW_SECOND, 0);
+  late->silent = true;
+  fixture_run(on, 5 * RW_SECOND / 2, 0);
   cr_assert_eq(rw_job_state_of(on->job, 1), RW_LOST);
 }
 

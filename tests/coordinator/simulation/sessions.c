@@ -216,8 +216,9 @@ static void on_ended(rw_protocol *protocol, const rw_error *reason) {
 
 void session_start(simulation *sim, session *of) {
   static const rw_protocol_events events = {on_attempted, NULL, on_received, on_ended};
-  static rw_protocol_actions actions = {dial,      send_message,  cancel, set_timer, probe,
-                                        check_tls, next_endpoint, NULL,   has_unread};
+  static rw_protocol_actions actions = {dial,          send_message, cancel,
+                                        set_timer,     probe,        check_tls,
+                                        next_endpoint, NULL,         .has_unread = has_unread};
   actions.log = sim->tracing ? rw_log : log_nothing;
   if (of->protocol.state == RW_PROTOCOL_IDLE) {
     of->sim = sim;

@@ -15,7 +15,7 @@ enum { ANSWER_SIZE = 16384 };
 
 static _Thread_local char *words;
 static _Thread_local char answer[ANSWER_SIZE];
-static rw_future *pending[8];
+static rw_future *pending[64];
 static size_t pending_count;
 
 char *worker_word(void) {
