@@ -133,6 +133,7 @@ void coordinator_receive(simulation *sim, stream *on, const packet *message) {
   upb_Arena *arena = rw_arena_create();
   const rankwire_v1_FromWorker *parsed =
       rankwire_v1_FromWorker_parse(message->bytes.data, message->bytes.size, arena);
+  bool had_left = on->session->owner->state == RW_COMPLETED;
   /* What is read from a stream that has ended goes in too, and must count for nothing. */
   if (!on->closed_at_core) {
     sessions_core_gets(sim, on, message, parsed);
@@ -144,7 +145,7 @@ void coordinator_receive(simulation *sim, stream *on, const packet *message) {
   sim->place_claimed |= on->session->owner->state == RW_UNINITED;
   rw_job_receive(sim->job, &on->at_core, parsed, message->bytes.size);
   upb_Arena_Free(arena);
-  if (!on->closed_at_core && !on->session->bulk) {
+  if (!on->closed_at_core && !on->session->bulk && !had_left) {
     members_heard(sim, on);
   }
   end_step(sim);
