@@ -165,9 +165,12 @@ static void tick(rw_timer *timer) {
   bool flush = bulk->active && !bulk->stopped;
   if (flush) {
     bulk->confirmation_due = true;
-    check_progress(bulk);
+    if (rw_now() >= bulk->next_tick) { /* or else it has come early, to confirm */
+      bulk->next_tick = rw_after(tick_period);
+      check_progress(bulk);
+    }
     dial_if_due(bulk);
-    rw_timer_start(bulk->poller->timers, timer, rw_after(tick_period));
+    rw_timer_start(bulk->poller->timers, timer, bulk->next_tick);
   } else if (!was_active) {
     close_connections(bulk);
   } else if (!bulk->serving && !bulk->stopped) {

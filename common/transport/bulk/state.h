@@ -48,6 +48,7 @@ struct rw_bulk {
   void *context;
   LIST_ENTRY(rw_bulk) order;
   rw_timer timer;
+  rw_time next_tick;
   bool encrypted;
   bool serving;
   bool paused;
