@@ -8,7 +8,7 @@ import logging
 import os
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -40,7 +40,9 @@ def _torch(place: Place, **settings: Any) -> Iterator[Any]:
     name = f"worker{place.rank}"
     rpc.init_rpc(name, rank=place.rank, world_size=place.size, rpc_backend_options=options)
     yield rpc
-    rpc.shutdown()
+    # Rank 0 may close its store while another rank still waits for its last answer.
+    with suppress(torch.distributed.DistNetworkError):
+        rpc.shutdown()
 
 
 @contextmanager
