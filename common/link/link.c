@@ -60,11 +60,16 @@ static bool write_batch(rw_link *link, const rw_batch *batch) {
   return done;
 }
 
+static rw_bulk_connection *dispatch_bulk(const rw_link *link, bool can_send) {
+  return link->transport->bulk == NULL ? NULL : rw_bulk_dispatch(link->transport->bulk, can_send);
+}
+
 void rw_link_flush(rw_link *link) {
   rw_batch batch;
   while (prepare_write(link, &batch) && write_batch(link, &batch)) {
     link->writing = false;
   }
+  dispatch_bulk(link, false);
 }
 
 void rw_link_flush_and_unlock(rw_link *link) {
@@ -77,9 +82,13 @@ void rw_link_flush_and_unlock(rw_link *link) {
     rw_unlock(link->lock);
     return;
   }
+  rw_bulk_connection *connection = dispatch_bulk(link, true);
   rw_link_ref(link);
   rw_unlock(link->lock);
   write_batch(link, &batch);
+  if (connection != NULL) {
+    rw_bulk_send_on(connection);
+  }
   rw_link_unref(link);
 }
 

@@ -58,6 +58,30 @@ void rw_bulk_wake_senders(rw_bulk *bulk) {
   }
 }
 
+/* Waking a thread, whose core must then fetch the payload, makes a short transfer half as long
+ * again. But where several are under way, the threads encrypt them side by side. */
+rw_bulk_connection *rw_bulk_dispatch(rw_bulk *bulk, bool can_send) {
+  if (!bulk->undispatched) {
+    return NULL;
+  }
+  bulk->undispatched = false;
+  rw_lock(&bulk->poller->lock);
+  bool alone = can_send && bulk->poller->sending == 1 &&
+               bulk->unconfirmed_chunks <= CHUNKS_A_STRIPE &&
+               TAILQ_FIRST(&bulk->outgoing) == TAILQ_LAST(&bulk->outgoing, rw_bulk_transfers);
+  rw_bulk_connection *idle = alone ? LIST_FIRST(&bulk->connections) : NULL;
+  while (idle != NULL && (!idle->open || idle->running || idle->flushing)) {
+    idle = LIST_NEXT(idle, order);
+  }
+  if (idle != NULL) {
+    idle->running = true;
+  } else {
+    rw_bulk_wake_senders(bulk);
+  }
+  rw_unlock(&bulk->poller->lock);
+  return idle;
+}
+
 static void close_connections(rw_bulk *bulk) {
   LIST_EACH_SAFE (connection, &bulk->connections, order) {
     rw_bulk_connection_close(connection, NULL);
@@ -246,6 +270,7 @@ void rw_bulk_destroy(rw_bulk *bulk) {
   RW_ASSERT(bulk->stopped);
   rw_lock(&bulk->poller->lock);
   LIST_REMOVE(bulk, order);
+  bulk->poller->sending -= rw_bulk_is_sending(bulk);
   if (bulk->serving && bulk->has_key) {
     rw_map_remove(&bulk->poller->by_identity,
                   (rw_key){bulk->psk.identity, sizeof bulk->psk.identity});

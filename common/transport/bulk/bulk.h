@@ -11,6 +11,7 @@
 #include "common/transport/bulk/poller.h"
 
 typedef struct rw_bulk rw_bulk;
+typedef struct rw_bulk_connection rw_bulk_connection;
 
 enum { RW_BULK_CHUNK_SIZE = 128 * 1024 };
 
@@ -59,6 +60,11 @@ bool rw_bulk_has_room(const rw_bulk *bulk);
 bool rw_bulk_is_sending(const rw_bulk *bulk);
 /* Begins a transfer for call `id`, and takes a reference. False if memory ran out. */
 RW_MUST_USE bool rw_bulk_send(rw_bulk *bulk, uint64_t id, rw_buffer *payload);
+/* Follows rw_bulk_send, and sets threads to work. If the caller `can_send`, it may get a connection
+ * instead. It must then call rw_bulk_send_on with no lock held, which takes up to 2 MiB of
+ * encryption. */
+rw_bulk_connection *rw_bulk_dispatch(rw_bulk *bulk, bool can_send);
+void rw_bulk_send_on(rw_bulk_connection *connection);
 /* Once these return, the payload of call `id`, or every payload, is read no more. */
 void rw_bulk_abandon(rw_bulk *bulk, uint64_t id);
 void rw_bulk_abandon_all(rw_bulk *bulk);

@@ -16,9 +16,10 @@ bool rw_bulk_send(rw_bulk *bulk, uint64_t id, rw_buffer *payload) {
   bool begun = rw_bulk_transfer_attach(transfer, payload);
   if (begun) {
     bulk->sent_transfers++;
+    bulk->poller->sending += bulk->unconfirmed_chunks == 0;
     bulk->unconfirmed_chunks += transfer->chunks;
+    bulk->undispatched = true;
     rw_bulk_activate(bulk);
-    rw_bulk_wake_senders(bulk);
   } else {
     rw_bulk_transfer_remove(&bulk->outgoing, transfer);
   }
@@ -45,6 +46,7 @@ void rw_bulk_rewind(rw_bulk *bulk) {
 static void advance_confirmed(rw_bulk *bulk, rw_bulk_transfer *transfer, uint32_t count) {
   count = RW_MAX(RW_MIN(count, transfer->chunks), transfer->confirmed);
   bulk->unconfirmed_chunks -= count - transfer->confirmed;
+  bulk->poller->sending -= count > transfer->confirmed && bulk->unconfirmed_chunks == 0;
   transfer->confirmed = count;
   transfer->next = RW_MAX(transfer->next, count);
 }

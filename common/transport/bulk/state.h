@@ -17,7 +17,7 @@ enum { RW_BULK_MAX_STRIPES = 8 };
 /* On a bulk connection, a chunk follows its id and its size. */
 enum { RW_CHUNK_HEADER_SIZE = sizeof(uint64_t) + sizeof(uint32_t) };
 
-typedef struct rw_bulk_connection {
+struct rw_bulk_connection {
   rw_bulk_poller *poller;
   rw_bulk *bulk;                         /* NULL while an accepted one has not shown its key */
   LIST_ENTRY(rw_bulk_connection) order;  /* on `bulk` */
@@ -37,10 +37,11 @@ typedef struct rw_bulk_connection {
 
   rw_psk_handshake handshake;
   SSL *tls;
+  BIO *unsent; /* once it is open: what has been written, and the socket has not taken */
   uint64_t chunks_sent;
   uint8_t header[RW_CHUNK_HEADER_SIZE];
   size_t received; /* of the header and its chunk */
-} rw_bulk_connection;
+};
 
 struct rw_bulk {
   rw_bulk_poller *poller;
@@ -56,6 +57,7 @@ struct rw_bulk {
 
   rw_bulk_transfers outgoing; /* until they are confirmed */
   rw_bulk_transfers incoming; /* until we have confirmed them */
+  bool undispatched;          /* a transfer has begun; only the stream's writer touches this */
   uint64_t sent_transfers;
   uint64_t received_transfers;
   atomic_bool active;               /* either list has a transfer, or had one at the last tick */
@@ -90,6 +92,7 @@ struct rw_bulk_poller {
   rw_map by_id;       /* the connections */
   TAILQ_HEAD(, rw_bulk_connection) handshakes;
   int connections;
+  int sending;   /* the bulks that have unconfirmed chunks */
   int strangers; /* accepted, and in their handshake */
   uint64_t last_id;
 
@@ -120,10 +123,18 @@ RW_MUST_USE rw_status rw_bulk_connection_dial(rw_bulk *bulk, rw_error *error);
 void rw_bulk_connection_accept(rw_bulk_poller *poller, int socket);
 /* Does what can be done without waiting. It may free the connection. */
 void rw_bulk_connection_serve(rw_bulk_connection *connection);
-/* Has a thread serve it when it next has something to do. */
-void rw_bulk_connection_arm(rw_bulk_connection *connection);
 /* Frees it, or has the thread that serves it do so. `cause` is NULL if nothing has gone wrong. */
 void rw_bulk_connection_close(rw_bulk_connection *connection, const char *cause);
+
+/* chunk_io.c */
+
+/* Without the lock, after the handshake: a write then goes into a buffer, and never waits. */
+RW_MUST_USE bool rw_bulk_connection_buffer_writes(rw_bulk_connection *connection);
+/* For the thread that runs the connection: chunks out, or out and in. False if it has broken. */
+bool rw_bulk_connection_send(rw_bulk_connection *connection);
+bool rw_bulk_connection_exchange(rw_bulk_connection *connection);
+/* Has a thread serve it when it next has something to do. */
+void rw_bulk_connection_arm(rw_bulk_connection *connection);
 
 /* chunks.c */
 

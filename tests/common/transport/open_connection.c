@@ -2,7 +2,6 @@
  * its poller. */
 #include "tests/common/transport/open_connection.h"
 
-#include <signal.h>
 #include <sys/epoll.h>
 
 #include "common/transport/bulk/state.h"
@@ -11,7 +10,6 @@ uint64_t open_connection_add(rw_bulk *bulk, int socket) {
   static SSL_CTX *context;
   if (context == NULL) {
     context = rw_psk_context_create();
-    (void)signal(SIGPIPE, SIG_IGN); /* which the poller's threads block */
   }
   rw_bulk_poller *poller = bulk->poller;
   rw_lock(&poller->lock);
@@ -21,14 +19,11 @@ uint64_t open_connection_add(rw_bulk *bulk, int socket) {
   *connection = (rw_bulk_connection){
       .poller = poller, .bulk = bulk, .id = id, .socket = socket, .open = true};
   connection->tls = rw_psk_connection_create(context, socket, &connection->handshake);
-  BIO *buffer = BIO_new(BIO_f_buffer());
   struct epoll_event event = {EPOLLONESHOT, {.u64 = id}};
-  if (bulk->encrypted || BIO_set_write_buffer_size(buffer, RW_BULK_CHUNK_SIZE + 1024) != 1 ||
-      !BIO_up_ref(SSL_get_wbio(connection->tls)) ||
+  if (bulk->encrypted || !rw_bulk_connection_buffer_writes(connection) ||
       epoll_ctl(poller->epoll, EPOLL_CTL_ADD, socket, &event) != 0) {
     abort();
   }
-  SSL_set0_wbio(connection->tls, BIO_push(buffer, SSL_get_wbio(connection->tls)));
   rw_map_put(&poller->by_id, RW_ID_KEY(connection->id), connection);
   poller->connections++;
   LIST_INSERT_HEAD(&bulk->connections, connection, order);
