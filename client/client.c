@@ -15,7 +15,6 @@ rw_client *rw_client_create_on(rw_runtime *runtime) {
   client->runtime = runtime;
   client->references = 1;
   client->arena = rw_arena_create();
-  client->futures = rw_id_table_create();
   rw_mutex_init(&client->lock, RW_LOCK_CLIENT);
   pthread_cond_init(&client->changed, NULL);
   /* Twice as often as heartbeats need, since the ticks also pace the retries. */
@@ -39,8 +38,7 @@ rw_status rw_client_create(const rw_options *options, rw_client **client, rw_err
 
 void rw_client_unref(rw_client *client) {
   if (--client->references == 0) {
-    RW_ASSERT(OPENSSL_LH_num_items(client->futures) == 0);
-    OPENSSL_LH_free(client->futures);
+    rw_id_table_free(&client->futures);
     rw_map_clear(&client->peers_by_name);
     upb_Arena_Free(client->arena);
     free(client);

@@ -25,15 +25,15 @@ static const rw_time session_user_timeout = 3 * RW_SECOND;
 static rw_connection *of_link(rw_link *link) { return RW_CONTAINER(link, rw_connection, link); }
 
 static rw_future *find_sent(const rw_connection *connection, uint64_t id) {
-  uint64_t *found = RW_ID_TABLE_FIND(connection->peer->client->futures, id);
-  rw_future *future = found == NULL ? NULL : RW_CONTAINER(found, rw_future, id);
+  rw_id_entry *found = rw_id_table_find(&connection->peer->client->futures, id);
+  rw_future *future = found == NULL ? NULL : RW_CONTAINER(found, rw_future, entry);
   return future != NULL && future->connection == connection ? future : NULL;
 }
 
 static void send_request(rw_connection *connection, rw_future *future, rw_time now) {
   RW_ASSERT(connection->credit[future->queue] > 0 && future->connection == NULL);
   rw_envelope envelope = {.kind = RW_FRAME_REQUEST,
-                          .id = future->id,
+                          .id = future->entry.id,
                           .code = (rw_status)rw_queue_depth(future->queue),
                           .function = future->function,
                           .generation = future->generation};
@@ -58,7 +58,7 @@ rw_future *rw_connection_next(const rw_connection *connection, rw_lane lane) {
   rw_future *oldest = NULL;
   for (unsigned queue = lane; connection->ready && queue < peer->queues_used; queue += RW_LANES) {
     rw_future *first = connection->credit[queue] > 0 ? TAILQ_FIRST(&peer->unsent[queue]) : NULL;
-    if (first != NULL && (oldest == NULL || first->id < oldest->id)) {
+    if (first != NULL && (oldest == NULL || first->entry.id < oldest->entry.id)) {
       oldest = first;
     }
   }
@@ -85,10 +85,10 @@ static void fill(rw_link *link) {
 void rw_connection_withdraw(rw_connection *connection, const rw_future *future) {
   RW_ASSERT(future->connection == connection);
   if (rw_queue_lane(future->queue) == RW_LANE_LARGE &&
-      rw_writer_abandon(&connection->link.writer, future->id)) {
+      rw_writer_abandon(&connection->link.writer, future->entry.id)) {
     connection->credit[future->queue] += future->cost;
   } else {
-    rw_writer_signal(&connection->link.writer, RW_FRAME_CANCEL, 0, future->id);
+    rw_writer_signal(&connection->link.writer, RW_FRAME_CANCEL, 0, future->entry.id);
     connection->has_cancelled = true;
   }
 }
@@ -127,7 +127,7 @@ static void deliver(rw_connection *connection, rw_future *future, rw_status code
                     rw_buffer *payload) {
   if (rw_queue_lane(future->queue) == RW_LANE_LARGE) {
     /* A refusal can come while the request is still on its way. */
-    rw_writer_abandon(&connection->link.writer, future->id);
+    rw_writer_abandon(&connection->link.writer, future->entry.id);
   }
   if (payload == NULL) {
     rw_connection_withdraw(connection, future);

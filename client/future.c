@@ -55,7 +55,7 @@ void rw_future_complete(rw_future *future, rw_buffer *reply, const rw_error *err
   RW_ASSERT(!future->completed && (reply == NULL) == (error != NULL));
   rw_client *client = future->client;
   rw_future_move(future, NULL);
-  OPENSSL_LH_delete(client->futures, &future->id);
+  rw_id_table_remove(&client->futures, &future->entry);
   future->peer->calls--;
   if (future->deadline != RW_NEVER && rw_timer_stop(client->runtime->timers, &future->timer)) {
     future->references--;
@@ -151,8 +151,8 @@ void rw_future_enqueue(rw_future *future) {
   rw_client *client = future->client;
   rw_peer *peer = future->peer;
   future->references++; /* until it has completed, and its callback has returned */
-  future->id = ++client->last_id;
-  rw_id_table_insert(client->futures, &future->id);
+  future->entry.id = ++client->last_id;
+  rw_id_table_insert(&client->futures, &future->entry);
   future->list = &peer->unsent[future->queue];
   TAILQ_INSERT_TAIL(future->list, future, order);
   peer->unsent_bytes[future->queue] += future->cost;

@@ -27,7 +27,7 @@ struct rw_future {
   rw_future_list *list;
   TAILQ_ENTRY(rw_future) order;
 
-  uint64_t id;
+  rw_id_entry entry;
   uint32_t generation;
   rw_buffer *request; /* until it is sent */
   unsigned queue;     /* see rw_queue_of */
@@ -105,7 +105,7 @@ struct rw_client {
   pthread_cond_t changed; /* a queue has room, or a connection has closed */
   upb_Arena *arena;       /* holds the peers */
   rw_map peers_by_name;
-  OPENSSL_LHASH *futures; /* by id, until they complete */
+  rw_id_table futures; /* by id, until they complete */
   SLIST_HEAD(, rw_peer) peers;
   uint64_t last_id;
   size_t busy; /* calls that have not completed, or whose callback has not returned */

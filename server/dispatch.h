@@ -4,6 +4,7 @@
 
 #include <stdatomic.h>
 
+#include "common/base/id_table.h"
 #include "common/base/map.h"
 #include "common/base/mutex.h"
 #include "common/link/frame.h"
@@ -64,7 +65,7 @@ struct rw_call {
   rw_time deadline;
   rw_time arrival;     /* only with telemetry */
   uint32_t generation; /* a member's, when it made the call */
-  uint64_t id;         /* the origin's own */
+  rw_id_entry entry;   /* the origin's own */
   int64_t cost;        /* likewise */
   unsigned queue;      /* see rw_queue_of */
   enum {

@@ -1,5 +1,4 @@
 /* rankwire.v1.Peer: the server's end of the stream on which a worker's calls arrive as frames. */
-#include "common/base/id_table.h"
 #include "common/base/log.h"
 #include "common/grpc/methods.h"
 #include "common/link/link.h"
@@ -21,7 +20,7 @@ typedef struct caller {
   rw_origin origin;
   uint64_t session_id;   /* 0 unless it can go on over a new stream */
   rw_transport *session; /* likewise NULL; is or lies under the link's transport */
-  OPENSSL_LHASH *calls;  /* by id, while the caller waits for them */
+  rw_id_table calls;     /* by id, while the caller waits for them */
   int64_t window;
   rw_call_queue queues[RW_QUEUES];
   int64_t credit[RW_QUEUES]; /* what the caller has been given, less what it has used */
@@ -37,8 +36,8 @@ static const char *describe(const caller *from) {
 }
 
 static rw_call *find_call(const caller *from, uint64_t id) {
-  uint64_t *found = RW_ID_TABLE_FIND(from->calls, id);
-  return found == NULL ? NULL : RW_CONTAINER(found, rw_call, id);
+  rw_id_entry *found = rw_id_table_find(&from->calls, id);
+  return found == NULL ? NULL : RW_CONTAINER(found, rw_call, entry);
 }
 
 static void queue_answer(caller *to, uint64_t id, rw_status code, rw_buffer *payload) {
@@ -51,7 +50,7 @@ static void dequeued(rw_origin *origin, const rw_call *call) {
 }
 
 static void forget(rw_origin *origin, const rw_call *call) {
-  OPENSSL_LH_delete(of_origin(origin)->calls, &call->id);
+  rw_id_table_remove(&of_origin(origin)->calls, &call->entry);
 }
 
 static bool congested(const rw_origin *origin) {
@@ -60,7 +59,7 @@ static bool congested(const rw_origin *origin) {
 }
 
 static void answer(rw_origin *origin, const rw_call *call, rw_status code, rw_buffer *payload) {
-  queue_answer(of_origin(origin), call->id, code, payload);
+  queue_answer(of_origin(origin), call->entry.id, code, payload);
 }
 
 static void flush_and_unlock(rw_origin *origin) {
@@ -114,11 +113,11 @@ static rw_status begin_request(caller *from, const rw_envelope *envelope, uint64
   }
   rw_time span = envelope->timeout_us == 0 ? RW_NEVER : rw_span((double)envelope->timeout_us / 1e6);
   rw_call *call = rw_dispatch_begin(&from->origin, function, label, rw_after(span));
-  call->id = envelope->id;
+  call->entry.id = envelope->id;
   call->generation = envelope->generation;
   call->cost = cost;
   call->queue = queue;
-  rw_id_table_insert(from->calls, &call->id);
+  rw_id_table_insert(&from->calls, &call->entry);
   return RW_OK;
 }
 
@@ -209,8 +208,7 @@ static void on_closed(rw_link *link, rw_status code, const char *details) {
 
 static void destroy(rw_link *link) {
   caller *from = of_link(link);
-  RW_ASSERT(OPENSSL_LH_num_items(from->calls) == 0);
-  OPENSSL_LH_free(from->calls);
+  rw_id_table_free(&from->calls);
   rw_server_unref(from->origin.server);
   free(from);
 }
@@ -326,7 +324,6 @@ static void open_and_unlock(rw_server *server, const rw_incoming *incoming,
                                         .destroy = destroy};
   rw_runtime *runtime = server->runtime;
   const rw_settings *settings = &runtime->settings;
-  from->calls = rw_id_table_create();
   from->window = (int64_t)settings->queue_bytes;
   /* The first credit of each lane is for every depth, so only that of depth 0 is sent. */
   for (unsigned queue = 0; queue < RW_QUEUES; queue++) {

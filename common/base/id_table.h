@@ -1,13 +1,27 @@
-/* Calls by id, on OpenSSL's hash table: rw_map's tree would cost a third of the rate of calls. An
- * entry is the address of a record's id, from which RW_CONTAINER finds the record. It has no lock.
- */
+/* Calls by id: a hash table whose entries lie in the records themselves. rw_map's tree would cost a
+ * third of the rate of calls, and an allocation for each entry a tenth. It has no lock. */
 #pragma once
 
-#include <openssl/lhash.h>
+#include <stddef.h>
 #include <stdint.h>
 
-/* Free it with OPENSSL_LH_free. */
-OPENSSL_LHASH *rw_id_table_create(void);
-void rw_id_table_insert(OPENSSL_LHASH *table, uint64_t *id);
+/* RW_CONTAINER finds its record. */
+typedef struct rw_id_entry {
+  uint64_t id;
+  struct rw_id_entry *next;
+} rw_id_entry;
 
-#define RW_ID_TABLE_FIND(table, id) ((uint64_t *)OPENSSL_LH_retrieve(table, &(uint64_t){id}))
+/* Start from {0}. Free it, once it is empty, with rw_id_table_free. */
+typedef struct rw_id_table {
+  rw_id_entry **buckets;
+  size_t capacity; /* 0, or a power of two */
+  size_t count;
+} rw_id_table;
+
+void rw_id_table_free(rw_id_table *table);
+
+/* The entry's id must not be in the table. */
+void rw_id_table_insert(rw_id_table *table, rw_id_entry *entry);
+void rw_id_table_remove(rw_id_table *table, const rw_id_entry *entry);
+/* NULL if there is none. */
+rw_id_entry *rw_id_table_find(const rw_id_table *table, uint64_t id);

@@ -27,9 +27,12 @@ static void release(void *owner) { rw_buffer_unref(owner); }
 
 void rw_slices_append(grpc_byte_buffer *message, rw_bytes bytes, rw_buffer *owner) {
   if (bytes.size > 0) {
+    /* A few bytes fit into the slice itself, which then needs no allocation. */
     grpc_slice_buffer_add(&message->data.raw.slice_buffer,
-                          grpc_slice_new_with_user_data((void *)bytes.data, bytes.size, release,
-                                                        rw_buffer_ref(owner)));
+                          bytes.size <= GRPC_SLICE_INLINED_SIZE
+                              ? grpc_slice_from_copied_buffer(bytes.data, bytes.size)
+                              : grpc_slice_new_with_user_data((void *)bytes.data, bytes.size,
+                                                              release, rw_buffer_ref(owner)));
   }
 }
 
