@@ -9,7 +9,6 @@
 #include "launcher/head_or_follower.h"
 
 #define RETRY_PAUSE (200 * RW_MILLISECOND)
-enum { MAX_REJECTIONS = 4 };
 
 typedef struct follower {
   rw_node_role role;
@@ -18,7 +17,6 @@ typedef struct follower {
   rw_listener *listener;
   uint16_t port; /* the listener's, or 0 */
   bool ended;
-  int rejections; /* of our certificate, in a row */
   rw_time dial_at;
   rw_time remind_at;
   char last_failure[RW_ERROR_SIZE];
@@ -34,20 +32,9 @@ static void give_up(follower *self, int exit_status, rw_launcher_message outcome
 
 static bool is_connected(const follower *self) { return self->head != NULL && self->head->heard; }
 
-/* A server that rejects our certificate only hangs up, which a reset at that moment mimics. */
-static bool tls_has_failed(follower *self, const char *where, const char *details,
-                           rw_error *error) {
-  const rw_credentials *credentials = self->launcher.runtime->credentials;
-  if (rw_credentials_explain(credentials, where, details, error)) {
-    return true;
-  }
-  self->rejections =
-      rw_credentials_probe(credentials, where, details, error) ? self->rejections + 1 : 0;
-  return self->rejections == MAX_REJECTIONS;
-}
-
 static void on_closed(follower *self, const rw_launcher_event *event) {
   rw_address_text where = rw_endpoint_format(&self->role.coordinator);
+  const rw_credentials *credentials = self->launcher.runtime->credentials;
   const char *details = event->message.text;
   rw_error error;
   if (rw_stream_was_rejected(event->code)) {
@@ -57,7 +44,8 @@ static void on_closed(follower *self, const rw_launcher_event *event) {
     give_up(self, EXIT_FAILURE,
             rw_launcher_format(RW_ORDER_OUTCOME, "lost the launcher of node 0 (%s): %s", where.text,
                                details));
-  } else if (tls_has_failed(self, where.text, details, &error)) {
+  } else if (rw_credentials_explain(credentials, where.text, details, &error) ||
+             rw_credentials_probe(credentials, where.text, details, &error)) {
     give_up(self, EXIT_FAILURE, rw_launcher_format(RW_ORDER_OUTCOME, "%s", error.message));
   } else {
     rw_text_copy(self->last_failure, sizeof self->last_failure,

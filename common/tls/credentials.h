@@ -50,7 +50,7 @@ bool rw_credentials_explain(const rw_credentials *credentials, const char *addre
                             const char *details, rw_error *error);
 
 /* The same, for a server that has just hung up on us, which it asks again with rw_probe_tls. That
- * blocks for up to a second, and a server that dies meanwhile looks like one that rejects us. So it
- * is only for a first connection, and for a thread that no running job needs. */
+ * blocks for up to three seconds, so it is only for a first connection, and for a thread that no
+ * running job needs. */
 bool rw_credentials_probe(const rw_credentials *credentials, const char *address,
                           const char *details, rw_error *error);

@@ -1,4 +1,4 @@
-/* Runs one TLS handshake with OpenSSL alone, to learn why a server closes connections. */
+/* Runs TLS handshakes with OpenSSL alone, to learn why a server closes connections. */
 #include "common/tls/handshake_probe.h"
 
 #include <errno.h>
@@ -11,6 +11,7 @@
 #include "common/base/clock.h"
 
 static const rw_time timeout = RW_SECOND;
+enum { CLOSES_FOR_REJECTION = 3 };
 
 static bool trust(SSL *tls, BIO *authorities) {
   X509_STORE *store = SSL_CTX_get_cert_store(SSL_get_SSL_CTX(tls));
@@ -64,22 +65,26 @@ static bool is_ready(int connection, short event, rw_time deadline) {
                           (int)(left / RW_MILLISECOND)) == 1;
 }
 
-typedef enum step { PROGRESSED, CLOSED, TIMED_OUT } step;
+typedef enum step { PROGRESSED, CLOSED, RESET, TIMED_OUT } step;
 
 /* Sends what OpenSSL has written, and gives it what comes back. */
 static step exchange(SSL *tls, int connection, rw_time deadline) {
   char bytes[4096];
+  bool reset = false; /* only one call reports it */
   for (int size; (size = BIO_read(SSL_get_wbio(tls), bytes, sizeof bytes)) > 0;) {
     if (!is_ready(connection, POLLOUT, deadline)) {
       return TIMED_OUT;
     }
     /* After a failure, there may still be an alert to read. */
-    (void)send(connection, bytes, (size_t)size, MSG_NOSIGNAL);
+    reset |= send(connection, bytes, (size_t)size, MSG_NOSIGNAL) < 0 && errno == ECONNRESET;
   }
   if (!is_ready(connection, POLLIN, deadline)) {
     return TIMED_OUT;
   }
   ssize_t size = recv(connection, bytes, sizeof bytes, 0);
+  if (size < 0 || (size == 0 && reset)) {
+    return RESET;
+  }
   return size > 0 && BIO_write(SSL_get_rbio(tls), bytes, (int)size) > 0 ? PROGRESSED : CLOSED;
 }
 
@@ -106,8 +111,8 @@ static rw_handshake run_handshake(SSL *tls, int connection) {
   return outcome;
 }
 
-rw_handshake rw_probe_tls(const rw_address *address, const rw_folder *folder,
-                          const rw_bundle *bundle) {
+static rw_handshake probe_once(const rw_address *address, const rw_folder *folder,
+                               const rw_bundle *bundle) {
   rw_handshake outcome = {0};
   struct sockaddr_storage to;
   socklen_t size = rw_address_to_socket(address, &to);
@@ -125,5 +130,16 @@ rw_handshake rw_probe_tls(const rw_address *address, const rw_folder *folder,
   SSL_free(tls);
   SSL_CTX_free(context);
   close(connection);
+  return outcome;
+}
+
+/* gRPC's server sends no alert, and its close looks like a proxy's, or that of a server that dies.
+ * But it rejects every time. */
+rw_handshake rw_probe_tls(const rw_address *address, const rw_folder *folder,
+                          const rw_bundle *bundle) {
+  rw_handshake outcome = probe_once(address, folder, bundle);
+  for (int i = 1; i < CLOSES_FOR_REJECTION && outcome.rejected && outcome.alert == 0; i++) {
+    outcome = probe_once(address, folder, bundle);
+  }
   return outcome;
 }

@@ -11,6 +11,7 @@ typedef struct rw_handshake {
 } rw_handshake;
 
 /* Shows the certificate of `folder`, else that of `bundle`, else none; and only to a server of
- * their authority. It sends no data. It blocks for two round trips, and for a second at most. */
+ * their authority. It sends no data. A rejection is an alert, or an orderly close in each of three
+ * handshakes, and never a reset. Each handshake blocks for a second at most. */
 rw_handshake rw_probe_tls(const rw_address *address, const rw_folder *folder,
                           const rw_bundle *bundle);

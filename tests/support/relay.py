@@ -32,6 +32,7 @@ class Relay:
         self._listener, self._closed = None, False
         self._other_end, self._unsent = {}, {}
         self._callers, self._paused = set(), set()
+        self._answered, self._handshakes_to_cut, self._hang_up = set(), 0, _reset
         self.resume()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -42,6 +43,13 @@ class Relay:
             for end in self._other_end:
                 _reset(end)
             self._other_end, self._unsent, self._callers = {}, {}, set()
+
+    def cut_handshakes(self, count, reset=True):
+        """Ends `count` connections as their callers answer the target, which in TLS is with their
+        certificate. Without `reset` it closes them in good order."""
+        with self._lock:
+            self._handshakes_to_cut = count
+            self._hang_up = _reset if reset else socket.socket.close
 
     def pause(self, requests=True, replies=True):
         """Holds back what goes to the target, and what comes from it. It still accepts."""
@@ -93,9 +101,15 @@ class Relay:
 
     def _forward(self, source):
         sink = self._other_end[source]
+        hang_up = socket.socket.close
         try:
             data = self._unsent[source] or source.recv(1 << 18)
-            if data:
+            if data and self._handshakes_to_cut and source in self._answered:
+                self._handshakes_to_cut -= 1
+                hang_up = self._hang_up
+            elif data:
+                if sink in self._callers:
+                    self._answered.add(sink)
                 self._unsent[source] = data
                 self._unsent[source] = data[sink.send(data) :]
                 return
@@ -106,7 +120,7 @@ class Relay:
         for end in (source, sink):
             del self._other_end[end], self._unsent[end]
             self._callers.discard(end)
-            end.close()
+            hang_up(end)
 
     def _sources(self):
         return [end for end in self._other_end if (end in self._callers) not in self._paused]
