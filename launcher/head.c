@@ -151,8 +151,17 @@ static rw_rank_text missing_nodes(const head *self) {
   return rw_rank_list_format(&ranks);
 }
 
+/* The program may have set longer ones than ours. The links pass them on to the other nodes. */
+static void adopt_job_timeouts(const head *self) {
+  rw_runtime *runtime = self->launcher.runtime;
+  rw_silence_limits limits = rw_coordinator_limits(self->coordinator);
+  runtime->outage_timeout = RW_MAX(runtime->outage_timeout, limits.outage_timeout);
+  runtime->job_timeout = RW_MAX(runtime->job_timeout, limits.heartbeat_timeout);
+}
+
 static void tick(rw_node_role *role, rw_time awake) {
   head *self = RW_CONTAINER(role, head, role);
+  adopt_job_timeouts(self);
   rw_policy_tick(self->policy, awake);
   for (int32_t node = 1; node < self->plan->nodes; node++) {
     if (self->nodes[node].link != NULL) {

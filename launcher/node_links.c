@@ -44,6 +44,16 @@ static rw_link_timeouts own_timeouts(const rw_launcher_links *links) {
   return (rw_link_timeouts){links->runtime->job_timeout, links->runtime->outage_timeout};
 }
 
+static void raise_timeouts(rw_launcher_link *link, rw_link_timeouts least) {
+  rw_link_timeouts *timeouts = &link->monitor.timeouts;
+  if (least.heartbeat > timeouts->heartbeat) {
+    rw_log(RW_LOG_INFO, "the link with the launcher at %s now has a heartbeat timeout of %g s",
+           link->origin.ip, rw_seconds(least.heartbeat));
+    timeouts->heartbeat = least.heartbeat;
+  }
+  timeouts->outage = RW_MAX(timeouts->outage, least.outage);
+}
+
 /* Everything but a heartbeat is counted, and kept until the other end confirms it. */
 static void send_locked(rw_launcher_link *link, const rw_launcher_message *message) {
   RW_ASSERT_HELD(&link->links->lock);
@@ -215,9 +225,8 @@ static void take(rw_launcher_link *link, const rw_link_header *header,
     return;
   }
   link->heard = true;
-  rw_link_timeouts ours = own_timeouts(links);
-  link->monitor.timeouts = (rw_link_timeouts){RW_MAX(ours.heartbeat, header->timeouts.heartbeat),
-                                              RW_MAX(ours.outage, header->timeouts.outage)};
+  raise_timeouts(link, own_timeouts(links));
+  raise_timeouts(link, header->timeouts);
   link->monitor.port_answered |= link->monitor.dials;
   rw_link_monitor_heard(&link->monitor, links->detector.awake);
   bool is_next = header->sequence > session->received;
@@ -238,6 +247,12 @@ static void take(rw_launcher_link *link, const rw_link_header *header,
 static bool on_received(void *context, const grpc_byte_buffer *slices) {
   rw_link_stream *self = context;
   if (slices == NULL) {
+    rw_lock(&self->links->lock);
+    /* No later stream can name a link without an id, so there is none to wait for. */
+    if (self->link != NULL && self->link->id == 0) {
+      close_link(self->link, RW_OK, "its stream has ended");
+    }
+    rw_unlock(&self->links->lock);
     /* Not with OK, which would tell a launcher that its link has ended. */
     rw_error failure = rw_error_of(RW_UNAVAILABLE, "the stream has ended");
     rw_stream_finish(self->stream, &failure);
@@ -267,7 +282,7 @@ static bool on_received(void *context, const grpc_byte_buffer *slices) {
 static void on_broken(rw_launcher_link *link, rw_status code, const char *details) {
   (void)detach(link);
   bool dials = link->monitor.dials;
-  if (dials && (!link->heard || rw_stream_was_rejected(code))) {
+  if (link->id == 0 || (dials && (!link->heard || rw_stream_was_rejected(code)))) {
     close_link(link, code, details);
   } else if (dials && code == RW_OK) {
     close_link(link, code, "it is exiting");

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/base/clock.h"
+#include "common/membership/silence.h"
 #include "common/membership/worker_table.h"
 #include "common/net/port_prober.h"
 #include "common/telemetry/telemetry.h"
@@ -93,6 +94,7 @@ rw_time rw_job_tick(rw_job *job, rw_time now);
 void rw_job_exited(rw_job *job, rw_rank rank, const char *how);
 void rw_job_abandon(rw_job *job, rw_rank rank);
 void rw_job_expect_no_replacement(rw_job *job);
+rw_silence_limits rw_job_limits(const rw_job *job);
 rw_rank rw_job_first_lost(const rw_job *job);
 rw_worker_state rw_job_state_of(const rw_job *job, rw_rank started_as);
 bool rw_job_has_left(const rw_job *job, rw_rank started_as);

@@ -183,7 +183,6 @@ void rw_member_await_reconnect(rw_job *job, rw_member *member);
 void rw_loss_detection_forget(rw_job *job, rw_member *member);
 /* It advances the job's clock too. */
 void rw_loss_detection_tick(rw_job *job, rw_time now);
-rw_silence_limits rw_job_limits(const rw_job *job);
 /* Whether some member's heartbeats are overdue, so that what it is doing is not known. */
 bool rw_job_has_silent_member(const rw_job *job);
 /* Whether it has no stream or its host does not answer, so that it may soon be lost. */

@@ -173,6 +173,13 @@ rw_rank rw_coordinator_first_lost(rw_coordinator *coordinator) {
   return rank;
 }
 
+rw_silence_limits rw_coordinator_limits(rw_coordinator *coordinator) {
+  rw_lock(&coordinator->lock);
+  rw_silence_limits limits = rw_job_limits(coordinator->only->job);
+  rw_unlock(&coordinator->lock);
+  return limits;
+}
+
 static void wait_for_streams(rw_coordinator *coordinator, rw_time deadline) {
   rw_lock(&coordinator->lock);
   while (

@@ -1,6 +1,7 @@
 /* The coordinator of one job or of many: a gRPC service around the state machine of core/job.h. */
 #pragma once
 
+#include "common/membership/silence.h"
 #include "common/runtime/runtime.h"
 #include "server/quota.h"
 
@@ -87,6 +88,8 @@ void rw_coordinator_expect_no_replacement(rw_coordinator *coordinator);
 /* The rank that the first worker to be LOST was started as, or RW_NO_RANK. Others often fail
  * because of it, and exit before it does. */
 rw_rank rw_coordinator_first_lost(rw_coordinator *coordinator);
+/* The job's timeouts, which are 0 until a worker has joined. */
+rw_silence_limits rw_coordinator_limits(rw_coordinator *coordinator);
 
 /* Waits, for the close wait at most, until the workers have read what they were sent. */
 void rw_coordinator_drain(rw_coordinator *coordinator);

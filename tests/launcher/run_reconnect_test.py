@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support.command import WAIT_LIMIT, binary, process_state, wait_until, worker
+from support.command import WAIT_LIMIT, binary, process_state, serving, wait_until, worker
 from support.network import Network, require_namespaces
 from support.relay import Relay
 
@@ -163,6 +163,19 @@ def test_a_launcher_that_was_given_up_is_told_so(node, program, monkeypatch):
     assert other.wait() == 1
     assert "node 0 has given this launcher up as lost" in other.log
     assert head.process.poll() is None
+
+
+def test_a_timeout_that_only_the_program_sets_holds_for_the_launchers(pair, relay, monkeypatch):
+    monkeypatch.setenv("RANKWIRE_HEARTBEAT_TIMEOUT", "1")
+    head, other = pair(
+        "env", "-u", "RANKWIRE_HEARTBEAT_TIMEOUT", *serving("set heartbeat_timeout=60")
+    )
+    head.await_output(r"OK \S+:\d+\n")
+    wait_until(lambda: all("heartbeat timeout of 60 s" in job.log for job in (head, other)))
+    relay.pause()
+    time.sleep(2.5)  # Longer than the launchers' own timeouts.
+    relay.resume()
+    assert [head.finish(), other.wait()] == [0, 0], head.log + other.log
 
 
 def test_launchers_that_are_suspended_together_go_on(node, program, monkeypatch):
