@@ -288,6 +288,10 @@ void rw_connection_resume(rw_connection *connection) {
   }
 }
 
+void rw_connection_cancel_stream(const rw_connection *connection) {
+  (void)rw_session_transport_prepare(connection->session);
+}
+
 rw_connection *rw_connection_dial(rw_peer *peer) {
   static const rw_link_events events = {.frames = {on_announced, on_arrived, on_signalled},
                                         .heard = on_heard,

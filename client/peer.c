@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "client/state.h"
+#include "common/base/load.h"
 #include "common/base/log.h"
 #include "common/base/text.h"
 #include "common/grpc/stream.h"
@@ -11,12 +12,30 @@
 
 static const rw_time first_backoff = 25 * RW_MILLISECOND;
 
+/* An attempt to connect can go unanswered while the next would succeed: behind a proxy, and in gRPC
+ * after a reset at the end of its handshake. So one is given up after this long, and twice as long
+ * each time. A worker that has never been reached may be one of many that start at once. */
+static const rw_time redial_timeout = 2 * RW_SECOND;
+enum { FIRST_DIAL_DOUBLINGS = 2 };
+
+/* gRPC starts a thread for each handshake that has to wait, and hundreds of them starve the
+ * heartbeats. So on an overloaded host, a client has only this many under way. */
+enum { DIALS_WHEN_OVERLOADED = 2 };
+
+static void set_dialling(rw_peer *peer, rw_connection *connection) {
+  peer->client->dials += (connection != NULL) - (peer->dialling != NULL);
+  peer->dialling = connection;
+  if (connection != NULL) {
+    peer->dialled_at = peer->client->last_dial = peer->client->detector.awake;
+  }
+}
+
 static void mark_unready(rw_connection *connection) {
   rw_peer *peer = connection->peer;
   peer->ready_connections -= connection->ready;
   connection->ready = false;
   if (peer->dialling == connection) {
-    peer->dialling = NULL;
+    set_dialling(peer, NULL);
   }
 }
 
@@ -185,6 +204,25 @@ static void give_up(rw_peer *peer, const char *cause) {
   rw_peer_abandon(peer, &error);
 }
 
+/* Dials that take long, as to a frozen worker, do not hold the others up for good. */
+static bool must_wait_to_dial(const rw_peer *peer) {
+  const rw_client *client = peer->client;
+  return client->dials >= DIALS_WHEN_OVERLOADED &&
+         client->detector.awake - client->last_dial < redial_timeout && waits_out_outage(peer) &&
+         rw_host_is_overloaded();
+}
+
+static void cancel_dial_if_overdue(rw_peer *peer) {
+  const rw_client *client = peer->client;
+  int doublings = RW_MIN(peer->unanswered_dials + (peer->reached ? 0 : FIRST_DIAL_DOUBLINGS), 8);
+  rw_time timeout = RW_MIN(redial_timeout, (rw_time)client->runtime->job_timeout) << doublings;
+  if (peer->dialling != NULL && client->detector.awake - peer->dialled_at > timeout &&
+      is_supervised(peer) && !rw_host_is_overloaded()) {
+    peer->unanswered_dials++;
+    rw_connection_cancel_stream(peer->dialling);
+  }
+}
+
 static void connect_if_due(rw_peer *peer) {
   RW_ASSERT_HELD(&peer->client->lock);
   rw_client *client = peer->client;
@@ -199,14 +237,19 @@ static void connect_if_due(rw_peer *peer) {
     rw_text_copy(peer->last_failure, sizeof peer->last_failure, "it has not answered");
   }
   if (peer->dialling == NULL && client->detector.awake >= peer->retry_at) {
+    if (peer->failures == 0 && must_wait_to_dial(peer)) {
+      /* That is no delay of the worker's. */
+      peer->connecting_since = peer->liveness.heard = client->detector.awake;
+      return;
+    }
     rw_log(RW_LOG_DEBUG, "dialling %s at %s port %d", peer->worker.info.name, peer->worker.info.ip,
            peer->worker.info.port);
     peer->answer_due = true;
-    peer->dialling = find_interrupted(peer);
+    set_dialling(peer, find_interrupted(peer));
     if (peer->dialling != NULL) {
       rw_connection_resume(peer->dialling);
     } else {
-      peer->dialling = rw_connection_dial(peer);
+      set_dialling(peer, rw_connection_dial(peer));
       TAILQ_INSERT_TAIL(&peer->connections, peer->dialling, order);
     }
   }
@@ -276,7 +319,8 @@ void rw_peer_connected(rw_connection *connection) {
   }
   connection->ready = true;
   peer->ready_connections++;
-  peer->dialling = NULL;
+  set_dialling(peer, NULL);
+  peer->unanswered_dials = 0;
   peer->reached = true;
   peer->shares = connection->link.transport->shared;
   rw_log(RW_LOG_DEBUG, "connected to %s, over %s", peer->worker.info.name,
@@ -286,9 +330,10 @@ void rw_peer_connected(rw_connection *connection) {
   connect_if_due(peer);
 }
 
-static void plan_retry(rw_peer *peer, const char *details) {
+static void plan_retry(rw_peer *peer, rw_status code, const char *details) {
   rw_client *client = peer->client;
-  rw_text_copy(peer->last_failure, sizeof peer->last_failure, rw_stream_failure_cause(details));
+  rw_text_copy(peer->last_failure, sizeof peer->last_failure,
+               code == RW_CANCELLED ? "it has not answered" : rw_stream_failure_cause(details));
   /* One that has not started is waited for, up to the connect timeout, at no cost in retries. */
   peer->failures += has_started(peer);
   peer->retry_at = client->detector.awake + (first_backoff << RW_MIN(peer->failures, 6));
@@ -335,7 +380,7 @@ static void dial_again(rw_connection *connection, bool was_ready, rw_status code
   } else if (explain(peer->client, where.text, details, &error)) {
     rw_peer_abandon(peer, &error);
   } else if (needs_connection(peer)) {
-    plan_retry(peer, details);
+    plan_retry(peer, code, details);
   }
 }
 
@@ -399,6 +444,7 @@ static void tick(rw_peer *peer) {
     (void)snprintf(cause, sizeof cause, "it was silent for %g s", rw_seconds(timeout));
     give_up(peer, cause);
   } else {
+    cancel_dial_if_overdue(peer);
     connect_if_due(peer);
     if (silence > rw_heartbeat_interval(settings->heartbeat_timeout) && !peer->pinged) {
       ping(peer);

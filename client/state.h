@@ -86,6 +86,8 @@ struct rw_peer {
   /* While no connection is ready. These times are on the detector's clock. */
   bool connecting;
   rw_time connecting_since;
+  rw_time dialled_at;
+  int unanswered_dials;
   rw_time retry_at;
   int failures;
   char last_failure[256];
@@ -110,6 +112,8 @@ struct rw_client {
   uint64_t last_id;
   size_t busy; /* calls that have not completed, or whose callback has not returned */
   size_t open_connections;
+  int dials;         /* the peers that are `dialling` */
+  rw_time last_dial; /* on the detector's clock */
   size_t waiting_for_room;
   rw_error refusal; /* unless its code is RW_OK, why calls fail */
   bool stopped;
@@ -154,6 +158,8 @@ void rw_peers_tick(rw_timer *ticker);
 rw_connection *rw_connection_dial(rw_peer *peer);
 /* Dials a new stream for one that is interrupted. */
 void rw_connection_resume(rw_connection *connection);
+/* Ends the present stream of a member's connection, as a break would. */
+void rw_connection_cancel_stream(const rw_connection *connection);
 /* The oldest unsent call in `lane` for which the connection has credit; or NULL. */
 rw_future *rw_connection_next(const rw_connection *connection, rw_lane lane);
 /* Tells the server that nobody waits for `future`, which is on this connection. */

@@ -223,7 +223,8 @@ static rw_status start(head *self, rw_error *error) {
   rw_coordinator_options coordination = {.launch = self->launch,
                                          .world_size = rw_plan_world_size(plan),
                                          .elastic = plan->elastic && plan->max_restarts > 0,
-                                         .outage_is_loss = plan->elastic};
+                                         .outage_is_loss = plan->elastic,
+                                         .in_launcher = true};
   RW_TRY(rw_coordinator_create(self->launcher.runtime, &coordination, &self->coordinator, error));
   RW_TRY(rw_policy_create(plan, self->launch, self->coordinator, send_order, self, &self->policy,
                           error));

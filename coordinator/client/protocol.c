@@ -41,6 +41,10 @@ enum { PROBE_BEFORE_JOIN, PROBE_AFTER_BREAK, PROBE_IN_SILENCE };
 
 static bool is_durable(const rw_protocol *self) { return self->hello.group != 0; }
 
+static bool is_overloaded(const rw_protocol *self) {
+  return self->actions->host_is_overloaded != NULL && self->actions->host_is_overloaded();
+}
+
 static rw_time usual_interval(const rw_protocol *self) {
   return rw_heartbeat_interval(self->settings->heartbeat_timeout);
 }
@@ -130,9 +134,22 @@ static void send_beat(rw_protocol *self) {
   self->beat_unanswered = true;
 }
 
+/* An attempt can go unanswered while the next would succeed, and meanwhile each end takes the other
+ * for frozen. So a worker that has joined tries again within its heartbeat timeout, unless the
+ * handshake is merely short of CPU. */
+static rw_time dial_timeout(const rw_protocol *self) {
+  if (self->endpoints > 1) {
+    return failover_connect_timeout;
+  }
+  rw_time timeout = RW_MIN(self->settings->connect_timeout, RW_NEVER / 2);
+  if (!self->joined || is_overloaded(self)) {
+    return timeout;
+  }
+  return RW_MIN(timeout, (self->limits.heartbeat_timeout / 4) << RW_MIN(self->overdue_dials, 8));
+}
+
 static void dial(rw_protocol *self) {
-  rw_time timeout = self->endpoints > 1 ? failover_connect_timeout
-                                        : RW_MIN(self->settings->connect_timeout, RW_NEVER / 2);
+  rw_time timeout = dial_timeout(self);
   enter(self, RW_PROTOCOL_CONNECTING);
   if (self->returning) {
     self->hello.coordinator = self->leader;
@@ -241,6 +258,7 @@ void rw_protocol_tls_checked(rw_protocol *self, const char *details, const rw_er
 static void return_to_leader(rw_protocol *self) {
   LOG_DEBUG(self, "%s answers again", rw_address_format(&self->leader).text);
   self->returning = true;
+  self->overdue_dials = 0;
   if (self->state == RW_PROTOCOL_BACKOFF) {
     dial(self);
   } else {
@@ -328,6 +346,7 @@ static bool take_welcome(rw_protocol *self, const rankwire_v1_Welcome *welcome) 
   self->failure_is_refusal = false;
   self->has_queued = false;
   self->attempts = 0;
+  self->overdue_dials = 0;
   self->rejections = 0;
   self->hello.group = rankwire_v1_Welcome_group(welcome);
   self->hello.instance = rankwire_v1_Welcome_instance(welcome);
@@ -430,7 +449,7 @@ static void probe_if_due(rw_protocol *self) {
   rw_time pause = answers ? period : self->limits.interval / 2;
   if (lateness_of(self) > period && self->detector.awake - self->probed_at >= pause) {
     self->probed_at = self->detector.awake;
-    if (self->actions->host_is_overloaded != NULL && self->actions->host_is_overloaded()) {
+    if (is_overloaded(self)) {
       self->limits.overloaded_at = self->detector.awake;
     }
     self->actions->probe(self, &self->leader, false, PROBE_IN_SILENCE + ++self->probes_started);
@@ -533,6 +552,7 @@ void rw_protocol_tick(rw_protocol *self, rw_time now) {
   } else if (self->state == RW_PROTOCOL_BACKOFF && awake >= self->deadline) {
     dial(self);
   } else if (awake > self->deadline) {
+    self->overdue_dials++;
     cancel_stream(self);
   }
 }

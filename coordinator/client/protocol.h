@@ -90,6 +90,7 @@ struct rw_protocol {
   rw_silence_limits limits; /* the job's; its heartbeat timeout is ours if that is longer */
 
   int attempts;            /* dials since the last Welcome */
+  int overdue_dials;       /* those that we have cancelled, since then or the end of an outage */
   size_t rejections;       /* coordinators in a row with which there can be no trust */
   bool has_queued;         /* it has waited its turn at a new leader, since the last Welcome */
   char last_failure[256];  /* why an attempt failed */

@@ -40,9 +40,11 @@ bool rw_member_is_unreachable(const rw_member *member) {
   return member->is_offline || member->host.state == RW_HOST_UNREACHABLE;
 }
 
-/* The workers may also be cut off from us together. */
+/* The workers may also be cut off from us together. One alone is just frozen, if its launcher runs
+ * on and waits to replace it. */
 static bool is_suspended(const rw_job *job) {
-  return !TAILQ_EMPTY(&job->detector.entries) &&
+  const rw_detector_entry *first = TAILQ_FIRST(&job->detector.entries);
+  return first != NULL && (!job->config.in_launcher || TAILQ_NEXT(first, order) != NULL) &&
          has_missed_beats(job, job->detector.awake - job->last_heard);
 }
 

@@ -61,6 +61,7 @@ rw_status rw_coordinator_create(rw_runtime *runtime, const rw_coordinator_option
                                 rw_coordinator **coordinator, rw_error *error) {
   rw_job_config config = {.world_size = options->world_size,
                           .in_rank_zero = options->in_rank_zero,
+                          .in_launcher = options->in_launcher,
                           .elastic = options->elastic,
                           .outage_is_loss = options->outage_is_loss,
                           .max_value = runtime->settings.max_value,

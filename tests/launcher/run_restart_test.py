@@ -102,6 +102,15 @@ def test_a_frozen_worker_is_killed_and_blamed_though_the_rest_end_well(launch, m
     assert not process_state(pid)
 
 
+def test_a_jobs_only_worker_that_freezes_is_lost_and_killed(launch, monkeypatch):
+    monkeypatch.setenv("RANKWIRE_HEARTBEAT_TIMEOUT", "1")
+    program = cases(r0_0=idle_rank_zero(), other=run("start", "shutdown"))
+    job = launch("-n", 1, "--elastic", "--max-restarts", 1, *program)
+    pid = freeze(job)
+    wait_until(lambda: not process_state(pid))
+    assert "rank 0 is lost, but its process is still there; killing it" in job.log
+
+
 def test_elastic_replaces_only_the_worker_that_failed_and_ends_its_children(tmp_path):
     program = cases(
         r1_0="sleep 300 & echo $! > pid; exit 7",

@@ -26,6 +26,10 @@ def test_calls_outlast_broken_connections_and_run_once(run, transport):
     run("resumption.breaks", 2)
 
 
+def test_a_redial_that_gets_no_answer_is_replaced(run):
+    run("resumption.unanswered_redial", 2)
+
+
 def test_each_of_several_connections_resumes(run):
     run("resumption.several_connections", 2)
 

@@ -33,6 +33,7 @@ class Relay:
         self._other_end, self._unsent = {}, {}
         self._callers, self._paused = set(), set()
         self._answered, self._handshakes_to_cut, self._hang_up = set(), 0, _reset
+        self._to_ignore, self._new, self._ignored = 0, set(), set()
         self.resume()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -50,6 +51,15 @@ class Relay:
         with self._lock:
             self._handshakes_to_cut = count
             self._hang_up = _reset if reset else socket.socket.close
+
+    def ignore_next(self, count):
+        """Passes nothing on from the next `count` new connections whose callers send anything."""
+        with self._lock:
+            self._to_ignore, self._new = count, set()
+
+    @property
+    def ignored(self):
+        return len(self._ignored)
 
     def pause(self, requests=True, replies=True):
         """Holds back what goes to the target, and what comes from it. It still accepts."""
@@ -94,6 +104,7 @@ class Relay:
             return
         self.accepted += 1
         self._callers.add(near)
+        self._new.add(near)
         for end, other in ((near, far), (far, near)):
             end.setblocking(False)
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -104,6 +115,12 @@ class Relay:
         hang_up = socket.socket.close
         try:
             data = self._unsent[source] or source.recv(1 << 18)
+            if data and self._to_ignore and source in self._new - self._ignored:
+                self._to_ignore -= 1
+                self._ignored.add(source)
+            if data and source in self._ignored:
+                self._unsent[source] = b""
+                return
             if data and self._handshakes_to_cut and source in self._answered:
                 self._handshakes_to_cut -= 1
                 hang_up = self._hang_up

@@ -16,7 +16,11 @@ static rw_bulk *find_bulk(const rw_bulk_connection *connection) {
   const rw_psk *psk = &connection->handshake.psk;
   rw_bulk *bulk =
       rw_map_get(&connection->poller->by_identity, (rw_key){psk->identity, sizeof psk->identity});
-  return bulk == NULL || bulk->paused || bulk->stopped ? NULL : bulk;
+  /* Twice the limit, since we may not know yet that the caller's last ones have broken. */
+  bool takes = bulk != NULL && !bulk->paused && !bulk->stopped &&
+               bulk->open_connections < 2 * RW_BULK_MAX_STRIPES &&
+               rw_bulk_poller_make_room(connection->poller, NULL) == RW_OK;
+  return takes ? bulk : NULL;
 }
 
 static bool find_key(rw_psk_handshake *handshake) {
@@ -124,9 +128,7 @@ void rw_bulk_connection_accept(rw_bulk_poller *poller, int socket) {
 /* Gives an accepted connection to the stream whose key it has shown. */
 static bool admit(rw_bulk_connection *connection) {
   rw_bulk *bulk = find_bulk(connection);
-  /* Twice the limit, since we may not know yet that the caller's last ones have broken. */
-  if (bulk == NULL || bulk->open_connections >= 2 * RW_BULK_MAX_STRIPES ||
-      rw_bulk_poller_make_room(connection->poller, NULL) != RW_OK) {
+  if (bulk == NULL) {
     return false;
   }
   connection->poller->strangers--;
@@ -152,7 +154,7 @@ static const char *shake_hands(rw_bulk_connection *connection) {
   if (!done || (connection->bulk == NULL && !admit(connection))) {
     return state == SSL_ERROR_SYSCALL && cause != 0
                ? strerror(cause)
-               : "what answers there does not have the worker's key";
+               : "the handshake failed: it is another program, or at its limit";
   }
   connection->open = true;
   TAILQ_REMOVE(&connection->poller->handshakes, connection, queue);

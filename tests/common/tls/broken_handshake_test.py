@@ -1,6 +1,7 @@
-"""A connection that breaks just when a server would reject a certificate is no rejection."""
+"""A handshake that breaks or gets no answer is no rejection, and no loss."""
 
 import pytest
+from support.cluster import together
 from support.command import rankwire
 from support.relay import Relay
 
@@ -16,6 +17,15 @@ def test_a_worker_joins_after_broken_handshakes(cluster, relay, count, reset):
     relay.cut_handshakes(count, reset)
     cluster.job("vision", "train", env={"RANKWIRE_COORDINATOR": relay.address})
     assert relay.accepted > count
+
+
+def test_a_worker_dials_again_before_an_unanswered_attempt_has_it_lost(cluster, relay):
+    env = {"RANKWIRE_COORDINATOR": relay.address, "RANKWIRE_HEARTBEAT_TIMEOUT": "5"}
+    workers = cluster.job("vision", "train", 2, env=env)
+    relay.ignore_next(1)
+    relay.cut()
+    together(workers, "barrier")
+    assert relay.ignored == 1
 
 
 def test_a_command_does_not_blame_its_certificate_for_resets(cluster, relay):

@@ -251,24 +251,26 @@ def doctor():
     return command.rankwire("doctor").stdout
 
 
-def await_doctor(cause):
+def await_doctor(path, cause):
+    """A worker tries again only while it has a large payload."""
     warning = "large payloads are slower, since 1 of 2 workers lack bulk connections "
-    wait_until(lambda: f"{warning}{cause}: set RANKWIRE_BULK_PORT" in doctor())
+    wait_until(
+        lambda: on_the_stream(path) or f"{warning}{cause}: set RANKWIRE_BULK_PORT" in doctor()
+    )
 
 
 def the_port_is_taken(path):
     with socket.create_server(("127.0.0.1", BULK_PORT)):
         on_the_stream(path)
         assert path.bulk.accepted == 0
-        await_doctor(f'("worker1": cannot listen at {BULK}: Address already in use)')
+        await_doctor(path, f'("worker1": cannot listen at {BULK}: Address already in use)')
     path.await_bulk(MIB // 4)
 
 
 def the_port_refuses(path):
     path.bulk.refuse()
     path.bulk.cut()
-    wait_until(lambda: on_the_stream(path) or "bulk connections" in doctor())
-    await_doctor(f'("worker0": cannot connect to {in_front_of(BULK)}: Connection refused)')
+    await_doctor(path, f'("worker0": cannot connect to {in_front_of(BULK)}: Connection refused)')
     path.bulk.resume()
     path.await_bulk(MIB // 4)
     wait_until(lambda: "bulk connections" not in doctor())

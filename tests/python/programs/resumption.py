@@ -268,6 +268,18 @@ def both_ends_give_up(path):
     assert runs("cut off") == 1
 
 
+def an_unanswered_redial_is_replaced(path):
+    call = Call(held=True).begun()
+    path.stream.ignore_next(1)
+    path.stream.cut()
+    call.release().check()
+    assert path.stream.ignored == 1
+
+
+def unanswered_redial():
+    run_checks(an_unanswered_redial_is_replaced)
+
+
 def expiry():
     run_checks(both_ends_give_up, heartbeat_timeout=2)
 
