@@ -250,6 +250,7 @@ static rw_buffer *encode_hello(const rw_connection *connection, const rw_shm_off
   rankwire_v1_PeerHello_set_version(hello, rw_view(RW_VERSION));
   rankwire_v1_PeerHello_set_features(hello, RW_FEATURES);
   rankwire_v1_PeerHello_set_session(hello, connection->session_id);
+  rankwire_v1_PeerHello_set_ended_session(hello, peer->ended_session);
   rankwire_v1_PeerHello_set_resume(hello, connection->link.interrupted);
   if (offer != NULL) {
     set_region(rankwire_v1_PeerHello_mutable_segment(hello, arena), &offer->segment);

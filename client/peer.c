@@ -43,6 +43,7 @@ static void detach(rw_connection *connection) {
   RW_ASSERT(!connection->detached);
   rw_peer *peer = connection->peer;
   connection->detached = true;
+  peer->ended_session = connection->session_id;
   TAILQ_REMOVE(&peer->connections, connection, order);
   mark_unready(connection);
   while (!TAILQ_EMPTY(&connection->sent)) {
@@ -259,6 +260,7 @@ void rw_peer_heard(rw_peer *peer) {
   RW_ASSERT_HELD(&peer->client->lock);
   peer->answer_due = false;
   peer->pinged = false;
+  peer->replaced_streams = false;
   if (peer->liveness.watched) {
     rw_detector_heard(&peer->client->detector, &peer->liveness);
   }
@@ -411,6 +413,17 @@ static void ping(rw_peer *peer) {
   peer->pinged = true;
 }
 
+/* The coordinator would have declared a frozen worker lost by now. So the fault may lie with these
+ * connections, as when a proxy acknowledges what it does not pass on. */
+static void replace_silent_streams(rw_peer *peer) {
+  peer->replaced_streams = true;
+  TAILQ_EACH (connection, &peer->connections, order) {
+    if (connection->ready) {
+      rw_connection_cancel_stream(connection);
+    }
+  }
+}
+
 static void tick(rw_peer *peer) {
   rw_client *client = peer->client;
   const rw_settings *settings = &client->runtime->settings;
@@ -444,6 +457,10 @@ static void tick(rw_peer *peer) {
     (void)snprintf(cause, sizeof cause, "it was silent for %g s", rw_seconds(timeout));
     give_up(peer, cause);
   } else {
+    if (silence > 2 * client->runtime->job_timeout && !peer->replaced_streams &&
+        is_supervised(peer) && !rw_host_is_overloaded()) {
+      replace_silent_streams(peer);
+    }
     cancel_dial_if_overdue(peer);
     connect_if_due(peer);
     if (silence > rw_heartbeat_interval(settings->heartbeat_timeout) && !peer->pinged) {

@@ -83,6 +83,7 @@ struct rw_peer {
   bool reached;            /* this incarnation has accepted a connection */
   bool shares;             /* the last that it accepted is shared memory */
   bool cannot_share;
+  uint64_t ended_session; /* the last that we have given up; or 0 */
   /* While no connection is ready. These times are on the detector's clock. */
   bool connecting;
   rw_time connecting_since;
@@ -95,6 +96,7 @@ struct rw_peer {
   rw_detector_entry liveness; /* watched while it has calls, or `answer_due` */
   bool answer_due;            /* we have dialled or sent a request, and heard nothing since */
   bool pinged;
+  bool replaced_streams; /* in this silence */
 };
 
 /* Its futures keep it alive, so that they can be used after rw_client_destroy. */

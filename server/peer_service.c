@@ -294,23 +294,30 @@ static rw_status check_hello(const rw_runtime *runtime, const rw_incoming *incom
                               error);
 }
 
-/* Gives the stream to the session that it is to carry on. */
-static rw_status resume(rw_server *server, const rw_origin *claimed, uint64_t session_id,
-                        rw_stream *stream, rw_error *error) {
-  LIST_EACH (origin, &server->origins, origins) {
-    caller *from = origin->worker[0] == '\0' ? NULL : of_origin(origin);
-    if (from == NULL || from->session == NULL || from->session_id != session_id ||
-        strcmp(origin->worker, claimed->worker) != 0) {
-      continue;
-    }
-    if (!rw_session_transport_prepare(from->session)) {
-      return rw_fail(error, RW_UNAVAILABLE, "its last stream is still closing");
-    }
-    rw_log(RW_LOG_DEBUG, "resuming the connection from %s", describe(from));
-    rw_session_transport_resume(from->session, rw_stream_transport_create(stream));
-    return RW_OK;
+/* The connection of that worker which has this session; or NULL. */
+static caller *find_session(const rw_server *server, const char *worker, uint64_t id) {
+  if (id == 0 || worker[0] == '\0') {
+    return NULL;
   }
-  return rw_fail(error, RW_NOT_FOUND, "it has ended the calls of the broken connection");
+  LIST_EACH (origin, &server->origins, origins) {
+    if (strcmp(origin->worker, worker) == 0 && of_origin(origin)->session_id == id) {
+      return of_origin(origin);
+    }
+  }
+  return NULL;
+}
+
+/* Gives the stream to the session that it is to carry on. */
+static rw_status resume(caller *from, rw_stream *stream, rw_error *error) {
+  if (from == NULL) {
+    return rw_fail(error, RW_NOT_FOUND, "it has ended the calls of the broken connection");
+  }
+  if (!rw_session_transport_prepare(from->session)) {
+    return rw_fail(error, RW_UNAVAILABLE, "its last stream is still closing");
+  }
+  rw_log(RW_LOG_DEBUG, "resuming the connection from %s", describe(from));
+  rw_session_transport_resume(from->session, rw_stream_transport_create(stream));
+  return RW_OK;
 }
 
 static void open_and_unlock(rw_server *server, const rw_incoming *incoming,
@@ -362,9 +369,16 @@ static void serve(void *context, const rw_incoming *incoming) {
   rw_status status = server->phase == RW_SERVING || resumes
                          ? check_hello(server->runtime, incoming, hello, from, &error)
                          : rw_fail(&error, RW_UNAVAILABLE, "the server is stopping");
+  const char *worker = from->origin.worker;
+  caller *ended = status != RW_OK
+                      ? NULL
+                      : find_session(server, worker, rankwire_v1_PeerHello_ended_session(hello));
+  if (ended != NULL) {
+    rw_link_abort(&ended->link);
+  }
   if (status == RW_OK && resumes) {
-    status = resume(server, &from->origin, rankwire_v1_PeerHello_session(hello), incoming->stream,
-                    &error);
+    status = resume(find_session(server, worker, rankwire_v1_PeerHello_session(hello)),
+                    incoming->stream, &error);
   }
   if (status == RW_OK && !resumes) {
     open_and_unlock(server, incoming, hello, from);

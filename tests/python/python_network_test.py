@@ -30,6 +30,11 @@ def test_a_redial_that_gets_no_answer_is_replaced(run):
     run("resumption.unanswered_redial", 2)
 
 
+@pytest.mark.slow
+def test_a_stream_that_a_proxy_swallows_is_replaced(run):
+    run("resumption.silent_stream", 2)
+
+
 def test_each_of_several_connections_resumes(run):
     run("resumption.several_connections", 2)
 

@@ -280,6 +280,16 @@ def unanswered_redial():
     run_checks(an_unanswered_redial_is_replaced)
 
 
+def a_silent_stream_is_replaced(path):
+    call = Call(held=True).begun()
+    path.stream.swallow()
+    call.release().check()
+
+
+def silent_stream():
+    run_checks(a_silent_stream_is_replaced, heartbeat_timeout=2)
+
+
 def expiry():
     run_checks(both_ends_give_up, heartbeat_timeout=2)
 
