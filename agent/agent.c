@@ -7,6 +7,7 @@
 #include "agent/join.h"
 #include "agent/quiescence.h"
 #include "agent/ring_member.h"
+#include "agent/snapshots/holder.h"
 #include "client/client.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
@@ -29,6 +30,7 @@ struct rw_agent {
   rw_watchers *watchers;
   rw_heartbeat_report report;
   rw_rings rings;
+  rw_holder holder;
   rw_extension *_Atomic extension;
   rw_timer review; /* has the server and the client act on a change of the table */
   _Atomic pthread_t main_thread;
@@ -64,7 +66,11 @@ static void on_removed(void *context, const rw_error *reason) {
   rw_server_fail_all(agent->server, reason);
 }
 
-static const rw_control_events control_events = {fill_beat, on_removed};
+static void on_released(void *agent, upb_StringView name, uint64_t id) {
+  rw_holder_release(&((rw_agent *)agent)->holder, name, id);
+}
+
+static const rw_control_events control_events = {fill_beat, on_removed, on_released};
 
 static void review(rw_timer *timer) {
   rw_agent *agent = RW_CONTAINER(timer, rw_agent, review);
@@ -172,6 +178,7 @@ rw_status rw_agent_create(const rw_options *options, rw_agent **agent, rw_error 
                            runtime);
   created->rings = (rw_rings){rw_ring_root_create(runtime, created->client, created->server),
                               .lock = RW_MUTEX(RW_LOCK_RING_COUNTS)};
+  rw_holder_init(&created->holder, runtime, created->server);
   created->review.fire = review;
   rw_server_register_internal(created->server, RW_RING_HEALTH_FUNCTION, handle_ring_health,
                               created);
@@ -194,6 +201,8 @@ const rw_placement *rw_agent_placement(const rw_agent *agent) { return &agent->p
 rw_control *rw_agent_control(const rw_agent *agent) { return agent->control; }
 
 rw_rings *rw_agent_rings(rw_agent *agent) { return &agent->rings; }
+
+rw_holder *rw_agent_holder(rw_agent *agent) { return &agent->holder; }
 
 bool rw_agent_is_active(const rw_agent *agent) {
   return agent->phase != CREATED && agent->phase != STOPPED;
@@ -355,6 +364,7 @@ void rw_agent_destroy(rw_agent *agent) {
   rw_watchers_destroy(agent->watchers);
   rw_ring_root_destroy(agent->rings.root);
   rw_map_clear(&agent->rings.counts);
+  rw_holder_finish(&agent->holder);
   if (agent->extension != NULL) {
     agent->extension->destroy(agent->extension);
   }

@@ -9,6 +9,7 @@
 
 rw_control *rw_agent_control(const rw_agent *agent);
 struct rw_rings *rw_agent_rings(rw_agent *agent);
+struct rw_holder *rw_agent_holder(rw_agent *agent);
 /* Whether the caller is the thread that started the agent. */
 bool rw_agent_in_main_thread(const rw_agent *agent);
 

@@ -15,7 +15,9 @@
 
 static const char help[] =
     "Usage: rankwire status [OPTION]...\n"
-    "Shows the workers of a running job. Where several jobs match, or none, it lists the jobs.\n"
+    "Shows the workers and snapshots of a running job. Where several jobs match, or none, it "
+    "lists\n"
+    "the jobs.\n"
     "\n"
     "  --list                 list the jobs, even if there is just one\n"
     "  --tenant NAME          only this tenant's, for an admin\n" RW_LAUNCH_HELP
@@ -121,6 +123,38 @@ static void print_row(const rw_job_row *row, int name_width, int address_width) 
   putchar('\n');
 }
 
+static rw_rank_text format_ranks(const int32_t *ranks, size_t count) {
+  rw_rank_list list = {0};
+  for (size_t i = 0; i < count; i++) {
+    rw_rank_list_add(&list, ranks[i]);
+  }
+  return count == 0 ? (rw_rank_text){"no live worker"} : rw_rank_list_format(&list);
+}
+
+/* Prints at most `room` lines, and returns how many. */
+static size_t print_snapshots(const rankwire_v1_JobStatus *status, size_t room) {
+  size_t count = 0;
+  const rankwire_v1_SnapshotStatus *const *snapshots =
+      rankwire_v1_JobStatus_snapshots(status, &count);
+  count = RW_MIN(count, room);
+  for (size_t i = 0; i < count; i++) {
+    char name[RW_MAX_NAME + 1];
+    rw_job_view_text(name, rankwire_v1_SnapshotStatus_name(snapshots[i]));
+    size_t workers = 0;
+    const int32_t *ranks = rankwire_v1_SnapshotStatus_holders(snapshots[i], &workers);
+    printf("snapshot \"%s\": version %" PRIu64 ", %.1f MB, held by %s", name,
+           rankwire_v1_SnapshotStatus_version(snapshots[i]),
+           (double)rankwire_v1_SnapshotStatus_size(snapshots[i]) / 1e6,
+           format_ranks(ranks, workers).text);
+    ranks = rankwire_v1_SnapshotStatus_fetchers(snapshots[i], &workers);
+    if (workers > 0) {
+      printf("; being fetched by %s", format_ranks(ranks, workers).text);
+    }
+    putchar('\n');
+  }
+  return count;
+}
+
 /* `room` is as for print_job_list. Returns how many lines it printed, with the heading. */
 static size_t print_table(const rw_job_view *view, size_t room) {
   if (view->status == NULL) {
@@ -145,7 +179,8 @@ static size_t print_table(const rw_job_view *view, size_t room) {
   if (shown < rows) {
     printf("and %zu more\n", rows - shown);
   }
-  return HEADING_LINES + RW_MIN(rows, room);
+  rows = RW_MIN(rows, room);
+  return HEADING_LINES + rows + print_snapshots(view->status, room - rows);
 }
 
 static void print_json_row(const rw_job_row *row) {
@@ -177,6 +212,37 @@ static void print_json_rows(const rw_job_view *view, const char *key, size_t fir
   putchar(']');
 }
 
+static void print_json_ranks(const char *key, const int32_t *ranks, size_t count) {
+  printf(", \"%s\": [", key);
+  for (size_t i = 0; i < count; i++) {
+    printf("%s%d", i == 0 ? "" : ", ", ranks[i]);
+  }
+  putchar(']');
+}
+
+static void print_json_snapshots(const rankwire_v1_JobStatus *status) {
+  size_t count = 0;
+  const rankwire_v1_SnapshotStatus *const *snapshots =
+      rankwire_v1_JobStatus_snapshots(status, &count);
+  printf(", \"snapshots\": [");
+  for (size_t i = 0; i < count; i++) {
+    char name[RW_MAX_NAME + 1];
+    rw_job_view_text(name, rankwire_v1_SnapshotStatus_name(snapshots[i]));
+    printf("%s{", i == 0 ? "" : ", ");
+    rw_cli_print_json_text("name", name);
+    printf("\"version\": %" PRIu64 ", \"bytes\": %" PRIu64,
+           rankwire_v1_SnapshotStatus_version(snapshots[i]),
+           rankwire_v1_SnapshotStatus_size(snapshots[i]));
+    size_t workers = 0;
+    const int32_t *ranks = rankwire_v1_SnapshotStatus_holders(snapshots[i], &workers);
+    print_json_ranks("holders", ranks, workers);
+    ranks = rankwire_v1_SnapshotStatus_fetchers(snapshots[i], &workers);
+    print_json_ranks("fetchers", ranks, workers);
+    putchar('}');
+  }
+  putchar(']');
+}
+
 static void print_json(const rw_job_view *view) {
   if (view->status == NULL) {
     print_json_job_list(view);
@@ -191,6 +257,7 @@ static void print_json(const rw_job_view *view) {
   printf("\"generation\": %" PRIu64, rankwire_v1_JobStatus_generation(view->status));
   print_json_rows(view, "workers", 0, view->worker_count);
   print_json_rows(view, "candidates", view->worker_count, view->candidate_count);
+  print_json_snapshots(view->status);
   printf("}\n");
 }
 
@@ -207,8 +274,8 @@ static size_t redraw_table(const rw_job_view *view, size_t drawn, const struct w
   return drawn;
 }
 
-/* Returns how many lines the next snapshot may print over. */
-static size_t print_snapshot(const rw_job_view *view, bool json, size_t drawn) {
+/* Returns how many lines the next update may print over. */
+static size_t print_update(const rw_job_view *view, bool json, size_t drawn) {
   struct winsize window;
   if (json) {
     print_json(view);
@@ -227,12 +294,12 @@ static void end_watch(int signal_number RW_UNUSED) { _exit(EXIT_SUCCESS); }
 static rw_status watch(rw_job_view *view, bool json, rw_error *error) {
   (void)signal(SIGINT, end_watch);
   (void)signal(SIGPIPE, end_watch);
-  /* A snapshot leaves in one write, so that it does not flicker. */
+  /* An update leaves in one write, so that it does not flicker. */
   static char buffer[1 << 16];
   (void)setvbuf(stdout, buffer, _IOFBF, sizeof buffer);
   rw_status status = RW_OK;
   for (size_t drawn = 0; status == RW_OK; status = rw_job_view_refresh(view, error)) {
-    drawn = print_snapshot(view, json, drawn);
+    drawn = print_update(view, json, drawn);
     if (fflush(stdout) != 0) {
       return rw_fail(error, RW_UNKNOWN, "cannot write to standard output: %s", strerror(errno));
     }

@@ -228,12 +228,6 @@ static void on_closed(rw_link *link, rw_status code, const char *details) {
 
 static void destroy(rw_link *link) { free(of_link(link)); }
 
-static void set_region(rankwire_v1_Region *region, const rw_region_name *name) {
-  rankwire_v1_Region_set_process(region, name->process);
-  rankwire_v1_Region_set_descriptor(region, name->descriptor);
-  rankwire_v1_Region_set_nonce(region, name->nonce);
-}
-
 /* `offer` may be NULL. */
 static rw_buffer *encode_hello(const rw_connection *connection, const rw_shm_offer *offer) {
   const rw_peer *peer = connection->peer;
@@ -253,8 +247,8 @@ static rw_buffer *encode_hello(const rw_connection *connection, const rw_shm_off
   rankwire_v1_PeerHello_set_ended_session(hello, peer->ended_session);
   rankwire_v1_PeerHello_set_resume(hello, connection->link.interrupted);
   if (offer != NULL) {
-    set_region(rankwire_v1_PeerHello_mutable_segment(hello, arena), &offer->segment);
-    set_region(rankwire_v1_PeerHello_mutable_doorbell(hello, arena), &offer->doorbell);
+    rw_region_to_wire(&offer->segment, rankwire_v1_PeerHello_mutable_segment(hello, arena));
+    rw_region_to_wire(&offer->doorbell, rankwire_v1_PeerHello_mutable_doorbell(hello, arena));
   }
   return rw_message_encode(hello, &rankwire__v1__PeerHello_msg_init, arena);
 }

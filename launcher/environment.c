@@ -19,6 +19,7 @@ static const char *const misleading[] = {
     "RANKWIRE_MASTER=*",     "TORCHELASTIC_*",      "PADDLE_MASTER=*",
     "PADDLE_*_ENDPOINT=*",   "PADDLE_TRAINER_ID=*", "PADDLE_TRAINERS_NUM=*",
     "PADDLE_RANK_IN_NODE=*", "PADDLE_LOCAL_RANK=*", "RANKWIRE_JOIN_RUNNING=*",
+    "RANKWIRE_TERMINAL=*",
 };
 
 /* An envz vector. A failure is remembered, so that it is checked once. */
@@ -108,6 +109,9 @@ char **rw_environment_for_worker(const rw_environment *environment, rw_rank loca
   }
   set_credentials(&all, &environment->options->job);
   set_torchrun(&all, environment, rank, local_rank);
+  if (isatty(STDERR_FILENO)) {
+    set(&all, "RANKWIRE_TERMINAL", "1");
+  }
   /* Python would hold its output back, since it goes to a pipe. */
   if (getenv("PYTHONUNBUFFERED") == NULL) {
     set(&all, "PYTHONUNBUFFERED", "1");

@@ -230,11 +230,6 @@ rw_status rw_peer_check_member(const rw_worker_table *workers, const char *name,
   return RW_OK;
 }
 
-static rw_region_name name_of(const rankwire_v1_Region *region) {
-  return (rw_region_name){rankwire_v1_Region_process(region), rankwire_v1_Region_descriptor(region),
-                          rankwire_v1_Region_nonce(region)};
-}
-
 /* Whoever shares memory with us could change a request after it has been checked, so only a worker
  * of our job, who may run code here anyway, gets to. */
 static rw_transport *choose_transport(rw_runtime *runtime, const rw_incoming *incoming,
@@ -248,8 +243,8 @@ static rw_transport *choose_transport(rw_runtime *runtime, const rw_incoming *in
       !rankwire_v1_PeerHello_has_segment(hello) || !rankwire_v1_PeerHello_has_doorbell(hello)) {
     return stream;
   }
-  rw_shm_offer offer = {name_of(rankwire_v1_PeerHello_segment(hello)),
-                        name_of(rankwire_v1_PeerHello_doorbell(hello))};
+  rw_shm_offer offer = {rw_region_from_wire(rankwire_v1_PeerHello_segment(hello)),
+                        rw_region_from_wire(rankwire_v1_PeerHello_doorbell(hello))};
   return rw_shm_transport_accept(runtime->shm_poller, &offer, stream);
 }
 

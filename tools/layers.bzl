@@ -18,7 +18,7 @@ _LAYERS = [
     ["common/transport/stream"],
     ["client", "server"],
     ["coordinator/core", "coordinator/client"],
-    ["coordinator/service"],
+    ["agent/snapshots", "coordinator/service"],
     ["coordinator/failover"],
     ["agent"],
     ["agent/coordination", "gpu", "launcher"],

@@ -108,6 +108,20 @@ static rw_buffer *join(part_list *list) {
   return buffer;
 }
 
+rw_buffer *rw_buffer_join(rw_buffer *const *parts, size_t count) {
+  part_list *list = gpr_malloc(sizeof *list + (count * sizeof(rw_buffer *)));
+  bool whole = true;
+  for (list->count = 0; list->count < count; list->count++) {
+    list->parts[list->count] = parts[list->count];
+    whole &= parts[list->count] != NULL;
+  }
+  if (!whole) {
+    release_parts(list);
+    return NULL;
+  }
+  return join(list);
+}
+
 rw_buffer *rw_buffer_allocate(const size_t *sizes, size_t count) {
   if (count < 2 || rw_buffer_room(sizes, count) < large_size) {
     return allocate_together(sizes, count);
@@ -238,9 +252,5 @@ uint8_t *rw_buffer_flatten(const rw_buffer *buffer, uint8_t *out) {
 }
 
 rw_buffer *rw_buffer_pair(rw_buffer *first, rw_buffer *second) {
-  part_list *pair = gpr_malloc(sizeof *pair + (2 * sizeof(rw_buffer *)));
-  pair->count = 2;
-  pair->parts[0] = rw_buffer_ref(first);
-  pair->parts[1] = rw_buffer_ref(second);
-  return join(pair);
+  return rw_buffer_join((rw_buffer *[]){rw_buffer_ref(first), rw_buffer_ref(second)}, 2);
 }

@@ -45,6 +45,10 @@ RW_MUST_USE rw_buffer *rw_buffer_over(void *data, const size_t *sizes, size_t co
 /* The buffer's context, if `release` is its function; or else NULL. */
 void *rw_buffer_context(const rw_buffer *buffer, rw_release_fn release);
 
+/* A segment for each of `parts`, which have one each. It takes over their references. NULL if any
+ * is NULL, or memory ran out. */
+RW_MUST_USE rw_buffer *rw_buffer_join(rw_buffer *const *parts, size_t count);
+
 /* Two segments, without a copy: the first of each of these buffers. */
 rw_buffer *rw_buffer_pair(rw_buffer *first, rw_buffer *second);
 

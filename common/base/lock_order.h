@@ -20,6 +20,7 @@ typedef enum rw_lock_rank {
   /* The main lock of each part. */
   RW_LOCK_COORDINATOR,
   RW_LOCK_CONTROL,
+  RW_LOCK_SNAPSHOTS,
   RW_LOCK_CLIENT,
   RW_LOCK_SERVER,
   RW_LOCK_MONITOR,

@@ -2,11 +2,17 @@
 #include <inttypes.h>
 
 #include "common/base/memory.h"
+#include "common/base/text.h"
 #include "common/telemetry/escape.h"
 #include "common/telemetry/metric_registry.h"
 #include "common/telemetry/metrics.h"
 
-enum { MAX_JOBS = 4096, MAX_QUOTAS = 8 * RW_MAX_TENANT_RECORDS };
+enum {
+  MAX_JOBS = 4096,
+  MAX_QUOTAS = 8 * RW_MAX_TENANT_RECORDS,
+  MAX_SNAPSHOTS = 8192,
+  MAX_SNAPSHOTS_OF_TENANT = 256,
+};
 
 typedef struct job_record {
   rw_record key;
@@ -20,10 +26,26 @@ typedef struct quota_record {
   uint64_t limit;
 } quota_record;
 
+typedef struct snapshot_record {
+  rw_record job;
+  char name[RW_MAX_NAME + 1];
+  rw_snapshot_gauges gauges;
+  STAILQ_ENTRY(snapshot_record) next;
+} snapshot_record;
+
+typedef struct tenant_record {
+  rw_record key;
+  size_t snapshots;
+} tenant_record;
+
 struct rw_scrape {
   int source; /* from 1 */
   rw_registry jobs;
   rw_registry quotas;
+  rw_registry tenants;
+  STAILQ_HEAD(, snapshot_record) snapshots;
+  rw_map snapshot_index;
+  size_t snapshot_count;
   const char *leader_value; /* "1" or "0"; NULL if the process is in no election */
 };
 
@@ -31,6 +53,8 @@ rw_scrape *rw_scrape_create(void) {
   rw_scrape *scrape = RW_NEW(rw_scrape);
   rw_registry_init(&scrape->jobs, sizeof(job_record), MAX_JOBS);
   rw_registry_init(&scrape->quotas, sizeof(quota_record), MAX_QUOTAS);
+  rw_registry_init(&scrape->tenants, sizeof(tenant_record), RW_MAX_TENANT_RECORDS);
+  STAILQ_INIT(&scrape->snapshots);
   return scrape;
 }
 
@@ -45,6 +69,30 @@ void rw_scrape_workers(rw_scrape *scrape, const char *tenant, const char *job,
       record->counts[state] += counts[state];
     }
   }
+}
+
+bool rw_scrape_snapshot(rw_scrape *scrape, const char *tenant, const char *job, const char *name,
+                        rw_snapshot_gauges gauges) {
+  tenant_record *owner = rw_registry_get(&scrape->tenants, tenant, "");
+  if (owner->snapshots == MAX_SNAPSHOTS_OF_TENANT || scrape->snapshot_count == MAX_SNAPSHOTS) {
+    return false;
+  }
+  owner->snapshots++;
+  scrape->snapshot_count++;
+  snapshot_record *record = RW_NEW(snapshot_record);
+  rw_text_copy(record->job.tenant, sizeof record->job.tenant, tenant);
+  rw_text_copy(record->job.name, sizeof record->job.name, job);
+  rw_text_copy(record->name, sizeof record->name, name);
+  record->gauges = gauges;
+  /* Jobs of one name differ in their launch, which is no label. The first is shown. */
+  rw_key labels = {record, offsetof(snapshot_record, gauges)};
+  if (rw_map_get(&scrape->snapshot_index, labels) != NULL) {
+    free(record);
+    return true;
+  }
+  rw_map_put(&scrape->snapshot_index, labels, record);
+  STAILQ_INSERT_TAIL(&scrape->snapshots, record, next);
+  return true;
 }
 
 void rw_scrape_is_leader(rw_scrape *scrape, bool is_leader) {
@@ -83,6 +131,24 @@ static void write_quotas(const rw_registry *quotas, bool limits, struct evbuffer
   }
 }
 
+static void write_snapshots(const rw_scrape *scrape, struct evbuffer *out) {
+  static const struct {
+    const char *name;
+    const char *help;
+  } metrics[] = {{"snapshot_version", "The newest version of each snapshot."},
+                 {"snapshot_bytes", "The size of that version."},
+                 {"snapshot_holders", "Live workers that have that version whole."}};
+  for (size_t i = 0; i < RW_COUNT(metrics); i++) {
+    rw_metric_begin(out, metrics[i].name, "gauge", metrics[i].help);
+    STAILQ_EACH (record, &scrape->snapshots, next) {
+      uint64_t values[] = {record->gauges.version, record->gauges.bytes, record->gauges.holders};
+      evbuffer_add_printf(out, "rankwire_%s{tenant=%s,job_name=%s,snapshot=%s} %" PRIu64 "\n",
+                          metrics[i].name, rw_quote(record->job.tenant).text,
+                          rw_quote(record->job.name).text, rw_quote(record->name).text, values[i]);
+    }
+  }
+}
+
 void rw_scrape_finish(rw_scrape *scrape, struct evbuffer *out) {
   if (scrape->leader_value != NULL) {
     rw_metric_begin(out, "leading", "gauge", "Whether this coordinator leads those of its etcd.");
@@ -91,6 +157,12 @@ void rw_scrape_finish(rw_scrape *scrape, struct evbuffer *out) {
   write_jobs(&scrape->jobs, out);
   write_quotas(&scrape->quotas, false, out);
   write_quotas(&scrape->quotas, true, out);
+  write_snapshots(scrape, out);
+  RW_EACH_SAFE (record, STAILQ_FIRST(&scrape->snapshots), STAILQ_NEXT(record, next)) {
+    free(record);
+  }
+  rw_map_clear(&scrape->snapshot_index);
+  rw_registry_free(&scrape->tenants);
   rw_registry_free(&scrape->jobs);
   rw_registry_free(&scrape->quotas);
   free(scrape);

@@ -62,6 +62,15 @@ void rw_telemetry_remove_source(rw_telemetry *telemetry, const void *context);
 /* `counts` is by rw_worker_state. If two sources report one job, the one added last wins. */
 void rw_scrape_workers(rw_scrape *scrape, const char *tenant, const char *job,
                        const uint32_t counts[RW_LOST + 1]);
+typedef struct rw_snapshot_gauges {
+  uint64_t version;
+  uint64_t bytes;
+  uint64_t holders;
+} rw_snapshot_gauges;
+
+/* Returns false once the scrape has no room for more of this tenant's. */
+bool rw_scrape_snapshot(rw_scrape *scrape, const char *tenant, const char *job, const char *name,
+                        rw_snapshot_gauges gauges);
 void rw_scrape_is_leader(rw_scrape *scrape, bool is_leader);
 void rw_scrape_quota(rw_scrape *scrape, const char *tenant, const char *quota, uint64_t used,
                      uint64_t limit);

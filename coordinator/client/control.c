@@ -166,6 +166,10 @@ static void on_received(rw_protocol *protocol, const rankwire_v1_ToWorker *messa
     }
   } else if (rankwire_v1_ToWorker_has_open_bulk(message)) {
     rw_control_bulk(control);
+  } else if (rankwire_v1_ToWorker_has_release(message)) {
+    const rankwire_v1_Release *release = rankwire_v1_ToWorker_release(message);
+    control->events->released(control->context, rankwire_v1_Release_name(release),
+                              rankwire_v1_Release_id(release));
   }
   if (error.code != RW_OK) {
     rw_error_prefix(&error, "the coordinator sent a bad worker table");
@@ -248,10 +252,14 @@ bool rw_control_is_unanswered(rw_control *control) {
   return unanswered;
 }
 
-rw_status rw_control_check_value(rw_control *control, uint64_t size, rw_error *error) {
+uint64_t rw_control_max_value(rw_control *control) {
   uint64_t limit = control->runtime->settings.max_value;
   rw_lock(&control->lock);
   limit = control->main.protocol.joined ? RW_MIN(limit, control->main.protocol.max_value) : limit;
   rw_unlock(&control->lock);
-  return rw_value_check_size(size, limit, error);
+  return limit;
+}
+
+rw_status rw_control_check_value(rw_control *control, uint64_t size, rw_error *error) {
+  return rw_value_check_size(size, rw_control_max_value(control), error);
 }

@@ -12,6 +12,8 @@ typedef struct rw_control_events {
   void (*fill_beat)(void *context, rankwire_v1_Beat *beat, upb_Arena *arena);
   /* The job has been removed. This comes before the table shows it. */
   void (*removed)(void *context, const rw_error *reason);
+  /* The worker is to free a version of a snapshot. */
+  void (*released)(void *context, upb_StringView name, uint64_t id);
 } rw_control_events;
 
 /* Free it with rw_control_destroy, when no request is left. */
@@ -35,5 +37,6 @@ bool rw_control_has_joined(rw_control *control);
 /* Whether nothing at all has come from the coordinator's address. */
 bool rw_control_is_unanswered(rw_control *control);
 
-/* Checks the size of a value against our limit and the coordinator's. */
+/* The lower of our limit for a value and the coordinator's, and a check against that. */
+uint64_t rw_control_max_value(rw_control *control);
 RW_MUST_USE rw_status rw_control_check_value(rw_control *control, uint64_t size, rw_error *error);

@@ -1,10 +1,11 @@
-/* Fails the waits, for a key or for more workers, that no remaining worker can satisfy.
+/* Fails the waits, for a key, a version or more workers, that no remaining worker can satisfy.
  *
  * The coordinator cannot see a worker's other threads, nor a process that somebody starts by hand.
  * So a wait fails only after it has looked deadlocked for a grace period. */
 #include <stdio.h>
 
 #include "coordinator/core/collective_rounds.h"
+#include "coordinator/core/waiters.h"
 
 /* Long enough for several heartbeats, which say whether a worker is busy. */
 static rw_time grace_period(const rw_job *job) {
@@ -21,7 +22,7 @@ static bool is_due(const rw_job *job, bool deadlocked, rw_time *viable_at) {
   return due;
 }
 
-/* Waits for a key. */
+/* Waits for a key, which here stands for a version of a snapshot too. */
 
 /* A wait without a timeout is how a worker serves until a client has a handler set the key. */
 static unsigned main_thread_waits(const rw_job *job) {
@@ -31,7 +32,7 @@ static unsigned main_thread_waits(const rw_job *job) {
 /* Whether its main thread waits for the coordinator, and so sets no key. */
 static bool is_blocked(const rw_job *job, const rw_member *member) {
   bool blocked = (member->regroup.id != 0 && member->regroup.main_thread) ||
-                 rw_store_is_awaited(member, main_thread_waits(job));
+                 rw_waiters_any(member, main_thread_waits(job));
   LIST_EACH (round, &job->rounds, rounds) {
     blocked |= round->by_rank[member->row.info.rank].main_thread;
   }
@@ -65,7 +66,7 @@ static unsigned find_deadlocked_store_waits(const rw_job *job) {
     if (member->is_offline || !(alone || is_blocked(job, member))) {
       return 0;
     }
-    awaited |= rw_store_is_awaited(member, which);
+    awaited |= rw_waiters_any(member, which);
   }
   return awaited ? which : 0;
 }
@@ -75,7 +76,7 @@ static unsigned find_deadlocked_store_waits(const rw_job *job) {
 static void fail_store_waits(rw_job *job, unsigned which) {
   rw_wait_limit first = {RW_NEVER, RW_NEVER};
   for (rw_rank rank = 0; rank < job->size; rank++) {
-    rw_store_find_first_limit(job->members[rank], which, &first);
+    rw_waiters_find_first_limit(job->members[rank], which, &first);
   }
   if (job->lost == 0 && first.deadline <= job->detector.awake + grace_period(job)) {
     return;
@@ -96,13 +97,13 @@ static void fail_store_waits(rw_job *job, unsigned which) {
     rw_error_append(&cause, "; to wait for a handler or another thread, give an infinite timeout");
   }
   for (rw_rank rank = 0; rank < job->size; rank++) {
-    rw_store_fail_waits(job, job->members[rank], which, first.timeout, &cause);
+    rw_waiters_fail(job, job->members[rank], which, first.timeout, &cause);
   }
 }
 
 void rw_deadlocks_on_call(rw_job *job, const rw_member *member) {
   /* A handler may set the key, unless it is itself what waits for a lost worker. */
-  if (job->lost == 0 || !rw_store_is_awaited(member, RW_WAIT_OTHER_THREAD)) {
+  if (job->lost == 0 || !rw_waiters_any(member, RW_WAIT_OTHER_THREAD)) {
     job->store_viable_at = job->detector.awake;
   }
 }

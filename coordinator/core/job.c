@@ -1,6 +1,7 @@
 /* Creates, ticks and destroys a job, and dispatches each message from a worker. */
 #include "coordinator/core/failed_collectives.h"
 #include "coordinator/core/unsaved_changes.h"
+#include "coordinator/core/waiters.h"
 
 rw_status rw_job_check_world_size(int32_t size, rw_error *error) {
   return size >= 1 && size <= RW_MAX_WORLD
@@ -23,6 +24,8 @@ rw_job *rw_job_create(const rw_job_config *config, const rw_job_output *output) 
   job->first_lost = RW_NO_RANK;
   STAILQ_INIT(&job->table_updates);
   TAILQ_INIT(&job->failed_rounds);
+  TAILQ_INIT(&job->snapshots);
+  TAILQ_INIT(&job->retired_snapshots);
   job->journal = config->durable ? rw_journal_create() : NULL;
   rw_detector_init(&job->detector, rw_heartbeat_tick(RW_NEVER));
   if (config->workers != NULL) {
@@ -35,6 +38,11 @@ rw_job *rw_job_create(const rw_job_config *config, const rw_job_output *output) 
     }
   }
   return job;
+}
+
+void rw_job_clear_store(rw_job *job) {
+  rw_snapshots_clear(job);
+  rw_store_clear(job);
 }
 
 void rw_job_destroy(rw_job *job) {
@@ -155,7 +163,7 @@ rw_status rw_job_serve(rw_job *job, rw_member *member, const rankwire_v1_Request
   rankwire_v1_Request_kind_oneofcases kind = rankwire_v1_Request_kind_case(request);
   if (kind == rankwire_v1_Request_kind_withdraw) {
     uint64_t target = rankwire_v1_Request_withdraw(request);
-    (void)(rw_store_withdraw(job, member, target) || rw_regroup_withdraw(job, member, target) ||
+    (void)(rw_waiters_withdraw(job, member, target) || rw_regroup_withdraw(job, member, target) ||
            rw_rounds_withdraw(job, member, target));
     job->store_viable_at = job->detector.awake; /* the thread that waited may now set a key */
     return RW_OK;
@@ -182,6 +190,8 @@ rw_status rw_job_serve(rw_job *job, rw_member *member, const rankwire_v1_Request
       return rw_regroup_arrive(job, member, id, rankwire_v1_Request_regroup(request), error);
     case rankwire_v1_Request_kind_store:
       return rw_store_serve(job, member, id, rankwire_v1_Request_store(request), error);
+    case rankwire_v1_Request_kind_snapshot:
+      return rw_snapshots_serve(job, member, id, rankwire_v1_Request_snapshot(request), error);
     case rankwire_v1_Request_kind_describe_wait: {
       uint64_t target = rankwire_v1_Request_describe_wait(request);
       bool waits = rw_regroup_describe(job, member, target, error) ||

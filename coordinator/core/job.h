@@ -111,8 +111,12 @@ bool rw_job_knows(const rw_job *job, const rankwire_v1_Hello *hello);
 /* Whether the Hello asks to join this job, even though it may be of another launch. */
 bool rw_job_is_requested_by(const rw_job *job, const rankwire_v1_Hello *hello);
 const char *rw_job_launch(const rw_job *job);
+/* Frees the keys and the snapshots of a job that is empty. */
 void rw_job_clear_store(rw_job *job);
 
 uint64_t rw_job_generation(const rw_job *job);
 void rw_job_count_states(const rw_job *job, uint32_t counts[RW_LOST + 1]);
+/* `name` is the job's. */
+void rw_job_report_snapshots(const rw_job *job, rw_scrape *scrape, const char *tenant,
+                             const char *name);
 void rw_job_describe(const rw_job *job, rankwire_v1_JobStatus *status, upb_Arena *arena);

@@ -70,7 +70,8 @@ typedef struct rw_member {
     int32_t min_workers;
     bool main_thread;
   } regroup;
-  LIST_HEAD(, rw_waiter) store_waits;
+  LIST_HEAD(, rw_waiter) waiters;
+  LIST_HEAD(, rw_replica) replicas;
 } rw_member;
 
 typedef struct rw_round rw_round;
@@ -134,7 +135,13 @@ struct rw_job {
   void *keys; /* the store: a tree of <search.h> */
   int64_t key_count;
 
-  /* The last times at which the rounds, the store waits and the regroups did not look deadlocked.
+  rw_map snapshots_by_name;
+  TAILQ_HEAD(rw_snapshot_list, rw_snapshot) snapshots;
+  struct rw_snapshot_list retired_snapshots; /* the one that was used longest ago first */
+  int32_t retired_snapshot_count;
+  rw_map replicas; /* by version and member */
+
+  /* The last times at which the rounds, the waiters and the regroups did not look deadlocked.
    */
   rw_time last_activity;
   rw_time store_viable_at;
@@ -275,30 +282,21 @@ void rw_rounds_fail(rw_job *job, const rw_error *error);
 /* Fails the rounds of a job whose workers all wait, but not in the same one. */
 void rw_rounds_check_stuck(rw_job *job);
 
-/* store_requests.c and store_waiters.c */
+/* store_requests.c and store_entries.c */
 
 RW_MUST_USE rw_status rw_store_serve(rw_job *job, rw_member *member, uint64_t id,
                                      const rankwire_v1_StoreRequest *request, rw_error *error);
-bool rw_store_withdraw(rw_job *job, rw_member *member, uint64_t id);
-/* `member` has just become LOST or COMPLETED. */
-void rw_store_member_gone(rw_job *job, rw_member *member);
+void rw_store_clear(rw_job *job);
 
-/* Each `which` below is a set of these, and selects some of a member's waits for a key. */
-enum {
-  RW_WAIT_MAIN_THREAD = 1, /* in the thread that started its agent, with a timeout */
-  RW_WAIT_MAIN_THREAD_ENDLESS = 2,
-  RW_WAIT_OTHER_THREAD = 4,
-};
-bool rw_store_is_awaited(const rw_member *member, unsigned which);
-/* A wait's timeout, and when that expires by the job's clock. Both are RW_NEVER if it has none. */
-typedef struct rw_wait_limit {
-  rw_time timeout, deadline;
-} rw_wait_limit;
-/* Replaces `*first` if one of the selected waits times out before it. */
-void rw_store_find_first_limit(const rw_member *member, unsigned which, rw_wait_limit *first);
-/* Fails the selected waits that have this timeout. */
-void rw_store_fail_waits(rw_job *job, rw_member *member, unsigned which, rw_time timeout,
-                         const rw_error *cause);
+/* snapshot_requests.c and snapshot_entries.c */
+
+RW_MUST_USE rw_status rw_snapshots_serve(rw_job *job, rw_member *member, uint64_t id,
+                                         const rankwire_v1_SnapshotRequest *request,
+                                         rw_error *error);
+/* `member` has just become LOST or COMPLETED. */
+void rw_snapshots_member_gone(rw_job *job, rw_member *member);
+void rw_snapshots_describe(const rw_job *job, rankwire_v1_JobStatus *status, upb_Arena *arena);
+void rw_snapshots_clear(rw_job *job);
 
 /* deadlocks.c */
 

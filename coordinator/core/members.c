@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "common/base/text.h"
-#include "coordinator/core/job_internal.h"
+#include "coordinator/core/waiters.h"
 
 rw_member *rw_member_find(const rw_job *job, uint64_t incarnation) {
   return rw_map_get(&job->by_incarnation, RW_ID_KEY(incarnation));
@@ -130,7 +130,8 @@ static void retire(rw_job *job, rw_member *member, rw_worker_state state) {
   job->present -= member->row.incarnation != 0;
   rw_member_report(job, member, state == RW_LOST ? RW_WORKER_WAS_LOST : RW_WORKER_LEFT);
   rw_loss_detection_forget(job, member);
-  rw_store_member_gone(job, member);
+  rw_waiters_member_gone(job, member);
+  rw_snapshots_member_gone(job, member);
   if (info->rank == RW_NO_RANK) {
     return;
   }

@@ -201,4 +201,5 @@ void rw_job_describe(const rw_job *job, rankwire_v1_JobStatus *status, upb_Arena
       describe(job, member, rankwire_v1_JobStatus_add_candidates(status, arena), arena);
     }
   }
+  rw_snapshots_describe(job, status, arena);
 }

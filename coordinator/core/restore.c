@@ -1,6 +1,7 @@
 /* Rebuilds a job from its saves after a takeover, and serves its waiting requests again. */
 #include "common/base/buffer.h"
 #include "coordinator/core/failed_collectives.h"
+#include "coordinator/core/snapshot_entries.h"
 #include "coordinator/core/unsaved_changes.h"
 
 static rw_status fail_damaged(const char *what, rw_error *error) {
@@ -222,7 +223,8 @@ rw_status rw_job_restore(rw_job *job, const rankwire_storage_Job *saved, rw_erro
   RW_TRY(restore_waits(job, waits, count, true, error));
   waits = rankwire_storage_Job_waits(saved, &count);
   RW_TRY(restore_waits(job, waits, count, false, error));
-  return rw_entries_restore(job, saved, error);
+  RW_TRY(rw_entries_restore(job, saved, error));
+  return rw_snapshots_restore(job, saved, error);
 }
 
 /* Derives what was not saved. */
@@ -293,6 +295,9 @@ rw_status rw_job_resume(rw_job *job, rw_error *error) {
     if (job->members[rank] == NULL) {
       return fail_damaged("its table", error);
     }
+  }
+  TAILQ_EACH_SAFE (snapshot, &job->snapshots, order) {
+    rw_snapshot_tidy(job, snapshot);
   }
   resume_table_updates(job, true);
   resume_table_updates(job, false);

@@ -3,6 +3,7 @@
 
 #include "common/base/buffer.h"
 #include "coordinator/core/failed_collectives.h"
+#include "coordinator/core/snapshot_entries.h"
 #include "coordinator/core/unsaved_changes.h"
 
 /* A shorter message is saved in each session that has it. */
@@ -198,6 +199,7 @@ void rw_job_save(rw_job *job, bool whole, rankwire_storage_Job *saved, upb_Arena
   rw_map_clear(&to.blob_numbers);
   save_waits(&to);
   rw_entries_save(job, whole, saved, arena);
+  rw_snapshots_save(job, whole, saved, arena);
 }
 
 void rw_job_committed(rw_job *job) { job->journal->commits = job->journal->saves; }

@@ -175,7 +175,7 @@ static void free_entry(void *pointer) {
   free(at);
 }
 
-void rw_job_clear_store(rw_job *job) {
+void rw_store_clear(rw_job *job) {
   tdestroy(job->keys, free_entry);
   job->keys = NULL;
   job->key_count = 0;

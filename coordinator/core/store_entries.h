@@ -19,7 +19,7 @@ typedef struct rw_entry {
   STAILQ_HEAD(, rw_item) queue;
   int64_t queue_size;
   /* By what they wait for, so that if the first of a list must still wait, so must the rest. */
-  TAILQ_HEAD(rw_waiter_list, rw_waiter) waiters[RW_WAIT_KINDS];
+  TAILQ_HEAD(rw_waiter_list, rw_key_waiter) waiters[RW_WAIT_KINDS];
   size_t waiter_count;
 
   /* Since the last save, in a durable job. */

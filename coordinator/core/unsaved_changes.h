@@ -26,6 +26,10 @@ typedef struct rw_journal {
   rw_member *requester;            /* of the request that is being served, until it is answered */
   uint64_t request_id;
 
+  /* Since the last save: only its `snapshot_changes` are set. The arena is NULL without any. */
+  upb_Arena *snapshot_arena;
+  rankwire_storage_Job *snapshot_changes;
+
   /* Since the last whole save. */
   rw_map blob_numbers; /* by digest */
   uint64_t blob_count;

@@ -10,6 +10,7 @@
 #include <rankwire/nccl.h>
 #include <rankwire/ring.h>
 #include <rankwire/service.h>
+#include <rankwire/snapshot.h>
 #include <rankwire/store.h>
 
 #endif

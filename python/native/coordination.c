@@ -1,4 +1,4 @@
-/* The methods of `Agent` for the collectives and the store. */
+/* The methods of `Agent` for the collectives, snapshots and the store. */
 #include "agent/coordination/collective.h"
 #include "common/base/error.h"
 #include "python/native/buffers.h"
@@ -14,7 +14,22 @@ static PyObject *barrier(py_agent *self, PyObject *arguments) {
   return done ? Py_NewRef(Py_None) : NULL;
 }
 
-/* An all-gather, or with a root a broadcast. */
+/* A list of segments for each value. */
+static PyObject *to_lists(const rw_collective_values *values) {
+  PyObject *lists = PyList_New((Py_ssize_t)rw_buffer_count(values->small));
+  for (size_t i = 0; lists != NULL && i < rw_buffer_count(values->small); i++) {
+    PyObject *segments = values->large != NULL && values->large[i] != NULL
+                             ? py_segments_apart(values->large[i])
+                             : Py_BuildValue("[N]", py_segment(values->small, i));
+    if (segments == NULL || PyList_SetItem(lists, (Py_ssize_t)i, segments) != 0) {
+      Py_CLEAR(lists);
+    }
+  }
+  return lists;
+}
+
+/* An all-gather, or with a root a broadcast. Here and in `publish` the GIL is kept until the value
+ * has been copied, so that no other thread changes or frees its memory meanwhile. */
 static PyObject *exchange(py_agent *self, PyObject *arguments) {
   const char *name = NULL;
   PyObject *pieces = NULL;
@@ -23,21 +38,63 @@ static PyObject *exchange(py_agent *self, PyObject *arguments) {
   if (!PyArg_ParseTuple(arguments, "zOd|i", &name, &pieces, &timeout, &root)) {
     return NULL;
   }
+  const rw_rank *from = PyTuple_Size(arguments) == 4 ? &root : NULL;
   rw_buffer *value = py_buffer(pieces, false);
-  rw_buffer *result = NULL;
+  rw_collective_values values = {0};
   py_wait wait;
-  bool done = value != NULL && py_wait_begin(&wait, self);
-  if (done) {
-    rw_status status =
-        PyTuple_Size(arguments) == 4
-            ? rw_agent_broadcast(self->agent, name, root, value, timeout, &result, &wait.error)
-            : rw_agent_all_gather(self->agent, name, value, timeout, &result, &wait.error);
-    done = py_wait_end(&wait, status);
-  }
-  PyObject *segments = done ? py_segments(result) : NULL;
+  bool done = value != NULL && py_wait_begin_lazily(&wait, self) &&
+              py_wait_end(&wait, rw_agent_exchange(self->agent, name, from, value, timeout, &values,
+                                                   &wait.error));
+  PyObject *lists = done ? to_lists(&values) : NULL;
+  rw_collective_values_free(&values);
   rw_buffer_unref(value);
-  rw_buffer_unref(result);
-  return segments;
+  py_release_pins();
+  return lists;
+}
+
+static PyObject *small_value_limit(py_agent *self, PyObject *all_gather) {
+  return py_agent_check(self) ? PyLong_FromUnsignedLongLong(
+                                    rw_agent_small_value_limit(self->agent, all_gather == Py_True))
+                              : NULL;
+}
+
+static PyObject *publish(py_agent *self, PyObject *arguments) {
+  const char *name = NULL;
+  PyObject *pieces = NULL;
+  rw_buffer *value =
+      PyArg_ParseTuple(arguments, "sO", &name, &pieces) ? py_buffer(pieces, false) : NULL;
+  uint64_t version = 0;
+  py_wait wait;
+  bool done = value != NULL && py_wait_begin_lazily(&wait, self) &&
+              py_wait_end(&wait, rw_agent_publish(self->agent, name, value, &version, &wait.error));
+  rw_buffer_unref(value);
+  py_release_pins();
+  return done ? PyLong_FromUnsignedLongLong(version) : NULL;
+}
+
+static PyObject *fetch(py_agent *self, PyObject *arguments) {
+  const char *name = NULL;
+  unsigned long long newer_than = 0;
+  double timeout = 0;
+  uint64_t version = 0;
+  rw_buffer *value = NULL;
+  py_wait wait;
+  bool done = PyArg_ParseTuple(arguments, "sKd", &name, &newer_than, &timeout) &&
+              py_wait_begin(&wait, self) &&
+              py_wait_end(&wait, rw_agent_fetch(self->agent, name, newer_than, timeout, &version,
+                                                &value, &wait.error));
+  PyObject *result =
+      done ? Py_BuildValue("KN", (unsigned long long)version, py_segments_apart(value)) : NULL;
+  rw_buffer_unref(value);
+  return result;
+}
+
+static PyObject *unpublish(py_agent *self, PyObject *arguments) {
+  const char *name = NULL;
+  py_wait wait;
+  bool done = PyArg_ParseTuple(arguments, "s", &name) && py_wait_begin(&wait, self) &&
+              py_wait_end(&wait, rw_agent_unpublish(self->agent, name, &wait.error));
+  return done ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *abort_collective(py_agent *self, PyObject *arguments) {
@@ -173,6 +230,10 @@ bool py_coordination_init(void) {
       METHOD("all_gather", exchange, METH_VARARGS),
       METHOD("broadcast", exchange, METH_VARARGS),
       METHOD("abort_collective", abort_collective, METH_VARARGS),
+      METHOD("small_value_limit", small_value_limit, METH_O),
+      METHOD("publish", publish, METH_VARARGS),
+      METHOD("fetch", fetch, METH_VARARGS),
+      METHOD("unpublish", unpublish, METH_VARARGS),
       METHOD("store", store_request, METH_VARARGS),
       {0},
   };

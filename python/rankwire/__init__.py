@@ -43,6 +43,7 @@ from rankwire._lending import lend
 from rankwire._lifecycle import init, leave, shutdown
 from rankwire._rref import RRef, remote
 from rankwire._serving import Call, Deferred, current_call, function
+from rankwire._snapshots import fetch, publish, unpublish
 from rankwire._store import Store, store
 from rankwire._workers import WorkerInfo, generation, me, progress, regroup, watch, worker, workers
 
@@ -66,6 +67,7 @@ __all__ = [
     "barrier",
     "broadcast",
     "current_call",
+    "fetch",
     "function",
     "generation",
     "init",
@@ -74,12 +76,14 @@ __all__ = [
     "me",
     "nccl",
     "progress",
+    "publish",
     "regroup",
     "remote",
     "rpc_async",
     "rpc_sync",
     "shutdown",
     "store",
+    "unpublish",
     "watch",
     "worker",
     "workers",

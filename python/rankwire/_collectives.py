@@ -3,45 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import operator
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from rankwire import _native, _pickling, _process_state
+from rankwire import _pickling, _process_state, _values
 from rankwire._errors import Error, SerializationError, from_status
-
-if TYPE_CHECKING:
-    from typing_extensions import Buffer
 
 T = TypeVar("T")
 
-# Every pickle starts with this byte, and no JSON does.
-_PICKLE = b"\x80"
 _RANK_BITS = 31
-
-
-def _encode(session: _process_state.Session, value: object) -> list[Buffer]:
-    if session.allow_pickle:
-        return _pickling.dumps(value, "the value", most_segments=1)
-    try:
-        return [json.dumps(value).encode()]
-    except (TypeError, ValueError, RecursionError) as error:
-        raise SerializationError(
-            f"with allow_pickle=False a value must suit JSON: {error}"
-        ) from None
-
-
-def _decode(session: _process_state.Session, data: _native.Memory, rank: int) -> Any:
-    if memoryview(data)[:1] != _PICKLE:
-        try:
-            return json.loads(bytes(data))
-        except ValueError:
-            raise SerializationError(f"rank {rank} sent neither a pickle nor JSON") from None
-    if not session.allow_pickle:
-        message = f"rank {rank} sent a pickle, and this worker has allow_pickle=False"
-        raise from_status("PERMISSION_DENIED", message, (rank,))
-    return _pickling.loads([data], f"the value of rank {rank}")
 
 
 @contextlib.contextmanager
@@ -88,15 +59,16 @@ def barrier(timeout: float | None = None, *, name: str | None = None) -> None:
 def all_gather(obj: T, timeout: float | None = None, *, name: str | None = None) -> list[T]:
     """Returns every worker's `obj`, in rank order. It waits and fails as `barrier` does.
 
-    If one worker's `obj` cannot be pickled, or is too large, the call raises on every worker.
+    Large values go from worker to worker, as snapshots do. If one worker's `obj` cannot be
+    pickled, the call raises on every worker.
     """
     session = _process_state.current()
     with _preparing(session, name):
         seconds = float(_process_state.seconds(timeout))
-        value = _encode(session, obj)
+        value = _values.encode(session, obj, session.agent.small_value_limit(True))
     with _waiting():
         values = session.agent.all_gather(name, value, seconds)
-    return [_decode(session, data, rank) for rank, data in enumerate(values)]
+    return [_values.decode(session, each, f"rank {rank}", rank) for rank, each in enumerate(values)]
 
 
 def broadcast(
@@ -111,7 +83,8 @@ def broadcast(
         if root.bit_length() > _RANK_BITS:
             raise from_status("INVALID_ARGUMENT", f"the root is {root}: give a worker's rank")
         seconds = float(_process_state.seconds(timeout))
-        value = _encode(session, obj) if session.agent.worker()[1] == root else []
+        limit = session.agent.small_value_limit(False)
+        value = _values.encode(session, obj, limit) if session.agent.worker()[1] == root else []
     with _waiting():
-        (data,) = session.agent.broadcast(name, value, seconds, root)
-    return _decode(session, data, root)
+        (segments,) = session.agent.broadcast(name, value, seconds, root)
+    return _values.decode(session, segments, f"rank {root}", root)

@@ -78,6 +78,8 @@ def _rebuild_paddle(
 def _rebuild_cuda_paddle(
     memory: Any, offset: int, dtype: str, shape: list[int], strides: list[int], stop_gradient: bool
 ) -> Any:
+    if _cuda.stays_on_host.get():
+        return _rebuild_paddle(memory, offset, dtype, shape, strides, stop_gradient)
     length = 1 + sum(abs(step) * (count - 1) for count, step in zip(shape, strides, strict=True))
     with _paddle_device() as device:
         elements = _allocate_paddle(dtype, [length], device)
@@ -88,7 +90,8 @@ def _rebuild_cuda_paddle(
 
 
 def _rebuild_empty_paddle(dtype: str, shape: list[int], stop_gradient: bool, cuda: bool) -> Any:
-    with _paddle_device() if cuda else nullcontext() as device:
+    on_device = cuda and not _cuda.stays_on_host.get()
+    with _paddle_device() if on_device else nullcontext() as device:
         tensor = _allocate_paddle(dtype, shape, device)
     tensor.stop_gradient = stop_gradient
     return tensor

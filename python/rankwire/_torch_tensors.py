@@ -215,7 +215,7 @@ def _fill(storage: Any, memory: Any) -> Any:
     return storage
 
 
-def _new_storage(memory: Any) -> Any:
+def new_storage(memory: Any) -> Any:
     import torch
 
     return _fill(torch.UntypedStorage(len(memory), device="cpu"), memory)
@@ -233,14 +233,14 @@ class SharedMemory:
 
     @functools.cached_property
     def storage(self) -> Any:
-        return _new_storage(self.memory)
+        return new_storage(self.memory)
 
 
 def _rebuild_storage(memory: Any) -> Any:
     shared = getattr(memory, "owner", None)
     if isinstance(shared, SharedMemory) and len(shared.memory) == len(memory):
         return _in_default_modes(lambda: shared.storage)
-    return _in_default_modes(_new_storage, memory)
+    return _in_default_modes(new_storage, memory)
 
 
 def _view(storage: Any, start: int, dtype: Any, shape: _Sizes, strides: _Sizes) -> Any:

@@ -11,8 +11,9 @@
  *   RW_ABORTED              another worker is regrouping, or the job has regrouped.
  *   RW_FAILED_PRECONDITION  the workers called different operations.
  *
- * A value is the bytes of its buffer, at most `max_value` of them. A call that fails on one worker
- * for its value, its root, its timeout argument or a quota still counts: the matching call of every
+ * A value is the bytes of its buffer. Large ones go from worker to worker, as snapshots do. A call
+ * that fails on one worker for its value, its root, its timeout argument or a quota still counts,
+ * and so does one that times out while large values are on their way: the matching call of every
  * other worker fails with the same code, and with that worker in `ranks`. */
 #ifndef RANKWIRE_COLLECTIVE_H
 #define RANKWIRE_COLLECTIVE_H

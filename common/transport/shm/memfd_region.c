@@ -93,21 +93,29 @@ static rw_status map(rw_region *region, int descriptor, uint64_t nonce, size_t s
   return RW_OK;
 }
 
-/* A write past the first limit would raise SIGXFSZ. Under the second, a few connections would take
- * all the address space that the program was allowed. */
-static rw_status check_limits(size_t size, rw_error *error) {
+/* A write past the limit would raise SIGXFSZ. */
+static rw_status check_limit(size_t size, rw_error *error) {
   struct rlimit limit = {0};
   if (getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur < size) {
     return rw_fail(error, RW_UNAVAILABLE, "cannot use shared memory: `ulimit -f` is too low");
   }
-  if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur != RLIM_INFINITY) {
-    return rw_fail(error, RW_UNAVAILABLE, "cannot use shared memory under `ulimit -v`");
-  }
   return RW_OK;
 }
 
+rw_region_name rw_region_from_wire(const rankwire_v1_Region *message) {
+  return (rw_region_name){rankwire_v1_Region_process(message),
+                          rankwire_v1_Region_descriptor(message),
+                          rankwire_v1_Region_nonce(message)};
+}
+
+void rw_region_to_wire(const rw_region_name *name, rankwire_v1_Region *message) {
+  rankwire_v1_Region_set_process(message, name->process);
+  rankwire_v1_Region_set_descriptor(message, name->descriptor);
+  rankwire_v1_Region_set_nonce(message, name->nonce);
+}
+
 rw_status rw_region_create(rw_region *region, size_t size, rw_error *error) {
-  RW_TRY(check_limits(size, error));
+  RW_TRY(check_limit(size, error));
   uint64_t nonce = rw_random_id();
   char label[32];
   (void)snprintf(label, sizeof label, LABEL, nonce);
@@ -133,7 +141,7 @@ static bool is_meant(const char *path, int found, const rw_region_name *name, si
  */
 rw_status rw_region_open(rw_region *region, const rw_region_name *name, size_t size,
                          rw_error *error) {
-  RW_TRY(check_limits(size, error));
+  RW_TRY(check_limit(size, error));
   char path[64];
   (void)snprintf(path, sizeof path, "/proc/%d/fd/%d", name->process, name->descriptor);
   int found = open(path, O_PATH | O_CLOEXEC);
@@ -187,6 +195,34 @@ rw_status rw_region_hold(const rw_region *region, size_t offset, rw_error *error
              : fail_and_close(-1, "lock", error);
 }
 
+void rw_region_let_go(const rw_region *region, size_t offset) {
+  struct flock byte = range(F_UNLCK, offset, 1);
+  (void)fcntl(region->name.descriptor, F_OFD_SETLK, &byte);
+}
+
+/* Opens the file anew, with a lock on the range. -1 if either fails. */
+static int open_and_hold(const rw_region *region, size_t offset, size_t size) {
+  char path[32];
+  (void)snprintf(path, sizeof path, "/proc/self/fd/%d", region->name.descriptor);
+  int own = open(path, O_RDONLY | O_CLOEXEC);
+  struct flock wanted = range(F_RDLCK, offset, size);
+  if (own >= 0 && fcntl(own, F_OFD_SETLK, &wanted) != 0) {
+    close(own);
+    return -1;
+  }
+  return own;
+}
+
+void *rw_region_map_private(const rw_region *region, size_t offset, size_t size) {
+  int own = open_and_hold(region, offset, size);
+  if (own < 0) {
+    return NULL;
+  }
+  void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE, own, (off_t)offset);
+  close(own);
+  return memory == MAP_FAILED ? NULL : memory;
+}
+
 static void add_failure(rw_region *region, size_t offset, size_t size) {
   rw_failed_range *added = RW_NEW(rw_failed_range);
   *added = (rw_failed_range){offset, size, region->failed};
@@ -214,11 +250,8 @@ static void copy_pages(volatile uint8_t *memory, size_t size) {
 }
 
 void rw_region_make_private(rw_region *region, size_t offset, size_t size) {
-  char path[32];
-  (void)snprintf(path, sizeof path, "/proc/self/fd/%d", region->name.descriptor);
-  int own = open(path, O_RDONLY | O_CLOEXEC);
-  struct flock wanted = range(F_RDLCK, offset, size);
-  bool held = own >= 0 && fcntl(own, F_OFD_SETLK, &wanted) == 0;
+  int own = open_and_hold(region, offset, size);
+  bool held = own >= 0;
   uint8_t *memory = region->memory + offset;
   if (mmap(memory, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED,
            held ? own : region->name.descriptor, (off_t)offset) == MAP_FAILED) {
@@ -234,7 +267,7 @@ void rw_region_make_private(rw_region *region, size_t offset, size_t size) {
   } else if (!held) {
     copy_pages(memory, size);
   }
-  if (own >= 0) {
+  if (held) {
     close(own);
   }
 }

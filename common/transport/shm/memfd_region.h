@@ -7,6 +7,8 @@
 #include <stdbool.h>
 #include <sys/queue.h>
 
+#include "proto/peer.upb.h"
+
 /* Where to find a region while its maker holds it. The nonce proves that it is the one meant, and
  * so that both processes are on one host. */
 typedef struct rw_region_name {
@@ -14,6 +16,9 @@ typedef struct rw_region_name {
   int32_t descriptor;
   uint64_t nonce;
 } rw_region_name;
+
+rw_region_name rw_region_from_wire(const rankwire_v1_Region *message);
+void rw_region_to_wire(const rw_region_name *name, rankwire_v1_Region *message);
 
 typedef struct rw_region {
   uint8_t *memory; /* NULL unless it is open */
@@ -35,8 +40,13 @@ void rw_region_close(rw_region *region);
 /* Gives a range's memory back to the system, in every process. */
 void rw_region_discard(const rw_region *region, size_t offset, size_t size);
 
-/* Marks one byte as held, until the region is closed or this process ends. */
+/* Marks one byte as held, until it is let go, the region is closed or this process ends. */
 RW_MUST_USE rw_status rw_region_hold(const rw_region *region, size_t offset, rw_error *error);
+void rw_region_let_go(const rw_region *region, size_t offset);
+
+/* Maps a range anew, so that a write changes only this process's copy. The range is held until that
+ * has been unmapped, in forked children too. NULL if it cannot be done. */
+void *rw_region_map_private(const rw_region *region, size_t offset, size_t size);
 
 /* The rest need a lock of the caller's, which it also holds across a fork. */
 

@@ -1,5 +1,8 @@
 /* Opening, trimming and closing a segment, which outlives its connection while a payload lies in
  * it. */
+#include <sys/resource.h>
+
+#include "common/base/error.h"
 #include "common/transport/shm/segment_internal.h"
 
 #define FIRST_ARENA (2 * RW_MIB)
@@ -29,6 +32,11 @@ RW_AT_FORK(RW_LOCK_SEGMENTS, before_fork, in_parent, in_child)
 
 rw_status rw_shm_open(const rw_region_name *name, rw_shm_segment **segment, rw_error *error) {
   const size_t size = FIRST_ARENA + (2 * RW_SHM_ARENA_SIZE);
+  /* A few connections would take all the address space that the program was allowed. */
+  struct rlimit limit = {0};
+  if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur != RLIM_INFINITY) {
+    return rw_fail(error, RW_UNAVAILABLE, "cannot use shared memory under `ulimit -v`");
+  }
   rw_shm_segment *opened = RW_NEW(rw_shm_segment);
   rw_status status = name == NULL ? rw_region_create(&opened->region, size, error)
                                   : rw_region_open(&opened->region, name, size, error);

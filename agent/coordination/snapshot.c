@@ -1,0 +1,258 @@
+/* Publishing, fetching and unpublishing: the requests to the coordinator around a worker's images.
+ */
+#include "agent/coordination/snapshot.h"
+
+#include <inttypes.h>
+#include <rankwire/snapshot.h>
+#include <string.h>
+
+#include "agent/agent.h"
+#include "agent/snapshots/download.h"
+#include "common/base/memory.h"
+#include "common/base/protobuf.h"
+#include "common/base/random.h"
+#include "common/base/text.h"
+#include "common/runtime/grpc_lifetime.h"
+
+#define REQUEST(access, request, operation) \
+  rw_snapshot_request(access, request, rankwire_v1_SnapshotRequest_##operation)
+
+/* So that a program that polls with a short timeout still gets anywhere. */
+static const rw_time least_transfer_time = RW_SECOND;
+
+static rw_status check_name(const char *name, rw_error *error) {
+  RW_TRY(rw_check_not_forked(error));
+  RW_TRY(rw_name_check_string("snapshot", name, error));
+  if (strncmp(name, "rankwire.", strlen("rankwire.")) == 0) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "names that start with \"rankwire.\" are reserved: choose another than \"%s\"",
+                   name);
+  }
+  return RW_OK;
+}
+
+/* End it with rw_holding_close. */
+static rw_snapshot_access open_name(rw_agent *agent, const char *name) {
+  rw_holder *holder = rw_agent_holder(agent);
+  return (rw_snapshot_access){name, holder, rw_holding_open(holder, name), rw_agent_client(agent),
+                              rw_agent_control(agent)};
+}
+
+/* Sends a request and waits for its response. The caller frees it. */
+static rw_status ask(const rw_snapshot_access *access, rw_request *request, rw_time deadline,
+                     rw_error *error) {
+  rw_request_send(request, access->control);
+  RW_TRY(rw_request_finish(request, deadline, error));
+  if (!rankwire_v1_Response_has_snapshot(request->response)) {
+    return rw_fail(error, RW_INTERNAL, "the coordinator's answer names no version");
+  }
+  return RW_OK;
+}
+
+/* Sends a request that has no fields of its own. It takes effect even if nobody waits for it. */
+static void tell(const rw_snapshot_access *access, int32_t operation, rw_time deadline) {
+  rw_request request;
+  rw_snapshot_request(access, &request, operation);
+  rw_request_send(&request, access->control);
+  if (deadline > 0) {
+    rw_request_wait(&request, deadline);
+  }
+  rw_request_free(&request);
+}
+
+static rw_status copy_value(const rw_snapshot_access *access, const rw_buffer *value, uint64_t id,
+                            rw_error *error) {
+  rw_manifest *manifest = NULL;
+  RW_TRY(rw_manifest_create(id, value, &manifest, error));
+  rw_image *base = rw_holding_find(access->holding, 0);
+  if (base != NULL) {
+    rw_image_find_unchanged(base, value, manifest);
+    rw_holding_unref(access->holding, base);
+  }
+  rw_image *image = NULL;
+  RW_TRY(rw_holding_make_image(access->holding, manifest, &image, error));
+  rw_status status = rw_image_fill(image, value, error);
+  if (status == RW_OK) {
+    rw_holding_add(access->holding, image);
+  }
+  rw_holding_unref(access->holding, image);
+  return status;
+}
+
+static rw_status announce(const rw_snapshot_access *access, uint64_t id, uint64_t size,
+                          bool transient, uint64_t *version, rw_error *error) {
+  rw_request request;
+  rankwire_v1_SnapshotRequest *message = REQUEST(access, &request, PUBLISH);
+  rankwire_v1_SnapshotRequest_set_id(message, id);
+  rankwire_v1_SnapshotRequest_set_size(message, size);
+  rankwire_v1_SnapshotRequest_set_transient(message, transient);
+  rw_status status =
+      ask(access, &request, rw_after(access->holder->runtime->settings.call_timeout), error);
+  if (status == RW_OK && version != NULL) {
+    *version = rankwire_v1_SnapshotVersion_number(rankwire_v1_Response_snapshot(request.response));
+  }
+  /* After a timeout the request may still take effect, and the coordinator then releases it. */
+  if (status != RW_OK && status != RW_DEADLINE_EXCEEDED) {
+    rw_holder_release(access->holder, rw_view(access->name), id);
+  }
+  rw_request_free(&request);
+  return status;
+}
+
+static rw_status publish(rw_agent *agent, const char *name, const rw_buffer *value, bool transient,
+                         uint64_t *version, rw_error *error) {
+  RW_TRY(rw_control_check(rw_agent_control(agent), error));
+  rw_snapshot_access access = open_name(agent, name);
+  uint64_t id = rw_random_id();
+  rw_status status = copy_value(&access, value, id, error);
+  if (status == RW_OK) {
+    status = announce(&access, id, rw_buffer_size(value), transient, version, error);
+  }
+  rw_holding_close(access.holding);
+  return status;
+}
+
+rw_status rw_agent_publish(rw_agent *agent, const char *name, rw_buffer *value, uint64_t *version,
+                           rw_error *error) {
+  RW_TRY(check_name(name, error));
+  return rw_agent_explain(publish(agent, name, value, false, version, error), error, RW_NEVER,
+                          "publishing \"%s\"", name);
+}
+
+rw_status rw_transient_publish(rw_agent *agent, const char *name, rw_buffer *value,
+                               rw_error *error) {
+  return publish(agent, name, value, true, NULL, error);
+}
+
+typedef struct fetch {
+  uint64_t newer_than;
+  rw_time deadline;
+  bool resumable;
+  uint64_t *version; /* these two may be NULL */
+  rw_buffer **value;
+} fetch;
+
+static rw_status await_version(rw_agent *agent, const rw_snapshot_access *access, const fetch *call,
+                               rw_time span, rw_error *error) {
+  rw_request request;
+  rankwire_v1_SnapshotRequest *message = REQUEST(access, &request, AWAIT);
+  rankwire_v1_SnapshotRequest_set_newer_than(message, call->newer_than);
+  rankwire_v1_SnapshotRequest_set_main_thread(message, rw_agent_in_main_thread(agent));
+  rankwire_v1_SnapshotRequest_set_no_timeout(message, span == RW_NEVER);
+  rankwire_v1_SnapshotRequest_set_timeout(message, span == RW_NEVER ? 0 : rw_seconds(span));
+  rw_request_send(&request, access->control);
+  rw_status status = rw_request_finish(&request, call->deadline, error);
+  rw_request_free(&request);
+  return status;
+}
+
+/* Sets `*image` to a reference as rw_download does, or to the image that this worker has already.
+ */
+static rw_status get_image(const rw_snapshot_access *access,
+                           const rankwire_v1_SnapshotVersion *version, rw_time deadline,
+                           rw_image **image, rw_error *error) {
+  size_t sources = 0;
+  rankwire_v1_SnapshotVersion_sources(version, &sources);
+  if (sources > 0) {
+    return rw_download(access, version, deadline, image, error);
+  }
+  *image = rw_holding_find(access->holding, rankwire_v1_SnapshotVersion_id(version));
+  return *image != NULL ? RW_OK : rw_fail(error, RW_ABORTED, "it has been replaced or unpublished");
+}
+
+static rw_status give_value(const rw_image *image, uint64_t number, const fetch *call,
+                            rw_error *error) {
+  rw_buffer *value = call->value == NULL ? NULL : rw_image_value(image);
+  if (call->value != NULL && value == NULL) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED, "there is no memory for its %" PRIu64 " bytes",
+                   image->manifest->size);
+  }
+  if (call->value != NULL) {
+    *call->value = value;
+  }
+  if (call->version != NULL) {
+    *call->version = number;
+  }
+  return RW_OK;
+}
+
+/* RW_ABORTED if the version that it set out to get has been replaced or unpublished. */
+static rw_status fetch_newest(const rw_snapshot_access *access, const fetch *call,
+                              rw_error *error) {
+  rw_time deadline = RW_MAX(call->deadline, rw_after(least_transfer_time));
+  if (!rw_holding_begin_fetch(access->holding, deadline)) {
+    return rw_fail(error, RW_DEADLINE_EXCEEDED, "another thread is still fetching it");
+  }
+  rw_request request;
+  rankwire_v1_SnapshotRequest_set_newer_than(REQUEST(access, &request, FETCH), call->newer_than);
+  rw_status status = ask(access, &request, deadline, error);
+  rw_image *image = NULL;
+  uint64_t number = 0;
+  size_t sources = 0;
+  if (status == RW_OK) {
+    const rankwire_v1_SnapshotVersion *version = rankwire_v1_Response_snapshot(request.response);
+    number = rankwire_v1_SnapshotVersion_number(version);
+    rankwire_v1_SnapshotVersion_sources(version, &sources);
+    status = get_image(access, version, deadline, &image, error);
+  }
+  rw_request_free(&request);
+  if (status != RW_OK) {
+    tell(access, rankwire_v1_SnapshotRequest_ABANDON, 0);
+  } else if (sources > 0) {
+    /* Once the fetch has returned, this worker must count as a holder. */
+    tell(access, rankwire_v1_SnapshotRequest_FINISH,
+         rw_after(access->holder->runtime->job_timeout));
+  }
+  rw_holding_end_fetch(access->holding, status == RW_OK ? NULL : image,
+                       call->resumable && status == RW_DEADLINE_EXCEEDED);
+  status = status == RW_OK ? give_value(image, number, call, error) : status;
+  rw_holding_unref(access->holding, image);
+  return status;
+}
+
+rw_status rw_agent_fetch(rw_agent *agent, const char *name, uint64_t newer_than, double timeout,
+                         uint64_t *version, rw_buffer **value, rw_error *error) {
+  rw_time span = rw_agent_runtime(agent)->settings.join_timeout;
+  RW_TRY(check_name(name, error));
+  RW_TRY(rw_timeout_resolve(timeout, &span, error));
+  fetch call = {newer_than, rw_after(span), true, version, value};
+  rw_snapshot_access access = open_name(agent, name);
+  rw_error failure;
+  rw_status status = RW_OK;
+  for (bool again = true; again;) {
+    status = await_version(agent, &access, &call, span, &failure);
+    again = status == RW_OK && (status = fetch_newest(&access, &call, &failure)) == RW_ABORTED;
+  }
+  rw_holding_close(access.holding);
+  /* The coordinator ends a wait early if nobody is left to publish. */
+  return status == RW_OK ? RW_OK
+                         : rw_agent_explain(rw_fail_with(error, &failure), error,
+                                            rw_now() >= call.deadline ? span : RW_NEVER,
+                                            "fetching \"%s\"", name);
+}
+
+rw_status rw_transient_fetch(rw_agent *agent, const char *name, rw_time deadline, rw_buffer **value,
+                             rw_error *error) {
+  rw_snapshot_access access = open_name(agent, name);
+  rw_status status = fetch_newest(&access, &(fetch){.deadline = deadline, .value = value}, error);
+  rw_holding_close(access.holding);
+  return status;
+}
+
+rw_status rw_agent_unpublish(rw_agent *agent, const char *name, rw_error *error) {
+  RW_TRY(check_name(name, error));
+  rw_snapshot_access access = open_name(agent, name);
+  rw_request request;
+  REQUEST(&access, &request, UNPUBLISH);
+  rw_status status =
+      ask(&access, &request, rw_after(rw_agent_runtime(agent)->settings.call_timeout), error);
+  rw_request_free(&request);
+  rw_holding_close(access.holding);
+  return rw_agent_explain(status, error, RW_NEVER, "unpublishing \"%s\"", name);
+}
+
+void rw_transient_unpublish(rw_agent *agent, const char *name) {
+  rw_snapshot_access access = open_name(agent, name);
+  tell(&access, rankwire_v1_SnapshotRequest_UNPUBLISH, 0);
+  rw_holding_close(access.holding);
+}

@@ -1,0 +1,207 @@
+/* Adds, finds, removes and describes a job's snapshots, their versions and their replicas. */
+#include "coordinator/core/snapshot_entries.h"
+
+#include "common/base/text.h"
+
+#define REPLICA_KEY(version, member) \
+  ((rw_key){(uint64_t[]){(uintptr_t)(version), (member)->serial}, 2 * sizeof(uint64_t)})
+
+/* So many unpublished names keep their number, and go on from it if they are published again. */
+enum { MAX_RETIRED = 1024 };
+
+static void charge(rw_job *job, int64_t bytes) {
+  rw_usage_add(job->config.usage, RW_QUOTA_STORE_BYTES, bytes);
+}
+
+rw_snapshot *rw_snapshot_find(const rw_job *job, upb_StringView name) {
+  return rw_map_get(&job->snapshots_by_name, (rw_key){name.data, name.size});
+}
+
+rw_snapshot *rw_snapshot_find_or_add(rw_job *job, upb_StringView name) {
+  rw_snapshot *snapshot = rw_snapshot_find(job, name);
+  if (snapshot == NULL) {
+    snapshot = RW_NEW(rw_snapshot);
+    rw_view_to_string(snapshot->name, sizeof snapshot->name, name);
+    TAILQ_INIT(&snapshot->waiters);
+    TAILQ_INSERT_TAIL(&job->snapshots, snapshot, order);
+    rw_map_put(&job->snapshots_by_name, RW_TEXT_KEY(snapshot->name), snapshot);
+  } else if (snapshot->retired) {
+    snapshot->retired = false;
+    job->retired_snapshot_count--;
+    TAILQ_REMOVE(&job->retired_snapshots, snapshot, order);
+    TAILQ_INSERT_TAIL(&job->snapshots, snapshot, order);
+  }
+  return snapshot;
+}
+
+void rw_snapshot_set(rw_job *job, rw_snapshot *snapshot, uint64_t number, uint64_t size,
+                     rw_member *publisher, uint64_t unpublished) {
+  RW_ASSERT(number > 0 && !snapshot->retired);
+  charge(job, snapshot->number == 0 ? RW_SNAPSHOT_FOOTPRINT : 0);
+  snapshot->number = number;
+  snapshot->size = size;
+  snapshot->publisher = publisher;
+  snapshot->unpublished = unpublished;
+  rw_snapshot_record(job, snapshot, false);
+}
+
+void rw_snapshot_free(rw_job *job, rw_snapshot *snapshot) {
+  RW_ASSERT(LIST_EMPTY(&snapshot->versions) && TAILQ_EMPTY(&snapshot->waiters));
+  if (snapshot->number > 0) {
+    charge(job, -RW_SNAPSHOT_FOOTPRINT);
+    rw_snapshot_record(job, snapshot, true);
+  }
+  job->retired_snapshot_count -= snapshot->retired;
+  TAILQ_REMOVE(snapshot->retired ? &job->retired_snapshots : &job->snapshots, snapshot, order);
+  rw_map_remove(&job->snapshots_by_name, RW_TEXT_KEY(snapshot->name));
+  free(snapshot);
+}
+
+void rw_snapshot_tidy(rw_job *job, rw_snapshot *snapshot) {
+  if (snapshot->retired || rw_snapshot_is_published(snapshot) || !LIST_EMPTY(&snapshot->versions) ||
+      !TAILQ_EMPTY(&snapshot->waiters)) {
+    return;
+  }
+  if (snapshot->number == 0 || snapshot->transient) {
+    rw_snapshot_free(job, snapshot);
+    return;
+  }
+  if (job->retired_snapshot_count == MAX_RETIRED) {
+    rw_snapshot_free(job, TAILQ_FIRST(&job->retired_snapshots));
+  }
+  snapshot->retired = true;
+  job->retired_snapshot_count++;
+  TAILQ_REMOVE(&job->snapshots, snapshot, order);
+  TAILQ_INSERT_TAIL(&job->retired_snapshots, snapshot, order);
+}
+
+rw_snapshot_version *rw_snapshot_version_find(const rw_snapshot *snapshot, uint64_t number) {
+  rw_snapshot_version *version = LIST_FIRST(&snapshot->versions);
+  while (version != NULL && version->number != number) {
+    version = LIST_NEXT(version, versions);
+  }
+  return version;
+}
+
+rw_snapshot_version *rw_snapshot_version_add(rw_snapshot *snapshot, uint64_t number, uint64_t id,
+                                             uint64_t size) {
+  rw_snapshot_version *version = RW_NEW(rw_snapshot_version);
+  *version = (rw_snapshot_version){snapshot, number, .id = id};
+  rw_relay_tree_init(&version->tree, size);
+  LIST_INSERT_HEAD(&snapshot->versions, version, versions);
+  return version;
+}
+
+rw_replica *rw_replica_find(const rw_job *job, const rw_snapshot_version *version,
+                            const rw_member *member) {
+  return member == NULL ? NULL : rw_map_get(&job->replicas, REPLICA_KEY(version, member));
+}
+
+rw_replica *rw_replica_add(rw_job *job, rw_snapshot_version *version, rw_member *member,
+                           bool shares_memory) {
+  rw_replica *replica = RW_NEW(rw_replica);
+  *replica = (rw_replica){.version = version, .member = member, .shares_memory = shares_memory};
+  replica->relay.host = shares_memory ? rw_text_digest(0, member->row.info.ip) : member->serial;
+  rw_relay_add(&version->tree, &replica->relay);
+  LIST_INSERT_HEAD(&member->replicas, replica, of_member);
+  rw_map_put(&job->replicas, REPLICA_KEY(version, member), replica);
+  charge(job, RW_REPLICA_FOOTPRINT);
+  rw_replica_record(job, replica, false);
+  return replica;
+}
+
+void rw_replica_set_whole(rw_job *job, rw_replica *replica) {
+  rw_relay_set_whole(&replica->version->tree, &replica->relay);
+  rw_replica_record(job, replica, false);
+}
+
+bool rw_replica_remove(rw_job *job, rw_replica *replica) {
+  rw_snapshot_version *version = replica->version;
+  rw_replica_record(job, replica, true);
+  charge(job, -RW_REPLICA_FOOTPRINT);
+  rw_map_remove(&job->replicas, REPLICA_KEY(version, replica->member));
+  LIST_REMOVE(replica, of_member);
+  rw_relay_remove(&version->tree, &replica->relay);
+  free(replica);
+  if (!TAILQ_EMPTY(&version->tree.relays)) {
+    return true;
+  }
+  LIST_REMOVE(version, versions);
+  free(version);
+  return false;
+}
+
+void rw_snapshots_clear(rw_job *job) {
+  SLIST_EACH (member, &job->all_members, all_members) {
+    LIST_EACH_SAFE (replica, &member->replicas, of_member) {
+      rw_replica_remove(job, replica);
+    }
+  }
+  TAILQ_EACH_SAFE (snapshot, &job->snapshots, order) {
+    TAILQ_EACH_SAFE (waiter, &snapshot->waiters, order) {
+      rw_waiter_remove(&waiter->base);
+      free(waiter);
+    }
+    TAILQ_INIT(&snapshot->waiters);
+    rw_snapshot_free(job, snapshot);
+  }
+  TAILQ_EACH_SAFE (snapshot, &job->retired_snapshots, order) {
+    rw_snapshot_free(job, snapshot);
+  }
+  rw_snapshots_forget_changes(job);
+}
+
+/* The next that `status` and the metrics show, from `snapshot` on. */
+static const rw_snapshot *next_shown(const rw_snapshot *snapshot) {
+  while (snapshot != NULL && (snapshot->transient || !rw_snapshot_is_published(snapshot))) {
+    snapshot = TAILQ_NEXT(snapshot, order);
+  }
+  return snapshot;
+}
+
+#define EACH_SHOWN(snapshot, job)                               \
+  RW_EACH(snapshot, next_shown(TAILQ_FIRST(&(job)->snapshots)), \
+          next_shown(TAILQ_NEXT(snapshot, order)))
+
+static int by_rank(const void *left, const void *right) {
+  return *(const rw_rank *)left - *(const rw_rank *)right;
+}
+
+static void describe_replicas(const rw_snapshot_version *version, rankwire_v1_SnapshotStatus *shown,
+                              upb_Arena *arena) {
+  const rw_relay_tree *tree = &version->tree;
+  rw_rank *ranks[] = {rankwire_v1_SnapshotStatus_resize_fetchers(shown, tree->fetching, arena),
+                      rankwire_v1_SnapshotStatus_resize_holders(shown, tree->whole, arena)};
+  size_t counts[] = {0, 0};
+  TAILQ_EACH (relay, &tree->relays, relays) {
+    ranks[relay->whole][counts[relay->whole]++] = rw_replica_of(relay)->member->row.info.rank;
+  }
+  for (size_t whole = 0; whole < RW_COUNT(ranks); whole++) {
+    qsort(ranks[whole], counts[whole], sizeof(rw_rank), by_rank);
+  }
+}
+
+void rw_snapshots_describe(const rw_job *job, rankwire_v1_JobStatus *status, upb_Arena *arena) {
+  EACH_SHOWN(snapshot, job) {
+    rankwire_v1_SnapshotStatus *shown = rankwire_v1_JobStatus_add_snapshots(status, arena);
+    rankwire_v1_SnapshotStatus_set_name(shown, rw_view_copy(snapshot->name, arena));
+    rankwire_v1_SnapshotStatus_set_version(shown, snapshot->number);
+    rankwire_v1_SnapshotStatus_set_size(shown, snapshot->size);
+    const rw_snapshot_version *newest = rw_snapshot_version_find(snapshot, snapshot->number);
+    if (newest != NULL) {
+      describe_replicas(newest, shown, arena);
+    }
+  }
+}
+
+void rw_job_report_snapshots(const rw_job *job, rw_scrape *scrape, const char *tenant,
+                             const char *name) {
+  EACH_SHOWN(snapshot, job) {
+    const rw_snapshot_version *newest = rw_snapshot_version_find(snapshot, snapshot->number);
+    rw_snapshot_gauges gauges = {snapshot->number, snapshot->size,
+                                 newest == NULL ? 0 : newest->tree.whole};
+    if (!rw_scrape_snapshot(scrape, tenant, name, snapshot->name, gauges)) {
+      return;
+    }
+  }
+}

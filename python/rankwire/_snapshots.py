@@ -1,0 +1,80 @@
+"""Snapshots: `publish`, `fetch` and `unpublish`."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from rankwire import _cuda, _in_place, _process_state, _values
+
+_VERSION_BITS = 63
+
+
+def _check_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"a snapshot's name is a str, not {type(name).__name__}")
+
+
+def publish(name: str, value: object) -> int:
+    """Copies `value`, and makes it the next version of `name`. It waits for no fetcher.
+
+    Args:
+        name: Any worker may publish under any name.
+        value: What a call can carry, such as a ``state_dict``, but no remote reference.
+
+    Returns:
+        The version. They count from 1.
+    """
+    session = _process_state.current()
+    _check_name(name)
+    return session.agent.publish(name, _values.encode(session, value))
+
+
+def fetch(
+    name: str, *, newer_than: int | None = None, into: Any = None, timeout: float | None = None
+) -> tuple[int, Any]:
+    """Returns the newest version of `name` and its value, once there is one.
+
+    Args:
+        name: The name that it was published under.
+        newer_than: Waits for a version above this one.
+        into: A tensor or an array, or dicts and lists of them, with the keys, shapes and dtypes of
+            the value. It is written in place once the version is whole, and is then returned.
+        timeout: Seconds for the wait and the transfer; by default, the join timeout. A transfer
+            gets at least a second, and the next fetch keeps what has arrived.
+
+    Raises:
+        WorkerLost: No live worker holds the newest version, and its publisher is lost.
+        Timeout: No such version was published, or it had yet to arrive.
+        ValueError: `into` does not match. The message names the key, and nothing was written.
+    """
+    session = _process_state.current()
+    _check_name(name)
+    if newer_than is not None and not hasattr(newer_than, "__index__"):
+        raise TypeError(f"newer_than is {newer_than!r}: give a version, or None")
+    above = operator.index(newer_than or 0)
+    if above < 0 or above.bit_length() > _VERSION_BITS:
+        raise ValueError(f"newer_than is {above}: give a version, or 0 for any")
+    if into is not None:
+        _in_place.check_target(into)
+    version, segments = session.agent.fetch(name, above, float(_process_state.seconds(timeout)))
+    # A second copy of a model might not fit on the device.
+    before = _cuda.stays_on_host.set(into is not None)
+    try:
+        value = _values.decode(session, segments, f'the publisher of "{name}"')
+    finally:
+        _cuda.stays_on_host.reset(before)
+    if into is None:
+        return version, value
+    _in_place.write(into, value, f'version {version} of "{name}"')
+    return version, into
+
+
+def unpublish(name: str) -> None:
+    """Frees the versions of `name` in every worker, once the fetches under way have ended.
+
+    A later fetch waits for the next `publish`, whose version follows the last.
+    """
+    session = _process_state.current()
+    _check_name(name)
+    session.agent.unpublish(name)
