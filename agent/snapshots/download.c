@@ -373,13 +373,13 @@ static rw_status run(download *self, rw_error *error) {
 static rw_status run_both(download *self, rw_error *error) {
   /* It costs no bandwidth, so where it comes from says nothing about a source. */
   rw_piece manifest = {.size = 1};
-  rw_schedule_begin(&self->schedule, &manifest, 1, false, rw_now());
+  rw_schedule_begin(&self->schedule, &manifest, 1, rw_now());
   take_sources(self, self->version);
   RW_TRY(run(self, error));
   rw_holding_add(self->access->holding, self->image);
   rw_holding_advance(self->access->holding);
   RW_TRY(plan(self, error));
-  rw_schedule_begin(&self->schedule, self->pieces, self->piece_count, true, rw_now());
+  rw_schedule_begin(&self->schedule, self->pieces, self->piece_count, rw_now());
   self->to_receive = self->schedule.missing;
   return run(self, error);
 }

@@ -15,8 +15,8 @@ static const rw_time neighbour_silence = RW_SECOND;
 static const rw_time first_pause = 5 * RW_MILLISECOND;
 static const rw_time longest_pause = 500 * RW_MILLISECOND;
 
-/* A probe reads what the source sends in this time, and at least two pieces. */
-static const double probe_seconds = 0.025;
+/* A probe's lead over the source, in seconds of the source's rate. */
+static const double probe_lead = 0.05;
 /* How many times quicker another source must be. Sharing a link with one other reader halves a
  * rate, and is no reason to move. */
 static const double speedup = 3;
@@ -51,10 +51,9 @@ static void restart(rw_schedule *self, rw_time now) {
   restart_probes(self, now + sample_time);
 }
 
-void rw_schedule_begin(rw_schedule *self, rw_piece *pieces, size_t count, bool moves, rw_time now) {
+void rw_schedule_begin(rw_schedule *self, rw_piece *pieces, size_t count, rw_time now) {
   self->pieces = pieces;
   self->count = count;
-  self->moves = moves;
   self->first = next_missing(self, 0);
   self->missing = 0;
   for (size_t i = 0; i < count; i++) {
@@ -115,10 +114,41 @@ static bool is_probing(const rw_schedule *self) {
   return false;
 }
 
-static bool probe_was_quicker(const rw_schedule *self, rw_time now) {
-  double bytes = (double)self->probe_bytes;
-  return bytes > speedup * (double)self->source_bytes &&
-         bytes > speedup * self->rate * rw_seconds(now - self->probe_start);
+static void add_read(rw_schedule *self, size_t slot, size_t piece, size_t source) {
+  self->reads[slot] = (rw_scheduled_read){++self->last_serial, piece, source};
+}
+
+/* Adds two reads to the probe, so that it doubles with each round trip. */
+static void extend_probe(rw_schedule *self, size_t source) {
+  for (size_t slot = RW_SCHEDULE_WINDOW, added = 0; slot < RW_SCHEDULE_READS && added < 2; slot++) {
+    self->probe_next = next_missing(self, self->probe_next);
+    if (self->reads[slot].serial == 0 && self->probe_next < self->count) {
+      add_read(self, slot, self->probe_next++, source);
+      added++;
+    }
+  }
+}
+
+/* The probe races the source from its first piece on, which leaves out the time to connect. It goes
+ * on only while it is ahead, until that lead is too large to be chance. */
+static void judge_probe(rw_schedule *self, size_t source, uint64_t size, rw_time now) {
+  if (self->probe_bytes == 0) {
+    self->probe_start = now;
+    self->source_bytes = 0;
+  }
+  self->probe_bytes += size;
+  double probed = (double)self->probe_bytes;
+  double usual =
+      RW_MAX((double)self->source_bytes, self->rate * rw_seconds(now - self->probe_start));
+  if (probed < speedup / 2 * usual) {
+    clear_reads(self, RW_SCHEDULE_WINDOW);
+    return;
+  }
+  extend_probe(self, source);
+  double margin = is_probing(self) ? 2 * (double)size : 0;
+  if (probed >= speedup * (usual + margin)) {
+    move_to(self, source, now);
+  }
 }
 
 void rw_schedule_arrived(rw_schedule *self, size_t slot, rw_time now) {
@@ -135,9 +165,8 @@ void rw_schedule_arrived(rw_schedule *self, size_t slot, rw_time now) {
     self->sample_bytes += piece->size;
     self->sample_pieces++;
     self->source_bytes += piece->size;
-  } else if (self->moves && self->missing > 0 && !is_probing(self) &&
-             probe_was_quicker(self, now)) {
-    move_to(self, read.source, now);
+  } else if (self->missing > 0) {
+    judge_probe(self, read.source, piece->size, now);
   }
 }
 
@@ -153,29 +182,19 @@ void rw_schedule_failed(rw_schedule *self, size_t slot, rw_time now) {
   move_to(self, 1, self->paused_until);
 }
 
-static void add_read(rw_schedule *self, size_t slot, size_t piece, size_t source) {
-  self->reads[slot] = (rw_scheduled_read){++self->last_serial, piece, source};
-}
-
-/* It asks for pieces so far ahead that a source of a healthy chain has yet to get them, and so
- * sends nothing. Near the end it asks for the last ones. */
-static void probe(rw_schedule *self, rw_time now) {
-  uint64_t piece_size = self->pieces[self->first].size;
-  uint64_t size = RW_MAX((uint64_t)(self->rate * probe_seconds), 2 * piece_size);
-  uint64_t lead = (2 * size) + (2 * self->candidate * piece_size);
-  lead = RW_MIN(lead, self->missing - RW_MIN(size, self->missing));
+/* It asks for a piece so far ahead that a source of a healthy chain has yet to get it, and so sends
+ * nothing. */
+static void start_probe(rw_schedule *self) {
+  uint64_t lead = (uint64_t)(self->rate * probe_lead) +
+                  (2 * (self->candidate + 1) * self->pieces[self->first].size);
+  lead = RW_MIN(lead, self->missing / 2);
   size_t index = self->first;
   for (; self->pieces[index].size <= lead; index = next_missing(self, index + 1)) {
     lead -= self->pieces[index].size;
   }
-  self->probe_start = now;
-  self->probe_bytes = self->source_bytes = 0;
-  for (size_t slot = RW_SCHEDULE_WINDOW;
-       slot < RW_SCHEDULE_READS && index < self->count && self->probe_bytes < size;
-       slot++, index = next_missing(self, index + 1)) {
-    add_read(self, slot, index, self->candidate);
-    self->probe_bytes += self->pieces[index].size;
-  }
+  self->probe_bytes = 0;
+  self->probe_next = index + 1;
+  add_read(self, RW_SCHEDULE_WINDOW, index, self->candidate);
 }
 
 static void probe_if_due(rw_schedule *self, rw_time now) {
@@ -188,7 +207,7 @@ static void probe_if_due(rw_schedule *self, rw_time now) {
   clear_reads(self, RW_SCHEDULE_WINDOW);
   self->probe_at = now + self->probe_interval;
   if (self->candidate < self->source_count) {
-    probe(self, now);
+    start_probe(self);
     self->candidate++;
   } else {
     /* None was better. The coordinator may know of others by now. */

@@ -46,7 +46,6 @@ typedef struct rw_schedule {
 
   rw_piece *pieces;
   size_t count;
-  bool moves;
   size_t first; /* no piece before it is missing */
   size_t next;  /* no piece before it is yet to be asked for */
   uint64_t last_serial;
@@ -68,14 +67,15 @@ typedef struct rw_schedule {
   size_t candidate; /* the source of the next probe */
   rw_time probe_at;
   rw_time probe_interval;
+  size_t probe_next;
   rw_time probe_start;
   uint64_t probe_bytes;
   uint64_t source_bytes; /* since `probe_start` */
 } rw_schedule;
 
-/* Starts on these pieces, whose `done` it sets. Without `moves`, a probe's pieces count, but never
- * make it leave its source. */
-void rw_schedule_begin(rw_schedule *self, rw_piece *pieces, size_t count, bool moves, rw_time now);
+/* Starts on these pieces, whose `done` it sets. A probe that brings the last of them does not make
+ * it leave its source. */
+void rw_schedule_begin(rw_schedule *self, rw_piece *pieces, size_t count, rw_time now);
 
 /* What the coordinator has answered. */
 void rw_schedule_set_sources(rw_schedule *self, const rw_snapshot_source *sources, size_t count,

@@ -41,6 +41,7 @@ void rw_relay_add(rw_relay_tree *tree, rw_relay *relay) {
   if (relay->uplink == NULL) {
     relay->uplink = RW_NEW(rw_relay_host);
     rw_map_put(&tree->hosts, RW_ID_KEY(relay->host), relay->uplink);
+    tree->host_count++;
   }
   relay->uplink->replicas++;
   tree->fetching++;
@@ -69,6 +70,7 @@ void rw_relay_remove(rw_relay_tree *tree, rw_relay *relay) {
   if (--relay->uplink->replicas == 0) {
     rw_map_remove(&tree->hosts, RW_ID_KEY(relay->host));
     free(relay->uplink);
+    tree->host_count--;
   }
 }
 
@@ -88,14 +90,27 @@ static void measure(rw_relay *relay) {
   }
 }
 
+static bool reads_neighbour(const rw_relay *relay) {
+  return relay->source != NULL && relay->source->host == relay->host;
+}
+
+/* Whether it is next in line to receive for its host. It is the best there to read from: if either
+ * of the two is lost, the other goes on, and no link gets a second reader. */
+static bool is_next_receiver(const rw_relay *relay) {
+  return reads_neighbour(relay) && !reads_neighbour(relay->source);
+}
+
 /* How long `relay` should take from `source`, in the time of one piece on a link of its own. */
 static uint64_t estimate(const rw_relay_tree *tree, const rw_relay *relay, const rw_relay *source) {
   if (source->host == relay->host) {
     return !source->whole;
   }
   uint64_t pieces = (tree->size / RW_RELAY_PIECE_SIZE) + 1;
-  return (HOP_COST * (source->depth + (uint64_t)1)) +
-         (pieces * RW_MAX(source->share, source->uplink->readers + 1));
+  uint64_t share = RW_MAX(source->share, source->uplink->readers + 1);
+  /* If a chain of all would be too long, links will be shared anyway, so a tree is built at once.
+   */
+  share = HOP_COST * (uint64_t)tree->expected_hosts > pieces ? RW_MAX(share, 2) : share;
+  return (HOP_COST * (source->depth + (uint64_t)1)) + (pieces * share) + !is_next_receiver(source);
 }
 
 /* Of equals it takes the last, which spares the publisher, and makes one host's workers a chain. */
@@ -145,7 +160,7 @@ size_t rw_relay_route(rw_relay_tree *tree, rw_relay *relay, rw_relay *wanted,
   size_t next = 0;
   for (rw_relay *each = relay->source; each != NULL && count < RW_MAX_RELAY_SOURCES - 1;
        each = each->source) {
-    bool receives = each->source == NULL || each->source->host != each->host;
+    bool receives = !reads_neighbour(each);
     distance += receives;
     if (count == 0 || (receives && distance >= next)) {
       sources[count++] = each;

@@ -32,9 +32,11 @@ typedef struct rw_relay {
 
 /* It holds no memory once it is empty. */
 typedef struct rw_relay_tree {
-  uint64_t size; /* of the version, in bytes */
+  uint64_t size;           /* of the version, in bytes */
+  uint32_t expected_hosts; /* the owner may set it, as a guess */
   TAILQ_HEAD(, rw_relay) relays;
   rw_map hosts;
+  uint32_t host_count;
   uint64_t last_order;
   uint32_t whole;
   uint32_t fetching;

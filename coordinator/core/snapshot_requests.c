@@ -141,8 +141,10 @@ static rw_status publish(const task *to, rw_error *error) {
   uint64_t size = rankwire_v1_SnapshotRequest_size(to->request);
   snapshot->transient = rankwire_v1_SnapshotRequest_transient(to->request);
   rw_snapshot_set(to->job, snapshot, number, size, to->member, snapshot->unpublished);
+  const rw_snapshot_version *before = rw_snapshot_version_find(snapshot, number - 1);
   rw_snapshot_version *version =
       rw_snapshot_version_add(snapshot, number, rankwire_v1_SnapshotRequest_id(to->request), size);
+  version->tree.expected_hosts = before == NULL ? 0 : before->tree.host_count;
   set_whole(to->job, add_replica(to, version));
   rankwire_v1_SnapshotVersion_set_number(to->answer, number);
   TAILQ_EACH_SAFE (waiter, &snapshot->waiters, order) {
