@@ -42,6 +42,11 @@ def test_going_on_after_a_loss(program, command, tmp_path):
     assert_prints_its_comments(program, command, tmp_path, built())
 
 
+@shown("docs/snapshots.md", program="rankwire.publish(", command="run -n 2")
+def test_snapshots(program, command, tmp_path):
+    assert_prints_its_comments(program, command, tmp_path, built())
+
+
 @shown("docs/python.md", program="@rankwire.function", session="$ rankwire call")
 def test_calls_by_name(program, session, launch, tmp_path):
     job = launch("-n", 2, "--", sys.executable, "-uc", program, env={**os.environ, **built()})
