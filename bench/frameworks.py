@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tools.dev import frameworks, process
@@ -15,6 +16,7 @@ from tools.dev.bazel import Bazel
 # Paddle's server runs any pickle that reaches it, and listens on every interface whatever its
 # address. In a network namespace of its own, loopback is the only one.
 _PRIVATE = ["unshare", "--user", "--map-root-user", "--net"]
+_CLONE_NEWNET = 0x40000000
 _SETTINGS = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -38,6 +40,13 @@ def private() -> list[str]:
     return [*_PRIVATE, "sh", "-c", '"$0" link set lo up && exec "$@"', ip_program()]
 
 
+def enter_network(namespace: str) -> None:
+    """Moves this thread, and those that it starts, to the network namespace at that path."""
+    with open(namespace, "rb") as file:
+        if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), _CLONE_NEWNET) != 0:
+            raise process.DevError(f"setns failed: {os.strerror(ctypes.get_errno())}")
+
+
 def python() -> list[str]:
     return [str(frameworks.python(sys.executable))]
 
@@ -52,9 +61,12 @@ def environment(folder: Path) -> dict[str, str]:
     return env | {k: v for k, v in os.environ.items() if k.startswith("RANKWIRE_BENCH_")}
 
 
-def run_module(interpreter: list[str], binaries: Path, module: str, *args: str) -> None:
+def run_module(
+    interpreter: list[str], binaries: Path, module: str, *args: str, packages: Sequence[Path] = ()
+) -> None:
+    path = os.pathsep.join(map(str, [binaries / "python", *packages]))
     with tempfile.TemporaryDirectory(prefix="rankwire-bench-") as folder:
-        env = environment(Path(folder)) | {"PYTHONPATH": str(binaries / "python")}
+        env = environment(Path(folder)) | {"PYTHONPATH": path}
         if process.run([*interpreter, "-m", module, *args], env) != 0:
             raise process.DevError(f"{module} failed; see the messages above")
 

@@ -11,6 +11,7 @@ from bench.faults import soak
 from bench.faults import suite as faults
 from bench.network import setup as network
 from bench.scale import suite as scale
+from bench.snapshots import setup as snapshots
 from bench.tenants import suite as tenants
 from tools.dev.bazel import Bazel
 from tools.dev.process import DevError
@@ -25,6 +26,7 @@ SUITES: dict[str, Callable[[Bazel], None]] = {
     "python": frameworks.suite("bench.python.suite"),
     "rings": frameworks.suite("bench.rings.exchange"),
     "scale": scale.run,
+    "snapshots": snapshots.run,
     "soak": soak.run,
     "store": frameworks.suite("bench.store.suite"),
     "tenants": tenants.run,

@@ -10,6 +10,7 @@ import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 from bench.faults.job import await_ready, running
@@ -37,13 +38,13 @@ class Connection(NamedTuple):
         return [int(end.rpartition(":")[2]) for end in self]
 
 
-def _ss() -> str:
-    return shutil.which("ss", path=f"{os.environ['PATH']}:/usr/sbin:/sbin") or "ss"
+def _iproute2(program: str) -> str:
+    return shutil.which(program, path=f"{os.environ['PATH']}:/usr/sbin:/sbin") or program
 
 
 def why_unavailable() -> str | None:
     try:
-        output([*private(), sys.executable, "-c", _TRY_RESET, _ss()])
+        output([*private(), sys.executable, "-c", _TRY_RESET, _iproute2("ss")])
         links = '"$0" link add type bridge && "$0" link add type veth'
         output([*private(), "nsenter", "sh", "-c", links, ip_program()])
     except DevError as error:
@@ -75,9 +76,13 @@ class Host(_Namespace):
         )
         self.ip("link set lo up", f"address add {self.address}/24 dev eth0", "link set eth0 up")
 
+    def bytes_sent(self) -> int:
+        counters = Path(f"/proc/{self.pid}/net/dev").read_text().partition("eth0:")[2]
+        return int(counters.split()[8])
+
     def _established(self, *words: str) -> list[Connection]:
         # With a state, `ss` prints the two queues and the two ends.
-        listed = output([*self.enter, _ss(), "-Htn", "state", "established", *words])
+        listed = output([*self.enter, _iproute2("ss"), "-Htn", "state", "established", *words])
         return sorted(Connection(*line.split()[2:4]) for line in listed.splitlines())
 
     def connections(self) -> list[Connection]:
@@ -94,6 +99,13 @@ class Network:
         self._bridge = _Namespace(private(), stack)
         self._bridge.ip("link add switch type bridge", "link set switch up")
         self.hosts = [Host(self._bridge, number, stack) for number in range(1, hosts + 1)]
+
+    def shape(self, host: Host, megabits: float) -> None:
+        """Limits the host's link to that rate in each direction, with a queue of 20 ms."""
+        # A burst below the 64 KiB of an offloaded segment would have the kernel split each.
+        tbf = ("root", "tbf", "rate", f"{megabits}mbit", "burst", "128kb", "latency", "20ms")
+        for end, device in ((host, "eth0"), (self._bridge, host.port)):
+            output([*end.enter, _iproute2("tc"), "qdisc", "replace", "dev", device, *tbf])
 
     @contextmanager
     def cut(self, hosts: Sequence[Host]) -> Iterator[None]:

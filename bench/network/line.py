@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
 import json
-import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from bench.frameworks import ip_program
+from bench.frameworks import enter_network, ip_program
 from bench.processes import TIMEOUT
 from bench.python.jobs import Join, Place
 from bench.report import Figures
@@ -21,7 +19,6 @@ from tools.dev.process import DevError, output
 ROUND_TRIP_MS = 20
 NEAR, FAR = "192.0.2.1", "192.0.2.2"
 _DEVICE = "line"
-_CLONE_NEWNET = 0x40000000
 
 
 class UnavailableError(DevError):
@@ -41,10 +38,7 @@ class Line:
         @contextmanager
         def joined(place: Place) -> Iterator[Any]:
             if place.rank != 0:
-                with open(self.far_namespace, "rb") as namespace:
-                    libc = ctypes.CDLL(None, use_errno=True)
-                    if libc.setns(namespace.fileno(), _CLONE_NEWNET) != 0:
-                        raise DevError(f"setns failed: {os.strerror(ctypes.get_errno())}")
+                enter_network(self.far_namespace)
             port = place.address.rpartition(":")[2]
             with join(replace(place, address=f"{NEAR}:{port}")) as interface:
                 yield interface

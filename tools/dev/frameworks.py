@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from tools.dev import pins, process, toolchain
@@ -25,3 +26,13 @@ def python(host: str) -> Path:
         process.output([*pip, "--only-binary=:all:", "--no-cache-dir", *pins.FRAMEWORKS])
 
     return toolchain.install_once("frameworks", [base, *pins.FRAMEWORKS], install) / "bin/python"
+
+
+def extra_packages(interpreter: str | Path, name: str, specs: Sequence[str]) -> Path:
+    """Returns a folder for that interpreter's PYTHONPATH, with exactly these packages of PyPI."""
+
+    def install(folder: Path) -> None:
+        pip: process.Command = [interpreter, "-m", "pip", "install", "--only-binary=:all:"]
+        process.output([*pip, "--no-deps", "--target", folder, *specs])
+
+    return toolchain.install_once(name, [str(interpreter), *specs], install)

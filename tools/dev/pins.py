@@ -78,5 +78,23 @@ FRAMEWORKS = (
     "cloudpickle==3.1.2",
 )
 
+# From PyPI, each with what it needs beyond FRAMEWORKS: for the benchmark of snapshots, and for the
+# test of examples/weights.py.
+RAY = (
+    *("ray==2.61.0", "attrs==26.1.0", "charset-normalizer==3.5.3", "click==8.5.1"),
+    *("jsonschema==4.26.0", "jsonschema-specifications==2025.9.1", "msgpack==1.2.4"),
+    *("packaging==26.4", "PyYAML==6.0.5", "referencing==0.37.0", "requests==2.34.2"),
+    *("rpds-py==2026.9.1", "urllib3==2.8.1"),
+)
+TRANSFORMERS = (
+    *("transformers==5.27.1", "annotated-doc==0.0.7", "annotated-types==0.9.0", "click==8.5.1"),
+    *("hf-xet==1.8.2", "httpcore2==2.18.4", "httpx2==2.18.4", "huggingface_hub==2.8.0"),
+    *("kernels==0.19.3", "markdown-it-py==4.4.0", "mdurl==0.1.2", "packaging==26.4"),
+    *("pydantic==2.14.4", "pydantic_core==2.50.5", "Pygments==2.21.1", "PyYAML==6.0.5"),
+    *("regex==2026.12.32", "rich==15.0.0", "safetensors==0.8.0", "shellingham==1.5.4"),
+    *("tokenizers==0.23.3", "tomlkit==0.15.3", "tqdm==4.70.2", "truststore==0.10.5"),
+    *("typer==0.31.1", "typing-inspection==0.4.5"),
+)
+
 # For ./dev fuzz: the compiler, and the runtimes of libFuzzer and the sanitizers.
 FUZZER = ("clang-22==22.1.0", "compiler-rt22==22.1.0")
