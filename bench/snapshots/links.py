@@ -146,5 +146,5 @@ def relay_fault(setting: Setting, fault: str) -> Figures:
                 job.signal(relay, signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
             return relay
 
-        took = send_version(job, 3, disturb=disturb)["time"]
-    return {"time": took, "extra": took - undisturbed}
+        sent = send_version(job, 3, disturb=disturb)
+    return {"time": sent["time"], "extra": sent["time"] - undisturbed, "cpu": sent["cpu"]}

@@ -25,7 +25,7 @@ CASES = {
     "torch_into": (True, True),
 }
 # The first three of them allocate memory that the others can reuse.
-_VERSIONS = range(1, 9)
+_VERSIONS = range(1, 7)
 
 
 def _steady(times: Sequence[float]) -> float:

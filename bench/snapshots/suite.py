@@ -90,7 +90,11 @@ def _relay_fault(setting: links.Setting, fault: str, target: str | None) -> Row:
         if (extra := report.median(metrics["extra"], OURS)) is not None:
             report.judge(NETWORK, metrics["extra"].title, OURS, extra, target)
 
-    columns = (("time", "the other fetchers (s)", 1, 2), ("extra", "over undisturbed (s)", 1, 2))
+    columns = (
+        ("time", "the other fetchers (s)", 1, 2),
+        ("extra", "over undisturbed (s)", 1, 2),
+        ("cpu", "all cores' use (%)", 100, 0),
+    )
     contenders = {OURS: partial(links.relay_fault, setting, fault)}
     return Row(_on_links(setting), contenders, _metrics(fault, f"{fault} relay", *columns), judge)
 
@@ -177,14 +181,14 @@ def _rows() -> dict[str, Row]:
     # At these rates all fetchers together receive under 200 MB/s, which two cores can encrypt.
     seven, many = links.Setting(7, 200, size), links.Setting(31, 50, size)
     return {
+        "one-host": _one_host(model),
+        "publish": _publish(model),
         "fetchers7": _fan_out("7", seven, 1.35, peers=True),
         "fetchers31": _fan_out("31", many, 1.6, peers=False),
         "relay-killed": _relay_fault(seven, "killed", "under 1"),
         "relay-frozen": _relay_fault(seven, "frozen", None),
         "relay-slow": _relay_fault(seven, "slow", None),
         "changed": _changed(seven),
-        "one-host": _one_host(model),
-        "publish": _publish(model),
         "memory-network": _memory(size, NETWORK, memory.on_two_hosts),
         "memory-local": _memory(size, SAME_HOST, memory.on_one_host),
     }
