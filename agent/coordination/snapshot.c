@@ -35,7 +35,7 @@ static rw_status check_name(const char *name, rw_error *error) {
 static rw_snapshot_access open_name(rw_agent *agent, const char *name) {
   rw_holder *holder = rw_agent_holder(agent);
   return (rw_snapshot_access){name, holder, rw_holding_open(holder, name), rw_agent_client(agent),
-                              rw_agent_control(agent)};
+                              .control = rw_agent_control(agent)};
 }
 
 /* Sends a request and waits for its response. The caller frees it. */
@@ -234,6 +234,7 @@ rw_status rw_agent_fetch(rw_agent *agent, const char *name, uint64_t newer_than,
 rw_status rw_transient_fetch(rw_agent *agent, const char *name, rw_time deadline, rw_buffer **value,
                              rw_error *error) {
   rw_snapshot_access access = open_name(agent, name);
+  access.needs_all_workers = true;
   rw_status status = fetch_newest(&access, &(fetch){.deadline = deadline, .value = value}, error);
   rw_holding_close(access.holding);
   return status;

@@ -201,6 +201,18 @@ static void pass_on(download *self) {
   }
 }
 
+/* Pieces come in any order, and the next fetch should keep them all. */
+static void note_arrived(const download *self) {
+  const rw_manifest *manifest = self->image->manifest;
+  bool *arrived = calloc(manifest->block_count, sizeof *arrived);
+  const rw_piece *piece = self->pieces;
+  for (size_t i = 0; arrived != NULL && i < manifest->block_count; i++) {
+    piece += manifest->blocks[i].offset >= piece->offset + piece->size;
+    arrived[i] = piece->done;
+  }
+  self->image->arrived = arrived;
+}
+
 /* Reads. */
 
 static void on_reply(rw_buffer *reply RW_UNUSED, const rw_error *error RW_UNUSED, void *context) {
@@ -348,7 +360,11 @@ static rw_status run(download *self, rw_error *error) {
     bool changed = false;
     bool copying = false;
     RW_TRY(take_answer(self, error));
-    rw_time until = RW_MIN(rw_schedule_advance(schedule, rw_now(), &must_ask), self->deadline);
+    if (self->access->needs_all_workers) {
+      RW_TRY(rw_worker_table_check_losses(self->access->holder->runtime->workers, error));
+    }
+    rw_time until = rw_schedule_advance(schedule, rw_now(), &must_ask);
+    until = RW_MIN(until, self->deadline);
     if (must_ask) {
       ask(self);
     }
@@ -400,6 +416,9 @@ rw_status rw_download(const rw_snapshot_access *access, const rankwire_v1_Snapsh
   }
   if (self->asking) {
     rw_request_free(&self->question);
+  }
+  if (status != RW_OK && self->piece_count > 0) {
+    note_arrived(self);
   }
   *image = self->image;
   rw_holding_unref(access->holding, self->base);

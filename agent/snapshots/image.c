@@ -19,6 +19,12 @@ enum { HEADER = RW_PAGE_SIZE };
 /* The kernel looks through all of a file's locks for each new one. */
 enum { MAX_MAPPINGS = 4096 };
 
+/* A program may keep any number of values, and each that is mapped takes a descriptor and a part of
+ * vm.max_map_count. Past these limits for the process, values are copied. */
+enum { MAX_KEPT_FILES = 64, MAX_KEPT_MAPPINGS = 16384 };
+static atomic_size_t kept_files; /* that are open only for their mappings */
+static atomic_size_t kept_mappings;
+
 typedef struct rw_image_file {
   atomic_size_t references; /* the image, and the mappings of its segments */
   atomic_bool has_image;
@@ -31,6 +37,7 @@ static _Atomic uint64_t *id_of(const rw_image_file *file) {
 
 static void unref_file(rw_image_file *file) {
   if (--file->references == 0) {
+    kept_files -= !file->has_image;
     rw_region_close(&file->region);
     free(file);
   }
@@ -95,6 +102,14 @@ bool rw_image_reuse(rw_image *spare, rw_manifest *manifest) {
       size - (size / 4) > room_for(manifest) || !claim(file, size)) {
     return false;
   }
+  for (size_t i = 0; i < spare->manifest->block_count; i++) {
+    rw_block *block = &spare->manifest->blocks[i];
+    if (block->offset + block->size > spare->ready && !(spare->arrived && spare->arrived[i])) {
+      block->stamp = 0;
+    }
+  }
+  free(spare->arrived);
+  spare->arrived = NULL;
   free(spare->previous);
   spare->previous = spare->manifest;
   spare->previous_ready = spare->ready;
@@ -149,9 +164,12 @@ void rw_image_unref(rw_image *image) {
   }
   rw_region_let_go(&image->file->region, 0);
   image->file->has_image = false;
+  kept_files++;
   discard_unmapped(image);
+  rw_region_unmap_from(&image->file->region, HEADER);
   unref_file(image->file);
   free(image->manifest);
+  free(image->arrived);
   free(image->previous);
   free(image);
 }
@@ -164,8 +182,8 @@ bool rw_image_is_whole(const rw_image *image) { return image->ready == image->ma
 
 bool rw_image_kept(const rw_image *image, const rw_block *block) {
   const rw_block *before = rw_manifest_counterpart(image->manifest, block, image->previous);
-  return before != NULL && before->stamp == block->stamp && before->offset == block->offset &&
-         block->offset + block->size <= image->previous_ready;
+  return before != NULL && before->stamp != 0 && before->stamp == block->stamp &&
+         before->offset == block->offset;
 }
 
 /* To new pages this is quicker than a copy, which would fault on each. */
@@ -246,6 +264,7 @@ static void unmap(void *context) {
   mapping *segment = context;
   rw_image_file *file = segment->file;
   munmap(segment->memory, segment->size);
+  kept_mappings--;
   /* A forked child has the mapping, but not the region. */
   if (file->region.memory != NULL && !file->has_image && claim(file, 1)) {
     discard_unless_mapped(file, segment->offset, segment->size);
@@ -256,7 +275,8 @@ static void unmap(void *context) {
 
 static rw_buffer *map_or_copy(const rw_image *image, const rw_segment_place *place) {
   bool worth_mapping =
-      place->size >= RW_MAX((uint64_t)RW_PAGED_SEGMENT, image->manifest->size / MAX_MAPPINGS);
+      place->size >= RW_MAX((uint64_t)RW_PAGED_SEGMENT, image->manifest->size / MAX_MAPPINGS) &&
+      kept_files < MAX_KEPT_FILES && kept_mappings < MAX_KEPT_MAPPINGS;
   uint64_t size = whole_pages(place->size);
   void *memory = worth_mapping
                      ? rw_region_map_private(&image->file->region, HEADER + place->offset, size)
@@ -267,6 +287,7 @@ static rw_buffer *map_or_copy(const rw_image *image, const rw_segment_place *pla
   mapping *segment = RW_NEW(mapping);
   *segment = (mapping){image->file, memory, place->offset, size};
   image->file->references++;
+  kept_mappings++;
   rw_buffer *buffer = rw_buffer_wrap(&(rw_bytes){memory, place->size}, 1, unmap, segment);
   if (buffer == NULL) {
     unmap(segment);

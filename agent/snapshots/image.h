@@ -15,9 +15,10 @@ typedef struct rw_image {
   struct rw_image_file *file;
   bool own;               /* this process made the file, or wrote it last */
   _Atomic uint64_t ready; /* the blocks that end at or before this offset are there */
-  /* What the file held before, and how much of that; or NULL. */
+  bool *arrived;          /* by block, what an unfinished fetch has left beyond `ready`; or NULL */
+  /* What the file held before, with a stamp of 0 for a block that it lacked; or NULL. */
   rw_manifest *previous;
-  uint64_t previous_ready;
+  uint64_t previous_ready;     /* up to here the file has its pages */
   LIST_ENTRY(rw_image) images; /* its holder's */
 } rw_image;
 

@@ -178,6 +178,12 @@ void rw_region_close(rw_region *region) {
   }
 }
 
+void rw_region_unmap_from(rw_region *region, size_t offset) {
+  if (region->memory != NULL && munmap(region->memory + offset, region->size - offset) == 0) {
+    region->size = offset;
+  }
+}
+
 void rw_region_discard(const rw_region *region, size_t offset, size_t size) {
   (void)fallocate(region->name.descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
                   (off_t)offset, (off_t)size);

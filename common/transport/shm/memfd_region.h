@@ -37,6 +37,10 @@ RW_MUST_USE rw_status rw_region_open(rw_region *region, const rw_region_name *na
 /* Does nothing to one that is not open, or in a forked child. */
 void rw_region_close(rw_region *region);
 
+/* Gives up the addresses from `offset` on, a multiple of the page size, which becomes its `size`.
+ */
+void rw_region_unmap_from(rw_region *region, size_t offset);
+
 /* Gives a range's memory back to the system, in every process. */
 void rw_region_discard(const rw_region *region, size_t offset, size_t size);
 
