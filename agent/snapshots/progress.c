@@ -3,6 +3,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/base/log.h"
@@ -10,10 +11,16 @@
 
 static const rw_time period = 250 * RW_MILLISECOND;
 
+/* `rankwire run` sets the variable if it relays our pipe to a terminal. A script that it has
+ * started may have sent our output to a file since. */
+static bool reaches_terminal(void) {
+  struct stat status;
+  return isatty(STDERR_FILENO) || (getenv("RANKWIRE_TERMINAL") != NULL &&
+                                   fstat(STDERR_FILENO, &status) == 0 && S_ISFIFO(status.st_mode));
+}
+
 rw_progress_line rw_progress_line_begin(const char *name, uint64_t version) {
-  /* `rankwire run` sets the variable if it relays our output to a terminal. */
-  bool wanted = rw_log_enabled(RW_LOG_WARNING) &&
-                (isatty(STDERR_FILENO) || getenv("RANKWIRE_TERMINAL") != NULL);
+  bool wanted = rw_log_enabled(RW_LOG_WARNING) && reaches_terminal();
   return (rw_progress_line){name, version, rw_now(),
                             .next = wanted ? rw_after(RW_SECOND) : RW_NEVER};
 }

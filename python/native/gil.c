@@ -99,11 +99,20 @@ static PyObject *run_blocking(PyObject *Py_UNUSED(module), PyObject *wait) {
   return result;
 }
 
+/* A lazy wait that has yet to block still has it. */
+static void take_gil_back(const py_wait *wait) {
+  if (wait->thread != NULL) {
+    PyEval_RestoreThread(wait->thread);
+  } else {
+    rw_pool_keep(NULL);
+  }
+}
+
 static bool should_end(rw_interrupt *interrupt) {
   py_wait *wait = (py_wait *)interrupt;
   if (wait->checks_signals) {
     RW_ASSERT_NO_LOCKS();
-    PyEval_RestoreThread(wait->thread);
+    take_gil_back(wait);
     py_release_pins();
     wait->raised = PyErr_CheckSignals() != 0;
     wait->thread = PyEval_SaveThread();
@@ -156,11 +165,7 @@ void py_wait_begin_until(py_wait *wait, const atomic_bool *stop) {
 }
 
 bool py_wait_end(py_wait *wait, rw_status status) {
-  if (wait->thread != NULL) {
-    PyEval_RestoreThread(wait->thread);
-  } else {
-    rw_pool_keep(NULL);
-  }
+  take_gil_back(wait);
   if (wait->agent != NULL) {
     RW_ASSERT(wait->agent->users > 0);
     wait->agent->users--;

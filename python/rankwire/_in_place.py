@@ -78,6 +78,12 @@ def _numpy_obstacle(target: Any, _: Any) -> str | None:
     return _repeats_elements(target.shape, target.strides)
 
 
+def _paddle_place(tensor: Any) -> object:
+    if 0 in tensor.shape:
+        return None
+    return tensor.data_ptr(), tuple(tensor.shape), tuple(tensor.strides)
+
+
 def _paddle_copy(target: Any, value: Any) -> None:
     paddle = sys.modules["paddle"]
     with paddle.no_grad():
@@ -99,7 +105,7 @@ _KINDS = (
         "paddle",
         "Tensor",
         lambda _, __: None,
-        lambda tensor: None if 0 in tensor.shape else (tensor.data_ptr(), tuple(tensor.shape)),
+        _paddle_place,
         lambda left, right: left.numpy().tobytes() == right.numpy().tobytes(),
         _paddle_copy,
     ),
