@@ -78,6 +78,14 @@ def _numpy_obstacle(target: Any, _: Any) -> str | None:
     return _repeats_elements(target.shape, target.strides)
 
 
+def _paddle_obstacle(target: Any, _: Any) -> str | None:
+    if 0 in target.shape:
+        return None
+    if not target._is_initialized():
+        return "has no memory yet, as under LazyGuard: initialize it first"
+    return _repeats_elements(target.shape, target.strides)
+
+
 def _paddle_place(tensor: Any) -> object:
     if 0 in tensor.shape:
         return None
@@ -104,7 +112,7 @@ _KINDS = (
     _Kind(
         "paddle",
         "Tensor",
-        lambda _, __: None,
+        _paddle_obstacle,
         _paddle_place,
         lambda left, right: left.numpy().tobytes() == right.numpy().tobytes(),
         _paddle_copy,

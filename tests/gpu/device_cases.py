@@ -132,11 +132,19 @@ def a_python_communicator_survives_a_loss(machine):
 
 
 def torch_tensors_arrive_on_the_device_in_stream_order(machine):
-    machine.complete(2, machine.python, _PROGRAMS / "cuda_tensors.py", "torch")
+    machine.complete(2, machine.python, _PROGRAMS / "cuda_tensors.py", "torch", "calls")
 
 
 def paddle_tensors_arrive_on_the_device_in_stream_order(machine):
-    machine.complete(2, machine.python, _PROGRAMS / "cuda_tensors.py", "paddle")
+    machine.complete(2, machine.python, _PROGRAMS / "cuda_tensors.py", "paddle", "calls")
+
+
+def a_torch_snapshot_is_written_into_device_tensors(machine):
+    machine.complete(2, machine.python, _PROGRAMS / "cuda_tensors.py", "torch", "snapshots")
+
+
+def a_paddle_snapshot_is_written_into_device_tensors(machine):
+    machine.complete(2, machine.python, _PROGRAMS / "cuda_tensors.py", "paddle", "snapshots")
 
 
 def a_torch_tensor_arrives_past_busy_streams_with_one_context(machine):
@@ -170,6 +178,8 @@ IN_PYTHON = (a_python_communicator_survives_a_loss,)
 WITH_FRAMEWORKS = (
     torch_tensors_arrive_on_the_device_in_stream_order,
     paddle_tensors_arrive_on_the_device_in_stream_order,
+    a_torch_snapshot_is_written_into_device_tensors,
+    a_paddle_snapshot_is_written_into_device_tensors,
     a_torch_tensor_arrives_past_busy_streams_with_one_context,
     a_torch_group_survives_a_loss_while_it_connects,
     a_torch_collective_fails_at_a_loss,

@@ -1,14 +1,12 @@
 """Two workers that cannot reach each other, while the coordinator hears both."""
 
-import shutil
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from support.command import wait_until
-from support.network import IP, Network, ask_all, require_namespaces, start_job
+from support.network import Network, ask_all, require_namespaces, start_job
 
 pytestmark = pytest.mark.slow
 
@@ -46,10 +44,6 @@ def states(host, address):
     return {row[3] for row in rows if row[2].endswith(remote)}
 
 
-def received(host):
-    return int(Path(f"/proc/{host.pid}/net/dev").read_text().split("eth0:")[1].split()[0])
-
-
 def finish(workers):
     assert ask_all(workers, "states") == ["OK RUNNING RUNNING RUNNING"] * 3
     assert ask_all(workers, "shutdown") == ["OK"] * 3
@@ -78,16 +72,12 @@ def test_a_stream_is_dialled_anew_during_the_outage_and_its_calls_run_once(hosts
 
 
 def test_a_large_transfer_goes_on_after_the_outage(hosts):
-    tc = shutil.which("tc", path=Path(IP).parent) or shutil.which("tc", path="/usr/sbin:/sbin")
-    shape = [*hosts[1].enter, str(tc), "qdisc", "add", "dev", "eth0", "root", "tbf"]
-    shape += ["rate", "80mbit", "burst", "128kb", "latency", "50ms"]
-    if subprocess.run(shape, check=False).returncode != 0:
-        pytest.skip("needs tc, and the kernel's tbf, to make a slow line")
+    hosts[1].limit("80mbit")
     _, caller, callee = workers = start_job(hosts, "")
     address = callee.ask("address").removeprefix("OK ")
 
     caller.tell(f"send 2 {32 * MIB}")
-    wait_until(lambda: received(hosts[2]) > 8 * MIB)
+    wait_until(lambda: hosts[2].received() > 8 * MIB)
     separate(*hosts[1:])
     wait_until(lambda: states(hosts[1], address) == {SYN_SENT})
     assert not caller.unread()

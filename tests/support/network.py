@@ -6,11 +6,13 @@ Each namespace lives as long as the processes in it, and has no name, so nothing
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from support.command import WAIT_LIMIT, assert_no_finding, wait_until, worker
 
 IP = shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
+TC = shutil.which("tc", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
 PRIVATE = ["unshare", "--user", "--map-root-user", "--net"]
 
 
@@ -84,6 +86,13 @@ class Namespace:
             check=True,
         )
 
+    def shape(self, device, rate):
+        """`rate` is as in "80mbit"."""
+        command = [*self.enter, TC, "qdisc", "replace", "dev", device, "root", "tbf"]
+        command += ["rate", rate, "burst", "128kb", "latency", "50ms"]
+        if not TC or subprocess.run(command, check=False).returncode != 0:
+            pytest.skip("needs tc, and the kernel's tbf, to make a slow line")
+
     def start(self, *command):
         return self._network.start([*self.enter, *map(str, command)])
 
@@ -105,6 +114,20 @@ class Host(Namespace):
             f"link set {self._port} master switch up",
         )
         self.ip(f"address add {self.address}/24 dev eth0", "link set eth0 up")
+
+    def limit(self, rate):
+        """Limits what it sends."""
+        self.shape("eth0", rate)
+
+    def limit_incoming(self, rate):
+        self._switch.shape(self._port, rate)
+
+    def lift_limit(self):
+        subprocess.run([*self.enter, TC, "qdisc", "delete", "dev", "eth0", "root"], check=True)
+
+    def received(self):
+        """The bytes that its link has brought."""
+        return int(Path(f"/proc/{self.pid}/net/dev").read_text().partition("eth0:")[2].split()[0])
 
     def cut(self):
         """Its link stays up, so packets vanish with no error at either end."""

@@ -8,13 +8,12 @@ import random
 import sys
 import threading
 import time
-import traceback
 import unittest.mock
 import warnings
 import weakref
 
 import torch
-from reporting import report
+from reporting import outcome, report
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -334,16 +333,8 @@ def only_a_tensor_that_alone_has_its_memory_goes_without_a_copy():
     assert not owns(*rpc_sync(1, echo, ((tensor, tensor[1:]),)))
 
 
-def outcome(name):
-    try:
-        globals()[name]()
-    except Exception:
-        return traceback.format_exc()
-    return "passed"
-
-
 warnings.simplefilter("ignore")
 rankwire.init()
 if rankwire.me().rank == 0:
-    report(0, {name: outcome(name) for name in sys.argv[1:]})
+    report(0, {name: outcome(globals()[name]) for name in sys.argv[1:]})
 rankwire.shutdown()

@@ -56,7 +56,7 @@ class Exits:
 
 
 def gather_steps(name):
-    values = [threading.Lock(), Unsendable(), bytes(65 << 20)]
+    values = [threading.Lock(), Unsendable(), rankwire.RRef(1)]
     outcomes = []
     for step in range(6):
         fails = step % 2 == 0 and rankwire.me().rank == step // 2
@@ -71,7 +71,7 @@ def test_a_value_that_fails_on_one_worker_fails_on_all_and_the_next_step_is_in_s
     causes = [
         (rankwire.SerializationError, "lock"),
         (rankwire.SerializationError, "MemoryError: no room"),
-        (rankwire.Error, "max_value"),
+        (rankwire.SerializationError, "RRef"),
     ]
     for rank, outcomes in enumerate(everywhere(lambda: gather_steps("steps"))):
         assert outcomes[1::2] == [[1] * 3, [3] * 3, [5] * 3]

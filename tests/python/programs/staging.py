@@ -51,6 +51,8 @@ def round_trip():
     put_later(block.address, bytes([RANK + 1] * 8), block.stream)
     gathered = [each.read() for each in rankwire.all_gather(block)]
     assert gathered == [(RANK, b"\1" * 8), (RANK, b"\2" * 8)]
+    rankwire.publish(f"from {RANK}", Block(data, RANK))
+    assert rankwire.fetch(f"from {1 - RANK}")[1].read() == (RANK, data)
     rankwire.shutdown()
 
 
