@@ -15,9 +15,8 @@
 
 static const char help[] =
     "Usage: rankwire status [OPTION]...\n"
-    "Shows the workers and snapshots of a running job. Where several jobs match, or none, it "
-    "lists\n"
-    "the jobs.\n"
+    "Shows the workers and snapshots of a running job. Where several jobs match, or none, it\n"
+    "lists the jobs.\n"
     "\n"
     "  --list                 list the jobs, even if there is just one\n"
     "  --tenant NAME          only this tenant's, for an admin\n" RW_LAUNCH_HELP
@@ -136,7 +135,11 @@ static size_t print_snapshots(const rankwire_v1_JobStatus *status, size_t room) 
   size_t count = 0;
   const rankwire_v1_SnapshotStatus *const *snapshots =
       rankwire_v1_JobStatus_snapshots(status, &count);
-  count = RW_MIN(count, room);
+  uint64_t total = count + rankwire_v1_JobStatus_more_snapshots(status);
+  if (room == 0) {
+    return 0;
+  }
+  count = RW_MIN(count, total <= room ? room : room - 1);
   for (size_t i = 0; i < count; i++) {
     char name[RW_MAX_NAME + 1];
     rw_job_view_text(name, rankwire_v1_SnapshotStatus_name(snapshots[i]));
@@ -152,7 +155,10 @@ static size_t print_snapshots(const rankwire_v1_JobStatus *status, size_t room) 
     }
     putchar('\n');
   }
-  return count;
+  if (count < total) {
+    printf("and %" PRIu64 " more snapshots\n", total - count);
+  }
+  return count + (count < total);
 }
 
 /* `room` is as for print_job_list. Returns how many lines it printed, with the heading. */
@@ -241,6 +247,9 @@ static void print_json_snapshots(const rankwire_v1_JobStatus *status) {
     putchar('}');
   }
   putchar(']');
+  if (rankwire_v1_JobStatus_more_snapshots(status) > 0) {
+    printf(", \"more_snapshots\": %" PRIu64, rankwire_v1_JobStatus_more_snapshots(status));
+  }
 }
 
 static void print_json(const rw_job_view *view) {

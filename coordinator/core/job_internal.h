@@ -136,10 +136,10 @@ struct rw_job {
   int64_t key_count;
 
   rw_map snapshots_by_name;
-  TAILQ_HEAD(rw_snapshot_list, rw_snapshot) snapshots;
-  struct rw_snapshot_list retired_snapshots; /* the one that was used longest ago first */
+  TAILQ_HEAD(rw_snapshot_list, rw_snapshot) snapshots; /* in the order of their publication */
+  struct rw_snapshot_list retired_snapshots;           /* the one that was used longest ago first */
   int32_t retired_snapshot_count;
-  rw_map replicas; /* by version and member */
+  rw_map replicas; /* the newest of each snapshot and member */
 
   /* The last times at which the rounds, the waiters and the regroups did not look deadlocked.
    */

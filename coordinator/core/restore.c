@@ -296,9 +296,6 @@ rw_status rw_job_resume(rw_job *job, rw_error *error) {
       return fail_damaged("its table", error);
     }
   }
-  TAILQ_EACH_SAFE (snapshot, &job->snapshots, order) {
-    rw_snapshot_tidy(job, snapshot);
-  }
   resume_table_updates(job, true);
   resume_table_updates(job, false);
   /* Serving one may answer and free others, so take each from the front and move it to the back. */
@@ -308,5 +305,6 @@ rw_status rw_job_resume(rw_job *job, rw_error *error) {
     TAILQ_INSERT_TAIL(&journal->waits, wait, order);
     RW_TRY(resume_wait(job, wait, error));
   }
+  rw_snapshots_resume(job);
   return RW_OK;
 }

@@ -180,7 +180,8 @@ static void save_failed_rounds(const rw_job *job, rankwire_storage_Job *saved, u
 
 /* Every other change also marks a member as changed. */
 bool rw_job_has_changed(const rw_job *job) {
-  return job->journal->is_new || !SLIST_EMPTY(&job->changed_members);
+  return job->journal->is_new || job->journal->snapshot_arena != NULL ||
+         !SLIST_EMPTY(&job->changed_members);
 }
 
 void rw_job_save(rw_job *job, bool whole, rankwire_storage_Job *saved, upb_Arena *arena) {

@@ -3,8 +3,8 @@
 
 #include "common/base/text.h"
 
-#define REPLICA_KEY(version, member) \
-  ((rw_key){(uint64_t[]){(uintptr_t)(version), (member)->serial}, 2 * sizeof(uint64_t)})
+#define REPLICA_KEY(snapshot, member) \
+  ((rw_key){(uint64_t[]){(uintptr_t)(snapshot), (member)->serial}, 2 * sizeof(uint64_t)})
 
 /* So many unpublished names keep their number, and go on from it if they are published again. */
 enum { MAX_RETIRED = 1024 };
@@ -38,6 +38,12 @@ void rw_snapshot_set(rw_job *job, rw_snapshot *snapshot, uint64_t number, uint64
                      rw_member *publisher, uint64_t unpublished) {
   RW_ASSERT(number > 0 && !snapshot->retired);
   charge(job, snapshot->number == 0 ? RW_SNAPSHOT_FOOTPRINT : 0);
+  /* A restore comes through here too, and so finds the same order of published and retired names.
+   */
+  if (!rw_snapshot_is_published(snapshot) || number == unpublished) {
+    TAILQ_REMOVE(&job->snapshots, snapshot, order);
+    TAILQ_INSERT_TAIL(&job->snapshots, snapshot, order);
+  }
   snapshot->number = number;
   snapshot->size = size;
   snapshot->publisher = publisher;
@@ -73,14 +79,15 @@ void rw_snapshot_tidy(rw_job *job, rw_snapshot *snapshot) {
   job->retired_snapshot_count++;
   TAILQ_REMOVE(&job->snapshots, snapshot, order);
   TAILQ_INSERT_TAIL(&job->retired_snapshots, snapshot, order);
+  rw_snapshot_record(job, snapshot, false);
 }
 
 rw_snapshot_version *rw_snapshot_version_find(const rw_snapshot *snapshot, uint64_t number) {
   rw_snapshot_version *version = LIST_FIRST(&snapshot->versions);
-  while (version != NULL && version->number != number) {
+  while (version != NULL && version->number > number) {
     version = LIST_NEXT(version, versions);
   }
-  return version;
+  return version != NULL && version->number == number ? version : NULL;
 }
 
 rw_snapshot_version *rw_snapshot_version_add(rw_snapshot *snapshot, uint64_t number, uint64_t id,
@@ -88,13 +95,51 @@ rw_snapshot_version *rw_snapshot_version_add(rw_snapshot *snapshot, uint64_t num
   rw_snapshot_version *version = RW_NEW(rw_snapshot_version);
   *version = (rw_snapshot_version){snapshot, number, .id = id};
   rw_relay_tree_init(&version->tree, size);
-  LIST_INSERT_HEAD(&snapshot->versions, version, versions);
+  rw_snapshot_version *newer = NULL;
+  for (rw_snapshot_version *each = LIST_FIRST(&snapshot->versions);
+       each != NULL && each->number > number; each = LIST_NEXT(each, versions)) {
+    newer = each;
+  }
+  if (newer == NULL) {
+    LIST_INSERT_HEAD(&snapshot->versions, version, versions);
+  } else {
+    LIST_INSERT_AFTER(newer, version, versions);
+  }
   return version;
+}
+
+rw_replica *rw_replica_newest(const rw_job *job, const rw_snapshot *snapshot,
+                              const rw_member *member) {
+  return rw_map_get(&job->replicas, REPLICA_KEY(snapshot, member));
 }
 
 rw_replica *rw_replica_find(const rw_job *job, const rw_snapshot_version *version,
                             const rw_member *member) {
-  return member == NULL ? NULL : rw_map_get(&job->replicas, REPLICA_KEY(version, member));
+  rw_replica *replica =
+      version == NULL || member == NULL ? NULL : rw_replica_newest(job, version->snapshot, member);
+  while (replica != NULL && replica->version != version) {
+    replica = replica->older;
+  }
+  return replica;
+}
+
+/* Puts `replica` among its member's replicas of the same name, or takes it out. */
+static void set_listed(rw_job *job, rw_replica *replica, bool listed) {
+  const rw_snapshot_version *version = replica->version;
+  rw_replica *newest = rw_replica_newest(job, version->snapshot, replica->member);
+  rw_replica **place = &newest;
+  while (*place != NULL && (*place)->version->number > version->number) {
+    place = &(*place)->older;
+  }
+  if (listed) {
+    replica->older = *place;
+  }
+  *place = listed ? replica : replica->older;
+  if (newest != NULL) {
+    rw_map_put(&job->replicas, REPLICA_KEY(version->snapshot, replica->member), newest);
+  } else {
+    rw_map_remove(&job->replicas, REPLICA_KEY(version->snapshot, replica->member));
+  }
 }
 
 rw_replica *rw_replica_add(rw_job *job, rw_snapshot_version *version, rw_member *member,
@@ -104,7 +149,7 @@ rw_replica *rw_replica_add(rw_job *job, rw_snapshot_version *version, rw_member 
   replica->relay.host = shares_memory ? rw_text_digest(0, member->row.info.ip) : member->serial;
   rw_relay_add(&version->tree, &replica->relay);
   LIST_INSERT_HEAD(&member->replicas, replica, of_member);
-  rw_map_put(&job->replicas, REPLICA_KEY(version, member), replica);
+  set_listed(job, replica, true);
   charge(job, RW_REPLICA_FOOTPRINT);
   rw_replica_record(job, replica, false);
   return replica;
@@ -119,7 +164,7 @@ bool rw_replica_remove(rw_job *job, rw_replica *replica) {
   rw_snapshot_version *version = replica->version;
   rw_replica_record(job, replica, true);
   charge(job, -RW_REPLICA_FOOTPRINT);
-  rw_map_remove(&job->replicas, REPLICA_KEY(version, replica->member));
+  set_listed(job, replica, false);
   LIST_REMOVE(replica, of_member);
   rw_relay_remove(&version->tree, &replica->relay);
   free(replica);
@@ -148,7 +193,6 @@ void rw_snapshots_clear(rw_job *job) {
   TAILQ_EACH_SAFE (snapshot, &job->retired_snapshots, order) {
     rw_snapshot_free(job, snapshot);
   }
-  rw_snapshots_forget_changes(job);
 }
 
 /* The next that `status` and the metrics show, from `snapshot` on. */
@@ -174,15 +218,27 @@ static void describe_replicas(const rw_snapshot_version *version, rankwire_v1_Sn
                       rankwire_v1_SnapshotStatus_resize_holders(shown, tree->whole, arena)};
   size_t counts[] = {0, 0};
   TAILQ_EACH (relay, &tree->relays, relays) {
-    ranks[relay->whole][counts[relay->whole]++] = rw_replica_of(relay)->member->row.info.rank;
+    rw_rank rank = rw_replica_of(relay)->member->row.info.rank;
+    if (rank != RW_NO_RANK) {
+      ranks[relay->whole][counts[relay->whole]++] = rank;
+    }
   }
   for (size_t whole = 0; whole < RW_COUNT(ranks); whole++) {
-    qsort(ranks[whole], counts[whole], sizeof(rw_rank), by_rank);
+    if (counts[whole] > 1) {
+      qsort(ranks[whole], counts[whole], sizeof(rw_rank), by_rank);
+    }
   }
+  rankwire_v1_SnapshotStatus_resize_fetchers(shown, counts[false], arena);
+  rankwire_v1_SnapshotStatus_resize_holders(shown, counts[true], arena);
 }
 
 void rw_snapshots_describe(const rw_job *job, rankwire_v1_JobStatus *status, upb_Arena *arena) {
+  uint64_t count = 0;
   EACH_SHOWN(snapshot, job) {
+    if (++count > RW_MAX_LISTED_SNAPSHOTS) {
+      rankwire_v1_JobStatus_set_more_snapshots(status, count - RW_MAX_LISTED_SNAPSHOTS);
+      continue;
+    }
     rankwire_v1_SnapshotStatus *shown = rankwire_v1_JobStatus_add_snapshots(status, arena);
     rankwire_v1_SnapshotStatus_set_name(shown, rw_view_copy(snapshot->name, arena));
     rankwire_v1_SnapshotStatus_set_version(shown, snapshot->number);

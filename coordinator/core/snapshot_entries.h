@@ -7,7 +7,10 @@
 #include "proto/storage/state.upb.h"
 
 /* What a name and a replica cost the store's quota. The latter covers its version too. */
-enum { RW_SNAPSHOT_FOOTPRINT = 512, RW_REPLICA_FOOTPRINT = 384 };
+enum { RW_SNAPSHOT_FOOTPRINT = 768, RW_REPLICA_FOOTPRINT = 512 };
+
+/* A status lists at most so many names, and counts the others. */
+enum { RW_MAX_LISTED_SNAPSHOTS = 1024 };
 
 typedef struct rw_snapshot {
   char name[RW_MAX_NAME + 1];
@@ -18,7 +21,7 @@ typedef struct rw_snapshot {
   uint64_t unpublished; /* the versions up to this one are */
   bool transient;       /* it ends with its publisher, and its name is never used again */
   bool retired;         /* only its number is left, so it is on the job's list of those */
-  LIST_HEAD(, rw_snapshot_version) versions;
+  LIST_HEAD(, rw_snapshot_version) versions; /* the newest first */
   TAILQ_HEAD(rw_version_waiters, rw_version_waiter) waiters;
   TAILQ_ENTRY(rw_snapshot) order;
 } rw_snapshot;
@@ -38,6 +41,7 @@ typedef struct rw_replica {
   rw_snapshot_version *version;
   rw_member *member;
   bool shares_memory;
+  struct rw_replica *older; /* the member's next replica of the same name */
   LIST_ENTRY(rw_replica) of_member;
 } rw_replica;
 
@@ -73,6 +77,9 @@ rw_snapshot_version *rw_snapshot_version_find(const rw_snapshot *snapshot, uint6
 rw_snapshot_version *rw_snapshot_version_add(rw_snapshot *snapshot, uint64_t number, uint64_t id,
                                              uint64_t size);
 
+/* The first of the member's replicas of this name, or NULL. */
+rw_replica *rw_replica_newest(const rw_job *job, const rw_snapshot *snapshot,
+                              const rw_member *member);
 /* `version` and `member` may be NULL. */
 rw_replica *rw_replica_find(const rw_job *job, const rw_snapshot_version *version,
                             const rw_member *member);
@@ -86,7 +93,8 @@ bool rw_replica_remove(rw_job *job, rw_replica *replica);
 
 void rw_snapshot_record(rw_job *job, const rw_snapshot *snapshot, bool removed);
 void rw_replica_record(rw_job *job, const rw_replica *replica, bool removed);
-void rw_snapshots_forget_changes(rw_job *job);
 void rw_snapshots_save(rw_job *job, bool whole, rankwire_storage_Job *saved, upb_Arena *arena);
 RW_MUST_USE rw_status rw_snapshots_restore(rw_job *job, const rankwire_storage_Job *saved,
                                            rw_error *error);
+/* Ends a restore, once the waits have been served again. */
+void rw_snapshots_resume(rw_job *job);

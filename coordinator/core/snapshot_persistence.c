@@ -62,10 +62,23 @@ void rw_replica_record(rw_job *job, const rw_replica *replica, bool removed) {
   }
 }
 
-void rw_snapshots_forget_changes(rw_job *job) {
-  if (job->journal != NULL && job->journal->snapshot_arena != NULL) {
-    upb_Arena_Free(job->journal->snapshot_arena);
-    job->journal->snapshot_arena = NULL;
+/* The oldest version goes first, so that a restore adds each at the front of its list. */
+static void save_replicas(const rw_snapshot *snapshot, rankwire_storage_Job *saved,
+                          upb_Arena *arena) {
+  size_t count = 0;
+  LIST_EACH (version, &snapshot->versions, versions) {
+    count++;
+  }
+  const rw_relay_tree **trees =
+      (const rw_relay_tree **)upb_Arena_Malloc(arena, count * sizeof(rw_relay_tree *));
+  size_t place = count;
+  LIST_EACH (version, &snapshot->versions, versions) {
+    trees[--place] = &version->tree;
+  }
+  for (size_t i = 0; i < count; i++) {
+    TAILQ_EACH (relay, &trees[i]->relays, relays) {
+      save_replica(saved, arena, rw_replica_of(relay), false);
+    }
   }
 }
 
@@ -75,11 +88,7 @@ static void save_all(const struct rw_snapshot_list *list, rankwire_storage_Job *
     if (snapshot->number > 0) {
       save_snapshot(saved, arena, snapshot, false);
     }
-    LIST_EACH (version, &snapshot->versions, versions) {
-      TAILQ_EACH (relay, &version->tree.relays, relays) {
-        save_replica(saved, arena, rw_replica_of(relay), false);
-      }
-    }
+    save_replicas(snapshot, saved, arena);
   }
 }
 
@@ -99,7 +108,7 @@ void rw_snapshots_save(rw_job *job, bool whole, rankwire_storage_Job *saved, upb
           (const upb_Message *)changes[i], &rankwire__storage__SnapshotChange_msg_init, arena);
     }
   }
-  rw_snapshots_forget_changes(job);
+  rw_journal_forget_snapshot_changes(job->journal);
 }
 
 static rw_member *find_member(const rw_job *job, uint64_t serial) {
@@ -114,13 +123,15 @@ static bool restore_snapshot(rw_job *job, rw_snapshot *snapshot,
     return true;
   }
   rw_member *publisher = find_member(job, rankwire_storage_Snapshot_publisher(saved));
-  if (removed || publisher == NULL || rankwire_storage_Snapshot_number(saved) == 0) {
+  uint64_t number = rankwire_storage_Snapshot_number(saved);
+  uint64_t unpublished = rankwire_storage_Snapshot_unpublished(saved);
+  if (removed || publisher == NULL || number == 0 || number > INT64_MAX ||
+      number < snapshot->number || unpublished > number) {
     return false;
   }
   snapshot->transient = rankwire_storage_Snapshot_transient(saved);
-  rw_snapshot_set(job, snapshot, rankwire_storage_Snapshot_number(saved),
-                  rankwire_storage_Snapshot_size(saved), publisher,
-                  rankwire_storage_Snapshot_unpublished(saved));
+  rw_snapshot_set(job, snapshot, number, rankwire_storage_Snapshot_size(saved), publisher,
+                  unpublished);
   return true;
 }
 
@@ -171,6 +182,19 @@ rw_status rw_snapshots_restore(rw_job *job, const rankwire_storage_Job *saved, r
   for (size_t i = 0; sound && i < count; i++) {
     sound = restore_change(job, changes[i]);
   }
-  rw_snapshots_forget_changes(job);
+  rw_journal_forget_snapshot_changes(job->journal);
   return sound ? RW_OK : rw_fail(error, RW_DATA_LOSS, "a snapshot is damaged");
+}
+
+void rw_snapshots_resume(rw_job *job) {
+  /* A leader of the first release saves that a member is gone, and knows nothing of its replicas.
+   */
+  SLIST_EACH (member, &job->all_members, all_members) {
+    if (rw_worker_is_gone(member->row.info.state)) {
+      rw_snapshots_member_gone(job, member);
+    }
+  }
+  TAILQ_EACH_SAFE (snapshot, &job->snapshots, order) {
+    rw_snapshot_tidy(job, snapshot);
+  }
 }

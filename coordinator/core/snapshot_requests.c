@@ -18,31 +18,34 @@ enum { OLD_HOLDERS = 2 };
 
 /* Whether its member has no use for it. */
 static bool is_superseded(const rw_job *job, const rw_replica *replica) {
-  const rw_snapshot_version *own = replica->version;
-  LIST_EACH (version, &own->snapshot->versions, versions) {
-    const rw_replica *newer =
-        version->number > own->number ? rw_replica_find(job, version, replica->member) : NULL;
-    if (newer != NULL && newer->relay.whole) {
-      return true;
-    }
+  const rw_snapshot *snapshot = replica->version->snapshot;
+  const rw_replica *newer = rw_replica_newest(job, snapshot, replica->member);
+  while (newer != replica && !newer->relay.whole) {
+    newer = newer->older;
   }
-  return own->number <= own->snapshot->unpublished;
+  return newer != replica || replica->version->number <= snapshot->unpublished;
 }
 
-/* Returns false if that has freed its version. */
-static bool release_if_unused(rw_job *job, rw_replica *replica) {
-  const rw_snapshot_version *version = replica->version;
-  bool needed = version->tree.fetching > 0 &&
-                (replica->relay.readers > 0 || version->tree.whole <= OLD_HOLDERS);
-  if (!replica->relay.whole || needed || !is_superseded(job, replica)) {
-    return true;
-  }
+static void send_release(rw_job *job, const rw_replica *replica) {
   rw_draft draft = rw_draft_begin();
   rankwire_v1_Release *release = rankwire_v1_ToWorker_mutable_release(draft.message, draft.arena);
-  rankwire_v1_Release_set_name(release, rw_view(version->snapshot->name));
-  rankwire_v1_Release_set_id(release, version->id);
+  rankwire_v1_Release_set_name(release, rw_view(replica->version->snapshot->name));
+  rankwire_v1_Release_set_id(release, replica->version->id);
   rw_draft_send_main(job, replica->member, draft);
-  return rw_replica_remove(job, replica);
+}
+
+/* That may free its version too. */
+static void release_if_unused(rw_job *job, rw_replica *replica) {
+  const rw_relay_tree *tree = &replica->version->tree;
+  bool needed = tree->fetching > 0 && (replica->relay.readers > 0 || tree->whole <= OLD_HOLDERS);
+  if (!replica->relay.whole || needed || !is_superseded(job, replica)) {
+    return;
+  }
+  /* One that is gone would never confirm the message. */
+  if (!rw_worker_is_gone(replica->member->row.info.state)) {
+    send_release(job, replica);
+  }
+  rw_replica_remove(job, replica);
 }
 
 static void release_all_unused(rw_job *job, rw_snapshot_version *version) {
@@ -77,12 +80,8 @@ static void set_whole(rw_job *job, rw_replica *replica) {
   rw_snapshot_version *own = replica->version;
   rw_relay *source = replica->relay.source;
   rw_replica_set_whole(job, replica);
-  LIST_EACH_SAFE (version, &own->snapshot->versions, versions) {
-    rw_replica *older =
-        version->number < own->number ? rw_replica_find(job, version, replica->member) : NULL;
-    if (older != NULL) {
-      release_if_unused(job, older);
-    }
+  RW_EACH_SAFE (older, replica->older, older->older) {
+    release_if_unused(job, older);
   }
   review(job, own, source);
 }
@@ -174,10 +173,11 @@ static rw_status unpublish(const task *to, rw_error *error) {
 
 /* No worker can supply version `number`. RW_ABORTED tells the fetcher to start again. */
 static rw_status fail_gone(const rw_snapshot *snapshot, uint64_t number, rw_error *error) {
-  if (number < snapshot->number || (!rw_snapshot_is_published(snapshot) && !snapshot->transient)) {
+  const rw_worker_row *publisher = &snapshot->publisher->row;
+  if (number < snapshot->number || !rw_worker_is_gone(publisher->info.state) ||
+      (!rw_snapshot_is_published(snapshot) && !snapshot->transient)) {
     return rw_fail(error, RW_ABORTED, "version %" PRIu64 " is gone", number);
   }
-  const rw_worker_row *publisher = &snapshot->publisher->row;
   bool lost = publisher->info.state == RW_LOST;
   rw_error failure =
       rw_error_of(lost ? RW_WORKER_LOST : RW_UNAVAILABLE,
@@ -211,13 +211,11 @@ static rw_status route(const task *to, rw_replica *replica, rw_replica *wanted, 
 
 /* A worker fetches one version of a name at a time. */
 static rw_replica *find_unfinished(const task *to) {
-  LIST_EACH (version, &to->snapshot->versions, versions) {
-    rw_replica *replica = rw_replica_find(to->job, version, to->member);
-    if (replica != NULL && !replica->relay.whole) {
-      return replica;
-    }
+  rw_replica *replica = rw_replica_newest(to->job, to->snapshot, to->member);
+  while (replica != NULL && replica->relay.whole) {
+    replica = replica->older;
   }
-  return NULL;
+  return replica;
 }
 
 static rw_status abandon(const task *to, rw_error *error RW_UNUSED) {
@@ -305,6 +303,11 @@ rw_status rw_snapshots_serve(rw_job *job, rw_member *member, uint64_t id,
                    "the coordinator does not know this operation: upgrade it");
   }
   RW_TRY(rw_name_check("snapshot", name.data, name.size, error));
+  /* A request that waits is saved whole, so none of its fields may be large. */
+  upb_StringView source = rankwire_v1_SnapshotRequest_source(request);
+  if (source.size > 0) {
+    RW_TRY(rw_name_check("worker", source.data, source.size, error));
+  }
   task to = {job, member, request, .snapshot = rw_snapshot_find_or_add(job, name)};
   rw_status status = operation == rankwire_v1_SnapshotRequest_AWAIT
                          ? await(&to, id, error)

@@ -21,6 +21,13 @@ void rw_journal_forget_blobs(rw_journal *journal) {
   rw_map_clear(&journal->by_serial);
 }
 
+void rw_journal_forget_snapshot_changes(rw_journal *journal) {
+  if (journal->snapshot_arena != NULL) {
+    upb_Arena_Free(journal->snapshot_arena);
+    journal->snapshot_arena = NULL;
+  }
+}
+
 void rw_journal_forget_ended_waits(rw_journal *journal) {
   TAILQ_EACH_SAFE (wait, &journal->ended_waits, order) {
     free(wait);
@@ -37,6 +44,7 @@ void rw_journal_destroy(rw_job *job) {
   TAILQ_CONCAT(&journal->ended_waits, &journal->waits, order);
   rw_journal_forget_ended_waits(journal);
   rw_journal_forget_blobs(journal);
+  rw_journal_forget_snapshot_changes(journal);
   free(journal);
 }
 

@@ -43,6 +43,7 @@ rw_journal *rw_journal_create(void);
 void rw_journal_destroy(rw_job *job);
 /* Frees `blobs`, and clears `blob_numbers` and `by_serial`. */
 void rw_journal_forget_blobs(rw_journal *journal);
+void rw_journal_forget_snapshot_changes(rw_journal *journal);
 
 /* Around rw_job_serve. A request that is not answered in between becomes an rw_wait. */
 void rw_journal_begin_request(rw_job *job, rw_member *member, const rankwire_v1_Request *request);

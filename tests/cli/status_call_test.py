@@ -98,7 +98,13 @@ def test_status_shows_a_row_for_each_worker(job):
 def test_status_as_json(job):
     status = json.loads(succeed("status", "--json", "--coordinator", job.coordinator))
     row = status.pop("workers")[1]
-    assert status == {"tenant": "default", "job": "default", "generation": 1, "candidates": []}
+    assert status == {
+        "tenant": "default",
+        "job": "default",
+        "generation": 1,
+        "candidates": [],
+        "snapshots": [],
+    }
     assert row.pop("heartbeat_age") >= 0
     assert f"{row.pop('ip')}:{row.pop('port')}" == await_addresses(job, 3)[1]
     assert row == {"rank": 1, "name": ODD_NAME, "state": "RUNNING", "cause": None, "progress": None}

@@ -59,15 +59,11 @@ Test(collective, broadcast_gives_the_value_of_the_root_alone) {
   ASSERT_FAILS(RUN(0, do_broadcast, .number = -1), RW_INVALID_ARGUMENT, "root");
 }
 
-Test(collective, values_arrive_whole_up_to_the_limit) {
+Test(collective, values_arrive_whole_on_both_sides_of_max_value) {
   rw_options options = team_options();
-  options.max_value = 5 << 20;
+  options.max_value = 200000;
   team_start(3, options);
-  rw_buffer *too_large = noise(options.max_value + 1, 0);
-  for (int i = 0; i < 3; i++) {
-    ASSERT_FAILS(RUN(i, do_all_gather, .value = too_large), RW_RESOURCE_EXHAUSTED, "max_value");
-  }
-  rw_buffer *values[] = {noise(options.max_value, 1), noise(1, 2), noise(options.max_value, 3)};
+  rw_buffer *values[] = {noise(options.max_value, 1), noise(1, 2), noise(options.max_value + 1, 3)};
   task *tasks[3];
   for (int i = 0; i < 3; i++) {
     tasks[i] = BEGIN(i, do_all_gather, .value = values[i]);
@@ -79,14 +75,20 @@ Test(collective, values_arrive_whole_up_to_the_limit) {
                            rw_buffer_segment(values[rank], 0)));
     }
   }
-  for (int i = 0; i < 3; i++) {
-    tasks[i] = BEGIN(i, do_broadcast, .number = 2, .value = i == 2 ? values[2] : too_large);
-  }
-  for (int i = 0; i < 3; i++) {
-    ASSERT_OK(finish(tasks[i]));
-    cr_assert(same_bytes(rw_buffer_segment(tasks[i]->result, 0), rw_buffer_segment(values[2], 0)));
+  for (int root = 0; root < 3; root++) {
+    for (int i = 0; i < 3; i++) {
+      tasks[i] = BEGIN(i, do_broadcast, .number = root, .value = values[i]);
+    }
+    for (int i = 0; i < 3; i++) {
+      ASSERT_OK(finish(tasks[i]));
+      cr_assert(
+          same_bytes(rw_buffer_segment(tasks[i]->result, 0), rw_buffer_segment(values[root], 0)));
+    }
   }
 }
+
+/* Under this max_value a larger value fails, since the name of its snapshot does not fit. */
+enum { TOO_SMALL_FOR_A_NAME = 10 };
 
 static void assert_in_step(const char *name) {
   task *gathers[] = {BEGIN(0, do_all_gather, name, .value = buffer_of("a")),
@@ -100,12 +102,13 @@ static void assert_in_step(const char *name) {
 
 Test(collective, a_value_that_fails_on_one_worker_fails_for_the_early_and_the_late) {
   rw_options options = team_options();
-  options.max_value = 100;
+  options.max_value = TOO_SMALL_FOR_A_NAME;
   team_start(3, options);
   task *early = BEGIN(0, do_all_gather, "step");
   await_waiting(early);
-  ASSERT_FAILS(RUN(1, do_all_gather, "step", .value = noise(101, 0)), RW_RESOURCE_EXHAUSTED, "101");
-  ASSERT_FAILS(finish(early), RW_RESOURCE_EXHAUSTED, "rank 1 could not take part: 101 bytes");
+  ASSERT_FAILS(RUN(1, do_all_gather, "step", .value = noise(101, 0)), RW_RESOURCE_EXHAUSTED,
+               "max_value");
+  ASSERT_FAILS(finish(early), RW_RESOURCE_EXHAUSTED, "rank 1 could not take part: 36 bytes");
   ASSERT_RANKS("1");
   assert_in_step("other");
 
@@ -123,10 +126,10 @@ Test(collective, a_value_that_fails_on_one_worker_fails_for_the_early_and_the_la
 
 Test(collective, failures_in_a_row_reach_a_slow_worker_in_order_and_each_once) {
   rw_options options = team_options();
-  options.max_value = 100;
+  options.max_value = TOO_SMALL_FOR_A_NAME;
   team_start(3, options);
   ASSERT_FAILS(RUN(1, do_broadcast, .number = 1, .value = noise(101, 0)), RW_RESOURCE_EXHAUSTED,
-               "101");
+               "max_value");
   ASSERT_FAILS(RUN(1, do_broadcast, .number = 7), RW_INVALID_ARGUMENT, "the root is rank 7");
   ASSERT_FAILS(RUN(0, do_barrier, .timeout = NAN), RW_INVALID_ARGUMENT, "timeout");
   ASSERT_FAILS(RUN(0, do_broadcast), RW_INVALID_ARGUMENT, "rank 1 could not take part: the root");

@@ -41,6 +41,6 @@ PROCESS_TEST(status, shows_progress_candidates_and_the_generation) {
   ASSERT_OK(RUN(0, do_regroup));
   ASSERT_OK(finish(joining));
   assert_shows(status(NULL), "job \"default\", generation 2: 2 RUNNING\n");
-  assert_shows(status("--json"), "\"candidates\": []}\n");
+  assert_shows(status("--json"), "\"candidates\": [], \"snapshots\": []}\n");
   team_destroy();
 }

@@ -3,13 +3,32 @@
 
 #include <criterion/criterion.h>
 #include <stdio.h>
+#include <upb/message/copy.h>
 
 #include "common/base/buffer.h"
+#include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/membership/proto_conversions.h"
 #include "common/membership/rows.h"
 #include "coordinator/core/persistence.h"
 
-static void take(fake_worker *to, const rankwire_v1_ToWorker *message) {
+static void take_answer(fixture *on, fake_worker *to, const rankwire_v1_Response *response) {
+  const rankwire_v1_Failure *failure = rankwire_v1_Response_failure(response);
+  to->answers++;
+  to->outcome = (rw_error){0};
+  if (failure != NULL) {
+    rw_error_from_wire(failure, &to->outcome);
+    to->failure = rankwire_v1_Failure_code(failure);
+    to->losses_at_failure = to->losses_heard;
+  }
+  if (rankwire_v1_Response_has_snapshot(response)) {
+    to->version = (const rankwire_v1_SnapshotVersion *)upb_Message_DeepClone(
+        (const upb_Message *)rankwire_v1_Response_snapshot(response),
+        &rankwire__v1__SnapshotVersion_msg_init, on->arena);
+  }
+}
+
+static void take(fixture *on, fake_worker *to, const rankwire_v1_ToWorker *message) {
   rw_error error;
   if (rankwire_v1_ToWorker_has_table_update(message)) {
     rw_row_reader reader = {.table = rankwire_v1_ToWorker_table_update(message)};
@@ -17,10 +36,13 @@ static void take(fake_worker *to, const rankwire_v1_ToWorker *message) {
       to->losses_heard += row->info.state == RW_LOST;
     }
   }
-  const rankwire_v1_Response *response = rankwire_v1_ToWorker_response(message);
-  if (response != NULL && rankwire_v1_Response_has_failure(response)) {
-    to->failure = rankwire_v1_Failure_code(rankwire_v1_Response_failure(response));
-    to->losses_at_failure = to->losses_heard;
+  if (rankwire_v1_ToWorker_has_response(message)) {
+    take_answer(on, to, rankwire_v1_ToWorker_response(message));
+  }
+  if (rankwire_v1_ToWorker_has_release(message)) {
+    size_t used = strlen(to->released);
+    snprintf(to->released + used, sizeof to->released - used, "%d ",
+             (int)rankwire_v1_Release_id(rankwire_v1_ToWorker_release(message)));
   }
 }
 
@@ -47,7 +69,7 @@ static void on_send(void *context, rw_job_stream *stream, rw_buffer *encoded) {
     for (size_t i = 0; i < size; i++) {
       to->digest = (to->digest ^ bytes[i]) * 0x100000001b3U;
     }
-    take(to, message);
+    take(on, to, message);
   }
   upb_Arena_Free(arena);
 }
@@ -177,17 +199,21 @@ size_t fixture_save(fixture *on, bool whole) {
   return bytes->size;
 }
 
-void fixture_take_over(fixture *on) {
-  fixture_save(on, false);
+rw_status fixture_restore(fixture *on, rw_error *error) {
   rw_job_destroy(on->job);
   create_job(on);
-  rw_error error;
   for (size_t i = 0; i < on->saves; i++) {
     const rankwire_storage_Job *saved =
         rankwire_storage_Job_parse(on->log[i].data, on->log[i].size, on->arena);
-    cr_assert_eq(rw_job_restore(on->job, saved, &error), RW_OK, "%s", error.message);
+    RW_TRY(rw_job_restore(on->job, saved, error));
   }
-  cr_assert_eq(rw_job_resume(on->job, &error), RW_OK, "%s", error.message);
+  return rw_job_resume(on->job, error);
+}
+
+void fixture_take_over(fixture *on) {
+  fixture_save(on, false);
+  rw_error error;
+  cr_assert_eq(fixture_restore(on, &error), RW_OK, "%s", error.message);
   for (rw_rank rank = 0; rank < on->config.world_size; rank++) {
     if (rw_job_state_of(on->job, rank) != RW_LOST) {
       say_hello(on, rank);

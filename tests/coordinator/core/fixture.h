@@ -16,6 +16,10 @@ typedef struct fake_worker {
   int32_t losses_heard;
   int32_t losses_at_failure; /* when its last request failed */
   int32_t failure;
+  rw_error outcome; /* of its last request that was answered */
+  uint64_t answers;
+  const rankwire_v1_SnapshotVersion *version; /* the last that an answer had */
+  char released[64];                          /* the ids in its Releases, as many as fit: "1 2 " */
   double timeout;
   double spacing;
 } fake_worker;
@@ -44,6 +48,8 @@ void fixture_run(fixture *on, rw_time span, uint64_t step);
 
 /* Returns the bytes that it took. */
 size_t fixture_save(fixture *on, bool whole);
+/* Replaces the job with one that is made from the log. */
+rw_status fixture_restore(fixture *on, rw_error *error);
 /* Saves, and goes on with a job that is made from the log. Every worker that is not lost resumes.
  */
 void fixture_take_over(fixture *on);
