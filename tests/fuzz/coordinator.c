@@ -7,7 +7,7 @@
 #include "common/base/buffer.h"
 #include "common/base/log.h"
 #include "common/membership/rows.h"
-#include "coordinator/core/job.h"
+#include "coordinator/core/persistence.h"
 #include "tests/fuzz/support.h"
 
 enum { STREAMS = 8, MAX_UNREAD = 16, MAX_STEPS = 200, LARGE_VALUE = 66 * 1024 };
@@ -25,7 +25,7 @@ typedef enum action {
 } action;
 
 /* The job's first byte. Its lowest two bits give the world size. */
-enum { ELASTIC = 4, REUSABLE = 8, IN_RANK_ZERO = 16, FROM_TABLE = 32, ROOMY = 64 };
+enum { ELASTIC = 4, REUSABLE = 8, IN_RANK_ZERO = 16, FROM_TABLE = 32, ROOMY = 64, DURABLE = 128 };
 
 typedef struct host {
   rw_job *job;
@@ -37,6 +37,7 @@ typedef struct host {
   uint64_t generation;
   uint64_t ids_asked; /* a bit for each, modulo 64 */
   bool got_refusal;
+  rw_job *standby; /* of a durable job: it restores each save */
 } host;
 
 static void require_printable(upb_StringView view) {
@@ -66,6 +67,17 @@ static void check_table(const rankwire_v1_Table *table) {
   rw_worker_table_destroy(seen);
 }
 
+static void check_version(const rankwire_v1_SnapshotVersion *version) {
+  size_t count = 0;
+  const rankwire_v1_SnapshotSource *const *sources =
+      rankwire_v1_SnapshotVersion_sources(version, &count);
+  for (size_t i = 0; i < count; i++) {
+    upb_StringView name = rankwire_v1_SnapshotSource_worker(sources[i]);
+    REQUIRE(name.size > 0);
+    require_printable(name);
+  }
+}
+
 static void check_sent(host *on, const rankwire_v1_ToWorker *message) {
   REQUIRE(message != NULL && rankwire_v1_ToWorker_kind_case(message) != 0);
   check_failure(rankwire_v1_ToWorker_refusal(message));
@@ -77,6 +89,12 @@ static void check_sent(host *on, const rankwire_v1_ToWorker *message) {
   if (response != NULL) {
     REQUIRE((on->ids_asked >> (rankwire_v1_Response_id(response) % 64)) & 1U);
     check_failure(rankwire_v1_Response_failure(response));
+  }
+  if (response != NULL && rankwire_v1_Response_has_snapshot(response)) {
+    check_version(rankwire_v1_Response_snapshot(response));
+  }
+  if (rankwire_v1_ToWorker_has_release(message)) {
+    require_printable(rankwire_v1_Release_name(rankwire_v1_ToWorker_release(message)));
   }
 }
 
@@ -117,6 +135,9 @@ static void enlarge(rankwire_v1_Request *request, upb_Arena *arena) {
   } else if (rankwire_v1_Request_has_store(request)) {
     rankwire_v1_StoreRequest_add_values(rankwire_v1_Request_mutable_store(request, arena), value,
                                         arena);
+  } else if (rankwire_v1_Request_has_snapshot(request)) {
+    rankwire_v1_SnapshotRequest_set_source(rankwire_v1_Request_mutable_snapshot(request, arena),
+                                           value);
   }
 }
 
@@ -188,6 +209,42 @@ static void review(host *on) {
   }
 }
 
+static void check_ranks(const int32_t *ranks, size_t count, size_t size) {
+  for (size_t i = 0; i < count; i++) {
+    REQUIRE(ranks[i] > (i == 0 ? -1 : ranks[i - 1]) && (size_t)ranks[i] < size);
+  }
+}
+
+static void check_snapshots(const rankwire_v1_JobStatus *status) {
+  size_t size = 0;
+  size_t count = 0;
+  rankwire_v1_JobStatus_workers(status, &size);
+  const rankwire_v1_SnapshotStatus *const *snapshots =
+      rankwire_v1_JobStatus_snapshots(status, &count);
+  for (size_t i = 0; i < count; i++) {
+    size_t workers = 0;
+    const int32_t *ranks = rankwire_v1_SnapshotStatus_holders(snapshots[i], &workers);
+    check_ranks(ranks, workers, size);
+    ranks = rankwire_v1_SnapshotStatus_fetchers(snapshots[i], &workers);
+    check_ranks(ranks, workers, size);
+    REQUIRE(rankwire_v1_SnapshotStatus_version(snapshots[i]) > 0);
+  }
+}
+
+/* Whatever the workers have said, another coordinator must be able to read what is saved. */
+static void save(const host *on) {
+  if (on->standby == NULL || !rw_job_has_changed(on->job)) {
+    return;
+  }
+  upb_Arena *arena = rw_arena_create();
+  rankwire_storage_Job *saved = rankwire_storage_Job_new(arena);
+  rw_job_save(on->job, false, saved, arena);
+  rw_job_committed(on->job);
+  rw_error error;
+  REQUIRE(rw_job_restore(on->standby, saved, &error) == RW_OK);
+  upb_Arena_Free(arena);
+}
+
 static void check_status(const host *on) {
   upb_Arena *arena = rw_arena_create();
   rankwire_v1_JobStatus *status = rankwire_v1_JobStatus_new(arena);
@@ -195,6 +252,7 @@ static void check_status(const host *on) {
   size_t size = 0;
   const char *bytes = rankwire_v1_JobStatus_serialize(status, arena, &size);
   REQUIRE(rankwire_v1_JobStatus_parse(bytes, size, arena) != NULL);
+  check_snapshots(status);
   upb_Arena_Free(arena);
   uint32_t counts[RW_LOST + 1];
   rw_job_count_states(on->job, counts);
@@ -216,6 +274,7 @@ static rw_worker_table *make_table(int32_t size) {
 
 static rw_job_config configure(unsigned shape, rw_usage **tenant) {
   bool roomy = (shape & ROOMY) != 0;
+  bool durable = (shape & DURABLE) != 0 && (shape & (IN_RANK_ZERO | FROM_TABLE)) == 0;
   rw_quotas quotas = {{[RW_QUOTA_WORKERS] = 5,
                        [RW_QUOTA_STORE_BYTES] = roomy ? 200 * RW_KIB : 3 * RW_KIB,
                        [RW_QUOTA_WAITING_REQUESTS] = 4,
@@ -228,6 +287,7 @@ static rw_job_config configure(unsigned shape, rw_usage **tenant) {
                          .in_rank_zero = (shape & IN_RANK_ZERO) != 0,
                          .reusable = (shape & REUSABLE) != 0,
                          .elastic = (shape & ELASTIC) != 0,
+                         .durable = durable,
                          .max_value = roomy ? 100 * RW_KIB : 100,
                          .usage = rw_usage_create_child(*tenant),
                          .workers = (shape & FROM_TABLE) != 0 ? make_table(size) : NULL,
@@ -253,7 +313,12 @@ bool fuzz_one(upb_StringView input) {
   REQUIRE(rw_log_set_level("error", NULL) == RW_OK);
   host on = {.now = RW_SECOND};
   rw_job_config config = configure(fuzz_take_byte(&input), &on.usage);
-  on.job = rw_job_create(&config, &(rw_job_output){on_send, on_hang_up, on_probe, .context = &on});
+  rw_job_output output = {on_send, on_hang_up, on_probe, .context = &on, .send_now = on_send};
+  on.job = rw_job_create(&config, &output);
+  rw_quotas quotas = rw_quotas_default();
+  rw_job_config standby = config;
+  standby.usage = rw_usage_create("tenant", &quotas);
+  on.standby = config.durable ? rw_job_create(&standby, &output) : NULL;
   tick(&on, 1);
   for (int steps = 0; steps < MAX_STEPS && input.size > 0; steps++) {
     unsigned first = fuzz_take_byte(&input);
@@ -264,8 +329,18 @@ bool fuzz_one(upb_StringView input) {
     }
     act(&on, (action)(first / STREAMS % ACTIONS), *stream, &input);
     review(&on);
+    if (steps % 3 == 0) {
+      save(&on);
+    }
   }
   check_status(&on);
+  if (on.standby != NULL) {
+    rw_error error;
+    save(&on);
+    REQUIRE(rw_job_resume(on.standby, &error) == RW_OK);
+    rw_job_destroy(on.standby);
+  }
+  rw_usage_unref(standby.usage);
   tear_down(&on);
   rw_usage_unref(config.usage);
   rw_worker_table_destroy((rw_worker_table *)config.workers);

@@ -109,7 +109,7 @@ static void review_response(simulation *sim, const worker *to, const rankwire_v1
   const char *status = rw_status_name((rw_status)code);
   upb_StringView reason = failure == NULL ? rw_view("") : rankwire_v1_Failure_message(failure);
   TRACE(sim, "core answers request %d of %s#%d: %s %.*s", id, WHO(to), status, RW_VIEW(reason));
-  if (is_open(wait, POP)) {
+  if (is_open(wait, POP) || is_open(wait, AWAIT)) {
     expect_failed_pop(sim, wait);
   }
   if (wait == NULL || !wait->expected.decided) {
@@ -120,6 +120,7 @@ static void review_response(simulation *sim, const worker *to, const rankwire_v1
              WHO(to), (int)wait->generation, (int)sim->table->generation, status, RW_VIEW(reason));
   } else if (failure == NULL) {
     review_result(sim, wait, got);
+    snapshots_review_answer(sim, wait, got);
   } else {
     review_blame(sim, wait, failure);
   }
@@ -144,6 +145,8 @@ void replies_review(simulation *sim, const reply *sent) {
     review_table(sim, to, rankwire_v1_ToWorker_table(message));
   } else if (rankwire_v1_ToWorker_has_table_update(message)) {
     review_table_update(sim, to, rankwire_v1_ToWorker_table_update(message));
+  } else if (rankwire_v1_ToWorker_has_release(message)) {
+    snapshots_review_release(sim, to, rankwire_v1_ToWorker_release(message));
   } else if (rankwire_v1_ToWorker_has_response(message)) {
     sim->reached->bulk_response += of->bulk;
     review_response(sim, to, rankwire_v1_ToWorker_response(message));

@@ -227,8 +227,9 @@ static void take_store_request(simulation *sim, request *wait) {
 }
 
 void expect_for_request(simulation *sim, request *wait) {
-  static const char *const kinds[] = {"arrival", "regroup", "leave",   "add",
-                                      "push",    "pop",     "try-pop", "abort"};
+  static const char *const kinds[] = {"arrival", "regroup", "leave", "add",     "push",
+                                      "pop",     "try-pop", "abort", "publish", "unpublish",
+                                      "await",   "fetch",   "finish"};
   worker *from = wait->from;
   TRACE(sim, "core gets request %d of %s#%d: %s, round %d, generation %d, amount %d, %zu bytes",
         (int)wait->id, WHO(from), kinds[wait->kind], wait->round, (int)wait->generation,
@@ -243,6 +244,8 @@ void expect_for_request(simulation *sim, request *wait) {
     sim->reached->left++;
   } else if (from->state == RW_COMPLETED || sim->join_failed) {
     fail_somehow(sim, wait);
+  } else if (wait->kind >= PUBLISH) {
+    snapshots_expect(sim, wait);
   } else if (wait->kind != ARRIVAL && wait->kind != REGROUP && wait->kind != COLLECTIVE_ABORT) {
     take_store_request(sim, wait);
   } else if (from->rank != RW_NO_RANK && wait->generation != sim->table->generation) {

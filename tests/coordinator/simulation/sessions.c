@@ -264,6 +264,20 @@ static void fill_store(simulation *sim, const request *wait, rankwire_v1_StoreRe
   }
 }
 
+/* A version's id is that of the request that published it. */
+static void fill_snapshot(const request *wait, rankwire_v1_SnapshotRequest *snapshot) {
+  static const int32_t operations[] = {[PUBLISH] = rankwire_v1_SnapshotRequest_PUBLISH,
+                                       [UNPUBLISH] = rankwire_v1_SnapshotRequest_UNPUBLISH,
+                                       [AWAIT] = rankwire_v1_SnapshotRequest_AWAIT,
+                                       [FETCH] = rankwire_v1_SnapshotRequest_FETCH,
+                                       [FINISH] = rankwire_v1_SnapshotRequest_FINISH};
+  rankwire_v1_SnapshotRequest_set_operation(snapshot, operations[wait->kind]);
+  rankwire_v1_SnapshotRequest_set_name(snapshot, rw_view("weights"));
+  rankwire_v1_SnapshotRequest_set_id(snapshot, wait->id);
+  rankwire_v1_SnapshotRequest_set_newer_than(snapshot,
+                                             wait->kind == AWAIT ? (uint64_t)wait->amount : 0);
+}
+
 static void fill(simulation *sim, const request *wait, rankwire_v1_Request *message) {
   rankwire_v1_Request_set_id(message, wait->id);
   if (wait->kind == ARRIVAL) {
@@ -287,6 +301,8 @@ static void fill(simulation *sim, const request *wait, rankwire_v1_Request *mess
                                  RW_UNKNOWN);
   } else if (wait->kind == LEAVE) {
     rankwire_v1_Request_mutable_leave(message, sim->arena);
+  } else if (wait->kind >= PUBLISH) {
+    fill_snapshot(wait, rankwire_v1_Request_mutable_snapshot(message, sim->arena));
   } else {
     fill_store(sim, wait, rankwire_v1_Request_mutable_store(message, sim->arena));
   }

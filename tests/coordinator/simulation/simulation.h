@@ -36,7 +36,9 @@ enum { MAX_WORKERS = 24, MAX_EVENTS = 4096, BULK_THRESHOLD = 64 << 10 };
   X(gone_by_silence) X(outlived_refusing_port) X(outlived_silence) X(resumed_at_standby)          \
   X(standby_answered) X(silent_stream_cancelled) X(tls_checked) X(response_resent)               \
   X(outage_past_timeout) X(lost_frozen) X(lost_unreachable) X(job_resumed_one_by_one)             \
-  X(suspended_job_freed) X(restart_let_in)
+  X(suspended_job_freed) X(restart_let_in) X(published_after_takeover)                            \
+  X(fetched) X(fetched_from_survivor) X(version_gone) X(version_released) X(fetcher_woken)        \
+  X(holder_outlived_coordinator)
 /* clang-format on */
 
 typedef struct milestones {
@@ -75,6 +77,11 @@ typedef enum request_kind {
   POP,
   TRY_POP,
   COLLECTIVE_ABORT,
+  PUBLISH, /* this and those that follow are about the job's one snapshot */
+  UNPUBLISH,
+  AWAIT,
+  FETCH,
+  FINISH,
 } request_kind;
 
 /* The answer that the referee expects. It is fixed at the step in which the core must fix it. */
@@ -99,7 +106,7 @@ typedef struct request {
   const char *name;
   rw_rank root;
   bool had_calls;
-  int32_t amount; /* to add; or a regroup's min_workers */
+  int32_t amount; /* to add; a regroup's min_workers; or the version that an AWAIT has */
   upb_StringView value;
   bool answered;
   uint64_t taken_at;     /* the step in which the core got it; 0 before */
@@ -204,6 +211,8 @@ struct worker {
   bool proven_dead;
   rw_time lost_by;            /* with a single fault; 0 if it must not be lost */
   const stream *held_by_core; /* its control stream there, if any */
+  int64_t held_version;       /* the newest that it has whole; or 0 */
+  int64_t fetched_version;    /* between a FETCH and its FINISH; or 0 */
 
   /* What the referee has seen the worker itself be told. Times are its process's. */
   bool joined;
@@ -277,6 +286,9 @@ struct simulation {
   rw_time given_up_by;    /* with a single fault; 0 if no worker may give its coordinator up */
   int64_t sum;
   queue_item *queue;
+  const request *publication; /* the last PUBLISH; or NULL */
+  int64_t version;
+  int64_t unpublished;
 };
 
 #define FOR_EACH_WORKER(each, sim)                                \
@@ -391,6 +403,15 @@ void sessions_review_end(simulation *sim, const session *of, const rw_error *rea
 
 void replies_review(simulation *sim, const reply *sent);
 
+/* check_snapshots.c: the versions of the snapshot, and who holds them */
+
+void snapshots_expect(simulation *sim, request *wait);
+void snapshots_review_answer(simulation *sim, const request *wait, const rankwire_v1_Response *got);
+void snapshots_review_release(simulation *sim, const worker *to,
+                              const rankwire_v1_Release *release);
+/* Compares the holders that the core knows with the referee's. */
+void snapshots_review_holders(simulation *sim);
+
 /* expected_replies.c: the answer that each request must get */
 
 uint32_t code_bit(int32_t code);
@@ -399,7 +420,8 @@ void expect_code(simulation *sim, request *wait, rw_status code);
 void expect_for_request(simulation *sim, request *wait);
 void expect_for_withdrawal(simulation *sim, request *wait);
 void expect_failures_of(simulation *sim, worker *gone);
-/* The core has failed a pop that nobody withdrew, which it may do only in a sole survivor. */
+/* The core has failed a pop or an AWAIT that nobody withdrew, which it may do only in a sole
+ * survivor. */
 void expect_failed_pop(simulation *sim, request *pop);
 void expect_failed_join(simulation *sim);
 /* Decides the rounds that a change of the members, or a regroup, has made full or hopeless. */

@@ -64,6 +64,7 @@ void takeover_happen(simulation *sim) {
             workers == rw_usage_used(sim->config.usage, RW_QUOTA_WORKERS),
         "the restored job is charged differently");
   sim->taken_over_at = sim->step;
+  snapshots_review_holders(sim);
   FOR_EACH_WORKER(each, sim) {
     if (rw_worker_is_live(each->state)) {
       count_occasions(sim, each);

@@ -1,5 +1,6 @@
 /* What a worker does. Its main thread follows the job's program of collectives, and regroups when
- * one fails; a side thread uses the store. Once the faults have stopped, it shuts down. */
+ * one fails; a side thread uses the store and a snapshot. Once the faults have stopped, it shuts
+ * down. */
 #include <string.h>
 
 #include "common/membership/rows.h"
@@ -67,7 +68,7 @@ static void time_out(simulation *sim, void *subject) {
 
 static rw_time choose_timeout(simulation *sim, const request *wait) {
   bool joining = wait->kind == REGROUP && wait->generation == 0;
-  bool hasty_pop = wait->kind == POP && !wait->from->must_regroup;
+  bool hasty_pop = (wait->kind == POP || wait->kind == AWAIT) && !wait->from->must_regroup;
   if (hasty_pop || (!sim_is_calm(sim) && sim_chance(sim, joining ? 2 : 20))) {
     return sim_below(sim, RW_SECOND / 2);
   }
@@ -83,7 +84,7 @@ static void submit(simulation *sim, worker *self, int thread, request content) {
   self->latest = self->waits[thread] = wait;
   session_send(sim, wait, false);
   /* Only these wait: the answer to any other must come unasked. */
-  if (wait->kind == ARRIVAL || wait->kind == REGROUP || wait->kind == POP) {
+  if (wait->kind == ARRIVAL || wait->kind == REGROUP || wait->kind == POP || wait->kind == AWAIT) {
     sim_after(sim, choose_timeout(sim, wait), &self->process, time_out, wait);
   }
 }
@@ -138,6 +139,14 @@ static request outdated(simulation *sim, const worker *self) {
   return late;
 }
 
+static request use_snapshot(simulation *sim, const worker *self) {
+  static const request_kind kinds[] = {PUBLISH, PUBLISH, PUBLISH, UNPUBLISH,
+                                       AWAIT,   FETCH,   FETCH,   FETCH};
+  bool finishes = self->fetched_version > 0 && sim_chance(sim, 80);
+  return (request){.kind = finishes ? FINISH : kinds[sim_below(sim, RW_COUNT(kinds))],
+                   .amount = (int32_t)self->held_version};
+}
+
 static void run_side(simulation *sim, void *subject) {
   static const request_kind kinds[] = {ADD, ADD, PUSH, PUSH, POP, POP, TRY_POP};
   worker *self = subject;
@@ -149,6 +158,8 @@ static void run_side(simulation *sim, void *subject) {
                               : kinds[sim_below(sim, RW_COUNT(kinds))]};
   if (self->generation > 1 && sim_chance(sim, 20)) {
     next = outdated(sim, self);
+  } else if (sim_chance(sim, self->fetched_version > 0 ? 70 : 30)) {
+    next = use_snapshot(sim, self);
   } else if (next.kind == ADD) {
     next.amount = (int32_t)sim_below(sim, 2000) - 500;
   } else if (next.kind == PUSH) {
