@@ -72,6 +72,8 @@ def test_format_1_opens_whole(cluster, etcd):
         a.store(12, "GET", b"key")
         assert (a.answer(10).number, a.answer(11).values) == (6, [b"y"])
         assert a.answer(12).values == [VALUE]
+        a.ask(13, snapshot={"operation": "PUBLISH", "name": "weights"})
+        assert a.answer(13).snapshot.number == 1
 
 
 @pytest.mark.parametrize(

@@ -176,3 +176,33 @@ def test_coordinators_of_another_prefix_or_authority_are_passed_over(cluster, tm
     assert "none of the coordinators leads" in worker.ask("get nothing 0.1")
     standbys.start(1)
     assert worker.do("add total 1") == "1"
+
+
+def test_snapshots_keep_their_numbers_holders_and_waiting_fetches(cluster):
+    standbys = Standbys(cluster, Etcd(cluster))
+    waiter, holder, publisher = cluster.job("vision", "train", 3)
+    assert [publisher.do(f"publish weights {size}") for size in (5, 700000)] == ["1", "2"]
+    assert holder.do("fetch weights") == "2 700000"
+    holder.do("publish old 1")
+    holder.do("unpublish old")
+    waiter.do("aside fetch old")
+    waiter.do("keys")
+    status = ("--tenant", "vision", "--job", "train")
+    weights = {"name": "weights", "version": 2, "bytes": 700000, "holders": [1, 2], "fetchers": []}
+    assert cluster.status(*status)["snapshots"] == [weights]
+
+    killed = standbys.kill_leader()
+    standbys.leader()
+    assert cluster.status(*status)["snapshots"] == [weights]
+    publisher.kill()
+    assert waiter.do("fetch weights") == "2 700000"
+
+    # The second leader has saved the job whole, and the loss and the fetch after that.
+    standbys.start(killed)
+    standbys.kill_leader()
+    assert waiter.do("busy") == "yes"
+    assert holder.do("publish old 9") == "2"
+    assert waiter.do("outcome") == "2 9"
+    wait_until(lambda: cluster.status(*status)["snapshots"][0] == {**weights, "holders": [0, 1]})
+    assert waiter.do("publish weights 700001") == "3"
+    assert holder.do("fetch weights 2") == "3 700001"

@@ -105,6 +105,55 @@ def test_a_worker_counts_its_calls_and_promtool_accepts_them(cluster, port):
     promtool_check(page(callee))
 
 
+def test_status_and_the_metrics_show_each_jobs_own_snapshots(cluster, port):
+    cluster.start("--metrics", f"127.0.0.1:{port}")
+    first, second = cluster.job("vision", "train", 2)
+    (sibling,) = cluster.job("vision", "eval")
+    (stranger,) = cluster.job("speech", "train")
+    for size in (1, 2500000):
+        first.do(f"publish {HOSTILE} {size}")
+    second.do(f"fetch {HOSTILE}")
+    second.do("publish orphan 0")
+    for other in (sibling, stranger):
+        assert other.ask(f"fetch {HOSTILE} 0 0.05").startswith("DEADLINE_EXCEEDED")
+        assert other.ask(f"unpublish {HOSTILE}").startswith("NOT_FOUND")
+        assert other.do(f"publish {HOSTILE} 7") == "1"
+
+    def gauges(tenant, job, name=HOSTILE):
+        labels = {"tenant": tenant, "job_name": job, "snapshot": name}
+        return [
+            value(port, f"snapshot_{each}", **labels) for each in ("version", "bytes", "holders")
+        ]
+
+    assert gauges("vision", "train") == [2, 2500000, 2]
+    assert gauges("vision", "eval") == gauges("speech", "train") == [1, 7, 1]
+    assert value(port, "quota_used", tenant="vision", quota="store_bytes") < 10000
+    promtool_check(page(port))
+    job = ("--tenant", "vision", "--job", "train")
+    assert cluster.status(*job)["snapshots"] == [
+        {"name": HOSTILE, "version": 2, "bytes": 2500000, "holders": [0, 1], "fetchers": []},
+        {"name": "orphan", "version": 1, "bytes": 0, "holders": [1], "fetchers": []},
+    ]
+
+    second.kill()
+    wait_until(lambda: gauges("vision", "train", "orphan") == [1, 0, 0])
+    assert cluster.command("status", *job).stdout.splitlines()[-2:] == [
+        f'snapshot "{HOSTILE}": version 2, 2.5 MB, held by rank 0',
+        'snapshot "orphan": version 1, 0.0 MB, held by no live worker',
+    ]
+    first.do(f"unpublish {HOSTILE}")
+    assert gauges("vision", "train") == [None] * 3
+
+    # One tenant's names take only their share of a scrape, and of a status.
+    for number in range(1025):
+        first.do(f"publish n{number} 0")
+    assert page(port).count('rankwire_snapshot_version{tenant="vision"') == 256
+    assert gauges("speech", "train") == [1, 7, 1]
+    status = cluster.status(*job)
+    assert (len(status["snapshots"]), status["more_snapshots"]) == (1024, 2)
+    assert cluster.command("status", *job).stdout.endswith("\nand 2 more snapshots\n")
+
+
 def test_a_coordinator_records_joins_a_refusal_a_loss_and_a_removal(cluster, port, tmp_path):
     log, own = tmp_path / "audit.jsonl", port - 1
     cluster.start("--metrics", f"127.0.0.1:{own}", "--audit-log", log)

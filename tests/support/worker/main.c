@@ -265,15 +265,18 @@ static const worker_command commands[] = {
     {"address", address},
     {"table", table},
     {"states", states},
-    {"call", call},                      /* WORKER FUNCTION [PAYLOAD] */
-    {"begin", begin},                    /* the same, but `result` waits for it */
-    {"result", result},                  /* of the last `begin` that has had none */
-    {"send", send_bytes},                /* WORKER SIZE */
-    {"barrier", worker_barrier},         /* [TIMEOUT] */
-    {"gather", worker_gather},           /* [TIMEOUT]: everyone's name, in rank order */
-    {"regroup", worker_regroup},         /* [TIMEOUT [MIN_WORKERS]]: gives the generation */
-    {"add", worker_add},                 /* KEY AMOUNT: gives the sum */
-    {"keys", worker_keys},               /* counts them */
+    {"call", call},              /* WORKER FUNCTION [PAYLOAD] */
+    {"begin", begin},            /* the same, but `result` waits for it */
+    {"result", result},          /* of the last `begin` that has had none */
+    {"send", send_bytes},        /* WORKER SIZE */
+    {"barrier", worker_barrier}, /* [TIMEOUT] */
+    {"gather", worker_gather},   /* [TIMEOUT]: everyone's name, in rank order */
+    {"regroup", worker_regroup}, /* [TIMEOUT [MIN_WORKERS]]: gives the generation */
+    {"add", worker_add},         /* KEY AMOUNT: gives the sum */
+    {"keys", worker_keys},       /* counts them */
+    {"publish", worker_publish}, /* NAME SIZE: gives the version */
+    {"fetch", worker_fetch},     /* NAME [NEWER_THAN [TIMEOUT]]: gives the version and the size */
+    {"unpublish", worker_unpublish},     /* NAME */
     {"put", worker_put},                 /* KEY SIZE */
     {"get", worker_get},                 /* KEY [TIMEOUT]: gives the size */
     {"push", worker_push},               /* KEY SIZE */

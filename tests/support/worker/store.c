@@ -1,4 +1,5 @@
-/* The commands for the store. A value of SIZE bytes has contents that depend on its size alone. */
+/* The commands for the store and for snapshots. A value of SIZE bytes has contents that depend on
+ * its size alone. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -23,11 +24,8 @@ static rw_status give(rw_status (*to)(rw_store *, const char *, rw_bytes, rw_err
   return status;
 }
 
-static rw_status take(rw_status (*from)(rw_store *, const char *, double, rw_buffer **, rw_error *),
-                      rw_error *error) {
-  const char *key = worker_word();
-  rw_buffer *value = NULL;
-  rw_status status = from(rw_agent_store(worker_agent), key, worker_seconds(), &value, error);
+/* Takes over `value`, from a call that ended with `status`. */
+static rw_status answer_size(rw_status status, rw_buffer *value, rw_error *error) {
   rw_bytes got = rw_buffer_segment(value, 0);
   rw_bytes expected = make_value(got.size);
   if (status == RW_OK && memcmp(got.data, expected.data, got.size) != 0) {
@@ -37,6 +35,40 @@ static rw_status take(rw_status (*from)(rw_store *, const char *, double, rw_buf
   free((void *)expected.data);
   rw_buffer_unref(value);
   return status;
+}
+
+static rw_status take(rw_status (*from)(rw_store *, const char *, double, rw_buffer **, rw_error *),
+                      rw_error *error) {
+  const char *key = worker_word();
+  rw_buffer *value = NULL;
+  rw_status status = from(rw_agent_store(worker_agent), key, worker_seconds(), &value, error);
+  return answer_size(status, value, error);
+}
+
+rw_status worker_publish(rw_error *error) {
+  const char *name = worker_word();
+  rw_bytes bytes = make_value((size_t)worker_number());
+  rw_buffer *value = rw_buffer_wrap(&bytes, 1, free, (void *)bytes.data);
+  uint64_t version = 0;
+  rw_status status = rw_agent_publish(worker_agent, name, value, &version, error);
+  worker_answer("%" PRIu64, version);
+  rw_buffer_unref(value);
+  return status;
+}
+
+rw_status worker_fetch(rw_error *error) {
+  const char *name = worker_word();
+  uint64_t newer_than = (uint64_t)worker_number();
+  uint64_t version = 0;
+  rw_buffer *value = NULL;
+  rw_status status =
+      rw_agent_fetch(worker_agent, name, newer_than, worker_seconds(), &version, &value, error);
+  worker_answer("%" PRIu64 " ", version);
+  return answer_size(status, value, error);
+}
+
+rw_status worker_unpublish(rw_error *error) {
+  return rw_agent_unpublish(worker_agent, worker_word(), error);
 }
 
 rw_status worker_put(rw_error *error) { return give(rw_store_set, error); }
