@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bench.chaos.network import Network
@@ -133,8 +133,10 @@ def _relay_at_halfway(job: Job, before: Sequence[int], size: int) -> int:
 
 def relay_fault(setting: Setting, fault: str) -> Figures:
     """`fault` is "killed", "frozen" or "slow"."""
-    with _job(setting) as (job, network):
+    # The first version is small, since it only opens the connections.
+    with _job(replace(setting, size=setting.size // 16)) as (job, network):
         send_version(job, 1)
+        job.run([0], rank.make_model, setting.size)
         undisturbed = send_version(job, 2)["time"]
         before = [host.bytes_sent() for host in job.hosts]
 

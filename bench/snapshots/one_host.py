@@ -24,12 +24,12 @@ CASES = {
     "torch": (True, False),
     "torch_into": (True, True),
 }
-# The first three of them allocate memory that the others can reuse.
-_VERSIONS = range(1, 7)
+# The first four allocate and map the memory that the others can reuse.
+_VERSIONS = range(1, 8)
 
 
 def _steady(times: Sequence[float]) -> float:
-    return statistics.median(times[3:])
+    return statistics.median(times[4:])
 
 
 def _summary(case: str, times: Sequence[float]) -> Figures:
@@ -51,7 +51,6 @@ def with_snapshots(size: int) -> Figures:
 
 def _drive_ray(size: int, zero_copy: bool) -> Figures:
     os.environ["HOME"] = tempfile.gettempdir()  # Ray keeps a token there.
-    warnings.filterwarnings("ignore", "Zero-copy tensor serialization")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_ENABLE_ZERO_COPY_TORCH_TENSORS"] = str(int(zero_copy))
     ray = importlib.import_module("ray")
@@ -64,6 +63,7 @@ def _drive_ray(size: int, zero_copy: bool) -> Figures:
         log_to_driver=False,
         _node_ip_address="127.0.0.1",
     )
+    warnings.filterwarnings("ignore", "Zero-copy tensor serialization")
     figures: Figures = {}
     try:
         workers = [ray.remote(Worker).remote() for _ in range(WORKERS)]
