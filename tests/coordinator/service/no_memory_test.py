@@ -37,15 +37,8 @@ def test_a_value_that_finds_no_memory_is_refused(cluster, who, room, words):
     assert worker.do("get key") == str(MIB)
 
 
-def test_a_result_that_finds_no_memory_fails_its_collective_and_no_later_one(cluster):
+def test_large_values_of_a_collective_take_none_of_the_coordinators_memory(cluster):
     program = [binary("tests/coordinator/service/quota_worker")]
     workers = cluster.start().job("vision", "train", 2, program=program)
-    # This opens the bulk streams. A larger value would leave cached blocks, to be freed later.
-    together(workers, "share 100000")
-    # Receiving both values takes up to 174 MiB, and the result as well takes 205.
-    leave_room(cluster.coordinator, 190 * MIB)
-    workers[0].tell(f"share {39 * MIB}")
-    for refusal in (workers[1].ask(f"share {40 * MIB}"), workers[0].read_line()):
-        assert refusal.startswith("RESOURCE_EXHAUSTED [1]")
-        assert "out of memory for the values" in refusal
-    assert together(workers, "share 1") == ["2", "2"]
+    leave_room(cluster.coordinator, 30 * MIB)
+    assert together(workers, f"share {40 * MIB}") == [str(80 * MIB)] * 2

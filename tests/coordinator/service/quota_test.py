@@ -128,7 +128,7 @@ def test_bytes_in_flight_of_a_set_a_get_and_a_gather(cluster):
     (small, other), (large,) = tenants.job(size=2), tenants.job("large")
     for key in "abc":
         small.do(f"put {key} {400 * KIB}")
-    for command in (f"put a {2 * MIB}", "get-all a b c", f"share {2 * MIB}"):
+    for command in (f"put a {2 * MIB}", "get-all a b c", f"share {MIB}"):
         assert_over_quota(small.ask(command), "bytes_in_flight")
     assert_over_quota(failure := other.ask("share 1"), "bytes_in_flight")
     assert "rank 0 could not take part" in failure
@@ -141,6 +141,8 @@ def test_bytes_in_flight_of_a_set_a_get_and_a_gather(cluster):
     assert_over_quota(failure := small.ask("outcome"), "bytes_in_flight")
     assert "rank 1 could not take part" in failure
     assert together([small, other], "share 1") == ["2", "2"]
+    # A larger value does not pass through the coordinator.
+    assert together([small, other], f"share {2 * MIB}") == [str(4 * MIB)] * 2
     wait_until(lambda: tenants.used("bytes_in_flight") < 128 * KIB)
     assert small.do("get-all a b") == str(800 * KIB)
 
@@ -153,6 +155,32 @@ def test_a_worker_that_reads_its_answers_can_fetch_more_than_the_quota_in_a_row(
         assert small.do("get key") == str(100 * KIB)
     for _ in range(100):
         assert small.do("get little") == str(20 * KIB)
+
+
+def test_snapshots_are_charged_for_their_names_and_holders_and_not_their_bytes(cluster):
+    tenants = Tenants(cluster, store_bytes=4096)
+    first, second, third = tenants.job(size=3)
+    first.do("put ballast 0")
+    first.do(f"put ballast {2048 - tenants.used('store_bytes')}")
+    first.do(f"publish weights {2 * MIB}")
+    assert second.do("fetch weights") == f"1 {2 * MIB}"
+    assert_over_quota(third.ask("fetch weights"), "store_bytes")
+    assert_over_quota(first.ask("publish other 1"), "store_bytes")
+    assert_over_quota(first.ask(f"share {2 * MIB}"), "store_bytes")
+    for other in (second, third):
+        assert "rank 0 could not take part" in other.ask("share 1")
+
+    # There is room for the value's name and its publisher, and for no fetcher.
+    first.do("unpublish weights")
+    first.tell(f"share {2 * MIB}")
+    second.tell("share 1")
+    for answer in (third.ask("share 1"), second.read_line(), first.read_line()):
+        assert_over_quota(answer, "store_bytes")
+    assert together([first, second, third], "share 1") == ["3"] * 3
+    assert first.do("publish weights 5") == "2"
+    assert third.do("fetch weights") == "2 5"
+    together([first, second, third], "shutdown")
+    tenants.await_used("store_bytes", 0)
 
 
 def test_open_calls(cluster):
