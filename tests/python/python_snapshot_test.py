@@ -29,10 +29,11 @@ def network(tmp_path):
     made.close()
 
 
-def form(workers, master, **settings):
+def form(workers, master, metrics=None, **settings):
+    """Only rank 0 serves `metrics`."""
     for rank, each in enumerate(workers):
         options = {"rank": rank, "world_size": len(workers), "master": master, **settings}
-        each.tell(f"rankwire.init(**{options})")
+        each.tell(f"rankwire.init(**{options}, metrics={None if rank else metrics!r})")
     assert [each.read() for each in workers] == ["None"] * len(workers)
     assert ask_all(workers, "connect()") == ["None"] * len(workers)
     return workers
@@ -81,6 +82,10 @@ def await_bytes(host, count):
     wait_until(lambda: host.received() > before + count)
 
 
+def sent_bytes(worker, metrics):
+    return int(worker.ask(f"sent_bytes({metrics!r})"))
+
+
 def await_no_memory(workers):
     wait_until(lambda: set(ask_all(workers, "snapshot_bytes()")) == {"0"})
 
@@ -121,17 +126,14 @@ def test_with_no_holder_a_fetch_says_so_and_a_wait_ends_early(job):
     assert fetcher.ask("publish(1, 2)") == fetcher.ask("fetch(1, 2, into=kept['into'])") == "2"
 
 
-def test_only_what_has_changed_is_sent_and_neighbours_send_nothing(
-    network, master, reserve_address, transport
-):
-    metrics = f"RANKWIRE_METRICS={reserve_address()}"
-    workers = [network.start(WORKER), network.start(["env", metrics, *WORKER])]
-    fetcher, publisher = form(workers, master)
-    sent = [int(publisher.ask("sent_bytes()"))]
+def test_only_what_has_changed_is_sent_and_neighbours_send_nothing(job, reserve_address, transport):
+    metrics = reserve_address()
+    publisher, fetcher = job(2, metrics=metrics)
+    sent = [sent_bytes(publisher, metrics)]
     for version, changed in enumerate([[], [3], [3], [3, 0, 7], [0, 7]], 1):
         assert publisher.ask(f"publish(0, 8, {changed})") == str(version)
         assert fetcher.ask(f"fetch(0, 8, {changed})") == str(version)
-        sent.append(int(publisher.ask("sent_bytes()")))
+        sent.append(sent_bytes(publisher, metrics))
     layers = [round((after - before) / MIB, 1) for before, after in itertools.pairwise(sent)]
     assert layers == ([8, 1, 0, 2, 1] if os.environ["RANKWIRE_TRANSPORT"] == "grpc" else [0] * 5)
 
@@ -217,7 +219,7 @@ def test_collectives_exceed_max_value_and_the_root_may_leave_at_once(job, transp
     assert ask_all(workers, f"all_gather({layers})") == ["[True, True, True]"] * 3
     assert ask_all(workers, "len(rankwire.broadcast(bytes(5000), 2))") == ["5000"] * 3
     await_no_memory(workers)
-    workers[1].tell(f"[broadcast(0, {layers}, 1), rankwire.leave(), os._exit(0)]")
+    workers[1].tell(f"[broadcast(0, {layers}, 1), rankwire.leave(), __import__('os')._exit(0)]")
     assert ask_all(workers[::2], f"broadcast(0, {layers}, 1)") == ["True"] * 2
     assert workers[1].finish() == 0
     await_no_memory(workers[::2])
@@ -259,44 +261,43 @@ FETCH = f"fetch(0, {LAYERS})"
 )
 def test_a_fetch_goes_on_with_what_it_has_when_its_source_fails(spread, place, fault):
     hosts, (publisher, source, fetcher) = spread(0, 1, place, **PATIENT)
-    assert publisher.ask(f"publish(0, {LAYERS})") == "1"
-    hosts[0].limit("40mbit")
-    source.tell(FETCH)
+    assert publisher.ask("publish(0, 48)") == "1"
+    hosts[0].limit("100mbit")
+    source.tell("fetch(0, 48)")
     await_bytes(hosts[1], MIB)
-    fetcher.tell(FETCH)
-    await_bytes(hosts[place], 6 * MIB)
-    hosts[0].limit(CRAWL)
+    fetcher.tell("fetch(0, 48)")
+    await_bytes(hosts[place], 16 * MIB)
     send_signal(source, fault)
     assert not fetcher.unread()
     hosts[0].lift_limit()
     assert fetcher.read() == "1"
-    # What a frozen neighbour had asked for still reaches its host.
-    spare = 9 if (place, fault) == (1, signal.SIGSTOP) else 4
-    assert hosts[place].received() < (LAYERS + spare) * MIB
+    # What a frozen neighbour had asked for still reaches its host, but less than had come.
+    assert hosts[place].received() < (48 + 16) * MIB
     if fault == signal.SIGSTOP:
-        assert publisher.ask(f"publish(1, {LAYERS})") == fetcher.ask(f"fetch(1, {LAYERS})") == "2"
+        assert publisher.ask("publish(1, 2)") == fetcher.ask("fetch(1, 2)") == "2"
         send_signal(source, signal.SIGCONT)
         assert source.read() == "1"
 
 
 def test_a_host_receives_each_byte_once_and_a_timed_out_fetch_resumes(spread):
-    hosts, (publisher, *fetchers) = spread(0, 1, 1)
+    metrics = "127.0.0.1:9400"  # Of the publisher's own namespace.
+    hosts, (publisher, *fetchers) = spread(0, 1, 1, metrics=metrics)
     assert publisher.ask(f"publish(0, {LAYERS})") == "1"
     assert ask_all(fetchers, FETCH) == ["1"] * 2
     assert LAYERS * MIB < hosts[1].received() < 1.1 * LAYERS * MIB
 
     assert publisher.ask(f"publish(1, {LAYERS})") == "2"
-    hosts[0].limit("40mbit")
-    missing = []
-    while (answer := fetchers[0].ask(f"fetch(1, {LAYERS}, timeout=0)")) != "2":
-        missing.append(
-            int(re.match(r"Timeout \[0\] .* (\d+) of \d+ bytes of version 2", answer)[1])
-        )
-        assert missing == sorted(missing, reverse=True)
-        assert len(missing) < 30
-        if missing[-1] < (LAYERS - 6) * MIB:
-            hosts[0].limit("10gbit")
-    assert missing
+    missing = LAYERS * MIB
+    while missing > (LAYERS - 3) * MIB:
+        hosts[0].limit("40mbit")
+        answer = fetchers[0].ask(f"fetch(1, {LAYERS}, timeout=0)")
+        missing = int(re.match(r"Timeout \[0\] .* (\d+) of \d+ bytes of version 2", answer)[1])
+        hosts[0].lift_limit()
+        # Or the replies that the fetch has given up would fill the link during the next.
+        assert fetchers[0].ask(f"len(rankwire.rpc_sync(0, bytes, [{8 * MIB}]))") == str(8 * MIB)
+    before = sent_bytes(publisher, metrics)
+    assert fetchers[0].ask(f"fetch(1, {LAYERS})") == "2"
+    assert missing <= sent_bytes(publisher, metrics) - before < missing + MIB
 
 
 @pytest.mark.slow

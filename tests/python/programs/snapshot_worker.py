@@ -1,6 +1,5 @@
 """A worker that evaluates its arguments, or else its input's lines, and prints each outcome."""
 
-import os
 import re
 import signal
 import sys
@@ -61,9 +60,9 @@ def connect():
     kept["files"] = weights.memory_files()
 
 
-def sent_bytes():
+def sent_bytes(metrics):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    page = opener.open(f"http://{os.environ['RANKWIRE_METRICS']}/metrics").read().decode()
+    page = opener.open(f"http://{metrics}/metrics").read().decode()
     return sum(map(int, re.findall(r"(?m)^rankwire_sent_bytes_total\S* (\d+)", page)))
 
 
