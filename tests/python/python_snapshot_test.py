@@ -138,8 +138,9 @@ def test_only_what_has_changed_is_sent_and_neighbours_send_nothing(job, reserve_
     assert layers == ([8, 1, 0, 2, 1] if os.environ["RANKWIRE_TRANSPORT"] == "grpc" else [0] * 5)
 
 
-def test_a_frozen_holder_is_passed_over_and_a_frozen_source_can_be_interrupted(job, transport):
-    fetcher, publisher, holder = job(3, **PATIENT)
+@pytest.mark.parametrize("path", ["auto", pytest.param("grpc", marks=pytest.mark.slow)])
+def test_a_frozen_holder_is_passed_over_and_a_frozen_source_can_be_interrupted(job, path):
+    fetcher, publisher, holder = job(3, transport=path, **PATIENT)
     assert publisher.ask("publish(0, 3)") == holder.ask("fetch(0, 3)") == "1"
     send_signal(holder, signal.SIGSTOP)
     assert fetcher.ask("fetch(0, 3)") == "1"
@@ -180,7 +181,7 @@ def limit(worker, what, value):
     assert worker.ask(line) == "None"
 
 
-def test_a_low_limit_on_files_is_named_and_fails_a_collective_for_all(job, transport):
+def test_a_low_limit_on_files_is_named_and_fails_a_collective_for_all(job):
     workers = other, limited = job(2)
     assert other.ask("publish(0, 3)") == "1"
     limit(limited, "RLIMIT_FSIZE", MIB)
@@ -196,6 +197,7 @@ def test_a_low_limit_on_files_is_named_and_fails_a_collective_for_all(job, trans
     assert ask_all(workers, "all_gather(3)") == ["[True, True]"] * 2
 
 
+@pytest.mark.slow
 def test_versions_come_and_go_under_a_limit_on_addresses(
     job, transport, ordinary_allocator, monkeypatch
 ):
@@ -256,7 +258,7 @@ FETCH = f"fetch(0, {LAYERS})"
         pytest.param(2, signal.SIGKILL, id="a relay is killed"),
         pytest.param(2, signal.SIGSTOP, id="a relay freezes", marks=pytest.mark.slow),
         pytest.param(1, signal.SIGKILL, id="a neighbour is killed", marks=pytest.mark.slow),
-        pytest.param(1, signal.SIGSTOP, id="a neighbour freezes"),
+        pytest.param(1, signal.SIGSTOP, id="a neighbour freezes", marks=pytest.mark.slow),
     ],
 )
 def test_a_fetch_goes_on_with_what_it_has_when_its_source_fails(spread, place, fault):
