@@ -39,7 +39,7 @@ typedef struct download {
   uint64_t to_receive;
   size_t ready;  /* all pieces before this one are there */
   size_t copied; /* no piece before this one is yet to be copied from `base` */
-  size_t block;  /* the first of that piece, or an earlier one */
+  bool has_news; /* a piece has come since this worker's own readers were last served */
 } download;
 
 rankwire_v1_SnapshotRequest *rw_snapshot_request(const rw_snapshot_access *access,
@@ -143,7 +143,8 @@ static const rw_block *find_in_base(const download *self, const rw_block *block)
 static rw_status plan(download *self, rw_error *error) {
   const rw_manifest *manifest = self->image->manifest;
   self->pieces = calloc(manifest->block_count + 1, sizeof *self->pieces);
-  if (self->pieces == NULL) {
+  self->image->arrived = calloc(manifest->block_count + 1, sizeof(atomic_bool));
+  if (self->pieces == NULL || self->image->arrived == NULL) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "there is no memory for the list of its pieces");
   }
   uint64_t blocks = manifest->size / RW_BLOCK_SIZE / WANTED_PIECES;
@@ -153,6 +154,7 @@ static rw_status plan(download *self, rw_error *error) {
     const rw_block *block = &manifest->blocks[i];
     uint64_t end = block->offset + block->size;
     bool done = end <= self->image->ready || rw_image_kept(self->image, block);
+    self->image->arrived[i] = done;
     bool local = done || find_in_base(self, block) != NULL;
     if (last == NULL || last->local != local || last->done != done || end - last->offset > most) {
       last = &self->pieces[self->piece_count++];
@@ -160,7 +162,13 @@ static rw_status plan(download *self, rw_error *error) {
     }
     last->size = end - last->offset;
   }
+  self->has_news = true;
   return RW_OK;
+}
+
+static void note_arrival(download *self, const rw_piece *piece) {
+  rw_image_mark_arrived(self->image, piece->offset, piece->size);
+  self->has_news = true;
 }
 
 /* Copies one piece from `base`, and sets `*more` unless none was left. */
@@ -175,20 +183,19 @@ static rw_status copy_next(download *self, bool *more, rw_error *error) {
   }
   rw_piece *piece = &self->pieces[self->copied];
   const rw_manifest *manifest = self->image->manifest;
-  for (; self->block < manifest->block_count &&
-         manifest->blocks[self->block].offset < piece->offset + piece->size;
-       self->block++) {
-    const rw_block *block = &manifest->blocks[self->block];
-    if (block->offset >= piece->offset) {
-      rw_bytes bytes = {rw_image_data(self->base) + find_in_base(self, block)->offset, block->size};
-      RW_TRY(rw_image_write(self->image, block->offset, bytes, error));
-    }
+  for (size_t i = rw_manifest_block_from(manifest, piece->offset);
+       i < manifest->block_count && manifest->blocks[i].offset < piece->offset + piece->size; i++) {
+    const rw_block *block = &manifest->blocks[i];
+    rw_bytes bytes = {rw_image_data(self->base) + find_in_base(self, block)->offset, block->size};
+    RW_TRY(rw_image_write(self->image, block->offset, bytes, error));
   }
   piece->done = true;
+  note_arrival(self, piece);
   return RW_OK;
 }
 
-/* Lets this worker's own readers have what has come without a gap. */
+/* Lets this worker's own readers have what has come. A piece does not wait for those before it: a
+ * connection that stalls for a moment would then hold up the whole chain, at every hop. */
 static void pass_on(download *self) {
   size_t before = self->ready;
   while (self->ready < self->piece_count && self->pieces[self->ready].done) {
@@ -197,20 +204,11 @@ static void pass_on(download *self) {
   if (self->ready > before) {
     self->image->ready = self->ready == self->piece_count ? self->image->manifest->extent
                                                           : self->pieces[self->ready].offset;
+  }
+  if (self->ready > before || self->has_news) {
+    self->has_news = false;
     rw_holding_advance(self->access->holding);
   }
-}
-
-/* Pieces come in any order, and the next fetch should keep them all. */
-static void note_arrived(const download *self) {
-  const rw_manifest *manifest = self->image->manifest;
-  bool *arrived = calloc(manifest->block_count, sizeof *arrived);
-  const rw_piece *piece = self->pieces;
-  for (size_t i = 0; arrived != NULL && i < manifest->block_count; i++) {
-    piece += manifest->blocks[i].offset >= piece->offset + piece->size;
-    arrived[i] = piece->done;
-  }
-  self->image->arrived = arrived;
 }
 
 /* Reads. */
@@ -287,6 +285,7 @@ static rw_status take_reply(download *self, size_t slot, const rw_buffer *reply,
                    source->worker, bytes.size, piece->size);
   } else if (!piece->done) {
     RW_TRY(rw_image_write(self->image, piece->offset, bytes, error));
+    note_arrival(self, piece);
   }
   self->last_failure.code = RW_OK;
   rw_schedule_arrived(&self->schedule, slot, rw_now());
@@ -416,9 +415,6 @@ rw_status rw_download(const rw_snapshot_access *access, const rankwire_v1_Snapsh
   }
   if (self->asking) {
     rw_request_free(&self->question);
-  }
-  if (status != RW_OK && self->piece_count > 0) {
-    note_arrived(self);
   }
   *image = self->image;
   rw_holding_unref(access->holding, self->base);

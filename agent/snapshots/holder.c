@@ -12,6 +12,7 @@ typedef struct pending_read {
   uint64_t offset;
   uint64_t size; /* 0 for the manifest */
   uint64_t nonce;
+  bool may_wait;   /* unless it is a probe */
   rw_image *image; /* a reference, once it can be answered; NULL if it is to fail */
   TAILQ_ENTRY(pending_read) order;
 } pending_read;
@@ -183,13 +184,20 @@ static rw_buffer *encode_manifest(const rw_image *image, bool shares_memory) {
   return rw_message_encode(message, &rankwire__v1__Manifest_msg_init, arena);
 }
 
+/* A probe gets only what has no gap before it. A worker that is stalled has a few pieces further
+ * on, from its own probes, and would pass for a quick source. */
+static bool can_answer(const rw_image *image, const pending_read *read) {
+  return read->may_wait ? rw_image_has(image, read->offset, read->size)
+                        : read->offset + read->size <= image->ready;
+}
+
 /* Without the lock. It frees `read`. */
 static void answer(const rw_holder *holder, pending_read *read) {
   rw_image *image = read->image;
   rw_buffer *reply = NULL;
   if (image == NULL) {
     rw_call_fail(read->call, RW_NOT_FOUND, "it does not have that version");
-  } else if (read->offset + read->size > image->ready) {
+  } else if (!can_answer(image, read)) {
     rw_call_fail(read->call, RW_OUT_OF_RANGE, "it does not have those bytes");
   } else if (read->size > 0 && read->nonce == rw_image_region(image)->name.nonce) {
     rw_call_reply(read->call, NULL);
@@ -208,13 +216,13 @@ static void answer(const rw_holder *holder, pending_read *read) {
 }
 
 /* Returns false if the read should wait for the fetch that is under way. */
-static bool settle(const rw_holding *holding, pending_read *read, bool may_wait) {
+static bool settle(const rw_holding *holding, pending_read *read) {
   rw_image *image = find_image(holding, read->id);
-  if (may_wait && holding != NULL && holding->fetching && !rw_call_cancelled(read->call)) {
+  if (read->may_wait && holding != NULL && holding->fetching && !rw_call_cancelled(read->call)) {
     /* Until it has a manifest, the fetch may turn out to be of that version. */
     const rw_image *last = LIST_FIRST(&holding->images);
     if (image == NULL ? last == NULL || rw_image_is_whole(last)
-                      : !rw_image_is_whole(image) && read->offset + read->size > image->ready) {
+                      : !rw_image_is_whole(image) && !can_answer(image, read)) {
       return false;
     }
   }
@@ -225,7 +233,7 @@ static bool settle(const rw_holding *holding, pending_read *read, bool may_wait)
 static void advance_and_unlock(rw_holding *holding) {
   read_list settled = TAILQ_HEAD_INITIALIZER(settled);
   TAILQ_EACH_SAFE (read, &holding->reads, order) {
-    if (settle(holding, read, true)) {
+    if (settle(holding, read)) {
       TAILQ_REMOVE(&holding->reads, read, order);
       TAILQ_INSERT_TAIL(&settled, read, order);
     }
@@ -254,13 +262,16 @@ static void handle_read(rw_call *call, void *context) {
     return;
   }
   pending_read *read = RW_NEW(pending_read);
-  *read = (pending_read){
-      call, rankwire_v1_SnapshotRead_id(request), rankwire_v1_SnapshotRead_offset(request),
-      rankwire_v1_SnapshotRead_size(request), .nonce = rankwire_v1_SnapshotRead_nonce(request)};
+  *read = (pending_read){call,
+                         rankwire_v1_SnapshotRead_id(request),
+                         rankwire_v1_SnapshotRead_offset(request),
+                         rankwire_v1_SnapshotRead_size(request),
+                         rankwire_v1_SnapshotRead_nonce(request),
+                         .may_wait = rankwire_v1_SnapshotRead_wait(request)};
   upb_StringView name = rankwire_v1_SnapshotRead_name(request);
   rw_lock(&holder->lock);
   rw_holding *holding = rw_map_get(&holder->by_name, (rw_key){name.data, name.size});
-  bool settled = settle(holding, read, rankwire_v1_SnapshotRead_wait(request));
+  bool settled = settle(holding, read);
   if (!settled) {
     TAILQ_INSERT_TAIL(&holding->reads, read, order);
   }

@@ -54,7 +54,7 @@ void rw_holding_add(rw_holding *holding, rw_image *image);
 /* One thread at a time fetches a name. Meanwhile a read waits for what has yet to arrive. False if
  * another has not finished by `deadline`. */
 RW_MUST_USE bool rw_holding_begin_fetch(rw_holding *holding, rw_time deadline);
-/* Answers the reads that an image's `ready` now covers. */
+/* Answers the reads that an image can now meet. */
 void rw_holding_advance(rw_holding *holding);
 /* `unfinished`, unless it is NULL, is the image that was added and is not whole. With `resumable`,
  * the next fetch need not get again what is in it. */

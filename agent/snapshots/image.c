@@ -108,7 +108,7 @@ bool rw_image_reuse(rw_image *spare, rw_manifest *manifest) {
       block->stamp = 0;
     }
   }
-  free(spare->arrived);
+  free((void *)spare->arrived);
   spare->arrived = NULL;
   free(spare->previous);
   spare->previous = spare->manifest;
@@ -169,7 +169,7 @@ void rw_image_unref(rw_image *image) {
   rw_region_unmap_from(&image->file->region, HEADER);
   unref_file(image->file);
   free(image->manifest);
-  free(image->arrived);
+  free((void *)image->arrived);
   free(image->previous);
   free(image);
 }
@@ -179,6 +179,27 @@ const rw_region *rw_image_region(const rw_image *image) { return &image->file->r
 const uint8_t *rw_image_data(const rw_image *image) { return image->file->region.memory + HEADER; }
 
 bool rw_image_is_whole(const rw_image *image) { return image->ready == image->manifest->extent; }
+
+bool rw_image_has(const rw_image *image, uint64_t offset, uint64_t size) {
+  const rw_manifest *manifest = image->manifest;
+  if (offset + size <= image->ready) {
+    return true;
+  }
+  bool has = image->arrived != NULL && offset + size <= manifest->extent;
+  for (size_t i = rw_manifest_block_from(manifest, offset);
+       has && i < manifest->block_count && manifest->blocks[i].offset < offset + size; i++) {
+    has = image->arrived[i];
+  }
+  return has;
+}
+
+void rw_image_mark_arrived(rw_image *image, uint64_t offset, uint64_t size) {
+  const rw_manifest *manifest = image->manifest;
+  for (size_t i = rw_manifest_block_from(manifest, offset);
+       i < manifest->block_count && manifest->blocks[i].offset < offset + size; i++) {
+    image->arrived[i] = true;
+  }
+}
 
 bool rw_image_kept(const rw_image *image, const rw_block *block) {
   const rw_block *before = rw_manifest_counterpart(image->manifest, block, image->previous);

@@ -13,9 +13,9 @@ typedef struct rw_image {
   atomic_size_t references;
   rw_manifest *manifest;
   struct rw_image_file *file;
-  bool own;               /* this process made the file, or wrote it last */
-  _Atomic uint64_t ready; /* the blocks that end at or before this offset are there */
-  bool *arrived;          /* by block, what an unfinished fetch has left beyond `ready`; or NULL */
+  bool own;                     /* this process made the file, or wrote it last */
+  _Atomic uint64_t ready;       /* the blocks that end at or before this offset are there */
+  atomic_bool *_Atomic arrived; /* by block, which of those beyond it are there too; or NULL */
   /* What the file held before, with a stamp of 0 for a block that it lacked; or NULL. */
   rw_manifest *previous;
   uint64_t previous_ready;     /* up to here the file has its pages */
@@ -37,6 +37,10 @@ void rw_image_unref(rw_image *image);
 const rw_region *rw_image_region(const rw_image *image);
 const uint8_t *rw_image_data(const rw_image *image);
 bool rw_image_is_whole(const rw_image *image);
+/* Whether that range is there. Its end must not overflow. */
+bool rw_image_has(const rw_image *image, uint64_t offset, uint64_t size);
+/* Says that the blocks in that range are there. It needs `arrived`. */
+void rw_image_mark_arrived(rw_image *image, uint64_t offset, uint64_t size);
 /* Whether the block is in place from the file's last use. */
 bool rw_image_kept(const rw_image *image, const rw_block *block);
 RW_MUST_USE rw_status rw_image_write(rw_image *image, uint64_t offset, rw_bytes bytes,

@@ -21,15 +21,22 @@ static void place(rw_manifest *manifest, uint32_t index, uint64_t size, uint64_t
   manifest->extent += round_up(size, alignment);
 }
 
+/* Returns the sum of the sizes, or something above `max_size`. */
+static uint64_t measure(const uint64_t *sizes, size_t count, size_t *blocks) {
+  uint64_t total = 0;
+  *blocks = 0;
+  for (size_t i = 0; i < count && total <= max_size; i++) {
+    total += RW_MIN(sizes[i], max_size + 1);
+    *blocks += round_up(sizes[i], RW_BLOCK_SIZE) / RW_BLOCK_SIZE;
+  }
+  return total;
+}
+
 /* The large segments come first, so that they stay in place when a pickle grows by a byte. */
 static rw_status lay_out(uint64_t id, const uint64_t *sizes, size_t count, rw_manifest **made,
                          rw_error *error) {
-  uint64_t total = 0;
   size_t blocks = 0;
-  for (size_t i = 0; i < count && total <= max_size; i++) {
-    total += RW_MIN(sizes[i], max_size + 1);
-    blocks += round_up(sizes[i], RW_BLOCK_SIZE) / RW_BLOCK_SIZE;
-  }
+  uint64_t total = measure(sizes, count, &blocks);
   if (total > max_size || count > RW_MAX_SEGMENTS) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED,
                    "a snapshot has at most 1 TiB, in %d segments: use several names",
@@ -74,12 +81,12 @@ rw_status rw_manifest_from_wire(const rankwire_v1_Manifest *message, uint64_t id
   size_t stamp_count = 0;
   const uint64_t *sizes = rankwire_v1_Manifest_sizes(message, &count);
   const uint64_t *stamps = rankwire_v1_Manifest_stamps(message, &stamp_count);
-  rw_manifest *made = NULL;
-  RW_TRY(lay_out(id, sizes, count, &made, error));
-  if (made->size != size || made->block_count != stamp_count) {
-    free(made);
+  size_t blocks = 0;
+  if (measure(sizes, count, &blocks) != size || blocks != stamp_count) {
     return rw_fail(error, RW_DATA_LOSS, "the manifest does not describe %" PRIu64 " bytes", size);
   }
+  rw_manifest *made = NULL;
+  RW_TRY(lay_out(id, sizes, count, &made, error));
   for (size_t i = 0; i < stamp_count; i++) {
     made->blocks[i].stamp = stamps[i];
   }
@@ -97,6 +104,19 @@ void rw_manifest_to_wire(const rw_manifest *manifest, rankwire_v1_Manifest *mess
   for (size_t i = 0; i < manifest->block_count; i++) {
     stamps[i] = manifest->blocks[i].stamp;
   }
+}
+
+size_t rw_manifest_block_from(const rw_manifest *manifest, uint64_t offset) {
+  size_t low = 0;
+  for (size_t high = manifest->block_count; low < high;) {
+    size_t middle = low + ((high - low) / 2);
+    if (manifest->blocks[middle].offset + manifest->blocks[middle].size > offset) {
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  return low;
 }
 
 const rw_block *rw_manifest_counterpart(const rw_manifest *own, const rw_block *block,

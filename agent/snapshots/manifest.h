@@ -46,6 +46,9 @@ RW_MUST_USE rw_status rw_manifest_from_wire(const rankwire_v1_Manifest *message,
 void rw_manifest_to_wire(const rw_manifest *manifest, rankwire_v1_Manifest *message,
                          upb_Arena *arena);
 
+/* The index of the first block that ends after `offset`; or `block_count`. */
+size_t rw_manifest_block_from(const rw_manifest *manifest, uint64_t offset);
+
 /* The block of `other` that is the same part of a segment of the same index and size; or NULL. */
 const rw_block *rw_manifest_counterpart(const rw_manifest *own, const rw_block *block,
                                         const rw_manifest *other);

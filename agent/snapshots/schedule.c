@@ -21,6 +21,11 @@ static const double probe_lead = 0.05;
  * rate, and is no reason to move. */
 static const double speedup = 3;
 
+/* The reads from the source are these, and one more for each piece that it brings in a sample's
+ * time. What is cancelled may still travel, so a slow link must not be asked for more than it soon
+ * sends. */
+enum { LEAST_WINDOW = 4 };
+
 static bool is_missing(const rw_piece *piece) { return !piece->local && !piece->done; }
 
 static size_t next_missing(const rw_schedule *self, size_t index) {
@@ -218,6 +223,12 @@ static void probe_if_due(rw_schedule *self, rw_time now) {
   }
 }
 
+static size_t window(const rw_schedule *self) {
+  double usual = self->rate * rw_seconds(sample_time) / (double)self->pieces[self->first].size;
+  double pieces = LEAST_WINDOW + RW_MAX(usual, (double)self->sample_pieces);
+  return self->source_count == 0 ? 0 : (size_t)RW_MIN(pieces, (double)RW_SCHEDULE_WINDOW);
+}
+
 rw_time rw_schedule_advance(rw_schedule *self, rw_time now, bool *ask) {
   *ask = false;
   if (self->missing == 0) {
@@ -231,7 +242,7 @@ rw_time rw_schedule_advance(rw_schedule *self, rw_time now, bool *ask) {
     sample(self, now);
     probe_if_due(self, now);
   }
-  for (size_t slot = 0; slot < RW_SCHEDULE_WINDOW && self->source_count > 0; slot++) {
+  for (size_t slot = 0, end = window(self); slot < end; slot++) {
     self->next = next_missing(self, self->next);
     if (self->reads[slot].serial == 0 && self->next < self->count) {
       add_read(self, slot, self->next++, 0);

@@ -12,7 +12,7 @@
 #include "common/base/clock.h"
 
 enum {
-  RW_SCHEDULE_WINDOW = 32, /* the reads from the source; the rest are a probe's */
+  RW_SCHEDULE_WINDOW = 32, /* the most reads from the source; the rest are a probe's */
   RW_SCHEDULE_READS = 48,
   RW_SCHEDULE_SOURCES = 20,
 };

@@ -179,8 +179,10 @@ static bool is_served(simulation *sim, sim_worker *worker, sim_flow *flow) {
     return false;
   }
   const rw_scheduled_read *read = &worker->schedule.reads[flow->slot];
-  if (source->phase == WHOLE || (source->phase == DATA && (worker->phase == MANIFEST ||
-                                                           read->piece < source->schedule.first))) {
+  if (source->phase == WHOLE ||
+      (source->phase == DATA &&
+       (worker->phase == MANIFEST || read->piece < source->schedule.first ||
+        (read->source == 0 && source->pieces[read->piece].done)))) {
     return true;
   }
   flow->bytes = 0;

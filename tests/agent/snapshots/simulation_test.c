@@ -90,7 +90,7 @@ static void inflict(sim_worker *victim, fault kind, rw_time at, double slowdown)
 Test(relay, nobody_waits_long_for_one_bad_relay) {
   double usual = time_without_faults(15, 1);
   for (fault kind = KILLED; kind < FAULTS; kind++) {
-    for (size_t victim = 1; victim <= 15; victim += 6) {
+    for (size_t victim = 1; victim <= 15; victim += 3) {
       simulation *sim = sim_create(15, 1, PIECES, rate);
       inflict(&sim->workers[victim], kind, RW_SECOND + ((rw_time)victim * 37 * RW_MILLISECOND), 10);
       double more = run(sim) - usual;
@@ -162,4 +162,31 @@ Test(relay, every_fetch_ends_and_fails_only_if_nobody_holds_the_version) {
     sim_destroy(sim);
   }
   cr_expect(failed > 0 && outlived_publisher > 0, "the seeds no longer reach both outcomes");
+}
+
+/* The reads that are open after forty pieces have come, one in each `interval`. */
+static size_t open_reads_at(rw_time interval) {
+  rw_piece pieces[PIECES];
+  for (uint64_t i = 0; i < PIECES; i++) {
+    pieces[i] = (rw_piece){i * RW_RELAY_PIECE_SIZE, .size = RW_RELAY_PIECE_SIZE};
+  }
+  rw_schedule schedule = {0};
+  rw_schedule_begin(&schedule, pieces, PIECES, 0);
+  rw_schedule_set_sources(&schedule, &(rw_snapshot_source){.worker = "source"}, 1, 0);
+  bool ask = false;
+  rw_schedule_advance(&schedule, 0, &ask);
+  for (rw_time now = interval; now <= 40 * interval; now += interval) {
+    rw_schedule_arrived(&schedule, 0, now);
+    rw_schedule_advance(&schedule, now, &ask);
+  }
+  size_t open = 0;
+  for (size_t slot = 0; slot < RW_SCHEDULE_WINDOW; slot++) {
+    open += schedule.reads[slot].serial != 0;
+  }
+  return open;
+}
+
+Test(relay, a_slow_link_is_asked_only_for_what_it_soon_sends) {
+  cr_expect_leq(open_reads_at(200 * RW_MILLISECOND), 6);
+  cr_expect_eq(open_reads_at(RW_MILLISECOND), RW_SCHEDULE_WINDOW);
 }
