@@ -1,7 +1,9 @@
 /* Creates, starts, stops and destroys an agent, and connects its parts to each other. */
 #include "agent/agent.h"
 
+#include <rankwire/group.h>
 #include <stdatomic.h>
+#include <stdio.h>
 
 #include "agent/heartbeat_report.h"
 #include "agent/join.h"
@@ -19,8 +21,19 @@
 
 typedef enum agent_phase { CREATED, STARTING, RUNNING, STOPPING, STOPPED } agent_phase;
 
-/* The thread that moves `phase` to STARTING or STOPPING is the only one to start or stop parts. */
+typedef struct agent_state agent_state;
+
+/* The worker as a member of the whole job, or of its named group. */
 struct rw_agent {
+  agent_state *state;
+  rw_worker_table *workers;
+  rw_rings rings;
+};
+
+/* The thread that moves `phase` to STARTING or STOPPING is the only one to start or stop parts. */
+struct agent_state {
+  rw_agent in_job;
+  rw_agent in_group;
   rw_runtime *runtime;
   rw_placement placement;
   rw_server *server;
@@ -29,7 +42,6 @@ struct rw_agent {
   rw_join_result joined;
   rw_watchers *watchers;
   rw_heartbeat_report report;
-  rw_rings rings;
   rw_holder holder;
   rw_extension *_Atomic extension;
   rw_timer review; /* has the server and the client act on a change of the table */
@@ -57,25 +69,25 @@ rw_status rw_agent_explain(rw_status status, rw_error *error, rw_time timeout, c
 }
 
 static void fill_beat(void *agent, rankwire_v1_Beat *beat, upb_Arena *arena) {
-  rw_heartbeat_report_fill(&((rw_agent *)agent)->report, beat, arena);
+  rw_heartbeat_report_fill(&((rw_agent *)agent)->state->report, beat, arena);
 }
 
 static void on_removed(void *context, const rw_error *reason) {
   const rw_agent *agent = context;
-  rw_client_fail_all(agent->client, reason);
-  rw_server_fail_all(agent->server, reason);
+  rw_client_fail_all(agent->state->client, reason);
+  rw_server_fail_all(agent->state->server, reason);
 }
 
 static void on_released(void *agent, upb_StringView name, uint64_t id) {
-  rw_holder_release(&((rw_agent *)agent)->holder, name, id);
+  rw_holder_release(&((rw_agent *)agent)->state->holder, name, id);
 }
 
 static const rw_control_events control_events = {fill_beat, on_removed, on_released};
 
 static void review(rw_timer *timer) {
-  rw_agent *agent = RW_CONTAINER(timer, rw_agent, review);
-  rw_client_drop_gone_workers(agent->client);
-  rw_server_drop_gone_workers(agent->server);
+  const agent_state *state = RW_CONTAINER(timer, agent_state, review);
+  rw_client_drop_gone_workers(state->client);
+  rw_server_drop_gone_workers(state->server);
 }
 
 static void report_workers(void *context, rw_scrape *scrape) {
@@ -92,9 +104,10 @@ static void report_workers(void *context, rw_scrape *scrape) {
 
 /* A coordinator in this process counts the losses itself. */
 static void count_loss(const rw_agent *agent) {
-  if (agent->placement.discovery == RW_DISCOVER_COORDINATOR || agent->placement.rank != 0) {
-    rw_telemetry_loss(agent->runtime->telemetry,
-                      rw_credentials_self(agent->runtime->credentials)->tenant);
+  if (agent->state->placement.discovery == RW_DISCOVER_COORDINATOR ||
+      agent->state->placement.rank != 0) {
+    rw_telemetry_loss(agent->state->runtime->telemetry,
+                      rw_credentials_self(agent->state->runtime->credentials)->tenant);
   }
 }
 
@@ -104,13 +117,14 @@ static void on_change(void *context, const rw_worker_row *row) {
     count_loss(agent);
   }
   if (rw_worker_is_gone(row->info.state)) {
-    agent->rings.departures++;
-    if (agent->extension != NULL) {
-      agent->extension->worker_gone(agent->extension, row);
+    agent->state->in_job.rings.departures++;
+    agent->state->in_group.rings.departures++;
+    if (agent->state->extension != NULL) {
+      agent->state->extension->worker_gone(agent->state->extension, row);
     }
-    rw_timer_start(agent->runtime->timers, &agent->review, 0);
+    rw_timer_start(agent->state->runtime->timers, &agent->state->review, 0);
   }
-  rw_watchers_publish(agent->watchers, row);
+  rw_watchers_publish(agent->state->watchers, row);
 }
 
 rw_status rw_agent_watch(rw_agent *agent, rw_change_fn changed, void *context, rw_error *error) {
@@ -118,12 +132,12 @@ rw_status rw_agent_watch(rw_agent *agent, rw_change_fn changed, void *context, r
   if (changed == NULL) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "the watcher is NULL");
   }
-  rw_watchers_subscribe(agent->watchers, changed, context);
+  rw_watchers_subscribe(agent->state->watchers, changed, context);
   return RW_OK;
 }
 
 rw_status rw_agent_progress(rw_agent *agent, const char *name, uint64_t value, rw_error *error) {
-  return rw_heartbeat_report_set(&agent->report, name, value, error);
+  return rw_heartbeat_report_set(&agent->state->report, name, value, error);
 }
 
 static rw_status set_identity(rw_runtime *runtime, const rw_placement *placement, rw_error *error) {
@@ -147,12 +161,24 @@ static rw_status set_identity(rw_runtime *runtime, const rw_placement *placement
 
 /* Registered from the start, so that the program can neither take the name nor get its calls. */
 static void handle_ring_health(rw_call *call, void *context) {
-  rw_extension *extension = ((rw_agent *)context)->extension;
+  rw_extension *extension = ((rw_agent *)context)->state->extension;
   if (extension != NULL) {
     extension->ring_health(extension, call);
   } else {
     rw_call_fail(call, RW_UNAVAILABLE, "this worker has made no communicator");
   }
+}
+
+static void init_handle(agent_state *state, rw_agent *handle, rw_worker_table *workers,
+                        const char *ring_function) {
+  rw_ring_root *root =
+      rw_ring_root_create(state->runtime, workers, ring_function, state->client, state->server);
+  *handle = (rw_agent){state, workers, {root, .lock = RW_MUTEX(RW_LOCK_RING_COUNTS)}};
+}
+
+static void free_rings(rw_rings *rings) {
+  rw_ring_root_destroy(rings->root);
+  rw_map_clear(&rings->counts);
 }
 
 rw_status rw_agent_create(const rw_options *options, rw_agent **agent, rw_error *error) {
@@ -166,56 +192,73 @@ rw_status rw_agent_create(const rw_options *options, rw_agent **agent, rw_error 
     rw_runtime_destroy(runtime);
     return status;
   }
-  rw_agent *created = RW_NEW(rw_agent);
+  agent_state *created = RW_NEW(agent_state);
+  rw_agent *handle = &created->in_job;
   created->runtime = runtime;
   created->placement = placement;
   created->placement.workers = NULL;
   created->server = rw_server_create_on(runtime);
   created->client = rw_client_create_on(runtime);
-  created->control = rw_control_create(runtime, &control_events, created);
+  created->control = rw_control_create(runtime, &control_events, handle);
   created->watchers = rw_watchers_create(runtime->pool);
   rw_heartbeat_report_init(&created->report, created->server, created->client, created->watchers,
                            runtime);
-  created->rings = (rw_rings){rw_ring_root_create(runtime, created->client, created->server),
-                              .lock = RW_MUTEX(RW_LOCK_RING_COUNTS)};
+  init_handle(created, &created->in_job, runtime->workers, RW_RING_FUNCTION);
+  init_handle(created, &created->in_group, runtime->group_workers, RW_GROUP_RING_FUNCTION);
   rw_holder_init(&created->holder, runtime, created->server);
   created->review.fire = review;
-  rw_server_register_internal(created->server, RW_RING_HEALTH_FUNCTION, handle_ring_health,
-                              created);
-  rw_worker_table_observe(runtime->workers, on_change, created);
+  rw_server_register_internal(created->server, RW_RING_HEALTH_FUNCTION, handle_ring_health, handle);
+  rw_worker_table_observe(runtime->workers, on_change, handle);
   rw_telemetry_add_source(runtime->telemetry, report_workers, runtime);
-  *agent = created;
+  *agent = handle;
   return RW_OK;
 }
 
-rw_server *rw_agent_server(rw_agent *agent) { return agent->server; }
+rw_server *rw_agent_server(rw_agent *agent) { return agent->state->server; }
 
-rw_client *rw_agent_client(rw_agent *agent) { return agent->client; }
+rw_client *rw_agent_client(rw_agent *agent) { return agent->state->client; }
 
-const rw_worker_table *rw_agent_workers(const rw_agent *agent) { return agent->runtime->workers; }
+const rw_worker_table *rw_agent_workers(const rw_agent *agent) { return agent->workers; }
 
-rw_runtime *rw_agent_runtime(const rw_agent *agent) { return agent->runtime; }
+rw_agent *rw_agent_group(rw_agent *agent) {
+  return agent->state->placement.group[0] == '\0' ? NULL : &agent->state->in_group;
+}
 
-const rw_placement *rw_agent_placement(const rw_agent *agent) { return &agent->placement; }
+rw_agent *rw_agent_job(rw_agent *agent) { return &agent->state->in_job; }
 
-rw_control *rw_agent_control(const rw_agent *agent) { return agent->control; }
+bool rw_agent_is_group(const rw_agent *agent) { return agent == &agent->state->in_group; }
+
+rw_scope_text rw_agent_scope(const rw_agent *agent) {
+  rw_scope_text scope = {""};
+  if (rw_agent_is_group(agent)) {
+    (void)snprintf(scope.text, sizeof scope.text, " in group \"%s\"",
+                   agent->state->placement.group);
+  }
+  return scope;
+}
+
+rw_runtime *rw_agent_runtime(const rw_agent *agent) { return agent->state->runtime; }
+
+const rw_placement *rw_agent_placement(const rw_agent *agent) { return &agent->state->placement; }
+
+rw_control *rw_agent_control(const rw_agent *agent) { return agent->state->control; }
 
 rw_rings *rw_agent_rings(rw_agent *agent) { return &agent->rings; }
 
-rw_holder *rw_agent_holder(rw_agent *agent) { return &agent->holder; }
+rw_holder *rw_agent_holder(rw_agent *agent) { return &agent->state->holder; }
 
 bool rw_agent_is_active(const rw_agent *agent) {
-  return agent->phase != CREATED && agent->phase != STOPPED;
+  return agent->state->phase != CREATED && agent->state->phase != STOPPED;
 }
 
 bool rw_agent_in_main_thread(const rw_agent *agent) {
-  return pthread_equal(agent->main_thread, pthread_self());
+  return pthread_equal(agent->state->main_thread, pthread_self());
 }
 
 rw_extension *rw_agent_extend(rw_agent *agent, rw_extension *extension) {
   rw_extension *present = NULL;
-  return atomic_compare_exchange_strong(&agent->extension, &present, extension) ? extension
-                                                                                : present;
+  return atomic_compare_exchange_strong(&agent->state->extension, &present, extension) ? extension
+                                                                                       : present;
 }
 
 rankwire_v1_Arrival *rw_agent_arrival(const rw_agent *agent, rw_request *request,
@@ -226,17 +269,19 @@ rankwire_v1_Arrival *rw_agent_arrival(const rw_agent *agent, rw_request *request
   rankwire_v1_Arrival_set_round(arrival, (int32_t)round);
   rankwire_v1_Arrival_set_name(arrival, rw_view(name == NULL ? "" : name));
   rankwire_v1_Arrival_set_generation(arrival, rw_agent_generation(agent));
+  rankwire_v1_Arrival_set_own_group(arrival, rw_agent_is_group(agent));
   rankwire_v1_Arrival_set_main_thread(arrival, rw_agent_in_main_thread(agent));
   return arrival;
 }
 
 static void send_leave(rw_agent *agent) {
-  if (rw_control_has_joined(agent->control)) {
-    rw_log(RW_LOG_DEBUG, "%s tells the coordinator that it leaves the job", agent->placement.name);
+  if (rw_control_has_joined(agent->state->control)) {
+    rw_log(RW_LOG_DEBUG, "%s tells the coordinator that it leaves the job",
+           rw_worker_table_self(agent->state->runtime->workers).name);
     rw_request request;
     rw_request_init(&request);
     rankwire_v1_Request_mutable_leave(request.request, request.arena);
-    rw_request_send(&request, agent->control);
+    rw_request_send(&request, agent->state->control);
     rw_request_await_answer(&request, 0);
     rw_request_free(&request);
   }
@@ -244,20 +289,20 @@ static void send_leave(rw_agent *agent) {
 
 /* The server stops before the client, since handlers that drain may still make calls. */
 static void stop(rw_agent *agent, bool orderly) {
-  RW_ASSERT(agent->phase != STOPPED);
-  rw_coordinator *coordinator = agent->joined.coordinator;
-  rw_control_stop(agent->control);
-  rw_endpoint_list_destroy(agent->joined.endpoint_list);
+  RW_ASSERT(agent->state->phase != STOPPED);
+  rw_coordinator *coordinator = agent->state->joined.coordinator;
+  rw_control_stop(agent->state->control);
+  rw_endpoint_list_destroy(agent->state->joined.endpoint_list);
   if (coordinator != NULL) {
     if (orderly) {
       rw_coordinator_drain(coordinator);
     }
     rw_coordinator_stop(coordinator);
   }
-  rw_server_stop(agent->server);
+  rw_server_stop(agent->state->server);
   rw_coordinator_destroy(coordinator);
-  rw_client_stop(agent->client);
-  agent->phase = STOPPED;
+  rw_client_stop(agent->state->client);
+  agent->state->phase = STOPPED;
 }
 
 static rw_status enter(rw_agent *agent, agent_phase from, agent_phase to, const char *verb,
@@ -265,13 +310,13 @@ static rw_status enter(rw_agent *agent, agent_phase from, agent_phase to, const 
   static const char *const situations[] = {"has not started", "is starting", "is running already",
                                            "is shutting down", "has stopped: create another"};
   RW_TRY(rw_check_not_forked(error));
-  if (rw_pool_is_current(agent->runtime->pool)) {
+  if (rw_pool_is_current(agent->state->runtime->pool)) {
     return rw_fail(error, RW_FAILED_PRECONDITION,
                    "cannot %s an agent from one of its own handlers or callbacks: have another "
                    "thread do it",
                    verb);
   }
-  if (!atomic_compare_exchange_strong(&agent->phase, &from, to)) {
+  if (!atomic_compare_exchange_strong(&agent->state->phase, &from, to)) {
     return rw_fail(error, RW_FAILED_PRECONDITION, "cannot %s an agent that %s", verb,
                    situations[from]);
   }
@@ -280,14 +325,14 @@ static rw_status enter(rw_agent *agent, agent_phase from, agent_phase to, const 
 
 rw_status rw_agent_start(rw_agent *agent, rw_error *error) {
   RW_TRY(enter(agent, CREATED, STARTING, "start", error));
-  agent->main_thread = pthread_self();
+  agent->state->main_thread = pthread_self();
   rw_error failure;
-  if (rw_agent_join(agent, &agent->joined, &failure) != RW_OK) {
+  if (rw_agent_join(rw_agent_job(agent), &agent->state->joined, &failure) != RW_OK) {
     send_leave(agent);
     stop(agent, true);
     return rw_fail_with(error, &failure);
   }
-  agent->phase = RUNNING;
+  agent->state->phase = RUNNING;
   return RW_OK;
 }
 
@@ -305,11 +350,11 @@ static void mark_all_completed(rw_worker_table *workers) {
 static rw_status check_no_calls(void *context, uint64_t *total, rw_error *error) {
   const rw_agent *agent = context;
   uint64_t before = 0;
-  rw_client_activity(agent->client, &before);
-  rw_server_activity(agent->server, &before);
+  rw_client_activity(agent->state->client, &before);
+  rw_server_activity(agent->state->server, &before);
   *total = 0;
-  size_t serving = rw_server_activity(agent->server, total);
-  size_t calling = rw_client_activity(agent->client, total);
+  size_t serving = rw_server_activity(agent->state->server, total);
+  size_t calling = rw_client_activity(agent->state->client, total);
   if (serving + calling == 0 && before == *total) {
     return RW_OK;
   }
@@ -324,20 +369,20 @@ rw_status rw_agent_shutdown(rw_agent *agent, double timeout, rw_error *error) {
   RW_TRY(enter(agent, RUNNING, STOPPING, "shut down", error));
   rw_error failure;
   rw_quiescence calls = {check_no_calls, agent, .round = rankwire_v1_Arrival_SETTLE};
-  if (rw_quiescence_await(agent, &calls, rw_after(span), &failure) != RW_OK) {
+  if (rw_quiescence_await(rw_agent_job(agent), &calls, rw_after(span), &failure) != RW_OK) {
     send_leave(agent);
     stop(agent, true);
     return rw_agent_explain(rw_fail_with(error, &failure), error, span, "shutting down");
   }
   stop(agent, true);
-  mark_all_completed(agent->runtime->workers);
+  mark_all_completed(agent->state->runtime->workers);
   return RW_OK;
 }
 
 rw_status rw_agent_leave(rw_agent *agent, rw_error *error) {
   RW_TRY(enter(agent, RUNNING, STOPPING, "leave with", error));
-  if (agent->extension != NULL) {
-    agent->extension->leaving(agent->extension);
+  if (agent->state->extension != NULL) {
+    agent->state->extension->leaving(agent->state->extension);
   }
   send_leave(agent);
   stop(agent, true);
@@ -348,27 +393,27 @@ void rw_agent_destroy(rw_agent *agent) {
   if (agent == NULL || rw_is_forked_child()) {
     return;
   }
-  if (agent->phase != STOPPED) {
+  if (agent->state->phase != STOPPED) {
     stop(agent, false);
   }
-  if (agent->extension != NULL) {
-    agent->extension->stopped(agent->extension);
+  if (agent->state->extension != NULL) {
+    agent->state->extension->stopped(agent->state->extension);
   }
-  rw_worker_table_observe(agent->runtime->workers, NULL, NULL);
-  rw_telemetry_remove_source(agent->runtime->telemetry, agent->runtime);
-  rw_timer_finish(agent->runtime->timers, &agent->review);
-  rw_timer_finish(agent->runtime->heartbeats, &agent->report.sampling);
+  rw_worker_table_observe(agent->state->runtime->workers, NULL, NULL);
+  rw_telemetry_remove_source(agent->state->runtime->telemetry, agent->state->runtime);
+  rw_timer_finish(agent->state->runtime->timers, &agent->state->review);
+  rw_timer_finish(agent->state->runtime->heartbeats, &agent->state->report.sampling);
   /* Joins the threads, and so the handlers and callbacks that may still use the parts. */
-  rw_runtime_destroy(agent->runtime);
-  rw_control_destroy(agent->control);
-  rw_watchers_destroy(agent->watchers);
-  rw_ring_root_destroy(agent->rings.root);
-  rw_map_clear(&agent->rings.counts);
-  rw_holder_finish(&agent->holder);
-  if (agent->extension != NULL) {
-    agent->extension->destroy(agent->extension);
+  rw_runtime_destroy(agent->state->runtime);
+  rw_control_destroy(agent->state->control);
+  rw_watchers_destroy(agent->state->watchers);
+  free_rings(&agent->state->in_job.rings);
+  free_rings(&agent->state->in_group.rings);
+  rw_holder_finish(&agent->state->holder);
+  if (agent->state->extension != NULL) {
+    agent->state->extension->destroy(agent->state->extension);
   }
-  rw_client_unref(agent->client);
-  rw_server_unref(agent->server);
-  free(agent);
+  rw_client_unref(agent->state->client);
+  rw_server_unref(agent->state->server);
+  free(agent->state);
 }

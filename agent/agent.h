@@ -8,6 +8,14 @@
 #include "coordinator/client/request.h"
 
 rw_control *rw_agent_control(const rw_agent *agent);
+/* The handle for the whole job, and whether one is that of the named group instead. */
+rw_agent *rw_agent_job(rw_agent *agent);
+bool rw_agent_is_group(const rw_agent *agent);
+typedef struct rw_scope_text {
+  char text[RW_MAX_GROUP_NAME + 16];
+} rw_scope_text;
+/* For errors: ` in group "trainer"`, or nothing. */
+rw_scope_text rw_agent_scope(const rw_agent *agent);
 struct rw_rings *rw_agent_rings(rw_agent *agent);
 struct rw_holder *rw_agent_holder(rw_agent *agent);
 /* Whether the caller is the thread that started the agent. */

@@ -89,7 +89,8 @@ static rw_status join_through_coordinator(joining *join, rw_error *error) {
            join->placement->name);
   }
   start_control(join, &choice.advertise);
-  rw_status status = rw_agent_form_generation(agent, 0, join->deadline, &join->wait_log, error);
+  rw_status status =
+      rw_agent_form_generation(agent, RW_JOINING, join->deadline, &join->wait_log, error);
   if (status == RW_DEADLINE_EXCEEDED && rw_control_is_unanswered(rw_agent_control(agent)) &&
       join->placement->discovery == RW_DISCOVER_MASTER) {
     rw_error_append(error, "; missing rank 0, which hosts it");
@@ -145,10 +146,12 @@ rw_status rw_agent_join(rw_agent *agent, rw_join_result *result, rw_error *error
                .instance = self.instance,
                .from_table = from_table,
                .join_running = placement->join_running,
+               .unnamed = placement->unnamed,
                .launch = placement->launch},
       .deadline = rw_after(runtime->settings.join_timeout),
       .wait_log = rw_wait_log_begin(waiting)};
   rw_text_copy(join.self.worker.info.name, sizeof join.self.worker.info.name, placement->name);
+  rw_text_copy(join.self.worker.group, sizeof join.self.worker.group, placement->group);
   rw_status status = (from_table ? start_from_table : join_through_coordinator)(&join, error);
   /* The timeout may have been another worker's. */
   rw_time waited = rw_now() >= join.deadline ? runtime->settings.join_timeout : RW_NEVER;

@@ -15,7 +15,8 @@ static rw_status wait_until_idle(rw_agent *agent, const rw_quiescence *work, rw_
       return RW_OK;
     }
     RW_TRY(rw_control_check(rw_agent_control(agent), error));
-    RW_TRY(rw_worker_table_check_losses(runtime->workers, error));
+    RW_TRY(rw_worker_table_check_losses(runtime->workers, work->round != rankwire_v1_Arrival_SETTLE,
+                                        error));
     if (rw_overdue(deadline)) {
       return rw_fail_with(error, &busy);
     }

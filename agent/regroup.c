@@ -2,6 +2,7 @@
 #include "agent/regroup.h"
 
 #include <inttypes.h>
+#include <rankwire/group.h>
 
 #include "agent/ring_member.h"
 #include "common/base/log.h"
@@ -37,6 +38,13 @@ static rw_status ask(rw_agent *agent, rw_request *request, rw_time deadline, rw_
   return status;
 }
 
+static bool is_member(const rw_agent *agent) {
+  const rw_worker_table *workers = rw_agent_workers(agent);
+  rw_worker_row me;
+  return rw_worker_table_find(workers, rw_worker_table_self(workers).name, 0, &me, NULL) == RW_OK &&
+         me.info.rank != RW_NO_RANK && !me.inherited;
+}
+
 rw_status rw_agent_form_generation(rw_agent *agent, int32_t min_workers, rw_time deadline,
                                    rw_wait_log *wait_log, rw_error *error) {
   for (;;) {
@@ -44,16 +52,21 @@ rw_status rw_agent_form_generation(rw_agent *agent, int32_t min_workers, rw_time
     rw_request_init(&request);
     rankwire_v1_Regroup *regroup =
         rankwire_v1_Request_mutable_regroup(request.request, request.arena);
-    rankwire_v1_Regroup_set_min_workers(regroup, min_workers);
+    rankwire_v1_Regroup_set_min_workers(regroup, RW_MAX(min_workers, 0));
+    rankwire_v1_Regroup_set_join(regroup, min_workers == RW_JOINING);
+    rankwire_v1_Regroup_set_own_group(regroup, rw_agent_is_group(agent));
     rankwire_v1_Regroup_set_generation(regroup, rw_agent_generation(agent));
     rankwire_v1_Regroup_set_main_thread(regroup, rw_agent_in_main_thread(agent));
     RW_TRY(ask(agent, &request, deadline, wait_log, error));
+    if (!is_member(agent)) {
+      return RW_OK; /* it has joined a named group of a running job */
+    }
 
     /* Nobody calls until everybody has the table, so a handler can rely on it. The others already
      * count this worker in, so it waits a little even past its deadline. */
     rw_log(RW_LOG_DEBUG,
            "%s is in generation %" PRIu64 ", and waits until all %zu members have its table",
-           rw_agent_placement(agent)->name, rw_agent_generation(agent),
+           rw_worker_table_self(rw_agent_workers(agent)).name, rw_agent_generation(agent),
            rw_worker_table_size(rw_agent_workers(agent)));
     rw_agent_arrival(agent, &request, rankwire_v1_Arrival_READY, NULL);
     const rw_runtime *runtime = rw_agent_runtime(agent);
@@ -61,10 +74,21 @@ rw_status rw_agent_form_generation(rw_agent *agent, int32_t min_workers, rw_time
     rw_status status = ask(agent, &request, RW_MAX(deadline, grace), wait_log, error);
     bool changed_again =
         status == RW_WORKER_LOST || status == RW_UNAVAILABLE || status == RW_ABORTED;
-    if (!changed_again || rw_interrupted() || rw_agent_generation(agent) == 1) {
+    if (!changed_again || rw_interrupted() ||
+        (min_workers == RW_JOINING && rw_agent_generation(agent) == 1)) {
       return status;
     }
+    min_workers = RW_MAX(min_workers, 0);
   }
+}
+
+rw_status rw_agent_become_member(rw_agent *agent, rw_time deadline, rw_error *error) {
+  if (rw_agent_group(agent) == NULL || rw_agent_generation(rw_agent_job(agent)) == 0 ||
+      is_member(agent)) {
+    return RW_OK;
+  }
+  rw_wait_log wait_log = rw_wait_log_begin("waiting to take part in collectives");
+  return rw_agent_form_generation(agent, 0, deadline, &wait_log, error);
 }
 
 uint64_t rw_agent_generation(const rw_agent *agent) {
@@ -90,7 +114,8 @@ rw_status rw_agent_regroup(rw_agent *agent, int32_t min_workers, double timeout,
   if (status != RW_OK) {
     /* The coordinator ends a wait early if no replacement can come. */
     rw_time waited = rw_now() >= deadline ? span : RW_NEVER;
-    return rw_agent_explain(rw_fail_with(error, &failure), error, waited, "regrouping");
+    return rw_agent_explain(rw_fail_with(error, &failure), error, waited, "regrouping%s",
+                            rw_agent_scope(agent).text);
   }
   if (generation != NULL) {
     *generation = rw_agent_generation(agent);

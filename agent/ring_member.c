@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "agent/agent.h"
+#include "agent/regroup.h"
 #include "client/client.h"
 #include "common/base/error.h"
 #include "common/base/protobuf.h"
@@ -32,7 +33,7 @@ static uint64_t count_setup(const rw_setup *setup, bool undo) {
 }
 
 static rw_status find_members(rw_setup *setup, rw_ring ring, rw_error *error) {
-  const rw_worker_table *workers = setup->runtime->workers;
+  const rw_worker_table *workers = rw_agent_workers(setup->agent);
   size_t world = rw_worker_table_size(workers);
   size_t size = ring.ranks == NULL ? world : ring.size;
   if (size == 0 || size > world) {
@@ -79,7 +80,8 @@ static rw_status find_members(rw_setup *setup, rw_ring ring, rw_error *error) {
 static rw_status explain(const rw_setup *setup, rw_status status, rw_error *error) {
   /* The timeout may have been another member's. */
   return rw_agent_explain(status, error, rw_now() >= setup->deadline ? setup->span : RW_NEVER,
-                          "setting up ring %d", rankwire_v1_Ring_id(setup->ring));
+                          "setting up ring %d%s", rankwire_v1_Ring_id(setup->ring),
+                          rw_agent_scope(setup->agent).text);
 }
 
 rw_status rw_setup_begin(rw_setup *setup, rw_agent *agent, rw_ring ring,
@@ -89,16 +91,18 @@ rw_status rw_setup_begin(rw_setup *setup, rw_agent *agent, rw_ring ring,
       (rw_setup){agent, runtime, rw_agent_rings(agent), .span = runtime->settings.join_timeout};
   RW_TRY(rw_check_not_forked(error));
   RW_TRY(rw_timeout_resolve(timeout, &setup->span, error));
+  setup->deadline = rw_after(setup->span);
+  RW_TRY(rw_agent_become_member(agent, setup->deadline, error));
   uint64_t generation = rw_agent_generation(agent);
   if (generation == 0 || !rw_agent_is_active(agent)) {
     return rw_fail(error, RW_FAILED_PRECONDITION, "a ring needs an agent that is running");
   }
-  setup->deadline = rw_after(setup->span);
   setup->departures = UINT64_MAX;
   setup->arena = rw_arena_create();
   setup->ring = rankwire_v1_Ring_new(setup->arena);
   rankwire_v1_Ring_set_purpose(setup->ring, (int32_t)purpose);
   rankwire_v1_Ring_set_generation(setup->ring, generation);
+  rankwire_v1_Ring_set_own_group(setup->ring, rw_agent_is_group(agent));
   rankwire_v1_Ring_set_id(setup->ring, ring.id);
   rw_status status = explain(setup, find_members(setup, ring, error), error);
   if (status != RW_OK) {
@@ -134,8 +138,9 @@ rw_status rw_setup_check_members(rw_setup *setup, rw_error *error) {
   rw_worker_row first_gone = {0};
   for (int32_t place = 0; place < setup->size; place++) {
     rw_worker_row row;
-    RW_TRY(
-        rw_worker_table_find(setup->runtime->workers, setup->members[place].name, 0, &row, error));
+    RW_TRY(rw_worker_table_find(rw_agent_workers(setup->agent), setup->members[place].name, 0, &row,
+                                error));
+    rw_worker_row_as_member(&row);
     if (lost.count == 0 &&
         (row.info.state == RW_LOST || (all_must_stay && row.info.state == RW_COMPLETED))) {
       first_gone = row;
@@ -178,8 +183,10 @@ static rw_status call_root(const rw_setup *setup, rankwire_v1_RingRequest_Step s
   double timeout =
       failure == NULL ? RW_NO_TIMEOUT : rw_seconds(rw_runtime_delivery_timeout(setup->runtime));
   rw_buffer *payload = rw_setup_encode(setup, step, failure);
-  rw_call_options options = {rw_to_name(setup->members[setup->root].name), RW_RING_FUNCTION,
-                             .depth = RW_MAX_DEPTH, .timeout = timeout};
+  rw_call_options options = {
+      rw_to_name(setup->members[setup->root].name),
+      rw_agent_is_group(setup->agent) ? RW_GROUP_RING_FUNCTION : RW_RING_FUNCTION,
+      .depth = RW_MAX_DEPTH, .timeout = timeout};
   rw_status status =
       rw_client_start_call(rw_agent_client(setup->agent), &options, payload, future, error);
   rw_buffer_unref(payload);

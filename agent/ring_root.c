@@ -48,6 +48,7 @@ static const rw_time sweep_period = 50 * RW_MILLISECOND;
 
 struct rw_ring_root {
   rw_runtime *runtime;
+  const rw_worker_table *workers;
   rw_client *client;
   rw_timer sweeper;
   _Atomic uint64_t regrouping;
@@ -192,7 +193,7 @@ static void clear(rw_ring_root *self) {
 
 static void lock_in_current_generation(rw_ring_root *self) {
   rw_lock(&self->lock);
-  uint64_t generation = rw_worker_table_generation(self->runtime->workers);
+  uint64_t generation = rw_worker_table_generation(self->workers);
   if (self->generation != generation) {
     clear(self);
     self->generation = generation;
@@ -231,7 +232,7 @@ static ring_record *find_ring_record(rw_ring_root *self, const rankwire_v1_Ring 
     rankwire_v1_Ring_ranks(ring, &count);
     found = RW_NEW(ring_record);
     found->purpose = rankwire_v1_Ring_purpose(ring);
-    found->size = (int32_t)(count > 0 ? count : rw_worker_table_size(self->runtime->workers));
+    found->size = (int32_t)(count > 0 ? count : rw_worker_table_size(self->workers));
     TAILQ_INIT(&found->records);
     SLIST_INSERT_HEAD(&self->rings, found, rings);
     rw_map_put(&self->index, key, found);
@@ -329,9 +330,9 @@ static rw_buffer *take_failure(rw_ring_root *self, rankwire_v1_RingRequest *requ
 /* Takes over `arena`. The root's own communicator relays it to the other members. */
 static void relay_failure(rw_ring_root *self, const rankwire_v1_RingRequest *request,
                           upb_Arena *arena) {
-  rw_target root = rw_to_rank(rankwire_v1_Ring_root(rankwire_v1_RingRequest_ring(request)));
+  rw_worker_self root = rw_worker_table_self(self->workers);
   rw_buffer *message = rw_message_encode(request, &rankwire__v1__RingRequest_msg_init, arena);
-  rw_call_options options = {root, RW_RING_HEALTH_FUNCTION, .depth = RW_MAX_DEPTH,
+  rw_call_options options = {rw_to_name(root.name), RW_RING_HEALTH_FUNCTION, .depth = RW_MAX_DEPTH,
                              .timeout = rw_seconds(rw_runtime_delivery_timeout(self->runtime))};
   (void)!rw_client_start_call(self->client, &options, message, NULL, NULL);
   rw_buffer_unref(message);
@@ -394,11 +395,12 @@ static void handle(rw_call *call, void *context) {
   }
 }
 
-rw_ring_root *rw_ring_root_create(rw_runtime *runtime, rw_client *client, rw_server *server) {
+rw_ring_root *rw_ring_root_create(rw_runtime *runtime, const rw_worker_table *workers,
+                                  const char *function, rw_client *client, rw_server *server) {
   rw_ring_root *self = RW_NEW(rw_ring_root);
-  *self =
-      (rw_ring_root){runtime, client, .sweeper.fire = sweep, .lock = RW_MUTEX(RW_LOCK_RING_ROOT)};
-  rw_server_register_internal(server, RW_RING_FUNCTION, handle, self);
+  *self = (rw_ring_root){runtime, workers, client, .sweeper.fire = sweep,
+                         .lock = RW_MUTEX(RW_LOCK_RING_ROOT)};
+  rw_server_register_internal(server, function, handle, self);
   return self;
 }
 

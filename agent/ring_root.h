@@ -9,12 +9,15 @@
 #include "proto/ring.upb.h"
 
 #define RW_RING_FUNCTION "rankwire.ring"
+#define RW_GROUP_RING_FUNCTION "rankwire.ring.group"
 #define RW_RING_HEALTH_FUNCTION "rankwire.ring.health"
 
 typedef struct rw_ring_root rw_ring_root;
 
-/* Registers RW_RING_FUNCTION. Free it with rw_ring_root_destroy, after the runtime. */
-rw_ring_root *rw_ring_root_create(rw_runtime *runtime, rw_client *client, rw_server *server);
+/* For the rings of `workers`. It registers `function`. Free it with rw_ring_root_destroy, after the
+ * runtime. */
+rw_ring_root *rw_ring_root_create(rw_runtime *runtime, const rw_worker_table *workers,
+                                  const char *function, rw_client *client, rw_server *server);
 void rw_ring_root_destroy(rw_ring_root *self);
 
 /* The request in a call; or NULL, having failed the call. */

@@ -98,6 +98,8 @@ rw_job_row rw_job_view_row(const rw_job_view *view, size_t index) {
   }
   row.state = (rw_worker_state)rankwire_v1_Worker_state(worker);
   rw_job_view_text(row.name, rankwire_v1_Worker_name(worker));
+  rw_job_view_text(row.group, rankwire_v1_Worker_group(worker));
+  row.group_rank = rankwire_v1_Worker_group_rank(worker);
   rw_job_view_text(row.cause, rankwire_v1_Worker_cause(worker));
   upb_StringView ip = rankwire_v1_Worker_ip(worker);
   uint16_t port = (uint16_t)rankwire_v1_Worker_port(worker);
@@ -117,10 +119,10 @@ rw_job_row rw_job_view_row(const rw_job_view *view, size_t index) {
 
 void rw_job_view_count(const rw_job_view *view, size_t counts[RW_LOST + 1]) {
   memset(counts, 0, (RW_LOST + 1) * sizeof *counts);
-  for (size_t i = 0; i < view->worker_count; i++) {
-    size_t state = rw_job_view_row(view, i).state;
-    if (state <= RW_LOST) {
-      counts[state]++;
+  for (size_t i = 0; i < view->worker_count + view->candidate_count; i++) {
+    rw_job_row row = rw_job_view_row(view, i);
+    if (row.state <= RW_LOST && (i < view->worker_count || row.group[0] != '\0')) {
+      counts[row.state]++;
     }
   }
 }
@@ -152,9 +154,12 @@ rw_text_line rw_job_view_summary(const rw_job_view *view) {
   size_t used = (size_t)snprintf(
       line.text, sizeof line.text, "job \"%s\", generation %" PRIu64 ": %.200s", job,
       rankwire_v1_JobStatus_generation(view->status), rw_job_view_states(counts).text);
-  if (view->candidate_count > 0) {
-    (void)snprintf(line.text + used, sizeof line.text - used, "; %zu waiting",
-                   view->candidate_count);
+  size_t waiting = 0;
+  for (size_t i = 0; i < view->candidate_count; i++) {
+    waiting += rw_job_view_row(view, view->worker_count + i).group[0] == '\0';
+  }
+  if (waiting > 0) {
+    (void)snprintf(line.text + used, sizeof line.text - used, "; %zu waiting", waiting);
   }
   return line;
 }

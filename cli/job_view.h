@@ -47,6 +47,8 @@ typedef struct rw_job_row {
   char name[RW_MAX_NAME + 1];
   rw_address address;
   char cause[RW_MAX_NAME + 1];
+  char group[RW_MAX_NAME + 1];
+  rw_rank group_rank;
   char heartbeat_age[32];
   char progress[32];
 } rw_job_row;

@@ -1,7 +1,10 @@
 /* `rankwire run`: reads the flags, and hands them to the launcher. */
+#include <string.h>
+
 #include "cli/cli.h"
 #include "cli/flags.h"
 #include "common/base/memory.h"
+#include "common/membership/worker_table.h"
 #include "launcher/launcher.h"
 
 static const char help[] =
@@ -10,6 +13,8 @@ static const char help[] =
     "If one fails, it stops the others and exits with that worker's status.\n"
     "\n"
     "  -n N                   the number of workers on this host\n"
+    "  --group NAME=N         in place of -n: N workers of this named group; give it once for "
+    "each\n"
     "  --max-restarts K       after a failure start the whole job again, at most K times\n"
     "  --elastic              instead replace only the worker that failed, at most K times in all\n"
     "                         (by default as many as the job has workers, and at least 3)\n"
@@ -17,7 +22,7 @@ static const char help[] =
     "  --node-rank R          which of them this is, from 0\n"
     "  --master ADDRESS       host:port where node 0 hosts the coordinator\n" RW_JOB_HELP;
 
-enum { MAX_RESTARTS = RW_FLAG_OWN, ELASTIC, NNODES, NODE_RANK, MASTER };
+enum { MAX_RESTARTS = RW_FLAG_OWN, ELASTIC, NNODES, NODE_RANK, MASTER, GROUP };
 enum { NOT_GIVEN = -1, MOST_RESTARTS = 1000 * 1000, FEWEST_REPLACEMENTS = 3 };
 
 static int32_t number(const char *flag, long min, long max) {
@@ -26,6 +31,30 @@ static int32_t number(const char *flag, long min, long max) {
     rw_cli_usage("run", "%s takes a number from %ld to %ld, not \"%s\"", flag, min, max, optarg);
   }
   return (int32_t)value;
+}
+
+static void add_group(rw_run_options *options) {
+  const char *equals = strchr(optarg, '=');
+  long count = 0;
+  rw_error error;
+  if (equals == NULL || !rw_text_to_integer(equals + 1, 1, RW_MAX_WORLD, &count)) {
+    rw_cli_usage("run", "--group takes a name and a number of workers, as in trainer=2, not \"%s\"",
+                 optarg);
+  }
+  if (rw_group_name_check(optarg, (size_t)(equals - optarg), &error) != RW_OK) {
+    rw_cli_usage("run", "%s", error.message);
+  }
+  if (options->group_count == RW_MAX_LOCAL_GROUPS) {
+    rw_cli_usage("run", "a node has %d groups at most", RW_MAX_LOCAL_GROUPS);
+  }
+  rw_local_group *added = &options->groups[options->group_count++];
+  memcpy(added->name, optarg, (size_t)(equals - optarg));
+  added->count = (int32_t)count;
+  for (const rw_local_group *other = options->groups; other < added; other++) {
+    if (strcmp(other->name, added->name) == 0) {
+      rw_cli_usage("run", "--group %s is given twice: give each group once", added->name);
+    }
+  }
 }
 
 static void take_flag(int flag, rw_run_options *options) {
@@ -39,6 +68,8 @@ static void take_flag(int flag, rw_run_options *options) {
     plan->nodes = number("--nnodes", 1, RW_MAX_WORLD);
   } else if (flag == NODE_RANK) {
     plan->node_rank = number("--node-rank", 0, RW_MAX_WORLD - 1);
+  } else if (flag == GROUP) {
+    add_group(options);
   } else if (flag == ELASTIC) {
     plan->elastic = true;
   } else if (rw_endpoint_parse("--master", optarg, RW_PORT_REQUIRED, &options->master, &error) !=
@@ -49,6 +80,12 @@ static void take_flag(int flag, rw_run_options *options) {
 
 static void complete_plan(rw_run_options *options) {
   rw_plan *plan = &options->plan;
+  if (plan->workers > 0 && options->group_count > 0) {
+    rw_cli_usage("run", "give either -n or --group, not both");
+  }
+  for (size_t i = 0; i < options->group_count; i++) {
+    plan->workers += options->groups[i].count;
+  }
   if (plan->workers == 0) {
     rw_cli_usage("run", "give the number of workers with -n, before the program");
   }
@@ -75,6 +112,7 @@ int rw_cli_run(int argc, char **argv) {
                                         {"nnodes", required_argument, NULL, NNODES},
                                         {"node-rank", required_argument, NULL, NODE_RANK},
                                         {"master", required_argument, NULL, MASTER},
+                                        {"group", required_argument, NULL, GROUP},
                                         RW_JOB_FLAGS};
   rw_run_options options = {
       .job = RW_OPTIONS_INIT,

@@ -75,6 +75,15 @@ static size_t print_job_list(const rw_job_view *view, size_t room) {
   return RW_MIN(view->job_count, room);
 }
 
+static void print_json_states(uint64_t generation, const size_t counts[RW_LOST + 1]) {
+  printf("\"generation\": %" PRIu64 ", \"states\": {", generation);
+  for (size_t state = 0; state <= RW_LOST; state++) {
+    printf("%s\"%s\": %zu", state == 0 ? "" : ", ", rw_worker_state_name((rw_worker_state)state),
+           counts[state]);
+  }
+  putchar('}');
+}
+
 static void print_json_job_list(const rw_job_view *view) {
   printf("{\"jobs\": [");
   for (size_t i = 0; i < view->job_count; i++) {
@@ -85,12 +94,8 @@ static void print_json_job_list(const rw_job_view *view) {
     if (row.launch[0] != '\0') {
       rw_cli_print_json_text("launch", row.launch);
     }
-    printf("\"generation\": %" PRIu64 ", \"states\": {", row.generation);
-    for (size_t state = 0; state < RW_COUNT(row.counts); state++) {
-      printf("%s\"%s\": %zu", state == 0 ? "" : ", ", rw_worker_state_name((rw_worker_state)state),
-             row.counts[state]);
-    }
-    printf("}}");
+    print_json_states(row.generation, row.counts);
+    putchar('}');
   }
   printf("]}\n");
 }
@@ -115,7 +120,9 @@ static void print_row(const rw_job_row *row, int name_width, int address_width) 
   printf("%-4s  %-*s  %-*s  %-9s  %-9s  %s", rank, name_width, or_else(row->name, "-"),
          address_width, address_of(row).text, rw_worker_state_name(row->state), age,
          or_else(row->progress, "-"));
-  const char *remark = or_else(row->cause, row->rank == RW_NO_RANK ? "waits for a regroup" : "");
+  const char *remark =
+      or_else(row->cause,
+              row->state == RW_UNINITED && row->rank == RW_NO_RANK ? "waits for a regroup" : "");
   if (remark[0] != '\0') {
     printf("  (%s)", remark);
   }
@@ -145,10 +152,15 @@ static size_t print_snapshots(const rankwire_v1_JobStatus *status, size_t room) 
     rw_job_view_text(name, rankwire_v1_SnapshotStatus_name(snapshots[i]));
     size_t workers = 0;
     const int32_t *ranks = rankwire_v1_SnapshotStatus_holders(snapshots[i], &workers);
-    printf("snapshot \"%s\": version %" PRIu64 ", %.1f MB, held by %s", name,
+    printf("snapshot \"%s\": version %" PRIu64 ", %.1f MB, %sheld by %s", name,
            rankwire_v1_SnapshotStatus_version(snapshots[i]),
            (double)rankwire_v1_SnapshotStatus_size(snapshots[i]) / 1e6,
+           rankwire_v1_SnapshotStatus_shards(snapshots[i]) > 0 ? "in shards, all " : "",
            format_ranks(ranks, workers).text);
+    if (rankwire_v1_SnapshotStatus_more_holders(snapshots[i]) > 0) {
+      printf(", and %" PRIu32 " without a rank",
+             rankwire_v1_SnapshotStatus_more_holders(snapshots[i]));
+    }
     ranks = rankwire_v1_SnapshotStatus_fetchers(snapshots[i], &workers);
     if (workers > 0) {
       printf("; being fetched by %s", format_ranks(ranks, workers).text);
@@ -159,6 +171,48 @@ static size_t print_snapshots(const rankwire_v1_JobStatus *status, size_t room) 
     printf("and %" PRIu64 " more snapshots\n", total - count);
   }
   return count + (count < total);
+}
+
+typedef struct group_row {
+  char name[RW_MAX_NAME + 1];
+  uint64_t generation;
+  size_t counts[RW_LOST + 1];
+} group_row;
+
+static group_row read_group(const rankwire_v1_GroupStatus *group) {
+  group_row row = {.generation = rankwire_v1_GroupStatus_generation(group)};
+  rw_job_view_text(row.name, rankwire_v1_GroupStatus_name(group));
+  size_t states = 0;
+  const uint32_t *counts = rankwire_v1_GroupStatus_workers(group, &states);
+  for (size_t state = 0; state < RW_MIN(states, RW_COUNT(row.counts)); state++) {
+    row.counts[state] = counts[state];
+  }
+  return row;
+}
+
+/* As print_snapshots. */
+static size_t print_groups(const rankwire_v1_JobStatus *status, size_t room) {
+  size_t count = 0;
+  const rankwire_v1_GroupStatus *const *groups = rankwire_v1_JobStatus_groups(status, &count);
+  count = RW_MIN(count, room);
+  for (size_t i = 0; i < count; i++) {
+    group_row row = read_group(groups[i]);
+    printf("group \"%s\", generation %" PRIu64 ": %s\n", row.name, row.generation,
+           rw_job_view_states(row.counts).text);
+  }
+  return count;
+}
+
+static void print_json_groups(const rankwire_v1_JobStatus *status) {
+  size_t count = 0;
+  const rankwire_v1_GroupStatus *const *groups = rankwire_v1_JobStatus_groups(status, &count);
+  for (size_t i = 0; i < count; i++) {
+    group_row row = read_group(groups[i]);
+    printf("%s{", i == 0 ? ", \"groups\": [" : ", ");
+    rw_cli_print_json_text("name", row.name);
+    print_json_states(row.generation, row.counts);
+    printf("}%s", i + 1 == count ? "]" : "");
+  }
 }
 
 /* `room` is as for print_job_list. Returns how many lines it printed, with the heading. */
@@ -186,6 +240,7 @@ static size_t print_table(const rw_job_view *view, size_t room) {
     printf("and %zu more\n", rows - shown);
   }
   rows = RW_MIN(rows, room);
+  rows += print_groups(view->status, room - rows);
   return HEADING_LINES + rows + print_snapshots(view->status, room - rows);
 }
 
@@ -196,6 +251,11 @@ static void print_json_row(const rw_job_row *row) {
     printf("{\"rank\": %d, ", row->rank);
   }
   rw_cli_print_json_text("name", row->name);
+  if (row->group[0] != '\0') {
+    rw_cli_print_json_text("group", row->group);
+    printf(row->group_rank == RW_NO_RANK ? "\"group_rank\": null, " : "\"group_rank\": %d, ",
+           row->group_rank);
+  }
   rw_cli_print_json_text("ip", row->address.ip);
   if (row->address.port == 0) {
     printf("\"port\": null, ");
@@ -244,6 +304,13 @@ static void print_json_snapshots(const rankwire_v1_JobStatus *status) {
     print_json_ranks("holders", ranks, workers);
     ranks = rankwire_v1_SnapshotStatus_fetchers(snapshots[i], &workers);
     print_json_ranks("fetchers", ranks, workers);
+    if (rankwire_v1_SnapshotStatus_more_holders(snapshots[i]) > 0) {
+      printf(", \"holders_without_rank\": %" PRIu32,
+             rankwire_v1_SnapshotStatus_more_holders(snapshots[i]));
+    }
+    if (rankwire_v1_SnapshotStatus_shards(snapshots[i]) > 0) {
+      printf(", \"shards\": %" PRId32, rankwire_v1_SnapshotStatus_shards(snapshots[i]));
+    }
     putchar('}');
   }
   putchar(']');
@@ -266,6 +333,7 @@ static void print_json(const rw_job_view *view) {
   printf("\"generation\": %" PRIu64, rankwire_v1_JobStatus_generation(view->status));
   print_json_rows(view, "workers", 0, view->worker_count);
   print_json_rows(view, "candidates", view->worker_count, view->candidate_count);
+  print_json_groups(view->status);
   print_json_snapshots(view->status);
   printf("}\n");
 }

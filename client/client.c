@@ -38,6 +38,9 @@ rw_status rw_client_create(const rw_options *options, rw_client **client, rw_err
 
 void rw_client_unref(rw_client *client) {
   if (--client->references == 0) {
+    SLIST_EACH (peer, &client->peers, peers) {
+      rw_id_table_free(&peer->last_serial);
+    }
     rw_id_table_free(&client->futures);
     rw_map_clear(&client->peers_by_name);
     upb_Arena_Free(client->arena);
@@ -224,6 +227,7 @@ rw_status rw_client_start_call(rw_client *client, const rw_call_options *options
   call->cost = rw_request_cost(rw_buffer_size(request), rw_buffer_count(request));
   call->timeout = span;
   call->deadline = rw_after(span);
+  call->serial.id = options->serial_key;
   call->done = options->done;
   call->context = options->context;
   pthread_cond_init(&call->completion, NULL);
@@ -254,8 +258,21 @@ rw_status rw_client_start_call(rw_client *client, const rw_call_options *options
 rw_status rw_client_start(rw_client *client, rw_target to, const char *function, rw_buffer *request,
                           double timeout, rw_reply_fn done, void *context, rw_future **future,
                           rw_error *error) {
-  rw_call_options options = {to,      function, NULL,   rw_nesting_call_depth(false),
-                             timeout, done,     context};
+  rw_call_options options = {to,   function,          NULL, rw_nesting_call_depth(false), timeout,
+                             done, .context = context};
+  return rw_client_start_call(client, &options, request, future, error);
+}
+
+rw_status rw_client_start_serial(rw_client *client, rw_target to, uint64_t key,
+                                 const char *function, rw_buffer *request, double timeout,
+                                 rw_reply_fn done, void *context, rw_future **future,
+                                 rw_error *error) {
+  if (key == 0 || client->owns_runtime) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "a serial call needs a key other than 0, and the client of an agent");
+  }
+  rw_call_options options = {to,      function, NULL,    rw_nesting_call_depth(false),
+                             timeout, done,     context, key};
   return rw_client_start_call(client, &options, request, future, error);
 }
 

@@ -26,6 +26,7 @@ typedef struct rw_call_options {
   double timeout;
   rw_reply_fn done;
   void *context;
+  uint64_t serial_key; /* as for rw_client_start_serial, or 0 */
 } rw_call_options;
 
 /* rw_client_start, with all its options. */

@@ -36,7 +36,11 @@ static void send_request(rw_connection *connection, rw_future *future, rw_time n
                           .id = future->entry.id,
                           .code = (rw_status)rw_queue_depth(future->queue),
                           .function = future->function,
-                          .generation = future->generation};
+                          .generation = future->generation,
+                          .serial_key = future->serial.id};
+  if (future->serial.id != 0) {
+    connection->peer->serial_connection = connection;
+  }
   if (future->label != future->function && (connection->features & RW_FEATURE_METADATA)) {
     envelope.label = (rw_bytes){future->label, strlen(future->label)};
   }
@@ -53,11 +57,28 @@ static void send_request(rw_connection *connection, rw_future *future, rw_time n
   }
 }
 
+/* The server takes the order of serial calls from that of their frames on one connection. */
+static rw_future *first_in_order(const rw_connection *connection, unsigned queue) {
+  const rw_peer *peer = connection->peer;
+  rw_future *future = TAILQ_FIRST(&peer->unsent[queue]);
+  if (future == NULL || future->serial.id == 0) {
+    return future;
+  }
+  if ((peer->serial_connection != NULL && peer->serial_connection != connection) ||
+      !rw_writer_keeps_order(&connection->link.writer, rw_queue_lane(queue))) {
+    return NULL;
+  }
+  while (future != NULL && future->earlier != NULL) {
+    future = TAILQ_NEXT(future, order);
+  }
+  return future;
+}
+
 rw_future *rw_connection_next(const rw_connection *connection, rw_lane lane) {
   const rw_peer *peer = connection->peer;
   rw_future *oldest = NULL;
   for (unsigned queue = lane; connection->ready && queue < peer->queues_used; queue += RW_LANES) {
-    rw_future *first = connection->credit[queue] > 0 ? TAILQ_FIRST(&peer->unsent[queue]) : NULL;
+    rw_future *first = connection->credit[queue] > 0 ? first_in_order(connection, queue) : NULL;
     if (first != NULL && (oldest == NULL || first->entry.id < oldest->entry.id)) {
       oldest = first;
     }
@@ -245,6 +266,7 @@ static rw_buffer *encode_hello(const rw_connection *connection, const rw_shm_off
   rankwire_v1_PeerHello_set_features(hello, RW_FEATURES);
   rankwire_v1_PeerHello_set_session(hello, connection->session_id);
   rankwire_v1_PeerHello_set_ended_session(hello, peer->ended_session);
+  rankwire_v1_PeerHello_set_joined(hello, self.joined);
   rankwire_v1_PeerHello_set_resume(hello, connection->link.interrupted);
   if (offer != NULL) {
     rw_region_to_wire(&offer->segment, rankwire_v1_PeerHello_mutable_segment(hello, arena));

@@ -19,6 +19,32 @@ static bool is_unsent(const rw_future *future) {
   return future->list == &future->peer->unsent[future->queue];
 }
 
+static void link_serial(rw_future *future) {
+  rw_id_table *last = &future->peer->last_serial;
+  rw_id_entry *found = rw_id_table_find(last, future->serial.id);
+  if (found != NULL) {
+    future->earlier = RW_CONTAINER(found, rw_future, serial);
+    future->earlier->later = future;
+    rw_id_table_remove(last, found);
+  }
+  rw_id_table_insert(last, &future->serial);
+}
+
+static void unlink_serial(rw_future *future) {
+  rw_id_table *last = &future->peer->last_serial;
+  if (future->earlier != NULL) {
+    future->earlier->later = future->later;
+  }
+  if (future->later != NULL) {
+    future->later->earlier = future->earlier;
+    return;
+  }
+  rw_id_table_remove(last, &future->serial);
+  if (future->earlier != NULL) {
+    rw_id_table_insert(last, &future->earlier->serial);
+  }
+}
+
 void rw_future_move(rw_future *future, rw_future_list *list) {
   RW_ASSERT_HELD(&future->client->lock);
   rw_client *client = future->client;
@@ -26,6 +52,9 @@ void rw_future_move(rw_future *future, rw_future_list *list) {
     future->peer->unsent_bytes[future->queue] -= future->cost;
     rw_buffer_unref(future->request);
     future->request = NULL;
+    if (future->serial.id != 0) {
+      unlink_serial(future);
+    }
     if (client->waiting_for_room > 0) {
       pthread_cond_broadcast(&client->changed);
     }
@@ -131,9 +160,12 @@ static bool give_up(rw_future *future, rw_status code) {
   if (connection != NULL) {
     rw_connection_withdraw(connection, future);
   }
+  bool held_others_back = is_unsent(future) && future->later != NULL;
   rw_future_fail(future, code, cause);
   if (connection != NULL) {
     rw_link_flush_and_unlock(&connection->link);
+  } else if (held_others_back) {
+    rw_peer_pump_and_unlock(future->peer);
   } else {
     rw_unlock(&client->lock);
   }
@@ -157,6 +189,9 @@ void rw_future_enqueue(rw_future *future) {
   TAILQ_INSERT_TAIL(future->list, future, order);
   peer->unsent_bytes[future->queue] += future->cost;
   peer->queues_used = RW_MAX(peer->queues_used, future->queue + 1);
+  if (future->serial.id != 0) {
+    link_serial(future);
+  }
   peer->calls++;
   client->busy++;
   if (future->deadline != RW_NEVER) {

@@ -44,6 +44,9 @@ static void detach(rw_connection *connection) {
   rw_peer *peer = connection->peer;
   connection->detached = true;
   peer->ended_session = connection->session_id;
+  if (peer->serial_connection == connection) {
+    peer->serial_connection = NULL;
+  }
   TAILQ_REMOVE(&peer->connections, connection, order);
   mark_unready(connection);
   while (!TAILQ_EMPTY(&connection->sent)) {
@@ -104,7 +107,9 @@ void rw_peer_abandon(rw_peer *peer, const rw_error *error) {
 static void abandon_as_replaced(rw_peer *peer) {
   rw_worker_row former = peer->worker;
   former.info.state = RW_LOST;
-  rw_text_copy(former.cause, sizeof former.cause, "the job has regrouped without it");
+  rw_text_copy(
+      former.cause, sizeof former.cause,
+      former.group[0] == '\0' ? "the job has regrouped without it" : "it has been replaced");
   rw_error error;
   rw_worker_fail_gone(&former, &error);
   rw_peer_abandon(peer, &error);

@@ -28,6 +28,10 @@ struct rw_future {
   TAILQ_ENTRY(rw_future) order;
 
   rw_id_entry entry;
+  /* Its id is the serial key, or 0. The calls of one key that are unsent are linked in order. */
+  rw_id_entry serial;
+  rw_future *earlier;
+  rw_future *later;
   uint32_t generation;
   rw_buffer *request; /* until it is sent */
   unsigned queue;     /* see rw_queue_of */
@@ -73,7 +77,9 @@ struct rw_peer {
   size_t calls;
   rw_future_list unsent[RW_QUEUES];
   int64_t unsent_bytes[RW_QUEUES];
-  unsigned queues_used; /* those from this one on have always been empty */
+  unsigned queues_used;             /* those from this one on have always been empty */
+  rw_id_table last_serial;          /* by key: the last of its unsent calls */
+  rw_connection *serial_connection; /* the one that carries all serial calls; or NULL */
   /* Sent on a connection that has ended. They wait to learn whether the worker is gone. */
   rw_future_list in_doubt;
 
@@ -162,7 +168,7 @@ rw_connection *rw_connection_dial(rw_peer *peer);
 void rw_connection_resume(rw_connection *connection);
 /* Ends the present stream of a member's connection, as a break would. */
 void rw_connection_cancel_stream(const rw_connection *connection);
-/* The oldest unsent call in `lane` for which the connection has credit; or NULL. */
+/* The oldest unsent call in `lane` that the connection may send now; or NULL. */
 rw_future *rw_connection_next(const rw_connection *connection, rw_lane lane);
 /* Tells the server that nobody waits for `future`, which is on this connection. */
 void rw_connection_withdraw(rw_connection *connection, const rw_future *future);

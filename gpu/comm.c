@@ -132,8 +132,9 @@ static rw_ring current_ring(const rw_comm *comm, rw_rank *ranks) {
   rw_ring ring = rw_ring_of(rankwire_v1_Ring_id(old->ring), comm->whole_job ? NULL : ranks, 0);
   for (int32_t place = 0; place < old->size; place++) {
     rw_worker_info now;
-    if (rw_worker_table_by_name(old->runtime->workers, old->members[place].name, &now, NULL) ==
-        RW_OK) {
+    if (rw_worker_table_by_name(rw_agent_workers(old->agent), old->members[place].name, &now,
+                                NULL) == RW_OK &&
+        now.rank != RW_NO_RANK) {
       ranks[ring.size++] = now.rank;
       /* A newcomer that names no root takes the first member. */
       ring.root = place == old->root && place > 0 ? now.rank : ring.root;

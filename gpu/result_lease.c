@@ -360,14 +360,17 @@ void rw_health_close(rw_health *health) {
 
 static void on_worker_gone(rw_extension *extension, const rw_worker_row *row) {
   rw_comms *comms = comms_in(extension);
-  rw_error cause;
-  rw_worker_fail_gone(row, &cause);
   rw_lock(&comms->lock);
   LIST_EACH (health, &comms->list, list) {
     for (int32_t place = 0; place < health->setup.size; place++) {
       if (strcmp(health->setup.members[place].name, row->info.name) != 0) {
         continue;
       }
+      /* The ring may be of a named group, which has ranks of its own. */
+      rw_worker_row member = *row;
+      member.info.rank = health->setup.members[place].rank;
+      rw_error cause;
+      rw_worker_fail_gone(&member, &cause);
       if (row->info.state == RW_COMPLETED && (health->left[place] || place == health->setup.me)) {
         rw_watchdog_peer_closed(health->watchdog, &cause);
       } else {

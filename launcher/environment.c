@@ -92,6 +92,15 @@ static char **to_array(const variables *all) {
   return array;
 }
 
+static void set_group(variables *all, const rw_run_options *options, rw_rank local_rank) {
+  for (size_t i = 0; i < options->group_count && local_rank >= 0; i++) {
+    if (local_rank < options->groups[i].count) {
+      set(all, "RANKWIRE_GROUP", options->groups[i].name);
+    }
+    local_rank -= options->groups[i].count;
+  }
+}
+
 char **rw_environment_for_worker(const rw_environment *environment, rw_rank local_rank) {
   const rw_plan *plan = &environment->options->plan;
   rw_rank rank = (plan->node_rank * plan->workers) + local_rank;
@@ -107,6 +116,7 @@ char **rw_environment_for_worker(const rw_environment *environment, rw_rank loca
   if (environment->replacement) {
     set(&all, "RANKWIRE_JOIN_RUNNING", "1");
   }
+  set_group(&all, environment->options, local_rank);
   set_credentials(&all, &environment->options->job);
   set_torchrun(&all, environment, rank, local_rank);
   if (isatty(STDERR_FILENO)) {

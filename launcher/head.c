@@ -62,7 +62,8 @@ static rw_status check_hello(const head *self, const rw_launcher_event *hello, r
                    theirs->outer_launch, ours->outer_launch);
   }
   RW_TRY(check_flag("--nnodes", theirs->nodes, ours->nodes, error));
-  RW_TRY(check_flag("-n", theirs->workers, ours->workers, error));
+  RW_TRY(check_flag(self->launcher.options->group_count > 0 ? "groups that add up to" : "-n",
+                    theirs->workers, ours->workers, error));
   if (theirs->elastic != ours->elastic) {
     return rw_fail(error, RW_FAILED_PRECONDITION,
                    "%s has --elastic, but %s does not: give every node the same",
@@ -223,7 +224,7 @@ static rw_status start(head *self, rw_error *error) {
   rw_coordinator_options coordination = {.launch = self->launch,
                                          .world_size = rw_plan_world_size(plan),
                                          .elastic = plan->elastic && plan->max_restarts > 0,
-                                         .outage_is_loss = plan->elastic,
+                                         .launcher_is_elastic = plan->elastic,
                                          .in_launcher = true};
   RW_TRY(rw_coordinator_create(self->launcher.runtime, &coordination, &self->coordinator, error));
   RW_TRY(rw_policy_create(plan, self->launch, self->coordinator, send_order, self, &self->policy,

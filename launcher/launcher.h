@@ -15,11 +15,21 @@ typedef struct rw_plan {
   char outer_launch[RW_MAX_NAME + 1]; /* the one that started the launchers, or empty */
 } rw_plan;
 
+/* A `--group NAME=COUNT`. Its workers take the next local ranks. */
+typedef struct rw_local_group {
+  char name[RW_MAX_GROUP_NAME + 1];
+  int32_t count;
+} rw_local_group;
+
+enum { RW_MAX_LOCAL_GROUPS = 32 };
+
 /* It points into argv. */
 typedef struct rw_run_options {
   rw_options job;
   rw_plan plan;
-  rw_endpoint master; /* with an empty host if it was not given */
+  rw_endpoint master;                         /* with an empty host if it was not given */
+  rw_local_group groups[RW_MAX_LOCAL_GROUPS]; /* of this node; other nodes may have others */
+  size_t group_count;
   char **program;
 } rw_run_options;
 

@@ -9,6 +9,7 @@
 #include "common/base/protobuf.h"
 #include "common/membership/worker_table.h"
 #include "common/runtime/grpc_lifetime.h"
+#include "server/serial_queue.h"
 
 static rw_task_kind kind_of(const rw_call *call) {
   return call->function->internal ? RW_TASK_CALLBACK : RW_TASK_HANDLER;
@@ -202,6 +203,23 @@ static void answer_with_error(rw_call *call, const rw_error *error) {
   rw_buffer_unref(message);
 }
 
+typedef void submit_fn(rw_pool *pool, rw_task_kind kind, rw_task *task);
+
+/* Gives the pool the calls for which their queue has room. */
+static void submit_ready(rw_server *server, rw_call_queue *queue, submit_fn *submit) {
+  for (rw_call *call = NULL; (call = rw_call_queue_pop(queue)) != NULL;) {
+    submit(server->runtime->pool, kind_of(call), &call->task);
+  }
+}
+
+/* `call` has its request, and its turn if it needs one. It may be NULL. */
+static void enqueue(rw_call *call, submit_fn *submit) {
+  if (call != NULL) {
+    rw_call_queue_push(call);
+    submit_ready(call->origin->server, rw_call_queue_of(call), submit);
+  }
+}
+
 void rw_dispatch_cancel(rw_call *call, const rw_error *reason) {
   RW_ASSERT(call->awaited);
   count_answer(call, reason == NULL ? RW_CANCELLED : reason->code, NULL);
@@ -209,8 +227,9 @@ void rw_dispatch_cancel(rw_call *call, const rw_error *reason) {
     answer_with_error(call, reason);
   }
   call->cancelled = true;
-  if (rw_call_queue_withdraw(call)) {
+  if (rw_serial_is_waiting(call) || rw_call_queue_withdraw(call)) {
     call->in_pool = false;
+    enqueue(rw_serial_leave(call), rw_pool_submit);
   }
   stop_awaiting(call);
 }
@@ -228,14 +247,6 @@ static rw_status check_runnable(const rw_call *call, rw_error *error) {
                    "timed out in the server's queue: raise the timeout, or the server's threads");
   }
   return rw_pool_check_waiters(error);
-}
-
-/* Gives the pool the calls for which their queue has room. */
-static void submit_ready(rw_server *server, rw_call_queue *queue,
-                         void (*submit)(rw_pool *, rw_task_kind, rw_task *)) {
-  for (rw_call *call = NULL; (call = rw_call_queue_pop(queue)) != NULL;) {
-    submit(server->runtime->pool, kind_of(call), &call->task);
-  }
 }
 
 static void run(rw_task *task) {
@@ -273,6 +284,7 @@ static void run(rw_task *task) {
   }
   rw_call_queue *queue = rw_call_queue_of(call);
   bool shares_grew = rw_call_queue_task_ended(call);
+  enqueue(rw_serial_leave(call), rw_pool_submit_at_task_end);
   drop_hold(call, &call->in_pool);
   submit_ready(server, queue, rw_pool_submit_at_task_end);
   for (queue = shares_grew ? LIST_FIRST(&server->backlogs) : NULL; queue != NULL;) {
@@ -296,8 +308,7 @@ void rw_dispatch_submit(rw_call *call, rw_buffer *request) {
   call->request = request;
   call->in_pool = true;
   call->task.run = run;
-  rw_call_queue_push(call);
-  submit_ready(call->origin->server, rw_call_queue_of(call), rw_pool_submit);
+  enqueue(call->serial == NULL ? call : rw_serial_next(call->serial), rw_pool_submit);
 }
 
 static void end_call(rw_call *call, rw_buffer *reply, const rw_error *error) {

@@ -8,6 +8,7 @@
 #include "common/transport/stream/session_transport.h"
 #include "common/transport/stream/stream_transport.h"
 #include "proto/peer.upb.h"
+#include "server/serial_queue.h"
 #include "server/services.h"
 
 /* Above a page of frames, the longest envelope and a chunk together. */
@@ -118,6 +119,9 @@ static rw_status begin_request(caller *from, const rw_envelope *envelope, uint64
   call->cost = cost;
   call->queue = queue;
   rw_id_table_insert(&from->calls, &call->entry);
+  if (envelope->serial_key != 0 && from->origin.worker[0] != '\0') {
+    rw_serial_join(call, envelope->serial_key);
+  }
   return RW_OK;
 }
 
@@ -270,6 +274,11 @@ static rw_status check_hello(const rw_runtime *runtime, const rw_incoming *incom
   if (self.name[0] == '\0') {
     return RW_OK; /* a server on its own has no members */
   }
+  /* A worker that has just joined a named group calls, and is called, at once. */
+  bool behind = rankwire_v1_PeerHello_joined(hello) > self.joined;
+  if (behind && rw_worker_table_generation(runtime->workers) == 0) {
+    return rw_fail(error, RW_UNAVAILABLE, "it is still joining");
+  }
   if (differ(self.instance, rankwire_v1_PeerHello_instance(hello)) ||
       differ(self.incarnation, rankwire_v1_PeerHello_to_incarnation(hello)) ||
       (to.size > 0 && !rw_view_equals(to, self.name))) {
@@ -285,8 +294,11 @@ static rw_status check_hello(const rw_runtime *runtime, const rw_incoming *incom
   RW_TRY(check_release(hello, error));
   rw_view_to_string(from->origin.worker, sizeof from->origin.worker, name);
   from->origin.incarnation = rankwire_v1_PeerHello_from_incarnation(hello);
-  return rw_peer_check_member(runtime->workers, from->origin.worker, from->origin.incarnation,
-                              error);
+  rw_status status =
+      rw_peer_check_member(runtime->workers, from->origin.worker, from->origin.incarnation, error);
+  return status != RW_OK && behind
+             ? rw_fail(error, RW_UNAVAILABLE, "it has yet to hear that the caller has joined")
+             : status;
 }
 
 /* The connection of that worker which has this session; or NULL. */
@@ -361,9 +373,9 @@ static void serve(void *context, const rw_incoming *incoming) {
   bool resumes = hello != NULL && rankwire_v1_PeerHello_resume(hello);
   rw_error error;
   rw_lock(&server->lock);
-  rw_status status = server->phase == RW_SERVING || resumes
-                         ? check_hello(server->runtime, incoming, hello, from, &error)
-                         : rw_fail(&error, RW_UNAVAILABLE, "the server is stopping");
+  bool checked = server->phase == RW_SERVING || resumes;
+  rw_status status = checked ? check_hello(server->runtime, incoming, hello, from, &error)
+                             : rw_fail(&error, RW_UNAVAILABLE, "the server is stopping");
   const char *worker = from->origin.worker;
   caller *ended = status != RW_OK
                       ? NULL
@@ -381,7 +393,7 @@ static void serve(void *context, const rw_incoming *incoming) {
     rw_unlock(&server->lock);
     free(from);
   }
-  if (resumes && (status == RW_UNAVAILABLE || status == RW_NOT_FOUND)) {
+  if ((status == RW_UNAVAILABLE && checked) || (resumes && status == RW_NOT_FOUND)) {
     rw_stream_dismiss(incoming->stream, &error); /* which is nothing for the audit log */
   } else if (status != RW_OK) {
     rw_incoming_refuse(server->runtime, incoming, &error);

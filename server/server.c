@@ -38,6 +38,7 @@ rw_status rw_server_create(const rw_options *options, rw_server **server, rw_err
 void rw_server_unref(rw_server *server) {
   if (--server->references == 0) {
     rw_map_clear(&server->functions);
+    rw_id_table_free(&server->serial_queues);
     upb_Arena_Free(server->arena);
     free(server);
   }

@@ -9,6 +9,7 @@
 
 #include "agent/agent.h"
 #include "agent/coordination/snapshot.h"
+#include "agent/regroup.h"
 #include "common/base/buffer.h"
 #include "common/base/error.h"
 #include "common/base/memory.h"
@@ -43,6 +44,7 @@ void rw_agent_abort_collective(rw_agent *agent, const char *name, const rw_error
   rankwire_v1_CollectiveAbort *message =
       rankwire_v1_Request_mutable_collective_abort(request.request, arena);
   rankwire_v1_CollectiveAbort_set_generation(message, rw_agent_generation(agent));
+  rankwire_v1_CollectiveAbort_set_own_group(message, rw_agent_is_group(agent));
   rankwire_v1_CollectiveAbort_set_name(message, rw_view(name == NULL ? "" : name));
   rw_error_to_wire(cause, rankwire_v1_CollectiveAbort_mutable_failure(message, arena), arena);
   rw_request_send(&request, rw_agent_control(agent));
@@ -162,6 +164,29 @@ static rw_status fetch_large_values(rw_agent *agent, rw_collective_values *value
   return status == RW_OK ? RW_OK : rw_fail_with(error, &failure);
 }
 
+static rw_status explain(const rw_agent *agent, const collective *call, rw_status status,
+                         rw_time span, rw_error *error) {
+  if (status == RW_OK) {
+    return RW_OK;
+  }
+  const char *quote = call->name == NULL ? "" : "\"";
+  return rw_agent_explain(status, error, span, "in %s%s%s%s%s%s", call->operation,
+                          *quote ? " " : "", quote, *quote ? call->name : "", quote,
+                          rw_agent_scope(agent).text);
+}
+
+rw_status rw_agent_await_membership(rw_agent *agent, double timeout, rw_error *error) {
+  rw_time span = rw_agent_runtime(agent)->settings.join_timeout;
+  RW_TRY(rw_check_not_forked(error));
+  if (rw_timeout_resolve(timeout, &span, NULL) != RW_OK) {
+    return RW_OK; /* the collective fails for that, on every worker */
+  }
+  rw_status status = rw_agent_become_member(agent, rw_after(span), error);
+  return status == RW_OK ? RW_OK
+                         : rw_agent_explain(status, error, span, "waiting for a regroup%s",
+                                            rw_agent_scope(agent).text);
+}
+
 static rw_status run(rw_agent *agent, collective call, double timeout, rw_collective_values *values,
                      rw_error *error) {
   rw_time span = rw_agent_runtime(agent)->settings.join_timeout;
@@ -191,11 +216,11 @@ static rw_status run(rw_agent *agent, collective call, double timeout, rw_collec
   if (status != RW_OK) {
     rw_collective_values_free(values);
   }
-  return rw_agent_explain(status, error, span, call.name == NULL ? "in %s" : "in %s \"%s\"",
-                          call.operation, call.name);
+  return explain(agent, &call, status, span, error);
 }
 
 rw_status rw_agent_barrier(rw_agent *agent, const char *name, double timeout, rw_error *error) {
+  RW_TRY(rw_agent_await_membership(agent, timeout, error));
   collective call = {"barrier", rankwire_v1_Arrival_BARRIER, .name = name};
   return run(agent, call, timeout, &(rw_collective_values){0}, error);
 }
@@ -247,7 +272,7 @@ static rw_buffer *join_values(const rw_collective_values *values) {
 static rw_status exchange_bytes(rw_agent *agent, const char *name, const rw_rank *root,
                                 rw_buffer *value, double timeout, rw_buffer **result,
                                 rw_error *error) {
-  RW_TRY(rw_check_not_forked(error));
+  RW_TRY(rw_agent_await_membership(agent, timeout, error));
   bool sent = root == NULL || is_root(agent, *root);
   rw_buffer *joined = as_one_segment(sent ? value : NULL);
   if (joined == NULL) {

@@ -8,6 +8,10 @@
  * matching call of every other worker with `cause`. It waits only for the coordinator. */
 void rw_agent_abort_collective(rw_agent *agent, const char *name, const rw_error *cause);
 
+/* A worker that has joined a named group since the handle's last regroup waits here for the next.
+ * Call it before the functions below, and before a rank is read for them. */
+RW_MUST_USE rw_status rw_agent_await_membership(rw_agent *agent, double timeout, rw_error *error);
+
 /* The size up to which a value of one segment goes through the coordinator. Any other is sent as a
  * snapshot. */
 uint64_t rw_agent_small_value_limit(rw_agent *agent, bool all_gather);

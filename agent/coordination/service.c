@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "agent/coordination/collective.h"
 #include "agent/quiescence.h"
 #include "common/base/error.h"
 #include "common/base/memory.h"
@@ -163,6 +164,8 @@ static rw_status destroy(rw_service *service, rw_status status, const char *verb
 
 rw_status rw_service_add(rw_agent *agent, const char *name, rw_handler_fn handler, void *context,
                          double timeout, rw_service **service, rw_error *error) {
+  agent = rw_agent_job(agent);
+  RW_TRY(rw_agent_await_membership(agent, timeout, error));
   rw_time span = rw_agent_runtime(agent)->settings.join_timeout;
   RW_TRY(rw_check_not_forked(error));
   RW_TRY(rw_timeout_resolve(timeout, &span, error));

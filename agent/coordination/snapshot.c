@@ -7,11 +7,13 @@
 #include <string.h>
 
 #include "agent/agent.h"
+#include "agent/coordination/collective.h"
 #include "agent/snapshots/download.h"
 #include "common/base/memory.h"
 #include "common/base/protobuf.h"
 #include "common/base/random.h"
 #include "common/base/text.h"
+#include "common/membership/proto_conversions.h"
 #include "common/runtime/grpc_lifetime.h"
 
 #define REQUEST(access, request, operation) \
@@ -119,6 +121,57 @@ rw_status rw_agent_publish(rw_agent *agent, const char *name, rw_buffer *value, 
                           "publishing \"%s\"", name);
 }
 
+/* Arrives at the group's round with the request that would publish the shard. */
+static rw_status arrive(rw_agent *group, const char *name, const rw_snapshot_access *shard,
+                        uint64_t id, uint64_t size, rw_time span, uint64_t *version,
+                        rw_error *error) {
+  rw_request own;
+  rankwire_v1_SnapshotRequest *message = REQUEST(shard, &own, PUBLISH);
+  rankwire_v1_SnapshotRequest_set_id(message, id);
+  rankwire_v1_SnapshotRequest_set_size(message, size);
+  upb_StringView value;
+  value.data = rankwire_v1_SnapshotRequest_serialize(message, own.arena, &value.size);
+  rw_request request;
+  rankwire_v1_Arrival_set_value(
+      rw_agent_arrival(group, &request, rankwire_v1_Arrival_PUBLISH, name), value);
+  rw_request_send(&request, shard->control);
+  rw_request_free(&own);
+  rw_status status = rw_request_finish(&request, rw_after(span), error);
+  if (status == RW_OK && version != NULL) {
+    *version = (uint64_t)rankwire_v1_Response_number(request.response);
+  }
+  /* Without an answer it may still take effect, and the coordinator then releases it. */
+  if (status != RW_OK && (request.has_response || status != RW_DEADLINE_EXCEEDED)) {
+    rw_holder_release(shard->holder, rw_view(shard->name), id);
+  }
+  rw_request_free(&request);
+  return status;
+}
+
+rw_status rw_agent_publish_shard(rw_agent *group, const char *name, rw_buffer *shard,
+                                 double timeout, uint64_t *version, rw_error *error) {
+  RW_TRY(check_name(name, error));
+  RW_TRY(rw_agent_await_membership(group, timeout, error));
+  rw_worker_info me;
+  RW_TRY(rw_worker_table_current(rw_agent_workers(group), &me, error));
+  rw_shard_name shard_name = rw_name_shard(name, me.rank);
+  rw_snapshot_access access = open_name(group, shard_name.text);
+  rw_time span = rw_agent_runtime(group)->settings.join_timeout;
+  uint64_t id = rw_random_id();
+  rw_error cause;
+  rw_status status = RW_OK;
+  if (rw_timeout_resolve(timeout, &span, &cause) != RW_OK ||
+      copy_value(&access, shard, id, &cause) != RW_OK) {
+    rw_agent_abort_collective(group, name, &cause);
+    status = rw_fail_with(error, &cause);
+  } else {
+    status = arrive(group, name, &access, id, rw_buffer_size(shard), span, version, error);
+  }
+  rw_holding_close(access.holding);
+  return rw_agent_explain(status, error, span, "publishing \"%s\"%s", name,
+                          rw_agent_scope(group).text);
+}
+
 rw_status rw_transient_publish(rw_agent *agent, const char *name, rw_buffer *value,
                                rw_error *error) {
   return publish(agent, name, value, true, NULL, error);
@@ -128,8 +181,7 @@ typedef struct fetch {
   uint64_t newer_than;
   rw_time deadline;
   bool resumable;
-  uint64_t *version; /* these two may be NULL */
-  rw_buffer **value;
+  rw_fetched *result;
 } fetch;
 
 static rw_status await_version(rw_agent *agent, const rw_snapshot_access *access, const fetch *call,
@@ -160,42 +212,17 @@ static rw_status get_image(const rw_snapshot_access *access,
   return *image != NULL ? RW_OK : rw_fail(error, RW_ABORTED, "it has been replaced or unpublished");
 }
 
-static rw_status give_value(const rw_image *image, uint64_t number, const fetch *call,
-                            rw_error *error) {
-  rw_buffer *value = call->value == NULL ? NULL : rw_image_value(image);
-  if (call->value != NULL && value == NULL) {
-    return rw_fail(error, RW_RESOURCE_EXHAUSTED, "there is no memory for its %" PRIu64 " bytes",
-                   image->manifest->size);
-  }
-  if (call->value != NULL) {
-    *call->value = value;
-  }
-  if (call->version != NULL) {
-    *call->version = number;
-  }
-  return RW_OK;
-}
-
-/* RW_ABORTED if the version that it set out to get has been replaced or unpublished. */
-static rw_status fetch_newest(const rw_snapshot_access *access, const fetch *call,
-                              rw_error *error) {
-  rw_time deadline = RW_MAX(call->deadline, rw_after(least_transfer_time));
-  if (!rw_holding_begin_fetch(access->holding, deadline)) {
-    return rw_fail(error, RW_DEADLINE_EXCEEDED, "another thread is still fetching it");
-  }
-  rw_request request;
-  rankwire_v1_SnapshotRequest_set_newer_than(REQUEST(access, &request, FETCH), call->newer_than);
-  rw_status status = ask(access, &request, deadline, error);
+/* Gets the version or the shard that the coordinator has begun a replica of, and ends the fetch of
+ * its holding. With a failure in `status` it only gives the replica up. */
+static rw_status complete(const rw_snapshot_access *access,
+                          const rankwire_v1_SnapshotVersion *version, const fetch *call,
+                          rw_time deadline, rw_status status, rw_buffer **value, rw_error *error) {
   rw_image *image = NULL;
-  uint64_t number = 0;
   size_t sources = 0;
   if (status == RW_OK) {
-    const rankwire_v1_SnapshotVersion *version = rankwire_v1_Response_snapshot(request.response);
-    number = rankwire_v1_SnapshotVersion_number(version);
     rankwire_v1_SnapshotVersion_sources(version, &sources);
     status = get_image(access, version, deadline, &image, error);
   }
-  rw_request_free(&request);
   if (status != RW_OK) {
     tell(access, rankwire_v1_SnapshotRequest_ABANDON, 0);
   } else if (sources > 0) {
@@ -205,17 +232,87 @@ static rw_status fetch_newest(const rw_snapshot_access *access, const fetch *cal
   }
   rw_holding_end_fetch(access->holding, status == RW_OK ? NULL : image,
                        call->resumable && status == RW_DEADLINE_EXCEEDED);
-  status = status == RW_OK ? give_value(image, number, call, error) : status;
+  if (status == RW_OK) {
+    *value = rw_image_value(image);
+    status = *value != NULL
+                 ? RW_OK
+                 : rw_fail(error, RW_RESOURCE_EXHAUSTED,
+                           "there is no memory for its %" PRIu64 " bytes", image->manifest->size);
+  }
   rw_holding_unref(access->holding, image);
   return status;
 }
 
-rw_status rw_agent_fetch(rw_agent *agent, const char *name, uint64_t newer_than, double timeout,
-                         uint64_t *version, rw_buffer **value, rw_error *error) {
+/* Every fetcher takes the shards in the same order, so they relay as they would one large value.
+ * The fetch of the whole keeps other threads from those of the shards. */
+static rw_status complete_shards(const rw_snapshot_access *whole,
+                                 const rankwire_v1_SnapshotVersion *const *versions,
+                                 const fetch *call, rw_time deadline, rw_error *error) {
+  struct shard {
+    rw_shard_name name;
+    rw_snapshot_access access;
+  } *shards = gpr_zalloc(call->result->count * sizeof *shards);
+  for (size_t i = 0; i < call->result->count; i++) {
+    shards[i] = (struct shard){rw_name_shard(whole->name, (rw_rank)i), *whole};
+    shards[i].access.name = shards[i].name.text;
+    shards[i].access.holding = rw_holding_open(whole->holder, shards[i].name.text);
+    (void)!rw_holding_begin_fetch(shards[i].access.holding, 0);
+  }
+  rw_status status = RW_OK;
+  for (size_t i = 0; i < call->result->count; i++) {
+    status = complete(&shards[i].access, versions[i], call, deadline, status,
+                      &call->result->values[i], error);
+    rw_holding_close(shards[i].access.holding);
+  }
+  free(shards);
+  rw_holding_end_fetch(whole->holding, NULL, false);
+  return status;
+}
+
+void rw_fetched_free(rw_fetched *fetched) {
+  for (size_t i = 0; i < fetched->count; i++) {
+    rw_buffer_unref(fetched->values[i]);
+  }
+  free((void *)fetched->values);
+  *fetched = (rw_fetched){0};
+}
+
+/* RW_ABORTED if the version that it set out to get has been replaced or unpublished. */
+static rw_status fetch_newest(const rw_snapshot_access *access, const fetch *call,
+                              rw_error *error) {
+  rw_time least = rw_after(least_transfer_time);
+  rw_time deadline = RW_MAX(call->deadline, least);
+  if (!rw_holding_begin_fetch(access->holding, deadline)) {
+    return rw_fail(error, RW_DEADLINE_EXCEEDED, "another thread is still fetching it");
+  }
+  rw_request request;
+  rankwire_v1_SnapshotRequest_set_newer_than(REQUEST(access, &request, FETCH), call->newer_than);
+  rw_status status = ask(access, &request, deadline, error);
+  const rankwire_v1_SnapshotVersion *version =
+      status == RW_OK ? rankwire_v1_Response_snapshot(request.response) : NULL;
+  size_t count = 0;
+  const rankwire_v1_SnapshotVersion *const *shards =
+      version == NULL ? NULL : rankwire_v1_SnapshotVersion_shards(version, &count);
+  rw_fetched *result = call->result;
+  *result = (rw_fetched){version == NULL ? 0 : rankwire_v1_SnapshotVersion_number(version),
+                         count > 0, .count = RW_MAX(count, 1)};
+  result->values = (rw_buffer **)gpr_zalloc(result->count * sizeof(rw_buffer *));
+  status = count > 0 ? complete_shards(access, shards, call, deadline, error)
+                     : complete(access, version, call, deadline, status, result->values, error);
+  rw_request_free(&request);
+  if (status != RW_OK) {
+    rw_fetched_free(result);
+  }
+  return status;
+}
+
+rw_status rw_agent_fetch_shards(rw_agent *agent, const char *name, uint64_t newer_than,
+                                double timeout, rw_fetched *fetched, rw_error *error) {
   rw_time span = rw_agent_runtime(agent)->settings.join_timeout;
+  *fetched = (rw_fetched){0};
   RW_TRY(check_name(name, error));
   RW_TRY(rw_timeout_resolve(timeout, &span, error));
-  fetch call = {newer_than, rw_after(span), true, version, value};
+  fetch call = {newer_than, rw_after(span), true, fetched};
   rw_snapshot_access access = open_name(agent, name);
   rw_error failure;
   rw_status status = RW_OK;
@@ -231,11 +328,54 @@ rw_status rw_agent_fetch(rw_agent *agent, const char *name, uint64_t newer_than,
                                             "fetching \"%s\"", name);
 }
 
+/* NULL if memory ran out. */
+static rw_buffer *join_shards(const rw_fetched *fetched) {
+  size_t count = 0;
+  for (size_t i = 0; i < fetched->count; i++) {
+    count += rw_buffer_count(fetched->values[i]);
+  }
+  rw_buffer **parts = (rw_buffer **)calloc(count + 1, sizeof(rw_buffer *));
+  count = 0;
+  for (size_t i = 0; parts != NULL && i < fetched->count; i++) {
+    for (size_t segment = 0; segment < rw_buffer_count(fetched->values[i]); segment++) {
+      parts[count++] = rw_buffer_extract(fetched->values[i], segment);
+    }
+  }
+  rw_buffer *joined = parts == NULL ? NULL : rw_buffer_join(parts, count);
+  free((void *)parts);
+  return joined;
+}
+
+rw_status rw_agent_fetch(rw_agent *agent, const char *name, uint64_t newer_than, double timeout,
+                         uint64_t *version, rw_buffer **value, rw_error *error) {
+  rw_fetched fetched;
+  RW_TRY(rw_agent_fetch_shards(agent, name, newer_than, timeout, &fetched, error));
+  uint64_t number = fetched.number;
+  rw_buffer *joined = value == NULL ? NULL : join_shards(&fetched);
+  rw_fetched_free(&fetched);
+  if (value != NULL && joined == NULL) {
+    return rw_fail(error, RW_RESOURCE_EXHAUSTED, "fetching \"%s\": there is no memory", name);
+  }
+  if (value != NULL) {
+    *value = joined;
+  }
+  if (version != NULL) {
+    *version = number;
+  }
+  return RW_OK;
+}
+
 rw_status rw_transient_fetch(rw_agent *agent, const char *name, rw_time deadline, rw_buffer **value,
                              rw_error *error) {
   rw_snapshot_access access = open_name(agent, name);
-  access.needs_all_workers = true;
-  rw_status status = fetch_newest(&access, &(fetch){.deadline = deadline, .value = value}, error);
+  access.needed = rw_agent_workers(agent);
+  rw_fetched fetched = {0};
+  rw_status status =
+      fetch_newest(&access, &(fetch){.deadline = deadline, .result = &fetched}, error);
+  if (fetched.count > 0) {
+    *value = rw_buffer_ref(fetched.values[0]);
+  }
+  rw_fetched_free(&fetched);
   rw_holding_close(access.holding);
   return status;
 }

@@ -359,8 +359,8 @@ static rw_status run(download *self, rw_error *error) {
     bool changed = false;
     bool copying = false;
     RW_TRY(take_answer(self, error));
-    if (self->access->needs_all_workers) {
-      RW_TRY(rw_worker_table_check_losses(self->access->holder->runtime->workers, error));
+    if (self->access->needed != NULL) {
+      RW_TRY(rw_worker_table_check_losses(self->access->needed, true, error));
     }
     rw_time until = rw_schedule_advance(schedule, rw_now(), &must_ask);
     until = RW_MIN(until, self->deadline);

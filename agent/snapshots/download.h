@@ -12,7 +12,7 @@ typedef struct rw_snapshot_access {
   rw_holding *holding;
   rw_client *client;
   rw_control *control;
-  bool needs_all_workers; /* for a collective: a download ends as soon as any worker is lost */
+  const rw_worker_table *needed; /* for a collective, or NULL: a download ends once any is lost */
 } rw_snapshot_access;
 
 /* Initializes `request` for an operation on that name. */

@@ -3,12 +3,14 @@
 
 #include <errno.h>
 #include <rankwire/identity.h>
+#include <rankwire/worker_table.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <utf8_range.h>
 
 #include "common/base/error.h"
+#include "common/base/memory.h"
 
 /* The size of the character at `text`, or 0 if it is a control character or not UTF-8. */
 static size_t printable_size(const char *text, size_t left) {
@@ -78,6 +80,21 @@ rw_status rw_name_check(const char *what, const char *name, size_t size, rw_erro
     at += step;
   }
   return RW_OK;
+}
+
+rw_status rw_group_name_check(const char *name, size_t size, rw_error *error) {
+  bool fits = size > 0 && size <= RW_MAX_GROUP_NAME;
+  for (size_t i = 0; fits && i < size; i++) {
+    fits =
+        name[i] != '\0' &&
+        strchr("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-", name[i]) != NULL;
+  }
+  return fits
+             ? RW_OK
+             : rw_fail(error, RW_INVALID_ARGUMENT,
+                       "a group cannot be named \"%.*s\": use 1 to %d letters, digits, '_' and '-'",
+                       (int)RW_MIN(size, (size_t)RW_MAX_NAME), size == 0 ? "" : name,
+                       RW_MAX_GROUP_NAME);
 }
 
 rw_status rw_name_check_string(const char *what, const char *name, rw_error *error) {

@@ -27,6 +27,8 @@ RW_MUST_USE rw_status rw_name_check(const char *what, const char *name, size_t s
 
 /* As rw_name_check, for a terminated string or NULL. */
 RW_MUST_USE rw_status rw_name_check_string(const char *what, const char *name, rw_error *error);
+/* 1 to RW_MAX_GROUP_NAME letters, digits, '_' and '-'. */
+RW_MUST_USE rw_status rw_group_name_check(const char *name, size_t size, rw_error *error);
 
 /* Goes on with FNV-1a, terminator included. It guards against accidents only. */
 uint64_t rw_text_digest(uint64_t digest, const char *text);

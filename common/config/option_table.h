@@ -10,6 +10,7 @@
   X(world_size, "RANKWIRE_WORLD_SIZE")       \
   X(local_rank, "RANKWIRE_LOCAL_RANK")       \
   X(job, "RANKWIRE_JOB")                     \
+  X(group, "RANKWIRE_GROUP")                 \
   X(join_running, "RANKWIRE_JOIN_RUNNING")   \
   X(master, "RANKWIRE_MASTER")               \
   X(coordinator, "RANKWIRE_COORDINATOR")     \

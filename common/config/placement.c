@@ -64,7 +64,8 @@ static rw_status resolve_rank_and_size(number rank, number size, rw_placement *p
     RW_TRY(number_from_value(launcher.world_size, 1, &size, error));
   }
   RW_TRY(check_place(rank, size, error));
-  placement->rank = rank.source != NULL ? rank.value : 0;
+  bool newcomer = rank.value == RW_NO_RANK && size.value == 0 && placement->group[0] != '\0';
+  placement->rank = rank.source != NULL || newcomer ? rank.value : 0;
   placement->world_size = size.source != NULL ? size.value : 1;
   return RW_OK;
 }
@@ -161,7 +162,16 @@ static rw_status place_by_number(const rw_options *options, rw_placement *placem
   RW_TRY(OWN_NUMBER(options, rank, 0, &rank, error));
   RW_TRY(OWN_NUMBER(options, world_size, 1, &size, error));
   RW_TRY(resolve_rank_and_size(rank, size, placement, error));
-  if (placement->name[0] == '\0') {
+  if (placement->rank == RW_NO_RANK) {
+    bool has_address =
+        RW_FROM_EITHER(options, master).size + RW_FROM_EITHER(options, coordinator).size > 0;
+    placement->join_running |= has_address;
+    placement->rank = has_address ? RW_NO_RANK : 0;
+  }
+  placement->unnamed = placement->name[0] == '\0' && placement->group[0] != '\0';
+  if (placement->name[0] == '\0' && placement->rank == RW_NO_RANK) {
+    rw_text_copy(placement->name, sizeof placement->name, placement->group);
+  } else if (placement->name[0] == '\0') {
     (void)snprintf(placement->name, sizeof placement->name, "worker%d", placement->rank);
   }
   return RW_OK;
@@ -200,6 +210,17 @@ rw_status rw_placement_resolve(const rw_options *options, rw_placement *placemen
   if (given.name != NULL && given.name[0] != '\0') {
     RW_TRY(rw_name_check_string("worker", given.name, error));
     rw_text_copy(placement->name, sizeof placement->name, given.name);
+  }
+  rw_value group = RW_FROM_EITHER(&given, group);
+  if (group.size > 0 && given.workers != NULL) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "%s is set, and a job that starts from a table has no named groups: give it a "
+                   "master or a coordinator instead",
+                   group.source);
+  }
+  if (group.size > 0) {
+    RW_TRY(rw_group_name_check(group.text, group.size, error));
+    memcpy(placement->group, group.text, group.size);
   }
   RW_TRY(place_on_host(&given, placement, error));
   int64_t join_running = 0;

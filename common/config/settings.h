@@ -54,7 +54,9 @@ typedef enum rw_discovery {
 /* What only an agent needs: its name and rank in its job, and how it finds the others. */
 typedef struct rw_placement {
   char name[RW_MAX_NAME + 1];
-  rw_rank rank;
+  char group[RW_MAX_GROUP_NAME + 1]; /* or empty */
+  bool unnamed; /* `name` is provisional, and the coordinator chooses one after the group */
+  rw_rank rank; /* RW_NO_RANK for a newcomer to a named group that was given none */
   int32_t world_size;
   rw_rank local_rank; /* RW_NO_RANK if it is not set */
   rw_rank gpu;        /* the same, unless Paddle's launcher has named one */

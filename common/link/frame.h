@@ -46,7 +46,7 @@ enum {
 
 /* A request's metadata is a list of entries: one of these bytes, the value's size, and the value.
  * A reader skips the keys that it does not know. */
-enum { RW_METADATA_LABEL = 1 };
+enum { RW_METADATA_LABEL = 1, RW_METADATA_SERIAL_KEY = 2 };
 
 typedef struct rw_frame_header {
   uint8_t kind;
@@ -71,6 +71,7 @@ typedef struct rw_envelope {
   const char *function; /* of a request; never NULL; empty for the default handler */
   uint32_t generation;  /* of a request: the caller's, when it made the call */
   rw_bytes label;       /* of a request, or empty: see rw_call_options */
+  uint64_t serial_key;  /* likewise, or 0 */
 } rw_envelope;
 
 static inline rw_lane rw_lane_of(uint64_t payload_size) {

@@ -116,6 +116,8 @@ static rw_status read_metadata(const uint8_t *entry, const uint8_t *end, rw_enve
     }
     if (entry[0] == RW_METADATA_LABEL) {
       envelope->label = (rw_bytes){entry + 2, entry[1]};
+    } else if (entry[0] == RW_METADATA_SERIAL_KEY && entry[1] == sizeof(uint64_t)) {
+      envelope->serial_key = get64(entry + 2);
     }
   }
   return RW_OK;

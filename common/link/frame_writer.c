@@ -63,8 +63,9 @@ static void put_envelope(rw_page *page, const rw_envelope *envelope, const rw_bu
   size_t name_size = strlen(envelope->function);
   size_t count = rw_buffer_count(payload);
   rw_bytes label = envelope->label;
-  RW_ASSERT(name_size <= RW_MAX_NAME && 2 + label.size <= RW_MAX_METADATA);
-  size_t metadata_size = label.size == 0 ? 0 : 2 + label.size;
+  size_t metadata_size = (label.size == 0 ? 0 : 2 + label.size) +
+                         (envelope->serial_key == 0 ? 0 : 2 + sizeof(uint64_t));
+  RW_ASSERT(name_size <= RW_MAX_NAME && metadata_size <= RW_MAX_METADATA);
   size_t body_size = rw_envelope_size(name_size, metadata_size, count);
   put_header(page, (rw_frame_header){envelope->kind, envelope->code, name_size, metadata_size,
                                      body_size, envelope->id});
@@ -75,6 +76,11 @@ static void put_envelope(rw_page *page, const rw_envelope *envelope, const rw_bu
     *out++ = RW_METADATA_LABEL;
     *out++ = (uint8_t)label.size;
     out = mempcpy(out, label.data, label.size);
+  }
+  if (envelope->serial_key != 0) {
+    *out++ = RW_METADATA_SERIAL_KEY;
+    *out++ = sizeof(uint64_t);
+    out = put64(out, envelope->serial_key);
   }
   for (size_t i = 0; i < count; i++) {
     out = put64(out, rw_buffer_segment(payload, i).size);
@@ -178,6 +184,16 @@ bool rw_writer_has_room(const rw_writer *writer, rw_lane lane) {
     return TAILQ_EMPTY(&writer->transfers) && bulk_has_room(writer);
   }
   return TAILQ_EMPTY(&writer->pages) || TAILQ_FIRST(&writer->pages)->size < page_limit;
+}
+
+bool rw_writer_keeps_order(const rw_writer *writer, rw_lane lane) {
+  const rw_transfer *last = TAILQ_LAST(&writer->transfers, rw_transfer_list);
+  if (last != NULL && last->envelope.size > 0) {
+    return false;
+  }
+  /* A transfer is announced at the end of the next page to be written. */
+  return lane == RW_LANE_SMALL ||
+         TAILQ_FIRST(&writer->pages) == TAILQ_LAST(&writer->pages, rw_page_list);
 }
 
 size_t rw_writer_backlog(const rw_writer *writer) {

@@ -8,10 +8,11 @@
 
 typedef struct rw_writer {
   TAILQ_HEAD(rw_page_list, rw_page) pages; /* encoded frames; a page is one write */
-  TAILQ_HEAD(, rw_transfer) transfers;     /* large payloads, sent one after the other */
-  size_t bytes;                            /* of the payloads in both, that have not been taken */
-  rw_transport *transport;                 /* may be NULL */
-  bool broken;                             /* frames were lost, so nothing more may be written */
+  TAILQ_HEAD(rw_transfer_list, rw_transfer)
+  transfers;               /* large payloads, sent one after the other */
+  size_t bytes;            /* of the payloads in both, that have not been taken */
+  rw_transport *transport; /* may be NULL */
+  bool broken;             /* frames were lost, so nothing more may be written */
 } rw_writer;
 
 void rw_writer_init(rw_writer *writer);
@@ -30,6 +31,8 @@ bool rw_writer_abandon(rw_writer *writer, uint64_t id);
 
 /* Whether a message added to `lane` now would leave in the next write. */
 bool rw_writer_has_room(const rw_writer *writer, rw_lane lane);
+/* Whether a message that is added now in `lane` is announced after all that were added before. */
+bool rw_writer_keeps_order(const rw_writer *writer, rw_lane lane);
 
 /* The bytes of the payloads that wait, not counting the large one that is being sent. */
 size_t rw_writer_backlog(const rw_writer *writer);

@@ -2,12 +2,20 @@
 #include "common/membership/proto_conversions.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "common/base/buffer.h"
 #include "common/base/error.h"
 #include "common/base/protobuf.h"
 #include "common/base/text.h"
+
+rw_shard_name rw_name_shard(const char *snapshot, rw_rank rank) {
+  rw_shard_name name;
+  (void)snprintf(name.text, sizeof name.text, RW_SHARD_PREFIX "%016" PRIx64 ".%d",
+                 rw_text_digest(0xcbf29ce484222325U, snapshot), rank);
+  return name;
+}
 
 rw_status rw_value_check_size(uint64_t size, uint64_t max_value, rw_error *error) {
   if (size > max_value) {
@@ -27,6 +35,11 @@ void rw_worker_to_wire(const rw_worker_row *row, rankwire_v1_Worker *message, up
   rankwire_v1_Worker_set_state(message, (int32_t)row->info.state);
   rankwire_v1_Worker_set_incarnation(message, row->incarnation);
   rankwire_v1_Worker_set_cause(message, rw_view_copy(row->cause, arena));
+  if (row->group[0] != '\0') {
+    rankwire_v1_Worker_set_group(message, rw_view_copy(row->group, arena));
+    rankwire_v1_Worker_set_group_rank(message, row->group_rank);
+    rankwire_v1_Worker_set_inherited(message, row->inherited);
+  }
 }
 
 rw_status rw_worker_from_wire(const rankwire_v1_Worker *message, rw_worker_row *row,
@@ -46,6 +59,14 @@ rw_status rw_worker_from_wire(const rankwire_v1_Worker *message, rw_worker_row *
     return rw_fail(error, RW_INVALID_ARGUMENT, "worker \"%.*s\" has the unknown state %d",
                    RW_VIEW(name), state);
   }
+  upb_StringView group = rankwire_v1_Worker_group(message);
+  if (group.size > 0) {
+    RW_TRY(rw_group_name_check(group.data, group.size, error));
+  }
+  rw_view_to_string(row->group, sizeof row->group, group);
+  row->group_rank =
+      RW_MAX(RW_MIN(rankwire_v1_Worker_group_rank(message), RW_MAX_WORLD), RW_NO_RANK);
+  row->inherited = group.size > 0 && rankwire_v1_Worker_inherited(message);
   rw_view_to_string(row->info.name, sizeof row->info.name, name);
   memcpy(row->info.ip, address.ip, sizeof row->info.ip);
   row->info.port = address.port;

@@ -18,6 +18,13 @@ static inline size_t rw_max_request_size(uint64_t max_value) {
   return (2 * max_value) + RW_MAX_KEY_BYTES + RW_MAX_MAIN_MESSAGE;
 }
 
+/* The snapshot that holds one rank's shard of a version that a group has published. */
+#define RW_SHARD_PREFIX "rankwire.shard."
+typedef struct rw_shard_name {
+  char text[sizeof RW_SHARD_PREFIX + 32];
+} rw_shard_name;
+rw_shard_name rw_name_shard(const char *snapshot, rw_rank rank);
+
 RW_MUST_USE rw_status rw_value_check_size(uint64_t size, uint64_t max_value, rw_error *error);
 
 /* `message` points into the arena, not into the row or the error. */

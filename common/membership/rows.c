@@ -26,18 +26,21 @@ static bool increment_name(char name[RW_MAX_NAME + 1]) {
   return true;
 }
 
-static bool advance(rw_worker_info *info) {
+static bool advance(rw_worker_row *row) {
+  rw_worker_info *info = &row->info;
   if (info->rank < 0 || info->rank >= RW_MAX_WORLD) {
     return false;
   }
   info->rank++;
+  row->group_rank += row->group_rank != RW_NO_RANK;
   return increment_name(info->name);
 }
 
 static bool is_alike(const rw_worker_row *a, const rw_worker_row *b) {
   return a->info.rank == b->info.rank && a->info.state == b->info.state &&
          strcmp(a->info.name, b->info.name) == 0 && strcmp(a->info.ip, b->info.ip) == 0 &&
-         strcmp(a->cause, b->cause) == 0;
+         strcmp(a->cause, b->cause) == 0 && strcmp(a->group, b->group) == 0 &&
+         (a->group[0] == '\0' || (a->group_rank == b->group_rank && a->inherited == b->inherited));
 }
 
 void rw_rows_write(rw_row_writer *writer, const rw_worker_row *row) {
@@ -50,7 +53,7 @@ void rw_rows_write(rw_row_writer *writer, const rw_worker_row *row) {
     rw_worker_to_wire(row, rankwire_v1_Run_mutable_first(writer->run, arena), arena);
     writer->next = *row;
   }
-  if (!advance(&writer->next.info)) {
+  if (!advance(&writer->next)) {
     writer->run = NULL;
   }
 }
@@ -69,8 +72,7 @@ const rw_worker_row *rw_rows_read(rw_row_reader *reader, rw_error *error) {
   const uint64_t *incarnations = rankwire_v1_Run_incarnations(run, &incarnation_count);
   size_t at = reader->offset++;
   if (!rankwire_v1_Run_has_first(run) || others != incarnation_count ||
-      (at > 0 &&
-       (ports[at - 1] == 0 || ports[at - 1] > UINT16_MAX || !advance(&reader->row.info)))) {
+      (at > 0 && (ports[at - 1] == 0 || ports[at - 1] > UINT16_MAX || !advance(&reader->row)))) {
     rw_fail(error, RW_INVALID_ARGUMENT, "run %zu of its workers is malformed", reader->run);
     return NULL;
   }

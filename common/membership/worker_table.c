@@ -15,6 +15,10 @@
 typedef struct entry {
   uint64_t incarnation;
   char *cause; /* or NULL */
+  char *group; /* or NULL */
+  rw_rank group_rank;
+  bool inherited;
+  struct entry *next; /* among those without a rank */
   rw_address address;
   rw_rank rank;
   rw_worker_state state;
@@ -26,6 +30,8 @@ typedef struct rows {
   entry **by_rank; /* owns them; NULL where a rank has not been added */
   size_t capacity;
   size_t count;
+  entry *first_unranked; /* owns them, in the order in which they came */
+  entry *last_unranked;
 } rows;
 
 struct rw_worker_table {
@@ -50,11 +56,21 @@ const char *rw_worker_state_name(rw_worker_state state) {
 
 rw_worker_table *rw_worker_table_create(void) { return RW_NEW(rw_worker_table); }
 
+static void free_entry(entry *each) {
+  if (each != NULL) {
+    free(each->cause);
+    free(each->group);
+    free(each);
+  }
+}
+
 void rw_worker_table_destroy(rw_worker_table *table) {
   if (table != NULL) {
     for (size_t rank = 0; rank < table->rows.capacity; rank++) {
-      free(table->rows.by_rank[rank] == NULL ? NULL : table->rows.by_rank[rank]->cause);
-      free(table->rows.by_rank[rank]);
+      free_entry(table->rows.by_rank[rank]);
+    }
+    RW_EACH_SAFE (each, table->rows.first_unranked, each->next) {
+      free_entry(each);
     }
     rw_map_clear(&table->rows.by_name);
     free((void *)table->rows.by_rank);
@@ -84,6 +100,9 @@ static void fill_row(const entry *from, rw_worker_row *row) {
   fill_info(from, &row->info);
   row->incarnation = from->incarnation;
   rw_text_copy(row->cause, sizeof row->cause, from->cause);
+  rw_text_copy(row->group, sizeof row->group, from->group);
+  row->group_rank = from->group_rank;
+  row->inherited = from->inherited;
 }
 
 static void set_state(entry *to, const rw_worker_row *row) {
@@ -110,7 +129,8 @@ static bool make_room(rows *all, rw_rank rank) {
 
 static rw_status insert(rows *all, const rw_worker_row *row, rw_error *error) {
   const rw_worker_info *info = &row->info;
-  if (info->rank < 0 || info->rank >= RW_MAX_WORLD) {
+  bool unranked = info->rank == RW_NO_RANK && row->group[0] != '\0';
+  if (!unranked && (info->rank < 0 || info->rank >= RW_MAX_WORLD)) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "worker \"%s\" has rank %d: use 0 to %d", info->name,
                    info->rank, RW_MAX_WORLD - 1);
   }
@@ -127,7 +147,8 @@ static rw_status insert(rows *all, const rw_worker_row *row, rw_error *error) {
                    duplicate->name, info->name, info->rank);
   }
   size_t name_size = strlen(info->name);
-  entry *added = make_room(all, info->rank) ? calloc(1, sizeof(entry) + name_size + 1) : NULL;
+  entry *added =
+      unranked || make_room(all, info->rank) ? calloc(1, sizeof(entry) + name_size + 1) : NULL;
   if (added == NULL) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "out of memory for the worker table");
   }
@@ -136,8 +157,16 @@ static rw_status insert(rows *all, const rw_worker_row *row, rw_error *error) {
   added->address = rw_worker_address(info);
   added->rank = info->rank;
   set_state(added, row);
-  all->by_rank[info->rank] = added;
-  all->count++;
+  added->group = row->group[0] == '\0' ? NULL : gpr_strdup(row->group);
+  added->group_rank = row->group_rank;
+  added->inherited = row->inherited;
+  if (unranked) {
+    *(all->last_unranked == NULL ? &all->first_unranked : &all->last_unranked->next) = added;
+    all->last_unranked = added;
+  } else {
+    all->by_rank[info->rank] = added;
+    all->count++;
+  }
   return RW_OK;
 }
 
@@ -245,6 +274,80 @@ size_t rw_worker_table_all(const rw_worker_table *table, rw_worker_info *infos, 
   return count;
 }
 
+typedef struct listed {
+  const entry *worker;
+  size_t order;
+} listed;
+
+static int by_order(const void *left, const void *right) {
+  size_t first = ((const listed *)left)->order;
+  size_t second = ((const listed *)right)->order;
+  return (first > second) - (first < second);
+}
+
+/* `found` may be NULL. */
+static void list_if_in(const entry *worker, const char *group, listed *found, size_t *count) {
+  if (worker == NULL || worker->group == NULL || strcmp(worker->group, group) != 0 ||
+      (worker->group_rank == RW_NO_RANK && rw_worker_is_gone(worker->state))) {
+    return;
+  }
+  if (found != NULL) {
+    found[*count] = (listed){worker, worker->group_rank == RW_NO_RANK ? RW_MAX_WORLD + *count
+                                                                      : (size_t)worker->group_rank};
+  }
+  ++*count;
+}
+
+static size_t list_group(const rows *all, const char *group, listed *found) {
+  size_t count = 0;
+  for (size_t rank = 0; rank < all->capacity; rank++) {
+    list_if_in(all->by_rank[rank], group, found, &count);
+  }
+  RW_EACH(each, all->first_unranked, each->next) { list_if_in(each, group, found, &count); }
+  return count;
+}
+
+size_t rw_worker_table_group(const rw_worker_table *table, const char *group, rw_worker_info *infos,
+                             size_t capacity) {
+  lock();
+  size_t count = group == NULL ? 0 : list_group(&table->rows, group, NULL);
+  if (count > 0 && capacity > 0) {
+    listed *found = gpr_zalloc(count * sizeof *found);
+    qsort(found, list_group(&table->rows, group, found), sizeof *found, by_order);
+    for (size_t i = 0; i < RW_MIN(count, capacity); i++) {
+      fill_info(found[i].worker, &infos[i]);
+    }
+    free(found);
+  }
+  unlock();
+  return count;
+}
+
+rw_worker_info *rw_worker_table_list(const rw_worker_table *table, const char *group,
+                                     size_t *count) {
+  rw_worker_info *infos = NULL;
+  *count = 1;
+  for (size_t capacity = 0; capacity < *count;) { /* it may grow meanwhile */
+    capacity = *count;
+    free(infos);
+    infos = calloc(capacity, sizeof *infos);
+    if (infos == NULL) {
+      return NULL;
+    }
+    *count = group == NULL ? rw_worker_table_all(table, infos, capacity)
+                           : rw_worker_table_group(table, group, infos, capacity);
+  }
+  return infos;
+}
+
+rw_status rw_worker_table_group_of(const rw_worker_table *table, const char *worker,
+                                   char group[RW_MAX_GROUP_NAME + 1], rw_error *error) {
+  rw_worker_row row;
+  RW_TRY(rw_worker_table_find(table, worker == NULL ? "" : worker, RW_NO_RANK, &row, error));
+  rw_text_copy(group, sizeof row.group, row.group);
+  return RW_OK;
+}
+
 static void notify_observer(const rw_worker_table *table, const entry *changed) {
   RW_ASSERT_HELD(&tables_lock);
   if (table->observer != NULL) {
@@ -262,6 +365,25 @@ void rw_worker_table_update(rw_worker_table *table, const rw_worker_row *row) {
     notify_observer(table, found);
   }
   unlock();
+}
+
+rw_status rw_worker_table_put(rw_worker_table *table, const rw_worker_row *row, rw_error *error) {
+  lock();
+  entry *found = by_name(&table->rows, row->info.name);
+  bool changed =
+      found == NULL || found->state != row->info.state || found->incarnation != row->incarnation;
+  rw_status status = found == NULL ? insert(&table->rows, row, error) : RW_OK;
+  if (found != NULL) {
+    set_state(found, row);
+    found->address = rw_worker_address(&row->info);
+    found->group_rank = row->group_rank;
+    found->inherited = row->inherited;
+  }
+  if (status == RW_OK && changed) {
+    notify_observer(table, by_name(&table->rows, row->info.name));
+  }
+  unlock();
+  return status;
 }
 
 void rw_worker_table_announce(rw_worker_table *table, const rw_worker_row *row) {
@@ -346,15 +468,25 @@ void rw_worker_table_set_self(rw_worker_table *table, const rw_worker_self *self
   unlock();
 }
 
-rw_status rw_worker_table_check_losses(const rw_worker_table *table, rw_error *error) {
+void rw_worker_row_as_member(rw_worker_row *row) {
+  if (row->inherited) {
+    row->info.state = RW_LOST;
+    rw_text_copy(row->cause, sizeof row->cause, "it has been replaced since the last regroup");
+  }
+}
+
+rw_status rw_worker_table_check_losses(const rw_worker_table *table, bool of_groups,
+                                       rw_error *error) {
   rw_rank_list lost = {0};
   rw_worker_row first = {0};
   lock();
   for (size_t rank = 0; rank < table->rows.capacity; rank++) {
     const entry *worker = table->rows.by_rank[rank];
-    if (worker != NULL && worker->state == RW_LOST) {
+    if (worker != NULL && (worker->state == RW_LOST || worker->inherited) &&
+        (of_groups || worker->group == NULL)) {
       if (lost.count == 0) {
         fill_row(worker, &first);
+        rw_worker_row_as_member(&first);
       }
       rw_rank_list_add(&lost, worker->rank);
     }
@@ -366,12 +498,16 @@ rw_status rw_worker_table_check_losses(const rw_worker_table *table, rw_error *e
 rw_status rw_worker_fail_gone(const rw_worker_row *row, rw_error *error) {
   const rw_worker_info *info = &row->info;
   rw_status code = info->state == RW_LOST ? RW_WORKER_LOST : RW_UNAVAILABLE;
+  char rank[32] = "";
+  if (info->rank != RW_NO_RANK) {
+    (void)snprintf(rank, sizeof rank, " (rank %d)", info->rank);
+  }
   if (info->state != RW_LOST) {
-    rw_fail(error, code, "worker \"%s\" (rank %d) has left the job", info->name, info->rank);
+    rw_fail(error, code, "worker \"%s\"%s has left the job", info->name, rank);
   } else if (info->name[0] == '\0') {
     rw_fail(error, code, "rank %d is lost: %s", info->rank, row->cause);
   } else {
-    rw_fail(error, code, "worker \"%s\" (rank %d) is lost: %s", info->name, info->rank, row->cause);
+    rw_fail(error, code, "worker \"%s\"%s is lost: %s", info->name, rank, row->cause);
   }
   rw_error_blame(error, info->rank);
   return code;

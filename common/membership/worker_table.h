@@ -12,6 +12,10 @@ typedef struct rw_worker_row {
   rw_worker_info info;
   uint64_t incarnation;      /* 0 if not known */
   char cause[RW_CAUSE_SIZE]; /* how it was lost: "it was silent for 5 s" */
+  /* As in rankwire.v1.Worker. The last two mean nothing without a group. */
+  char group[RW_MAX_GROUP_NAME + 1];
+  rw_rank group_rank;
+  bool inherited;
 } rw_worker_row;
 
 /* The worker whose agent owns the table. All empty if none does. */
@@ -19,6 +23,7 @@ typedef struct rw_worker_self {
   char name[RW_MAX_NAME + 1];
   uint64_t incarnation;
   uint64_t instance; /* of the job; 0 if not known */
+  uint64_t joined;   /* as in the last rankwire.v1.Table */
   bool supervised;   /* a coordinator is watching the workers, and reports their losses */
 } rw_worker_self;
 
@@ -30,6 +35,16 @@ RW_MUST_USE rw_status rw_worker_table_insert(rw_worker_table *table, const rw_wo
 
 /* Gives the worker of that name, if any, the row's state, incarnation and cause. */
 void rw_worker_table_update(rw_worker_table *table, const rw_worker_row *row);
+
+/* For a worker of a named group: adds the row, or puts it in the place of its namesake. It may have
+ * no rank. */
+RW_MUST_USE rw_status rw_worker_table_put(rw_worker_table *table, const rw_worker_row *row,
+                                          rw_error *error);
+
+/* What rw_worker_table_group gives, or with a `group` of NULL rw_worker_table_all, for free(). NULL
+ * if memory ran out. */
+rw_worker_info *rw_worker_table_list(const rw_worker_table *table, const char *group,
+                                     size_t *count);
 
 /* Hears of each change of state, in order. It runs under the table's lock and others, so it may
  * only start a timer or submit a task. */
@@ -55,8 +70,12 @@ uint64_t rw_worker_table_generation(const rw_worker_table *table);
 rw_worker_self rw_worker_table_self(const rw_worker_table *table);
 void rw_worker_table_set_self(rw_worker_table *table, const rw_worker_self *self);
 
-/* RW_WORKER_LOST, naming them, if any workers are LOST. */
-RW_MUST_USE rw_status rw_worker_table_check_losses(const rw_worker_table *table, rw_error *error);
+/* RW_WORKER_LOST, naming them, if any members of the generation are LOST or have been replaced.
+ * Those of named groups count only with `of_groups`. */
+RW_MUST_USE rw_status rw_worker_table_check_losses(const rw_worker_table *table, bool of_groups,
+                                                   rw_error *error);
+/* Makes the row of a replacement stand for the member whose rank it has inherited. */
+void rw_worker_row_as_member(rw_worker_row *row);
 
 /* The error for needing a worker that is LOST or COMPLETED. */
 rw_status rw_worker_fail_gone(const rw_worker_row *row, rw_error *error);

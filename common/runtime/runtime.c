@@ -87,6 +87,7 @@ rw_status rw_runtime_create(const rw_options *options, rw_role role, rw_runtime 
   rw_settings_cleanse(&settings);
   rw_mutex_init(&created->unread.lock, RW_LOCK_UNREAD_SOCKETS);
   created->workers = rw_worker_table_create();
+  created->group_workers = rw_worker_table_create();
   rw_status status = create_parts(created, complete.workers, role, error);
   if (status != RW_OK) {
     rw_runtime_destroy(created);
@@ -140,6 +141,7 @@ void rw_runtime_destroy(rw_runtime *runtime) {
     rw_credentials_destroy(runtime->credentials);
   }
   rw_worker_table_destroy(runtime->workers);
+  rw_worker_table_destroy(runtime->group_workers);
   rw_settings_cleanse(&runtime->settings);
   free(runtime);
   rw_grpc_release();

@@ -1,5 +1,6 @@
 /* The gauges of one scrape. Sources report under their own locks, so formatting comes later. */
 #include <inttypes.h>
+#include <string.h>
 
 #include "common/base/memory.h"
 #include "common/base/text.h"
@@ -10,8 +11,9 @@
 enum {
   MAX_JOBS = 4096,
   MAX_QUOTAS = 8 * RW_MAX_TENANT_RECORDS,
-  MAX_SNAPSHOTS = 8192,
-  MAX_SNAPSHOTS_OF_TENANT = 256,
+  /* Of snapshots, and again of groups. */
+  MAX_PARTS = 8192,
+  MAX_PARTS_OF_TENANT = 256,
 };
 
 typedef struct job_record {
@@ -26,16 +28,20 @@ typedef struct quota_record {
   uint64_t limit;
 } quota_record;
 
-typedef struct snapshot_record {
+typedef enum part_kind { SNAPSHOT, GROUP, PART_KINDS } part_kind;
+
+/* A snapshot or a group of a job. */
+typedef struct part_record {
   rw_record job;
   char name[RW_MAX_NAME + 1];
-  rw_snapshot_gauges gauges;
-  STAILQ_ENTRY(snapshot_record) next;
-} snapshot_record;
+  part_kind kind;
+  uint64_t values[RW_LOST + 2];
+  STAILQ_ENTRY(part_record) next;
+} part_record;
 
 typedef struct tenant_record {
   rw_record key;
-  size_t snapshots;
+  size_t parts[PART_KINDS];
 } tenant_record;
 
 struct rw_scrape {
@@ -43,9 +49,9 @@ struct rw_scrape {
   rw_registry jobs;
   rw_registry quotas;
   rw_registry tenants;
-  STAILQ_HEAD(, snapshot_record) snapshots;
-  rw_map snapshot_index;
-  size_t snapshot_count;
+  STAILQ_HEAD(, part_record) parts[PART_KINDS];
+  rw_map part_index;
+  size_t part_counts[PART_KINDS];
   const char *leader_value; /* "1" or "0"; NULL if the process is in no election */
 };
 
@@ -54,7 +60,8 @@ rw_scrape *rw_scrape_create(void) {
   rw_registry_init(&scrape->jobs, sizeof(job_record), MAX_JOBS);
   rw_registry_init(&scrape->quotas, sizeof(quota_record), MAX_QUOTAS);
   rw_registry_init(&scrape->tenants, sizeof(tenant_record), RW_MAX_TENANT_RECORDS);
-  STAILQ_INIT(&scrape->snapshots);
+  STAILQ_INIT(&scrape->parts[SNAPSHOT]);
+  STAILQ_INIT(&scrape->parts[GROUP]);
   return scrape;
 }
 
@@ -71,28 +78,47 @@ void rw_scrape_workers(rw_scrape *scrape, const char *tenant, const char *job,
   }
 }
 
-bool rw_scrape_snapshot(rw_scrape *scrape, const char *tenant, const char *job, const char *name,
-                        rw_snapshot_gauges gauges) {
+/* `part` has its kind and its values. */
+static bool add_part(rw_scrape *scrape, const char *tenant, const char *job, const char *name,
+                     const part_record *part) {
   tenant_record *owner = rw_registry_get(&scrape->tenants, tenant, "");
-  if (owner->snapshots == MAX_SNAPSHOTS_OF_TENANT || scrape->snapshot_count == MAX_SNAPSHOTS) {
+  if (owner->parts[part->kind] == MAX_PARTS_OF_TENANT ||
+      scrape->part_counts[part->kind] == MAX_PARTS) {
     return false;
   }
-  owner->snapshots++;
-  scrape->snapshot_count++;
-  snapshot_record *record = RW_NEW(snapshot_record);
+  owner->parts[part->kind]++;
+  scrape->part_counts[part->kind]++;
+  part_record *record = RW_NEW(part_record);
   rw_text_copy(record->job.tenant, sizeof record->job.tenant, tenant);
   rw_text_copy(record->job.name, sizeof record->job.name, job);
   rw_text_copy(record->name, sizeof record->name, name);
-  record->gauges = gauges;
+  record->kind = part->kind;
+  memcpy(record->values, part->values, sizeof record->values);
   /* Jobs of one name differ in their launch, which is no label. The first is shown. */
-  rw_key labels = {record, offsetof(snapshot_record, gauges)};
-  if (rw_map_get(&scrape->snapshot_index, labels) != NULL) {
+  rw_key labels = {record, offsetof(part_record, values)};
+  if (rw_map_get(&scrape->part_index, labels) != NULL) {
     free(record);
     return true;
   }
-  rw_map_put(&scrape->snapshot_index, labels, record);
-  STAILQ_INSERT_TAIL(&scrape->snapshots, record, next);
+  rw_map_put(&scrape->part_index, labels, record);
+  STAILQ_INSERT_TAIL(&scrape->parts[part->kind], record, next);
   return true;
+}
+
+bool rw_scrape_snapshot(rw_scrape *scrape, const char *tenant, const char *job, const char *name,
+                        rw_snapshot_gauges gauges) {
+  return add_part(
+      scrape, tenant, job, name,
+      &(part_record){.kind = SNAPSHOT, .values = {gauges.version, gauges.bytes, gauges.holders}});
+}
+
+void rw_scrape_group(rw_scrape *scrape, const char *tenant, const char *job, const char *name,
+                     uint64_t generation, const uint32_t counts[RW_LOST + 1]) {
+  part_record group = {.kind = GROUP, .values = {generation}};
+  for (int state = RW_UNINITED; state <= RW_LOST; state++) {
+    group.values[1 + state] = counts[state];
+  }
+  add_part(scrape, tenant, job, name, &group);
 }
 
 void rw_scrape_is_leader(rw_scrape *scrape, bool is_leader) {
@@ -140,12 +166,32 @@ static void write_snapshots(const rw_scrape *scrape, struct evbuffer *out) {
                  {"snapshot_holders", "Live workers that have that version whole."}};
   for (size_t i = 0; i < RW_COUNT(metrics); i++) {
     rw_metric_begin(out, metrics[i].name, "gauge", metrics[i].help);
-    STAILQ_EACH (record, &scrape->snapshots, next) {
-      uint64_t values[] = {record->gauges.version, record->gauges.bytes, record->gauges.holders};
+    STAILQ_EACH (record, &scrape->parts[SNAPSHOT], next) {
       evbuffer_add_printf(out, "rankwire_%s{tenant=%s,job_name=%s,snapshot=%s} %" PRIu64 "\n",
                           metrics[i].name, rw_quote(record->job.tenant).text,
-                          rw_quote(record->job.name).text, rw_quote(record->name).text, values[i]);
+                          rw_quote(record->job.name).text, rw_quote(record->name).text,
+                          record->values[i]);
     }
+  }
+}
+
+static void write_groups(const rw_scrape *scrape, struct evbuffer *out) {
+  rw_metric_begin(out, "group_workers", "gauge", "Workers of each named group, by state.");
+  STAILQ_EACH (record, &scrape->parts[GROUP], next) {
+    for (int state = RW_UNINITED; state <= RW_LOST; state++) {
+      evbuffer_add_printf(
+          out, "rankwire_group_workers{tenant=%s,job_name=%s,group=%s,state=\"%s\"} %" PRIu64 "\n",
+          rw_quote(record->job.tenant).text, rw_quote(record->job.name).text,
+          rw_quote(record->name).text, rw_worker_state_name((rw_worker_state)state),
+          record->values[1 + state]);
+    }
+  }
+  rw_metric_begin(out, "group_generation", "gauge", "The generation of each named group.");
+  STAILQ_EACH (record, &scrape->parts[GROUP], next) {
+    evbuffer_add_printf(out,
+                        "rankwire_group_generation{tenant=%s,job_name=%s,group=%s} %" PRIu64 "\n",
+                        rw_quote(record->job.tenant).text, rw_quote(record->job.name).text,
+                        rw_quote(record->name).text, record->values[0]);
   }
 }
 
@@ -158,10 +204,13 @@ void rw_scrape_finish(rw_scrape *scrape, struct evbuffer *out) {
   write_quotas(&scrape->quotas, false, out);
   write_quotas(&scrape->quotas, true, out);
   write_snapshots(scrape, out);
-  RW_EACH_SAFE (record, STAILQ_FIRST(&scrape->snapshots), STAILQ_NEXT(record, next)) {
-    free(record);
+  write_groups(scrape, out);
+  for (part_kind kind = SNAPSHOT; kind < PART_KINDS; kind++) {
+    RW_EACH_SAFE (record, STAILQ_FIRST(&scrape->parts[kind]), STAILQ_NEXT(record, next)) {
+      free(record);
+    }
   }
-  rw_map_clear(&scrape->snapshot_index);
+  rw_map_clear(&scrape->part_index);
   rw_registry_free(&scrape->tenants);
   rw_registry_free(&scrape->jobs);
   rw_registry_free(&scrape->quotas);

@@ -71,6 +71,8 @@ typedef struct rw_snapshot_gauges {
 /* Returns false once the scrape has no room for more of this tenant's. */
 bool rw_scrape_snapshot(rw_scrape *scrape, const char *tenant, const char *job, const char *name,
                         rw_snapshot_gauges gauges);
+void rw_scrape_group(rw_scrape *scrape, const char *tenant, const char *job, const char *name,
+                     uint64_t generation, const uint32_t counts[RW_LOST + 1]);
 void rw_scrape_is_leader(rw_scrape *scrape, bool is_leader);
 void rw_scrape_quota(rw_scrape *scrape, const char *tenant, const char *quota, uint64_t used,
                      uint64_t limit);

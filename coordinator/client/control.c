@@ -85,13 +85,14 @@ static void fail_all(rw_control *control, const rw_error *failure) {
 }
 
 /* Marks `name`, or rank 0 if that is NULL, as lost unless it is gone already. Returns its row. */
-static rw_worker_row mark_lost(rw_worker_table *workers, const char *name, const char *cause) {
+static rw_worker_row mark_lost(const rw_runtime *runtime, const char *name, const char *cause) {
   rw_worker_row row = {0};
-  if (rw_worker_table_find(workers, name, 0, &row, NULL) != RW_OK ||
+  if (rw_worker_table_find(runtime->workers, name, 0, &row, NULL) != RW_OK ||
       !rw_worker_is_gone(row.info.state)) {
     row.info.state = RW_LOST;
     rw_text_copy(row.cause, sizeof row.cause, cause);
-    rw_worker_table_update(workers, &row);
+    rw_worker_table_update(runtime->group_workers, &row);
+    rw_worker_table_update(runtime->workers, &row);
   }
   return row;
 }
@@ -105,8 +106,8 @@ static void on_ended(rw_protocol *protocol, const rw_error *reason) {
     control->events->removed(control->context, reason);
   }
   if (gone && protocol->in_rank_zero) {
-    rw_worker_row row = mark_lost(workers, NULL, reason->message);
-    if (rw_worker_table_check_losses(workers, &failure) == RW_OK) {
+    rw_worker_row row = mark_lost(control->runtime, NULL, reason->message);
+    if (rw_worker_table_check_losses(workers, true, &failure) == RW_OK) {
       rw_worker_fail_gone(&row, &failure);
     }
     rw_error_append(&failure, "; the coordinator ran in rank 0, and is gone");
@@ -114,32 +115,85 @@ static void on_ended(rw_protocol *protocol, const rw_error *reason) {
     rw_error_prefix(&failure, "the coordinator at %s is gone",
                     rw_address_format(&protocol->hello.coordinator).text);
   } else if (control->main.protocol.joined) {
-    mark_lost(workers, protocol->hello.worker.info.name,
+    mark_lost(control->runtime, protocol->hello.worker.info.name,
               protocol->state == RW_PROTOCOL_JOB_REMOVED ? "its job was removed"
                                                          : "the coordinator has shut it out");
   }
   fail_all(control, &failure);
 }
 
+static void take_joined(const rw_control *control, const rankwire_v1_Table *message) {
+  rw_worker_self self = rw_worker_table_self(control->runtime->workers);
+  self.joined = rankwire_v1_Table_joined(message);
+  rw_worker_table_set_self(control->runtime->workers, &self);
+}
+
+/* The coordinator chooses the name of a worker that has a group, unless the program has. */
+static void take_name(rw_control *control, const char *name) {
+  rw_worker_self self = rw_worker_table_self(control->runtime->workers);
+  rw_text_copy(self.name, sizeof self.name, name);
+  rw_text_copy(control->main.protocol.hello.worker.info.name, sizeof self.name, name);
+  rw_worker_table_set_self(control->runtime->workers, &self);
+  rw_worker_table_set_self(control->runtime->group_workers, &self);
+}
+
 static void take_table(rw_control *control, const rankwire_v1_Table *message, rw_error *error) {
+  const rw_hello *hello = &control->main.protocol.hello;
+  rw_runtime *runtime = control->runtime;
   rw_worker_table *next = rw_worker_table_create();
   rw_row_reader reader = {.table = message};
   for (const rw_worker_row *read = NULL; (read = rw_rows_read(&reader, error)) != NULL;) {
     rw_worker_row row = *read;
     rw_worker_row known;
     /* A table that the user gave has the addresses as this host resolves them. */
-    if (control->main.protocol.hello.from_table &&
-        rw_worker_table_find(control->runtime->workers, row.info.name, 0, &known, NULL) == RW_OK) {
+    if (hello->from_table &&
+        rw_worker_table_find(runtime->workers, row.info.name, 0, &known, NULL) == RW_OK) {
       rw_text_copy(row.info.ip, sizeof row.info.ip, known.info.ip);
     }
-    if (rw_worker_table_insert(next, &row, error) != RW_OK) {
+    if (row.incarnation == hello->worker.incarnation) {
+      take_name(control, row.info.name);
+    }
+    if ((row.inherited ? rw_worker_table_put : rw_worker_table_insert)(next, &row, error) !=
+        RW_OK) {
       break;
     }
   }
   if (error->code == RW_OK) {
-    rw_worker_table_replace(control->runtime->workers, next, rankwire_v1_Table_generation(message));
+    rw_worker_table_replace(
+        rankwire_v1_Table_own_group(message) ? runtime->group_workers : runtime->workers, next,
+        rankwire_v1_Table_generation(message));
+    take_joined(control, message);
   }
   rw_worker_table_destroy(next);
+}
+
+static rw_status take_row(const rw_runtime *runtime, const rw_worker_row *row, rw_error *error) {
+  if (row->group[0] == '\0') {
+    (row->info.rank == RW_NO_RANK ? rw_worker_table_announce : rw_worker_table_update)(
+        runtime->workers, row);
+    return RW_OK;
+  }
+  /* In its group's generation, a member that has been replaced stays lost. */
+  rw_worker_row member;
+  if (rw_worker_table_find(runtime->group_workers, row->info.name, 0, &member, NULL) == RW_OK &&
+      member.incarnation == row->incarnation) {
+    rw_worker_table_update(runtime->group_workers, row);
+  }
+  return rw_worker_table_put(runtime->workers, row, error);
+}
+
+/* A worker that has just joined gets updates before its first table, which includes them. */
+static void take_update(const rw_control *control, const rankwire_v1_Table *message,
+                        rw_error *error) {
+  rw_row_reader reader = {.table = message};
+  if (rw_worker_table_generation(control->runtime->workers) == 0) {
+    return;
+  }
+  for (const rw_worker_row *row = rw_rows_read(&reader, error);
+       row != NULL && take_row(control->runtime, row, error) == RW_OK;) {
+    row = rw_rows_read(&reader, error);
+  }
+  take_joined(control, message);
 }
 
 static void on_received(rw_protocol *protocol, const rankwire_v1_ToWorker *message,
@@ -159,11 +213,7 @@ static void on_received(rw_protocol *protocol, const rankwire_v1_ToWorker *messa
   } else if (rankwire_v1_ToWorker_has_table(message)) {
     take_table(control, rankwire_v1_ToWorker_table(message), &error);
   } else if (rankwire_v1_ToWorker_has_table_update(message)) {
-    rw_row_reader reader = {.table = rankwire_v1_ToWorker_table_update(message)};
-    for (const rw_worker_row *row = NULL; (row = rw_rows_read(&reader, &error)) != NULL;) {
-      (row->info.rank == RW_NO_RANK ? rw_worker_table_announce : rw_worker_table_update)(
-          control->runtime->workers, row);
-    }
+    take_update(control, rankwire_v1_ToWorker_table_update(message), &error);
   } else if (rankwire_v1_ToWorker_has_open_bulk(message)) {
     rw_control_bulk(control);
   } else if (rankwire_v1_ToWorker_has_release(message)) {

@@ -114,6 +114,7 @@ static void send_hello(rw_protocol *self) {
   rankwire_v1_Hello_set_progress_name(hello, rw_view(self->settings->progress_name));
   rankwire_v1_Hello_set_bulk(hello, self->hello.bulk);
   rankwire_v1_Hello_set_join_running(hello, self->hello.join_running);
+  rankwire_v1_Hello_set_unnamed(hello, self->hello.unnamed);
   rankwire_v1_Hello_set_launch(hello, rw_view(self->hello.launch.id));
   rankwire_v1_Hello_set_by_hand(hello, self->hello.launch.by_hand);
   rankwire_v1_Hello_set_version(hello, rw_view(RW_VERSION));

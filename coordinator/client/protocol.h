@@ -38,6 +38,7 @@ typedef struct rw_hello {
   uint64_t instance; /* from a Welcome, or of the table that the job starts from; or 0 */
   bool from_table;
   bool join_running;
+  bool unnamed; /* as in rankwire.v1.Hello */
   rw_launch launch;
   bool bulk; /* the second stream, for large messages: silence on it means nothing */
 } rw_hello;

@@ -104,20 +104,33 @@ static bool shares_allocation(const rw_job *job, upb_StringView launch) {
          (master == NULL || job->config.launch[size] == '.');
 }
 
-bool rw_job_is_requested_by(const rw_job *job, const rankwire_v1_Hello *hello) {
+/* The worker that a Hello describes, with the name that it would get in a running job. */
+static rw_status read_worker(const rw_job *job, const rankwire_v1_Hello *hello, rw_worker_row *row,
+                             rw_error *error) {
   const rankwire_v1_Worker *worker = rankwire_v1_Hello_worker(hello);
-  char name[RW_MAX_NAME + 1];
-  rw_view_to_string(name, sizeof name,
-                    worker == NULL ? rw_view("") : rankwire_v1_Worker_name(worker));
+  if (worker == NULL || rankwire_v1_Worker_incarnation(worker) == 0) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "the Hello names no incarnation of a worker");
+  }
+  RW_TRY(rw_worker_from_wire(worker, row, error));
+  if (rankwire_v1_Hello_unnamed(hello) && row->group[0] != '\0' && job->whole.generation > 0 &&
+      rw_member_find(job, row->incarnation) == NULL) {
+    rw_job_name_late_joiner(job, row, rankwire_v1_Hello_join_running(hello));
+  }
+  return RW_OK;
+}
+
+bool rw_job_is_requested_by(const rw_job *job, const rankwire_v1_Hello *hello) {
+  rw_worker_row row = {0};
+  const char *name = read_worker(job, hello, &row, NULL) == RW_OK ? row.info.name : "";
   /* Where many jobs share an address, one that is started by hand in an allocation replaces no
    * worker of another allocation. */
   upb_StringView launch = rankwire_v1_Hello_launch(hello);
   bool by_hand = launch.size == 0 || (rankwire_v1_Hello_by_hand(hello) &&
                                       (!job->config.reusable || shares_allocation(job, launch)));
   int32_t world_size = rankwire_v1_Hello_world_size(hello);
-  bool fits = world_size == job->config.world_size || world_size == job->size;
+  bool fits = world_size == job->config.world_size || world_size == job->whole.size;
   return rankwire_v1_Hello_join_running(hello) ||
-         (by_hand && fits && job->generation > 0 && is_vacant(rw_member_named(job, name)));
+         (by_hand && fits && job->whole.generation > 0 && is_vacant(rw_member_named(job, name)));
 }
 
 static rw_status check_launch(const rw_job *job, const rankwire_v1_Hello *hello, const char *name,
@@ -127,13 +140,13 @@ static rw_status check_launch(const rw_job *job, const rankwire_v1_Hello *hello,
     return RW_OK;
   }
   if (launch.size == 0) {
-    bool replaces = job->generation > 0 && is_vacant(rw_member_named(job, name));
+    bool replaces = job->whole.generation > 0 && is_vacant(rw_member_named(job, name));
     return !replaces || rw_job_is_requested_by(job, hello)
                ? RW_OK
                : rw_fail(error, RW_INVALID_ARGUMENT,
                          "worker \"%s\" has a world size of %d, and the job has %d: to replace its "
                          "namesake there, set join_running",
-                         name, rankwire_v1_Hello_world_size(hello), job->size);
+                         name, rankwire_v1_Hello_world_size(hello), job->whole.size);
   }
   if (!rw_job_is_requested_by(job, hello)) {
     return rw_fail(
@@ -142,7 +155,7 @@ static rw_status check_launch(const rw_job *job, const rankwire_v1_Hello *hello,
         "each job its own port; or, if they are one job, give all one RANKWIRE_LAUNCH",
         name, RW_VIEW(launch), job->config.launch);
   }
-  return job->generation > 0
+  return job->whole.generation > 0
              ? RW_OK
              : rw_fail(error, RW_UNAVAILABLE, "the job's first workers are still joining");
 }
@@ -217,7 +230,7 @@ static rw_status check_initial_worker(const rw_job *job, const rankwire_v1_Hello
                    info->name, info->rank, world_size);
   }
   const rw_member *holder =
-      job->generation == 0 ? job->members[info->rank] : job->slots[info->rank];
+      job->whole.generation == 0 ? job->whole.members[info->rank] : job->slots[info->rank];
   if (holder != NULL && holder->row.info.state == RW_COMPLETED) {
     return rw_fail(error, RW_UNAVAILABLE,
                    "\"%s\" has left a job that still runs; to return to it, set join_running",
@@ -242,7 +255,7 @@ static rw_status check_place(const rw_job *job, const rankwire_v1_Hello *hello,
                              const rw_worker_info *info, bool *late, rw_error *error) {
   const rw_member *namesake = rw_member_named(job, info->name);
   bool asks = rankwire_v1_Hello_join_running(hello);
-  *late = job->generation > 0 && job->config.workers == NULL && (asks || is_vacant(namesake));
+  *late = job->whole.generation > 0 && job->config.workers == NULL && (asks || is_vacant(namesake));
   if (*late && namesake == NULL && job->slot_count >= RW_MAX_WORLD) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "a job takes %d names at most", RW_MAX_WORLD);
   }
@@ -251,11 +264,28 @@ static rw_status check_place(const rw_job *job, const rankwire_v1_Hello *hello,
     RW_TRY(rw_usage_check(job->config.usage, RW_QUOTA_STORE_BYTES, RW_MEMBER_FOOTPRINT, error));
   }
   if (!*late && check_initial_worker(job, hello, info, error) != RW_OK) {
-    return asks && job->generation == 0
+    return asks && job->whole.generation == 0
                ? rw_fail(error, RW_UNAVAILABLE, "the job's first workers are still joining")
                : error->code;
   }
   return check_name_free(job, info, error);
+}
+
+static rw_status check_group(const rw_job *job, const rw_worker_row *row, bool late,
+                             rw_error *error) {
+  const rw_member *namesake = late ? rw_member_named(job, row->info.name) : NULL;
+  if (namesake != NULL && strcmp(namesake->row.group, row->group) != 0) {
+    return rw_fail(
+        error, RW_INVALID_ARGUMENT,
+        "worker \"%s\" has the group \"%s\", and the last of that name had \"%s\": give it "
+        "the same group, or another name",
+        row->info.name, row->group, namesake->row.group);
+  }
+  if (row->group[0] != '\0' && job->config.workers != NULL) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "a job that starts from a table has no named groups");
+  }
+  return rw_group_check_room(job, row->group, error);
 }
 
 static void adopt_monitoring(rw_job *job, const rankwire_v1_Hello *hello) {
@@ -273,7 +303,7 @@ static void adopt_monitoring(rw_job *job, const rankwire_v1_Hello *hello) {
   }
 }
 
-static void join(rw_job *job, rw_job_stream *stream, const rw_worker_row *row) {
+static void join(rw_job *job, rw_job_stream *stream, const rw_worker_row *row, bool unnamed) {
   bool late = row->info.rank == RW_NO_RANK;
   bool from_table = job->config.workers != NULL;
   rw_member *member = from_table ? job->slots[row->info.rank] : rw_member_add(job, row);
@@ -281,6 +311,7 @@ static void join(rw_job *job, rw_job_stream *stream, const rw_worker_row *row) {
   rw_map_put(&job->by_incarnation, RW_ID_KEY(row->incarnation), member);
   job->present++;
   member->late = late;
+  member->unnamed = unnamed && !late && member->group != NULL;
   rw_usage_add(job->config.usage, RW_QUOTA_STORE_BYTES, late ? RW_MEMBER_FOOTPRINT : 0);
   member->origin = stream->origin;
   job->heartbeat_timeout =
@@ -290,17 +321,19 @@ static void join(rw_job *job, rw_job_stream *stream, const rw_worker_row *row) {
   if (from_table) {
     rw_table_updates_catch_up(job, member);
   }
-  rw_member_set_state(job, member, late ? RW_UNINITED : RW_RUNNING, "");
+  bool outsider = late && member->group != NULL;
+  member->had_rank |= outsider;
+  job->outsiders += outsider && !rw_member_is_guest(member);
+  rw_member_set_state(job, member, late && !outsider ? RW_UNINITED : RW_RUNNING, "");
+  if (outsider) {
+    rw_table_updates_introduce(job, member);
+  }
 }
 
 rw_status rw_job_admit(rw_job *job, rw_job_stream *stream, const rankwire_v1_Hello *hello,
                        rw_error *error) {
-  const rankwire_v1_Worker *worker = rankwire_v1_Hello_worker(hello);
-  if (worker == NULL || rankwire_v1_Worker_incarnation(worker) == 0) {
-    return rw_fail(error, RW_INVALID_ARGUMENT, "the Hello names no incarnation of a worker");
-  }
-  rw_worker_row row;
-  RW_TRY(rw_worker_from_wire(worker, &row, error));
+  rw_worker_row row = {0};
+  RW_TRY(read_worker(job, hello, &row, error));
   rw_member *known = rw_member_find(job, row.incarnation);
   if (known != NULL) {
     return resume(job, known, stream, hello, error);
@@ -310,6 +343,7 @@ rw_status rw_job_admit(rw_job *job, rw_job_stream *stream, const rankwire_v1_Hel
   RW_TRY(check_launch(job, hello, row.info.name, error));
   job->place_claimed = true;
   RW_TRY(check_place(job, hello, &row.info, &late, error));
+  RW_TRY(check_group(job, &row, late, error));
   RW_TRY(check_monitoring(job, hello, row.info.name, error));
   RW_TRY(check_release(job, hello, row.info.name, error));
   adopt_monitoring(job, hello);
@@ -317,6 +351,6 @@ rw_status rw_job_admit(rw_job *job, rw_job_stream *stream, const rankwire_v1_Hel
     adopt_release(job, hello);
   }
   row.info.rank = late ? RW_NO_RANK : row.info.rank;
-  join(job, stream, &row);
+  join(job, stream, &row, rankwire_v1_Hello_unnamed(hello));
   return RW_OK;
 }

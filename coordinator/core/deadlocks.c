@@ -24,46 +24,70 @@ static bool is_due(const rw_job *job, bool deadlocked, rw_time *viable_at) {
 
 /* Waits for a key, which here stands for a version of a snapshot too. */
 
+/* What has happened that may have left a wait without anybody to end it. */
+typedef struct departures {
+  rw_group *broken; /* one with a member that is gone or regrouping; or NULL */
+  int32_t lost;
+  bool replacement_due;
+} departures;
+
+/* In a named group a loss counts until the worker is replaced, or that group has regrouped. */
+static departures find_departures(rw_job *job) {
+  rw_group *whole = &job->whole;
+  if (job->named_groups == 0) {
+    return (departures){whole->lost + whole->completed + whole->regrouping > 0 ? whole : NULL,
+                        .lost = whole->lost};
+  }
+  departures found = {.broken = whole->regrouping > 0 ? whole : NULL};
+  for (int32_t slot = 0; slot < job->slot_count; slot++) {
+    const rw_member *member = job->slots[slot];
+    rw_worker_row row = rw_member_shown_row(job, member);
+    rw_group *group = member->group != NULL ? member->group : whole;
+    bool gone = rw_worker_is_gone(row.info.state) && !rw_member_is_guest(member) &&
+                (member->group != NULL ? row.group_rank : row.info.rank) != RW_NO_RANK;
+    bool lost = gone && row.info.state == RW_LOST;
+    if (found.lost == 0 && (gone || (group->initial && group->regrouping > 0))) {
+      found.broken = group;
+    }
+    found.lost += lost;
+    found.replacement_due |= member->group != NULL && rw_member_will_be_replaced(job, member);
+  }
+  return found;
+}
+
 /* A wait without a timeout is how a worker serves until a client has a handler set the key. */
-static unsigned main_thread_waits(const rw_job *job) {
-  return RW_WAIT_MAIN_THREAD | (job->lost > 0 ? RW_WAIT_MAIN_THREAD_ENDLESS : 0U);
+static unsigned main_thread_waits(const departures *past) {
+  return RW_WAIT_MAIN_THREAD | (past->lost > 0 ? RW_WAIT_MAIN_THREAD_ENDLESS : 0U);
 }
 
 /* Whether its main thread waits for the coordinator, and so sets no key. */
-static bool is_blocked(const rw_job *job, const rw_member *member) {
-  bool blocked = (member->regroup.id != 0 && member->regroup.main_thread) ||
-                 rw_waiters_any(member, main_thread_waits(job));
-  LIST_EACH (round, &job->rounds, rounds) {
-    blocked |= round->by_rank[member->row.info.rank].main_thread;
+static bool is_blocked(rw_job *job, const rw_member *member, const departures *past) {
+  bool blocked =
+      rw_waiters_any(member, main_thread_waits(past)) || rw_member_waits_in_round(job, member);
+  for (size_t i = 0; i < RW_COUNT(member->regroups); i++) {
+    blocked |= member->regroups[i].id != 0 && member->regroups[i].main_thread;
   }
   return blocked;
 }
 
-static const rw_round *find_shutdown(const rw_job *job) {
-  const rw_round *round = LIST_FIRST(&job->rounds);
-  while (round != NULL && round->group != rankwire_v1_Arrival_SETTLE) {
-    round = LIST_NEXT(round, rounds);
-  }
-  return round;
-}
-
 /* The waits that look deadlocked, as a set of RW_WAIT_ bits. None does until a member is gone,
  * regrouping or shutting down: before that, a thread that we cannot see may well set the key. */
-static unsigned find_deadlocked_store_waits(const rw_job *job) {
-  if (job->lost + job->completed + job->regrouping == 0 && find_shutdown(job) == NULL) {
+static unsigned find_deadlocked_store_waits(rw_job *job, const departures *past) {
+  if ((past->broken == NULL && job->settling == 0) || past->replacement_due) {
     return 0;
   }
   /* The only survivor, with no replacement in sight, may be waiting for one of its threads. */
-  bool alone = job->lost > 0 && job->lost + job->completed + 1 == job->size && job->present == 1 &&
-               job->regrouping == 0 && !job->config.elastic;
-  unsigned which = main_thread_waits(job) | (alone ? RW_WAIT_OTHER_THREAD : 0U);
+  bool alone = past->broken != NULL && past->lost > 0 && job->present == 1 &&
+               past->broken->regrouping == 0 && !job->config.elastic;
+  unsigned which = main_thread_waits(past) | (alone ? RW_WAIT_OTHER_THREAD : 0U);
   bool awaited = false;
-  for (rw_rank rank = 0; rank < job->size; rank++) {
-    const rw_member *member = job->members[rank];
-    if (rw_worker_is_gone(member->row.info.state)) {
+  for (int32_t slot = 0; slot < job->slot_count; slot++) {
+    const rw_member *member = job->slots[slot];
+    if (rw_worker_is_gone(member->row.info.state) ||
+        (member->row.info.rank == RW_NO_RANK && member->group == NULL)) {
       continue;
     }
-    if (member->is_offline || !(alone || is_blocked(job, member))) {
+    if (member->is_offline || !(alone || is_blocked(job, member, past))) {
       return 0;
     }
     awaited |= rw_waiters_any(member, which);
@@ -71,39 +95,45 @@ static unsigned find_deadlocked_store_waits(const rw_job *job) {
   return awaited ? which : 0;
 }
 
+static void describe_shutdown(const rw_job *job, rw_error *cause) {
+  rw_rank_list ranks = {0};
+  for (rw_rank rank = 0; rank < job->whole.size; rank++) {
+    if (rw_job_shown_member(job, rank)->shutdown.request != 0) {
+      rw_rank_list_add(&ranks, rank);
+    }
+  }
+  rw_fail(cause, RW_FAILED_PRECONDITION, "%s called shutdown",
+          ranks.count > 0 ? rw_rank_list_format(&ranks).text : "a worker");
+}
+
 /* Only the wait that would time out first fails, with those that have the same timeout. Its worker
  * can then act, and may set the key that the others wait for. */
-static void fail_store_waits(rw_job *job, unsigned which) {
+static void fail_store_waits(rw_job *job, const departures *past, unsigned which) {
   rw_wait_limit first = {RW_NEVER, RW_NEVER};
-  for (rw_rank rank = 0; rank < job->size; rank++) {
-    rw_waiters_find_first_limit(job->members[rank], which, &first);
+  for (int32_t slot = 0; slot < job->slot_count; slot++) {
+    rw_waiters_find_first_limit(job->slots[slot], which, &first);
   }
-  if (job->lost == 0 && first.deadline <= job->detector.awake + grace_period(job)) {
+  if (past->lost == 0 && first.deadline <= job->detector.awake + grace_period(job)) {
     return;
   }
   rw_error cause;
-  if (rw_round_check_feasible(job, rankwire_v1_Arrival_BARRIER, &cause) == RW_OK) {
-    const rw_round *shutdown = find_shutdown(job);
-    rw_rank_list ranks = {0};
-    for (rw_rank rank = 0; rank < job->size; rank++) {
-      if (shutdown->by_rank[rank].request != 0) {
-        rw_rank_list_add(&ranks, rank);
-      }
-    }
-    rw_fail(&cause, RW_FAILED_PRECONDITION, "%s called shutdown", rw_rank_list_format(&ranks).text);
+  if (past->broken == NULL || rw_round_check_feasible(job, past->broken, &cause) == RW_OK) {
+    describe_shutdown(job, &cause);
+  } else if (rw_group_is_named(past->broken)) {
+    rw_error_prefix(&cause, "in group \"%s\"", past->broken->name);
   }
-  if (job->lost == 0) {
+  if (past->lost == 0) {
     cause.rank_count = 0; /* the ranks of such a timeout are the lost ones */
     rw_error_append(&cause, "; to wait for a handler or another thread, give an infinite timeout");
   }
-  for (rw_rank rank = 0; rank < job->size; rank++) {
-    rw_waiters_fail(job, job->members[rank], which, first.timeout, &cause);
+  for (int32_t slot = 0; slot < job->slot_count; slot++) {
+    rw_waiters_fail(job, job->slots[slot], which, first.timeout, &cause);
   }
 }
 
 void rw_deadlocks_on_call(rw_job *job, const rw_member *member) {
   /* A handler may set the key, unless it is itself what waits for a lost worker. */
-  if (job->lost == 0 || !rw_waiters_any(member, RW_WAIT_OTHER_THREAD)) {
+  if (job->whole.lost == 0 || !rw_waiters_any(member, RW_WAIT_OTHER_THREAD)) {
     job->store_viable_at = job->detector.awake;
   }
 }
@@ -116,17 +146,20 @@ typedef struct forecast {
   const rw_member *missed;
 } forecast;
 
-static forecast count_possible_workers(const rw_job *job) {
+static forecast count_possible_workers(const rw_job *job, const rw_group *group) {
   bool closed = job->config.workers != NULL;
   forecast result = {0};
   for (int32_t slot = 0; slot < job->slot_count; slot++) {
     const rw_member *member = job->slots[slot];
+    if (!rw_group_has(group, member) || (rw_member_is_guest(member) && member->group != group)) {
+      continue;
+    }
     bool gone = rw_worker_is_gone(member->row.info.state);
     bool left = member->row.info.state == RW_COMPLETED && member->had_rank;
     if (!gone || !(left || member->abandoned || closed)) {
       result.possible++;
       result.most++;
-    } else if (member->abandoned && (!left || member->row.info.rank != RW_NO_RANK)) {
+    } else if (member->abandoned && (!left || rw_rank_in(group, member) != RW_NO_RANK)) {
       result.most++;
       result.missed = member;
     }
@@ -135,36 +168,43 @@ static forecast count_possible_workers(const rw_job *job) {
   return result;
 }
 
-static void review_regroups(rw_job *job) {
-  forecast ahead = job->regrouping > 0 ? count_possible_workers(job) : (forecast){0};
+static void review_regroups(rw_job *job, rw_group *group) {
+  forecast ahead = group->waiting > 0 ? count_possible_workers(job, group) : (forecast){0};
   bool deadlocked = false;
-  for (rw_rank rank = 0; ahead.possible < ahead.most && rank < job->size; rank++) {
-    const rw_member *member = job->members[rank];
-    deadlocked |= member->regroup.id != 0 && member->regroup.min_workers > ahead.possible &&
-                  member->regroup.min_workers <= ahead.most;
+  for (int32_t slot = 0; ahead.possible < ahead.most && slot < job->slot_count; slot++) {
+    const rw_regroup_wait *wait = &job->slots[slot]->regroups[rw_group_is_named(group)];
+    deadlocked |= rw_group_has(group, job->slots[slot]) && wait->id != 0 &&
+                  wait->min_workers > ahead.possible && wait->min_workers <= ahead.most;
   }
-  if (is_due(job, deadlocked, &job->regroup_viable_at)) {
+  if (is_due(job, deadlocked, &group->regroup_viable_at)) {
     char reason[RW_MAX_NAME + 64] = "it started from a table, and takes no newcomers";
     if (ahead.missed != NULL) {
       (void)snprintf(reason, sizeof reason, "the launcher will not replace \"%s\"",
                      ahead.missed->row.info.name);
     }
-    rw_regroup_fail_short(job, ahead.possible, ahead.most, reason);
+    rw_regroup_fail_short(job, group, ahead.possible, ahead.most, reason);
   }
 }
 
 void rw_deadlocks_tick(rw_job *job) {
   if (rw_job_has_silent_member(job)) {
-    job->last_activity = job->store_viable_at = job->detector.awake; /* it may be busy */
+    job->last_call = job->store_viable_at = job->detector.awake; /* it may be busy */
   }
-  rw_rounds_check_stuck(job);
-  if (job->generation == 0) {
-    job->store_viable_at = job->regroup_viable_at = job->detector.awake;
+  if (job->whole.generation == 0) {
+    job->store_viable_at = job->whole.regroup_viable_at = job->detector.awake;
     return;
   }
-  review_regroups(job);
-  unsigned which = find_deadlocked_store_waits(job);
+  TAILQ_EACH (group, &job->groups, groups) {
+    /* A shutdown keeps waiting: the others will join it once they have their error. */
+    rw_error error;
+    if (rw_round_check_apart(job, group, &error) != RW_OK) {
+      rw_rounds_fail(job, group, &error);
+    }
+    review_regroups(job, group);
+  }
+  departures past = find_departures(job);
+  unsigned which = find_deadlocked_store_waits(job, &past);
   if (is_due(job, which != 0, &job->store_viable_at)) {
-    fail_store_waits(job, which);
+    fail_store_waits(job, &past, which);
   }
 }

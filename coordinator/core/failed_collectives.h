@@ -13,17 +13,18 @@ typedef struct rw_failed_round {
 } rw_failed_round;
 
 /* The bytes of `pending`. */
-static inline size_t rw_failed_round_bitmap_size(const rw_job *job) {
-  return ((size_t)job->size + 7) / 8;
+static inline size_t rw_failed_round_bitmap_size(const rw_group *group) {
+  return ((size_t)group->size + 7) / 8;
 }
 
-/* Adds one with no pending rank. Past the limit it returns NULL, and the job is out of step. */
-rw_failed_round *rw_failed_round_add(rw_job *job, upb_StringView name, const rw_error *failure);
+/* Adds one with no pending rank. Past the limit it returns NULL, and the group is out of step. */
+rw_failed_round *rw_failed_round_add(rw_job *job, rw_group *group, upb_StringView name,
+                                     const rw_error *failure);
 void rw_failed_round_expect(rw_failed_round *round, rw_rank rank);
 
 /* Fails if this rank's next call under `name` has failed already, and counts that call as made. */
-RW_MUST_USE rw_status rw_failed_rounds_take(rw_job *job, upb_StringView name, rw_rank rank,
-                                            rw_error *error);
+RW_MUST_USE rw_status rw_failed_rounds_take(rw_job *job, rw_group *group, upb_StringView name,
+                                            rw_rank rank, rw_error *error);
 
-/* Call it before the job's size changes, on which their quota charge depends. */
-void rw_failed_rounds_clear(rw_job *job);
+/* Call it before the group's size changes, on which their quota charge depends. */
+void rw_failed_rounds_clear(rw_job *job, rw_group *group);

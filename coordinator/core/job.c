@@ -18,21 +18,22 @@ rw_job *rw_job_create(const rw_job_config *config, const rw_job_output *output) 
   rw_job *job = RW_NEW(rw_job);
   job->config = *config;
   job->output = *output;
-  job->size = config->world_size;
-  job->members = (rw_member **)gpr_zalloc((size_t)job->size * sizeof(rw_member *));
-  rw_job_grow_slots(job, job->size);
+  job->whole.size = config->world_size;
+  job->whole.members = (rw_member **)gpr_zalloc((size_t)job->whole.size * sizeof(rw_member *));
+  rw_job_grow_slots(job, job->whole.size);
   job->first_lost = RW_NO_RANK;
   STAILQ_INIT(&job->table_updates);
-  TAILQ_INIT(&job->failed_rounds);
+  TAILQ_INIT(&job->groups);
+  rw_group_init(job, &job->whole);
   TAILQ_INIT(&job->snapshots);
   TAILQ_INIT(&job->retired_snapshots);
   job->journal = config->durable ? rw_journal_create() : NULL;
   rw_detector_init(&job->detector, rw_heartbeat_tick(RW_NEVER));
   if (config->workers != NULL) {
-    job->generation = 1;
+    job->whole.generation = 1;
     rw_worker_row row;
-    for (rw_rank rank = 0;
-         rank < job->size && rw_worker_table_find(config->workers, NULL, rank, &row, NULL) == RW_OK;
+    for (rw_rank rank = 0; rank < job->whole.size &&
+                           rw_worker_table_find(config->workers, NULL, rank, &row, NULL) == RW_OK;
          rank++) {
       rw_member_add(job, &row);
     }
@@ -46,8 +47,10 @@ void rw_job_clear_store(rw_job *job) {
 }
 
 void rw_job_destroy(rw_job *job) {
-  rw_rounds_fail(job, NULL);
-  rw_failed_rounds_clear(job);
+  TAILQ_EACH (group, &job->groups, groups) {
+    rw_rounds_fail(job, group, NULL);
+    rw_failed_rounds_clear(job, group);
+  }
   rw_job_clear_store(job);
   while (!SLIST_EMPTY(&job->all_members)) {
     rw_member *member = SLIST_FIRST(&job->all_members);
@@ -57,7 +60,7 @@ void rw_job_destroy(rw_job *job) {
   }
   rw_journal_destroy(job);
   rw_usage_clear(job->config.usage, RW_QUOTA_WORKERS);
-  free((void *)job->members);
+  rw_groups_destroy(job);
   free((void *)job->slots);
   free(job->failure);
   rw_map_clear(&job->by_name);
@@ -113,11 +116,26 @@ bool rw_job_has_left(const rw_job *job, rw_rank started_as) {
 void rw_job_expect_no_replacement(rw_job *job) { job->config.elastic = false; }
 
 bool rw_job_has_ended(const rw_job *job) {
-  return job->generation > 0 && job->lost + job->completed == job->size;
+  return job->whole.generation > 0 && job->whole.lost + job->whole.completed == job->whole.size &&
+         job->outsiders == 0;
+}
+
+/* Others' shutdown does not fail for it, and yet the job has. */
+static bool was_wiped_out(const rw_job *job, const rw_group *group) {
+  for (int32_t slot = 0; slot < job->slot_count; slot++) {
+    if (job->slots[slot]->group == group && job->slots[slot]->row.info.state != RW_LOST) {
+      return false;
+    }
+  }
+  return group->initial;
 }
 
 bool rw_job_has_completed(const rw_job *job) {
-  return rw_job_has_ended(job) && job->last_left_well;
+  bool completed = rw_job_has_ended(job) && job->last_left_well;
+  TAILQ_EACH (group, &job->groups, groups) {
+    completed = completed && !was_wiped_out(job, group);
+  }
+  return completed;
 }
 
 bool rw_job_is_empty(const rw_job *job) { return job->present == 0; }
@@ -135,7 +153,7 @@ bool rw_job_is_superseded_by(const rw_job *job, const rankwire_v1_Hello *hello) 
 
 const char *rw_job_launch(const rw_job *job) { return job->config.launch; }
 
-uint64_t rw_job_generation(const rw_job *job) { return job->generation; }
+uint64_t rw_job_generation(const rw_job *job) { return job->whole.generation; }
 
 void rw_job_send_beat(rw_job *job, rw_job_stream *stream, bool behind) {
   rw_draft draft = rw_draft_begin();
@@ -164,7 +182,7 @@ rw_status rw_job_serve(rw_job *job, rw_member *member, const rankwire_v1_Request
   if (kind == rankwire_v1_Request_kind_withdraw) {
     uint64_t target = rankwire_v1_Request_withdraw(request);
     (void)(rw_waiters_withdraw(job, member, target) || rw_regroup_withdraw(job, member, target) ||
-           rw_rounds_withdraw(job, member, target));
+           rw_rounds_withdraw(job, member, target) || rw_shutdown_withdraw(job, member, target));
     job->store_viable_at = job->detector.awake; /* the thread that waited may now set a key */
     return RW_OK;
   }
@@ -195,7 +213,8 @@ rw_status rw_job_serve(rw_job *job, rw_member *member, const rankwire_v1_Request
     case rankwire_v1_Request_kind_describe_wait: {
       uint64_t target = rankwire_v1_Request_describe_wait(request);
       bool waits = rw_regroup_describe(job, member, target, error) ||
-                   rw_rounds_describe(job, member, target, error);
+                   rw_rounds_describe(job, member, target, error) ||
+                   rw_shutdown_describe(job, member, target, error);
       return waits ? error->code : rw_fail(error, RW_NOT_FOUND, "the wait is over");
     }
     default:

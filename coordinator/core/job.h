@@ -54,9 +54,9 @@ typedef struct rw_job_config {
   bool in_launcher;
   bool reusable; /* another run replaces it once it is empty, so early workers are told to retry */
   bool elastic; /* a loss before the first generation frees that rank, and does not fail the join */
-  bool outage_is_loss; /* a host that does not answer gets only the heartbeat timeout */
-  bool durable;        /* it keeps track of its changes, for persistence.h */
-  uint64_t group;      /* of the coordinators that share a durable job; else 0 */
+  bool launcher_is_elastic; /* it replaces workers, so an outage gets only the heartbeat timeout */
+  bool durable;             /* it keeps track of its changes, for persistence.h */
+  uint64_t group;           /* of the coordinators that share a durable job; else 0 */
   uint64_t max_value;
   rw_usage *usage; /* for this job alone; the caller has checked that its workers fit */
   /* The workers, if the job starts from a table. One that has not joined within `join_timeout` is
@@ -115,6 +115,9 @@ const char *rw_job_launch(const rw_job *job);
 void rw_job_clear_store(rw_job *job);
 
 uint64_t rw_job_generation(const rw_job *job);
+/* `name` is the job's. */
+void rw_job_report_groups(const rw_job *job, rw_scrape *scrape, const char *tenant,
+                          const char *name);
 void rw_job_count_states(const rw_job *job, uint32_t counts[RW_LOST + 1]);
 /* `name` is the job's. */
 void rw_job_report_snapshots(const rw_job *job, rw_scrape *scrape, const char *tenant,

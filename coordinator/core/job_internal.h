@@ -29,11 +29,34 @@ typedef struct rw_member_session {
   uint64_t earlier_received; /* as of the save before */
 } rw_member_session;
 
+/* A worker's arrival at a round, or at a wave of the shutdown. */
+typedef struct rw_round_entry {
+  uint64_t request; /* 0 for a worker that has not arrived */
+  uint64_t stamp;   /* of its arrival, or else of its last withdrawal */
+  rw_buffer *value;
+  int32_t kind;
+  rw_rank root;
+  bool had_calls;
+  bool main_thread;
+} rw_round_entry;
+
+typedef struct rw_regroup_wait {
+  uint64_t id;    /* of the request; 0 if there is none */
+  uint64_t stamp; /* of its arrival, or else of the end of its last wait */
+  int32_t min_workers;
+  bool main_thread;
+} rw_regroup_wait;
+
 /* One process that is in the job, was in it, or waits to be. Only a member of the current
- * generation has a rank. */
+ * generation has a rank. A live one without that, in a named group, is an *outsider*: it calls and
+ * is called like any other. An outsider of a group that the job did not start with is a *guest*,
+ * whom the job never waits for. */
 typedef struct rw_member {
   rw_worker_row row;
-  uint64_t serial; /* identifies it in the saved state */
+  struct rw_group *group; /* its named one, or NULL */
+  bool unnamed;           /* its name is provisional, until the first generation */
+  bool has_shut_down;     /* it was in the last wave; not saved */
+  uint64_t serial;        /* identifies it in the saved state */
   int32_t slot;
   bool late;      /* it joined after the first generation had formed */
   bool had_rank;  /* without this, its slot stays open to a replacement however it ends */
@@ -63,18 +86,42 @@ typedef struct rw_member {
   bool port_answered;
   bool probing;
 
-  /* The Regroup request that it waits in, unless `id` is 0. */
-  struct {
-    uint64_t id;
-    uint64_t stamp; /* of its arrival, or else of the end of its last wait */
-    int32_t min_workers;
-    bool main_thread;
-  } regroup;
+  rw_regroup_wait regroups[2]; /* of the whole job, and of its named group */
+  rw_round_entry shutdown;
   LIST_HEAD(, rw_waiter) waiters;
   LIST_HEAD(, rw_replica) replicas;
 } rw_member;
 
 typedef struct rw_round rw_round;
+
+/* Workers that have generations, ranks and collectives in common: the whole job, or a named group.
+ */
+typedef struct rw_group {
+  char name[RW_MAX_GROUP_NAME + 1]; /* empty for the whole job */
+  bool initial;                     /* the job started with it */
+  TAILQ_ENTRY(rw_group) groups;
+
+  /* The current generation; or, while that of the whole job is 0, the workers that have joined. */
+  uint64_t generation;
+  rw_member **members; /* by rank; NULL where nothing is known yet */
+  int32_t size;
+  int32_t lost;
+  int32_t completed;
+  int32_t regrouping;
+  int32_t waiting; /* those that are regrouping, and the candidates that wait with them */
+  int32_t wanted;  /* the highest min_workers among those; 0 if it must be counted again */
+  rw_memo regroup_memo;
+  rw_memo obstacle_memo;
+
+  LIST_HEAD(, rw_round) rounds;
+  TAILQ_HEAD(, rw_failed_round) failed_rounds; /* the oldest first */
+  int32_t failed_round_count;
+  bool out_of_step; /* there were too many to keep, so collectives fail until a regroup */
+
+  /* The last times at which its rounds and its regroups did not look deadlocked. */
+  rw_time last_activity;
+  rw_time regroup_viable_at;
+} rw_group;
 
 struct rw_job {
   rw_job_config config;
@@ -88,16 +135,15 @@ struct rw_job {
   int32_t slot_count;
   int32_t present; /* processes that have joined, and are not gone */
 
-  /* The current generation; or, while that is 0, the workers that have joined. */
-  uint64_t generation;
-  rw_member **members; /* by rank; NULL where nothing is known yet */
-  int32_t size;
-  int32_t lost;
-  int32_t completed;
+  rw_group whole;
+  TAILQ_HEAD(, rw_group) groups; /* `whole` comes first */
+  int32_t named_groups;
+  int32_t lost_in_groups; /* of `whole.lost` */
+  int32_t outsiders;      /* guests apart */
+  int32_t settling;       /* workers that wait in a wave of the shutdown */
+  int32_t settling_with_rank;
+  rw_memo shutdown_memo;
   bool last_left_well; /* the last member to go is COMPLETED; not saved, as only a launcher asks */
-  int32_t regrouping;
-  int32_t waiting; /* those that are regrouping, and the candidates that wait with them */
-  int32_t wanted;  /* the highest min_workers among those; 0 if it must be counted again */
   uint64_t last_stamp;
   rw_rank first_lost;
   rw_error *failure; /* why the first generation will never form; or NULL */
@@ -114,8 +160,6 @@ struct rw_job {
 
   STAILQ_HEAD(, rw_member) table_updates; /* members whose new state is yet to be sent */
   int32_t update_debt;                    /* updates sent, less what the ticks since have allowed */
-  rw_memo regroup_memo;
-  rw_memo obstacle_memo;
 
   rw_detector detector; /* its `awake` is the job's clock */
   LIST_HEAD(, rw_member) offline;
@@ -127,11 +171,6 @@ struct rw_job {
   rw_time overloaded_at;      /* as in rw_silence_limits */
   bool place_claimed;         /* a new process has asked to join since `last_heard` */
 
-  LIST_HEAD(, rw_round) rounds;
-  TAILQ_HEAD(, rw_failed_round) failed_rounds; /* the oldest first */
-  int32_t failed_round_count;
-  bool out_of_step; /* there were too many to keep, so collectives fail until a regroup */
-
   void *keys; /* the store: a tree of <search.h> */
   int64_t key_count;
 
@@ -141,11 +180,8 @@ struct rw_job {
   int32_t retired_snapshot_count;
   rw_map replicas; /* the newest of each snapshot and member */
 
-  /* The last times at which the rounds, the waiters and the regroups did not look deadlocked.
-   */
-  rw_time last_activity;
-  rw_time store_viable_at;
-  rw_time regroup_viable_at;
+  rw_time store_viable_at; /* the last time at which the waiters did not look deadlocked */
+  rw_time last_call; /* when a worker last reported one, or was silent and so may have been busy */
 
   uint64_t last_serial;
   struct rw_journal *journal; /* NULL unless it is durable */
@@ -155,6 +191,49 @@ struct rw_job {
 
 /* What a process that joins late costs the store's quota, since the job remembers it to the end. */
 enum { RW_MEMBER_FOOTPRINT = 1024 };
+
+static inline bool rw_group_is_named(const rw_group *group) { return group->name[0] != '\0'; }
+
+/* `member` may be NULL. */
+static inline bool rw_group_has(const rw_group *group, const rw_member *member) {
+  return member != NULL && (member->group == group || !rw_group_is_named(group));
+}
+
+static inline rw_rank rw_rank_in(const rw_group *group, const rw_member *member) {
+  return rw_group_is_named(group) ? member->row.group_rank : member->row.info.rank;
+}
+
+static inline bool rw_member_is_outsider(const rw_member *member) {
+  return member->group != NULL && member->row.info.rank == RW_NO_RANK &&
+         rw_worker_is_live(member->row.info.state);
+}
+
+/* The whole job, and then the member's named group if it has one. */
+#define RW_EACH_GROUP_OF(each, job, member) \
+  RW_EACH(each, &(job)->whole, (each) == &(job)->whole ? (member)->group : NULL)
+
+/* groups.c */
+
+void rw_group_init(rw_job *job, rw_group *group);
+void rw_groups_destroy(rw_job *job);
+/* The empty name is the whole job's. */
+rw_group *rw_group_find(const rw_job *job, upb_StringView name);
+RW_MUST_USE rw_status rw_group_check_room(const rw_job *job, const char *name, rw_error *error);
+rw_group *rw_group_find_or_add(rw_job *job, upb_StringView name);
+/* The group that a member's request is for. */
+RW_MUST_USE rw_status rw_group_of_request(rw_job *job, const rw_member *member, bool own_group,
+                                          rw_group **group, rw_error *error);
+/* Names the unnamed members of its first generation after their ranks. */
+void rw_group_name_members(rw_job *job, const rw_group *group);
+/* Names an unnamed worker that joins a running job: after the one that it replaces, or else with
+ * the first number that is free. */
+void rw_job_name_late_joiner(const rw_job *job, rw_worker_row *row, bool join_running);
+/* Its row as others see it, with the ranks that it has inherited. */
+rw_worker_row rw_member_shown_row(const rw_job *job, const rw_member *member);
+/* The worker that others know by this rank of the job; or NULL. */
+const rw_member *rw_job_shown_member(const rw_job *job, rw_rank rank);
+bool rw_member_is_guest(const rw_member *member);
+bool rw_member_will_be_replaced(const rw_job *job, const rw_member *member);
 
 /* members.c */
 
@@ -169,6 +248,8 @@ rw_member *rw_member_named(const rw_job *job, const char *name);
 void rw_member_set_state(rw_job *job, rw_member *member, rw_worker_state state, const char *cause);
 /* Moves every live member to COMPLETED. The answer to their last shutdown round tells them. */
 void rw_job_complete(rw_job *job);
+/* Sets `outsiders` and `lost_in_groups` from the members. */
+void rw_job_count_outsiders(rw_job *job);
 void rw_member_attach(rw_job *job, rw_member *member, rw_member_session *session,
                       rw_job_stream *stream);
 /* Drops its unconfirmed messages, and hangs up on it. */
@@ -215,7 +296,8 @@ void rw_draft_send_once(rw_job *job, rw_job_stream *stream, rw_draft draft, rw_s
 void rw_draft_send(rw_job *job, rw_member *member, rw_draft draft);
 /* For a message that must stay in order with the table updates, however large it is. */
 void rw_draft_send_main(rw_job *job, rw_member *member, rw_draft draft);
-void rw_draft_broadcast(rw_job *job, rw_draft draft);
+/* To the live workers of a group, outsiders included. */
+void rw_draft_send_to_group(rw_job *job, const rw_group *group, rw_draft draft);
 
 /* Sends a message without adding it to a session. */
 void rw_job_send(rw_job *job, rw_job_stream *stream, rw_buffer *message);
@@ -236,7 +318,12 @@ void rw_table_updates_flush(rw_job *job);
 void rw_table_updates_tick(rw_job *job);
 /* Sends the states to a worker that started from a table, and so has the addresses already. */
 void rw_table_updates_catch_up(rw_job *job, rw_member *member);
-void rw_table_updates_send_table(rw_job *job);
+/* Every worker of the group is in the next update. Call it before they get new ranks. */
+void rw_table_updates_defer_group(rw_job *job, const rw_group *group);
+/* The group has a new generation. With `first` it is the job's first, and so each named group's. */
+void rw_table_updates_send_generation(rw_job *job, const rw_group *group, bool first);
+/* Tells all of an outsider that has joined, and it of all. */
+void rw_table_updates_introduce(rw_job *job, rw_member *member);
 
 /* admission.c */
 
@@ -258,13 +345,16 @@ RW_MUST_USE rw_status rw_job_serve(rw_job *job, rw_member *member,
 RW_MUST_USE rw_status rw_regroup_arrive(rw_job *job, rw_member *member, uint64_t id,
                                         const rankwire_v1_Regroup *regroup, rw_error *error);
 bool rw_regroup_withdraw(rw_job *job, rw_member *member, uint64_t id);
-bool rw_regroup_describe(rw_job *job, const rw_member *member, uint64_t id, rw_error *answer);
-/* `member`, or with NULL every live one, has just become LOST or COMPLETED. */
+bool rw_regroup_describe(rw_job *job, rw_member *member, uint64_t id, rw_error *answer);
+/* The job has ended. */
+void rw_regroups_end(rw_job *job);
+/* `member` has just become LOST or COMPLETED. */
 void rw_regroup_member_gone(rw_job *job, rw_member *member);
 /* Fails the regroups of the members that want more than `possible` workers, and at most `most`. */
-void rw_regroup_fail_short(rw_job *job, int32_t possible, int32_t most, const char *reason);
+void rw_regroup_fail_short(rw_job *job, rw_group *group, int32_t possible, int32_t most,
+                           const char *reason);
 /* Fails unless the member belongs to `generation`, and that is the current one. */
-RW_MUST_USE rw_status rw_generation_check(const rw_job *job, const rw_member *member,
+RW_MUST_USE rw_status rw_generation_check(const rw_group *group, const rw_member *member,
                                           uint64_t generation, rw_error *error);
 
 /* collective_rounds.c */
@@ -274,13 +364,21 @@ RW_MUST_USE rw_status rw_rounds_arrive(rw_job *job, rw_member *member, uint64_t 
 RW_MUST_USE rw_status rw_rounds_abort(rw_job *job, rw_member *member, uint64_t id,
                                       const rankwire_v1_CollectiveAbort *aborted, rw_error *error);
 bool rw_rounds_withdraw(rw_job *job, rw_member *member, uint64_t id);
-bool rw_rounds_describe(const rw_job *job, const rw_member *member, uint64_t id, rw_error *answer);
-/* `member` is gone or regrouping: fails the rounds that need it, and may complete the shutdown. */
-void rw_rounds_review(rw_job *job, rw_member *member);
+bool rw_rounds_describe(rw_job *job, const rw_member *member, uint64_t id, rw_error *answer);
+/* Fails the group's rounds if a member is gone or regrouping. */
+void rw_rounds_review(rw_job *job, rw_group *group);
 /* With NULL, it frees them without an answer. */
-void rw_rounds_fail(rw_job *job, const rw_error *error);
-/* Fails the rounds of a job whose workers all wait, but not in the same one. */
-void rw_rounds_check_stuck(rw_job *job);
+void rw_rounds_fail(rw_job *job, rw_group *group, const rw_error *error);
+
+/* shutdown.c */
+
+RW_MUST_USE rw_status rw_shutdown_arrive(rw_job *job, rw_member *member, uint64_t id,
+                                         const rankwire_v1_Arrival *arrival, rw_error *error);
+bool rw_shutdown_withdraw(rw_job *job, rw_member *member, uint64_t id);
+bool rw_shutdown_describe(rw_job *job, const rw_member *member, uint64_t id, rw_error *answer);
+/* `member` is gone or regrouping, or will not be replaced: fails the wave, or may end it. */
+void rw_shutdown_review(rw_job *job, rw_member *member);
+void rw_shutdown_fail(rw_job *job, const rw_error *error);
 
 /* store_requests.c and store_entries.c */
 
@@ -295,6 +393,9 @@ RW_MUST_USE rw_status rw_snapshots_serve(rw_job *job, rw_member *member, uint64_
                                          rw_error *error);
 /* `member` has just become LOST or COMPLETED. */
 void rw_snapshots_member_gone(rw_job *job, rw_member *member);
+/* Every member has arrived at a PUBLISH round. */
+RW_MUST_USE rw_status rw_snapshots_publish_shards(rw_job *job, const rw_round *round,
+                                                  uint64_t *number, rw_error *error);
 void rw_snapshots_describe(const rw_job *job, rankwire_v1_JobStatus *status, upb_Arena *arena);
 void rw_snapshots_clear(rw_job *job);
 

@@ -22,7 +22,7 @@ RW_PRINTF(3) static void declare_lost(rw_job *job, rw_member *member, const char
 rw_silence_limits rw_job_limits(const rw_job *job) {
   rw_time timeout = job->heartbeat_timeout;
   return (rw_silence_limits){
-      timeout, job->config.outage_is_loss ? timeout : RW_MAX(timeout, job->outage_timeout),
+      timeout, job->config.launcher_is_elastic ? timeout : RW_MAX(timeout, job->outage_timeout),
       RW_MAX(rw_heartbeat_interval(timeout), rw_heartbeat_spacing(job->slot_count)), job->present,
       job->overloaded_at};
 }
@@ -173,7 +173,7 @@ void rw_member_beat(rw_job *job, rw_member *member, const rankwire_v1_Beat *beat
   rw_view_to_string(member->bulk_problem, sizeof member->bulk_problem,
                     rankwire_v1_Beat_bulk_problem(beat));
   if (rankwire_v1_Beat_busy(beat)) {
-    job->last_activity = now;
+    job->last_call = now;
     rw_deadlocks_on_call(job, member);
   }
   const char *monitored = job->progress_name[0] == '\0' ? RW_DEFAULT_COUNTER : job->progress_name;
@@ -219,7 +219,7 @@ void rw_job_exited(rw_job *job, rw_rank rank, const char *how) {
   if (rank < 0 || rank >= job->config.world_size) {
     return;
   }
-  rw_member *member = job->generation == 0 ? job->members[rank] : job->slots[rank];
+  rw_member *member = job->whole.generation == 0 ? job->whole.members[rank] : job->slots[rank];
   if (member == NULL) {
     declare_lost(job, rw_member_add(job, &(rw_worker_row){.info.rank = rank}),
                  "its process %s before it joined", how);
@@ -233,12 +233,15 @@ void rw_job_abandon(rw_job *job, rw_rank rank) {
     return;
   }
   /* The process ended during an earlier run, whose other workers have begun this one. */
-  if (job->generation == 0 && job->members[rank] == NULL) {
+  if (job->whole.generation == 0 && job->whole.members[rank] == NULL) {
     rw_job_expect_no_replacement(job);
     rw_job_exited(job, rank, "ended");
   }
   rw_member *member = job->slots[rank];
   member->abandoned = rw_worker_is_gone(member->row.info.state);
+  if (member->abandoned && job->named_groups > 0) {
+    rw_shutdown_review(job, member);
+  }
 }
 
 static void lose_missing_ranks(rw_job *job) {

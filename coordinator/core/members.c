@@ -45,10 +45,13 @@ rw_member *rw_member_add(rw_job *job, const rw_worker_row *row) {
   member->row = *row;
   member->row.info.state = RW_UNINITED;
   member->row.cause[0] = '\0';
+  member->row.inherited = false;
+  member->row.group_rank = RW_NO_RANK;
+  member->group = row->group[0] == '\0' ? NULL : rw_group_find_or_add(job, rw_view(row->group));
   member->slot = find_slot(job, &row->info);
   job->slots[member->slot] = member;
   if (row->info.rank != RW_NO_RANK) {
-    job->members[row->info.rank] = member;
+    job->whole.members[row->info.rank] = member;
     member->had_rank = true;
   }
   if (row->info.name[0] != '\0') {
@@ -123,25 +126,76 @@ void rw_member_trace(rw_job *job, const rw_member *member, const char *event) {
   }
 }
 
+static void count_departure(rw_job *job, const rw_member *member) {
+  rw_worker_state state = member->row.info.state;
+  RW_EACH_GROUP_OF (group, job, member) {
+    if (rw_rank_in(group, member) != RW_NO_RANK) {
+      group->lost += state == RW_LOST;
+      group->completed += state == RW_COMPLETED;
+      RW_ASSERT(group->lost + group->completed <= group->size);
+    }
+  }
+  bool has_rank = member->row.info.rank != RW_NO_RANK;
+  if (!has_rank && (member->group == NULL || rw_member_is_guest(member))) {
+    return;
+  }
+  if (state == RW_LOST && job->first_lost == RW_NO_RANK && member->slot < job->config.world_size) {
+    job->first_lost = member->slot;
+  }
+  job->outsiders -= !has_rank;
+  job->lost_in_groups += has_rank && state == RW_LOST && member->group != NULL;
+  job->last_left_well = state == RW_COMPLETED;
+}
+
 static void retire(rw_job *job, rw_member *member, rw_worker_state state) {
-  rw_worker_info *info = &member->row.info;
-  info->state = state;
+  member->row.info.state = state;
   rw_member_mark_changed(job, member);
   job->present -= member->row.incarnation != 0;
   rw_member_report(job, member, state == RW_LOST ? RW_WORKER_WAS_LOST : RW_WORKER_LEFT);
   rw_loss_detection_forget(job, member);
   rw_waiters_member_gone(job, member);
   rw_snapshots_member_gone(job, member);
-  if (info->rank == RW_NO_RANK) {
-    return;
+  count_departure(job, member);
+  RW_ASSERT(job->present >= 0 && job->outsiders >= 0);
+}
+
+void rw_job_count_outsiders(rw_job *job) {
+  job->outsiders = job->lost_in_groups = 0;
+  for (int32_t slot = 0; job->named_groups > 0 && slot < job->slot_count; slot++) {
+    const rw_member *member = job->slots[slot];
+    job->outsiders +=
+        member != NULL && rw_member_is_outsider(member) && !rw_member_is_guest(member);
   }
-  if (state == RW_LOST && job->first_lost == RW_NO_RANK && member->slot < job->config.world_size) {
-    job->first_lost = member->slot;
+  for (rw_rank rank = 0; job->named_groups > 0 && rank < job->whole.size; rank++) {
+    const rw_member *member = job->whole.members[rank];
+    job->lost_in_groups +=
+        member != NULL && member->group != NULL && member->row.info.state == RW_LOST;
   }
-  job->lost += state == RW_LOST;
-  job->completed += state == RW_COMPLETED;
-  job->last_left_well = state == RW_COMPLETED;
-  RW_ASSERT(job->present >= 0 && job->lost + job->completed <= job->size);
+}
+
+/* Fails what still waits in a job that has ended, and sends its guests away. */
+static void end_job(rw_job *job, const rw_error *reason) {
+  TAILQ_EACH (group, &job->groups, groups) {
+    rw_rounds_fail(job, group, reason);
+  }
+  rw_shutdown_fail(job, reason);
+  rw_regroups_end(job);
+  for (int32_t slot = 0; slot < job->slot_count; slot++) {
+    rw_member *member = job->slots[slot];
+    if (!rw_worker_is_live(member->row.info.state)) {
+      continue;
+    }
+    retire(job, member, RW_COMPLETED);
+    if (!member->has_shut_down) {
+      rw_buffer *refusal = rw_job_encode_refusal(
+          &(rw_error){.code = RW_ABORTED, .message = "the job has ended"}, false);
+      if (member->main.stream != NULL) {
+        rw_job_send(job, member->main.stream, refusal);
+      }
+      rw_buffer_unref(refusal);
+      rw_member_disconnect(job, member);
+    }
+  }
 }
 
 void rw_member_set_state(rw_job *job, rw_member *member, rw_worker_state state, const char *cause) {
@@ -149,24 +203,26 @@ void rw_member_set_state(rw_job *job, rw_member *member, rw_worker_state state, 
   rw_text_clean(member->row.cause, sizeof member->row.cause, cause);
   member->row.info.state = state;
   rw_member_mark_changed(job, member);
-  if (job->generation > 0) {
+  if (job->whole.generation > 0) {
     rw_table_updates_add(job, member);
   }
   if (state == RW_LOST) {
     rw_member_disconnect(job, member); /* if it lives, it learns why when it tries to resume */
   }
-  if (rw_worker_is_gone(state)) {
-    retire(job, member, state);
-    rw_rounds_review(job, member);
-    rw_regroup_member_gone(job, member);
+  if (!rw_worker_is_gone(state)) {
+    return;
+  }
+  retire(job, member, state);
+  RW_EACH_GROUP_OF (group, job, member) {
+    rw_rounds_review(job, group);
+  }
+  rw_shutdown_review(job, member);
+  rw_regroup_member_gone(job, member);
+  if (rw_job_has_ended(job)) {
+    end_job(job, &(rw_error){.code = RW_UNAVAILABLE, .message = "the job has ended"});
   }
 }
 
 void rw_job_complete(rw_job *job) {
-  for (rw_rank rank = 0; rank < job->size; rank++) {
-    if (rw_worker_is_live(job->members[rank]->row.info.state)) {
-      retire(job, job->members[rank], RW_COMPLETED);
-    }
-  }
-  rw_regroup_member_gone(job, NULL);
+  end_job(job, &(rw_error){.code = RW_UNAVAILABLE, .message = "the job has shut down"});
 }

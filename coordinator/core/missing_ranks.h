@@ -3,17 +3,21 @@
 #pragma once
 
 #include "common/base/clock.h"
-#include "common/base/rank_list.h"
+#include "common/membership/worker_table.h"
 
 /* Stamps put arrivals and withdrawals in order. Start from {.since = ...}. */
 typedef struct rw_missing_ranks {
   uint64_t since; /* the stamp of the arrival that timed out */
   rw_rank_list missing;
   rw_rank_list gave_up; /* ranks that arrived, and withdrew after `since` */
+  size_t unranked;      /* missing workers that have no rank, and the name of the first */
+  char name[RW_MAX_NAME + 1];
 } rw_missing_ranks;
 
-/* `withdrew` is the stamp of that worker's last withdrawal, or 0. */
-void rw_missing_ranks_add(rw_missing_ranks *absent, rw_rank rank, uint64_t withdrew);
+/* `name` counts only with RW_NO_RANK. `withdrew` is the stamp of that worker's last withdrawal, or
+ * 0. */
+void rw_missing_ranks_add(rw_missing_ranks *absent, rw_rank rank, const char *name,
+                          uint64_t withdrew);
 
 /* "6 of 8 workers joined; missing ranks 3, 5". Somebody must be absent. */
 void rw_missing_ranks_describe(const rw_missing_ranks *absent, int32_t expected, const char *verb,

@@ -1,8 +1,7 @@
-/* Encodes a job's messages and its status, charges them to its quota, and sends them. */
+/* Encodes a job's messages, charges them to its quota, and sends them. */
 #include <string.h>
 
 #include "common/base/buffer.h"
-#include "common/base/text.h"
 #include "coordinator/core/unsaved_changes.h"
 
 rw_draft rw_draft_begin(void) {
@@ -87,11 +86,11 @@ void rw_draft_send(rw_job *job, rw_member *member, rw_draft draft) {
   route(job, member, rw_draft_encode(job, draft));
 }
 
-void rw_draft_broadcast(rw_job *job, rw_draft draft) {
+void rw_draft_send_to_group(rw_job *job, const rw_group *group, rw_draft draft) {
   rw_buffer *message = rw_draft_encode(job, draft);
-  for (rw_rank rank = 0; rank < job->size; rank++) {
-    rw_member *member = job->members[rank];
-    if (member != NULL && rw_worker_is_live(member->row.info.state)) {
+  for (int32_t slot = 0; slot < job->slot_count; slot++) {
+    rw_member *member = job->slots[slot];
+    if (rw_group_has(group, member) && rw_worker_is_live(member->row.info.state)) {
       deliver(job, member, &member->main, message);
     }
   }
@@ -163,43 +162,4 @@ void rw_job_describe_pace(const rw_job *job, rankwire_v1_Pace *pace) {
   rankwire_v1_Pace_set_heartbeat_timeout(pace, rw_seconds(job->heartbeat_timeout));
   rankwire_v1_Pace_set_outage_timeout(pace, rw_seconds(rw_job_limits(job).outage_timeout));
   rankwire_v1_Pace_set_heartbeat_spacing(pace, rw_seconds(rw_heartbeat_spacing(job->slot_count)));
-}
-
-static void describe(const rw_job *job, const rw_member *member, rankwire_v1_WorkerStatus *status,
-                     upb_Arena *arena) {
-  rw_worker_to_wire(&member->row, rankwire_v1_WorkerStatus_mutable_worker(status, arena), arena);
-  if (member->liveness.watched) {
-    rankwire_v1_WorkerStatus_set_heartbeat_age(
-        status, rw_seconds(rw_detector_silence(&job->detector, &member->liveness)));
-    char problem[sizeof member->bulk_problem];
-    rw_text_clean(problem, sizeof problem, member->bulk_problem);
-    rankwire_v1_WorkerStatus_set_bulk_problem(status, rw_view_copy(problem, arena));
-  }
-  if (member->progress.reported) {
-    rankwire_v1_WorkerStatus_set_progress(status, member->progress.value);
-  }
-}
-
-void rw_job_count_states(const rw_job *job, uint32_t counts[RW_LOST + 1]) {
-  memset(counts, 0, (RW_LOST + 1) * sizeof *counts);
-  for (rw_rank rank = 0; rank < job->size; rank++) {
-    counts[job->members[rank] == NULL ? RW_UNINITED : job->members[rank]->row.info.state]++;
-  }
-}
-
-void rw_job_describe(const rw_job *job, rankwire_v1_JobStatus *status, upb_Arena *arena) {
-  rankwire_v1_JobStatus_set_generation(status, job->generation);
-  for (rw_rank rank = 0; rank < job->size; rank++) {
-    const rw_member *member = job->members[rank];
-    describe(job, member != NULL ? member : &(rw_member){.row.info.rank = rank},
-             rankwire_v1_JobStatus_add_workers(status, arena), arena);
-  }
-  for (int32_t slot = 0; slot < job->slot_count; slot++) {
-    const rw_member *member = job->slots[slot];
-    if (member != NULL && member->row.info.rank == RW_NO_RANK &&
-        member->row.info.state == RW_UNINITED) {
-      describe(job, member, rankwire_v1_JobStatus_add_candidates(status, arena), arena);
-    }
-  }
-  rw_snapshots_describe(job, status, arena);
 }

@@ -1,5 +1,6 @@
 /* Rebuilds a job from its saves after a takeover, and serves its waiting requests again. */
 #include "common/base/buffer.h"
+#include "common/base/text.h"
 #include "coordinator/core/failed_collectives.h"
 #include "coordinator/core/snapshot_entries.h"
 #include "coordinator/core/unsaved_changes.h"
@@ -91,9 +92,17 @@ static void restore_place(rw_job *job, rw_member *member, const rankwire_storage
   const char *name = member->row.info.name;
   if (rankwire_storage_Member_holds_name(saved)) {
     rw_map_put(&job->by_name, RW_TEXT_KEY(name), member);
-  } else if (rw_member_named(job, name) == member) {
-    rw_map_remove(&job->by_name, RW_TEXT_KEY(name));
   }
+}
+
+static rw_status restore_membership(const rw_job *job, rw_member *member,
+                                    const rankwire_storage_Member *saved, rw_error *error) {
+  upb_StringView name = rankwire_storage_Member_group(saved);
+  member->group = name.size == 0 ? NULL : rw_group_find(job, name);
+  member->row.group_rank = name.size == 0 ? RW_NO_RANK : rankwire_storage_Member_group_rank(saved);
+  member->unnamed = rankwire_storage_Member_unnamed(saved);
+  rw_view_to_string(member->row.group, sizeof member->row.group, name);
+  return name.size == 0 || member->group != NULL ? RW_OK : fail_damaged("a worker's group", error);
 }
 
 static rw_status restore_member(rw_job *job, const rankwire_storage_Member *saved,
@@ -108,7 +117,12 @@ static rw_status restore_member(rw_job *job, const rankwire_storage_Member *save
     member = rw_member_create(job, serial);
     rw_map_put(&job->journal->by_serial, RW_ID_KEY(serial), member);
   }
+  /* The first generation may have renamed it. */
+  if (rw_member_named(job, member->row.info.name) == member) {
+    rw_map_remove(&job->by_name, RW_TEXT_KEY(member->row.info.name));
+  }
   restore_row(&member->row, saved);
+  RW_TRY(restore_membership(job, member, saved, error));
   restore_place(job, member, saved);
   rw_view_to_string(member->origin.ip, sizeof member->origin.ip,
                     rankwire_storage_Member_origin(saved));
@@ -148,10 +162,18 @@ void rw_failure_restore(const rankwire_storage_Failure *saved, rw_error *failure
   }
 }
 
+static void resize(rw_group *group, int32_t size) {
+  if (size != group->size) {
+    free((void *)group->members);
+    group->members = (rw_member **)gpr_zalloc((size_t)size * sizeof(rw_member *));
+    group->size = size;
+  }
+}
+
 static rw_status restore_header(rw_job *job, const rankwire_storage_Job *saved, rw_error *error) {
   int32_t size = rankwire_storage_Job_size(saved);
-  job->generation = rankwire_storage_Job_generation(saved);
-  job->out_of_step = rankwire_storage_Job_out_of_step(saved);
+  job->whole.generation = rankwire_storage_Job_generation(saved);
+  job->whole.out_of_step = rankwire_storage_Job_out_of_step(saved);
   job->first_lost = rankwire_storage_Job_first_lost(saved);
   job->heartbeat_timeout = rankwire_storage_Job_heartbeat_timeout(saved);
   job->stall_timeout = rankwire_storage_Job_stall_timeout(saved);
@@ -165,15 +187,12 @@ static rw_status restore_header(rw_job *job, const rankwire_storage_Job *saved, 
   /* Nor does it save these two, which only grow. */
   job->outage_timeout = RW_MAX(job->outage_timeout, rankwire_storage_Job_outage_timeout(saved));
   job->join_timeout = RW_MAX(job->join_timeout, rankwire_storage_Job_join_timeout(saved));
-  if (size < 1 || size > RW_MAX_WORLD || (job->generation == 0 && size != job->config.world_size) ||
+  if (size < 1 || size > RW_MAX_WORLD ||
+      (job->whole.generation == 0 && size != job->config.world_size) ||
       job->heartbeat_timeout < 0 || job->stall_timeout < 0) {
     return fail_damaged("its header", error);
   }
-  if (size != job->size) {
-    free((void *)job->members);
-    job->members = (rw_member **)gpr_zalloc((size_t)size * sizeof(rw_member *));
-    job->size = size;
-  }
+  resize(&job->whole, size);
   if (job->failure == NULL && rankwire_storage_Job_has_failure(saved)) {
     job->failure = RW_NEW(rw_error);
     rw_failure_restore(rankwire_storage_Job_failure(saved), job->failure);
@@ -181,22 +200,23 @@ static rw_status restore_header(rw_job *job, const rankwire_storage_Job *saved, 
   return RW_OK;
 }
 
-static rw_status restore_failed_round(rw_job *job, const rankwire_storage_FailedRound *saved,
-                                      rw_error *error) {
+static rw_status restore_failed_round(rw_job *job, rw_group *group,
+                                      const rankwire_storage_FailedRound *saved, rw_error *error) {
   upb_StringView pending = rankwire_storage_FailedRound_pending(saved);
   rw_failed_round *round = NULL;
   if (rankwire_storage_FailedRound_has_failure(saved) &&
-      pending.size == rw_failed_round_bitmap_size(job)) {
+      pending.size == rw_failed_round_bitmap_size(group)) {
     rw_error failure;
     rw_failure_restore(rankwire_storage_FailedRound_failure(saved), &failure);
-    round = failure.code == RW_OK
-                ? NULL
-                : rw_failed_round_add(job, rankwire_storage_FailedRound_name(saved), &failure);
+    round =
+        failure.code == RW_OK
+            ? NULL
+            : rw_failed_round_add(job, group, rankwire_storage_FailedRound_name(saved), &failure);
   }
   if (round == NULL) {
     return fail_damaged("a failed collective", error);
   }
-  for (rw_rank rank = 0; rank < job->size; rank++) {
+  for (rw_rank rank = 0; rank < group->size; rank++) {
     if (((uint8_t)pending.data[rank / 8] & (1U << ((unsigned)rank % 8))) != 0) {
       rw_failed_round_expect(round, rank);
     }
@@ -204,16 +224,42 @@ static rw_status restore_failed_round(rw_job *job, const rankwire_storage_Failed
   return RW_OK;
 }
 
+static rw_status restore_group(rw_job *job, const rankwire_storage_Group *saved, rw_error *error) {
+  upb_StringView name = rankwire_storage_Group_name(saved);
+  int32_t size = rankwire_storage_Group_size(saved);
+  if (rw_group_name_check(name.data, name.size, NULL) != RW_OK || size < 0 || size > RW_MAX_WORLD) {
+    return fail_damaged("a group", error);
+  }
+  rw_group *group = rw_group_find_or_add(job, name);
+  group->generation = rankwire_storage_Group_generation(saved);
+  group->out_of_step = rankwire_storage_Group_out_of_step(saved);
+  group->initial = rankwire_storage_Group_initial(saved);
+  resize(group, size);
+  size_t count = 0;
+  const rankwire_storage_FailedRound *const *failed =
+      rankwire_storage_Group_failed_rounds(saved, &count);
+  for (size_t i = 0; i < count; i++) {
+    RW_TRY(restore_failed_round(job, group, failed[i], error));
+  }
+  return RW_OK;
+}
+
 rw_status rw_job_restore(rw_job *job, const rankwire_storage_Job *saved, rw_error *error) {
   job->journal->is_new = false;
-  rw_failed_rounds_clear(job);
+  TAILQ_EACH (group, &job->groups, groups) {
+    rw_failed_rounds_clear(job, group);
+  }
   RW_TRY(restore_header(job, saved, error));
   RW_TRY(restore_blobs(job, saved, error));
   size_t count = 0;
   const rankwire_storage_FailedRound *const *failed =
       rankwire_storage_Job_failed_rounds(saved, &count);
   for (size_t i = 0; i < count; i++) {
-    RW_TRY(restore_failed_round(job, failed[i], error));
+    RW_TRY(restore_failed_round(job, &job->whole, failed[i], error));
+  }
+  const rankwire_storage_Group *const *groups = rankwire_storage_Job_groups(saved, &count);
+  for (size_t i = 0; i < count; i++) {
+    RW_TRY(restore_group(job, groups[i], error));
   }
   const rankwire_storage_Member *const *members = rankwire_storage_Job_members(saved, &count);
   for (size_t i = 0; i < count; i++) {
@@ -230,13 +276,17 @@ rw_status rw_job_restore(rw_job *job, const rankwire_storage_Job *saved, rw_erro
 /* Derives what was not saved. */
 static rw_status resume_member(rw_job *job, rw_member *member, rw_error *error) {
   const rw_worker_info *info = &member->row.info;
-  if (info->rank != RW_NO_RANK) {
-    if (info->rank < 0 || info->rank >= job->size || job->members[info->rank] != NULL) {
+  RW_EACH_GROUP_OF (group, job, member) {
+    rw_rank rank = rw_rank_in(group, member);
+    if (rank == RW_NO_RANK) {
+      continue;
+    }
+    if (rank < 0 || rank >= group->size || group->members[rank] != NULL) {
       return fail_damaged("its table", error);
     }
-    job->members[info->rank] = member;
-    job->lost += info->state == RW_LOST;
-    job->completed += info->state == RW_COMPLETED;
+    group->members[rank] = member;
+    group->lost += info->state == RW_LOST;
+    group->completed += info->state == RW_COMPLETED;
   }
   uint64_t incarnation = member->row.incarnation;
   if (incarnation != 0 && rw_member_find(job, incarnation) != NULL) {
@@ -282,6 +332,19 @@ static rw_status resume_wait(rw_job *job, rw_wait *wait, rw_error *error) {
   return sound ? RW_OK : fail_damaged("a wait", error);
 }
 
+static rw_status check_tables(const rw_job *job, rw_error *error) {
+  bool sound = true;
+  TAILQ_EACH (group, &job->groups, groups) {
+    for (rw_rank rank = 0; group->generation > 0 && rank < group->size; rank++) {
+      sound &= group->members[rank] != NULL;
+    }
+  }
+  for (int32_t slot = 0; job->whole.generation > 0 && slot < job->slot_count; slot++) {
+    sound &= job->slots[slot] != NULL;
+  }
+  return sound ? RW_OK : fail_damaged("its table", error);
+}
+
 rw_status rw_job_resume(rw_job *job, rw_error *error) {
   rw_journal *journal = job->journal;
   rw_journal_forget_blobs(journal);
@@ -291,11 +354,8 @@ rw_status rw_job_resume(rw_job *job, rw_error *error) {
   SLIST_EACH (member, &job->all_members, all_members) {
     RW_TRY(resume_member(job, member, error));
   }
-  for (rw_rank rank = 0; job->generation > 0 && rank < job->size; rank++) {
-    if (job->members[rank] == NULL) {
-      return fail_damaged("its table", error);
-    }
-  }
+  RW_TRY(check_tables(job, error));
+  rw_job_count_outsiders(job);
   resume_table_updates(job, true);
   resume_table_updates(job, false);
   /* Serving one may answer and free others, so take each from the front and move it to the back. */

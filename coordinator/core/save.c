@@ -85,6 +85,9 @@ static void save_member(saving *to, rw_member *member) {
   rankwire_storage_Member_set_holds_slot(saved, to->job->slots[member->slot] == member);
   rankwire_storage_Member_set_holds_name(saved, rw_member_named(to->job, info->name) == member);
   rankwire_storage_Member_set_had_rank(saved, member->had_rank);
+  rankwire_storage_Member_set_group(saved, rw_view(member->row.group));
+  rankwire_storage_Member_set_group_rank(saved, member->group == NULL ? 0 : member->row.group_rank);
+  rankwire_storage_Member_set_unnamed(saved, member->unnamed);
   rankwire_storage_Member_set_late(saved, member->late);
   rankwire_storage_Member_set_update_pending(saved, member->update_pending);
   rankwire_storage_Member_set_bulk_invited(saved, member->bulk_invited);
@@ -151,8 +154,8 @@ static void save_header(const rw_job *job, rankwire_storage_Job *saved, upb_Aren
   rankwire_storage_Job_set_instance(saved, job->config.instance);
   rankwire_storage_Job_set_launch(saved, rw_view(job->config.launch));
   rankwire_storage_Job_set_world_size(saved, job->config.world_size);
-  rankwire_storage_Job_set_generation(saved, job->generation);
-  rankwire_storage_Job_set_size(saved, job->size);
+  rankwire_storage_Job_set_generation(saved, job->whole.generation);
+  rankwire_storage_Job_set_size(saved, job->whole.size);
   rankwire_storage_Job_set_first_lost(saved, job->first_lost);
   rankwire_storage_Job_set_heartbeat_timeout(saved, job->heartbeat_timeout);
   rankwire_storage_Job_set_outage_timeout(saved, job->outage_timeout);
@@ -166,15 +169,31 @@ static void save_header(const rw_job *job, rankwire_storage_Job *saved, upb_Aren
   }
 }
 
-static void save_failed_rounds(const rw_job *job, rankwire_storage_Job *saved, upb_Arena *arena) {
-  rankwire_storage_Job_set_out_of_step(saved, job->out_of_step);
-  TAILQ_EACH (round, &job->failed_rounds, order) {
-    rankwire_storage_FailedRound *each = rankwire_storage_Job_add_failed_rounds(saved, arena);
-    rankwire_storage_FailedRound_set_name(each, rw_view(round->name));
-    rw_failure_save(&round->failure, rankwire_storage_FailedRound_mutable_failure(each, arena),
-                    arena);
-    rankwire_storage_FailedRound_set_pending(
-        each, (upb_StringView){(const char *)round->pending, rw_failed_round_bitmap_size(job)});
+static void save_failed_round(const rw_group *group, const rw_failed_round *round,
+                              rankwire_storage_FailedRound *saved, upb_Arena *arena) {
+  rankwire_storage_FailedRound_set_name(saved, rw_view(round->name));
+  rw_failure_save(&round->failure, rankwire_storage_FailedRound_mutable_failure(saved, arena),
+                  arena);
+  rankwire_storage_FailedRound_set_pending(
+      saved, (upb_StringView){(const char *)round->pending, rw_failed_round_bitmap_size(group)});
+}
+
+static void save_groups(const rw_job *job, rankwire_storage_Job *saved, upb_Arena *arena) {
+  rankwire_storage_Job_set_out_of_step(saved, job->whole.out_of_step);
+  TAILQ_EACH (round, &job->whole.failed_rounds, order) {
+    save_failed_round(&job->whole, round, rankwire_storage_Job_add_failed_rounds(saved, arena),
+                      arena);
+  }
+  RW_EACH(group, TAILQ_NEXT(&job->whole, groups), TAILQ_NEXT(group, groups)) {
+    rankwire_storage_Group *each = rankwire_storage_Job_add_groups(saved, arena);
+    rankwire_storage_Group_set_name(each, rw_view(group->name));
+    rankwire_storage_Group_set_generation(each, group->generation);
+    rankwire_storage_Group_set_size(each, group->size);
+    rankwire_storage_Group_set_out_of_step(each, group->out_of_step);
+    rankwire_storage_Group_set_initial(each, group->initial);
+    TAILQ_EACH (round, &group->failed_rounds, order) {
+      save_failed_round(group, round, rankwire_storage_Group_add_failed_rounds(each, arena), arena);
+    }
   }
 }
 
@@ -195,7 +214,7 @@ void rw_job_save(rw_job *job, bool whole, rankwire_storage_Job *saved, upb_Arena
   journal->saves++;
   saving to = {.job = job, .whole = whole, .saved = saved, .arena = arena};
   save_header(job, saved, arena);
-  save_failed_rounds(job, saved, arena);
+  save_groups(job, saved, arena);
   save_members(&to);
   rw_map_clear(&to.blob_numbers);
   save_waits(&to);

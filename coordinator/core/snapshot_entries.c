@@ -82,6 +82,11 @@ void rw_snapshot_tidy(rw_job *job, rw_snapshot *snapshot) {
   rw_snapshot_record(job, snapshot, false);
 }
 
+rw_snapshot *rw_snapshot_shard(const rw_job *job, const rw_snapshot *snapshot, rw_rank rank) {
+  rw_shard_name name = rw_name_shard(snapshot->name, rank);
+  return rw_snapshot_find(job, rw_view(name.text));
+}
+
 rw_snapshot_version *rw_snapshot_version_find(const rw_snapshot *snapshot, uint64_t number) {
   rw_snapshot_version *version = LIST_FIRST(&snapshot->versions);
   while (version != NULL && version->number > number) {
@@ -197,7 +202,9 @@ void rw_snapshots_clear(rw_job *job) {
 
 /* The next that `status` and the metrics show, from `snapshot` on. */
 static const rw_snapshot *next_shown(const rw_snapshot *snapshot) {
-  while (snapshot != NULL && (snapshot->transient || !rw_snapshot_is_published(snapshot))) {
+  while (snapshot != NULL &&
+         (snapshot->transient || !rw_snapshot_is_published(snapshot) ||
+          strncmp(snapshot->name, RW_SHARD_PREFIX, strlen(RW_SHARD_PREFIX)) == 0)) {
     snapshot = TAILQ_NEXT(snapshot, order);
   }
   return snapshot;
@@ -211,25 +218,56 @@ static int by_rank(const void *left, const void *right) {
   return *(const rw_rank *)left - *(const rw_rank *)right;
 }
 
-static void describe_replicas(const rw_snapshot_version *version, rankwire_v1_SnapshotStatus *shown,
+/* Every fetcher of a group's version has a replica of each shard, so one shard's tree has them all.
+ */
+static const rw_snapshot_version *find_newest(const rw_job *job, const rw_snapshot *snapshot,
+                                              rw_rank shard) {
+  const rw_snapshot *part =
+      snapshot->shards == 0 ? snapshot : rw_snapshot_shard(job, snapshot, shard);
+  return part == NULL ? NULL : rw_snapshot_version_find(part, snapshot->number);
+}
+
+typedef enum share { SHARE_FETCHING, SHARE_WHOLE, SHARE_OWN_SHARD } share;
+
+/* How much of the newest version the worker of a replica in the last shard's tree has. Shards are
+ * fetched in order. */
+static share share_of(const rw_job *job, const rw_snapshot *snapshot, rw_relay *relay) {
+  if (!relay->whole) {
+    return SHARE_FETCHING;
+  }
+  if (snapshot->shards < 2) {
+    return SHARE_WHOLE;
+  }
+  const rw_replica *other = rw_replica_find(job, find_newest(job, snapshot, snapshot->shards - 2),
+                                            rw_replica_of(relay)->member);
+  if (other == NULL) {
+    return SHARE_OWN_SHARD;
+  }
+  return other->relay.whole ? SHARE_WHOLE : SHARE_FETCHING;
+}
+
+static void describe_replicas(const rw_job *job, const rw_snapshot *snapshot,
+                              const rw_relay_tree *tree, rankwire_v1_SnapshotStatus *shown,
                               upb_Arena *arena) {
-  const rw_relay_tree *tree = &version->tree;
-  rw_rank *ranks[] = {rankwire_v1_SnapshotStatus_resize_fetchers(shown, tree->fetching, arena),
-                      rankwire_v1_SnapshotStatus_resize_holders(shown, tree->whole, arena)};
+  size_t most = (size_t)tree->fetching + tree->whole;
+  rw_rank *ranks[] = {rankwire_v1_SnapshotStatus_resize_fetchers(shown, most, arena),
+                      rankwire_v1_SnapshotStatus_resize_holders(shown, most, arena)};
   size_t counts[] = {0, 0};
   TAILQ_EACH (relay, &tree->relays, relays) {
-    rw_rank rank = rw_replica_of(relay)->member->row.info.rank;
-    if (rank != RW_NO_RANK) {
-      ranks[relay->whole][counts[relay->whole]++] = rank;
+    rw_rank rank = rw_member_shown_row(job, rw_replica_of(relay)->member).info.rank;
+    share has = share_of(job, snapshot, relay);
+    if (rank != RW_NO_RANK && has != SHARE_OWN_SHARD) {
+      ranks[has][counts[has]++] = rank;
+    } else if (has == SHARE_WHOLE) {
+      rankwire_v1_SnapshotStatus_set_more_holders(
+          shown, rankwire_v1_SnapshotStatus_more_holders(shown) + 1);
     }
   }
-  for (size_t whole = 0; whole < RW_COUNT(ranks); whole++) {
-    if (counts[whole] > 1) {
-      qsort(ranks[whole], counts[whole], sizeof(rw_rank), by_rank);
-    }
+  for (size_t list = 0; list < RW_COUNT(ranks); list++) {
+    qsort(ranks[list], counts[list], sizeof(rw_rank), by_rank);
   }
-  rankwire_v1_SnapshotStatus_resize_fetchers(shown, counts[false], arena);
-  rankwire_v1_SnapshotStatus_resize_holders(shown, counts[true], arena);
+  rankwire_v1_SnapshotStatus_resize_fetchers(shown, counts[SHARE_FETCHING], arena);
+  rankwire_v1_SnapshotStatus_resize_holders(shown, counts[SHARE_WHOLE], arena);
 }
 
 void rw_snapshots_describe(const rw_job *job, rankwire_v1_JobStatus *status, upb_Arena *arena) {
@@ -243,9 +281,10 @@ void rw_snapshots_describe(const rw_job *job, rankwire_v1_JobStatus *status, upb
     rankwire_v1_SnapshotStatus_set_name(shown, rw_view_copy(snapshot->name, arena));
     rankwire_v1_SnapshotStatus_set_version(shown, snapshot->number);
     rankwire_v1_SnapshotStatus_set_size(shown, snapshot->size);
-    const rw_snapshot_version *newest = rw_snapshot_version_find(snapshot, snapshot->number);
+    rankwire_v1_SnapshotStatus_set_shards(shown, snapshot->shards);
+    const rw_snapshot_version *newest = find_newest(job, snapshot, snapshot->shards - 1);
     if (newest != NULL) {
-      describe_replicas(newest, shown, arena);
+      describe_replicas(job, snapshot, &newest->tree, shown, arena);
     }
   }
 }
@@ -253,9 +292,12 @@ void rw_snapshots_describe(const rw_job *job, rankwire_v1_JobStatus *status, upb
 void rw_job_report_snapshots(const rw_job *job, rw_scrape *scrape, const char *tenant,
                              const char *name) {
   EACH_SHOWN(snapshot, job) {
-    const rw_snapshot_version *newest = rw_snapshot_version_find(snapshot, snapshot->number);
-    rw_snapshot_gauges gauges = {snapshot->number, snapshot->size,
-                                 newest == NULL ? 0 : newest->tree.whole};
+    const rw_snapshot_version *newest = find_newest(job, snapshot, snapshot->shards - 1);
+    rw_snapshot_gauges gauges = {snapshot->number, .bytes = snapshot->size};
+    RW_EACH(relay, newest == NULL ? NULL : TAILQ_FIRST(&newest->tree.relays),
+            TAILQ_NEXT(relay, relays)) {
+      gauges.holders += share_of(job, snapshot, relay) == SHARE_WHOLE;
+    }
     if (!rw_scrape_snapshot(scrape, tenant, name, snapshot->name, gauges)) {
       return;
     }

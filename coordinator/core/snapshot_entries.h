@@ -19,8 +19,9 @@ typedef struct rw_snapshot {
   uint64_t size;
   rw_member *publisher;
   uint64_t unpublished; /* the versions up to this one are */
-  bool transient;       /* it ends with its publisher, and its name is never used again */
-  bool retired;         /* only its number is left, so it is on the job's list of those */
+  int32_t shards; /* if a group has published the last version, how many snapshots hold it; or 0 */
+  bool transient; /* it ends with its publisher, and its name is never used again */
+  bool retired;   /* only its number is left, so it is on the job's list of those */
   LIST_HEAD(, rw_snapshot_version) versions; /* the newest first */
   TAILQ_HEAD(rw_version_waiters, rw_version_waiter) waiters;
   TAILQ_ENTRY(rw_snapshot) order;
@@ -70,6 +71,9 @@ void rw_snapshot_set(rw_job *job, rw_snapshot *snapshot, uint64_t number, uint64
 /* Call it after a request has changed the snapshot. It frees one that nothing is left of. */
 void rw_snapshot_tidy(rw_job *job, rw_snapshot *snapshot);
 void rw_snapshot_free(rw_job *job, rw_snapshot *snapshot);
+
+/* That of one rank of the group that has published `snapshot`; or NULL. */
+rw_snapshot *rw_snapshot_shard(const rw_job *job, const rw_snapshot *snapshot, rw_rank rank);
 
 /* NULL if nobody has it. */
 rw_snapshot_version *rw_snapshot_version_find(const rw_snapshot *snapshot, uint64_t number);

@@ -22,6 +22,7 @@ static void save_snapshot(rankwire_storage_Job *to, upb_Arena *arena, const rw_s
   rankwire_storage_Snapshot_set_size(saved, snapshot->size);
   rankwire_storage_Snapshot_set_publisher(saved, snapshot->publisher->serial);
   rankwire_storage_Snapshot_set_unpublished(saved, snapshot->unpublished);
+  rankwire_storage_Snapshot_set_shards(saved, snapshot->shards);
   rankwire_storage_Snapshot_set_transient(saved, snapshot->transient);
 }
 
@@ -129,6 +130,7 @@ static bool restore_snapshot(rw_job *job, rw_snapshot *snapshot,
       number < snapshot->number || unpublished > number) {
     return false;
   }
+  snapshot->shards = RW_MIN(RW_MAX(rankwire_storage_Snapshot_shards(saved), 0), job->slot_count);
   snapshot->transient = rankwire_storage_Snapshot_transient(saved);
   rw_snapshot_set(job, snapshot, number, rankwire_storage_Snapshot_size(saved), publisher,
                   unpublished);

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "common/base/text.h"
+#include "coordinator/core/collective_rounds.h"
 #include "coordinator/core/snapshot_entries.h"
 
 typedef struct task {
@@ -132,42 +133,122 @@ static rw_replica *add_replica(const task *to, rw_snapshot_version *version) {
                         rankwire_v1_SnapshotRequest_shares_memory(to->request));
 }
 
-static rw_status publish(const task *to, rw_error *error) {
+static void withdraw_versions(rw_job *job, rw_snapshot *snapshot, uint64_t up_to) {
+  rw_snapshot_set(job, snapshot, snapshot->number, snapshot->size, snapshot->publisher, up_to);
+  LIST_EACH_SAFE (version, &snapshot->versions, versions) {
+    release_all_unused(job, version);
+  }
+}
+
+/* The snapshot is to have `count` shards from now on. Those beyond are unpublished. */
+static void set_shard_count(rw_job *job, rw_snapshot *snapshot, int32_t count) {
+  for (rw_rank rank = count; rank < snapshot->shards; rank++) {
+    rw_snapshot *shard = rw_snapshot_shard(job, snapshot, rank);
+    if (rw_snapshot_is_published(shard) && shard != snapshot) {
+      withdraw_versions(job, shard, shard->number);
+      rw_snapshot_tidy(job, shard);
+    }
+  }
+  snapshot->shards = count;
+}
+
+static void wake_waiters(rw_job *job, rw_snapshot *snapshot) {
+  TAILQ_EACH_SAFE (waiter, &snapshot->waiters, order) {
+    if (snapshot->number > waiter->newer_than) {
+      rw_member_respond(job, waiter->base.member, waiter->base.id, NULL);
+      unlink_waiter(waiter);
+    }
+  }
+}
+
+static size_t cost_of_version(const rw_snapshot *snapshot) {
+  return RW_REPLICA_FOOTPRINT +
+         (snapshot == NULL || snapshot->number == 0 ? RW_SNAPSHOT_FOOTPRINT : 0);
+}
+
+static void add_version(const task *to, uint64_t number) {
   rw_snapshot *snapshot = to->snapshot;
-  size_t cost = RW_REPLICA_FOOTPRINT + (snapshot->number == 0 ? RW_SNAPSHOT_FOOTPRINT : 0);
-  RW_TRY(rw_usage_check(to->job->config.usage, RW_QUOTA_STORE_BYTES, cost, error));
-  uint64_t number = snapshot->number + 1;
+  const rw_snapshot_version *before = rw_snapshot_version_find(snapshot, snapshot->number);
   uint64_t size = rankwire_v1_SnapshotRequest_size(to->request);
   snapshot->transient = rankwire_v1_SnapshotRequest_transient(to->request);
+  set_shard_count(to->job, snapshot, 0);
   rw_snapshot_set(to->job, snapshot, number, size, to->member, snapshot->unpublished);
-  const rw_snapshot_version *before = rw_snapshot_version_find(snapshot, number - 1);
   rw_snapshot_version *version =
       rw_snapshot_version_add(snapshot, number, rankwire_v1_SnapshotRequest_id(to->request), size);
   version->tree.expected_hosts = before == NULL ? 0 : before->tree.host_count;
   set_whole(to->job, add_replica(to, version));
-  rankwire_v1_SnapshotVersion_set_number(to->answer, number);
-  TAILQ_EACH_SAFE (waiter, &snapshot->waiters, order) {
-    if (number > waiter->newer_than) {
-      rw_member_respond(to->job, waiter->base.member, waiter->base.id, NULL);
-      unlink_waiter(waiter);
-    }
-  }
+  wake_waiters(to->job, snapshot);
+}
+
+static rw_status publish(const task *to, rw_error *error) {
+  RW_TRY(rw_usage_check(to->job->config.usage, RW_QUOTA_STORE_BYTES, cost_of_version(to->snapshot),
+                        error));
+  add_version(to, to->snapshot->number + 1);
+  rankwire_v1_SnapshotVersion_set_number(to->answer, to->snapshot->number);
   return RW_OK;
 }
 
-static void withdraw_versions(rw_job *job, rw_snapshot *snapshot) {
-  rw_snapshot_set(job, snapshot, snapshot->number, snapshot->size, snapshot->publisher,
-                  snapshot->number);
-  LIST_EACH_SAFE (version, &snapshot->versions, versions) {
-    release_all_unused(job, version);
+/* Parses each rank's request into `requests`, and finds a number that is new to every shard. */
+static rw_status check_shards(rw_job *job, const rw_round *round, upb_Arena *arena,
+                              const rankwire_v1_SnapshotRequest **requests, uint64_t *number,
+                              rw_error *error) {
+  upb_StringView name = rw_view(round->name);
+  RW_TRY(rw_name_check("snapshot", name.data, name.size, error));
+  const rw_snapshot *whole = rw_snapshot_find(job, name);
+  size_t cost = cost_of_version(whole);
+  *number = whole == NULL ? 1 : whole->number + 1;
+  for (rw_rank rank = 0; rank < round->group->size; rank++) {
+    rw_bytes bytes = rw_buffer_segment(round->by_rank[rank].value, 0);
+    rw_shard_name expected = rw_name_shard(round->name, rank);
+    requests[rank] = bytes.size > RW_KIB
+                         ? NULL
+                         : rankwire_v1_SnapshotRequest_parse(bytes.data, bytes.size, arena);
+    if (requests[rank] == NULL || strncmp(round->name, "rankwire.", strlen("rankwire.")) == 0 ||
+        !rw_view_equals(rankwire_v1_SnapshotRequest_name(requests[rank]), expected.text)) {
+      return rw_fail(error, RW_INVALID_ARGUMENT, "rank %d has sent no shard of its own", rank);
+    }
+    const rw_snapshot *shard = rw_snapshot_find(job, rw_view(expected.text));
+    cost += cost_of_version(shard);
+    *number = RW_MAX(*number, shard == NULL ? 1 : shard->number + 1);
   }
+  return rw_usage_check(job->config.usage, RW_QUOTA_STORE_BYTES, cost, error);
+}
+
+rw_status rw_snapshots_publish_shards(rw_job *job, const rw_round *round, uint64_t *number,
+                                      rw_error *error) {
+  const rw_group *group = round->group;
+  upb_Arena *arena = rw_arena_create();
+  const rankwire_v1_SnapshotRequest **requests =
+      (const rankwire_v1_SnapshotRequest **)upb_Arena_Malloc(
+          arena, (size_t)group->size * sizeof(rankwire_v1_SnapshotRequest *));
+  rw_status status = check_shards(job, round, arena, requests, number, error);
+  uint64_t size = 0;
+  for (rw_rank rank = 0; status == RW_OK && rank < group->size; rank++) {
+    rw_snapshot *shard =
+        rw_snapshot_find_or_add(job, rankwire_v1_SnapshotRequest_name(requests[rank]));
+    add_version(&(task){job, group->members[rank], requests[rank], .snapshot = shard}, *number);
+    size += shard->size;
+  }
+  upb_Arena_Free(arena);
+  RW_TRY(status);
+  rw_snapshot *snapshot = rw_snapshot_find_or_add(job, rw_view(round->name));
+  snapshot->transient = false;
+  set_shard_count(job, snapshot, group->size);
+  rw_snapshot_set(job, snapshot, *number, size, group->members[0], snapshot->unpublished);
+  /* No later replica of this name would take the place of those that one worker has published. */
+  if (!LIST_EMPTY(&snapshot->versions)) {
+    withdraw_versions(job, snapshot, *number - 1);
+  }
+  wake_waiters(job, snapshot);
+  return RW_OK;
 }
 
 static rw_status unpublish(const task *to, rw_error *error) {
   if (to->snapshot->number == 0) {
     return rw_fail(error, RW_NOT_FOUND, "nobody has published it: check the name");
   }
-  withdraw_versions(to->job, to->snapshot);
+  set_shard_count(to->job, to->snapshot, 0);
+  withdraw_versions(to->job, to->snapshot, to->snapshot->number);
   return RW_OK;
 }
 
@@ -218,20 +299,25 @@ static rw_replica *find_unfinished(const task *to) {
   return replica;
 }
 
-static rw_status abandon(const task *to, rw_error *error RW_UNUSED) {
-  rw_replica *replica = find_unfinished(to);
+static void drop_unfinished(const task *to) {
+  rw_replica *replica = to->snapshot == NULL ? NULL : find_unfinished(to);
   if (replica != NULL) {
     drop(to->job, replica);
+  }
+}
+
+static rw_status abandon(const task *to, rw_error *error RW_UNUSED) {
+  drop_unfinished(to);
+  task part = *to;
+  for (rw_rank rank = 0; rank < to->snapshot->shards; rank++) {
+    part.snapshot = rw_snapshot_shard(to->job, to->snapshot, rank);
+    drop_unfinished(&part);
   }
   return RW_OK;
 }
 
-static rw_status fetch(const task *to, rw_error *error) {
+static rw_status begin_replica(const task *to, rw_error *error) {
   const rw_snapshot *snapshot = to->snapshot;
-  RW_TRY(abandon(to, error));
-  if (!has_newer(snapshot, rankwire_v1_SnapshotRequest_newer_than(to->request))) {
-    return rw_fail(error, RW_ABORTED, "it has been unpublished");
-  }
   rw_snapshot_version *version = rw_snapshot_version_find(snapshot, snapshot->number);
   if (version == NULL) {
     return fail_gone(snapshot, snapshot->number, error);
@@ -244,6 +330,28 @@ static rw_status fetch(const task *to, rw_error *error) {
   }
   RW_TRY(rw_usage_check(to->job->config.usage, RW_QUOTA_STORE_BYTES, RW_REPLICA_FOOTPRINT, error));
   return route(to, add_replica(to, version), NULL, error);
+}
+
+static rw_status fetch(const task *to, rw_error *error) {
+  const rw_snapshot *snapshot = to->snapshot;
+  RW_TRY(abandon(to, error));
+  if (!has_newer(snapshot, rankwire_v1_SnapshotRequest_newer_than(to->request))) {
+    return rw_fail(error, RW_ABORTED, "it has been unpublished");
+  }
+  if (snapshot->shards == 0) {
+    return begin_replica(to, error);
+  }
+  rankwire_v1_SnapshotVersion_set_number(to->answer, snapshot->number);
+  task part = *to;
+  for (rw_rank rank = 0; rank < snapshot->shards; rank++) {
+    part.snapshot = rw_snapshot_shard(to->job, snapshot, rank);
+    if (!rw_snapshot_is_published(part.snapshot) || part.snapshot->number != snapshot->number) {
+      return rw_fail(error, RW_DATA_LOSS, "the shard of rank %d has been replaced", rank);
+    }
+    part.answer = rankwire_v1_SnapshotVersion_add_shards(to->answer, to->arena);
+    RW_TRY(begin_replica(&part, error));
+  }
+  return RW_OK;
 }
 
 static rw_status fail_not_fetching(rw_error *error) {
@@ -322,7 +430,7 @@ void rw_snapshots_member_gone(rw_job *job, rw_member *member) {
     rw_snapshot *snapshot = replica->version->snapshot;
     drop(job, replica);  // NOLINT(clang-analyzer-unix.Malloc): it leaves the list as it is freed
     if (snapshot->transient && snapshot->publisher == member) {
-      withdraw_versions(job, snapshot);
+      withdraw_versions(job, snapshot, snapshot->number);
     }
     rw_snapshot_tidy(job, snapshot);
   }

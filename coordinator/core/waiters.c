@@ -74,8 +74,9 @@ bool rw_waiters_withdraw(rw_job *job, rw_member *member, uint64_t id) {
   LIST_EACH (waiter, &member->waiters, of_member) {
     if (waiter->id == id) {
       upb_StringView subject = subject_of(waiter);
-      rw_error error = rw_error_of(RW_DEADLINE_EXCEEDED, "nobody %s \"%.*s\"%s", waiter->kind->past,
-                                   RW_VIEW(subject), job->lost > 0 ? "; a worker is lost" : "");
+      rw_error error =
+          rw_error_of(RW_DEADLINE_EXCEEDED, "nobody %s \"%.*s\"%s", waiter->kind->past,
+                      RW_VIEW(subject), job->whole.lost > 0 ? "; a worker is lost" : "");
       end_wait(job, waiter, &error);
       return true;
     }

@@ -63,7 +63,7 @@ rw_status rw_coordinator_create(rw_runtime *runtime, const rw_coordinator_option
                           .in_rank_zero = options->in_rank_zero,
                           .in_launcher = options->in_launcher,
                           .elastic = options->elastic,
-                          .outage_is_loss = options->outage_is_loss,
+                          .launcher_is_elastic = options->launcher_is_elastic,
                           .max_value = runtime->settings.max_value,
                           .workers = options->workers,
                           .join_timeout = runtime->settings.join_timeout};

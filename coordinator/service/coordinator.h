@@ -18,7 +18,7 @@ typedef struct rw_coordinator_options {
   bool elastic;
   /* The job goes on without a lost worker, so a host that does not answer gets only the heartbeat
    * timeout. */
-  bool outage_is_loss;
+  bool launcher_is_elastic;
   bool in_launcher; /* which a scheduler would suspend together with the workers */
   /* Workers that name another launch are refused. NULL or empty if it is not known. */
   const char *launch;

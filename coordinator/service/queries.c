@@ -182,6 +182,7 @@ void rw_query_gauges(void *context, rw_scrape *scrape) {
       uint32_t counts[RW_LOST + 1];
       rw_job_count_states(each->job, counts);
       rw_scrape_workers(scrape, tenant->name, each->name, counts);
+      rw_job_report_groups(each->job, scrape, tenant->name, each->name);
       rw_job_report_snapshots(each->job, scrape, tenant->name, each->name);
     }
     for (rw_quota quota = RW_QUOTA_JOBS; coordinator->tenancy != NULL && quota < RW_QUOTAS;

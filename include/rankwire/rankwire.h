@@ -5,6 +5,7 @@
 #include <rankwire/agent.h>
 #include <rankwire/collective.h>
 #include <rankwire/cuda.h>
+#include <rankwire/group.h>
 #include <rankwire/membership.h>
 #include <rankwire/monitor.h>
 #include <rankwire/nccl.h>

@@ -1,7 +1,12 @@
 /* The type `Agent`: creating and stopping it, its worker table, and changes of membership. */
 #include "python/native/agent.h"
 
+#include <math.h>
+
+#include "agent/agent.h"
+#include "common/base/memory.h"
 #include "common/config/option_table.h"
+#include "common/membership/worker_table.h"
 #include "python/native/buffers.h"
 #include "python/native/gil.h"
 #include "python/native/module.h"
@@ -10,7 +15,7 @@ static PyTypeObject *agent_type;
 
 bool py_agent_check(const py_agent *self) {
   return py_check_not_forked() &&
-         (!self->closed || py_fail_precondition("the agent has shut down"));
+         (!self->job->closed || py_fail_precondition("the agent has shut down"));
 }
 
 static bool fill_table(rw_worker_table *table, PyObject *rows) {
@@ -59,6 +64,7 @@ static PyObject *agent_new(PyTypeObject *type, PyObject *arguments, PyObject *Py
   }
   if (self != NULL) {
     rw_error error;
+    self->job = self;
     self->callbacks = PyList_New(0);
     if (self->callbacks == NULL ||
         (rw_agent_create(&options, &self->agent, &error) != RW_OK && !py_raise(&error))) {
@@ -71,13 +77,31 @@ static PyObject *agent_new(PyTypeObject *type, PyObject *arguments, PyObject *Py
 
 /* An agent that was never closed is left running, with its callbacks: the process is exiting. */
 static void agent_free(py_agent *self) {
-  if (self->agent == NULL) {
+  if (self->job != self) {
+    Py_DECREF((PyObject *)self->job);
+  } else if (self->agent == NULL) {
     Py_XDECREF(self->callbacks);
   }
   py_free_object((PyObject *)self);
 }
 
+static PyObject *agent_group(py_agent *self, PyObject *Py_UNUSED(unused)) {
+  if (!py_agent_check(self)) {
+    return NULL;
+  }
+  if (rw_agent_group(self->agent) == NULL) {
+    Py_RETURN_NONE;
+  }
+  py_agent *group = (py_agent *)PyType_GenericAlloc(agent_type, 0);
+  if (group != NULL) {
+    group->agent = rw_agent_group(self->agent);
+    group->job = (py_agent *)Py_NewRef((PyObject *)self->job);
+  }
+  return (PyObject *)group;
+}
+
 static PyObject *agent_close(py_agent *self, PyObject *Py_UNUSED(unused)) {
+  self = self->job;
   if (!py_agent_check(self)) {
     return NULL;
   }
@@ -134,6 +158,14 @@ static PyObject *agent_generation(py_agent *self, PyObject *Py_UNUSED(unused)) {
                               : NULL;
 }
 
+static PyObject *agent_call_timeout(py_agent *self, PyObject *Py_UNUSED(unused)) {
+  if (!py_agent_check(self)) {
+    return NULL;
+  }
+  rw_time span = rw_agent_runtime(self->agent)->settings.call_timeout;
+  return PyFloat_FromDouble(span == RW_NEVER ? INFINITY : rw_seconds(span));
+}
+
 static PyObject *agent_progress(py_agent *self, PyObject *arguments) {
   const char *name = NULL;
   unsigned long long value = 0;
@@ -145,9 +177,19 @@ static PyObject *agent_progress(py_agent *self, PyObject *arguments) {
                                                                       : py_raise(&error);
 }
 
-static PyObject *row_of(const rw_worker_info *info) {
-  return Py_BuildValue("sisHs", info->name, info->rank, info->ip, info->port,
-                       rw_worker_state_name(info->state));
+static PyObject *tuple_of(const rw_worker_row *row) {
+  const rw_worker_info *info = &row->info;
+  return Py_BuildValue("sisHsz", info->name, info->rank, info->ip, info->port,
+                       rw_worker_state_name(info->state),
+                       row->group[0] == '\0' ? NULL : row->group);
+}
+
+/* The table may have changed since `info` was read from it. */
+static rw_worker_row row_of(const py_agent *self, const rw_worker_info *info) {
+  rw_worker_row row = {0};
+  (void)!rw_worker_table_find(rw_agent_workers(self->agent), info->name, 0, &row, NULL);
+  row.info = *info;
+  return row;
 }
 
 static PyObject *agent_worker(py_agent *self, PyObject *arguments) {
@@ -166,39 +208,56 @@ static PyObject *agent_worker(py_agent *self, PyObject *arguments) {
     status = name != NULL ? rw_worker_table_by_name(table, name, &info, &error)
                           : rw_worker_table_by_rank(table, rank, &info, &error);
   }
-  return status == RW_OK ? row_of(&info) : py_raise(&error);
+  if (status != RW_OK) {
+    return py_raise(&error);
+  }
+  rw_worker_row row = row_of(self, &info);
+  return tuple_of(&row);
 }
 
-static PyObject *agent_workers(py_agent *self, PyObject *Py_UNUSED(unused)) {
+/* Those of a named group; or with NULL those of the generation, or only its lost members. */
+static PyObject *list_workers(const py_agent *self, const char *group, bool lost_members) {
   if (!py_agent_check(self)) {
     return NULL;
   }
-  rw_worker_info *infos = NULL;
-  size_t count = 1;
-  for (size_t capacity = 0; capacity < count;) { /* a regroup may grow it meanwhile */
-    capacity = count;
-    free(infos);
-    infos = calloc(capacity, sizeof *infos);
-    if (infos == NULL) {
-      return PyErr_NoMemory();
-    }
-    count = rw_worker_table_all(rw_agent_workers(self->agent), infos, capacity);
+  size_t count = 0;
+  rw_worker_info *infos = rw_worker_table_list(rw_agent_workers(self->agent), group, &count);
+  if (infos == NULL) {
+    return PyErr_NoMemory();
   }
-  PyObject *list = PyList_New((Py_ssize_t)count);
+  PyObject *list = PyList_New(0);
   for (size_t i = 0; list != NULL && i < count; i++) {
-    PyObject *row = row_of(&infos[i]);
-    if (row == NULL || PyList_SetItem(list, (Py_ssize_t)i, row) != 0) {
-      Py_CLEAR(list);
+    rw_worker_row row = row_of(self, &infos[i]);
+    if (lost_members) {
+      rw_worker_row_as_member(&row);
+    }
+    if (!lost_members || row.info.state == RW_LOST) {
+      PyObject *tuple = tuple_of(&row);
+      if (tuple == NULL || PyList_Append(list, tuple) != 0) {
+        Py_CLEAR(list);
+      }
+      Py_XDECREF(tuple);
     }
   }
   free(infos);
   return list;
 }
 
+static PyObject *agent_workers(py_agent *self, PyObject *arguments) {
+  const char *group = NULL;
+  return PyArg_ParseTuple(arguments, "|z", &group) ? list_workers(self, group, false) : NULL;
+}
+
+static PyObject *agent_lost_members(py_agent *self, PyObject *Py_UNUSED(unused)) {
+  return list_workers(self, NULL, true);
+}
+
+/* The agent's watchers are given the `info` of a whole row. */
 static void on_change(const rw_worker_info *worker, const char *cause, void *callback) {
   PyGILState_STATE state;
   if (py_enter(&state)) {
-    PyObject *result = PyObject_CallFunction(callback, "Ns", row_of(worker), cause);
+    PyObject *result = PyObject_CallFunction(
+        callback, "Ns", tuple_of(RW_CONTAINER(worker, const rw_worker_row, info)), cause);
     if (result == NULL) {
       PyErr_WriteUnraisable(callback);
     }
@@ -209,7 +268,7 @@ static void on_change(const rw_worker_info *worker, const char *cause, void *cal
 
 static PyObject *agent_watch(py_agent *self, PyObject *callback) {
   rw_error error;
-  if (!py_agent_check(self) || PyList_Append(self->callbacks, callback) != 0) {
+  if (!py_agent_check(self) || PyList_Append(self->job->callbacks, callback) != 0) {
     return NULL;
   }
   return rw_agent_watch(self->agent, on_change, callback, &error) == RW_OK ? Py_NewRef(Py_None)
@@ -223,10 +282,13 @@ bool py_agent_init(PyObject *module) {
       METHOD("leave", agent_leave, METH_NOARGS),
       METHOD("close", agent_close, METH_NOARGS),
       METHOD("worker", agent_worker, METH_VARARGS),
-      METHOD("workers", agent_workers, METH_NOARGS),
+      METHOD("workers", agent_workers, METH_VARARGS),
+      METHOD("lost_members", agent_lost_members, METH_NOARGS),
+      METHOD("group", agent_group, METH_NOARGS),
       METHOD("watch", agent_watch, METH_O),
       METHOD("progress", agent_progress, METH_VARARGS),
       METHOD("generation", agent_generation, METH_NOARGS),
+      METHOD("call_timeout", agent_call_timeout, METH_NOARGS),
       METHOD("regroup", agent_regroup, METH_VARARGS),
       {0},
   };

@@ -6,6 +6,9 @@
 typedef struct py_agent {
   PyObject ob_base;
   rw_agent *agent;
+  /* Itself; or for the handle of a named group, a reference to the one that has the fields below.
+   */
+  struct py_agent *job;
   PyObject *callbacks; /* a list of those that the library holds for the agent's life */
   size_t users;        /* waits in progress and open communicators, which `close` waits for */
   bool closed;

@@ -13,8 +13,20 @@
 #include "python/native/pickles.h"
 #include "python/native/serving.h"
 
-/* The arguments of Agent.call and Agent.start_call. */
-enum { TO, FUNCTION, ARGS, KWARGS, TIMEOUT, LABEL, ALLOW_PICKLE, RAW, INTERNAL, ARGUMENTS };
+/* The arguments of Agent.call and Agent.start_call. The last may be left out. */
+enum {
+  TO,
+  FUNCTION,
+  ARGS,
+  KWARGS,
+  TIMEOUT,
+  LABEL,
+  ALLOW_PICKLE,
+  RAW,
+  INTERNAL,
+  SERIAL_KEY,
+  ARGUMENTS
+};
 
 typedef struct outgoing {
   rw_call_options options;
@@ -111,8 +123,11 @@ static rw_buffer *pickled_request(PyObject *const *given, rw_lifetime lifetime, 
 /* Whatever this returns, `call` must be cleared. */
 static bool prepare(PyObject *const *given, Py_ssize_t count, bool blocking, outgoing *call) {
   *call = (outgoing){0};
-  if (!py_check_count(count, ARGUMENTS) || !parse_target(given[TO], call) ||
-      !parse_timeout(given[TIMEOUT], call)) {
+  if (count == ARGUMENTS) {
+    call->options.serial_key = PyLong_AsUnsignedLongLongMask(given[SERIAL_KEY]);
+  }
+  if ((count != ARGUMENTS && !py_check_count(count, SERIAL_KEY)) || PyErr_Occurred() != NULL ||
+      !parse_target(given[TO], call) || !parse_timeout(given[TIMEOUT], call)) {
     return false;
   }
   /* The package's own calls are quick, and the program's may be waiting for them. */

@@ -94,8 +94,8 @@ static PyObject *agent_comm(py_agent *agent, PyObject *arguments) {
   if (self == NULL) {
     return NULL;
   }
-  self->agent = (py_agent *)Py_NewRef((PyObject *)agent);
-  agent->users++;
+  self->agent = (py_agent *)Py_NewRef((PyObject *)agent->job);
+  agent->job->users++;
   py_wait wait;
   if (py_wait_begin(&wait, agent) &&
       py_wait_end(&wait,
@@ -105,7 +105,7 @@ static PyObject *agent_comm(py_agent *agent, PyObject *arguments) {
   if (self->comm != NULL) { /* Ctrl-C came as it succeeded */
     destroy(self);
   } else {
-    agent->users--;
+    agent->job->users--;
   }
   Py_DECREF((PyObject *)self);
   return NULL;

@@ -1,5 +1,6 @@
 /* The methods of `Agent` for the collectives, snapshots and the store. */
 #include "agent/coordination/collective.h"
+#include "agent/coordination/snapshot.h"
 #include "common/base/error.h"
 #include "python/native/buffers.h"
 #include "python/native/gil.h"
@@ -11,6 +12,14 @@ static PyObject *barrier(py_agent *self, PyObject *arguments) {
   py_wait wait;
   bool done = PyArg_ParseTuple(arguments, "zd", &name, &timeout) && py_wait_begin(&wait, self) &&
               py_wait_end(&wait, rw_agent_barrier(self->agent, name, timeout, &wait.error));
+  return done ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *await_membership(py_agent *self, PyObject *arguments) {
+  double timeout = 0;
+  py_wait wait;
+  bool done = PyArg_ParseTuple(arguments, "d", &timeout) && py_wait_begin_lazily(&wait, self) &&
+              py_wait_end(&wait, rw_agent_await_membership(self->agent, timeout, &wait.error));
   return done ? Py_NewRef(Py_None) : NULL;
 }
 
@@ -58,15 +67,22 @@ static PyObject *small_value_limit(py_agent *self, PyObject *all_gather) {
                               : NULL;
 }
 
+/* With a timeout, it publishes a shard. */
 static PyObject *publish(py_agent *self, PyObject *arguments) {
   const char *name = NULL;
   PyObject *pieces = NULL;
-  rw_buffer *value =
-      PyArg_ParseTuple(arguments, "sO", &name, &pieces) ? py_buffer(pieces, false) : NULL;
+  double timeout = 0;
+  rw_buffer *value = PyArg_ParseTuple(arguments, "sO|d", &name, &pieces, &timeout)
+                         ? py_buffer(pieces, false)
+                         : NULL;
+  bool is_shard = PyTuple_Size(arguments) == 3;
   uint64_t version = 0;
   py_wait wait;
   bool done = value != NULL && py_wait_begin_lazily(&wait, self) &&
-              py_wait_end(&wait, rw_agent_publish(self->agent, name, value, &version, &wait.error));
+              py_wait_end(&wait, is_shard ? rw_agent_publish_shard(self->agent, name, value,
+                                                                   timeout, &version, &wait.error)
+                                          : rw_agent_publish(self->agent, name, value, &version,
+                                                             &wait.error));
   rw_buffer_unref(value);
   py_release_pins();
   return done ? PyLong_FromUnsignedLongLong(version) : NULL;
@@ -76,16 +92,23 @@ static PyObject *fetch(py_agent *self, PyObject *arguments) {
   const char *name = NULL;
   unsigned long long newer_than = 0;
   double timeout = 0;
-  uint64_t version = 0;
-  rw_buffer *value = NULL;
+  rw_fetched fetched = {0};
   py_wait wait;
   bool done = PyArg_ParseTuple(arguments, "sKd", &name, &newer_than, &timeout) &&
               py_wait_begin(&wait, self) &&
-              py_wait_end(&wait, rw_agent_fetch(self->agent, name, newer_than, timeout, &version,
-                                                &value, &wait.error));
-  PyObject *result =
-      done ? Py_BuildValue("KN", (unsigned long long)version, py_segments_apart(value)) : NULL;
-  rw_buffer_unref(value);
+              py_wait_end(&wait, rw_agent_fetch_shards(self->agent, name, newer_than, timeout,
+                                                       &fetched, &wait.error));
+  PyObject *values = done ? PyList_New((Py_ssize_t)fetched.count) : NULL;
+  for (size_t i = 0; values != NULL && i < fetched.count; i++) {
+    PyObject *segments = py_segments_apart(fetched.values[i]);
+    if (segments == NULL || PyList_SetItem(values, (Py_ssize_t)i, segments) != 0) {
+      Py_CLEAR(values);
+    }
+  }
+  PyObject *result = values == NULL ? NULL
+                                    : Py_BuildValue("KNN", (unsigned long long)fetched.number,
+                                                    PyBool_FromLong(fetched.sharded), values);
+  rw_fetched_free(&fetched);
   return result;
 }
 
@@ -226,6 +249,7 @@ static PyObject *store_request(py_agent *self, PyObject *arguments) {
 
 bool py_coordination_init(void) {
   static PyMethodDef methods[] = {
+      METHOD("await_membership", await_membership, METH_VARARGS),
       METHOD("barrier", barrier, METH_VARARGS),
       METHOD("all_gather", exchange, METH_VARARGS),
       METHOD("broadcast", exchange, METH_VARARGS),

@@ -125,6 +125,7 @@ static bool begin(py_wait *wait, py_agent *agent, const atomic_bool *stop) {
     if (!py_agent_check(agent)) {
       return false;
     }
+    agent = agent->job;
     agent->users++;
   }
   wait->agent = agent;

@@ -12,11 +12,11 @@ PyObject *py_set_hooks(PyObject *Py_UNUSED(module), PyObject *source) {
   bool found = FIND(BEGIN) && FIND(END) && FIND(BaseFuture) && FIND(BytesIO) && FIND(Context) &&
                FIND(Future) && FIND(PickleBuffer) && FIND(Pickler) && FIND(RRef) &&
                FIND(add_reference) && FIND(array_fields) && FIND(by_name) && FIND(dump_with_code) &&
-               FIND(from_status) && FIND(loads) && FIND(locate) && FIND(nest) && FIND(own_memory) &&
-               FIND(pack) && FIND(partial) && FIND(plain_dumps) && FIND(plain_loads) &&
-               FIND(raise_failure) && FIND(raise_unreadable) && FIND(rebuild_array) &&
-               FIND(rebuild_dense) && FIND(reduce_other) && FIND(reducer_for) &&
-               FIND(run_in_context) && FIND(running_call) && FIND(seconds) &&
+               FIND(from_status) && FIND(loads) && FIND(locate) && FIND(main_is_interactive) &&
+               FIND(nest) && FIND(own_memory) && FIND(pack) && FIND(partial) && FIND(plain_dumps) &&
+               FIND(plain_loads) && FIND(raise_failure) && FIND(raise_unreadable) &&
+               FIND(rebuild_array) && FIND(rebuild_dense) && FIND(reduce_other) &&
+               FIND(reducer_for) && FIND(run_in_context) && FIND(running_call) && FIND(seconds) &&
                FIND(set_attributes) && FIND(tensor_fields);
   bool interned = found && INTERN(append) && INTERN(data_ptr) && INTERN(dump) && INTERN(func) &&
                   INTERN(getvalue) && INTERN(items) && INTERN(nbytes) && INTERN(reducer_override) &&

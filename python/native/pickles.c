@@ -108,6 +108,29 @@ static PyObject *reduce(PyObject *references, PyObject *value) {
   return reduction;
 }
 
+/* Whether `value` is a function or a class that a REPL or a notebook has defined. No other process
+ * has that under its name. */
+static bool is_from_repl(PyObject *value) {
+  PyObject *module = PyCallable_Check(value) ? py_text_attribute(value, py_names.module) : NULL;
+  PyObject *answer = module != NULL && PyUnicode_CompareWithASCIIString(module, "__main__") == 0
+                         ? PyObject_CallNoArgs(py_hooks.main_is_interactive)
+                         : NULL;
+  bool is = answer == Py_True;
+  Py_XDECREF(answer);
+  Py_XDECREF(module);
+  PyErr_Clear();
+  return is;
+}
+
+/* Only an interactive interpreter has a prompt. */
+static bool may_be_repl(void) { return PySys_GetObject("ps1") != NULL; }
+
+/* Fails for what must be sent as code. */
+static PyObject *reduce_in_repl(PyObject *references, PyObject *value) {
+  return is_from_repl(value) ? PyErr_Format(PyExc_ValueError, "it cannot be imported")
+                             : reduce(references, value);
+}
+
 /* Returns the pickle, and appends its out-of-band buffers to `buffers`. */
 static PyObject *run_pickler(PyObject *value, PyObject *reducer, PyObject *buffers) {
   PyObject *stream = PyObject_CallNoArgs(py_hooks.BytesIO);
@@ -129,7 +152,9 @@ static PyObject *run_pickler(PyObject *value, PyObject *reducer, PyObject *buffe
 static PyObject *pickle_value(PyObject *value, const char *what, PyObject *references,
                               PyObject *buffers) {
   static PyMethodDef reducer_override = METHOD("reducer_override", reduce, METH_O);
-  PyObject *reducer = PyCFunction_NewEx(&reducer_override, references, NULL);
+  static PyMethodDef in_repl = METHOD("reducer_override", reduce_in_repl, METH_O);
+  PyObject *reducer =
+      PyCFunction_NewEx(may_be_repl() ? &in_repl : &reducer_override, references, NULL);
   PyObject *pickle = reducer == NULL ? NULL : run_pickler(value, reducer, buffers);
   if (reducer != NULL && pickle == NULL && PyErr_ExceptionMatches(PyExc_Exception)) {
     PyErr_Clear();
@@ -137,7 +162,8 @@ static PyObject *pickle_value(PyObject *value, const char *what, PyObject *refer
     if (references != Py_None) {
       PyList_SetSlice(references, 0, PY_SSIZE_T_MAX, NULL);
     }
-    pickle = PyObject_CallFunction(py_hooks.dump_with_code, "OsOO", value, what, reducer, buffers);
+    pickle = PyObject_CallFunction(py_hooks.dump_with_code, "OsNO", value, what,
+                                   PyCFunction_NewEx(&reducer_override, references, NULL), buffers);
   }
   Py_XDECREF(reducer);
   return pickle;
@@ -265,7 +291,8 @@ static PyObject *module_name_of(PyObject *function, PyObject *name) {
 
 PyObject *py_request(PyObject *function, PyObject *args, PyObject *kwargs, PyObject *number) {
   PyObject *name = py_text_attribute(function, py_names.qualname);
-  PyObject *module_name = module_name_of(function, name);
+  PyObject *module_name =
+      may_be_repl() && is_from_repl(function) ? NULL : module_name_of(function, name);
   PyObject *positional = args == Py_None ? PyTuple_New(0) : PySequence_Tuple(args);
   PyObject *keywords = NULL;
   if (positional != NULL) {

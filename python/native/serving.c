@@ -187,7 +187,7 @@ static PyObject *agent_register(py_agent *self, PyObject *arguments) {
   int workers_only = 0;
   rw_error error;
   if (!PyArg_ParseTuple(arguments, "sOp", &name, &handler, &workers_only) ||
-      !py_agent_check(self) || PyList_Append(self->callbacks, handler) != 0) {
+      !py_agent_check(self) || PyList_Append(self->job->callbacks, handler) != 0) {
     return NULL;
   }
   rw_server *server = rw_agent_server(self->agent);

@@ -27,6 +27,7 @@ except ModuleNotFoundError as error:
     ) from None
 
 from rankwire import _hooks, nccl  # noqa: F401
+from rankwire._actors import Actor, actor, find_actor
 from rankwire._calls import rpc_async, rpc_sync
 from rankwire._collectives import all_gather, barrier, broadcast
 from rankwire._errors import (
@@ -39,6 +40,7 @@ from rankwire._errors import (
     WorkerLost,
 )
 from rankwire._future import Future
+from rankwire._groups import Group, group
 from rankwire._lending import lend
 from rankwire._lifecycle import init, leave, shutdown
 from rankwire._rref import RRef, remote
@@ -50,11 +52,13 @@ from rankwire._workers import WorkerInfo, generation, me, progress, regroup, wat
 __version__ = "0.2.0"
 
 __all__ = [
+    "Actor",
     "Call",
     "ConfigError",
     "Deferred",
     "Error",
     "Future",
+    "Group",
     "PermissionDenied",
     "RRef",
     "RemoteError",
@@ -63,13 +67,16 @@ __all__ = [
     "Timeout",
     "WorkerInfo",
     "WorkerLost",
+    "actor",
     "all_gather",
     "barrier",
     "broadcast",
     "current_call",
     "fetch",
+    "find_actor",
     "function",
     "generation",
+    "group",
     "init",
     "leave",
     "lend",

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from rankwire import _pickling, _process_state, _values
+from rankwire import _native, _pickling, _process_state, _values
 from rankwire._errors import Error, SerializationError, from_status
 
 T = TypeVar("T")
@@ -16,19 +16,19 @@ _RANK_BITS = 31
 
 
 @contextlib.contextmanager
-def _preparing(session: _process_state.Session, name: str | None) -> Iterator[None]:
+def preparing(agent: _native.Agent, name: str | None) -> Iterator[None]:
     """Fails the collective for the others too, or this worker's next call would complete it."""
     try:
         yield
     except BaseException as error:
         for_value = isinstance(error, SerializationError)
         cause = str(error) if for_value else _pickling.describe(error)
-        session.agent.abort_collective(name, cause.encode(errors="backslashreplace"), for_value)
+        agent.abort_collective(name, cause.encode(errors="backslashreplace"), for_value)
         raise
 
 
 @contextlib.contextmanager
-def _waiting() -> Iterator[None]:
+def waiting() -> Iterator[None]:
     """Raises another worker's `SerializationError` as one."""
     try:
         yield
@@ -36,6 +36,44 @@ def _waiting() -> Iterator[None]:
         if error.code != SerializationError.code or not error.ranks:
             raise
         raise from_status(error.code, str(error), error.ranks, SerializationError) from None
+
+
+def begin(agent: _native.Agent, timeout: float | None, name: str | None) -> float:
+    """Returns the seconds, once this worker has its rank. A late joiner waits for that."""
+    with preparing(agent, name):
+        seconds = float(_process_state.seconds(timeout))
+    agent.await_membership(seconds)
+    return seconds
+
+
+def barrier_in(agent: _native.Agent, timeout: float | None, name: str | None) -> None:
+    agent.barrier(name, begin(agent, timeout, name))
+
+
+def all_gather_in(agent: _native.Agent, obj: T, timeout: float | None, name: str | None) -> list[T]:
+    session, seconds = _process_state.current(), begin(agent, timeout, name)
+    with preparing(agent, name):
+        value = _values.encode(session, obj, agent.small_value_limit(True))
+    with waiting():
+        values = agent.all_gather(name, value, seconds)
+    return [_values.decode(session, each, f"rank {rank}", rank) for rank, each in enumerate(values)]
+
+
+def broadcast_in(
+    agent: _native.Agent, obj: Any, root: int, timeout: float | None, name: str | None
+) -> Any:
+    session, seconds = _process_state.current(), begin(agent, timeout, name)
+    with preparing(agent, name):
+        if not hasattr(root, "__index__"):
+            raise TypeError(f"the root is {root!r}: give its rank, such as worker(name).rank")
+        root = operator.index(root)
+        if root.bit_length() > _RANK_BITS:
+            raise from_status("INVALID_ARGUMENT", f"the root is {root}: give a worker's rank")
+        limit = agent.small_value_limit(False)
+        value = _values.encode(session, obj, limit) if agent.worker()[1] == root else []
+    with waiting():
+        (segments,) = agent.broadcast(name, value, seconds, root)
+    return _values.decode(session, segments, f"rank {root}", root)
 
 
 def barrier(timeout: float | None = None, *, name: str | None = None) -> None:
@@ -50,10 +88,7 @@ def barrier(timeout: float | None = None, *, name: str | None = None) -> None:
         Timeout: Its ``ranks`` had not arrived. The call is withdrawn, as if never made, so this
             worker's next call under that name takes its place.
     """
-    session = _process_state.current()
-    with _preparing(session, name):
-        seconds = float(_process_state.seconds(timeout))
-    session.agent.barrier(name, seconds)
+    barrier_in(_process_state.current().agent, timeout, name)
 
 
 def all_gather(obj: T, timeout: float | None = None, *, name: str | None = None) -> list[T]:
@@ -62,29 +97,11 @@ def all_gather(obj: T, timeout: float | None = None, *, name: str | None = None)
     Large values go from worker to worker, as snapshots do. If one worker's `obj` cannot be
     pickled, the call raises on every worker.
     """
-    session = _process_state.current()
-    with _preparing(session, name):
-        seconds = float(_process_state.seconds(timeout))
-        value = _values.encode(session, obj, session.agent.small_value_limit(True))
-    with _waiting():
-        values = session.agent.all_gather(name, value, seconds)
-    return [_values.decode(session, each, f"rank {rank}", rank) for rank, each in enumerate(values)]
+    return all_gather_in(_process_state.current().agent, obj, timeout, name)
 
 
 def broadcast(
     obj: Any = None, root: int = 0, timeout: float | None = None, *, name: str | None = None
 ) -> Any:
     """Returns the `obj` of rank `root`. It waits and fails as `all_gather` does."""
-    session = _process_state.current()
-    with _preparing(session, name):
-        if not hasattr(root, "__index__"):
-            raise TypeError(f"the root is {root!r}: give its rank, such as worker(name).rank")
-        root = operator.index(root)
-        if root.bit_length() > _RANK_BITS:
-            raise from_status("INVALID_ARGUMENT", f"the root is {root}: give a worker's rank")
-        seconds = float(_process_state.seconds(timeout))
-        limit = session.agent.small_value_limit(False)
-        value = _values.encode(session, obj, limit) if session.agent.worker()[1] == root else []
-    with _waiting():
-        (segments,) = session.agent.broadcast(name, value, seconds, root)
-    return _values.decode(session, segments, f"rank {root}", root)
+    return broadcast_in(_process_state.current().agent, obj, root, timeout, name)

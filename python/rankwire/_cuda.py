@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from rankwire import _native, _process_state
 from rankwire._errors import ConfigError, SerializationError, from_status
@@ -51,10 +51,6 @@ def torch_storage(memory: Buffer) -> torch.UntypedStorage:
     """Returns a copy of `memory` on this worker's device, ready for the current stream."""
     import torch
 
-    if stays_on_host.get():
-        from rankwire._torch_tensors import new_storage
-
-        return cast("torch.UntypedStorage", new_storage(memory))
     # A new thread's device is 0. Leaving `torch.cuda.stream` selects the thread's device again,
     # which makes a context there; leaving `torch.cuda.device` makes none.
     with receiving_device("PyTorch", torch.backends.cuda.is_built()) as device:

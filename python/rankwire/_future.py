@@ -11,6 +11,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from rankwire import _native
 
+if TYPE_CHECKING:
+    from rankwire._workers import WorkerInfo
+
 T = TypeVar("T")
 
 
@@ -38,7 +41,12 @@ class Future(_native.Pending, concurrent.futures.Future[T]):
     """The result of `rpc_async`: a ``concurrent.futures.Future`` that can also be awaited.
 
     Callbacks usually run on one of Rankwire's threads.
+
+    Attributes:
+        worker: The one that was called, if this is from `Group.rpc_async`.
     """
+
+    worker: WorkerInfo
 
     _condition = _LazyCondition()
     _cancelling = False

@@ -16,7 +16,15 @@ from rankwire._calls import by_name
 from rankwire._errors import from_status
 from rankwire._future import Future
 from rankwire._lending import BEGIN, END
-from rankwire._pickling import Pickler, dump_with_code, loads, nest, raise_failure, raise_unreadable
+from rankwire._pickling import (
+    Pickler,
+    dump_with_code,
+    loads,
+    main_is_interactive,
+    nest,
+    raise_failure,
+    raise_unreadable,
+)
 from rankwire._process_state import seconds
 from rankwire._rref import RRef
 from rankwire._rref_sending import add_reference, pack

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from rankwire._shards import Pieces
+
 _KEYS_SHOWN = 3
 
 
@@ -134,7 +136,7 @@ def _is_container(value: object) -> bool:
 def _holds_tensors(value: object) -> bool:
     if _is_container(value):
         return any(_holds_tensors(each) for _, each in _items(value))
-    return _kind_of(value) is not None
+    return _kind_of(value) is not None or isinstance(value, Pieces)
 
 
 def _items(container: Any) -> Iterator[tuple[Any, Any]]:
@@ -142,13 +144,22 @@ def _items(container: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _name(value: object) -> str:
-    kind = _kind_of(value)
+    kind = _KINDS[0] if isinstance(value, Pieces) else _kind_of(value)
     return type(value).__name__ if kind is None else f"{kind.module}.{kind.type_name}"
 
 
 def _some(keys: list[Any]) -> str:
     more = len(keys) - _KEYS_SHOWN
     return ", ".join(map(repr, keys[:_KEYS_SHOWN])) + (f" and {more} more" if more > 0 else "")
+
+
+def _check_fit(kind: _Kind, path: str, target: Any, value: Any, shape: Any) -> None:
+    if tuple(target.shape) != tuple(shape):
+        raise _MismatchError(f"{path} has the shape {tuple(target.shape)}, not {tuple(shape)}")
+    if target.dtype != value.dtype:
+        raise _MismatchError(f"{path} has the dtype {target.dtype}, not {value.dtype}")
+    if obstacle := kind.obstacle(target, value):
+        raise _MismatchError(f"{path} {obstacle}")
 
 
 @dataclass
@@ -161,6 +172,10 @@ class _Plan:
         kind = _kind_of(target)
         if kind is not None and kind is _kind_of(value):
             self._add_tensor(kind, path, target, value)
+        elif kind is _KINDS[0] and isinstance(value, Pieces):
+            for place, part in value.places():
+                _check_fit(kind, path, target, part, value.shape)
+                self._add_tensor(kind, path, target.detach()[place], part)
         elif isinstance(target, Mapping) and isinstance(value, Mapping):
             if lacking := [key for key in value if key not in target]:
                 raise _MismatchError(f"{path} lacks the key {_some(lacking)}")
@@ -185,14 +200,7 @@ class _Plan:
                 raise _MismatchError(f"{inner} differs, and a {_name(target)} cannot be changed")
 
     def _add_tensor(self, kind: _Kind, path: str, target: Any, value: Any) -> None:
-        if tuple(target.shape) != tuple(value.shape):
-            raise _MismatchError(
-                f"{path} has the shape {tuple(target.shape)}, not {tuple(value.shape)}"
-            )
-        if target.dtype != value.dtype:
-            raise _MismatchError(f"{path} has the dtype {target.dtype}, not {value.dtype}")
-        if obstacle := kind.obstacle(target, value):
-            raise _MismatchError(f"{path} {obstacle}")
+        _check_fit(kind, path, target, value, value.shape)
         place = kind.place(target)
         if place is None or place not in self.written:
             self.written[place] = path, value

@@ -31,7 +31,7 @@ def init(
     arguments. An argument wins over a ``RANKWIRE_`` variable, which wins over a launcher's.
 
     Args:
-        name: This worker's; by default ``worker<rank>``.
+        name: This worker's; by default ``worker<rank>``, or ``<group><number>``.
         rank: This worker's, from 0.
         world_size: How many workers the job has.
         timeout: The seconds to wait for them, and the default of the collectives; 900.
@@ -43,8 +43,8 @@ def init(
         allow_pickle: If False, this worker unpickles nothing. Calls and collectives carry JSON.
         cuda_device: The ordinal on which CUDA tensors arrive, and the default of communicators; by
             default, the local rank modulo the number of visible devices.
-        settings: The other options of docs/settings.md, such as ``threads``, ``certs``,
-            ``call_timeout``, ``heartbeat_timeout`` and ``stall_timeout``.
+        settings: The other options of docs/settings.md, such as ``group``, ``threads``,
+            ``certs``, ``call_timeout``, ``heartbeat_timeout`` and ``stall_timeout``.
 
     Raises:
         ConfigError: The settings are wrong, or disagree with the job's.

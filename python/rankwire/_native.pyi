@@ -11,12 +11,12 @@ AWAITED: set[int]
 
 _Args: TypeAlias = Iterable[Any] | None
 _Kwargs: TypeAlias = Mapping[str, Any] | None
-_Row: TypeAlias = tuple[str, int, str, int, str]
+_Row: TypeAlias = tuple[str, int, str, int, str, str | None]
 # A ring's id, its members as C ints, and its root.
 _Ring: TypeAlias = tuple[int, bytes | None, int]
-# to, fn, args, kwargs, timeout, label, allow_pickle, raw and internal.
+# to, fn, args, kwargs, timeout, label, allow_pickle, raw, internal, and perhaps a serial key.
 _CallArguments: TypeAlias = tuple[
-    object, object, _Args, _Kwargs, float | None, object, bool, bool, bool
+    object, object, _Args, _Kwargs, float | None, object, bool, bool, bool, *tuple[int, ...]
 ]
 # A communicator's rank, size and device.
 _Place: TypeAlias = tuple[int, int, int]
@@ -80,7 +80,14 @@ class Agent:
         """Frees an agent that is not running, once its handlers and communicators have ended."""
 
     def worker(self, name: str | None = ..., rank: int = ..., /) -> _Row: ...
-    def workers(self) -> list[_Row]: ...
+    def workers(self, group: str | None = ..., /) -> list[_Row]: ...
+    def lost_members(self) -> list[_Row]:
+        """Returns those of the generation that are lost, whether they have been replaced or not."""
+
+    def group(self) -> Agent | None:
+        """Returns the agent as a member of its named group, as ``rw_agent_group`` does."""
+
+    def call_timeout(self) -> float: ...
     def watch(self, callback: Callable[[_Row, str], object], /) -> None: ...
     def progress(self, name: str | None, value: int, /) -> None: ...
     def generation(self) -> int: ...
@@ -97,6 +104,7 @@ class Agent:
     def start_call(self, *arguments: *_CallArguments) -> Any:
         """As `call`, but returns a `Future`."""
 
+    def await_membership(self, timeout: float, /) -> None: ...
     def barrier(self, name: str | None, timeout: float, /) -> None: ...
     def all_gather(
         self, name: str | None, value: list[Buffer], timeout: float, /
@@ -105,8 +113,14 @@ class Agent:
         self, name: str | None, value: list[Buffer], timeout: float, root: int, /
     ) -> list[list[Memory]]: ...
     def small_value_limit(self, all_gather: bool, /) -> int: ...
-    def publish(self, name: str, value: list[Buffer], /) -> int: ...
-    def fetch(self, name: str, newer_than: int, timeout: float, /) -> tuple[int, list[Memory]]: ...
+    def publish(self, name: str, value: list[Buffer], timeout: float = ..., /) -> int:
+        """With a timeout, it publishes this member's shard."""
+
+    def fetch(
+        self, name: str, newer_than: int, timeout: float, /
+    ) -> tuple[int, bool, list[list[Memory]]]:
+        """Returns the version, whether it is in shards, and each shard or the one value."""
+
     def unpublish(self, name: str, /) -> None: ...
     def abort_collective(self, name: str | None, cause: bytes, for_value: bool, /) -> None: ...
     def store(

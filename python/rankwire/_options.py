@@ -18,6 +18,7 @@ class Settings(TypedDict, total=False):
 
     local_rank: int | None
     job: str | None
+    group: str | None
     listen: str | None
     ifname: str | None
     advertise: str | None

@@ -66,11 +66,17 @@ def _load_code(version: str, bytecode: bytes, data: bytes) -> Any:
     return marshal.loads(data)
 
 
+def main_is_interactive() -> bool:
+    """Whether ``__main__`` is a REPL's or a notebook's, and not a script that other workers run."""
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    return hasattr(sys, "ps1") and (script is None or "_pyrepl" in script)
+
+
 def _is_in_main(value: type | FunctionType) -> bool:
     found: object = sys.modules["__main__"]
     for name in value.__qualname__.split("."):
         found = getattr(found, name, None)
-    return found is value
+    return found is value and not main_is_interactive()
 
 
 def describe(error: BaseException) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -25,9 +26,15 @@ class Session:
     agent: _native.Agent
     allow_pickle: bool
     cuda_device: int | None
-    communicators: dict[_native.Comm, int] = field(default_factory=dict)  # With their ring ids.
+    # With their ring ids, and whether those are the whole job's.
+    communicators: dict[_native.Comm, tuple[int, bool]] = field(default_factory=dict)
     parts: dict[object, Any] = field(default_factory=dict)
     _parts_lock: threading.Lock = field(default_factory=threading.Lock)
+
+    @functools.cached_property
+    def in_group(self) -> _native.Agent | None:
+        """The agent as a member of its named group."""
+        return self.agent.group()
 
     def part(self, kind: Callable[[Session], P]) -> P:
         """Returns the session's one `kind`, made on first use. `end` calls its ``close``."""
@@ -130,7 +137,7 @@ def _at_exit() -> None:
 
 
 def _others_are_running(agent: _native.Agent) -> bool:
-    return sum(state in {"RUNNING", "STALLED"} for *_, state in agent.workers()) > 1
+    return sum(state in {"RUNNING", "STALLED"} for *_, state, _group in agent.workers()) > 1
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -25,12 +25,12 @@ from rankwire._workers import Target, WorkerInfo, worker
 
 T = TypeVar("T")
 # A method's name, and its arguments.
-_Method = tuple[str, tuple[Any, ...], dict[str, Any]]
+Method = tuple[str, tuple[Any, ...], dict[str, Any]]
 
 _TO_HERE = "RRef.to_here"
 
 
-def _tracker() -> Tracker:
+def current_tracker() -> Tracker:
     if not _process_state.current().allow_pickle:
         raise from_status(
             "PERMISSION_DENIED",
@@ -51,7 +51,7 @@ class RRef(Generic[T]):
     _handle: Handle
 
     def __init__(self, value: T) -> None:
-        owned = _tracker().new_owned()
+        owned = current_tracker().new_owned()
         owned.finish(value, None)
         self._handle = owned
 
@@ -64,8 +64,9 @@ class RRef(Generic[T]):
         kwargs: Mapping[str, Any] | None,
         timeout: float | None,
         label: object,
+        serial_key: int = 0,
     ) -> Self:
-        tracker = _tracker()
+        tracker = current_tracker()
         if not callable(fn):
             raise TypeError(f"fn must be a function, not {fn!r}")
         owner = worker(to).name
@@ -73,7 +74,7 @@ class RRef(Generic[T]):
         tracker.handles[handle.key] = handle
         work = (fn, () if args is None else tuple(args), {} if kwargs is None else dict(kwargs))
         call = owner, _create, (tracker.name, handle.key, *work), None, timeout, label
-        creation = tracker.session.agent.start_call(*call, True, False, False)
+        creation = tracker.session.agent.start_call(*call, True, False, False, serial_key)
         if isinstance(handle, Hold):
             handle.creation = creation
             creation.add_done_callback(handle.created)
@@ -98,10 +99,7 @@ class RRef(Generic[T]):
         _process_state.seconds(timeout)
         if isinstance(handle, Owned):
             if not handle.outcome.done():
-                # In a call, a handler gives up its slot, which the object's function may need.
-                _rref_sending.call_with_retries(
-                    _tracker_of(handle), handle.owner, _await_object, (self,), timeout, _TO_HERE
-                )
+                self._await_own_object(timeout)
             value, failure = handle.outcome.result()
         else:
             tracker, began = _tracker_of(handle), time.monotonic()
@@ -115,6 +113,13 @@ class RRef(Generic[T]):
         if failure is not None:
             _pickling.raise_failure(failure)
         return cast(T, value)
+
+    def _await_own_object(self, timeout: float | None) -> None:
+        """In a call, a handler gives up its slot, which the object's function may need."""
+        handle = self._handle
+        _rref_sending.call_with_retries(
+            _tracker_of(handle), handle.owner, _await_object, (self,), timeout, _TO_HERE
+        )
 
     def local_value(self) -> T:
         """On the owner: waits for the object, and returns it or raises as `to_here` does."""
@@ -159,7 +164,13 @@ class RRef(Generic[T]):
         """Returns a proxy as `rpc_sync` does, whose methods return an `RRef`."""
         return _Proxy(self, "remote", timeout)
 
-    def _call_method(self, how: str, method: _Method, timeout: float | None) -> Any:
+    def _check_owner(self) -> None:
+        tracker = _tracker_of(self._handle)
+        if tracker.is_gone(self._handle.owner):
+            raise tracker.lost(self._handle.owner)
+
+    def _call_method(self, how: str, method: Method, timeout: float | None) -> Any:
+        self._check_owner()
         call = self._handle.owner, _run_method, (self, *method), None, timeout, f"RRef.{method[0]}"
         if how == "remote":
             return RRef._remote(*call)
@@ -198,10 +209,6 @@ class _Proxy:
         reference, how, timeout = self.__target
 
         def method(*args: Any, **kwargs: Any) -> Any:
-            owner = reference._handle.owner
-            tracker = _tracker_of(reference._handle)
-            if tracker.is_gone(owner):
-                raise tracker.lost(owner)
             return reference._call_method(how, (name, args, kwargs), timeout)
 
         return method

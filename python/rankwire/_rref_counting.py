@@ -222,7 +222,7 @@ class Tracker:
         """Keeps `handles` for as long as `caller` may yet read the reply to this call."""
         self.updates.put((caller, _Peer.pin, (call, handles)))
 
-    def _changed(self, row: tuple[str, int, str, int, str], _: str) -> None:
+    def _changed(self, row: tuple[str, int, str, int, str, str | None], _: str) -> None:
         # A replacement may have the name by now, and only a call can tell.
         if row[4] in _GONE:
             self.updates.put((row[0], _Peer.probe, None))

@@ -66,8 +66,10 @@ def pack(
     return pickle.dumps(envelope, protocol=5, buffer_callback=lambda _: False)
 
 
-def add_reference(reference: object, references: list[object]) -> tuple[Any, ...]:
-    """Pickles an `RRef` as its index in the message's list."""
+def add_reference(reference: object, references: list[object]) -> Any:
+    """Pickles an `RRef` as its index in the message's list. An `Actor` pickles itself."""
+    if not hasattr(reference, "_handle"):
+        return NotImplemented
     references.append(reference)
     return _attach, (type(reference), len(references) - 1)
 

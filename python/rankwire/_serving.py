@@ -85,7 +85,7 @@ def current_call() -> Call | None:
         return None
 
 
-class _Coroutines:
+class EventLoop:
     """A thread with an event loop, for `async def` functions. It starts with the first."""
 
     def __init__(self) -> None:
@@ -125,8 +125,10 @@ class _Coroutines:
             loop.call_soon_threadsafe(loop.stop)
 
 
-coroutines = _Coroutines()
+coroutines = EventLoop()
 os.register_at_fork(after_in_child=coroutines.reset)
+# Where the coroutine of the running call goes, if not to `coroutines`.
+event_loop: contextvars.ContextVar[EventLoop | None] = contextvars.ContextVar("loop", default=None)
 
 
 async def _finish(
@@ -184,7 +186,8 @@ def _defer(
 def _deliver(call: _native.Call | None, result: Any, answer: _Answer) -> None:
     """Answers with what a function returned, once that is ready. It gives up when `call` does."""
     if type(result) is CoroutineType:
-        coroutines.submit(_finish(call, result, answer))  # It inherits `_running`.
+        loop = event_loop.get() or coroutines
+        loop.submit(_finish(call, result, answer))  # It inherits `_running`.
     elif type(result) is Deferred:
         _defer(call if result._ends_with_call else None, result.future, answer)
     else:

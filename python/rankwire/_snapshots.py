@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from rankwire import _cuda, _in_place, _process_state, _values
+from rankwire import _collectives, _cuda, _groups, _in_place, _process_state, _shards, _values
 
 _VERSION_BITS = 63
 
@@ -15,18 +15,46 @@ def _check_name(name: object) -> None:
         raise TypeError(f"a snapshot's name is a str, not {type(name).__name__}")
 
 
-def publish(name: str, value: object) -> int:
+def _publish_shard(
+    group: _groups.Group | str, name: str, value: object, timeout: float | None
+) -> int:
+    session, agent = _process_state.current(), _groups.agent_of(group)
+    seconds = _collectives.begin(agent, timeout, name)
+    first = agent.worker()[1] == 0
+    with _collectives.preparing(agent, name):
+        own = list(_shards.plain_paths(value)) if first else []
+    # What is not sharded is mostly the same on every member, and one copy of it is enough.
+    paths = _collectives.broadcast_in(agent, own, 0, timeout, name)
+    with _collectives.preparing(agent, name):
+        shard = _values.encode(session, _shards.shard(value, () if first else set(paths)))
+    with _collectives.waiting():
+        return agent.publish(name, shard, seconds)
+
+
+def publish(
+    name: str,
+    value: object,
+    *,
+    group: _groups.Group | str | None = None,
+    timeout: float | None = None,
+) -> int:
     """Copies `value`, and makes it the next version of `name`. It waits for no fetcher.
 
     Args:
         name: Any worker may publish under any name.
         value: What a call can carry, such as a ``state_dict``, but no remote reference.
+        group: Makes it a collective, to which each member gives its shard. Dicts are joined by key,
+            and DTensors become whole tensors. Any other item that several give is taken to be
+            replicated. Shards that are neither become a list, in rank order.
+        timeout: With `group`, the seconds to wait for its members; by default, the join timeout.
 
     Returns:
         The version. They count from 1.
     """
     session = _process_state.current()
     _check_name(name)
+    if group is not None:
+        return _publish_shard(group, name, value, timeout)
     return session.agent.publish(name, _values.encode(session, value))
 
 
@@ -57,15 +85,17 @@ def fetch(
         raise ValueError(f"newer_than is {above}: give a version, or 0 for any")
     if into is not None:
         _in_place.check_target(into)
-    version, segments = session.agent.fetch(name, above, float(_process_state.seconds(timeout)))
+    seconds = float(_process_state.seconds(timeout))
+    version, sharded, shards = session.agent.fetch(name, above, seconds)
     # A second copy of a model might not fit on the device.
     before = _cuda.stays_on_host.set(into is not None)
     try:
-        value = _values.decode(session, segments, f'the publisher of "{name}"')
+        values = [_values.decode(session, each, f'the publisher of "{name}"') for each in shards]
     finally:
         _cuda.stays_on_host.reset(before)
+    value = _shards.join(values) if sharded else values[0]
     if into is None:
-        return version, value
+        return version, _shards.assemble(value) if sharded else value
     _in_place.write(into, value, f'version {version} of "{name}"')
     return version, into
 

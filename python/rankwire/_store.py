@@ -122,6 +122,11 @@ class Store:
         return self._request("queue_size", [key])[1]
 
 
+def peek(store: Store, key: str) -> bytes | None:
+    """Returns a key's value or None, without waiting. Unlike `check`, it ignores queues."""
+    return store.compare_set(key, "-", "-")
+
+
 def store() -> Store:
     """Returns the job's store."""
     return Store(_process_state.current().agent)

@@ -182,7 +182,7 @@ def _reduce_storage(storage: Any) -> Any:
         return NotImplemented
     stream = torch.cuda.current_stream(storage.device).cuda_stream
     copy = _cuda.download(storage.data_ptr(), storage.nbytes(), stream)
-    return _in_default_modes, (_cuda.torch_storage, lend(PickleBuffer(copy)))
+    return _in_default_modes, (_rebuild_cuda_storage, lend(PickleBuffer(copy)))
 
 
 def _in_default_modes(function: Callable[..., Any], *args: Any) -> Any:
@@ -219,6 +219,10 @@ def new_storage(memory: Any) -> Any:
     import torch
 
     return _fill(torch.UntypedStorage(len(memory), device="cpu"), memory)
+
+
+def _rebuild_cuda_storage(memory: Any) -> Any:
+    return new_storage(memory) if _cuda.stays_on_host.get() else _cuda.torch_storage(memory)
 
 
 class SharedMemory:

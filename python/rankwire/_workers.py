@@ -5,27 +5,54 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable
-from typing import NamedTuple, SupportsIndex, TypeVar, cast
+from typing import NamedTuple, Self, SupportsIndex, TypeVar, cast
 
 from rankwire import _process_state
 
 
-class WorkerInfo(NamedTuple):
-    """One worker, as it was when it was looked up.
+class _Row(NamedTuple):
+    name: str
+    rank: int
+    ip: str
+    port: int
+    state: str
+
+
+class WorkerInfo(_Row):
+    """One worker, as it was when it was looked up. It is a tuple of these, without `group`.
 
     Attributes:
         name: It never changes.
-        rank: It may change at a regroup. It is -1 for a worker that waits to be let in.
+        rank: In the whole job. It may change at a regroup, and is -1 until a worker has one.
         ip: Where it listens.
         port: Likewise.
         state: ``"UNINITED"``, ``"RUNNING"``, ``"STALLED"``, ``"COMPLETED"`` or ``"LOST"``.
     """
 
-    name: str
-    rank: int
-    ip: str
-    port: int
-    state: str = "UNINITED"
+    _group: str | None = None
+
+    def __new__(
+        cls,
+        name: str,
+        rank: int,
+        ip: str,
+        port: int,
+        state: str = "UNINITED",
+        group: str | None = None,
+    ) -> Self:
+        info = super().__new__(cls, name, rank, ip, port, state)
+        if group is not None:
+            info._group = group
+        return info
+
+    @property
+    def group(self) -> str | None:
+        """The name of its group, or None."""
+        return self._group
+
+    def __repr__(self) -> str:
+        fields = super().__repr__()
+        return fields if self.group is None else f"{fields[:-1]}, group={self.group!r})"
 
 
 Target = str | SupportsIndex | WorkerInfo

@@ -2,7 +2,8 @@
 
 A ring is identified by its `ring_id`, its `ranks` and its `root`, and every member must give the
 same. `ranks` lists the members in the ring's order, and by default is the whole job. `root` is the
-rank of the job that makes the ids, and by default is the first member.
+rank of the job that makes the ids, and by default is the first member. With `group`, those are
+the ranks of this worker's named group, whose ring ids are its own.
 
 NCCL is the copy that the process has loaded, or else that of the package ``nvidia.nccl``, which
 PyTorch uses, or else ``libnccl.so.2``. Its own traffic is not protected by Rankwire's TLS.
@@ -22,6 +23,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, Self, SupportsIndex
 
 from rankwire import _process_state
+from rankwire._groups import Group, agent_of
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -66,6 +68,7 @@ def unique_ids(
     *,
     ranks: Iterable[int] | None = None,
     root: int | None = None,
+    group: Group | str | None = None,
     timeout: float | None = None,
 ) -> list[bytes]:
     """Returns the same `count` new ``ncclUniqueId`` on every member. It needs no GPU.
@@ -78,7 +81,7 @@ def unique_ids(
         WorkerLost: A member is gone.
         Timeout: The root has not begun. The call may be made again.
     """
-    agent, ring = _process_state.current().agent, _ring(ring_id, ranks, root)
+    agent, ring = agent_of(group), _ring(ring_id, ranks, root)
     if count < 1:
         raise ValueError(f"the count is {count}: ask for one id or more")
     _prefer_packaged_nccl()
@@ -91,6 +94,7 @@ def share_ids(
     *,
     ranks: Iterable[int] | None = None,
     root: int | None = None,
+    group: Group | str | None = None,
     timeout: float | None = None,
 ) -> list[bytes]:
     """Returns the root's `ids` on every member, for another vendor's library. It needs no NCCL.
@@ -100,7 +104,7 @@ def share_ids(
     """
     own = [] if ids is None else list(ids)
     ring = _ring(ring_id, ranks, root)
-    return _process_state.current().agent.share_ids(ring, own, _process_state.seconds(timeout))
+    return agent_of(group).share_ids(ring, own, _process_state.seconds(timeout))
 
 
 class Communicator:
@@ -121,6 +125,7 @@ class Communicator:
         *,
         ranks: Iterable[int] | None = None,
         root: int | None = None,
+        group: Group | str | None = None,
         device: int | None = None,
         timeout: float | None = None,
     ) -> None:
@@ -130,6 +135,7 @@ class Communicator:
             ring_id: To set up several rings in different orders, give each a thread.
             ranks: The members, in the ring's order; by default, the whole job.
             root: The rank that makes the id; by default, the first member.
+            group: The group whose ranks those are; by default, the whole job.
             device: A CUDA ordinal; by default, ``init(cuda_device=)`` or else the local rank's.
             timeout: Seconds; by default, the join timeout.
 
@@ -145,8 +151,9 @@ class Communicator:
         elif operator.index(device) < 0:
             raise ValueError(f"the device is {device}: give a CUDA ordinal, or None")
         _prefer_packaged_nccl()
-        self._comm, self._place = session.agent.comm(ring, device, _process_state.seconds(timeout))
-        session.communicators[self._comm] = ring_id
+        agent = agent_of(group)
+        self._comm, self._place = agent.comm(ring, device, _process_state.seconds(timeout))
+        session.communicators[self._comm] = ring_id, agent is session.agent
         if _process_state.peek() is not session:  # Another thread has ended it meanwhile.
             self.close()
 

@@ -13,6 +13,13 @@
 RW_API RW_MUST_USE rw_status rw_agent_publish(rw_agent *agent, const char *name, rw_buffer *value,
                                               uint64_t *version, rw_error *error);
 
+/* The same as a collective: every member of the handle's group calls it with its shard, and they
+ * make one version. A fetch gets the segments of all shards, in rank order. It waits and fails as
+ * rw_agent_barrier does under `name`. */
+RW_API RW_MUST_USE rw_status rw_agent_publish_shard(rw_agent *group, const char *name,
+                                                    rw_buffer *shard, double timeout,
+                                                    uint64_t *version, rw_error *error);
+
 /* Waits until there is a version above `newer_than`, and gets the newest. The caller owns `*value`,
  * which has the segments that were published. `version` and `value` may be NULL.
  *

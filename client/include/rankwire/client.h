@@ -50,6 +50,14 @@ RW_API RW_MUST_USE rw_status rw_client_start(rw_client *client, rw_target to, co
                                              rw_buffer *request, double timeout, rw_reply_fn done,
                                              void *context, rw_future **future, rw_error *error);
 
+/* The same, for a call that takes turns. Those of a job's workers that go to one worker with the
+ * same `key`, which is not 0, run one at a time. Each caller's run in the order in which it started
+ * them, but for those that fail before they run. A turn ends when the handler returns. */
+RW_API RW_MUST_USE rw_status rw_client_start_serial(rw_client *client, rw_target to, uint64_t key,
+                                                    const char *function, rw_buffer *request,
+                                                    double timeout, rw_reply_fn done, void *context,
+                                                    rw_future **future, rw_error *error);
+
 /* Blocks until the call has completed, or for `seconds`, and returns whether it has. */
 RW_API bool rw_future_wait(rw_future *future, double seconds);
 

@@ -72,6 +72,10 @@ typedef struct rw_options {
 
   /* RANKWIRE_BULK_PORT: the port for large payloads, to which the local rank is added; any */
   int32_t bulk_port;
+
+  /* RANKWIRE_GROUP: this worker's named group, after which it is named by default. With an address
+   * and no rank, it joins a job that is running. */
+  const char *group;
 } rw_options;
 
 #define RW_OPTIONS_INIT \

@@ -5,7 +5,7 @@
 #include <rankwire/error.h>
 #include <rankwire/identity.h>
 
-enum { RW_MAX_WORLD = 1048576, RW_IP_SIZE = 46 };
+enum { RW_MAX_WORLD = 1048576, RW_IP_SIZE = 46, RW_MAX_GROUP_NAME = 63 };
 
 typedef enum rw_worker_state {
   RW_UNINITED = 0,  /* expected, and not joined yet */
@@ -49,6 +49,17 @@ RW_API RW_MUST_USE rw_status rw_worker_table_current(const rw_worker_table *tabl
  * table holds. */
 RW_API size_t rw_worker_table_all(const rw_worker_table *table, rw_worker_info *infos,
                                   size_t capacity);
+
+/* Copies the first `capacity` workers of a named group, and returns how many it has: those of its
+ * generation in the order of their ranks there, each replaced by its replacement once that has
+ * joined, and then those that have joined since. */
+RW_API size_t rw_worker_table_group(const rw_worker_table *table, const char *group,
+                                    rw_worker_info *infos, size_t capacity);
+/* Copies the name of a worker's group, which is empty if it has none. */
+RW_API RW_MUST_USE rw_status rw_worker_table_group_of(const rw_worker_table *table,
+                                                      const char *worker,
+                                                      char group[RW_MAX_GROUP_NAME + 1],
+                                                      rw_error *error);
 
 /* "RUNNING", "LOST" and so on. Never NULL. */
 RW_API const char *rw_worker_state_name(rw_worker_state state);

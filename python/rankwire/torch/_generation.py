@@ -5,6 +5,8 @@ The job's store cannot list keys, so each worker keeps an index of those that it
     torch/GENERATION/KEY      a key of PyTorch's
     torch/GENERATION:RANK     that rank's index: keys, each ended by a NUL
     torch/GENERATION          a queue of the indexes, which a later generation's workers share out
+
+For a named group's generations, "torch" is "torch:GROUP".
 """
 
 from __future__ import annotations
@@ -17,9 +19,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 from torch.distributed import DistStoreError, PrefixStore
 
-from rankwire import _process_state
+from rankwire import _native, _process_state
 from rankwire._errors import Error, WorkerLost, from_status
-from rankwire._store import Store
+from rankwire._store import Store, peek
 from rankwire._workers import WorkerInfo
 
 # An index is not searched for deleted keys until it has this many.
@@ -41,13 +43,16 @@ def _encode(keys: Iterable[str]) -> str:
 class Generation:
     """The workers and the keys of one generation. Safe from any thread."""
 
-    def __init__(self, session: _process_state.Session) -> None:
+    def __init__(self, session: _process_state.Session, agent: _native.Agent) -> None:
         self.session = session
+        self.agent = agent
+        self.group = None if agent is session.agent else agent.worker()[5]
+        self._root = "torch" if self.group is None else f"torch:{self.group}"
         self.store = Store(session.agent)
-        self.number = session.agent.generation()
-        self.rank = session.agent.worker()[1]
-        self.size = len(session.agent.workers())
-        self.prefix = f"torch/{self.number}/"
+        self.number = agent.generation()
+        self.rank = agent.worker()[1]
+        self.size = len(agent.workers())
+        self.prefix = f"{self._root}/{self.number}/"
         self.groups_started = 0
         self.on_loss: Callable[[], None] | None = None
         self._lost: list[WorkerInfo] = []
@@ -58,18 +63,14 @@ class Generation:
 
     def is_current(self) -> bool:
         try:
-            return (
-                _process_state.peek() is self.session
-                and self.session.agent.generation() == self.number
-            )
+            return _process_state.peek() is self.session and self.agent.generation() == self.number
         except Error:  # Another thread has just shut down.
             return False
 
     def look_for_losses(self) -> None:
         """Reads the table, since a watcher may hear of a loss after the regroup that ended it."""
         with contextlib.suppress(Error):
-            table = map(WorkerInfo._make, self.session.agent.workers())
-            lost = [each for each in table if each.state == "LOST"]
+            lost = [WorkerInfo(*row) for row in self.agent.lost_members()]
             if lost and self.is_current():
                 first, self._lost = not self._lost, lost
                 if first and self.on_loss:
@@ -78,7 +79,8 @@ class Generation:
     def check_members(self, doing: str) -> None:
         if lost := self._lost[:32]:
             who = ", ".join(f'rank {each.rank} ("{each.name}")' for each in lost)
-            message = f"lost {who} while {doing}: call rankwire.regroup(), and start a new group"
+            regroup = "rankwire.regroup()" if self.group is None else "the group's regroup()"
+            message = f"lost {who} while {doing}: call {regroup}, and start a new group"
             raise from_status("WORKER_LOST", message, tuple(each.rank for each in lost), MemberLost)
 
     def connect(self, connect: Callable[[], None], doing: str) -> None:
@@ -111,7 +113,7 @@ class Generation:
             if fresh := set(keys) - self._index:
                 self.store.check(fresh)  # It refuses what cannot be a key.
                 if not self._announced:
-                    self.store.queue_push(f"torch/{self.number}", self._index_of(self.rank))
+                    self.store.queue_push(f"{self._root}/{self.number}", self._index_of(self.rank))
                     self._announced = True
                 self.store.append(self._index_of(self.rank), _encode(fresh))
                 self._index |= fresh
@@ -120,11 +122,11 @@ class Generation:
     def keys(self) -> list[str]:
         """Returns those that have a value, without the prefix."""
         written = {key for rank in range(self.size) for key in self._read(self._index_of(rank))}
-        kept = (key for key in written if self._peek(key) is not None)
+        kept = (key for key in written if peek(self.store, key) is not None)
         return sorted(key.removeprefix(self.prefix) for key in kept)
 
     def delete_keys_of(self, earlier: int) -> None:
-        while (index := self.store.queue_try_pop(f"torch/{earlier}")) is not None:
+        while (index := self.store.queue_try_pop(f"{self._root}/{earlier}")) is not None:
             for key in self._read(index.decode()):
                 self.store.delete(key)
                 while self.store.queue_try_pop(key) is not None:
@@ -132,14 +134,10 @@ class Generation:
             self.store.delete(index.decode())
 
     def _index_of(self, rank: int) -> str:
-        return f"torch/{self.number}:{rank}"
-
-    def _peek(self, key: str) -> bytes | None:
-        """Returns a key's value or None, without waiting. Unlike `check`, it ignores queues."""
-        return self.store.compare_set(key, "-", "-")
+        return f"{self._root}/{self.number}:{rank}"
 
     def _read(self, index: str) -> list[str]:
-        return (self._peek(index) or b"").decode().split("\0")[:-1]
+        return (peek(self.store, index) or b"").decode().split("\0")[:-1]
 
     def _forget_deleted(self) -> None:
         self._index = set(filter(self.store.check, self._index))
@@ -148,30 +146,31 @@ class Generation:
 
 
 _lock = threading.Lock()
-_latest: Generation | None = None
+# Of the whole job, and of this worker's named group; by whether it is the first.
+_latest: dict[bool, Generation] = {}
 
 
 def _on_change(worker: tuple[object, ...], cause: str) -> None:
-    if _latest is not None and worker[-1] == "LOST":
-        _latest.look_for_losses()
+    for each in list(_latest.values()) if worker[4] == "LOST" else ():
+        each.look_for_losses()
 
 
-def current() -> Generation:
+def current(agent: _native.Agent) -> Generation:
     """The first call in a generation helps to delete the keys of those before it."""
-    global _latest  # noqa: PLW0603
     session = _process_state.current()
+    agent.await_membership(0.0)
+    of_job = agent is session.agent
     with _lock:
-        if _latest is None or not _latest.is_current():
-            if _latest is not None and _latest.session is session:
-                oldest = _latest.number
-            else:
-                oldest = 1
-                session.agent.watch(_on_change)
-            _latest = Generation(session)
-            _latest.look_for_losses()
-            for earlier in range(oldest, _latest.number):
-                _latest.delete_keys_of(earlier)
-        return _latest
+        if all(each.session is not session for each in _latest.values()):
+            _latest.clear()
+            session.agent.watch(_on_change)
+        last = _latest.get(of_job)
+        if last is None or not last.is_current():
+            latest = _latest[of_job] = Generation(session, agent)
+            latest.look_for_losses()
+            for earlier in range(1 if last is None else last.number, latest.number):
+                latest.delete_keys_of(earlier)
+        return _latest[of_job]
 
 
 def of_store(store: object) -> Generation | None:

@@ -27,7 +27,7 @@ def _find_device(session: _process_state.Session) -> Any:
     """Gloo's own choice is the address of the host's name, which is often 127.0.1.1."""
     create = dist.ProcessGroupGloo.create_device
     try:
-        return create(hostname=WorkerInfo._make(session.agent.worker()).ip)
+        return create(hostname=WorkerInfo(*session.agent.worker()).ip)
     except RuntimeError:  # It is a translated address, at which this host cannot listen.
         name, _ = session.agent.interface()
         return create(interface=name) if name else dist.ProcessGroupGloo.create_default_device()

@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from rankwire import _lifecycle, _process_state
+from rankwire import _groups, _lifecycle, _process_state
 from rankwire.torch import _generation, _gloo, _nccl
 from rankwire.torch._store import Store
 
@@ -65,10 +65,11 @@ def _watch(generation: _generation.Generation) -> None:
     ).start()
 
 
-def _end_earlier_groups(generation: _generation.Generation) -> None:
+def _end_earlier_groups() -> None:
     if not dist.is_initialized():
         return
-    if _generation.of_store(c10d._get_default_store()) not in (None, generation):
+    earlier = _generation.of_store(c10d._get_default_store())
+    if earlier is not None and not earlier.is_current():
         with _aborting:
             for group in c10d._world.pg_map:
                 _gloo.close_connections(group)
@@ -76,7 +77,11 @@ def _end_earlier_groups(generation: _generation.Generation) -> None:
 
 
 def init_process_group(
-    backend: str | None = None, timeout: timedelta | None = None, **options: Any
+    backend: str | None = None,
+    timeout: timedelta | None = None,
+    *,
+    group: _groups.Group | str | None = None,
+    **options: Any,
 ) -> None:
     """Starts PyTorch's default group, with the ranks of the job's current generation.
 
@@ -87,6 +92,8 @@ def init_process_group(
     Args:
         backend: As for ``torch.distributed.init_process_group``, such as ``"gloo"``.
         timeout: Of the group's operations, and of its store's; by default, PyTorch's.
+        group: This worker's named group, whose members, ranks and regroup then take the place of
+            the job's.
         options: Further keywords of that function, such as ``device_id``.
 
     Raises:
@@ -96,8 +103,8 @@ def init_process_group(
         c10d._check_valid_timeout(timeout)
     if _process_state.peek() is None:
         _lifecycle.init()
-    generation = _generation.current()
-    _end_earlier_groups(generation)
+    generation = _generation.current(_groups.agent_of(group))
+    _end_earlier_groups()
     if dist.is_initialized():
         raise ValueError(
             "the default process group has been started already: call rankwire.regroup() or "
@@ -105,7 +112,7 @@ def init_process_group(
         )
     _watch(generation)
     generation.check_members("starting a process group")
-    store = Store(dist.default_pg_timeout if timeout is None else timeout)
+    store = Store(dist.default_pg_timeout if timeout is None else timeout, group=group)
     dist.init_process_group(
         backend,
         timeout=timeout,

@@ -122,12 +122,12 @@ class Watchdog:
             return self.generation.store.check(self._key)
         except Error:
             # The coordinator may be alive for the others, who abort once it has lost this worker.
-            agent = self.generation.session.agent
+            agent = self.generation.agent
             calls = [
                 agent.start_call(
                     each.name, _INTACT_FUNCTION, [b""], None, None, None, False, True, True
                 )
-                for each in map(WorkerInfo._make, agent.workers())
+                for each in (WorkerInfo(*row) for row in agent.workers())
                 if each.rank != self.generation.rank and each.state != "COMPLETED"
             ]
             return any(bytes(each.result()) != self._key.encode() for each in calls)

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from rankwire import _store
+from rankwire import _groups, _store
 from rankwire._errors import Error, Timeout, WorkerLost, from_status
 from rankwire._store import Value
 from rankwire.torch import _generation, _gloo
@@ -36,12 +36,18 @@ class Store(dist.Store):
 
     Args:
         timeout: The default of those waits.
+        group: The group whose generation, members and keys those are; by default, the whole job.
     """
 
-    def __init__(self, timeout: timedelta = timedelta(seconds=300)) -> None:
+    def __init__(
+        self,
+        timeout: timedelta = timedelta(seconds=300),
+        *,
+        group: _groups.Group | str | None = None,
+    ) -> None:
         super().__init__()
         self.set_timeout(timeout)
-        self._generation = _generation.current()
+        self._generation = _generation.current(_groups.agent_of(group))
         _gloo.install()
         _alive.append(self)
         if not dist.is_initialized():
@@ -163,7 +169,7 @@ class Store(dist.Store):
     def clone(self) -> Store:
         """Returns a store with the same keys, whose timeout can be set apart."""
         with self._using():
-            return Store(self.timeout)
+            return Store(self.timeout, group=self._generation.group)
 
     # PyTorch's C++ looks these two up by its own names.
     deleteKey = delete_key  # noqa: N815

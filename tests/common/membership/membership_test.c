@@ -66,10 +66,10 @@ Test(worker_table, names_every_lost_rank) {
   add("a", 0, "127.0.0.1:1");
   add("b", 1, "127.0.0.1:1");
   add("c", 2, "127.0.0.1:1");
-  cr_assert_eq(rw_worker_table_check_losses(table, &error), RW_OK);
+  cr_assert_eq(rw_worker_table_check_losses(table, true, &error), RW_OK);
   rw_worker_table_update(table, &(rw_worker_row){{.name = "c", .state = RW_LOST}, .cause = "x"});
   rw_worker_table_update(table, &(rw_worker_row){{.name = "b", .state = RW_LOST}, .cause = "y"});
-  cr_assert_eq(rw_worker_table_check_losses(table, &error), RW_WORKER_LOST);
+  cr_assert_eq(rw_worker_table_check_losses(table, true, &error), RW_WORKER_LOST);
   cr_assert_str_eq(error.message, "ranks 1, 2 are lost; worker \"b\" (rank 1) is lost: y");
   cr_assert(error.rank_count == 2 && error.ranks[0] == 1 && error.ranks[1] == 2);
 }

@@ -36,7 +36,7 @@ static void set_up(simulation *sim) {
   sim->settings.outage_timeout = sim_chance(sim, 50) ? LONG_OUTAGE_TIMEOUT : HEARTBEAT_TIMEOUT;
   sim->settings.join_timeout = JOIN_TIMEOUT;
   sim->settings.connect_timeout = CONNECT_TIMEOUT;
-  sim->config.outage_is_loss = sim->config.elastic;
+  sim->config.launcher_is_elastic = sim->config.elastic;
   sim->outage_timeout = sim->config.elastic ? HEARTBEAT_TIMEOUT : sim->settings.outage_timeout;
   sim->single_fault = sim_chance(sim, 25);
   sim->program = (uint64_t)sim_below(sim, INT64_MAX);

@@ -10,7 +10,7 @@ import torch
 from reporting import outcome, report
 
 import rankwire
-from rankwire import _cuda, _torch_tensors
+from rankwire import _torch_tensors
 
 raises = unittest.TestCase().assertRaisesRegex
 
@@ -139,7 +139,7 @@ class FromDevice:
 
 
 def from_device(memory):
-    storage = _torch_tensors._in_default_modes(_cuda.torch_storage, memory)
+    storage = _torch_tensors._in_default_modes(_torch_tensors._rebuild_cuda_storage, memory)
     return torch.empty(0, device=storage.device).set_(storage)
 
 

@@ -157,6 +157,7 @@ class RRef(rankwire.RRef[T]):
         _unsupported.refuse_autograd()
 
     def _call_method(self, how: str, method: Any, timeout: Any) -> Any:
+        self._check_owner()
         label = f"RRef.{method[0]}"
         call = _prepare(self.owner_name(), _run_method, (self, *method), None, timeout, label)
         if how == "remote":
