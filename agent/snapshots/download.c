@@ -96,10 +96,14 @@ static rw_status take_answer(download *self, rw_error *error) {
 
 /* The manifest, and the pieces that follow from it. */
 
+/* NULL if the neighbour's image cannot be opened, or has less than this worker's last fetch left.
+ */
 static rw_image *open_shared(const download *self, const rankwire_v1_Manifest *message,
                              rw_manifest *manifest) {
   const rankwire_v1_Region *region = rankwire_v1_Manifest_region(message);
-  if (region == NULL || self->access->holder->runtime->settings.grpc_only) {
+  if (region == NULL || self->access->holder->runtime->settings.grpc_only ||
+      rankwire_v1_Manifest_ready(message) <
+          rw_holding_resume_offset(self->access->holding, manifest->id)) {
     return NULL;
   }
   rw_region_name name = rw_region_from_wire(region);
@@ -143,7 +147,9 @@ static const rw_block *find_in_base(const download *self, const rw_block *block)
 static rw_status plan(download *self, rw_error *error) {
   const rw_manifest *manifest = self->image->manifest;
   self->pieces = calloc(manifest->block_count + 1, sizeof *self->pieces);
-  self->image->arrived = calloc(manifest->block_count + 1, sizeof(atomic_bool));
+  if (self->image->arrived == NULL) {
+    self->image->arrived = calloc(manifest->block_count + 1, sizeof(atomic_bool));
+  }
   if (self->pieces == NULL || self->image->arrived == NULL) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "there is no memory for the list of its pieces");
   }
@@ -153,7 +159,8 @@ static rw_status plan(download *self, rw_error *error) {
   for (size_t i = 0; i < manifest->block_count; i++) {
     const rw_block *block = &manifest->blocks[i];
     uint64_t end = block->offset + block->size;
-    bool done = end <= self->image->ready || rw_image_kept(self->image, block);
+    bool done =
+        rw_image_has(self->image, block->offset, block->size) || rw_image_kept(self->image, block);
     self->image->arrived[i] = done;
     bool local = done || find_in_base(self, block) != NULL;
     if (last == NULL || last->local != local || last->done != done || end - last->offset > most) {

@@ -77,11 +77,12 @@ static void free_if_unused(rw_holding *holding) {
 }
 
 /* Only a file's last writer keeps it as a spare, or the workers of a host would keep each other
- * from reusing it. */
-static void retire(rw_holding *holding, rw_image *image) {
+ * from reusing it. But any of them may be the first to resume a fetch. */
+static void retire(rw_holding *holding, rw_image *image, bool resumable) {
+  bool keep = image->own || resumable;
   LIST_REMOVE(image, images);
-  discard(holding->holder, image->own ? holding->spare : image);
-  holding->spare = image->own ? image : holding->spare;
+  discard(holding->holder, keep ? holding->spare : image);
+  holding->spare = keep ? image : holding->spare;
 }
 
 static rw_image *find_image(const rw_holding *holding, uint64_t id) {
@@ -97,7 +98,7 @@ void rw_holder_release(rw_holder *holder, upb_StringView name, uint64_t id) {
   rw_holding *holding = rw_map_get(&holder->by_name, (rw_key){name.data, name.size});
   rw_image *image = find_image(holding, id);
   if (image != NULL && rw_image_is_whole(image)) {
-    retire(holding, image);
+    retire(holding, image, false);
     free_if_unused(holding);
   }
   rw_unlock(&holder->lock);
@@ -136,6 +137,14 @@ rw_image *rw_holding_find(rw_holding *holding, uint64_t id) {
   image = image == NULL ? NULL : rw_image_ref(image);
   rw_unlock(&holding->holder->lock);
   return image;
+}
+
+uint64_t rw_holding_resume_offset(rw_holding *holding, uint64_t id) {
+  rw_lock(&holding->holder->lock);
+  const rw_image *spare = holding->spare;
+  uint64_t offset = spare != NULL && spare->manifest->id == id ? spare->ready : 0;
+  rw_unlock(&holding->holder->lock);
+  return offset;
 }
 
 rw_status rw_holding_make_image(rw_holding *holding, rw_manifest *manifest, rw_image **image,
@@ -298,7 +307,7 @@ void rw_holding_end_fetch(rw_holding *holding, rw_image *unfinished, bool resuma
   rw_holder *holder = holding->holder;
   rw_lock(&holder->lock);
   if (unfinished != NULL) {
-    retire(holding, unfinished);
+    retire(holding, unfinished, resumable);
   }
   /* Nobody tells us when a name that we hold nothing of is unpublished, so one alone is kept. */
   if (unfinished != NULL && resumable && LIST_EMPTY(&holding->images)) {

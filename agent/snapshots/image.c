@@ -98,6 +98,10 @@ rw_status rw_image_create(rw_manifest *manifest, rw_image **image, rw_error *err
 bool rw_image_reuse(rw_image *spare, rw_manifest *manifest) {
   const rw_image_file *file = spare->file;
   size_t size = file->region.size;
+  if (spare->manifest->id == manifest->id) {
+    free(manifest);
+    return true;
+  }
   if (spare->references > 1 || file->references > 1 || HEADER + manifest->extent > size ||
       size - (size / 4) > room_for(manifest) || !claim(file, size)) {
     return false;
@@ -115,6 +119,7 @@ bool rw_image_reuse(rw_image *spare, rw_manifest *manifest) {
   spare->previous_ready = spare->ready;
   spare->manifest = manifest;
   spare->ready = 0;
+  spare->own = true;
   *id_of(file) = manifest->id;
   return true;
 }

@@ -25,7 +25,8 @@ typedef struct rw_image {
 /* These three take over `manifest` if they succeed, and give a reference. */
 RW_MUST_USE rw_status rw_image_create(rw_manifest *manifest, rw_image **image, rw_error *error);
 /* Makes `spare` the image of another version, since memory that has been written before is several
- * times quicker to fill. False if anybody else uses it, or its size does not suit. */
+ * times quicker to fill. False if anybody else uses it, or its size does not suit. An image of the
+ * same version stays as it is, whoever uses it. */
 RW_MUST_USE bool rw_image_reuse(rw_image *spare, rw_manifest *manifest);
 /* Another process's. NULL if that cannot be opened, or no longer has this version. */
 rw_image *rw_image_open(rw_manifest *manifest, const rw_region_name *name, size_t region_size);

@@ -302,6 +302,25 @@ def test_a_host_receives_each_byte_once_and_a_timed_out_fetch_resumes(spread):
     assert missing <= sent_bytes(publisher, metrics) - before < missing + MIB
 
 
+def test_a_timed_out_fetch_resumes_in_the_copy_that_a_neighbour_began(spread):
+    metrics = "127.0.0.1:9400"
+    hosts, (publisher, *fetchers) = spread(0, 1, 1, metrics=metrics)
+    assert publisher.ask(f"publish(0, {LAYERS})") == "1"
+    hosts[0].limit("40mbit")
+    fetchers[0].tell(FETCH)
+    await_bytes(hosts[1], 3 * MIB)
+    answer = fetchers[1].ask(f"fetch(0, {LAYERS}, timeout=0)")
+    send_signal(fetchers[0], signal.SIGINT)
+    assert fetchers[0].read().startswith("KeyboardInterrupt")
+    missing = int(re.match(r"Timeout .* (\d+) of \d+ bytes of version 1", answer)[1])
+    assert missing < (LAYERS - 1) * MIB
+    hosts[0].lift_limit()
+    assert ask_all(fetchers, f"len(rankwire.rpc_sync(0, bytes, [{8 * MIB}]))") == [str(8 * MIB)] * 2
+    before = sent_bytes(publisher, metrics)
+    assert fetchers[1].ask(FETCH) == fetchers[0].ask(FETCH) == "1"
+    assert sent_bytes(publisher, metrics) - before < missing + MIB
+
+
 @pytest.mark.slow
 def test_a_crawling_relay_is_bypassed(spread):
     hosts, (publisher, relay, *fetchers) = spread(0, 1, 2, 3)
