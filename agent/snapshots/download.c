@@ -33,12 +33,11 @@ typedef struct download {
   rw_progress_line progress;
 
   rw_image *image; /* NULL until the manifest has come */
-  rw_image *base;  /* the version that this worker held before; or NULL */
   rw_piece *pieces;
   size_t piece_count;
   uint64_t to_receive;
   size_t ready;  /* all pieces before this one are there */
-  size_t copied; /* no piece before this one is yet to be copied from `base` */
+  size_t copied; /* no piece before this one is yet to be copied from the image's `base` */
   bool has_news; /* a piece has come since this worker's own readers were last served */
 } download;
 
@@ -131,16 +130,9 @@ static rw_status take_manifest(download *self, const rw_buffer *reply, bool same
   }
   upb_Arena_Free(arena);
   if (status == RW_OK && self->image == NULL) {
-    self->base = rw_holding_find(self->access->holding, 0);
     status = rw_holding_make_image(self->access->holding, manifest, &self->image, error);
   }
   return status;
-}
-
-static const rw_block *find_in_base(const download *self, const rw_block *block) {
-  const rw_block *before = rw_manifest_counterpart(
-      self->image->manifest, block, self->base == NULL ? NULL : self->base->manifest);
-  return before != NULL && before->stamp == block->stamp ? before : NULL;
 }
 
 /* Joins the blocks into pieces, of which each is in place, or is in `base`, or must be read. */
@@ -162,7 +154,7 @@ static rw_status plan(download *self, rw_error *error) {
     bool done =
         rw_image_has(self->image, block->offset, block->size) || rw_image_kept(self->image, block);
     self->image->arrived[i] = done;
-    bool local = done || find_in_base(self, block) != NULL;
+    bool local = done || rw_image_find_in_base(self->image, block) != NULL;
     if (last == NULL || last->local != local || last->done != done || end - last->offset > most) {
       last = &self->pieces[self->piece_count++];
       *last = (rw_piece){block->offset, .local = local, .done = done};
@@ -193,7 +185,7 @@ static rw_status copy_next(download *self, bool *more, rw_error *error) {
   for (size_t i = rw_manifest_block_from(manifest, piece->offset);
        i < manifest->block_count && manifest->blocks[i].offset < piece->offset + piece->size; i++) {
     const rw_block *block = &manifest->blocks[i];
-    rw_bytes bytes = {rw_image_data(self->base) + find_in_base(self, block)->offset, block->size};
+    rw_bytes bytes = {rw_image_find_in_base(self->image, block), block->size};
     RW_TRY(rw_image_write(self->image, block->offset, bytes, error));
   }
   piece->done = true;
@@ -424,7 +416,10 @@ rw_status rw_download(const rw_snapshot_access *access, const rankwire_v1_Snapsh
     rw_request_free(&self->question);
   }
   *image = self->image;
-  rw_holding_unref(access->holding, self->base);
+  if (self->image != NULL) {
+    rw_holding_unref(access->holding, self->image->base);
+    self->image->base = NULL;
+  }
   free(self->pieces);
   free(self);
   return status;

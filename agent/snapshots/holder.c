@@ -155,14 +155,16 @@ rw_status rw_holding_make_image(rw_holding *holding, rw_manifest *manifest, rw_i
   rw_unlock(&holding->holder->lock);
   if (spare != NULL && rw_image_reuse(spare, manifest)) {
     *image = spare;
-    return RW_OK;
+  } else {
+    rw_holding_unref(holding, spare);
+    rw_status status = rw_image_create(manifest, image, error);
+    if (status != RW_OK) {
+      free(manifest);
+      return status;
+    }
   }
-  rw_holding_unref(holding, spare);
-  rw_status status = rw_image_create(manifest, image, error);
-  if (status != RW_OK) {
-    free(manifest);
-  }
-  return status;
+  (*image)->base = rw_holding_find(holding, 0);
+  return RW_OK;
 }
 
 void rw_holding_add(rw_holding *holding, rw_image *image) {

@@ -47,7 +47,8 @@ void rw_holding_unref(rw_holding *holding, rw_image *image);
 /* How far an unfinished fetch of version `id` has come without a gap; or 0. */
 uint64_t rw_holding_resume_offset(rw_holding *holding, uint64_t id);
 /* An image to be filled: the one that an unfinished fetch of that version has left, or else one in
- * the memory of an old version if that is free. It takes over `manifest`, and gives a reference. */
+ * the memory of an old version if that is free. It takes over `manifest`, and gives a reference.
+ * Whoever fills the image drops its `base`. */
 RW_MUST_USE rw_status rw_holding_make_image(rw_holding *holding, rw_manifest *manifest,
                                             rw_image **image, rw_error *error);
 /* Lets others read it, as far as it is ready, until it is released. */

@@ -212,6 +212,16 @@ bool rw_image_kept(const rw_image *image, const rw_block *block) {
          before->offset == block->offset;
 }
 
+const uint8_t *rw_image_find_in_base(const rw_image *image, const rw_block *block) {
+  const rw_image *base = image->base;
+  if (base == NULL) {
+    return NULL;
+  }
+  const rw_block *before = rw_manifest_counterpart(image->manifest, block, base->manifest);
+  return before != NULL && before->stamp == block->stamp ? rw_image_data(base) + before->offset
+                                                         : NULL;
+}
+
 /* To new pages this is quicker than a copy, which would fault on each. */
 rw_status rw_image_write(rw_image *image, uint64_t offset, rw_bytes bytes, rw_error *error) {
   for (size_t done = 0; done < bytes.size;) {
@@ -244,28 +254,48 @@ void rw_image_find_unchanged(const rw_image *base, const rw_buffer *value, rw_ma
   }
 }
 
+/* Where to copy a block from; or NULL if it is in place. One with an old stamp never comes from
+ * the value, which another thread may have written to since it was compared: fetchers would then
+ * keep other bytes under that stamp, in later versions too. */
+static const uint8_t *find_origin(const rw_image *image, const rw_buffer *value, rw_block *block) {
+  if (rw_image_kept(image, block)) {
+    return NULL;
+  }
+  const uint8_t *unchanged = rw_image_find_in_base(image, block);
+  if (unchanged != NULL) {
+    return unchanged;
+  }
+  block->stamp = image->manifest->id;
+  return find_in_value(value, image->manifest, block);
+}
+
 rw_status rw_image_fill(rw_image *image, const rw_buffer *value, rw_error *error) {
-  const rw_manifest *manifest = image->manifest;
+  rw_manifest *manifest = image->manifest;
   const rw_block *end = manifest->blocks + manifest->block_count;
-  for (const rw_block *block = manifest->blocks; block < end;) {
-    const rw_block *first = block++;
-    if (rw_image_kept(image, first)) {
+  rw_status status = RW_OK;
+  for (rw_block *block = manifest->blocks; block < end && status == RW_OK;) {
+    rw_block *first = block++;
+    const uint8_t *origin = find_origin(image, value, first);
+    if (origin == NULL) {
       continue;
     }
     /* One long copy is quicker than many, since it goes past the cache. */
-    rw_bytes run = {find_in_value(value, manifest, first), first->size};
-    for (; block < end && block->segment == first->segment && !rw_image_kept(image, block);
+    size_t size = first->size;
+    for (; block < end && block->segment == first->segment &&
+           find_origin(image, value, block) == origin + size;
          block++) {
-      run.size += block->size;
+      size += block->size;
     }
-    if (first->offset + run.size <= image->previous_ready) {
-      memcpy(image->file->region.memory + HEADER + first->offset, run.data, run.size);
+    if (first->offset + size <= image->previous_ready) {
+      memcpy(image->file->region.memory + HEADER + first->offset, origin, size);
     } else {
-      RW_TRY(rw_image_write(image, first->offset, run, error));
+      status = rw_image_write(image, first->offset, (rw_bytes){origin, size}, error);
     }
   }
-  image->ready = manifest->extent;
-  return RW_OK;
+  rw_image_unref(image->base);
+  image->base = NULL;
+  image->ready = status == RW_OK ? manifest->extent : 0;
+  return status;
 }
 
 static void release_slice(void *image) { rw_image_unref(image); }

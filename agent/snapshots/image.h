@@ -16,6 +16,8 @@ typedef struct rw_image {
   bool own;                     /* this process made the file, or wrote it last */
   _Atomic uint64_t ready;       /* the blocks that end at or before this offset are there */
   atomic_bool *_Atomic arrived; /* by block, which of those beyond it are there too; or NULL */
+  /* While it is filled, a reference to the version that the worker held before; or NULL. */
+  struct rw_image *base;
   /* What the file held before, with a stamp of 0 for a block that it lacked; or NULL. */
   rw_manifest *previous;
   uint64_t previous_ready;     /* up to here the file has its pages */
@@ -44,12 +46,14 @@ bool rw_image_has(const rw_image *image, uint64_t offset, uint64_t size);
 void rw_image_mark_arrived(rw_image *image, uint64_t offset, uint64_t size);
 /* Whether the block is in place from the file's last use. */
 bool rw_image_kept(const rw_image *image, const rw_block *block);
+/* The block's bytes in `base`; or NULL if it has changed since. */
+const uint8_t *rw_image_find_in_base(const rw_image *image, const rw_block *block);
 RW_MUST_USE rw_status rw_image_write(rw_image *image, uint64_t offset, rw_bytes bytes,
                                      rw_error *error);
 
 /* Gives the blocks of `value` that are as in `base`, a whole image, their stamps from that. */
 void rw_image_find_unchanged(const rw_image *base, const rw_buffer *value, rw_manifest *manifest);
-/* Copies the value that its manifest was made from, which makes it whole. */
+/* Copies the value that its manifest was made from, which makes it whole. It drops `base`. */
 RW_MUST_USE rw_status rw_image_fill(rw_image *image, const rw_buffer *value, rw_error *error);
 
 /* A range as a buffer of one segment, which must not be written to. NULL if memory ran out. */

@@ -308,7 +308,8 @@ def test_a_timed_out_fetch_resumes_in_the_copy_that_a_neighbour_began(spread):
     assert publisher.ask(f"publish(0, {LAYERS})") == "1"
     hosts[0].limit("40mbit")
     fetchers[0].tell(FETCH)
-    await_bytes(hosts[1], 3 * MIB)
+    await_bytes(hosts[1], 5 * MIB)
+    hosts[0].limit(CRAWL)
     answer = fetchers[1].ask(f"fetch(0, {LAYERS}, timeout=0)")
     send_signal(fetchers[0], signal.SIGINT)
     assert fetchers[0].read().startswith("KeyboardInterrupt")
