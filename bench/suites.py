@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from bench import frameworks
+from bench.actors import setup as actors
 from bench.calls import suite as calls
 from bench.chaos import suite as chaos
 from bench.faults import soak
@@ -18,6 +19,7 @@ from tools.dev.process import DevError
 
 # Each builds what it needs, measures, and prints its own report.
 SUITES: dict[str, Callable[[Bazel], None]] = {
+    "actors": actors.run,
     "calls": calls.run,
     "chaos": chaos.run,
     "faults": faults.run,

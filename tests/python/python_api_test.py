@@ -29,6 +29,10 @@ def test_checks_of_calls_pass_inside_a_job(launch, topic, transport):
     run_checks(launch, topic)
 
 
+def test_checks_of_actors_pass_inside_a_job(launch, transport):
+    run_checks(launch, "actor")
+
+
 def test_checks_of_snapshots_pass_inside_a_job(launch, transport):
     run_checks(launch, "snapshot")
 

@@ -78,13 +78,20 @@ FRAMEWORKS = (
     "cloudpickle==3.1.2",
 )
 
-# From PyPI, each with what it needs beyond FRAMEWORKS: for the benchmark of snapshots, and for the
-# test of examples/weights.py.
+# From PyPI, each with what it needs beyond FRAMEWORKS: for the benchmarks, and for the tests
+# of examples.
 RAY = (
     *("ray==2.61.0", "attrs==26.1.0", "charset-normalizer==3.5.3", "click==8.5.1"),
     *("jsonschema==4.26.0", "jsonschema-specifications==2025.9.1", "msgpack==1.2.4"),
     *("packaging==26.4", "PyYAML==6.0.5", "referencing==0.37.0", "requests==2.34.2"),
     *("rpds-py==2026.9.1", "urllib3==2.8.1"),
+)
+MONARCH = (
+    *("torchmonarch==0.7.0", "blinker==1.9.0", "charset-normalizer==3.5.3", "click==8.5.1"),
+    *("click-option-group==0.5.10", "clusterscope==0.0.32", "Flask==3.1.3", "itsdangerous==2.2.0"),
+    *("lark==1.3.1", "mypy_extensions==1.2.0", "opentelemetry-api==1.46.2", "pyarrow==27.0.0"),
+    *("pyre-extensions==0.0.32", "pyzmq==27.3.0", "requests==2.34.2", "tabulate==0.10.0"),
+    *("typing-inspect==0.9.0", "urllib3==2.8.1", "Werkzeug==3.1.9", "xxhash==4.1.0"),
 )
 TRANSFORMERS = (
     *("transformers==5.27.1", "annotated-doc==0.0.7", "annotated-types==0.9.0", "click==8.5.1"),
