@@ -162,7 +162,11 @@ def test_async_methods_start_in_order_and_overlap_on_one_thread():
 
 
 def plainly_wrapped(method):
-    return functools.wraps(method)(lambda *args: method(*args))
+    @functools.wraps(method)
+    def wrapper(*args):
+        return method(*args)
+
+    return wrapper
 
 
 class Wrapped:
