@@ -68,18 +68,18 @@ rw_status rw_agent_explain(rw_status status, rw_error *error, rw_time timeout, c
   return status;
 }
 
-static void fill_beat(void *agent, rankwire_v1_Beat *beat, upb_Arena *arena) {
-  rw_heartbeat_report_fill(&((rw_agent *)agent)->state->report, beat, arena);
+static void fill_beat(void *state, rankwire_v1_Beat *beat, upb_Arena *arena) {
+  rw_heartbeat_report_fill(&((agent_state *)state)->report, beat, arena);
 }
 
 static void on_removed(void *context, const rw_error *reason) {
-  const rw_agent *agent = context;
-  rw_client_fail_all(agent->state->client, reason);
-  rw_server_fail_all(agent->state->server, reason);
+  const agent_state *state = context;
+  rw_client_fail_all(state->client, reason);
+  rw_server_fail_all(state->server, reason);
 }
 
-static void on_released(void *agent, upb_StringView name, uint64_t id) {
-  rw_holder_release(&((rw_agent *)agent)->state->holder, name, id);
+static void on_released(void *state, upb_StringView name, uint64_t id) {
+  rw_holder_release(&((agent_state *)state)->holder, name, id);
 }
 
 static const rw_control_events control_events = {fill_beat, on_removed, on_released};
@@ -103,28 +103,28 @@ static void report_workers(void *context, rw_scrape *scrape) {
 }
 
 /* A coordinator in this process counts the losses itself. */
-static void count_loss(const rw_agent *agent) {
-  if (agent->state->placement.discovery == RW_DISCOVER_COORDINATOR ||
-      agent->state->placement.rank != 0) {
-    rw_telemetry_loss(agent->state->runtime->telemetry,
-                      rw_credentials_self(agent->state->runtime->credentials)->tenant);
+static void count_loss(const agent_state *state) {
+  if (state->placement.discovery == RW_DISCOVER_COORDINATOR ||
+      state->placement.rank != 0) {
+    rw_telemetry_loss(state->runtime->telemetry,
+                      rw_credentials_self(state->runtime->credentials)->tenant);
   }
 }
 
 static void on_change(void *context, const rw_worker_row *row) {
-  rw_agent *agent = context;
+  agent_state *state = context;
   if (row->info.state == RW_LOST) {
-    count_loss(agent);
+    count_loss(state);
   }
   if (rw_worker_is_gone(row->info.state)) {
-    agent->state->in_job.rings.departures++;
-    agent->state->in_group.rings.departures++;
-    if (agent->state->extension != NULL) {
-      agent->state->extension->worker_gone(agent->state->extension, row);
+    state->in_job.rings.departures++;
+    state->in_group.rings.departures++;
+    if (state->extension != NULL) {
+      state->extension->worker_gone(state->extension, row);
     }
-    rw_timer_start(agent->state->runtime->timers, &agent->state->review, 0);
+    rw_timer_start(state->runtime->timers, &state->review, 0);
   }
-  rw_watchers_publish(agent->state->watchers, row);
+  rw_watchers_publish(state->watchers, row);
 }
 
 rw_status rw_agent_watch(rw_agent *agent, rw_change_fn changed, void *context, rw_error *error) {
@@ -161,7 +161,7 @@ static rw_status set_identity(rw_runtime *runtime, const rw_placement *placement
 
 /* Registered from the start, so that the program can neither take the name nor get its calls. */
 static void handle_ring_health(rw_call *call, void *context) {
-  rw_extension *extension = ((rw_agent *)context)->state->extension;
+  rw_extension *extension = ((agent_state *)context)->extension;
   if (extension != NULL) {
     extension->ring_health(extension, call);
   } else {
@@ -193,13 +193,12 @@ rw_status rw_agent_create(const rw_options *options, rw_agent **agent, rw_error 
     return status;
   }
   agent_state *created = RW_NEW(agent_state);
-  rw_agent *handle = &created->in_job;
   created->runtime = runtime;
   created->placement = placement;
   created->placement.workers = NULL;
   created->server = rw_server_create_on(runtime);
   created->client = rw_client_create_on(runtime);
-  created->control = rw_control_create(runtime, &control_events, handle);
+  created->control = rw_control_create(runtime, &control_events, created);
   created->watchers = rw_watchers_create(runtime->pool);
   rw_heartbeat_report_init(&created->report, created->server, created->client, created->watchers,
                            runtime);
@@ -207,10 +206,10 @@ rw_status rw_agent_create(const rw_options *options, rw_agent **agent, rw_error 
   init_handle(created, &created->in_group, runtime->group_workers, RW_GROUP_RING_FUNCTION);
   rw_holder_init(&created->holder, runtime, created->server);
   created->review.fire = review;
-  rw_server_register_internal(created->server, RW_RING_HEALTH_FUNCTION, handle_ring_health, handle);
-  rw_worker_table_observe(runtime->workers, on_change, handle);
+  rw_server_register_internal(created->server, RW_RING_HEALTH_FUNCTION, handle_ring_health, created);
+  rw_worker_table_observe(runtime->workers, on_change, created);
   rw_telemetry_add_source(runtime->telemetry, report_workers, runtime);
-  *agent = handle;
+  *agent = &created->in_job;
   return RW_OK;
 }
 
@@ -248,7 +247,8 @@ rw_rings *rw_agent_rings(rw_agent *agent) { return &agent->rings; }
 rw_holder *rw_agent_holder(rw_agent *agent) { return &agent->state->holder; }
 
 bool rw_agent_is_active(const rw_agent *agent) {
-  return agent->state->phase != CREATED && agent->state->phase != STOPPED;
+  const agent_state *state = agent->state;
+  return state->phase != CREATED && state->phase != STOPPED;
 }
 
 bool rw_agent_in_main_thread(const rw_agent *agent) {
@@ -274,49 +274,49 @@ rankwire_v1_Arrival *rw_agent_arrival(const rw_agent *agent, rw_request *request
   return arrival;
 }
 
-static void send_leave(rw_agent *agent) {
-  if (rw_control_has_joined(agent->state->control)) {
+static void send_leave(agent_state *state) {
+  if (rw_control_has_joined(state->control)) {
     rw_log(RW_LOG_DEBUG, "%s tells the coordinator that it leaves the job",
-           rw_worker_table_self(agent->state->runtime->workers).name);
+           rw_worker_table_self(state->runtime->workers).name);
     rw_request request;
     rw_request_init(&request);
     rankwire_v1_Request_mutable_leave(request.request, request.arena);
-    rw_request_send(&request, agent->state->control);
+    rw_request_send(&request, state->control);
     rw_request_await_answer(&request, 0);
     rw_request_free(&request);
   }
 }
 
 /* The server stops before the client, since handlers that drain may still make calls. */
-static void stop(rw_agent *agent, bool orderly) {
-  RW_ASSERT(agent->state->phase != STOPPED);
-  rw_coordinator *coordinator = agent->state->joined.coordinator;
-  rw_control_stop(agent->state->control);
-  rw_endpoint_list_destroy(agent->state->joined.endpoint_list);
+static void stop(agent_state *state, bool orderly) {
+  RW_ASSERT(state->phase != STOPPED);
+  rw_coordinator *coordinator = state->joined.coordinator;
+  rw_control_stop(state->control);
+  rw_endpoint_list_destroy(state->joined.endpoint_list);
   if (coordinator != NULL) {
     if (orderly) {
       rw_coordinator_drain(coordinator);
     }
     rw_coordinator_stop(coordinator);
   }
-  rw_server_stop(agent->state->server);
+  rw_server_stop(state->server);
   rw_coordinator_destroy(coordinator);
-  rw_client_stop(agent->state->client);
-  agent->state->phase = STOPPED;
+  rw_client_stop(state->client);
+  state->phase = STOPPED;
 }
 
-static rw_status enter(rw_agent *agent, agent_phase from, agent_phase to, const char *verb,
+static rw_status enter(agent_state *state, agent_phase from, agent_phase to, const char *verb,
                        rw_error *error) {
   static const char *const situations[] = {"has not started", "is starting", "is running already",
                                            "is shutting down", "has stopped: create another"};
   RW_TRY(rw_check_not_forked(error));
-  if (rw_pool_is_current(agent->state->runtime->pool)) {
+  if (rw_pool_is_current(state->runtime->pool)) {
     return rw_fail(error, RW_FAILED_PRECONDITION,
                    "cannot %s an agent from one of its own handlers or callbacks: have another "
                    "thread do it",
                    verb);
   }
-  if (!atomic_compare_exchange_strong(&agent->state->phase, &from, to)) {
+  if (!atomic_compare_exchange_strong(&state->phase, &from, to)) {
     return rw_fail(error, RW_FAILED_PRECONDITION, "cannot %s an agent that %s", verb,
                    situations[from]);
   }
@@ -324,37 +324,29 @@ static rw_status enter(rw_agent *agent, agent_phase from, agent_phase to, const 
 }
 
 rw_status rw_agent_start(rw_agent *agent, rw_error *error) {
-  RW_TRY(enter(agent, CREATED, STARTING, "start", error));
-  agent->state->main_thread = pthread_self();
+  agent_state *state = agent->state;
+  RW_TRY(enter(state, CREATED, STARTING, "start", error));
+  state->main_thread = pthread_self();
   rw_error failure;
-  if (rw_agent_join(rw_agent_job(agent), &agent->state->joined, &failure) != RW_OK) {
-    send_leave(agent);
-    stop(agent, true);
+  if (rw_agent_join(&state->in_job, &state->joined, &failure) != RW_OK) {
+    send_leave(state);
+    stop(state, true);
     return rw_fail_with(error, &failure);
   }
-  agent->state->phase = RUNNING;
+  state->phase = RUNNING;
   return RW_OK;
-}
-
-static void mark_all_completed(rw_worker_table *workers) {
-  rw_worker_table_observe(workers, NULL, NULL);
-  rw_worker_row row;
-  for (rw_rank rank = 0; rw_worker_table_find(workers, NULL, rank, &row, NULL) == RW_OK; rank++) {
-    row.info.state = RW_COMPLETED;
-    rw_worker_table_update(workers, &row);
-  }
 }
 
 /* A handler may start a call and end, and a callback may end a kept call. So the counts, which are
  * read one after the other, are valid only if no call has begun meanwhile. */
 static rw_status check_no_calls(void *context, uint64_t *total, rw_error *error) {
-  const rw_agent *agent = context;
+  const agent_state *state = context;
   uint64_t before = 0;
-  rw_client_activity(agent->state->client, &before);
-  rw_server_activity(agent->state->server, &before);
+  rw_client_activity(state->client, &before);
+  rw_server_activity(state->server, &before);
   *total = 0;
-  size_t serving = rw_server_activity(agent->state->server, total);
-  size_t calling = rw_client_activity(agent->state->client, total);
+  size_t serving = rw_server_activity(state->server, total);
+  size_t calling = rw_client_activity(state->client, total);
   if (serving + calling == 0 && before == *total) {
     return RW_OK;
   }
@@ -364,28 +356,31 @@ static rw_status check_no_calls(void *context, uint64_t *total, rw_error *error)
 }
 
 rw_status rw_agent_shutdown(rw_agent *agent, double timeout, rw_error *error) {
+  agent_state *state = agent->state;
   rw_time span = RW_NEVER;
   RW_TRY(rw_timeout_resolve(timeout, &span, error));
-  RW_TRY(enter(agent, RUNNING, STOPPING, "shut down", error));
+  RW_TRY(enter(state, RUNNING, STOPPING, "shut down", error));
   rw_error failure;
-  rw_quiescence calls = {check_no_calls, agent, .round = rankwire_v1_Arrival_SETTLE};
-  if (rw_quiescence_await(rw_agent_job(agent), &calls, rw_after(span), &failure) != RW_OK) {
-    send_leave(agent);
-    stop(agent, true);
+  rw_quiescence calls = {check_no_calls, state, .round = rankwire_v1_Arrival_SETTLE};
+  if (rw_quiescence_await(&state->in_job, &calls, rw_after(span), &failure) != RW_OK) {
+    send_leave(state);
+    stop(state, true);
     return rw_agent_explain(rw_fail_with(error, &failure), error, span, "shutting down");
   }
-  stop(agent, true);
-  mark_all_completed(agent->state->runtime->workers);
+  stop(state, true);
+  rw_worker_table_complete_all(state->in_job.workers);
+  rw_worker_table_complete_all(state->in_group.workers);
   return RW_OK;
 }
 
 rw_status rw_agent_leave(rw_agent *agent, rw_error *error) {
-  RW_TRY(enter(agent, RUNNING, STOPPING, "leave with", error));
-  if (agent->state->extension != NULL) {
-    agent->state->extension->leaving(agent->state->extension);
+  agent_state *state = agent->state;
+  RW_TRY(enter(state, RUNNING, STOPPING, "leave with", error));
+  if (state->extension != NULL) {
+    state->extension->leaving(state->extension);
   }
-  send_leave(agent);
-  stop(agent, true);
+  send_leave(state);
+  stop(state, true);
   return RW_OK;
 }
 
@@ -393,27 +388,28 @@ void rw_agent_destroy(rw_agent *agent) {
   if (agent == NULL || rw_is_forked_child()) {
     return;
   }
-  if (agent->state->phase != STOPPED) {
-    stop(agent, false);
+  agent_state *state = agent->state;
+  if (state->phase != STOPPED) {
+    stop(state, false);
   }
-  if (agent->state->extension != NULL) {
-    agent->state->extension->stopped(agent->state->extension);
+  if (state->extension != NULL) {
+    state->extension->stopped(state->extension);
   }
-  rw_worker_table_observe(agent->state->runtime->workers, NULL, NULL);
-  rw_telemetry_remove_source(agent->state->runtime->telemetry, agent->state->runtime);
-  rw_timer_finish(agent->state->runtime->timers, &agent->state->review);
-  rw_timer_finish(agent->state->runtime->heartbeats, &agent->state->report.sampling);
+  rw_worker_table_observe(state->runtime->workers, NULL, NULL);
+  rw_telemetry_remove_source(state->runtime->telemetry, state->runtime);
+  rw_timer_finish(state->runtime->timers, &state->review);
+  rw_timer_finish(state->runtime->heartbeats, &state->report.sampling);
   /* Joins the threads, and so the handlers and callbacks that may still use the parts. */
-  rw_runtime_destroy(agent->state->runtime);
-  rw_control_destroy(agent->state->control);
-  rw_watchers_destroy(agent->state->watchers);
-  free_rings(&agent->state->in_job.rings);
-  free_rings(&agent->state->in_group.rings);
-  rw_holder_finish(&agent->state->holder);
-  if (agent->state->extension != NULL) {
-    agent->state->extension->destroy(agent->state->extension);
+  rw_runtime_destroy(state->runtime);
+  rw_control_destroy(state->control);
+  rw_watchers_destroy(state->watchers);
+  free_rings(&state->in_job.rings);
+  free_rings(&state->in_group.rings);
+  rw_holder_finish(&state->holder);
+  if (state->extension != NULL) {
+    state->extension->destroy(state->extension);
   }
-  rw_client_unref(agent->state->client);
-  rw_server_unref(agent->state->server);
-  free(agent->state);
+  rw_client_unref(state->client);
+  rw_server_unref(state->server);
+  free(state);
 }

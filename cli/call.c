@@ -32,9 +32,10 @@ typedef struct call_arguments {
 
 static rw_status find_worker(const rw_job_view *view, const char *worker, rw_job_row *row,
                              rw_error *error) {
-  for (size_t i = 0; i < view->worker_count; i++) {
+  for (size_t i = 0; i < view->worker_count + view->candidate_count; i++) {
     *row = rw_job_view_row(view, i);
-    if (row->name[0] != '\0' && strcmp(row->name, worker) == 0) {
+    bool is_in = i < view->worker_count || (row->group[0] != '\0' && row->state != RW_UNINITED);
+    if (is_in && row->name[0] != '\0' && strcmp(row->name, worker) == 0) {
       return RW_OK;
     }
   }
@@ -97,7 +98,7 @@ static rw_status make_request(const char *payload, size_t limit, rw_buffer **req
 static rw_status create_client(rw_options options, const rw_job_row *row, rw_client **client,
                                rw_error *error) {
   rw_worker_table *table = rw_worker_table_create();
-  rw_status status = rw_worker_table_add(table, row->name, row->rank,
+  rw_status status = rw_worker_table_add(table, row->name, RW_MAX(row->rank, 0),
                                          rw_address_format(&row->address).text, error);
   if (status == RW_OK) {
     options.coordinator = NULL;

@@ -39,7 +39,7 @@ rw_status rw_client_create(const rw_options *options, rw_client **client, rw_err
 void rw_client_unref(rw_client *client) {
   if (--client->references == 0) {
     SLIST_EACH (peer, &client->peers, peers) {
-      rw_id_table_free(&peer->last_serial);
+      rw_id_table_free(&peer->serial_chains);
     }
     rw_id_table_free(&client->futures);
     rw_map_clear(&client->peers_by_name);
@@ -146,23 +146,28 @@ static void stop_waiting(rw_client *client) {
   }
 }
 
+/* The backlog of one key does not keep out a serial call that would be the next to leave. */
+static bool has_room(const rw_future *future) {
+  const rw_peer *peer = future->peer;
+  return peer->unsent_bytes[future->kind][future->queue] < (int64_t)future->client->runtime->settings.queue_bytes ||
+         (future->kind == RW_SERIAL && TAILQ_EMPTY(&peer->unsent[RW_SERIAL][future->queue]) &&
+          rw_id_table_find(&peer->serial_chains, future->serial.entry.id) == NULL);
+}
+
 /* Finds the future's peer, and waits until that has room for it. */
 static rw_status find_room(rw_client *client, rw_target to, rw_future *future, rw_error *error) {
   bool serves_many = rw_this_nesting.serves_many;
   for (bool in_time = true;;) {
     future->generation = (uint32_t)rw_worker_table_generation(client->runtime->workers);
     RW_TRY(find_peer(client, to, &future->peer, error));
-    const rw_worker_info *worker = &future->peer->worker.info;
-    if (future->peer->unsent_bytes[future->queue] <
-            (int64_t)client->runtime->settings.queue_bytes ||
+    if (has_room(future) ||
         (serves_many && rw_nesting_open_levels() > rw_queue_depth(future->queue))) {
       return RW_OK;
     }
     if (!in_time) {
       return rw_fail(error, RW_DEADLINE_EXCEEDED,
-                     "calling \"%s\" on worker \"%s\" (rank %d): timed out after %g s before it "
-                     "could be sent; the worker's queue is full",
-                     future->label, worker->name, worker->rank, rw_seconds(future->timeout));
+                     "calling \"%s\" on %s: timed out after %g s before it could be sent; the worker's queue is full",
+ future->label, rw_worker_describe(&future->peer->worker.info).text, rw_seconds(future->timeout));
     }
     client->waiting_for_room++;
     rw_time until = RW_MIN(future->deadline, serves_many ? rw_after(serving_check) : RW_NEVER);
@@ -227,7 +232,8 @@ rw_status rw_client_start_call(rw_client *client, const rw_call_options *options
   call->cost = rw_request_cost(rw_buffer_size(request), rw_buffer_count(request));
   call->timeout = span;
   call->deadline = rw_after(span);
-  call->serial.id = options->serial_key;
+  call->kind = options->serial_key == 0 ? RW_UNORDERED : RW_SERIAL;
+  call->serial.entry.id = options->serial_key;
   call->done = options->done;
   call->context = options->context;
   pthread_cond_init(&call->completion, NULL);
@@ -250,7 +256,7 @@ rw_status rw_client_start_call(rw_client *client, const rw_call_options *options
     call->references++;
   }
   rw_future_enqueue(call);
-  rw_peer_pump_and_unlock(call->peer);
+  rw_peer_pump_and_unlock(call->peer, call->kind);
   rw_future_release(call);
   return RW_OK;
 }

@@ -37,8 +37,8 @@ static void send_request(rw_connection *connection, rw_future *future, rw_time n
                           .code = (rw_status)rw_queue_depth(future->queue),
                           .function = future->function,
                           .generation = future->generation,
-                          .serial_key = future->serial.id};
-  if (future->serial.id != 0) {
+                          .serial_key = future->serial.entry.id};
+  if (future->kind == RW_SERIAL) {
     connection->peer->serial_connection = connection;
   }
   if (future->label != future->function && (connection->features & RW_FEATURE_METADATA)) {
@@ -57,33 +57,37 @@ static void send_request(rw_connection *connection, rw_future *future, rw_time n
   }
 }
 
-/* The server takes the order of serial calls from that of their frames on one connection. */
-static rw_future *first_in_order(const rw_connection *connection, unsigned queue) {
-  const rw_peer *peer = connection->peer;
-  rw_future *future = TAILQ_FIRST(&peer->unsent[queue]);
-  if (future == NULL || future->serial.id == 0) {
-    return future;
-  }
-  if ((peer->serial_connection != NULL && peer->serial_connection != connection) ||
-      !rw_writer_keeps_order(&connection->link.writer, rw_queue_lane(queue))) {
-    return NULL;
-  }
-  while (future != NULL && future->earlier != NULL) {
-    future = TAILQ_NEXT(future, order);
-  }
-  return future;
+/* The older of two calls, either of which may be NULL. */
+static rw_future *older(rw_future *one, rw_future *other) {
+  return one == NULL || (other != NULL && other->entry.id < one->entry.id) ? other : one;
 }
 
-rw_future *rw_connection_next(const rw_connection *connection, rw_lane lane) {
+/* The oldest unsent call of that kind in `lane` for which the connection has credit; or NULL. The
+ * server takes the order of serial calls from that of their frames, so they use one connection. */
+static rw_future *oldest_with_credit(const rw_connection *connection, rw_call_kind kind, rw_lane lane) {
   const rw_peer *peer = connection->peer;
+  if (!connection->ready || (kind == RW_SERIAL && peer->serial_connection != NULL &&
+                             peer->serial_connection != connection)) {
+    return NULL;
+  }
   rw_future *oldest = NULL;
-  for (unsigned queue = lane; connection->ready && queue < peer->queues_used; queue += RW_LANES) {
-    rw_future *first = connection->credit[queue] > 0 ? first_in_order(connection, queue) : NULL;
-    if (first != NULL && (oldest == NULL || first->entry.id < oldest->entry.id)) {
-      oldest = first;
+  for (unsigned queue = lane; queue < peer->queues_used; queue += RW_LANES) {
+    if (connection->credit[queue] > 0) {
+      oldest = older(oldest, TAILQ_FIRST(&peer->unsent[kind][queue]));
     }
   }
   return oldest;
+}
+
+bool rw_connection_can_send(const rw_connection *connection, rw_call_kind kind) {
+  return oldest_with_credit(connection, kind, RW_LANE_SMALL) != NULL ||
+         oldest_with_credit(connection, kind, RW_LANE_LARGE) != NULL;
+}
+
+static rw_future *next_to_send(const rw_connection *connection, rw_lane lane) {
+  rw_future *serial = oldest_with_credit(connection, RW_SERIAL, lane);
+  bool in_order = serial != NULL && rw_writer_keeps_order(&connection->link.writer, lane);
+  return older(oldest_with_credit(connection, RW_UNORDERED, lane), in_order ? serial : NULL);
 }
 
 static void fill(rw_link *link) {
@@ -94,7 +98,7 @@ static void fill(rw_link *link) {
      * half while we work on the other. */
     size_t most = RW_MAX((connection->peer->calls + 1) / 2, (size_t)MIN_BATCH);
     for (; most > 0 && rw_writer_has_room(&link->writer, lane); most--) {
-      rw_future *next = rw_connection_next(connection, lane);
+      rw_future *next = next_to_send(connection, lane);
       if (next == NULL) {
         break;
       }

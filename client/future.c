@@ -16,32 +16,18 @@ void rw_future_release(rw_future *future) {
 }
 
 static bool is_unsent(const rw_future *future) {
-  return future->list == &future->peer->unsent[future->queue];
+  return future->list == &future->peer->unsent[future->kind][future->queue] ||
+         future->list == &future->peer->held;
 }
 
-static void link_serial(rw_future *future) {
-  rw_id_table *last = &future->peer->last_serial;
-  rw_id_entry *found = rw_id_table_find(last, future->serial.id);
-  if (found != NULL) {
-    future->earlier = RW_CONTAINER(found, rw_future, serial);
-    future->earlier->later = future;
-    rw_id_table_remove(last, found);
-  }
-  rw_id_table_insert(last, &future->serial);
-}
-
-static void unlink_serial(rw_future *future) {
-  rw_id_table *last = &future->peer->last_serial;
-  if (future->earlier != NULL) {
-    future->earlier->later = future->later;
-  }
-  if (future->later != NULL) {
-    future->later->earlier = future->earlier;
-    return;
-  }
-  rw_id_table_remove(last, &future->serial);
-  if (future->earlier != NULL) {
-    rw_id_table_insert(last, &future->earlier->serial);
+/* The call before it has gone. It passes the calls of other keys if it is older than their first. */
+static void stop_holding(rw_future *future) {
+  TAILQ_REMOVE(future->list, future, order);
+  future->list = &future->peer->unsent[RW_SERIAL][future->queue];
+  if (!TAILQ_EMPTY(future->list) && future->entry.id < TAILQ_FIRST(future->list)->entry.id) {
+    TAILQ_INSERT_HEAD(future->list, future, order);
+  } else {
+    TAILQ_INSERT_TAIL(future->list, future, order);
   }
 }
 
@@ -49,11 +35,12 @@ void rw_future_move(rw_future *future, rw_future_list *list) {
   RW_ASSERT_HELD(&future->client->lock);
   rw_client *client = future->client;
   if (is_unsent(future)) {
-    future->peer->unsent_bytes[future->queue] -= future->cost;
+    future->peer->unsent_bytes[future->kind][future->queue] -= future->cost;
     rw_buffer_unref(future->request);
     future->request = NULL;
-    if (future->serial.id != 0) {
-      unlink_serial(future);
+    rw_id_chain_entry *next = future->kind == RW_SERIAL ? rw_id_chain_remove(&future->peer->serial_chains, &future->serial) : NULL;
+    if (next != NULL) {
+      stop_holding(RW_CONTAINER(next, rw_future, serial));
     }
     if (client->waiting_for_room > 0) {
       pthread_cond_broadcast(&client->changed);
@@ -125,8 +112,7 @@ void rw_future_fail_all(rw_future_list *list, const rw_error *error) {
 
 void rw_future_fail(rw_future *future, rw_status code, const char *cause) {
   const rw_worker_info *worker = &future->peer->worker.info;
-  rw_error error = rw_error_of(code, "calling \"%s\" on worker \"%s\" (rank %d): %s", future->label,
-                               worker->name, worker->rank, cause);
+  rw_error error = rw_error_of(code, "calling \"%s\" on %s: %s", future->label, rw_worker_describe(worker).text, cause);
   if (code == RW_DEADLINE_EXCEEDED) {
     rw_error_blame(&error, worker->rank);
   }
@@ -160,12 +146,12 @@ static bool give_up(rw_future *future, rw_status code) {
   if (connection != NULL) {
     rw_connection_withdraw(connection, future);
   }
-  bool held_others_back = is_unsent(future) && future->later != NULL;
+  bool may_hold_others = is_unsent(future) && future->kind == RW_SERIAL;
   rw_future_fail(future, code, cause);
   if (connection != NULL) {
     rw_link_flush_and_unlock(&connection->link);
-  } else if (held_others_back) {
-    rw_peer_pump_and_unlock(future->peer);
+  } else if (may_hold_others) {
+    rw_peer_pump_and_unlock(future->peer, RW_SERIAL);
   } else {
     rw_unlock(&client->lock);
   }
@@ -185,13 +171,13 @@ void rw_future_enqueue(rw_future *future) {
   future->references++; /* until it has completed, and its callback has returned */
   future->entry.id = ++client->last_id;
   rw_id_table_insert(&client->futures, &future->entry);
-  future->list = &peer->unsent[future->queue];
-  TAILQ_INSERT_TAIL(future->list, future, order);
-  peer->unsent_bytes[future->queue] += future->cost;
-  peer->queues_used = RW_MAX(peer->queues_used, future->queue + 1);
-  if (future->serial.id != 0) {
-    link_serial(future);
+  if (future->kind == RW_SERIAL) {
+    rw_id_chain_append(&peer->serial_chains, &future->serial);
   }
+  future->list = future->serial.earlier != NULL ? &peer->held : &peer->unsent[future->kind][future->queue];
+  TAILQ_INSERT_TAIL(future->list, future, order);
+  peer->unsent_bytes[future->kind][future->queue] += future->cost;
+  peer->queues_used = RW_MAX(peer->queues_used, future->queue + 1);
   peer->calls++;
   client->busy++;
   if (future->deadline != RW_NEVER) {

@@ -1,11 +1,13 @@
 /* The client's view of one worker: dialling it, retrying, and giving up when it cannot be reached.
  */
 #include <stdio.h>
+#include <string.h>
 
 #include "client/state.h"
 #include "common/base/load.h"
 #include "common/base/log.h"
 #include "common/base/text.h"
+#include "common/grpc/methods.h"
 #include "common/grpc/stream.h"
 #include "common/membership/features.h"
 #include "common/transport/shm/shm_transport.h"
@@ -84,8 +86,10 @@ static void close_interrupted(const rw_peer *peer) {
 static void fail_waiting(rw_peer *peer, const rw_error *error) {
   close_interrupted(peer);
   rw_future_fail_all(&peer->in_doubt, error);
+  rw_future_fail_all(&peer->held, error); /* first, or they would move to the lists below */
   for (unsigned queue = 0; queue < peer->queues_used; queue++) {
-    rw_future_fail_all(&peer->unsent[queue], error);
+    rw_future_fail_all(&peer->unsent[RW_UNORDERED][queue], error);
+    rw_future_fail_all(&peer->unsent[RW_SERIAL][queue], error);
   }
   stop_connecting(peer);
 }
@@ -134,8 +138,10 @@ rw_peer *rw_peer_get(rw_client *client, const rw_worker_row *row) {
   peer = upb_Arena_Malloc(client->arena, sizeof *peer);
   *peer = (rw_peer){.client = client, .worker = *row};
   for (unsigned queue = 0; queue < RW_QUEUES; queue++) {
-    TAILQ_INIT(&peer->unsent[queue]);
+    TAILQ_INIT(&peer->unsent[RW_UNORDERED][queue]);
+    TAILQ_INIT(&peer->unsent[RW_SERIAL][queue]);
   }
+  TAILQ_INIT(&peer->held);
   TAILQ_INIT(&peer->in_doubt);
   TAILQ_INIT(&peer->connections);
   SLIST_INSERT_HEAD(&client->peers, peer, peers);
@@ -201,8 +207,7 @@ static void give_up(rw_peer *peer, const char *cause) {
       rw_worker_table_update(workers, &row);
     }
   } else {
-    rw_fail(&error, RW_UNAVAILABLE, "cannot reach worker \"%s\" (rank %d) at %s: %s; %s",
-            row.info.name, row.info.rank, rw_address_format(&address).text, cause,
+    rw_fail(&error, RW_UNAVAILABLE, "cannot reach %s at %s: %s; %s", rw_worker_describe(&row.info).text, rw_address_format(&address).text, cause,
             has_started(peer) ? "check the firewall, RANKWIRE_IFNAME and RANKWIRE_ADVERTISE"
                               : "check that it has started, or raise connect_timeout");
     rw_error_blame(&error, row.info.rank);
@@ -284,16 +289,14 @@ static void start_watching(rw_peer *peer) {
   }
 }
 
-void rw_peer_pump_and_unlock(rw_peer *peer) {
+void rw_peer_pump_and_unlock(rw_peer *peer, rw_call_kind kind) {
   RW_ASSERT_HELD(&peer->client->lock);
   rw_client *client = peer->client;
   start_watching(peer);
   connect_if_due(peer);
   /* A connection that is writing, or has no credit, takes from the queue when that changes. */
   TAILQ_EACH (connection, &peer->connections, order) {
-    bool can_send = rw_connection_next(connection, RW_LANE_SMALL) != NULL ||
-                    rw_connection_next(connection, RW_LANE_LARGE) != NULL;
-    if (can_send && !connection->link.writing) {
+    if (!connection->link.writing && rw_connection_can_send(connection, kind)) {
       TAILQ_REMOVE(&peer->connections, connection, order);
       TAILQ_INSERT_TAIL(&peer->connections, connection, order);
       rw_link_flush_soon_and_unlock(&connection->link, !TAILQ_EMPTY(&connection->sent));
@@ -341,8 +344,9 @@ static void plan_retry(rw_peer *peer, rw_status code, const char *details) {
   rw_client *client = peer->client;
   rw_text_copy(peer->last_failure, sizeof peer->last_failure,
                code == RW_CANCELLED ? "it has not answered" : rw_stream_failure_cause(details));
-  /* One that has not started is waited for, up to the connect timeout, at no cost in retries. */
-  peer->failures += has_started(peer);
+  /* One that has not started, or whose table is behind ours, is waited for, up to the connect
+   * timeout, at no cost in retries. */
+  peer->failures += has_started(peer) && strstr(details, RW_TABLE_BEHIND) != details;
   peer->retry_at = client->detector.awake + (first_backoff << RW_MIN(peer->failures, 6));
   bool in_outage = waits_out_outage(peer) && (peer->reached || !rw_stream_reached_host(details));
   if (peer->ready_connections > 0) {
@@ -379,8 +383,7 @@ static void dial_again(rw_connection *connection, bool was_ready, rw_status code
   rw_peer_review(peer);
   rw_error error;
   if (rw_stream_was_rejected(code)) {
-    rw_fail(&error, code, "worker \"%s\" (rank %d) at %s refused us: %s", worker->name,
-            worker->rank, where.text, details);
+    rw_fail(&error, code, "%s at %s refused us: %s", rw_worker_describe(worker).text, where.text, details);
     rw_peer_abandon(peer, &error);
   } else if (was_ready || rw_shm_transport_failed(connection->link.transport)) {
     connect_if_due(peer);

@@ -5,7 +5,7 @@
 #include <upb/mem/arena.h>
 
 #include "client/client.h"
-#include "common/base/id_table.h"
+#include "common/base/id_chain.h"
 #include "common/base/map.h"
 #include "common/base/mutex.h"
 #include "common/link/link.h"
@@ -17,7 +17,10 @@ typedef struct rw_peer rw_peer;
 typedef struct rw_connection rw_connection;
 typedef TAILQ_HEAD(rw_future_list, rw_future) rw_future_list;
 
-/* A call. Until it completes it is on one list: its peer's `unsent`, its connection's `sent`, or
+/* Serial calls wait apart from the others, so that neither kind holds the other up. */
+typedef enum rw_call_kind { RW_UNORDERED, RW_SERIAL, RW_CALL_KINDS } rw_call_kind;
+
+/* A call. Until it completes it is on one list: its peer's `held` or `unsent`, its connection's `sent`, or
  * its peer's `in_doubt`. It only moves forward through them, so it is sent at most once. */
 struct rw_future {
   atomic_int references;
@@ -28,10 +31,8 @@ struct rw_future {
   TAILQ_ENTRY(rw_future) order;
 
   rw_id_entry entry;
-  /* Its id is the serial key, or 0. The calls of one key that are unsent are linked in order. */
-  rw_id_entry serial;
-  rw_future *earlier;
-  rw_future *later;
+  rw_call_kind kind;
+  rw_id_chain_entry serial; /* by its key, until it is sent */
   uint32_t generation;
   rw_buffer *request; /* until it is sent */
   unsigned queue;     /* see rw_queue_of */
@@ -75,10 +76,11 @@ struct rw_peer {
   rw_worker_row worker;
   SLIST_ENTRY(rw_peer) peers;
   size_t calls;
-  rw_future_list unsent[RW_QUEUES];
-  int64_t unsent_bytes[RW_QUEUES];
+  rw_future_list held; /* serial calls behind one of their key that has not been sent */
+  rw_future_list unsent[RW_CALL_KINDS][RW_QUEUES];
+  int64_t unsent_bytes[RW_CALL_KINDS][RW_QUEUES]; /* with those that are held */
   unsigned queues_used;             /* those from this one on have always been empty */
-  rw_id_table last_serial;          /* by key: the last of its unsent calls */
+  rw_id_table serial_chains;
   rw_connection *serial_connection; /* the one that carries all serial calls; or NULL */
   /* Sent on a connection that has ended. They wait to learn whether the worker is gone. */
   rw_future_list in_doubt;
@@ -148,8 +150,8 @@ void rw_future_fail(rw_future *future, rw_status code, const char *cause);
 
 /* The peer for the worker in `row`. Calls to an earlier process of that name fail. */
 rw_peer *rw_peer_get(rw_client *client, const rw_worker_row *row);
-/* Dials or writes, as the peer's queued calls need, and releases the lock. */
-void rw_peer_pump_and_unlock(rw_peer *peer);
+/* Dials or writes, as the peer's queued calls of that kind need, and releases the lock. */
+void rw_peer_pump_and_unlock(rw_peer *peer, rw_call_kind kind);
 /* Fails every call, and closes the connections. */
 void rw_peer_abandon(rw_peer *peer, const rw_error *error);
 /* Acts on what the table now says of the worker. */
@@ -168,7 +170,7 @@ rw_connection *rw_connection_dial(rw_peer *peer);
 void rw_connection_resume(rw_connection *connection);
 /* Ends the present stream of a member's connection, as a break would. */
 void rw_connection_cancel_stream(const rw_connection *connection);
-/* The oldest unsent call in `lane` that the connection may send now; or NULL. */
-rw_future *rw_connection_next(const rw_connection *connection, rw_lane lane);
+/* Whether it has credit for an unsent call of that kind, and may carry it. */
+bool rw_connection_can_send(const rw_connection *connection, rw_call_kind kind);
 /* Tells the server that nobody waits for `future`, which is on this connection. */
 void rw_connection_withdraw(rw_connection *connection, const rw_future *future);

@@ -62,8 +62,11 @@ static rw_status check_hello(const head *self, const rw_launcher_event *hello, r
                    theirs->outer_launch, ours->outer_launch);
   }
   RW_TRY(check_flag("--nnodes", theirs->nodes, ours->nodes, error));
-  RW_TRY(check_flag(self->launcher.options->group_count > 0 ? "groups that add up to" : "-n",
-                    theirs->workers, ours->workers, error));
+  if (self->launcher.options->group_count > 0 && theirs->workers != ours->workers) {
+    return rw_fail(error, RW_FAILED_PRECONDITION,
+                   "this launcher has %d workers, but node 0 has %d: give every node groups that add up to the same", theirs->workers, ours->workers);
+  }
+  RW_TRY(check_flag("-n", theirs->workers, ours->workers, error));
   if (theirs->elastic != ours->elastic) {
     return rw_fail(error, RW_FAILED_PRECONDITION,
                    "%s has --elastic, but %s does not: give every node the same",

@@ -308,7 +308,7 @@ void rw_dispatch_submit(rw_call *call, rw_buffer *request) {
   call->request = request;
   call->in_pool = true;
   call->task.run = run;
-  enqueue(call->serial == NULL ? call : rw_serial_next(call->serial), rw_pool_submit);
+  enqueue(rw_serial_arrive(call), rw_pool_submit);
 }
 
 static void end_call(rw_call *call, rw_buffer *reply, const rw_error *error) {

@@ -4,7 +4,7 @@
 
 #include <stdatomic.h>
 
-#include "common/base/id_table.h"
+#include "common/base/id_chain.h"
 #include "common/base/map.h"
 #include "common/base/mutex.h"
 #include "common/link/frame.h"
@@ -55,7 +55,7 @@ struct rw_origin {
   LIST_ENTRY(rw_origin) origins;
   LIST_HEAD(, rw_call) calls;    /* those that the caller waits for */
   STAILQ_HEAD(, rw_task) parked; /* calls that found it congested */
-  uint64_t held_in_search;       /* for serial_queue.c */
+  rw_id_table serial_chains; /* see serial_queue.c */
   rw_call_queue *queues;         /* its own RW_QUEUES; NULL for a unary call */
 };
 
@@ -75,8 +75,12 @@ struct rw_call {
     RW_CALL_SUBMITTED
   } queue_state;                  /* in its rw_call_queue */
   TAILQ_ENTRY(rw_call) order;     /* likewise */
-  struct rw_serial_queue *serial; /* until its turn is over; or NULL */
-  TAILQ_ENTRY(rw_call) serial_order;
+  struct {
+    rw_id_chain_entry chain; /* its id is the key */
+    bool chained;
+    struct rw_serial_queue *queue; /* from the chain until its turn is over; or NULL */
+    TAILQ_ENTRY(rw_call) order;
+  } serial;
   rw_task task;
   LIST_ENTRY(rw_call) calls;
   /* Three holds keep a call alive. It is freed when all are false. */
@@ -108,7 +112,6 @@ struct rw_server {
   LIST_HEAD(, rw_origin) origins;
   size_t awaited;
   rw_id_table serial_queues; /* by key */
-  uint64_t serial_searches;
   size_t queues_in_pool;               /* the rw_call_queues that have a call there */
   LIST_HEAD(, rw_call_queue) backlogs; /* the queues in which calls wait */
   rw_call_queue unary_queue;           /* for all stock clients together */

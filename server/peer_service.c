@@ -165,6 +165,14 @@ static rw_status on_signalled(void *context, rw_frame_kind kind, uint8_t code RW
   return RW_OK;
 }
 
+/* Credit returns in large steps. But calls that wait for a turn may keep the rest of a step for
+ * long, so then a caller that has run out gets what there is. */
+static bool is_credit_due(const caller *to, unsigned queue) {
+  bool takes_turns = to->origin.server->serial_queues.count + to->origin.serial_chains.count > 0;
+  return to->owed[queue] > to->window / 4 ||
+         (takes_turns && to->credit[queue] <= 0 && to->credit[queue] + to->owed[queue] > 0);
+}
+
 /* Credit is given only as it leaves, so a caller that reads no replies soon has none. */
 static void fill(rw_link *link) {
   caller *to = of_link(link);
@@ -173,7 +181,7 @@ static void fill(rw_link *link) {
     return;
   }
   for (unsigned queue = 0; queue < RW_QUEUES; queue++) {
-    if (to->owed[queue] > to->window / 4) {
+    if (is_credit_due(to, queue)) {
       rw_writer_signal(&link->writer, RW_FRAME_CREDIT, (uint8_t)queue, (uint64_t)to->owed[queue]);
       to->credit[queue] += to->owed[queue];
       to->owed[queue] = 0;
@@ -213,6 +221,7 @@ static void on_closed(rw_link *link, rw_status code, const char *details) {
 static void destroy(rw_link *link) {
   caller *from = of_link(link);
   rw_id_table_free(&from->calls);
+  rw_id_table_free(&from->origin.serial_chains);
   rw_server_unref(from->origin.server);
   free(from);
 }
@@ -269,6 +278,8 @@ static rw_status check_hello(const rw_runtime *runtime, const rw_incoming *incom
   }
   RW_TRY(rw_access_check_job(rankwire_v1_PeerHello_job(hello),
                              rw_credentials_self(runtime->credentials), error));
+  /* Read before `self`, since the first table may rename this worker. */
+  bool has_table = rw_worker_table_generation(runtime->workers) > 0;
   rw_worker_self self = rw_worker_table_self(runtime->workers);
   upb_StringView to = rankwire_v1_PeerHello_to_name(hello);
   if (self.name[0] == '\0') {
@@ -276,8 +287,8 @@ static rw_status check_hello(const rw_runtime *runtime, const rw_incoming *incom
   }
   /* A worker that has just joined a named group calls, and is called, at once. */
   bool behind = rankwire_v1_PeerHello_joined(hello) > self.joined;
-  if (behind && rw_worker_table_generation(runtime->workers) == 0) {
-    return rw_fail(error, RW_UNAVAILABLE, "it is still joining");
+  if (behind && !has_table) {
+    return rw_fail(error, RW_UNAVAILABLE, RW_TABLE_BEHIND " that it has joined");
   }
   if (differ(self.instance, rankwire_v1_PeerHello_instance(hello)) ||
       differ(self.incarnation, rankwire_v1_PeerHello_to_incarnation(hello)) ||
@@ -297,7 +308,7 @@ static rw_status check_hello(const rw_runtime *runtime, const rw_incoming *incom
   rw_status status =
       rw_peer_check_member(runtime->workers, from->origin.worker, from->origin.incarnation, error);
   return status != RW_OK && behind
-             ? rw_fail(error, RW_UNAVAILABLE, "it has yet to hear that the caller has joined")
+             ? rw_fail(error, RW_UNAVAILABLE, RW_TABLE_BEHIND " that the caller has joined")
              : status;
 }
 

@@ -1,10 +1,14 @@
 /* One call to every live worker of a named group. */
 #include <rankwire/group.h>
+#include <string.h>
 
 #include "agent/agent.h"
+#include "client/client.h"
 #include "common/base/memory.h"
+#include "common/base/text.h"
 #include "common/membership/worker_table.h"
 #include "common/runtime/grpc_lifetime.h"
+#include "common/threads/nesting.h"
 
 typedef struct outcome {
   rw_future *future; /* NULL if the call could not be started */
@@ -26,9 +30,13 @@ rw_status rw_agent_call_group(rw_agent *agent, const char *group, const char *fu
                               rw_buffer *request, double timeout, rw_group_reply_fn each,
                               void *context, rw_error *error) {
   RW_TRY(rw_check_not_forked(error));
+  RW_TRY(rw_pool_check_waiters(error));
+  RW_TRY(rw_group_name_check(group, group == NULL ? 0 : strlen(group), error));
+  RW_TRY(rw_timeout_resolve(timeout, &(rw_time){0}, error));
+  rw_call_options options = {.function = function, .depth = rw_nesting_call_depth(true), .timeout = timeout};
   size_t count = 0;
   rw_worker_info *workers =
-      rw_worker_table_list(rw_agent_runtime(agent)->workers, group == NULL ? "" : group, &count);
+      rw_worker_table_list(rw_agent_runtime(agent)->workers, group, &count);
   outcome *calls = workers == NULL ? NULL : calloc(count + 1, sizeof *calls);
   rw_status status = RW_OK;
   if (calls == NULL) {
@@ -36,12 +44,12 @@ rw_status rw_agent_call_group(rw_agent *agent, const char *group, const char *fu
     count = 0;
   } else if (count == 0) {
     status = rw_fail(error, RW_NOT_FOUND, "no worker is in the group \"%s\"",
-                     group == NULL ? "" : group);
+                     group);
   }
   for (size_t i = 0; i < count; i++) {
     if (rw_worker_is_live(workers[i].state)) {
-      (void)!rw_client_start(rw_agent_client(agent), rw_to_name(workers[i].name), function, request,
-                             timeout, NULL, NULL, &calls[i].future, &calls[i].error);
+      options.to = rw_to_name(workers[i].name);
+      (void)!rw_client_start_call(rw_agent_client(agent), &options, request, &calls[i].future, &calls[i].error);
     }
   }
   for (size_t i = 0; i < count; i++) {

@@ -17,3 +17,5 @@
 
 /* Begins the message with which a standby coordinator rejects a call. */
 #define RW_STANDING_BY "it stands by"
+/* Begins the message of a worker whose table is older than its caller's. */
+#define RW_TABLE_BEHIND "it has yet to hear"

@@ -112,6 +112,13 @@ static void set_state(entry *to, const rw_worker_row *row) {
   to->cause = row->cause[0] == '\0' ? NULL : gpr_strdup(row->cause);
 }
 
+static void set_group(entry *to, const rw_worker_row *row) {
+  free(to->group);
+  to->group = row->group[0] == '\0' ? NULL : gpr_strdup(row->group);
+  to->group_rank = row->group_rank;
+  to->inherited = row->inherited;
+}
+
 static bool make_room(rows *all, rw_rank rank) {
   if ((size_t)rank < all->capacity) {
     return true;
@@ -157,9 +164,7 @@ static rw_status insert(rows *all, const rw_worker_row *row, rw_error *error) {
   added->address = rw_worker_address(info);
   added->rank = info->rank;
   set_state(added, row);
-  added->group = row->group[0] == '\0' ? NULL : gpr_strdup(row->group);
-  added->group_rank = row->group_rank;
-  added->inherited = row->inherited;
+  set_group(added, row);
   if (unranked) {
     *(all->last_unranked == NULL ? &all->first_unranked : &all->last_unranked->next) = added;
     all->last_unranked = added;
@@ -376,14 +381,28 @@ rw_status rw_worker_table_put(rw_worker_table *table, const rw_worker_row *row, 
   if (found != NULL) {
     set_state(found, row);
     found->address = rw_worker_address(&row->info);
-    found->group_rank = row->group_rank;
-    found->inherited = row->inherited;
+    set_group(found, row);
   }
   if (status == RW_OK && changed) {
     notify_observer(table, by_name(&table->rows, row->info.name));
   }
   unlock();
   return status;
+}
+
+static void complete(entry *worker) {
+  if (worker != NULL && worker->state != RW_LOST) {
+    worker->state = RW_COMPLETED;
+  }
+}
+
+void rw_worker_table_complete_all(rw_worker_table *table) {
+  lock();
+  for (size_t rank = 0; rank < table->rows.capacity; rank++) {
+    complete(table->rows.by_rank[rank]);
+  }
+  RW_EACH(each, table->rows.first_unranked, each->next) { complete(each); }
+  unlock();
 }
 
 void rw_worker_table_announce(rw_worker_table *table, const rw_worker_row *row) {
@@ -495,19 +514,25 @@ rw_status rw_worker_table_check_losses(const rw_worker_table *table, bool of_gro
   return lost.count == 0 ? RW_OK : rw_worker_fail_lost(&first, &lost, error);
 }
 
+rw_worker_text rw_worker_describe(const rw_worker_info *info) {
+  rw_worker_text worker;
+  if (info->name[0] == '\0') {
+    (void)snprintf(worker.text, sizeof worker.text, "rank %d", info->rank);
+  } else if (info->rank == RW_NO_RANK) {
+    (void)snprintf(worker.text, sizeof worker.text, "worker \"%s\"", info->name);
+  } else {
+    (void)snprintf(worker.text, sizeof worker.text, "worker \"%s\" (rank %d)", info->name, info->rank);
+  }
+  return worker;
+}
+
 rw_status rw_worker_fail_gone(const rw_worker_row *row, rw_error *error) {
   const rw_worker_info *info = &row->info;
   rw_status code = info->state == RW_LOST ? RW_WORKER_LOST : RW_UNAVAILABLE;
-  char rank[32] = "";
-  if (info->rank != RW_NO_RANK) {
-    (void)snprintf(rank, sizeof rank, " (rank %d)", info->rank);
-  }
   if (info->state != RW_LOST) {
-    rw_fail(error, code, "worker \"%s\"%s has left the job", info->name, rank);
-  } else if (info->name[0] == '\0') {
-    rw_fail(error, code, "rank %d is lost: %s", info->rank, row->cause);
+    rw_fail(error, code, "%s has left the job", rw_worker_describe(info).text);
   } else {
-    rw_fail(error, code, "worker \"%s\"%s is lost: %s", info->name, rank, row->cause);
+    rw_fail(error, code, "%s is lost: %s", rw_worker_describe(info).text, row->cause);
   }
   rw_error_blame(error, info->rank);
   return code;

@@ -41,6 +41,9 @@ void rw_worker_table_update(rw_worker_table *table, const rw_worker_row *row);
 RW_MUST_USE rw_status rw_worker_table_put(rw_worker_table *table, const rw_worker_row *row,
                                           rw_error *error);
 
+/* Makes every worker COMPLETED that is not LOST. The observer hears nothing of it. */
+void rw_worker_table_complete_all(rw_worker_table *table);
+
 /* What rw_worker_table_group gives, or with a `group` of NULL rw_worker_table_all, for free(). NULL
  * if memory ran out. */
 rw_worker_info *rw_worker_table_list(const rw_worker_table *table, const char *group,
@@ -76,6 +79,12 @@ RW_MUST_USE rw_status rw_worker_table_check_losses(const rw_worker_table *table,
                                                    rw_error *error);
 /* Makes the row of a replacement stand for the member whose rank it has inherited. */
 void rw_worker_row_as_member(rw_worker_row *row);
+
+typedef struct rw_worker_text {
+  char text[RW_MAX_NAME + 32];
+} rw_worker_text;
+/* For errors: `worker "a" (rank 1)`, or as much of that as it has. */
+rw_worker_text rw_worker_describe(const rw_worker_info *info);
 
 /* The error for needing a worker that is LOST or COMPLETED. */
 rw_status rw_worker_fail_gone(const rw_worker_row *row, rw_error *error);

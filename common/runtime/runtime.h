@@ -23,8 +23,8 @@ typedef struct rw_runtime {
    */
   rw_timers *control;
   rw_worker_table *workers;
-  rw_worker_table
-      *group_workers;          /* the generation of the worker's named group, by its ranks there */
+  /* The generation of the worker's named group, by its ranks there. */
+  rw_worker_table *group_workers;
   rw_telemetry *telemetry;     /* NULL unless there are metrics or an audit log */
   _Atomic rw_time job_timeout; /* the heartbeat timeout: ours, or the job's if that is longer */
   /* For how long the job waits for a host that does not answer. At least `job_timeout`. */

@@ -13,27 +13,11 @@
 
 TestSuite(broken_sockets, .fini = stop_pair);
 
-enum { CALLERS = 3, CALLS_EACH = 24, MAX_SIZE = 3 * RW_MIB, MAX_DESCRIPTOR = 256 };
+enum { CALLERS = 3, CALLS_EACH = 24, MAX_SIZE = 3 * RW_MIB };
 
 static uint8_t noise[MAX_SIZE + (CALLERS * CALLS_EACH)];
 static atomic_int runs_of[CALLERS * CALLS_EACH];
 static sem_t progress;
-
-static int port_of(const char *address) { return (int)strtol(strrchr(address, ':') + 1, NULL, 10); }
-
-/* Counts our sockets that are connected to the port, and breaks them if `breaking`. */
-static int visit_sockets(int port, bool breaking) {
-  int count = 0;
-  for (int descriptor = 0; descriptor < MAX_DESCRIPTOR; descriptor++) {
-    struct sockaddr_in6 peer = {0}; /* has its port where an IPv4 address does */
-    socklen_t size = sizeof peer;
-    if (getpeername(descriptor, (struct sockaddr *)&peer, &size) == 0 &&
-        peer.sin6_family != AF_UNIX && ntohs(peer.sin6_port) == port) {
-      count += !breaking || shutdown(descriptor, SHUT_RDWR) == 0;
-    }
-  }
-  return count;
-}
 
 static int count_bulk_threads(void) {
   glob_t found;
@@ -153,7 +137,7 @@ Test(broken_sockets, calls_of_several_threads_run_once_and_arrive_whole) {
   for (int i = 0; i < CALLERS * CALLS_EACH; i++) {
     await(&progress);
     if (i % 4 == 1) {
-      broken += visit_sockets(i % 8 == 1 ? port_of(address) : bulk_port, true);
+      broken += port_visit_sockets(i % 8 == 1 ? port_of(address) : bulk_port, true);
     }
   }
   for (int i = 0; i < CALLERS; i++) {
@@ -166,6 +150,6 @@ Test(broken_sockets, calls_of_several_threads_run_once_and_arrive_whole) {
   for (size_t i = 0; i < RW_COUNT(runs_of); i++) {
     cr_assert_eq(runs_of[i], 1, "call %zu ran %d times", i, runs_of[i]);
   }
-  cr_assert_eq(visit_sockets(bulk_port, false), 0);
+  cr_assert_eq(port_visit_sockets(bulk_port, false), 0);
   cr_assert_eq(count_bulk_threads(), 0);
 }

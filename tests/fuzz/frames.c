@@ -45,9 +45,10 @@ static uint64_t digest_of(const announcement *message) {
   const rw_envelope *envelope = &message->envelope;
   const uint64_t numbers[] = {envelope->kind,       envelope->id,         envelope->code,
                               envelope->timeout_us, envelope->generation, message->size,
-                              message->segments};
-  return mix_bytes(mix_bytes(1, numbers, sizeof numbers), message->function,
-                   strlen(message->function));
+                              message->segments, envelope->serial_key};
+  uint64_t digest = mix_bytes(1, numbers, sizeof numbers);
+  digest = mix_bytes(digest, message->label, envelope->label.size);
+  return mix_bytes(digest, message->function, strlen(message->function));
 }
 
 static rw_status on_announced(void *context, const rw_envelope *envelope, uint64_t size,

@@ -49,9 +49,10 @@ class Machine:
     libraries: list = field(default_factory=list)  # folders to search after LD_LIBRARY_PATH
     python: str = sys.executable
 
-    def run(self, workers, *command, losses=0):
-        """Returns the output of a job that must succeed."""
-        launcher = [self.built / "python/rankwire/bin/rankwire", "run", "-n", workers]
+    def run(self, workers, *command, losses=0, groups=()):
+        """Returns the output of a job that must succeed. `groups` must add up to `workers`."""
+        launcher = [self.built / "python/rankwire/bin/rankwire", "run"]
+        launcher += [f"--group={group}" for group in groups] or ["-n", workers]
         if losses:
             launcher += ["--elastic", "--max-restarts", 0]
         wrapper = _AS_HOSTS if workers > self.devices else ()
@@ -76,13 +77,13 @@ class Machine:
         assert status == 0, f"{output}exit status: {status}"
         return output
 
-    def complete(self, workers, *command, losses=0):
+    def complete(self, workers, *command, losses=0, groups=()):
         """An elastic job succeeds without the workers that fail, so each must say that it ended."""
-        output = self.run(workers, *command, losses=losses)
+        output = self.run(workers, *command, losses=losses, groups=groups)
         assert len(re.findall(r"\] complete$", output, re.MULTILINE)) == workers - losses, output
 
-    def scenario(self, workers, name, losses=0):
-        self.complete(workers, self.built / "tests/gpu/device_worker", name, losses=losses)
+    def scenario(self, workers, name, **options):
+        self.complete(workers, self.built / "tests/gpu/device_worker", name, **options)
 
 
 def communicators_are_set_up_for_the_job_and_for_a_subset(machine):
@@ -103,6 +104,10 @@ def a_healthy_communicator_is_renewed(machine):
 
 def a_loss_frees_a_thread_in_a_stream_synchronize_and_the_rest_renew(machine):
     machine.scenario(3, "lose", losses=1)
+
+
+def a_groups_communicator_outlasts_a_loss_outside_it(machine):
+    machine.scenario(3, "group", losses=1, groups=["trainer=2", "rollout=1"])
 
 
 def no_wait_succeeds_on_what_a_stopped_kernel_sent(machine):
@@ -169,6 +174,7 @@ IN_C = (
     several_ranks_all_reduce,
     a_healthy_communicator_is_renewed,
     a_loss_frees_a_thread_in_a_stream_synchronize_and_the_rest_renew,
+    a_groups_communicator_outlasts_a_loss_outside_it,
     no_wait_succeeds_on_what_a_stopped_kernel_sent,
     the_last_receive_outlasts_its_senders_close,
     device_memory_makes_a_round_trip_in_stream_order,

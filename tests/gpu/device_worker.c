@@ -169,6 +169,25 @@ static void time_out(void) {
   rw_comm_destroy(comm);
 }
 
+/* The last worker is a group of its own. */
+static void group(void) {
+  rw_comm *comm = NULL;
+  OK(rw_comm_create(rw_agent_group(agent), rw_ring_of_all(0), RW_DEFAULT_DEVICE, TIMEOUT, &comm, &error));
+  bool is_victim = own_rank() == world() - 1;
+  REQUIRE(rw_comm_size(comm) == (is_victim ? 1 : world() - 1));
+  check_sum(comm);
+  OK(rw_agent_barrier(agent, NULL, TIMEOUT, &error));
+  if (is_victim) {
+    (void)raise(SIGKILL);
+  }
+  REQUIRE(rw_agent_barrier(agent, NULL, TIMEOUT, &error) == RW_WORKER_LOST);
+  check_sum(comm);
+  OK(rw_agent_regroup(rw_agent_group(agent), 0, TIMEOUT, NULL, &error));
+  OK(rw_comm_renew(comm, TIMEOUT, &error));
+  check_sum(comm);
+  rw_comm_destroy(comm);
+}
+
 static void send_to_next(rw_comm *comm, float sent) {
   bool sends = own_rank() == 0;
   float value = sends ? sent : 0;
@@ -269,6 +288,7 @@ static const struct {
     {"round_trip", round_trip},
     {"time_out", time_out},
     {"close_early", close_early},
+    {"group", group},
 };
 
 int main(int argc, char **argv) {

@@ -56,3 +56,19 @@ int port_connect(const char *address) {
             "nothing listens at %s", address);
   return fd;
 }
+
+int port_of(const char *address) { return (int)strtol(strrchr(address, ':') + 1, NULL, 10); }
+
+int port_visit_sockets(int port, bool breaking) {
+  enum { MAX_DESCRIPTOR = 256 };
+  int count = 0;
+  for (int descriptor = 0; descriptor < MAX_DESCRIPTOR; descriptor++) {
+    struct sockaddr_in6 peer = {0}; /* has its port where an IPv4 address does */
+    socklen_t size = sizeof peer;
+    if (getpeername(descriptor, (struct sockaddr *)&peer, &size) == 0 &&
+        peer.sin6_family != AF_UNIX && ntohs(peer.sin6_port) == port) {
+      count += !breaking || shutdown(descriptor, SHUT_RDWR) == 0;
+    }
+  }
+  return count;
+}

@@ -105,7 +105,7 @@ void team_destroy(void) {
 
 task *task_begin(int member, bool aside, const task *plan) {
   task *started = memcpy(RW_NEW(task), plan, sizeof *plan);
-  started->agent = agents[member];
+  started->agent = plan->in_group ? rw_agent_group(agents[member]) : agents[member];
   started->next = tasks;
   tasks = started;
   if (aside) {

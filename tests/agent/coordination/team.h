@@ -45,6 +45,7 @@ struct task {
   rw_buffer *value;
   int32_t number; /* a root, or a regroup's minimum */
   void *context;
+  bool in_group; /* `agent` is then the handle of the member's named group */
 
   rw_agent *agent;
   rw_status status;

@@ -15,6 +15,8 @@ typedef struct inbox {
   size_t abandoned;
   uint64_t limit;
   char label[RW_MAX_METADATA]; /* of the last message */
+  uint64_t serial_keys[MESSAGES]; /* those that are not 0, as they were announced */
+  size_t serial_count;
 } inbox;
 
 static rw_status announced(void *context, const rw_envelope *envelope, uint64_t size,
@@ -23,6 +25,10 @@ static rw_status announced(void *context, const rw_envelope *envelope, uint64_t 
   (void)error;
   rw_view_to_string(((inbox *)context)->label, RW_MAX_METADATA,
                     (upb_StringView){envelope->label.data, envelope->label.size});
+  inbox *box = context;
+  if (envelope->serial_key != 0 && box->serial_count < MESSAGES) {
+    box->serial_keys[box->serial_count++] = envelope->serial_key;
+  }
   *wanted = envelope->id < MESSAGES && size <= ((inbox *)context)->limit;
   return RW_OK;
 }
@@ -215,6 +221,38 @@ Test(frames, a_label_travels_with_a_payload_of_either_lane) {
     rw_buffer_unref(payload);
   }
   close_pipe(&ends);
+}
+
+static void add_noise(pipe_ends *ends, rw_envelope envelope, size_t size) {
+  rw_buffer *payload = rw_buffer_wrap(&(rw_bytes){noise, size}, 1, NULL, NULL);
+  rw_writer_message(&ends->writer, &envelope, payload);
+  rw_buffer_unref(payload);
+}
+
+Test(frames, serial_keys_are_announced_in_order_if_the_writer_says_so) {
+  static const size_t sizes[] = {0, 60 * RW_KIB, 64 * RW_KIB, 65 * RW_KIB, 300 * RW_KIB};
+  for (unsigned seed = 0; seed < 20; seed++) {
+    unsigned state = seed;
+    pipe_ends ends;
+    open_pipe(&ends, seed + 1);
+    uint64_t keys = 0;
+    for (size_t id = 0; id < MESSAGES; id++) {
+      size_t size = sizes[rand_r(&state) % RW_COUNT(sizes)];
+      bool serial = rand_r(&state) % 3 > 0;
+      while (serial && !rw_writer_keeps_order(&ends.writer, rw_lane_of(size))) {
+        cr_assert(carry_one_write(&ends));
+      }
+      add_noise(&ends, (rw_envelope){RW_FRAME_REQUEST, id, .function = "f", .label = {"label", id % 6},
+                        .serial_key = serial ? UINT64_MAX - keys++ : 0}, size);
+    }
+    while (carry_one_write(&ends)) {
+    }
+    cr_assert_eq(ends.box.serial_count, keys);
+    for (uint64_t i = 0; i < keys; i++) {
+      cr_assert_eq(ends.box.serial_keys[i], UINT64_MAX - i, "seed %u", seed);
+    }
+    close_pipe(&ends);
+  }
 }
 
 Test(frames, metadata_of_an_unknown_key_is_skipped) {

@@ -3,6 +3,7 @@
 
 #include <criterion/criterion.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/base/memory.h"
@@ -34,6 +35,8 @@ static size_t round_trip(const rw_worker_row *rows, size_t count) {
     cr_assert(got->info.rank == sent->info.rank && got->info.port == sent->info.port &&
               got->info.state == sent->info.state && got->incarnation == sent->incarnation &&
               strcmp(got->info.ip, sent->info.ip) == 0 && strcmp(got->cause, sent->cause) == 0);
+    cr_assert_str_eq(got->group, sent->group);
+    cr_assert(sent->group[0] == '\0' || (got->group_rank == sent->group_rank && got->inherited == sent->inherited));
   }
   cr_assert(rw_rows_read(&reader, &error) == NULL && error.code == RW_OK);
   upb_Arena_Free(arena);
@@ -48,6 +51,42 @@ Test(rows, a_usual_job_takes_at_most_sixteen_bytes_a_worker) {
     rows[rank] = row_of(name, rank);
   }
   cr_assert_leq(round_trip(rows, RW_COUNT(rows)), 16 * RW_COUNT(rows));
+}
+
+static rw_worker_row row_in(const char *group, rw_rank group_rank, int number, rw_rank rank) {
+  char name[32];
+  snprintf(name, sizeof name, "w%d", number);
+  rw_worker_row row = row_of(name, rank);
+  snprintf(row.group, sizeof row.group, "%s", group);
+  row.group_rank = group_rank;
+  return row;
+}
+
+Test(rows, groups_take_hardly_more) {
+  static rw_worker_row rows[10000];
+  for (rw_rank rank = 0; rank < (rw_rank)RW_COUNT(rows); rank++) {
+    rows[rank] = row_in(rank < 5000 ? "trainer" : "rollout", rank % 5000, rank, rank);
+  }
+  cr_assert_leq(round_trip(rows, RW_COUNT(rows)), 18 * RW_COUNT(rows));
+}
+
+/* Each row goes on from the one before, but for one field now and then. */
+Test(rows, any_change_of_group_within_a_run_survives) {
+  static const char *const groups[] = {"", "a", "ab"};
+  static rw_worker_row rows[4000];
+  unsigned seed = 1;
+  const char *group = "a";
+  rw_rank group_rank = 0;
+  bool inherited = false;
+  for (rw_rank rank = 0; rank < (rw_rank)RW_COUNT(rows); rank++) {
+    int change = rand_r(&seed) % 10;
+    group = change == 0 ? groups[rand_r(&seed) % RW_COUNT(groups)] : group;
+    group_rank = change == 1 ? (rand_r(&seed) % 3) - 1 : group_rank + (group_rank != RW_NO_RANK);
+    inherited ^= change == 2;
+    rows[rank] = row_in(group, group_rank, rank, change == 3 ? RW_NO_RANK : rank);
+    rows[rank].inherited = inherited;
+  }
+  round_trip(rows, RW_COUNT(rows));
 }
 
 Test(rows, any_two_names_survive_as_neighbours) {

@@ -186,6 +186,15 @@ static rw_status join_running(rw_error *error) {
              : rw_agent_start(worker_agent, error);
 }
 
+static rw_status use_group(rw_error *error) {
+  rw_agent *group = rw_agent_group(worker_agent);
+  if (group == NULL) {
+    return worker_fail(error, "this worker has no group");
+  }
+  worker_agent = group;
+  return RW_OK;
+}
+
 /* Sends a ring's output to a worker's "echo", and puts the reply in another ring's output. */
 static rw_status echo_output(rw_error *error) {
   const slot *from = take_slot();
@@ -228,5 +237,6 @@ const worker_command worker_more_commands[] = {
     {"fault", fault},                     /* NAME */
     {"counts", counts},
     {"join-running", join_running},
+    {"use-group", use_group}, /* for all later commands */
     {NULL, NULL},
 };
