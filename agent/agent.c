@@ -104,8 +104,7 @@ static void report_workers(void *context, rw_scrape *scrape) {
 
 /* A coordinator in this process counts the losses itself. */
 static void count_loss(const agent_state *state) {
-  if (state->placement.discovery == RW_DISCOVER_COORDINATOR ||
-      state->placement.rank != 0) {
+  if (state->placement.discovery == RW_DISCOVER_COORDINATOR || state->placement.rank != 0) {
     rw_telemetry_loss(state->runtime->telemetry,
                       rw_credentials_self(state->runtime->credentials)->tenant);
   }
@@ -206,7 +205,8 @@ rw_status rw_agent_create(const rw_options *options, rw_agent **agent, rw_error 
   init_handle(created, &created->in_group, runtime->group_workers, RW_GROUP_RING_FUNCTION);
   rw_holder_init(&created->holder, runtime, created->server);
   created->review.fire = review;
-  rw_server_register_internal(created->server, RW_RING_HEALTH_FUNCTION, handle_ring_health, created);
+  rw_server_register_internal(created->server, RW_RING_HEALTH_FUNCTION, handle_ring_health,
+                              created);
   rw_worker_table_observe(runtime->workers, on_change, created);
   rw_telemetry_add_source(runtime->telemetry, report_workers, runtime);
   *agent = &created->in_job;

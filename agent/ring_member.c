@@ -93,7 +93,7 @@ rw_status rw_setup_begin(rw_setup *setup, rw_agent *agent, rw_ring ring,
   RW_TRY(rw_timeout_resolve(timeout, &setup->span, error));
   setup->deadline = rw_after(setup->span);
   RW_TRY(rw_agent_explain(rw_agent_become_member(agent, setup->deadline, error), error, setup->span,
- "waiting for a regroup%s", rw_agent_scope(agent).text));
+                          "waiting for a regroup%s", rw_agent_scope(agent).text));
   uint64_t generation = rw_agent_generation(agent);
   if (generation == 0 || !rw_agent_is_active(agent)) {
     return rw_fail(error, RW_FAILED_PRECONDITION, "a ring needs an agent that is running");

@@ -149,7 +149,8 @@ static void stop_waiting(rw_client *client) {
 /* The backlog of one key does not keep out a serial call that would be the next to leave. */
 static bool has_room(const rw_future *future) {
   const rw_peer *peer = future->peer;
-  return peer->unsent_bytes[future->kind][future->queue] < (int64_t)future->client->runtime->settings.queue_bytes ||
+  return peer->unsent_bytes[future->kind][future->queue] <
+             (int64_t)future->client->runtime->settings.queue_bytes ||
          (future->kind == RW_SERIAL && TAILQ_EMPTY(&peer->unsent[RW_SERIAL][future->queue]) &&
           rw_id_table_find(&peer->serial_chains, future->serial.entry.id) == NULL);
 }
@@ -166,8 +167,10 @@ static rw_status find_room(rw_client *client, rw_target to, rw_future *future, r
     }
     if (!in_time) {
       return rw_fail(error, RW_DEADLINE_EXCEEDED,
-                     "calling \"%s\" on %s: timed out after %g s before it could be sent; the worker's queue is full",
- future->label, rw_worker_describe(&future->peer->worker.info).text, rw_seconds(future->timeout));
+                     "calling \"%s\" on %s: timed out after %g s before it could be sent; the "
+                     "worker's queue is full",
+                     future->label, rw_worker_describe(&future->peer->worker.info).text,
+                     rw_seconds(future->timeout));
     }
     client->waiting_for_room++;
     rw_time until = RW_MIN(future->deadline, serves_many ? rw_after(serving_check) : RW_NEVER);

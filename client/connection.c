@@ -64,7 +64,8 @@ static rw_future *older(rw_future *one, rw_future *other) {
 
 /* The oldest unsent call of that kind in `lane` for which the connection has credit; or NULL. The
  * server takes the order of serial calls from that of their frames, so they use one connection. */
-static rw_future *oldest_with_credit(const rw_connection *connection, rw_call_kind kind, rw_lane lane) {
+static rw_future *oldest_with_credit(const rw_connection *connection, rw_call_kind kind,
+                                     rw_lane lane) {
   const rw_peer *peer = connection->peer;
   if (!connection->ready || (kind == RW_SERIAL && peer->serial_connection != NULL &&
                              peer->serial_connection != connection)) {

@@ -20,7 +20,8 @@ static bool is_unsent(const rw_future *future) {
          future->list == &future->peer->held;
 }
 
-/* The call before it has gone. It passes the calls of other keys if it is older than their first. */
+/* The call before it has gone. It passes the calls of other keys if it is older than their first.
+ */
 static void stop_holding(rw_future *future) {
   TAILQ_REMOVE(future->list, future, order);
   future->list = &future->peer->unsent[RW_SERIAL][future->queue];
@@ -38,7 +39,10 @@ void rw_future_move(rw_future *future, rw_future_list *list) {
     future->peer->unsent_bytes[future->kind][future->queue] -= future->cost;
     rw_buffer_unref(future->request);
     future->request = NULL;
-    rw_id_chain_entry *next = future->kind == RW_SERIAL ? rw_id_chain_remove(&future->peer->serial_chains, &future->serial) : NULL;
+    rw_id_chain_entry *next =
+        future->kind == RW_SERIAL
+            ? rw_id_chain_remove(&future->peer->serial_chains, &future->serial)
+            : NULL;
     if (next != NULL) {
       stop_holding(RW_CONTAINER(next, rw_future, serial));
     }
@@ -112,7 +116,8 @@ void rw_future_fail_all(rw_future_list *list, const rw_error *error) {
 
 void rw_future_fail(rw_future *future, rw_status code, const char *cause) {
   const rw_worker_info *worker = &future->peer->worker.info;
-  rw_error error = rw_error_of(code, "calling \"%s\" on %s: %s", future->label, rw_worker_describe(worker).text, cause);
+  rw_error error = rw_error_of(code, "calling \"%s\" on %s: %s", future->label,
+                               rw_worker_describe(worker).text, cause);
   if (code == RW_DEADLINE_EXCEEDED) {
     rw_error_blame(&error, worker->rank);
   }
@@ -174,7 +179,8 @@ void rw_future_enqueue(rw_future *future) {
   if (future->kind == RW_SERIAL) {
     rw_id_chain_append(&peer->serial_chains, &future->serial);
   }
-  future->list = future->serial.earlier != NULL ? &peer->held : &peer->unsent[future->kind][future->queue];
+  future->list =
+      future->serial.earlier != NULL ? &peer->held : &peer->unsent[future->kind][future->queue];
   TAILQ_INSERT_TAIL(future->list, future, order);
   peer->unsent_bytes[future->kind][future->queue] += future->cost;
   peer->queues_used = RW_MAX(peer->queues_used, future->queue + 1);

@@ -207,7 +207,8 @@ static void give_up(rw_peer *peer, const char *cause) {
       rw_worker_table_update(workers, &row);
     }
   } else {
-    rw_fail(&error, RW_UNAVAILABLE, "cannot reach %s at %s: %s; %s", rw_worker_describe(&row.info).text, rw_address_format(&address).text, cause,
+    rw_fail(&error, RW_UNAVAILABLE, "cannot reach %s at %s: %s; %s",
+            rw_worker_describe(&row.info).text, rw_address_format(&address).text, cause,
             has_started(peer) ? "check the firewall, RANKWIRE_IFNAME and RANKWIRE_ADVERTISE"
                               : "check that it has started, or raise connect_timeout");
     rw_error_blame(&error, row.info.rank);
@@ -383,7 +384,8 @@ static void dial_again(rw_connection *connection, bool was_ready, rw_status code
   rw_peer_review(peer);
   rw_error error;
   if (rw_stream_was_rejected(code)) {
-    rw_fail(&error, code, "%s at %s refused us: %s", rw_worker_describe(worker).text, where.text, details);
+    rw_fail(&error, code, "%s at %s refused us: %s", rw_worker_describe(worker).text, where.text,
+            details);
     rw_peer_abandon(peer, &error);
   } else if (was_ready || rw_shm_transport_failed(connection->link.transport)) {
     connect_if_due(peer);

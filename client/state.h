@@ -20,8 +20,9 @@ typedef TAILQ_HEAD(rw_future_list, rw_future) rw_future_list;
 /* Serial calls wait apart from the others, so that neither kind holds the other up. */
 typedef enum rw_call_kind { RW_UNORDERED, RW_SERIAL, RW_CALL_KINDS } rw_call_kind;
 
-/* A call. Until it completes it is on one list: its peer's `held` or `unsent`, its connection's `sent`, or
- * its peer's `in_doubt`. It only moves forward through them, so it is sent at most once. */
+/* A call. Until it completes it is on one list: its peer's `held` or `unsent`, its connection's
+ * `sent`, or its peer's `in_doubt`. It only moves forward through them, so it is sent at most once.
+ */
 struct rw_future {
   atomic_int references;
   rw_client *client;
@@ -79,7 +80,7 @@ struct rw_peer {
   rw_future_list held; /* serial calls behind one of their key that has not been sent */
   rw_future_list unsent[RW_CALL_KINDS][RW_QUEUES];
   int64_t unsent_bytes[RW_CALL_KINDS][RW_QUEUES]; /* with those that are held */
-  unsigned queues_used;             /* those from this one on have always been empty */
+  unsigned queues_used; /* those from this one on have always been empty */
   rw_id_table serial_chains;
   rw_connection *serial_connection; /* the one that carries all serial calls; or NULL */
   /* Sent on a connection that has ended. They wait to learn whether the worker is gone. */

@@ -64,7 +64,9 @@ static rw_status check_hello(const head *self, const rw_launcher_event *hello, r
   RW_TRY(check_flag("--nnodes", theirs->nodes, ours->nodes, error));
   if (self->launcher.options->group_count > 0 && theirs->workers != ours->workers) {
     return rw_fail(error, RW_FAILED_PRECONDITION,
-                   "this launcher has %d workers, but node 0 has %d: give every node groups that add up to the same", theirs->workers, ours->workers);
+                   "this launcher has %d workers, but node 0 has %d: give every node groups that "
+                   "add up to the same",
+                   theirs->workers, ours->workers);
   }
   RW_TRY(check_flag("-n", theirs->workers, ours->workers, error));
   if (theirs->elastic != ours->elastic) {

@@ -55,7 +55,7 @@ struct rw_origin {
   LIST_ENTRY(rw_origin) origins;
   LIST_HEAD(, rw_call) calls;    /* those that the caller waits for */
   STAILQ_HEAD(, rw_task) parked; /* calls that found it congested */
-  rw_id_table serial_chains; /* see serial_queue.c */
+  rw_id_table serial_chains;     /* see serial_queue.c */
   rw_call_queue *queues;         /* its own RW_QUEUES; NULL for a unary call */
 };
 
@@ -73,8 +73,8 @@ struct rw_call {
     RW_CALL_UNQUEUED,
     RW_CALL_WAITING,
     RW_CALL_SUBMITTED
-  } queue_state;                  /* in its rw_call_queue */
-  TAILQ_ENTRY(rw_call) order;     /* likewise */
+  } queue_state;              /* in its rw_call_queue */
+  TAILQ_ENTRY(rw_call) order; /* likewise */
   struct {
     rw_id_chain_entry chain; /* its id is the key */
     bool chained;
@@ -111,7 +111,7 @@ struct rw_server {
   rw_error refusal; /* unless its code is RW_OK, why calls are refused */
   LIST_HEAD(, rw_origin) origins;
   size_t awaited;
-  rw_id_table serial_queues; /* by key */
+  rw_id_table serial_queues;           /* by key */
   size_t queues_in_pool;               /* the rw_call_queues that have a call there */
   LIST_HEAD(, rw_call_queue) backlogs; /* the queues in which calls wait */
   rw_call_queue unary_queue;           /* for all stock clients together */

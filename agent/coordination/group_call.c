@@ -33,23 +33,23 @@ rw_status rw_agent_call_group(rw_agent *agent, const char *group, const char *fu
   RW_TRY(rw_pool_check_waiters(error));
   RW_TRY(rw_group_name_check(group, group == NULL ? 0 : strlen(group), error));
   RW_TRY(rw_timeout_resolve(timeout, &(rw_time){0}, error));
-  rw_call_options options = {.function = function, .depth = rw_nesting_call_depth(true), .timeout = timeout};
+  rw_call_options options = {
+      .function = function, .depth = rw_nesting_call_depth(true), .timeout = timeout};
   size_t count = 0;
-  rw_worker_info *workers =
-      rw_worker_table_list(rw_agent_runtime(agent)->workers, group, &count);
+  rw_worker_info *workers = rw_worker_table_list(rw_agent_runtime(agent)->workers, group, &count);
   outcome *calls = workers == NULL ? NULL : calloc(count + 1, sizeof *calls);
   rw_status status = RW_OK;
   if (calls == NULL) {
     status = rw_fail(error, RW_RESOURCE_EXHAUSTED, "there is no memory for the calls");
     count = 0;
   } else if (count == 0) {
-    status = rw_fail(error, RW_NOT_FOUND, "no worker is in the group \"%s\"",
-                     group);
+    status = rw_fail(error, RW_NOT_FOUND, "no worker is in the group \"%s\"", group);
   }
   for (size_t i = 0; i < count; i++) {
     if (rw_worker_is_live(workers[i].state)) {
       options.to = rw_to_name(workers[i].name);
-      (void)!rw_client_start_call(rw_agent_client(agent), &options, request, &calls[i].future, &calls[i].error);
+      (void)!rw_client_start_call(rw_agent_client(agent), &options, request, &calls[i].future,
+                                  &calls[i].error);
     }
   }
   for (size_t i = 0; i < count; i++) {

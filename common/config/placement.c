@@ -222,7 +222,8 @@ rw_status rw_placement_resolve(const rw_options *options, rw_placement *placemen
     rw_error_prefix(error, "%s", group.source);
     return RW_INVALID_ARGUMENT;
   }
-  (void)snprintf(placement->group, sizeof placement->group, "%.*s", (int)group.size, group.size > 0 ? group.text : "");
+  (void)snprintf(placement->group, sizeof placement->group, "%.*s", (int)group.size,
+                 group.size > 0 ? group.text : "");
   RW_TRY(place_on_host(&given, placement, error));
   int64_t join_running = 0;
   RW_TRY(rw_value_integer(RW_FROM_VARIABLE(join_running), 0, 1, &join_running, error));

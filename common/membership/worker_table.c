@@ -521,7 +521,8 @@ rw_worker_text rw_worker_describe(const rw_worker_info *info) {
   } else if (info->rank == RW_NO_RANK) {
     (void)snprintf(worker.text, sizeof worker.text, "worker \"%s\"", info->name);
   } else {
-    (void)snprintf(worker.text, sizeof worker.text, "worker \"%s\" (rank %d)", info->name, info->rank);
+    (void)snprintf(worker.text, sizeof worker.text, "worker \"%s\" (rank %d)", info->name,
+                   info->rank);
   }
   return worker;
 }

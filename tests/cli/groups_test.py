@@ -58,15 +58,19 @@ def test_nodes_may_have_different_groups_of_one_total(launch):
     assert misfit.wait() != 0
     assert "this launcher has 3 workers, but node 0 has 2" in misfit.log
     other = node(1, "rollout=1", "judge=1")
-    assert [head.wait(), other.wait()] == [0, 0], head.log + other.log
+    assert [head.finish(), other.finish()] == [0, 0], head.log + other.log
     assert "[3] OK trainer0 rollout0 rollout1 judge0\n" in other.output
 
 
 def test_status_call_and_metrics_know_a_newcomer(launch, tmp_path):
     (metrics,) = free_addresses(1)
+    host, port = metrics.split(":")
+    env = os.environ | {
+        "RANKWIRE_METRICS": f"{host}:{int(port) + 1}"
+    }  # The launcher takes one less.
     groups = ["--group", "trainer=1", "--group", "rollout=1"]
     program = ["env", "-u", "RANKWIRE_METRICS", *serving()]
-    job = launch(*groups, "--", *program, env=os.environ | {"RANKWIRE_METRICS": metrics})
+    job = launch(*groups, "--", *program, env=env)
     await_addresses(job, 2)
     at = ["--coordinator", job.coordinator]
     variables = {"RANKWIRE_GROUP": " rollout\r", "RANKWIRE_COORDINATOR": job.coordinator}
@@ -93,7 +97,9 @@ def test_status_call_and_metrics_know_a_newcomer(launch, tmp_path):
             (row["rank"], row["group"], row["group_rank"])
             for row in status["workers"] + status["candidates"]
         ] == [(0, "trainer", 0), (1, "rollout", 0), (None, "rollout", None)]
-        assert {"name": "rollout", "generation": 1, "states": STATES | {"RUNNING": 2}} in status["groups"]
+        assert {"name": "rollout", "generation": 1, "states": STATES | {"RUNNING": 2}} in status[
+            "groups"
+        ]
 
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(f"http://{metrics}/metrics", timeout=WAIT_LIMIT) as response:

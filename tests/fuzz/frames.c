@@ -45,7 +45,7 @@ static uint64_t digest_of(const announcement *message) {
   const rw_envelope *envelope = &message->envelope;
   const uint64_t numbers[] = {envelope->kind,       envelope->id,         envelope->code,
                               envelope->timeout_us, envelope->generation, message->size,
-                              message->segments, envelope->serial_key};
+                              message->segments,    envelope->serial_key};
   uint64_t digest = mix_bytes(1, numbers, sizeof numbers);
   digest = mix_bytes(digest, message->label, envelope->label.size);
   return mix_bytes(digest, message->function, strlen(message->function));

@@ -172,7 +172,8 @@ static void time_out(void) {
 /* The last worker is a group of its own. */
 static void group(void) {
   rw_comm *comm = NULL;
-  OK(rw_comm_create(rw_agent_group(agent), rw_ring_of_all(0), RW_DEFAULT_DEVICE, TIMEOUT, &comm, &error));
+  OK(rw_comm_create(rw_agent_group(agent), rw_ring_of_all(0), RW_DEFAULT_DEVICE, TIMEOUT, &comm,
+                    &error));
   bool is_victim = own_rank() == world() - 1;
   REQUIRE(rw_comm_size(comm) == (is_victim ? 1 : world() - 1));
   check_sum(comm);

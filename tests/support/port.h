@@ -3,8 +3,6 @@
 
 #include <stdbool.h>
 
-#include <stdbool.h>
-
 /* "127.0.0.1:PORT". It refuses connections until a server with SO_REUSEADDR, as gRPC's are, listens
  * there: a socket that is bound and does not listen keeps the kernel from handing it out. */
 const char *port_reserve(void);

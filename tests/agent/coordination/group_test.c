@@ -32,7 +32,8 @@ static void create_in(const char *group, int member, rw_options options) {
   options.group = group;
   options.connect_retries = 0;
   member_create(member, options);
-  ASSERT_OK(rw_server_register(rw_agent_server(agents[member]), "name", say_name, agents[member], &error));
+  ASSERT_OK(rw_server_register(rw_agent_server(agents[member]), "name", say_name, agents[member],
+                               &error));
 }
 
 static void start_job(void) {
@@ -62,18 +63,21 @@ static const char *listing(int member, const char *group) {
   size_t count = rw_worker_table_group(rw_agent_workers(agents[member]), group, rows, MAX_MEMBERS);
   const char *all = "";
   for (size_t i = 0; i < count; i++) {
-    all = text("%s%s%s:%s", all, i == 0 ? "" : " ", rows[i].name, rw_worker_state_name(rows[i].state));
+    all = text("%s%s%s:%s", all, i == 0 ? "" : " ", rows[i].name,
+               rw_worker_state_name(rows[i].state));
   }
   return all;
 }
 
 static void await_listing(int member, const char *group, const char *expected) {
-  WAIT_UNTIL(strcmp(listing(member, group), expected) == 0, text("\"%s\", not \"%s\"", expected, listing(member, group))) {}
+  WAIT_UNTIL(strcmp(listing(member, group), expected) == 0,
+             text("\"%s\", not \"%s\"", expected, listing(member, group))) {}
 }
 
 static rw_status call_name(int member, const char *callee, double timeout) {
   rw_buffer *reply = NULL;
-  rw_status status = rw_client_call(rw_agent_client(agents[member]), rw_to_name(callee), "name", NULL, timeout, &reply, &error);
+  rw_status status = rw_client_call(rw_agent_client(agents[member]), rw_to_name(callee), "name",
+                                    NULL, timeout, &reply, &error);
   if (status == RW_OK) {
     ASSERT_TEXT(text_of(reply), callee);
   }
@@ -107,7 +111,8 @@ Test(group, a_loss_fails_its_own_group_and_the_job_and_no_other) {
   await_waiting(rollout);
 
   member_destroy(2);
-  ASSERT_FAILS(finish(rollout), RW_WORKER_LOST, "in group \"rollout\": worker \"rollout0\" (rank 0)");
+  ASSERT_FAILS(finish(rollout), RW_WORKER_LOST,
+               "in group \"rollout\": worker \"rollout0\" (rank 0)");
   ASSERT_RANKS("0");
   ASSERT_FAILS(RUN(1, do_barrier), RW_WORKER_LOST, "worker \"rollout0\" (rank 2)");
   ASSERT_OK(finish(IN_GROUP(1, do_barrier)));
@@ -126,10 +131,12 @@ Test(group, a_loss_fails_its_own_group_and_the_job_and_no_other) {
   assert_gathers("3", "rollout1");
   await_listing(0, "rollout", "rollout1:RUNNING");
   cr_assert_eq(rw_agent_generation(rw_agent_group(agents[3])), 2);
-  cr_assert(rw_agent_generation(agents[3]) == 1 && rw_agent_generation(rw_agent_group(agents[0])) == 1);
+  cr_assert(rw_agent_generation(agents[3]) == 1 &&
+            rw_agent_generation(rw_agent_group(agents[0])) == 1);
 
   ALL(do_shutdown);
-  ASSERT_TEXT(table_of(0), "trainer0:COMPLETED trainer1:COMPLETED rollout0:LOST rollout1:COMPLETED");
+  ASSERT_TEXT(table_of(0),
+              "trainer0:COMPLETED trainer1:COMPLETED rollout0:LOST rollout1:COMPLETED");
   cr_assert_eq(me(rw_agent_group(agents[0])).state, RW_COMPLETED);
 }
 
@@ -147,7 +154,8 @@ Test(group, a_replacement_and_a_newcomer_are_in_at_once_and_get_ranks_at_a_regro
   await_listing(1, "rollout", "rollout0:RUNNING rollout1:RUNNING rollout2:RUNNING");
   ASSERT_OK(call_name(1, "rollout0", 0));
   ASSERT_OK(call_name(1, "rollout2", 0));
-  ASSERT_FAILS(rw_client_call(rw_agent_client(agents[1]), rw_to_name("rollout2"), "none", NULL, 0, NULL, &error),
+  ASSERT_FAILS(rw_client_call(rw_agent_client(agents[1]), rw_to_name("rollout2"), "none", NULL, 0,
+                              NULL, &error),
                RW_NOT_FOUND, "on worker \"rollout2\": no function");
   char group[RW_MAX_GROUP_NAME + 1];
   ASSERT_OK(rw_worker_table_group_of(rw_agent_workers(agents[1]), "rollout2", group, &error));
@@ -195,8 +203,11 @@ Test(group, a_newcomer_waits_for_a_callee_that_has_yet_to_hear_of_it) {
   ASSERT_OK(rw_worker_table_put(table, &former, &error));
   rw_worker_table_set_self(table, &before);
   rw_future *patient = NULL;
-  ASSERT_OK(rw_client_start(rw_agent_client(agents[LATE]), rw_to_name("trainer1"), "name", NULL, 0, NULL, NULL, &patient, &error));
-  WAIT_UNTIL(call_name(LATE, "trainer1", BRIEF) != RW_DEADLINE_EXCEEDED || strstr(error.message, "has yet to hear") != NULL, "a refusal") {}
+  ASSERT_OK(rw_client_start(rw_agent_client(agents[LATE]), rw_to_name("trainer1"), "name", NULL, 0,
+                            NULL, NULL, &patient, &error));
+  WAIT_UNTIL(call_name(LATE, "trainer1", BRIEF) != RW_DEADLINE_EXCEEDED ||
+                 strstr(error.message, "has yet to hear") != NULL,
+             "a refusal") {}
   ASSERT_FAILS(call_name(LATE, "trainer1", BRIEF), RW_DEADLINE_EXCEEDED, "has yet to hear");
 
   ASSERT_OK(rw_worker_table_put(table, &row, &error));
@@ -205,14 +216,18 @@ Test(group, a_newcomer_waits_for_a_callee_that_has_yet_to_hear_of_it) {
   rw_future_release(patient);
 }
 
-static void add_outcome(const rw_worker_info *worker, rw_buffer *reply, const rw_error *failure, void *context) {
+static void add_outcome(const rw_worker_info *worker, rw_buffer *reply, const rw_error *failure,
+                        void *context) {
   const char **all = context;
-  *all = text("%s%s=%s;", *all, worker->name, failure == NULL ? text_of(reply) : rw_status_name(failure->code));
+  *all = text("%s%s=%s;", *all, worker->name,
+              failure == NULL ? text_of(reply) : rw_status_name(failure->code));
 }
 
-static rw_status call_group(const char *group, const char *request, double timeout, const char **outcomes) {
+static rw_status call_group(const char *group, const char *request, double timeout,
+                            const char **outcomes) {
   *outcomes = "";
-  return rw_agent_call_group(agents[0], group, "name", buffer_of(request), timeout, add_outcome, (void *)outcomes, &error);
+  return rw_agent_call_group(agents[0], group, "name", buffer_of(request), timeout, add_outcome,
+                             (void *)outcomes, &error);
 }
 
 Test(group, one_call_goes_to_every_live_worker_and_a_guest_disturbs_nothing) {
@@ -228,7 +243,8 @@ Test(group, one_call_goes_to_every_live_worker_and_a_guest_disturbs_nothing) {
   ASSERT_TEXT(outcomes, "trainer0=trainer0;trainer1=trainer1;");
   ASSERT_OK(call_group("notebook", "", 0, &outcomes));
   ASSERT_TEXT(outcomes, "notebook0=notebook0;");
-  ASSERT_FAILS(call_group("nobody", "", 0, &outcomes), RW_NOT_FOUND, "no worker is in the group \"nobody\"");
+  ASSERT_FAILS(call_group("nobody", "", 0, &outcomes), RW_NOT_FOUND,
+               "no worker is in the group \"nobody\"");
   ASSERT_FAILS(call_group(NULL, "", 0, &outcomes), RW_INVALID_ARGUMENT, "cannot be named");
   ASSERT_FAILS(call_group("trainer", "", -1, &outcomes), RW_INVALID_ARGUMENT, "timeout");
 
@@ -237,7 +253,9 @@ Test(group, one_call_goes_to_every_live_worker_and_a_guest_disturbs_nothing) {
   cr_assert_eq(rw_worker_table_group(table, "rollout", NULL, 0), 3);
   cr_assert_eq(rw_worker_table_group(table, "rollout", &first, 1), 3);
   ASSERT_TEXT(first.name, "rollout0");
-  cr_assert_eq(rw_worker_table_group(table, NULL, &first, 1) + rw_worker_table_group(table, "", &first, 1), 0);
+  cr_assert_eq(
+      rw_worker_table_group(table, NULL, &first, 1) + rw_worker_table_group(table, "", &first, 1),
+      0);
 
   member_destroy(LATE + 1);
   await_listing(0, "notebook", "");
@@ -246,7 +264,8 @@ Test(group, one_call_goes_to_every_live_worker_and_a_guest_disturbs_nothing) {
 }
 
 static rw_status do_publish_shard(task *self) {
-  return rw_agent_publish_shard(self->agent, "weights", self->value, self->timeout, &self->generation, &self->error);
+  return rw_agent_publish_shard(self->agent, "weights", self->value, self->timeout,
+                                &self->generation, &self->error);
 }
 
 static void assert_fetches(int member, uint64_t expected_version, const char *expected) {
@@ -270,9 +289,11 @@ Test(group, shards_make_one_version_or_none) {
     assert_fetches(3, version, version == 1 ? "a|b" : "c|d");
   }
   task *good = IN_GROUP(1, do_publish_shard, .value = buffer_of("f"));
-  ASSERT_FAILS(finish(IN_GROUP(0, do_publish_shard, .value = buffer_of("e"), .timeout = -1)), RW_INVALID_ARGUMENT, "timeout");
+  ASSERT_FAILS(finish(IN_GROUP(0, do_publish_shard, .value = buffer_of("e"), .timeout = -1)),
+               RW_INVALID_ARGUMENT, "timeout");
   ASSERT_FAILS(finish(good), RW_INVALID_ARGUMENT, "publishing \"weights\" in group \"trainer\"");
-  ASSERT_FAILS(finish(IN_GROUP(3, do_publish_shard, .value = buffer_of("g"))), RW_WORKER_LOST, "rollout0");
+  ASSERT_FAILS(finish(IN_GROUP(3, do_publish_shard, .value = buffer_of("g"))), RW_WORKER_LOST,
+               "rollout0");
   add_newcomer("rollout", LATE);
   assert_fetches(LATE, 2, "c|d");
   assert_fetches(0, 2, "c|d");

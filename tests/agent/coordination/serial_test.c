@@ -79,7 +79,8 @@ static rw_status try_call(rw_agent *agent, rw_call_options options, size_t size,
     options.function = options.serial_key == 0 ? "plain" : names[options.serial_key - 1];
   }
   rw_buffer *request = request_of(size);
-  rw_status status = rw_client_start_call(rw_agent_client(agent), &options, request, future, failure);
+  rw_status status =
+      rw_client_start_call(rw_agent_client(agent), &options, request, future, failure);
   rw_buffer_unref(request);
   return status;
 }
@@ -90,7 +91,8 @@ static rw_future *start_call(int member, rw_call_options options, size_t size) {
   return future;
 }
 
-#define CALL(member, size, ...) start_call(member, (rw_call_options){.serial_key = __VA_ARGS__}, size)
+#define CALL(member, size, ...) \
+  start_call(member, (rw_call_options){.serial_key = __VA_ARGS__}, size)
 
 /* Releases the future. `*turn` is 0 unless the call has had one. */
 static rw_status await_turn(rw_future *future, unsigned *turn, rw_error *failure) {
@@ -105,7 +107,9 @@ static rw_status await_turn(rw_future *future, unsigned *turn, rw_error *failure
   return status;
 }
 
-static rw_status outcome_of(rw_future *future) { return await_turn(future, &(unsigned){0}, &error); }
+static rw_status outcome_of(rw_future *future) {
+  return await_turn(future, &(unsigned){0}, &error);
+}
 
 static unsigned turn_of(rw_future *future) {
   unsigned turn = 0;
@@ -139,10 +143,13 @@ typedef struct mixed_call {
 } mixed_call;
 
 static rw_status start_mixed_call(task *self, unsigned *seed, mixed_call *call) {
-  static const size_t sizes[] = {0, 0, 1, 100, 100, 5000, 64 * RW_KIB, (64 * RW_KIB) + 1, 128 * RW_KIB, LARGE};
-  int rare = rand_r(seed) % 40;
-  size_t size = rare == 0 ? LIMIT + 1 : rare == 1 ? LIMIT : sizes[rand_r(seed) % RW_COUNT(sizes)];
-  *call = (mixed_call){.key = rand_r(seed) % (KEYS + 1), .expected = size > LIMIT ? RW_RESOURCE_EXHAUSTED : RW_OK};
+  static const size_t sizes[] = {
+      0, 0, 1, 100, 100, 5000, 64 * RW_KIB, (64 * RW_KIB) + 1, 128 * RW_KIB, LARGE};
+  bool is_rare = rand_r(seed) % 20 == 0;
+  size_t size =
+      is_rare ? LIMIT + (size_t)(rand_r(seed) % 2) : sizes[rand_r(seed) % RW_COUNT(sizes)];
+  *call = (mixed_call){.key = rand_r(seed) % (KEYS + 1),
+                       .expected = size > LIMIT ? RW_RESOURCE_EXHAUSTED : RW_OK};
   rw_call_options options = {.serial_key = call->key, .depth = rand_r(seed) % 3};
   return try_call(self->agent, options, size, &call->future, &self->error);
 }
@@ -163,9 +170,11 @@ static rw_status do_mixed_calls(task *self) {
     unsigned turn = 0;
     rw_error failure = {0};
     rw_status status = await_turn(calls[i].future, &turn, &failure);
-    if (status != calls[i].expected || (status == RW_OK && calls[i].key != 0 && turn <= last[calls[i].key])) {
-      return rw_fail(&self->error, RW_INTERNAL, "seed %d, call %d: turn %u after %u, and %s: %s", self->number,
-                     i, turn, last[calls[i].key], rw_status_name(status), failure.message);
+    if (status != calls[i].expected ||
+        (status == RW_OK && calls[i].key != 0 && turn <= last[calls[i].key])) {
+      return rw_fail(&self->error, RW_INTERNAL, "seed %d, call %d: turn %u after %u, and %s: %s",
+                     self->number, i, turn, last[calls[i].key], rw_status_name(status),
+                     failure.message);
     }
     last[calls[i].key] = RW_MAX(turn, last[calls[i].key]);
   }
@@ -174,7 +183,8 @@ static rw_status do_mixed_calls(task *self) {
 
 static void run_mixes(int seed, int resets) {
   unsigned before = turns[0].taken;
-  task *callers[] = {BEGIN(0, do_mixed_calls, .number = seed), BEGIN(2, do_mixed_calls, .number = seed + 100)};
+  task *callers[] = {BEGIN(0, do_mixed_calls, .number = seed),
+                     BEGIN(2, do_mixed_calls, .number = seed + 100)};
   for (int reset = 1; reset <= resets; reset++) {
     WAIT_UNTIL(turns[0].taken > before + (reset * 10) || callers[0]->done, "calls to run") {}
     port_visit_sockets(port_of(rw_server_address(rw_agent_server(agents[SERVER]))), true);
@@ -210,7 +220,8 @@ Test(serial, a_call_that_ends_before_its_turn_does_not_run) {
 
   rw_future *cancelled_in_client = CALL(0, LARGE, 1);
   rw_future *second = CALL(0, 1, 1);
-  ASSERT_FAILS(outcome_of(CALL(0, 1, 1, .timeout = BRIEF)), RW_DEADLINE_EXCEEDED, "before it could be sent");
+  ASSERT_FAILS(outcome_of(CALL(0, 1, 1, .timeout = BRIEF)), RW_DEADLINE_EXCEEDED,
+               "before it could be sent");
   rw_future *third = CALL(0, 1, 1);
   cr_assert_eq(calls_in_server(), 3);
   cr_assert(rw_future_cancel(cancelled_in_client));
@@ -233,7 +244,8 @@ static size_t fill_queue(int member, size_t size, rw_future **futures, size_t ca
   for (size_t count = 0; count < capacity; count++) {
     /* A call with no deadline would wait for room, so one with a deadline looks for that first. */
     rw_future *probe = NULL;
-    if (try_call(agents[member], (rw_call_options){.serial_key = 1, .timeout = BRIEF}, size, &probe, &error) != RW_OK) {
+    if (try_call(agents[member], (rw_call_options){.serial_key = 1, .timeout = BRIEF}, size, &probe,
+                 &error) != RW_OK) {
       ASSERT_FAILS(error.code, RW_DEADLINE_EXCEEDED, "queue is full");
       return count;
     }
@@ -297,7 +309,8 @@ Test(serial, waiting_calls_hold_up_no_others_while_any_credit_is_left) {
 
 Test(serial, the_key_0_and_a_client_outside_the_job_are_refused) {
   member_create(0, team_options());
-  ASSERT_FAILS(rw_client_start_serial(rw_agent_client(agents[0]), rw_to_rank(0), 0, "f", NULL, 0, NULL, NULL, NULL, &error),
+  ASSERT_FAILS(rw_client_start_serial(rw_agent_client(agents[0]), rw_to_rank(0), 0, "f", NULL, 0,
+                                      NULL, NULL, NULL, &error),
                RW_INVALID_ARGUMENT, "a key other than 0");
   rw_worker_table *table = rw_worker_table_create();
   ASSERT_OK(rw_worker_table_add(table, "server", 0, port_reserve(), &error));
@@ -305,8 +318,9 @@ Test(serial, the_key_0_and_a_client_outside_the_job_are_refused) {
   options.workers = table;
   rw_client *client = NULL;
   ASSERT_OK(rw_client_create(&options, &client, &error));
-  ASSERT_FAILS(rw_client_start_serial(client, rw_to_rank(0), 1, "f", NULL, 0, NULL, NULL, NULL, &error),
-               RW_INVALID_ARGUMENT, "the client of an agent");
+  ASSERT_FAILS(
+      rw_client_start_serial(client, rw_to_rank(0), 1, "f", NULL, 0, NULL, NULL, NULL, &error),
+      RW_INVALID_ARGUMENT, "the client of an agent");
   rw_client_destroy(client);
   rw_worker_table_destroy(table);
 }

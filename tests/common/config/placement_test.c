@@ -247,12 +247,15 @@ Test(placement, the_workers_of_one_launch_agree_on_it) {
 }
 
 Test(placement, a_group_with_an_address_and_no_rank_joins_a_running_job) {
-  expect_part(place("RANKWIRE_GROUP= rollout\r;RANKWIRE_MASTER=head:1", NULL), "rollout -1/1 local -1 coordinator head:1");
-  expect_part(place("RANKWIRE_GROUP=a-B_1;RANKWIRE_COORDINATOR=head:1", NULL), "a-B_1 -1/1 local -1 coordinator head:1");
+  expect_part(place("RANKWIRE_GROUP= rollout\r;RANKWIRE_MASTER=head:1", NULL),
+              "rollout -1/1 local -1 coordinator head:1");
+  expect_part(place("RANKWIRE_GROUP=a-B_1;RANKWIRE_COORDINATOR=head:1", NULL),
+              "a-B_1 -1/1 local -1 coordinator head:1");
   expect_part(place(TORCHRUN "RANKWIRE_GROUP=a", NULL), " 5/8 local 1 master");
   expect_part(place("RANKWIRE_GROUP=a", NULL), ALONE);
   expect_part(place("RANKWIRE_GROUP=;RANKWIRE_MASTER=head:1", NULL), "worker0 0/1 local -1 master");
   expect_part(place("RANKWIRE_GROUP=a;RANKWIRE_WORLD_SIZE=2", NULL), "this worker has no rank");
   expect_part(place("RANKWIRE_GROUP=a;RANKWIRE_JOIN_RUNNING=1", NULL), "needs the job's address");
-  expect_part(place("RANKWIRE_GROUP=trainer=2", NULL), "RANKWIRE_GROUP: a group cannot be named \"trainer=2\"");
+  expect_part(place("RANKWIRE_GROUP=trainer=2", NULL),
+              "RANKWIRE_GROUP: a group cannot be named \"trainer=2\"");
 }

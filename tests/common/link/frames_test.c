@@ -14,7 +14,7 @@ typedef struct inbox {
   size_t arrivals;
   size_t abandoned;
   uint64_t limit;
-  char label[RW_MAX_METADATA]; /* of the last message */
+  char label[RW_MAX_METADATA];    /* of the last message */
   uint64_t serial_keys[MESSAGES]; /* those that are not 0, as they were announced */
   size_t serial_count;
 } inbox;
@@ -242,8 +242,10 @@ Test(frames, serial_keys_are_announced_in_order_if_the_writer_says_so) {
       while (serial && !rw_writer_keeps_order(&ends.writer, rw_lane_of(size))) {
         cr_assert(carry_one_write(&ends));
       }
-      add_noise(&ends, (rw_envelope){RW_FRAME_REQUEST, id, .function = "f", .label = {"label", id % 6},
-                        .serial_key = serial ? UINT64_MAX - keys++ : 0}, size);
+      add_noise(&ends,
+                (rw_envelope){RW_FRAME_REQUEST, id, .function = "f", .label = {"label", id % 6},
+                              .serial_key = serial ? UINT64_MAX - keys++ : 0},
+                size);
     }
     while (carry_one_write(&ends)) {
     }

@@ -36,7 +36,8 @@ static size_t round_trip(const rw_worker_row *rows, size_t count) {
               got->info.state == sent->info.state && got->incarnation == sent->incarnation &&
               strcmp(got->info.ip, sent->info.ip) == 0 && strcmp(got->cause, sent->cause) == 0);
     cr_assert_str_eq(got->group, sent->group);
-    cr_assert(sent->group[0] == '\0' || (got->group_rank == sent->group_rank && got->inherited == sent->inherited));
+    cr_assert(sent->group[0] == '\0' ||
+              (got->group_rank == sent->group_rank && got->inherited == sent->inherited));
   }
   cr_assert(rw_rows_read(&reader, &error) == NULL && error.code == RW_OK);
   upb_Arena_Free(arena);

@@ -26,10 +26,12 @@ PROCESS_TEST(group, a_ring_breaks_only_at_a_loss_in_its_group_and_is_renewed_wit
   set_up(&job, "02", "2");
 
   /* The replacement has no rank in its group until that regroups. */
-  job.workers[1] = worker_new(text("rank=1 world_size=4 master=%s RANKWIRE_GROUP=b " LONG_TIMEOUT, job.master));
+  job.workers[1] =
+      worker_new(text("rank=1 world_size=4 master=%s RANKWIRE_GROUP=b " LONG_TIMEOUT, job.master));
   ALL_ANSWER(&job, "1", "join-running", "OK");
   ALL_ANSWER(&job, "1", "use-group", "OK");
-  ALL_ANSWER(&job, "1", "comm 0 0 0.05", "DEADLINE_EXCEEDED", "waiting for a regroup in group \"b\"");
+  ALL_ANSWER(&job, "1", "comm 0 0 0.05", "DEADLINE_EXCEEDED",
+             "waiting for a regroup in group \"b\"");
   ALL_ANSWER(&job, "3", "renew 0", "WORKER_LOST [0]", "in group \"b\"");
   tell(&job, "1", "comm 0 0");
   ALL_ANSWER(&job, "3", "regroup", "OK 2");
