@@ -46,7 +46,7 @@ static bool is_overloaded(const rw_protocol *self) {
 }
 
 static rw_time usual_interval(const rw_protocol *self) {
-  return rw_heartbeat_interval(self->settings->heartbeat_timeout);
+  return rw_heartbeat_interval(self->paced_timeout);
 }
 
 /* How long this many workers take to get in, beyond those that may dial at once. */
@@ -298,8 +298,19 @@ void rw_protocol_probed(rw_protocol *self, uint64_t token, rw_probe_result resul
   }
 }
 
+/* A job does not raise its timeout to a guest's, which must then keep up. */
+static void quicken(rw_protocol *self, rw_time timeout) {
+  self->paced_timeout = self->limits.heartbeat_timeout = timeout;
+  self->detector.period = rw_heartbeat_tick(timeout);
+  self->beat_at = 0;
+  self->actions->set_timer(self, self->detector.period);
+}
+
 static void take_pace(rw_protocol *self, const rankwire_v1_Pace *pace) {
   rw_time timeout = pace == NULL ? RW_NEVER : rw_span(rankwire_v1_Pace_heartbeat_timeout(pace));
+  if (timeout >= 10 * RW_MILLISECOND && timeout < self->paced_timeout) {
+    quicken(self, timeout);
+  }
   if (timeout != RW_NEVER) {
     rw_time spacing = rw_span(rankwire_v1_Pace_heartbeat_spacing(pace));
     rw_silence_limits *limits = &self->limits;
@@ -559,6 +570,7 @@ void rw_protocol_tick(rw_protocol *self, rw_time now) {
 }
 
 void rw_protocol_start(rw_protocol *self, rw_time now) {
+  self->paced_timeout = self->settings->heartbeat_timeout;
   enter(self, RW_PROTOCOL_BACKOFF);
   self->deadline = is_queueing(self) ? queueing_time(self->hello.worker.info.rank) : 0;
   self->limits =

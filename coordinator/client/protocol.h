@@ -88,7 +88,8 @@ struct rw_protocol {
   bool in_rank_zero;
   uint64_t max_value;
   rw_address leader;        /* the coordinator that sent the last Welcome */
-  rw_silence_limits limits; /* the job's; its heartbeat timeout is ours if that is longer */
+  rw_time paced_timeout;    /* our heartbeat timeout, or the job's if that is shorter */
+  rw_silence_limits limits; /* the job's; until a Welcome, its timeouts are ours */
 
   int attempts;            /* dials since the last Welcome */
   int overdue_dials;       /* those that we have cancelled, since then or the end of an outage */

@@ -50,6 +50,10 @@ static rw_status resume(rw_job *job, rw_member *member, rw_job_stream *stream,
                    "the job has declared this worker (\"%s\") lost, because %s: restart it",
                    member->row.info.name, member->row.cause);
   }
+  /* It may have had no stream when the job sent its guests away. */
+  if (rw_job_has_ended(job) && rw_member_is_guest(member) && !member->has_shut_down) {
+    return rw_fail(error, RW_ABORTED, "the job has ended");
+  }
   /* A snapshot by a leader of the first release forgets the job's release. A later worker has a
    * group only from a coordinator that checked it, so its own release is the job's. */
   if (job->features == 0 && rankwire_v1_Hello_group(hello) != 0) {
@@ -261,7 +265,6 @@ static rw_status check_place(const rw_job *job, const rankwire_v1_Hello *hello,
   }
   if (*late) {
     RW_TRY(rw_usage_check(job->config.usage, RW_QUOTA_WORKERS, namesake == NULL, error));
-    RW_TRY(rw_usage_check(job->config.usage, RW_QUOTA_STORE_BYTES, RW_MEMBER_FOOTPRINT, error));
   }
   if (!*late && check_initial_worker(job, hello, info, error) != RW_OK) {
     return asks && job->whole.generation == 0
@@ -285,7 +288,13 @@ static rw_status check_group(const rw_job *job, const rw_worker_row *row, bool l
     return rw_fail(error, RW_INVALID_ARGUMENT,
                    "a job that starts from a table has no named groups");
   }
-  return rw_group_check_room(job, row->group, error);
+  return rw_group_check_room(job, row->group, late ? RW_MEMBER_FOOTPRINT : 0, error);
+}
+
+/* A guest takes the job's timeouts as they are. */
+static bool is_of_guests(const rw_job *job, const rw_worker_row *row) {
+  const rw_group *group = rw_group_find(job, rw_view(row->group));
+  return group == NULL || (rw_group_is_named(group) && !group->initial);
 }
 
 static void adopt_monitoring(rw_job *job, const rankwire_v1_Hello *hello) {
@@ -303,7 +312,20 @@ static void adopt_monitoring(rw_job *job, const rankwire_v1_Hello *hello) {
   }
 }
 
-static void join(rw_job *job, rw_job_stream *stream, const rw_worker_row *row, bool unnamed) {
+/* See `launched` in rw_member. `row` is as the Hello of a worker that joins late gives it. */
+static rw_member *find_launched(const rw_job *job, const rw_worker_row *row) {
+  const rw_member *namesake = rw_member_named(job, row->info.name);
+  if (namesake == NULL || namesake->group == NULL) {
+    return NULL;
+  }
+  rw_member *launched = rw_job_launched_member(job, namesake->slot);
+  bool by_launcher =
+      launched == namesake && !namesake->abandoned && row->info.rank == namesake->slot;
+  return by_launcher ? NULL : launched;
+}
+
+static void join(rw_job *job, rw_job_stream *stream, const rw_worker_row *row, bool unnamed,
+                 rw_member *launched) {
   bool late = row->info.rank == RW_NO_RANK;
   bool from_table = job->config.workers != NULL;
   rw_member *member = from_table ? job->slots[row->info.rank] : rw_member_add(job, row);
@@ -311,6 +333,7 @@ static void join(rw_job *job, rw_job_stream *stream, const rw_worker_row *row, b
   rw_map_put(&job->by_incarnation, RW_ID_KEY(row->incarnation), member);
   job->present++;
   member->late = late;
+  member->launched = launched;
   member->unnamed = unnamed && !late && member->group != NULL;
   rw_usage_add(job->config.usage, RW_QUOTA_STORE_BYTES, late ? RW_MEMBER_FOOTPRINT : 0);
   member->origin = stream->origin;
@@ -346,11 +369,14 @@ rw_status rw_job_admit(rw_job *job, rw_job_stream *stream, const rankwire_v1_Hel
   RW_TRY(check_group(job, &row, late, error));
   RW_TRY(check_monitoring(job, hello, row.info.name, error));
   RW_TRY(check_release(job, hello, row.info.name, error));
-  adopt_monitoring(job, hello);
+  if (!late || !is_of_guests(job, &row)) {
+    adopt_monitoring(job, hello);
+  }
   if (job->present == 0) {
     adopt_release(job, hello);
   }
+  rw_member *launched = late ? find_launched(job, &row) : NULL;
   row.info.rank = late ? RW_NO_RANK : row.info.rank;
-  join(job, stream, &row, rankwire_v1_Hello_unnamed(hello));
+  join(job, stream, &row, rankwire_v1_Hello_unnamed(hello), launched);
   return RW_OK;
 }

@@ -70,11 +70,25 @@ static bool is_blocked(rw_job *job, const rw_member *member, const departures *p
   return blocked;
 }
 
+/* Whether a named group's regroup lacks only newcomers. It may then go on, and set any key. */
+static bool awaits_only_newcomers(const rw_job *job, const rw_group *group) {
+  bool only = rw_group_is_named(group) && group->waiting > 0;
+  for (int32_t slot = 0; only && slot < job->slot_count; slot++) {
+    only = !rw_regroup_awaits(job, group, job->slots[slot]);
+  }
+  return only;
+}
+
 /* The waits that look deadlocked, as a set of RW_WAIT_ bits. None does until a member is gone,
  * regrouping or shutting down: before that, a thread that we cannot see may well set the key. */
 static unsigned find_deadlocked_store_waits(rw_job *job, const departures *past) {
   if ((past->broken == NULL && job->settling == 0) || past->replacement_due) {
     return 0;
+  }
+  TAILQ_EACH (group, &job->groups, groups) {
+    if (awaits_only_newcomers(job, group) && group->waiting < job->present) {
+      return 0;
+    }
   }
   /* The only survivor, with no replacement in sight, may be waiting for one of its threads. */
   bool alone = past->broken != NULL && past->lost > 0 && job->present == 1 &&
@@ -186,6 +200,20 @@ static void review_regroups(rw_job *job, rw_group *group) {
   }
 }
 
+/* Only the regroup of one that has a rank in the whole job, and is for that, fails a shutdown. */
+static void review_shutdown(rw_job *job, rw_group *group) {
+  const rw_member *settling = NULL;
+  bool both = job->named_groups > 0 && job->settling > 0 && group->waiting > 0;
+  for (int32_t slot = 0; both && settling == NULL && slot < job->slot_count; slot++) {
+    const rw_member *member = job->slots[slot];
+    settling =
+        member->shutdown.main_thread && rw_regroup_awaits(job, group, member) ? member : NULL;
+  }
+  if (is_due(job, settling != NULL, &group->shutdown_viable_at) && settling != NULL) {
+    rw_regroup_fail_for_shutdown(job, group, settling);
+  }
+}
+
 void rw_deadlocks_tick(rw_job *job) {
   if (rw_job_has_silent_member(job)) {
     job->last_call = job->store_viable_at = job->detector.awake; /* it may be busy */
@@ -201,6 +229,7 @@ void rw_deadlocks_tick(rw_job *job) {
       rw_rounds_fail(job, group, &error);
     }
     review_regroups(job, group);
+    review_shutdown(job, group);
   }
   departures past = find_departures(job);
   unsigned which = find_deadlocked_store_waits(job, &past);

@@ -92,13 +92,15 @@ static void give_ranks(rw_job *job, rw_group *group, bool everyone) {
 }
 
 static void form_first_named_groups(rw_job *job) {
-  TAILQ_EACH (group, &job->groups, groups) {
-    if (rw_group_is_named(group)) {
+  /* Another group's workers may all have given their places up. */
+  for (int32_t slot = 0; slot < job->slot_count; slot++) {
+    rw_group *group = job->slots[slot]->group;
+    if (group != NULL && !group->initial) {
+      group->initial = true;
       give_ranks(job, group, true);
-      group->initial = group->size > 0;
-      rw_group_name_members(job, group);
     }
   }
+  rw_job_name_first_members(job);
 }
 
 static void form(rw_job *job, rw_group *group) {
@@ -129,12 +131,19 @@ static void form(rw_job *job, rw_group *group) {
 }
 
 /* Whether the next generation needs this worker, which is the latest of its slot. A named group
- * needs all its live workers, and the whole job those that others know by a rank. */
+ * needs all its live workers, and the whole job those that others know by a rank. With
+ * none of its members left, it is for the newcomers in its named groups to carry the job on. */
 static bool is_needed(const rw_job *job, const rw_group *group, const rw_member *member) {
   if (!rw_group_has(group, member) || rw_worker_is_gone(member->row.info.state)) {
     return false;
   }
-  return rw_group_is_named(group) || rw_member_shown_row(job, member).info.rank != RW_NO_RANK;
+  return rw_group_is_named(group) || rw_member_shown_row(job, member).info.rank != RW_NO_RANK ||
+         (group->lost + group->completed == group->size && rw_member_is_outsider(member) &&
+          !rw_member_is_guest(member));
+}
+
+bool rw_regroup_awaits(const rw_job *job, const rw_group *group, const rw_member *member) {
+  return is_needed(job, group, member) && !is_waiting(group, member);
 }
 
 static void form_if_ready(rw_job *job, rw_group *group) {
@@ -288,7 +297,9 @@ bool rw_regroup_withdraw(rw_job *job, rw_member *member, uint64_t id) {
   if (job->whole.generation == 0) {
     fail_join(job, &error);
   } else {
-    end_wait(job, find_by_request(job, member, id), member, &error);
+    rw_group *group = find_by_request(job, member, id);
+    end_wait(job, group, member, &error);
+    form_if_ready(job, group); /* it may have been a newcomer, who wanted more than the others */
   }
   return true;
 }
@@ -303,6 +314,21 @@ void rw_regroup_fail_short(rw_job *job, rw_group *group, int32_t possible, int32
       rw_error error = rw_error_of(RW_DEADLINE_EXCEEDED,
                                    "min_workers is %d, and %s can have %d, since %s: ask for fewer",
                                    wanted, noun(group), possible, reason);
+      end_wait(job, group, member, &error);
+    }
+  }
+  form_if_ready(job, group);
+}
+
+void rw_regroup_fail_for_shutdown(rw_job *job, rw_group *group, const rw_member *settling) {
+  rw_error error =
+      rw_error_of(RW_FAILED_PRECONDITION,
+                  "\"%s\" has called shutdown, so %s will not regroup: call shutdown too",
+                  settling->row.info.name, noun(group));
+  for (int32_t slot = 0; slot < job->slot_count; slot++) {
+    rw_member *member = job->slots[slot];
+    if (is_waiting(group, member) && wait_of(group, member)->main_thread && member->group != NULL &&
+        !rw_member_is_guest(member)) {
       end_wait(job, group, member, &error);
     }
   }

@@ -21,15 +21,16 @@ rw_group *rw_group_find(const rw_job *job, upb_StringView name) {
   return NULL;
 }
 
-rw_status rw_group_check_room(const rw_job *job, const char *name, rw_error *error) {
-  if (rw_group_find(job, rw_view(name)) != NULL) {
-    return RW_OK;
-  }
-  if (job->named_groups == MAX_GROUPS) {
+rw_status rw_group_check_room(const rw_job *job, const char *name, size_t footprint,
+                              rw_error *error) {
+  bool is_new = rw_group_find(job, rw_view(name)) == NULL;
+  if (is_new && job->named_groups >= MAX_GROUPS) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "a job has %d groups at most: reuse a name",
                    MAX_GROUPS);
   }
-  return rw_usage_check(job->config.usage, RW_QUOTA_STORE_BYTES, sizeof(rw_group), error);
+  footprint += is_new ? sizeof(rw_group) : 0;
+  return footprint == 0 ? RW_OK
+                        : rw_usage_check(job->config.usage, RW_QUOTA_STORE_BYTES, footprint, error);
 }
 
 rw_group *rw_group_find_or_add(rw_job *job, upb_StringView name) {
@@ -97,31 +98,51 @@ const rw_member *rw_job_shown_member(const rw_job *job, rw_rank rank) {
              : member;
 }
 
+rw_member *rw_job_launched_member(const rw_job *job, rw_rank started_as) {
+  rw_member *member =
+      started_as >= 0 && started_as < job->config.world_size ? job->slots[started_as] : NULL;
+  return member != NULL && member->launched != NULL ? member->launched : member;
+}
+
 bool rw_member_is_guest(const rw_member *member) {
   return member->group != NULL && !member->group->initial && member->row.info.rank == RW_NO_RANK;
 }
 
 bool rw_member_will_be_replaced(const rw_job *job, const rw_member *member) {
   return job->config.launcher_is_elastic && member->row.info.state == RW_LOST &&
-         member->slot < job->config.world_size && !member->abandoned;
+         member->slot < job->config.world_size && !member->abandoned && member->launched == NULL;
 }
 
 static void format_name(char name[RW_MAX_NAME + 1], const char *group, int32_t number) {
   (void)snprintf(name, RW_MAX_NAME + 1, "%s%d", group, number);
 }
 
-void rw_group_name_members(rw_job *job, const rw_group *group) {
-  for (rw_rank rank = 0; rank < group->size; rank++) {
-    rw_member *member = group->members[rank];
-    char *name = member->row.info.name;
-    char wanted[RW_MAX_NAME + 1];
-    format_name(wanted, group->name, rank);
-    if (member->unnamed && rw_member_named(job, wanted) == NULL) {
-      rw_map_remove(&job->by_name, RW_TEXT_KEY(name));
-      rw_text_copy(name, sizeof wanted, wanted);
-      rw_map_put(&job->by_name, RW_TEXT_KEY(name), member);
+static void take_name(rw_job *job, rw_member *member, int32_t number) {
+  char *name = member->row.info.name;
+  format_name(name, member->group->name, number);
+  member->unnamed = rw_member_named(job, name) != NULL;
+  if (!member->unnamed) {
+    rw_map_put(&job->by_name, RW_TEXT_KEY(name), member);
+  }
+}
+
+void rw_job_name_first_members(rw_job *job) {
+  /* One's provisional name, such as "worker0", may be another's own. */
+  for (int32_t slot = 0; slot < job->slot_count; slot++) {
+    if (job->slots[slot]->unnamed) {
+      rw_map_remove(&job->by_name, RW_TEXT_KEY(job->slots[slot]->row.info.name));
     }
-    member->unnamed = false;
+  }
+  for (int32_t slot = 0; slot < job->slot_count; slot++) {
+    if (job->slots[slot]->unnamed) {
+      take_name(job, job->slots[slot], job->slots[slot]->row.group_rank);
+    }
+  }
+  /* One whose name was taken gets the first number that is free. */
+  for (int32_t slot = 0; slot < job->slot_count; slot++) {
+    for (int32_t number = 0; job->slots[slot]->unnamed; number++) {
+      take_name(job, job->slots[slot], number);
+    }
   }
 }
 

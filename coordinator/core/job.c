@@ -104,13 +104,13 @@ void rw_job_refuse(rw_job *job, rw_job_stream *stream, const rw_error *reason) {
 rw_rank rw_job_first_lost(const rw_job *job) { return job->first_lost; }
 
 rw_worker_state rw_job_state_of(const rw_job *job, rw_rank started_as) {
-  bool known =
-      started_as >= 0 && started_as < job->config.world_size && job->slots[started_as] != NULL;
-  return known ? job->slots[started_as]->row.info.state : RW_UNINITED;
+  const rw_member *member = rw_job_launched_member(job, started_as);
+  return member != NULL ? member->row.info.state : RW_UNINITED;
 }
 
 bool rw_job_has_left(const rw_job *job, rw_rank started_as) {
-  return rw_job_state_of(job, started_as) == RW_COMPLETED && job->slots[started_as]->had_rank;
+  return rw_job_state_of(job, started_as) == RW_COMPLETED &&
+         rw_job_launched_member(job, started_as)->had_rank;
 }
 
 void rw_job_expect_no_replacement(rw_job *job) { job->config.elastic = false; }

@@ -61,6 +61,9 @@ typedef struct rw_member {
   bool late;      /* it joined after the first generation had formed */
   bool had_rank;  /* without this, its slot stays open to a replacement however it ends */
   bool abandoned; /* it is gone, and the launcher will start no other process in its slot */
+  /* If it has taken, in a named group, the slot of a process that the launcher started and will not
+   * replace: that one, of which alone the launcher knows. Otherwise NULL. Not saved. */
+  struct rw_member *launched;
   SLIST_ENTRY(rw_member) all_members;
   rw_member_session main;
   rw_member_session bulk; /* for messages above 64 KiB */
@@ -121,6 +124,8 @@ typedef struct rw_group {
   /* The last times at which its rounds and its regroups did not look deadlocked. */
   rw_time last_activity;
   rw_time regroup_viable_at;
+  rw_time
+      shutdown_viable_at; /* likewise for a regroup and the shutdown, which wait for each other */
 } rw_group;
 
 struct rw_job {
@@ -218,13 +223,15 @@ void rw_group_init(rw_job *job, rw_group *group);
 void rw_groups_destroy(rw_job *job);
 /* The empty name is the whole job's. */
 rw_group *rw_group_find(const rw_job *job, upb_StringView name);
-RW_MUST_USE rw_status rw_group_check_room(const rw_job *job, const char *name, rw_error *error);
+/* For a worker of that group, which itself takes `footprint` of the store's quota. */
+RW_MUST_USE rw_status rw_group_check_room(const rw_job *job, const char *name, size_t footprint,
+                                          rw_error *error);
 rw_group *rw_group_find_or_add(rw_job *job, upb_StringView name);
 /* The group that a member's request is for. */
 RW_MUST_USE rw_status rw_group_of_request(rw_job *job, const rw_member *member, bool own_group,
                                           rw_group **group, rw_error *error);
-/* Names the unnamed members of its first generation after their ranks. */
-void rw_group_name_members(rw_job *job, const rw_group *group);
+/* Names the unnamed members of the first generation after their groups, and their ranks there. */
+void rw_job_name_first_members(rw_job *job);
 /* Names an unnamed worker that joins a running job: after the one that it replaces, or else with
  * the first number that is free. */
 void rw_job_name_late_joiner(const rw_job *job, rw_worker_row *row, bool join_running);
@@ -232,6 +239,8 @@ void rw_job_name_late_joiner(const rw_job *job, rw_worker_row *row, bool join_ru
 rw_worker_row rw_member_shown_row(const rw_job *job, const rw_member *member);
 /* The worker that others know by this rank of the job; or NULL. */
 const rw_member *rw_job_shown_member(const rw_job *job, rw_rank rank);
+/* The last process that the launcher started as this rank; or NULL. */
+rw_member *rw_job_launched_member(const rw_job *job, rw_rank started_as);
 bool rw_member_is_guest(const rw_member *member);
 bool rw_member_will_be_replaced(const rw_job *job, const rw_member *member);
 
@@ -353,6 +362,10 @@ void rw_regroup_member_gone(rw_job *job, rw_member *member);
 /* Fails the regroups of the members that want more than `possible` workers, and at most `most`. */
 void rw_regroup_fail_short(rw_job *job, rw_group *group, int32_t possible, int32_t most,
                            const char *reason);
+/* They wait for `settling`, which is in the shutdown. Fails those that this waits for in turn. */
+void rw_regroup_fail_for_shutdown(rw_job *job, rw_group *group, const rw_member *settling);
+/* Whether the next generation needs this worker, the latest of its slot, which has yet to call. */
+bool rw_regroup_awaits(const rw_job *job, const rw_group *group, const rw_member *member);
 /* Fails unless the member belongs to `generation`, and that is the current one. */
 RW_MUST_USE rw_status rw_generation_check(const rw_group *group, const rw_member *member,
                                           uint64_t generation, rw_error *error);

@@ -219,7 +219,8 @@ void rw_job_exited(rw_job *job, rw_rank rank, const char *how) {
   if (rank < 0 || rank >= job->config.world_size) {
     return;
   }
-  rw_member *member = job->whole.generation == 0 ? job->whole.members[rank] : job->slots[rank];
+  rw_member *member =
+      job->whole.generation == 0 ? job->whole.members[rank] : rw_job_launched_member(job, rank);
   if (member == NULL) {
     declare_lost(job, rw_member_add(job, &(rw_worker_row){.info.rank = rank}),
                  "its process %s before it joined", how);
@@ -237,7 +238,7 @@ void rw_job_abandon(rw_job *job, rw_rank rank) {
     rw_job_expect_no_replacement(job);
     rw_job_exited(job, rank, "ended");
   }
-  rw_member *member = job->slots[rank];
+  rw_member *member = rw_job_launched_member(job, rank);
   member->abandoned = rw_worker_is_gone(member->row.info.state);
   if (member->abandoned && job->named_groups > 0) {
     rw_shutdown_review(job, member);

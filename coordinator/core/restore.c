@@ -98,6 +98,10 @@ static void restore_place(rw_job *job, rw_member *member, const rankwire_storage
 static rw_status restore_membership(const rw_job *job, rw_member *member,
                                     const rankwire_storage_Member *saved, rw_error *error) {
   upb_StringView name = rankwire_storage_Member_group(saved);
+  /* A leader of the first release saves no group, and that must not undo an earlier save. */
+  if (name.size == 0 && member->group != NULL) {
+    return RW_OK;
+  }
   member->group = name.size == 0 ? NULL : rw_group_find(job, name);
   member->row.group_rank = name.size == 0 ? RW_NO_RANK : rankwire_storage_Member_group_rank(saved);
   member->unnamed = rankwire_storage_Member_unnamed(saved);
@@ -227,7 +231,8 @@ static rw_status restore_failed_round(rw_job *job, rw_group *group,
 static rw_status restore_group(rw_job *job, const rankwire_storage_Group *saved, rw_error *error) {
   upb_StringView name = rankwire_storage_Group_name(saved);
   int32_t size = rankwire_storage_Group_size(saved);
-  if (rw_group_name_check(name.data, name.size, NULL) != RW_OK || size < 0 || size > RW_MAX_WORLD) {
+  if (rw_group_name_check(name.data, name.size, NULL) != RW_OK || size < 0 || size > RW_MAX_WORLD ||
+      (size == 0) != (rankwire_storage_Group_generation(saved) == 0)) {
     return fail_damaged("a group", error);
   }
   rw_group *group = rw_group_find_or_add(job, name);

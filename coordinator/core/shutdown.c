@@ -109,7 +109,7 @@ void rw_shutdown_review(rw_job *job, rw_member *member) {
   if (job->settling > 0 && check_feasible(job, &error) != RW_OK) {
     rw_shutdown_fail(job, &error);
   }
-  if (member->shutdown.request != 0) {
+  if (member->shutdown.request != 0 && rw_worker_is_gone(member->row.info.state)) {
     rw_worker_fail_gone(&member->row, &error);
     fail_wait(job, member, &error);
   }

@@ -226,7 +226,13 @@ rw_status rw_snapshots_publish_shards(rw_job *job, const rw_round *round, uint64
   for (rw_rank rank = 0; status == RW_OK && rank < group->size; rank++) {
     rw_snapshot *shard =
         rw_snapshot_find_or_add(job, rankwire_v1_SnapshotRequest_name(requests[rank]));
+    const rw_member *former = shard->publisher;
     add_version(&(task){job, group->members[rank], requests[rank], .snapshot = shard}, *number);
+    /* One that has another rank now gets no later version of this shard in place of its own. */
+    if (former != NULL && former != shard->publisher &&
+        !rw_worker_is_gone(former->row.info.state)) {
+      withdraw_versions(job, shard, *number - 1);
+    }
     size += shard->size;
   }
   upb_Arena_Free(arena);
@@ -300,20 +306,25 @@ static rw_replica *find_unfinished(const task *to) {
 }
 
 static void drop_unfinished(const task *to) {
-  rw_replica *replica = to->snapshot == NULL ? NULL : find_unfinished(to);
+  rw_replica *replica = find_unfinished(to);
   if (replica != NULL) {
     drop(to->job, replica);
   }
 }
 
+/* The fetch may have begun when the snapshot had more shards than it has now. */
 static rw_status abandon(const task *to, rw_error *error RW_UNUSED) {
   drop_unfinished(to);
   task part = *to;
-  for (rw_rank rank = 0; rank < to->snapshot->shards; rank++) {
+  for (rw_rank rank = 0;; rank++) {
     part.snapshot = rw_snapshot_shard(to->job, to->snapshot, rank);
-    drop_unfinished(&part);
+    if (part.snapshot != NULL && part.snapshot != to->snapshot) {
+      drop_unfinished(&part);
+      rw_snapshot_tidy(to->job, part.snapshot);
+    } else if (rank >= to->snapshot->shards) {
+      return RW_OK;
+    }
   }
-  return RW_OK;
 }
 
 static rw_status begin_replica(const task *to, rw_error *error) {

@@ -45,6 +45,9 @@ void rw_table_updates_add(rw_job *job, rw_member *member) {
     first_to_go |= rw_rank_in(group, member) != RW_NO_RANK && rw_worker_is_gone(state) &&
                    (state == RW_LOST ? group->lost : group->completed) == 0;
   }
+  /* A shutdown outlasts the losses in named groups, and fails for the first outside them. */
+  first_to_go |= state == RW_LOST && member->group == NULL && member->row.info.rank != RW_NO_RANK &&
+                 job->whole.lost == job->lost_in_groups;
   if (first_to_go || job->update_debt < UPDATES_PER_TICK) {
     rw_table_updates_flush(job);
   }
@@ -87,7 +90,8 @@ static rw_draft draft_table(const rw_job *job, const rw_group *group) {
   rankwire_v1_Table_set_own_group(writer.table, named);
   rankwire_v1_Table_set_joined(writer.table, job->last_serial);
   for (rw_rank rank = 0; rank < group->size; rank++) {
-    rw_worker_row row = group->members[rank]->row;
+    const rw_member *member = group->members[rank];
+    rw_worker_row row = named ? member->row : rw_member_shown_row(job, member);
     row.info.rank = rank;
     rw_rows_write(&writer, &row);
   }

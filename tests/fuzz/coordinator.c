@@ -58,16 +58,26 @@ static void check_table(const rankwire_v1_Table *table) {
   rw_worker_table *seen = rw_worker_table_create();
   rw_row_reader reader = {.table = table};
   rw_error error;
+  bool own_group = rankwire_v1_Table_own_group(table);
+  bool past_members = false;
   for (const rw_worker_row *row = NULL; (row = rw_rows_read(&reader, &error)) != NULL;) {
-    REQUIRE(row->info.rank == (rw_rank)rw_worker_table_size(seen));
+    bool is_member = row->info.rank != RW_NO_RANK && !row->inherited;
+    past_members |= !is_member;
+    REQUIRE(is_member ? !past_members && row->info.rank == (rw_rank)rw_worker_table_size(seen)
+                      : !own_group && row->group[0] != '\0');
+    REQUIRE(!own_group || (row->group[0] != '\0' && row->group_rank == row->info.rank));
     require_printable(rw_view(row->info.name));
-    REQUIRE(rw_worker_table_insert(seen, row, NULL) == RW_OK);
+    rw_worker_row former;
+    REQUIRE(row->inherited
+                ? rw_worker_table_find(seen, row->info.name, 0, &former, NULL) == RW_OK &&
+                      former.info.rank == row->info.rank && rw_worker_is_gone(former.info.state)
+                : rw_worker_table_insert(seen, row, NULL) == RW_OK);
   }
   REQUIRE(error.code == RW_OK);
   rw_worker_table_destroy(seen);
 }
 
-static void check_version(const rankwire_v1_SnapshotVersion *version) {
+static void check_sources(const rankwire_v1_SnapshotVersion *version) {
   size_t count = 0;
   const rankwire_v1_SnapshotSource *const *sources =
       rankwire_v1_SnapshotVersion_sources(version, &count);
@@ -75,6 +85,18 @@ static void check_version(const rankwire_v1_SnapshotVersion *version) {
     upb_StringView name = rankwire_v1_SnapshotSource_worker(sources[i]);
     REQUIRE(name.size > 0);
     require_printable(name);
+  }
+}
+
+static void check_version(const rankwire_v1_SnapshotVersion *version) {
+  check_sources(version);
+  size_t count = 0;
+  const rankwire_v1_SnapshotVersion *const *shards =
+      rankwire_v1_SnapshotVersion_shards(version, &count);
+  for (size_t i = 0; i < count; i++) {
+    REQUIRE(rankwire_v1_SnapshotVersion_number(shards[i]) ==
+            rankwire_v1_SnapshotVersion_number(version));
+    check_sources(shards[i]);
   }
 }
 
@@ -245,6 +267,36 @@ static void save(const host *on) {
   upb_Arena_Free(arena);
 }
 
+static upb_StringView encode_groups(const rw_job *job, upb_Arena *arena) {
+  rankwire_v1_JobStatus *status = rankwire_v1_JobStatus_new(arena);
+  rw_job_describe(job, status, arena);
+  rankwire_v1_JobStatus *kept = rankwire_v1_JobStatus_new(arena);
+  size_t count = 0;
+  rankwire_v1_GroupStatus **groups = rankwire_v1_JobStatus_mutable_groups(status, &count);
+  for (size_t i = 0; i < count; i++) {
+    rankwire_v1_JobStatus_resize_groups(kept, count, arena)[i] = groups[i];
+  }
+  rankwire_v1_WorkerStatus **workers = rankwire_v1_JobStatus_mutable_workers(status, &count);
+  for (size_t i = 0; i < count; i++) {
+    rankwire_v1_WorkerStatus_set_worker(rankwire_v1_JobStatus_add_workers(kept, arena),
+                                        rankwire_v1_WorkerStatus_mutable_worker(workers[i], arena));
+  }
+  upb_StringView bytes;
+  bytes.data = rankwire_v1_JobStatus_serialize(kept, arena, &bytes.size);
+  return bytes;
+}
+
+/* The standby must show the same groups, and the same workers with the same names and ranks. */
+static void take_over(const host *on) {
+  rw_error error;
+  save(on);
+  REQUIRE(rw_job_resume(on->standby, &error) == RW_OK);
+  upb_Arena *arena = rw_arena_create();
+  REQUIRE(upb_StringView_IsEqual(encode_groups(on->job, arena), encode_groups(on->standby, arena)));
+  REQUIRE(rw_job_has_ended(on->job) == rw_job_has_ended(on->standby));
+  upb_Arena_Free(arena);
+}
+
 static void check_status(const host *on) {
   upb_Arena *arena = rw_arena_create();
   rankwire_v1_JobStatus *status = rankwire_v1_JobStatus_new(arena);
@@ -287,6 +339,7 @@ static rw_job_config configure(unsigned shape, rw_usage **tenant) {
                          .in_rank_zero = (shape & IN_RANK_ZERO) != 0,
                          .reusable = (shape & REUSABLE) != 0,
                          .elastic = (shape & ELASTIC) != 0,
+                         .launcher_is_elastic = (shape & (ELASTIC | REUSABLE)) == ELASTIC,
                          .durable = durable,
                          .max_value = roomy ? 100 * RW_KIB : 100,
                          .usage = rw_usage_create_child(*tenant),
@@ -335,9 +388,7 @@ bool fuzz_one(upb_StringView input) {
   }
   check_status(&on);
   if (on.standby != NULL) {
-    rw_error error;
-    save(&on);
-    REQUIRE(rw_job_resume(on.standby, &error) == RW_OK);
+    take_over(&on);
     rw_job_destroy(on.standby);
   }
   rw_usage_unref(standby.usage);

@@ -18,6 +18,8 @@ static uint64_t probe_token;
 static bool unread;
 static bool overloaded;
 static uint64_t group = 1;
+static double job_timeout; /* 0 for a Welcome without a Pace */
+static rw_time timer;
 static rw_error reason;
 
 /* NOLINTBEGIN(misc-unused-parameters) */
@@ -25,7 +27,7 @@ static rw_error reason;
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 static void dial(rw_protocol *self) {}
 static void cancel(rw_protocol *self) { cancels++; }
-static void set_timer(rw_protocol *self, rw_time delay) {}
+static void set_timer(rw_protocol *self, rw_time delay) { timer = delay; }
 static void probe(rw_protocol *self, const rw_address *address, bool suspect, uint64_t token) {
   probe_token = token;
 }
@@ -78,6 +80,10 @@ static void welcome(const char *version, uint64_t features) {
   rankwire_v1_Welcome_set_version(body, rw_view(version));
   rankwire_v1_Welcome_set_features(body, features);
   rankwire_v1_Welcome_set_group(body, group);
+  if (job_timeout > 0) {
+    rankwire_v1_Pace_set_heartbeat_timeout(rankwire_v1_Welcome_mutable_pace(body, arena),
+                                           job_timeout);
+  }
   rw_protocol_receive(&machine, message, 1, NULL);
 }
 
@@ -188,6 +194,15 @@ Test(protocol, a_worker_that_is_short_of_cpu_sends_a_heartbeat_whenever_it_runs)
     now += 2 * RW_SECOND;
     rw_protocol_tick(&machine, now);
   }
+  cr_assert_eq(sent_count - before, 5);
+}
+
+Test(protocol, a_guest_keeps_up_with_a_job_whose_heartbeat_timeout_is_shorter_than_its_own) {
+  job_timeout = 0.25;
+  welcome(RW_VERSION, RW_FEATURES);
+  cr_assert_leq(timer, rw_heartbeat_tick(RW_SECOND / 4));
+  int before = sent_count;
+  run_for(RW_SECOND / 2);
   cr_assert_eq(sent_count - before, 5);
 }
 

@@ -36,6 +36,15 @@ static void take(fixture *on, fake_worker *to, const rankwire_v1_ToWorker *messa
       to->losses_heard += row->info.state == RW_LOST;
     }
   }
+  const rankwire_v1_Table *table = rankwire_v1_ToWorker_table(message);
+  if (table != NULL && rankwire_v1_Table_own_group(table)) {
+    to->group_generation = rankwire_v1_Table_generation(table);
+  } else if (table != NULL && to->group != NULL) {
+    rw_row_reader reader = {.table = table};
+    for (const rw_worker_row *row = NULL; (row = rw_rows_read(&reader, &error)) != NULL;) {
+      to->row = row->incarnation == (uint64_t)(to - on->workers) + 1 ? *row : to->row;
+    }
+  }
   if (rankwire_v1_ToWorker_has_response(message)) {
     take_answer(on, to, rankwire_v1_ToWorker_response(message));
   }
@@ -54,13 +63,15 @@ static void on_send(void *context, rw_job_stream *stream, rw_buffer *encoded) {
   uint8_t *bytes = upb_Arena_Malloc(arena, size + 1);
   rw_buffer_flatten(encoded, bytes);
   const rankwire_v1_ToWorker *message = rankwire_v1_ToWorker_parse((char *)bytes, size, arena);
-  if (message == NULL || rankwire_v1_ToWorker_has_refusal(message)) {
+  if (message == NULL || (rankwire_v1_ToWorker_has_refusal(message) && !to->may_be_refused)) {
     cr_assert_fail("the job sent a refusal, or nonsense");
   }
   if (rankwire_v1_ToWorker_has_welcome(message)) {
     const rankwire_v1_Pace *pace = rankwire_v1_Welcome_pace(rankwire_v1_ToWorker_welcome(message));
     to->timeout = rankwire_v1_Pace_heartbeat_timeout(pace);
     to->spacing = rankwire_v1_Pace_heartbeat_spacing(pace);
+  } else if (rankwire_v1_ToWorker_has_refusal(message)) {
+    rw_error_from_wire(rankwire_v1_ToWorker_refusal(message), &to->refusal);
   } else if (rankwire_v1_ToWorker_has_beat(message)) {
     to->beats++;
   } else {
@@ -104,45 +115,64 @@ void fixture_send(fixture *on, rw_rank from, const rankwire_v1_FromWorker *messa
   rw_job_receive(on->job, &on->workers[from].stream, message, 1);
 }
 
-static void say_hello(fixture *on, rw_rank rank) {
+void fixture_connect(fixture *on, int32_t worker) {
+  fake_worker *self = &on->workers[worker];
   char name[32];
-  snprintf(name, sizeof name, "worker%d", rank);
+  snprintf(name, sizeof name, "worker%d", self->rank);
   rankwire_v1_FromWorker *message = fixture_message(on);
   rankwire_v1_Hello *hello = rankwire_v1_FromWorker_mutable_hello(message, on->arena);
   rankwire_v1_Worker *row = rankwire_v1_Hello_mutable_worker(hello, on->arena);
-  rankwire_v1_Worker_set_name(row, rw_view(name));
-  rankwire_v1_Worker_set_rank(row, rank);
+  rankwire_v1_Worker_set_name(row, rw_view(self->name != NULL ? self->name : name));
+  rankwire_v1_Worker_set_group(row, rw_view(self->group != NULL ? self->group : ""));
+  rankwire_v1_Hello_set_unnamed(hello, self->group != NULL && self->name == NULL);
+  rankwire_v1_Hello_set_join_running(hello, self->join_running);
+  rankwire_v1_Worker_set_rank(row, self->rank);
   rankwire_v1_Worker_set_ip(row, rw_view("192.0.2.1"));
   rankwire_v1_Worker_set_port(row, 9000);
-  rankwire_v1_Worker_set_incarnation(row, (uint64_t)rank + 1);
+  rankwire_v1_Worker_set_incarnation(row, (uint64_t)worker + 1);
   rankwire_v1_Hello_set_world_size(hello, on->config.world_size);
-  rankwire_v1_Hello_set_received(hello, on->workers[rank].counted);
-  rankwire_v1_Hello_set_heartbeat_timeout(hello, 2);
+  rankwire_v1_Hello_set_received(hello, self->counted);
+  rankwire_v1_Hello_set_heartbeat_timeout(
+      hello, self->heartbeat_timeout > 0 ? self->heartbeat_timeout : 2);
   rankwire_v1_Hello_set_outage_timeout(hello, 10);
   rankwire_v1_Hello_set_join_timeout(hello, 20);
   rankwire_v1_Hello_set_stall_timeout(hello, 3);
-  on->workers[rank].stream = (rw_job_stream){.origin.ip = "192.0.2.1"};
-  fixture_send(on, rank, message);
+  self->stream = (rw_job_stream){.origin.ip = "192.0.2.1"};
+  fixture_send(on, worker, message);
 }
 
-fixture *fixture_create(int32_t size) {
+int32_t fixture_start(fixture *on, fake_worker process) {
+  int32_t worker = on->count++;
+  on->workers[worker] = process;
+  fixture_connect(on, worker);
+  rankwire_v1_FromWorker *join = fixture_message(on);
+  rankwire_v1_Request *request = rankwire_v1_FromWorker_mutable_request(join, on->arena);
+  rankwire_v1_Request_set_id(request, 1);
+  rankwire_v1_Regroup_set_join(rankwire_v1_Request_mutable_regroup(request, on->arena), true);
+  fixture_send(on, worker, join);
+  return worker;
+}
+
+fixture *fixture_create_empty(int32_t size, int32_t processes, bool elastic) {
   fixture *on = RW_NEW(fixture);
   rw_quotas quotas = rw_quotas_default();
   on->config = (rw_job_config){.instance = 1,
                                .world_size = size,
+                               .elastic = elastic,
+                               .launcher_is_elastic = elastic,
                                .durable = true,
                                .max_value = RW_MIB,
                                .usage = rw_usage_create("tenant", &quotas)};
-  on->workers = calloc((size_t)size, sizeof(fake_worker));
+  on->workers = calloc((size_t)processes, sizeof(fake_worker));
   on->arena = rw_arena_create();
   create_job(on);
-  rankwire_v1_FromWorker *join = fixture_message(on);
-  rankwire_v1_Request *request = rankwire_v1_FromWorker_mutable_request(join, on->arena);
-  rankwire_v1_Request_set_id(request, 1);
-  rankwire_v1_Request_mutable_regroup(request, on->arena);
+  return on;
+}
+
+fixture *fixture_create(int32_t size) {
+  fixture *on = fixture_create_empty(size, size, false);
   for (rw_rank rank = 0; rank < size; rank++) {
-    say_hello(on, rank);
-    fixture_send(on, rank, join);
+    fixture_start(on, (fake_worker){.rank = rank});
   }
   cr_assert_eq(rw_job_generation(on->job), 1);
   return on;
@@ -158,7 +188,7 @@ void fixture_destroy(fixture *on) {
 
 void fixture_tick(fixture *on) {
   on->now += rw_job_tick(on->job, on->now);
-  for (rw_rank rank = 0; rank < on->config.world_size; rank++) {
+  for (rw_rank rank = 0; rank < on->count; rank++) {
     fake_worker *each = &on->workers[rank];
     if (each->probed) {
       each->probed = false;
@@ -176,7 +206,7 @@ void fixture_run(fixture *on, rw_time span, uint64_t step) {
   rankwire_v1_Counter_set_value(counter, step);
   for (rw_time end = on->now + span; on->now < end;) {
     fixture_tick(on);
-    for (rw_rank rank = 0; rank < on->config.world_size; rank++) {
+    for (rw_rank rank = 0; rank < on->count; rank++) {
       rankwire_v1_Beat_set_received(beat, on->workers[rank].counted);
       if (!on->workers[rank].silent) {
         fixture_send(on, rank, message);
@@ -212,11 +242,15 @@ rw_status fixture_restore(fixture *on, rw_error *error) {
 
 void fixture_take_over(fixture *on) {
   fixture_save(on, false);
+  bool *connected = upb_Arena_Malloc(on->arena, (size_t)on->count);
+  for (int32_t worker = 0; worker < on->count; worker++) {
+    connected[worker] = !on->workers[worker].stream.hung_up;
+  }
   rw_error error;
   cr_assert_eq(fixture_restore(on, &error), RW_OK, "%s", error.message);
-  for (rw_rank rank = 0; rank < on->config.world_size; rank++) {
-    if (rw_job_state_of(on->job, rank) != RW_LOST) {
-      say_hello(on, rank);
+  for (int32_t worker = 0; worker < on->count; worker++) {
+    if (connected[worker]) {
+      fixture_connect(on, worker);
     }
   }
 }

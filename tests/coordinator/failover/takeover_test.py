@@ -206,3 +206,45 @@ def test_snapshots_keep_their_numbers_holders_and_waiting_fetches(cluster):
     wait_until(lambda: cluster.status(*status)["snapshots"][0] == {**weights, "holders": [0, 1]})
     assert waiter.do("publish weights 700001") == "3"
     assert holder.do("fetch weights 2") == "3 700001"
+
+
+def test_groups_keep_their_names_and_ranks_and_their_latecomers_shut_down_with_them(cluster):
+    standbys = Standbys(cluster, Etcd(cluster))
+
+    def member(rank, group):
+        return cluster.worker("vision", "train", rank, 3, env={"RANKWIRE_GROUP": group})
+
+    def shown():
+        job = cluster.status("--tenant", "vision", "--job", "train")
+        rows = [
+            (each["name"], each["rank"], each["group_rank"], each["state"])
+            for each in job["workers"] + job["candidates"]
+        ]
+        return rows, {each["name"]: each["generation"] for each in job["groups"]}
+
+    trainer, first, second = workers = [
+        member(rank, group) for rank, group in enumerate(["trainer", "rollout", "rollout"])
+    ]
+    together(workers, "start")
+    first.kill()
+    wait_until(lambda: trainer.do("states") == "RUNNING LOST RUNNING")
+    replacement = member(1, "rollout")
+    replacement.do("start")
+    trainer.do("aside shutdown")
+    standbys.kill_leader()
+
+    no_place = {"RANKWIRE_GROUP": "rollout", "RANKWIRE_RANK": "", "RANKWIRE_WORLD_SIZE": ""}
+    newcomer = cluster.worker("vision", "train", env=no_place)
+    newcomer.do("start")
+    rows = [
+        ("trainer0", 0, 0, "RUNNING"),
+        ("rollout0", 1, 0, "RUNNING"),
+        ("rollout1", 2, 1, "RUNNING"),
+        ("rollout2", None, None, "RUNNING"),
+    ]
+    assert shown() == (rows, {"trainer": 1, "rollout": 1})
+    assert newcomer.do("call rollout0 echo ping") == "ping"
+    assert replacement.do("call rollout2 echo ping") == "ping"
+    assert trainer.do("busy") == "yes"
+    together([replacement, second, newcomer], "shutdown")
+    trainer.do("outcome")

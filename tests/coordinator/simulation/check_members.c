@@ -1,14 +1,11 @@
-/* After each step: who is lost, and whether that is right; and how each generation comes about. */
+/* After each step: who is lost, and whether that is right. */
 #include <string.h>
 
 #include "tests/coordinator/simulation/simulation.h"
 
 /* The core's status, by incarnation. */
 typedef struct report {
-  uint64_t generation;
   const rankwire_v1_Worker *rows[MAX_WORKERS + 1];
-  const rankwire_v1_WorkerStatus *const *table;
-  size_t size;
 } report;
 
 static const worker *live_namesake(const simulation *sim, const worker *of) {
@@ -23,19 +20,23 @@ static const worker *live_namesake(const simulation *sim, const worker *of) {
 static bool succeeds_a_lost_member(const simulation *sim, const worker *of) {
   for (rw_rank rank = 0; rank < sim->table->size; rank++) {
     const worker *member = sim->table->members[rank];
-    if (member->state == RW_LOST && strcmp(member->name, of->name) == 0) {
+    if (member->state == RW_LOST && (member->group == 0 || !member->replaced) &&
+        strcmp(member->name, of->name) == 0) {
       return true;
     }
   }
   return false;
 }
 
-static int count_live_members(const simulation *sim) {
-  int count = 0;
-  for (rw_rank rank = 0; rank < sim->table->size; rank++) {
-    count += rw_worker_is_live(sim->table->members[rank]->state);
+/* Whether a live worker keeps the job going. */
+static bool is_running(const simulation *sim) {
+  FOR_EACH_WORKER(each, sim) {
+    if (rw_worker_is_live(each->state) && !is_guest(sim, each) &&
+        (each->rank != RW_NO_RANK || each->group != 0)) {
+      return true;
+    }
   }
-  return count;
+  return false;
 }
 
 bool members_must_admit(const simulation *sim, const worker *applicant) {
@@ -43,8 +44,7 @@ bool members_must_admit(const simulation *sim, const worker *applicant) {
     return false;
   }
   return sim->table->generation == 0 ||
-         (count_live_members(sim) > 0 &&
-          (applicant->join_running || succeeds_a_lost_member(sim, applicant)));
+         (is_running(sim) && (applicant->join_running || succeeds_a_lost_member(sim, applicant)));
 }
 
 void members_heard(simulation *sim, const stream *on) {
@@ -53,6 +53,9 @@ void members_heard(simulation *sim, const stream *on) {
     CHECK(sim, from->role != STRAY, "%s#%d, of another instance, was let in", WHO(from));
     CHECK(sim, from->role != IMPOSTOR && live_namesake(sim, from) == NULL,
           "%s#%d was let in with the name or rank of a live worker", WHO(from));
+    FOR_EACH_WORKER(each, sim) {
+      each->replaced |= each->state != RW_UNINITED && strcmp(each->name, from->name) == 0;
+    }
     from->state = RW_RUNNING;
   }
   from->held_by_core = on;
@@ -88,19 +91,13 @@ static void index_rows(simulation *sim, report *into, const rankwire_v1_WorkerSt
 static report read_report(simulation *sim, upb_Arena *arena) {
   rankwire_v1_JobStatus *status = rankwire_v1_JobStatus_new(arena);
   rw_job_describe(sim->job, status, arena);
-  report result = {.generation = rankwire_v1_JobStatus_generation(status)};
-  result.table = rankwire_v1_JobStatus_workers(status, &result.size);
-  index_rows(sim, &result, result.table, result.size);
+  report result = {0};
   size_t count = 0;
+  const rankwire_v1_WorkerStatus *const *table = rankwire_v1_JobStatus_workers(status, &count);
+  index_rows(sim, &result, table, count);
   const rankwire_v1_WorkerStatus *const *waiting = rankwire_v1_JobStatus_candidates(status, &count);
   index_rows(sim, &result, waiting, count);
   return result;
-}
-
-/* A lost worker may also have dropped out of the status. */
-static bool is_reported_lost(const report *status, const worker *who) {
-  const rankwire_v1_Worker *row = status->rows[who->incarnation];
-  return row == NULL || rankwire_v1_Worker_state(row) == rankwire_v1_LOST;
 }
 
 static void review_loss_by_silence(simulation *sim, const worker *lost) {
@@ -169,85 +166,30 @@ static void review_suspension(simulation *sim) {
   sim->suspensions_seen = sim->coordinator.suspensions;
 }
 
-static void review_state(simulation *sim, const report *status, worker *who) {
-  if (rw_worker_is_live(who->state) && is_reported_lost(status, who)) {
-    review_loss(sim, who);
-  } else if (rw_worker_is_live(who->state)) {
-    review_survivor(sim, who);
-  }
+static void review_state(simulation *sim, const report *status, const worker *who) {
   const rankwire_v1_Worker *row = status->rows[who->incarnation];
-  bool is_candidate = who->rank == RW_NO_RANK && rw_worker_is_live(who->state);
+  if (rw_worker_is_live(who->state)) {
+    review_survivor(sim, who);
+    CHECK(sim, row != NULL, "%s#%d is live, and the status does not list it", WHO(who));
+  }
+  bool is_candidate = who->rank == RW_NO_RANK && who->group == 0 && rw_worker_is_live(who->state);
   if (row != NULL && !is_candidate) {
     CHECK(sim, rankwire_v1_Worker_state(row) == (int32_t)who->state,
           "%s#%d is in state %d, and should be in %d", WHO(who), rankwire_v1_Worker_state(row),
           who->state);
+    CHECK(sim, sim->table->generation == 0 || rankwire_v1_Worker_rank(row) == shown_rank(sim, who),
+          "%s#%d is shown with rank %d", WHO(who), rankwire_v1_Worker_rank(row));
   }
 }
 
-static void add_member(simulation *sim, member_table *next, worker *member) {
-  request *wait = member->waits[MAIN_THREAD];
-  if (!is_open(wait, REGROUP)) {
-    sim_fail(sim, "generation %d has %s#%d, who was not waiting for it", (int)next->generation,
-             WHO(member));
-    return;
-  }
-  for (rw_rank rank = 0; rank < next->size; rank++) {
-    const worker *before = next->members[rank];
-    CHECK(sim, strcmp(before->name, member->name) != 0, "two members are called %s", before->name);
-    CHECK(sim, member->rank == RW_NO_RANK || before->rank < member->rank,
-          "%s and %s have changed their order", before->name, member->name);
-  }
-  CHECK(sim, next->generation > 1 || member->launch_rank == next->size,
-        "%s#%d did not get the rank that it claimed", WHO(member));
-  bool joins = next->generation > 1 && member->rank == RW_NO_RANK;
-  sim->reached->replacement_let_in += joins && member->role == REPLACEMENT;
-  sim->reached->newcomer_let_in += joins && member->role == NEWCOMER;
-  next->members[next->size++] = member;
-}
-
-static void review_generation(simulation *sim, const report *status) {
-  TRACE(sim, "generation %d forms, with %zu workers", (int)status->generation, status->size);
-  member_table *next = SIM_NEW(sim, member_table);
-  *next = (member_table){.earlier = sim->table, .generation = sim->table->generation + 1};
-  for (size_t rank = 0; rank < status->size; rank++) {
-    uint64_t incarnation =
-        rankwire_v1_Worker_incarnation(rankwire_v1_WorkerStatus_worker(status->table[rank]));
-    if (incarnation == 0 || incarnation > (uint64_t)sim->worker_count) {
-      sim_fail(sim, "nobody has rank %zu of generation %d", rank, (int)next->generation);
-      return;
-    }
-    add_member(sim, next, sim->workers[incarnation - 1]);
-  }
-  CHECK(sim, next->generation > 1 || next->size == sim->config.world_size,
-        "the job formed with %d workers", next->size);
-  /* One that this leaves out counts as lost, and must deserve that. */
-  FOR_EACH_WORKER(each, sim) { each->rank = RW_NO_RANK; }
-  for (rw_rank rank = 0; rank < next->size; rank++) {
-    request *wait = next->members[rank]->waits[MAIN_THREAD];
-    CHECK(sim, next->size >= wait->amount, "generation %d has %d workers, and %s asked for %d",
-          (int)next->generation, next->size, wait->from->name, wait->amount);
-    expect_code(sim, wait, RW_OK);
-    next->members[rank]->rank = rank;
-  }
-  sim->table = next;
-  ++*(next->generation == 1 ? &sim->reached->job_formed : &sim->reached->regrouped);
-}
-
-static void check_no_regroup_is_due(simulation *sim) {
-  int waiting = 0;
-  int members = 0;
-  int needed = sim->table->generation == 0 ? sim->config.world_size : 0;
+/* Nobody is left to let the candidates in, and the guests are sent away. */
+static void end_job(simulation *sim) {
   FOR_EACH_WORKER(each, sim) {
-    if (is_open(each->waits[MAIN_THREAD], REGROUP)) {
-      waiting++;
-      members += each->rank != RW_NO_RANK;
-      needed = RW_MAX(needed, each->waits[MAIN_THREAD]->amount);
+    if (rw_worker_is_live(each->state) && is_guest(sim, each)) {
+      each->state = RW_COMPLETED;
+      sim->reached->guest_sent_away++;
     }
-  }
-  if (sim->table->generation == 0 || (members > 0 && members == count_live_members(sim))) {
-    CHECK(sim, waiting < needed, "everyone waits for generation %d, and it does not form",
-          (int)sim->table->generation + 1);
-    sim->reached->regroup_short_of_workers += members > 0;
+    expect_failures_of(sim, each);
   }
 }
 
@@ -263,20 +205,20 @@ void members_review(simulation *sim, bool quiet) {
     }
     return;
   }
+  generations_review(sim);
+  for (int i = 0; i < sim->loss_count; i++) {
+    review_loss(sim, sim->losses[i]);
+    expect_for_rounds(sim);
+  }
+  sim->loss_count = 0;
+  expect_for_rounds(sim);
+  if (sim->table->generation > 0 && !is_running(sim)) {
+    end_job(sim);
+  }
+  generations_check_none_is_due(sim);
   char memory[8192]; /* saves an allocation at every step */
   upb_Arena *arena = upb_Arena_Init(memory, sizeof memory, &upb_alloc_global);
   report status = read_report(sim, arena);
-  if (status.generation != sim->table->generation) {
-    review_generation(sim, &status);
-    CHECK(sim, status.generation == sim->table->generation, "the job jumped to generation %d",
-          (int)status.generation);
-  }
   FOR_EACH_WORKER(each, sim) { review_state(sim, &status, each); }
   upb_Arena_Free(arena);
-  expect_for_rounds(sim);
-  check_no_regroup_is_due(sim);
-  if (sim->table->generation > 0 && count_live_members(sim) == 0) {
-    /* Nobody is left to let the candidates in. */
-    FOR_EACH_WORKER(each, sim) { expect_failures_of(sim, each); }
-  }
 }

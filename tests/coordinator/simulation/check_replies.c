@@ -31,7 +31,8 @@ static void review_refusal(simulation *sim, const stream *on, const rankwire_v1_
 
 static void review_table(simulation *sim, const worker *to, const rankwire_v1_Table *table) {
   uint64_t generation = rankwire_v1_Table_generation(table);
-  const member_table *agreed = sim->table;
+  bool own = rankwire_v1_Table_own_group(table);
+  const member_table *agreed = own ? sim->group_tables[to->group] : sim->table;
   while (agreed->generation > generation) {
     agreed = agreed->earlier;
   }
@@ -45,9 +46,17 @@ static void review_table(simulation *sim, const worker *to, const rankwire_v1_Ta
     listed |= member == to;
     same = row != NULL && row->info.rank == rank && row->incarnation == member->incarnation &&
            row->info.port == 9000 + member->incarnation &&
-           strcmp(row->info.name, member->name) == 0;
+           strcmp(row->info.name, member->name) == 0 &&
+           strcmp(row->group, group_names[member->group]) == 0;
   }
-  same = same && rw_rows_read(&reader, &error) == NULL;
+  /* The workers of named groups that are no members follow. */
+  for (const rw_worker_row *row = NULL; same && (row = rw_rows_read(&reader, &error)) != NULL;) {
+    rw_rank rank = row->info.rank;
+    listed |= row->incarnation == to->incarnation;
+    same = !own && row->group[0] != '\0' && row->inherited == (rank != RW_NO_RANK) &&
+           (rank == RW_NO_RANK ||
+            (rank < agreed->size && strcmp(agreed->members[rank]->name, row->info.name) == 0));
+  }
   CHECK(sim, same, "%s#%d got another table for generation %d", WHO(to), (int)generation);
   CHECK(sim, listed, "%s#%d got the table of generation %d, and is not in it", WHO(to),
         (int)generation);
@@ -111,6 +120,9 @@ static void review_response(simulation *sim, const worker *to, const rankwire_v1
   TRACE(sim, "core answers request %d of %s#%d: %s %.*s", id, WHO(to), status, RW_VIEW(reason));
   if (is_open(wait, POP) || is_open(wait, AWAIT)) {
     expect_failed_pop(sim, wait);
+  }
+  if (is_open(wait, REGROUP) && wait->amount > 0 && sim->abandoned != 0) {
+    expect_code(sim, wait, RW_DEADLINE_EXCEEDED); /* it may want more workers than can come */
   }
   if (wait == NULL || !wait->expected.decided) {
     sim_fail(sim, "request %d of %s#%d ended early, with %s %.*s", id, WHO(to), status,

@@ -115,8 +115,10 @@ void snapshots_review_holders(simulation *sim) {
   }
   uint32_t holders = 0;
   FOR_EACH_WORKER(each, sim) {
-    if (rw_worker_is_live(each->state) && each->held_version == sim->version) {
-      holders |= 1U << (uint32_t)each->rank;
+    rw_rank rank = shown_rank(sim, each);
+    if (rw_worker_is_live(each->state) && each->held_version == sim->version &&
+        rank != RW_NO_RANK) {
+      holders |= 1U << (uint32_t)rank;
     }
   }
   CHECK(sim,

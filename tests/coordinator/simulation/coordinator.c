@@ -92,19 +92,41 @@ static void on_probe(void *context, const rw_address *address, bool suspect, uin
   sim_after(sim, network_probe_time(sim, target, suspect), &sim->coordinator, finish_probe, target);
 }
 
+/* Once the faults are over, an elastic launcher gives up the ranks that it has not refilled. */
+static void abandon_ranks(simulation *sim) {
+  FOR_EACH_WORKER(each, sim) {
+    uint32_t rank = 1U << (uint32_t)each->launch_rank;
+    if (each->launch_rank < sim->config.world_size && each->state == RW_LOST && !each->replaced &&
+        (sim->abandoned & rank) == 0) {
+      TRACE(sim, "the launcher will not replace %s#%d", WHO(each));
+      uint64_t completed = sim->reached->job_completed;
+      sim->abandoned |= rank;
+      rw_job_abandon(sim->job, each->launch_rank);
+      end_step(sim);
+      sim->reached->shutdown_awaited_launcher += sim->reached->job_completed - completed;
+    }
+  }
+}
+
 static void tick(simulation *sim, void *unused) {
   sim->quiet = true;
   rw_time wait = rw_job_tick(sim->job, sim->now);
   end_step(sim);
+  if (sim->grouped && sim->config.elastic && sim->table->generation > 0 && sim_is_calm(sim) &&
+      sim_chance(sim, 10)) {
+    abandon_ranks(sim);
+  }
   sim_after(sim, wait, &sim->coordinator, tick, unused);
 }
 
 static void on_worker(void *context, rw_worker_event what, const rw_worker_row *row,
                       const rw_address *origin) {
-  (void)what;
-  (void)row;
   (void)origin;
-  ((simulation *)context)->quiet = false;
+  simulation *sim = context;
+  sim->quiet = false;
+  if (what == RW_WORKER_WAS_LOST && row->incarnation != 0) {
+    sim->losses[sim->loss_count++] = sim->workers[row->incarnation - 1];
+  }
 }
 
 static void create_job(simulation *sim) {
@@ -122,6 +144,10 @@ void coordinator_replace_job(simulation *sim) {
 
 void coordinator_start(simulation *sim) {
   sim->table = SIM_NEW(sim, member_table);
+  for (int group = 1; group <= GUESTS; group++) {
+    sim->group_tables[group] = SIM_NEW(sim, member_table);
+    sim->group_tables[group]->group = group;
+  }
   sim->step = 1;
   sim->replies_end = &sim->replies;
   create_job(sim);

@@ -51,6 +51,11 @@ void expect_failed_pop(simulation *sim, request *pop) {
   }
   bool alone =
       lost != 0 && !sim->config.elastic && !is_open(pop->from->waits[MAIN_THREAD], REGROUP);
+  if (sim->grouped) { /* the loss that it names may be in any group's ranks */
+    lost = 0;
+    alone = false;
+    FOR_EACH_WORKER(each, sim) { alone |= each->state == RW_LOST && !sim->config.elastic; }
+  }
   FOR_EACH_WORKER(each, sim) { alone &= each == pop->from || !rw_worker_is_live(each->state); }
   if (alone) {
     expect_code(sim, pop, RW_DEADLINE_EXCEEDED);
@@ -59,38 +64,64 @@ void expect_failed_pop(simulation *sim, request *pop) {
   }
 }
 
+static bool is_in_same_group(const request *a, const request *b) {
+  return a->own_group == b->own_group && (!a->own_group || a->from->group == b->from->group);
+}
+
 static bool meets(const request *other, const request *arrival) {
   return is_open(other, ARRIVAL) && other->round == arrival->round &&
-         strcmp(other->name, arrival->name) == 0;
+         is_in_same_group(other, arrival) && strcmp(other->name, arrival->name) == 0;
+}
+
+static bool is_shutdown(const request *arrival) {
+  return arrival->round == rankwire_v1_Arrival_SETTLE;
 }
 
 /* The set of ranks that the arrival waits for. */
 static uint32_t missing(const simulation *sim, const request *arrival) {
+  const member_table *table = table_of(sim, arrival);
   uint32_t ranks = 0;
-  for (rw_rank rank = 0; rank < sim->table->size; rank++) {
-    const worker *member = sim->table->members[rank];
-    if (!meets(member->waits[MAIN_THREAD], arrival) && member->state != RW_COMPLETED) {
+  for (rw_rank rank = 0; rank < table->size; rank++) {
+    const worker *member = table->members[rank];
+    if (!meets(member->waits[MAIN_THREAD], arrival) && !rw_worker_is_gone(member->state)) {
       ranks |= 1U << rank;
     }
   }
   return ranks;
 }
 
-/* Where several causes hold, any of them may be given. */
+/* A shutdown also waits for a named group's workers that have no rank, or are about to start. */
+static bool is_full(const simulation *sim, const request *arrival) {
+  bool full = missing(sim, arrival) == 0;
+  FOR_EACH_WORKER(each, sim) {
+    if (full && is_shutdown(arrival) && each->group != 0 && !is_guest(sim, each)) {
+      bool is_due = sim->config.elastic && each->state == RW_LOST && !each->replaced &&
+                    each->launch_rank < sim->config.world_size &&
+                    (sim->abandoned & (1U << each->launch_rank)) == 0;
+      full = rw_worker_is_live(each->state) ? meets(each->waits[MAIN_THREAD], arrival) : !is_due;
+    }
+  }
+  return full;
+}
+
+/* Where several causes hold, any of them may be given. Nothing outside its group is one. */
 static bool fail_if_hopeless(simulation *sim, request *arrival) {
+  const member_table *table = table_of(sim, arrival);
   uint32_t codes = 0;
-  for (rw_rank rank = 0; rank < sim->table->size; rank++) {
-    const worker *member = sim->table->members[rank];
+  for (rw_rank rank = 0; rank < table->size; rank++) {
+    const worker *member = table->members[rank];
     if (member->state == RW_LOST) {
-      codes |= code_bit(RW_WORKER_LOST);
+      codes |= is_shutdown(arrival) && member->group != 0 ? 0 : code_bit(RW_WORKER_LOST);
       arrival->expected.blamed |= 1U << rank;
-    } else if (member->state == RW_COMPLETED && arrival->round != rankwire_v1_Arrival_SETTLE) {
+    } else if (member->state == RW_COMPLETED && !is_shutdown(arrival)) {
       codes |= code_bit(RW_UNAVAILABLE);
-    } else if (is_open(member->waits[MAIN_THREAD], REGROUP)) {
+    } else if (is_regrouping(table, member)) {
       codes |= code_bit(RW_ABORTED);
     }
   }
   sim->reached->round_failed_by_loss += codes == code_bit(RW_WORKER_LOST);
+  sim->reached->group_round_failed_by_loss +=
+      arrival->own_group && codes == code_bit(RW_WORKER_LOST);
   sim->reached->round_failed_by_leave += codes == code_bit(RW_UNAVAILABLE);
   sim->reached->round_failed_by_regroup += codes == code_bit(RW_ABORTED);
   if (codes != 0) {
@@ -100,20 +131,22 @@ static bool fail_if_hopeless(simulation *sim, request *arrival) {
 }
 
 static expectation outcome(simulation *sim, const request *arrival) {
+  const member_table *table = table_of(sim, arrival);
   expectation result = {.decided = true, .codes = code_bit(RW_OK)};
-  upb_StringView *values = sim_allocate(sim, (size_t)sim->table->size * sizeof *values);
-  for (rw_rank rank = 0; rank < sim->table->size; rank++) {
-    const request *other = sim->table->members[rank]->waits[MAIN_THREAD];
-    if (meets(other, arrival)) {
-      CHECK(sim, other->round == rankwire_v1_Arrival_SETTLE || other->position == arrival->position,
-            "steps %d and %d have met", other->position, arrival->position);
-      values[rank] = other->value;
+  upb_StringView *values = sim_allocate(sim, (size_t)table->size * sizeof *values);
+  FOR_EACH_WORKER(each, sim) {
+    const request *other = each->waits[MAIN_THREAD];
+    if (meets(other, arrival) && is_shutdown(arrival)) {
       result.flag |= other->had_calls;
+    } else if (meets(other, arrival)) {
+      CHECK(sim, other->position == arrival->position, "steps %d and %d have met", other->position,
+            arrival->position);
+      values[rank_in(table, each)] = other->value;
     }
   }
   result.values = values + arrival->root;
   if (arrival->round == rankwire_v1_Arrival_ALL_GATHER) {
-    result.value_count = (size_t)sim->table->size;
+    result.value_count = (size_t)table->size;
     sim->reached->gathered++;
   } else if (arrival->round == rankwire_v1_Arrival_BROADCAST) {
     result.value_count = 1;
@@ -125,18 +158,22 @@ static expectation outcome(simulation *sim, const request *arrival) {
 static void release(simulation *sim, const request *arrival) {
   TRACE(sim, "the round of request %d is full", (int)arrival->id);
   expectation result = outcome(sim, arrival);
-  bool completes = arrival->round == rankwire_v1_Arrival_SETTLE && !result.flag;
+  bool completes = is_shutdown(arrival) && !result.flag;
   sim->reached->barrier_released += arrival->round == rankwire_v1_Arrival_BARRIER;
   sim->reached->wave_had_calls += result.flag;
   sim->reached->job_completed += completes;
-  for (rw_rank rank = 0; rank < sim->table->size; rank++) {
-    worker *member = sim->table->members[rank];
-    if (meets(member->waits[MAIN_THREAD], arrival)) {
-      member->waits[MAIN_THREAD]->expected = result;
+  FOR_EACH_WORKER(each, sim) {
+    bool lost = each->state == RW_LOST && each->rank != RW_NO_RANK;
+    sim->reached->group_round_outlived_loss += lost && arrival->own_group;
+    sim->reached->shutdown_outlived_loss += lost && completes;
+    if (!meets(each->waits[MAIN_THREAD], arrival)) {
+      continue;
     }
+    each->waits[MAIN_THREAD]->expected = result;
     if (completes) {
-      member->state = RW_COMPLETED;
-      expect_failures_of(sim, member);
+      sim->reached->outsider_shut_down += each->rank == RW_NO_RANK;
+      each->state = RW_COMPLETED;
+      expect_failures_of(sim, each);
     }
   }
 }
@@ -147,7 +184,8 @@ static const request *first_abort(const simulation *sim, const request *arrival)
   FOR_EACH_WORKER(each, sim) {
     for (const request *other = each->latest; other != NULL; other = other->earlier) {
       if (other->kind == COLLECTIVE_ABORT && other->expected.codes == code_bit(RW_OK) &&
-          other->generation == arrival->generation && other->position == arrival->position &&
+          is_in_same_group(other, arrival) && other->generation == arrival->generation &&
+          other->position == arrival->position &&
           (first == NULL || other->taken_at < first->taken_at)) {
         first = other;
       }
@@ -161,7 +199,7 @@ static void fail_if_aborted(simulation *sim, request *arrival) {
       arrival->round <= rankwire_v1_Arrival_BROADCAST ? first_abort(sim, arrival) : NULL;
   if (aborted != NULL) {
     expect_code(sim, arrival, RW_UNKNOWN);
-    arrival->expected.blamed = 1U << aborted->from->rank;
+    arrival->expected.blamed = 1U << rank_in(table_of(sim, arrival), aborted->from);
     sim->reached->aborted_before_others += aborted->taken_at < arrival->taken_at;
     sim->reached->aborted_after_others += aborted->taken_at > arrival->taken_at;
     sim->reached->abort_outlived_coordinator += aborted->taken_at < sim->taken_over_at;
@@ -176,7 +214,7 @@ void expect_for_rounds(simulation *sim) {
   }
   FOR_EACH_WORKER(each, sim) {
     request *wait = each->waits[MAIN_THREAD];
-    if (is_open(wait, ARRIVAL) && !fail_if_hopeless(sim, wait) && missing(sim, wait) == 0) {
+    if (is_open(wait, ARRIVAL) && !fail_if_hopeless(sim, wait) && is_full(sim, wait)) {
       release(sim, wait);
     }
   }
@@ -248,7 +286,12 @@ void expect_for_request(simulation *sim, request *wait) {
     snapshots_expect(sim, wait);
   } else if (wait->kind != ARRIVAL && wait->kind != REGROUP && wait->kind != COLLECTIVE_ABORT) {
     take_store_request(sim, wait);
-  } else if (from->rank != RW_NO_RANK && wait->generation != sim->table->generation) {
+  } else if (wait->join && from->group != 0 && sim->table->generation > 0) {
+    expect_code(sim, wait, RW_OK);
+    ++*(from->role == NEWCOMER ? &sim->reached->newcomer_in_at_once
+                               : &sim->reached->replacement_in_at_once);
+  } else if (rank_in(table_of(sim, wait), from) != RW_NO_RANK &&
+             wait->generation != table_of(sim, wait)->generation) {
     expect_code(sim, wait, RW_ABORTED);
     sim->reached->old_generation_rejected++;
   } else if (wait->kind == COLLECTIVE_ABORT) {
@@ -261,8 +304,8 @@ void expect_for_request(simulation *sim, request *wait) {
 static bool gave_up_since(const simulation *sim, const worker *member, const request *arrival) {
   for (const request *other = member->latest; other != NULL; other = other->earlier) {
     if (other->withdrawn_at > arrival->taken_at && other->withdrawn_at >= sim->taken_over_at &&
-        other->kind == ARRIVAL && other->round == arrival->round &&
-        strcmp(other->name, arrival->name) == 0) {
+        other->kind == ARRIVAL && is_in_same_group(other, arrival) &&
+        other->round == arrival->round && strcmp(other->name, arrival->name) == 0) {
       return true;
     }
   }
@@ -273,8 +316,9 @@ static bool gave_up_since(const simulation *sim, const worker *member, const req
 static uint32_t to_blame(const simulation *sim, const request *arrival) {
   uint32_t absent = missing(sim, arrival);
   uint32_t never_came = absent;
-  for (rw_rank rank = 0; rank < sim->table->size; rank++) {
-    if (gave_up_since(sim, sim->table->members[rank], arrival)) {
+  const member_table *table = table_of(sim, arrival);
+  for (rw_rank rank = 0; rank < table->size; rank++) {
+    if (gave_up_since(sim, table->members[rank], arrival)) {
       never_came &= ~(1U << rank);
     }
   }
@@ -289,7 +333,8 @@ void expect_for_withdrawal(simulation *sim, request *wait) {
   }
   sim->reached->withdrawn++;
   wait->withdrawn_at = sim->step;
-  wait->expected.blamed = wait->kind == ARRIVAL ? to_blame(sim, wait) : 0;
+  bool by_rank = wait->kind == ARRIVAL && !(sim->grouped && is_shutdown(wait));
+  wait->expected.blamed = by_rank ? to_blame(sim, wait) : 0;
   expect_code(sim, wait, RW_DEADLINE_EXCEEDED);
   if (sim->table->generation == 0) {
     expect_failed_join(sim);

@@ -95,7 +95,7 @@ static void pause_workers(simulation *sim, worker *unused) {
 
 static void replace(simulation *sim, void *subject) {
   const worker *dead = subject;
-  worker *successor = worker_create(sim, REPLACEMENT, dead->name, dead->launch_rank);
+  worker *successor = worker_create(sim, REPLACEMENT, dead->name, dead->launch_rank, dead->group);
   if (successor != NULL) {
     worker_start(sim, successor);
   }
@@ -115,15 +115,17 @@ static void kill_worker(simulation *sim, worker *victim) {
 
 static void leave(simulation *sim, worker *victim) {
   (void)sim;
-  victim->wants_to_leave = victim->generation > 0;
+  victim->wants_to_leave = victim->whole.generation > 0;
 }
 
 static void add_newcomer(simulation *sim, worker *unused) {
   (void)unused;
   char name[32];
   snprintf(name, sizeof name, "newcomer%d", sim->worker_count);
-  worker *newcomer =
-      sim->table->generation == 0 ? NULL : worker_create(sim, NEWCOMER, name, sim->worker_count);
+  int group = sim->grouped ? (int)sim_below(sim, GUESTS + 1) : 0;
+  worker *newcomer = sim->table->generation == 0
+                         ? NULL
+                         : worker_create(sim, NEWCOMER, name, sim->worker_count, group);
   if (newcomer != NULL) {
     worker_start(sim, newcomer);
   }
@@ -135,9 +137,10 @@ static void add_impostor(simulation *sim, worker *victim) {
     return;
   }
   bool namesake = sim_chance(sim, 50);
-  worker *impostor = namesake ? worker_create(sim, IMPOSTOR, victim->name,
-                                              (rw_rank)sim_below(sim, sim->config.world_size))
-                              : worker_create(sim, IMPOSTOR, "impostor", victim->launch_rank);
+  worker *impostor =
+      namesake ? worker_create(sim, IMPOSTOR, victim->name,
+                               (rw_rank)sim_below(sim, sim->config.world_size), victim->group)
+               : worker_create(sim, IMPOSTOR, "impostor", victim->launch_rank, victim->group);
   if (impostor != NULL) {
     impostor->join_running = namesake && sim_chance(sim, 50);
     impostor->process.ended = true;
@@ -150,13 +153,19 @@ static void add_impostor(simulation *sim, worker *victim) {
 static void add_stray(simulation *sim, worker *unused) {
   (void)unused;
   const worker *model = sim->workers[sim_below(sim, sim->config.world_size)];
-  worker *stray = worker_create(sim, STRAY, model->name, model->launch_rank);
+  worker *stray = worker_create(sim, STRAY, model->name, model->launch_rank, model->group);
   if (stray != NULL) {
     stray->instance = INSTANCE + 1;
     stray->join_running = sim_chance(sim, 50);
     send_lone_hello(sim, sim_chance(sim, 25) ? &stray->bulk : &stray->control);
     stray->process.ended = true;
   }
+}
+
+/* Otherwise a job with groups would seldom regroup as a whole before its shutdown. */
+static void regroup_job(simulation *sim, worker *unused) {
+  (void)unused;
+  FOR_EACH_WORKER(each, sim) { each->whole.must_regroup |= sim->grouped; }
 }
 
 void faults_inject(simulation *sim, void *unused) {
@@ -170,7 +179,7 @@ void faults_inject(simulation *sim, void *unused) {
                                                            add_newcomer,     add_impostor,
                                                            add_stray,        kill_coordinator,
                                                            kill_coordinator, kill_coordinator,
-                                                           pause_workers};
+                                                           pause_workers,    regroup_job};
   if (sim_is_calm(sim) || sim->coordinator.ended) {
     return;
   }

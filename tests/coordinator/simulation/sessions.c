@@ -36,6 +36,7 @@ static rw_hello describe(const simulation *sim, const session *of) {
                     .instance = self->instance,
                     .join_running = self->join_running};
   rw_text_copy(hello.worker.info.name, sizeof hello.worker.info.name, self->name);
+  rw_text_copy(hello.worker.group, sizeof hello.worker.group, group_names[self->group]);
   return hello;
 }
 
@@ -286,16 +287,20 @@ static void fill(simulation *sim, const request *wait, rankwire_v1_Request *mess
     rankwire_v1_Arrival_set_had_calls(arrival, wait->had_calls);
     rankwire_v1_Arrival_set_generation(arrival, wait->generation);
     rankwire_v1_Arrival_set_name(arrival, rw_view(wait->name));
+    rankwire_v1_Arrival_set_own_group(arrival, wait->own_group);
     rankwire_v1_Arrival_set_root(arrival, wait->root);
     rankwire_v1_Arrival_set_value(arrival, wait->value);
   } else if (wait->kind == REGROUP) {
     rankwire_v1_Regroup *regroup = rankwire_v1_Request_mutable_regroup(message, sim->arena);
     rankwire_v1_Regroup_set_min_workers(regroup, wait->amount);
+    rankwire_v1_Regroup_set_own_group(regroup, wait->own_group);
+    rankwire_v1_Regroup_set_join(regroup, wait->join);
     rankwire_v1_Regroup_set_generation(regroup, wait->generation);
   } else if (wait->kind == COLLECTIVE_ABORT) {
     rankwire_v1_CollectiveAbort *aborted =
         rankwire_v1_Request_mutable_collective_abort(message, sim->arena);
     rankwire_v1_CollectiveAbort_set_generation(aborted, wait->generation);
+    rankwire_v1_CollectiveAbort_set_own_group(aborted, wait->own_group);
     rankwire_v1_CollectiveAbort_set_name(aborted, rw_view(wait->name));
     rankwire_v1_Failure_set_code(rankwire_v1_CollectiveAbort_mutable_failure(aborted, sim->arena),
                                  RW_UNKNOWN);

@@ -19,6 +19,11 @@
 
 enum { MAX_WORKERS = 24, MAX_EVENTS = 4096, BULK_THRESHOLD = 64 << 10 };
 
+/* A worker's named group is a number from 1 to GUESTS, or 0 for none. No job starts with the last.
+ */
+enum { GUESTS = 3 };
+static const char *const group_names[] = {"", "trainer", "rollout", "notebook"};
+
 /* Events that the seeds must reach between them, or some check would pass without being tried. */
 /* clang-format off */
 #define MILESTONES(X)                                                                             \
@@ -38,7 +43,11 @@ enum { MAX_WORKERS = 24, MAX_EVENTS = 4096, BULK_THRESHOLD = 64 << 10 };
   X(outage_past_timeout) X(lost_frozen) X(lost_unreachable) X(job_resumed_one_by_one)             \
   X(suspended_job_freed) X(restart_let_in) X(published_after_takeover)                            \
   X(fetched) X(fetched_from_survivor) X(version_gone) X(version_released) X(fetcher_woken)        \
-  X(holder_outlived_coordinator)
+  X(holder_outlived_coordinator) X(group_round_failed_by_loss) X(group_round_outlived_loss)       \
+  X(group_regrouped) X(groups_regrouped_at_once) X(guests_formed) X(replacement_in_at_once)       \
+  X(newcomer_in_at_once) X(outsider_got_rank) X(shutdown_outlived_loss) X(outsider_shut_down)     \
+  X(shutdown_awaited_launcher) X(guest_sent_away) X(takeover_in_group_round)                      \
+  X(takeover_in_group_regroup) X(takeover_with_outsider)
 /* clang-format on */
 
 typedef struct milestones {
@@ -100,6 +109,8 @@ typedef struct request {
   worker *from;
   uint64_t id;
   request_kind kind;
+  bool own_group;
+  bool join;
   uint64_t generation;
   int32_t position; /* in the generation's program; the core never sees it */
   int32_t round;
@@ -174,10 +185,20 @@ typedef enum role { FOUNDER, REPLACEMENT, NEWCOMER, IMPOSTOR, STRAY } role;
 /* A worker's two threads each have one request at a time. */
 enum { MAIN_THREAD, SIDE_THREAD, THREADS };
 
+/* What a worker knows of the whole job, or of its named group. */
+typedef struct view {
+  uint64_t generation;
+  int32_t size;
+  rw_rank rank;     /* RW_NO_RANK if it is no member */
+  int32_t position; /* in the generation's program; -1 before READY */
+  bool must_regroup;
+} view;
+
 struct worker {
   process process;
   role role;
   const char *name;
+  int group;
   rw_rank launch_rank;
   uint64_t incarnation;
   uint64_t instance;
@@ -189,11 +210,9 @@ struct worker {
   session control;
   session bulk;
 
-  uint64_t generation;
-  int32_t size;
-  rw_rank table_rank;
-  int32_t position; /* in the generation's program; -1 before READY */
-  bool must_regroup;
+  view whole;
+  view own;
+  bool has_started; /* its join has succeeded */
   bool wants_to_leave;
   bool finished;
   request *waits[THREADS];
@@ -201,7 +220,8 @@ struct worker {
 
   /* The referee's. */
   rw_worker_state state;
-  rw_rank rank; /* RW_NO_RANK outside the current table */
+  rw_rank rank;  /* RW_NO_RANK outside the current table */
+  bool replaced; /* a later process has its name */
   uint64_t lost_at;
   rw_time heard_running;
   rw_time heard_charged;
@@ -228,6 +248,7 @@ struct worker {
 
 typedef struct member_table {
   struct member_table *earlier;
+  int group;
   uint64_t generation;
   int32_t size;
   worker *members[MAX_WORKERS];
@@ -253,6 +274,7 @@ struct simulation {
   rw_settings settings;   /* the workers' */
   rw_time outage_timeout; /* the job's */
   bool single_fault;
+  bool grouped;
   uint64_t program;
   rw_time fault_gap;
   worker *workers[MAX_WORKERS];
@@ -263,7 +285,9 @@ struct simulation {
   process coordinator;
   rw_job *job;
   uint64_t step;
-  bool quiet; /* this step, so far */
+  bool quiet;                  /* this step, so far */
+  worker *losses[MAX_WORKERS]; /* that the core has reported in this step, in order */
+  int loss_count;
   reply *replies;
   reply **replies_end;
   size_t endpoints;           /* 2 if there is a standby */
@@ -276,7 +300,10 @@ struct simulation {
   uint64_t taken_over_at; /* the step */
 
   /* The referee's. */
-  member_table *table; /* generation 0, and empty, until the job has formed */
+  member_table *table;                    /* generation 0, and empty, until the job has formed */
+  member_table *group_tables[GUESTS + 1]; /* likewise, from 1 */
+  uint32_t initial_groups;                /* the set that the job started with */
+  uint32_t abandoned;                     /* the set of ranks that the launcher starts no more */
   bool join_failed;
   rw_time heard_running; /* when the core last heard any worker */
   rw_time heard_charged;
@@ -363,7 +390,7 @@ void session_closed(simulation *sim, const stream *on, rw_status code, const cha
 /* worker.c: a worker's program */
 
 /* NULL if the run has too many workers. */
-worker *worker_create(simulation *sim, role kind, const char *name, rw_rank rank);
+worker *worker_create(simulation *sim, role kind, const char *name, rw_rank rank, int group);
 void worker_start(simulation *sim, void *subject);
 void worker_end(simulation *sim, worker *self, const char *how);
 void worker_take_table(simulation *sim, worker *self, const rankwire_v1_Table *table);
@@ -387,6 +414,19 @@ void members_expect_back(simulation *sim, worker *member);
 void members_review(simulation *sim, bool quiet);
 /* Whether the first Hello of `applicant` has a right to a Welcome. */
 bool members_must_admit(const simulation *sim, const worker *applicant);
+
+/* check_generations.c: how each generation of the job, and of each named group, comes about */
+
+/* That of the whole job, or of the named group, for which the request is. */
+const member_table *table_of(const simulation *sim, const request *wait);
+rw_rank rank_in(const member_table *table, const worker *who);
+/* Its rank in the whole job, or the one that it has inherited. */
+rw_rank shown_rank(const simulation *sim, const worker *who);
+bool is_guest(const simulation *sim, const worker *who);
+bool is_regrouping(const member_table *table, const worker *who);
+/* Takes in the generations that have formed in this step. */
+void generations_review(simulation *sim);
+void generations_check_none_is_due(simulation *sim);
 
 /* check_sessions.c: that no message is lost or repeated, and when a worker gives up */
 

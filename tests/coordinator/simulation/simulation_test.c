@@ -40,13 +40,15 @@ static void set_up(simulation *sim) {
   sim->outage_timeout = sim->config.elastic ? HEARTBEAT_TIMEOUT : sim->settings.outage_timeout;
   sim->single_fault = sim_chance(sim, 25);
   sim->program = (uint64_t)sim_below(sim, INT64_MAX);
+  sim->grouped = sim_chance(sim, 35);
   sim->fault_gap = (60 * RW_MILLISECOND) << sim_below(sim, 5);
   coordinator_start(sim);
   for (rw_rank rank = 0; rank < sim->config.world_size; rank++) {
     char name[32];
     snprintf(name, sizeof name, "worker%d", rank);
+    int group = sim->grouped && sim_chance(sim, 80) ? 1 + (int)sim_below(sim, GUESTS - 1) : 0;
     sim_after(sim, sim_below(sim, RW_SECOND / 4), NULL, worker_start,
-              worker_create(sim, FOUNDER, name, rank));
+              worker_create(sim, FOUNDER, name, rank, group));
   }
   if (sim->single_fault) {
     sim_after(sim, RW_SECOND + sim_below(sim, RW_SECOND), NULL, faults_inject_one, NULL);

@@ -40,6 +40,11 @@ static void count_occasions(simulation *sim, const worker *each) {
   reached->takeover_in_round += is_open(each->waits[MAIN_THREAD], ARRIVAL);
   reached->takeover_in_regroup +=
       sim->table->generation > 0 && is_open(each->waits[MAIN_THREAD], REGROUP);
+  const request *main = each->waits[MAIN_THREAD];
+  reached->takeover_in_group_round += is_open(main, ARRIVAL) && main->own_group;
+  reached->takeover_in_group_regroup += is_open(main, REGROUP) && main->own_group;
+  reached->takeover_with_outsider +=
+      sim->table->generation > 0 && each->group != 0 && each->rank == RW_NO_RANK;
   for (int thread = 0; thread < THREADS; thread++) {
     const request *wait = each->waits[thread];
     reached->takeover_in_pop += is_open(wait, POP);

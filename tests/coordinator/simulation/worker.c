@@ -1,12 +1,12 @@
 /* What a worker does. Its main thread follows the job's program of collectives, and regroups when
  * one fails; a side thread uses the store and a snapshot. Once the faults have stopped, it shuts
- * down. */
+ * down. In a job with named groups, each of those has a program of its own. */
 #include <string.h>
 
 #include "common/membership/rows.h"
 #include "tests/coordinator/simulation/simulation.h"
 
-worker *worker_create(simulation *sim, role kind, const char *name, rw_rank rank) {
+worker *worker_create(simulation *sim, role kind, const char *name, rw_rank rank, int group) {
   if (sim->worker_count == MAX_WORKERS) {
     return NULL;
   }
@@ -14,13 +14,15 @@ worker *worker_create(simulation *sim, role kind, const char *name, rw_rank rank
   sim->workers[sim->worker_count++] = self;
   *self = (worker){.role = kind,
                    .name = rw_view_copy(name, sim->arena).data,
+                   .group = group,
                    .launch_rank = rank,
                    .incarnation = (uint64_t)sim->worker_count,
                    .join_running = kind == NEWCOMER,
                    .firewalled = !sim->single_fault && sim_chance(sim, 10),
                    .control = {.owner = self},
                    .bulk = {.owner = self, .bulk = true},
-                   .must_regroup = true,
+                   .whole = {.rank = RW_NO_RANK, .must_regroup = true},
+                   .own = {.rank = RW_NO_RANK, .must_regroup = true},
                    .port_answered_charged = RW_NEVER,
                    .rank = RW_NO_RANK};
   return self;
@@ -67,8 +69,8 @@ static void time_out(simulation *sim, void *subject) {
 }
 
 static rw_time choose_timeout(simulation *sim, const request *wait) {
-  bool joining = wait->kind == REGROUP && wait->generation == 0;
-  bool hasty_pop = (wait->kind == POP || wait->kind == AWAIT) && !wait->from->must_regroup;
+  bool joining = wait->join;
+  bool hasty_pop = (wait->kind == POP || wait->kind == AWAIT) && !wait->from->whole.must_regroup;
   if (hasty_pop || (!sim_is_calm(sim) && sim_chance(sim, joining ? 2 : 20))) {
     return sim_below(sim, RW_SECOND / 2);
   }
@@ -89,32 +91,56 @@ static void submit(simulation *sim, worker *self, int thread, request content) {
   }
 }
 
-static request regroup(simulation *sim, const worker *self) {
-  bool choosy = self->generation > 0 && !sim_is_calm(sim) && sim_chance(sim, 15);
-  return (request){
-      .kind = REGROUP, .generation = self->generation, .amount = choosy ? self->size : 0};
+static request regroup(simulation *sim, const worker *self, const view *of) {
+  bool choosy = of->generation > 0 && self->has_started && !sim_is_calm(sim) && sim_chance(sim, 15);
+  return (request){.kind = REGROUP,
+                   .own_group = of == &self->own,
+                   .join = !self->has_started,
+                   .generation = self->has_started ? of->generation : 0,
+                   .amount = choosy ? of->size : 0};
 }
 
-/* The same for every worker that is at the same position of the same generation. */
-static request next_in_program(simulation *sim, const worker *self) {
-  uint64_t choice = sim_mix(sim->program + (self->generation << 32) + (uint64_t)self->position);
-  request next = {
-      .kind = ARRIVAL, .generation = self->generation, .position = self->position, .name = ""};
-  if (self->position < 0) {
+static request settle(simulation *sim, const worker *self) {
+  return (request){.kind = ARRIVAL,
+                   .generation = self->whole.generation,
+                   .name = "",
+                   .round = rankwire_v1_Arrival_SETTLE,
+                   .had_calls = sim_chance(sim, 15)};
+}
+
+/* Such a guest stays until the job sends it away. */
+static bool lingers(const worker *self) {
+  return self->group == GUESTS && self->role == NEWCOMER && self->whole.rank == RW_NO_RANK &&
+         self->incarnation % 2 == 0;
+}
+
+/* The same for every worker that is at the same position of the same generation. With named groups,
+ * the program of the whole job has one step. */
+static request next_in_program(simulation *sim, const worker *self, const view *of) {
+  bool own = of == &self->own;
+  uint64_t program = sim->program + (own ? (uint64_t)self->group << 48 : 0);
+  uint64_t choice = sim_mix(program + (of->generation << 32) + (uint64_t)of->position);
+  bool is_over = own ? choice % 64 == 0 && !lingers(self)
+                     : choice % 64 == 0 || sim_is_calm(sim) || (sim->grouped && of->position > 0);
+  request next = {.kind = ARRIVAL,
+                  .own_group = own,
+                  .generation = of->generation,
+                  .position = of->position,
+                  .name = ""};
+  if (of->position < 0) {
     next.round = rankwire_v1_Arrival_READY;
-  } else if (sim_is_calm(sim) || choice % 64 == 0) {
-    next.round = rankwire_v1_Arrival_SETTLE;
-    next.had_calls = sim_chance(sim, 15);
+  } else if (is_over) {
+    next = settle(sim, self);
   } else if (choice % 64 < 6) {
-    next = regroup(sim, self);
+    next = regroup(sim, self, of);
   } else {
     next.name = (choice >> 8) % 2 == 0 ? "" : "step";
     next.round = (int32_t)((choice >> 16) % 3);
     if (next.round == rankwire_v1_Arrival_BROADCAST) {
-      next.root = (rw_rank)((choice >> 24) % (uint64_t)self->size);
+      next.root = (rw_rank)((choice >> 24) % (uint64_t)of->size);
     }
     if (next.round == rankwire_v1_Arrival_ALL_GATHER ||
-        (next.round == rankwire_v1_Arrival_BROADCAST && next.root == self->table_rank)) {
+        (next.round == rankwire_v1_Arrival_BROADCAST && next.root == of->rank)) {
       next.value = make_value(sim);
       next.kind = sim_chance(sim, 10) ? COLLECTIVE_ABORT : ARRIVAL;
     }
@@ -124,17 +150,23 @@ static request next_in_program(simulation *sim, const worker *self) {
 
 static void run_main(simulation *sim, void *subject) {
   worker *self = subject;
+  bool in_group = self->group != 0 && !self->whole.must_regroup && self->whole.position > 0 &&
+                  (!sim_is_calm(sim) || lingers(self));
+  const view *of = in_group ? &self->own : &self->whole;
   if (self->wants_to_leave) {
     submit(sim, self, MAIN_THREAD, (request){.kind = LEAVE});
   } else {
     submit(sim, self, MAIN_THREAD,
-           self->must_regroup ? regroup(sim, self) : next_in_program(sim, self));
+           of->must_regroup ? regroup(sim, self, of) : next_in_program(sim, self, of));
   }
 }
 
 /* As from a thread that read the generation just before a regroup. */
-static request outdated(simulation *sim, const worker *self) {
-  request late = sim_chance(sim, 70) ? next_in_program(sim, self) : regroup(sim, self);
+static request outdated(simulation *sim, const worker *self, const view *of) {
+  request late = sim_chance(sim, 70) ? next_in_program(sim, self, of) : regroup(sim, self, of);
+  if (late.own_group != (of == &self->own)) {
+    late = regroup(sim, self, of);
+  }
   late.generation--;
   return late;
 }
@@ -143,6 +175,11 @@ static request use_snapshot(simulation *sim, const worker *self) {
   static const request_kind kinds[] = {PUBLISH, PUBLISH, PUBLISH, UNPUBLISH,
                                        AWAIT,   FETCH,   FETCH,   FETCH};
   bool finishes = self->fetched_version > 0 && sim_chance(sim, 80);
+  /* Or a version would seldom be fetched after its publisher has gone. */
+  if (!finishes && sim->publication != NULL && rw_worker_is_gone(sim->publication->from->state) &&
+      sim_chance(sim, 70)) {
+    return (request){.kind = FETCH};
+  }
   return (request){.kind = finishes ? FINISH : kinds[sim_below(sim, RW_COUNT(kinds))],
                    .amount = (int32_t)self->held_version};
 }
@@ -153,11 +190,12 @@ static void run_side(simulation *sim, void *subject) {
   if (self->finished || sim_is_calm(sim)) {
     return;
   }
-  request next = {.kind = self->must_regroup && sim_chance(sim, 50)
+  request next = {.kind = self->whole.must_regroup && sim_chance(sim, 50)
                               ? POP
                               : kinds[sim_below(sim, RW_COUNT(kinds))]};
-  if (self->generation > 1 && sim_chance(sim, 20)) {
-    next = outdated(sim, self);
+  const view *of = self->group != 0 && sim_chance(sim, 50) ? &self->own : &self->whole;
+  if (self->has_started && of->generation > 1 && of->rank != RW_NO_RANK && sim_chance(sim, 20)) {
+    next = outdated(sim, self, of);
   } else if (sim_chance(sim, self->fetched_version > 0 ? 70 : 30)) {
     next = use_snapshot(sim, self);
   } else if (next.kind == ADD) {
@@ -174,38 +212,45 @@ void worker_start(simulation *sim, void *subject) {
 }
 
 void worker_take_table(simulation *sim, worker *self, const rankwire_v1_Table *table) {
+  view *of = rankwire_v1_Table_own_group(table) ? &self->own : &self->whole;
   uint64_t generation = rankwire_v1_Table_generation(table);
-  CHECK(sim, self->generation == 0 || generation == self->generation + 1,
-        "%s#%d went from generation %d to %d", WHO(self), (int)self->generation, (int)generation);
-  if (self->generation == 0) {
+  CHECK(sim, of->generation == 0 || generation == of->generation + 1,
+        "%s#%d went from generation %d to %d", WHO(self), (int)of->generation, (int)generation);
+  if (self->whole.generation == 0) {
     sim_after(sim, 0, &self->process, run_side, self);
   }
-  self->generation = generation;
-  self->size = 0;
+  of->generation = generation;
+  of->size = 0;
+  of->must_regroup &= of == &self->whole;
   rw_error error;
   for (rw_row_reader reader = {.table = table}; rw_rows_read(&reader, &error) != NULL;) {
-    self->table_rank = reader.row.incarnation == self->incarnation ? self->size : self->table_rank;
-    self->size++;
+    if (reader.row.info.rank != RW_NO_RANK && !reader.row.inherited) {
+      of->rank = reader.row.incarnation == self->incarnation ? of->size : of->rank;
+      of->size++;
+    }
   }
+  of->position = of->rank == RW_NO_RANK ? 1 : -1;
 }
 
 static void move_on(simulation *sim, worker *self, const request *done, int32_t code, bool flag) {
+  view *of = done->own_group ? &self->own : &self->whole;
   if (done->kind == LEAVE) {
     self->finished = true;
   } else if (done->kind == REGROUP && code == RW_OK) {
-    CHECK(sim, self->generation > done->generation, "%s#%d regrouped without a Table", WHO(self));
-    self->must_regroup = false;
-    self->position = -1;
+    CHECK(sim, of->generation > done->generation, "%s#%d regrouped without a Table", WHO(self));
+    of->must_regroup = false;
+    self->has_started = true;
   } else if (done->kind == REGROUP) {
     bool retries = code == RW_DEADLINE_EXCEEDED && !sim_is_calm(sim) && self->role != FOUNDER;
-    self->finished = self->generation == 0 && !retries;
-    self->must_regroup = true;
+    self->finished = !self->has_started && !retries;
+    /* One that is in a named group can do without a rank in the whole job. */
+    of->must_regroup = done->own_group || !self->has_started || of->rank != RW_NO_RANK;
   } else if (code == RW_OK && done->round == rankwire_v1_Arrival_SETTLE) {
     self->finished = !flag;
   } else if (code == RW_OK || code == RW_UNKNOWN) {
-    self->position++;
+    of->position++;
   } else {
-    self->must_regroup = code != RW_DEADLINE_EXCEEDED;
+    of->must_regroup = code != RW_DEADLINE_EXCEEDED;
   }
 }
 
@@ -227,8 +272,8 @@ void worker_take_response(simulation *sim, worker *self, const rankwire_v1_Respo
   }
   if (!self->finished) {
     /* Now and then the main thread is slow to regroup, as if it wrote a checkpoint first. */
-    bool slow = thread == MAIN_THREAD && self->must_regroup && !sim_is_calm(sim) &&
-                sim_chance(sim, self->size == 2 ? 90 : 5);
+    bool slow = thread == MAIN_THREAD && self->whole.must_regroup && !sim_is_calm(sim) &&
+                sim_chance(sim, self->whole.size == 2 ? 90 : 5);
     rw_time pause = sim_below(sim, (thread == MAIN_THREAD ? 200 : 800) * RW_MILLISECOND);
     sim_after(sim, slow ? 2 * HEARTBEAT_TIMEOUT : pause, &self->process,
               thread == MAIN_THREAD ? run_main : run_side, self);
