@@ -463,7 +463,7 @@ Test(groups, a_member_whose_rank_has_changed_frees_the_shard_of_its_old_rank) {
 /* Limits, and saving. */
 
 Test(groups, a_job_has_256_at_most) {
-  static char names[256][8];
+  static char names[256][16];
   START(false, "a");
   for (int i = 1; i < 256; i++) {
     snprintf(names[i], sizeof names[i], "g%d_", i);
