@@ -127,6 +127,8 @@ def group(name: str | None = None) -> Group:
         return Group(_process_state.current().agent.worker()[5])
     if not isinstance(name, str):
         raise TypeError(f"a group's name is a str, not {name!r}")
+    if not name:
+        raise ValueError("a group's name cannot be empty: give None for this worker's own")
     return Group(name)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import io
 import marshal
@@ -10,6 +11,7 @@ import platform
 import struct
 import sys
 import traceback
+import weakref
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -28,6 +30,11 @@ _SMALL_SEGMENT = 64 * 1024
 _MAX_SEGMENTS = 65536
 # An out-of-band buffer's segment, offset and size.
 _LOCATION = struct.Struct("=3Q")
+# Its place in what a reducer returns.
+_STATE_SETTER = 5
+
+# For each class that has been sent or received as code: whether this process defined it.
+_is_original: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 
 # An exception's pickle, its summary and its traceback.
 Failure = tuple[bytes | None, str, str]
@@ -52,7 +59,21 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type | FunctionType) and _is_in_main(value):
             return NotImplemented
         reduction = self.reduce(value)
-        return super().reducer_override(value) if reduction is NotImplemented else reduction
+        if reduction is not NotImplemented:
+            return reduction
+        reduction = super().reducer_override(value)
+        if isinstance(value, type) and isinstance(reduction, tuple) and reduction[_STATE_SETTER:]:
+            _is_original.setdefault(value, True)
+            setter = functools.partial(_set_class_state, reduction[_STATE_SETTER])
+            return *reduction[:_STATE_SETTER], setter
+        return reduction
+
+
+def _set_class_state(set_state: Callable[[type, Any], object], cls: type, state: object) -> None:
+    """cloudpickle gives a class that comes back to its own process the methods of the copy, which
+    see only copies of the globals."""
+    if not _is_original.setdefault(cls, False):
+        set_state(cls, state)
 
 
 def _load_code(version: str, bytecode: bytes, data: bytes) -> Any:

@@ -97,9 +97,13 @@ def _without(value: Any, paths: Container[str], path: str = "") -> Any:
     if not isinstance(value, Mapping):
         return value
     items = ((key, item, f"{path}[{key!r}]") for key, item in value.items())
-    return _with_items(
-        value, {key: _without(item, paths, at) for key, item, at in items if at not in paths}
-    )
+    kept = {
+        key: _without(item, paths, at)
+        for key, item, at in items
+        if at not in paths or _any_leaf(item, _is_distributed)
+    }
+    unchanged = all(key in kept and kept[key] is item for key, item in value.items())
+    return value if unchanged else _with_items(value, kept)
 
 
 def shard(value: object, given_elsewhere: Container[str]) -> object:
@@ -111,11 +115,11 @@ def _join_pieces(shards: list[Any], path: str) -> Pieces:
     shape = shards[0].shape
     if any(not isinstance(each, Pieces) or each.shape != shape for each in shards):
         raise SerializationError(f"the members disagree on the shape or the type of {path}")
-    # An empty shard may have the offsets of another.
-    parts = sorted(
-        (part for each in shards for part in each.parts.items()), key=lambda part: part[1].numel()
-    )
-    whole = Pieces(shape, dict(parts))
+    parts = [part for each in reversed(shards) for part in each.parts.items()]
+    if len({part.dtype for _, part in parts}) > 1:
+        raise SerializationError(f"the members disagree on the dtype of {path}")
+    # Of those with the same offsets the last is kept: the lowest rank's that is not empty.
+    whole = Pieces(shape, dict(sorted(parts, key=lambda part: part[1].numel())))
     if not parts or sum(part.numel() for part in whole.parts.values()) != math.prod(shape):
         raise SerializationError(
             f"the shards of {path} do not make a whole tensor: publish it with the group of all "
@@ -155,9 +159,10 @@ def assemble(value: object) -> Any:
         layout = ((at, x.data_ptr(), x.shape, x.stride(), x.dtype) for at, x in parts if x.numel())
         key = pieces.shape, *layout
         if key not in made or len(key) == 1:
-            made[key] = next(iter(pieces.parts.values())).new_empty(pieces.shape)
-            for place, part in pieces.places():
-                made[key][place] = part
+            with sys.modules["torch"].inference_mode(False):
+                made[key] = next(iter(pieces.parts.values())).new_empty(pieces.shape)
+                for place, part in pieces.places():
+                    made[key][place] = part
         return made[key]
 
     return _map_leaves(value, lambda leaf: isinstance(leaf, Pieces), tensor_of)

@@ -55,6 +55,8 @@ def publish(
     _check_name(name)
     if group is not None:
         return _publish_shard(group, name, value, timeout)
+    if timeout is not None:
+        raise TypeError("without a group, publish waits for nobody: give group=, or no timeout")
     return session.agent.publish(name, _values.encode(session, value))
 
 

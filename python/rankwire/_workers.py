@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable
-from typing import NamedTuple, Self, SupportsIndex, TypeVar, cast
+from typing import Any, NamedTuple, Self, SupportsIndex, TypeVar, cast
 
 from rankwire import _process_state
 
@@ -49,6 +49,10 @@ class WorkerInfo(_Row):
     def group(self) -> str | None:
         """The name of its group, or None."""
         return self._group
+
+    def _replace(self, **changes: Any) -> Self:
+        group = changes.pop("group", self.group)
+        return type(self)(*super()._replace(**changes), group)
 
     def __repr__(self) -> str:
         fields = super().__repr__()

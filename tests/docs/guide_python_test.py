@@ -47,6 +47,36 @@ def test_snapshots(program, command, tmp_path):
     assert_prints_its_comments(program, command, tmp_path, built())
 
 
+@shown("docs/groups.md", program="class Buffer", command="--group trainer=2")
+def test_groups_and_actors(program, command, tmp_path):
+    assert_prints_its_comments(program, command, tmp_path, built())
+
+
+_JOB_TO_LOOK_AT = """
+import rankwire
+rankwire.init()
+rankwire.publish("policy", [1.0])
+rankwire.actor("rollout0", list, ("ab",), name="buffer")
+print("ready")
+input()
+rankwire.barrier()
+rankwire.shutdown()
+"""
+
+
+@shown("docs/groups.md", program='group="notebook"')
+def test_a_notebook_looks_at_a_running_job(program, launch, tmp_path):
+    env = {**os.environ, **built(), "RANKWIRE_JOB": "train"}
+    job = launch("--group", "rollout=1", "--", sys.executable, "-c", _JOB_TO_LOOK_AT, env=env)
+    job.await_output("ready")
+    (tmp_path / "cell.py").write_text(program.replace("head:29777", job.coordinator))
+    workers, buffer = shell("python -i < cell.py", tmp_path, built()).splitlines()
+    assert re.fullmatch(r"\[WorkerInfo\(name='rollout0', .*, group='rollout'\)\]", workers)
+    assert buffer == "['a', 'b']"
+    job.process.stdin.write(b"\n")
+    assert job.finish() == 0, job.log
+
+
 @shown("docs/python.md", program="@rankwire.function", session="$ rankwire call")
 def test_calls_by_name(program, session, launch, tmp_path):
     job = launch("-n", 2, "--", sys.executable, "-uc", program, env={**os.environ, **built()})

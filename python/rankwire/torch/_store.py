@@ -177,7 +177,9 @@ class Store(dist.Store):
 
 
 def _release_old_stores() -> None:
-    """Keeps those of the last two generations that had any."""
+    """Keeps those of the last two generations that had any, of the job and of the group."""
     stores = _alive.copy()
-    recent = list(dict.fromkeys(each._generation for each in stores))[-2:]
+    generations = dict.fromkeys(each._generation for each in stores)
+    recent = [each for each in generations if each.group is None][-2:]
+    recent += [each for each in generations if each.group is not None][-2:]
     _alive[: len(stores)] = [each for each in stores if each._generation in recent]
