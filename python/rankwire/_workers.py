@@ -52,7 +52,8 @@ class WorkerInfo(_Row):
 
     def _replace(self, **changes: Any) -> Self:
         group = changes.pop("group", self.group)
-        return type(self)(*super()._replace(**changes), group)
+        name, rank, ip, port, state = super()._replace(**changes)
+        return self.__new__(type(self), name, rank, ip, port, state, group)
 
     def __repr__(self) -> str:
         fields = super().__repr__()

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.command import wait_until
+from support.command import binary, wait_until
 from support.network import Network, ask_all
 
 WORKER = (sys.executable, Path(__file__).with_name("programs") / "group_worker.py")
@@ -182,11 +182,14 @@ def check_is_in_at_once(worker, name, trainer):
     expect([trainer], f"rankwire.rpc_sync({name!r}, lambda: rankwire.me().name)", name)
 
 
-def test_a_loss_disturbs_only_its_own_group(job):
+def test_a_loss_disturbs_only_its_own_group(job, monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", binary("tests/doubles"))
     everyone = job.start("trainer", "rollout", "trainer", "rollout")
-    trainers, (victim, survivor) = everyone[::2], everyone[1::2]
+    trainers, survivor = everyone[::2], everyone[3]
     first, second = trainers
     expect([first], "import os; rankwire.publish('policy', np.ones(1 << 20))", None)
+    expect(everyone, "ring = nccl.Communicator(group=group, device=0)", None)
+    expect(everyone, "ring.rank, ring.size", (0, 2), (0, 2), (1, 2), (1, 2))
 
     # One trainer and one rollout worker are waiting when the other dies, in a call to both.
     first.tell("group.all_gather(me)")
@@ -199,6 +202,8 @@ def test_a_loss_disturbs_only_its_own_group(job):
     assert [second.ask("group.all_gather(me)"), first.read()] == ["['trainer0', 'trainer1']"] * 2
     expect(trainers, "[len(each) for each in group.all_gather(np.ones(1 << 18))]", [1 << 18] * 2)
     expect([second], outcomes("int"), {"rollout1": 0})
+    wait_until(lambda: survivor.ask("ring.check()").startswith("WorkerLost[0]"))
+    expect(trainers, "ring.check()", None)
     refused(trainers, "rankwire.barrier()", r"WorkerLost\[1\]")
 
     replacement = job.join("rollout", 1, 4)
@@ -237,6 +242,24 @@ def test_a_late_joiner_enters_the_whole_job_at_its_regroup(job):
     expect([trainer, plain], "rankwire.all_gather(me)", ["trainer0", "worker1", "trainer1"])
     assert late.read() == "['trainer0', 'worker1', 'trainer1']"
     shut_down([trainer, plain, late])
+
+
+REPLACED = """
+import os, rankwire
+rankwire.init()
+if rankwire.me().group == "rollout":
+    if os.environ["RANKWIRE_RESTART_COUNT"] == "0":
+        os._exit(1)
+    print("called", rankwire.rpc_sync("trainer0", lambda: rankwire.me().name))
+rankwire.shutdown()
+"""
+
+
+def test_a_shutdown_waits_for_the_launchers_replacement(launch):
+    groups = "--group", "trainer=1", "--group", "rollout=1"
+    job = launch("--elastic", *groups, "--", sys.executable, "-c", REPLACED)
+    assert job.finish() == 0, job.log
+    assert job.output == "[1] called trainer0\n"
 
 
 DEFINITIONS = """
