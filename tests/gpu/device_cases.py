@@ -49,10 +49,9 @@ class Machine:
     libraries: list = field(default_factory=list)  # folders to search after LD_LIBRARY_PATH
     python: str = sys.executable
 
-    def run(self, workers, *command, losses=0, groups=()):
-        """Returns the output of a job that must succeed. `groups` must add up to `workers`."""
-        launcher = [self.built / "python/rankwire/bin/rankwire", "run"]
-        launcher += [f"--group={group}" for group in groups] or ["-n", workers]
+    def run(self, workers, *command, losses=0):
+        """Returns the output of a job that must succeed."""
+        launcher = [self.built / "python/rankwire/bin/rankwire", "run", "-n", workers]
         if losses:
             launcher += ["--elastic", "--max-restarts", 0]
         wrapper = _AS_HOSTS if workers > self.devices else ()
@@ -77,13 +76,13 @@ class Machine:
         assert status == 0, f"{output}exit status: {status}"
         return output
 
-    def complete(self, workers, *command, losses=0, groups=()):
+    def complete(self, workers, *command, losses=0):
         """An elastic job succeeds without the workers that fail, so each must say that it ended."""
-        output = self.run(workers, *command, losses=losses, groups=groups)
+        output = self.run(workers, *command, losses=losses)
         assert len(re.findall(r"\] complete$", output, re.MULTILINE)) == workers - losses, output
 
-    def scenario(self, workers, name, **options):
-        self.complete(workers, self.built / "tests/gpu/device_worker", name, **options)
+    def scenario(self, workers, name, losses=0):
+        self.complete(workers, self.built / "tests/gpu/device_worker", name, losses=losses)
 
 
 def communicators_are_set_up_for_the_job_and_for_a_subset(machine):
@@ -107,7 +106,9 @@ def a_loss_frees_a_thread_in_a_stream_synchronize_and_the_rest_renew(machine):
 
 
 def a_groups_communicator_outlasts_a_loss_outside_it(machine):
-    machine.scenario(3, "group", losses=1, groups=["trainer=2", "rollout=1"])
+    join = '[ "$RANKWIRE_RANK" = 0 ] || export RANKWIRE_GROUP=trainer; exec "$@"'
+    program = (machine.built / "tests/gpu/device_worker", "group")
+    machine.complete(3, "sh", "-c", join, "sh", *program, losses=1)
 
 
 def no_wait_succeeds_on_what_a_stopped_kernel_sent(machine):

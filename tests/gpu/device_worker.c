@@ -169,21 +169,23 @@ static void time_out(void) {
   rw_comm_destroy(comm);
 }
 
-/* The last worker is a group of its own. */
+/* All but the victim are in one group. */
 static void group(void) {
-  rw_comm *comm = NULL;
-  OK(rw_comm_create(rw_agent_group(agent), rw_ring_of_all(0), RW_DEFAULT_DEVICE, TIMEOUT, &comm,
-                    &error));
-  bool is_victim = own_rank() == world() - 1;
-  REQUIRE(rw_comm_size(comm) == (is_victim ? 1 : world() - 1));
-  check_sum(comm);
-  OK(rw_agent_barrier(agent, NULL, TIMEOUT, &error));
-  if (is_victim) {
+  if (own_rank() == VICTIM) {
+    OK(rw_agent_barrier(agent, NULL, TIMEOUT, &error));
     (void)raise(SIGKILL);
   }
+  rw_agent *own = rw_agent_group(agent);
+  rw_comm *comm = NULL;
+  OK(rw_comm_create(own, rw_ring_of_all(0), RW_DEFAULT_DEVICE, TIMEOUT, &comm, &error));
+  REQUIRE(rw_comm_size(comm) == world() - 1 && rw_comm_rank(comm) == own_rank() - 1);
+  check_sum(comm);
+  OK(rw_agent_barrier(agent, NULL, TIMEOUT, &error));
   REQUIRE(rw_agent_barrier(agent, NULL, TIMEOUT, &error) == RW_WORKER_LOST);
   check_sum(comm);
-  OK(rw_agent_regroup(rw_agent_group(agent), 0, TIMEOUT, NULL, &error));
+  OK(rw_agent_regroup(agent, 0, TIMEOUT, NULL, &error));
+  check_sum(comm);
+  OK(rw_agent_regroup(own, 0, TIMEOUT, NULL, &error));
   OK(rw_comm_renew(comm, TIMEOUT, &error));
   check_sum(comm);
   rw_comm_destroy(comm);

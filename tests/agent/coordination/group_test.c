@@ -30,7 +30,8 @@ static void say_name(rw_call *call, void *agent) {
 
 static void create_in(const char *group, int member, rw_options options) {
   options.group = group;
-  options.connect_retries = 0;
+  options.connect_retries = 0; /* which counts only with a connect_timeout */
+  options.connect_timeout = 30;
   member_create(member, options);
   ASSERT_OK(rw_server_register(rw_agent_server(agents[member]), "name", say_name, agents[member],
                                &error));
