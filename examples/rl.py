@@ -40,6 +40,7 @@ class Batch:
 class ReplayBuffer:
     def __init__(self, capacity: int) -> None:
         self.batches: collections.deque[Batch] = collections.deque(maxlen=capacity)
+        self.taken: collections.Counter[str] = collections.Counter()  # From each worker.
         self.added = asyncio.Event()
 
     async def add(self, batch: Batch) -> None:
@@ -51,8 +52,9 @@ class ReplayBuffer:
         while not (recent := [each for each in self.batches if each.version >= oldest]):
             self.added.clear()
             await self.added.wait()
-        batch = min(recent, key=lambda each: each.uses)
+        batch = min(recent, key=lambda each: (each.uses, self.taken[each.worker]))
         batch.uses += 1
+        self.taken[batch.worker] += 1
         return batch
 
 

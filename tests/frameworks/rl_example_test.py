@@ -36,9 +36,10 @@ def assert_learned_from_the_newcomer_too(outputs, steps, gain):
         for part in (slice(3), slice(-3, None))
     )
     assert last > first + gain, outputs
-    # The lost worker's batches are too old by then, so rollout1 is the newcomer.
+    # The lost worker's batches are too old by then. The newcomer has its name, or else rollout3 if
+    # the launcher had yet to say that it would start no replacement.
     late = {worker for rows in found for _, _, worker in rows[steps // 2 :]}
-    assert "rollout1" in late, outputs
+    assert late in [{"rollout0", "rollout2", each} for each in ("rollout1", "rollout3")], outputs
 
 
 @pytest.fixture
