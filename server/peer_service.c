@@ -287,7 +287,7 @@ static rw_status check_hello(const rw_runtime *runtime, const rw_incoming *incom
   }
   /* A worker that has just joined a named group calls, and is called, at once. */
   bool behind = rankwire_v1_PeerHello_joined(hello) > self.joined;
-  if (behind && !has_table) {
+  if (rankwire_v1_PeerHello_joined(hello) > 0 && !has_table) {
     return rw_fail(error, RW_UNAVAILABLE, RW_TABLE_BEHIND " that it has joined");
   }
   if (differ(self.instance, rankwire_v1_PeerHello_instance(hello)) ||

@@ -159,6 +159,10 @@ static void take_table(rw_control *control, const rankwire_v1_Table *message, rw
     }
   }
   if (error->code == RW_OK) {
+    /* The first table lets handlers run, whose calls must say how new this worker is. */
+    if (rw_worker_table_generation(runtime->workers) == 0) {
+      take_joined(control, message);
+    }
     rw_worker_table_replace(
         rankwire_v1_Table_own_group(message) ? runtime->group_workers : runtime->workers, next,
         rankwire_v1_Table_generation(message));

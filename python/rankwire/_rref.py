@@ -200,18 +200,25 @@ class RRef(Generic[T]):
 
 
 class _Proxy:
+    """With ``__getattr__``, each use would first raise an AttributeError, which is slow."""
+
+    __slots__ = ("_Proxy__target",)
+
     def __init__(self, reference: RRef[Any], how: str, timeout: float | None) -> None:
         self.__target = reference, how, timeout
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name == "_Proxy__target":  # An instance that is being copied has none yet.
-            raise AttributeError(name)
-        reference, how, timeout = self.__target
+    def __getattribute__(self, name: str) -> Any:
+        if name in _PROXY_ATTRIBUTES:
+            return object.__getattribute__(self, name)
+        reference, how, timeout = object.__getattribute__(self, "_Proxy__target")
 
         def method(*args: Any, **kwargs: Any) -> Any:
             return reference._call_method(how, (name, args, kwargs), timeout)
 
         return method
+
+
+_PROXY_ATTRIBUTES = frozenset(dir(_Proxy))
 
 
 def remote(
