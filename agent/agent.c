@@ -16,6 +16,7 @@
 #include "common/base/protobuf.h"
 #include "common/base/random.h"
 #include "common/base/text.h"
+#include "common/config/spare.h"
 #include "common/runtime/grpc_lifetime.h"
 #include "server/server.h"
 
@@ -184,6 +185,7 @@ rw_status rw_agent_create(const rw_options *options, rw_agent **agent, rw_error 
   rw_placement placement;
   rw_runtime *runtime = NULL;
   RW_TRY(rw_check_not_forked(error));
+  RW_TRY(rw_spare_await_assignment(error));
   RW_TRY(rw_placement_resolve(options, &placement, error));
   RW_TRY(rw_runtime_create(options, RW_ROLE_WORKER, &runtime, error));
   rw_status status = set_identity(runtime, &placement, error);

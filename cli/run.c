@@ -18,11 +18,12 @@ static const char help[] =
     "  --max-restarts K       after a failure start the whole job again, at most K times\n"
     "  --elastic              instead replace only the worker that failed, at most K times in all\n"
     "                         (by default as many as the job has workers, and at least 3)\n"
+    "  --spares K             with --elastic, keep K processes ready on this host to replace workers\n"
     "  --nnodes M             the job spans M hosts, each with a `rankwire run` of its own\n"
     "  --node-rank R          which of them this is, from 0\n"
     "  --master ADDRESS       host:port where node 0 hosts the coordinator\n" RW_JOB_HELP;
 
-enum { MAX_RESTARTS = RW_FLAG_OWN, ELASTIC, NNODES, NODE_RANK, MASTER, GROUP };
+enum { MAX_RESTARTS = RW_FLAG_OWN, ELASTIC, NNODES, NODE_RANK, MASTER, GROUP, SPARES };
 enum { NOT_GIVEN = -1, MOST_RESTARTS = 1000 * 1000, FEWEST_REPLACEMENTS = 3 };
 
 static int32_t number(const char *flag, long min, long max) {
@@ -70,6 +71,8 @@ static void take_flag(int flag, rw_run_options *options) {
     plan->node_rank = number("--node-rank", 0, RW_MAX_WORLD - 1);
   } else if (flag == GROUP) {
     add_group(options);
+  } else if (flag == SPARES) {
+    options->spares = number("--spares", 0, RW_MAX_SPARES);
   } else if (flag == ELASTIC) {
     plan->elastic = true;
   } else if (rw_endpoint_parse("--master", optarg, RW_PORT_REQUIRED, &options->master, &error) !=
@@ -88,6 +91,9 @@ static void complete_plan(rw_run_options *options) {
   }
   if (plan->workers == 0) {
     rw_cli_usage("run", "give the number of workers with -n, before the program");
+  }
+  if (options->spares > 0 && !plan->elastic) {
+    rw_cli_usage("run", "--spares needs --elastic, since a spare replaces one worker");
   }
   if (plan->nodes > 1 && (plan->node_rank == NOT_GIVEN || options->master.host[0] == '\0')) {
     rw_cli_usage("run", "--nnodes %d needs --node-rank and --master", plan->nodes);
@@ -113,6 +119,7 @@ int rw_cli_run(int argc, char **argv) {
                                         {"node-rank", required_argument, NULL, NODE_RANK},
                                         {"master", required_argument, NULL, MASTER},
                                         {"group", required_argument, NULL, GROUP},
+{"spares", required_argument, NULL, SPARES},
                                         RW_JOB_FLAGS};
   rw_run_options options = {
       .job = RW_OPTIONS_INIT,

@@ -11,6 +11,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/config/spare.h"
 #include "common/tls/files.h"
 
 /* These would give a worker another coordinator, place or port. Slurm's and MPI's stay: ours win
@@ -19,7 +20,7 @@ static const char *const misleading[] = {
     "RANKWIRE_MASTER=*",     "TORCHELASTIC_*",      "PADDLE_MASTER=*",
     "PADDLE_*_ENDPOINT=*",   "PADDLE_TRAINER_ID=*", "PADDLE_TRAINERS_NUM=*",
     "PADDLE_RANK_IN_NODE=*", "PADDLE_LOCAL_RANK=*", "RANKWIRE_JOIN_RUNNING=*",
-    "RANKWIRE_TERMINAL=*",
+    "RANKWIRE_TERMINAL=*", "RANKWIRE_SPARE=*",
 };
 
 /* An envz vector. A failure is remembered, so that it is checked once. */
@@ -64,12 +65,8 @@ static void set_credentials(variables *all, const rw_options *flags) {
   }
 }
 
-static void set_torchrun(variables *all, const rw_environment *environment, rw_rank rank,
-                         rw_rank local_rank) {
+static void set_torchrun(variables *all, const rw_environment *environment) {
   const rw_plan *plan = &environment->options->plan;
-  set_number(all, "RANK", rank);
-  set_number(all, "LOCAL_RANK", local_rank);
-  set_number(all, "ROLE_RANK", rank);
   set_number(all, "GROUP_RANK", plan->node_rank);
   set_number(all, "WORLD_SIZE", rw_plan_world_size(plan));
   set_number(all, "LOCAL_WORLD_SIZE", plan->workers);
@@ -79,20 +76,24 @@ static void set_torchrun(variables *all, const rw_environment *environment, rw_r
   set(all, "MASTER_ADDR", environment->coordinator.host);
   set_number(all, "MASTER_PORT", environment->master_port);
   set(all, "TORCHELASTIC_RUN_ID", environment->job);
-  set_number(all, "TORCHELASTIC_RESTART_COUNT", environment->restart_count);
   set_number(all, "TORCHELASTIC_MAX_RESTARTS", plan->max_restarts);
 }
 
+/* Frees `all`. */
 static char **to_array(const variables *all) {
   size_t slots = argz_count(all->data, all->size) + 1;
-  char **array = (char **)malloc((slots * sizeof *array) + all->size);
+  char **array = all->failed ? NULL : (char **)malloc((slots * sizeof *array) + all->size);
   if (array != NULL) {
     argz_extract(memcpy((char *)(array + slots), all->data, all->size), all->size, array);
   }
+  free(all->data);
   return array;
 }
 
 static void set_group(variables *all, const rw_run_options *options, rw_rank local_rank) {
+  if (local_rank == RW_NO_RANK && options->group_count > 0) {
+    set(all, "RANKWIRE_GROUP", RW_UNASSIGNED);
+  }
   for (size_t i = 0; i < options->group_count && local_rank >= 0; i++) {
     if (local_rank < options->groups[i].count) {
       set(all, "RANKWIRE_GROUP", options->groups[i].name);
@@ -101,24 +102,45 @@ static void set_group(variables *all, const rw_run_options *options, rw_rank loc
   }
 }
 
-char **rw_environment_for_worker(const rw_environment *environment, rw_rank local_rank) {
+/* What differs between the workers of a node, and so is not known to a spare. */
+static void set_place(variables *all, const rw_environment *environment, rw_rank local_rank) {
   const rw_plan *plan = &environment->options->plan;
   rw_rank rank = (plan->node_rank * plan->workers) + local_rank;
+  const struct {
+    const char *name;
+    int value;
+  } numbers[] = {{"RANKWIRE_RANK", rank},
+                 {"RANK", rank},
+                 {"ROLE_RANK", rank},
+                 {"RANKWIRE_LOCAL_RANK", local_rank},
+                 {"LOCAL_RANK", local_rank},
+                 {"RANKWIRE_RESTART_COUNT", environment->restart_count},
+                 {"TORCHELASTIC_RESTART_COUNT", environment->restart_count}};
+  for (size_t i = 0; i < RW_COUNT(numbers); i++) {
+    if (local_rank == RW_NO_RANK) {
+      set(all, numbers[i].name, RW_UNASSIGNED);
+    } else {
+      set_number(all, numbers[i].name, numbers[i].value);
+    }
+  }
+  set_group(all, environment->options, local_rank);
+}
+
+/* A `local_rank` of RW_NO_RANK is a spare's. */
+static variables variables_of(const rw_environment *environment, rw_rank local_rank) {
+  const rw_plan *plan = &environment->options->plan;
   variables all = {0};
   inherit(&all);
   set(&all, "RANKWIRE_COORDINATOR", rw_endpoint_format(&environment->coordinator).text);
   set(&all, "RANKWIRE_JOB", environment->job);
   set(&all, "RANKWIRE_LAUNCH", environment->launch);
-  set_number(&all, "RANKWIRE_RANK", rank);
-  set_number(&all, "RANKWIRE_LOCAL_RANK", local_rank);
   set_number(&all, "RANKWIRE_WORLD_SIZE", rw_plan_world_size(plan));
-  set_number(&all, "RANKWIRE_RESTART_COUNT", environment->restart_count);
-  if (environment->replacement) {
+  if (environment->replacement || local_rank == RW_NO_RANK) {
     set(&all, "RANKWIRE_JOIN_RUNNING", "1");
   }
-  set_group(&all, environment->options, local_rank);
+  set_place(&all, environment, local_rank);
   set_credentials(&all, &environment->options->job);
-  set_torchrun(&all, environment, rank, local_rank);
+  set_torchrun(&all, environment);
   if (isatty(STDERR_FILENO)) {
     set(&all, "RANKWIRE_TERMINAL", "1");
   }
@@ -130,9 +152,20 @@ char **rw_environment_for_worker(const rw_environment *environment, rw_rank loca
   if (getenv("OMP_NUM_THREADS") == NULL && plan->workers > 1) {
     set(&all, "OMP_NUM_THREADS", "1");
   }
-  char **array = all.failed ? NULL : to_array(&all);
-  free(all.data);
-  return array;
+  return all;
+}
+
+char **rw_environment_for_worker(const rw_environment *environment, rw_rank local_rank) {
+  variables all = variables_of(environment, local_rank);
+  return to_array(&all);
+}
+
+char **rw_environment_for_spare(const rw_environment *environment, int assignment) {
+  char path[48];
+  (void)snprintf(path, sizeof path, "/proc/%d/fd/%d", getpid(), assignment);
+  variables all = variables_of(environment, RW_NO_RANK);
+  set(&all, RW_SPARE_VARIABLE, path);
+  return to_array(&all);
 }
 
 static rw_status find_free_port(uint16_t *port, rw_error *error) {

@@ -21,3 +21,5 @@ RW_MUST_USE rw_status rw_environment_choose_port(uint16_t *port, rw_error *error
 /* Ours, less what an outer launcher left in it, plus the worker's place. The array ends with NULL
  * and is one allocation, to be released with free(). NULL if memory ran out. */
 char **rw_environment_for_worker(const rw_environment *environment, rw_rank local_rank);
+/* The same for a spare, whose place will be in our descriptor `assignment`. */
+char **rw_environment_for_spare(const rw_environment *environment, int assignment);

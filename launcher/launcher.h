@@ -21,7 +21,7 @@ typedef struct rw_local_group {
   int32_t count;
 } rw_local_group;
 
-enum { RW_MAX_LOCAL_GROUPS = 32 };
+enum { RW_MAX_LOCAL_GROUPS = 32, RW_MAX_SPARES = 64 };
 
 /* It points into argv. */
 typedef struct rw_run_options {
@@ -30,6 +30,7 @@ typedef struct rw_run_options {
   rw_endpoint master;                         /* with an empty host if it was not given */
   rw_local_group groups[RW_MAX_LOCAL_GROUPS]; /* of this node; other nodes may have others */
   size_t group_count;
+  int32_t spares; /* of this node too */
   char **program;
 } rw_run_options;
 

@@ -17,11 +17,14 @@
 #define MAX_LINE RW_MIB
 #define BATCH (64 * RW_KIB)
 
-typedef struct source {
-  struct source *next;
+/* In place of a rank, for the launcher's own lines, which have no prefix. */
+enum { LAUNCHER = RW_NO_RANK - 1 };
+
+typedef struct rw_output_source {
+  struct rw_output_source *next;
   int fd; /* -1 once it has ended */
   int target;
-  char prefix[16];
+  _Atomic rw_rank rank;
   char *text; /* MAX_LINE + 1 bytes, which cost memory only once they are used */
   size_t size;
 } source;
@@ -81,7 +84,12 @@ static void append(rw_output *output, int target, const char *data, size_t size)
 }
 
 static void append_line(rw_output *output, const source *from, const char *line, size_t size) {
-  append(output, from->target, from->prefix, strlen(from->prefix));
+  rw_rank rank = from->rank;
+  char prefix[16] = "[spare] ";
+  if (rank >= 0) {
+    (void)snprintf(prefix, sizeof prefix, "[%d] ", rank);
+  }
+  append(output, from->target, prefix, rank == LAUNCHER ? 0 : strlen(prefix));
   append(output, from->target, line, size);
 }
 
@@ -161,17 +169,14 @@ static rw_status cannot_relay(int cause, rw_error *error) {
   return RW_RESOURCE_EXHAUSTED;
 }
 
-rw_status rw_output_add(rw_output *output, rw_rank rank, int target, int *fd, rw_error *error) {
+rw_status rw_output_add(rw_output *output, rw_rank rank, int target, int *fd, rw_output_source **added, rw_error *error) {
   int ends[2];
   if (pipe2(ends, O_CLOEXEC) != 0) {
     return cannot_relay(errno, error);
   }
   source *from = RW_NEW(source);
   *from = (source){
-      .next = output->sources, .fd = ends[0], .target = target, .text = malloc(MAX_LINE + 1)};
-  if (rank != RW_NO_RANK) {
-    (void)snprintf(from->prefix, sizeof from->prefix, "[%d] ", rank);
-  }
+      .next = output->sources, .fd = ends[0], .target = target, .rank = rank, .text = malloc(MAX_LINE + 1)};
   struct epoll_event event = {.events = EPOLLIN, .data.ptr = from};
   if (from->text == NULL || fcntl(ends[0], F_SETFL, O_NONBLOCK) != 0 ||
       epoll_ctl(output->epoll, EPOLL_CTL_ADD, ends[0], &event) != 0) {
@@ -183,9 +188,12 @@ rw_status rw_output_add(rw_output *output, rw_rank rank, int target, int *fd, rw
     return status;
   }
   output->sources = from;
+  *added = from;
   *fd = ends[1];
   return RW_OK;
 }
+
+void rw_output_set_rank(rw_output_source *from, rw_rank rank) { from->rank = rank; }
 
 static void destroy(rw_output *output) {
   for (source *from = output->sources, *next = NULL; from != NULL; from = next) {
@@ -203,8 +211,7 @@ static rw_status start(rw_output *output, rw_error *error) {
     return cannot_relay(errno, error);
   }
   int fd = -1;
-  RW_TRY(rw_output_add(output, RW_NO_RANK, STDERR_FILENO, &fd, error));
-  output->own = output->sources;
+  RW_TRY(rw_output_add(output, LAUNCHER, STDERR_FILENO, &fd, &output->own, error));
   FILE *messages = fcntl(fd, F_SETFL, O_NONBLOCK) == 0 ? fdopen(fd, "w") : NULL;
   if (messages == NULL) {
     return cannot_relay(errno, error);

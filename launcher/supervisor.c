@@ -10,6 +10,7 @@
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "launcher/process.h"
+#include "launcher/spares.h"
 
 /* How long the workers have to learn of a loss, report it and exit, before SIGTERM. */
 #define EXIT_GRACE (2 * RW_SECOND)
@@ -17,11 +18,6 @@
 #define TERM_GRACE (5 * RW_SECOND)
 /* Time from the user's or the scheduler's signal to SIGKILL: enough for a checkpoint. */
 #define STOP_GRACE (30 * RW_SECOND)
-
-typedef struct worker {
-  pid_t pid; /* of the latest to start, which is also its group */
-  bool running;
-} worker;
 
 struct rw_supervisor {
   rw_supervision job;
@@ -39,7 +35,8 @@ struct rw_supervisor {
 
   bool has_outcome;
   rw_outcome outcome;
-  worker workers[]; /* by local rank */
+  rw_spares spares;
+  rw_worker_process workers[]; /* the latest of each local rank */
 };
 
 static void schedule(rw_supervisor *self, int signal_number, rw_time span) {
@@ -64,7 +61,7 @@ static void report_exit(rw_supervisor *self, int32_t local, int exit_status, con
 
 static void on_worker_exit(rw_supervisor *self, int32_t local, int wait_status) {
   rw_process_end end = rw_process_describe(wait_status);
-  self->workers[local].running = false;
+  rw_worker_process_ended(&self->workers[local]);
   report_exit(self, local, end.exit_status, end.how);
   if (--self->running == 0 && self->next_signal != 0) {
     /* What the workers left behind may be about to end by itself, as a `tee` is. */
@@ -82,6 +79,7 @@ static bool reap(rw_supervisor *self, pid_t which) {
       on_worker_exit(self, local, wait_status);
     }
   }
+  rw_spares_reaped(&self->spares, pid, wait_status);
   return pid > 0;
 }
 
@@ -91,6 +89,7 @@ static bool asks_to_stop(int signal_number) {
 }
 
 static void forward_stop_signal(rw_supervisor *self, int signal_number) {
+  rw_spares_end(&self->spares);
   signal_workers(self, signal_number);
   if (self->next_signal == 0) {
     schedule(self, SIGKILL, STOP_GRACE);
@@ -114,6 +113,7 @@ static void on_stop_signal(rw_supervisor *self, int signal_number) {
 /* The coordinator stops with the workers, or it would find them silent. */
 static void suspend(rw_supervisor *self) {
   signal_workers(self, SIGSTOP);
+  rw_spares_signal(&self->spares, SIGSTOP);
   rw_time since = rw_now();
   (void)raise(SIGSTOP);
   if (self->next_signal != 0) {
@@ -136,35 +136,21 @@ static void handle_signals(rw_supervisor *self) {
       on_stop_signal(self, number);
     } else {
       signal_workers(self, number);
+      if (number == SIGCONT) {
+        rw_spares_signal(&self->spares, number);
+      }
     }
   }
 }
 
 static rw_status start_worker(rw_supervisor *self, int32_t local, rw_error *error) {
-  const rw_supervision *job = &self->job;
-  rw_rank rank = self->first_rank + local;
-  rw_process_plan plan = {.program = job->environment.options->program,
-                          .environment = rw_environment_for_worker(&job->environment, local),
-                          .shares_input = rank == 0};
-  if (plan.environment == NULL) {
-    return rw_fail(error, RW_RESOURCE_EXHAUSTED, "no memory for the variables of rank %d", rank);
+  rw_worker_process *worker = &self->workers[local];
+  if (!rw_spares_promote(&self->spares, local, worker)) {
+    RW_TRY(rw_worker_process_start(&self->job.environment, self->job.output, local, worker, error));
   }
-  rw_status status = rw_output_add(job->output, rank, STDOUT_FILENO, &plan.output, error);
-  if (status == RW_OK) {
-    status = rw_output_add(job->output, rank, STDERR_FILENO, &plan.errors, error);
-    if (status == RW_OK) {
-      status = rw_process_start(&plan, &self->workers[local].pid, error);
-      close(plan.errors);
-    }
-    close(plan.output);
-  }
-  free((void *)plan.environment);
-  if (status == RW_OK) {
-    self->workers[local].running = true;
-    self->running++;
-    self->childless = false;
-  }
-  return status;
+  self->running++;
+  self->childless = false;
+  return RW_OK;
 }
 
 static void start_workers(rw_supervisor *self, const rw_launcher_message *order) {
@@ -185,10 +171,11 @@ static void start_workers(rw_supervisor *self, const rw_launcher_message *order)
       return;
     }
   }
+  rw_spares_begin(&self->spares);
 }
 
 static void replace_worker(rw_supervisor *self, int32_t local, const rw_launcher_message *order) {
-  worker *place = &self->workers[local];
+  rw_worker_process *place = &self->workers[local];
   if (self->outcome.told_to_stop || place->running) {
     return;
   }
@@ -207,6 +194,7 @@ static void replace_worker(rw_supervisor *self, int32_t local, const rw_launcher
 }
 
 static void stop_workers(rw_supervisor *self, int signal_number) {
+  rw_spares_end(&self->spares);
   if (asks_to_stop(signal_number) && !self->outcome.told_to_stop) {
     forward_stop_signal(self, signal_number);
     self->relayed = signal_number;
@@ -268,10 +256,13 @@ static void escalate(rw_supervisor *self) {
 void rw_supervisor_advance(rw_supervisor *supervisor) {
   handle_signals(supervisor);
   if (!rw_reaper_alive(supervisor->job.reaper)) {
+    rw_spares_end(&supervisor->spares);
     schedule(supervisor, SIGKILL, 0);
     supervisor->has_outcome = true;
     supervisor->outcome = (rw_outcome){.order.exit_status = EXIT_FAILURE, .told_to_stop = true};
   }
+  rw_spares_advance(&supervisor->spares);
+  supervisor->childless &= supervisor->spares.count == 0;
   if (!supervisor->childless && supervisor->next_signal != 0 && rw_now() >= supervisor->deadline) {
     escalate(supervisor);
   }
@@ -289,14 +280,15 @@ bool rw_supervisor_finished(const rw_supervisor *supervisor, rw_outcome *outcome
 rw_status rw_supervisor_create(const rw_supervision *job, rw_supervisor **supervisor,
                                rw_error *error) {
   const rw_plan *plan = &job->environment.options->plan;
-  *supervisor = calloc(1, sizeof(rw_supervisor) + ((size_t)plan->workers * sizeof(worker)));
+  *supervisor = calloc(1, sizeof(rw_supervisor) + ((size_t)plan->workers * sizeof(rw_worker_process)));
   if (*supervisor == NULL) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "no memory for %d workers", plan->workers);
   }
   **supervisor = (rw_supervisor){.job = *job,
                                  .count = plan->workers,
                                  .first_rank = plan->node_rank * plan->workers,
-                                 .childless = true};
+                                 .childless = true,
+.spares = {&(*supervisor)->job.environment, job->output}};
   return RW_OK;
 }
 

@@ -26,7 +26,7 @@ except ModuleNotFoundError as error:
         "`./dev bazel build //python` and put bazel-bin/python on PYTHONPATH"
     ) from None
 
-from rankwire import _hooks, nccl  # noqa: F401
+from rankwire import _hooks, _spare, nccl  # noqa: F401
 from rankwire._actors import Actor, actor, find_actor
 from rankwire._calls import rpc_async, rpc_sync
 from rankwire._collectives import all_gather, barrier, broadcast

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, Unpack
 
-from rankwire import _native, _options, _process_state, _serving
+from rankwire import _native, _options, _process_state, _serving, _spare
 from rankwire._errors import ConfigError, Error, config_error, from_status
 
 # The codes with which a job refuses a worker for its settings.
@@ -29,6 +29,7 @@ def init(
 
     Under ``rankwire run``, torchrun, Paddle's launcher or ``srun``, and alone, it needs no
     arguments. An argument wins over a ``RANKWIRE_`` variable, which wins over a launcher's.
+    A spare of ``rankwire run --spares`` waits here, with no timeout, until it replaces a worker.
 
     Args:
         name: This worker's; by default ``worker<rank>``, or ``<group><number>``.
@@ -58,6 +59,7 @@ def init(
     options = _options.checked({**place, "master": master, "coordinator": coordinator, **settings})
     options["join_timeout"] = _process_state.seconds(timeout)
     table = None if workers is None else _options.table(workers)
+    _spare.await_assignment()
     session = _process_state.begin(
         lambda: _process_state.Session(_create_agent(options, table), allow_pickle, cuda_device)
     )
