@@ -46,6 +46,9 @@ def _torch_obstacle(target: Any, value: Any) -> str | None:
         return "is on the meta device, which keeps no data"
     if target.layout != value.layout:
         return f"has the layout {target.layout}, not {value.layout}"
+    compressed = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+    if target.layout in compressed and target.values().shape != value.values().shape:
+        return f"stores {target.values().numel()} elements, not {value.values().numel()}"
     wrappers = [each.__torch_dispatch__ for each in (type(target), type(value))]
     if wrappers[0] is not wrappers[1]:
         return f"is a {type(target).__name__}, not a {type(value).__name__}"
@@ -74,7 +77,9 @@ def _torch_copy(target: Any, value: Any) -> None:
         target.copy_(value)
 
 
-def _numpy_obstacle(target: Any, _: Any) -> str | None:
+def _numpy_obstacle(target: Any, value: Any) -> str | None:
+    if hasattr(value, "mask") and not hasattr(target, "mask"):
+        return "has no mask, and the value has one"
     if not target.flags.writeable:
         return "is read-only"
     return _repeats_elements(target.shape, target.strides)
@@ -154,6 +159,8 @@ def _some(keys: list[Any]) -> str:
 
 
 def _check_fit(kind: _Kind, path: str, target: Any, value: Any, shape: Any) -> None:
+    if kind.module == "torch" and sys.modules["torch"].nn.parameter.is_lazy(target):
+        raise _MismatchError(f"{path} is not initialized: run a forward pass first")
     if tuple(target.shape) != tuple(shape):
         raise _MismatchError(f"{path} has the shape {tuple(target.shape)}, not {tuple(shape)}")
     if target.dtype != value.dtype:

@@ -9,6 +9,7 @@ TORCH = [
     "views_are_written_through",
     "a_mismatch_names_the_key_and_writes_nothing",
     "a_result_has_ordinary_tensors_and_its_ties",
+    "a_sparse_target_of_another_size_is_refused",
     "a_cuda_tensor_goes_into_a_cpu_tensor_without_a_gpu",
 ]
 PADDLE = [

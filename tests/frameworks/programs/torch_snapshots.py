@@ -99,6 +99,7 @@ def a_mismatch_names_the_key_and_writes_nothing():
         (torch.zeros(4).to_sparse(), "has the layout torch.sparse_coo"),
         (torch.zeros(1).expand(4), "repeats its elements"),
         (freed, "has had its storage freed"),
+        (torch.nn.UninitializedParameter(), "is not initialized"),
         (tied.detach(), r"is tied to into\['weight'\], and their values differ"),
         ([0.0] * 4, "is a list, not a torch.Tensor"),
     ]:
@@ -141,6 +142,13 @@ class FromDevice:
 def from_device(memory):
     storage = _torch_tensors._in_default_modes(_torch_tensors._rebuild_cuda_storage, memory)
     return torch.empty(0, device=storage.device).set_(storage)
+
+
+def a_sparse_target_of_another_size_is_refused():
+    into = {"dense": torch.zeros(2), "sparse": torch.eye(2).to_sparse_csr()}
+    with raises(ValueError, r"into\['sparse'\] stores 2 elements, not 4"):
+        through({"dense": torch.ones(2), "sparse": torch.ones(2, 2).to_sparse_csr()}, into)
+    assert not into["dense"].any()
 
 
 def a_cuda_tensor_goes_into_a_cpu_tensor_without_a_gpu():

@@ -398,3 +398,9 @@ def test_a_large_collective_that_times_out_leaves_no_trace(memory):
     wait_until(lambda: memory() == [[]] * 3)
     gather = lambda: rankwire.all_gather(model(1, 2), name="lonely")[0]  # noqa: E731
     assert everywhere(lambda: same(gather(), model(1, 2))) == [True] * 3
+
+
+def test_a_mask_is_not_dropped():
+    publish("masked", np.ma.array([1.0, 2.0], mask=[False, True]))
+    with pytest.raises(ValueError, match="into has no mask"):
+        fetch("masked", into=np.zeros(2))
