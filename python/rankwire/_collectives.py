@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from rankwire import _native, _pickling, _process_state, _values
@@ -13,6 +13,9 @@ from rankwire._errors import Error, SerializationError, from_status
 T = TypeVar("T")
 
 _RANK_BITS = 31
+
+# `rankwire.torch.resilient` must know where in a step something can fail.
+on_collective: Callable[[], None] | None = None
 
 
 @contextlib.contextmanager
@@ -42,6 +45,8 @@ def begin(agent: _native.Agent, timeout: float | None, name: str | None) -> floa
     """Returns the seconds, once this worker has its rank. A late joiner waits for that."""
     with preparing(agent, name):
         seconds = float(_process_state.seconds(timeout))
+    if (observer := on_collective) is not None:
+        observer()
     agent.await_membership(seconds)
     return seconds
 

@@ -202,7 +202,7 @@ class RRef(Generic[T]):
 class _Proxy:
     """With ``__getattr__``, each use would first raise an AttributeError, which is slow."""
 
-    __slots__ = ("_Proxy__target",)
+    __slots__ = ("__target",)
 
     def __init__(self, reference: RRef[Any], how: str, timeout: float | None) -> None:
         self.__target = reference, how, timeout

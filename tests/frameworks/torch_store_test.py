@@ -77,11 +77,11 @@ def test_deleted_keys_leave_the_index(run):
 
 
 @slow
-def test_the_data_parallel_example_goes_on_learning_after_a_kill(training, tmp_path):
+def test_a_program_that_recovers_by_hand_goes_on_learning_after_a_kill(training, tmp_path):
     log = tmp_path / "log"
     training.run(
         *("sh", "-c", '"$@" >"$0"', log, training.command, "run", "-n", 3, "--elastic", "--"),
-        *(training.executable, ROOT / "examples/data_parallel.py"),
+        *(training.executable, ROOT / "tests/frameworks/programs/data_parallel_by_hand.py"),
         env=LOOPBACK,
     )
     output = log.read_text()

@@ -1,4 +1,6 @@
-"""PyTorch's process groups over Rankwire. See docs/pytorch.md.
+"""PyTorch's process groups over Rankwire, and training that outlasts a loss.
+
+See docs/pytorch.md and docs/recovery.md.
 
 ::
 
@@ -9,6 +11,9 @@
 """
 
 from rankwire.torch._group import init_process_group
+from rankwire.torch._loader import DataLoader
+from rankwire.torch._resilient import resilient
+from rankwire.torch._state import State
 from rankwire.torch._store import Store
 
-__all__ = ["Store", "init_process_group"]
+__all__ = ["DataLoader", "State", "Store", "init_process_group", "resilient"]

@@ -16,6 +16,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from torch.distributed import DistStoreError, PrefixStore
 
@@ -23,6 +24,8 @@ from rankwire import _native, _process_state
 from rankwire._errors import Error, WorkerLost, from_status
 from rankwire._store import Store, peek
 from rankwire._workers import WorkerInfo
+
+T = TypeVar("T")
 
 # An index is not searched for deleted keys until it has this many.
 _SMALL_INDEX = 256
@@ -55,6 +58,9 @@ class Generation:
         self.prefix = f"{self._root}/{self.number}/"
         self.groups_started = 0
         self.on_loss: Callable[[], None] | None = None
+        self.abort_groups: Callable[[], None] | None = None
+        # It gets the name of each process group that a collective is issued on.
+        self.on_collective: Callable[[str], None] | None = None
         self._lost: list[WorkerInfo] = []
         self._index_lock = threading.Lock()
         self._index: set[str] = set()
@@ -83,18 +89,17 @@ class Generation:
             message = f"lost {who} while {doing}: call {regroup}, and start a new group"
             raise from_status("WORKER_LOST", message, tuple(each.rank for each in lost), MemberLost)
 
-    def connect(self, connect: Callable[[], None], doing: str) -> None:
-        """Runs `connect` in a thread, which a loss abandons: a backend's wait cannot be ended."""
-        outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
+    def run_in_thread(self, work: Callable[[], T], doing: str) -> T:
+        """A loss abandons that thread: a backend's wait cannot be ended."""
+        outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
 
         def run() -> None:
             try:
-                connect()
-                outcome.set_result(None)
+                outcome.set_result(work())
             except Exception as error:
                 outcome.set_exception(error)
 
-        threading.Thread(target=run, name="rankwire-connect", daemon=True).start()
+        threading.Thread(target=run, name="rankwire-wait", daemon=True).start()
         while not concurrent.futures.wait([outcome], _POLL).done:
             self.check_members(doing)
         # It may have met a dead peer's closed socket before the coordinator could say who died.
@@ -102,7 +107,7 @@ class Generation:
         while isinstance(outcome.exception(), RuntimeError) and time.monotonic() < deadline:
             self.check_members(doing)
             time.sleep(_POLL)
-        outcome.result()
+        return outcome.result()
 
     @contextlib.contextmanager
     def writing(self, keys: Iterable[str]) -> Iterator[None]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -14,13 +15,22 @@ import torch.distributed as dist
 
 from rankwire import _process_state
 from rankwire._workers import WorkerInfo
-from rankwire.torch import _generation, _patching
+from rankwire.torch import _generation, _gloo_waits, _group_hooks, _patching
 
 # A tag under which nobody sends, with room above it for one for each of Gloo's devices.
 _UNUSED_TAG = 0x7257_0000
 
 # As PyTorch gives a group that has one device.
 _THREADS = 2
+
+_operations: weakref.WeakKeyDictionary[dist.ProcessGroup, _gloo_waits.Operations] = (
+    weakref.WeakKeyDictionary()
+)
+# With TORCH_DISTRIBUTED_DEBUG=DETAIL, each group checks its collectives on another, which no
+# attribute gives. So all of a generation's are kept here.
+_for_debugging: weakref.WeakKeyDictionary[_generation.Generation, list[Any]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def _find_device(session: _process_state.Session) -> Any:
@@ -53,7 +63,11 @@ def _connect(
         return
     if "timeout" in keywords and not os.environ.get("GLOO_SOCKET_IFNAME"):
         keywords = {"options": _options(generation.session, **keywords)}
-    generation.connect(lambda: init(gloo, store, *args, **keywords), "connecting a Gloo group")
+    generation.run_in_thread(
+        lambda: init(gloo, store, *args, **keywords), "connecting a Gloo group"
+    )
+    if dist.get_debug_level() == dist.DebugLevel.DETAIL:
+        _for_debugging.setdefault(generation, []).append(gloo)
 
 
 @functools.cache
@@ -61,12 +75,36 @@ def install() -> None:
     _patching.wrap(dist.ProcessGroupGloo, "__init__", _connect)
 
 
-def close_connections(group: dist.ProcessGroup) -> None:
+def _backends_of(group: dist.ProcessGroup) -> list[Any]:
+    backends = map(group._get_backend, group._device_types)
+    unwrapped = (getattr(each, "wrapped_pg", each) for each in backends)
+    return [each for each in unwrapped if isinstance(each, dist.ProcessGroupGloo)]
+
+
+def cover(group: dist.ProcessGroup, generation: _generation.Generation) -> None:
+    """`group` is new, and on our store."""
+    if _backends_of(group) and _group_hooks.AVAILABLE:
+        _gloo_waits.install()
+        operations = _operations[group] = _gloo_waits.Operations(generation)
+        _group_hooks.add(group, operations.after_issue, functools.partial(_end, generation))
+
+
+def _end(generation: _generation.Generation, group: dist.ProcessGroup) -> None:
+    if _operations[group].has_failed:
+        abort(group, generation)
+
+
+def _close_connections(gloo: Any) -> None:
     """Gloo has no abort. But when a receive times out, it closes all of that device's connections,
-    and fails whatever waits on them. A tag picks the device."""
-    for gloo in map(group._get_backend, group._device_types):
-        if isinstance(gloo, dist.ProcessGroupGloo):
-            for device in range(len(gloo.options._devices)):
-                with contextlib.suppress(RuntimeError):
-                    into = [torch.empty(1, device="cpu")]
-                    gloo.recv_anysource(into, _UNUSED_TAG + device).wait(timedelta(milliseconds=1))
+    and fails most of what waits on them. A tag picks the device."""
+    for device in range(len(gloo.options._devices)):
+        with contextlib.suppress(RuntimeError):
+            into = [torch.empty(1, device="cpu")]
+            gloo.recv_anysource(into, _UNUSED_TAG + device).wait(timedelta(milliseconds=1))
+
+
+def abort(group: dist.ProcessGroup, generation: _generation.Generation) -> None:
+    for gloo in (*_for_debugging.pop(generation, ()), *_backends_of(group)):
+        _close_connections(gloo)
+    if group in _operations:
+        _operations[group].give_up(group)

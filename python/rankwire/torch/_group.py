@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -13,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from rankwire import _groups, _lifecycle, _process_state
-from rankwire.torch import _generation, _gloo, _nccl
+from rankwire.torch import _generation, _gloo, _group_hooks, _nccl, _patching
 from rankwire.torch._store import Store
 
 # The seconds between checks for new groups to abort.
@@ -21,10 +22,12 @@ _POLL = 0.1
 
 # Keeps the aborts after a loss from running at the same time as the teardown.
 _aborting = threading.Lock()
+# Each start wraps ``sys.excepthook``, to print its rank. By the wrapper: the hook before it.
+_unwrapped_hooks: dict[object, Any] = {}
 
 
-def _abort(group: dist.ProcessGroup) -> None:
-    _gloo.close_connections(group)
+def _abort(group: dist.ProcessGroup, generation: _generation.Generation) -> None:
+    _gloo.abort(group, generation)
     group.abort()
 
 
@@ -36,29 +39,55 @@ def _abort_groups(generation: _generation.Generation, aborted: set[str]) -> None
             if _generation.of_store(store) is generation and group.group_name not in aborted:
                 aborted.add(group.group_name)
                 threads.append(
-                    threading.Thread(target=_abort, args=(group,), name="rankwire-abort")
+                    threading.Thread(target=_abort, args=(group, generation), name="rankwire-abort")
                 )
                 threads[-1].start()
         for thread in threads:
             thread.join()
 
 
+def _abort_once(watchdog: _nccl.Watchdog, abort: Callable[[], None]) -> None:
+    watchdog.announce_abort()
+    if watchdog.has_groups:
+        time.sleep(_nccl.ABORT_DELAY)
+    abort()
+
+
 def _keep_aborting(watchdog: _nccl.Watchdog, abort: Callable[[], None]) -> None:
     """Goes on until the regroup, for a group that was being made at the moment of the loss."""
-    watchdog.announce_abort()
-    # Gloo needs the delay too. It does not fail a transfer that is half done when its connection
-    # closes, so those between survivors should finish first.
-    time.sleep(_nccl.ABORT_DELAY)
-    while threading.main_thread().is_alive():
-        abort()
-        if not watchdog.generation.is_current():
-            return
+    _abort_once(watchdog, abort)
+    while threading.main_thread().is_alive() and watchdog.generation.is_current():
         time.sleep(_POLL)
+        abort()
+
+
+def _tell_of_collective(generation: _generation.Generation, name: str, _: object) -> None:
+    if (observer := generation.on_collective) is not None:
+        observer(name)
+
+
+def _cover(
+    register: Callable[..., None], group: dist.ProcessGroup, *args: Any, **keywords: Any
+) -> None:
+    register(group, *args, **keywords)
+    if (generation := _generation.of_store(c10d._world.pg_map[group][1])) is None:
+        return
+    _group_hooks.add(group, functools.partial(_tell_of_collective, generation, group.group_name))
+    _nccl.cover(group)
+    if generation.on_loss is not None:
+        _gloo.cover(group, generation)
+
+
+@functools.cache
+def _install() -> None:
+    _patching.wrap(c10d, "_register_pg_in_world", _cover)
 
 
 def _watch(generation: _generation.Generation) -> None:
+    _install()
     abort = functools.partial(_abort_groups, generation, set())
     watchdog = _nccl.watch(generation, abort)
+    generation.abort_groups = functools.partial(_abort_once, watchdog, abort)
     # No daemon: an interpreter that exits while a thread is inside PyTorch crashes.
     generation.on_loss = lambda: threading.Thread(
         target=_keep_aborting, args=(watchdog, abort), name="rankwire-abort", daemon=False
@@ -72,7 +101,7 @@ def _end_earlier_groups() -> None:
     if earlier is not None and not earlier.is_current():
         with _aborting:
             for group in c10d._world.pg_map:
-                _gloo.close_connections(group)
+                _gloo.abort(group, earlier)
             c10d._abort_process_group()
 
 
@@ -113,6 +142,7 @@ def init_process_group(
     _watch(generation)
     generation.check_members("starting a process group")
     store = Store(dist.default_pg_timeout if timeout is None else timeout, group=group)
+    hook = sys.excepthook = _unwrapped_hooks.pop(sys.excepthook, sys.excepthook)
     dist.init_process_group(
         backend,
         timeout=timeout,
@@ -122,4 +152,5 @@ def init_process_group(
         world_size=generation.size,
         **options,
     )
+    _unwrapped_hooks[sys.excepthook] = hook
     generation.groups_started += 1

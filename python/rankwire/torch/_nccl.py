@@ -27,7 +27,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from rankwire import _native, _process_state
 from rankwire._errors import Error
 from rankwire._workers import WorkerInfo
-from rankwire.torch import _generation, _gradients, _patching
+from rankwire.torch import _generation, _gradients, _group_hooks, _patching
 
 # All in seconds. The lease is shorter than the delay, since hosts' clocks differ in rate.
 ABORT_DELAY = 0.5
@@ -36,7 +36,6 @@ _MONITOR_PERIOD = 0.1
 _MAX_PAUSE = 0.001
 
 _BACKEND_NAMES = ("ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy")
-_HOOK_ID = 0x7257
 _ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _INTACT_FUNCTION = "rankwire.nccl_intact"
 
@@ -235,11 +234,14 @@ _giving_up = threading.Lock()
 # The operations that have not been confirmed, and each thread's last one.
 _owners: weakref.WeakKeyDictionary[dist.Work, Watchdog] = weakref.WeakKeyDictionary()
 _newest: dict[int, dist.Work | None] = {}
-# A hook that is still registered when Python has ended crashes the process.
-_hooked: set[dist.ProcessGroup] = set()
+_hooked: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
-def _confirm() -> None:
+def is_in_use() -> bool:
+    return _latest is not None and _latest.has_groups
+
+
+def confirm() -> None:
     _newest.pop(threading.get_ident(), None)
     if _latest is not None:
         _latest.confirm()
@@ -247,12 +249,12 @@ def _confirm() -> None:
 
 def _confirm_collective() -> bool:
     if blocking := os.environ.get("TORCH_NCCL_BLOCKING_WAIT") != "0":
-        _confirm()
+        confirm()
     return blocking
 
 
 def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    _confirm()
+    confirm()
     _gradients.check(optimizer)
 
 
@@ -305,7 +307,7 @@ def _connect(
     _install_confirmation()
     watchdog.start_monitor()
     with _recording_errors_only():
-        watchdog.generation.connect(
+        watchdog.generation.run_in_thread(
             lambda: init(backend, store, *args, **keywords), "connecting an NCCL group"
         )
 
@@ -322,7 +324,7 @@ def _derive(derive: Callable[..., Any], parent: Any, *args: Any, **keywords: Any
 
 def _connect_eagerly(connect: Callable[..., None], *args: Any) -> None:
     if _latest is not None and _latest._is_active():
-        _latest.generation.connect(lambda: connect(*args), "connecting an NCCL group")
+        _latest.generation.run_in_thread(lambda: connect(*args), "connecting an NCCL group")
     else:
         connect(*args)
 
@@ -345,30 +347,16 @@ def _choose_device(choose: Callable[[Any], Any], options: Any) -> Any:
     return _device
 
 
-def _register(
-    register: Callable[..., None], group: dist.ProcessGroup, *args: Any, **keywords: Any
-) -> None:
-    register(group, *args, **keywords)
+def cover(group: dist.ProcessGroup) -> None:
+    """`group` is new, and on our store."""
     watchdog = _watchdog_of(c10d._world.pg_map[group][1])
-    if watchdog is not None and _backends_of(group) and hasattr(group, "register_post_hook"):
-        group.register_post_hook(_HOOK_ID, watchdog.after_collective)
+    if watchdog is not None and _backends_of(group) and _group_hooks.AVAILABLE:
+        _group_hooks.add(group, watchdog.after_collective)
         _hooked.add(group)
-
-
-def _unhook(groups: set[dist.ProcessGroup]) -> None:
-    for group in groups:
-        group.unregister_post_hook(_HOOK_ID)
-        _hooked.discard(group)
-
-
-def _unregister(unregister: Callable[..., None], *args: Any) -> None:
-    unregister(*args)
-    _unhook(_hooked - c10d._world.pg_map.keys())
 
 
 def _at_exit() -> None:
     """Announces the abort that the destructor of a live group is about to make."""
-    _unhook(_hooked.copy())
     _newest.clear()
     if _latest is not None and _latest._is_active() and dist.is_initialized():
         _latest.announce_abort()
@@ -381,8 +369,6 @@ def _install_confirmation() -> None:
     _patching.wrap(dist.ProcessGroup, "_end_coalescing", _end_coalescing)
     _patching.wrap(dist.ProcessGroup, "split_group", _derive)
     _patching.wrap(torch._C._distributed_c10d.Backend, "shrink", _derive)
-    _patching.wrap(c10d, "_unregister_process_group", _unregister)
-    _patching.wrap(c10d, "_unregister_all_process_groups", _unregister)
     register_optimizer_step_pre_hook(torch._disable_dynamo(_before_step))
     atexit.register(_at_exit)
 
@@ -394,7 +380,6 @@ def _install() -> None:
         _patching.wrap(backend, "eager_connect_single_device", _connect_eagerly)
     _patching.wrap(c10d, "_get_split_source", _split_source)
     _patching.wrap(c10d, "_nccl2_device", _choose_device)
-    _patching.wrap(c10d, "_register_pg_in_world", _register)
 
 
 def _serve_intact(call: _native.Call, _: bool) -> None:

@@ -1,0 +1,53 @@
+"""The hooks that our process groups run after each collective is issued."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from rankwire.torch import _patching
+
+AVAILABLE = hasattr(dist.ProcessGroup, "register_post_hook")
+
+_FIRST_ID = 0x7257
+
+_Ending = Callable[[dist.ProcessGroup], None]
+
+# One for each hook. A hook that is still registered when Python has ended crashes the process.
+_endings: dict[dist.ProcessGroup, list[_Ending | None]] = {}
+
+
+def add(
+    group: dist.ProcessGroup, hook: Callable[[Any], None], ending: _Ending | None = None
+) -> None:
+    """`ending` runs when the group is destroyed, or Python exits."""
+    if AVAILABLE:
+        _install()
+        endings = _endings.setdefault(group, [])
+        group.register_post_hook(_FIRST_ID + len(endings), hook)
+        endings.append(ending)
+
+
+def _remove(groups: set[dist.ProcessGroup]) -> None:
+    for group in groups:
+        for index, ending in enumerate(_endings.pop(group, ())):
+            group.unregister_post_hook(_FIRST_ID + index)
+            if ending is not None:
+                ending(group)
+
+
+def _unregister(unregister: Callable[..., None], *args: Any) -> None:
+    unregister(*args)
+    _remove(_endings.keys() - c10d._world.pg_map.keys())
+
+
+@functools.cache
+def _install() -> None:
+    _patching.wrap(c10d, "_unregister_process_group", _unregister)
+    _patching.wrap(c10d, "_unregister_all_process_groups", _unregister)
+    atexit.register(lambda: _remove(set(_endings)))
