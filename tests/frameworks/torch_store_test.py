@@ -37,9 +37,16 @@ def test_a_program_gets_the_same_results_as_from_tcpstore_up_to_ddp(run):
     "loss",
     [
         "killed",
+        "half_sent",
         *(
             pytest.param(each, marks=slow)
-            for each in ["frozen", "bystander", "frozen_while_connecting"]
+            for each in [
+                "frozen",
+                "bystander",
+                "frozen_while_connecting",
+                "never_woken",
+                "checked_for_debugging",
+            ]
         ),
     ],
 )

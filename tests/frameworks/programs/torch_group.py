@@ -3,10 +3,12 @@
 PyTorch's timeouts are left at 5 and 30 minutes, so a wait that only they would end fails the test.
 """
 
+import concurrent.futures
 import multiprocessing
 import os
 import signal
 import sys
+import threading
 import weakref
 from datetime import timedelta
 
@@ -85,6 +87,66 @@ def bystander(rank):
         os.kill(os.getpid(), signal.SIGKILL)
     failure(dist.recv, torch.empty(1), src=2 - rank, group=pair)
     return go_on()
+
+
+def half_sent(rank):
+    """Rank 0 kills the victim once the first of its bytes have come, and rank 2 waits for anyone."""
+    start()
+    pair = dist.new_group([0, VICTIM])
+    victim = rankwire.broadcast(os.getpid(), VICTIM)
+    weights = torch.full((32 << 20,), float(rank))
+
+    def kill_at_first_bytes():
+        while not weights[0]:
+            pass
+        os.kill(victim, signal.SIGKILL)
+
+    def broadcast_for_ever():
+        while True:
+            dist.broadcast(weights, VICTIM, group=pair)
+
+    if rank == 0:
+        threading.Thread(target=kill_at_first_bytes).start()
+    failure(broadcast_for_ever if rank < 2 else lambda: dist.recv(weights))
+    return go_on()
+
+
+def never_woken(rank):
+    """Every kind of wait, each in a group of its own. As after a message that is half transferred,
+    Gloo wakes none of them: here its connections to the frozen victim are left open."""
+    from torch.distributed._functional_collectives import all_reduce
+    from torch.nn.parallel import DistributedDataParallel
+
+    def wrap(group):
+        return DistributedDataParallel(torch.nn.Linear(2, 2), process_group=group)
+
+    start()
+    rankwire.torch._gloo._close_connections = lambda _: None
+    parallel = wrap(dist.new_group())
+    waits = [
+        total,
+        dist.barrier,
+        wrap,
+        lambda _: parallel(torch.ones(2)).sum().backward(),
+        lambda group: dist.all_reduce(torch.ones(1), group=group, async_op=True).wait(),
+        lambda group: group.allreduce([torch.ones(1)]).get_future().wait(),
+        lambda group: dist.reduce_scatter_tensor(torch.ones(1), torch.ones(3), group=group),
+        lambda group: all_reduce(torch.ones(1), "sum", group) + 1,
+        lambda group: dist.send(torch.ones(1), VICTIM, group=group),
+    ]
+    groups = [dist.new_group() for _ in waits]
+    rankwire.barrier()
+    if rank == VICTIM:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    with concurrent.futures.ThreadPoolExecutor(len(waits)) as threads:
+        for error in threads.map(failure, waits, groups):
+            assert 'lost rank 1 ("worker1")' in str(error), error
+    return go_on()
+
+
+def checked_for_debugging(rank):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    return frozen(rank)
 
 
 def replaced_before_the_start(rank):
