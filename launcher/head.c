@@ -13,9 +13,15 @@
 #include "launcher/head_or_follower.h"
 #include "launcher/restart_policy.h"
 
+/* What a launcher has sent before its death may take this long to arrive. */
+#define IN_FLIGHT (RW_SECOND / 2)
+
 typedef struct node_slot {
   bool joined;
   rw_launcher_link *link; /* NULL for our own, and once it has closed */
+  /* A second launcher with this node rank, which waits until the first is lost or is heard. */
+  rw_launcher_link *successor;
+  rw_time successor_since;
 } node_slot;
 
 typedef struct head {
@@ -80,24 +86,13 @@ static rw_status check_hello(const head *self, const rw_launcher_event *hello, r
     return rw_fail(error, RW_INVALID_ARGUMENT, "--node-rank %d is not from 1 to %d",
                    theirs->node_rank, ours->nodes - 1);
   }
-  const node_slot *wanted = &self->nodes[theirs->node_rank];
-  if (wanted->link != NULL) {
-    return rw_fail(error, RW_FAILED_PRECONDITION,
-                   "this launcher (%s) has --node-rank %d, and so has the one at %s: give each "
-                   "node its own",
-                   hello->from->origin.ip, theirs->node_rank, wanted->link->origin.ip);
-  }
-  if (wanted->joined) {
-    return rw_fail(error, RW_FAILED_PRECONDITION,
-                   "node %d was lost, and a launcher cannot come back to a job that runs",
-                   theirs->node_rank);
-  }
   return RW_OK;
 }
 
 static void add_node(head *self, int32_t node, rw_launcher_link *link) {
   const rw_plan *plan = self->plan;
-  RW_ASSERT(!self->nodes[node].joined && self->missing > 0);
+  bool returns = self->nodes[node].joined;
+  RW_ASSERT(self->nodes[node].link == NULL && (returns || self->missing > 0));
   self->nodes[node] = (node_slot){.joined = true, .link = link};
   int32_t world_size = rw_plan_world_size(plan);
   const char *job = rw_credentials_self(self->launcher.runtime->credentials)->job;
@@ -110,40 +105,111 @@ static void add_node(head *self, int32_t node, rw_launcher_link *link) {
                                "job \"%s\": %d workers, node %d of %d, coordinator at %s", job,
                                world_size, node, plan->nodes, where.text);
   send_order(self, node, &greeting);
-  if (--self->missing == 0) {
+  if (returns) {
+    rw_policy_return_node(self->policy, node);
+  } else if (--self->missing == 0) {
     rw_policy_begin(self->policy);
   }
 }
 
-static void admit(head *self, const rw_launcher_event *hello) {
+static void refuse(const head *self, rw_launcher_link *link, const rw_error *reason) {
+  rw_launcher_link_refuse(link, reason);
+  rw_mailbox_put(self->launcher.mailbox,
+                 rw_launcher_format(RW_ORDER_SAY, "refused a launcher at %s, and told it: %s",
+                                    link->origin.ip, reason->message));
+}
+
+static void refuse_twin(const head *self, int32_t node, rw_launcher_link *link) {
+  rw_error error = rw_error_of(
+      RW_FAILED_PRECONDITION,
+      "this launcher (%s) has --node-rank %d, and so has the one at %s: give each node its own",
+      link->origin.ip, node, self->nodes[node].link->origin.ip);
+  refuse(self, link, &error);
+}
+
+static void admit(head *self, int32_t node, rw_launcher_link *link) {
+  node_slot *wanted = &self->nodes[node];
   rw_error error;
-  if (check_hello(self, hello, &error) != RW_OK) {
-    rw_launcher_link_refuse(hello->from, &error);
-    rw_mailbox_put(self->launcher.mailbox,
-                   rw_launcher_format(RW_ORDER_SAY, "refused a launcher at %s, and told it: %s",
-                                      hello->from->origin.ip, error.message));
-    return;
+  if (wanted->link != NULL && self->plan->elastic && wanted->successor == NULL) {
+    wanted->successor = link;
+    wanted->successor_since = rw_now();
+    rw_launcher_message notice = rw_launcher_format(
+        RW_ORDER_SAY, "node %d has a launcher at %s; waiting to see whether that one is lost", node,
+        wanted->link->origin.ip);
+    rw_launcher_link_send(link, &notice);
+  } else if (wanted->link != NULL) {
+    refuse_twin(self, node, link);
+  } else if (wanted->joined && rw_policy_check_return(self->policy, node, &error) != RW_OK) {
+    refuse(self, link, &error);
+  } else {
+    link->node = node;
+    rw_log(RW_LOG_DEBUG, "admitted the launcher at %s as node %d", link->origin.ip, node);
+    add_node(self, node, link);
   }
-  hello->from->node = hello->message.plan.node_rank;
-  rw_log(RW_LOG_DEBUG, "admitted the launcher at %s as node %d", hello->from->origin.ip,
-         hello->from->node);
-  add_node(self, hello->from->node, hello->from);
+}
+
+/* Returns whether `link` was waiting to succeed another. */
+static bool drop_successor(head *self, const rw_launcher_link *link) {
+  for (int32_t node = 1; node < self->plan->nodes; node++) {
+    if (self->nodes[node].successor == link) {
+      self->nodes[node].successor = NULL;
+      return true;
+    }
+  }
+  return false;
+}
+
+/* A launcher that has not been admitted. Whatever follows its HELLO ends its wait. */
+static void take_from_stranger(head *self, const rw_launcher_event *event) {
+  rw_error error;
+  if (drop_successor(self, event->from)) {
+    error = rw_error_of(RW_FAILED_PRECONDITION, "this launcher was stopped before it was let in");
+    rw_launcher_link_refuse(event->from, &error);
+  } else if (event->message.kind != RW_REPORT_HELLO) {
+    return;
+  } else if (check_hello(self, event, &error) == RW_OK) {
+    admit(self, event->message.plan.node_rank, event->from);
+  } else {
+    refuse(self, event->from, &error);
+  }
+}
+
+static void lose_node(head *self, int32_t node, const rw_launcher_event *closed) {
+  node_slot *lost = &self->nodes[node];
+  rw_launcher_link *successor = lost->successor;
+  lost->link = lost->successor = NULL;
+  rw_error loss = rw_error_of(RW_UNAVAILABLE, "lost the launcher of node %d (%s): %s", node,
+                              closed->from->origin.ip, closed->message.text);
+  if (self->plan->elastic && self->missing > 0) {
+    lost->joined = false;
+    self->missing++;
+    rw_say("%s; waiting for another", loss.message);
+  } else {
+    rw_policy_lose_node(self->policy, node, loss.message);
+  }
+  if (successor != NULL) {
+    admit(self, node, successor);
+  }
 }
 
 static void take(rw_node_role *role, const rw_launcher_event *event) {
   head *self = RW_CONTAINER(role, head, role);
   int32_t node = event->from == NULL ? 0 : event->from->node;
   if (event->from != NULL && node == 0) {
-    if (event->message.kind == RW_REPORT_HELLO) {
-      admit(self, event);
-    }
+    take_from_stranger(self, event);
   } else if (event->closed) {
-    self->nodes[node].link = NULL;
-    rw_error loss = rw_error_of(RW_UNAVAILABLE, "lost the launcher of node %d (%s): %s", node,
-                                event->from->origin.ip, event->message.text);
-    rw_policy_lose_node(self->policy, node, loss.message);
+    lose_node(self, node, event);
   } else {
     rw_policy_report(self->policy, node, &event->message);
+  }
+}
+
+static void watch_node(head *self, int32_t node) {
+  node_slot *slot = &self->nodes[node];
+  slot->link->suspected = rw_policy_has_lost_workers(self->policy, node);
+  if (slot->successor != NULL && slot->link->heard_at > slot->successor_since + IN_FLIGHT) {
+    refuse_twin(self, node, slot->successor);
+    slot->successor = NULL;
   }
 }
 
@@ -171,7 +237,7 @@ static void tick(rw_node_role *role, rw_time awake) {
   rw_policy_tick(self->policy, awake);
   for (int32_t node = 1; node < self->plan->nodes; node++) {
     if (self->nodes[node].link != NULL) {
-      self->nodes[node].link->suspected = rw_policy_has_lost_workers(self->policy, node);
+      watch_node(self, node);
     }
   }
   rw_time timeout = self->launcher.runtime->settings.join_timeout;

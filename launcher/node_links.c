@@ -201,9 +201,10 @@ static void claim(rw_link_stream *accepted, const rw_link_header *header) {
     }
   }
   if (header->established || links->finishing) {
-    rw_error unknown = rw_error_of(RW_FAILED_PRECONDITION,
-                                   "node 0 has given this launcher up as lost, or has been started "
-                                   "anew, and a launcher cannot come back to a job");
+    rw_error unknown =
+        rw_error_of(RW_FAILED_PRECONDITION,
+                    "node 0 has given this launcher up as lost, or has been started "
+                    "anew; to come back to a job with --elastic, run the command again");
     accepted->claimed = true;
     rw_stream_finish(accepted->stream, header->established ? &unknown : NULL);
     return;
@@ -225,6 +226,7 @@ static void take(rw_launcher_link *link, const rw_link_header *header,
     return;
   }
   link->heard = true;
+  link->heard_at = rw_now();
   raise_timeouts(link, own_timeouts(links));
   raise_timeouts(link, header->timeouts);
   link->monitor.port_answered |= link->monitor.dials;

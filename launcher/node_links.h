@@ -12,10 +12,11 @@
 typedef struct rw_launcher_links rw_launcher_links;
 
 struct rw_launcher_link {
-  rw_address origin;     /* of the other end, with the port to probe or 0 */
-  int32_t node;          /* the one that node 0 has admitted on it, or 0 */
-  atomic_bool heard;     /* a launcher has sent something on it */
-  atomic_bool suspected; /* for the owner to set; see rw_link_monitor_is_lost */
+  rw_address origin;        /* of the other end, with the port to probe or 0 */
+  int32_t node;             /* the one that node 0 has admitted on it, or 0 */
+  atomic_bool heard;        /* a launcher has sent something on it */
+  _Atomic rw_time heard_at; /* when it last did */
+  atomic_bool suspected;    /* for the owner to set; see rw_link_monitor_is_lost */
 
   rw_launcher_links *links;
   rw_prober *prober;

@@ -124,6 +124,14 @@ static void record_abort(rw_policy *self, const char *message) {
   }
 }
 
+static rw_launcher_message start_order(const rw_policy *self, rw_launcher_message_kind kind,
+                                       int32_t restart_count) {
+  rw_launcher_message order = rw_launcher_format(kind, "%s", self->launch);
+  order.restart_count = restart_count;
+  order.master_port = self->master_port;
+  return order;
+}
+
 static void start(rw_policy *self) {
   rw_error error;
   if (rw_environment_choose_port(&self->master_port, &error) != RW_OK) {
@@ -141,10 +149,7 @@ static void start(rw_policy *self) {
   for (int32_t node = 0; node < self->plan->nodes; node++) {
     self->nodes[node] = NODE_BUSY;
   }
-  rw_launcher_message order = rw_launcher_format(RW_ORDER_START, "%s", self->launch);
-  order.restart_count = self->restarts;
-  order.master_port = self->master_port;
-  tell_all(self, order);
+  tell_all(self, start_order(self, RW_ORDER_START, self->restarts));
 }
 
 /* Once no process is left anywhere, the job starts again or is over. */
@@ -205,9 +210,9 @@ static void replace(rw_policy *self, rw_rank rank) {
                   .replacements = place->replacements + 1,
                   .out_since = RW_NEVER};
   self->running++;
-  tell_node_of(self,
-               (rw_launcher_message){
-                   .kind = RW_ORDER_REPLACE, .rank = rank, .restart_count = place->replacements});
+  rw_launcher_message order = start_order(self, RW_ORDER_REPLACE, place->replacements);
+  order.rank = rank;
+  tell_node_of(self, order);
 }
 
 static void on_elastic_exit(rw_policy *self, const rw_launcher_message *exit) {
@@ -293,7 +298,9 @@ void rw_policy_lose_node(rw_policy *policy, int32_t node, const char *message) {
   policy->nodes[node] = NODE_LOST;
   bool goes_on = policy->plan->elastic && policy->phase == RUNNING;
   bool had_workers = false;
-  rw_coordinator_expect_no_replacement(policy->coordinator);
+  if (!goes_on || policy->plan->max_restarts - policy->restarts < policy->plan->workers) {
+    rw_coordinator_expect_no_replacement(policy->coordinator);
+  }
   for (int32_t local = 0; local < policy->plan->workers; local++) {
     rw_rank rank = (node * policy->plan->workers) + local;
     if (policy->slots[rank].running) {
@@ -310,6 +317,44 @@ void rw_policy_lose_node(rw_policy *policy, int32_t node, const char *message) {
     settle(policy);
   } else if (policy->running == 0) {
     stop(policy, 0);
+  }
+}
+
+/* Not one that had finished, or that somebody has started again by hand. */
+static bool is_vacant(const rw_policy *self, rw_rank rank) {
+  return self->slots[rank].end.exit_status != 0 && rw_coordinator_is_lost(self->coordinator, rank);
+}
+
+rw_status rw_policy_check_return(const rw_policy *policy, int32_t node, rw_error *error) {
+  const rw_plan *plan = policy->plan;
+  bool any_vacant = false;
+  for (int32_t local = 0; local < plan->workers; local++) {
+    any_vacant |= is_vacant(policy, (node * plan->workers) + local);
+  }
+  const char *obstacle = NULL;
+  if (!plan->elastic) {
+    obstacle = "a launcher can come back only to a job with --elastic";
+  } else if (policy->phase != RUNNING || rw_coordinator_has_ended(policy->coordinator)) {
+    obstacle = "the job is ending";
+  } else if (policy->restarts >= plan->max_restarts) {
+    obstacle = "no replacement is left: start the job with a higher --max-restarts";
+  } else if (!any_vacant) {
+    obstacle = "each of its workers has finished, or has been replaced by hand";
+  }
+  return obstacle == NULL
+             ? RW_OK
+             : rw_fail(error, RW_FAILED_PRECONDITION, "node %d was lost, and %s", node, obstacle);
+}
+
+void rw_policy_return_node(rw_policy *policy, int32_t node) {
+  RW_ASSERT(policy->nodes[node] == NODE_LOST && policy->phase == RUNNING);
+  policy->nodes[node] = NODE_BUSY;
+  tell_all(policy, rw_launcher_format(RW_ORDER_SAY, "node %d is back", node));
+  for (int32_t local = 0; local < policy->plan->workers; local++) {
+    rw_rank rank = (node * policy->plan->workers) + local;
+    if (is_vacant(policy, rank) && policy->restarts < policy->plan->max_restarts) {
+      replace(policy, rank);
+    }
   }
 }
 
@@ -331,7 +376,7 @@ static void watch_slot(rw_policy *self, rw_rank rank, bool job_ended) {
   }
 }
 
-/* While replacements are left, the workers of a lost node may be started again by hand. */
+/* While replacements are left, a lost node may come back, or its workers be started by hand. */
 static bool is_abandoned(const rw_policy *self, rw_rank rank) {
   return !self->slots[rank].running && (self->nodes[rank / self->plan->workers] != NODE_LOST ||
                                         self->restarts >= self->plan->max_restarts);

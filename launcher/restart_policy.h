@@ -25,6 +25,12 @@ void rw_policy_report(rw_policy *policy, int32_t node, const rw_launcher_message
 void rw_policy_lose_node(rw_policy *policy, int32_t node, const char *message);
 void rw_policy_abort(rw_policy *policy, const char *message);
 
+/* Fails, with the reason, if a new launcher of the lost `node` would have no worker to start. */
+RW_MUST_USE rw_status rw_policy_check_return(const rw_policy *policy, int32_t node,
+                                             rw_error *error);
+/* Has that launcher replace the workers that were lost, while replacements are left. */
+void rw_policy_return_node(rw_policy *policy, int32_t node);
+
 /* Whether the job has lost every worker of `node` whose exit has not been reported, and there is
  * one. */
 bool rw_policy_has_lost_workers(const rw_policy *policy, int32_t node);

@@ -153,6 +153,14 @@ static rw_status start_worker(rw_supervisor *self, int32_t local, rw_error *erro
   return RW_OK;
 }
 
+static void adopt_variables(rw_supervisor *self, const rw_launcher_message *order) {
+  rw_environment *environment = &self->job.environment;
+  rw_text_copy(environment->launch, sizeof environment->launch, order->text);
+  environment->master_port = order->master_port;
+  environment->restart_count = order->restart_count;
+  environment->replacement = order->kind == RW_ORDER_REPLACE;
+}
+
 static void start_workers(rw_supervisor *self, const rw_launcher_message *order) {
   self->stopping = false;
   self->idle_reported = false;
@@ -160,9 +168,7 @@ static void start_workers(rw_supervisor *self, const rw_launcher_message *order)
     return;
   }
   self->next_signal = 0;
-  rw_text_copy(self->job.environment.launch, sizeof self->job.environment.launch, order->text);
-  self->job.environment.master_port = order->master_port;
-  self->job.environment.restart_count = order->restart_count;
+  adopt_variables(self, order);
   rw_error error;
   for (int32_t local = 0; local < self->count; local++) {
     if (start_worker(self, local, &error) != RW_OK) {
@@ -184,13 +190,13 @@ static void replace_worker(rw_supervisor *self, int32_t local, const rw_launcher
     (void)kill(-place->pid, SIGKILL);
     place->pid = 0;
   }
-  self->job.environment.replacement = true;
-  self->job.environment.restart_count = order->restart_count;
+  adopt_variables(self, order);
   rw_error error;
   if (start_worker(self, local, &error) != RW_OK) {
     rw_error_prefix(&error, "did not start");
     report_exit(self, local, EXIT_FAILURE, error.message);
   }
+  rw_spares_begin(&self->spares); /* a node that comes back has had no START */
 }
 
 static void stop_workers(rw_supervisor *self, int signal_number) {
@@ -280,7 +286,8 @@ bool rw_supervisor_finished(const rw_supervisor *supervisor, rw_outcome *outcome
 rw_status rw_supervisor_create(const rw_supervision *job, rw_supervisor **supervisor,
                                rw_error *error) {
   const rw_plan *plan = &job->environment.options->plan;
-  *supervisor = calloc(1, sizeof(rw_supervisor) + ((size_t)plan->workers * sizeof(rw_worker_process)));
+  *supervisor =
+      calloc(1, sizeof(rw_supervisor) + ((size_t)plan->workers * sizeof(rw_worker_process)));
   if (*supervisor == NULL) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "no memory for %d workers", plan->workers);
   }
@@ -288,7 +295,7 @@ rw_status rw_supervisor_create(const rw_supervision *job, rw_supervisor **superv
                                  .count = plan->workers,
                                  .first_rank = plan->node_rank * plan->workers,
                                  .childless = true,
-.spares = {&(*supervisor)->job.environment, job->output}};
+                                 .spares = {&(*supervisor)->job.environment, job->output}};
   return RW_OK;
 }
 

@@ -233,6 +233,57 @@ def test_a_regroup_does_not_wait_for_a_lost_node_when_no_replacement_is_left(nod
     assert 'the launcher will not replace "worker1"' in head.output
 
 
+def test_a_node_comes_back_after_a_regroup_without_it_until_no_replacement_is_left(node):
+    flags = ["--elastic", "--max-restarts", 1]
+    head = lose_node_1(node, flags, "regroup", "gather", "regroup 0 2", "gather", "fails barrier")
+    head.await_output(r"OK worker0\W*\n")
+    script = 'echo $RANKWIRE_JOIN_RUNNING $RANKWIRE_RESTART_COUNT $MASTER_PORT; exec "$@"'
+    back = node(1, *flags, "sh", "-c", script, "sh", *worker("start", "gather", "call 0 hold"))
+    back.await_output("OK worker0.worker1")
+    assert re.match(r"\[1\] 1 1 [1-9]", back.output)
+    assert "rank 1 was lost with its launcher; replacing it (1 of 1)" in head.log
+    back.process.kill()
+    wait_until(lambda: head.log.count("the rest go on") == 2)
+    refused = node(1, *flags, "echo", "started")
+    assert (refused.wait(), refused.output) == (1, "")
+    assert "node 1 was lost, and no replacement is left" in refused.log
+
+
+def test_a_new_host_takes_the_place_of_a_frozen_one_which_then_wakes_up(node, monkeypatch):
+    monkeypatch.setenv("RANKWIRE_HEARTBEAT_TIMEOUT", "2")
+    rejoin = ["regroup 0 2", "gather", "wait", "shutdown"]
+    head = node(0, "--elastic", *worker("start", "address", "fails barrier", *rejoin))
+    old = node(1, "--elastic", *worker("start", "call 0 hold"))
+    head.await_output(r"OK \S+:\d+\n")
+    twin = node(1, "--elastic", "echo", "started")
+    assert (twin.wait(), twin.output) == (1, "")
+    assert "--node-rank 1, and so has" in twin.log
+    os.kill(inner_process(old), signal.SIGSTOP)
+    new = node(1, "--elastic", *worker("start", "gather", "shutdown"))
+    new.await_output("OK worker0.worker1")
+    os.kill(inner_process(old), signal.SIGCONT)
+    old.process.send_signal(signal.SIGCONT)
+    assert old.wait() == 1
+    assert [head.finish(), new.wait()] == [0, 0], head.output + head.log
+    assert head.log.count("replacing it") == 1
+
+
+def test_an_elastic_job_waits_for_a_node_that_is_lost_before_the_job_has_formed(node):
+    def start(rank, *program):
+        return node(rank, "--elastic", *(program or worker("start", "shutdown")), nodes=3)
+
+    head, early = start(0), start(1)
+    assert early.coordinator
+    early.process.kill()
+    wait_until(lambda: "waiting for another" in head.log)
+    other, unjoined = start(1), start(2, *SLEEPER)
+    pid(unjoined)
+    unjoined.process.kill()
+    wait_until(lambda: "the rest go on" in head.log)
+    last = start(2)
+    assert [head.finish(), other.wait(), last.wait()] == [0, 0, 0], head.output + head.log
+
+
 @pytest.mark.parametrize("signalled", [0, 1])
 def test_a_signal_to_one_launcher_stops_every_worker_for_good(node, signalled):
     script = "trap 'echo saved; exit 5' TERM; echo pid $$; while :; do sleep 0.05; done"
