@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import json
 import math
 import secrets
@@ -12,10 +13,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar, cast
 
 from rankwire import _actor_serving, _calls, _native, _pickling, _process_state, _rref
+from rankwire._actor_serving import name_key
 from rankwire._errors import Error, Timeout, WorkerLost, from_status
 from rankwire._future import Future
 from rankwire._rref import RRef
-from rankwire._store import peek, store
+from rankwire._rref_counting import Owned
+from rankwire._store import store
 from rankwire._workers import Target, WorkerInfo, worker
 
 T = TypeVar("T")
@@ -67,6 +70,12 @@ class _OwnResult(RRef[T]):
         _refuse_own_wait(self._key)
         super()._await_own_object(timeout)
 
+    def _call_method(self, how: str, method: _rref.Method, timeout: float | None) -> Any:
+        handle = self._handle
+        if how == "rpc_sync" and isinstance(handle, Owned) and not handle.outcome.done():
+            _refuse_own_wait(self._key)
+        return super()._call_method(how, method, timeout)
+
 
 class Actor(RRef[T]):
     """A reference to an actor, with the proxies of an `RRef`. `actor` and `find_actor` give one.
@@ -98,22 +107,21 @@ class Actor(RRef[T]):
         return cast(T, _actor_serving.made_value(key))
 
     def stop(self, timeout: float | None = None) -> None:
-        """Ends the actor after this worker's earlier calls, and frees its name."""
+        """Ends the actor after this worker's earlier calls, and frees its object and its name.
+
+        It then cancels the actor's tasks, and other workers' ``async def`` methods. This worker's
+        own are cancelled if they outlast `timeout`.
+        """
         owner, key, name, restarts = self._address
         _refuse_own_wait(key)
         tracker = _rref.current_tracker()
-        call = owner, _actor_serving.stop, (key,), None, timeout, "Actor.stop"
+        call = owner, _actor_serving.stop, (key, name, restarts), None, timeout, "Actor.stop"
         try:
             tracker.session.agent.call(*call, True, False, False, key)
         except Error as error:
             if not isinstance(error, WorkerLost) and not tracker.has_departed(owner, error):
                 raise
-        if restarts:
-            store().delete(_actor_serving.recipe_key(key))
-            store().delete(_actor_serving.restarts_key(key))
-        record = None if name is None else peek(store(), _name_key(name))
-        if name is not None and record is not None and _read(record)[0] == self._address:
-            store().delete(_name_key(name))
+            _actor_serving.forget(store(), key, name, restarts)
 
     def owner(self) -> WorkerInfo:
         """Returns the worker that has the actor."""
@@ -209,12 +217,6 @@ def _await_replacement(owner: str, timeout: float | None) -> float | None:
     return max(deadline - time.monotonic(), 0)
 
 
-def _name_key(name: str) -> str:
-    if not isinstance(name, str) or not name:
-        raise TypeError(f"an actor's name is a str that is not empty, unlike {name!r}")
-    return f"rankwire/actors/{name}"
-
-
 def _read(record: bytes) -> tuple[_Address, str, int]:
     """Returns an actor's address, and the name and the token of the worker that asked for it."""
     address, creator, token = json.loads(record)
@@ -235,7 +237,7 @@ def _claim_name(name: str, address: _Address) -> _Address:
     tracker = _rref.current_tracker()
     own = json.dumps([address, tracker.name, tracker.token]).encode()
     found = b""
-    while (found := store().compare_set(_name_key(name), found, own) or b"") != own:
+    while (found := store().compare_set(name_key(name), found, own) or b"") != own:
         if found and _exists(_read(found)[0]):
             earlier, creator, token = _read(found)
             if creator == tracker.name and token != tracker.token:
@@ -280,11 +282,13 @@ def actor(
     _rref.current_tracker()
     if not callable(cls):
         raise TypeError(f"cls must be a class or a function, not {cls!r}")
+    if inspect.iscoroutinefunction(cls):
+        raise TypeError(f"cls cannot be an async def, as {cls!r} is: await in a method instead")
     restarts = _ENDLESS if max_restarts in (-1, math.inf) else max_restarts
     if not isinstance(restarts, int) or restarts < 0:
         raise ValueError(f"max_restarts is {max_restarts!r}: give a count, or math.inf")
     if name is not None:
-        store().check(_name_key(name))  # It refuses what cannot be a key.
+        store().check(name_key(name))  # It refuses what cannot be a key.
     args, kwargs = _calls.arguments(args, kwargs)
     recipe = cls, args, dict(kwargs or {})
     saved = (
@@ -315,7 +319,7 @@ def find_actor(name: str, timeout: float | None = None) -> Actor[Any]:
     """
     _rref.current_tracker()
     try:
-        return _reference(_read(store().get(_name_key(name), timeout))[0])
+        return _reference(_read(store().get(name_key(name), timeout))[0])
     except Timeout as error:
         message = f'no actor is named "{name}": {error}'
         raise from_status(error.code, message, error.ranks, type(error)) from None

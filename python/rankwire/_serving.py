@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextlib
 import contextvars
 import functools
 import inspect
@@ -112,11 +113,15 @@ class EventLoop:
             self._loop = loop
         return self._loop
 
-    @staticmethod
-    def _run(loop: asyncio.AbstractEventLoop) -> None:
+    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
         _native.become_event_loop()
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            runner.get_loop().run_forever()
+            while True:
+                # A task that raises one of these keeps it as its outcome, but also ends the run.
+                with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                    runner.get_loop().run_forever()
+                if self._loop is not loop:
+                    break
 
     def stop(self) -> None:
         with self._lock:

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import functools
 import gc
 import pickle
@@ -118,16 +119,30 @@ def test_waiting_calls_hold_no_thread_and_the_copy_takes_its_turn():
         assert copy.result().entries == ["begun", "ended", *range(50)]
 
 
-def test_a_call_that_is_given_up_before_its_turn_does_not_run():
-    log = actor(1, Log)
-    log.rpc_async().hold("given up")
-    rankwire.store().wait("given up begun")
+class AsyncLog(Log):
+    async def add_later(self, key):
+        await rankwire.rpc_async(2, await_key, (key,))
+        return self.add(key)
+
+    async def forever(self, key):
+        rankwire.store().set(key, "")
+        await asyncio.Event().wait()
+
+    def start_task(self, key):
+        self.task = asyncio.create_task(self.forever(key))
+
+
+@pytest.mark.parametrize("kind", [Log, AsyncLog])
+def test_a_call_that_is_given_up_before_its_turn_does_not_run(kind):
+    log, key = actor(1, kind), f"given up {kind.__name__}"
+    log.rpc_async().hold(key)
+    rankwire.store().wait(f"{key} begun")
     assert log.rpc_async().add("cancelled").cancel()
     with pytest.raises(rankwire.Timeout, match=r"Actor\.add"):
         log.rpc_sync(timeout=0.05).add("late")
     last = log.rpc_async().add("last")
     rpc_sync(1, int)  # The cancellations have arrived.
-    rankwire.store().set("given up", "")
+    rankwire.store().set(key, "")
     last.wait()
     assert log.to_here().entries == ["begun", "ended", "last"]
 
@@ -197,6 +212,7 @@ def test_a_coroutine_behind_a_decorator_shares_its_thread_with_later_methods():
         lambda own: own.rpc_async().add(0).result(),
         lambda own: own.rpc_async().add(0).exception(),
         lambda own: own.remote().add(0).to_here(),
+        lambda own: own.remote().add(0).rpc_sync().bit_length(),
         lambda own: own.to_here(),
         lambda own: own.stop(),
     ],
@@ -229,6 +245,21 @@ def test_errors_are_the_methods_or_the_constructors_own():
     for use in (broken.rpc_sync().fail, broken.to_here, broken.remote().add(0).to_here):
         with pytest.raises(TypeError, match="wrong"):
             use()
+
+
+async def exit_now():
+    raise SystemExit(3)
+
+
+async def exit_in_a_task():
+    await asyncio.create_task(exit_now())
+
+
+def test_a_task_that_exits_fails_its_method_and_leaves_the_loop_running():
+    log = actor(1, AsyncLog)
+    with pytest.raises(rankwire.RemoteError, match="SystemExit: 3"):
+        log.rpc_sync().run(exit_in_a_task)
+    assert log.rpc_sync().add(0) == 1
 
 
 def test_the_constructor_runs_without_a_call_and_is_not_waited_for():
@@ -294,6 +325,49 @@ def test_a_named_actor_is_found_and_lives_until_it_is_stopped():
     again.stop()
 
 
+def test_stop_frees_the_object_and_ends_its_tasks_while_references_remain():
+    plain, with_task = actor(1, Log, ("stopped",)), actor(1, AsyncLog, ("stopped",))
+    with_task.rpc_sync().start_task("task")
+    plain.stop()
+    with_task.stop()
+    wait_until(lambda: "stopped" not in rpc_sync(1, labels))
+
+
+def wait_forever(log, key):
+    log.rpc_sync().forever(key)
+
+
+def test_stop_waits_for_this_workers_async_methods_and_cancels_the_others():
+    log = actor(1, AsyncLog, name="async stop")
+    others = rpc_async(2, wait_forever, (log, "other's"))
+    own = log.rpc_async().add_later("own")
+    rankwire.store().wait(["other's", "own begun"])
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        stopping = threads.submit(log.stop)
+        wait_until(lambda: not rankwire.store().check("rankwire/actors/async stop"))
+        assert not stopping.done()
+        rankwire.store().set("own", "")
+        stopping.result()
+    assert own.wait() == 1
+    with pytest.raises(rankwire.Error, match="has been stopped"):
+        others.wait(20)
+
+
+def test_a_stop_that_times_out_cancels_a_method_that_never_ends():
+    log = actor(1, AsyncLog)
+    endless = log.remote().forever("endless")
+    rankwire.store().wait("endless")
+
+    def is_cancelled():  # On a busy machine, a stop may time out before its turn.
+        with contextlib.suppress(rankwire.Timeout):
+            log.stop(timeout=0.05)
+        with contextlib.suppress(rankwire.Timeout):
+            endless.to_here(timeout=0.05)
+
+    with pytest.raises(rankwire.Error, match="has been stopped"):
+        wait_until(is_cancelled)
+
+
 def test_a_stopped_actor_leaves_nothing_in_the_store():
     before = rankwire.store().key_count()
     actor(1, Log, name="restarts", max_restarts=-1).stop()
@@ -314,6 +388,7 @@ def test_an_actor_of_this_worker_gives_a_copy_or_its_object():
     ("options", "kind", "message"),
     [
         ({"cls": 3}, TypeError, "cls must be a class"),
+        ({"cls": asyncio.sleep}, TypeError, "cannot be an async def"),
         ({"args": "text"}, TypeError, r"args=\(value,\)"),
         ({"name": ""}, TypeError, "an actor's name"),
         ({"max_restarts": -2}, ValueError, "max_restarts is -2"),

@@ -23,6 +23,15 @@ class Counter:
         await_key(key)
 
 
+def load_before_the_replacement():
+    assert not REPLACED, "not on a replacement"
+
+
+class FirstWorkerOnly:
+    def __reduce__(self):
+        return load_before_the_replacement, ()
+
+
 def kill(name):
     with raises(rankwire.WorkerLost, name):
         rpc_sync(name, die)
@@ -31,6 +40,7 @@ def kill(name):
 def use_restarts():
     lasting = actor("owner0", Counter, (10,), max_restarts=1)
     plain = actor("owner0", Counter, (0,))
+    unreadable = actor("owner0", Counter, (FirstWorkerOnly(),), max_restarts=1)
     actor("owner0", Counter, (0,), name="no restarts")
     assert lasting.rpc_sync().add() == 11
     under_way = [lasting.rpc_async().hold("first"), lasting.rpc_async().hold("first")]
@@ -48,6 +58,9 @@ def use_restarts():
     os.mkdir("replacement may join")
     assert [lasting.rpc_sync().add(), lasting.rpc_async().add().wait()] == [11, 12]
     assert rankwire.store().get("first runs") == b"1"
+    for _ in range(2):
+        with raises(rankwire.SerializationError, "not on a replacement"):
+            unreadable.to_here()
     for gone in (plain, find_actor("no restarts")):
         with raises(rankwire.WorkerLost, "has no restart left"):
             gone.rpc_sync().add()
