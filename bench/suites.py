@@ -11,6 +11,7 @@ from bench.chaos import suite as chaos
 from bench.faults import soak
 from bench.faults import suite as faults
 from bench.network import setup as network
+from bench.recovery import setup as recovery
 from bench.scale import suite as scale
 from bench.snapshots import setup as snapshots
 from bench.tenants import suite as tenants
@@ -26,6 +27,7 @@ SUITES: dict[str, Callable[[Bazel], None]] = {
     "load": frameworks.suite("bench.load.suite"),
     "network": network.run,
     "python": frameworks.suite("bench.python.suite"),
+    "recovery": recovery.run,
     "rings": frameworks.suite("bench.rings.exchange"),
     "scale": scale.run,
     "snapshots": snapshots.run,

@@ -90,7 +90,7 @@ def bystander(rank):
 
 
 def half_sent(rank):
-    """Rank 0 kills the victim once the first of its bytes have come, and rank 2 waits for anyone."""
+    """Rank 0 kills the victim once its first bytes have come, and rank 2 waits for anyone."""
     start()
     pair = dist.new_group([0, VICTIM])
     victim = rankwire.broadcast(os.getpid(), VICTIM)
