@@ -88,7 +88,8 @@ def started(contender: str, state_size: int, *, spare: bool) -> Iterator[Job]:
             job.await_steps(4)
             yield job
         finally:
-            os.killpg(launcher.pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(launcher.pid, signal.SIGKILL)
             launcher.wait()
             # torchrun's workers have sessions of their own.
             for each in job.events("ready")[-WORKERS:] if contender == TORCHRUN else ():

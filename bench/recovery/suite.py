@@ -6,7 +6,7 @@ import itertools
 import statistics
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib.metadata import version
 
@@ -76,7 +76,7 @@ def _many_kills() -> Figures:
 
 def main() -> None:
     every = OURS, TORCHRUN, TORCHFT
-    rows = {
+    rows: dict[str, tuple[Mapping[str, Callable[[], Figures]], int]] = {
         "small": ({each: partial(_one_kill, each, _SMALL, "small") for each in every}, 3),
         "large": ({each: partial(_one_kill, each, _LARGE, "large") for each in every}, 1),
         "no-fault": ({each: partial(_no_fault, each) for each in every}, 3),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import multiprocessing
+import os
 import socket
 from datetime import timedelta
 from multiprocessing.connection import wait
@@ -45,11 +46,23 @@ def work(number: int, may_begin: Event) -> None:
         lighthouse_addr=f"http://{_LIGHTHOUSE}",
         replica_id=f"replica{number}",
     )
-    parallel = torchft.DistributedDataParallel(manager, model)
-    committing = torchft.Optimizer(manager, optimizer)
+    # Its DistributedDataParallel fails an assertion of its own when a replica is killed.
+    averaging: list[Any] = []
+    for each in model.parameters():
+        each.register_post_accumulate_grad_hook(
+            lambda parameter: averaging.append(manager.allreduce(parameter.grad))
+        )
+
+    class Optimizer(torchft.Optimizer):  # type: ignore[misc, name-defined]
+        def step(self) -> None:
+            while averaging:
+                averaging.pop().wait()
+            super().step()
+
+    committing = Optimizer(manager, optimizer)
     while True:
         before = manager.current_step()
-        training.step(parallel, committing)
+        training.step(model, committing)
         if manager.current_step() > before:
             training.tell("step", manager.current_step())
 
@@ -63,6 +76,7 @@ if __name__ == "__main__":
         replica.start()
     gates[0].set()
     gates[1].set()
-    wait([each.sentinel for each in replicas])
+    ended = wait([each.sentinel for each in replicas])
     gates[2].set()
-    replicas[2].join()
+    wait([each.sentinel for each in replicas if each.sentinel not in ended])
+    os._exit(1)

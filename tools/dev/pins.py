@@ -93,13 +93,13 @@ MONARCH = (
     *("pyre-extensions==0.0.32", "pyzmq==27.3.0", "requests==2.34.2", "tabulate==0.10.0"),
     *("typing-inspect==0.9.0", "urllib3==2.8.1", "Werkzeug==3.1.9", "xxhash==4.1.0"),
 )
+# It cannot be imported with a later OpenTelemetry.
 TORCHFT = (
-    *("torchft==0.2.0", "charset-normalizer==3.5.3", "googleapis-common-protos==1.76.0"),
-    *("opentelemetry-api==1.46.2", "opentelemetry-exporter-http-transport==0.67b2"),
-    *("opentelemetry-exporter-otlp-common==0.67b2", "opentelemetry-proto==1.46.2"),
-    *("opentelemetry-exporter-otlp-proto-common==1.46.2", "opentelemetry-sdk==1.46.2"),
-    *("opentelemetry-exporter-otlp-proto-http==1.46.2", "requests==2.34.2", "urllib3==2.8.1"),
-    "opentelemetry-semantic-conventions==0.67b2",
+    *("torchft==0.2.0", "charset-normalizer==3.5.3", "googleapis-common-protos==1.72.0"),
+    *("opentelemetry-api==1.39.1", "opentelemetry-proto==1.39.1", "opentelemetry-sdk==1.39.1"),
+    *("opentelemetry-exporter-otlp-proto-common==1.39.1", "requests==2.34.2", "urllib3==2.8.1"),
+    *("opentelemetry-exporter-otlp-proto-http==1.39.1", "importlib_metadata==8.7.0"),
+    *("opentelemetry-semantic-conventions==0.60b1", "zipp==3.23.0"),
 )
 TRANSFORMERS = (
     *("transformers==5.27.1", "annotated-doc==0.0.7", "annotated-types==0.9.0", "click==8.5.1"),
