@@ -34,7 +34,7 @@ static PyObject *awaited;
 static long long last_number;
 
 bool py_reply_reader_await(py_reply_reader *reader) {
-  reader->number = PyLong_FromLongLong(++last_number);
+  reader->number = PyLong_FromLongLong((2 * ++last_number) + py_main_is_interactive());
   return reader->number != NULL && PySet_Add(awaited, reader->number) == 0;
 }
 

@@ -10,6 +10,7 @@
 #include "python/native/hooks.h"
 #include "python/native/module.h"
 #include "python/native/pickle_segments.h"
+#include "python/native/serving.h"
 
 /* The most objects that one walk visits. This also ends a walk of a cycle. */
 enum { WALK_BUDGET = 256 };
@@ -108,27 +109,29 @@ static PyObject *reduce(PyObject *references, PyObject *value) {
   return reduction;
 }
 
-/* Whether `value` is a function or a class that a REPL or a notebook has defined. No other process
- * has that under its name. */
-static bool is_from_repl(PyObject *value) {
-  PyObject *module = PyCallable_Check(value) ? py_text_attribute(value, py_names.module) : NULL;
-  PyObject *answer = module != NULL && PyUnicode_CompareWithASCIIString(module, "__main__") == 0
-                         ? PyObject_CallNoArgs(py_hooks.main_is_interactive)
-                         : NULL;
+bool py_main_is_interactive(void) {
+  /* Only an interactive interpreter has a prompt. */
+  PyObject *answer =
+      PySys_GetObject("ps1") == NULL ? NULL : PyObject_CallNoArgs(py_hooks.main_is_interactive);
   bool is = answer == Py_True;
   Py_XDECREF(answer);
-  Py_XDECREF(module);
   PyErr_Clear();
   return is;
 }
 
-/* Only an interactive interpreter has a prompt. */
-static bool may_be_repl(void) { return PySys_GetObject("ps1") != NULL; }
+/* Whether `value` is a function or a class of the module __main__. A REPL or a notebook shares that
+ * with no other process. */
+static bool is_of_main(PyObject *value) {
+  PyObject *module = PyCallable_Check(value) ? py_text_attribute(value, py_names.module) : NULL;
+  bool is = module != NULL && PyUnicode_CompareWithASCIIString(module, "__main__") == 0;
+  Py_XDECREF(module);
+  return is;
+}
 
 /* Fails for what must be sent as code. */
-static PyObject *reduce_in_repl(PyObject *references, PyObject *value) {
-  return is_from_repl(value) ? PyErr_Format(PyExc_ValueError, "it cannot be imported")
-                             : reduce(references, value);
+static PyObject *reduce_for_repl(PyObject *references, PyObject *value) {
+  return is_of_main(value) ? PyErr_Format(PyExc_ValueError, "it cannot be imported")
+                           : reduce(references, value);
 }
 
 /* Returns the pickle, and appends its out-of-band buffers to `buffers`. */
@@ -150,11 +153,11 @@ static PyObject *run_pickler(PyObject *value, PyObject *reducer, PyObject *buffe
 }
 
 static PyObject *pickle_value(PyObject *value, const char *what, PyObject *references,
-                              PyObject *buffers) {
+                              PyObject *buffers, bool for_repl) {
   static PyMethodDef reducer_override = METHOD("reducer_override", reduce, METH_O);
-  static PyMethodDef in_repl = METHOD("reducer_override", reduce_in_repl, METH_O);
+  static PyMethodDef repl_override = METHOD("reducer_override", reduce_for_repl, METH_O);
   PyObject *reducer =
-      PyCFunction_NewEx(may_be_repl() ? &in_repl : &reducer_override, references, NULL);
+      PyCFunction_NewEx(for_repl ? &repl_override : &reducer_override, references, NULL);
   PyObject *pickle = reducer == NULL ? NULL : run_pickler(value, reducer, buffers);
   if (reducer != NULL && pickle == NULL && PyErr_ExceptionMatches(PyExc_Exception)) {
     PyErr_Clear();
@@ -162,8 +165,9 @@ static PyObject *pickle_value(PyObject *value, const char *what, PyObject *refer
     if (references != Py_None) {
       PyList_SetSlice(references, 0, PY_SSIZE_T_MAX, NULL);
     }
-    pickle = PyObject_CallFunction(py_hooks.dump_with_code, "OsNO", value, what,
-                                   PyCFunction_NewEx(&reducer_override, references, NULL), buffers);
+    pickle = PyObject_CallFunction(py_hooks.dump_with_code, "OsNON", value, what,
+                                   PyCFunction_NewEx(&reducer_override, references, NULL), buffers,
+                                   PyBool_FromLong(for_repl));
   }
   Py_XDECREF(reducer);
   return pickle;
@@ -174,7 +178,9 @@ static PyObject *pickle_value(PyObject *value, const char *what, PyObject *refer
 static PyObject *dump_segments(PyObject *value, const char *what, PyObject *references,
                                PyObject *call, bool *lent) {
   PyObject *buffers = PyList_New(0);
-  PyObject *pickle = buffers == NULL ? NULL : pickle_value(value, what, references, buffers);
+  bool for_repl = py_main_is_interactive() || py_call_is_from_repl(call);
+  PyObject *pickle =
+      buffers == NULL ? NULL : pickle_value(value, what, references, buffers, for_repl);
   if (pickle != NULL && references != Py_None && PyList_Size(references) > 0) {
     pickle = PyObject_CallFunction(py_hooks.pack, "NOOsO", pickle, buffers, references, what, call);
   }
@@ -292,7 +298,7 @@ static PyObject *module_name_of(PyObject *function, PyObject *name) {
 PyObject *py_request(PyObject *function, PyObject *args, PyObject *kwargs, PyObject *number) {
   PyObject *name = py_text_attribute(function, py_names.qualname);
   PyObject *module_name =
-      may_be_repl() && is_from_repl(function) ? NULL : module_name_of(function, name);
+      py_main_is_interactive() && is_of_main(function) ? NULL : module_name_of(function, name);
   PyObject *positional = args == Py_None ? PyTuple_New(0) : PySequence_Tuple(args);
   PyObject *keywords = NULL;
   if (positional != NULL) {

@@ -7,7 +7,11 @@
 /* The registered function that runs pickled calls. */
 #define PY_PICKLE_FUNCTION "rankwire.python"
 
-/* The tuple that a request is pickled from. `number` identifies the call in AWAITED. */
+/* Whether this process is a REPL or a notebook. */
+bool py_main_is_interactive(void);
+
+/* The tuple that a request is pickled from. `number` identifies the call in AWAITED, and is odd if
+ * a REPL makes it. */
 PyObject *py_request(PyObject *function, PyObject *args, PyObject *kwargs, PyObject *number);
 /* If it has remote references, `*pins` gets what must be kept until the call completes. */
 rw_buffer *py_dump_request(PyObject *request, rw_lifetime lifetime, PyObject **pins);

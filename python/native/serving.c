@@ -45,6 +45,10 @@ unsigned py_call_depth(bool blocking) {
   return depth > 0 ? depth : rw_nesting_call_depth(blocking);
 }
 
+bool py_call_is_from_repl(PyObject *call) {
+  return call != NULL && Py_IS_TYPE(call, incoming_type) && ((incoming *)call)->number % 2 != 0;
+}
+
 static void incoming_free(incoming *self) {
   if (self->call != NULL) {
     rw_call_fail(take_call(self), RW_INTERNAL, "the handler ended without an answer");

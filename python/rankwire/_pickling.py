@@ -50,13 +50,14 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Also pickles what cannot be imported, such as a lambda, as its code."""
 
     reduce: Callable[[object], Any]
+    shares_main: bool  # with the process that will read it
 
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, CodeType):
             bytecode = importlib.util.MAGIC_NUMBER
             return _load_code, (platform.python_version(), bytecode, marshal.dumps(value))
         # cloudpickle would copy what the main script defines, and a copy has globals of its own.
-        if isinstance(value, type | FunctionType) and _is_in_main(value):
+        if self.shares_main and isinstance(value, type | FunctionType) and _is_in_main(value):
             return NotImplemented
         reduction = self.reduce(value)
         if reduction is not NotImplemented:
@@ -97,7 +98,7 @@ def _is_in_main(value: type | FunctionType) -> bool:
     found: object = sys.modules["__main__"]
     for name in value.__qualname__.split("."):
         found = getattr(found, name, None)
-    return found is value and not main_is_interactive()
+    return found is value
 
 
 def describe(error: BaseException) -> str:
@@ -107,12 +108,16 @@ def describe(error: BaseException) -> str:
 
 
 def dump_with_code(
-    value: object, what: str, reduce: Callable[[object], Any], buffers: list[pickle.PickleBuffer]
+    value: object,
+    what: str,
+    reduce: Callable[[object], Any],
+    buffers: list[pickle.PickleBuffer],
+    for_repl: bool,
 ) -> bytes:
     """The extension's second attempt, for a value on which the standard pickler has failed."""
     stream = io.BytesIO()
     pickler = _CodePickler(stream, protocol=5, buffer_callback=buffers.append)
-    pickler.reduce = reduce
+    pickler.reduce, pickler.shares_main = reduce, not for_repl
     try:
         pickler.dump(value)
     except Exception as error:
