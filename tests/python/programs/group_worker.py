@@ -8,6 +8,17 @@ import numpy as np
 import rankwire
 from rankwire import nccl
 
+
+class Sample:
+    """No notebook has this class."""
+
+    def __init__(self, reward):
+        self.reward = reward
+
+    def doubled(self):
+        return 2 * self.reward
+
+
 scope = {"rankwire": rankwire, "nccl": nccl, "np": np}
 for line in sys.stdin:
     try:
