@@ -34,7 +34,8 @@ def train(state: rankwire.torch.State) -> None:
     rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
     parallel = torch.nn.parallel.DistributedDataParallel(model)
     for step in range(state.step, STEPS):
-        batch = torch.randperm(len(y), generator=torch.manual_seed(step))[rank::size][:BATCH]
+        order = torch.randperm(len(y), generator=torch.Generator().manual_seed(step))
+        batch = order[rank::size][:BATCH]
         optimizer.zero_grad()
         loss = cross_entropy(parallel(x[batch]), y[batch])
         loss.backward()

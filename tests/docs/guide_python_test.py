@@ -123,6 +123,40 @@ def test_a_process_group_goes_on_after_a_loss(program, command, frameworks, tmp_
 
 
 @pytest.mark.slow
+@shown("docs/recovery.md", program="import rankwire.torch", command="--elastic")
+def test_resilient_training(program, command, cpu_pytorch, tmp_path):
+    env = {**cpu_pytorch.variables(), **ON_LOOPBACK}
+    assert_prints_its_comments(program, command, tmp_path, env)
+
+
+_AROUND_THE_SHARDED_FUNCTION = """
+import torch
+from torch.distributed.fsdp import fully_shard
+
+import rankwire.torch
+
+def make_model():
+    return torch.nn.Linear(4, 4)
+
+{}
+train(rankwire.torch.State())
+rankwire.shutdown()
+"""
+_SHARDED_STEP = """model(torch.ones(4)).sum().backward()
+    optimizer.step()
+    state.commit()
+    print(state.step, model.weight.to_local().shape)  # 1 torch.Size([4, 4])"""
+
+
+@pytest.mark.slow
+@shown("docs/recovery.md", function="fully_shard(")
+def test_resilient_training_of_a_sharded_model(function, cpu_pytorch, tmp_path):
+    program = _AROUND_THE_SHARDED_FUNCTION.format(function.replace("...", _SHARDED_STEP))
+    env = {**cpu_pytorch.variables(), **ON_LOOPBACK}
+    assert_prints_its_comments(program, "python program.py", tmp_path, env)
+
+
+@pytest.mark.slow
 @shown("docs/pytorch.md", command="parameter_server.py")
 def test_the_parameter_server_example_learns_the_digits(command, training):
     output = shell(command, ROOT, training.variables())

@@ -49,11 +49,11 @@ class Machine:
     libraries: list = field(default_factory=list)  # folders to search after LD_LIBRARY_PATH
     python: str = sys.executable
 
-    def run(self, workers, *command, losses=0):
+    def run(self, workers, *command, losses=0, replaced=False):
         """Returns the output of a job that must succeed."""
         launcher = [self.built / "python/rankwire/bin/rankwire", "run", "-n", workers]
         if losses:
-            launcher += ["--elastic", "--max-restarts", 0]
+            launcher += ["--elastic", "--max-restarts", losses if replaced else 0]
         wrapper = _AS_HOSTS if workers > self.devices else ()
         search = filter(None, [os.environ.get("LD_LIBRARY_PATH"), *map(str, self.libraries)])
         env = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_DEBUG": "WARN", **os.environ}
@@ -169,6 +169,17 @@ def a_torch_step_fails_at_a_loss_and_keeps_its_weights(machine):
     machine.complete(3, machine.python, _PROGRAMS / "torch_group.py", "step", losses=1)
 
 
+def resilient_training_with_kills_ends_with_the_same_weights(machine):
+    program = (machine.python, _PROGRAMS / "torch_recovery.py")
+    undisturbed = machine.run(2, *program, "undisturbed")
+    disturbed = machine.run(2, *program, "kill", losses=2, replaced=True)
+    expected, digests = (
+        sorted(re.findall(r"(\[\d\]) digest (\w+)", each)) for each in (undisturbed, disturbed)
+    )
+    assert len(expected) == 2 and digests == expected, undisturbed + disturbed
+    assert set(re.findall(r"starts from step (\d+)", disturbed)) == {"0", "4", "9"}, disturbed
+
+
 IN_C = (
     communicators_are_set_up_for_the_job_and_for_a_subset,
     one_rank_all_reduces,
@@ -191,6 +202,7 @@ WITH_FRAMEWORKS = (
     a_torch_group_survives_a_loss_while_it_connects,
     a_torch_collective_fails_at_a_loss,
     a_torch_step_fails_at_a_loss_and_keeps_its_weights,
+    resilient_training_with_kills_ends_with_the_same_weights,
 )
 
 

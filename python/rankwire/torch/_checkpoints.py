@@ -9,11 +9,15 @@ place of each of those tensors.
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import functools
 import io
+import math
+import os
 import re
 import shutil
 import time
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -41,7 +45,7 @@ def _listed(folder: Path) -> list[Path]:
 
 
 def _is_whole(checkpoint: Path) -> bool:
-    return (checkpoint / ".metadata").exists()
+    return os.path.exists(checkpoint / ".metadata")
 
 
 def newest(folder: Path) -> Path | None:
@@ -83,12 +87,13 @@ def _flatten(items: Mapping[str, Any], rank: int, size: int, *, replicated: bool
 class Writer:
     """Writes for one generation. Every rank makes the same calls."""
 
-    def __init__(self, folder: Path, group: Group, due_at: float) -> None:
+    def __init__(self, folder: Path, group: Group, collective: str, last_at: float) -> None:
         self._folder = folder
         self._group = group
+        self._collective = collective
         self._process_group: Any = None
         self._writing: concurrent.futures.Future[Any] | None = None
-        self.last_at = due_at
+        self.last_at = last_at
 
     def uses(self, group_name: str | None) -> bool:
         return self._process_group is not None and self._process_group.group_name == group_name
@@ -105,9 +110,11 @@ class Writer:
         rank, size = dist.get_rank(), dist.get_world_size()
         if self._process_group is None:
             self._process_group = dist.new_group(backend="gloo")
-        earlier = _listed(self._folder) if rank == 0 else []
+        earlier: list[Path] = []
+        with contextlib.suppress(OSError):  # The write then makes the folder anew, or reports it.
+            earlier = _listed(self._folder) if rank == 0 else []
         number = int(earlier[-1].name.partition("-")[0]) + 1 if earlier else 1
-        number = self._group.broadcast(number, name="rankwire.torch.checkpoint")
+        number = self._group.broadcast(number, 0, math.inf, name=self._collective)
         target = self._folder / f"{number:06}-step-{step}"
         flat = _flatten(items, rank, size, replicated=replicated)
         writing: Any = async_save(flat, checkpoint_id=target, process_group=self._process_group)
@@ -115,6 +122,8 @@ class Writer:
         writing.add_done_callback(functools.partial(_finish, self._writing, target, rank, size))
         if wait:
             self.wait()
+            # A worker that exits sooner would fail the others' last collective of the write.
+            self._group.barrier(math.inf, name=self._collective)
 
     def wait(self) -> None:
         if self._writing is not None:
@@ -132,30 +141,54 @@ def _finish(
         done.set_result(None)
 
 
+def _last_line(error: BaseException) -> str:
+    """PyTorch's errors have each rank's traceback."""
+    return (str(error).strip() or repr(error)).splitlines()[-1]
+
+
+def _remove(checkpoint: Path) -> None:
+    with contextlib.suppress(OSError):
+        (checkpoint / ".metadata").unlink(missing_ok=True)
+        shutil.rmtree(checkpoint)
+
+
 def _keep_if_whole(target: Path, size: int, error: BaseException | None) -> None:
+    if _is_whole(target):  # A loss may have failed only the report of that.
+        error = None
     if error is None and not all(any(target.glob(f"__{rank}_*")) for rank in range(size)):
         error = OSError("some workers' files are not there: give a folder that all of them share")
     if error is not None:
-        (target / ".metadata").unlink(missing_ok=True)
-        _native.warn(f"cannot write the checkpoint {target}: {str(error).strip().splitlines()[-1]}")
-        shutil.rmtree(target, ignore_errors=True)
+        _native.warn(f"cannot write the checkpoint {target}: {_last_line(error)}")
+        _remove(target)
         return
     listed = _listed(target.parent)
     kept = list(filter(_is_whole, listed))[-_KEPT:]
     for each in listed[: listed.index(target)]:
         if each not in kept:
-            (each / ".metadata").unlink(missing_ok=True)
-            shutil.rmtree(each, ignore_errors=True)
+            _remove(each)
+
+
+@functools.lru_cache(maxsize=1)
+def _metadata(checkpoint: Path) -> Any:
+    """It lists every shard, so it is not to be read again for each."""
+    from torch.distributed.checkpoint import FileSystemReader
+
+    return FileSystemReader(checkpoint).read_metadata()
 
 
 def _read(checkpoint: Path, tensors: Values) -> None:
+    from torch.distributed.checkpoint import FileSystemReader
     from torch.distributed.checkpoint.api import CheckpointException
     from torch.distributed.checkpoint.state_dict_loader import load as load_tensors
 
+    reader: Any = FileSystemReader(checkpoint)
+    reader.read_metadata = lambda *_, **__: _metadata(checkpoint)
     try:
-        load_tensors(tensors, checkpoint_id=checkpoint, no_dist=True)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            load_tensors(tensors, storage_reader=reader, no_dist=True)
     except CheckpointException as error:
-        raise _unreadable(checkpoint, str(error).strip().splitlines()[-1]) from error
+        raise _unreadable(checkpoint, _last_line(error)) from error
 
 
 def _unreadable(checkpoint: Path, cause: str) -> Exception:
@@ -188,10 +221,9 @@ def _with_tensors(value: Any, checkpoint: Path, wanted: Values) -> Any:
 
 def load(checkpoint: Path, rank: int, size: int) -> Values:
     """A rank that the checkpoint lacks gets the state of rank 0, without its random generators."""
-    from torch.distributed.checkpoint import FileSystemReader
-
+    _metadata.cache_clear()
     try:
-        entries: Any = FileSystemReader(checkpoint).read_metadata().state_dict_metadata
+        entries = _metadata(checkpoint).state_dict_metadata
         key = f"rankwire.{rank if f'rankwire.{rank}' in entries else 0}"
         data = bytearray(entries[key].size[0])
     except Exception as error:

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rankwire import _process_state, _workers
 from rankwire._future import Future
@@ -34,12 +35,12 @@ _SAMPLED_PARAMETERS, _SAMPLED_ELEMENTS = 16, 8
 class Members:
     """The workers of one generation."""
 
-    def __init__(self, group: Group, agent: Any) -> None:
+    def __init__(self, group: Group, agent: Any, collective: str) -> None:
         rows = agent.workers()
         self.group = group
         self.size = len(rows)
         self.me = Owner(group.rank, agent.worker()[0])
-        self.collective = "rankwire.torch.State"
+        self.collective = collective
         self.snapshot = f"torch.State of {group.name or 'the job'}"
         ranks = _copies.choose_peers([row[2] for row in rows], self.me.rank, 2)
         self._peers = [rows[rank][0] for rank in ranks]
@@ -53,6 +54,7 @@ class Request(enum.IntFlag):
     """What any rank can ask of all, for the end of this step."""
 
     COPY_WEIGHTS = enum.auto()
+    LONGER_TRIAL = enum.auto()  # No optimizer has stepped, as when a gradient scaler skips a step.
     CHECKPOINT = enum.auto()
     LAST_CHECKPOINT = enum.auto()  # A worker is about to exit, so all wait until it is written.
     REGROUP = enum.auto()
@@ -118,6 +120,11 @@ class Run:
         self.agreed = Request(0)
         # This rank's own state, as it was when an optimizer first stepped since the last commit.
         self._before_step: Pickled | None = None
+        self._callback = torch.compiler.disable(self._before_optimizer_step)
+        self._hook = register_optimizer_step_pre_hook(self._callback)
+
+    def remove_hook(self) -> None:
+        self._hook.remove()
 
     def _weights_have_changed(self) -> bool:
         pairs = zip(self._sampled, self._samples, strict=True)
@@ -139,10 +146,11 @@ class Run:
         while self._sending:
             self._sending.pop().wait()
         own = int(self._own_requests | self._requests())
+        self._own_requests &= ~Request.LONGER_TRIAL
         everyone = self._members.group.all_gather(own, math.inf, name=self._members.collective)
         self.agreed = Request(functools.reduce(operator.or_, everyone))
 
-    def before_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+    def _before_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         mode = self._history.mode
         if mode not in (Mode.IN_PLACE, Mode.TRIAL):
             return
@@ -156,6 +164,7 @@ class Run:
             return
         own = _copies.dumps(_items.own(self._items))
         if mode is Mode.IN_PLACE:
+            _nccl.confirm()
             self._send(own, mode, self._history.number + 1)
             self._meet()
             self._history.weights = None
@@ -188,8 +197,8 @@ class Run:
                     )
         return sharded
 
-    def _first_mode(self) -> Mode:
-        self._find_parameters()
+    def _trial_mode(self) -> Mode:
+        """Compares the ranks' weights, which may be alike only for want of a step."""
         digest = None
         if not self._check_items():
             tensors = (x for x in _items.leaves(_items.weights(self._items)) if torch.is_tensor(x))
@@ -212,28 +221,40 @@ class Run:
 
     def _commit_shards(self) -> None:
         """They travel during the next step, so the commit before this one is kept until then."""
+        history = self._history
         _nccl.confirm()
-        self._meet()
-        self._history.keep_only(self._history.number)
-        own = _copies.dumps(_items.everything(self._items), sharded=True)
-        self._record(Mode.SHARDED, {})
-        self._send(own, Mode.SHARDED, self._history.number)
+        if history.mode is Mode.SHARDED:
+            self._meet()
+            history.keep_only(history.number)
+            own = _copies.dumps(_items.everything(self._items), sharded=True)
+            self._record(Mode.SHARDED, {})
+            self._send(own, Mode.SHARDED, history.number)
+        else:  # The commit before is of another mode, and cannot be kept beside this one.
+            own = _copies.dumps(_items.everything(self._items), sharded=True)
+            self._send(own, Mode.SHARDED, history.number + 1)
+            self._meet()
+            self._record(Mode.SHARDED, {})
+            history.keep_only(history.number)
+            history.weights = self._copy = self._before_step = None
 
     def _commit_replicas(self, mode: Mode, *, first: bool) -> None:
         history = self._history
-        if not self._parameters:
-            self._find_parameters()
         own, early = _copies.dumps(_items.own(self._items)), self._before_step
         has_met = mode is Mode.IN_PLACE and early is not None
         if not first and (self._weights_have_changed() if early is None else own != early):
             self._own_requests |= Request.COPY_WEIGHTS
-        if not has_met:
+        if early is None and any(
+            isinstance(x, torch.optim.Optimizer) for x in self._items.values()
+        ):
+            self._own_requests |= Request.LONGER_TRIAL
+        if not has_met or Request.COPY_WEIGHTS in self._own_requests:
             _nccl.confirm()
+        if not has_met:
             self._send(own, mode, history.number + 1)
             self._meet()
         if Request.COPY_WEIGHTS in self.agreed:
             mode = Mode.COPIED
-        elif mode is Mode.TRIAL and not first:
+        elif mode is Mode.TRIAL and not first and Request.LONGER_TRIAL not in self.agreed:
             mode = Mode.IN_PLACE if _group_hooks.AVAILABLE else Mode.COPIED
         in_place = mode is Mode.IN_PLACE
         self._copy = None if in_place else _copy_weights(_items.weights(self._items), self._copy)
@@ -247,12 +268,21 @@ class Run:
     def commit(self) -> None:
         self._committing = True
         try:
-            first = self._history.mode is Mode.UNKNOWN
-            mode = self._first_mode() if first else self._history.mode
+            mode = self._history.mode
+            first = mode is Mode.UNKNOWN
+            if not self._parameters:
+                self._find_parameters()
+                if self._parameters:  # Whether this step has changed them is not known.
+                    self._own_requests |= Request.LONGER_TRIAL
+            if mode in (Mode.UNKNOWN, Mode.TRIAL):
+                mode = self._trial_mode()
             if mode is Mode.SHARDED:
                 self._commit_shards()
             else:
                 self._commit_replicas(mode, first=first)
+            # It must come after NCCL's hook, which can fail, and which a new group may have added.
+            self._hook.remove()
+            self._hook = register_optimizer_step_pre_hook(self._callback)
             _workers.progress(self._state.step)
             last = Request.LAST_CHECKPOINT in self.agreed
             if self._writer is not None and (last or Request.CHECKPOINT in self.agreed):

@@ -20,7 +20,7 @@ class Mode(enum.Enum):
     # no rank's own state changes, from the optimizer's step to the commit.
     IN_PLACE = enum.auto()
     COPIED = enum.auto()  # Each rank has a copy.
-    TRIAL = enum.auto()  # As COPIED, for one step, which shows whether IN_PLACE would do.
+    TRIAL = enum.auto()  # As COPIED, until an optimizer's step shows whether IN_PLACE would do.
     SHARDED = enum.auto()  # They differ between the ranks, and so are part of each one's own state.
 
 
@@ -101,6 +101,6 @@ def choose(offers: Sequence[Offer]) -> Choice | None:
             roots = [rank for rank, each in enumerate(offers) if whole and number in each.commits]
         else:
             roots = [rank for rank, each in enumerate(offers) if each.weights == number]
-        if roots:
+        if roots and any(own):
             return Choice(number, roots[0], own)
     return None

@@ -27,6 +27,9 @@ Values = dict[str, Any]
 # The name of the process's own random generators, which no item can have.
 RANDOM = "random generators"
 
+# Among a module's own values: which of its submodules are in training mode.
+_TRAINING = "training modes"
+
 _SETTINGS = (LRScheduler, torch.amp.GradScaler)
 
 
@@ -135,7 +138,8 @@ def own(items: Mapping[str, Any]) -> Values:
     found: Values = {RANDOM: _random_state()}
     for name, item in items.items():
         if isinstance(item, torch.nn.Module):
-            found[name] = _of_module(item, trained=False)
+            modes = bytes(each.training for each in item.modules())
+            found[name] = {**_of_module(item, trained=False), _TRAINING: modes}
         elif not has_state_dict(item):
             found[name] = [item]
         elif not isinstance(item, (Optimizer, *_SETTINGS)):
@@ -195,6 +199,14 @@ def _load_optimizer(optimizer: Optimizer, saved: Values) -> None:
     optimizer.load_state_dict(map_leaves(saved, separate))
 
 
+def load_options(items: Mapping[str, Any], values: Values) -> None:
+    """Restores the optimizers' learning rates and the like."""
+    for name, item in items.items():
+        if isinstance(item, Optimizer) and name in values:
+            for group, saved in zip(item.param_groups, values[name]["param_groups"], strict=True):
+                group.update(copy.deepcopy({k: v for k, v in saved.items() if k != "params"}))
+
+
 def load(items: Mapping[str, Any], name: str, saved: Values) -> None:
     """Restores an item that has a ``state_dict``, and clears what an unfinished step left."""
     item = unwrapped(items[name])
@@ -203,7 +215,11 @@ def load(items: Mapping[str, Any], name: str, saved: Values) -> None:
         entries = item.state_dict()  # It has the modules' versions too.
         entries.clear()
         entries.update(saved)
+        modules, modes = list(item.modules()), entries.pop(_TRAINING, b"")
         item.load_state_dict(entries)
+        if len(modules) == len(modes):  # A checkpoint's model may have been wrapped differently.
+            for module, mode in zip(modules, modes, strict=True):
+                module.training = bool(mode)
     elif isinstance(item, Optimizer):
         _load_optimizer(item, saved)
     else:

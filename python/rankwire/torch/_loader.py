@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import random
+import signal
 import sys
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -23,14 +26,12 @@ def _seed_of(*numbers: int) -> int:
 def step_size(left: int, size: int, batch_size: int) -> int:
     """Returns how many of the samples that are `left` the next step takes, on all ranks together.
 
-    Where the last step would leave a rank fewer than two, the last two steps share evenly.
+    Batch norm needs two, so if the last step would leave a rank fewer, the last two share evenly.
     """
     full = size * batch_size
     if left <= full:
         return left
-    if left >= full + min(2 * size, full):
-        return full
-    return (left + 1) // 2 if left >= 2 * size else left
+    return full if left >= full + 2 * size or batch_size == 1 else (left + 1) // 2
 
 
 class _Seeded(data.Dataset[Any]):
@@ -49,6 +50,31 @@ class _Seeded(data.Dataset[Any]):
         if getattr(self.dataset, "__getitems__", None):
             return self.dataset.__getitems__(indices)
         return [self.dataset[each] for each in indices]
+
+
+def _exit_at_sigterm_of(parent: int) -> None:
+    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
+        pass
+    os._exit(0)
+
+
+class _ProcessStart:
+    """Runs in each of the loader's processes.
+
+    A scheduler sends SIGTERM to those too. If the worker handles it, to write a checkpoint at the
+    next commit, they must last until then.
+    """
+
+    def __init__(self, users: Callable[[int], None] | None) -> None:
+        self._users = users
+        self.handling_parent: int | None = None
+
+    def __call__(self, number: int) -> None:
+        if (parent := self.handling_parent) is not None:
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+            threading.Thread(target=_exit_at_sigterm_of, args=(parent,), daemon=True).start()
+        if self._users is not None:
+            self._users(number)
 
 
 class DataLoader:
@@ -89,11 +115,13 @@ class DataLoader:
         self._shuffle, self._drop_last, self._seed = shuffle, drop_last, seed
         self._position = 0
         self._batches = _Batches()
+        self._start = _ProcessStart(options.pop("worker_init_fn", None))
         # With no generator of its own, each loop would draw from the process's.
         self._loader = data.DataLoader(
             _Seeded(dataset),
             batch_sampler=self._batches,
             generator=torch.Generator(),
+            worker_init_fn=self._start,
             **options,
         )
 
@@ -124,6 +152,8 @@ class DataLoader:
         """Yields this rank's batches of the rest of the epoch, and then begins the next."""
         epoch, position = self.epoch, self._position
         self._batches.make = lambda: self._own_batches(epoch, position)
+        handled = callable(signal.getsignal(signal.SIGTERM))
+        self._start.handling_parent = os.getpid() if handled else None
         for (_, end), batch in zip(self._steps(position), self._loader, strict=True):
             self._position = end
             yield batch

@@ -38,7 +38,9 @@ def _share_weights(
         _snapshots.publish(members.snapshot, history.weights)
     own = history.commits.get(number)
     sent = own._replace(settings=list(map(bytes, own.settings))) if own else None
-    commit: Commit = group.broadcast(sent if is_root else None, choice.root, name=members.collective)
+    commit: Commit = group.broadcast(
+        sent if is_root else None, choice.root, name=members.collective
+    )
     if not sharded and offers[members.me.rank].weights != number:
         history.weights = None
         *_, (segments,) = _process_state.current().agent.fetch(members.snapshot, 0, math.inf)
@@ -70,9 +72,9 @@ def _resume(
     sending = history.copies.send(
         number, members.me, _copies.dumps(own), members.peers(commit.mode)
     )
-    state._contents.restore(
-        _items.merge(history.weights or {}, _copies.loads(commit.settings), own)
-    )
+    values = _items.merge(history.weights or {}, _copies.loads(commit.settings), own)
+    state._contents.drop_others(values)
+    state._contents.restore(values)
     state.step = commit.step
     for each in sending:
         each.wait()
@@ -91,12 +93,17 @@ def _start(state: State, history: History, members: Members, offers: Sequence[Of
     history.number, history.commits, history.weights = 0, {}, None
     history.copies.keep_only(0, 0)
     if checkpoint and not (may_start and _checkpoints.step_of(checkpoint) <= history.initial_step):
-        state._contents.restore(_checkpoints.load(checkpoint, members.me.rank, members.size))
+        values = _checkpoints.load(checkpoint, members.me.rank, members.size)
+        state._contents.restore(values)
         state.step = _checkpoints.step_of(checkpoint)
         if members.me.rank == 0:
-            _native.warn(f"training starts from the checkpoint {checkpoint}")
+            absent = ", ".join(each for each in state._contents.items if each not in values)
+            lacks = f", which lacks {absent}" if absent else ""
+            _native.warn(f"training starts from the checkpoint {checkpoint}{lacks}")
     elif may_start and history.initial is not None:
-        state._contents.restore(_copies.loads(history.initial), resumed=False)
+        values = _copies.loads(history.initial)
+        state._contents.drop_others(values)
+        state._contents.restore(values, resumed=False)
         state.step = history.initial_step
     else:
         raise from_status(

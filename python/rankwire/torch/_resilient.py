@@ -5,21 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import re
 import signal
 import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rankwire import _collectives, _groups, _lifecycle, _native, _pickling, _process_state, _store
-from rankwire._errors import Error, Timeout, WorkerLost, from_status
+from rankwire._errors import Error, Timeout, from_status
 from rankwire._groups import Group
 from rankwire.torch import _copies, _generation, _group, _items, _patching, _recovery
 from rankwire.torch._checkpoints import Writer
@@ -32,16 +32,27 @@ T = TypeVar("T")
 
 # The seconds for which a backend's error waits for a loss as its cause.
 _LOSS_WAIT = 10.0
+# The characters of an error's description that the other workers get.
+_MAX_CAUSE = 2000
+# Gloo's errors are plain RuntimeErrors. All name its source files, but the one after an abort.
+_GLOO_ERROR = re.compile("gloo|caused pair closure", re.IGNORECASE)
 _CHANGE_CODES = ("WORKER_LOST", "UNAVAILABLE", "ABORTED")
 
 _wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+# The items whose buffers have been restored, and that no step has used since.
+_restored: Callable[[], Iterable[object]] = tuple
 # The default process group that the last resilient function has left running.
 _left_running: Callable[[], object] = lambda: None  # noqa: E731
 
 
 def _note_wrapper(init: Callable[..., None], wrapper: Any, *args: Any, **keywords: Any) -> None:
+    """It gives every rank the buffers of rank 0, which an undisturbed run would not do here."""
     _wrappers.add(wrapper)
+    modules = (each for each in _restored() if isinstance(each, torch.nn.Module))
+    buffers = [(each, each.clone()) for module in modules for each in module.buffers()]
     init(wrapper, *args, **keywords)
+    for buffer, before in buffers:
+        buffer.detach().copy_(before)
 
 
 @functools.cache
@@ -66,9 +77,14 @@ def _detach_wrappers() -> None:
 
 
 def _is_of_communication(error: Exception) -> bool:
-    """Gloo's errors are plain RuntimeErrors, which name its source files."""
-    of_gloo = type(error) is RuntimeError and "gloo" in str(error).lower()
-    return of_gloo or isinstance(error, Error | dist.DistError)
+    if isinstance(error, Error):
+        return error.code in _CHANGE_CODES or isinstance(error, Timeout)
+    of_gloo = type(error) is RuntimeError and _GLOO_ERROR.search(str(error)) is not None
+    return of_gloo or isinstance(error, dist.DistError)
+
+
+class _OthersError(Exception):
+    """Another worker's own error has ended the training. It has the description of that."""
 
 
 class _Training:
@@ -84,7 +100,8 @@ class _Training:
         self._history = History(_copies.Copies(group), initial, state.step)
         self._writer: Writer | None = None
         self._last_checkpoint = time.monotonic()
-        self._failure_key = ""
+        # Of this start of the process group: the name of our collectives, and the key of an error.
+        self._collective = self._failure_key = ""
         self._candidates: set[str] = set()
         self._is_stepping = False
         self._terminated = False
@@ -105,11 +122,17 @@ class _Training:
             requests |= Request.REGROUP
         return requests
 
+    def _finish_checkpoint(self) -> None:
+        if self._writer is not None:
+            self._writer.wait()
+
     def _commit(self, run: Run) -> None:
         run.commit()
         if Request.LAST_CHECKPOINT in run.agreed:
             self._exit_if_terminated()
         if Request.REGROUP in run.agreed:
+            self._finish_checkpoint()
+            self._group.barrier(math.inf, name=self._collective)
             raise Regroup
 
     def _exit_if_terminated(self) -> None:
@@ -138,13 +161,14 @@ class _Training:
 
     @contextlib.contextmanager
     def _stepping(self, members: Members) -> Iterator[None]:
+        global _restored  # noqa: PLW0603
         contents, generation = self._state._contents, _generation.current(self._agent)
         if self._state._folder is not None:
             last = self._last_checkpoint if self._writer is None else self._writer.last_at
-            self._writer = Writer(self._state._folder, self._group, last)
+            self._writer = Writer(self._state._folder, self._group, self._collective, last)
         requests = functools.partial(self._requests, members)
         run = Run(self._state, self._history, members, self._writer, requests)
-        hook = register_optimizer_step_pre_hook(torch.compiler.disable(run.before_optimizer_step))
+        _restored = lambda: contents.items.values() if contents.unassigned else ()  # noqa: E731
         contents.commit = functools.partial(self._commit, run)
         generation.on_collective = _collectives.on_collective = run.on_collective
         self._is_stepping = True
@@ -154,7 +178,8 @@ class _Training:
             run.end()
             raise
         finally:
-            hook.remove()
+            run.remove_hook()
+            _restored = tuple
             contents.commit = generation.on_collective = _collectives.on_collective = None
             self._is_stepping = False
             self._exit_if_terminated()
@@ -162,9 +187,15 @@ class _Training:
     def run(self, function: Callable[[], T]) -> T:
         self._agent.await_membership(0.0)
         generation = _generation.current(self._agent)
-        self._failure_key = f"{generation.prefix}start{generation.groups_started}/failure"
+        start = f"{generation.number}.{generation.groups_started}"
+        earlier = self._others_failure()
+        self._collective = f"rankwire.torch.State {start}"
+        # Not among the generation's keys, since it is still read after the regroup.
+        self._failure_key = f"rankwire/failure/{self._group.name or ''}/{start}"
+        if earlier is not None:  # It came with a loss, and the replacements have yet to hear.
+            raise _OthersError(earlier)
         self._start_process_group()
-        members = Members(self._group, self._agent)
+        members = Members(self._group, self._agent, self._collective)
         self._candidates -= {row[0] for row in self._agent.workers()}
         resumed = _recovery.recover(self._state, self._history, members, self._name)
         if resumed and members.me.rank == 0:
@@ -173,59 +204,74 @@ class _Training:
             )
         with self._stepping(members):
             result = function()
-            if self._writer is not None:
-                self._writer.wait()
+            self._finish_checkpoint()
             # Until every worker has got here, a replacement may need this one's state.
             self._group.barrier(math.inf, name=members.collective)
         self._state._contents.assigned, self._state._contents.unassigned = set(), {}
         self._history.copies.keep_only(0, 0)
         return result
 
-    def _raise_others_failure(self) -> None:
-        with contextlib.suppress(WorkerLost):
-            failure = _store.peek(_store.store(), self._failure_key)
-            if failure is not None:
-                raise from_status("ABORTED", failure.decode()) from None
+    def _others_failure(self) -> str | None:
+        if self._failure_key and _process_state.peek() is not None:
+            with contextlib.suppress(Error):
+                failure = _store.peek(_store.store(), self._failure_key)
+                return None if failure is None else failure.decode()
+        return None
 
-    def is_loss(self, error: Exception) -> bool:
-        """Raises instead if another worker's own error has ended the training."""
-        if not _is_of_communication(error) or _process_state.peek() is None:
-            return False
-        self._raise_others_failure()
-        # The coordinator knows, and fails this at once if a member is gone or regrouping.
+    def _has_changed(self) -> bool:
+        """The coordinator knows, and fails this at once if a member is gone or regrouping."""
         try:
             self._group.barrier(_LOSS_WAIT, name="rankwire.torch.resilient")
         except Error as answer:
-            if answer.code in _CHANGE_CODES:
-                self._raise_others_failure()
-                return True
+            return answer.code in _CHANGE_CODES
         return False
 
-    def fail_others(self, error: Exception) -> None:
-        """Or they would take this worker's exit for a loss, and repeat the step that has failed."""
+    def is_loss(self, error: Exception) -> bool:
+        """If it is not, this ends the other workers' calls, and raises if one has ended ours."""
+        if _process_state.peek() is None:
+            return False
+        others = str(error) if isinstance(error, _OthersError) else None
+        if _is_of_communication(error):
+            changed = self._others_failure() is None and self._has_changed()
+            others = self._others_failure()
+            if changed and others is None:
+                return True
+        elif isinstance(error, Error) and self._collective in str(error):
+            others = self._others_failure()
+        if others is not None:
+            self._fail_others(others)
+            raise from_status("ABORTED", others) from None
         # A fault of the device is no error of the program's, and a replacement may not have it.
-        if isinstance(error, getattr(torch, "AcceleratorError", ())):
-            return
+        if not isinstance(error, getattr(torch, "AcceleratorError", ())):
+            name = _process_state.current().agent.worker()[0]
+            self._fail_others(f'worker "{name}" has raised {_pickling.describe(error)}')
+        return False
+
+    def _fail_others(self, cause: str) -> None:
+        """Or they would take this worker's exit for a loss, and repeat the step that has failed."""
+        text = cause[:_MAX_CAUSE].encode(errors="replace")
         with contextlib.suppress(Error):
-            cause = f'worker "{self._agent.worker()[0]}" has raised {_pickling.describe(error)}'
-            generation = _generation.current(self._agent)
-            with generation.writing([self._failure_key]):
-                generation.store.compare_set(self._failure_key, "", cause.encode(errors="replace"))
-            self._agent.abort_collective(
-                "rankwire.torch.State", cause.encode(errors="replace"), False
-            )
-            if generation.abort_groups is not None:
-                generation.abort_groups()
+            _store.store().compare_set(self._failure_key, "", text)
+            self._agent.abort_collective(self._collective, text, False)
+        with contextlib.suppress(Error):
+            if (abort := _generation.current(self._agent).abort_groups) is not None:
+                abort()
 
     def regroup(self, min_workers: int, replacement_timeout: float) -> None:
         """Waits for as many workers as there were, and else goes on with those that it can."""
+        self._finish_checkpoint()  # Or it might be removed while the next generation reads it.
         size = self._group.size
-        if self._history.mode is not Mode.SHARDED and min_workers < size:
-            with contextlib.suppress(Timeout):
-                self._group.regroup(size, replacement_timeout)
-                return
-            size = min_workers
-        self._group.regroup(size)
+        try:
+            if self._history.mode is not Mode.SHARDED and min_workers < size:
+                with contextlib.suppress(Timeout):
+                    self._group.regroup(size, replacement_timeout)
+                    return
+                size = min_workers
+            if self._others_failure() is None:
+                self._group.regroup(size)
+        except Error:
+            if self._others_failure() is None:
+                raise
 
 
 def _note_candidate(candidates: set[str], row: tuple[Any, ...], _: str) -> None:
@@ -270,7 +316,7 @@ def resilient(
         backend: As for `init_process_group`.
         min_workers: If no replacement comes, training goes on with as few as these, unless the
             model is sharded. It grows again at a commit when a worker arrives.
-        replacement_timeout: The seconds to wait for one. It is less if the launcher will start none.
+        replacement_timeout: The seconds to wait for one; fewer if the launcher will start none.
         group: This worker's named group, to train in; by default, the whole job.
         options: Further keywords of `init_process_group`, such as ``timeout`` and ``device_id``.
     """
@@ -301,7 +347,6 @@ def resilient(
                         pass
                     except Exception as error:
                         if not training.is_loss(error):
-                            training.fail_others(error)
                             raise
                         traceback.clear_frames(error.__traceback__)
                     finally:

@@ -31,6 +31,7 @@ class Contents:
             self.assigned.add(name)
             if name in self.unassigned:
                 _items.load(self.items, name, self.unassigned[name])
+            _items.load_options(self.items, self.unassigned)  # A new scheduler resets them.
             if _items.RANDOM in self.unassigned:  # To make the object may have drawn from them.
                 _items.set_random_state(self.unassigned[_items.RANDOM])
 
@@ -40,10 +41,13 @@ class Contents:
             del self.items[name]
         self.assigned, self.unassigned = set(), {}
 
-    def restore(self, values: Values, *, resumed: bool = True) -> None:
-        """`resumed` is False at the first step, where the function is to run as it first did."""
+    def drop_others(self, values: Values) -> None:
+        """Removes what was assigned after those values were taken."""
         for name in [each for each in self.items if each not in values]:
             del self.items[name]
+
+    def restore(self, values: Values, *, resumed: bool = True) -> None:
+        """`resumed` is False at the first step, where the function is to run as it first did."""
         for name, saved in values.items():
             if name == _items.RANDOM:
                 _items.set_random_state(saved)
