@@ -27,6 +27,7 @@ LOSSES = (
     "two_kills_at_once",
     "kills_of_a_replacement_during_the_recovery",
     "kills_of_a_survivor_during_the_recovery",
+    "the_source_of_the_weights_is_gone_before_the_fetch",
     "kills_at_random_moments",
     "a_frozen_worker_is_left_behind",
     "a_step_whose_nccl_collective_was_aborted_is_not_committed",
@@ -48,6 +49,7 @@ PROGRAMS = (
 SIZES_AND_ERRORS = (
     "the_job_shrinks_to_one",
     "a_named_group_shrinks_and_grows",
+    "a_sharded_model_does_not_grow",
     "the_job_waits_for_min_workers",
     "an_error_anywhere_ends_all",
     "an_error_of_every_rank_is_raised_on_each",

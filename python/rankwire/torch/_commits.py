@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from rankwire import _process_state, _workers
+from rankwire import _native, _process_state, _workers
 from rankwire._future import Future
 from rankwire._groups import Group
 from rankwire.torch import _copies, _group_hooks, _items, _nccl
@@ -117,6 +117,7 @@ class Run:
         self._sampled: list[Any] = []
         self._samples: list[Any] = []
         self._parameters: set[int] = set()
+        self._stepped: set[torch.optim.Optimizer] = set()  # In the first step.
         self.agreed = Request(0)
         # This rank's own state, as it was when an optimizer first stepped since the last commit.
         self._before_step: Pickled | None = None
@@ -152,6 +153,8 @@ class Run:
 
     def _before_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         mode = self._history.mode
+        if mode is Mode.UNKNOWN:
+            self._stepped.add(optimizer)
         if mode not in (Mode.IN_PLACE, Mode.TRIAL):
             return
         if not self._parameters:
@@ -178,29 +181,29 @@ class Run:
         if self._before_step is not None or (trial and self._weights_have_changed()):
             self._own_requests |= Request.COPY_WEIGHTS
 
-    def _check_items(self) -> bool:
-        """Returns whether any is sharded."""
+    def _check_optimizers(self) -> None:
         known = {id(each) for each in _items.leaves(dict(self._items))} | self._parameters
-        sharded = False
         for name, item in self._items.items():
-            parameters = _items.parameters(item)
-            if any(id(each) not in known for each in parameters):
+            if any(id(each) not in known for each in _items.parameters(item)):
                 raise _process_state.misuse(
                     f"{name} has parameters that no other item of the State has: add their module"
                 )
-            if any(map(_items.is_distributed, parameters)):
-                sharded = True
-                if name not in self._state._contents.assigned:
-                    raise _process_state.misuse(
-                        f"{name} is sharded over a process group, which a loss ends: make it anew "
-                        f"inside the resilient function, and assign it to state.{name} there"
-                    )
-        return sharded
+        # Only a warning, since an item may hold the optimizer and restore it.
+        optimizers = [x for x in self._items.values() if isinstance(x, torch.optim.Optimizer)]
+        unkept = self._parameters - {id(x) for each in optimizers for x in _items.parameters(each)}
+        for each in self._stepped:
+            if self._members.me.rank == 0 and not unkept.isdisjoint(map(id, each.state)):
+                _native.warn(
+                    f"the model's {type(each).__name__} is no item of the State: add it, or a "
+                    "replacement will lack its state"
+                )
+        self._stepped.clear()
 
     def _trial_mode(self) -> Mode:
         """Compares the ranks' weights, which may be alike only for want of a step."""
+        self._check_optimizers()
         digest = None
-        if not self._check_items():
+        if not self._state._contents.check_sharded():
             tensors = (x for x in _items.leaves(_items.weights(self._items)) if torch.is_tensor(x))
             samples = [_sample(each).tolist() for each in tensors]
             digest = hashlib.sha256(repr(samples).encode()).digest()

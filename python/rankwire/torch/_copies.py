@@ -42,10 +42,12 @@ def _without_mesh(leaf: Any, _: str) -> Any:
 
 
 def dumps(values: Values, *, sharded: bool = False) -> Pickled:
+    """What a module or an optimizer does not copy to its device is apart, to be loaded there."""
     plain = {name: each for name, each in values.items() if _items.is_plain(each)}
     objects = {name: each for name, each in values.items() if name not in plain}
     objects = _items.map_leaves(objects, _without_mesh) if sharded else objects
-    inner = bytes(_pickling.dumps(plain, "a value of the State", 1)[0])
+    opaque = {name: objects.pop(name) for name in list(objects) if _items.is_opaque(objects[name])}
+    inner = bytes(_pickling.dumps({**plain, **opaque}, "a value of the State", 1)[0])
     whole = memoryview(bytes(_pickling.dumps((inner, objects), "an item of the State", 1)[0]))
     return [whole[at : at + _PART] for at in range(0, len(whole), _PART)]
 

@@ -163,6 +163,11 @@ def is_plain(saved: object) -> bool:
     return isinstance(saved, list)
 
 
+def is_opaque(saved: Values) -> bool:
+    """Whether it is of an object that is no module, optimizer, scheduler or gradient scaler."""
+    return saved.keys() == {"state"}
+
+
 @dataclass
 class Shard:
     """A DTensor without its device mesh, which lasts only as long as a process group."""

@@ -8,6 +8,7 @@ import random
 import signal
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,14 @@ from torch.utils import data
 
 # A batch's seed, and its indices.
 _Batch = tuple[int, list[int]]
+
+_loaders: weakref.WeakSet[DataLoader] = weakref.WeakSet()
+
+
+def rewind_all() -> None:
+    """One that no `State` restores, such as an evaluation's, starts as a replacement's does."""
+    for each in _loaders:
+        each.load_state_dict({"epoch": 0, "position": 0})
 
 
 def _seed_of(*numbers: int) -> int:
@@ -114,6 +123,7 @@ class DataLoader:
         self.dataset, self.batch_size, self.epoch = dataset, batch_size, 0
         self._shuffle, self._drop_last, self._seed = shuffle, drop_last, seed
         self._position = 0
+        _loaders.add(self)
         self._batches = _Batches()
         self._start = _ProcessStart(options.pop("worker_init_fn", None))
         # With no generator of its own, each loop would draw from the process's.

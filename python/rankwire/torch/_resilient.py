@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
+import inspect
 import math
 import re
 import signal
@@ -21,9 +23,10 @@ from torch.nn.parallel import DistributedDataParallel
 from rankwire import _collectives, _groups, _lifecycle, _native, _pickling, _process_state, _store
 from rankwire._errors import Error, Timeout, from_status
 from rankwire._groups import Group
-from rankwire.torch import _copies, _generation, _group, _items, _patching, _recovery
+from rankwire.torch import _copies, _generation, _group, _items, _loader, _patching, _recovery
 from rankwire.torch._checkpoints import Writer
 from rankwire.torch._commits import Members, Regroup, Request, Run
+from rankwire.torch._copies import Pickled
 from rankwire.torch._history import History, Mode
 from rankwire.torch._state import State
 
@@ -39,25 +42,28 @@ _GLOO_ERROR = re.compile("gloo|caused pair closure", re.IGNORECASE)
 _CHANGE_CODES = ("WORKER_LOST", "UNAVAILABLE", "ABORTED")
 
 _wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
-# The items whose buffers have been restored, and that no step has used since.
+# The items that have been restored, and that no step has used since.
 _restored: Callable[[], Iterable[object]] = tuple
 # The default process group that the last resilient function has left running.
 _left_running: Callable[[], object] = lambda: None  # noqa: E731
 
 
 def _note_wrapper(init: Callable[..., None], wrapper: Any, *args: Any, **keywords: Any) -> None:
-    """It gives every rank the buffers of rank 0, which an undisturbed run would not do here."""
+    """A restored model needs no broadcast, which would also overwrite each rank's own buffers."""
     _wrappers.add(wrapper)
-    modules = (each for each in _restored() if isinstance(each, torch.nn.Module))
-    buffers = [(each, each.clone()) for module in modules for each in module.buffers()]
+    module = args[0] if args else keywords.get("module")
+    restored = (each for each in _restored() if isinstance(each, torch.nn.Module))
+    if any(module is part for each in restored for part in each.modules()):
+        given = inspect.signature(init).bind(wrapper, *args, **keywords)
+        if "init_sync" in given.signature.parameters.keys() - given.arguments.keys():
+            keywords["init_sync"] = False
     init(wrapper, *args, **keywords)
-    for buffer, before in buffers:
-        buffer.detach().copy_(before)
 
 
 @functools.cache
 def _install() -> None:
     _patching.wrap(DistributedDataParallel, "__init__", _note_wrapper)
+    importlib.import_module("torch._dynamo")  # It takes seconds, which a spare has before it joins.
 
 
 def _refuse_stale_wrapper(*_: object) -> None:
@@ -90,13 +96,14 @@ class _OthersError(Exception):
 class _Training:
     """One call of a resilient function."""
 
-    def __init__(self, state: State, group: Group, name: str, start: Callable[[], None]) -> None:
+    def __init__(
+        self, state: State, initial: Pickled, group: Group, name: str, start: Callable[[], None]
+    ) -> None:
         self._state = state
         self._group = group
         self._agent = _groups.agent_of(group)
         self._name = name
         self._start_process_group = start
-        initial = _copies.dumps(_items.everything(state._contents.items))
         self._history = History(_copies.Copies(group), initial, state.step)
         self._writer: Writer | None = None
         self._last_checkpoint = time.monotonic()
@@ -118,7 +125,7 @@ class _Training:
         writer = self._writer if members.me.rank == 0 else None
         if writer is not None and writer.is_due(self._state._interval):
             requests |= Request.CHECKPOINT
-        if self._history.mode is not Mode.SHARDED and self._has_candidate(members):
+        if self._has_candidate(members):
             requests |= Request.REGROUP
         return requests
 
@@ -130,7 +137,7 @@ class _Training:
         run.commit()
         if Request.LAST_CHECKPOINT in run.agreed:
             self._exit_if_terminated()
-        if Request.REGROUP in run.agreed:
+        if Request.REGROUP in run.agreed and self._history.mode is not Mode.SHARDED:
             self._finish_checkpoint()
             self._group.barrier(math.inf, name=self._collective)
             raise Regroup
@@ -168,7 +175,7 @@ class _Training:
             self._writer = Writer(self._state._folder, self._group, self._collective, last)
         requests = functools.partial(self._requests, members)
         run = Run(self._state, self._history, members, self._writer, requests)
-        _restored = lambda: contents.items.values() if contents.unassigned else ()  # noqa: E731
+        _restored = contents.restored
         contents.commit = functools.partial(self._commit, run)
         generation.on_collective = _collectives.on_collective = run.on_collective
         self._is_stepping = True
@@ -249,6 +256,8 @@ class _Training:
 
     def _fail_others(self, cause: str) -> None:
         """Or they would take this worker's exit for a loss, and repeat the step that has failed."""
+        if not self._failure_key:  # This worker has not been let in.
+            return
         text = cause[:_MAX_CAUSE].encode(errors="replace")
         with contextlib.suppress(Error):
             _store.store().compare_set(self._failure_key, "", text)
@@ -331,14 +340,17 @@ def resilient(
         def train(*args: P.args, **keywords: P.kwargs) -> T:
             global _left_running  # noqa: PLW0603
             state = _find_state(args, keywords)
+            state._contents.check_sharded()
             _end_last_process_group()
             _install()
+            # Before it joins, since the others wait for a replacement from then on.
+            initial = _copies.dumps(_items.everything(state._contents.items))
             if _process_state.peek() is None:
                 _lifecycle.init()
             scope = group if isinstance(group, Group) else Group(group)
             start = functools.partial(_group.init_process_group, backend, group=scope, **options)
             name = getattr(function, "__qualname__", type(function).__qualname__)
-            training = _Training(state, scope, name, start)
+            training = _Training(state, initial, scope, name, start)
             with training.catching_sigterm():
                 while True:
                     try:
@@ -353,6 +365,7 @@ def resilient(
                         if dist.is_initialized():
                             _left_running = weakref.ref(dist.group.WORLD)
                     _detach_wrappers()
+                    _loader.rewind_all()
                     training.regroup(min_workers, replacement_timeout)
 
         return train

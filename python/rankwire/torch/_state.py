@@ -35,6 +35,22 @@ class Contents:
             if _items.RANDOM in self.unassigned:  # To make the object may have drawn from them.
                 _items.set_random_state(self.unassigned[_items.RANDOM])
 
+    def restored(self) -> list[Any]:
+        """Returns the items that have been restored since the last commit."""
+        return [item for name, item in self.items.items() if name in self.unassigned]
+
+    def check_sharded(self) -> bool:
+        """Returns whether any item is sharded. Only those that the function has assigned may be."""
+        items = self.items.items()
+        sharded = [k for k, v in items if any(map(_items.is_distributed, _items.parameters(v)))]
+        for name in sharded:
+            if name not in self.assigned:
+                raise _process_state.misuse(
+                    f"{name} is sharded over a process group, which a loss ends: make it anew "
+                    f"inside the resilient function, and assign it to state.{name} there"
+                )
+        return bool(sharded)
+
     def drop_assigned(self) -> None:
         """They may belong to a process group that has ended."""
         for name in self.assigned:

@@ -144,7 +144,8 @@ class Worker:
     def __init__(self, job, number):
         self.job, self.number = job, number
         self.state = self.training = None
-        self.starts = []
+        self.starts, self.evaluated = [], 0
+        self.validation = rankwire.torch.DataLoader(range(12), 2)
 
     def at(self, place):
         for index, event in enumerate(self.job.events):
@@ -221,8 +222,12 @@ class Worker:
         self.at("committed")
         if "evaluation" in extra:
             state.model.eval()
-            self.at("evaluation")
-            dist.barrier()
+            self.evaluated = 0
+            for _ in self.validation:
+                dist.barrier()
+                self.evaluated += 1
+                self.at("evaluation")
+            assert self.evaluated == len(self.validation)
             state.model.train()
 
     def _train(self, state):

@@ -72,7 +72,8 @@ def kills_while_the_mode_is_chosen():
 
 
 def kills_after_the_last_commit():
-    assert_heals(Event("committed", 1, STEPS), Event("end", 0, after=0))
+    assert_heals(Event("committed", 1, STEPS))
+    assert_heals(Event("end", 0))
 
 
 def kills_on_three_and_four_ranks():
@@ -106,7 +107,7 @@ def kills_at_random_moments():
                 each.join()
 
     kinds = [("ddp", ""), ("ddp", "collective"), ("fsdp", "")]
-    for seed in range(int(os.environ.get("SEEDS", "6"))):
+    for seed in range(int(os.environ.get("RECOVERY_SEEDS", "6"))):
         rng, (kind, extra) = random.Random(seed), kinds[seed % 3]
         events = []
         for step in (0, 3, 6, 9):
@@ -131,6 +132,14 @@ def a_frozen_worker_is_left_behind():
         assert_heals(Event("backward", 1, 4, freeze), Event("before regroup", 0, action=end_it))
     finally:
         del os.environ["RANKWIRE_HEARTBEAT_TIMEOUT"]
+
+
+def the_source_of_the_weights_is_gone_before_the_fetch():
+    def await_loss():
+        wait_until(lambda: rankwire.worker("worker0").state == "LOST")
+
+    late = Event("after broadcast", 1, action=await_loss), Event("after broadcast", 0)
+    assert_heals(Event("forward", 1, 4), *late, size=3)
 
 
 def a_collective_after_the_optimizers_step():
@@ -246,6 +255,12 @@ def a_named_group_shrinks_and_grows():
     events = Event("backward", 1, 2), Event("forward", 0, 5, admit)
     results = resized(3, *events, newcomer=True, group="trainer")
     assert [each["starts"] for each in results] == [[0, 2, 6], [0, 2, 6], [6]], results
+
+
+def a_sharded_model_does_not_grow():
+    results = Job(events=[Event("forward", 0, 0, admit)], kind="fsdp", newcomer=True).run()
+    assert_same(results[:2], jobs.undisturbed(kind="fsdp"))
+    assert "ended" in results[2].text, results[2]
 
 
 def the_job_waits_for_min_workers():
@@ -365,6 +380,18 @@ def misuse_gets_an_error_with_the_remedy():
         assert "make it anew each time" in stale, stale
         in_place = refusal(lambda: train(new(model=model), lambda: fully_shard(model)))
         assert "assign it to state.model there" in in_place, in_place
+        assert "assign it to state.model there" in refusal(lambda: train(new(model=model)))
+        warnings, other = [], torch.nn.Linear(2, 2)
+        rankwire._native.warn, adam = warnings.append, torch.optim.Adam(other.parameters())
+
+        def step():
+            other(torch.ones(2)).sum().backward()
+            adam.step()
+
+        train(new(model=other, adam=adam), step)
+        assert not warnings
+        train(new(model=other), step)
+        assert "Adam is no item of the State" in warnings.pop()
         dist.destroy_process_group()
         rankwire.torch.init_process_group("gloo")
         outside = new(model=DistributedDataParallel(torch.nn.Linear(2, 2)))
@@ -372,6 +399,17 @@ def misuse_gets_an_error_with_the_remedy():
         return {}
 
     finished(Job(1, program=program).run())
+
+
+class Average:
+    def __init__(self):
+        self.value = torch.zeros(())
+
+    def state_dict(self):
+        return vars(self)
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
 
 
 def every_kind_of_value_is_restored():
@@ -385,6 +423,7 @@ def every_kind_of_value_is_restored():
             "numpy": np.random.default_rng(worker.number),
             "table": {},
             "members": set(),
+            "average": Average(),
         }
         worker.state = state = rankwire.torch.State(count=0, **items)
         optimizer = state.optimizer = torch.optim.Adam([items["parameter"]])
@@ -396,6 +435,7 @@ def every_kind_of_value_is_restored():
                 items["array"] += items["numpy"].random(2)
                 items["table"][len(items["table"])] = items["python"].random()
                 items["members"].add(len(items["members"]))
+                items["average"].value += items["tensor"].sum()
                 state.count += 1
                 items["parameter"].grad = items["tensor"].clone()
                 optimizer.step()
@@ -405,7 +445,8 @@ def every_kind_of_value_is_restored():
         train(state)
         assert all(getattr(state, name) is item for name, item in items.items())
         lists = [items[each].tolist() for each in ("tensor", "parameter", "array")]
-        return {"values": [*lists, items["table"], items["members"], state.count]}
+        average = items["average"].value.item()
+        return {"values": [*lists, items["table"], items["members"], state.count, average]}
 
     events = [Event("optimizer", 1, 0), Event("optimizer", 0, 3)]
     assert finished(Job(events=events, program=program).run()) == Job(program=program).run()
