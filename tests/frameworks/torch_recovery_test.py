@@ -43,6 +43,7 @@ PROGRAMS = (
     "a_sharded_model_with_kills_everywhere",
     "weights_that_differ_between_the_ranks",
     "every_kind_of_value_is_restored",
+    "a_state_of_several_parts",
     "a_named_group",
     "random_transforms_in_the_loaders_processes",
 )

@@ -34,7 +34,7 @@ from rankwire.torch import _commits, _recovery, _resilient
 
 ADDRESS = "127.0.0.1:7000"
 SAMPLES, BATCH, EPOCHS = 45, 4, 2
-WAIT_LIMIT = 20
+WAIT_LIMIT = 40
 
 _numbers = itertools.count()
 torch.set_num_threads(1)
@@ -206,7 +206,7 @@ class Worker:
         if "by hand" in extra:
             with torch.no_grad():
                 for each in state.model.parameters():
-                    each -= each.grad / 1000
+                    each.sub_(each.grad / 1000)
         else:
             state.scaler.step(state.optimizer)
             self.at("optimizer")

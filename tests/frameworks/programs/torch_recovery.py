@@ -1,5 +1,6 @@
 """Runs the checks that the arguments name, after the `rankwire` command. Reports each outcome."""
 
+import hashlib
 import os
 import random
 import shutil
@@ -188,6 +189,34 @@ def a_sharded_model_with_kills_everywhere():
 def weights_that_differ_between_the_ranks():
     first, second = assert_heals(*everywhere(), kind="separate", mode="SHARDED")
     assert first["model"]["0.weight"] != second["model"]["0.weight"]
+
+
+def a_state_of_several_parts():
+    """With AdamW it has 48 MiB, which travel as a snapshot, or as shards in several calls."""
+
+    def program(worker):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(2048, 2048)
+        optimizer = torch.optim.AdamW(model.parameters())
+        worker.state = rankwire.torch.State(model=model, optimizer=optimizer)
+
+        @rankwire.torch.resilient("gloo")
+        def train(state):
+            forward = DistributedDataParallel(model) if worker.job.kind == "ddp" else model
+            while state.step < 5:
+                optimizer.zero_grad()
+                forward(torch.rand(2048) - worker.number).square().mean().backward()
+                optimizer.step()
+                worker.at("optimizer")
+                state.commit()
+
+        train(worker.state)
+        return {"digest": hashlib.sha256(model.weight.detach().numpy()).hexdigest()}
+
+    for kind in ("ddp", "separate"):
+        results = Job(events=[Event("optimizer", 0, 3)], kind=kind, program=program).run()
+        assert finished(results) == Job(kind=kind, program=program).run()
+        assert (results[0] == results[1]) == (kind == "ddp")
 
 
 def a_named_group():
@@ -576,7 +605,7 @@ def on_the_double(worker):
 
 
 def a_step_whose_nccl_collective_was_aborted_is_not_committed():
-    """Rank 0's kernel lasts until the abort, and leaves NaN. Rank 1 is ready to commit, and dies."""
+    """Rank 0's kernel lasts until the abort, and leaves NaN. Rank 1 dies, ready to commit."""
 
     def stall():
         double.stall()

@@ -1,4 +1,4 @@
-"""Two workers train on NCCL, and print a digest of their model. With "kill", each is killed once."""
+"""Two workers train on NCCL, and print a digest of their model. With "kill", each dies once."""
 
 import hashlib
 import os
