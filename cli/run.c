@@ -4,6 +4,7 @@
 #include "cli/cli.h"
 #include "cli/flags.h"
 #include "common/base/memory.h"
+#include "common/config/setting_text.h"
 #include "common/membership/worker_table.h"
 #include "launcher/launcher.h"
 
@@ -18,12 +19,16 @@ static const char help[] =
     "  --max-restarts K       after a failure start the whole job again, at most K times\n"
     "  --elastic              instead replace only the worker that failed, at most K times in all\n"
     "                         (by default as many as the job has workers, and at least 3)\n"
-    "  --spares K             with --elastic, keep K processes ready on this host to replace workers\n"
+    "  --spares K             with --elastic, keep K processes ready on this host to replace "
+    "workers\n"
     "  --nnodes M             the job spans M hosts, each with a `rankwire run` of its own\n"
     "  --node-rank R          which of them this is, from 0\n"
-    "  --master ADDRESS       host:port where node 0 hosts the coordinator\n" RW_JOB_HELP;
+    "  --master ADDRESS       host:port where node 0 hosts the coordinator\n"
+    "  --coordinator ADDRESS  instead use a standalone one, so that any host may be lost; it "
+    "needs\n"
+    "                         --elastic and --job\n" RW_JOB_HELP;
 
-enum { MAX_RESTARTS = RW_FLAG_OWN, ELASTIC, NNODES, NODE_RANK, MASTER, GROUP, SPARES };
+enum { MAX_RESTARTS = RW_FLAG_OWN, ELASTIC, NNODES, NODE_RANK, MASTER, GROUP, SPARES, COORDINATOR };
 enum { NOT_GIVEN = -1, MOST_RESTARTS = 1000 * 1000, FEWEST_REPLACEMENTS = 3 };
 
 static int32_t number(const char *flag, long min, long max) {
@@ -73,11 +78,30 @@ static void take_flag(int flag, rw_run_options *options) {
     add_group(options);
   } else if (flag == SPARES) {
     options->spares = number("--spares", 0, RW_MAX_SPARES);
+  } else if (flag == COORDINATOR) {
+    options->coordinator = optarg;
   } else if (flag == ELASTIC) {
     plan->elastic = true;
   } else if (rw_endpoint_parse("--master", optarg, RW_PORT_REQUIRED, &options->master, &error) !=
              RW_OK) {
     rw_cli_usage("run", "%s", error.message);
+  }
+}
+
+static void complete_standalone(rw_run_options *options) {
+  rw_error error;
+  if (rw_endpoints_parse("--coordinator", options->coordinator, "", &options->standalone, &error) !=
+      RW_OK) {
+    rw_cli_usage("run", "%s", error.message);
+  }
+  if (options->master.host[0] != '\0') {
+    rw_cli_usage("run", "give either --master or --coordinator, not both");
+  }
+  if (!options->plan.elastic) {
+    rw_cli_usage("run", "--coordinator needs --elastic, since no launcher could restart the job");
+  }
+  if (options->job.job == NULL && rw_value_from_variable("RANKWIRE_JOB").size == 0) {
+    rw_cli_usage("run", "--coordinator needs --job, by which the hosts of one job find each other");
   }
 }
 
@@ -95,8 +119,13 @@ static void complete_plan(rw_run_options *options) {
   if (options->spares > 0 && !plan->elastic) {
     rw_cli_usage("run", "--spares needs --elastic, since a spare replaces one worker");
   }
-  if (plan->nodes > 1 && (plan->node_rank == NOT_GIVEN || options->master.host[0] == '\0')) {
-    rw_cli_usage("run", "--nnodes %d needs --node-rank and --master", plan->nodes);
+  if (options->coordinator != NULL) {
+    complete_standalone(options);
+  }
+  bool has_address = options->master.host[0] != '\0' || options->coordinator != NULL;
+  if (plan->nodes > 1 && (plan->node_rank == NOT_GIVEN || !has_address)) {
+    rw_cli_usage("run", "--nnodes %d needs --node-rank, and --master or --coordinator",
+                 plan->nodes);
   }
   if (plan->node_rank >= plan->nodes) {
     rw_cli_usage("run", "--node-rank %d is not below --nnodes %d: ranks count from 0",
@@ -119,7 +148,8 @@ int rw_cli_run(int argc, char **argv) {
                                         {"node-rank", required_argument, NULL, NODE_RANK},
                                         {"master", required_argument, NULL, MASTER},
                                         {"group", required_argument, NULL, GROUP},
-{"spares", required_argument, NULL, SPARES},
+                                        {"spares", required_argument, NULL, SPARES},
+                                        {"coordinator", required_argument, NULL, COORDINATOR},
                                         RW_JOB_FLAGS};
   rw_run_options options = {
       .job = RW_OPTIONS_INIT,

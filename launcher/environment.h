@@ -10,7 +10,7 @@ typedef struct rw_environment {
   const char *job;
   char launch[RW_MAX_NAME + 1];
   rw_endpoint coordinator;
-  uint16_t master_port; /* free for the program's framework to listen on */
+  uint16_t master_port; /* free for the program's framework to listen on; 0 if no host is special */
   int32_t restart_count;
   bool replacement; /* it joins a job that is running */
 } rw_environment;

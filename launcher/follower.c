@@ -6,7 +6,7 @@
 #include "common/base/text.h"
 #include "common/grpc/stream.h"
 #include "common/net/host.h"
-#include "launcher/head_or_follower.h"
+#include "launcher/node_role.h"
 
 #define RETRY_PAUSE (200 * RW_MILLISECOND)
 

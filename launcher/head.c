@@ -10,7 +10,7 @@
 #include "common/base/rank_list.h"
 #include "common/base/text.h"
 #include "common/net/host.h"
-#include "launcher/head_or_follower.h"
+#include "launcher/node_role.h"
 #include "launcher/restart_policy.h"
 
 /* What a launcher has sent before its death may take this long to arrive. */

@@ -1,4 +1,4 @@
-/* The launcher's main loop, which runs this node's supervisor and its role as head or follower. */
+/* The launcher's main loop, which runs this node's supervisor and its role. */
 #include "launcher/launcher.h"
 
 #include <poll.h>
@@ -8,7 +8,7 @@
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/membership/heartbeat.h"
-#include "launcher/head_or_follower.h"
+#include "launcher/node_role.h"
 #include "launcher/supervisor.h"
 
 #define TICK (50 * RW_MILLISECOND)
@@ -71,7 +71,8 @@ static void finish_links(const rw_launcher *launcher, const rw_reaper *reaper,
 static rw_status run_role(rw_supervision job, rw_runtime *runtime, rw_outcome *outcome,
                           rw_error *error) {
   RW_TRY(rw_runtime_check_role(runtime, RW_ROLE_WORKER, error));
-  if (job.environment.options->plan.node_rank == 0) {
+  bool independent = job.environment.options->coordinator != NULL;
+  if (!independent && job.environment.options->plan.node_rank == 0) {
     /* It hosts the coordinator. The workers have the ports from the given one up. */
     RW_TRY(rw_runtime_start_telemetry(runtime, -1, error));
   }
@@ -82,7 +83,9 @@ static rw_status run_role(rw_supervision job, rw_runtime *runtime, rw_outcome *o
   }
   rw_node_role *role = NULL;
   rw_status status = RW_OK;
-  if (launcher.options->plan.node_rank == 0) {
+  if (independent) {
+    status = rw_independent_create(&launcher, &role, error);
+  } else if (launcher.options->plan.node_rank == 0) {
     status = rw_head_create(&launcher, &role, error);
   } else {
     role = rw_follower_create(&launcher);

@@ -28,6 +28,8 @@ typedef struct rw_run_options {
   rw_options job;
   rw_plan plan;
   rw_endpoint master;                         /* with an empty host if it was not given */
+  const char *coordinator;                    /* the text of --coordinator, or NULL */
+  rw_endpoints standalone;                    /* its addresses */
   rw_local_group groups[RW_MAX_LOCAL_GROUPS]; /* of this node; other nodes may have others */
   size_t group_count;
   int32_t spares; /* of this node too */

@@ -169,14 +169,18 @@ static rw_status cannot_relay(int cause, rw_error *error) {
   return RW_RESOURCE_EXHAUSTED;
 }
 
-rw_status rw_output_add(rw_output *output, rw_rank rank, int target, int *fd, rw_output_source **added, rw_error *error) {
+rw_status rw_output_add(rw_output *output, rw_rank rank, int target, int *fd,
+                        rw_output_source **added, rw_error *error) {
   int ends[2];
   if (pipe2(ends, O_CLOEXEC) != 0) {
     return cannot_relay(errno, error);
   }
   source *from = RW_NEW(source);
-  *from = (source){
-      .next = output->sources, .fd = ends[0], .target = target, .rank = rank, .text = malloc(MAX_LINE + 1)};
+  *from = (source){.next = output->sources,
+                   .fd = ends[0],
+                   .target = target,
+                   .rank = rank,
+                   .text = malloc(MAX_LINE + 1)};
   struct epoll_event event = {.events = EPOLLIN, .data.ptr = from};
   if (from->text == NULL || fcntl(ends[0], F_SETFL, O_NONBLOCK) != 0 ||
       epoll_ctl(output->epoll, EPOLL_CTL_ADD, ends[0], &event) != 0) {

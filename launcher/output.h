@@ -17,7 +17,8 @@ RW_MUST_USE rw_status rw_output_create(rw_output **output, rw_error *error);
 
 /* Makes a pipe that leads to `target`, STDOUT_FILENO or STDERR_FILENO. The caller closes `*fd`.
  * A `rank` of RW_NO_RANK is a spare's. */
-RW_MUST_USE rw_status rw_output_add(rw_output *output, rw_rank rank, int target, int *fd, rw_output_source **added, rw_error *error);
+RW_MUST_USE rw_status rw_output_add(rw_output *output, rw_rank rank, int target, int *fd,
+                                    rw_output_source **added, rw_error *error);
 void rw_output_set_rank(rw_output_source *from, rw_rank rank);
 
 /* Lets the relay end once it has written what the pipes hold. */

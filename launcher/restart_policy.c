@@ -9,9 +9,7 @@
 #include "common/base/memory.h"
 #include "launcher/environment.h"
 
-/* How long a process that is out of the job may take to end by itself. With --elastic the others
- * wait for its replacement; without, killing it fails a job that might have succeeded. */
-#define ELASTIC_LINGER (2 * RW_SECOND)
+/* RW_ELASTIC_LINGER without --elastic, where killing it fails a job that might have succeeded. */
 #define LINGER (10 * RW_SECOND)
 
 typedef struct worker_end {
@@ -181,7 +179,7 @@ static void settle(rw_policy *self) {
 static void record_exit(rw_policy *self, rw_rank rank, int exit_status, const char *how) {
   slot *place = &self->slots[rank];
   RW_ASSERT(place->running && self->running > 0);
-  bool lingered = exit_status > 128 && self->now - ELASTIC_LINGER / 2 > place->out_since;
+  bool lingered = exit_status > 128 && self->now - RW_ELASTIC_LINGER / 2 > place->out_since;
   place->running = false;
   place->left = rw_coordinator_is_completed(self->coordinator, rank);
   self->running--;
@@ -365,7 +363,7 @@ static void watch_slot(rw_policy *self, rw_rank rank, bool job_ended) {
   bool out =
       job_ended ? !rw_coordinator_is_completed(self->coordinator, rank) : lost && !place->joining;
   place->out_since = out ? RW_MIN(place->out_since, self->now) : RW_NEVER;
-  rw_time linger = self->plan->elastic ? ELASTIC_LINGER : LINGER;
+  rw_time linger = self->plan->elastic ? RW_ELASTIC_LINGER : LINGER;
   if (self->phase == RUNNING && self->now - linger > place->out_since) {
     place->killed = true;
     tell_all(self, rw_launcher_format(RW_ORDER_SAY, "rank %d %s; killing it", rank,

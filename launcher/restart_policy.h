@@ -5,6 +5,10 @@
 #include "coordinator/service/coordinator.h"
 #include "launcher/message.h"
 
+/* How long a process that is out of the job may take to end by itself, while the others wait for
+ * its replacement. */
+#define RW_ELASTIC_LINGER (2 * RW_SECOND)
+
 typedef struct rw_policy rw_policy;
 
 /* It must not call back into the policy, and drops an order for a node that is not connected. */

@@ -43,11 +43,11 @@ rw_status rw_worker_process_start(const rw_environment *environment, rw_output *
     status = rw_fail(error, RW_RESOURCE_EXHAUSTED, "cannot make the file for its rank: %s",
                      strerror(errno));
   } else {
-    rw_process_plan plan = {.program = environment->options->program,
-                            .environment =
-                                is_spare ? rw_environment_for_spare(environment, process->assignment)
-                                         : rw_environment_for_worker(environment, local_rank),
-                            .shares_input = rank == 0};
+    rw_process_plan plan = {
+        .program = environment->options->program,
+        .environment = is_spare ? rw_environment_for_spare(environment, process->assignment)
+                                : rw_environment_for_worker(environment, local_rank),
+        .shares_input = rank == 0};
     status = start_with_output(&plan, output, rank, process, error);
     free((void *)plan.environment);
   }

@@ -46,19 +46,22 @@ static void on_closed(void *context, rw_status code, const char *details) {
   rw_unlock(&call->lock);
 }
 
-static rw_buffer *encode_request(const rw_status_query *query) {
+static rw_buffer *encode_request(const rw_status_query *query, rankwire_v1_NodeReport *node) {
   upb_Arena *arena = rw_arena_create();
   rankwire_v1_StatusRequest *request = rankwire_v1_StatusRequest_new(arena);
   /* Only a job that the user named: a certificate for many jobs may read whichever is there. */
   rankwire_v1_StatusRequest_set_job(request, rw_view(query->runtime->settings.job));
   rankwire_v1_StatusRequest_set_tenant(request, rw_view(query->tenant ? query->tenant : ""));
   rankwire_v1_StatusRequest_set_launch(request, rw_view(query->launch ? query->launch : ""));
+  if (node != NULL) {
+    rankwire_v1_StatusRequest_set_node(request, node);
+  }
   return rw_message_encode(request, &rankwire__v1__StatusRequest_msg_init, arena);
 }
 
 static rw_status ask_one(const rw_status_query *query, const rw_endpoint *coordinator,
-                         const char *path, upb_Arena *arena, upb_StringView *reply,
-                         rw_error *error) {
+                         const char *path, rankwire_v1_NodeReport *node, upb_Arena *arena,
+                         upb_StringView *reply, rw_error *error) {
   rw_runtime *runtime = query->runtime;
   static const rw_stream_events events = {.received = on_received, .closed = on_closed};
   rw_address address;
@@ -67,7 +70,7 @@ static rw_status ask_one(const rw_status_query *query, const rw_endpoint *coordi
   rw_dial dial = {.address = &address, RW_EXPECT_COORDINATOR, path, .brief = true};
   rw_stream *stream = rw_stream_dial(runtime, &dial);
   rw_stream_start(stream, &events, &call);
-  rw_buffer *request = encode_request(query);
+  rw_buffer *request = encode_request(query, node);
   rw_stream_send(stream, request);
   rw_buffer_unref(request);
   rw_stream_finish(stream, NULL);
@@ -112,15 +115,15 @@ static rw_status ask_one(const rw_status_query *query, const rw_endpoint *coordi
       where.text, call.code == RW_CANCELLED ? "timed out" : rw_stream_failure_cause(call.details));
 }
 
-static rw_status ask(const rw_status_query *query, const char *path, upb_Arena *arena,
-                     upb_StringView *reply, rw_error *error) {
+static rw_status ask(const rw_status_query *query, const char *path, rankwire_v1_NodeReport *node,
+                     upb_Arena *arena, upb_StringView *reply, rw_error *error) {
   const rw_endpoints *all = query->coordinators;
   rw_time deadline = rw_after(all->count > 1 ? takeover_time : 0);
   for (;;) {
     rw_error best = {0}; /* the most telling: a standby's, then one of TLS, then any other */
     for (size_t i = 0; i < all->count; i++) {
       rw_error failure;
-      rw_status status = ask_one(query, &all->each[i], path, arena, reply, &failure);
+      rw_status status = ask_one(query, &all->each[i], path, node, arena, reply, &failure);
       if (status != RW_UNAVAILABLE && status != RW_UNAUTHENTICATED) {
         return status == RW_OK ? RW_OK : rw_fail_with(error, &failure);
       }
@@ -149,8 +152,14 @@ static rw_status check_parsed(const rw_status_query *query, const void *parsed, 
 
 rw_status rw_status_fetch(const rw_status_query *query, upb_Arena *arena,
                           const rankwire_v1_JobStatus **status, rw_error *error) {
+  return rw_status_report_node(query, NULL, arena, status, error);
+}
+
+rw_status rw_status_report_node(const rw_status_query *query, rankwire_v1_NodeReport *node,
+                                upb_Arena *arena, const rankwire_v1_JobStatus **status,
+                                rw_error *error) {
   upb_StringView reply = {0};
-  RW_TRY(ask(query, RW_PATH_GET_STATUS, arena, &reply, error));
+  RW_TRY(ask(query, RW_PATH_GET_STATUS, node, arena, &reply, error));
   *status = rankwire_v1_JobStatus_parse(reply.data, reply.size, arena);
   return check_parsed(query, *status, error);
 }
@@ -158,7 +167,7 @@ rw_status rw_status_fetch(const rw_status_query *query, upb_Arena *arena,
 rw_status rw_status_list(const rw_status_query *query, upb_Arena *arena,
                          const rankwire_v1_JobList **list, rw_error *error) {
   upb_StringView reply = {0};
-  RW_TRY(ask(query, RW_PATH_LIST_JOBS, arena, &reply, error));
+  RW_TRY(ask(query, RW_PATH_LIST_JOBS, NULL, arena, &reply, error));
   *list = rankwire_v1_JobList_parse(reply.data, reply.size, arena);
   return check_parsed(query, *list, error);
 }
@@ -166,7 +175,7 @@ rw_status rw_status_list(const rw_status_query *query, upb_Arena *arena,
 rw_status rw_status_remove(const rw_status_query *query, rw_error *error) {
   upb_Arena *arena = rw_arena_create();
   upb_StringView reply = {0};
-  rw_status status = ask(query, RW_PATH_REMOVE_JOB, arena, &reply, error);
+  rw_status status = ask(query, RW_PATH_REMOVE_JOB, NULL, arena, &reply, error);
   upb_Arena_Free(arena);
   return status;
 }

@@ -18,6 +18,10 @@ typedef struct rw_status_query {
 /* RW_NOT_FOUND if no job matches, and RW_INVALID_ARGUMENT if several do. */
 RW_MUST_USE rw_status rw_status_fetch(const rw_status_query *query, upb_Arena *arena,
                                       const rankwire_v1_JobStatus **status, rw_error *error);
+/* The same with a launcher's report, or NULL. */
+RW_MUST_USE rw_status rw_status_report_node(const rw_status_query *query,
+                                            rankwire_v1_NodeReport *node, upb_Arena *arena,
+                                            const rankwire_v1_JobStatus **status, rw_error *error);
 RW_MUST_USE rw_status rw_status_list(const rw_status_query *query, upb_Arena *arena,
                                      const rankwire_v1_JobList **list, rw_error *error);
 RW_MUST_USE rw_status rw_status_remove(const rw_status_query *query, rw_error *error);

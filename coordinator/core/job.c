@@ -63,6 +63,7 @@ void rw_job_destroy(rw_job *job) {
   rw_groups_destroy(job);
   free((void *)job->slots);
   free(job->failure);
+  gpr_free(job->launchers);
   rw_map_clear(&job->by_name);
   rw_map_clear(&job->by_incarnation);
   free(job);

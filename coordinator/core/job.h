@@ -101,6 +101,10 @@ rw_worker_state rw_job_state_of(const rw_job *job, rw_rank started_as);
 bool rw_job_has_left(const rw_job *job, rw_rank started_as);
 bool rw_job_has_ended(const rw_job *job);
 bool rw_job_has_completed(const rw_job *job);
+/* The same for launchers on other hosts. `job` is NULL if theirs does not exist. */
+RW_MUST_USE rw_status rw_job_answer_node(rw_job *job, const rankwire_v1_NodeReport *report,
+                                         rankwire_v1_NodeStatus *status, upb_Arena *arena,
+                                         rw_error *error);
 
 /* Whether no worker is in it, or waits to be. */
 bool rw_job_is_empty(const rw_job *job);

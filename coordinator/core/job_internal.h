@@ -176,6 +176,8 @@ struct rw_job {
   rw_time overloaded_at;      /* as in rw_silence_limits */
   bool place_claimed;         /* a new process has asked to join since `last_heard` */
 
+  uint64_t *launchers; /* the id of each node's, by its first rank; NULL until one has reported */
+
   void *keys; /* the store: a tree of <search.h> */
   int64_t key_count;
 

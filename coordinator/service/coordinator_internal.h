@@ -161,6 +161,8 @@ RW_MUST_USE rw_status rw_jobs_find(const rw_worker_stream *from, const rankwire_
                                    rw_job_driver **driver, rw_error *error);
 /* NULL if the tenant has no such run. */
 rw_job_driver *rw_jobs_find_run(const rw_tenant *tenant, uint64_t instance);
+/* Collects the jobs of this name that have no worker left. */
+void rw_jobs_collect_ended(rw_tenant *tenant, const char *name);
 /* Why that run of a job was removed; or NULL. */
 const rw_error *rw_jobs_removal(const rw_worker_stream *from, uint64_t instance);
 /* `admin` is NULL if the coordinator itself has decided it. */

@@ -144,7 +144,7 @@ static namesakes find_namesakes(const rw_tenant *tenant, const char *name,
   return found;
 }
 
-static void collect_ended(rw_tenant *tenant, const char *name) {
+void rw_jobs_collect_ended(rw_tenant *tenant, const char *name) {
   TAILQ_EACH_SAFE (each, &tenant->jobs, jobs) {
     if (strcmp(each->name, name) == 0 && rw_job_is_empty(each->job)) {
       collect(each);
@@ -185,7 +185,7 @@ static rw_status find_shared(const rw_worker_stream *from, const rankwire_v1_Hel
     return rw_fail(error, RW_ABORTED,
                    "the coordinator no longer has this run of job \"%s\": restart the job", name);
   }
-  collect_ended(from->tenant, name);
+  rw_jobs_collect_ended(from->tenant, name);
   RW_TRY(make_room(from->tenant, rankwire_v1_Hello_world_size(hello), error));
   int connections = from->coordinator->tenancy->connections;
   RW_TRY(rw_descriptors_check(rankwire_v1_Hello_world_size(hello),

@@ -8,6 +8,7 @@ typedef struct query {
   char tenant[RW_MAX_NAME + 1]; /* these three are empty to match any */
   char job[RW_MAX_NAME + 1];
   char launch[RW_MAX_NAME + 1];
+  const rankwire_v1_NodeReport *node; /* or NULL */
   upb_Arena *arena;
   const void *reply;
   const upb_MiniTable *layout;
@@ -33,6 +34,7 @@ static rw_status read_request(query *asked, rw_error *error) {
   RW_TRY(read_name("tenant", rankwire_v1_StatusRequest_tenant(request), asked->tenant, error));
   RW_TRY(read_name("job", rankwire_v1_StatusRequest_job(request), asked->job, error));
   RW_TRY(read_name("launch", rankwire_v1_StatusRequest_launch(request), asked->launch, error));
+  asked->node = rankwire_v1_StatusRequest_node(request);
   if (from->coordinator->tenancy == NULL) {
     RW_TRY(rw_access_check_job(
         rw_view(asked->job), rw_credentials_self(from->coordinator->runtime->credentials), error));
@@ -102,6 +104,33 @@ static rw_status get_status(query *asked, rw_error *error) {
   return RW_OK;
 }
 
+static rw_status answer_launcher(query *asked, rw_error *error) {
+  const rw_worker_stream *from = asked->from;
+  if (from->caller.role != RW_ROLE_WORKER) {
+    return rw_fail(error, RW_PERMISSION_DENIED, "a launcher's report takes the worker role");
+  }
+  if (from->coordinator->tenancy == NULL) {
+    return rw_fail(error, RW_FAILED_PRECONDITION,
+                   "it is not standalone: give the address of a `rankwire coordinator`");
+  }
+  if (asked->job[0] == '\0' || asked->launch[0] == '\0') {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "a launcher's report must name its job and launch");
+  }
+  if (rankwire_v1_NodeReport_starting(asked->node)) {
+    rw_jobs_collect_ended(from->tenant, asked->job);
+  }
+  rw_job *job = NULL;
+  TAILQ_EACH (each, &from->tenant->jobs, jobs) {
+    job = matches(asked, each) && (job == NULL || rw_job_is_empty(job)) ? each->job : job;
+  }
+  rankwire_v1_JobStatus *status = rankwire_v1_JobStatus_new(asked->arena);
+  asked->reply = status;
+  asked->layout = &rankwire__v1__JobStatus_msg_init;
+  return rw_job_answer_node(job, asked->node,
+                            rankwire_v1_JobStatus_mutable_node(status, asked->arena), asked->arena,
+                            error);
+}
+
 static void list_jobs(query *asked) {
   rankwire_v1_JobList *list = rankwire_v1_JobList_new(asked->arena);
   for (rw_job_driver *each = next_match(asked, NULL); each != NULL;
@@ -144,7 +173,7 @@ static rw_status run(query *asked, rw_error *error) {
   }
   RW_TRY(rw_usage_check(asked->from->tenant->usage, RW_QUOTA_BYTES_IN_FLIGHT, 1, error));
   if (asked->from->method == RW_METHOD_GET_STATUS) {
-    return get_status(asked, error);
+    return (asked->node != NULL ? answer_launcher : get_status)(asked, error);
   }
   list_jobs(asked);
   return RW_OK;

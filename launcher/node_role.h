@@ -1,5 +1,6 @@
-/* A launcher is the head of its job if it is node 0, and otherwise follows that one. Either way it
- * takes its supervisor's reports from the mailbox, and puts orders there. */
+/* A launcher is the head of its job if it is node 0, and otherwise follows that one; on a
+ * standalone coordinator each is independent. In any role it takes its supervisor's reports from
+ * the mailbox, and puts orders there. */
 #pragma once
 
 #include "launcher/node_links.h"
@@ -17,7 +18,7 @@ typedef struct rw_launcher {
 
 typedef struct rw_node_role rw_node_role;
 struct rw_node_role {
-  rw_endpoint coordinator; /* as the workers dial it */
+  rw_endpoint coordinator; /* as the workers dial it; if that is standalone, only MASTER_ADDR */
   /* A report of our supervisor's, or anything from a link. The caller releases a closed link. */
   void (*take)(rw_node_role *role, const rw_launcher_event *event);
   /* At least ten times a second. `awake` is the time since the start, less any suspension. */
@@ -28,6 +29,10 @@ struct rw_node_role {
 /* Hosts the coordinator and the policy, and lets the other nodes in. */
 RW_MUST_USE rw_status rw_head_create(const rw_launcher *launcher, rw_node_role **role,
                                      rw_error *error);
+
+/* Supervises this node's workers alone, with what the standalone coordinator says of the job. */
+RW_MUST_USE rw_status rw_independent_create(const rw_launcher *launcher, rw_node_role **role,
+                                            rw_error *error);
 
 /* Dials the head until it answers, and relays messages both ways. */
 rw_node_role *rw_follower_create(const rw_launcher *launcher);
