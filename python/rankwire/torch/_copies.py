@@ -8,6 +8,9 @@ import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+from torch._utils import _flatten_dense_tensors
+
 from rankwire import _calls, _cuda, _pickling
 from rankwire._future import Future
 from rankwire._groups import Group
@@ -17,6 +20,8 @@ from rankwire.torch._items import Values
 
 # One call carries this many bytes of a copy.
 _PART = 16 << 20
+# In elements.
+_SMALL_TENSOR = 16384
 
 Pickled = list[bytes | memoryview]
 
@@ -41,6 +46,34 @@ def _without_mesh(leaf: Any, _: str) -> Any:
     return _items.Shard(_items.describe_mesh(leaf.device_mesh), rebuild)
 
 
+def _pack(entries: Values) -> tuple[Values, list[Any]]:
+    """Joins a module's small tensors, since each costs a pickle and on a GPU a wait."""
+    rest: Values = {}
+    groups: dict[object, Values] = {}
+    for key, each in entries.items():
+        dense = (
+            type(each) is torch.Tensor and each.layout is torch.strided and not each.is_quantized
+        )
+        if dense and each.numel() <= _SMALL_TENSOR:
+            groups.setdefault((each.dtype, each.device), {})[key] = each
+        else:
+            rest[key] = each
+    return rest, [
+        (
+            {key: tuple(x.shape) for key, x in each.items()},
+            _flatten_dense_tensors(list(each.values())),
+        )
+        for each in groups.values()
+    ]
+
+
+def _unpack(rest: Values, groups: list[Any]) -> Values:
+    for shapes, flat in groups:
+        parts = flat.split([math.prod(each) for each in shapes.values()])
+        rest.update({key: x.view(shapes[key]) for key, x in zip(shapes, parts, strict=True)})
+    return rest
+
+
 def dumps(values: Values, *, sharded: bool = False) -> Pickled:
     """What a module or an optimizer does not copy to its device is apart, to be loaded there."""
     plain = {name: each for name, each in values.items() if _items.is_plain(each)}
@@ -48,7 +81,8 @@ def dumps(values: Values, *, sharded: bool = False) -> Pickled:
     objects = _items.map_leaves(objects, _without_mesh) if sharded else objects
     opaque = {name: objects.pop(name) for name in list(objects) if _items.is_opaque(objects[name])}
     inner = bytes(_pickling.dumps({**plain, **opaque}, "a value of the State", 1)[0])
-    whole = memoryview(bytes(_pickling.dumps((inner, objects), "an item of the State", 1)[0]))
+    packed = {name: _pack(each) for name, each in objects.items()}
+    whole = memoryview(bytes(_pickling.dumps((inner, packed), "an item of the State", 1)[0]))
     return [whole[at : at + _PART] for at in range(0, len(whole), _PART)]
 
 
@@ -62,7 +96,8 @@ def loads_on_host(segments: Sequence[Any]) -> Any:
 
 
 def loads(parts: Pickled) -> Values:
-    inner, objects = loads_on_host([b"".join(parts)])
+    inner, packed = loads_on_host([b"".join(parts)])
+    objects = {name: _unpack(*each) for name, each in packed.items()}
     return {**_pickling.loads([inner], "the State"), **objects}
 
 

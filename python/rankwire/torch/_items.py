@@ -11,6 +11,7 @@ three parts, which `merge` joins:
 from __future__ import annotations
 
 import copy
+import functools
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -92,6 +93,26 @@ def _of_module(module: torch.nn.Module, *, trained: bool) -> Values:
     }
 
 
+@functools.cache
+def _saves_as_usual(kind: type) -> bool:
+    methods = "state_dict", "_save_to_state_dict", "get_extra_state"
+    return all(getattr(kind, each) is getattr(torch.nn.Module, each) for each in methods)
+
+
+def _buffers(module: torch.nn.Module) -> Values:
+    """As `_of_module`, which is slow enough to show in a step, unless some module needs that."""
+    found: Values = {}
+    for path, each in module.named_modules(remove_duplicate=False):
+        if each._state_dict_hooks or each._state_dict_pre_hooks or not _saves_as_usual(type(each)):
+            return _of_module(module, trained=False)
+        for key, buffer in each._buffers.items():
+            if buffer is not None and key not in each._non_persistent_buffers_set:
+                found[f"{path}.{key}" if path else key] = (
+                    buffer.detach() if buffer.requires_grad else buffer
+                )
+    return found
+
+
 def weights(items: Mapping[str, Any]) -> Values:
     """Its tensors are the items' own, not copies. So are those of the other two parts."""
     found: Values = {}
@@ -139,7 +160,7 @@ def own(items: Mapping[str, Any]) -> Values:
     for name, item in items.items():
         if isinstance(item, torch.nn.Module):
             modes = bytes(each.training for each in item.modules())
-            found[name] = {**_of_module(item, trained=False), _TRAINING: modes}
+            found[name] = {**_buffers(item), _TRAINING: modes}
         elif not has_state_dict(item):
             found[name] = [item]
         elif not isinstance(item, (Optimizer, *_SETTINGS)):
