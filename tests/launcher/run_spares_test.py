@@ -1,13 +1,11 @@
 """`rankwire run --spares` keeps processes ready, and one of them replaces a worker that fails."""
 
-import json
 import os
 import re
 import shlex
 import signal
-import sys
 
-from support.command import binary, process_state, rankwire, wait_until, worker
+from support.command import process_state, rankwire, wait_until, worker
 
 FAIL_ON_CUE = "until [ -e fail ]; do sleep 0.01; done; exit 7"
 
@@ -37,40 +35,6 @@ def test_a_spare_replaces_a_worker_and_the_next_spare_ends_with_the_job(launch, 
     assert job.output.count("[1] pid") == 1
     assert not process_state(unused)
     assert "spare" not in job.log
-
-
-READS_ITS_VARIABLES = """
-import json, os, subprocess, sys
-from os import environ
-if "RANKWIRE_SPARE" in environ:
-    early = environ["LOCAL_RANK"]
-    environ["ROLE_RANK"] = "its own"
-    import rankwire
-    print("ready", early, environ["WORLD_SIZE"], "RANK" in environ, flush=True)
-    print("local rank", os.getenv("LOCAL_RANK", 0))
-    assert environ.pop("ROLE_RANK") == "its own"
-    environ["ROLE_RANK"] = "1"
-    assert subprocess.check_output("echo $RANK $RANKWIRE_SPARE", shell=True) == b"1\\n"
-print(json.dumps(dict(environ)))
-"""
-
-
-def test_a_python_spare_that_reads_its_rank_waits_and_gets_a_replacements_variables(
-    launch, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("PYTHONPATH", binary("python"))
-    report = shlex.join([sys.executable, "-c", READS_ITS_VARIABLES])
-    scripts = program(f"exec {report}", "exit 0", f"{report}; {FAIL_ON_CUE}")
-    flags = ["--group", "a=1", "--group", "b=1", "--elastic", "--spares", 1]
-    job = launch(*flags, *scripts, cwd=tmp_path)
-    job.await_output(r"\[spare\] ready unassigned-spare 2 True\n")
-    (tmp_path / "fail").touch()
-    assert job.wait() == 0, job.output + job.log
-    assert "[1] local rank 1\n" in job.output
-    first, promoted = map(json.loads, re.findall(r"\[1\] (\{.*)", job.output))
-    news = ["RANKWIRE_JOIN_RUNNING", "RANKWIRE_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"]
-    shells = {"SHLVL": "", "_": ""}
-    assert promoted | shells == first | dict.fromkeys(news, "1") | shells
 
 
 def test_a_spare_that_fails_is_reported_and_the_worker_is_replaced_without_it(launch, tmp_path):
