@@ -58,13 +58,14 @@ def _pack(entries: Values) -> tuple[Values, list[Any]]:
             groups.setdefault((each.dtype, each.device), {})[key] = each
         else:
             rest[key] = each
-    return rest, [
-        (
-            {key: tuple(x.shape) for key, x in each.items()},
-            _flatten_dense_tensors(list(each.values())),
-        )
-        for each in groups.values()
-    ]
+    with torch._C._DisableAutocast():  # It refuses to join any 16-bit type but its own.
+        return rest, [
+            (
+                {key: tuple(x.shape) for key, x in each.items()},
+                _flatten_dense_tensors(list(each.values())),
+            )
+            for each in groups.values()
+        ]
 
 
 def _unpack(rest: Values, groups: list[Any]) -> Values:

@@ -75,18 +75,20 @@ def install() -> None:
     _patching.wrap(dist.ProcessGroupGloo, "__init__", _connect)
 
 
-def _backends_of(group: dist.ProcessGroup) -> list[Any]:
-    backends = map(group._get_backend, group._device_types)
-    unwrapped = (getattr(each, "wrapped_pg", each) for each in backends)
-    return [each for each in unwrapped if isinstance(each, dist.ProcessGroupGloo)]
+def _backends_of(group: dist.ProcessGroup) -> dict[str, Any]:
+    """Returns those that are Gloo's, by the type of device."""
+    backends = {each.type: group._get_backend(each) for each in group._device_types}
+    unwrapped = {device: getattr(each, "wrapped_pg", each) for device, each in backends.items()}
+    return {device: x for device, x in unwrapped.items() if isinstance(x, dist.ProcessGroupGloo)}
 
 
 def cover(group: dist.ProcessGroup, generation: _generation.Generation) -> None:
     """`group` is new, and on our store."""
-    if _backends_of(group) and _group_hooks.AVAILABLE:
+    if (devices := set(_backends_of(group))) and _group_hooks.AVAILABLE:
         _gloo_waits.install()
-        operations = _operations[group] = _gloo_waits.Operations(generation)
-        _group_hooks.add(group, operations.after_issue, functools.partial(_end, generation))
+        operations = _operations[group] = _gloo_waits.Operations(generation, devices)
+        ending = functools.partial(_end, generation)
+        _group_hooks.add(group, operations.after_issue, ending, _gloo_waits.note_device)
 
 
 def _end(generation: _generation.Generation, group: dist.ProcessGroup) -> None:
@@ -104,7 +106,7 @@ def _close_connections(gloo: Any) -> None:
 
 
 def abort(group: dist.ProcessGroup, generation: _generation.Generation) -> None:
-    for gloo in (*_for_debugging.pop(generation, ()), *_backends_of(group)):
+    for gloo in (*_for_debugging.pop(generation, ()), *_backends_of(group).values()):
         _close_connections(gloo)
     if group in _operations:
         _operations[group].give_up(group)

@@ -16,7 +16,7 @@ import time
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -33,10 +33,11 @@ _WAIT_IN_CPP = ("torch.nn.parallel.distributed", "torch.distributed.utils", "tor
 
 
 class Operations:
-    """Those of one Gloo group."""
+    """Those of one group, on the types of device for which it uses Gloo."""
 
-    def __init__(self, generation: _generation.Generation) -> None:
+    def __init__(self, generation: _generation.Generation, devices: set[str]) -> None:
         self._generation = generation
+        self._devices = devices
         self._running: set[dist.Work] = set()
         self._given_up = False
         self.has_failed = False
@@ -50,13 +51,14 @@ class Operations:
         )
 
     def after_issue(self, issued: Any) -> None:
-        work = issued.work
-        if work is None:
+        work, device = issued.work, getattr(_newest, "device", None)
+        # The group may have NCCL too, which aborts when a wait's timeout passes.
+        if work is None or device not in self._devices:
             return
         # While Python holds this object, PyTorch hands the same one to the operation's caller.
         _newest.work = work
         completes_alone = _completes_alone(issued)
-        _owners[work] = self, completes_alone
+        _owners[work] = _Owner(self, completes_alone, device == "cpu")
         if completes_alone:
             self._forget_completed()
             self._running.add(work)
@@ -143,11 +145,22 @@ class Operations:
             self._open(gate)
 
 
+class _Owner(NamedTuple):
+    operations: Operations
+    completes_alone: bool
+    on_host: bool
+
+
 _newest = threading.local()
-_owners: weakref.WeakKeyDictionary[dist.Work, tuple[Operations, bool]] = weakref.WeakKeyDictionary()
-
-
+_owners: weakref.WeakKeyDictionary[dist.Work, _Owner] = weakref.WeakKeyDictionary()
 _has_future: dict[object, bool] = {}
+
+
+def note_device(issuing: Any) -> None:
+    """Only the hook before an operation is told of it."""
+    tensors = issuing.input_tensors or issuing.output_tensors
+    device = tensors[0].device if tensors else getattr(issuing, "device", None)
+    _newest.device = "cpu" if device is None else device.type
 
 
 def _completes_alone(issued: Any) -> bool:
@@ -166,11 +179,14 @@ def _wait_for_all(works: list[dist.Work]) -> None:
         works.pop().wait()
 
 
-def _wait(wait: Callable[..., bool], work: dist.Work, timeout: timedelta = timedelta(0)) -> bool:
+def _wait(
+    wait: Callable[..., bool], work: dist.Work, timeout: timedelta | float = timedelta(0)
+) -> bool:
     if (owner := _owners.get(work)) is None:
         return wait(work, timeout)
     _newest.work = None
-    operations, completes_alone = owner
+    operations, completes_alone, _ = owner
+    timeout = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
     try:
         return (operations.wait if completes_alone else operations.wait_in_thread)(
             wait, work, timeout
@@ -181,8 +197,11 @@ def _wait(wait: Callable[..., bool], work: dist.Work, timeout: timedelta = timed
 
 
 def _get_future(get: Callable[..., Any], work: dist.Work) -> Any:
+    """A GPU's future also orders its streams, which one of ours would not."""
     owner = _owners.get(work)
-    return get(work) if owner is None or not owner[1] else owner[0].future(get(work))
+    if owner is None or not (owner.completes_alone and owner.on_host):
+        return get(work)
+    return owner.operations.future(get(work))
 
 
 @functools.cache

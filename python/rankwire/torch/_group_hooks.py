@@ -23,19 +23,25 @@ _endings: dict[dist.ProcessGroup, list[_Ending | None]] = {}
 
 
 def add(
-    group: dist.ProcessGroup, hook: Callable[[Any], None], ending: _Ending | None = None
+    group: dist.ProcessGroup,
+    hook: Callable[[Any], None],
+    ending: _Ending | None = None,
+    before: Callable[[Any], None] | None = None,
 ) -> None:
-    """`ending` runs when the group is destroyed, or Python exits."""
+    """`ending` runs when the group is destroyed, or Python exits; `before`, before each issue."""
     if AVAILABLE:
         _install()
         endings = _endings.setdefault(group, [])
         group.register_post_hook(_FIRST_ID + len(endings), hook)
+        if before is not None:
+            group.register_pre_hook(_FIRST_ID + len(endings), before)
         endings.append(ending)
 
 
 def _remove(groups: set[dist.ProcessGroup]) -> None:
     for group in groups:
         for index, ending in enumerate(_endings.pop(group, ())):
+            group.unregister_pre_hook(_FIRST_ID + index)
             group.unregister_post_hook(_FIRST_ID + index)
             if ending is not None:
                 ending(group)

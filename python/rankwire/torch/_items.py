@@ -256,11 +256,26 @@ def load(items: Mapping[str, Any], name: str, saved: Values) -> None:
         item._per_optimizer_states.clear()  # Or it would take the next gradients to be unscaled.
 
 
+def _with_parameters_of(item: Any, value: Any) -> Any:
+    """Restores in place the parameters in a container, since an optimizer may have them too."""
+    held: Values = {}
+
+    def note(leaf: Any, path: str) -> None:
+        is_trained = isinstance(leaf, torch.Tensor) and leaf.requires_grad and leaf.is_leaf
+        if is_trained or isinstance(leaf, torch.nn.Parameter):
+            held[path] = leaf
+
+    map_leaves(item, note)
+    return map_leaves(value, lambda x, path: load_plain(held.get(path), x)) if held else value
+
+
 def load_plain(item: Any, value: Any) -> Any:
     """Returns `item` with that value if it can be changed in place, or else the value."""
     numpy = sys.modules.get("numpy")
     if type(item) is not type(value):
         return value
+    if isinstance(item, dict) or type(item) in (list, tuple):
+        value = _with_parameters_of(item, value)
     if isinstance(item, torch.Tensor) and (item.shape, item.dtype) == (value.shape, value.dtype):
         item.detach().copy_(value.detach())
         item.grad = None

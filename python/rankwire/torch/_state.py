@@ -22,11 +22,16 @@ class Contents:
         self.commit: Callable[[], None] | None = None
         self.assigned: set[str] = set()
         self.unassigned: Values = {}
+        # The plain values that the function has replaced. Each may be a part of something else,
+        # such as a row of the data, so it is not restored in place.
+        self._replaced: set[str] = set()
 
     def assign(self, name: str, item: object) -> None:
         _items.check(name, item)
         is_new = _items.unwrapped(self.items.get(name)) is not _items.unwrapped(item)
         self.items[name] = _items.unwrapped(item)
+        if self.commit is not None and is_new and not _items.has_state_dict(item):
+            self._replaced.add(name)
         if self.commit is not None and is_new and _items.has_state_dict(item):
             self.assigned.add(name)
             if name in self.unassigned:
@@ -64,11 +69,15 @@ class Contents:
 
     def restore(self, values: Values, *, resumed: bool = True) -> None:
         """`resumed` is False at the first step, where the function is to run as it first did."""
+        loaded: dict[int, Any] = {}  # Two names may have one object now, and two in `values`.
+        present = {name: x for name, x in self.items.items() if name not in self._replaced}
         for name, saved in values.items():
             if name == _items.RANDOM:
                 _items.set_random_state(saved)
             elif _items.is_plain(saved):
-                self.items[name] = _items.load_plain(self.items.get(name), saved[0])
+                item, value = present.get(name), saved[0]
+                in_place = loaded.setdefault(id(item), value) is value
+                self.items[name] = _items.load_plain(item, value) if in_place else value
             elif name in self.items:
                 _items.load(self.items, name, saved)
         self.unassigned = values if resumed else {}

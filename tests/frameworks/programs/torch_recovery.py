@@ -23,7 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import rankwire
 import rankwire.torch
-from rankwire.torch import _commits, _history, _loader
+from rankwire.torch import _commits, _copies, _gloo_waits, _history, _items, _loader
 from rankwire.torch._copies import Owner, choose_peers
 from rankwire.torch._history import Mode, Offer
 
@@ -479,6 +479,97 @@ def every_kind_of_value_is_restored():
 
     events = [Event("optimizer", 1, 0), Event("optimizer", 0, 3)]
     assert finished(Job(events=events, program=program).run()) == Job(program=program).run()
+
+
+def copy_of(state):
+    return _copies.loads(_copies.dumps(_items.everything(state._contents.items)))
+
+
+class WithExtraState(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.extra = {"count": torch.rand(2)}
+
+    def get_extra_state(self):
+        return self.extra
+
+    def set_extra_state(self, state):
+        self.extra = state
+
+
+def every_kind_of_buffer_is_restored():
+    def make(seed, extra):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(torch.nn.BatchNorm1d(2), *[WithExtraState()] * extra)
+        model.append(model[0])
+        buffers = [torch.nn.Parameter(torch.rand(2)), torch.rand(20000), torch.rand(2, 3).double().T]
+        for dtype in (torch.bool, torch.complex64, torch.half, torch.bfloat16, torch.int8):
+            whole = (torch.randn(4, 3) * 9).relu().to(dtype)
+            buffers += [whole, whole.T, whole[:0], whole[1, 1], None]
+        for at, each in enumerate(buffers):
+            model[0].register_buffer(f"buffer{at}", each)
+        model.register_buffer("cache", torch.rand(2), persistent=False)
+        return model
+
+    def described(model):
+        entries = _items.map_leaves(model.state_dict(), lambda x, _: (x.dtype, x.tolist()))
+        return dict(entries)
+
+    for extra in (False, True):
+        model, other = make(0, extra), make(1, extra)
+        with torch.autocast("cpu"):
+            values = copy_of(rankwire.torch.State(model=model))
+        assert described(other) != described(model)
+        rankwire.torch.State(model=other)._contents.restore(values)
+        assert described(other) == described(model)
+
+
+def parameters_in_containers_stay_those_of_the_optimizer():
+    for contain in (lambda x: [x], lambda x: (x,), lambda x: {"layers": [{"weight": x}]}):
+        for weight in (torch.nn.Parameter(torch.ones(2)), torch.ones(2, requires_grad=True)):
+            state = rankwire.torch.State(weights=contain(weight))
+            values = copy_of(state)
+            weight.detach().zero_()
+            state._contents.restore(values)
+            assert _items.leaves(state.weights)[0] is weight and weight.tolist() == [1, 1]
+
+
+def restoring_a_value_overwrites_no_other():
+    data = torch.arange(3.0)
+    state = rankwire.torch.State(best=torch.tensor(5), last=torch.tensor(6), row=data[1])
+    values = copy_of(state)
+    state.best = state.last
+    state._contents.commit = lambda: None  # As in a resilient function.
+    state.row = data[2]
+    state._contents.restore(values)
+    assert (state.best, state.last, state.row, data.tolist()) == (5, 6, 1, [0, 1, 2])
+
+
+def healthy_gloo_operations_are_as_without_rankwire():
+    def program(worker):
+        import torch.testing._internal.distributed.fake_pg  # noqa: F401
+
+        rankwire.torch.init_process_group("gloo")
+        total = torch.ones(1)
+        if worker.number == 1:
+            rankwire.barrier()
+        work = dist.all_reduce(total, async_op=True)
+        if worker.number == 0:
+            try:
+                work.wait(0.01)
+                raise AssertionError("it has not waited for the other rank")
+            except RuntimeError:
+                rankwire.barrier()
+        doubled = work.get_future().then(lambda done: done.value()[0] * 2)
+        assert work.wait(30.0) and (total, doubled.wait()) == (2, 4)
+        # Another backend's waits are left alone: NCCL aborts when one times out.
+        for backend, ours in (("cpu:gloo,cuda:fake", True), ("cpu:fake,cuda:gloo", False)):
+            work = dist.all_reduce(total, group=dist.new_group(backend=backend), async_op=True)
+            assert (work in _gloo_waits._owners) == ours, backend
+            work.wait()
+        return {}
+
+    finished(Job(program=program).run())
 
 
 # Checkpoints
