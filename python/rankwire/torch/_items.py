@@ -103,7 +103,8 @@ def _buffers(module: torch.nn.Module) -> Values:
     """As `_of_module`, which is slow enough to show in a step, unless some module needs that."""
     found: Values = {}
     for path, each in module.named_modules(remove_duplicate=False):
-        if each._state_dict_hooks or each._state_dict_pre_hooks or not _saves_as_usual(type(each)):
+        kind: type = type(each)
+        if each._state_dict_hooks or each._state_dict_pre_hooks or not _saves_as_usual(kind):
             return _of_module(module, trained=False)
         for key, buffer in each._buffers.items():
             if buffer is not None and key not in each._non_persistent_buffers_set:

@@ -502,7 +502,11 @@ def every_kind_of_buffer_is_restored():
         torch.manual_seed(seed)
         model = torch.nn.Sequential(torch.nn.BatchNorm1d(2), *[WithExtraState()] * extra)
         model.append(model[0])
-        buffers = [torch.nn.Parameter(torch.rand(2)), torch.rand(20000), torch.rand(2, 3).double().T]
+        buffers = [
+            torch.nn.Parameter(torch.rand(2)),
+            torch.rand(20000),
+            torch.rand(2, 3).double().T,
+        ]
         for dtype in (torch.bool, torch.complex64, torch.half, torch.bfloat16, torch.int8):
             whole = (torch.randn(4, 3) * 9).relu().to(dtype)
             buffers += [whole, whole.T, whole[:0], whole[1, 1], None]
@@ -547,7 +551,7 @@ def restoring_a_value_overwrites_no_other():
 
 def healthy_gloo_operations_are_as_without_rankwire():
     def program(worker):
-        import torch.testing._internal.distributed.fake_pg  # noqa: F401
+        import torch.testing._internal.distributed.fake_pg
 
         rankwire.torch.init_process_group("gloo")
         total = torch.ones(1)
