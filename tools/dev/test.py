@@ -34,6 +34,13 @@ _NOT_SANITIZED = (
     _ON_A_GPU,  # CUDA wants addresses that ASan keeps for itself.
 )
 
+# These take longest, and Criterion's tests run the same code under the sanitizers. So without `--all`
+# they run only in the ordinary build.
+_SANITIZED_ONLY_WITH_ALL = (
+    *("tests/hosts", "tests/coordinator/failover/etcd_test.py"),
+    *(f"tests/python/python_{name}_test.py" for name in ("network", "snapshot", "group")),
+)
+
 # What `--tsan --quick` builds and runs: calls on both transports, the pool, and coordination.
 _QUICK_FOR_RACES = (
     "//tests/client:calls_on_grpc_test",
@@ -152,6 +159,8 @@ def _configuration(bazel: Bazel, select: Selection, sanitizer: str | None = None
         cases = _criterion(bazel, [*flags, "//tests/..."], select, scratch)
         env = _environment(bazel, binaries, scratch)
         ignored = list(_NOT_SANITIZED) if sanitizer else []
+        if sanitizer and not select.slow:
+            ignored += _SANITIZED_ONLY_WITH_ALL
         if sanitizer == "asan":
             env["RANKWIRE_TEST_PRELOAD"] = _asan_runtime()
         elif sanitizer:
