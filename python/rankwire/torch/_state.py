@@ -11,6 +11,11 @@ from rankwire import _process_state, _workers
 from rankwire.torch import _items
 from rankwire.torch._items import Values
 
+# An item with the names of the plain values that the function has replaced. Each may be a part of
+# something else, such as a row of the data, so it is not restored in place. Nor is it on a
+# replacement, which still has the first.
+_REPLACED = "replaced values"
+
 
 class Contents:
     """A state's items. The library uses this, so that a `State` has few names of its own."""
@@ -22,16 +27,13 @@ class Contents:
         self.commit: Callable[[], None] | None = None
         self.assigned: set[str] = set()
         self.unassigned: Values = {}
-        # The plain values that the function has replaced. Each may be a part of something else,
-        # such as a row of the data, so it is not restored in place.
-        self._replaced: set[str] = set()
 
     def assign(self, name: str, item: object) -> None:
         _items.check(name, item)
         is_new = _items.unwrapped(self.items.get(name)) is not _items.unwrapped(item)
         self.items[name] = _items.unwrapped(item)
         if self.commit is not None and is_new and not _items.has_state_dict(item):
-            self._replaced.add(name)
+            self.items[_REPLACED] = tuple(sorted({*self.items.get(_REPLACED, ()), name}))
         if self.commit is not None and is_new and _items.has_state_dict(item):
             self.assigned.add(name)
             if name in self.unassigned:
@@ -64,13 +66,14 @@ class Contents:
 
     def drop_others(self, values: Values) -> None:
         """Removes what was assigned after those values were taken."""
-        for name in [each for each in self.items if each not in values]:
+        for name in [each for each in self.items if each not in (*values, _REPLACED)]:
             del self.items[name]
 
     def restore(self, values: Values, *, resumed: bool = True) -> None:
         """`resumed` is False at the first step, where the function is to run as it first did."""
         loaded: dict[int, Any] = {}  # Two names may have one object now, and two in `values`.
-        present = {name: x for name, x in self.items.items() if name not in self._replaced}
+        replaced = {*self.items.get(_REPLACED, ()), *values.get(_REPLACED, [()])[0]}
+        present = {name: x for name, x in self.items.items() if name not in replaced}
         for name, saved in values.items():
             if name == _items.RANDOM:
                 _items.set_random_state(saved)
@@ -155,4 +158,5 @@ class State:
 
     def __repr__(self) -> str:
         """Names the items."""
-        return f"<State at step {self.step} of {', '.join(self._contents.items) or 'nothing'}>"
+        names = ", ".join(each for each in self._contents.items if each != _REPLACED)
+        return f"<State at step {self.step} of {names or 'nothing'}>"

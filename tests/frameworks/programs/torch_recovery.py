@@ -547,6 +547,10 @@ def restoring_a_value_overwrites_no_other():
     state.row = data[2]
     state._contents.restore(values)
     assert (state.best, state.last, state.row, data.tolist()) == (5, 6, 1, [0, 1, 2])
+    state.row = data[2]
+    replacement = rankwire.torch.State(row=data[0])
+    replacement._contents.restore(copy_of(state))
+    assert (replacement.row, data.tolist()) == (2, [0, 1, 2])
 
 
 def healthy_gloo_operations_are_as_without_rankwire():
