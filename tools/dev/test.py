@@ -34,8 +34,8 @@ _NOT_SANITIZED = (
     _ON_A_GPU,  # CUDA wants addresses that ASan keeps for itself.
 )
 
-# These take longest, and Criterion's tests run the same code under the sanitizers. So without `--all`
-# they run only in the ordinary build.
+# These take longest, and Criterion's tests run most of their C under the sanitizers. So without
+# `--all` they run only in the ordinary build.
 _SANITIZED_ONLY_WITH_ALL = (
     *("tests/hosts", "tests/coordinator/failover/etcd_test.py"),
     *(f"tests/python/python_{name}_test.py" for name in ("network", "snapshot", "group")),
