@@ -71,5 +71,11 @@ def run_module(
             raise process.DevError(f"{module} failed; see the messages above")
 
 
-def suite(module: str) -> Callable[[Bazel], None]:
-    return lambda bazel: run_module(private_python(), bazel.build(["//python"]), module)
+def suite(module: str, **peers: Sequence[str]) -> Callable[[Bazel], None]:
+    """`peers` are further packages, which are installed first: the suite has no way out."""
+
+    def run(bazel: Bazel) -> None:
+        packages = [frameworks.extra_packages(python()[0], *each) for each in peers.items()]
+        run_module(private_python(), bazel.build(["//python"]), module, packages=packages)
+
+    return run

@@ -33,6 +33,13 @@ typedef struct list_row {
   size_t counts[RW_LOST + 1];
 } list_row;
 
+/* A later coordinator may know more states. */
+static void copy_counts(size_t to[RW_LOST + 1], const uint32_t *counts, size_t states) {
+  for (size_t state = 0; state < RW_MIN(states, (size_t)RW_LOST + 1); state++) {
+    to[state] = counts[state];
+  }
+}
+
 static list_row row_of(const rankwire_v1_JobSummary *summary) {
   list_row row = {.generation = rankwire_v1_JobSummary_generation(summary)};
   rw_job_view_text(row.tenant, rankwire_v1_JobSummary_tenant(summary));
@@ -40,9 +47,7 @@ static list_row row_of(const rankwire_v1_JobSummary *summary) {
   rw_job_view_text(row.launch, rankwire_v1_JobSummary_launch(summary));
   size_t states = 0;
   const uint32_t *counts = rankwire_v1_JobSummary_workers(summary, &states);
-  for (size_t state = 0; state < RW_MIN(states, RW_COUNT(row.counts)); state++) {
-    row.counts[state] = counts[state];
-  }
+  copy_counts(row.counts, counts, states);
   return row;
 }
 
@@ -184,9 +189,7 @@ static group_row read_group(const rankwire_v1_GroupStatus *group) {
   rw_job_view_text(row.name, rankwire_v1_GroupStatus_name(group));
   size_t states = 0;
   const uint32_t *counts = rankwire_v1_GroupStatus_workers(group, &states);
-  for (size_t state = 0; state < RW_MIN(states, RW_COUNT(row.counts)); state++) {
-    row.counts[state] = counts[state];
-  }
+  copy_counts(row.counts, counts, states);
   return row;
 }
 

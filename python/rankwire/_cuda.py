@@ -18,6 +18,16 @@ if TYPE_CHECKING:
 stays_on_host = contextvars.ContextVar("stays_on_host", default=False)
 
 
+@contextlib.contextmanager
+def keeping_on_host(keep: bool = True) -> Iterator[None]:
+    """For a whole model, of which a second copy might not fit on the device."""
+    before = stays_on_host.set(keep)
+    try:
+        yield
+    finally:
+        stays_on_host.reset(before)
+
+
 def download(address: int, size: int, stream: int) -> Buffer:
     """Returns a copy of device memory, as it is after the work that is queued on `stream`."""
     return _native.cuda_download(address, size, stream)[0] if size else b""

@@ -25,7 +25,7 @@ class Pieces:
             yield tuple(slice(start, start + size) for start, size in ends), part
 
 
-def _is_distributed(value: object) -> bool:
+def is_distributed(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
@@ -89,7 +89,7 @@ def plain_paths(value: object, path: str = "") -> Iterator[str]:
     for key, item in value.items() if isinstance(value, Mapping) else ():
         if isinstance(item, Mapping):
             yield from plain_paths(item, f"{path}[{key!r}]")
-        elif not _any_leaf(item, _is_distributed):
+        elif not _any_leaf(item, is_distributed):
             yield f"{path}[{key!r}]"
 
 
@@ -100,7 +100,7 @@ def _without(value: Any, paths: Container[str], path: str = "") -> Any:
     kept = {
         key: _without(item, paths, at)
         for key, item, at in items
-        if at not in paths or _any_leaf(item, _is_distributed)
+        if at not in paths or _any_leaf(item, is_distributed)
     }
     unchanged = all(key in kept and kept[key] is item for key, item in value.items())
     return value if unchanged else _with_items(value, kept)
@@ -108,7 +108,7 @@ def _without(value: Any, paths: Container[str], path: str = "") -> Any:
 
 def shard(value: object, given_elsewhere: Container[str]) -> object:
     """Returns what this member publishes. `given_elsewhere` has `plain_paths` of another's."""
-    return _map_leaves(_without(value, given_elsewhere), _is_distributed, _own_piece)
+    return _map_leaves(_without(value, given_elsewhere), is_distributed, _own_piece)
 
 
 def _join_pieces(shards: list[Any], path: str) -> Pieces:

@@ -89,12 +89,8 @@ def fetch(
         _in_place.check_target(into)
     seconds = float(_process_state.seconds(timeout))
     version, sharded, shards = session.agent.fetch(name, above, seconds)
-    # A second copy of a model might not fit on the device.
-    before = _cuda.stays_on_host.set(into is not None)
-    try:
+    with _cuda.keeping_on_host(into is not None):
         values = [_values.decode(session, each, f'the publisher of "{name}"') for each in shards]
-    finally:
-        _cuda.stays_on_host.reset(before)
     value = _shards.join(values) if sharded else values[0]
     if into is None:
         return version, _shards.assemble(value) if sharded else value

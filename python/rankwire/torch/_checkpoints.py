@@ -28,6 +28,7 @@ import torch.distributed as dist
 from rankwire import _native
 from rankwire._errors import from_status
 from rankwire._groups import Group
+from rankwire._shards import is_distributed
 from rankwire.torch import _items
 from rankwire.torch._items import Values
 
@@ -61,7 +62,7 @@ def _flatten(items: Mapping[str, Any], rank: int, size: int, *, replicated: bool
     flat: Values = {}
 
     def set_aside(leaf: Any, path: str, plain_too: bool = False) -> Any:
-        if _items.is_distributed(leaf):
+        if is_distributed(leaf):
             layout = _items.describe_mesh(leaf.device_mesh), leaf.placements
         elif plain_too and type(leaf) is torch.Tensor:
             layout = None
@@ -79,7 +80,7 @@ def _flatten(items: Mapping[str, Any], rank: int, size: int, *, replicated: bool
         modules = {name: own[name] for name in items if isinstance(items[name], torch.nn.Module)}
         _items.map_leaves(modules, functools.partial(set_aside, plain_too=True))
     saved = io.BytesIO()
-    divisible = replicated or any(map(_items.is_distributed, flat.values()))
+    divisible = replicated or any(map(is_distributed, flat.values()))
     torch.save({"format": _FORMAT, "size": None if divisible else size, "values": values}, saved)
     return {**flat, f"rankwire.{rank}": torch.frombuffer(saved.getbuffer(), dtype=torch.uint8)}
 

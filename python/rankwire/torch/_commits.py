@@ -21,6 +21,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from rankwire import _native, _process_state, _workers
 from rankwire._future import Future
 from rankwire._groups import Group
+from rankwire._shards import is_distributed
 from rankwire.torch import _copies, _group_hooks, _items, _nccl
 from rankwire.torch._checkpoints import Writer
 from rankwire.torch._copies import Owner, Pickled
@@ -66,7 +67,7 @@ class Regroup(BaseException):
 
 def _sample(tensor: Any) -> Any:
     """A few elements' bytes, on its device. It does not wait for a GPU."""
-    if tensor.layout is not torch.strided or not tensor.numel() or _items.is_distributed(tensor):
+    if tensor.layout is not torch.strided or not tensor.numel() or is_distributed(tensor):
         return torch.empty(0)
     tensor = tensor.detach()
     dense = tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)

@@ -15,6 +15,7 @@ from rankwire import _calls, _cuda, _pickling
 from rankwire._future import Future
 from rankwire._groups import Group
 from rankwire._lending import lend
+from rankwire._shards import is_distributed
 from rankwire.torch import _items
 from rankwire.torch._items import Values
 
@@ -39,7 +40,7 @@ def _from_local(local: Any, placements: Any, shape: Any, stride: Any, mesh: Any)
 
 
 def _without_mesh(leaf: Any, _: str) -> Any:
-    if not _items.is_distributed(leaf):
+    if not is_distributed(leaf):
         return leaf
     layout = leaf.placements, leaf.shape, leaf.stride()
     rebuild = functools.partial(_from_local, leaf.detach().to_local(), *layout)
@@ -88,12 +89,8 @@ def dumps(values: Values, *, sharded: bool = False) -> Pickled:
 
 
 def loads_on_host(segments: Sequence[Any]) -> Any:
-    """A second copy of a model might not fit on the device."""
-    before = _cuda.stays_on_host.set(True)
-    try:
+    with _cuda.keeping_on_host():
         return _pickling.loads(segments, "the State")
-    finally:
-        _cuda.stays_on_host.reset(before)
 
 
 def loads(parts: Pickled) -> Values:

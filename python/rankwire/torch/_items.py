@@ -23,6 +23,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from rankwire._shards import is_distributed
+
 Values = dict[str, Any]
 
 # The name of the process's own random generators, which no item can have.
@@ -32,10 +34,6 @@ RANDOM = "random generators"
 _TRAINING = "training modes"
 
 _SETTINGS = (LRScheduler, torch.amp.GradScaler)
-
-
-def is_distributed(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def has_state_dict(value: object) -> bool:

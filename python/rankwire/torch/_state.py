@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rankwire import _process_state, _workers
+from rankwire._shards import is_distributed
 from rankwire.torch import _items
 from rankwire.torch._items import Values
 
@@ -49,7 +50,7 @@ class Contents:
     def check_sharded(self) -> bool:
         """Returns whether any item is sharded. Only those that the function has assigned may be."""
         items = self.items.items()
-        sharded = [k for k, v in items if any(map(_items.is_distributed, _items.parameters(v)))]
+        sharded = [k for k, v in items if any(map(is_distributed, _items.parameters(v)))]
         for name in sharded:
             if name not in self.assigned:
                 raise _process_state.misuse(
