@@ -46,7 +46,6 @@ struct agent_state {
   rw_holder holder;
   rw_extension *_Atomic extension;
   rw_timer review; /* has the server and the client act on a change of the table */
-  _Atomic pthread_t main_thread;
   _Atomic agent_phase phase;
 };
 
@@ -83,7 +82,9 @@ static void on_released(void *state, upb_StringView name, uint64_t id) {
   rw_holder_release(&((agent_state *)state)->holder, name, id);
 }
 
-static const rw_control_events control_events = {fill_beat, on_removed, on_released};
+static void on_blamed(void *state RW_UNUSED, const char *text) { rw_log(RW_LOG_WARNING, "%s", text); }
+
+static const rw_control_events control_events = {fill_beat, on_removed, on_released, on_blamed};
 
 static void review(rw_timer *timer) {
   const agent_state *state = RW_CONTAINER(timer, agent_state, review);
@@ -254,7 +255,7 @@ bool rw_agent_is_active(const rw_agent *agent) {
 }
 
 bool rw_agent_in_main_thread(const rw_agent *agent) {
-  return pthread_equal(agent->state->main_thread, pthread_self());
+  return rw_activity_in_main_thread(agent->state->runtime->activity);
 }
 
 rw_extension *rw_agent_extend(rw_agent *agent, rw_extension *extension) {
@@ -328,7 +329,7 @@ static rw_status enter(agent_state *state, agent_phase from, agent_phase to, con
 rw_status rw_agent_start(rw_agent *agent, rw_error *error) {
   agent_state *state = agent->state;
   RW_TRY(enter(state, CREATED, STARTING, "start", error));
-  state->main_thread = pthread_self();
+  rw_activity_start(state->runtime->activity);
   rw_error failure;
   if (rw_agent_join(&state->in_job, &state->joined, &failure) != RW_OK) {
     send_leave(state);

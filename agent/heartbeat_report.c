@@ -22,12 +22,19 @@ rw_status rw_heartbeat_report_set(rw_heartbeat_report *report, const char *name,
   while (at < report->count && strcmp(report->counters[at].name, name) != 0) {
     at++;
   }
+  const char *monitored = report->runtime->settings.progress_name;
+  bool stepped = strcmp(name, monitored[0] == '\0' ? RW_DEFAULT_COUNTER : monitored) == 0 &&
+                 at < RW_MAX_COUNTERS &&
+                 (at == report->count || report->counters[at].value != value);
   if (at < RW_MAX_COUNTERS) {
     rw_text_copy(report->counters[at].name, sizeof report->counters[at].name, name);
     report->counters[at].value = value;
     report->count += at == report->count;
   }
   rw_unlock(&report->lock);
+  if (stepped) {
+    rw_activity_step(report->runtime->activity, value);
+  }
   if (at == RW_MAX_COUNTERS) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED,
                    "\"%s\" would be one more than the %d counters that a worker may have: use the "
@@ -65,6 +72,8 @@ void rw_heartbeat_report_fill(rw_heartbeat_report *report, rankwire_v1_Beat *bea
   if (rw_bulk_poller_problem(report->runtime->bulk_poller, problem)) {
     rankwire_v1_Beat_set_bulk_problem(beat, rw_view_copy(problem, arena));
   }
+  rankwire_v1_Activity *activity = rankwire_v1_Beat_mutable_activity(beat, arena);
+  rw_activity_report(report->runtime->activity, activity, arena);
   rw_lock(&report->lock);
   rankwire_v1_Beat_set_busy(beat, !report->sampled_idle);
   report->sampled_idle = false;

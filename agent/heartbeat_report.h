@@ -1,5 +1,5 @@
-/* What a worker's heartbeats carry: its progress counters, whether it is busy, and why its large
- * payloads are slow. */
+/* What a worker's heartbeats carry: its progress counters, its activity, whether it is busy, and
+ * why its large payloads are slow. */
 #pragma once
 
 #include "agent/watchers.h"

@@ -14,7 +14,12 @@ static const char help[] =
     "Usage: rankwire COMMAND [ARGUMENT]...\n"
     "\n"
     "  run          start the workers of a job, and restart or replace those that fail\n"
-    "  status       show the workers of a running job, or list a coordinator's jobs\n"
+    "  status       show a job's workers and whom it waits for, or list a coordinator's jobs\n"
+    "  stack        print the Python stack of every thread of the workers\n"
+    "  evict        declare a worker lost, so that it is killed and replaced\n"
+    "  debug        attach to a worker that waits in breakpoint()\n"
+    "  trace        record all workers' calls, waits and steps, for Perfetto\n"
+    "  dashboard    serve a live page of the job, on loopback\n"
     "  call         call a function on a worker, and print the reply\n"
     "  coordinator  coordinate the jobs of many tenants\n"
     "  remove       remove a job from its coordinator\n"
@@ -30,7 +35,7 @@ static const struct {
 } commands[] = {
     {"run", rw_cli_run},       {"status", rw_cli_status}, {"call", rw_cli_call},
     {"certs", rw_cli_certs},   {"doctor", rw_cli_doctor}, {"coordinator", rw_cli_coordinator},
-    {"remove", rw_cli_remove},
+    {"remove", rw_cli_remove}, {"stack", rw_cli_stack}, {"evict", rw_cli_evict}, {"debug", rw_cli_debug}, {"trace", rw_cli_trace}, {"dashboard", rw_cli_dashboard},
 };
 
 static int dispatch(int argc, char **argv) {

@@ -13,6 +13,7 @@
 rw_client *rw_client_create_on(rw_runtime *runtime) {
   rw_client *client = RW_NEW(rw_client);
   client->runtime = runtime;
+  client->activity = rw_activity_ref(runtime->activity);
   client->references = 1;
   client->arena = rw_arena_create();
   rw_mutex_init(&client->lock, RW_LOCK_CLIENT);
@@ -44,6 +45,7 @@ void rw_client_unref(rw_client *client) {
     rw_id_table_free(&client->futures);
     rw_map_clear(&client->peers_by_name);
     upb_Arena_Free(client->arena);
+    rw_activity_unref(client->activity);
     free(client);
   }
 }

@@ -36,6 +36,11 @@ RW_MUST_USE rw_status rw_client_start_call(rw_client *client, const rw_call_opti
 /* Gives a call that was started without a callback one. False if it has completed. */
 bool rw_future_notify(rw_future *future, rw_reply_fn done, void *context);
 
+/* Describes a wait for the call, for a thread that waits outside the library. The wait borrows
+ * `worker`, and the future. Returns the activity to begin it in, which the future keeps alive. */
+rw_activity *rw_future_describe_wait(rw_future *future, char worker[RW_MAX_NAME + 1],
+                                     rw_wait *wait);
+
 /* Fails the calls to workers that the table says are gone. */
 void rw_client_drop_gone_workers(rw_client *client);
 

@@ -3,6 +3,7 @@
 
 #include "client/state.h"
 #include "common/base/error.h"
+#include "common/base/text.h"
 #include "common/runtime/grpc_lifetime.h"
 
 void rw_future_release(rw_future *future) {
@@ -163,8 +164,23 @@ static bool give_up(rw_future *future, rw_status code) {
   return true;
 }
 
+/* The timeout starts again if a worker was stopped in a debugger meanwhile. */
+static bool extend(rw_future *future) {
+  rw_client *client = future->client;
+  rw_lock(&client->lock);
+  bool extended = !future->completed && rw_activity_was_paused(client->activity, future->timeout);
+  if (extended) {
+    rw_timer_start(client->runtime->timers, &future->timer, rw_after(future->timeout));
+  }
+  rw_unlock(&client->lock);
+  return extended;
+}
+
 static void expire(rw_timer *timer) {
   rw_future *future = RW_CONTAINER(timer, rw_future, timer);
+  if (extend(future)) {
+    return;
+  }
   give_up(future, RW_DEADLINE_EXCEEDED);
   rw_future_release(future);  // NOLINT(clang-analyzer-unix.Malloc): the timer's own reference
 }
@@ -211,6 +227,22 @@ bool rw_future_notify(rw_future *future, rw_reply_fn done, void *context) {
   return pending;
 }
 
+static rw_wait wait_for(rw_future *future, char worker[RW_MAX_NAME + 1]) {
+  RW_ASSERT_HELD(&future->client->lock);
+  rw_text_copy(worker, RW_MAX_NAME + 1, future->peer->worker.info.name);
+  future->first_wait = future->first_wait != 0 ? future->first_wait : rw_now();
+  return (rw_wait){rankwire_v1_Wait_CALL, .operation = "call",          .subject = future->label,
+                   .worker = worker,      .since = future->first_wait, .deadline = future->deadline};
+}
+
+rw_activity *rw_future_describe_wait(rw_future *future, char worker[RW_MAX_NAME + 1],
+                                     rw_wait *wait) {
+  rw_lock(&future->client->lock);
+  *wait = wait_for(future, worker);
+  rw_unlock(&future->client->lock);
+  return future->client->activity;
+}
+
 bool rw_future_wait(rw_future *future, double seconds) {
   if (future->completed || rw_is_forked_child()) {
     return true;
@@ -218,7 +250,10 @@ bool rw_future_wait(rw_future *future, double seconds) {
   if (seconds > 0) {
     rw_time deadline = rw_after(rw_span(seconds));
     rw_client *client = future->client;
+    char worker[RW_MAX_NAME + 1];
     rw_lock(&client->lock);
+    rw_wait wait = wait_for(future, worker);
+    rw_wait_begin(client->activity, &wait);
     /* The runtime lives at least until the call completes. */
     if (!future->stop_polling) {
       rw_pool_poll_for(client->runtime->pool,
@@ -230,6 +265,7 @@ bool rw_future_wait(rw_future *future, double seconds) {
       in_time = rw_pool_wait(client->runtime->pool, &future->completion, &client->lock, deadline);
     }
     rw_unlock(&client->lock);
+    rw_wait_end(client->activity, &wait);
   }
   return future->completed;
 }

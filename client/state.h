@@ -40,6 +40,7 @@ struct rw_future {
   int64_t cost;
   rw_time timeout;
   rw_time deadline;
+  rw_time first_wait; /* when a thread first waited for it; or 0 */
   rw_timer timer;
 
   rw_reply_fn done;
@@ -112,6 +113,7 @@ struct rw_peer {
 struct rw_client {
   rw_runtime *runtime; /* gone once the client is destroyed */
   bool owns_runtime;
+  rw_activity *activity; /* a reference to the runtime's */
   atomic_size_t references;
 
   rw_mutex lock;

@@ -406,7 +406,11 @@ rw_status rw_download(const rw_snapshot_access *access, const rankwire_v1_Snapsh
   self->deadline = deadline;
   self->progress =
       rw_progress_line_begin(access->name, rankwire_v1_SnapshotVersion_number(version));
+  rw_activity *activity = access->holder->runtime->activity;
+  rw_wait wait = {.operation = "fetch", .subject = access->name};
+  rw_wait_begin(activity, &wait);
   rw_status status = run_both(self, error);
+  rw_wait_end(activity, &wait);
   rw_progress_line_update(&self->progress, self->to_receive - self->schedule.missing,
                           self->to_receive, true);
   for (size_t slot = 0; slot < RW_SCHEDULE_READS; slot++) {

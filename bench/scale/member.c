@@ -190,7 +190,7 @@ void member_destroy(member *self) {
 }
 
 static void start(member *self) {
-  static const rw_protocol_events events = {on_attempted, NULL, on_received, on_ended};
+  static const rw_protocol_events events = {on_attempted, NULL, on_received, on_ended, NULL};
   const simulated_workers *all = self->all;
   rw_hello hello = {.coordinator = rw_endpoint_list_next(self->endpoints),
                     .worker = expected_table_row(all->expected_table, self->rank, all->port),

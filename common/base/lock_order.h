@@ -43,6 +43,7 @@ typedef enum rw_lock_rank {
   RW_LOCK_COMMS,
   RW_LOCK_WATCHDOG,
   RW_LOCK_WATCHERS,
+  RW_LOCK_ACTIVITY,
   /* What "safe under any lock" functions take, which includes the release of a buffer. */
   RW_LOCK_STREAM,
   RW_LOCK_SHM_POLLER,
@@ -54,6 +55,7 @@ typedef enum rw_lock_rank {
   RW_LOCK_RESUMPTION,
   RW_LOCK_CERTIFICATE_PROVIDER,
   RW_LOCK_PEER_CERTIFICATES,
+  RW_LOCK_TRACE,
   RW_LOCK_METRICS,
   RW_LOCK_AUDIT,
   RW_LOCK_POOL,

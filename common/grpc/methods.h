@@ -8,6 +8,7 @@
 #define RW_PATH_GET_STATUS "/rankwire.v1.Coordinator/GetStatus"
 #define RW_PATH_LIST_JOBS "/rankwire.v1.Coordinator/ListJobs"
 #define RW_PATH_REMOVE_JOB "/rankwire.v1.Coordinator/RemoveJob"
+#define RW_PATH_EVICT "/rankwire.v1.Coordinator/Evict"
 #define RW_PATH_RENEW "/rankwire.v1.Pass/Renew"
 #define RW_PATH_FOLLOW "/rankwire.v1.Launcher/Follow"
 

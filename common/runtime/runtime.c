@@ -86,6 +86,7 @@ rw_status rw_runtime_create(const rw_options *options, rw_role role, rw_runtime 
   created->outage_timeout = settings.outage_timeout;
   rw_settings_cleanse(&settings);
   rw_mutex_init(&created->unread.lock, RW_LOCK_UNREAD_SOCKETS);
+  created->activity = rw_activity_create();
   created->workers = rw_worker_table_create();
   created->group_workers = rw_worker_table_create();
   rw_status status = create_parts(created, complete.workers, role, error);
@@ -140,6 +141,7 @@ void rw_runtime_destroy(rw_runtime *runtime) {
   if (runtime->credentials != NULL) {
     rw_credentials_destroy(runtime->credentials);
   }
+  rw_activity_unref(runtime->activity);
   rw_worker_table_destroy(runtime->workers);
   rw_worker_table_destroy(runtime->group_workers);
   rw_settings_cleanse(&runtime->settings);

@@ -5,6 +5,7 @@
 #include "common/config/settings.h"
 #include "common/net/fork_sockets.h"
 #include "common/net/unread_sockets.h"
+#include "common/telemetry/activity.h"
 #include "common/telemetry/telemetry.h"
 #include "common/threads/pool.h"
 #include "common/tls/credentials.h"
@@ -25,6 +26,7 @@ typedef struct rw_runtime {
   rw_worker_table *workers;
   /* The generation of the worker's named group, by its ranks there. */
   rw_worker_table *group_workers;
+  rw_activity *activity;
   rw_telemetry *telemetry;     /* NULL unless there are metrics or an audit log */
   _Atomic rw_time job_timeout; /* the heartbeat timeout: ours, or the job's if that is longer */
   /* For how long the job waits for a host that does not answer. At least `job_timeout`. */

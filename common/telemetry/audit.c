@@ -29,6 +29,7 @@ static const struct {
     [RW_AUDIT_MEMBERSHIP] = {20000, RW_SECOND / 20},
     [RW_AUDIT_REFUSAL] = {200, RW_SECOND / 2},
     [RW_AUDIT_REMOVAL] = {20000, RW_SECOND / 20},
+    [RW_AUDIT_ACCESS] = {20000, RW_SECOND / 20},
 };
 
 /* Bytes in the queue. Each tenant has its reserve however much the others hold. */

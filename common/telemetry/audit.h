@@ -11,6 +11,7 @@ typedef enum rw_audit_kind {
   RW_AUDIT_MEMBERSHIP,
   RW_AUDIT_REFUSAL,
   RW_AUDIT_REMOVAL,
+  RW_AUDIT_ACCESS,
   RW_AUDIT_KINDS
 } rw_audit_kind;
 

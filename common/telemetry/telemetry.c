@@ -184,6 +184,21 @@ void rw_telemetry_job(rw_telemetry *telemetry, rw_job_event event, const char *t
   }
 }
 
+void rw_telemetry_access(rw_telemetry *telemetry, const char *event, const char *tenant,
+                         const char *job, const char *worker, const rw_identity *caller,
+                         const rw_address *origin) {
+  if (audits(telemetry)) {
+    rw_audit_entry entry = {.event = event,
+                            .tenant = tenant,
+                            .job = job,
+                            .worker = worker,
+                            .role = caller == NULL ? NULL : rw_role_name(caller->role),
+                            .origin = ip_of(origin),
+                            .charged_tenant = caller == NULL ? NULL : caller->tenant};
+    rw_audit_record(telemetry->audit, RW_AUDIT_ACCESS, &entry);
+  }
+}
+
 void rw_telemetry_removal(rw_telemetry *telemetry, const char *tenant, const char *job,
                           const rw_identity *admin, const rw_address *origin, const char *cause) {
   if (audits(telemetry)) {

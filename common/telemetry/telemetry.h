@@ -51,6 +51,12 @@ void rw_telemetry_job(rw_telemetry *telemetry, rw_job_event event, const char *t
 void rw_telemetry_removal(rw_telemetry *telemetry, const char *tenant, const char *job,
                           const rw_identity *admin, const rw_address *origin, const char *cause);
 
+/* `caller` has acted on a worker: `event` is "stack", "trace", "debug" or "evicted". `caller` is
+ * NULL if the coordinator did so by itself, and `origin` if it is not known. */
+void rw_telemetry_access(rw_telemetry *telemetry, const char *event, const char *tenant,
+                         const char *job, const char *worker, const rw_identity *caller,
+                         const rw_address *origin);
+
 /* Gauges are read at each scrape, on its thread, which holds only RW_LOCK_METRIC_SOURCES. */
 typedef struct rw_scrape rw_scrape;
 typedef void (*rw_collect_fn)(void *context, rw_scrape *scrape);

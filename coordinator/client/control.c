@@ -71,6 +71,20 @@ static void on_beat(rw_protocol *protocol, rankwire_v1_Beat *beat, upb_Arena *ar
   control_of(protocol)->events->fill_beat(control_of(protocol)->context, beat, arena);
 }
 
+static void on_heard_beat(rw_protocol *protocol, const rankwire_v1_Beat *beat) {
+  const rw_control *control = control_of(protocol);
+  if (rankwire_v1_Beat_paused(beat)) {
+    rw_activity_note_pause(control->runtime->activity);
+  }
+  if (rankwire_v1_Beat_stall(beat).size > 0) {
+    rw_text_line raw;
+    rw_text_line cleaned;
+    rw_view_to_string(raw.text, sizeof raw.text, rankwire_v1_Beat_stall(beat));
+    rw_text_clean(cleaned.text, sizeof cleaned.text, raw.text);
+    control->events->blamed(control->context, cleaned.text);
+  }
+}
+
 /* Stops both streams, and fails every request from now on. */
 static void fail_all(rw_control *control, const rw_error *failure) {
   RW_ASSERT_HELD(&control->lock);
@@ -231,7 +245,7 @@ static void on_received(rw_protocol *protocol, const rankwire_v1_ToWorker *messa
   }
 }
 
-static const rw_protocol_events protocol_events = {on_attempted, on_beat, on_received, on_ended};
+static const rw_protocol_events protocol_events = {on_attempted, on_beat, on_received, on_ended, on_heard_beat};
 
 rw_protocol *rw_control_bulk(rw_control *control) {
   RW_ASSERT(control->failure.code == RW_OK);

@@ -14,6 +14,8 @@ typedef struct rw_control_events {
   void (*removed)(void *context, const rw_error *reason);
   /* The worker is to free a version of a snapshot. */
   void (*released)(void *context, upb_StringView name, uint64_t id);
+  /* The job is stuck on this worker, which is to log `text` and its stack. It has been cleaned. */
+  void (*blamed)(void *context, const char *text);
 } rw_control_events;
 
 /* Free it with rw_control_destroy, when no request is left. */

@@ -406,6 +406,9 @@ static bool take(rw_protocol *self, const rankwire_v1_ToWorker *message, size_t 
         self->limits.overloaded_at = self->detector.awake;
       }
       take_pace(self, rankwire_v1_Beat_pace(beat));
+      if (self->events->heard_beat != NULL) {
+        self->events->heard_beat(self, beat);
+      }
       return rw_session_confirm(&self->session, rankwire_v1_Beat_received(beat));
     }
     default:

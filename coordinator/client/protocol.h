@@ -71,6 +71,8 @@ typedef struct rw_protocol_events {
   void (*received)(rw_protocol *self, const rankwire_v1_ToWorker *message, upb_Arena **arena);
   /* It has reached a final state other than STOPPED. */
   void (*ended)(rw_protocol *self, const rw_error *reason);
+  /* A heartbeat of the coordinator's has come. May be NULL. */
+  void (*heard_beat)(rw_protocol *self, const rankwire_v1_Beat *beat);
 } rw_protocol_events;
 
 /* Embedded in its driver, which zeroes it and sets the first group of fields. */

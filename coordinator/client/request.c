@@ -1,5 +1,6 @@
 /* Sends a request, waits for its response, and withdraws it at its deadline. */
 #include "common/membership/proto_conversions.h"
+#include "coordinator/client/request_wait.h"
 #include "coordinator/client/state.h"
 
 void rw_request_init(rw_request *pending) {
@@ -11,6 +12,7 @@ void rw_request_init(rw_request *pending) {
 void rw_request_free(rw_request *pending) {
   rw_control *control = pending->control;
   if (control != NULL) {
+    rw_wait_end(control->runtime->activity, &pending->wait);
     rw_lock(&control->lock);
     if (pending->response == NULL) {
       TAILQ_REMOVE(&control->requests, pending, requests);
@@ -27,6 +29,7 @@ void rw_request_send(rw_request *pending, rw_control *control) {
   pending->control = control;
   pending->id = ++control->last_id;
   rankwire_v1_Request_set_id(pending->request, pending->id);
+  rw_request_name_wait(pending);
   /* Outside the lock, which heartbeats need: a large request takes long to encode. */
   rw_buffer *message =
       rw_message_try_encode(pending->envelope, &rankwire__v1__FromWorker_msg_init, pending->arena);
@@ -56,6 +59,9 @@ static bool is_over(const rw_request *pending) {
 
 bool rw_request_wait(rw_request *pending, rw_time deadline) {
   rw_control *control = pending->control;
+  if (pending->wait.operation != NULL && !pending->has_response) {
+    rw_wait_begin(control->runtime->activity, &pending->wait);
+  }
   rw_lock(&control->lock);
   if (!is_over(pending)) {
     rw_pool_poll_for(control->runtime->pool, RW_SOURCE_GRPC, &pending->has_response, &control->lock,
@@ -132,8 +138,20 @@ static bool retract(rw_request *pending) {
   return unsent;
 }
 
+/* The timeout starts again if a worker was stopped in a debugger meanwhile. */
+static bool wait_until(rw_request *pending, rw_time deadline) {
+  pending->wait.deadline = deadline;
+  bool over = rw_request_wait(pending, deadline);
+  rw_time span = deadline - pending->wait.since;
+  while (!over && !rw_interrupted() && pending->wait.began != 0 &&
+         rw_activity_was_paused(pending->control->runtime->activity, span)) {
+    over = rw_request_wait(pending, rw_after(span));
+  }
+  return over;
+}
+
 rw_status rw_request_finish(rw_request *pending, rw_time deadline, rw_error *error) {
-  if (!rw_request_wait(pending, deadline) && !retract(pending)) {
+  if (!wait_until(pending, deadline) && !retract(pending)) {
     rw_request withdrawal;
     rw_request_init(&withdrawal);
     withdrawal.bulk = pending->bulk; /* so that it cannot overtake the request */

@@ -18,6 +18,8 @@ typedef struct rw_request {
   bool slept_on; /* its caller has stopped polling, and needs a signal */
   TAILQ_ENTRY(rw_request) requests;
   rw_control *control; /* once it is sent */
+  rw_wait wait;        /* from the first wait for it; none if it has no `operation` */
+  char subject[RW_MAX_SUBJECT + 1];
 } rw_request;
 
 void rw_request_init(rw_request *pending);

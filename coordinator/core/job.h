@@ -106,6 +106,11 @@ RW_MUST_USE rw_status rw_job_answer_node(rw_job *job, const rankwire_v1_NodeRepo
                                          rankwire_v1_NodeStatus *status, upb_Arena *arena,
                                          rw_error *error);
 
+/* Declares a worker LOST, and gives its row. `worker` is a name or, if none has that name, a rank.
+ * `cause` goes on from "it was evicted ". */
+RW_MUST_USE rw_status rw_job_evict(rw_job *job, const char *worker, const char *cause,
+                                   rw_worker_row *row, rw_error *error);
+
 /* Whether no worker is in it, or waits to be. */
 bool rw_job_is_empty(const rw_job *job);
 /* Whether the job is empty, and this Hello is the first of a new run that should replace it. */

@@ -229,6 +229,33 @@ void rw_job_exited(rw_job *job, rw_rank rank, const char *how) {
   }
 }
 
+rw_status rw_job_evict(rw_job *job, const char *worker, const char *cause, rw_worker_row *row,
+                       rw_error *error) {
+  rw_member *member = rw_member_named(job, worker);
+  long rank = 0;
+  if (member == NULL && rw_text_to_integer(worker, 0, job->whole.size - 1, &rank)) {
+    const rw_member *shown = rw_job_shown_member(job, (rw_rank)rank);
+    member = shown == NULL ? NULL : rw_member_find(job, shown->row.incarnation);
+  }
+  if (member == NULL || member->row.incarnation == 0) {
+    return rw_fail(error, RW_NOT_FOUND,
+                   "no worker with the name or rank \"%s\" has joined: `rankwire status` lists them",
+                   worker);
+  }
+  *row = rw_member_shown_row(job, member);
+  if (rw_worker_is_gone(row->info.state)) {
+    return rw_fail(error, RW_FAILED_PRECONDITION, "%s is %s already",
+                   rw_worker_describe(&row->info).text, rw_worker_state_name(row->info.state));
+  }
+  if (job->config.in_rank_zero && member->slot == 0) {
+    return rw_fail(error, RW_FAILED_PRECONDITION,
+                   "rank 0 hosts the coordinator, so the job cannot go on without it: end its "
+                   "process instead");
+  }
+  declare_lost(job, member, "it was evicted %s", cause);
+  return RW_OK;
+}
+
 void rw_job_abandon(rw_job *job, rw_rank rank) {
   if (rank < 0 || rank >= job->config.world_size) {
     return;

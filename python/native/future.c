@@ -13,6 +13,7 @@
 #include "python/native/gil.h"
 #include "python/native/hooks.h"
 #include "python/native/module.h"
+#include "python/native/waits.h"
 #include "python/native/pickles.h"
 
 typedef struct pending {
@@ -190,6 +191,13 @@ static PyObject *read_replies(PyObject *Py_UNUSED(module), PyObject *arguments) 
   return ok ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *pending_waiting(pending *self, PyObject *Py_UNUSED(unused)) {
+  char worker[RW_MAX_NAME + 1];
+  rw_wait wait = {0};
+  return py_wait_object(
+      has_completed(self) ? NULL : rw_future_describe_wait(self->future, worker, &wait), &wait);
+}
+
 /* Waits in the library, where a handler gives up its slot meanwhile. */
 static bool complete(pending *self, PyObject *timeout) {
   if (has_completed(self)) {
@@ -264,7 +272,8 @@ bool py_future_init(PyObject *module) {
                                   RESULT("wait"),
                                   METHOD("done", pending_done, METH_NOARGS),
                                   METHOD("_complete", pending_complete, METH_O),
-                                  METHOD("_watch", pending_watch, METH_NOARGS),
+                                  METHOD("_waiting", pending_waiting, METH_NOARGS),
+      METHOD("_watch", pending_watch, METH_NOARGS),
                                   METHOD("_cancel", pending_cancel, METH_NOARGS),
                                   {0}};
   static PyType_Slot slots[] = {{Py_tp_dealloc, pending_free},

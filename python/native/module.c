@@ -32,7 +32,8 @@ PyObject *PyInit__native(void) {
       !(py_agent_init(module) && py_arrays_init(module) && py_calls_init() &&
         py_comm_init(module) && py_coordination_init() && py_future_init(module) &&
         py_gil_init(module) && py_gpu_init(module) && py_memory_init(module) &&
-        py_pickles_init(module) && py_serving_init(module))) {
+        py_pickles_init(module) && py_serving_init(module) && py_stacks_init(module) &&
+        py_debugger_init(module) && py_waits_init(module))) {
     Py_CLEAR(module);
   }
   return module;

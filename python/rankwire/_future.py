@@ -6,7 +6,8 @@ import asyncio
 import concurrent.futures
 import contextlib
 import threading
-from collections.abc import Generator
+import weakref
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rankwire import _native
@@ -15,6 +16,27 @@ if TYPE_CHECKING:
     from rankwire._workers import WorkerInfo
 
 T = TypeVar("T")
+
+
+class _Waiters(list[object]):
+    """Those of ``concurrent.futures.wait`` and ``as_completed``, shown as waits for the call."""
+
+    def __init__(self, future: Future[Any]) -> None:
+        self._future = weakref.ref(future)
+        self._waits: dict[object, _native.Wait] = {}
+
+    def append(self, waiter: object) -> None:
+        super().append(waiter)
+        if (future := self._future()) is not None:
+            self._waits[waiter] = future._waiting()
+
+    def remove(self, waiter: object) -> None:
+        super().remove(waiter)
+        self._waits.pop(waiter, None)
+
+    def __iter__(self) -> Iterator[object]:
+        self._waits.clear()  # The future reads this list only to say that it is done.
+        return super().__iter__()
 
 
 class _LazyCondition:
@@ -29,6 +51,7 @@ class _LazyCondition:
             return self
         state, fresh = vars(future), vars(concurrent.futures.Future())
         condition: threading.Condition = fresh.pop("_condition")
+        fresh["_waiters"] = _Waiters(future)
         for key, value in fresh.items():
             state.setdefault(key, value)
         with condition:  # Other threads see the future only once it is up to date.
@@ -86,7 +109,8 @@ class Future(_native.Pending, concurrent.futures.Future[T]):
         signal.set_running_or_notify_cancel()
         self.add_done_callback(lambda _: signal.set_result(None))
         try:
-            await asyncio.wrap_future(signal)
+            with self._waiting():
+                await asyncio.wrap_future(signal)
         except asyncio.CancelledError:
             self.cancel()
             raise

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, Unpack
 
-from rankwire import _native, _options, _process_state, _serving, _spare
+from rankwire import _debugger, _native, _options, _process_state, _serving, _spare, _stacks
 from rankwire._errors import ConfigError, Error, config_error, from_status
 
 # The codes with which a job refuses a worker for its settings.
@@ -65,6 +65,8 @@ def init(
     )
     try:
         _serving.serve(session)
+        _stacks.install(session)
+        _debugger.install(session)
         session.agent.start()
     except BaseException as error:
         _end(session, "rankwire.init() has failed: call it again")

@@ -36,6 +36,9 @@ class Pending:
     def _complete(self, timeout: float | None, /) -> None:
         """Waits for the call, and reads its reply unless another thread has begun to."""
 
+    def _waiting(self) -> Wait:
+        """For a wait that is not the library's own, such as an ``await``."""
+
     def _watch(self) -> None:
         """Has the outcome given to `set_result` or `_fail`, now or when there is one. Only once."""
 
@@ -69,6 +72,12 @@ class Comm:
     def close(self) -> None: ...
 
 @final
+class Wait:
+    """Shows in `rankwire status` until its ``with`` block ends, or it is freed."""
+
+    def __enter__(self) -> Wait: ...
+    def __exit__(self, *exception: object) -> None: ...
+
 class Agent:
     def __new__(
         cls, options: dict[str, Any], workers: list[tuple[str, int, str]] | None, /
@@ -90,6 +99,16 @@ class Agent:
     def call_timeout(self) -> float: ...
     def watch(self, callback: Callable[[_Row, str], object], /) -> None: ...
     def progress(self, name: str | None, value: int, /) -> None: ...
+    def enter_group(self, group: int, rank: int, sequence: int, operation: str | None, /) -> None:
+        """As ``rw_activity_enter``. This and the next three do nothing once the agent is closed."""
+
+    def leave_group(self, group: int, /) -> None: ...
+    def wait_in_group(
+        self, group: int, sequence: int, operation: str, peer: int, deadline: float, main: bool, /
+    ) -> Wait:
+        """`sequence` is 0 for a send or a receive. `deadline` is by ``time.monotonic``, or 0."""
+
+    def set_breakpoint(self, stopped: bool, /) -> None: ...
     def generation(self) -> int: ...
     def regroup(self, min_workers: int, timeout: float, /) -> int: ...
     def register(

@@ -216,7 +216,7 @@ static void on_ended(rw_protocol *protocol, const rw_error *reason) {
 }
 
 void session_start(simulation *sim, session *of) {
-  static const rw_protocol_events events = {on_attempted, NULL, on_received, on_ended};
+  static const rw_protocol_events events = {on_attempted, NULL, on_received, on_ended, NULL};
   static rw_protocol_actions actions = {dial,          send_message, cancel,
                                         set_timer,     probe,        check_tls,
                                         next_endpoint, NULL,         .has_unread = has_unread};

@@ -1,0 +1,3 @@
+#include "cli/cli.h"
+
+int rw_cli_dashboard(int argc, char **argv) { rw_cli_usage(argv[argc - argc], "not written yet"); }

@@ -1,0 +1,3 @@
+#include "python/native/module.h"
+
+bool py_stacks_init(PyObject *module) { return module != NULL; }
