@@ -21,6 +21,9 @@ static const char help[] =
     "                         (by default as many as the job has workers, and at least 3)\n"
     "  --spares K             with --elastic, keep K processes ready on this host to replace "
     "workers\n"
+    "  --stall-timeout S      call a worker stalled after S seconds without progress\n"
+    "                         (RANKWIRE_STALL_TIMEOUT)\n"
+    "  --evict-stalled        evict the worker that a stall is blamed on (RANKWIRE_EVICT_STALLED)\n"
     "  --nnodes M             the job spans M hosts, each with a `rankwire run` of its own\n"
     "  --node-rank R          which of them this is, from 0\n"
     "  --master ADDRESS       host:port where node 0 hosts the coordinator\n"
@@ -28,7 +31,18 @@ static const char help[] =
     "needs\n"
     "                         --elastic and --job\n" RW_JOB_HELP;
 
-enum { MAX_RESTARTS = RW_FLAG_OWN, ELASTIC, NNODES, NODE_RANK, MASTER, GROUP, SPARES, COORDINATOR };
+enum {
+  MAX_RESTARTS = RW_FLAG_OWN,
+  ELASTIC,
+  NNODES,
+  NODE_RANK,
+  MASTER,
+  GROUP,
+  SPARES,
+  COORDINATOR,
+  STALL_TIMEOUT,
+  EVICT_STALLED
+};
 enum { NOT_GIVEN = -1, MOST_RESTARTS = 1000 * 1000, FEWEST_REPLACEMENTS = 3 };
 
 static int32_t number(const char *flag, long min, long max) {
@@ -37,6 +51,15 @@ static int32_t number(const char *flag, long min, long max) {
     rw_cli_usage("run", "%s takes a number from %ld to %ld, not \"%s\"", flag, min, max, optarg);
   }
   return (int32_t)value;
+}
+
+static double seconds(const char *flag) {
+  char *end = NULL;
+  double value = strtod(optarg, &end);
+  if (*end != '\0' || !(value > 0) || isinf(value)) {
+    rw_cli_usage("run", "%s takes a positive number of seconds, not \"%s\"", flag, optarg);
+  }
+  return value;
 }
 
 static void add_group(rw_run_options *options) {
@@ -80,6 +103,10 @@ static void take_flag(int flag, rw_run_options *options) {
     options->spares = number("--spares", 0, RW_MAX_SPARES);
   } else if (flag == COORDINATOR) {
     options->coordinator = optarg;
+  } else if (flag == STALL_TIMEOUT) {
+    options->job.stall_timeout = seconds("--stall-timeout");
+  } else if (flag == EVICT_STALLED) {
+    options->job.evict_stalled = true;
   } else if (flag == ELASTIC) {
     plan->elastic = true;
   } else if (rw_endpoint_parse("--master", optarg, RW_PORT_REQUIRED, &options->master, &error) !=
@@ -150,6 +177,8 @@ int rw_cli_run(int argc, char **argv) {
                                         {"group", required_argument, NULL, GROUP},
                                         {"spares", required_argument, NULL, SPARES},
                                         {"coordinator", required_argument, NULL, COORDINATOR},
+                                        {"stall-timeout", required_argument, NULL, STALL_TIMEOUT},
+                                        {"evict-stalled", no_argument, NULL, EVICT_STALLED},
                                         RW_JOB_FLAGS};
   rw_run_options options = {
       .job = RW_OPTIONS_INIT,

@@ -65,6 +65,17 @@ static void set_credentials(variables *all, const rw_options *flags) {
   }
 }
 
+static void set_stall_handling(variables *all, const rw_options *flags) {
+  if (flags->stall_timeout != RW_DEFAULT_TIMEOUT) {
+    char text[32];
+    (void)snprintf(text, sizeof text, "%.15g", flags->stall_timeout);
+    set(all, "RANKWIRE_STALL_TIMEOUT", text);
+  }
+  if (flags->evict_stalled) {
+    set(all, "RANKWIRE_EVICT_STALLED", "1");
+  }
+}
+
 static void set_torchrun(variables *all, const rw_environment *environment) {
   const rw_plan *plan = &environment->options->plan;
   set_number(all, "GROUP_RANK", plan->node_rank);
@@ -144,6 +155,7 @@ static variables variables_of(const rw_environment *environment, rw_rank local_r
   }
   set_place(&all, environment, local_rank);
   set_credentials(&all, &environment->options->job);
+  set_stall_handling(&all, &environment->options->job);
   set_torchrun(&all, environment);
   if (isatty(STDERR_FILENO)) {
     set(&all, "RANKWIRE_TERMINAL", "1");

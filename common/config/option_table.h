@@ -23,6 +23,7 @@
   X(insecure, "RANKWIRE_INSECURE")           \
   X(trust_domains, "RANKWIRE_TRUST_DOMAINS") \
   X(progress_name, NULL)                     \
+  X(evict_stalled, "RANKWIRE_EVICT_STALLED") \
   X(metrics, "RANKWIRE_METRICS")             \
   X(audit_log, "RANKWIRE_AUDIT_LOG")
 
@@ -37,7 +38,7 @@
   X(call_timeout, NULL, rw_time, 500, 0, INFINITY)                           \
   X(close_wait, NULL, rw_time, 1, 0, INFINITY)                               \
   X(heartbeat_timeout, "RANKWIRE_HEARTBEAT_TIMEOUT", rw_time, 5, 0.1, 86400) \
-  X(stall_timeout, NULL, rw_time, 0, 0, INFINITY)                            \
+  X(stall_timeout, "RANKWIRE_STALL_TIMEOUT", rw_time, 0, 0, INFINITY)        \
   X(max_payload, NULL, uint64_t, 16 * RW_GIB, 1, 1024 * RW_GIB)              \
   X(max_client_payload, NULL, uint64_t, 64 * RW_MIB, 1, RW_GIB)              \
   X(queue_bytes, NULL, uint64_t, 32 * RW_MIB, 1, 1024 * RW_GIB)              \

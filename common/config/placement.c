@@ -225,6 +225,7 @@ rw_status rw_placement_resolve(const rw_options *options, rw_placement *placemen
   (void)snprintf(placement->group, sizeof placement->group, "%.*s", (int)group.size,
                  group.size > 0 ? group.text : "");
   RW_TRY(place_on_host(&given, placement, error));
+  RW_TRY(rw_options_check_eviction(&given, error));
   int64_t join_running = 0;
   RW_TRY(rw_value_integer(RW_FROM_VARIABLE(join_running), 0, 1, &join_running, error));
   placement->join_running = given.join_running || join_running;

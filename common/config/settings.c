@@ -174,12 +174,40 @@ static rw_status resolve_seconds(const number_rule *rule, double option, rw_time
                : rw_value_refuse(variable, advice, error);
 }
 
+static rw_status resolve_eviction(const rw_options *options, bool *evict, rw_error *error) {
+  int64_t from_variable = 0;
+  if (!options->evict_stalled) {
+    RW_TRY(rw_value_integer(RW_FROM_VARIABLE(evict_stalled), 0, 1, &from_variable, error));
+  }
+  *evict = options->evict_stalled || from_variable;
+  return RW_OK;
+}
+
+rw_status rw_options_check_eviction(const rw_options *options, rw_error *error) {
+  bool evict = false;
+  RW_TRY(resolve_eviction(options, &evict, error));
+  rw_time timeout = 0;
+  if (evict) {
+    number_rule rule = {"stall_timeout", rw_variables.stall_timeout, .high = INFINITY};
+    RW_TRY(resolve_seconds(&rule, options->stall_timeout, &timeout, error));
+  }
+  if (evict && (timeout == 0 || timeout == RW_NEVER)) {
+    return rw_fail(
+        error, RW_INVALID_ARGUMENT,
+        "%s is set, and there is no stall timeout: give the seconds in the option "
+        "stall_timeout, in RANKWIRE_STALL_TIMEOUT, or to `rankwire run --stall-timeout`",
+        options->evict_stalled ? "the option evict_stalled" : rw_variables.evict_stalled);
+  }
+  return RW_OK;
+}
+
 static rw_status resolve_monitoring(const rw_options *options, rw_settings *settings,
                                     rw_error *error) {
   if (options->progress_name != NULL) {
     RW_TRY(rw_name_check_string("counter", options->progress_name, error));
     rw_text_copy(settings->progress_name, sizeof settings->progress_name, options->progress_name);
   }
+  RW_TRY(resolve_eviction(options, &settings->evict_stalled, error));
   RW_TRY(rw_value_endpoint(RW_FROM_EITHER(options, metrics), RW_PORT_REQUIRED, &settings->metrics,
                            error));
   return rw_value_copy(RW_FROM_EITHER(options, audit_log), settings->audit_log,

@@ -34,6 +34,7 @@ typedef struct rw_settings {
   rw_trust_domains trust_domains; /* accepted besides that of our own certificate */
 
   char progress_name[RW_MAX_NAME + 1];
+  bool evict_stalled;
   rw_endpoint metrics;
   char audit_log[PATH_MAX];
 
@@ -74,6 +75,10 @@ RW_MUST_USE rw_status rw_options_complete(const rw_options *options, rw_options 
 /* Also applies RANKWIRE_LOG. Reads no file and resolves no name. */
 RW_MUST_USE rw_status rw_settings_resolve(const rw_options *options, rw_settings *settings,
                                           rw_error *error);
+
+/* Fails if a worker with these complete options would have `evict_stalled` and no stall timeout.
+ * Only a worker needs both: a launcher may have the one, and its program set the other. */
+RW_MUST_USE rw_status rw_options_check_eviction(const rw_options *options, rw_error *error);
 
 /* Wipes the secret from a copy of the settings that is no longer needed. */
 void rw_settings_cleanse(rw_settings *settings);

@@ -40,6 +40,7 @@ class Settings(TypedDict, total=False):
     queue_bytes: int | None
     max_value: int | None
     stall_timeout: float | None
+    evict_stalled: bool
     progress_name: str | None
     join_running: bool
     metrics: str | None

@@ -55,7 +55,7 @@ typedef struct rw_options {
   uint64_t max_value; /* RANKWIRE_MAX_VALUE: bytes in a store or collective value; 64 MiB */
 
   /* The job takes these two from whichever workers set them, and refuses one that disagrees. */
-  double stall_timeout;      /* the time without progress after which a worker is STALLED; never */
+  double stall_timeout;      /* RANKWIRE_STALL_TIMEOUT: without progress, until STALLED; never */
   const char *progress_name; /* the counter that is monitored; "step" */
 
   /* RANKWIRE_JOIN_RUNNING: be let into a job that is already running, at its next regroup. A worker
@@ -76,6 +76,10 @@ typedef struct rw_options {
   /* RANKWIRE_GROUP: this worker's named group, after which it is named by default. With an address
    * and no rank, it joins a job that is running. */
   const char *group;
+
+  /* RANKWIRE_EVICT_STALLED: the job declares the worker that a stall is blamed on LOST. It needs
+   * `stall_timeout`. */
+  bool evict_stalled;
 } rw_options;
 
 #define RW_OPTIONS_INIT \

@@ -181,3 +181,24 @@ Test(settings, options_from_an_older_header_get_the_defaults_of_newer_fields) {
   rw_settings s = resolve("", &options);
   cr_expect(s.threads == 3 && s.queue_bytes == 32 * RW_MIB);
 }
+
+Test(settings, eviction_comes_from_either_source_and_a_worker_needs_a_stall_timeout_for_it) {
+  rw_settings s = resolve("RANKWIRE_STALL_TIMEOUT=1.5;RANKWIRE_EVICT_STALLED=1", NULL);
+  cr_expect(s.evict_stalled && s.stall_timeout == 1500 * RW_MILLISECOND);
+  rw_placement placement;
+  rw_error error;
+  cr_expect_eq(rw_placement_resolve(NULL, &placement, &error), RW_OK);
+  cr_expect(strstr(error_of("RANKWIRE_EVICT_STALLED=yes", NULL), "from 0 to 1") != NULL);
+
+  cr_expect(resolve("RANKWIRE_EVICT_STALLED=1", NULL).evict_stalled);
+  cr_expect_eq(rw_placement_resolve(NULL, &placement, &error), RW_INVALID_ARGUMENT);
+  cr_expect(strstr(error.message, "RANKWIRE_EVICT_STALLED is set, and there is no stall") != NULL);
+
+  rw_options options = RW_OPTIONS_INIT;
+  options.evict_stalled = true;
+  options.stall_timeout = RW_NO_TIMEOUT;
+  cr_expect(resolve("RANKWIRE_STALL_TIMEOUT=3", &options).evict_stalled);
+  cr_expect_eq(rw_placement_resolve(&options, &placement, &error), RW_INVALID_ARGUMENT);
+  options.size = offsetof(rw_options, evict_stalled);
+  cr_expect(!resolve("", &options).evict_stalled);
+}
