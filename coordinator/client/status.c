@@ -46,22 +46,18 @@ static void on_closed(void *context, rw_status code, const char *details) {
   rw_unlock(&call->lock);
 }
 
-static rw_buffer *encode_request(const rw_status_query *query, rankwire_v1_NodeReport *node) {
-  upb_Arena *arena = rw_arena_create();
+static rankwire_v1_StatusRequest *new_request(const rw_status_query *query, upb_Arena *arena) {
   rankwire_v1_StatusRequest *request = rankwire_v1_StatusRequest_new(arena);
   /* Only a job that the user named: a certificate for many jobs may read whichever is there. */
   rankwire_v1_StatusRequest_set_job(request, rw_view(query->runtime->settings.job));
   rankwire_v1_StatusRequest_set_tenant(request, rw_view(query->tenant ? query->tenant : ""));
   rankwire_v1_StatusRequest_set_launch(request, rw_view(query->launch ? query->launch : ""));
-  if (node != NULL) {
-    rankwire_v1_StatusRequest_set_node(request, node);
-  }
-  return rw_message_encode(request, &rankwire__v1__StatusRequest_msg_init, arena);
+  return request;
 }
 
 static rw_status ask_one(const rw_status_query *query, const rw_endpoint *coordinator,
-                         const char *path, rankwire_v1_NodeReport *node, upb_Arena *arena,
-                         upb_StringView *reply, rw_error *error) {
+                         const char *path, const rankwire_v1_StatusRequest *request,
+                         upb_Arena *arena, upb_StringView *reply, rw_error *error) {
   rw_runtime *runtime = query->runtime;
   static const rw_stream_events events = {.received = on_received, .closed = on_closed};
   rw_address address;
@@ -70,9 +66,10 @@ static rw_status ask_one(const rw_status_query *query, const rw_endpoint *coordi
   rw_dial dial = {.address = &address, RW_EXPECT_COORDINATOR, path, .brief = true};
   rw_stream *stream = rw_stream_dial(runtime, &dial);
   rw_stream_start(stream, &events, &call);
-  rw_buffer *request = encode_request(query, node);
-  rw_stream_send(stream, request);
-  rw_buffer_unref(request);
+  rw_buffer *encoded =
+      rw_message_encode(request, &rankwire__v1__StatusRequest_msg_init, rw_arena_create());
+  rw_stream_send(stream, encoded);
+  rw_buffer_unref(encoded);
   rw_stream_finish(stream, NULL);
 
   rw_time deadline =
@@ -115,15 +112,16 @@ static rw_status ask_one(const rw_status_query *query, const rw_endpoint *coordi
       where.text, call.code == RW_CANCELLED ? "timed out" : rw_stream_failure_cause(call.details));
 }
 
-static rw_status ask(const rw_status_query *query, const char *path, rankwire_v1_NodeReport *node,
-                     upb_Arena *arena, upb_StringView *reply, rw_error *error) {
+static rw_status ask(const rw_status_query *query, const char *path,
+                     const rankwire_v1_StatusRequest *request, upb_Arena *arena,
+                     upb_StringView *reply, rw_error *error) {
   const rw_endpoints *all = query->coordinators;
   rw_time deadline = rw_after(all->count > 1 ? takeover_time : 0);
   for (;;) {
     rw_error best = {0}; /* the most telling: a standby's, then one of TLS, then any other */
     for (size_t i = 0; i < all->count; i++) {
       rw_error failure;
-      rw_status status = ask_one(query, &all->each[i], path, node, arena, reply, &failure);
+      rw_status status = ask_one(query, &all->each[i], path, request, arena, reply, &failure);
       if (status != RW_UNAVAILABLE && status != RW_UNAUTHENTICATED) {
         return status == RW_OK ? RW_OK : rw_fail_with(error, &failure);
       }
@@ -159,7 +157,11 @@ rw_status rw_status_report_node(const rw_status_query *query, rankwire_v1_NodeRe
                                 upb_Arena *arena, const rankwire_v1_JobStatus **status,
                                 rw_error *error) {
   upb_StringView reply = {0};
-  RW_TRY(ask(query, RW_PATH_GET_STATUS, node, arena, &reply, error));
+  rankwire_v1_StatusRequest *request = new_request(query, arena);
+  if (node != NULL) {
+    rankwire_v1_StatusRequest_set_node(request, node);
+  }
+  RW_TRY(ask(query, RW_PATH_GET_STATUS, request, arena, &reply, error));
   *status = rankwire_v1_JobStatus_parse(reply.data, reply.size, arena);
   return check_parsed(query, *status, error);
 }
@@ -167,7 +169,7 @@ rw_status rw_status_report_node(const rw_status_query *query, rankwire_v1_NodeRe
 rw_status rw_status_list(const rw_status_query *query, upb_Arena *arena,
                          const rankwire_v1_JobList **list, rw_error *error) {
   upb_StringView reply = {0};
-  RW_TRY(ask(query, RW_PATH_LIST_JOBS, NULL, arena, &reply, error));
+  RW_TRY(ask(query, RW_PATH_LIST_JOBS, new_request(query, arena), arena, &reply, error));
   *list = rankwire_v1_JobList_parse(reply.data, reply.size, arena);
   return check_parsed(query, *list, error);
 }
@@ -175,7 +177,18 @@ rw_status rw_status_list(const rw_status_query *query, upb_Arena *arena,
 rw_status rw_status_remove(const rw_status_query *query, rw_error *error) {
   upb_Arena *arena = rw_arena_create();
   upb_StringView reply = {0};
-  rw_status status = ask(query, RW_PATH_REMOVE_JOB, NULL, arena, &reply, error);
+  rw_status status =
+      ask(query, RW_PATH_REMOVE_JOB, new_request(query, arena), arena, &reply, error);
   upb_Arena_Free(arena);
   return status;
+}
+
+rw_status rw_status_evict(const rw_status_query *query, const char *worker, upb_Arena *arena,
+                          const rankwire_v1_Worker **evicted, rw_error *error) {
+  upb_StringView reply = {0};
+  rankwire_v1_StatusRequest *request = new_request(query, arena);
+  rankwire_v1_StatusRequest_set_worker(request, rw_view(worker));
+  RW_TRY(ask(query, RW_PATH_EVICT, request, arena, &reply, error));
+  *evicted = rankwire_v1_Worker_parse(reply.data, reply.size, arena);
+  return check_parsed(query, *evicted, error);
 }

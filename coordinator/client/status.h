@@ -25,6 +25,10 @@ RW_MUST_USE rw_status rw_status_report_node(const rw_status_query *query,
 RW_MUST_USE rw_status rw_status_list(const rw_status_query *query, upb_Arena *arena,
                                      const rankwire_v1_JobList **list, rw_error *error);
 RW_MUST_USE rw_status rw_status_remove(const rw_status_query *query, rw_error *error);
+/* `worker` is a name, or else a rank. `*evicted` is that worker as it was just before. */
+RW_MUST_USE rw_status rw_status_evict(const rw_status_query *query, const char *worker,
+                                      upb_Arena *arena, const rankwire_v1_Worker **evicted,
+                                      rw_error *error);
 
 /* Whether one of these failed because its coordinator does not lead. */
 bool rw_status_is_standby(const rw_error *failure);

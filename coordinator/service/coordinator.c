@@ -83,7 +83,7 @@ rw_status rw_coordinator_create(rw_runtime *runtime, const rw_coordinator_option
 
 void rw_coordinator_attach(rw_coordinator *coordinator, rw_listener *listener) {
   static const rw_method methods[] = {RW_METHOD_ATTEND, RW_METHOD_GET_STATUS, RW_METHOD_LIST_JOBS,
-                                      RW_METHOD_REMOVE_JOB};
+                                      RW_METHOD_REMOVE_JOB, RW_METHOD_EVICT};
   for (size_t i = 0; i < RW_COUNT(methods); i++) {
     rw_listener_route(listener, methods[i], RW_MAX_PART_MESSAGE, rw_worker_streams_serve,
                       coordinator);

@@ -1,6 +1,8 @@
-/* Answers GetStatus, ListJobs and RemoveJob, and gives the coordinator's gauges to a scrape. */
+/* Answers GetStatus, ListJobs, RemoveJob and Evict, and gives the gauges to a scrape. */
+#include <stdio.h>
 #include <string.h>
 
+#include "common/membership/proto_conversions.h"
 #include "coordinator/service/coordinator_internal.h"
 
 typedef struct query {
@@ -8,6 +10,7 @@ typedef struct query {
   char tenant[RW_MAX_NAME + 1]; /* these three are empty to match any */
   char job[RW_MAX_NAME + 1];
   char launch[RW_MAX_NAME + 1];
+  char worker[RW_MAX_NAME + 1];
   const rankwire_v1_NodeReport *node; /* or NULL */
   upb_Arena *arena;
   const void *reply;
@@ -34,6 +37,7 @@ static rw_status read_request(query *asked, rw_error *error) {
   RW_TRY(read_name("tenant", rankwire_v1_StatusRequest_tenant(request), asked->tenant, error));
   RW_TRY(read_name("job", rankwire_v1_StatusRequest_job(request), asked->job, error));
   RW_TRY(read_name("launch", rankwire_v1_StatusRequest_launch(request), asked->launch, error));
+  RW_TRY(read_name("worker", rankwire_v1_StatusRequest_worker(request), asked->worker, error));
   asked->node = rankwire_v1_StatusRequest_node(request);
   if (from->coordinator->tenancy == NULL) {
     RW_TRY(rw_access_check_job(
@@ -162,6 +166,27 @@ static rw_status remove_job(query *asked, rw_error *error) {
   return RW_OK;
 }
 
+static rw_status evict(query *asked, rw_error *error) {
+  const rw_worker_stream *from = asked->from;
+  const rw_address *origin = &from->job_stream.origin;
+  if (asked->worker[0] == '\0') {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "name the worker to evict");
+  }
+  rw_job_driver *driver = NULL;
+  RW_TRY(find_one(asked, &driver, error));
+  char cause[sizeof origin->ip + 32];
+  (void)snprintf(cause, sizeof cause, "on a request from %s", origin->ip);
+  rw_worker_row row;
+  RW_TRY(rw_job_evict(driver->job, asked->worker, cause, &row, error));
+  rw_telemetry_access(from->coordinator->runtime->telemetry, "evicted", driver->tenant->name,
+                      driver->name, row.info.name, &from->caller, origin);
+  rankwire_v1_Worker *evicted = rankwire_v1_Worker_new(asked->arena);
+  rw_worker_to_wire(&row, evicted, asked->arena);
+  asked->reply = evicted;
+  asked->layout = &rankwire__v1__Worker_msg_init;
+  return RW_OK;
+}
+
 static rw_status run(query *asked, rw_error *error) {
   RW_TRY(read_request(asked, error));
   const rw_error *standby_reason = rw_standby_reason(asked->from->coordinator);
@@ -170,6 +195,9 @@ static rw_status run(query *asked, rw_error *error) {
   }
   if (asked->from->method == RW_METHOD_REMOVE_JOB) {
     return remove_job(asked, error);
+  }
+  if (asked->from->method == RW_METHOD_EVICT) {
+    return evict(asked, error);
   }
   RW_TRY(rw_usage_check(asked->from->tenant->usage, RW_QUOTA_BYTES_IN_FLIGHT, 1, error));
   if (asked->from->method == RW_METHOD_GET_STATUS) {

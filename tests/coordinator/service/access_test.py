@@ -25,8 +25,9 @@ IDENTITIES = [
 ]
 DENIED = "PERMISSION_DENIED"
 
-ATTEND, GET_STATUS, LIST_JOBS, REMOVE_JOB = (
-    f"/rankwire.v1.Coordinator/{name}" for name in ("Attend", "GetStatus", "ListJobs", "RemoveJob")
+ATTEND, GET_STATUS, LIST_JOBS, REMOVE_JOB, EVICT = (
+    f"/rankwire.v1.Coordinator/{name}"
+    for name in ("Attend", "GetStatus", "ListJobs", "RemoveJob", "Evict")
 )
 ANY_PORT = "worker standalone launcher"
 COORDINATORS = "standalone launcher"
@@ -44,6 +45,7 @@ RULES = {
     GET_STATUS: (COORDINATORS, READERS, OUR_JOB, "OK"),
     LIST_JOBS: (COORDINATORS, READERS, OUR_JOB, "OK"),
     REMOVE_JOB: (COORDINATORS, "admin", {"job": JOB}, "INVALID_ARGUMENT"),
+    EVICT: (COORDINATORS, "worker admin", OUR_JOB, "INVALID_ARGUMENT"),
     "/rankwire.v1.Launcher/Follow": ("launcher", "worker", {}, "OK"),
     "/rankwire.v1.Pass/Renew": (ANY_PORT, READERS, {}, "NOT_FOUND"),
     "/grpc.health.v1.Health/Check": (ANY_PORT, READERS + " coordinator", {}, "OK"),
