@@ -16,7 +16,7 @@ _LAYERS = [
     ["common/link", "common/runtime"],
     ["common/grpc"],
     ["common/transport/stream"],
-    ["client", "server"],
+    ["client", "coordinator/diagnosis", "server"],
     ["coordinator/core", "coordinator/client"],
     ["agent/snapshots", "coordinator/service"],
     ["coordinator/failover"],

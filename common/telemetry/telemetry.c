@@ -155,7 +155,7 @@ void rw_telemetry_loss(rw_telemetry *telemetry, const char *tenant) {
 void rw_telemetry_worker(rw_telemetry *telemetry, rw_worker_event event, const char *tenant,
                          const char *job, const rw_worker_row *worker, const rw_address *origin) {
   static const char *const names[] = {
-      [RW_WORKER_JOINED] = "joined", [RW_WORKER_LEFT] = "left", [RW_WORKER_WAS_LOST] = "lost"};
+      [RW_WORKER_JOINED] = "joined", [RW_WORKER_LEFT] = "left", [RW_WORKER_WAS_LOST] = "lost", [RW_WORKER_WAS_EVICTED] = "evicted"};
   if (event == RW_WORKER_WAS_LOST) {
     rw_telemetry_loss(telemetry, tenant);
   }
@@ -192,9 +192,9 @@ void rw_telemetry_access(rw_telemetry *telemetry, const char *event, const char 
                             .tenant = tenant,
                             .job = job,
                             .worker = worker,
-                            .role = caller == NULL ? NULL : rw_role_name(caller->role),
+                            .role = rw_role_name(caller->role),
                             .origin = ip_of(origin),
-                            .charged_tenant = caller == NULL ? NULL : caller->tenant};
+                            .charged_tenant = caller->tenant};
     rw_audit_record(telemetry->audit, RW_AUDIT_ACCESS, &entry);
   }
 }

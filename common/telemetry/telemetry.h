@@ -33,7 +33,8 @@ void rw_telemetry_refusal(rw_telemetry *telemetry, const rw_identity *caller,
 typedef enum rw_worker_event {
   RW_WORKER_JOINED,
   RW_WORKER_LEFT,
-  RW_WORKER_WAS_LOST
+  RW_WORKER_WAS_LOST,
+  RW_WORKER_WAS_EVICTED /* by the coordinator itself, after the loss that this causes */
 } rw_worker_event;
 
 /* `origin` is where its stream came from, whatever address it claims. */
@@ -51,8 +52,8 @@ void rw_telemetry_job(rw_telemetry *telemetry, rw_job_event event, const char *t
 void rw_telemetry_removal(rw_telemetry *telemetry, const char *tenant, const char *job,
                           const rw_identity *admin, const rw_address *origin, const char *cause);
 
-/* `caller` has acted on a worker: `event` is "stack", "trace", "debug" or "evicted". `caller` is
- * NULL if the coordinator did so by itself, and `origin` if it is not known. */
+/* `caller` has acted on a worker: `event` is "stack", "trace", "debug" or "evicted". `origin` is
+ * NULL if it is not known. */
 void rw_telemetry_access(rw_telemetry *telemetry, const char *event, const char *tenant,
                          const char *job, const char *worker, const rw_identity *caller,
                          const rw_address *origin);

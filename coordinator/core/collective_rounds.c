@@ -331,7 +331,7 @@ rw_status rw_rounds_abort(rw_job *job, rw_member *member, uint64_t id,
   return RW_OK;
 }
 
-static rw_round *find_by_request(rw_job *job, const rw_member *member, uint64_t id) {
+rw_round *rw_round_of_request(rw_job *job, const rw_member *member, uint64_t id) {
   RW_EACH_GROUP_OF (group, job, member) {
     rw_rank rank = rw_rank_in(group, member);
     LIST_EACH (round, &group->rounds, rounds) {
@@ -344,7 +344,7 @@ static rw_round *find_by_request(rw_job *job, const rw_member *member, uint64_t 
 }
 
 bool rw_rounds_describe(rw_job *job, const rw_member *member, uint64_t id, rw_error *answer) {
-  rw_round *round = find_by_request(job, member, id);
+  rw_round *round = rw_round_of_request(job, member, id);
   if (round == NULL) {
     return false;
   }
@@ -360,7 +360,7 @@ bool rw_rounds_withdraw(rw_job *job, rw_member *member, uint64_t id) {
   if (!rw_rounds_describe(job, member, id, &error)) {
     return false;
   }
-  rw_round *round = find_by_request(job, member, id);
+  rw_round *round = rw_round_of_request(job, member, id);
   rw_member_respond(job, member, id, &error);
   vacate(job, round, &round->by_rank[rw_rank_in(round->group, member)]);
   if (round->arrivals == 0) {

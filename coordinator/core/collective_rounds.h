@@ -19,6 +19,9 @@ struct rw_round {
 /* `kind` is a rankwire.v1.Arrival.Round that we know. */
 const char *rw_round_kind_name(int32_t kind);
 
+/* The one in which that request of the member waits; or NULL. */
+rw_round *rw_round_of_request(rw_job *job, const rw_member *member, uint64_t id);
+
 /* Fails, naming the members that are in that state. With RW_RUNNING it is those that are
  * regrouping. There must be one. */
 rw_status rw_group_fail_for(const rw_job *job, rw_group *group, rw_worker_state culprit,

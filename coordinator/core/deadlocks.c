@@ -215,7 +215,7 @@ static void review_shutdown(rw_job *job, rw_group *group) {
 }
 
 void rw_deadlocks_tick(rw_job *job) {
-  if (rw_job_has_silent_member(job)) {
+  if (rw_job_has_silent_member(job) || rw_job_is_paused(job)) {
     job->last_call = job->store_viable_at = job->detector.awake; /* it may be busy */
   }
   if (job->whole.generation == 0) {

@@ -86,7 +86,12 @@ static void give_ranks(rw_job *job, rw_group *group, bool everyone) {
   }
   group->members =
       (rw_member **)gpr_realloc((void *)group->members, (size_t)group->size * sizeof(rw_member *));
-  group->generation++;
+  if (group->generation++ > 0) {
+    rw_recent_events_add(job, rankwire_v1_JobEvent_REGROUPED,
+                         "%s%s formed generation %" PRIu64 ", of %d workers",
+                         rw_group_is_named(group) ? "group " : "the job", group->name,
+                         group->generation, group->size);
+  }
   group->lost = group->completed = group->regrouping = group->waiting = group->wanted = 0;
   group->regroup_memo.subject = group->obstacle_memo.subject = 0;
 }

@@ -56,6 +56,7 @@ void rw_job_destroy(rw_job *job) {
     rw_member *member = SLIST_FIRST(&job->all_members);
     SLIST_REMOVE_HEAD(&job->all_members, all_members);
     rw_member_disconnect(job, member);
+    rw_stalls_forget(member);
     free(member);
   }
   rw_journal_destroy(job);
@@ -63,6 +64,7 @@ void rw_job_destroy(rw_job *job) {
   rw_groups_destroy(job);
   free((void *)job->slots);
   free(job->failure);
+  free(job->events);
   gpr_free(job->launchers);
   rw_map_clear(&job->by_name);
   rw_map_clear(&job->by_incarnation);
@@ -73,6 +75,7 @@ rw_time rw_job_tick(rw_job *job, rw_time now) {
   rw_loss_detection_tick(job, now);
   rw_table_updates_tick(job);
   rw_deadlocks_tick(job);
+  rw_stalls_tick(job);
   return job->detector.period;
 }
 
@@ -156,14 +159,24 @@ const char *rw_job_launch(const rw_job *job) { return job->config.launch; }
 
 uint64_t rw_job_generation(const rw_job *job) { return job->whole.generation; }
 
-void rw_job_send_beat(rw_job *job, rw_job_stream *stream, bool behind) {
+static void send_beat(rw_job *job, rw_job_stream *stream, bool behind, const char *stall) {
   rw_draft draft = rw_draft_begin();
   rankwire_v1_Beat *beat = rankwire_v1_ToWorker_mutable_beat(draft.message, draft.arena);
   rankwire_v1_Beat_set_received(beat, rw_journal_report(job, stream->session));
   rankwire_v1_Beat_set_behind(beat, behind);
+  rankwire_v1_Beat_set_paused(beat, rw_job_is_paused(job));
+  rankwire_v1_Beat_set_stall(beat, rw_view(stall));
   rw_job_describe_pace(job, rankwire_v1_Beat_mutable_pace(beat, draft.arena));
   rw_draft_send_once(job, stream, draft,
                      job->config.durable ? job->output.send_now : job->output.send);
+}
+
+void rw_job_send_beat(rw_job *job, rw_job_stream *stream, bool behind) {
+  send_beat(job, stream, behind, "");
+}
+
+void rw_job_send_stall(rw_job *job, rw_job_stream *stream, const char *text) {
+  send_beat(job, stream, false, text);
 }
 
 static void fail_request(rw_job *job, rw_job_stream *stream, uint64_t id, const rw_error *reason) {

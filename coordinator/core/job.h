@@ -44,6 +44,8 @@ typedef struct rw_job_output {
   /* Whether bytes have come on the stream that the caller has yet to read. It may be NULL. */
   bool (*has_unread)(void *context, const rw_job_stream *stream);
   bool (*host_is_overloaded)(void); /* It may be NULL. */
+  /* A sentence for the log: the job is stuck, or goes on. It may be NULL. */
+  void (*stall)(void *context, const char *text);
 } rw_job_output;
 
 typedef struct rw_job_config {

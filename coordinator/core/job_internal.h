@@ -15,6 +15,7 @@
 #include "common/membership/stall_detector.h"
 #include "coordinator/core/job.h"
 #include "coordinator/core/missing_ranks.h"
+#include "coordinator/diagnosis/diagnosis.h"
 
 /* A member's counted messages, which outlast the streams that carry them. */
 typedef struct rw_member_session {
@@ -70,6 +71,8 @@ typedef struct rw_member {
   bool bulk_invited;      /* it has opened its bulk stream, or has been told to */
   rw_address origin;      /* of the stream that it joined on */
   char bulk_problem[160]; /* from its last heartbeat; not saved */
+  rw_report *report; /* likewise; NULL unless it is live, and has sent one */
+  bool blamed; /* for the stall that has been logged */
 
   STAILQ_ENTRY(rw_member) table_updates;
   bool update_pending; /* it is on that list */
@@ -127,6 +130,15 @@ typedef struct rw_group {
   rw_time
       shutdown_viable_at; /* likewise for a regroup and the shutdown, which wait for each other */
 } rw_group;
+
+/* For stalls.c. None of it is saved. */
+typedef struct rw_stalls {
+  bool review_due; /* some worker may be stuck */
+  rw_time next_review;
+  rw_time logged_since; /* when the stall that has been logged began; or 0 */
+  rw_time tolerated; /* as in rw_diagnosis_input */
+  rw_time paused_at; /* when a worker last reported a breakpoint; or 0 */
+} rw_stalls;
 
 struct rw_job {
   rw_job_config config;
@@ -189,6 +201,10 @@ struct rw_job {
 
   rw_time store_viable_at; /* the last time at which the waiters did not look deadlocked */
   rw_time last_call; /* when a worker last reported one, or was silent and so may have been busy */
+
+  rw_stalls stalls;
+  struct rw_recent_event *events; /* a ring; NULL until there is one */
+  size_t event_count;
 
   uint64_t last_serial;
   struct rw_journal *journal; /* NULL unless it is durable */
@@ -348,6 +364,8 @@ RW_MUST_USE rw_status rw_job_admit(rw_job *job, rw_job_stream *stream,
 /* job.c */
 
 void rw_job_send_beat(rw_job *job, rw_job_stream *stream, bool behind);
+/* Has that worker log `text` and its stack. */
+void rw_job_send_stall(rw_job *job, rw_job_stream *stream, const char *text);
 RW_MUST_USE rw_status rw_job_serve(rw_job *job, rw_member *member,
                                    const rankwire_v1_Request *request, rw_error *error);
 
@@ -389,6 +407,8 @@ void rw_rounds_fail(rw_job *job, rw_group *group, const rw_error *error);
 
 RW_MUST_USE rw_status rw_shutdown_arrive(rw_job *job, rw_member *member, uint64_t id,
                                          const rankwire_v1_Arrival *arrival, rw_error *error);
+/* Whether the wave needs this worker, the latest of its slot, which has yet to arrive. */
+bool rw_shutdown_awaits(const rw_job *job, const rw_member *member);
 bool rw_shutdown_withdraw(rw_job *job, rw_member *member, uint64_t id);
 bool rw_shutdown_describe(rw_job *job, const rw_member *member, uint64_t id, rw_error *answer);
 /* `member` is gone or regrouping, or will not be replaced: fails the wave, or may end it. */
@@ -413,6 +433,23 @@ RW_MUST_USE rw_status rw_snapshots_publish_shards(rw_job *job, const rw_round *r
                                                   uint64_t *number, rw_error *error);
 void rw_snapshots_describe(const rw_job *job, rankwire_v1_JobStatus *status, upb_Arena *arena);
 void rw_snapshots_clear(rw_job *job);
+
+/* stalls.c */
+
+/* `activity` is of a live member's heartbeat, and may be NULL. */
+void rw_stalls_take_report(rw_job *job, rw_member *member, const rankwire_v1_Activity *activity);
+void rw_stalls_forget(rw_member *member);
+void rw_stalls_tick(rw_job *job);
+/* Whether some worker is stopped in a debugger. */
+bool rw_job_is_paused(const rw_job *job);
+/* Finds the culprits. Release the result's `workers`, which are by slot, with free(). */
+rw_diagnosis_input rw_job_diagnose(const rw_job *job, rw_diagnosis *diagnosis);
+
+/* recent_events.c */
+
+RW_PRINTF(3)
+void rw_recent_events_add(rw_job *job, rankwire_v1_JobEvent_Kind kind, const char *format, ...);
+void rw_recent_events_describe(const rw_job *job, rankwire_v1_JobStatus *status, upb_Arena *arena);
 
 /* deadlocks.c */
 

@@ -184,6 +184,8 @@ void rw_member_beat(rw_job *job, rw_member *member, const rankwire_v1_Beat *beat
       rw_progress_report(&member->progress, rankwire_v1_Counter_value(counters[i]), now);
     }
   }
+  rw_stalls_take_report(job, member, rankwire_v1_Beat_activity(beat));
+  member->progress.moved = RW_MAX(member->progress.moved, job->stalls.paused_at);
   rw_worker_state state = rw_progress_state(
       &member->progress, now, job->stall_timeout == 0 ? RW_NEVER : job->stall_timeout);
   if (state != member->row.info.state) {

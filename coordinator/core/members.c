@@ -115,6 +115,14 @@ void rw_job_disconnected(rw_job *job, rw_job_stream *stream) {
 }
 
 void rw_member_report(rw_job *job, const rw_member *member, rw_worker_event event) {
+  rw_worker_info info = member->row.info;
+  if (event == RW_WORKER_WAS_LOST) {
+    rw_recent_events_add(job, rankwire_v1_JobEvent_LOST, "%s was lost: %s",
+                         rw_worker_describe(&info).text, member->row.cause);
+  } else if (event == RW_WORKER_JOINED && member->late) {
+    rw_recent_events_add(job, rankwire_v1_JobEvent_JOINED, "%s has joined",
+                         rw_worker_describe(&info).text);
+  }
   if (job->output.worker != NULL) {
     job->output.worker(job->output.context, event, &member->row, &member->origin);
   }
@@ -153,6 +161,7 @@ static void retire(rw_job *job, rw_member *member, rw_worker_state state) {
   job->present -= member->row.incarnation != 0;
   rw_member_report(job, member, state == RW_LOST ? RW_WORKER_WAS_LOST : RW_WORKER_LEFT);
   rw_loss_detection_forget(job, member);
+  rw_stalls_forget(member);
   rw_waiters_member_gone(job, member);
   rw_snapshots_member_gone(job, member);
   count_departure(job, member);

@@ -28,8 +28,7 @@ void rw_shutdown_fail(rw_job *job, const rw_error *error) {
   }
 }
 
-/* `member` is the latest of its slot. */
-static bool is_awaited(const rw_job *job, const rw_member *member) {
+bool rw_shutdown_awaits(const rw_job *job, const rw_member *member) {
   if (member->shutdown.request != 0 || rw_member_is_guest(member)) {
     return false;
   }
@@ -45,7 +44,7 @@ static bool is_full(const rw_job *job) {
     return false;
   }
   for (int32_t slot = 0; job->named_groups > 0 && slot < job->slot_count; slot++) {
-    if (is_awaited(job, job->slots[slot])) {
+    if (rw_shutdown_awaits(job, job->slots[slot])) {
       return false;
     }
   }
@@ -126,7 +125,7 @@ static void describe_wait(rw_job *job, const rw_member *member, rw_error *answer
     const rw_member *other = job->slots[slot];
     outside += rw_member_is_outsider(other) && !rw_member_is_guest(other) &&
                rw_member_shown_row(job, other).info.rank == RW_NO_RANK;
-    if (is_awaited(job, other)) {
+    if (rw_shutdown_awaits(job, other)) {
       rw_missing_ranks_add(&absent, rw_member_shown_row(job, other).info.rank, other->row.info.name,
                            other->shutdown.stamp);
       first = first == NULL && other->shutdown.stamp <= absent.since ? other : first;

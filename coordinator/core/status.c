@@ -2,8 +2,30 @@
 #include "common/base/text.h"
 #include "coordinator/core/job_internal.h"
 
-static void describe(const rw_job *job, const rw_member *member, rankwire_v1_WorkerStatus *status,
-                     upb_Arena *arena) {
+static void describe_activity(const rw_diagnosis_input *input, const rw_diagnosed_worker *worker,
+                              rankwire_v1_WorkerStatus *status, upb_Arena *arena) {
+  const rw_report *report = worker->report;
+  if (worker->wait != NULL) {
+    rankwire_v1_WorkerStatus_set_waits_in(
+        status, rw_view_copy(rw_wait_describe(input, worker->wait).text, arena));
+    rankwire_v1_WorkerStatus_set_waited(status, (float)rw_seconds(worker->waited));
+  }
+  if (report->median_time > 0) {
+    double work = (double)RW_MIN(report->median_work, report->median_time);
+    rankwire_v1_WorkerStatus_set_step_time(status, (float)rw_seconds(report->median_time));
+    rankwire_v1_WorkerStatus_set_wait_share(status,
+                                            (float)(1 - (work / (double)report->median_time)));
+  }
+  rankwire_v1_WorkerStatus_set_blocking(status, worker->blocking);
+  rankwire_v1_WorkerStatus_set_slow(status, worker->slow);
+  rankwire_v1_WorkerStatus_set_at_breakpoint(status, report->at_breakpoint);
+}
+
+static void describe(const rw_job *job, const rw_diagnosis_input *input, const rw_member *member,
+                     rankwire_v1_WorkerStatus *status, upb_Arena *arena) {
+  if (member->report != NULL && job->slots[member->slot] == member) {
+    describe_activity(input, &input->workers[member->slot], status, arena);
+  }
   rw_worker_row row = rw_member_shown_row(job, member);
   rw_worker_to_wire(&row, rankwire_v1_WorkerStatus_mutable_worker(status, arena), arena);
   if (member->liveness.watched) {
@@ -81,16 +103,24 @@ static void describe_groups(const rw_job *job, rankwire_v1_JobStatus *status, up
 
 void rw_job_describe(const rw_job *job, rankwire_v1_JobStatus *status, upb_Arena *arena) {
   rankwire_v1_JobStatus_set_generation(status, job->whole.generation);
+  rw_diagnosis diagnosis;
+  rw_diagnosis_input input = rw_job_diagnose(job, &diagnosis);
+  rw_find_stragglers(&input, &diagnosis);
+  for (size_t i = 0; i < diagnosis.count; i++) {
+    rankwire_v1_JobStatus_add_verdict(status, rw_view_copy(diagnosis.verdicts[i].text, arena), arena);
+  }
   for (rw_rank rank = 0; rank < job->whole.size; rank++) {
     const rw_member *member = rw_job_shown_member(job, rank);
-    describe(job, member != NULL ? member : &(rw_member){.row.info.rank = rank},
+    describe(job, &input, member != NULL ? member : &(rw_member){.row.info.rank = rank},
              rankwire_v1_JobStatus_add_workers(status, arena), arena);
   }
   for (int32_t slot = 0; slot < job->slot_count; slot++) {
     if (is_shown_without_rank(job, job->slots[slot])) {
-      describe(job, job->slots[slot], rankwire_v1_JobStatus_add_candidates(status, arena), arena);
+      describe(job, &input, job->slots[slot], rankwire_v1_JobStatus_add_candidates(status, arena), arena);
     }
   }
+  free(input.workers);
+  rw_recent_events_describe(job, status, arena);
   describe_groups(job, status, arena);
   rw_snapshots_describe(job, status, arena);
 }

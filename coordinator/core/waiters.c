@@ -24,7 +24,7 @@ void rw_waiter_remove(rw_waiter *waiter) {
   LIST_REMOVE(waiter, of_member);
 }
 
-static void end_wait(rw_job *job, rw_waiter *waiter, const rw_error *reason) {
+void rw_waiter_fail(rw_job *job, rw_waiter *waiter, const rw_error *reason) {
   rw_member_respond(job, waiter->member, waiter->id, reason);
   waiter->kind->drop(job, waiter);
 }
@@ -65,29 +65,35 @@ void rw_waiters_fail(rw_job *job, rw_member *member, unsigned which, rw_time tim
       error.code = waiter->endless ? error.code : RW_DEADLINE_EXCEEDED;
       rw_error_prefix(&error, "nobody is left to %s \"%.*s\"", waiter->kind->verb,
                       RW_VIEW(subject));
-      end_wait(job, waiter, &error);
+      rw_waiter_fail(job, waiter, &error);
     }
   }
 }
 
-bool rw_waiters_withdraw(rw_job *job, rw_member *member, uint64_t id) {
-  LIST_EACH (waiter, &member->waiters, of_member) {
-    if (waiter->id == id) {
-      upb_StringView subject = subject_of(waiter);
-      rw_error error =
-          rw_error_of(RW_DEADLINE_EXCEEDED, "nobody %s \"%.*s\"%s", waiter->kind->past,
-                      RW_VIEW(subject), job->whole.lost > 0 ? "; a worker is lost" : "");
-      end_wait(job, waiter, &error);
-      return true;
-    }
+rw_waiter *rw_waiters_find(const rw_member *member, uint64_t id) {
+  rw_waiter *waiter = LIST_FIRST(&member->waiters);
+  while (waiter != NULL && waiter->id != id) {
+    waiter = LIST_NEXT(waiter, of_member);
   }
-  return false;
+  return waiter;
+}
+
+bool rw_waiters_withdraw(rw_job *job, rw_member *member, uint64_t id) {
+  rw_waiter *waiter = rw_waiters_find(member, id);
+  if (waiter == NULL) {
+    return false;
+  }
+  upb_StringView subject = subject_of(waiter);
+  rw_error error = rw_error_of(RW_DEADLINE_EXCEEDED, "nobody %s \"%.*s\"%s", waiter->kind->past,
+                               RW_VIEW(subject), job->whole.lost > 0 ? "; a worker is lost" : "");
+  rw_waiter_fail(job, waiter, &error);
+  return true;
 }
 
 void rw_waiters_member_gone(rw_job *job, rw_member *member) {
   LIST_EACH_SAFE (waiter, &member->waiters, of_member) {
     rw_error error;
     rw_worker_fail_gone(&member->row, &error);
-    end_wait(job, waiter, &error);
+    rw_waiter_fail(job, waiter, &error);
   }
 }

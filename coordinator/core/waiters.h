@@ -47,6 +47,11 @@ RW_MUST_USE rw_status rw_waiters_check_room(const rw_job *job, size_t footprint,
 void rw_waiter_add(rw_job *job, rw_waiter *waiter);
 void rw_waiter_remove(rw_waiter *waiter);
 
+/* NULL if the request is none of the member's waiters. */
+rw_waiter *rw_waiters_find(const rw_member *member, uint64_t id);
+/* Answers it, and frees it. */
+void rw_waiter_fail(rw_job *job, rw_waiter *waiter, const rw_error *reason);
+
 /* Returns whether the request was one of the member's waiters. */
 bool rw_waiters_withdraw(rw_job *job, rw_member *member, uint64_t id);
 /* `member` has just become LOST or COMPLETED. */

@@ -270,13 +270,17 @@ static bool add_fragment(rw_worker_stream *from, const grpc_byte_buffer *slices)
   return from->state != RW_FRAGMENTS_PARTIAL;
 }
 
-/* Tells a short Beat by its first bytes, since a message in the backlog is not decoded yet. */
+/* Tells a Beat of up to 4 KiB by its first bytes, since a message in the backlog is not decoded
+ * yet. They are its tag, and its length as a varint of one byte or two. */
 static bool is_beat(const rw_worker_stream *from) {
-  enum { BEAT_TAG = (2 << 3) | 2 };
+  enum { BEAT_TAG = (2 << 3) | 2, MORE = 0x80 };
   const uint8_t *bytes = (const uint8_t *)from->fragments.bytes.data;
   size_t size = from->fragments.bytes.size;
-  return from->state == RW_FRAGMENTS_WHOLE && size >= 2 && bytes[0] == BEAT_TAG &&
-         bytes[1] < 0x80 && bytes[1] == size - 2;
+  if (from->state != RW_FRAGMENTS_WHOLE || size < 2 || size > 4 * RW_KIB || bytes[0] != BEAT_TAG) {
+    return false;
+  }
+  return bytes[1] < MORE ? bytes[1] == size - 2
+                         : size > 2 && bytes[1] - MORE + ((size_t)bytes[2] * MORE) == size - 3;
 }
 
 static bool on_message(void *context, const grpc_byte_buffer *slices) {
