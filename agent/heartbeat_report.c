@@ -74,6 +74,7 @@ void rw_heartbeat_report_fill(rw_heartbeat_report *report, rankwire_v1_Beat *bea
   }
   rankwire_v1_Activity *activity = rankwire_v1_Beat_mutable_activity(beat, arena);
   rw_activity_report(report->runtime->activity, activity, arena);
+  rankwire_v1_Activity_set_evict_stalled(activity, report->runtime->settings.evict_stalled);
   rw_lock(&report->lock);
   rankwire_v1_Beat_set_busy(beat, !report->sampled_idle);
   report->sampled_idle = false;

@@ -226,7 +226,11 @@ rw_status rw_setup_step(rw_setup *setup, rankwire_v1_RingRequest_Step step, rw_b
     rw_future *future = NULL;
     RW_TRY(rw_setup_check_members(setup, error));
     RW_TRY(call_root(setup, step, NULL, &future, error));
+    /* The root holds this call until every member has made it, so the wait is not for the root. */
+    rw_wait wait = {rankwire_v1_Wait_ANYONE, .operation = "the set-up of a ring"};
+    rw_wait_begin(setup->runtime->activity, &wait);
     rw_status status = await_answer(setup, future, &result, error);
+    rw_wait_end(setup->runtime->activity, &wait);
     rw_future_cancel(future);
     rw_future_release(future);
     if (status == RW_OK) {

@@ -204,7 +204,9 @@ static rw_status poll(rw_comm *comm, bool (*is_busy)(rw_comm *, progress *), pro
   RW_TRY(rw_timeout_resolve(timeout, &span, error));
   rw_time start = rw_now();
   rw_time deadline = rw_after(span);
+  rw_wait wait = {rankwire_v1_Wait_ANYONE, .operation = "NCCL", .deadline = deadline};
   while (rw_watchdog_check(comm->watchdog, NULL) == RW_OK && is_busy(comm, work)) {
+    rw_wait_begin(runtime->activity, &wait);
     rw_time waited = rw_now() - start;
     if (rw_overdue(deadline)) {
       const char *why = work->finished_at == 0
@@ -220,6 +222,7 @@ static rw_status poll(rw_comm *comm, bool (*is_busy)(rw_comm *, progress *), pro
       rw_pool_sleep(runtime->pool, rw_after(RW_MIN(waited / 8, max_pause)));
     }
   }
+  rw_wait_end(runtime->activity, &wait);
   return name_ring(comm, rw_watchdog_check(comm->watchdog, error), error);
 }
 

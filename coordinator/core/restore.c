@@ -322,7 +322,7 @@ static void resume_table_updates(rw_job *job, bool gone) {
 }
 
 /* The request waits as it did before, unless a quota is lower now. */
-static rw_status resume_wait(rw_job *job, rw_wait *wait, rw_error *error) {
+static rw_status resume_wait(rw_job *job, rw_open_request *wait, rw_error *error) {
   upb_Arena *arena = rw_arena_create();
   const rankwire_v1_Request *request = rankwire_v1_Request_parse(wait->request, wait->size, arena);
   rw_member *member = wait->member;
@@ -364,7 +364,7 @@ rw_status rw_job_resume(rw_job *job, rw_error *error) {
   resume_table_updates(job, true);
   resume_table_updates(job, false);
   /* Serving one may answer and free others, so take each from the front and move it to the back. */
-  for (rw_wait *wait = NULL; (wait = TAILQ_FIRST(&journal->waits)) != NULL && !wait->saved;) {
+  for (rw_open_request *wait = NULL; (wait = TAILQ_FIRST(&journal->waits)) != NULL && !wait->saved;) {
     wait->saved = true;
     TAILQ_REMOVE(&journal->waits, wait, order);
     TAILQ_INSERT_TAIL(&journal->waits, wait, order);

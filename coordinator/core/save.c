@@ -113,7 +113,7 @@ static void save_members(saving *to) {
   SLIST_INIT(&job->changed_members);
 }
 
-static void save_wait(const rw_wait *wait, rankwire_storage_Wait *saved) {
+static void save_wait(const rw_open_request *wait, rankwire_storage_Wait *saved) {
   rankwire_storage_Wait_set_member(saved, wait->member->serial);
   rankwire_storage_Wait_set_id(saved, wait->id);
   rankwire_storage_Wait_set_request(
@@ -122,15 +122,15 @@ static void save_wait(const rw_wait *wait, rankwire_storage_Wait *saved) {
 
 static void save_waits(const saving *to) {
   rw_journal *journal = to->job->journal;
-  rw_wait *wait = NULL;
+  rw_open_request *wait = NULL;
   TAILQ_FOREACH (wait, &journal->ended_waits, order) {
     if (!to->whole) {
       save_wait(wait, rankwire_storage_Job_add_ended_waits(to->saved, to->arena));
     }
   }
   rw_journal_forget_ended_waits(journal);
-  rw_wait *first = NULL;
-  TAILQ_FOREACH_REVERSE (wait, &journal->waits, rw_wait_list, order) {
+  rw_open_request *first = NULL;
+  TAILQ_FOREACH_REVERSE (wait, &journal->waits, rw_open_request_list, order) {
     if (wait->saved && !to->whole) {
       break;
     }

@@ -48,13 +48,13 @@ void rw_journal_destroy(rw_job *job) {
   free(journal);
 }
 
-rw_wait *rw_journal_add_wait(rw_job *job, rw_member *member, uint64_t id, upb_StringView request) {
+rw_open_request *rw_journal_add_wait(rw_job *job, rw_member *member, uint64_t id, upb_StringView request) {
   rw_journal *journal = job->journal;
   if (rw_map_get(&journal->wait_index, WAIT_KEY(member, id)) != NULL) {
     return NULL;
   }
-  rw_wait *wait = gpr_malloc(sizeof *wait + request.size + 1);
-  *wait = (rw_wait){.member = member, .id = id, .size = request.size};
+  rw_open_request *wait = gpr_malloc(sizeof *wait + request.size + 1);
+  *wait = (rw_open_request){.member = member, .id = id, .size = request.size};
   rw_map_put(&journal->wait_index, WAIT_KEY(member, id), wait);
   rw_view_to_string(wait->request, request.size + 1, request);
   TAILQ_INSERT_TAIL(&journal->waits, wait, order);
@@ -91,15 +91,15 @@ void rw_journal_answer(rw_job *job, rw_member *member, uint64_t id) {
   if (journal->requester == member && journal->request_id == id) {
     journal->requester = NULL;
   }
-  rw_wait *wait = rw_map_get(&journal->wait_index, WAIT_KEY(member, id));
+  rw_open_request *wait = rw_map_get(&journal->wait_index, WAIT_KEY(member, id));
   if (wait == NULL) {
     return;
   }
   rw_map_remove(&journal->wait_index, WAIT_KEY(member, id));
   TAILQ_REMOVE(&journal->waits, wait, order);
   if (wait->saved) {
-    rw_wait *ended = RW_NEW(rw_wait);
-    *ended = (rw_wait){.member = member, .id = id};
+    rw_open_request *ended = RW_NEW(rw_open_request);
+    *ended = (rw_open_request){.member = member, .id = id};
     TAILQ_INSERT_TAIL(&journal->ended_waits, ended, order);
     rw_member_mark_changed(job, member);
   }

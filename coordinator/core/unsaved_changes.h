@@ -6,14 +6,14 @@
 
 /* A request that has yet to be answered. A restored job serves it again, and so comes to the same
  * rounds, regroup and waiters. */
-typedef struct rw_wait {
+typedef struct rw_open_request {
   rw_member *member;
   uint64_t id;
   bool saved;
-  TAILQ_ENTRY(rw_wait) order;
+  TAILQ_ENTRY(rw_open_request) order;
   size_t size;
   char request[];
-} rw_wait;
+} rw_open_request;
 
 typedef struct rw_journal {
   uint64_t saves;
@@ -21,8 +21,8 @@ typedef struct rw_journal {
   bool is_new; /* it has been neither saved nor restored */
 
   rw_map wait_index; /* by the member's serial and the request's id */
-  TAILQ_HEAD(rw_wait_list, rw_wait) waits;
-  struct rw_wait_list ended_waits; /* that were saved; without their requests */
+  TAILQ_HEAD(rw_open_request_list, rw_open_request) waits;
+  struct rw_open_request_list ended_waits; /* that were saved; without their requests */
   rw_member *requester;            /* of the request that is being served, until it is answered */
   uint64_t request_id;
 
@@ -45,13 +45,13 @@ void rw_journal_destroy(rw_job *job);
 void rw_journal_forget_blobs(rw_journal *journal);
 void rw_journal_forget_snapshot_changes(rw_journal *journal);
 
-/* Around rw_job_serve. A request that is not answered in between becomes an rw_wait. */
+/* Around rw_job_serve. A request that is not answered in between becomes an rw_open_request. */
 void rw_journal_begin_request(rw_job *job, rw_member *member, const rankwire_v1_Request *request);
 void rw_journal_end_request(rw_job *job, const rankwire_v1_Request *request);
 void rw_journal_answer(rw_job *job, rw_member *member, uint64_t id);
 
 /* NULL if that member has a wait with this id already. */
-rw_wait *rw_journal_add_wait(rw_job *job, rw_member *member, uint64_t id, upb_StringView request);
+rw_open_request *rw_journal_add_wait(rw_job *job, rw_member *member, uint64_t id, upb_StringView request);
 void rw_journal_forget_ended_waits(rw_journal *journal);
 
 /* The count of received messages that a Beat may confirm: those that no takeover can undo. */

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, Unpack
 
@@ -73,6 +75,8 @@ def init(
         if isinstance(error, Error) and error.code in _CONFIG_CODES:
             raise _as_config_error(error) from None
         raise
+    if hasattr(sys.modules.get("torch.distributed"), "ProcessGroup"):
+        importlib.import_module("rankwire.torch._activity").install()
 
 
 def _as_config_error(error: Error) -> Error:

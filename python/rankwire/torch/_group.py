@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from rankwire import _groups, _lifecycle, _process_state
-from rankwire.torch import _generation, _gloo, _group_hooks, _nccl, _patching
+from rankwire.torch import _activity, _generation, _gloo, _group_hooks, _nccl
 from rankwire.torch._store import Store
 
 # The seconds between checks for new groups to abort.
@@ -66,10 +66,7 @@ def _tell_of_collective(generation: _generation.Generation, name: str, _: object
         observer(name)
 
 
-def _cover(
-    register: Callable[..., None], group: dist.ProcessGroup, *args: Any, **keywords: Any
-) -> None:
-    register(group, *args, **keywords)
+def _cover(group: dist.ProcessGroup) -> None:
     if (generation := _generation.of_store(c10d._world.pg_map[group][1])) is None:
         return
     _group_hooks.add(group, functools.partial(_tell_of_collective, generation, group.group_name))
@@ -80,10 +77,11 @@ def _cover(
 
 @functools.cache
 def _install() -> None:
-    _patching.wrap(c10d, "_register_pg_in_world", _cover)
+    _group_hooks.on_new_group(_cover)
 
 
 def _watch(generation: _generation.Generation) -> None:
+    _activity.install()  # First, so that its hooks come before any that waits.
     _install()
     abort = functools.partial(_abort_groups, generation, set())
     watchdog = _nccl.watch(generation, abort)

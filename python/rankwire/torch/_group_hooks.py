@@ -1,4 +1,4 @@
-"""The hooks that our process groups run after each collective is issued."""
+"""The hooks that process groups run as each collective is issued."""
 
 from __future__ import annotations
 
@@ -36,6 +36,18 @@ def add(
         if before is not None:
             group.register_pre_hook(_FIRST_ID + len(endings), before)
         endings.append(ending)
+
+
+def on_new_group(cover: Callable[[dist.ProcessGroup], None]) -> None:
+    """Has `cover` called with each group that is made from now on."""
+
+    def register(
+        original: Callable[..., None], group: dist.ProcessGroup, *args: Any, **keywords: Any
+    ) -> None:
+        original(group, *args, **keywords)
+        cover(group)
+
+    _patching.wrap(c10d, "_register_pg_in_world", register)
 
 
 def _remove(groups: set[dist.ProcessGroup]) -> None:

@@ -27,7 +27,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from rankwire import _native, _process_state
 from rankwire._errors import Error
 from rankwire._workers import WorkerInfo
-from rankwire.torch import _generation, _gradients, _group_hooks, _patching
+from rankwire.torch import _activity, _generation, _gradients, _group_hooks, _patching
 
 # All in seconds. The lease is shorter than the delay, since hosts' clocks differ in rate.
 ABORT_DELAY = 0.5
@@ -182,9 +182,10 @@ class Watchdog:
             event = torch.cuda.current_stream().record_event()
         start = time.monotonic()
         try:
-            while not event.query():
-                self._check()
-                time.sleep(min((time.monotonic() - start) / 8, _MAX_PAUSE))
+            with _activity.waiting_for_device():
+                while not event.query():
+                    self._check()
+                    time.sleep(min((time.monotonic() - start) / 8, _MAX_PAUSE))
             self._check()
         except RuntimeError:
             self.give_up()
