@@ -1,4 +1,4 @@
-/* The error, usage and JSON output that the subcommands share. */
+/* The error and usage messages that the subcommands share. */
 #include "cli/cli.h"
 
 #include <errno.h>
@@ -32,20 +32,4 @@ void rw_cli_exit(int status) {
 void rw_cli_help(const char *text) {
   (void)fputs(text, stdout);
   rw_cli_exit(EXIT_SUCCESS);
-}
-
-/* Cleaned text is UTF-8 without control characters, which leaves two characters to escape. */
-void rw_cli_print_json_text(const char *key, const char *cleaned) {
-  if (cleaned[0] == '\0') {
-    printf("\"%s\": null, ", key);
-    return;
-  }
-  printf("\"%s\": \"", key);
-  for (const char *at = cleaned; *at != '\0'; at++) {
-    if (*at == '"' || *at == '\\') {
-      putchar('\\');
-    }
-    putchar(*at);
-  }
-  printf("\", ");
 }

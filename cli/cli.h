@@ -34,6 +34,3 @@ RW_PRINTF(2) _Noreturn void rw_cli_usage(const char *command, const char *format
 _Noreturn void rw_cli_exit(int status);
 /* Writes `text` to standard output, and exits. */
 _Noreturn void rw_cli_help(const char *text);
-
-/* Prints `"key": "text", `, with null for empty text. It must have been through rw_text_clean. */
-void rw_cli_print_json_text(const char *key, const char *cleaned);

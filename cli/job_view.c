@@ -2,10 +2,12 @@
 #include "cli/job_view.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "common/base/error.h"
+#include "common/base/memory.h"
 #include "common/base/protobuf.h"
 #include "common/config/setting_text.h"
 
@@ -87,11 +89,35 @@ void rw_job_view_text(char out[RW_MAX_NAME + 1], upb_StringView text) {
   rw_text_clean(out, sizeof raw, raw);
 }
 
+rw_text_line rw_job_view_line(upb_StringView text) {
+  rw_text_line raw;
+  rw_text_line line;
+  rw_view_to_string(raw.text, sizeof raw.text, text);
+  rw_text_clean(line.text, sizeof line.text, raw.text);
+  return line;
+}
+
+static double known(bool given, double value) {
+  return given && isfinite(value) && value >= 0 ? value : NAN;
+}
+
+static void read_diagnosis(const rankwire_v1_WorkerStatus *status, rw_job_row *row) {
+  rw_job_view_text(row->waits_in, rankwire_v1_WorkerStatus_waits_in(status));
+  row->waited = known(row->waits_in[0] != '\0', rankwire_v1_WorkerStatus_waited(status));
+  bool timed = rankwire_v1_WorkerStatus_has_step_time(status);
+  row->step_time = known(timed, rankwire_v1_WorkerStatus_step_time(status));
+  row->wait_share = known(timed, rankwire_v1_WorkerStatus_wait_share(status));
+  row->blocking = rankwire_v1_WorkerStatus_blocking(status);
+  row->slow = rankwire_v1_WorkerStatus_slow(status);
+  row->at_breakpoint = rankwire_v1_WorkerStatus_at_breakpoint(status);
+}
+
 rw_job_row rw_job_view_row(const rw_job_view *view, size_t index) {
   bool member = index < view->worker_count;
   const rankwire_v1_WorkerStatus *status =
       member ? view->workers[index] : view->candidates[index - view->worker_count];
   rw_job_row row = {.rank = member ? (rw_rank)index : RW_NO_RANK};
+  read_diagnosis(status, &row);
   const rankwire_v1_Worker *worker = rankwire_v1_WorkerStatus_worker(status);
   if (worker == NULL) {
     return row;
@@ -114,6 +140,33 @@ rw_job_row rw_job_view_row(const rw_job_view *view, size_t index) {
     (void)snprintf(row.progress, sizeof row.progress, "%" PRIu64,
                    rankwire_v1_WorkerStatus_progress(status));
   }
+  return row;
+}
+
+/* A later coordinator may know more states. */
+static void copy_counts(size_t to[RW_LOST + 1], const uint32_t *counts, size_t states) {
+  for (size_t state = 0; state < RW_MIN(states, (size_t)RW_LOST + 1); state++) {
+    to[state] = counts[state];
+  }
+}
+
+rw_job_totals rw_job_view_listed(const rankwire_v1_JobSummary *summary) {
+  rw_job_totals row = {.generation = rankwire_v1_JobSummary_generation(summary)};
+  rw_job_view_text(row.tenant, rankwire_v1_JobSummary_tenant(summary));
+  rw_job_view_text(row.name, rankwire_v1_JobSummary_job(summary));
+  rw_job_view_text(row.launch, rankwire_v1_JobSummary_launch(summary));
+  size_t states = 0;
+  const uint32_t *counts = rankwire_v1_JobSummary_workers(summary, &states);
+  copy_counts(row.counts, counts, states);
+  return row;
+}
+
+rw_job_totals rw_job_view_group(const rankwire_v1_GroupStatus *group) {
+  rw_job_totals row = {.generation = rankwire_v1_GroupStatus_generation(group)};
+  rw_job_view_text(row.name, rankwire_v1_GroupStatus_name(group));
+  size_t states = 0;
+  const uint32_t *counts = rankwire_v1_GroupStatus_workers(group, &states);
+  copy_counts(row.counts, counts, states);
   return row;
 }
 

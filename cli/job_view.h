@@ -51,10 +51,25 @@ typedef struct rw_job_row {
   rw_rank group_rank;
   char heartbeat_age[32];
   char progress[32];
+  char waits_in[RW_MAX_NAME + 1];
+  double waited, step_time, wait_share; /* as in WorkerStatus; NAN if not known */
+  bool blocking, slow, at_breakpoint;
 } rw_job_row;
 
 /* The workers come first, and then the candidates, which have RW_NO_RANK. */
 rw_job_row rw_job_view_row(const rw_job_view *view, size_t index);
+
+/* A job of a list, or a group of a job, which has only a name. */
+typedef struct rw_job_totals {
+  char tenant[RW_MAX_NAME + 1];
+  char name[RW_MAX_NAME + 1];
+  char launch[RW_MAX_NAME + 1];
+  uint64_t generation;
+  size_t counts[RW_LOST + 1];
+} rw_job_totals;
+
+rw_job_totals rw_job_view_listed(const rankwire_v1_JobSummary *summary);
+rw_job_totals rw_job_view_group(const rankwire_v1_GroupStatus *group);
 
 /* How many workers are in each state. */
 void rw_job_view_count(const rw_job_view *view, size_t counts[RW_LOST + 1]);
@@ -67,3 +82,5 @@ rw_text_line rw_job_view_summary(const rw_job_view *view);
 
 /* Copies a string from the coordinator, cleaned by rw_text_clean. */
 void rw_job_view_text(char out[RW_MAX_NAME + 1], upb_StringView text);
+/* The same for a sentence. */
+rw_text_line rw_job_view_line(upb_StringView text);

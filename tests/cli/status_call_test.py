@@ -26,6 +26,7 @@ from support.command import (
     succeed,
     wait_until,
 )
+from support.mock_coordinator import MockCoordinator, worker_status
 
 ODD_NAME = 'q"uo\\te-é'
 
@@ -34,10 +35,15 @@ ODD_NAME = 'q"uo\\te-é'
 def job(tmp_path_factory):
     """Rank 1 has a name that needs escaping, and rank 2 one that looks like a rank."""
     program = serving(f"on 1 set name={ODD_NAME}", "on 2 set name=0")
-    job = Launch(tmp_path_factory.mktemp("job") / "launch", ["-n", 3, *program])
+    # All read this input, so that none waits in the shutdown for another, and there is no verdict.
+    folder = tmp_path_factory.mktemp("job")
+    os.mkfifo(folder / "input")
+    reading = ["sh", "-c", 'exec "$@" < "$0"', folder / "input"]
+    job = Launch(folder / "launch", ["-n", 3, *reading, *program])
     try:
-        await_addresses(job, 3)
-        yield job
+        with (folder / "input").open("r+b", buffering=0):
+            await_addresses(job, 3)
+            yield job
         assert job.finish() == 0, job.output + job.log
     finally:
         job.kill()
@@ -87,7 +93,10 @@ def call(job, *args, **options):
 def test_status_shows_a_row_for_each_worker(job):
     summary, header, *rows = succeed("status", "--coordinator", job.coordinator).splitlines()
     assert summary == 'job "default", generation 1: 3 RUNNING'
-    assert header.split() == ["RANK", "NAME", "ADDRESS", "STATE", "HEARTBEAT", "PROGRESS"]
+    assert header.split() == [
+        *("RANK", "NAME", "ADDRESS", "STATE", "HEARTBEAT", "PROGRESS"),
+        *("STEP", "WAIT%", "WAITING"),
+    ]
     names, addresses = ["worker0", ODD_NAME, "0"], await_addresses(job, 3)
     assert [row.split()[:4] for row in rows] == [
         [str(rank), names[rank], addresses[rank], "RUNNING"] for rank in range(3)
@@ -103,11 +112,17 @@ def test_status_as_json(job):
         "job": "default",
         "generation": 1,
         "candidates": [],
-        "snapshots": [],
+        **{key: [] for key in ("snapshots", "blocking", "slow", "verdict", "events")},
     }
     assert row.pop("heartbeat_age") >= 0
     assert f"{row.pop('ip')}:{row.pop('port')}" == await_addresses(job, 3)[1]
-    assert row == {"rank": 1, "name": ODD_NAME, "state": "RUNNING", "cause": None, "progress": None}
+    assert row == {
+        "rank": 1,
+        "name": ODD_NAME,
+        "state": "RUNNING",
+        **dict.fromkeys(("cause", "progress", "waits_in", "waited", "step_time", "wait_share")),
+        **dict.fromkeys(("blocking", "slow", "at_breakpoint"), False),
+    }
 
 
 def test_watch_on_a_pipe_prints_plain_tables_until_the_reader_goes(job, watch):
@@ -133,6 +148,74 @@ def test_watch_on_a_terminal_redraws_what_fits_until_ctrl_c(job, watch, height, 
     for frame in frames[0], frames[1]:
         assert frame.count("\n") == lines
         assert frame.split("\n")[-2].startswith(last)
+
+
+VERDICT = [
+    "ranks 0 and 2 have waited 12 s in all_reduce 4,112 for rank 1, which has not entered it",
+    "rank 3 waits for the key " + "é" * 200 + "\x1b[2J",
+]
+CLEAN_VERDICT = [each.replace("\x1b", "\\x1b") for each in VERDICT]
+
+
+@pytest.fixture(scope="module")
+def stuck():
+    waits = {"waits_in": "all_reduce 4,112", "waited": 12.25}
+    workers = [
+        worker_status(0, step_time=0.25, wait_share=0.5, progress=7, **waits),
+        worker_status(1, step_time=0.0005, blocking=True),
+        worker_status(2, step_time=1.5, wait_share=0.04, slow=True, **waits),
+        worker_status(3, waits_in='get "\n"', waited=0.5, step_time=float("nan")),
+        worker_status(4, at_breakpoint=True, blocking=True),
+    ]
+    events = [{"kind": "LOST", "age": 3, "text": '"a\n" was lost'}, {"kind": 9, "text": "new"}]
+    with MockCoordinator(workers=workers, verdict=VERDICT, events=events) as mock:
+        yield mock
+
+
+def test_status_shows_steps_and_waits_and_ends_with_the_verdict(stuck):
+    lines = succeed("status", *stuck.flags).splitlines()
+    start = lines[1].index("PROGRESS")
+    assert [line[start:] for line in lines[1:7]] == [
+        "PROGRESS  STEP    WAIT%  WAITING",
+        "7         250ms   50%    12s in all_reduce 4,112",
+        "-         0.50ms  0%     -  (blocking)",
+        "-         1.50s   4%     12s in all_reduce 4,112  (slow)",
+        '-         -       0%     500ms in get "\\x0a"',
+        "-         -       -      -  (at a breakpoint)",
+    ]
+    assert lines[7:] == CLEAN_VERDICT
+
+
+def test_the_diagnosis_as_json(stuck):
+    status = json.loads(succeed("status", "--json", *stuck.flags), parse_constant=pytest.fail)
+    assert (status["blocking"], status["slow"], status["verdict"]) == ([1, 4], [2], CLEAN_VERDICT)
+    assert status["events"] == [
+        {"kind": "LOST", "age": 3, "text": '"a\\x0a" was lost'},
+        {"kind": None, "age": 0, "text": "new"},
+    ]
+    keys = ("waits_in", "waited", "step_time", "wait_share", "blocking", "slow", "at_breakpoint")
+    assert [[row[key] for key in keys] for row in status["workers"][1:]] == [
+        [None, None, 0.0005, 0, True, False, False],
+        ["all_reduce 4,112", 12.25, 1.5, 0.04, False, True, False],
+        ['get "\\x0a"', 0.5, None, 0, False, False, False],
+        [None, None, None, None, True, False, True],
+    ]
+
+
+@pytest.mark.parametrize(("height", "table"), [(40, 7), (19, 3), (17, 1), (16, 0), (4, 0)])
+def test_a_small_window_loses_rows_but_nothing_of_the_verdict(stuck, watch, height, table):
+    ours, theirs = pty.openpty()
+    tty.setraw(theirs)
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", height, 39, 0, 0))
+    watch(stuck, "--insecure", stdout=theirs)
+    first, second, *_ = read_until(ours, "\x1b[?7h", 2).split("\x1b[?7h")
+    os.close(theirs)
+    os.close(ours)
+    lines = first.removeprefix("\x1b[?7l").splitlines()
+    assert second.startswith(f"\r\x1b[{len(lines)}A")
+    assert len(lines) == table + 15
+    assert max(map(len, lines[table:])) <= 39
+    assert "".join(lines[table:]).replace(" ", "") == "".join(CLEAN_VERDICT).replace(" ", "")
 
 
 def test_watch_as_json_follows_the_job_to_its_end(launch, watch):
@@ -207,7 +290,8 @@ def test_workers_that_have_not_joined_or_are_lost_are_shown_and_not_called(launc
     job = launch("-n", 2, "cat")
     wait_until(lambda: job.workers()[1]["state"] == "LOST")
     known = {key: value for key, value in job.workers()[0].items() if value is not None}
-    assert known == {"rank": 0, "state": "UNINITED"}
+    marks = dict.fromkeys(("blocking", "slow", "at_breakpoint"), False)
+    assert known == {"rank": 0, "state": "UNINITED", **marks}
     assert "exited with status 0" in succeed("status", "--coordinator", job.coordinator)
     assert "rank 0 has not joined" in call(job, "0", "echo").stderr
     assert "rank 1 is lost: its process exited with status 0" in call(job, "1", "echo").stderr
