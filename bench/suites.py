@@ -21,6 +21,7 @@ SUITES: dict[str, Callable[[Bazel], None]] = {
     "actors": frameworks.suite("bench.actors.suite", ray=pins.RAY, monarch=pins.MONARCH),
     "calls": calls.run,
     "chaos": chaos.run,
+    "diagnosis": frameworks.suite("bench.diagnosis.suite"),
     "faults": faults.run,
     "load": frameworks.suite("bench.load.suite"),
     "network": network.run,
