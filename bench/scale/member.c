@@ -189,8 +189,39 @@ void member_destroy(member *self) {
   free(self);
 }
 
+/* The report of a rank in four process groups, which waits long enough for the coordinator to look
+ * into it. */
+static void on_beat(rw_protocol *protocol, rankwire_v1_Beat *beat, upb_Arena *arena) {
+  const member *self = RW_CONTAINER(protocol, member, session.protocol);
+  if (self->all->quiet) {
+    return;
+  }
+  rankwire_v1_Activity *report = rankwire_v1_Beat_mutable_activity(beat, arena);
+  for (uint64_t i = 0; i < 4; i++) {
+    rankwire_v1_ProcessGroup *group = rankwire_v1_Activity_add_groups(report, arena);
+    rankwire_v1_ProcessGroup_set_id(group, 1 + i + (4 * ((uint64_t)self->rank >> (3 * i))));
+    rankwire_v1_ProcessGroup_set_rank(group, self->rank);
+    rankwire_v1_ProcessGroup_set_entered(group, 4112);
+  }
+  rankwire_v1_Wait *wait = rankwire_v1_Activity_add_waits(report, arena);
+  rankwire_v1_Wait_set_kind(wait, rankwire_v1_Wait_COLLECTIVE);
+  rankwire_v1_Wait_set_thread(wait, rankwire_v1_Wait_MAIN);
+  rankwire_v1_Wait_set_operation(wait, rw_view("all_reduce"));
+  rankwire_v1_Wait_set_group(wait, 4 + (4 * ((uint64_t)self->rank >> 9)));
+  rankwire_v1_Wait_set_sequence(wait, 4112);
+  rankwire_v1_Wait_set_waited(wait, 0.6F);
+  rankwire_v1_Wait_set_left(wait, 600);
+  rankwire_v1_Steps *steps = rankwire_v1_Activity_mutable_steps(report, arena);
+  rankwire_v1_Steps_set_median_time(steps, 2);
+  rankwire_v1_Steps_set_median_work(steps, 1.4F);
+  rankwire_v1_Steps_set_low_work(steps, 1.3F);
+  rankwire_v1_Activity_set_usual_step(report, 2);
+  rankwire_v1_Activity_set_main_idle(report, 0.6F);
+  rankwire_v1_Activity_set_handlers_idle(report, 100);
+}
+
 static void start(member *self) {
-  static const rw_protocol_events events = {on_attempted, NULL, on_received, on_ended, NULL};
+  static const rw_protocol_events events = {on_attempted, on_beat, on_received, on_ended, NULL};
   const simulated_workers *all = self->all;
   rw_hello hello = {.coordinator = rw_endpoint_list_next(self->endpoints),
                     .worker = expected_table_row(all->expected_table, self->rank, all->port),

@@ -14,6 +14,7 @@ typedef struct simulated_workers {
   uint16_t port;
   expected_table *expected_table;
   step_stats *step_stats;
+  atomic_bool quiet; /* their heartbeats carry no report of activity */
 } simulated_workers;
 
 typedef struct member member;

@@ -130,6 +130,10 @@ class Members:
             victim.child.kill()
         return self._collect("hearing of the loss", start)
 
+    def set_quiet(self, quiet: bool) -> None:
+        self._tell(f"quiet {quiet:d}")
+        self._await_ready()
+
     def leave(self) -> Step:
         return self._take("leave")
 

@@ -9,6 +9,7 @@
  *   barrier
  *   listen FIRST COUNT  say "ready", and wait to hear that these ranks are lost
  *   leave
+ *   quiet 0|1           whether heartbeats carry no reports; the answer is "ready"
  */
 #include <string.h>
 
@@ -27,9 +28,14 @@ static int32_t number(const char *text, int32_t most) {
 
 static const char *next_word(char **rest) { return strsep(rest, " \n"); }
 
-static void take_step(const simulated_workers *all, member *const *members, int32_t count,
+static void take_step(simulated_workers *all, member *const *members, int32_t count,
                       char *line) {
   const char *verb = next_word(&line);
+  if (strcmp(verb, "quiet") == 0) {
+    all->quiet = number(next_word(&line), 1);
+    say_ready();
+    return;
+  }
   step_stats_begin(all->step_stats, count);
   if (strcmp(verb, "form") == 0) {
     int32_t size = number(next_word(&line), all->world_size);
@@ -53,7 +59,7 @@ static void take_step(const simulated_workers *all, member *const *members, int3
   step_stats_report(all->step_stats);
 }
 
-static void serve(const simulated_workers *all, rw_rank first, int32_t count) {
+static void serve(simulated_workers *all, rw_rank first, int32_t count) {
   member **members = (member **)calloc((size_t)count, sizeof(member *));
   require(members != NULL, "no memory for the members");
   for (int32_t i = 0; i < count; i++) {

@@ -43,6 +43,7 @@ PEAK = Metric("peak", "memory, peak (MiB)", 1 / MIB)
 STEADY_EACH = Metric("steady_each", "for each rank, steady (KiB)", 1 / KIB)
 PEAK_EACH = Metric("peak_each", "for each rank, peak (KiB)", 1 / KIB)
 FALSE_LOSSES = Metric("false_losses", "false losses")
+REPORTS = Metric("reports_cpu", "rise in idle CPU for the reports of activity (%)", 100, 1)
 MAIN = (
     JOIN,
     BARRIER,
@@ -55,6 +56,7 @@ MAIN = (
     STEADY_EACH,
     PEAK_EACH,
     Metric("idle_cpu", "idle CPU (% of a core)", 100, 1),
+    REPORTS,
     FALSE_LOSSES,
 )
 JOINING = (
@@ -130,6 +132,7 @@ def _judge(report: Report, results: Mapping[str, Samples], columns: Mapping[int,
             report.judge(NETWORK, "false losses, all rounds", name, sum(counts), "at most 0")
     for metric, name in itertools.product(TAKEOVERS, columns.values()):
         report.limit(NETWORK, metric, name, "at most 5")
+    report.limit(NETWORK, REPORTS, _column(SIZES["large"]), "under 20")
     report.lead(NETWORK, JOIN, _column(COMPARED_AT), [THEIRS], "at least 10")
 
 

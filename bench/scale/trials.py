@@ -61,10 +61,18 @@ def _barriers(members: Members, coordinator: Coordinator) -> Figures:
 def _idle(members: Members, coordinator: Coordinator) -> Figures:
     # Two rounds of the rarest heartbeats.
     seconds = max(3, members.size / 1000)
-    before = coordinator.cpu_time()
-    time.sleep(seconds)
-    share = (coordinator.cpu_time() - before) / seconds
-    return {"idle_cpu": share, "steady": coordinator.memory("VmRSS")}
+    shares = {True: 0.0, False: 0.0}
+    for quiet in (False, True, True, False):
+        members.set_quiet(quiet)
+        time.sleep(seconds / 2)
+        before = coordinator.cpu_time()
+        time.sleep(seconds)
+        shares[quiet] += (coordinator.cpu_time() - before) / seconds / 2
+    return {
+        "idle_cpu": shares[False],
+        "reports_cpu": shares[False] / shares[True] - 1,
+        "steady": coordinator.memory("VmRSS"),
+    }
 
 
 def _regroup(members: Members, coordinator: Coordinator) -> Figures:

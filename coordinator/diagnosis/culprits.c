@@ -138,10 +138,15 @@ static const rw_place *next_call(const search *self, int32_t callee) {
   return next != NULL && next->kind == RW_PLACE_CALL && !calls_itself ? next : NULL;
 }
 
-/* A worker that is in a cycle of calls to which `call` leads; or RW_NO_WORKER. */
+/* A worker that is in a cycle of calls to which `call` leads; or RW_NO_WORKER. Handlers that are
+ * seen to be busy are not stuck, however long their calls last. */
 static int32_t find_cycle(const search *self, const rw_place *call) {
   for (int length = 0; call != NULL && length < 2 * LONGEST_CYCLE; length++) {
-    call = next_call(self, call->longest->wait->peer);
+    int32_t callee = call->longest->wait->peer;
+    bool stuck = self->graph->workers[callee].handler != NULL ||
+                 (self->graph->input->workers[callee].report != NULL &&
+                  rw_worker_is_idle(self->graph, callee, true, call->longest->waited / 2));
+    call = stuck ? next_call(self, callee) : NULL;
   }
   return call == NULL ? RW_NO_WORKER : call->longest->wait->peer;
 }
