@@ -20,8 +20,10 @@ typedef struct process_group {
   uint64_t entered;
 } process_group;
 
-/* Without reports of progress, this many collectives must show what a usual step is. */
-enum { FEWEST_COLLECTIVES = 3 };
+/* Without reports of progress, the usual step is taken from the times at which the main thread's
+ * waits end, once there are this many. Those that follow within this time count as one. */
+enum { FEWEST_WAITS = 5 };
+static const rw_time shortest_gap = RW_SECOND / 4;
 
 struct rw_activity {
   atomic_int references;
@@ -41,9 +43,9 @@ struct rw_activity {
   rw_time step_waited;
   rw_time waiting_since; /* the start of the main thread's waiting that is not counted there yet */
 
-  uint64_t collectives;
-  rw_time collective_at;
-  rw_time long_gap; /* the longest time between two of the last few dozen collectives */
+  uint64_t waits_ended;
+  rw_time gap_began;
+  rw_steps gaps;
 
   process_group groups[RW_MAX_REPORTED_GROUPS]; /* the one that was used last comes first */
   size_t group_count;
@@ -92,10 +94,14 @@ static void count_waiting(rw_activity *activity, rw_time now) {
   activity->waiting_since = now;
 }
 
-static void count_collective(rw_activity *activity, rw_time now) {
-  rw_time gap = activity->collectives++ == 0 ? 0 : now - activity->collective_at;
-  activity->long_gap = RW_MAX(gap, activity->long_gap - (activity->long_gap / 16));
-  activity->collective_at = now;
+static void note_main_activity(rw_activity *activity, rw_time now) {
+  activity->main_active_at = now;
+  if (activity->waits_ended++ == 0) {
+    activity->gap_began = now;
+  } else if (now - activity->gap_began >= shortest_gap) {
+    rw_steps_add(&activity->gaps, now - activity->gap_began, 0);
+    activity->gap_began = now;
+  }
 }
 
 void rw_wait_begin(rw_activity *activity, rw_wait *wait) {
@@ -112,9 +118,6 @@ void rw_wait_begin(rw_activity *activity, rw_wait *wait) {
   rw_lock(&activity->lock);
   count_waiting(activity, wait->began);
   TAILQ_INSERT_TAIL(list_of(activity, wait), wait, order);
-  if (wait->is_collective) {
-    count_collective(activity, wait->began);
-  }
   rw_unlock(&activity->lock);
 }
 
@@ -135,7 +138,7 @@ void rw_wait_end(rw_activity *activity, rw_wait *wait) {
   count_waiting(activity, now);
   TAILQ_REMOVE(list_of(activity, wait), wait, order);
   if (wait->thread == rankwire_v1_Wait_MAIN) {
-    activity->main_active_at = now;
+    note_main_activity(activity, now);
   } else if (wait->thread == rankwire_v1_Wait_HANDLER) {
     activity->handlers_active_at = now;
   }
@@ -195,8 +198,7 @@ void rw_activity_enter(rw_activity *activity, uint64_t group, int32_t rank, uint
     activity->last_entered = (rw_wait){rankwire_v1_Wait_COLLECTIVE, rankwire_v1_Wait_MAIN,
                                        activity->last_operation,    .group = group,
                                        .sequence = sequence,        .since = now};
-    activity->main_active_at = now;
-    count_collective(activity, now);
+    note_main_activity(activity, now);
   }
   rw_unlock(&activity->lock);
 }
@@ -280,8 +282,9 @@ static void report_steps(const rw_activity *activity, rankwire_v1_Activity *repo
     rankwire_v1_Steps_set_median_work(steps, (float)rw_seconds(summary.median_work));
     rankwire_v1_Steps_set_low_work(steps, (float)rw_seconds(summary.low_work));
     rankwire_v1_Activity_set_usual_step(report, (float)rw_seconds(summary.median_time));
-  } else if (activity->collectives >= FEWEST_COLLECTIVES) {
-    rankwire_v1_Activity_set_usual_step(report, seconds_between(0, activity->long_gap));
+  } else if (activity->waits_ended >= FEWEST_WAITS) {
+    rw_time gap = activity->gaps.count > 1 ? rw_steps_summarize(&activity->gaps).median_time : 0;
+    rankwire_v1_Activity_set_usual_step(report, (float)rw_seconds(RW_MAX(gap, shortest_gap)));
   }
 }
 

@@ -21,7 +21,6 @@ typedef struct rw_wait {
   uint64_t group;
   uint64_t sequence;
   int32_t peer;
-  bool is_collective;       /* a REQUEST that is one */
   rw_time since;            /* if it goes on with an earlier wait for the same thing */
   _Atomic rw_time deadline; /* 0 or RW_NEVER if there is none. It may be set later. */
 

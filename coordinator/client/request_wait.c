@@ -44,9 +44,7 @@ void rw_request_name_wait(rw_request *pending) {
   rw_wait *wait = &pending->wait;
   upb_StringView subject = rw_view("");
   if (arrival != NULL) {
-    int32_t round = rankwire_v1_Arrival_round(arrival);
-    wait->operation = rounds[round];
-    wait->is_collective = round <= rankwire_v1_Arrival_BROADCAST;
+    wait->operation = rounds[rankwire_v1_Arrival_round(arrival)];
     subject = rankwire_v1_Arrival_name(arrival);
   } else if (store != NULL) {
     size_t count = 0;

@@ -165,7 +165,11 @@ static bool blame_cycle(search *self) {
   for (const rw_place *call = NULL; (call = next_call(self, worker)) != NULL && blame(self, worker);
        worker = call->longest->wait->peer) {
     rw_sentence_add(&self->sentence, "%s has waited ", self->culprits.count > 1 ? ", which" : "");
-    rw_sentence_add_time(&self->sentence, call->longest->waited);
+    const rw_waiting *own = call->waits;
+    while (own->worker != worker) {
+      own++;
+    }
+    rw_sentence_add_time(&self->sentence, own->waited);
     rw_sentence_add(&self->sentence, " in ");
     rw_sentence_add_wait(&self->sentence, call->longest->wait);
     rw_sentence_add(&self->sentence, " for ");
