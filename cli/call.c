@@ -1,16 +1,13 @@
 /* `rankwire call`: one call to a worker, from outside its job. */
 #include <errno.h>
 #include <locale.h>
-#include <rankwire/client.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
-#include <wchar.h>
-#include <wctype.h>
 
 #include "cli/cli.h"
 #include "cli/flags.h"
-#include "cli/job_view.h"
+#include "cli/worker_client.h"
 #include "common/base/memory.h"
 
 static const char help[] =
@@ -29,38 +26,6 @@ typedef struct call_arguments {
   const char *function;
   const char *payload;
 } call_arguments;
-
-static rw_status find_worker(const rw_job_view *view, const char *worker, rw_job_row *row,
-                             rw_error *error) {
-  for (size_t i = 0; i < view->worker_count + view->candidate_count; i++) {
-    *row = rw_job_view_row(view, i);
-    bool is_in = i < view->worker_count || (row->group[0] != '\0' && row->state != RW_UNINITED);
-    if (is_in && row->name[0] != '\0' && strcmp(row->name, worker) == 0) {
-      return RW_OK;
-    }
-  }
-  long rank = 0;
-  if (rw_text_to_integer(worker, 0, (long)view->worker_count - 1, &rank)) {
-    *row = rw_job_view_row(view, (size_t)rank);
-    return RW_OK;
-  }
-  return rw_fail(error, RW_NOT_FOUND,
-                 "no worker of the job has the name or rank \"%s\": `rankwire status` lists them",
-                 worker);
-}
-
-static rw_status check_serving(const rw_job_row *row, rw_error *error) {
-  switch (row->state) {
-    case RW_UNINITED:
-      return rw_fail(error, RW_UNAVAILABLE, "rank %d has not joined the job yet", row->rank);
-    case RW_COMPLETED:
-      return rw_fail(error, RW_UNAVAILABLE, "rank %d has left the job", row->rank);
-    case RW_LOST:
-      return rw_fail(error, RW_WORKER_LOST, "rank %d is lost: %s", row->rank, row->cause);
-    default:
-      return RW_OK;
-  }
-}
 
 static rw_status read_input(size_t limit, rw_buffer **request, rw_error *error) {
   /* Pages that are never written cost nothing, so there is no need to grow it. */
@@ -95,78 +60,35 @@ static rw_status make_request(const char *payload, size_t limit, rw_buffer **req
   return *request != NULL ? RW_OK : rw_fail(error, RW_RESOURCE_EXHAUSTED, "out of memory");
 }
 
-static rw_status create_client(rw_options options, const rw_job_row *row, rw_client **client,
-                               rw_error *error) {
-  rw_worker_table *table = rw_worker_table_create();
-  rw_status status = rw_worker_table_add(table, row->name, RW_MAX(row->rank, 0),
-                                         rw_address_format(&row->address).text, error);
-  if (status == RW_OK) {
-    options.coordinator = NULL;
-    options.workers = table;
-    status = rw_client_create(&options, client, error);
-  }
-  rw_worker_table_destroy(table);
-  return status;
-}
-
-/* A reply must not be able to send commands to the terminal. */
-static void print_escaped(rw_bytes bytes) {
-  const char *text = bytes.data;
-  for (size_t at = 0; at < bytes.size;) {
-    wchar_t character = 0;
-    size_t size = mbrtowc(&character, text + at, bytes.size - at, &(mbstate_t){0});
-    bool shown = iswprint((wint_t)character) || character == L'\n' || character == L'\t';
-    if (shown && size <= bytes.size - at) {
-      (void)fwrite(text + at, 1, size, stdout);
-      at += size;
-    } else {
-      printf("\\x%02x", (unsigned char)text[at++]);
-    }
-  }
-}
-
 static void print_reply(const rw_buffer *reply) {
-  bool terminal = isatty(STDOUT_FILENO);
   bool line_open = false;
   for (size_t i = 0; i < rw_buffer_count(reply); i++) {
     rw_bytes bytes = rw_buffer_segment(reply, i);
-    if (!terminal) {
-      (void)fwrite(bytes.data, 1, bytes.size, stdout);
-    } else if (bytes.size > 0) {
-      print_escaped(bytes);
+    if (bytes.size > 0) {
+      rw_cli_print_bytes(bytes);
       line_open = ((const char *)bytes.data)[bytes.size - 1] != '\n';
     }
   }
-  if (line_open) {
+  if (line_open && isatty(STDOUT_FILENO)) {
     putchar('\n');
   }
 }
 
 static rw_status call_worker(const call_arguments *arguments, const rw_job_view *view,
                              rw_buffer **reply, rw_error *error) {
-  /* An admin belongs to no job, so the handshake would fail with an error about the worker's
-   * certificate. */
-  if (rw_credentials_self(view->runtime->credentials)->role == RW_ROLE_ADMIN) {
-    return rw_runtime_check_role(view->runtime, RW_ROLE_CLIENT, error);
-  }
-  rw_job_row row = {0};
-  RW_TRY(find_worker(view, arguments->worker, &row, error));
-  RW_TRY(check_serving(&row, error));
+  rw_worker_client to = {0};
   rw_buffer *request = NULL;
-  RW_TRY(make_request(arguments->payload, view->runtime->settings.max_client_payload, &request,
-                      error));
-  rw_client *client = NULL;
-  /* A certificate for all of a tenant's jobs does not say which job to expect of the worker. */
-  char job[RW_MAX_NAME + 1];
-  rw_job_view_text(job, rankwire_v1_JobStatus_job(view->status));
-  rw_options options = arguments->options;
-  options.job = job;
-  rw_status status = create_client(options, &row, &client, error);
+  rw_status status = rw_worker_client_open(&to, view, arguments->options, RW_ROLE_CLIENT,
+                                           arguments->worker, error);
   if (status == RW_OK) {
-    status = rw_client_call(client, rw_to_name(row.name), arguments->function, request,
-                            arguments->timeout, reply, error);
-    rw_client_destroy(client);
+    status = make_request(arguments->payload, view->runtime->settings.max_client_payload, &request,
+                          error);
   }
+  if (status == RW_OK) {
+    status = rw_client_call(to.client, rw_to_name(to.row.name), arguments->function, request,
+                            arguments->timeout, reply, error);
+  }
+  rw_worker_client_close(&to);
   rw_buffer_unref(request);
   return status;
 }

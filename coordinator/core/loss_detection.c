@@ -240,9 +240,9 @@ rw_status rw_job_evict(rw_job *job, const char *worker, const char *cause, rw_wo
     member = shown == NULL ? NULL : rw_member_find(job, shown->row.incarnation);
   }
   if (member == NULL || member->row.incarnation == 0) {
-    return rw_fail(error, RW_NOT_FOUND,
-                   "no worker with the name or rank \"%s\" has joined: `rankwire status` lists them",
-                   worker);
+    return rw_fail(
+        error, RW_NOT_FOUND,
+        "no worker with the name or rank \"%s\" has joined: `rankwire status` lists them", worker);
   }
   *row = rw_member_shown_row(job, member);
   if (rw_worker_is_gone(row->info.state)) {

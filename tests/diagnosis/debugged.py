@@ -1,0 +1,92 @@
+"""The worker of debugger_test.py. Its argument names the function that it runs in its job."""
+
+import os
+import sys
+import threading
+import time
+
+import rankwire
+
+
+def double(value):
+    return 2 * value
+
+
+def step(rank):
+    if rank == 1:
+        value = 20
+        breakpoint()
+        value += 1
+        value = double(value)
+        print("value", value)
+    rankwire.barrier()
+
+
+def everywhere(rank):
+    if rank == 0:
+        print("read", input())
+    value = f"rank {rank}"
+    breakpoint()
+    print("after", value)
+    rankwire.barrier()
+
+
+def handler(value):
+    breakpoint()
+    return value
+
+
+def threads(rank):
+    if rank == 0:
+        print("handled", rankwire.rpc_sync(1, handler, args=(7,)))
+        print("again", rankwire.rpc_sync(1, double, args=(4,)))
+        rankwire.barrier()
+        return
+    rankwire.barrier()
+    done = threading.Event()
+    future = rankwire.rpc_async(0, time.sleep, args=(0.2,))
+    future.add_done_callback(lambda _: (handler("callback"), done.set()))
+    done.wait()
+    pair = [threading.Thread(target=handler, args=(name,), name=name) for name in "ab"]
+    for each in pair:
+        each.start()
+    for each in pair:
+        each.join()
+
+
+def waited_for(rank):
+    rankwire.progress(1)
+    rankwire.barrier()
+    if rank == 1:
+        breakpoint()
+    rankwire.barrier(timeout=2)
+    print("passed")
+
+
+def hooks(_):
+    os.environ["PYTHONBREAKPOINT"] = "0"
+    breakpoint()
+    os.environ["PYTHONBREAKPOINT"] = "builtins.print"
+    breakpoint("chosen")
+    del os.environ["PYTHONBREAKPOINT"]
+    if os.fork() == 0:
+        breakpoint()
+        os._exit(0)
+    os.wait()
+    rankwire.shutdown()
+    assert sys.breakpointhook is sys.__breakpointhook__
+    sys.breakpointhook = lambda: print("own hook")
+    rankwire.init()
+    breakpoint()
+
+
+def once(_):
+    value = 5
+    breakpoint()
+    print("value", value)
+
+
+if __name__ == "__main__":
+    rankwire.init(allow_pickle="NO_PICKLE" not in os.environ, threads=1)
+    globals()[sys.argv[1]](rankwire.me().rank)
+    rankwire.shutdown()
