@@ -6,6 +6,7 @@
 #include <stdio.h>
 
 #include "agent/heartbeat_report.h"
+#include "agent/inspector.h"
 #include "agent/join.h"
 #include "agent/quiescence.h"
 #include "agent/ring_member.h"
@@ -44,6 +45,7 @@ struct agent_state {
   rw_watchers *watchers;
   rw_heartbeat_report report;
   rw_holder holder;
+  rw_inspector *inspector;
   rw_extension *_Atomic extension;
   rw_timer review; /* has the server and the client act on a change of the table */
   _Atomic agent_phase phase;
@@ -82,7 +84,9 @@ static void on_released(void *state, upb_StringView name, uint64_t id) {
   rw_holder_release(&((agent_state *)state)->holder, name, id);
 }
 
-static void on_blamed(void *state RW_UNUSED, const char *text) { rw_log(RW_LOG_WARNING, "%s", text); }
+static void on_blamed(void *state, const char *text) {
+  rw_inspector_log_stack(((agent_state *)state)->inspector, text);
+}
 
 static const rw_control_events control_events = {fill_beat, on_removed, on_released, on_blamed};
 
@@ -199,6 +203,7 @@ rw_status rw_agent_create(const rw_options *options, rw_agent **agent, rw_error 
   created->placement = placement;
   created->placement.workers = NULL;
   created->server = rw_server_create_on(runtime);
+  created->inspector = rw_inspector_create(runtime, rw_server_listener(created->server));
   created->client = rw_client_create_on(runtime);
   created->control = rw_control_create(runtime, &control_events, created);
   created->watchers = rw_watchers_create(runtime->pool);
@@ -303,6 +308,7 @@ static void stop(agent_state *state, bool orderly) {
     rw_coordinator_stop(coordinator);
   }
   rw_server_stop(state->server);
+  rw_inspector_stop(state->inspector);
   rw_coordinator_destroy(coordinator);
   rw_client_stop(state->client);
   state->phase = STOPPED;
@@ -406,6 +412,7 @@ void rw_agent_destroy(rw_agent *agent) {
   rw_runtime_destroy(state->runtime);
   rw_control_destroy(state->control);
   rw_watchers_destroy(state->watchers);
+  free(state->inspector);
   free_rings(&state->in_job.rings);
   free_rings(&state->in_group.rings);
   rw_holder_finish(&state->holder);

@@ -14,6 +14,7 @@ rw_client *rw_client_create_on(rw_runtime *runtime) {
   rw_client *client = RW_NEW(rw_client);
   client->runtime = runtime;
   client->activity = rw_activity_ref(runtime->activity);
+  client->trace = rw_activity_trace(client->activity);
   client->references = 1;
   client->arena = rw_arena_create();
   rw_mutex_init(&client->lock, RW_LOCK_CLIENT);

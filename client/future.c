@@ -81,6 +81,12 @@ void rw_future_complete(rw_future *future, rw_buffer *reply, const rw_error *err
   if (future->deadline != RW_NEVER && rw_timer_stop(client->runtime->timers, &future->timer)) {
     future->references--;
   }
+  if (rw_trace_is_recording(client->trace)) {
+    rw_trace_add(client->trace,
+                 &(rw_trace_span){RW_SPAN_CALL, future->traced_at, rw_now(), future->label,
+                                  error == NULL ? NULL : rw_status_name(error->code),
+                                  .worker = future->peer->worker.info.name});
+  }
   future->reply = reply;
   if (error != NULL) {
     future->error = RW_NEW(rw_error);
@@ -190,6 +196,7 @@ void rw_future_enqueue(rw_future *future) {
   rw_client *client = future->client;
   rw_peer *peer = future->peer;
   future->references++; /* until it has completed, and its callback has returned */
+  future->traced_at = rw_trace_now(client->trace);
   future->entry.id = ++client->last_id;
   rw_id_table_insert(&client->futures, &future->entry);
   if (future->kind == RW_SERIAL) {

@@ -41,6 +41,7 @@ struct rw_future {
   rw_time timeout;
   rw_time deadline;
   rw_time first_wait; /* when a thread first waited for it; or 0 */
+  rw_time traced_at;  /* its start, if a trace was being recorded then; or 0 */
   rw_timer timer;
 
   rw_reply_fn done;
@@ -114,6 +115,7 @@ struct rw_client {
   rw_runtime *runtime; /* gone once the client is destroyed */
   bool owns_runtime;
   rw_activity *activity; /* a reference to the runtime's */
+  rw_trace *trace;       /* that activity's */
   atomic_size_t references;
 
   rw_mutex lock;

@@ -249,6 +249,18 @@ static rw_status check_runnable(const rw_call *call, rw_error *error) {
   return rw_pool_check_waiters(error);
 }
 
+static void run_handler(rw_call *call, const rw_function *function) {
+  const rw_origin *origin = call->origin;
+  rw_trace *trace = origin->server->trace;
+  rw_time start = rw_trace_now(trace);
+  function->handler(call, function->context);
+  if (rw_trace_is_recording(trace)) {
+    const char *name = call->label[0] != '\0' ? call->label : function->name;
+    rw_trace_add(trace, &(rw_trace_span){RW_SPAN_HANDLER, start, rw_now(), name,
+                                         .worker = origin->worker});
+  }
+}
+
 static void run(rw_task *task) {
   rw_call *call = RW_CONTAINER(task, rw_call, task);
   rw_origin *origin = call->origin;
@@ -274,7 +286,7 @@ static void run(rw_task *task) {
   if (wanted) {
     rw_nesting_count_open(rw_queue_depth(call->queue), 1);
     rw_this_nesting.depth = rw_depth_below(rw_queue_depth(call->queue));
-    function.handler(call, function.context);
+    run_handler(call, &function);
     rw_this_nesting.depth = 0;
   }
   rw_lock(&server->lock);

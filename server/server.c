@@ -11,6 +11,7 @@
 rw_server *rw_server_create_on(rw_runtime *runtime) {
   rw_server *server = RW_NEW(rw_server);
   server->runtime = runtime;
+  server->trace = rw_activity_trace(runtime->activity);
   server->references = 1;
   rw_call_queues_init(&server->unary_queue, 1);
   server->arena = rw_arena_create();

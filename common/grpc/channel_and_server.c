@@ -68,9 +68,11 @@ grpc_channel *rw_channel_create(const rw_runtime *runtime, const rw_dial *dial) 
   char target[sizeof(rw_address_text) + sizeof "ipv6:"];
   (void)snprintf(target, sizeof target, "%s:%s", strchr(address->ip, ':') ? "ipv6" : "ipv4",
                  rw_address_format(address).text);
+  const rw_credentials *credentials =
+      dial->credentials != NULL ? dial->credentials : runtime->credentials;
   sigset_t mask = rw_signals_block(); /* gRPC starts its threads with the first channel or server */
   grpc_channel *channel =
-      grpc_channel_create(target, rw_credentials_for_channel(runtime->credentials, dial->expected),
+      grpc_channel_create(target, rw_credentials_for_channel(credentials, dial->expected),
                           &(grpc_channel_args){RW_COUNT(arguments), arguments});
   rw_signals_restore(&mask);
   return channel;

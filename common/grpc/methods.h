@@ -9,6 +9,8 @@
 #define RW_PATH_LIST_JOBS "/rankwire.v1.Coordinator/ListJobs"
 #define RW_PATH_REMOVE_JOB "/rankwire.v1.Coordinator/RemoveJob"
 #define RW_PATH_EVICT "/rankwire.v1.Coordinator/Evict"
+#define RW_PATH_GET_STACK "/rankwire.v1.Inspector/GetStack"
+#define RW_PATH_TRACE "/rankwire.v1.Inspector/Trace"
 #define RW_PATH_RENEW "/rankwire.v1.Pass/Renew"
 #define RW_PATH_FOLLOW "/rankwire.v1.Launcher/Follow"
 

@@ -31,6 +31,7 @@ typedef struct rw_dial {
   /* Unless it is 0, the connection fails once the other host has left a segment unacknowledged for
    * this long. TCP's retransmissions back off, so after an outage a new connection is quicker. */
   rw_time user_timeout;
+  const rw_credentials *credentials; /* for a brief call; NULL for the runtime's */
 } rw_dial;
 
 /* Each of these gives a stream to be started once and, after `closed`, released. The first makes a

@@ -57,6 +57,7 @@ rw_activity *rw_activity_create(void) {
   rw_activity *activity = RW_NEW(rw_activity);
   activity->references = 1;
   rw_mutex_init(&activity->lock, RW_LOCK_ACTIVITY);
+  rw_trace_init(&activity->trace);
   TAILQ_INIT(&activity->main_waits);
   TAILQ_INIT(&activity->other_waits);
   activity->main_active_at = activity->handlers_active_at = rw_now();
@@ -114,6 +115,7 @@ void rw_wait_begin(rw_activity *activity, rw_wait *wait) {
     wait->thread = rankwire_v1_Wait_HANDLER;
   }
   wait->began = rw_now();
+  wait->thread_id = rw_trace_thread();
   wait->since = wait->since != 0 ? wait->since : wait->began;
   rw_lock(&activity->lock);
   count_waiting(activity, wait->began);
@@ -124,7 +126,7 @@ void rw_wait_begin(rw_activity *activity, rw_wait *wait) {
 static void trace_wait(rw_activity *activity, const rw_wait *wait, rw_time now) {
   if (rw_trace_is_recording(&activity->trace)) {
     rw_trace_add(&activity->trace, &(rw_trace_span){RW_SPAN_WAIT, wait->began, now, wait->operation,
-                                                    wait->subject, wait->worker, wait->sequence});
+                                                    wait->subject, wait->worker, wait->sequence, wait->thread_id});
   }
 }
 

@@ -25,6 +25,7 @@ typedef struct rw_wait {
   _Atomic rw_time deadline; /* 0 or RW_NEVER if there is none. It may be set later. */
 
   rw_time began; /* 0 unless it is under way */
+  pid_t thread_id;
   TAILQ_ENTRY(rw_wait) order;
 } rw_wait;
 

@@ -5,46 +5,13 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
-#include "common/base/mutex.h"
 #include "common/base/text.h"
+#include "common/grpc/blocking_call.h"
 #include "common/grpc/methods.h"
-#include "common/grpc/slices.h"
-#include "common/grpc/stream.h"
 
 /* With standbys: how long each gets to answer, and how long to wait for one to take over. */
 static const rw_time failover_call_timeout = 3 * RW_SECOND;
 static const rw_time takeover_time = 5 * RW_SECOND;
-
-typedef struct unary_call {
-  rw_mutex lock;
-  pthread_cond_t done;
-  upb_Arena *arena;
-  upb_StringView reply;
-  bool answered;
-  bool no_memory; /* for the answer */
-  bool closed;
-  rw_status code;
-  char details[RW_ERROR_SIZE];
-} unary_call;
-
-static bool on_received(void *context, const grpc_byte_buffer *message) {
-  unary_call *call = context;
-  if (message != NULL && !call->answered) {
-    call->answered = true;
-    call->no_memory = !rw_slices_try_flatten(message, call->arena, &call->reply);
-  }
-  return true;
-}
-
-static void on_closed(void *context, rw_status code, const char *details) {
-  unary_call *call = context;
-  rw_lock(&call->lock);
-  call->closed = true;
-  call->code = code;
-  rw_text_copy(call->details, sizeof call->details, details);
-  pthread_cond_signal(&call->done);
-  rw_unlock(&call->lock);
-}
 
 static rankwire_v1_StatusRequest *new_request(const rw_status_query *query, upb_Arena *arena) {
   rankwire_v1_StatusRequest *request = rankwire_v1_StatusRequest_new(arena);
@@ -59,31 +26,16 @@ static rw_status ask_one(const rw_status_query *query, const rw_endpoint *coordi
                          const char *path, const rankwire_v1_StatusRequest *request,
                          upb_Arena *arena, upb_StringView *reply, rw_error *error) {
   rw_runtime *runtime = query->runtime;
-  static const rw_stream_events events = {.received = on_received, .closed = on_closed};
   rw_address address;
   RW_TRY(rw_endpoint_resolve(coordinator, &address, error));
-  unary_call call = {RW_MUTEX(RW_LOCK_STATUS_QUERY), PTHREAD_COND_INITIALIZER, .arena = arena};
+  rw_blocking_call call = {.arena = arena};
   rw_dial dial = {.address = &address, RW_EXPECT_COORDINATOR, path, .brief = true};
-  rw_stream *stream = rw_stream_dial(runtime, &dial);
-  rw_stream_start(stream, &events, &call);
   rw_buffer *encoded =
       rw_message_encode(request, &rankwire__v1__StatusRequest_msg_init, rw_arena_create());
-  rw_stream_send(stream, encoded);
-  rw_buffer_unref(encoded);
-  rw_stream_finish(stream, NULL);
-
   rw_time deadline =
       rw_after(RW_MIN(runtime->settings.connect_timeout,
                       query->coordinators->count > 1 ? failover_call_timeout : RW_NEVER));
-  rw_lock(&call.lock);
-  while (!call.closed) {
-    if (!rw_pool_wait(runtime->pool, &call.done, &call.lock, deadline)) {
-      rw_stream_cancel(stream);
-      deadline = RW_NEVER;
-    }
-  }
-  rw_unlock(&call.lock);
-  rw_stream_release(stream);
+  rw_blocking_call_run(&call, runtime, &dial, encoded, deadline);
 
   rw_address_text where = rw_endpoint_format(coordinator);
   if (call.no_memory) {

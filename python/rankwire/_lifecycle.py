@@ -67,7 +67,7 @@ def init(
     )
     try:
         _serving.serve(session)
-        _stacks.install(session)
+        _stacks.install()
         _debugger.install(session)
         session.agent.start()
     except BaseException as error:

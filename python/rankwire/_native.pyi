@@ -209,5 +209,18 @@ def run_blocking(wait: Callable[[], Any], /) -> Any:
 def warn(message: str, /) -> None:
     """Logs as the library does."""
 
+def serve_stacks(
+    describe: Callable[[dict[int, Any]], bytes],
+    register_dump: Callable[[], int],
+    main_thread: int,
+    standard_library: bytes,
+    package: bytes,
+    /,
+) -> None:
+    """Has this process's agents answer `rankwire stack`. It calls `register_dump` only once."""
+
+def signal_is_unused(number: int, /) -> bool:
+    """Whether it has the default action, and this thread does not block it."""
+
 def stop_callbacks() -> None:
     """From now on, the library's threads stay out of the interpreter."""

@@ -46,6 +46,8 @@ RULES = {
     LIST_JOBS: (COORDINATORS, READERS, OUR_JOB, "OK"),
     REMOVE_JOB: (COORDINATORS, "admin", {"job": JOB}, "INVALID_ARGUMENT"),
     EVICT: (COORDINATORS, "worker admin", OUR_JOB, "INVALID_ARGUMENT"),
+    "/rankwire.v1.Inspector/GetStack": ("worker", "worker observer", {}, "OK"),
+    "/rankwire.v1.Inspector/Trace": ("worker", "worker observer", {}, "OK"),
     "/rankwire.v1.Launcher/Follow": ("launcher", "worker", {}, "OK"),
     "/rankwire.v1.Pass/Renew": (ANY_PORT, READERS, {}, "NOT_FOUND"),
     "/grpc.health.v1.Health/Check": (ANY_PORT, READERS + " coordinator", {}, "OK"),
