@@ -1,11 +1,12 @@
-/* The metrics port, on libevent's HTTP server. */
+/* Bounds libevent's HTTP server in connections, bytes and time. */
 #include "common/telemetry/http.h"
 
 #include <errno.h>
 #include <event2/bufferevent.h>
 #include <event2/event.h>
-#include <event2/http.h>
 #include <event2/listener.h>
+#include <stdatomic.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -24,17 +25,26 @@ typedef struct connection {
   rw_time deadline;
 } connection;
 
+/* A request that is answered on a thread. It outlives its connection, until the reply is sent. */
+typedef struct pending_reply {
+  rw_http *http;
+  struct evhttp_request *request; /* NULL: a free slot */
+  pthread_t thread;
+  atomic_int status; /* 0 until the thread has answered */
+} pending_reply;
+
 struct rw_http {
-  rw_page_fn write_page;
-  void *context;
+  rw_http_site site;
   struct event_base *base;
   struct evhttp *server;
   struct evconnlistener *listener; /* the server's */
-  struct event *tick;              /* each second, and when `stop` is written to */
-  int stop;
+  struct event *tick;              /* each second, and when `wake` is written to */
+  int wake;
+  atomic_bool stopping;
   pthread_t thread;
   bool running;
   connection connections[MAX_CONNECTIONS];
+  pending_reply pending[MAX_CONNECTIONS];
 };
 
 static void close_connection(connection *each) {
@@ -76,13 +86,46 @@ static struct bufferevent *on_connection(struct event_base *base, void *context)
   return stream;
 }
 
+static void *answer_aside(void *context) {
+  pending_reply *reply = context;
+  const rw_http_site *site = &reply->http->site;
+  reply->status = site->answer(site->context, reply->request);
+  (void)eventfd_write(reply->http->wake, 1);
+  return NULL;
+}
+
+static bool start_answer(rw_http *http, struct evhttp_request *request) {
+  for (pending_reply *each = http->pending; each < http->pending + MAX_CONNECTIONS; each++) {
+    if (each->request == NULL) {
+      *each = (pending_reply){.http = http, .request = request};
+      rw_error ignored;
+      if (rw_thread_start(&each->thread, "rw-http-answer", answer_aside, each, &ignored) != RW_OK) {
+        each->request = NULL;
+      }
+      return each->request != NULL;
+    }
+  }
+  return false;
+}
+
+static void send_answers(rw_http *http, bool wait) {
+  for (pending_reply *each = http->pending; each < http->pending + MAX_CONNECTIONS; each++) {
+    if (each->request != NULL && (wait || each->status != 0)) {
+      pthread_join(each->thread, NULL);
+      evhttp_send_reply(each->request, each->status, NULL, NULL);
+      each->request = NULL;
+    }
+  }
+}
+
 static void on_request(struct evhttp_request *request, void *context) {
-  const rw_http *http = context;
-  struct evkeyvalq *headers = evhttp_request_get_output_headers(request);
-  evhttp_add_header(headers, "Content-Type", "text/plain; version=0.0.4; charset=utf-8");
-  evhttp_add_header(headers, "Connection", "close");
-  http->write_page(http->context, evhttp_request_get_output_buffer(request));
-  evhttp_send_reply(request, HTTP_OK, "OK", NULL);
+  rw_http *http = context;
+  evhttp_add_header(evhttp_request_get_output_headers(request), "Connection", "close");
+  if (!http->site.may_block) {
+    evhttp_send_reply(request, http->site.answer(http->site.context, request), NULL, NULL);
+  } else if (!start_answer(http, request)) {
+    evhttp_send_reply(request, HTTP_SERVUNAVAIL, NULL, NULL);
+  }
 }
 
 /* With no descriptor left, accept would fail in a busy loop. The next tick tries again. */
@@ -90,9 +133,12 @@ static void on_accept_error(struct evconnlistener *listener, void *context RW_UN
   evconnlistener_disable(listener);
 }
 
-static void on_tick(evutil_socket_t descriptor RW_UNUSED, short what, void *context) {
+static void on_tick(evutil_socket_t wake, short what RW_UNUSED, void *context) {
   rw_http *http = context;
-  if ((what & EV_READ) != 0) {
+  (void)eventfd_read(wake, &(eventfd_t){0});
+  bool stopping = http->stopping;
+  send_answers(http, stopping);
+  if (stopping) {
     close_stale(http, RW_NEVER);
     event_base_loopbreak(http->base);
   } else {
@@ -108,9 +154,9 @@ static void *serve(void *context) {
 }
 
 /* On failure, errno says why. */
-static bool listen_at(rw_http *http, const rw_address *address) {
-  http->stop = eventfd(0, EFD_CLOEXEC);
-  http->base = http->stop < 0 ? NULL : event_base_new();
+static bool listen_at(rw_http *http, rw_address *address) {
+  http->wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+  http->base = http->wake < 0 ? NULL : event_base_new();
   http->server = http->base == NULL ? NULL : evhttp_new(http->base);
   if (http->server == NULL) {
     return false;
@@ -123,30 +169,36 @@ static bool listen_at(rw_http *http, const rw_address *address) {
   if (http->listener == NULL || evhttp_bind_listener(http->server, http->listener) == NULL) {
     return false;
   }
+  if (getsockname(evconnlistener_get_fd(http->listener), (struct sockaddr *)&raw, &size) != 0 ||
+      !rw_address_from_socket((struct sockaddr *)&raw, address)) {
+    return false;
+  }
   evconnlistener_set_error_cb(http->listener, on_accept_error);
   evhttp_set_allowed_methods(http->server, EVHTTP_REQ_GET);
   evhttp_set_max_headers_size(http->server, MAX_HEADERS);
   evhttp_set_max_body_size(http->server, 0);
   evhttp_set_bevcb(http->server, on_connection, http);
-  http->tick = event_new(http->base, http->stop, EV_READ | EV_PERSIST, on_tick, http);
+  if (http->site.path == NULL) {
+    evhttp_set_gencb(http->server, on_request, http);
+  }
+  http->tick = event_new(http->base, http->wake, EV_READ | EV_PERSIST, on_tick, http);
   return http->tick != NULL && event_add(http->tick, &(struct timeval){.tv_sec = 1}) == 0 &&
-         evhttp_set_cb(http->server, "/metrics", on_request, http) == 0;
+         (http->site.path == NULL ||
+          evhttp_set_cb(http->server, http->site.path, on_request, http) == 0);
 }
 
-rw_status rw_http_create(const rw_address *address, rw_page_fn write_page, void *context,
-                         rw_http **http, rw_error *error) {
+rw_status rw_http_create(rw_address *address, const rw_http_site *site, rw_http **http,
+                         rw_error *error) {
   rw_http *created = RW_NEW(rw_http);
-  created->write_page = write_page;
-  created->context = context;
+  created->site = *site;
+  char name[16];
+  (void)snprintf(name, sizeof name, "rw-%s", site->what);
   rw_status status = RW_OK;
   if (listen_at(created, address)) {
-    status = rw_thread_start(&created->thread, "rw-metrics", serve, created, error);
+    status = rw_thread_start(&created->thread, name, serve, created, error);
   } else {
-    status = rw_fail(error, RW_FAILED_PRECONDITION,
-                     "cannot serve metrics at %s: %s: give metrics, --metrics or RANKWIRE_METRICS "
-                     "a free port of this host (each worker adds its local rank to the port, "
-                     "and `rankwire run` takes the one below)",
-                     rw_address_format(address).text, strerror(errno));
+    status = rw_fail(error, RW_FAILED_PRECONDITION, "cannot serve %s at %s: %s: %s", site->what,
+                     rw_address_format(address).text, strerror(errno), site->remedy);
   }
   if (status != RW_OK) {
     rw_http_destroy(created);
@@ -162,7 +214,8 @@ void rw_http_destroy(rw_http *http) {
     return;
   }
   if (http->running) {
-    (void)eventfd_write(http->stop, 1);
+    http->stopping = true;
+    (void)eventfd_write(http->wake, 1);
     pthread_join(http->thread, NULL);
   }
   if (http->tick != NULL) {
@@ -174,8 +227,8 @@ void rw_http_destroy(rw_http *http) {
   if (http->base != NULL) {
     event_base_free(http->base);
   }
-  if (http->stop >= 0) {
-    close(http->stop);
+  if (http->wake >= 0) {
+    close(http->wake);
   }
   free(http);
 }

@@ -38,8 +38,11 @@ static void write_gauges(rw_telemetry *telemetry, struct evbuffer *page) {
   rw_scrape_finish(scrape, page);
 }
 
-static void write_page(void *context, struct evbuffer *page) {
+static int write_page(void *context, struct evhttp_request *request) {
   rw_telemetry *telemetry = context;
+  evhttp_add_header(evhttp_request_get_output_headers(request), "Content-Type",
+                    "text/plain; version=0.0.4; charset=utf-8");
+  struct evbuffer *page = evhttp_request_get_output_buffer(request);
   rw_metrics_write(telemetry->metrics, page);
   write_gauges(telemetry, page);
   time_t expiry = rw_credentials_expiry(telemetry->credentials);
@@ -55,6 +58,7 @@ static void write_page(void *context, struct evbuffer *page) {
     evbuffer_add_printf(page, "rankwire_audit_dropped_lines_total %" PRIu64 "\n",
                         rw_audit_dropped(telemetry->audit));
   }
+  return HTTP_OK;
 }
 
 static rw_status start(rw_telemetry *telemetry, const rw_address *metrics, const char *audit_log,
@@ -71,7 +75,16 @@ static rw_status start(rw_telemetry *telemetry, const rw_address *metrics, const
   if (tenant[0] != '\0') {
     rw_metrics_add(telemetry->metrics, tenant, 0, 0, 0);
   }
-  return rw_http_create(metrics, write_page, telemetry, &telemetry->http, error);
+  rw_http_site site = {
+      .what = "metrics",
+      .remedy =
+          "give metrics, --metrics or RANKWIRE_METRICS a free port of this host (each worker adds "
+          "its local rank to the port, and `rankwire run` takes the one below)",
+      .path = "/metrics",
+      .answer = write_page,
+      .context = telemetry};
+  rw_address address = *metrics;
+  return rw_http_create(&address, &site, &telemetry->http, error);
 }
 
 rw_status rw_telemetry_create(const rw_address *metrics, const char *audit_log,
@@ -154,8 +167,10 @@ void rw_telemetry_loss(rw_telemetry *telemetry, const char *tenant) {
 
 void rw_telemetry_worker(rw_telemetry *telemetry, rw_worker_event event, const char *tenant,
                          const char *job, const rw_worker_row *worker, const rw_address *origin) {
-  static const char *const names[] = {
-      [RW_WORKER_JOINED] = "joined", [RW_WORKER_LEFT] = "left", [RW_WORKER_WAS_LOST] = "lost", [RW_WORKER_WAS_EVICTED] = "evicted"};
+  static const char *const names[] = {[RW_WORKER_JOINED] = "joined",
+                                      [RW_WORKER_LEFT] = "left",
+                                      [RW_WORKER_WAS_LOST] = "lost",
+                                      [RW_WORKER_WAS_EVICTED] = "evicted"};
   if (event == RW_WORKER_WAS_LOST) {
     rw_telemetry_loss(telemetry, tenant);
   }

@@ -5,8 +5,8 @@ import re
 import shlex
 
 import pytest
-from support.cluster import together
-from support.command import process_state, rankwire, wait_until, worker
+from support.cluster import Worker, together
+from support.command import free_addresses, process_state, rankwire, wait_until, worker
 from support.etcd import Etcd, Standbys
 
 EVICTED = "it was evicted on a request from 127.0.0.1"
@@ -100,6 +100,17 @@ def test_an_eviction_that_was_confirmed_outlasts_its_coordinator(cluster):
     standbys.leader(besides=standbys.kill_leader())
     assert "evicted" in cluster.status()["workers"][2]["cause"]
     assert together(survivors, "regroup") == ["2", "2"]
+
+
+def test_a_rank_zero_that_hosts_the_coordinator_is_not_evicted(cluster):
+    (master,) = free_addresses(1)
+    host = cluster.spawn(worker(), Worker)
+    host.do(f"set master={master} rank=0 world_size=1")
+    host.do("start")
+    done = rankwire("evict", "--coordinator", master, 0)
+    assert done.returncode == 1
+    assert "rank 0 hosts the coordinator" in done.stderr
+    assert host.do("states") == "RUNNING"
 
 
 @pytest.mark.parametrize("words", [(), ("",), ("0", "1")])

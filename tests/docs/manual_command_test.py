@@ -61,6 +61,14 @@ def test_call_and_status(terminal, call, status):
     terminal.replay(status)
 
 
+@shown(PAGE, evict="$ rankwire evict", dashboard="$ rankwire dashboard")
+def test_evict_and_dashboard(terminal, evict, dashboard):
+    terminal.start(listen="127.0.0.1:29777").job("default", "default", 2)
+    terminal.replay(evict)
+    ((line, output),) = dialogue(dashboard)
+    assert_shows(output, terminal.serve(line, ready="http.*\n").log)
+
+
 @shown(PAGE, block="$ rankwire coordinator")
 def test_coordinator(terminal, block):
     terminal.make_authority()

@@ -50,6 +50,9 @@ PROMETHEUS = "prometheus"
 # From Debian, since conda-forge does not have it: the program, and the libraries that it loads.
 IPERF3 = ("iperf3", "libiperf0", "libsctp1")
 
+# From Debian, for the slow tests of the dashboard.
+CHROMIUM = ("chromium", "chromium-driver", "fonts-dejavu-core")
+
 # For the tests of examples/clients. The last two are from Debian, and only for slow tests.
 GRPCURL = ("grpcurl==1.9.3", "jq==1.8.2")
 GO_CLIENT = (

@@ -162,3 +162,9 @@ def install_from_debian(what: str, packages: Sequence[str]) -> None:
 def require_criterion() -> None:
     if not _has_criterion():
         install_from_debian("Criterion", [pins.CRITERION])
+
+
+def chromedriver() -> Path:
+    if shutil.which("chromedriver") is None:
+        install_from_debian("Chromium", pins.CHROMIUM)
+    return Path(shutil.which("chromedriver") or "chromedriver")
