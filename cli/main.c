@@ -6,6 +6,7 @@
 
 #include "cli/cli.h"
 #include "common/base/memory.h"
+#include "common/config/unknown_variables.h"
 #include "common/membership/features.h"
 
 static const char version[] = "rankwire " RW_VERSION "\n";
@@ -35,7 +36,8 @@ static const struct {
 } commands[] = {
     {"run", rw_cli_run},       {"status", rw_cli_status}, {"call", rw_cli_call},
     {"certs", rw_cli_certs},   {"doctor", rw_cli_doctor}, {"coordinator", rw_cli_coordinator},
-    {"remove", rw_cli_remove}, {"stack", rw_cli_stack}, {"evict", rw_cli_evict}, {"debug", rw_cli_debug}, {"trace", rw_cli_trace}, {"dashboard", rw_cli_dashboard},
+    {"remove", rw_cli_remove}, {"stack", rw_cli_stack},   {"evict", rw_cli_evict},
+    {"debug", rw_cli_debug},   {"trace", rw_cli_trace},   {"dashboard", rw_cli_dashboard},
 };
 
 static int dispatch(int argc, char **argv) {
@@ -52,6 +54,10 @@ static int dispatch(int argc, char **argv) {
   }
   for (size_t i = 0; i < RW_COUNT(commands); i++) {
     if (strcmp(word, commands[i].name) == 0) {
+      /* The doctor has them in its report. */
+      if (commands[i].enter != rw_cli_doctor) {
+        rw_unknown_variables_warn();
+      }
       return commands[i].enter(argc - 1, argv + 1);
     }
   }

@@ -24,6 +24,7 @@ static const char help[] =
     "  --stall-timeout S      call a worker stalled after S seconds without progress\n"
     "                         (RANKWIRE_STALL_TIMEOUT)\n"
     "  --evict-stalled        evict the worker that a stall is blamed on (RANKWIRE_EVICT_STALLED)\n"
+    "  --log-dir DIR          also keep each worker's output, for each start, in a file in DIR\n"
     "  --nnodes M             the job spans M hosts, each with a `rankwire run` of its own\n"
     "  --node-rank R          which of them this is, from 0\n"
     "  --master ADDRESS       host:port where node 0 hosts the coordinator\n"
@@ -41,7 +42,8 @@ enum {
   SPARES,
   COORDINATOR,
   STALL_TIMEOUT,
-  EVICT_STALLED
+  EVICT_STALLED,
+  LOG_DIR
 };
 enum { NOT_GIVEN = -1, MOST_RESTARTS = 1000 * 1000, FEWEST_REPLACEMENTS = 3 };
 
@@ -107,6 +109,8 @@ static void take_flag(int flag, rw_run_options *options) {
     options->job.stall_timeout = seconds("--stall-timeout");
   } else if (flag == EVICT_STALLED) {
     options->job.evict_stalled = true;
+  } else if (flag == LOG_DIR) {
+    options->log_dir = optarg;
   } else if (flag == ELASTIC) {
     plan->elastic = true;
   } else if (rw_endpoint_parse("--master", optarg, RW_PORT_REQUIRED, &options->master, &error) !=
@@ -179,6 +183,7 @@ int rw_cli_run(int argc, char **argv) {
                                         {"coordinator", required_argument, NULL, COORDINATOR},
                                         {"stall-timeout", required_argument, NULL, STALL_TIMEOUT},
                                         {"evict-stalled", no_argument, NULL, EVICT_STALLED},
+                                        {"log-dir", required_argument, NULL, LOG_DIR},
                                         RW_JOB_FLAGS};
   rw_run_options options = {
       .job = RW_OPTIONS_INIT,

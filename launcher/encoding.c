@@ -21,6 +21,7 @@ rw_buffer *rw_launcher_encode(const rw_link_header *header, const rw_launcher_me
   rankwire_v1_LauncherMessage_set_signal(wire, message->signal);
   rankwire_v1_LauncherMessage_set_restart_count(wire, message->restart_count);
   rankwire_v1_LauncherMessage_set_master_port(wire, message->master_port);
+  rankwire_v1_LauncherMessage_set_with_excerpt(wire, message->with_excerpt);
   if (message->kind == RW_REPORT_HELLO) {
     rankwire_v1_LaunchPlan *plan = rankwire_v1_LauncherMessage_mutable_plan(wire, arena);
     rankwire_v1_LaunchPlan_set_job(plan, rw_view(message->text));
@@ -43,6 +44,7 @@ static rw_launcher_message from_wire(const rankwire_v1_LauncherMessage *wire) {
       .exit_status = rankwire_v1_LauncherMessage_exit_status(wire),
       .signal = rankwire_v1_LauncherMessage_signal(wire),
       .restart_count = rankwire_v1_LauncherMessage_restart_count(wire),
+      .with_excerpt = rankwire_v1_LauncherMessage_with_excerpt(wire),
       .version = rw_version_read(rankwire_v1_LauncherMessage_version(wire)),
       .features = rankwire_v1_LauncherMessage_features(wire),
       .master_port = (uint16_t)rankwire_v1_LauncherMessage_master_port(wire)};

@@ -12,6 +12,7 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/config/spare.h"
+#include "common/config/unknown_variables.h"
 #include "common/tls/files.h"
 
 /* These would give a worker another coordinator, place or port. Slurm's and MPI's stay: ours win
@@ -74,6 +75,23 @@ static void set_stall_handling(variables *all, const rw_options *flags) {
   if (flags->evict_stalled) {
     set(all, "RANKWIRE_EVICT_STALLED", "1");
   }
+}
+
+static void add_name(void *context, const char *name, const char *message) {
+  (void)message;
+  variables *names = context;
+  names->failed |= argz_add(&names->data, &names->size, name) != 0;
+}
+
+/* The launcher has warned of the unknown variables, so each worker need not. */
+static void set_warned(variables *all) {
+  variables names = {0};
+  rw_unknown_variables_find(add_name, &names);
+  if (names.size > 0) {
+    argz_stringify(names.data, names.size, ',');
+    set(all, RW_WARNED_VARIABLE, names.data);
+  }
+  free(names.data);
 }
 
 static void set_torchrun(variables *all, const rw_environment *environment) {
@@ -156,6 +174,7 @@ static variables variables_of(const rw_environment *environment, rw_rank local_r
   set_place(&all, environment, local_rank);
   set_credentials(&all, &environment->options->job);
   set_stall_handling(&all, &environment->options->job);
+  set_warned(&all);
   set_torchrun(&all, environment);
   if (isatty(STDERR_FILENO)) {
     set(&all, "RANKWIRE_TERMINAL", "1");

@@ -31,6 +31,7 @@ typedef struct slot {
   bool left;         /* it has shut down or left */
   rw_time out_since; /* when it was found to be out of the job, or RW_NEVER */
   int exit_status;
+  bool after_stop;     /* it ended after a signal, so its traceback explains nothing */
   int64_t exit_number; /* orders the exits */
   char how[256];
 } slot;
@@ -101,6 +102,9 @@ static rw_launcher_message outcome(const independent *self) {
       rw_launcher_format(RW_ORDER_OUTCOME, "rank %d failed first on this node: it %s",
                          rank_of(self, (int32_t)(first - self->slots)), first->how);
   result.exit_status = first->exit_status;
+  result.rank = rank_of(self, (int32_t)(first - self->slots));
+  result.restart_count = first->replacements;
+  result.with_excerpt = !first->after_stop;
   return result;
 }
 
@@ -342,6 +346,7 @@ static void take(rw_node_role *role, const rw_launcher_event *event) {
     slot *place = &self->slots[report->rank - rank_of(self, 0)];
     place->state = EXIT_UNREPORTED;
     place->exit_status = report->exit_status;
+    place->after_stop = self->phase >= STOPPING;
     place->exit_number = self->exits++;
     rw_text_copy(place->how, sizeof place->how, report->text);
   } else if (report->kind == RW_REPORT_SIGNALLED && self->phase == STARTING) {

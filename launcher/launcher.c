@@ -115,15 +115,15 @@ static rw_status run_job(rw_supervision job, rw_outcome *outcome, rw_error *erro
 }
 
 /* Waits for a slow reader for as long as it takes, unless we are told to stop. */
-static bool finish_output(const rw_supervision *job, bool told_to_stop, bool *lost) {
+static bool finish_output(const rw_supervision *job, bool told_to_stop) {
   rw_output_close(job->output);
   while (!told_to_stop) {
-    if (rw_output_finish(job->output, 100 * RW_MILLISECOND, lost)) {
+    if (rw_output_finish(job->output, 100 * RW_MILLISECOND)) {
       return true;
     }
     told_to_stop = rw_supervisor_told_to_stop(job->reaper);
   }
-  return rw_output_finish(job->output, RW_SECOND, lost);
+  return rw_output_finish(job->output, RW_SECOND);
 }
 
 static int failed(const rw_error *error) {
@@ -131,31 +131,62 @@ static int failed(const rw_error *error) {
   return EXIT_FAILURE;
 }
 
-static int launch(const rw_run_options *options, const rw_reaper *reaper) {
+static bool is_crash(int exit_status) {
+  int number = exit_status - 128;
+  return number == SIGSEGV || number == SIGBUS || number == SIGILL || number == SIGFPE;
+}
+
+/* Prints the failed worker's traceback again, below what the others have said about its loss. */
+static void print_excerpt(const rw_output *output, const rw_outcome *outcome) {
+  const rw_launcher_message *order = &outcome->order;
+  const rw_output_source *source = rw_output_find(output, order->rank, order->restart_count);
+  const rw_excerpt *own = source == NULL ? NULL : rw_output_excerpt(source);
+  if (own == NULL) {
+    rw_excerpt_print(&outcome->excerpt);
+    return;
+  }
+  if (!rw_output_ends_with(output, source)) {
+    rw_excerpt_print(own);
+  }
+  if (!own->is_traceback && is_crash(order->exit_status)) {
+    rw_say("rank %d left no traceback; a Python program prints one with PYTHONFAULTHANDLER=1",
+           order->rank);
+  }
+}
+
+static int launch(const rw_run_options *options, const rw_log_folder *logs,
+                  const rw_reaper *reaper) {
   rw_supervision job = {.reaper = reaper, .environment.options = options};
   rw_error error;
-  if (rw_output_create(&job.output, &error) != RW_OK) {
+  if (rw_output_create(logs, &job.output, &error) != RW_OK) {
     return failed(&error);
   }
   rw_outcome outcome = {0};
   rw_status status = run_job(job, &outcome, &error);
-  int exit_status = outcome.order.exit_status;
-  bool lost = false;
-  if (!finish_output(&job, outcome.told_to_stop, &lost)) {
-    /* Nobody reads, so a last message might block as well. */
-    lost = true;
-  } else if (status != RW_OK) {
-    return failed(&error);
-  } else if (outcome.order.text[0] != '\0') {
-    rw_say("%s", outcome.order.text);
+  int exit_status = status == RW_OK ? outcome.order.exit_status : EXIT_FAILURE;
+  /* If nobody reads, a last message might block as well. */
+  bool lost = !finish_output(&job, outcome.told_to_stop);
+  if (!lost) {
+    if (outcome.order.with_excerpt) {
+      print_excerpt(job.output, &outcome);
+    }
+    const char *last_line = status == RW_OK ? outcome.order.text : error.message;
+    if (last_line[0] != '\0') {
+      rw_say("%s", last_line);
+    }
+    lost = rw_output_was_lost(job.output);
+    rw_output_destroy(job.output);
   }
+  rw_excerpt_clear(&outcome.excerpt);
   return exit_status == EXIT_SUCCESS && lost ? EXIT_FAILURE : exit_status;
 }
 
 int rw_launcher_run(rw_run_options options) {
   rw_launch outer;
   rw_error error;
-  if (rw_launcher_find_launch(options.plan.nodes, true, &outer, &error) != RW_OK) {
+  rw_log_folder logs;
+  if (rw_launcher_find_launch(options.plan.nodes, true, &outer, &error) != RW_OK ||
+      rw_log_folder_open(options.log_dir, options.plan.node_rank, &logs, &error) != RW_OK) {
     return failed(&error);
   }
   /* Launchers that were started one by one may be in different allocations. */
@@ -163,5 +194,5 @@ int rw_launcher_run(rw_run_options options) {
                outer.by_hand ? "" : outer.id);
   rw_reaper reaper;
   int exit_status = EXIT_FAILURE;
-  return rw_reaper_fork(&reaper, &exit_status) ? launch(&options, &reaper) : exit_status;
+  return rw_reaper_fork(&reaper, &exit_status) ? launch(&options, &logs, &reaper) : exit_status;
 }

@@ -32,7 +32,8 @@ typedef struct rw_run_options {
   rw_endpoints standalone;                    /* its addresses */
   rw_local_group groups[RW_MAX_LOCAL_GROUPS]; /* of this node; other nodes may have others */
   size_t group_count;
-  int32_t spares; /* of this node too */
+  int32_t spares;      /* of this node too */
+  const char *log_dir; /* or NULL */
   char **program;
 } rw_run_options;
 

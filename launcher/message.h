@@ -16,12 +16,16 @@ typedef enum rw_launcher_message_kind {
   RW_REPORT_CANNOT_START = rankwire_v1_LauncherMessage_CANNOT_START,
   RW_REPORT_SIGNALLED = rankwire_v1_LauncherMessage_SIGNALLED,
   RW_REPORT_IDLE = rankwire_v1_LauncherMessage_IDLE,
+  RW_REPORT_EXCERPT_LINE = rankwire_v1_LauncherMessage_EXCERPT_LINE,
+  RW_REPORT_EXCERPT_END = rankwire_v1_LauncherMessage_EXCERPT_END,
   RW_ORDER_START = rankwire_v1_LauncherMessage_START,
   RW_ORDER_REPLACE = rankwire_v1_LauncherMessage_REPLACE,
   RW_ORDER_KILL = rankwire_v1_LauncherMessage_KILL,
   RW_ORDER_STOP = rankwire_v1_LauncherMessage_STOP,
   RW_ORDER_SAY = rankwire_v1_LauncherMessage_SAY,
   RW_ORDER_OUTCOME = rankwire_v1_LauncherMessage_OUTCOME,
+  RW_ORDER_SEND_EXCERPT = rankwire_v1_LauncherMessage_SEND_EXCERPT,
+  RW_ORDER_KEEP_LINE = rankwire_v1_LauncherMessage_KEEP_LINE,
 } rw_launcher_message_kind;
 
 typedef struct rw_launcher_message {
@@ -32,6 +36,7 @@ typedef struct rw_launcher_message {
   int signal;
   int32_t restart_count;
   uint16_t master_port;
+  bool with_excerpt;
   char text[RW_ERROR_SIZE]; /* of a HELLO, the job */
   /* The sender's, in a message from another launcher. */
   rw_version version;

@@ -12,8 +12,14 @@
 /* RW_ELASTIC_LINGER without --elastic, where killing it fails a job that might have succeeded. */
 #define LINGER (10 * RW_SECOND)
 
+/* How long the job's end waits for the failed worker's traceback, which a slow reader may hold up.
+ */
+#define EXCERPT_WAIT (2 * RW_SECOND)
+
 typedef struct worker_end {
   rw_rank rank;
+  int32_t restart_count;
+  bool after_signal; /* the user had stopped the job, so its traceback explains nothing */
   int exit_status;
   char how[256];
 } worker_end;
@@ -52,6 +58,9 @@ struct rw_policy {
   rw_launcher_message aborted;
   worker_end first_failure; /* none yet if its status is 0 */
   rw_rank lost_before_it;   /* the first that was LOST by then, until its process exits */
+  /* Once it is decided, the outcome. With several nodes it then waits for its excerpt. */
+  rw_launcher_message outcome;
+  rw_time excerpt_deadline; /* 0 unless it waits */
 };
 
 static void tell_all(rw_policy *self, rw_launcher_message order) {
@@ -77,6 +86,9 @@ static rw_launcher_message outcome_of(const rw_policy *self, const worker_end *e
   rw_launcher_message outcome = rw_launcher_format(
       RW_ORDER_OUTCOME, "rank %d%s failed first: it %s", end->rank, node, end->how);
   outcome.exit_status = end->exit_status;
+  outcome.rank = end->rank;
+  outcome.restart_count = end->restart_count;
+  outcome.with_excerpt = !end->after_signal;
   return outcome;
 }
 
@@ -110,9 +122,34 @@ static rw_launcher_message outcome(const rw_policy *self) {
   return result;
 }
 
+static void announce_outcome(rw_policy *self) {
+  tell_all(self, self->outcome);
+  self->excerpt_deadline = 0;
+}
+
 static void finish(rw_policy *self) {
-  tell_all(self, outcome(self));
+  self->outcome = outcome(self);
   self->phase = ENDED;
+  if (self->outcome.with_excerpt && self->plan->nodes > 1 &&
+      self->nodes[self->outcome.rank / self->plan->workers] != NODE_LOST) {
+    self->excerpt_deadline = self->now + EXCERPT_WAIT;
+    tell_node_of(self, (rw_launcher_message){.kind = RW_ORDER_SEND_EXCERPT,
+                                             .rank = self->outcome.rank,
+                                             .restart_count = self->outcome.restart_count});
+  } else {
+    announce_outcome(self);
+  }
+}
+
+static void pass_excerpt_on(rw_policy *self, int32_t node, const rw_launcher_message *report) {
+  if (self->excerpt_deadline == 0 || node != self->outcome.rank / self->plan->workers) {
+    return;
+  }
+  if (report->kind == RW_REPORT_EXCERPT_LINE) {
+    tell_all(self, rw_launcher_format(RW_ORDER_KEEP_LINE, "%s", report->text));
+  } else if (report->kind == RW_REPORT_EXCERPT_END) {
+    announce_outcome(self);
+  }
 }
 
 static void record_abort(rw_policy *self, const char *message) {
@@ -183,7 +220,11 @@ static void record_exit(rw_policy *self, rw_rank rank, int exit_status, const ch
   place->running = false;
   place->left = rw_coordinator_is_completed(self->coordinator, rank);
   self->running--;
-  place->end = (worker_end){.rank = rank, .exit_status = exit_status};
+  place->end =
+      (worker_end){.rank = rank,
+                   .restart_count = self->plan->elastic ? place->replacements : self->restarts,
+                   .after_signal = self->signal != 0,
+                   .exit_status = exit_status};
   (void)snprintf(place->end.how, sizeof place->end.how, "%s%.200s",
                  lingered ? "was lost while it still ran, and then " : "", how);
   if (exit_status != 0 && self->first_failure.exit_status == 0) {
@@ -272,6 +313,7 @@ void rw_policy_abort(rw_policy *policy, const char *message) {
 
 void rw_policy_report(rw_policy *policy, int32_t node, const rw_launcher_message *report) {
   if (policy->phase == ENDED) {
+    pass_excerpt_on(policy, node, report);
     return;
   }
   if (report->kind == RW_REPORT_EXITED) {
@@ -382,6 +424,9 @@ static bool is_abandoned(const rw_policy *self, rw_rank rank) {
 
 void rw_policy_tick(rw_policy *policy, rw_time awake) {
   policy->now = awake;
+  if (policy->excerpt_deadline != 0 && awake > policy->excerpt_deadline) {
+    announce_outcome(policy);
+  }
   bool job_ended = policy->plan->elastic && rw_coordinator_has_ended(policy->coordinator);
   for (rw_rank rank = 0; rank < rw_plan_world_size(policy->plan); rank++) {
     if (policy->slots[rank].running && !policy->slots[rank].killed) {

@@ -35,6 +35,7 @@ struct rw_supervisor {
 
   bool has_outcome;
   rw_outcome outcome;
+  const rw_output_source *excerpt_wanted; /* by node 0, once the relay has made it */
   rw_spares spares;
   rw_worker_process workers[]; /* the latest of each local rank */
 };
@@ -145,6 +146,9 @@ static void handle_signals(rw_supervisor *self) {
 
 static rw_status start_worker(rw_supervisor *self, int32_t local, rw_error *error) {
   rw_worker_process *worker = &self->workers[local];
+  if (worker->source != NULL) {
+    rw_output_supersede(worker->source);
+  }
   if (!rw_spares_promote(&self->spares, local, worker)) {
     RW_TRY(rw_worker_process_start(&self->job.environment, self->job.output, local, worker, error));
   }
@@ -213,6 +217,21 @@ static void stop_workers(rw_supervisor *self, int signal_number) {
   self->stopping = true;
 }
 
+static void send_excerpt(rw_supervisor *self) {
+  rw_mailbox *mailbox = self->job.mailbox;
+  if (self->excerpt_wanted != NULL) {
+    const rw_excerpt *excerpt = rw_output_excerpt(self->excerpt_wanted);
+    if (excerpt == NULL) {
+      return;
+    }
+    for (const char *line = NULL; (line = rw_excerpt_next(excerpt, line)) != NULL;) {
+      rw_mailbox_put(mailbox, rw_launcher_format(RW_REPORT_EXCERPT_LINE, "%s", line));
+    }
+  }
+  self->excerpt_wanted = NULL;
+  rw_mailbox_put(mailbox, (rw_launcher_message){.kind = RW_REPORT_EXCERPT_END});
+}
+
 void rw_supervisor_execute(rw_supervisor *supervisor, const rw_launcher_message *order) {
   int64_t local = (int64_t)order->rank - supervisor->first_rank;
   bool ours = local >= 0 && local < supervisor->count;
@@ -226,6 +245,12 @@ void rw_supervisor_execute(rw_supervisor *supervisor, const rw_launcher_message 
     stop_workers(supervisor, order->signal);
   } else if (order->kind == RW_ORDER_SAY) {
     rw_say("%s", order->text);
+  } else if (order->kind == RW_ORDER_SEND_EXCERPT && ours) {
+    supervisor->excerpt_wanted =
+        rw_output_find(supervisor->job.output, order->rank, order->restart_count);
+    send_excerpt(supervisor);
+  } else if (order->kind == RW_ORDER_KEEP_LINE) {
+    rw_excerpt_add(&supervisor->outcome.excerpt, order->text);
   } else if (order->kind == RW_ORDER_OUTCOME) {
     supervisor->has_outcome = true;
     supervisor->outcome.order = *order;
@@ -265,7 +290,11 @@ void rw_supervisor_advance(rw_supervisor *supervisor) {
     rw_spares_end(&supervisor->spares);
     schedule(supervisor, SIGKILL, 0);
     supervisor->has_outcome = true;
-    supervisor->outcome = (rw_outcome){.order.exit_status = EXIT_FAILURE, .told_to_stop = true};
+    supervisor->outcome.order = (rw_launcher_message){.exit_status = EXIT_FAILURE};
+    supervisor->outcome.told_to_stop = true;
+  }
+  if (supervisor->excerpt_wanted != NULL) {
+    send_excerpt(supervisor);
   }
   rw_spares_advance(&supervisor->spares);
   supervisor->childless &= supervisor->spares.count == 0;

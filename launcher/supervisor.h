@@ -21,6 +21,7 @@ typedef struct rw_supervision {
 typedef struct rw_outcome {
   rw_launcher_message order; /* an OUTCOME */
   bool told_to_stop;
+  rw_excerpt excerpt; /* as node 0 passed it on; whoever gets the final outcome clears it */
 } rw_outcome;
 
 /* Free it with rw_supervisor_destroy, once it has finished. */

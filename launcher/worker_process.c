@@ -3,13 +3,13 @@
 
 #include <errno.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "common/base/error.h"
-#include "common/base/memory.h"
 #include "launcher/process.h"
 
 static rw_rank rank_of(const rw_environment *environment, rw_rank local_rank) {
@@ -18,17 +18,17 @@ static rw_rank rank_of(const rw_environment *environment, rw_rank local_rank) {
 }
 
 static rw_status start_with_output(rw_process_plan *plan, rw_output *output, rw_rank rank,
-                                   rw_worker_process *process, rw_error *error) {
+                                   int32_t restart_count, rw_worker_process *process,
+                                   rw_error *error) {
   if (plan->environment == NULL) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "no memory for a worker's variables");
   }
-  RW_TRY(rw_output_add(output, rank, STDOUT_FILENO, &plan->output, &process->sources[0], error));
-  rw_status status =
-      rw_output_add(output, rank, STDERR_FILENO, &plan->errors, &process->sources[1], error);
-  if (status == RW_OK) {
-    status = rw_process_start(plan, &process->pid, error);
-    close(plan->errors);
-  }
+  int fds[2];
+  RW_TRY(rw_output_add(output, rank, restart_count, fds, &process->source, error));
+  plan->output = fds[0];
+  plan->errors = fds[1];
+  rw_status status = rw_process_start(plan, &process->pid, error);
+  close(plan->errors);
   close(plan->output);
   return status;
 }
@@ -48,7 +48,7 @@ rw_status rw_worker_process_start(const rw_environment *environment, rw_output *
         .environment = is_spare ? rw_environment_for_spare(environment, process->assignment)
                                 : rw_environment_for_worker(environment, local_rank),
         .shares_input = rank == 0};
-    status = start_with_output(&plan, output, rank, process, error);
+    status = start_with_output(&plan, output, rank, environment->restart_count, process, error);
     free((void *)plan.environment);
   }
   process->running = true;
@@ -70,9 +70,7 @@ rw_status rw_worker_process_assign(const rw_environment *environment, rw_rank lo
   if (!written) {
     return rw_fail(error, RW_RESOURCE_EXHAUSTED, "cannot write its variables: %s", strerror(cause));
   }
-  for (size_t i = 0; i < RW_COUNT(spare->sources); i++) {
-    rw_output_set_rank(spare->sources[i], rank_of(environment, local_rank));
-  }
+  rw_output_set_rank(spare->source, rank_of(environment, local_rank), environment->restart_count);
   (void)flock(spare->assignment, LOCK_UN);
   return RW_OK;
 }

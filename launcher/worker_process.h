@@ -7,7 +7,7 @@
 typedef struct rw_worker_process {
   pid_t pid; /* also its group's; it stays after the exit */
   bool running;
-  rw_output_source *sources[2];
+  rw_output_source *source;
   int assignment; /* if it started as a spare, the file of common/config/spare.h; else -1 */
 } rw_worker_process;
 

@@ -5,6 +5,7 @@
 #include "cli/doctor/report.h"
 #include "cli/job_view.h"
 #include "common/base/text.h"
+#include "common/config/unknown_variables.h"
 #include "common/net/host.h"
 
 /* The failure's message starts with the name of its setting. False if that is no variable. */
@@ -30,7 +31,13 @@ static void report_place(rw_report *report) {
   }
 }
 
+static void report_unknown_variable(void *report, const char *name, const char *message) {
+  (void)name;
+  rw_report_add(report, RW_WARNING, "%s", message);
+}
+
 rw_status rw_check_settings(rw_report *report, rw_error *error) {
+  rw_unknown_variables_find(report_unknown_variable, report);
   rw_status found =
       rw_job_view_find(&report->options, &report->coordinators, &report->coordinator_given, error);
   report->coordinators.count *= found == RW_OK;

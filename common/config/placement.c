@@ -5,6 +5,7 @@
 #include "common/base/error.h"
 #include "common/base/text.h"
 #include "common/config/settings.h"
+#include "common/config/unknown_variables.h"
 
 typedef struct number {
   int32_t value;
@@ -198,6 +199,8 @@ static rw_status place_on_host(const rw_options *options, rw_placement *placemen
 
 rw_status rw_placement_resolve(const rw_options *options, rw_placement *placement,
                                rw_error *error) {
+  /* First, since a misspelt variable may be why the rest fails. */
+  rw_unknown_variables_warn();
   rw_options given;
   RW_TRY(rw_options_complete(options, &given, error));
   rw_value master = RW_FROM_OPTION(&given, master);

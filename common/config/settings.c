@@ -10,6 +10,7 @@
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/config/job_and_tenant_names.h"
+#include "common/config/unknown_variables.h"
 
 /* Plain TCP carries a job through an outage of this length. */
 static const rw_time default_outage_timeout = 30 * RW_SECOND;
@@ -223,6 +224,7 @@ rw_status rw_settings_resolve(const rw_options *options, rw_settings *settings, 
   rw_options given = RW_OPTIONS_INIT;
   RW_TRY(rw_options_complete(options, &given, error));
   *settings = (rw_settings){0};
+  rw_unknown_variables_warn();
   RW_TRY(resolve_log(error));
   RW_TRY(resolve_job(&given, settings, error));
   RW_TRY(resolve_network(&given, settings, error));

@@ -72,7 +72,7 @@ typedef struct rw_placement {
 RW_MUST_USE rw_status rw_options_complete(const rw_options *options, rw_options *complete,
                                           rw_error *error);
 
-/* Also applies RANKWIRE_LOG. Reads no file and resolves no name. */
+/* Also applies RANKWIRE_LOG, and warns of unknown variables. Reads no file and resolves no name. */
 RW_MUST_USE rw_status rw_settings_resolve(const rw_options *options, rw_settings *settings,
                                           rw_error *error);
 

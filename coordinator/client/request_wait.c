@@ -3,14 +3,15 @@
 
 #include "common/base/protobuf.h"
 
-static const char *const rounds[] = {[rankwire_v1_Arrival_BARRIER] = "barrier",
-                                     [rankwire_v1_Arrival_ALL_GATHER] = "all_gather",
-                                     [rankwire_v1_Arrival_BROADCAST] = "broadcast",
-                                     [rankwire_v1_Arrival_PUBLISH] = "publish",
-                                     [rankwire_v1_Arrival_SERVICE_ADD] = "the adding of service",
-                                     [rankwire_v1_Arrival_SERVICE_SETTLE] = "the removal of service",
-                                     [rankwire_v1_Arrival_READY] = "regroup",
-                                     [rankwire_v1_Arrival_SETTLE] = "shutdown"};
+static const char *const rounds[] = {
+    [rankwire_v1_Arrival_BARRIER] = "barrier",
+    [rankwire_v1_Arrival_ALL_GATHER] = "all_gather",
+    [rankwire_v1_Arrival_BROADCAST] = "broadcast",
+    [rankwire_v1_Arrival_PUBLISH] = "publish",
+    [rankwire_v1_Arrival_SERVICE_ADD] = "the adding of service",
+    [rankwire_v1_Arrival_SERVICE_SETTLE] = "the removal of service",
+    [rankwire_v1_Arrival_READY] = "regroup",
+    [rankwire_v1_Arrival_SETTLE] = "shutdown"};
 
 static const char *store_operation(const rankwire_v1_StoreRequest *store) {
   switch (rankwire_v1_StoreRequest_operation(store)) {

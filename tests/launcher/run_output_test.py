@@ -103,3 +103,37 @@ def test_a_stalled_reader_does_not_keep_a_signalled_launcher(launch, tmp_path):
     job, _ = stalled_job(launch, tmp_path, "true")
     job.process.terminate()
     assert job.wait() == 143
+
+
+def test_a_prompt_and_a_progress_bar_show_before_their_lines_end(launch):
+    script = r"printf 'name? '; read x; printf 'ok\n\r10%%'; read x; printf '\r20%%\r'; read x"
+    job = launch("-n", 1, "sh", "-c", script)
+    for shown in (r"\[0\] name\? $", "10%$", "20%"):
+        job.await_output(shown)
+        os.write(job.process.stdin.fileno(), b"\n")
+    assert job.finish() == 0
+    # Reading as text has made each carriage return a newline.
+    assert job.output == "[0] name? ok\n[0] \n[0] 10%\n[0] 20%\n"
+
+
+def test_a_line_that_another_interrupts_is_written_again_whole(launch, tmp_path):
+    first = "printf loading; until [ -e go ]; do sleep 0.01; done; printf ' done'; cat; echo"
+    other = "for cue in 1 2; do until [ -e $cue ]; do sleep 0.01; done; echo other >&2; done"
+    script = f"if [ $RANK = 0 ]; then {first}; else {other}; fi"
+    job = launch("-n", 2, "sh", "-c", script, cwd=tmp_path, stderr=subprocess.STDOUT)
+    for shown, cue in [("loading", "1"), ("other", "go"), ("done", "2")]:
+        job.await_output(shown)
+        (tmp_path / cue).touch()
+    job.await_output("other", 2)
+    assert job.finish() == 0
+    lines = job.output.splitlines()[1:]
+    assert lines == ["[0] loading", "[1] other", "[0] loading done", "[1] other"]
+
+
+def test_a_row_of_dots_shows_although_its_worker_is_never_quiet(launch, tmp_path):
+    script = "until [ -e go ]; do printf .; sleep 0.05; done"
+    job = launch("-n", 1, "sh", "-c", script, cwd=tmp_path)
+    job.await_output(r"\[0\] \.")
+    (tmp_path / "go").touch()
+    assert job.finish() == 0
+    assert job.output.replace(".", "") == "[0] \n"

@@ -167,3 +167,14 @@ def test_a_worker_that_ends_well_without_joining_leaves_nobody_waiting():
     assert done.returncode == 1
     assert "[1] WORKER_LOST [0]" in done.stdout
     assert "exited with status 0" in done.stdout
+
+
+def test_the_stall_flags_become_the_workers_variables():
+    show = ["sh", "-c", "echo $RANKWIRE_STALL_TIMEOUT $RANKWIRE_EVICT_STALLED"]
+    flags = ["--stall-timeout", 0.1, "--evict-stalled"]
+    done = rankwire("run", "-n", 1, *flags, *show, env={"RANKWIRE_STALL_TIMEOUT": "9"})
+    assert done.stdout == "[0] 0.1 1\n"
+    for bad in ("0", "5m", "nan"):
+        done = rankwire("run", "-n", 1, "--stall-timeout", bad, *show)
+        assert (done.returncode, done.stdout) == (2, "")
+        assert "--stall-timeout takes a positive number of seconds" in done.stderr
