@@ -66,7 +66,7 @@ class Debugger(pdb.Pdb):
             return ""
         path, number = frame.f_code.co_filename, frame.f_lineno
         source = linecache.getline(path, number).strip()
-        return f"> {path}({number}){frame.f_code.co_name}()\n-> {source}\n"
+        return f"> {path}({number}){frame.f_code.co_name}()\n" + (source and f"-> {source}\n")
 
     @contextlib.contextmanager
     def _stop(self, frame: FrameType) -> Iterator[None]:
@@ -111,7 +111,11 @@ class Debugger(pdb.Pdb):
         if self._console.is_inherited():
             sys.settrace(None)
             return None
-        result = super().trace_dispatch(frame, event, arg)
+        try:
+            result = super().trace_dispatch(frame, event, arg)
+        except BaseException:  # Python stops tracing.
+            self._console.let_go(traced=False)
+            raise
         # A pool's thread goes on to other work, such as serving this debugger.
         if event == "return" and frame.f_back is None:
             sys.settrace(None)

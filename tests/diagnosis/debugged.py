@@ -4,8 +4,11 @@ import os
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import rankwire
+
+resumed = threading.Event()
 
 
 def double(value):
@@ -54,12 +57,28 @@ def threads(rank):
         each.join()
 
 
+def await_resumed():
+    resumed.wait()
+
+
 def waited_for(rank):
-    rankwire.progress(1)
+    import pdb  # noqa: F401 (under load it could take as long as the stall timeout)
+
+    store = rankwire.store()
     rankwire.barrier()
-    if rank == 1:
-        breakpoint()
-    rankwire.barrier(timeout=2)
+    rankwire.progress(1)
+    with ThreadPoolExecutor() as pool:
+        waits = []
+        if rank == 1:
+            breakpoint()
+            resumed.set()
+            store.set("key", "")
+        else:
+            waits += [pool.submit(store.get, "key", timeout=2)]
+            waits += [rankwire.rpc_async(1, await_resumed, timeout=2)]
+        rankwire.barrier(timeout=2)
+        for each in waits:
+            each.result()
     print("passed")
 
 

@@ -105,7 +105,7 @@ def test_a_handler_a_callback_and_threads_with_one_slot(launch):
 def test_the_job_waits(launch):
     flags = ("--elastic", "--stall-timeout", 1, "--evict-stalled")
     job = launch("-n", 2, *flags, "--", *PROGRAM, "waited_for")
-    # The pause is longer than the stall timeout, and than the timeout of rank 0's barrier.
+    # The pause is longer than the stall timeout, and than those of rank 0's barrier, call and get.
     succeed(*announced(job, "worker1"), input="import time; time.sleep(3)\n")
     assert [each["state"] for each in job.workers()] == ["RUNNING", "RUNNING"]
     succeed(*announced(job, "worker1"), input="c\n")
