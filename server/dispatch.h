@@ -89,7 +89,7 @@ struct rw_call {
   bool in_handler; /* its handler has it, and has not ended it */
   bool dequeued;
   atomic_bool cancelled;
-  char label[]; /* for the metrics; empty if the caller gave none */
+  char label[]; /* for the metrics and traces; empty if the caller gave none */
 };
 
 typedef enum rw_server_phase { RW_SERVING, RW_DRAINING, RW_STOPPED } rw_server_phase;

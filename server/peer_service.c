@@ -97,7 +97,8 @@ static rw_status begin_request(caller *from, const rw_envelope *envelope, uint64
   from->credit[queue] -= cost;
   /* Labels take room in the metrics, so only the job's own workers may choose them. */
   char label[RW_MAX_LABEL + 1];
-  bool labelled = from->origin.server->runtime->telemetry != NULL &&
+  const rw_server *server = from->origin.server;
+  bool labelled = (server->runtime->telemetry != NULL || rw_trace_is_recording(server->trace)) &&
                   from->origin.identity.role == RW_ROLE_WORKER;
   rw_view_to_string(label, sizeof label,
                     (upb_StringView){envelope->label.data, labelled ? envelope->label.size : 0});
