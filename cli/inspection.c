@@ -53,7 +53,8 @@ rw_status rw_inspection_call(const rw_inspection *inspection, const rw_job_row *
     return rw_fail(error, RW_FAILED_PRECONDITION, "it is %s", rw_worker_state_name(worker->state));
   }
   upb_Arena *arena = rw_arena_create();
-  rw_buffer *request = rw_inspection_encode(rw_inspection_request(inspection, worker, arena), arena);
+  rw_buffer *request =
+      rw_inspection_encode(rw_inspection_request(inspection, worker, arena), arena);
   rw_dial dial = {&worker->address, RW_EXPECT_WORKER, method, .brief = true,
                   .credentials = inspection->credentials};
   rw_blocking_call_run(call, inspection->runtime, &dial, request, rw_after(timeout));
@@ -64,9 +65,10 @@ rw_status rw_inspection_call(const rw_inspection *inspection, const rw_job_row *
     return RW_OK;
   }
   if (call->code == RW_CANCELLED) {
-    return rw_fail(error, RW_DEADLINE_EXCEEDED,
-                   "it did not answer in %g s: it may be frozen, or its port not reachable from here",
-                   rw_seconds(timeout));
+    return rw_fail(
+        error, RW_DEADLINE_EXCEEDED,
+        "it did not answer in %g s: it may be frozen, or its port not reachable from here",
+        rw_seconds(timeout));
   }
   if (call->code != RW_UNAVAILABLE) {
     return rw_fail(error, call->code == RW_OK ? RW_UNKNOWN : call->code, "it refused: %s",

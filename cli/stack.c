@@ -112,9 +112,9 @@ static rw_status want(survey *all, const char *word, rw_error *error) {
   }
   long rank = 0;
   if (!rw_text_to_integer(word, 0, (long)all->view.worker_count - 1, &rank)) {
-    return rw_fail(error, RW_NOT_FOUND,
-                   "the job has no worker \"%s\": give a name or a rank that `rankwire status` shows",
-                   word);
+    return rw_fail(
+        error, RW_NOT_FOUND,
+        "the job has no worker \"%s\": give a name or a rank that `rankwire status` shows", word);
   }
   all->answers[rank].wanted = true;
   return RW_OK;
@@ -175,7 +175,8 @@ static void print_members(const rw_job_view *view, const answer *group) {
     ranked++;
   }
   for (size_t i = 0; i < ranked; i++) {
-    printf("%s%zu", i > 0 ? ", " : (ranked > 1 ? "ranks " : "rank "), group[i].row);
+    const char *noun = ranked > 1 ? "ranks " : "rank ";
+    printf("%s%zu", i > 0 ? ", " : noun, group[i].row);
     size_t last = i;
     while (last + 1 < ranked && group[last + 1].row == group[last].row + 1) {
       last++;

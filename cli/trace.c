@@ -190,7 +190,8 @@ static double parse_seconds(const char *text) {
   char *end = NULL;
   double seconds = strtod(text, &end);
   if (*end != '\0' || !(seconds > 0 && seconds <= MAX_SECONDS)) {
-    rw_cli_usage("trace", "--seconds is \"%s\": give a number above 0, up to %d", text, MAX_SECONDS);
+    rw_cli_usage("trace", "--seconds is \"%s\": give a number above 0, up to %d", text,
+                 MAX_SECONDS);
   }
   return seconds;
 }

@@ -256,8 +256,8 @@ static void run_handler(rw_call *call, const rw_function *function) {
   function->handler(call, function->context);
   if (rw_trace_is_recording(trace)) {
     const char *name = call->label[0] != '\0' ? call->label : function->name;
-    rw_trace_add(trace, &(rw_trace_span){RW_SPAN_HANDLER, start, rw_now(), name,
-                                         .worker = origin->worker});
+    rw_trace_add(
+        trace, &(rw_trace_span){RW_SPAN_HANDLER, start, rw_now(), name, .worker = origin->worker});
   }
 }
 

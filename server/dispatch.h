@@ -98,7 +98,7 @@ typedef enum rw_server_phase { RW_SERVING, RW_DRAINING, RW_STOPPED } rw_server_p
 struct rw_server {
   rw_runtime *runtime; /* gone once the server is destroyed */
   bool owns_runtime;
-  rw_trace *trace; /* the runtime's */
+  rw_trace *trace;       /* the runtime's */
   rw_listener *listener; /* NULL once stopped */
   rw_address_text address;
   atomic_size_t references;

@@ -125,8 +125,9 @@ void rw_wait_begin(rw_activity *activity, rw_wait *wait) {
 
 static void trace_wait(rw_activity *activity, const rw_wait *wait, rw_time now) {
   if (rw_trace_is_recording(&activity->trace)) {
-    rw_trace_add(&activity->trace, &(rw_trace_span){RW_SPAN_WAIT, wait->began, now, wait->operation,
-                                                    wait->subject, wait->worker, wait->sequence, wait->thread_id});
+    rw_trace_add(&activity->trace,
+                 &(rw_trace_span){RW_SPAN_WAIT, wait->began, now, wait->operation, wait->subject,
+                                  wait->worker, wait->sequence, wait->thread_id});
   }
 }
 

@@ -1,7 +1,6 @@
 /* Reads the stacks of Python's threads for the agent's inspector: with the GIL if that comes soon,
  * and otherwise through faulthandler. */
-#include "python/native/gil.h"
-
+#include <dlfcn.h>
 #include <errno.h>
 #include <sched.h>
 #include <sys/mman.h>
@@ -11,6 +10,7 @@
 #include "agent/inspector.h"
 #include "common/base/text.h"
 #include "common/base/thread.h"
+#include "python/native/gil.h"
 #include "python/native/module.h"
 #include "python/native/stack_text.h"
 
@@ -19,6 +19,8 @@ static const rw_time gil_timeout = 300 * RW_MILLISECOND;
 /* Set before the first stack is asked for. */
 static PyObject *describe;
 static py_stack_layout layout;
+/* At most one of these two functions is set: see find_dump_function. */
+static const char *(*dump_threads)(int file, PyInterpreterState *, PyThreadState *);
 static int dump_signal;
 static void (*dump_handler)(int);
 
@@ -93,7 +95,9 @@ static int dump_in_child(void *file) {
   }
   rw_signals_restore(&blocked);
   alarm(1);
-  if (dup2(*(int *)file, STDERR_FILENO) >= 0) {
+  if (dump_threads != NULL) {
+    dump_threads(*(int *)file, NULL, NULL);
+  } else if (dup2(*(int *)file, STDERR_FILENO) >= 0) {
     dump_handler(dump_signal);
   }
   return 0;
@@ -104,7 +108,8 @@ static int dump_in_child(void *file) {
  * child does: in a process that shares our memory, but not our handlers, descriptors or fate. It
  * has no exit signal, so the program gets no SIGCHLD, and its wait() does not see it. */
 static char *dump_without_gil(void) {
-  int file = dump_handler == NULL ? -1 : memfd_create("rankwire-stack", MFD_CLOEXEC);
+  bool can_dump = dump_threads != NULL || dump_handler != NULL;
+  int file = can_dump ? memfd_create("rankwire-stack", MFD_CLOEXEC) : -1;
   if (file < 0) {
     return NULL;
   }
@@ -143,8 +148,16 @@ static PyObject *signal_is_unused(PyObject *Py_UNUSED(module), PyObject *argumen
                          !sigismember(&blocked, number));
 }
 
-/* Without it, stacks are still read while the GIL can be had. */
-static void find_dump_handler(PyObject *register_dump) {
+/* Up to 3.12, the function behind faulthandler is exported. After that it can be reached only
+ * through a signal's handler, which is second best: once a dump has faulted in it, it writes no
+ * other. With neither, stacks are still read while the GIL can be had. */
+static void find_dump_function(PyObject *register_dump) {
+  if (Py_Version < 0x030D0000) {
+    *(void **)&dump_threads = dlsym(RTLD_DEFAULT, "_Py_DumpTracebackThreads");
+  }
+  if (dump_threads != NULL) {
+    return;
+  }
   stack_t alternate; /* faulthandler would replace that of this thread */
   sigaltstack(NULL, &alternate);
   PyObject *number = PyObject_CallNoArgs(register_dump);
@@ -174,7 +187,7 @@ static PyObject *serve_stacks(PyObject *Py_UNUSED(module), PyObject *arguments) 
     describe = Py_NewRef(function);
     rw_text_copy(layout.standard_library, sizeof layout.standard_library, standard_library);
     rw_text_copy(layout.package, sizeof layout.package, package);
-    find_dump_handler(register_dump);
+    find_dump_function(register_dump);
     rw_inspector_set_stack_source(read_stacks);
   }
   Py_RETURN_NONE;

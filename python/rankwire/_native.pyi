@@ -217,7 +217,7 @@ def serve_stacks(
     package: bytes,
     /,
 ) -> None:
-    """Has this process's agents answer `rankwire stack`. It calls `register_dump` only once."""
+    """Has this process's agents answer `rankwire stack`. It may call `register_dump` once."""
 
 def signal_is_unused(number: int, /) -> bool:
     """Whether it has the default action, and this thread does not block it."""

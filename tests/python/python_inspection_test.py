@@ -2,6 +2,7 @@
 
 import re
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -49,7 +50,9 @@ def check_folding(start, address, python):
         assert "scenario complete" in each.finish()
 
 
-def test_like_workers_are_folded_and_one_that_holds_the_gil_is_not_disturbed(start, reserve_address):
+def test_like_workers_are_folded_and_one_that_holds_the_gil_is_not_disturbed(
+    start, reserve_address
+):
     check_folding(start, reserve_address(), sys.executable)
 
 
@@ -80,7 +83,7 @@ def test_frames_that_change_under_a_held_gil_do_the_worker_no_harm(start, reserv
     (worker,) = start("inspected.churning", 1, RANKWIRE_MASTER=address)
     worker.await_line("waiting")
     for _ in range(3):
-        succeed("stack", "--coordinator", address)
+        assert HELD in succeed("stack", "--coordinator", address)
     worker.process.send_signal(signal.SIGUSR1)
     assert "scenario complete" in worker.finish()
 
@@ -101,8 +104,10 @@ def test_the_reply_is_bounded_and_keeps_the_main_thread(start, reserve_address):
     assert "scenario complete" in worker.finish()
 
 
-@pytest.mark.slow
-def test_on_another_version_of_python(start, reserve_address, cpu_pytorch):
+def test_on_a_python_that_is_read_through_a_signals_handler(start, reserve_address, cpu_pytorch):
+    subprocess.check_call(
+        [cpu_pytorch.executable, "-c", "import sys; assert sys.version_info >= (3, 13)"]
+    )
     check_folding(start, reserve_address(), cpu_pytorch.executable)
 
 

@@ -19,7 +19,8 @@ INVOKE = "/paddle.distributed.RpcBaseService/InvokeRpc"
 SERVING, NOT_SERVING, SERVICE_UNKNOWN = 1, 2, 3
 EVERYWHERE = {"rankwire.v1.Pass", *(path.split("/")[1] for path in (CHECK, REFLECT, REFLECT_ALPHA))}
 SERVICES = {
-    "worker": EVERYWHERE | {"paddle.distributed.RpcBaseService", "rankwire.v1.Peer", "rankwire.v1.Inspector"},
+    "worker": EVERYWHERE
+    | {"paddle.distributed.RpcBaseService", "rankwire.v1.Peer", "rankwire.v1.Inspector"},
     "coordinator": EVERYWHERE | {"rankwire.v1.Coordinator"},
 }
 

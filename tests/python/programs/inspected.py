@@ -8,8 +8,9 @@ import signal
 import sys
 import threading
 
-import rankwire
 from scenario import RANK, echo, main, raises
+
+import rankwire
 
 signals = []
 
