@@ -63,6 +63,10 @@ def test_reflection_lists_what_the_port_serves(channels, port, path):
     assert response.valid_host == response.original_request.host == "here"
 
 
+def with_imports(file):
+    return {file.name}.union(*map(with_imports, file.dependencies))
+
+
 def test_reflection_gives_each_symbols_file_and_then_all_that_it_needs(channels):
     ring = "proto/ring.proto"
     asked = [({"file_by_filename": ring}, ring)]
@@ -80,7 +84,7 @@ def test_reflection_gives_each_symbols_file_and_then_all_that_it_needs(channels)
         pool = descriptor_pool.DescriptorPool()
         for file in reversed(files):
             pool.AddSerializedFile(file)
-        assert len(files) == 1 + len(pool.FindFileByName(name).dependencies)
+        assert len(files) == len(with_imports(pool.FindFileByName(name)))
 
 
 def test_reflection_answers_what_it_lacks_with_an_error_and_goes_on(channels):
