@@ -51,8 +51,9 @@ static urgency urgency_of(const rw_diagnosis_input *input, const rw_place *place
     }
     const rw_report *report = input->workers[each->worker].report;
     rw_time unpaused = RW_MIN(each->waited, input->now - input->paused_at);
+    /* A worker that makes no steps and calls shutdown at once is a server. */
     rw_time to_log = report->usual_step == 0
-                         ? blind_to_log
+                         ? (place->kind == RW_PLACE_GATHERING ? RW_NEVER : blind_to_log)
                          : RW_MAX(least_to_log, STEPS_TO_LOG * report->usual_step);
     bool evicts = (report->evict_stalled && unpaused >= input->stall_timeout) ||
                   (unpaused == each->waited && is_expiring(input, each));

@@ -1,4 +1,4 @@
-"""Python's debugger, on the console of `_debugger`."""
+"""Python's debugger, on the console of `_debug_console`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rankwire._debugger import Console
+    from rankwire._debug_console import Console
 
 
 class _Stream:
@@ -50,7 +50,7 @@ class _ConsoleStream(io.TextIOBase):
 
 class Debugger(pdb.Pdb):
     def __init__(self, console: Console) -> None:
-        super().__init__(stdout=sys.stderr, nosigint=True, skip=["rankwire._debugger", __name__])
+        super().__init__(stdout=sys.stderr, nosigint=True, skip=["rankwire._debug*", __name__])
         self.use_rawinput = False
         self._console = console
         self._first = True

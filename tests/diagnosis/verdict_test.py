@@ -104,7 +104,7 @@ def test_waits_in_pytorch_name_the_rank_that_is_behind(stuck, pytorch, tmp_path)
 def assert_only_rank_1_was_replaced(job):
     assert job.wait() == 0, job.output + job.log
     assert re.findall(r"rank (\d) .*; replacing it", job.log) == ["1"]
-    assert 'evicted "worker1" (rank 1)' in job.log
+    assert 'evicted worker "worker1" (rank 1)' in job.log
     assert re.search(r"\[1\] .*stuck\.py.* in hang", job.log)
     assert len(re.findall("caught ", job.output)) == 2
     assert "Timeout" not in job.output

@@ -165,6 +165,10 @@ Test(culprits, a_server_in_its_shutdown_blames_only_an_idle_worker) {
   EXPECT("", "");
   job->reports[2]->main_idle = 20 * RW_SECOND;
   EXPECT("rank 0 has waited 3600 s in shutdown for rank 2, which has not entered it", "2");
+  cr_assert(job->diagnosis.worth_logging);
+  job->reports[0]->usual_step = 0;
+  verdict(job);
+  cr_assert_not(job->diagnosis.worth_logging);
   job->reports[2]->usual_step = 30 * RW_SECOND;
   EXPECT("", "");
 }
