@@ -176,7 +176,8 @@ static bool extend(rw_future *future) {
   rw_lock(&client->lock);
   bool extended = !future->completed && rw_activity_was_paused(client->activity, future->timeout);
   if (extended) {
-    rw_timer_start(client->runtime->timers, &future->timer, rw_after(future->timeout));
+    future->deadline = rw_after(future->timeout);
+    rw_timer_start(client->runtime->timers, &future->timer, future->deadline);
   }
   rw_unlock(&client->lock);
   return extended;

@@ -82,6 +82,22 @@ def waited_for(rank):
     print("passed")
 
 
+def waited_for_later(rank):
+    """The call's first deadline passes in the pause, and the first wait for it comes after that."""
+    future = rankwire.rpc_async(1, await_resumed, timeout=5) if rank == 0 else None
+    rankwire.barrier()
+    if rank == 1:
+        breakpoint()
+        rankwire.barrier()
+        time.sleep(3)
+        resumed.set()
+    else:
+        rankwire.barrier()
+        time.sleep(1)
+        future.result()
+    print("passed")
+
+
 def hooks(_):
     os.environ["PYTHONBREAKPOINT"] = "0"
     breakpoint()

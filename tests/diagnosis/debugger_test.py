@@ -113,6 +113,16 @@ def test_the_job_waits(launch):
     assert job.output.count("passed") == 2
 
 
+@pytest.mark.slow
+def test_a_timeout_that_has_started_again_evicts_nobody(launch):
+    flags = ("--elastic", "--stall-timeout", 600)
+    job = launch("-n", 2, *flags, "--", *PROGRAM, "waited_for_later")
+    succeed(*announced(job, "worker1"), input="import time; time.sleep(5)\nc\n")
+    assert job.wait() == 0, job.log
+    assert "evicted" not in job.log
+    assert job.output.count("passed") == 2
+
+
 def test_other_hooks_a_fork_and_the_end_of_the_job():
     place = {"RANKWIRE_MASTER": free_addresses(1)[0], "RANKWIRE_RANK": "0"}
     done = subprocess.run(
