@@ -38,7 +38,9 @@ class _Operation(NamedTuple):
     def waiting(self, limit: float = 0.0) -> _native.Wait:
         """`limit` is the wait's own timeout in seconds, or 0."""
         group = self.group
-        deadline = time.monotonic() + limit if limit else self.issued_at + group.timeout()
+        # The timeout of a send or a receive begins with the wait, which may come much later.
+        start = self.issued_at if self.sequence and not limit else time.monotonic()
+        deadline = start + (limit or group.timeout())
         # The main thread waits for a backward pass, which has a thread of its own on a GPU.
         in_backward = torch._C._current_graph_task_id() != -1
         return group.agent.wait_in_group(
@@ -129,7 +131,7 @@ def _wait(wait: Callable[..., bool], work: dist.Work, *args: Any, **keywords: An
 
 
 def _cover(group: dist.ProcessGroup) -> None:
-    if (session := _process_state.peek()) is None or group.size() < 2:  # noqa: PLR2004
+    if (session := _process_state.peek()) is None or group.size() < 2:
         return
     if group in _groups:
         _groups[group].report_to(session.agent)

@@ -206,5 +206,6 @@ def _get_future(get: Callable[..., Any], work: dist.Work) -> Any:
 
 @functools.cache
 def install() -> None:
+    _patching.exempt_from_compile(_wait_for_all)
     _patching.wrap(dist.Work, "wait", _wait)
     _patching.wrap(dist.Work, "get_future", _get_future)

@@ -32,8 +32,10 @@ def add(
     if AVAILABLE:
         _install()
         endings = _endings.setdefault(group, [])
+        _patching.exempt_from_compile(hook)
         group.register_post_hook(_FIRST_ID + len(endings), hook)
         if before is not None:
+            _patching.exempt_from_compile(before)
             group.register_pre_hook(_FIRST_ID + len(endings), before)
         endings.append(ending)
 
