@@ -198,9 +198,9 @@ void rw_activity_enter(rw_activity *activity, uint64_t group, int32_t rank, uint
   activity->groups[0] = (process_group){group, rank, sequence};
   if (operation != NULL) {
     rw_text_copy(activity->last_operation, sizeof activity->last_operation, operation);
-    activity->last_entered = (rw_wait){rankwire_v1_Wait_COLLECTIVE, rankwire_v1_Wait_MAIN,
-                                       activity->last_operation,    .group = group,
-                                       .sequence = sequence,        .since = now};
+    activity->last_entered =
+        (rw_wait){rankwire_v1_Wait_COLLECTIVE, rankwire_v1_Wait_MAIN, activity->last_operation,
+                  .group = group, .sequence = sequence};
     note_main_activity(activity, now);
   }
   rw_unlock(&activity->lock);
@@ -267,8 +267,10 @@ static void report_waits(const rw_activity *activity, rw_time now, rankwire_v1_A
   if (!TAILQ_EMPTY(&activity->main_waits)) {
     report_wait(activity, TAILQ_FIRST(&activity->main_waits), now, report, arena);
   } else if (activity->last_entered.group != 0) {
-    rankwire_v1_Wait_set_presumed(
-        report_wait(activity, &activity->last_entered, now, report, arena), true);
+    /* A thread that has done something since was not waiting then. */
+    rw_wait presumed = activity->last_entered;
+    presumed.since = activity->main_active_at;
+    rankwire_v1_Wait_set_presumed(report_wait(activity, &presumed, now, report, arena), true);
   }
   const rw_wait *wait = TAILQ_FIRST(&activity->other_waits);
   for (int i = 1; i < RW_MAX_REPORTED_WAITS && wait != NULL; i++, wait = TAILQ_NEXT(wait, order)) {

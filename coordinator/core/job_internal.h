@@ -71,8 +71,9 @@ typedef struct rw_member {
   bool bulk_invited;      /* it has opened its bulk stream, or has been told to */
   rw_address origin;      /* of the stream that it joined on */
   char bulk_problem[160]; /* from its last heartbeat; not saved */
-  rw_report *report; /* likewise; NULL unless it is live, and has sent one */
-  bool blamed; /* for the stall that has been logged */
+  rw_report *report;      /* likewise; NULL unless it is live, and has sent one */
+  bool blamed;            /* for the stall that has been logged */
+  rw_time held_up_at;     /* when a review last found it waiting for a culprit; or 0 */
 
   STAILQ_ENTRY(rw_member) table_updates;
   bool update_pending; /* it is on that list */
@@ -136,8 +137,8 @@ typedef struct rw_stalls {
   bool review_due; /* some worker may be stuck */
   rw_time next_review;
   rw_time logged_since; /* when the stall that has been logged began; or 0 */
-  rw_time tolerated; /* as in rw_diagnosis_input */
-  rw_time paused_at; /* when a worker last reported a breakpoint; or 0 */
+  rw_time tolerated;    /* as in rw_diagnosis_input */
+  rw_time paused_at;    /* when a worker last reported a breakpoint; or 0 */
 } rw_stalls;
 
 struct rw_job {

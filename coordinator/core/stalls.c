@@ -1,4 +1,5 @@
-/* Keeps the workers' reports, and acts on their diagnosis: it logs a stall, and evicts its cause. */
+/* Keeps the workers' reports, and acts on their diagnosis: it logs a stall, and evicts its cause.
+ */
 #include "coordinator/core/collective_rounds.h"
 #include "coordinator/core/waiters.h"
 #include "coordinator/diagnosis/wording.h"
@@ -11,7 +12,8 @@ static const rw_time pause_for_each_worker = 200 * RW_MICROSECOND;
 enum { PAUSED_BEATS = 3 };
 
 static int32_t find_worker(const void *job, upb_StringView name) {
-  const rw_member *member = rw_map_get(&((const rw_job *)job)->by_name, (rw_key){name.data, name.size});
+  const rw_member *member =
+      rw_map_get(&((const rw_job *)job)->by_name, (rw_key){name.data, name.size});
   return member == NULL ? RW_NO_WORKER : member->slot;
 }
 
@@ -38,8 +40,10 @@ bool rw_job_is_paused(const rw_job *job) {
          job->detector.awake - job->stalls.paused_at < PAUSED_BEATS * rw_job_limits(job).interval;
 }
 
-/* A key is the address of a round plus 1, that of a group for its regroup, or 0 for the shutdown. */
-static rw_request_need find_request(const void *context, int32_t slot, uint64_t id, uintptr_t *key) {
+/* A key is the address of a round plus 1, that of a group for its regroup, or 0 for the shutdown.
+ */
+static rw_request_need find_request(const void *context, int32_t slot, uint64_t id,
+                                    uintptr_t *key) {
   rw_job *job = (rw_job *)context;
   const rw_member *member = job->slots[slot];
   const rw_round *round = rw_round_of_request(job, member, id);
@@ -96,9 +100,12 @@ rw_diagnosis_input rw_job_diagnose(const rw_job *job, rw_diagnosis *diagnosis) {
     const rw_member *member = job->slots[slot];
     if (member != NULL) {
       input.workers[slot] = (rw_diagnosed_worker){
-          member->report, member->row.info.name, rw_member_shown_row(job, member).info.rank,
+          member->report,
+          member->row.info.name,
+          rw_member_shown_row(job, member).info.rank,
           (uintptr_t)member->group,
-          .progress_age = member->progress.reported ? now - member->progress.moved : -1};
+          .progress_age = member->progress.reported ? now - member->progress.moved : -1,
+          .held_up_at = member->held_up_at};
     }
   }
   *diagnosis = (rw_diagnosis){0};
@@ -175,6 +182,9 @@ static void evict_culprits(rw_job *job, const rw_diagnosis_input *input) {
     }
   }
   for (int32_t slot = 0; evicted != NULL && slot < input->count; slot++) {
+    if (input->workers[slot].held_up) { /* even if it is blocking too, as the rest of a cycle is */
+      job->slots[slot]->held_up_at = input->now;
+    }
     uint64_t id = input->workers[slot].doomed_request;
     rw_waiter *waiter = id == 0 ? NULL : rw_waiters_find(job->slots[slot], id);
     if (waiter != NULL) {
@@ -198,6 +208,9 @@ void rw_stalls_tick(rw_job *job) {
   for (int32_t slot = 0; slot < input.count; slot++) {
     const rw_report *report = input.workers[slot].report;
     stalls->review_due |= report != NULL && rw_report_has_long_wait(report);
+    if (input.workers[slot].held_up && !input.workers[slot].blocking) {
+      job->slots[slot]->held_up_at = now;
+    }
   }
   if (diagnosis.worth_logging) {
     log_stall(job, &input, &diagnosis);

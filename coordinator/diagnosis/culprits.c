@@ -1,5 +1,6 @@
 /* Follows each overdue wait through the wait-for graph, to the workers that wait for nobody; or, if
- * there are none, to those that wait in the wrong place. Decides what is logged, and who is evicted.
+ * there are none, to those that wait in the wrong place. Decides what is logged, and who is
+ * evicted.
  */
 #include "common/base/memory.h"
 #include "coordinator/diagnosis/wait_graph.h"
@@ -43,6 +44,13 @@ static bool is_expiring(const rw_diagnosis_input *input, const rw_waiting *waiti
          input->now >= wait->deadline - RW_MIN(timeout / 4, least_timeout);
 }
 
+/* Its steps go on beside the wait, as they do while a thread of its own writes a checkpoint. */
+static bool makes_progress(const rw_diagnosis_input *input, const rw_waiting *waiting) {
+  rw_time age = input->workers[waiting->worker].progress_age;
+  return waiting->wait->thread == rankwire_v1_Wait_BACKGROUND && age >= 0 &&
+         age < RW_MIN(waiting->waited, rw_usual_wait_limit(input, waiting->worker));
+}
+
 static urgency urgency_of(const rw_diagnosis_input *input, const rw_place *place) {
   urgency all = {0};
   for (const rw_waiting *each = place->waits; each < place->waits + place->wait_count; each++) {
@@ -55,8 +63,11 @@ static urgency urgency_of(const rw_diagnosis_input *input, const rw_place *place
     rw_time to_log = report->usual_step == 0
                          ? (place->kind == RW_PLACE_GATHERING ? RW_NEVER : blind_to_log)
                          : RW_MAX(least_to_log, STEPS_TO_LOG * report->usual_step);
-    bool evicts = (report->evict_stalled && unpaused >= input->stall_timeout) ||
-                  (unpaused == each->waited && is_expiring(input, each));
+    bool expires = unpaused == each->waited && is_expiring(input, each);
+    if (!expires && place->kind == RW_PLACE_COLLECTIVE && makes_progress(input, each)) {
+      continue;
+    }
+    bool evicts = expires || (report->evict_stalled && unpaused >= input->stall_timeout);
     all.evicts |= evicts;
     all.worth_logging |= unpaused >= RW_MIN(input->stall_timeout, RW_MAX(to_log, input->tolerated));
     all.overdue |= evicts || unpaused >= rw_usual_wait_limit(input, each->worker);
@@ -177,6 +188,10 @@ static bool blame_cycle(search *self) {
     add_workers(self, (rw_worker_set){&(int32_t){call->longest->wait->peer}, 1});
   }
   self->evictable = 1;
+  for (size_t i = 0; i < self->culprits.count; i++) {
+    /* An earlier search may have come to the cycle at another worker. */
+    self->evictable &= !self->graph->input->workers[self->culprits.workers[i]].to_evict;
+  }
   return true;
 }
 
@@ -222,6 +237,9 @@ static bool blame_those_not_waiting(search *self, bool *excused) {
         named += last == place;
         bool guessed = place->kind == RW_PLACE_ANYONE || origin->kind == RW_PLACE_GATHERING;
         sure &= !guessed || is_stalled(self->graph->input, worker);
+        /* The last of many short waits is not what has made the first so long. */
+        sure &= place->longest->waited >=
+                RW_MIN(self->graph->input->stall_timeout, origin->longest->waited / 2);
       }
     }
   }
@@ -291,7 +309,8 @@ static void explain(search *self, rw_place *origin) {
                     ", which every member has entered: look at the network and the GPUs");
     return;
   }
-  /* Workers in a shutdown or a call may wait for ones that listen for work, and that is no fault. */
+  /* Workers in a shutdown or a call may wait for ones that listen for work, and that is no fault.
+   */
   bool is_deadlock = origin->kind == RW_PLACE_COLLECTIVE;
   for (size_t i = 1; i < self->reached_count; i++) {
     is_deadlock |= origin->kind == RW_PLACE_PEER && self->reached[i]->lacking.count > 0;
@@ -301,16 +320,20 @@ static void explain(search *self, rw_place *origin) {
   }
 }
 
-/* Only ever for as many as wait: a lone worker that has gone ahead must not evict the rest. */
-static void evict(const search *self) {
-  rw_diagnosed_worker *workers = self->graph->input->workers;
-  if (self->evictable == 0 || self->evictable > self->waiters) {
-    return;
+/* Only ever for as many as wait: a lone worker that has gone ahead must not evict the rest. One
+ * that has itself been held up for most of the wait first gets time to catch up. */
+static void evict(const search *self, rw_time waited) {
+  const rw_diagnosis_input *input = self->graph->input;
+  rw_diagnosed_worker *workers = input->workers;
+  rw_time to_catch_up = RW_MIN(input->stall_timeout, waited / 2);
+  bool any = false;
+  for (size_t i = 0; i < self->evictable && self->evictable <= self->waiters; i++) {
+    rw_diagnosed_worker *culprit = &workers[self->culprits.workers[i]];
+    if (culprit->held_up_at == 0 || input->now - culprit->held_up_at >= to_catch_up) {
+      any = culprit->to_evict = true;
+    }
   }
-  for (size_t i = 0; i < self->evictable; i++) {
-    workers[self->culprits.workers[i]].to_evict = true;
-  }
-  for (size_t i = 0; i < self->reached_count; i++) {
+  for (size_t i = 0; any && i < self->reached_count; i++) {
     const rw_place *place = self->reached[i];
     for (size_t at = 0; place->kind == RW_PLACE_ANYONE && at < place->wait_count; at++) {
       workers[place->waits[at].worker].doomed_request = place->waits[at].wait->request;
@@ -325,6 +348,12 @@ static void record(const search *self, urgency urgent, rw_time waited, rw_diagno
     is_news |= !culprit->blocking;
     culprit->blocking = true;
   }
+  for (size_t i = 0; self->culprits.count > 0 && i < self->reached_count; i++) {
+    rw_worker_set waiters = self->reached[i]->waiters;
+    for (size_t at = 0; at < waiters.count; at++) {
+      self->graph->input->workers[waiters.workers[at]].held_up = true;
+    }
+  }
   /* One is kept for the stragglers. */
   if (is_news && diagnosis->count < RW_MAX_VERDICTS - 1) {
     diagnosis->verdicts[diagnosis->count++] = self->sentence;
@@ -333,7 +362,7 @@ static void record(const search *self, urgency urgent, rw_time waited, rw_diagno
   diagnosis->longest_wait = RW_MAX(diagnosis->longest_wait, waited);
   diagnosis->worth_logging |= urgent.worth_logging || urgent.evicts;
   if (urgent.evicts) {
-    evict(self);
+    evict(self, waited);
   }
 }
 
@@ -354,7 +383,10 @@ static void blame_stalled(search *self, rw_diagnosis *diagnosis) {
     if (worker->report == NULL) {
       continue;
     }
-    if (is_stalled(input, i) && node->main == NULL && rw_worker_is_idle(self->graph, i, false, RW_NEVER)) {
+    /* The time without progress may have gone into a wait that has just ended. */
+    rw_time idle = worker->report->main_idle + (input->now - worker->report->at);
+    if (is_stalled(input, i) && node->main == NULL && !node->in_short_wait &&
+        idle >= input->stall_timeout) {
       blame(self, i);
       shortest = RW_MIN(shortest, worker->progress_age);
       urgent.evicts |= worker->report->evict_stalled;
@@ -415,8 +447,8 @@ static void search_overdue_places(search *self, rw_diagnosis *diagnosis) {
 void rw_find_culprits(const rw_diagnosis_input *input, rw_diagnosis *diagnosis) {
   rw_wait_graph graph = rw_wait_graph_build(input);
   search self = {&graph, .culprits = rw_worker_set_create(&graph, (size_t)input->count)};
-  self.reached = (rw_place **)upb_Arena_Malloc(graph.arena,
-                                               (graph.place_count + 1) * sizeof(rw_place *));
+  self.reached =
+      (rw_place **)upb_Arena_Malloc(graph.arena, (graph.place_count + 1) * sizeof(rw_place *));
   if (!name_breakpoints(&self, diagnosis)) {
     search_overdue_places(&self, diagnosis);
     if (diagnosis->stalls == 0) {

@@ -19,11 +19,13 @@ typedef struct rw_diagnosed_worker {
   rw_rank rank;
   uintptr_t cohort;     /* steps are compared among the workers that have this in common */
   rw_time progress_age; /* since its counter last moved; negative if it has none */
+  rw_time held_up_at;   /* when `held_up` was last found of it; or 0 */
 
   /* The results. */
   const rw_reported_wait *wait; /* what it waits in, to show; or NULL */
   rw_time waited;
   bool blocking;
+  bool held_up; /* it waits, directly or not, for one that is blocking */
   bool slow;
   bool to_evict;
   uint64_t doomed_request; /* one that waits for a worker to evict, and must be failed; or 0 */

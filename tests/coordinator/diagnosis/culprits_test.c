@@ -13,10 +13,10 @@ static void tear_down(void) { scene_destroy(job); }
 
 TestSuite(culprits, .init = set_up, .fini = tear_down);
 
-#define EXPECT(text, ranks)                    \
-  do {                                         \
-    cr_assert_str_eq(verdict(job), (text));    \
-    cr_assert_str_eq(blocking(job), (ranks));  \
+#define EXPECT(text, ranks)                   \
+  do {                                        \
+    cr_assert_str_eq(verdict(job), (text));   \
+    cr_assert_str_eq(blocking(job), (ranks)); \
   } while (0)
 
 static void all_but_rank_2_in(uint64_t request, double seconds) {
@@ -37,8 +37,9 @@ Test(culprits, the_rank_that_has_not_entered_a_collective_is_named) {
   in_collective(job, 1, 7, 4112, 11);
   in_collective(job, 3, 7, 4112, 12);
   has_entered(job, 2, 7, 4111);
-  EXPECT("ranks 0, 1 and 3 have waited 12 s in all_reduce 4,112 for rank 2, which has not entered it",
-         "2");
+  EXPECT(
+      "ranks 0, 1 and 3 have waited 12 s in all_reduce 4,112 for rank 2, which has not entered it",
+      "2");
   cr_assert_eq(job->diagnosis.count, 1);
   cr_assert_str_eq(rw_wait_describe(&job->input, job->input.workers[1].wait).text,
                    "all_reduce 4,112");
@@ -70,9 +71,10 @@ Test(culprits, a_collective_that_all_have_entered_blames_nobody) {
     in_collective(job, i, 7, 5, 12);
   }
   evict_after(1);
-  EXPECT("ranks 0-3 have waited 12 s in all_reduce 5, which every member has entered: look at the "
-         "network and the GPUs",
-         "");
+  EXPECT(
+      "ranks 0-3 have waited 12 s in all_reduce 5, which every member has entered: look at the "
+      "network and the GPUs",
+      "");
   cr_assert_str_eq(evicted(job), "");
 }
 
@@ -81,9 +83,10 @@ Test(culprits, the_few_in_another_collective_are_named) {
     in_collective(job, i, 7, 5, 12 - i);
   }
   strcpy(job->reports[0]->waits[0].operation, "barrier");
-  EXPECT("ranks 1, 2 and 3 have waited 11 s in all_reduce 5 for rank 0, but rank 0 has waited 12 s "
-         "in barrier 5: all must enter the same collectives, and in the same order",
-         "0");
+  EXPECT(
+      "ranks 1, 2 and 3 have waited 11 s in all_reduce 5 for rank 0, but rank 0 has waited 12 s "
+      "in barrier 5: all must enter the same collectives, and in the same order",
+      "0");
 }
 
 Test(culprits, a_tie_names_all_and_evicts_nobody) {
@@ -106,9 +109,10 @@ Test(culprits, a_rank_that_has_gone_to_its_shutdown_is_named) {
 Test(culprits, a_chain_of_waits_leads_to_its_end) {
   all_but_rank_2_in(BARRIER, 12);
   in_call(job, 2, 3, 11);
-  EXPECT("ranks 0, 1 and 3 have waited 12 s in barrier for rank 2; rank 2 has waited 11 s in call "
-         "\"f\" for rank 3, whose handler has not returned",
-         "3");
+  EXPECT(
+      "ranks 0, 1 and 3 have waited 12 s in barrier for rank 2; rank 2 has waited 11 s in call "
+      "\"f\" for rank 3, whose handler has not returned",
+      "3");
   cr_assert_eq(job->diagnosis.count, 1);
   in_call(job, 3, 0, 10)->thread = rankwire_v1_Wait_HANDLER;
   verdict(job);
@@ -124,9 +128,10 @@ Test(culprits, another_threads_wait_does_not_excuse_the_main_thread) {
 Test(culprits, a_rank_that_waits_for_a_key_is_named_if_nobody_could_set_it) {
   all_but_rank_2_in(BARRIER, 12);
   in_request(job, 2, STORE_GET, 12);
-  EXPECT("ranks 0, 1 and 3 have waited 12 s in barrier for rank 2, but rank 2 has waited 12 s in "
-         "store.get",
-         "2");
+  EXPECT(
+      "ranks 0, 1 and 3 have waited 12 s in barrier for rank 2, but rank 2 has waited 12 s in "
+      "store.get",
+      "2");
   job->reports[3]->wait_count = 0;
   verdict(job);
   cr_assert_str_eq(blocking(job), "3");
@@ -137,9 +142,10 @@ Test(culprits, a_cycle_of_calls_is_named_and_one_of_it_is_evicted) {
   in_call(job, 1, 2, 11)->thread = rankwire_v1_Wait_HANDLER;
   in_call(job, 2, 1, 10)->thread = rankwire_v1_Wait_HANDLER;
   evict_after(1);
-  EXPECT("a cycle of calls: rank 1 has waited 11 s in call \"f\" for rank 2, which has waited 10 s "
-         "in call \"f\" for rank 1",
-         "1 2");
+  EXPECT(
+      "a cycle of calls: rank 1 has waited 11 s in call \"f\" for rank 2, which has waited 10 s "
+      "in call \"f\" for rank 1",
+      "1 2");
   cr_assert_str_eq(evicted(job), "1");
 }
 
@@ -175,9 +181,10 @@ Test(culprits, a_server_in_its_shutdown_blames_only_an_idle_worker) {
 
 Test(culprits, a_wait_for_a_key_blames_only_if_all_the_rest_are_idle) {
   all_but_rank_2_in(STORE_GET, 12);
-  EXPECT("ranks 0, 1 and 3 have waited 12 s in store.get for rank 2, the only worker that is not "
-         "waiting",
-         "2");
+  EXPECT(
+      "ranks 0, 1 and 3 have waited 12 s in store.get for rank 2, the only worker that is not "
+      "waiting",
+      "2");
   job->reports[3]->wait_count = 0;
   job->reports[3]->main_idle = 0;
   EXPECT("", "");
@@ -212,9 +219,9 @@ Test(culprits, the_limits_follow_the_usual_step) {
   const struct {
     double step, stall_timeout, tolerated;
     bool named, logged;
-  } rows[] = {{0.1, INFINITY, 0, true, true},   {2, INFINITY, 0, true, false},
-              {5, INFINITY, 0, false, false},   {0, INFINITY, 0, true, false},
-              {5, 10, 0, true, true},           {0.1, INFINITY, 20, true, false},
+  } rows[] = {{0.1, INFINITY, 0, true, true}, {2, INFINITY, 0, true, false},
+              {5, INFINITY, 0, false, false}, {0, INFINITY, 0, true, false},
+              {5, 10, 0, true, true},         {0.1, INFINITY, 20, true, false},
               {0.1, 10, 20, true, true}};
   for (size_t row = 0; row < sizeof rows / sizeof *rows; row++) {
     for (int32_t i = 0; i < 4; i++) {
@@ -234,8 +241,11 @@ Test(culprits, a_wait_evicts_just_before_its_timeout_unless_it_is_a_poll) {
     double waited, left;
     bool elastic;
     const char *evicted;
-  } rows[] = {{9.5, 0.5, true, "2"}, {8, 2, true, ""},      {9.5, 0.5, false, ""},
-              {0.8, 0.2, true, "2"}, {0.55, 0.05, true, ""}};
+  } rows[] = {{9.5, 0.5, true, "2"},
+              {8, 2, true, ""},
+              {9.5, 0.5, false, ""},
+              {0.8, 0.2, true, "2"},
+              {0.55, 0.05, true, ""}};
   for (size_t row = 0; row < sizeof rows / sizeof *rows; row++) {
     for (int32_t i = 0; i < 4; i++) {
       job->reports[i]->wait_count = 0;
@@ -274,6 +284,56 @@ Test(culprits, a_stalled_worker_that_nobody_waits_for_is_named) {
   }
   verdict(job);
   cr_assert_str_eq(evicted(job), "");
+}
+
+Test(culprits, a_stalled_worker_whose_long_wait_has_just_ended_is_not) {
+  evict_after(30);
+  for (int32_t i = 0; i < 4; i++) {
+    job->input.workers[i].progress_age = i == 1 ? 100 * RW_SECOND : 0;
+  }
+  job->reports[1]->main_idle = 3 * RW_SECOND;
+  EXPECT("", "");
+  job->reports[1]->main_idle = 30 * RW_SECOND;
+  verdict(job);
+  cr_assert_str_eq(evicted(job), "1");
+}
+
+Test(culprits, a_worker_that_was_held_up_itself_gets_time_to_catch_up) {
+  evict_after(10);
+  all_but_rank_2_in(BARRIER, 12);
+  in_call(job, 2, 3, 11);
+  verdict(job);
+  cr_assert(job->input.workers[2].held_up);
+  job->reports[2]->wait_count = 0;
+  job->input.workers[2].held_up_at = NOW - RW_SECOND;
+  verdict(job);
+  cr_assert_str_eq(blocking(job), "2");
+  cr_assert_str_eq(evicted(job), "");
+  job->input.workers[2].held_up_at = NOW - (10 * RW_SECOND);
+  verdict(job);
+  cr_assert_str_eq(evicted(job), "2");
+}
+
+Test(culprits, the_callee_of_a_late_ranks_short_call_is_not_evicted) {
+  evict_after(10);
+  all_but_rank_2_in(BARRIER, 12);
+  rw_reported_wait *call = in_call(job, 2, 3, 1);
+  verdict(job);
+  cr_assert_str_eq(evicted(job), "");
+  call->since = NOW - (7 * RW_SECOND);
+  verdict(job);
+  cr_assert_str_eq(evicted(job), "3");
+}
+
+Test(culprits, another_threads_collective_is_no_stall_while_the_steps_go_on) {
+  evict_after(10);
+  in_collective(job, 0, 7, 5, 12)->thread = rankwire_v1_Wait_BACKGROUND;
+  has_entered(job, 1, 7, 4);
+  job->input.workers[0].progress_age = RW_SECOND / 10;
+  EXPECT("", "");
+  job->input.workers[0].progress_age = 5 * RW_SECOND;
+  verdict(job);
+  cr_assert_str_eq(evicted(job), "1");
 }
 
 /* Every rank is in a group along each of three axes, and takes them in turn. One hangs, and the
@@ -345,9 +405,10 @@ Test(culprits, whatever_is_reported_only_a_named_worker_is_evicted) {
       if (pick > 2) {
         continue;
       }
-      rw_reported_wait *wait = pick == 0   ? in_request(any, worker, number, seconds)
-                               : pick == 1 ? in_call(any, worker, rand_r(&state) % size, seconds)
-                                           : in_collective(any, worker, number % 2, number, seconds);
+      rw_reported_wait *wait = pick == 0 ? in_request(any, worker, number, seconds)
+                               : pick == 1
+                                   ? in_call(any, worker, rand_r(&state) % size, seconds)
+                                   : in_collective(any, worker, number % 2, number, seconds);
       wait->thread = (rankwire_v1_Wait_Thread)(rand_r(&state) % 4);
       wait->presumed = rand_r(&state) % 4 == 0;
       wait->kind = pick == 2 ? (rankwire_v1_Wait_Kind)(3 + (rand_r(&state) % 4)) : wait->kind;

@@ -68,7 +68,8 @@ static rw_reported_wait *add_wait(scene *job, int32_t worker, rankwire_v1_Wait_K
 }
 
 rw_reported_wait *in_request(scene *job, int32_t worker, uint64_t request, double seconds) {
-  static const char *const names[] = {"", "barrier", "all_gather", "shutdown", "store.get", "store"};
+  static const char *const names[] = {"",         "barrier",   "all_gather",
+                                      "shutdown", "store.get", "store"};
   rw_reported_wait *wait = add_wait(job, worker, rankwire_v1_Wait_REQUEST, names[request], seconds);
   wait->request = request;
   return wait;
@@ -100,8 +101,12 @@ rw_reported_wait *in_collective(scene *job, int32_t worker, uint64_t group, uint
 const char *verdict(scene *job) {
   for (int32_t i = 0; i < job->input.count; i++) {
     rw_diagnosed_worker *worker = &job->input.workers[i];
-    *worker = (rw_diagnosed_worker){worker->report, worker->name, worker->rank, worker->cohort,
-                                    .progress_age = worker->progress_age};
+    *worker = (rw_diagnosed_worker){worker->report,
+                                    worker->name,
+                                    worker->rank,
+                                    worker->cohort,
+                                    .progress_age = worker->progress_age,
+                                    .held_up_at = worker->held_up_at};
   }
   job->diagnosis = (rw_diagnosis){0};
   rw_find_culprits(&job->input, &job->diagnosis);
