@@ -239,9 +239,10 @@ static rw_wait wait_for(rw_future *future, char worker[RW_MAX_NAME + 1]) {
   RW_ASSERT_HELD(&future->client->lock);
   rw_text_copy(worker, RW_MAX_NAME + 1, future->peer->worker.info.name);
   future->first_wait = future->first_wait != 0 ? future->first_wait : rw_now();
+  bool restarts = rw_activity_was_paused(future->client->activity, future->timeout);
   return (rw_wait){rankwire_v1_Wait_CALL,       .operation = "call",
                    .subject = future->label,    .worker = worker,
-                   .since = future->first_wait, .deadline = future->deadline};
+                   .since = future->first_wait, .deadline = restarts ? RW_NEVER : future->deadline};
 }
 
 rw_activity *rw_future_describe_wait(rw_future *future, char worker[RW_MAX_NAME + 1],

@@ -51,9 +51,9 @@ def _collective(backend: str) -> Callable[[], object]:
     if backend == "rankwire":
         rankwire.init()
         return rankwire.barrier
-    import torch  # noqa: PLC0415
+    import torch
 
-    from rankwire.torch import init_process_group  # noqa: PLC0415
+    from rankwire.torch import init_process_group
 
     init_process_group("gloo")
     if backend == "gloo":

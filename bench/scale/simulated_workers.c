@@ -28,8 +28,7 @@ static int32_t number(const char *text, int32_t most) {
 
 static const char *next_word(char **rest) { return strsep(rest, " \n"); }
 
-static void take_step(simulated_workers *all, member *const *members, int32_t count,
-                      char *line) {
+static void take_step(simulated_workers *all, member *const *members, int32_t count, char *line) {
   const char *verb = next_word(&line);
   if (strcmp(verb, "quiet") == 0) {
     all->quiet = number(next_word(&line), 1);

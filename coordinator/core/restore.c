@@ -364,7 +364,8 @@ rw_status rw_job_resume(rw_job *job, rw_error *error) {
   resume_table_updates(job, true);
   resume_table_updates(job, false);
   /* Serving one may answer and free others, so take each from the front and move it to the back. */
-  for (rw_open_request *wait = NULL; (wait = TAILQ_FIRST(&journal->waits)) != NULL && !wait->saved;) {
+  for (rw_open_request *wait = NULL;
+       (wait = TAILQ_FIRST(&journal->waits)) != NULL && !wait->saved;) {
     wait->saved = true;
     TAILQ_REMOVE(&journal->waits, wait, order);
     TAILQ_INSERT_TAIL(&journal->waits, wait, order);

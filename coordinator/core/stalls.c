@@ -1,5 +1,4 @@
-/* Keeps the workers' reports, and acts on their diagnosis: it logs a stall, and evicts its cause.
- */
+/* Keeps the workers' reports, and acts on their diagnosis: logs a stall, and evicts its cause. */
 #include "coordinator/core/collective_rounds.h"
 #include "coordinator/core/waiters.h"
 #include "coordinator/diagnosis/wording.h"
@@ -40,8 +39,7 @@ bool rw_job_is_paused(const rw_job *job) {
          job->detector.awake - job->stalls.paused_at < PAUSED_BEATS * rw_job_limits(job).interval;
 }
 
-/* A key is the address of a round plus 1, that of a group for its regroup, or 0 for the shutdown.
- */
+/* A key is a round's address plus 1, a group's for its regroup, or 0 for the shutdown. */
 static rw_request_need find_request(const void *context, int32_t slot, uint64_t id,
                                     uintptr_t *key) {
   rw_job *job = (rw_job *)context;

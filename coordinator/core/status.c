@@ -107,7 +107,8 @@ void rw_job_describe(const rw_job *job, rankwire_v1_JobStatus *status, upb_Arena
   rw_diagnosis_input input = rw_job_diagnose(job, &diagnosis);
   rw_find_stragglers(&input, &diagnosis);
   for (size_t i = 0; i < diagnosis.count; i++) {
-    rankwire_v1_JobStatus_add_verdict(status, rw_view_copy(diagnosis.verdicts[i].text, arena), arena);
+    rankwire_v1_JobStatus_add_verdict(status, rw_view_copy(diagnosis.verdicts[i].text, arena),
+                                      arena);
   }
   for (rw_rank rank = 0; rank < job->whole.size; rank++) {
     const rw_member *member = rw_job_shown_member(job, rank);
@@ -116,7 +117,8 @@ void rw_job_describe(const rw_job *job, rankwire_v1_JobStatus *status, upb_Arena
   }
   for (int32_t slot = 0; slot < job->slot_count; slot++) {
     if (is_shown_without_rank(job, job->slots[slot])) {
-      describe(job, &input, job->slots[slot], rankwire_v1_JobStatus_add_candidates(status, arena), arena);
+      describe(job, &input, job->slots[slot], rankwire_v1_JobStatus_add_candidates(status, arena),
+               arena);
     }
   }
   free(input.workers);

@@ -48,7 +48,8 @@ void rw_journal_destroy(rw_job *job) {
   free(journal);
 }
 
-rw_open_request *rw_journal_add_wait(rw_job *job, rw_member *member, uint64_t id, upb_StringView request) {
+rw_open_request *rw_journal_add_wait(rw_job *job, rw_member *member, uint64_t id,
+                                     upb_StringView request) {
   rw_journal *journal = job->journal;
   if (rw_map_get(&journal->wait_index, WAIT_KEY(member, id)) != NULL) {
     return NULL;

@@ -23,7 +23,7 @@ typedef struct rw_journal {
   rw_map wait_index; /* by the member's serial and the request's id */
   TAILQ_HEAD(rw_open_request_list, rw_open_request) waits;
   struct rw_open_request_list ended_waits; /* that were saved; without their requests */
-  rw_member *requester;            /* of the request that is being served, until it is answered */
+  rw_member *requester; /* of the request that is being served, until it is answered */
   uint64_t request_id;
 
   /* Since the last save: only its `snapshot_changes` are set. The arena is NULL without any. */
@@ -51,7 +51,8 @@ void rw_journal_end_request(rw_job *job, const rankwire_v1_Request *request);
 void rw_journal_answer(rw_job *job, rw_member *member, uint64_t id);
 
 /* NULL if that member has a wait with this id already. */
-rw_open_request *rw_journal_add_wait(rw_job *job, rw_member *member, uint64_t id, upb_StringView request);
+rw_open_request *rw_journal_add_wait(rw_job *job, rw_member *member, uint64_t id,
+                                     upb_StringView request);
 void rw_journal_forget_ended_waits(rw_journal *journal);
 
 /* The count of received messages that a Beat may confirm: those that no takeover can undo. */

@@ -1,7 +1,5 @@
 /* Follows each overdue wait through the wait-for graph, to the workers that wait for nobody; or, if
- * there are none, to those that wait in the wrong place. Decides what is logged, and who is
- * evicted.
- */
+ * there are none, to those that wait in the wrong place. Decides on logging and on evictions. */
 #include "common/base/memory.h"
 #include "coordinator/diagnosis/wait_graph.h"
 
@@ -51,6 +49,14 @@ static bool makes_progress(const rw_diagnosis_input *input, const rw_waiting *wa
          age < RW_MIN(waiting->waited, rw_usual_wait_limit(input, waiting->worker));
 }
 
+static rw_time time_to_log(const rw_report *report, const rw_place *place) {
+  if (report->usual_step > 0) {
+    return RW_MAX(least_to_log, STEPS_TO_LOG * report->usual_step);
+  }
+  /* A worker that makes no steps and calls shutdown at once is a server. */
+  return place->kind == RW_PLACE_GATHERING ? RW_NEVER : blind_to_log;
+}
+
 static urgency urgency_of(const rw_diagnosis_input *input, const rw_place *place) {
   urgency all = {0};
   for (const rw_waiting *each = place->waits; each < place->waits + place->wait_count; each++) {
@@ -59,10 +65,7 @@ static urgency urgency_of(const rw_diagnosis_input *input, const rw_place *place
     }
     const rw_report *report = input->workers[each->worker].report;
     rw_time unpaused = RW_MIN(each->waited, input->now - input->paused_at);
-    /* A worker that makes no steps and calls shutdown at once is a server. */
-    rw_time to_log = report->usual_step == 0
-                         ? (place->kind == RW_PLACE_GATHERING ? RW_NEVER : blind_to_log)
-                         : RW_MAX(least_to_log, STEPS_TO_LOG * report->usual_step);
+    rw_time to_log = time_to_log(report, place);
     bool expires = unpaused == each->waited && is_expiring(input, each);
     if (!expires && place->kind == RW_PLACE_COLLECTIVE && makes_progress(input, each)) {
       continue;
@@ -309,8 +312,7 @@ static void explain(search *self, rw_place *origin) {
                     ", which every member has entered: look at the network and the GPUs");
     return;
   }
-  /* Workers in a shutdown or a call may wait for ones that listen for work, and that is no fault.
-   */
+  /* It is no fault if a shutdown or a call waits for workers that listen for work. */
   bool is_deadlock = origin->kind == RW_PLACE_COLLECTIVE;
   for (size_t i = 1; i < self->reached_count; i++) {
     is_deadlock |= origin->kind == RW_PLACE_PEER && self->reached[i]->lacking.count > 0;

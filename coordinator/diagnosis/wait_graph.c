@@ -276,7 +276,8 @@ static rw_waiting *list_long_waits(const rw_wait_graph *graph, size_t *count) {
 
 /* A place of presumed waits alone is none, unless it lacks somebody. */
 static void add_place(rw_wait_graph *graph, const rw_waiting *waits, size_t count) {
-  rw_place place = {waits->kind, waits, count, waits, .waiters = rw_worker_set_create(graph, count)};
+  rw_place place = {waits->kind, waits, count, waits,
+                    .waiters = rw_worker_set_create(graph, count)};
   bool is_seen = false;
   for (const rw_waiting *each = waits; each < waits + count; each++) {
     place.longest = each->waited > place.longest->waited ? each : place.longest;

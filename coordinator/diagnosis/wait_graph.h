@@ -1,5 +1,6 @@
 /* The job's wait-for graph. Workers that wait for the same thing share a *place*, and a place leads
- * to the workers that it lacks. A call leads to its callee's handlers, and all else to main threads.
+ * to the workers that it lacks. A call leads to its callee's handlers, and all else to main
+ * threads.
  */
 #pragma once
 

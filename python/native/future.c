@@ -13,8 +13,8 @@
 #include "python/native/gil.h"
 #include "python/native/hooks.h"
 #include "python/native/module.h"
-#include "python/native/waits.h"
 #include "python/native/pickles.h"
+#include "python/native/waits.h"
 
 typedef struct pending {
   PyObject ob_base;
@@ -273,7 +273,7 @@ bool py_future_init(PyObject *module) {
                                   METHOD("done", pending_done, METH_NOARGS),
                                   METHOD("_complete", pending_complete, METH_O),
                                   METHOD("_waiting", pending_waiting, METH_NOARGS),
-      METHOD("_watch", pending_watch, METH_NOARGS),
+                                  METHOD("_watch", pending_watch, METH_NOARGS),
                                   METHOD("_cancel", pending_cancel, METH_NOARGS),
                                   {0}};
   static PyType_Slot slots[] = {{Py_tp_dealloc, pending_free},

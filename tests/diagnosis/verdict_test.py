@@ -64,7 +64,9 @@ def test_each_kind_of_wait_names_the_worker_that_it_is_for(stuck, plain, tmp_pat
     check_each(stuck(plain, verdicts, "--stall-timeout", 0.5), tmp_path, verdicts)
 
 
-def test_with_no_option_status_names_the_culprit_and_what_the_others_wait_in(stuck, plain, tmp_path):
+def test_with_no_option_status_names_the_culprit_and_what_the_others_wait_in(
+    stuck, plain, tmp_path
+):
     job = stuck(plain, ["barrier"])
     status = await_status(job, NOT_ENTERED % 'barrier "<b>.*"')
     assert (status["blocking"], status["slow"]) == ([1], [])

@@ -221,7 +221,7 @@ class Watchdog:
             self._backward = backward
             queue = torch.autograd.Variable._execution_engine.queue_callback
             after = functools.partial(self._after_backward, threading.get_ident())
-            queue(lambda: queue(after))
+            queue(functools.partial(queue, after))
 
     def _after_backward(self, thread: int) -> None:
         _newest.pop(thread, None)
@@ -366,6 +366,7 @@ def _at_exit() -> None:
 
 @functools.cache
 def _install_confirmation() -> None:
+    _patching.exempt_from_compile(Watchdog._after_backward)
     _patching.wrap(dist.Work, "wait", _wait)
     _patching.wrap(dist.ProcessGroup, "_end_coalescing", _end_coalescing)
     _patching.wrap(dist.ProcessGroup, "split_group", _derive)

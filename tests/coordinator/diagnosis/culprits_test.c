@@ -41,8 +41,8 @@ Test(culprits, the_rank_that_has_not_entered_a_collective_is_named) {
       "ranks 0, 1 and 3 have waited 12 s in all_reduce 4,112 for rank 2, which has not entered it",
       "2");
   cr_assert_eq(job->diagnosis.count, 1);
-  cr_assert_str_eq(rw_wait_describe(&job->input, job->input.workers[1].wait).text,
-                   "all_reduce 4,112");
+  rw_wait_text shown = rw_wait_describe(&job->input, job->input.workers[1].wait);
+  cr_assert_str_eq(shown.text, "all_reduce 4,112");
   cr_assert_null(job->input.workers[2].wait);
 }
 
@@ -405,10 +405,14 @@ Test(culprits, whatever_is_reported_only_a_named_worker_is_evicted) {
       if (pick > 2) {
         continue;
       }
-      rw_reported_wait *wait = pick == 0 ? in_request(any, worker, number, seconds)
-                               : pick == 1
-                                   ? in_call(any, worker, rand_r(&state) % size, seconds)
-                                   : in_collective(any, worker, number % 2, number, seconds);
+      rw_reported_wait *wait = NULL;
+      if (pick == 0) {
+        wait = in_request(any, worker, number, seconds);
+      } else if (pick == 1) {
+        wait = in_call(any, worker, rand_r(&state) % size, seconds);
+      } else {
+        wait = in_collective(any, worker, number % 2, number, seconds);
+      }
       wait->thread = (rankwire_v1_Wait_Thread)(rand_r(&state) % 4);
       wait->presumed = rand_r(&state) % 4 == 0;
       wait->kind = pick == 2 ? (rankwire_v1_Wait_Kind)(3 + (rand_r(&state) % 4)) : wait->kind;

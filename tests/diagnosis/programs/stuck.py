@@ -92,10 +92,10 @@ def slow():
 
 def start_torch(timeout=600, own=True):
     global torch, dist  # noqa: PLW0603
-    import torch  # noqa: PLC0415
-    import torch.distributed as dist  # noqa: PLC0415
+    import torch
+    import torch.distributed as dist
 
-    from rankwire.torch import init_process_group  # noqa: PLC0415
+    from rankwire.torch import init_process_group
 
     start = init_process_group if own else dist.init_process_group
     start("gloo", timeout=timedelta(seconds=timeout))
