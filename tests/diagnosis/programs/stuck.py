@@ -137,7 +137,7 @@ def foreign_ddp():
 
 
 def recovers(wait):
-    """Rank 1 hangs for good. The others must get the error of a loss, and go on with its successor."""
+    """Rank 1 hangs for good. The others must hear of a loss, and go on with its successor."""
     if not IS_REPLACEMENT:
         rankwire.barrier()
         rankwire.progress(1)
