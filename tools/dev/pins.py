@@ -113,6 +113,14 @@ TRANSFORMERS = (
     *("tokenizers==0.23.3", "tomlkit==0.15.3", "tqdm==4.70.2", "truststore==0.10.5"),
     *("typer==0.31.1", "typing-inspection==0.4.5"),
 )
+TORCHRL = (
+    *("torchrl==0.15.0", "hoptorch==0.1.4", "packaging==26.4", "pyvers==0.2.3"),
+    *("tensordict==0.15.7", "tqdm==4.70.2"),
+)
+PYG = (
+    *("torch-geometric==2.8.1", "packaging==26.4", "psutil==7.2.2", "pyparsing==3.3.4"),
+    *("tqdm==4.70.2", "xxhash==4.1.0"),
+)
 
 # For ./dev fuzz: the compiler, and the runtimes of libFuzzer and the sanitizers.
 FUZZER = ("clang-22==22.1.0", "compiler-rt22==22.1.0")
