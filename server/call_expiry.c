@@ -16,6 +16,7 @@ static const rw_time sweep_period = 500 * RW_MILLISECOND;
 
 typedef struct open_call {
   rw_stream_observer observer;
+  rw_stream_observer *next_observer; /* a stream takes only one */
   rw_call_expiry *expiry;
   rw_stream *stream;
   rw_usage *usage;
@@ -103,6 +104,9 @@ void rw_call_expiry_destroy(rw_call_expiry *expiry) {
 static void on_gone(rw_stream_observer *observer) {
   open_call *ended = RW_CONTAINER(observer, open_call, observer);
   rw_call_expiry *expiry = ended->expiry;
+  if (ended->next_observer != NULL) {
+    ended->next_observer->gone(ended->next_observer);
+  }
   if (ended->usage != NULL) {
     rw_usage_add(ended->usage, RW_QUOTA_OPEN_CALLS, -1);
     rw_usage_unref(ended->usage);
@@ -133,6 +137,7 @@ static void send_expiry(rw_stream *stream, time_t end) {
 void rw_call_expiry_track(rw_call_expiry *expiry, const rw_incoming *incoming, rw_usage *usage) {
   open_call *added = RW_NEW(open_call);
   added->observer.gone = on_gone;
+  added->next_observer = incoming->observer;
   added->expiry = expiry;
   added->stream = incoming->stream;
   added->method = incoming->method;

@@ -16,6 +16,7 @@ typedef struct rw_incoming {
   time_t expiry; /* of the caller's certificate */
   rw_time deadline;
   const grpc_metadata_array *metadata;
+  rw_stream_observer *observer; /* whose `gone` runs when the call ends; may be NULL */
 } rw_incoming;
 
 /* Runs on the polling thread, and takes over `incoming->stream`. */

@@ -10,6 +10,7 @@
 
 enum {
   MAX_JOBS = 4096,
+  MAX_LIMITED = 4096,
   MAX_QUOTAS = 8 * RW_MAX_TENANT_RECORDS,
   /* Of snapshots, and again of groups. */
   MAX_PARTS = 8192,
@@ -27,6 +28,11 @@ typedef struct quota_record {
   uint64_t used;
   uint64_t limit;
 } quota_record;
+
+typedef struct limited_record {
+  rw_record key;
+  uint64_t count;
+} limited_record;
 
 typedef enum part_kind { SNAPSHOT, GROUP, PART_KINDS } part_kind;
 
@@ -48,6 +54,7 @@ struct rw_scrape {
   int source; /* from 1 */
   rw_registry jobs;
   rw_registry quotas;
+  rw_registry limited;
   rw_registry tenants;
   STAILQ_HEAD(, part_record) parts[PART_KINDS];
   rw_map part_index;
@@ -59,6 +66,7 @@ rw_scrape *rw_scrape_create(void) {
   rw_scrape *scrape = RW_NEW(rw_scrape);
   rw_registry_init(&scrape->jobs, sizeof(job_record), MAX_JOBS);
   rw_registry_init(&scrape->quotas, sizeof(quota_record), MAX_QUOTAS);
+  rw_registry_init(&scrape->limited, sizeof(limited_record), MAX_LIMITED);
   rw_registry_init(&scrape->tenants, sizeof(tenant_record), RW_MAX_TENANT_RECORDS);
   STAILQ_INIT(&scrape->parts[SNAPSHOT]);
   STAILQ_INIT(&scrape->parts[GROUP]);
@@ -132,6 +140,22 @@ void rw_scrape_quota(rw_scrape *scrape, const char *tenant, const char *quota, u
   record->limit = limit;
 }
 
+void rw_scrape_limited(rw_scrape *scrape, const char *tenant, const char *source, uint64_t count) {
+  limited_record *record = rw_registry_get(&scrape->limited, tenant, source);
+  record->count += count;
+}
+
+static void write_limited(const rw_registry *limited, struct evbuffer *out) {
+  rw_metric_begin(out, "connections_limited_total", "counter",
+                  "Connections that were closed, or whose call was refused, at a limit.");
+  for (size_t i = 0; i < limited->count; i++) {
+    const limited_record *record = limited->records[i];
+    evbuffer_add_printf(
+        out, "rankwire_connections_limited_total{tenant=%s,source=%s} %" PRIu64 "\n",
+        rw_quote(record->key.tenant).text, rw_quote(record->key.name).text, record->count);
+  }
+}
+
 static void write_jobs(const rw_registry *jobs, struct evbuffer *out) {
   rw_metric_begin(out, "workers", "gauge", "Workers of each job, by state.");
   for (size_t i = 0; i < jobs->count; i++) {
@@ -203,6 +227,7 @@ void rw_scrape_finish(rw_scrape *scrape, struct evbuffer *out) {
   write_jobs(&scrape->jobs, out);
   write_quotas(&scrape->quotas, false, out);
   write_quotas(&scrape->quotas, true, out);
+  write_limited(&scrape->limited, out);
   write_snapshots(scrape, out);
   write_groups(scrape, out);
   for (part_kind kind = SNAPSHOT; kind < PART_KINDS; kind++) {
@@ -214,5 +239,6 @@ void rw_scrape_finish(rw_scrape *scrape, struct evbuffer *out) {
   rw_registry_free(&scrape->tenants);
   rw_registry_free(&scrape->jobs);
   rw_registry_free(&scrape->quotas);
+  rw_registry_free(&scrape->limited);
   free(scrape);
 }

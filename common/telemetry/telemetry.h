@@ -80,6 +80,8 @@ bool rw_scrape_snapshot(rw_scrape *scrape, const char *tenant, const char *job, 
                         rw_snapshot_gauges gauges);
 void rw_scrape_group(rw_scrape *scrape, const char *tenant, const char *job, const char *name,
                      uint64_t generation, const uint32_t counts[RW_LOST + 1]);
+/* How many connections of this tenant and source address have been closed or refused at a limit. */
+void rw_scrape_limited(rw_scrape *scrape, const char *tenant, const char *source, uint64_t count);
 void rw_scrape_is_leader(rw_scrape *scrape, bool is_leader);
 void rw_scrape_quota(rw_scrape *scrape, const char *tenant, const char *quota, uint64_t used,
                      uint64_t limit);

@@ -34,19 +34,27 @@ static grpc_tls_credentials_options *tls_options(const rw_provider *provider) {
   return options;
 }
 
+grpc_server_credentials *rw_credentials_create_for_server(const rw_credentials *credentials,
+                                                          grpc_tls_certificate_verifier *verifier) {
+  grpc_tls_credentials_options *options = tls_options(credentials->provider);
+  grpc_tls_credentials_options_set_cert_request_type(
+      options, GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  if (verifier != NULL) {
+    grpc_tls_credentials_options_set_certificate_verifier(options, verifier);
+  }
+  return grpc_tls_server_credentials_create(options);
+}
+
 /* gRPC takes over each set of options. */
 static rw_status use_tls(rw_credentials *credentials, rw_error *error) {
   const rw_provider *provider = credentials->provider;
   credentials->intermediates = rw_intermediates_create();
-  grpc_tls_credentials_options *options = tls_options(provider);
-  grpc_tls_credentials_options_set_cert_request_type(
-      options, GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
-  credentials->server = grpc_tls_server_credentials_create(options);
+  credentials->server = rw_credentials_create_for_server(credentials, NULL);
   bool made = credentials->server != NULL;
   for (size_t i = 0; i < RW_COUNT(credentials->channels); i++) {
     grpc_tls_certificate_verifier *verifier =
         rw_verifier_create(&credentials->self, &credentials->domains, (rw_expected_server)i);
-    options = tls_options(provider);
+    grpc_tls_credentials_options *options = tls_options(provider);
     grpc_tls_credentials_options_set_certificate_verifier(options, verifier);
     grpc_tls_credentials_options_set_check_call_host(options, false);
     grpc_tls_certificate_verifier_release(verifier);

@@ -38,6 +38,11 @@ grpc_server_credentials *rw_credentials_for_server(const rw_credentials *credent
 grpc_channel_credentials *rw_credentials_for_channel(const rw_credentials *credentials,
                                                      rw_expected_server expected);
 
+/* Only with TLS: a server's, which also asks `verifier`, unless that is NULL, about each caller.
+ * Free it with grpc_server_credentials_release. */
+grpc_server_credentials *rw_credentials_create_for_server(const rw_credentials *credentials,
+                                                          grpc_tls_certificate_verifier *verifier);
+
 /* Who made a call that a server received. Without TLS: a worker of our own job. RW_UNAUTHENTICATED
  * for certificates that fail rw_chain_identify. */
 RW_MUST_USE rw_status rw_credentials_peer(const rw_credentials *credentials, grpc_call *call,

@@ -94,7 +94,8 @@ static const char *rejection_remedy(int alert) {
       return "compare the two hosts' clocks, and renew the certificate";
     default:
       return "it does not trust our authority, so add that to its ca.crt; if it is there, compare "
-             "the two hosts' clocks";
+             "the two hosts' clocks, and see whether its log has this certificate at the limit on "
+             "handshakes";
   }
 }
 
