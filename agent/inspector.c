@@ -254,8 +254,9 @@ static void on_call(void *inspector, const rw_incoming *incoming) {
 
 rw_inspector *rw_inspector_create(rw_runtime *runtime, rw_listener *listener) {
   rw_inspector *inspector = RW_NEW(rw_inspector);
-  *inspector = (rw_inspector){runtime, RW_MUTEX(RW_LOCK_INSPECTOR), PTHREAD_COND_INITIALIZER,
-                              .trace_expiry.fire = expire_trace};
+  *inspector =
+      (rw_inspector){runtime, RW_MUTEX(RW_LOCK_INSPECTOR), .trace_expiry.fire = expire_trace};
+  rw_cond_init(&inspector->work);
   rw_listener_route(listener, RW_METHOD_GET_STACK, MAX_REQUEST, on_call, inspector);
   rw_listener_route(listener, RW_METHOD_TRACE, MAX_REQUEST, on_call, inspector);
   return inspector;

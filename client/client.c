@@ -18,7 +18,7 @@ rw_client *rw_client_create_on(rw_runtime *runtime) {
   client->references = 1;
   client->arena = rw_arena_create();
   rw_mutex_init(&client->lock, RW_LOCK_CLIENT);
-  pthread_cond_init(&client->changed, NULL);
+  rw_cond_init(&client->changed);
   /* Twice as often as heartbeats need, since the ticks also pace the retries. */
   rw_detector_init(&client->detector, rw_heartbeat_tick(runtime->settings.heartbeat_timeout) / 2);
   client->ticker.fire = rw_peers_tick;
@@ -242,7 +242,7 @@ rw_status rw_client_start_call(rw_client *client, const rw_call_options *options
   call->serial.entry.id = options->serial_key;
   call->done = options->done;
   call->context = options->context;
-  pthread_cond_init(&call->completion, NULL);
+  rw_cond_init(&call->completion);
 
   rw_lock(&client->lock);
   rw_status status = find_room(client, options->to, call, error);

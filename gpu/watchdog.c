@@ -306,8 +306,8 @@ rw_watchdog *rw_watchdog_create(const rw_nccl *nccl, const rw_device *device,
   self->heartbeat_timeout = runtime->job_timeout;
   rw_mutex_init(&self->report_lock, RW_LOCK_WATCHDOG_REPORT);
   rw_mutex_init(&self->lock, RW_LOCK_WATCHDOG);
-  pthread_cond_init(&self->changed, NULL);
-  pthread_cond_init(&self->released, NULL);
+  rw_cond_init(&self->changed);
+  rw_cond_init(&self->released);
   return self;
 }
 

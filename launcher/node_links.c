@@ -390,7 +390,7 @@ rw_launcher_links *rw_launcher_links_create(rw_runtime *runtime, rw_mailbox *mai
   *links = (rw_launcher_links){
       .runtime = runtime, .mailbox = mailbox, .ticker.fire = tick, .id = rw_random_id()};
   rw_mutex_init(&links->lock, RW_LOCK_LAUNCHER_LINKS);
-  pthread_cond_init(&links->ended, NULL);
+  rw_cond_init(&links->ended);
   rw_detector_init(&links->detector, rw_heartbeat_tick(runtime->settings.heartbeat_timeout));
   tick(&links->ticker);
   return links;

@@ -401,9 +401,17 @@ void rw_output_close(rw_output *output) {
 }
 
 bool rw_output_finish(rw_output *output, rw_time span) {
-  rw_time deadline = rw_after(span);
-  struct timespec until = {.tv_sec = deadline / RW_SECOND, .tv_nsec = deadline % RW_SECOND};
-  return pthread_clockjoin_np(output->thread, NULL, CLOCK_MONOTONIC, &until) == 0;
+  /* Before glibc 2.31 a join can time out only by the wall clock, which may jump ahead. */
+  for (rw_time deadline = rw_after(span); span > 0; span = deadline - rw_now()) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    rw_time end = (now.tv_sec * RW_SECOND) + now.tv_nsec + span;
+    struct timespec until = {.tv_sec = end / RW_SECOND, .tv_nsec = end % RW_SECOND};
+    if (pthread_timedjoin_np(output->thread, NULL, &until) == 0) {
+      return true;
+    }
+  }
+  return false;
 }
 
 bool rw_output_was_lost(const rw_output *output) {

@@ -51,7 +51,7 @@ rw_listener *rw_listener_create(rw_runtime *runtime) {
   rw_listener *listener = RW_NEW(rw_listener);
   listener->runtime = runtime;
   rw_mutex_init(&listener->lock, RW_LOCK_LISTENER);
-  pthread_cond_init(&listener->quiet, NULL);
+  rw_cond_init(&listener->quiet);
   listener->call_expiry = rw_call_expiry_create(runtime);
   listener->standard = rw_standard_create();
   rw_listener_route(listener, RW_METHOD_RENEW, RW_KIB, rw_call_expiry_serve, listener->call_expiry);

@@ -16,7 +16,7 @@ rw_server *rw_server_create_on(rw_runtime *runtime) {
   rw_call_queues_init(&server->unary_queue, 1);
   server->arena = rw_arena_create();
   rw_mutex_init(&server->lock, RW_LOCK_SERVER);
-  pthread_cond_init(&server->calls_changed, NULL);
+  rw_cond_init(&server->calls_changed);
   server->listener = rw_listener_create(runtime);
   rw_base_service_attach(server);
   rw_peer_service_attach(server);

@@ -181,7 +181,7 @@ rw_status rw_service_add(rw_agent *agent, const char *name, rw_handler_fn handle
   (void)snprintf(added->function, sizeof added->function, "rankwire.service/%" PRIu64 "/%s",
                  added->generation, name);
   rw_mutex_init(&added->lock, RW_LOCK_SERVICE);
-  pthread_cond_init(&added->idle, NULL);
+  rw_cond_init(&added->idle);
   if (rw_server_register_for_workers(rw_agent_server(agent), added->function, handle, added,
                                      NULL) != RW_OK) {
     free(added);

@@ -325,8 +325,8 @@ void rw_holding_end_fetch(rw_holding *holding, rw_image *unfinished, bool resuma
 }
 
 void rw_holder_init(rw_holder *holder, rw_runtime *runtime, rw_server *server) {
-  *holder = (rw_holder){runtime, RW_MUTEX(RW_LOCK_SNAPSHOTS), PTHREAD_COND_INITIALIZER,
-                        .freeing.run = free_discarded};
+  *holder = (rw_holder){runtime, RW_MUTEX(RW_LOCK_SNAPSHOTS), .freeing.run = free_discarded};
+  rw_cond_init(&holder->changed);
   rw_server_register_internal(server, RW_SNAPSHOT_FUNCTION, handle_read, holder);
 }
 

@@ -11,5 +11,5 @@ bool rw_cond_wait_until(pthread_cond_t *condition, rw_mutex *mutex, rw_time dead
     return true;
   }
   struct timespec until = {.tv_sec = deadline / RW_SECOND, .tv_nsec = deadline % RW_SECOND};
-  return pthread_cond_clockwait(condition, &mutex->handle, CLOCK_MONOTONIC, &until) != ETIMEDOUT;
+  return pthread_cond_timedwait(condition, &mutex->handle, &until) != ETIMEDOUT;
 }

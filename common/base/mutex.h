@@ -45,5 +45,19 @@ static inline void rw_unlock(rw_mutex *mutex) {
   pthread_mutex_unlock(&mutex->handle);
 }
 
+/* Makes a condition variable whose deadlines are on the monotonic clock, like every rw_time. */
+static inline void rw_cond_init(pthread_cond_t *condition) {
+  pthread_condattr_t attributes;
+  pthread_condattr_init(&attributes);
+  pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+  pthread_cond_init(condition, &attributes);
+  pthread_condattr_destroy(&attributes);
+}
+
+/* Use rw_cond_init. With these, a deadline is read on the wall clock, where it has long passed.
+ * pthread_cond_clockwait would take any condition variable, but needs glibc 2.30. */
+#undef PTHREAD_COND_INITIALIZER
+#pragma GCC poison pthread_cond_init PTHREAD_COND_INITIALIZER
+
 /* Waits for one signal. Returns false if `deadline` came first. */
 bool rw_cond_wait_until(pthread_cond_t *condition, rw_mutex *mutex, rw_time deadline);

@@ -2,9 +2,13 @@
 #include "common/base/thread.h"
 
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+
+pid_t rw_thread_id(void) { return (pid_t)syscall(SYS_gettid); }
 
 sigset_t rw_signals_block(void) {
   /* A fault belongs to the thread that made it, and the program may want to report it. */

@@ -9,6 +9,9 @@
 RW_MUST_USE rw_status rw_thread_start(pthread_t *thread, const char *name, void *(*run)(void *),
                                       void *argument, rw_error *error);
 
+/* The kernel's id of this thread. glibc has gettid only from 2.30. */
+pid_t rw_thread_id(void);
+
 /* Blocks the signals that are meant for the program, in this thread and in those that it starts.
  * Returns the mask to restore. */
 sigset_t rw_signals_block(void);

@@ -45,8 +45,9 @@ static void on_closed(void *context, rw_status code, const char *details) {
 void rw_blocking_call_run(rw_blocking_call *call, const rw_runtime *runtime, const rw_dial *dial,
                           rw_buffer *request, rw_time deadline) {
   static const rw_stream_events events = {.received = on_received, .closed = on_closed};
-  running_call running = {call, RW_MUTEX(RW_LOCK_STATUS_QUERY), PTHREAD_COND_INITIALIZER,
+  running_call running = {call, RW_MUTEX(RW_LOCK_STATUS_QUERY),
                           .stream = rw_stream_dial(runtime, dial)};
+  rw_cond_init(&running.done);
   rw_stream_start(running.stream, &events, &running);
   rw_stream_send(running.stream, request);
   rw_buffer_unref(request);

@@ -6,6 +6,7 @@
 #include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "common/base/list.h"
@@ -64,7 +65,7 @@ static void close_claimed(void) {
     return;
   }
   char entries[2048];
-  for (ssize_t size = 0; (size = getdents64(folder, entries, sizeof entries)) > 0;) {
+  for (ssize_t size = 0; (size = syscall(SYS_getdents64, folder, entries, sizeof entries)) > 0;) {
     for (ssize_t at = 0; at < size;) {
       unsigned short length = 0;
       memcpy(&length, entries + at + offsetof(struct dirent64, d_reclen), sizeof length);

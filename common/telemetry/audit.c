@@ -242,7 +242,7 @@ rw_status rw_audit_open(const char *path, rw_audit **audit, rw_error *error) {
   rw_audit *created = RW_NEW(rw_audit);
   *created = (rw_audit){.file = file, .next_report = RW_NEVER, .close_deadline = RW_NEVER};
   rw_mutex_init(&created->lock, RW_LOCK_AUDIT);
-  pthread_cond_init(&created->changed, NULL);
+  rw_cond_init(&created->changed);
   rw_registry_init(&created->tenants, sizeof(tenant_state), RW_MAX_TENANT_RECORDS);
   STAILQ_INIT(&created->queue);
   rw_status status = rw_thread_start(&created->thread, "rw-audit", write_lines, created, error);

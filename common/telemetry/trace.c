@@ -7,6 +7,7 @@
 
 #include "common/base/memory.h"
 #include "common/base/protobuf.h"
+#include "common/base/thread.h"
 #include "proto/inspect.upb.h"
 
 /* In bytes: of each string, of an arena that holds one span, and of the reply's other fields. */
@@ -19,7 +20,7 @@ static void forget_thread(void) { this_thread = 0; }
 RW_AT_FORK(RW_LOCK_TRACE, NULL, NULL, forget_thread)
 
 pid_t rw_trace_thread(void) {
-  this_thread = this_thread != 0 ? this_thread : gettid();
+  this_thread = this_thread != 0 ? this_thread : rw_thread_id();
   return this_thread;
 }
 

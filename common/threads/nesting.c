@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "common/base/memory.h"
+#include "common/base/thread.h"
 
 /* The limit on a guessed depth (see rw_nesting_call_depth). Without it, two workers that keep each
  * other busy would raise each other's guesses until no limit on open calls applied. */
@@ -34,5 +35,6 @@ unsigned rw_nesting_call_depth(bool blocking) {
     return rw_this_nesting.depth;
   }
   unsigned levels = rw_nesting_open_levels();
-  return levels == 0 || (!blocking && gettid() == getpid()) ? 0 : RW_MIN(levels, deepest_guess);
+  return levels == 0 || (!blocking && rw_thread_id() == getpid()) ? 0
+                                                                  : RW_MIN(levels, deepest_guess);
 }

@@ -280,8 +280,8 @@ rw_status rw_pool_create(int slots, rw_timers *timers, rw_pool **pool, rw_error 
   created->watchdog.fire = watch;
   pthread_sigmask(SIG_SETMASK, NULL, &created->program_mask);
   rw_mutex_init(&created->lock, RW_LOCK_POOL);
-  pthread_cond_init(&created->work, NULL);
-  pthread_cond_init(&created->thread_ended, NULL);
+  rw_cond_init(&created->work);
+  rw_cond_init(&created->thread_ended);
   for (size_t kind = 0; kind < RW_TASK_KINDS; kind++) {
     STAILQ_INIT(&created->task_queues[kind].tasks);
   }

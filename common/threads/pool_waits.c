@@ -145,7 +145,8 @@ bool rw_pool_defer(rw_pool *pool, rw_task *task, bool burst) {
 
 void rw_pool_sleep(rw_pool *pool, rw_time deadline) {
   rw_mutex lock = RW_MUTEX(RW_LOCK_POOL_SLEEP);
-  pthread_cond_t never = PTHREAD_COND_INITIALIZER;
+  pthread_cond_t never;
+  rw_cond_init(&never);
   rw_lock(&lock);
   while (rw_pool_wait(pool, &never, &lock, deadline)) {
   }

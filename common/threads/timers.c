@@ -78,8 +78,8 @@ static void *run(void *argument) {
 rw_status rw_timers_create(const char *thread_name, rw_timers **timers, rw_error *error) {
   rw_timers *created = RW_NEW(rw_timers);
   rw_mutex_init(&created->lock, RW_LOCK_TIMERS);
-  pthread_cond_init(&created->wake, NULL);
-  pthread_cond_init(&created->fired, NULL);
+  rw_cond_init(&created->wake);
+  rw_cond_init(&created->fired);
   rw_status status = rw_thread_start(&created->thread, thread_name, run, created, error);
   if (status != RW_OK) {
     free(created);

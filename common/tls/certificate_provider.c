@@ -149,7 +149,7 @@ static rw_provider *create(bool identity) {
   provider->grpc = grpc_tls_certificate_provider_in_memory_create();
   provider->identity = identity;
   rw_mutex_init(&provider->lock, RW_LOCK_CERTIFICATE_PROVIDER);
-  pthread_cond_init(&provider->woken, NULL);
+  rw_cond_init(&provider->woken);
   return provider;
 }
 

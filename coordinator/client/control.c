@@ -245,7 +245,8 @@ static void on_received(rw_protocol *protocol, const rankwire_v1_ToWorker *messa
   }
 }
 
-static const rw_protocol_events protocol_events = {on_attempted, on_beat, on_received, on_ended, on_heard_beat};
+static const rw_protocol_events protocol_events = {on_attempted, on_beat, on_received, on_ended,
+                                                   on_heard_beat};
 
 rw_protocol *rw_control_bulk(rw_control *control) {
   RW_ASSERT(control->failure.code == RW_OK);
@@ -265,7 +266,7 @@ rw_control *rw_control_create(rw_runtime *runtime, const rw_control_events *even
   control->events = events;
   control->context = context;
   rw_mutex_init(&control->lock, RW_LOCK_CONTROL);
-  pthread_cond_init(&control->attempt_ended, NULL);
+  rw_cond_init(&control->attempt_ended);
   TAILQ_INIT(&control->requests);
   rw_fail(&control->failure, RW_FAILED_PRECONDITION, "the agent has not started");
   return control;

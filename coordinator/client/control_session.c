@@ -152,7 +152,7 @@ void rw_control_session_start(rw_control_session *session, const rw_hello *hello
   session->prober = rw_prober_create(runtime->control, on_probed, session);
   session->timer.fire = on_timer;
   session->tls_check.run = run_tls_check;
-  pthread_cond_init(&session->idle, NULL);
+  rw_cond_init(&session->idle);
   rw_protocol_start(&session->protocol, rw_now());
 }
 

@@ -55,7 +55,7 @@ rw_endpoint_list *rw_endpoint_list_create(rw_pool *pool, const rw_endpoints *coo
   list->lookup.run = look_up;
   list->next_lookup = rw_after(lookup_period);
   rw_mutex_init(&list->lock, RW_LOCK_ENDPOINTS);
-  pthread_cond_init(&list->looked_up, NULL);
+  rw_cond_init(&list->looked_up);
   return list;
 }
 

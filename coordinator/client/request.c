@@ -4,7 +4,8 @@
 #include "coordinator/client/state.h"
 
 void rw_request_init(rw_request *pending) {
-  *pending = (rw_request){.arena = rw_arena_create(), .answered = PTHREAD_COND_INITIALIZER};
+  *pending = (rw_request){.arena = rw_arena_create()};
+  rw_cond_init(&pending->answered);
   pending->envelope = rankwire_v1_FromWorker_new(pending->arena);
   pending->request = rankwire_v1_FromWorker_mutable_request(pending->envelope, pending->arena);
 }

@@ -31,10 +31,14 @@ static void save_entry(const saving *to, const rw_entry *at) {
   }
 }
 
-static void visit(const void *tree_entry, VISIT order, void *to) {
+/* What `visit` saves into. twalk takes no context, and twalk_r needs glibc 2.30. */
+static _Thread_local const saving *visiting;
+
+static void visit(const void *tree_entry, VISIT order, int depth) {
+  (void)depth;
   const rw_entry *at = *(rw_entry *const *)tree_entry;
   if ((order == postorder || order == leaf) && (at->value != NULL || at->queue_size > 0)) {
-    save_entry(to, at);
+    save_entry(visiting, at);
   }
 }
 
@@ -54,7 +58,9 @@ void rw_entries_save(rw_job *job, bool whole, rankwire_storage_Job *saved, upb_A
   saving to = {whole, saved, arena};
   flush_changes(job, whole ? NULL : &to);
   if (whole) {
-    twalk_r(job->keys, visit, &to);
+    visiting = &to;
+    twalk(job->keys, visit);
+    visiting = NULL;
   }
 }
 

@@ -80,7 +80,7 @@ rw_status rw_term_create(rw_etcd *etcd, const char *prefix, const char *name, rw
   rw_term *created = RW_NEW(rw_term);
   *created = (rw_term){.etcd = etcd, .prefix = prefix, .name = name};
   rw_mutex_init(&created->lock, RW_LOCK_TERM);
-  pthread_cond_init(&created->woken, NULL);
+  rw_cond_init(&created->woken);
   if (rw_thread_start(&created->renewer, "rw-lease", keep_renewing, created, error) != RW_OK) {
     free(created);
     return error->code;

@@ -34,7 +34,7 @@ static rw_coordinator *create(rw_runtime *runtime, const rw_job_config *config,
   created->ticker.fire = tick;
   rw_fair_share_init(created);
   rw_mutex_init(&created->lock, RW_LOCK_COORDINATOR);
-  pthread_cond_init(&created->idle, NULL);
+  rw_cond_init(&created->idle);
   TAILQ_INIT(&created->tenants);
   STAILQ_INIT(&created->removals);
   if (tenancy == NULL) {

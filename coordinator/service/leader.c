@@ -13,7 +13,7 @@ rw_failover *rw_failover_create(uint64_t etcd_quota) {
   failover->etcd_budget = rw_usage_create_etcd_budget(etcd_quota);
   rw_fail(&failover->standby_reason, RW_UNAVAILABLE,
           RW_STANDING_BY ", as it has only just started");
-  pthread_cond_init(&failover->work, NULL);
+  rw_cond_init(&failover->work);
   TAILQ_INIT(&failover->awaiting_commit);
   TAILQ_INIT(&failover->awaiting_leader);
   begin_batch(failover);

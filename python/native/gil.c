@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include "common/base/thread.h"
 #include "common/runtime/grpc_lifetime.h"
 #include "common/threads/pool.h"
 #include "python/native/buffers.h"
@@ -20,7 +21,7 @@ static void forget_role(void) { role = ROLE_UNKNOWN; }
 
 static bool is_main_thread(void) {
   if (role == ROLE_UNKNOWN) {
-    role = gettid() == getpid() ? ROLE_MAIN : ROLE_OTHER;
+    role = rw_thread_id() == getpid() ? ROLE_MAIN : ROLE_OTHER;
   }
   return role == ROLE_MAIN;
 }

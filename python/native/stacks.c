@@ -30,7 +30,9 @@ static struct {
   pthread_cond_t ended;
   bool running;
   char *dump;
-} reader = {RW_MUTEX(RW_LOCK_STACK_READER), PTHREAD_COND_INITIALIZER, false, NULL};
+} reader = {.lock = RW_MUTEX(RW_LOCK_STACK_READER)};
+
+__attribute__((constructor)) static void init_reader(void) { rw_cond_init(&reader.ended); }
 
 static char *describe_threads(void) {
   /* Some releases of 3.11 deadlock if a collection begins inside this function. */

@@ -8,7 +8,6 @@
  * where each tag orders the start of its own operation before its completion, and nothing else. A
  * lent buffer is ordered in the same way. */
 #include <grpc/grpc.h>
-#include <pthread.h>
 #include <sanitizer/tsan_interface.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -56,7 +55,6 @@ WRAPPED(grpc_server_request_call);
 WRAPPED(grpc_server_shutdown_and_notify);
 WRAPPED(grpc_completion_queue_next);
 WRAPPED(grpc_slice_new_with_user_data);
-WRAPPED(pthread_clockjoin_np);
 
 grpc_call_error __wrap_grpc_call_start_batch(grpc_call *call, const grpc_op *steps, size_t count,
                                              void *tag, void *reserved) {
@@ -101,15 +99,5 @@ grpc_slice __wrap_grpc_slice_new_with_user_data(void *data, size_t size, void (*
   atomic_store_explicit(&release_owner, release, memory_order_relaxed);
   __tsan_release(owner);
   return __real_grpc_slice_new_with_user_data(data, size, release_after_lending, owner);
-}
-
-/* ThreadSanitizer knows only the join that goes by the wall clock. */
-int __wrap_pthread_clockjoin_np(pthread_t thread, void **result, clockid_t clock,
-                                const struct timespec *deadline) {
-  struct timespec until = *deadline;
-  struct timespec now;
-  clock_gettime(clock, &now);
-  until.tv_sec += time(NULL) + 1 - now.tv_sec;
-  return pthread_timedjoin_np(thread, result, &until);
 }
 // NOLINTEND(bugprone-reserved-identifier,misc-use-internal-linkage,*-redundant-declaration)

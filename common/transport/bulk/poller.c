@@ -224,7 +224,7 @@ rw_bulk_poller *rw_bulk_poller_create(rw_timers *timers) {
                              .stopping = -1,
                              .listener = -1};
   rw_mutex_init(&poller->lock, RW_LOCK_BULK);
-  pthread_cond_init(&poller->changed, NULL);
+  rw_cond_init(&poller->changed);
   TAILQ_INIT(&poller->handshakes);
   return poller;
 }

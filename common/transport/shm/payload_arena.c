@@ -8,6 +8,11 @@
 #include "common/base/buffer.h"
 #include "common/transport/shm/segment_internal.h"
 
+/* From Linux 5.14. An older kernel refuses it, and the copy then takes the page faults. */
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23
+#endif
+
 /* What all of a process's payload arenas may hold, and how much of one may lie idle while it grows.
  */
 static const size_t process_limit = 4 * RW_GIB;
