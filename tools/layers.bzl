@@ -46,6 +46,7 @@ def rw_part(deps = [], public = False):
         srcs = native.glob(["*.c"], allow_empty = True),
         hdrs = native.glob(["*.h", "include/rankwire/*.h"], allow_empty = True),
         includes = native.glob(["include"], exclude_directories = 0, allow_empty = True),
+        shipped = True,
         visibility = [":users"],
         deps = deps + (["//common/base"] if folder != "common/base" else []),
     )

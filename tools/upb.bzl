@@ -1,5 +1,8 @@
 """Generates upb's C code for .proto files."""
 
+load("@rules_cc//cc:defs.bzl", "cc_library")
+load(":rules.bzl", "SYSROOT_COPTS", "SYSROOT_DEPS")
+
 def upb_library(name, srcs, **kwargs):
     """A library in which "PACKAGE/x.upb.h" declares the messages of x.proto.
 
@@ -27,13 +30,13 @@ def upb_library(name, srcs, **kwargs):
             "$(SRCS)",
         ]),
     )
-    native.cc_library(
+    cc_library(
         name = name,
         srcs = sources,
         hdrs = headers,
-        copts = ["-std=c17", "-fvisibility=hidden"],
+        copts = ["-std=c17", "-fvisibility=hidden"] + SYSROOT_COPTS,
         linkstatic = True,
-        deps = [Label("//tools/deps:upb")],
+        deps = [Label("//tools/deps:upb")] + SYSROOT_DEPS,
         **kwargs
     )
 
@@ -64,10 +67,11 @@ def descriptor_library(name, srcs, symbol, **kwargs):
             "} > $(execpath %s.c)" % name,
         ]),
     )
-    native.cc_library(
+    cc_library(
         name = name,
         srcs = [name + ".c"],
-        copts = ["-std=c17", "-fvisibility=hidden"],
+        copts = ["-std=c17", "-fvisibility=hidden"] + SYSROOT_COPTS,
+        deps = SYSROOT_DEPS,
         linkstatic = True,
         **kwargs
     )

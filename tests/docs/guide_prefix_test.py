@@ -10,6 +10,7 @@ from support.installed import (
     C_GREETINGS,
     ROOT,
     assert_loads_only_its_own,
+    assert_suits_the_oldest_glibc,
     run_as_user,
     setting,
     symbols,
@@ -74,6 +75,11 @@ def test_the_command_and_the_library_load_only_their_own_libraries(prefix, tmp_p
     command = ["run", "-n", 1, "--", "sh", "-c", "cat /proc/$PPID/maps > maps"]
     run_as_user(prefix / "bin/rankwire", *command, cwd=tmp_path)
     assert_loads_only_its_own((tmp_path / "maps").read_text(), prefix)
+
+
+def test_the_prefix_needs_no_newer_glibc_than_the_wheel(prefix):
+    programs = [prefix / "bin/rankwire", prefix / "lib/librankwire.so"]
+    assert_suits_the_oldest_glibc(*programs, *prefix.glob("lib/rankwire/*"))
 
 
 def test_a_prefix_that_cannot_be_made_is_refused_with_the_cause(tmp_path):

@@ -4,6 +4,7 @@ import os
 import shutil
 
 import pytest
+from support.bazel_modules import offline_flags
 from support.guide import shell, with_this_build
 from support.installed import (
     C_GREETINGS,
@@ -12,9 +13,11 @@ from support.installed import (
     assert_runs_the_python_example,
     new_venv,
     run,
-    setting,
 )
 from support.manual import shown
+
+from tools.dev import pins
+from tools.dev.bazel import Bazel
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
@@ -26,7 +29,14 @@ STUBS = """
 ]
 """
 
-BUILD = 'cc_binary(name = "hello", srcs = ["hello.c"], deps = ["@rankwire//:rankwire"])\n'
+BUILD = """
+load("@rules_cc//cc:defs.bzl", "cc_binary")
+
+cc_binary(name = "hello", srcs = ["hello.c"], deps = ["@rankwire//:rankwire"])
+"""
+
+# The checkout and the toolchain may be under /tmp, which Bazel's sandbox would hide.
+SHOW_TMP = "--sandbox_add_mount_pair=/tmp"
 
 
 def commit_working_tree(repository):
@@ -68,20 +78,44 @@ def test_pip_installs_from_a_git_url(command, venv, tmp_path):
     assert_runs_the_python_example(venv, tmp_path)
 
 
-@shown("docs/install.md", rules="local_repository")
-def test_another_bazel_workspace_depends_on_the_library(rules, tmp_path):
-    workspace = tmp_path / "workspace"
-    workspace.mkdir()
-    rules = rules.replace("/path/to/rankwire", str(ROOT))
-    (workspace / "WORKSPACE").write_text(rules + STUBS.format(root=ROOT))
+def assert_builds_a_consumer(bazel, flags, folder):
+    """`folder`/workspace already says where Rankwire is."""
+    workspace = folder / "workspace"
     (workspace / "BUILD").write_text(BUILD)
     shutil.copy(ROOT / "examples/hello.c", workspace)
-    bazel = [setting("RANKWIRE_TEST_PYTHON"), ROOT / "dev", "bazel", "--batch"]
-    flags = ["--noenable_bzlmod", "--experimental_repository_disable_download"]
-    flags += ["--noincompatible_sandbox_hermetic_tmp"]  # The checkout may be under /tmp.
-    targets = ["//:hello", "@rankwire//cli:rankwire"]
-    run(*bazel, f"--output_base={tmp_path / 'output'}", "build", *flags, *targets, cwd=workspace)
-    assert "rankwire_python" not in os.listdir(tmp_path / "output/external")
+    command = [*bazel.command, "--batch", "build", "--experimental_repository_disable_download"]
+    # A consumer must need neither of these.
+    env = {**bazel.env, "RANKWIRE_PYTHON_HEADERS": "", "RANKWIRE_SYSROOT": ""}
+    run(*command, *flags, "//:hello", "@rankwire//cli:rankwire", cwd=workspace, env=env)
     built = workspace / "bazel-bin"
-    output = run(built / "external/rankwire/cli/rankwire", "run", "-n", 2, "--", built / "hello")
+    (launcher,) = built.glob("external/rankwire*/cli/rankwire")
+    output = run(launcher, "run", "-n", 2, "--", built / "hello")
     assert sorted(output.splitlines()) == C_GREETINGS
+
+
+def declare(rules, file):
+    file.parent.mkdir()
+    file.write_text(rules.replace("/path/to/rankwire", str(ROOT)))
+
+
+@shown("docs/install.md", rules="local_repository")
+def test_another_bazel_workspace_depends_on_the_library(rules, tmp_path):
+    declare(rules + STUBS.format(root=ROOT), tmp_path / "workspace/WORKSPACE")
+    flags = ["--noenable_bzlmod", SHOW_TMP]
+    assert_builds_a_consumer(Bazel(str(tmp_path / "output")), flags, tmp_path)
+
+
+@shown("docs/install.md", rules="bazel_dep")
+def test_a_module_depends_on_the_library_under_bazel_7(rules, tmp_path):
+    declare(rules, tmp_path / "workspace/MODULE.bazel")
+    bazel = Bazel(str(tmp_path / "output"))
+    flags = offline_flags(bazel.command[0], tmp_path / "modules", native_cc=True)
+    assert_builds_a_consumer(bazel, [*flags, "--noenable_workspace", SHOW_TMP], tmp_path)
+
+
+@shown("docs/install.md", rules="bazel_dep")
+def test_a_module_depends_on_the_library_under_current_bazel(rules, tmp_path):
+    declare(rules, tmp_path / "workspace/MODULE.bazel")
+    bazel = Bazel(str(tmp_path / "output"), pins.CURRENT_BAZEL)
+    flags = offline_flags(bazel.command[0], tmp_path / "modules", native_cc=False)
+    assert_builds_a_consumer(bazel, [*flags, SHOW_TMP], tmp_path)

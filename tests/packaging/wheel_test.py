@@ -1,6 +1,7 @@
 """The wheel, installed in a new virtual environment."""
 
 import importlib.metadata
+import os
 import re
 import shutil
 import signal
@@ -8,7 +9,9 @@ from pathlib import Path
 
 import pytest
 from support.installed import (
+    PYTHON_GREETINGS,
     assert_runs_the_python_example,
+    assert_suits_the_oldest_glibc,
     dev,
     new_venv,
     run,
@@ -16,14 +19,41 @@ from support.installed import (
     setting,
     symbols,
 )
+from support.network import IP, PRIVATE, require_namespaces
+
+from tools.dev import frameworks, pins, toolchain
+
+# Runs a command under the root folder $1, after mounting each later pair of arguments in it.
+IN_ROOT = f"""
+root=$1; shift
+{IP} link set lo up
+while [ "$1" != -- ]; do mkdir -p "$root$2"; mount --rbind "$1" "$root$2"; shift 2; done
+shift; exec unshare --root="$root" "$@"
+"""
+
+ON_OLD_GLIBC = """
+import os, rankwire
+assert os.confstr("CS_GNU_LIBC_VERSION") == "glibc 2.28"
+os.environ["RANKWIRE_COORDINATOR"] = "head:" + os.environ["RANKWIRE_COORDINATOR"].split(":")[-1]
+rankwire.init()
+me = rankwire.me()
+other = 1 - me.rank
+print(me.name, "got", rankwire.rpc_sync(other, pow, args=(2, 10)))
+print(me.name, "called", rankwire.rpc_sync(other, lambda: rankwire.me().name))
+large = os.urandom(8 << 20)
+assert rankwire.rpc_sync(other, bytes, args=(large,)) == large
+rankwire.shutdown()
+"""
 
 
 @pytest.fixture(scope="module")
-def venv(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    venv = new_venv(folder / "venv")
-    wheel = Path(dev("wheel", "--out", folder).strip())
-    assert re.fullmatch(r"rankwire-[\d.]+-cp311-abi3-manylinux_2_\d+_\w+\.whl", wheel.name)
+def wheel(tmp_path_factory):
+    return Path(dev("wheel", "--out", tmp_path_factory.mktemp("wheel")).strip())
+
+
+@pytest.fixture(scope="module")
+def venv(wheel):
+    venv = new_venv(wheel.parent / "venv")
     # The one dependency comes from our own environment, so that this needs no network.
     for file in importlib.metadata.files("cloudpickle"):
         if file.suffix != ".pyc":
@@ -45,6 +75,43 @@ def binaries(venv):
 
 def test_the_wheel_runs_the_example_without_the_toolchain(venv, tmp_path):
     assert_runs_the_python_example(venv, tmp_path)
+
+
+def test_the_wheel_needs_no_newer_glibc_than_pytorch(wheel, venv):
+    assert re.fullmatch(r"rankwire-[\d.]+-cp311-abi3-manylinux_2_28_x86_64\.whl", wheel.name)
+    assert_suits_the_oldest_glibc(*binaries(venv))
+
+
+def test_the_wheel_runs_a_job_where_the_only_glibc_is_the_oldest(venv, tmp_path, transport):
+    """The job has TLS, as by default, and its workers look the coordinator up by name."""
+    require_namespaces()
+    for folder in ("etc", "tmp"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "etc/hosts").write_text("127.0.0.1 localhost head\n")
+    (tmp_path / "etc/nsswitch.conf").write_text("hosts: files\n")
+    (tmp_path / "job.py").write_text(ON_OLD_GLIBC)
+    mounts = [toolchain.sysroot() / "lib64", "/lib64", toolchain.python(), "/python"]
+    mounts += [site(venv), "/site", "/proc", "/proc", "/dev", "/dev"]
+    python = "/python/bin/python"
+    command = [python, "-m", "rankwire", "run", "-n", 2, "--", python, "/job.py"]
+    env = {
+        name: value for name, value in os.environ.items() if name in ("PATH", "RANKWIRE_TRANSPORT")
+    }
+    env |= {"HOME": "/tmp", "PYTHONPATH": "/site", "PYTHONDONTWRITEBYTECODE": "1"}
+    shell = [*PRIVATE, "--mount", "sh", "-ec", IN_ROOT, "sh"]
+    output = run(*shell, tmp_path, *mounts, "--", *command, env=env)
+    assert sorted(output.splitlines()) == PYTHON_GREETINGS
+
+
+@pytest.mark.slow
+def test_auditwheel_agrees_with_the_tag(wheel):
+    packages = frameworks.extra_packages(
+        setting("RANKWIRE_TEST_PYTHON"), "auditwheel", pins.AUDITWHEEL
+    )
+    command = [setting("RANKWIRE_TEST_PYTHON"), "-m", "auditwheel", "show", wheel]
+    report = " ".join(run(*command, env={**os.environ, "PYTHONPATH": str(packages)}).split())
+    found = re.search(r'consistent with the following platform tag: "manylinux_2_(\d+)_', report)
+    assert found and int(found[1]) <= 28, report
 
 
 def test_the_wheel_shares_no_symbol_except_with_glibc_and_python(venv):

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 import subprocess
 import warnings
@@ -81,6 +82,14 @@ def symbols(*arguments):
     """Returns the name and the kind of each dynamic symbol that nm lists."""
     lines = run("nm", "--dynamic", "--portability", *arguments).splitlines()
     return {tuple(line.split()[:2]) for line in lines if not line.endswith(":")}
+
+
+def assert_suits_the_oldest_glibc(*files):
+    versions = re.findall(r"Name: GLIBC_(\S+)", run("readelf", "--version-info", *files))
+    assert versions
+    assert {
+        each for each in versions if not re.fullmatch(r"2\.(1?\d|2[0-8])(\.\d)?", each)
+    } == set()
 
 
 def new_venv(folder):

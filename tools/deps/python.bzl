@@ -1,6 +1,8 @@
 """Python's headers. Only //python needs them, so other workspaces do not load this file."""
 
 _BUILD = """
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
 cc_library(
     name = "headers",
     hdrs = glob(["include/**/*.h"]),

@@ -59,7 +59,21 @@ _gpu_repository = repository_rule(
     environ = ["RANKWIRE_GPU_DEPS"],
 )
 
+def _sysroot_repository_impl(ctx):
+    sysroot = ctx.os.environ.get("RANKWIRE_SYSROOT")
+    if not sysroot or not ctx.path(sysroot + "/usr/lib64/libc.so").exists:
+        fail("RANKWIRE_SYSROOT names no sysroot: run Bazel as `./dev bazel`, or pass " +
+             "--define=rankwire_glibc=host to build against this machine's glibc")
+    ctx.symlink(sysroot + "/usr/include", "usr/include")
+    ctx.template("BUILD.bazel", Label(":sysroot.BUILD"), {"{sysroot}": sysroot}, executable = False)
+
+_sysroot_repository = repository_rule(
+    implementation = _sysroot_repository_impl,
+    environ = ["RANKWIRE_SYSROOT"],
+)
+
 def rankwire_dependencies():
-    """Declares the libraries in $RANKWIRE_DEPS, and the headers in $RANKWIRE_GPU_DEPS."""
+    """Declares what $RANKWIRE_DEPS, $RANKWIRE_GPU_DEPS and $RANKWIRE_SYSROOT hold."""
     _prefix_repository(name = "rankwire_deps")
     _gpu_repository(name = "rankwire_gpu")
+    _sysroot_repository(name = "rankwire_sysroot")

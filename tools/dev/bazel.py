@@ -10,8 +10,8 @@ from tools.dev import pins, process, toolchain
 
 
 class Bazel:
-    def __init__(self, output_base: str | None = None) -> None:
-        prefix = toolchain.conda_prefix("bazel", pins.BAZEL)
+    def __init__(self, output_base: str | None = None, release: Sequence[str] = pins.BAZEL) -> None:
+        prefix = toolchain.conda_prefix("bazel", release)
         self.command = [
             # The package's bin/bazel is a script that splits arguments at spaces.
             str(prefix / "bin/bazel-real"),
@@ -27,6 +27,7 @@ class Bazel:
             "RANKWIRE_DEPS": str(toolchain.libraries()),
             "RANKWIRE_GPU_DEPS": f"{gpu}:{gpu / 'targets/x86_64-linux'}",
             "RANKWIRE_PYTHON_HEADERS": str(toolchain.python() / "include/python3.11"),
+            "RANKWIRE_SYSROOT": str(toolchain.sysroot()),
         }
 
     def run(self, *args: str) -> int:

@@ -5,6 +5,10 @@ INSTALLER = ("py-rattler==0.30.0",)
 
 LIBRARIES = ("libgrpc==1.83.1", "libprotobuf==7.35.1", "openssl==3.6.5", "libevent==2.1.12")
 
+# The oldest glibc and kernel that the packages support, which are those of RHEL 8.
+GLIBC = (2, 28)
+SYSROOT = (f"sysroot_linux-64=={GLIBC[0]}.{GLIBC[1]}", "kernel-headers_linux-64==4.18.0")
+
 # The build takes only headers from these. The tests and the examples use the libraries too.
 GPU = (
     "nccl==2.29.2.1",
@@ -21,6 +25,12 @@ PATCHELF = ("patchelf==0.19.2",)
 
 # Bazel needs an older gRPC than ours, so it cannot share an environment with the libraries.
 BAZEL = ("bazel==7.7.1",)
+
+# For a slow test of MODULE.bazel.
+CURRENT_BAZEL = ("bazel==9.0.0",)
+
+# From PyPI, for a slow test of the wheel.
+AUDITWHEEL = ("auditwheel==6.8.2", "packaging==26.4", "pyelftools==0.32")
 
 TEST_TOOLS = (
     "python=3.12",

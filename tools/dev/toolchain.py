@@ -74,6 +74,10 @@ def libraries() -> Path:
     return conda_prefix("libraries", pins.LIBRARIES)
 
 
+def sysroot() -> Path:
+    return conda_prefix("sysroot", pins.SYSROOT) / "x86_64-conda-linux-gnu/sysroot"
+
+
 def gpu() -> Path:
     return conda_prefix("gpu", pins.GPU)
 

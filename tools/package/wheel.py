@@ -11,6 +11,7 @@ import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from tools.dev import pins
 from tools.dev.bazel import Bazel
 from tools.dev.process import ROOT
 from tools.package import bundle, licences, project
@@ -56,7 +57,7 @@ def build(bazel: Bazel, out: Path, flags: Sequence[str] = ()) -> Path:
         programs = {built / name: package / name for name in _PROGRAMS}
         libraries = bundle.bundle(programs, tree / "rankwire.libs")
         licences.write(libraries, info / "licenses")
-        major, minor = bundle.oldest_glibc([*programs, *libraries])
+        major, minor = max(pins.GLIBC, bundle.oldest_glibc([*programs, *libraries]))
         tag = f"cp311-abi3-manylinux_{major}_{minor}_{platform.machine()}"
         _describe(info, tag)
         wheel = Path(scratch, f"{stem}-{tag}.whl")

@@ -1,5 +1,9 @@
 """Forwards to the rules that are built into Bazel."""
 
+load(":native.bzl", "NativeCcInfo")
+
+CcInfo = NativeCcInfo
+
 def cc_binary(**kwargs):
     native.cc_binary(**kwargs)
 
