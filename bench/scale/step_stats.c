@@ -27,7 +27,7 @@ step_stats *step_stats_create(int32_t world_size) {
   step_stats *counts = calloc(1, sizeof *counts + ((size_t)world_size * sizeof(bool)));
   require(counts != NULL, "no memory for the statistics");
   pthread_mutex_init(&counts->lock, NULL);
-  rw_cond_init(&counts->finished);
+  pthread_cond_init(&counts->finished, NULL);
   counts->world_size = world_size;
   return counts;
 }
