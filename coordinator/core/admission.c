@@ -209,6 +209,11 @@ static rw_status check_name_free(const rw_job *job, const rw_worker_info *info, 
     return rw_fail(error, RW_UNAVAILABLE, "the last process of \"%s\" may still come back",
                    info->name);
   }
+  if (info->rank == RW_NO_RANK || namesake->row.info.rank == RW_NO_RANK) {
+    return rw_fail(error, RW_ALREADY_EXISTS,
+                   "a worker of the running job is named \"%s\": give each worker its own name",
+                   info->name);
+  }
   return rw_fail(error, RW_ALREADY_EXISTS,
                  "rank %d claims the name \"%s\", which rank %d has already: give each worker its "
                  "own name",

@@ -84,6 +84,14 @@ class RRef(Generic[T]):
         reference._handle = handle
         return reference
 
+    @classmethod
+    def _failed(cls, to: Target, error: BaseException) -> Self:
+        """Returns a reference to an object that was never made, whose every use raises."""
+        reference = object.__new__(cls)
+        reference._handle = hold = Hold(current_tracker(), worker(to).name)
+        hold.fail(error)
+        return reference
+
     def to_here(self, timeout: float | None = None) -> T:
         """Waits for the object, and returns a copy. On its owner, it returns the object itself.
 

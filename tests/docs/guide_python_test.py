@@ -110,9 +110,10 @@ def test_paddles_api(program, tmp_path):
 
 
 @pytest.mark.slow
-@shown("docs/pytorch.md", program="import rankwire.torch.rpc")
-def test_pytorchs_rpc(program, frameworks, tmp_path):
-    assert_prints_its_comments(program, "python program.py", tmp_path, frameworks.variables())
+@shown("docs/pytorch.md", renamed="import rankwire.torch.rpc as", installed="rpc.install()")
+def test_pytorchs_rpc(renamed, installed, frameworks, tmp_path):
+    for program in (renamed, installed):
+        assert_prints_its_comments(program, "python program.py", tmp_path, frameworks.variables())
 
 
 @pytest.mark.slow

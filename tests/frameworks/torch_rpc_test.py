@@ -5,7 +5,6 @@ import pytest
 # What the caller gets on PyTorch, and on Rankwire. docs/pytorch.md explains each.
 DIFFERENCES = {
     "lambda": ("raises AttributeError", "7"),
-    "unpicklable": ("raises TypeError", "raises RuntimeError"),
     "subclass": ("'ValueError'", "'OwnError'"),
     "remote is an RRef": ("False", "True"),
     "copied reference": ("raises RuntimeError", "1"),
@@ -16,6 +15,8 @@ DIFFERENCES = {
     "backward": ("None", "raises NotImplementedError"),
     "context": ("None", "raises NotImplementedError"),
 }
+# For `rpc_sync`, `rpc_async` and `remote`.
+AT_THE_START = ["start raises RuntimeError"] * 3
 
 
 def run(python, program, *args):
@@ -59,10 +60,41 @@ def test_a_job_gives_the_same_results_as_on_pytorch(theirs, ours):
         ("options", [[3, "raises RuntimeError", False, None, None, None], [3, None]]),
         ("abrupt", [["None", "raises RuntimeError"]] * 2),
         ("bad arguments", [[f"raises {x}Error" for x in ("Type", "Type", "Value", "Runtime")]]),
+        ("unplaced", [["raises ValueError"] * 3]),
+        ("same name", ["raises RuntimeError"] * 3),
+        (
+            "dynamic",
+            [
+                [0, "a", AT_THE_START, AT_THE_START, None],
+                [5, "a", ["a", "b"], 5, None],
+                [3, "a", ["a", "c"], 3, None],
+            ],
+        ),
     ],
 )
 def test_a_job_starts_and_ends_as_on_pytorch(theirs, ours, job, expected):
     assert ours[job] == theirs[job] == expected
+
+
+@pytest.mark.slow
+def test_errors_come_where_pytorch_raises_them(theirs, ours):
+    expected = {
+        "name": AT_THE_START,
+        "rank": AT_THE_START,
+        "pickle": ["start raises TypeError"] * 3,
+        "left": ["start raises RuntimeError", *["result raises RuntimeError"] * 2],
+        "proxy": "result raises RuntimeError",
+    }
+    assert ours["departed"][0] == theirs["departed"][0] == expected
+
+
+@pytest.mark.slow
+def test_the_private_names_that_libraries_use_act_as_pytorchs(theirs, ours):
+    expected = [
+        [False, {"a": 0, "b": 1, "c": 2}, among_two, True, 30, True, [0, 1, 2]]
+        for among_two in (0, *[{"b": -1, "c": -2}] * 2)
+    ]
+    assert ours["private names"] == theirs["private names"] == expected
 
 
 @pytest.mark.slow
@@ -97,7 +129,6 @@ def test_torchscript_and_distributed_autograd_say_that_they_are_out_of_scope(own
         ("devices", "device_maps and devices are not supported"),
         ("threads", "num_worker_threads is 0"),
         ("timeout", "rpc_timeout is -2"),
-        ("dynamic", "dynamic groups are not supported"),
         ("other rank", "joined as rank 0 of 1"),
     ],
 )
@@ -123,6 +154,37 @@ def test_rpc_shares_the_agent_with_a_process_group(own, order):
 
 def test_a_shared_agent_refuses_two_workers_of_one_name(own):
     assert ['two workers are named "twin"' in said for said in own["same name"]] == [True, True]
+
+
+def test_every_rank_hears_of_two_workers_of_one_name_and_has_no_agent_left(own):
+    said = 'ConfigError: two workers are named "b": give each its own name'
+    assert own["same name at the start"] == [[said, "raises RuntimeError"]] * 3
+
+
+def test_one_address_serves_a_process_group_and_rpc(own):
+    assert own["one address"] == [[peer, None, None, peer, None] for peer in "ba"]
+
+
+def test_workers_of_a_dynamic_group_come_and_go_and_outlast_rank_0(own):
+    _, staying, (name_taken, rank_taken, *returning) = own["dynamic"]
+    assert staying == ["finished", "c", None, None]
+    assert 'is named "b"' in name_taken
+    assert '"b" has rank 7 already' in rank_taken
+    assert returning == ["b", 7, {"b": 7, "c": 2}, {"b": 7, "c": 3}, None]
+
+
+def test_an_all_gather_ends_at_its_timeout_or_at_a_loss(own):
+    lost = 'WorkerLost: worker "c", which an all-gather waits for, is gone'
+    assert own["gather with a loss"] == [["no error", lost], ["Timeout", lost], "dies"]
+
+
+def test_install_reaches_submodules_earlier_imports_and_pickles(own):
+    assert own["installed"] == [[True] * 7]
+    assert own["installed without theirs"] == [True]
+
+
+def test_a_librarys_processes_form_a_job_beside_the_launchers(own):
+    assert own["beside the launcher's job"] == [["b", None], ["a", None]]
 
 
 def test_every_wait_for_a_killed_worker_raises_worker_lost(own):

@@ -129,6 +129,7 @@ TORCHRL = (
 )
 PYG = (
     *("torch-geometric==2.8.1", "packaging==26.4", "psutil==7.2.2", "pyparsing==3.3.4"),
+    *("charset-normalizer==3.5.3", "requests==2.34.2", "urllib3==2.8.1"),
     *("tqdm==4.70.2", "xxhash==4.1.0"),
 )
 

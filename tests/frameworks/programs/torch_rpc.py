@@ -1,8 +1,9 @@
-"""Jobs written for torch.distributed.rpc, run on the MODULE that is given."""
+"""Jobs written for torch.distributed.rpc, run with the MODULE that is given in its place."""
 
 import copy
 import importlib
 import inspect
+import multiprocessing
 import operator
 import os
 import pickle
@@ -16,7 +17,9 @@ import torch
 from reporting import report
 from rpc_jobs import outcome, run_job
 
-rpc = importlib.import_module(sys.argv[1])
+if sys.argv[1] == "rankwire.torch.rpc":
+    importlib.import_module(sys.argv[1]).install()
+rpc = importlib.import_module("torch.distributed.rpc")
 async_execution = rpc.functions.async_execution
 NAMES = ("a", "b", "c")
 
@@ -25,6 +28,7 @@ freed = threading.Event()
 gathering = threading.Lock()
 gathered, everyone = [], torch.futures.Future()
 late = []
+dynamic_turns = [multiprocessing.get_context("fork").Event() for _ in NAMES]
 
 
 class OwnError(ValueError):
@@ -372,6 +376,80 @@ def bad_arguments_job(_):
     return [outcome(lambda x=x: rpc.init_rpc("a", rank=0, world_size=1, **x)) for x in cases]
 
 
+def stage(action):
+    """Returns where a call fails: as it starts, or when its result is asked for."""
+    started = []
+    seen = outcome(lambda: started.append(action()))
+    if not started:
+        return "start " + seen
+    (result,) = started
+    return "result " + outcome(result.to_here if isinstance(result, rpc.PyRRef) else result.wait)
+
+
+def stages(to, *args):
+    return [stage(lambda x=x: x(to, echo, args)) for x in (rpc.rpc_sync, rpc.rpc_async, rpc.remote)]
+
+
+def departed_job(rank):
+    rpc.init_rpc(NAMES[rank], rank=rank, world_size=2)
+    if rank == 1:
+        block()
+        return rpc.shutdown(graceful=False)
+    seen = {"name": stages("z"), "rank": stages(7), "pickle": stages("b", threading.Lock())}
+    ref = rpc.remote("b", list)
+    ref.to_here()
+    rpc.rpc_async("b", unblock)
+    while not outcome(lambda: rpc.rpc_sync("b", echo, timeout=1)).startswith("raises"):
+        pass
+    return {**seen, "left": stages("b"), "proxy": stage(ref.rpc_async().copy)}
+
+
+def unplaced_job(_):
+    del os.environ["MASTER_ADDR"]
+    places = {"rank": 0, "world_size": 2}, {"world_size": 2}, {"rank": 0}
+    return [outcome(lambda x=x: rpc.init_rpc("a", **x)) for x in places]
+
+
+def same_name_job(rank):
+    return outcome(lambda: rpc.init_rpc("abb"[rank], rank=rank, world_size=3))
+
+
+def private_names_job(rank):
+    seen = [torch._C._distributed_rpc._is_current_rpc_agent_set()]
+    rpc.init_rpc(NAMES[rank], rank=rank, world_size=3)
+    references = rpc.api._all_gather(rpc.RRef(rank))
+    seen += [{name: each.to_here() for name, each in references.items()}]
+    seen += [rank and rpc.api._all_gather(-rank, {"b", "c"})]
+    with rpc.api._wait_all():
+        future = rpc.rpc_async("a", record_late, args=(rank,))
+    rpc._set_rpc_timeout(30)
+    seen += [future.done(), rpc.get_rpc_timeout(), rpc._is_current_rpc_agent_set()]
+    seen += [sorted(each.id for each in rpc._get_current_rpc_agent().get_worker_infos())]
+    rpc.api._barrier(NAMES)
+    rpc.shutdown()
+    return seen
+
+
+def dynamic_job(rank):
+    """Rank 5 joins and leaves, and then rank 3 joins. Nobody calls a shutdown that waits."""
+    rpc_rank, turns = (0, 5, 3)[rank], dynamic_turns
+    if rank > 0:
+        turns[rank].wait(30)
+    rpc.init_rpc(NAMES[rank], rank=rpc_rank)
+    seen = [rpc.get_worker_info().id, rpc.rpc_sync(0, own_name)]
+    if rank == 0:
+        seen += [stages("b")]
+        turns[1].set()
+        turns[0].wait(30)
+        seen += [stages("b")]
+    else:
+        seen += [rpc.rpc_sync("a", relay, args=(NAMES[rank],))]
+        seen += [rpc.rpc_sync("a", rpc.get_worker_info, args=(NAMES[rank],)).id]
+    seen += [rpc.shutdown()]
+    turns[(rank + 1) % 3].set()
+    return seen
+
+
 def scripted(x: torch.Tensor):
     return x + 1
 
@@ -394,7 +472,6 @@ def differences_job(rank):
     one, numbers = torch.ones(1), [1, 2]
     cases = {
         "lambda": lambda: rpc.rpc_sync("b", lambda: 7),
-        "unpicklable": lambda: rpc.rpc_sync("b", echo, args=(threading.Lock(),)),
         "subclass": lambda: error_type(lambda: rpc.rpc_sync("b", fail, args=(OwnError,))),
         "remote is an RRef": lambda: isinstance(rpc.remote("b", echo), rpc.RRef),
         "copied reference": lambda: copy.deepcopy(rpc.RRef(1)).local_value(),
@@ -416,6 +493,11 @@ jobs = {
     "options": run_job(options_job, 2),
     "abrupt": run_job(abrupt_job, 2),
     "bad arguments": run_job(bad_arguments_job, 1),
+    "departed": run_job(departed_job, 2),
+    "unplaced": run_job(unplaced_job, 1),
+    "same name": run_job(same_name_job, 3),
+    "private names": run_job(private_names_job, 3),
+    "dynamic": run_job(dynamic_job, 3),
     "differences": run_job(differences_job, 2),
 }
 report(0, jobs)

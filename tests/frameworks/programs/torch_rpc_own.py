@@ -1,9 +1,14 @@
 """What rankwire.torch.rpc does that PyTorch's RPC does not, or refuses to do."""
 
 import gc
+import importlib
+import multiprocessing
 import os
+import pickle
 import signal
+import sys
 import threading
+import time
 import weakref
 
 import torch
@@ -18,6 +23,7 @@ import rankwire.torch.rpc as rpc
 
 Options = rpc.TensorPipeRpcBackendOptions
 released = threading.Event()
+steps = [multiprocessing.get_context("fork").Event() for _ in range(5)]
 
 
 def start(rank, workers=2, **options):
@@ -30,6 +36,10 @@ def own_name():
 
 def block():
     released.wait(30)
+
+
+def unblock():
+    released.set()
 
 
 def bounce(depth, chained):
@@ -113,7 +123,6 @@ def unsupported_options(_):
         name: message(lambda each=each: rpc.init_rpc("a", None, 0, 1, each))
         for name, each in options.items()
     }
-    seen["dynamic"] = message(lambda: rpc.init_rpc("a", rank=0))
     rankwire.init()
     seen["other rank"] = message(lambda: start(1))
     rankwire.shutdown()
@@ -165,6 +174,105 @@ def same_name(rank):
     seen = message(lambda: rpc.init_rpc("twin"))
     rankwire.shutdown()
     return seen
+
+
+def same_name_at_the_start(rank):
+    return [message(lambda: rpc.init_rpc("abb"[rank], None, rank, 3)), outcome(rankwire.me)]
+
+
+def one_address(rank):
+    seen, address = [], f"tcp://127.0.0.1:{os.environ.pop('MASTER_PORT')}"
+    dist.init_process_group("gloo", address, rank=rank, world_size=2)
+    start(rank, init_method=address)
+    seen += [rpc.rpc_sync(1 - rank, own_name), dist.barrier(), rpc.shutdown()]
+    os.environ["MASTER_PORT"] = "6999"
+    start(rank, init_method="rankwire://")
+    return [*seen, rpc.rpc_sync(1 - rank, own_name), rpc.shutdown()]
+
+
+def slowly():
+    steps[2].set()
+    time.sleep(1.5)  # Longer than a worker that leaves waits by default.
+    return "finished"
+
+
+def dynamic(process):
+    """Process 1 may start before rank 0 does, and outlasts it. Process 2 comes and goes."""
+    if process == 0:
+        rpc.init_rpc("a", rank=0)
+        steps[3].wait(30)
+        rpc.shutdown()
+        return steps[4].set()
+    if process == 1:
+        rpc.init_rpc("b", rank=7)
+        steps[0].set()
+        steps[1].wait(30)
+        rpc.api._all_gather(7, "bc")
+        seen = [rpc.rpc_sync(2, slowly)]
+        steps[4].wait(30)
+        rpc.api._all_gather(7, "bc")
+        return [*seen, rpc.rpc_sync(3, own_name), rpc.rpc_sync("c", unblock), rpc.shutdown()]
+    steps[0].wait(30)
+    seen = [message(lambda x=x: rpc.init_rpc(x[0], rank=x[1])) for x in (("b", 2), ("c", 7))]
+    rpc.init_rpc("c", rank=2)
+    steps[1].set()
+    ref = rpc.remote(7, own_name)
+    seen += [ref.to_here(), ref.owner().id, rpc.api._all_gather(2, "bc")]
+    steps[2].wait(30)
+    rpc.shutdown()
+    rpc.init_rpc("c", rank=3)
+    steps[3].set()
+    seen += [rpc.api._all_gather(3, "bc")]
+    block()
+    return [*seen, rpc.shutdown()]
+
+
+def gather_with_a_loss(rank):
+    start(rank, 3)
+    late = message(lambda: rank == 1 and rpc.api._all_gather(1, ["a", "b"], timeout=0.05))
+    rpc.api._wait_all_workers()
+    rankwire.barrier()
+    if rank == 2:
+        die()
+    seen = [late.partition(":")[0], message(lambda: rpc.api._all_gather(rank))]
+    rankwire.regroup()
+    return seen
+
+
+def installed(_):
+    saved = pickle.dumps([theirs.rpc_sync, theirs.RRef, theirs.WorkerInfo("a", 0)])
+    rpc.install()
+    start(0, 1)
+    ddp, native = torch.nn.parallel.distributed, torch._C._distributed_rpc
+    return [
+        pickle.loads(saved) == [rpc.rpc_sync, rpc.RRef, rpc.get_worker_info()],
+        ddp.RRef is native.PyRRef is theirs.api.RRef is rpc.RRef,
+        theirs.backend_registry.BackendType is rpc.BackendType,
+        theirs.options.TensorPipeRpcBackendOptions is Options,
+        theirs.api._all_gather(1) == {"a": 1},
+        native._is_current_rpc_agent_set(),
+        importlib.import_module("torch.distributed.nn")
+        .RemoteModule("a/cpu", torch.nn.ReLU)
+        .forward(torch.tensor(-1.0))
+        .item()
+        == 0,
+    ]
+
+
+def installed_without_theirs(_):
+    for name in [each for each in sys.modules if "distributed.rpc" in each]:
+        del sys.modules[name]
+    rpc.install()
+    return importlib.import_module("torch.distributed.rpc.api").rpc_sync is rpc.rpc_sync
+
+
+def beside_the_launchers_job(rank):
+    """As a library's processes are, which a worker of `rankwire run -n 1` has started."""
+    os.environ.update(
+        RANKWIRE_RANK="0", RANKWIRE_WORLD_SIZE="1", RANKWIRE_COORDINATOR="127.0.0.1:1"
+    )
+    start(rank)
+    return [rpc.rpc_sync(1 - rank, own_name), rpc.shutdown()]
 
 
 def die():
@@ -260,6 +368,13 @@ jobs = {
     "rpc first": run_job(sharing(rpc_first=True), 2),
     "process group first": run_job(sharing(rpc_first=False), 2),
     "same name": run_job(same_name, 2),
+    "same name at the start": run_job(same_name_at_the_start, 3),
+    "one address": run_job(one_address, 2),
+    "dynamic": run_job(dynamic, 3),
+    "gather with a loss": run_job(gather_with_a_loss, 3),
+    "installed": run_job(installed, 1),
+    "installed without theirs": run_job(installed_without_theirs, 1),
+    "beside the launcher's job": run_job(beside_the_launchers_job, 2),
     "killed": run_job(killed, 2),
     "labels": run_job(labels, 1),
     "shutdown timeout": run_job(shutdown_timeout, 2),
