@@ -1,29 +1,26 @@
 /* The operations of the job's key-value store, each as one request to the coordinator. */
-#include <rankwire/store.h>
+#include "agent/coordination/store.h"
+
 #include <string.h>
 
 #include "agent/agent.h"
 #include "common/base/error.h"
+#include "common/base/memory.h"
 #include "common/base/protobuf.h"
 #include "common/membership/proto_conversions.h"
 #include "common/runtime/grpc_lifetime.h"
 
-typedef struct operation {
-  rankwire_v1_StoreRequest_Operation code;
-  const char *name;
-  const char *const *keys;
-  size_t key_count;
-  const rw_bytes *values;
-  size_t value_count;
-  int64_t amount;
-  double timeout;
-  /* Where the answer goes. `*result` is NULL if it has no value, unless that is a list of none. */
-  bool *flag;
-  int64_t *number;
-  rw_buffer **result;
-} operation;
+typedef rw_store_operation operation;
 
-#define OPERATION(kind, text) .code = rankwire_v1_StoreRequest_##kind, .name = (text)
+#define CODE(kind) rankwire_v1_StoreRequest_##kind
+static const char *const names[] = {
+    [CODE(SET)] = "set", [CODE(GET)] = "get", [CODE(WAIT)] = "wait", [CODE(CHECK)] = "check",
+    [CODE(ADD)] = "add", [CODE(APPEND)] = "append", [CODE(COMPARE_SET)] = "compare_set",
+    [CODE(DELETE)] = "delete", [CODE(QUEUE_PUSH)] = "queue_push", [CODE(QUEUE_POP)] = "queue_pop",
+    [CODE(QUEUE_TRY_POP)] = "queue_try_pop", [CODE(QUEUE_SIZE)] = "queue_size",
+    [CODE(KEY_COUNT)] = "key_count", [CODE(LIST_KEYS)] = "list_keys",
+    [CODE(DELETE_PREFIX)] = "delete_prefix"};
+
 #define ONE_KEY(key) .keys = &(key), .key_count = 1
 #define ONE_VALUE(value) .values = &(value), .value_count = 1
 
@@ -81,6 +78,8 @@ static rw_status ask(rw_agent *agent, const operation *op, rw_time span, rw_erro
   rankwire_v1_StoreRequest *store = rankwire_v1_Request_mutable_store(request.request, arena);
   rankwire_v1_StoreRequest_set_operation(store, (int32_t)op->code);
   rankwire_v1_StoreRequest_set_amount(store, op->amount);
+  rankwire_v1_StoreRequest_set_generation(store, op->generation);
+  rankwire_v1_StoreRequest_set_own_group(store, op->generation != 0 && rw_agent_is_group(agent));
   rankwire_v1_StoreRequest_set_main_thread(store, rw_agent_in_main_thread(agent));
   rankwire_v1_StoreRequest_set_no_timeout(store, span == RW_NEVER);
   rankwire_v1_StoreRequest_set_timeout(store, span == RW_NEVER ? 0 : rw_seconds(span));
@@ -98,7 +97,7 @@ static rw_status ask(rw_agent *agent, const operation *op, rw_time span, rw_erro
   return status;
 }
 
-static rw_status run(rw_store *store, operation op, rw_error *error) {
+rw_status rw_store_run(rw_store *store, operation op, rw_error *error) {
   rw_agent *agent = (rw_agent *)store;
   rw_time span = rw_agent_runtime(agent)->settings.call_timeout;
   RW_TRY(rw_check_not_forked(error));
@@ -108,8 +107,17 @@ static rw_status run(rw_store *store, operation op, rw_error *error) {
   bool one = op.key_count == 1 && op.keys[0] != NULL;
   /* The coordinator ends a wait early if nobody is left to set the key. */
   return rw_agent_explain(status, error, rw_now() >= deadline ? span : RW_NEVER,
-                          one ? "in the store's %s of \"%.255s\"" : "in the store's %s", op.name,
+                          one ? "in the store's %s of \"%.255s\"" : "in the store's %s", names[op.code],
                           one ? op.keys[0] : "");
+}
+
+bool rw_store_find_operation(const char *name, rankwire_v1_StoreRequest_Operation *code) {
+  for (*code = CODE(SET); *code < RW_COUNT(names); ++*code) {
+    if (strcmp(names[*code], name) == 0) {
+      return true;
+    }
+  }
+  return false;
 }
 
 rw_status rw_store_set(rw_store *store, const char *key, rw_bytes value, rw_error *error) {
@@ -118,7 +126,7 @@ rw_status rw_store_set(rw_store *store, const char *key, rw_bytes value, rw_erro
 
 rw_status rw_store_multi_set(rw_store *store, const char *const *keys, const rw_bytes *values,
                              size_t count, rw_error *error) {
-  return run(store, (operation){OPERATION(SET, "set"), keys, count, values, .value_count = count},
+  return rw_store_run(store, (operation){CODE(SET), keys, count, values, .value_count = count},
              error);
 }
 
@@ -129,30 +137,30 @@ rw_status rw_store_get(rw_store *store, const char *key, double timeout, rw_buff
 
 rw_status rw_store_multi_get(rw_store *store, const char *const *keys, size_t count, double timeout,
                              rw_buffer **values, rw_error *error) {
-  return run(store,
-             (operation){OPERATION(GET, "get"), keys, count, .timeout = timeout, .result = values},
+  return rw_store_run(store,
+             (operation){CODE(GET), keys, count, .timeout = timeout, .result = values},
              error);
 }
 
 rw_status rw_store_check(rw_store *store, const char *const *keys, size_t count, bool *present,
                          rw_error *error) {
-  return run(store, (operation){OPERATION(CHECK, "check"), keys, count, .flag = present}, error);
+  return rw_store_run(store, (operation){CODE(CHECK), keys, count, .flag = present}, error);
 }
 
 rw_status rw_store_wait(rw_store *store, const char *const *keys, size_t count, double timeout,
                         rw_error *error) {
-  return run(store, (operation){OPERATION(WAIT, "wait"), keys, count, .timeout = timeout}, error);
+  return rw_store_run(store, (operation){CODE(WAIT), keys, count, .timeout = timeout}, error);
 }
 
 rw_status rw_store_add(rw_store *store, const char *key, int64_t amount, int64_t *sum,
                        rw_error *error) {
-  return run(store,
-             (operation){OPERATION(ADD, "add"), ONE_KEY(key), .amount = amount, .number = sum},
+  return rw_store_run(store,
+             (operation){CODE(ADD), ONE_KEY(key), .amount = amount, .number = sum},
              error);
 }
 
 rw_status rw_store_append(rw_store *store, const char *key, rw_bytes value, rw_error *error) {
-  return run(store, (operation){OPERATION(APPEND, "append"), ONE_KEY(key), ONE_VALUE(value)},
+  return rw_store_run(store, (operation){CODE(APPEND), ONE_KEY(key), ONE_VALUE(value)},
              error);
 }
 
@@ -160,42 +168,42 @@ rw_status rw_store_compare_set(rw_store *store, const char *key, rw_bytes expect
                                rw_bytes desired, bool *swapped, rw_buffer **current,
                                rw_error *error) {
   rw_bytes both[] = {expected, desired};
-  return run(store,
-             (operation){OPERATION(COMPARE_SET, "compare_set"), ONE_KEY(key), both, 2,
+  return rw_store_run(store,
+             (operation){CODE(COMPARE_SET), ONE_KEY(key), both, 2,
                          .flag = swapped, .result = current},
              error);
 }
 
 rw_status rw_store_delete(rw_store *store, const char *key, bool *existed, rw_error *error) {
-  return run(store, (operation){OPERATION(DELETE, "delete"), ONE_KEY(key), .flag = existed}, error);
+  return rw_store_run(store, (operation){CODE(DELETE), ONE_KEY(key), .flag = existed}, error);
 }
 
 rw_status rw_store_key_count(rw_store *store, int64_t *count, rw_error *error) {
-  return run(store, (operation){OPERATION(KEY_COUNT, "key_count"), .number = count}, error);
+  return rw_store_run(store, (operation){CODE(KEY_COUNT), .number = count}, error);
 }
 
 rw_status rw_store_queue_push(rw_store *store, const char *key, rw_bytes value, rw_error *error) {
-  return run(store,
-             (operation){OPERATION(QUEUE_PUSH, "queue_push"), ONE_KEY(key), ONE_VALUE(value)},
+  return rw_store_run(store,
+             (operation){CODE(QUEUE_PUSH), ONE_KEY(key), ONE_VALUE(value)},
              error);
 }
 
 rw_status rw_store_queue_pop(rw_store *store, const char *key, double timeout, rw_buffer **value,
                              rw_error *error) {
-  return run(store,
-             (operation){OPERATION(QUEUE_POP, "queue_pop"), ONE_KEY(key), .timeout = timeout,
+  return rw_store_run(store,
+             (operation){CODE(QUEUE_POP), ONE_KEY(key), .timeout = timeout,
                          .result = value},
              error);
 }
 
 rw_status rw_store_queue_try_pop(rw_store *store, const char *key, rw_buffer **value,
                                  rw_error *error) {
-  return run(store,
-             (operation){OPERATION(QUEUE_TRY_POP, "queue_pop"), ONE_KEY(key), .result = value},
+  return rw_store_run(store,
+             (operation){CODE(QUEUE_TRY_POP), ONE_KEY(key), .result = value},
              error);
 }
 
 rw_status rw_store_queue_size(rw_store *store, const char *key, int64_t *size, rw_error *error) {
-  return run(store, (operation){OPERATION(QUEUE_SIZE, "queue_size"), ONE_KEY(key), .number = size},
+  return rw_store_run(store, (operation){CODE(QUEUE_SIZE), ONE_KEY(key), .number = size},
              error);
 }

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "coordinator/core/failed_collectives.h"
+#include "coordinator/core/waiters.h"
 
 static bool has_rank(const rw_group *group, const rw_member *member) {
   return rw_rank_in(group, member) != RW_NO_RANK;
@@ -112,6 +113,7 @@ static void form(rw_job *job, rw_group *group) {
   bool first = job->whole.generation == 0;
   rw_error stale = rw_error_of(RW_ABORTED, "%s has regrouped", noun(group));
   rw_rounds_fail(job, group, &stale);
+  rw_waiters_end_generation(job, group, &stale);
   rw_failed_rounds_clear(job, group);
   rw_table_updates_flush(job);
   if (rw_group_is_named(group)) {

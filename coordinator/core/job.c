@@ -25,6 +25,7 @@ rw_job *rw_job_create(const rw_job_config *config, const rw_job_output *output) 
   STAILQ_INIT(&job->table_updates);
   TAILQ_INIT(&job->groups);
   rw_group_init(job, &job->whole);
+  TAILQ_INIT(&job->entries);
   TAILQ_INIT(&job->snapshots);
   TAILQ_INIT(&job->retired_snapshots);
   job->journal = config->durable ? rw_journal_create() : NULL;

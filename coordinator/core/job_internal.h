@@ -121,6 +121,7 @@ typedef struct rw_group {
   rw_memo obstacle_memo;
 
   LIST_HEAD(, rw_round) rounds;
+  LIST_HEAD(, rw_waiter) waiters; /* those that belong to its generation */
   TAILQ_HEAD(, rw_failed_round) failed_rounds; /* the oldest first */
   int32_t failed_round_count;
   bool out_of_step; /* there were too many to keep, so collectives fail until a regroup */
@@ -192,6 +193,7 @@ struct rw_job {
   uint64_t *launchers; /* the id of each node's, by its first rank; NULL until one has reported */
 
   void *keys; /* the store: a tree of <search.h> */
+  TAILQ_HEAD(, rw_entry) entries; /* the same, in the order of their making */
   int64_t key_count;
 
   rw_map snapshots_by_name;

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "common/base/text.h"
+#include "coordinator/core/collective_rounds.h"
 #include "coordinator/core/waiters.h"
 
 rw_member *rw_member_find(const rw_job *job, uint64_t incarnation) {
@@ -224,6 +225,11 @@ void rw_member_set_state(rw_job *job, rw_member *member, rw_worker_state state, 
   retire(job, member, state);
   RW_EACH_GROUP_OF (group, job, member) {
     rw_rounds_review(job, group);
+    if (group->lost > 0 && !LIST_EMPTY(&group->waiters)) {
+      rw_error loss;
+      rw_group_fail_for(job, group, RW_LOST, &loss);
+      rw_waiters_end_generation(job, group, &loss);
+    }
   }
   rw_shutdown_review(job, member);
   rw_regroup_member_gone(job, member);

@@ -38,6 +38,7 @@ rw_entry *rw_entry_find_or_add(rw_job *job, upb_StringView key) {
       TAILQ_INIT(&found->waiters[kind]);
     }
     tsearch(found, &job->keys, compare_keys);
+    TAILQ_INSERT_TAIL(&job->entries, found, entries);
   }
   return found;
 }
@@ -46,6 +47,7 @@ void rw_entry_drop_if_empty(rw_job *job, rw_entry *at) {
   if (at != NULL && at->value == NULL && at->queue_size == 0 && at->waiter_count == 0 &&
       !at->changed) {
     tdelete(at, &job->keys, compare_keys);
+    TAILQ_REMOVE(&job->entries, at, entries);
     free(at);
   }
 }
@@ -178,6 +180,7 @@ static void free_entry(void *pointer) {
 void rw_store_clear(rw_job *job) {
   tdestroy(job->keys, free_entry);
   job->keys = NULL;
+  TAILQ_INIT(&job->entries);
   job->key_count = 0;
   SLIST_INIT(&job->changed_entries);
   rw_usage_clear(job->config.usage, RW_QUOTA_STORE_BYTES);

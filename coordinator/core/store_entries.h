@@ -14,6 +14,7 @@ enum { RW_FOR_ANYTHING, RW_FOR_VALUE, RW_FOR_ITEM, RW_WAIT_KINDS };
 /* It exists while it has a value, an item, a waiter or a change that is not saved. */
 typedef struct rw_entry {
   upb_StringView key; /* first, so that a key alone can be looked up */
+  TAILQ_ENTRY(rw_entry) entries;
   char *value;        /* NULL if it has none */
   size_t size;
   STAILQ_HEAD(, rw_item) queue;
@@ -65,8 +66,8 @@ void rw_entry_pop(rw_job *job, rw_entry *at, rankwire_v1_Response *response, upb
 
 /* Whether each key has a value or an item. */
 bool rw_store_has_all(const rw_job *job, const upb_StringView *keys, size_t count);
-/* Answers a GET, WAIT or QUEUE_POP, now or later. */
-RW_MUST_USE rw_status rw_store_await(rw_job *job, rw_member *member, uint64_t id,
+/* Answers a GET, WAIT or QUEUE_POP, now or later. `group` is NULL unless it is of a generation. */
+RW_MUST_USE rw_status rw_store_await(rw_job *job, rw_member *member, rw_group *group, uint64_t id,
                                      const rankwire_v1_StoreRequest *request, rw_error *error);
 /* Call it after any change of a key: it answers the waiters that are now satisfied. */
 void rw_store_wake(rw_job *job, upb_StringView key);

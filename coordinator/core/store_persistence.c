@@ -1,5 +1,4 @@
 /* Saves and restores the key-value store of a durable job. */
-#include <search.h>
 #include <string.h>
 
 #include "coordinator/core/store_entries.h"
@@ -31,17 +30,6 @@ static void save_entry(const saving *to, const rw_entry *at) {
   }
 }
 
-/* What `visit` saves into. twalk takes no context, and twalk_r needs glibc 2.30. */
-static _Thread_local const saving *visiting;
-
-static void visit(const void *tree_entry, VISIT order, int depth) {
-  (void)depth;
-  const rw_entry *at = *(rw_entry *const *)tree_entry;
-  if ((order == postorder || order == leaf) && (at->value != NULL || at->queue_size > 0)) {
-    save_entry(visiting, at);
-  }
-}
-
 /* Marks the changed entries as saved, and saves them first unless `to` is NULL. */
 static void flush_changes(rw_job *job, const saving *to) {
   while (!SLIST_EMPTY(&job->changed_entries)) {
@@ -57,10 +45,11 @@ static void flush_changes(rw_job *job, const saving *to) {
 void rw_entries_save(rw_job *job, bool whole, rankwire_storage_Job *saved, upb_Arena *arena) {
   saving to = {whole, saved, arena};
   flush_changes(job, whole ? NULL : &to);
-  if (whole) {
-    visiting = &to;
-    twalk(job->keys, visit);
-    visiting = NULL;
+  for (const rw_entry *at = whole ? TAILQ_FIRST(&job->entries) : NULL; at != NULL;
+       at = TAILQ_NEXT(at, entries)) {
+    if (at->value != NULL || at->queue_size > 0) {
+      save_entry(&to, at);
+    }
   }
 }
 

@@ -118,8 +118,49 @@ static rw_status queue_size(const task *to, rw_error *error RW_UNUSED) {
   return RW_OK;
 }
 
+static bool begins_with(upb_StringView key, upb_StringView prefix) {
+  return key.size >= prefix.size &&
+         upb_StringView_IsEqual((upb_StringView){key.data, prefix.size}, prefix);
+}
+
 static rw_status key_count(const task *to, rw_error *error RW_UNUSED) {
-  rankwire_v1_Response_set_number(to->response, to->job->key_count);
+  int64_t count = to->key_count == 0 ? to->job->key_count : 0;
+  for (const rw_entry *at = to->key_count == 0 ? NULL : TAILQ_FIRST(&to->job->entries); at != NULL;
+       at = TAILQ_NEXT(at, entries)) {
+    count += at->value != NULL && begins_with(at->key, to->keys[0]);
+  }
+  rankwire_v1_Response_set_number(to->response, count);
+  return RW_OK;
+}
+
+static rw_status list_keys(const task *to, rw_error *error) {
+  upb_StringView prefix = to->keys[0];
+  size_t bytes = 0;
+  TAILQ_EACH (at, &to->job->entries, entries) {
+    if (at->value == NULL || !begins_with(at->key, prefix)) {
+      continue;
+    }
+    upb_StringView rest = {at->key.data + prefix.size, at->key.size - prefix.size};
+    bytes += rest.size + sizeof rest;
+    if (bytes > RW_MAX_KEY_BYTES) {
+      return rw_fail(error, RW_RESOURCE_EXHAUSTED,
+                     "the keys take more than 16 MiB: list fewer at once, by a longer prefix");
+    }
+    rankwire_v1_Response_add_values(to->response, rest, to->arena);
+  }
+  return rw_usage_check(to->job->config.usage, RW_QUOTA_BYTES_IN_FLIGHT, bytes, error);
+}
+
+static rw_status delete_prefix(const task *to, rw_error *error RW_UNUSED) {
+  TAILQ_EACH_SAFE (at, &to->job->entries, entries) {
+    if (begins_with(at->key, to->keys[0]) && !begins_with(at->key, to->keys[1])) {
+      rw_entry_delete(to->job, at);
+      while (at->queue_size > 0) {
+        rw_entry_pop(to->job, at, NULL, NULL);
+      }
+      rw_entry_drop_if_empty(to->job, at);
+    }
+  }
   return RW_OK;
 }
 
@@ -142,7 +183,9 @@ static const struct {
     [rankwire_v1_StoreRequest_QUEUE_POP] = {1, 0, NULL},
     [rankwire_v1_StoreRequest_QUEUE_TRY_POP] = {1, 0, try_pop},
     [rankwire_v1_StoreRequest_QUEUE_SIZE] = {1, 0, queue_size},
-    [rankwire_v1_StoreRequest_KEY_COUNT] = {0, 0, key_count},
+    [rankwire_v1_StoreRequest_KEY_COUNT] = {ANY, 0, key_count},
+    [rankwire_v1_StoreRequest_LIST_KEYS] = {1, 0, list_keys},
+    [rankwire_v1_StoreRequest_DELETE_PREFIX] = {2, 0, delete_prefix},
 };
 
 static rw_status check_request(const task *to, int32_t operation, size_t value_count,
@@ -172,8 +215,14 @@ rw_status rw_store_serve(rw_job *job, rw_member *member, uint64_t id,
   to.keys = rankwire_v1_StoreRequest_keys(request, &to.key_count);
   to.values = rankwire_v1_StoreRequest_values(request, &value_count);
   RW_TRY(check_request(&to, operation, value_count, error));
+  rw_group *group = NULL;
+  uint64_t generation = rankwire_v1_StoreRequest_generation(request);
+  if (generation != 0) {
+    RW_TRY(rw_group_of_request(job, member, rankwire_v1_StoreRequest_own_group(request), &group, error));
+    RW_TRY(rw_generation_check(group, member, generation, error));
+  }
   if (operations[operation].run == NULL) {
-    return rw_store_await(job, member, id, request, error);
+    return rw_store_await(job, member, group, id, request, error);
   }
   rw_draft draft = rw_draft_response(id, &to.response);
   to.arena = draft.arena;

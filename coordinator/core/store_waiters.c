@@ -1,4 +1,5 @@
 /* Serves the store requests that can wait. Each is parked on the first key that it lacks. */
+#include "coordinator/core/collective_rounds.h"
 #include "coordinator/core/store_entries.h"
 #include "coordinator/core/waiters.h"
 
@@ -139,19 +140,22 @@ static void drop(rw_job *job, rw_waiter *base) {
   free_waiter(waiter);
 }
 
-rw_status rw_store_await(rw_job *job, rw_member *member, uint64_t id,
+rw_status rw_store_await(rw_job *job, rw_member *member, rw_group *group, uint64_t id,
                          const rankwire_v1_StoreRequest *request, rw_error *error) {
   static const rw_waiter_kind for_key = {"set", "set", drop};
   static const rw_waiter_kind for_item = {"push to", "pushed to", drop};
   int32_t operation = rankwire_v1_StoreRequest_operation(request);
   bool pops = operation == rankwire_v1_StoreRequest_QUEUE_POP;
   rw_key_waiter wait = {
-      .base = {pops ? &for_item : &for_key, member, id, .footprint = RW_MESSAGE_FOOTPRINT,
+      .base = {pops ? &for_item : &for_key, member, id, .group = group, .footprint = RW_MESSAGE_FOOTPRINT,
                .main_thread = rankwire_v1_StoreRequest_main_thread(request),
                .endless = rankwire_v1_StoreRequest_no_timeout(request),
                .timeout = rankwire_v1_StoreRequest_timeout(request)},
       .operation = operation};
   wait.keys = rankwire_v1_StoreRequest_keys(request, &wait.key_count);
+  if (group != NULL && group->lost > 0) {
+    return rw_group_fail_for(job, group, RW_LOST, error);
+  }
   if (!find_missing(job, &wait)) {
     RW_TRY(answer(job, &wait, error));
     if (pops) {

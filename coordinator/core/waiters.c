@@ -16,12 +16,18 @@ void rw_waiter_add(rw_job *job, rw_waiter *waiter) {
   rw_usage_add(waiter->usage, RW_QUOTA_WAITING_REQUESTS, 1);
   rw_usage_add(waiter->usage, RW_QUOTA_BYTES_IN_FLIGHT, (int64_t)waiter->footprint);
   LIST_INSERT_HEAD(&waiter->member->waiters, waiter, of_member);
+  if (waiter->group != NULL) {
+    LIST_INSERT_HEAD(&waiter->group->waiters, waiter, of_group);
+  }
 }
 
 void rw_waiter_remove(rw_waiter *waiter) {
   rw_usage_add(waiter->usage, RW_QUOTA_WAITING_REQUESTS, -1);
   rw_usage_add(waiter->usage, RW_QUOTA_BYTES_IN_FLIGHT, -(int64_t)waiter->footprint);
   LIST_REMOVE(waiter, of_member);
+  if (waiter->group != NULL) {
+    LIST_REMOVE(waiter, of_group);
+  }
 }
 
 void rw_waiter_fail(rw_job *job, rw_waiter *waiter, const rw_error *reason) {
@@ -35,6 +41,9 @@ static upb_StringView subject_of(const rw_waiter *waiter) {
 }
 
 static bool is_selected(const rw_waiter *waiter, unsigned which) {
+  if (waiter->group != NULL) {
+    return false; /* a loss ends it, and until then any thread may set its key */
+  }
   unsigned in_main = waiter->endless ? RW_WAIT_MAIN_THREAD_ENDLESS : RW_WAIT_MAIN_THREAD;
   return (which & (waiter->main_thread ? in_main : RW_WAIT_OTHER_THREAD)) != 0;
 }
@@ -88,6 +97,12 @@ bool rw_waiters_withdraw(rw_job *job, rw_member *member, uint64_t id) {
                                RW_VIEW(subject), job->whole.lost > 0 ? "; a worker is lost" : "");
   rw_waiter_fail(job, waiter, &error);
   return true;
+}
+
+void rw_waiters_end_generation(rw_job *job, rw_group *group, const rw_error *reason) {
+  LIST_EACH_SAFE (waiter, &group->waiters, of_group) {
+    rw_waiter_fail(job, waiter, reason);
+  }
 }
 
 void rw_waiters_member_gone(rw_job *job, rw_member *member) {

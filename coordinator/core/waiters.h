@@ -36,10 +36,12 @@ struct rw_waiter {
   bool main_thread;
   bool endless;
   double timeout; /* seconds; 0 if there is none, or it is not known */
+  rw_group *group; /* if it belongs to the generation of that; or NULL */
 
   rw_wait_limit limit;
   rw_usage *usage;
   LIST_ENTRY(rw_waiter) of_member;
+  LIST_ENTRY(rw_waiter) of_group;
 };
 
 /* Whether the quotas have room for one more, of this footprint. */
@@ -56,6 +58,9 @@ void rw_waiter_fail(rw_job *job, rw_waiter *waiter, const rw_error *reason);
 bool rw_waiters_withdraw(rw_job *job, rw_member *member, uint64_t id);
 /* `member` has just become LOST or COMPLETED. */
 void rw_waiters_member_gone(rw_job *job, rw_member *member);
+
+/* Fails those that belong to the generation of the group. */
+void rw_waiters_end_generation(rw_job *job, rw_group *group, const rw_error *reason);
 
 bool rw_waiters_any(const rw_member *member, unsigned which);
 /* Replaces `*first` if one of the selected waits times out before it. */

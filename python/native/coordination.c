@@ -1,6 +1,7 @@
 /* The methods of `Agent` for the collectives, snapshots and the store. */
 #include "agent/coordination/collective.h"
 #include "agent/coordination/snapshot.h"
+#include "agent/coordination/store.h"
 #include "common/base/error.h"
 #include "python/native/buffers.h"
 #include "python/native/gil.h"
@@ -136,114 +137,67 @@ static PyObject *abort_collective(py_agent *self, PyObject *arguments) {
   return py_wait_end(&wait, RW_OK) ? Py_NewRef(Py_None) : NULL;
 }
 
-/* Any of the store's operations. Its strings and bytes are borrowed from two tuples. */
-typedef struct store_call {
-  const char *operation;
-  const char **keys;
-  size_t key_count;
-  rw_bytes *values;
-  size_t value_count;
-  long long amount;
-  double timeout;
-
-  bool flag;
-  int64_t number;
-  rw_buffer *result;
-} store_call;
-
-static bool is(const store_call *call, const char *operation, size_t values) {
-  return strcmp(call->operation, operation) == 0 && call->value_count == values;
-}
-
-/* With no key, `keys[0]` is NULL, which the library refuses. */
-static rw_status run(rw_store *store, store_call *call, rw_error *error) {
-  const char *key = call->keys[0];
-  if (is(call, "set", call->key_count)) {
-    return rw_store_multi_set(store, call->keys, call->values, call->key_count, error);
-  }
-  if (is(call, "get", 0)) {
-    return rw_store_multi_get(store, call->keys, call->key_count, call->timeout, &call->result,
-                              error);
-  }
-  if (is(call, "wait", 0)) {
-    return rw_store_wait(store, call->keys, call->key_count, call->timeout, error);
-  }
-  if (is(call, "check", 0)) {
-    return rw_store_check(store, call->keys, call->key_count, &call->flag, error);
-  }
-  if (is(call, "add", 0)) {
-    return rw_store_add(store, key, call->amount, &call->number, error);
-  }
-  if (is(call, "append", 1)) {
-    return rw_store_append(store, key, call->values[0], error);
-  }
-  if (is(call, "compare_set", 2)) {
-    return rw_store_compare_set(store, key, call->values[0], call->values[1], &call->flag,
-                                &call->result, error);
-  }
-  if (is(call, "delete", 0)) {
-    return rw_store_delete(store, key, &call->flag, error);
-  }
-  if (is(call, "queue_push", 1)) {
-    return rw_store_queue_push(store, key, call->values[0], error);
-  }
-  if (is(call, "queue_pop", 0)) {
-    return rw_store_queue_pop(store, key, call->timeout, &call->result, error);
-  }
-  if (is(call, "queue_try_pop", 0)) {
-    return rw_store_queue_try_pop(store, key, &call->result, error);
-  }
-  if (is(call, "queue_size", 0)) {
-    return rw_store_queue_size(store, key, &call->number, error);
-  }
-  if (is(call, "key_count", 0)) {
-    return rw_store_key_count(store, &call->number, error);
-  }
-  return rw_fail(error, RW_INVALID_ARGUMENT, "%s cannot take %zu keys and %zu values",
-                 call->operation, call->key_count, call->value_count);
-}
-
-static bool borrow_arguments(store_call *call, PyObject *keys, PyObject *values) {
-  call->key_count = (size_t)PyTuple_Size(keys);
-  call->value_count = (size_t)PyTuple_Size(values);
-  call->keys = (const char **)calloc(call->key_count + 1, sizeof *call->keys);
-  call->values = calloc(call->value_count + 1, sizeof *call->values);
-  if (call->keys == NULL || call->values == NULL) {
+/* The strings and bytes are borrowed from two tuples. Free both arrays. */
+static bool borrow_arguments(PyObject *keys, PyObject *values, const char ***texts, rw_bytes **bytes) {
+  *texts = (const char **)calloc((size_t)PyTuple_Size(keys) + 1, sizeof **texts);
+  *bytes = calloc((size_t)PyTuple_Size(values) + 1, sizeof **bytes);
+  if (*texts == NULL || *bytes == NULL) {
     PyErr_NoMemory();
     return false;
   }
-  for (size_t i = 0; i < call->key_count; i++) {
-    if (!PyArg_Parse(PyTuple_GetItem(keys, (Py_ssize_t)i), "s;a key must be a str",
-                     &call->keys[i])) {
+  for (Py_ssize_t i = 0; i < PyTuple_Size(keys); i++) {
+    if (!PyArg_Parse(PyTuple_GetItem(keys, i), "s;a key must be a str", &(*texts)[i])) {
       return false;
     }
   }
-  for (size_t i = 0; i < call->value_count; i++) {
+  for (Py_ssize_t i = 0; i < PyTuple_Size(values); i++) {
     char *data = NULL;
     Py_ssize_t size = 0;
-    if (PyBytes_AsStringAndSize(PyTuple_GetItem(values, (Py_ssize_t)i), &data, &size) != 0) {
+    if (PyBytes_AsStringAndSize(PyTuple_GetItem(values, i), &data, &size) != 0) {
       return false;
     }
-    call->values[i] = (rw_bytes){data, (size_t)size};
+    (*bytes)[i] = (rw_bytes){data, (size_t)size};
   }
   return true;
 }
 
+static rw_status run(rw_agent *agent, const char *name, rw_store_operation call, rw_error *error) {
+  if (!rw_store_find_operation(name, &call.code) ||
+      (call.code == rankwire_v1_StoreRequest_SET && call.key_count != call.value_count)) {
+    return rw_fail(error, RW_INVALID_ARGUMENT, "%s cannot take %zu keys and %zu values", name,
+                   call.key_count, call.value_count);
+  }
+  return rw_store_run(rw_agent_store(agent), call, error);
+}
+
 static PyObject *store_request(py_agent *self, PyObject *arguments) {
-  store_call call = {0};
+  const char *name = NULL;
   PyObject *keys = NULL;
   PyObject *values = NULL;
+  long long amount = 0;
+  double timeout = 0;
+  unsigned long long generation = 0;
+  if (!PyArg_ParseTuple(arguments, "sO!O!LdK", &name, &PyTuple_Type, &keys, &PyTuple_Type, &values,
+                        &amount, &timeout, &generation)) {
+    return NULL;
+  }
+  const char **texts = NULL;
+  rw_bytes *bytes = NULL;
+  bool flag = false;
+  int64_t number = 0;
+  rw_buffer *result = NULL;
   py_wait wait;
-  bool done = PyArg_ParseTuple(arguments, "sO!O!Ld", &call.operation, &PyTuple_Type, &keys,
-                               &PyTuple_Type, &values, &call.amount, &call.timeout) &&
-              borrow_arguments(&call, keys, values) && py_wait_begin(&wait, self) &&
-              py_wait_end(&wait, run(rw_agent_store(self->agent), &call, &wait.error));
-  PyObject *answer = done ? Py_BuildValue("NLN", PyBool_FromLong(call.flag), (long long)call.number,
-                                          py_copies(call.result))
-                          : NULL;
-  rw_buffer_unref(call.result);
-  free((void *)call.keys);
-  free(call.values);
+  bool done = borrow_arguments(keys, values, &texts, &bytes);
+  rw_store_operation call = {.keys = texts, (size_t)PyTuple_Size(keys), bytes,
+                             (size_t)PyTuple_Size(values), amount, timeout, generation, &flag,
+                             &number, &result};
+  done = done && py_wait_begin(&wait, self) &&
+         py_wait_end(&wait, run(self->agent, name, call, &wait.error));
+  PyObject *answer =
+      done ? Py_BuildValue("NLN", PyBool_FromLong(flag), (long long)number, py_copies(result)) : NULL;
+  rw_buffer_unref(result);
+  free((void *)texts);
+  free(bytes);
   return answer;
 }
 

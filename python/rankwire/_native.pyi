@@ -152,6 +152,7 @@ class Agent:
         values: tuple[bytes, ...],
         amount: int,
         timeout: float,
+        generation: int,
         /,
     ) -> tuple[bool, int, list[bytes]]: ...
     def unique_ids(self, ring: _Ring, count: int, timeout: float, /) -> list[bytes]: ...

@@ -30,6 +30,9 @@ class Store:
     if nobody is left to set the key, and after a loss that error is a `WorkerLost` too.
     """
 
+    # Unless it is 0, each request belongs to that generation of the agent's group.
+    _generation = 0
+
     def __init__(self, agent: _native.Agent) -> None:
         self._agent = agent
 
@@ -50,6 +53,7 @@ class Store:
                 tuple(map(_to_bytes, values)),
                 amount,
                 _process_state.seconds(timeout),
+                self._generation,
             )
         except Timeout as error:
             if not error.ranks:
@@ -120,6 +124,24 @@ class Store:
     def queue_size(self, key: str) -> int:
         """Returns how many items the queue holds."""
         return self._request("queue_size", [key])[1]
+
+
+class GenerationStore(Store):
+    """The same keys, for one generation. A regroup ends it, and a loss ends its waits."""
+
+    def __init__(self, agent: _native.Agent, generation: int) -> None:
+        super().__init__(agent)
+        self._generation = generation
+
+    def list_keys(self, prefix: str) -> list[str]:
+        """Returns the rest of each key that has this prefix and a value, in order."""
+        return sorted(each.decode() for each in self._request("list_keys", [prefix])[2])
+
+    def count_keys(self, prefix: str) -> int:
+        return self._request("key_count", [prefix])[1]
+
+    def delete_prefix(self, prefix: str, but: str) -> None:
+        self._request("delete_prefix", [prefix, but])
 
 
 def peek(store: Store, key: str) -> bytes | None:

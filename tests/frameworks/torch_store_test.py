@@ -77,10 +77,21 @@ def test_the_stores_of_old_generations_are_freed(run):
 
 
 @slow
-def test_deleted_keys_leave_the_index(run):
-    reports = run("torch_group", "churn")
-    assert [keys for keys, _ in reports] == [["kept0", "kept1", "kept2"]] * 3
-    assert all(indexed <= 256 for _, indexed in reports)
+def test_deleted_keys_leave_nothing_behind(run):
+    assert run("torch_group", "churn") == [[["kept0", "kept1", "kept2"], 3]] * 3
+
+
+def test_an_operation_is_one_request_and_a_prefix_hides_none(pytorch):
+    (requests,) = pytorch.run(pytorch.executable, pytorch.program("torch_store_requests"))
+    assert len(requests) > 10
+    assert set(requests.values()) == {1}, requests
+
+
+@pytest.mark.parametrize("launched", [True, pytest.param(False, marks=slow)])
+def test_the_init_method_rankwire_starts_a_group_and_ends_in_good_order(pytorch, launched):
+    program = (pytorch.executable, pytorch.program("torch_init_method"))
+    launcher = (pytorch.command, "run", "-n", 2, "--") if launched else ()
+    assert pytorch.run(*launcher, *program, env=LOOPBACK) == [[3, 3, 3, 3]] * 2
 
 
 @slow

@@ -24,11 +24,15 @@ def _files(folder: Path) -> list[str]:
 
 
 def _describe(info: Path, tag: str) -> None:
-    scripts = "".join(f"{name} = {entry}\n" for name, entry in project.table()["scripts"].items())
+    table = project.table()
+    entry_points = "".join(
+        f"[{group}]\n" + "".join(f"{name} = {entry}\n" for name, entry in entries.items())
+        for group, entries in {"console_scripts": table["scripts"], **table["entry-points"]}.items()
+    )
     for name, text in {
         "METADATA": project.metadata(_files(info / "licenses")),
         "WHEEL": f"Wheel-Version: 1.0\nGenerator: rankwire\nRoot-Is-Purelib: false\nTag: {tag}\n",
-        "entry_points.txt": f"[console_scripts]\n{scripts}",
+        "entry_points.txt": entry_points,
     }.items():
         (info / name).write_text(text, encoding="utf-8")
 
@@ -54,6 +58,7 @@ def build(bazel: Bazel, out: Path, flags: Sequence[str] = ()) -> Path:
         package, info = tree / "rankwire", tree / f"{stem}.dist-info"
         ignore = shutil.ignore_patterns("__pycache__", ".*")
         shutil.copytree(ROOT / "python/rankwire", package, ignore=ignore)
+        shutil.copy(ROOT / "python/_rankwire_autoload.py", tree)
         programs = {built / name: package / name for name in _PROGRAMS}
         libraries = bundle.bundle(programs, tree / "rankwire.libs")
         licences.write(libraries, info / "licenses")

@@ -10,10 +10,14 @@ See docs/pytorch.md and docs/recovery.md.
     torch.distributed.all_reduce(gradients)
 """
 
-from rankwire.torch._group import init_process_group
+from torch.distributed.rendezvous import _rendezvous_handlers
+
+from rankwire.torch._group import init_process_group, rendezvous as _rendezvous
 from rankwire.torch._loader import DataLoader
 from rankwire.torch._resilient import resilient
 from rankwire.torch._state import State
 from rankwire.torch._store import Store
+
+_rendezvous_handlers["rankwire"] = _rendezvous
 
 __all__ = ["DataLoader", "State", "Store", "init_process_group", "resilient"]

@@ -1,12 +1,8 @@
 """One generation's part of the job's store, and the loss that breaks it.
 
-The job's store cannot list keys, so each worker keeps an index of those that it has written:
-
-    torch/GENERATION/KEY      a key of PyTorch's
-    torch/GENERATION:RANK     that rank's index: keys, each ended by a NUL
-    torch/GENERATION          a queue of the indexes, which a later generation's workers share out
-
-For a named group's generations, "torch" is "torch:GROUP".
+PyTorch's keys are "torch/GENERATION/KEY" in the job's store, or "torch:GROUP/GENERATION/KEY" for a
+named group. "torch/GENERATION" counts the workers that have come, so that the first deletes the
+keys of earlier generations.
 """
 
 from __future__ import annotations
@@ -15,20 +11,17 @@ import concurrent.futures
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import TypeVar
 
 from torch.distributed import DistStoreError, PrefixStore
 
 from rankwire import _native, _process_state
 from rankwire._errors import Error, WorkerLost, from_status
-from rankwire._store import Store, peek
+from rankwire._store import GenerationStore, Store
 from rankwire._workers import WorkerInfo
 
 T = TypeVar("T")
-
-# An index is not searched for deleted keys until it has this many.
-_SMALL_INDEX = 256
 
 # The seconds between checks for a loss, and for which a backend's error waits for one as its cause.
 _POLL = 0.1
@@ -37,10 +30,6 @@ _LOSS_WAIT = 1.0
 
 class MemberLost(WorkerLost, DistStoreError):  # noqa: N818
     """Is caught by handlers that were written for either library."""
-
-
-def _encode(keys: Iterable[str]) -> str:
-    return "".join(f"{key}\0" for key in keys)
 
 
 class Generation:
@@ -53,6 +42,7 @@ class Generation:
         self._root = "torch" if self.group is None else f"torch:{self.group}"
         self.store = Store(session.agent)
         self.number = agent.generation()
+        self.own_store = GenerationStore(agent, self.number)
         self.rank = agent.worker()[1]
         self.size = len(agent.workers())
         self.prefix = f"{self._root}/{self.number}/"
@@ -62,10 +52,6 @@ class Generation:
         # It gets the name of each process group that a collective is issued on.
         self.on_collective: Callable[[str], None] | None = None
         self._lost: list[WorkerInfo] = []
-        self._index_lock = threading.Lock()
-        self._index: set[str] = set()
-        self._index_limit = _SMALL_INDEX
-        self._announced = False
 
     def is_current(self) -> bool:
         try:
@@ -109,45 +95,10 @@ class Generation:
             time.sleep(_POLL)
         return outcome.result()
 
-    @contextlib.contextmanager
-    def writing(self, keys: Iterable[str]) -> Iterator[None]:
-        """Indexes keys before they are written, so that not even a kill leaves one unlisted."""
-        with self._index_lock:
-            if len(self._index) >= self._index_limit:
-                self._forget_deleted()
-            if fresh := set(keys) - self._index:
-                self.store.check(fresh)  # It refuses what cannot be a key.
-                if not self._announced:
-                    self.store.queue_push(f"{self._root}/{self.number}", self._index_of(self.rank))
-                    self._announced = True
-                self.store.append(self._index_of(self.rank), _encode(fresh))
-                self._index |= fresh
-            yield
-
-    def keys(self) -> list[str]:
-        """Returns those that have a value, without the prefix."""
-        written = {key for rank in range(self.size) for key in self._read(self._index_of(rank))}
-        kept = (key for key in written if peek(self.store, key) is not None)
-        return sorted(key.removeprefix(self.prefix) for key in kept)
-
-    def delete_keys_of(self, earlier: int) -> None:
-        while (index := self.store.queue_try_pop(f"{self._root}/{earlier}")) is not None:
-            for key in self._read(index.decode()):
-                self.store.delete(key)
-                while self.store.queue_try_pop(key) is not None:
-                    pass
-            self.store.delete(index.decode())
-
-    def _index_of(self, rank: int) -> str:
-        return f"{self._root}/{self.number}:{rank}"
-
-    def _read(self, index: str) -> list[str]:
-        return (peek(self.store, index) or b"").decode().split("\0")[:-1]
-
-    def _forget_deleted(self) -> None:
-        self._index = set(filter(self.store.check, self._index))
-        self.store.set(self._index_of(self.rank), _encode(self._index))
-        self._index_limit = max(_SMALL_INDEX, 2 * len(self._index))
+    def delete_earlier_keys(self) -> None:
+        own = self.prefix.removesuffix("/")
+        if self.number > 1 and self.own_store.add(own) == 1:
+            self.own_store.delete_prefix(f"{self._root}/", but=own)
 
 
 _lock = threading.Lock()
@@ -161,7 +112,7 @@ def _on_change(worker: tuple[object, ...], cause: str) -> None:
 
 
 def current(agent: _native.Agent) -> Generation:
-    """The first call in a generation helps to delete the keys of those before it."""
+    """The first call in a generation may delete the keys of those before it."""
     session = _process_state.current()
     agent.await_membership(0.0)
     of_job = agent is session.agent
@@ -173,8 +124,7 @@ def current(agent: _native.Agent) -> Generation:
         if last is None or not last.is_current():
             latest = _latest[of_job] = Generation(session, agent)
             latest.look_for_losses()
-            for earlier in range(1 if last is None else last.number, latest.number):
-                latest.delete_keys_of(earlier)
+            latest.delete_earlier_keys()
         return _latest[of_job]
 
 

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import functools
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
+from urllib.parse import parse_qsl, urlsplit
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from rankwire import _groups, _lifecycle, _process_state
+from rankwire._errors import Error, config_error
 from rankwire.torch import _activity, _generation, _gloo, _group_hooks, _nccl
 from rankwire.torch._store import Store
 
@@ -103,6 +107,51 @@ def _end_earlier_groups() -> None:
             c10d._abort_process_group()
 
 
+def _begin_start(
+    generation: _generation.Generation, timeout: timedelta | None, group: _groups.Group | str | None
+) -> dist.Store:
+    """Returns the store for a new default group."""
+    _watch(generation)
+    generation.check_members("starting a process group")
+    store = Store(dist.default_pg_timeout if timeout is None else timeout, group=group)
+    # A group that was destroyed has left its addresses under the names that this one will use.
+    return dist.PrefixStore(f"start{generation.groups_started}", store)
+
+
+def _leave_at_exit(session: _process_state.Session) -> None:
+    """The program may know nothing of Rankwire. After an exception, it is right that it is lost."""
+    if _process_state.peek() is session and not hasattr(sys, "last_value"):
+        with contextlib.suppress(Error):
+            _lifecycle.leave()
+
+
+def rendezvous(
+    url: str, timeout: timedelta | None = None, **_: object
+) -> Iterator[tuple[dist.Store, int, int]]:
+    """PyTorch's handler of ``init_method="rankwire://"``, which may name the master's address."""
+    parts = urlsplit(url)
+    query = dict(parse_qsl(parts.query))
+    rank, size = (int(query.pop(name, -1)) for name in ("rank", "world_size"))
+    if query or parts.path.strip("/"):
+        raise config_error(f"the init_method is {url!r}: give rankwire://, or rankwire://host:port")
+    if _process_state.peek() is None:
+        _lifecycle.init(
+            None, None if rank < 0 else rank, None if size < 0 else size, master=parts.netloc or None
+        )
+        atexit.register(_leave_at_exit, _process_state.current())
+    generation = _generation.current(_groups.agent_of(None))
+    if rank not in (-1, generation.rank) or size not in (-1, generation.size):
+        raise config_error(
+            f"the group has rank={rank} and world_size={size}, but this worker is rank "
+            f"{generation.rank} of {generation.size}: give those, or neither"
+        )
+    count = c10d._world.group_count  # A new store resets it, and this group has had its number.
+    store = _begin_start(generation, timeout, None)
+    c10d._world.group_count = count
+    generation.groups_started += 1
+    yield store, generation.rank, generation.size
+
+
 def init_process_group(
     backend: str | None = None,
     timeout: timedelta | None = None,
@@ -137,15 +186,12 @@ def init_process_group(
             "the default process group has been started already: call rankwire.regroup() or "
             "torch.distributed.destroy_process_group() first"
         )
-    _watch(generation)
-    generation.check_members("starting a process group")
-    store = Store(dist.default_pg_timeout if timeout is None else timeout, group=group)
+    store = _begin_start(generation, timeout, group)
     hook = sys.excepthook = _unwrapped_hooks.pop(sys.excepthook, sys.excepthook)
     dist.init_process_group(
         backend,
         timeout=timeout,
-        # A group that was destroyed has left its addresses under the names that this one will use.
-        store=dist.PrefixStore(f"start{generation.groups_started}", store),
+        store=store,
         rank=generation.rank,
         world_size=generation.size,
         **options,

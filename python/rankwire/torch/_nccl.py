@@ -68,7 +68,7 @@ class Watchdog:
     def announce_abort(self) -> None:
         self._aborting = True
         if self.has_groups and self.generation.is_current():
-            with contextlib.suppress(Error), self.generation.writing([self._key]):
+            with contextlib.suppress(Error):
                 self.generation.store.set(self._key, "")
 
     def intact_key(self) -> bytes:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import TypeVar
@@ -14,13 +13,9 @@ import torch.distributed as dist
 from rankwire import _groups, _store
 from rankwire._errors import Error, Timeout, WorkerLost, from_status
 from rankwire._store import Value
-from rankwire.torch import _generation, _gloo
+from rankwire.torch import _generation, _gloo, _prefix_store
 
 T = TypeVar("T")
-
-# A loss ends a wait in the job's store only if nobody is left to set the key. Here any loss does,
-# so a wait is renewed after this many seconds.
-_SLICE = 0.5
 
 # C++ holds only its own half of a store, and nothing says when it lets go. Without the Python half,
 # its calls would fail as "pure virtual". So a store is kept for two generations.
@@ -49,6 +44,7 @@ class Store(dist.Store):
         self.set_timeout(timeout)
         self._generation = _generation.current(_groups.agent_of(group))
         _gloo.install()
+        _prefix_store.install()
         _alive.append(self)
         if not dist.is_initialized():
             _release_old_stores()
@@ -65,24 +61,19 @@ class Store(dist.Store):
         return [self._key(key) for key in keys]
 
     @contextlib.contextmanager
-    def _using(self) -> Iterator[_store.Store]:
+    def _using(self) -> Iterator[_store.GenerationStore]:
         if not self._generation.is_current():
             raise dist.DistStoreError(
                 f"this store belongs to generation {self._generation.number}, which a regroup, a "
                 "shutdown or a fork has ended: make a new one"
             )
         try:
-            yield self._generation.store
+            yield self._generation.own_store
         except WorkerLost as error:
             raise from_status(error.code, str(error), error.ranks, _generation.MemberLost) from None
         except Error as error:
             kind = dist.DistNetworkError if error.code == "UNAVAILABLE" else dist.DistStoreError
             raise kind(str(error)) from error
-
-    @contextlib.contextmanager
-    def _writing(self, keys: Sequence[str]) -> Iterator[_store.Store]:
-        with self._using() as store, self._generation.writing(self._keys(keys)):
-            yield store
 
     def _await(
         self,
@@ -90,22 +81,24 @@ class Store(dist.Store):
         attempt: Callable[[_store.Store, list[str], float], T],
         timeout: timedelta | None = None,
     ) -> T:
-        full = self._keys(keys)
         seconds = (self.timeout if timeout is None else timeout).total_seconds()
-        deadline = time.monotonic() + (seconds or math.inf)
         doing = f"waiting for the keys {list(keys[:8])}"
-        while True:
-            with self._using() as store, contextlib.suppress(Timeout):
+        with self._using() as store:
+            try:
+                return attempt(store, self._keys(keys), max(seconds, 0) if seconds else math.inf)
+            except Timeout:
+                message = f"wait timeout after {seconds * 1000:.0f}ms, {doing}"
+                raise dist.DistStoreError(message) from None
+            except WorkerLost:
+                self._generation.look_for_losses()
                 self._generation.check_members(doing)
-                return attempt(store, full, min(_SLICE, max(0, deadline - time.monotonic())))
-            if time.monotonic() >= deadline:
-                raise dist.DistStoreError(f"wait timeout after {seconds * 1000:.0f}ms, {doing}")
+                raise
 
     def set(self, key: str, value: Value) -> None:
         self.multi_set([key], [value])
 
     def multi_set(self, keys: Sequence[str], values: Sequence[Value]) -> None:
-        with self._writing(keys) as store:
+        with self._using() as store:
             store.multi_set(self._keys(keys), values)
 
     def get(self, key: str) -> bytes:
@@ -118,19 +111,22 @@ class Store(dist.Store):
         self._await(keys, _store.Store.wait, timeout)
 
     def check(self, keys: Sequence[str]) -> bool:
+        if hasattr(_prefix_store.probe, "keys"):
+            _prefix_store.probe.keys += keys
+            return False
         with self._using() as store:
             return store.check(self._keys(keys))
 
     def add(self, key: str, value: int) -> int:
-        with self._writing([key]) as store:
+        with self._using() as store:
             return store.add(self._key(key), value)
 
     def append(self, key: str, value: Value) -> None:
-        with self._writing([key]) as store:
+        with self._using() as store:
             store.append(self._key(key), value)
 
     def compare_set(self, key: str, expected_value: Value, desired_value: Value) -> bytes:
-        with self._writing([key]) as store:
+        with self._using() as store:
             value = store.compare_set(self._key(key), expected_value, desired_value)
         # As TCPStore answers for a key that is still missing.
         return _store._to_bytes(expected_value) if value is None else value
@@ -140,14 +136,19 @@ class Store(dist.Store):
             return store.delete(self._key(key))
 
     def list_keys(self) -> list[str]:
-        with self._using():
-            return self._generation.keys()
+        return self._keys_under("")
+
+    def _keys_under(self, prefix: str) -> list[str]:
+        """Returns the rest of each key that has this prefix."""
+        with self._using() as store:
+            return store.list_keys(self._key(prefix))
 
     def num_keys(self) -> int:
-        return len(self.list_keys())
+        with self._using() as store:
+            return store.count_keys(self._key(""))
 
     def queue_push(self, key: str, value: Value) -> None:
-        with self._writing([key]) as store:
+        with self._using() as store:
             store.queue_push(self._key(key), value)
 
     def queue_pop(self, key: str, block: bool = True) -> bytes:

@@ -221,14 +221,14 @@ def forgotten_stores(rank):
 
 
 def churn(rank):
-    """Returns the keys that are left, and the size of an index that has seen 1,000."""
+    """Returns the keys that are left, and how many the job's store has."""
     store = rankwire.torch.Store()
     store.set(f"kept{rank}", "")
     for step in range(1000):
         store.set(f"{rank}/{step}", "")
         store.delete_key(f"{rank}/{step}")
     rankwire.barrier()
-    return [store.list_keys(), rankwire.store().get(f"torch/1:{rank}").count(0)]
+    return [store.list_keys(), rankwire.store().key_count()]
 
 
 def work(scenario, rank, replacement=False):

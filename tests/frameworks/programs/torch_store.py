@@ -71,6 +71,8 @@ def alone(store):
     gc.collect()
     yield from values(prefixed)
     yield from timeouts(prefixed)
+    yield from queues(prefixed)
+    yield sorted(prefixed.list_keys())
     yield sorted(key for key in store.list_keys() if not key.startswith(("init/", "/")))
 
 
