@@ -1,4 +1,5 @@
 import itertools
+import signal
 
 import pytest
 
@@ -21,6 +22,11 @@ _LONGEST = (
     *("tests/packaging/wheel", "tests/docs/guide_", "tests/hosts/", "tests/chaos/"),
     *("tests/coordinator/", "tests/launcher/", "tests/python/", "tests/frameworks/"),
 )
+
+
+def pytest_configure():
+    """A shell's background job ignores Ctrl-C, and so would the programs that tests start."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

@@ -1,11 +1,11 @@
-/* What a worker's threads wait in, and how its steps go: the facts behind proto/activity.proto.
+/* What a worker's threads wait in, and how its steps go: the facts behind rankwire.v1.Activity.
  * Safe from any thread, and under any lock above RW_LOCK_ACTIVITY. */
 #pragma once
 
 #include <sys/queue.h>
 
 #include "common/telemetry/trace.h"
-#include "proto/activity.upb.h"
+#include "proto/coordinator.upb.h"
 
 typedef struct rw_activity rw_activity;
 

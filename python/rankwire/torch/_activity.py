@@ -74,7 +74,8 @@ class _Group:
         self._rank = group.rank()
         self._entered = 0
         backends = map(group._get_backend, group._device_types)
-        self._options = [each.options for each in backends if hasattr(each, "options")]
+        options = (getattr(getattr(each, "wrapped_pg", each), "options", None) for each in backends)
+        self._options: list[Any] = [each for each in options if hasattr(each, "_timeout")]
         self.report_to(agent)
 
     def report_to(self, agent: _native.Agent) -> None:
