@@ -185,7 +185,9 @@ void rw_member_beat(rw_job *job, rw_member *member, const rankwire_v1_Beat *beat
     }
   }
   rw_stalls_take_report(job, member, rankwire_v1_Beat_activity(beat));
-  member->progress.moved = RW_MAX(member->progress.moved, job->stalls.paused_at);
+  if (job->stalls.paused_at != 0) {
+    member->progress.moved = RW_MAX(member->progress.moved, job->stalls.paused_at);
+  }
   rw_worker_state state = rw_progress_state(
       &member->progress, now, job->stall_timeout == 0 ? RW_NEVER : job->stall_timeout);
   if (state != member->row.info.state) {
