@@ -12,6 +12,7 @@ import hashlib
 import os
 import re
 import shutil
+import struct
 import tempfile
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,9 @@ from tools.dev import pins, process, toolchain
 
 # Debuggers take a suffix that begins with a dot for a compiler's, and still demangle the name.
 _SYMBOL_SUFFIX = ".rankwire"
+
+# The symbol versions of libstdc++, libgcc_s and zlib, which a wheel may also take from the system.
+_SYSTEM_VERSION = r"(?:GLIBCXX|CXXABI|GCC|ZLIB)_[\w.]+"
 
 
 def _tool(*command: str | Path) -> str:
@@ -59,6 +63,34 @@ def _forget_toolchain(file: Path) -> None:
     file.write_bytes(file.read_bytes().replace(prefix, b"/nonexistent".ljust(len(prefix), b"/")))
 
 
+def _elf_hash(name: bytes) -> int:
+    value = 0
+    for byte in name:
+        value = (value << 4) + byte
+        value = (value ^ (value >> 24 & 0xF0)) & 0x0FFFFFFF
+    return value
+
+
+def _rename_versions(file: Path) -> None:
+    """Puts the versions of our copies in lower case, where `file` defines or needs them.
+
+    auditwheel goes by the name alone, and would take GLIBCXX_3.4.32 for a need of a new system.
+    """
+    data = bytearray(file.read_bytes())
+    section = 0
+    for line in _tool("readelf", "--wide", "--version-info", file).splitlines():
+        if heading := re.search(r"Offset: (\w+)", line):
+            section = int(heading[1], 16)
+        elif entry := re.match(rf" *(\w+): +(Rev: .*)?Name: ({_SYSTEM_VERSION})", line):
+            name = entry[3].encode()
+            # The hash of the name is first in an Elf64_Vernaux, and at 8 in an Elf64_Verdef.
+            at = section + int(entry[1], 16) + (8 if entry[2] else 0)
+            struct.pack_into("=I", data, at, _elf_hash(name.lower()))
+            start = data.index(b"\0" + name + b"\0") + 1
+            data[start : start + len(name)] = name.lower()
+    file.write_bytes(data)
+
+
 def bundle(programs: Mapping[Path, Path], folder: Path) -> list[Path]:
     """Copies each program or shared object to its destination, and its libraries into `folder`.
 
@@ -78,6 +110,7 @@ def bundle(programs: Mapping[Path, Path], folder: Path) -> list[Path]:
         # strip cannot be trusted with a file that patchelf has rearranged, so it goes first.
         _tool("strip", "--strip-unneeded", target)
         _forget_toolchain(target)
+        _rename_versions(target)
         _tool(patchelf, "--rename-dynamic-symbols", symbol_map, target)
         _tool(patchelf, *needed, target)
         rpath = f"$ORIGIN/{os.path.relpath(folder, target.parent)}"
