@@ -78,7 +78,7 @@ def test_the_stores_of_old_generations_are_freed(run):
 
 @slow
 def test_deleted_keys_leave_nothing_behind(run):
-    assert run("torch_group", "churn") == [[["kept0", "kept1", "kept2"], 3]] * 3
+    assert run("torch_group", "churn") == [[["kept0", "kept1", "kept2"], 4]] * 3
 
 
 def test_an_operation_is_one_request_and_a_prefix_hides_none(pytorch):

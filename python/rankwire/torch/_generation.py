@@ -97,7 +97,7 @@ class Generation:
 
     def delete_earlier_keys(self) -> None:
         own = self.prefix.removesuffix("/")
-        if self.number > 1 and self.own_store.add(own) == 1:
+        if self.own_store.add(own) == 1:
             self.own_store.delete_prefix(f"{self._root}/", but=own)
 
 

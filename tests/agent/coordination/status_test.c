@@ -30,17 +30,17 @@ PROCESS_TEST(status, shows_progress_candidates_and_the_generation) {
   WAIT_UNTIL(strstr(json, "extra") && strstr(json, "551615"), "the candidate and the counter") {
     json = status("--json");
   }
-  assert_shows(json,
-               "\"progress\": 18446744073709551615}], "
-               "\"candidates\": [{\"rank\": null, \"name\": \"extra\", ");
+  assert_shows(json, "\"progress\": 18446744073709551615, ");
+  assert_shows(json, "}], \"candidates\": [{\"rank\": null, \"name\": \"extra\", ");
   const char *table = status(NULL);
   assert_shows(table, "job \"default\", generation 1: 1 RUNNING; 1 waiting\n");
-  assert_shows(table, "  18446744073709551615\n-     extra    127.0.0.1:");
+  assert_shows(table, "  18446744073709551615  ");
+  assert_shows(table, "\n-     extra    127.0.0.1:");
   assert_shows(table, "  (waits for a regroup)\n");
 
   ASSERT_OK(RUN(0, do_regroup));
   ASSERT_OK(finish(joining));
   assert_shows(status(NULL), "job \"default\", generation 2: 2 RUNNING\n");
-  assert_shows(status("--json"), "\"candidates\": [], \"snapshots\": []}\n");
+  assert_shows(status("--json"), "\"candidates\": [], \"snapshots\": [], ");
   team_destroy();
 }

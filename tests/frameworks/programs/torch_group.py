@@ -221,7 +221,7 @@ def forgotten_stores(rank):
 
 
 def churn(rank):
-    """Returns the keys that are left, and how many the job's store has."""
+    """Returns the keys that are left, and how many the job's store has, its counter included."""
     store = rankwire.torch.Store()
     store.set(f"kept{rank}", "")
     for step in range(1000):
