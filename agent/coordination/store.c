@@ -13,13 +13,21 @@
 typedef rw_store_operation operation;
 
 #define CODE(kind) rankwire_v1_StoreRequest_##kind
-static const char *const names[] = {
-    [CODE(SET)] = "set", [CODE(GET)] = "get", [CODE(WAIT)] = "wait", [CODE(CHECK)] = "check",
-    [CODE(ADD)] = "add", [CODE(APPEND)] = "append", [CODE(COMPARE_SET)] = "compare_set",
-    [CODE(DELETE)] = "delete", [CODE(QUEUE_PUSH)] = "queue_push", [CODE(QUEUE_POP)] = "queue_pop",
-    [CODE(QUEUE_TRY_POP)] = "queue_try_pop", [CODE(QUEUE_SIZE)] = "queue_size",
-    [CODE(KEY_COUNT)] = "key_count", [CODE(LIST_KEYS)] = "list_keys",
-    [CODE(DELETE_PREFIX)] = "delete_prefix"};
+static const char *const names[] = {[CODE(SET)] = "set",
+                                    [CODE(GET)] = "get",
+                                    [CODE(WAIT)] = "wait",
+                                    [CODE(CHECK)] = "check",
+                                    [CODE(ADD)] = "add",
+                                    [CODE(APPEND)] = "append",
+                                    [CODE(COMPARE_SET)] = "compare_set",
+                                    [CODE(DELETE)] = "delete",
+                                    [CODE(QUEUE_PUSH)] = "queue_push",
+                                    [CODE(QUEUE_POP)] = "queue_pop",
+                                    [CODE(QUEUE_TRY_POP)] = "queue_try_pop",
+                                    [CODE(QUEUE_SIZE)] = "queue_size",
+                                    [CODE(KEY_COUNT)] = "key_count",
+                                    [CODE(LIST_KEYS)] = "list_keys",
+                                    [CODE(DELETE_PREFIX)] = "delete_prefix"};
 
 #define ONE_KEY(key) .keys = &(key), .key_count = 1
 #define ONE_VALUE(value) .values = &(value), .value_count = 1
@@ -107,8 +115,8 @@ rw_status rw_store_run(rw_store *store, operation op, rw_error *error) {
   bool one = op.key_count == 1 && op.keys[0] != NULL;
   /* The coordinator ends a wait early if nobody is left to set the key. */
   return rw_agent_explain(status, error, rw_now() >= deadline ? span : RW_NEVER,
-                          one ? "in the store's %s of \"%.255s\"" : "in the store's %s", names[op.code],
-                          one ? op.keys[0] : "");
+                          one ? "in the store's %s of \"%.255s\"" : "in the store's %s",
+                          names[op.code], one ? op.keys[0] : "");
 }
 
 bool rw_store_find_operation(const char *name, rankwire_v1_StoreRequest_Operation *code) {
@@ -127,7 +135,7 @@ rw_status rw_store_set(rw_store *store, const char *key, rw_bytes value, rw_erro
 rw_status rw_store_multi_set(rw_store *store, const char *const *keys, const rw_bytes *values,
                              size_t count, rw_error *error) {
   return rw_store_run(store, (operation){CODE(SET), keys, count, values, .value_count = count},
-             error);
+                      error);
 }
 
 rw_status rw_store_get(rw_store *store, const char *key, double timeout, rw_buffer **value,
@@ -137,9 +145,8 @@ rw_status rw_store_get(rw_store *store, const char *key, double timeout, rw_buff
 
 rw_status rw_store_multi_get(rw_store *store, const char *const *keys, size_t count, double timeout,
                              rw_buffer **values, rw_error *error) {
-  return rw_store_run(store,
-             (operation){CODE(GET), keys, count, .timeout = timeout, .result = values},
-             error);
+  return rw_store_run(
+      store, (operation){CODE(GET), keys, count, .timeout = timeout, .result = values}, error);
 }
 
 rw_status rw_store_check(rw_store *store, const char *const *keys, size_t count, bool *present,
@@ -154,24 +161,22 @@ rw_status rw_store_wait(rw_store *store, const char *const *keys, size_t count, 
 
 rw_status rw_store_add(rw_store *store, const char *key, int64_t amount, int64_t *sum,
                        rw_error *error) {
-  return rw_store_run(store,
-             (operation){CODE(ADD), ONE_KEY(key), .amount = amount, .number = sum},
-             error);
+  return rw_store_run(store, (operation){CODE(ADD), ONE_KEY(key), .amount = amount, .number = sum},
+                      error);
 }
 
 rw_status rw_store_append(rw_store *store, const char *key, rw_bytes value, rw_error *error) {
-  return rw_store_run(store, (operation){CODE(APPEND), ONE_KEY(key), ONE_VALUE(value)},
-             error);
+  return rw_store_run(store, (operation){CODE(APPEND), ONE_KEY(key), ONE_VALUE(value)}, error);
 }
 
 rw_status rw_store_compare_set(rw_store *store, const char *key, rw_bytes expected,
                                rw_bytes desired, bool *swapped, rw_buffer **current,
                                rw_error *error) {
   rw_bytes both[] = {expected, desired};
-  return rw_store_run(store,
-             (operation){CODE(COMPARE_SET), ONE_KEY(key), both, 2,
-                         .flag = swapped, .result = current},
-             error);
+  return rw_store_run(
+      store,
+      (operation){CODE(COMPARE_SET), ONE_KEY(key), both, 2, .flag = swapped, .result = current},
+      error);
 }
 
 rw_status rw_store_delete(rw_store *store, const char *key, bool *existed, rw_error *error) {
@@ -183,27 +188,22 @@ rw_status rw_store_key_count(rw_store *store, int64_t *count, rw_error *error) {
 }
 
 rw_status rw_store_queue_push(rw_store *store, const char *key, rw_bytes value, rw_error *error) {
-  return rw_store_run(store,
-             (operation){CODE(QUEUE_PUSH), ONE_KEY(key), ONE_VALUE(value)},
-             error);
+  return rw_store_run(store, (operation){CODE(QUEUE_PUSH), ONE_KEY(key), ONE_VALUE(value)}, error);
 }
 
 rw_status rw_store_queue_pop(rw_store *store, const char *key, double timeout, rw_buffer **value,
                              rw_error *error) {
-  return rw_store_run(store,
-             (operation){CODE(QUEUE_POP), ONE_KEY(key), .timeout = timeout,
-                         .result = value},
-             error);
+  return rw_store_run(
+      store, (operation){CODE(QUEUE_POP), ONE_KEY(key), .timeout = timeout, .result = value},
+      error);
 }
 
 rw_status rw_store_queue_try_pop(rw_store *store, const char *key, rw_buffer **value,
                                  rw_error *error) {
-  return rw_store_run(store,
-             (operation){CODE(QUEUE_TRY_POP), ONE_KEY(key), .result = value},
-             error);
+  return rw_store_run(store, (operation){CODE(QUEUE_TRY_POP), ONE_KEY(key), .result = value},
+                      error);
 }
 
 rw_status rw_store_queue_size(rw_store *store, const char *key, int64_t *size, rw_error *error) {
-  return rw_store_run(store, (operation){CODE(QUEUE_SIZE), ONE_KEY(key), .number = size},
-             error);
+  return rw_store_run(store, (operation){CODE(QUEUE_SIZE), ONE_KEY(key), .number = size}, error);
 }

@@ -15,7 +15,7 @@ enum { RW_FOR_ANYTHING, RW_FOR_VALUE, RW_FOR_ITEM, RW_WAIT_KINDS };
 typedef struct rw_entry {
   upb_StringView key; /* first, so that a key alone can be looked up */
   TAILQ_ENTRY(rw_entry) entries;
-  char *value;        /* NULL if it has none */
+  char *value; /* NULL if it has none */
   size_t size;
   STAILQ_HEAD(, rw_item) queue;
   int64_t queue_size;

@@ -218,7 +218,8 @@ rw_status rw_store_serve(rw_job *job, rw_member *member, uint64_t id,
   rw_group *group = NULL;
   uint64_t generation = rankwire_v1_StoreRequest_generation(request);
   if (generation != 0) {
-    RW_TRY(rw_group_of_request(job, member, rankwire_v1_StoreRequest_own_group(request), &group, error));
+    RW_TRY(rw_group_of_request(job, member, rankwire_v1_StoreRequest_own_group(request), &group,
+                               error));
     RW_TRY(rw_generation_check(group, member, generation, error));
   }
   if (operations[operation].run == NULL) {

@@ -146,12 +146,12 @@ rw_status rw_store_await(rw_job *job, rw_member *member, rw_group *group, uint64
   static const rw_waiter_kind for_item = {"push to", "pushed to", drop};
   int32_t operation = rankwire_v1_StoreRequest_operation(request);
   bool pops = operation == rankwire_v1_StoreRequest_QUEUE_POP;
-  rw_key_waiter wait = {
-      .base = {pops ? &for_item : &for_key, member, id, .group = group, .footprint = RW_MESSAGE_FOOTPRINT,
-               .main_thread = rankwire_v1_StoreRequest_main_thread(request),
-               .endless = rankwire_v1_StoreRequest_no_timeout(request),
-               .timeout = rankwire_v1_StoreRequest_timeout(request)},
-      .operation = operation};
+  rw_key_waiter wait = {.base = {pops ? &for_item : &for_key, member, id, .group = group,
+                                 .footprint = RW_MESSAGE_FOOTPRINT,
+                                 .main_thread = rankwire_v1_StoreRequest_main_thread(request),
+                                 .endless = rankwire_v1_StoreRequest_no_timeout(request),
+                                 .timeout = rankwire_v1_StoreRequest_timeout(request)},
+                        .operation = operation};
   wait.keys = rankwire_v1_StoreRequest_keys(request, &wait.key_count);
   if (group != NULL && group->lost > 0) {
     return rw_group_fail_for(job, group, RW_LOST, error);

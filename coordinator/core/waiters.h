@@ -35,7 +35,7 @@ struct rw_waiter {
   size_t footprint;
   bool main_thread;
   bool endless;
-  double timeout; /* seconds; 0 if there is none, or it is not known */
+  double timeout;  /* seconds; 0 if there is none, or it is not known */
   rw_group *group; /* if it belongs to the generation of that; or NULL */
 
   rw_wait_limit limit;

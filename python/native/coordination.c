@@ -138,7 +138,8 @@ static PyObject *abort_collective(py_agent *self, PyObject *arguments) {
 }
 
 /* The strings and bytes are borrowed from two tuples. Free both arrays. */
-static bool borrow_arguments(PyObject *keys, PyObject *values, const char ***texts, rw_bytes **bytes) {
+static bool borrow_arguments(PyObject *keys, PyObject *values, const char ***texts,
+                             rw_bytes **bytes) {
   *texts = (const char **)calloc((size_t)PyTuple_Size(keys) + 1, sizeof **texts);
   *bytes = calloc((size_t)PyTuple_Size(values) + 1, sizeof **bytes);
   if (*texts == NULL || *bytes == NULL) {
@@ -188,13 +189,21 @@ static PyObject *store_request(py_agent *self, PyObject *arguments) {
   rw_buffer *result = NULL;
   py_wait wait;
   bool done = borrow_arguments(keys, values, &texts, &bytes);
-  rw_store_operation call = {.keys = texts, (size_t)PyTuple_Size(keys), bytes,
-                             (size_t)PyTuple_Size(values), amount, timeout, generation, &flag,
-                             &number, &result};
+  rw_store_operation call = {.keys = texts,
+                             (size_t)PyTuple_Size(keys),
+                             bytes,
+                             (size_t)PyTuple_Size(values),
+                             amount,
+                             timeout,
+                             generation,
+                             &flag,
+                             &number,
+                             &result};
   done = done && py_wait_begin(&wait, self) &&
          py_wait_end(&wait, run(self->agent, name, call, &wait.error));
   PyObject *answer =
-      done ? Py_BuildValue("NLN", PyBool_FromLong(flag), (long long)number, py_copies(result)) : NULL;
+      done ? Py_BuildValue("NLN", PyBool_FromLong(flag), (long long)number, py_copies(result))
+           : NULL;
   rw_buffer_unref(result);
   free((void *)texts);
   free(bytes);

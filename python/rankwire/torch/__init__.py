@@ -12,7 +12,8 @@ See docs/pytorch.md and docs/recovery.md.
 
 from torch.distributed.rendezvous import _rendezvous_handlers
 
-from rankwire.torch._group import init_process_group, rendezvous as _rendezvous
+from rankwire.torch._group import init_process_group
+from rankwire.torch._group import rendezvous as _rendezvous
 from rankwire.torch._loader import DataLoader
 from rankwire.torch._resilient import resilient
 from rankwire.torch._state import State

@@ -136,7 +136,10 @@ def rendezvous(
         raise config_error(f"the init_method is {url!r}: give rankwire://, or rankwire://host:port")
     if _process_state.peek() is None:
         _lifecycle.init(
-            None, None if rank < 0 else rank, None if size < 0 else size, master=parts.netloc or None
+            None,
+            None if rank < 0 else rank,
+            None if size < 0 else size,
+            master=parts.netloc or None,
         )
         atexit.register(_leave_at_exit, _process_state.current())
     generation = _generation.current(_groups.agent_of(None))

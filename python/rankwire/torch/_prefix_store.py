@@ -28,7 +28,9 @@ def _unwrap(store: dist.PrefixStore) -> tuple[Any, str]:
         del probe.keys
 
 
-def _forward(name: str, original: Callable[..., Any], store: Any, /, *args: Any, **keywords: Any) -> Any:
+def _forward(
+    name: str, original: Callable[..., Any], store: Any, /, *args: Any, **keywords: Any
+) -> Any:
     if _generation.of_store(store) is None:
         return original(store, *args, **keywords)
     ours, prefix = _unwrap(store)

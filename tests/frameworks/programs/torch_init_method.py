@@ -8,7 +8,9 @@ import torch
 import torch.distributed as dist
 from reporting import report
 
-if not any("rankwire" in each.value for each in importlib.metadata.entry_points(group="torch.backends")):
+if not any(
+    "rankwire" in each.value for each in importlib.metadata.entry_points(group="torch.backends")
+):
     import rankwire.torch  # noqa: F401  A build that is not installed has no entry point.
 
 place, child = {"init_method": "rankwire://"}, 0
