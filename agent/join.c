@@ -14,27 +14,35 @@ typedef struct joining {
   rw_runtime *runtime;
   const rw_placement *placement;
   rw_join_result *result;
-  rw_endpoints coordinators;
+  rw_endpoints coordinators; /* as given, for messages */
+  rw_master_choice hosted;   /* in rank 0 */
+  rw_endpoints dialled;
   size_t known; /* one of them whose name has resolved */
   rw_hello self;
   rw_time deadline;
   rw_wait_log wait_log;
 } joining;
 
-/* A scheduler may publish the coordinator's name only after our start. */
-static rw_status resolve_coordinator(joining *join, rw_error *error) {
-  join->result->endpoint_list = rw_endpoint_list_create(join->runtime->pool, &join->coordinators);
-  for (;;) {
-    rw_status status = rw_endpoint_list_resolve(join->result->endpoint_list, &join->known, error);
-    if (status == RW_OK) {
-      join->self.coordinator = rw_endpoint_list_next(join->result->endpoint_list);
-    }
-    if (status != RW_UNAVAILABLE || rw_overdue(join->deadline)) {
-      return status;
-    }
-    rw_wait_log_write(&join->wait_log, error->message);
-    rw_pool_sleep(join->runtime->pool, RW_MIN(rw_after(RW_SECOND / 4), join->deadline));
+/* Returns whether to try again: a scheduler may publish the coordinator's name after our start. */
+static bool await_name(joining *join, rw_status status, const rw_error *error) {
+  if (status != RW_UNAVAILABLE || rw_overdue(join->deadline)) {
+    return false;
   }
+  rw_wait_log_write(&join->wait_log, error->message);
+  rw_pool_sleep(join->runtime->pool, RW_MIN(rw_after(RW_SECOND / 4), join->deadline));
+  return true;
+}
+
+static rw_status resolve_coordinator(joining *join, rw_error *error) {
+  join->result->endpoint_list = rw_endpoint_list_create(join->runtime->pool, &join->dialled);
+  rw_status status = RW_OK;
+  do {
+    status = rw_endpoint_list_resolve(join->result->endpoint_list, &join->known, error);
+  } while (await_name(join, status, error));
+  if (status == RW_OK) {
+    join->self.coordinator = rw_endpoint_list_next(join->result->endpoint_list);
+  }
+  return status;
 }
 
 static rw_status create_coordinator(joining *join, const rw_worker_table *workers,
@@ -46,18 +54,25 @@ static rw_status create_coordinator(joining *join, const rw_worker_table *worker
   return rw_coordinator_create(join->runtime, &options, &join->result->coordinator, error);
 }
 
-static rw_status find_coordinator(joining *join, rw_error *error) {
-  if (join->placement->rank != 0 || join->placement->discovery == RW_DISCOVER_COORDINATOR) {
-    return resolve_coordinator(join, error);
-  }
-  rw_address bound;
-  RW_TRY(rw_host_bind_address(&join->coordinators.each[0], &bound, error));
+static rw_status host_coordinator(joining *join, const rw_master_request *request,
+                                  rw_error *error) {
+  rw_master_choice *choice = &join->hosted;
+  rw_status status = RW_OK;
+  do {
+    status = rw_master_choose(request, choice, error);
+  } while (await_name(join, status, error));
+  RW_TRY(status);
   RW_TRY(create_coordinator(join, NULL, error));
-  RW_TRY(rw_coordinator_listen(join->result->coordinator, &bound, error));
+  RW_TRY(rw_coordinator_listen(join->result->coordinator, &choice->listen, error));
   rw_log(RW_LOG_DEBUG, "%s hosts the coordinator at %s, since it is rank 0", join->placement->name,
-         rw_address_format(&bound).text);
-  join->coordinators.each[0].port = bound.port;
-  return resolve_coordinator(join, error);
+         rw_address_format(&choice->listen).text);
+  if (choice->foreign) {
+    rw_log(RW_LOG_WARNING, RW_FOREIGN_MASTER, request->master->host);
+  }
+  /* A host often cannot reach itself through a Service or NAT. */
+  join->dialled.each[0] = choice->direct;
+  join->dialled.each[0].port = join->coordinators.each[0].port = choice->listen.port;
+  return RW_OK;
 }
 
 static void start_control(joining *join, const rw_address *address) {
@@ -73,9 +88,15 @@ static void start_control(joining *join, const rw_address *address) {
 static rw_status join_through_coordinator(joining *join, rw_error *error) {
   rw_agent *agent = join->agent;
   const rw_settings *settings = &join->runtime->settings;
-  RW_TRY(find_coordinator(join, error));
-  rw_host_request request = {&settings->listen, &settings->advertise, settings->ifname,
-                             &join->coordinators.each[join->known]};
+  rw_master_request master = {&join->coordinators.each[0], settings->ifname,
+                              join->placement->spans_hosts, settings->insecure};
+  if (join->placement->rank == 0 && join->placement->discovery != RW_DISCOVER_COORDINATOR) {
+    RW_TRY(host_coordinator(join, &master, error));
+  }
+  RW_TRY(resolve_coordinator(join, error));
+  rw_host_request request = {
+      &settings->listen, &settings->advertise, settings->ifname,
+      rw_master_is_stand_in(&master) ? NULL : &join->dialled.each[join->known]};
   rw_host_choice choice;
   RW_TRY(rw_host_choose(&request, &choice, error));
   RW_TRY(rw_server_listen(rw_agent_server(agent), &choice, error));
@@ -99,6 +120,12 @@ static rw_status join_through_coordinator(joining *join, rw_error *error) {
              join->placement->discovery == RW_DISCOVER_COORDINATOR &&
              !join->placement->launch.given) {
     rw_error_append(error, "; if they were started apart, give all workers one RANKWIRE_LAUNCH");
+  } else if (status == RW_DEADLINE_EXCEEDED && join->hosted.foreign) {
+    rw_error_append(error,
+                    rw_error_of(status, "; " RW_FOREIGN_MASTER, master.master->host).message);
+  } else if (status == RW_DEADLINE_EXCEEDED && join->placement->spans_hosts &&
+             rw_address_is_loopback(&join->hosted.listen)) {
+    rw_error_append(error, "; if they are on other hosts, give rank 0 its host's name or address");
   }
   return status;
 }
@@ -141,6 +168,7 @@ rw_status rw_agent_join(rw_agent *agent, rw_join_result *result, rw_error *error
       .placement = placement,
       .result = result,
       .coordinators = placement->coordinators,
+      .dialled = placement->coordinators,
       .self = {.worker = {.info.rank = placement->rank, .incarnation = self.incarnation},
                .world_size = placement->world_size,
                .instance = self.instance,

@@ -10,7 +10,8 @@ rw_buffer *rw_launcher_encode(const rw_link_header *header, const rw_launcher_me
   rankwire_v1_LauncherMessage_set_established(wire, header->established);
   rankwire_v1_LauncherMessage_set_sequence(wire, header->sequence);
   rankwire_v1_LauncherMessage_set_received(wire, header->received);
-  rankwire_v1_LauncherMessage_set_port(wire, header->port);
+  rankwire_v1_LauncherMessage_set_port(wire, header->address.port);
+  rankwire_v1_LauncherMessage_set_ip(wire, rw_view(header->address.ip));
   rankwire_v1_LauncherMessage_set_heartbeat_timeout(wire, rw_seconds(header->timeouts.heartbeat));
   rankwire_v1_LauncherMessage_set_outage_timeout(wire, rw_seconds(header->timeouts.outage));
   rankwire_v1_LauncherMessage_set_kind(wire, (int32_t)message->kind);
@@ -21,6 +22,7 @@ rw_buffer *rw_launcher_encode(const rw_link_header *header, const rw_launcher_me
   rankwire_v1_LauncherMessage_set_signal(wire, message->signal);
   rankwire_v1_LauncherMessage_set_restart_count(wire, message->restart_count);
   rankwire_v1_LauncherMessage_set_master_port(wire, message->master_port);
+  rankwire_v1_LauncherMessage_set_master_host(wire, rw_view(message->master_host));
   rankwire_v1_LauncherMessage_set_with_excerpt(wire, message->with_excerpt);
   if (message->kind == RW_REPORT_HELLO) {
     rankwire_v1_LaunchPlan *plan = rankwire_v1_LauncherMessage_mutable_plan(wire, arena);
@@ -30,6 +32,7 @@ rw_buffer *rw_launcher_encode(const rw_link_header *header, const rw_launcher_me
     rankwire_v1_LaunchPlan_set_workers(plan, message->plan.workers);
     rankwire_v1_LaunchPlan_set_max_restarts(plan, message->plan.max_restarts);
     rankwire_v1_LaunchPlan_set_elastic(plan, message->plan.elastic);
+    rankwire_v1_LaunchPlan_set_any_rank(plan, message->plan.any_rank);
     rankwire_v1_LaunchPlan_set_outer_launch(plan, rw_view(message->plan.outer_launch));
   } else {
     rankwire_v1_LauncherMessage_set_text(wire, rw_view(message->text));
@@ -56,11 +59,14 @@ static rw_launcher_message from_wire(const rankwire_v1_LauncherMessage *wire) {
                              .nodes = rankwire_v1_LaunchPlan_nodes(plan),
                              .workers = rankwire_v1_LaunchPlan_workers(plan),
                              .max_restarts = rankwire_v1_LaunchPlan_max_restarts(plan),
-                             .elastic = rankwire_v1_LaunchPlan_elastic(plan)};
+                             .elastic = rankwire_v1_LaunchPlan_elastic(plan),
+                             .any_rank = rankwire_v1_LaunchPlan_any_rank(plan)};
     rw_view_to_string(message.plan.outer_launch, sizeof message.plan.outer_launch,
                       rankwire_v1_LaunchPlan_outer_launch(plan));
   }
   rw_view_to_string(message.text, sizeof message.text, text);
+  rw_view_to_string(message.master_host, sizeof message.master_host,
+                    rankwire_v1_LauncherMessage_master_host(wire));
   return message;
 }
 
@@ -79,9 +85,11 @@ bool rw_launcher_decode(upb_StringView bytes, upb_Arena *arena, rw_link_header *
       .established = rankwire_v1_LauncherMessage_established(wire),
       .sequence = rankwire_v1_LauncherMessage_sequence(wire),
       .received = rankwire_v1_LauncherMessage_received(wire),
-      .port = (uint16_t)rankwire_v1_LauncherMessage_port(wire),
+      .address.port = (uint16_t)rankwire_v1_LauncherMessage_port(wire),
       .timeouts = {timeout_from_wire(rankwire_v1_LauncherMessage_heartbeat_timeout(wire)),
                    timeout_from_wire(rankwire_v1_LauncherMessage_outage_timeout(wire))}};
+  upb_StringView ip = rankwire_v1_LauncherMessage_ip(wire);
+  (void)rw_address_from_ip(ip.data, ip.size, header->address.port, &header->address);
   *message = from_wire(wire);
   return true;
 }

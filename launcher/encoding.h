@@ -12,7 +12,7 @@ typedef struct rw_link_header {
   bool established;
   uint64_t sequence;
   uint64_t received;
-  uint16_t port;
+  rw_address address; /* to probe; the IP may be empty, and the port 0 */
   rw_link_timeouts timeouts;
 } rw_link_header;
 

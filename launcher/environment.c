@@ -21,7 +21,7 @@ static const char *const misleading[] = {
     "RANKWIRE_MASTER=*",     "TORCHELASTIC_*",      "PADDLE_MASTER=*",
     "PADDLE_*_ENDPOINT=*",   "PADDLE_TRAINER_ID=*", "PADDLE_TRAINERS_NUM=*",
     "PADDLE_RANK_IN_NODE=*", "PADDLE_LOCAL_RANK=*", "RANKWIRE_JOIN_RUNNING=*",
-    "RANKWIRE_TERMINAL=*",   "RANKWIRE_SPARE=*",
+    "RANKWIRE_TERMINAL=*",   "RANKWIRE_SPARE=*",    "RANKWIRE_PYTHON=*",
 };
 
 /* An envz vector. A failure is remembered, so that it is checked once. */
@@ -101,9 +101,10 @@ static void set_torchrun(variables *all, const rw_environment *environment) {
   set_number(all, "LOCAL_WORLD_SIZE", plan->workers);
   set_number(all, "ROLE_WORLD_SIZE", rw_plan_world_size(plan));
   set_number(all, "GROUP_WORLD_SIZE", plan->nodes);
-  set(all, "ROLE_NAME", "default");
+  set(all, "ROLE_NAME", environment->options->role);
   if (environment->master_port != 0) {
-    set(all, "MASTER_ADDR", environment->coordinator.host);
+    const char *host = environment->master_host;
+    set(all, "MASTER_ADDR", host[0] != '\0' ? host : environment->coordinator->host);
     set_number(all, "MASTER_PORT", environment->master_port);
   }
   set(all, "TORCHELASTIC_RUN_ID", environment->job);
@@ -163,7 +164,7 @@ static variables variables_of(const rw_environment *environment, rw_rank local_r
   variables all = {0};
   inherit(&all);
   const char *standalone = environment->options->coordinator;
-  rw_address_text hosted = rw_endpoint_format(&environment->coordinator);
+  rw_address_text hosted = rw_endpoint_format(environment->coordinator);
   set(&all, "RANKWIRE_COORDINATOR", standalone != NULL ? standalone : hosted.text);
   set(&all, "RANKWIRE_JOB", environment->job);
   set(&all, "RANKWIRE_LAUNCH", environment->launch);

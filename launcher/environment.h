@@ -9,7 +9,8 @@ typedef struct rw_environment {
   const rw_run_options *options;
   const char *job;
   char launch[RW_MAX_NAME + 1];
-  rw_endpoint coordinator;
+  const rw_endpoint *coordinator;
+  char master_host[RW_MAX_NAME + 1]; /* empty if it is the coordinator's */
   uint16_t master_port; /* free for the program's framework to listen on; 0 if no host is special */
   int32_t restart_count;
   bool replacement; /* it joins a job that is running */

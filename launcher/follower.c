@@ -5,7 +5,6 @@
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/grpc/stream.h"
-#include "common/net/host.h"
 #include "launcher/node_role.h"
 
 #define RETRY_PAUSE (200 * RW_MILLISECOND)
@@ -15,7 +14,7 @@ typedef struct follower {
   rw_launcher launcher;
   rw_launcher_link *head; /* NULL between attempts */
   rw_listener *listener;
-  uint16_t port; /* the listener's, or 0 */
+  rw_address address; /* the listener's, or with port 0 */
   bool ended;
   rw_time dial_at;
   rw_time remind_at;
@@ -65,6 +64,21 @@ static void forward_report(follower *self, const rw_launcher_message *report) {
   }
 }
 
+static void take_order(follower *self, const rw_launcher_message *order) {
+  rw_plan *plan = &self->launcher.options->plan;
+  rw_endpoint *coordinator = &self->role.coordinator;
+  if (order->kind == RW_ORDER_START && plan->any_rank && order->rank > 0 &&
+      order->rank < plan->nodes) {
+    plan->node_rank = order->rank;
+  }
+  /* Workers that dialled loopback would listen there too, out of the other hosts' reach. */
+  if (order->master_host[0] != '\0' && rw_endpoint_is_local(coordinator)) {
+    rw_text_copy(coordinator->host, sizeof coordinator->host, order->master_host);
+  }
+  self->ended = order->kind == RW_ORDER_OUTCOME;
+  rw_mailbox_put(self->launcher.mailbox, *order);
+}
+
 static void take(rw_node_role *role, const rw_launcher_event *event) {
   follower *self = RW_CONTAINER(role, follower, role);
   rw_error error;
@@ -82,22 +96,26 @@ static void take(rw_node_role *role, const rw_launcher_event *event) {
     rw_launcher_message report = rw_launcher_format(RW_REPORT_CANNOT_START, "%s", error.message);
     forward_report(self, &report);
   } else if (rw_launcher_message_is_order(&event->message)) {
-    self->ended = event->message.kind == RW_ORDER_OUTCOME;
-    rw_mailbox_put(self->launcher.mailbox, event->message);
+    take_order(self, &event->message);
   }
 }
 
 /* Node 0 probes this port to tell our death from an outage. Without it that only takes longer. */
 static void open_port(follower *self, const rw_address *head) {
+  const rw_settings *settings = &self->launcher.runtime->settings;
   rw_endpoint unset = {0};
+  rw_endpoint advertise = settings->advertise;
+  advertise.port = 0;
   rw_endpoint towards = {.port = head->port};
   rw_text_copy(towards.host, sizeof towards.host, head->ip);
   rw_host_choice choice;
   rw_error error;
   self->listener = rw_listener_create(self->launcher.runtime);
-  if (rw_host_choose(&(rw_host_request){&unset, &unset, "", &towards}, &choice, &error) == RW_OK &&
+  if (rw_host_choose(&(rw_host_request){&unset, &advertise, settings->ifname, &towards}, &choice,
+                     &error) == RW_OK &&
       rw_listener_start(self->listener, &choice.listen, &error) == RW_OK) {
-    self->port = choice.listen.port;
+    self->address = choice.advertise;
+    self->address.port = choice.listen.port;
   } else {
     rw_log(RW_LOG_INFO, "node 0 cannot probe this launcher: %s", error.message);
   }
@@ -117,7 +135,7 @@ static void dial(follower *self) {
   if (self->listener == NULL) {
     open_port(self, &address);
   }
-  self->head = rw_launcher_links_dial(self->launcher.links, &address, self->port, &hello);
+  self->head = rw_launcher_links_dial(self->launcher.links, &address, &self->address, &hello);
 }
 
 static void tick(rw_node_role *role, rw_time awake) {

@@ -9,7 +9,6 @@
 #include "common/base/random.h"
 #include "common/base/rank_list.h"
 #include "common/base/text.h"
-#include "common/net/host.h"
 #include "launcher/node_role.h"
 #include "launcher/restart_policy.h"
 
@@ -28,7 +27,8 @@ typedef struct head {
   rw_node_role role;
   rw_launcher launcher;
   const rw_plan *plan;
-  char launch[RW_MAX_NAME + 1]; /* of the workers */
+  char launch[RW_MAX_NAME + 1];      /* of the workers */
+  char master_host[RW_MAX_NAME + 1]; /* for MASTER_ADDR, if --master will not do */
   rw_coordinator *coordinator;
   rw_policy *policy;
   node_slot *nodes; /* by node */
@@ -38,10 +38,15 @@ typedef struct head {
 
 static void send_order(void *context, int32_t node, const rw_launcher_message *order) {
   head *self = context;
+  rw_launcher_message addressed = *order;
+  if (order->kind == RW_ORDER_START || order->kind == RW_ORDER_REPLACE) {
+    rw_text_copy(addressed.master_host, sizeof addressed.master_host, self->master_host);
+    addressed.rank = order->kind == RW_ORDER_START ? node : order->rank;
+  }
   if (node == 0) {
-    rw_mailbox_put(self->launcher.mailbox, *order);
+    rw_mailbox_put(self->launcher.mailbox, addressed);
   } else if (self->nodes[node].link != NULL) {
-    rw_launcher_link_send(self->nodes[node].link, order);
+    rw_launcher_link_send(self->nodes[node].link, &addressed);
   }
 }
 
@@ -82,6 +87,12 @@ static rw_status check_hello(const head *self, const rw_launcher_event *hello, r
                    ours->elastic ? "this launcher" : "node 0");
   }
   RW_TRY(check_flag("--max-restarts", theirs->max_restarts, ours->max_restarts, error));
+  if (theirs->any_rank && self->missing == 0) {
+    return rw_fail(error, RW_FAILED_PRECONDITION,
+                   "the job already has its %d nodes: raise --nnodes on each, or give another job "
+                   "its own --rdzv-endpoint",
+                   ours->nodes);
+  }
   if (theirs->node_rank < 1 || theirs->node_rank >= ours->nodes) {
     return rw_fail(error, RW_INVALID_ARGUMENT, "--node-rank %d is not from 1 to %d",
                    theirs->node_rank, ours->nodes - 1);
@@ -148,6 +159,16 @@ static void admit(head *self, int32_t node, rw_launcher_link *link) {
   }
 }
 
+static int32_t choose_node(const head *self, const rw_plan *theirs) {
+  bool moves = theirs->any_rank && self->nodes[theirs->node_rank].joined;
+  for (int32_t node = 1; moves && node < self->plan->nodes; node++) {
+    if (!self->nodes[node].joined) {
+      return node;
+    }
+  }
+  return theirs->node_rank;
+}
+
 /* Returns whether `link` was waiting to succeed another. */
 static bool drop_successor(head *self, const rw_launcher_link *link) {
   for (int32_t node = 1; node < self->plan->nodes; node++) {
@@ -168,7 +189,7 @@ static void take_from_stranger(head *self, const rw_launcher_event *event) {
   } else if (event->message.kind != RW_REPORT_HELLO) {
     return;
   } else if (check_hello(self, event, &error) == RW_OK) {
-    admit(self, event->message.plan.node_rank, event->from);
+    admit(self, choose_node(self, &event->message.plan), event->from);
   } else {
     refuse(self, event->from, &error);
   }
@@ -264,11 +285,21 @@ static void destroy(rw_node_role *role) {
   free(self);
 }
 
-static rw_status open_port(head *self, rw_error *error) {
+static rw_status open_port(head *self, const rw_master_choice *master, rw_error *error) {
   rw_endpoint *endpoint = &self->role.coordinator;
   rw_address address = {.ip = "127.0.0.1", .port = RW_DEFAULT_PORT};
   if (endpoint->host[0] != '\0') {
-    RW_TRY(rw_host_bind_address(endpoint, &address, error));
+    if (master->foreign) {
+      rw_say(RW_FOREIGN_MASTER, endpoint->host);
+    }
+    if (strcmp(master->direct.host, endpoint->host) != 0) {
+      /* Nothing forwards MASTER_PORT, and a host often cannot reach itself through a Service. */
+      const char *advertised = self->launcher.runtime->settings.advertise.host;
+      rw_text_copy(self->master_host, sizeof self->master_host,
+                   advertised[0] != '\0' ? advertised : master->direct.host);
+      *endpoint = master->direct;
+    }
+    address = master->listen;
     return rw_coordinator_listen(self->coordinator, &address, error);
   }
   rw_status status = rw_coordinator_listen(self->coordinator, &address, error);
@@ -281,7 +312,7 @@ static rw_status open_port(head *self, rw_error *error) {
   return status;
 }
 
-static rw_status start(head *self, rw_error *error) {
+static rw_status start(head *self, const rw_master_choice *master, rw_error *error) {
   const rw_plan *plan = self->plan;
   self->nodes = calloc((size_t)plan->nodes, sizeof *self->nodes);
   if (self->nodes == NULL) {
@@ -301,19 +332,20 @@ static rw_status start(head *self, rw_error *error) {
   RW_TRY(rw_policy_create(plan, self->launch, self->coordinator, send_order, self, &self->policy,
                           error));
   rw_launcher_links_serve(self->launcher.links, rw_coordinator_listener(self->coordinator));
-  RW_TRY(open_port(self, error));
+  RW_TRY(open_port(self, master, error));
   add_node(self, 0, NULL);
   return RW_OK;
 }
 
-rw_status rw_head_create(const rw_launcher *launcher, rw_node_role **role, rw_error *error) {
+rw_status rw_head_create(const rw_launcher *launcher, const rw_master_choice *master,
+                         rw_node_role **role, rw_error *error) {
   head *self = RW_NEW(head);
   *self = (head){.role = {launcher->options->master, take, tick, destroy},
                  .launcher = *launcher,
                  .plan = &launcher->options->plan,
                  .missing = launcher->options->plan.nodes,
                  .remind_at = RW_WAIT_REMINDER};
-  rw_status status = start(self, error);
+  rw_status status = start(self, master, error);
   if (status != RW_OK) {
     destroy(&self->role);
     return status;

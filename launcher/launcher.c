@@ -3,6 +3,7 @@
 
 #include <poll.h>
 #include <signal.h>
+#include <string.h>
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
@@ -60,7 +61,7 @@ static void finish_links(const rw_launcher *launcher, const rw_reaper *reaper,
   rw_launcher_links_finish(launcher->links);
   while (launcher->options->plan.node_rank == 0 &&
          !rw_launcher_links_wait(launcher->links, rw_after(TICK))) {
-    if (rw_supervisor_told_to_stop(reaper)) {
+    if (rw_supervisor_stop_signal(reaper) != 0) {
       outcome->told_to_stop = true;
       break;
     }
@@ -68,31 +69,82 @@ static void finish_links(const rw_launcher *launcher, const rw_reaper *reaper,
   rw_launcher_links_drain(launcher->links);
 }
 
+/* A scheduler may publish the master's name after our start. A signal's status goes to `outcome`.
+ */
+static rw_status await_master(const rw_launcher *launcher, const rw_reaper *reaper,
+                              rw_master_choice *master, rw_outcome *outcome, rw_error *error) {
+  const rw_settings *settings = &launcher->runtime->settings;
+  const rw_plan *plan = &launcher->options->plan;
+  rw_master_request request = {&launcher->options->master, settings->ifname, plan->nodes > 1,
+                               settings->insecure};
+  rw_time deadline = rw_after(settings->join_timeout);
+  for (rw_time remind_at = 0;;) {
+    rw_status status = rw_master_choose(&request, master, error);
+    if (status != RW_UNAVAILABLE) {
+      /* A launcher that may be any node just follows a master on another host. */
+      return plan->any_rank && master->foreign ? RW_OK : status;
+    }
+    if (rw_now() >= deadline) {
+      rw_error_prefix(error, "timed out after %g s", rw_seconds(settings->join_timeout));
+      return status;
+    }
+    if (rw_now() >= remind_at) {
+      remind_at = rw_after(RW_WAIT_REMINDER);
+      rw_say("waiting for the master's name: %s", error->message);
+    }
+    poll(&(struct pollfd){.fd = reaper->signals, .events = POLLIN}, 1, 4 * TICK / RW_MILLISECOND);
+    int number = rw_supervisor_stop_signal(reaper);
+    if (number != 0) {
+      outcome->order.exit_status = 128 + number;
+      outcome->told_to_stop = true;
+      return rw_fail(error, RW_CANCELLED, "got signal %d (%s) before the workers started", number,
+                     strsignal(number));
+    }
+  }
+}
+
+static rw_status create_role(const rw_launcher *launcher, const rw_reaper *reaper,
+                             rw_node_role **role, rw_outcome *outcome, rw_error *error) {
+  rw_plan *plan = &launcher->options->plan;
+  if (launcher->options->coordinator != NULL) {
+    return rw_independent_create(launcher, role, error);
+  }
+  int32_t wanted = plan->node_rank;
+  bool may_lead = wanted == 0 || plan->any_rank;
+  rw_master_choice master = {0};
+  if (may_lead && launcher->options->master.host[0] != '\0') {
+    RW_TRY(await_master(launcher, reaper, &master, outcome, error));
+  }
+  if (may_lead && !(plan->any_rank && master.foreign)) {
+    plan->node_rank = 0;
+    /* It hosts the coordinator. The workers have the ports from the given one up. */
+    RW_TRY(rw_runtime_start_telemetry(launcher->runtime, -1, error));
+    rw_status status = rw_head_create(launcher, &master, role, error);
+    /* Of several launchers on the master's host, the first to take the port is node 0. */
+    if (status != RW_ALREADY_EXISTS || !plan->any_rank) {
+      return status;
+    }
+  }
+  plan->node_rank = RW_MAX(wanted, 1);
+  *role = rw_follower_create(launcher);
+  return RW_OK;
+}
+
 static rw_status run_role(rw_supervision job, rw_runtime *runtime, rw_outcome *outcome,
                           rw_error *error) {
   RW_TRY(rw_runtime_check_role(runtime, RW_ROLE_WORKER, error));
-  bool independent = job.environment.options->coordinator != NULL;
-  if (!independent && job.environment.options->plan.node_rank == 0) {
-    /* It hosts the coordinator. The workers have the ports from the given one up. */
-    RW_TRY(rw_runtime_start_telemetry(runtime, -1, error));
-  }
-  rw_launcher launcher = {job.environment.options, runtime, job.mailbox,
+  rw_run_options options = *job.environment.options;
+  job.environment.options = &options;
+  rw_launcher launcher = {&options, runtime, job.mailbox,
                           rw_launcher_links_create(runtime, job.mailbox)};
-  if (launcher.options->plan.elastic) {
+  if (options.plan.elastic) {
     rw_launcher_links_hurry(launcher.links);
   }
   rw_node_role *role = NULL;
-  rw_status status = RW_OK;
-  if (independent) {
-    status = rw_independent_create(&launcher, &role, error);
-  } else if (launcher.options->plan.node_rank == 0) {
-    status = rw_head_create(&launcher, &role, error);
-  } else {
-    role = rw_follower_create(&launcher);
-  }
+  rw_status status = create_role(&launcher, job.reaper, &role, outcome, error);
   if (status == RW_OK) {
     job.environment.job = rw_credentials_self(runtime->credentials)->job;
-    job.environment.coordinator = role->coordinator;
+    job.environment.coordinator = &role->coordinator;
     status = supervise(&job, launcher.links, role, outcome, error);
     finish_links(&launcher, job.reaper, outcome);
     role->destroy(role);
@@ -121,7 +173,7 @@ static bool finish_output(const rw_supervision *job, bool told_to_stop) {
     if (rw_output_finish(job->output, 100 * RW_MILLISECOND)) {
       return true;
     }
-    told_to_stop = rw_supervisor_told_to_stop(job->reaper);
+    told_to_stop = rw_supervisor_stop_signal(job->reaper) != 0;
   }
   return rw_output_finish(job->output, RW_SECOND);
 }
@@ -158,12 +210,13 @@ static int launch(const rw_run_options *options, const rw_log_folder *logs,
                   const rw_reaper *reaper) {
   rw_supervision job = {.reaper = reaper, .environment.options = options};
   rw_error error;
-  if (rw_output_create(logs, &job.output, &error) != RW_OK) {
+  if (rw_output_create(options, logs, &job.output, &error) != RW_OK) {
     return failed(&error);
   }
   rw_outcome outcome = {0};
   rw_status status = run_job(job, &outcome, &error);
-  int exit_status = status == RW_OK ? outcome.order.exit_status : EXIT_FAILURE;
+  int exit_status =
+      status == RW_OK || outcome.told_to_stop ? outcome.order.exit_status : EXIT_FAILURE;
   /* If nobody reads, a last message might block as well. */
   bool lost = !finish_output(&job, outcome.told_to_stop);
   if (!lost) {

@@ -5,13 +5,14 @@
 
 #include "common/net/address.h"
 
-/* The launchers of one job agree on all of this but `node_rank`. */
+/* The launchers of one job agree on all of this but `node_rank` and `any_rank`. */
 typedef struct rw_plan {
   int32_t node_rank;
   int32_t nodes;
   int32_t workers; /* on each node */
   int32_t max_restarts;
   bool elastic;
+  bool any_rank; /* `node_rank` is a wish: the master's host is node 0, and numbers the others */
   char outer_launch[RW_MAX_NAME + 1]; /* the one that started the launchers, or empty */
 } rw_plan;
 
@@ -34,6 +35,10 @@ typedef struct rw_run_options {
   size_t group_count;
   int32_t spares;      /* of this node too */
   const char *log_dir; /* or NULL */
+  /* By local rank, what is not relayed: 1 for standard output, plus 2 for standard error. */
+  uint8_t *hidden_streams;
+  const char *role;
+  double shutdown_timeout; /* seconds from a signal to SIGKILL; negative for the defaults */
   char **program;
 } rw_run_options;
 

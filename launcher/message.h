@@ -36,6 +36,7 @@ typedef struct rw_launcher_message {
   int signal;
   int32_t restart_count;
   uint16_t master_port;
+  char master_host[RW_MAX_NAME + 1];
   bool with_excerpt;
   char text[RW_ERROR_SIZE]; /* of a HELLO, the job */
   /* The sender's, in a message from another launcher. */

@@ -34,7 +34,7 @@ struct rw_launcher_links {
   LIST_HEAD(, rw_launcher_link) all;
   LIST_HEAD(, rw_link_stream) streams;
   size_t open;
-  uint16_t our_port;
+  rw_address ours;
   bool finishing;
   rw_detector detector; /* for its clock, which stands still while we are suspended */
   rw_time beat_at;
@@ -62,7 +62,7 @@ static void send_locked(rw_launcher_link *link, const rw_launcher_message *messa
                            .established = link->heard,
                            .sequence = counted ? link->session.sent + 1 : 0,
                            .received = rw_session_report(&link->session),
-                           .port = link->links->our_port,
+                           .address = link->links->ours,
                            .timeouts = own_timeouts(link->links)};
   rw_buffer *encoded = rw_launcher_encode(&header, message);
   if (counted) {
@@ -209,7 +209,11 @@ static void claim(rw_link_stream *accepted, const rw_link_header *header) {
     rw_stream_finish(accepted->stream, header->established ? &unknown : NULL);
     return;
   }
-  accepted->origin.port = header->port;
+  accepted->origin.port = header->address.port;
+  /* The stream may come from a proxy. */
+  if (header->address.ip[0] != '\0' && !rw_address_is_loopback(&header->address)) {
+    accepted->origin = header->address;
+  }
   rw_launcher_link *link = add_link(links, header->link, &accepted->origin, false);
   attach(link, accepted);
   probe(link, false);
@@ -347,9 +351,9 @@ static void dial(rw_launcher_link *link) {
 }
 
 rw_launcher_link *rw_launcher_links_dial(rw_launcher_links *links, const rw_address *address,
-                                         uint16_t our_port, const rw_launcher_message *hello) {
+                                         const rw_address *ours, const rw_launcher_message *hello) {
   rw_lock(&links->lock);
-  links->our_port = our_port;
+  links->ours = *ours;
   rw_launcher_link *link = add_link(links, links->id, address, true);
   send_locked(link, hello);
   dial(link);

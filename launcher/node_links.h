@@ -36,9 +36,9 @@ rw_launcher_links *rw_launcher_links_create(rw_runtime *runtime, rw_mailbox *mai
 void rw_launcher_links_serve(rw_launcher_links *links, rw_listener *listener);
 
 /* Until node 0 has been heard, the link closes with the first stream that fails. To node 0 the next
- * is the same link, so `hello` must be the same. `our_port` is for its probes, or 0. */
+ * is the same link, so `hello` must be the same. `ours` is for its probes, or has port 0. */
 rw_launcher_link *rw_launcher_links_dial(rw_launcher_links *links, const rw_address *address,
-                                         uint16_t our_port, const rw_launcher_message *hello);
+                                         const rw_address *ours, const rw_launcher_message *hello);
 
 /* From now on no outage is waited for beyond the heartbeat timeout, whatever the others say. */
 void rw_launcher_links_hurry(rw_launcher_links *links);

@@ -3,6 +3,7 @@
  * the mailbox, and puts orders there. */
 #pragma once
 
+#include "common/net/host.h"
 #include "launcher/node_links.h"
 
 /* How often a launcher says whom it waits for. */
@@ -10,7 +11,7 @@
 
 /* The parts of a launcher that a role borrows. */
 typedef struct rw_launcher {
-  const rw_run_options *options;
+  rw_run_options *options; /* with `any_rank`, a follower writes the rank that it is given */
   rw_runtime *runtime;
   rw_mailbox *mailbox;
   rw_launcher_links *links;
@@ -26,9 +27,10 @@ struct rw_node_role {
   void (*destroy)(rw_node_role *role);
 };
 
-/* Hosts the coordinator and the policy, and lets the other nodes in. */
-RW_MUST_USE rw_status rw_head_create(const rw_launcher *launcher, rw_node_role **role,
-                                     rw_error *error);
+/* Hosts the coordinator and the policy, and lets the other nodes in. `master` is zero without
+ * --master. RW_ALREADY_EXISTS if its port is taken. */
+RW_MUST_USE rw_status rw_head_create(const rw_launcher *launcher, const rw_master_choice *master,
+                                     rw_node_role **role, rw_error *error);
 
 /* Supervises this node's workers alone, with what the standalone coordinator says of the job. */
 RW_MUST_USE rw_status rw_independent_create(const rw_launcher *launcher, rw_node_role **role,

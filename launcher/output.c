@@ -67,6 +67,8 @@ struct rw_output {
 
   /* The relay's. */
   rw_log_folder logs;
+  int32_t workers;
+  uint8_t *hidden_streams;   /* a copy, since a relay that is stuck outlives the options */
   TAILQ_HEAD(, stream) held; /* in the order of `show_at` */
   uint64_t lines;            /* of workers, that went where standard error goes */
   rw_line_writer writer;
@@ -87,6 +89,12 @@ static prefix prefix_of(const stream *from) {
   return result;
 }
 
+static bool is_shown(const rw_output *output, const stream *from) {
+  rw_rank rank = from->source->rank;
+  /* The descriptors 1 and 2 are also the streams' bits. */
+  return rank < 0 || (output->hidden_streams[rank % output->workers] & from->line.target) == 0;
+}
+
 static void release_hold(rw_output *output, stream *from) {
   if (from->show_at != 0) {
     TAILQ_REMOVE(&output->held, from, held);
@@ -102,7 +110,7 @@ static void record_line(rw_output *output, stream *from, const char *line, size_
   if (is_error && source->tail != NULL) {
     rw_tail_add(source->tail, line, size, output->lines - source->error_lines);
   }
-  if (source->rank != LAUNCHER && (is_error || output->writer.merged)) {
+  if (source->rank != LAUNCHER && is_shown(output, from) && (is_error || output->writer.merged)) {
     output->lines++;
     source->error_lines += is_error;
   }
@@ -110,12 +118,14 @@ static void record_line(rw_output *output, stream *from, const char *line, size_
 
 static void break_line(rw_output *output, stream *from, size_t size) {
   record_line(output, from, from->text, size);
-  rw_line_writer_break(&output->writer, &from->line, prefix_of(from).text, from->text, size);
+  if (is_shown(output, from)) {
+    rw_line_writer_break(&output->writer, &from->line, prefix_of(from).text, from->text, size);
+  }
 }
 
 static void show_unfinished(rw_output *output, stream *from) {
   release_hold(output, from);
-  if (from->size <= MAX_UNFINISHED) {
+  if (from->size <= MAX_UNFINISHED && is_shown(output, from)) {
     rw_line_writer_put(&output->writer, &from->line, prefix_of(from).text, from->text, from->size,
                        false);
     rw_line_writer_flush(&output->writer);
@@ -146,7 +156,9 @@ static void relay_lines(rw_output *output, stream *from, size_t scan_from) {
     if (ends_line(from, at)) {
       const char *line = from->text + start;
       record_line(output, from, line, at + 1 - start);
-      rw_line_writer_put(&output->writer, &from->line, before.text, line, at + 1 - start, true);
+      if (is_shown(output, from)) {
+        rw_line_writer_put(&output->writer, &from->line, before.text, line, at + 1 - start, true);
+      }
       start = at + 1;
     }
   }
@@ -357,6 +369,7 @@ void rw_output_destroy(rw_output *output) {
     free_source(each);
   }
   close(output->epoll);
+  free(output->hidden_streams);
   free(output);
 }
 
@@ -382,8 +395,12 @@ static rw_status start(rw_output *output, rw_error *error) {
   return RW_OK;
 }
 
-rw_status rw_output_create(const rw_log_folder *logs, rw_output **output, rw_error *error) {
+rw_status rw_output_create(const rw_run_options *options, const rw_log_folder *logs,
+                           rw_output **output, rw_error *error) {
   *output = RW_NEW(rw_output);
+  size_t workers = (size_t)options->plan.workers;
+  (*output)->workers = options->plan.workers;
+  (*output)->hidden_streams = memcpy(gpr_zalloc(workers), options->hidden_streams, workers);
   (*output)->logs = *logs;
   TAILQ_INIT(&(*output)->held);
   rw_line_writer_init(&(*output)->writer);
@@ -420,6 +437,7 @@ bool rw_output_was_lost(const rw_output *output) {
 }
 
 bool rw_output_ends_with(const rw_output *output, const rw_output_source *source) {
-  return source->excerpt.mark == output->lines - source->error_lines &&
+  return is_shown(output, &source->streams[1]) &&
+         source->excerpt.mark == output->lines - source->error_lines &&
          source->excerpt.followed_by <= FEW_LINES;
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "launcher/excerpt.h"
+#include "launcher/launcher.h"
 #include "launcher/log_file.h"
 
 /* For the main thread only. */
@@ -12,8 +13,8 @@ typedef struct rw_output_source rw_output_source;
 
 /* Until rw_output_close, the `stderr` stream leads through the relay too, so that our own messages
  * neither block nor split a worker's line. Hence no other thread may run during either call. */
-RW_MUST_USE rw_status rw_output_create(const rw_log_folder *logs, rw_output **output,
-                                       rw_error *error);
+RW_MUST_USE rw_status rw_output_create(const rw_run_options *options, const rw_log_folder *logs,
+                                       rw_output **output, rw_error *error);
 
 /* Makes pipes that lead to our standard output and standard error. The caller closes both `fds`.
  * A `rank` of RW_NO_RANK is a spare's. */

@@ -22,7 +22,6 @@
 struct rw_supervisor {
   rw_supervision job;
   int32_t count;
-  rw_rank first_rank;
   int32_t running;
   bool childless;
 
@@ -40,6 +39,15 @@ struct rw_supervisor {
   rw_worker_process workers[]; /* the latest of each local rank */
 };
 
+static rw_rank first_rank(const rw_supervisor *self) {
+  return self->job.environment.options->plan.node_rank * self->count;
+}
+
+static rw_time grace(const rw_supervisor *self, rw_time fallback) {
+  double given = self->job.environment.options->shutdown_timeout;
+  return given < 0 ? fallback : rw_span(given);
+}
+
 static void schedule(rw_supervisor *self, int signal_number, rw_time span) {
   self->next_signal = signal_number;
   self->deadline = rw_after(span);
@@ -55,7 +63,7 @@ static void signal_workers(const rw_supervisor *self, int signal_number) {
 
 static void report_exit(rw_supervisor *self, int32_t local, int exit_status, const char *how) {
   rw_launcher_message exit = rw_launcher_format(RW_REPORT_EXITED, "%s", how);
-  exit.rank = self->first_rank + local;
+  exit.rank = first_rank(self) + local;
   exit.exit_status = exit_status;
   rw_mailbox_put(self->job.mailbox, exit);
 }
@@ -93,7 +101,7 @@ static void forward_stop_signal(rw_supervisor *self, int signal_number) {
   rw_spares_end(&self->spares);
   signal_workers(self, signal_number);
   if (self->next_signal == 0) {
-    schedule(self, SIGKILL, STOP_GRACE);
+    schedule(self, SIGKILL, grace(self, STOP_GRACE));
   }
   self->outcome.told_to_stop = true;
 }
@@ -117,7 +125,7 @@ static void suspend(rw_supervisor *self) {
   rw_spares_signal(&self->spares, SIGSTOP);
   rw_time since = rw_now();
   (void)raise(SIGSTOP);
-  if (self->next_signal != 0) {
+  if (self->next_signal != 0 && self->deadline != RW_NEVER) {
     self->deadline += rw_now() - since;
   }
 }
@@ -160,6 +168,7 @@ static rw_status start_worker(rw_supervisor *self, int32_t local, rw_error *erro
 static void adopt_variables(rw_supervisor *self, const rw_launcher_message *order) {
   rw_environment *environment = &self->job.environment;
   rw_text_copy(environment->launch, sizeof environment->launch, order->text);
+  rw_text_copy(environment->master_host, sizeof environment->master_host, order->master_host);
   environment->master_port = order->master_port;
   environment->restart_count = order->restart_count;
   environment->replacement = order->kind == RW_ORDER_REPLACE;
@@ -233,7 +242,7 @@ static void send_excerpt(rw_supervisor *self) {
 }
 
 void rw_supervisor_execute(rw_supervisor *supervisor, const rw_launcher_message *order) {
-  int64_t local = (int64_t)order->rank - supervisor->first_rank;
+  int64_t local = (int64_t)order->rank - first_rank(supervisor);
   bool ours = local >= 0 && local < supervisor->count;
   if (order->kind == RW_ORDER_START) {
     start_workers(supervisor, order);
@@ -278,7 +287,7 @@ static void escalate(rw_supervisor *self) {
   }
   if (number == SIGTERM) {
     (void)rw_process_signal_children(SIGTERM);
-    schedule(self, SIGKILL, TERM_GRACE);
+    schedule(self, SIGKILL, grace(self, TERM_GRACE));
   } else {
     kill_all(self);
   }
@@ -322,7 +331,6 @@ rw_status rw_supervisor_create(const rw_supervision *job, rw_supervisor **superv
   }
   **supervisor = (rw_supervisor){.job = *job,
                                  .count = plan->workers,
-                                 .first_rank = plan->node_rank * plan->workers,
                                  .childless = true,
                                  .spares = {&(*supervisor)->job.environment, job->output}};
   return RW_OK;
@@ -330,11 +338,11 @@ rw_status rw_supervisor_create(const rw_supervision *job, rw_supervisor **superv
 
 void rw_supervisor_destroy(rw_supervisor *supervisor) { free(supervisor); }
 
-bool rw_supervisor_told_to_stop(const rw_reaper *reaper) {
-  bool told = !rw_reaper_alive(reaper);
+int rw_supervisor_stop_signal(const rw_reaper *reaper) {
+  int number = rw_reaper_alive(reaper) ? 0 : SIGKILL;
   struct signalfd_siginfo info;
   while (read(reaper->signals, &info, sizeof info) == sizeof info) {
-    told |= asks_to_stop((int)info.ssi_signo);
+    number = asks_to_stop((int)info.ssi_signo) ? (int)info.ssi_signo : number;
   }
-  return told;
+  return number;
 }

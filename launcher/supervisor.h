@@ -37,6 +37,6 @@ void rw_supervisor_advance(rw_supervisor *supervisor);
 /* True once the outcome is known and no descendant is left. */
 bool rw_supervisor_finished(const rw_supervisor *supervisor, rw_outcome *outcome);
 
-/* For use after the supervisor has finished: reads the pending signals, and returns whether one
- * asks us to stop. */
-bool rw_supervisor_told_to_stop(const rw_reaper *reaper);
+/* For use while there is no supervisor: reads the pending signals, and returns one that asks us to
+ * stop, or 0. */
+int rw_supervisor_stop_signal(const rw_reaper *reaper);

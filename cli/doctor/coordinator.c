@@ -42,7 +42,8 @@ void rw_check_coordinator_name(rw_report *report) {
     rw_error error;
     rw_address address;
     if (rw_endpoint_resolve(&report->coordinators.each[i], &address, &error) != RW_OK) {
-      rw_report_add(report, RW_PROBLEM, "%s", error.message);
+      rw_report_add(report, RW_PROBLEM, "%s; a worker would wait for it until its join timeout",
+                    error.message);
     } else if (report->coordinator_address.port == 0) {
       report->coordinator = report->coordinators.each[i];
       report->coordinator_address = address;
@@ -51,27 +52,36 @@ void rw_check_coordinator_name(rw_report *report) {
 }
 
 /* Nothing listens before rank 0 starts, so that is no fault where we are rank 0. */
-static bool report_as_host(rw_report *report, const char *where) {
+static bool report_as_host(rw_report *report, const char *where, int cause) {
   const rw_placement *place = &report->placement;
   if (!report->placed || place->discovery != RW_DISCOVER_MASTER || place->rank != 0) {
     return false;
   }
-  rw_address bound;
+  rw_master_request request = rw_report_master(report);
+  rw_master_choice choice;
   rw_error error;
-  if (rw_host_bind_address(&report->coordinator, &bound, &error) == RW_OK) {
+  rw_status status = rw_master_choose(&request, &choice, &error);
+  /* A world of one asks about a job elsewhere. A Service with nothing behind it may be silent. */
+  if (choice.foreign ? place->world_size == 1 : cause != ECONNREFUSED) {
+    return false;
+  }
+  if (status == RW_OK) {
+    if (choice.foreign) {
+      rw_report_add(report, RW_WARNING, RW_FOREIGN_MASTER, report->coordinator.host);
+    }
     rw_report_add(report, RW_INFO,
                   "nothing listens at %s yet: as rank 0, this worker would host it", where);
     return true;
   }
-  if (place->world_size > 1) {
-    rw_report_add(report, RW_PROBLEM, "%s", error.message);
-  }
-  return place->world_size > 1;
+  rw_report_add(report, RW_PROBLEM, "%s", error.message);
+  return true;
 }
 
 static void report_unconnected(rw_report *report, const char *where, int cause) {
   if (!report->coordinator_given) {
     rw_report_add(report, RW_INFO, "no job runs at %s", where);
+  } else if (report_as_host(report, where, cause)) {
+    return;
   } else if (cause == ETIMEDOUT) {
     rw_report_add(
         report, RW_PROBLEM,
@@ -83,7 +93,7 @@ static void report_unconnected(rw_report *report, const char *where, int cause) 
         report, RW_PROBLEM,
         "cannot connect to %s (%s): check the address, and this host's routes with `ip route`",
         where, strerror(cause));
-  } else if (!report_as_host(report, where)) {
+  } else {
     rw_report_add(report, RW_PROBLEM,
                   "the connection to %s was refused: start the job, or check the host and the port",
                   where);

@@ -1,7 +1,5 @@
 /* Checks where the credentials come from, whose they are, and when they expire. */
 #include <errno.h>
-#include <libgen.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "cli/doctor/report.h"
@@ -51,19 +49,6 @@ static void check_expiry(rw_report *report) {
 }
 
 static void report_missing_secret(rw_report *report, const rw_path *path) {
-  rw_path copy = *path;
-  char *folder = dirname(copy.text);
-  while (access(folder, F_OK) != 0 && strlen(folder) > 1) {
-    folder = dirname(folder);
-  }
-  if (access(folder, W_OK) != 0) {
-    rw_report_add(
-        report, RW_PROBLEM,
-        "cannot make the secret %s (%s: %s): set RANKWIRE_SECRET, or XDG_CONFIG_HOME to a "
-        "folder of your own",
-        path->text, folder, strerror(errno));
-    return;
-  }
   rw_report_add(
       report, RW_INFO,
       "there is no secret in %s yet, and the first job makes one: for several hosts, copy it "
@@ -74,7 +59,7 @@ static void report_missing_secret(rw_report *report, const rw_path *path) {
 static void check_secret_file(rw_report *report) {
   rw_path path;
   rw_error error;
-  if (rw_secret_path(&path, &error) != RW_OK) {
+  if (rw_secret_find(&path, &error) != RW_OK) {
     rw_report_add(report, RW_PROBLEM, "%s", error.message);
   } else if (access(path.text, F_OK) != 0 && errno == ENOENT) {
     report_missing_secret(report, &path);

@@ -3,6 +3,7 @@
 
 #include "common/base/error.h"
 #include "common/config/settings.h"
+#include "common/net/host.h"
 
 typedef enum rw_severity { RW_FINE, RW_INFO, RW_WARNING, RW_PROBLEM, RW_SEVERITIES } rw_severity;
 
@@ -40,3 +41,6 @@ void rw_check_address(rw_report *report);
 void rw_check_coordinator(rw_report *report);
 void rw_check_cuda(rw_report *report);
 void rw_check_nccl(rw_report *report);
+
+/* What a worker would ask about the coordinator's address. */
+rw_master_request rw_report_master(const rw_report *report);

@@ -60,11 +60,19 @@ rw_status rw_check_settings(rw_report *report, rw_error *error) {
   return RW_OK;
 }
 
+rw_master_request rw_report_master(const rw_report *report) {
+  return (rw_master_request){&report->coordinator, report->settings.ifname,
+                             report->placed && report->placement.spans_hosts,
+                             report->settings.insecure};
+}
+
 void rw_check_address(rw_report *report) {
   const rw_settings *settings = &report->settings;
   bool resolved = report->coordinator_address.port != 0;
-  rw_host_request request = {&settings->listen, &settings->advertise, settings->ifname,
-                             resolved ? &report->coordinator : NULL};
+  rw_master_request master = rw_report_master(report);
+  rw_host_request request = {
+      &settings->listen, &settings->advertise, settings->ifname,
+      resolved && !rw_master_is_stand_in(&master) ? &report->coordinator : NULL};
   rw_host_choice choice;
   rw_error error;
   if (rw_host_choose(&request, &choice, &error) != RW_OK) {

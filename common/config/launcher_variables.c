@@ -1,8 +1,10 @@
 /* Reads the variables of Paddle's launcher, torchrun, Open MPI, PMI and Slurm. */
 #include "common/config/launcher_variables.h"
 
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/base/error.h"
@@ -164,6 +166,46 @@ rw_status rw_launcher_find_launch(int32_t world_size, bool any_host, rw_launch *
     (void)snprintf(launch->id, sizeof launch->id, "master-%016" PRIx64, master);
   }
   return RW_OK;
+}
+
+/* An operator puts the rank in a pod's environment. A program that spawns its own workers sets it
+ * later, or passes it as an option. */
+static bool was_started_with_rank(void) {
+  FILE *initial = fopen("/proc/self/environ", "re");
+  if (initial == NULL) {
+    return false;
+  }
+  char *entry = NULL;
+  size_t capacity = 0;
+  bool found = false;
+  while (!found && getdelim(&entry, &capacity, '\0', initial) > 0) {
+    found = fnmatch("RANK=*", entry, 0) == 0 || fnmatch("RANKWIRE_RANK=*", entry, 0) == 0;
+  }
+  free(entry);
+  (void)fclose(initial);
+  return found;
+}
+
+bool rw_launcher_spans_hosts(int32_t world_size) {
+  static const char *const local_sizes[] = {"PADDLE_LOCAL_SIZE", "LOCAL_WORLD_SIZE",
+                                            "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"};
+  launcher which = find_launcher();
+  if (world_size == 1 || has_started(which, 1)) {
+    return false;
+  }
+  int64_t count = 0;
+  for (launcher each = which; each < SLURM; each++) {
+    rw_value local_size = rw_value_from_variable(local_sizes[each]);
+    if (has_started(each, world_size) &&
+        rw_value_integer(local_size, 1, INT32_MAX, &count, NULL) == RW_OK && count > 0) {
+      return count < world_size;
+    }
+  }
+  if (has_started(SLURM, world_size)) {
+    rw_value nodes = rw_value_from_variable("SLURM_STEP_NUM_NODES");
+    return rw_value_integer(nodes, 1, INT32_MAX, &count, NULL) == RW_OK && count > 1;
+  }
+  return rw_value_from_variable("KUBERNETES_SERVICE_HOST").size > 0 && was_started_with_rank();
 }
 
 rw_status rw_slurm_first_node(rw_value nodes, char host[RW_MAX_NAME + 1], rw_error *error) {

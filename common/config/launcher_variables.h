@@ -33,6 +33,9 @@ RW_MUST_USE rw_status rw_launcher_find_launch(int32_t world_size, bool any_host,
  * is left alone if there is none. */
 RW_MUST_USE rw_status rw_launcher_find_master(rw_endpoint *master, rw_error *error);
 
+/* Whether the launcher or the cluster's operator shows that the job has workers on other hosts. */
+bool rw_launcher_spans_hosts(int32_t world_size);
+
 /* The first host of a compressed list such as "gpu[07-09,12],login". */
 RW_MUST_USE rw_status rw_slurm_first_node(rw_value nodes, char host[RW_MAX_NAME + 1],
                                           rw_error *error);

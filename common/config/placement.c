@@ -241,6 +241,8 @@ rw_status rw_placement_resolve(const rw_options *options, rw_placement *placemen
   }
   RW_TRY(place_by_number(&given, placement, error));
   RW_TRY(find_coordinator(master, coordinator, placement, error));
+  placement->spans_hosts =
+      placement->discovery == RW_DISCOVER_MASTER && rw_launcher_spans_hosts(placement->world_size);
   bool meets_at_launchers_master = placement->discovery == RW_DISCOVER_MASTER &&
                                    rw_value_or(master, RW_FROM_VARIABLE(master)).size == 0;
   return rw_launcher_find_launch(placement->world_size, meets_at_launchers_master,

@@ -62,6 +62,7 @@ typedef struct rw_placement {
   rw_rank local_rank; /* RW_NO_RANK if it is not set */
   rw_rank gpu;        /* the same, unless Paddle's launcher has named one */
   bool join_running;
+  bool spans_hosts; /* known only where rank 0 hosts the coordinator */
   rw_launch launch; /* none with a table */
   rw_discovery discovery;
   rw_endpoints coordinators;      /* one, unless there are standbys; none with a table */

@@ -28,6 +28,7 @@ static const struct {
 /* Patterns of whole entries of the environment, which are never suggested. */
 static const char *const others[] = {
     /* The launcher's. */
+    "RANKWIRE_PYTHON=*",
     "RANKWIRE_RESTART_COUNT=*",
     "RANKWIRE_SPARE=*",
     "RANKWIRE_TERMINAL=*",

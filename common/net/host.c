@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "common/base/error.h"
+#include "common/base/text.h"
 #include "common/net/interface.h"
 
 static const rw_address loopback = {.ip = "127.0.0.1"};
@@ -136,23 +137,47 @@ rw_status rw_host_choose(const rw_host_request *request, rw_host_choice *choice,
   return RW_OK;
 }
 
-rw_status rw_host_bind_address(const rw_endpoint *endpoint, rw_address *address, rw_error *error) {
-  bool literal = rw_endpoint_is_local(endpoint) ||
-                 rw_address_from_ip(endpoint->host, strlen(endpoint->host), 0, address);
+bool rw_host_is(const rw_endpoint *name, const rw_address *address) {
   char own_name[HOST_NAME_MAX + 1] = "";
   (void)gethostname(own_name, sizeof own_name - 1);
-  if (literal || strcasecmp(endpoint->host, own_name) != 0) {
-    RW_TRY(rw_endpoint_resolve(endpoint, address, error));
-    if (!is_local_address(*address)) {
-      return rw_fail(error, RW_INVALID_ARGUMENT,
-                     "cannot host the coordinator at %s, since %s is not an address of this host "
-                     "(%s): give the address of the host that runs rank 0",
-                     rw_endpoint_format(endpoint).text, address->ip, own_name);
-    }
+  return strcasecmp(name->host, own_name) == 0 ||
+         (address->ip[0] != '\0' && is_local_address(*address));
+}
+
+bool rw_master_is_stand_in(const rw_master_request *request) {
+  return request->spans_hosts && !request->insecure &&
+         strcasecmp(request->master->host, "localhost") == 0;
+}
+
+rw_status rw_master_choose(const rw_master_request *request, rw_master_choice *choice,
+                           rw_error *error) {
+  const rw_endpoint *master = request->master;
+  rw_address address = {0};
+  rw_status resolved = rw_endpoint_resolve(master, &address, error);
+  *choice = (rw_master_choice){.direct = *master, .foreign = !rw_host_is(master, &address)};
+  if (choice->foreign && resolved != RW_OK) {
+    return resolved;
   }
-  if (!literal) {
-    *address = wildcard();
-    address->port = endpoint->port;
+  if (choice->foreign && request->insecure) {
+    return rw_fail(error, RW_INVALID_ARGUMENT,
+                   "cannot host the coordinator at %s, since %s is not an address of this host: "
+                   "give that of rank 0's host; behind a Service or NAT, turn TLS on, or give this "
+                   "host its own address",
+                   rw_endpoint_format(master).text, address.ip);
+  }
+  bool stand_in = rw_master_is_stand_in(request);
+  bool is_direct = resolved == RW_OK && is_local_address(address) && !stand_in;
+  bool literal = rw_endpoint_is_local(master) ||
+                 rw_address_from_ip(master->host, strlen(master->host), 0, &choice->listen);
+  choice->listen = is_direct && literal ? address : wildcard();
+  choice->listen.port = master->port;
+  if (!is_direct || rw_address_is_wildcard(&address)) {
+    rw_host_request towards = {.coordinator = choice->foreign ? master : NULL};
+    rw_interface_criteria criteria = {.name = request->ifname[0] != '\0' ? request->ifname : NULL,
+                                      .ipv4_only = strcmp(choice->listen.ip, "0.0.0.0") == 0};
+    rw_host_choice own;
+    RW_TRY(detect(&towards, criteria, &own, error));
+    rw_text_copy(choice->direct.host, sizeof choice->direct.host, own.advertise.ip);
   }
   return RW_OK;
 }

@@ -25,6 +25,8 @@ def main() -> NoReturn:
         signal.signal(number, signal.SIG_DFL)
     if sys.argv[1:2] == ["doctor"]:
         _offer_packaged_nccl()
+    if sys.argv[1:2] == ["run"]:
+        os.environ["RANKWIRE_PYTHON"] = sys.executable  # For a script or a module.
     os.execv(Path(__file__).parent / "bin/rankwire", ["rankwire", *sys.argv[1:]])
 
 

@@ -213,6 +213,8 @@ def test_the_route_decides_the_address_and_loopback_is_a_warning(doctor, hosts):
 
     rank_zero = {"RANKWIRE_MASTER": flags[1], "RANK": 0, "WORLD_SIZE": 2}
     report = doctor(command=inside(ours), **rank_zero)
+    report.expect("warning", "coordinator", "is not an address of this host.*forwards here")
+    report = doctor(command=inside(ours), RANKWIRE_INSECURE=1, **rank_zero)
     report.expect("problem", "coordinator", "is not an address of this host")
     report = doctor("--coordinator", "198.51.100.1:1", command=inside(ours))
     report.expect("problem", "coordinator", "unreachable.*ip route")

@@ -176,12 +176,36 @@ Test(host, a_name_resolves_to_its_lowest_ipv4_address_beyond_loopback) {
   expect(address_from(rw_endpoint_resolve, "many:5"), "10.0.0.7:5");
 }
 
-Test(host, a_coordinator_binds_only_at_this_host) {
+/* "LISTEN DIRECT", and then "foreign" if it is; or the error's message. */
+static const char *master(const char *text, bool spans_hosts, bool insecure) {
+  static rw_error result;
+  rw_endpoint given = endpoint(text);
+  rw_master_choice choice;
+  if (rw_master_choose(&(rw_master_request){&given, "", spans_hosts, insecure}, &choice, &result) ==
+      RW_OK) {
+    (void)snprintf(result.message, sizeof result.message, "%s %s%s.",
+                   rw_address_format(&choice.listen).text, choice.direct.host,
+                   choice.foreign ? " foreign" : "");
+  }
+  return result.message;
+}
+
+Test(host, a_master_of_this_host_is_dialled_as_given) {
   become_host(IPV4);
-  expect(address_from(rw_host_bind_address, "localhost:5"), "127.0.0.1:5");
-  expect(address_from(rw_host_bind_address, "10.0.0.2:5"), "10.0.0.2:5");
-  expect(address_from(rw_host_bind_address, "node1:5"), "[::]:5");
-  expect(address_from(rw_host_bind_address, "node1-ib:5"), "[::]:5");
-  expect(address_from(rw_host_bind_address, "node2:5"), "cannot host the coordinator at node2:5");
-  expect(address_from(rw_host_bind_address, "10.0.0.9:5"), "cannot host the coordinator");
+  expect(master("localhost:5", false, false), "127.0.0.1:5 localhost.");
+  expect(master("127.0.0.1:5", true, false), "127.0.0.1:5 127.0.0.1.");
+  expect(master("10.0.0.2:5", true, false), "10.0.0.2:5 10.0.0.2.");
+  expect(master("node1:5", true, false), "[::]:5 node1.");
+  expect(master("node1-ib:5", true, true), "[::]:5 node1-ib.");
+  expect(master("nobody:5", true, false), "cannot resolve the host name \"nobody\"");
+}
+
+Test(host, a_master_that_stands_for_this_host_opens_every_interface_but_only_with_tls) {
+  become_host(IPV4);
+  expect(master("node2:5", true, false), "[::]:5 10.1.0.2 foreign.");
+  expect(master("10.0.0.9:5", true, false), "[::]:5 10.0.0.2 foreign.");
+  expect(master("localhost:5", true, false), "[::]:5 10.");
+  expect(master("0.0.0.0:5", true, true), "0.0.0.0:5 10.");
+  expect(master("node2:5", true, true), "cannot host the coordinator at node2:5");
+  expect(master("localhost:5", true, true), "127.0.0.1:5 localhost.");
 }

@@ -43,13 +43,16 @@ Test(secret, its_file_gives_the_same_authority_certificate_in_every_version) {
 
 Test(secret, lives_where_xdg_says) {
   rw_path path;
-  setenv("HOME", "/h", 1);
+  rw_path folder;
+  ASSERT_OK(rw_path_absolute("x/", &folder, &error));
+  setenv("HOME", "h", 1);
   setenv("XDG_CONFIG_HOME", "relative", 1);
   ASSERT_OK(rw_secret_path(&path, &error));
-  cr_expect_str_eq(path.text, "/h/.config/rankwire/secret");
-  setenv("XDG_CONFIG_HOME", "/x/", 1);
+  cr_expect_str_eq(path.text, "h/.config/rankwire/secret");
+  setenv("XDG_CONFIG_HOME", folder.text, 1);
   ASSERT_OK(rw_secret_path(&path, &error));
-  cr_expect_str_eq(path.text, "/x/rankwire/secret");
+  cr_assert_eq(strncmp(path.text, folder.text, strlen(folder.text)), 0);
+  cr_expect_str_eq(path.text + strlen(folder.text), "rankwire/secret");
 }
 
 enum { PROCESSES = 64 };
