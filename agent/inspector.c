@@ -19,6 +19,7 @@ typedef struct inspection {
   rw_stream *stream;
   rw_method method;
   rw_identity caller;
+  rw_certificate_id certificate;
   rw_address origin;
   bool has_origin;
   bool awaits_stack;
@@ -131,7 +132,7 @@ static void audit(const inspection *call, const char *event) {
   const rw_identity *self = rw_credentials_self(runtime->credentials);
   rw_telemetry_access(runtime->telemetry, event, self->tenant, self->job,
                       rw_worker_table_self(runtime->workers).name, &call->caller,
-                      call->has_origin ? &call->origin : NULL);
+                      &call->certificate, call->has_origin ? &call->origin : NULL);
 }
 
 static rw_trace *trace_of(const rw_inspector *inspector) {
@@ -247,7 +248,8 @@ static void on_closed(void *context, rw_status code RW_UNUSED, const char *detai
 static void on_call(void *inspector, const rw_incoming *incoming) {
   static const rw_stream_events events = {on_request, on_written, on_closed};
   inspection *call = RW_NEW(inspection);
-  *call = (inspection){inspector, incoming->stream, incoming->method, .caller = incoming->caller};
+  *call = (inspection){inspector, incoming->stream, incoming->method, .caller = incoming->caller,
+                       .certificate = incoming->certificate};
   call->has_origin = rw_incoming_address(incoming, &call->origin);
   rw_stream_start(call->stream, &events, call);
 }

@@ -1,4 +1,4 @@
-/* `rankwire certs`: a new authority, and folders of certificates issued from one. */
+/* `rankwire certs`: a new authority, folders of certificates issued from one, and revocations. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -7,17 +7,30 @@
 #include "common/base/text.h"
 #include "common/config/settings.h"
 #include "common/tls/certificate_folder.h"
+#include "common/tls/crl.h"
 
 enum { DEFAULT_DAYS = 90, MAX_DAYS = 3650, MAX_HOSTS = 64 };
-enum { FLAG_CA = RW_FLAG_OWN, FLAG_ROLE, FLAG_TENANT, FLAG_JOB, FLAG_DAYS, FLAG_OUT, FLAG_HOST };
+enum {
+  FLAG_CA = RW_FLAG_OWN,
+  FLAG_ROLE,
+  FLAG_TENANT,
+  FLAG_JOB,
+  FLAG_DAYS,
+  FLAG_OUT,
+  FLAG_HOST,
+  FLAG_SERIAL
+};
 
 static const char help[] =
     "Usage: rankwire certs init DIR\n"
     "       rankwire certs issue [--ca DIR] --role ROLE [OPTION]... --out DIR\n"
+    "       rankwire certs revoke --ca DIR [--serial HEX]... [CERTIFICATE]...\n"
     "\n"
     "init makes an authority in DIR (ca.crt, ca.key), and never replaces one.\n"
     "issue makes or renews a folder (ca.crt, tls.crt, tls.key) for RANKWIRE_CERTS or a stock\n"
-    "gRPC client.\n"
+    "gRPC client, and copies the authority's ca.crl into it.\n"
+    "revoke adds certificates, each a file or a folder, to the authority's ca.crl. They are\n"
+    "refused by each process whose folder gets that file. The secret cannot revoke.\n"
     "\n"
     "  --ca DIR       the authority; else the secret signs (RANKWIRE_SECRET, or its file)\n"
     "  --role ROLE    worker, client, observer, coordinator or admin\n"
@@ -26,6 +39,7 @@ static const char help[] =
     "  --host NAME    a further DNS name or IP address; may be repeated\n"
     "  --days N       how long the certificate holds; else 90\n"
     "  --out DIR      the folder to write\n"
+    "  --serial HEX   revoke by a serial number, as the audit log gives it; may be repeated\n"
     "  -h, --help     show this\n";
 
 typedef struct issue_flags {
@@ -108,6 +122,14 @@ static rw_status find_authority(const char *folder, rw_authority **authority, rw
   return status;
 }
 
+static rw_status copy_crl(const issue_flags *flags, rw_bundle *bundle, rw_error *error) {
+  rw_path source;
+  rw_path target;
+  RW_TRY(rw_path_join(flags->ca, RW_CRL_FILE, &source, error));
+  RW_TRY(rw_path_join(flags->out, RW_CRL_FILE, &target, error));
+  return rw_crl_merge_files(source.text, target.text, &bundle->crl, error);
+}
+
 static rw_status write_certificate(const issue_flags *flags, const rw_certificate_request *request,
                                    rw_error *error) {
   rw_authority *authority = NULL;
@@ -119,6 +141,9 @@ static rw_status write_certificate(const issue_flags *flags, const rw_certificat
     /* Only --ca can mean a change of authority. */
     const char *signer = flags->ca == NULL ? bundle.authority : NULL;
     status = rw_folder_check_renewal(flags->out, &request->identity, signer, error);
+  }
+  if (status == RW_OK && flags->ca != NULL) {
+    status = copy_crl(flags, &bundle, error);
   }
   if (status == RW_OK) {
     status = rw_folder_write(flags->out, &bundle, error);
@@ -168,9 +193,83 @@ static int issue(int argc, char **argv) {
   return EXIT_SUCCESS;
 }
 
+/* Also as `openssl x509 -text` prints one, with colons. */
+static ASN1_INTEGER *parse_serial(const char *text) {
+  char digits[sizeof(rw_serial_text)] = "";
+  size_t size = 0;
+  const char *next = text;
+  for (; *next != '\0' && size + 1 < sizeof digits; next++) {
+    if (*next != ':') {
+      digits[size++] = *next;
+    }
+  }
+  BIGNUM *number = NULL;
+  if (*next != '\0' || strspn(digits, "0123456789abcdefABCDEF") != size ||
+      BN_hex2bn(&number, digits) == 0) {
+    rw_cli_usage("certs revoke",
+                 "--serial is \"%.100s\": give hexadecimal digits, as the audit log does", text);
+  }
+  ASN1_INTEGER *serial = BN_to_ASN1_INTEGER(number, NULL);
+  BN_free(number);
+  return serial;
+}
+
+static rw_status write_crl(const char *ca, char **paths, rw_serials *serials, rw_error *error) {
+  rw_authority *authority = NULL;
+  RW_TRY(rw_authority_open(ca, &authority, error));
+  rw_status status = RW_OK;
+  for (; status == RW_OK && *paths != NULL; paths++) {
+    status = rw_authority_find_serial(authority, rw_flags_trim(*paths), serials, error);
+  }
+  status = status == RW_OK ? rw_authority_revoke(authority, ca, serials, error) : status;
+  rw_authority_destroy(authority);
+  return status;
+}
+
+static int revoke_certificates(int argc, char **argv) {
+  static const struct option table[] = {
+      {"ca", required_argument, NULL, FLAG_CA},
+      {"serial", required_argument, NULL, FLAG_SERIAL},
+      {"help", no_argument, NULL, 'h'},
+      {0},
+  };
+  rw_openssl_init();
+  const char *ca = NULL;
+  rw_serials *serials = sk_ASN1_INTEGER_new_null();
+  rw_flags flags = {"certs revoke", help, table, .takes_arguments = true};
+  while (rw_flags_next(&flags, argc, argv)) {
+    if (flags.flag == FLAG_CA) {
+      ca = optarg;
+    } else {
+      sk_ASN1_INTEGER_push(serials, parse_serial(optarg));
+    }
+  }
+  if (ca == NULL) {
+    rw_cli_usage("certs revoke",
+                 "--ca is required. What the secret has signed cannot be revoked, since processes "
+                 "that use it read no list: change the secret");
+  }
+  if (optind == argc && sk_ASN1_INTEGER_num(serials) == 0) {
+    rw_cli_usage("certs revoke", "give a certificate's file or folder, or --serial");
+  }
+  rw_error error;
+  rw_status status = write_crl(ca, argv + optind, serials, &error);
+  for (int i = 0; status == RW_OK && i < sk_ASN1_INTEGER_num(serials); i++) {
+    rw_say("revoked the serial number %s",
+           rw_serial_format(sk_ASN1_INTEGER_value(serials, i)).text);
+  }
+  sk_ASN1_INTEGER_pop_free(serials, ASN1_INTEGER_free);
+  if (status != RW_OK) {
+    return rw_cli_failed(&error);
+  }
+  rw_say("wrote " RW_CRL_FILE " in %s; copy it beside the ca.crt of every coordinator and worker",
+         ca);
+  return EXIT_SUCCESS;
+}
+
 int rw_cli_certs(int argc, char **argv) {
   if (argc < 2) {
-    rw_cli_usage("certs", "say what to do: init or issue");
+    rw_cli_usage("certs", "say what to do: init, issue or revoke");
   }
   if (strcmp(argv[1], "init") == 0) {
     return init(argc - 1, argv + 1);
@@ -178,8 +277,11 @@ int rw_cli_certs(int argc, char **argv) {
   if (strcmp(argv[1], "issue") == 0) {
     return issue(argc - 1, argv + 1);
   }
+  if (strcmp(argv[1], "revoke") == 0) {
+    return revoke_certificates(argc - 1, argv + 1);
+  }
   if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0) {
     rw_cli_help(help);
   }
-  rw_cli_usage("certs", "there is no command \"certs %s\": use init or issue", argv[1]);
+  rw_cli_usage("certs", "there is no command \"certs %s\": use init, issue or revoke", argv[1]);
 }

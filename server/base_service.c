@@ -209,7 +209,7 @@ static void serve(void *context, const rw_incoming *incoming) {
   rw_stream_start_paused(call->stream, &events, call);
   rw_error error;
   rw_lock(&server->lock);
-  rw_origin_open(&call->origin, &methods, server, &incoming->caller);
+  rw_origin_open(&call->origin, &methods, server, incoming);
   if (rw_unary_enter(self->budget, &call->share, incoming, &error) != RW_OK) {
     rw_stream_finish(call->stream, &error);
   }

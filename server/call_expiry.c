@@ -1,4 +1,4 @@
-/* Cancels open calls whose caller's certificate has expired, and serves their renewals. */
+/* Cancels open calls whose caller's certificate no longer holds, and serves their renewals. */
 #include "server/call_expiry.h"
 
 #include <endian.h>
@@ -24,8 +24,9 @@ typedef struct open_call {
   rw_identity holder;
   uint8_t token[RW_RENEWAL_TOKEN_SIZE];
   bool indexed;
-  bool expired;
-  time_t end;
+  bool cancelled;
+  rw_certificate_id certificate; /* the last that the caller has shown */
+  rw_validity validity;
   LIST_ENTRY(open_call) list;
 } open_call;
 
@@ -59,16 +60,23 @@ rw_status rw_certificate_check_unexpired(time_t end, rw_error *error) {
                  "the caller's certificate expired on %s: renew it, and connect again", text);
 }
 
+static rw_status check(open_call *call, rw_error *error) {
+  RW_TRY(rw_certificate_check_unexpired(call->validity.end, error));
+  rw_trust *trust = rw_credentials_trust(call->expiry->runtime->credentials);
+  rw_error cause;
+  return rw_trust_recheck(trust, &call->validity, &cause) == RW_OK
+             ? RW_OK
+             : rw_fail(error, cause.code, "the caller's certificate %s", cause.message);
+}
+
 static void sweep(rw_timer *sweeper) {
   rw_call_expiry *expiry = RW_CONTAINER(sweeper, rw_call_expiry, sweeper);
-  time_t now = time(NULL);
   rw_lock(&expiry->lock);
   LIST_EACH (each, &expiry->list, list) {
     rw_error reason;
-    if (each->end < now && !each->expired &&
-        rw_certificate_check_unexpired(each->end, &reason) != RW_OK) {
-      each->expired = true;
-      rw_telemetry_refusal(expiry->runtime->telemetry, &each->holder, NULL,
+    if (!each->cancelled && check(each, &reason) != RW_OK) {
+      each->cancelled = true;
+      rw_telemetry_refusal(expiry->runtime->telemetry, &each->holder, &each->certificate, NULL,
                            rw_method_path(each->method), &reason);
       rw_stream_cancel_with(each->stream, &reason);
     }
@@ -117,6 +125,7 @@ static void on_gone(rw_stream_observer *observer) {
     tdelete(ended, &expiry->index, compare);
   }
   free_if_unused_and_unlock(expiry);
+  rw_validity_release(&ended->validity);
   free(ended);
 }
 
@@ -129,7 +138,8 @@ static bool read_token(const rw_incoming *incoming, open_call *into) {
   return token.size == sizeof into->token;
 }
 
-static void send_expiry(rw_stream *stream, time_t end) {
+static void send_expiry(rw_stream *stream, const rw_validity *validity) {
+  time_t end = RW_MIN(validity->end, validity->authority_end);
   uint64_t left = htole64((uint64_t)RW_MAX(end - time(NULL), 0));
   rw_stream_add_header(stream, RW_KEY_RENEWAL, (rw_bytes){&left, sizeof left});
 }
@@ -141,14 +151,15 @@ void rw_call_expiry_track(rw_call_expiry *expiry, const rw_incoming *incoming, r
   added->expiry = expiry;
   added->stream = incoming->stream;
   added->method = incoming->method;
-  added->end = incoming->expiry;
+  added->certificate = incoming->certificate;
+  added->validity = rw_validity_copy(&incoming->validity);
   if (usage != NULL) {
     added->usage = rw_usage_ref(usage);
     rw_usage_add(usage, RW_QUOTA_OPEN_CALLS, 1);
   }
   bool renewable = read_token(incoming, added) && incoming->method != RW_METHOD_RENEW;
   if (renewable) {
-    send_expiry(incoming->stream, added->end);
+    send_expiry(incoming->stream, &added->validity);
   }
   rw_stream_observe(incoming->stream, &added->observer);
   rw_lock(&expiry->lock);
@@ -159,6 +170,19 @@ void rw_call_expiry_track(rw_call_expiry *expiry, const rw_incoming *incoming, r
   rw_unlock(&expiry->lock);
 }
 
+static void renew(open_call *call, const rw_incoming *incoming) {
+  if (strcmp(call->certificate.serial.text, incoming->certificate.serial.text) != 0) {
+    rw_address origin;
+    rw_telemetry_access(call->expiry->runtime->telemetry, "renewed", call->holder.tenant,
+                        call->holder.job, NULL, &call->holder, &incoming->certificate,
+                        rw_incoming_address(incoming, &origin) ? &origin : NULL);
+  }
+  call->certificate = incoming->certificate;
+  rw_validity_release(&call->validity);
+  call->validity = rw_validity_copy(&incoming->validity);
+  send_expiry(incoming->stream, &call->validity);
+}
+
 void rw_call_expiry_serve(void *context, const rw_incoming *incoming) {
   rw_call_expiry *expiry = context;
   open_call wanted = {0};
@@ -166,10 +190,9 @@ void rw_call_expiry_serve(void *context, const rw_incoming *incoming) {
   rw_lock(&expiry->lock);
   open_call *const *found =
       named ? (open_call *const *)tfind(&wanted, &expiry->index, compare) : NULL;
-  bool open = found != NULL && !(*found)->expired;
+  bool open = found != NULL && !(*found)->cancelled;
   if (open) {
-    (*found)->end = RW_MAX((*found)->end, incoming->expiry);
-    send_expiry(incoming->stream, (*found)->end);
+    renew(*found, incoming);
   }
   rw_unlock(&expiry->lock);
   rw_error error =

@@ -1,5 +1,5 @@
-/* The open calls of a port. Each lasts as long as its caller's certificate, or a renewal of it; see
- * proto/pass.proto. */
+/* The open calls of a port. Each lasts as long as its caller's certificate, or the renewal that
+ * it showed last, is neither expired, revoked nor without its root; see proto/pass.proto. */
 #pragma once
 
 #include "server/listener.h"

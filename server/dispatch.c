@@ -33,10 +33,11 @@ void rw_origin_resume(rw_origin *origin) {
 }
 
 void rw_origin_open(rw_origin *origin, const rw_origin_methods *methods, rw_server *server,
-                    const rw_identity *identity) {
+                    const rw_incoming *incoming) {
   origin->methods = methods;
   origin->server = server;
-  origin->identity = *identity;
+  origin->identity = incoming->caller;
+  origin->certificate = incoming->certificate;
   STAILQ_INIT(&origin->parked);
   server->references++;
   LIST_INSERT_HEAD(&server->origins, origin, origins);
@@ -67,8 +68,8 @@ static rw_status check_permitted(const rw_origin *origin, const rw_function *fun
   }
   rw_fail(error, RW_PERMISSION_DENIED, "only the job's workers may call \"%s\", not %s",
           function->name, rw_identity_describe(&origin->identity).text);
-  rw_telemetry_refusal(origin->server->runtime->telemetry, &origin->identity, NULL, function->name,
-                       error);
+  rw_telemetry_refusal(origin->server->runtime->telemetry, &origin->identity, &origin->certificate,
+                       NULL, function->name, error);
   return RW_PERMISSION_DENIED;
 }
 
@@ -388,6 +389,10 @@ rw_buffer *rw_call_request(const rw_call *call) { return call->request; }
 const char *rw_call_function(const rw_call *call) { return call->function->name; }
 
 const rw_identity *rw_call_identity(const rw_call *call) { return &call->origin->identity; }
+
+const rw_certificate_id *rw_call_certificate(const rw_call *call) {
+  return &call->origin->certificate;
+}
 
 const char *rw_call_worker(const rw_call *call) {
   return from_member(call) ? call->origin->worker : NULL;

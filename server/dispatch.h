@@ -48,6 +48,7 @@ struct rw_origin {
   const rw_origin_methods *methods;
   rw_server *server;
   rw_identity identity;
+  rw_certificate_id certificate;
   char worker[RW_MAX_NAME + 1]; /* empty for a caller that is no member of the job */
   uint64_t incarnation;
   uint64_t max_request;
@@ -126,7 +127,7 @@ struct rw_server {
 
 /* Lists the origin. `origin` holds a reference to the server, which its owner drops at last. */
 void rw_origin_open(rw_origin *origin, const rw_origin_methods *methods, rw_server *server,
-                    const rw_identity *identity);
+                    const rw_incoming *incoming);
 /* The origin may be congested no longer. Each call that this lets run does the same for the next.
  */
 void rw_origin_resume(rw_origin *origin);

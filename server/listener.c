@@ -12,7 +12,6 @@
 #include "common/grpc/channel_and_server.h"
 #include "common/grpc/slices.h"
 #include "common/net/fork_sockets.h"
-#include "common/tls/peer_certificates.h"
 #include "server/call_expiry.h"
 #include "server/standard_services.h"
 
@@ -92,9 +91,9 @@ static rw_status authorize(const acceptor *from, rw_incoming *incoming, rw_error
   const rw_identity *self = rw_credentials_self(credentials);
   upb_StringView path = rw_slice_view(&from->details.method);
   incoming->method = rw_method_find(path);
-  RW_TRY(rw_credentials_peer(credentials, from->call, &incoming->caller, error));
-  incoming->expiry = rw_peer_expiry(from->call);
-  RW_TRY(rw_certificate_check_unexpired(incoming->expiry, error));
+  RW_TRY(rw_credentials_peer(credentials, from->call, &incoming->caller, &incoming->certificate,
+                             &incoming->validity, error));
+  RW_TRY(rw_certificate_check_unexpired(incoming->validity.end, error));
   if (!listener->limits.shared) {
     RW_TRY(rw_access_check_scope(&incoming->caller, self->tenant, self->job, error));
   }
@@ -123,10 +122,10 @@ void rw_incoming_refuse(const rw_runtime *runtime, const rw_incoming *incoming,
                         const rw_error *reason) {
   rw_address origin;
   rw_log(RW_LOG_INFO, "refused a call: %s", reason->message);
-  rw_telemetry_refusal(runtime->telemetry, incoming->caller.role == 0 ? NULL : &incoming->caller,
-                       rw_incoming_address(incoming, &origin) ? &origin : NULL,
-                       incoming->method == RW_METHODS ? "" : rw_method_path(incoming->method),
-                       reason);
+  rw_telemetry_refusal(
+      runtime->telemetry, incoming->caller.role == 0 ? NULL : &incoming->caller,
+      &incoming->certificate, rw_incoming_address(incoming, &origin) ? &origin : NULL,
+      incoming->method == RW_METHODS ? "" : rw_method_path(incoming->method), reason);
   rw_stream_dismiss(incoming->stream, reason);
 }
 
@@ -162,6 +161,7 @@ static void on_call(rw_operation *operation, bool ok) {
     } else {
       rw_incoming_refuse(listener->runtime, &incoming, &error);
     }
+    rw_validity_release(&incoming.validity);
   }
   grpc_call_details_destroy(&from->details);
   grpc_metadata_array_destroy(&from->metadata);

@@ -13,7 +13,8 @@ typedef struct rw_incoming {
   grpc_call *call;
   rw_method method;
   rw_identity caller;
-  time_t expiry; /* of the caller's certificate */
+  rw_certificate_id certificate; /* the caller's */
+  rw_validity validity;          /* of that certificate */
   rw_time deadline;
   const grpc_metadata_array *metadata;
   rw_stream_observer *observer; /* whose `gone` runs when the call ends; may be NULL */

@@ -360,7 +360,7 @@ static void open_and_unlock(rw_server *server, const rw_incoming *incoming,
   from->origin.max_request = incoming->caller.role == RW_ROLE_WORKER ? settings->max_payload
                                                                      : settings->max_client_payload;
   from->origin.max_reply = settings->max_payload;
-  rw_origin_open(&from->origin, &methods, server, &incoming->caller);
+  rw_origin_open(&from->origin, &methods, server, incoming);
   rw_link_start(&from->link, choose_transport(runtime, incoming, hello, from), &events,
                 &server->lock, runtime->pool);
   uint64_t features =

@@ -18,6 +18,9 @@ void rw_server_register_internal(rw_server *server, const char *function, rw_han
 /* Ends a registration, and waits for the handlers that are running. */
 void rw_server_unregister(rw_server *server, const char *function);
 
+/* Which certificate the caller showed when its stream opened. */
+const rw_certificate_id *rw_call_certificate(const rw_call *call);
+
 /* For a service that shares the port. */
 rw_listener *rw_server_listener(rw_server *server);
 

@@ -39,13 +39,13 @@ static void check_expiry(rw_report *report) {
     rw_report_add(report, RW_PROBLEM, "%s: if it was being renewed, run this again", error.message);
     return;
   }
-  long days = (expiry.end - time(NULL)) / RW_DAY_SECONDS;
+  long days = (expiry.end.time - time(NULL)) / RW_DAY_SECONDS;
   const char *remedy = expiry.of_authority ? ": make a new one, and issue every certificate again"
                                            : ": renew it with `rankwire certs issue`, or ask "
                                              "whoever issued it";
   rw_report_add(report, days < NEAR_DAYS ? RW_WARNING : RW_FINE, "%s expires on %s, in %ld day%s%s",
                 expiry.of_authority ? "the certificate's authority" : "the certificate",
-                expiry.date, days, days == 1 ? "" : "s", days < NEAR_DAYS ? remedy : "");
+                expiry.end.text, days, days == 1 ? "" : "s", days < NEAR_DAYS ? remedy : "");
 }
 
 static void report_missing_secret(rw_report *report, const rw_path *path) {

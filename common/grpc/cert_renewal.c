@@ -10,11 +10,17 @@
 #include "common/base/random.h"
 #include "common/grpc/methods.h"
 #include "common/grpc/slices.h"
-#include "common/tls/peer_certificates.h"
 
 /* Renewals are tried within this many seconds of the end, each after half of what is left. */
 enum { RENEWAL_WINDOW = 3600 };
 static const rw_time shortest_pause = 500 * RW_MILLISECOND;
+/* Between attempts to show a new certificate of ours, the pause doubles up to this. */
+static const rw_time longest_retry_pause = 8 * RW_SECOND;
+
+/* A server whose certificate is no longer trusted may have a newer one, which only a new connection
+ * shows. Attempts begin for the first of these times, and the last may go on until the second. */
+static const rw_time proof_attempts_time = 2 * RW_SECOND;
+static const rw_time proof_timeout = 5 * RW_SECOND;
 
 typedef struct renewal {
   rw_stream_observer observer;
@@ -27,16 +33,36 @@ typedef struct renewal {
   rw_timer timer;
 
   rw_mutex lock;
-  time_t server_end;
-  time_t own_end; /* as the server will judge it, on our clock */
+  rw_validity server;       /* the last certificate that it has shown */
+  rw_time distrusted_since; /* 0 while that passes rw_trust_recheck */
+  time_t own_end;           /* as the server will judge it, on our clock */
+  uint64_t shown_version;   /* of our certificate, as the server has it */
+  uint64_t attempt_version;
+  rw_time attempted_at;
+  rw_time retry_pause;
+  rw_time expiry_attempt_at;
   rw_stream *attempt;
   bool ending;
 } renewal;
 
+static rw_trust *trust_of(const renewal *self) {
+  return rw_credentials_trust(self->runtime->credentials);
+}
+
+static time_t seconds_left(const renewal *self) {
+  return RW_MIN(self->server.end, self->own_end) - time(NULL);
+}
+
+static void plan_expiry_attempt(renewal *self) {
+  rw_time pause = RW_MIN(RW_MAX(seconds_left(self), 0), RENEWAL_WINDOW) * (RW_SECOND / 2);
+  self->expiry_attempt_at = rw_after(RW_MAX(pause, shortest_pause));
+}
+
+/* A folder can change at any time. All streams look at the same instants, for one wake-up. */
 static void schedule(renewal *self) {
-  time_t left = RW_MIN(self->server_end, self->own_end) - time(NULL);
-  rw_time pause = RW_MIN(RW_MAX(left, 0), RENEWAL_WINDOW) * (RW_SECOND / 2);
-  rw_timer_start(self->runtime->timers, &self->timer, rw_after(RW_MAX(pause, shortest_pause)));
+  rw_time tick = ((rw_now() / shortest_pause) + 1) * shortest_pause;
+  rw_timer_start(self->runtime->timers, &self->timer,
+                 trust_of(self) != NULL ? tick : self->expiry_attempt_at);
 }
 
 /* A server that accepts the token says so in its metadata. */
@@ -50,10 +76,22 @@ static void read_expiry(renewal *self, grpc_call *call, const grpc_metadata_arra
   } else if (!first) {
     return;
   }
-  time_t server_end = rw_peer_expiry(call);
+  rw_peer_certificates shown = rw_peer_certificates_of_call(call);
+  rw_validity server;
+  bool trusted = rw_trust_verify(trust_of(self), &shown, &server, NULL) == RW_OK;
+  bool connected = shown.leaf != NULL;
+  rw_peer_certificates_release(&shown);
+  if (!connected) {
+    return; /* The stream is about to close, with the reason. */
+  }
   rw_lock(&self->lock);
-  self->server_end = RW_MAX(self->server_end, server_end);
+  rw_validity_release(&self->server);
+  self->server = server;
+  self->distrusted_since = trusted ? 0 : self->distrusted_since;
   self->own_end = time(NULL) + (time_t)left;
+  self->shown_version = self->attempt_version;
+  self->retry_pause = 0;
+  plan_expiry_attempt(self);
   if (!self->ending) {
     schedule(self);
   }
@@ -90,6 +128,9 @@ static void attempt(renewal *self) {
                   .expected = self->expected,
                   .method = RW_PATH_RENEW,
                   .brief = true};
+  self->attempt_version = rw_credentials_certificate_version(self->runtime->credentials);
+  self->attempted_at = rw_now();
+  self->retry_pause = RW_MIN(RW_MAX(2 * self->retry_pause, shortest_pause), longest_retry_pause);
   self->attempt = rw_stream_dial(self->runtime, &dial);
   rw_stream_add_header(self->attempt, RW_KEY_RENEWAL, (rw_bytes){self->token, sizeof self->token});
   rw_stream_observe(self->attempt, &self->attempt_observer);
@@ -98,18 +139,45 @@ static void attempt(renewal *self) {
   rw_stream_finish(self->attempt, NULL);
 }
 
+/* Fails once the stream must end. */
+static rw_status check_server(renewal *self, rw_error *error) {
+  rw_error cause;
+  if (time(NULL) > self->server.end) {
+    rw_fail(&cause, RW_UNAUTHENTICATED, "has expired: renew it");
+  } else if (rw_trust_recheck(trust_of(self), &self->server, &cause) == RW_OK) {
+    self->distrusted_since = 0;
+    return RW_OK;
+  } else {
+    self->distrusted_since = self->distrusted_since != 0 ? self->distrusted_since : rw_now();
+    if (rw_now() - self->distrusted_since <
+        (self->attempt != NULL ? proof_timeout : proof_attempts_time)) {
+      return RW_OK;
+    }
+  }
+  return rw_fail(error, RW_UNAUTHENTICATED, "the certificate of the server at %s %s",
+                 rw_address_format(&self->address).text, cause.message);
+}
+
+static bool wants_attempt(renewal *self) {
+  bool near_expiry = false;
+  if (rw_now() >= self->expiry_attempt_at) {
+    near_expiry = seconds_left(self) <= RENEWAL_WINDOW;
+    plan_expiry_attempt(self);
+  }
+  bool renewed =
+      self->shown_version != rw_credentials_certificate_version(self->runtime->credentials);
+  return near_expiry || self->distrusted_since != 0 ||
+         (renewed && rw_now() - self->attempted_at >= self->retry_pause);
+}
+
 static void fire(rw_timer *timer) {
   renewal *self = RW_CONTAINER(timer, renewal, timer);
-  time_t now = time(NULL);
+  rw_error reason;
   rw_lock(&self->lock);
-  if (!self->ending && now > self->server_end) {
-    rw_error reason =
-        rw_error_of(RW_UNAUTHENTICATED, "the certificate of the server at %s has expired: renew it",
-                    rw_address_format(&self->address).text);
+  if (!self->ending && check_server(self, &reason) != RW_OK) {
     rw_stream_cancel_with(self->stream, &reason);
   } else if (!self->ending) {
-    if (self->attempt == NULL && RW_MIN(self->server_end, self->own_end) - now <= RENEWAL_WINDOW &&
-        rw_stream_hold_open(self->stream)) {
+    if (wants_attempt(self) && self->attempt == NULL && rw_stream_hold_open(self->stream)) {
       attempt(self);
     }
     schedule(self);
@@ -130,6 +198,7 @@ static void on_ending(rw_stream_observer *observer) {
 static void on_gone(rw_stream_observer *observer) {
   renewal *self = RW_CONTAINER(observer, renewal, observer);
   rw_timer_finish(self->runtime->timers, &self->timer);
+  rw_validity_release(&self->server);
   free(self);
 }
 
@@ -142,6 +211,7 @@ void rw_renewal_attach(rw_stream *stream, const rw_runtime *runtime, const rw_di
                     .address = *dial->address,
                     .expected = dial->expected,
                     .token = {rw_random_id(), rw_random_id()},
+                    .attempt_version = rw_credentials_certificate_version(runtime->credentials),
                     .timer.fire = fire};
   rw_mutex_init(&self->lock, RW_LOCK_CERT_RENEWAL);
   rw_stream_add_header(stream, RW_KEY_RENEWAL, (rw_bytes){self->token, sizeof self->token});

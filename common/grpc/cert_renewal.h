@@ -1,5 +1,5 @@
 /* A caller's side of proto/pass.proto. It keeps a stream open while both ends renew their
- * certificates, and cancels it when the server's has expired. */
+ * certificates, and cancels it when the server's has expired, is revoked or has lost its root. */
 #pragma once
 
 #include "common/grpc/stream.h"

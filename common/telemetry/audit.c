@@ -84,7 +84,7 @@ static void enqueue(rw_audit *audit, tenant_state *owner, const rw_audit_entry *
       {"event", entry->event},   {"tenant", entry->tenant}, {"job", entry->job},
       {"worker", entry->worker}, {"role", entry->role},     {"address", entry->address},
       {"origin", entry->origin}, {"method", entry->method}, {"code", entry->code},
-      {"cause", entry->cause},
+      {"cause", entry->cause},   {"uri", entry->uri},       {"serial", entry->serial},
   };
   char text[(RW_COUNT(fields) + 1) * sizeof(rw_quoted)];
   char *end = put_time(text);

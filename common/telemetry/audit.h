@@ -18,6 +18,7 @@ typedef enum rw_audit_kind {
 /* What is NULL or empty is left out of the line. Only `event` and `tenant` must not be NULL. */
 typedef struct rw_audit_entry {
   const char *event, *tenant, *job, *worker, *role, *address, *origin, *method, *code, *cause;
+  const char *uri, *serial;   /* of the caller's certificate */
   const char *charged_tenant; /* whose rate limit applies, if not that of `tenant` */
 } rw_audit_entry;
 

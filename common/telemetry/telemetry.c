@@ -141,7 +141,8 @@ void rw_telemetry_bytes(rw_telemetry *telemetry, const char *tenant, uint64_t re
 static const char *ip_of(const rw_address *origin) { return origin == NULL ? "" : origin->ip; }
 
 void rw_telemetry_refusal(rw_telemetry *telemetry, const rw_identity *caller,
-                          const rw_address *origin, const char *method, const rw_error *reason) {
+                          const rw_certificate_id *certificate, const rw_address *origin,
+                          const char *method, const rw_error *reason) {
   const char *tenant = caller == NULL ? "" : caller->tenant;
   if (counts(telemetry)) {
     rw_metrics_refusal(telemetry->metrics, tenant, reason->code);
@@ -152,6 +153,8 @@ void rw_telemetry_refusal(rw_telemetry *telemetry, const rw_identity *caller,
                             .job = caller == NULL ? NULL : caller->job,
                             .role = caller == NULL ? NULL : rw_role_name(caller->role),
                             .origin = ip_of(origin),
+                            .uri = certificate->uri,
+                            .serial = certificate->serial.text,
                             .method = method,
                             .code = rw_status_name(reason->code),
                             .cause = reason->message};
@@ -166,7 +169,8 @@ void rw_telemetry_loss(rw_telemetry *telemetry, const char *tenant) {
 }
 
 void rw_telemetry_worker(rw_telemetry *telemetry, rw_worker_event event, const char *tenant,
-                         const char *job, const rw_worker_row *worker, const rw_address *origin) {
+                         const char *job, const rw_worker_row *worker,
+                         const rw_certificate_id *certificate, const rw_address *origin) {
   static const char *const names[] = {[RW_WORKER_JOINED] = "joined",
                                       [RW_WORKER_LEFT] = "left",
                                       [RW_WORKER_WAS_LOST] = "lost",
@@ -184,6 +188,8 @@ void rw_telemetry_worker(rw_telemetry *telemetry, rw_worker_event event, const c
                             .role = rw_role_name(RW_ROLE_WORKER),
                             .address = address.text,
                             .origin = ip_of(origin),
+                            .uri = certificate->uri,
+                            .serial = certificate->serial.text,
                             .cause = event == RW_WORKER_WAS_LOST ? worker->cause : NULL};
     rw_audit_record(telemetry->audit, RW_AUDIT_MEMBERSHIP, &entry);
   }
@@ -201,7 +207,7 @@ void rw_telemetry_job(rw_telemetry *telemetry, rw_job_event event, const char *t
 
 void rw_telemetry_access(rw_telemetry *telemetry, const char *event, const char *tenant,
                          const char *job, const char *worker, const rw_identity *caller,
-                         const rw_address *origin) {
+                         const rw_certificate_id *certificate, const rw_address *origin) {
   if (audits(telemetry)) {
     rw_audit_entry entry = {.event = event,
                             .tenant = tenant,
@@ -209,19 +215,24 @@ void rw_telemetry_access(rw_telemetry *telemetry, const char *event, const char 
                             .worker = worker,
                             .role = rw_role_name(caller->role),
                             .origin = ip_of(origin),
+                            .uri = certificate->uri,
+                            .serial = certificate->serial.text,
                             .charged_tenant = caller->tenant};
     rw_audit_record(telemetry->audit, RW_AUDIT_ACCESS, &entry);
   }
 }
 
 void rw_telemetry_removal(rw_telemetry *telemetry, const char *tenant, const char *job,
-                          const rw_identity *admin, const rw_address *origin, const char *cause) {
+                          const rw_identity *admin, const rw_certificate_id *certificate,
+                          const rw_address *origin, const char *cause) {
   if (audits(telemetry)) {
     rw_audit_entry entry = {.event = "job_removed",
                             .tenant = tenant,
                             .job = job,
                             .role = admin == NULL ? NULL : rw_role_name(admin->role),
                             .origin = ip_of(origin),
+                            .uri = admin == NULL ? NULL : certificate->uri,
+                            .serial = admin == NULL ? NULL : certificate->serial.text,
                             .cause = cause,
                             .charged_tenant = admin == NULL ? NULL : admin->tenant};
     rw_audit_record(telemetry->audit, RW_AUDIT_REMOVAL, &entry);

@@ -28,7 +28,8 @@ void rw_telemetry_bytes(rw_telemetry *telemetry, const char *tenant, uint64_t re
 /* A caller was refused, or disconnected. `caller` and `origin` are NULL if they are not known.
  * `method` is the gRPC path or the function. */
 void rw_telemetry_refusal(rw_telemetry *telemetry, const rw_identity *caller,
-                          const rw_address *origin, const char *method, const rw_error *reason);
+                          const rw_certificate_id *certificate, const rw_address *origin,
+                          const char *method, const rw_error *reason);
 
 typedef enum rw_worker_event {
   RW_WORKER_JOINED,
@@ -37,9 +38,11 @@ typedef enum rw_worker_event {
   RW_WORKER_WAS_EVICTED /* by the coordinator itself, after the loss that this causes */
 } rw_worker_event;
 
-/* `origin` is where its stream came from, whatever address it claims. */
+/* `certificate` is the one that it joined with. `origin` is where its stream came from, whatever
+ * address it claims. */
 void rw_telemetry_worker(rw_telemetry *telemetry, rw_worker_event event, const char *tenant,
-                         const char *job, const rw_worker_row *worker, const rw_address *origin);
+                         const char *job, const rw_worker_row *worker,
+                         const rw_certificate_id *certificate, const rw_address *origin);
 
 /* Counts a loss that another process has found, and has logged. */
 void rw_telemetry_loss(rw_telemetry *telemetry, const char *tenant);
@@ -48,15 +51,16 @@ typedef enum rw_job_event { RW_JOB_CREATED, RW_JOB_COLLECTED } rw_job_event;
 
 void rw_telemetry_job(rw_telemetry *telemetry, rw_job_event event, const char *tenant,
                       const char *job);
-/* `admin` and `origin` are NULL if nobody asked for it. */
+/* `admin`, `certificate` and `origin` are NULL if nobody asked for it. */
 void rw_telemetry_removal(rw_telemetry *telemetry, const char *tenant, const char *job,
-                          const rw_identity *admin, const rw_address *origin, const char *cause);
+                          const rw_identity *admin, const rw_certificate_id *certificate,
+                          const rw_address *origin, const char *cause);
 
-/* `caller` has acted on a worker: `event` is "stack", "trace", "debug" or "evicted". `origin` is
- * NULL if it is not known. */
+/* `caller` has acted on a worker: `event` is "stack", "trace", "debug" or "evicted". Or it is
+ * "renewed", with no `worker`. `origin` is NULL if it is not known. */
 void rw_telemetry_access(rw_telemetry *telemetry, const char *event, const char *tenant,
                          const char *job, const char *worker, const rw_identity *caller,
-                         const rw_address *origin);
+                         const rw_certificate_id *certificate, const rw_address *origin);
 
 /* Gauges are read at each scrape, on its thread, which holds only RW_LOCK_METRIC_SOURCES. */
 typedef struct rw_scrape rw_scrape;

@@ -10,6 +10,7 @@
 #include "common/base/memory.h"
 #include "common/tls/certificate.h"
 #include "common/tls/chain.h"
+#include "common/tls/crl.h"
 #include "common/tls/key.h"
 #include "common/tls/pem.h"
 #include "common/tls/secret_file.h"
@@ -163,9 +164,52 @@ rw_status rw_authority_issue(const rw_authority *authority, const rw_certificate
   return status;
 }
 
+rw_status rw_authority_find_serial(const rw_authority *authority, const char *path,
+                                   rw_serials *serials, rw_error *error) {
+  rw_path inside;
+  rw_chain *chain = NULL;
+  RW_TRY(rw_path_join(path, "tls.crt", &inside, error));
+  RW_TRY(rw_pem_read_chain(access(inside.text, F_OK) == 0 ? inside.text : path, &chain, error));
+  X509 *first = sk_X509_value(chain, 0);
+  rw_status status = RW_OK;
+  if (rw_certificate_same_authority(first, authority->certificate)) {
+    status =
+        rw_fail(error, RW_INVALID_ARGUMENT,
+                "%s is the authority itself: to withdraw it, remove it from every ca.crt", path);
+  } else if (X509_verify(first, authority->key) != 1) {
+    status = rw_fail(error, RW_INVALID_ARGUMENT,
+                     "this authority has not signed the certificate in %s: give --ca the one that "
+                     "has",
+                     path);
+  } else {
+    sk_ASN1_INTEGER_push(serials, ASN1_INTEGER_dup(X509_get0_serialNumber(first)));
+  }
+  ERR_clear_error();
+  rw_chain_destroy(chain);
+  return status;
+}
+
+rw_status rw_authority_revoke(const rw_authority *authority, const char *folder,
+                              const rw_serials *serials, rw_error *error) {
+  if ((X509_get_key_usage(authority->certificate) & KU_CRL_SIGN) == 0) {
+    return rw_fail(error, RW_FAILED_PRECONDITION,
+                   "the authority in %s may not sign revocation lists: issue its certificate "
+                   "again, with the same key and the key usage cRLSign",
+                   folder);
+  }
+  rw_path path;
+  RW_TRY(rw_path_join(folder, RW_CRL_FILE, &path, error));
+  int lock = rw_folder_lock(folder);
+  rw_status status =
+      rw_crl_extend(path.text, authority->certificate, authority->key, serials, error);
+  rw_folder_unlock(lock);
+  return status;
+}
+
 void rw_bundle_release(rw_bundle *bundle) {
   rw_pem_destroy(bundle->authority);
   rw_pem_destroy(bundle->certificate);
   rw_pem_destroy(bundle->key);
+  rw_pem_destroy(bundle->crl);
   *bundle = (rw_bundle){0};
 }

@@ -4,12 +4,14 @@
 #include <time.h>
 
 #include "common/tls/identity.h"
+#include "common/tls/pem.h"
 
 #define RW_DAY_SECONDS ((time_t)86400)
 
 /* The files of an authority's folder. */
 #define RW_AUTHORITY_FILE "ca.crt"
 #define RW_AUTHORITY_KEY_FILE "ca.key"
+#define RW_CRL_FILE "ca.crl"
 
 /* Free with rw_authority_destroy. */
 typedef struct rw_authority rw_authority;
@@ -23,6 +25,14 @@ void rw_authority_destroy(rw_authority *authority);
 
 /* Makes an authority for ten years in `folder`. RW_ALREADY_EXISTS rather than replace any file. */
 RW_MUST_USE rw_status rw_authority_init(const char *folder, rw_error *error);
+
+/* Adds the serial number of the first certificate in the file `path`, or in tls.crt of the folder
+ * `path`, to `serials`. Fails unless the authority has signed it. */
+RW_MUST_USE rw_status rw_authority_find_serial(const rw_authority *authority, const char *path,
+                                               rw_serials *serials, rw_error *error);
+/* Adds `serials` to the revocation list in `folder`, from which the authority was opened. */
+RW_MUST_USE rw_status rw_authority_revoke(const rw_authority *authority, const char *folder,
+                                          const rw_serials *serials, rw_error *error);
 
 /* Accepts a DNS name, which may start with "*.", or an IP address. */
 RW_MUST_USE rw_status rw_certificate_host_check(const char *host, rw_error *error);
@@ -40,6 +50,7 @@ typedef struct rw_bundle {
   char *authority;
   char *certificate;
   char *key;
+  char *crl; /* or NULL; rw_authority_issue makes none */
 } rw_bundle;
 
 /* Makes a new key and its certificate. */

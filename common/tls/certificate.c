@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "common/base/error.h"
+#include "common/base/text.h"
 #include "common/net/address.h"
 #include "common/tls/pem.h"
 
@@ -211,4 +212,38 @@ rw_status rw_certificate_identity(const X509 *certificate, rw_identity *identity
   }
   GENERAL_NAMES_free(names);
   return status;
+}
+
+void rw_certificate_id_of(const X509 *certificate, rw_certificate_id *id) {
+  GENERAL_NAMES *names = X509_get_ext_d2i(certificate, NID_subject_alt_name, NULL, NULL);
+  rw_bytes uri = {"", 0};
+  for (int i = 0; uri.size == 0 && i < sk_GENERAL_NAME_num(names); i++) {
+    uri = rw_certificate_uri(sk_GENERAL_NAME_value(names, i));
+  }
+  (void)snprintf(id->uri, sizeof id->uri, "%.*s", (int)uri.size, (const char *)uri.data);
+  id->serial = rw_serial_format(X509_get0_serialNumber(certificate));
+  GENERAL_NAMES_free(names);
+}
+
+rw_serial_text rw_serial_format(const ASN1_INTEGER *serial) {
+  BIGNUM *number = ASN1_INTEGER_to_BN(serial, NULL);
+  char *digits = number == NULL ? NULL : BN_bn2hex(number);
+  rw_serial_text result;
+  rw_text_copy(result.text, sizeof result.text, digits);
+  OPENSSL_free(digits);
+  BN_free(number);
+  return result;
+}
+
+bool rw_certificate_same_authority(const X509 *one, const X509 *other) {
+  return X509_subject_name_cmp(one, other) == 0 &&
+         ASN1_STRING_cmp(X509_get0_pubkey_bitstr(one), X509_get0_pubkey_bitstr(other)) == 0;
+}
+
+rw_date rw_date_of(const ASN1_TIME *moment) {
+  struct tm parts = {0};
+  ASN1_TIME_to_tm(moment, &parts);
+  rw_date date = {.time = timegm(&parts)};
+  (void)strftime(date.text, sizeof date.text, "%Y-%m-%d %H:%M:%S UTC", &parts);
+  return date;
 }

@@ -19,3 +19,17 @@ RW_MUST_USE rw_status rw_certificate_identity(const X509 *certificate, rw_identi
 
 /* Empty for a name of another kind. */
 rw_bytes rw_certificate_uri(const GENERAL_NAME *name);
+
+/* With its first URI, whether or not that is an identity. */
+void rw_certificate_id_of(const X509 *certificate, rw_certificate_id *id);
+rw_serial_text rw_serial_format(const ASN1_INTEGER *serial);
+
+/* Whether both have the same name and key, as when an authority's certificate is issued again. */
+bool rw_certificate_same_authority(const X509 *one, const X509 *other);
+
+typedef struct rw_date {
+  time_t time;
+  char text[32]; /* for messages */
+} rw_date;
+
+rw_date rw_date_of(const ASN1_TIME *moment);

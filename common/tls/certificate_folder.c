@@ -2,14 +2,12 @@
 #include "common/tls/certificate_folder.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <openssl/err.h>
 #include <openssl/pem.h>
 #include <openssl/x509v3.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include "common/base/error.h"
@@ -27,6 +25,7 @@ rw_status rw_folder_locate(const char *path, rw_folder *folder, rw_error *error)
   RW_TRY(rw_path_absolute(path, &absolute, error));
   RW_TRY(rw_path_join(absolute.text, RW_AUTHORITY_FILE, &folder->authority, error));
   RW_TRY(rw_path_join(absolute.text, "tls.crt", &folder->certificate, error));
+  RW_TRY(rw_path_join(absolute.text, RW_CRL_FILE, &folder->crl, error));
   return rw_path_join(absolute.text, "tls.key", &folder->key, error);
 }
 
@@ -36,21 +35,13 @@ typedef struct contents {
   EVP_PKEY *key;
 } contents;
 
-static rw_expiry date_of(const ASN1_TIME *moment) {
-  struct tm date = {0};
-  ASN1_TIME_to_tm(moment, &date);
-  rw_expiry expiry = {.end = timegm(&date)};
-  (void)strftime(expiry.date, sizeof expiry.date, "%Y-%m-%d %H:%M:%S UTC", &date);
-  return expiry;
-}
-
 static rw_status fail_on_date(const char *path, const X509 *certificate, bool expired,
                               rw_error *error) {
   const ASN1_TIME *limit =
       expired ? X509_get0_notAfter(certificate) : X509_get0_notBefore(certificate);
   return rw_fail(error, RW_UNAUTHENTICATED,
                  "the certificate in %s %s %s: check this host's clock, or " REISSUE, path,
-                 expired ? "expired on" : "is not valid until", date_of(limit).date);
+                 expired ? "expired on" : "is not valid until", rw_date_of(limit).text);
 }
 
 static rw_status explain_verify_error(const rw_folder *folder, const X509_STORE_CTX *context,
@@ -186,10 +177,9 @@ static rw_status find_expiry(const contents *found, rw_expiry *expiry, rw_error 
     return rw_openssl_fail(error, "follow a certificate to its authority");
   }
   for (int i = 0; i < sk_X509_num(path); i++) {
-    rw_expiry link = date_of(X509_get0_notAfter(sk_X509_value(path, i)));
-    if (i == 0 || link.end <= expiry->end) {
-      *expiry = link;
-      expiry->of_authority = i > 0;
+    rw_date end = rw_date_of(X509_get0_notAfter(sk_X509_value(path, i)));
+    if (i == 0 || end.time <= expiry->end.time) {
+      *expiry = (rw_expiry){end, .of_authority = i > 0};
     }
   }
   rw_chain_destroy(path);
@@ -260,11 +250,7 @@ typedef struct replacement {
  * certificate. A provider that reads a mixed set meanwhile reads it again later. */
 static rw_status rename_all(const char *folder, const replacement *files, size_t count,
                             rw_error *error) {
-  /* Where a folder cannot be locked, as on NFS, a lone issuer is still right. */
-  int lock = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (lock >= 0) {
-    (void)flock(lock, LOCK_EX);
-  }
+  int lock = rw_folder_lock(folder);
   sigset_t all;
   sigset_t before;
   sigfillset(&all);
@@ -277,9 +263,7 @@ static rw_status rename_all(const char *folder, const replacement *files, size_t
     }
   }
   pthread_sigmask(SIG_SETMASK, &before, NULL);
-  if (lock >= 0) {
-    close(lock);
-  }
+  rw_folder_unlock(lock);
   return status;
 }
 
@@ -299,11 +283,13 @@ rw_status rw_folder_write(const char *path, const rw_bundle *bundle, rw_error *e
       {.path = folder.authority.text, .text = bundle->authority, .mode = 0644},
       {.path = folder.key.text, .text = bundle->key, .mode = 0600},
       {.path = folder.certificate.text, .text = bundle->certificate, .mode = 0644},
+      {.path = folder.crl.text, .text = bundle->crl, .mode = 0644},
   };
+  size_t count = RW_COUNT(files) - (bundle->crl == NULL);
   /* All are written before any is replaced, so a full disk leaves the old set as it was. */
   rw_status status = RW_OK;
   size_t written = 0;
-  while (status == RW_OK && written < RW_COUNT(files)) {
+  while (status == RW_OK && written < count) {
     replacement *file = &files[written];
     status = rw_file_write_temporary(file->path, file->text, file->mode, &file->temporary, error);
     written += status == RW_OK;

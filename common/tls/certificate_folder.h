@@ -1,13 +1,14 @@
 /* A folder of certificates, laid out like a Kubernetes TLS secret. */
 #pragma once
 
-#include "common/tls/authority.h"
+#include "common/tls/certificate.h"
 #include "common/tls/files.h"
 
 typedef struct rw_folder {
   rw_path authority;   /* ca.crt */
   rw_path certificate; /* tls.crt */
   rw_path key;         /* tls.key */
+  rw_path crl;         /* ca.crl, which need not exist */
 } rw_folder;
 
 /* The paths are absolute, so that they outlast a change of the working directory. */
@@ -18,8 +19,7 @@ RW_MUST_USE rw_status rw_folder_check(const rw_folder *folder, rw_identity *iden
                                       rw_domain *domain, rw_error *error);
 
 typedef struct rw_expiry {
-  time_t end;
-  char date[32];     /* the same, for messages */
+  rw_date end;
   bool of_authority; /* an authority above the certificate ends no later than it does */
 } rw_expiry;
 

@@ -3,6 +3,7 @@
 
 #include <openssl/err.h>
 #include <openssl/sha.h>
+#include <stdatomic.h>
 #include <string.h>
 
 #include "common/base/clock.h"
@@ -12,6 +13,7 @@
 #include "common/base/mutex.h"
 #include "common/base/thread.h"
 #include "common/tls/chain.h"
+#include "common/tls/crl.h"
 
 static const rw_time refresh_period = 2 * RW_SECOND;
 
@@ -31,12 +33,14 @@ struct rw_provider {
   rw_folder folder;
   watched_file authority;
   watched_file certificate;
+  digest crl; /* as it was last read, whether or not it was good */
+  rw_trust *trust;
+  _Atomic uint64_t certificate_version;
   bool watching;
   pthread_t watcher;
 
   rw_mutex lock;
   pthread_cond_t woken;
-  rw_chain *roots;
   bool stopping;
 };
 
@@ -52,11 +56,11 @@ static rw_status use_roots(rw_provider *provider, rw_chain *roots, const char *n
   bool used = pem != NULL &&
               grpc_tls_certificate_provider_in_memory_set_root_certificate(provider->grpc, pem);
   rw_pem_destroy(pem);
-  rw_lock(&provider->lock);
-  rw_chain *unused = used ? provider->roots : roots;
-  provider->roots = used ? roots : provider->roots;
-  rw_unlock(&provider->lock);
-  rw_chain_destroy(unused);
+  if (used && provider->trust != NULL) {
+    rw_trust_set_roots(provider->trust, roots);
+  } else {
+    rw_chain_destroy(roots);
+  }
   return used ? RW_OK : rw_fail(error, RW_FAILED_PRECONDITION, "%s holds no usable root", name);
 }
 
@@ -94,6 +98,7 @@ static rw_status load_pair(rw_provider *provider, rw_error *error) {
     char *key_text = rw_pem_from_key(key);
     char *chain_text = rw_pem_from_chain(chain);
     status = use_pair(provider, key_text, chain_text, error);
+    provider->certificate_version += status == RW_OK;
     rw_pem_destroy(key_text);
     rw_pem_destroy(chain_text);
   }
@@ -125,6 +130,47 @@ static void reload_if_changed(rw_provider *provider, const rw_path *path, watche
   }
 }
 
+static void warn_of_crl(const char *problem) {
+  rw_log(RW_LOG_WARNING, "%s; what this process has seen revoked stays revoked", problem);
+}
+
+static void use_crls(rw_provider *provider, const char *path, const rw_file *file) {
+  rw_crls *lists = sk_X509_CRL_new_null();
+  rw_error problem;
+  if (rw_crls_parse(path, file, lists, &problem) != RW_OK) {
+    warn_of_crl(problem.message);
+  }
+  /* This makes our own intermediates known, which may have signed a list. */
+  rw_status ignored RW_UNUSED = rw_provider_verify_own(provider, NULL);
+  for (int number = 1; sk_X509_CRL_num(lists) > 0; number++) {
+    if (rw_trust_add_crl(provider->trust, sk_X509_CRL_shift(lists), &problem) != RW_OK) {
+      warn_of_crl(
+          rw_error_of(problem.code, "list %d in %s %s", number, path, problem.message).message);
+    }
+  }
+  rw_crls_destroy(lists);
+}
+
+/* Nothing about this file stops the process, and each state of it gets its warnings once. */
+static void reload_crl_if_changed(rw_provider *provider) {
+  const char *path = provider->folder.crl.text;
+  rw_file file;
+  rw_error problem;
+  rw_status status = rw_file_read(path, &file, &problem);
+  digest now = {{status != RW_NOT_FOUND}};
+  if (status == RW_OK) {
+    SHA256((const uint8_t *)file.text, file.size, now.bytes);
+  }
+  bool changed = memcmp(&now, &provider->crl, sizeof now) != 0;
+  provider->crl = now;
+  if (changed && status == RW_OK) {
+    use_crls(provider, path, &file);
+  } else if (changed) {
+    warn_of_crl(problem.message);
+  }
+  rw_file_release(&file);
+}
+
 static void *watch(void *context) {
   rw_provider *provider = context;
   const rw_folder *folder = &provider->folder;
@@ -138,6 +184,7 @@ static void *watch(void *context) {
     if (provider->identity) {
       reload_if_changed(provider, &folder->certificate, &provider->certificate, load_pair);
     }
+    reload_crl_if_changed(provider);
     rw_lock(&provider->lock);
   }
   rw_unlock(&provider->lock);
@@ -170,6 +217,7 @@ static rw_status start_watching(rw_provider *provider, rw_error *error) {
   if (provider->identity && load_pair(provider, NULL) != RW_OK) {
     RW_TRY(load_pair(provider, error));
   }
+  reload_crl_if_changed(provider);
   RW_TRY(rw_thread_start(&provider->watcher, "rw-certs", watch, provider, error));
   provider->watching = true;
   return RW_OK;
@@ -179,6 +227,7 @@ rw_status rw_provider_watch(const rw_folder *folder, bool identity, rw_provider 
                             rw_error *error) {
   rw_provider *created = create(identity);
   created->folder = *folder;
+  created->trust = rw_trust_create();
   return finish_create(start_watching(created, error), created, provider);
 }
 
@@ -208,7 +257,7 @@ void rw_provider_destroy(rw_provider *provider) {
     pthread_join(provider->watcher, NULL);
   }
   grpc_tls_certificate_provider_release(provider->grpc);
-  rw_chain_destroy(provider->roots);
+  rw_trust_unref(provider->trust);
   free(provider);
 }
 
@@ -219,9 +268,22 @@ void rw_provider_attach(const rw_provider *provider, grpc_tls_credentials_option
   }
 }
 
-rw_chain *rw_provider_roots(rw_provider *provider) {
-  rw_lock(&provider->lock);
-  rw_chain *roots = X509_chain_up_ref(provider->roots);
-  rw_unlock(&provider->lock);
-  return roots;
+rw_trust *rw_provider_trust(const rw_provider *provider) { return provider->trust; }
+
+uint64_t rw_provider_certificate_version(const rw_provider *provider) {
+  return provider->certificate_version;
+}
+
+rw_status rw_provider_verify_own(const rw_provider *provider, rw_error *error) {
+  const char *path = provider->folder.certificate.text;
+  rw_peer_certificates own = {0};
+  RW_TRY(rw_pem_read_chain(path, &own.issuers, error));
+  own.leaf = sk_X509_shift(own.issuers);
+  rw_validity validity;
+  rw_error cause;
+  rw_status status = rw_trust_verify(provider->trust, &own, &validity, &cause);
+  rw_validity_release(&validity);
+  rw_peer_certificates_release(&own);
+  return status == RW_OK ? RW_OK
+                         : rw_fail(error, status, "the certificate in %s %s", path, cause.message);
 }

@@ -8,8 +8,8 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
+#include "common/tls/certificate_provider.h"
 #include "common/tls/handshake_errors.h"
-#include "common/tls/resumption.h"
 #include "common/tls/secret_file.h"
 #include "common/tls/verifier.h"
 
@@ -22,7 +22,6 @@ struct rw_credentials {
   rw_bundle bundle;
   rw_dialer dialer; /* points to those of the three above that are in use */
   rw_provider *provider;
-  rw_intermediates *intermediates;
   grpc_server_credentials *server;
   grpc_channel_credentials *channels[RW_EXPECT_COORDINATOR + 1];
 };
@@ -48,12 +47,12 @@ grpc_server_credentials *rw_credentials_create_for_server(const rw_credentials *
 /* gRPC takes over each set of options. */
 static rw_status use_tls(rw_credentials *credentials, rw_error *error) {
   const rw_provider *provider = credentials->provider;
-  credentials->intermediates = rw_intermediates_create();
   credentials->server = rw_credentials_create_for_server(credentials, NULL);
   bool made = credentials->server != NULL;
   for (size_t i = 0; i < RW_COUNT(credentials->channels); i++) {
     grpc_tls_certificate_verifier *verifier =
-        rw_verifier_create(&credentials->self, &credentials->domains, (rw_expected_server)i);
+        rw_verifier_create(&credentials->self, &credentials->domains, rw_provider_trust(provider),
+                           (rw_expected_server)i);
     grpc_tls_credentials_options *options = tls_options(provider);
     grpc_tls_credentials_options_set_certificate_verifier(options, verifier);
     grpc_tls_credentials_options_set_check_call_host(options, false);
@@ -86,6 +85,7 @@ static rw_status load_folder(const rw_settings *settings, rw_credentials *creden
   }
   choose_job(settings, self);
   RW_TRY(rw_provider_watch(folder, true, &credentials->provider, error));
+  RW_TRY(rw_provider_verify_own(credentials->provider, error));
   return use_tls(credentials, error);
 }
 
@@ -166,7 +166,6 @@ void rw_credentials_destroy(rw_credentials *credentials) {
   for (size_t i = 0; i < RW_COUNT(credentials->channels); i++) {
     grpc_channel_credentials_release(credentials->channels[i]);
   }
-  rw_intermediates_destroy(credentials->intermediates);
   rw_provider_destroy(credentials->provider);
   rw_bundle_release(&credentials->bundle);
   free(credentials);
@@ -182,7 +181,15 @@ time_t rw_credentials_expiry(const rw_credentials *credentials) {
   rw_expiry expiry;
   const rw_folder *folder = credentials->dialer.folder;
   bool known = folder != NULL && rw_folder_expiry(folder, &expiry, NULL) == RW_OK;
-  return known ? expiry.end : RW_NO_EXPIRY;
+  return known ? expiry.end.time : RW_NO_EXPIRY;
+}
+
+rw_trust *rw_credentials_trust(const rw_credentials *credentials) {
+  return credentials->insecure ? NULL : rw_provider_trust(credentials->provider);
+}
+
+uint64_t rw_credentials_certificate_version(const rw_credentials *credentials) {
+  return rw_provider_certificate_version(credentials->provider);
 }
 
 grpc_server_credentials *rw_credentials_for_server(const rw_credentials *credentials) {
@@ -195,20 +202,27 @@ grpc_channel_credentials *rw_credentials_for_channel(const rw_credentials *crede
 }
 
 static rw_status identify(const rw_credentials *credentials, const rw_peer_certificates *shown,
-                          rw_identity *peer, rw_error *error) {
-  if (shown->leaf == NULL) {
-    return rw_fail(error, RW_UNAUTHENTICATED, "its certificate cannot be read");
-  }
+                          rw_identity *peer, rw_validity *validity, rw_error *error) {
   rw_identity identity;
-  RW_TRY(rw_chain_identify(shown->leaf, shown->issuers, &credentials->domains, "the server",
-                           &identity, error));
-  RW_TRY(rw_resumption_check(credentials->intermediates, credentials->provider, shown, error));
-  *peer = identity;
-  return RW_OK;
+  rw_error cause;
+  if (rw_chain_identify(shown->leaf, shown->issuers, &credentials->domains, "the server", &identity,
+                        &cause) != RW_OK) {
+    return rw_fail(error, cause.code, "the caller is refused: %s", cause.message);
+  }
+  rw_status status = rw_trust_verify(rw_credentials_trust(credentials), shown, validity, &cause);
+  /* A revoked caller is still known to be who it says. */
+  if (status == RW_OK || validity->path != NULL) {
+    *peer = identity;
+  }
+  return status == RW_OK ? RW_OK
+                         : rw_fail(error, status, "the caller's certificate %s", cause.message);
 }
 
 rw_status rw_credentials_peer(const rw_credentials *credentials, grpc_call *call, rw_identity *peer,
+                              rw_certificate_id *certificate, rw_validity *validity,
                               rw_error *error) {
+  *certificate = (rw_certificate_id){0};
+  *validity = (rw_validity){.end = RW_NO_EXPIRY, .authority_end = RW_NO_EXPIRY};
   if (credentials->insecure) {
     *peer = (rw_identity){.role = RW_ROLE_WORKER, .tenant = RW_DEFAULT_SCOPE};
     bool one_job = rw_role_has_tenant(credentials->self.role);
@@ -216,11 +230,15 @@ rw_status rw_credentials_peer(const rw_credentials *credentials, grpc_call *call
     return RW_OK;
   }
   rw_peer_certificates shown = rw_peer_certificates_of_call(call);
-  rw_error cause;
-  rw_status status = identify(credentials, &shown, peer, &cause);
+  rw_status status = RW_UNAUTHENTICATED;
+  if (shown.leaf == NULL) {
+    rw_fail(error, status, "the caller is refused: its certificate cannot be read");
+  } else {
+    rw_certificate_id_of(shown.leaf, certificate);
+    status = identify(credentials, &shown, peer, validity, error);
+  }
   rw_peer_certificates_release(&shown);
-  return status == RW_OK ? RW_OK
-                         : rw_fail(error, status, "the caller is refused: %s", cause.message);
+  return status;
 }
 
 bool rw_credentials_explain(const rw_credentials *credentials, const char *address,

@@ -6,6 +6,7 @@
 
 #include "common/config/settings.h"
 #include "common/tls/identity.h"
+#include "common/tls/trust.h"
 
 /* Safe from any thread. gRPC must be initialized while one lives. */
 typedef struct rw_credentials rw_credentials;
@@ -27,6 +28,11 @@ bool rw_credentials_insecure(const rw_credentials *credentials);
  * made from the secret, and without TLS. It may read our files. */
 time_t rw_credentials_expiry(const rw_credentials *credentials);
 
+/* Borrowed. NULL unless the credentials are from a folder, as only those can change. */
+rw_trust *rw_credentials_trust(const rw_credentials *credentials);
+/* With TLS. Rises whenever our certificate has been renewed. */
+uint64_t rw_credentials_certificate_version(const rw_credentials *credentials);
+
 /* What a server must prove to be before anything is sent to it. */
 typedef enum rw_expected_server {
   RW_EXPECT_WORKER,      /* a worker of our job */
@@ -44,9 +50,11 @@ grpc_server_credentials *rw_credentials_create_for_server(const rw_credentials *
                                                           grpc_tls_certificate_verifier *verifier);
 
 /* Who made a call that a server received. Without TLS: a worker of our own job. RW_UNAUTHENTICATED
- * for certificates that fail rw_chain_identify. */
+ * for certificates that fail rw_chain_identify or rw_trust_verify. Even then it fills in what is
+ * known, and `validity` must be released. */
 RW_MUST_USE rw_status rw_credentials_peer(const rw_credentials *credentials, grpc_call *call,
-                                          rw_identity *peer, rw_error *error);
+                                          rw_identity *peer, rw_certificate_id *certificate,
+                                          rw_validity *validity, rw_error *error);
 
 /* Given gRPC's `details` of a failed connection to `address`: true if TLS refused it, so that
  * trying again is pointless. `error` then has the cause and the remedy, as RW_UNAUTHENTICATED, or

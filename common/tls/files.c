@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -91,6 +92,20 @@ rw_status rw_folder_make(const char *folder, mode_t mode, rw_error *error) {
     *slash = '/';
   }
   return RW_OK;
+}
+
+int rw_folder_lock(const char *folder) {
+  int lock = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (lock >= 0) {
+    (void)flock(lock, LOCK_EX);
+  }
+  return lock;
+}
+
+void rw_folder_unlock(int lock) {
+  if (lock >= 0) {
+    close(lock);
+  }
 }
 
 rw_status rw_file_write_temporary(const char *path, const char *text, mode_t mode,

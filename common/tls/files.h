@@ -29,6 +29,11 @@ void rw_file_release(rw_file *file);
 /* Makes the folder and any missing parents. */
 RW_MUST_USE rw_status rw_folder_make(const char *folder, mode_t mode, rw_error *error);
 
+/* Waits for other writers of the folder. Where it cannot be locked, as on NFS, a lone writer is
+ * still right. Give the result to rw_folder_unlock. */
+int rw_folder_lock(const char *folder);
+void rw_folder_unlock(int lock);
+
 /* Writes `text` through to the disk, in a new file beside `path` that the caller renames. */
 RW_MUST_USE rw_status rw_file_write_temporary(const char *path, const char *text, mode_t mode,
                                               rw_path *temporary, rw_error *error);

@@ -17,6 +17,17 @@ typedef struct rw_identity_text {
   char text[(2 * RW_MAX_NAME) + 64];
 } rw_identity_text;
 
+/* In hexadecimal, as `openssl x509 -serial` prints it. The standard allows 20 bytes. */
+typedef struct rw_serial_text {
+  char text[68];
+} rw_serial_text;
+
+/* Which certificate a caller has shown, for the audit log. Both are empty without TLS. */
+typedef struct rw_certificate_id {
+  char uri[(3 * RW_MAX_NAME) + 35];
+  rw_serial_text serial;
+} rw_certificate_id;
+
 /* `uri` need not be terminated. RW_UNAUTHENTICATED if it is no Rankwire identity. */
 RW_MUST_USE rw_status rw_identity_parse(const char *uri, size_t size, rw_identity *identity,
                                         rw_error *error);

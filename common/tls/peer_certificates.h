@@ -19,6 +19,3 @@ rw_peer_certificates rw_peer_certificates_from_pem(const char *leaf, const char 
 void rw_peer_certificates_release(rw_peer_certificates *certificates);
 
 #define RW_NO_EXPIRY ((time_t)INT64_MAX / 2)
-
-/* When the certificate at the other end of a call expires; RW_NO_EXPIRY without TLS. */
-time_t rw_peer_expiry(grpc_call *call);

@@ -28,7 +28,7 @@ static int refuse_passphrase(char *buffer RW_UNUSED, int size RW_UNUSED, int wri
 
 /* OpenSSL silently skips these: a block that was pasted from YAML or saved with CR
  * alone, and all of a file in UTF-16. */
-static rw_status check_text(const char *path, const rw_file *file, rw_error *error) {
+rw_status rw_pem_check_text(const char *path, const rw_file *file, rw_error *error) {
   if (memmem(file->text, file->size, "B\0E\0G\0I\0N", 9) != NULL) {
     return rw_fail(error, RW_FAILED_PRECONDITION, "%s is in UTF-16: save it as UTF-8", path);
   }
@@ -45,7 +45,7 @@ static rw_status check_text(const char *path, const rw_file *file, rw_error *err
 
 static rw_status read_text(const char *path, rw_file *file, rw_error *error) {
   RW_TRY(rw_file_read(path, file, error));
-  rw_status status = check_text(path, file, error);
+  rw_status status = rw_pem_check_text(path, file, error);
   if (status != RW_OK) {
     rw_file_release(file);
   }
@@ -120,6 +120,15 @@ char *rw_pem_from_chain(const rw_chain *chain) {
   bool written = true;
   for (int i = 0; written && i < sk_X509_num(chain); i++) {
     written = PEM_write_bio_X509(sink, sk_X509_value(chain, i)) == 1;
+  }
+  return take_text(sink, written);
+}
+
+char *rw_pem_from_crls(const rw_crls *lists) {
+  BIO *sink = BIO_new(BIO_s_mem());
+  bool written = true;
+  for (int i = 0; written && i < sk_X509_CRL_num(lists); i++) {
+    written = PEM_write_bio_X509_CRL(sink, sk_X509_CRL_value(lists, i)) == 1;
   }
   return take_text(sink, written);
 }

@@ -2,9 +2,13 @@
 #pragma once
 
 #include <openssl/x509.h>
-#include <rankwire/error.h>
+#include <stdbool.h>
+
+#include "common/tls/files.h"
 
 typedef STACK_OF(X509) rw_chain;
+typedef STACK_OF(X509_CRL) rw_crls;
+typedef STACK_OF(ASN1_INTEGER) rw_serials;
 
 /* Comes before any other use of OpenSSL, gRPC's included. It keeps OpenSSL from freeing itself at
  * exit, under threads that are still running. */
@@ -12,6 +16,9 @@ void rw_openssl_init(void);
 
 /* Fails with OpenSSL's own reason, and empties this thread's queue of them. */
 rw_status rw_openssl_fail(rw_error *error, const char *doing);
+
+/* Fails for PEM that OpenSSL would silently skip. */
+RW_MUST_USE rw_status rw_pem_check_text(const char *path, const rw_file *file, rw_error *error);
 
 /* Every certificate in the file, and at least one. Free with rw_chain_destroy. The messages of
  * both readers name the file and the cause. */
@@ -27,5 +34,6 @@ RW_MUST_USE rw_status rw_pem_read_key(const char *path, EVP_PKEY **key, rw_error
 /* NULL if OpenSSL fails. Free with rw_pem_destroy, which wipes the text. */
 char *rw_pem_from_certificate(const X509 *certificate);
 char *rw_pem_from_chain(const rw_chain *chain);
+char *rw_pem_from_crls(const rw_crls *lists);
 char *rw_pem_from_key(const EVP_PKEY *key);
 void rw_pem_destroy(char *pem);

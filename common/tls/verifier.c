@@ -12,6 +12,7 @@ typedef struct verifier {
   grpc_tls_certificate_verifier_external hooks;
   rw_identity self;
   rw_accepted_domains domains;
+  rw_trust *trust;
   rw_expected_server expected;
 } verifier;
 
@@ -32,6 +33,7 @@ static char *check_server(const verifier *check, const rw_peer_certificates *sho
   rw_identity server;
   rw_domain domain;
   rw_error error;
+  rw_validity validity = {0};
   char *details = NULL;
   if (shown->leaf == NULL ||
       rw_certificate_identity(shown->leaf, &server, &domain, NULL) != RW_OK) {
@@ -39,9 +41,12 @@ static char *check_server(const verifier *check, const rw_peer_certificates *sho
   } else if (rw_chain_identify(shown->leaf, shown->issuers, &check->domains, "this process",
                                &server, &error) != RW_OK) {
     gpr_asprintf(&details, format, error.message);
+  } else if (rw_trust_verify(check->trust, shown, &validity, &error) != RW_OK) {
+    gpr_asprintf(&details, RW_REJECTION_START "its certificate %s" RW_REJECTION_END, error.message);
   } else if (!accepts(check, &server)) {
     gpr_asprintf(&details, format, rw_identity_uri(&server).text);
   }
+  rw_validity_release(&validity);
   return details;
 }
 
@@ -60,14 +65,21 @@ static int verify(void *context, grpc_tls_custom_verification_check_request *req
 static void cancel(void *context RW_UNUSED,
                    grpc_tls_custom_verification_check_request *request RW_UNUSED) {}
 
+static void destroy(void *context) {
+  verifier *check = context;
+  rw_trust_unref(check->trust);
+  free(check);
+}
+
 grpc_tls_certificate_verifier *rw_verifier_create(const rw_identity *self,
                                                   const rw_accepted_domains *domains,
-                                                  rw_expected_server expected) {
+                                                  rw_trust *trust, rw_expected_server expected) {
   verifier *check = RW_NEW(verifier);
   *check = (verifier){
-      .hooks = {.user_data = check, .verify = verify, .cancel = cancel, .destruct = free},
+      .hooks = {.user_data = check, .verify = verify, .cancel = cancel, .destruct = destroy},
       .self = *self,
       .domains = *domains,
+      .trust = rw_trust_ref(trust),
       .expected = expected,
   };
   return grpc_tls_certificate_verifier_external_create(&check->hooks);

@@ -342,6 +342,7 @@ static void join(rw_job *job, rw_job_stream *stream, const rw_worker_row *row, b
   member->unnamed = unnamed && !late && member->group != NULL;
   rw_usage_add(job->config.usage, RW_QUOTA_STORE_BYTES, late ? RW_MEMBER_FOOTPRINT : 0);
   member->origin = stream->origin;
+  member->certificate = stream->certificate;
   job->heartbeat_timeout =
       RW_MAX(job->heartbeat_timeout, RW_SPACINGS * rw_heartbeat_spacing(job->slot_count));
   rw_member_report(job, member, RW_WORKER_JOINED);

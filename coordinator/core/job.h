@@ -14,8 +14,9 @@ typedef struct rw_job rw_job;
 
 /* The job's view of one control stream, embedded in the caller's. Start from {.origin = ...}. */
 typedef struct rw_job_stream {
-  rw_address origin;        /* the peer's address; an empty IP if that is not known */
-  struct rw_member *member; /* NULL until its Hello is accepted, and after it has ended */
+  rw_address origin;             /* the peer's address; an empty IP if that is not known */
+  rw_certificate_id certificate; /* the peer's, for the audit log */
+  struct rw_member *member;      /* NULL until its Hello is accepted, and after it has ended */
   struct rw_member_session *session;
   bool hung_up;
   rw_status outcome; /* for the metrics: set when one of its messages fails at once */
@@ -34,7 +35,7 @@ typedef struct rw_job_output {
   void *context;
   /* For the audit log and the metrics. These may be NULL. */
   void (*worker)(void *context, rw_worker_event event, const rw_worker_row *row,
-                 const rw_address *origin);
+                 const rw_certificate_id *certificate, const rw_address *origin);
   void (*refusal)(void *context, rw_job_stream *stream, const rw_error *reason);
   /* In a durable job, `send` and `hang_up` must take effect only once the next save is committed.
    * This sends a message that need not wait, and may overtake those. */

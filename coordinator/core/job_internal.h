@@ -67,13 +67,14 @@ typedef struct rw_member {
   struct rw_member *launched;
   SLIST_ENTRY(rw_member) all_members;
   rw_member_session main;
-  rw_member_session bulk; /* for messages above 64 KiB */
-  bool bulk_invited;      /* it has opened its bulk stream, or has been told to */
-  rw_address origin;      /* of the stream that it joined on */
-  char bulk_problem[160]; /* from its last heartbeat; not saved */
-  rw_report *report;      /* likewise; NULL unless it is live, and has sent one */
-  bool blamed;            /* for the stall that has been logged */
-  rw_time held_up_at;     /* when a review last found it waiting for a culprit; or 0 */
+  rw_member_session bulk;        /* for messages above 64 KiB */
+  bool bulk_invited;             /* it has opened its bulk stream, or has been told to */
+  rw_address origin;             /* of the stream that it joined on */
+  rw_certificate_id certificate; /* likewise */
+  char bulk_problem[160];        /* from its last heartbeat; not saved */
+  rw_report *report;             /* likewise; NULL unless it is live, and has sent one */
+  bool blamed;                   /* for the stall that has been logged */
+  rw_time held_up_at;            /* when a review last found it waiting for a culprit; or 0 */
 
   STAILQ_ENTRY(rw_member) table_updates;
   bool update_pending; /* it is on that list */

@@ -125,7 +125,8 @@ void rw_member_report(rw_job *job, const rw_member *member, rw_worker_event even
                          rw_worker_describe(&info).text);
   }
   if (job->output.worker != NULL) {
-    job->output.worker(job->output.context, event, &member->row, &member->origin);
+    job->output.worker(job->output.context, event, &member->row, &member->certificate,
+                       &member->origin);
   }
 }
 

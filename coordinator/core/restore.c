@@ -130,6 +130,10 @@ static rw_status restore_member(rw_job *job, const rankwire_storage_Member *save
   restore_place(job, member, saved);
   rw_view_to_string(member->origin.ip, sizeof member->origin.ip,
                     rankwire_storage_Member_origin(saved));
+  rw_view_to_string(member->certificate.uri, sizeof member->certificate.uri,
+                    rankwire_storage_Member_certificate_uri(saved));
+  rw_view_to_string(member->certificate.serial.text, sizeof member->certificate.serial.text,
+                    rankwire_storage_Member_certificate_serial(saved));
   member->had_rank = rankwire_storage_Member_had_rank(saved);
   member->late = rankwire_storage_Member_late(saved);
   member->update_pending = rankwire_storage_Member_update_pending(saved);

@@ -81,6 +81,8 @@ static void save_member(saving *to, rw_member *member) {
   rankwire_storage_Member_set_incarnation(saved, member->row.incarnation);
   rankwire_storage_Member_set_cause(saved, rw_view(member->row.cause));
   rankwire_storage_Member_set_origin(saved, rw_view(member->origin.ip));
+  rankwire_storage_Member_set_certificate_uri(saved, rw_view(member->certificate.uri));
+  rankwire_storage_Member_set_certificate_serial(saved, rw_view(member->certificate.serial.text));
   rankwire_storage_Member_set_slot(saved, member->slot);
   rankwire_storage_Member_set_holds_slot(saved, to->job->slots[member->slot] == member);
   rankwire_storage_Member_set_holds_name(saved, rw_member_named(to->job, info->name) == member);

@@ -60,14 +60,15 @@ static void trace(void *context, const rw_worker_row *row, const char *event) {
 }
 
 static void on_worker(void *context, rw_worker_event event, const rw_worker_row *row,
-                      const rw_address *origin) {
+                      const rw_certificate_id *certificate, const rw_address *origin) {
   static const char *const events[] = {[RW_WORKER_JOINED] = "has joined",
                                        [RW_WORKER_LEFT] = "has left",
-                                       [RW_WORKER_WAS_LOST] = "is LOST, because ", [RW_WORKER_WAS_EVICTED] = "is evicted: "};
+                                       [RW_WORKER_WAS_LOST] = "is LOST, because ",
+                                       [RW_WORKER_WAS_EVICTED] = "is evicted: "};
   const rw_job_driver *driver = context;
   trace(context, row, events[event]);
   rw_telemetry_worker(driver->coordinator->runtime->telemetry, event, driver->tenant->name,
-                      driver->name, row, origin);
+                      driver->name, row, certificate, origin);
 }
 
 /* A shared coordinator's log is not its tenants', who get the verdict from the culprit. */
@@ -76,7 +77,8 @@ static void log_stall(void *context, const char *text) {
   if (driver->coordinator->tenancy == NULL) {
     rw_log(RW_LOG_WARNING, "%s", text);
   } else {
-    rw_log(RW_LOG_INFO, "job \"%s\" of tenant \"%s\": %s", driver->name, driver->tenant->name, text);
+    rw_log(RW_LOG_INFO, "job \"%s\" of tenant \"%s\": %s", driver->name, driver->tenant->name,
+           text);
   }
 }
 
@@ -101,7 +103,8 @@ rw_job_driver *rw_job_driver_create(rw_coordinator *coordinator, rw_tenant *tena
                             .empty_since = RW_NEVER};
   rw_text_copy(driver->name, sizeof driver->name, name);
   rw_job_output output = {send_message, hang_up,  probe, driver,     on_worker,
-                          on_refusal,   send_now, trace, has_unread, rw_host_is_overloaded, log_stall};
+                          on_refusal,   send_now, trace, has_unread, rw_host_is_overloaded,
+                          log_stall};
   driver->job = rw_job_create(&config, &output);
   rw_usage_add(driver->usage, RW_QUOTA_JOBS, 1);
   rw_job_driver *next = TAILQ_FIRST(&tenant->jobs);

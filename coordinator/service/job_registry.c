@@ -58,6 +58,7 @@ void rw_job_driver_remove(rw_job_driver *driver, const rw_worker_stream *admin,
   rw_failover_record_ending(coordinator->failover, driver->tenant, driver->instance, reason);
   rw_telemetry_removal(coordinator->runtime->telemetry, driver->tenant->name, driver->name,
                        admin == NULL ? NULL : &admin->caller,
+                       admin == NULL ? NULL : &admin->job_stream.certificate,
                        admin == NULL ? NULL : &admin->job_stream.origin, reason->message);
   rw_job_announce_removal(driver->job, reason);
   if (driver == coordinator->only) {

@@ -179,7 +179,8 @@ static rw_status evict(query *asked, rw_error *error) {
   rw_worker_row row;
   RW_TRY(rw_job_evict(driver->job, asked->worker, cause, &row, error));
   rw_telemetry_access(from->coordinator->runtime->telemetry, "evicted", driver->tenant->name,
-                      driver->name, row.info.name, &from->caller, origin);
+                      driver->name, row.info.name, &from->caller, &from->job_stream.certificate,
+                      origin);
   rankwire_v1_Worker *evicted = rankwire_v1_Worker_new(asked->arena);
   rw_worker_to_wire(&row, evicted, asked->arena);
   asked->reply = evicted;

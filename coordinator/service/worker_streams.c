@@ -87,8 +87,9 @@ void rw_worker_stream_record_refusal(const rw_worker_stream *from, const rw_erro
   rw_log(RW_LOG_DEBUG, "coordinator: refused a caller at %s: %s", origin->ip, reason->message);
   /* UNAVAILABLE only asks the worker to try again. */
   if (reason->code != RW_UNAVAILABLE) {
-    rw_telemetry_refusal(telemetry_of(from), &from->caller, origin->ip[0] == '\0' ? NULL : origin,
-                         rw_method_path(from->method), reason);
+    rw_telemetry_refusal(telemetry_of(from), &from->caller, &from->job_stream.certificate,
+                         origin->ip[0] == '\0' ? NULL : origin, rw_method_path(from->method),
+                         reason);
   }
 }
 
@@ -347,6 +348,7 @@ void rw_worker_streams_serve(void *context, const rw_incoming *incoming) {
   from->stream = incoming->stream;
   from->method = incoming->method;
   from->caller = incoming->caller;
+  from->job_stream.certificate = incoming->certificate;
   STAILQ_INIT(&from->held);
   if (!rw_incoming_address(incoming, &from->job_stream.origin)) {
     from->job_stream.origin = (rw_address){0};

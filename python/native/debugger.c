@@ -17,10 +17,12 @@ static void audit(const rw_agent *agent, const rw_call *call, const rw_error *ou
   const rw_runtime *runtime = rw_agent_runtime(agent);
   const rw_identity *self = rw_credentials_self(runtime->credentials);
   if (outcome->code == RW_PERMISSION_DENIED) {
-    rw_telemetry_refusal(runtime->telemetry, rw_call_identity(call), NULL, FUNCTION, outcome);
+    rw_telemetry_refusal(runtime->telemetry, rw_call_identity(call), rw_call_certificate(call),
+                         NULL, FUNCTION, outcome);
   } else if (outcome->code == RW_OK) {
     rw_telemetry_access(runtime->telemetry, "debug", self->tenant, self->job,
-                        rw_worker_table_self(runtime->workers).name, rw_call_identity(call), NULL);
+                        rw_worker_table_self(runtime->workers).name, rw_call_identity(call),
+                        rw_call_certificate(call), NULL);
   }
 }
 

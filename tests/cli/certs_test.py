@@ -1,6 +1,7 @@
 """`rankwire certs`, judged by TLS stacks that are not ours: Python's ssl and grpcio."""
 
 import os
+import re
 import ssl
 import subprocess
 import time
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import grpc
 import pytest
+from support.certificates import mount, openssl, root, serial_in
 
 DAY = 86400
 WORKER = "--role worker --tenant vision --job train"
@@ -207,11 +209,58 @@ def test_a_bad_authority_or_secret_fails_and_writes_nothing(certs):
     assert not Path("out").exists()
 
 
+def listed(path):
+    return re.findall(r"Serial Number: (\w+)", openssl("crl", "-in", path, "-noout", "-text"))
+
+
+def test_revoke_extends_a_list_that_openssl_accepts_and_issue_copies(certs):
+    certs("init ca")
+    for name in ("folder", "file", "number", "kept"):
+        certs(f"issue --ca ca {WORKER} --out {name}")
+    certs("revoke --ca ca folder")
+    number = serial_in("number").lower()
+    certs(f"revoke file/tls.crt --ca ca --serial {':'.join(re.findall('..', number))} folder")
+    assert listed("ca/ca.crl") == sorted(map(serial_in, ("folder", "file", "number")))
+    assert openssl("crl", "-in", "ca/ca.crl", "-noout", "-crlnumber") == "crlNumber=0x02\n"
+    verify = ("verify", "-x509_strict", "-crl_check", "-CAfile", "ca/ca.crt", "-CRLfile")
+    openssl(*verify, "ca/ca.crl", "kept/tls.crt")
+    with pytest.raises(AssertionError, match="certificate revoked"):
+        openssl(*verify, "ca/ca.crl", "number/tls.crt")
+
+    certs(f"issue --ca ca {WORKER} --out kept")
+    first = Path("ca/ca.crl").read_text()
+    assert Path("kept/ca.crl").read_text() == first
+    certs("init next")
+    certs("revoke --ca next --serial 1")
+    for _ in range(2):
+        certs(f"issue --ca next {WORKER} --out kept")
+        assert Path("kept/ca.crl").read_text() == Path("next/ca.crl").read_text() + first
+
+
+def test_a_revocation_that_could_not_hold_changes_nothing(certs, tmp_path):
+    certs("init ca")
+    certs(f"issue {WORKER} --out foreign")
+    certs("revoke --ca ca --serial 5")
+    cut = Path("ca/ca.crl").read_text()[:-40]
+    assert "has not signed" in certs("revoke --ca ca foreign", status=1).stderr
+    assert "the authority itself" in certs("revoke --ca ca ca/ca.crt", status=1).stderr
+    assert "cannot read typo" in certs("revoke --ca ca --serial 6 typo", status=1).stderr
+    assert listed("ca/ca.crl") == ["05"]
+    Path("ca/ca.crl").write_text(cut)
+    for line in ("revoke --ca ca --serial 6", f"issue --ca ca {WORKER} --out new"):
+        assert "ca/ca.crl is damaged" in certs(line, status=1).stderr
+    assert Path("ca/ca.crl").read_text() == cut
+
+    limited = root(tmp_path).sign("/CN=a", "basicConstraints=CA:TRUE", "keyUsage=keyCertSign")
+    mount(tmp_path / "limited", {"ca.crt": limited.certificate, "ca.key": limited.key})
+    assert "cRLSign" in certs("revoke --ca limited --serial 6", status=1).stderr
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("", "init or issue"),
-        ("renew", "init or issue"),
+        ("", "init, issue or revoke"),
+        ("renew", "init, issue or revoke"),
         ("init", "one folder"),
         ("init a b", "one folder"),
         ("issue --out o", "--role is required"),
@@ -226,6 +275,9 @@ def test_a_bad_authority_or_secret_fails_and_writes_nothing(certs):
         ("issue --out o --role worker --colour", "--colour"),
         ("issue --out o --role worker extra", '"extra"'),
         ("issue --out o --role", "--role"),
+        ("revoke leaked", "the secret has signed cannot be revoked"),
+        ("revoke --ca ca", "a certificate's file or folder"),
+        ("revoke --ca ca --serial 12g4", "hexadecimal"),
     ],
 )
 def test_wrong_usage_names_its_cause_and_writes_nothing(certs, line, cause):

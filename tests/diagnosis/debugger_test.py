@@ -165,6 +165,7 @@ def test_only_the_jobs_workers_attach(cluster, tmp_path):
     assert worker.wait() == 0
     (entry,) = audited(log, "debug")
     assert (entry["job"], entry["worker"], entry["role"]) == ("train", "worker0", "worker")
+    assert entry["uri"] == "spiffe://rankwire/tenant/vision/job/train/worker"
 
 
 def test_it_is_off_without_pickle(launch, tmp_path):

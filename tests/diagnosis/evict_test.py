@@ -83,13 +83,20 @@ def test_only_the_jobs_workers_and_an_admin_may_evict_and_each_eviction_is_audit
 
     def evictions():
         lines = map(json.loads, audit.read_text().split("\n")[:-1])
-        keys = ("tenant", "job", "worker", "role", "origin")
+        keys = ("tenant", "job", "worker", "role", "origin", "uri")
         return [tuple(map(each.get, keys)) for each in lines if each["event"] == "evicted"]
 
     wait_until(lambda: len(evictions()) >= 2)
     assert evictions() == [
-        ("vision", "train", "worker2", "admin", "127.0.0.1"),
-        ("vision", "train", "worker1", "worker", "127.0.0.1"),
+        ("vision", "train", "worker2", "admin", "127.0.0.1", "spiffe://rankwire/admin"),
+        (
+            "vision",
+            "train",
+            "worker1",
+            "worker",
+            "127.0.0.1",
+            "spiffe://rankwire/tenant/vision/worker",
+        ),
     ]
 
 

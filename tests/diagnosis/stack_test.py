@@ -3,6 +3,7 @@
 import json
 import signal
 
+from support.certificates import serial_in
 from support.command import wait_until
 from support.standard_client import connect, outcome
 
@@ -62,4 +63,7 @@ def test_only_workers_and_observers_may_look_and_each_look_is_audited(cluster):
     assert [tuple(map(line.get, fields)) for line in lines if "role" in line] == [
         ("stack", "worker", "vision", "train", "worker0"),
         ("trace", "observer", "vision", "train", "worker0"),
+    ]
+    assert [line["serial"] for line in lines if "role" in line] == [
+        serial_in(cluster.certs(*by)) for by in (("worker", "vision", "train"), OBSERVER)
     ]

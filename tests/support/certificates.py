@@ -22,6 +22,10 @@ def openssl(*args, text=None):
     return done.stdout
 
 
+def serial_in(folder):
+    return openssl("x509", "-noout", "-serial", "-in", Path(folder, "tls.crt")).strip()[7:]
+
+
 @dataclass
 class Holder:
     """A key and its certificate, as PEM. `chain` adds the intermediates."""

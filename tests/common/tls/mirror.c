@@ -23,7 +23,10 @@ static bool completed(grpc_completion_queue *queue, void *tag) {
 static void answer(grpc_call *call) {
   rw_identity peer;
   rw_error error;
-  rw_status status = rw_credentials_peer(server.credentials, call, &peer, &error);
+  rw_certificate_id id;
+  rw_validity validity;
+  rw_status status = rw_credentials_peer(server.credentials, call, &peer, &id, &validity, &error);
+  rw_validity_release(&validity);
   grpc_slice text = grpc_slice_from_copied_string(status == RW_OK ? rw_identity_describe(&peer).text
                                                                   : error.message);
   grpc_op operations[] = {

@@ -13,6 +13,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from support.certificates import serial_in
 from support.cluster import together
 from support.command import WAIT_LIMIT, binary, rankwire, succeed, tool, wait_until, worker
 
@@ -185,13 +186,16 @@ def test_a_coordinator_records_joins_a_refusal_a_loss_and_a_removal(cluster, por
     assert re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z", lost.pop("time"))
     job = {"tenant": "vision", "job": "train"}
     who = {"worker": "worker1", "role": "worker", "address": address}
+    who["uri"] = "spiffe://rankwire/tenant/vision/job/train/worker"
+    who["serial"] = serial_in(cluster.certs("worker", "vision", "train"))
     assert lost == {"event": "lost", **job, **who}
     refusal = events(log, "refused")[0]
     assert (refusal["tenant"], refusal["role"]) == ("speech", "observer")
     assert refusal["origin"] == "127.0.0.1"
     assert "Remove" in refusal["method"]
     (removed,) = events(log, "job_removed")
-    assert removed["role"] == "admin"
+    assert (removed["role"], removed["uri"]) == ("admin", "spiffe://rankwire/admin")
+    assert removed["serial"] == serial_in(cluster.certs("admin"))
     assert removed["origin"] == "127.0.0.1"
     for event in ("job_created", "job_removed"):
         assert [each.items() >= job.items() for each in events(log, event)] == [True]
