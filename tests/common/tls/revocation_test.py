@@ -145,7 +145,7 @@ def test_a_coordinator_ends_all_that_a_revoked_holder_has_and_forgets_nothing(si
         assert cause[name] in try_once(site.address, certs[name], sessions[name])
     assert cause["leaked"] in outcome(channels["leaked"], "/rankwire.v1.Pass/Renew", TOKEN)
     wait_until(lambda: cause["worker"] in member.ask("barrier"))
-    assert cause["worker"] in site.worker("vision", "other", certs=certs["worker"]).ask("start")
+    assert cause["worker"] in site.worker("vision", "train", certs=certs["worker"]).ask("start")
 
     forged = crl(root(tmp_path), holders["honest"], holders["renewed"])
     mount_with(folder, own, crl(ca) + forged + lists[0][:100])
@@ -251,7 +251,7 @@ def test_a_launchers_link_ends(launch, ca, tmp_path, revoked):
     other = 1 - revoked
     mount_with(folders[other], holders[other], crl(ca, holders[revoked]))
     wait_until(lambda: REVOKED.format(serial(holders[revoked])) in nodes[1].log)
-    assert [node.finish() for node in nodes] == [1, 1]
+    assert [node.finish() for node in nodes] == [1, 1], [node.log for node in nodes]
 
 
 @pytest.mark.slow
