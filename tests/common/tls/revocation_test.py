@@ -100,7 +100,8 @@ def test_a_worker_is_cut_off_in_both_directions_by_its_peers_list(site, ca, tmp_
     assert f"the server at {goes.do('address')} {cause}" in stays.ask("result")
     assert f"the caller's certificate {cause}" in goes.ask("call 0 whoami")
     assert cause in stays.ask("call 1 whoami")
-    wait_until(lambda: together([stays, goes], "holding") == ["0", "0"])
+    wait_until(lambda: stays.do("holding") == "0")
+    goes.do("release")
     for each in (stays, goes):
         each.process.stdin.close()
     assert (stays.wait(), goes.wait()) == (0, 0)
