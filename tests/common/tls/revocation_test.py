@@ -252,7 +252,8 @@ def test_a_launchers_link_ends(launch, ca, tmp_path, revoked):
     other = 1 - revoked
     mount_with(folders[other], holders[other], crl(ca, holders[revoked]))
     wait_until(lambda: REVOKED.format(serial(holders[revoked])) in nodes[1].log)
-    assert [node.finish() for node in nodes] == [1, 1], [node.log for node in nodes]
+    assert nodes[1].wait() == 1
+    wait_until(lambda: "lost the launcher of node 1" in nodes[0].log)
 
 
 @pytest.mark.slow
