@@ -32,7 +32,7 @@ static const rw_time failover_connect_timeout = 2 * RW_SECOND;
 enum { DIALS_AT_ONCE = 1000 };
 
 /* Why the coordinator's port is probed. A probe in a silence adds its number. */
-enum { PROBE_BEFORE_JOIN, PROBE_AFTER_BREAK, PROBE_IN_SILENCE };
+enum { PROBE_AFTER_BREAK, PROBE_IN_SILENCE };
 
 #define LOG_DEBUG(self, format, ...)                                                            \
   (self)->actions->log(RW_LOG_DEBUG, "%s's %s stream to the coordinator at %s: " format,        \
@@ -174,13 +174,13 @@ static void back_off(rw_protocol *self, rw_status code, const char *details, boo
   if (code == RW_RESOURCE_EXHAUSTED) {
     set_last_failure(self, details);
   }
-  if (self->failure_is_refusal || code == RW_CANCELLED || self->hello.bulk ||
-      strstr(cause, "timed out") != NULL) {
-    self->hangups_since = RW_NEVER;
-  } else {
+  if (!self->failure_is_refusal && code != RW_CANCELLED && !self->hello.bulk &&
+      strstr(cause, "timed out") == NULL) {
     set_last_failure(self, cause);
-    self->actions->probe(self, &self->hello.coordinator, self->joined,
-                         self->joined ? PROBE_AFTER_BREAK : PROBE_BEFORE_JOIN);
+    /* Before the join, a port that hangs up may be a proxy with nothing behind it yet. */
+    if (self->joined) {
+      self->actions->probe(self, &self->hello.coordinator, true, PROBE_AFTER_BREAK);
+    }
   }
   rw_time backoff = RW_MIN(first_backoff << RW_MIN(self->attempts, 8), max_backoff);
   backoff = RW_MIN(backoff, usual_interval(self));
@@ -292,9 +292,6 @@ void rw_protocol_probed(rw_protocol *self, uint64_t token, rw_probe_result resul
              self->state != RW_PROTOCOL_READY && !rw_protocol_has_ended(self)) {
     END(self, RW_PROTOCOL_COORDINATOR_GONE, RW_UNAVAILABLE,
         "its process has ended, or has closed its port");
-  } else {
-    self->hangups_since =
-        result == RW_PROBE_ANSWERED ? RW_MIN(self->hangups_since, self->detector.awake) : RW_NEVER;
   }
 }
 
@@ -554,14 +551,6 @@ void rw_protocol_tick(rw_protocol *self, rw_time now) {
     END(self, RW_PROTOCOL_COORDINATOR_GONE, RW_UNAVAILABLE, "it was silent for %g s%s",
         rw_seconds(expired),
         self->host.state == RW_HOST_UNREACHABLE ? ", and its host does not answer" : "");
-  } else if (self->state == RW_PROTOCOL_BACKOFF && !self->joined &&
-             self->hangups_since != RW_NEVER &&
-             awake - self->hangups_since - (2 * queueing_time(self->hello.world_size)) >
-                 self->settings->connect_timeout) {
-    END(self, RW_PROTOCOL_FAILED, RW_UNAUTHENTICATED,
-        "what listens there hangs up on us (%s): it is no coordinator, or does not trust our "
-        "certificate, or only one of us has RANKWIRE_INSECURE set",
-        self->last_failure);
   } else if (self->state == RW_PROTOCOL_READY) {
     tick_ready(self, now);
   } else if (self->state == RW_PROTOCOL_BACKOFF && awake >= self->deadline) {
@@ -579,7 +568,6 @@ void rw_protocol_start(rw_protocol *self, rw_time now) {
   self->limits =
       (rw_silence_limits){self->settings->heartbeat_timeout, self->settings->outage_timeout,
                           usual_interval(self), .workers = self->hello.world_size};
-  self->hangups_since = RW_NEVER;
   set_last_failure(self, "it has not answered");
   rw_session_init(&self->session);
   rw_detector_init(&self->detector, rw_heartbeat_tick(self->limits.heartbeat_timeout));

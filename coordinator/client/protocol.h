@@ -110,7 +110,6 @@ struct rw_protocol {
   uint64_t probes_started;
   uint64_t newest_result;
   rw_time probed_at;
-  rw_time hangups_since; /* something listens at the address, and hangs up; or RW_NEVER */
 
   rw_time beat_at; /* on the real clock, by which the coordinator expects it */
   bool beat_unanswered;

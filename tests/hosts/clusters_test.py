@@ -102,6 +102,17 @@ def test_a_job_forms_behind_a_service(hosts):
     assert f"admitted the launcher at {hosts[1].address}" in launchers[0].log
 
 
+def test_a_worker_waits_behind_a_service_that_has_no_rank_zero_yet(hosts):
+    assert hosts[2].start(sys.executable, "-c", PROXY, hosts[0].address).read() == "ready"
+    workers = [host.start(*worker()) for host in hosts[:2]]
+    place = f"world_size=2 master={hosts[2].address}:29500 connect_timeout=0.5"
+    assert workers[1].ask(f"set rank=1 {place}") == "OK"
+    workers[1].tell("start")
+    wait_until(lambda: "waiting to join" in workers[1].log)
+    assert workers[0].ask(f"set rank=0 {place}") == "OK"
+    assert workers[0].ask("start") == workers[1].read() == "OK"
+
+
 def test_localhost_is_loopback_unless_the_job_spans_hosts(hosts):
     first, second, _ = hosts
     pod = ["env", "KUBERNETES_SERVICE_HOST=192.0.2.254"]

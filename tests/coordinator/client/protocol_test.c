@@ -140,23 +140,19 @@ Test(protocol, a_running_job_outlasts_an_old_standby_that_takes_over) {
   cr_assert_eq(rankwire_v1_Request_id(rankwire_v1_FromWorker_request(last_sent)), 7);
 }
 
-static void fail_at_an_open_port(const char *details) {
-  rw_protocol_closed(&machine, RW_UNAVAILABLE, details, NULL);
-  rw_protocol_probed(&machine, probe_token, RW_PROBE_ANSWERED);
-}
-
 Test(protocol, a_coordinator_that_has_just_come_up_and_is_slow_is_waited_for) {
-  fail_at_an_open_port("Connection refused");
+  rw_protocol_closed(&machine, RW_UNAVAILABLE, "Connection refused", NULL);
   run_for(31 * RW_SECOND);
   cr_assert(machine.state == RW_PROTOCOL_CONNECTING && cancels > 0, "%s", reason.message);
 }
 
-Test(protocol, a_port_that_hangs_up_for_the_connect_timeout_ends_the_join) {
+Test(protocol, a_proxy_that_hangs_up_is_waited_for_and_the_cause_is_kept) {
   while (!rw_protocol_has_ended(&machine) && now < 60 * RW_SECOND) {
-    fail_at_an_open_port("Socket closed");
+    rw_protocol_closed(&machine, RW_UNAVAILABLE, "Socket closed", NULL);
     run_for(RW_SECOND);
   }
-  cr_assert(reason.code == RW_UNAUTHENTICATED && now > 30 * RW_SECOND && now < 33 * RW_SECOND);
+  cr_assert_not(rw_protocol_has_ended(&machine), "%s", reason.message);
+  cr_assert_not_null(strstr(machine.last_failure, "Socket closed"));
 }
 
 Test(protocol, a_coordinator_whose_bytes_wait_unread_is_not_silent) {
