@@ -1,10 +1,12 @@
 """Revocation lists and the removal of a root, under running jobs."""
 
+import contextlib
 import json
 import os
 import re
 import ssl
 import time
+from pathlib import Path
 
 import grpc
 import pytest
@@ -13,6 +15,7 @@ from support import standard_client
 from support.certificates import WORKER, mount, openssl, root
 from support.cluster import Cluster, together
 from support.command import WAIT_LIMIT, free_addresses, rankwire, wait_until, worker
+from support.regions import mappings
 
 COORDINATOR = "spiffe://example.org/coordinator"
 ADMIN = "spiffe://example.org/admin"
@@ -73,6 +76,19 @@ def audited(log, event):
     return [(each["uri"], each["serial"]) for each in lines if each["event"] == event]
 
 
+def connections_between(one, other):
+    def ends(member):
+        sockets = set()
+        for each in Path(f"/proc/{member.process.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):  # It has been closed meanwhile.
+                sockets.add(each.readlink().name)
+        tables = Path("/proc/net").glob("tcp*")
+        rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
+        return {(row[1][-13:], row[2][-13:]) for row in rows if f"socket:[{row[9]}]" in sockets}
+
+    return len(ends(one) & {pair[::-1] for pair in ends(other)})
+
+
 @pytest.fixture
 def ca(tmp_path):
     return root(tmp_path)
@@ -90,6 +106,14 @@ def test_a_worker_is_cut_off_in_both_directions_by_its_peers_list(site, ca, tmp_
     stays = site.worker("vision", "train", 0, 2, certs=honest.mount(tmp_path / "honest"))
     goes = site.worker("vision", "train", 1, 2, certs=leaked.mount(tmp_path / "leaked"))
     together([stays, goes], "start")
+    stays.do(f"send 1 {2**20}")
+    goes.do(f"send 0 {2**20}")
+    if (
+        os.environ["RANKWIRE_TRANSPORT"] == "grpc"
+    ):  # Two carry the streams, and the rest are bulk connections.
+        wait_until(lambda: connections_between(stays, goes) > 2)
+    else:
+        assert len(mappings(stays.process.pid)) > 1
     stays.do("begin 1 hold")
     goes.do("begin 0 hold")
     wait_until(lambda: together([stays, goes], "holding") == ["1", "1"])
@@ -101,6 +125,8 @@ def test_a_worker_is_cut_off_in_both_directions_by_its_peers_list(site, ca, tmp_
     assert f"the caller's certificate {cause}" in goes.ask("call 0 whoami")
     assert cause in stays.ask("call 1 whoami")
     wait_until(lambda: stays.do("holding") == "0")
+    wait_until(lambda: connections_between(stays, goes) == 0)
+    wait_until(lambda: len(mappings(stays.process.pid)) <= 1)  # Its own doorbell stays.
     goes.do("release")
     for each in (stays, goes):
         each.process.stdin.close()

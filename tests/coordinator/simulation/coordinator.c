@@ -120,8 +120,7 @@ static void tick(simulation *sim, void *unused) {
 }
 
 static void on_worker(void *context, rw_worker_event what, const rw_worker_row *row,
-                      const rw_certificate_id *certificate RW_UNUSED,
-                      const rw_address *origin) {
+                      const rw_certificate_id *certificate RW_UNUSED, const rw_address *origin) {
   (void)origin;
   simulation *sim = context;
   sim->quiet = false;
