@@ -193,7 +193,6 @@ def test_a_coordinator_ends_all_that_a_revoked_holder_has_and_forgets_nothing(si
 
 
 def test_replacing_an_authority_ends_only_what_was_not_renewed(site, ca, tmp_path):
-    """The coordinator is renewed last, so its workers must ask for its new certificate."""
     log, successor = tmp_path / "audit", root(tmp_path, "/CN=successor")
     both = ca.root + successor.root
     own = ca.issue(COORDINATOR).mount(tmp_path / "coordinator", both)
@@ -262,6 +261,22 @@ def test_a_revoked_coordinator_is_left_and_named(site, ca, tmp_path):
     certs = mount_with(tmp_path / "worker", honest, crl(ca, leaked))
     for message in (first.ask("barrier"), site.worker("vision", "train", certs=certs).ask("start")):
         assert REVOKED.format(serial(leaked)) in message
+
+
+@pytest.mark.slow
+def test_a_renewed_coordinator_outlives_the_revocation_of_its_old_certificate(site, ca, tmp_path):
+    """The workers renew nothing, so only the list can make them ask for its new one."""
+    old, honest = ca.issue(COORDINATOR), ca.issue()
+    site.start("--certs", old.mount(tmp_path / "coordinator"))
+    workers = site.job("vision", "train", 2, certs=honest.mount(tmp_path / "worker"))
+    ca.issue(COORDINATOR).mount(tmp_path / "coordinator")
+    certs = mount_with(tmp_path / "worker", honest, crl(ca, old))
+    wait_until(
+        lambda: not rankwire("status", "--certs", certs, "--coordinator", site.address).returncode
+    )
+    cancelled_by = time.monotonic() + 8
+    while time.monotonic() < cancelled_by:
+        together(workers, "barrier")
 
 
 @pytest.mark.slow
