@@ -45,12 +45,14 @@ def test_a_secret_in_a_variable(terminal, block):
     assert not home.exists()
 
 
-@shown("docs/security.md", block="certs init")
-def test_certs(terminal, block):
+@shown("docs/security.md", block="certs init", revoke="certs revoke")
+def test_certs(terminal, block, revoke):
     terminal.enter(block)
     assert 'job "train"' in terminal.enter("rankwire run -n 2 --certs worker ./hello")
     terminal.start(listen="127.0.0.1:29777").job("default", "default")
     assert terminal.enter("rankwire call --certs client 0 caller") == "default/default/client/-"
+    terminal.enter(f"{revoke}cp ca/ca.crl worker")
+    assert "has been revoked" in terminal.enter("! rankwire doctor --certs worker")
 
 
 @shown("docs/failover.md", start="--etcd-certs", export="export RANKWIRE_COORDINATOR")
