@@ -122,7 +122,7 @@ typedef struct rw_group {
   rw_memo obstacle_memo;
 
   LIST_HEAD(, rw_round) rounds;
-  LIST_HEAD(, rw_waiter) waiters; /* those that belong to its generation */
+  LIST_HEAD(, rw_waiter) waiters;              /* those that belong to its generation */
   TAILQ_HEAD(, rw_failed_round) failed_rounds; /* the oldest first */
   int32_t failed_round_count;
   bool out_of_step; /* there were too many to keep, so collectives fail until a regroup */
@@ -193,7 +193,7 @@ struct rw_job {
 
   uint64_t *launchers; /* the id of each node's, by its first rank; NULL until one has reported */
 
-  void *keys; /* the store: a tree of <search.h> */
+  void *keys;                     /* the store: a tree of <search.h> */
   TAILQ_HEAD(, rw_entry) entries; /* the same, in the order of their making */
   int64_t key_count;
 
@@ -216,8 +216,9 @@ struct rw_job {
   SLIST_HEAD(, rw_entry) changed_entries;
 };
 
-/* What a process that joins late costs the store's quota, since the job remembers it to the end. */
-enum { RW_MEMBER_FOOTPRINT = 1024 };
+/* What a process that joins late costs the store's quota, since the job remembers it to the end:
+ * its record, and an allowance for its slot and its entries in the maps. */
+enum { RW_MEMBER_FOOTPRINT = sizeof(rw_member) + 128 };
 
 static inline bool rw_group_is_named(const rw_group *group) { return group->name[0] != '\0'; }
 
