@@ -153,6 +153,12 @@ static void apply_address(const rw_value *given, rw_run_options *options) {
   plan->any_rank = !plan->elastic && (c10d || plan->node_rank < 0);
 }
 
+/* A worker's certificate names one too. */
+static bool names_its_job(const rw_options *job) {
+  return job->job != NULL || rw_value_from_variable("RANKWIRE_JOB").size > 0 ||
+         job->certs != NULL || rw_value_from_variable("RANKWIRE_CERTS").size > 0;
+}
+
 static void apply_rendezvous(const rw_value *given, rw_run_options *options) {
   apply_rendezvous_settings(given[RW_RUN_RDZV_CONF], options);
   if (given[RW_RUN_STANDALONE].size > 0) {
@@ -165,8 +171,7 @@ static void apply_rendezvous(const rw_value *given, rw_run_options *options) {
   apply_address(given, options);
   static char job[RW_MAX_NAME + 1];
   rw_value id = given[RW_RUN_RDZV_ID];
-  if (id.size > 0 && !rw_value_is(id, "none") && options->job.job == NULL &&
-      rw_value_from_variable("RANKWIRE_JOB").size == 0) {
+  if (id.size > 0 && !rw_value_is(id, "none") && !names_its_job(&options->job)) {
     rw_scope_from_text(id.text, id.size, job);
     options->job.job = job;
   }

@@ -30,6 +30,16 @@ def test_flags_have_two_spellings_and_variables():
     assert succeed("run", "-n", 1, *show, env=variables) == "[0] 1 default 0 default 127.0.0.1\n"
 
 
+def test_a_certificate_names_the_job_whatever_the_rendezvous_id(tmp_path):
+    ca, folder = tmp_path / "ca", tmp_path / "worker"
+    succeed("certs", "init", ca)
+    succeed("certs", "issue", "--ca", ca, "--role", "worker", "--job", "train", "--out", folder)
+    show = ("--rdzv-id", 7, *echo("$RANKWIRE_JOB"))
+    assert succeed("run", "--certs", folder, *show) == "[0] train\n"
+    variables = {"RANKWIRE_CERTS": str(folder), "RANKWIRE_SECRET": ""}
+    assert succeed("run", *show, env=variables) == "[0] train\n"
+
+
 def test_cpu_counts_the_cores_that_may_be_used():
     core = {min(os.sched_getaffinity(0))}
     flags = ["--standalone", "--nproc-per-node", "cpu", *echo("$WORLD_SIZE")]
