@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import multiprocessing.util
 import sys
 import threading
 import time
@@ -120,7 +121,8 @@ def _begin_start(
 
 def _leave_at_exit(session: _process_state.Session) -> None:
     """The program may know nothing of Rankwire. After an exception, it is right that it is lost."""
-    if _process_state.peek() is session and not hasattr(sys, "last_value"):
+    failed = hasattr(sys, "last_value") or isinstance(sys.exception(), Exception)
+    if _process_state.peek() is session and not failed:
         with contextlib.suppress(Error):
             _lifecycle.leave()
 
@@ -141,7 +143,10 @@ def rendezvous(
             None if size < 0 else size,
             master=parts.netloc or None,
         )
-        atexit.register(_leave_at_exit, _process_state.current())
+        leave = functools.partial(_leave_at_exit, _process_state.current())
+        atexit.register(leave)
+        # A child that multiprocessing has forked runs these as it ends, and not atexit's.
+        multiprocessing.util.Finalize(None, leave, exitpriority=0)
     generation = _generation.current(_groups.agent_of(None))
     if rank not in (-1, generation.rank) or size not in (-1, generation.size):
         raise config_error(
