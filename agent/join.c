@@ -49,6 +49,7 @@ static rw_status create_coordinator(joining *join, const rw_worker_table *worker
                                     rw_error *error) {
   rw_coordinator_options options = {.world_size = join->placement->world_size,
                                     .in_rank_zero = true,
+                                    .host_name = workers == NULL ? join->placement->name : NULL,
                                     .workers = workers,
                                     .launch = join->placement->launch.id};
   return rw_coordinator_create(join->runtime, &options, &join->result->coordinator, error);

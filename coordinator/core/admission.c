@@ -199,7 +199,19 @@ static rw_status check_monitoring(const rw_job *job, const rankwire_v1_Hello *he
   return RW_OK;
 }
 
+static rw_status fail_name_taken(const rw_worker_info *info, rw_rank holder, rw_error *error) {
+  return rw_fail(error, RW_ALREADY_EXISTS,
+                 "rank %d claims the name \"%s\", which rank %d has already: give each worker its "
+                 "own name",
+                 info->rank, info->name, holder);
+}
+
 static rw_status check_name_free(const rw_job *job, const rw_worker_info *info, rw_error *error) {
+  /* Another worker may reach the coordinator before its host does, whose refusal would end it. */
+  if (job->whole.generation == 0 && info->rank != 0 &&
+      strcmp(info->name, job->config.host_name) == 0) {
+    return fail_name_taken(info, 0, error);
+  }
   const rw_member *namesake = rw_member_named(job, info->name);
   if (namesake == NULL || namesake->row.incarnation == 0 ||
       rw_worker_is_gone(namesake->row.info.state)) {
@@ -214,10 +226,7 @@ static rw_status check_name_free(const rw_job *job, const rw_worker_info *info, 
                    "a worker of the running job is named \"%s\": give each worker its own name",
                    info->name);
   }
-  return rw_fail(error, RW_ALREADY_EXISTS,
-                 "rank %d claims the name \"%s\", which rank %d has already: give each worker its "
-                 "own name",
-                 info->rank, info->name, namesake->row.info.rank);
+  return fail_name_taken(info, namesake->row.info.rank, error);
 }
 
 /* For one of the workers that the job starts with. */

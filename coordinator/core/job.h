@@ -54,6 +54,7 @@ typedef struct rw_job_config {
   char launch[RW_MAX_NAME + 1]; /* of its first workers, as in a Hello */
   int32_t world_size;
   bool in_rank_zero;
+  char host_name[RW_MAX_NAME + 1]; /* rank 0's, if it hosts the job */
   bool in_launcher;
   bool reusable; /* another run replaces it once it is empty, so early workers are told to retry */
   bool elastic; /* a loss before the first generation frees that rank, and does not fail the join */

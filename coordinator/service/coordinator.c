@@ -74,6 +74,9 @@ rw_status rw_coordinator_create(rw_runtime *runtime, const rw_coordinator_option
   }
   RW_TRY(rw_descriptors_check(options->world_size, rw_descriptors_for_connections(), error));
   rw_text_copy(config.launch, sizeof config.launch, options->launch == NULL ? "" : options->launch);
+  if (options->host_name != NULL) {
+    rw_text_copy(config.host_name, sizeof config.host_name, options->host_name);
+  }
   if (options->workers != NULL) {
     RW_TRY(rw_worker_table_digest(options->workers, &config.instance, error));
   }

@@ -12,6 +12,7 @@ typedef struct rw_coordinator_options {
   int32_t world_size;
   /* Rank 0 hosts it, so it ends with the job. Otherwise a job that has ended can start again. */
   bool in_rank_zero;
+  const char *host_name; /* with that, rank 0's name */
   /* The workers, if the job starts from a table; else NULL. */
   const rw_worker_table *workers;
   /* A worker that is lost before the first generation will be replaced, so the join goes on. */

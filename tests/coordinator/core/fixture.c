@@ -8,6 +8,7 @@
 #include "common/base/buffer.h"
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/base/text.h"
 #include "common/membership/proto_conversions.h"
 #include "common/membership/rows.h"
 #include "coordinator/core/persistence.h"
@@ -165,6 +166,15 @@ fixture *fixture_create_empty(int32_t size, int32_t processes, bool elastic) {
                                .usage = rw_usage_create("tenant", &quotas)};
   on->workers = calloc((size_t)processes, sizeof(fake_worker));
   on->arena = rw_arena_create();
+  create_job(on);
+  return on;
+}
+
+fixture *fixture_create_hosted(int32_t size, int32_t processes, const char *host_name) {
+  fixture *on = fixture_create_empty(size, processes, false);
+  rw_job_destroy(on->job);
+  on->config.in_rank_zero = true;
+  rw_text_copy(on->config.host_name, sizeof on->config.host_name, host_name);
   create_job(on);
   return on;
 }

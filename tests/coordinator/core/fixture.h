@@ -50,6 +50,8 @@ typedef struct fixture {
 fixture *fixture_create(int32_t size);
 /* One that nobody has joined, with room for `processes`. `elastic` is for its launcher too. */
 fixture *fixture_create_empty(int32_t size, int32_t processes, bool elastic);
+/* Likewise, in a rank 0 of that name. */
+fixture *fixture_create_hosted(int32_t size, int32_t processes, const char *host_name);
 void fixture_destroy(fixture *on);
 
 /* Starts a process, which says Hello and asks to join. Returns its place in `workers`. */

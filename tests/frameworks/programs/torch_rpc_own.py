@@ -177,7 +177,7 @@ def same_name(rank):
 
 
 def same_name_at_the_start(rank):
-    return [message(lambda: rpc.init_rpc("abb"[rank], None, rank, 3)), outcome(rankwire.me)]
+    return [message(lambda: rpc.init_rpc("bab"[rank], None, rank, 3)), outcome(rankwire.me)]
 
 
 def one_address(rank):

@@ -157,14 +157,11 @@ def _join_static(name: str, **settings: Any) -> None:
     except rankwire.ConfigError as error:
         if re.search("needs an address|has no rank", str(error)):
             raise from_status(error.code, str(error), kind=_UnplacedError) from None
-        refused = re.search(r"rank (\d+) claims the name", str(error))
-        if refused is None or os.environ.get("RANKWIRE_JOIN_RUNNING") == "1":
+        if "claims the name" not in str(error) or os.environ.get("RANKWIRE_JOIN_RUNNING") == "1":
             raise
-        # If rank 0 hosted the coordinator, the workers that had joined have failed with it.
-        timeout = _DUPLICATE_WAIT if refused[1] == "0" else None
         try:
             alias = f"{_DUPLICATE}{secrets.token_hex(4)}:{name[:50]}"
-            rankwire.init(alias, timeout=timeout, **settings)
+            rankwire.init(alias, **settings)
         except rankwire.Error:
             raise error from None
     for each in rankwire.workers():
