@@ -11,8 +11,10 @@
 #include "common/base/mutex.h"
 #include "common/grpc/channel_and_server.h"
 #include "common/grpc/slices.h"
+#include "common/net/descriptor_limit.h"
 #include "common/net/fork_sockets.h"
 #include "server/call_expiry.h"
+#include "server/handshake_limit.h"
 #include "server/standard_services.h"
 
 /* One outstanding grpc_server_request_call. */
@@ -33,6 +35,9 @@ struct rw_listener {
   rw_port_limits limits;
   rw_usage_fn usage_of; /* NULL unless it is shared */
   void *usage_context;
+  rw_connection_limits *connections;
+  rw_handshake_limit *handshakes;       /* NULL unless it is shared, and has TLS */
+  grpc_server_credentials *credentials; /* its own, which keep `handshakes` alive */
   rw_call_expiry *call_expiry;
   rw_standard *standard;
   grpc_server *server; /* NULL before the start */
@@ -105,12 +110,27 @@ static rw_status authorize(const acceptor *from, rw_incoming *incoming, rw_error
   return rw_access_check_role(incoming->method, &incoming->caller, error);
 }
 
+static rw_status admit_connection(const rw_listener *listener, rw_incoming *incoming,
+                                  rw_usage *usage, rw_error *error) {
+  rw_admission admission;
+  rw_status status =
+      rw_connection_limits_admit(listener->connections, incoming, usage, &admission, error);
+  if (admission.first_call && listener->handshakes != NULL) {
+    rw_handshake_limit_refund(listener->handshakes, incoming->call);
+  }
+  incoming->observer = admission.observer;
+  return status;
+}
+
 static rw_status admit(const acceptor *from, rw_incoming *incoming, rw_error *error) {
   const rw_listener *listener = from->listener;
   RW_TRY(authorize(from, incoming, error));
   rw_usage *usage = NULL;
   if (listener->usage_of != NULL) {
     usage = listener->usage_of(listener->usage_context, &incoming->caller);
+  }
+  RW_TRY(admit_connection(listener, incoming, usage, error));
+  if (usage != NULL) {
     /* A renewal is answered at once, and without it a call that is open already would fail. */
     RW_TRY(rw_usage_check(usage, RW_QUOTA_OPEN_CALLS, incoming->method != RW_METHOD_RENEW, error));
   }
@@ -159,6 +179,9 @@ static void on_call(rw_operation *operation, bool ok) {
       listener->routes[incoming.method].service(listener->routes[incoming.method].context,
                                                 &incoming);
     } else {
+      if (incoming.observer != NULL) {
+        incoming.observer->gone(incoming.observer);
+      }
       rw_incoming_refuse(listener->runtime, &incoming, &error);
     }
     rw_validity_release(&incoming.validity);
@@ -195,11 +218,32 @@ static rw_status explain_bind(const rw_address *address, rw_error *error) {
                  text.text, strerror(cause));
 }
 
+static void create_limits(rw_listener *listener) {
+  const rw_runtime *runtime = listener->runtime;
+  if (listener->limits.connections == 0) {
+    listener->limits.connections = rw_descriptors_for_connections();
+  }
+  int capacity = listener->limits.connections;
+  listener->connections = rw_connection_limits_create(capacity, runtime);
+  listener->limits.on_accept = rw_connection_limits_hook(listener->connections);
+  if (listener->limits.shared && !rw_credentials_insecure(runtime->credentials)) {
+    grpc_tls_certificate_verifier *verifier = NULL;
+    listener->handshakes = rw_handshake_limit_create(capacity, listener->connections, &verifier);
+    listener->credentials = rw_credentials_create_for_server(runtime->credentials, verifier);
+    grpc_tls_certificate_verifier_release(verifier);
+  }
+}
+
 rw_status rw_listener_start(rw_listener *listener, rw_address *address, rw_error *error) {
   rw_runtime *runtime = listener->runtime;
+  if (listener->connections == NULL) {
+    create_limits(listener);
+  }
+  grpc_server_credentials *credentials = listener->handshakes != NULL
+                                             ? listener->credentials
+                                             : rw_credentials_for_server(runtime->credentials);
   grpc_server *server = rw_grpc_server_create(runtime, &listener->limits);
-  int port = grpc_server_add_http2_port(server, rw_address_format(address).text,
-                                        rw_credentials_for_server(runtime->credentials));
+  int port = grpc_server_add_http2_port(server, rw_address_format(address).text, credentials);
   if (port == 0) {
     grpc_server_destroy(server);
     return explain_bind(address, error);
@@ -258,6 +302,10 @@ void rw_listener_destroy(rw_listener *listener, rw_time deadline) {
     }
     grpc_server_destroy(listener->server);
     rw_sockets_drop(&listener->claim);
+  }
+  grpc_server_credentials_release(listener->credentials);
+  if (listener->connections != NULL) {
+    rw_connection_limits_close(listener->connections);
   }
   rw_standard_destroy(listener->standard);
   rw_call_expiry_destroy(listener->call_expiry);

@@ -32,6 +32,8 @@ static const struct {
     [RW_QUOTA_WAITING_REQUESTS] = {"waiting_requests", 16384, "wait for fewer things at once"},
     [RW_QUOTA_BYTES_IN_FLIGHT] = {"bytes_in_flight", 512 * RW_MIB, "send or fetch less at once"},
     [RW_QUOTA_OPEN_CALLS] = {"open_calls", 10000, "keep fewer calls open"},
+    /* The coordinator lowers it to a share of its own. */
+    [RW_QUOTA_CONNECTIONS] = {"connections", INT32_MAX, "end a job, or keep fewer calls open"},
 };
 
 const char *rw_quota_name(rw_quota quota) { return quotas[quota].name; }
@@ -101,6 +103,8 @@ void rw_usage_unref(rw_usage *usage) {
     usage = above;
   }
 }
+
+const char *rw_usage_tenant(const rw_usage *usage) { return usage->tenant; }
 
 uint64_t rw_usage_used(const rw_usage *usage, rw_quota quota) { return usage->used[quota]; }
 

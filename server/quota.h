@@ -11,6 +11,7 @@ typedef enum rw_quota {
   RW_QUOTA_WAITING_REQUESTS,
   RW_QUOTA_BYTES_IN_FLIGHT,
   RW_QUOTA_OPEN_CALLS,
+  RW_QUOTA_CONNECTIONS,
   RW_QUOTAS,
 } rw_quota;
 
@@ -41,6 +42,7 @@ void rw_usage_share_etcd_budget(rw_usage *tenant, rw_usage *etcd_budget);
 rw_usage *rw_usage_ref(rw_usage *usage);
 void rw_usage_unref(rw_usage *usage);
 
+const char *rw_usage_tenant(const rw_usage *usage);
 uint64_t rw_usage_used(const rw_usage *usage, rw_quota quota);
 uint64_t rw_usage_limit(const rw_usage *usage, rw_quota quota);
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import json
 import re
+import statistics
 import subprocess
+import sys
 import tempfile
 import time
+import urllib.request
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +21,7 @@ from bench.faults.job import (
     running,
 )
 from bench.processes import TIMEOUT, finish, free_address
-from bench.report import Figures, count_from_environment, machine, print_table
+from bench.report import Figures, chosen, count_from_environment, machine, print_table
 from tools.dev.bazel import Bazel
 from tools.dev.process import DevError, isolated_environment, output, say
 
@@ -40,7 +43,16 @@ FLOODS = {
     "hellos": "ever new jobs",
     "status": "status of 4,000 workers",
 }
+# By their names in connection_flooder.py. They come from the victim's own address.
+CONNECTION_FLOODS = {
+    "silent": "silent connections",
+    "calls": "connections with a call each",
+    "handshakes": "handshakes",
+}
+TITLES = {QUIET: QUIET, **FLOODS, **CONNECTION_FLOODS}
+NEWCOMERS = ("new job", "admin")
 
+CONNECTIONS = 512
 QUOTAS = {
     "store_bytes": 64 * MIB,
     "bytes_in_flight": 64 * MIB,
@@ -63,6 +75,9 @@ class Outcome:
     ages: list[float] = field(default_factory=list)
     barrier: Figures = field(default_factory=dict)
     flooder: Figures = field(default_factory=dict)
+    limited: int = 0
+    # For each of NEWCOMERS, the seconds that each run took; None if it failed.
+    newcomers: dict[str, list[float | None]] = field(default_factory=dict)
 
 
 def _memory(pid: int, key: str) -> int:
@@ -79,21 +94,26 @@ class Cluster:
         self.binaries, self.folder = binaries, folder
         self.command = str(binaries / "cli/rankwire")
         self.env = isolated_environment(folder) | {"RANKWIRE_LOG": "error"}
-        self.address = ""
+        self.address = self.metrics = ""
         output([self.command, "certs", "init", folder / "ca"], self.env)
         for name, identity in {
             "coordinator": ["--role", "coordinator", "--host", "127.0.0.1"],
             "victim": ["--role", "worker", "--tenant", "victim", "--job", "train"],
+            "newcomer": ["--role", "worker", "--tenant", "victim", "--job", "new"],
+            "admin": ["--role", "admin"],
             "flooder": ["--role", "worker", "--tenant", "flooder"],
         }.items():
             issue = [self.command, "certs", "issue", "--ca", str(folder / "ca"), *identity]
             output([*issue, "--out", folder / name], self.env)
         lines = (f"{name} = {limit}\n" for name, limit in QUOTAS.items())
-        (folder / "quotas.ini").write_text("[tenant flooder]\n" + "".join(lines))
+        (folder / "quotas.ini").write_text(
+            f"connections = {CONNECTIONS}\n[tenant flooder]\n" + "".join(lines)
+        )
 
     def start_coordinator(self, stack: ExitStack) -> int:
-        self.address = free_address()
+        self.address, self.metrics = free_address(), free_address()
         flags = ["--listen", self.address, "--config", str(self.folder / "quotas.ini")]
+        flags += ["--metrics", self.metrics]
         env = self.env | {"RANKWIRE_CERTS": str(self.folder / "coordinator")}
         return stack.enter_context(running([self.command, "coordinator", *flags], env)).pid
 
@@ -114,8 +134,10 @@ class Cluster:
 
     def start_flood(self, stack: ExitStack, kind: str, seconds: int) -> subprocess.Popen[str]:
         port = self.address.rpartition(":")[2]
-        program = self.binaries / "bench/tenants/flooder"
-        command = [str(program), port, str(self.folder / "flooder"), kind, str(seconds)]
+        program = [str(self.binaries / "bench/tenants/flooder")]
+        if kind in CONNECTION_FLOODS:
+            program = [sys.executable, str(Path(__file__).with_name("connection_flooder.py"))]
+        command = [*program, port, str(self.folder / "flooder"), kind, str(seconds)]
         return stack.enter_context(running(command, self.env))
 
     def sample(self, outcome: Outcome) -> None:
@@ -124,9 +146,28 @@ class Cluster:
         outcome.lost |= {row["rank"] for row in rows if row["state"] == "LOST"}
         outcome.ages += [row["heartbeat_age"] for row in rows if row["state"] == "RUNNING"]
 
+    def run_newcomers(self, outcome: Outcome) -> None:
+        """A whole job of one worker, and an admin's list of jobs."""
+        job = [str(self.binaries / "bench/tenants/victim")], "newcomer"
+        admin = [self.command, "status", "--list"], "admin"
+        for name, (command, certs) in zip(NEWCOMERS, (job, admin), strict=True):
+            env = self.victim_environment() | {"RANKWIRE_CERTS": str(self.folder / certs)}
+            env |= {"RANKWIRE_RANK": "0", "RANKWIRE_WORLD_SIZE": "1"}
+            start = time.monotonic()
+            with running(command, env) as child:
+                child.communicate(timeout=TIMEOUT)
+            took = time.monotonic() - start if child.returncode == 0 else None
+            outcome.newcomers.setdefault(name, []).append(took)
+
+    def count_limited(self) -> int:
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://{self.metrics}/metrics", timeout=TIMEOUT) as page:
+            counts = re.findall(rb"connections_limited_total{.*} (\d+)", page.read())
+        return sum(map(int, counts))
+
 
 def _trial(cluster: Cluster, kind: str, seconds: int) -> Outcome:
-    say(f"{FLOODS.get(kind, kind)}, for {seconds} s")
+    say(f"{TITLES[kind]}, for {seconds} s")
     with ExitStack() as stack:
         coordinator = cluster.start_coordinator(stack)
         workers = cluster.start_victim(stack)
@@ -135,6 +176,8 @@ def _trial(cluster: Cluster, kind: str, seconds: int) -> Outcome:
         end = time.monotonic() + seconds
         while time.monotonic() < end:
             cluster.sample(outcome)
+            if kind not in FLOODS:
+                cluster.run_newcomers(outcome)
             time.sleep(SAMPLE_PAUSE)
         outcome.flooder = finish(flooder) if flooder else {}
         # The job is still running here, so that it has to survive the flooder's exit too.
@@ -144,7 +187,10 @@ def _trial(cluster: Cluster, kind: str, seconds: int) -> Outcome:
             if any(worker.wait(TIMEOUT) != 0 for worker in workers):
                 raise DevError("a worker of the victim failed")
         outcome.peak = _memory(coordinator, "VmHWM")
-    if flooder and (not outcome.flooder["accepted"] or outcome.flooder["invalid"]):
+        outcome.limited = cluster.count_limited()
+    if kind in CONNECTION_FLOODS and not outcome.limited:
+        raise DevError(f"the flood {kind!r} reached no limit: {outcome.flooder}")
+    if kind in FLOODS and (not outcome.flooder["accepted"] or outcome.flooder["invalid"]):
         raise DevError(f"the flood {kind!r} was not what it should be: {outcome.flooder}")
     return outcome
 
@@ -164,8 +210,17 @@ def _flooder_row(outcome: Outcome) -> list[str]:
     return [f"{number:,.0f}" for number in (*counts, *memory)]
 
 
+def _newcomers_row(outcome: Outcome) -> list[str]:
+    row = [f"{outcome.flooder.get('connections', 0):,.0f}", f"{outcome.limited:,}"]
+    for runs in outcome.newcomers.values():
+        times = [1000 * took for took in runs if took is not None]
+        row.append(f"{len(times)} of {len(runs)}")
+        row.append(f"{statistics.median(times):.0f}, {max(times):.0f}" if times else "")
+    return row
+
+
 def _report(outcomes: dict[str, Outcome]) -> None:
-    rows = [(FLOODS.get(kind, kind), outcome) for kind, outcome in outcomes.items()]
+    rows = [(TITLES[kind], outcome) for kind, outcome in outcomes.items()]
     barrier = ("median barrier (ms)", "to no flood", "longest barrier (ms)")
     print_table(
         ("the victim, beside", "losses", "longest heartbeat age sampled (s)", *barrier),
@@ -183,7 +238,17 @@ def _report(outcomes: dict[str, Outcome]) -> None:
         ),
         [(title, *_flooder_row(outcome)) for title, outcome in rows],
     )
+    served = [
+        f"{name}: {what}" for name in NEWCOMERS for what in ("served", "median, longest (ms)")
+    ]
+    print_table(
+        ("newcomers, beside", "connections made", "limited", *served),
+        [(title, *_newcomers_row(outcome)) for title, outcome in rows if outcome.newcomers],
+    )
     misses = {
+        "every newcomer served": [
+            title for title, got in rows if any(None in runs for runs in got.newcomers.values())
+        ],
         "no false loss": [title for title, outcome in rows if outcome.lost],
         "memory within the bound": [title for title, got in rows if got.peak > got.idle + BOUND],
     }
@@ -196,9 +261,12 @@ def _report(outcomes: dict[str, Outcome]) -> None:
 
 def run(bazel: Bazel) -> None:
     seconds = count_from_environment("RANKWIRE_BENCH_FLOOD_SECONDS", SECONDS)
+    titles, _ = chosen(TITLES.values(), ())
+    kinds = [kind for kind, title in TITLES.items() if kind == QUIET or title in titles]
     binaries = bazel.build(["//bench/tenants:all", "//cli:rankwire"])
     print(f"A victim of {WORKERS} workers, heartbeat timeout {HEARTBEAT_TIMEOUT} s; {machine()}")
     print("The flooder's quotas:", ", ".join(f"{name} {limit:,}" for name, limit in QUOTAS.items()))
+    print(f"The coordinator holds {CONNECTIONS} connections")
     with tempfile.TemporaryDirectory(prefix="rankwire-bench-") as folder:
         cluster = Cluster(binaries, Path(folder))
-        _report({kind: _trial(cluster, kind, seconds) for kind in (QUIET, *FLOODS)})
+        _report({kind: _trial(cluster, kind, seconds) for kind in kinds})

@@ -23,6 +23,10 @@ enum { SHARED_WINDOW = 64 * 1024 };
  * coordinator has thousands of connections. */
 enum { RECORD = 16 * 1024, SHARED_RECORD = 4 * 1024 };
 
+/* gRPC frees the connections that have ended only after it has accepted all that wait. This many,
+ * two of Linux's listen queues, may pile up before it refuses new ones. */
+enum { MAX_UNFREED = 8192 };
+
 enum { MAX_CONNECTION_AGE_S = 600 };
 
 static grpc_arg integer(const char *key, int64_t value) {
@@ -89,8 +93,9 @@ grpc_server *rw_grpc_server_create(const rw_runtime *runtime, const rw_port_limi
   grpc_arg arguments[] = {
       /* Or two jobs would share a port, each getting some of the connections. */
       integer(GRPC_ARG_ALLOW_REUSEPORT, 0),
+      rw_accept_hook_argument(limits->on_accept),
       integer(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS,
-              limits->connections > 0 ? limits->connections : rw_descriptors_for_connections()),
+              RW_MIN((int64_t)limits->connections + MAX_UNFREED, rw_descriptors_for_accepting())),
       integer(GRPC_ARG_MAX_CONCURRENT_STREAMS, limits->shared ? 16 : 1024),
       integer(GRPC_ARG_MAX_CONNECTION_IDLE_MS, KEEPALIVE_MS),
       /* Calls that are open by then go on for as long as they like. */

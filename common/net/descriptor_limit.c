@@ -9,12 +9,16 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 
-int rw_descriptors_for_connections(void) {
+static int all_but(int fraction) {
   struct rlimit limit = {0};
   getrlimit(RLIMIT_NOFILE, &limit);
   int most = (int)RW_MIN(limit.rlim_cur, (rlim_t)INT_MAX);
-  return most - (most / 16);
+  return most - (most / fraction);
 }
+
+int rw_descriptors_for_connections(void) { return all_but(16); }
+
+int rw_descriptors_for_accepting(void) { return all_but(32); }
 
 void rw_descriptors_raise(void) {
   struct rlimit limit = {0};

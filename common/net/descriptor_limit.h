@@ -5,6 +5,8 @@
 
 /* How many connections a server may accept. The rest are for the program, and for our own. */
 int rw_descriptors_for_connections(void);
+/* The same, with those that it has ended and gRPC has yet to close. */
+int rw_descriptors_for_accepting(void);
 
 /* Raises the soft limit, by default 1024, as far as it goes. */
 void rw_descriptors_raise(void);

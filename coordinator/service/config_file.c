@@ -148,7 +148,8 @@ static rw_status refuse_key(const parser *state, const char *key, rw_error *erro
 
 static rw_status assign(parser *state, const char *key, const char *value, rw_error *error) {
   for (rw_quota quota = RW_QUOTA_JOBS; quota < RW_QUOTAS; quota++) {
-    if (strcmp(key, rw_quota_name(quota)) == 0) {
+    bool is_setting = state->section == NULL && quota == RW_QUOTA_CONNECTIONS;
+    if (strcmp(key, rw_quota_name(quota)) == 0 && !is_setting) {
       return set_quota(state->section, quota, value, error);
     }
   }

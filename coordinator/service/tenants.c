@@ -1,7 +1,9 @@
 /* The coordinator's list of tenants, and the removal of jobs that stay far past a quota. */
 #include <string.h>
 
+#include "common/net/descriptor_limit.h"
 #include "coordinator/service/coordinator_internal.h"
+#include "server/connection_limits.h"
 
 /* A burst of table updates may keep a tenant at 2 to 4 times its bytes in flight for this long. */
 static const rw_time burst_time = 2 * RW_SECOND;
@@ -10,12 +12,16 @@ static rw_quotas quotas_of(const rw_tenancy *tenancy, const char *name) {
   if (tenancy == NULL) {
     return rw_quotas_of_own_coordinator();
   }
+  rw_quotas quotas = tenancy->defaults;
   for (size_t i = 0; i < tenancy->tenant_count; i++) {
     if (strcmp(tenancy->tenants[i].name, name) == 0) {
-      return tenancy->tenants[i].quotas;
+      quotas = tenancy->tenants[i].quotas;
     }
   }
-  return tenancy->defaults;
+  int capacity = tenancy->connections > 0 ? tenancy->connections : rw_descriptors_for_connections();
+  uint64_t *connections = &quotas.limits[RW_QUOTA_CONNECTIONS];
+  *connections = RW_MIN(*connections, (uint64_t)rw_connections_of_tenant(capacity));
+  return quotas;
 }
 
 rw_tenant *rw_tenant_of(rw_coordinator *coordinator, const char *name) {

@@ -70,7 +70,7 @@ def test_without_a_file_there_are_quotas_all_the_same(cluster):
         (b"[defaults]\njobs = 1\njobs = 2", 3, "jobs is set twice: remove one"),
         (b"keep_ended = 1\nkeep_ended = 2", 2, "keep_ended is set twice"),
         (b"jobs = 1", 1, "move it under [defaults]"),
-        (b"[defaults]\nconnections = 1", 2, "move it above the first section"),
+        (b"[defaults]\nkeep_ended = 1", 2, "move it above the first section"),
         (b"[defaults]\njobs: 1", 2, "write NAME = VALUE"),
         (b"[defaults]\njobs =", 2, 'jobs is "": use a whole number'),
         (b"[defaults]\njobs = 0", 2, 'jobs is "0": use at least 1'),

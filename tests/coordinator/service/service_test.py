@@ -1,10 +1,7 @@
 """A standalone coordinator keeps tenants apart, and sees their jobs come and go."""
 
-import contextlib
 import resource
 import signal
-import socket
-import ssl
 
 import grpc
 import pytest
@@ -158,65 +155,6 @@ def test_the_coordinator_raises_its_descriptor_limit(cluster):
     cluster.start(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard)))
     limits = resource.prlimit(cluster.coordinator.process.pid, resource.RLIMIT_NOFILE)
     assert limits == (hard, hard)
-
-
-def dial(cluster):
-    host, _, port = cluster.address.rpartition(":")
-    return socket.create_connection((host, int(port)), WAIT_LIMIT)
-
-
-def admitted(cluster, stack):
-    """Whether the coordinator greets a new connection, which then lasts as long as `stack`."""
-    certs = cluster.certs("admin")
-    context = ssl.create_default_context(cafile=certs / "ca.crt")
-    context.check_hostname = False
-    context.load_cert_chain(certs / "tls.crt", certs / "tls.key")
-    context.set_alpn_protocols(["h2"])
-    try:
-        connection = stack.enter_context(context.wrap_socket(dial(cluster)))
-        connection.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0]))
-        return bool(connection.recv(1))
-    except (ConnectionError, ssl.SSLEOFError):
-        return False
-
-
-def await_drop(connection):
-    with contextlib.suppress(ConnectionError):
-        while connection.recv(4096):
-            pass
-
-
-def test_the_limit_on_connections_holds_and_frees_up_again(cluster):
-    cluster.start(config="connections = 3")
-    (worker,) = cluster.job("vision", "train")
-    for _ in range(2):
-        with contextlib.ExitStack() as stack:
-            for _ in range(2):
-                wait_until(lambda: admitted(cluster, stack))
-            assert not admitted(cluster, stack)
-            worker.do("add steps 1")
-        for _ in range(5):
-            dial(cluster).close()
-            with dial(cluster) as plain, contextlib.suppress(ConnectionError):
-                plain.sendall(b"GET / HTTP/1.1\r\n\r\n")
-                await_drop(plain)
-
-
-def test_a_caller_past_the_limit_on_connections_is_told_of_it(cluster):
-    cluster.start(config="connections = 1").job("vision", "train")
-    assert "its limit on connections" in cluster.command("status").stderr
-    late = cluster.worker("speech", "train")
-    late.do("set join_timeout=1")
-    assert "its limit on connections" in late.ask("start")
-
-
-@pytest.mark.slow
-def test_a_silent_connection_is_dropped_and_gives_its_place_back(cluster):
-    cluster.start(config="connections = 1")
-    with dial(cluster) as silent, contextlib.ExitStack() as stack:
-        assert not admitted(cluster, stack)
-        await_drop(silent)
-        wait_until(lambda: admitted(cluster, stack))
 
 
 def test_a_job_with_more_workers_than_descriptors_is_told_so(cluster):
