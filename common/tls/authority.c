@@ -4,6 +4,7 @@
 #include <openssl/err.h>
 #include <openssl/x509v3.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/base/error.h"
@@ -169,7 +170,9 @@ rw_status rw_authority_find_serial(const rw_authority *authority, const char *pa
   rw_path inside;
   rw_chain *chain = NULL;
   RW_TRY(rw_path_join(path, "tls.crt", &inside, error));
-  RW_TRY(rw_pem_read_chain(access(inside.text, F_OK) == 0 ? inside.text : path, &chain, error));
+  struct stat given;
+  bool is_folder = stat(path, &given) == 0 && S_ISDIR(given.st_mode);
+  RW_TRY(rw_pem_read_chain(is_folder ? inside.text : path, &chain, error));
   X509 *first = sk_X509_value(chain, 0);
   rw_status status = RW_OK;
   if (rw_certificate_same_authority(first, authority->certificate)) {

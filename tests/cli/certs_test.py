@@ -244,6 +244,7 @@ def test_a_revocation_that_could_not_hold_changes_nothing(certs, tmp_path):
     cut = Path("ca/ca.crl").read_text()[:-40]
     assert "has not signed" in certs("revoke --ca ca foreign", status=1).stderr
     assert "the authority itself" in certs("revoke --ca ca ca/ca.crt", status=1).stderr
+    assert "cannot read ca/tls.crt" in certs("revoke --ca ca ca", status=1).stderr
     assert "cannot read typo" in certs("revoke --ca ca --serial 6 typo", status=1).stderr
     assert listed("ca/ca.crl") == ["05"]
     Path("ca/ca.crl").write_text(cut)
