@@ -370,7 +370,8 @@ rw_status rw_agent_shutdown(rw_agent *agent, double timeout, rw_error *error) {
   RW_TRY(rw_timeout_resolve(timeout, &span, error));
   RW_TRY(enter(state, RUNNING, STOPPING, "shut down", error));
   rw_error failure;
-  rw_quiescence calls = {check_no_calls, state, .round = rankwire_v1_Arrival_SETTLE};
+  rw_quiescence calls = {check_no_calls, state, .round = rankwire_v1_Arrival_SETTLE,
+                         .client = state->client};
   if (rw_quiescence_await(&state->in_job, &calls, rw_after(span), &failure) != RW_OK) {
     send_leave(state);
     stop(state, true);

@@ -1,13 +1,41 @@
 /* The waves in which the workers find out that all of them are idle. */
 #include "agent/quiescence.h"
 
+#include "client/client.h"
 #include "common/base/memory.h"
 
 static const rw_time max_pause = 8 * RW_MILLISECOND;
 
+/* The call that the heartbeats report this worker to be waiting for. */
+typedef struct awaited_call {
+  rw_future *future; /* NULL while there is none */
+  rw_activity *activity;
+  rw_wait wait;
+  char worker[RW_MAX_NAME + 1];
+} awaited_call;
+
+static void end_wait(awaited_call *call) {
+  if (call->future != NULL) {
+    rw_wait_end(call->activity, &call->wait);
+    rw_future_release(call->future);
+    call->future = NULL;
+  }
+}
+
+static void await_oldest(awaited_call *call, rw_client *client) {
+  if (client != NULL && (call->future == NULL || rw_future_wait(call->future, 0))) {
+    end_wait(call);
+    call->future = rw_client_sent_call(client);
+    if (call->future != NULL) {
+      call->activity = rw_future_describe_wait(call->future, call->worker, &call->wait);
+      rw_wait_begin(call->activity, &call->wait);
+    }
+  }
+}
+
 /* Counting is cheap, and polling here keeps any signalling off the path of a call. */
 static rw_status wait_until_idle(rw_agent *agent, const rw_quiescence *work, rw_time deadline,
-                                 uint64_t *total, rw_error *error) {
+                                 awaited_call *call, uint64_t *total, rw_error *error) {
   rw_runtime *runtime = rw_agent_runtime(agent);
   for (rw_time pause = max_pause / 32;; pause = RW_MIN(2 * pause, max_pause)) {
     rw_error busy;
@@ -20,6 +48,7 @@ static rw_status wait_until_idle(rw_agent *agent, const rw_quiescence *work, rw_
     if (rw_overdue(deadline)) {
       return rw_fail_with(error, &busy);
     }
+    await_oldest(call, work->client);
     rw_pool_sleep(runtime->pool, rw_after(pause));
   }
 }
@@ -51,7 +80,10 @@ rw_status rw_quiescence_await(rw_agent *agent, const rw_quiescence *work, rw_tim
   uint64_t reported = UINT64_MAX;
   for (bool had_calls = true; had_calls;) {
     uint64_t total = 0;
-    RW_TRY(wait_until_idle(agent, work, deadline, &total, error));
+    awaited_call call = {0};
+    rw_status idle = wait_until_idle(agent, work, deadline, &call, &total, error);
+    end_wait(&call);
+    RW_TRY(idle);
     had_calls = total != reported;
     reported = total;
     RW_TRY(report(agent, work, &had_calls, deadline, error));

@@ -14,6 +14,7 @@ typedef struct rw_quiescence {
   rankwire_v1_Arrival_Round round;
   const char *name;    /* of the round, or NULL */
   uint64_t generation; /* 0 for the current one */
+  rw_client *client;   /* if its calls are part of the work; or NULL */
 } rw_quiescence;
 
 RW_MUST_USE rw_status rw_quiescence_await(rw_agent *agent, const rw_quiescence *work,

@@ -105,6 +105,24 @@ size_t rw_client_activity(rw_client *client, uint64_t *total) {
   return busy;
 }
 
+rw_future *rw_client_sent_call(rw_client *client) {
+  rw_future *oldest = NULL;
+  rw_lock(&client->lock);
+  SLIST_EACH (peer, &client->peers, peers) {
+    TAILQ_EACH (connection, &peer->connections, order) {
+      rw_future *first = TAILQ_FIRST(&connection->sent);
+      if (first != NULL && (oldest == NULL || first->entry.id < oldest->entry.id)) {
+        oldest = first;
+      }
+    }
+  }
+  if (oldest != NULL) {
+    oldest->references++;
+  }
+  rw_unlock(&client->lock);
+  return oldest;
+}
+
 static rw_status check_call(const rw_settings *settings, const char *function,
                             const rw_buffer *request, rw_error *error) {
   if (function != NULL) {

@@ -41,6 +41,9 @@ bool rw_future_notify(rw_future *future, rw_reply_fn done, void *context);
 rw_activity *rw_future_describe_wait(rw_future *future, char worker[RW_MAX_NAME + 1],
                                      rw_wait *wait);
 
+/* The oldest call that has been sent and has not completed, for the caller to release; or NULL. */
+rw_future *rw_client_sent_call(rw_client *client);
+
 /* Fails the calls to workers that the table says are gone. */
 void rw_client_drop_gone_workers(rw_client *client);
 

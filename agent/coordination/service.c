@@ -220,8 +220,9 @@ rw_status rw_service_remove(rw_service *service, double timeout, rw_error *error
   }
   rw_status status = rw_timeout_resolve(timeout, &span, error);
   if (status == RW_OK && service->generation == rw_agent_generation(service->agent)) {
-    rw_quiescence requests = {check_idle, service, rankwire_v1_Arrival_SERVICE_SETTLE,
-                              service->name, service->generation};
+    rw_quiescence requests = {
+        check_idle,          service, rankwire_v1_Arrival_SERVICE_SETTLE, service->name,
+        service->generation, NULL};
     status = rw_quiescence_await(service->agent, &requests, rw_after(span), error);
   }
   return destroy(service, status, "removing", span, error);

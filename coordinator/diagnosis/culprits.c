@@ -224,7 +224,9 @@ static bool blame_those_not_waiting(search *self, bool *excused) {
   size_t named = 0;
   bool sure = true;
   for (size_t i = 0; i < self->reached_count; i++) {
-    const rw_place *place = self->reached[i];
+    /* A shutdown also lacks a worker whose handler runs, and the call to that says more. */
+    const rw_place *place =
+        self->reached[origin->kind == RW_PLACE_GATHERING ? self->reached_count - 1 - i : i];
     for (size_t at = 0; at < place->lacking.count; at++) {
       int32_t worker = place->lacking.workers[at];
       bool reports = self->graph->input->workers[worker].report != NULL;

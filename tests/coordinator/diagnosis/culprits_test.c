@@ -179,6 +179,16 @@ Test(culprits, a_server_in_its_shutdown_blames_only_an_idle_worker) {
   EXPECT("", "");
 }
 
+Test(culprits, a_shutdown_names_the_call_that_holds_it_up) {
+  in_request(job, 2, SHUTDOWN, 13);
+  in_request(job, 3, SHUTDOWN, 13);
+  in_call(job, 0, 1, 12);
+  EXPECT(
+      "ranks 2 and 3 have waited 13 s in shutdown for rank 0; rank 0 has waited 12 s in call "
+      "\"f\" for rank 1, whose handler has not returned",
+      "1");
+}
+
 Test(culprits, a_wait_for_a_key_blames_only_if_all_the_rest_are_idle) {
   all_but_rank_2_in(STORE_GET, 12);
   EXPECT(
