@@ -34,5 +34,6 @@ def test_a_receive_that_was_posted_long_ago_evicts_nobody(evicted_in, pytorch):
 
 
 @pytest.mark.slow
-def test_torch_compile_leaves_the_hooks_alone(evicted_in, pytorch):
-    assert evicted_in(pytorch, "compiled", "-n", 2) == []
+@pytest.mark.parametrize("scenario", ["compiled", "compiled_in_foreign_group"])
+def test_torch_compile_leaves_the_hooks_alone(evicted_in, pytorch, scenario):
+    assert evicted_in(pytorch, scenario, "-n", 2) == []

@@ -103,6 +103,30 @@ def test_waits_in_pytorch_name_the_rank_that_is_behind(stuck, pytorch, tmp_path)
     check_each(stuck(pytorch, verdicts, "--stall-timeout", 0.5), tmp_path, verdicts)
 
 
+def test_a_shutdown_leads_to_the_handler_that_it_waits_for(stuck, plain, tmp_path, transport):
+    job = stuck(plain, ["call_at_shutdown"], "--stall-timeout", 0.5)
+    job.await_output("ended call_at_shutdown\n", 3)
+    assert await_status(job, FOR_HANDLER[0])["blocking"] == [1]
+    (tmp_path / "call_at_shutdown").touch()
+    assert job.wait() == 0, job.log
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "slow_in_foreign_ddp",
+        pytest.param("slow_in_foreign_ddp_with_buffers", marks=pytest.mark.slow),
+    ],
+)
+def test_a_straggler_is_seen_in_a_group_that_pytorch_has_started(
+    stuck, pytorch, tmp_path, scenario
+):
+    job = stuck(pytorch, [scenario])
+    assert await_status(job, "rank 1 holds the others back: .*")["slow"] == [1]
+    (tmp_path / scenario).touch()
+    assert job.wait() == 0, job.log
+
+
 def assert_only_rank_1_was_replaced(job):
     assert job.wait() == 0, job.output + job.log
     assert re.findall(r"rank (\d) .*; replacing it", job.log) == ["1"]

@@ -9,12 +9,14 @@ import contextlib
 import functools
 import hashlib
 import secrets
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +27,7 @@ from rankwire import _native, _process_state
 from rankwire.torch import _generation, _gloo_waits, _group_hooks, _patching
 
 _POINT_TO_POINT = ("send", "recv")
+_DDP = "torch.nn.parallel.distributed"
 _ID_KEY = "rankwire/group_id"
 
 
@@ -73,6 +76,10 @@ class _Group:
         self.id = _id_of(group)
         self._rank = group.rank()
         self._entered = 0
+        # In a group that Rankwire has started, `_gloo_waits` and `_nccl` wait in DDP's place.
+        self._is_foreign = _generation.of_store(c10d._world.pg_map[group][1]) is None
+        self._backward = -1
+        self._of_backward: list[_Operation] = []
         backends = map(group._get_backend, group._device_types)
         options = (getattr(getattr(each, "wrapped_pg", each), "options", None) for each in backends)
         self._options: list[Any] = [each for each in options if hasattr(each, "_timeout")]
@@ -103,6 +110,18 @@ class _Group:
         _newest.work = work = issued.work
         if work is not None:
             _operations[work] = _newest.operation
+            if self._is_foreign and _newest.operation.sequence:
+                self._time_waits_in_cpp(work, sys._getframe().f_back)
+
+    def _time_waits_in_cpp(self, work: dist.Work, caller: FrameType | None) -> None:
+        """DistributedDataParallel waits for its buffers at once, and for gradients later."""
+        if (backward := torch._C._current_graph_task_id()) != -1:
+            if backward != self._backward:
+                self._backward, self._of_backward = backward, []
+                _queue_callback(functools.partial(_time_end_of_backward, self._of_backward))
+            self._of_backward.append(_newest.operation)
+        elif caller is not None and caller.f_globals.get("__name__") == _DDP:
+            work.wait()
 
     def end(self, group: dist.ProcessGroup) -> None:
         del _groups[group]
@@ -115,6 +134,16 @@ _operations: weakref.WeakKeyDictionary[dist.Work, _Operation] = weakref.WeakKeyD
 # The operation that each thread has issued last, and the last of all.
 _newest = threading.local()
 _last: _Operation | None = None
+
+
+def _queue_callback(callback: Callable[[], object]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def _time_end_of_backward(operations: list[_Operation]) -> None:
+    """DDP waits in a later callback than this one, and one that is queued now runs after that."""
+    wait = operations[-1]._replace(issued_at=operations[0].issued_at).waiting()
+    _queue_callback(functools.partial(wait.__exit__, None, None, None))
 
 
 def waiting_for_device() -> AbstractContextManager[object]:
@@ -147,6 +176,7 @@ def _cover(group: dist.ProcessGroup) -> None:
 def _install() -> None:
     _gloo_waits.install()  # Its wait must be the inner one, since it waits many times for one.
     _patching.wrap(dist.Work, "wait", _wait)
+    _patching.exempt_from_compile(_time_end_of_backward)
     _group_hooks.on_new_group(_cover)
 
 

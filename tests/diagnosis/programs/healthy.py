@@ -25,14 +25,15 @@ def held_up():
         rankwire.group().barrier()
 
 
-def start_torch():
+def start_torch(own=True):
     global torch, dist  # noqa: PLW0603
     import torch
     import torch.distributed as dist
 
     from rankwire.torch import init_process_group
 
-    init_process_group("gloo")
+    rankwire.init()
+    (init_process_group if own else dist.init_process_group)("gloo")
 
 
 def early_receive():
@@ -49,8 +50,8 @@ def early_receive():
         dist.send(torch.ones(1), 0)
 
 
-def compiled():
-    start_torch()
+def compiled(own=True):
+    start_torch(own)
     from torch._dynamo.convert_frame import input_codes
 
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
@@ -66,6 +67,11 @@ def compiled():
     assert __file__ in files
     ours = [each for each in files if each.startswith(os.path.dirname(rankwire.__file__))]
     assert not ours, ours
+
+
+def compiled_in_foreign_group():
+    compiled(own=False)
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ A worker that hangs goes on once FOLDER has a file named after the scenario.
 
 import asyncio
 import concurrent.futures
+import importlib
 import itertools
 import os
 import sys
@@ -56,6 +57,12 @@ def call_by_await():
         asyncio.run(wait())
 
 
+def call_at_shutdown():
+    rankwire.barrier()
+    if RANK == 0:
+        rankwire.rpc_async(1, hang)
+
+
 def take_lock():
     while not is_released() and not lock.acquire(timeout=0.02):
         pass
@@ -95,9 +102,10 @@ def start_torch(timeout=600, own=True):
     import torch
     import torch.distributed as dist
 
-    from rankwire.torch import init_process_group
-
-    start = init_process_group if own else dist.init_process_group
+    # An installed package has an entry point, through which PyTorch imports this.
+    if own or not any(Path(rankwire.__file__).parents[1].glob("rankwire-*.dist-info")):
+        importlib.import_module("rankwire.torch")
+    start = rankwire.torch.init_process_group if own else dist.init_process_group
     start("gloo", timeout=timedelta(seconds=timeout))
 
 
@@ -134,6 +142,23 @@ def foreign_ddp():
     start_torch(own=False)
     ddp()
     dist.destroy_process_group()
+
+
+def slow_in_foreign_ddp(*more_layers):
+    start_torch(own=False)
+    layers = torch.nn.Sequential(torch.nn.Linear(2, 2), *(make() for make in more_layers))
+    model = torch.nn.parallel.DistributedDataParallel(layers)
+    for step in steps:
+        time.sleep(0.06 if RANK == 1 else 0.02)
+        model(torch.ones(2, 2)).sum().backward()
+        rankwire.progress(step)
+        if any(rankwire.all_gather(is_released())):
+            break
+    dist.destroy_process_group()
+
+
+def slow_in_foreign_ddp_with_buffers():
+    slow_in_foreign_ddp(lambda: torch.nn.BatchNorm1d(2))
 
 
 def recovers(wait):
