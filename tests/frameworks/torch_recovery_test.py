@@ -6,7 +6,7 @@ import pytest
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
-# The checks of programs/torch_recovery.py. Those of one set share an import of PyTorch.
+# The checks of programs/recovery_checks. Those of one set share an import of PyTorch.
 QUICK = (
     "a_plain_program_copies_no_weights_and_repeats_no_committed_step",
     "a_sharded_model",

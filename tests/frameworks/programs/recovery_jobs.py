@@ -13,6 +13,7 @@ import os
 import pickle
 import random
 import signal
+import time
 import traceback
 import warnings
 from collections.abc import Callable
@@ -35,6 +36,7 @@ from rankwire.torch import _commits, _recovery, _resilient
 ADDRESS = "127.0.0.1:7000"
 SAMPLES, BATCH, EPOCHS = 45, 4, 2
 WAIT_LIMIT = 40
+ALONE = {"replace": False, "options": {"replacement_timeout": 0.3}}
 
 _numbers = itertools.count()
 torch.set_num_threads(1)
@@ -321,3 +323,20 @@ def assert_heals(*events, size=2, kind="ddp", extra="", mode=None, **more):
     assert_same(results, undisturbed(size, kind, extra))
     assert mode is None or {each["mode"] for each in results} == {mode}, results
     return results
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.005)
+
+
+def together(place, step, *workers):
+    """None of them dies before all are there."""
+
+    def die_with_the_others():
+        home = Worker.current.job.home
+        (home / f"{place}-{step}-{Worker.current.number}").touch()
+        wait_until(lambda: len(list(home.glob(f"{place}-{step}-*"))) == len(workers))
+        die()
+
+    return [Event(place, each, step, die_with_the_others) for each in workers]
