@@ -16,6 +16,7 @@ def run(bazel: Bazel, paths: list[str], *, fix: bool, cached: bool) -> bool:
             raise DevError(f"cannot lint {path}: no such file or folder")
     files = process.checkout_files([Path(path).resolve() for path in paths])
     c = [name for name in files if name.endswith((".c", ".h"))]
+    scripts = [name for name in files if name.endswith(".js")]
     starlark = [name for name in files if name.endswith((".bazel", ".bzl", ".BUILD", "WORKSPACE"))]
     python = [name for name in files if name.endswith((".py", ".pyi")) or name == "dev"]
     # ./dev runs on an older Python than the package needs.
@@ -27,7 +28,7 @@ def run(bazel: Bazel, paths: list[str], *, fix: bool, cached: bool) -> bool:
     env = {**os.environ, "PYTHONPATH": str(toolchain.installer())}
     # Each tool, its files, its arguments to fix, and its arguments to check.
     steps: list[tuple[str, list[str], list[str] | None, list[str]]] = [
-        ("clang-format", c, ["-i"], ["--dry-run", "--Werror"]),
+        ("clang-format", c + scripts, ["-i"], ["--dry-run", "--Werror"]),
         ("buildifier", starlark, ["--lint=fix"], ["--mode=check", "--lint=warn"]),
         ("ruff", python, ["check", "--silent", "--fix"], ["check", "--quiet"]),
         ("ruff", python, ["format", "--quiet"], ["format", "--quiet", "--diff"]),
