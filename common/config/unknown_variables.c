@@ -39,6 +39,7 @@ static const char *const others[] = {
     "RANKWIRE_DEV_CACHE=*",
     "RANKWIRE_GPU_DEPS=*",
     "RANKWIRE_PYTHON_HEADERS=*",
+    "RANKWIRE_SYSROOT=*",
     "RANKWIRE_TEST_*",
     /* What Kubernetes gives every pod for a Service whose name starts with "rankwire". */
     "*_SERVICE_HOST=*",

@@ -43,7 +43,7 @@ static bool exists_or_can_be_made(rw_path path) {
   char *folder = path.text;
   do {
     folder = dirname(folder);
-  } while (stat(folder, &status) != 0 && strlen(folder) > 1);
+  } while (stat(folder, &status) != 0 && strcmp(folder, "/") != 0 && strcmp(folder, ".") != 0);
   /* Root passes the test of access in /proc too. */
   return access(folder, W_OK | X_OK) == 0 && stat(folder, &status) == 0 &&
          S_ISDIR(status.st_mode) && (status.st_mode & (S_IWUSR | S_IWGRP | S_IWOTH)) != 0;
