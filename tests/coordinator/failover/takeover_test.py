@@ -1,5 +1,6 @@
 """A standby takes over from a leader that dies, and nothing is lost or done twice."""
 
+import json
 import signal
 
 from support.cluster import together
@@ -130,12 +131,20 @@ def test_everything_survives_a_restart_of_all_coordinators_and_of_etcd(cluster):
 
 
 def test_a_worker_that_dies_with_the_leader_is_lost_and_can_be_replaced(cluster):
-    standbys = Standbys(cluster, Etcd(cluster))
+    log = cluster.folder / "audit"
+    standbys = Standbys(cluster, Etcd(cluster), "--audit-log", log)
     *survivors, victim = cluster.job("vision", "train", 3, "set heartbeat_timeout=2")
+
+    def certificates(event):
+        lines = map(json.loads, log.read_text().split("\n")[:-1])
+        return {(each["uri"], each["serial"]) for each in lines if each["event"] == event}
+
+    joined_with = wait_until(lambda: certificates("joined"))
     standbys.kill_leader()
     victim.kill()
     for each in survivors:
         assert each.ask("barrier").startswith("WORKER_LOST [2]")
+    assert wait_until(lambda: certificates("lost")) == joined_with
     replacement = cluster.worker("vision", "train", 2, 3)
     replacement.tell("start")
     wait_until(lambda: cluster.status("--tenant", "vision", "--job", "train")["candidates"])
