@@ -10,7 +10,8 @@ from types import ModuleType
 from typing import Any
 
 from rankwire._process_state import misuse
-from rankwire.torch import _patching, rpc
+from rankwire.torch import _patching
+from rankwire.torch.rpc import _group, _options, api, constants, functions
 
 _PACKAGE = "torch.distributed.rpc"
 _SUBMODULES = ("api", "backend_registry", "constants", "functions", "options")
@@ -18,10 +19,14 @@ _MODULES = (_PACKAGE, *(f"{_PACKAGE}.{each}" for each in _SUBMODULES), "torch._C
 
 
 def _our_names() -> dict[str, object]:
-    names = {name: value for name, value in vars(rpc.constants).items() if name.isupper()}
-    for module in (rpc, rpc.api, rpc.functions):
-        names.update({name: getattr(module, name) for name in module.__all__})
-    return {name: value for name, value in names.items() if name not in {*_SUBMODULES, "install"}}
+    sources = {
+        constants: [name for name in vars(constants) if name.isupper()],
+        api: api.__all__,
+        functions: functions.__all__,
+        _group: ["init_rpc", "is_available"],
+        _options: ["BackendType", "RpcBackendOptions", "TensorPipeRpcBackendOptions"],
+    }
+    return {name: getattr(module, name) for module, names in sources.items() for name in names}
 
 
 def _module(name: str) -> ModuleType:
