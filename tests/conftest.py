@@ -19,8 +19,15 @@ from support.interpreters import (  # noqa: E402, F401
 # These start first, so that no long file is left to run beside an idle core at the end.
 _LONGEST = (
     *("tests/python/python_api", "tests/coordinator/failover/", "tests/frameworks/torch_tensors"),
-    *("tests/packaging/wheel", "tests/docs/guide_", "tests/hosts/", "tests/chaos/"),
+    *(
+        "tests/diagnosis/verdict",
+        "tests/packaging/wheel",
+        "tests/docs/guide_",
+        "tests/hosts/",
+        "tests/chaos/",
+    ),
     *("tests/coordinator/", "tests/launcher/", "tests/python/", "tests/frameworks/"),
+    *("tests/diagnosis/", "tests/common/"),
 )
 
 

@@ -22,12 +22,13 @@ _PYTEST_NO_TESTS = 5
 
 _ON_A_GPU = "tests/gpu/device_test.py"
 
-# Its Pythons load ASan's runtime first, which a sanitized extension needs.
-_EXTENSION = "tests/python"
+# Their Pythons load ASan's runtime first, which a sanitized extension needs.
+_EXTENSION = ("tests/python", "tests/diagnosis/debugger_test.py")
 
 # Packages are never sanitized, and the rest import the extension without that runtime.
 _NOT_SANITIZED = (
     *("tests/frameworks", "tests/packaging", "tests/gpu/python_rehearsal_test.py"),
+    *(f"tests/diagnosis/{name}_test.py" for name in ("healthy", "verdict")),
     "tests/server/languages/python_job_test.py",
     *(f"tests/docs/guide_{name}_test.py" for name in ("dev", "gpu_archive", "prefix", "python")),
     *("tests/docs/guide_source_test.py", "tests/docs/manual_clients_test.py"),
@@ -164,7 +165,7 @@ def _configuration(bazel: Bazel, select: Selection, sanitizer: str | None = None
         if sanitizer == "asan":
             env["RANKWIRE_TEST_PRELOAD"] = _asan_runtime()
         elif sanitizer:
-            ignored.append(_EXTENSION)
+            ignored += _EXTENSION
         return cases + _pytest(env, [f"--ignore={path}" for path in ignored], select, scratch)
 
 
