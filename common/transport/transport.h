@@ -25,7 +25,8 @@ typedef struct rw_transport_events {
   /* The last event; it always comes. */
   void (*closed)(void *context, rw_status code, const char *details);
   /* Only in a session: its stream has broken, or an attempt at a new one has failed; and a new one
-   * carries it on. These two may run beside the events of shared memory. */
+   * carries it on. These two may run beside the events of shared memory, but a caller has received
+   * all that was written before its `interrupted`. */
   void (*interrupted)(void *context, rw_status code, const char *details);
   void (*resumed)(void *context);
 } rw_transport_events;

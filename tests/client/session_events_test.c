@@ -1,8 +1,11 @@
-/* The order of a session's events, when a new stream comes while its owner is still being told of
- * the last one's end. The owner's callback does here what another thread would. */
+/* The order of a session's events, when one comes while its owner is still being told of another.
+ * The owner's callback does here what another thread would. */
 #include <criterion/criterion.h>
+#include <semaphore.h>
 
 #include "common/base/memory.h"
+#include "common/runtime/runtime.h"
+#include "common/transport/shm/shm_transport.h"
 #include "common/transport/stream/session_transport.h"
 
 typedef struct scripted_stream {
@@ -37,9 +40,10 @@ static void on_closed(void *context RW_UNUSED, rw_status code RW_UNUSED,
   closings++;
 }
 
+static const rw_transport_methods methods = {
+    .start = start, .write = write_batch, .abort = ignore, .destroy = ignore};
+
 static void open_session(bool serving, void (*interrupted)(void *, rw_status, const char *)) {
-  static const rw_transport_methods methods = {
-      .start = start, .write = write_batch, .abort = ignore, .destroy = ignore};
   static const uint8_t count_of_none[8] = {0x80};
   static rw_transport_events events = {.closed = on_closed};
   events.interrupted = interrupted;
@@ -85,4 +89,61 @@ Test(session_events, a_server_takes_no_stream_until_it_knows_of_the_interruption
   rw_session_transport_resume(session, &streams[1].base);
   end_stream(1, RW_OK);
   cr_assert_eq(closings, 1);
+}
+
+static rw_transport *server_end;
+static sem_t told;
+static size_t bytes_received, received_before_interruption;
+
+static void reply(void) {
+  rw_batch batch = {.frames = rw_buffer_copy("r", 1)};
+  cr_assert(server_end->methods->write(server_end, &batch));
+  rw_buffer_unref(batch.frames);
+}
+
+static void reply_again_and_leave(void *context RW_UNUSED, const uint8_t *data RW_UNUSED,
+                                  size_t size) {
+  if ((bytes_received += size) == 1) {
+    reply();
+    streams[0].events->interrupted(streams[0].context, RW_UNAVAILABLE, "");
+  }
+}
+
+static void tell(void *context RW_UNUSED, rw_status code, const char *details RW_UNUSED) {
+  if (code == RW_UNAVAILABLE) {
+    received_before_interruption = bytes_received;
+  }
+  sem_post(&told);
+}
+
+static void caught_up(void *context RW_UNUSED) {}
+
+Test(shared_memory_events, a_caller_gets_the_last_replies_before_the_interruption) {
+  static const rw_transport_events events = {reply_again_and_leave, caught_up, .closed = tell,
+                                             .interrupted = tell};
+  rw_options options = RW_OPTIONS_INIT;
+  options.insecure = true;
+  rw_runtime *runtime = NULL;
+  cr_assert_eq(rw_runtime_create(&options, RW_ROLE_WORKER, &runtime, NULL), RW_OK);
+  sem_init(&told, 0, 0);
+  streams[0].base.methods = streams[1].base.methods = &methods;
+  rw_shm_offer offer;
+  rw_transport *caller_end = rw_shm_transport_offer(runtime->shm_poller, &offer);
+  cr_assert_not_null(caller_end);
+  rw_shm_transport_attach(caller_end, &streams[0].base);
+  caller_end->methods->start(caller_end, &events, NULL);
+  server_end = rw_shm_transport_accept(runtime->shm_poller, &offer, &streams[1].base);
+  server_end->methods->start(server_end, &events, NULL);
+  reply();
+  streams[0].events->caught_up(streams[0].context);
+  sem_wait(&told);
+  cr_expect_eq(received_before_interruption, 2);
+
+  for (int i = 0; i < 2; i++) {
+    end_stream(i, RW_OK);
+    sem_wait(&told);
+  }
+  caller_end->methods->destroy(caller_end);
+  server_end->methods->destroy(server_end);
+  rw_runtime_destroy(runtime);
 }

@@ -163,6 +163,6 @@ def test_gloos_timeout_evicts_the_culprit_too(stuck, pytorch):
 
 
 def test_without_a_stall_timeout_a_wait_times_out_and_evicts_nobody(stuck, plain):
-    job = stuck(plain, ["barrier_times_out"], "--elastic")
+    job = stuck(plain, ["barrier_times_out_and_nobody_regroups"], "--elastic")
     job.await_output("caught Timeout ", 2)
     assert "evicted" not in job.log

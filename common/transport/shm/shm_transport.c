@@ -9,6 +9,13 @@
 
 typedef enum pipe_state { OFFERED, DECLINED, SHARING, FAILED } pipe_state;
 
+/* An event of the stream, which the polling thread is to pass on once it has read the FIFO. */
+typedef struct stream_event {
+  atomic_bool pending; /* set after the other two */
+  rw_status code;
+  char details[RW_ERROR_SIZE];
+} stream_event;
+
 typedef struct shm_pipe {
   rw_transport base;
   rw_shm_client client;
@@ -32,9 +39,9 @@ typedef struct shm_pipe {
   size_t part; /* 0 for the frames, and then each piece */
   size_t offset;
 
-  atomic_bool closed; /* then the next two are final */
-  rw_status code;
-  char details[RW_ERROR_SIZE];
+  bool serving;
+  stream_event closed;
+  stream_event interrupted; /* a caller's; no other comes before it has been passed on */
 } shm_pipe;
 
 static shm_pipe *pipe_of(rw_transport *transport) {
@@ -121,17 +128,35 @@ static void read_fifo(shm_pipe *pipe) {
   pipe->events->caught_up(pipe->context);
 }
 
-/* What the peer wrote before it closed the stream is read first. */
+/* What the peer wrote before its stream ended is read first. */
 static bool serve(rw_shm_client *client) {
   shm_pipe *pipe = RW_CONTAINER(client, shm_pipe, client);
-  bool closed = pipe->closed;
+  bool closed = pipe->closed.pending;
+  bool interrupted = pipe->interrupted.pending;
   read_fifo(pipe);
   if (closed) {
-    pipe->events->closed(pipe->context, pipe->code, pipe->details);
-  } else if (pipe->writing) {
+    pipe->events->closed(pipe->context, pipe->closed.code, pipe->closed.details);
+    return false;
+  }
+  if (interrupted) {
+    rw_error cause = {.code = pipe->interrupted.code};
+    rw_text_copy(cause.message, sizeof cause.message, pipe->interrupted.details);
+    pipe->interrupted.pending = false;
+    pipe->events->interrupted(pipe->context, cause.code, cause.message);
+  }
+  if (pipe->writing) {
     continue_write(pipe);
   }
-  return !closed;
+  return true;
+}
+
+/* The pipe may be freed as soon as the event is pending. */
+static void post(const shm_pipe *pipe, stream_event *event, rw_status code, const char *details) {
+  rw_doorbell *doorbell = pipe->own_doorbell;
+  event->code = code;
+  rw_text_copy(event->details, sizeof event->details, details);
+  event->pending = true;
+  rw_doorbell_signal(doorbell);
 }
 
 static void begin_sharing(shm_pipe *pipe) {
@@ -180,18 +205,20 @@ static void on_closed(void *context, rw_status code, const char *details) {
   shm_pipe *pipe = context;
   if (pipe->state != SHARING) {
     pipe->events->closed(pipe->context, code, details);
-    return;
+  } else {
+    post(pipe, &pipe->closed, code, details);
   }
-  rw_doorbell *doorbell = pipe->own_doorbell;
-  pipe->code = code;
-  rw_text_copy(pipe->details, sizeof pipe->details, details);
-  pipe->closed = true;
-  rw_doorbell_signal(doorbell);
 }
 
+/* A server that leaves ends the stream just after its last replies, and the caller then fails the
+ * calls that have none. A server must be told at once, since a new stream may follow. */
 static void on_interrupted(void *context, rw_status code, const char *details) {
   shm_pipe *pipe = context;
-  pipe->events->interrupted(pipe->context, code, details);
+  if (pipe->state != SHARING || pipe->serving) {
+    pipe->events->interrupted(pipe->context, code, details);
+  } else {
+    post(pipe, &pipe->interrupted, code, details);
+  }
 }
 
 static void on_resumed(void *context) {
@@ -205,9 +232,8 @@ static void start(rw_transport *transport, const rw_transport_events *events, vo
   shm_pipe *pipe = pipe_of(transport);
   pipe->events = events;
   pipe->context = context;
-  bool serving = pipe->state == SHARING;
   pipe->stream->methods->start(pipe->stream, &stream_events, pipe);
-  if (serving) {
+  if (pipe->serving) {
     pipe->stream->methods->write(pipe->stream, &(rw_batch){0});
     begin_sharing(pipe);
   }
@@ -313,5 +339,6 @@ rw_transport *rw_shm_transport_accept(rw_shm_poller *poller, const rw_shm_offer 
   pipe->segment->memory->server_doorbell = doorbell;
   pipe->stream = stream;
   pipe->state = SHARING;
+  pipe->serving = true;
   return &pipe->base;
 }

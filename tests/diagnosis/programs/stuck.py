@@ -179,6 +179,17 @@ def barrier_times_out():
     recovers(lambda: rankwire.barrier(timeout=2))
 
 
+def barrier_times_out_and_nobody_regroups():
+    rankwire.barrier()
+    rankwire.progress(1)
+    if RANK != 1:
+        try:
+            rankwire.barrier(timeout=2)
+        except rankwire.Timeout as error:
+            print("caught Timeout", error)
+    hang()
+
+
 def call_times_out():
     recovers(lambda: rankwire.rpc_sync(1, hang, timeout=2))
 
