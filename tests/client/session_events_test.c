@@ -103,7 +103,8 @@ static void reply(void) {
 
 static void reply_again_and_leave(void *context RW_UNUSED, const uint8_t *data RW_UNUSED,
                                   size_t size) {
-  if ((bytes_received += size) == 1) {
+  bytes_received += size;
+  if (bytes_received == 1) {
     reply();
     streams[0].events->interrupted(streams[0].context, RW_UNAVAILABLE, "");
   }
