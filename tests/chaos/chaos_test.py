@@ -32,6 +32,7 @@ def test_calls_keep_their_promises_through_a_kill_and_both_kinds_of_freeze():
         assert result.audit.outcomes[status] > 0
 
 
+@pytest.mark.alone  # After each reset, dozens of handshakes must fit into a heartbeat timeout.
 def test_no_call_fails_and_nobody_is_lost_through_resets_and_cuts():
     if reason := network.why_unavailable():
         pytest.skip(reason)
