@@ -28,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add("demo", "run a job of four workers, then one that survives a loss")
 
-    command = add("test", "run the tests, then again under ASan and UBSan")
+    command = add("test", "run the tests, under ASan and UBSan where they can be")
     command.add_argument("pattern", nargs="?", help="a part of a test's name or path")
     command.add_argument("--all", action="store_true", help="include the tests marked slow")
     command.add_argument("--no-cache", action="store_true", help="rerun what has passed before")

@@ -49,6 +49,16 @@ def read_report(program: str, report: Path | None, failure: str | None) -> list[
     return cases
 
 
+def _source(case: Case) -> str:
+    program, _, rest = case.name.partition(" ")
+    return rest.partition("/")[0].replace(".", "/") + ".py" if program == "pytest" else program
+
+
+def wholly_passed(cases: list[Case]) -> set[str]:
+    """Returns the Bazel labels and pytest files of which no case has failed or been skipped."""
+    return set(map(_source, cases)) - {_source(each) for each in cases if each.outcome != "passed"}
+
+
 def summarize(cases: list[Case]) -> str:
     """Returns a line for each skip and each failure, the use of the cache, and the totals."""
     lines = [

@@ -6,14 +6,14 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
 from tools.dev import pins, process, toolchain
 from tools.dev.bazel import Bazel
-from tools.dev.results import Case, read_report, summarize
+from tools.dev.results import Case, read_report, summarize, wholly_passed
 from tools.package import gpu_tests
 
 _BAZEL_TESTS_FAILED = 3
@@ -41,6 +41,9 @@ _SANITIZED_ONLY_WITH_ALL = (
     *("tests/hosts", "tests/coordinator/failover/etcd_test.py"),
     *(f"tests/python/python_{name}_test.py" for name in ("network", "snapshot", "group")),
 )
+
+# It leaves out, under ASan, the forks in the middle of traffic.
+_ALWAYS_IN_BOTH_BUILDS = {"//tests/agent:lifecycle_test"}
 
 # What `--tsan --quick` builds and runs: calls on both transports, the pool, and coordination.
 _QUICK_FOR_RACES = (
@@ -149,7 +152,10 @@ def _asan_runtime() -> str:
     return f"{asan}:{toolchain.libraries() / 'lib/libstdc++.so.6'}"
 
 
-def _configuration(bazel: Bazel, select: Selection, sanitizer: str | None = None) -> list[Case]:
+def _configuration(
+    bazel: Bazel, select: Selection, sanitizer: str | None = None, without: Collection[str] = ()
+) -> list[Case]:
+    """`without` has labels of Criterion's binaries, and paths of pytest's files."""
     flags = [f"--config={sanitizer}"] if sanitizer else []
     try:
         binaries = bazel.build(["//..."], flags)
@@ -157,9 +163,12 @@ def _configuration(bazel: Bazel, select: Selection, sanitizer: str | None = None
         return [Case("bazel build", "failed", str(error))]
     with tempfile.TemporaryDirectory(prefix="rankwire-test-") as folder:
         scratch = Path(folder)
-        cases = _criterion(bazel, [*flags, "//tests/..."], select, scratch)
+        labels = [f"-{each}" for each in sorted(without) if each.startswith("//")]
+        cases = _criterion(bazel, [*flags, "--", "//tests/...", *labels], select, scratch)
         env = _environment(bazel, binaries, scratch)
-        ignored = list(_NOT_SANITIZED) if sanitizer else []
+        ignored = [each for each in without if each.endswith(".py")]
+        if sanitizer:
+            ignored += _NOT_SANITIZED
         if sanitizer and not select.slow:
             ignored += _SANITIZED_ONLY_WITH_ALL
         if sanitizer == "asan":
@@ -196,9 +205,11 @@ def run_for_races(bazel: Bazel, select: Selection, *, quick: bool) -> bool:
 
 def run(bazel: Bazel, select: Selection, *, quick: bool) -> bool:
     toolchain.require_criterion()
-    cases = _configuration(bazel, select)
-    if cases and not quick:
-        process.say("again, under ASan and UBSan")
-        sanitized = _configuration(bazel, select, "asan")
-        cases += [replace(case, name=f"[asan] {case.name}") for case in sanitized]
-    return _report(cases, select)
+    if quick:
+        return _report(_configuration(bazel, select), select)
+    sanitized = _configuration(bazel, select, "asan")
+    process.say("in the build that is shipped, without the sanitizers")
+    passed = set() if select.slow else wholly_passed(sanitized) - _ALWAYS_IN_BOTH_BUILDS
+    ordinary = _configuration(bazel, select, without=passed)
+    cases = [replace(case, name=f"[asan] {case.name}") for case in sanitized]
+    return _report(cases + ordinary, select)
