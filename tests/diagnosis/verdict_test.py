@@ -44,19 +44,16 @@ def check_each(job, folder, verdicts):
     assert job.wait() == 0, job.log
 
 
-FOR_HANDLER = (
-    rf'(.*; )?rank 0 has {WAITED} in call "\S*hang" for rank 1, whose handler has not returned',
-    [1],
-)
+IN_CALL = rf'(.*; )?rank 0 has {WAITED} in call "__main__.%s" for rank 1, whose handler has not .*'
 FOR_ANYONE = rf"ranks 0 and 2 have {WAITED} in %s for rank 1, the only worker that is not waiting"
 NOT_ENTERED = rf"ranks 0 and 2 have {WAITED} in %s for rank 1, which has not entered it"
 
 
 def test_each_kind_of_wait_names_the_worker_that_it_is_for(stuck, plain, tmp_path, transport):
     verdicts = {
-        "call": FOR_HANDLER,
-        "call_by_futures": FOR_HANDLER,
-        "call_by_await": FOR_HANDLER,
+        "call": (IN_CALL % "hang", [1]),
+        "call_by_futures": (IN_CALL % "hang_for_futures", [1]),
+        "call_by_await": (IN_CALL % "hang_for_await", [1]),
         "cycle": (rf"a cycle of calls: rank \d has {WAITED} in call .* for rank \d", [0, 1]),
         "store": (FOR_ANYONE % 'store.get "key"', [1]),
         "fetch": (FOR_ANYONE % 'fetch "policy"', [1]),
@@ -96,7 +93,7 @@ def test_the_log_has_the_verdict_once_with_the_stack_and_then_its_end(stuck, pla
 def test_waits_in_pytorch_name_the_rank_that_is_behind(stuck, pytorch, tmp_path):
     verdicts = {
         "all_reduce": (NOT_ENTERED % "all_reduce 3", [1]),
-        "ddp": (NOT_ENTERED % r"all_reduce \d+", [1]),
+        "ddp": (NOT_ENTERED % r"all_reduce (?!3\b)\d+", [1]),
         "pipeline": (rf"(.*; )?rank 2 has {WAITED} in recv for rank 1, which has not done .*", [1]),
         "foreign_ddp": (NOT_ENTERED % r"all_reduce \d+", [1]),
     }
@@ -106,7 +103,7 @@ def test_waits_in_pytorch_name_the_rank_that_is_behind(stuck, pytorch, tmp_path)
 def test_a_shutdown_leads_to_the_handler_that_it_waits_for(stuck, plain, tmp_path, transport):
     job = stuck(plain, ["call_at_shutdown"], "--stall-timeout", 0.5)
     job.await_output("ended call_at_shutdown\n", 3)
-    assert await_status(job, FOR_HANDLER[0])["blocking"] == [1]
+    assert await_status(job, IN_CALL % "hang")["blocking"] == [1]
     (tmp_path / "call_at_shutdown").touch()
     assert job.wait() == 0, job.log
 

@@ -206,6 +206,14 @@ def test_the_restart_of_a_job_whose_hosts_have_died_gets_in(network):
     assert first.ask("add steps 1") == "OK 1"
     old.cut()
     assert "is gone" in first.ask("add steps 1")
-    time.sleep(1)  # The coordinator's probe has gone unanswered too.
-    (second,) = start_each([new], place)
+
+    def restart():
+        """It is refused until the coordinator's probe has gone unanswered too."""
+        second = new.start(*worker())
+        assert second.ask(place) == "OK"
+        answer = second.ask("start")
+        assert answer == "OK" or answer.startswith("ALREADY_EXISTS"), answer
+        return answer == "OK" and second
+
+    second = wait_until(restart)
     assert second.ask("add steps 1") == "OK 1"

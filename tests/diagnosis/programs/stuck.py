@@ -24,12 +24,13 @@ steps = itertools.count(1)
 scenario = None
 
 
-def is_released():
-    return (FOLDER / scenario).exists()
+def is_released(name=None):
+    return (FOLDER / (name or scenario)).exists()
 
 
-def hang():
-    while not is_released() and not IS_REPLACEMENT:
+def hang(name=None):
+    """A handler is told its scenario, since its own worker may still be in the last."""
+    while not is_released(name) and not IS_REPLACEMENT:
         time.sleep(0.02)
 
 
@@ -39,28 +40,35 @@ def barrier():
     rankwire.barrier(name="<b>\u202e")
 
 
+def hang_for_futures():
+    hang("call_by_futures")
+
+
+def hang_for_await():
+    hang("call_by_await")
+
+
 def call():
     if RANK == 0:
-        rankwire.rpc_sync(1, hang)
+        rankwire.rpc_sync(1, hang, args=(scenario,))
 
 
 def call_by_futures():
     if RANK == 0:
-        concurrent.futures.wait([rankwire.rpc_async(1, hang)])
+        concurrent.futures.wait([rankwire.rpc_async(1, hang_for_futures)])
 
 
 def call_by_await():
     async def wait():
-        await rankwire.rpc_async(1, hang)
+        await rankwire.rpc_async(1, hang_for_await)
 
     if RANK == 0:
         asyncio.run(wait())
 
 
 def call_at_shutdown():
-    rankwire.barrier()
     if RANK == 0:
-        rankwire.rpc_async(1, hang)
+        rankwire.rpc_async(1, hang, args=(scenario,))
 
 
 def take_lock():
