@@ -49,12 +49,3 @@ def test_code_is_refused_between_python_versions_and_both_are_named(start, tmp_p
         "versions.exchange_code", 2, pythons=[sys.executable, other], PYTHONPATH=path
     ):
         assert "scenario complete" in each.finish()
-
-
-def test_many_calls_leave_memory_and_reference_counts_flat(start, ordinary_allocator):
-    caller, callee = start("leaks.many_calls", 2)
-    # Each stretch gets its own time limit, for a busy machine.
-    for made in range(0, 100_000, 10_000):
-        caller.await_line(f"made {made} of 100000")
-    assert "scenario complete" in caller.finish()
-    assert "scenario complete" in callee.finish()

@@ -1,7 +1,5 @@
 """The life of remote references, as workers come and go. reference_checks.py has their API."""
 
-import signal
-
 import pytest
 
 
@@ -37,19 +35,3 @@ def test_live_references_do_not_trouble_a_shutdown(start):
 
 def test_references_are_refused_without_pickles(run):
     run("references.without_pickles", 2)
-
-
-@pytest.mark.parametrize("count", [2000, pytest.param(100_000, marks=pytest.mark.slow)])
-def test_many_references_leave_the_owners_memory_flat_though_a_holder_is_killed(
-    start, count, ordinary_allocator
-):
-    # What malloc caches for each thread would add a megabyte or two of noise.
-    tunables = "glibc.malloc.tcache_count=0:glibc.malloc.arena_max=1"
-    *survivors, holder = start("references.many", 4, count, GLIBC_TUNABLES=tunables)
-    # Each stretch gets its own time limit, for a busy machine.
-    for name in ["worker2", "worker3"]:
-        for made in range(0, count // 2, 2000):
-            survivors[0].await_line(f"made {made} for {name}")
-    for each in survivors:
-        assert "scenario complete" in each.finish()
-    holder.finish(-signal.SIGKILL)

@@ -38,7 +38,7 @@ _NOT_SANITIZED = (
 # These take longest, and Criterion's tests run most of their C under the sanitizers. So without
 # `--all` they run only in the ordinary build.
 _SANITIZED_ONLY_WITH_ALL = (
-    *("tests/hosts", "tests/coordinator/failover/etcd_test.py"),
+    *("tests/hosts", "tests/coordinator/failover/etcd_test.py", "tests/coordinator/scale"),
     *(f"tests/python/python_{name}_test.py" for name in ("network", "snapshot", "group")),
 )
 
@@ -157,13 +157,13 @@ def _configuration(
 ) -> list[Case]:
     """`without` has labels of Criterion's binaries, and paths of pytest's files."""
     flags = [f"--config={sanitizer}"] if sanitizer else []
+    labels = [f"-{each}" for each in sorted(without) if each.startswith("//")]
     try:
-        binaries = bazel.build(["//..."], flags)
+        binaries = bazel.build(["--", "//...", *labels], flags)
     except process.DevError as error:
         return [Case("bazel build", "failed", str(error))]
     with tempfile.TemporaryDirectory(prefix="rankwire-test-") as folder:
         scratch = Path(folder)
-        labels = [f"-{each}" for each in sorted(without) if each.startswith("//")]
         cases = _criterion(bazel, [*flags, "--", "//tests/...", *labels], select, scratch)
         env = _environment(bazel, binaries, scratch)
         ignored = [each for each in without if each.endswith(".py")]
