@@ -85,7 +85,10 @@ def test_errors_come_where_pytorch_raises_them(theirs, ours):
         "left": ["start raises RuntimeError", *["result raises RuntimeError"] * 2],
         "proxy": "result raises RuntimeError",
     }
-    assert ours["departed"][0] == theirs["departed"][0] == expected
+    assert ours["departed"][0] == expected
+    # PyTorch's `remote` raises on the spot if its send has failed by the time that it returns.
+    sooner = {**expected, "left": [*expected["left"][:2], "start raises RuntimeError"]}
+    assert theirs["departed"][0] in (expected, sooner)
 
 
 @pytest.mark.slow
