@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.command import binary, wait_until, worker
-from support.network import Network, ask_all, require_namespaces
+from support.network import ask_all
 
 PROXY = """
 import contextlib, socket, sys, threading
@@ -29,16 +29,6 @@ while True:
     for ends in ((near, far), (far, near)):
         threading.Thread(target=relay, args=ends).start()
 """
-
-
-@pytest.fixture
-def hosts(tmp_path):
-    require_namespaces()
-    network = Network(tmp_path)
-    try:
-        yield network.hosts(3)
-    finally:
-        network.close()
 
 
 def after_mounts(mounts):

@@ -3,19 +3,8 @@
 import re
 import time
 
-import pytest
 from support.command import binary, worker
-from support.network import Network, ask_all, require_namespaces, start_job
-
-
-@pytest.fixture
-def hosts(tmp_path):
-    require_namespaces()
-    network = Network(tmp_path)
-    try:
-        yield network.hosts(3)
-    finally:
-        network.close()
+from support.network import ask_all, start_job
 
 
 def shut_down(workers):

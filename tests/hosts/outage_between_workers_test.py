@@ -6,22 +6,12 @@ from pathlib import Path
 
 import pytest
 from support.command import wait_until
-from support.network import Network, ask_all, require_namespaces, start_job
+from support.network import ask_all, start_job
 
 pytestmark = pytest.mark.slow
 
 ESTABLISHED, SYN_SENT = "01", "02"
 MIB = 1 << 20
-
-
-@pytest.fixture
-def hosts(tmp_path):
-    require_namespaces()
-    network = Network(tmp_path)
-    try:
-        yield network.hosts(3)
-    finally:
-        network.close()
 
 
 def separate(one, other):

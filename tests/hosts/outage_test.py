@@ -11,17 +11,7 @@ from pathlib import Path
 
 import pytest
 from support.command import binary, tool, wait_until, worker
-from support.network import Network, ask_all, require_namespaces, start_job
-
-
-@pytest.fixture
-def network(tmp_path):
-    require_namespaces()
-    made = Network(tmp_path)
-    try:
-        yield made
-    finally:
-        made.close()
+from support.network import ask_all, start_job
 
 
 @contextlib.contextmanager
