@@ -105,7 +105,8 @@ static void set_torchrun(variables *all, const rw_environment *environment) {
   if (environment->master_port != 0) {
     const char *host = environment->master_host;
     set(all, "MASTER_ADDR", host[0] != '\0' ? host : environment->coordinator->host);
-    set_number(all, "MASTER_PORT", environment->master_port);
+    uint16_t given = environment->options->master_port;
+    set_number(all, "MASTER_PORT", given != 0 ? given : environment->master_port);
   }
   set(all, "TORCHELASTIC_RUN_ID", environment->job);
   set_number(all, "TORCHELASTIC_MAX_RESTARTS", plan->max_restarts);

@@ -140,7 +140,10 @@ static void apply_address(const rw_value *given, rw_run_options *options) {
     master.port = (uint16_t)rw_run_number(given[RW_RUN_MASTER_PORT], 0, UINT16_MAX, master.port);
   }
   if (plan->nodes == 1) {
-    if (master.port != 0) {
+    /* No other launcher needs that port, and a script may name it in a tcp:// address. */
+    if (!c10d || endpoint.size == 0) {
+      options->master_port = master.port;
+    } else if (master.port != 0) {
       options->master = (rw_endpoint){.host = "127.0.0.1", .port = master.port};
     }
     return;

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support.command import WAIT_LIMIT, binary, rankwire, succeed
+from support.command import WAIT_LIMIT, binary, free_addresses, rankwire, succeed
 
 PYTHON = {"PYTHON_EXEC": sys.executable}
 
@@ -28,6 +28,14 @@ def test_flags_have_two_spellings_and_variables():
     ):
         assert sorted(output.splitlines()) == [f"[{n}] 2 actor 3 7 127.0.0.1" for n in range(2)]
     assert succeed("run", "-n", 1, *show, env=variables) == "[0] 1 default 0 default 127.0.0.1\n"
+
+
+def test_on_one_node_the_master_port_is_the_scripts_to_listen_on():
+    port = free_addresses(1)[0].rpartition(":")[2]
+    listen = "s.create_server(('', int(p := os.environ['MASTER_PORT']))); print(p)"
+    program = ("--no-python", sys.executable, "-c", f"import os, socket as s; {listen}")
+    for flags in (["--master_port", port], ["--rdzv-endpoint", f"localhost:{port}"]):
+        assert succeed("run", *flags, *program) == f"[0] {port}\n"
 
 
 def test_a_certificate_names_the_job_whatever_the_rendezvous_id(tmp_path):
