@@ -38,7 +38,7 @@ typedef struct rw_run_options {
   /* By local rank, what is not relayed: 1 for standard output, plus 2 for standard error. */
   uint8_t *hidden_streams;
   const char *role;
-  uint16_t master_port; /* the workers' MASTER_PORT; 0 for any that is free */
+  uint16_t master_port;    /* the workers' MASTER_PORT; 0 for any that is free */
   double shutdown_timeout; /* seconds from a signal to SIGKILL; negative for the defaults */
   char **program;
 } rw_run_options;
