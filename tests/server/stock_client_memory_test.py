@@ -41,6 +41,7 @@ def served(cluster):
 def dial(cluster, served):
     """Each channel is a connection of its own."""
     options = [("grpc.use_local_subchannel_pool", 1), ("grpc.max_receive_message_length", -1)]
+    options.append(("grpc.http2.bdp_probe", 0))  # Or a window may grow to take a reply unread.
     with contextlib.ExitStack() as channels:
 
         def open_channel(role="client"):

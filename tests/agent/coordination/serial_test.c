@@ -57,6 +57,9 @@ static void start_team(int size, uint64_t queue_bytes, int connections) {
     options.queue_bytes = queue_bytes;
     options.connections = connections;
     options.max_payload = member == SERVER ? LIMIT : 0;
+    /* gRPC can miss a reset that follows data. The caller then replaces the silent stream after two
+     * heartbeat timeouts, so this must be the default. */
+    options.heartbeat_timeout = 0;
     member_create(member, options);
   }
   rw_server *server = rw_agent_server(agents[SERVER]);
