@@ -38,8 +38,9 @@ _NOT_SANITIZED = (
 # These take longest, and Criterion's tests run most of their C under the sanitizers. So without
 # `--all` they run only in the ordinary build.
 _SANITIZED_ONLY_WITH_ALL = (
-    *("tests/hosts", "tests/coordinator/failover/etcd_test.py", "tests/coordinator/scale"),
-    *(f"tests/python/python_{name}_test.py" for name in ("network", "snapshot", "group")),
+    *("tests/hosts", "tests/coordinator/scale"),
+    *(f"tests/coordinator/failover/{name}_test.py" for name in ("etcd", "takeover")),
+    *(f"tests/python/python_{name}_test.py" for name in ("api", "network", "snapshot", "group")),
 )
 
 # It leaves out, under ASan, the forks in the middle of traffic.
